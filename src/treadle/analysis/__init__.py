@@ -1,0 +1,1 @@
+"""What the IR means: effects, index ranges and the race proof."""

@@ -1,0 +1,1 @@
+"""IR to text, one emitter for each tier."""

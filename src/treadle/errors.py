@@ -1,0 +1,91 @@
+"""Error types, source spans and caret rendering."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Span(NamedTuple):
+    """A stretch of one line of the author's source. Columns count characters from 0."""
+
+    file: str
+    line: int
+    column: int
+    end_column: int
+    source: str
+    """The whole line, kept here because the file may have changed by the time an error shows it."""
+    caller: Span | None = None
+    """The call through which a helper's line was reached."""
+
+    @property
+    def text(self) -> str:
+        return self.source[self.column : self.end_column]
+
+    @property
+    def outermost(self) -> Span:
+        """The line of the kernel itself that leads here."""
+        return self.caller.outermost if self.caller else self
+
+    def render(self) -> str:
+        """File, line, source and a caret, followed by the calls that lead here."""
+        code = self.source.strip()
+        indent = len(self.source) - len(self.source.lstrip())
+        carets = " " * _width(self.source[indent : self.column]) + "^" * max(_width(self.text), 1)
+        shown = f'  File "{self.file}", line {self.line}\n    {code}\n    {carets}'
+        return f"{shown}\n  called from\n{self.caller.render()}" if self.caller else shown
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def describe(message: str, span: Span | None, remedy: str | None = None) -> str:
+    """The text of every diagnostic: the cause, the place and what to do."""
+    return "\n".join(part for part in (message, span and span.render(), remedy) if part)
+
+
+class CompileError(Exception):
+    """A kernel cannot be compiled. The text shows the line and a remedy."""
+
+    def __init__(self, message: str, span: Span | None = None, remedy: str | None = None) -> None:
+        super().__init__(message, span, remedy)
+        self.message = message
+        self.span = span
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return describe(self.message, self.span, self.remedy)
+
+
+class RaceError(CompileError):
+    """A loop that was declared parallel cannot be proved free of races."""
+
+
+class SequentialWarning(UserWarning):
+    """A loop cannot be proved free of races, so it runs in order on the CPU tier."""
+
+
+class TierError(RuntimeError):
+    """Every tier declined a call. `reasons` has each one's reason, by name."""
+
+    def __init__(self, subject: str, reasons: Mapping[str, str]) -> None:
+        lines = "".join(f"\n  {tier}: {reason}" for tier, reason in reasons.items())
+        super().__init__(
+            f"no tier can run {subject}:{lines}\n"
+            "Remove the cause, or allow another tier with td.configure(prefer=...) or TREADLE_PREFER."
+        )
+        self._subject = subject
+        self.reasons = dict(reasons)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._subject, self.reasons)
+
+
+class DeviceError(RuntimeError):
+    """The device was lost, or its driver cut a loop short."""
+
+
+class Declined(Exception):
+    """A tier cannot take a call. The text is its reason. Users meet it only inside a `TierError`."""

@@ -1,0 +1,268 @@
+"""Statements: the structured, ordered part of the IR.
+
+Some statements are values too. Such a value may be used later in its block, and in blocks nested there.
+Anything that must outlive its block goes through a `Var`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, NamedTuple
+
+from treadle.errors import Span
+from treadle.ir.types import I32, ScalarType
+from treadle.ir.values import Const, Param, Slot, Value
+
+
+class Var:
+    """A mutable scalar. It needs no declaration, and holds an unspecified value until it is set."""
+
+    def __init__(self, name: str, type: ScalarType) -> None:
+        self.name = name
+        """The author's name for the local that it is part of, for messages."""
+        self.type = type
+
+
+@dataclass(eq=False, repr=False)
+class Buffer:
+    """A row-major array of elements of `itemsize` bytes, each made of scalars at aligned offsets."""
+
+    name: str
+    shape: tuple[Value, ...]
+    """i32 `Param`s or constants. Only a storage buffer may have a `Param`."""
+    itemsize: int
+    unit: ScalarType | None
+    """The type of every scalar in an element, or None if they differ."""
+    space: Literal["storage", "shared", "local"] = "storage"
+    """Passed by the host, shared by a workgroup, or private to an iteration."""
+
+
+class Site(NamedTuple):
+    """What to raise when a check fails. Of several failures, the least `order` is raised."""
+
+    order: int
+    error: type[Exception]
+    message: str
+    span: Span | None
+
+
+class Statement:
+    inputs: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold a value or a tuple of values."""
+    nested: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold a block."""
+
+
+Block = list[Statement]
+
+
+@dataclass(eq=False, repr=False)
+class Get(Statement, Value):
+    var: Var
+    span: Span | None = None
+
+    def __post_init__(self) -> None:
+        self.type = self.var.type
+
+
+@dataclass(eq=False, repr=False)
+class Set(Statement):
+    inputs = ("value",)
+    var: Var
+    value: Value
+    span: Span | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Access(Statement):
+    """One scalar in a buffer. The i32 `indices` are in range, and `offset` is in bytes from the element."""
+
+    buffer: Buffer
+    indices: tuple[Value, ...]
+    offset: Value
+    storage: ScalarType
+    span: Span | None = field(default=None, kw_only=True)
+
+
+@dataclass(eq=False, repr=False)
+class Load(Access, Value):
+    inputs = ("indices", "offset")
+
+    def __post_init__(self) -> None:
+        self.type = self.storage.loaded
+
+
+@dataclass(eq=False, repr=False)
+class Store(Access):
+    """A store to u8 keeps the low byte of an i32."""
+
+    inputs = ("indices", "offset", "value")
+    value: Value
+
+
+@dataclass(eq=False, repr=False)
+class Atomic(Access, Value):
+    """An indivisible update, whose value is what the memory held before.
+
+    `operation` is `add`, `sub`, `min`, `max`, `and`, `or`, `xor` or `exchange` with one operand, `load`
+    with none, or `compare_exchange` with the expected and the new value. Floats have only `add`.
+    """
+
+    inputs = ("indices", "offset", "operands")
+    operation: str
+    operands: tuple[Value, ...]
+
+    def __post_init__(self) -> None:
+        self.type = self.storage
+
+
+@dataclass(eq=False, repr=False)
+class Fresh(Statement):
+    """The contents of a local buffer are no longer needed: all of it is about to be stored."""
+
+    buffer: Buffer
+
+
+@dataclass(eq=False, repr=False)
+class Bound(Statement, Value):
+    """Python's indexing: an index of any integer type as an i32 in `range(extent)`, or a failure.
+
+    Specialisation replaces each with its index where that is proved to be in range, or else with a `Check`.
+    """
+
+    inputs = ("index", "extent")
+    index: Value
+    extent: Value
+    site: Site
+
+    def __post_init__(self) -> None:
+        self.type = I32
+
+
+@dataclass(eq=False, repr=False)
+class Check(Statement):
+    """Unless the condition holds, report the site and leave the innermost `Attempt`."""
+
+    inputs = ("condition",)
+    condition: Value
+    site: Site
+
+
+@dataclass(eq=False, repr=False)
+class Attempt(Statement):
+    """The block that a failed `Check` leaves: one iteration of a parallel loop, or a whole call.
+
+    No `Break` or `Continue` crosses it. After a failure, the `Var`s that it sets are unspecified.
+    """
+
+    nested = ("body",)
+    body: Block
+    call: int = 0
+    """Which of the function's calls the failure belongs to."""
+
+
+@dataclass(eq=False, repr=False)
+class If(Statement):
+    inputs = ("condition",)
+    nested = ("then", "otherwise")
+    condition: Value
+    then: Block
+    otherwise: Block = field(default_factory=list)
+
+
+LoopMode = Literal["range", "parallel", "unordered", "assumed", "plain"]
+"""What the author wrote. `assumed` is `assume_independent=True`. A `plain` loop is the compiler's or its
+library's own: it runs in order wherever it stands, with no warning, and so do the loops inside it."""
+
+
+@dataclass(eq=False, repr=False)
+class For(Statement):
+    """Python's `range`, in the type of `index`, with a step that is not 0. Legalisation makes the step 1."""
+
+    inputs = ("start", "stop", "step")
+    nested = ("body",)
+    index: Slot
+    start: Value
+    stop: Value
+    step: Value
+    body: Block
+    mode: LoopMode = "plain"
+    span: Span | None = None
+    nest: Literal["none", "syntax", "axis"] = "none"
+    """Whether the last statement of `body` is a `For` that was the whole body in the source (the
+    statements before it compute its bounds), or the next axis of the same `td.grid`."""
+
+
+@dataclass(eq=False, repr=False)
+class Loop(Statement):
+    """Repeats until a `Break`."""
+
+    nested = ("body",)
+    body: Block
+    mode: LoopMode = "plain"
+    span: Span | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Break(Statement):
+    span: Span | None = None
+
+
+class Continue(Statement):
+    pass
+
+
+class Barrier(Statement):
+    """Waits for the whole workgroup, and orders its accesses to memory."""
+
+
+@dataclass(eq=False, repr=False)
+class Reduction:
+    """A fold in tree order over the iterations of a `Parallel`. The tuples have one entry per scalar."""
+
+    partials: tuple[Var, ...]
+    """Where the body leaves its iteration's value. It sets them on every path."""
+    identity: tuple[Const, ...]
+    """Merging it, on either side, changes no bit. So it may stand in for missing iterations."""
+    left: tuple[Slot, ...]
+    right: tuple[Slot, ...]
+    merged: tuple[Value, ...]
+    """Two neighbours as one, in terms of `left`, `right` and static values."""
+    initial: tuple[Value, ...]
+    results: tuple[Slot, ...]
+    """After the loop: `initial`, on the left, merged with the root of the tree."""
+    any_order: bool
+    """Whether every order of folding gives the same bits."""
+
+
+@dataclass(eq=False, repr=False)
+class Parallel(Statement):
+    """Independent iterations, numbered row by row. It stands in no `Parallel`, though it may in a `Loop`.
+
+    Each i32 counter runs from 0 up to its extent, which is not negative; their product fits an i32.
+    The body may use values from outside. Its `Var`s and local buffers are private to one iteration.
+    No `Break` or `Continue` crosses it.
+    """
+
+    inputs = ("extents",)
+    nested = ("body",)
+    counters: tuple[Slot, ...]
+    extents: tuple[Value, ...]
+    body: Block
+    reductions: tuple[Reduction, ...] = ()
+    span: Span | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Function:
+    """One call, or several that run as one. No two of its buffers overlap unless both are only read."""
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    """The storage buffers, in the order in which the host passes them."""
+    params: tuple[Param, ...]
+    """Every number that the host passes, the buffers' extents included."""
+    body: Block
+    results: tuple[Value, ...] = ()
+    """Evaluated after the body."""
+    calls: int = 1

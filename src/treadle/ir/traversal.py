@@ -1,0 +1,195 @@
+"""Reading and rewriting the IR. Graphs of values can be very deep, so nothing here recurses on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from treadle.ir.statements import (
+    Attempt,
+    Block,
+    Break,
+    Continue,
+    For,
+    Function,
+    If,
+    Parallel,
+    Reduction,
+    Statement,
+)
+from treadle.ir.values import Op, Value, op
+
+S = TypeVar("S", bound=Statement)
+
+
+def blocks(statement: Statement) -> list[Block]:
+    return [getattr(statement, name) for name in statement.nested]
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    """Every statement, at any depth, in the order of the source."""
+    for statement in block:
+        yield statement
+        for name in statement.nested:
+            yield from walk(getattr(statement, name))
+
+
+def inputs(statement: Statement) -> list[Value]:
+    """The values that a statement needs before it runs. Those of its blocks are not among them."""
+    found: list[Value] = []
+    for name in statement.inputs:
+        held = getattr(statement, name)
+        found += held if isinstance(held, tuple) else (held,)
+    if isinstance(statement, Parallel):
+        for reduction in statement.reductions:
+            found += reduction.initial
+    return found
+
+
+def outputs(statement: Statement) -> list[Value]:
+    """The values that a statement defines, for its blocks or for what follows it."""
+    if isinstance(statement, For):
+        return [statement.index]
+    if isinstance(statement, Parallel):
+        slots = (slot for fold in statement.reductions for slot in (*fold.left, *fold.right, *fold.results))
+        return [*statement.counters, *slots]
+    return [statement] if isinstance(statement, Value) else []
+
+
+def roots(block: Block) -> list[Value]:
+    """Every value that a statement in the block uses directly, at any depth."""
+    found: list[Value] = []
+    for statement in walk(block):
+        found += inputs(statement)
+        if isinstance(statement, Parallel):
+            found += (value for reduction in statement.reductions for value in reduction.merged)
+    return found
+
+
+def postorder(values: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
+    """The values and all that they are computed from, operands first, stopping at `known` ones."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    stack = [(value, False) for value in values][::-1]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            order.append(value)
+        elif value not in seen and value not in known:
+            seen.add(value)
+            stack.append((value, True))
+            stack += [(arg, False) for arg in reversed(value.args)]
+    return order
+
+
+def leaves(values: Iterable[Value]) -> list[Value]:
+    return [value for value in postorder(values) if not value.args]
+
+
+def free_values(block: Block) -> list[Value]:
+    """The leaves that a block uses and does not define, constants included."""
+    defined = {value for statement in walk(block) for value in outputs(statement)}
+    return [leaf for leaf in leaves(roots(block)) if leaf not in defined]
+
+
+def jumps(block: Block, kinds: type | tuple[type, ...] = (Break, Continue)) -> Iterator[Statement]:
+    """The jumps in a loop's body that belong to that loop."""
+    for statement in block:
+        if isinstance(statement, kinds):
+            yield statement
+        elif isinstance(statement, (If, Attempt)):
+            for inner in blocks(statement):
+                yield from jumps(inner, kinds)
+
+
+def ends_in_jump(block: Block) -> bool:
+    last = block[-1] if block else None
+    if isinstance(last, If):
+        return ends_in_jump(last.then) and ends_in_jump(last.otherwise)
+    return isinstance(last, (Break, Continue))
+
+
+class Rewriter:
+    """Copies IR, replacing the values in `mapping`. A pass overrides `statement` or `operation`."""
+
+    def __init__(self, mapping: Mapping[Value, Value] | None = None) -> None:
+        self.mapping: dict[Value, Value] = dict(mapping or {})
+        self.out: Block = []
+
+    def function(self, function: Function) -> Function:
+        body = self.block(function.body)
+        return replace(function, body=body, results=self.values(function.results))
+
+    def block(self, block: Block) -> Block:
+        return self.collect(lambda: self.extend(block))
+
+    def collect(self, fill: Callable[[], object]) -> Block:
+        """The statements that `fill` emits, as a block of their own."""
+        outer, self.out = self.out, []
+        fill()
+        made, self.out = self.out, outer
+        return made
+
+    def extend(self, block: Block) -> None:
+        for statement in block:
+            self.statement(statement)
+
+    def emit(self, statement: S) -> S:
+        self.out.append(statement)
+        return statement
+
+    def statement(self, statement: Statement) -> None:
+        self.emit(self.copy(statement))
+
+    def copy(self, statement: S, **changes: Any) -> S:
+        """A rewritten statement, to which later uses of the old one refer. `changes` are taken as given."""
+        for name in statement.inputs:
+            if name not in changes:
+                held = getattr(statement, name)
+                changes[name] = self.values(held) if isinstance(held, tuple) else self.value(held)
+        if isinstance(statement, Parallel) and "reductions" not in changes:
+            changes["reductions"] = tuple(map(self.reduction, statement.reductions))
+        for name in statement.nested:
+            if name not in changes:
+                changes[name] = self.block(getattr(statement, name))
+        made = object.__new__(type(statement))
+        made.__dict__.update(statement.__dict__, **changes)
+        if isinstance(statement, Value):
+            assert isinstance(made, Value)
+            self.mapping[statement] = made
+        return made
+
+    def reduction(self, reduction: Reduction) -> Reduction:
+        return replace(
+            reduction, merged=self.values(reduction.merged), initial=self.values(reduction.initial)
+        )
+
+    def values(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(map(self.value, values))
+
+    def value(self, value: Value) -> Value:
+        mapping = self.mapping
+        if value not in mapping:
+            for node in postorder([value], mapping):
+                if isinstance(node, Op):
+                    mapping[node] = self.operation(node, tuple(mapping[arg] for arg in node.args))
+                else:
+                    mapping[node] = self.leaf(node)
+        return mapping[value]
+
+    def leaf(self, value: Value) -> Value:
+        return value
+
+    def operation(self, old: Op, args: tuple[Value, ...]) -> Value:
+        return old if args == old.args else op(old.name, *args, type=old.type, fast=old.fast)
+
+
+def substitute(values: Iterable[Value], mapping: Mapping[Value, Value]) -> tuple[Value, ...]:
+    return Rewriter(mapping).values(values)
+
+
+def merge(reduction: Reduction, left: Iterable[Value], right: Iterable[Value]) -> tuple[Value, ...]:
+    """Two neighbours of a reduction's tree as one."""
+    operands = zip((*reduction.left, *reduction.right), (*left, *right), strict=True)
+    return substitute(reduction.merged, dict(operands))

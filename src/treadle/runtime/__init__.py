@@ -1,0 +1,1 @@
+"""The queue, the values that live in it, and calls."""
