@@ -1,0 +1,442 @@
+"""The kernel language's types: their layout in memory, and their values on the host."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import make_dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from treadle import ir
+from treadle.lang.markers import Array, Fixed, Grid, f32, f64, i32, i64, u8, u32, u64
+from treadle.lang.vectors import CLASSES, Shaped
+
+__all__ = [
+    "ArrayType",
+    "EnumType",
+    "FixedType",
+    "MatrixType",
+    "NumberType",
+    "StructType",
+    "TupleType",
+    "ValueType",
+    "VectorType",
+    "f32",
+    "f64",
+    "i32",
+    "i64",
+    "resolve",
+    "scalar_type",
+    "type_of",
+    "u8",
+    "u32",
+    "u64",
+]
+
+_F32_OVERFLOW = 2.0**128 - 2.0**103
+"""The least magnitude that rounds to infinity."""
+
+
+class ValueType:
+    """A type that is passed by value. Two are equal if they are spelled with the same parts."""
+
+    dtype: np.dtype[Any]
+    """On the host, the dtype of an array of these."""
+    shape: tuple[int, ...] = ()
+    """On the host, the trailing axes of an array of these."""
+    itemsize: int
+    alignment: int
+    count: int = 1
+    """The number of leaves."""
+    _key: tuple[object, ...]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is type(self) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def parts(self) -> Sequence[tuple[int, ValueType]]:
+        """The byte offset and type of each component, row, element or field."""
+        return ()
+
+    @cached_property
+    def leaves(self) -> tuple[tuple[int, ir.ScalarType], ...]:
+        """The byte offset and storage type of every scalar."""
+        return tuple((base + at, leaf) for base, part in self.parts() for at, leaf in part.leaves)
+
+    @cached_property
+    def unit(self) -> ir.ScalarType | None:
+        """The type of every scalar, or None if they differ."""
+        kinds = {leaf for _, leaf in self.leaves}
+        return kinds.pop() if len(kinds) == 1 else None
+
+    def flatten(self, value: Any) -> list[ir.Number]:
+        """A host value's leaves. Raises `TypeError` or `OverflowError` if it is not of this type."""
+        parts = self.parts()
+        is_array = isinstance(value, np.ndarray) and value.ndim > 0
+        if not (is_array or isinstance(value, Sequence)) or len(value) != len(parts):
+            raise TypeError(f"expected {self}, which has {len(parts)} items, but got {_shown(value)}")
+        return [number for (_, part), item in zip(parts, value, strict=True) for number in part.flatten(item)]
+
+    def build(self, numbers: Sequence[ir.Number]) -> Any:
+        """The host value with these leaves."""
+        raise NotImplementedError
+
+    def _build_parts(self, numbers: Sequence[ir.Number]) -> Iterator[Any]:
+        start = 0
+        for _, part in self.parts():
+            yield part.build(numbers[start : start + part.count])
+            start += part.count
+
+    def pack(self, numbers: Sequence[ir.Number]) -> np.ndarray[Any, Any]:
+        """A NumPy array of `dtype` and `shape` with these leaves."""
+        memory = np.zeros(self.itemsize, np.uint8)
+        for (offset, leaf), number in zip(self.leaves, numbers, strict=True):
+            memory[offset : offset + leaf.size].view(leaf.dtype)[0] = number
+        return memory.view(self.dtype).reshape(self.shape)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    if isinstance(value, (list, tuple)):
+        return f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, (float, np.number)):
+        return f"the {type(value).__name__} {value}"
+    return f"a value of type {type(value).__name__}"
+
+
+class NumberType(ValueType):
+    """A scalar. Made by `scalar_type`."""
+
+    def __init__(self, scalar: ir.ScalarType) -> None:
+        self.scalar = scalar
+        self.dtype = scalar.dtype
+        self.itemsize = self.alignment = scalar.size
+        self.leaves = ((0, scalar),)
+        self._key = (scalar,)
+
+    def __str__(self) -> str:
+        return self.scalar.name
+
+    def flatten(self, value: Any) -> list[ir.Number]:
+        scalar = self.scalar
+        if isinstance(value, np.ndarray) and not value.ndim:
+            value = value[()]
+        if scalar.is_float:
+            if not isinstance(value, (float, int, np.floating, np.integer, np.bool_)):
+                raise TypeError(f"expected {self}, but got {_shown(value)}")
+            number = float(value)
+            if scalar is ir.F32 and _F32_OVERFLOW <= abs(number) < math.inf:
+                raise OverflowError(f"{value} does not fit f32; declare it as f64")
+            return [number]
+        if scalar is ir.BOOL:
+            if not isinstance(value, (bool, np.bool_)):
+                raise TypeError(f"expected bool, but got {_shown(value)}; convert it with bool()")
+            return [bool(value)]
+        if not isinstance(value, (int, np.integer, np.bool_)):
+            remedy = "; convert it with int()" if isinstance(value, (float, np.floating)) else ""
+            raise TypeError(f"expected {self}, but got {_shown(value)}{remedy}")
+        whole = int(value)
+        if not scalar.lowest <= whole <= scalar.highest:
+            raise OverflowError(
+                f"{whole} does not fit {self}, which holds {scalar.lowest} to {scalar.highest}"
+            )
+        return [whole]
+
+    def build(self, numbers: Sequence[ir.Number]) -> Any:
+        return self.dtype.type(numbers[0])
+
+
+_SCALARS = {scalar: NumberType(scalar) for scalar in ir.BY_DTYPE.values()}
+
+
+def scalar_type(scalar: ir.ScalarType) -> NumberType:
+    return _SCALARS[scalar]
+
+
+class EnumType(NumberType):
+    """An `IntEnum`, stored as i32."""
+
+    def __init__(self, cls: type[IntEnum]) -> None:
+        super().__init__(ir.I32)
+        if not all(ir.I32.lowest <= member <= ir.I32.highest for member in cls):
+            raise TypeError(f"the members of {cls.__name__} must fit i32")
+        self.cls = cls
+        self._key = (cls,)
+
+    def __str__(self) -> str:
+        return self.cls.__name__
+
+    def flatten(self, value: Any) -> list[ir.Number]:
+        numbers = super().flatten(value)
+        foreign = isinstance(value, IntEnum) and not isinstance(value, self.cls)
+        if foreign or not isinstance(self.build(numbers), self.cls):
+            raise TypeError(f"expected a member of {self}, but got {value!r}")
+        return numbers
+
+    def build(self, numbers: Sequence[ir.Number]) -> Any:
+        """The member, or a plain number where memory holds one that the class does not name."""
+        try:
+            return self.cls(int(numbers[0]))
+        except ValueError:
+            return np.int32(numbers[0])
+
+
+class SequenceType(ValueType):
+    """`length` elements of one type, with no gaps."""
+
+    def __init__(self, element: ValueType, length: int) -> None:
+        self.element = element
+        self.length = length
+        self.dtype = element.dtype
+        self.shape = (length, *element.shape)
+        self.itemsize = length * element.itemsize
+        self.alignment = element.alignment
+        self.count = length * element.count
+        self.unit = element.unit
+        self._key = (element, length)
+
+    def parts(self) -> Sequence[tuple[int, ValueType]]:
+        return [(position * self.element.itemsize, self.element) for position in range(self.length)]
+
+    def build(self, numbers: Sequence[ir.Number]) -> Any:
+        return self.pack(numbers) if self.dtype.names else np.array(numbers, self.dtype).reshape(self.shape)
+
+
+class FixedType(SequenceType):
+    def __str__(self) -> str:
+        return f"Fixed[{self.element}, {self.length}]"
+
+
+class ShapedType(SequenceType):
+    """A vector or a matrix. Those of other scalars than f32, i32 and u32 arise only inside kernels."""
+
+    scalar: ir.ScalarType
+
+    def __str__(self) -> str:
+        cls = CLASSES.get((self.dtype.kind, self.shape))
+        if cls and self.scalar.size == 4:
+            return cls.__name__
+        return f"{'vec' if len(self.shape) == 1 else 'mat'}{self.length} of {self.scalar}"
+
+    def build(self, numbers: Sequence[ir.Number]) -> Any:
+        return super().build(numbers).view(CLASSES.get((self.dtype.kind, self.shape), np.ndarray))
+
+
+class VectorType(ShapedType):
+    def __init__(self, scalar: ir.ScalarType, length: int) -> None:
+        super().__init__(scalar_type(scalar), length)
+        self.scalar = scalar
+
+
+class MatrixType(ShapedType):
+    """Square, and a sequence of its rows."""
+
+    def __init__(self, scalar: ir.ScalarType, length: int) -> None:
+        super().__init__(VectorType(scalar, length), length)
+        self.scalar = scalar
+
+
+class RecordType(ValueType):
+    """Items of any types, each at a multiple of its alignment."""
+
+    def __init__(self, names: Sequence[str], items: Sequence[ValueType]) -> None:
+        self.names = tuple(names)
+        self.items = tuple(items)
+        self.offsets: list[int] = []
+        end = 0
+        for item in items:
+            self.offsets.append(end + -end % item.alignment)
+            end = self.offsets[-1] + item.itemsize
+        self.alignment = max([4, *(item.alignment for item in items)])
+        self.itemsize = end + -end % self.alignment
+        self.count = sum(item.count for item in items)
+        formats = [(item.dtype, item.shape) if item.shape else item.dtype for item in items]
+        layout: Any = {"names": names, "formats": formats, "offsets": self.offsets, "itemsize": self.itemsize}
+        self.dtype = np.dtype(layout)
+
+    def parts(self) -> Sequence[tuple[int, ValueType]]:
+        return list(zip(self.offsets, self.items, strict=True))
+
+
+class TupleType(RecordType):
+    def __init__(self, items: Sequence[ValueType]) -> None:
+        super().__init__([f"f{position}" for position in range(len(items))], items)
+        self._key = self.items
+
+    def __str__(self) -> str:
+        return f"tuple[{', '.join(map(str, self.items))}]"
+
+    def build(self, numbers: Sequence[ir.Number]) -> Any:
+        return tuple(self._build_parts(numbers))
+
+
+_STRUCTS: WeakValueDictionary[np.dtype[Any], StructType] = WeakValueDictionary()
+"""The latest struct with each layout."""
+
+
+class StructType(RecordType):
+    """Made once for each class, which keeps it as `__treadle_type__`."""
+
+    def __init__(self, cls: type, fields: Mapping[str, ValueType]) -> None:
+        super().__init__(list(fields), list(fields.values()))
+        self.cls = cls
+        self._key = (cls,)
+        _STRUCTS[self.dtype] = self
+
+    def __str__(self) -> str:
+        return self.cls.__name__
+
+    def flatten(self, value: Any) -> list[ir.Number]:
+        if isinstance(value, self.cls):
+            held = [getattr(value, name) for name in self.names]
+        elif isinstance(value, (np.void, np.ndarray)) and not value.ndim and value.dtype.names == self.names:
+            held = [value[name] for name in self.names]
+        else:
+            raise TypeError(f"expected {self}, but got {_shown(value)}")
+        numbers: list[ir.Number] = []
+        for name, item, field in zip(self.names, self.items, held, strict=True):
+            try:
+                numbers += item.flatten(field)
+            except (TypeError, OverflowError) as error:
+                raise type(error)(f"field `{name}`: {error}") from None
+        return numbers
+
+    def build(self, numbers: Sequence[ir.Number]) -> Any:
+        made: object = object.__new__(self.cls)
+        vars(made).update(zip(self.names, self._build_parts(numbers), strict=True))
+        return made
+
+
+class ArrayType(NamedTuple):
+    element: ValueType | TypeVar
+    ndim: int
+
+    def __str__(self) -> str:
+        element = self.element.__name__ if isinstance(self.element, TypeVar) else self.element
+        return f"Array{f'{self.ndim}D' if self.ndim > 1 else ''}[{element}]"
+
+
+_BUILTINS = {float: ir.F32, int: ir.I32, bool: ir.BOOL}
+_CHOICES = "use f32, f64, i32, u32, i64, u64, u8, bool, a vector, a matrix, an IntEnum or a @td.struct class"
+
+
+def resolve(annotation: Any, bindings: Mapping[TypeVar, ValueType] | None = None) -> ValueType | ArrayType:
+    """The type that an annotation or a dtype names. A `TypeVar` may be an array's element, or in `bindings`."""
+    if isinstance(annotation, (ValueType, ArrayType)):
+        return annotation
+    if isinstance(annotation, TypeVar) and bindings and annotation in bindings:
+        return bindings[annotation]
+    if isinstance(annotation, np.dtype):
+        return _from_dtype(annotation)
+    origin = get_origin(annotation)
+    if origin is not None:
+        return _from_generic(annotation, origin, get_args(annotation), bindings or {})
+    if isinstance(annotation, str):
+        return _from_dtype(np.dtype(annotation))
+    if isinstance(annotation, type):
+        if annotation in _BUILTINS:
+            return scalar_type(_BUILTINS[annotation])
+        if issubclass(annotation, np.generic):
+            return _from_dtype(np.dtype(annotation))
+        if issubclass(annotation, Shaped):
+            return _repeated(resolve_value(annotation.component), annotation.extents)
+        if issubclass(annotation, IntEnum):
+            return EnumType(annotation)
+        if isinstance(declared := vars(annotation).get("__treadle_type__"), ValueType):
+            return declared
+        if issubclass(annotation, (Array, Grid)):
+            raise TypeError(f"{annotation.__name__} needs an element type, as in {annotation.__name__}[f32]")
+        if annotation is np.ndarray:
+            raise TypeError(
+                "np.ndarray gives no element type or rank; use Array[f32], Array2D[f32] and so on"
+            )
+    raise TypeError(
+        f"{getattr(annotation, '__name__', None) or repr(annotation)} is not a kernel type; {_CHOICES}"
+    )
+
+
+def resolve_value(annotation: Any, bindings: Mapping[TypeVar, ValueType] | None = None) -> ValueType:
+    """As `resolve`, where an unsized array will not do."""
+    found = resolve(annotation, bindings)
+    if isinstance(found, ArrayType):
+        raise TypeError(f"{found} has no size, so it cannot be part of another type; use Fixed[T, n]")
+    return found
+
+
+def _from_generic(
+    annotation: Any, origin: Any, arguments: tuple[Any, ...], bindings: Mapping[TypeVar, ValueType]
+) -> ValueType | ArrayType:
+    if origin is Annotated:
+        return resolve(arguments[0], bindings)
+    if origin is tuple and arguments:
+        return TupleType([resolve_value(item, bindings) for item in arguments])
+    if origin is Fixed and len(arguments) == 2:
+        element, length = arguments
+        return fixed_type(resolve_value(element, bindings), length)
+    if isinstance(origin, type) and issubclass(origin, (Array, Grid)) and len(arguments) == 1:
+        element = arguments[0]
+        is_open = isinstance(element, TypeVar) and element not in bindings
+        return ArrayType(element if is_open else resolve_value(element, bindings), origin.ndim)
+    raise TypeError(f"{annotation} is not a kernel type; write Array[T] or Fixed[T, n], or {_CHOICES}")
+
+
+def fixed_type(element: ValueType, length: Any) -> FixedType:
+    length = get_args(length)[0] if get_origin(length) is Literal else length
+    if not isinstance(length, (int, np.integer)) or not 0 < int(length) * element.itemsize < 1 << 31:
+        raise TypeError(f"the size of a Fixed must be a positive integer, for under 2 GiB, not {length!r}")
+    return FixedType(element, operator.index(length))
+
+
+def _repeated(element: ValueType, shape: tuple[int, ...]) -> ValueType:
+    """The type of a NumPy subarray: a vector or matrix where one has that shape, else a `Fixed`."""
+    if not shape:
+        return element
+    if isinstance(element, NumberType) and element.itemsize == 4 and (element.dtype.kind, shape) in CLASSES:
+        return (VectorType if len(shape) == 1 else MatrixType)(element.scalar, shape[0])
+    return fixed_type(_repeated(element, shape[1:]), shape[0])
+
+
+def _from_dtype(dtype: np.dtype[Any]) -> ValueType:
+    if not dtype.isnative:
+        dtype = dtype.newbyteorder("=")
+    if dtype in ir.BY_DTYPE:
+        return scalar_type(ir.BY_DTYPE[dtype])
+    if dtype.subdtype:
+        return _repeated(_from_dtype(dtype.base), dtype.shape)
+    if not dtype.names:
+        raise TypeError(f"{dtype} is not a kernel type; {_CHOICES}")
+    known = _STRUCTS.get(dtype)
+    if known is not None:
+        return known
+    made = StructType(make_dataclass("record", dtype.names), {n: _from_dtype(dtype[n]) for n in dtype.names})
+    if made.dtype != dtype:
+        raise TypeError(f"the fields of {dtype} are not aligned; declare a @td.struct and use its `dtype`")
+    return made
+
+
+def type_of(value: object) -> ValueType:
+    """The type that a host value has when nothing else says."""
+    if isinstance(value, Shaped):
+        return _repeated(resolve_value(value.component), value.shape)
+    if isinstance(value, np.generic):
+        return _from_dtype(value.dtype)
+    if isinstance(value, tuple) and value:
+        return TupleType([type_of(item) for item in value])
+    try:
+        return resolve_value(type(value))
+    except TypeError:
+        raise TypeError(
+            f"expected a number, vector, matrix, enum or struct, but got {_shown(value)}"
+        ) from None

@@ -1,0 +1,176 @@
+"""Vectors and matrices on the host: small NumPy arrays with swizzles and constructors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+if TYPE_CHECKING:
+
+    class _Components:
+        """What a type checker sees: NumPy's own stubs would forget the class after each operator."""
+
+        shape: tuple[int, ...]
+
+        def __array__(self) -> np.ndarray[Any, Any]: ...
+        def __len__(self) -> int: ...
+        def __iter__(self) -> Any: ...
+        def __getitem__(self, index: Any) -> Any: ...
+        def __setitem__(self, index: Any, value: Any) -> None: ...
+        def __getattr__(self, name: str) -> Any: ...
+        def __neg__(self) -> Self: ...
+        def __abs__(self) -> Self: ...
+        def __add__(self, other: Any) -> Self: ...
+        def __matmul__(self, other: Any) -> Any: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __floordiv__ = __mod__ = __pow__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __add__
+
+else:
+
+    class _Components(np.ndarray):
+        def __array_wrap__(self, array, context=None, return_scalar=False):
+            plain = array.view(np.ndarray)
+            if not plain.shape:
+                return plain[()]
+            return plain.view(CLASSES.get((plain.dtype.kind, plain.shape), np.ndarray))
+
+        def __getitem__(self, index):
+            found = self.view(np.ndarray)[index]
+            return self.__array_wrap__(found) if isinstance(found, np.ndarray) else found
+
+        def __matmul__(self, other):
+            return self.__array_wrap__(np.asarray(self.view(np.ndarray) @ np.asarray(other)))
+
+        def _rebind(self, other):
+            """These are values, so `v += w` makes a new one and leaves other names alone."""
+            return NotImplemented
+
+        __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _rebind
+        __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = __imatmul__ = _rebind
+
+
+def swizzle(name: str, size: int) -> list[int] | None:
+    """The components that an attribute such as `zyx` names in a vector of this size."""
+    for letters in ("xyzw"[:size], "rgba"[:size]):
+        if 1 <= len(name) <= 4 and all(letter in letters for letter in name):
+            return [letters.index(letter) for letter in name]
+    return None
+
+
+class Shaped(_Components):
+    """Built from nothing (zeros), from one number (repeated), or from parts that give every component."""
+
+    component: ClassVar[type[np.generic]] = np.float32
+    extents: ClassVar[tuple[int, ...]]
+
+    def __new__(cls, *parts: Any) -> Self:
+        made = np.zeros(cls.extents, cls.component)
+        if parts:
+            numbers = np.concatenate([np.asarray(part).astype(cls.component).ravel() for part in parts])
+            if numbers.size not in (1, made.size):
+                raise TypeError(f"{cls.__name__} takes 1 or {made.size} components, not {numbers.size}")
+            made.ravel()[:] = numbers
+        shaped: Self = made.view(cls)
+        return shaped
+
+
+class Vector(Shaped):
+    def __getattr__(self, name: str) -> Any:
+        chosen = swizzle(name, len(self))
+        if chosen is None:
+            raise AttributeError(f"{type(self).__name__} has no component `{name}`")
+        return self[chosen if len(chosen) > 1 else chosen[0]]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        chosen = swizzle(name, len(self))
+        if chosen is None:
+            super().__setattr__(name, value)
+        else:
+            self[chosen] = value
+
+
+class vec2(Vector):
+    """Two `f32` components."""
+
+    extents = (2,)
+
+
+class vec3(Vector):
+    """Three `f32` components."""
+
+    extents = (3,)
+
+
+class vec4(Vector):
+    """Four `f32` components."""
+
+    extents = (4,)
+
+
+class ivec2(Vector):
+    """Two `i32` components."""
+
+    component = np.int32
+    extents = (2,)
+
+
+class ivec3(Vector):
+    """Three `i32` components."""
+
+    component = np.int32
+    extents = (3,)
+
+
+class ivec4(Vector):
+    """Four `i32` components."""
+
+    component = np.int32
+    extents = (4,)
+
+
+class uvec2(Vector):
+    """Two `u32` components."""
+
+    component = np.uint32
+    extents = (2,)
+
+
+class uvec3(Vector):
+    """Three `u32` components."""
+
+    component = np.uint32
+    extents = (3,)
+
+
+class uvec4(Vector):
+    """Four `u32` components."""
+
+    component = np.uint32
+    extents = (4,)
+
+
+class mat2(Shaped):
+    """A row-major 2 by 2 matrix of `f32`."""
+
+    extents = (2, 2)
+
+
+class mat3(Shaped):
+    """A row-major 3 by 3 matrix of `f32`."""
+
+    extents = (3, 3)
+
+
+class mat4(Shaped):
+    """A row-major 4 by 4 matrix of `f32`."""
+
+    extents = (4, 4)
+
+
+CLASSES: dict[tuple[str, tuple[int, ...]], type[Shaped]] = {
+    (np.dtype(shaped.component).kind, shaped.extents): shaped
+    for shaped in (vec2, vec3, vec4, ivec2, ivec3, ivec4, uvec2, uvec3, uvec4, mat2, mat3, mat4)
+}
+"""By NumPy kind and shape."""
