@@ -1,0 +1,49 @@
+"""Treadle's own maths, written once in the kernel language for `f32` and `f64`.
+
+Every function is a branch-free expression over operations that round alike on all tiers, which is why it
+gives the same bits on all of them. While arguments and result are normal, no subnormal affects the result.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_MODULES = {
+    **dict.fromkeys(["exp", "expm1", "sinh", "cosh", "tanh", "erf"], "exponential"),
+    **dict.fromkeys(["log", "log1p", "log2", "log10"], "logarithm"),
+    **dict.fromkeys(["sin", "cos", "tan", "asin", "acos", "atan", "atan2"], "trigonometry"),
+    **dict.fromkeys(["pow", "hypot"], "power"),
+    **dict.fromkeys(["div", "sqrt", "fma"], "soft"),
+}
+
+
+def function(name: str, dtype: Any) -> Callable[..., Any]:
+    """The kernel-language definition of a maths function, or of correctly rounded div, sqrt or fma."""
+    if name not in _MODULES:
+        raise ValueError(f"there is no maths function {name!r}; choose from {', '.join(_MODULES)}")
+    return _specialised(name, np.dtype(dtype))
+
+
+@functools.cache
+def _specialised(name: str, dtype: np.dtype[Any]) -> Callable[..., Any]:
+    from treadle.lang.maths.formats import format_of
+
+    fmt = format_of(dtype)
+    generic = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def unary(x: Any) -> Any:
+        return generic(fmt, x)
+
+    def binary(x: Any, y: Any) -> Any:
+        return generic(fmt, x, y)
+
+    def ternary(x: Any, y: Any, z: Any) -> Any:
+        return generic(fmt, x, y, z)
+
+    by_parameter_count: dict[int, Callable[..., Any]] = {2: unary, 3: binary, 4: ternary}
+    return by_parameter_count[generic.__code__.co_argcount]

@@ -1,0 +1,63 @@
+"""Counter-based random numbers: each is a pure function of a seed, an index and a stream.
+
+The generator is Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as
+easy as 1, 2, 3", 2011). The key is (seed, stream) and the counter starts with the index. These functions run
+both in kernels and on the host.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+_KEY_PARITY = 0x1BD11BDA
+_EARLY, _LATE = (13, 15, 26, 6), (17, 29, 16, 24)
+_SCHEDULE = ((1, _EARLY), (2, _LATE), (3, _EARLY), (4, _LATE), (5, _EARLY))
+"""The number of each key injection, and the rotations of the four rounds before it."""
+
+# The counter's second word keeps normal numbers independent of uniform ones with the same arguments.
+_UNIFORM, _NORMAL = np.uint32(0), np.uint32(1)
+
+
+def _word(number: Any) -> Any:
+    # A plain cast would refuse a Python integer that is negative or too large.
+    return np.uint32(number & 0xFFFF) | (np.uint32((number >> 16) & 0xFFFF) << 16)
+
+
+def _threefry(seed: Any, stream: Any, index: Any, kind: Any) -> tuple[Any, Any]:
+    # On the host, np.add wraps quietly where + would warn.
+    key, next_key = _word(seed), _word(stream)
+    spare_key = key ^ next_key ^ _KEY_PARITY
+    left, right = np.add(_word(index), key), np.add(kind, next_key)
+    for injection, rotations in _SCHEDULE:
+        for rotation in rotations:
+            left = np.add(left, right)
+            right = ((right << rotation) | (right >> (32 - rotation))) ^ left
+        key, next_key, spare_key = next_key, spare_key, key
+        left, right = np.add(left, key), np.add(right, np.add(next_key, injection))
+    return left, right
+
+
+def _unit(word: Any) -> Any:
+    """The top 24 bits as a fraction, which `f32` holds exactly."""
+    return np.float32(word >> 8) * 2.0**-24
+
+
+def random_u32(seed: Any, index: Any, stream: Any = 0) -> Any:
+    """A uniform `u32`. Each argument is an integer of any type, of which the low 32 bits count."""
+    word, _ = _threefry(seed, stream, index, _UNIFORM)
+    return word
+
+
+def random(seed: Any, index: Any, stream: Any = 0) -> Any:
+    """A uniform `f32` in [0, 1): the top 24 bits of `random_u32`, divided by 2**24."""
+    return _unit(random_u32(seed, index, stream))
+
+
+def random_normal(seed: Any, index: Any, stream: Any = 0) -> Any:
+    """A standard normal `f32`. On the host, NumPy's `log` and `cos` can make the last bits differ."""
+    radial, angular = _threefry(seed, stream, index, _NORMAL)
+    # The Box-Muller transform. All 32 bits and a half go under the logarithm, so tails reach 6.7 sigma.
+    survival = _unit(radial) + (np.float32(radial & 0xFF) + 0.5) * 2.0**-32
+    return np.sqrt(-2.0 * np.log(survival)) * np.cos(2.0 * np.pi * _unit(angular))
