@@ -1,0 +1,1 @@
+"""The CPU tier: native code from LLVM, run on a pool of threads."""

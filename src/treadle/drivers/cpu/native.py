@@ -1,0 +1,92 @@
+"""A legalised function as native code that one foreign call runs."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+
+from treadle import ir
+from treadle.drivers.cpu import jit
+from treadle.drivers.cpu.pool import pool_of, thread_count
+from treadle.emit.llvm import Machine, emit
+from treadle.emit.llvm.function import ENTRY
+from treadle.emit.llvm.module import ARGUMENTS, CACHE_LINE, LAUNCH, POOL, SCRATCH, SCRATCH_STRIDE, THREADS
+
+_Entry = ctypes.CFUNCTYPE(None)
+
+
+class Executable:
+    """It keeps one frame, so two threads must not run the same one at once."""
+
+    def __init__(self, function: ir.Function, machine: Machine, threads: int) -> None:
+        emitted = emit(function, machine)
+        self.source = emitted.text
+        self._library = jit.Library(emitted.text, thorough=_has_inner_loops(function))
+        # With no declared argument types, ctypes passes a prepared argument on without converting it.
+        self._entry = _Entry(self._library.address(ENTRY))
+        self._frame = ctypes.create_string_buffer(emitted.frame_bytes)
+        self._frame_argument = ctypes.byref(self._frame)
+        inputs = struct.Struct(emitted.inputs)
+        self._pack = inputs.pack_into
+        self._unpack = struct.Struct(emitted.outputs).unpack_from
+        self._outputs_at = ARGUMENTS + inputs.size
+
+        threads = threads if emitted.parallel else 1
+        self._pool = pool_of(threads) if threads > 1 else None
+        self._scratch = np.empty(threads * emitted.scratch_bytes + CACHE_LINE, np.uint8)
+        scratch = address_of(self._scratch)
+        fixed = {SCRATCH: scratch + -scratch % CACHE_LINE, SCRATCH_STRIDE: emitted.scratch_bytes}
+        if self._pool:
+            fixed |= {POOL: self._pool.address, LAUNCH: self._pool.launch}
+        for offset, number in fixed.items():
+            struct.pack_into("=Q", self._frame, offset, number)
+        struct.pack_into("=i", self._frame, THREADS, threads)
+
+    def run(self, *arguments: Any) -> tuple[Any, ...]:
+        """Takes an address for each buffer, then the parameters. Gives each call's fault, then the results.
+
+        A fault is 0, or `0xFFFFFFFF - order` for the least site that failed.
+        """
+        pool = self._pool
+        if pool is not None and not pool.started:
+            pool.start()
+        frame = self._frame
+        self._pack(frame, ARGUMENTS, *arguments)
+        self._entry(self._frame_argument)
+        return self._unpack(frame, self._outputs_at)
+
+
+def _has_inner_loops(function: ir.Function) -> bool:
+    return any(isinstance(statement, (ir.For, ir.Loop)) for statement in ir.walk(function.body))
+
+
+def compile_function(function: ir.Function) -> Executable:
+    return Executable(function, jit.host().machine, thread_count())
+
+
+def source_of(function: ir.Function) -> str:
+    return emit(function, jit.host().machine).text
+
+
+def describe() -> str:
+    host, threads = jit.host(), thread_count()
+    return f"{host.cpu}, {host.machine.lanes} lanes, {threads} thread{'s' * (threads != 1)}"
+
+
+# NumPy's C interface fixes the data pointer as the first field after an array's object header. Reading it
+# through one view of the address space, as words, makes no object on the way.
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_DATA_FIELD = object.__basicsize__
+_WORDS = (ctypes.c_size_t * (sys.maxsize // _WORD)).from_address(_DATA_FIELD)
+
+
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    """Where the first element is. The array may be read-only."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"only a NumPy array has an address, not a {type(array).__name__}")
+    address: int = _WORDS[id(array) // _WORD]
+    return address

@@ -1,0 +1,79 @@
+"""Rough costs of a parallel loop's body, in units of one simple scalar instruction."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Container
+
+from treadle import ir
+from treadle.emit.llvm.module import Module
+
+_SLOW_OPERATIONS = {"div": 8, "sqrt": 8, "quot": 8, "rem": 8}
+_VECTOR_OPERATION, _VECTOR_ACCESS = 1.5, 6.0
+_GATHERED_LANE, _SCATTERED_LANE, _ATOMIC_LANE, _ATOMIC = 2.5, 4.0, 16.0, 4.0
+_APART_IN_LOOP = 2.0
+"""In an inner loop, lanes that walk through memory apart also compete for the cache."""
+_TYPICAL_TRIPS = 16
+_UNKNOWN_TRIPS = 4096
+"""High, since sharing out a short loop wastes microseconds and keeping a long one wastes cores."""
+
+_Nest = tuple[ir.For | ir.Loop, ...]
+
+
+class Cost:
+    """The cost of one iteration, for each nest of inner loops."""
+
+    def __init__(
+        self, module: Module, body: ir.Block, lanes: int = 1, scattered: Container[ir.Statement] = ()
+    ) -> None:
+        self._module = module
+        self._lanes = lanes
+        self._operation = 1.0 if lanes == 1 else _VECTOR_OPERATION / min(lanes, module.machine.lanes)
+        self._scattered = scattered
+        self._by_nest: dict[_Nest, float] = defaultdict(float)
+        self._add(body, ())
+
+    def _add(self, block: ir.Block, nest: _Nest) -> None:
+        for statement in block:
+            operations = sum(
+                _SLOW_OPERATIONS.get(op.name, 1) for op in self._module.placed.get(statement, ())
+            )
+            self._by_nest[nest] += operations * self._operation + self._statement(statement, bool(nest))
+            for inner in ir.blocks(statement):
+                self._add(inner, (*nest, statement) if isinstance(statement, (ir.For, ir.Loop)) else nest)
+
+    def _statement(self, statement: ir.Statement, in_loop: bool) -> float:
+        if isinstance(statement, ir.Atomic):
+            return _ATOMIC if self._lanes == 1 else _ATOMIC_LANE
+        if statement in self._scattered:
+            each = _GATHERED_LANE if isinstance(statement, ir.Load) else _SCATTERED_LANE
+            return each * _APART_IN_LOOP if in_loop else each
+        if isinstance(statement, ir.Access):
+            return 2.0 if self._lanes == 1 else _VECTOR_ACCESS / self._module.machine.lanes
+        return 0.0 if isinstance(statement, (ir.Get, ir.Set, ir.Attempt)) else self._operation
+
+    def typical(self) -> float:
+        """For comparing two forms of one body."""
+        return sum(cost * math.prod(map(_typical_trips, nest)) for nest, cost in self._by_nest.items())
+
+    def expected(self) -> ir.Value:
+        """An f32 in terms of the parameters, for deciding whether to share the loop among threads."""
+        total: ir.Value = ir.const(ir.F32, self._operation)
+        for nest, cost in self._by_nest.items():
+            product: ir.Value = ir.const(ir.F32, cost)
+            for loop in nest:
+                product *= _trips(loop) or _UNKNOWN_TRIPS
+            total += product
+        return total
+
+
+def _trips(loop: ir.For | ir.Loop) -> ir.Value | None:
+    if isinstance(loop, ir.For) and loop.start.static and loop.stop.static:
+        return ir.cast(ir.op("max", loop.start, loop.stop) - loop.start, ir.F32)
+    return None
+
+
+def _typical_trips(loop: ir.For | ir.Loop) -> float:
+    trips = _trips(loop)
+    return trips.value if isinstance(trips, ir.Const) else _TYPICAL_TRIPS

@@ -1,0 +1,65 @@
+"""A whole function as an LLVM module, whose entry point takes the frame."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.emit.llvm.atomics import Atomics
+from treadle.emit.llvm.code import constant
+from treadle.emit.llvm.divergence import Divergence
+from treadle.emit.llvm.launch import launch
+from treadle.emit.llvm.module import Machine, Module
+from treadle.emit.llvm.scope import Scope
+from treadle.emit.llvm.statements import Statements
+
+ENTRY = "treadle_run"
+
+_FORMATS = {
+    ir.BOOL: "?7x",
+    ir.I32: "i4x",
+    ir.U32: "I4x",
+    ir.I64: "q",
+    ir.U64: "Q",
+    ir.F32: "f4x",
+    ir.F64: "d",
+}
+
+
+class Emitted(NamedTuple):
+    text: str
+    frame_bytes: int
+    scratch_bytes: int
+    """For each thread."""
+    inputs: str
+    """The `struct` format of the addresses and parameters, which follow the frame's fixed slots."""
+    outputs: str
+    """The `struct` format of the faults and results, which follow the inputs."""
+    parallel: bool
+
+
+def emit(function: ir.Function, machine: Machine) -> Emitted:
+    module = Module(function, machine)
+    code = Scope(module)
+    with code.prologue():
+        code.do("%worker = add i32 0, 0")
+    for fault in module.faults:
+        code.store(code.in_frame(fault), constant(ir.U32, 0))
+
+    def store_results() -> None:
+        code.place(None)
+        for offset, result in zip(module.results, function.results, strict=True):
+            code.store(code.in_frame(offset), code.value(result))
+
+    statements = Statements(code, Divergence(), Atomics(code, alone=constant(ir.BOOL, True)), launch)
+    statements.run(function.body, None, 0, then=store_results)
+    params = "".join("d" if param.type.is_float else _FORMATS[param.type] for param in function.params)
+    results = "".join(_FORMATS[result.type] for result in function.results)
+    return Emitted(
+        text=module.text(code.define(f"void @{ENTRY}(ptr %frame)")),
+        frame_bytes=module.frame_bytes,
+        scratch_bytes=module.scratch_bytes,
+        inputs="=" + "Q" * len(function.buffers) + params,
+        outputs="=" + _FORMATS[ir.U32] * function.calls + results,
+        parallel=bool(module.tasks),
+    )

@@ -1,0 +1,81 @@
+"""What the functions of one LLVM module share: the machine, the frame and the declarations."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.ir.schedule import schedule
+
+
+class Machine(NamedTuple):
+    """What the emitter needs to know about a processor."""
+
+    lanes: int
+    """How many 32-bit numbers a vector register holds: a power of two."""
+    avx512: bool = False
+    """Whether a masked access costs no more than a plain one, and x86's 14-bit estimates exist."""
+
+
+SLOT = 8
+"""The frame is the one argument of generated code. Each number or address in it has this many bytes."""
+
+# The frame starts with these slots, which the host fills once.
+POOL, LAUNCH, THREADS, SCRATCH, SCRATCH_STRIDE, ARGUMENTS = range(0, 6 * SLOT, SLOT)
+
+CACHE_LINE = 64
+
+
+class Module:
+    """After the fixed slots, the frame holds addresses, parameters, faults, results and working space."""
+
+    def __init__(self, function: ir.Function, machine: Machine) -> None:
+        self.machine = machine
+        self.placed = schedule(function.body, function.results)
+        self.frame_bytes = ARGUMENTS
+        self.arguments: dict[ir.Buffer | ir.Value, int] = {}
+        for buffer in function.buffers:
+            self.arguments[buffer] = self.reserve(SLOT)
+        for param in function.params:
+            self.arguments[param] = self.reserve(SLOT)
+        self.faults = [self.reserve(SLOT) for _ in range(function.calls)]
+        self.results = [self.reserve(SLOT) for _ in function.results]
+        self.scratch_bytes = 0
+        """How much memory each thread needs beside its stack."""
+        self.declarations: dict[str, str] = {}
+        self.tasks: list[str] = []
+        self._buffers = function.buffers
+
+    def reserve(self, size: int) -> int:
+        """The offset of new space in the frame."""
+        self.frame_bytes += size
+        return self.frame_bytes - size
+
+    def reserve_scratch(self, size: int) -> int:
+        """The offset of new space in every thread's scratch memory."""
+        offset = self.scratch_bytes
+        self.scratch_bytes += size + -size % CACHE_LINE
+        return offset
+
+    def aliasing(self, buffer: ir.Buffer) -> str:
+        """The suffix of an access which says that it touches no other buffer."""
+        if buffer.space != "storage":
+            return ""
+        scope = 1 + 3 * self._buffers.index(buffer)
+        return f", !alias.scope !{scope + 1}, !noalias !{scope + 2}"
+
+    def text(self, main: str) -> str:
+        scopes = range(1, 1 + 3 * len(self._buffers), 3)
+        metadata = ["!0 = distinct !{!0}"]
+        for scope in scopes:
+            others = ", ".join(f"!{other}" for other in scopes if other != scope)
+            metadata += [
+                f"!{scope} = distinct !{{!{scope}, !0}}",
+                f"!{scope + 1} = !{{!{scope}}}",
+                f"!{scope + 2} = !{{{others}}}",
+            ]
+        # Without these, LLVM splits 512-bit vectors in two on most processors that have them.
+        bits = 32 * self.machine.lanes
+        widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        attributes = f"attributes #0 = {{ nounwind {widths} }}"
+        return "\n".join([main, *self.tasks, *self.declarations.values(), attributes, *metadata, ""])

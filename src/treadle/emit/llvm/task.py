@@ -1,0 +1,136 @@
+"""A parallel loop's body as a function that runs one chunk of its iterations."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.emit.llvm.atomics import Atomics, scatters
+from treadle.emit.llvm.code import Cell, Term, constant, vector
+from treadle.emit.llvm.cost import Cost
+from treadle.emit.llvm.divergence import Divergence, private_buffers
+from treadle.emit.llvm.module import Module
+from treadle.emit.llvm.reductions import BLOCK_VECTORS, Fold, Roots, TreeFold
+from treadle.emit.llvm.scope import Scope
+from treadle.emit.llvm.statements import Statements
+
+_LONG_BODY = 100
+"""Past this many statements and operations, a second copy of the body is not worth compiling."""
+
+
+class Division(NamedTuple):
+    """Where the frame says how a loop is cut up."""
+
+    iterations: int
+    chunk_size: int
+
+
+def body_size(module: Module, loop: ir.Parallel) -> int:
+    return sum(1 + len(module.placed.get(statement, ())) for statement in ir.walk(loop.body))
+
+
+class Task:
+    """Neighbouring iterations along the last axis share a vector. A row's last vector is masked."""
+
+    def __init__(
+        self, module: Module, loop: ir.Parallel, call: int, lanes: int, division: Division, roots: list[Roots]
+    ) -> None:
+        self.code = code = Scope(module, lanes, private_buffers(loop))
+        self._loop = loop
+        self._call = call
+        chunk = Term("%chunk", ir.I32)
+        total, size = (code.frame_number(offset, ir.I32) for offset in division)
+        begin = code.op("mul", chunk, size)
+        count = code.op("min", size, code.op("sub", total, begin))
+
+        atomics = Atomics(code, alone=code.op("le", total, size))
+        self.scatters = scatters(loop)
+        for buffer, family in self.scatters.items():
+            atomics.privatise(buffer, family, count)
+        self._statements = Statements(code, Divergence(loop if lanes > 1 else None), atomics)
+        self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in roots]
+        self._counters = self._locate(begin)
+        self._blocks(count)
+        for fold in self._folds:
+            fold.finish(chunk)
+        atomics.merge_copies()
+        self.cost = Cost(module, loop.body, lanes, self._statements.scattered)
+
+    def define(self, name: str) -> str:
+        return self.code.define(f"internal void {name}(ptr %frame, i32 %chunk, i32 %worker)")
+
+    def _locate(self, flat: Term) -> list[Cell]:
+        """The counters of the iteration with this number."""
+        code = self.code
+        inner = []
+        for extent in reversed(code.values(self._loop.extents[1:])):
+            inner.append(code.cell_of(code.op("rem", flat, extent)))
+            flat = code.op("quot", flat, extent)
+        return [code.cell_of(flat), *reversed(inner)]
+
+    def _blocks(self, count: Term) -> None:
+        code = self.code
+        trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
+        if not trees:
+            self._rows(count)
+            return
+        remaining = code.cell_of(count)
+        with code.repeat() as end:
+            left = code.get(remaining)
+            code.jump_unless(code.op("lt", 0, left), end)
+            filled = code.op("min", left, BLOCK_VECTORS * code.lanes)
+            self._rows(filled)
+            for tree in trees:
+                tree.close_block(filled)
+            code.set(remaining, code.op("sub", left, filled))
+
+    def _rows(self, count: Term) -> None:
+        """Runs the next `count` iterations, and moves the counters past them."""
+        code, loop = self.code, self._loop
+        column = self._counters[-1]
+        if len(loop.counters) == 1:
+            self._row(code.get(column), count, constant(ir.I32, 0))
+            code.set(column, code.op("add", code.get(column), count))
+            return
+        progress = code.cell_of(constant(ir.I32, 0))
+        with code.repeat() as end:
+            done = code.get(progress)
+            code.jump_unless(code.op("lt", done, count), end)
+            *outer, start = at = [code.get(cell) for cell in self._counters]
+            code.terms.update(zip(loop.counters[:-1], outer, strict=True))
+            extents = code.values(loop.extents)
+            step = code.op("min", code.op("sub", count, done), code.op("sub", extents[-1], start))
+            self._row(start, step, done)
+            code.set(progress, code.op("add", done, step))
+            for cell, counter, extent in reversed(list(zip(self._counters, at, extents, strict=True))):
+                moved = code.op("add", counter, step)
+                wraps = code.op("eq", moved, extent)
+                code.set(cell, code.op("select", wraps, 0, moved))
+                step = code.op("cast", wraps, type=ir.I32)
+
+    def _row(self, start: Term, count: Term, position: Term) -> None:
+        """Runs `count` iterations of one row. The first is at `position` in its block."""
+        code, lanes = self.code, self.code.lanes
+
+        def run(done: Term, masked: bool) -> None:
+            mask = (
+                code.op("lt", vector(ir.I32, range(lanes)), code.op("sub", count, done)) if masked else None
+            )
+            first = code.term(f"add nuw nsw {start}, {done.text}", ir.I32)
+            code.terms[self._loop.counters[-1]] = code.consecutive(first, lanes)
+            self._statements.run(self._loop.body, mask, self._call)
+            for fold in self._folds:
+                partials = [code.get(self._statements.variable(var)) for var in fold.reduction.partials]
+                fold.add(partials, mask, code.op("add", position, done))
+
+        if lanes > 1 and code.module.machine.avx512 and body_size(code.module, self._loop) > _LONG_BODY:
+            vectors = code.op("add", code.op("rsh", code.op("sub", count, 1), lanes.bit_length() - 1), 1)
+            with code.count(0, vectors) as number:
+                run(code.op("mul", number, lanes), masked=True)
+            return
+        whole = code.op("and", count, -lanes)
+        with code.count(0, whole, lanes) as done:
+            run(done, masked=False)
+        if lanes > 1:
+            with code.when(code.op("lt", whole, count)):
+                run(whole, masked=True)
