@@ -39,11 +39,16 @@ def site(order):
     return ir.Site(order, IndexError, "", None)
 
 
+def machine_with(lanes):
+    host = jit.host().machine
+    return Machine(lanes, host.avx512 and lanes == 16, host.avx2)
+
+
 def build(buffers, params, body, results=(), lanes=16, threads=2, calls=1):
     """A function of arrays and numbers."""
     function = ir.Function("f", tuple(buffers), tuple(params), body, tuple(results), calls)
     verify(function)
-    executable = native.Executable(function, Machine(lanes, jit.host().machine.avx512), threads)
+    executable = native.Executable(function, machine_with(lanes), threads)
     return lambda *args: executable.run(
         *(native.address_of(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
     )
@@ -152,6 +157,21 @@ def test_operations_mean_what_numpy_means(type, lanes):
     build([left, right, *outputs], [N], [ir.Parallel((i,), (N,), body)], lanes=lanes)(a, b, *results, len(a))
     for result, (value, expected) in zip(results, cases, strict=True):
         assert repr(result.tolist()) == repr(np.array(expected, result.dtype).tolist()), value
+
+
+@pytest.mark.parametrize("lanes", [1, 8, 16])
+def test_fast_roots_are_close_and_keep_zero_and_infinity(lanes):
+    i, source, outputs = ir.Slot("i", I32), array(F32), [array(F32), array(F32)]
+    x = load(source, i)
+    root = ir.op("sqrt", x, fast=True)
+    divisors = (root, ir.op("mul", x, root, fast=True))
+    stores = [store(o, i, ir.op("div", 3.0, d, fast=True)) for o, d in zip(outputs, divisors, strict=True)]
+    run = build([source, *outputs], [N], [ir.Parallel((i,), (N,), [x, *stores])], lanes=lanes)
+    data = np.array([0, np.inf, -1, *np.geomspace(1e-9, 1e9, 50)], np.float32)
+    actual = np.zeros((2, len(data)), np.float32)
+    run(data, *actual, len(data))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(actual, [3 / np.sqrt(data), 3 / (data * np.sqrt(data))], rtol=2e-6)
 
 
 class RandomProgram:

@@ -25,7 +25,7 @@ class Executable:
     def __init__(self, function: ir.Function, machine: Machine, threads: int) -> None:
         emitted = emit(function, machine)
         self.source = emitted.text
-        self._library = jit.Library(emitted.text, thorough=_has_inner_loops(function))
+        self._library = jit.Library(emitted.text, _effort(function))
         # With no declared argument types, ctypes passes a prepared argument on without converting it.
         self._entry = _Entry(self._library.address(ENTRY))
         self._frame = ctypes.create_string_buffer(emitted.frame_bytes)
@@ -60,8 +60,9 @@ class Executable:
         return self._unpack(frame, self._outputs_at)
 
 
-def _has_inner_loops(function: ir.Function) -> bool:
-    return any(isinstance(statement, (ir.For, ir.Loop)) for statement in ir.walk(function.body))
+def _effort(function: ir.Function) -> jit.Effort:
+    has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in ir.walk(function.body))
+    return jit.Effort.THOROUGH if has_loop else jit.Effort.QUICK
 
 
 def compile_function(function: ir.Function) -> Executable:

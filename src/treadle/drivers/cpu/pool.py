@@ -52,7 +52,7 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.started = False
-        self._library = jit.Library(pool_code.source(jit.host().triple))
+        self._library = jit.Library(pool_code.source(jit.host().triple), jit.Effort.NONE)
         self.launch = self._library.address("treadle_launch")
         work = self._library.address("treadle_work")
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32)(work)

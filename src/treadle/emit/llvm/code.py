@@ -218,6 +218,13 @@ class Code:
         order = vector(I32, picks)
         return self.term(f"shufflevector {left}, {right}, {order}", left.type, order.lanes)
 
+    def join(self, parts: list[Term]) -> Term:
+        """One vector from a power of two of equally long ones."""
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [self.shuffle(low, high, range(2 * low.lanes)) for low, high in pairs]
+        return parts[0]
+
     def lane(self, value: Term, index: Term | int) -> Term:
         if value.lanes == 1:
             return value

@@ -11,7 +11,7 @@ from treadle.emit.llvm.reductions import MAX_CHUNKS, Roots
 from treadle.emit.llvm.scope import STACK_BYTES, Scope, local_bytes
 from treadle.emit.llvm.task import Division, Task, body_size
 
-_CHUNK_COST = 16384.0
+_CHUNK_COST = 8192.0
 """The least work that is worth handing to another thread: a few microseconds."""
 _CHUNKS_PER_THREAD = 32
 _SCATTER_CHUNKS_PER_THREAD = 4

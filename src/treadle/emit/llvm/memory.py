@@ -6,10 +6,12 @@ from collections.abc import Callable
 
 from treadle import ir
 from treadle.emit.llvm.code import Term, constant, mangle, spell, stored, vector, zeros
+from treadle.emit.llvm.module import CACHE_LINE
 from treadle.emit.llvm.scope import Scope
 
 _WIDEST_SPACING = 4
 """Lanes up to this many scalars apart are moved in one wide access and shuffled."""
+_PREFETCH_BYTES = 2048
 
 
 def flat_index(code: Scope, access: ir.Access) -> Term:
@@ -109,37 +111,68 @@ class Transfer:
             code.start(end)
 
     def _load_run(self, first: Term) -> Term:
-        code, spacing = self.code, self.spacing
-        width = code.lanes * spacing
-        if self.mask is None and self.index.stride == 1 and self.offset.number is not None:
-            # Whole elements are safe to read, and LLVM then shares one load among their fields.
-            field = int(self.offset.number) // self.type.size
-            pointer = code.advance(code.base(self.buffer), first, self.buffer.itemsize)
-            run = code.load(pointer, self.type, width, self.suffix)
-        else:
-            field = 0
-            pointer = f"ptr {address(code, self.buffer, first, self.offset)}"
-            run = self._masked_read(f"load.{mangle(self.type, width)}.p0", pointer, self._run_mask())
-        return run if spacing == 1 else code.shuffle(run, run, range(field, width, spacing))
+        code, spacing, width = self.code, self.spacing, self._piece_lanes()
+        # Whole elements are safe to read, and LLVM then shares the loads among their fields.
+        whole = self.mask is None and self.index.stride == 1 and self.offset.number is not None
+        field = int(self.offset.number or 0) // self.type.size if whole else 0
+        start = address(code, self.buffer, first, constant(ir.I32, 0) if whole else self.offset)
+        if self.mask is None:
+            self._prefetch(start)
+        pieces = []
+        for slot in range(0, code.lanes * spacing, width):
+            pointer = code.advance(start, slot, self.type.size)
+            if whole:
+                pieces.append(code.load(pointer, self.type, width, self.suffix))
+            else:
+                name = f"load.{mangle(self.type, width)}.p0"
+                pieces.append(self._masked_read(name, f"ptr {pointer}", self._piece_mask(slot, width)))
+        groups = (pieces[at : at + spacing] for at in range(0, len(pieces), spacing))
+        return code.join([self._thin(group, field) for group in groups])
+
+    def _prefetch(self, start: str) -> None:
+        """Keeps memory busy across page boundaries, and while a reduction folds. It cannot fault."""
+        code = self.code
+        for line in range(0, code.lanes * self.spacing * self.type.size, CACHE_LINE):
+            ahead = code.advance(start, line + _PREFETCH_BYTES)
+            code.do(code.intrinsic("prefetch.p0", "void", f"ptr {ahead}", "i32 0", "i32 3", "i32 1"))
+
+    def _thin(self, pieces: list[Term], field: int) -> Term:
+        """One scalar in every few, from as many vectors."""
+        result, *rest = pieces
+        width = result.lanes
+        slots = range(field, width * len(pieces), len(pieces))
+        picks = [slot % width for slot in slots]
+        for number, piece in enumerate(rest, 1):
+            for lane, slot in enumerate(slots):
+                if slot // width == number:
+                    picks[lane] = width + slot % width
+            result = self.code.shuffle(result, piece, picks)
+            picks = list(range(width))
+        return result
 
     def _store_run(self, first: Term, value: Term) -> None:
-        code, spacing = self.code, self.spacing
-        pointer = address(code, self.buffer, first, self.offset)
+        code, spacing, width = self.code, self.spacing, self._piece_lanes()
+        start = address(code, self.buffer, first, self.offset)
         if spacing == 1 and self.mask is None:
-            code.store(pointer, value, self.suffix)
+            code.store(start, value, self.suffix)
             return
-        if spacing > 1:
-            value = code.shuffle(value, value, (slot // spacing for slot in range(code.lanes * spacing)))
-        name = f"store.{mangle(self.type, value.lanes)}.p0"
-        self._masked_write(name, value, f"ptr {pointer}", self._run_mask())
+        for slot in range(0, code.lanes * spacing, width):
+            piece = code.shuffle(value, value, (at // spacing for at in range(slot, slot + width)))
+            pointer = f"ptr {code.advance(start, slot, self.type.size)}"
+            self._masked_write(
+                f"store.{mangle(self.type, width)}.p0", piece, pointer, self._piece_mask(slot, width)
+            )
 
-    def _run_mask(self) -> Term:
-        """The mask with a gap for each scalar that lies between two lanes."""
-        lanes, spacing, mask = self.code.lanes, self.spacing, self._lane_mask()
-        if spacing == 1:
-            return mask
-        picks = (lanes if slot % spacing else slot // spacing for slot in range(lanes * spacing))
-        return self.code.shuffle(mask, zeros(ir.BOOL, lanes), picks)
+    def _piece_lanes(self) -> int:
+        """Spaced runs move a register at a time, since LLVM takes wider shuffles apart lane by lane."""
+        register = max(2, 4 * self.code.module.machine.lanes // self.type.size)
+        return self.code.lanes if self.spacing == 1 else min(self.code.lanes, register)
+
+    def _piece_mask(self, slot: int, width: int) -> Term:
+        """Part of the mask, with a gap for each scalar that lies between two lanes."""
+        lanes, spacing = self.code.lanes, self.spacing
+        picks = (lanes if at % spacing else at // spacing for at in range(slot, slot + width))
+        return self.code.shuffle(self._lane_mask(), zeros(ir.BOOL, lanes), picks)
 
     def _lane_mask(self) -> Term:
         return self.mask or vector(ir.BOOL, [True] * self.code.lanes)

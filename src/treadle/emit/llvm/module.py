@@ -14,7 +14,8 @@ class Machine(NamedTuple):
     lanes: int
     """How many 32-bit numbers a vector register holds: a power of two."""
     avx512: bool = False
-    """Whether a masked access costs no more than a plain one, and x86's 14-bit estimates exist."""
+    """Whether a masked access costs no more than a plain one."""
+    avx2: bool = False
 
 
 SLOT = 8
@@ -77,5 +78,6 @@ class Module:
         # Without these, LLVM splits 512-bit vectors in two on most processors that have them.
         bits = 32 * self.machine.lanes
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        attributes = f"attributes #0 = {{ nounwind {widths} }}"
+        # LLVM's own estimates turn 0 and infinity into NaN.
+        attributes = f'attributes #0 = {{ nounwind {widths} "reciprocal-estimates"="none" }}'
         return "\n".join([main, *self.tasks, *self.declarations.values(), attributes, *metadata, ""])

@@ -12,8 +12,9 @@ from treadle.emit.llvm.module import SLOT, Module
 from treadle.emit.llvm.scope import Scope
 
 MAX_CHUNKS = 512
-BLOCK_VECTORS = 16
-"""How many vectors of iterations are collected before they are folded."""
+BLOCK_VECTORS = 64
+"""How many vectors of iterations are collected before they are folded: a power of four."""
+_ANCESTORS = (BLOCK_VECTORS - 1) // 3
 _LEVELS = 32
 
 Node = list[Term]
@@ -123,7 +124,7 @@ class TreeFold(Fold):
 
     def __init__(self, code: Scope, roots: Roots) -> None:
         super().__init__(code, roots)
-        self._block = self._vectors(2 * BLOCK_VECTORS)
+        self._block = self._vectors(BLOCK_VECTORS + _ANCESTORS)
         self._stack = self._vectors(_LEVELS)
         self._blocks = code.cell_of(constant(ir.I32, 0))
 
@@ -141,12 +142,13 @@ class TreeFold(Fold):
         size = BLOCK_VECTORS * lanes
         with code.count(filled, size, lanes) as position:
             block.write(position, self._identity)
-        # Each pair's parent is appended, so one pass goes through every level.
-        with code.count(0, size - lanes, lanes) as position:
-            left = code.op("add", position, position)
-            parent = self._pair(block.read(left), block.read(code.op("add", left, lanes)))
-            block.write(code.op("add", position, size), parent)
-        self._hold(block.read(2 * (size - lanes)))
+        # Each four vectors' grandparent is appended, so one pass goes through every level.
+        appended = _ANCESTORS * lanes
+        with code.count(0, appended, lanes) as position:
+            first = code.op("mul", position, 4)
+            a, b, c, d = (block.read(code.op("add", first, number * lanes)) for number in range(4))
+            block.write(code.op("add", position, size), self._pair(self._pair(a, b), self._pair(c, d)))
+        self._hold(block.read(size + appended - lanes))
         blocks = code.get(self._blocks)
         carries = code.op("popcount", code.op("and", blocks, code.op("not", code.op("add", blocks, 1))))
         top = code.op("mul", carries, lanes)

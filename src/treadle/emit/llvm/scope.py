@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from treadle import ir
 from treadle.emit.llvm.code import Term, constant
+from treadle.emit.llvm.estimates import divide_by_root
 from treadle.emit.llvm.module import SCRATCH, SCRATCH_STRIDE, SLOT, Module
 from treadle.emit.llvm.operations import Builder
 
@@ -59,7 +60,8 @@ class Scope(Builder):
     def place(self, before: ir.Statement | None) -> None:
         """Emits the operations that are scheduled before a statement."""
         for operation in self.module.placed.get(before, ()):
-            self.terms[operation] = self._operation(operation, self.values(operation.args))
+            estimated = divide_by_root(self, operation, self.value)
+            self.terms[operation] = estimated or self._operation(operation, self.values(operation.args))
 
     def evaluate(self, values: Iterable[ir.Value], given: Mapping[ir.Value, Term]) -> list[Term]:
         """Emits, here and now, operations that have no place in the schedule."""
