@@ -359,6 +359,22 @@ def test_parallel_loops_in_a_serial_loop_see_outer_values(lanes, threads):
     np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize("lanes", [1, 4, 16])
+def test_a_table_from_outside_and_rows_of_uneven_length(lanes, always_vectorise):
+    table = ir.Buffer("t", (ir.const(I32, 4),), 8, F64, "local")
+    x, out, total = array(F64, N, W), array(F64), ir.Var("total", F64)
+    i, j = ir.Slot("i", I32), ir.Slot("j", I32)
+    fill = [store(table, ir.const(I32, k), ir.const(F64, k + 0.5)) for k in range(4)]
+    inner = [element := load(x, i, j), weight := load(table, (i + j) & 3), old := ir.Get(total)]
+    row = ir.For(j, i & 3, ir.op("min", i, W), ONE, [*inner, ir.Set(total, old + element * weight)])
+    body = [ir.Set(total, ir.const(F64, 0)), row, result := ir.Get(total), store(out, i, result)]
+    run = build([x, out], [N, W], [*fill, ir.Parallel((i,), (N,), body)], lanes=lanes)
+    data, actual = np.random.default_rng(0).integers(0, 99, (131, 45)).astype(np.float64), np.zeros(131)
+    run(data, actual, *data.shape)
+    terms = ([data[i, j] * ((i + j) % 4 + 0.5) for j in range(i % 4, min(i, 45))] for i in range(131))
+    assert actual.tolist() == [sum(row) for row in terms]
+
+
 def test_every_type_passes_in_and_out():
     params = [ir.Param("p", type) for type in (BOOL, I32, U32, I64, U64, F32, F64)]
     numbers = (True, -(2**31), 2**32 - 1, -(2**63), 2**64 - 1, 1.5, 0.1)

@@ -24,7 +24,7 @@ class Effort(IntEnum):
     QUICK = 1
     """Enough for a flat loop, which the emitter has already vectorised."""
     THOROUGH = 2
-    """Also hoists from inner loops and unrolls them, which turns small local arrays into registers."""
+    """Also vectorises serial loops, and unrolls them, which turns small local arrays into registers."""
 
 
 _lock = threading.RLock()
@@ -107,7 +107,7 @@ def _optimise(module: Any, target: Any, effort: Effort) -> None:
     if effort is Effort.NONE:
         return
     options = llvm.create_pipeline_tuning_options(speed_level=int(effort))
-    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_vectorization = options.slp_vectorization = effort is Effort.THOROUGH
     builder = llvm.create_pass_builder(target, options)
     passes = llvm.create_new_module_pass_manager()
     steps = [f"add_{name}_pass" for name in _QUICK_PASSES]

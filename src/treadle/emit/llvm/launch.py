@@ -17,7 +17,7 @@ _CHUNKS_PER_THREAD = 32
 _SCATTER_CHUNKS_PER_THREAD = 4
 """Fewer, since each chunk of a scatter clears and merges a private copy."""
 _SHORT_ROW = 4
-_SHORT_BODY = 64
+_SHORT_BODY = 160
 
 
 def launch(code: Scope, loop: ir.Parallel, call: int) -> None:
@@ -25,8 +25,10 @@ def launch(code: Scope, loop: ir.Parallel, call: int) -> None:
     division = Division(module.reserve(SLOT), module.reserve(SLOT))
     roots = [Roots(module, reduction) for reduction in loop.reductions]
     lanes = _lanes(module, loop)
+    scratch_before = module.scratch_bytes
     task = Task(module, loop, call, lanes, division, roots)
     if lanes > 1 and task.cost.typical() > Cost(module, loop.body).typical():
+        module.scratch_bytes = scratch_before
         task = Task(module, loop, call, 1, division, roots)
     name = f"@task{len(module.tasks)}"
     module.tasks.append(task.define(name))
@@ -64,11 +66,11 @@ def _lanes(module: Module, loop: ir.Parallel) -> int:
     local_atomics = any(isinstance(s, ir.Atomic) and s.buffer.space != "storage" for s in statements)
     if short_row or local_atomics or private * lanes > STACK_BYTES:
         return 1
-    # A short inner loop waits on its own last trip, so two registers' worth of lanes cost no more than one.
+    # An inner loop waits on its own last trip, so twice the lanes cost little more while they fit registers.
     has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in statements)
-    if lanes > 1 and has_loop and not private and body_size(module, loop) <= _SHORT_BODY:
-        return 2 * lanes
-    return lanes
+    carried = len({s.var for s in statements if isinstance(s, ir.Set)}) + private // 4
+    fits = carried <= (12 if module.machine.avx512 else 5) and body_size(module, loop) <= _SHORT_BODY
+    return 2 * lanes if lanes > 1 and has_loop and fits else lanes
 
 
 def _divide(code: Scope, task: Task, total: Term) -> tuple[Term, Term]:

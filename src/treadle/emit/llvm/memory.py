@@ -18,7 +18,13 @@ def flat_index(code: Scope, access: ir.Access) -> Term:
     """The number of the element, which fits an i32 because no buffer has more."""
     index, *inner = code.values(access.indices) or [constant(ir.I32, 0)]
     for extent, position in zip(access.buffer.shape[1:], inner, strict=True):
-        index = code.op("add", code.op("mul", index, code.value(extent)), position)
+        width = code.value(extent)
+        if code.lanes == 1:
+            # Saying that it cannot wrap lets LLVM step through memory in inner loops.
+            row = code.name(f"mul nuw nsw {index}, {width.text}")
+            index = code.term(f"add nuw nsw {position}, {row}", ir.I32)
+        else:
+            index = code.op("add", code.op("mul", index, width), position)
     return index
 
 
@@ -57,7 +63,8 @@ class Transfer:
         spacing, uneven = divmod(self.index.stride * self.buffer.itemsize, self.type.size)
         return spacing if 0 < spacing <= _WIDEST_SPACING and not uneven else 0
 
-    def load(self) -> Term:
+    def load(self, streaming: bool) -> Term:
+        """`streaming` says that the next run of lanes is likely to follow this one in memory."""
         code = self.code
         if self.uniform:
             lanes = code.lanes if self.interleaved else 1
@@ -65,7 +72,7 @@ class Transfer:
         else:
             result = code.cell(self.type, code.lanes)
             self._choose(
-                lambda first: code.set(result, self._load_run(first)),
+                lambda first: code.set(result, self._load_run(first, streaming)),
                 lambda: code.set(result, self._gather()),
             )
             raw = code.get(result)
@@ -110,13 +117,13 @@ class Transfer:
             run(first)
             code.start(end)
 
-    def _load_run(self, first: Term) -> Term:
+    def _load_run(self, first: Term, streaming: bool) -> Term:
         code, spacing, width = self.code, self.spacing, self._piece_lanes()
         # Whole elements are safe to read, and LLVM then shares the loads among their fields.
         whole = self.mask is None and self.index.stride == 1 and self.offset.number is not None
         field = int(self.offset.number or 0) // self.type.size if whole else 0
         start = address(code, self.buffer, first, constant(ir.I32, 0) if whole else self.offset)
-        if self.mask is None:
+        if streaming and self.mask is None:
             self._prefetch(start)
         pieces = []
         for slot in range(0, code.lanes * spacing, width):

@@ -44,7 +44,7 @@ class Statements:
         self._taken: list[Cell] = []
         """The exits that some lanes may have taken during the statement being emitted."""
         self._call = 0
-        self._attempts = 0
+        self._attempts = self._loops = 0
 
     def run(
         self, body: ir.Block, mask: Term | None, call: int, then: Callable[[], None] | None = None
@@ -121,7 +121,9 @@ class Statements:
             case ir.If():
                 self._branch(statement)
             case ir.For() | ir.Loop():
+                self._loops += 1
                 self._loop(statement)
+                self._loops -= 1
             case ir.Break() | ir.Continue():
                 label, departed = self._exits[type(statement)]
                 if departed:
@@ -154,7 +156,7 @@ class Statements:
         if transfer.scattered:
             self.scattered.add(access)
         if isinstance(access, ir.Load):
-            code.terms[access] = transfer.load()
+            code.terms[access] = transfer.load(streaming=not self._loops)
         else:
             transfer.store(code.value(access.value), access in self._divergence.blended)
 
