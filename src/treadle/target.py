@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+LOWERABLE = ("storage_buffers", "binding_bytes", "workgroup_size", "shared_bytes", "f64", "i64")
+Limits = tuple[tuple[str, int], ...]
+"""Ceilings that the user has set, for fields in `LOWERABLE`."""
 
 
 class Target(NamedTuple):
@@ -18,8 +22,8 @@ class Target(NamedTuple):
     """Names of the float types whose `fma` is known to round once."""
     fast_maths: frozenset[str] = frozenset()
     """The maths primitives that the hardware has for f32, used under `math="fast"`."""
-    bit_counts: bool = True
-    """Whether `popcount` and `clz` are instructions."""
+    bit_counts: frozenset[int] = frozenset([4])
+    """The sizes of the integers for which `popcount` and `clz` are instructions."""
     cuts_loops: bool = False
     """The driver silently ends an invocation's loops after some number of trips."""
 
@@ -29,3 +33,7 @@ class Target(NamedTuple):
     shared_bytes: int = 16384
     subgroup_size: int = 0
     """0 where there are no subgroup operations."""
+
+    def lowered(self, limits: Limits) -> Target:
+        changes: dict[str, Any] = {name: min(getattr(self, name), ceiling) for name, ceiling in limits}
+        return self._replace(**changes)

@@ -1,0 +1,43 @@
+"""What a block reads and writes. The race proof, bindings, marks and tier eligibility all start here."""
+
+from __future__ import annotations
+
+from treadle import ir
+
+
+class Effects:
+    """The dictionaries keep the order of the source."""
+
+    def __init__(self, block: ir.Block) -> None:
+        self.accesses: dict[ir.Buffer, list[ir.Access]] = {}
+        self.written: set[ir.Buffer] = set()
+        self.assigned: dict[ir.Var, list[ir.Set]] = {}
+        self.read: dict[ir.Var, list[ir.Get]] = {}
+        self.can_fail = False
+        self.loops = False
+        for statement in ir.walk(block):
+            if isinstance(statement, ir.Access):
+                self.accesses.setdefault(statement.buffer, []).append(statement)
+                if writes(statement):
+                    self.written.add(statement.buffer)
+            elif isinstance(statement, ir.Set):
+                self.assigned.setdefault(statement.var, []).append(statement)
+            elif isinstance(statement, ir.Get):
+                self.read.setdefault(statement.var, []).append(statement)
+            elif isinstance(statement, (ir.Check, ir.Bound)):
+                self.can_fail = True
+            elif isinstance(statement, (ir.For, ir.Loop)):
+                self.loops = True
+
+
+def writes(access: ir.Access) -> bool:
+    return access.operation != "load" if isinstance(access, ir.Atomic) else isinstance(access, ir.Store)
+
+
+def holds(statement: ir.Statement, kind: type[ir.Statement]) -> bool:
+    """Whether a statement is of a kind, or has one inside it."""
+    return any(isinstance(inner, kind) for inner in ir.walk([statement]))
+
+
+def types_used(function: ir.Function) -> set[ir.ScalarType]:
+    return {value.type for value in ir.postorder([*ir.roots(function.body), *function.results])}

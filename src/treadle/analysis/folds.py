@@ -1,0 +1,196 @@
+"""Recognises the updates that iterations may share: reductions into locals, and scatters into arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.analysis.effects import Effects
+
+_OPERATORS = ("add", "mul", "min", "max", "and", "or", "xor")
+
+
+class Fold(NamedTuple):
+    """A reduction. `least` and `greatest` keep the first best of `vars[0]`, and the rest go with it."""
+
+    operator: str
+    vars: tuple[ir.Var, ...]
+
+    @property
+    def any_order(self) -> bool:
+        return len(self.vars) == 1 and not self.vars[0].type.is_float
+
+
+class Scatter(NamedTuple):
+    """A store of `load` combined with values that do not depend on it."""
+
+    operator: str
+    load: ir.Load
+
+
+def identity(operator: str, type: ir.ScalarType) -> ir.Const:
+    if operator in ("min", "least"):
+        return ir.const(type, float("inf") if type.is_float else type.highest)
+    if operator in ("max", "greatest"):
+        return ir.const(type, float("-inf") if type.is_float else type.lowest)
+    return ir.const(type, {"add": -0.0, "mul": 1, "and": -1}.get(operator, 0))
+
+
+def _dependents(graph: list[ir.Value], sources: Collection[ir.Value]) -> set[ir.Value]:
+    found: set[ir.Value] = set(sources)
+    for value in graph:
+        if not found.isdisjoint(value.args):
+            found.add(value)
+    return found
+
+
+def _is_chain(dependents: set[ir.Value], operator: str) -> bool:
+    """Whether each dependent is its source combined, by this one operator, with independent values."""
+    for value in dependents:
+        if isinstance(value, ir.Op):
+            which = [arg in dependents for arg in value.args]
+            if not (
+                (value.name == operator and sum(which) == 1)
+                or ((value.name, operator) == ("sub", "add") and which == [True, False])
+                or (value.name == "select" and which == [False, True, True])
+            ):
+                return False
+    return True
+
+
+class FoldFinder:
+    """Looks at one loop's body. `carried` are the locals that it sets and that outlive an iteration."""
+
+    def __init__(self, body: ir.Block, effects: Effects, carried: Collection[ir.Var]) -> None:
+        self._body = body
+        self._effects = effects
+        self._carried = carried
+        self._graph = ir.postorder(ir.roots(body))
+        self._statements = list(ir.walk(body))
+
+    def _users(self, values: set[ir.Value]) -> list[ir.Statement]:
+        return [statement for statement in self._statements if not values.isdisjoint(ir.inputs(statement))]
+
+    def fold(self, var: ir.Var) -> Fold | None:
+        if var.type is ir.BOOL:
+            operators: tuple[str, ...] = ("and", "or", "xor")
+        else:
+            operators = _OPERATORS
+        found = next((name for name in operators if self._accumulates(var, name)), None)
+        return Fold(found, (var,)) if found else self._contest(var)
+
+    def _accumulates(self, var: ir.Var, operator: str) -> bool:
+        # The running value may pass through locals of the iteration, such as a helper's result.
+        holders = {var}
+        while True:
+            running = _dependents(self._graph, [get for v in holders for get in self._effects.read.get(v, ())])
+            users = self._users(running)
+            shortcuts = [user for user in users if isinstance(user, ir.If)]
+            reached = {user.var for user in users if isinstance(user, ir.Set)}
+            for shortcut in shortcuts:
+                reached.update(inner.var for inner in (*shortcut.then, *shortcut.otherwise) if isinstance(inner, ir.Set))
+            if reached <= holders:
+                break
+            holders |= reached
+        if any(holder in self._carried for holder in holders - {var}):
+            return False
+        if not all(isinstance(user, (ir.Set, ir.If)) for user in users):
+            return False
+        # `t = t and e` evaluates `e` only while `t` is the identity, so there `e` stands for `t and e`.
+        logical = var.type is ir.BOOL and operator != "xor"
+        implied: set[ir.Statement] = set()
+        for shortcut in shortcuts:
+            negated = ir.is_op(shortcut.condition, "not")
+            open_arm, decided_arm = ir.blocks(shortcut)[:: 1 if negated == (operator == "or") else -1]
+            tested = shortcut.condition.args[0] if negated else shortcut.condition
+            if not logical or Effects(open_arm).written or any(ir.jumps(open_arm)):
+                return False
+            if not all(isinstance(inner, ir.Set) and inner.value in running for inner in decided_arm):
+                return False
+            if negated and all(user is shortcut for user in self._users({shortcut.condition})):
+                running.discard(shortcut.condition)
+            if tested not in running:
+                return False
+            implied.update(ir.walk(open_arm))
+        decided = ir.const(ir.BOOL, operator == "or") if logical else None
+        return _is_chain(running, operator) and all(
+            update.value in running or update.value is decided or update in implied
+            for holder in holders
+            for update in self._effects.assigned[holder]
+        )
+
+    def _contest(self, best: ir.Var) -> Fold | None:
+        """`if e < best: best, arg = e, i`, or the same as a conditional expression."""
+        gets: set[ir.Value] = set(self._effects.read.get(best, ()))
+        forms: set[tuple[str, frozenset[ir.Var]]] = set()
+        updates: set[ir.Statement] = set()
+        tainted = _dependents(self._graph, gets)
+        for user in self._users(tainted):
+            if isinstance(user, ir.Set) and ir.is_op(user.value, "select") and user.value.args[2] in gets:
+                condition, entry = user.value.args[:2]
+                sets, entries = [user], {user.var: entry}
+            elif isinstance(user, ir.If) and not user.otherwise:
+                if not all(isinstance(inner, (ir.Set, ir.Get, ir.Load, ir.Bound)) for inner in user.then):
+                    return None
+                condition = user.condition
+                sets = [inner for inner in user.then if isinstance(inner, ir.Set)]
+                entries = {update.var: update.value for update in sets}
+            else:
+                return None
+            while ir.is_op(condition, "and") and sum(arg in tainted for arg in condition.args) == 1:
+                condition = next(arg for arg in condition.args if arg in tainted)
+            if not ir.is_op(condition, "lt") or not tainted.isdisjoint(entries.values()):
+                return None
+            low, high = condition.args
+            if not ((low is entries.get(best) and high in gets) or (high is entries.get(best) and low in gets)):
+                return None
+            forms.add(("least" if high in gets else "greatest", frozenset(entries)))
+            updates.update(sets)
+        if len(forms) != 1:
+            return None
+        ((operator, members),) = forms
+        followers = [var for var in self._effects.assigned if var in members and var is not best]
+        if any(var in self._effects.read for var in followers):
+            return None
+        if not all(updates.issuperset(self._effects.assigned[var]) for var in members):
+            return None
+        return Fold(operator, (best, *followers))
+
+    def scatters(self, buffer: ir.Buffer, floats: bool) -> dict[ir.Store, Scatter] | None:
+        """Each store to the buffer as a scatter, if they have one operator and nothing else uses it."""
+        accesses = self._effects.accesses[buffer]
+        if len(accesses) % 2:
+            return None
+        block_of = {inner: id(block) for s in self._statements for block in ir.blocks(s) for inner in block}
+        found: dict[ir.Store, Scatter] = {}
+        for load, store in _pairs(accesses):
+            if not (isinstance(load, ir.Load) and isinstance(store, ir.Store)):
+                return None
+            if block_of.get(load) != block_of.get(store) or load.storage.size < 4:
+                return None
+            running = _dependents(self._graph, [load])
+            if self._users(running) != [store] or not running.isdisjoint((*store.indices, store.offset)):
+                return None
+            allowed = ("add",)[:floats] if load.storage.is_float else ("add", "min", "max", "and", "or", "xor")
+            operator = next((name for name in allowed if _is_chain(running, name)), None)
+            if operator is None:
+                return None
+            found[store] = Scatter(operator, load)
+        return found if len({scatter.operator for scatter in found.values()}) == 1 else None
+
+
+def _pairs(accesses: list[ir.Access]) -> list[tuple[ir.Access | None, ir.Access | None]]:
+    """Each load with the next store to the same place. What has no partner is paired with None."""
+    waiting: dict[tuple[ir.Value, ...], ir.Access] = {}
+    pairs: list[tuple[ir.Access | None, ir.Access | None]] = []
+    for access in accesses:
+        place = (*access.indices, access.offset)
+        if isinstance(access, ir.Load) and place not in waiting:
+            waiting[place] = access
+        else:
+            pairs.append((waiting.pop(place, None), access))
+            # Two updates of one component that overlap in time may hit one element, and then one is lost.
+            if any(other[-1] is access.offset or not isinstance(other[-1], ir.Const) for other in waiting):
+                pairs.append((None, None))
+    return pairs + [(load, None) for load in waiting.values()]

@@ -1,0 +1,91 @@
+"""Whether two accesses, made by different iterations, can touch the same scalar."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from math import gcd
+
+from treadle import ir
+from treadle.analysis.ranges import Facts, Interval, Linear
+
+
+class Footprint:
+    """Where one access may go: a form for each axis, and one for the offset within the element."""
+
+    def __init__(self, access: ir.Access, facts: Facts, counters: Collection[ir.Value]) -> None:
+        self.access = access
+        self.forms = [facts.exact(value) for value in (*access.indices, access.offset)]
+        self.spans = [facts.bounds(form) for form in self.forms]
+        unknowns = [*counters, *(unknown for form in self.forms for unknown in form.terms)]
+        self.intervals = {unknown: facts.bounds(Linear(0, {unknown: 1})) for unknown in unknowns}
+
+
+def may_collide(
+    a: Footprint, b: Footprint, counters: Collection[ir.Value], uniform: Collection[ir.Value]
+) -> bool:
+    """Iterations differ in some of `counters`, and agree in all of `uniform`.
+
+    Equal addresses give one equation for each axis. Narrowing the unknowns' intervals through those
+    either shows that there is no solution, or that every counter is the same in both iterations.
+    """
+    if any(high < other_low or other_high < low for (low, high), (other_low, other_high) in zip(a.spans, b.spans, strict=True)):
+        return False
+    intervals: dict[tuple[ir.Value, str], Interval] = {}
+    for side, footprint in (("a", a), ("b", b)):
+        intervals.update({(unknown, side): interval for unknown, interval in footprint.intervals.items()})
+    for unknown in a.intervals.keys() & b.intervals.keys():
+        (low, high), (other_low, other_high) = a.intervals[unknown], b.intervals[unknown]
+        intervals[unknown, "a-b"] = (0, 0) if unknown in uniform else (low - other_high, high - other_low)
+
+    equations = [_equation(left, right, intervals) for left, right in zip(a.forms, b.forms, strict=True)]
+    for _ in range(1 + sum(len(terms) for _, terms in equations)):
+        before = dict(intervals)
+        if not all(_narrow(constant, terms, intervals) for constant, terms in equations):
+            return False
+        if intervals == before:
+            break
+    return any(intervals[counter, "a-b"] != (0, 0) for counter in counters)
+
+
+_Terms = dict[tuple[ir.Value, str], int]
+
+
+def _equation(left: Linear, right: Linear, intervals: dict[tuple[ir.Value, str], Interval]) -> tuple[int, _Terms]:
+    """`left - right` as a constant and terms, in differences of unknowns wherever that is possible."""
+    constant = left.constant - right.constant
+    terms: _Terms = {}
+    for unknown in {**left.terms, **right.terms}:
+        ours, theirs = left.terms.get(unknown, 0), right.terms.get(unknown, 0)
+        shared = (unknown, "a-b") in intervals
+        if ours == theirs:
+            terms[unknown, "a-b"] = ours
+        elif shared and len(set(pinned := intervals[unknown, "a"])) == 1:
+            terms[unknown, "a-b"] = theirs
+            constant += (ours - theirs) * pinned[0]
+        elif shared and len(set(pinned := intervals[unknown, "b"])) == 1:
+            terms[unknown, "a-b"] = ours
+            constant += (ours - theirs) * pinned[0]
+        else:
+            terms[unknown, "a"], terms[unknown, "b"] = ours, -theirs
+    return constant, {key: coefficient for key, coefficient in terms.items() if coefficient}
+
+
+def _narrow(constant: int, terms: _Terms, intervals: dict[tuple[ir.Value, str], Interval]) -> bool:
+    """Tightens `intervals` to what `constant + terms == 0` allows. False if it has no solution."""
+    free = {key: coefficient for key, coefficient in terms.items() if intervals[key][0] != intervals[key][1]}
+    constant += sum(coefficient * intervals[key][0] for key, coefficient in terms.items() if key not in free)
+    if not free:
+        return constant == 0
+    if constant % gcd(*free.values()):
+        return False
+    for key, coefficient in free.items():
+        others = [(c, intervals[other]) for other, c in free.items() if other != key]
+        low = -constant - sum(c * interval[c > 0] for c, interval in others)
+        high = -constant - sum(c * interval[c < 0] for c, interval in others)
+        if coefficient < 0:
+            low, high, coefficient = -high, -low, -coefficient
+        low, high = max(-(-low // coefficient), intervals[key][0]), min(high // coefficient, intervals[key][1])
+        if low > high:
+            return False
+        intervals[key] = (low, high)
+    return True

@@ -1,0 +1,266 @@
+"""The proof for one call: which loops are parallel, and which indices and checks cannot fail.
+
+It runs on the call's actual extents and integers, so `a[i*w + j]` is a linear form with plain numbers.
+The verdict says which variant of the kernel is right, and most calls of a kernel share one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from treadle import ir
+from treadle.analysis.effects import writes
+from treadle.analysis.liveness import Liveness
+from treadle.analysis.loops import Conflict, TopLoop, top_level_loops
+from treadle.analysis.overlap import Footprint, may_collide
+from treadle.analysis.ranges import UNDERSTOOD, Facts, Linear
+from treadle.errors import describe
+
+MAX_ELEMENTS = ir.I32.highest
+
+Doubt = Literal["from_end", "too_high", "either"]
+"""An index that is in range and negative; one that is not negative; and one of which nothing is known."""
+
+
+class Spread(NamedTuple):
+    """How a loop runs in parallel."""
+
+    axes: int
+    scattered: frozenset[ir.Buffer] = frozenset()
+    may_overflow: bool = False
+    """Its size is known only as it starts, and might exceed `MAX_ELEMENTS`."""
+
+
+class Verdict(NamedTuple):
+    loops: tuple[Spread | Conflict, ...]
+    """One for each of `Prover.loops`."""
+    doubts: frozenset[tuple[ir.Statement, Doubt]]
+    """The `Bound`s and `Check`s that are not proved needless."""
+
+
+class Prover:
+    def __init__(self, function: ir.Function) -> None:
+        self.function = function
+        liveness = Liveness(function)
+        self.loops = [TopLoop(loop, liveness) for loop in top_level_loops(function.body)]
+        self.relevant = _relevant(function)
+        """The parameters whose values a verdict, or the size of a loop, may depend on."""
+
+    def prove(self, known: Mapping[ir.Value, ir.Value]) -> Verdict:
+        """`known` has a constant for each relevant parameter whose value the host has."""
+        walk = _Walk(self.loops)
+        facts = Facts(known)
+        for buffer in self.function.buffers:
+            for extent in buffer.shape:
+                facts.confine(extent, 0, MAX_ELEMENTS)
+        walk.block(self.function.body, facts)
+        return Verdict(tuple(walk.judge(top) for top in self.loops), frozenset(walk.doubts))
+
+
+def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
+    """Leaves out seeds, thresholds and the like, so that changing one needs no new proof."""
+
+    def reach(start: list[ir.Value]) -> set[ir.Value]:
+        seen: set[ir.Value] = set()
+        while start:
+            value = start.pop()
+            if value not in seen:
+                seen.add(value)
+                if isinstance(value, ir.Op) and (value.static or _is_transparent(value)):
+                    start += value.args
+        return seen
+
+    statements = list(ir.walk(function.body))
+    found = reach([v for s in statements if isinstance(s, (ir.Bound, ir.For, ir.Check)) for v in ir.inputs(s)])
+    indexing = {value for value in found if not value.args and not value.static}
+    for statement in statements:
+        if isinstance(statement, ir.If) and not indexing.isdisjoint(compared := reach([statement.condition])):
+            found |= compared
+    found.update(extent for buffer in function.buffers for extent in buffer.shape)
+    return tuple(param for param in function.params if param in found)
+
+
+def _is_transparent(value: ir.Op) -> bool:
+    understood = value.name in UNDERSTOOD or value.type is ir.BOOL
+    return understood and not any(arg.type.is_float for arg in value.args)
+
+
+class _Walk:
+    def __init__(self, loops: list[TopLoop]) -> None:
+        self._tops = {top.loop: top for top in loops}
+        self._top: TopLoop | None = None
+        self._counters: dict[ir.For, ir.Slot] = {}
+        self._trips: dict[ir.For, tuple[int, int]] = {}
+        self._footprints: dict[ir.Access, Footprint] = {}
+        self._mixed_signs: set[ir.Value] = set()
+        self.doubts: set[tuple[ir.Statement, Doubt]] = set()
+
+    def block(self, block: ir.Block, facts: Facts) -> None:
+        """What cannot be reached raises no doubt and has no footprint."""
+        for statement in block:
+            if not facts.reachable:
+                return
+            if isinstance(statement, ir.Bound):
+                self._bound(statement, facts)
+            elif isinstance(statement, ir.Check):
+                if not facts.decide(statement.condition):
+                    self.doubts.add((statement, "either"))
+                    facts.assume(statement.condition, True)
+            elif isinstance(statement, ir.Access):
+                self._access(statement, facts)
+            elif isinstance(statement, ir.If):
+                self._branch(statement, facts)
+            elif isinstance(statement, (ir.For, ir.Loop)):
+                outer, self._top = self._top, self._top or self._tops.get(statement)
+                inside = facts.fork()
+                if isinstance(statement, ir.For):
+                    self._enter(statement, inside)
+                self.block(statement.body, inside)
+                self._top = outer
+
+    def _branch(self, branch: ir.If, facts: Facts) -> None:
+        arms = ((branch.then, True), (branch.otherwise, False))
+        for arm, holds in arms:
+            if arm:
+                inside = facts.fork()
+                inside.assume(branch.condition, holds)
+                self.block(arm, inside)
+        for arm, holds in arms:
+            if ir.ends_in_jump(arm):
+                facts.assume(branch.condition, not holds)
+
+    def _access(self, access: ir.Access, facts: Facts) -> None:
+        if isinstance(access, ir.Load) and access.storage is ir.U8:
+            facts.confine(access, 0, 255)
+        top = self._top
+        if top and not top.conflict and access.buffer in top.effects.written:
+            counters = [self._counters[axis] for axis in top.nest]
+            self._footprints[access] = Footprint(access, facts, counters)
+
+    def _bound(self, bound: ir.Bound, facts: Facts) -> None:
+        index, extent = facts.exact(bound.index), facts.exact(bound.extent)
+        low, high = facts.bounds(index)
+        if low >= 0:
+            room = extent.minus(index, 1)
+            facts.define(bound, index)
+            if facts.bounds(room)[0] < 0:
+                self.doubts.add((bound, "too_high"))
+                facts.require(room)
+        elif high < 0:
+            facts.define(bound, index.plus(extent))
+            self.doubts.add((bound, "from_end" if facts.bounds(index.plus(extent))[0] >= 0 else "either"))
+        else:
+            self.doubts.add((bound, "either"))
+            self._mixed_signs.add(bound)
+            facts.confine(bound, 0, facts.bounds(extent)[1] - 1)
+
+    def _enter(self, loop: ir.For, facts: Facts) -> None:
+        start, step = facts.exact(loop.start), facts.exact(loop.step)
+        counter = self._counters[loop] = ir.Slot("trip", ir.U64)
+        if step.terms or not step.constant:
+            ends = (*facts.span(loop.start), *facts.span(loop.stop))
+            self._trips[loop] = (0, max(ends) - min(ends))
+            # The index still tells iterations apart, so it serves as the counter.
+            self._counters[loop] = loop.index
+            facts.confine(loop.index, min(ends), max(ends))
+            if facts.bounds(step)[0] >= 0:
+                facts.require(facts.exact(loop.index).minus(start))
+                facts.require(facts.exact(loop.stop).minus(facts.exact(loop.index), 1))
+            return
+        direction, stride = (1, step.constant) if step.constant > 0 else (-1, -step.constant)
+        stops = [loop.stop]
+        if ir.is_op(loop.stop, "min" if direction > 0 else "max"):
+            stops += loop.stop.args
+        distances = [facts.exact(stop).minus(start).times(direction) for stop in stops]
+        fewest = -(-facts.bounds(distances[0])[0] // stride)
+        most = min(-(-facts.bounds(distance)[1] // stride) for distance in distances)
+        self._trips[loop] = (max(fewest, 0), max(most, 0))
+        facts.confine(counter, 0, most - 1)
+        facts.define(loop.index, start.plus(Linear(0, {counter: step.constant})))
+        for distance in distances:
+            facts.require(distance.minus(Linear(1, {counter: stride})))
+
+    def judge(self, top: TopLoop) -> Spread | Conflict:
+        if top.conflict:
+            return top.conflict
+        deepest = top.declared_axes if top.loop.mode == "assumed" else len(top.nest)
+        outcomes: list[Spread] = []
+        for axes in range(deepest, top.declared_axes - 1, -1):
+            outcome = self._try(top, axes)
+            if isinstance(outcome, Spread):
+                outcomes.append(outcome)
+                # Fewer axes can spare a scatter its atomics, but only where the fold's order cannot show.
+                if not outcome.scattered or not all(fold.any_order for fold in top.folds):
+                    break
+        if not outcomes:
+            return outcome
+        best = min(outcomes, key=lambda spread: len(spread.scattered))
+        trips = [self._trips.get(axis, (0, 0)) for axis in top.nest[: best.axes]]
+        if (size := math.prod(fewest for fewest, _ in trips)) > MAX_ELEMENTS:
+            raise ValueError(
+                describe(
+                    f"this loop has {size:,} iterations, and an index space holds at most {MAX_ELEMENTS:,}",
+                    top.loop.span,
+                    "Split the work over several calls, or give each iteration an inner loop.",
+                )
+            )
+        return best._replace(may_overflow=math.prod(most for _, most in trips) > MAX_ELEMENTS)
+
+    def _try(self, top: TopLoop, axes: int) -> Spread | Conflict:
+        scattered: set[ir.Buffer] = set()
+        for buffer in top.shared:
+            collision = self._collision(top, buffer, axes) if buffer in top.effects.written else None
+            if collision and top.scatters(buffer):
+                scattered.add(buffer)
+            elif collision and top.loop.mode != "assumed":
+                return self._explain(*collision)
+        return Spread(axes, frozenset(scattered))
+
+    def _collision(self, top: TopLoop, buffer: ir.Buffer, axes: int) -> tuple[ir.Access, ir.Access] | None:
+        found = [self._footprints[a] for a in top.effects.accesses[buffer] if a in self._footprints]
+        if not found:
+            return None
+        counters = [self._counters[axis] for axis in top.nest[:axes]]
+        varying = {value for statement in ir.walk([top.loop]) for value in ir.outputs(statement)}
+        varying.update(self._counters.values())
+        unknowns = {unknown for footprint in found for unknown in footprint.intervals}
+        uniform = {unknown for unknown in unknowns if varying.isdisjoint(ir.leaves([unknown]))}
+        for write in found:
+            for other in found if writes(write.access) else ():
+                atomic = isinstance(write.access, ir.Atomic) and isinstance(other.access, ir.Atomic)
+                if not atomic and may_collide(write, other, counters, uniform):
+                    return write.access, other.access
+        return None
+
+    def _explain(self, write: ir.Access, other: ir.Access) -> Conflict:
+        name = write.buffer.name
+        written, touched = (f"`{a.span.text if a.span else name}`" for a in (write, other))
+        line = f" (line {other.span.line})" if other.span and write.span and other.span.line != write.span.line else ""
+        if any(index in self._mixed_signs and _is_regular(index) for index in write.indices):
+            return Conflict(
+                f"the index in {written} may be negative in some iterations and not in others, "
+                f"so two of them may write the same element of `{name}`",
+                write.span,
+                "Start the loop later, or guard the store with a comparison, so that the index keeps one sign.",
+            )
+        if written == touched and not line:
+            return Conflict(
+                f"several iterations may write the same element of `{name}` through {written}",
+                write.span,
+                "Store only to an element that the loop's index picks, such as `a[i]`, or gather with an inner "
+                "loop. A sum into one place can be a reduction into a local.",
+            )
+        verb = "write" if writes(other) else "read"
+        return Conflict(
+            f"one iteration writes {written}, which another may {verb} as {touched}{line}",
+            write.span,
+            f"Write to a second array instead of `{name}`, or split the loop in two.",
+        )
+
+
+def _is_regular(bound: ir.Value) -> bool:
+    """Whether an index follows from loop indices and arguments, rather than from data."""
+    assert isinstance(bound, ir.Bound)
+    return all(leaf.static or isinstance(leaf, ir.Slot) for leaf in ir.leaves([bound.index]))

@@ -1,0 +1,243 @@
+"""Integer values as linear forms with bounds, given a call's arguments and the comparisons in force."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from treadle import ir
+
+Interval = tuple[int, int]
+
+_MAX_DEPTH = 24
+"""Deeper values are unknowns. It bounds the work, and Python's recursion."""
+_MAX_RELATIONS = 12
+
+UNDERSTOOD = frozenset(
+    ["add", "sub", "mul", "neg", "shl", "shr", "min", "max", "abs", "floordiv", "mod", "and", "select", "cast"]
+)
+"""The integer operations whose operands say something about their result."""
+
+
+class Linear:
+    """`constant + sum(coefficient * unknown)`. An unknown is a value, or a loop's trip number."""
+
+    __slots__ = ("constant", "terms")
+
+    def __init__(self, constant: int, terms: Mapping[ir.Value, int] | None = None) -> None:
+        self.constant = constant
+        self.terms = terms or {}
+
+    def plus(self, other: Linear, times: int = 1) -> Linear:
+        terms = dict(self.terms)
+        for unknown, coefficient in other.terms.items():
+            terms[unknown] = terms.get(unknown, 0) + times * coefficient
+            if not terms[unknown]:
+                del terms[unknown]
+        return Linear(self.constant + times * other.constant, terms)
+
+    def minus(self, other: Linear, less: int = 0) -> Linear:
+        return self.plus(other, -1).plus(Linear(-less))
+
+    def times(self, factor: int) -> Linear:
+        return Linear(0).plus(self, factor) if factor else Linear(0)
+
+
+class Facts:
+    """What is known at one point of a function. `fork` gives the facts for a nested block."""
+
+    def __init__(self, known: Mapping[ir.Value, ir.Value]) -> None:
+        self._constants = ir.Rewriter(known)
+        self._forms: dict[ir.Value, Linear] = {}
+        self._intervals: dict[ir.Value, Interval] = {}
+        self._relations: list[Linear] = []
+        """Forms with several unknowns that are not negative."""
+        self.reachable = True
+
+    def fork(self) -> Facts:
+        other = object.__new__(Facts)
+        other._constants = self._constants
+        other._forms = dict(self._forms)
+        other._intervals = dict(self._intervals)
+        other._relations = list(self._relations)
+        other.reachable = self.reachable
+        return other
+
+    def define(self, value: ir.Value, form: Linear) -> None:
+        self._forms[value] = form
+
+    def confine(self, unknown: ir.Value, low: int, high: int) -> None:
+        old_low, old_high = self.interval(unknown)
+        low, high = max(low, old_low), min(high, old_high)
+        self._intervals[unknown] = (low, max(low, high))
+        self.reachable &= low <= high
+
+    def interval(self, unknown: ir.Value) -> Interval:
+        return self._intervals.get(unknown) or (unknown.type.lowest, unknown.type.highest)
+
+    def bounds(self, form: Linear) -> Interval:
+        return -self._highest(form.times(-1), 2), self._highest(form, 2)
+
+    def _highest(self, form: Linear, steps: int) -> int:
+        best = form.constant + sum(
+            coefficient * self.interval(unknown)[coefficient > 0] for unknown, coefficient in form.terms.items()
+        )
+        for relation in self._relations if steps and form.terms else ():
+            # Adding a multiple of something that is not negative gives an upper bound, and may cancel a term.
+            multiples = {
+                -form.terms[unknown] // coefficient
+                for unknown, coefficient in relation.terms.items()
+                if form.terms.get(unknown, 0) * coefficient < 0
+            }
+            for multiple in multiples - {0}:
+                best = min(best, self._highest(form.plus(relation, multiple), steps - 1))
+        return best
+
+    def exact(self, value: ir.Value, depth: int = 0) -> Linear:
+        """A form that equals the value: one that cannot have wrapped."""
+        form = self._wrapping(value, depth)
+        low, high = self.bounds(form)
+        return form if value.type.lowest <= low and high <= value.type.highest else Linear(0, {value: 1})
+
+    def span(self, value: ir.Value, depth: int = 0) -> Interval:
+        return self.bounds(self.exact(value, depth))
+
+    def _wrapping(self, value: ir.Value, depth: int) -> Linear:
+        """A form that equals the value modulo the size of its type."""
+        if value not in self._forms:
+            number = self.number(value)
+            if number is not None:
+                self._forms[value] = Linear(int(number))
+            elif isinstance(value, ir.Op) and value.name in UNDERSTOOD and depth < _MAX_DEPTH:
+                self._forms[value] = self._combine(value, depth + 1) or self._estimate(value, depth + 1)
+            else:
+                return Linear(0, {value: 1})
+        return self._forms[value]
+
+    def number(self, value: ir.Value) -> ir.Number | None:
+        return ir.number_of(self._constants.value(value)) if value.static else None
+
+    def _combine(self, value: ir.Op, depth: int) -> Linear | None:
+        if value.name == "cast":
+            source = value.args[0]
+            if not source.type.is_int:
+                return None
+            return (self._wrapping if source.type.size >= value.type.size else self.exact)(source, depth)
+        if value.name == "select":
+            taken = self.decide(value.args[0], depth)
+            return None if taken is None else self._wrapping(value.args[1 if taken else 2], depth)
+        if value.name not in ("add", "sub", "neg", "mul", "shl"):
+            return None
+        left, right = (self._wrapping(arg, depth) for arg in (value.args[0], value.args[-1]))
+        if value.name in ("add", "sub"):
+            return left.plus(right, 1 if value.name == "add" else -1)
+        if value.name == "neg":
+            return left.times(-1)
+        if value.name == "shl":
+            is_small = not right.terms and 0 <= right.constant < value.type.bits
+            return left.times(1 << right.constant) if is_small else None
+        return left.times(right.constant) if not right.terms else None if left.terms else right.times(left.constant)
+
+    def _estimate(self, value: ir.Op, depth: int) -> Linear:
+        """The value as an unknown, confined by what its operands allow."""
+        found: Interval | None = None
+        if value.name == "select":
+            arms = []
+            for arm, holds in ((value.args[1], True), (value.args[2], False)):
+                facts = self.fork()
+                facts.assume(value.args[0], holds, depth + _MAX_DEPTH // 4)
+                if facts.reachable:
+                    arms += facts.span(arm, depth + _MAX_DEPTH // 4)
+            found = (min(arms), max(arms)) if arms else None
+        elif value.name == "cast":
+            found = (0, 1) if value.args[0].type is ir.BOOL else None
+        else:
+            found = _interval_of(value.name, [self.span(arg, depth) for arg in value.args])
+        if found and value.type.lowest <= found[0] and found[1] <= value.type.highest:
+            self.confine(value, *found)
+        return Linear(0, {value: 1})
+
+    def require(self, form: Linear) -> None:
+        """Notes that a form is not negative."""
+        low, high = self.bounds(form)
+        if high < 0:
+            self.reachable = False
+        elif low < 0 and len(form.terms) == 1:
+            ((unknown, coefficient),) = form.terms.items()
+            low, high = self.interval(unknown)
+            edge = form.constant // abs(coefficient)
+            self.confine(unknown, *((-edge, high) if coefficient > 0 else (low, edge)))
+        elif low < 0:
+            self._relations = [*self._relations[1 - _MAX_RELATIONS :], form]
+
+    def assume(self, condition: ir.Value, holds: bool, depth: int = 0) -> None:
+        if self.decide(condition, depth) is (not holds):
+            self.reachable = False
+        if not isinstance(condition, ir.Op) or depth >= _MAX_DEPTH:
+            return
+        if condition.name == "not":
+            self.assume(condition.args[0], not holds, depth + 1)
+        elif condition.name == ("and" if holds else "or"):
+            for arg in condition.args:
+                self.assume(arg, holds, depth + 1)
+        elif (gap := self._gap(condition, depth)) is not None:
+            if condition.name in ("lt", "le"):
+                self.require(gap if holds else Linear(-1).minus(gap))
+            elif holds == (condition.name == "eq"):
+                self.require(gap)
+                self.require(gap.times(-1))
+            elif 0 in (edges := self.bounds(gap)):
+                self.require(gap.times(1 if edges[0] == 0 else -1).plus(Linear(-1)))
+
+    def decide(self, condition: ir.Value, depth: int = 0) -> bool | None:
+        """Whether a condition holds, or None if it may go either way."""
+        number = self.number(condition)
+        if number is not None:
+            return bool(number)
+        if not isinstance(condition, ir.Op) or depth >= _MAX_DEPTH:
+            return None
+        if condition.name in ("not", "and", "or"):
+            parts = [self.decide(arg, depth + 2) for arg in condition.args]
+            if condition.name == "not":
+                return None if parts[0] is None else not parts[0]
+            decisive = condition.name == "or"
+            return decisive if decisive in parts else None if None in parts else not decisive
+        gap = self._gap(condition, depth)
+        if gap is None:
+            return None
+        low, high = self.bounds(gap)
+        if condition.name in ("lt", "le"):
+            return True if low >= 0 else False if high < 0 else None
+        equal = True if low == high == 0 else None if low <= 0 <= high else False
+        return None if equal is None else equal == (condition.name == "eq")
+
+    def _gap(self, comparison: ir.Op, depth: int) -> Linear | None:
+        """For `<` and `<=`, a form that is not negative just when it holds. Otherwise the difference."""
+        if comparison.name not in ("lt", "le", "eq", "ne") or not comparison.args[0].type.is_int:
+            return None
+        left, right = (self.exact(arg, depth + 1) for arg in comparison.args)
+        return right.minus(left, int(comparison.name == "lt"))
+
+
+def _interval_of(name: str, operands: list[Interval]) -> Interval | None:
+    (low, high), (right_low, right_high) = operands[0], operands[-1]
+    if name in ("min", "max"):
+        pick = min if name == "min" else max
+        return pick(low, right_low), pick(high, right_high)
+    if name == "abs":
+        return max(low, -high, 0), max(high, -low)
+    if name == "mul":
+        return _hull(a * b for a in operands[0] for b in operands[1])
+    if name == "floordiv" and right_low > 0:
+        return _hull(a // b for a in operands[0] for b in operands[1])
+    if name == "mod" and right_low >= 0:
+        return 0, min(max(right_high - 1, 0), high if low >= 0 else right_high)
+    if name == "shr" and right_low >= 0:
+        return _hull(a >> min(b, 64) for a in operands[0] for b in operands[1])
+    if name == "and" and max(low, right_low) >= 0:
+        return 0, min(top for bottom, top in operands if bottom >= 0)
+    return None
+
+
+def _hull(numbers: Iterable[int]) -> Interval:
+    listed = list(numbers)
+    return min(listed), max(listed)

@@ -1,0 +1,173 @@
+"""What the runtime asks of every tier. It holds the queue's lock whenever it calls a driver."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import ir
+from treadle.target import Limits
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+"""Flat and contiguous."""
+Known = Mapping[ir.Value, ir.Value]
+"""A constant for each parameter that the sizes of a call's loops depend on, and whose value the host has."""
+
+
+class Tally:
+    """Counts that only grow. A report is the difference between two moments."""
+
+    submissions = 0
+    uploads = 0
+    readbacks = 0
+
+
+class Storage:
+    """An array's memory on one tier."""
+
+    nbytes: int
+    handle: Any
+    """What a launch takes for it."""
+
+
+class PendingFault:
+    """The outcome of a call that is still queued. `code` is None until the device has reported."""
+
+    __slots__ = ("code", "driver")
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.code: int | None = None
+
+
+class DeviceNumber:
+    """A number in a device's memory. Its place is free again once nothing refers to it."""
+
+    __slots__ = ("_free", "address", "driver", "type")
+
+    def __init__(self, driver: Driver, address: int, type: ir.ScalarType, free: list[int]) -> None:
+        self.driver = driver
+        self.address = address
+        self.type = type
+        self._free = free
+
+    def __del__(self) -> None:
+        self._free.append(self.address)
+
+
+class Launch(NamedTuple):
+    """A function that is ready to run on arrays of particular sizes."""
+
+    run: Callable[..., tuple[Any, ...]]
+    """Takes a handle for each buffer, then a number for each parameter (an address, for one on the device).
+
+    It gives a fault for each call (0, a code or a `PendingFault`), then each result (a number or a
+    `DeviceNumber`).
+    """
+    dispatches: int = 0
+    workgroup: int | None = None
+    indirect: bool = False
+
+
+class Executable(ABC):
+    @abstractmethod
+    def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
+        """`sizes` are the buffers' in bytes. Raises `Declined`."""
+
+
+class Download(ABC):
+    """Bytes on their way to the host, as they were when it began."""
+
+    @abstractmethod
+    def ready(self) -> bool: ...
+
+    @abstractmethod
+    def finish(self, out: Bytes) -> None:
+        """Waits, and may be called once."""
+
+
+class Finished(Download):
+    def __init__(self, data: Bytes) -> None:
+        self._data = data
+
+    def ready(self) -> bool:
+        return True
+
+    def finish(self, out: Bytes) -> None:
+        out[:] = self._data
+
+
+class Driver(ABC):
+    """Everything takes effect in the order of the calls, though perhaps later."""
+
+    name: str
+    description: str
+    is_software = False
+    """Whether it imitates a GPU on the CPU, so that the CPU tier is faster."""
+
+    @abstractmethod
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
+        """Raises `Declined`. Only a driver that makes `DeviceNumber`s is given any parameter `on_device`."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+        """With unspecified contents. Raises `MemoryError`."""
+
+    @abstractmethod
+    def release(self, storage: Storage) -> None:
+        """Calls that are already queued may still use it."""
+
+    @abstractmethod
+    def upload(self, storage: Storage, data: Bytes) -> None:
+        """The caller may change `data` as soon as this returns."""
+
+    @abstractmethod
+    def download(self, storage: Storage, out: Bytes) -> None: ...
+
+    @abstractmethod
+    def copy(self, source: Storage, target: Storage) -> None: ...
+
+    @abstractmethod
+    def fill(self, storage: Storage, pattern: bytes) -> None:
+        """Repeats the pattern, whose length divides the storage's."""
+
+    def begin_download(self, storage: Storage) -> Download:
+        data = np.empty(storage.nbytes, np.uint8)
+        self.download(storage, data)
+        return Finished(data)
+
+    def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:
+        raise TypeError(f"the {self.name} tier keeps no numbers on its device")
+
+    def submit(self) -> None:  # noqa: B027 - a tier that runs each call at once has nothing to do
+        """Starts whatever is queued."""
+
+    def poll(self) -> None:  # noqa: B027 - likewise
+        """Takes note, without waiting, of what has finished."""
+
+    def wait(self) -> None:  # noqa: B027 - likewise
+        """Until whatever is queued has run, and every `PendingFault` has its code."""
+
+
+@contextlib.contextmanager
+def quiet_probing() -> Iterator[None]:
+    """Graphics libraries print complaints about displays that a headless machine lacks and does not need."""
+    try:
+        sys.stderr.flush()
+        saved = os.dup(2)
+    except (AttributeError, OSError, ValueError):
+        yield
+        return
+    try:
+        with open(os.devnull, "wb") as sink:
+            os.dup2(sink.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

@@ -1,0 +1,83 @@
+"""The CPU tier as a driver. Its memory is also where a Resident waits before its first use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle import ir
+from treadle.drivers.base import Bytes, Driver, Executable, Known, Launch, Storage
+from treadle.passes.legalise import legalise
+from treadle.target import Limits, Target
+
+_TARGET = Target(f64=True, i64=True, ieee=True, fused_fma=frozenset(["f32", "f64"]), bit_counts=frozenset([4, 8]))
+_ALIGNMENT = 64
+"""A vector access that straddles two cache lines costs two."""
+
+
+class HostStorage(Storage):
+    def __init__(self, nbytes: int) -> None:
+        memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        start = memory.ctypes.data
+        self.data: Bytes = memory[-start % _ALIGNMENT :][:nbytes]
+        self.nbytes = nbytes
+        self.handle = start + -start % _ALIGNMENT
+
+
+def data_of(storage: Storage) -> Bytes:
+    assert isinstance(storage, HostStorage)
+    return storage.data
+
+
+def cpu_source(function: ir.Function, known: Known) -> str:
+    from treadle.drivers.cpu import native
+
+    return native.source_of(legalise(function, _TARGET))
+
+
+class _Native(Executable):
+    def __init__(self, function: ir.Function) -> None:
+        from treadle.drivers.cpu import native
+
+        self._code = native.compile_function(legalise(function, _TARGET))
+
+    def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
+        return Launch(self._code.run)
+
+
+class HostDriver(Driver):
+    """It runs each call at once, which keeps the queue's order with no queue."""
+
+    name = "cpu"
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        from treadle.drivers.cpu import native
+
+        return native.describe()
+
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
+        return _Native(function)
+
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+        return HostStorage(nbytes)
+
+    def release(self, storage: Storage) -> None:
+        """NumPy frees the memory with the last reference."""
+
+    def upload(self, storage: Storage, data: Bytes) -> None:
+        data_of(storage)[:] = data
+
+    def download(self, storage: Storage, out: Bytes) -> None:
+        out[:] = data_of(storage)
+
+    def copy(self, source: Storage, target: Storage) -> None:
+        data_of(target)[:] = data_of(source)
+
+    def fill(self, storage: Storage, pattern: bytes) -> None:
+        word = np.dtype(f"u{next(size for size in (8, 4, 1) if len(pattern) % size == 0)}")
+        data_of(storage).view(word).reshape(-1, len(pattern) // word.itemsize)[:] = np.frombuffer(pattern, word)
+
+
+HOST = HostDriver()

@@ -1,0 +1,1 @@
+"""The WebGPU tier, on wgpu."""

@@ -1,0 +1,146 @@
+"""Pipelines, and the encoding of one call's dispatches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import wgpu
+
+from treadle import ir
+from treadle.drivers.base import Executable, Known, Launch, PendingFault
+from treadle.drivers.webgpu.buffers import Handle, capacity_for
+from treadle.drivers.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS
+from treadle.emit.wgsl import emit_wgsl, uniform_layout
+from treadle.errors import Declined
+from treadle.passes.gpu import memory
+from treadle.passes.gpu.dispatches import Dispatch, Lowering
+from treadle.passes.gpu.shader import Shader
+from treadle.target import Target
+
+if TYPE_CHECKING:
+    from treadle.drivers.webgpu.driver import WebGpuDriver
+
+_MAX_UNIFORM_BYTES = 65536
+_WORK_PER_DISPATCH = 1 << 17
+"""In iterations: what a dispatch costs the device however small it is."""
+
+
+class Pipeline:
+    def __init__(self, driver: WebGpuDriver, shader: Shader) -> None:
+        device = driver.device
+        kinds = [{"type": "uniform", "has_dynamic_offset": True}]
+        kinds += ({"type": "storage" if binding.writable else "read-only-storage"} for binding in shader.bindings)
+        self.sources = [binding.source for binding in shader.bindings]
+        self.layout = device.create_bind_group_layout(
+            entries=[
+                {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
+                for number, kind in enumerate(kinds)
+            ]
+        )
+        try:
+            self.pipeline = device.create_compute_pipeline(
+                layout=device.create_pipeline_layout(bind_group_layouts=[self.layout]),
+                compute={"module": driver.route.shader_module(emit_wgsl(shader)), "entry_point": "main"},
+            )
+        except wgpu.GPUError as error:
+            raise Declined(f"the device's shader compiler could not build it: {error}") from None
+
+
+class ShaderExecutable(Executable):
+    def __init__(self, driver: WebGpuDriver, function: ir.Function, on_device: frozenset[ir.Param], target: Target) -> None:
+        self._driver = driver
+        self._function = function
+        self._target = target
+        self._lowering = Lowering(function, on_device, target)
+        self._uniforms = uniform_layout(self._lowering.params)
+        if self._uniforms.size > _MAX_UNIFORM_BYTES:
+            raise Declined(f"its by-value arguments take over {_MAX_UNIFORM_BYTES:,} bytes; pass an Array instead")
+        self._pipelines: dict[ir.Function, Pipeline] = {}
+
+    def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
+        for buffer, nbytes in zip(self._function.buffers, sizes, strict=True):
+            if capacity_for(nbytes) > self._target.binding_bytes:
+                raise Declined(
+                    f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most {self._target.binding_bytes:,}"
+                )
+        dispatches = [each for each in self._lowering.dispatches(known) if each.groups is None or all(each.groups)]
+        for dispatch in dispatches:
+            if dispatch.shader.function not in self._pipelines:
+                self._pipelines[dispatch.shader.function] = Pipeline(self._driver, dispatch.shader)
+            self._driver.reserve_partials(dispatch.partial_bytes)
+        workgroups = [each.shader.workgroup[0] for each in dispatches]
+        indirect = any(each.groups is None for each in dispatches)
+        return Launch(self._encoder(dispatches), len(dispatches), max(workgroups, default=None), indirect)
+
+    def _bind(self, pipelines: tuple[Pipeline, ...], handles: tuple[Handle, ...]) -> tuple[list[Any], list[Any]]:
+        driver = self._driver
+        buffers = {buffer: handle.buffer for buffer, handle in zip(self._function.buffers, handles, strict=True)}
+        buffers |= {memory.SCALARS: driver.stream.state, memory.PARTIALS: driver.partials, memory.ARGUMENTS: driver.arguments}
+        groups = []
+        for pipeline in pipelines:
+            resources = [{"buffer": driver.stream.uniform_buffer, "offset": 0, "size": self._uniforms.size}]
+            resources += ({"buffer": buffers[source], "offset": 0, "size": buffers[source].size} for source in pipeline.sources)
+            entries = [{"binding": number, "resource": resource} for number, resource in enumerate(resources)]
+            groups.append(driver.device.create_bind_group(layout=pipeline.layout, entries=entries))
+        # The objects are kept beside their handles, which live only as long as they do.
+        bound = ([driver.route.handle(group) for group in groups], groups)
+        driver.pool.remember((pipelines, handles), bound)
+        return bound
+
+    def _encoder(self, dispatches: list[Dispatch]) -> Any:
+        driver, function = self._driver, self._function
+        stream, route, bindings = driver.stream, driver.route, driver.pool.bindings
+        pipelines = tuple(self._pipelines[each.shader.function] for each in dispatches)
+        steps = [
+            (number, route.handle(pipeline.pipeline), each.groups)
+            for number, (pipeline, each) in enumerate(zip(pipelines, dispatches, strict=True))
+        ]
+        work = sum(_work(each) for each in dispatches)
+        pack, uniforms, offsets = self._uniforms.pack_into, stream.uniforms, stream.offsets
+        slots = -(-self._uniforms.size // UNIFORM_SLOT)
+        set_pipeline, set_bind_group, dispatch = route.set_pipeline, route.set_bind_group, route.dispatch
+        arguments = route.handle(driver.arguments)
+        arrays, calls = len(function.buffers), function.calls
+        can_fail = any(each.shader.can_fail for each in dispatches)
+        result_types = [result.type for result in function.results]
+        sound = (0,) * calls
+
+        def run(*passed: Any) -> tuple[Any, ...]:
+            outcome: tuple[Any, ...] = sound
+            if stream.slot + slots > UNIFORM_SLOTS or (can_fail and len(stream.faults) + calls > memory.FAULT_WORDS):
+                stream.submit()
+            if result_types:
+                results = [driver.new_number(type) for type in result_types]
+                passed += tuple([result.address for result in results])
+            slot = stream.slot
+            pack(uniforms, slot * UNIFORM_SLOT, *passed[arrays:], len(stream.faults), 0)
+            handles = passed[:arrays]
+            groups = (bindings.get((pipelines, handles)) or self._bind(pipelines, handles))[0]
+            compute = stream.compute or stream.open_compute()
+            stream.slot = slot + slots
+            for number, pipeline, counts in steps:
+                if pipeline is not stream.pipeline:
+                    set_pipeline(compute, pipeline)
+                    stream.pipeline = pipeline
+                set_bind_group(compute, 0, groups[number], 1, offsets[slot])
+                if counts:
+                    dispatch(compute, *counts)
+                else:
+                    route.dispatch_indirect(compute, arguments, 0)
+            if can_fail:
+                outcome = tuple([PendingFault(driver) for _ in sound])
+                stream.faults += outcome
+            stream.budget -= work
+            if stream.budget <= 0:
+                stream.submit()
+            return (*outcome, *results) if result_types else outcome
+
+        return run
+
+
+def _work(dispatch: Dispatch) -> int:
+    if dispatch.groups is None:
+        return 8 * _WORK_PER_DISPATCH
+    loops = any(isinstance(each, (ir.For, ir.Loop)) for each in ir.walk(dispatch.shader.function.body))
+    return _WORK_PER_DISPATCH + dispatch.iterations * (16 if loops else 1)

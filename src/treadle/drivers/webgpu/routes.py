@@ -1,0 +1,85 @@
+"""The calls that are made for every dispatch and submission, through wgpu's public classes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.drivers.base import Bytes
+
+
+class Mapping:
+    """A staging buffer that is being mapped for reading."""
+
+    def __init__(self, buffer: Any, nbytes: int) -> None:
+        self.buffer = buffer
+        self.nbytes = nbytes
+
+    def ready(self) -> bool:
+        """The public classes can only wait, which `bytes` does."""
+        return True
+
+    def bytes(self) -> Bytes:
+        """Valid until `close`."""
+        self.buffer.map_sync("READ_NOSYNC", 0, self.nbytes)
+        return np.frombuffer(self.buffer.read_mapped(copy=True), np.uint8)
+
+    def close(self) -> None:
+        self.buffer.unmap()
+
+
+class Route:
+    """`native.NativeRoute` does the same at half the cost. Handles are whatever `handle` gives."""
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        # Attributes, so that the native route can put its C functions here with nothing in between.
+        self.set_pipeline: Callable[..., None] = lambda compute, pipeline: compute.set_pipeline(pipeline)
+        self.set_bind_group: Callable[..., None] = lambda compute, index, group, _, offsets: (
+            compute.set_bind_group(index, group, offsets)
+        )
+        self.dispatch: Callable[..., None] = lambda compute, *groups: compute.dispatch_workgroups(*groups)
+        self.dispatch_indirect: Callable[..., None] = lambda compute, *place: (
+            compute.dispatch_workgroups_indirect(*place)
+        )
+
+    def handle(self, wgpu_object: Any) -> Any:
+        return wgpu_object
+
+    def offsets(self, offset: int) -> Any:
+        return [offset]
+
+    def shader_module(self, code: str) -> Any:
+        return self.device.create_shader_module(code=code)
+
+    def begin(self) -> Any:
+        return self.device.create_command_encoder()
+
+    def begin_compute(self, encoder: Any) -> Any:
+        return encoder.begin_compute_pass()
+
+    def end_compute(self, compute: Any) -> None:
+        compute.end()
+
+    def copy(self, encoder: Any, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
+        encoder.copy_buffer_to_buffer(source, start, target, offset, nbytes)
+
+    def clear(self, encoder: Any, buffer: Any, offset: int, nbytes: int) -> None:
+        encoder.clear_buffer(buffer, offset, nbytes)
+
+    def write(self, buffer: Any, offset: int, data: Bytes | memoryview) -> None:
+        """It takes effect before the next submission, ahead of commands that are already encoded."""
+        self.device.queue.write_buffer(buffer, offset, data)
+
+    def submit(self, encoder: Any) -> None:
+        self.device.queue.submit([encoder.finish()])
+
+    def poll(self) -> bool:
+        """Whether everything submitted has run. The public classes can only wait until it has."""
+        self.device.queue.on_submitted_work_done_sync()
+        return True
+
+    def map(self, buffer: Any, nbytes: int) -> Mapping:
+        return Mapping(buffer, nbytes)

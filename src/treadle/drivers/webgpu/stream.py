@@ -1,0 +1,183 @@
+"""Gathers commands into submissions, and brings bytes and fault codes back."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from treadle.drivers.base import Bytes, Download, PendingFault, Tally
+from treadle.drivers.webgpu.routes import Mapping, Route
+from treadle.errors import DeviceError
+from treadle.passes.gpu.memory import FAULT_WORDS, TEMPORARY_WORDS
+
+UNIFORM_SLOT = 256
+"""Every device accepts dynamic offsets that are multiples of this."""
+UNIFORM_SLOTS = 512
+STAGING_BYTES = 8 << 20
+"""The most that one kept staging buffer holds. Larger transfers take turns through two."""
+
+_FIRST_BUDGET = 1 << 23
+"""A submission costs about 50 µs, and so does this much work. An idle device should get that much soon."""
+_LAST_BUDGET = 1 << 31
+_MAX_IN_FLIGHT = 64
+_FAULT_BYTES = 4 * FAULT_WORDS
+_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+
+Region = tuple[Any, int, int]
+"""A buffer, an offset and a size, all in whole words."""
+
+
+class Reading(Download):
+    def __init__(self, stream: Stream, mapping: Mapping) -> None:
+        self._stream = stream
+        self._mapping = mapping
+
+    def ready(self) -> bool:
+        return self._mapping.ready()
+
+    def finish(self, out: Bytes) -> None:
+        self._stream.wait_until(self._mapping.ready)
+        out[:] = self._mapping.bytes()[: len(out)]
+        self._mapping.close()
+        self._stream.keep_staging(self._mapping.buffer)
+
+
+class Stream:
+    """A launch encodes straight into `compute` and `uniforms`, since that is the hottest path there is."""
+
+    def __init__(self, route: Route, *, spins: bool) -> None:
+        self.route = route
+        self._spin_seconds = 0.05 if spins else 0.0
+        self._encoder: Any = None
+        self.compute: Any = None
+        self.pipeline: Any = None
+        """The one that `compute` has now."""
+        self.number = 0
+        """Of the submission that is being gathered."""
+
+        self.uniforms = bytearray(UNIFORM_SLOT * UNIFORM_SLOTS)
+        self.slot = 0
+        self.offsets = [route.offsets(UNIFORM_SLOT * slot) for slot in range(UNIFORM_SLOTS)]
+        self.uniform_buffer = self.create(len(self.uniforms), wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST)
+        self.faults: list[PendingFault] = []
+        self.state = self.create(_FAULT_BYTES + 4 * TEMPORARY_WORDS * 4)
+        self.budget = self._allowance = _FIRST_BUDGET
+        """Work that may still be added before the next submission."""
+
+        self._in_flight = 0
+        self._reports: deque[tuple[Reading, list[PendingFault]]] = deque()
+        self._staging: dict[int, list[Any]] = {}
+
+    def create(self, nbytes: int, usage: int = _STORAGE) -> Any:
+        try:
+            return self.route.device.create_buffer(size=nbytes, usage=usage)
+        except wgpu.GPUError as error:
+            raise MemoryError(
+                f"the WebGPU device cannot allocate {nbytes:,} bytes. Destroy Residents that are no longer "
+                f"needed, or use the CPU tier. ({error})"
+            ) from None
+
+    def open_compute(self) -> Any:
+        self.compute = self.route.begin_compute(self.encoder())
+        return self.compute
+
+    def encoder(self) -> Any:
+        """For commands outside a compute pass."""
+        if self.compute is not None:
+            self.route.end_compute(self.compute)
+            self.compute = self.pipeline = None
+        if self._encoder is None:
+            self._encoder = self.route.begin()
+        return self._encoder
+
+    def copy(self, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
+        self.route.copy(self.encoder(), source, start, target, offset, nbytes)
+
+    def spend(self, work: int) -> None:
+        """Counts a command outside a launch, with what it costs even if it is small."""
+        self.budget -= work + (self._allowance >> 7)
+        if self.budget <= 0:
+            self.submit()
+
+    def submit(self, *, writes_only: bool = False) -> None:
+        """With `writes_only` it submits even if nothing is encoded, to start the queue's writes."""
+        if self._encoder is None and not writes_only:
+            return
+        faults, self.faults = self.faults, []
+        if faults:
+            report = self._stage([(self.state, 0, 4 * len(faults))])
+            self.route.clear(self.encoder(), self.state, 0, 4 * len(faults))
+        if self.slot:
+            self.route.write(self.uniform_buffer, 0, memoryview(self.uniforms)[: UNIFORM_SLOT * self.slot])
+        encoder, self._encoder, self.slot = self.encoder(), None, 0
+        self.number += 1
+        try:
+            self.route.submit(encoder)
+        except wgpu.GPUError as error:
+            raise DeviceError(f"the WebGPU device refused the queued calls, so they did not run: {error}") from None
+        Tally.submissions += 1
+        if faults:
+            self._reports.append((Reading(self, self.route.map(*report)), faults))
+        # While the device is busy, larger submissions cost it nothing and the host less.
+        self.budget = self._allowance = min(4 * self._allowance, _LAST_BUDGET)
+        self._in_flight += 1
+        if self._in_flight >= _MAX_IN_FLIGHT:
+            self.wait()
+        elif self._in_flight % 8 == 0:
+            self.poll()
+
+    def poll(self) -> bool:
+        """Whether everything submitted has run."""
+        idle = self.route.poll()
+        while self._reports and self._reports[0][0].ready():
+            reading, faults = self._reports.popleft()
+            codes = np.empty(len(faults), np.uint32)
+            reading.finish(codes.view(np.uint8))
+            for fault, code in zip(faults, codes.tolist(), strict=True):
+                fault.code = code
+        if idle:
+            self._in_flight = 0
+        return idle
+
+    def wait_until(self, done: Callable[[], bool]) -> None:
+        """Polls from this thread: it answers sooner than wgpu's own thread, and Ctrl-C can end it."""
+        start = time.perf_counter()
+        while not done():
+            self.poll()
+            waited = time.perf_counter() - start
+            if waited > self._spin_seconds and not done():
+                time.sleep(min(waited / 50, 0.005))
+        if self._encoder is None and not self._in_flight:
+            self.budget = self._allowance = _FIRST_BUDGET
+
+    def wait(self) -> None:
+        self.submit()
+        self.wait_until(lambda: not self._in_flight and not self._reports)
+
+    def _stage(self, regions: Sequence[Region]) -> tuple[Any, int]:
+        nbytes = sum(size for _, _, size in regions)
+        capacity = nbytes if nbytes > STAGING_BYTES else max(1 << (nbytes - 1).bit_length(), _FAULT_BYTES)
+        kept = self._staging.get(capacity)
+        staging = kept.pop() if kept else self.create(capacity, wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST)
+        offset = 0
+        for buffer, start, size in regions:
+            self.copy(buffer, start, staging, offset, size)
+            offset += size
+        return staging, nbytes
+
+    def keep_staging(self, staging: Any) -> None:
+        if staging.size <= STAGING_BYTES:
+            kept = self._staging.setdefault(staging.size, [])
+            if len(kept) < (_MAX_IN_FLIGHT if staging.size == _FAULT_BYTES else 3):
+                kept.append(staging)
+
+    def read(self, regions: Sequence[Region]) -> Reading:
+        """The regions, one after another, as they are after every command so far."""
+        staged = self._stage(regions)
+        self.submit()
+        return Reading(self, self.route.map(*staged))

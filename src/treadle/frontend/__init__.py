@@ -1,0 +1,18 @@
+"""Python source to typed IR, by partial evaluation: aggregates are taken apart and calls are inlined."""
+
+# Importing `functions` enters its handlers in the table of intrinsics.
+from treadle.frontend import functions  # noqa: F401
+from treadle.frontend.captures import Captures
+from treadle.frontend.signatures import Parameter, Signature, remember, signature
+from treadle.frontend.translation import Translation, template, translate
+
+__all__ = [
+    "Captures",
+    "Parameter",
+    "Signature",
+    "Translation",
+    "remember",
+    "signature",
+    "template",
+    "translate",
+]

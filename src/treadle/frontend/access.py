@@ -1,0 +1,238 @@
+"""Attributes and subscripts. A new kind of value registers with `attribute` and `subscript`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce, singledispatch
+from operator import mul
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from treadle import ir
+from treadle.frontend import calls, host, memory
+from treadle.frontend.builder import Builder
+from treadle.frontend.captures import MISSING
+from treadle.frontend.conversions import convert, items_of, make_fixed, materialise, unpacked
+from treadle.frontend.values import (
+    I32,
+    Data,
+    Keywords,
+    Named,
+    Partial,
+    Place,
+    View,
+    constant,
+    is_number,
+    number,
+    shown,
+)
+from treadle.lang import intrinsics
+from treadle.lang.types import (
+    EnumType,
+    MatrixType,
+    SequenceType,
+    StructType,
+    ValueType,
+    VectorType,
+)
+from treadle.lang.vectors import swizzle
+
+_VECTOR_METHODS = {"dot": intrinsics.dot, "sum": sum, "min": min, "max": max, "any": any, "all": all}
+
+
+class Part(NamedTuple):
+    """Some leaves of an aggregate, by position. An `index` moves them all by that many elements."""
+
+    type: ValueType
+    positions: Sequence[int]
+    index: ir.Value = ir.ZERO
+
+
+def extract(whole: Data | Place, part: Part) -> Any:
+    if isinstance(whole, Place):
+        return _narrow(whole, part)
+    choices = (whole.leaves[position :: part.type.count] for position in part.positions)
+    if part.index is ir.ZERO:
+        leaves = tuple(whole.leaves[position] for position in part.positions)
+    else:
+        leaves = tuple(ir.op("pick", part.index, *choice) for choice in choices)
+    return unpacked(Data(part.type, leaves, whole.weak, whole.origins))
+
+
+def insert(b: Builder, whole: Data, part: Part, value: Any) -> Data:
+    """A copy of an aggregate with one part replaced."""
+    new = convert(b, value, part.type, f"this part of a {whole.type}").leaves
+    leaves = list(whole.leaves)
+    for position, leaf in zip(part.positions, new, strict=True):
+        if part.index is ir.ZERO:
+            leaves[position] = leaf
+        else:
+            for element, at in enumerate(range(position, len(leaves), part.type.count)):
+                leaves[at] = ir.select(ir.op("eq", part.index, element), leaf, leaves[at])
+    return Data(whole.type, tuple(leaves))
+
+
+def _narrow(place: Place, part: Part) -> Place:
+    if not place.indices:
+        index = part.index + part.positions[0] // part.type.count
+        return Place(place.buffer, (index,), part.type)
+    offsets = [place.scattered[at] if place.scattered else place.type.leaves[at][0] for at in part.positions]
+    if offsets != [offsets[0] + offset for offset, _ in part.type.leaves]:
+        return Place(place.buffer, place.indices, part.type, place.offset, tuple(offsets))
+    if place.scattered and part.index is not ir.ZERO:
+        shift = ir.op("pick", part.index, *(ir.const(ir.I32, offset) for offset in place.scattered))
+        return Place(place.buffer, place.indices, part.type, place.offset + shift)
+    offset = place.offset + part.index * part.type.itemsize + offsets[0]
+    return Place(place.buffer, place.indices, part.type, offset)
+
+
+def named_part(type: ValueType, name: str) -> Part | None:
+    """A field or a swizzle."""
+    if isinstance(type, StructType) and name in type.names:
+        position = type.names.index(name)
+        start = sum(item.count for item in type.items[:position])
+        return Part(type.items[position], range(start, start + type.items[position].count))
+    if isinstance(type, VectorType) and (chosen := swizzle(name, type.length)):
+        return Part(VectorType(type.scalar, len(chosen)) if len(chosen) > 1 else type.element, chosen)
+    return None
+
+
+def indexed_part(b: Builder, type: ValueType, index: Any) -> Part:
+    if not isinstance(type, SequenceType):
+        raise b.error(f"{type} cannot be indexed", "Index an array, a vector, a matrix or a Fixed.")
+    size = type.element.count
+    known = constant(index)
+    leaf = _index(b, index)
+    if known is None:
+        site = b.site(IndexError, f"index out of range for {type}")
+        return Part(type.element, range(size), b.emit(ir.Bound(leaf, ir.const(ir.I32, type.length), site)))
+    if not -type.length <= known < type.length:
+        raise b.error(
+            f"index {known} is out of range for {type}", f"Use an index from 0 to {type.length - 1}."
+        )
+    start = int(known) % type.length * size
+    return Part(type.element, range(start, start + size))
+
+
+def _index(b: Builder, index: Any) -> ir.Value:
+    leaf = materialise(b, index, "an index").leaf if is_number(index) else None
+    if leaf is None or leaf.type.is_float:
+        raise b.error(f"an index must be an integer, not {shown(index)}", "Use `int(x)`, or `//` to divide.")
+    return ir.cast(leaf, ir.I32) if leaf.type is ir.BOOL else leaf
+
+
+def indices_of(b: Builder, index: Any) -> Sequence[Any]:
+    """`a[i, j]` and `a[ivec]` as single indices."""
+    items = index if isinstance(index, tuple) else (index,)
+    spread = [
+        items_of(b, x) if isinstance(x, Data) and isinstance(x.type, VectorType) else (x,) for x in items
+    ]
+    return [single for group in spread for single in group]
+
+
+@singledispatch
+def subscript(owner: Any, b: Builder, index: Any) -> Any:
+    key = host.plain(index)
+    if isinstance(owner, dict) and not isinstance(key, Data):
+        found = owner.get(key, MISSING) if isinstance(owner, Keywords) else b.captures.entry(owner, key)
+        if found is MISSING:
+            raise b.error(f"the dict has no key {key!r}", "Check the key.")
+        return found if isinstance(owner, Keywords) else host.capture(b, found, str(key))
+    if isinstance(owner, type) and hasattr(owner, "__class_getitem__"):
+        return owner.__class_getitem__(key)
+    raise b.error(f"{shown(owner)} cannot be indexed here", "Index an array, a vector, a Fixed or a tuple.")
+
+
+@subscript.register(tuple)
+def _(owner: tuple[Any, ...], b: Builder, index: Any) -> Any:
+    known = constant(index)
+    if not isinstance(known, int):
+        return subscript(make_fixed(b, owner), b, index)
+    if not -len(owner) <= known < len(owner):
+        raise b.error(f"index {known} is out of range for {shown(owner)}", "Use a smaller index.")
+    return owner[known]
+
+
+@subscript.register(Data)
+@subscript.register(Place)
+def _(owner: Any, b: Builder, index: Any) -> Any:
+    for single in indices_of(b, index):
+        owner = extract(owner, indexed_part(b, owner.type, single))
+    return owner
+
+
+@subscript.register(View)
+def _(owner: View, b: Builder, index: Any) -> Any:
+    buffer, given = owner.buffer, indices_of(b, index)
+    if len(given) > len(owner.shape) + len(owner.element.shape):
+        raise b.error(
+            f"{len(given)} indices are too many for {shown(owner)}",
+            f"Give it {len(owner.shape)}, or change its type.",
+        )
+    indices = list(owner.indices)
+    for single, extent in zip(given, owner.shape, strict=False):
+        axis = f"axis {len(indices)} of " if len(buffer.shape) > 1 else ""
+        leaf = _index(b, single)
+        site = b.site(IndexError, f"index out of range for {axis}array `{buffer.name}`")
+        indices.append(b.emit(ir.Bound(leaf, extent, site)))
+    if len(indices) < len(buffer.shape):
+        return View(buffer, owner.element, tuple(indices))
+    return subscript(Place(buffer, tuple(indices), owner.element), b, tuple(given[len(owner.shape) :]))
+
+
+@singledispatch
+def attribute(owner: Any, b: Builder, name: str) -> Any:
+    return host.attribute(b, owner.original if isinstance(owner, Named) else owner, name)
+
+
+@attribute.register(View)
+def _(owner: View, b: Builder, name: str) -> Any:
+    if name == "shape":
+        return tuple(map(number, owner.shape))
+    if name == "size":
+        return number(reduce(mul, owner.shape))
+    if name in ("ndim", "dtype"):
+        return len(owner.shape) if name == "ndim" else owner.element
+    raise b.error(
+        f"an array has no `{name}` in a kernel",
+        "It has `shape`, `size`, `ndim`, `dtype` and `len()`. For anything else, write a loop over its elements.",
+    )
+
+
+@attribute.register(ValueType)
+def _(owner: ValueType, b: Builder, name: str) -> Any:
+    return owner if name == "type" else host.attribute(b, owner.dtype, name)
+
+
+@attribute.register(Data)
+@attribute.register(Place)
+def _(owner: Any, b: Builder, name: str) -> Any:
+    type = owner.type
+    part = named_part(type, name)
+    if part is not None:
+        return extract(owner, part)
+    if isinstance(type, SequenceType) and name == "shape":
+        return type.shape
+    value = memory.load(b, owner)
+    if isinstance(type, SequenceType) and name == "copy":
+        return Partial(calls.identity, (value,))
+    if isinstance(type, MatrixType) and name == "T":
+        size = type.length
+        return Data(type, tuple(leaf for column in range(size) for leaf in value.leaves[column::size]))
+    if isinstance(type, EnumType) and name == "value":
+        return Data(I32, value.leaves)
+    if isinstance(type, VectorType):
+        if name in _VECTOR_METHODS:
+            return Partial(_VECTOR_METHODS[name], (value,))
+        remedy = f"Use one to four of the letters `{'xyzw'[: type.length]}`."
+        raise b.error(f"{type} has no component `{name}`", remedy)
+    if isinstance(type, (StructType, EnumType)):
+        member = next((vars(cls)[name] for cls in type.cls.__mro__ if name in vars(cls)), MISSING)
+        if isinstance(member, property):
+            return calls.call(b, member.fget, [value], {})
+        if isinstance(member, FunctionType):
+            return Partial(host.attribute(b, type.cls, name), (value,))
+        if member is not MISSING:
+            return host.attribute(b, type.cls, name)
+    remedy = f"Its fields are {', '.join(type.names)}." if isinstance(type, StructType) else "Check the name."
+    raise b.error(f"{type} has no attribute `{name}`", remedy)

@@ -1,0 +1,251 @@
+"""Operators on numbers, and componentwise on vectors and matrices."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle import ir
+from treadle.frontend import calls, library
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import (
+    Kind,
+    common,
+    convert,
+    kind_of,
+    make_fixed,
+    scalar_of,
+    settle,
+    with_scalar,
+)
+from treadle.frontend.values import I32, U8, Data, View, Weak, constant, is_literal, is_number, number, shown
+from treadle.lang.types import EnumType, FixedType, ShapedType, StructType, scalar_type
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "pow": operator.pow,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+}
+_METHODS = {"div": "truediv", "shl": "lshift", "shr": "rshift"}
+_LOGICAL = ("and", "or", "xor")
+_LARGEST_FOLD = 4096
+"""Of an exponent or a shift between literals: beyond it, no type holds the result."""
+
+
+def operand(b: Builder, value: Any, keep_bool: bool = False) -> Any:
+    """A value as arithmetic sees it: enums and u8 are i32, and a bool is an integer."""
+    if is_literal(value):
+        return int(value) if isinstance(value, bool) and not keep_bool else value
+    if isinstance(value, Data) and (is_number(value) or isinstance(value.type, ShapedType)):
+        if isinstance(value.type, EnumType) and constant(value) is not None:
+            return constant(value)
+        if isinstance(value.type, EnumType) or value.type == U8:
+            return Data(I32, value.leaves)
+        if value.leaf.type is ir.BOOL and not keep_bool:
+            leaves = tuple(ir.cast(leaf, ir.I32) for leaf in value.leaves)
+            return Data(with_scalar(value.type, ir.I32), leaves, Weak(0, 1) if is_number(value) else None)
+        return value
+    is_array = isinstance(value, View) or (isinstance(value, Data) and isinstance(value.type, FixedType))
+    remedy = "Work on its elements, in a loop." if is_array else "Use numbers, vectors or matrices."
+    raise b.error(f"there is no arithmetic on {shown(value)}", remedy)
+
+
+def _is_bool(value: Any) -> bool:
+    return isinstance(value, bool) or (isinstance(value, Data) and value.leaf.type is ir.BOOL)
+
+
+def componentwise(
+    b: Builder,
+    compute: Callable[..., ir.Value],
+    values: Sequence[Any],
+    *,
+    floats: bool = False,
+    bools: bool = False,
+) -> Data:
+    """Applies `compute` to the operands' leaves, in their common type.
+
+    With `floats`, integers become floats first. With `bools`, operands that are all bool stay so.
+    """
+    keep_bool = bools and all(map(_is_bool, values))
+    values = [operand(b, value, keep_bool) for value in values]
+    kind = common(b, [kind for value in values if (kind := kind_of(value))])
+    scalar = scalar_of(kind.type)
+    assert scalar is not None
+    if floats and not scalar.is_float:
+        is_wide = scalar.size == 8 and kind.weak is None
+        kind = Kind(with_scalar(kind.type, ir.F64 if is_wide else ir.F32), kind.weak and Weak())
+    kind, origins = settle(b, kind)
+    columns = [convert(b, value, kind.type, "an operand").leaves for value in values]
+    leaves = tuple(compute(*row) for row in zip(*columns, strict=True))
+    if leaves[0].type is not columns[0][0].type:
+        return Data(with_scalar(kind.type, leaves[0].type), leaves)
+    return Data(kind.type, leaves, kind.weak and kind.weak._replace(computed=True), origins)
+
+
+def primitive(b: Builder, name: str, *values: Any, floats: bool = False, bools: bool = False) -> Data:
+    return componentwise(b, lambda *leaves: b.op(name, *leaves), values, floats=floats, bools=bools)
+
+
+def require_integers(b: Builder, what: str, *values: Any) -> None:
+    for value in values:
+        if isinstance(value, float) or (isinstance(value, Data) and value.leaf.type.is_float):
+            raise b.error(
+                f"{what} needs integers, not {shown(value)}", "Use `int(x)`, or `td.bitcast` for the bits."
+            )
+
+
+def overload(b: Builder, name: str, *values: Any) -> Any:
+    """The result of a struct's own operator, or NotImplemented."""
+    stem = _METHODS.get(name, name)
+    for method, ordered in ((f"__{stem}__", values), (f"__r{stem}__", values[::-1])):
+        first = ordered[0]
+        if (
+            isinstance(first, Data)
+            and isinstance(first.type, StructType)
+            and calls.defines(first.type.cls, method)
+        ):
+            return calls.call(b, b.captures.attribute(first.type.cls, method), ordered, {})
+    return NotImplemented
+
+
+def binary(b: Builder, name: str, left: Any, right: Any) -> Any:
+    if is_literal(left) and is_literal(right):
+        folded = _fold(name, left, right)
+        if folded is not None:
+            return folded
+    for special in (overload, _sequences):
+        result = special(b, name, left, right)
+        if result is not NotImplemented:
+            return result
+    if name in (*_LOGICAL, "shl", "shr"):
+        require_integers(b, "a bitwise operator", left, right)
+    if name == "pow":
+        return power(b, left, right)
+    if name in ("floordiv", "mod"):
+        return componentwise(b, lambda x, y: _divide(b, name, x, y), (left, right))
+    return primitive(b, name, left, right, floats=name == "div", bools=name in _LOGICAL)
+
+
+def _fold(name: str, left: Any, right: Any) -> Any:
+    """Python's own result, or None where Python has none and the kernel language's rule applies."""
+    if name in ("pow", "shl") and isinstance(right, int) and right > _LARGEST_FOLD:
+        return None
+    try:
+        folded = _FOLDS[name](left, right)
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+    return folded if is_literal(folded) else None
+
+
+def _sequences(b: Builder, name: str, left: Any, right: Any) -> Any:
+    """Joins tuples, and repeats a tuple or a list, as in `[0.0] * 8`."""
+    if name == "add" and isinstance(left, tuple) and isinstance(right, tuple):
+        return left + right
+    for items, times in ((left, right), (right, left)) if name == "mul" else ():
+        if type(times) is int and isinstance(items, tuple):
+            return items * times
+        if type(times) is int and isinstance(items, Data) and isinstance(items.type, FixedType):
+            if times <= 0:
+                return make_fixed(b, [])
+            repeated = FixedType(items.type.element, items.type.length * times)
+            return Data(repeated, items.leaves * times, items.weak, items.origins)
+    return NotImplemented
+
+
+def _divide(b: Builder, name: str, left: ir.Value, right: ir.Value) -> ir.Value:
+    if not left.type.is_float:
+        return ir.op(name, left, right)
+    from treadle.lang.maths import remainder
+
+    float_mod, float_floordiv = remainder.for_type(left.type.dtype.type)
+    return _library(b, float_mod if name == "mod" else float_floordiv, left, right)
+
+
+def _library(b: Builder, function: Callable[..., Any], *leaves: ir.Value) -> ir.Value:
+    result = calls.call(b, function, [number(leaf) for leaf in leaves], {})
+    return convert(b, result, scalar_type(leaves[0].type), "the result").leaf
+
+
+def power(b: Builder, base: Any, exponent: Any, floats: bool = False) -> Data:
+    def compute(x: ir.Value, y: ir.Value) -> ir.Value:
+        known = ir.number_of(y)
+        if x.type.is_float:
+            if known is None or known not in range(-4, 5):
+                return b.op("pow", x, y)
+            product = _multiplied(b, x, abs(int(known)))
+            if known >= 0:
+                return product
+            # The reciprocal goes last for accuracy, unless the product overflowed on the way.
+            inverse = b.op("div", 1, product)
+            overflowed = ir.op("eq", inverse, 0)
+            return (
+                inverse
+                if known == -1
+                else ir.select(overflowed, _multiplied(b, b.op("div", 1, x), -int(known)), inverse)
+            )
+        if known is not None and known >= 0:
+            return _multiplied(b, x, int(known))
+        message = "an integer cannot be raised to a negative power"
+        if known is not None:
+            raise b.error(message, "Make the base a float, as in `float(x) ** -1`.")
+        if y.type.is_signed:
+            b.check(y >= 0, ValueError, message)
+        return _library(b, library.integer_power, x, y)
+
+    return componentwise(b, compute, (base, exponent), floats=floats)
+
+
+def _multiplied(b: Builder, x: ir.Value, times: int) -> ir.Value:
+    if times < 2:
+        return x if times else ir.const(x.type, 1)
+    half = _multiplied(b, x, times // 2)
+    square = b.op("mul", half, half)
+    return b.op("mul", square, x) if times % 2 else square
+
+
+def unary(b: Builder, name: str, value: Any) -> Any:
+    """`neg`, `pos` or `invert`."""
+    result = overload(b, name, value)
+    if result is not NotImplemented:
+        return result
+    if name == "invert":
+        require_integers(b, "`~`", value)
+        if _is_bool(value) or not is_literal(value):
+            return primitive(b, "not", value, bools=True)
+    value = operand(b, value)
+    if is_literal(value):
+        return getattr(operator, name)(value)
+    return value if name == "pos" else primitive(b, "neg", value)
+
+
+def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
+    """`eq`, `ne`, `lt`, `le`, `gt` or `ge`."""
+    if is_literal(left) and is_literal(right):
+        return getattr(operator, name)(left, right)
+    result = overload(b, name, left, right)
+    if result is not NotImplemented:
+        return result
+    if name in ("gt", "ge"):
+        name, left, right = "l" + name[1], right, left
+    return primitive(b, name, left, right, bools=name in ("eq", "ne"))
+
+
+def truth(b: Builder, value: Any) -> ir.Value:
+    if isinstance(value, Data) and is_number(value):
+        return ir.cast(value.leaf, ir.BOOL)
+    if isinstance(value, (Data, View)):
+        raise b.error(
+            f"{shown(value)} is neither true nor false",
+            "Test one number, or use `any(...)`, `all(...)` or `len(...)`.",
+        )
+    return ir.const(ir.BOOL, bool(value))

@@ -1,0 +1,102 @@
+"""The state of one pass over a kernel's source."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from treadle import ir
+from treadle.errors import CompileError, Span
+from treadle.frontend.captures import Captures
+
+if TYPE_CHECKING:
+    from treadle.frontend.frames import Frame
+    from treadle.frontend.webs import Binding, Layout, Web
+    from treadle.lang.types import ValueType
+
+S = TypeVar("S", bound=ir.Statement)
+R = TypeVar("R")
+
+
+class Plan:
+    """What earlier passes learned. Passes repeat until one learns nothing."""
+
+    def __init__(self) -> None:
+        self.webs: dict[int, Web] = {}
+        """By binding: the storage of a local that is read where its value is not known."""
+        self.unbound: set[int] = set()
+        """The bindings that are read and may not have been assigned."""
+        self.wide: set[int] = set()
+        """The origins of weak values that meet a 64-bit type."""
+        self.elements: dict[int, ValueType] = {}
+        """By local buffer that starts from literals: the type that is later stored in it."""
+        self._keys: dict[Hashable, int] = {}
+
+    def key(self, *parts: Hashable) -> int:
+        """A number that names the same thing in every pass."""
+        return self._keys.setdefault(parts, len(self._keys))
+
+    def state(self) -> object:
+        return self.webs, self.unbound, len(self.wide), dict(self.elements)
+
+
+class Builder:
+    frame: Frame
+    node: ast.AST
+    """The syntax that errors and new statements point to."""
+
+    def __init__(self, plan: Plan, fast: bool) -> None:
+        self.plan = plan
+        self.fast = fast
+        self.captures = Captures()
+        self.out: ir.Block = []
+        """Where the paths that are still running continue."""
+        self.reads: dict[Binding, None] = {}
+        self.late_checks: list[tuple[Binding, Layout, str, Frame, ast.AST]] = []
+        self.results: set[int] = set()
+        """The bindings that are the results of helpers."""
+        self.variables: dict[int, tuple[ir.Var, ...]] = {}
+        self.flags: dict[int, ir.Var] = {}
+        self.weak_buffers: dict[ir.Buffer, int] = {}
+        self.errors: list[CompileError] = []
+        """An error may be due to a type that a later statement corrects, so a pass carries on."""
+        self.clock = 0
+        self._sites = 0
+        self._visits: Counter[Hashable] = Counter()
+
+    def fresh_key(self, label: str = "") -> int:
+        """A key for this visit to the current node, which is visited again if a loop is unrolled."""
+        place = (self.frame.key, self.node, label)
+        self._visits[place] += 1
+        return self.plan.key(place, self._visits[place])
+
+    def span(self, node: ast.AST | None = None) -> Span:
+        return self.frame.span(node or self.node)
+
+    def error(self, message: str, remedy: str, node: ast.AST | None = None) -> CompileError:
+        return CompileError(message, self.span(node), remedy)
+
+    def emit(self, statement: S) -> S:
+        self.out.append(statement)
+        return statement
+
+    def within(self, block: ir.Block, fill: Callable[[], R]) -> R:
+        """Runs `fill`, with what it emits going to `block`."""
+        outer, self.out = self.out, block
+        try:
+            return fill()
+        finally:
+            self.out = outer
+
+    def site(self, error: type[Exception], message: str) -> ir.Site:
+        self._sites += 1
+        return ir.Site(self._sites - 1, error, message, self.span())
+
+    def check(self, condition: ir.Value, error: type[Exception], message: str) -> None:
+        if condition is not ir.TRUE:
+            self.emit(ir.Check(condition, self.site(error, message)))
+
+    def op(self, name: str, *operands: Any) -> ir.Value:
+        return ir.op(name, *operands, fast=self.fast and not self.frame.is_library)

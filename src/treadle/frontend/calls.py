@@ -1,0 +1,302 @@
+"""Calls: intrinsics and constructors are translated, and every other function is inlined."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import cache
+from types import FunctionType, GenericAlias
+from typing import Any, TypeVar
+
+import numpy as np
+
+from treadle import ir
+from treadle.frontend import constructors, frames, host, source, statements
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import convert, kind_of, scalar_of, unpacked
+from treadle.frontend.frames import RESULT, Frame
+from treadle.frontend.refusals import unsupported
+from treadle.frontend.signatures import annotation_of, bind_variables
+from treadle.frontend.table import INTRINSICS, intrinsic
+from treadle.frontend.values import Closure, Data, Keywords, Partial, View, is_literal, is_number, shown
+from treadle.frontend.webs import UNKNOWN
+from treadle.lang.types import ArrayType, NumberType, StructType, ValueType, resolve
+
+_FOREIGN = ("numpy", "scipy", "math", "random", "statistics", "builtins", "time", "torch")
+_DEEPEST = 64
+
+
+def identity(value: Any) -> Any:
+    return value
+
+
+intrinsic(identity)(lambda b, value: value)
+
+
+def takes_places(function: Any) -> bool:
+    return id(function) in INTRINSICS and INTRINSICS[id(function)].places
+
+
+def defines(cls: type, method: str) -> bool:
+    """Whether the author wrote this method."""
+    found = getattr(cls, method, None)
+    return isinstance(found, FunctionType) and not found.__module__.startswith("treadle.lang.")
+
+
+def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if isinstance(function, Partial):
+        return call(
+            b, function.function, (*function.arguments, *arguments), {**function.keywords, **keywords}
+        )
+    name = getattr(function, "__name__", None)
+    if id(function) in INTRINSICS:
+        handler = INTRINSICS[id(function)].handler
+        if (
+            keywords
+            or len(arguments) + 1 != handler.__code__.co_argcount
+            or handler.__code__.co_kwonlyargcount
+        ):
+            try:
+                _signature(handler).bind(b, *arguments, **keywords)
+            except TypeError as error:
+                raise b.error(f"`{name}` in a kernel: {error}", "Check the arguments of the call.") from None
+        return handler(b, *arguments, **keywords)
+    if isinstance(function, (type, np.dtype, ValueType, GenericAlias, TypeVar)):
+        return constructors.construct(b, function, arguments, keywords)
+    is_foreign = str(getattr(function, "__module__", "")).partition(".")[0] in _FOREIGN
+    if isinstance(function, Closure) or (isinstance(function, FunctionType) and not is_foreign):
+        return _inline(b, function, arguments, keywords)
+    for wrapped in ("py_func", "__wrapped__"):
+        if not is_foreign and isinstance(getattr(function, wrapped, None), FunctionType):
+            return call(b, b.captures.attribute(function, wrapped), arguments, keywords)
+    cls = (
+        function.type.cls
+        if isinstance(function, Data) and isinstance(function.type, StructType)
+        else type(function)
+    )
+    if not is_foreign and defines(cls, "__call__"):
+        return call(b, b.captures.attribute(cls, "__call__"), (function, *arguments), keywords)
+    if function is print:
+        raise b.error(
+            "`print` is not supported in a kernel",
+            "Store the value in an array, or debug with `kernel.py_func`.",
+        )
+    if callable(function):
+        raise b.error(
+            f"`{name or type(function).__name__}` is not available in a kernel",
+            "Use the functions of the kernel language, such as `math.sqrt` or `td.random`, or write it in plain Python.",
+        )
+    raise b.error(f"{shown(function)} cannot be called", "Call a function or a type.")
+
+
+_signature = cache(inspect.signature)
+
+
+def _inline(
+    b: Builder, function: Closure | FunctionType, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> Any:
+    span = b.span()
+    if isinstance(function, Closure):
+        frame = Frame(b.fresh_key("call"), function.definition, function.frame)
+    else:
+        frame = Frame(b.fresh_key("call"), source.definition(function, span), function)
+        if not frame.is_library:
+            b.captures.attribute(function, "__code__")
+    frame.caller, frame.call = b.frame, span
+    values = _bind(b, frame, function, arguments, keywords)
+    frame.functions = [value for value in values.values() if isinstance(value, (Closure, FunctionType))]
+    _refuse_recursion(b, frame)
+    if isinstance(function, FunctionType) and not frame.is_library:
+        _apply_annotations(b, frame, function, values)
+    first = next(iter(values), None)
+    if first == "self" and isinstance(values[first], Data):
+        frame.receiver = first
+    return run(b, frame, values)
+
+
+def _refuse_recursion(b: Builder, frame: Frame) -> None:
+    """A function may be entered again only for other functions, as `twice` is in `twice(twice(f))`."""
+    active, depth = frame.caller, 0
+    while active is not None:
+        same = active.definition is frame.definition and active.owner is frame.owner
+        depth += 1
+        if (same and active.functions == frame.functions) or depth > _DEEPEST:
+            raise b.error(
+                f"`{frame.definition.name}` calls itself, and recursion is not supported in a kernel",
+                "Write it as a loop, with `td.local(T, n)` if it needs a stack.",
+            )
+        active = active.caller
+
+
+def _bind(
+    b: Builder,
+    frame: Frame,
+    function: Closure | FunctionType,
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> dict[str, Any]:
+    definition = frame.definition
+    listed = definition.node.args
+    positional = [parameter.arg for parameter in (*listed.posonlyargs, *listed.args)]
+    by_name = [parameter.arg for parameter in (*listed.args, *listed.kwonlyargs)]
+
+    def refuse(problem: str) -> Exception:
+        remedy = f"Its parameters are: {', '.join(definition.parameters) or 'none'}."
+        return b.error(f"`{definition.name}` {problem}", remedy)
+
+    values = dict(zip(positional, arguments, strict=False))
+    if listed.vararg:
+        values[listed.vararg.arg] = tuple(arguments[len(positional) :])
+    elif len(arguments) > len(positional):
+        raise refuse(f"takes {len(positional)} positional arguments, but is given {len(arguments)}")
+    extra = Keywords()
+    for name, value in keywords.items():
+        if name in by_name and name in values:
+            raise refuse(f"is given `{name}` twice")
+        if name not in by_name and not listed.kwarg:
+            raise refuse(f"has no parameter `{name}`")
+        (values if name in by_name else extra)[name] = value
+    if listed.kwarg:
+        values[listed.kwarg.arg] = extra
+    for name in definition.parameters:
+        if name not in values:
+            values[name] = _default(b, function, positional, name)
+        if values[name] is UNKNOWN:
+            raise refuse(f"is missing the argument `{name}`")
+    return {name: values[name] for name in definition.parameters}
+
+
+def _default(b: Builder, function: Closure | FunctionType, positional: list[str], name: str) -> Any:
+    if isinstance(function, Closure):
+        return function.defaults.get(name, UNKNOWN)
+    if name in positional:
+        defaults = dict(
+            zip(positional[::-1], (b.captures.attribute(function, "__defaults__") or ())[::-1], strict=False)
+        )
+    else:
+        defaults = b.captures.attribute(function, "__kwdefaults__") or {}
+        b.captures.entry(defaults, name)
+    return host.capture(b, defaults[name], name) if name in defaults else UNKNOWN
+
+
+def _apply_annotations(b: Builder, frame: Frame, function: FunctionType, values: dict[str, Any]) -> None:
+    """A helper needs no annotations, so those that name no kernel type are passed over."""
+    annotations = {}
+    for name in (*values, RESULT):
+        try:
+            annotations[name] = annotation_of(function, name)
+        except Exception:
+            annotations[name] = inspect.Parameter.empty
+    pairs: list[tuple[Any, ValueType | ArrayType]] = []
+    for name, value in values.items():
+        declared = (
+            annotations[name] if isinstance(annotations[name], TypeVar) else _declared(annotations[name], {})
+        )
+        actual = value.element if isinstance(value, View) else kind.type if (kind := kind_of(value)) else None
+        if actual is not None:
+            pairs.insert(len(pairs) if is_literal(value) else 0, (declared, actual))
+        values[name] = _annotated(
+            b, value, annotations[name], {}, f"parameter `{name}` of `{function.__name__}`"
+        )
+    frame.bindings = {**b.frame.bindings, **bind_variables(pairs)}
+    frame.result_annotation = annotations[RESULT]
+
+
+def _declared(annotation: Any, bindings: Mapping[TypeVar, ValueType]) -> ValueType | ArrayType | None:
+    if annotation is inspect.Parameter.empty:
+        return None
+    try:
+        return resolve(annotation, bindings)
+    except TypeError:
+        return None
+
+
+def _annotated(
+    b: Builder, value: Any, annotation: Any, bindings: Mapping[TypeVar, ValueType], subject: str
+) -> Any:
+    """A helper's argument or result, in its declared type. `int` and `float` narrow nothing."""
+    declared = _declared(annotation, bindings)
+    kind = kind_of(value)
+    if not isinstance(declared, ValueType) or (kind is None and not isinstance(value, tuple)):
+        return value
+    if isinstance(declared, NumberType) and not is_number(value):
+        return value
+    if annotation in (int, bool) or (
+        annotation is float and kind and (scalar_of(kind.type) or ir.F32).is_float
+    ):
+        return value
+    if annotation is float and is_literal(value):
+        return float(value)
+    converted = convert(b, value, declared, subject)
+    return converted if is_number(converted) else unpacked(converted)
+
+
+def checked_result(b: Builder, value: Any) -> Any:
+    """What a `return` gives, after its function's annotation."""
+    frame = b.frame
+    annotation, subject = frame.result_annotation, f"the result of `{frame.definition.name}`"
+    earlier = [scope[RESULT].assigned for scope, _ in frame.returns[:1]]
+    if earlier and (earlier[0] is None) != (value is None):
+        raise b.error(
+            f"`{frame.definition.name}` returns a value on some paths and nothing on others",
+            "End every path with a `return` of the same type.",
+        )
+    if frame.caller is not None:
+        return value if annotation is UNKNOWN else _annotated(b, value, annotation, frame.bindings, subject)
+    if annotation is None and value is not None:
+        raise b.error(
+            f"{subject} is declared as None, but this is {shown(value)}", "Annotate the result's type."
+        )
+    declared = _declared(annotation, frame.bindings) if annotation is not UNKNOWN else None
+    if isinstance(declared, ValueType):
+        if value is None:
+            raise b.error(
+                f"{subject} is {declared}, but this path returns nothing", "End every path with a `return`."
+            )
+        return convert(b, value, declared, subject)
+    if isinstance(value, View):
+        raise b.error(
+            f"a kernel cannot return {shown(value)}", "Write to the array in place, and return nothing."
+        )
+    return value
+
+
+def run(b: Builder, frame: Frame, values: Mapping[str, Any]) -> Any:
+    """Translates a function's body where the builder stands, and gives its result."""
+    caller, call_node, out, start = b.frame, b.node, b.out, len(b.out)
+    definition = frame.definition
+    b.frame, b.node = frame, definition.node
+    if isinstance(definition.node, ast.AsyncFunctionDef):
+        raise unsupported(b, definition.node)
+    for name, value in values.items():
+        b.node = definition.parameters[name]
+        frames.assign(b, name, value)
+    outer, errors = dict(frame.scope), len(b.errors)
+    statements.block(b, definition.body)
+    if frame.is_live:
+        b.node = definition.body[-1]
+        if len(b.errors) > errors and frame.returns:
+            frame.is_live = False
+        else:
+            statements.finish(b, None)
+    is_straight = len(frame.returns) == 1 and frame.last_exit is out
+    b.out, b.node = out, definition.node
+    if frame.tests_returned:
+        frame.prologue.append(ir.Set(frame.returned, ir.FALSE))
+    else:
+        _drop(out, start, frame.returned)
+    scopes = [scope for scope, _ in frame.returns]
+    frame.scope = scopes[0] if is_straight else frames.merge(b, scopes, outer)
+    result = frames.read(b, frame, RESULT) if scopes else None
+    out[start:start] = frame.prologue
+    b.frame, b.node = caller, call_node
+    return result
+
+
+def _drop(block: ir.Block, start: int, flag: ir.Var) -> None:
+    """Removes the assignments to a flag that nothing tests."""
+    block[start:] = [each for each in block[start:] if not (isinstance(each, ir.Set) and each.var is flag)]
+    for statement in block[start:]:
+        for inner in ir.blocks(statement):
+            _drop(inner, 0, flag)

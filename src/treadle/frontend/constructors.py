@@ -1,0 +1,128 @@
+"""Calling a type: casts, and the making of vectors, matrices, enums, structs and `Fixed` arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from treadle import ir
+from treadle.frontend import arithmetic, host
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import cast_leaves, convert, items_of, make_fixed, scalar_of
+from treadle.frontend.table import intrinsic
+from treadle.frontend.values import Data, constant, is_literal, is_number, shown, zero
+from treadle.lang import intrinsics
+from treadle.lang.types import EnumType, NumberType, ShapedType, StructType, fixed_type
+
+_LONGEST_LOCAL = 1 << 16
+
+
+def construct(b: Builder, callee: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if isinstance(callee, type) and callee in (int, float, bool) and len(arguments) == 1 and not keywords:
+        folded = _fold(callee, arguments[0])
+        if folded is not None:
+            return folded
+    made = host.as_type(b, callee)
+    if isinstance(made, StructType):
+        return _struct(b, made, arguments, keywords)
+    if keywords:
+        raise b.error(f"{made} takes no keywords", "Pass its arguments by position.")
+    if not arguments:
+        return zero(made)
+    if isinstance(made, ShapedType):
+        return _shaped(b, made, arguments)
+    if not isinstance(made, NumberType):
+        return convert(b, arguments[0] if len(arguments) == 1 else tuple(arguments), made, "the new value")
+    if len(arguments) > 1 or not is_number(arguments[0]):
+        raise b.error(
+            f"{made} converts one number, not {' and '.join(map(shown, arguments))}",
+            "To convert a vector, call a vector type, as in `ivec2(v)`.",
+        )
+    value = Data(made, cast_leaves(b, arguments[0], made.scalar))
+    if isinstance(made, EnumType):
+        is_member = reduce(or_, (ir.op("eq", value.leaf, int(member)) for member in made.cls), ir.FALSE)
+        b.check(is_member, ValueError, f"the value is not a member of {made}")
+    return value
+
+
+def _fold(callee: type, value: Any) -> Any:
+    """`float("inf")` and `int(2.5)` are literals still."""
+    try:
+        return callee(value) if is_literal(value) or isinstance(value, str) else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def _components(b: Builder, value: Any, scalar: ir.ScalarType) -> list[ir.Value]:
+    if isinstance(value, tuple):
+        return [leaf for item in value for leaf in _components(b, item, scalar)]
+    if not (isinstance(value, Data) and scalar_of(value.type)):
+        value = arithmetic.operand(b, value)
+    return list(cast_leaves(b, value, scalar))
+
+
+def _shaped(b: Builder, made: ShapedType, arguments: Sequence[Any]) -> Data:
+    leaves = _components(b, tuple(arguments), made.scalar)
+    if len(leaves) not in (1, made.count):
+        raise b.error(
+            f"{made} takes 1 or {made.count} components, not {len(leaves)}",
+            "Add some, or drop some with a swizzle.",
+        )
+    return Data(made, tuple(leaves * (made.count // len(leaves))))
+
+
+def _struct(b: Builder, made: StructType, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Data:
+    remedy = f"Its fields are {', '.join(made.names)}."
+    if hasattr(made.cls, "__post_init__"):
+        raise b.error(
+            f"{made} has a `__post_init__`, which a kernel cannot run", "Build it in a helper instead."
+        )
+    if len(arguments) > len(made.names):
+        raise b.error(f"{made} has {len(made.names)} fields, but is given {len(arguments)}", remedy)
+    given = dict(zip(made.names, arguments, strict=False))
+    for name in keywords:
+        if name in given or name not in made.names:
+            problem = f"is given `{name}` twice" if name in given else f"has no field `{name}`"
+            raise b.error(f"{made} {problem}", remedy)
+    given.update(keywords)
+    leaves: list[ir.Value] = []
+    declared = {field.name: field for field in dataclasses.fields(made.cls)}
+    for name, item in zip(made.names, made.items, strict=True):
+        if name not in given:
+            default, factory = declared[name].default, declared[name].default_factory
+            if factory is not dataclasses.MISSING:
+                default = factory()
+            if default is dataclasses.MISSING:
+                raise b.error(f"{made} is missing the field `{name}`", remedy)
+            given[name] = host.field_value(b, default, item, name)
+        leaves += convert(b, given[name], item, f"field `{name}` of {made}").leaves
+    return Data(made, tuple(leaves))
+
+
+@intrinsic(dataclasses.replace)
+def _replace(b: Builder, value: Any, /, **changes: Any) -> Data:
+    if not (isinstance(value, Data) and isinstance(value.type, StructType)):
+        raise b.error(f"`replace` needs a struct, not {shown(value)}", "Pass a @td.struct value.")
+    fields, start = {}, 0
+    for name, item in zip(value.type.names, value.type.items, strict=True):
+        fields[name] = Data(item, value.leaves[start : start + item.count])
+        start += item.count
+    return _struct(b, value.type, (), fields | changes)
+
+
+@intrinsic(intrinsics.local)
+def _local(b: Builder, type: Any, n: Any) -> Data:
+    length = constant(n)
+    if not isinstance(length, int) or not 0 < length <= _LONGEST_LOCAL:
+        raise b.error(
+            f"the size of a local array must be a constant from 1 to {_LONGEST_LOCAL}, not {shown(n)}",
+            "Use a literal or a captured number, or pass an array to work in.",
+        )
+    return zero(fixed_type(host.as_type(b, type), length))
+
+
+intrinsic(tuple)(lambda b, items, /: tuple(items_of(b, items)))
+intrinsic(list)(lambda b, items, /: make_fixed(b, items_of(b, items)))

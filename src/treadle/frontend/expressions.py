@@ -1,0 +1,279 @@
+"""Evaluates expressions."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import and_
+from typing import Any
+
+import numpy as np
+
+from treadle import ir
+from treadle.frontend import access, arithmetic, calls, frames, host, linear, memory, webs
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import items_of, kind_of, make_fixed
+from treadle.frontend.refusals import unsupported
+from treadle.frontend.values import BOOL, Closure, Data, Keywords, View, identical, number, shown
+from treadle.lang.types import EnumType, ValueType, resolve
+
+_BINARY = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.LShift: "shl",
+    ast.RShift: "shr",
+}
+_UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
+_COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+
+Thunk = Callable[[], Any]
+
+
+def reference(b: Builder, node: ast.expr) -> Any:
+    """An expression's value, or its `Place` if it lies in memory."""
+    outer, b.node = b.node, node
+    handler = _HANDLERS.get(type(node))
+    if handler is None:
+        raise unsupported(b, node)
+    value = handler(b, node)
+    b.node = outer
+    return value
+
+
+def evaluate(b: Builder, node: ast.expr) -> Any:
+    outer, b.node = b.node, node
+    value = memory.load(b, reference(b, node))
+    b.node = outer
+    return value
+
+
+def condition(b: Builder, node: ast.expr) -> ir.Value:
+    """An expression's truth. Here the operands of `and` and `or` need no common type."""
+    outer, b.node = b.node, node
+    if isinstance(node, ast.BoolOp):
+        tests = [lambda test=test: number(condition(b, test)) for test in node.values]
+        value = _short_circuit(b, isinstance(node.op, ast.And), tests)
+    else:
+        value = evaluate(b, node)
+    holds = arithmetic.truth(b, value)
+    b.node = outer
+    return holds
+
+
+def _boolean(leaf: ir.Value) -> Any:
+    return bool(leaf.value) if isinstance(leaf, ir.Const) else number(leaf)
+
+
+def choose(b: Builder, test: ir.Value, if_true: Thunk, if_false: Thunk) -> Any:
+    """The value of one of two expressions. The other is not evaluated, unless that cannot be seen."""
+    if isinstance(test, ir.Const):
+        return if_true() if test.value else if_false()
+    branch, scope = ir.If(test, [], []), dict(b.frame.scope)
+    values = [b.within(branch.then, if_true), b.within(branch.otherwise, if_false)]
+    if scope != b.frame.scope:
+        raise b.error("`:=` cannot stand where it may be skipped", "Assign in an `if` statement instead.")
+    key, subject = b.fresh_key(), "this expression"
+    layout = webs.shared_layout(values, promote=True)
+    layout = webs.widen_layout(layout) if key in b.plan.wide else layout
+    pairs = list(zip(*(webs.flatten(b, value, layout, subject) for value in values), strict=True))
+    if all(isinstance(statement, ir.Get) for statement in (*branch.then, *branch.otherwise)):
+        b.out += branch.then + branch.otherwise
+        leaves = [ir.select(test, *pair) for pair in pairs]
+    else:
+        b.emit(branch)
+        leaves = [_through_variable(b, branch, *pair) for pair in pairs]
+    return webs.rebuild(b, layout, iter(leaves), key, values, subject)
+
+
+def _through_variable(b: Builder, branch: ir.If, if_true: ir.Value, if_false: ir.Value) -> ir.Value:
+    span = b.span()
+    variable = ir.Var(span.text, if_true.type)
+    branch.then.append(ir.Set(variable, if_true, span))
+    branch.otherwise.append(ir.Set(variable, if_false, span))
+    chosen = b.emit(ir.Get(variable, span))
+    # Repeating the left side of an `and` or `or` lets the proofs see it in what follows.
+    if if_false is ir.FALSE:
+        return branch.condition & chosen
+    return branch.condition | chosen if if_true is ir.TRUE else chosen
+
+
+def _short_circuit(b: Builder, is_and: bool, operands: Sequence[Thunk]) -> Any:
+    first = operands[0]()
+    if len(operands) == 1:
+        return first
+    test = arithmetic.truth(b, first)
+    decided = (not is_and) if isinstance(first, Data) and first.type == BOOL else first
+    sides = (lambda: _short_circuit(b, is_and, operands[1:]), lambda: decided)
+    return choose(b, test, *(sides if is_and else sides[::-1]))
+
+
+def _bool_op(b: Builder, node: ast.BoolOp) -> Any:
+    operands = [lambda item=item: evaluate(b, item) for item in node.values]
+    return _short_circuit(b, isinstance(node.op, ast.And), operands)
+
+
+def _if_expression(b: Builder, node: ast.IfExp) -> Any:
+    return choose(
+        b, condition(b, node.test), lambda: evaluate(b, node.body), lambda: evaluate(b, node.orelse)
+    )
+
+
+def _compare(b: Builder, node: ast.Compare) -> Any:
+    seen = [evaluate(b, node.left)]
+
+    def link(operator: ast.cmpop, right: ast.expr) -> Any:
+        is_membership = isinstance(operator, (ast.In, ast.NotIn))
+        if is_membership and isinstance(right, (ast.List, ast.Set)):
+            seen.append(_spread(b, right.elts))
+        else:
+            seen.append(evaluate(b, right))
+        if is_membership:
+            found = _contains(b, seen[-1], seen[-2])
+            return _boolean(found if isinstance(operator, ast.In) else ~found)
+        return _comparison(b, operator, seen[-2], seen[-1])
+
+    links = [lambda pair=pair: link(*pair) for pair in zip(node.ops, node.comparators, strict=True)]
+    return _short_circuit(b, True, links)
+
+
+def _contains(b: Builder, items: Any, value: Any) -> ir.Value:
+    found: ir.Value = ir.FALSE
+    for item in items_of(b, items):
+        found |= arithmetic.truth(b, _comparison(b, ast.Eq(), value, item))
+    return found
+
+
+def _comparison(b: Builder, operator: ast.cmpop, left: Any, right: Any) -> Any:
+    is_identity = isinstance(operator, (ast.Is, ast.IsNot))
+    wants_equal = isinstance(operator, (ast.Is, ast.Eq))
+    if is_identity or isinstance(operator, (ast.Eq, ast.NotEq)):
+        if isinstance(left, tuple) and isinstance(right, tuple) and not is_identity:
+            equal = [
+                arithmetic.truth(b, _comparison(b, ast.Eq(), *pair))
+                for pair in zip(left, right, strict=False)
+            ]
+            same = reduce(and_, equal, ir.const(ir.BOOL, len(left) == len(right)))
+            return _boolean(same if wants_equal else ~same)
+        is_runtime = [kind_of(side) is not None or isinstance(side, View) for side in (left, right)]
+        if not any(is_runtime) or left is None or right is None or (is_identity and not all(is_runtime)):
+            return _same_object(left, right, is_identity) == wants_equal
+    if is_identity:
+        kinds = [kind_of(side) for side in (left, right)]
+        if not all(kind and (kind.type == BOOL or isinstance(kind.type, EnumType)) for kind in kinds):
+            raise b.error(f"`is` cannot compare {shown(left)} and {shown(right)}", "Use `==` for numbers.")
+        return arithmetic.compare(b, "eq" if wants_equal else "ne", left, right)
+    return arithmetic.compare(b, _COMPARISONS[type(operator)], left, right)
+
+
+def _same_object(left: Any, right: Any, is_identity: bool) -> bool:
+    if isinstance(left, (ValueType, np.dtype)) or isinstance(right, (ValueType, np.dtype)):
+        try:
+            return resolve(left) == resolve(right)
+        except TypeError:
+            return False
+    return identical(left, right) or (not is_identity and bool(left == right))
+
+
+def apply(b: Builder, operator: ast.operator, left: Any, right: Any) -> Any:
+    if isinstance(operator, ast.MatMult):
+        return linear.matmul(b, left, right)
+    return arithmetic.binary(b, _BINARY[type(operator)], left, right)
+
+
+def _binary(b: Builder, node: ast.BinOp) -> Any:
+    # A long sum leans left. Walking it in a loop keeps it within Python's recursion limit.
+    chain = [node]
+    while isinstance(chain[-1].left, ast.BinOp):
+        chain.append(chain[-1].left)
+    value = evaluate(b, chain[-1].left)
+    for link in reversed(chain):
+        b.node = link
+        value = apply(b, link.op, value, evaluate(b, link.right))
+    return value
+
+
+def _unary(b: Builder, node: ast.UnaryOp) -> Any:
+    if isinstance(node.op, ast.Not):
+        return _boolean(~condition(b, node.operand))
+    return arithmetic.unary(b, _UNARY[type(node.op)], evaluate(b, node.operand))
+
+
+def _constant(b: Builder, node: ast.Constant) -> Any:
+    if isinstance(node.value, complex):
+        raise b.error("kernels have no complex numbers", "Keep the two parts in a vec2.")
+    return node.value
+
+
+def _subscript(b: Builder, node: ast.Subscript) -> Any:
+    owner = reference(b, node.value)
+    if isinstance(owner, tuple) and isinstance(node.slice, ast.Slice):
+        ends = [
+            end and host.plain(evaluate(b, end))
+            for end in (node.slice.lower, node.slice.upper, node.slice.step)
+        ]
+        if all(isinstance(end, int | None) for end in ends) and ends[2] != 0:
+            return owner[slice(*ends)]
+    return access.subscript(owner, b, evaluate(b, node.slice))
+
+
+def _spread(b: Builder, nodes: Sequence[ast.expr], get: Callable[..., Any] = evaluate) -> tuple[Any, ...]:
+    items: list[Any] = []
+    for node in nodes:
+        items += items_of(b, evaluate(b, node.value)) if isinstance(node, ast.Starred) else [get(b, node)]
+    return tuple(items)
+
+
+def _call(b: Builder, node: ast.Call) -> Any:
+    function = evaluate(b, node.func)
+    arguments = _spread(b, node.args, reference if calls.takes_places(function) else evaluate)
+    keywords: dict[str, Any] = {}
+    for keyword in node.keywords:
+        value = evaluate(b, keyword.value)
+        if keyword.arg is None and not isinstance(value, Keywords):
+            raise b.error(f"`**` cannot spread {shown(value)}", "Pass each keyword by name.", keyword)
+        keywords.update({keyword.arg: value} if keyword.arg else value)
+    return calls.call(b, function, arguments, keywords)
+
+
+def closure(b: Builder, node: ast.Lambda | ast.FunctionDef) -> Closure:
+    listed = node.args
+    positional = [*listed.posonlyargs, *listed.args]
+    pairs = [
+        *zip(positional[len(positional) - len(listed.defaults) :], listed.defaults, strict=True),
+        *zip(listed.kwonlyargs, listed.kw_defaults, strict=True),
+    ]
+    defaults = {parameter.arg: evaluate(b, default) for parameter, default in pairs if default}
+    return Closure(b.frame.definition.inner(node), b.frame, defaults)
+
+
+def _named(b: Builder, node: ast.NamedExpr) -> Any:
+    value = evaluate(b, node.value)
+    frames.assign(b, node.target.id, value)
+    return value
+
+
+_HANDLERS: dict[type, Callable[[Builder, Any], Any]] = {
+    ast.Constant: _constant,
+    ast.Name: lambda b, node: host.lookup(b, node.id),
+    ast.Attribute: lambda b, node: access.attribute(reference(b, node.value), b, node.attr),
+    ast.Subscript: _subscript,
+    ast.Tuple: lambda b, node: _spread(b, node.elts),
+    ast.List: lambda b, node: make_fixed(b, _spread(b, node.elts)),
+    ast.BinOp: _binary,
+    ast.UnaryOp: _unary,
+    ast.BoolOp: _bool_op,
+    ast.Compare: _compare,
+    ast.IfExp: _if_expression,
+    ast.Call: _call,
+    ast.Lambda: closure,
+    ast.NamedExpr: _named,
+}

@@ -1,0 +1,203 @@
+"""One inlined call: its locals, and how they are assigned, merged and read."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, TypeVar
+
+from treadle import ir
+from treadle.errors import CompileError, Span
+from treadle.frontend import memory, webs
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import Kind, convert, join, kind_of
+from treadle.frontend.source import Definition
+from treadle.frontend.values import Data, identical, is_portable
+from treadle.frontend.webs import UNKNOWN, Binding, Web
+from treadle.lang.types import FixedType, ValueType
+
+Scope = dict[str, Binding]
+RESULT = "return"
+"""The name under which a frame keeps its result. No local can have it."""
+
+
+@dataclass
+class OpenLoop:
+    heads: Scope
+    """The merges at the top of the body, for the names that it assigns."""
+    stopped: ir.Var | None
+    """Set by a `break`, where more than the innermost loop needs to know."""
+    breaks: list[Scope] = field(default_factory=list)
+    continues: list[Scope] = field(default_factory=list)
+
+
+class Frame:
+    def __init__(self, key: int, definition: Definition, owner: FunctionType | Frame) -> None:
+        self.key = key
+        self.definition = definition
+        self.owner = owner
+        """Where other names are found: a host function's closure and globals, or the enclosing frame."""
+        self.is_library: bool = (
+            owner.is_library
+            if isinstance(owner, Frame)
+            else str(owner.__globals__.get("__name__")).startswith(("treadle.lang.", "treadle.frontend."))
+        )
+        self.caller: Frame | None = None
+        self.call: Span | None = None
+        self.functions: list[object] = []
+        """The arguments that are functions."""
+        self.scope: Scope = {}
+        self.is_live = True
+        """False after a jump, until another path is taken up."""
+        self.loops: list[OpenLoop] = []
+        self.declared: dict[str, ValueType] = {}
+        self.bindings: dict[TypeVar, ValueType] = dict(owner.bindings) if isinstance(owner, Frame) else {}
+        self.buffers: dict[tuple[str, ValueType], ir.Buffer] = {}
+        self.result_annotation: Any = UNKNOWN
+        self.receiver: str | None = None
+        """The name of `self`, in a struct's method."""
+        self.returns: list[tuple[Scope, Span]] = []
+        self.returned = ir.Var("returned", ir.BOOL)
+        self.last_exit: ir.Block | None = None
+        """The block of the latest `return`."""
+        self.tests_returned = False
+        self.prologue: ir.Block = []
+
+    def span(self, node: ast.AST) -> Span:
+        return self.call if self.is_library and self.call else self.definition.span(node, self.call)
+
+    def has_local(self, name: str) -> bool:
+        return name in self.definition.parameters or name in self.definition.writes.assigned
+
+
+def _subject(name: str) -> str:
+    return "the result" if name == RESULT else f"`{name}`"
+
+
+def _variables(b: Builder, web: Web, name: str) -> tuple[ir.Var, ...]:
+    if web.key not in b.variables:
+        b.variables[web.key] = tuple(ir.Var(name, scalar) for scalar in webs.leaf_types(web.layout))
+    return b.variables[web.key]
+
+
+def _flag(b: Builder, frame: Frame, web: Web, name: str) -> ir.Var:
+    if web.key not in b.flags:
+        b.flags[web.key] = ir.Var(name, ir.BOOL)
+        frame.prologue.append(ir.Set(b.flags[web.key], ir.FALSE))
+    return b.flags[web.key]
+
+
+def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> None:
+    """Binds a local. `previous` is its old value, where only a part of it changes."""
+    frame = b.frame
+    if name in frame.declared:
+        value = convert(b, value, frame.declared[name], _subject(name))
+    if (
+        name in frame.definition.writes.mutated
+        and isinstance(value, Data)
+        and isinstance(value.type, FixedType)
+    ):
+        value = memory.spill(b, name, value)
+    binding = Binding(b, name, value, [frame.scope[name]] if previous else [])
+    binding.assigned = value
+    frame.scope[name] = binding
+    web = b.plan.webs.get(binding.key)
+    if web is None:
+        return
+    try:
+        leaves = webs.flatten(b, value, web.layout, _subject(name))
+    except CompileError as error:
+        b.errors.append(error)
+        return
+    span = b.span()
+    kept = previous.leaves if previous and previous.type == value.type else ()
+    for position, (variable, leaf) in enumerate(zip(_variables(b, web, name), leaves, strict=True)):
+        if not kept or leaf is not kept[position]:
+            b.emit(ir.Set(variable, leaf, span))
+    if web.flagged:
+        b.emit(ir.Set(_flag(b, frame, web, name), ir.TRUE, span))
+    if any(name in loop.heads and b.plan.webs.get(loop.heads[name].key) is web for loop in frame.loops):
+        # Each update of a value that a loop carries reads it afresh, which keeps reductions plain.
+        binding.value = UNKNOWN
+    elif isinstance(web.layout, Kind) and web.layout.weak is None:
+        binding.value = Data(web.layout.type, tuple(leaves))
+
+
+def read(b: Builder, frame: Frame, name: str) -> Any:
+    binding = frame.scope.get(name)
+    if binding is not None and binding.value is not UNKNOWN:
+        return binding.value
+    if binding is not None:
+        b.reads[binding] = None
+    values = webs.assignments(binding.reaching()[0]) if binding else []
+    web = b.plan.webs.get(binding.key) if binding else None
+    if binding is None or (web is None and not values):
+        raise b.error(f"{_subject(name)} is read before it is assigned", "Give it a value before this line.")
+    # With no plan yet, a guess lets this pass go on to find the other assignments.
+    web = web or Web(b.fresh_key(), webs.shared_layout(values, promote=True), False)
+    if name == RESULT:
+        b.results.add(binding.key)
+    span = b.span()
+    if binding.key in b.plan.unbound:
+        assigned = b.emit(ir.Get(_flag(b, frame, web, name), span))
+        b.check(assigned, UnboundLocalError, f"local `{name}` is read before it is assigned")
+    leaves = [b.emit(ir.Get(variable, span)) for variable in _variables(b, web, name)]
+    b.late_checks.append((binding, web.layout, _subject(name), b.frame, b.node))
+    return webs.rebuild(b, web.layout, iter(leaves), binding.key, values, _subject(name))
+
+
+def check_reads(b: Builder) -> None:
+    """Now that loops are closed, checks that each read of a compile-time value had only one to choose."""
+    for binding, layout, subject, frame, node in b.late_checks:
+        b.frame, b.node = frame, node
+        leaves = [ir.const(scalar, 0) for scalar in webs.leaf_types(layout)]
+        webs.rebuild(b, layout, iter(leaves), binding.key, webs.assignments(binding.reaching()[0]), subject)
+
+
+def merge(b: Builder, scopes: Sequence[Scope], outer: Scope, condition: ir.Value | None = None) -> Scope:
+    """The locals where paths meet, having left blocks that began with the scope `outer`.
+
+    With a `condition`, there are two scopes, and it tells whether the path was the first.
+    """
+    merged: Scope = {}
+    for name in {name: None for scope in scopes for name in scope}:
+        sources = [scope.get(name) for scope in scopes]
+        before = outer.get(name)
+        if before is not None and all(source is before for source in sources):
+            merged[name] = before
+            continue
+        merged[name] = binding = Binding(b, name, UNKNOWN, sources)
+        values = [source.value if source else UNKNOWN for source in sources]
+        if any(value is UNKNOWN for value in values):
+            continue
+        if all(identical(value, values[0]) for value in values):
+            if condition is not None or is_portable(values[0]):
+                binding.value = values[0]
+        elif condition is not None and condition.static and all(map(is_portable, values)):
+            binding.value = _selected(b, binding.key, condition, values)
+    return merged
+
+
+def _selected(b: Builder, key: int, condition: ir.Value, values: Sequence[Any]) -> Any:
+    first, second = map(kind_of, values)
+    kind = join(first, second) if first and second else None
+    if not (first and kind) or webs.is_float_into_integer(first, kind):
+        return UNKNOWN
+    layout = webs.widen_layout(kind) if key in b.plan.wide else kind
+    try:
+        sides = [webs.flatten(b, value, layout, "") for value in values]
+    except CompileError:
+        # It is an error only if the local is read, and then its web reports it.
+        return UNKNOWN
+    leaves = (ir.select(condition, *pair) for pair in zip(*sides, strict=True))
+    return webs.rebuild(b, layout, leaves, key, values, "")
+
+
+def changes_in_place(binding: Binding | None) -> bool:
+    """Whether storing through a name changes the local itself, and not memory that it refers to."""
+    if binding is None:
+        return False
+    values = webs.assignments(binding.reaching()[0]) if binding.value is UNKNOWN else [binding.value]
+    return any(isinstance(value, Data) for value in values)

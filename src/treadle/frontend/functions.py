@@ -1,0 +1,317 @@
+"""The functions on numbers, from the builtins, `math`, NumPy and Treadle. Vectors go componentwise."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from treadle import ir
+from treadle.frontend import arithmetic, expressions, host
+from treadle.frontend.arithmetic import binary, componentwise, operand, primitive
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import convert, items_of, materialise, scalar_of, with_scalar
+from treadle.frontend.table import intrinsic
+from treadle.frontend.values import Data, constant, is_literal, is_number, number, shown
+from treadle.ir.primitives import MATHS
+from treadle.lang import intrinsics
+from treadle.lang.types import ShapedType, scalar_type
+
+
+def _folded(function: Callable[..., Any], *values: Any) -> Any:
+    """A function of literals is a literal, with Python's precision. None if there is no such result."""
+    try:
+        return function(*values) if all(map(is_literal, values)) else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def real(b: Builder, name: str, *values: Any) -> Any:
+    """`sqrt`, or one of the IR's maths functions."""
+    folded = _folded(getattr(math, name), *values)
+    if folded is not None:
+        return folded
+    if name == "pow":
+        return arithmetic.power(b, values[0], values[1], floats=True)
+    if name == "hypot" and len(values) > 2:
+        return real(b, name, real(b, name, *values[:-1]), values[-1])
+    return primitive(b, name, *values, floats=True)
+
+
+def _register_real(name: str, arity: int) -> None:
+    functions = [getattr(math, name), *([getattr(np, name)] if hasattr(np, name) and name != "pow" else [])]
+    if name == "hypot":
+        intrinsic(*functions)(lambda b, x, y, /, *rest: real(b, name, x, y, *rest))
+    elif arity == 2:
+        intrinsic(*functions)(lambda b, x, y, /: real(b, name, x, y))
+    else:
+        intrinsic(*functions)(lambda b, x, /: real(b, name, x))
+
+
+for _name, _arity in {**MATHS, "sqrt": 1}.items():
+    _register_real(_name, _arity)
+intrinsic(intrinsics.sqrt)(lambda b, x: real(b, "sqrt", x))
+
+
+@intrinsic(math.log)
+def _log(b: Builder, x: Any, base: Any = None, /) -> Any:
+    return real(b, "log", x) if base is None else binary(b, "div", real(b, "log", x), real(b, "log", base))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, Data) and value.leaf.type.is_float)
+
+
+def rounded(b: Builder, name: str, value: Any) -> Any:
+    """NumPy's rounding, which keeps the type."""
+    value = operand(b, value)
+    if is_literal(value):
+        return float(getattr(np, name)(value)) if _is_float(value) else value
+    return primitive(b, name, value) if _is_float(value) else value
+
+
+def _to_integer(b: Builder, name: str, value: Any) -> Any:
+    """Python's rounding, which gives an integer."""
+    whole = rounded(b, name, value)
+    if not _is_float(whole):
+        return whole
+    if is_literal(whole) and math.isfinite(whole):
+        return int(whole)
+    whole = materialise(b, whole, "the argument")
+    scalar = whole.leaf.type.signed
+    leaves = tuple(ir.cast(leaf, scalar) for leaf in whole.leaves)
+    # An integer has no -0, and adding 0 takes it away.
+    return Data(with_scalar(whole.type, scalar), leaves, whole=whole.leaf + 0.0 if is_number(whole) else None)
+
+
+def _register_rounding(name: str) -> None:
+    intrinsic(getattr(np, name))(lambda b, x, /: rounded(b, name, x))
+    if hasattr(math, name):
+        intrinsic(getattr(math, name))(lambda b, x, /: _to_integer(b, name, x))
+
+
+for _name in ("floor", "ceil", "trunc", "rint"):
+    _register_rounding(_name)
+
+
+@intrinsic(np.round, np.around)
+def _round_to(b: Builder, x: Any, /, decimals: Any = 0) -> Any:
+    places = constant(decimals)
+    if not isinstance(places, int) or abs(places) > 30 or (places < 0 and not _is_float(x)):
+        raise b.error(
+            "the digits to round to must be a small constant, and not negative for an integer",
+            "Scale the number yourself, as in `round(x * scale) / scale`.",
+        )
+    if places == 0 or not _is_float(x):
+        return rounded(b, "rint", x)
+    there, back = ("mul", "div") if places > 0 else ("div", "mul")
+    scale = 10.0 ** abs(places)
+    return binary(b, back, rounded(b, "rint", binary(b, there, x, scale)), scale)
+
+
+@intrinsic(round)
+def _round(b: Builder, x: Any, /, ndigits: Any = None) -> Any:
+    return _to_integer(b, "rint", x) if ndigits is None else _round_to(b, x, ndigits)
+
+
+@intrinsic(abs, np.abs)
+def _abs(b: Builder, x: Any, /) -> Any:
+    result = arithmetic.overload(b, "abs", x)
+    if result is not NotImplemented:
+        return result
+    return abs(x) if is_literal(x) else primitive(b, "abs", x)
+
+
+@intrinsic(math.fabs, np.fabs)
+def _fabs(b: Builder, x: Any, /) -> Any:
+    return float(abs(x)) if is_literal(x) else primitive(b, "abs", x, floats=True)
+
+
+def _extreme(b: Builder, name: str, x: Any, y: Any) -> Any:
+    if is_literal(x) and is_literal(y):
+        chosen = y if y != y or (y < x if name == "min" else y > x) else x
+        return float(chosen) if _is_float(x) or _is_float(y) else chosen
+    logical = "and" if name == "min" else "or"
+    return componentwise(
+        b, lambda p, q: b.op(logical if p.type is ir.BOOL else name, p, q), (x, y), bools=True
+    )
+
+
+def _register_extreme(name: str, builtin: Any, pairwise: Any, *whole: Any) -> None:
+    def of_many(b: Builder, first: Any, /, *rest: Any) -> Any:
+        items = (first, *rest) if rest else _numbers(b, first)
+        if not items:
+            raise b.error(f"`{name}` of nothing has no value", "Give it one or more numbers.")
+        return reduce(lambda x, y: _extreme(b, name, x, y), items)
+
+    intrinsic(builtin)(of_many)
+    intrinsic(pairwise)(lambda b, x, y, /: _extreme(b, name, x, y))
+    intrinsic(*whole)(lambda b, items, /: of_many(b, items))
+
+
+_register_extreme("min", min, np.minimum, np.min, np.amin)
+_register_extreme("max", max, np.maximum, np.max, np.amax)
+
+
+def _numbers(b: Builder, value: Any) -> list[Any]:
+    """The items of a tuple or a `Fixed`, or all the components of a vector or matrix."""
+    if isinstance(value, Data) and isinstance(value.type, ShapedType):
+        return [number(leaf) for leaf in value.leaves]
+    return list(items_of(b, value))
+
+
+@intrinsic(sum)
+def _sum(b: Builder, items: Any, /, start: Any = 0) -> Any:
+    return reduce(partial(binary, b, "add"), items_of(b, items), start)
+
+
+intrinsic(np.sum)(lambda b, items, /: _sum(b, tuple(_numbers(b, items))))
+
+
+def _truths(b: Builder, items: Any) -> list[ir.Value]:
+    return [arithmetic.truth(b, item) for item in _numbers(b, items)]
+
+
+intrinsic(any, np.any)(lambda b, items, /: number(reduce(operator.or_, _truths(b, items), ir.FALSE)))
+intrinsic(all, np.all)(lambda b, items, /: number(reduce(operator.and_, _truths(b, items), ir.TRUE)))
+intrinsic(divmod)(lambda b, x, y, /: (binary(b, "floordiv", x, y), binary(b, "mod", x, y)))
+intrinsic(np.square)(lambda b, x, /: binary(b, "mul", x, x))
+intrinsic(math.radians, np.radians, np.deg2rad)(lambda b, x, /: binary(b, "mul", x, math.pi / 180))
+intrinsic(math.degrees, np.degrees, np.rad2deg)(lambda b, x, /: binary(b, "mul", x, 180 / math.pi))
+
+
+def _register_operator(name: str, *functions: Any) -> None:
+    intrinsic(*functions)(lambda b, x, y, /: binary(b, name, x, y))
+
+
+_register_operator("add", operator.add, np.add)
+_register_operator("sub", operator.sub, np.subtract)
+_register_operator("mul", operator.mul, np.multiply)
+_register_operator("div", operator.truediv, np.divide)
+_register_operator("floordiv", operator.floordiv, np.floor_divide)
+_register_operator("mod", operator.mod, np.mod)
+_register_operator("pow", operator.pow, np.power, pow)
+_register_operator("and", operator.and_, np.bitwise_and)
+_register_operator("or", operator.or_, np.bitwise_or)
+_register_operator("xor", operator.xor, np.bitwise_xor)
+intrinsic(operator.neg, np.negative)(lambda b, x, /: arithmetic.unary(b, "neg", x))
+
+
+@intrinsic(np.where)
+def _where(b: Builder, test: Any, x: Any, y: Any, /) -> Any:
+    if is_number(test):
+        return expressions.choose(b, arithmetic.truth(b, test), lambda: x, lambda: y)
+    tests = _truths(b, operand(b, test, keep_bool=True))
+    first, second = (
+        componentwise(b, lambda *pair, side=side: pair[side], (x, y), bools=True) for side in (0, 1)
+    )
+    type = with_scalar(test.type, first.leaf.type)
+    sides = [convert(b, side, type, "an argument of `where`").leaves for side in (first, second)]
+    return Data(type, tuple(ir.select(*row) for row in zip(tests, *sides, strict=True)))
+
+
+def _bits(x: ir.Value) -> ir.Value:
+    return ir.bitcast(x, x.type.unsigned)
+
+
+def _magnitude(x: ir.Value) -> ir.Value:
+    return _bits(x) & x.type.signed.highest
+
+
+def _register_test(name: str, test: Callable[[ir.Value, ir.Value], ir.Value]) -> None:
+    def handler(b: Builder, x: Any, /) -> Any:
+        folded = _folded(getattr(math, name), x)
+        if folded is not None:
+            return folded
+        return componentwise(
+            b, lambda y: test(_magnitude(y), _bits(ir.const(y.type, math.inf))), (x,), floats=True
+        )
+
+    intrinsic(getattr(math, name), getattr(np, name))(handler)
+
+
+_register_test("isnan", operator.gt)
+_register_test("isinf", partial(ir.op, "eq"))
+_register_test("isfinite", operator.lt)
+
+
+@intrinsic(math.copysign, np.copysign)
+def _copysign(b: Builder, x: Any, y: Any, /) -> Any:
+    def compute(size: ir.Value, sign: ir.Value) -> ir.Value:
+        return ir.bitcast(_magnitude(size) | (_bits(sign) & (1 << size.type.bits - 1)), size.type)
+
+    folded = _folded(math.copysign, x, y)
+    return componentwise(b, compute, (x, y), floats=True) if folded is None else folded
+
+
+@intrinsic(np.sign)
+def _sign(b: Builder, x: Any, /) -> Any:
+    def compute(y: ir.Value) -> ir.Value:
+        one = ir.const(y.type, 1)
+        return ir.select(y > 0, one, ir.select(y < 0, -one, ir.op("abs", y)))
+
+    return componentwise(b, compute, (x,))
+
+
+@intrinsic(intrinsics.clamp, np.clip)
+def _clamp(b: Builder, x: Any, low: Any, high: Any) -> Any:
+    return _extreme(b, "min", _extreme(b, "max", x, low), high)
+
+
+@intrinsic(intrinsics.mix)
+def _mix(builder: Builder, a: Any, b: Any, t: Any) -> Any:
+    rest = binary(builder, "sub", 1, t)
+    return binary(builder, "add", binary(builder, "mul", a, rest), binary(builder, "mul", b, t))
+
+
+@intrinsic(intrinsics.fract)
+def _fract(b: Builder, x: Any) -> Any:
+    return binary(b, "sub", x, rounded(b, "floor", x))
+
+
+@intrinsic(intrinsics.smoothstep)
+def _smoothstep(b: Builder, low: Any, high: Any, x: Any) -> Any:
+    t = _clamp(b, binary(b, "div", binary(b, "sub", x, low), binary(b, "sub", high, low)), 0.0, 1.0)
+    return binary(b, "mul", binary(b, "mul", t, t), binary(b, "sub", 3, binary(b, "mul", 2, t)))
+
+
+@intrinsic(intrinsics.fma, *([vars(math)["fma"]] if hasattr(math, "fma") else []))
+def _fma(builder: Builder, a: Any, b: Any, c: Any) -> Any:
+    return primitive(builder, "fma", a, b, c, floats=True)
+
+
+@intrinsic(intrinsics.bitcast)
+def _bitcast(b: Builder, x: Any, type: Any) -> Any:
+    target = scalar_of(host.as_type(b, type))
+    x = operand(b, x, keep_bool=True)
+    if target is not None and target.size >= 4 and (is_literal(x) or x.weak):
+        unsigned = is_literal(x) and x > target.signed.highest
+        wanted = target.unsigned if unsigned else target.signed
+        x = convert(
+            b, x, scalar_type((ir.F64 if target.size == 8 else ir.F32) if _is_float(x) else wanted), "x"
+        )
+    if target is None or target.size < 4 or x.leaf.type.size != target.size:
+        raise b.error(
+            f"`bitcast` needs number types of one size, not {shown(x)} and {host.as_type(b, type)}",
+            "Cast to a type of the right size first.",
+        )
+    return Data(with_scalar(x.type, target), tuple(ir.bitcast(leaf, target) for leaf in x.leaves))
+
+
+def _count_bits(b: Builder, name: str, x: Any) -> Any:
+    arithmetic.require_integers(b, f"`{name}`", x)
+    return primitive(b, name, materialise(b, operand(b, x), "the argument"))
+
+
+def _approximate(b: Builder, name: str, *values: Any) -> Any:
+    return componentwise(b, lambda *leaves: ir.op(name, *leaves, fast=True), values, floats=True)
+
+
+intrinsic(intrinsics.popcount)(lambda b, x: _count_bits(b, "popcount", x))
+intrinsic(intrinsics.clz)(lambda b, x: _count_bits(b, "clz", x))
+intrinsic(intrinsics.approximate_divide)(lambda b, x, y, /: _approximate(b, "div", x, y))
+intrinsic(intrinsics.approximate_sqrt)(lambda b, x, /: _approximate(b, "sqrt", x))

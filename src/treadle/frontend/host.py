@@ -1,0 +1,129 @@
+"""Names from outside a kernel, and the values that they stand for inside it."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import partial
+from types import MethodType, ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from treadle import ir
+from treadle.frontend import frames
+from treadle.frontend.builder import Builder
+from treadle.frontend.captures import MISSING
+from treadle.frontend.conversions import convert
+from treadle.frontend.values import Data, Named, Partial, constant, is_literal, shown
+from treadle.lang.types import ArrayType, StructType, ValueType, resolve, type_of
+from treadle.lang.vectors import Shaped
+
+
+def lookup(b: Builder, name: str) -> Any:
+    """A name, found as Python finds it."""
+    owner: Any = b.frame
+    while isinstance(owner, frames.Frame):
+        if owner.has_local(name):
+            return frames.read(b, owner, name)
+        owner = owner.owner
+    free = owner.__code__.co_freevars
+    if name in free:
+        found = b.captures.cell(owner.__closure__[free.index(name)])
+    else:
+        found = (
+            owner.__globals__.get(name, MISSING)
+            if b.frame.is_library
+            else b.captures.entry(owner.__globals__, name)
+        )
+        found = owner.__builtins__.get(name, MISSING) if found is MISSING else found
+    if found is MISSING:
+        raise b.error(f"name `{name}` is not defined", "Define or import it before the kernel's first call.")
+    return capture(b, found, name)
+
+
+def capture(b: Builder, value: Any, name: str) -> Any:
+    """A host object as a kernel sees it."""
+    if is_literal(value) or isinstance(value, (type, ModuleType, np.dtype)):
+        return value
+    if isinstance(value, TypeVar):
+        return b.frame.bindings.get(value, value)
+    if isinstance(value, (np.number, np.bool_, np.void, IntEnum, Shaped)):
+        return _constant(
+            b, b.captures.components(value) if isinstance(value, (Shaped, np.void)) else value, name
+        )
+    if isinstance(value, (int, float)):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, (tuple, list)):
+        held = b.captures.items(value) if isinstance(value, list) else value
+        items = tuple(capture(b, item, name) for item in held)
+        if not hasattr(value, "_fields"):
+            return items
+        named = Named(items)
+        named.original = value
+        return named
+    if isinstance(value, MethodType):
+        return Partial(value.__func__, (capture(b, value.__self__, name),))
+    if isinstance(value, partial):
+        keywords = {key: capture(b, b.captures.entry(value.keywords, key), key) for key in value.keywords}
+        return Partial(capture(b, value.func, name), capture(b, value.args, name), keywords)
+    if isinstance(layout := vars(type(value)).get("__treadle_type__"), StructType):
+        return _struct(b, value, layout, name)
+    if hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__"):
+        raise b.error(
+            f"`{name}` is a captured array, and only numbers and functions are compiled in",
+            f"Pass it to the kernel as an argument, as in `{name}: Array[f32]`.",
+        )
+    return value
+
+
+def _constant(b: Builder, value: Any, name: str, type: ValueType | None = None) -> Data:
+    try:
+        type = type or type_of(value)
+        numbers = type.flatten(value)
+    except (TypeError, OverflowError) as error:
+        raise b.error(
+            f"`{name}` cannot be compiled in: {error}", "Convert it to a kernel type first."
+        ) from None
+    return Data(
+        type, tuple(ir.const(leaf.loaded, x) for (_, leaf), x in zip(type.leaves, numbers, strict=True))
+    )
+
+
+def _struct(b: Builder, value: Any, layout: StructType, name: str) -> Data:
+    leaves: list[ir.Value] = []
+    for field, item in zip(layout.names, layout.items, strict=True):
+        leaves += field_value(b, b.captures.attribute(value, field), item, f"{name}.{field}").leaves
+    return Data(layout, tuple(leaves))
+
+
+def field_value(b: Builder, held: Any, type: ValueType, name: str) -> Data:
+    """What a struct holds on the host, where a plain array may stand for a vector."""
+    if isinstance(held, np.ndarray):
+        return _constant(b, b.captures.components(held), name, type)
+    return convert(b, capture(b, held, name), type, f"`{name}`")
+
+
+def attribute(b: Builder, owner: Any, name: str) -> Any:
+    try:
+        found = getattr(owner, name) if b.frame.is_library else b.captures.attribute(owner, name)
+    except Exception as error:
+        raise b.error(f"cannot read `{name}` of {shown(owner)}: {error}", "Check the name.") from None
+    return capture(b, found, name)
+
+
+def plain(value: Any) -> Any:
+    """A value with its constants as Python numbers, for use as a key or a size."""
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
+    return value if constant(value) is None else constant(value)
+
+
+def as_type(b: Builder, value: Any) -> ValueType:
+    try:
+        found = resolve(value, b.frame.bindings)
+    except TypeError as error:
+        reason = f"{shown(value)} is not a type" if isinstance(value, Data) else str(error)
+        raise b.error(reason, "Name a type here, such as f32 or vec3.") from None
+    if isinstance(found, ArrayType):
+        raise b.error(f"{found} has no size, so it cannot be made in a kernel", "Use `td.local(T, n)`.")
+    return found

@@ -1,0 +1,197 @@
+"""What a `for` can run over. Each is one or more ranges, and a way to make an item from their indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import EnumMeta
+from functools import partial, reduce
+from typing import Any, ClassVar, NamedTuple
+
+from treadle import ir
+from treadle.frontend import access, arithmetic, host, memory
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import common, convert, kind_of, make_fixed
+from treadle.frontend.table import intrinsic
+from treadle.frontend.values import Data, Place, View, constant, is_number, number, shown
+from treadle.lang import intrinsics
+from treadle.lang.types import SequenceType
+
+
+class Axis(NamedTuple):
+    start: ir.Value
+    stop: ir.Value
+    step: ir.Value
+
+    @property
+    def never_empty(self) -> bool:
+        start, stop, step = map(ir.number_of, self)
+        return start is not None and stop is not None and step is not None and (stop - start) * step > 0
+
+    def trips(self) -> ir.Value:
+        """How many values it takes, in its own type."""
+        rising = self.step > 0
+        low, high = ir.select(rising, self.start, self.stop), ir.select(rising, self.stop, self.start)
+        if self.step is ir.const(self.step.type, 1):
+            return ir.op("max", high, low) - low
+        unsigned = low.type.unsigned
+        steps = ir.op(
+            "floordiv", ir.cast(high - low - 1, unsigned), ir.cast(ir.op("abs", self.step), unsigned)
+        )
+        return ir.select(low < high, ir.cast(steps, low.type) + 1, 0)
+
+
+@dataclass(frozen=True)
+class Iteration:
+    portable: ClassVar[bool] = False
+    axes: tuple[Axis, ...]
+    item: Callable[..., Any] | None = None
+    """Makes the item from the indices. None where the item is the index, or the tuple of them."""
+    mode: ir.LoopMode = "range"
+
+    def item_at(self, indices: Sequence[ir.Value]) -> Any:
+        if self.item:
+            return self.item(*indices)
+        return tuple(map(number, indices)) if len(indices) > 1 else number(indices[0])
+
+
+def _counting(stop: ir.Value) -> tuple[Axis]:
+    return (Axis(ir.const(stop.type, 0), stop, ir.const(stop.type, 1)),)
+
+
+def iteration(b: Builder, value: Any) -> Iteration:
+    if isinstance(value, Iteration):
+        return value
+    if isinstance(value, range):
+        return _range(b, value.start, value.stop, value.step)
+    if isinstance(value, tuple):
+        if not value:
+            return Iteration(_counting(ir.ZERO))
+        if all(isinstance(item, tuple) and len(item) == len(value[0]) for item in value):
+            return _together(b, list(zip(*value, strict=True)))
+        value = make_fixed(b, value)
+    if isinstance(value, View) or (isinstance(value, (Data, Place)) and isinstance(value.type, SequenceType)):
+        stop = value.shape[0] if isinstance(value, View) else ir.const(ir.I32, value.type.shape[0])
+        return Iteration(
+            _counting(stop), lambda index: memory.load(b, access.subscript(value, b, number(index)))
+        )
+    raise b.error(f"a `for` cannot run over {shown(value)}", "Loop over `range(n)`, an array or a tuple.")
+
+
+def members(b: Builder, value: Any) -> Any:
+    """An enum class as the tuple of its members. Anything else as it is."""
+    return host.capture(b, tuple(value), value.__name__) if isinstance(value, EnumMeta) else value
+
+
+@intrinsic(range)
+def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> Iteration:
+    bounds = [0, first, step] if stop is None else [first, stop, step]
+    for bound in bounds:
+        if not is_number(bound):
+            raise b.error(
+                f"a loop's bounds must be integers, not {shown(bound)}", "For an array, use `len(a)`."
+            )
+    arithmetic.require_integers(b, "a loop's range", *bounds)
+    bounds = [arithmetic.operand(b, bound) for bound in bounds]
+    type = common(b, [kind for bound in bounds if (kind := kind_of(bound))]).type
+    known_step = constant(bounds[2])
+    if known_step == 0:
+        raise b.error("the step of a range must not be 0", "Use a positive or a negative step.")
+    if type.dtype.kind == "u" and known_step is not None and known_step < 0:
+        raise b.error(
+            f"a range of {type} cannot count down", "Cast its bounds with `int(...)` or `td.i64(...)`."
+        )
+    axis = Axis(*(convert(b, bound, type, "a bound").leaf for bound in bounds))
+    b.check(ir.op("ne", axis.step, 0), ValueError, "the step of a range must not be 0")
+    return Iteration((axis,))
+
+
+def _grid(b: Builder, axes: Sequence[Any], mode: ir.LoopMode) -> Iteration:
+    if not 1 <= len(axes) <= 4:
+        raise b.error(f"a loop takes one to four axes, not {len(axes)}", "Nest further loops inside it.")
+    ranges = [
+        iteration(b, axis) if isinstance(axis, (range, Iteration)) else _range(b, axis) for axis in axes
+    ]
+    if any(each.item or each.mode != "range" for each in ranges):
+        raise b.error("each axis must be an integer or a `range`", "Compute other indices inside the loop.")
+    return Iteration(tuple(each.axes[0] for each in ranges), None, mode)
+
+
+@intrinsic(intrinsics.parallel)
+def _parallel(b: Builder, *axes: Any, assume_independent: Any = False) -> Iteration:
+    assumed = constant(assume_independent)
+    if assumed is None:
+        raise b.error("`assume_independent` must be known at compile time", "Write True or False.")
+    return _grid(b, axes, "assumed" if assumed else "parallel")
+
+
+@intrinsic(intrinsics.unordered)
+def _unordered(b: Builder, *axes: Any) -> Iteration:
+    return _grid(b, axes, "unordered")
+
+
+def _numbered(b: Builder, value: Any) -> Iteration:
+    """The same items, over one axis that counts from 0."""
+    given = iteration(b, value)
+    if len(given.axes) > 1:
+        raise b.error("a grid of several axes cannot be wrapped", "Loop over the grid itself.")
+    (axis,) = given.axes
+    return Iteration(
+        _counting(axis.trips()), lambda k: given.item_at([axis.start + k * axis.step]), given.mode
+    )
+
+
+@intrinsic(reversed, places=True)
+def _reversed(b: Builder, items: Any, /) -> Any:
+    if isinstance(items, tuple):
+        return items[::-1]
+    given = iteration(b, items)
+    start, stop, step = given.axes[0]
+    if len(given.axes) == 1 and step is ir.ONE and start is ir.ZERO:
+        return replace(given, axes=(Axis(ir.op("max", stop, 0) - 1, start - 1, -step),))
+    forward = _numbered(b, given)
+    return replace(forward, item=lambda k: forward.item_at([forward.axes[0].stop - 1 - k]))
+
+
+@intrinsic(enumerate, places=True)
+def _enumerate(b: Builder, items: Any, /, start: Any = 0) -> Any:
+    items, start = members(b, items), memory.load(b, start)
+    if isinstance(items, tuple):
+        return tuple((arithmetic.binary(b, "add", start, k), item) for k, item in enumerate(items))
+    given = _numbered(b, items)
+    return replace(given, item=lambda k: (arithmetic.binary(b, "add", number(k), start), given.item_at([k])))
+
+
+@intrinsic(zip, places=True)
+def _zip(b: Builder, first: Any, /, *rest: Any, strict: Any = False) -> Any:
+    sources = (first, *rest)
+    if all(isinstance(source, tuple) and len(source) == len(first) for source in sources):
+        return tuple(zip(*sources, strict=True))
+    return _together(b, sources, arithmetic.truth(b, strict))
+
+
+def _together(b: Builder, sources: Sequence[Any], strict: ir.Value = ir.FALSE) -> Iteration:
+    parts = [_numbered(b, source) for source in sources]
+    type = common(b, [kind for part in parts if (kind := kind_of(number(part.axes[0].stop)))]).type
+    stops = [convert(b, number(part.axes[0].stop), type, "a length").leaf for part in parts]
+    for stop in stops[1:]:
+        b.check(~strict | ir.op("eq", stop, stops[0]), ValueError, "zip() was given different lengths")
+    modes = [part.mode for part in parts if part.mode != "range"]
+    return Iteration(
+        _counting(reduce(partial(ir.op, "min"), stops)),
+        lambda k: tuple(part.item_at([ir.cast(k, part.axes[0].stop.type)]) for part in parts),
+        modes[0] if modes else "range",
+    )
+
+
+@intrinsic(len, places=True)
+def _len(b: Builder, items: Any, /) -> Any:
+    if isinstance(items, (tuple, range, str, EnumMeta)):
+        return len(items)
+    if isinstance(items, (Data, Place)) and isinstance(items.type, SequenceType):
+        return items.type.length
+    if isinstance(items, View):
+        return number(items.shape[0])
+    if isinstance(items, Iteration):
+        return number(_numbered(b, items).axes[0].stop)
+    raise b.error(f"{shown(items)} has no length", "Use `len` on an array, a vector, a Fixed or a tuple.")

@@ -1,0 +1,142 @@
+"""Products and inverses of vectors and matrices. Every sum runs from left to right."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from treadle import ir
+from treadle.frontend import arithmetic
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import Kind, cast_leaves, common, scalar_of
+from treadle.frontend.table import intrinsic
+from treadle.frontend.values import Data, constant, number, shown
+from treadle.lang import intrinsics
+from treadle.lang.types import MatrixType, ShapedType, VectorType, scalar_type
+
+Row = Sequence[ir.Value]
+
+
+def _operands(b: Builder, name: str, cls: type[ShapedType], *values: Any, floats: bool = False) -> list[Row]:
+    """The leaves of vectors or matrices of one size, in their common scalar type."""
+    types = [value.type for value in values if isinstance(value, Data) and isinstance(value.type, cls)]
+    if len(types) < len(values) or len({type.length for type in types}) > 1:
+        wanted = {VectorType: "vectors", MatrixType: "a matrix"}.get(cls, "vectors or matrices")
+        raise b.error(
+            f"`{name}` cannot take {' and '.join(map(shown, values))}",
+            f"Give it {wanted}{' of one size' if len(values) > 1 else ''}.",
+        )
+    values = tuple(arithmetic.operand(b, value) for value in values)
+    scalar = scalar_of(common(b, [Kind(scalar_type(value.leaf.type)) for value in values]).type)
+    assert scalar is not None
+    scalar = ir.F32 if floats and not scalar.is_float else scalar
+    return [cast_leaves(b, value, scalar) for value in values]
+
+
+def _inner(b: Builder, left: Row, right: Row) -> ir.Value:
+    return reduce(partial(b.op, "add"), [b.op("mul", *pair) for pair in zip(left, right, strict=True)])
+
+
+def _rows(leaves: Row, size: int) -> list[Row]:
+    return [leaves[start : start + size] for start in range(0, len(leaves), size)]
+
+
+def _made(cls: type[VectorType] | type[MatrixType], size: int, leaves: Row) -> Data:
+    return Data(cls(leaves[0].type, size), tuple(leaves))
+
+
+@intrinsic(np.matmul, np.dot)
+def matmul(b: Builder, left: Any, right: Any, /) -> Any:
+    result = arithmetic.overload(b, "matmul", left, right)
+    if result is not NotImplemented:
+        return result
+    first, second = _operands(b, "@", ShapedType, left, right)
+    size = left.type.length
+    columns = [second[column::size] for column in range(size)] if len(second) > size else [second]
+    leaves = [_inner(b, row, column) for row in _rows(first, size) for column in columns]
+    if len(leaves) == 1:
+        return number(leaves[0])
+    return _made(VectorType if len(leaves) == size else MatrixType, size, leaves)
+
+
+@intrinsic(intrinsics.dot)
+def _dot(builder: Builder, a: Any, b: Any) -> Data:
+    return number(_inner(builder, *_operands(builder, "dot", VectorType, a, b)))
+
+
+@intrinsic(intrinsics.cross, np.cross)
+def _cross(builder: Builder, a: Any, b: Any) -> Data:
+    left, right = _operands(builder, "cross", VectorType, a, b)
+    if len(left) == 4:
+        raise builder.error(
+            f"`cross` cannot take {a.type}", "Give it vectors of three components, as in `v.xyz`."
+        )
+    pairs = [(0, 1)] if len(left) == 2 else [(1, 2), (2, 0), (0, 1)]
+    leaves = [_determinant(builder, [[left[p], left[q]], [right[p], right[q]]]) for p, q in pairs]
+    return number(leaves[0]) if len(left) == 2 else _made(VectorType, 3, leaves)
+
+
+@intrinsic(intrinsics.length, np.linalg.norm)
+def _length(b: Builder, v: Any) -> Data:
+    (leaves,) = _operands(b, "length", VectorType, v, floats=True)
+    return number(b.op("sqrt", _inner(b, leaves, leaves)))
+
+
+@intrinsic(intrinsics.normalize)
+def _normalize(b: Builder, v: Any) -> Any:
+    _operands(b, "normalize", VectorType, v)
+    return arithmetic.binary(b, "div", v, _length(b, v))
+
+
+@intrinsic(intrinsics.eye)
+def _eye(b: Builder, n: Any) -> Data:
+    size = constant(n)
+    if not isinstance(size, int) or not 2 <= size <= 4:
+        raise b.error(f"`eye` needs a constant size, not {shown(n)}", "Give it 2, 3 or 4.")
+    return _made(MatrixType, size, [ir.const(ir.F32, r == c) for r in range(size) for c in range(size)])
+
+
+@intrinsic(intrinsics.outer, np.outer)
+def _outer(builder: Builder, a: Any, b: Any) -> Data:
+    left, right = _operands(builder, "outer", VectorType, a, b, floats=True)
+    return _made(MatrixType, len(left), [builder.op("mul", p, q) for p in left for q in right])
+
+
+def _minor(rows: Sequence[Row], row: int, column: int) -> list[Row]:
+    return [[*kept[:column], *kept[column + 1 :]] for position, kept in enumerate(rows) if position != row]
+
+
+def _determinant(b: Builder, rows: Sequence[Row]) -> ir.Value:
+    """By cofactors along the first row."""
+    if len(rows) == 1:
+        return rows[0][0]
+    terms = [
+        b.op("mul", leaf, _determinant(b, _minor(rows, 0, column))) for column, leaf in enumerate(rows[0])
+    ]
+    total = terms[0]
+    for column, term in enumerate(terms[1:], 1):
+        total = b.op("sub" if column % 2 else "add", total, term)
+    return total
+
+
+@intrinsic(intrinsics.det, np.linalg.det)
+def _det(b: Builder, m: Any) -> Data:
+    (leaves,) = _operands(b, "det", MatrixType, m)
+    return number(_determinant(b, _rows(leaves, m.type.length)))
+
+
+@intrinsic(intrinsics.inverse, np.linalg.inv)
+def _inverse(b: Builder, m: Any) -> Data:
+    (leaves,) = _operands(b, "inverse", MatrixType, m, floats=True)
+    size = m.type.length
+    rows = _rows(leaves, size)
+    determinant = _determinant(b, rows)
+
+    def element(row: int, column: int) -> ir.Value:
+        minor = _determinant(b, _minor(rows, column, row))
+        return b.op("div", b.op("neg", minor) if (row + column) % 2 else minor, determinant)
+
+    return _made(MatrixType, size, [element(row, column) for row in range(size) for column in range(size)])

@@ -1,0 +1,133 @@
+"""Translates `for`, `while`, `break` and `continue`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+
+from treadle import ir
+from treadle.errors import Span
+from treadle.frontend import expressions, frames, iterables, source, statements, targets
+from treadle.frontend.builder import Builder
+from treadle.frontend.frames import OpenLoop, Scope
+from treadle.frontend.webs import UNKNOWN, Binding
+
+LoopNode = ast.For | ast.While
+
+
+def leave(loop: OpenLoop, span: Span) -> ir.Block:
+    """The statements that end a loop, with all its axes."""
+    return [ir.Set(loop.stopped, ir.TRUE, span), ir.Break(span)] if loop.stopped else [ir.Break(span)]
+
+
+def break_loop(b: Builder) -> None:
+    loop = b.frame.loops[-1]
+    b.out += leave(loop, b.span())
+    loop.breaks.append(dict(b.frame.scope))
+    b.frame.is_live = False
+
+
+def continue_loop(b: Builder) -> None:
+    b.emit(ir.Continue())
+    b.frame.loops[-1].continues.append(dict(b.frame.scope))
+    b.frame.is_live = False
+
+
+def _has_jump(body: Sequence[ast.stmt], kinds: tuple[type, ...]) -> bool:
+    """Whether a loop's body has one of its own jumps of these kinds."""
+    return any(
+        isinstance(node, kinds)
+        or (isinstance(node, ast.If) and _has_jump(node.body, kinds))
+        or (isinstance(node, (ast.If, ast.For, ast.While)) and _has_jump(node.orelse, kinds))
+        for node in body
+    )
+
+
+def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], list[Scope]]) -> None:
+    """What all loops share. `emit` makes the loop, and gives the scopes in which it may run out."""
+    frame, outer, out, returns = b.frame, b.frame.scope, b.out, len(b.frame.returns)
+    written = source.writes([node.target if isinstance(node, ast.For) else node.test, *node.body])
+    changed = [name for name in written.mutated if frames.changes_in_place(outer.get(name))]
+    heads = {name: Binding(b, name, UNKNOWN, [outer.get(name)]) for name in (*written.assigned, *changed)}
+    breaks = _has_jump(node.body, (ast.Break,))
+    leaves_axes = axes > 1 and (breaks or any(isinstance(x, ast.Return) for x in source.own_nodes(node.body)))
+    loop = OpenLoop(heads, ir.Var("break", ir.BOOL) if leaves_axes or (breaks and node.orelse) else None)
+    if loop.stopped:
+        b.emit(ir.Set(loop.stopped, ir.FALSE))
+    frame.scope = outer | heads
+    frame.loops.append(loop)
+    ends = emit(loop)
+    frame.loops.pop()
+    b.out, b.node = out, node
+    for name, head in heads.items():
+        head.sources += [scope.get(name) for scope in loop.continues]
+    if len(frame.returns) > returns and (ends or loop.breaks):
+        statements.skip_if_returned(b)
+    elif len(frame.returns) > returns and frame.loops:
+        b.out += leave(frame.loops[-1], frame.returns[-1][1])
+
+    def resume(scopes: list[Scope], rest: Sequence[ast.stmt] = ()) -> None:
+        b.node = node
+        frame.scope, frame.is_live = frames.merge(b, scopes, outer), bool(scopes)
+        statements.block(b, rest)
+
+    if node.orelse and loop.stopped and loop.breaks and ends:
+        stopped = b.emit(ir.Get(loop.stopped, b.span()))
+        frame.scope = outer
+        statements.branch(b, ~stopped, lambda: resume(ends, node.orelse), lambda: resume(loop.breaks))
+    else:
+        resume(ends + loop.breaks, node.orelse if ends else ())
+
+
+def _body(b: Builder, loop: OpenLoop, body: Sequence[ast.stmt]) -> None:
+    statements.block(b, body)
+    if b.frame.is_live:
+        loop.continues.append(b.frame.scope)
+
+
+def while_loop(b: Builder, node: ast.While) -> None:
+    def emit(loop: OpenLoop) -> list[Scope]:
+        b.out = b.emit(ir.Loop([], "plain" if b.frame.is_library else "range", b.span())).body
+        holds = expressions.condition(b, node.test)
+        ends = [] if holds is ir.TRUE else [dict(b.frame.scope)]
+        if ends:
+            b.emit(ir.If(~holds, [ir.Break(b.span())]))
+        if holds is not ir.FALSE:
+            _body(b, loop, node.body)
+        return ends
+
+    _repeat(b, node, 1, emit)
+
+
+def for_loop(b: Builder, node: ast.For) -> None:
+    items = iterables.members(b, expressions.reference(b, node.iter))
+    if isinstance(items, tuple) and not (items and _has_jump(node.body, (ast.Break, ast.Continue))):
+        for item in items:
+            if b.frame.is_live:
+                targets.assign(b, node.target, item)
+                statements.block(b, node.body)
+        statements.block(b, node.orelse)
+        return
+    b.node = node.iter
+    over = iterables.iteration(b, items)
+    b.node, outer = node, b.frame.scope
+
+    def emit(loop: OpenLoop) -> list[Scope]:
+        span, made = b.span(), list[ir.For]()
+        names = node.target.elts if isinstance(node.target, ast.Tuple) else [node.target]
+        mode = "plain" if b.frame.is_library else over.mode
+        for position, axis in enumerate(over.axes):
+            if made and loop.stopped:
+                b.emit(ir.If(b.emit(ir.Get(loop.stopped, span)), [ir.Break(span)]))
+            name = getattr(names[position], "id", "index") if position < len(names) else "index"
+            made.append(b.emit(ir.For(ir.Slot(name, axis.start.type), *axis, [], mode, span, "axis")))
+            b.out = made[-1].body
+        targets.assign(b, node.target, over.item_at([each.index for each in made]))
+        _body(b, loop, node.body)
+        last = made[-1].body[-1] if made[-1].body else None
+        only = node.body[0] if len(node.body) == 1 else None
+        is_nest = isinstance(only, ast.For) and isinstance(last, ir.For) and last.span == b.span(only)
+        made[-1].nest = "syntax" if is_nest else "none"
+        return loop.continues + ([] if all(axis.never_empty for axis in over.axes) else [outer])
+
+    _repeat(b, node, len(over.axes), emit)

@@ -1,0 +1,90 @@
+"""Loads and stores, one for each leaf, and the buffers of `Fixed` locals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from treadle import ir
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import Kind, convert, join, kind_of, scalar_of, unpacked, with_scalar
+from treadle.frontend.values import Data, Place, Weak, elements
+from treadle.lang.types import FixedType, scalar_type
+
+_UNROLLED_FILL = 16
+
+
+def _addresses(place: Place) -> Iterator[tuple[tuple[ir.Value, ...], ir.Value, ir.ScalarType]]:
+    if not place.indices:
+        assert isinstance(place.type, FixedType)
+        for position in range(place.type.length):
+            yield from _addresses(Place(place.buffer, (ir.const(ir.I32, position),), place.type.element))
+        return
+    for position, (offset, storage) in enumerate(place.type.leaves):
+        yield (
+            place.indices,
+            place.offset + (place.scattered[position] if place.scattered else offset),
+            storage,
+        )
+
+
+def load(b: Builder, value: Any) -> Any:
+    """The contents of a place. Any other value is already loaded."""
+    if not isinstance(value, Place):
+        return value
+    span = b.span()
+    leaves = tuple(b.emit(ir.Load(value.buffer, *address, span=span)) for address in _addresses(value))
+    return unpacked(Data(value.type, leaves))
+
+
+def store(b: Builder, place: Place, value: Any) -> None:
+    if place.buffer in b.weak_buffers:
+        _learn_element(b, place, value)
+    _store_leaves(b, place, convert(b, value, place.type, f"an element of `{place.buffer.name}`"))
+
+
+def _store_leaves(b: Builder, place: Place, value: Data) -> None:
+    span = b.span()
+    for address, leaf in zip(_addresses(place), value.leaves, strict=True):
+        b.emit(ir.Store(place.buffer, *address, leaf, span=span))
+
+
+def _learn_element(b: Builder, place: Place, value: Any) -> None:
+    """A list of literals takes the type of what is later stored in it, as any local does."""
+    key, stored = b.weak_buffers[place.buffer], kind_of(value)
+    scalar = scalar_of(stored.type) if stored else None
+    if stored is None or scalar is None or place.buffer.unit is None:
+        return
+    known = b.plan.elements.get(key)
+    held = Kind(known) if known else Kind(scalar_type(place.buffer.unit), Weak())
+    joined = join(held, Kind(scalar_type(scalar), stored.weak))
+    if joined and joined.type != held.type:
+        b.plan.elements[key] = joined.type
+
+
+def spill(b: Builder, name: str, value: Data) -> Place:
+    """Copies a `Fixed` to the buffer of a local that is stored through."""
+    key, is_weak = b.plan.key(b.frame.key, name, value.type), value.weak is not None
+    if is_weak and key in b.plan.elements:
+        scalar = scalar_of(b.plan.elements[key])
+        assert scalar is not None
+        value = convert(b, value, with_scalar(value.type, scalar), f"`{name}`")
+    type = value.type
+    assert isinstance(type, FixedType)
+    extent = ir.const(ir.I32, type.length)
+    buffer = b.frame.buffers.setdefault(
+        (name, type), ir.Buffer(name, (extent,), type.element.itemsize, type.unit, "local")
+    )
+    if is_weak:
+        b.weak_buffers[buffer] = key
+    b.emit(ir.Fresh(buffer))
+    whole = Place(buffer, (), type)
+    if type.length > _UNROLLED_FILL and value.leaves == value.leaves[: type.element.count] * type.length:
+        loop = b.emit(ir.For(ir.Slot(name, ir.I32), ir.ZERO, extent, ir.ONE, []))
+        b.within(
+            loop.body,
+            lambda: _store_leaves(b, Place(buffer, (loop.index,), type.element), elements(value)[0]),
+        )
+    else:
+        _store_leaves(b, whole, value)
+    return whole

@@ -1,0 +1,131 @@
+"""A kernel's parameters and result, from its annotations."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+from treadle.errors import CompileError
+from treadle.frontend import source
+from treadle.lang.types import ArrayType, ValueType, resolve, resolve_value
+
+_SCOPES: WeakKeyDictionary[FunctionType, dict[str, Any]] = WeakKeyDictionary()
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: ValueType | ArrayType | TypeVar
+    default: Any = inspect.Parameter.empty
+    keyword_only: bool = False
+
+
+class Signature(NamedTuple):
+    parameters: tuple[Parameter, ...]
+    returns: ValueType | None
+    """None too where the result has no annotation, or one that depends on a `TypeVar`."""
+
+
+def remember(function: Callable[..., Any], frame_locals: Mapping[str, Any]) -> None:
+    """Keeps what may be gone by the first call: the source, and the locals that annotations name."""
+    if isinstance(function, FunctionType):
+        source.remember_text(function)
+        text = " ".join(held for held in _annotations(function).values() if isinstance(held, str))
+        _SCOPES[function] = {
+            name: frame_locals[name] for name in re.findall(r"\w+", text) if name in frame_locals
+        }
+
+
+def _annotations(function: FunctionType) -> dict[str, Any]:
+    try:
+        return function.__annotations__
+    except NameError:
+        # From Python 3.14 annotations are evaluated here. Their text gives the better error later.
+        node = source.definition(function).node
+        written = {name: node.annotation for name, node in source.definition(function).parameters.items()}
+        written["return"] = getattr(node, "returns", None)
+        return {name: ast.unparse(text) for name, text in written.items() if text}
+
+
+def annotation_of(function: FunctionType, name: str) -> Any:
+    """An annotation as an object, or `inspect.Parameter.empty`. Evaluating a string may raise anything."""
+    annotation = _annotations(function).get(name, inspect.Parameter.empty)
+    if not isinstance(annotation, str):
+        return annotation
+    scope = dict(_SCOPES.get(function, {}))
+    scope.update((variable.__name__, variable) for variable in getattr(function, "__type_params__", ()))
+    for free, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            scope.setdefault(free, cell.cell_contents)
+    annotation = eval(annotation, function.__globals__, scope)
+    return eval(annotation, function.__globals__, scope) if isinstance(annotation, str) else annotation
+
+
+def plain_function(function: object) -> FunctionType:
+    if not isinstance(function, FunctionType):
+        raise CompileError(
+            f"a kernel must be a Python function, not a {type(function).__name__}",
+            None,
+            "Write it with `def`.",
+        )
+    return function
+
+
+def signature(function: Callable[..., Any]) -> Signature:
+    plain = plain_function(function)
+
+    def refuse(name: str, message: str, remedy: str) -> CompileError:
+        written = source.definition(plain)
+        parameter = written.parameters.get(name)
+        node = (parameter.annotation or parameter) if parameter else getattr(written.node, "returns", None)
+        return CompileError(message, written.span(node or written.node), remedy)
+
+    def evaluated(name: str, subject: str) -> Any:
+        try:
+            return annotation_of(plain, name)
+        except Exception as error:
+            message = f"the annotation of {subject} cannot be evaluated: {error}"
+            raise refuse(name, message, "Define or import what it names before the kernel.") from None
+
+    parameters = []
+    for name, given in inspect.signature(plain, follow_wrapped=False).parameters.items():
+        subject = f"parameter `{name}` of kernel `{plain.__name__}`"
+        if given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD):
+            raise refuse(name, f"{subject} takes any number of arguments", "List each parameter by name.")
+        annotation = evaluated(name, subject)
+        remedy = f"Annotate it, as in `{name}: f32` or `{name}: Array[f32]`."
+        if annotation is given.empty:
+            raise refuse(name, f"{subject} has no type annotation", remedy)
+        try:
+            declared = annotation if isinstance(annotation, TypeVar) else resolve(annotation)
+        except TypeError as error:
+            raise refuse(name, f"{subject}: {error}", remedy) from None
+        parameters.append(Parameter(name, declared, given.default, given.kind is given.KEYWORD_ONLY))
+
+    subject = f"the result of kernel `{plain.__name__}`"
+    annotation = evaluated("return", subject)
+    if annotation is None or annotation is inspect.Parameter.empty:
+        return Signature(tuple(parameters), None)
+    variables = bind_variables([(parameter.type, resolve(float)) for parameter in parameters])
+    try:
+        returns = resolve_value(annotation, variables)
+    except TypeError as error:
+        remedy = "Return numbers, vectors or a tuple of them, and write arrays through parameters."
+        raise refuse("return", f"{subject}: {error}", remedy) from None
+    is_generic = isinstance(annotation, TypeVar) or getattr(annotation, "__parameters__", ())
+    return Signature(tuple(parameters), None if is_generic else returns)
+
+
+def bind_variables(pairs: list[tuple[Any, ValueType | ArrayType]]) -> dict[TypeVar, ValueType]:
+    """What each `TypeVar` stands for, given pairs of a declared and an actual type."""
+    bindings: dict[TypeVar, ValueType] = {}
+    for pair in pairs:
+        variable, actual = (side.element if isinstance(side, ArrayType) else side for side in pair)
+        if isinstance(variable, TypeVar) and isinstance(actual, ValueType):
+            bindings.setdefault(variable, actual)
+    return bindings

@@ -1,0 +1,215 @@
+"""Finds a function's syntax tree, and the spans and names in it."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from treadle.errors import CompileError, Span
+
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+_STARTED = time.time()
+_REMEMBERED: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
+_FOUND: WeakKeyDictionary[FunctionType, tuple[CodeType, Definition]] = WeakKeyDictionary()
+
+
+class Writes(NamedTuple):
+    """The names that some code assigns, and those that it stores through, as `v` in `v.x = 0`."""
+
+    assigned: dict[str, None]
+    """Ordered, so that the same source always gives the same IR."""
+    mutated: dict[str, None]
+
+
+def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Every node that is not inside a nested function."""
+    stack = list(nodes)
+    while stack:
+        node = stack.pop()
+        yield node
+        if not isinstance(node, FunctionNode):
+            stack += ast.iter_child_nodes(node)
+
+
+def writes(nodes: Iterable[ast.AST]) -> Writes:
+    found = Writes({}, {})
+    for node in own_nodes(nodes):
+        if isinstance(node, ast.FunctionDef):
+            found.assigned[node.name] = None
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            root = node
+            while isinstance(root, (ast.Attribute, ast.Subscript)):
+                root = root.value
+            if isinstance(root, ast.Name):
+                (found.assigned if root is node else found.mutated)[root.id] = None
+    return found
+
+
+class Definition:
+    """A `def` or a `lambda` in its file."""
+
+    def __init__(self, node: FunctionNode, file: str, lines: list[str]) -> None:
+        self.node = node
+        self.file = file
+        self.lines = lines
+        self.name = "<lambda>" if isinstance(node, ast.Lambda) else node.name
+        self._inner: dict[FunctionNode, Definition] = {}
+
+    def inner(self, node: FunctionNode) -> Definition:
+        """A function that is defined inside this one."""
+        return self._inner.setdefault(node, Definition(node, self.file, self.lines))
+
+    @cached_property
+    def body(self) -> list[ast.stmt]:
+        if isinstance(self.node, ast.Lambda):
+            return [ast.copy_location(ast.Return(self.node.body), self.node.body)]
+        return self.node.body
+
+    @cached_property
+    def writes(self) -> Writes:
+        return writes(self.body)
+
+    @cached_property
+    def parameters(self) -> dict[str, ast.arg]:
+        listed = self.node.args
+        every = (*listed.posonlyargs, *listed.args, listed.vararg, *listed.kwonlyargs, listed.kwarg)
+        return {parameter.arg: parameter for parameter in every if parameter}
+
+    def span(self, node: Any, caller: Span | None = None) -> Span:
+        """The first line of a node. Of a loop, the header."""
+        source = self.lines[node.lineno - 1].rstrip("\r\n")
+        last = node.iter if isinstance(node, ast.For) else node.test if isinstance(node, ast.While) else node
+        encoded = source.encode(errors="replace")
+        end = last.end_col_offset if last.end_lineno == node.lineno else len(encoded)
+        column, end_column = (len(encoded[:at].decode(errors="ignore")) for at in (node.col_offset, end))
+        return Span(self.file, node.lineno, column, end_column, source, caller)
+
+
+def remember_text(function: FunctionType) -> None:
+    """Keeps the file as it is now, since it may be edited before the first call."""
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    _REMEMBERED[function] = linecache.getlines(file, function.__globals__)
+
+
+def definition(function: FunctionType, span: Span | None = None) -> Definition:
+    code = function.__code__
+    cached = _FOUND.get(function)
+    if cached and cached[0] is code:
+        return cached[1]
+    file = code.co_filename
+    any_text = False
+    for lines in _texts(function):
+        any_text = any_text or bool(lines)
+        tree = _parse("".join(lines))
+        node = _locate(tree, code)
+        if node and (_is_trusted(function) or _compiles_to(tree, code)):
+            _FOUND[function] = code, Definition(node, file, lines)
+            return _FOUND[function][1]
+    if any_text and os.path.exists(file):
+        raise CompileError(
+            f"{file} has changed since `{code.co_name}` was defined, so its source is lost",
+            span,
+            "Reload the module, or start Python again.",
+        )
+    raise CompileError(
+        f"Python has kept no source for `{code.co_name}`, which was defined in {file}",
+        span,
+        "Define it in a file, a notebook or IPython, not through exec(), a pipe or the plain prompt.",
+    )
+
+
+def _texts(function: FunctionType) -> Iterator[list[str]]:
+    """The texts that may hold the function, the likeliest first."""
+    file = function.__code__.co_filename
+    if function in _REMEMBERED:
+        yield _REMEMBERED[function]
+    yield linecache.getlines(file, function.__globals__)
+    linecache.checkcache(file)
+    yield linecache.getlines(file, function.__globals__)
+    if file == "<string>" and sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv):
+        yield [f"{line}\n" for line in sys.orig_argv[-len(sys.argv)].split("\n")]
+    if file == "<stdin>" and os.path.isfile("/dev/stdin"):
+        text = os.pread(0, os.fstat(0).st_size, 0).decode(errors="replace")
+        yield [f"{line}\n" for line in text.split("\n")]
+
+
+@lru_cache(maxsize=32)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def _is_trusted(function: FunctionType) -> bool:
+    """Whether the text may be taken as the function's without compiling it again to compare."""
+    file = function.__code__.co_filename
+    if file in ("<string>", "<stdin>"):
+        return False
+    # pytest rewrites assertions, so its modules never compile to the same code.
+    rewritten = "@pytest_ar" in function.__globals__
+    return rewritten or not os.path.isfile(file) or os.path.getmtime(file) < _STARTED
+
+
+def _compiles_to(tree: ast.Module, code: CodeType) -> bool:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            stack = [compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
+        except SyntaxError:
+            return False
+    wanted = _essence(code)
+    while stack:
+        made = stack.pop()
+        if made.co_firstlineno == code.co_firstlineno and _essence(made) == wanted:
+            return True
+        stack += [inner for inner in made.co_consts if isinstance(inner, CodeType)]
+    return False
+
+
+def _essence(code: CodeType) -> object:
+    constants = [_essence(held) if isinstance(held, CodeType) else repr(held) for held in code.co_consts]
+    return code.co_code, code.co_names, code.co_varnames, constants
+
+
+def _locate(tree: ast.Module, code: CodeType) -> FunctionNode | None:
+    line = code.co_firstlineno
+    lambdas: list[ast.Lambda] = []
+    stack: list[Any] = [tree]
+    while stack:
+        node = stack.pop()
+        decorators = getattr(node, "decorator_list", None)
+        first = decorators[0].lineno if decorators else getattr(node, "lineno", line)
+        if not first <= line <= getattr(node, "end_lineno", line):
+            continue
+        if isinstance(node, ast.Lambda):
+            if first == line and code.co_name == "<lambda>":
+                lambdas.append(node)
+        elif isinstance(node, FunctionNode) and first == line and node.name == code.co_name:
+            return node
+        stack += ast.iter_child_nodes(node)
+    if len(lambdas) < 2:
+        return lambdas[0] if lambdas else None
+    places = [
+        ((first, column), (last, end))
+        for first, last, column, end in code.co_positions()
+        if first and last and column is not None and end
+    ]
+
+    def fit(candidate: ast.Lambda) -> tuple[int, tuple[int, int]]:
+        body = candidate.body
+        start, stop = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+        return sum(start <= begin and end <= stop for begin, end in places), start
+
+    best = max(lambdas, key=fit)
+    return best if fit(best)[0] else None

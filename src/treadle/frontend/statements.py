@@ -1,0 +1,226 @@
+"""Translates statements, other than loops."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from treadle import ir
+from treadle.errors import CompileError
+from treadle.frontend import calls, expressions, frames, host, loops, memory, source, targets, webs
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import convert, kind_of
+from treadle.frontend.frames import RESULT, Scope
+from treadle.frontend.refusals import unsupported
+from treadle.frontend.values import BOOL, Data, View, shown
+
+
+def block(b: Builder, nodes: Sequence[ast.stmt]) -> None:
+    frame = b.frame
+    for node in nodes:
+        if not frame.is_live:
+            return
+        b.node, out, depth = node, b.out, len(frame.loops)
+        try:
+            handler = _HANDLERS.get(type(node))
+            if handler is None:
+                raise unsupported(b, node)
+            handler(b, node)
+        except CompileError as error:
+            b.errors.append(error)
+            b.frame, b.out, frame.is_live = frame, out, True
+            del frame.loops[depth:]
+
+
+class _Arm(NamedTuple):
+    block: ir.Block
+    end: ir.Block
+    """Where the paths that run to the arm's end are."""
+    scope: Scope
+    is_live: bool
+    returns: bool
+
+
+def branch(b: Builder, test: ir.Value, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+    """Runs one of two pieces of code, and continues on the paths that do not jump."""
+    if isinstance(test, ir.Const):
+        (then if test.value else otherwise)()
+        return
+    frame, out, outer, node = b.frame, b.out, b.frame.scope, b.node
+    statement = b.emit(ir.If(test, [], []))
+    arms = []
+    for body, fill in ((statement.then, then), (statement.otherwise, otherwise)):
+        b.out, frame.scope, frame.is_live, returns = body, dict(outer), True, len(frame.returns)
+        fill()
+        arms.append(_Arm(body, b.out, frame.scope, frame.is_live, len(frame.returns) > returns))
+    b.out, b.node = out, node
+    live = [arm for arm in arms if arm.is_live]
+    frame.is_live = bool(live)
+    # Inside a loop a return is a jump. Elsewhere it falls off the end of its block.
+    falls_through = [arm.returns and not frame.loops for arm in arms]
+    if len(live) == 2:
+        frame.scope = frames.merge(b, [arm.scope for arm in arms], outer, test)
+        if any(falls_through):
+            skip_if_returned(b)
+    elif live:
+        (arm,) = live
+        frame.scope, b.out = arm.scope, arm.end
+        if not falls_through[arm is arms[0]]:
+            # The other arm jumps, so this one can follow the `If`, where its values stay in scope.
+            out += arm.block
+            b.out = out if arm.end is arm.block else arm.end
+            if arm is arms[0]:
+                statement.condition, statement.then = ~test, statement.otherwise
+            statement.otherwise = []
+
+
+def skip_if_returned(b: Builder) -> None:
+    """Keeps the paths that have returned from what follows."""
+    frame = b.frame
+    frame.tests_returned = True
+    span = frame.returns[-1][1]
+    returned = b.emit(ir.Get(frame.returned, span))
+    if frame.loops:
+        b.emit(ir.If(returned, loops.leave(frame.loops[-1], span)))
+    else:
+        b.out = b.emit(ir.If(~returned, [])).then
+
+
+def _if(b: Builder, node: ast.If) -> None:
+    branch(b, expressions.condition(b, node.test), lambda: block(b, node.body), lambda: block(b, node.orelse))
+
+
+def _return(b: Builder, node: ast.Return) -> None:
+    value = expressions.evaluate(b, node.value) if node.value else None
+    finish(b, value)
+
+
+def finish(b: Builder, value: Any) -> None:
+    """Returns from the current frame."""
+    frame, span = b.frame, b.span()
+    frames.assign(b, RESULT, calls.checked_result(b, value))
+    frame.returns.append((dict(frame.scope), span))
+    frame.last_exit = b.out
+    b.emit(ir.Set(frame.returned, ir.TRUE, span))
+    if frame.loops:
+        b.out += loops.leave(frame.loops[-1], span)
+    frame.is_live = False
+
+
+def _assign(b: Builder, node: ast.Assign) -> None:
+    if _logical_update(b, node):
+        return
+    value = expressions.evaluate(b, node.value)
+    for target in node.targets:
+        targets.assign(b, target, value)
+
+
+def _logical_update(b: Builder, node: ast.Assign) -> bool:
+    """Translates `t = t and a[i]` as `if t: t = a[i]`, a shape that is known as a reduction."""
+    target, value = node.targets[0], node.value
+    if not (len(node.targets) == 1 and isinstance(target, ast.Name) and isinstance(value, ast.BoolOp)):
+        return False
+    first, *rest = value.values
+    if not (isinstance(first, ast.Name) and first.id == target.id):
+        return False
+    if not any(isinstance(inner, (ast.Subscript, ast.Call)) for inner in source.own_nodes(rest)):
+        return False
+    held = expressions.evaluate(b, first)
+    if not (isinstance(held, Data) and held.type == BOOL):
+        return False
+    right = rest[0] if len(rest) == 1 else _without_first(value)
+    test = held.leaf if isinstance(value.op, ast.And) else ~held.leaf
+    branch(b, test, lambda: targets.assign(b, target, expressions.evaluate(b, right)), lambda: None)
+    return True
+
+
+@lru_cache(maxsize=1024)
+def _without_first(node: ast.BoolOp) -> ast.expr:
+    """The same node in every pass, since nodes are parts of keys."""
+    return ast.copy_location(ast.BoolOp(node.op, node.values[1:]), node)
+
+
+def _augmented(b: Builder, node: ast.AugAssign) -> None:
+    b.node = node.target
+    target = targets.locate(b, node.target)
+    held = memory.load(b, target.reference())
+    b.node = node
+    value = expressions.apply(b, node.op, held, expressions.evaluate(b, node.value))
+    b.node = node.target
+    if not isinstance(node.target, ast.Name):
+        target.store(b, value)
+        return
+    before, after = kind_of(held), kind_of(value)
+    if before and after and webs.is_float_into_integer(before, after):
+        value = convert(b, value, before.type, f"`{node.target.id}`")
+    frames.assign(b, node.target.id, value)
+
+
+def _annotated(b: Builder, node: ast.AnnAssign) -> None:
+    value = expressions.evaluate(b, node.value) if node.value else None
+    if isinstance(node.target, ast.Name) and not isinstance(value, View):
+        annotation = _local_annotation(b, node.annotation)
+        if annotation is not Any:
+            b.node = node.annotation
+            b.frame.declared[node.target.id] = host.as_type(b, annotation)
+    if node.value:
+        targets.assign(b, node.target, value)
+
+
+def _local_annotation(b: Builder, node: ast.expr) -> Any:
+    annotation = expressions.evaluate(b, node)
+    if isinstance(annotation, str) and annotation.isidentifier():
+        return host.lookup(b, annotation)
+    return annotation
+
+
+def _message(b: Builder, node: ast.expr) -> str:
+    # An f-string's values exist only on the device, so its text stands as written.
+    if isinstance(node, ast.JoinedStr):
+        return ast.unparse(node)[2:-1]
+    message = b.within([], lambda: expressions.evaluate(b, node))
+    return message if isinstance(message, str) else ast.unparse(node)
+
+
+def _assert(b: Builder, node: ast.Assert) -> None:
+    holds = expressions.condition(b, node.test)
+    b.check(holds, AssertionError, _message(b, node.msg) if node.msg else "assertion failed")
+
+
+def _raise(b: Builder, node: ast.Raise) -> None:
+    raised = node.exc
+    arguments = raised.args if isinstance(raised, ast.Call) else []
+    error = raised and expressions.evaluate(b, raised.func if isinstance(raised, ast.Call) else raised)
+    if not (isinstance(error, type) and issubclass(error, Exception)) or len(arguments) > 1:
+        raise b.error(
+            f"a kernel cannot raise {shown(error)} in this way", 'Write `raise ValueError("a message")`.'
+        )
+    b.check(ir.FALSE, error, _message(b, arguments[0]) if arguments else f"{error.__name__} raised")
+    b.frame.is_live = False
+
+
+def _define(b: Builder, node: ast.FunctionDef) -> None:
+    function = expressions.closure(b, node)
+    for decorator in reversed(node.decorator_list):
+        function = calls.call(b, expressions.evaluate(b, decorator), [function], {})
+    frames.assign(b, node.name, function)
+
+
+_HANDLERS: dict[type, Callable[[Builder, Any], object]] = {
+    ast.Assign: _assign,
+    ast.AugAssign: _augmented,
+    ast.AnnAssign: _annotated,
+    ast.Expr: lambda b, node: expressions.evaluate(b, node.value),
+    ast.Pass: lambda b, node: None,
+    ast.If: _if,
+    ast.Return: _return,
+    ast.Assert: _assert,
+    ast.Raise: _raise,
+    ast.FunctionDef: _define,
+    ast.For: lambda b, node: loops.for_loop(b, node),
+    ast.While: lambda b, node: loops.while_loop(b, node),
+    ast.Break: lambda b, node: loops.break_loop(b),
+    ast.Continue: lambda b, node: loops.continue_loop(b),
+}

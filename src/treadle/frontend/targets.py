@@ -1,0 +1,105 @@
+"""The left side of an assignment."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from treadle.frontend import access, expressions, frames, memory
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import items_of
+from treadle.frontend.values import Data, Place, View, shown
+
+
+class Target:
+    """Something to store to, whose indices have been evaluated: memory, or a part of a local."""
+
+    def __init__(self, root: Any, name: str | None = None, path: tuple[access.Part, ...] = ()) -> None:
+        self.root = root
+        self.name = name
+        self.path = path
+
+    def reference(self) -> Any:
+        value = self.root
+        for part in self.path:
+            value = access.extract(value, part)
+        return value
+
+    def narrowed(self, part: access.Part) -> Target:
+        return Target(self.root, self.name, (*self.path, part))
+
+    def store(self, b: Builder, value: Any) -> None:
+        if isinstance(self.root, Place):
+            memory.store(b, self.reference(), value)
+        elif isinstance(self.root, View):
+            raise b.error(
+                f"only one element of {shown(self.root)} can be stored at a time",
+                f"Give all {len(self.root.buffer.shape)} of its indices, in a loop if need be.",
+            )
+        elif self.name is None or not self.path:
+            raise b.error(
+                "this cannot be changed: it is not part of an array or of one of this function's locals",
+                "Copy it to a local first, or pass an array to hold the result.",
+            )
+        elif self.name == b.frame.receiver:
+            raise b.error(
+                f"a struct is passed by value, so the caller would not see a change to `{self.name}`",
+                "Return the changed copy, and assign it.",
+            )
+        else:
+            frames.assign(b, self.name, _replaced(b, self.root, self.path, value), self.root)
+
+
+def _replaced(b: Builder, whole: Data, path: tuple[access.Part, ...], value: Any) -> Data:
+    if len(path) > 1:
+        value = _replaced(b, access.extract(whole, path[0]), path[1:], value)
+    return access.insert(b, whole, path[0], value)
+
+
+def locate(b: Builder, node: ast.expr) -> Target:
+    if not isinstance(node, (ast.Attribute, ast.Subscript)):
+        is_local = isinstance(node, ast.Name) and b.frame.has_local(node.id)
+        return Target(
+            expressions.reference(b, node), node.id if isinstance(node, ast.Name) and is_local else None
+        )
+    target = locate(b, node.value)
+    b.node, owner = node, target.reference()
+    is_aggregate = isinstance(owner, (Data, Place))
+    if isinstance(node, ast.Subscript):
+        index = expressions.evaluate(b, node.slice)
+        if not is_aggregate:
+            return Target(access.subscript(owner, b, index))
+        for single in access.indices_of(b, index):
+            target = target.narrowed(access.indexed_part(b, target.reference().type, single))
+        return target
+    part = access.named_part(owner.type, node.attr) if is_aggregate else None
+    if part is None:
+        return Target(access.attribute(owner, b, node.attr))
+    if len(set(part.positions)) < len(part.positions):
+        raise b.error(
+            f"`{node.attr}` names a component twice, so it cannot be assigned", "Name each one once."
+        )
+    return target.narrowed(part)
+
+
+def assign(b: Builder, node: ast.expr, value: Any) -> None:
+    outer, b.node = b.node, node
+    if isinstance(node, ast.Name):
+        frames.assign(b, node.id, value)
+    elif isinstance(node, (ast.Tuple, ast.List)):
+        _unpack(b, node.elts, value)
+    else:
+        locate(b, node).store(b, value)
+    b.node = outer
+
+
+def _unpack(b: Builder, nodes: list[ast.expr], value: Any) -> None:
+    items = list(items_of(b, value))
+    for position, node in enumerate(nodes):
+        if isinstance(node, ast.Starred) and len(items) >= len(nodes) - 1:
+            rest = slice(position, position + len(items) - len(nodes) + 1)
+            items[rest] = [tuple(items[rest])]
+    if len(items) != len(nodes):
+        raise b.error(f"{shown(value)} cannot be unpacked into {len(nodes)} names", f"Give it {len(items)}.")
+    for node, item in zip(nodes, items, strict=True):
+        assign(b, node.value if isinstance(node, ast.Starred) else node, item)

@@ -1,0 +1,176 @@
+"""What an expression evaluates to.
+
+Literals, tuples, functions, types and modules stay the Python objects that they are. The classes here
+stand for everything else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle import ir
+from treadle.lang.types import ArrayType, NumberType, SequenceType, ValueType, scalar_type
+
+if TYPE_CHECKING:
+    from treadle.frontend.frames import Frame
+    from treadle.frontend.source import Definition
+
+BOOL, I32, U8 = scalar_type(ir.BOOL), scalar_type(ir.I32), scalar_type(ir.U8)
+
+
+class Weak(NamedTuple):
+    """Marks a value made only of literals, which takes the type of whatever it meets."""
+
+    low: int = 0
+    high: int = 0
+    """The range of those literals that are integers."""
+    computed: bool = False
+    """Whether arithmetic may have taken it out of that range."""
+
+    def union(self, other: Weak) -> Weak:
+        return Weak(min(self.low, other.low), max(self.high, other.high), self.computed or other.computed)
+
+
+@dataclass(frozen=True, slots=True)
+class Data:
+    """A run-time value, as one IR value for each leaf of its type."""
+
+    type: ValueType
+    leaves: tuple[ir.Value, ...]
+    weak: Weak | None = None
+    origins: frozenset[int] = frozenset()
+    """Of a weak value: the places that must compute in 64 bits if it meets a 64-bit type."""
+    whole: ir.Value | None = None
+    """Of an integer made by rounding: the float before it saturated."""
+
+    @property
+    def leaf(self) -> ir.Value:
+        return self.leaves[0]
+
+
+def number(leaf: ir.Value) -> Data:
+    return Data(scalar_type(leaf.type), (leaf,))
+
+
+def zero(type: ValueType) -> Data:
+    zeros = {storage: ir.const(storage.loaded, 0) for storage in ir.BY_DTYPE.values()}
+    return Data(type, tuple(zeros[storage] for _, storage in type.leaves))
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """An array, or what is left of it after its first indices."""
+
+    buffer: ir.Buffer
+    element: ValueType
+    indices: tuple[ir.Value, ...] = ()
+
+    @property
+    def shape(self) -> tuple[ir.Value, ...]:
+        return self.buffer.shape[len(self.indices) :]
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A value in memory that has not been loaded. With no `indices`, a whole local buffer."""
+
+    buffer: ir.Buffer
+    indices: tuple[ir.Value, ...]
+    type: ValueType
+    offset: ir.Value = ir.ZERO
+    scattered: tuple[int, ...] | None = None
+    """Of a swizzle: each component's distance from `offset`."""
+
+
+@dataclass(eq=False)
+class Closure:
+    """A `def` or `lambda` inside a kernel."""
+
+    definition: Definition
+    frame: Frame
+    defaults: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Partial:
+    """A function with its first arguments given: a bound method, for one."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Named(tuple[Any, ...]):
+    """A captured named tuple."""
+
+    original: Any
+
+
+class Keywords(dict[str, Any]):
+    """A helper's `**keywords`."""
+
+
+def is_literal(value: object) -> bool:
+    return type(value) in (int, float, bool)
+
+
+def is_number(value: object) -> bool:
+    return is_literal(value) or (isinstance(value, Data) and isinstance(value.type, NumberType))
+
+
+def constant(value: object) -> ir.Number | None:
+    """The number that a value is known to be."""
+    if isinstance(value, Data):
+        return ir.number_of(value.leaf) if isinstance(value.type, NumberType) else None
+    return value if isinstance(value, (int, float)) else None
+
+
+def elements(value: Data) -> list[Data]:
+    """The components, rows or elements of a vector, matrix or `Fixed`."""
+    assert isinstance(value.type, SequenceType)
+    type, size = value.type.element, value.type.element.count
+    return [
+        Data(type, value.leaves[start : start + size], value.weak, value.origins)
+        for start in range(0, len(value.leaves), size)
+    ]
+
+
+def is_portable(value: object) -> bool:
+    """Whether a value may be used outside the block that made it."""
+    if isinstance(value, Data):
+        return all(leaf.static for leaf in value.leaves)
+    if isinstance(value, (View, Place)):
+        return not value.indices
+    if isinstance(value, Partial):
+        return is_portable((*value.arguments, *value.keywords.values()))
+    if isinstance(value, (tuple, Keywords)):
+        return all(map(is_portable, value.values() if isinstance(value, Keywords) else value))
+    return getattr(type(value), "portable", True)
+
+
+def identical(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(identical, a, b))
+    return a == b if isinstance(a, (Data, View, Place, str)) else is_literal(a) and repr(a) == repr(b)
+
+
+def shown(value: Any) -> str:
+    """A value's type, for messages."""
+    if isinstance(value, (Data, Place)):
+        return str(value.type)
+    if isinstance(value, View):
+        return f"the {ArrayType(value.element, len(value.shape))} `{value.buffer.name}`"
+    if is_literal(value) or value is None:
+        return repr(value) if not isinstance(value, int) or value.bit_length() < 200 else "a huge integer"
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    if isinstance(value, (type, ModuleType)):
+        return f"`{value.__name__}`"
+    if isinstance(value, (Closure, Partial)) or callable(value):
+        return "a function"
+    return f"a value of type {type(value).__name__}"

@@ -1,0 +1,182 @@
+"""Locals: which assignments must share storage, and in what type.
+
+A local whose value is known where it is read needs no storage. Otherwise the assignments that reach the
+read form a web, which gets one `ir.Var` for each leaf. So a name may be reused with another type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from treadle import ir
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import Kind, convert, join, kind_of, scalar_of, widened
+from treadle.frontend.values import Data, View, identical, is_portable, shown
+from treadle.lang.types import ValueType
+
+UNKNOWN: Any = object()
+
+
+class Rows(NamedTuple):
+    """The layout of a view, whose indices are stored."""
+
+    buffer: ir.Buffer
+    element: ValueType
+    depth: int
+
+
+Layout = Kind | Rows | list["Layout"] | None
+"""How a value is stored. A list is for a tuple, and None for what exists only at compile time."""
+
+
+class Web(NamedTuple):
+    key: int
+    layout: Layout
+    flagged: bool
+    """Whether some read must check that there has been an assignment."""
+
+
+class Binding:
+    """What a name holds at some point: one assignment, or a merge of `sources`, where None is unbound."""
+
+    def __init__(self, b: Builder, name: str, value: Any, sources: Sequence[Binding | None] = ()) -> None:
+        self.key = b.fresh_key(name)
+        self.time = b.clock = b.clock + 1
+        self.value = value
+        self.assigned = UNKNOWN
+        """The value of an assignment, before it is converted to the web's type."""
+        self.sources = list(sources)
+
+    def reaching(self) -> tuple[list[Binding], bool]:
+        """This binding and all that it merges, in program order, and whether it may be unbound."""
+        found, stack, unbound = {self}, [self], False
+        while stack:
+            for source in stack.pop().sources:
+                if source is None:
+                    unbound = True
+                elif source not in found:
+                    found.add(source)
+                    stack.append(source)
+        return sorted(found, key=lambda binding: binding.time), unbound
+
+
+def assignments(bindings: Sequence[Binding]) -> list[Any]:
+    return [binding.assigned for binding in bindings if binding.assigned is not UNKNOWN]
+
+
+def layout_of(value: Any) -> Layout:
+    if isinstance(value, tuple):
+        return [layout_of(item) for item in value]
+    if isinstance(value, View) and value.indices:
+        return Rows(value.buffer, value.element, len(value.indices))
+    return kind_of(value)
+
+
+def join_layouts(a: Layout, b: Layout, promote: bool) -> Layout:
+    """Where the two conflict, the first: storing the second in it then gives the error.
+
+    Unless `promote` is set, a local that holds a typed integer does not become a float.
+    """
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        return [join_layouts(left, right, promote) for left, right in zip(a, b, strict=True)]
+    if not (isinstance(a, Kind) and isinstance(b, Kind)):
+        return a
+    joined = join(a, b)
+    if joined is None or (not promote and is_float_into_integer(a, joined)):
+        return a
+    return joined
+
+
+def is_float_into_integer(held: Kind, stored: Kind) -> bool:
+    before, after = scalar_of(held.type), scalar_of(stored.type)
+    return held.weak is None and bool(before and after and before.is_int and after.is_float)
+
+
+def widen_layout(layout: Layout) -> Layout:
+    if isinstance(layout, list):
+        return [widen_layout(item) for item in layout]
+    return widened(layout) if isinstance(layout, Kind) else layout
+
+
+def shared_layout(values: Sequence[Any], promote: bool) -> Layout:
+    layout = layout_of(values[0])
+    for value in values[1:]:
+        layout = join_layouts(layout, layout_of(value), promote)
+    return layout
+
+
+def leaf_types(layout: Layout) -> list[ir.ScalarType]:
+    if isinstance(layout, list):
+        return [scalar for item in layout for scalar in leaf_types(item)]
+    if isinstance(layout, Rows):
+        return [ir.I32] * layout.depth
+    return [storage.loaded for _, storage in layout.type.leaves] if layout else []
+
+
+def flatten(b: Builder, value: Any, layout: Layout, subject: str) -> list[ir.Value]:
+    """The leaves that store a value in a layout."""
+    if isinstance(layout, Kind):
+        return list(convert(b, value, layout.type, subject).leaves)
+    if isinstance(layout, list) and isinstance(value, tuple) and len(value) == len(layout):
+        return [leaf for pair in zip(value, layout, strict=True) for leaf in flatten(b, *pair, subject)]
+    if layout_of(value) == layout:
+        return list(value.indices) if isinstance(layout, Rows) else []
+    raise b.error(
+        f"{subject} is {shown(value)} here, but something else on another path",
+        "Give it one type on every path.",
+    )
+
+
+def rebuild(
+    b: Builder, layout: Layout, leaves: Iterator[ir.Value], origin: int, values: Sequence[Any], subject: str
+) -> Any:
+    """The value that has these leaves. What has none must be the same in all of `values`."""
+    if isinstance(layout, Kind):
+        taken = tuple(next(leaves) for _ in range(layout.type.count))
+        return Data(layout.type, taken, layout.weak, frozenset([origin] if layout.weak else []))
+    if isinstance(layout, Rows):
+        return View(layout.buffer, layout.element, tuple(next(leaves) for _ in range(layout.depth)))
+    if isinstance(layout, list):
+        tuples = [value for value in values if isinstance(value, tuple) and len(value) == len(layout)]
+        return tuple(
+            rebuild(b, item, leaves, origin, [value[position] for value in tuples], subject)
+            for position, item in enumerate(layout)
+        )
+    if not values or not all(identical(value, values[0]) and is_portable(value) for value in values):
+        raise choice_error(b, subject, values[0] if values else None)
+    return values[0]
+
+
+def choice_error(b: Builder, subject: str, value: Any) -> Exception:
+    return b.error(
+        f"{subject} is {shown(value)} on one path and something else on another",
+        "Only numbers, vectors, matrices and structs can be chosen at run time. "
+        "Use each array or function in a branch of its own.",
+    )
+
+
+def solve(b: Builder) -> None:
+    """Plans the next pass's storage from the reads of this one."""
+    groups: dict[Binding, list[Binding]] = {}
+    unbound: set[int] = set()
+    for read in b.reads:
+        members, may_be_unbound = read.reaching()
+        if may_be_unbound:
+            unbound.add(read.key)
+        group = groups.setdefault(read, [read])
+        for member in members:
+            other = groups.setdefault(member, [member])
+            if other is not group:
+                group += other
+                groups.update(dict.fromkeys(other, group))
+    webs: dict[int, Web] = {}
+    for group in {id(group): group for group in groups.values()}.values():
+        group.sort(key=lambda binding: binding.time)
+        keys = [binding.key for binding in group]
+        values = assignments(group)
+        if values:
+            layout = shared_layout(values, promote=not b.results.isdisjoint(keys))
+            layout = layout if b.plan.wide.isdisjoint(keys) else widen_layout(layout)
+            webs.update(dict.fromkeys(keys, Web(keys[0], layout, not unbound.isdisjoint(keys))))
+    b.plan.webs, b.plan.unbound = webs, unbound

@@ -1,0 +1,1 @@
+"""From a function with parallel loops to a sequence of shaders."""

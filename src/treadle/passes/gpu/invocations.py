@@ -1,0 +1,84 @@
+"""A parallel loop as the code of one invocation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from treadle import ir
+from treadle.passes.counting import product, unflatten
+from treadle.passes.gpu.geometry import Geometry
+from treadle.passes.gpu.registers import Held, Iteration
+from treadle.passes.gpu.trees import Node, Tree
+from treadle.passes.gpu.words import Views
+
+_LOCAL_ID = ir.cast(ir.builtin("local_id"), ir.U32)
+
+
+def _group(axis: int) -> ir.Value:
+    """The workgroup's number, unfolded from this axis and the next. Unsigned: the last may pass 2**31."""
+    number = ir.builtin("group_id", axis + 1) * ir.builtin("num_groups", axis) + ir.builtin("group_id", axis)
+    return ir.cast(number, ir.U32)
+
+
+def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block:
+    extents, size, items = loop.extents, geometry.workgroup, geometry.items
+    if geometry.layout == "neighbours":
+        return _neighbours(loop, geometry, views)
+    if geometry.layout == "strided":
+        first = _group(0) * (size * items) + _LOCAL_ID
+        return _spaced(loop, first, size, items, product(extents), lambda flat: unflatten(flat, extents))
+    column = ir.builtin("global_id")
+    rows = _spaced(
+        loop, _group(1) * items, 1, items, product(extents[:-1]), lambda row: [*unflatten(row, extents[:-1]), column]
+    )
+    return [ir.If(column < extents[-1], rows)]
+
+
+def _spaced(
+    loop: ir.Parallel,
+    first: ir.Value,
+    spacing: int,
+    items: int,
+    count: ir.Value,
+    counters_at: Callable[[ir.Value], Sequence[ir.Value]],
+) -> ir.Block:
+    """Away from the end the iterations stand in a row with no branch between, so their loads overlap."""
+
+    def iteration(item: ir.Value | int) -> ir.Block:
+        counters = counters_at(ir.cast(first, ir.I32) + item * spacing)
+        return Iteration(dict(zip(loop.counters, counters, strict=True)), {}, 0).block(loop.body)
+
+    limit = ir.cast(count, ir.U32)
+    whole = [statement for item in range(items) for statement in iteration(item)]
+    rest: ir.Block = []
+    if items > 1:
+        item = ir.Slot("item", ir.I32)
+        guarded = ir.If(first + ir.cast(item, ir.U32) * spacing < limit, iteration(item))
+        rest.append(ir.For(item, ir.ZERO, ir.const(ir.I32, items - 1), ir.ONE, [guarded]))
+    return [ir.If(first + (items - 1) * spacing < limit, whole, rest)]
+
+
+def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block:
+    count = ir.cast(product(loop.extents), ir.U32)
+    first = (_group(0) * geometry.workgroup + _LOCAL_ID) * geometry.items
+    used = dict.fromkeys(each.buffer for each in ir.walk(loop.body) if isinstance(each, ir.Access))
+    held = {buffer: Held(buffer, loop, geometry.items, first, count) for buffer in used if buffer in geometry.held}
+    views.update({each.view: buffer for buffer, each in held.items()})
+    tree = Tree(loop.reductions)
+
+    code = [statement for each in held.values() for statement in each.fill()]
+    leaves: list[Node] = []
+    for item in range(geometry.items):
+        counters = unflatten(ir.cast(first, ir.I32) + item, loop.extents)
+        body = Iteration(dict(zip(loop.counters, counters, strict=True)), held, item).block(loop.body)
+        gets = tuple(map(ir.Get, tree.partials))
+        code += [*map(ir.Set, tree.partials, tree.identity), ir.If(first + item < count, body), *gets]
+        leaves.append(gets)
+    code += (statement for each in held.values() for statement in each.write_back())
+    if loop.reductions:
+        tile = ir.cast(_group(0), ir.I32)
+        exists = tile < geometry.tiles(loop.extents)
+        code += tree.across_workgroup(
+            tree.fold(leaves), geometry.workgroup, lambda root: [ir.If(exists, tree.leave_partial(tile, root))]
+        )
+    return code

@@ -1,0 +1,88 @@
+"""The last passes, which turn an invocation's code into something that an emitter can print."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.analysis.effects import Effects, types_used
+from treadle.errors import Declined
+from treadle.passes.gpu import memory
+from treadle.passes.gpu.failures import canary, flatten_checks
+from treadle.passes.gpu.words import Views, lower_to_words
+from treadle.passes.harden import harden
+from treadle.passes.legalise import legalise
+from treadle.passes.simplify import simplify
+from treadle.target import Target
+
+
+class Binding(NamedTuple):
+    source: ir.Buffer
+    """One of the call's buffers, or of the device's own."""
+    views: tuple[ir.Buffer, ...]
+    """The flat arrays that lie in it, one after another. All but the last have a size."""
+    writable: bool
+
+
+class Shader(NamedTuple):
+    function: ir.Function
+    """Its parameters are the block of uniforms, in order."""
+    workgroup: tuple[int, int, int]
+    bindings: tuple[Binding, ...]
+    can_fail: bool
+
+
+def finish_shader(function: ir.Function, workgroup: tuple[int, int, int], views: Views, target: Target) -> Shader:
+    """Raises `Declined` if the device lacks something that the shader needs."""
+    function = simplify(function)
+    function.body = flatten_checks(function.body, memory.report_fault)
+    function = simplify(function)
+    function.body = lower_to_words(function.body, views)
+    if target.cuts_loops and _may_run_long(function.body):
+        function.body += canary(memory.report_fault, function.calls)
+    function = simplify(function)
+    _require_types(function, target)
+    function = harden(legalise(function, target))
+    _require_types(function, target)
+
+    effects = Effects(function.body)
+    used = {views[view]: view for view in effects.accesses if view.space == "storage"}
+    bindings = tuple(
+        Binding(source, (memory.FAULTS, source), True)
+        if source is memory.SCALARS
+        else Binding(source, (view,), view in effects.written or _is_atomic(view, effects))
+        for source, view in used.items()
+    )
+    if len(bindings) > target.storage_buffers:
+        raise Declined(f"it needs {len(bindings)} storage buffers in one shader, and the limit is {target.storage_buffers}")
+    if not target.i64_atomics and any(view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses):
+        raise Declined("it scatters 64-bit numbers, and the device has no 64-bit atomics")
+    return Shader(function, workgroup, bindings, memory.FAULTS in effects.accesses)
+
+
+def _is_atomic(view: ir.Buffer, effects: Effects) -> bool:
+    return any(isinstance(access, ir.Atomic) for access in effects.accesses[view])
+
+
+def _may_run_long(block: ir.Block) -> bool:
+    return _most_trips(block) > 10_000
+
+
+def _most_trips(block: ir.Block) -> float:
+    trips = 0.0
+    for statement in block:
+        inner = sum(map(_most_trips, ir.blocks(statement)))
+        if isinstance(statement, ir.For):
+            start, stop = ir.number_of(statement.start), ir.number_of(statement.stop)
+            trips += float("inf") if start is None or stop is None else (abs(stop - start) + 1) * (1 + inner)
+        else:
+            trips += float("inf") if isinstance(statement, ir.Loop) else inner
+    return trips
+
+
+def _require_types(function: ir.Function, target: Target) -> None:
+    used = types_used(function)
+    if ir.F64 in used and not target.f64:
+        raise Declined("it uses f64, and the device has no 64-bit floats (shader-f64)")
+    if (ir.I64 in used or ir.U64 in used) and not target.i64:
+        raise Declined("it uses 64-bit numbers, and the device has no 64-bit integers (shader-int64)")

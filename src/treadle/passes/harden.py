@@ -1,0 +1,111 @@
+"""Keeps a shader compiler from changing what float operations mean.
+
+Shader compilers contract `a*b + c`, turn `(a + b) - a` into `b`, and assume that NaN, infinities and -0.0
+never occur. They cannot see through an integer operation with `OPAQUE_ZERO`, which they learn only at run
+time, so one of those stands wherever they could. It runs after `legalise`, for targets that are not `ieee`.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from treadle import ir
+
+OPAQUE_ZERO = ir.Param("zero", ir.U32)
+"""The host passes 0 for it."""
+
+
+def harden(function: ir.Function) -> ir.Function:
+    return _Hardener().function(function)
+
+
+def _bits(value: ir.Value) -> ir.Value:
+    return ir.bitcast(value, value.type.unsigned)
+
+
+def _zero(type: ir.ScalarType) -> ir.Value:
+    if type.size == 4:
+        return OPAQUE_ZERO
+    # With the high half known to be zero, a compiler could still see the sign and the exponent.
+    return ir.cast(OPAQUE_ZERO, ir.U64) | ir.op("lsh", ir.cast(OPAQUE_ZERO, ir.U64), 32)
+
+
+def _sign(type: ir.ScalarType) -> int:
+    return 1 << type.bits - 1
+
+
+def _fenced(value: ir.Value) -> ir.Value:
+    """`|`, since two fences of `^` would cancel."""
+    return ir.bitcast(_bits(value) | _zero(value.type), value.type)
+
+
+def _flipped(value: ir.Value, mask: int) -> ir.Value:
+    """The value with some bits flipped, or none, and no visible relation to the original."""
+    return ir.bitcast(_bits(value) ^ (_zero(value.type) | mask), value.type)
+
+
+def _is_nan(value: ir.Value) -> ir.Value:
+    infinity = int(np.array(np.inf, value.type.dtype).view(value.type.unsigned.dtype))
+    return (_bits(value) & (_sign(value.type) - 1)) > infinity
+
+
+def _compare(name: str, left: ir.Value, right: ir.Value) -> ir.Value:
+    if name == "ne":
+        return ~_compare("eq", left, right)
+    if name != "lt" and not isinstance(left, ir.Const) and not isinstance(right, ir.Const):
+        right = _flipped(right, 0)
+    # Unfenced, `not a < b` would become `a >= b`, and `a if a < b else b` the hardware's minimum.
+    return ir.op("ne", ir.op(name, left, right), ir.op("ne", OPAQUE_ZERO, 0))
+
+
+def _saturate(value: ir.Value, type: ir.ScalarType) -> ir.Value:
+    inside = ir.select(value <= type.lowest, type.lowest, ir.op("convert", value, type=type))
+    return ir.select(_is_nan(value), 0, ir.select(value >= type.highest + 1, type.highest, inside))
+
+
+class _Hardener(ir.Rewriter):
+    def leaf(self, value: ir.Value) -> ir.Value:
+        if isinstance(value, ir.Const) and value.type.is_float:
+            number = value.value
+            is_normal = np.finfo(value.type.dtype).tiny <= abs(number) < math.inf
+            if not is_normal and value is not ir.const(value.type, 0.0):
+                return _fenced(value)
+        return value
+
+    def operation(self, old: ir.Op, args: tuple[ir.Value, ...]) -> ir.Value:
+        name, type = old.name, old.type
+        source = args[-1].type
+        if name == "cast" and source.is_float and type.is_int:
+            return _saturate(args[0], type)
+        if name == "cast" and type.is_float:
+            return _fenced(super().operation(old, args))
+        if not source.is_float or name in ("select", "pick", "bitcast"):
+            return super().operation(old, args)
+        if name in ("div", "fma") or not (old.fast or type is ir.BOOL):
+            # `x + 0.0` and `x * 0.0` are not `x` and 0.0. And WGSL refuses constants that overflow.
+            overflows = all(isinstance(arg, ir.Const) for arg in args)
+            args = tuple(_fenced(arg) if overflows or ir.number_of(arg) == 0 else arg for arg in args)
+        return super().operation(old, args) if old.fast else _exact(name, args)
+
+
+def _exact(name: str, args: tuple[ir.Value, ...]) -> ir.Value:
+    first, last = args[0], args[-1]
+    sign = _sign(first.type)
+    if name in ("eq", "ne", "lt", "le"):
+        return _compare(name, first, last)
+    if name in ("min", "max"):
+        beats = _compare("lt", last, first) if name == "min" else _compare("lt", first, last)
+        return ir.select(beats | _is_nan(last), last, first)
+    if name == "neg":
+        return _flipped(first, sign)
+    if name == "abs":
+        return ir.bitcast(_bits(first) & (sign - 1), first.type)
+    if name in ("floor", "ceil", "trunc", "rint"):
+        # Rounding keeps the sign, also where the result is zero.
+        return ir.bitcast(_bits(ir.op(name, first)) | (_bits(first) & sign), first.type)
+    if name == "sub" and not isinstance(first, ir.Const) and not isinstance(last, ir.Const):
+        # `x - x` is not 0.0 for an infinity.
+        return _fenced(first + _flipped(last, sign))
+    return _fenced(ir.op(name, *args))

@@ -1,0 +1,131 @@
+"""The contents of a Resident, and which tiers have them now. Callers hold the queue's lock."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.drivers.base import Bytes, Download, Driver, Finished, Storage, Tally
+from treadle.drivers.host import HOST, data_of
+from treadle.runtime import queue
+
+_cells: weakref.WeakSet[Cell] = weakref.WeakSet()
+
+
+class Cell:
+    """Shared by a Resident and its views."""
+
+    def __init__(self, nbytes: int, itemsize: int) -> None:
+        self.nbytes = nbytes
+        self.itemsize = itemsize
+        self.storages: dict[Driver, Storage] = {}
+        """A device's storage is kept while another tier has the contents, so that it stays the same buffer."""
+        self.valid: dict[Driver, Any] = {}
+        """The handle of each storage that has the contents. A call that writes leaves only its own."""
+        self.pattern: bytes | None = None
+        """What the contents repeat, while no storage has them."""
+        self.mark: queue.Mark | None = None
+        self._has_returned = False
+        self._garbage = queue.garbage
+        _cells.add(self)
+
+    def __del__(self) -> None:
+        self._garbage += (held for held in self.storages.items() if held[0] is not HOST)
+
+    def free(self) -> None:
+        for driver, storage in self.storages.items():
+            driver.release(storage)
+        self.storages, self.valid, self.pattern, self.mark, self.nbytes = {}, {}, None, None, 0
+
+    @property
+    def home(self) -> Driver:
+        """A tier that has the contents, a device rather than the host."""
+        return next((driver for driver in self.valid if driver is not HOST), HOST)
+
+    def _storage(self, driver: Driver, *, for_upload: bool = False) -> Storage:
+        if driver not in self.storages:
+            queue.collect()
+            self.storages[driver] = driver.allocate(self.nbytes, self.itemsize, for_upload=for_upload)
+        return self.storages[driver]
+
+    def handle_on(self, driver: Driver) -> Any:
+        """Brings the contents to a tier, if they are not there."""
+        if driver in self.valid:
+            return self.valid[driver]
+        if self.pattern is not None:
+            driver.fill(self._storage(driver), self.pattern)
+            self.pattern = None
+        elif driver is HOST:
+            self.read_into(data_of(self._storage(HOST)))
+            self._has_returned = True
+        else:
+            self.handle_on(HOST)
+            driver.upload(self._storage(driver, for_upload=True), data_of(self.storages[HOST]))
+            Tally.uploads += 1
+            # A second copy is worth its memory only to an array that is known to go back and forth.
+            if not self._has_returned:
+                del self.valid[HOST], self.storages[HOST]
+        self.valid[driver] = self.storages[driver].handle
+        return self.valid[driver]
+
+    def written_on(self, driver: Driver) -> None:
+        self.valid, self.pattern = {driver: self.storages[driver].handle}, None
+
+    def read_into(self, out: Bytes) -> None:
+        if self.pattern is not None:
+            out.reshape(-1, len(self.pattern))[:] = np.frombuffer(self.pattern, np.uint8)
+            return
+        driver = HOST if HOST in self.valid else self.home
+        driver.download(self.storages[driver], out)
+        Tally.readbacks += driver is not HOST
+
+    def begin_read(self) -> Download:
+        if self.pattern is not None or HOST in self.valid:
+            self.read_into(data := np.empty(self.nbytes, np.uint8))
+            return Finished(data)
+        Tally.readbacks += 1
+        return self.home.begin_download(self.storages[self.home])
+
+    def write(self, data: Bytes) -> None:
+        driver = self.home
+        driver.upload(self._storage(driver), data)
+        Tally.uploads += driver is not HOST
+        self.written_on(driver)
+        self.mark = None
+
+    def fill(self, pattern: bytes) -> None:
+        if self.valid:
+            driver = self.home
+            driver.fill(self.storages[driver], pattern)
+            self.written_on(driver)
+        else:
+            self.pattern = pattern
+        self.mark = None
+
+    def copy_from(self, source: Cell) -> None:
+        if source.pattern is not None:
+            self.fill(source.pattern)
+        elif source.home is HOST:
+            self.write(data_of(source.storages[HOST]))
+        else:
+            driver = source.home
+            driver.copy(source.storages[driver], self._storage(driver))
+            self.written_on(driver)
+        self.mark = source.mark
+
+
+class Memory(NamedTuple):
+    """What Residents take, on all tiers together."""
+
+    buffers: int
+    bytes: int
+
+
+def memory() -> Memory:
+    """The buffers and bytes in use. Free buffers that a driver keeps for reuse are not among them."""
+    with queue.LOCK:
+        queue.collect()
+        counts = [(len(cell.storages) + (cell.pattern is not None), cell.nbytes) for cell in list(_cells)]
+    return Memory(sum(count for count, _ in counts), sum(count * nbytes for count, nbytes in counts))

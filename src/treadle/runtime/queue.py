@@ -1,0 +1,146 @@
+"""The one queue: the lock that orders calls, and the marks that failed calls leave.
+
+Each driver keeps its own commands in order, and an array that changes tier is first read from the old one.
+So holding `LOCK` during a call is all that it takes for effects to happen in call order everywhere.
+"""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.drivers.base import Driver, PendingFault, Storage
+from treadle.errors import describe
+
+LOCK = threading.RLock()
+
+_MAX_UNRAISED = 1024
+
+_drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
+_serials = itertools.count()
+_unsettled: deque[Mark] = deque()
+_unraised: dict[int, Failure] = {}
+garbage: list[tuple[Driver, Storage]] = []
+"""Left by the garbage collector, which may run in the middle of a call, for `collect` to release."""
+
+
+def enlist(driver: Driver) -> Driver:
+    _drivers.add(driver)
+    return driver
+
+
+def collect() -> None:
+    while garbage:
+        driver, storage = garbage.pop()
+        driver.release(storage)
+
+
+class Failure(NamedTuple):
+    serial: int
+    """Earlier calls have lower ones."""
+    kernel: str
+    site: ir.Site
+
+    def error(self) -> Exception:
+        """Which counts as raised from now on."""
+        _unraised.pop(self.serial, None)
+        return self.site.error(describe(f"in kernel `{self.kernel}`: {self.site.message}", self.site.span))
+
+
+class Mark:
+    """Whether a call failed, or took a value from one that did. A device may not have said yet."""
+
+    __slots__ = ("_fault", "_kernel", "_parents", "_serial", "_sites", "failure", "settled")
+
+    def __init__(self, kernel: str, sites: Sequence[ir.Site], fault: int | PendingFault, parents: Iterable[Mark]) -> None:
+        self._serial = next(_serials)
+        self._kernel = kernel
+        self._sites = sites
+        self._fault = fault
+        self._parents = tuple(parents)
+        self.settled = False
+        self.failure: Failure | None = None
+
+    def try_to_settle(self) -> bool:
+        """Marks settle in the order of their calls, so this one's parents have."""
+        code = self._fault if isinstance(self._fault, int) else self._fault.code
+        if code is None:
+            return False
+        inherited = [parent.failure for parent in self._parents if parent.failure]
+        if inherited:
+            # Its own failure, if any, may be due only to the unspecified values that it was given.
+            self.failure = min(inherited, key=lambda failure: failure.serial)
+        elif code:
+            self.failure = Failure(self._serial, self._kernel, self._sites[ir.U32.highest - code])
+            if len(_unraised) < _MAX_UNRAISED:
+                _unraised[self._serial] = self.failure
+        self.settled, self._parents = True, ()
+        return True
+
+    def wait_for_device(self) -> None:
+        if isinstance(self._fault, PendingFault):
+            self._fault.driver.wait()
+
+
+def mark_for(kernel: str, sites: Sequence[ir.Site], fault: int | PendingFault, taken: Iterable[Mark | None]) -> Mark | None:
+    """The mark for whatever a call writes or returns, given those of the values that it took."""
+    parents = {mark for mark in taken if mark and (mark.failure or not mark.settled)}
+    if not fault and len(parents) < 2:
+        return parents.pop() if parents else None
+    _unsettled.append(mark := Mark(kernel, sites, fault, parents))
+    while _unsettled and _unsettled[0].try_to_settle():
+        _unsettled.popleft()
+    return mark
+
+
+def _settle_next() -> None:
+    while not _unsettled[0].try_to_settle():
+        _unsettled[0].wait_for_device()
+    _unsettled.popleft()
+
+
+def raise_marked(mark: Mark | None) -> None:
+    """Waits until the mark is settled."""
+    while mark and not mark.settled:
+        _settle_next()
+    if mark and mark.failure:
+        raise mark.failure.error()
+
+
+def submit() -> None:
+    with LOCK:
+        for driver in list(_drivers):
+            driver.submit()
+
+
+def wait() -> None:
+    """Waits for everything queued, and raises the earliest error that has not been raised yet."""
+    with LOCK:
+        collect()
+        for driver in list(_drivers):
+            driver.wait()
+        while _unsettled:
+            _settle_next()
+        if _unraised:
+            raise _unraised[min(_unraised)].error()
+
+
+@atexit.register
+def _print_unraised() -> None:
+    # A daemon thread that is stuck in a call must not keep the process from ending.
+    if LOCK.acquire(timeout=5):
+        try:
+            wait()
+        except Exception as error:
+            more = f" (and {len(_unraised)} more)" if _unraised else ""
+            print(f"Treadle: a queued call failed, and nothing read its results{more}:", file=sys.stderr)
+            print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        finally:
+            LOCK.release()

@@ -1,0 +1,125 @@
+"""`configure` and `using`: which tiers to try, and within which limits."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from treadle.drivers.base import Driver
+from treadle.target import LOWERABLE, Limits
+
+TIERS = ("webgpu", "webgl2", "cpu")
+
+_UNCHANGED: Any = object()
+
+
+class Settings:
+    """Immutable. Equal settings are one object, so that a call can look its plan up by identity."""
+
+    def __init__(self, prefer: tuple[str, ...] | None, limits: Limits, device: Driver | None) -> None:
+        self.prefer = prefer
+        """None for the default order, in which software adapters come last."""
+        self.limits = limits
+        self.device = device
+        """The driver that serves its tier, in place of the one that the process opens."""
+
+
+@functools.lru_cache(maxsize=256)
+def settings_of(prefer: tuple[str, ...] | None, limits: Limits, device: Driver | None) -> Settings:
+    return Settings(prefer, limits, device)
+
+
+class _Scope:
+    """A thread's or task's overrides, and what they come to while the process has the settings `base`."""
+
+    def __init__(self, changes: dict[str, Any]) -> None:
+        self.changes = changes
+        self.base: dict[str, Any] | None = None
+        self.settings: Settings
+
+
+_process: dict[str, Any] = {"prefer": None, "limits": (), "device": None}
+_scope = ContextVar("treadle_scope", default=_Scope({}))  # noqa: B039 - shared on purpose
+
+
+def current() -> Settings:
+    scope = _scope.get()
+    if scope.base is not _process:
+        merged = _process | scope.changes
+        scope.settings = settings_of(merged["prefer"] or _from_environment(), merged["limits"], merged["device"])
+        scope.base = _process
+    return scope.settings
+
+
+def _from_environment() -> tuple[str, ...] | None:
+    names = [name.strip().lower() for name in os.environ.get("TREADLE_PREFER", "").split(",") if name.strip()]
+    return _tier_list(names, "TREADLE_PREFER") if names else None
+
+
+def _tier_list(names: Sequence[str] | str, origin: str) -> tuple[str, ...]:
+    if not isinstance(names, Sequence):
+        raise TypeError(f'{origin} must be a list of tiers, such as ["webgpu", "cpu"], not {names!r}')
+    listed = (names,) if isinstance(names, str) else tuple(names)
+    if not listed:
+        raise ValueError(f"{origin} is empty; name at least one of {', '.join(TIERS)}, or pass None for the default")
+    for name in listed:
+        if name not in TIERS:
+            raise ValueError(f"{origin} names the unknown tier {name!r}; the tiers are {', '.join(TIERS)}")
+    return tuple(dict.fromkeys(listed))
+
+
+def _ceilings(limits: Mapping[str, int]) -> Limits:
+    if not isinstance(limits, Mapping):
+        raise TypeError(f'limits must be a dict, such as {{"storage_buffers": 8}}, not {limits!r}')
+    for name, ceiling in limits.items():
+        if name not in LOWERABLE:
+            raise ValueError(f"there is no limit called {name!r}; the limits are {', '.join(LOWERABLE)}")
+        is_feature = name in ("f64", "i64")
+        if not isinstance(ceiling, int) or ceiling < (0 if is_feature else 1):
+            raise ValueError(f"the limit {name!r} must be {'True or False' if is_feature else 'a positive integer'}, not {ceiling!r}")
+    return tuple(sorted(limits.items()))
+
+
+def _changes(prefer: Sequence[str] | None, limits: Mapping[str, int] | None) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    if prefer is not _UNCHANGED:
+        changes["prefer"] = None if prefer is None else _tier_list(prefer, "prefer")
+    if limits is not _UNCHANGED:
+        changes["limits"] = () if limits is None else _ceilings(limits)
+    return changes
+
+
+def configure(prefer: Sequence[str] | None = _UNCHANGED, *, limits: Mapping[str, int] | None = _UNCHANGED) -> None:
+    """Changes settings for the process. One that is left out stays as it is, and None restores its default.
+
+    `prefer` lists the tiers to try, in order. `limits` lowers limits of the WebGPU device.
+    """
+    global _process
+    _process = _process | _changes(prefer, limits)
+
+
+def using(
+    prefer: Sequence[str] | None = _UNCHANGED, *, limits: Mapping[str, int] | None = _UNCHANGED
+) -> contextlib.AbstractContextManager[None]:
+    """As `configure`, but for a `with` block in this thread or task."""
+    return _overriding(_changes(prefer, limits))
+
+
+@contextlib.contextmanager
+def _overriding(changes: dict[str, Any]) -> Iterator[None]:
+    token = _scope.set(_Scope(_scope.get().changes | changes))
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def invalidate() -> None:
+    """Makes every call choose its tier again."""
+    global _process
+    settings_of.cache_clear()
+    _process = dict(_process)

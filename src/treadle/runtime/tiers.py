@@ -1,0 +1,88 @@
+"""Opens each tier's driver when it is first wanted, and lists them in the order of the settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.drivers.base import Driver, Known
+from treadle.drivers.host import HOST, cpu_source
+from treadle.errors import Declined
+from treadle.runtime import queue
+from treadle.runtime.settings import TIERS, Settings, current
+
+_opened: dict[str, Driver | str] = {"cpu": HOST}
+"""A driver, or the reason why there is none."""
+
+
+def _open(tier: str) -> Driver:
+    if tier == "webgpu":
+        from treadle.drivers.webgpu.driver import WebGpuDriver, open_device
+
+        return WebGpuDriver(open_device())
+    raise Declined("this tier is not available yet")
+
+
+def driver_for(tier: str, settings: Settings) -> Driver | str:
+    if settings.device and settings.device.name == tier:
+        return settings.device
+    with queue.LOCK:
+        if tier not in _opened:
+            try:
+                _opened[tier] = queue.enlist(_open(tier))
+            except Declined as reason:
+                _opened[tier] = str(reason)
+            except (ImportError, OSError) as error:
+                _opened[tier] = f"its library cannot be loaded ({error}); install Treadle again with its dependencies"
+        return _opened[tier]
+
+
+def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
+    """Each tier's driver, or why it has none. A tier is opened only if those before it have declined."""
+    postponed = []
+    for tier in settings.prefer or TIERS:
+        found = driver_for(tier, settings)
+        if not settings.prefer and isinstance(found, Driver) and found.is_software and found is not settings.device:
+            postponed.append((tier, found))
+        else:
+            yield tier, found
+    yield from postponed
+
+
+def source_for(tier: str, function: ir.Function, known: Known) -> str:
+    """Where a tier has no device, this is the code for one with every feature. Raises `Declined`."""
+    if tier == "cpu":
+        return cpu_source(function, known)
+    if tier == "webgpu":
+        from treadle.drivers.webgpu.source import webgpu_source
+
+        found = driver_for(tier, current())
+        return webgpu_source(function, known, found if isinstance(found, Driver) else None, current().limits)
+    raise Declined("this tier is not available yet")
+
+
+class Adapter(NamedTuple):
+    """What a tier found."""
+
+    tier: str
+    available: bool
+    name: str | None
+    software: bool
+    """Whether it imitates a GPU on the CPU. In the default order such an adapter comes after the CPU tier."""
+    reason: str | None
+    """Why it is not available."""
+
+    def __str__(self) -> str:
+        return f"{self.tier}: {self.name if self.available else self.reason}{' [software]' * self.software}"
+
+
+def adapters() -> list[Adapter]:
+    """What each tier found, or why it found nothing."""
+    found = ((tier, driver_for(tier, current())) for tier in TIERS)
+    return [
+        Adapter(tier, False, None, False, driver)
+        if isinstance(driver, str)
+        else Adapter(tier, True, driver.description, driver.is_software, None)
+        for tier, driver in found
+    ]
