@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import make_dataclass
 from enum import IntEnum
@@ -88,9 +89,9 @@ class ValueType:
             raise TypeError(f"expected {self}, which has {len(parts)} items, but got {_shown(value)}")
         return [number for (_, part), item in zip(parts, value, strict=True) for number in part.flatten(item)]
 
+    @abstractmethod
     def build(self, numbers: Sequence[ir.Number]) -> Any:
         """The host value with these leaves."""
-        raise NotImplementedError
 
     def _build_parts(self, numbers: Sequence[ir.Number]) -> Iterator[Any]:
         start = 0
