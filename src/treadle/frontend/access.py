@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce, singledispatch
 from operator import mul
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from treadle import ir
 from treadle.frontend import calls, host, memory
@@ -40,7 +41,8 @@ from treadle.lang.vectors import swizzle
 _VECTOR_METHODS = {"dot": intrinsics.dot, "sum": sum, "min": min, "max": max, "any": any, "all": all}
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """Some leaves of an aggregate, by position. An `index` moves them all by that many elements."""
 
     type: ValueType
@@ -195,7 +197,7 @@ def _(owner: View, b: Builder, name: str) -> Any:
         return len(owner.shape) if name == "ndim" else owner.element
     raise b.error(
         f"an array has no `{name}` in a kernel",
-        "It has `shape`, `size`, `ndim`, `dtype` and `len()`. For anything else, write a loop over its elements.",
+        "It has `shape`, `size`, `ndim`, `dtype` and `len()`. For anything else, loop over its elements.",
     )
 
 

@@ -167,7 +167,7 @@ def _divide(b: Builder, name: str, left: ir.Value, right: ir.Value) -> ir.Value:
         return ir.op(name, left, right)
     from treadle.lang.maths import remainder
 
-    float_mod, float_floordiv = remainder.for_type(left.type.dtype.type)
+    float_mod, float_floordiv = remainder.for_type(left.type.dtype)
     return _library(b, float_mod if name == "mod" else float_floordiv, left, right)
 
 

@@ -38,7 +38,7 @@ def takes_places(function: Any) -> bool:
     return id(function) in INTRINSICS and INTRINSICS[id(function)].places
 
 
-def defines(cls: type, method: str) -> bool:
+def defines(cls: type[Any], method: str) -> bool:
     """Whether the author wrote this method."""
     found = getattr(cls, method, None)
     return isinstance(found, FunctionType) and not found.__module__.startswith("treadle.lang.")
@@ -85,7 +85,7 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     if callable(function):
         raise b.error(
             f"`{name or type(function).__name__}` is not available in a kernel",
-            "Use the functions of the kernel language, such as `math.sqrt` or `td.random`, or write it in plain Python.",
+            "Use a function of the kernel language, such as `math.sqrt`, or write it in plain Python.",
         )
     raise b.error(f"{shown(function)} cannot be called", "Call a function or a type.")
 

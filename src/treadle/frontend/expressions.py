@@ -216,13 +216,17 @@ def _constant(b: Builder, node: ast.Constant) -> Any:
 def _subscript(b: Builder, node: ast.Subscript) -> Any:
     owner = reference(b, node.value)
     if isinstance(owner, tuple) and isinstance(node.slice, ast.Slice):
-        ends = [
+        ends: list[Any] = [
             end and host.plain(evaluate(b, end))
             for end in (node.slice.lower, node.slice.upper, node.slice.step)
         ]
         if all(isinstance(end, int | None) for end in ends) and ends[2] != 0:
             return owner[slice(*ends)]
     return access.subscript(owner, b, evaluate(b, node.slice))
+
+
+def _attribute(b: Builder, node: ast.Attribute) -> Any:
+    return access.attribute(reference(b, node.value), b, node.attr)
 
 
 def _spread(b: Builder, nodes: Sequence[ast.expr], get: Callable[..., Any] = evaluate) -> tuple[Any, ...]:
@@ -264,7 +268,7 @@ def _named(b: Builder, node: ast.NamedExpr) -> Any:
 _HANDLERS: dict[type, Callable[[Builder, Any], Any]] = {
     ast.Constant: _constant,
     ast.Name: lambda b, node: host.lookup(b, node.id),
-    ast.Attribute: lambda b, node: access.attribute(reference(b, node.value), b, node.attr),
+    ast.Attribute: _attribute,
     ast.Subscript: _subscript,
     ast.Tuple: lambda b, node: _spread(b, node.elts),
     ast.List: lambda b, node: make_fixed(b, _spread(b, node.elts)),

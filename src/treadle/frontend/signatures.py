@@ -117,7 +117,7 @@ def signature(function: Callable[..., Any]) -> Signature:
     except TypeError as error:
         remedy = "Return numbers, vectors or a tuple of them, and write arrays through parameters."
         raise refuse("return", f"{subject}: {error}", remedy) from None
-    is_generic = isinstance(annotation, TypeVar) or getattr(annotation, "__parameters__", ())
+    is_generic = isinstance(annotation, TypeVar) or bool(getattr(annotation, "__parameters__", False))
     return Signature(tuple(parameters), None if is_generic else returns)
 
 

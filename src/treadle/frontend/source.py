@@ -195,7 +195,7 @@ def _locate(tree: ast.Module, code: CodeType) -> FunctionNode | None:
         if isinstance(node, ast.Lambda):
             if first == line and code.co_name == "<lambda>":
                 lambdas.append(node)
-        elif isinstance(node, FunctionNode) and first == line and node.name == code.co_name:
+        elif isinstance(node, FunctionNode) and first == line and vars(node)["name"] == code.co_name:
             return node
         stack += ast.iter_child_nodes(node)
     if len(lambdas) < 2:

@@ -33,7 +33,8 @@ def struct(cls: C) -> C:
         try:
             while isinstance(annotation, str):
                 annotation = eval(annotation, caller.f_globals, caller.f_locals)
-            if get_origin(annotation) is not ClassVar:
+            origin: object = get_origin(annotation)
+            if origin is not ClassVar:
                 fields[name] = resolve_value(annotation)
         except (TypeError, NameError) as error:
             raise TypeError(f"field `{name}` of struct {cls.__name__}: {error}") from None

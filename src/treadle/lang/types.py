@@ -334,7 +334,7 @@ _CHOICES = "use f32, f64, i32, u32, i64, u64, u8, bool, a vector, a matrix, an I
 
 
 def resolve(annotation: Any, bindings: Mapping[TypeVar, ValueType] | None = None) -> ValueType | ArrayType:
-    """The type that an annotation or a dtype names. A `TypeVar` may be an array's element, or in `bindings`."""
+    """The type that an annotation or a dtype names. A `TypeVar` is an array's element, or in `bindings`."""
     if isinstance(annotation, (ValueType, ArrayType)):
         return annotation
     if isinstance(annotation, TypeVar) and bindings and annotation in bindings:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -72,8 +72,7 @@ class Shaped(_Components):
             if numbers.size not in (1, made.size):
                 raise TypeError(f"{cls.__name__} takes 1 or {made.size} components, not {numbers.size}")
             made.ravel()[:] = numbers
-        shaped: Self = made.view(cls)
-        return shaped
+        return cast(Self, made.view(cls))
 
 
 class Vector(Shaped):
