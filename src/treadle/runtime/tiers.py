@@ -21,7 +21,9 @@ def _open(tier: str) -> Driver:
         from treadle.drivers.webgpu.driver import WebGpuDriver, open_device
 
         return WebGpuDriver(open_device())
-    raise Declined("this tier is not available yet")
+    from treadle.drivers.webgl2.driver import WebGl2Driver
+
+    return WebGl2Driver()
 
 
 def driver_for(tier: str, settings: Settings) -> Driver | str:
@@ -54,12 +56,12 @@ def source_for(tier: str, function: ir.Function, known: Known) -> str:
     """Where a tier has no device, this is the code for one with every feature. Raises `Declined`."""
     if tier == "cpu":
         return cpu_source(function, known)
-    if tier == "webgpu":
-        from treadle.drivers.webgpu.source import webgpu_source
+    from treadle.drivers.webgl2.source import webgl2_source
+    from treadle.drivers.webgpu.source import webgpu_source
 
-        found = driver_for(tier, current())
-        return webgpu_source(function, known, found if isinstance(found, Driver) else None, current().limits)
-    raise Declined("this tier is not available yet")
+    found = driver_for(tier, current())
+    source = webgpu_source if tier == "webgpu" else webgl2_source
+    return source(function, known, found if isinstance(found, Driver) else None, current().limits)
 
 
 class Adapter(NamedTuple):

@@ -81,7 +81,7 @@ class Lowering:
         key = (sized.stage, sized.geometry)
         if key not in self._shaders:
             views = memory.own_views()
-            code = invocation_code(_gated(self._stages.stages[sized.stage]), sized.geometry, views)
+            code = invocation_code(gated(self._stages.stages[sized.stage]), sized.geometry, views)
             self._shaders[key] = self._finish(self._stages.fetch(code), sized.geometry.workgroup, views)
         return self._shaders[key]
 
@@ -92,7 +92,7 @@ class Lowering:
             stage = self._stages.stages[position]
             code = self._stages.serial_code(stage)
             if launched:
-                groups = launched.geometry.groups(_gated(stage).extents)
+                groups = launched.geometry.groups(gated(stage).extents)
                 code += self._stages.fetch(
                     [
                         words.store(memory.ARGUMENTS, ir.const(ir.I32, axis), ir.cast(count, ir.U32))
@@ -105,7 +105,7 @@ class Lowering:
         return self._shaders[key]
 
     def _after_reductions(self, sized: _Sized, then: ir.Block) -> ir.Block:
-        loop = _gated(self._stages.stages[sized.stage])
+        loop = gated(self._stages.stages[sized.stage])
         tree = Tree(loop.reductions)
         code: ir.Block = []
 
@@ -119,7 +119,7 @@ class Lowering:
         return self._stages.fetch(code + tree.across_workgroup(node, sized.geometry.workgroup, deliver))
 
 
-def _gated(stage: Stage) -> ir.Parallel:
+def gated(stage: Stage) -> ir.Parallel:
     """The stage's loop, which is empty unless its condition holds."""
     assert stage.loop
     first, *rest = stage.loop.extents

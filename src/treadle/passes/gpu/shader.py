@@ -38,7 +38,7 @@ def finish_shader(function: ir.Function, workgroup: tuple[int, int, int], views:
     function.body = flatten_checks(function.body, memory.report_fault)
     function = simplify(function)
     function.body = lower_to_words(function.body, views)
-    if target.cuts_loops and _may_run_long(function.body):
+    if target.cuts_loops and may_run_long(function.body):
         function.body += canary(memory.report_fault, function.calls)
     function = simplify(function)
     _require_types(function, target)
@@ -64,7 +64,7 @@ def _is_atomic(view: ir.Buffer, effects: Effects) -> bool:
     return any(isinstance(access, ir.Atomic) for access in effects.accesses[view])
 
 
-def _may_run_long(block: ir.Block) -> bool:
+def may_run_long(block: ir.Block) -> bool:
     return _most_trips(block) > 10_000
 
 
