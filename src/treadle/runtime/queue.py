@@ -13,10 +13,12 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from treadle import ir
-from treadle.drivers.base import Driver, PendingFault, Storage
+from treadle.drivers.base import Download, Driver, PendingFault, Storage
 from treadle.errors import describe
 
 LOCK = threading.RLock()
@@ -112,6 +114,22 @@ def raise_marked(mark: Mark | None) -> None:
         _settle_next()
     if mark and mark.failure:
         raise mark.failure.error()
+
+
+async def awaited(download: Download, driver: Driver, mark: Mark | None, out: np.ndarray[Any, Any]) -> Any:
+    """Lets other tasks run until the bytes have arrived."""
+    import asyncio
+
+    pause = 0.0
+    while True:
+        with LOCK:
+            driver.poll()
+            if download.ready():
+                download.finish(out.reshape(-1).view(np.uint8))
+                raise_marked(mark)
+                return out
+        await asyncio.sleep(pause)
+        pause = min(2 * pause + 5e-5, 0.005)
 
 
 def submit() -> None:

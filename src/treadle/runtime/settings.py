@@ -33,6 +33,11 @@ def settings_of(prefer: tuple[str, ...] | None, limits: Limits, device: Driver |
     return Settings(prefer, limits, device)
 
 
+def pinned_to(driver: Driver) -> Settings:
+    """For the runtime's own small kernels, which run where their data is if they can."""
+    return settings_of(tuple(dict.fromkeys([driver.name, "cpu"])), (), driver)
+
+
 class _Scope:
     """A thread's or task's overrides, and what they come to while the process has the settings `base`."""
 

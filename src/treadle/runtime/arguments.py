@@ -1,0 +1,156 @@
+"""Checks a call's arguments against a kernel's parameters, and takes them apart into operands."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from treadle.frontend import Parameter
+from treadle.lang.types import ArrayType, NumberType, ValueType, resolve_value, type_of
+from treadle.runtime import host_arrays
+from treadle.runtime.calls import Operands
+from treadle.runtime.cells import Cell
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar
+
+
+class Binding(Operands):
+    """The operands of one call, and the concrete type of each parameter."""
+
+    __slots__ = ("_names", "_parameter", "_subject", "types", "variables")
+
+    def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
+        super().__init__()
+        self._subject = subject
+        self._names: list[str] = []
+        self.variables: dict[TypeVar, ValueType] = {}
+        self.types: list[Any] = []
+        pairs = list(zip(parameters, args, strict=True))
+        try:
+            for self._parameter, value in sorted(filter(_is_generic, pairs), key=_precedence):
+                self._infer(self._parameter.type, value)
+            for self._parameter, value in pairs:
+                self.types.append(bind(self._parameter.type, value, self))
+        except (TypeError, OverflowError, ValueError) as error:
+            raise type(error)(f"{subject}, parameter `{self._parameter.name}`: {error}") from None
+
+    def _infer(self, declared: Any, value: Any) -> None:
+        variable = declared.element if isinstance(declared, ArrayType) else declared
+        if variable in self.variables:
+            return
+        if isinstance(declared, ArrayType):
+            array = array_of(value, declared)
+            found = resolve_value(np.dtype((host_arrays.native(array.dtype), array.shape[declared.ndim :])))
+        elif type(value) is np.ndarray:
+            found = resolve_value(np.dtype((value.dtype, value.shape)))
+        else:
+            found = value._type if isinstance(value, Scalar) else type_of(value)
+        allowed = [resolve_value(each) for each in variable.__constraints__]
+        if allowed and found not in allowed:
+            raise TypeError(f"{variable.__name__} must be one of {', '.join(map(str, allowed))}, not {found}")
+        self.variables[variable] = found
+
+    def add_array(self, array: Cell | host_arrays.HostArray, extents: Sequence[int] = ()) -> None:
+        self.arrays.append(array)
+        self._names.append(self._parameter.name)
+        self.numbers += extents
+        self.is_queued |= isinstance(array, Cell)
+
+    def check_sharing(self, writes: Sequence[bool]) -> None:
+        """The race proof takes a written array to share nothing with any other."""
+        arrays = list(zip(self._names, self.arrays, writes, strict=True))
+        for name, array, is_written in arrays:
+            if is_written and not isinstance(array, Cell):
+                if not array.flags.writeable:
+                    raise self._refusal(name, "the kernel writes it, but it is read-only; pass a copy, `np.array(a)`")
+                if host_arrays.overlaps_itself(array):
+                    raise self._refusal(name, "the kernel writes it, but its elements overlap; pass a copy")
+        for (first, a, writes_a), (second, b, writes_b) in itertools.combinations(arrays, 2):
+            if isinstance(a, Cell) or isinstance(b, Cell):
+                if a is b:
+                    raise self._refusal(
+                        second,
+                        f"the same Resident is passed for `{first}` too; pass td.copy() of it, or give the "
+                        "kernel one parameter for both",
+                    )
+            elif (writes_a or writes_b) and host_arrays.overlap(a, b):
+                written, other = (first, second) if writes_a else (second, first)
+                raise self._refusal(written, f"the kernel writes it, but it overlaps `{other}`; pass a copy of one")
+
+    def _refusal(self, name: str, problem: str) -> TypeError:
+        return TypeError(f"{self._subject}, parameter `{name}`: {problem}")
+
+
+def _is_generic(pair: tuple[Parameter, Any]) -> bool:
+    declared = pair[0].type
+    return isinstance(declared.element if isinstance(declared, ArrayType) else declared, TypeVar)
+
+
+def _precedence(pair: tuple[Parameter, Any]) -> int:
+    """Arrays fix a type variable first, and Python's numbers last, as literals would."""
+    return 0 if isinstance(pair[0].type, ArrayType) else {float: 2, int: 3}.get(type(pair[1]), 1)
+
+
+def array_of(value: Any, declared: ArrayType) -> Resident | host_arrays.HostArray:
+    array = value if isinstance(value, Resident) else host_arrays.view_of(value)
+    if array is None:
+        remedy = "make it an array with np.asarray() or td.resident()"
+        raise TypeError(f"expected {declared}, but got a value of type {type(value).__name__}; {remedy}")
+    return array
+
+
+@functools.singledispatch
+def bind(declared: Any, value: Any, into: Binding) -> Any:
+    """Adds one argument's operands, and gives its concrete type. Each kind of parameter registers here."""
+    return bind(into.variables[declared], value, into)
+
+
+@bind.register
+def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
+    element = into.variables[declared.element] if isinstance(declared.element, TypeVar) else declared.element
+    concrete = ArrayType(element, declared.ndim)
+    array = array_of(value, concrete)
+    operand = array._live_cell() if isinstance(array, Resident) else array
+    if host_arrays.native(array.dtype) != element.dtype:
+        wanted = f"{element}.dtype" if element.dtype.names else f"np.{element.dtype}"
+        fix = f"td.resident(a, {wanted})" if isinstance(array, Resident) else f"a.astype({wanted})"
+        raise TypeError(
+            f"expected {concrete}, but the array holds {array.dtype}; pass `{fix}`, or change the annotation"
+        )
+    if array.ndim != declared.ndim + len(element.shape) or array.shape[declared.ndim :] != element.shape:
+        axes = [*"ijkl"[: declared.ndim], *map(str, element.shape)]
+        raise TypeError(
+            f"expected {concrete}, of shape ({', '.join(axes)}{',' * (len(axes) == 1)}), but the array has shape "
+            f"{array.shape}; reshape it, or change the annotation"
+        )
+    host_arrays.require_size(array.shape)
+    into.add_array(operand, array.shape[: declared.ndim])
+    return concrete
+
+
+@bind.register
+def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
+    if isinstance(value, Resident):
+        raise TypeError(
+            f"expected {declared}, which is passed by value, but got a Resident; pass one element as `r[0]`, or "
+            "declare the parameter as an Array"
+        )
+    if not isinstance(value, Scalar):
+        into.numbers += declared.flatten(value)
+        return declared
+    if value._type != declared:
+        kinds = value.dtype.kind + declared.dtype.kind
+        if value.shape != declared.shape or "V" in kinds or kinds in ("fi", "fu", "fb", "ib", "ub"):
+            remedy = "; convert it with astype()" * isinstance(value._type, NumberType)
+            raise TypeError(f"expected {declared}, but got a Scalar of {value._type}{remedy}")
+        if not value._driver and not value._mark:
+            declared.flatten(value.read())
+        value = value.astype(declared)
+    into.numbers += value._numbers
+    into.scalars.append(value)
+    into.is_queued = True
+    return declared

@@ -1,0 +1,134 @@
+"""One call of a routine: moves its arrays to its tier, runs it, and passes marks on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.drivers.base import Driver, DeviceNumber, Storage, Tally
+from treadle.drivers.host import HOST
+from treadle.lang.types import TupleType, ValueType
+from treadle.runtime import host_arrays, queue, reports
+from treadle.runtime.cells import Cell
+from treadle.runtime.host_arrays import HostArray
+from treadle.runtime.routines import Plan, Routine, size_of
+from treadle.runtime.scalars import Scalar, on_host
+from treadle.runtime.settings import Settings
+
+
+class Operands:
+    """A call's arguments as its function takes them."""
+
+    __slots__ = ("arrays", "is_queued", "numbers", "scalars")
+
+    def __init__(self) -> None:
+        self.arrays: list[Cell | HostArray] = []
+        """One for each buffer."""
+        self.numbers: list[Any] = []
+        """One for each parameter: a number, or a `DeviceNumber`."""
+        self.scalars: list[Scalar] = []
+        """Those that `numbers` came from."""
+        self.is_queued = False
+        """Whether anything resident is among them."""
+
+
+def run(routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
+    """The caller holds the queue's lock."""
+    numbers = operands.numbers
+    plan = routine.plan(numbers, settings)
+    if plan is None:
+        numbers = on_host(numbers)
+        plan = routine.plan(numbers, settings)
+        assert plan
+    driver = plan.driver
+    queue.collect()
+    staging = Staging(driver)
+    try:
+        pairs = list(zip(operands.arrays, routine.writes, strict=True))
+        handles = [staging.handle(array, writes) for array, writes in pairs]
+        handles += (staging.temporary(size_of(each, {}), each.itemsize).handle for each in plan.variant.scratch)
+        passed = [each.address if type(each) is DeviceNumber else each for each in numbers]
+        fault, *results = plan.launch.run(*handles, *passed)
+        cells = [array for array in operands.arrays if isinstance(array, Cell)]
+        written = [array for array, writes in pairs if writes and isinstance(array, Cell)]
+        taken = [cell.mark for cell in cells] + [scalar._mark for scalar in operands.scalars]
+        mark = account(routine.name, plan, fault, written, taken)
+        if staging.writes_host or not operands.is_queued:
+            driver.submit()
+            queue.raise_marked(mark)
+            staging.copy_back()
+    finally:
+        staging.release()
+    if result is None:
+        return None
+    return scalars_of(result, results, mark) if operands.is_queued else result.build(on_host(results))
+
+
+def account(
+    name: str, plan: Plan, fault: Any, written: Sequence[Cell], taken: Iterable[queue.Mark | None]
+) -> queue.Mark | None:
+    """Notes what a call that was just queued has done."""
+    mark = queue.mark_for(name, plan.variant.sites, fault, taken)
+    for cell in written:
+        cell.written_on(plan.driver)
+        cell.mark = mark
+    if reports.OPEN:
+        reports.record(name, plan.driver.name, plan.launch)
+    return mark
+
+
+def scalars_of(type: ValueType, numbers: Sequence[Any], mark: queue.Mark | None) -> Any:
+    """A Scalar, or a tuple of them."""
+    if not isinstance(type, TupleType):
+        return Scalar(type, tuple(numbers), mark)
+    remaining = iter(numbers)
+    return tuple(scalars_of(item, [next(remaining) for _ in range(item.count)], mark) for item in type.items)
+
+
+class Staging:
+    """Brings a call's arrays to its tier, and what it wrote of the host's own arrays back."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._temporaries: list[Storage] = []
+        self._copies: list[HostArray] = []
+        self._written: list[tuple[HostArray, HostArray, Storage | None]] = []
+
+    @property
+    def writes_host(self) -> bool:
+        return bool(self._written)
+
+    def temporary(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+        self._temporaries.append(self._driver.allocate(nbytes, itemsize, for_upload=for_upload))
+        return self._temporaries[-1]
+
+    def handle(self, array: Cell | HostArray, writes: bool) -> Any:
+        if isinstance(array, Cell):
+            return array.handle_on(self._driver)
+        self._copies.append(dense := host_arrays.dense(array))
+        storage = None
+        if self._driver is not HOST:
+            storage = self.temporary(dense.nbytes, host_arrays.row_bytes(dense), for_upload=True)
+            self._driver.upload(storage, host_arrays.bytes_of(dense))
+            Tally.uploads += 1
+        if writes:
+            self._written.append((array, dense, storage))
+        if storage:
+            return storage.handle
+        from treadle.drivers.cpu.native import address_of
+
+        return address_of(dense)
+
+    def copy_back(self) -> None:
+        for array, dense, storage in self._written:
+            if storage:
+                self._driver.download(storage, host_arrays.bytes_of(dense))
+                Tally.readbacks += 1
+            if dense is not array:
+                np.copyto(array, dense)
+
+    def release(self) -> None:
+        while self._temporaries:
+            self._driver.release(self._temporaries.pop())

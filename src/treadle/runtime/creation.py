@@ -1,0 +1,100 @@
+"""The functions that make Residents."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from treadle.lang.types import ValueType, resolve_value
+from treadle.runtime import host_arrays, queue
+from treadle.runtime.contents import as_contents, element_type, natural_dtype
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar
+
+
+def resident(value: Any, dtype: Any = None) -> Resident:
+    """A private copy of an array. A single number, vector or struct becomes an array of one.
+
+    An array keeps its dtype, and Python's floats and integers become `f32` and `i32`.
+    """
+    element = None if dtype is None else resolve_value(dtype)
+    if isinstance(value, Scalar):
+        return full(1, value, dtype)
+    if isinstance(value, Resident):
+        if element is None or element.dtype == value.dtype:
+            return copy(value)
+        value = value.read()
+    element = element or resolve_value(natural_dtype(value))
+    data = as_contents(value, element.dtype, any_kind=True)
+    if element.shape and data.shape in (element.shape, (0,)):
+        data = data.reshape(-1, *element.shape)
+    if data.shape[data.ndim - len(element.shape) :] != element.shape:
+        raise ValueError(f"an array of {element} must end in the axes {element.shape}, but this one is {data.shape}")
+    made = Resident(data.shape, element.dtype)
+    with queue.LOCK:
+        made._cell.write(host_arrays.bytes_of(data))
+    return made
+
+
+def _shape_of(shape: Any) -> tuple[int, ...]:
+    try:
+        extents = tuple(map(operator.index, shape if isinstance(shape, (tuple, list, np.ndarray)) else (shape,)))
+    except TypeError:
+        raise TypeError(f"a shape is an integer or a tuple of integers, not {shape!r}") from None
+    if any(extent < 0 for extent in extents):
+        raise ValueError(f"the shape {extents} has a negative extent")
+    return extents or (1,)
+
+
+def _zeroed(shape: Any, element: ValueType) -> Resident:
+    """It takes no memory until a call uses it."""
+    made = Resident(_shape_of(shape) + element.shape, element.dtype)
+    made._cell.pattern = bytes(element.dtype.itemsize)
+    return made
+
+
+def zeros(shape: Any, dtype: Any = np.float32) -> Resident:
+    """A Resident of zeros. A vector or matrix `dtype` adds its own axes to the shape, as in NumPy."""
+    return _zeroed(shape, resolve_value(dtype))
+
+
+def _like(model: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    if isinstance(model, Resident):
+        model._live_cell()
+        return model.shape, model.dtype
+    return np.shape(model), natural_dtype(model)
+
+
+def zeros_like(model: Any, dtype: Any = None) -> Resident:
+    """A Resident of zeros, with the shape of an array or Resident, and its dtype unless one is given."""
+    shape, own = _like(model)
+    return zeros(shape, own if dtype is None else dtype)
+
+
+def full(shape: Any, value: Any, dtype: Any = None) -> Resident:
+    """A Resident with one value everywhere."""
+    is_typed = isinstance(value, Scalar) and dtype is None
+    made = _zeroed(shape, value._type if is_typed else element_type(value, dtype))
+    made.fill(value)
+    return made
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Resident:
+    """As NumPy's, but `i32` for integers and `f32` for floats."""
+    if step == 0:
+        raise ValueError("the step of td.arange cannot be 0")
+    start, stop = (0, start) if stop is None else (start, stop)
+    host_arrays.require_size((max(int((stop - start) / step), 0),))
+    values = np.arange(start, stop, step)
+    return resident(values, (float if values.dtype.kind == "f" else int) if dtype is None else dtype)
+
+
+def copy(source: Any) -> Resident:
+    """A new Resident with the contents of a Resident or array. It takes its turn in the queue, and does not wait."""
+    if not isinstance(source, Resident):
+        return resident(source)
+    made = zeros_like(source)
+    made.write(source)
+    return made

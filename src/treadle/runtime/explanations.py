@@ -1,0 +1,127 @@
+"""What the compiler made of a kernel, for people to read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from treadle import ir
+from treadle.analysis.effects import Effects
+from treadle.analysis.loops import Conflict, TopLoop
+from treadle.analysis.proof import Spread
+from treadle.drivers.base import Known
+from treadle.errors import Declined, TierError
+from treadle.frontend import Parameter
+from treadle.lang.types import ArrayType, ValueType, resolve_value
+from treadle.runtime.routines import Routine, Variant
+from treadle.runtime.settings import TIERS, current
+from treadle.runtime.tiers import driver_for, source_for
+
+_OPERATORS = {
+    "add": "sum",
+    "mul": "product",
+    "min": "minimum",
+    "max": "maximum",
+    "least": "argmin",
+    "greatest": "argmax",
+}
+
+
+def typical_types(subject: str, parameters: Sequence[Parameter]) -> tuple[Any, ...]:
+    """A type variable stands for its first constraint, or for `f32`."""
+
+    def concrete(declared: Any) -> Any:
+        if isinstance(declared, ArrayType):
+            return ArrayType(concrete(declared.element), declared.ndim)
+        if isinstance(declared, TypeVar):
+            return resolve_value((*declared.__constraints__, float)[0])
+        if not isinstance(declared, ValueType) and getattr(declared, "needs_argument", False):
+            raise TypeError(f"{subject} takes a function, so pass it the arguments of a call, or call it first")
+        return declared
+
+    return tuple(concrete(parameter.type) for parameter in parameters)
+
+
+def _known(routine: Routine, numbers: Sequence[Any] | None) -> Known:
+    if numbers is not None:
+        return routine.known(numbers)
+    typical: dict[ir.Value, ir.Value] = {
+        param: ir.const(param.type, 16) for param in routine.prover.relevant if param.type.is_int
+    }
+    for buffer in routine.function.buffers:
+        extent = ir.const(ir.I32, 1 << 12 // len(buffer.shape))
+        typical.update((axis, extent) for axis in buffer.shape if isinstance(axis, ir.Param))
+    return typical
+
+
+def source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
+    if tier not in TIERS:
+        raise ValueError(f"there is no tier called {tier!r}; the tiers are {', '.join(TIERS)}")
+    known = _known(routine, numbers)
+    variant = routine.variant(known)
+    routine.refuse_races(variant)
+    try:
+        return _source(tier, variant, known)
+    except Declined as reason:
+        raise TierError(f"kernel `{routine.name}`", {tier: str(reason)}) from None
+
+
+def _source(tier: str, variant: Variant, known: Known) -> str:
+    if tier != "cpu":
+        variant.require_parallel()
+    return source_for(tier, variant.function, known)
+
+
+def explain(routine: Routine, numbers: Sequence[Any] | None) -> str:
+    known = _known(routine, numbers)
+    variant = routine.variant(known)
+    routine.refuse_races(variant)
+    loops = zip(routine.prover.loops, variant.verdict.loops, strict=True)
+    checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
+    sections = {
+        "Loops": [line for top, outcome in loops for line in _loop(top, outcome)] or ["none"],
+        "Arrays": list(_roles(routine, variant)) or ["none"],
+        "Checked as it runs": list(dict.fromkeys(checks)) or ["nothing: every index is proved in range"],
+        "Tiers": [f"{tier}: {_acceptance(tier, variant, known)}" for tier in TIERS],
+    }
+    lines = [f"kernel {routine.name}" + (", for typical sizes" if numbers is None else "")]
+    for title, entries in sections.items():
+        lines += [f"  {title}", *(f"    {entry}" for entry in entries)]
+    return "\n".join(lines)
+
+
+def _loop(top: TopLoop, outcome: Spread | Conflict) -> Iterator[str]:
+    span = top.loop.span
+    place = f"line {span.line}, `{span.source.strip()}`" if span else "a loop"
+    if isinstance(outcome, Conflict):
+        yield f"{place}: sequential. It runs in order, because {outcome.cause}"
+        yield f"  {outcome.remedy}"
+        return
+    indices = ", ".join(axis.index.name for axis in top.nest[: outcome.axes])
+    how = {"assumed": ", on the author's word", "unordered": ", unordered"}.get(top.loop.mode, "")
+    yield f"{place}: parallel over {indices}{how}"
+    for fold in top.folds:
+        names = ", ".join(dict.fromkeys(var.name for var in fold.vars))
+        yield f"  reduction into {names}: {_OPERATORS.get(fold.operator, fold.operator)}, in tree order"
+    for buffer in outcome.scattered:
+        yield f"  atomic scatter into {buffer.name}"
+
+
+def _roles(routine: Routine, variant: Variant) -> Iterator[str]:
+    accesses = Effects(variant.function.body).accesses
+    words = {ir.Load: "read", ir.Store: "written", ir.Atomic: "updated atomically"}
+    for buffer in routine.function.buffers:
+        kinds = {type(access) for access in accesses.get(buffer, ())}
+        role = " and ".join(word for kind, word in words.items() if kind in kinds)
+        yield f"{buffer.name}: {role or 'only its shape is used'}"
+
+
+def _acceptance(tier: str, variant: Variant, known: Known) -> str:
+    if tier == "cpu":
+        return "yes"
+    try:
+        _source(tier, variant, known)
+    except Declined as reason:
+        return f"no: {reason}"
+    found = driver_for(tier, current())
+    return f"yes, but not on this machine: {found}" if isinstance(found, str) else "yes"

@@ -1,0 +1,93 @@
+"""The host's own arrays: anything with the buffer protocol or CPU DLPack, in any layout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Protocol
+
+import numpy as np
+
+from treadle.analysis.proof import MAX_ELEMENTS
+from treadle.drivers.base import Bytes
+
+HostArray = np.ndarray[Any, Any]
+
+_DLPACK_CPU = 1
+_LARGEST_ELEMENT = 1 << 16
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+def view_of(value: Any) -> HostArray | None:
+    """The same memory as a plain NumPy array, or None if the value is no array. Raises `TypeError`."""
+    if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray and hasattr(value, "mask"):
+            raise TypeError("a masked array's mask would be ignored; pass `a.filled(value)` or `a.data`")
+        return np.asarray(value)
+    if isinstance(value, np.generic):
+        return None
+    if hasattr(value, "__dlpack_device__"):
+        if int(value.__dlpack_device__()[0]) != _DLPACK_CPU:
+            raise TypeError("the array is on another library's device; copy it to the CPU first")
+        try:
+            return np.from_dlpack(value)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"the array cannot be shared: {error}") from None
+    try:
+        return np.asarray(memoryview(value))
+    except (TypeError, ValueError):
+        return np.asarray(value) if hasattr(value, "__array_interface__") else None
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative and not dtype.names else dtype.newbyteorder("=")
+
+
+def dense(array: HostArray) -> HostArray:
+    """The array itself if it is contiguous, aligned and in the machine's byte order, or else such a copy."""
+    flags, dtype = array.flags, native(array.dtype)
+    if flags.c_contiguous and flags.aligned and dtype == array.dtype:
+        return array
+    return np.array(array, dtype, order="C")
+
+
+def bytes_of(contiguous: HostArray) -> Bytes:
+    return contiguous.reshape(-1).view(np.uint8)
+
+
+def row_bytes(array: Shaped) -> int:
+    """Enough for one element, whichever trailing axes a kernel takes as part of it."""
+    return min(array.dtype.itemsize * math.prod(max(extent, 1) for extent in array.shape[1:]), _LARGEST_ELEMENT)
+
+
+def require_size(shape: tuple[int, ...]) -> None:
+    if max((math.prod(shape), *shape)) > MAX_ELEMENTS:
+        raise ValueError(
+            f"an array of shape {shape} is too large: it may have at most {MAX_ELEMENTS:,} elements. "
+            "Split it, and call the kernel on each part"
+        )
+
+
+def overlap(first: HostArray, second: HostArray) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, max_work=1 << 16))  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlaps_itself(array: HostArray) -> bool:
+    """Whether two elements may share bytes, as in a broadcast or a sliding window."""
+    if array.flags.c_contiguous:
+        return False
+    axes = sorted((abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True))
+    reach = array.itemsize
+    for stride, extent in axes:
+        if extent > 1 and stride < reach:
+            return True
+        reach += stride * (extent - 1)
+    return False

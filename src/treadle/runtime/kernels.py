@@ -1,0 +1,171 @@
+"""`@td.kernel`: a Python function that is compiled at its first call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, NamedTuple, overload
+
+from treadle import frontend
+from treadle.errors import Span
+from treadle.lang.types import ValueType
+from treadle.runtime import calls, host_arrays, queue
+from treadle.runtime.arguments import Binding
+from treadle.runtime.bounded import keep
+from treadle.runtime.routines import Routine
+from treadle.runtime.settings import current
+from treadle.runtime.shortcuts import MISS, Entry, Shortcut, shortcut_for
+
+Maths = Literal["exact", "fast"]
+
+
+class Instance(NamedTuple):
+    """A kernel for one type of each parameter."""
+
+    routine: Routine
+    result: ValueType | None
+    captures: frontend.Captures
+
+
+class Compiled:
+    """A Python function with a translation for each combination of its parameters' types."""
+
+    _kind = "kernel"
+
+    def __init__(self, function: Callable[..., Any], math: Maths, scope: Mapping[str, Any]) -> None:
+        if not inspect.isfunction(function):
+            raise TypeError(f"expected a function written with `def`, not {function!r}; pass options by name")
+        if math not in ("exact", "fast"):
+            raise ValueError(f'math must be "exact" or "fast", not {math!r}')
+        functools.update_wrapper(self, function)
+        frontend.remember(function, scope)
+        self.py_func = function
+        """The plain function, with Python's own arithmetic."""
+        self._fast = math == "fast"
+        self._subject = f"{self._kind} `{function.__name__}`"
+        self._instances: dict[Hashable, Instance] = {}
+        self._warned: set[Span | None] = set()
+
+    def __repr__(self) -> str:
+        return f"<treadle {self._kind} {self.py_func.__qualname__}>"
+
+    def __reduce__(self) -> str:
+        return self.py_func.__qualname__
+
+    @functools.cached_property
+    def _parameters(self) -> tuple[frontend.Parameter, ...]:
+        return frontend.signature(self.py_func).parameters
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.py_func, follow_wrapped=False)
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """One argument for each parameter."""
+        self._parameters  # noqa: B018 - a parameter that no kernel may have is the error to show first
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            listed = ", ".join(self._signature.parameters)
+            raise TypeError(f"{self._subject}: {error}; it takes ({listed})") from None
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def _translate(self, types: tuple[Any, ...]) -> frontend.Translation:
+        return frontend.translate(self.py_func, types, fast=self._fast)
+
+    def _instance(self, types: tuple[Any, ...]) -> Instance:
+        found = self._instances.get(types)
+        if found is None or not found.captures.unchanged():
+            made = self._translate(types)
+            found = Instance(Routine(made.function, self._warned), made.result, made.captures)
+            keep(self._instances, types, found, 256)
+        return found
+
+    def _bind(self, args: tuple[Any, ...]) -> tuple[Instance, Binding]:
+        binding = Binding(self._subject, self._parameters, args)
+        instance = self._instance(tuple(binding.types))
+        binding.check_sharing(instance.routine.writes)
+        return instance, binding
+
+
+class Kernel(Compiled):
+    """What `@td.kernel` makes of a function. Call it as the function."""
+
+    def __init__(self, function: Callable[..., Any], math: Maths, scope: Mapping[str, Any]) -> None:
+        super().__init__(function, math, scope)
+        code = function.__code__
+        self._arity = -1 if code.co_kwonlyargcount else code.co_argcount
+        self._shortcuts: dict[tuple[type, ...], Shortcut] = {}
+        self._latest: tuple[Instance, list[Any]] | None = None
+        """The last call that took the general path, with its relevant numbers, for `explain` and `source`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != self._arity:
+            args = self._in_order(args, kwargs)
+        shortcut = self._shortcuts.get(tuple(map(type, args)))
+        if shortcut is None or (result := shortcut.call(*args)) is MISS:
+            return self._call_generally(args)
+        return result
+
+    def _call_generally(self, args: tuple[Any, ...]) -> Any:
+        with queue.LOCK:
+            settings = current()
+            instance, binding = self._bind(args)
+            routine = instance.routine
+            self._latest = instance, [each if isinstance(each, (int, float)) else None for each in binding.numbers]
+            result = calls.run(routine, binding, instance.result, settings)
+            plan = routine.plan(binding.numbers, settings)
+            is_native = all(host_arrays.native(each.dtype) == each.dtype for each in binding.arrays if hasattr(each, "dtype"))
+            classes = tuple(map(type, args))
+            if plan and is_native:
+                found = shortcut_for(self._shortcuts.get(classes), self._parameters, binding.types, args, routine, plan)
+                if found:
+                    found.add(args, Entry(instance.captures.unchanged, plan.launch.run, plan.driver, plan, instance.result))
+                    self._shortcuts[classes] = found
+            return result
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """What each loop became, each array's role, and which tiers can run it.
+
+        The proof depends on sizes. It uses the arguments given here, or else those of an earlier call, or else
+        typical ones.
+        """
+        from treadle.runtime.explanations import explain
+
+        with queue.LOCK:
+            return explain(*self._example(args, kwargs))
+
+    def source(self, tier: str, /, *args: Any, **kwargs: Any) -> str:
+        """The generated code: WGSL, GLSL or LLVM IR. Sizes are chosen as for `explain`."""
+        from treadle.runtime.explanations import source
+
+        with queue.LOCK:
+            return source(tier, *self._example(args, kwargs))
+
+    def _example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Routine, list[Any] | None]:
+        from treadle.runtime.explanations import typical_types
+
+        if args or kwargs:
+            instance, binding = self._bind(self._in_order(args, kwargs))
+            return instance.routine, binding.numbers
+        if self._latest and self._latest[0].captures.unchanged():
+            return self._latest[0].routine, self._latest[1]
+        return self._instance(typical_types(self._subject, self._parameters)).routine, None
+
+
+@overload
+def kernel(function: Callable[..., Any], /, *, math: Maths = "exact") -> Kernel: ...
+@overload
+def kernel(*, math: Maths = "exact") -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(function: Callable[..., Any] | None = None, /, *, math: Maths = "exact") -> Any:
+    """Compiles a function, at its first call, to run on a GPU or on all cores.
+
+    With `math="fast"` a tier may contract float operations and use the hardware's functions, so that results
+    differ between tiers.
+    """
+    if function is None:
+        return lambda function: Kernel(function, math, sys._getframe(1).f_locals)
+    return Kernel(function, math, sys._getframe(1).f_locals)

@@ -1,0 +1,278 @@
+"""`Resident`: an array that stays on whichever tier last used it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import weakref
+from typing import Any
+
+import numpy as np
+
+from treadle import ir
+from treadle.drivers.host import HOST, data_of
+from treadle.lang.types import ValueType, resolve_value
+from treadle.runtime import calls, host_arrays, queue
+from treadle.runtime.cells import Cell
+from treadle.runtime.contents import as_contents, is_single, pattern_of
+from treadle.runtime.host_arrays import HostArray
+from treadle.runtime.routines import Routine
+from treadle.runtime.scalars import Scalar
+from treadle.runtime.settings import pinned_to
+
+_LARGEST_ROW = 16
+"""The most numbers that an index may pick as one Scalar: those of a `mat4`."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> object:
+    """One object for each shape and dtype, which a call can look up faster than the pair."""
+    return object()
+
+
+class Resident:
+    """An array on the device. `td.resident`, `td.zeros` and their like make one."""
+
+    __slots__ = ("__weakref__", "_cell", "_dtype", "_key", "_shape", "_views")
+    __array_ufunc__ = None
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], cell: Cell | None = None) -> None:
+        if not isinstance(dtype, np.dtype):
+            raise TypeError("a Resident is made by td.resident(value), td.zeros(shape) and their like")
+        host_arrays.require_size(shape)
+        self._shape = shape
+        self._dtype = dtype
+        self._key: object = _layout(shape, dtype)
+        """None once it is destroyed."""
+        self._cell = cell or Cell(math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self))
+        self._views: weakref.WeakSet[Resident] | None = None
+        """All that share the cell, this one included, once there are several."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self._dtype.itemsize
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __repr__(self) -> str:
+        return f"Resident(shape={self._shape}, dtype={self._dtype}{', destroyed' * (self._key is None)})"
+
+    def _live_cell(self) -> Cell:
+        if self._key is None:
+            raise TypeError(
+                "this Resident was destroyed, or is a view of one whose size changed; make a new one with "
+                "td.resident()"
+            )
+        return self._cell
+
+    def read(self) -> HostArray:
+        """Waits, and gives a fresh NumPy array. Raises the error of a failed call that may have written it."""
+        with queue.LOCK:
+            cell = self._live_cell()
+            out = np.empty(self._shape, self._dtype)
+            cell.read_into(host_arrays.bytes_of(out))
+            queue.raise_marked(cell.mark)
+        return out
+
+    def read_async(self) -> Any:
+        """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
+        with queue.LOCK:
+            cell = self._live_cell()
+            return queue.awaited(cell.begin_read(), cell.home, cell.mark, np.empty(self._shape, self._dtype))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise ValueError("a Resident cannot be seen from NumPy without a copy; leave `copy=False` out")
+        return np.asarray(self.read(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if options.pop("copy", None) is False:
+            raise BufferError("a Resident cannot be exported without a copy; leave `copy=False` out")
+        return self.read().__dlpack__(**{name: value for name, value in options.items() if value is not None})
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __iter__(self) -> Any:
+        """One read, where indexing would make one for each element."""
+        return iter(self.read())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from treadle.runtime.creation import resident
+
+        return resident, (self.read(),)
+
+    def write(self, value: Any) -> None:
+        """Sets new contents, from the host or from another Resident. The shape follows theirs."""
+        with queue.LOCK:
+            cell = self._live_cell()
+            if isinstance(value, Resident):
+                source = value._live_cell()
+                if value._dtype != self._dtype:
+                    raise TypeError(
+                        f"cannot write a Resident of {value._dtype} into one of {self._dtype}; convert it in a "
+                        "kernel, or with td.resident(value, dtype)"
+                    )
+                self._take_shape(value._shape)
+                if source is not cell:
+                    cell.copy_from(source)
+                return
+            data = as_contents(value, self._dtype)
+            if is_single(value) and self.size > data.size:
+                raise ValueError("write() takes a whole array; to set every element to one value, use fill()")
+            self._take_shape(self._shape if is_single(value) and self.size == data.size else data.shape)
+            cell.write(host_arrays.bytes_of(data))
+
+    def _take_shape(self, shape: tuple[int, ...]) -> None:
+        host_arrays.require_size(shape)
+        if math.prod(shape) != self.size:
+            self._discard()
+        self._shape, self._key = shape, _layout(shape, self._dtype)
+        self._cell.nbytes, self._cell.itemsize = self.nbytes, host_arrays.row_bytes(self)
+
+    def _discard(self) -> None:
+        for view in self._views or (self,):
+            view._key = None
+        self._views = None
+        self._cell.free()
+
+    def destroy(self) -> None:
+        """Frees it and its views, after the calls that are already queued. Doing so again does nothing."""
+        with queue.LOCK:
+            if self._key is not None:
+                self._discard()
+
+    def fill(self, value: Any) -> None:
+        """Sets every element to one number, vector or struct, which may be a Scalar."""
+        with queue.LOCK:
+            cell = self._live_cell()
+            if not isinstance(value, Scalar):
+                cell.fill(pattern_of(value, self._dtype, self._shape))
+                return
+            if self._shape[len(self._shape) - len(value.shape) :] != value.shape:
+                raise ValueError(f"a Scalar of {value._type} cannot fill a Resident of shape {self._shape}")
+            element = resolve_value(np.dtype((self._dtype, value.shape)))
+            value = value.astype(element)
+            cell.fill(bytes(element.itemsize))
+            operands = _operands(cell, self.nbytes // element.itemsize, *value._numbers)
+            operands.scalars.append(value)
+            calls.run(_filler(element), operands, None, pinned_to(value._driver or cell.home))
+
+    def reshape(self, *shape: Any) -> Resident:
+        """A view with another shape, of which one extent may be -1. It counts as the same Resident."""
+        with queue.LOCK:
+            cell = self._live_cell()
+            view = Resident(np.broadcast_to(False, self._shape).reshape(*shape).shape or (1,), self._dtype, cell)
+            if self._views is None:
+                self._views = weakref.WeakSet([self])
+            self._views.add(view)
+            view._views = self._views
+            return view
+
+    def ravel(self) -> Resident:
+        return self.reshape(-1)
+
+    def __getitem__(self, index: Any) -> Scalar:
+        """An element as a Scalar, without waiting. A short last axis may be left out, and gives a vector."""
+        indices = index if isinstance(index, tuple) else (index,)
+        rest = self._shape[len(indices) :]
+        if len(indices) > self.ndim:
+            raise IndexError(f"{len(indices)} indices are too many for a Resident of shape {self._shape}")
+        is_number = [isinstance(each, (int, np.integer, Scalar)) for each in indices]
+        if not (indices and all(is_number) and 0 < math.prod(rest) <= _LARGEST_ROW):
+            raise TypeError(
+                f"a Resident of shape {self._shape} takes one integer for each axis; to slice it, read() it first"
+            )
+        element = resolve_value(np.dtype((self._dtype, rest)))
+        flat: Any = 0
+        for axis, (given, extent) in enumerate(zip(indices, self._shape, strict=False)):
+            flat = flat * extent + _within(given, extent, axis)
+        with queue.LOCK:
+            cell = self._live_cell()
+            if isinstance(flat, int) and (cell.pattern is not None or HOST in cell.valid):
+                return Scalar(element, _peek(cell, flat, element), cell.mark)
+            count = self.nbytes // element.itemsize
+            operands = _operands(cell, count, *(flat._numbers if isinstance(flat, Scalar) else [flat]))
+            operands.scalars += [flat] if isinstance(flat, Scalar) else []
+            home = getattr(flat, "_driver", None) or cell.home
+            picked: Scalar = calls.run(_picker(element), operands, element, pinned_to(home))
+            return picked
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("a Resident's elements cannot be assigned from the host; use write(), fill() or a kernel")
+
+
+def _within(index: Any, extent: int, axis: int) -> Any:
+    """An index from the start. A Scalar that is out of range comes out as `extent`, to fail later."""
+    if isinstance(index, Scalar):
+        from treadle.runtime.scalars import where
+
+        if index.dtype.kind not in "iu" or index.shape:
+            raise TypeError(f"an index must be an integer, not a Scalar of {index._type}")
+        if axis:
+            return _within(int(index), extent, axis)
+        inside = (index < extent) & (index >= (-extent if index.dtype.kind == "i" else 0))
+        return where(inside, index.astype(int) % extent, extent)
+    if not -extent <= operator.index(index) < extent:
+        raise IndexError(f"index {index} is out of range for axis {axis} of a Resident, which has {extent}")
+    return operator.index(index) % extent
+
+
+def _peek(cell: Cell, index: int, element: ValueType) -> tuple[ir.Number, ...]:
+    start = index * element.itemsize
+    if cell.pattern is None:
+        data = data_of(cell.storages[HOST])[start : start + element.itemsize].tobytes()
+    else:
+        data = (cell.pattern * (element.itemsize + 1))[start % len(cell.pattern) :]
+    return tuple(np.frombuffer(data, leaf.dtype, 1, offset).item() for offset, leaf in element.leaves)
+
+
+def _operands(cell: Cell, length: int, *numbers: Any) -> calls.Operands:
+    operands = calls.Operands()
+    operands.arrays, operands.numbers, operands.is_queued = [cell], [length, *numbers], True
+    return operands
+
+
+def _flat_buffer(element: ValueType) -> tuple[ir.Buffer, ir.Param]:
+    length = ir.Param("length", ir.I32)
+    return ir.Buffer("resident", (length,), element.itemsize, element.unit), length
+
+
+@functools.lru_cache(maxsize=256)
+def _picker(element: ValueType) -> Routine:
+    buffer, length = _flat_buffer(element)
+    index = ir.Param("index", ir.I32)
+    bound = ir.Bound(index, length, ir.Site(0, IndexError, "the index is out of range for the Resident", None))
+    loads = [ir.Load(buffer, (bound,), ir.const(ir.I32, offset), leaf) for offset, leaf in element.leaves]
+    return Routine(ir.Function("element", (buffer,), (length, index), [bound, *loads], tuple(loads)))
+
+
+@functools.lru_cache(maxsize=256)
+def _filler(element: ValueType) -> Routine:
+    buffer, length = _flat_buffer(element)
+    values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
+    index = ir.Slot("index", ir.I32)
+    stores: ir.Block = [
+        ir.Store(buffer, (index,), ir.const(ir.I32, offset), leaf, value)
+        for (offset, leaf), value in zip(element.leaves, values, strict=True)
+    ]
+    loop = ir.For(index, ir.ZERO, length, ir.ONE, stores, "parallel")
+    return Routine(ir.Function("fill", (buffer,), (length, *values), [loop]))

@@ -1,0 +1,156 @@
+"""From a translated function to something that runs: the proof for a call's numbers, then the first tier."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from treadle import ir
+from treadle.analysis.effects import Effects
+from treadle.analysis.loops import Conflict, TopLoop
+from treadle.analysis.proof import Prover, Verdict
+from treadle.drivers.base import DeviceNumber, Driver, Executable, Known, Launch
+from treadle.drivers.host import HOST
+from treadle.errors import Declined, RaceError, SequentialWarning, Span, TierError, describe
+from treadle.passes.nests import lift_inner_bounds
+from treadle.passes.simplify import simplify
+from treadle.passes.specialise import specialise
+from treadle.runtime.bounded import keep
+from treadle.runtime.settings import Settings
+from treadle.runtime.tiers import candidates
+from treadle.target import Limits
+
+
+def size_of(buffer: ir.Buffer, known: Known) -> int:
+    """In bytes."""
+    extents = (ir.number_of(known.get(extent, extent)) or 0 for extent in buffer.shape)
+    return buffer.itemsize * math.prod(map(int, extents))
+
+
+class Variant:
+    """A routine as one verdict has it. Most calls of a routine share one."""
+
+    def __init__(self, prover: Prover, verdict: Verdict) -> None:
+        self.verdict = verdict
+        self.function, self.sites, self.scratch = specialise(prover, verdict)
+        self.conflicts = [
+            (top, outcome)
+            for top, outcome in zip(prover.loops, verdict.loops, strict=True)
+            if isinstance(outcome, Conflict)
+        ]
+        self._executables: dict[Hashable, Executable | str] = {}
+
+    def require_parallel(self) -> None:
+        """As every tier but the CPU does."""
+        for top, conflict in self.conflicts:
+            line = f" at line {top.loop.span.line}" if top.loop.span else ""
+            raise Declined(f"the loop{line} must run in order, because {conflict.cause}")
+
+    def prepare(self, driver: Driver, on_device: frozenset[ir.Param], limits: Limits, known: Known) -> Launch:
+        """Raises `Declined`."""
+        if driver is not HOST:
+            self.require_parallel()
+        key = (driver, on_device, limits)
+        if key not in self._executables:
+            try:
+                self._executables[key] = driver.compile(self.function, on_device, limits)
+            except Declined as reason:
+                self._executables[key] = str(reason)
+        executable = self._executables[key]
+        if isinstance(executable, str):
+            raise Declined(executable)
+        return executable.prepare(known, [size_of(buffer, known) for buffer in self.function.buffers])
+
+
+class Plan(NamedTuple):
+    """How calls with particular sizes run."""
+
+    variant: Variant
+    driver: Driver
+    launch: Launch
+
+
+class Routine:
+    """Callers hold the queue's lock. `numbers` always has one entry for each of the function's parameters."""
+
+    def __init__(self, function: ir.Function, warned: set[Span | None] | None = None) -> None:
+        self.name = function.name
+        written = Effects(function.body).written
+        self.writes = tuple(buffer in written for buffer in function.buffers)
+        self.function = lift_inner_bounds(simplify(function, forward_stores=False))
+        self.prover = Prover(self.function)
+        relevant = set(self.prover.relevant)
+        self.relevant = [position for position, param in enumerate(function.params) if param in relevant]
+        """The positions of the numbers that a plan depends on."""
+        self._warned = set() if warned is None else warned
+        self._variants: dict[Verdict, Variant] = {}
+        self._proved: dict[Hashable, Variant] = {}
+        self._plans: dict[Hashable, Plan | None] = {}
+
+    def known(self, numbers: Sequence[Any]) -> Known:
+        params = self.function.params
+        return {
+            params[position]: ir.const(params[position].type, numbers[position])
+            for position in self.relevant
+            if isinstance(numbers[position], (int, float))
+        }
+
+    def variant(self, known: Known) -> Variant:
+        key = tuple(known.items())
+        if key not in self._proved:
+            verdict = self.prover.prove(known)
+            if verdict not in self._variants:
+                self._variants[verdict] = Variant(self.prover, verdict)
+            keep(self._proved, key, self._variants[verdict])
+        return self._proved[key]
+
+    def plan(self, numbers: Sequence[Any], settings: Settings) -> Plan | None:
+        """None if the numbers that are on a device must first be read: for the proof, or for another tier."""
+        places = tuple([(at, each.driver) for at, each in enumerate(numbers) if type(each) is DeviceNumber])
+        sizes = tuple([None if type(numbers[at]) is DeviceNumber else numbers[at] for at in self.relevant])
+        key = (settings, sizes, places)
+        if key not in self._plans:
+            keep(self._plans, key, self._choose(self.known(numbers), dict(places), settings))
+        return self._plans[key]
+
+    def _choose(self, known: Known, places: dict[int, Driver], settings: Settings) -> Plan | None:
+        variant = self.variant(known)
+        if variant.conflicts and places:
+            return None
+        self.report_conflicts(variant)
+        on_device = frozenset(self.function.params[position] for position in places)
+        reasons: dict[str, str] = {}
+        for tier, driver in candidates(settings):
+            if isinstance(driver, str):
+                reasons[tier] = driver
+                continue
+            if any(home is not driver for home in places.values()):
+                return None
+            try:
+                return Plan(variant, driver, variant.prepare(driver, on_device, settings.limits, known))
+            except Declined as reason:
+                reasons[tier] = str(reason)
+        raise TierError(f"kernel `{self.name}`", reasons)
+
+    def refuse_races(self, variant: Variant) -> None:
+        for top, conflict in variant.conflicts:
+            if top.loop.mode != "range":
+                raise RaceError(*self._describe(top, conflict, "cannot be proved free of races"))
+
+    def report_conflicts(self, variant: Variant) -> None:
+        """Raises `RaceError` for a loop that was declared parallel, and warns once of any other."""
+        self.refuse_races(variant)
+        for top, conflict in variant.conflicts:
+            span = top.loop.span
+            if span not in self._warned:
+                text = describe(*self._describe(top, conflict, "runs in order, and only on the CPU tier"))
+                warnings.warn_explicit(text, SequentialWarning, *(span[:2] if span else ("<kernel>", 0)))
+                # Only now: where warnings are errors, every call must raise.
+                self._warned.add(span)
+
+    def _describe(self, top: TopLoop, conflict: Conflict, outcome: str) -> tuple[str, Span | None, str]:
+        line = f" at line {top.loop.span.line}" if top.loop.span else ""
+        message = f"the loop{line} of kernel `{self.name}` {outcome}: {conflict.cause}"
+        return message, conflict.span or top.loop.span, conflict.remedy

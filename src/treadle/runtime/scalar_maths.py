@@ -1,0 +1,140 @@
+"""Arithmetic on Scalars. Each operation is a tiny kernel, so it means just what it would in one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle import frontend, ir, lang
+from treadle.drivers.base import Driver
+from treadle.drivers.host import HOST
+from treadle.errors import CompileError
+from treadle.ir.primitives import fold
+from treadle.lang.types import NumberType, SequenceType, ValueType, resolve_value, scalar_type
+from treadle.runtime import calls, queue
+from treadle.runtime.routines import Routine
+from treadle.runtime.scalars import Scalar, scalar
+from treadle.runtime.settings import pinned_to
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b: a + b,
+    "subtract": lambda a, b: a - b,
+    "multiply": lambda a, b: a * b,
+    "divide": lambda a, b: a / b,
+    "floor_divide": lambda a, b: a // b,
+    "remainder": lambda a, b: a % b,
+    "power": lambda a, b: a**b,
+    "square": lambda a: a**2,
+    "bitwise_and": lambda a, b: a & b,
+    "bitwise_or": lambda a, b: a | b,
+    "bitwise_xor": lambda a, b: a ^ b,
+    "left_shift": lambda a, b: a << b,
+    "right_shift": lambda a, b: a >> b,
+    "less": lambda a, b: a < b,
+    "less_equal": lambda a, b: a <= b,
+    "equal": lambda a, b: a == b,
+    "not_equal": lambda a, b: a != b,
+    "negative": lambda a: -a,
+    "absolute": lambda a: abs(a),
+    "invert": lambda a: ~a,
+    "logical_not": lambda a: not a,
+    "square_root": lambda a: lang.sqrt(a),
+    "minimum": lambda a, b: min(a, b),
+    "maximum": lambda a, b: max(a, b),
+    "where": lambda condition, a, b: a if condition else b,
+}
+
+
+def compute(name: str, operands: Sequence[Any]) -> Scalar:
+    if name == "power" and type(operands[1]) is int and operands[1] == 2:
+        name, operands = "square", operands[:1]
+    scalars = _typed(operands[1:] if name == "where" else operands)
+    scalars = [operands[0], *scalars] if name == "where" else scalars
+    return apply(*_routine(name, tuple(each._type for each in scalars)), scalars)
+
+
+def _typed(operands: Sequence[Any]) -> list[Scalar]:
+    """A Python number takes the other operand's type, as a literal does."""
+    made = [None if type(each) in (int, float) else scalar(each) for each in operands]
+    other = next((each._type.unit for each in made if each is not None), None)
+    if other is None or other is ir.BOOL:
+        other = ir.F32 if any(type(each) is float for each in operands) else ir.I32
+
+    def literal(number: int | float) -> Scalar:
+        return scalar(number, scalar_type(other.loaded if other.is_float or type(number) is int else ir.F32))
+
+    return [literal(given) if each is None else each for each, given in zip(made, operands, strict=True)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _routine(name: str, types: tuple[ValueType, ...]) -> tuple[Routine, ValueType]:
+    try:
+        made = frontend.translate_helper(_OPERATIONS[name], types)
+    except CompileError as error:
+        shown = " and ".join(map(str, types))
+        raise TypeError(
+            f"`{name}` does not apply to Scalars of {shown}: {error.message}. Convert one with astype()"
+        ) from None
+    assert made.result
+    made.function.name = name
+    return Routine(made.function), made.result
+
+
+def convert(value: Scalar, target: ValueType) -> Scalar:
+    if isinstance(target, NumberType):
+        target = _shaped_like(value._type, target)
+    if target == value._type:
+        return value
+    if target.shape != value.shape or not (target.unit and value._type.unit):
+        raise TypeError(f"a Scalar of {value._type} cannot be converted to {target}")
+    return apply(_conversion(value._type.unit, target.unit, target.count), target, [value])
+
+
+def _shaped_like(model: ValueType, number: NumberType) -> ValueType:
+    if not isinstance(model, SequenceType):
+        return number
+    return resolve_value(np.dtype((number.dtype, model.shape)))
+
+
+@functools.cache
+def _conversion(source: ir.ScalarType, target: ir.ScalarType, count: int) -> Routine:
+    params = tuple(ir.Param("value", source.loaded) for _ in range(count))
+    results = [ir.cast(param, target.loaded) for param in params]
+    results = [result & 0xFF for result in results] if target is ir.U8 else results
+    return Routine(ir.Function("astype", (), params, [], tuple(results)))
+
+
+def apply(routine: Routine, result: ValueType, scalars: list[Scalar]) -> Scalar:
+    """Runs where the operands are, whatever the order of tiers: moving them would mean waiting."""
+    with queue.LOCK:
+        operands = calls.Operands()
+        operands.is_queued, operands.scalars = True, scalars
+        operands.numbers = [number for each in scalars for number in each._numbers]
+        home: Driver = next((each._driver for each in scalars if each._driver), HOST)
+        folded = _folded(routine.function, operands.numbers) if home is HOST else None
+        if folded is not None:
+            return Scalar(result, folded, queue.mark_for(routine.name, (), 0, (each._mark for each in scalars)))
+        made: Scalar = calls.run(routine, operands, result, pinned_to(home))
+        return made
+
+
+def _folded(function: ir.Function, numbers: Sequence[ir.Number]) -> tuple[ir.Number, ...] | None:
+    """The results, where they need no compiler."""
+    if function.body:
+        return None
+    known: dict[ir.Value, Any] = dict(zip(function.params, numbers, strict=True))
+    for value in ir.postorder(function.results, known):
+        if isinstance(value, ir.Op):
+            args = [known[arg] for arg in value.args]
+            if value.name == "select":
+                known[value] = args[1] if args[0] else args[2]
+            else:
+                known[value] = fold(value.name, value.type, value.args[0].type, args)
+        else:
+            known[value] = ir.number_of(value)
+        if known[value] is None:
+            return None
+    return tuple(known[result] for result in function.results)
