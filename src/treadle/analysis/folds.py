@@ -84,12 +84,16 @@ class FoldFinder:
         # The running value may pass through locals of the iteration, such as a helper's result.
         holders = {var}
         while True:
-            running = _dependents(self._graph, [get for v in holders for get in self._effects.read.get(v, ())])
+            running = _dependents(
+                self._graph, [get for v in holders for get in self._effects.read.get(v, ())]
+            )
             users = self._users(running)
             shortcuts = [user for user in users if isinstance(user, ir.If)]
             reached = {user.var for user in users if isinstance(user, ir.Set)}
             for shortcut in shortcuts:
-                reached.update(inner.var for inner in (*shortcut.then, *shortcut.otherwise) if isinstance(inner, ir.Set))
+                reached.update(
+                    inner.var for inner in (*shortcut.then, *shortcut.otherwise) if isinstance(inner, ir.Set)
+                )
             if reached <= holders:
                 break
             holders |= reached
@@ -143,7 +147,9 @@ class FoldFinder:
             if not ir.is_op(condition, "lt") or not tainted.isdisjoint(entries.values()):
                 return None
             low, high = condition.args
-            if not ((low is entries.get(best) and high in gets) or (high is entries.get(best) and low in gets)):
+            if not (
+                (low is entries.get(best) and high in gets) or (high is entries.get(best) and low in gets)
+            ):
                 return None
             forms.add(("least" if high in gets else "greatest", frozenset(entries)))
             updates.update(sets)
@@ -172,7 +178,9 @@ class FoldFinder:
             running = _dependents(self._graph, [load])
             if self._users(running) != [store] or not running.isdisjoint((*store.indices, store.offset)):
                 return None
-            allowed = ("add",)[:floats] if load.storage.is_float else ("add", "min", "max", "and", "or", "xor")
+            allowed = (
+                ("add",)[:floats] if load.storage.is_float else ("add", "min", "max", "and", "or", "xor")
+            )
             operator = next((name for name in allowed if _is_chain(running, name)), None)
             if operator is None:
                 return None

@@ -57,7 +57,9 @@ class Liveness:
 
     def _compound(self, statement: ir.Statement, live: Live, targets: tuple[Live, Live]) -> Live:
         if isinstance(statement, ir.If):
-            return self._block(statement.then, live, targets) | self._block(statement.otherwise, live, targets)
+            return self._block(statement.then, live, targets) | self._block(
+                statement.otherwise, live, targets
+            )
         (body,) = ir.blocks(statement)
         if isinstance(statement, ir.Attempt):
             return self._block(body, live, targets)

@@ -28,7 +28,10 @@ def may_collide(
     Equal addresses give one equation for each axis. Narrowing the unknowns' intervals through those
     either shows that there is no solution, or that every counter is the same in both iterations.
     """
-    if any(high < other_low or other_high < low for (low, high), (other_low, other_high) in zip(a.spans, b.spans, strict=True)):
+    if any(
+        high < other_low or other_high < low
+        for (low, high), (other_low, other_high) in zip(a.spans, b.spans, strict=True)
+    ):
         return False
     intervals: dict[tuple[ir.Value, str], Interval] = {}
     for side, footprint in (("a", a), ("b", b)):
@@ -50,7 +53,9 @@ def may_collide(
 _Terms = dict[tuple[ir.Value, str], int]
 
 
-def _equation(left: Linear, right: Linear, intervals: dict[tuple[ir.Value, str], Interval]) -> tuple[int, _Terms]:
+def _equation(
+    left: Linear, right: Linear, intervals: dict[tuple[ir.Value, str], Interval]
+) -> tuple[int, _Terms]:
     """`left - right` as a constant and terms, in differences of unknowns wherever that is possible."""
     constant = left.constant - right.constant
     terms: _Terms = {}
@@ -84,7 +89,10 @@ def _narrow(constant: int, terms: _Terms, intervals: dict[tuple[ir.Value, str], 
         high = -constant - sum(c * interval[c < 0] for c, interval in others)
         if coefficient < 0:
             low, high, coefficient = -high, -low, -coefficient
-        low, high = max(-(-low // coefficient), intervals[key][0]), min(high // coefficient, intervals[key][1])
+        low, high = (
+            max(-(-low // coefficient), intervals[key][0]),
+            min(high // coefficient, intervals[key][1]),
+        )
         if low > high:
             return False
         intervals[key] = (low, high)

@@ -73,7 +73,9 @@ def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
         return seen
 
     statements = list(ir.walk(function.body))
-    found = reach([v for s in statements if isinstance(s, (ir.Bound, ir.For, ir.Check)) for v in ir.inputs(s)])
+    found = reach(
+        [v for s in statements if isinstance(s, (ir.Bound, ir.For, ir.Check)) for v in ir.inputs(s)]
+    )
     indexing = {value for value in found if not value.args and not value.static}
     for statement in statements:
         if isinstance(statement, ir.If) and not indexing.isdisjoint(compared := reach([statement.condition])):
@@ -237,7 +239,11 @@ class _Walk:
     def _explain(self, write: ir.Access, other: ir.Access) -> Conflict:
         name = write.buffer.name
         written, touched = (f"`{a.span.text if a.span else name}`" for a in (write, other))
-        line = f" (line {other.span.line})" if other.span and write.span and other.span.line != write.span.line else ""
+        line = (
+            f" (line {other.span.line})"
+            if other.span and write.span and other.span.line != write.span.line
+            else ""
+        )
         if any(index in self._mixed_signs and _is_regular(index) for index in write.indices):
             return Conflict(
                 f"the index in {written} may be negative in some iterations and not in others, "

@@ -13,7 +13,22 @@ _MAX_DEPTH = 24
 _MAX_RELATIONS = 12
 
 UNDERSTOOD = frozenset(
-    ["add", "sub", "mul", "neg", "shl", "shr", "min", "max", "abs", "floordiv", "mod", "and", "select", "cast"]
+    [
+        "add",
+        "sub",
+        "mul",
+        "neg",
+        "shl",
+        "shr",
+        "min",
+        "max",
+        "abs",
+        "floordiv",
+        "mod",
+        "and",
+        "select",
+        "cast",
+    ]
 )
 """The integer operations whose operands say something about their result."""
 
@@ -79,7 +94,8 @@ class Facts:
 
     def _highest(self, form: Linear, steps: int) -> int:
         best = form.constant + sum(
-            coefficient * self.interval(unknown)[coefficient > 0] for unknown, coefficient in form.terms.items()
+            coefficient * self.interval(unknown)[coefficient > 0]
+            for unknown, coefficient in form.terms.items()
         )
         for relation in self._relations if steps and form.terms else ():
             # Adding a multiple of something that is not negative gives an upper bound, and may cancel a term.
@@ -135,7 +151,13 @@ class Facts:
         if value.name == "shl":
             is_small = not right.terms and 0 <= right.constant < value.type.bits
             return left.times(1 << right.constant) if is_small else None
-        return left.times(right.constant) if not right.terms else None if left.terms else right.times(left.constant)
+        return (
+            left.times(right.constant)
+            if not right.terms
+            else None
+            if left.terms
+            else right.times(left.constant)
+        )
 
     def _estimate(self, value: ir.Op, depth: int) -> Linear:
         """The value as an unknown, confined by what its operands allow."""

@@ -11,7 +11,9 @@ from treadle.drivers.base import Bytes, Driver, Executable, Known, Launch, Stora
 from treadle.passes.legalise import legalise
 from treadle.target import Limits, Target
 
-_TARGET = Target(f64=True, i64=True, ieee=True, fused_fma=frozenset(["f32", "f64"]), bit_counts=frozenset([4, 8]))
+_TARGET = Target(
+    f64=True, i64=True, ieee=True, fused_fma=frozenset(["f32", "f64"]), bit_counts=frozenset([4, 8])
+)
 _ALIGNMENT = 64
 """A vector access that straddles two cache lines costs two."""
 
@@ -77,7 +79,9 @@ class HostDriver(Driver):
 
     def fill(self, storage: Storage, pattern: bytes) -> None:
         word = np.dtype(f"u{next(size for size in (8, 4, 1) if len(pattern) % size == 0)}")
-        data_of(storage).view(word).reshape(-1, len(pattern) // word.itemsize)[:] = np.frombuffer(pattern, word)
+        data_of(storage).view(word).reshape(-1, len(pattern) // word.itemsize)[:] = np.frombuffer(
+            pattern, word
+        )
 
 
 HOST = HostDriver()

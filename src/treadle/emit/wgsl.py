@@ -10,7 +10,13 @@ from treadle.emit.clike import CLikeEmitter
 from treadle.passes.gpu.shader import Binding, Shader
 
 _SUFFIXES = {ir.I32: "i", ir.U32: "u", ir.I64: "li", ir.U64: "lu", ir.F32: "f", ir.F64: "lf"}
-_CALLS = {"rint": "round", "fma": "fma", "popcount": "countOneBits", "clz": "countLeadingZeros", "quad": "vec4<u32>"}
+_CALLS = {
+    "rint": "round",
+    "fma": "fma",
+    "popcount": "countOneBits",
+    "clz": "countLeadingZeros",
+    "quad": "vec4<u32>",
+}
 _BUILTINS = {
     "global_id": "global_invocation_id",
     "local_id": "local_invocation_id",
@@ -69,7 +75,9 @@ class _WgslEmitter(CLikeEmitter):
         for param in self.function.params:
             # An unused 64-bit number keeps its place without asking the device for the type.
             unused = "vec2<u32>" if param.type.size == 8 else "u32"
-            self.line(f"  {self.name(param, 'p')}: {param.type if param in used and param.type is not ir.BOOL else unused},")
+            self.line(
+                f"  {self.name(param, 'p')}: {param.type if param in used and param.type is not ir.BOOL else unused},"
+            )
         self.line("}")
         self.line("@group(0) @binding(0) var<uniform> params: Params;")
 

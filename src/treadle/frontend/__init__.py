@@ -4,7 +4,7 @@
 from treadle.frontend import functions  # noqa: F401
 from treadle.frontend.captures import Captures
 from treadle.frontend.signatures import Parameter, Signature, remember, signature
-from treadle.frontend.translation import Translation, template, translate
+from treadle.frontend.translation import Translation, template, translate, translate_helper
 
 __all__ = [
     "Captures",
@@ -15,4 +15,5 @@ __all__ = [
     "signature",
     "template",
     "translate",
+    "translate_helper",
 ]

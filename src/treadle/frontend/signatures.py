@@ -8,11 +8,12 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 from weakref import WeakKeyDictionary
 
 from treadle.errors import CompileError
 from treadle.frontend import source
+from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, ValueType, resolve, resolve_value
 
 _SCOPES: WeakKeyDictionary[FunctionType, dict[str, Any]] = WeakKeyDictionary()
@@ -20,7 +21,8 @@ _SCOPES: WeakKeyDictionary[FunctionType, dict[str, Any]] = WeakKeyDictionary()
 
 class Parameter(NamedTuple):
     name: str
-    type: ValueType | ArrayType | TypeVar
+    type: Any
+    """A `ValueType`, an `ArrayType`, a `TypeVar`, or another kind of parameter that `declared_type` gives."""
     default: Any = inspect.Parameter.empty
     keyword_only: bool = False
 
@@ -76,6 +78,16 @@ def plain_function(function: object) -> FunctionType:
     return function
 
 
+def declared_type(annotation: Any) -> Any:
+    """A marker class with a `__treadle_parameter__(*arguments)` is a kind of parameter of its own."""
+    origin = get_origin(annotation) or annotation
+    if origin is Callable:
+        return CallableType()
+    if hasattr(origin, "__treadle_parameter__"):
+        return origin.__treadle_parameter__(*get_args(annotation))
+    return annotation if isinstance(annotation, TypeVar) else resolve(annotation)
+
+
 def signature(function: Callable[..., Any]) -> Signature:
     plain = plain_function(function)
 
@@ -102,7 +114,7 @@ def signature(function: Callable[..., Any]) -> Signature:
         if annotation is given.empty:
             raise refuse(name, f"{subject} has no type annotation", remedy)
         try:
-            declared = annotation if isinstance(annotation, TypeVar) else resolve(annotation)
+            declared = declared_type(annotation)
         except TypeError as error:
             raise refuse(name, f"{subject}: {error}", remedy) from None
         parameters.append(Parameter(name, declared, given.default, given.kind is given.KEYWORD_ONLY))

@@ -12,43 +12,25 @@ from treadle.errors import CompileError
 from treadle.frontend import calls, frames, source, webs
 from treadle.frontend.builder import Builder, Plan
 from treadle.frontend.captures import Captures
-from treadle.frontend.conversions import materialise, unpacked
+from treadle.frontend.conversions import materialise
+from treadle.frontend.parameters import declare
 from treadle.frontend.signatures import annotation_of, bind_variables, plain_function, signature
-from treadle.frontend.values import Data, View, number
-from treadle.lang.types import ArrayType, ValueType
+from treadle.frontend.values import Data, number
+from treadle.lang.types import ValueType
 
 _MOST_PASSES = 100
 
 
 class Translation(NamedTuple):
     function: ir.Function
-    arguments: tuple[ir.Buffer | tuple[ir.Param, ...], ...]
-    """For each parameter, its buffer or the `Param`s of its leaves."""
     result: ValueType | None
     captures: Captures
 
 
-def translate(
-    function: Callable[..., Any], types: Sequence[ValueType | ArrayType], *, fast: bool = False
-) -> Translation:
+def translate(function: Callable[..., Any], types: Sequence[Any], *, fast: bool = False) -> Translation:
     """The IR of a kernel, given one concrete type for each parameter."""
     plain = plain_function(function)
     parameters = signature(plain).parameters
-    arguments: list[ir.Buffer | tuple[ir.Param, ...]] = []
-    params: list[ir.Param] = []
-    values: dict[str, Any] = {}
-    for (name, *_), type in zip(parameters, types, strict=True):
-        if isinstance(type, ArrayType):
-            assert isinstance(type.element, ValueType)
-            own = tuple(ir.Param(f"{name}.shape[{axis}]", ir.I32) for axis in range(type.ndim))
-            buffer = ir.Buffer(name, own, type.element.itemsize, type.element.unit)
-            arguments.append(buffer)
-            values[name] = View(buffer, type.element)
-        else:
-            own = tuple(ir.Param(name, storage.loaded) for _, storage in type.leaves)
-            arguments.append(own)
-            values[name] = unpacked(Data(type, own))
-        params += own
 
     def prepare(frame: frames.Frame) -> None:
         frame.bindings = bind_variables(
@@ -57,12 +39,27 @@ def translate(
         annotation = annotation_of(plain, "return")
         frame.result_annotation = webs.UNKNOWN if annotation is inspect.Parameter.empty else annotation
 
-    b, result = _converge(plain, values, fast, prepare)
+    return _translate(plain, dict(zip((each.name for each in parameters), types, strict=True)), fast, prepare)
+
+
+def translate_helper(function: Callable[..., Any], types: Sequence[Any]) -> Translation:
+    """As `translate`, for a function with no annotations."""
+    plain = plain_function(function)
+    names = source.definition(plain).parameters
+    return _translate(plain, dict(zip(names, types, strict=True)), False, lambda frame: None)
+
+
+def _translate(
+    function: FunctionType, types: dict[str, Any], fast: bool, prepare: Callable[[frames.Frame], None]
+) -> Translation:
+    declared = {name: declare(type, name) for name, type in types.items()}
+    b, result = _converge(function, {name: each.value for name, each in declared.items()}, fast, prepare)
     results = result.leaves if result else ()
     _prune(b.out, results)
-    buffers = tuple(argument for argument in arguments if isinstance(argument, ir.Buffer))
-    made = ir.Function(plain.__name__, buffers, tuple(params), b.out, results)
-    return Translation(made, tuple(arguments), result.type if result else None, b.captures)
+    buffers = tuple(buffer for each in declared.values() for buffer in each.buffers)
+    params = tuple(param for each in declared.values() for param in each.params)
+    made = ir.Function(function.__name__, buffers, params, b.out, results)
+    return Translation(made, result.type if result else None, b.captures)
 
 
 def template(

@@ -65,7 +65,9 @@ class _Legaliser(ir.Rewriter):
             return False
         if name == "fma":
             return operation.type.name not in target.fused_fma
-        return not target.ieee and (name == "sqrt" or (name == "div" and not _exact_reciprocal(operation.args[1])))
+        return not target.ieee and (
+            name == "sqrt" or (name == "div" and not _exact_reciprocal(operation.args[1]))
+        )
 
 
 def _exact_reciprocal(divisor: ir.Value) -> float | None:

@@ -59,7 +59,13 @@ class _Forward(ir.Rewriter):
         else:
             self._remember(self.emit(made))
 
-    def _once(self, old: ir.Statement, made: ir.Get | ir.Bound | ir.Load, table: dict[Hashable, ir.Value], key: Hashable) -> None:
+    def _once(
+        self,
+        old: ir.Statement,
+        made: ir.Get | ir.Bound | ir.Load,
+        table: dict[Hashable, ir.Value],
+        key: Hashable,
+    ) -> None:
         assert isinstance(old, ir.Value)
         if key not in table:
             self.emit(made)
@@ -76,7 +82,9 @@ class _Forward(ir.Rewriter):
                 self._memory[made.buffer][made.indices, made.offset] = made.value
 
     def _compound(self, statement: ir.Statement) -> None:
-        if isinstance(statement, ir.If) and isinstance(condition := self.value(statement.condition), ir.Const):
+        if isinstance(statement, ir.If) and isinstance(
+            condition := self.value(statement.condition), ir.Const
+        ):
             self.extend(statement.then if condition.value else statement.otherwise)
         elif isinstance(statement, ir.Attempt) and not Effects(statement.body).can_fail:
             self.extend(statement.body)

@@ -39,7 +39,9 @@ def specialise(prover: Prover, verdict: Verdict) -> Specialised:
     body += map(ir.Set, holders, rewriter.values(function.results))
     results = tuple(map(ir.Get, holders))
     scratch = tuple(rewriter.scratch.values())
-    made = replace(function, buffers=function.buffers + scratch, body=[ir.Attempt(body), *results], results=results)
+    made = replace(
+        function, buffers=function.buffers + scratch, body=[ir.Attempt(body), *results], results=results
+    )
     return Specialised(simplify(made), tuple(rewriter.sites), scratch)
 
 
@@ -94,7 +96,9 @@ class _Specialiser(ir.Rewriter):
         elif doubt == "either" and index.type.is_signed:
             index = ir.select(index < 0, index + extent, index)
         if doubt in ("too_high", "either"):
-            self._check(ir.cast(index, index.type.unsigned) < ir.cast(extent, index.type.unsigned), bound.site)
+            self._check(
+                ir.cast(index, index.type.unsigned) < ir.cast(extent, index.type.unsigned), bound.site
+            )
         return ir.cast(index, ir.I32)
 
     def _access(self, access: ir.Access) -> None:
@@ -121,14 +125,20 @@ class _Specialiser(ir.Rewriter):
         self._private = {var: ir.Var(var.name, var.type) for var in effects.assigned}
         self._outer = {var: self.emit(ir.Get(var)) for var in effects.read if var not in effects.assigned}
         self._scatters = {
-            store: scatter for buffer in spread.scattered for store, scatter in (top.scatters(buffer) or {}).items()
+            store: scatter
+            for buffer in spread.scattered
+            for store, scatter in (top.scatters(buffer) or {}).items()
         }
         # With the identity in place of the load, what would have been stored is the atomic's operand.
-        self.mapping.update({load: identity(operator, load.type) for operator, load in self._scatters.values()})
+        self.mapping.update(
+            {load: identity(operator, load.type) for operator, load in self._scatters.values()}
+        )
         reductions = tuple(map(self._reduction, top.folds))
 
         body: ir.Block = [
-            ir.Set(var, start) for fold in reductions for var, start in zip(fold.partials, fold.identity, strict=True)
+            ir.Set(var, start)
+            for fold in reductions
+            for var, start in zip(fold.partials, fold.identity, strict=True)
         ]
         body.append(ir.Attempt(_without_continue(self.block(axes[-1].body))))
         extents = tuple(_as_extent(count) for count in counts)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle.frontend import Parameter
+from treadle.lang.callables import CallableType, Constant
 from treadle.lang.types import ArrayType, NumberType, ValueType, resolve_value, type_of
 from treadle.runtime import host_arrays
 from treadle.runtime.calls import Operands
@@ -66,7 +67,9 @@ class Binding(Operands):
         for name, array, is_written in arrays:
             if is_written and not isinstance(array, Cell):
                 if not array.flags.writeable:
-                    raise self._refusal(name, "the kernel writes it, but it is read-only; pass a copy, `np.array(a)`")
+                    raise self._refusal(
+                        name, "the kernel writes it, but it is read-only; pass a copy, `np.array(a)`"
+                    )
                 if host_arrays.overlaps_itself(array):
                     raise self._refusal(name, "the kernel writes it, but its elements overlap; pass a copy")
         for (first, a, writes_a), (second, b, writes_b) in itertools.combinations(arrays, 2):
@@ -79,7 +82,9 @@ class Binding(Operands):
                     )
             elif (writes_a or writes_b) and host_arrays.overlap(a, b):
                 written, other = (first, second) if writes_a else (second, first)
-                raise self._refusal(written, f"the kernel writes it, but it overlaps `{other}`; pass a copy of one")
+                raise self._refusal(
+                    written, f"the kernel writes it, but it overlaps `{other}`; pass a copy of one"
+                )
 
     def _refusal(self, name: str, problem: str) -> TypeError:
         return TypeError(f"{self._subject}, parameter `{name}`: {problem}")
@@ -154,3 +159,10 @@ def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
     into.scalars.append(value)
     into.is_queued = True
     return declared
+
+
+@bind.register
+def _bind_function(declared: CallableType, value: Any, into: Binding) -> Constant:
+    if not callable(value):
+        raise TypeError(f"expected a function or lambda, but got a value of type {type(value).__name__}")
+    return Constant(value)

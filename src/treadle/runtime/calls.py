@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.drivers.base import Driver, DeviceNumber, Storage, Tally
+from treadle.drivers.base import DeviceNumber, Driver, Storage, Tally
 from treadle.drivers.host import HOST
 from treadle.lang.types import TupleType, ValueType
 from treadle.runtime import host_arrays, queue, reports
@@ -48,7 +48,9 @@ def run(routine: Routine, operands: Operands, result: ValueType | None, settings
     try:
         pairs = list(zip(operands.arrays, routine.writes, strict=True))
         handles = [staging.handle(array, writes) for array, writes in pairs]
-        handles += (staging.temporary(size_of(each, {}), each.itemsize).handle for each in plan.variant.scratch)
+        handles += (
+            staging.temporary(size_of(each, {}), each.itemsize).handle for each in plan.variant.scratch
+        )
         passed = [each.address if type(each) is DeviceNumber else each for each in numbers]
         fault, *results = plan.launch.run(*handles, *passed)
         cells = [array for array in operands.arrays if isinstance(array, Cell)]

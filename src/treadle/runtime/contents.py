@@ -78,7 +78,9 @@ def _converted(array: HostArray, dtype: np.dtype[Any], any_kind: bool) -> HostAr
         limits = np.iinfo(dtype)
         for extreme in (array.min().item(), array.max().item()):
             if not limits.min - 1 < extreme < limits.max + 1:
-                raise OverflowError(f"{extreme} does not fit {dtype}, which holds {limits.min} to {limits.max}")
+                raise OverflowError(
+                    f"{extreme} does not fit {dtype}, which holds {limits.min} to {limits.max}"
+                )
     try:
         with np.errstate(over="raise"):
             return array.astype(dtype, order="C")
@@ -96,7 +98,9 @@ def pattern_of(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> byte
     data = as_contents(value, dtype, any_kind=any_kind)
     row = data.shape[1:] if is_single(value) or (dtype.names and isinstance(value, tuple)) else data.shape
     if shape[len(shape) - len(row) :] != row or not data.size:
-        raise ValueError(f"a value of shape {row} cannot fill an array of shape {shape}; write() takes whole arrays")
+        raise ValueError(
+            f"a value of shape {row} cannot fill an array of shape {shape}; write() takes whole arrays"
+        )
     return data.tobytes()
 
 

@@ -31,7 +31,9 @@ def resident(value: Any, dtype: Any = None) -> Resident:
     if element.shape and data.shape in (element.shape, (0,)):
         data = data.reshape(-1, *element.shape)
     if data.shape[data.ndim - len(element.shape) :] != element.shape:
-        raise ValueError(f"an array of {element} must end in the axes {element.shape}, but this one is {data.shape}")
+        raise ValueError(
+            f"an array of {element} must end in the axes {element.shape}, but this one is {data.shape}"
+        )
     made = Resident(data.shape, element.dtype)
     with queue.LOCK:
         made._cell.write(host_arrays.bytes_of(data))
@@ -40,7 +42,9 @@ def resident(value: Any, dtype: Any = None) -> Resident:
 
 def _shape_of(shape: Any) -> tuple[int, ...]:
     try:
-        extents = tuple(map(operator.index, shape if isinstance(shape, (tuple, list, np.ndarray)) else (shape,)))
+        extents = tuple(
+            map(operator.index, shape if isinstance(shape, (tuple, list, np.ndarray)) else (shape,))
+        )
     except TypeError:
         raise TypeError(f"a shape is an integer or a tuple of integers, not {shape!r}") from None
     if any(extent < 0 for extent in extents):

@@ -12,7 +12,8 @@ from treadle.analysis.proof import Spread
 from treadle.drivers.base import Known
 from treadle.errors import Declined, TierError
 from treadle.frontend import Parameter
-from treadle.lang.types import ArrayType, ValueType, resolve_value
+from treadle.lang.callables import CallableType
+from treadle.lang.types import ArrayType, resolve_value
 from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.settings import TIERS, current
 from treadle.runtime.tiers import driver_for, source_for
@@ -35,8 +36,10 @@ def typical_types(subject: str, parameters: Sequence[Parameter]) -> tuple[Any, .
             return ArrayType(concrete(declared.element), declared.ndim)
         if isinstance(declared, TypeVar):
             return resolve_value((*declared.__constraints__, float)[0])
-        if not isinstance(declared, ValueType) and getattr(declared, "needs_argument", False):
-            raise TypeError(f"{subject} takes a function, so pass it the arguments of a call, or call it first")
+        if isinstance(declared, CallableType):
+            raise TypeError(
+                f"{subject} takes a function, so pass it the arguments of a call, or call it first"
+            )
         return declared
 
     return tuple(concrete(parameter.type) for parameter in parameters)

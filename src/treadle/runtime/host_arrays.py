@@ -62,7 +62,9 @@ def bytes_of(contiguous: HostArray) -> Bytes:
 
 def row_bytes(array: Shaped) -> int:
     """Enough for one element, whichever trailing axes a kernel takes as part of it."""
-    return min(array.dtype.itemsize * math.prod(max(extent, 1) for extent in array.shape[1:]), _LARGEST_ELEMENT)
+    return min(
+        array.dtype.itemsize * math.prod(max(extent, 1) for extent in array.shape[1:]), _LARGEST_ELEMENT
+    )
 
 
 def require_size(shape: tuple[int, ...]) -> None:

@@ -115,15 +115,29 @@ class Kernel(Compiled):
             settings = current()
             instance, binding = self._bind(args)
             routine = instance.routine
-            self._latest = instance, [each if isinstance(each, (int, float)) else None for each in binding.numbers]
+            self._latest = (
+                instance,
+                [each if isinstance(each, (int, float)) else None for each in binding.numbers],
+            )
             result = calls.run(routine, binding, instance.result, settings)
             plan = routine.plan(binding.numbers, settings)
-            is_native = all(host_arrays.native(each.dtype) == each.dtype for each in binding.arrays if hasattr(each, "dtype"))
+            is_native = all(
+                host_arrays.native(each.dtype) == each.dtype
+                for each in binding.arrays
+                if hasattr(each, "dtype")
+            )
             classes = tuple(map(type, args))
             if plan and is_native:
-                found = shortcut_for(self._shortcuts.get(classes), self._parameters, binding.types, args, routine, plan)
+                found = shortcut_for(
+                    self._shortcuts.get(classes), self._parameters, binding.types, args, routine, plan
+                )
                 if found:
-                    found.add(args, Entry(instance.captures.unchanged, plan.launch.run, plan.driver, plan, instance.result))
+                    found.add(
+                        args,
+                        Entry(
+                            instance.captures.unchanged, plan.launch.run, plan.driver, plan, instance.result
+                        ),
+                    )
                     self._shortcuts[classes] = found
             return result
 

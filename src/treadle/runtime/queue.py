@@ -61,7 +61,9 @@ class Mark:
 
     __slots__ = ("_fault", "_kernel", "_parents", "_serial", "_sites", "failure", "settled")
 
-    def __init__(self, kernel: str, sites: Sequence[ir.Site], fault: int | PendingFault, parents: Iterable[Mark]) -> None:
+    def __init__(
+        self, kernel: str, sites: Sequence[ir.Site], fault: int | PendingFault, parents: Iterable[Mark]
+    ) -> None:
         self._serial = next(_serials)
         self._kernel = kernel
         self._sites = sites
@@ -91,7 +93,9 @@ class Mark:
             self._fault.driver.wait()
 
 
-def mark_for(kernel: str, sites: Sequence[ir.Site], fault: int | PendingFault, taken: Iterable[Mark | None]) -> Mark | None:
+def mark_for(
+    kernel: str, sites: Sequence[ir.Site], fault: int | PendingFault, taken: Iterable[Mark | None]
+) -> Mark | None:
     """The mark for whatever a call writes or returns, given those of the values that it took."""
     parents = {mark for mark in taken if mark and (mark.failure or not mark.settled)}
     if not fault and len(parents) < 2:

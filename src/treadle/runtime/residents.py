@@ -180,7 +180,9 @@ class Resident:
         """A view with another shape, of which one extent may be -1. It counts as the same Resident."""
         with queue.LOCK:
             cell = self._live_cell()
-            view = Resident(np.broadcast_to(False, self._shape).reshape(*shape).shape or (1,), self._dtype, cell)
+            view = Resident(
+                np.broadcast_to(False, self._shape).reshape(*shape).shape or (1,), self._dtype, cell
+            )
             if self._views is None:
                 self._views = weakref.WeakSet([self])
             self._views.add(view)
@@ -217,7 +219,9 @@ class Resident:
             return picked
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise TypeError("a Resident's elements cannot be assigned from the host; use write(), fill() or a kernel")
+        raise TypeError(
+            "a Resident's elements cannot be assigned from the host; use write(), fill() or a kernel"
+        )
 
 
 def _within(index: Any, extent: int, axis: int) -> Any:
@@ -260,7 +264,9 @@ def _flat_buffer(element: ValueType) -> tuple[ir.Buffer, ir.Param]:
 def _picker(element: ValueType) -> Routine:
     buffer, length = _flat_buffer(element)
     index = ir.Param("index", ir.I32)
-    bound = ir.Bound(index, length, ir.Site(0, IndexError, "the index is out of range for the Resident", None))
+    bound = ir.Bound(
+        index, length, ir.Site(0, IndexError, "the index is out of range for the Resident", None)
+    )
     loads = [ir.Load(buffer, (bound,), ir.const(ir.I32, offset), leaf) for offset, leaf in element.leaves]
     return Routine(ir.Function("element", (buffer,), (length, index), [bound, *loads], tuple(loads)))
 

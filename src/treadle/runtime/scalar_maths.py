@@ -116,7 +116,9 @@ def apply(routine: Routine, result: ValueType, scalars: list[Scalar]) -> Scalar:
         home: Driver = next((each._driver for each in scalars if each._driver), HOST)
         folded = _folded(routine.function, operands.numbers) if home is HOST else None
         if folded is not None:
-            return Scalar(result, folded, queue.mark_for(routine.name, (), 0, (each._mark for each in scalars)))
+            return Scalar(
+                result, folded, queue.mark_for(routine.name, (), 0, (each._mark for each in scalars))
+            )
         made: Scalar = calls.run(routine, operands, result, pinned_to(home))
         return made
 

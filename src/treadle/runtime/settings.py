@@ -55,7 +55,9 @@ def current() -> Settings:
     scope = _scope.get()
     if scope.base is not _process:
         merged = _process | scope.changes
-        scope.settings = settings_of(merged["prefer"] or _from_environment(), merged["limits"], merged["device"])
+        scope.settings = settings_of(
+            merged["prefer"] or _from_environment(), merged["limits"], merged["device"]
+        )
         scope.base = _process
     return scope.settings
 
@@ -70,7 +72,9 @@ def _tier_list(names: Sequence[str] | str, origin: str) -> tuple[str, ...]:
         raise TypeError(f'{origin} must be a list of tiers, such as ["webgpu", "cpu"], not {names!r}')
     listed = (names,) if isinstance(names, str) else tuple(names)
     if not listed:
-        raise ValueError(f"{origin} is empty; name at least one of {', '.join(TIERS)}, or pass None for the default")
+        raise ValueError(
+            f"{origin} is empty; name at least one of {', '.join(TIERS)}, or pass None for the default"
+        )
     for name in listed:
         if name not in TIERS:
             raise ValueError(f"{origin} names the unknown tier {name!r}; the tiers are {', '.join(TIERS)}")
@@ -85,7 +89,9 @@ def _ceilings(limits: Mapping[str, int]) -> Limits:
             raise ValueError(f"there is no limit called {name!r}; the limits are {', '.join(LOWERABLE)}")
         is_feature = name in ("f64", "i64")
         if not isinstance(ceiling, int) or ceiling < (0 if is_feature else 1):
-            raise ValueError(f"the limit {name!r} must be {'True or False' if is_feature else 'a positive integer'}, not {ceiling!r}")
+            raise ValueError(
+                f"the limit {name!r} must be {'True or False' if is_feature else 'a positive integer'}, not {ceiling!r}"
+            )
     return tuple(sorted(limits.items()))
 
 
@@ -98,7 +104,9 @@ def _changes(prefer: Sequence[str] | None, limits: Mapping[str, int] | None) -> 
     return changes
 
 
-def configure(prefer: Sequence[str] | None = _UNCHANGED, *, limits: Mapping[str, int] | None = _UNCHANGED) -> None:
+def configure(
+    prefer: Sequence[str] | None = _UNCHANGED, *, limits: Mapping[str, int] | None = _UNCHANGED
+) -> None:
     """Changes settings for the process. One that is left out stays as it is, and None restores its default.
 
     `prefer` lists the tiers to try, in order. `limits` lowers limits of the WebGPU device.

@@ -136,7 +136,10 @@ class _Source:
         if kind is Resident:
             self._before += [f"c{name} = {name}._cell", f"s{name} = {name}._shape"]
             self._key.append(f"{name}._key")
-            self._guards += [f"driver not in c{name}.valid", *(f"c{name} is {cell}" for cell, _ in self._cells)]
+            self._guards += [
+                f"driver not in c{name}.valid",
+                *(f"c{name} is {cell}" for cell, _ in self._cells),
+            ]
             self._handles.append(f"c{name}.valid[driver]")
             self._marks.append(f"c{name}.mark")
             self._cells.append((f"c{name}", writes))

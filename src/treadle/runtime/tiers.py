@@ -36,7 +36,9 @@ def driver_for(tier: str, settings: Settings) -> Driver | str:
             except Declined as reason:
                 _opened[tier] = str(reason)
             except (ImportError, OSError) as error:
-                _opened[tier] = f"its library cannot be loaded ({error}); install Treadle again with its dependencies"
+                _opened[tier] = (
+                    f"its library cannot be loaded ({error}); install Treadle again with its dependencies"
+                )
         return _opened[tier]
 
 
@@ -45,7 +47,12 @@ def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
     postponed = []
     for tier in settings.prefer or TIERS:
         found = driver_for(tier, settings)
-        if not settings.prefer and isinstance(found, Driver) and found.is_software and found is not settings.device:
+        if (
+            not settings.prefer
+            and isinstance(found, Driver)
+            and found.is_software
+            and found is not settings.device
+        ):
             postponed.append((tier, found))
         else:
             yield tier, found

@@ -46,7 +46,9 @@ def open_device() -> Any:
             except ImportError:
                 pass  # `_route_for` says so.
             adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
-            return adapter.request_device_sync(required_features=[f for f in _FEATURES if f in adapter.features])
+            return adapter.request_device_sync(
+                required_features=[f for f in _FEATURES if f in adapter.features]
+            )
     except (RuntimeError, OSError, wgpu.GPUError) as error:
         raise Declined(
             f"no adapter was found; install a Vulkan, Metal or Direct3D 12 driver ({str(error).strip()})"
@@ -93,8 +95,12 @@ class WebGpuDriver(Driver):
             fast_maths=HARDWARE_MATHS,
             cuts_loops="llvmpipe" in info["device"],
             storage_buffers=limits["max-storage-buffers-per-shader-stage"],
-            binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], ir.I32.highest),
-            workgroup_size=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+            binding_bytes=min(
+                limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], ir.I32.highest
+            ),
+            workgroup_size=min(
+                limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+            ),
             shared_bytes=limits["max-compute-workgroup-storage-size"],
         )
         self._fma_tested = False
@@ -103,10 +109,14 @@ class WebGpuDriver(Driver):
         self._unsent_bytes = 0
 
     def target_for(self, function: ir.Function, limits: Limits) -> Target:
-        if not self._fma_tested and any(ir.is_op(value, "fma") for value in ir.postorder([*ir.roots(function.body), *function.results])):
+        if not self._fma_tested and any(
+            ir.is_op(value, "fma") for value in ir.postorder([*ir.roots(function.body), *function.results])
+        ):
             self._fma_tested = True
             wide = [ir.F64] if self.target.f64 and self.target.i64 else []
-            self.target = self.target._replace(fused_fma=frozenset(t.name for t in (ir.F32, *wide) if self._fuses(t)))
+            self.target = self.target._replace(
+                fused_fma=frozenset(t.name for t in (ir.F32, *wide) if self._fuses(t))
+            )
         return self.target.lowered(limits)
 
     def _fuses(self, type: ir.ScalarType) -> bool:
@@ -115,7 +125,9 @@ class WebGpuDriver(Driver):
         probe = ir.Function("probe", (), params, [], (ir.op("fma", *params),))
         trusting = self.target._replace(fused_fma=frozenset([type.name]))
         step = float(np.finfo(type.dtype).eps)
-        _, result = ShaderExecutable(self, probe, frozenset(), trusting).prepare({}, ()).run(1 + step, 1 - step, -1.0)
+        _, result = (
+            ShaderExecutable(self, probe, frozenset(), trusting).prepare({}, ()).run(1 + step, 1 - step, -1.0)
+        )
         return self.read_numbers([result]) == [-step * step]
 
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
@@ -125,7 +137,9 @@ class WebGpuDriver(Driver):
         if nbytes > self.partials.size:
             if nbytes > self.target.binding_bytes:
                 raise Declined("its reductions need a larger buffer than the device binds")
-            self.partials = self.stream.create(min(1 << (nbytes - 1).bit_length(), self.target.binding_bytes & ~15))
+            self.partials = self.stream.create(
+                min(1 << (nbytes - 1).bit_length(), self.target.binding_bytes & ~15)
+            )
             self.pool.forget_bindings()
 
     def new_number(self, type: ir.ScalarType) -> DeviceNumber:
@@ -142,8 +156,13 @@ class WebGpuDriver(Driver):
 
     def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:
         data = np.empty(8 * len(numbers), np.uint8)
-        self.stream.read([(self.stream.state, 4 * (FAULT_WORDS + number.address), 8) for number in numbers]).finish(data)
-        return [np.frombuffer(data, each.type.dtype, 1, 8 * position).item() for position, each in enumerate(numbers)]
+        self.stream.read(
+            [(self.stream.state, 4 * (FAULT_WORDS + number.address), 8) for number in numbers]
+        ).finish(data)
+        return [
+            np.frombuffer(data, each.type.dtype, 1, 8 * position).item()
+            for position, each in enumerate(numbers)
+        ]
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
         storage = self.pool.take(capacity_for(nbytes, itemsize), for_upload=for_upload)

@@ -30,7 +30,9 @@ class Pipeline:
     def __init__(self, driver: WebGpuDriver, shader: Shader) -> None:
         device = driver.device
         kinds = [{"type": "uniform", "has_dynamic_offset": True}]
-        kinds += ({"type": "storage" if binding.writable else "read-only-storage"} for binding in shader.bindings)
+        kinds += (
+            {"type": "storage" if binding.writable else "read-only-storage"} for binding in shader.bindings
+        )
         self.sources = [binding.source for binding in shader.bindings]
         self.layout = device.create_bind_group_layout(
             entries=[
@@ -48,14 +50,18 @@ class Pipeline:
 
 
 class ShaderExecutable(Executable):
-    def __init__(self, driver: WebGpuDriver, function: ir.Function, on_device: frozenset[ir.Param], target: Target) -> None:
+    def __init__(
+        self, driver: WebGpuDriver, function: ir.Function, on_device: frozenset[ir.Param], target: Target
+    ) -> None:
         self._driver = driver
         self._function = function
         self._target = target
         self._lowering = Lowering(function, on_device, target)
         self._uniforms = uniform_layout(self._lowering.params)
         if self._uniforms.size > _MAX_UNIFORM_BYTES:
-            raise Declined(f"its by-value arguments take over {_MAX_UNIFORM_BYTES:,} bytes; pass an Array instead")
+            raise Declined(
+                f"its by-value arguments take over {_MAX_UNIFORM_BYTES:,} bytes; pass an Array instead"
+            )
         self._pipelines: dict[ir.Function, Pipeline] = {}
 
     def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
@@ -64,7 +70,9 @@ class ShaderExecutable(Executable):
                 raise Declined(
                     f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most {self._target.binding_bytes:,}"
                 )
-        dispatches = [each for each in self._lowering.dispatches(known) if each.groups is None or all(each.groups)]
+        dispatches = [
+            each for each in self._lowering.dispatches(known) if each.groups is None or all(each.groups)
+        ]
         for dispatch in dispatches:
             if dispatch.shader.function not in self._pipelines:
                 self._pipelines[dispatch.shader.function] = Pipeline(self._driver, dispatch.shader)
@@ -73,14 +81,25 @@ class ShaderExecutable(Executable):
         indirect = any(each.groups is None for each in dispatches)
         return Launch(self._encoder(dispatches), len(dispatches), max(workgroups, default=None), indirect)
 
-    def _bind(self, pipelines: tuple[Pipeline, ...], handles: tuple[Handle, ...]) -> tuple[list[Any], list[Any]]:
+    def _bind(
+        self, pipelines: tuple[Pipeline, ...], handles: tuple[Handle, ...]
+    ) -> tuple[list[Any], list[Any]]:
         driver = self._driver
-        buffers = {buffer: handle.buffer for buffer, handle in zip(self._function.buffers, handles, strict=True)}
-        buffers |= {memory.SCALARS: driver.stream.state, memory.PARTIALS: driver.partials, memory.ARGUMENTS: driver.arguments}
+        buffers = {
+            buffer: handle.buffer for buffer, handle in zip(self._function.buffers, handles, strict=True)
+        }
+        buffers |= {
+            memory.SCALARS: driver.stream.state,
+            memory.PARTIALS: driver.partials,
+            memory.ARGUMENTS: driver.arguments,
+        }
         groups = []
         for pipeline in pipelines:
             resources = [{"buffer": driver.stream.uniform_buffer, "offset": 0, "size": self._uniforms.size}]
-            resources += ({"buffer": buffers[source], "offset": 0, "size": buffers[source].size} for source in pipeline.sources)
+            resources += (
+                {"buffer": buffers[source], "offset": 0, "size": buffers[source].size}
+                for source in pipeline.sources
+            )
             entries = [{"binding": number, "resource": resource} for number, resource in enumerate(resources)]
             groups.append(driver.device.create_bind_group(layout=pipeline.layout, entries=entries))
         # The objects are kept beside their handles, which live only as long as they do.
@@ -108,7 +127,9 @@ class ShaderExecutable(Executable):
 
         def run(*passed: Any) -> tuple[Any, ...]:
             outcome: tuple[Any, ...] = sound
-            if stream.slot + slots > UNIFORM_SLOTS or (can_fail and len(stream.faults) + calls > memory.FAULT_WORDS):
+            if stream.slot + slots > UNIFORM_SLOTS or (
+                can_fail and len(stream.faults) + calls > memory.FAULT_WORDS
+            ):
                 stream.submit()
             if result_types:
                 results = [driver.new_number(type) for type in result_types]

@@ -46,7 +46,9 @@ class _NativeMapping(Mapping):
 
     def bytes(self) -> Bytes:
         if _statuses.pop(self._ticket) != lib.WGPUMapAsyncStatus_Success:
-            raise DeviceError("the WebGPU device was lost while results were being read; its contents are gone")
+            raise DeviceError(
+                "the WebGPU device was lost while results were being read; its contents are gone"
+            )
         start = lib.wgpuBufferGetConstMappedRange(self.buffer._internal, 0, self.nbytes)
         return np.frombuffer(ffi.buffer(start, self.nbytes), np.uint8)
 
@@ -83,7 +85,9 @@ class NativeRoute(Route):
         source.code.data, source.code.length = text, len(encoded)
         descriptor = ffi.new("WGPUShaderModuleDescriptor *")
         descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", source)
-        return GPUShaderModule("", libf.wgpuDeviceCreateShaderModuleTrusted(self._device, descriptor, 0), self.device)
+        return GPUShaderModule(
+            "", libf.wgpuDeviceCreateShaderModuleTrusted(self._device, descriptor, 0), self.device
+        )
 
     def begin(self) -> Any:
         return lib.wgpuDeviceCreateCommandEncoder(self._device, ffi.NULL)
@@ -96,7 +100,9 @@ class NativeRoute(Route):
         lib.wgpuComputePassEncoderRelease(compute)
 
     def copy(self, encoder: Any, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
-        lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source._internal, start, target._internal, offset, nbytes)
+        lib.wgpuCommandEncoderCopyBufferToBuffer(
+            encoder, source._internal, start, target._internal, offset, nbytes
+        )
 
     def clear(self, encoder: Any, buffer: Any, offset: int, nbytes: int) -> None:
         lib.wgpuCommandEncoderClearBuffer(encoder, buffer._internal, offset, nbytes)

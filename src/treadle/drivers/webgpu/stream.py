@@ -63,7 +63,9 @@ class Stream:
         self.uniforms = bytearray(UNIFORM_SLOT * UNIFORM_SLOTS)
         self.slot = 0
         self.offsets = [route.offsets(UNIFORM_SLOT * slot) for slot in range(UNIFORM_SLOTS)]
-        self.uniform_buffer = self.create(len(self.uniforms), wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST)
+        self.uniform_buffer = self.create(
+            len(self.uniforms), wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+        )
         self.faults: list[PendingFault] = []
         self.state = self.create(_FAULT_BYTES + 4 * TEMPORARY_WORDS * 4)
         self.budget = self._allowance = _FIRST_BUDGET
@@ -119,7 +121,9 @@ class Stream:
         try:
             self.route.submit(encoder)
         except wgpu.GPUError as error:
-            raise DeviceError(f"the WebGPU device refused the queued calls, so they did not run: {error}") from None
+            raise DeviceError(
+                f"the WebGPU device refused the queued calls, so they did not run: {error}"
+            ) from None
         Tally.submissions += 1
         if faults:
             self._reports.append((Reading(self, self.route.map(*report)), faults))
@@ -163,7 +167,11 @@ class Stream:
         nbytes = sum(size for _, _, size in regions)
         capacity = nbytes if nbytes > STAGING_BYTES else max(1 << (nbytes - 1).bit_length(), _FAULT_BYTES)
         kept = self._staging.get(capacity)
-        staging = kept.pop() if kept else self.create(capacity, wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST)
+        staging = (
+            kept.pop()
+            if kept
+            else self.create(capacity, wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST)
+        )
         offset = 0
         for buffer, start, size in regions:
             self.copy(buffer, start, staging, offset, size)

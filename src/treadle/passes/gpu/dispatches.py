@@ -70,7 +70,9 @@ class Lowering:
                 tile = geometry.workgroup * geometry.items
                 tiles = ir.I32.highest // tile if sized.indirect else groups[0] * groups[1] * groups[2]
                 space = Tree(loop.reductions).partial_bytes(tiles)
-                made.append(Dispatch(self._spread(sized), None if sized.indirect else groups, tiles * tile, space))
+                made.append(
+                    Dispatch(self._spread(sized), None if sized.indirect else groups, tiles * tile, space)
+                )
         return made
 
     def _finish(self, body: ir.Block, workgroup: int, views: words.Views) -> Shader:
@@ -101,7 +103,9 @@ class Lowering:
                 )
             if unfinished:
                 code = self._after_reductions(unfinished, code)
-            self._shaders[key] = self._finish(code, unfinished.geometry.workgroup if unfinished else 1, memory.own_views())
+            self._shaders[key] = self._finish(
+                code, unfinished.geometry.workgroup if unfinished else 1, memory.own_views()
+            )
         return self._shaders[key]
 
     def _after_reductions(self, sized: _Sized, then: ir.Block) -> ir.Block:
@@ -113,7 +117,9 @@ class Lowering:
             initial = tuple(value for reduction in loop.reductions for value in reduction.initial)
             results = [slot for reduction in loop.reductions for slot in reduction.results]
             merged = tree.merge(initial, root)
-            return [each for pair in zip(results, merged, strict=True) for each in self._stages.spill(*pair)] + then
+            return [
+                each for pair in zip(results, merged, strict=True) for each in self._stages.spill(*pair)
+            ] + then
 
         node = tree.gather_partials(code, sized.geometry.tiles(loop.extents), sized.geometry.workgroup)
         return self._stages.fetch(code + tree.across_workgroup(node, sized.geometry.workgroup, deliver))

@@ -94,7 +94,13 @@ class _Flattener(ir.Rewriter):
         if isinstance(access, ir.Load):
             indices = tuple(ir.select(alive, index, 0) for index in self.values(access.indices))
             offset = self.value(access.offset)
-            self.emit(self.copy(access, indices=indices, offset=offset if isinstance(offset, ir.Const) else ir.select(alive, offset, 0)))
+            self.emit(
+                self.copy(
+                    access,
+                    indices=indices,
+                    offset=offset if isinstance(offset, ir.Const) else ir.select(alive, offset, 0),
+                )
+            )
         elif isinstance(access, ir.Atomic):
             old = ir.Var("old", access.type)
             made = self.copy(access)
@@ -109,7 +115,9 @@ class _Flattener(ir.Rewriter):
             super().statement(compound)
         elif not _has_own_check(compound):
             alive = self._alive()
-            self.emit(ir.If(alive, self.collect(lambda: self._with_fault(None, lambda: self.statement(compound)))))
+            self.emit(
+                ir.If(alive, self.collect(lambda: self._with_fault(None, lambda: self.statement(compound))))
+            )
         elif isinstance(compound, (ir.For, ir.Loop)):
             leave = self.collect(lambda: self.emit(ir.If(~self._alive(), [ir.Break()])))
             self.emit(self.copy(compound, body=leave + self.block(compound.body)))

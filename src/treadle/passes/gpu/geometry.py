@@ -83,7 +83,9 @@ def choose_geometry(loop: ir.Parallel, target: Target, known: Callable[[ir.Value
             and inner == extents[1:]
             and None not in inner
             and all(
-                not isinstance(access, ir.Atomic) and access.indices == loop.counters and isinstance(access.offset, ir.Const)
+                not isinstance(access, ir.Atomic)
+                and access.indices == loop.counters
+                and isinstance(access.offset, ir.Const)
                 for access in effects.accesses[buffer]
             )
         )
@@ -99,7 +101,9 @@ def choose_geometry(loop: ir.Parallel, target: Target, known: Callable[[ir.Value
         streams = loop.reductions and is_large and narrow and not stored and weight <= _VERY_LIGHT
         return Geometry("neighbours", workgroup, 16 if streams else 4, held)
     if loop.reductions or not is_large:
-        return Geometry("neighbours", workgroup if loop.reductions or not effects.loops else min(workgroup, 64), 1)
+        return Geometry(
+            "neighbours", workgroup if loop.reductions or not effects.loops else min(workgroup, 64), 1
+        )
     items = 4 if weight <= _LIGHT else 1
     width = min(workgroup, 128)
     if len(extents) > 1 and 2 * width <= (extents[-1] or 0) <= width * MAX_GROUPS:

@@ -29,7 +29,12 @@ def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.B
         return _spaced(loop, first, size, items, product(extents), lambda flat: unflatten(flat, extents))
     column = ir.builtin("global_id")
     rows = _spaced(
-        loop, _group(1) * items, 1, items, product(extents[:-1]), lambda row: [*unflatten(row, extents[:-1]), column]
+        loop,
+        _group(1) * items,
+        1,
+        items,
+        product(extents[:-1]),
+        lambda row: [*unflatten(row, extents[:-1]), column],
     )
     return [ir.If(column < extents[-1], rows)]
 
@@ -62,7 +67,9 @@ def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block
     count = ir.cast(product(loop.extents), ir.U32)
     first = (_group(0) * geometry.workgroup + _LOCAL_ID) * geometry.items
     used = dict.fromkeys(each.buffer for each in ir.walk(loop.body) if isinstance(each, ir.Access))
-    held = {buffer: Held(buffer, loop, geometry.items, first, count) for buffer in used if buffer in geometry.held}
+    held = {
+        buffer: Held(buffer, loop, geometry.items, first, count) for buffer in used if buffer in geometry.held
+    }
     views.update({each.view: buffer for buffer, each in held.items()})
     tree = Tree(loop.reductions)
 
@@ -79,6 +86,8 @@ def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block
         tile = ir.cast(_group(0), ir.I32)
         exists = tile < geometry.tiles(loop.extents)
         code += tree.across_workgroup(
-            tree.fold(leaves), geometry.workgroup, lambda root: [ir.If(exists, tree.leave_partial(tile, root))]
+            tree.fold(leaves),
+            geometry.workgroup,
+            lambda root: [ir.If(exists, tree.leave_partial(tile, root))],
         )
     return code

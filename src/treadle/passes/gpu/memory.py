@@ -28,7 +28,13 @@ FAULT_BASE = ir.Param("fault_base", ir.I32)
 
 
 def own_views() -> words.Views:
-    return {FAULTS: SCALARS, SCALARS: SCALARS, PARTIALS: PARTIALS, PARTIAL_QUADS: PARTIALS, ARGUMENTS: ARGUMENTS}
+    return {
+        FAULTS: SCALARS,
+        SCALARS: SCALARS,
+        PARTIALS: PARTIALS,
+        PARTIAL_QUADS: PARTIALS,
+        ARGUMENTS: ARGUMENTS,
+    }
 
 
 def report_fault(call: int, code: ir.Value) -> ir.Block:

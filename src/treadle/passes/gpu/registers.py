@@ -17,7 +17,9 @@ class Held:
     as they were read, which is safe because no other invocation uses them.
     """
 
-    def __init__(self, buffer: ir.Buffer, loop: ir.Parallel, items: int, first: ir.Value, count: ir.Value) -> None:
+    def __init__(
+        self, buffer: ir.Buffer, loop: ir.Parallel, items: int, first: ir.Value, count: ir.Value
+    ) -> None:
         self.buffer = buffer
         self._words = [ir.Var(buffer.name, ir.U32) for _ in range(items * buffer.itemsize // 4)]
         self._lanes = 1 if len(self._words) % 4 else 4
@@ -48,7 +50,11 @@ class Held:
         for unit in self._units:
             # A load that needs no branch can be in flight together with the others.
             loaded = words.load(self.view, ir.select(self._exists(unit), self._start + unit, 0))
-            lanes = [loaded] if self._lanes == 1 else [ir.op("lane", loaded, ir.const(ir.I32, k)) for k in range(4)]
+            lanes = (
+                [loaded]
+                if self._lanes == 1
+                else [ir.op("lane", loaded, ir.const(ir.I32, k)) for k in range(4)]
+            )
             code += [loaded, *map(ir.Set, self._variables(unit), lanes)]
         return [ir.If(self._needs_old, code)]
 
@@ -83,13 +89,17 @@ class Held:
 
 def _unconditional(block: ir.Block) -> ir.Block:
     """A failure does not count as a condition: what a failed call writes is unspecified."""
-    return [each for top in block for each in (_unconditional(top.body) if isinstance(top, ir.Attempt) else [top])]
+    return [
+        each for top in block for each in (_unconditional(top.body) if isinstance(top, ir.Attempt) else [top])
+    ]
 
 
 class Iteration(ir.Rewriter):
     """A fresh copy of a loop's body, as an invocation's `item`-th iteration."""
 
-    def __init__(self, mapping: Mapping[ir.Value, ir.Value], held: Mapping[ir.Buffer, Held], item: int) -> None:
+    def __init__(
+        self, mapping: Mapping[ir.Value, ir.Value], held: Mapping[ir.Buffer, Held], item: int
+    ) -> None:
         super().__init__(mapping)
         self._held = held
         self._item = item

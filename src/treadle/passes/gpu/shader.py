@@ -32,7 +32,9 @@ class Shader(NamedTuple):
     can_fail: bool
 
 
-def finish_shader(function: ir.Function, workgroup: tuple[int, int, int], views: Views, target: Target) -> Shader:
+def finish_shader(
+    function: ir.Function, workgroup: tuple[int, int, int], views: Views, target: Target
+) -> Shader:
     """Raises `Declined` if the device lacks something that the shader needs."""
     function = simplify(function)
     function.body = flatten_checks(function.body, memory.report_fault)
@@ -54,8 +56,12 @@ def finish_shader(function: ir.Function, workgroup: tuple[int, int, int], views:
         for source, view in used.items()
     )
     if len(bindings) > target.storage_buffers:
-        raise Declined(f"it needs {len(bindings)} storage buffers in one shader, and the limit is {target.storage_buffers}")
-    if not target.i64_atomics and any(view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses):
+        raise Declined(
+            f"it needs {len(bindings)} storage buffers in one shader, and the limit is {target.storage_buffers}"
+        )
+    if not target.i64_atomics and any(
+        view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses
+    ):
         raise Declined("it scatters 64-bit numbers, and the device has no 64-bit atomics")
     return Shader(function, workgroup, bindings, memory.FAULTS in effects.accesses)
 

@@ -30,7 +30,9 @@ class Stages:
     """`on_device` are the parameters whose values are in `SCALARS`. The host passes their addresses."""
 
     def __init__(self, function: ir.Function, on_device: Collection[ir.Param] = ()) -> None:
-        self._homes: dict[ir.Value | ir.Var, ir.Value] = {param: ir.Param(param.name, ir.I32) for param in on_device}
+        self._homes: dict[ir.Value | ir.Var, ir.Value] = {
+            param: ir.Param(param.name, ir.I32) for param in on_device
+        }
         addresses = tuple(ir.Param("result", ir.I32) for _ in function.results)
         passed = [self._homes.get(param, param) for param in function.params]
         self.params = (*(param for param in passed if isinstance(param, ir.Param)), *addresses)
@@ -65,22 +67,34 @@ class Stages:
 
     def _is_repeatable(self, load: ir.Load) -> bool:
         needs = ir.leaves(ir.inputs(load))
-        return load.buffer in self._constant and all(leaf.static and leaf not in self._homes for leaf in needs)
+        return load.buffer in self._constant and all(
+            leaf.static and leaf not in self._homes for leaf in needs
+        )
 
     def _assign_homes(self) -> None:
-        runs: list[ir.Block] = [[ir.If(condition, block)] for stage in self.stages for condition, block in stage.runs]
-        loops: list[ir.Block] = [[ir.If(stage.condition, [stage.loop])] for stage in self.stages if stage.loop]
+        runs: list[ir.Block] = [
+            [ir.If(condition, block)] for stage in self.stages for condition, block in stage.runs
+        ]
+        loops: list[ir.Block] = [
+            [ir.If(stage.condition, [stage.loop])] for stage in self.stages if stage.loop
+        ]
         crossing: list[ir.Value | ir.Var] = [leaf for block in runs + loops for leaf in ir.free_values(block)]
         effects = list(map(Effects, runs))
         users = Counter(var for each in effects for var in {**each.read, **each.assigned})
         crossing += (var for var, count in users.items() if count > 1)
-        local_users = Counter(buffer for each in effects for buffer in each.accesses if buffer.space == "local")
+        local_users = Counter(
+            buffer for each in effects for buffer in each.accesses if buffer.space == "local"
+        )
         for buffer, count in local_users.items():
             if count > 1:
                 raise Declined(f"the local array `{buffer.name}` is used on both sides of a parallel loop")
         used = 0
         for thing in crossing:
-            if thing not in self._homes and thing not in self._repeated and not getattr(thing, "static", False):
+            if (
+                thing not in self._homes
+                and thing not in self._repeated
+                and not getattr(thing, "static", False)
+            ):
                 self._homes[thing] = ir.const(ir.I32, used)
                 used += word_count(thing.type)
         if used > memory.TEMPORARY_WORDS:
@@ -107,7 +121,9 @@ class Stages:
     def serial_code(self, stage: Stage) -> ir.Block:
         code: ir.Block = []
         for condition, block in stage.runs:
-            spills = [spill for each in block if isinstance(each, ir.Value) for spill in self.spill(each, each)]
+            spills = [
+                spill for each in block if isinstance(each, ir.Value) for spill in self.spill(each, each)
+            ]
             code += self.fetch([ir.If(condition, block + spills)])
         return code
 

@@ -54,7 +54,9 @@ class Tree:
 
     def _put(self, array: ir.Buffer, index: ir.Value, node: Node) -> ir.Block:
         length = ir.op("floordiv", array.shape[0], self._width)
-        return [words.store(array, index + length * part, word) for part, word in enumerate(self._to_words(node))]
+        return [
+            words.store(array, index + length * part, word) for part, word in enumerate(self._to_words(node))
+        ]
 
     def _take(self, out: ir.Block, array: ir.Buffer, index: ir.Value) -> Node:
         length = ir.op("floordiv", array.shape[0], self._width)
@@ -73,7 +75,7 @@ class Tree:
             active += self._put(level, _LOCAL_ID + ir.op("floordiv", _LOCAL_ID, radix), node)
             size //= radix
             active = []
-            code += [ir.Barrier(), ir.If(_LOCAL_ID < size, active)]
+            code += [ir.Barrier(), ir.If(size > _LOCAL_ID, active)]
             node = self.fold([self._take(active, level, _LOCAL_ID * (radix + 1) + k) for k in range(radix)])
         active += finish(node)
         return code
@@ -81,7 +83,10 @@ class Tree:
     def leave_partial(self, tile: ir.Value, node: Node) -> ir.Block:
         """Each word of four neighbouring tiles fills one quad."""
         start = (tile >> 2) * (4 * self._width) + (tile & 3)
-        return [words.store(memory.PARTIALS, start + 4 * part, word) for part, word in enumerate(self._to_words(node))]
+        return [
+            words.store(memory.PARTIALS, start + 4 * part, word)
+            for part, word in enumerate(self._to_words(node))
+        ]
 
     def partial_bytes(self, tiles: int) -> int:
         return 16 * self._width * (tiles // 4 + 1)
@@ -97,7 +102,9 @@ class Tree:
 
         body: ir.Block = []
         first = (_LOCAL_ID * runs + number) * run
-        nodes = [node for quad in range(run // 4) for node in self._four_partials(body, first + 4 * quad, tiles)]
+        nodes = [
+            node for quad in range(run // 4) for node in self._four_partials(body, first + 4 * quad, tiles)
+        ]
         body += map(ir.Set, top, self.fold(nodes))
         # As in counting in binary: each trailing one of the run's number is a finished subtree to its left.
         carries = ir.op("popcount", number & ~(number + 1))

@@ -47,7 +47,9 @@ def byte_fields(value: ir.Value, byte: ir.Value) -> tuple[ir.Value, ir.Value]:
 def flat_view(buffer: ir.Buffer, word: ir.ScalarType) -> ir.Buffer:
     """The size counts only where the shader declares it, which a storage buffer's is not."""
     count = product(buffer.shape) * buffer.itemsize if buffer.space != "storage" else ir.ZERO
-    return ir.Buffer(buffer.name, (ir.op("floordiv", count + (word.size - 1), word.size),), word.size, word, buffer.space)
+    return ir.Buffer(
+        buffer.name, (ir.op("floordiv", count + (word.size - 1), word.size),), word.size, word, buffer.space
+    )
 
 
 def load(view: ir.Buffer, index: ir.Value) -> ir.Load:
@@ -76,7 +78,9 @@ def _quad_at(block: ir.Block, position: int) -> list[ir.Store] | None:
         return None
     place = (run[0].buffer, run[0].indices)
     fills = all(
-        (each.buffer, each.indices) == place and each.storage.size == 4 and ir.number_of(each.offset) == start + 4 * lane
+        (each.buffer, each.indices) == place
+        and each.storage.size == 4
+        and ir.number_of(each.offset) == start + 4 * lane
         for lane, each in enumerate(run)
     )
     return run if fills else None
@@ -148,7 +152,9 @@ class _Lowerer(ir.Rewriter):
             return extract([ir.op("lane", first, (byte >> 2) + part) for part in parts], byte & 3, storage)
         return extract([first, *(self.emit(load(view, index + part)) for part in parts[1:])], byte, storage)
 
-    def _store(self, view: ir.Buffer, index: ir.Value, byte: ir.Value, storage: ir.ScalarType, value: ir.Value) -> None:
+    def _store(
+        self, view: ir.Buffer, index: ir.Value, byte: ir.Value, storage: ir.ScalarType, value: ir.Value
+    ) -> None:
         assert view.unit
         if view.unit.size == storage.size:
             self.emit(store(view, index, ir.bitcast(value, view.unit)))
@@ -166,9 +172,13 @@ class _Lowerer(ir.Rewriter):
         word, type = view.unit, update.storage
         assert word
         if word.size != type.size:
-            raise Declined(f"it scatters into a 64-bit field of `{view.name}`, whose other fields differ in type")
+            raise Declined(
+                f"it scatters into a 64-bit field of `{view.name}`, whose other fields differ in type"
+            )
         operands = self.values(update.operands)
-        if type is word or not (update.operation in ("min", "max") or (type.is_float and update.operation == "add")):
+        if type is word or not (
+            update.operation in ("min", "max") or (type.is_float and update.operation == "add")
+        ):
             as_words = (ir.bitcast(operand, word) for operand in operands)
             return ir.bitcast(self.emit(atomic(view, index, update.operation, *as_words)), type)
         seen = ir.Var("seen", word)
@@ -176,5 +186,7 @@ class _Lowerer(ir.Rewriter):
         expected = ir.Get(seen)
         wanted = ir.bitcast(ir.op(update.operation, ir.bitcast(expected, type), *operands), word)
         found = atomic(view, index, "compare_exchange", expected, wanted)
-        self.emit(ir.Loop([expected, found, ir.If(ir.op("eq", found, expected), [ir.Break()]), ir.Set(seen, found)]))
+        self.emit(
+            ir.Loop([expected, found, ir.If(ir.op("eq", found, expected), [ir.Break()]), ir.Set(seen, found)])
+        )
         return ir.bitcast(self.emit(ir.Get(seen)), type)

@@ -1,0 +1,41 @@
+"""What each kind of parameter is in the IR, and what its name stands for inside the function."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from treadle import ir
+from treadle.frontend.conversions import unpacked
+from treadle.frontend.values import Data, View
+from treadle.lang.callables import Constant
+from treadle.lang.types import ArrayType, ValueType
+
+
+class Declared(NamedTuple):
+    """A call passes an array for each buffer and a number for each `Param`, in this order."""
+
+    value: Any
+    buffers: tuple[ir.Buffer, ...] = ()
+    params: tuple[ir.Param, ...] = ()
+
+
+@functools.singledispatch
+def declare(type: Any, name: str) -> Declared:
+    """Each kind of concrete type registers here. This is the one for a value that is compiled in."""
+    assert isinstance(type, Constant), type
+    return Declared(type.value)
+
+
+@declare.register
+def declare_array(type: ArrayType, name: str) -> Declared:
+    assert isinstance(type.element, ValueType)
+    extents = tuple(ir.Param(f"{name}.shape[{axis}]", ir.I32) for axis in range(type.ndim))
+    buffer = ir.Buffer(name, extents, type.element.itemsize, type.element.unit)
+    return Declared(View(buffer, type.element), (buffer,), extents)
+
+
+@declare.register
+def declare_value(type: ValueType, name: str) -> Declared:
+    params = tuple(ir.Param(name, storage.loaded) for _, storage in type.leaves)
+    return Declared(unpacked(Data(type, params)), (), params)

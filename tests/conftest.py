@@ -1,0 +1,67 @@
+"""The `tier` fixture, which runs a test once on each tier that this machine has."""
+
+import getpass
+import os
+import tempfile
+
+import pytest
+
+os.environ.setdefault(
+    "TREADLE_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"treadle-tests-{getpass.getuser()}")
+)
+os.environ.pop("TREADLE_PREFER", None)
+
+import treadle as td
+
+TIERS = ("webgpu", "webgl2", "cpu")
+
+
+def missing_tiers():
+    return {adapter.tier: adapter.reason for adapter in td.adapters() if not adapter.available}
+
+
+def require(name):
+    """With TREADLE_REQUIRE_TIERS=1, as in CI, a tier that is absent fails its tests."""
+    reason = missing_tiers().get(name)
+    if reason:
+        (pytest.fail if os.environ.get("TREADLE_REQUIRE_TIERS") else pytest.skip)(f"{name}: {reason}")
+
+
+def on_tiers(*names):
+    @pytest.fixture(params=names)
+    def fixture(request):
+        require(request.param)
+        with td.using(prefer=[request.param]):
+            yield request.param
+
+    return fixture
+
+
+tier = on_tiers(*TIERS)
+compute_tier = on_tiers("webgpu", "cpu")
+"""The tiers that take every parallel kernel."""
+webgpu = on_tiers("webgpu")
+webgl2 = on_tiers("webgl2")
+cpu = on_tiers("cpu")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """WebGL2 takes few kinds of kernel, so under `tier` a reasoned refusal is a right answer from it."""
+    try:
+        return (yield)
+    except td.TierError as error:
+        if item.funcargs.get("tier") != "webgl2" or "shader compiler" in error.reasons.get("webgl2", ""):
+            raise
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_error_behind():
+    """An error that nothing raised would surface in some later test."""
+    yield
+    td.wait()
+
+
+def pytest_terminal_summary(terminalreporter):
+    for adapter in td.adapters():
+        terminalreporter.line(f"{'tested' if adapter.available else 'SKIPPED'} {adapter}")
