@@ -100,7 +100,8 @@ class TopLoop:
                 return Conflict(
                     f"`{var.name}` is assigned in it and read after it, so the last iteration would decide",
                     update.span,
-                    f"Make `{var.name}` a reduction, store it in an array, or use another name after the loop.",
+                    f"Make `{var.name}` a reduction, store it in an array, or use another name "
+                    "after the loop.",
                 )
             return Conflict(
                 f"`{var.name}` carries a value out of an iteration, and is not a reduction with one operator",

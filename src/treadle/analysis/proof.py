@@ -249,13 +249,15 @@ class _Walk:
                 f"the index in {written} may be negative in some iterations and not in others, "
                 f"so two of them may write the same element of `{name}`",
                 write.span,
-                "Start the loop later, or guard the store with a comparison, so that the index keeps one sign.",
+                "Start the loop later, or guard the store with a comparison, so that the index "
+                "keeps one sign.",
             )
         if written == touched and not line:
             return Conflict(
                 f"several iterations may write the same element of `{name}` through {written}",
                 write.span,
-                "Store only to an element that the loop's index picks, such as `a[i]`, or gather with an inner "
+                "Store only to an element that the loop's index picks, such as `a[i]`, or gather "
+                "with an inner "
                 "loop. A sum into one place can be a reduction into a local.",
             )
         verb = "write" if writes(other) else "read"

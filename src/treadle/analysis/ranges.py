@@ -163,7 +163,7 @@ class Facts:
         """The value as an unknown, confined by what its operands allow."""
         found: Interval | None = None
         if value.name == "select":
-            arms = []
+            arms: list[tuple[int, int]] = []
             for arm, holds in ((value.args[1], True), (value.args[2], False)):
                 facts = self.fork()
                 facts.assume(value.args[0], holds, depth + _MAX_DEPTH // 4)

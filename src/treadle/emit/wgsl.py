@@ -76,7 +76,8 @@ class _WgslEmitter(CLikeEmitter):
             # An unused 64-bit number keeps its place without asking the device for the type.
             unused = "vec2<u32>" if param.type.size == 8 else "u32"
             self.line(
-                f"  {self.name(param, 'p')}: {param.type if param in used and param.type is not ir.BOOL else unused},"
+                f"  {self.name(param, 'p')}: "
+                f"{param.type if param in used and param.type is not ir.BOOL else unused},"
             )
         self.line("}")
         self.line("@group(0) @binding(0) var<uniform> params: Params;")

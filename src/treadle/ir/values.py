@@ -148,10 +148,10 @@ def const(type: ScalarType, number: Number) -> Const:
     return found
 
 
-TRUE = const(BOOL, True)
-FALSE = const(BOOL, False)
-ZERO = const(I32, 0)
-ONE = const(I32, 1)
+TRUE: Value = const(BOOL, True)
+FALSE: Value = const(BOOL, False)
+ZERO: Value = const(I32, 0)
+ONE: Value = const(I32, 1)
 
 
 def builtin(name: str, axis: int = 0, type: ScalarType = I32) -> Value:

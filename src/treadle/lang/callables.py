@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -20,8 +19,8 @@ class CallableType:
 class Constant:
     """The type that has only one value, which the compiler therefore knows.
 
-    A lambda is a new object each time that its line runs. Those with the same code and captured values are equal
-    here, so a call in a loop compiles once.
+    A lambda is a new object each time that its line runs. Those with the same code and captured values are
+    equal here, so a call in a loop compiles once.
     """
 
     def __init__(self, value: Any) -> None:
@@ -37,7 +36,7 @@ class Constant:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._key == other._key
 
-    def _key_of(self, value: Any) -> Hashable:
+    def _key_of(self, value: Any) -> object:
         if value is None or isinstance(value, (int, float, str, np.number)):
             return type(value), repr(value)
         if isinstance(value, tuple):

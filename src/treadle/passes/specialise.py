@@ -28,7 +28,7 @@ class Specialised(NamedTuple):
     sites: tuple[ir.Site, ...]
     """Indexed by their `order`."""
     scratch: tuple[ir.Buffer, ...]
-    """Local arrays that iterations share. They follow the kernel's own buffers, and the host provides them."""
+    """Local arrays that iterations share. The host passes them after the kernel's own buffers."""
 
 
 def specialise(prover: Prover, verdict: Verdict) -> Specialised:

@@ -40,7 +40,7 @@ class Binding(Operands):
             raise type(error)(f"{subject}, parameter `{self._parameter.name}`: {error}") from None
 
     def _infer(self, declared: Any, value: Any) -> None:
-        variable = declared.element if isinstance(declared, ArrayType) else declared
+        variable: Any = declared.element if isinstance(declared, ArrayType) else declared
         if variable in self.variables:
             return
         if isinstance(declared, ArrayType):
@@ -129,7 +129,8 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
     if array.ndim != declared.ndim + len(element.shape) or array.shape[declared.ndim :] != element.shape:
         axes = [*"ijkl"[: declared.ndim], *map(str, element.shape)]
         raise TypeError(
-            f"expected {concrete}, of shape ({', '.join(axes)}{',' * (len(axes) == 1)}), but the array has shape "
+            f"expected {concrete}, of shape ({', '.join(axes)}{',' * (len(axes) == 1)}), but the "
+            "array has shape "
             f"{array.shape}; reshape it, or change the annotation"
         )
     host_arrays.require_size(array.shape)
@@ -141,7 +142,8 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
 def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
     if isinstance(value, Resident):
         raise TypeError(
-            f"expected {declared}, which is passed by value, but got a Resident; pass one element as `r[0]`, or "
+            f"expected {declared}, which is passed by value, but got a Resident; pass one element "
+            "as `r[0]`, or "
             "declare the parameter as an Array"
         )
     if not isinstance(value, Scalar):

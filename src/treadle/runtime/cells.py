@@ -21,7 +21,7 @@ class Cell:
         self.nbytes = nbytes
         self.itemsize = itemsize
         self.storages: dict[Driver, Storage] = {}
-        """A device's storage is kept while another tier has the contents, so that it stays the same buffer."""
+        """A device's storage is kept while another tier has the contents, so that its buffer stays."""
         self.valid: dict[Driver, Any] = {}
         """The handle of each storage that has the contents. A call that writes leaves only its own."""
         self.pattern: bytes | None = None

@@ -11,7 +11,7 @@ from treadle.lang.vectors import Shaped
 from treadle.runtime import host_arrays
 from treadle.runtime.host_arrays import HostArray
 
-_NARROWED = {"f": np.dtype(np.float32), "i": np.dtype(np.int32), "u": np.dtype(np.int32)}
+_NARROWED: dict[str, Any] = {"f": np.float32, "i": np.int32, "u": np.int32}
 
 
 def is_single(value: Any) -> bool:
@@ -33,7 +33,7 @@ def natural_dtype(value: Any) -> np.dtype[Any]:
     if array is None:
         array = _as_array(value)
         if not isinstance(_first_leaf(value), (np.generic, np.ndarray)):
-            return _NARROWED.get(array.dtype.kind, array.dtype)
+            return np.dtype(_NARROWED.get(array.dtype.kind) or array.dtype)
     return host_arrays.native(array.dtype)
 
 

@@ -96,7 +96,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Re
 
 
 def copy(source: Any) -> Resident:
-    """A new Resident with the contents of a Resident or array. It takes its turn in the queue, and does not wait."""
+    """A new Resident with the contents of a Resident or array. It does not wait."""
     if not isinstance(source, Resident):
         return resident(source)
     made = zeros_like(source)

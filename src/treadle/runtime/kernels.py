@@ -39,7 +39,7 @@ class Compiled:
             raise TypeError(f"expected a function written with `def`, not {function!r}; pass options by name")
         if math not in ("exact", "fast"):
             raise ValueError(f'math must be "exact" or "fast", not {math!r}')
-        functools.update_wrapper(self, function)
+        functools.update_wrapper(self, function)  # type: ignore[arg-type, unused-ignore]
         frontend.remember(function, scope)
         self.py_func = function
         """The plain function, with Python's own arithmetic."""
@@ -144,8 +144,8 @@ class Kernel(Compiled):
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """What each loop became, each array's role, and which tiers can run it.
 
-        The proof depends on sizes. It uses the arguments given here, or else those of an earlier call, or else
-        typical ones.
+        The proof depends on sizes. It uses the arguments given here, or else those of an earlier call,
+        or else typical ones.
         """
         from treadle.runtime.explanations import explain
 

@@ -84,7 +84,7 @@ class Resident:
         return self._cell
 
     def read(self) -> HostArray:
-        """Waits, and gives a fresh NumPy array. Raises the error of a failed call that may have written it."""
+        """Waits, and gives a fresh NumPy array. Raises the error of any failed call that wrote it."""
         with queue.LOCK:
             cell = self._live_cell()
             out = np.empty(self._shape, self._dtype)
@@ -128,7 +128,8 @@ class Resident:
                 source = value._live_cell()
                 if value._dtype != self._dtype:
                     raise TypeError(
-                        f"cannot write a Resident of {value._dtype} into one of {self._dtype}; convert it in a "
+                        f"cannot write a Resident of {value._dtype} into one of {self._dtype}; "
+                        "convert it in a "
                         "kernel, or with td.resident(value, dtype)"
                     )
                 self._take_shape(value._shape)
@@ -201,7 +202,8 @@ class Resident:
         is_number = [isinstance(each, (int, np.integer, Scalar)) for each in indices]
         if not (indices and all(is_number) and 0 < math.prod(rest) <= _LARGEST_ROW):
             raise TypeError(
-                f"a Resident of shape {self._shape} takes one integer for each axis; to slice it, read() it first"
+                f"a Resident of shape {self._shape} takes one integer for each axis; to slice it, "
+                "read() it first"
             )
         element = resolve_value(np.dtype((self._dtype, rest)))
         flat: Any = 0

@@ -90,7 +90,8 @@ def _ceilings(limits: Mapping[str, int]) -> Limits:
         is_feature = name in ("f64", "i64")
         if not isinstance(ceiling, int) or ceiling < (0 if is_feature else 1):
             raise ValueError(
-                f"the limit {name!r} must be {'True or False' if is_feature else 'a positive integer'}, not {ceiling!r}"
+                f"the limit {name!r} must be "
+                f"{'True or False' if is_feature else 'a positive integer'}, not {ceiling!r}"
             )
     return tuple(sorted(limits.items()))
 

@@ -61,7 +61,8 @@ def _route_for(device: Any) -> Route:
 
         return NativeRoute(device)
     except (ImportError, AttributeError) as error:
-        message = f"wgpu {wgpu.__version__} is not the release that Treadle was tuned for, so calls cost more: {error}"
+        message = (f"wgpu {wgpu.__version__} is not the release that Treadle was tuned for, so calls cost "
+f"more: {error}")
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return Route(device)
 

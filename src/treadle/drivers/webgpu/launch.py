@@ -68,7 +68,8 @@ class ShaderExecutable(Executable):
         for buffer, nbytes in zip(self._function.buffers, sizes, strict=True):
             if capacity_for(nbytes) > self._target.binding_bytes:
                 raise Declined(
-                    f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most {self._target.binding_bytes:,}"
+                    f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most "
+                    f"{self._target.binding_bytes:,}"
                 )
         dispatches = [
             each for each in self._lowering.dispatches(known) if each.groups is None or all(each.groups)

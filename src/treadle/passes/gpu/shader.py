@@ -57,7 +57,8 @@ def finish_shader(
     )
     if len(bindings) > target.storage_buffers:
         raise Declined(
-            f"it needs {len(bindings)} storage buffers in one shader, and the limit is {target.storage_buffers}"
+            f"it needs {len(bindings)} storage buffers in one shader, and the limit is "
+            f"{target.storage_buffers}"
         )
     if not target.i64_atomics and any(
         view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses
