@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce, singledispatch
@@ -9,11 +10,13 @@ from operator import mul
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from treadle import ir
 from treadle.frontend import calls, host, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING
-from treadle.frontend.conversions import convert, items_of, make_fixed, materialise, unpacked
+from treadle.frontend.conversions import convert, items_of, make_fixed, materialise, scalar_of, unpacked
 from treadle.frontend.values import (
     I32,
     Data,
@@ -27,18 +30,35 @@ from treadle.frontend.values import (
     number,
     shown,
 )
-from treadle.lang import intrinsics
 from treadle.lang.types import (
     EnumType,
     MatrixType,
     SequenceType,
+    ShapedType,
     StructType,
     ValueType,
     VectorType,
+    scalar_type,
 )
 from treadle.lang.vectors import swizzle
 
-_VECTOR_METHODS = {"dot": intrinsics.dot, "sum": sum, "min": min, "max": max, "any": any, "all": all}
+_METHODS: dict[str, Any] = {
+    name: getattr(np, name)
+    for name in ("dot", "sum", "min", "max", "any", "all", "clip", "trace", "transpose")
+}
+"""Those of NumPy's methods that vectors and matrices have."""
+_SPELLINGS = {
+    "norm": "td.length(v)",
+    "norm_sqr": "td.dot(v, v)",
+    "normalized": "td.normalize(v)",
+    "cross": "td.cross(a, b)",
+    "outer_product": "td.outer(a, b)",
+    "determinant": "td.det(m)",
+    "inverse": "td.inverse(m)",
+    "cast": "td.ivec3(v)",
+    "astype": "td.ivec3(v)",
+}
+"""What to write for the methods that other libraries' vectors have."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +120,12 @@ def named_part(type: ValueType, name: str) -> Part | None:
 
 
 def indexed_part(b: Builder, type: ValueType, index: Any) -> Part:
+    if isinstance(type, StructType):
+        # As on the host, where an array of structs is a structured array.
+        field = named_part(type, index) if isinstance(index, str) else None
+        if field is None:
+            raise b.error(f"{type} has no such field", f"Name one of {', '.join(type.names)}.")
+        return field
     if not isinstance(type, SequenceType):
         raise b.error(f"{type} cannot be indexed", "Index an array, a vector, a matrix or a Fixed.")
     size = type.element.count
@@ -118,6 +144,8 @@ def indexed_part(b: Builder, type: ValueType, index: Any) -> Part:
 
 def _index(b: Builder, index: Any) -> ir.Value:
     leaf = materialise(b, index, "an index").leaf if is_number(index) else None
+    if isinstance(index, str):
+        raise b.error("only a struct has fields", f"Choose the element first, as in `a[i].{index}`.")
     if leaf is None or leaf.type.is_float:
         raise b.error(f"an index must be an integer, not {shown(index)}", "Use `int(x)`, or `//` to divide.")
     return ir.cast(leaf, ir.I32) if leaf.type is ir.BOOL else leaf
@@ -141,7 +169,8 @@ def subscript(owner: Any, b: Builder, index: Any) -> Any:
             raise b.error(f"the dict has no key {key!r}", "Check the key.")
         return found if isinstance(owner, Keywords) else host.capture(b, found, str(key))
     if isinstance(owner, type) and hasattr(owner, "__class_getitem__"):
-        return owner.__class_getitem__(key)
+        with contextlib.suppress(TypeError):
+            return owner.__class_getitem__(key)
     raise b.error(f"{shown(owner)} cannot be indexed here", "Index an array, a vector, a Fixed or a tuple.")
 
 
@@ -184,7 +213,27 @@ def _(owner: View, b: Builder, index: Any) -> Any:
 
 @singledispatch
 def attribute(owner: Any, b: Builder, name: str) -> Any:
-    return host.attribute(b, owner.original if isinstance(owner, Named) else owner, name)
+    return host.attribute(b, owner, name)
+
+
+@attribute.register(Named)
+def _(owner: Named, b: Builder, name: str) -> Any:
+    fields = owner.cls._fields
+    if name == "_replace":
+        return Partial(owner.cls, (), dict(zip(fields, owner, strict=True)))
+    return owner[fields.index(name)] if name in fields else _member(b, owner, owner.cls, name, fields)
+
+
+def _member(b: Builder, value: Any, cls: type, name: str, fields: Sequence[str]) -> Any:
+    """A property, method or constant of a value's class."""
+    member = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+    if member is MISSING:
+        remedy = f"Its fields are {', '.join(fields)}." if fields else "Check the name."
+        raise b.error(f"{cls.__name__} has no attribute `{name}`", remedy)
+    if isinstance(member, property):
+        return calls.call(b, member.fget, [value], {})
+    found = host.attribute(b, cls, name)
+    return Partial(found, (value,)) if isinstance(member, FunctionType) else found
 
 
 @attribute.register(View)
@@ -219,22 +268,18 @@ def _(owner: Any, b: Builder, name: str) -> Any:
     if isinstance(type, SequenceType) and name == "copy":
         return Partial(calls.identity, (value,))
     if isinstance(type, MatrixType) and name == "T":
-        size = type.length
-        return Data(type, tuple(leaf for column in range(size) for leaf in value.leaves[column::size]))
+        return calls.call(b, np.transpose, [value], {})
     if isinstance(type, EnumType) and name == "value":
         return Data(I32, value.leaves)
+    if isinstance(type, ShapedType) and name in _METHODS:
+        return Partial(_METHODS[name], (value,))
+    if isinstance(type, ShapedType) and name in _SPELLINGS:
+        raise b.error(f"{type} has no method `{name}`", f"Write it as in `{_SPELLINGS[name]}`.")
     if isinstance(type, VectorType):
-        if name in _VECTOR_METHODS:
-            return Partial(_VECTOR_METHODS[name], (value,))
         remedy = f"Use one to four of the letters `{'xyzw'[: type.length]}`."
         raise b.error(f"{type} has no component `{name}`", remedy)
     if isinstance(type, (StructType, EnumType)):
-        member = next((vars(cls)[name] for cls in type.cls.__mro__ if name in vars(cls)), MISSING)
-        if isinstance(member, property):
-            return calls.call(b, member.fget, [value], {})
-        if isinstance(member, FunctionType):
-            return Partial(host.attribute(b, type.cls, name), (value,))
-        if member is not MISSING:
-            return host.attribute(b, type.cls, name)
-    remedy = f"Its fields are {', '.join(type.names)}." if isinstance(type, StructType) else "Check the name."
-    raise b.error(f"{type} has no attribute `{name}`", remedy)
+        return _member(b, value, type.cls, name, getattr(type, "names", ()))
+    if name == "dtype":
+        return scalar_type(scalar) if (scalar := scalar_of(type)) else type
+    raise b.error(f"{type} has no attribute `{name}`", "Check the name.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -119,7 +120,7 @@ def overload(b: Builder, name: str, *values: Any) -> Any:
 
 
 def binary(b: Builder, name: str, left: Any, right: Any) -> Any:
-    if is_literal(left) and is_literal(right):
+    if is_literal(left) and is_literal(right) and name in _FOLDS:
         folded = _fold(name, left, right)
         if folded is not None:
             return folded
@@ -131,7 +132,7 @@ def binary(b: Builder, name: str, left: Any, right: Any) -> Any:
         require_integers(b, "a bitwise operator", left, right)
     if name == "pow":
         return power(b, left, right)
-    if name in ("floordiv", "mod"):
+    if name in ("floordiv", "mod", "fmod"):
         return componentwise(b, lambda x, y: _divide(b, name, x, y), (left, right))
     return primitive(b, name, left, right, floats=name == "div", bools=name in _LOGICAL)
 
@@ -164,11 +165,13 @@ def _sequences(b: Builder, name: str, left: Any, right: Any) -> Any:
 
 def _divide(b: Builder, name: str, left: ir.Value, right: ir.Value) -> ir.Value:
     if not left.type.is_float:
-        return ir.op(name, left, right)
+        if name != "fmod":
+            return ir.op(name, left, right)
+        floored = ir.op("mod", left, right)
+        return ir.select(((left ^ right) < 0) & ir.op("ne", floored, 0), floored - right, floored)
     from treadle.lang.maths import remainder
 
-    float_mod, float_floordiv = remainder.for_type(left.type.dtype)
-    return _library(b, float_mod if name == "mod" else float_floordiv, left, right)
+    return _library(b, remainder.function(name, left.type.dtype), left, right)
 
 
 def _library(b: Builder, function: Callable[..., Any], *leaves: ir.Value) -> ir.Value:
@@ -180,6 +183,8 @@ def power(b: Builder, base: Any, exponent: Any, floats: bool = False) -> Data:
     def compute(x: ir.Value, y: ir.Value) -> ir.Value:
         known = ir.number_of(y)
         if x.type.is_float:
+            if known in (0.5, -0.5, 1.5, -1.5):
+                return _half_power(b, x, known)
             if known is None or known not in range(-4, 5):
                 return b.op("pow", x, y)
             product = _multiplied(b, x, abs(int(known)))
@@ -203,6 +208,14 @@ def power(b: Builder, base: Any, exponent: Any, floats: bool = False) -> Data:
         return _library(b, library.integer_power, x, y)
 
     return componentwise(b, compute, (base, exponent), floats=floats)
+
+
+def _half_power(b: Builder, x: ir.Value, exponent: float) -> ir.Value:
+    """By a square root, which is far cheaper than `pow`, but differs from it at -0 and minus infinity."""
+    size = ir.op("abs", x)
+    root = b.op("sqrt", x if b.fast else ir.select((x < 0) & (size < math.inf), x, size))
+    root = root if exponent > 0 else b.op("div", 1, root)
+    return root if abs(exponent) < 1 else b.op("mul" if exponent > 0 else "div", root, size)
 
 
 def _multiplied(b: Builder, x: ir.Value, times: int) -> ir.Value:

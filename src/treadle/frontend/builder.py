@@ -32,6 +32,9 @@ class Plan:
         """The origins of weak values that meet a 64-bit type."""
         self.elements: dict[int, ValueType] = {}
         """By local buffer that starts from literals: the type that is later stored in it."""
+        self.stored: set[int] | None = None
+        """The bindings that keep their storage even if their value is known. Giving a local storage can
+        be what makes its value known, so passes may alternate; only then is this used."""
         self._keys: dict[Hashable, int] = {}
 
     def key(self, *parts: Hashable) -> int:
@@ -39,7 +42,7 @@ class Plan:
         return self._keys.setdefault(parts, len(self._keys))
 
     def state(self) -> object:
-        return self.webs, self.unbound, len(self.wide), dict(self.elements)
+        return self.webs, self.unbound, len(self.wide), dict(self.elements), len(self.stored or ())
 
 
 class Builder:
@@ -54,6 +57,10 @@ class Builder:
         self.out: ir.Block = []
         """Where the paths that are still running continue."""
         self.reads: dict[Binding, None] = {}
+        self.seen: list[Binding] = []
+        """Every binding that is read, whether or not its value is known."""
+        self.changes: dict[tuple[str, Frame, ast.AST], list[Binding]] = {}
+        """The bindings made by each store to a part of a local."""
         self.late_checks: list[tuple[Binding, Layout, str, Frame, ast.AST]] = []
         self.results: set[int] = set()
         """The bindings that are the results of helpers."""

@@ -16,7 +16,7 @@ from treadle.frontend import constructors, frames, host, source, statements
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert, kind_of, scalar_of, unpacked
 from treadle.frontend.frames import RESULT, Frame
-from treadle.frontend.refusals import unsupported
+from treadle.frontend.refusals import unavailable, unsupported
 from treadle.frontend.signatures import annotation_of, bind_variables
 from treadle.frontend.table import INTRINSICS, intrinsic
 from treadle.frontend.values import Closure, Data, Keywords, Partial, View, is_literal, is_number, shown
@@ -62,9 +62,12 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
             except TypeError as error:
                 raise b.error(f"`{name}` in a kernel: {error}", "Check the arguments of the call.") from None
         return handler(b, *arguments, **keywords)
+    module = str(getattr(function, "__module__", ""))
+    if name == "prange" and module.startswith("numba."):
+        return call(b, range, arguments, keywords)
     if isinstance(function, (type, np.dtype, ValueType, GenericAlias, TypeVar)):
         return constructors.construct(b, function, arguments, keywords)
-    is_foreign = str(getattr(function, "__module__", "")).partition(".")[0] in _FOREIGN
+    is_foreign = module.partition(".")[0] in _FOREIGN
     if isinstance(function, Closure) or (isinstance(function, FunctionType) and not is_foreign):
         return _inline(b, function, arguments, keywords)
     for wrapped in ("py_func", "__wrapped__"):
@@ -77,16 +80,8 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     )
     if not is_foreign and defines(cls, "__call__"):
         return call(b, b.captures.attribute(cls, "__call__"), (function, *arguments), keywords)
-    if function is print:
-        raise b.error(
-            "`print` is not supported in a kernel",
-            "Store the value in an array, or debug with `kernel.py_func`.",
-        )
     if callable(function):
-        raise b.error(
-            f"`{name or type(function).__name__}` is not available in a kernel",
-            "Use a function of the kernel language, such as `math.sqrt`, or write it in plain Python.",
-        )
+        raise unavailable(b, function)
     raise b.error(f"{shown(function)} cannot be called", "Call a function or a type.")
 
 
@@ -272,6 +267,7 @@ def run(b: Builder, frame: Frame, values: Mapping[str, Any]) -> Any:
     for name, value in values.items():
         b.node = definition.parameters[name]
         frames.assign(b, name, value)
+        frame.scope[name].is_copy = True
     outer, errors = dict(frame.scope), len(b.errors)
     statements.block(b, definition.body)
     if frame.is_live:

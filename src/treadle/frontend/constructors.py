@@ -13,7 +13,7 @@ from treadle.frontend import arithmetic, host
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import cast_leaves, convert, items_of, make_fixed, scalar_of
 from treadle.frontend.table import intrinsic
-from treadle.frontend.values import Data, constant, is_literal, is_number, shown, zero
+from treadle.frontend.values import Data, Named, constant, is_literal, is_number, shown, zero
 from treadle.lang import intrinsics
 from treadle.lang.types import EnumType, NumberType, ShapedType, StructType, fixed_type
 
@@ -25,6 +25,8 @@ def construct(b: Builder, callee: Any, arguments: Sequence[Any], keywords: Mappi
         folded = _fold(callee, arguments[0])
         if folded is not None:
             return folded
+    if isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields"):
+        return _named_tuple(b, callee, arguments, keywords)
     made = host.as_type(b, callee)
     if isinstance(made, StructType):
         return _struct(b, made, arguments, keywords)
@@ -54,6 +56,17 @@ def _fold(callee: type, value: Any) -> Any:
         return callee(value) if is_literal(value) or isinstance(value, str) else None
     except (ValueError, OverflowError):
         return None
+
+
+def _named_tuple(b: Builder, cls: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Named:
+    given = {*cls._fields[: len(arguments)], *keywords}
+    defaults = {
+        name: host.capture(b, x, name) for name, x in cls._field_defaults.items() if name not in given
+    }
+    try:
+        return Named.of(cls, cls(*arguments, **keywords, **defaults))
+    except TypeError as error:
+        raise b.error(str(error), f"Its fields are {', '.join(cls._fields)}.") from None
 
 
 def _components(b: Builder, value: Any, scalar: ir.ScalarType) -> list[ir.Value]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import access, arithmetic, calls, frames, host, linear, memory, webs
+from treadle.frontend import access, arithmetic, calls, frames, host, iterables, linear, memory, webs
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of, kind_of, make_fixed
 from treadle.frontend.refusals import unsupported
@@ -146,8 +146,10 @@ def _compare(b: Builder, node: ast.Compare) -> Any:
 
 
 def _contains(b: Builder, items: Any, value: Any) -> ir.Value:
+    if isinstance(items, (range, iterables.Iteration)):
+        return iterables.contains(b, items, value)
     found: ir.Value = ir.FALSE
-    for item in items_of(b, items):
+    for item in items_of(b, iterables.members(b, items)):
         found |= arithmetic.truth(b, _comparison(b, ast.Eq(), value, item))
     return found
 

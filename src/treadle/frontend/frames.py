@@ -103,6 +103,10 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
     binding = Binding(b, name, value, [frame.scope[name]] if previous else [])
     binding.assigned = value
     frame.scope[name] = binding
+    if previous:
+        b.changes.setdefault((name, frame, b.node), []).append(binding)
+    elif isinstance(value, Data):
+        binding.is_copy = all(isinstance(leaf, ir.Load) for leaf in value.leaves)
     web = b.plan.webs.get(binding.key)
     if web is None:
         return
@@ -127,10 +131,12 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
 
 def read(b: Builder, frame: Frame, name: str) -> Any:
     binding = frame.scope.get(name)
-    if binding is not None and binding.value is not UNKNOWN:
-        return binding.value
     if binding is not None:
-        b.reads[binding] = None
+        b.seen.append(binding)
+        if binding.value is UNKNOWN or binding.key in (b.plan.stored or ()):
+            b.reads[binding] = None
+        if binding.value is not UNKNOWN:
+            return binding.value
     values = webs.assignments(binding.reaching()[0]) if binding else []
     web = b.plan.webs.get(binding.key) if binding else None
     if binding is None or (web is None and not values):
@@ -154,6 +160,22 @@ def check_reads(b: Builder) -> None:
         b.frame, b.node = frame, node
         leaves = [ir.const(scalar, 0) for scalar in webs.leaf_types(layout)]
         webs.rebuild(b, layout, iter(leaves), binding.key, webs.assignments(binding.reaching()[0]), subject)
+
+
+def check_changes(b: Builder) -> None:
+    """Refuses a change to a copy that is never read: its author meant to change the original."""
+    seen = webs.sources_of(b.seen)[0] if b.changes else set()
+    for (name, frame, node), bindings in b.changes.items():
+        if seen.isdisjoint(bindings) and any(each.is_copy for each in webs.sources_of(bindings)[0]):
+            b.frame, b.node = frame, node
+            raise lost_change(b, name)
+
+
+def lost_change(b: Builder, name: str) -> CompileError:
+    return b.error(
+        f"`{name}` is a copy, and nothing reads it after this change, so the change would be lost",
+        f"Store `{name}` back in its array or return it, or change the element itself, as in `a[i].x = ...`.",
+    )
 
 
 def merge(b: Builder, scopes: Sequence[Scope], outer: Scope, condition: ir.Value | None = None) -> Scope:

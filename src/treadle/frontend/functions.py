@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import arithmetic, expressions, host
+from treadle.frontend import arithmetic, calls, expressions, host, library
 from treadle.frontend.arithmetic import binary, componentwise, operand, primitive
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert, items_of, materialise, scalar_of, with_scalar
@@ -179,6 +179,9 @@ def _truths(b: Builder, items: Any) -> list[ir.Value]:
 intrinsic(any, np.any)(lambda b, items, /: number(reduce(operator.or_, _truths(b, items), ir.FALSE)))
 intrinsic(all, np.all)(lambda b, items, /: number(reduce(operator.and_, _truths(b, items), ir.TRUE)))
 intrinsic(divmod)(lambda b, x, y, /: (binary(b, "floordiv", x, y), binary(b, "mod", x, y)))
+intrinsic(math.fmod)(lambda b, x, y, /: binary(b, "fmod", binary(b, "mul", x, 1.0), y))
+intrinsic(math.exp2, np.exp2)(lambda b, x, /: real(b, "pow", 2.0, x))
+intrinsic(math.cbrt, np.cbrt)(lambda b, x, /: calls.call(b, library.cube_root, [x], {}))
 intrinsic(np.square)(lambda b, x, /: binary(b, "mul", x, x))
 intrinsic(math.radians, np.radians, np.deg2rad)(lambda b, x, /: binary(b, "mul", x, math.pi / 180))
 intrinsic(math.degrees, np.degrees, np.rad2deg)(lambda b, x, /: binary(b, "mul", x, 180 / math.pi))
@@ -194,6 +197,9 @@ _register_operator("mul", operator.mul, np.multiply)
 _register_operator("div", operator.truediv, np.divide)
 _register_operator("floordiv", operator.floordiv, np.floor_divide)
 _register_operator("mod", operator.mod, np.mod)
+_register_operator("fmod", np.fmod)
+_register_operator("shl", operator.lshift, np.left_shift)
+_register_operator("shr", operator.rshift, np.right_shift)
 _register_operator("pow", operator.pow, np.power, pow)
 _register_operator("and", operator.and_, np.bitwise_and)
 _register_operator("or", operator.or_, np.bitwise_or)

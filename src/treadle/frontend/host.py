@@ -56,11 +56,7 @@ def capture(b: Builder, value: Any, name: str) -> Any:
     if isinstance(value, (tuple, list)):
         held = b.captures.items(value) if isinstance(value, list) else value
         items = tuple(capture(b, item, name) for item in held)
-        if not hasattr(value, "_fields"):
-            return items
-        named = Named(items)
-        named.original = value
-        return named
+        return Named.of(type(value), items) if hasattr(value, "_fields") else items
     if isinstance(value, MethodType):
         return Partial(value.__func__, (capture(b, value.__self__, name),))
     if isinstance(value, partial):

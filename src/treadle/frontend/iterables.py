@@ -106,6 +106,22 @@ def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> Iterat
     return Iteration((axis,))
 
 
+def contains(b: Builder, items: range | Iteration, value: Any) -> ir.Value:
+    """`value in range(...)`."""
+    over = iteration(b, items)
+    if over.item or len(over.axes) > 1 or not is_number(value):
+        raise b.error(f"`in` cannot look for {shown(value)} here", "Test an integer against a plain `range`.")
+    arithmetic.require_integers(b, "`in range(...)`", value)
+
+    def test(x: ir.Value, start: ir.Value, stop: ir.Value, step: ir.Value) -> ir.Value:
+        rising = step > 0
+        distance = ir.cast(ir.select(rising, x - start, start - x), x.type.unsigned)
+        rest = ir.op("mod", distance, ir.cast(ir.op("abs", step), distance.type))
+        return ir.select(rising, (start <= x) & (x < stop), (stop < x) & (x <= start)) & ir.op("eq", rest, 0)
+
+    return arithmetic.componentwise(b, test, (value, *map(number, over.axes[0]))).leaf
+
+
 def _grid(b: Builder, axes: Sequence[Any], mode: ir.LoopMode) -> Iteration:
     if not 1 <= len(axes) <= 4:
         raise b.error(f"a loop takes one to four axes, not {len(axes)}", "Nest further loops inside it.")

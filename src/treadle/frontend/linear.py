@@ -91,6 +91,19 @@ def _normalize(b: Builder, v: Any) -> Any:
     return arithmetic.binary(b, "div", v, _length(b, v))
 
 
+@intrinsic(np.transpose)
+def _transpose(b: Builder, m: Any, /) -> Data:
+    (leaves,) = _operands(b, "transpose", MatrixType, m)
+    size = m.type.length
+    return _made(MatrixType, size, [leaf for column in range(size) for leaf in leaves[column::size]])
+
+
+@intrinsic(np.trace)
+def _trace(b: Builder, m: Any, /) -> Data:
+    (leaves,) = _operands(b, "trace", MatrixType, m)
+    return number(reduce(partial(b.op, "add"), leaves[:: m.type.length + 1]))
+
+
 @intrinsic(intrinsics.eye)
 def _eye(b: Builder, n: Any) -> Data:
     size = constant(n)

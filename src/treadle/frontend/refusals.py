@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend.builder import Builder
@@ -27,6 +28,26 @@ _SYNTAX: dict[tuple[type, ...], tuple[str, str]] = {
     (ast.Delete,): ("`del`", "Remove it: locals need no freeing."),
     (ast.Match,): ("`match`", "Use `if` and `elif`."),
 }
+_FUNCTIONS = {
+    ("print", "breakpoint"): "Store the value in an array, or debug with `kernel.py_func`.",
+    ("zeros", "empty", "ones", "full", "zeros_like", "empty_like", "arange", "linspace"): (
+        "Use `td.local(T, n)` for a small array, or make it outside the kernel and pass it."
+    ),
+    ("array", "asarray"): "Use a vector such as `td.vec3(x, y, z)`, or a list such as `[a, b, c]`.",
+    ("sorted", "sort", "argsort", "map", "filter"): _LOOP,
+}
+
+
+def unavailable(b: Builder, function: Any) -> CompileError:
+    """For a function that is not Python of the author's, nor part of the kernel language."""
+    name = getattr(function, "__name__", type(function).__name__)
+    homes = (getattr(owner, "__module__", None) for owner in (function, getattr(function, "__self__", None)))
+    if any("random" in str(home) for home in homes):
+        remedy = "Use `td.random(seed, index)`, `td.random_u32` or `td.random_normal`, which keep no state."
+    else:
+        general = "Use a function of the kernel language, such as `math.sqrt`, or write it in plain Python."
+        remedy = next((text for names, text in _FUNCTIONS.items() if name in names), general)
+    return b.error(f"`{name}` is not available in a kernel", remedy)
 
 
 def unsupported(b: Builder, node: ast.AST) -> CompileError:

@@ -41,15 +41,19 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             stack += ast.iter_child_nodes(node)
 
 
+def _root(node: ast.AST) -> ast.AST:
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        node = node.value
+    return node
+
+
 def writes(nodes: Iterable[ast.AST]) -> Writes:
     found = Writes({}, {})
     for node in own_nodes(nodes):
         if isinstance(node, ast.FunctionDef):
             found.assigned[node.name] = None
         elif isinstance(getattr(node, "ctx", None), ast.Store):
-            root = node
-            while isinstance(root, (ast.Attribute, ast.Subscript)):
-                root = root.value
+            root = _root(node)
             if isinstance(root, ast.Name):
                 (found.assigned if root is node else found.mutated)[root.id] = None
     return found
@@ -84,6 +88,19 @@ class Definition:
         listed = self.node.args
         every = (*listed.posonlyargs, *listed.args, listed.vararg, *listed.kwonlyargs, listed.kwarg)
         return {parameter.arg: parameter for parameter in every if parameter}
+
+    @cached_property
+    def only_stored(self) -> set[str]:
+        """The parameters that are used for nothing but their length, and to store through."""
+        nodes = [node for statement in self.body for node in ast.walk(statement)]
+        harmless: set[ast.AST] = set()
+        for node in nodes:
+            if isinstance(getattr(node, "ctx", None), ast.Store):
+                harmless.add(_root(node))
+            elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "len":
+                harmless.update(node.args)
+        used = {node.id for node in nodes if isinstance(node, ast.Name) and node not in harmless}
+        return self.parameters.keys() - used
 
     def span(self, node: Any, caller: Span | None = None) -> Span:
         """The first line of a node. Of a loop, the header."""
@@ -137,6 +154,8 @@ def _texts(function: FunctionType) -> Iterator[list[str]]:
     yield linecache.getlines(file, function.__globals__)
     linecache.checkcache(file)
     yield linecache.getlines(file, function.__globals__)
+    # From Python 3.13, what was typed at the prompt is kept by code object.
+    yield getattr(linecache, "_getlines_from_code", lambda code: [])(function.__code__)
     if file == "<string>" and sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv):
         yield [f"{line}\n" for line in sys.orig_argv[-len(sys.argv)].split("\n")]
     if file == "<stdin>" and os.path.isfile("/dev/stdin"):

@@ -30,6 +30,8 @@ class Target:
 
     def store(self, b: Builder, value: Any) -> None:
         if isinstance(self.root, Place):
+            if not self.root.indices and self.name in b.frame.definition.only_stored:
+                raise frames.lost_change(b, str(self.name))
             memory.store(b, self.reference(), value)
         elif isinstance(self.root, View):
             raise b.error(

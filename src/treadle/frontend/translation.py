@@ -109,7 +109,9 @@ def _converge(
         if state == history[-1] and not b.errors:
             return b, result
         if state in history:
-            break
+            if state == history[-1] or plan.stored is not None:
+                break
+            plan.stored, history = set(), []
         history.append(state)
     raise (
         error
@@ -122,11 +124,20 @@ def _one_pass(b: Builder, values: dict[str, Any]) -> Data | None:
     try:
         result = calls.run(b, frame, values)
         frames.check_reads(b)
+        frames.check_changes(b)
         b.frame, b.node = frame, node
         return None if result is None else materialise(b, result, "a kernel's result")
     except CompileError as error:
         b.errors.append(error)
         return None
+    except (RecursionError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        # Captured objects can run any code when they are compared or inspected.
+        raise b.error(
+            f"this cannot be compiled ({type(error).__name__}: {error})",
+            "Rewrite it with numbers, vectors, structs, arrays and plain functions.",
+        ) from error
 
 
 def _prune(body: ir.Block, results: Sequence[ir.Value]) -> None:

@@ -6,7 +6,7 @@ stand for everything else.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -104,9 +104,15 @@ class Partial:
 
 
 class Named(tuple[Any, ...]):
-    """A captured named tuple."""
+    """A named tuple of the class `cls`."""
 
-    original: Any
+    cls: Any
+
+    @staticmethod
+    def of(cls: type, items: Iterable[Any]) -> Named:
+        made = Named(items)
+        made.cls = cls
+        return made
 
 
 class Keywords(dict[str, Any]):
@@ -167,6 +173,8 @@ def shown(value: Any) -> str:
         return f"the {ArrayType(value.element, len(value.shape))} `{value.buffer.name}`"
     if is_literal(value) or value is None:
         return repr(value) if not isinstance(value, int) or value.bit_length() < 200 else "a huge integer"
+    if isinstance(value, (ValueType, ArrayType)):
+        return f"the type {value}"
     if isinstance(value, tuple):
         return f"a tuple of {len(value)}"
     if isinstance(value, (type, ModuleType)):

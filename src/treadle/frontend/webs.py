@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, convert, join, kind_of, scalar_of, widened
-from treadle.frontend.values import Data, View, identical, is_portable, shown
+from treadle.frontend.values import Data, Named, View, identical, is_portable, shown
 from treadle.lang.types import ValueType
 
 UNKNOWN: Any = object()
@@ -47,18 +47,26 @@ class Binding:
         self.assigned = UNKNOWN
         """The value of an assignment, before it is converted to the web's type."""
         self.sources = list(sources)
+        self.is_copy = False
+        """Whether it is an argument or an element, which in plain Python would be shared, not copied."""
 
     def reaching(self) -> tuple[list[Binding], bool]:
         """This binding and all that it merges, in program order, and whether it may be unbound."""
-        found, stack, unbound = {self}, [self], False
-        while stack:
-            for source in stack.pop().sources:
-                if source is None:
-                    unbound = True
-                elif source not in found:
-                    found.add(source)
-                    stack.append(source)
+        found, unbound = sources_of([self])
         return sorted(found, key=lambda binding: binding.time), unbound
+
+
+def sources_of(bindings: Sequence[Binding]) -> tuple[set[Binding], bool]:
+    """The bindings and all that they merge, and whether any may be unbound."""
+    found, stack, unbound = set(bindings), list(bindings), False
+    while stack:
+        for source in stack.pop().sources:
+            if source is None:
+                unbound = True
+            elif source not in found:
+                found.add(source)
+                stack.append(source)
+    return found, unbound
 
 
 def assignments(bindings: Sequence[Binding]) -> list[Any]:
@@ -139,10 +147,12 @@ def rebuild(
         return View(layout.buffer, layout.element, tuple(next(leaves) for _ in range(layout.depth)))
     if isinstance(layout, list):
         tuples = [value for value in values if isinstance(value, tuple) and len(value) == len(layout)]
-        return tuple(
+        items = tuple(
             rebuild(b, item, leaves, origin, [value[position] for value in tuples], subject)
             for position, item in enumerate(layout)
         )
+        classes = {getattr(value, "cls", None) for value in tuples}
+        return Named.of(cls, items) if len(classes) == 1 and (cls := classes.pop()) else items
     if not values or not all(identical(value, values[0]) and is_portable(value) for value in values):
         raise choice_error(b, subject, values[0] if values else None)
     return values[0]
@@ -180,3 +190,5 @@ def solve(b: Builder) -> None:
             layout = layout if b.plan.wide.isdisjoint(keys) else widen_layout(layout)
             webs.update(dict.fromkeys(keys, Web(keys[0], layout, not unbound.isdisjoint(keys))))
     b.plan.webs, b.plan.unbound = webs, unbound
+    if b.plan.stored is not None:
+        b.plan.stored.update(read.key for read in b.reads)

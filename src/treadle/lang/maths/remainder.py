@@ -1,4 +1,4 @@
-"""Python's `%` and `//` on floats, with NumPy's bits."""
+"""`%`, `//` and `fmod` on floats, with NumPy's bits."""
 
 from __future__ import annotations
 
@@ -63,14 +63,11 @@ def _floordiv(fmt: Format, x: Real, y: Real) -> Real:
 
 
 @functools.cache
-def for_type(dtype: Any) -> tuple[Operator, Operator]:
-    """The kernel-language definitions of `%` and `//` for a float type."""
-    fmt = format_of(np.dtype(dtype))
+def function(name: str, dtype: np.dtype[Any]) -> Operator:
+    """The kernel-language definition of `mod`, `floordiv` or `fmod` for a float type."""
+    fmt, generic = format_of(dtype), {"mod": _mod, "floordiv": _floordiv, "fmod": _fmod}[name]
 
-    def float_mod(x: Real, y: Real) -> Real:
-        return _mod(fmt, x, y)
+    def specialised(x: Real, y: Real) -> Real:
+        return generic(fmt, x, y)
 
-    def float_floordiv(x: Real, y: Real) -> Real:
-        return _floordiv(fmt, x, y)
-
-    return float_mod, float_floordiv
+    return specialised
