@@ -1,0 +1,1 @@
+"""Treadle beside its peers, on the same data in one run: `python -m benchmarks --help`."""

@@ -1,0 +1,161 @@
+"""Rows that memory bandwidth bounds: `saxpy`, `sum` and `stencil`."""
+
+import functools
+
+import numpy as np
+
+import treadle as td
+from benchmarks import sides
+from benchmarks.contests import Contest, row, uniform
+from treadle import Array, Array2D, f32
+
+FACTOR = 1.7
+
+
+@td.kernel
+def saxpy(a: f32, x: Array[f32], y: Array[f32]) -> None:
+    for i in range(len(y)):
+        y[i] += a * x[i]
+
+
+@td.kernel
+def total(x: Array[f32]) -> f32:
+    result = 0.0
+    for i in range(len(x)):
+        result += x[i]
+    return result
+
+
+@td.kernel
+def stencil(u: Array2D[f32], out: Array2D[f32]) -> None:
+    h, w = u.shape
+    for i in range(1, h - 1):
+        for j in range(1, w - 1):
+            out[i, j] = 0.2 * (u[i, j] + u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
+
+
+def stream_length(machine):
+    return machine.pick(gpu=1 << 26, cpu=1 << 25, small=1 << 16)
+
+
+def our_saxpy(machine, x, y, kernel=saxpy):
+    y = machine.array(y)
+    return sides.on_treadle(kernel, FACTOR, machine.array(x), y, output=y)
+
+
+def torch_saxpy(x, y):
+    y = sides.torch_array(y)
+    return sides.on_torch(functools.partial(y.add_, alpha=FACTOR), sides.torch_array(x))
+
+
+def numba_saxpy(x, y, *, parallel=True):
+    import numba
+
+    def peer(a, x, y):
+        for i in numba.prange(len(y)):
+            y[i] += a * x[i]
+
+    compiled = sides.numba_parallel(peer) if parallel else numba.njit(fastmath=True)(peer)
+    y = y.copy()
+    return sides.on_host(compiled, np.float32(FACTOR), x.copy(), y, output=y)
+
+
+def saxpy_contest(machine, n, **rest):
+    x, y = uniform(n), uniform(n, seed=1)
+    peers = machine.pick(gpu={"PyTorch": lambda: torch_saxpy(x, y)}, cpu={"Numba": lambda: numba_saxpy(x, y)})
+    fields = {"work": f"y += a*x on {n:,} f32", "peers": peers, "bytes": 12 * n} | rest
+    return Contest(ours=lambda: our_saxpy(machine, x, y), expected=y + FACTOR * x, is_exact=True, **fields)
+
+
+@row("saxpy")
+def saxpy_row(machine):
+    yield saxpy_contest(machine, stream_length(machine), min_ratio=0.95)
+
+
+def tree_sum(values):
+    """For a length that is a power of two."""
+    while len(values) > 1:
+        values = values[0::2] + values[1::2]
+    return values[0]
+
+
+@row("sum", tiers=("webgpu", "cpu"))
+def sum_row(machine):
+    x = uniform(stream_length(machine))
+
+    def with_cupy():
+        import cupy
+
+        return sides.on_cupy(cupy.asarray(x).sum)
+
+    def with_numba():
+        import numba
+
+        @sides.numba_parallel
+        def peer(x):
+            result = np.float32(0)
+            for i in numba.prange(len(x)):
+                result += x[i]
+            return result
+
+        return sides.on_host(peer, x.copy())
+
+    yield Contest(
+        work=f"{len(x):,} f32, ours in tree order",
+        ours=lambda: sides.on_treadle(total, machine.array(x)),
+        peers=machine.pick(
+            gpu={"CuPy": with_cupy, "PyTorch": lambda: sides.on_torch(sides.torch_array(x).sum)},
+            cpu={"Numba": with_numba},
+        ),
+        expected=tree_sum(x),
+        is_exact=True,
+        tolerance=1e-2,
+        bytes=x.nbytes,
+        min_ratio=machine.pick(gpu=0.90, cpu=0.95),
+    )
+
+
+def sliced_stencil(u):
+    """The interior alone, for NumPy and JAX."""
+    return 0.2 * (u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+
+
+@row("stencil")
+def stencil_row(machine):
+    u = uniform(*machine.pick(gpu=(8192, 8192), cpu=(4096, 8192), small=(256, 256)))
+
+    def ours():
+        out = td.zeros_like(u) if machine.is_gpu else np.zeros_like(u)
+        return sides.on_treadle(stencil, machine.array(u), out, output=out)
+
+    def with_jax():
+        import jax
+
+        return sides.on_jax(jax.jit(sliced_stencil), sides.jax_array(u))
+
+    def with_numba():
+        import numba
+
+        @sides.numba_parallel
+        def peer(u, out):
+            h, w = u.shape
+            for i in numba.prange(1, h - 1):
+                # Counting from 0 shows Numba that no index is negative, so that it vectorises.
+                for j in range(w - 2):
+                    out[i, j + 1] = np.float32(0.2) * (
+                        u[i, j + 1] + u[i - 1, j + 1] + u[i + 1, j + 1] + u[i, j] + u[i, j + 2]
+                    )
+
+        out = np.zeros_like(u)
+        return sides.on_host(peer, u.copy(), out, output=out)
+
+    yield Contest(
+        work=f"5 points on {u.shape[0]} x {u.shape[1]} f32",
+        ours=ours,
+        peers=machine.pick(gpu={"jax.jit": with_jax}, cpu={"Numba": with_numba}),
+        expected=sliced_stencil(u),
+        sample=lambda out: out[1:-1, 1:-1] if out.shape == u.shape else out,
+        is_exact=True,
+        bytes=2 * u.nbytes,
+        min_ratio=machine.pick(gpu=0.90, cpu=0.95),
+    )
