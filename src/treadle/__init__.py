@@ -60,6 +60,7 @@ from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, maximum, minimum, scalar, where
 from treadle.runtime.settings import configure, using
 from treadle.runtime.tiers import adapters
+from treadle.structured.counts import Count
 
 __version__ = "0.1.0"
 
@@ -69,6 +70,7 @@ __all__ = [
     "Array3D",
     "Array4D",
     "CompileError",
+    "Count",
     "DeviceError",
     "Fixed",
     "Kernel",

@@ -1,7 +1,7 @@
 """Python source to typed IR, by partial evaluation: aggregates are taken apart and calls are inlined."""
 
-# Importing `functions` enters its handlers in the table of intrinsics.
-from treadle.frontend import functions  # noqa: F401
+# Importing these enters their handlers in the tables of intrinsics and of parameters.
+from treadle.frontend import counts, functions  # noqa: F401
 from treadle.frontend.captures import Captures
 from treadle.frontend.signatures import Parameter, Signature, remember, signature
 from treadle.frontend.translation import Translation, template, translate, translate_helper

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from treadle import ir
 from treadle.errors import CompileError, Span
 from treadle.frontend.captures import Captures
+from treadle.frontend.uses import Uses
 
 if TYPE_CHECKING:
     from treadle.frontend.frames import Frame
@@ -69,6 +70,7 @@ class Builder:
         self.weak_buffers: dict[ir.Buffer, int] = {}
         self.errors: list[CompileError] = []
         """An error may be due to a type that a later statement corrects, so a pass carries on."""
+        self.uses = Uses()
         self.clock = 0
         self._sites = 0
         self._visits: Counter[Hashable] = Counter()

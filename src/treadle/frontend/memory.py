@@ -8,7 +8,7 @@ from typing import Any
 from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, convert, join, kind_of, scalar_of, unpacked, with_scalar
-from treadle.frontend.values import Data, Place, Weak, elements
+from treadle.frontend.values import Data, Live, Place, Weak, elements
 from treadle.lang.types import FixedType, scalar_type
 
 _UNROLLED_FILL = 16
@@ -31,7 +31,7 @@ def _addresses(place: Place) -> Iterator[tuple[tuple[ir.Value, ...], ir.Value, i
 def load(b: Builder, value: Any) -> Any:
     """The contents of a place. Any other value is already loaded."""
     if not isinstance(value, Place):
-        return value
+        return value.load(b) if isinstance(value, Live) else value
     span = b.span()
     leaves = tuple(b.emit(ir.Load(value.buffer, *address, span=span)) for address in _addresses(value))
     return unpacked(Data(value.type, leaves))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle import ir
+from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import unpacked
 from treadle.frontend.values import Data, View
 from treadle.lang.callables import Constant
@@ -18,6 +21,15 @@ class Declared(NamedTuple):
     value: Any
     buffers: tuple[ir.Buffer, ...] = ()
     params: tuple[ir.Param, ...] = ()
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A parameter whose value is made as the function starts, given those of all the parameters."""
+
+    start: Callable[[Builder, Mapping[str, Any]], Any]
+    count: Any = None
+    """Its count, for other parameters that have the same one."""
 
 
 @functools.singledispatch

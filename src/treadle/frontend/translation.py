@@ -13,7 +13,7 @@ from treadle.frontend import calls, frames, source, webs
 from treadle.frontend.builder import Builder, Plan
 from treadle.frontend.captures import Captures
 from treadle.frontend.conversions import materialise
-from treadle.frontend.parameters import declare
+from treadle.frontend.parameters import Deferred, declare
 from treadle.frontend.signatures import annotation_of, bind_variables, plain_function, signature
 from treadle.frontend.values import Data, number
 from treadle.lang.types import ValueType
@@ -122,7 +122,8 @@ def _converge(
 def _one_pass(b: Builder, values: dict[str, Any]) -> Data | None:
     frame, node = b.frame, b.node
     try:
-        result = calls.run(b, frame, values)
+        started = {name: x.start(b, values) if isinstance(x, Deferred) else x for name, x in values.items()}
+        result = calls.run(b, frame, started)
         frames.check_reads(b)
         frames.check_changes(b)
         b.frame, b.node = frame, node

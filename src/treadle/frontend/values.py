@@ -6,6 +6,7 @@ stand for everything else.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -15,6 +16,7 @@ from treadle import ir
 from treadle.lang.types import ArrayType, NumberType, SequenceType, ValueType, scalar_type
 
 if TYPE_CHECKING:
+    from treadle.frontend.builder import Builder
     from treadle.frontend.frames import Frame
     from treadle.frontend.source import Definition
 
@@ -67,10 +69,19 @@ class View:
     buffer: ir.Buffer
     element: ValueType
     indices: tuple[ir.Value, ...] = ()
+    length: ir.Value | None = None
+    """Of a counted array: how much of the first axis exists."""
 
     @property
     def shape(self) -> tuple[ir.Value, ...]:
-        return self.buffer.shape[len(self.indices) :]
+        return (self.length or self.buffer.shape[0], *self.buffer.shape[1:])[len(self.indices) :]
+
+
+class Live(ABC):
+    """A number that is read from memory each time that it is evaluated."""
+
+    @abstractmethod
+    def load(self, b: Builder) -> Data: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,10 @@ import math
 import operator
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import make_dataclass
+from dataclasses import dataclass, make_dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -320,7 +320,8 @@ class StructType(RecordType):
         return made
 
 
-class ArrayType(NamedTuple):
+@dataclass(frozen=True)
+class ArrayType:
     element: ValueType | TypeVar
     ndim: int
 

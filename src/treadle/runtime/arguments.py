@@ -16,13 +16,24 @@ from treadle.runtime import host_arrays
 from treadle.runtime.calls import Operands
 from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar
+from treadle.runtime.scalars import Scalar, as_snapshot
+
+
+class Composite:
+    """An argument that is made of Residents, and whose `_elements` pass as an array."""
+
+    __slots__ = ("__weakref__", "_elements")
+    _elements: Resident
+
+    def _as_array(self, concrete: ArrayType, into: Binding) -> ArrayType:
+        """Adds whatever goes with the elements for an `Array` parameter, and gives its concrete type."""
+        return concrete
 
 
 class Binding(Operands):
     """The operands of one call, and the concrete type of each parameter."""
 
-    __slots__ = ("_names", "_parameter", "_subject", "types", "variables")
+    __slots__ = ("_headers", "_names", "_parameter", "_read_only", "_subject", "pairs", "types", "variables")
 
     def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
         super().__init__()
@@ -30,7 +41,9 @@ class Binding(Operands):
         self._names: list[str] = []
         self.variables: dict[TypeVar, ValueType] = {}
         self.types: list[Any] = []
-        pairs = list(zip(parameters, args, strict=True))
+        self._headers: dict[tuple[Cell, int], str] = {}
+        self._read_only: dict[str, str] = {}
+        self.pairs = pairs = list(zip(parameters, args, strict=True))
         try:
             for self._parameter, value in sorted(filter(_is_generic, pairs), key=_precedence):
                 self._infer(self._parameter.type, value)
@@ -49,6 +62,7 @@ class Binding(Operands):
         elif type(value) is np.ndarray:
             found = resolve_value(np.dtype((value.dtype, value.shape)))
         else:
+            value = as_snapshot(value)
             found = value._type if isinstance(value, Scalar) else type_of(value)
         allowed = [resolve_value(each) for each in variable.__constraints__]
         if allowed and found not in allowed:
@@ -61,10 +75,24 @@ class Binding(Operands):
         self.numbers += extents
         self.is_queued |= isinstance(array, Cell)
 
+    def add_header(self, header: Resident, maximum: int) -> str | None:
+        """Adds the Resident that holds a count, or else names the earlier parameter that brought it."""
+        cell = header._live_cell()
+        if (cell, maximum) in self._headers:
+            return self._headers[cell, maximum]
+        self._headers[cell, maximum] = self._parameter.name
+        self.add_array(cell)
+        return None
+
+    def forbid_writing(self, problem: str) -> None:
+        self._read_only[self._parameter.name] = problem
+
     def check_sharing(self, writes: Sequence[bool]) -> None:
         """The race proof takes a written array to share nothing with any other."""
         arrays = list(zip(self._names, self.arrays, writes, strict=True))
         for name, array, is_written in arrays:
+            if is_written and name in self._read_only:
+                raise self._refusal(name, self._read_only[name])
             if is_written and not isinstance(array, Cell):
                 if not array.flags.writeable:
                     raise self._refusal(
@@ -101,6 +129,7 @@ def _precedence(pair: tuple[Parameter, Any]) -> int:
 
 
 def array_of(value: Any, declared: ArrayType) -> Resident | host_arrays.HostArray:
+    value = value._elements if isinstance(value, Composite) else value
     array = value if isinstance(value, Resident) else host_arrays.view_of(value)
     if array is None:
         remedy = "make it an array with np.asarray() or td.resident()"
@@ -135,7 +164,7 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
         )
     host_arrays.require_size(array.shape)
     into.add_array(operand, array.shape[: declared.ndim])
-    return concrete
+    return value._as_array(concrete, into) if isinstance(value, Composite) else concrete
 
 
 @bind.register
@@ -146,6 +175,7 @@ def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
             "as `r[0]`, or "
             "declare the parameter as an Array"
         )
+    value = as_snapshot(value)
     if not isinstance(value, Scalar):
         into.numbers += declared.flatten(value)
         return declared

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from treadle import ir
@@ -33,7 +34,7 @@ def typical_types(subject: str, parameters: Sequence[Parameter]) -> tuple[Any, .
 
     def concrete(declared: Any) -> Any:
         if isinstance(declared, ArrayType):
-            return ArrayType(concrete(declared.element), declared.ndim)
+            return replace(declared, element=concrete(declared.element))
         if isinstance(declared, TypeVar):
             return resolve_value((*declared.__constraints__, float)[0])
         if isinstance(declared, CallableType):

@@ -157,8 +157,14 @@ class Scalar:
         return _compute("square_root", self)
 
 
+def as_snapshot(value: Any) -> Any:
+    """A count as the Scalar that it is now. Anything else as it is."""
+    return value.__treadle_scalar__() if hasattr(type(value), "__treadle_scalar__") else value
+
+
 def scalar(value: Any, dtype: Any = None) -> Scalar:
     """A Scalar that holds a number or vector. Without a `dtype`, a float is `f32` and an integer `i32`."""
+    value = as_snapshot(value)
     if isinstance(value, Scalar):
         return value if dtype is None else value.astype(dtype)
     if isinstance(value, np.ndarray) and type(value) is np.ndarray and dtype is None:

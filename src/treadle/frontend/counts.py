@@ -1,0 +1,87 @@
+"""Counts inside a kernel: each is a load from a header, cut down to its maximum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle import ir
+from treadle.frontend import access
+from treadle.frontend.builder import Builder
+from treadle.frontend.parameters import Declared, Deferred, declare, declare_array
+from treadle.frontend.values import Data, Live, number
+from treadle.lang.resources import CountedType, CountType
+
+
+def header_buffer(name: str) -> ir.Buffer:
+    return ir.Buffer(f"{name}.count", (ir.ONE,), 4, ir.I32)
+
+
+def header_load(header: ir.Buffer, b: Builder | None = None) -> ir.Load:
+    return ir.Load(header, (ir.ZERO,), ir.ZERO, ir.I32, span=b.span() if b else None)
+
+
+def saturated(word: ir.Value, maximum: ir.Value) -> ir.Value:
+    """The count that a header stands for. From this form the proof knows that it is in `0..maximum`."""
+    return ir.cast(ir.op("min", ir.cast(word, ir.U32), ir.cast(maximum, ir.U32)), ir.I32)
+
+
+def exceeds(word: ir.Value, maximum: ir.Value) -> ir.Value:
+    return ir.cast(word, ir.U32) > ir.cast(maximum, ir.U32)
+
+
+@dataclass(frozen=True)
+class CountValue(Live):
+    """It is read again wherever it is used, so it follows the kernel's own appends."""
+
+    header: ir.Buffer
+    maximum: ir.Value
+    producer: str | None = None
+    """The list or counter through which the kernel reaches it, if it does."""
+
+    def word(self, b: Builder) -> ir.Value:
+        load = b.emit(header_load(self.header, b))
+        b.uses.note(load, self.producer, "count")
+        return load
+
+    def load(self, b: Builder) -> Data:
+        return number(saturated(self.word(b), self.maximum))
+
+
+@access.attribute.register
+def _(owner: CountValue, b: Builder, name: str) -> Any:
+    if name != "maximum":
+        raise b.error(f"a count has no `{name}` in a kernel", "Use it as an integer, or take its `maximum`.")
+    return number(owner.maximum)
+
+
+def with_count(
+    declared: Declared, name: str, shares: str | None, make: Callable[[Builder, CountValue], Any]
+) -> Declared:
+    """Adds a count to a parameter whose first number is the maximum. `make` gives the name's value."""
+    own = CountValue(header_buffer(name), declared.params[0])
+
+    def start(b: Builder, others: Mapping[str, Any]) -> Any:
+        return make(b, others[shares].count if shares else own)
+
+    return Declared(
+        Deferred(start, own), declared.buffers + (() if shares else (own.header,)), declared.params
+    )
+
+
+def declare_maximum(name: str) -> Declared:
+    return Declared(None, (), (ir.Param(f"{name}.maximum", ir.I32),))
+
+
+@declare.register
+def _(type: CountType, name: str) -> Declared:
+    return with_count(declare_maximum(name), name, type.shares, lambda b, count: count)
+
+
+@declare.register
+def _(type: CountedType, name: str) -> Declared:
+    array = declare_array(type, name)
+    return with_count(
+        array, name, type.shares, lambda b, count: replace(array.value, length=count.load(b).leaf)
+    )

@@ -1,0 +1,79 @@
+"""The types of parameters that are structured resources, or that bring a count with them.
+
+A count lives in a header of one word, which holds how many elements were asked for. Read as a `u32`, it is
+cut down to the capacity, and anything beyond that means that some were dropped.
+
+Several arguments may have one header. Only the first passes it, and the others name that one as `shares`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from treadle import ir
+from treadle.lang.types import ArrayType, NumberType, ValueType
+
+_WORDS = (ir.I32, ir.U32, ir.F32)
+
+
+@dataclass(frozen=True)
+class CountedType(ArrayType):
+    """An `Array[T]` whose argument has a count, which is then its length."""
+
+    shares: str | None = None
+
+
+@dataclass(frozen=True)
+class ResourceType(ArrayType):
+    ndim: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.element, TypeVar):
+            self.require_element(self.element)
+
+    def require_element(self, element: ValueType) -> None:
+        if any(leaf not in _WORDS for _, leaf in element.leaves):
+            raise TypeError(
+                f"{self} is not possible; use i32, u32, f32, their vectors and matrices, an IntEnum, or a "
+                "struct of those"
+            )
+
+    def __str__(self) -> str:
+        name = type(self).__name__.removesuffix("Type")
+        return f"td.{name}[{getattr(self.element, '__name__', self.element)}]"
+
+
+@dataclass(frozen=True)
+class WorkspaceType(ResourceType):
+    pass
+
+
+@dataclass(frozen=True)
+class AtomicsType(ResourceType):
+    def require_element(self, element: ValueType) -> None:
+        if type(element) is not NumberType or element.scalar not in (ir.I32, ir.U32):
+            raise TypeError(f"atomics hold i32 or u32, not {element}; use one of those")
+
+
+@dataclass(frozen=True)
+class AppendListType(ResourceType):
+    shares: str | None = None
+
+
+@dataclass(frozen=True)
+class CountType:
+    shares: str | None = None
+
+    def __str__(self) -> str:
+        return "td.Count"
+
+
+@dataclass(frozen=True)
+class CounterType:
+    shares: str | None = None
+    target: str | None = None
+    """The parameter that is given its workspace. None if there is no such parameter, or no call yet."""
+
+    def __str__(self) -> str:
+        return "td.Counter"

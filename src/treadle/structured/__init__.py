@@ -1,0 +1,1 @@
+"""Counts, counted arrays, and the four structured resources. Each is made of plain Residents."""

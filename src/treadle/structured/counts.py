@@ -1,0 +1,269 @@
+"""`Count`, and arrays whose length is one.
+
+To produce a counted result, an operation does:
+
+    elements, header = td.zeros(capacity, T), new_header()
+    some_kernel(..., elements, header)      # two `Array`s; it stores the count, an i32, in `header[0]`
+    return Counted(elements, header)
+
+To consume anything resident, it either passes the thing to a kernel as `Array[T]`, where `len()` is the count
+and loops over it are launched indirectly, or takes it apart with `elements, count = parts(thing)`. A `Count`
+passes to a parameter of type `td.Count`, where it is an i32. `td.scalar(count)` is an i32 Scalar: a snapshot,
+with no readback. `counted_like(elements, count)` is "counted in is counted out".
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle import ir
+from treadle.frontend.counts import exceeds, header_buffer, header_load, saturated
+from treadle.lang.resources import CountedType, CountType
+from treadle.lang.types import ArrayType, scalar_type
+from treadle.runtime import calls, queue
+from treadle.runtime.arguments import Binding, Composite, bind
+from treadle.runtime.creation import copy, zeros
+from treadle.runtime.host_arrays import HostArray
+from treadle.runtime.residents import Resident
+from treadle.runtime.routines import Routine
+from treadle.runtime.scalars import Scalar
+from treadle.runtime.settings import pinned_to
+
+_Question = Callable[[ir.Value, ir.Value], ir.Value]
+
+
+def new_header() -> Resident:
+    """One i32, zero at first, that holds a count. It may pass the capacity, so read it through a `Count`."""
+    return zeros(1, np.int32)
+
+
+@functools.cache
+def _asking(question: _Question) -> Routine:
+    header, maximum = header_buffer("list"), ir.Param("maximum", ir.I32)
+    word = header_load(header)
+    return Routine(ir.Function("count", (header,), (maximum,), [word], (question(word, maximum),)))
+
+
+def snapshot(header: Resident, maximum: int, question: _Question = saturated) -> Scalar:
+    """What a header says at this point in the queue. It runs where the header is, and does not wait."""
+    with queue.LOCK:
+        cell, routine = header._live_cell(), _asking(question)
+        operands = calls.Operands()
+        operands.arrays, operands.numbers, operands.is_queued = [cell], [maximum], True
+        result = scalar_type(routine.function.results[0].type)
+        made: Scalar = calls.run(routine, operands, result, pinned_to(cell.home))
+        return made
+
+
+def has_overflowed(header: Resident, maximum: int) -> Scalar:
+    return snapshot(header, maximum, exceeds)
+
+
+def asked_for(word: HostArray) -> int:
+    """From a header's contents: at least the count, and more if some were dropped."""
+    return int(word.view(np.uint32)[0])
+
+
+def _on_snapshot(name: str) -> Callable[..., Any]:
+    def method(self: Count, *others: Any) -> Any:
+        operands = (each.__treadle_scalar__() if isinstance(each, Count) else each for each in others)
+        return getattr(self.__treadle_scalar__(), name)(*operands)
+
+    return method
+
+
+class Count:
+    """How many elements one producer holds: a live view, which never exceeds `maximum`.
+
+    It serves as a loop bound, for a parameter of type `td.Count`, and as `instances=` of a draw. Comparing it
+    or computing with it gives a Scalar, without waiting. `read()` waits.
+    """
+
+    __slots__ = ("_header", "_maximum")
+    __array_ufunc__ = None
+
+    _header: Resident
+    _maximum: int
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        raise TypeError(
+            "a td.Count cannot be made from a number or an atomic; take the `.count` of an append list, a "
+            "counter or an operation's result"
+        )
+
+    @classmethod
+    def __treadle_parameter__(cls) -> CountType:
+        return CountType()
+
+    @property
+    def maximum(self) -> int:
+        return self._maximum
+
+    def read(self) -> int:
+        """Waits, and gives the count. Raises the error of a failed call that may have changed it."""
+        return min(asked_for(self._header.read()), self._maximum)
+
+    def __treadle_scalar__(self) -> Scalar:
+        return snapshot(self._header, self._maximum)
+
+    def __index__(self) -> int:
+        return self.read()
+
+    def __bool__(self) -> bool:
+        return bool(self.read())
+
+    def __repr__(self) -> str:
+        return f"Count(maximum={self._maximum})"
+
+    __add__, __radd__ = _on_snapshot("__add__"), _on_snapshot("__radd__")
+    __sub__, __rsub__ = _on_snapshot("__sub__"), _on_snapshot("__rsub__")
+    __mul__, __rmul__ = _on_snapshot("__mul__"), _on_snapshot("__rmul__")
+    __truediv__, __rtruediv__ = _on_snapshot("__truediv__"), _on_snapshot("__rtruediv__")
+    __floordiv__, __rfloordiv__ = _on_snapshot("__floordiv__"), _on_snapshot("__rfloordiv__")
+    __mod__, __rmod__ = _on_snapshot("__mod__"), _on_snapshot("__rmod__")
+    __pow__, __rpow__ = _on_snapshot("__pow__"), _on_snapshot("__rpow__")
+    __and__, __rand__ = _on_snapshot("__and__"), _on_snapshot("__rand__")
+    __or__, __ror__ = _on_snapshot("__or__"), _on_snapshot("__ror__")
+    __xor__, __rxor__ = _on_snapshot("__xor__"), _on_snapshot("__rxor__")
+    __lshift__, __rlshift__ = _on_snapshot("__lshift__"), _on_snapshot("__rlshift__")
+    __rshift__, __rrshift__ = _on_snapshot("__rshift__"), _on_snapshot("__rrshift__")
+    __lt__, __gt__ = _on_snapshot("__lt__"), _on_snapshot("__gt__")
+    __le__, __ge__ = _on_snapshot("__le__"), _on_snapshot("__ge__")
+    __eq__, __ne__ = _on_snapshot("__eq__"), _on_snapshot("__ne__")
+    __neg__, __pos__ = _on_snapshot("__neg__"), _on_snapshot("__pos__")
+    __abs__, __invert__ = _on_snapshot("__abs__"), _on_snapshot("__invert__")
+    __hash__ = None  # type: ignore[assignment]
+
+
+def count_of(header: Resident, maximum: int) -> Count:
+    made = object.__new__(Count)
+    made._header, made._maximum = header, maximum
+    return made
+
+
+@bind.register
+def _bind_count(declared: CountType, value: Any, into: Binding) -> CountType:
+    if not isinstance(value, Count):
+        raise TypeError(
+            f"expected td.Count, but got a value of type {type(value).__name__}; pass the `.count` of an "
+            "append list, a counter or an operation's result, or declare the parameter as i32"
+        )
+    into.numbers.append(value._maximum)
+    return CountType(into.add_header(value._header, value._maximum))
+
+
+class Stored(Composite):
+    """What every holder of elements has in common with a Resident."""
+
+    __slots__ = ()
+    __array_ufunc__ = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._elements.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._elements.ndim
+
+    @property
+    def capacity(self) -> int:
+        return len(self._elements)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self._elements.shape[1:]
+
+    def __len__(self) -> int:
+        return self.capacity
+
+    def read(self) -> HostArray:
+        """Waits, and gives a fresh NumPy array. Raises the error of a call that may have written it."""
+        return self._elements.read()
+
+    def read_async(self) -> Any:
+        """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
+        return self._elements.read_async()
+
+    def destroy(self) -> None:
+        """Frees it, after the calls that are already queued."""
+        self._elements.destroy()
+
+    __array__ = Resident.__array__
+    __dlpack__ = Resident.__dlpack__
+    __dlpack_device__ = Resident.__dlpack_device__
+    __iter__ = Resident.__iter__
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(capacity={self.capacity}, dtype={self.dtype})"
+
+
+class Counted(Stored):
+    """A resident array of which the first `count` elements exist, such as the result of `td.compact`.
+
+    It passes as `Array[T]`, with its count as its `len`. On the host, `len()` and `shape` wait.
+    """
+
+    __slots__ = ("_header",)
+
+    def __init__(self, elements: Resident, header: Resident) -> None:
+        self._elements = elements
+        self._header = header
+
+    @property
+    def count(self) -> Count:
+        return count_of(self._header, self.capacity)
+
+    def __len__(self) -> int:
+        return self.count.read()
+
+    def read(self) -> HostArray:
+        """Waits, and gives the first `count` elements."""
+        with queue.LOCK:
+            word, elements = self._header.read(), self._elements.read()
+        return self._first(asked_for(word), elements)
+
+    def read_async(self) -> Any:
+        with queue.LOCK:
+            return self._when_read(self._header.read_async(), self._elements.read_async())
+
+    async def _when_read(self, word: Any, elements: Any) -> HostArray:
+        try:
+            return self._first(asked_for(await word), await elements)
+        finally:
+            elements.close()
+
+    def _first(self, asked: int, elements: HostArray) -> HostArray:
+        return elements if asked >= len(elements) else elements[:asked].copy()
+
+    def destroy(self) -> None:
+        with queue.LOCK:
+            self._elements.destroy()
+            self._header.destroy()
+
+    def _as_array(self, concrete: ArrayType, into: Binding) -> ArrayType:
+        return CountedType(concrete.element, concrete.ndim, into.add_header(self._header, self.capacity))
+
+
+def counted_like(elements: Resident, count: Count | None) -> Resident | Counted:
+    """The elements with a copy of a count, which later changes of its producer leave alone.
+
+    There must be `count.maximum` of them. With no count, they are given back as they are.
+    """
+    return elements if count is None else Counted(elements, copy(count._header))
+
+
+def parts(thing: Resident | Stored) -> tuple[Resident, Count | None]:
+    """Any resident array as a plain Resident of its full capacity, and its count if it has one."""
+    if isinstance(thing, Resident):
+        return thing, None
+    return thing._elements, thing.count if isinstance(thing, Counted) else None
+
+
+def is_resident(thing: object) -> bool:
+    """Whether `parts` takes it."""
+    return isinstance(thing, (Resident, Stored))
