@@ -16,7 +16,7 @@ from treadle.frontend.conversions import materialise
 from treadle.frontend.parameters import Deferred, declare
 from treadle.frontend.signatures import annotation_of, bind_variables, plain_function, signature
 from treadle.frontend.values import Data, number
-from treadle.lang.types import ValueType
+from treadle.lang.types import NumberType, ValueType, VectorType
 
 _MOST_PASSES = 100
 
@@ -58,7 +58,11 @@ def _translate(
     _prune(b.out, results)
     buffers = tuple(buffer for each in declared.values() for buffer in each.buffers)
     params = tuple(param for each in declared.values() for param in each.params)
-    made = ir.Function(function.__name__, buffers, params, b.out, results)
+    by_value = {name: type for name, type in types.items() if isinstance(type, ValueType)}
+    aggregates = tuple(
+        name for name, type in by_value.items() if not isinstance(type, (NumberType, VectorType))
+    )
+    made = ir.Function(function.__name__, buffers, params, b.out, results, aggregates=aggregates)
     return Translation(made, result.type if result else None, b.captures)
 
 

@@ -266,3 +266,5 @@ class Function:
     results: tuple[Value, ...] = ()
     """Evaluated after the body."""
     calls: int = 1
+    aggregates: tuple[str, ...] = ()
+    """The names of the by-value parameters that are neither numbers nor vectors."""

@@ -62,6 +62,11 @@ class Lowering:
     def __init__(self, function: ir.Function, target: Target) -> None:
         if function.calls > 1:
             raise Declined("it takes calls one at a time")
+        for name in function.aggregates:
+            raise Declined(
+                f"`{name}` is passed by value, which here only numbers and vectors are; "
+                "pass its parts, or an Array of it"
+            )
         self._function = function
         self._target = target
         self._stages = Stages(function)
