@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _GL_VERSION = 330
 _MOST_DEVICES = 16
+_MOST_ERRORS = 8
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render")
 
 _COVER = f"""{VERSION}
@@ -53,21 +54,29 @@ class Context:
 
     def __init__(self) -> None:
         self.thread = GlThread()
+        self._programs: WeakValueDictionary[tuple[str, str], Program] = WeakValueDictionary()
         try:
-            native, self.gl = self.thread.call(_open)
+            self.thread.call(self._start)
         except Declined:
             self.thread.stop()
             raise
-        self.info: dict[str, Any] = self.thread.call(lambda: self.gl.info)
+
+    def _start(self) -> None:
+        native, self.gl = _open()
+        self.info: dict[str, Any] = self.gl.info
         self.is_software = _is_software(self.info)
         # macOS takes no GLSL ES. What Treadle emits is GLSL 3.30 too.
-        takes_es = self.thread.call(lambda: "GL_ARB_ES3_compatibility" in self.gl.extensions)
+        takes_es = "GL_ARB_ES3_compatibility" in self.gl.extensions
         self.version = VERSION if takes_es else f"#version {_GL_VERSION} core"
         # moderngl holds the GIL while it waits for the device, which would stop other threads and Ctrl-C.
-        self.finish: Callable[[], None] = ctypes.CFUNCTYPE(None)(
-            self.thread.call(lambda: native.load("glFinish"))
-        )
-        self._programs: WeakValueDictionary[tuple[str, str], Program] = WeakValueDictionary()
+        self.finish: Callable[[], None] = ctypes.CFUNCTYPE(None)(native.load("glFinish"))
+        self._forget_errors()
+
+    def _forget_errors(self) -> None:
+        """moderngl asks a context or a program for more than some drivers have, which is no fault."""
+        for _ in range(_MOST_ERRORS):
+            if self.gl.error == "GL_NO_ERROR":
+                return
 
     def call(self, work: Callable[[], T]) -> T:
         """Runs on the context's thread, and raises whatever GL has to complain of."""
@@ -98,6 +107,8 @@ class Context:
                 found = self._programs[vertex, fragment] = Program(self.gl, *sources)
             except moderngl.Error as error:
                 raise Declined(f"the device's shader compiler could not build it: {error}") from None
+            finally:
+                self._forget_errors()
         return found
 
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.analysis.effects import Effects, writes
+from treadle.analysis.effects import writes
 from treadle.errors import Declined, Span
 from treadle.passes.counting import product, unflatten
 from treadle.passes.gl.polynomials import Polynomials
@@ -50,10 +50,9 @@ def own_store(loop: ir.Parallel) -> ir.Store | None:
     """One of the loop's stores, which all go to one element; None if it has none. Raises `Declined`."""
     for reduction in loop.reductions:
         raise _refuse(loop, f"reduces into `{reduction.partials[0].name}`", "reductions need another tier")
-    accesses = Effects(loop.body).accesses
-    updates = [each for buffer in accesses if buffer.space == "storage" for each in accesses[buffer]]
+    accesses = (each for each in ir.walk(loop.body) if isinstance(each, ir.Access))
     stores: list[ir.Store] = []
-    for update in filter(writes, updates):
+    for update in (each for each in accesses if each.buffer.space == "storage" and writes(each)):
         if not isinstance(update, ir.Store):
             raise _refuse(loop, f"scatters into `{update.buffer.name}`", "scatters need another tier")
         stores.append(update)
