@@ -136,7 +136,9 @@ class _WgslEmitter(CLikeEmitter):
         if name in ("cast", "convert"):
             return f"{type}({args[0]})"
         if name in ("lsh", "rsh"):
-            return super().operation(operation, [args[0], f"u32({args[1]})"])
+            # naga cannot convert a 64-bit literal.
+            count = ir.number_of(operation.args[1])
+            return super().operation(operation, [args[0], f"u32({args[1]})" if count is None else f"{count}u"])
         if name == "div" and ir.is_op(root := operation.args[1], "sqrt") and type is ir.F32:
             return f"{args[0]} * inverseSqrt({self.value(root.args[0])})"
         if name in _CALLS:
