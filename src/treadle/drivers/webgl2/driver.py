@@ -60,8 +60,8 @@ class WebGl2Driver(Driver):
         return GlStorage(self.context.call(lambda: self.textures.take(-(-nbytes // 4))), nbytes)
 
     def release(self, storage: Storage) -> None:
-        if not self.context.thread.is_forked:
-            self.context.call(lambda: self.textures.give(_surface(storage)))
+        # Waiting here would hold up a call that Ctrl-C has ended until its draws have.
+        self.context.thread.post(lambda: self.textures.give(_surface(storage)))
 
     def upload(self, storage: Storage, data: Bytes) -> None:
         self.context.call(lambda: self.textures.write(_surface(storage), data))

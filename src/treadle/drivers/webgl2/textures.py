@@ -102,6 +102,7 @@ class Textures:
         spares.append(surface)
         while len(spares) > _MOST_SPARES or sum(each.words for each in spares) > _MOST_SPARE_WORDS:
             spares.popleft()
+        self._context.gl.gc()
 
     def _pieces(self, data: Bytes) -> Iterator[tuple[tuple[int, int, int, int], Bytes]]:
         """The whole rows and then the rest, each with its rectangle."""

@@ -55,5 +55,10 @@ class GlThread:
             raise error
         return result
 
+    def post(self, job: Callable[[], None]) -> None:
+        """For a job that cannot fail. It is not waited for, and a forked child drops it."""
+        if not self.is_forked:
+            self._jobs.put(job)
+
     def stop(self) -> None:
         self._jobs.put(None)
