@@ -160,6 +160,13 @@ def indices_of(b: Builder, index: Any) -> Sequence[Any]:
     return [single for group in spread for single in group]
 
 
+def row(b: Builder, view: View, length: int) -> tuple[Any, ...]:
+    """The elements of an array that is used as if it had this many, as in `x, y, z = points[i]`."""
+    message = f"axis {len(view.indices)} of array `{view.buffer.name}` must have {length} elements here"
+    b.check(ir.op("eq", view.shape[0], length), ValueError, message)
+    return tuple(subscript(view, b, position) for position in range(length))
+
+
 @singledispatch
 def subscript(owner: Any, b: Builder, index: Any) -> Any:
     key = host.plain(index)
@@ -280,6 +287,9 @@ def _(owner: Any, b: Builder, name: str) -> Any:
         raise b.error(f"{type} has no component `{name}`", remedy)
     if isinstance(type, (StructType, EnumType)):
         return _member(b, value, type.cls, name, getattr(type, "names", ()))
+    if isinstance(type, SequenceType) and hasattr(list, name):
+        remedy = "Its size is fixed. Make room with `td.local(T, n)`, and keep a count of the items."
+        raise b.error(f"{type} has no method `{name}`", remedy)
     if name == "dtype":
         return scalar_type(scalar) if (scalar := scalar_of(type)) else type
     raise b.error(f"{type} has no attribute `{name}`", "Check the name.")

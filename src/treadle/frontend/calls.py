@@ -285,6 +285,8 @@ def run(b: Builder, frame: Frame, values: Mapping[str, Any]) -> Any:
     scopes = [scope for scope, _ in frame.returns]
     frame.scope = scopes[0] if is_straight else frames.merge(b, scopes, outer)
     result = frames.read(b, frame, RESULT) if scopes else None
+    if frame.prologue and frame.caller:
+        frame.prologue += frames.cleared(b, outer)
     out[start:start] = frame.prologue
     b.frame, b.node = caller, call_node
     return result

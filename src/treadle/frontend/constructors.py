@@ -9,11 +9,11 @@ from operator import or_
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import arithmetic, host
+from treadle.frontend import access, arithmetic, host, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import cast_leaves, convert, items_of, make_fixed, scalar_of
 from treadle.frontend.table import intrinsic
-from treadle.frontend.values import Data, Named, constant, is_literal, is_number, shown, zero
+from treadle.frontend.values import Data, Named, View, constant, is_literal, is_number, shown, zero
 from treadle.lang import intrinsics
 from treadle.lang.types import EnumType, NumberType, ShapedType, StructType, fixed_type
 
@@ -77,7 +77,16 @@ def _components(b: Builder, value: Any, scalar: ir.ScalarType) -> list[ir.Value]
     return list(cast_leaves(b, value, scalar))
 
 
+def _loaded(b: Builder, value: Any, shape: tuple[int, ...]) -> Any:
+    """Part of an array as nested tuples, as in `vec3(points[i])`."""
+    if isinstance(value, View) and shape:
+        return tuple(_loaded(b, item, shape[1:]) for item in access.row(b, value, shape[0]))
+    return memory.load(b, value)
+
+
 def _shaped(b: Builder, made: ShapedType, arguments: Sequence[Any]) -> Data:
+    if len(arguments) == 1 and isinstance(arguments[0], View):
+        arguments = _loaded(b, arguments[0], made.shape)
     leaves = _components(b, tuple(arguments), made.scalar)
     if len(leaves) not in (1, made.count):
         raise b.error(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from treadle.errors import CompileError, Span
 from treadle.frontend import memory, webs
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, convert, join, kind_of
-from treadle.frontend.source import Definition
+from treadle.frontend.source import Definition, writes
 from treadle.frontend.values import Data, identical, is_portable
 from treadle.frontend.webs import UNKNOWN, Binding, Web
 from treadle.lang.types import FixedType, ValueType
@@ -27,6 +27,8 @@ RESULT = "return"
 class OpenLoop:
     heads: Scope
     """The merges at the top of the body, for the names that it assigns."""
+    own: Mapping[str, int]
+    """How often it assigns each name that is unbound before it."""
     stopped: ir.Var | None
     """Set by a `break`, where more than the innermost loop needs to know."""
     breaks: list[Scope] = field(default_factory=list)
@@ -63,6 +65,8 @@ class Frame:
         self.last_exit: ir.Block | None = None
         """The block of the latest `return`."""
         self.tests_returned = False
+        self.stored: list[tuple[str, Web]] = []
+        """The webs that have been given variables."""
         self.prologue: ir.Block = []
 
     def span(self, node: ast.AST) -> Span:
@@ -76,10 +80,39 @@ def _subject(name: str) -> str:
     return "the result" if name == RESULT else f"`{name}`"
 
 
-def _variables(b: Builder, web: Web, name: str) -> tuple[ir.Var, ...]:
+def _variables(b: Builder, frame: Frame, web: Web, name: str) -> tuple[ir.Var, ...]:
     if web.key not in b.variables:
+        frame.stored.append((name, web))
         b.variables[web.key] = tuple(ir.Var(name, scalar) for scalar in webs.leaf_types(web.layout))
     return b.variables[web.key]
+
+
+def cleared(b: Builder, scope: Scope, names: Container[str] | None = None) -> ir.Block:
+    """Zeroes the current frame's variables that hold nothing in `scope`.
+
+    Where a flag keeps a path from a read, the analyses cannot see it. Without this they would take the
+    variable for one that is carried from an earlier iteration.
+    """
+    return [
+        ir.Set(variable, ir.const(variable.type, 0))
+        for name, web in b.frame.stored
+        if (names is None or name in names)
+        and not (name in scope and b.plan.webs.get(scope[name].key) is web)
+        for variable in (*b.variables[web.key], *([b.flags[web.key]] if web.key in b.flags else []))
+    ]
+
+
+def without(frame: Frame, scope: Scope, skipped: Sequence[ast.AST]) -> Scope:
+    """The locals on a path that skips some code, where the kernel's arguments alone decide that it does.
+
+    Earlier iterations skipped it too, so they have left nothing in a name that only this code assigns.
+    """
+    if not frame.loops:
+        return scope
+    never = {
+        name for name, times in writes(skipped).assigned.items() if frame.loops[0].own.get(name) == times
+    }
+    return {name: binding for name, binding in scope.items() if name not in never}
 
 
 def _flag(b: Builder, frame: Frame, web: Web, name: str) -> ir.Var:
@@ -117,7 +150,7 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
         return
     span = b.span()
     kept = previous.leaves if previous and previous.type == value.type else ()
-    for position, (variable, leaf) in enumerate(zip(_variables(b, web, name), leaves, strict=True)):
+    for position, (variable, leaf) in enumerate(zip(_variables(b, frame, web, name), leaves, strict=True)):
         if not kept or leaf is not kept[position]:
             b.emit(ir.Set(variable, leaf, span))
     if web.flagged:
@@ -149,7 +182,7 @@ def read(b: Builder, frame: Frame, name: str) -> Any:
     if binding.key in b.plan.unbound:
         assigned = b.emit(ir.Get(_flag(b, frame, web, name), span))
         b.check(assigned, UnboundLocalError, f"local `{name}` is read before it is assigned")
-    leaves = [b.emit(ir.Get(variable, span)) for variable in _variables(b, web, name)]
+    leaves = [b.emit(ir.Get(variable, span)) for variable in _variables(b, frame, web, name)]
     b.late_checks.append((binding, web.layout, _subject(name), b.frame, b.node))
     return webs.rebuild(b, web.layout, iter(leaves), binding.key, values, _subject(name))
 

@@ -119,7 +119,7 @@ def as_type(b: Builder, value: Any) -> ValueType:
         found = resolve(value, b.frame.bindings)
     except TypeError as error:
         reason = f"{shown(value)} is not a type" if isinstance(value, Data) else str(error)
-        raise b.error(reason, "Name a type here, such as f32 or vec3.") from None
+        raise b.error(reason, "Name a type of the kernel language, such as f32 or vec3.") from None
     if isinstance(found, ArrayType):
         raise b.error(f"{found} has no size, so it cannot be made in a kernel", "Use `td.local(T, n)`.")
     return found

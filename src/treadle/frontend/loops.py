@@ -51,7 +51,9 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
     heads = {name: Binding(b, name, UNKNOWN, [outer.get(name)]) for name in (*written.assigned, *changed)}
     breaks = _has_jump(node.body, (ast.Break,))
     leaves_axes = axes > 1 and (breaks or any(isinstance(x, ast.Return) for x in source.own_nodes(node.body)))
-    loop = OpenLoop(heads, ir.Var("break", ir.BOOL) if leaves_axes or (breaks and node.orelse) else None)
+    own = {name: times for name, times in written.assigned.items() if name not in outer}
+    loop = OpenLoop(heads, own, ir.Var("break", ir.BOOL) if leaves_axes or (breaks and node.orelse) else None)
+    start = len(out)
     if loop.stopped:
         b.emit(ir.Set(loop.stopped, ir.FALSE))
     frame.scope = outer | heads
@@ -77,6 +79,8 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
         statements.branch(b, ~stopped, lambda: resume(ends, node.orelse), lambda: resume(loop.breaks))
     else:
         resume(ends + loop.breaks, node.orelse if ends else ())
+    if frame.loops or frame.caller:
+        out[start:start] = frames.cleared(b, outer, written.assigned)
 
 
 def _body(b: Builder, loop: OpenLoop, body: Sequence[ast.stmt]) -> None:
@@ -128,6 +132,12 @@ def for_loop(b: Builder, node: ast.For) -> None:
         only = node.body[0] if len(node.body) == 1 else None
         is_nest = isinstance(only, ast.For) and isinstance(last, ir.For) and last.span == b.span(only)
         made[-1].nest = "syntax" if is_nest else "none"
-        return loop.continues + ([] if all(axis.never_empty for axis in over.axes) else [outer])
+        if all(axis.never_empty for axis in over.axes):
+            return list(loop.continues)
+        is_fixed = all(bound.static for axis in over.axes for bound in axis) and len(b.frame.loops) > 1
+        return [
+            *loop.continues,
+            frames.without(b.frame, outer, [node.target, *node.body]) if is_fixed else outer,
+        ]
 
     _repeat(b, node, len(over.axes), emit)

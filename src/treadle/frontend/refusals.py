@@ -12,7 +12,10 @@ _LOOP = "Write a `for` loop, with `td.local(T, n)` if it needs a small array."
 _OUTSIDE = "Do that outside the kernel."
 _SHARE = "Return the value, or store it in an array that is passed as an argument."
 _SYNTAX: dict[tuple[type, ...], tuple[str, str]] = {
-    (ast.Slice,): ("a slice", "Index single elements in a loop, or slice the array before the call."),
+    (ast.Slice,): (
+        "a slice",
+        "Use `a[i]` for a row, index elements in a loop, or slice the array before the call.",
+    ),
     (ast.ListComp, ast.SetComp, ast.DictComp): ("a comprehension", _LOOP),
     (ast.GeneratorExp,): ("a generator expression", _LOOP),
     (ast.Dict, ast.Set): ("a dict or a set", "Use a tuple, a list or a @td.struct."),

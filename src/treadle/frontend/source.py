@@ -8,6 +8,7 @@ import os
 import sys
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from types import CodeType, FunctionType
@@ -26,9 +27,9 @@ _FOUND: WeakKeyDictionary[FunctionType, tuple[CodeType, Definition]] = WeakKeyDi
 class Writes(NamedTuple):
     """The names that some code assigns, and those that it stores through, as `v` in `v.x = 0`."""
 
-    assigned: dict[str, None]
-    """Ordered, so that the same source always gives the same IR."""
-    mutated: dict[str, None]
+    assigned: Counter[str]
+    """How often each is. Ordered, so that the same source always gives the same IR."""
+    mutated: Counter[str]
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -48,14 +49,14 @@ def _root(node: ast.AST) -> ast.AST:
 
 
 def writes(nodes: Iterable[ast.AST]) -> Writes:
-    found = Writes({}, {})
+    found = Writes(Counter(), Counter())
     for node in own_nodes(nodes):
         if isinstance(node, ast.FunctionDef):
-            found.assigned[node.name] = None
+            found.assigned[node.name] += 1
         elif isinstance(getattr(node, "ctx", None), ast.Store):
             root = _root(node)
             if isinstance(root, ast.Name):
-                (found.assigned if root is node else found.mutated)[root.id] = None
+                (found.assigned if root is node else found.mutated)[root.id] += 1
     return found
 
 

@@ -89,7 +89,18 @@ def skip_if_returned(b: Builder) -> None:
 
 
 def _if(b: Builder, node: ast.If) -> None:
-    branch(b, expressions.condition(b, node.test), lambda: block(b, node.body), lambda: block(b, node.orelse))
+    test = expressions.condition(b, node.test)
+    frame, outer, out, start = b.frame, b.frame.scope, b.out, len(b.out)
+    is_fixed = test.static and not isinstance(test, ir.Const) and bool(frame.loops)
+
+    def arm(taken: list[ast.stmt], skipped: list[ast.stmt]) -> None:
+        if is_fixed:
+            frame.scope = frames.without(frame, frame.scope, skipped)
+        block(b, taken)
+
+    branch(b, test, lambda: arm(node.body, node.orelse), lambda: arm(node.orelse, node.body))
+    if is_fixed:
+        out[start:start] = frames.cleared(b, outer, source.writes([node]).assigned)
 
 
 def _return(b: Builder, node: ast.Return) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.frontend import access, expressions, frames, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
-from treadle.frontend.values import Data, Place, View, shown
+from treadle.frontend.values import Data, Place, View, is_number, shown
 
 
 class Target:
@@ -33,6 +33,15 @@ class Target:
             if not self.root.indices and self.name in b.frame.definition.only_stored:
                 raise frames.lost_change(b, str(self.name))
             memory.store(b, self.reference(), value)
+        elif (
+            isinstance(self.root, View)
+            and self.root.indices
+            and isinstance(value, (tuple, Data))
+            and not is_number(value)
+        ):
+            items = items_of(b, value)
+            for place, item in zip(access.row(b, self.root, len(items)), items, strict=True):
+                Target(place).store(b, item)
         elif isinstance(self.root, View):
             raise b.error(
                 f"only one element of {shown(self.root)} can be stored at a time",
@@ -96,6 +105,8 @@ def assign(b: Builder, node: ast.expr, value: Any) -> None:
 
 
 def _unpack(b: Builder, nodes: list[ast.expr], value: Any) -> None:
+    if isinstance(value, View) and not any(isinstance(node, ast.Starred) for node in nodes):
+        value = tuple(memory.load(b, item) for item in access.row(b, value, len(nodes)))
     items = list(items_of(b, value))
     for position, node in enumerate(nodes):
         if isinstance(node, ast.Starred) and len(items) >= len(nodes) - 1:

@@ -29,10 +29,12 @@ def struct(cls: C) -> C:
     for base in reversed(cls.__mro__[1:]):
         if isinstance(inherited := vars(base).get("__treadle_type__"), StructType):
             fields.update(zip(inherited.names, inherited.items, strict=True))
-    for name, annotation in inspect.get_annotations(cls).items():
+    annotations = inspect.get_annotations(cls)
+    for name, annotation in annotations.items():
         try:
             while isinstance(annotation, str):
                 annotation = eval(annotation, caller.f_globals, caller.f_locals)
+            annotations[name] = annotation
             origin: object = get_origin(annotation)
             if origin is not ClassVar:
                 fields[name] = resolve_value(annotation)
@@ -50,6 +52,7 @@ def struct(cls: C) -> C:
     if "__eq__" not in vars(cls):
         added |= {"__eq__": _equal, "__hash__": None}
     if "__dataclass_fields__" not in vars(cls):
+        cls.__annotations__ = annotations
         dataclasses.dataclass(cls, eq=False)
     for name, member in added.items():
         setattr(cls, name, member)
