@@ -512,9 +512,18 @@ def by_value(x: td.mat2, y: Array[f32]) -> None:
         y[i] = x[0, 1]
 
 
+@td.kernel
+def large_table(x: Array[i32], y: Array[i32]) -> None:
+    table = td.local(i32, 1000)
+    table[x[0]] = 1
+    for i in range(len(y)):
+        y[i] = table[i]
+
+
 @pytest.mark.parametrize(
     ("kernel", "x", "y", "reason"),
     [
+        (large_table, integers(8), integers(8), "outside its parallel loops"),
         (reduces, floats(8), floats(8), "reduces into `total`"),
         (scatters, integers(8), integers(8), "scatters into `y`"),
         (two_arrays, floats(8), floats(8), "both `x` and `y`"),

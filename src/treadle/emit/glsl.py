@@ -45,6 +45,15 @@ def emit_glsl(fragment: Fragment, row: int) -> str:
     return preamble(row) + _GlslEmitter(fragment).module()
 
 
+def _bisect(index: str, choices: list[str], first: int) -> str:
+    """Mesa takes many seconds to compile an indexed array of a few hundred variables."""
+    if len(set(choices)) == 1:
+        return choices[0]
+    half = len(choices) // 2
+    low, high = _bisect(index, choices[:half], first), _bisect(index, choices[half:], first + half)
+    return f"({index} < {first + half} ? {low} : {high})"
+
+
 class _GlslEmitter(CLikeEmitter):
     def __init__(self, fragment: Fragment) -> None:
         super().__init__(fragment.function)
@@ -103,6 +112,8 @@ class _GlslEmitter(CLikeEmitter):
         name, type, source = operation.name, operation.type, operation.args[0].type
         if name == "select":
             return f"{args[0]} ? {args[1]} : {args[2]}"
+        if name == "pick" and not all(isinstance(choice, ir.Const) for choice in operation.args[1:]):
+            return _bisect(args[0], args[1:], 0)
         if name == "pick":
             count = len(args) - 1
             return f"{_TYPES[type]}[{count}]({', '.join(args[1:])})[min(uint({args[0]}), {count - 1}u)]"

@@ -14,7 +14,8 @@ from treadle.errors import Declined
 from treadle.passes.gl.fragments import PLACE, give
 from treadle.passes.gpu import memory, words
 
-_MOST_ENTRIES = 1024
+_MOST_ENTRIES = 512
+"""With many more, a driver takes tens of seconds to compile the shader."""
 
 
 class Section(NamedTuple):
@@ -87,7 +88,7 @@ class Journal(ir.Rewriter):
         return [
             (ir.op("eq", self.emit(ir.Get(entry.address)), self.value(index)), entry.word)
             for other, entry in self._entries[access.buffer].items()
-            if ir.op("eq", other, index) is not ir.FALSE
+            if other is index or not (isinstance(other, ir.Const) and isinstance(index, ir.Const))
         ]
 
     def _load(self, access: ir.Access) -> ir.Value:
