@@ -15,14 +15,7 @@ from treadle import Array, Array2D, Array4D, f32, i32, u32
 
 ROW = 16384
 
-
-@pytest.fixture(autouse=True)
-def webgl2():
-    adapter = next(each for each in td.adapters() if each.tier == "webgl2")
-    if not adapter.available:
-        pytest.skip(adapter.reason)
-    with td.using(prefer=["webgl2"]):
-        yield adapter
+pytestmark = pytest.mark.usefixtures("webgl2")
 
 
 def floats(*shape, seed=0):
@@ -443,7 +436,7 @@ def test_a_failure_marks_a_resident():
         out.read()
 
 
-def test_a_long_loop_is_right_or_refused(webgl2):
+def test_a_long_loop_is_right_or_refused():
     @td.kernel
     def spin(x: Array[u32], trips: Array[i32]) -> None:
         for i in range(len(x)):
@@ -452,7 +445,7 @@ def test_a_long_loop_is_right_or_refused(webgl2):
 
     x, trips = np.zeros(40, np.uint32), np.full(40, 3, np.int32)
     trips[33] = 100_000
-    if "llvmpipe" in webgl2.name:
+    if any(each.tier == "webgl2" and "llvmpipe" in each.name for each in td.adapters()):
         with pytest.raises(td.DeviceError, match="cut a loop short"):
             spin(x, trips)
         trips[33] = 60_000
