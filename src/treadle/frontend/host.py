@@ -14,6 +14,7 @@ from treadle.frontend import frames
 from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING
 from treadle.frontend.conversions import convert
+from treadle.frontend.signatures import remembered
 from treadle.frontend.values import Data, Named, Partial, constant, is_literal, shown
 from treadle.lang.types import ArrayType, StructType, ValueType, resolve, type_of
 from treadle.lang.vectors import Shaped
@@ -35,7 +36,8 @@ def lookup(b: Builder, name: str) -> Any:
             if b.frame.is_library
             else b.captures.entry(owner.__globals__, name)
         )
-        found = owner.__builtins__.get(name, MISSING) if found is MISSING else found
+        if found is MISSING:
+            found = owner.__builtins__.get(name, remembered(owner).get(name, MISSING))
     if found is MISSING:
         raise b.error(f"name `{name}` is not defined", "Define or import it before the kernel's first call.")
     return capture(b, found, name)

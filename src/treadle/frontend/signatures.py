@@ -1,15 +1,18 @@
 """A kernel's parameters and result, from its annotations."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import contextlib
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from types import FunctionType
+from types import FunctionType, GenericAlias
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from treadle.errors import CompileError
 from treadle.frontend import source
@@ -17,6 +20,7 @@ from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, ValueType, resolve, resolve_value
 
 _SCOPES: WeakKeyDictionary[FunctionType, dict[str, Any]] = WeakKeyDictionary()
+_TYPE_LIKE = (type, np.dtype, TypeVar, GenericAlias)
 
 
 class Parameter(NamedTuple):
@@ -38,9 +42,16 @@ def remember(function: Callable[..., Any], frame_locals: Mapping[str, Any]) -> N
     if isinstance(function, FunctionType):
         source.remember_text(function)
         text = " ".join(held for held in _annotations(function).values() if isinstance(held, str))
-        _SCOPES[function] = {
-            name: frame_locals[name] for name in re.findall(r"\w+", text) if name in frame_locals
-        }
+        names = set(re.findall(r"\w+", text))
+        if function.__code__.co_flags & __future__.annotations.compiler_flag:
+            # The annotations of its locals then leave no trace in its closure.
+            names.update(name for name, held in frame_locals.items() if isinstance(held, _TYPE_LIKE))
+        _SCOPES[function] = {name: frame_locals[name] for name in names if name in frame_locals}
+
+
+def remembered(function: FunctionType) -> Mapping[str, Any]:
+    """The locals around a kernel that its annotations may name."""
+    return _SCOPES.get(function, {})
 
 
 def _annotations(function: FunctionType) -> dict[str, Any]:
@@ -59,7 +70,7 @@ def annotation_of(function: FunctionType, name: str) -> Any:
     annotation = _annotations(function).get(name, inspect.Parameter.empty)
     if not isinstance(annotation, str):
         return annotation
-    scope = dict(_SCOPES.get(function, {}))
+    scope = dict(remembered(function))
     scope.update((variable.__name__, variable) for variable in getattr(function, "__type_params__", ()))
     for free, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):

@@ -61,6 +61,9 @@ class _Legaliser(ir.Rewriter):
         if name in MATHS:
             native = operation.fast and name in target.fast_maths and operation.type is ir.F32
             return not native or all(isinstance(arg, ir.Const) for arg in operation.args)
+        if name == "rint":
+            # Mesa's own rounds some halves of f64 towards zero.
+            return operation.type is ir.F64 and not target.ieee
         if operation.fast:
             return False
         if name == "fma":

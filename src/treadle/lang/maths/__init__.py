@@ -18,7 +18,7 @@ _MODULES = {
     **dict.fromkeys(["log", "log1p", "log2", "log10"], "logarithm"),
     **dict.fromkeys(["sin", "cos", "tan", "asin", "acos", "atan", "atan2"], "trigonometry"),
     **dict.fromkeys(["pow", "hypot"], "power"),
-    **dict.fromkeys(["div", "sqrt", "fma"], "soft"),
+    **dict.fromkeys(["div", "sqrt", "fma", "rint"], "soft"),
 }
 
 

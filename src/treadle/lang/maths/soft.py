@@ -6,6 +6,8 @@ integer product gives it exactly, and the result does not depend on which estima
 
 from __future__ import annotations
 
+import numpy as np
+
 from treadle.lang.intrinsics import approximate_divide, approximate_sqrt, bitcast, clz
 from treadle.lang.maths.blocks import is_regular, magnitude_bits, nearest, unpack
 from treadle.lang.maths.formats import Format, Real, Signed, Truth, Word
@@ -157,3 +159,11 @@ def fma(fmt: Format, x: Real, y: Real, z: Real) -> Real:
     # A regular product is finite and not zero, whatever it rounds to. Any other product is exact.
     value = _regular_fma(fmt, x, y, z) if is_regular(fmt, z_bits) else x * y if z_bits == 0 else z
     return value if regular_product else x * y + z
+
+
+def rint(fmt: Format, x: Real) -> Real:
+    """The nearest integer, and the even one of two."""
+    whole = np.trunc(x)
+    rest = abs(x - whole)
+    is_odd = 2.0 * np.trunc(0.5 * whole) != whole
+    return whole + (fmt.one if x > 0.0 else -fmt.one) if rest > 0.5 or (rest == 0.5 and is_odd) else whole
