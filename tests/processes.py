@@ -1,0 +1,31 @@
+"""Runs Python in a process of its own, with the Treadle that is under test."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import treadle as td
+
+ROOT = Path(__file__).parent.parent
+
+PREAMBLE = "import numpy as np\nimport treadle as td\nfrom treadle import Array, f32, i32\n"
+
+
+def run_python(*args, cwd=None, status=0, **variables):
+    """Checks the exit status, and gives the finished process."""
+    search_path = [str(Path(td.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
+    environment |= {name: str(value) for name, value in variables.items()}
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=500)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def run_script(folder, text, **options):
+    """The script starts with the usual imports."""
+    script = folder / "script.py"
+    script.write_text(PREAMBLE + textwrap.dedent(text), encoding="utf-8")
+    return run_python(script, cwd=folder, **options)

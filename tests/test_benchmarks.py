@@ -1,0 +1,74 @@
+"""The harness runs, and cannot be fooled by a wrong result. No timing is tested."""
+
+import json
+
+import numpy as np
+import pytest
+from processes import ROOT, run_python
+
+from benchmarks import sides
+from benchmarks.contests import Contest, Machine, Side, rows_for
+from benchmarks.measure import MIN_REPETITIONS, WrongResult, check, measure
+from benchmarks.report import lines_of, record_of
+
+SMALL = Machine("cpu", is_small=True)
+
+
+def test_the_command_prints_and_saves_its_rows(compute_tier, tmp_path):
+    file = tmp_path / "results.json"
+    options = ["--tier", compute_tier, "--small", "--only", "exactness", "--json", file]
+    printed = run_python("-m", "benchmarks", *options, cwd=ROOT).stdout
+    assert "no target applies" in printed
+    assert "GB/s" in printed and "GFLOP/s" in printed
+    run = json.loads(file.read_text())
+    assert run["tier"] == compute_tier
+    assert run["rows"] and all(row["ratio"] > 0 for row in run["rows"])
+
+
+@pytest.mark.parametrize("name", sorted({*rows_for("webgpu"), *rows_for("cpu")} - {"cold", "exactness"}))
+def test_our_side_of_every_row_is_right(compute_tier, name):
+    rows = rows_for(compute_tier)
+    for contest in rows[name](Machine(compute_tier, is_small=True)) if name in rows else ():
+        side = contest.ours()
+        side.wait(first := side.step())
+        check(
+            contest.sample(side.result(first)), contest.expected, 0 if contest.is_exact else contest.tolerance
+        )
+
+
+def test_an_unknown_row_is_refused():
+    assert "saxpy" in run_python("-m", "benchmarks", "--only", "saxby", cwd=ROOT, status=2).stderr
+
+
+def test_peers_that_are_missing_or_wrong_are_reported_and_not_timed():
+    x = np.arange(4.0)
+    peers = {
+        "absent": lambda: __import__("no_such_library"),
+        "wrong": lambda: sides.on_host(np.negative, x),
+        "sound": lambda: sides.on_host(np.copy, x),
+    }
+    contest = Contest(work="copy", ours=lambda: sides.on_host(x.copy), peers=peers, expected=x, min_ratio=1e9)
+    record = record_of("copy", contest, measure(contest, SMALL), Machine("cpu", is_small=False))
+    ours, absent, wrong, sound = record["sides"]
+    assert absent["problem"] == "no_such_library is not installed"
+    assert wrong["problem"].startswith("WrongResult")
+    assert record["ratio"] == sound["seconds"] / ours["seconds"]
+    assert "MISSED" in lines_of(record)[1]
+
+
+def test_many_repetitions_are_queued_for_each_wait():
+    queued = [0]
+
+    def step():
+        queued[-1] += 1
+        return 1
+
+    ours = Side(step, lambda last: queued.append(0))
+    [timing] = measure(Contest(work="count", ours=lambda: ours, expected=1), SMALL)
+    assert queued[-2] == timing.repetitions >= MIN_REPETITIONS
+
+
+@pytest.mark.parametrize("result", [[1.0, 2.1], [1.0, np.nan], [1.0], [[1.0, 2.0]]])
+def test_a_wrong_result_is_caught(result):
+    with pytest.raises(WrongResult):
+        check(np.array(result), np.array([1.0, 2.0]), 1e-3)
