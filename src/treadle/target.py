@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-LOWERABLE = ("storage_buffers", "binding_bytes", "workgroup_size", "shared_bytes", "f64", "i64")
+LOWERABLE = (
+    "storage_buffers",
+    "binding_bytes",
+    "workgroup_size",
+    "shared_bytes",
+    "subgroup_size",
+    "f64",
+    "i64",
+)
 Limits = tuple[tuple[str, int], ...]
 """Ceilings that the user has set, for fields in `LOWERABLE`."""
 
@@ -31,9 +39,11 @@ class Target(NamedTuple):
     binding_bytes: int = 128 << 20
     workgroup_size: int = 256
     shared_bytes: int = 16384
-    subgroup_size: int = 0
-    """0 where there are no subgroup operations."""
+    subgroup_size: int = 1
+    """1 where there are no subgroup operations, or where the size may differ between shaders."""
 
     def lowered(self, limits: Limits) -> Target:
         changes: dict[str, Any] = {name: min(getattr(self, name), ceiling) for name, ceiling in limits}
+        if changes.get("subgroup_size", self.subgroup_size) < self.subgroup_size:
+            changes["subgroup_size"] = 1
         return self._replace(**changes)

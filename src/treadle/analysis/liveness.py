@@ -51,6 +51,8 @@ class Liveness:
             if statement in self.needed:
                 live.add(statement.var if isinstance(statement, ir.Get) else statement.buffer)
             return statement in self.needed
+        if isinstance(statement, ir.Subgroup):
+            return statement in self.needed
         if isinstance(statement, ir.Store) and statement.buffer.space == "local":
             return statement.buffer in live
         return True

@@ -48,9 +48,12 @@ class Prover:
         self.relevant = _relevant(function)
         """The parameters whose values a verdict, or the size of a loop, may depend on."""
 
-    def prove(self, known: Mapping[ir.Value, ir.Value]) -> Verdict:
-        """`known` has a constant for each relevant parameter whose value the host has."""
-        walk = _Walk(self.loops)
+    def prove(self, known: Mapping[ir.Value, ir.Value], *, trust_checks: bool = True) -> Verdict:
+        """`known` has a constant for each relevant parameter whose value the host has.
+
+        Without `trust_checks`, what follows a `Bound` is proved even for an invocation that has failed it.
+        """
+        walk = _Walk(self.loops, trust_checks)
         facts = Facts(known)
         for buffer in self.function.buffers:
             for extent in buffer.shape:
@@ -74,7 +77,12 @@ def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
 
     statements = list(ir.walk(function.body))
     found = reach(
-        [v for s in statements if isinstance(s, (ir.Bound, ir.For, ir.Check)) for v in ir.inputs(s)]
+        [
+            v
+            for s in statements
+            if isinstance(s, (ir.Bound, ir.For, ir.Check, ir.Parallel))
+            for v in ir.inputs(s)
+        ]
     )
     indexing = {value for value in found if not value.args and not value.static}
     for statement in statements:
@@ -90,7 +98,8 @@ def _is_transparent(value: ir.Op) -> bool:
 
 
 class _Walk:
-    def __init__(self, loops: list[TopLoop]) -> None:
+    def __init__(self, loops: list[TopLoop], trust_checks: bool) -> None:
+        self._trust_checks = trust_checks
         self._tops = {top.loop: top for top in loops}
         self._top: TopLoop | None = None
         self._counters: dict[ir.For, ir.Slot] = {}
@@ -105,7 +114,7 @@ class _Walk:
             if not facts.reachable:
                 return
             if isinstance(statement, ir.Bound):
-                self._bound(statement, facts)
+                self._bound(statement, facts if self._trust_checks else facts.fork())
             elif isinstance(statement, ir.Check):
                 if not facts.decide(statement.condition):
                     self.doubts.add((statement, "either"))
@@ -121,6 +130,16 @@ class _Walk:
                     self._enter(statement, inside)
                 self.block(statement.body, inside)
                 self._top = outer
+            elif isinstance(statement, ir.Workgroups):
+                self._workgroups(statement, facts.fork())
+            elif isinstance(statement, ir.Attempt):
+                self.block(statement.body, facts.fork())
+
+    def _workgroups(self, launch: ir.Workgroups, facts: Facts) -> None:
+        for counter, extent in zip(launch.counters, launch.extents, strict=True):
+            facts.confine(counter, 0, facts.span(extent)[1] - 1)
+            facts.require(facts.exact(extent).minus(facts.exact(counter), 1))
+        self.block(launch.body, facts)
 
     def _branch(self, branch: ir.If, facts: Facts) -> None:
         arms = ((branch.then, True), (branch.otherwise, False))

@@ -26,6 +26,10 @@ UNDERSTOOD = frozenset(
         "floordiv",
         "mod",
         "and",
+        "or",
+        "xor",
+        "popcount",
+        "clz",
         "select",
         "cast",
     ]
@@ -172,6 +176,8 @@ class Facts:
             found = (min(arms), max(arms)) if arms else None
         elif value.name == "cast":
             found = (0, 1) if value.args[0].type is ir.BOOL else None
+        elif value.name in ("popcount", "clz"):
+            found = (0, value.type.bits)
         else:
             found = _interval_of(value.name, [self.span(arg, depth) for arg in value.args])
         if found and value.type.lowest <= found[0] and found[1] <= value.type.highest:
@@ -255,6 +261,10 @@ def _interval_of(name: str, operands: list[Interval]) -> Interval | None:
         return 0, min(max(right_high - 1, 0), high if low >= 0 else right_high)
     if name == "shr" and right_low >= 0:
         return _hull(a >> min(b, 64) for a in operands[0] for b in operands[1])
+    if name == "shl" and right_low >= 0 and right_high < 32:
+        return _hull(a << b for a in operands[0] for b in operands[1])
+    if name in ("or", "xor") and min(low, right_low) >= 0:
+        return 0, min((1 << max(high, right_high).bit_length()) - 1, high + right_high)
     if name == "and" and max(low, right_low) >= 0:
         return 0, min(top for bottom, top in operands if bottom >= 0)
     return None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import ir
-from treadle.target import Limits
+from treadle.target import Limits, Target
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 """Flat and contiguous."""
@@ -136,6 +136,10 @@ class Driver(ABC):
     @abstractmethod
     def fill(self, storage: Storage, pattern: bytes) -> None:
         """Repeats the pattern, whose length divides the storage's."""
+
+    def entry_target(self, limits: Limits) -> Target | None:
+        """What an entry is told about the device, or None if the tier runs no entries."""
+        return None
 
     def begin_download(self, storage: Storage) -> Download:
         data = np.empty(storage.nbytes, np.uint8)

@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.drivers.base import Bytes, Driver, Executable, Known, Launch, Storage
+from treadle.passes.entries import as_parallel_loops
 from treadle.passes.legalise import legalise
 from treadle.target import Limits, Target
 
@@ -35,14 +36,14 @@ def data_of(storage: Storage) -> Bytes:
 def cpu_source(function: ir.Function, known: Known) -> str:
     from treadle.drivers.cpu import native
 
-    return native.source_of(legalise(function, _TARGET))
+    return native.source_of(legalise(as_parallel_loops(function), _TARGET))
 
 
 class _Native(Executable):
     def __init__(self, function: ir.Function) -> None:
         from treadle.drivers.cpu import native
 
-        self._code = native.compile_function(legalise(function, _TARGET))
+        self._code = native.compile_function(legalise(as_parallel_loops(function), _TARGET))
 
     def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
         return Launch(self._code.run)
@@ -61,6 +62,9 @@ class HostDriver(Driver):
 
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
         return _Native(function)
+
+    def entry_target(self, limits: Limits) -> Target:
+        return _TARGET.lowered(limits)
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
         return HostStorage(nbytes)

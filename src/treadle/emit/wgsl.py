@@ -138,7 +138,9 @@ class _WgslEmitter(CLikeEmitter):
         if name in ("lsh", "rsh"):
             # naga cannot convert a 64-bit literal.
             count = ir.number_of(operation.args[1])
-            return super().operation(operation, [args[0], f"u32({args[1]})" if count is None else f"{count}u"])
+            return super().operation(
+                operation, [args[0], f"u32({args[1]})" if count is None else f"{count}u"]
+            )
         if name == "div" and ir.is_op(root := operation.args[1], "sqrt") and type is ir.F32:
             return f"{args[0]} * inverseSqrt({self.value(root.args[0])})"
         if name in _CALLS:
@@ -147,7 +149,12 @@ class _WgslEmitter(CLikeEmitter):
 
     def effect(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Barrier):
+            if statement.storage:
+                self.line("storageBarrier();")
             self.line("workgroupBarrier();")
+            return
+        if isinstance(statement, ir.Subgroup):
+            self.define(statement, self._subgroup(statement))
             return
         assert isinstance(statement, ir.Access)
         buffer = statement.buffer
@@ -162,9 +169,19 @@ class _WgslEmitter(CLikeEmitter):
             assert isinstance(statement, ir.Atomic)
             self._atomic_update(statement, f"&{place}")
 
+    def _subgroup(self, statement: ir.Subgroup) -> str:
+        name = statement.operation
+        if name == "broadcast" and not isinstance(statement.operands[1], ir.Const):
+            name = "shuffle"
+        call = f"subgroup{name.title().replace('_', '')}({', '.join(map(self.value, statement.operands))})"
+        return f"{call}.x" if name == "ballot" else call
+
     def _atomic_update(self, update: ir.Atomic, pointer: str) -> None:
         operands = [self.value(operand) for operand in update.operands]
         arguments = ", ".join([pointer, *operands])
+        if update.operation == "exchange" and update not in self._leaves:
+            self.line(f"atomicStore({arguments});")
+            return
         if update.operation != "compare_exchange":
             self.define(update, f"atomic{update.operation.title()}({arguments})")
             return

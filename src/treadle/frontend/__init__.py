@@ -1,10 +1,11 @@
 """Python source to typed IR, by partial evaluation: aggregates are taken apart and calls are inlined."""
 
 # Importing these enters their handlers in the tables of intrinsics and of parameters.
-from treadle.frontend import counts, functions  # noqa: F401
+from treadle.frontend import counts, functions, subgroups  # noqa: F401
 from treadle.frontend.captures import Captures
 from treadle.frontend.signatures import Parameter, Signature, remember, signature
 from treadle.frontend.translation import Translation, template, translate, translate_helper
+from treadle.frontend.workgroups import translate_entry
 
 __all__ = [
     "Captures",
@@ -15,5 +16,6 @@ __all__ = [
     "signature",
     "template",
     "translate",
+    "translate_entry",
     "translate_helper",
 ]

@@ -48,6 +48,8 @@ class Frame:
         )
         self.caller: Frame | None = None
         self.call: Span | None = None
+        self.stage: object = None
+        """Of the outermost frame: what its code may ask about where it runs. None in a kernel."""
         self.functions: list[object] = []
         """The arguments that are functions."""
         self.scope: Scope = {}

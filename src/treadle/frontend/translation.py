@@ -27,12 +27,15 @@ class Translation(NamedTuple):
     captures: Captures
 
 
-def translate(function: Callable[..., Any], types: Sequence[Any], *, fast: bool = False) -> Translation:
+def translate(
+    function: Callable[..., Any], types: Sequence[Any], *, fast: bool = False, stage: object = None
+) -> Translation:
     """The IR of a kernel, given one concrete type for each parameter."""
     plain = plain_function(function)
     parameters = signature(plain).parameters
 
     def prepare(frame: frames.Frame) -> None:
+        frame.stage = stage
         frame.bindings = bind_variables(
             [(each.type, type) for each, type in zip(parameters, types, strict=True)]
         )

@@ -25,7 +25,9 @@ from treadle.ir.statements import (
     Site,
     Statement,
     Store,
+    Subgroup,
     Var,
+    Workgroups,
 )
 from treadle.ir.traversal import (
     Rewriter,
@@ -113,8 +115,10 @@ __all__ = [
     "Slot",
     "Statement",
     "Store",
+    "Subgroup",
     "Value",
     "Var",
+    "Workgroups",
     "bitcast",
     "blocks",
     "builtin",

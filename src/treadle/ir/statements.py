@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 from treadle.errors import Span
-from treadle.ir.types import I32, ScalarType
-from treadle.ir.values import Const, Param, Slot, Value
+from treadle.ir.types import I32, U32, ScalarType
+from treadle.ir.values import ZERO, Const, Param, Slot, Value, number_of
 
 
 class Var:
@@ -212,8 +212,30 @@ class Continue(Statement):
     pass
 
 
+@dataclass(eq=False, repr=False)
 class Barrier(Statement):
     """Waits for the whole workgroup, and orders its accesses to memory."""
+
+    span: Span | None = None
+    storage: bool = False
+    """Whether an access to a storage buffer depends on it too. The lowering of an entry finds that out."""
+
+
+@dataclass(eq=False, repr=False)
+class Subgroup(Statement, Value):
+    """An operation over the lanes of a subgroup, all of which reach it.
+
+    `add`, `min`, `max`, `and`, `or`, `xor`, `inclusive_add` and `exclusive_add` take a 32-bit number; `any`,
+    `all` and `ballot` a bool; `broadcast` and `shuffle` a 32-bit number and a u32 lane that exists.
+    """
+
+    inputs = ("operands",)
+    operation: str
+    operands: tuple[Value, ...]
+    span: Span | None = None
+
+    def __post_init__(self) -> None:
+        self.type = U32 if self.operation == "ballot" else self.operands[0].type
 
 
 @dataclass(eq=False, repr=False)
@@ -251,6 +273,47 @@ class Parallel(Statement):
     body: Block
     reductions: tuple[Reduction, ...] = ()
     span: Span | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Workgroups(Parallel):
+    """An entry's invocations, which may share memory and race. It has no reductions.
+
+    The counters are the workgroup's z, y and x, then the same within it, where the extents are constants.
+    The properties give x first.
+    """
+
+    subgroup_size: int = 1
+    """What the body takes it to be. Every tier can run subgroups of one lane."""
+    unset: frozenset[Buffer] = frozenset()
+    """The shared buffers that need not be zeroed as a workgroup starts."""
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        z, y, x = (int(number_of(extent) or 0) for extent in self.extents[3:])
+        return x, y, z
+
+    @property
+    def counts(self) -> tuple[Value, ...]:
+        return self.extents[2::-1]
+
+    @property
+    def group_id(self) -> tuple[Value, ...]:
+        return self.counters[2::-1]
+
+    @property
+    def local_id(self) -> tuple[Value, ...]:
+        return tuple(x if size > 1 else ZERO for x, size in zip(self.counters[:2:-1], self.size, strict=True))
+
+    @property
+    def global_id(self) -> tuple[Value, ...]:
+        axes = zip(self.group_id, self.size, self.local_id, strict=True)
+        return tuple(group * size + local for group, size, local in axes)
+
+    @property
+    def local_index(self) -> Value:
+        (x, y, z), (width, height, _) = self.local_id, self.size
+        return (z * height + y) * width + x
 
 
 @dataclass(eq=False, repr=False)

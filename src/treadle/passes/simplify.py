@@ -8,10 +8,12 @@ from treadle import ir
 from treadle.analysis.effects import Effects, writes
 from treadle.analysis.liveness import Liveness
 
+_Knowledge = tuple[dict[Hashable, ir.Value], dict[ir.Buffer, dict[Hashable, ir.Value]]]
+
 
 def simplify(function: ir.Function, *, forward_stores: bool = True) -> ir.Function:
     """Before the proof, stores are not forwarded: that would hide the shape of a scatter."""
-    forwarded = _Forward(forward_stores).function(function)
+    forwarded = Forward(forward_stores).function(function)
     return _Prune(Liveness(forwarded).kept).function(forwarded)
 
 
@@ -25,7 +27,7 @@ class _Prune(ir.Rewriter):
             super().statement(statement)
 
 
-class _Forward(ir.Rewriter):
+class Forward(ir.Rewriter):
     def __init__(self, forward_stores: bool) -> None:
         super().__init__()
         self._forward_stores = forward_stores
@@ -34,11 +36,16 @@ class _Forward(ir.Rewriter):
         self._memory: dict[ir.Buffer, dict[Hashable, ir.Value]] = {}
 
     def block(self, block: ir.Block) -> ir.Block:
-        known, memory = self._known, self._memory
-        self._known, self._memory = dict(known), {buffer: dict(held) for buffer, held in memory.items()}
+        saved = self.save()
         made = super().block(block)
-        self._known, self._memory = known, memory
+        self.restore(saved)
         return made
+
+    def save(self) -> _Knowledge:
+        return dict(self._known), {buffer: dict(held) for buffer, held in self._memory.items()}
+
+    def restore(self, saved: _Knowledge) -> None:
+        self._known, self._memory = saved
 
     def statement(self, statement: ir.Statement) -> None:
         if self.out and isinstance(self.out[-1], (ir.Break, ir.Continue)):
@@ -51,7 +58,7 @@ class _Forward(ir.Rewriter):
             self._once(statement, made, self._known, made.var)
         elif isinstance(made, ir.Bound):
             self._once(statement, made, self._known, (made.index, made.extent))
-        elif isinstance(made, ir.Load) and made.buffer.space != "shared":
+        elif isinstance(made, ir.Load):
             self._once(statement, made, self._memory.setdefault(made.buffer, {}), (made.indices, made.offset))
         elif isinstance(made, ir.Check):
             if made.condition is not ir.TRUE and made.condition not in self._known:
@@ -74,7 +81,7 @@ class _Forward(ir.Rewriter):
     def _remember(self, made: ir.Statement) -> None:
         if isinstance(made, ir.Set):
             self._known[made.var] = made.value
-        elif isinstance(made, ir.Barrier):
+        elif isinstance(made, (ir.Barrier, ir.Subgroup)):
             self._memory = {buffer: held for buffer, held in self._memory.items() if buffer.space == "local"}
         elif isinstance(made, ir.Access) and writes(made):
             self._memory[made.buffer] = {}
@@ -91,15 +98,15 @@ class _Forward(ir.Rewriter):
         else:
             # What a loop changes is unknown inside it too, since an earlier iteration may have run.
             if not isinstance(statement, (ir.If, ir.Attempt)):
-                self._forget(statement)
+                self.forget(statement)
             self.emit(self.copy(statement))
-            self._forget(statement)
+            self.forget(statement)
 
-    def _forget(self, compound: ir.Statement) -> None:
+    def forget(self, compound: ir.Statement) -> None:
         for inner in ir.walk([compound]):
             if isinstance(inner, ir.Set):
                 self._known.pop(inner.var, None)
             elif isinstance(inner, ir.Access) and writes(inner):
                 self._memory.pop(inner.buffer, None)
-            elif isinstance(inner, ir.Barrier):
+            elif isinstance(inner, (ir.Barrier, ir.Subgroup)):
                 self._remember(inner)

@@ -140,7 +140,7 @@ class _Specialiser(ir.Rewriter):
             for fold in reductions
             for var, start in zip(fold.partials, fold.identity, strict=True)
         ]
-        body.append(ir.Attempt(_without_continue(self.block(axes[-1].body))))
+        body.append(ir.Attempt(without_continue(self.block(axes[-1].body))))
         extents = tuple(_as_extent(count) for count in counts)
         self.emit(ir.Parallel(counters, extents, body, reductions, top.loop.span))
         for fold, reduction in zip(top.folds, reductions, strict=True):
@@ -181,7 +181,7 @@ def _as_extent(count: ir.Value) -> ir.Value:
     return ir.cast(ir.op("min", count, MAX_ELEMENTS), ir.I32)
 
 
-def _without_continue(body: ir.Block) -> ir.Block:
+def without_continue(body: ir.Block) -> ir.Block:
     """A loop's body with its `continue`s turned into branches."""
     if not any(ir.jumps(body, ir.Continue)):
         return body

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle import ir
@@ -129,10 +129,25 @@ class Routine:
             if any(home is not driver for home in places.values()):
                 return None
             try:
-                return Plan(variant, driver, variant.prepare(driver, on_device, settings.limits, known))
+                return self._plan_on(driver, variant, on_device, settings.limits, known)
             except Declined as reason:
                 reasons[tier] = str(reason)
-        raise TierError(f"kernel `{self.name}`", reasons)
+        raise self._refusal(reasons)
+
+    def on(self, driver: Driver, limits: Limits) -> Routine:
+        """The routine that a tier runs in this one's place, with the same operands. Raises `Declined`.
+
+        It differs only for an entry, which may ask what the device can do.
+        """
+        return self
+
+    def _plan_on(
+        self, driver: Driver, variant: Variant, on_device: frozenset[ir.Param], limits: Limits, known: Known
+    ) -> Plan:
+        return Plan(variant, driver, variant.prepare(driver, on_device, limits, known))
+
+    def _refusal(self, reasons: Mapping[str, str]) -> Exception:
+        return TierError(f"kernel `{self.name}`", reasons)
 
     def refuse_races(self, variant: Variant) -> None:
         for top, conflict in variant.conflicts:

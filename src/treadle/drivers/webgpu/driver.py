@@ -25,6 +25,7 @@ from treadle.drivers.webgpu.buffers import GpuStorage, Pool, capacity_for
 from treadle.drivers.webgpu.launch import ShaderExecutable
 from treadle.drivers.webgpu.routes import Route
 from treadle.drivers.webgpu.stream import STAGING_BYTES, Stream
+from treadle.drivers.webgpu.subgroups import subgroup_size
 from treadle.emit.clike import HARDWARE_MATHS
 from treadle.errors import Declined
 from treadle.passes.gpu.memory import FAULT_WORDS, TEMPORARY_WORDS
@@ -61,8 +62,10 @@ def _route_for(device: Any) -> Route:
 
         return NativeRoute(device)
     except (ImportError, AttributeError) as error:
-        message = (f"wgpu {wgpu.__version__} is not the release that Treadle was tuned for, so calls cost "
-f"more: {error}")
+        message = (
+            f"wgpu {wgpu.__version__} is not the release that Treadle was tuned for, so calls cost "
+            f"more: {error}"
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return Route(device)
 
@@ -104,7 +107,7 @@ class WebGpuDriver(Driver):
             ),
             shared_bytes=limits["max-compute-workgroup-storage-size"],
         )
-        self._fma_tested = False
+        self._fma_tested = self._lanes_counted = False
         self._free_numbers: list[int] = []
         self._next_number = TEMPORARY_WORDS
         self._unsent_bytes = 0
@@ -118,7 +121,16 @@ class WebGpuDriver(Driver):
             self.target = self.target._replace(
                 fused_fma=frozenset(t.name for t in (ir.F32, *wide) if self._fuses(t))
             )
+        if any(isinstance(statement, ir.Workgroups) for statement in ir.walk(function.body)):
+            self.entry_target(limits)
         return self.target.lowered(limits)
+
+    def entry_target(self, limits: Limits) -> Target:
+        if not self._lanes_counted:
+            self._lanes_counted = True
+            self.target = self.target._replace(subgroup_size=subgroup_size(self.device))
+        # The fma test changes nothing that an entry can ask, so it must not call for another translation.
+        return self.target.lowered(limits)._replace(fused_fma=frozenset())
 
     def _fuses(self, type: ir.ScalarType) -> bool:
         """WGSL lets `fma` round twice. (1 + e)(1 - e) - 1 is 0 if it does."""

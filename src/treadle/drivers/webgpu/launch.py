@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -78,7 +79,7 @@ class ShaderExecutable(Executable):
             if dispatch.shader.function not in self._pipelines:
                 self._pipelines[dispatch.shader.function] = Pipeline(self._driver, dispatch.shader)
             self._driver.reserve_partials(dispatch.partial_bytes)
-        workgroups = [each.shader.workgroup[0] for each in dispatches]
+        workgroups = [math.prod(each.shader.workgroup) for each in dispatches]
         indirect = any(each.groups is None for each in dispatches)
         return Launch(self._encoder(dispatches), len(dispatches), max(workgroups, default=None), indirect)
 

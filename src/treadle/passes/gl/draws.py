@@ -60,6 +60,8 @@ class Lowering:
     """
 
     def __init__(self, function: ir.Function, target: Target) -> None:
+        if any(isinstance(statement, ir.Workgroups) for statement in ir.walk(function.body)):
+            raise Declined("it has no compute shaders, so it runs no entries")
         if function.calls > 1:
             raise Declined("it takes calls one at a time")
         for name in function.aggregates:

@@ -13,6 +13,7 @@ from treadle.passes.gpu.invocations import invocation_code
 from treadle.passes.gpu.shader import Shader, finish_shader
 from treadle.passes.gpu.stages import Stage, Stages
 from treadle.passes.gpu.trees import Node, Tree
+from treadle.passes.gpu.workgroups import Grid, choose_grid, entry_code
 from treadle.passes.harden import OPAQUE_ZERO
 from treadle.target import Target
 
@@ -30,7 +31,7 @@ class _Sized(NamedTuple):
     """A stage's loop, and how it is launched."""
 
     stage: int
-    geometry: Geometry
+    geometry: Geometry | Grid
     indirect: bool
 
 
@@ -59,7 +60,12 @@ class Lowering:
             sized = None
             if loop:
                 extents = [number(extent) for extent in loop.extents]
-                sized = _Sized(position, choose_geometry(loop, self._target, number), None in extents)
+                geometry = (
+                    choose_grid(loop, self._target, number)
+                    if isinstance(loop, ir.Workgroups)
+                    else choose_geometry(loop, self._target, number)
+                )
+                sized = _Sized(position, geometry, None in extents)
             launched = sized if sized and sized.indirect else None
             if unfinished or launched or any(number(condition) != 0 for condition, _ in stage.runs):
                 made.append(Dispatch(self._serial(position, unfinished, launched), (1, 1, 1)))
@@ -75,16 +81,22 @@ class Lowering:
                 )
         return made
 
-    def _finish(self, body: ir.Block, workgroup: int, views: words.Views) -> Shader:
+    def _finish(self, body: ir.Block, workgroup: int | tuple[int, int, int], views: words.Views) -> Shader:
         function = replace(self._function, params=self.params, body=body, results=())
-        return finish_shader(function, (workgroup, 1, 1), views, self._target)
+        shape = (workgroup, 1, 1) if isinstance(workgroup, int) else workgroup
+        return finish_shader(function, shape, views, self._target)
 
     def _spread(self, sized: _Sized) -> Shader:
         key = (sized.stage, sized.geometry)
         if key not in self._shaders:
             views = memory.own_views()
-            code = invocation_code(gated(self._stages.stages[sized.stage]), sized.geometry, views)
-            self._shaders[key] = self._finish(self._stages.fetch(code), sized.geometry.workgroup, views)
+            loop, geometry = gated(self._stages.stages[sized.stage]), sized.geometry
+            if isinstance(geometry, Grid):
+                assert isinstance(loop, ir.Workgroups)
+                code, shape = entry_code(loop, geometry), geometry.shape
+            else:
+                code, shape = invocation_code(loop, geometry, views), (geometry.workgroup, 1, 1)
+            self._shaders[key] = self._finish(self._stages.fetch(code), shape, views)
         return self._shaders[key]
 
     def _serial(self, position: int, unfinished: _Sized | None, launched: _Sized | None) -> Shader:
@@ -110,6 +122,7 @@ class Lowering:
 
     def _after_reductions(self, sized: _Sized, then: ir.Block) -> ir.Block:
         loop = gated(self._stages.stages[sized.stage])
+        assert isinstance(sized.geometry, Geometry)
         tree = Tree(loop.reductions)
         code: ir.Block = []
 

@@ -39,14 +39,14 @@ class Geometry(NamedTuple):
     def groups(self, extents: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value, ir.Value]:
         if self.layout == "rows":
             bands = ceil_div(product(extents[:-1]), self.items)
-            return ceil_div(extents[-1], self.workgroup), *_folded(bands)
-        return *_folded(self.tiles(extents)), ir.ONE
+            return ceil_div(extents[-1], self.workgroup), *folded(bands)
+        return *folded(self.tiles(extents)), ir.ONE
 
     def tiles(self, extents: Sequence[ir.Value]) -> ir.Value:
         return ceil_div(product(extents), self.workgroup * self.items)
 
 
-def _folded(count: ir.Value) -> tuple[ir.Value, ir.Value]:
+def folded(count: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Two factors within `MAX_GROUPS`, whose product is `count` or a little more."""
     outer = ir.op("max", ceil_div(count, MAX_GROUPS), 1)
     return ceil_div(count, outer), outer

@@ -60,6 +60,12 @@ def finish_shader(
             f"it needs {len(bindings)} storage buffers in one shader, and the limit is "
             f"{target.storage_buffers}"
         )
+    shared = [view for view in effects.accesses if view.space == "shared"]
+    nbytes = sum(int(ir.number_of(view.shape[0]) or 0) * view.itemsize + 15 & ~15 for view in shared)
+    if nbytes > target.shared_bytes:
+        raise Declined(
+            f"it needs {nbytes:,} bytes of shared memory, and the limit is {target.shared_bytes:,}"
+        )
     if not target.i64_atomics and any(
         view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses
     ):

@@ -1,0 +1,169 @@
+"""An entry's body as a `Workgroups` statement, and the intrinsics that only an entry has."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from treadle import ir
+from treadle.errors import CompileError
+from treadle.frontend import access, host, source
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import convert
+from treadle.frontend.signatures import plain_function
+from treadle.frontend.table import intrinsic
+from treadle.frontend.translation import Translation, translate
+from treadle.frontend.values import Data, Place, View, constant, number, shown
+from treadle.lang import workgroups
+from treadle.lang.types import NumberType, VectorType
+from treadle.target import Target
+
+_IVEC3 = VectorType(ir.I32, 3)
+_LARGEST_SHARED = 1 << 24
+"""In bytes. It is far more than any device has, and keeps the CPU tier's copies small."""
+
+
+class Invocation:
+    """What the code of an entry may ask about where it runs."""
+
+    def __init__(self, size: tuple[int, int, int], target: Target) -> None:
+        self.target = target
+        self.counts = tuple(ir.Param(f"groups_{axis}", ir.I32) for axis in "xyz")
+        counters = tuple(ir.Slot(f"{kind}_{axis}", ir.I32) for kind in ("group", "local") for axis in "zyx")
+        extents = (*self.counts[::-1], *(ir.const(ir.I32, extent) for extent in size[::-1]))
+        self.launch = ir.Workgroups(counters, extents, [])
+
+
+def translate_entry(
+    function: Callable[..., Any], types: Sequence[Any], size: tuple[int, int, int], target: Target, fast: bool
+) -> Translation:
+    """The function's last three parameters are the counts of workgroups."""
+    invocation = Invocation(size, target)
+    made = translate(function, types, fast=fast, stage=invocation)
+    definition = source.definition(plain_function(function))
+    span = definition.span(definition.node)
+    if made.result is not None:
+        raise CompileError(
+            f"entry `{definition.name}` returns {made.result}, but its invocations have nowhere to return to",
+            span,
+            "Store the result in an array.",
+        )
+    for statement in ir.walk(made.function.body):
+        if isinstance(statement, (ir.For, ir.Loop)):
+            statement.mode = "plain"
+    message = f"group counts must not be negative, nor make more than {ir.I32.highest:,} invocations"
+    fits = ir.Check(_fits(invocation.counts, math.prod(size)), ir.Site(0, ValueError, message, span))
+    launch = replace(invocation.launch, body=[ir.Attempt(made.function.body)], span=span)
+    params = (*made.function.params, *invocation.counts)
+    return made._replace(function=replace(made.function, params=params, body=[fits, launch]))
+
+
+def _fits(counts: Sequence[ir.Value], size: int) -> ir.Value:
+    room: ir.Value = ir.const(ir.I32, ir.I32.highest // size)
+    fits = ir.TRUE
+    for count in reversed(counts):
+        fits &= (count >= 0) & (count <= room)
+        room = ir.op("floordiv", room, ir.op("max", count, 1))
+    return fits
+
+
+def invocation_of(b: Builder, name: str) -> Invocation:
+    frame = b.frame
+    while frame.caller:
+        frame = frame.caller
+    if not isinstance(frame.stage, Invocation):
+        remedy = (
+            "Write `a[k] += e`, which a kernel makes atomic where it must, or use @td.compute."
+            if name.startswith("atomic")
+            else "Declare the function with @td.compute, and run it with `dispatch`."
+        )
+        raise b.error(f"`td.{name}` belongs to entries, and `{frame.definition.name}` is not one", remedy)
+    return frame.stage
+
+
+intrinsic(workgroups.global_id)(lambda b: Data(_IVEC3, invocation_of(b, "global_id").launch.global_id))
+intrinsic(workgroups.local_id)(lambda b: Data(_IVEC3, invocation_of(b, "local_id").launch.local_id))
+intrinsic(workgroups.group_id)(lambda b: Data(_IVEC3, invocation_of(b, "group_id").launch.group_id))
+intrinsic(workgroups.num_groups)(lambda b: Data(_IVEC3, invocation_of(b, "num_groups").counts))
+intrinsic(workgroups.shared_bytes)(lambda b: invocation_of(b, "shared_bytes").target.shared_bytes)
+
+
+@intrinsic(workgroups.barrier)
+def _barrier(b: Builder) -> None:
+    invocation_of(b, "barrier")
+    b.emit(ir.Barrier(b.span()))
+
+
+@intrinsic(workgroups.shared)
+def _shared(b: Builder, type: Any, n: Any, *, zeroed: Any = True) -> View:
+    launch = invocation_of(b, "shared").launch
+    if constant(zeroed) is None:
+        raise b.error("`zeroed` must be known at compile time", "Write True or False.")
+    element, given = host.as_type(b, type), host.plain(n)
+    shape = given if isinstance(given, tuple) else (given,)
+    if not (1 <= len(shape) <= 4 and all(isinstance(extent, int) and extent > 0 for extent in shape)):
+        raise b.error(
+            f"the size of a shared array must be a positive constant, or a tuple of them, not {shown(n)}",
+            "Use literals, captured numbers, `td.subgroup_size()` or `td.shared_bytes()`.",
+        )
+    if (nbytes := math.prod(shape) * element.itemsize) > _LARGEST_SHARED:
+        raise b.error(f"no device has {nbytes:,} bytes of shared memory", "Size it by `td.shared_bytes()`.")
+    extents = tuple(ir.const(ir.I32, extent) for extent in shape)
+    buffer = ir.Buffer(_assigned_name(b), extents, element.itemsize, element.unit, "shared")
+    if not constant(zeroed):
+        launch.unset |= {buffer}
+    return View(buffer, element)
+
+
+def _assigned_name(b: Builder) -> str:
+    """The local that the author binds the current call to, for messages."""
+    for node in ast.walk(b.frame.definition.node):
+        if isinstance(node, ast.Assign):
+            sides = (getattr(side, "elts", [side]) for side in (node.targets[0], node.value))
+            for target, value in zip(*sides, strict=False):
+                if value is b.node and isinstance(target, ast.Name):
+                    return target.id
+    return "shared"
+
+
+def _atomic(b: Builder, name: str, array: Any, index: Any, *values: Any) -> Data:
+    invocation_of(b, f"atomic_{name}")
+    if not isinstance(array, View) or array.buffer.space == "local":
+        raise b.error(
+            f"`td.atomic_{name}` takes an array parameter or a shared array, not {shown(array)}",
+            f"Give the array and the index apart, as in `td.atomic_{name}(a, i{', v' * len(values)})`.",
+        )
+    place = access.subscript(array, b, index)
+    type = place.type if isinstance(place, Place) else None
+    if not isinstance(type, NumberType) or type.itemsize < 4 or (type.scalar.is_float and name != "add"):
+        raise b.error(
+            f"`td.atomic_{name}` updates one integer of 32 or 64 bits, not {shown(place)}",
+            "Use an array of i32 or u32, and give every index. Only `td.atomic_add` takes floats too.",
+        )
+    subject = f"an element of `{place.buffer.name}`"
+    operands = tuple(convert(b, value, type, subject).leaf for value in values)
+    operation = "exchange" if name == "store" else name
+    address = (place.buffer, place.indices, place.offset, type.scalar)
+    return number(b.emit(ir.Atomic(*address, operation, operands, span=b.span())))
+
+
+def _register_update(name: str) -> None:
+    intrinsic(getattr(workgroups, f"atomic_{name}"))(
+        lambda b, array, index, value: _atomic(b, name, array, index, value)
+    )
+
+
+for _name in ("add", "sub", "min", "max", "and", "or", "xor", "exchange"):
+    _register_update(_name)
+intrinsic(workgroups.atomic_load)(lambda b, array, index: _atomic(b, "load", array, index))
+intrinsic(workgroups.atomic_compare_exchange)(
+    lambda b, array, index, expected, value: _atomic(b, "compare_exchange", array, index, expected, value)
+)
+
+
+@intrinsic(workgroups.atomic_store)
+def _atomic_store(b: Builder, array: Any, index: Any, value: Any) -> None:
+    _atomic(b, "store", array, index, value)

@@ -1,0 +1,133 @@
+"""Turns an entry's checks into plain data flow, such that a failure cannot split a workgroup at a barrier.
+
+An invocation that has failed runs on with the rest. What it loads does not depend on its having failed, so
+it takes the branches that they take; its indices are clamped, and it no longer writes the caller's arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from treadle import ir
+from treadle.analysis.effects import Effects, holds
+from treadle.analysis.proof import Prover
+from treadle.analysis.uniformity import uniform_loops
+from treadle.passes.gpu import memory, words
+from treadle.passes.gpu.failures import fault_code
+
+_NO_SITE = ir.Site(0, IndexError, "", None)
+
+
+def survive_failures(launch: ir.Workgroups) -> ir.Block:
+    """The launch's body, with no `Check` or `Attempt`."""
+    if not Effects(launch.body).can_fail:
+        return launch.body
+    in_step = uniform_loops(launch) if holds(launch, ir.Barrier) else set()
+    return _Survivor(_always_in_range(launch), in_step).block(launch.body)
+
+
+def _always_in_range(launch: ir.Workgroups) -> set[ir.Access]:
+    """The accesses to shared and local arrays whose proof rests on no check."""
+    unchecked = _Unchecked()
+    function = ir.Function("", (), (), [replace(launch, body=unchecked.block(launch.body))])
+    doubted = {statement for statement, _ in Prover(function).prove({}, trust_checks=False).doubts}
+    return {access for access, bounds in unchecked.bounds.items() if doubted.isdisjoint(bounds)}
+
+
+class _Unchecked(ir.Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bounds: dict[ir.Access, list[ir.Bound]] = {}
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Access) and statement.buffer.space != "storage":
+            pairs = zip(self.values(statement.indices), statement.buffer.shape, strict=True)
+            self.bounds[statement] = [self.emit(ir.Bound(*pair, _NO_SITE)) for pair in pairs]
+        if not isinstance(statement, ir.Check):
+            super().statement(statement)
+
+
+def _clamped(value: ir.Value, highest: ir.Value) -> ir.Value:
+    return ir.cast(ir.op("min", ir.cast(value, ir.U32), ir.cast(highest, ir.U32)), ir.I32)
+
+
+class _Survivor(ir.Rewriter):
+    def __init__(self, in_range: set[ir.Access], in_step: set[ir.Statement]) -> None:
+        super().__init__()
+        self._in_range = in_range
+        self._in_step = in_step
+        """The loops that a barrier may stand in or depend on, which no invocation may leave alone."""
+        self._guard: ir.If | None = None
+        self._fault = ir.Var("fault", ir.U32)
+        self._may_have_failed = False
+        self._alarm = ir.Buffer("failed", (ir.ONE,), 4, ir.U32, "shared")
+
+    def _alive(self) -> ir.Value:
+        return ir.op("eq", self.emit(ir.Get(self._fault)), 0)
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Attempt):
+            self.emit(ir.Set(self._fault, ir.const(ir.U32, 0)))
+            self.extend(statement.body)
+            code = self.emit(ir.Get(self._fault))
+            self.emit(ir.If(ir.op("ne", code, 0), memory.report_fault(statement.call, code)))
+        elif isinstance(statement, ir.Check):
+            fault = self.emit(ir.Get(self._fault))
+            fails = ir.op("eq", fault, 0) & ~self.value(statement.condition)
+            self.emit(ir.Set(self._fault, ir.select(fails, fault_code(statement.site), fault)))
+            self._may_have_failed = True
+        elif isinstance(statement, (ir.For, ir.Loop)):
+            self._loop(statement)
+        elif isinstance(statement, ir.Access) and self._may_have_failed:
+            self._access(statement)
+        else:
+            super().statement(statement)
+
+    def _access(self, access: ir.Access) -> None:
+        buffer, indices, offset = access.buffer, self.values(access.indices), self.value(access.offset)
+        if not isinstance(offset, ir.Const):
+            size = access.storage.size
+            offset = _clamped(offset & -size, ir.const(ir.I32, buffer.itemsize - size))
+        if buffer.space == "storage" and not isinstance(access, ir.Load):
+            self._while_alive(access)
+            return
+        if access not in self._in_range:
+            tops = (ir.op("max", extent, 1) - 1 for extent in self.values(buffer.shape))
+            indices = tuple(map(_clamped, indices, tops))
+        self.emit(self.copy(access, indices=indices, offset=offset))
+
+    def _while_alive(self, access: ir.Access) -> None:
+        # The components of one element stay side by side, to become one wide store.
+        if not (self._guard and self.out and self.out[-1] is self._guard):
+            self._guard = self.emit(ir.If(self._alive(), []))
+        self._guard.then.append(made := self.copy(access))
+        if isinstance(made, ir.Atomic):
+            assert isinstance(access, ir.Atomic)
+            old = ir.Var("old", made.type)
+            self._guard.then.append(ir.Set(old, made))
+            self.mapping[access] = self.emit(ir.Get(old))
+
+    def _loop(self, loop: ir.For | ir.Loop) -> None:
+        has_check = Effects(loop.body).can_fail
+        if not (has_check or self._may_have_failed):
+            super().statement(loop)
+        elif loop in self._in_step:
+            self._may_have_failed = True
+            self._with_exit(loop, self._leave_together if isinstance(loop, ir.Loop) else lambda: None)
+        elif has_check:
+            self._may_have_failed = True
+            self._with_exit(loop, lambda: self.emit(ir.If(~self._alive(), [ir.Break()])))
+        else:
+            alive, self._may_have_failed = self._alive(), False
+            self.emit(ir.If(alive, [self.copy(loop)]))
+            self._may_have_failed = True
+
+    def _with_exit(self, loop: ir.For | ir.Loop, leave: Callable[[], object]) -> None:
+        self.emit(self.copy(loop, body=self.collect(leave) + self.block(loop.body)))
+
+    def _leave_together(self) -> None:
+        """With unspecified values a `while` may never end, so one failure ends it for the whole workgroup."""
+        self.emit(ir.If(~self._alive(), [words.atomic(self._alarm, ir.ZERO, "or", ir.const(ir.U32, 1))]))
+        raised = words.atomic(self._alarm, ir.ZERO, "load")
+        self.out += [ir.Barrier(), raised, ir.Barrier(), ir.If(ir.op("ne", raised, 0), [ir.Break()])]

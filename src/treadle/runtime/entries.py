@@ -1,0 +1,210 @@
+"""`@td.compute`: a function that every invocation of a dispatch runs, with no race proof."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+from treadle import frontend, ir
+from treadle.analysis.uniformity import require_uniform
+from treadle.drivers.base import Driver, Known
+from treadle.errors import Declined, TierError
+from treadle.lang.types import scalar_type
+from treadle.passes.unroll import unroll
+from treadle.runtime.bounded import keep
+from treadle.runtime.kernels import Instance, Kernel, Maths
+from treadle.runtime.routines import Plan, Routine, Variant
+from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum
+from treadle.runtime.settings import Settings, current, using
+from treadle.runtime.shortcuts import MISS
+from treadle.runtime.tiers import candidates
+from treadle.target import Limits, Target
+
+Size = tuple[int, int, int]
+
+_GROUPS = (frontend.Parameter("groups", scalar_type(ir.I32)),) * 3
+
+
+class _Retargeting(frontend.Captures):
+    """What all the translations of one instance have read."""
+
+    def __init__(self) -> None:
+        self.parts: list[frontend.Captures] = []
+
+    def unchanged(self) -> bool:
+        return all(map(frontend.Captures.unchanged, self.parts))
+
+
+class EntryRoutine(Routine):
+    """An entry as it is translated for one target. Its last three parameters are the workgroup counts."""
+
+    def __init__(self, function: ir.Function, retarget: Callable[[Target], EntryRoutine]) -> None:
+        super().__init__(function)
+        self.retarget = retarget
+
+    def on(self, driver: Driver, limits: Limits) -> Routine:
+        target = driver.entry_target(limits)
+        if target is None:
+            return self
+        other = self.retarget(target)
+        if any(map(operator.gt, other.writes, self.writes)):
+            raise Declined("which arrays it writes depends on the device; write the same ones on every path")
+        return other
+
+    def _plan_on(
+        self, driver: Driver, variant: Variant, on_device: frozenset[ir.Param], limits: Limits, known: Known
+    ) -> Plan:
+        other = self.on(driver, limits)
+        theirs = dict(zip(self.function.params, other.function.params, strict=True))
+        known = {theirs[param]: known[param] for param in theirs if param in known}
+        on_device = frozenset(theirs[param] for param in on_device)
+        return Routine._plan_on(other, driver, other.variant(known), on_device, limits, known)
+
+    def _refusal(self, reasons: Mapping[str, str]) -> Exception:
+        error = TierError(f"entry `{self.name}`", reasons)
+        return TypeError(str(error)) if "cpu" in reasons else error
+
+
+def _first_target(settings: Settings) -> Target:
+    for _, driver in candidates(settings):
+        if isinstance(driver, Driver) and (target := driver.entry_target(settings.limits)):
+            return target
+    return Target()
+
+
+class Entry(Kernel):
+    """What `@td.compute` makes of a function. Run it with `dispatch`."""
+
+    _kind = "entry"
+
+    def __init__(
+        self, function: Callable[..., Any], size: Size, math: Maths, scope: Mapping[str, Any]
+    ) -> None:
+        super().__init__(function, math, scope)
+        self.workgroup_size = size
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(
+            f"{self._subject} needs workgroups; run it as `{self.py_func.__name__}.dispatch(groups, ...)`"
+        )
+
+    def dispatch(self, groups: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Runs `groups` workgroups: an integer, an integer `Scalar`, a count, or a tuple of up to three."""
+        if kwargs or len(args) != self._arity:
+            args = self._in_order(args, kwargs)
+        args += (groups, 1, 1) if type(groups) is int else self._counts(groups)
+        shortcut = self._shortcuts.get(tuple(map(type, args)))
+        if shortcut is None or shortcut.call(*args) is MISS:
+            self._require_fit(args[-3:])
+            self._call_generally(args)
+
+    def _counts(self, groups: Any) -> tuple[Any, ...]:
+        given = tuple(groups) if isinstance(groups, (tuple, list)) else (groups,)
+        if not 1 <= len(given) <= 3:
+            raise ValueError(f"{self._subject}: `groups` takes one to three counts, not {len(given)}")
+        return (*[each if type(each) is int else self._count(each) for each in given], 1, 1)[:3]
+
+    def _count(self, given: Any) -> Any:
+        count = as_snapshot(given)
+        if isinstance(count, Scalar) and count.dtype.kind in "iu" and not count.shape:
+            if count.dtype.itemsize == 8:
+                # Wrapping could bring a count that is out of range back into it.
+                count = minimum(maximum(count, -(count.dtype.kind == "i")), 1 << 31)
+            return count.astype(int)
+        try:
+            return operator.index(count)
+        except TypeError:
+            raise TypeError(
+                f"{self._subject}: the first argument of dispatch() is the number of workgroups, an integer "
+                f"or a tuple of up to three, not a {type(given).__name__}"
+            ) from None
+
+    def _require_fit(self, counts: Sequence[Any]) -> None:
+        known = [count for count in counts if isinstance(count, int)]
+        if min(known, default=0) < 0:
+            raise ValueError(f"{self._subject}: a count of workgroups cannot be negative, as {min(known)} is")
+        invocations = math.prod(max(count, 1) for count in (*known, *self.workgroup_size))
+        if invocations > ir.I32.highest:
+            raise ValueError(
+                f"{self._subject}: this dispatch has {invocations:,} invocations, and the most is "
+                f"{ir.I32.highest:,}; give each invocation more of the work"
+            )
+
+    @functools.cached_property
+    def _parameters(self) -> tuple[frontend.Parameter, ...]:
+        return frontend.signature(self.py_func).parameters + _GROUPS
+
+    def _instance(self, types: tuple[Any, ...]) -> Instance:
+        key = (types, _first_target(current()))
+        found = self._instances.get(key)
+        if found is None or not found.captures.unchanged():
+            found = keep(self._instances, key, self._new_instance(*key), 256)
+        return found
+
+    def _new_instance(self, types: tuple[Any, ...], first: Target) -> Instance:
+        captures = _Retargeting()
+
+        @functools.cache
+        def retarget(target: Target) -> EntryRoutine:
+            made = frontend.translate_entry(self.py_func, types[:-3], self.workgroup_size, target, self._fast)
+            function = unroll(made.function)
+            for statement in function.body:
+                if isinstance(statement, ir.Workgroups):
+                    require_uniform(statement)
+            captures.parts.append(made.captures)
+            return EntryRoutine(function, retarget)
+
+        return Instance(retarget(first), None, captures)
+
+    def source(self, tier: str, /, *args: Any, **kwargs: Any) -> str:
+        """The generated code. It takes the arguments of `dispatch` too, or else assumes typical sizes."""
+        with using(prefer=[tier]):
+            return super().source(tier, *args, **kwargs)
+
+    def _example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Routine, list[Any] | None]:
+        if args:
+            instance, binding = self._bind(self._in_order(args[1:], kwargs) + self._counts(args[0]))
+            return instance.routine, binding.numbers
+        routine, numbers = super()._example((), {})
+        assert isinstance(routine, EntryRoutine)
+        return routine.retarget(_first_target(current())), numbers
+
+
+def _size_of(given: int | Sequence[int]) -> Size:
+    extents = tuple(given) if isinstance(given, (tuple, list)) else (given,)
+    try:
+        x, y, z, *_ = (*map(operator.index, extents), 1, 1, 1)
+    except TypeError:
+        raise TypeError(f"workgroup_size must be an integer or a tuple of integers, not {given!r}") from None
+    if not 1 <= len(extents) <= 3 or min(x, y, z) < 1 or x * y * z > ir.I32.highest:
+        raise ValueError(f"workgroup_size must be one to three positive integers, such as 64, not {given!r}")
+    return x, y, z
+
+
+@overload
+def compute(
+    function: Callable[..., Any], /, *, workgroup_size: int | Sequence[int] = 64, math: Maths = "exact"
+) -> Entry: ...
+@overload
+def compute(
+    *, workgroup_size: int | Sequence[int] = 64, math: Maths = "exact"
+) -> Callable[[Callable[..., Any]], Entry]: ...
+def compute(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    workgroup_size: int | Sequence[int] = 64,
+    math: Maths = "exact",
+) -> Any:
+    """Makes an entry: a function that each invocation of a dispatch runs, in workgroups of this size.
+
+    It may use shared memory, barriers, subgroup operations, atomics and textures. No race is looked for.
+    """
+    size = _size_of(workgroup_size)
+    if function is None:
+        return lambda function: Entry(function, size, math, sys._getframe(1).f_locals)
+    return Entry(function, size, math, sys._getframe(1).f_locals)
