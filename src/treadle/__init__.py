@@ -101,16 +101,29 @@ from treadle.runtime.scalars import Scalar, maximum, minimum, scalar, where
 from treadle.runtime.settings import configure, using
 from treadle.runtime.tiers import adapters
 from treadle.structured.counts import Count
+from treadle.structured.resources import (
+    AppendList,
+    Atomics,
+    Counter,
+    Workspace,
+    append_list,
+    atomics,
+    counter,
+    workspace,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AppendList",
     "Array",
     "Array2D",
     "Array3D",
     "Array4D",
+    "Atomics",
     "CompileError",
     "Count",
+    "Counter",
     "DeviceError",
     "Fixed",
     "Kernel",
@@ -119,7 +132,9 @@ __all__ = [
     "Scalar",
     "SequentialWarning",
     "TierError",
+    "Workspace",
     "adapters",
+    "append_list",
     "arange",
     "atomic_add",
     "atomic_and",
@@ -133,11 +148,13 @@ __all__ = [
     "atomic_sub",
     "atomic_xor",
     "barrier",
+    "atomics",
     "bitcast",
     "clamp",
     "compute",
     "configure",
     "copy",
+    "counter",
     "cross",
     "det",
     "dot",
@@ -215,6 +232,7 @@ __all__ = [
     "vec4",
     "wait",
     "where",
+    "workspace",
     "zeros",
     "zeros_like",
 ]

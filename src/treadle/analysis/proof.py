@@ -155,7 +155,7 @@ class _Walk:
     def _access(self, access: ir.Access, facts: Facts) -> None:
         if isinstance(access, ir.Load) and access.storage is ir.U8:
             facts.confine(access, 0, 255)
-        top = self._top
+        top = None if isinstance(access, ir.Store) and access.reserved else self._top
         if top and not top.conflict and access.buffer in top.effects.written:
             counters = [self._counters[axis] for axis in top.nest]
             self._footprints[access] = Footprint(access, facts, counters)

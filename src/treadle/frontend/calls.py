@@ -35,6 +35,7 @@ intrinsic(identity)(lambda b, value: value)
 
 
 def takes_places(function: Any) -> bool:
+    function = function.function if isinstance(function, Partial) else function
     return id(function) in INTRINSICS and INTRINSICS[id(function)].places
 
 

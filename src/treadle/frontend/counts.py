@@ -37,7 +37,7 @@ class CountValue(Live):
 
     header: ir.Buffer
     maximum: ir.Value
-    producer: str | None = None
+    producer: str = ""
     """The list or counter through which the kernel reaches it, if it does."""
 
     def word(self, b: Builder) -> ir.Value:

@@ -14,7 +14,7 @@ from treadle.frontend import memory, webs
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, convert, join, kind_of
 from treadle.frontend.source import Definition, writes
-from treadle.frontend.values import Data, identical, is_portable
+from treadle.frontend.values import Data, Guarded, identical, is_portable
 from treadle.frontend.webs import UNKNOWN, Binding, Web
 from treadle.lang.types import FixedType, ValueType
 
@@ -124,9 +124,23 @@ def _flag(b: Builder, frame: Frame, web: Web, name: str) -> ir.Var:
     return b.flags[web.key]
 
 
+def _guarded(b: Builder, name: str, value: Any, in_tuple: bool = False) -> Any:
+    """Resources and slots decide for themselves which names they may have."""
+    if isinstance(value, tuple):
+        for item in value:
+            _guarded(b, name, item, True)
+    if not isinstance(value, Guarded):
+        return value
+    role = "parameter" if isinstance(b.node, ast.arg) else "item" if in_tuple else "local"
+    return value.bound_to(b, name, "result" if name == RESULT else role)
+
+
 def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> None:
     """Binds a local. `previous` is its old value, where only a part of it changes."""
     frame = b.frame
+    if name in frame.scope and isinstance(held := frame.scope[name].value, Guarded):
+        held.replaced(b)
+    value = _guarded(b, name, value)
     if name in frame.declared:
         value = convert(b, value, frame.declared[name], _subject(name))
     if (

@@ -66,6 +66,12 @@ def capture(b: Builder, value: Any, name: str) -> Any:
         return Partial(capture(b, value.func, name), capture(b, value.args, name), keywords)
     if isinstance(layout := vars(type(value)).get("__treadle_type__"), StructType):
         return _struct(b, value, layout, name)
+    if hasattr(type(value), "__treadle_parameter__"):
+        kind = type(value).__name__ + "[T]" * hasattr(value, "dtype")
+        raise b.error(
+            f"`{name}` is a captured td.{kind}, and only numbers and functions are compiled in",
+            f"Pass it to the kernel as an argument, as in `{name}: td.{kind}`.",
+        )
     if hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__"):
         raise b.error(
             f"`{name}` is a captured array, and only numbers and functions are compiled in",

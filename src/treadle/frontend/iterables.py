@@ -13,7 +13,7 @@ from treadle.frontend import access, arithmetic, host, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import common, convert, kind_of, make_fixed
 from treadle.frontend.table import intrinsic
-from treadle.frontend.values import Data, Place, View, constant, is_number, number, shown
+from treadle.frontend.values import Data, Guarded, Place, View, constant, is_number, number, shown
 from treadle.lang import intrinsics
 from treadle.lang.types import SequenceType
 
@@ -62,6 +62,7 @@ def _counting(stop: ir.Value) -> tuple[Axis]:
 def iteration(b: Builder, value: Any) -> Iteration:
     if isinstance(value, Iteration):
         return value
+    value = value.as_array(b) if isinstance(value, Guarded) else value
     if isinstance(value, range):
         return _range(b, value.start, value.stop, value.step)
     if isinstance(value, tuple):
@@ -208,6 +209,8 @@ def _len(b: Builder, items: Any, /) -> Any:
         return items.type.length
     if isinstance(items, View):
         return number(items.shape[0])
+    if isinstance(items, Guarded):
+        return number(items.length(b))
     if isinstance(items, Iteration):
         return number(_numbered(b, items).axes[0].stop)
     raise b.error(f"{shown(items)} has no length", "Use `len` on an array, a vector, a Fixed or a tuple.")

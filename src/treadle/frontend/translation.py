@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import CompileError
-from treadle.frontend import calls, frames, source, webs
+from treadle.frontend import calls, frames, rules, source, webs
 from treadle.frontend.builder import Builder, Plan
 from treadle.frontend.captures import Captures
 from treadle.frontend.conversions import materialise
@@ -42,7 +42,8 @@ def translate(
         annotation = annotation_of(plain, "return")
         frame.result_annotation = webs.UNKNOWN if annotation is inspect.Parameter.empty else annotation
 
-    return _translate(plain, dict(zip((each.name for each in parameters), types, strict=True)), fast, prepare)
+    named = dict(zip((each.name for each in parameters), types, strict=True))
+    return _translate(plain, named, fast, prepare, parallel_loops=stage is None)
 
 
 def translate_helper(function: Callable[..., Any], types: Sequence[Any]) -> Translation:
@@ -53,7 +54,11 @@ def translate_helper(function: Callable[..., Any], types: Sequence[Any]) -> Tran
 
 
 def _translate(
-    function: FunctionType, types: dict[str, Any], fast: bool, prepare: Callable[[frames.Frame], None]
+    function: FunctionType,
+    types: dict[str, Any],
+    fast: bool,
+    prepare: Callable[[frames.Frame], None],
+    parallel_loops: bool = True,
 ) -> Translation:
     declared = {name: declare(type, name) for name, type in types.items()}
     b, result = _converge(function, {name: each.value for name, each in declared.items()}, fast, prepare)
@@ -66,6 +71,8 @@ def _translate(
         name for name, type in by_value.items() if not isinstance(type, (NumberType, VectorType))
     )
     made = ir.Function(function.__name__, buffers, params, b.out, results, aggregates=aggregates)
+    rules.check_function(made, b.uses)
+    made = rules.apply_to_loops(made, b.uses) if parallel_loops else made
     return Translation(made, result.type if result else None, b.captures)
 
 

@@ -84,6 +84,24 @@ class Live(ABC):
     def load(self, b: Builder) -> Data: ...
 
 
+class Guarded(ABC):
+    """A structured resource or a slot, which has rules for the names that it is given."""
+
+    @abstractmethod
+    def bound_to(self, b: Builder, name: str, role: str) -> Guarded:
+        """What the name stands for. Its role is `local`, `parameter` or `result`, or `item` in a tuple."""
+
+    def replaced(self, b: Builder) -> None:
+        """Its name is about to be given another value."""
+        return None
+
+    def as_array(self, b: Builder) -> View:
+        raise b.error(f"{self} has no elements", "Index a workspace, an append list or an array.")
+
+    def length(self, b: Builder) -> ir.Value:
+        raise b.error(f"{self} has no length", "For the slots that a counter has handed out, use `.count`.")
+
+
 @dataclass(frozen=True, slots=True)
 class Place:
     """A value in memory that has not been loaded. With no `indices`, a whole local buffer."""
@@ -180,6 +198,8 @@ def shown(value: Any) -> str:
     """A value's type, for messages."""
     if isinstance(value, (Data, Place)):
         return str(value.type)
+    if isinstance(value, Guarded):
+        return str(value)
     if isinstance(value, View):
         return f"the {ArrayType(value.element, len(value.shape))} `{value.buffer.name}`"
     if is_literal(value) or value is None:

@@ -98,6 +98,8 @@ class Store(Access):
 
     inputs = ("indices", "offset", "value")
     value: Value
+    reserved: bool = field(default=False, kw_only=True)
+    """Whether a counter handed out the index, so that no other iteration has the element."""
 
 
 @dataclass(eq=False, repr=False)

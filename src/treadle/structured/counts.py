@@ -107,6 +107,13 @@ class Count:
         """Waits, and gives the count. Raises the error of a failed call that may have changed it."""
         return min(asked_for(self._header.read()), self._maximum)
 
+    def read_async(self) -> Any:
+        """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
+        return self._when_read(self._header.read_async())
+
+    async def _when_read(self, word: Any) -> int:
+        return min(asked_for(await word), self._maximum)
+
     def __treadle_scalar__(self) -> Scalar:
         return snapshot(self._header, self._maximum)
 

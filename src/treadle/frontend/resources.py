@@ -1,0 +1,285 @@
+"""Workspaces, atomics, append lists and counters inside a kernel, and the IR of their operations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeVar
+
+from treadle import ir
+from treadle.frontend import access, memory
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import convert
+from treadle.frontend.counts import CountValue, declare_maximum, exceeds, with_count
+from treadle.frontend.parameters import Declared, Deferred, declare, declare_array
+from treadle.frontend.slots import Claim, NamedSlot
+from treadle.frontend.table import intrinsic
+from treadle.frontend.values import Data, Guarded, Partial, Place, View, number, shown, zero
+from treadle.lang.resources import AppendListType, AtomicsType, CounterType, WorkspaceType
+
+H = TypeVar("H", bound=Callable[..., Any])
+
+_FAR_PAST_FULL = 0xC000_0000
+"""A header is pulled back once it gets here. That leaves room for 2**30 appends that are under way."""
+
+
+@dataclass(frozen=True)
+class Resource(Guarded):
+    name: str
+    kind: ClassVar[str]
+    methods: ClassVar[dict[str, Callable[..., Any]]]
+    properties: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        cls.methods = {}
+
+    def __str__(self) -> str:
+        return f"the {self.kind} `{self.name}`"
+
+    def bound_to(self, b: Builder, name: str, role: str) -> Guarded:
+        if role == "parameter":
+            return self
+        what = "returned" if role == "result" else f"given a second name, `{name}`"
+        raise b.error(
+            f"{self} cannot be {what}", f"Use `{self.name}` itself, or pass it to a helper as an argument."
+        )
+
+    def attribute(self, b: Builder, name: str) -> Any:
+        """One of `properties`."""
+        raise AssertionError(name)
+
+
+@dataclass(frozen=True)
+class _Elements(Resource):
+    view: View
+    properties = ("capacity", "dtype", "ndim", "shape", "size")
+
+    def as_array(self, b: Builder) -> View:
+        return self.view
+
+    def length(self, b: Builder) -> ir.Value:
+        return self.view.shape[0]
+
+    def attribute(self, b: Builder, name: str) -> Any:
+        if name == "capacity":
+            return number(self.view.shape[0])
+        return access.attribute(replace(self.view, length=self.length(b)), b, name)
+
+
+class _Workspace(_Elements):
+    kind = "workspace"
+
+
+class _Atomics(_Elements):
+    kind = "atomics"
+
+    def as_array(self, b: Builder) -> View:
+        raise b.error(
+            f"{self} cannot be indexed",
+            f"Use its operations, such as `{self.name}.add(index, value)` and `{self.name}.load(index)`, or "
+            f"declare the parameter as Array[{self.view.element}] to read it.",
+        )
+
+
+@dataclass(frozen=True)
+class _List(_Elements):
+    count: CountValue
+    kind = "append list"
+    properties = (*_Elements.properties, "count", "overflowed")
+
+    def as_array(self, b: Builder) -> View:
+        return replace(self.view, length=self.length(b))
+
+    def length(self, b: Builder) -> ir.Value:
+        return self.count.load(b).leaf
+
+    def attribute(self, b: Builder, name: str) -> Any:
+        return super().attribute(b, name) if name in _Elements.properties else _status(b, self.count, name)
+
+
+@dataclass(frozen=True)
+class _Counter(Resource):
+    count: CountValue
+    target: str | None
+    kind = "counter"
+    properties = ("count", "overflowed")
+
+    def attribute(self, b: Builder, name: str) -> Any:
+        return _status(b, self.count, name)
+
+
+def _status(b: Builder, count: CountValue, name: str) -> Any:
+    return count if name == "count" else number(exceeds(count.word(b), count.maximum))
+
+
+@declare.register(WorkspaceType)
+@declare.register(AtomicsType)
+def _(type: WorkspaceType | AtomicsType, name: str) -> Declared:
+    array = declare_array(type, name)
+    value = (_Workspace if isinstance(type, WorkspaceType) else _Atomics)(name, array.value)
+
+    def start(b: Builder, others: object) -> Resource:
+        b.uses.kinds[value.view.buffer] = value.kind
+        return value
+
+    return array._replace(value=Deferred(start))
+
+
+@declare.register
+def _(type: AppendListType, name: str) -> Declared:
+    array = declare_array(type, name)
+
+    def make(b: Builder, count: CountValue) -> Resource:
+        b.uses.kinds[array.value.buffer] = _List.kind
+        return _List(name, array.value, replace(count, producer=name))
+
+    return with_count(array, name, type.shares, make)
+
+
+@declare.register
+def _(type: CounterType, name: str) -> Declared:
+    def make(b: Builder, count: CountValue) -> Resource:
+        return _Counter(name, replace(count, producer=name), type.target)
+
+    return with_count(declare_maximum(name), name, type.shares, make)
+
+
+@access.subscript.register
+def _(owner: Resource, b: Builder, index: Any) -> Any:
+    return access.subscript(owner.as_array(b), b, index)
+
+
+@access.attribute.register
+def _(owner: Resource, b: Builder, name: str) -> Any:
+    if name in owner.methods:
+        return Partial(owner.methods[name], (owner,))
+    if name in owner.properties:
+        return owner.attribute(b, name)
+    listed = ", ".join([*(f"{method}()" for method in owner.methods), *owner.properties])
+    raise b.error(f"{owner} has no `{name}` in a kernel", f"It has {listed}.")
+
+
+def _method(*owners: type[Resource], places: bool = False) -> Callable[[H], H]:
+    def register(handler: H) -> H:
+        for owner in owners:
+            owner.methods[handler.__name__] = handler
+        return intrinsic(handler, places=places)(handler)
+
+    return register
+
+
+@_method(_Workspace, _Atomics)
+def clear(b: Builder, self: _Elements, /, value: Any = None) -> None:
+    buffer, element = self.view.buffer, self.view.element
+    is_zero = value is None or (type(value) is int and value == 0)
+    filling = zero(element) if is_zero else convert(b, value, element, f"an element of `{self.name}`")
+    loop = b.emit(
+        ir.For(ir.Slot("index", ir.I32), ir.ZERO, buffer.shape[0], ir.ONE, [], "parallel", b.span())
+    )
+    b.uses.note(loop, self.name, "clear")
+    b.within(loop.body, lambda: memory.store(b, Place(buffer, (loop.index,), element), filling))
+
+
+@_method(_Workspace, _Atomics, _List, _Counter)
+def reset(b: Builder, self: Resource, /) -> None:
+    if isinstance(self, (_List, _Counter)):
+        emptied = ir.Store(self.count.header, (ir.ZERO,), ir.ZERO, ir.I32, ir.ZERO, span=b.span())
+        b.uses.note(b.emit(emptied), self.name, "reset")
+    elif isinstance(self, _Elements):
+        clear(b, self)
+        b.uses.note(b.out[-1], self.name, "reset")
+
+
+def _reserve(b: Builder, source: _List | _Counter, into: View, operation: str) -> Claim:
+    """Takes the next place in an array. The header counts on when the array is full, but never wraps."""
+    span = b.span()
+
+    def update(name: str, operand: ir.Value) -> ir.Atomic:
+        return ir.Atomic(source.count.header, (ir.ZERO,), ir.ZERO, ir.I32, name, (operand,), span=span)
+
+    taken = b.emit(update("add", ir.ONE))
+    b.uses.note(taken, source.name, operation)
+    position = ir.cast(taken, ir.U32)
+    b.emit(ir.If(position >= _FAR_PAST_FULL, [update("exchange", source.count.maximum + 1)]))
+    return Claim(into, taken, position < ir.cast(into.buffer.shape[0], ir.U32))
+
+
+def _fill(b: Builder, claim: Claim, value: Data) -> ir.If:
+    guard = b.emit(ir.If(claim.valid, []))
+    b.within(
+        guard.then, lambda: memory.store(b, Place(claim.array.buffer, (claim.index,), value.type), value)
+    )
+    for each in guard.then:
+        assert isinstance(each, ir.Store)
+        each.reserved = True
+    return guard
+
+
+@_method(_List)
+def append(b: Builder, self: _List, /, value: Any) -> None:
+    element = convert(b, value, self.view.element, f"an element of `{self.name}`")
+    _fill(b, _reserve(b, self, self.view, "append"), element)
+
+
+@_method(_Workspace)
+def claim(b: Builder, self: _Workspace, /, counter: Any) -> Claim:
+    if not isinstance(counter, _Counter):
+        raise b.error(
+            f"`claim` takes a counter, not {shown(counter)}",
+            f"Make one with `td.counter(target={self.name})`, and pass it as a td.Counter.",
+        )
+    if counter.target not in (None, self.name):
+        b.uses.strays[counter.name] = self.name
+    return _reserve(b, counter, self.view, "claim")
+
+
+@_method(_Workspace, places=True)
+def store(b: Builder, self: _Workspace, /, slot: Any, value: Any) -> None:
+    taken = slot.claim if isinstance(slot, NamedSlot) else slot
+    if not isinstance(taken, Claim):
+        raise b.error(
+            f"`store` takes a slot, not {shown(slot)}",
+            f"Get one with `slot = {self.name}.claim(counter)`, or write `{self.name}[i] = value`.",
+        )
+    if taken.array != self.view:
+        owner = taken.array.buffer.name
+        raise b.error(
+            f"this slot was claimed from `{owner}`, so it gives no right to store in `{self.name}`",
+            f"Store it in `{owner}`, or claim a slot of `{self.name}` with a counter of its own.",
+        )
+    element = convert(b, memory.load(b, value), self.view.element, f"an element of `{self.name}`")
+    b.uses.slots[_fill(b, taken, element)] = (taken.index, b.span())
+
+
+def _atomic(b: Builder, owner: _Atomics, method: str, index: Any, *operands: Any) -> Data:
+    place = access.subscript(owner.view, b, index)
+    leaves = tuple(convert(b, each, place.type, f"an element of `{owner.name}`").leaf for each in operands)
+    operation = "exchange" if method == "store" else method.removeprefix("fetch_").rstrip("_")
+    made = ir.Atomic(place.buffer, place.indices, ir.ZERO, place.type.unit, operation, leaves, span=b.span())
+    b.uses.note(b.emit(made), owner.name, method)
+    return number(made)
+
+
+def _define_update(name: str, *, gives_old: bool) -> None:
+    def update(b: Builder, self: _Atomics, /, index: Any, value: Any) -> Data | None:
+        old = _atomic(b, self, name, index, value)
+        return old if gives_old else None
+
+    update.__name__ = name
+    _method(_Atomics)(update)
+
+
+for _name in ("add", "sub", "min", "max", "and_", "or_", "xor", "store"):
+    _define_update(_name, gives_old=False)
+for _name in ("fetch_add", "fetch_min", "fetch_max", "exchange"):
+    _define_update(_name, gives_old=True)
+
+
+@_method(_Atomics)
+def load(b: Builder, self: _Atomics, /, index: Any) -> Data:
+    return _atomic(b, self, "load", index)
+
+
+@_method(_Atomics)
+def compare_exchange(b: Builder, self: _Atomics, /, index: Any, expected: Any, value: Any) -> Data:
+    return _atomic(b, self, "compare_exchange", index, expected, value)

@@ -1,0 +1,226 @@
+"""The rules for structured resources that take a whole loop, or a whole function, to check."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from treadle import ir
+from treadle.errors import CompileError, RaceError
+from treadle.frontend.uses import Uses
+
+_FAMILIES = {"sub": "add", **{name: name for name in ("add", "min", "max", "and_", "or_", "xor")}}
+"""The updates whose order cannot show, as long as a loop keeps to one family."""
+_RESERVATIONS = ("append", "claim")
+_UNORDERED = "write the outermost loop as `for i in td.unordered(n)`"
+
+_Loop = ir.For | ir.Loop
+
+
+def check_function(function: ir.Function, uses: Uses) -> None:
+    """The rules that hold in every kind of function."""
+    for counter, workspace in uses.strays.items():
+        raise TypeError(
+            f"`{function.name}`, parameter `{counter}`: it claims slots of `{workspace}`, which is not this "
+            f"counter's target; pass its target, or a counter made by td.counter(target={workspace})"
+        )
+    if uses.slots:
+        _spend_slots(function.body, uses, set(), set(), set())
+    for store in ir.walk(function.body) if uses.kinds else ():
+        if (
+            isinstance(store, ir.Store)
+            and not store.reserved
+            and uses.kinds.get(store.buffer) == "append list"
+        ):
+            raise CompileError(
+                f"the elements of the append list `{store.buffer.name}` cannot be assigned",
+                store.span,
+                f"Use `{store.buffer.name}.append(value)`, or keep what changes in a td.Workspace.",
+            )
+
+
+def _spend_slots(
+    block: ir.Block, uses: Uses, made: set[ir.Statement], spent: set[ir.Statement], outer: set[ir.Statement]
+) -> set[ir.Statement]:
+    """Gives the claims that some path has used. Those of `outer` were made outside the innermost loop."""
+    for statement in block:
+        if statement in uses.slots:
+            claim, span = uses.slots[statement]
+            if claim in spent or claim in outer:
+                where = "in a loop that does not claim it" if claim in outer else "a second time"
+                raise CompileError(
+                    f"a slot can be used only once, and here it is used {where}",
+                    span,
+                    "Claim a new slot for each store.",
+                )
+            spent = spent | {claim}
+        elif isinstance(statement, ir.If):
+            arms = [(_spend_slots(arm, uses, made, spent, outer), arm) for arm in ir.blocks(statement)]
+            spent = spent.union(*(after for after, arm in arms if not ir.ends_in_jump(arm)))
+        elif isinstance(statement, _Loop):
+            _spend_slots(statement.body, uses, made, spent, set(made))
+        elif statement in uses.by_statement:
+            made.add(statement)
+    return spent
+
+
+def apply_to_loops(function: ir.Function, uses: Uses) -> ir.Function:
+    """Checks a kernel's top-level loops, and makes those that use a resource parallel or an error."""
+    if not (uses.kinds or uses.by_statement):
+        return function
+    racing: set[ir.Statement] = set()
+    for loop in _outermost_loops(function.body):
+        if loop not in uses.by_statement:
+            rules = _LoopRules(loop, uses)
+            rules.check()
+            racing.update(each for each in rules.accesses if each.buffer in rules.written)
+            if loop.mode == "range" and rules.uses_a_resource():
+                loop.mode = "parallel"
+    return _PlainLoads(racing).function(function)
+
+
+def _outermost_loops(block: ir.Block) -> Iterator[_Loop]:
+    for statement in block:
+        if isinstance(statement, _Loop):
+            yield statement
+        else:
+            for inner in ir.blocks(statement):
+                yield from _outermost_loops(inner)
+
+
+class _PlainLoads(ir.Rewriter):
+    """Where nothing updates an atomic, an ordinary load reads it, which may be shared or vectorised."""
+
+    def __init__(self, racing: set[ir.Statement]) -> None:
+        super().__init__()
+        self._racing = racing
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Atomic) and _only_reads(statement) and statement not in self._racing:
+            place = (statement.buffer, self.values(statement.indices), statement.offset, statement.storage)
+            self.mapping[statement] = self.emit(ir.Load(*place, span=statement.span))
+        else:
+            super().statement(statement)
+
+
+def _only_reads(access: ir.Access) -> bool:
+    return access.operation == "load" if isinstance(access, ir.Atomic) else isinstance(access, ir.Load)
+
+
+def _quoted(access: ir.Access, beside: ir.Access | None = None) -> str:
+    assert access.span
+    is_elsewhere = beside and beside.span and beside.span[:2] != access.span[:2]
+    return f"`{access.span.text}`" + (f" (line {access.span.line})" if is_elsewhere else "")
+
+
+class _LoopRules:
+    def __init__(self, loop: _Loop, uses: Uses) -> None:
+        self._loop = loop
+        self._uses = uses
+        self._inside = {
+            each: uses.by_statement[each] for each in ir.walk(loop.body) if each in uses.by_statement
+        }
+        self.accesses = [each for each in ir.walk(loop.body) if isinstance(each, ir.Access)]
+        self.written = {each.buffer for each in self.accesses if not _only_reads(each)}
+
+    def uses_a_resource(self) -> bool:
+        noted, kinds = self._uses.by_statement, self._uses.kinds
+        bounds = [leaf for leaf in ir.leaves(ir.inputs(self._loop)) if isinstance(leaf, ir.Load)]
+        return any(
+            each.buffer in kinds or (each in noted and noted[each].resource)
+            for each in self.accesses + bounds
+        )
+
+    def check(self) -> None:
+        for statement, (resource, operation) in self._inside.items():
+            assert isinstance(statement, (ir.Access, ir.For))
+            if operation in ("clear", "reset"):
+                raise RaceError(
+                    f"`{resource}.{operation}()` cannot stand in a loop, whose other iterations may use it",
+                    statement.span,
+                    "Move it before the loop, to the kernel's top level, or call it on the host.",
+                )
+            if self._loop.mode != "unordered" and operation not in (*_FAMILIES, "load", "count"):
+                raise RaceError(
+                    f"`{resource}.{operation}` exposes the loop's order, so it is allowed only in td.unordered",
+                    statement.span,
+                    f"If any order will do, {_UNORDERED}.",
+                )
+        for buffer in dict.fromkeys(each.buffer for each in self.accesses if each.buffer in self.written):
+            accesses = [each for each in self.accesses if each.buffer is buffer]
+            kind = self._uses.kinds.get(buffer)
+            if kind == "atomics":
+                self._one_family(accesses)
+            elif kind == "workspace":
+                self._one_role(accesses)
+            else:
+                self._unread_while_filled(accesses)
+
+    def _one_family(self, accesses: list[ir.Access]) -> None:
+        if self._loop.mode == "unordered":
+            return
+        first = next(each for each in accesses if not _only_reads(each))
+        name, operation = self._inside[first]
+        for access in accesses:
+            other = self._inside[access].operation
+            if _FAMILIES.get(other) != _FAMILIES[operation]:
+                raise RaceError(
+                    f"this loop uses both `{operation}` and `{other}` on the atomics `{name}`, so the result "
+                    "would depend on the order of its iterations",
+                    access.span,
+                    f"Split it into two loops. Or, if any order will do, {_UNORDERED}.",
+                )
+
+    def _one_role(self, accesses: list[ir.Access]) -> None:
+        name = accesses[0].buffer.name
+        write = next(each for each in accesses if isinstance(each, ir.Store))
+        remedy = f"Use two loops: one that gathers from `{name}` into another array, then one that writes it."
+        for access in accesses:
+            is_reserved = isinstance(access, ir.Store) and access.reserved
+            if write.reserved or is_reserved:
+                if write.reserved != is_reserved:
+                    raise RaceError(
+                        f"this loop stores to the workspace `{name}` through slots, and also uses it as "
+                        f"{_quoted(access if write.reserved else write, access)}",
+                        access.span,
+                        f"A workspace has one role in a loop. Use two loops, of which one indexes `{name}`.",
+                    )
+            elif isinstance(access, ir.Store) and not self._is_own(access):
+                raise self._not_owned(access)
+        for access in () if write.reserved else accesses:
+            if not self._is_own(access):
+                raise RaceError(
+                    f"this loop gathers from the workspace `{name}` as {_quoted(access)}, and also writes "
+                    f"{_quoted(write, access)}",
+                    access.span,
+                    remedy,
+                )
+
+    def _not_owned(self, store: ir.Store) -> RaceError:
+        name = store.buffer.name
+        index = self._loop.index.name if isinstance(self._loop, ir.For) else "i"
+        return RaceError(
+            f"a loop may write the workspace `{name}` only at its own index, not as {_quoted(store)}",
+            store.span,
+            f"Write `{name}[{index}]` in a loop over `{index}`, claim a slot with a counter, or use an "
+            "Array. To move elements, use two loops.",
+        )
+
+    def _is_own(self, access: ir.Access) -> bool:
+        (bound,) = access.indices
+        index = bound.index if isinstance(bound, ir.Bound) else bound
+        while ir.is_op(index, "cast") and index.args[0].type.is_int:
+            index = index.args[0]
+        return isinstance(self._loop, ir.For) and index is self._loop.index
+
+    def _unread_while_filled(self, accesses: list[ir.Access]) -> None:
+        """Indexing a list reads its count too, so looking at headers covers both."""
+        fillers = [self._inside[each] for each in accesses if each in self._inside]
+        for name, operation in (use for use in fillers if use.operation in _RESERVATIONS):
+            for read in filter(_only_reads, accesses):
+                is_list = operation == "append"
+                does, subject = ("appends to", "it or its count") if is_list else ("claims slots with", "it")
+                raise RaceError(
+                    f"this loop {does} `{name}`, so it cannot also read {subject}, as {_quoted(read)} does",
+                    read.span,
+                    "Use two loops. To use the count as it was, keep it in a local before the loop.",
+                )

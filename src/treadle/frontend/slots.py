@@ -1,0 +1,93 @@
+"""Slots: one-time rights to store in a workspace, which can be tested and used up and nothing else."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from treadle import ir
+from treadle.errors import Span
+from treadle.frontend import access
+from treadle.frontend.builder import Builder
+from treadle.frontend.values import Data, Guarded, Live, View, number
+
+
+@dataclass(eq=False)
+class Claim(Guarded):
+    """A slot that has no name yet."""
+
+    portable: ClassVar[bool] = False
+    array: View
+    index: ir.Atomic
+    valid: ir.Value
+    is_named: bool = False
+
+    def __str__(self) -> str:
+        return f"a slot of `{self.array.buffer.name}`"
+
+    def remedy(self, name: str = "slot") -> str:
+        return (
+            f"In the function that claims it, write `if {name}.valid: {self.array.buffer.name}.store({name}, "
+            "value)`. For an index to compute with, use `fetch_add` on td.Atomics."
+        )
+
+    def bound_to(self, b: Builder, name: str, role: str) -> Guarded:
+        if role != "local" or self.is_named:
+            problems = {"parameter": "passed to a helper", "result": "returned", "item": "put in a tuple"}
+            raise b.error(f"{self} cannot be {problems.get(role, 'given a second name')}", self.remedy())
+        self.is_named = True
+        for use in _captures(b.frame.definition.node, name):
+            raise b.error(f"the slot `{name}` cannot be captured by a function", self.remedy(name), use)
+        return NamedSlot(self, name, b.span())
+
+
+def _captures(function: ast.AST, name: str) -> list[ast.Name]:
+    """Where the functions inside this one use its local."""
+    found: list[ast.Name] = []
+    for inner in ast.walk(function):
+        if inner is not function and isinstance(inner, (ast.Lambda, ast.FunctionDef)):
+            uses = [node for node in ast.walk(inner) if isinstance(node, ast.Name) and node.id == name]
+            is_parameter = any(
+                isinstance(node, ast.arg) and node.arg == name for node in ast.walk(inner.args)
+            )
+            if not is_parameter and all(isinstance(use.ctx, ast.Load) for use in uses):
+                found += uses
+    return found
+
+
+@dataclass(eq=False)
+class NamedSlot(Guarded, Live):
+    """Only `.valid` and `store` take it without evaluating it, so every other use arrives at `load`."""
+
+    portable: ClassVar[bool] = False
+    claim: Claim
+    name: str
+    origin: Span
+
+    def __str__(self) -> str:
+        return f"the slot `{self.name}`"
+
+    def load(self, b: Builder) -> Data:
+        raise b.error(
+            f"{self} is a right to store once, not a value: it allows no arithmetic, and cannot be given a "
+            "second name, returned or passed to a helper",
+            self.claim.remedy(self.name),
+        )
+
+    def bound_to(self, b: Builder, name: str, role: str) -> Guarded:
+        return self.claim.bound_to(b, name, role)
+
+    def replaced(self, b: Builder) -> None:
+        # A loop over a tuple is unrolled, and comes to the same assignment again.
+        if b.span() != self.origin:
+            raise b.error(f"{self} cannot be reassigned", "Give each slot a name of its own.")
+
+
+@access.attribute.register(Claim)
+@access.attribute.register(NamedSlot)
+def _(owner: Claim | NamedSlot, b: Builder, name: str) -> Any:
+    claim = owner.claim if isinstance(owner, NamedSlot) else owner
+    if name != "valid":
+        raise b.error(f"{owner} has no `{name}`, only `valid`", claim.remedy())
+    return number(claim.valid)
