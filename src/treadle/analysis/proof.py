@@ -271,6 +271,14 @@ class _Walk:
                 "Start the loop later, or guard the store with a comparison, so that the index "
                 "keeps one sign.",
             )
+        if written == touched and not line and _adds_floats(write):
+            return Conflict(
+                f"several iterations may add to the same element of `{name}` through {written}, and a float "
+                "sum depends on its order",
+                write.span,
+                "If any order will do, write the loop as `for i in td.unordered(n)`. For the same bits in "
+                "every run, use td.scatter_add, or a reduction into a local if there is one element.",
+            )
         if written == touched and not line:
             return Conflict(
                 f"several iterations may write the same element of `{name}` through {written}",
@@ -285,6 +293,17 @@ class _Walk:
             write.span,
             f"Write to a second array instead of `{name}`, or split the loop in two.",
         )
+
+
+def _adds_floats(write: ir.Access) -> bool:
+    """Whether it is `a[k] += e` or `a[k] -= e`, for floats."""
+    if not (isinstance(write, ir.Store) and write.storage.is_float):
+        return False
+    is_sum = ir.is_op(write.value, "add") or ir.is_op(write.value, "sub")
+    return is_sum and any(
+        isinstance(arg, ir.Load) and (arg.buffer, arg.indices) == (write.buffer, write.indices)
+        for arg in write.value.args
+    )
 
 
 def _is_regular(bound: ir.Value) -> bool:

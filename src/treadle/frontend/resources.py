@@ -52,7 +52,7 @@ class Resource(Guarded):
 @dataclass(frozen=True)
 class _Elements(Resource):
     view: View
-    properties = ("capacity", "dtype", "ndim", "shape", "size")
+    properties: ClassVar[tuple[str, ...]] = ("capacity", "dtype", "ndim", "shape", "size")
 
     def as_array(self, b: Builder) -> View:
         return self.view

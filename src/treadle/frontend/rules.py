@@ -141,7 +141,7 @@ class _LoopRules:
                 )
             if self._loop.mode != "unordered" and operation not in (*_FAMILIES, "load", "count"):
                 raise RaceError(
-                    f"`{resource}.{operation}` exposes the loop's order, so it is allowed only in td.unordered",
+                    f"`{resource}.{operation}` exposes order, so it is allowed only in td.unordered",
                     statement.span,
                     f"If any order will do, {_UNORDERED}.",
                 )

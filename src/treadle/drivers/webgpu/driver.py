@@ -224,7 +224,7 @@ class WebGpuDriver(Driver):
 
     def fill(self, storage: Storage, pattern: bytes) -> None:
         buffer, nbytes = _gpu(storage).buffer, _words(storage.nbytes)
-        if not any(pattern):
+        if nbytes and not any(pattern):
             self.route.clear(self.stream.encoder(), buffer, 0, nbytes)
         elif nbytes:
             # About the square root of the size is uploaded, so that neither it nor the copies cost much.
