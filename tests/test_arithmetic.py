@@ -228,6 +228,25 @@ def test_an_integer_with_a_float_gives_that_float(tier):
     assert_same(apply(lambda a, b: a / b, f32, n, n[::-1]), n.astype(f32) / n[::-1].astype(f32))
 
 
+def test_an_integer_with_a_literal_keeps_the_precision_of_its_use(tier):
+    n, x = integers(200, low=-(2**30), high=2**30), floats(200, dtype=f64)
+    assert_same(apply(lambda a, b: b * (a + 0.1), f64, n, x), x * (n + 0.1))
+    assert_same(apply(lambda a: a / 3, f64, n), (n.astype(f32) / 3).astype(f64))
+
+
+def test_numpys_limits_and_logical_functions(tier):
+    functions = [lambda a, b: a + np.finfo(f32).eps, lambda a, b: b * np.iinfo(i32).max]
+    functions += [np.logical_and, np.logical_xor, lambda a, b: np.logical_not(a) or np.logical_or(a > 1, b)]
+    x, y = pairs(f32([0, 1, 2]))
+    for function, actual in zip(functions, apply_all(functions, f32, x, y), strict=True):
+        assert_same(actual, f32([function(a, b) for a, b in zip(x, y, strict=True)]))
+
+
+def test_cube_roots(tier):
+    x = np.concatenate([floats(500) * 10 ** np.linspace(-30, 30, 500, dtype=f32), f32([0, -8, INF, NAN])])
+    np.testing.assert_array_max_ulp(apply(math.cbrt, f32, x), np.cbrt(x.astype(f64)).astype(f32), 4)
+
+
 def test_mixed_widths_give_the_wider(tier):
     n, x = integers(200, low=-(2**30), high=2**30), floats(200)
     assert_same(apply(lambda a, b: a * b, i64, n, n.astype(i64)), n * n.astype(i64))

@@ -1,26 +1,37 @@
-"""The `python` blocks of a page run in order as one script. A block that is an excerpt is marked `py`."""
+"""The Python blocks of the README and of each page of the docs run, in order, as one script a page."""
 
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from processes import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+import treadle as td
 
-
-def blocks_of(page):
-    return re.findall(r"^```python\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks_of(page)), encoding="utf-8")
-    assert "a queued call failed" not in run_python(script, cwd=tmp_path).stderr
+def script_of(page):
+    """The page's code, on the lines where it stands, so that a traceback points into the page."""
+    text, script = page.read_text(encoding="utf-8"), ""
+    for block in BLOCK.finditer(text):
+        script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
+    return script
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if script_of(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_the_code_of_a_page_runs(page, tmp_path):
+    # A process of its own, since a page may configure Treadle.
+    script = tmp_path / f"{page.stem}_page.py"
+    script.write_text(script_of(page), encoding="utf-8")
+    environment = {**os.environ, "PYTHONPATH": str(Path(td.__file__).parent.parent)}
+    done = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -169,6 +169,18 @@ def iterators(n, a):
     return total
 
 
+SQUARES = [k * k for k in range(100)]
+
+
+def tables_and_ndindex(n, a):
+    total = SQUARES[n]
+    for square in SQUARES:
+        total += square if square < 9 * n else 0
+    for j, k in np.ndindex((3, 2)):
+        total += j * n + k
+    return total
+
+
 def assignment_expression(n, a):
     while (half := n // 2) > 2:
         n = half
@@ -213,6 +225,7 @@ def negative_indices(n, a):
         index_is_reassigned,
         inner_grid,
         iterators,
+        tables_and_ndindex,
         assignment_expression,
         name_changes_type,
         annotated_local,

@@ -203,7 +203,7 @@ def test_a_row_is_made_a_vector_and_stored_whole(tier):
     @td.kernel
     def turn(m: Array3D[f32], x: Array2D[f32]) -> None:
         for i in range(len(x)):
-            x[i] = td.mat2(m[i])[1] * vec2(x[i]).yx
+            x[i] = td.mat2(m[i])[1] * vec2(x[i]).yx * (2, 0.5) - [1, 3]
             m[i] = ((1, 2), (3, x[i, 0]))
 
     agrees(turn, floats(5, 2, 2), floats(5, 2))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from treadle import ir
@@ -21,7 +22,15 @@ from treadle.frontend.conversions import (
     with_scalar,
 )
 from treadle.frontend.values import I32, U8, Data, View, Weak, constant, is_literal, is_number, number, shown
-from treadle.lang.types import EnumType, FixedType, ShapedType, StructType, scalar_type
+from treadle.lang.types import (
+    EnumType,
+    FixedType,
+    NumberType,
+    ShapedType,
+    StructType,
+    VectorType,
+    scalar_type,
+)
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -65,6 +74,16 @@ def _is_bool(value: Any) -> bool:
     return isinstance(value, bool) or (isinstance(value, Data) and value.leaf.type is ir.BOOL)
 
 
+def _as_vector(b: Builder, value: Any) -> Any:
+    """Beside a vector, a tuple or a list of numbers is one too, as it is in NumPy."""
+    items = make_fixed(b, value) if isinstance(value, tuple) and value else value
+    if isinstance(items, Data) and isinstance(items.type, FixedType):
+        element = items.type.element
+        if isinstance(element, NumberType) and 2 <= items.type.length <= 4:
+            return replace(items, type=VectorType(element.scalar.loaded, items.type.length))
+    return value
+
+
 def componentwise(
     b: Builder,
     compute: Callable[..., ir.Value],
@@ -78,6 +97,8 @@ def componentwise(
     With `floats`, integers become floats first. With `bools`, operands that are all bool stay so.
     """
     keep_bool = bools and all(map(_is_bool, values))
+    if any(isinstance(value, Data) and isinstance(value.type, ShapedType) for value in values):
+        values = [_as_vector(b, value) for value in values]
     values = [operand(b, value, keep_bool) for value in values]
     kind = common(b, [kind for value in values if (kind := kind_of(value))])
     scalar = scalar_of(kind.type)

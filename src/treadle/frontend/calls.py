@@ -113,16 +113,13 @@ def _inline(
 
 def _refuse_recursion(b: Builder, frame: Frame) -> None:
     """A function may be entered again only for other functions, as `twice` is in `twice(twice(f))`."""
-    active, depth = frame.caller, 0
-    while active is not None:
+    for depth, active in enumerate(b.frame.callers(), 1):
         same = active.definition is frame.definition and active.owner is frame.owner
-        depth += 1
         if (same and active.functions == frame.functions) or depth > _DEEPEST:
             raise b.error(
                 f"`{frame.definition.name}` calls itself, and recursion is not supported in a kernel",
                 "Write it as a loop, with `td.local(T, n)` if it needs a stack.",
             )
-        active = active.caller
 
 
 def _bind(

@@ -104,7 +104,8 @@ def _join_scalars(
         a, weak_a, b, weak_b = b, weak_b, a, weak_a
     if weak_b:
         if b.is_float and a.is_int:
-            return (ir.F64 if a.size == 8 else ir.F32), None
+            # The float is still a literal's, so `dx * (i + 0.5)` is exact to the precision of `dx`.
+            return (ir.F64, None) if a.size == 8 else (b, weak_b)
         return (a if _fits_byte(weak_b) else a.loaded), None
     if a is b:
         return a, None

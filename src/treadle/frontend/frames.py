@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, TypeVar
@@ -73,6 +73,13 @@ class Frame:
 
     def span(self, node: ast.AST) -> Span:
         return self.call if self.is_library and self.call else self.definition.span(node, self.call)
+
+    def callers(self) -> Iterator[Frame]:
+        """This frame, then those that it was called from."""
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.caller
 
     def has_local(self, name: str) -> bool:
         return name in self.definition.parameters or name in self.definition.writes.assigned

@@ -207,6 +207,33 @@ _register_operator("xor", operator.xor, np.bitwise_xor)
 intrinsic(operator.neg, np.negative)(lambda b, x, /: arithmetic.unary(b, "neg", x))
 
 
+def _register_logical(name: str, function: Any) -> None:
+    def handler(b: Builder, *values: Any) -> Any:
+        return primitive(b, name, *(arithmetic.compare(b, "ne", value, 0) for value in values), bools=True)
+
+    intrinsic(function)(
+        (lambda b, x, /: handler(b, x)) if name == "not" else lambda b, x, y, /: handler(b, x, y)
+    )
+
+
+def _register_limits(function: Any) -> None:
+    @intrinsic(function)
+    def handler(b: Builder, type: Any, /) -> Any:
+        try:
+            return function(host.as_type(b, type).dtype)
+        except ValueError:
+            raise b.error(
+                f"`{function.__name__}` cannot describe {host.as_type(b, type)}",
+                "Use `np.finfo` for a float type, and `np.iinfo` for an integer type.",
+            ) from None
+
+
+for _name in ("and", "or", "xor", "not"):
+    _register_logical(_name, getattr(np, f"logical_{_name}"))
+_register_limits(np.finfo)
+_register_limits(np.iinfo)
+
+
 @intrinsic(np.where)
 def _where(b: Builder, test: Any, x: Any, y: Any, /) -> Any:
     if is_number(test):

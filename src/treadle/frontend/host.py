@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from enum import IntEnum
 from functools import partial
 from types import MethodType, ModuleType
@@ -55,7 +56,7 @@ def capture(b: Builder, value: Any, name: str) -> Any:
         )
     if isinstance(value, (int, float)):
         return int(value) if isinstance(value, int) else float(value)
-    if isinstance(value, (tuple, list)):
+    if isinstance(value, (tuple, list)) and value is not sys.float_info:
         held = b.captures.items(value) if isinstance(value, list) else value
         items = tuple(capture(b, item, name) for item in held)
         return Named.of(type(value), items) if hasattr(value, "_fields") else items

@@ -8,6 +8,8 @@ from enum import EnumMeta
 from functools import partial, reduce
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from treadle import ir
 from treadle.frontend import access, arithmetic, host, memory
 from treadle.frontend.builder import Builder
@@ -89,9 +91,8 @@ def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> Iterat
     bounds = [0, first, step] if stop is None else [first, stop, step]
     for bound in bounds:
         if not is_number(bound):
-            raise b.error(
-                f"a loop's bounds must be integers, not {shown(bound)}", "For an array, use `len(a)`."
-            )
+            remedy = "For an array, use `range(len(a))` or `td.grid(*a.shape)`."
+            raise b.error(f"a loop's bounds must be integers, not {shown(bound)}", remedy)
     arithmetic.require_integers(b, "a loop's range", *bounds)
     bounds = [arithmetic.operand(b, bound) for bound in bounds]
     type = common(b, [kind for bound in bounds if (kind := kind_of(bound))]).type
@@ -145,6 +146,12 @@ def _parallel(b: Builder, *axes: Any, assume_independent: Any = False) -> Iterat
 @intrinsic(intrinsics.unordered)
 def _unordered(b: Builder, *axes: Any) -> Iteration:
     return _grid(b, axes, "unordered")
+
+
+@intrinsic(np.ndindex)
+def _ndindex(b: Builder, *axes: Any) -> Iteration:
+    over = _grid(b, axes[0] if len(axes) == 1 and isinstance(axes[0], tuple) else axes, "range")
+    return over if len(over.axes) > 1 else replace(over, item=lambda index: (number(index),))
 
 
 def _numbered(b: Builder, value: Any) -> Iteration:

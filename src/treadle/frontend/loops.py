@@ -10,9 +10,11 @@ from treadle.errors import Span
 from treadle.frontend import expressions, frames, iterables, source, statements, targets
 from treadle.frontend.builder import Builder
 from treadle.frontend.frames import OpenLoop, Scope
+from treadle.frontend.values import is_number
 from treadle.frontend.webs import UNKNOWN, Binding
 
 LoopNode = ast.For | ast.While
+_LONGEST_UNROLLED = 32
 
 
 def leave(loop: OpenLoop, span: Span) -> ir.Block:
@@ -103,9 +105,17 @@ def while_loop(b: Builder, node: ast.While) -> None:
     _repeat(b, node, 1, emit)
 
 
+def _unrolls(b: Builder, node: ast.For, items: tuple[object, ...]) -> bool:
+    """Whether the body is repeated for each item, which lets the items be functions or differ in type."""
+    is_table = len(items) > _LONGEST_UNROLLED and all(map(is_number, items))
+    if is_table and not b.frame.is_library and any(frame.loops for frame in b.frame.callers()):
+        return False
+    return not (items and _has_jump(node.body, (ast.Break, ast.Continue)))
+
+
 def for_loop(b: Builder, node: ast.For) -> None:
     items = iterables.members(b, expressions.reference(b, node.iter))
-    if isinstance(items, tuple) and not (items and _has_jump(node.body, (ast.Break, ast.Continue))):
+    if isinstance(items, tuple) and _unrolls(b, node, items):
         for item in items:
             if b.frame.is_live:
                 targets.assign(b, node.target, item)
