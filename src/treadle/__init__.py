@@ -90,6 +90,9 @@ from treadle.lang.workgroups import (
     subgroup_size,
     subgroup_xor,
 )
+from treadle.render.canvases import Canvas
+from treadle.render.meshes import Mesh, draw, quad
+from treadle.render.shaders import fragment, vertex
 from treadle.runtime.cells import memory
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
 from treadle.runtime.entries import compute
@@ -121,12 +124,14 @@ __all__ = [
     "Array3D",
     "Array4D",
     "Atomics",
+    "Canvas",
     "CompileError",
     "Count",
     "Counter",
     "DeviceError",
     "Fixed",
     "Kernel",
+    "Mesh",
     "RaceError",
     "Resident",
     "Scalar",
@@ -147,8 +152,8 @@ __all__ = [
     "atomic_store",
     "atomic_sub",
     "atomic_xor",
-    "barrier",
     "atomics",
+    "barrier",
     "bitcast",
     "clamp",
     "compute",
@@ -158,11 +163,13 @@ __all__ = [
     "cross",
     "det",
     "dot",
+    "draw",
     "eye",
     "f32",
     "f64",
     "fma",
     "fract",
+    "fragment",
     "full",
     "global_id",
     "grid",
@@ -189,6 +196,7 @@ __all__ = [
     "outer",
     "parallel",
     "popcount",
+    "quad",
     "random",
     "random_normal",
     "random_u32",
@@ -230,6 +238,7 @@ __all__ = [
     "vec2",
     "vec3",
     "vec4",
+    "vertex",
     "wait",
     "where",
     "workspace",

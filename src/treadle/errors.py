@@ -70,17 +70,17 @@ class SequentialWarning(UserWarning):
 class TierError(RuntimeError):
     """Every tier declined a call. `reasons` has each one's reason, by name."""
 
-    def __init__(self, subject: str, reasons: Mapping[str, str]) -> None:
+    def __init__(self, subject: str, reasons: Mapping[str, str], remedy: str | None = None) -> None:
         lines = "".join(f"\n  {tier}: {reason}" for tier, reason in reasons.items())
-        super().__init__(
-            f"no tier can run {subject}:{lines}\n"
+        self._remedy = remedy or (
             "Remove the cause, or allow another tier with td.configure(prefer=...) or TREADLE_PREFER."
         )
+        super().__init__(f"no tier can run {subject}:{lines}\n{self._remedy}")
         self._subject = subject
         self.reasons = dict(reasons)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._subject, self.reasons)
+        return type(self), (self._subject, self.reasons, self._remedy)
 
 
 class DeviceError(RuntimeError):

@@ -42,7 +42,7 @@ def sampler_name(unit: int) -> str:
 
 
 def emit_glsl(fragment: Fragment, row: int) -> str:
-    return preamble(row) + _GlslEmitter(fragment).module()
+    return preamble(row) + GlslEmitter(fragment).module()
 
 
 def _bisect(index: str, choices: list[str], first: int) -> str:
@@ -54,13 +54,13 @@ def _bisect(index: str, choices: list[str], first: int) -> str:
     return f"({index} < {first + half} ? {low} : {high})"
 
 
-class _GlslEmitter(CLikeEmitter):
+class GlslEmitter(CLikeEmitter):
     def __init__(self, fragment: Fragment) -> None:
         super().__init__(fragment.function)
         self._outputs = [_OUTPUTS[output] for output in fragment.outputs]
         self._samplers = {view: sampler_name(unit) for unit, view in enumerate(fragment.textures)}
 
-    def module(self) -> str:
+    def inputs(self) -> None:
         self.line(f"layout(std140) uniform {UNIFORM_BLOCK} {{")
         for param in self.function.params:
             # A 64-bit number is never used, and only keeps its place.
@@ -71,6 +71,9 @@ class _GlslEmitter(CLikeEmitter):
         self.line("};")
         for view, sampler in self._samplers.items():
             self.line(f"uniform usampler2D {sampler}; // {self.name(view, 'b')}")
+
+    def module(self) -> str:
+        self.inputs()
         for location, output in enumerate(self._outputs):
             self.line(f"layout(location = {location}) out uint {output};")
         self.line("void main() {")

@@ -26,7 +26,7 @@ _BUILTINS = {
 
 
 def emit_wgsl(shader: Shader) -> str:
-    return _WgslEmitter(shader).module()
+    return WgslEmitter(shader).module()
 
 
 def uniform_layout(params: Sequence[ir.Param]) -> struct.Struct:
@@ -45,7 +45,7 @@ def _type(type: ir.ScalarType | None) -> str:
     return "vec4<u32>" if type is ir.QUAD else type.name
 
 
-class _WgslEmitter(CLikeEmitter):
+class WgslEmitter(CLikeEmitter):
     def __init__(self, shader: Shader) -> None:
         super().__init__(shader.function)
         self._shader = shader

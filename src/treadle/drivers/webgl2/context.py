@@ -45,6 +45,9 @@ class Program:
         """Shades every texel of the viewport."""
         self._vertices.render(moderngl.TRIANGLE_STRIP, 4)
 
+    def triangles(self, corners: int, instances: int) -> None:
+        self._vertices.render(moderngl.TRIANGLES, corners, instances=instances)
+
     def points(self, numbers: range) -> None:
         self._vertices.render(moderngl.POINTS, len(numbers), numbers.start)
 

@@ -27,6 +27,13 @@ _WORK_PER_DISPATCH = 1 << 17
 """In iterations: what a dispatch costs the device however small it is."""
 
 
+def require_uniforms(nbytes: int) -> None:
+    if nbytes > _MAX_UNIFORM_BYTES:
+        raise Declined(
+            f"its by-value arguments take over {_MAX_UNIFORM_BYTES:,} bytes; pass an Array instead"
+        )
+
+
 class Pipeline:
     def __init__(self, driver: WebGpuDriver, shader: Shader) -> None:
         device = driver.device
@@ -59,10 +66,7 @@ class ShaderExecutable(Executable):
         self._target = target
         self._lowering = Lowering(function, on_device, target)
         self._uniforms = uniform_layout(self._lowering.params)
-        if self._uniforms.size > _MAX_UNIFORM_BYTES:
-            raise Declined(
-                f"its by-value arguments take over {_MAX_UNIFORM_BYTES:,} bytes; pass an Array instead"
-            )
+        require_uniforms(self._uniforms.size)
         self._pipelines: dict[ir.Function, Pipeline] = {}
 
     def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:

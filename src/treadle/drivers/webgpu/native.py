@@ -7,7 +7,7 @@ import itertools
 from typing import Any
 
 import numpy as np
-from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
+from wgpu.backends.wgpu_native._api import GPUCommandEncoder, GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
@@ -91,6 +91,10 @@ class NativeRoute(Route):
 
     def begin(self) -> Any:
         return lib.wgpuDeviceCreateCommandEncoder(self._device, ffi.NULL)
+
+    def public_encoder(self, encoder: Any) -> Any:
+        lib.wgpuCommandEncoderAddRef(encoder)
+        return GPUCommandEncoder("", encoder, self.device)
 
     def begin_compute(self, encoder: Any) -> Any:
         return lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)

@@ -57,6 +57,10 @@ class Route:
     def begin(self) -> Any:
         return self.device.create_command_encoder()
 
+    def public_encoder(self, encoder: Any) -> Any:
+        """For the rarer commands, which only wgpu's own class has."""
+        return encoder
+
     def begin_compute(self, encoder: Any) -> Any:
         return encoder.begin_compute_pass()
 

@@ -26,7 +26,9 @@ _FIRST_BUDGET = 1 << 23
 _LAST_BUDGET = 1 << 31
 _MAX_IN_FLIGHT = 64
 _FAULT_BYTES = 4 * FAULT_WORDS
-_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_STORAGE = (
+    wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDEX | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+)
 
 Region = tuple[Any, int, int]
 """A buffer, an offset and a size, all in whole words."""

@@ -39,13 +39,14 @@ def finish_fragment(
     function: ir.Function,
     target: Target,
     lower_stores: Callable[[ir.Block, words.Views], ir.Block] = lambda block, views: block,
+    output: ir.Buffer = TEXEL,
 ) -> Fragment | None:
     """The function has no `Check`, and after `lower_stores` it stores to no texture. Raises `Declined`.
 
     None if it turns out to do nothing.
     """
     function = simplify(function)
-    views = {**memory.own_views(), TEXEL: TEXEL}
+    views = {**memory.own_views(), output: output}
     function.body = words.lower_to_words(function.body, views)
     if any(type.size == 8 for type in types_used(function)):
         raise Declined("it computes with 64-bit numbers, which GLSL ES 3.00 lacks; use f32, i32 and u32")
@@ -56,7 +57,7 @@ def finish_fragment(
     function = harden(legalise(function, target))
 
     effects = Effects(function.body)
-    outputs = tuple(output for output in (TEXEL, memory.FAULTS) if output in effects.written)
+    outputs = tuple(each for each in (output, memory.FAULTS) if each in effects.written)
     textures = {
         view: views[view] for view in effects.accesses if view.space == "storage" and view not in outputs
     }

@@ -1,0 +1,153 @@
+"""Canvases on WebGL2: RGBA8 textures, and the programs that draw on them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import moderngl
+
+from treadle.drivers.base import Bytes, Launch, Storage, Tally
+from treadle.drivers.painting import Linked, Painter, Stages
+from treadle.drivers.webgl2.context import Context, Program
+from treadle.drivers.webgl2.driver import WebGl2Driver
+from treadle.drivers.webgl2.textures import GlStorage, Surface
+from treadle.emit.glsl_stages import FOUND, emit_checks, emit_fragment, emit_vertex
+from treadle.emit.wgsl import uniform_layout
+from treadle.errors import Declined
+from treadle.passes.drawing import gl_checks, gl_stage, uniforms_of
+from treadle.passes.gl.fragments import Fragment
+from treadle.target import Limits
+
+_BLENDS = {"alpha": (moderngl.ONE, moderngl.ONE_MINUS_SRC_ALPHA), "add": (moderngl.ONE, moderngl.ONE)}
+"""The fragment stage has multiplied its colour by its alpha."""
+
+
+class Picture(Storage):
+    """It belongs on the context's thread."""
+
+    def __init__(self, context: Context, width: int, height: int) -> None:
+        self._context = context
+        self.nbytes = 4 * width * height
+        self.texture: Any = context.gl.texture((width, height), 4)
+        context.check()
+        self.framebuffer: Any = context.gl.framebuffer([self.texture])
+
+    @property
+    def handle(self) -> Picture:
+        return self
+
+    @functools.cached_property
+    def faults(self) -> Surface:
+        """The target of a draw's checks."""
+        return Surface(self._context, self.texture.size)
+
+
+def _picture(storage: Storage) -> Picture:
+    assert isinstance(storage, Picture)
+    return storage
+
+
+class WebGl2Painter(Painter):
+    takes_indices = False
+
+    def __init__(self, driver: WebGl2Driver) -> None:
+        super().__init__(driver)
+        self.driver = driver
+        self.target = driver.target
+        self._context = driver.context
+        info = driver.context.info
+        self.longest_side = min(info["GL_MAX_TEXTURE_SIZE"], *info["GL_MAX_VIEWPORT_DIMS"])
+
+    def link(self, stages: Stages, on_device: frozenset[int], limits: Limits) -> Linked:
+        self.driver.require_context()
+        return _Programs(self.driver, stages, limits)
+
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+        return self._context.call(lambda: Picture(self._context, itemsize // 4, nbytes // itemsize))
+
+    def upload(self, storage: Storage, data: Bytes) -> None:
+        self._context.call(lambda: _picture(storage).texture.write(data))
+
+    def download(self, storage: Storage, out: Bytes) -> None:
+        self.driver.wait()
+        self._context.call(lambda: _picture(storage).framebuffer.read_into(out, components=4))
+
+    def fill(self, storage: Storage, pattern: bytes) -> None:
+        self._context.call(lambda: _picture(storage).framebuffer.clear(*(level / 255 for level in pattern)))
+
+
+class _Programs(Linked):
+    """A fragment stage that can fail is drawn a second time, for its checks alone."""
+
+    def __init__(self, driver: WebGl2Driver, stages: Stages, limits: Limits) -> None:
+        self._driver = driver
+        self._blend = stages.blend
+        self._arrays = len(stages.vertex.buffers)
+        self._uniforms = uniform_layout(uniforms_of(stages.vertex))
+        if self._uniforms.size > (limit := driver.uniforms.size):
+            raise Declined(f"its by-value arguments take over {limit:,} bytes; pass an Array instead")
+        target, row = driver.target.lowered(limits), driver.textures.row
+        vertex, fragment = gl_stage(stages.vertex, target), gl_stage(stages.fragment, target)
+        checks = gl_checks(stages.fragment, target)
+        first, vertex_source = len(vertex.textures), emit_vertex(vertex, row)
+
+        def build(stage: Fragment, source: str) -> tuple[Program, list[int]]:
+            """With the position of each texture unit's array."""
+            units = [
+                each.function.buffers.index(buffer)
+                for each in (vertex, stage)
+                for buffer in each.textures.values()
+            ]
+            if len(units) > target.storage_buffers:
+                raise Declined(f"it reads {len(units)} arrays, and the limit is {target.storage_buffers}")
+            return driver.context.call(lambda: driver.context.program(source, vertex_source)), units
+
+        self._colours = build(fragment, emit_fragment(fragment, row, first))
+        self._checks = build(checks, emit_checks(checks, row, first)) if checks else None
+
+    def prepare(self, corners: int) -> Launch:
+        def run(picture: Picture, *passed: Any) -> tuple[int]:
+            Tally.submissions += 1
+            storages, numbers = passed[: self._arrays], passed[self._arrays :]
+            if not corners or numbers[0] <= 0:
+                return (0,)
+            return (self._driver.context.call(lambda: self._draw(corners, picture, storages, numbers)),)
+
+        return Launch(run, 1 + bool(self._checks))
+
+    def _draw(
+        self, corners: int, picture: Picture, storages: tuple[GlStorage, ...], numbers: tuple[Any, ...]
+    ) -> int:
+        driver, gl = self._driver, self._driver.context.gl
+        driver.uniforms.write(self._uniforms.pack(*numbers, 0, 0))
+
+        def render(program: Program, units: list[int], framebuffer: Any) -> None:
+            for unit, position in enumerate(units):
+                storages[position].surface.texture.use(unit)
+            framebuffer.use()
+            program.triangles(corners, numbers[0])
+            if driver.is_software:
+                # Otherwise the next command may wait for this one while it holds the GIL.
+                driver.context.finish()
+
+        if self._blend:
+            gl.enable(moderngl.BLEND)
+            gl.blend_func = _BLENDS[self._blend]
+        try:
+            render(*self._colours, picture.framebuffer)
+        finally:
+            gl.disable(moderngl.BLEND)
+        fault = 0
+        # A later triangle may hide the greatest code, so the checks run until they find none greater.
+        while self._checks:
+            faults = picture.faults
+            self._checks[0].uniforms[FOUND].value = fault
+            driver.textures.fill(faults, bytes(4))
+            with driver.survivors:
+                render(*self._checks, faults.framebuffer)
+            driver.context.finish()
+            if not driver.survivors.samples:
+                break
+            fault = max(memoryview(faults.texture.read()).cast("I"))
+        return fault

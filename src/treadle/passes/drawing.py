@@ -1,0 +1,82 @@
+"""A draw's two stages as shaders. Each is a function with no parallel loop, which stores to `OUTPUTS`.
+
+A vertex stage cannot report a fault on every device, so its checks only keep it inside its arrays here, and
+an ordinary kernel reports them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from treadle import ir
+from treadle.passes.gl.fragments import Fragment, finish_fragment
+from treadle.passes.gpu import memory, words
+from treadle.passes.gpu.failures import flatten_checks
+from treadle.passes.gpu.shader import Shader, finish_shader, may_run_long
+from treadle.passes.harden import OPAQUE_ZERO
+from treadle.target import Target
+
+CLIP_SIZE = 4
+OUTPUTS = ir.Buffer("outputs", (ir.const(ir.I32, 2 * CLIP_SIZE),), 4, ir.U32)
+"""The bits of a vertex's clip position and then its varying, or of a fragment's colour."""
+
+VERTEX, INSTANCE = ir.builtin("vertex"), ir.builtin("instance")
+COLUMN, ROW = ir.builtin("pixel", 0), ir.builtin("pixel", 1)
+VARYING = tuple(ir.builtin("varying", axis, ir.F32) for axis in range(4))
+
+
+def give(values: tuple[ir.Value, ...]) -> ir.Block:
+    bits = (ir.bitcast(value, ir.U32) for value in values)
+    return [words.store(OUTPUTS, ir.const(ir.I32, place), word) for place, word in enumerate(bits)]
+
+
+def uniforms_of(function: ir.Function) -> tuple[ir.Param, ...]:
+    return (*function.params, memory.FAULT_BASE, OPAQUE_ZERO)
+
+
+def _flattened(function: ir.Function, target: Target, *, reports: bool) -> tuple[ir.Function, Target]:
+    body = flatten_checks(function.body, memory.report_fault if reports else lambda call, code: [])
+    made = replace(function, params=uniforms_of(function), body=body)
+    return made, target._replace(cuts_loops=target.cuts_loops and reports)
+
+
+def stage_shader(function: ir.Function, target: Target, *, reports: bool) -> Shader:
+    """For WebGPU. Raises `Declined`."""
+    function, target = _flattened(function, target, reports=reports)
+    # The outputs pass for a storage buffer until the end, so that no pass drops the stores to them.
+    target = target._replace(storage_buffers=target.storage_buffers + 1)
+    shader = finish_shader(function, (1, 1, 1), {**memory.own_views(), OUTPUTS: OUTPUTS}, target)
+    return shader._replace(bindings=tuple(each for each in shader.bindings if each.source is not OUTPUTS))
+
+
+def gl_stage(function: ir.Function, target: Target) -> Fragment:
+    """It reports nothing. Raises `Declined`."""
+    made = finish_fragment(*_flattened(function, target, reports=False), output=OUTPUTS)
+    assert made
+    return made
+
+
+def gl_checks(function: ir.Function, target: Target) -> Fragment | None:
+    """A fragment stage that gives only its fault. None if it cannot fail."""
+    function, target = _flattened(function, target, reports=True)
+    may_be_cut = target.cuts_loops and may_run_long(function.body)
+    return finish_fragment(_WithoutOutputs(keep_work=may_be_cut).function(function), target)
+
+
+class _WithoutOutputs(ir.Rewriter):
+    """Only a loop that still runs can be seen to be cut short, which is what `keep_work` is for."""
+
+    def __init__(self, *, keep_work: bool) -> None:
+        super().__init__()
+        self._keep_work = keep_work
+
+    def statement(self, statement: ir.Statement) -> None:
+        if not (isinstance(statement, ir.Store) and statement.buffer is OUTPUTS):
+            super().statement(statement)
+        elif self._keep_work:
+            self.out += memory.report_fault(0, zero_from(self.value(statement.value)))
+
+
+def zero_from(value: ir.Value) -> ir.Value:
+    """A u32 zero, for which a shader must still compute the value."""
+    return ir.bitcast(value, ir.U32) & OPAQUE_ZERO

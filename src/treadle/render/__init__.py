@@ -1,0 +1,1 @@
+"""Canvases, meshes and draws."""

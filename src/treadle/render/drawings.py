@@ -1,0 +1,149 @@
+"""A compiled draw, which is queued with operands alone, and so can be replayed with others.
+
+The operands' arrays are the canvas's `Pixels`, a mesh's positions and indices where it has them, and then
+those of the vertex and the fragment function. Their numbers are the instances (1 for a full-canvas draw), the
+height, the width, the lengths of the mesh's arrays, and then those of the two functions.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from treadle import frontend
+from treadle.drivers.base import DeviceNumber, Driver
+from treadle.drivers.host import HOST
+from treadle.errors import Declined, TierError
+from treadle.render.pixels import Pixels, levels_of
+from treadle.render.plans import CpuPlanner, DrawPlan, GpuPlanner, Recipe
+from treadle.render.splicing import VEC2, VEC4, Stage
+from treadle.runtime import calls, queue
+from treadle.runtime.bounded import keep
+from treadle.runtime.cells import Cell
+from treadle.runtime.scalars import on_host
+from treadle.runtime.settings import Settings, current, settings_of
+from treadle.runtime.tiers import candidates
+
+
+def operands_for(
+    pixels: Pixels, *parts: calls.Operands, instances: calls.Operands | None = None
+) -> calls.Operands:
+    made = calls.Operands()
+    made.arrays, made.is_queued = [pixels], True
+    made.numbers = [*(instances.numbers if instances else [1]), pixels.height, pixels.width]
+    made.scalars = list(instances.scalars) if instances else []
+    for part in parts:
+        made.arrays += part.arrays
+        made.numbers += part.numbers
+        made.scalars += part.scalars
+    return made
+
+
+def pixels_of(operands: calls.Operands) -> Pixels:
+    pixels = operands.arrays[0]
+    assert isinstance(pixels, Pixels)
+    return pixels
+
+
+class Drawing:
+    """It writes its first array and reads the others. Callers hold the queue's lock."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.name = recipe.name
+        self._recipe = recipe
+        self._planners: dict[Driver, CpuPlanner | GpuPlanner] = {}
+        self._plans: dict[Hashable, DrawPlan] = {}
+
+    def plan(self, operands: calls.Operands, settings: Settings) -> DrawPlan:
+        """On the canvas's tier, or else the first in the default order that accepts. Raises `TierError`."""
+        return self._choose(pixels_of(operands).tier, operands.numbers, settings)[0]
+
+    def _choose(
+        self, kept: str | None, numbers: Sequence[Any], settings: Settings
+    ) -> tuple[DrawPlan, Sequence[Any]]:
+        """Also gives the numbers, with those read that are on another tier's device."""
+        reasons: dict[str, str] = {}
+        order = settings_of((kept,) if kept else None, settings.limits, settings.device)
+        for tier, driver in candidates(order):
+            if isinstance(driver, str):
+                reasons[tier] = driver
+                continue
+            if any(type(each) is DeviceNumber and each.driver is not driver for each in numbers):
+                numbers = on_host(numbers)
+            try:
+                return self._plan_on(driver, numbers, settings), numbers
+            except Declined as reason:
+                reasons[tier] = str(reason)
+        remedy = "Remove the cause, or draw on a canvas of another tier: td.Canvas(width, height, tier=...)."
+        raise TierError(f"the draw of `{self.name}`", reasons, remedy)
+
+    def _plan_on(self, driver: Driver, numbers: Sequence[Any], settings: Settings) -> DrawPlan:
+        planner = self._planners.get(driver)
+        if planner is None:
+            planner = CpuPlanner(self._recipe) if driver is HOST else GpuPlanner(self._recipe, driver)
+            keep(self._planners, driver, planner, 8)
+        on_device = tuple([at for at, each in enumerate(numbers) if type(each) is DeviceNumber])
+        sizes = tuple([numbers[at] for at in (1, 2, *planner.relevant) if at not in on_device])
+        key = (planner, settings.limits, sizes, on_device)
+        return self._plans.get(key) or keep(self._plans, key, planner.plan(numbers, settings.limits))
+
+    def run(self, operands: calls.Operands, settings: Settings | None = None) -> None:
+        pixels, arrays = pixels_of(operands), operands.arrays[1:]
+        (driver, draw, checks), numbers = self._choose(pixels.tier, operands.numbers, settings or current())
+        queue.collect()
+        staging = calls.Staging(driver)
+        try:
+            # Both stages may take the same array, which is uploaded once.
+            handles = {
+                key: staging.handle(each, False) for key, each in {id(each): each for each in arrays}.items()
+            }
+            passed = [handles[id(each)] for each in arrays]
+            passed += (each.address if type(each) is DeviceNumber else each for each in numbers)
+            target = pixels.handle_on(draw.driver)
+            taken = [each.mark for each in operands.arrays if isinstance(each, Cell)]
+            taken += (each._mark for each in operands.scalars)
+            if checks:
+                taken = [
+                    queue.mark_for(self.name, checks.variant.sites, checks.launch.run(*passed)[0], taken)
+                ]
+            calls.account(self.name, draw, draw.launch.run(target, *passed)[0], [pixels], taken)
+            pixels.tier = driver.name
+        finally:
+            staging.release()
+
+
+@functools.lru_cache(maxsize=512)
+def drawing_for(recipe: Recipe) -> Drawing:
+    return Drawing(recipe)
+
+
+class Clearing:
+    """Its operands are those of a full-canvas draw, with the colour's four numbers at the end."""
+
+    name = "clear"
+
+    def run(self, operands: calls.Operands, settings: Settings | None = None) -> None:
+        pixels, numbers = pixels_of(operands), operands.numbers
+        if any(type(each) is DeviceNumber for each in numbers) or any(
+            each._mark for each in operands.scalars
+        ):
+            before, pixels.mark = pixels.mark, None
+            try:
+                _solid().run(operands, settings)
+            except BaseException:
+                pixels.mark = before
+                raise
+        elif numbers[0] > 0:
+            pixels.fill(levels_of(numbers[3:]))
+
+
+@functools.cache
+def _solid() -> Drawing:
+    made = frontend.translate_helper(lambda centre, colour: colour, [VEC2, VEC4])
+    return Drawing(Recipe("clear", Stage(made.function, (VEC2,), VEC4)))
+
+
+def submit(command: Drawing | Clearing, operands: calls.Operands) -> None:
+    """Every draw and every clear passes through here, between its binding and the queue."""
+    command.run(operands)

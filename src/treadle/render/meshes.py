@@ -1,0 +1,197 @@
+"""`td.Mesh`, `td.quad` and `td.draw`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle import ir
+from treadle.analysis.proof import MAX_ELEMENTS
+from treadle.drivers.painting import Blend
+from treadle.frontend import Parameter
+from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
+from treadle.render.drawings import drawing_for, operands_for, submit
+from treadle.render.pixels import pixels_from
+from treadle.render.plans import Recipe
+from treadle.render.shaders import Fragment, Shader, Vertex
+from treadle.render.splicing import VEC2, Stage
+from treadle.runtime import queue
+from treadle.runtime.arguments import Binding
+from treadle.runtime.creation import resident
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar, as_snapshot
+
+if TYPE_CHECKING:
+    from treadle.render.canvases import Canvas
+
+_I32 = scalar_type(ir.I32)
+_INDICES = ArrayType(_I32, 1)
+_INSTANCES = (Parameter("instances", _I32),)
+
+
+class Mesh:
+    """Triangles: three positions each, or three `indices` into the positions.
+
+    `positions` has the shape `(n, 2)`, `(n, 3)` or `(n, 4)`. An array is copied, while a Resident of f32
+    is drawn as it is at each draw. The indices are read and checked once.
+    """
+
+    def __init__(self, positions: Any, indices: Any = None) -> None:
+        self._positions = positions if isinstance(positions, Resident) else _kept(positions, np.float32)
+        self._indices: Resident | None = None
+        self._needed = 0
+        """How many positions the indices call for."""
+        if indices is not None:
+            numbers = np.asarray(indices)
+            if numbers.size and numbers.dtype.kind not in "iu":
+                raise TypeError(
+                    f"a mesh's indices must be integers, not {numbers.dtype}; convert them with astype()"
+                )
+            if numbers.size % 3 or numbers.shape[1:] not in ((), (3,)):
+                raise ValueError(
+                    f"a mesh's indices must come in threes, but they have the shape {numbers.shape}"
+                )
+            if numbers.size and numbers.min() < 0:
+                raise ValueError(f"a mesh's indices cannot be negative, but one is {numbers.min()}")
+            self._needed = int(numbers.max()) + 1 if numbers.size else 0
+            self._position_type(has_indices=True)
+            self._indices = _kept(numbers.reshape(-1), np.int32)
+        self._position_type(has_indices=indices is not None)
+
+    def __repr__(self) -> str:
+        corners = len(self._positions if self._indices is None else self._indices)
+        return f"Mesh({corners // 3} triangles)"
+
+    def _position_type(self, *, has_indices: bool) -> VectorType:
+        """Checks the positions, whose shape a `write()` may have changed."""
+        shape, dtype = self._positions.shape, self._positions.dtype
+        if dtype != np.float32:
+            raise TypeError(
+                f"a mesh's Resident must hold f32, not {dtype}; pass td.resident(positions, td.f32)"
+            )
+        if shape[1:] not in ((2,), (3,), (4,)):
+            raise ValueError(f"a mesh's positions must have the shape (n, 2), (n, 3) or (n, 4), not {shape}")
+        if not has_indices and shape[0] % 3:
+            raise ValueError(
+                f"{shape[0]} positions are not whole triangles; give three for each, or pass indices"
+            )
+        if self._needed > shape[0]:
+            raise ValueError(
+                f"the index {self._needed - 1} is out of range for a mesh of {shape[0]} positions"
+            )
+        return VectorType(ir.F32, shape[1])
+
+    def _bind(self) -> tuple[ValueType, Binding]:
+        """The type of a position, and the mesh's arrays."""
+        position = self._position_type(has_indices=self._indices is not None)
+        parameters = [Parameter("positions", ArrayType(position, 1)), Parameter("indices", _INDICES)]
+        arrays = [self._positions] if self._indices is None else [self._positions, self._indices]
+        return position, Binding("the mesh", parameters[: len(arrays)], arrays)
+
+
+def _kept(values: Any, dtype: Any) -> Resident:
+    """It stays on the host too, so that a draw on a second tier reads nothing back."""
+    made = resident(values, dtype)
+    made._cell._has_returned = True
+    return made
+
+
+class _Quad(Mesh):
+    """The vertex stage computes its corners, so it needs no memory."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return "td.quad"
+
+    def __reduce__(self) -> str:
+        return "quad"
+
+    def _bind(self) -> tuple[ValueType, Binding]:
+        return VEC2, Binding("the mesh", (), ())
+
+
+quad: Mesh = _Quad()
+"""Two triangles that span -1 to 1."""
+
+
+def draw(
+    canvas: Canvas,
+    vertex: Vertex,
+    fragment: Fragment,
+    mesh: Mesh = quad,
+    instances: Any = 1,
+    blend: Blend = None,
+    args: Mapping[str, Any] | None = None,
+) -> None:
+    """Draws instances of a mesh, in order. `args` gives the further parameters of both functions by name.
+
+    `instances` is an integer, an integer Scalar or a `td.Count`. `blend` is None, `"alpha"` or `"add"`.
+    """
+    pixels = pixels_from(canvas, "the first argument of td.draw()")
+    for name, given, kind, remedy in (
+        ("vertex", vertex, Vertex, "a function marked @td.vertex"),
+        ("fragment", fragment, Fragment, "a function marked @td.fragment"),
+        ("mesh", mesh, Mesh, "td.quad or a td.Mesh(positions, indices)"),
+        ("args", {} if args is None else args, Mapping, "a dict of the functions' parameters by name"),
+    ):
+        if not isinstance(given, kind):
+            shown = given._subject if isinstance(given, Shader) else f"a value of type {type(given).__name__}"
+            raise TypeError(f"td.draw(), parameter `{name}`: expected {remedy}, but got {shown}")
+    if not (blend is None or (isinstance(blend, str) and blend in ("alpha", "add"))):
+        raise ValueError(f'blend must be None, "alpha" or "add", not {blend!r}')
+    with queue.LOCK:
+        position, shape = mesh._bind()
+        (placing, placed), (shading, shaded) = _bind_functions(vertex, fragment, position, args or {})
+        positions, indices, *_ = (*shape.types, None, None)
+        name = f"{vertex.py_func.__name__} + {fragment.py_func.__name__}"
+        recipe = Recipe(name, shading, placing, positions, indices, blend)
+        operands = operands_for(pixels, shape, placed, shaded, instances=_bind_instances(instances))
+        if (
+            isinstance(count := operands.numbers[0], int)
+            and count * recipe.corners(operands.numbers) > MAX_ELEMENTS
+        ):
+            raise ValueError(f"a draw has at most {MAX_ELEMENTS:,} corners, over all its instances; split it")
+        submit(drawing_for(recipe), operands)
+
+
+def _bind_functions(
+    vertex: Vertex, fragment: Fragment, position: ValueType, args: Mapping[str, Any]
+) -> tuple[tuple[Stage, Binding], tuple[Stage, Binding]]:
+    inputs = vertex.input_types(position, _I32)
+    if inputs[0].count < position.count:
+        raise TypeError(
+            f"{vertex._subject} takes its position as {inputs[0]}, but the mesh's are {position}; "
+            "change the annotation"
+        )
+    names = dict.fromkeys(vertex.further_names + fragment.further_names)
+    for name in args:
+        if name not in names:
+            raise TypeError(
+                f"td.draw(): `args` has {name!r}, which neither {vertex._subject} nor {fragment._subject} "
+                f"takes; their further parameters are ({', '.join(names)})"
+            )
+
+    def own(shader: Shader) -> dict[str, Any]:
+        return {name: args[name] for name in shader.further_names if name in args}
+
+    placing, placed = vertex.bind(inputs, (), own(vertex))
+    assert isinstance(placing.result, TupleType)
+    varying = placing.result.items[1]
+    if (taken := fragment.input_types(varying)) != (varying,):
+        raise TypeError(
+            f"{vertex._subject} gives the varying as {varying}, but {fragment._subject} takes {taken[0]} "
+            "first; make them the same"
+        )
+    return (placing, placed), fragment.bind(taken, (), own(fragment))
+
+
+def _bind_instances(instances: Any) -> Binding:
+    instances = as_snapshot(instances)
+    binding = Binding("td.draw()", _INSTANCES, [instances])
+    if not isinstance(instances, Scalar) and binding.numbers[0] < 0:
+        raise ValueError(f"the number of instances cannot be negative, but it is {instances}")
+    return binding

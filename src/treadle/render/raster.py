@@ -1,0 +1,238 @@
+"""The CPU tier's rasteriser, in the kernel language.
+
+It takes a batch of triangles at a time. Each band of rows then draws its own triangles in order, a vector of
+neighbouring pixels at once. Corners snap to 1/256 of a pixel, as on a GPU, which makes the edge functions
+exact in f64. No triangle is cut up: a corner behind the eye or far outside keeps its homogeneous coordinates,
+for which the same edge functions hold, and the near and far planes are tested at each pixel.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from treadle.lang import f32, f64, i32, ivec4, parallel, popcount, struct, u32, vec4
+from treadle.render.splicing import centre_of
+from treadle.render.stages import corner_count, levels, position_of
+
+BANDS = 64
+GROUP = 32
+"""Triangles that share one word of a band's list."""
+
+_PIXEL = 256
+"""In the units of a snapped coordinate, which counts from the middle of the canvas."""
+_REACH = 2.0**24
+"""The greatest snapped coordinate. Sums of products of two stay below 2**53."""
+_JUST_BELOW_ZERO = -1e-300
+
+
+@struct
+class Corner:
+    x: f32
+    y: f32
+    w: f32
+    """1 for a corner that is snapped."""
+    scale: f32
+    """What the clip position was multiplied by to give those three. Negative where it is not snapped."""
+    near: f32
+    far: f32
+    """Its distances from those planes."""
+
+
+def _packed(rounded: Any) -> Any:
+    return u32(i32(rounded.x) | i32(rounded.y) << 8 | i32(rounded.z) << 16 | i32(rounded.w) << 24)
+
+
+def _unpacked(word: Any) -> Any:
+    bits = i32(word)
+    return vec4(f32(bits & 255), f32(bits >> 8 & 255), f32(bits >> 16 & 255), f32(bits >> 24 & 255))
+
+
+def cover(instances: Any, pixels: Any, fragment: Any) -> None:
+    if instances > 0:
+        for row, column in parallel(pixels.shape[0], pixels.shape[1]):
+            pixels[row, column] = _packed(levels(fragment(centre_of(column, row)), None))
+
+
+def _blended(source: Any, below: Any, blend: Any) -> Any:
+    if blend == "add":
+        return np.minimum(source + _unpacked(below), 255.0)
+    return source + np.rint(_unpacked(below) * ((255.0 - source.w) * (1 / 255)))
+
+
+def _projected(clip: Any, width: Any, height: Any) -> Any:
+    scale, across, down = 1.0 / clip.w, 0.5 * f32(width), 0.5 * f32(height)
+    x = np.rint((clip.x * scale * across + across) * _PIXEL) - across * _PIXEL
+    y = np.rint((down - clip.y * scale * down) * _PIXEL) - down * _PIXEL
+    snaps = clip.w > 0.0 and abs(x) <= _REACH and abs(y) <= _REACH
+    return Corner(
+        x if snaps else clip.x * (across * _PIXEL),
+        y if snaps else clip.y * (down * -_PIXEL),
+        1.0 if snaps else clip.w,
+        scale if snaps else -1.0,
+        clip.z,
+        clip.w - clip.z,
+    )
+
+
+def _extent(a: Any, b: Any, c: Any, pixels: Any) -> Any:
+    """The pixels whose centres lie between three snapped coordinates, as a start and a stop."""
+    first_centre = _PIXEL // 2 * (1 - pixels)
+    low, high = i32(min(a, b, c)) - first_centre, i32(max(a, b, c)) - first_centre
+    return max((low + _PIXEL - 1) // _PIXEL, 0), min(high // _PIXEL + 1, pixels)
+
+
+def _beyond(a: Any, b: Any, c: Any) -> Any:
+    return (a < 0.0) & (b < 0.0) & (c < 0.0)
+
+
+def _bounds(a: Any, b: Any, c: Any, width: Any, height: Any) -> Any:
+    """The left, right, top and bottom of the pixels that a triangle may cover. All 0 if there are none."""
+    left, right = _extent(a.x, b.x, c.x, width)
+    top, bottom = _extent(a.y, b.y, c.y, height)
+    is_hidden = _beyond(a.near, b.near, c.near) | _beyond(a.far, b.far, c.far)
+    if min(a.scale, b.scale, c.scale) < 0.0:
+        left, right, top, bottom = 0, width, 0, height
+        across, down = f32(width) * (_PIXEL / 2), f32(height) * (_PIXEL / 2)
+        for side in (-1.0, 1.0):
+            is_hidden |= _beyond(
+                a.w * across + side * a.x, b.w * across + side * b.x, c.w * across + side * c.x
+            )
+            is_hidden |= _beyond(a.w * down + side * a.y, b.w * down + side * b.y, c.w * down + side * c.y)
+    return ivec4(0) if is_hidden or left >= right or top >= bottom else ivec4(left, right, top, bottom)
+
+
+def _edge(p: Any, q: Any) -> Any:
+    """The line through two corners. Exchanging them negates it exactly, so neighbours leave no gap."""
+    px, py, pw, qx, qy, qw = f64(p.x), f64(p.y), f64(p.w), f64(q.x), f64(q.y), f64(q.w)
+    return py * qw - pw * qy, pw * qx - px * qw, px * qy - py * qx
+
+
+def _inward(edge: Any, sign: Any) -> Any:
+    """With the inside positive, and then what a pixel must exceed: a top or a left edge owns its pixels."""
+    a, b, c = edge[0] * sign, edge[1] * sign, edge[2] * sign
+    return a, b, c, f64(_JUST_BELOW_ZERO) if (a > 0.0) | ((a == 0.0) & (b > 0.0)) else f64(0.0)
+
+
+def _narrowed(edge: Any, y: Any, width: Any, left: Any, right: Any) -> Any:
+    """The columns of a row that one edge may leave, with one to spare."""
+    a, b, c, _ = edge
+    crossing = i32(min(max((b * y + c) / (a * -_PIXEL) + 0.5 * f64(width - 1), -2.0), f64(width)))
+    return max(left, crossing - 1) if a > 0.0 else left, min(right, crossing + 2) if a < 0.0 else right
+
+
+def _centre(pixel: Any, pixels: Any) -> Any:
+    return f64(_PIXEL * pixel + _PIXEL // 2 * (1 - pixels))
+
+
+def _fill(
+    pixels: Any,
+    box: Any,
+    corners: Any,
+    varyings: Any,
+    first: Any,
+    fragment: Any,
+    blend: Any,
+    lane: Any,
+    lanes: Any,
+) -> None:
+    """One lane's pixels of one triangle, within a box."""
+    height, width = pixels.shape
+    a, b, c = corners[first], corners[first + 1], corners[first + 2]
+    facing_a = _edge(b, c)
+    volume = facing_a[0] * f64(a.x) + facing_a[1] * f64(a.y) + facing_a[2] * f64(a.w)
+    if not 0.0 < abs(volume) < math.inf:
+        return
+    sign = f64(1.0) if volume > 0.0 else f64(-1.0)
+    edges = _inward(facing_a, sign), _inward(_edge(c, a), sign), _inward(_edge(a, b), sign)
+    unit = sign / volume
+    scales = f64(abs(a.scale)) * unit, f64(abs(b.scale)) * unit, f64(abs(c.scale)) * unit
+    is_whole = min(a.near, b.near, c.near, a.far, b.far, c.far) >= 0.0
+    start = varyings[first]
+    to_b, to_c = varyings[first + 1] - start, varyings[first + 2] - start
+
+    for row in range(max(box.z, 0), min(box.w, height)):
+        y, left, right = _centre(row, height), box.x, box.y
+        if right - left > 2 * lanes:
+            left, right = _narrowed(edges[0], y, width, left, right)
+            left, right = _narrowed(edges[1], y, width, left, right)
+            left, right = _narrowed(edges[2], y, width, left, right)
+        for block in range(max(left, 0) // lanes, (min(right, width) + lanes - 1) // lanes):
+            column = block * lanes + lane
+            x = _centre(column, width)
+            depth_a = edges[0][0] * x + (edges[0][1] * y + edges[0][2])
+            depth_b = edges[1][0] * x + (edges[1][1] * y + edges[1][2])
+            depth_c = edges[2][0] * x + (edges[2][1] * y + edges[2][2])
+            if (depth_a > edges[0][3]) & (depth_b > edges[1][3]) & (depth_c > edges[2][3]) & (column < width):
+                of_a, of_b, of_c = (
+                    f32(depth_a * scales[0]),
+                    f32(depth_b * scales[1]),
+                    f32(depth_c * scales[2]),
+                )
+                if is_whole or (
+                    (of_a * a.near + of_b * b.near + of_c * c.near >= 0.0)
+                    & (of_a * a.far + of_b * b.far + of_c * c.far >= 0.0)
+                ):
+                    # From one corner, so that a varying which all three share arrives unchanged.
+                    share = 1.0 / (of_a + of_b + of_c)
+                    colour = levels(fragment(start + to_b * (of_b * share) + to_c * (of_c * share)), blend)
+                    mixed = colour if blend is None else _blended(colour, pixels[row, column], blend)
+                    pixels[row, column] = _packed(mixed)
+
+
+def rasterise(
+    instances: Any,
+    pixels: Any,
+    positions: Any,
+    indices: Any,
+    vertex: Any,
+    fragment: Any,
+    batch: Any,
+    corners: Any,
+    varyings: Any,
+    boxes: Any,
+    lists: Any,
+    blend: Any,
+    lanes: Any,
+) -> None:
+    """`batch` holds the first instance, its first corner, and the number of triangles.
+
+    Those are in an array so that one proof serves every batch. The four arrays after it are working space.
+    """
+    height, width = pixels.shape
+    band_rows = (height + BANDS - 1) // BANDS
+    first_instance, first_corner, triangles = batch[0], u32(batch[1]), min(max(batch[2], 0), len(boxes))
+    groups = (triangles + GROUP - 1) // GROUP
+
+    for number in parallel(3 * triangles):
+        instance, corner = divmod(first_corner + u32(number), u32(corner_count(positions, indices)))
+        clip, carried = vertex(position_of(i32(corner), positions, indices), first_instance + i32(instance))
+        corners[number] = _projected(clip, width, height)
+        varyings[number] = carried
+
+    for triangle in parallel(groups * GROUP):
+        box = _bounds(
+            corners[3 * triangle], corners[3 * triangle + 1], corners[3 * triangle + 2], width, height
+        )
+        boxes[triangle] = box if triangle < triangles else ivec4(0)
+
+    for group, band in parallel(groups, BANDS):
+        top, members = band * band_rows, u32(0)
+        for member in range(GROUP):
+            box = boxes[group * GROUP + member]
+            members |= u32(1) << u32(member) if (box.z < top + band_rows) & (box.w > top) else u32(0)
+        lists[group, band] = members
+
+    # A lane owns the pixels of its band whose column is its own number, modulo the lanes.
+    for band, lane in parallel(BANDS, lanes, assume_independent=True):
+        top = band * band_rows
+        for group in range(groups):
+            waiting = lists[group, band]
+            while waiting != 0:
+                triangle = group * GROUP + (i32(popcount(~waiting & (waiting - 1))) & (GROUP - 1))
+                waiting &= waiting - 1
+                box = boxes[triangle]
+                part = ivec4(box.x, box.y, max(box.z, top), min(box.w, top + band_rows))
+                _fill(pixels, part, corners, varyings, 3 * triangle, fragment, blend, lane, lanes)

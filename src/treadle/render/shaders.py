@@ -1,0 +1,170 @@
+"""`@td.vertex` and `@td.fragment`."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
+
+from treadle import frontend, ir
+from treadle.analysis.effects import writes
+from treadle.errors import CompileError
+from treadle.frontend import source
+from treadle.lang.types import TupleType, ValueType, VectorType, scalar_type
+from treadle.render.drawings import drawing_for, operands_for, submit
+from treadle.render.pixels import pixels_from
+from treadle.render.plans import Recipe
+from treadle.render.splicing import VEC2, VEC4, Stage
+from treadle.runtime import queue
+from treadle.runtime.arguments import Binding
+from treadle.runtime.kernels import Compiled, Maths
+
+if TYPE_CHECKING:
+    from treadle.render.canvases import Canvas
+
+_VARYINGS = (scalar_type(ir.F32), VEC2, VectorType(ir.F32, 3), VEC4)
+_Given = TypeVar("_Given")
+
+
+def _with_first_open(function: FunctionType) -> FunctionType:
+    """A copy whose first parameter, if it has no annotation, takes the type of whatever the draw gives."""
+    first = next(iter(inspect.signature(function, follow_wrapped=False).parameters.values()), None)
+    if first is None or first.annotation is not first.empty:
+        return function
+    made = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    made.__kwdefaults__, made.__qualname__ = function.__kwdefaults__, function.__qualname__
+    made.__doc__ = function.__doc__
+    made.__annotations__ = {first.name: _Given, **function.__annotations__}
+    return made
+
+
+class Shader(Compiled):
+    """A function of a draw. The draw supplies its first parameters."""
+
+    _inputs: tuple[tuple[str, tuple[ValueType, ...]], ...]
+    """What each of those is, and the types that it may have."""
+    _result: str
+
+    def __init__(self, function: Callable[..., Any], math: Maths, scope: Mapping[str, Any]) -> None:
+        super().__init__(
+            _with_first_open(function) if isinstance(function, FunctionType) else function, math, scope
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"{self._subject} runs only in a draw; pass it to td.draw(), call a fragment function's "
+            "`.draw(canvas, ...)`, or debug it with `.py_func`"
+        )
+
+    def _refusal(self, problem: str, remedy: str, parameter: str | None = None) -> CompileError:
+        written = source.definition(self.py_func)
+        node = written.parameters[parameter] if parameter else getattr(written.node, "returns", None)
+        return CompileError(f"{self._subject} {problem}", written.span(node or written.node), remedy)
+
+    def input_types(self, *offered: ValueType) -> tuple[ValueType, ...]:
+        """Those that it declares. One that it leaves open is the offered one."""
+        if len(self._parameters) < len(self._inputs):
+            wanted = " and ".join(role for role, _ in self._inputs)
+            raise self._refusal(
+                f"must take {wanted} first", "Add the parameters, even if it does not use them."
+            )
+        found = []
+        for parameter, (role, allowed), given in zip(self._parameters, self._inputs, offered, strict=False):
+            found.append(given if isinstance(parameter.type, TypeVar) else parameter.type)
+            if found[-1] not in allowed:
+                raise self._refusal(
+                    f"takes {role} as `{parameter.name}`, which cannot be {found[-1]}",
+                    f"Annotate it as {' or '.join(map(str, allowed))}, and put further parameters after it.",
+                    parameter.name,
+                )
+        return tuple(found)
+
+    @property
+    def further_names(self) -> list[str]:
+        return [each.name for each in self._parameters[len(self._inputs) :]]
+
+    def bind(
+        self, inputs: tuple[ValueType, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Stage, Binding]:
+        """The arguments are the further ones."""
+        count = len(inputs)
+        if kwargs or count + len(args) != len(self._parameters):
+            args = self._in_order((None,) * count + args, kwargs)[count:]
+        binding = Binding(self._subject, self._parameters[count:], args)
+        routine, result = self._instance((*inputs, *binding.types))[:2]
+        binding.check_sharing(routine.writes)
+        assert result
+        return Stage(routine.function, inputs, result), binding
+
+    def _translate(self, types: tuple[Any, ...]) -> frontend.Translation:
+        made = super()._translate(types)
+        for each in ir.walk(made.function.body):
+            if isinstance(each, ir.Access) and each.buffer.space != "local" and writes(each):
+                raise CompileError(
+                    f"{self._subject} writes `{each.buffer.name}`, and a draw writes only its canvas",
+                    each.span,
+                    "Write the array in a kernel, before or after the draw.",
+                )
+        if not self._is_result(made.result):
+            raise self._refusal(f"returns {made.result or 'nothing'}", f"Return {self._result}.")
+        return made
+
+    def _is_result(self, result: ValueType | None) -> bool:
+        return result == VEC4
+
+
+class Vertex(Shader):
+    """What `@td.vertex` makes of a function. Pass it to `td.draw`."""
+
+    _kind = "vertex function"
+    _inputs = (("the mesh's position", _VARYINGS[1:]), ("the instance's number", (scalar_type(ir.I32),)))
+    _result = "a vec4 in clip space and then a float or float vector for the fragment function, as a tuple"
+
+    def _is_result(self, result: ValueType | None) -> bool:
+        return any(result == TupleType([VEC4, each]) for each in _VARYINGS)
+
+
+class Fragment(Shader):
+    """What `@td.fragment` makes of a function. Call its `draw`, or pass it to `td.draw`."""
+
+    _kind = "fragment function"
+    _inputs = (("the pixel's centre or the vertex function's varying", _VARYINGS),)
+    _result = "a td.vec4 of red, green, blue and alpha, each from 0 to 1"
+
+    def draw(self, canvas: Canvas, /, *args: Any, **kwargs: Any) -> None:
+        """Shades every pixel. The function gets the pixel's centre, with row 0 on top, and the arguments."""
+        with queue.LOCK:
+            pixels = pixels_from(canvas, f"{self._subject}: the first argument of draw()")
+            if (inputs := self.input_types(VEC2)) != (VEC2,):
+                raise TypeError(
+                    f"{self._subject} takes {inputs[0]} first, but draw() gives it the pixel's centre; "
+                    "annotate that parameter as td.vec2, or use td.draw() with a vertex function"
+                )
+            stage, binding = self.bind(inputs, args, kwargs)
+            submit(drawing_for(Recipe(self.py_func.__name__, stage)), operands_for(pixels, binding))
+
+
+@overload
+def vertex(function: Callable[..., Any], /, *, math: Maths = "exact") -> Vertex: ...
+@overload
+def vertex(*, math: Maths = "exact") -> Callable[[Callable[..., Any]], Vertex]: ...
+def vertex(function: Callable[..., Any] | None = None, /, *, math: Maths = "exact") -> Any:
+    """Marks a function `(position, instance: i32, ...) -> (clip: vec4, varying)` for `td.draw`."""
+    if function is None:
+        return lambda function: Vertex(function, math, sys._getframe(1).f_locals)
+    return Vertex(function, math, sys._getframe(1).f_locals)
+
+
+@overload
+def fragment(function: Callable[..., Any], /, *, math: Maths = "exact") -> Fragment: ...
+@overload
+def fragment(*, math: Maths = "exact") -> Callable[[Callable[..., Any]], Fragment]: ...
+def fragment(function: Callable[..., Any] | None = None, /, *, math: Maths = "exact") -> Any:
+    """Marks a function that gives a pixel's colour, from its centre or from a vertex function's varying."""
+    if function is None:
+        return lambda function: Fragment(function, math, sys._getframe(1).f_locals)
+    return Fragment(function, math, sys._getframe(1).f_locals)
