@@ -91,9 +91,7 @@ class FoldFinder:
             shortcuts = [user for user in users if isinstance(user, ir.If)]
             reached = {user.var for user in users if isinstance(user, ir.Set)}
             for shortcut in shortcuts:
-                reached.update(
-                    inner.var for inner in (*shortcut.then, *shortcut.otherwise) if isinstance(inner, ir.Set)
-                )
+                reached.update(self._escaping(shortcut))
             if reached <= holders:
                 break
             holders |= reached
@@ -124,21 +122,29 @@ class FoldFinder:
             for update in self._effects.assigned[holder]
         )
 
+    def _escaping(self, branch: ir.If) -> list[ir.Var]:
+        """The locals through which what follows a branch can tell whether it was taken."""
+        inside = Effects([branch])
+        return [
+            var
+            for var in inside.assigned
+            if var in self._carried or inside.read.get(var) != self._effects.read.get(var)
+        ]
+
     def _contest(self, best: ir.Var) -> Fold | None:
         """`if e < best: best, arg = e, i`, or the same as a conditional expression."""
         gets: set[ir.Value] = set(self._effects.read.get(best, ()))
         forms: set[tuple[str, frozenset[ir.Var]]] = set()
         updates: set[ir.Statement] = set()
         tainted = _dependents(self._graph, gets)
+        current: dict[ir.Statement, set[ir.Value]] = {}
+        _note_current(self._body, best, set(), current)
         for user in self._users(tainted):
             if isinstance(user, ir.Set) and ir.is_op(user.value, "select") and user.value.args[2] in gets:
                 condition, entry = user.value.args[:2]
                 sets, entries = [user], {user.var: entry}
             elif isinstance(user, ir.If) and not user.otherwise:
-                if not all(isinstance(inner, (ir.Set, ir.Get, ir.Load, ir.Bound)) for inner in user.then):
-                    return None
-                condition = user.condition
-                sets = [inner for inner in user.then if isinstance(inner, ir.Set)]
+                condition, sets = user.condition, _only_assignments(user.then)
                 entries = {update.var: update.value for update in sets}
             else:
                 return None
@@ -150,6 +156,8 @@ class FoldFinder:
             if not (
                 (low is entries.get(best) and high in gets) or (high is entries.get(best) and low in gets)
             ):
+                return None
+            if not current[user].issuperset(gets.intersection(ir.leaves(ir.inputs(user)))):
                 return None
             forms.add(("least" if high in gets else "greatest", frozenset(entries)))
             updates.update(sets)
@@ -188,6 +196,30 @@ class FoldFinder:
         return found if len({scatter.operator for scatter in found.values()}) == 1 else None
 
 
+def _only_assignments(arm: ir.Block) -> list[ir.Set]:
+    """What an arm assigns, all under one condition. Nothing if it has any other effect."""
+    effects = [statement for statement in arm if not isinstance(statement, (ir.Get, ir.Load, ir.Bound))]
+    if len(effects) == 1 and isinstance(effects[0], ir.If) and not effects[0].otherwise:
+        return _only_assignments(effects[0].then)
+    sets = [statement for statement in effects if isinstance(statement, ir.Set)]
+    return sets if len(sets) == len(effects) else []
+
+
+def _note_current(
+    block: ir.Block, var: ir.Var, gets: set[ir.Value], found: dict[ir.Statement, set[ir.Value]]
+) -> None:
+    """Notes, for each statement, the reads of a local that still give its value there."""
+    for statement in block:
+        found[statement] = gets
+        changes = var in Effects([statement]).assigned
+        for inner in ir.blocks(statement):
+            _note_current(inner, var, set() if changes and not isinstance(statement, ir.If) else gets, found)
+        if changes:
+            gets = set()
+        elif isinstance(statement, ir.Get) and statement.var is var:
+            gets = gets | {statement}
+
+
 def _pairs(accesses: list[ir.Access]) -> list[tuple[ir.Access | None, ir.Access | None]]:
     """Each load with the next store to the same place. What has no partner is paired with None."""
     waiting: dict[tuple[ir.Value, ...], ir.Access] = {}
@@ -199,6 +231,7 @@ def _pairs(accesses: list[ir.Access]) -> list[tuple[ir.Access | None, ir.Access 
         else:
             pairs.append((waiting.pop(place, None), access))
             # Two updates of one component that overlap in time may hit one element, and then one is lost.
-            if any(other[-1] is access.offset or not isinstance(other[-1], ir.Const) for other in waiting):
+            offsets = [ir.number_of(offset) for offset in (access.offset, *(other[-1] for other in waiting))]
+            if waiting and (None in offsets or offsets[0] in offsets[1:]):
                 pairs.append((None, None))
     return pairs + [(load, None) for load in waiting.values()]

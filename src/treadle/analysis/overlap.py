@@ -7,6 +7,7 @@ from math import gcd
 
 from treadle import ir
 from treadle.analysis.ranges import Facts, Interval, Linear
+from treadle.analysis.systems import Row, is_unsolvable
 
 
 class Footprint:
@@ -17,13 +18,57 @@ class Footprint:
         self.forms = [facts.exact(value) for value in (*access.indices, access.offset)]
         self.spans = [facts.bounds(form) for form in self.forms]
         unknowns = [*counters, *(unknown for form in self.forms for unknown in form.terms)]
+        self.constraints = facts.constraints_on(unknowns)
+        unknowns += (unknown for form, _ in self.constraints for unknown in form.terms)
         self.intervals = {unknown: facts.bounds(Linear(0, {unknown: 1})) for unknown in unknowns}
 
 
 def may_collide(
     a: Footprint, b: Footprint, counters: Collection[ir.Value], uniform: Collection[ir.Value]
 ) -> bool:
-    """Iterations differ in some of `counters`, and agree in all of `uniform`.
+    """Iterations differ in some of `counters`, and agree in all of `uniform`."""
+    return _intervals_allow(a, b, counters, uniform) and _constraints_allow(a, b, counters, uniform)
+
+
+def _constraints_allow(
+    a: Footprint, b: Footprint, counters: Collection[ir.Value], uniform: Collection[ir.Value]
+) -> bool:
+    """The slower test, which sees through `d[i, j]` beside `d[j, i]`, or `a[i // w, i % w]`."""
+
+    def row(constant: int, *forms: tuple[Linear, str, int]) -> Row:
+        made: Row = {None: constant}
+        for form, side, sign in forms:
+            made[None] += sign * form.constant
+            for unknown, coefficient in form.terms.items():
+                key = (unknown, "both" if unknown in uniform else side)
+                made[key] = made.get(key, 0) + sign * coefficient
+        return made
+
+    def difference(left: Linear, right: Linear, sign: int = 1, less: int = 0) -> Row:
+        return row(-less, (left, "a", sign), (right, "b", -sign))
+
+    zero = list(map(difference, a.forms, b.forms))
+    not_negative: list[Row] = []
+    for side, footprint in (("a", a), ("b", b)):
+        intervals = [
+            (Linear(-low, {each: 1}), high - low) for each, (low, high) in footprint.intervals.items()
+        ]
+        for form, limit in (*footprint.constraints, *intervals):
+            (zero if limit == 0 else not_negative).append(row(0, (form, side, 1)))
+            if limit:
+                not_negative.append(row(limit, (form, side, -1)))
+    trips = [Linear(0, {counter: 1}) for counter in counters]
+    return not all(
+        is_unsolvable(zero, [*not_negative, difference(trip, trip, sign, less=1)])
+        for trip in trips
+        for sign in (1, -1)
+    )
+
+
+def _intervals_allow(
+    a: Footprint, b: Footprint, counters: Collection[ir.Value], uniform: Collection[ir.Value]
+) -> bool:
+    """The quick test, which is enough for most loops.
 
     Equal addresses give one equation for each axis. Narrowing the unknowns' intervals through those
     either shows that there is no solution, or that every counter is the same in both iterations.

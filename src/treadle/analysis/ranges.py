@@ -70,6 +70,8 @@ class Facts:
         self._intervals: dict[ir.Value, Interval] = {}
         self._relations: list[Linear] = []
         """Forms with several unknowns that are not negative."""
+        self._origins: dict[ir.Value, tuple[Linear, int]] = {}
+        """For a quotient or a remainder: a form, between 0 and a limit, that ties it to its dividend."""
         self.reachable = True
 
     def fork(self) -> Facts:
@@ -78,6 +80,7 @@ class Facts:
         other._forms = dict(self._forms)
         other._intervals = dict(self._intervals)
         other._relations = list(self._relations)
+        other._origins = dict(self._origins)
         other.reachable = self.reachable
         return other
 
@@ -92,6 +95,16 @@ class Facts:
 
     def interval(self, unknown: ir.Value) -> Interval:
         return self._intervals.get(unknown) or (unknown.type.lowest, unknown.type.highest)
+
+    def constraints_on(self, unknowns: Iterable[ir.Value]) -> list[tuple[Linear, int | None]]:
+        """Forms that lie between 0 and a limit, if they have one, and that tie these unknowns to others."""
+        found: list[tuple[Linear, int | None]] = []
+        reached = list(dict.fromkeys(unknowns))
+        for unknown in reached:
+            if unknown in self._origins:
+                found.append(self._origins[unknown])
+                reached += [other for other in found[-1][0].terms if other not in reached]
+        return found + [(form, None) for form in self._relations if not form.terms.keys().isdisjoint(reached)]
 
     def bounds(self, form: Linear) -> Interval:
         return -self._highest(form.times(-1), 2), self._highest(form, 2)
@@ -167,7 +180,7 @@ class Facts:
         """The value as an unknown, confined by what its operands allow."""
         found: Interval | None = None
         if value.name == "select":
-            arms: list[tuple[int, int]] = []
+            arms: list[int] = []
             for arm, holds in ((value.args[1], True), (value.args[2], False)):
                 facts = self.fork()
                 facts.assume(value.args[0], holds, depth + _MAX_DEPTH // 4)
@@ -180,9 +193,26 @@ class Facts:
             found = (0, value.type.bits)
         else:
             found = _interval_of(value.name, [self.span(arg, depth) for arg in value.args])
+            self._note_origin(value, depth)
         if found and value.type.lowest <= found[0] and found[1] <= value.type.highest:
             self.confine(value, *found)
         return Linear(0, {value: 1})
+
+    def _note_origin(self, value: ir.Op, depth: int) -> None:
+        dividend, right = value.args[0], self.exact(value.args[-1], depth)
+        number, itself = right.constant, Linear(0, {value: 1})
+        if right.terms or number <= 0:
+            return
+        if value.name == "floordiv" or (value.name == "shr" and number < value.type.bits):
+            divisor = number if value.name == "floordiv" else 1 << number
+            self._origins[value] = (self.exact(dividend, depth).plus(itself, -divisor), divisor - 1)
+        elif value.name == "mod" or (value.name == "and" and number & (number + 1) == 0):
+            if value.name == "mod":
+                divisor, quotient = number, ir.op("floordiv", *value.args)
+            else:
+                divisor, quotient = number + 1, dividend >> number.bit_length()
+            whole = self.exact(quotient, depth).times(divisor)
+            self._origins[value] = (self.exact(dividend, depth).minus(whole).minus(itself), 0)
 
     def require(self, form: Linear) -> None:
         """Notes that a form is not negative."""

@@ -141,11 +141,20 @@ class _Specialiser(ir.Rewriter):
             for var, start in zip(fold.partials, fold.identity, strict=True)
         ]
         body.append(ir.Attempt(without_continue(self.block(axes[-1].body))))
+        self._order_by_line(body)
         extents = tuple(_as_extent(count) for count in counts)
         self.emit(ir.Parallel(counters, extents, body, reductions, top.loop.span))
         for fold, reduction in zip(top.folds, reductions, strict=True):
             self.out += map(ir.Set, fold.vars, reduction.results)
         self._private, self._outer, self._scatters = {}, {}, {}
+
+    def _order_by_line(self, body: ir.Block) -> None:
+        """Of several iterations' failures the earliest line's is raised, wherever its check stands."""
+        checks = [statement for statement in ir.walk(body) if isinstance(statement, ir.Check)]
+        orders = sorted(check.site.order for check in checks)
+        checks.sort(key=lambda check: (_lines(check.site.span), check.site.order))
+        for check, order in zip(checks, orders, strict=True):
+            check.site = self.sites[order] = check.site._replace(order=order)
 
     def _limit_size(self, counts: list[ir.Value], span: Span | None) -> None:
         room: ir.Value = ir.const(ir.U32, MAX_ELEMENTS)
@@ -174,6 +183,11 @@ class _Specialiser(ir.Rewriter):
             results=results,
             any_order=fold.any_order,
         )
+
+
+def _lines(span: Span | None) -> tuple[int, ...]:
+    """The kernel's own line, then those in the helpers that it leads to."""
+    return (*_lines(span.caller), span.line) if span else ()
 
 
 def _as_extent(count: ir.Value) -> ir.Value:

@@ -14,6 +14,7 @@ from treadle.analysis.proof import Prover, Verdict
 from treadle.drivers.base import DeviceNumber, Driver, Executable, Known, Launch
 from treadle.drivers.host import HOST
 from treadle.errors import Declined, RaceError, SequentialWarning, Span, TierError, describe
+from treadle.passes.conditions import nest_conjunctions
 from treadle.passes.nests import lift_inner_bounds
 from treadle.passes.simplify import simplify
 from treadle.passes.specialise import specialise
@@ -79,7 +80,7 @@ class Routine:
         self.name = function.name
         written = Effects(function.body).written
         self.writes = tuple(buffer in written for buffer in function.buffers)
-        self.function = lift_inner_bounds(simplify(function, forward_stores=False))
+        self.function = lift_inner_bounds(simplify(nest_conjunctions(function), forward_stores=False))
         self.prover = Prover(self.function)
         relevant = set(self.prover.relevant)
         self.relevant = [position for position, param in enumerate(function.params) if param in relevant]

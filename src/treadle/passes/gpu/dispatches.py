@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from treadle.passes.gpu.trees import Node, Tree
 from treadle.passes.gpu.workgroups import Grid, choose_grid, entry_code
 from treadle.passes.harden import OPAQUE_ZERO
 from treadle.target import Target
+
+_MOST_ITEMS = 64
 
 
 class Dispatch(NamedTuple):
@@ -60,10 +63,11 @@ class Lowering:
             sized = None
             if loop:
                 extents = [number(extent) for extent in loop.extents]
+                most = min(math.prod(_at_most(extent, number) for extent in loop.extents), ir.I32.highest)
                 geometry = (
                     choose_grid(loop, self._target, number)
                     if isinstance(loop, ir.Workgroups)
-                    else choose_geometry(loop, self._target, number)
+                    else self._with_room(choose_geometry(loop, self._target, number), loop, most)
                 )
                 sized = _Sized(position, geometry, None in extents)
             launched = sized if sized and sized.indirect else None
@@ -71,15 +75,24 @@ class Lowering:
                 made.append(Dispatch(self._serial(position, unfinished, launched), (1, 1, 1)))
             unfinished = sized if loop and loop.reductions else None
             if loop and sized:
-                geometry = sized.geometry
                 groups = tuple(number(count) or 0 for count in geometry.groups(loop.extents))
                 tile = geometry.workgroup * geometry.items
-                tiles = ir.I32.highest // tile if sized.indirect else groups[0] * groups[1] * groups[2]
+                tiles = -(-most // tile) if sized.indirect else groups[0] * groups[1] * groups[2]
                 space = Tree(loop.reductions).partial_bytes(tiles)
                 made.append(
                     Dispatch(self._spread(sized), None if sized.indirect else groups, tiles * tile, space)
                 )
         return made
+
+    def _with_room(self, geometry: Geometry, loop: ir.Parallel, iterations: int) -> Geometry:
+        """Larger tiles, where what the reductions leave for each would not fit in one binding."""
+        tree = Tree(loop.reductions)
+        while geometry.items < _MOST_ITEMS and (
+            tree.partial_bytes(iterations // (geometry.workgroup * geometry.items) + 1)
+            > self._target.binding_bytes
+        ):
+            geometry = geometry._replace(items=2 * geometry.items)
+        return geometry
 
     def _finish(self, body: ir.Block, workgroup: int | tuple[int, int, int], views: words.Views) -> Shader:
         function = replace(self._function, params=self.params, body=body, results=())
@@ -136,6 +149,15 @@ class Lowering:
 
         node = tree.gather_partials(code, sized.geometry.tiles(loop.extents), sized.geometry.workgroup)
         return self._stages.fetch(code + tree.across_workgroup(node, sized.geometry.workgroup, deliver))
+
+
+def _at_most(extent: ir.Value, number: Callable[[ir.Value], int | None]) -> int:
+    """A limit for a loop's extent that the host can give."""
+    if (known := number(extent)) is not None:
+        return known
+    if ir.is_op(extent, "select"):
+        return max(_at_most(arm, number) for arm in extent.args[1:])
+    return ir.I32.highest
 
 
 def gated(stage: Stage) -> ir.Parallel:

@@ -1,0 +1,227 @@
+"""Brute force against the proof: Python runs each generated loop, and notes every element that it touches."""
+
+import contextlib
+import re
+import sys
+import warnings
+from collections import defaultdict
+
+import numpy as np
+from fuzzing import fuzz, load, time_limit
+from fuzzing.patterns import fold_patterns, index_patterns
+
+import treadle as td
+from treadle import ir
+from treadle.analysis.proof import Spread
+
+NAMES = {name: getattr(td, name) for name in ("Array", "Array2D", "i32", "u32", "i64", "ivec2")}
+CALLS_PER_PATTERN = 12
+
+
+class TooLong(Exception):
+    pass
+
+
+class Traced:
+    """An array, or one element of an array of vectors."""
+
+    def __init__(self, run, name, array, at=()):
+        self.run, self.name, self.array, self.at = run, name, array, at
+
+    def __len__(self):
+        return len(self.array)
+
+    def _place(self, index):
+        place = list(self.at)
+        for number in map(int, index if isinstance(index, tuple) else (index,)):
+            extent = self.array.shape[len(place)]
+            if not self.at and self.name != "data":
+                self.run.indices[self.run.line, len(place)].add((number, extent))
+            if not -extent <= number < extent:
+                raise IndexError
+            place.append(number % extent)
+        return tuple(place)
+
+    def __getitem__(self, index):
+        place = self._place(index)
+        if len(place) < self.array.ndim:
+            return Traced(self.run, self.name, self.array, place)
+        self.run.touch(self.name, place, writes=False)
+        return self.array[place]
+
+    def __setitem__(self, index, value):
+        place = self._place(index)
+        self.run.touch(self.name, place, writes=True)
+        self.array[place] = value
+
+
+class BruteForce:
+    """Runs the text once for each iteration of its first `axes` loops, so that one may fail alone."""
+
+    def __init__(self, source, arguments, axes):
+        self.indices = defaultdict(set)
+        """By line and axis: each index, with the extent."""
+        self.failures = set()
+        self.line = 0
+        self._users = defaultdict(set)
+        self._written = set()
+        self._axes = axes
+        self._steps = 0
+        self._run(source, arguments)
+
+    def _run(self, source, arguments):
+        source = re.sub(r"\(a: .*\):", f"({', '.join(arguments)}):", source)
+        source = re.sub(r"(?<![\w.])(-?\d+)\b(?!\])", r"i32(\1)", source.replace("range(", "trips("))
+        types = {"i32": np.int32, "u32": np.uint32, "i64": np.int64}
+        names = {name: (lambda x, t=t: np.array(x).astype(t)[()]) for name, t in types.items()}
+        kernel = load(source, {**names, "trips": self._trips, "len": lambda x: np.int32(len(x))})["kernel"]
+        passed = [Traced(self, name, x) if x.ndim else x for name, x in arguments.items()]
+        self._pending, before = [()], sys.gettrace()
+        while self._pending:
+            self._iteration, self._entered = self._pending.pop(), 0
+            sys.settrace(lambda frame, *_: self._step if frame.f_code is kernel.__code__ else None)
+            try:
+                with np.errstate(all="ignore"):
+                    kernel(*passed)
+            except (IndexError, AssertionError) as error:
+                self.failures.add((self.line, type(error)))
+            finally:
+                sys.settrace(before)
+
+    def _step(self, frame, event, _):
+        self.line = frame.f_lineno
+        self._steps += 1
+        if self._steps > 3000:
+            raise TooLong
+        return self._step
+
+    def _trips(self, *bounds):
+        """A loop of the index space takes one value in each run, and the first run lists the others."""
+        values, level = range(*bounds), self._entered
+        self._entered += 1
+        if level < len(self._iteration):
+            return [np.int32(self._iteration[level])]
+        if level >= self._axes:
+            return map(np.int32, values)
+        if len(values) > 500:
+            raise TooLong
+        self._pending += [(*self._iteration, value) for value in reversed(values)]
+        return []
+
+    def touch(self, name, place, *, writes):
+        self._users[name, place].add(self._iteration)
+        if writes:
+            self._written.add((name, place))
+
+    def races(self):
+        return {element: self._users[element] for element in self._written if len(self._users[element]) > 1}
+
+
+def index_arguments(rng):
+    h, w, c = rng.choice([1, 2, 3, 4, 5, 2, 3, 4, 0, -1], 3)
+    length = max(rng.choice([h * w, h * w, h, w, 2 * w + 1, 12, 40]), 0)
+    shape = (max(h, 0), max(w, 0)) if rng.random() < 0.5 else rng.integers(1, 14, 2)
+    arrays = {"a": length, "b": shape, "v": (length, 2)}
+    arguments = {name: np.zeros(size, np.int32) for name, size in arrays.items()}
+    return arguments | {
+        "data": rng.integers(-2, 7, 8, np.int32),
+        "h": np.int32(h),
+        "w": np.int32(w),
+        "c": np.int32(c),
+    }
+
+
+def verdict_for(kernel, arguments):
+    instance, binding = kernel._bind(tuple(arguments.values()))
+    routine = instance.routine
+    return routine.function, routine.prover.prove(routine.known(binding.numbers))
+
+
+def assert_needed_checks_are_kept(function, verdict, run):
+    doubts = dict(verdict.doubts)
+    checked = {(s.site.span.line, s.site.error) for s, doubt in doubts.items() if doubt != "from_end"}
+    assert run.failures <= checked
+    for bound in ir.walk(function.body):
+        if isinstance(bound, ir.Bound) and re.search("`[abv]`", bound.site.message):
+            doubt = doubts.get(bound)
+            for index, extent in run.indices[bound.site.span.line, int("axis 1" in bound.site.message)]:
+                allowed = {
+                    None: 0 <= index < extent,
+                    "too_high": index >= 0,
+                    "from_end": -extent <= index < 0,
+                }
+                assert allowed.get(doubt, True), f"{bound.site.span.text}: {index} of {extent} is not {doubt}"
+
+
+def assert_cpu_agrees(kernel, arguments, run, expected):
+    with td.using(prefer=["cpu"]):
+        try:
+            kernel(**arguments)
+        except (IndexError, AssertionError) as error:
+            line = int(re.search(r"line (\d+)", str(error))[1])
+            assert (line, type(error)) in run.failures and line == min(run.failures, key=lambda f: f[0])[0]
+            return
+    assert not run.failures
+    for name, wanted in expected.items():
+        np.testing.assert_array_equal(arguments[name], wanted, name)
+
+
+def check_indices(pattern):
+    kernel = td.kernel(load(pattern.source, NAMES)["kernel"])
+    rng = np.random.default_rng(pattern.seed)
+    labels = []
+    for _ in range(CALLS_PER_PATTERN):
+        arguments = index_arguments(rng)
+        after = {name: value.copy() for name, value in arguments.items()}
+        with contextlib.suppress(TooLong):
+            try:
+                function, verdict = verdict_for(kernel, arguments)
+            except ValueError as error:
+                assert "index space" in str(error)
+                continue
+            spread = next((each for each in verdict.loops if isinstance(each, Spread)), None)
+            run = BruteForce(pattern.source, after, spread.axes if spread else 0)
+            try:
+                assert_needed_checks_are_kept(function, verdict, run)
+                assert not run.races()
+                if spread and pattern.seed % 8 == 1 and "run" not in labels:
+                    assert_cpu_agrees(kernel, arguments, run, after)
+                    labels.append("run")
+            except AssertionError as error:
+                error.add_note(
+                    str({name: x.shape if x.ndim and name != "data" else x for name, x in after.items()})
+                )
+                raise
+            labels.append("accepted" if spread else "refused")
+    return labels
+
+
+@time_limit
+def test_accepted_loops_have_no_race_and_dropped_checks_are_needless():
+    tally = fuzz(index_patterns(), check_indices, seconds=40)
+    assert min(tally["accepted"], tally["refused"]) > tally["cases"]
+
+
+def check_folds(pattern):
+    """Integer reductions and scatters that run in parallel must give what the loop gives in order."""
+    kernel = td.kernel(load(pattern.source, NAMES)["kernel"])
+    rng = np.random.default_rng(pattern.seed)
+    for _ in range(CALLS_PER_PATTERN):
+        arguments = [rng.integers(0, 16, shape, np.int32) for shape in (9, 9, 9, (4, 2))]
+        expected = [array.copy() for array in arguments]
+        with warnings.catch_warnings(action="error"), td.using(prefer=["cpu"]):
+            try:
+                results = kernel(*arguments)
+            except td.SequentialWarning:
+                return ["refused"]
+        with np.errstate(all="ignore"):
+            wanted = kernel.py_func(*expected)
+        assert [int(x) for x in results] == [int(x) for x in wanted]
+        np.testing.assert_equal(arguments, expected)
+    return ["accepted"]
+
+
+@time_limit
+def test_accepted_reductions_and_scatters_mean_what_python_means():
+    tally = fuzz(fold_patterns(), check_folds, seconds=20)
+    assert tally["accepted"] and tally["refused"]
