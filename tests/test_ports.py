@@ -3,6 +3,7 @@
 import math
 import runpy
 import sys
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -242,6 +243,27 @@ def test_hashing_and_monte_carlo(tier):
         return hits
 
     agrees(inside, 300, u32(2891336453))
+
+
+def test_a_checksum_needs_no_64_bit_integers(tier):
+    def feed(crc: u32, byte: u8) -> u32:
+        crc ^= u32(byte)
+        for _ in range(8):
+            crc = (crc >> 1) ^ (0xEDB88320 if crc & 1 else 0)
+        return crc
+
+    @td.kernel
+    def checksums(rows: Array2D[u8], out: Array[u32]):
+        for i in range(len(rows)):
+            crc = 0xFFFFFFFF
+            for byte in rows[i]:
+                crc = feed(crc, byte)
+            out[i] = ~crc
+
+    rows, out = integers(9, 21, low=0, high=256, dtype=u8), np.zeros(9, u32)
+    with td.using(limits={"i64": False}):
+        checksums(rows, out)
+    assert out.tolist() == [zlib.crc32(row) for row in rows]
 
 
 def test_sparse_rows_and_a_tree_walk(tier):

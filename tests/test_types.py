@@ -55,6 +55,24 @@ def test_a_type_variable_casts_and_types_locals(tier):
     assert_same(total(f32([1, 2, 3.5])), f32(6.5))
 
 
+def test_a_type_variable_in_a_fixed(tier):
+    @td.kernel
+    def weigh(weights: Fixed[T, 2], x: Array[T]) -> None:
+        for i in range(len(x)):
+            x[i] *= weights[i % 2]
+
+    @td.kernel
+    def second(items: Fixed[T, 2]) -> T:
+        return items[1]
+
+    assert "parallel" in weigh.explain()
+    for weights, x in (([2, 3], integers(5)), ([2, 0.5], floats(5)), ([4, 5], floats(5))):
+        agrees(weigh, weights, x)
+    assert_same(second(u32([1, 2])), u32(2))
+    with pytest.raises(TypeError, match="`weights`"):
+        weigh([1, 2, 3], floats(5))
+
+
 def test_builtin_types_and_dtypes_are_annotations(tier):
     @td.kernel
     def mixed(a: float, n: int, on: bool, x: Array[np.dtype("f4")], out: Array[np.float32]) -> None:
@@ -357,6 +375,18 @@ def test_a_struct_of_mixed_widths(tier):
     samples = np.zeros(6, Sample.dtype)
     samples["when"] = math.pi
     agrees(age, samples)
+
+
+def test_structs_compare_by_field_and_run_as_plain_python(tier):
+    @td.kernel
+    def drift(bodies: Array[Body]) -> None:
+        for i in range(len(bodies)):
+            bodies[i].alive = bodies[i].motion != bodies[0].motion
+            bodies[i].mass += bodies[i].motion.vel[1]
+
+    bodies = np.zeros(3, Body.dtype)
+    bodies["motion"]["vel"][2] = 4
+    agrees(drift, bodies)
 
 
 def test_a_struct_is_a_result(tier):

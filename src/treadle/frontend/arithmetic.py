@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from treadle import ir
@@ -269,6 +270,10 @@ def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
     result = overload(b, name, left, right)
     if result is not NotImplemented:
         return result
+    if name in ("eq", "ne") and isinstance(left, Data) and isinstance(left.type, StructType):
+        pairs = zip(left.leaves, convert(b, right, left.type, "the left side").leaves, strict=True)
+        equal = reduce(operator.and_, (ir.op("eq", *pair) for pair in pairs))
+        return number(equal if name == "eq" else ~equal)
     if name in ("gt", "ge"):
         name, left, right = "l" + name[1], right, left
     return primitive(b, name, left, right, bools=name in ("eq", "ne"))

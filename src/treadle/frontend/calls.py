@@ -19,7 +19,7 @@ from treadle.frontend.frames import RESULT, Frame
 from treadle.frontend.refusals import unavailable, unsupported
 from treadle.frontend.signatures import annotation_of, bind_variables
 from treadle.frontend.table import INTRINSICS, intrinsic
-from treadle.frontend.values import Closure, Data, Keywords, Partial, View, is_literal, is_number, shown
+from treadle.frontend.values import U8, Closure, Data, Keywords, Partial, View, is_literal, is_number, shown
 from treadle.frontend.webs import UNKNOWN
 from treadle.lang.types import ArrayType, NumberType, StructType, ValueType, resolve
 
@@ -213,7 +213,7 @@ def _annotated(
     kind = kind_of(value)
     if not isinstance(declared, ValueType) or (kind is None and not isinstance(value, tuple)):
         return value
-    if isinstance(declared, NumberType) and not is_number(value):
+    if isinstance(declared, NumberType) and (declared == U8 or not is_number(value)):
         return value
     if annotation in (int, bool) or (
         annotation is float and kind and (scalar_of(kind.type) or ir.F32).is_float

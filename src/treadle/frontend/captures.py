@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from treadle.lang.vectors import Shaped
+
 MISSING: Any = object()
 
 
@@ -18,9 +20,9 @@ def _same(new: Any, old: Any) -> bool:
         return False
     if isinstance(old, (int, float, str, range)):
         return repr(new) == repr(old)
-    if isinstance(old, np.generic):
-        return bool(new.tobytes() == old.tobytes())
-    if isinstance(old, tuple):
+    if isinstance(old, (np.generic, Shaped)):
+        return bool(np.asarray(new).tobytes() == np.asarray(old).tobytes())
+    if isinstance(old, (tuple, list)):
         return len(new) == len(old) and all(map(_same, new, old))
     return isinstance(old, (MethodType, BuiltinMethodType)) and bool(new == old)
 

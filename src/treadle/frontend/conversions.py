@@ -175,11 +175,18 @@ def cast_leaves(b: Builder, value: Any, scalar: ir.ScalarType) -> tuple[ir.Value
     if value.whole is not None and scalar.size == 8:
         return (ir.cast(value.whole, scalar),) if scalar.is_signed else (ir.cast(value.leaf, scalar),)
     if scalar is not ir.U8 or scalar_of(value.type) is ir.U8:
-        return tuple(ir.cast(leaf, scalar.loaded) for leaf in value.leaves)
+        return tuple(_cast(leaf, scalar.loaded) for leaf in value.leaves)
     whole = [ir.cast(leaf, ir.I32) for leaf in value.leaves]
     return tuple(
         ir.op("min", ir.op("max", leaf, 0), 255) if source.is_float else leaf & 255 for leaf in whole
     )
+
+
+def _cast(leaf: ir.Value, scalar: ir.ScalarType) -> ir.Value:
+    """A choice of constants is made in the new type, so that `0xEDB88320 if c else 0` needs no i64."""
+    if ir.is_op(leaf, "select") and all(isinstance(arg, ir.Const) for arg in leaf.args[1:]):
+        return ir.select(leaf.args[0], *(ir.cast(arg, scalar) for arg in leaf.args[1:]))
+    return ir.cast(leaf, scalar)
 
 
 def _is_implicit(b: Builder, value: Any, kind: Kind, source: ir.ScalarType, target: ir.ScalarType) -> bool:

@@ -17,7 +17,8 @@ import numpy as np
 from treadle.errors import CompileError
 from treadle.frontend import source
 from treadle.lang.callables import CallableType
-from treadle.lang.types import ArrayType, ValueType, resolve, resolve_value
+from treadle.lang.markers import Fixed
+from treadle.lang.types import ArrayType, FixedType, GenericFixed, ValueType, resolve, resolve_value
 
 _SCOPES: WeakKeyDictionary[FunctionType, dict[str, Any]] = WeakKeyDictionary()
 _TYPE_LIKE = (type, np.dtype, TypeVar, GenericAlias)
@@ -96,6 +97,8 @@ def declared_type(annotation: Any) -> Any:
         return CallableType()
     if hasattr(origin, "__treadle_parameter__"):
         return origin.__treadle_parameter__(*get_args(annotation))
+    if origin is Fixed and isinstance(variable := next(iter(get_args(annotation)), None), TypeVar):
+        return GenericFixed(variable, resolve_value(annotation, {variable: resolve_value(bool)}).shape[0])
     return annotation if isinstance(annotation, TypeVar) else resolve(annotation)
 
 
@@ -148,7 +151,8 @@ def bind_variables(pairs: list[tuple[Any, ValueType | ArrayType]]) -> dict[TypeV
     """What each `TypeVar` stands for, given pairs of a declared and an actual type."""
     bindings: dict[TypeVar, ValueType] = {}
     for pair in pairs:
-        variable, actual = (side.element if isinstance(side, ArrayType) else side for side in pair)
+        holders = (GenericFixed, FixedType) if isinstance(pair[0], GenericFixed) else ArrayType
+        variable, actual = (side.element if isinstance(side, holders) else side for side in pair)
         if isinstance(variable, TypeVar) and isinstance(actual, ValueType):
             bindings.setdefault(variable, actual)
     return bindings

@@ -292,6 +292,8 @@ class StructType(RecordType):
 
     def __init__(self, cls: type, fields: Mapping[str, ValueType]) -> None:
         super().__init__(list(fields), list(fields.values()))
+        # Equal to the plain dtype, but its elements have attributes, so `py_func` can run `a[i].field`.
+        self.dtype = np.dtype((np.record, self.dtype))
         self.cls = cls
         self._key = (cls,)
         _STRUCTS[self.dtype] = self
@@ -328,6 +330,14 @@ class ArrayType:
     def __str__(self) -> str:
         element = self.element.__name__ if isinstance(self.element, TypeVar) else self.element
         return f"Array{f'{self.ndim}D' if self.ndim > 1 else ''}[{element}]"
+
+
+@dataclass(frozen=True)
+class GenericFixed:
+    """A parameter of type `Fixed[T, n]`, where `T` is a type variable."""
+
+    element: TypeVar
+    length: int
 
 
 _BUILTINS = {float: ir.F32, int: ir.I32, bool: ir.BOOL}

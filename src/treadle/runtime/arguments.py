@@ -11,7 +11,15 @@ import numpy as np
 
 from treadle.frontend import Parameter
 from treadle.lang.callables import CallableType, Constant
-from treadle.lang.types import ArrayType, NumberType, ValueType, resolve_value, type_of
+from treadle.lang.types import (
+    ArrayType,
+    GenericFixed,
+    NumberType,
+    ValueType,
+    fixed_type,
+    resolve_value,
+    type_of,
+)
 from treadle.runtime import host_arrays
 from treadle.runtime.calls import Operands
 from treadle.runtime.cells import Cell
@@ -53,9 +61,11 @@ class Binding(Operands):
             raise type(error)(f"{subject}, parameter `{self._parameter.name}`: {error}") from None
 
     def _infer(self, declared: Any, value: Any) -> None:
-        variable: Any = declared.element if isinstance(declared, ArrayType) else declared
+        variable = _element(declared)
         if variable in self.variables:
             return
+        if isinstance(declared, GenericFixed) and isinstance(value, (list, tuple, np.ndarray)) and len(value):
+            value = value[0]
         if isinstance(declared, ArrayType):
             array = array_of(value, declared)
             found = resolve_value(np.dtype((host_arrays.native(array.dtype), array.shape[declared.ndim :])))
@@ -118,9 +128,12 @@ class Binding(Operands):
         return TypeError(f"{self._subject}, parameter `{name}`: {problem}")
 
 
+def _element(declared: Any) -> Any:
+    return declared.element if isinstance(declared, (ArrayType, GenericFixed)) else declared
+
+
 def _is_generic(pair: tuple[Parameter, Any]) -> bool:
-    declared = pair[0].type
-    return isinstance(declared.element if isinstance(declared, ArrayType) else declared, TypeVar)
+    return isinstance(_element(pair[0].type), TypeVar)
 
 
 def _precedence(pair: tuple[Parameter, Any]) -> int:
@@ -191,6 +204,11 @@ def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
     into.scalars.append(value)
     into.is_queued = True
     return declared
+
+
+@bind.register
+def _bind_generic_fixed(declared: GenericFixed, value: Any, into: Binding) -> ValueType:
+    return _bind_value(fixed_type(into.variables[declared.element], declared.length), value, into)
 
 
 @bind.register

@@ -14,7 +14,7 @@ from treadle.drivers.base import Known
 from treadle.errors import Declined, TierError
 from treadle.frontend import Parameter
 from treadle.lang.callables import CallableType
-from treadle.lang.types import ArrayType, resolve_value
+from treadle.lang.types import ArrayType, GenericFixed, fixed_type, resolve_value
 from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.settings import TIERS, current
 from treadle.runtime.tiers import driver_for, source_for
@@ -35,6 +35,8 @@ def typical_types(subject: str, parameters: Sequence[Parameter]) -> tuple[Any, .
     def concrete(declared: Any) -> Any:
         if isinstance(declared, ArrayType):
             return replace(declared, element=concrete(declared.element))
+        if isinstance(declared, GenericFixed):
+            return fixed_type(concrete(declared.element), declared.length)
         if isinstance(declared, TypeVar):
             return resolve_value((*declared.__constraints__, float)[0])
         if isinstance(declared, CallableType):
