@@ -1,6 +1,7 @@
 """Run plain Python loops on any GPU, or on every core of a machine without one."""
 
 from treadle.errors import CompileError, DeviceError, RaceError, SequentialWarning, TierError
+from treadle.graph.scopes import fuse
 from treadle.lang import (
     Array,
     Array2D,
@@ -171,6 +172,7 @@ __all__ = [
     "fract",
     "fragment",
     "full",
+    "fuse",
     "global_id",
     "grid",
     "group_id",

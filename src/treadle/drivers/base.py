@@ -26,6 +26,11 @@ class Tally:
     submissions = 0
     uploads = 0
     readbacks = 0
+    peeks = 0
+    skipped = 0
+    """Dispatches that a peek made needless."""
+    choices = 0
+    """Of a tier. A recording during which none was made is right for every tier."""
 
 
 class Storage:
@@ -73,6 +78,10 @@ class Launch(NamedTuple):
     dispatches: int = 0
     workgroup: int | None = None
     indirect: bool = False
+    loops: Mapping[int, tuple[int, bool]] | None = None
+    """The workgroup size of each labelled loop, and whether it is launched indirectly."""
+    groups: Sequence[Any] = ()
+    """Of a program: what a report lists for it."""
 
 
 class Executable(ABC):
@@ -110,6 +119,8 @@ class Driver(ABC):
     description: str
     is_software = False
     """Whether it imitates a GPU on the CPU, so that the CPU tier is faster."""
+    fuses = False
+    """Whether it compiles several calls as one function."""
 
     @abstractmethod
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
@@ -139,6 +150,14 @@ class Driver(ABC):
 
     def entry_target(self, limits: Limits) -> Target | None:
         """What an entry is told about the device, or None if the tier runs no entries."""
+        return None
+
+    @property
+    def is_gathering(self) -> bool:
+        return False
+
+    def storage_bindings(self, limits: Limits) -> int | None:
+        """How many arrays one dispatch may use, if there is a limit."""
         return None
 
     def begin_download(self, storage: Storage) -> Download:

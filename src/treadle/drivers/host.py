@@ -53,6 +53,7 @@ class HostDriver(Driver):
     """It runs each call at once, which keeps the queue's order with no queue."""
 
     name = "cpu"
+    fuses = True
 
     @property
     def description(self) -> str:  # type: ignore[override]

@@ -35,6 +35,14 @@ class Buffer:
     """The type of every scalar in an element, or None if they differ."""
     space: Literal["storage", "shared", "local"] = "storage"
     """Passed by the host, shared by a workgroup, or private to an iteration."""
+    alias_of: Buffer | None = None
+    """Another of the function's buffers, in the same memory. No parallel loop writes one and uses both."""
+    is_arena: bool = False
+    """Whether it holds a program's scalars, which a device keeps with its other ones."""
+
+    @property
+    def memory(self) -> Buffer:
+        return self.alias_of or self
 
 
 class Site(NamedTuple):
@@ -44,6 +52,8 @@ class Site(NamedTuple):
     error: type[Exception]
     message: str
     span: Span | None
+    kernel: str | None = None
+    """In a program, the call that it belongs to."""
 
 
 class Statement:
@@ -196,6 +206,16 @@ class For(Statement):
 
 
 @dataclass(eq=False, repr=False)
+class Rounds(For):
+    """A program's loop, from 0 to a constant. It may hold parallel loops, and a failure in one ends it."""
+
+    indirect: bool = False
+    """Whether a device launches its parallel loops indirectly, or else lets each test whether to run."""
+    may_peek: bool = False
+    """Whether the host may look whether it has ended, to stop encoding."""
+
+
+@dataclass(eq=False, repr=False)
 class Loop(Statement):
     """Repeats until a `Break`."""
 
@@ -275,6 +295,8 @@ class Parallel(Statement):
     body: Block
     reductions: tuple[Reduction, ...] = ()
     span: Span | None = None
+    label: int = field(default=0, kw_only=True)
+    """Which of a program's groups it is, for reports."""
 
 
 @dataclass(eq=False, repr=False)
@@ -320,7 +342,7 @@ class Workgroups(Parallel):
 
 @dataclass(eq=False, repr=False)
 class Function:
-    """One call, or several that run as one. No two of its buffers overlap unless both are only read."""
+    """One call, or several that run as one. Buffers overlap only if they are aliases, or both only read."""
 
     name: str
     buffers: tuple[Buffer, ...]

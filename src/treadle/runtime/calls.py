@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from treadle.drivers.base import DeviceNumber, Driver, Storage, Tally
 from treadle.drivers.host import HOST
 from treadle.lang.types import TupleType, ValueType
-from treadle.runtime import host_arrays, queue, reports
+from treadle.runtime import deferral, host_arrays, queue, reports
 from treadle.runtime.cells import Cell
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.routines import Plan, Routine, size_of
 from treadle.runtime.scalars import Scalar, on_host
-from treadle.runtime.settings import Settings
+from treadle.runtime.settings import Settings, current
+
+
+class Runnable(Protocol):
+    """A routine, or a recorded program."""
+
+    name: str
+    writes: tuple[bool, ...]
+
+    def plan(self, numbers: Sequence[Any], settings: Settings) -> Plan | None: ...
 
 
 class Operands:
     """A call's arguments as its function takes them."""
 
-    __slots__ = ("arrays", "is_queued", "numbers", "scalars")
+    __slots__ = ("arrays", "clears", "is_queued", "numbers", "scalars")
 
     def __init__(self) -> None:
         self.arrays: list[Cell | HostArray] = []
@@ -32,11 +41,21 @@ class Operands:
         """Those that `numbers` came from."""
         self.is_queued = False
         """Whether anything resident is among them."""
+        self.clears = False
+        """Whether the call replaces all of what it writes, and with that its mark."""
 
 
 def run(routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
     """The caller holds the queue's lock."""
+    if recorder := deferral.active():
+        return recorder.call(routine, operands, result, current())
+    return execute(routine, operands, result, settings)
+
+
+def execute(routine: Runnable, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
     numbers = operands.numbers
+    for scalar in operands.scalars:
+        scalar._require_settled()
     plan = routine.plan(numbers, settings)
     if plan is None:
         numbers = on_host(numbers)
@@ -53,7 +72,9 @@ def run(routine: Routine, operands: Operands, result: ValueType | None, settings
         )
         passed = [each.address if type(each) is DeviceNumber else each for each in numbers]
         fault, *results = plan.launch.run(*handles, *passed)
-        cells = [array for array in operands.arrays if isinstance(array, Cell)]
+        cells = [
+            array for array, writes in pairs if isinstance(array, Cell) and not (writes and operands.clears)
+        ]
         written = [array for array, writes in pairs if writes and isinstance(array, Cell)]
         taken = [cell.mark for cell in cells] + [scalar._mark for scalar in operands.scalars]
         mark = account(routine.name, plan, fault, written, taken)
@@ -77,11 +98,11 @@ def account(
         cell.written_on(plan.driver)
         cell.mark = mark
     if reports.OPEN:
-        reports.record(name, plan.driver.name, plan.launch)
+        reports.record([name], plan.driver.name, plan.launch)
     return mark
 
 
-def scalars_of(type: ValueType, numbers: Sequence[Any], mark: queue.Mark | None) -> Any:
+def scalars_of(type: ValueType, numbers: Sequence[Any], mark: queue.Mark | deferral.Pending | None) -> Any:
     """A Scalar, or a tuple of them."""
     if not isinstance(type, TupleType):
         return Scalar(type, tuple(numbers), mark)

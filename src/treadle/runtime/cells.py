@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from treadle.drivers.base import Bytes, Download, Driver, Finished, Storage, Tal
 from treadle.drivers.host import HOST, data_of
 from treadle.runtime import queue
 
+_serials = itertools.count()
 _cells: weakref.WeakSet[Cell] = weakref.WeakSet()
 
 
@@ -26,6 +28,9 @@ class Cell:
         """The handle of each storage that has the contents. A call that writes leaves only its own."""
         self.pattern: bytes | None = None
         """What the contents repeat, while no storage has them."""
+        self.is_blank = False
+        """Whether nobody counts on the pattern, so that it need not be written."""
+        self.serial = next(_serials)
         self.mark: queue.Mark | None = None
         self._has_returned = False
         self._garbage = queue.garbage
@@ -50,12 +55,14 @@ class Cell:
             self.storages[driver] = driver.allocate(self.nbytes, self.itemsize, for_upload=for_upload)
         return self.storages[driver]
 
-    def handle_on(self, driver: Driver) -> Any:
+    def handle_on(self, driver: Driver, *, overwrites: bool = False) -> Any:
         """Brings the contents to a tier, if they are not there."""
         if driver in self.valid:
             return self.valid[driver]
         if self.pattern is not None:
-            driver.fill(self._storage(driver), self.pattern)
+            storage = self._storage(driver)
+            if not (overwrites or self.is_blank):
+                driver.fill(storage, self.pattern)
             self.pattern = None
         elif driver is HOST:
             self.read_into(data_of(self._storage(HOST)))
@@ -101,7 +108,7 @@ class Cell:
             driver.fill(self.storages[driver], pattern)
             self.written_on(driver)
         else:
-            self.pattern = pattern
+            self.pattern, self.is_blank = pattern, False
         self.mark = None
 
     def copy_from(self, source: Cell) -> None:

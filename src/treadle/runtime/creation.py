@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from typing import Any
 
 import numpy as np
 
 from treadle.lang.types import ValueType, resolve_value
-from treadle.runtime import host_arrays, queue
+from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, element_type, natural_dtype
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar
@@ -34,10 +35,11 @@ def resident(value: Any, dtype: Any = None) -> Resident:
         raise ValueError(
             f"an array of {element} must end in the axes {element.shape}, but this one is {data.shape}"
         )
-    made = Resident(data.shape, element.dtype)
-    with queue.LOCK:
+    recorder = deferral.active()
+    with queue.LOCK, deferral.recording(None) if recorder else contextlib.nullcontext():
+        made = Resident(data.shape, element.dtype)
         made._cell.write(host_arrays.bytes_of(data))
-    return made
+    return recorder.constant(made) if recorder else made
 
 
 def _shape_of(shape: Any) -> tuple[int, ...]:
@@ -62,6 +64,13 @@ def _zeroed(shape: Any, element: ValueType) -> Resident:
 def zeros(shape: Any, dtype: Any = np.float32) -> Resident:
     """A Resident of zeros. A vector or matrix `dtype` adds its own axes to the shape, as in NumPy."""
     return _zeroed(shape, resolve_value(dtype))
+
+
+def blank(shape: Any, dtype: Any) -> Resident:
+    """As `zeros`, with unspecified contents: for a temporary that is written before it is read."""
+    made = zeros(shape, dtype)
+    made._cell.is_blank = True
+    return made
 
 
 def _like(model: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -99,6 +108,7 @@ def copy(source: Any) -> Resident:
     """A new Resident with the contents of a Resident or array. It does not wait."""
     if not isinstance(source, Resident):
         return resident(source)
-    made = zeros_like(source)
-    made.write(source)
+    made = blank(*_like(source))
+    with queue.LOCK:
+        made._copy_from(source)
     return made

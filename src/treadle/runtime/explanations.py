@@ -82,10 +82,9 @@ def explain(routine: Routine, numbers: Sequence[Any] | None) -> str:
     known = _known(routine, numbers)
     variant = routine.variant(known)
     routine.refuse_races(variant)
-    loops = zip(routine.prover.loops, variant.verdict.loops, strict=True)
     checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
     sections = {
-        "Loops": [line for top, outcome in loops for line in _loop(top, outcome)] or ["none"],
+        "Loops": [line for top, outcome in variant.loops for line in _loop(top, outcome)] or ["none"],
         "Arrays": list(_roles(routine, variant)) or ["none"],
         "Checked as it runs": list(dict.fromkeys(checks)) or ["nothing: every index is proved in range"],
         "Tiers": [f"{tier}: {_acceptance(tier, variant, known)}" for tier in TIERS],

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, overload
 from treadle import frontend
 from treadle.errors import Span
 from treadle.lang.types import ValueType
-from treadle.runtime import calls, host_arrays, queue
+from treadle.runtime import calls, deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.bounded import keep
 from treadle.runtime.routines import Routine
@@ -120,6 +120,10 @@ class Kernel(Compiled):
                 [each if isinstance(each, (int, float)) else None for each in binding.numbers],
             )
             result = calls.run(routine, binding, instance.result, settings)
+            if recorder := deferral.active():
+                recorder.depends_on(instance.captures)
+            if settings.is_recording:
+                return result
             plan = routine.plan(binding.numbers, settings)
             is_native = all(
                 host_arrays.native(each.dtype) == each.dtype

@@ -20,6 +20,7 @@ import numpy as np
 from treadle import ir
 from treadle.drivers.base import Download, Driver, PendingFault, Storage
 from treadle.errors import describe
+from treadle.runtime import deferral
 
 LOCK = threading.RLock()
 
@@ -53,7 +54,11 @@ class Failure(NamedTuple):
     def error(self) -> Exception:
         """Which counts as raised from now on."""
         _unraised.pop(self.serial, None)
-        return self.site.error(describe(f"in kernel `{self.kernel}`: {self.site.message}", self.site.span))
+        site = self.site
+        place = f"kernel `{site.kernel}` of program" if site.kernel else "kernel"
+        return site.error(
+            describe(f"in {place} `{self.kernel}`: " * bool(self.kernel) + site.message, site.span)
+        )
 
 
 class Mark:
@@ -106,6 +111,13 @@ def mark_for(
     return mark
 
 
+def failed_mark(error: type[Exception], message: str) -> Mark:
+    """For a value that no call will ever compute."""
+    mark = Mark("", (), 0, ())
+    mark.settled, mark.failure = True, Failure(-1, "", ir.Site(0, error, message, None))
+    return mark
+
+
 def _settle_next() -> None:
     while not _unsettled[0].try_to_settle():
         _unsettled[0].wait_for_device()
@@ -136,6 +148,11 @@ async def awaited(download: Download, driver: Driver, mark: Mark | None, out: np
         pause = min(2 * pause + 5e-5, 0.005)
 
 
+def unsubmitted() -> int:
+    """How many drivers have gathered commands for a submission that is still to come."""
+    return sum(driver.is_gathering for driver in _drivers)
+
+
 def submit() -> None:
     with LOCK:
         for driver in list(_drivers):
@@ -144,6 +161,7 @@ def submit() -> None:
 
 def wait() -> None:
     """Waits for everything queued, and raises the earliest error that has not been raised yet."""
+    deferral.refuse("td.wait()")
     with LOCK:
         collect()
         for driver in list(_drivers):

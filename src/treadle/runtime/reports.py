@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.drivers.base import Launch, Tally
 from treadle.runtime import queue
 from treadle.runtime.settings import TIERS
+
+_TALLIED = ("submissions", "uploads", "readbacks", "peeks", "skipped")
 
 
 class Group(NamedTuple):
@@ -24,27 +26,27 @@ class Group(NamedTuple):
     """Why it did not join the group before it. None for the first."""
 
 
-def _tally() -> dict[str, int]:
-    return {"submissions": Tally.submissions, "uploads": Tally.uploads, "readbacks": Tally.readbacks}
-
-
 class Report:
     """It covers every thread, since they share one queue, and it can be read while it is still open."""
 
     def __init__(self) -> None:
         self.groups: list[Group] = []
-        self.dispatches = 0
-        self.peeks = 0
-        self._start = _tally()
-        self._end: dict[str, int] | None = None
+        self._counts = dict.fromkeys(_TALLIED, 0)
+        self._dispatches = 0
+        self._since: dict[str, int] | None = None
+        """The tallies when it was opened."""
 
     def _count(self, name: str) -> int:
-        return (self._end or _tally())[name] - self._start[name]
+        return self._counts[name] + (getattr(Tally, name) - self._since[name] if self._since else 0)
 
     @property
     def tier(self) -> str | None:
         """The best tier that ran anything."""
         return min((group.tier for group in self.groups), key=TIERS.index, default=None)
+
+    @property
+    def dispatches(self) -> int:
+        return self._dispatches - self._count("skipped")
 
     @property
     def submissions(self) -> int:
@@ -58,6 +60,10 @@ class Report:
     def readbacks(self) -> int:
         return self._count("readbacks")
 
+    @property
+    def peeks(self) -> int:
+        return self._count("peeks")
+
     def __repr__(self) -> str:
         counts = ("dispatches", "submissions", "uploads", "readbacks", "peeks")
         shown = ", ".join(f"{name}={getattr(self, name)}" for name in counts)
@@ -65,25 +71,48 @@ class Report:
 
 
 OPEN: list[Report] = []
+_reasons = ["each call runs by itself outside a fuse scope"]
 
 
-def record(name: str, tier: str, launch: Launch) -> None:
+def record(names: list[str], tier: str, launch: Launch) -> None:
     for report in OPEN:
-        why = "each call runs by itself outside a fused scope" if report.groups else None
-        report.groups.append(Group([name], tier, launch.workgroup, launch.indirect, why))
-        report.dispatches += launch.dispatches
+        first, *rest = launch.groups or [Group(names, tier, launch.workgroup, launch.indirect, None)]
+        report.groups += [first._replace(why=_reasons[-1] if report.groups else None), *rest]
+        report._dispatches += launch.dispatches
+
+
+@contextlib.contextmanager
+def because(why: str | None) -> Iterator[None]:
+    """Says why the block's groups did not join those before them. The caller holds the queue's lock."""
+    _reasons.append(why or "it starts a fuse scope")
+    try:
+        yield
+    finally:
+        _reasons.pop()
+
+
+@contextlib.contextmanager
+def including(reports: Sequence[Report]) -> Iterator[None]:
+    """Adds what happens in the block to the reports."""
+    with queue.LOCK:
+        for report in reports:
+            report._since = {name: getattr(Tally, name) for name in _TALLIED}
+        OPEN.extend(reports)
+    try:
+        yield
+    finally:
+        with queue.LOCK:
+            for report in reports:
+                OPEN.remove(report)
+                report._counts, report._since = {name: report._count(name) for name in _TALLIED}, None
 
 
 @contextlib.contextmanager
 def trace() -> Iterator[Report]:
     """Reports on the calls and transfers in a `with` block. It submits at both ends, and never waits."""
-    with queue.LOCK:
-        queue.submit()
-        OPEN.append(report := Report())
-    try:
-        yield report
-    finally:
-        with queue.LOCK:
-            OPEN.remove(report)
+    queue.submit()
+    with including([report := Report()]):
+        try:
+            yield report
+        finally:
             queue.submit()
-            report._end = _tally()

@@ -13,13 +13,12 @@ import numpy as np
 from treadle import ir
 from treadle.drivers.host import HOST, data_of
 from treadle.lang.types import ValueType, resolve_value
-from treadle.runtime import calls, host_arrays, queue
+from treadle.runtime import calls, deferral, host_arrays, own_routines, queue
 from treadle.runtime.cells import Cell
 from treadle.runtime.contents import as_contents, is_single, pattern_of
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.routines import Routine
 from treadle.runtime.scalars import Scalar
-from treadle.runtime.settings import pinned_to
+from treadle.runtime.settings import current, pinned_to
 
 _LARGEST_ROW = 16
 """The most numbers that an index may pick as one Scalar: those of a `mat4`."""
@@ -48,6 +47,8 @@ class Resident:
         self._cell = cell or Cell(math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self))
         self._views: weakref.WeakSet[Resident] | None = None
         """All that share the cell, this one included, once there are several."""
+        if recorder := deferral.active():
+            recorder.made(self, is_view=cell is not None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,13 +79,14 @@ class Resident:
     def _live_cell(self) -> Cell:
         if self._key is None:
             raise TypeError(
-                "this Resident was destroyed, or is a view of one whose size changed; make a new one with "
-                "td.resident()"
+                "this Resident was destroyed, or is scratch of a fuse scope that has ended, or a view of one "
+                "whose size changed; make a new one with td.resident()"
             )
         return self._cell
 
     def read(self) -> HostArray:
         """Waits, and gives a fresh NumPy array. Raises the error of any failed call that wrote it."""
+        deferral.refuse("reading a Resident")
         with queue.LOCK:
             cell = self._live_cell()
             out = np.empty(self._shape, self._dtype)
@@ -94,6 +96,7 @@ class Resident:
 
     def read_async(self) -> Any:
         """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
+        deferral.refuse("reading a Resident")
         with queue.LOCK:
             cell = self._live_cell()
             return queue.awaited(cell.begin_read(), cell.home, cell.mark, np.empty(self._shape, self._dtype))
@@ -124,8 +127,10 @@ class Resident:
         """Sets new contents, from the host or from another Resident. The shape follows theirs."""
         with queue.LOCK:
             cell = self._live_cell()
+            if recorder := deferral.active():
+                recorder.allow_write()
             if isinstance(value, Resident):
-                source = value._live_cell()
+                value._live_cell()
                 if value._dtype != self._dtype:
                     raise TypeError(
                         f"cannot write a Resident of {value._dtype} into one of {self._dtype}; "
@@ -133,30 +138,41 @@ class Resident:
                         "kernel, or with td.resident(value, dtype)"
                     )
                 self._take_shape(value._shape)
-                if source is not cell:
-                    cell.copy_from(source)
+                self._copy_from(value)
                 return
             data = as_contents(value, self._dtype)
             if is_single(value) and self.size > data.size:
                 raise ValueError("write() takes a whole array; to set every element to one value, use fill()")
             self._take_shape(self._shape if is_single(value) and self.size == data.size else data.shape)
-            cell.write(host_arrays.bytes_of(data))
+            if recorder:
+                from treadle.runtime.creation import resident
+
+                self._copy_from(resident(data))
+            else:
+                cell.write(host_arrays.bytes_of(data))
 
     def _take_shape(self, shape: tuple[int, ...]) -> None:
         host_arrays.require_size(shape)
+        if shape != self._shape:
+            deferral.refuse("changing a Resident's shape with write()")
         if math.prod(shape) != self.size:
             self._discard()
         self._shape, self._key = shape, _layout(shape, self._dtype)
         self._cell.nbytes, self._cell.itemsize = self.nbytes, host_arrays.row_bytes(self)
 
-    def _discard(self) -> None:
+    def _disown(self) -> None:
+        """It and its views count as destroyed, though recorded calls may still use the cell."""
         for view in self._views or (self,):
             view._key = None
         self._views = None
+
+    def _discard(self) -> None:
+        self._disown()
         self._cell.free()
 
     def destroy(self) -> None:
         """Frees it and its views, after the calls that are already queued. Doing so again does nothing."""
+        deferral.refuse("destroy()")
         with queue.LOCK:
             if self._key is not None:
                 self._discard()
@@ -166,16 +182,33 @@ class Resident:
         with queue.LOCK:
             cell = self._live_cell()
             if not isinstance(value, Scalar):
-                cell.fill(pattern_of(value, self._dtype, self._shape))
-                return
+                pattern = pattern_of(value, self._dtype, self._shape)
+                if not deferral.active():
+                    cell.fill(pattern)
+                    return
+                element = resolve_value(np.dtype((self._dtype, _row_of(pattern, self))))
+                value = Scalar(element, _numbers_in(pattern, element))
             if self._shape[len(self._shape) - len(value.shape) :] != value.shape:
                 raise ValueError(f"a Scalar of {value._type} cannot fill a Resident of shape {self._shape}")
             element = resolve_value(np.dtype((self._dtype, value.shape)))
             value = value.astype(element)
-            cell.fill(bytes(element.itemsize))
             operands = _operands(cell, self.nbytes // element.itemsize, *value._numbers)
-            operands.scalars.append(value)
-            calls.run(_filler(element), operands, None, pinned_to(value._driver or cell.home))
+            operands.scalars, operands.clears = [value], True
+            routine = own_routines.putter if self.nbytes == element.itemsize else own_routines.filler
+            calls.run(routine(element), operands, None, pinned_to(value._driver or cell.home))
+
+    def _copy_from(self, source: Resident) -> None:
+        """Of the same dtype and size."""
+        cell, theirs = self._cell, source._live_cell()
+        if theirs is cell:
+            return
+        if not deferral.active():
+            cell.copy_from(theirs)
+            return
+        operands = _operands(theirs, self.size, self.size)
+        operands.arrays.append(cell)
+        operands.clears = True
+        calls.run(own_routines.copier(resolve_value(self._dtype)), operands, None, current())
 
     def reshape(self, *shape: Any) -> Resident:
         """A view with another shape, of which one extent may be -1. It counts as the same Resident."""
@@ -211,13 +244,14 @@ class Resident:
             flat = flat * extent + _within(given, extent, axis)
         with queue.LOCK:
             cell = self._live_cell()
-            if isinstance(flat, int) and (cell.pattern is not None or HOST in cell.valid):
+            is_here = (cell.pattern is not None or HOST in cell.valid) and not deferral.active()
+            if isinstance(flat, int) and is_here:
                 return Scalar(element, _peek(cell, flat, element), cell.mark)
             count = self.nbytes // element.itemsize
             operands = _operands(cell, count, *(flat._numbers if isinstance(flat, Scalar) else [flat]))
             operands.scalars += [flat] if isinstance(flat, Scalar) else []
             home = getattr(flat, "_driver", None) or cell.home
-            picked: Scalar = calls.run(_picker(element), operands, element, pinned_to(home))
+            picked: Scalar = calls.run(own_routines.picker(element), operands, element, pinned_to(home))
             return picked
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -248,6 +282,16 @@ def _peek(cell: Cell, index: int, element: ValueType) -> tuple[ir.Number, ...]:
         data = data_of(cell.storages[HOST])[start : start + element.itemsize].tobytes()
     else:
         data = (cell.pattern * (element.itemsize + 1))[start % len(cell.pattern) :]
+    return _numbers_in(data, element)
+
+
+def _row_of(pattern: bytes, resident: Resident) -> tuple[int, ...]:
+    """The last axes, which the pattern spans."""
+    rows = (resident.shape[axis:] for axis in range(resident.ndim, -1, -1))
+    return next(row for row in rows if math.prod(row) * resident.dtype.itemsize == len(pattern))
+
+
+def _numbers_in(data: bytes, element: ValueType) -> tuple[ir.Number, ...]:
     return tuple(np.frombuffer(data, leaf.dtype, 1, offset).item() for offset, leaf in element.leaves)
 
 
@@ -255,32 +299,3 @@ def _operands(cell: Cell, length: int, *numbers: Any) -> calls.Operands:
     operands = calls.Operands()
     operands.arrays, operands.numbers, operands.is_queued = [cell], [length, *numbers], True
     return operands
-
-
-def _flat_buffer(element: ValueType) -> tuple[ir.Buffer, ir.Param]:
-    length = ir.Param("length", ir.I32)
-    return ir.Buffer("resident", (length,), element.itemsize, element.unit), length
-
-
-@functools.lru_cache(maxsize=256)
-def _picker(element: ValueType) -> Routine:
-    buffer, length = _flat_buffer(element)
-    index = ir.Param("index", ir.I32)
-    bound = ir.Bound(
-        index, length, ir.Site(0, IndexError, "the index is out of range for the Resident", None)
-    )
-    loads = [ir.Load(buffer, (bound,), ir.const(ir.I32, offset), leaf) for offset, leaf in element.leaves]
-    return Routine(ir.Function("element", (buffer,), (length, index), [bound, *loads], tuple(loads)))
-
-
-@functools.lru_cache(maxsize=256)
-def _filler(element: ValueType) -> Routine:
-    buffer, length = _flat_buffer(element)
-    values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
-    index = ir.Slot("index", ir.I32)
-    stores: ir.Block = [
-        ir.Store(buffer, (index,), ir.const(ir.I32, offset), leaf, value)
-        for (offset, leaf), value in zip(element.leaves, values, strict=True)
-    ]
-    loop = ir.For(index, ir.ZERO, length, ir.ONE, stores, "parallel")
-    return Routine(ir.Function("fill", (buffer,), (length, *values), [loop]))

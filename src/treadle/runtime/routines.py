@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from treadle import ir
 from treadle.analysis.effects import Effects
 from treadle.analysis.loops import Conflict, TopLoop
-from treadle.analysis.proof import Prover, Verdict
+from treadle.analysis.proof import Prover, Spread, Verdict
 from treadle.drivers.base import DeviceNumber, Driver, Executable, Known, Launch
 from treadle.drivers.host import HOST
 from treadle.errors import Declined, RaceError, SequentialWarning, Span, TierError, describe
 from treadle.passes.conditions import nest_conjunctions
 from treadle.passes.nests import lift_inner_bounds
 from treadle.passes.simplify import simplify
-from treadle.passes.specialise import specialise
+from treadle.passes.specialise import Specialised, specialise
 from treadle.runtime.bounded import keep
 from treadle.runtime.settings import Settings
 from treadle.runtime.tiers import candidates
@@ -33,14 +33,10 @@ def size_of(buffer: ir.Buffer, known: Known) -> int:
 class Variant:
     """A routine as one verdict has it. Most calls of a routine share one."""
 
-    def __init__(self, prover: Prover, verdict: Verdict) -> None:
-        self.verdict = verdict
-        self.function, self.sites, self.scratch = specialise(prover, verdict)
-        self.conflicts = [
-            (top, outcome)
-            for top, outcome in zip(prover.loops, verdict.loops, strict=True)
-            if isinstance(outcome, Conflict)
-        ]
+    def __init__(self, made: Specialised, loops: Sequence[tuple[TopLoop, Spread | Conflict]] = ()) -> None:
+        self.function, self.sites, self.scratch = made
+        self.loops = loops
+        self.conflicts = [(top, outcome) for top, outcome in loops if isinstance(outcome, Conflict)]
         self._executables: dict[Hashable, Executable | str] = {}
 
     def require_parallel(self) -> None:
@@ -76,8 +72,12 @@ class Plan(NamedTuple):
 class Routine:
     """Callers hold the queue's lock. `numbers` always has one entry for each of the function's parameters."""
 
-    def __init__(self, function: ir.Function, warned: set[Span | None] | None = None) -> None:
+    def __init__(
+        self, function: ir.Function, warned: set[Span | None] | None = None, *, is_scalar: bool = False
+    ) -> None:
         self.name = function.name
+        self.is_scalar = is_scalar
+        """Whether it is the runtime's own work on single numbers, which a plan does not show."""
         written = Effects(function.body).written
         self.writes = tuple(buffer in written for buffer in function.buffers)
         self.function = lift_inner_bounds(simplify(nest_conjunctions(function), forward_stores=False))
@@ -103,7 +103,8 @@ class Routine:
         if key not in self._proved:
             verdict = self.prover.prove(known)
             if verdict not in self._variants:
-                self._variants[verdict] = Variant(self.prover, verdict)
+                loops = list(zip(self.prover.loops, verdict.loops, strict=True))
+                self._variants[verdict] = Variant(specialise(self.prover, verdict), loops)
             keep(self._proved, key, self._variants[verdict])
         return self._proved[key]
 

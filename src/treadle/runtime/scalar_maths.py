@@ -15,8 +15,9 @@ from treadle.errors import CompileError
 from treadle.ir.primitives import fold
 from treadle.lang.types import NumberType, SequenceType, ValueType, resolve_value, scalar_type
 from treadle.runtime import calls, queue
+from treadle.runtime.deferral import Pending
 from treadle.runtime.routines import Routine
-from treadle.runtime.scalars import Scalar, scalar
+from treadle.runtime.scalars import Loose, Scalar, scalar
 from treadle.runtime.settings import pinned_to
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -51,22 +52,38 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 def compute(name: str, operands: Sequence[Any]) -> Scalar:
     if name == "power" and type(operands[1]) is int and operands[1] == 2:
         name, operands = "square", operands[:1]
-    scalars = _typed(operands[1:] if name == "where" else operands)
+    mixed = operands[1:] if name == "where" else operands
+    scalars = _typed(mixed)
     scalars = [operands[0], *scalars] if name == "where" else scalars
-    return apply(*_routine(name, tuple(each._type for each in scalars)), scalars)
+    made: Scalar = apply(*_routine(name, tuple(each._type for each in scalars)), scalars)
+    stays_loose = Loose in map(type, mixed) and all(map(_is_loose, mixed)) and made.dtype.kind != "b"
+    return Loose(made) if stays_loose else made
+
+
+def _is_loose(operand: Any) -> bool:
+    return type(operand) in (int, float, Loose)
 
 
 def _typed(operands: Sequence[Any]) -> list[Scalar]:
     """A Python number takes the other operand's type, as a literal does."""
-    made = [None if type(each) in (int, float) else scalar(each) for each in operands]
-    other = next((each._type.unit for each in made if each is not None), None)
+    made = [None if _is_loose(each) else scalar(each) for each in operands]
+    floats = [type(each) is float or (type(each) is Loose and each.dtype.kind == "f") for each in operands]
+    others = [each for each in (*made, *operands) if isinstance(each, Scalar)]
+    other = others[0]._type.unit if others else None
     if other is None or other is ir.BOOL:
-        other = ir.F32 if any(type(each) is float for each in operands) else ir.I32
+        other = ir.F32 if any(floats) else ir.I32
 
-    def literal(number: int | float) -> Scalar:
-        return scalar(number, scalar_type(other.loaded if other.is_float or type(number) is int else ir.F32))
+    def literal(given: Any, is_float: bool) -> Scalar:
+        return retyped(given, scalar_type(ir.F32 if is_float and not other.is_float else other.loaded))
 
-    return [literal(given) if each is None else each for each, given in zip(made, operands, strict=True)]
+    return [
+        literal(*rest) if each is None else each for each, *rest in zip(made, operands, floats, strict=True)
+    ]
+
+
+def retyped(value: Any, type: ValueType) -> Scalar:
+    """A number or a Scalar as a Scalar of a type. A literal is rounded only once."""
+    return scalar(value.literal if isinstance(value, Loose) and value.literal is not None else value, type)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -80,7 +97,7 @@ def _routine(name: str, types: tuple[ValueType, ...]) -> tuple[Routine, ValueTyp
         ) from None
     assert made.result
     made.function.name = name
-    return Routine(made.function), made.result
+    return Routine(made.function, is_scalar=True), made.result
 
 
 def convert(value: Scalar, target: ValueType) -> Scalar:
@@ -90,7 +107,8 @@ def convert(value: Scalar, target: ValueType) -> Scalar:
         return value
     if target.shape != value.shape or not (target.unit and value._type.unit):
         raise TypeError(f"a Scalar of {value._type} cannot be converted to {target}")
-    return apply(_conversion(value._type.unit, target.unit, target.count), target, [value])
+    made: Scalar = apply(_conversion(value._type.unit, target.unit, target.count), target, [value])
+    return made
 
 
 def _shaped_like(model: ValueType, number: NumberType) -> ValueType:
@@ -104,23 +122,23 @@ def _conversion(source: ir.ScalarType, target: ir.ScalarType, count: int) -> Rou
     params = tuple(ir.Param("value", source.loaded) for _ in range(count))
     results = [ir.cast(param, target.loaded) for param in params]
     results = [result & 0xFF for result in results] if target is ir.U8 else results
-    return Routine(ir.Function("astype", (), params, [], tuple(results)))
+    return Routine(ir.Function("astype", (), params, [], tuple(results)), is_scalar=True)
 
 
-def apply(routine: Routine, result: ValueType, scalars: list[Scalar]) -> Scalar:
+def apply(routine: Routine, result: ValueType, scalars: list[Scalar]) -> Any:
     """Runs where the operands are, whatever the order of tiers: moving them would mean waiting."""
     with queue.LOCK:
         operands = calls.Operands()
         operands.is_queued, operands.scalars = True, scalars
         operands.numbers = [number for each in scalars for number in each._numbers]
         home: Driver = next((each._driver for each in scalars if each._driver), HOST)
-        folded = _folded(routine.function, operands.numbers) if home is HOST else None
+        is_here = home is HOST and not any(isinstance(each._mark, Pending) for each in scalars)
+        folded = _folded(routine.function, operands.numbers) if is_here else None
         if folded is not None:
-            return Scalar(
+            return calls.scalars_of(
                 result, folded, queue.mark_for(routine.name, (), 0, (each._mark for each in scalars))
             )
-        made: Scalar = calls.run(routine, operands, result, pinned_to(home))
-        return made
+        return calls.run(routine, operands, result, pinned_to(home))
 
 
 def _folded(function: ir.Function, numbers: Sequence[ir.Number]) -> tuple[ir.Number, ...] | None:

@@ -11,7 +11,7 @@ import numpy as np
 from treadle import ir
 from treadle.drivers.base import DeviceNumber, Tally
 from treadle.lang.types import NumberType, SequenceType, ValueType, resolve_value, type_of
-from treadle.runtime import queue
+from treadle.runtime import deferral, queue
 
 
 def on_host(numbers: Sequence[Any]) -> list[Any]:
@@ -49,13 +49,19 @@ class Scalar:
     __slots__ = ("__weakref__", "_driver", "_mark", "_numbers", "_type")
     __array_ufunc__ = None
 
-    def __init__(self, type: ValueType, numbers: tuple[Any, ...], mark: queue.Mark | None = None) -> None:
+    def __init__(self, type: ValueType, numbers: tuple[Any, ...], mark: Any = None) -> None:
         if not isinstance(type, ValueType):
             raise TypeError("a Scalar is made by td.scalar(value, dtype), or returned by a kernel")
         self._type = type
         self._numbers = numbers
         self._mark = mark
         self._driver = numbers[0].driver if numbers[0].__class__ is DeviceNumber else None
+        if mark.__class__ is deferral.Pending:
+            mark.recorder.track(self)
+
+    def _require_settled(self) -> None:
+        if isinstance(self._mark, deferral.Pending):
+            raise TypeError("this Scalar belongs to a fuse scope that has not ended; use it after the scope")
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -68,6 +74,9 @@ class Scalar:
     def read(self) -> Any:
         """Waits, and gives a NumPy value. Raises the error of a call that it depends on."""
         with queue.LOCK:
+            if (self._driver or self._mark) and (recorder := deferral.active()):
+                return self._type.build(recorder.read(self))
+            self._require_settled()
             if self._driver:
                 self._numbers, self._driver = tuple(on_host(self._numbers)), None
             queue.raise_marked(self._mark)
@@ -155,6 +164,17 @@ class Scalar:
 
     def __treadle_sqrt__(self) -> Scalar:
         return _compute("square_root", self)
+
+
+class Loose(Scalar):
+    """A number that a program carries, made only of literals. It takes the type of what it meets."""
+
+    __slots__ = ("literal",)
+
+    def __init__(self, made: Scalar, literal: ir.Number | None = None) -> None:
+        super().__init__(made._type, made._numbers, made._mark)
+        self.literal = literal
+        """The Python number that it still is, if it is one."""
 
 
 def as_snapshot(value: Any) -> Any:

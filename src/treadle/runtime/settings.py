@@ -20,17 +20,27 @@ _UNCHANGED: Any = object()
 class Settings:
     """Immutable. Equal settings are one object, so that a call can look its plan up by identity."""
 
-    def __init__(self, prefer: tuple[str, ...] | None, limits: Limits, device: Driver | None) -> None:
+    def __init__(
+        self,
+        prefer: tuple[str, ...] | None,
+        limits: Limits,
+        device: Driver | None,
+        fusion: bool = True,
+        peek: bool = True,
+        is_recording: bool = False,
+    ) -> None:
         self.prefer = prefer
         """None for the default order, in which software adapters come last."""
         self.limits = limits
         self.device = device
         """The driver that serves its tier, in place of the one that the process opens."""
+        self.fusion = fusion
+        self.peek = peek
+        self.is_recording = is_recording
+        """It makes these settings another object, under which no call has a short path."""
 
 
-@functools.lru_cache(maxsize=256)
-def settings_of(prefer: tuple[str, ...] | None, limits: Limits, device: Driver | None) -> Settings:
-    return Settings(prefer, limits, device)
+settings_of = functools.lru_cache(maxsize=256)(Settings)
 
 
 def pinned_to(driver: Driver) -> Settings:
@@ -47,7 +57,7 @@ class _Scope:
         self.settings: Settings
 
 
-_process: dict[str, Any] = {"prefer": None, "limits": (), "device": None}
+_process: dict[str, Any] = {"prefer": None, "limits": (), "device": None, "fusion": True, "peek": True}
 _scope = ContextVar("treadle_scope", default=_Scope({}))  # noqa: B039 - shared on purpose
 
 
@@ -55,9 +65,7 @@ def current() -> Settings:
     scope = _scope.get()
     if scope.base is not _process:
         merged = _process | scope.changes
-        scope.settings = settings_of(
-            merged["prefer"] or _from_environment(), merged["limits"], merged["device"]
-        )
+        scope.settings = settings_of(**merged | {"prefer": merged["prefer"] or _from_environment()})
         scope.base = _process
     return scope.settings
 
@@ -96,8 +104,15 @@ def _ceilings(limits: Mapping[str, int]) -> Limits:
     return tuple(sorted(limits.items()))
 
 
-def _changes(prefer: Sequence[str] | None, limits: Mapping[str, int] | None) -> dict[str, Any]:
+def _changes(
+    prefer: Sequence[str] | None, limits: Mapping[str, int] | None, **switches: bool | None
+) -> dict[str, Any]:
     changes: dict[str, Any] = {}
+    for name, is_on in switches.items():
+        if is_on is not _UNCHANGED:
+            if not isinstance(is_on, bool | None):
+                raise TypeError(f"{name} must be True or False, not {is_on!r}")
+            changes[name] = is_on is not False
     if prefer is not _UNCHANGED:
         changes["prefer"] = None if prefer is None else _tier_list(prefer, "prefer")
     if limits is not _UNCHANGED:
@@ -106,25 +121,34 @@ def _changes(prefer: Sequence[str] | None, limits: Mapping[str, int] | None) -> 
 
 
 def configure(
-    prefer: Sequence[str] | None = _UNCHANGED, *, limits: Mapping[str, int] | None = _UNCHANGED
+    prefer: Sequence[str] | None = _UNCHANGED,
+    *,
+    limits: Mapping[str, int] | None = _UNCHANGED,
+    fusion: bool | None = _UNCHANGED,
+    peek: bool | None = _UNCHANGED,
 ) -> None:
     """Changes settings for the process. One that is left out stays as it is, and None restores its default.
 
-    `prefer` lists the tiers to try, in order. `limits` lowers limits of the WebGPU device.
+    `prefer` lists the tiers to try, in order. `limits` lowers limits of the WebGPU device. `fusion=False`
+    gives each call a group of its own, and `peek=False` forbids looking whether a program's loop has ended.
     """
     global _process
-    _process = _process | _changes(prefer, limits)
+    _process = _process | _changes(prefer, limits, fusion=fusion, peek=peek)
 
 
 def using(
-    prefer: Sequence[str] | None = _UNCHANGED, *, limits: Mapping[str, int] | None = _UNCHANGED
+    prefer: Sequence[str] | None = _UNCHANGED,
+    *,
+    limits: Mapping[str, int] | None = _UNCHANGED,
+    fusion: bool | None = _UNCHANGED,
+    peek: bool | None = _UNCHANGED,
 ) -> contextlib.AbstractContextManager[None]:
     """As `configure`, but for a `with` block in this thread or task."""
-    return _overriding(_changes(prefer, limits))
+    return overriding(_changes(prefer, limits, fusion=fusion, peek=peek))
 
 
 @contextlib.contextmanager
-def _overriding(changes: dict[str, Any]) -> Iterator[None]:
+def overriding(changes: dict[str, Any]) -> Iterator[None]:
     token = _scope.set(_Scope(_scope.get().changes | changes))
     try:
         yield

@@ -110,7 +110,7 @@ class _Source:
         self._names.append(name := f"a{len(self._names)}")
         if type(concrete) is ArrayType:
             return self._array(name, concrete.ndim, type(value))
-        if not isinstance(concrete, ValueType):
+        if not isinstance(concrete, ValueType) or (isinstance(value, Scalar) and type(value) is not Scalar):
             return False
         positions = range(len(self._numbers), len(self._numbers) + concrete.count)
         is_relevant = any(position in self._routine.relevant for position in positions)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.drivers.base import Driver, Known
+from treadle.drivers.base import Driver, Known, Tally
 from treadle.drivers.host import HOST, cpu_source
 from treadle.errors import Declined
 from treadle.runtime import queue
@@ -44,6 +44,7 @@ def driver_for(tier: str, settings: Settings) -> Driver | str:
 
 def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
     """Each tier's driver, or why it has none. A tier is opened only if those before it have declined."""
+    Tally.choices += 1
     postponed = []
     for tier in settings.prefer or TIERS:
         found = driver_for(tier, settings)
@@ -57,6 +58,12 @@ def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
         else:
             yield tier, found
     yield from postponed
+
+
+def first_driver(settings: Settings, *, entries: bool = False) -> Driver | None:
+    """The tier that a call is offered to first. With `entries`, the first that runs those."""
+    drivers = (driver for _, driver in candidates(settings) if isinstance(driver, Driver))
+    return next((driver for driver in drivers if not entries or driver.entry_target(settings.limits)), None)
 
 
 def source_for(tier: str, function: ir.Function, known: Known) -> str:

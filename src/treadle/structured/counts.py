@@ -45,7 +45,9 @@ def new_header() -> Resident:
 def _asking(question: _Question) -> Routine:
     header, maximum = header_buffer("list"), ir.Param("maximum", ir.I32)
     word = header_load(header)
-    return Routine(ir.Function("count", (header,), (maximum,), [word], (question(word, maximum),)))
+    return Routine(
+        ir.Function("count", (header,), (maximum,), [word], (question(word, maximum),)), is_scalar=True
+    )
 
 
 def snapshot(header: Resident, maximum: int, question: _Question = saturated) -> Scalar:

@@ -81,6 +81,7 @@ def _words(nbytes: int) -> int:
 
 class WebGpuDriver(Driver):
     name = "webgpu"
+    fuses = True
 
     def __init__(self, device: Any, route: Route | None = None) -> None:
         info, limits, features = device.adapter.info, device.limits, device.features
@@ -131,6 +132,13 @@ class WebGpuDriver(Driver):
             self.target = self.target._replace(subgroup_size=subgroup_size(self.device))
         # The fma test changes nothing that an entry can ask, so it must not call for another translation.
         return self.target.lowered(limits)._replace(fused_fma=frozenset())
+
+    @property
+    def is_gathering(self) -> bool:
+        return self.stream.is_gathering
+
+    def storage_bindings(self, limits: Limits) -> int:
+        return self.target.lowered(limits).storage_buffers
 
     def _fuses(self, type: ir.ScalarType) -> bool:
         """WGSL lets `fma` round twice. (1 + e)(1 - e) - 1 is 0 if it does."""

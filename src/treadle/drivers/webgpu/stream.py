@@ -86,6 +86,10 @@ class Stream:
                 f"needed, or use the CPU tier. ({error})"
             ) from None
 
+    @property
+    def is_gathering(self) -> bool:
+        return self._encoder is not None
+
     def open_compute(self) -> Any:
         self.compute = self.route.begin_compute(self.encoder())
         return self.compute

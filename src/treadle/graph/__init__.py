@@ -1,0 +1,1 @@
+"""Recorded calls: which of them fuse, and how they become one function."""

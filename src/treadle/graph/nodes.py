@@ -1,0 +1,156 @@
+"""What is recorded. A node says what is meant, and nothing of how a tier does it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from treadle import ir
+from treadle.drivers.base import Known
+from treadle.lang.types import ValueType
+from treadle.runtime.cells import Cell
+from treadle.runtime.deferral import Command
+from treadle.runtime.routines import Routine, Variant
+from treadle.runtime.settings import Settings
+
+
+class Held(ir.Slot):
+    """A number that the graph computes: a call's result, or a name that a loop or branch carries."""
+
+    def __init__(self, name: str, type: ir.ScalarType) -> None:
+        super().__init__(name, type)
+        self.var = ir.Var(name, type)
+
+
+class Input(ir.Param):
+    """A number from outside the graph."""
+
+    def __init__(self, name: str, type: ir.ScalarType, number: Any, *, is_plain: bool = False) -> None:
+        super().__init__(name, type)
+        self.number = number
+        """As it is while recording: a number or a `DeviceNumber`."""
+        self.is_plain = is_plain
+        """Whether the host has it at every call."""
+
+
+class Node:
+    def blocks(self) -> tuple[list[Node], ...]:
+        return ()
+
+    def mentions(self) -> list[Cell]:
+        return []
+
+
+@dataclass(eq=False)
+class Step(Node):
+    name: str
+    cells: list[Cell]
+    numbers: list[Any]
+    """Python numbers and IR values."""
+    result: ValueType | None
+    results: tuple[Held, ...]
+    sources: frozenset[Any]
+    """Of its Scalars' marks."""
+
+    def mentions(self) -> list[Cell]:
+        return self.cells
+
+
+@dataclass(eq=False)
+class Call(Step):
+    routine: Routine
+    variant: Variant
+    known: Known
+    settings: Settings
+    clears: bool
+    """It replaces all of what it writes, and with that its mark."""
+
+
+@dataclass(eq=False)
+class Opaque(Step):
+    command: Command
+
+
+@dataclass(eq=False)
+class Birth(Node):
+    """A new array, each time that this is reached. It is zero unless its cell `is_blank`."""
+
+    cell: Cell
+
+    def mentions(self) -> list[Cell]:
+        return [self.cell]
+
+
+@dataclass(eq=False)
+class Carry(Node):
+    """Gives carried names their values, all at once. An array's name is a cell that stands for another."""
+
+    numbers: list[tuple[Held, ir.Value]] = field(default_factory=list)
+    arrays: list[tuple[Cell, Cell]] = field(default_factory=list)
+
+    def mentions(self) -> list[Cell]:
+        return [cell for pair in self.arrays for cell in pair]
+
+
+@dataclass(eq=False)
+class Jump(Node):
+    """It ends the innermost loop's iteration."""
+
+    kind: Literal["break", "continue"]
+
+
+@dataclass(eq=False)
+class Branch(Node):
+    expression: str
+    condition: ir.Value
+    then: list[Node]
+    otherwise: list[Node]
+
+    def blocks(self) -> tuple[list[Node], ...]:
+        return self.then, self.otherwise
+
+
+@dataclass(eq=False)
+class Loop(Node):
+    name: str
+    expression: str
+    most: int
+    fewest: int
+    lowering: str
+    counter: Held
+    test: list[Node] = field(default_factory=list)
+    """What `condition` is computed from, before each iteration."""
+    condition: ir.Value = ir.TRUE
+    body: list[Node] = field(default_factory=list)
+
+    def blocks(self) -> tuple[list[Node], ...]:
+        return self.test, self.body
+
+
+@dataclass(eq=False)
+class Section(Node):
+    """An inner program, or an operation with its subpasses."""
+
+    kind: Literal["program", "call"]
+    name: str
+    body: list[Node] = field(default_factory=list)
+
+    def blocks(self) -> tuple[list[Node], ...]:
+        return (self.body,)
+
+
+def walk(nodes: list[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for block in node.blocks():
+            yield from walk(block)
+
+
+def jumps(nodes: list[Node]) -> Iterator[Jump]:
+    """Those that belong to the loop around the nodes."""
+    for node in nodes:
+        if isinstance(node, Jump):
+            yield node
+        elif isinstance(node, Branch):
+            yield from jumps(node.then + node.otherwise)

@@ -1,0 +1,108 @@
+"""`td.fuse`: a block whose calls are queued together when it ends."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from treadle.graph.batches import Batch
+from treadle.graph.recorder import NodeRecorder
+from treadle.lang.types import ValueType
+from treadle.runtime import deferral, queue, reports
+from treadle.runtime.calls import Operands
+from treadle.runtime.cells import Cell
+from treadle.runtime.creation import zeros
+from treadle.runtime.residents import Resident
+from treadle.runtime.routines import Routine
+from treadle.runtime.settings import Settings
+
+
+class Scope:
+    """What `with td.fuse() as scope` gives."""
+
+    def __init__(self) -> None:
+        self.report = reports.Report()
+        """Complete once the outermost scope has ended."""
+        self._scratch: list[Resident] | None = []
+
+    def scratch(self, shape: Any, dtype: Any = np.float32) -> Resident:
+        """A zeroed array that lives only in the scope. It takes no memory if one group holds all its uses."""
+        if self._scratch is None:
+            raise TypeError("this fuse scope has ended; call scratch() inside its `with` block")
+        self._scratch.append(made := zeros(shape, dtype))
+        return made
+
+    def _end(self) -> list[Cell]:
+        """Gives the scratch arrays' cells, which are the caller's to free."""
+        made, self._scratch = self._scratch or [], None
+        for resident in made:
+            resident._disown()
+        return [resident._cell for resident in made]
+
+
+class _ScopeRecorder(NodeRecorder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.scratch: set[Cell] = set()
+        self.inner: list[tuple[reports.Report, list[Any]]] = []
+        """The report and the nodes of each scope that has ended."""
+
+    def call(self, routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
+        if result and not operands.is_queued:
+            self.refuse(f"waiting for `{routine.name}`, which has nothing resident among its arguments,")
+        return super().call(routine, operands, result, settings)
+
+    def refuse(self, action: str) -> NoReturn:
+        raise TypeError(
+            f"{action} is not possible inside td.fuse(), whose calls run only when the block ends. "
+            "Move it before or after the block, or pass Residents"
+        )
+
+
+@contextlib.contextmanager
+def fuse() -> Iterator[Scope]:
+    """Records the calls of a `with` block, and queues them together, fused, when it ends.
+
+    If the block raises, none of them runs.
+    """
+    scope, outer = Scope(), deferral.active()
+    if isinstance(outer, _ScopeRecorder):
+        yield from _collect(outer, scope)
+    elif outer:
+        # A program fuses all its calls anyway.
+        try:
+            yield scope
+        finally:
+            scope._end()
+    else:
+        recorder = _ScopeRecorder()
+        try:
+            with deferral.recording(recorder):
+                yield from _collect(recorder, scope)
+            recorder.is_open = False
+            with queue.LOCK:
+                Batch(recorder, recorder.scratch).run(scope.report, recorder.inner[:-1])
+        finally:
+            recorder.is_open = False
+            with queue.LOCK:
+                recorder.abandon_scalars("this Scalar comes from a fuse scope whose calls did not run")
+                for cell in recorder.scratch:
+                    cell.free()
+
+
+def _collect(recorder: _ScopeRecorder, scope: Scope) -> Iterator[Scope]:
+    nodes, scalars = len(recorder.block), len(recorder.scalars)
+    try:
+        yield scope
+        recorder.inner.append((scope.report, recorder.block[nodes:]))
+    except BaseException:
+        del recorder.block[nodes:]
+        recorder.abandon_scalars(
+            "this Scalar comes from a fuse scope that raised, so its calls did not run", scalars
+        )
+        raise
+    finally:
+        recorder.scratch.update(scope._end())

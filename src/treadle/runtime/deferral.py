@@ -1,0 +1,112 @@
+"""Where the runtime hands its work to a fuse scope or a program that is being recorded."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from treadle.runtime.settings import Settings, overriding
+
+if TYPE_CHECKING:
+    from treadle.frontend import Captures
+    from treadle.lang.types import ValueType
+    from treadle.runtime.calls import Operands
+    from treadle.runtime.residents import Resident
+    from treadle.runtime.routines import Routine
+    from treadle.runtime.scalars import Scalar
+
+
+class Pending(NamedTuple):
+    """In place of a mark, on a Scalar whose numbers are still IR values."""
+
+    recorder: Recorder
+    sources: frozenset[Any]
+    """The recorded calls, and the marks, whose failures it would inherit."""
+
+
+class Command(NamedTuple):
+    """Work that has no IR form, such as a draw."""
+
+    name: str
+    writes: Sequence[bool]
+    """For each of its operands' arrays."""
+    run: Callable[[Operands], Any]
+    gate: int | None = None
+    """The position of an i32 among its numbers which, if 0, makes it do nothing."""
+
+
+class Recorder(ABC):
+    """Its methods are called with the queue's lock held."""
+
+    is_open = True
+
+    @abstractmethod
+    def call(self, routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
+        """Gives what the call would: None, a Scalar or a tuple."""
+
+    @abstractmethod
+    def command(self, command: Command, operands: Operands, result: ValueType | None = None) -> Any: ...
+
+    @abstractmethod
+    def refuse(self, action: str) -> NoReturn:
+        """`action` is something that cannot be put off, such as "reading a Resident"."""
+
+    @abstractmethod
+    def track(self, scalar: Scalar) -> None:
+        """Every pending Scalar is announced here."""
+
+    def read(self, scalar: Scalar) -> Sequence[Any]:
+        """The numbers of a Scalar that the host does not have."""
+        self.refuse("reading a Scalar")
+
+    def allow_write(self) -> None:
+        self.refuse("write()")
+
+    def made(self, resident: Resident, *, is_view: bool) -> None:  # noqa: B027 - only a program cares
+        """Every new Resident is announced here."""
+
+    def constant(self, resident: Resident) -> Resident:
+        """Takes a new Resident that holds the host's data, and gives the one to use."""
+        return resident
+
+    def depends_on(self, captures: Captures) -> None:  # noqa: B027 - likewise
+        """What a kernel that is called has compiled in."""
+
+    @contextlib.contextmanager
+    def operation(self, name: str) -> Iterator[None]:
+        yield
+
+
+_recorder: ContextVar[Recorder | None] = ContextVar("treadle_recorder", default=None)
+
+
+def active() -> Recorder | None:
+    """A task that was started inside a scope may outlive it, and then runs its calls at once."""
+    recorder = _recorder.get()
+    return recorder if recorder and recorder.is_open else None
+
+
+@contextlib.contextmanager
+def recording(recorder: Recorder | None) -> Iterator[None]:
+    """With None, calls in the block run at once, whatever is being recorded around it."""
+    token = _recorder.set(recorder)
+    try:
+        with overriding({"is_recording": recorder is not None}):
+            yield
+    finally:
+        _recorder.reset(token)
+
+
+def refuse(action: str) -> None:
+    """Raises if calls are being recorded."""
+    if recorder := active():
+        recorder.refuse(action)
+
+
+def operation(name: str) -> contextlib.AbstractContextManager[None]:
+    """The calls in the block are the subpasses of one operation, as a program's plan shows them."""
+    recorder = active()
+    return recorder.operation(name) if recorder else contextlib.nullcontext()

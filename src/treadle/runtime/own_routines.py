@@ -1,0 +1,100 @@
+"""The runtime's own small routines, which treat a Resident as a flat array of elements."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from treadle import ir
+from treadle.lang.types import ValueType
+from treadle.runtime.routines import Routine
+
+_Leaves = Sequence[tuple[int, ir.ScalarType]]
+
+
+def _flat_buffer(name: str, element: ValueType) -> tuple[ir.Buffer, ir.Param]:
+    length = ir.Param("length", ir.I32)
+    return ir.Buffer(name, (length,), element.itemsize, element.unit), length
+
+
+def _loads(buffer: ir.Buffer, index: ir.Value, leaves: _Leaves) -> list[ir.Load]:
+    return [ir.Load(buffer, (index,), ir.const(ir.I32, offset), leaf) for offset, leaf in leaves]
+
+
+def _stores(
+    buffer: ir.Buffer, indices: Sequence[ir.Value], leaves: _Leaves, values: Sequence[ir.Value]
+) -> ir.Block:
+    return [
+        ir.Store(buffer, tuple(indices), ir.const(ir.I32, offset), leaf, value)
+        for (offset, leaf), value in zip(leaves, values, strict=True)
+    ]
+
+
+def _everywhere(buffer: ir.Buffer, indices: Sequence[ir.Slot], body: ir.Block) -> ir.Block:
+    for index, extent in reversed(list(zip(indices, buffer.shape, strict=True))):
+        body = [
+            ir.For(
+                index,
+                ir.ZERO,
+                extent,
+                ir.ONE,
+                body,
+                "parallel",
+                nest="none" if index is indices[-1] else "axis",
+            )
+        ]
+    return body
+
+
+@functools.lru_cache(maxsize=256)
+def picker(element: ValueType) -> Routine:
+    """Takes the length and an index."""
+    buffer, length = _flat_buffer("resident", element)
+    index = ir.Param("index", ir.I32)
+    bound = ir.Bound(
+        index, length, ir.Site(0, IndexError, "the index is out of range for the Resident", None)
+    )
+    loads = _loads(buffer, bound, element.leaves)
+    return Routine(
+        ir.Function("element", (buffer,), (length, index), [bound, *loads], tuple(loads)), is_scalar=True
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def filler(element: ValueType) -> Routine:
+    """Takes the length and the numbers of an element."""
+    buffer, length = _flat_buffer("resident", element)
+    values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
+    index = ir.Slot("index", ir.I32)
+    body = _everywhere(buffer, [index], _stores(buffer, [index], element.leaves, values))
+    return Routine(ir.Function("fill", (buffer,), (length, *values), body))
+
+
+@functools.lru_cache(maxsize=256)
+def putter(element: ValueType) -> Routine:
+    """As `filler` for an array of one, which needs no loop."""
+    buffer, length = _flat_buffer("resident", element)
+    values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
+    body = _stores(buffer, [ir.ZERO], element.leaves, values)
+    return Routine(ir.Function("fill", (buffer,), (length, *values), body), is_scalar=True)
+
+
+@functools.lru_cache(maxsize=256)
+def copier(element: ValueType) -> Routine:
+    """Takes the source and then the target, each with its length."""
+    (source, taken), (target, length) = (_flat_buffer(name, element) for name in ("source", "target"))
+    index = ir.Slot("index", ir.I32)
+    loads = _loads(source, index, element.leaves)
+    body = _everywhere(target, [index], [*loads, *_stores(target, [index], element.leaves, loads)])
+    return Routine(ir.Function("copy", (source, target), (taken, length), body))
+
+
+@functools.lru_cache(maxsize=256)
+def zeroer(ndim: int, itemsize: int, unit: ir.ScalarType) -> Routine:
+    """Takes the extents. It sees the array as another call does, so that the two can fuse."""
+    extents = tuple(ir.Param("extent", ir.I32) for _ in range(ndim))
+    buffer = ir.Buffer("resident", extents, itemsize, unit)
+    indices = [ir.Slot("index", ir.I32) for _ in extents]
+    leaves = [(offset, unit) for offset in range(0, itemsize, unit.size)]
+    stores = _stores(buffer, indices, leaves, [ir.const(unit.loaded, 0)] * len(leaves))
+    return Routine(ir.Function("zeros", (buffer,), extents, _everywhere(buffer, indices, stores)))
