@@ -90,6 +90,17 @@ class _Hardener(ir.Rewriter):
         return super().operation(old, args) if old.fast else _exact(name, args)
 
 
+def _rounded(name: str, value: ir.Value) -> ir.Value:
+    """But for its sign. llvmpipe's `trunc` and `round` leave an f64 beyond 2**24 as it is."""
+    if value.type is ir.F32 or name in ("floor", "ceil"):
+        return ir.op(name, value)
+    size = _exact("abs", (value,))
+    if name == "trunc":
+        return ir.op("floor", size)
+    # From 2**52 on every f64 is whole, so the sum itself rounds.
+    return ir.select(size < 2.0**52, _fenced(size + 2.0**52) - 2.0**52, size)
+
+
 def _exact(name: str, args: tuple[ir.Value, ...]) -> ir.Value:
     first, last = args[0], args[-1]
     sign = _sign(first.type)
@@ -104,7 +115,7 @@ def _exact(name: str, args: tuple[ir.Value, ...]) -> ir.Value:
         return ir.bitcast(_bits(first) & (sign - 1), first.type)
     if name in ("floor", "ceil", "trunc", "rint"):
         # Rounding keeps the sign, also where the result is zero.
-        return ir.bitcast(_bits(ir.op(name, first)) | (_bits(first) & sign), first.type)
+        return ir.bitcast(_bits(_rounded(name, first)) | (_bits(first) & sign), first.type)
     if name == "sub" and not isinstance(first, ir.Const) and not isinstance(last, ir.Const):
         # `x - x` is not 0.0 for an infinity.
         return _fenced(first + _flipped(last, sign))

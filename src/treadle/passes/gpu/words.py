@@ -96,8 +96,10 @@ class _Lowerer(ir.Rewriter):
             if (run := _quad_at(block, position))
         }
         self._in_quads = {each for run in self._quads.values() for each in run}
+        # A binding has one type, so a load beside the accesses that are already lowered shares their view.
+        earlier = {buffer: view for view, buffer in views.items()}
         self._views = {
-            buffer: flat_view(buffer, self._word_for(buffer, accesses))
+            buffer: earlier.get(buffer) or flat_view(buffer, self._word_for(buffer, accesses))
             for buffer, accesses in Effects(body).accesses.items()
             if buffer not in views
         }
@@ -149,7 +151,8 @@ class _Lowerer(ir.Rewriter):
             return ir.bitcast(first, storage)
         parts = range(word_count(storage))
         if first.type is ir.QUAD:
-            return extract([ir.op("lane", first, (byte >> 2) + part) for part in parts], byte & 3, storage)
+            lanes = [ir.op("lane", first, ir.const(ir.I32, lane)) for lane in range(4)]
+            return extract([ir.op("pick", (byte >> 2) + part, *lanes) for part in parts], byte & 3, storage)
         return extract([first, *(self.emit(load(view, index + part)) for part in parts[1:])], byte, storage)
 
     def _store(
