@@ -98,6 +98,7 @@ REFUSALS = [
     ("for p in points:\n    p.x *= 2", "p.x", "would be lost", "Store `p` back"),
     ("nudge(points[i])", "point.x", "would be lost", "return it"),
     ("clear(td.local(f32, 4))", "items[k]", "would be lost", "return it"),
+    ("def order(s):\n    s[0] = min(s)\norder([x[i], 1])", "s[0]", "would be lost", "return it"),
     ("y = td.local(f32, i)", "td.local(f32, i)", "constant", "literal"),
     ("for k in range(x[i]):\n    pass", "range(x[i])", "integers", "int("),
     ("for k in range(0, 9, 0):\n    pass", "range(0, 9, 0)", "step", "positive"),

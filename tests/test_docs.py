@@ -1,16 +1,10 @@
 """The Python blocks of the README and of each page of the docs run, in order, as one script a page."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from processes import ROOT, run_python
 
-import treadle as td
-
-ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -30,8 +24,4 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     # A process of its own, since a page may configure Treadle.
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(script_of(page), encoding="utf-8")
-    environment = {**os.environ, "PYTHONPATH": str(Path(td.__file__).parent.parent)}
-    done = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Traceback" not in run_python(script, cwd=tmp_path).stderr

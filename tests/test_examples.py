@@ -44,3 +44,9 @@ def test_the_photo_demo_explains_a_file_that_is_no_picture(tmp_path):
 
 def test_the_photo_demo_never_replaces_its_input(tmp_path):
     assert "would replace" in run_python(PHOTO, "a.png", "-o", "a.png", cwd=tmp_path, status=2).stderr
+
+
+def test_the_nbody_example_checks_itself(compute_tier):
+    options = ("--bodies", 300, "--steps", 2)
+    printed = run_python(ROOT / "examples" / "nbody.py", *options, TREADLE_PREFER=compute_tier).stdout
+    assert f"300 bodies on {compute_tier}" in printed

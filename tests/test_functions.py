@@ -3,8 +3,6 @@
 import functools
 import importlib.util
 import math
-import os
-import subprocess
 import sys
 import textwrap
 import types
@@ -12,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from oracle import agrees, floats
+from processes import run_python
 
 import treadle as td
-from tests.oracle import agrees, floats
 from treadle import Array, Array2D, f32, i32
 
 GAIN = 2
@@ -271,7 +270,7 @@ def test_a_file_that_is_edited_before_the_first_call(tmp_path):
     assert at_one(module.update) == 20
 
 
-def test_ipython(tier, tmp_path, monkeypatch):
+def test_ipython(cpu, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     cells = [SCRIPT, "update(x)", "def helper(x):\n    return x + 2", "%time update(x)", "print('is', x[0])"]
     program = f"""
@@ -280,24 +279,15 @@ shell = InteractiveShell.instance()
 for cell in {cells!r}:
     shell.run_cell(cell, store_history=True).raise_error()
 """
-    assert python("-c", program, tier=tier).endswith("is 220.0\n")
-
-
-def python(*arguments, tier="cpu", **options):
-    environment = {**os.environ, "TREADLE_PREFER": tier}
-    done = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, env=environment, **options
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert run_python("-c", program, TREADLE_PREFER=cpu).stdout.endswith("is 220.0\n")
 
 
 def test_a_command_line_program():
-    assert python("-c", SCRIPT + "update(x); print(x[0])", "an argument") == "20.0\n"
+    assert run_python("-c", SCRIPT + "update(x); print(x[0])", "an argument").stdout == "20.0\n"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="standard input has no name to read it by")
 def test_a_file_on_standard_input(tmp_path):
     (tmp_path / "script").write_text(SCRIPT + "update(x); print(x[0])")
     with (tmp_path / "script").open() as file:
-        assert python(stdin=file) == "20.0\n"
+        assert run_python(stdin=file).stdout == "20.0\n"

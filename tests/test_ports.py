@@ -1,16 +1,13 @@
 """Whole programs, written as users of other kernel compilers write them."""
 
 import math
-import runpy
-import sys
 import zlib
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from oracle import agrees, assert_same, floats, integers
 
 import treadle as td
-from tests.oracle import agrees, assert_same, floats, integers
 from treadle import Array, Array2D, Array3D, f32, f64, i32, mat2, u8, u32, vec2, vec3
 
 
@@ -316,9 +313,3 @@ def test_bounds_and_centre_of_a_cloud(tier):
 
     points = integers(512, 3).astype(f32)
     assert_same(survey(points), [points.min(0), points.max(0), points.mean(0)])
-
-
-def test_the_nbody_example(compute_tier, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["nbody.py", "--bodies", "300", "--steps", "2"])
-    runpy.run_path(str(Path(__file__).parent.parent / "examples" / "nbody.py"), run_name="__main__")
-    assert f"300 bodies on {compute_tier}" in capsys.readouterr().out

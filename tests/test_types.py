@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 import pytest
+from oracle import agrees, assert_same, floats, integers
 
 import treadle as td
-from tests.oracle import agrees, assert_same, floats, integers
 from treadle import (
     Array,
     Array2D,
@@ -428,6 +428,20 @@ def test_a_local_array_is_zeroed_each_time(tier):
             out[i] = max(counts) * 1000 + sum(sums)
 
     agrees(modes, integers(70, 30, low=0, high=40), np.zeros(70, i32))
+
+
+def test_a_list_of_literals_takes_the_type_of_its_use(tier):
+    @td.kernel
+    def weigh(bits: Array[u32], x: Array[f64]) -> None:
+        for i in range(len(x)):
+            weights, masks = [0.1] * 3, [0, 1]
+            for k in range(2):
+                weights[k] += k * 0.7
+                masks[k] ^= bits[i]
+            x[i] *= weights[i % 3]
+            bits[i] = masks[i % 2] >> 1
+
+    agrees(weigh, integers(7, dtype=u32), floats(7, dtype=f64))
 
 
 def test_a_fixed_is_passed_by_value(tier):

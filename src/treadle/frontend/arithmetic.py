@@ -174,6 +174,11 @@ def _sequences(b: Builder, name: str, left: Any, right: Any) -> Any:
     """Joins tuples, and repeats a tuple or a list, as in `[0.0] * 8`."""
     if name == "add" and isinstance(left, tuple) and isinstance(right, tuple):
         return left + right
+    if name == "add" and all(isinstance(x, Data) and isinstance(x.type, FixedType) for x in (left, right)):
+        # On the host a Fixed may be a list, which would join, or an array, which would add.
+        raise b.error(
+            "`+` of two lists is ambiguous", "Write `[*a, *b]` to join them, or use vectors to add."
+        )
     for items, times in ((left, right), (right, left)) if name == "mul" else ():
         if type(times) is int and isinstance(items, tuple):
             return items * times

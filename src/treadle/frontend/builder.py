@@ -13,9 +13,9 @@ from treadle.frontend.captures import Captures
 from treadle.frontend.uses import Uses
 
 if TYPE_CHECKING:
+    from treadle.frontend.conversions import Kind
     from treadle.frontend.frames import Frame
     from treadle.frontend.webs import Binding, Layout, Web
-    from treadle.lang.types import ValueType
 
 S = TypeVar("S", bound=ir.Statement)
 R = TypeVar("R")
@@ -31,8 +31,8 @@ class Plan:
         """The bindings that are read and may not have been assigned."""
         self.wide: set[int] = set()
         """The origins of weak values that meet a 64-bit type."""
-        self.elements: dict[int, ValueType] = {}
-        """By local buffer that starts from literals: the type that is later stored in it."""
+        self.elements: dict[int, Kind] = {}
+        """By local buffer that starts from literals: the join of the numbers that are stored in it."""
         self.stored: set[int] | None = None
         """The bindings that keep their storage even if their value is known. Giving a local storage can
         be what makes its value known, so passes may alternate; only then is this used."""

@@ -7,8 +7,17 @@ from typing import Any
 
 from treadle import ir
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import Kind, convert, join, kind_of, scalar_of, unpacked, with_scalar
-from treadle.frontend.values import Data, Live, Place, Weak, elements
+from treadle.frontend.conversions import (
+    Kind,
+    convert,
+    join,
+    kind_of,
+    scalar_of,
+    unpacked,
+    widened,
+    with_scalar,
+)
+from treadle.frontend.values import Data, Live, Place, elements
 from treadle.lang.types import FixedType, scalar_type
 
 _UNROLLED_FILL = 16
@@ -34,6 +43,9 @@ def load(b: Builder, value: Any) -> Any:
         return value.load(b) if isinstance(value, Live) else value
     span = b.span()
     leaves = tuple(b.emit(ir.Load(value.buffer, *address, span=span)) for address in _addresses(value))
+    key = b.weak_buffers.get(value.buffer)
+    if key is not None and (weak := b.plan.elements[key].weak):
+        return Data(value.type, leaves, weak, frozenset([key]))
     return unpacked(Data(value.type, leaves))
 
 
@@ -53,20 +65,23 @@ def _learn_element(b: Builder, place: Place, value: Any) -> None:
     """A list of literals takes the type of what is later stored in it, as any local does."""
     key, stored = b.weak_buffers[place.buffer], kind_of(value)
     scalar = scalar_of(stored.type) if stored else None
-    if stored is None or scalar is None or place.buffer.unit is None:
-        return
-    known = b.plan.elements.get(key)
-    held = Kind(known) if known else Kind(scalar_type(place.buffer.unit), Weak())
-    joined = join(held, Kind(scalar_type(scalar), stored.weak))
-    if joined and joined.type != held.type:
-        b.plan.elements[key] = joined.type
+    if stored and scalar:
+        _learn(b, key, Kind(scalar_type(scalar), stored.weak))
+
+
+def _learn(b: Builder, key: int, kind: Kind) -> Kind:
+    held = b.plan.elements.get(key, kind)
+    b.plan.elements[key] = held = join(held, kind) or held
+    return held
 
 
 def spill(b: Builder, name: str, value: Data) -> Place:
     """Copies a `Fixed` to the buffer of a local that is stored through."""
-    key, is_weak = b.plan.key(b.frame.key, name, value.type), value.weak is not None
-    if is_weak and key in b.plan.elements:
-        scalar = scalar_of(b.plan.elements[key])
+    scalar = scalar_of(value.type) if value.weak else None
+    key = b.plan.key(b.frame.key, name, value.type.shape, scalar and scalar.is_float)
+    if scalar:
+        kind = _learn(b, key, Kind(scalar_type(scalar), value.weak))
+        scalar = scalar_of((widened(kind) if key in b.plan.wide else kind).type)
         assert scalar is not None
         value = convert(b, value, with_scalar(value.type, scalar), f"`{name}`")
     type = value.type
@@ -75,8 +90,10 @@ def spill(b: Builder, name: str, value: Data) -> Place:
     buffer = b.frame.buffers.setdefault(
         (name, type), ir.Buffer(name, (extent,), type.element.itemsize, type.unit, "local")
     )
-    if is_weak:
+    if scalar:
         b.weak_buffers[buffer] = key
+    elif buffer in b.weak_buffers:
+        _learn_element(b, Place(buffer, (), type), value)
     b.emit(ir.Fresh(buffer))
     whole = Place(buffer, (), type)
     if type.length > _UNROLLED_FILL and value.leaves == value.leaves[: type.element.count] * type.length:

@@ -92,8 +92,13 @@ class Definition:
 
     @cached_property
     def only_stored(self) -> set[str]:
-        """The parameters that are used for nothing but their length, and to store through."""
+        """The parameters whose contents reach nothing else, so that storing through them is their use."""
         nodes = [node for statement in self.body for node in ast.walk(statement)]
+        calls_or_results = (node.value for node in nodes if isinstance(node, (ast.Expr, ast.Return)))
+        if len(self.writes.mutated) == 1 and all(
+            isinstance(x, ast.Constant | None) for x in calls_or_results
+        ):
+            return self.parameters.keys() & self.writes.mutated
         harmless: set[ast.AST] = set()
         for node in nodes:
             if isinstance(getattr(node, "ctx", None), ast.Store):

@@ -162,7 +162,7 @@ def choice_error(b: Builder, subject: str, value: Any) -> Exception:
     return b.error(
         f"{subject} is {shown(value)} on one path and something else on another",
         "Only numbers, vectors, matrices and structs can be chosen at run time. "
-        "Use each array or function in a branch of its own.",
+        "Use each array or function in a branch of its own, or swap them between calls.",
     )
 
 
