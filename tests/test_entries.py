@@ -567,6 +567,16 @@ def test_bad_entries_are_compile_errors(cpu, function, text):
         td.compute(function).dispatch(1, np.zeros(4, np.float32))
 
 
+def test_explain_and_source_follow_each_tier(webgpu):
+    text = block_sums.explain()
+    assert "workgroups of 64 x 1 x 1 with 256 bytes" in text
+    assert "webgpu: yes" in text and "cpu: no: it uses a barrier" in text
+    assert "cpu: yes" in across_lanes.explain()
+    assert "define" in across_lanes.source("cpu")
+    with pytest.raises(td.TierError, match="no entries"):
+        double.source("webgl2")
+
+
 def test_a_changed_capture_is_seen(compute_tier):
     step = 1
 

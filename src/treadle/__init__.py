@@ -96,6 +96,7 @@ from treadle.render.meshes import Mesh, draw, quad
 from treadle.render.shaders import fragment, vertex
 from treadle.runtime.cells import memory
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
+from treadle.runtime.devices import Runtime
 from treadle.runtime.entries import compute
 from treadle.runtime.kernels import Kernel, kernel
 from treadle.runtime.queue import wait
@@ -103,6 +104,7 @@ from treadle.runtime.reports import trace
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, maximum, minimum, scalar, where
 from treadle.runtime.settings import configure, using
+from treadle.runtime.textures import Texture
 from treadle.runtime.tiers import adapters
 from treadle.structured.counts import Count
 from treadle.structured.resources import (
@@ -135,8 +137,10 @@ __all__ = [
     "Mesh",
     "RaceError",
     "Resident",
+    "Runtime",
     "Scalar",
     "SequentialWarning",
+    "Texture",
     "TierError",
     "Workspace",
     "adapters",

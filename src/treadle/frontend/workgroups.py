@@ -18,6 +18,7 @@ from treadle.frontend.table import intrinsic
 from treadle.frontend.translation import Translation, translate
 from treadle.frontend.values import Data, Place, View, constant, number, shown
 from treadle.lang import workgroups
+from treadle.lang.textures import TextureType
 from treadle.lang.types import NumberType, VectorType
 from treadle.target import Target
 
@@ -56,7 +57,9 @@ def translate_entry(
             statement.mode = "plain"
     message = f"group counts must not be negative, nor make more than {ir.I32.highest:,} invocations"
     fits = ir.Check(_fits(invocation.counts, math.prod(size)), ir.Site(0, ValueError, message, span))
-    launch = replace(invocation.launch, body=[ir.Attempt(made.function.body)], span=span)
+    named = zip(definition.parameters, types, strict=True)
+    textures = tuple(name for name, type in named if isinstance(type, TextureType))
+    launch = replace(invocation.launch, body=[ir.Attempt(made.function.body)], span=span, textures=textures)
     params = (*made.function.params, *invocation.counts)
     return made._replace(function=replace(made.function, params=params, body=[fits, launch]))
 

@@ -311,6 +311,8 @@ class Workgroups(Parallel):
     """What the body takes it to be. Every tier can run subgroups of one lane."""
     unset: frozenset[Buffer] = frozenset()
     """The shared buffers that need not be zeroed as a workgroup starts."""
+    textures: tuple[str, ...] = ()
+    """The names of the entry's texture parameters."""
 
     @property
     def size(self) -> tuple[int, int, int]:

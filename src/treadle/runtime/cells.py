@@ -32,6 +32,8 @@ class Cell:
         """Whether nobody counts on the pattern, so that it need not be written."""
         self.serial = next(_serials)
         self.mark: queue.Mark | None = None
+        self.lent_on: Driver | None = None
+        """The device whose buffer the user has and may write at any time, so that no other copy is valid."""
         self._has_returned = False
         self._garbage = queue.garbage
         _cells.add(self)
@@ -43,6 +45,7 @@ class Cell:
         for driver, storage in self.storages.items():
             driver.release(storage)
         self.storages, self.valid, self.pattern, self.mark, self.nbytes = {}, {}, None, None, 0
+        self.lent_on = None
 
     @property
     def home(self) -> Driver:
@@ -59,6 +62,8 @@ class Cell:
         """Brings the contents to a tier, if they are not there."""
         if driver in self.valid:
             return self.valid[driver]
+        if self.lent_on:
+            return self._carry(self.lent_on, driver).handle
         if self.pattern is not None:
             storage = self._storage(driver)
             if not (overwrites or self.is_blank):
@@ -77,7 +82,17 @@ class Cell:
         self.valid[driver] = self.storages[driver].handle
         return self.valid[driver]
 
+    def _carry(self, source: Driver, target: Driver) -> Storage:
+        source.download(self.storages[source], data := np.empty(self.nbytes, np.uint8))
+        target.upload(self._storage(target), data)
+        Tally.readbacks += source is not HOST
+        Tally.uploads += target is not HOST
+        return self.storages[target]
+
     def written_on(self, driver: Driver) -> None:
+        if self.lent_on and driver is not self.lent_on:
+            self._carry(driver, self.lent_on)
+            return
         self.valid, self.pattern = {driver: self.storages[driver].handle}, None
 
     def read_into(self, out: Bytes) -> None:

@@ -12,14 +12,14 @@ from typing import Any, overload
 from treadle import frontend, ir
 from treadle.analysis.uniformity import require_uniform
 from treadle.drivers.base import Driver, Known
-from treadle.errors import Declined, TierError
+from treadle.errors import Declined
 from treadle.lang.types import scalar_type
 from treadle.passes.unroll import unroll
 from treadle.runtime.bounded import keep
 from treadle.runtime.kernels import Instance, Kernel, Maths
 from treadle.runtime.routines import Plan, Routine, Variant
 from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum
-from treadle.runtime.settings import Settings, current, using
+from treadle.runtime.settings import Settings, current
 from treadle.runtime.shortcuts import MISS
 from treadle.runtime.tiers import candidates
 from treadle.target import Limits, Target
@@ -42,15 +42,17 @@ class _Retargeting(frontend.Captures):
 class EntryRoutine(Routine):
     """An entry as it is translated for one target. Its last three parameters are the workgroup counts."""
 
+    kind = "entry"
+
     def __init__(self, function: ir.Function, retarget: Callable[[Target], EntryRoutine]) -> None:
         super().__init__(function)
-        self.retarget = retarget
+        self._retarget = retarget
 
     def on(self, driver: Driver, limits: Limits) -> Routine:
         target = driver.entry_target(limits)
         if target is None:
             return self
-        other = self.retarget(target)
+        other = self._retarget(target)
         if any(map(operator.gt, other.writes, self.writes)):
             raise Declined("which arrays it writes depends on the device; write the same ones on every path")
         return other
@@ -65,7 +67,7 @@ class EntryRoutine(Routine):
         return Routine._plan_on(other, driver, other.variant(known), on_device, limits, known)
 
     def _refusal(self, reasons: Mapping[str, str]) -> Exception:
-        error = TierError(f"entry `{self.name}`", reasons)
+        error = super()._refusal(reasons)
         return TypeError(str(error)) if "cpu" in reasons else error
 
 
@@ -160,18 +162,11 @@ class Entry(Kernel):
 
         return Instance(retarget(first), None, captures)
 
-    def source(self, tier: str, /, *args: Any, **kwargs: Any) -> str:
-        """The generated code. It takes the arguments of `dispatch` too, or else assumes typical sizes."""
-        with using(prefer=[tier]):
-            return super().source(tier, *args, **kwargs)
-
     def _example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Routine, list[Any] | None]:
         if args:
             instance, binding = self._bind(self._in_order(args[1:], kwargs) + self._counts(args[0]))
             return instance.routine, binding.numbers
-        routine, numbers = super()._example((), {})
-        assert isinstance(routine, EntryRoutine)
-        return routine.retarget(_first_target(current())), numbers
+        return super()._example(args, kwargs)
 
 
 def _size_of(given: int | Sequence[int]) -> Size:

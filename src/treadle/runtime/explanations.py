@@ -15,7 +15,8 @@ from treadle.errors import Declined, TierError
 from treadle.frontend import Parameter
 from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, GenericFixed, fixed_type, resolve_value
-from treadle.runtime.routines import Routine, Variant
+from treadle.passes.entries import as_parallel_loops
+from treadle.runtime.routines import Routine, Variant, size_of
 from treadle.runtime.settings import TIERS, current
 from treadle.runtime.tiers import driver_for, source_for
 
@@ -67,12 +68,20 @@ def source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
     variant = routine.variant(known)
     routine.refuse_races(variant)
     try:
-        return _source(tier, variant, known)
+        return _source(tier, routine, numbers)
     except Declined as reason:
-        raise TierError(f"kernel `{routine.name}`", {tier: str(reason)}) from None
+        raise TierError(f"{routine.kind} `{routine.name}`", {tier: str(reason)}) from None
 
 
-def _source(tier: str, variant: Variant, known: Known) -> str:
+def _on_tier(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> tuple[Variant, Known]:
+    driver = driver_for(tier, current())
+    routine = routine if isinstance(driver, str) else routine.on(driver, current().limits)
+    known = _known(routine, numbers)
+    return routine.variant(known), known
+
+
+def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
+    variant, known = _on_tier(tier, routine, numbers)
     if tier != "cpu":
         variant.require_parallel()
     return source_for(tier, variant.function, known)
@@ -84,12 +93,13 @@ def explain(routine: Routine, numbers: Sequence[Any] | None) -> str:
     routine.refuse_races(variant)
     checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
     sections = {
-        "Loops": [line for top, outcome in variant.loops for line in _loop(top, outcome)] or ["none"],
+        "Loops": [line for top, outcome in variant.loops for line in _loop(top, outcome)]
+        or [_launch(routine)],
         "Arrays": list(_roles(routine, variant)) or ["none"],
         "Checked as it runs": list(dict.fromkeys(checks)) or ["nothing: every index is proved in range"],
-        "Tiers": [f"{tier}: {_acceptance(tier, variant, known)}" for tier in TIERS],
+        "Tiers": [f"{tier}: {_acceptance(tier, routine, numbers)}" for tier in TIERS],
     }
-    lines = [f"kernel {routine.name}" + (", for typical sizes" if numbers is None else "")]
+    lines = [f"{routine.kind} {routine.name}" + (", for typical sizes" if numbers is None else "")]
     for title, entries in sections.items():
         lines += [f"  {title}", *(f"    {entry}" for entry in entries)]
     return "\n".join(lines)
@@ -112,6 +122,16 @@ def _loop(top: TopLoop, outcome: Spread | Conflict) -> Iterator[str]:
         yield f"  atomic scatter into {buffer.name}"
 
 
+def _launch(routine: Routine) -> str:
+    for launch in routine.function.body:
+        if isinstance(launch, ir.Workgroups):
+            shared = [buffer for buffer in Effects(launch.body).accesses if buffer.space == "shared"]
+            nbytes = sum(size_of(buffer, {}) for buffer in shared)
+            size = " x ".join(map(str, launch.size))
+            return f"workgroups of {size} with {nbytes:,} bytes of shared memory, and no race proof"
+    return "none"
+
+
 def _roles(routine: Routine, variant: Variant) -> Iterator[str]:
     accesses = Effects(variant.function.body).accesses
     words = {ir.Load: "read", ir.Store: "written", ir.Atomic: "updated atomically"}
@@ -121,11 +141,12 @@ def _roles(routine: Routine, variant: Variant) -> Iterator[str]:
         yield f"{buffer.name}: {role or 'only its shape is used'}"
 
 
-def _acceptance(tier: str, variant: Variant, known: Known) -> str:
-    if tier == "cpu":
-        return "yes"
+def _acceptance(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
     try:
-        _source(tier, variant, known)
+        if tier == "cpu":
+            as_parallel_loops(_on_tier(tier, routine, numbers)[0].function)
+        else:
+            _source(tier, routine, numbers)
     except Declined as reason:
         return f"no: {reason}"
     found = driver_for(tier, current())

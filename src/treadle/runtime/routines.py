@@ -72,6 +72,8 @@ class Plan(NamedTuple):
 class Routine:
     """Callers hold the queue's lock. `numbers` always has one entry for each of the function's parameters."""
 
+    kind = "kernel"
+
     def __init__(
         self, function: ir.Function, warned: set[Span | None] | None = None, *, is_scalar: bool = False
     ) -> None:
@@ -149,7 +151,7 @@ class Routine:
         return Plan(variant, driver, variant.prepare(driver, on_device, limits, known))
 
     def _refusal(self, reasons: Mapping[str, str]) -> Exception:
-        return TierError(f"kernel `{self.name}`", reasons)
+        return TierError(f"{self.kind} `{self.name}`", reasons)
 
     def refuse_races(self, variant: Variant) -> None:
         for top, conflict in variant.conflicts:

@@ -7,10 +7,13 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.drivers.base import Driver
 from treadle.target import LOWERABLE, Limits
+
+if TYPE_CHECKING:
+    from treadle.runtime.devices import Runtime
 
 TIERS = ("webgpu", "webgl2", "cpu")
 
@@ -104,8 +107,19 @@ def _ceilings(limits: Mapping[str, int]) -> Limits:
     return tuple(sorted(limits.items()))
 
 
+def _driver_of(runtime: Runtime) -> Driver:
+    from treadle.runtime.devices import Runtime
+
+    if not isinstance(runtime, Runtime):
+        raise TypeError(f"runtime must be a td.Runtime, such as td.Runtime(device), not {runtime!r}")
+    return runtime._driver
+
+
 def _changes(
-    prefer: Sequence[str] | None, limits: Mapping[str, int] | None, **switches: bool | None
+    prefer: Sequence[str] | None,
+    limits: Mapping[str, int] | None,
+    runtime: Runtime | None,
+    **switches: bool | None,
 ) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for name, is_on in switches.items():
@@ -117,6 +131,8 @@ def _changes(
         changes["prefer"] = None if prefer is None else _tier_list(prefer, "prefer")
     if limits is not _UNCHANGED:
         changes["limits"] = () if limits is None else _ceilings(limits)
+    if runtime is not _UNCHANGED:
+        changes["device"] = None if runtime is None else _driver_of(runtime)
     return changes
 
 
@@ -124,6 +140,7 @@ def configure(
     prefer: Sequence[str] | None = _UNCHANGED,
     *,
     limits: Mapping[str, int] | None = _UNCHANGED,
+    runtime: Runtime | None = _UNCHANGED,
     fusion: bool | None = _UNCHANGED,
     peek: bool | None = _UNCHANGED,
 ) -> None:
@@ -131,20 +148,22 @@ def configure(
 
     `prefer` lists the tiers to try, in order. `limits` lowers limits of the WebGPU device. `fusion=False`
     gives each call a group of its own, and `peek=False` forbids looking whether a program's loop has ended.
+    With a `runtime`, the WebGPU tier is that runtime's device.
     """
     global _process
-    _process = _process | _changes(prefer, limits, fusion=fusion, peek=peek)
+    _process = _process | _changes(prefer, limits, runtime, fusion=fusion, peek=peek)
 
 
 def using(
     prefer: Sequence[str] | None = _UNCHANGED,
     *,
     limits: Mapping[str, int] | None = _UNCHANGED,
+    runtime: Runtime | None = _UNCHANGED,
     fusion: bool | None = _UNCHANGED,
     peek: bool | None = _UNCHANGED,
 ) -> contextlib.AbstractContextManager[None]:
     """As `configure`, but for a `with` block in this thread or task."""
-    return overriding(_changes(prefer, limits, fusion=fusion, peek=peek))
+    return overriding(_changes(prefer, limits, runtime, fusion=fusion, peek=peek))
 
 
 @contextlib.contextmanager

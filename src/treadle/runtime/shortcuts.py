@@ -20,6 +20,7 @@ from treadle.runtime.bounded import keep
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Plan, Routine
 from treadle.runtime.scalars import Scalar
+from treadle.runtime.textures import Texture
 
 MISS: Any = object()
 
@@ -110,6 +111,9 @@ class _Source:
         self._names.append(name := f"a{len(self._names)}")
         if type(concrete) is ArrayType:
             return self._array(name, concrete.ndim, type(value))
+        if type(value) is Texture:
+            self._before.append(f"{name} = {name}._texels")
+            return self._array(name, 2, Resident)
         if not isinstance(concrete, ValueType) or (isinstance(value, Scalar) and type(value) is not Scalar):
             return False
         positions = range(len(self._numbers), len(self._numbers) + concrete.count)

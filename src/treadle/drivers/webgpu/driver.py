@@ -190,6 +190,17 @@ class WebGpuDriver(Driver):
         storage.nbytes = nbytes
         return storage
 
+    def expose(self, storage: Storage) -> Storage:
+        """Moves the contents to a buffer that the user may put to any use, and releases the old one."""
+        usage = wgpu.BufferUsage
+        drawing = usage.VERTEX | usage.INDEX | usage.INDIRECT | usage.UNIFORM
+        old = _gpu(storage).buffer
+        exposed = GpuStorage(self.stream.create(old.size, old.usage | drawing))
+        exposed.nbytes, exposed.is_idle, exposed.is_exposed = storage.nbytes, False, True
+        self.stream.copy(old, 0, exposed.buffer, 0, old.size)
+        self.release(storage)
+        return exposed
+
     def release(self, storage: Storage) -> None:
         self.pool.give(_gpu(storage))
 

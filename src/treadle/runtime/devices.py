@@ -1,0 +1,79 @@
+"""`Runtime`: Treadle on a `wgpu` device that other code uses too."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import Declined, TierError
+from treadle.runtime import deferral, queue
+from treadle.runtime.arguments import Composite
+from treadle.runtime.residents import Resident
+from treadle.runtime.textures import Texture, texture_on
+
+if TYPE_CHECKING:
+    from treadle.drivers.webgpu.driver import WebGpuDriver
+
+_drivers: weakref.WeakValueDictionary[int, WebGpuDriver] = weakref.WeakValueDictionary()
+"""By the identity of the device. Two runtimes on one device must gather their commands in one order."""
+
+
+class Runtime:
+    """Runs calls on a `wgpu.GPUDevice`, the caller's or its own, after `td.configure(runtime=rt)`."""
+
+    def __init__(self, device: Any = None) -> None:
+        import wgpu
+
+        from treadle.drivers.webgpu.driver import WebGpuDriver, open_device
+
+        if device is not None and not isinstance(device, wgpu.GPUDevice):
+            raise TypeError(
+                f"td.Runtime takes a wgpu.GPUDevice, not a {type(device).__name__}; get one from "
+                "adapter.request_device_sync(), or pass nothing"
+            )
+        with queue.LOCK:
+            try:
+                device = device or open_device()
+            except Declined as reason:
+                raise TierError("a td.Runtime", {"webgpu": str(reason)}) from None
+            self._driver = _drivers[id(device)] = _drivers.get(id(device)) or WebGpuDriver(device)
+            queue.enlist(self._driver)
+
+    @property
+    def device(self) -> Any:
+        """The `wgpu.GPUDevice`."""
+        return self._driver.device
+
+    def __repr__(self) -> str:
+        return f"<treadle Runtime on {self._driver.description}>"
+
+    def buffer(self, resident: Resident) -> Any:
+        """Submits what is queued, and gives the Resident's own `wgpu.GPUBuffer`.
+
+        It stays the same until the Resident is destroyed or changes size. What others submit to it is seen
+        by later calls and reads. Ask again before each such submission, so that earlier calls come first.
+        """
+        given = resident._elements if isinstance(resident, Composite) else resident
+        if not isinstance(given, Resident):
+            raise TypeError(
+                f"buffer() takes a Resident, not a {type(resident).__name__}; make one with td.resident()"
+            )
+        deferral.refuse("rt.buffer()")
+        driver = self._driver
+        with queue.LOCK:
+            cell = given._live_cell()
+            if cell.lent_on is None:
+                cell.handle_on(driver)
+                cell.storages[driver] = driver.expose(cell.storages[driver])
+                cell.written_on(driver)
+                cell.lent_on = driver
+            elif cell.lent_on is not driver:
+                raise TypeError(
+                    "another runtime has given out this Resident's buffer, on its own device; use td.copy()"
+                )
+            queue.submit()
+            return cell.storages[driver].handle.buffer
+
+    def texture(self, image: Any) -> Texture:
+        """Uploads an image of `uint8` or floats, of shape (height, width) or (height, width, 1 to 4)."""
+        return texture_on(self._driver, image)

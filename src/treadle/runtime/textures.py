@@ -1,0 +1,109 @@
+"""`Texture`: an image on a runtime's device, and NumPy images in its place."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.drivers.base import Driver
+from treadle.lang.textures import TextureType
+from treadle.lang.types import resolve_value
+from treadle.runtime import host_arrays, queue
+from treadle.runtime.arguments import Binding, bind
+from treadle.runtime.cells import Cell
+from treadle.runtime.host_arrays import HostArray
+from treadle.runtime.residents import Resident
+
+if TYPE_CHECKING:
+    from treadle.lang.vectors import ivec2, vec2, vec4
+
+
+class _TextureCell(Cell):
+    def handle_on(self, driver: Driver, *, overwrites: bool = False) -> Any:
+        if driver.name == "webgl2":
+            raise TypeError(
+                "a runtime's Texture lives on its WebGPU device, where WebGL2 cannot reach it; pass the "
+                'NumPy image instead, or use a canvas with tier="webgpu"'
+            )
+        return super().handle_on(driver, overwrites=overwrites)
+
+
+class Texture:
+    """An image that `Runtime.texture` has put on its device, and the annotation of a parameter for one.
+
+    Compiled code has `tex.load(x, y)`, `tex.sample(uv)` and `tex.size`.
+    """
+
+    __slots__ = ("__weakref__", "_texels")
+    _texels: Resident
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a Texture is made by td.Runtime().texture(image); or pass the NumPy image itself")
+
+    @staticmethod
+    def __treadle_parameter__() -> TextureType:
+        return TextureType()
+
+    @property
+    def size(self) -> Any:
+        """The width and the height."""
+        return self._texels.shape[1::-1]
+
+    def __repr__(self) -> str:
+        return f"Texture({self.size[0]} x {self.size[1]})"
+
+    if TYPE_CHECKING:
+
+        def load(self, x: int | ivec2, y: int | None = None) -> vec4: ...
+        def sample(self, uv: vec2) -> vec4: ...
+
+
+def texture_on(driver: Driver, image: Any) -> Texture:
+    texels = np.ascontiguousarray(texels_of(np.asarray(image) if isinstance(image, Resident) else image))
+    made = object.__new__(Texture)
+    with queue.LOCK:
+        cell = _TextureCell(texels.nbytes, host_arrays.row_bytes(texels))
+        made._texels = Resident(texels.shape, texels.dtype, cell)
+        cell.write(host_arrays.bytes_of(texels))
+        cell.handle_on(driver)
+    return made
+
+
+def texels_of(value: Any) -> HostArray:
+    """An image in one of the layouts of `TextureType`, with no copy if it has one already."""
+    image = host_arrays.view_of(np.asarray(value) if hasattr(value, "__array_interface__") else value)
+    if image is None:
+        raise TypeError(f"expected a td.Texture or a NumPy image, but got a {type(value).__name__}")
+    channels = image.shape[2] if image.ndim == 3 else 1
+    if image.ndim not in (2, 3) or not 1 <= channels <= 4:
+        raise TypeError(
+            f"an image has the shape (height, width) or (height, width, 1 to 4), not {image.shape}"
+        )
+    if image.dtype != np.uint8 and image.dtype.kind != "f":
+        raise TypeError(f"an image holds uint8 or floats, not {image.dtype}; convert it with astype()")
+    if not image.size:
+        raise ValueError(f"an image needs at least one texel, and this one has the shape {image.shape}")
+    host_arrays.require_size(image.shape)
+    is_bytes = image.dtype == np.uint8
+    image = image.reshape(*image.shape[:2], channels).astype(np.uint8 if is_bytes else np.float32, copy=False)
+    if channels == 1 and not is_bytes:
+        return image[..., 0]
+    if channels < 4:
+        full = np.zeros((*image.shape[:2], 4), image.dtype)
+        full[..., : 3 if channels == 1 else channels], full[..., 3] = image, 255 if is_bytes else 1
+        image = full
+    return np.ascontiguousarray(image).view(np.uint32)[..., 0] if is_bytes else image
+
+
+@bind.register
+def _bind_texture(declared: TextureType, value: Any, into: Binding) -> TextureType:
+    if isinstance(value, Resident):
+        raise TypeError(
+            "expected a td.Texture or a NumPy image, but got a Resident; declare the parameter as an "
+            "Array2D, or copy it with rt.texture()"
+        )
+    texels = value._texels if isinstance(value, Texture) else texels_of(value)
+    concrete = TextureType(resolve_value(np.dtype((texels.dtype, texels.shape[2:]))))
+    bind(concrete.texels, texels, into)
+    return concrete
