@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.lang import f32, f64, i32, ivec4, parallel, popcount, struct, u32, vec4
+from treadle.lang import bitcast, f32, f64, i32, ivec4, parallel, popcount, struct, u32
 from treadle.render.splicing import centre_of
-from treadle.render.stages import corner_count, levels, position_of
+from treadle.render.stages import corner_count, position_of, unrounded_levels
 
 BANDS = 64
 GROUP = 32
@@ -26,6 +26,9 @@ _PIXEL = 256
 _REACH = 2.0**24
 """The greatest snapped coordinate. Sums of products of two stay below 2**53."""
 _JUST_BELOW_ZERO = -1e-300
+_EXPONENT = 0x4B000000
+"""The bits of 2.0**23."""
+_PAIR, _PAIR_OF_ONES = 0x00FF00FF, 0x00010001
 
 
 @struct
@@ -41,25 +44,35 @@ class Corner:
     """Its distances from those planes."""
 
 
-def _packed(rounded: Any) -> Any:
-    return u32(i32(rounded.x) | i32(rounded.y) << 8 | i32(rounded.z) << 16 | i32(rounded.w) << 24)
-
-
-def _unpacked(word: Any) -> Any:
-    bits = i32(word)
-    return vec4(f32(bits & 255), f32(bits >> 8 & 255), f32(bits >> 16 & 255), f32(bits >> 24 & 255))
+def _packed(colour: Any, blend: Any) -> Any:
+    """Adding 2**23 rounds each channel and leaves it in the float's lowest byte."""
+    bits = bitcast(unrounded_levels(colour, blend) + 2.0**23, u32)
+    return (bits.x - _EXPONENT) | bits.y << 8 | bits.z << 16 | bits.w << 24
 
 
 def cover(instances: Any, pixels: Any, fragment: Any) -> None:
     if instances > 0:
         for row, column in parallel(pixels.shape[0], pixels.shape[1]):
-            pixels[row, column] = _packed(levels(fragment(centre_of(column, row)), None))
+            pixels[row, column] = _packed(fragment(centre_of(column, row)), None)
+
+
+def _saturated(pairs: Any) -> Any:
+    return (pairs | (pairs >> 8 & _PAIR_OF_ONES) * 255) & _PAIR
+
+
+def _faded(pairs: Any, level: Any) -> Any:
+    """Times `level / 255`, rounded to the nearest."""
+    product = pairs * level + 128 * _PAIR_OF_ONES
+    return (product + (product >> 8 & _PAIR)) >> 8 & _PAIR
 
 
 def _blended(source: Any, below: Any, blend: Any) -> Any:
+    """Two channels at a time, each in sixteen bits."""
+    even, odd = below & _PAIR, below >> 8 & _PAIR
     if blend == "add":
-        return np.minimum(source + _unpacked(below), 255.0)
-    return source + np.rint(_unpacked(below) * ((255.0 - source.w) * (1 / 255)))
+        return _saturated(even + (source & _PAIR)) | _saturated(odd + (source >> 8 & _PAIR)) << 8
+    rest = 255 - (source >> 24)
+    return source + (_faded(even, rest) | _faded(odd, rest) << 8)
 
 
 def _projected(clip: Any, width: Any, height: Any) -> Any:
@@ -171,15 +184,15 @@ def _fill(
                     f32(depth_b * scales[1]),
                     f32(depth_c * scales[2]),
                 )
-                if is_whole or (
-                    (of_a * a.near + of_b * b.near + of_c * c.near >= 0.0)
-                    & (of_a * a.far + of_b * b.far + of_c * c.far >= 0.0)
-                ):
+                is_seen = True
+                if not is_whole:
+                    near = of_a * a.near + of_b * b.near + of_c * c.near
+                    is_seen = (near >= 0.0) & (of_a * a.far + of_b * b.far + of_c * c.far >= 0.0)
+                if is_seen:
                     # From one corner, so that a varying which all three share arrives unchanged.
                     share = 1.0 / (of_a + of_b + of_c)
-                    colour = levels(fragment(start + to_b * (of_b * share) + to_c * (of_c * share)), blend)
-                    mixed = colour if blend is None else _blended(colour, pixels[row, column], blend)
-                    pixels[row, column] = _packed(mixed)
+                    word = _packed(fragment(start + to_b * (of_b * share) + to_c * (of_c * share)), blend)
+                    pixels[row, column] = _blended(word, pixels[row, column], blend) if blend else word
 
 
 def rasterise(

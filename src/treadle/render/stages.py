@@ -37,15 +37,13 @@ def position_of(corner: Any, positions: Any, indices: Any) -> Any:
     return vec4(given[0], given[1], given[2] if len(given) > 2 else 0.0, given[3] if len(given) > 3 else 1.0)
 
 
-def levels(colour: Any, blend: Any) -> Any:
-    """From 0 to 255, where NaN is 0, and premultiplied for blending by alpha.
-
-    Devices differ in how they round, but not where the colour is on a level already.
-    """
-    within = np.where(colour > 0.0, np.where(colour < 1.0, colour, 1.0), 0.0)
+def unrounded_levels(colour: Any, blend: Any) -> Any:
+    """From 0 to 255, where NaN is 0, and premultiplied for blending by alpha."""
+    positive = np.where(colour > 0.0, colour, 0.0)
+    within: Any = np.where(positive < 1.0, positive, 1.0)
     if blend == "alpha":
-        return np.rint(vec4(within.x, within.y, within.z, 1.0) * np.rint(within.w * 255.0))
-    return np.rint(within * 255.0)
+        return vec4(within.x, within.y, within.z, 1.0) * np.rint(within.w * 255.0)
+    return within * 255.0
 
 
 def vertex_stage(
@@ -97,4 +95,5 @@ def fragment_stage(
     # A device also runs the stage beside a triangle, perhaps outside the canvas, and drops the result.
     if 0 <= column < width and 0 <= row < height:
         colour = fragment(centre_of(column, row) if vertex is None else varying())
-        give(levels(colour, blend) * (1 / 255))
+        # Devices differ in how they round, but not where the colour is on a level already.
+        give(np.rint(unrounded_levels(colour, blend)) * (1 / 255))

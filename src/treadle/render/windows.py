@@ -21,7 +21,7 @@ def _open(width: int, height: int, title: str) -> Any:
     try:
         from rendercanvas.auto import RenderCanvas
     except ImportError as error:
-        raise ImportError(f'a window needs an extra: pip install "treadle[window]" ({error})') from None
+        raise ImportError(f'windows need pip install "treadle[window]" ({error})') from None
     try:
         with warnings.catch_warnings():
             # GLFW reports a missing display as a warning, and then crashes on the window that it did not make.
