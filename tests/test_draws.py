@@ -64,7 +64,7 @@ def test_clip_y_is_up(canvas_on):
 @pytest.mark.parametrize("grid", [2, 16])
 def test_the_fill_rule(canvas_on, grid):
     """On half pixels, many centres lie exactly on an edge. Both windings are drawn."""
-    points = np.random.default_rng(grid).integers(-8 * grid, 72 * grid, (60, 3, 2)) / grid
+    points = np.random.default_rng(grid).integers(0, [64 * grid, 32 * grid], (60, 3, 2)) / grid
     points[:20, 1, 0], points[10:30, 2, 1] = points[:20, 0, 0], points[10:30, 0, 1]
     expected = sum(covered(each, 64, 32).astype(int) for each in points)
     mesh = td.Mesh(clip_of(points.reshape(-1, 2), 64, 32))

@@ -79,4 +79,4 @@ class _WithoutOutputs(ir.Rewriter):
 
 def zero_from(value: ir.Value) -> ir.Value:
     """A u32 zero, for which a shader must still compute the value."""
-    return ir.bitcast(value, ir.U32) & OPAQUE_ZERO
+    return ir.bitcast(value, ir.U32) * OPAQUE_ZERO

@@ -14,7 +14,7 @@ from treadle.frontend import Parameter
 from treadle.render.drawings import Clearing, operands_for, submit
 from treadle.render.pixels import Pixels, levels_of
 from treadle.render.splicing import VEC4
-from treadle.runtime import host_arrays, queue
+from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.settings import TIERS, current
@@ -78,6 +78,7 @@ class Canvas:
             submit(Clearing(), operands_for(self._pixels, Binding("clear()", _COLOR, [color])))
 
     def _blank(self) -> HostArray:
+        deferral.refuse("reading a canvas")
         return np.empty((self.height, self.width, 4), np.uint8)
 
     def read(self) -> HostArray:
@@ -90,8 +91,8 @@ class Canvas:
     def read_async(self) -> Any:
         """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
         with queue.LOCK:
-            pixels = self._pixels
-            return queue.awaited(pixels.begin_read(), pixels.home, pixels.mark, self._blank())
+            pixels, out = self._pixels, self._blank()
+            return queue.awaited(pixels.begin_read(), pixels.home, pixels.mark, out)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:

@@ -18,7 +18,7 @@ from treadle.errors import Declined, TierError
 from treadle.render.pixels import Pixels, levels_of
 from treadle.render.plans import CpuPlanner, DrawPlan, GpuPlanner, Recipe
 from treadle.render.splicing import VEC2, VEC4, Stage
-from treadle.runtime import calls, queue
+from treadle.runtime import calls, deferral, queue
 from treadle.runtime.bounded import keep
 from treadle.runtime.cells import Cell
 from treadle.runtime.scalars import on_host
@@ -145,5 +145,11 @@ def _solid() -> Drawing:
 
 
 def submit(command: Drawing | Clearing, operands: calls.Operands) -> None:
-    """Every draw and every clear passes through here, between its binding and the queue."""
+    """Queues a draw or a clear, or records it. With no instances, either does nothing."""
+    if recorder := deferral.active():
+        writes = [each is operands.arrays[0] for each in operands.arrays]
+        recorder.command(deferral.Command(command.name, writes, command.run, gate=0), operands)
+        return
+    for scalar in operands.scalars:
+        scalar._require_settled()
     command.run(operands)

@@ -17,7 +17,7 @@ from treadle.render.drawings import drawing_for, operands_for, submit
 from treadle.render.pixels import pixels_from
 from treadle.render.plans import Recipe
 from treadle.render.splicing import VEC2, VEC4, Stage
-from treadle.runtime import queue
+from treadle.runtime import deferral, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.kernels import Compiled, Maths
 
@@ -95,7 +95,10 @@ class Shader(Compiled):
         if kwargs or count + len(args) != len(self._parameters):
             args = self._in_order((None,) * count + args, kwargs)[count:]
         binding = Binding(self._subject, self._parameters[count:], args)
-        routine, result = self._instance((*inputs, *binding.types))[:2]
+        instance = self._instance((*inputs, *binding.types))
+        if recorder := deferral.active():
+            recorder.depends_on(instance.captures)
+        routine, result = instance.routine, instance.result
         binding.check_sharing(routine.writes)
         assert result
         return Stage(routine.function, inputs, result), binding

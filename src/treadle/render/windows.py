@@ -7,12 +7,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from treadle.drivers.base import Driver
 from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels, painter_for
-from treadle.runtime import queue
+from treadle.runtime import deferral, queue
 from treadle.runtime.settings import current, settings_of
-from treadle.runtime.tiers import candidates
+from treadle.runtime.tiers import first_driver
 
 _EVENTS = ("pointer_move", "pointer_down", "pointer_up", "key_down", "key_up")
 
@@ -85,6 +84,7 @@ class Window(Canvas):
 
     def present(self) -> None:
         """Shows what has been drawn, and takes in the window's events. Raises the error of a failed draw."""
+        deferral.refuse("present()")
         if self.closed:
             return
         # rendercanvas offers this step only to its own event loops, and here the loop is the user's.
@@ -116,8 +116,8 @@ def _presenter(surface: Any, pixels: Pixels) -> Callable[[Canvas], None]:
     """From the device itself, if the canvas is or will be WebGPU's. A surface cannot change its way later."""
     settings = current()
     order = settings_of((pixels.tier,) if pixels.tier else None, settings.limits, settings.device)
-    driver = next(found for _, found in candidates(order) if isinstance(found, Driver))
-    if driver.name != "webgpu":
+    driver = first_driver(order)
+    if driver is None or driver.name != "webgpu":
         bitmaps = surface.get_context("bitmap")
         return lambda canvas: bitmaps.set_bitmap(canvas.read())
     from treadle.drivers.webgpu.painter import WebGpuPainter
