@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import pickle
+import warnings
 from typing import TypeVar
 
 import numpy as np
@@ -315,6 +316,7 @@ def test_the_counter_of_a_full_list_never_wraps(compute_tier, start, tries):
     picked = td.append_list(i32, 10)
     picked._header.write(np.array([start], np.uint32).view(np.int32))
     extend(tries, picked)
+    extend(tries, picked)
     assert 10 < picked._header.read().view(np.uint32)[0] < 2**32 - 2**30
     with pytest.warns(RuntimeWarning):
         assert list(picked.read()) == [0] * 10
@@ -379,6 +381,70 @@ def test_single_operations_run_at_the_top_level(compute_tier):
         [5, 8],
         [8, 9],
     )
+
+
+@pytest.mark.parametrize("capacity", [0, 70_000, 400_000])
+def test_many_wide_appends_and_claims(compute_tier, capacity):
+    """More than a workgroup or a thread can collect before it hands them over."""
+
+    @td.kernel
+    def emit(
+        keys: Array[i32], items: td.AppendList[td.ivec4], storage: td.Workspace[td.ivec4], cursor: td.Counter
+    ) -> None:
+        for i in td.unordered(len(keys)):
+            for k in range(keys[i]):
+                items.append(td.ivec4(i, k, i + k, 7))
+        for i in td.unordered(len(keys)):
+            slot = storage.claim(cursor)
+            if slot.valid:
+                storage.store(slot, td.ivec4(i, 0, i, keys[i] * 0 + 7))
+
+    keys = random_integers(80_000, 0, 9)
+    items, storage = td.append_list(td.ivec4, capacity), td.workspace(td.ivec4, capacity)
+    emit(keys, items, storage, cursor := td.counter(storage))
+    with warnings.catch_warnings(action="ignore"):
+        kept = [(items.read(), keys), (storage.read()[: cursor.read()], np.ones_like(keys))]
+    for rows, wanted in kept:
+        i, k, both, seven = rows.T
+        assert len(np.unique(9 * i + k)) == len(rows) == min(wanted.sum(), capacity)
+        assert (k < wanted[i]).all() and (both == i + k).all() and (seven == 7).all()
+
+
+def test_one_word_is_exchanged_by_one_iteration_first(compute_tier):
+    @td.kernel
+    def elect(flag: td.Atomics[i32], won: Array[i32]) -> None:
+        for i in td.unordered(len(won)):
+            if i % 5 > 2:
+                won[i] = 1 - flag.exchange(0, 1)
+
+    won = np.zeros(1000, np.int32)
+    elect(td.atomics(i32, 1), won)
+    assert np.abs(won).sum() == 1
+
+
+def test_a_workgroup_collects_appends_and_small_scatters_in_shared_memory():
+    @td.kernel
+    def count(keys: Array[i32], bins: td.Atomics[i32]) -> None:
+        for i in range(len(keys)):
+            bins.add(keys[i], 1)
+
+    keys = td.zeros(1 << 20, i32)
+    assert "var<workgroup>" in pick.source("webgpu", td.zeros(1 << 20), td.append_list(u32, 9))
+    assert "var<workgroup>" in count.source("webgpu", keys, td.atomics(i32, 1000))
+    assert "var<workgroup>" not in count.source("webgpu", keys, td.atomics(i32, 100_000))
+
+
+def test_resources_in_an_entry(compute_tier):
+    @td.compute(workgroup_size=32)
+    def entry(n: td.Count, state: td.Atomics[i32], items: td.AppendList[i32]) -> None:
+        if td.global_id().x < n:
+            for _ in range(2):
+                items.append(state.fetch_add(0, 1))
+
+    source, state, items = td.append_list(i32, 100), td.atomics(i32, 1), td.append_list(i32, 200)
+    extend(70, source)
+    entry.dispatch((source.count + 31) // 32, source.count, state, items)
+    assert sorted(items.read()) == list(range(140))
 
 
 def test_float_scatter_of_any_rank_and_of_vectors(compute_tier):

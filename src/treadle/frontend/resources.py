@@ -19,9 +19,6 @@ from treadle.lang.resources import AppendListType, AtomicsType, CounterType, Wor
 
 H = TypeVar("H", bound=Callable[..., Any])
 
-_FAR_PAST_FULL = 0xC000_0000
-"""A header is pulled back once it gets here. That leaves room for 2**30 appends that are under way."""
-
 
 @dataclass(frozen=True)
 class Resource(Guarded):
@@ -200,7 +197,7 @@ def _reserve(b: Builder, source: _List | _Counter, into: View, operation: str) -
     taken = b.emit(update("add", ir.ONE))
     b.uses.note(taken, source.name, operation)
     position = ir.cast(taken, ir.U32)
-    b.emit(ir.If(position >= _FAR_PAST_FULL, [update("exchange", source.count.maximum + 1)]))
+    b.emit(ir.If(position >= ir.FAR_PAST_FULL, [update("exchange", source.count.maximum + 1)]))
     return Claim(into, taken, position < ir.cast(into.buffer.shape[0], ir.U32))
 
 

@@ -1,6 +1,7 @@
 """The typed IR: structured statements over a graph of pure scalar operations."""
 
 from treadle.ir.statements import (
+    FAR_PAST_FULL,
     Access,
     Atomic,
     Attempt,
@@ -74,6 +75,7 @@ __all__ = [
     "F32",
     "F64",
     "FALSE",
+    "FAR_PAST_FULL",
     "I32",
     "I64",
     "ONE",

@@ -112,6 +112,10 @@ class Store(Access):
     """Whether a counter handed out the index, so that no other iteration has the element."""
 
 
+FAR_PAST_FULL = 0xC000_0000
+"""Whoever finds a counter here pulls it back. That leaves room for 2**30 reservations under way."""
+
+
 @dataclass(eq=False, repr=False)
 class Atomic(Access, Value):
     """An indivisible update, whose value is what the memory held before.

@@ -1,10 +1,13 @@
-"""Atomic updates, and the private copies that spare an integer scatter from them."""
+"""Atomic updates, and the private copies that spare a scatter from them."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.analysis.contention import Append
+from treadle.analysis.folds import identity
+from treadle.emit.llvm.appends import Batch, running_sums
 from treadle.emit.llvm.code import Term, constant, spell
 from treadle.emit.llvm.memory import address, flat_index
 from treadle.emit.llvm.scope import Scope
@@ -12,24 +15,6 @@ from treadle.emit.llvm.scope import Scope
 _COPY_BYTES = 256 << 10
 _UPDATES_PER_SCALAR = 4
 """A private copy pays for its clearing and merging once a chunk has this many iterations per scalar."""
-_FAMILIES = {"add": "add", "sub": "add", "min": "min", "max": "max", "and": "and", "or": "or", "xor": "xor"}
-
-
-def scatters(loop: ir.Parallel) -> dict[ir.Buffer, str]:
-    """The buffers that a loop only updates, in a way whose order is invisible, each with its operation."""
-    accesses = [access for access in ir.walk(loop.body) if isinstance(access, ir.Access)]
-    if not any(isinstance(access, ir.Atomic) for access in accesses):
-        return {}
-    used = set(ir.leaves(ir.roots(loop.body)))
-    found: dict[ir.Buffer, str] = {}
-    for access in accesses:
-        family = ""
-        integers = access.storage is access.buffer.unit and access.storage.is_int
-        if isinstance(access, ir.Atomic) and integers and access not in used:
-            family = _FAMILIES.get(access.operation, "")
-        if found.setdefault(access.buffer, family) != family:
-            found[access.buffer] = ""
-    return {buffer: family for buffer, family in found.items() if family and buffer.space == "storage"}
 
 
 class _Copy(NamedTuple):
@@ -48,6 +33,16 @@ class Atomics:
         self._code = code
         self._alone = alone
         self._copies: dict[ir.Buffer, _Copy] = {}
+        self._appends: dict[ir.Atomic, Batch] = {}
+        self.batches: dict[ir.Buffer, Batch] = {}
+        self.one_by_one: set[ir.Statement] = set()
+        """The updates that each lane makes for itself."""
+
+    def batch(self, append: Append) -> None:
+        """Collects a chunk's appends, to hand them over many at a time."""
+        if append.elements not in self.batches:
+            self.batches[append.elements] = Batch(self._code, append)
+        self._appends[append.taken] = self.batches[append.elements]
 
     def privatise(self, buffer: ir.Buffer, family: str, iterations: Term) -> None:
         """Sends a chunk's updates to a copy of the buffer, if it turns out to be small enough."""
@@ -60,15 +55,17 @@ class Atomics:
         small = code.op("le", size, code.op("min", repaid, _COPY_BYTES // type.size))
         in_use = code.op("and", small, code.op("not", self._alone))
         scalars = code.op("select", in_use, code.op("cast", size, type=ir.I32), 0)
-        identity = constant(type, {"min": type.highest, "max": type.lowest, "and": -1}.get(family, 0))
-        copy = _Copy(family, identity, code.base(buffer), code.scratch(_COPY_BYTES), scalars, in_use)
+        neutral = code.value(identity(family, type))
+        copy = _Copy(family, neutral, code.base(buffer), code.scratch(_COPY_BYTES), scalars, in_use)
         with code.count(0, scalars) as position:
-            code.store(code.advance(copy.private, position, type.size), identity)
+            code.store(code.advance(copy.private, position, type.size), neutral)
         code.bases[buffer] = code.name(f"select {in_use}, ptr {copy.private}, ptr {copy.shared}")
         self._copies[buffer] = copy
 
     def merge_copies(self) -> None:
         code = self._code
+        for batch in self.batches.values():
+            batch.hand_over()
         for copy in self._copies.values():
             type = copy.identity.type
             with code.count(0, copy.scalars) as position:
@@ -80,9 +77,20 @@ class Atomics:
 
     def emit(self, atomic: ir.Atomic, mask: Term | None) -> Term:
         code = self._code
+        if atomic in self._appends:
+            return self._appends[atomic].take(mask)
         terms = [flat_index(code, atomic), code.value(atomic.offset), *code.values(atomic.operands)]
         if code.lanes == 1:
             return self._update(atomic, *terms)
+        is_one_place = terms[0].lanes == terms[1].lanes == 1
+        if is_one_place and atomic.operation == "add" and atomic.type.is_int:
+            before, total = running_sums(code, terms[2], mask)
+            return code.op("add", self._update(atomic, *terms[:2], total), before)
+        if is_one_place and atomic.operation == "exchange" and terms[2].lanes == 1:
+            # After the first lane that is on, each finds what it stores itself.
+            ranks, _ = running_sums(code, constant(ir.I32, 1), mask)
+            return code.op("select", code.op("eq", ranks, 0), self._update(atomic, *terms), terms[2])
+        self.one_by_one.add(atomic)
         results = code.cell(atomic.type, code.lanes)
         with (
             code.count(0, code.lanes) as lane,

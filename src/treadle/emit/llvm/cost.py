@@ -45,7 +45,7 @@ class Cost:
 
     def _statement(self, statement: ir.Statement, in_loop: bool) -> float:
         if isinstance(statement, ir.Atomic):
-            return _ATOMIC if self._lanes == 1 else _ATOMIC_LANE
+            return _ATOMIC_LANE if statement in self._scattered else _ATOMIC / math.sqrt(self._lanes)
         if statement in self._scattered:
             each = _GATHERED_LANE if isinstance(statement, ir.Load) else _SCATTERED_LANE
             return each * _APART_IN_LOOP if in_loop else each

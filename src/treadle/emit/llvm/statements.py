@@ -152,8 +152,9 @@ class Statements:
 
     def _transfer(self, access: ir.Load | ir.Store) -> None:
         code = self._code
-        transfer = Transfer(code, access, self._mask)
-        if transfer.scattered:
+        is_batched = access.buffer in self._atomics.batches
+        transfer = Transfer(code, access, None if is_batched else self._mask)
+        if transfer.scattered and not is_batched:
             self.scattered.add(access)
         if isinstance(access, ir.Load):
             code.terms[access] = transfer.load(streaming=not self._loops)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.emit.llvm.atomics import Atomics, scatters
+from treadle.analysis.contention import appends, scatters
+from treadle.emit.llvm.atomics import Atomics
 from treadle.emit.llvm.code import Cell, Term, constant, vector
 from treadle.emit.llvm.cost import Cost
 from treadle.emit.llvm.divergence import Divergence, private_buffers
@@ -47,6 +48,8 @@ class Task:
         self.scatters = scatters(loop)
         for buffer, family in self.scatters.items():
             atomics.privatise(buffer, family, count)
+        for append in appends(loop.body):
+            atomics.batch(append)
         self._statements = Statements(code, Divergence(loop if lanes > 1 else None), atomics)
         self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in roots]
         self._counters = self._locate(begin)
@@ -54,7 +57,7 @@ class Task:
         for fold in self._folds:
             fold.finish(chunk)
         atomics.merge_copies()
-        self.cost = Cost(module, loop.body, lanes, self._statements.scattered)
+        self.cost = Cost(module, loop.body, lanes, self._statements.scattered | atomics.one_by_one)
 
     def define(self, name: str) -> str:
         return self.code.define(f"internal void {name}(ptr %frame, i32 %chunk, i32 %worker)")

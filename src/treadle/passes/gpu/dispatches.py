@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.analysis.ranges import Facts
 from treadle.passes.gpu import memory, words
 from treadle.passes.gpu.geometry import Geometry, choose_geometry
 from treadle.passes.gpu.invocations import invocation_code
@@ -50,7 +51,7 @@ class Lowering:
         self._shaders: dict[Hashable, Shader] = {}
 
     def dispatches(self, known: Mapping[ir.Value, ir.Value]) -> list[Dispatch]:
-        constants = ir.Rewriter(known)
+        constants, facts = ir.Rewriter(known), Facts(known)
 
         def number(value: ir.Value) -> int | None:
             found = ir.number_of(constants.value(value)) if self._stages.is_on_host(value) else None
@@ -63,11 +64,12 @@ class Lowering:
             sized = None
             if loop:
                 extents = [number(extent) for extent in loop.extents]
-                most = min(math.prod(_at_most(extent, number) for extent in loop.extents), ir.I32.highest)
+                limits = [facts.span(extent)[1] for extent in loop.extents]
+                most = min(math.prod(max(limit, 0) for limit in limits), ir.I32.highest)
                 geometry = (
                     choose_grid(loop, self._target, number)
                     if isinstance(loop, ir.Workgroups)
-                    else self._with_room(choose_geometry(loop, self._target, number), loop, most)
+                    else self._with_room(choose_geometry(loop, self._target, number, most), loop, most)
                 )
                 sized = _Sized(position, geometry, None in extents)
             launched = sized if sized and sized.indirect else None
@@ -149,15 +151,6 @@ class Lowering:
 
         node = tree.gather_partials(code, sized.geometry.tiles(loop.extents), sized.geometry.workgroup)
         return self._stages.fetch(code + tree.across_workgroup(node, sized.geometry.workgroup, deliver))
-
-
-def _at_most(extent: ir.Value, number: Callable[[ir.Value], int | None]) -> int:
-    """A limit for a loop's extent that the host can give."""
-    if (known := number(extent)) is not None:
-        return known
-    if ir.is_op(extent, "select"):
-        return max(_at_most(arm, number) for arm in extent.args[1:])
-    return ir.I32.highest
 
 
 def gated(stage: Stage) -> ir.Parallel:

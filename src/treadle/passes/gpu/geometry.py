@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from treadle import ir
+from treadle.analysis.contention import appends
 from treadle.analysis.effects import Effects
 from treadle.errors import Declined
 from treadle.ir.primitives import MATHS
 from treadle.passes.counting import ceil_div, product
+from treadle.passes.gpu.collecting import Collected, choose_collected
 from treadle.passes.gpu.words import word_count
 from treadle.target import Target
 
@@ -19,6 +21,9 @@ MAX_GROUPS = 65535
 
 _LARGE = 1 << 19
 """Below this many iterations a device has invocations to spare, so each should do as little as it can."""
+_WORTH_COLLECTING = 1 << 14
+_ENOUGH_GROUPS = 1024
+_ALIGNMENT_SLACK = 64
 _LIGHT = 600
 _VERY_LIGHT = 48
 _WIDEST_HELD = 32
@@ -35,6 +40,9 @@ class Geometry(NamedTuple):
     items: int
     held: frozenset[ir.Buffer] = frozenset()
     """Arrays that each iteration uses only at its own flat index, and that are moved 16 bytes at a time."""
+    rounds: int = 1
+    """A workgroup takes its iterations in this many turns, each laid out as if it were a workgroup."""
+    collected: tuple[Collected, ...] = ()
 
     def groups(self, extents: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value, ir.Value]:
         if self.layout == "rows":
@@ -63,14 +71,38 @@ def reduction_words(loop: ir.Parallel) -> int:
     return sum(word_count(var.type) for reduction in loop.reductions for var in reduction.partials)
 
 
-def choose_geometry(loop: ir.Parallel, target: Target, known: Callable[[ir.Value], int | None]) -> Geometry:
-    """`known` gives a value's number, if the host has it."""
+def _tree_bytes(loop: ir.Parallel, workgroup: int) -> int:
+    return 4 * reduction_words(loop) * (workgroup + workgroup // 8 + 2)
+
+
+def choose_geometry(
+    loop: ir.Parallel, target: Target, known: Callable[[ir.Value], int | None], most: int
+) -> Geometry:
+    """`known` gives a value's number, if the host has it. The loop has at `most` so many iterations."""
+    # A loop of which nothing is known is taken to be small, but worth collecting for.
+    size = most if most < ir.I32.highest else _WORTH_COLLECTING
+    plain = _plain_geometry(loop, target, known, size >= _LARGE)
+    if size < _WORTH_COLLECTING:
+        return plain
+    room = target.shared_bytes - _tree_bytes(loop, plain.workgroup) - _ALIGNMENT_SLACK
+    tile = plain.workgroup * plain.items
+    if not (loop.reductions or Effects(loop.body).loops or appends(loop.body)):
+        # Handing a scatter over costs the same for any number of iterations, so a workgroup takes many.
+        rounds = next((each for each in (32, 8) if size >= each * tile * _ENOUGH_GROUPS), 2)
+        if collected := choose_collected(loop, rounds * tile, room, known):
+            layout = "strided" if plain.layout == "rows" else plain.layout
+            return Geometry(layout, plain.workgroup, rounds * plain.items, plain.held, rounds, collected)
+    return plain._replace(collected=choose_collected(loop, tile, room, known))
+
+
+def _plain_geometry(
+    loop: ir.Parallel, target: Target, known: Callable[[ir.Value], int | None], is_large: bool
+) -> Geometry:
     effects = Effects(loop.body)
     weight = math.inf if effects.loops else _weight(loop.body)
     extents = [known(extent) for extent in loop.extents]
-    is_large = math.prod(extent or 0 for extent in extents) >= _LARGE
     workgroup = min(256, 1 << target.workgroup_size.bit_length() - 1)
-    while 4 * reduction_words(loop) * (workgroup + workgroup // 8 + 2) > target.shared_bytes:
+    while _tree_bytes(loop, workgroup) > target.shared_bytes:
         workgroup //= 2
         if workgroup < 2:
             raise Declined("its reductions need more shared memory than the device has")
@@ -94,7 +126,8 @@ def choose_geometry(loop: ir.Parallel, target: Target, known: Callable[[ir.Value
     stored = {
         buffer
         for buffer, accesses in effects.accesses.items()
-        if buffer.space == "storage" and any(isinstance(access, ir.Store) for access in accesses)
+        if buffer.space == "storage"
+        and any(isinstance(each, ir.Store) and not each.reserved for each in accesses)
     }
     if weight <= _LIGHT and stored <= held and any(buffer.itemsize % 16 for buffer in held):
         narrow = sum(buffer.itemsize for buffer in held) <= 16

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from treadle import ir
 from treadle.passes.counting import product, unflatten
+from treadle.passes.gpu.collecting import collect
 from treadle.passes.gpu.geometry import Geometry
 from treadle.passes.gpu.registers import Held, Iteration
 from treadle.passes.gpu.trees import Node, Tree
@@ -21,11 +22,23 @@ def _group(axis: int) -> ir.Value:
 
 
 def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block:
+    rounds = geometry.rounds
+    if rounds == 1:
+        code = _one_round(loop, geometry, views, _group(0))
+    else:
+        turn = ir.Slot("round", ir.I32)
+        part = geometry._replace(items=geometry.items // rounds)
+        body = _one_round(loop, part, views, _group(0) * rounds + ir.cast(turn, ir.U32))
+        code = [ir.For(turn, ir.ZERO, ir.const(ir.I32, rounds), ir.ONE, body)]
+    return collect(code, geometry.collected, geometry.workgroup) if geometry.collected else code
+
+
+def _one_round(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.Value) -> ir.Block:
     extents, size, items = loop.extents, geometry.workgroup, geometry.items
     if geometry.layout == "neighbours":
-        return _neighbours(loop, geometry, views)
+        return _neighbours(loop, geometry, views, group)
     if geometry.layout == "strided":
-        first = _group(0) * (size * items) + _LOCAL_ID
+        first = group * (size * items) + _LOCAL_ID
         return _spaced(loop, first, size, items, product(extents), lambda flat: unflatten(flat, extents))
     column = ir.builtin("global_id")
     rows = _spaced(
@@ -63,9 +76,9 @@ def _spaced(
     return [ir.If(first + (items - 1) * spacing < limit, whole, rest)]
 
 
-def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block:
+def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.Value) -> ir.Block:
     count = ir.cast(product(loop.extents), ir.U32)
-    first = (_group(0) * geometry.workgroup + _LOCAL_ID) * geometry.items
+    first = (group * geometry.workgroup + _LOCAL_ID) * geometry.items
     used = dict.fromkeys(each.buffer for each in ir.walk(loop.body) if isinstance(each, ir.Access))
     held = {
         buffer: Held(buffer, loop, geometry.items, first, count) for buffer in used if buffer in geometry.held
@@ -83,7 +96,7 @@ def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block
         leaves.append(gets)
     code += (statement for each in held.values() for statement in each.write_back())
     if loop.reductions:
-        tile = ir.cast(_group(0), ir.I32)
+        tile = ir.cast(group, ir.I32)
         exists = tile < geometry.tiles(loop.extents)
         code += tree.across_workgroup(
             tree.fold(leaves),
