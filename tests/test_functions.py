@@ -124,8 +124,8 @@ def test_any_plain_function_may_be_called(tier, name):
 
 
 def test_lambdas_on_one_line_are_told_apart(tier):
-    functions = [lambda x: x + 1, lambda x: x + 2, (lambda k: lambda x: x + k)(3), lambda x: 5]
-    assert [at_one(mapping(function)) for function in functions] == [2, 3, 4, 5]
+    functions = [lambda x: x + 1, lambda x: x + 2, (lambda k: lambda x: x + k)(3), lambda x: 5, lambda x: 6]
+    assert [at_one(mapping(function)) for function in functions] == [2, 3, 4, 5, 6]
 
 
 def test_helpers_take_arrays_and_rows_by_reference(tier):
@@ -247,6 +247,24 @@ def test_postponed_annotations(tier, tmp_path):
         """,
     )
     assert at_one(module.make(f32)) == 4
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the syntax is new in Python 3.12")
+def test_type_parameters_and_aliases(tmp_path):
+    module = load(
+        tmp_path / "generic.py",
+        """
+        import treadle as td
+
+        type Gain = td.f32
+
+        @td.kernel
+        def update[T](x: td.Array[T], gain: Gain = 3) -> None:
+            for i in range(len(x)):
+                x[i] *= T(gain)
+        """,
+    )
+    assert at_one(module.update) == 3
 
 
 SCRIPT = """

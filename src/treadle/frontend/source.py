@@ -237,4 +237,11 @@ def _locate(tree: ast.Module, code: CodeType) -> FunctionNode | None:
         return sum(start <= begin and end <= stop for begin, end in places), start
 
     best = max(lambdas, key=fit)
-    return best if fit(best)[0] else None
+    if fit(best)[0]:
+        return best
+    # From Python 3.12 a lambda that gives a constant has no instruction in its body.
+    return next((each for each in lambdas if _compiles_to(_module_of(each), code)), None)
+
+
+def _module_of(expression: ast.expr) -> ast.Module:
+    return ast.Module([ast.copy_location(ast.Expr(expression), expression)], [])

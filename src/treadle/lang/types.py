@@ -352,6 +352,8 @@ def resolve(annotation: Any, bindings: Mapping[TypeVar, ValueType] | None = None
         return bindings[annotation]
     if isinstance(annotation, np.dtype):
         return _from_dtype(annotation)
+    if type(annotation).__name__ == "TypeAliasType":
+        return resolve(annotation.__value__, bindings)
     origin = get_origin(annotation)
     if origin is not None:
         return _from_generic(annotation, origin, get_args(annotation), bindings or {})
