@@ -40,7 +40,7 @@ __all__ = [
     "u64",
 ]
 
-_F32_OVERFLOW = 2.0**128 - 2.0**103
+F32_OVERFLOW = 2.0**128 - 2.0**103
 """The least magnitude that rounds to infinity."""
 
 
@@ -138,7 +138,7 @@ class NumberType(ValueType):
             if not isinstance(value, (float, int, np.floating, np.integer, np.bool_)):
                 raise TypeError(f"expected {self}, but got {_shown(value)}")
             number = float(value)
-            if scalar is ir.F32 and _F32_OVERFLOW <= abs(number) < math.inf:
+            if scalar is ir.F32 and F32_OVERFLOW <= abs(number) < math.inf:
                 raise OverflowError(f"{value} does not fit f32; declare it as f64")
             return [number]
         if scalar is ir.BOOL:

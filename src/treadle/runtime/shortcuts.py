@@ -14,7 +14,7 @@ import numpy as np
 
 from treadle.drivers.host import HOST
 from treadle.frontend import Parameter
-from treadle.lang.types import ArrayType, NumberType, ValueType
+from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
 from treadle.runtime import calls, queue, reports, settings
 from treadle.runtime.bounded import keep
 from treadle.runtime.residents import Resident
@@ -126,6 +126,9 @@ class _Source:
             return concrete.count == 1 and value._type == concrete
         if type(concrete) is NumberType and concrete.itemsize > 1 and isinstance(value, _NUMBERS):
             self._numbers.append(name)
+            # A driver's packing refuses an integer that does not fit, but may round a float to infinity.
+            if concrete.dtype == np.float32 and isinstance(value, (int, float, np.longdouble)):
+                self._guards.append(f"{F32_OVERFLOW!r} <= abs({name}) < 1e999")
         elif parameter.type is concrete:
             self.constants[f"flatten_{name}"] = concrete.flatten
             self._before.append(f"{name} = tuple(flatten_{name}({name}))")
