@@ -14,7 +14,6 @@ from treadle.lang.callables import CallableType, Constant
 from treadle.lang.types import (
     ArrayType,
     GenericFixed,
-    NumberType,
     ValueType,
     fixed_type,
     resolve_value,
@@ -193,13 +192,9 @@ def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
         into.numbers += declared.flatten(value)
         return declared
     if value._type != declared:
-        kinds = value.dtype.kind + declared.dtype.kind
-        if value.shape != declared.shape or "V" in kinds or kinds in ("fi", "fu", "fb", "ib", "ub"):
-            remedy = "; convert it with astype()" * isinstance(value._type, NumberType)
-            raise TypeError(f"expected {declared}, but got a Scalar of {value._type}{remedy}")
-        if not value._driver and not value._mark:
-            declared.flatten(value.read())
-        value = value.astype(declared)
+        from treadle.runtime.scalar_maths import fitted
+
+        value = fitted(value, declared, f"parameter `{into._parameter.name}` of {into._subject}")
     into.numbers += value._numbers
     into.scalars.append(value)
     into.is_queued = True

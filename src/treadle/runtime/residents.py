@@ -17,7 +17,7 @@ from treadle.runtime import calls, deferral, host_arrays, own_routines, queue
 from treadle.runtime.cells import Cell
 from treadle.runtime.contents import as_contents, is_single, pattern_of
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.scalars import Scalar
+from treadle.runtime.scalars import Scalar, where
 from treadle.runtime.settings import current, pinned_to
 
 _LARGEST_ROW = 16
@@ -72,6 +72,19 @@ class Resident:
 
     def __len__(self) -> int:
         return self._shape[0]
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(f"a Resident of {self.size} elements has no truth value; use len() or read()")
+        return bool(self.read())
+
+    def __eq__(self, other: object) -> bool:
+        """Python's own answer would be a False that says nothing about the elements."""
+        if isinstance(other, (int, float, np.generic, np.ndarray)):
+            raise TypeError("a Resident's elements are compared in a kernel, or after read()")
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"Resident(shape={self._shape}, dtype={self._dtype}{', destroyed' * (self._key is None)})"
@@ -188,10 +201,12 @@ class Resident:
                     return
                 element = resolve_value(np.dtype((self._dtype, _row_of(pattern, self))))
                 value = Scalar(element, _numbers_in(pattern, element))
+            from treadle.runtime.scalar_maths import fitted
+
             if self._shape[len(self._shape) - len(value.shape) :] != value.shape:
                 raise ValueError(f"a Scalar of {value._type} cannot fill a Resident of shape {self._shape}")
             element = resolve_value(np.dtype((self._dtype, value.shape)))
-            value = value.astype(element)
+            value = fitted(value, element, "fill()")
             operands = _operands(cell, self.nbytes // element.itemsize, *value._numbers)
             operands.scalars, operands.clears = [value], True
             routine = own_routines.putter if self.nbytes == element.itemsize else own_routines.filler
@@ -232,16 +247,16 @@ class Resident:
         rest = self._shape[len(indices) :]
         if len(indices) > self.ndim:
             raise IndexError(f"{len(indices)} indices are too many for a Resident of shape {self._shape}")
-        is_number = [isinstance(each, (int, np.integer, Scalar)) for each in indices]
+        is_number = [
+            isinstance(each, (int, np.integer, Scalar)) and type(each) is not bool for each in indices
+        ]
         if not (indices and all(is_number) and 0 < math.prod(rest) <= _LARGEST_ROW):
             raise TypeError(
                 f"a Resident of shape {self._shape} takes one integer for each axis; to slice it, "
                 "read() it first"
             )
         element = resolve_value(np.dtype((self._dtype, rest)))
-        flat: Any = 0
-        for axis, (given, extent) in enumerate(zip(indices, self._shape, strict=False)):
-            flat = flat * extent + _within(given, extent, axis)
+        flat = _flat_index(indices, self._shape)
         with queue.LOCK:
             cell = self._live_cell()
             is_here = (cell.pattern is not None or HOST in cell.valid) and not deferral.active()
@@ -260,20 +275,25 @@ class Resident:
         )
 
 
-def _within(index: Any, extent: int, axis: int) -> Any:
-    """An index from the start. A Scalar that is out of range comes out as `extent`, to fail later."""
-    if isinstance(index, Scalar):
-        from treadle.runtime.scalars import where
-
-        if index.dtype.kind not in "iu" or index.shape:
-            raise TypeError(f"an index must be an integer, not a Scalar of {index._type}")
-        if axis:
-            return _within(int(index), extent, axis)
-        inside = (index < extent) & (index >= (-extent if index.dtype.kind == "i" else 0))
-        return where(inside, index.astype(int) % extent, extent)
-    if not -extent <= operator.index(index) < extent:
-        raise IndexError(f"index {index} is out of range for axis {axis} of a Resident, which has {extent}")
-    return operator.index(index) % extent
+def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+    """Counts rows from the start. Where a Scalar is out of range it is past the end, to fail later."""
+    flat: Any = 0
+    is_inside: Scalar | None = None
+    for axis, (index, extent) in enumerate(zip(indices, shape, strict=False)):
+        if isinstance(index, Scalar):
+            if index.dtype.kind not in "iu" or index.shape:
+                raise TypeError(f"an index must be an integer, not a Scalar of {index._type}")
+            fits = (index < extent) & (index >= (-extent if index.dtype.kind == "i" else 0))
+            is_inside = fits if is_inside is None else is_inside & fits
+            position: Any = index.astype(int) % extent
+        elif -extent <= operator.index(index) < extent:
+            position = operator.index(index) % extent
+        else:
+            raise IndexError(
+                f"index {index} is out of range for axis {axis} of a Resident, which has {extent}"
+            )
+        flat = flat * extent + position if axis else position
+    return flat if is_inside is None else where(is_inside, flat, ir.I32.highest)
 
 
 def _peek(cell: Cell, index: int, element: ValueType) -> tuple[ir.Number, ...]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from treadle.drivers.base import Driver
 from treadle.drivers.host import HOST
 from treadle.errors import CompileError
 from treadle.ir.primitives import fold
-from treadle.lang.types import NumberType, SequenceType, ValueType, resolve_value, scalar_type
+from treadle.lang.types import F32_OVERFLOW, NumberType, SequenceType, ValueType, resolve_value, scalar_type
 from treadle.runtime import calls, queue
 from treadle.runtime.deferral import Pending
 from treadle.runtime.routines import Routine
@@ -111,18 +112,55 @@ def convert(value: Scalar, target: ValueType) -> Scalar:
     return made
 
 
+def fitted(value: Scalar, target: ValueType, use: str) -> Scalar:
+    """Converts as an argument is: a number that does not fit is an `OverflowError`, or marks the result."""
+    if value._type == target:
+        return value
+    source, unit = value._type.unit, target.unit
+    kinds = value.dtype.kind + target.dtype.kind
+    loses_kind = "V" in kinds or kinds in ("fi", "fu", "fb", "ib", "ub")
+    if value.shape != target.shape or loses_kind or not (source and unit):
+        remedy = "; convert it with astype()" * isinstance(value._type, NumberType)
+        raise TypeError(f"expected {target}, but got a Scalar of {value._type}{remedy}")
+    if not value._driver and not value._mark:
+        target.flatten(value.read())
+        return convert(value, target)
+    message = f"the Scalar of {value._type} for {use} does not fit {target}"
+    made: Scalar = apply(_conversion(source, unit, target.count, message), target, [value])
+    return made
+
+
+def _conditions_to_fit(number: ir.Value, target: ir.ScalarType) -> Iterator[ir.Value]:
+    source = number.type
+    if source.is_int and not target.is_float:
+        if source.highest > target.highest:
+            yield number <= target.highest
+        if source.lowest < target.lowest:
+            yield number >= target.lowest
+    elif source is ir.F64 and target is ir.F32:
+        yield ~((number >= F32_OVERFLOW) & (number < math.inf))
+        yield ~((number <= -F32_OVERFLOW) & (number > -math.inf))
+
+
 def _shaped_like(model: ValueType, number: NumberType) -> ValueType:
     if not isinstance(model, SequenceType):
         return number
     return resolve_value(np.dtype((number.dtype, model.shape)))
 
 
-@functools.cache
-def _conversion(source: ir.ScalarType, target: ir.ScalarType, count: int) -> Routine:
+@functools.lru_cache(maxsize=1024)
+def _conversion(source: ir.ScalarType, target: ir.ScalarType, count: int, complaint: str = "") -> Routine:
+    """With a complaint, it fails for a number that does not fit."""
     params = tuple(ir.Param("value", source.loaded) for _ in range(count))
     results = [ir.cast(param, target.loaded) for param in params]
     results = [result & 0xFF for result in results] if target is ir.U8 else results
-    return Routine(ir.Function("astype", (), params, [], tuple(results)), is_scalar=True)
+    site = ir.Site(0, OverflowError, complaint, None)
+    checks: ir.Block = [
+        ir.Check(condition, site)
+        for param in (params if complaint else ())
+        for condition in _conditions_to_fit(param, target)
+    ]
+    return Routine(ir.Function("astype", (), params, checks, tuple(results)), is_scalar=True)
 
 
 def apply(routine: Routine, result: ValueType, scalars: list[Scalar]) -> Any:
