@@ -123,7 +123,7 @@ def fitted(value: Scalar, target: ValueType, use: str) -> Scalar:
         remedy = "; convert it with astype()" * isinstance(value._type, NumberType)
         raise TypeError(f"expected {target}, but got a Scalar of {value._type}{remedy}")
     if not value._driver and not value._mark:
-        target.flatten(value.read())
+        target.flatten(value._type.build(value._numbers))
         return convert(value, target)
     message = f"the Scalar of {value._type} for {use} does not fit {target}"
     made: Scalar = apply(_conversion(source, unit, target.count, message), target, [value])
