@@ -4,12 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from processes import ROOT, run_python
 
 from benchmarks import sides
 from benchmarks.contests import Contest, Machine, Side, rows_for
 from benchmarks.measure import MIN_REPETITIONS, WrongResult, check, measure
 from benchmarks.report import lines_of, record_of
+from tests.processes import ROOT, run_python
 
 SMALL = Machine("cpu", is_small=True)
 

@@ -4,7 +4,8 @@ import numpy as np
 import photo
 import pytest
 from PIL import Image
-from processes import ROOT, run_python
+
+from tests.processes import ROOT, run_python
 
 PHOTO = ROOT / "examples" / "photo.py"
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from oracle import agrees, floats
-from processes import run_python
 
 import treadle as td
+from tests.processes import run_python
 from treadle import Array, Array2D, f32, i32
 
 GAIN = 2
