@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,31 @@ from treadle.errors import DeviceError
 
 _tickets = itertools.count(1)
 _statuses: dict[int, int] = {}
+_interruptions: list[BaseException] = []
+_counters: list[Any] = []
+"""Never freed, since a callback may write to one after its route is gone."""
 
 
 def _note_mapped(status: int, message: Any, ticket: Any, unused: Any) -> None:
     _statuses[int(ffi.cast("uintptr_t", ticket))] = status
 
 
-_on_mapped = ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", _note_mapped)
+def _note_finished(status: int, message: Any, counter: Any, number: Any) -> None:
+    ffi.cast("uint64_t *", counter)[0] = int(ffi.cast("uintptr_t", number))
+
+
+def _callback(status: str, note: Callable[..., None]) -> Any:
+    """Ctrl-C may strike inside a callback, where cffi would swallow it and the news would be lost."""
+
+    def try_again(kind: Any, error: BaseException, traceback: Any) -> None:
+        _interruptions.append(error)
+        note(*list(traceback.tb_frame.f_locals.values())[:4])
+
+    return ffi.callback(f"void({status}, WGPUStringView, void *, void *)", note, onerror=try_again)
+
+
+_on_mapped = _callback("WGPUMapAsyncStatus", _note_mapped)
+_on_finished = _callback("WGPUQueueWorkDoneStatus", _note_finished)
 
 
 def tune_instance() -> None:
@@ -65,6 +84,11 @@ class NativeRoute(Route):
         self.map_request = ffi.new("WGPUBufferMapCallbackInfo *")
         self.map_request.mode = lib.WGPUCallbackMode_AllowProcessEvents
         self.map_request.callback = _on_mapped
+        _counters.append(ffi.new("uint64_t *"))
+        self._finished = _counters[-1]
+        self._fence = ffi.new("WGPUQueueWorkDoneCallbackInfo *")
+        self._fence.mode = lib.WGPUCallbackMode_AllowProcessEvents
+        self._fence.callback, self._fence.userdata1 = _on_finished, self._finished
         self.set_pipeline = lib.wgpuComputePassEncoderSetPipeline
         self.set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
         self.dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
@@ -122,9 +146,16 @@ class NativeRoute(Route):
             lib.wgpuCommandEncoderRelease(encoder)
         lib.wgpuQueueSubmit(self._queue, 1, self._commands)
         lib.wgpuCommandBufferRelease(self._commands[0])
+        self._fence.userdata2 = ffi.cast("void *", self.submitted + 1)
+        lib.wgpuQueueOnSubmittedWorkDone(self._queue, self._fence[0])
+        self.submitted += 1
 
-    def poll(self) -> bool:
-        return bool(lib.wgpuDevicePoll(self._device, False, ffi.NULL))
+    def poll(self) -> int:
+        # Its own result is no use: it says that the queue is empty while work is still running.
+        lib.wgpuDevicePoll(self._device, False, ffi.NULL)
+        if _interruptions:
+            raise _interruptions.pop()
+        return max(self.submitted - int(self._finished[0]), 0)
 
     def map(self, buffer: Any, nbytes: int) -> Mapping:
         return _NativeMapping(self, buffer, nbytes)

@@ -35,6 +35,7 @@ class Route:
 
     def __init__(self, device: Any) -> None:
         self.device = device
+        self.submitted = 0
         # Attributes, so that the native route can put its C functions here with nothing in between.
         self.set_pipeline: Callable[..., None] = lambda compute, pipeline: compute.set_pipeline(pipeline)
         self.set_bind_group: Callable[..., None] = lambda compute, index, group, _, offsets: (
@@ -79,11 +80,12 @@ class Route:
 
     def submit(self, encoder: Any) -> None:
         self.device.queue.submit([encoder.finish()])
+        self.submitted += 1
 
-    def poll(self) -> bool:
-        """Whether everything submitted has run. The public classes can only wait until it has."""
+    def poll(self) -> int:
+        """How many submissions have not finished. The public classes can only wait until all have."""
         self.device.queue.on_submitted_work_done_sync()
-        return True
+        return 0
 
     def map(self, buffer: Any, nbytes: int) -> Mapping:
         return Mapping(buffer, nbytes)

@@ -137,22 +137,18 @@ class Stream:
         self.budget = self._allowance = min(4 * self._allowance, _LAST_BUDGET)
         self._in_flight += 1
         if self._in_flight >= _MAX_IN_FLIGHT:
-            self.wait()
+            self.wait_until(lambda: self._in_flight <= _MAX_IN_FLIGHT // 2)
         elif self._in_flight % 8 == 0:
             self.poll()
 
-    def poll(self) -> bool:
-        """Whether everything submitted has run."""
-        idle = self.route.poll()
+    def poll(self) -> None:
+        self._in_flight = self.route.poll()
         while self._reports and self._reports[0][0].ready():
             reading, faults = self._reports.popleft()
             codes = np.empty(len(faults), np.uint32)
             reading.finish(codes.view(np.uint8))
             for fault, code in zip(faults, codes.tolist(), strict=True):
                 fault.code = code
-        if idle:
-            self._in_flight = 0
-        return idle
 
     def wait_until(self, done: Callable[[], bool]) -> None:
         """Polls from this thread: it answers sooner than wgpu's own thread, and Ctrl-C can end it."""
