@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,11 +19,31 @@ _TARGET = Target(
 )
 _ALIGNMENT = 64
 """A vector access that straddles two cache lines costs two."""
+_RECYCLED_SIZES = range(1 << 17, 17 << 20)
+"""Such a block goes back to the system when it is freed, and its page faults cost more than most loops."""
+_spare_blocks: deque[Bytes] = deque(maxlen=12)
+"""The garbage collector appends to it, at any time and from any thread."""
+
+
+def _block(nbytes: int) -> Bytes:
+    if nbytes not in _RECYCLED_SIZES:
+        return np.empty(nbytes, np.uint8)
+    for _ in range(len(_spare_blocks)):
+        block = _spare_blocks.pop()
+        if len(block) == nbytes:
+            break
+        _spare_blocks.appendleft(block)
+    else:
+        block = np.empty(nbytes, np.uint8)
+    # A view keeps the nearest array alive that is not itself a view of an array, so this outlives them all.
+    lease = np.frombuffer(block.data, np.uint8)
+    weakref.finalize(lease, _spare_blocks.append, block).atexit = False
+    return lease
 
 
 class HostStorage(Storage):
     def __init__(self, nbytes: int) -> None:
-        memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        memory = _block(nbytes + _ALIGNMENT)
         start = memory.ctypes.data
         self.data: Bytes = memory[-start % _ALIGNMENT :][:nbytes]
         self.nbytes = nbytes
