@@ -11,7 +11,7 @@ from treadle.lang.vectors import Shaped
 from treadle.runtime import host_arrays
 from treadle.runtime.host_arrays import HostArray
 
-_NARROWED: dict[str, Any] = {"f": np.float32, "i": np.int32, "u": np.int32}
+_NARROWED: dict[str, np.dtype[Any]] = {"f": np.dtype("f4"), "i": np.dtype("i4"), "u": np.dtype("i4")}
 
 
 def is_single(value: Any) -> bool:
@@ -32,8 +32,8 @@ def natural_dtype(value: Any) -> np.dtype[Any]:
     array = host_arrays.view_of(value)
     if array is None:
         array = _as_array(value)
-        if not isinstance(_first_leaf(value), (np.generic, np.ndarray)):
-            return np.dtype(_NARROWED.get(array.dtype.kind) or array.dtype)
+        if array.dtype.kind in _NARROWED and not isinstance(_first_leaf(value), (np.generic, np.ndarray)):
+            return _NARROWED[array.dtype.kind]
     return host_arrays.native(array.dtype)
 
 

@@ -67,9 +67,11 @@ _scope = ContextVar("treadle_scope", default=_Scope({}))  # noqa: B039 - shared 
 def current() -> Settings:
     scope = _scope.get()
     if scope.base is not _process:
-        merged = _process | scope.changes
+        # Read once, since another thread may configure meanwhile.
+        base = _process
+        merged = base | scope.changes
         scope.settings = settings_of(**merged | {"prefer": merged["prefer"] or _from_environment()})
-        scope.base = _process
+        scope.base = base
     return scope.settings
 
 
