@@ -195,6 +195,25 @@ def test_a_count_beyond_an_array_is_an_index_error(compute_tier):
         out.read()
 
 
+def test_repeated_calls_tell_producers_apart(compute_tier):
+    @td.kernel
+    def both(items: Array[i32], n: td.Count) -> i32:
+        return 100 * len(items) + n
+
+    lists = [td.append_list(i32, capacity) for capacity in (8, 8, 4)]
+    for count, each in zip((2, 7, 9), lists, strict=True):
+        fill(count, each)
+    for first, second in [(0, 0), (0, 0), (0, 1), (0, 1), (1, 1), (0, 2), (2, 2), (2, 0), (0, 0)]:
+        assert int(both(lists[first], lists[second].count)) == 100 * len(lists[first]) + len(lists[second])
+
+
+def test_a_launch_is_prepared_for_the_maximum(webgpu):
+    values = counted(np.ones(5000, np.float32), 3)
+    with td.using(limits={"binding_bytes": 1 << 15}), td.trace() as report:
+        assert float(total(values)) == 3.0
+    assert report.groups[0].indirect
+
+
 def test_a_count_cannot_be_forged():
     for value in (3, td.atomics(i32, 1), td.scalar(3)):
         with pytest.raises(TypeError, match=r"cannot be made.*`\.count`"):

@@ -477,6 +477,62 @@ def test_three_of_them_pass_as_read_only_arrays(compute_tier):
             copy_out(out, source)
 
 
+def test_copying_a_workspace_reads_nothing_back(compute_tier):
+    storage, target = td.workspace(td.ivec2, 1), td.zeros(1, td.ivec2)
+    keep_odd(np.array([2, 5], np.int32), storage, td.counter(storage))
+    with td.trace() as report:
+        copies = [td.copy(storage), td.resident(storage), target, td.zeros_like(storage)]
+        target.write(storage)
+    assert report.readbacks == 0
+    assert [each.read().tolist() for each in copies] == [[[1, 5]]] * 3 + [[[0, 0]]]
+
+
+def test_a_fused_scope_gives_what_single_calls_give(compute_tier):
+    @td.kernel
+    def add(items: Array[i32], bins: td.Atomics[i32]) -> None:
+        for i in range(len(items)):
+            bins.add(items[i] % 4, 1)
+
+    @td.kernel
+    def cap(items: Array[i32], bins: td.Atomics[i32]) -> None:
+        for i in range(len(items)):
+            bins.min(items[i] % 2, 7)
+
+    a, b, bins = td.append_list(i32, 90_000), td.append_list(i32, 10), td.atomics(i32, 4)
+    extend(5, a)
+    with td.fuse() as scope:
+        a.reset()
+        bins.clear(1)
+        extend(40_000, a)
+        extend(40_000, b)
+        early = a.count + 0
+        extend(40_000, a)
+        add(a, bins)
+        cap(a, bins)
+        flags = a.overflowed, b.overflowed
+    assert scope.report.readbacks == 0
+    assert (int(early), list(map(bool, flags))) == (40_000, [False, True])
+    np.testing.assert_array_equal(np.sort(a.read()), np.arange(80_000) // 2)
+    assert list(bins.read()) == [7, 7, 20_001, 20_001]
+
+
+def test_a_reset_in_a_fused_scope_removes_a_mark_in_its_turn(compute_tier):
+    @td.kernel
+    def fail(n: i32, items: td.AppendList[i32]) -> None:
+        for i in td.unordered(n):
+            items.append(i)
+            assert i < 2
+
+    items = td.append_list(i32, 9)
+    with td.fuse():
+        fail(3, items)
+        items.reset()
+        fail(2, items)
+    assert sorted(items.read()) == [0, 1]
+    with pytest.raises(AssertionError):
+        td.wait()
+
+
 def test_they_move_between_tiers(webgpu):
     items = td.append_list(i32, 10)
     for name in ("webgpu", "cpu", "webgpu"):

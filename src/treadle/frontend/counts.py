@@ -22,6 +22,10 @@ def header_load(header: ir.Buffer, b: Builder | None = None) -> ir.Load:
     return ir.Load(header, (ir.ZERO,), ir.ZERO, ir.I32, span=b.span() if b else None)
 
 
+def header_reset(header: ir.Buffer, b: Builder | None = None) -> ir.Store:
+    return ir.Store(header, (ir.ZERO,), ir.ZERO, ir.I32, ir.ZERO, span=b.span() if b else None)
+
+
 def saturated(word: ir.Value, maximum: ir.Value) -> ir.Value:
     """The count that a header stands for. From this form the proof knows that it is in `0..maximum`."""
     return ir.cast(ir.op("min", ir.cast(word, ir.U32), ir.cast(maximum, ir.U32)), ir.I32)

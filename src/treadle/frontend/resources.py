@@ -10,7 +10,7 @@ from treadle import ir
 from treadle.frontend import access, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert
-from treadle.frontend.counts import CountValue, declare_maximum, exceeds, with_count
+from treadle.frontend.counts import CountValue, declare_maximum, exceeds, header_reset, with_count
 from treadle.frontend.parameters import Declared, Deferred, declare, declare_array
 from treadle.frontend.slots import Claim, NamedSlot
 from treadle.frontend.table import intrinsic
@@ -180,8 +180,7 @@ def clear(b: Builder, self: _Elements, /, value: Any = None) -> None:
 @_method(_Workspace, _Atomics, _List, _Counter)
 def reset(b: Builder, self: Resource, /) -> None:
     if isinstance(self, (_List, _Counter)):
-        emptied = ir.Store(self.count.header, (ir.ZERO,), ir.ZERO, ir.I32, ir.ZERO, span=b.span())
-        b.uses.note(b.emit(emptied), self.name, "reset")
+        b.uses.note(b.emit(header_reset(self.count.header, b)), self.name, "reset")
     elif isinstance(self, _Elements):
         clear(b, self)
         b.uses.note(b.out[-1], self.name, "reset")

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.lang.types import ValueType, resolve_value
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, element_type, natural_dtype
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import Resident, as_resident
 from treadle.runtime.scalars import Scalar
 
 
@@ -21,6 +21,7 @@ def resident(value: Any, dtype: Any = None) -> Resident:
     An array keeps its dtype, and Python's floats and integers become `f32` and `i32`.
     """
     element = None if dtype is None else resolve_value(dtype)
+    value = as_resident(value)
     if isinstance(value, Scalar):
         return full(1, value, dtype)
     if isinstance(value, Resident):
@@ -74,6 +75,7 @@ def blank(shape: Any, dtype: Any) -> Resident:
 
 
 def _like(model: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    model = as_resident(model)
     if isinstance(model, Resident):
         model._live_cell()
         return model.shape, model.dtype

@@ -138,6 +138,8 @@ def _roles(routine: Routine, variant: Variant) -> Iterator[str]:
     for buffer in routine.function.buffers:
         kinds = {type(access) for access in accesses.get(buffer, ())}
         role = " and ".join(word for kind, word in words.items() if kind in kinds)
+        if any(isinstance(each, ir.Store) and each.reserved for each in accesses.get(buffer, ())):
+            role += ", at places that a counter hands out"
         yield f"{buffer.name}: {role or 'only its shape is used'}"
 
 

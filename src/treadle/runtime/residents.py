@@ -138,6 +138,7 @@ class Resident:
 
     def write(self, value: Any) -> None:
         """Sets new contents, from the host or from another Resident. The shape follows theirs."""
+        value = as_resident(value)
         with queue.LOCK:
             cell = self._live_cell()
             if recorder := deferral.active():
@@ -294,6 +295,11 @@ def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
             )
         flat = flat * extent + position if axis else position
     return flat if is_inside is None else where(is_inside, flat, ir.I32.highest)
+
+
+def as_resident(value: Any) -> Any:
+    """A workspace or atomics as the Resident that holds it. Anything else as it is."""
+    return value.__treadle_resident__() if hasattr(type(value), "__treadle_resident__") else value
 
 
 def _peek(cell: Cell, index: int, element: ValueType) -> tuple[ir.Number, ...]:

@@ -14,8 +14,10 @@ import numpy as np
 
 from treadle.drivers.host import HOST
 from treadle.frontend import Parameter
+from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
 from treadle.runtime import calls, queue, reports, settings
+from treadle.runtime.arguments import Composite
 from treadle.runtime.bounded import keep
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Plan, Routine
@@ -78,7 +80,7 @@ def shortcut_for(
     plan: Plan,
 ) -> Shortcut | None:
     """One that could have made this call: the existing one if it fits. None if only the general path can."""
-    source = _Source(routine)
+    source = _Source(routine, [parameter.name for parameter in parameters])
     for parameter, concrete, value in zip(parameters, types, args, strict=True):
         if not source.take(parameter, concrete, value):
             return None
@@ -90,8 +92,9 @@ def shortcut_for(
 class _Source:
     """No text of the author's gets in here: arguments are numbered."""
 
-    def __init__(self, routine: Routine) -> None:
+    def __init__(self, routine: Routine, parameters: Sequence[str]) -> None:
         self._routine = routine
+        self._parameters = parameters
         self._names: list[str] = []
         self._before: list[str] = []
         self._key = ["current()"]
@@ -109,6 +112,10 @@ class _Source:
 
     def take(self, parameter: Parameter, concrete: Any, value: Any) -> bool:
         self._names.append(name := f"a{len(self._names)}")
+        if isinstance(value, Composite) or isinstance(concrete, (CountType, CounterType)):
+            return self._structured(name, concrete)
+        if hasattr(value, "__treadle_scalar__"):
+            return False
         if type(concrete) is ArrayType:
             return self._array(name, concrete.ndim, type(value))
         if type(value) is Texture:
@@ -136,6 +143,23 @@ class _Source:
         else:
             return False
         self._key += [name] if is_relevant else []
+        return True
+
+    def _structured(self, name: str, concrete: Any) -> bool:
+        """A resource, a counted array or a count: elements or a maximum, then perhaps a header."""
+        if isinstance(concrete, ArrayType):
+            self._before.append(f"{name}e = {name}._elements")
+            self._array(f"{name}e", concrete.ndim, Resident)
+        else:
+            self._key.append(f"{name}._maximum")
+            self._numbers.append(f"{name}._maximum")
+        if getattr(concrete, "target", None):
+            self._guards.append(f"{name}._target is not a{self._parameters.index(concrete.target)}")
+        if getattr(concrete, "shares", None):
+            self._guards.append(f"{name}._header is not a{self._parameters.index(concrete.shares)}h")
+        elif hasattr(concrete, "shares"):
+            self._before.append(f"{name}h = {name}._header")
+            self._array(f"{name}h", 0, Resident)
         return True
 
     def _array(self, name: str, ndim: int, kind: type) -> bool:

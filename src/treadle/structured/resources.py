@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from dataclasses import replace
@@ -10,15 +11,19 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from treadle import ir
+from treadle.frontend.counts import header_buffer, header_reset
 from treadle.lang.resources import AppendListType, AtomicsType, CounterType, ResourceType, WorkspaceType
 from treadle.lang.types import ArrayType, resolve_value
-from treadle.runtime import queue
+from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, bind
 from treadle.runtime.contents import as_contents
 from treadle.runtime.creation import zeros
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import Resident, as_resident
+from treadle.runtime.routines import Routine
 from treadle.runtime.scalars import Scalar
+from treadle.runtime.settings import current
 from treadle.structured.counts import Count, Counted, Stored, count_of, has_overflowed, new_header
 
 T = TypeVar("T")
@@ -62,6 +67,9 @@ class _Sized(_Resource):
 
     __slots__ = ()
 
+    def __treadle_resident__(self) -> Resident:
+        return self._elements
+
     def clear(self, value: Any = 0) -> None:
         """Sets every element to one value, which may be a Scalar. It removes the mark of a failed call."""
         self._elements.fill(value)
@@ -76,7 +84,7 @@ class _Sized(_Resource):
 
     def write(self, value: Any) -> None:
         """Sets new contents of the same shape, from the host or from something resident."""
-        given = value._elements if isinstance(value, _Sized) else value
+        given = as_resident(value)
         data = given if isinstance(given, Resident) else as_contents(given, self.dtype)
         if data.shape != self.shape:
             raise ValueError(
@@ -105,6 +113,16 @@ class Atomics(_Sized, Generic[T]):
     _maker = "td.atomics"
 
 
+@functools.cache
+def _emptier() -> Routine:
+    """It counts as writing the elements too, so that their mark goes when its turn comes."""
+    length, header = ir.Param("length", ir.I32), header_buffer("list")
+    buffers = (ir.Buffer("list", (length,), 4, ir.U32), header)
+    made = Routine(ir.Function("reset", buffers, (length,), [header_reset(header)]))
+    made.writes = (True, True)
+    return made
+
+
 class AppendList(_Resource, Counted, Generic[T]):
     """`td.AppendList[T]`: a list that kernels append to, with a capacity, a count and an overflow flag."""
 
@@ -124,8 +142,15 @@ class AppendList(_Resource, Counted, Generic[T]):
     def reset(self) -> None:
         """Empties it, lowers its flag, and removes the mark of a failed call."""
         with queue.LOCK:
-            self._header.fill(0)
-            self._elements._live_cell().mark = None
+            cells = [self._elements._live_cell(), self._header._live_cell()]
+            if not deferral.active():
+                self._header.fill(0)
+                cells[0].mark = None
+                return
+            operands = calls.Operands()
+            operands.arrays += cells
+            operands.numbers, operands.is_queued, operands.clears = [self._elements.nbytes // 4], True, True
+            calls.run(_emptier(), operands, None, current())
 
     def _first(self, asked: int, elements: HostArray) -> HostArray:
         if asked > len(elements):
@@ -141,7 +166,7 @@ class AppendList(_Resource, Counted, Generic[T]):
 class Counter:
     """`td.Counter`: hands out the slots of one workspace."""
 
-    __slots__ = ("__weakref__", "_header", "_target")
+    __slots__ = ("__weakref__", "_header", "_maximum", "_target")
 
     def __init__(self, target: Workspace[Any]) -> None:
         if not isinstance(target, Workspace):
@@ -151,6 +176,7 @@ class Counter:
             )
         target._elements._live_cell()
         self._target = target
+        self._maximum = target.capacity
         self._header = new_header()
 
     @classmethod
@@ -160,12 +186,12 @@ class Counter:
     @property
     def count(self) -> Count:
         """How many slots have been handed out."""
-        return count_of(self._header, self._target.capacity)
+        return count_of(self._header, self._maximum)
 
     @property
     def overflowed(self) -> Scalar:
         """Whether a claim has found the workspace full, at this point in the queue. It does not wait."""
-        return has_overflowed(self._header, self._target.capacity)
+        return has_overflowed(self._header, self._maximum)
 
     def read(self) -> int:
         """Waits, and gives the count."""
@@ -247,5 +273,5 @@ def _bind_counter(declared: CounterType, value: Any, into: Binding) -> CounterTy
                 f"it is passed with the workspace `{parameter.name}`, which is not its target; pass its "
                 f"target, or a counter made by td.counter(target={parameter.name})"
             )
-    into.numbers.append(capacity := value._target.capacity)
-    return CounterType(into.add_header(value._header, capacity), target)
+    into.numbers.append(value._maximum)
+    return CounterType(into.add_header(value._header, value._maximum), target)
