@@ -577,6 +577,65 @@ def test_explain_and_source_follow_each_tier(webgpu):
         double.source("webgl2")
 
 
+def test_a_local_that_a_branch_chooses_keeps_its_range(webgpu):
+    @td.compute
+    def digits(keys: Array[u32], shift: u32, counts: Array[u32]) -> None:
+        i, digit = td.global_id().x, 15
+        if i < len(keys):
+            digit = int(keys[i] >> shift & 15)
+        td.atomic_add(counts, digit, 1)
+
+    keys, counts = RNG.integers(0, 2**32, 100, np.uint32), np.zeros(16, np.uint32)
+    digits.dispatch(2, keys, 8, counts)
+    assert np.array_equal(counts, np.bincount([*(keys >> 8 & 15), *[15] * 28]))
+    assert not is_checked(digits, 2, keys, 8, counts)
+    assert is_checked(digits, 2, keys, 8, counts[:15])
+
+
+@pytest.mark.parametrize("limit", [-3, 0, 5, 99])
+def test_a_guard_by_early_return(compute_tier, limit):
+    @td.compute(workgroup_size=(4, 2))
+    def corner(limit: i32, out: Array2D[i32]) -> None:
+        x, y, _ = td.global_id()
+        if x >= out.shape[1] or y >= len(out) or x >= limit or x == y:
+            return
+        out[y, x] = 1
+
+    out = np.zeros((5, 7), np.int32)
+    corner.dispatch((2, 3), limit, out)
+    y, x = np.indices(out.shape)
+    assert np.array_equal(out, (x < limit) & (x != y))
+
+
+@pytest.mark.parametrize("limits", [None, {"workgroup_size": 16}])
+def test_entries_keep_their_order_in_a_fuse_scope(webgpu, limits):
+    @td.compute(workgroup_size=32)
+    def tally(count: Array[i32]) -> None:
+        lanes = td.subgroup_add(1)
+        if td.subgroup_lane() == 0:
+            td.atomic_add(count, 0, lanes)
+
+    count = td.full(1, 2, i32)
+    with td.using(prefer=["webgpu", "cpu"], limits=limits), td.fuse():
+        tally.dispatch(1, count)
+        tally.dispatch(total(count), count)
+    assert count.read()[0] == 34 * 33
+
+
+def test_a_count_gives_the_groups(compute_tier):
+    @td.kernel
+    def pick(picked: td.AppendList[i32]) -> None:
+        for i in td.unordered(5):
+            picked.append(i)
+
+    picked, visits = td.append_list(i32, 8), td.zeros((1, 8), i32)
+    with td.trace() as report:
+        pick(picked)
+        count_visits.dispatch(picked.count, visits)
+    assert report.readbacks == 0
+    assert list(visits.read()[0]) == [10] * 5 + [0] * 3
+
+
 def test_a_changed_capture_is_seen(compute_tier):
     step = 1
 

@@ -101,6 +101,27 @@ def test_a_load_out_of_range_is_an_index_error(webgpu):
         beyond.dispatch(1, np.zeros((4, 4), np.uint8), np.zeros((1, 4), np.float32))
 
 
+@td.fragment
+def stretch(pos: vec2, tex: td.Texture) -> vec4:
+    return tex.sample(pos / vec2(tex.size))
+
+
+def test_a_draw_takes_an_image_on_every_tier(tier):
+    image, canvas = RNG.integers(0, 256, (4, 8, 4), np.uint8), td.Canvas(8, 4, tier=tier)
+    stretch.draw(canvas, image)
+    assert np.array_equal(canvas.read(), image)
+
+
+def test_a_draw_takes_a_runtimes_texture_except_on_webgl2(webgl2, runtime):
+    image = RNG.integers(0, 256, (4, 8, 4), np.uint8)
+    texture = runtime.texture(image)
+    for tier in ("webgpu", "cpu"):
+        stretch.draw(canvas := td.Canvas(8, 4, tier=tier), texture)
+        assert np.array_equal(canvas.read(), image)
+    with pytest.raises(TypeError, match="WebGL2"):
+        stretch.draw(td.Canvas(8, 4, tier="webgl2"), texture)
+
+
 def test_other_tiers_decline_an_entry_with_a_texture():
     image = np.zeros((2, 2, 4), np.uint8)
     with td.using(prefer=["webgl2", "cpu"]), pytest.raises(TypeError, match="a texture, `tex`"):

@@ -34,6 +34,20 @@ def writes(access: ir.Access) -> bool:
     return access.operation != "load" if isinstance(access, ir.Atomic) else isinstance(access, ir.Store)
 
 
+def sources(values: list[ir.Value], block: ir.Block) -> set[ir.Value | ir.Var]:
+    """What the values are computed from, through the block's checks and variables."""
+    assigned = Effects(block).assigned
+    found: set[ir.Value | ir.Var] = set()
+    while values:
+        leaves = [leaf for leaf in ir.leaves(values) if leaf not in found]
+        found.update(leaves)
+        values = [leaf.index for leaf in leaves if isinstance(leaf, ir.Bound)]
+        for var in {leaf.var for leaf in leaves if isinstance(leaf, ir.Get)} - found:
+            found.add(var)
+            values += (each.value for each in assigned.get(var, ()))
+    return found
+
+
 def holds(statement: ir.Statement, kind: type[ir.Statement]) -> bool:
     """Whether a statement is of a kind, or has one inside it."""
     return any(isinstance(inner, kind) for inner in ir.walk([statement]))

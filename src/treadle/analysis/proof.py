@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from treadle import ir
-from treadle.analysis.effects import writes
+from treadle.analysis.effects import sources, writes
 from treadle.analysis.liveness import Liveness
 from treadle.analysis.loops import Conflict, TopLoop, top_level_loops
 from treadle.analysis.overlap import Footprint, may_collide
-from treadle.analysis.ranges import UNDERSTOOD, Facts, Linear
+from treadle.analysis.ranges import UNDERSTOOD, Facts, Interval, Linear
 from treadle.errors import describe
 
 MAX_ELEMENTS = ir.I32.highest
@@ -45,6 +45,7 @@ class Prover:
         self.function = function
         liveness = Liveness(function)
         self.loops = [TopLoop(loop, liveness) for loop in top_level_loops(function.body)]
+        self._indexing = _indexing_variables(function.body)
         self.relevant = _relevant(function)
         """The parameters whose values a verdict, or the size of a loop, may depend on."""
 
@@ -53,7 +54,7 @@ class Prover:
 
         Without `trust_checks`, what follows a `Bound` is proved even for an invocation that has failed it.
         """
-        walk = _Walk(self.loops, trust_checks)
+        walk = _Walk(self.loops, self._indexing, trust_checks)
         facts = Facts(known)
         for buffer in self.function.buffers:
             for extent in buffer.shape:
@@ -92,13 +93,26 @@ def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
     return tuple(param for param in function.params if param in found)
 
 
+def _indexing_variables(body: ir.Block) -> set[ir.Var]:
+    """The integer variables whose ranges are worth following, because an index is computed from them."""
+    bounds = [statement.index for statement in ir.walk(body) if isinstance(statement, ir.Bound)]
+    return {each for each in sources(bounds, body) if isinstance(each, ir.Var) and each.type.is_int}
+
+
+def _forget_assigned(compound: ir.Statement, facts: Facts) -> None:
+    for statement in ir.walk([compound]) if facts.variables else ():
+        if isinstance(statement, ir.Set):
+            facts.variables.pop(statement.var, None)
+
+
 def _is_transparent(value: ir.Op) -> bool:
     understood = value.name in UNDERSTOOD or value.type is ir.BOOL
     return understood and not any(arg.type.is_float for arg in value.args)
 
 
 class _Walk:
-    def __init__(self, loops: list[TopLoop], trust_checks: bool) -> None:
+    def __init__(self, loops: list[TopLoop], indexing: set[ir.Var], trust_checks: bool) -> None:
+        self._indexing = indexing
         self._trust_checks = trust_checks
         self._tops = {top.loop: top for top in loops}
         self._top: TopLoop | None = None
@@ -121,9 +135,14 @@ class _Walk:
                     facts.assume(statement.condition, True)
             elif isinstance(statement, ir.Access):
                 self._access(statement, facts)
+            elif isinstance(statement, ir.Set) and statement.var in self._indexing:
+                facts.variables[statement.var] = facts.span(statement.value)
+            elif isinstance(statement, ir.Get) and statement.var in facts.variables:
+                facts.confine(statement, *facts.variables[statement.var])
             elif isinstance(statement, ir.If):
                 self._branch(statement, facts)
             elif isinstance(statement, (ir.For, ir.Loop)):
+                _forget_assigned(statement, facts)
                 outer, self._top = self._top, self._top or self._tops.get(statement)
                 inside = facts.fork()
                 if isinstance(statement, ir.For):
@@ -131,9 +150,11 @@ class _Walk:
                 self.block(statement.body, inside)
                 self._top = outer
             elif isinstance(statement, ir.Workgroups):
+                _forget_assigned(statement, facts)
                 self._workgroups(statement, facts.fork())
             elif isinstance(statement, ir.Attempt):
                 self.block(statement.body, facts.fork())
+                _forget_assigned(statement, facts)
 
     def _workgroups(self, launch: ir.Workgroups, facts: Facts) -> None:
         for counter, extent in zip(launch.counters, launch.extents, strict=True):
@@ -143,11 +164,20 @@ class _Walk:
 
     def _branch(self, branch: ir.If, facts: Facts) -> None:
         arms = ((branch.then, True), (branch.otherwise, False))
+        ends: list[dict[ir.Var, Interval]] = []
         for arm, holds in arms:
+            inside = facts
             if arm:
                 inside = facts.fork()
                 inside.assume(branch.condition, holds)
                 self.block(arm, inside)
+            if inside.reachable and not ir.ends_in_jump(arm):
+                ends.append(inside.variables)
+        facts.variables = {
+            var: (min(low, ends[-1][var][0]), max(high, ends[-1][var][1]))
+            for var, (low, high) in (ends[0].items() if ends else ())
+            if var in ends[-1]
+        }
         for arm, holds in arms:
             if ir.ends_in_jump(arm):
                 facts.assume(branch.condition, not holds)

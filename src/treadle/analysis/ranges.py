@@ -72,6 +72,8 @@ class Facts:
         """Forms with several unknowns that are not negative."""
         self._origins: dict[ir.Value, tuple[Linear, int]] = {}
         """For a quotient or a remainder: a form, between 0 and a limit, that ties it to its dividend."""
+        self.variables: dict[ir.Var, Interval] = {}
+        """What the integer variables hold here, for those of which something is known."""
         self.reachable = True
 
     def fork(self) -> Facts:
@@ -81,6 +83,7 @@ class Facts:
         other._intervals = dict(self._intervals)
         other._relations = list(self._relations)
         other._origins = dict(self._origins)
+        other.variables = dict(self.variables)
         other.reachable = self.reachable
         return other
 

@@ -95,6 +95,43 @@ def _by_invocation(launch: ir.Workgroups) -> ir.Parallel:
         mapping[launch.group_id[axis]] = ir.op("floordiv", counter, size)
         mapping[launch.global_id[axis]] = counter
     extents = tuple(count * size for count, size in zip(launch.counts, launch.size, strict=True))
-    return ir.Parallel(
-        counters[::-1], extents[::-1], ir.Rewriter(mapping).block(launch.body), span=launch.span
+    return _trimmed(
+        ir.Parallel(counters[::-1], extents[::-1], ir.Rewriter(mapping).block(launch.body), span=launch.span)
     )
+
+
+def _trimmed(loop: ir.Parallel) -> ir.Parallel:
+    """A guard such as `if i < len(a)` around the whole body becomes the loop's extent, and needs no mask."""
+    block = loop.body
+    while len(block) == 1 and isinstance(block[0], ir.Attempt):
+        block = block[0].body
+    guard = block[0] if len(block) == 1 else None
+    if not isinstance(guard, ir.If) or (guard.then and guard.otherwise):
+        return loop
+    extents = dict(zip(loop.counters, loop.extents, strict=True))
+    remaining = ir.TRUE
+    for part in _conjuncts(guard.condition, bool(guard.then)):
+        counter, limit = part.args if ir.is_op(part, "lt") else (None, part)
+        if (
+            isinstance(counter, ir.Slot)
+            and counter in extents
+            and extents.keys().isdisjoint(ir.leaves([limit]))
+        ):
+            extents[counter] = ir.op("min", extents[counter], ir.op("max", limit, 0))
+        else:
+            remaining &= part
+    trimmed = replace(loop, extents=tuple(extents.values()))
+    body = guard.then or guard.otherwise
+    block[:] = body if remaining is ir.TRUE else [ir.If(remaining, body)]
+    return _trimmed(trimmed) if remaining is ir.TRUE else trimmed
+
+
+def _conjuncts(condition: ir.Value, holds: bool) -> list[ir.Value]:
+    """Conditions that are all true just when this one is `holds`."""
+    if ir.is_op(condition, "not"):
+        return _conjuncts(condition.args[0], not holds)
+    if ir.is_op(condition, "and" if holds else "or"):
+        return [part for arg in condition.args for part in _conjuncts(arg, holds)]
+    if not holds and ir.is_op(condition, "le") and condition.args[0].type.is_int:
+        return [condition.args[1] < condition.args[0]]
+    return [condition if holds else ~condition]

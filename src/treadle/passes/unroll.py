@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from treadle import ir
-from treadle.analysis.effects import Effects
+from treadle.analysis.effects import Effects, sources
 from treadle.passes.simplify import Forward, simplify
 from treadle.passes.specialise import without_continue
 
@@ -31,26 +31,12 @@ def _is_small_local(buffer: ir.Buffer) -> bool:
     return buffer.space == "local" and (length or 0) * buffer.itemsize <= 4 * _MOST_SCALARS
 
 
-def _sources(values: list[ir.Value], block: ir.Block) -> set[ir.Value | ir.Var]:
-    """What the values are computed from, through the block's checks and variables."""
-    assigned = Effects(block).assigned
-    found: set[ir.Value | ir.Var] = set()
-    while values:
-        leaves = [leaf for leaf in ir.leaves(values) if leaf not in found]
-        found.update(leaves)
-        values = [leaf.index for leaf in leaves if isinstance(leaf, ir.Bound)]
-        for var in {leaf.var for leaf in leaves if isinstance(leaf, ir.Get)} - found:
-            found.add(var)
-            values += (each.value for each in assigned.get(var, ()))
-    return found
-
-
 def _budget(loop: ir.For | ir.Loop) -> int:
     """How many statements the loop may become."""
     statements = list(ir.walk(loop.body))
     assigned = Effects(loop.body).assigned
     changing: set[ir.Value | ir.Var] = {
-        var for var, sets in assigned.items() if var in _sources([each.value for each in sets], loop.body)
+        var for var, sets in assigned.items() if var in sources([each.value for each in sets], loop.body)
     }
     changing = {var for var in changing if var.type.is_int}
     index = set(ir.outputs(loop))
@@ -61,11 +47,11 @@ def _budget(loop: ir.For | ir.Loop) -> int:
         if isinstance(statement, ir.Access):
             (choosers if _is_small_local(statement.buffer) else addresses).extend(statement.indices)
             choosers.append(statement.offset)
-    if not _sources(choosers, loop.body).isdisjoint(changing | index):
+    if not sources(choosers, loop.body).isdisjoint(changing | index):
         return _FOR_REGISTERS
     shifts = [each.args[1] for each in operations if each.name in ("shl", "shr")]
-    strides = not changing.isdisjoint(_sources(addresses, loop.body)) or isinstance(loop, ir.Loop)
-    return _FOR_CONSTANTS if strides or not index.isdisjoint(_sources(shifts, loop.body)) else 0
+    strides = not changing.isdisjoint(sources(addresses, loop.body)) or isinstance(loop, ir.Loop)
+    return _FOR_CONSTANTS if strides or not index.isdisjoint(sources(shifts, loop.body)) else 0
 
 
 class _Unroller(Forward):
