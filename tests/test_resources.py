@@ -410,6 +410,24 @@ def test_many_wide_appends_and_claims(compute_tier, capacity):
         assert (k < wanted[i]).all() and (both == i + k).all() and (seven == 7).all()
 
 
+def test_a_claimed_slot_that_is_not_stored_keeps_its_value(compute_tier):
+    @td.kernel
+    def some(n: i32, is_on: bool, storage: td.Workspace[i32], cursor: td.Counter) -> None:
+        for i in td.unordered(n):
+            slot = storage.claim(cursor)
+            if slot.valid and i % 2 == 0:
+                storage.store(slot, 1)
+        for _ in td.unordered(n):
+            slot = storage.claim(cursor)
+            if slot.valid and is_on:
+                storage.store(slot, 2)
+
+    storage = td.workspace(i32, 100_000)
+    storage.clear(3)
+    some(40_000, False, storage, cursor := td.counter(storage))
+    assert (cursor.read(), list(np.bincount(storage.read()))) == (80_000, [0, 20_000, 0, 80_000])
+
+
 def test_one_word_is_exchanged_by_one_iteration_first(compute_tier):
     @td.kernel
     def elect(flag: td.Atomics[i32], won: Array[i32]) -> None:
@@ -422,13 +440,14 @@ def test_one_word_is_exchanged_by_one_iteration_first(compute_tier):
     assert np.abs(won).sum() == 1
 
 
-def test_a_workgroup_collects_appends_and_small_scatters_in_shared_memory():
+def test_appends_and_small_scatters_are_collected_before_they_are_handed_over():
     @td.kernel
     def count(keys: Array[i32], bins: td.Atomics[i32]) -> None:
         for i in range(len(keys)):
             bins.add(keys[i], 1)
 
     keys = td.zeros(1 << 20, i32)
+    assert "memcpy" in pick.source("cpu")
     assert "var<workgroup>" in pick.source("webgpu", td.zeros(1 << 20), td.append_list(u32, 9))
     assert "var<workgroup>" in count.source("webgpu", keys, td.atomics(i32, 1000))
     assert "var<workgroup>" not in count.source("webgpu", keys, td.atomics(i32, 100_000))
@@ -440,11 +459,13 @@ def test_resources_in_an_entry(compute_tier):
         if td.global_id().x < n:
             for _ in range(2):
                 items.append(state.fetch_add(0, 1))
+            td.atomic_max(state, 1, td.global_id().x)
 
-    source, state, items = td.append_list(i32, 100), td.atomics(i32, 1), td.append_list(i32, 200)
+    source, state, items = td.append_list(i32, 100), td.atomics(i32, 2), td.append_list(i32, 200)
     extend(70, source)
     entry.dispatch((source.count + 31) // 32, source.count, state, items)
     assert sorted(items.read()) == list(range(140))
+    assert list(state.read()) == [140, 69]
 
 
 def test_float_scatter_of_any_rank_and_of_vectors(compute_tier):

@@ -91,6 +91,11 @@ def _append_at(taken: ir.Atomic, rest: ir.Block) -> Append | None:
     stores = [each for each in inside if isinstance(each, ir.Store) and each.reserved]
     if len(conditions) != 1 or not stores or stores != inside:
         return None
+    (has_room,) = conditions
+    if not (
+        ir.is_op(has_room, "lt") and has_room.args[0] is ir.cast(taken, ir.U32) and has_room.args[1].static
+    ):
+        return None
     is_whole = sum(store.storage.size for store in stores) == stores[0].buffer.itemsize
     fits = is_whole and all(store.indices == (taken,) for store in stores)
     return Append(taken, following, reads, stores) if fits else None

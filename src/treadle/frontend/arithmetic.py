@@ -22,7 +22,19 @@ from treadle.frontend.conversions import (
     settle,
     with_scalar,
 )
-from treadle.frontend.values import I32, U8, Data, View, Weak, constant, is_literal, is_number, number, shown
+from treadle.frontend.values import (
+    I32,
+    U8,
+    Data,
+    Guarded,
+    View,
+    Weak,
+    constant,
+    is_literal,
+    is_number,
+    number,
+    shown,
+)
 from treadle.lang.types import (
     EnumType,
     FixedType,
@@ -287,7 +299,7 @@ def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
 def truth(b: Builder, value: Any) -> ir.Value:
     if isinstance(value, Data) and is_number(value):
         return ir.cast(value.leaf, ir.BOOL)
-    if isinstance(value, (Data, View)):
+    if isinstance(value, (Data, View, Guarded)):
         raise b.error(
             f"{shown(value)} is neither true nor false",
             "Test one number, or use `any(...)`, `all(...)` or `len(...)`.",

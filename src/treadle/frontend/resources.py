@@ -105,6 +105,11 @@ class _Counter(Resource):
         return _status(b, self.count, name)
 
 
+def atomic_view(value: Any) -> Any:
+    """Atomics or a workspace as the array that an entry's `td.atomic_add` and its like take."""
+    return value.view if isinstance(value, (_Atomics, _Workspace)) else value
+
+
 def _status(b: Builder, count: CountValue, name: str) -> Any:
     return count if name == "count" else number(exceeds(count.word(b), count.maximum))
 

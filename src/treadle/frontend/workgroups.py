@@ -13,6 +13,7 @@ from treadle.errors import CompileError
 from treadle.frontend import access, host, source
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert
+from treadle.frontend.resources import atomic_view
 from treadle.frontend.signatures import plain_function
 from treadle.frontend.table import intrinsic
 from treadle.frontend.translation import Translation, translate
@@ -134,6 +135,7 @@ def _assigned_name(b: Builder) -> str:
 
 def _atomic(b: Builder, name: str, array: Any, index: Any, *values: Any) -> Data:
     invocation_of(b, f"atomic_{name}")
+    array = atomic_view(array)
     if not isinstance(array, View) or array.buffer.space == "local":
         raise b.error(
             f"`td.atomic_{name}` takes an array parameter or a shared array, not {shown(array)}",
