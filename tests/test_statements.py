@@ -128,6 +128,11 @@ def return_from_nested_loops(n, a):
     return -99
 
 
+def loop_that_always_returns(n, a):
+    for j in range(3, 9):
+        return a[n] * j
+
+
 def index_outlives_its_loop(n, a):
     j = -1
     for j in range(n):  # noqa: B007
@@ -221,6 +226,7 @@ def negative_indices(n, a):
         break_and_continue,
         else_of_loops,
         return_from_nested_loops,
+        loop_that_always_returns,
         index_outlives_its_loop,
         index_is_reassigned,
         inner_grid,

@@ -82,7 +82,7 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
     else:
         resume(ends + loop.breaks, node.orelse if ends else ())
     if frame.loops or frame.caller:
-        out[start:start] = frames.cleared(b, outer, written.assigned)
+        out[start:start] = frames.cleared(b, outer, {*written.assigned, frames.RESULT})
 
 
 def _body(b: Builder, loop: OpenLoop, body: Sequence[ast.stmt]) -> None:
