@@ -52,7 +52,9 @@ def weights(clip, width, height):
     rays = np.stack([2 * x / width - 1, 1 - 2 * y / height, np.ones_like(x)], axis=-1)
     scaled = rays @ np.linalg.inv(clip[:, [0, 1, 3]])
     depth = scaled @ clip[:, 2]
-    return scaled / scaled.sum(axis=-1, keepdims=True), (scaled > 0).all(axis=-1) & (depth >= 0) & (depth <= 1)
+    return scaled / scaled.sum(axis=-1, keepdims=True), (scaled > 0).all(axis=-1) & (depth >= 0) & (
+        depth <= 1
+    )
 
 
 def near_edges(mask):

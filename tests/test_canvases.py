@@ -193,7 +193,9 @@ def test_parameters_of_every_kind(canvas_on):
         on: bool
 
     @td.fragment
-    def lit(pos, photo: td.Array3D[td.u8], light: Light, turn: td.mat2, tone: Callable, *, lights: Array[Light]):
+    def lit(
+        pos, photo: td.Array3D[td.u8], light: Light, turn: td.mat2, tone: Callable, *, lights: Array[Light]
+    ):
         x, y = td.ivec2(turn @ pos)
         own = light.colour if light.on else vec3(0.0)
         return vec4(tone(photo[y, x, 0] / 255), own.y, lights[-1].colour.z, 1.0)
@@ -204,6 +206,34 @@ def test_parameters_of_every_kind(canvas_on):
     lit.draw(canvas, photo, Light(vec3(0.2), True), td.mat2(0, 1, 1, 0), lambda v: 1 - v, lights=lights)
     np.testing.assert_array_equal(canvas.read()[..., 0], 255 - photo[..., 0].T)
     assert (canvas.read()[..., 1:] == [51, 102, 255]).all()
+
+
+@td.fragment
+def copied(pos: vec2, image: td.Texture) -> vec4:
+    return image.load(int(pos.x), int(pos.y))
+
+
+IMAGE = np.random.default_rng(3).integers(0, 256, (6, 7, 4), np.uint8)
+
+
+@pytest.mark.parametrize("image", [IMAGE, IMAGE / 255], ids=["bytes", "floats"])
+def test_a_numpy_image_is_a_texture(canvas_on, image):
+    copied.draw(canvas := canvas_on(7, 6), image)
+    np.testing.assert_array_equal(canvas.read(), IMAGE)
+
+
+def test_a_runtime_and_its_textures(webgpu):
+    runtime = td.Runtime()
+    texture = runtime.texture(IMAGE[:3])
+    with td.using(runtime=runtime):
+        small = td.Canvas(7, 3, tier="webgpu")
+        with td.trace() as report:
+            copied.draw(small, texture)
+        assert (report.uploads, report.readbacks) == (0, 0)
+        np.testing.assert_array_equal(small.read(), IMAGE[:3])
+        require("webgl2")
+        with pytest.raises(TypeError, match="WebGL2"):
+            copied.draw(td.Canvas(7, 3, tier="webgl2"), texture)
 
 
 def test_a_changed_capture_is_seen(canvas_on):

@@ -67,8 +67,11 @@ def test_the_fill_rule(canvas_on, grid):
     points = np.random.default_rng(grid).integers(0, [64 * grid, 32 * grid], (60, 3, 2)) / grid
     points[:20, 1, 0], points[10:30, 2, 1] = points[:20, 0, 0], points[10:30, 0, 1]
     expected = sum(covered(each, 64, 32).astype(int) for each in points)
-    mesh = td.Mesh(clip_of(points.reshape(-1, 2), 64, 32))
-    np.testing.assert_array_equal(layers(canvas_on(64, 32), mesh), expected)
+    mesh = td.Mesh(clip_of(points, 64, 32))
+    found = layers(canvas := canvas_on(64, 32), mesh)
+    # OpenGL leaves it to the driver whether a top or a bottom edge owns its pixels.
+    mirrored = sum(covered(each * [1, -1] + [0, 32], 64, 32).astype(int) for each in points)[::-1]
+    assert (found == expected).all() or (canvas.tier == "webgl2" and (found == mirrored).all())
 
 
 def test_corners_snap_to_the_nearest_256th(canvas_on):
@@ -84,7 +87,9 @@ def test_an_indexed_surface_has_no_gap_and_no_overlap(canvas_on):
     points += rng.uniform(-0.003, 0.003, points.shape)
     first = np.arange(side * side).reshape(side, side)[:-1, :-1].reshape(-1, 1)
     indices = (first + np.array([0, 1, side, 1, side, side + 1])).reshape(-1, 3)
-    assert (layers(canvas_on(101, 77), td.Mesh(points, rng.permutation(indices).astype(np.uint16))) == 1).all()
+    assert (
+        layers(canvas_on(101, 77), td.Mesh(points, rng.permutation(indices).astype(np.uint16))) == 1
+    ).all()
 
 
 def random_triangles(kind, count):
@@ -156,13 +161,15 @@ def test_blending(canvas_on, blend):
     below, above = levels(below) / 255, above.clip(0, 1)
     alpha = above[:, 3:]
     over = np.hstack([above[:, :3] * alpha, alpha]) + below * (1 - alpha)
-    assert distance(canvas.read().reshape(-1, 4), levels(over if blend == "alpha" else above + below)).max() <= 1
+    assert (
+        distance(canvas.read().reshape(-1, 4), levels(over if blend == "alpha" else above + below)).max() <= 1
+    )
 
 
 def test_a_varying_that_all_corners_share_is_an_index(canvas_on):
     @td.vertex
     def column(position: vec2, instance: i32, palette: Array[vec4]) -> tuple[vec4, f32]:
-        return vec4((position.x + 2 * instance + 1) / len(palette) - 1, position.y, 0.0, 1.0), f32(instance)
+        return vec4((position.x + 2 * instance + 1) / len(palette) - 1, position.y, 0.0, 1.0), instance + 0.5
 
     @td.fragment
     def looked_up(number: f32, palette: Array[vec4], gain: f32 = 1.0) -> vec4:
@@ -219,11 +226,47 @@ def test_a_scalar_of_instances(canvas_on, compute_tier, count):
     assert (canvas.read()[..., 0] == max(count, 0) + 2).all()
 
 
+def test_draws_take_their_turns_in_a_fuse_scope(canvas_on, compute_tier):
+    canvas, numbers = canvas_on(3, 3), td.resident([1, 2])
+    with td.fuse():
+        canvas.clear((0.2, 0, 0, 1))
+        td.draw(canvas, flat, paint, instances=total(numbers) * 2, blend="add", args=ONE_LEVEL)
+        numbers.fill(5)
+        td.draw(canvas, flat, paint, instances=total(numbers), blend="add", args=ONE_LEVEL)
+        with pytest.raises(TypeError, match="reading a canvas"):
+            canvas.read()
+    with pytest.raises(KeyError), td.fuse():
+        canvas.clear()
+        raise KeyError
+    assert (canvas.read()[..., 0] == 51 + 6 + 10).all()
+
+
+def test_a_texture_in_both_functions(canvas_on):
+    @td.vertex
+    def fitted(position: vec2, instance: i32, image: td.Texture) -> tuple[vec4, vec2]:
+        return vec4(position.x * image.size.x / 8, position.y, 0.0, 1.0), position * vec2(0.5, -0.5) + 0.5
+
+    @td.fragment
+    def sampled(uv: vec2, image: td.Texture) -> vec4:
+        return image.sample(uv)
+
+    image = np.random.default_rng(10).integers(0, 256, (8, 4, 4), np.uint8)
+    td.draw(canvas := canvas_on(8, 8), fitted, sampled, args={"image": image})
+    np.testing.assert_array_equal(canvas.read()[:, 2:6], image)
+
+
 def test_a_workspace_passes_as_an_array(canvas_on):
     places = td.workspace(vec2, 1)
     places.clear(vec2(1 / 64, 0))
     td.draw(canvas := canvas_on(64, 1), marker, paint, args={"places": places})
     assert canvas.read()[0, :, 0].nonzero()[0].tolist() == [32]
+
+
+def test_a_canvas_moves_to_a_runtime_with_its_picture(webgpu):
+    layers(canvas := td.Canvas(5, 3, tier="webgpu"), td.quad)
+    with td.using(runtime=td.Runtime()):
+        td.draw(canvas, flat, paint, blend="add", args=ONE_LEVEL)
+    assert (canvas.read() == [2, 0, 0, 255]).all()
 
 
 def test_a_mesh_follows_its_resident(canvas_on):
@@ -259,7 +302,7 @@ def test_an_index_error_in_a_vertex_function(canvas_on, compute_tier, mesh, on_d
 def test_an_index_error_that_a_later_triangle_covers(canvas_on):
     @td.vertex
     def backwards(position: vec4, instance: i32) -> tuple[vec4, f32]:
-        return position, f32(2 - instance)
+        return position, 2.5 - instance
 
     @td.fragment
     def twice(number: f32, short: Array[f32], long: Array[f32]) -> vec4:
@@ -323,6 +366,7 @@ def test_bad_draws_queue_nothing(changes, error, text):
         (np.eye(3), [0, 1, -1], ValueError, "negative"),
         (np.eye(3), [0.0, 1.0, 2.0], TypeError, "integers"),
         (td.zeros((3, 2), i32), None, TypeError, "f32"),
+        (td.append_list(vec2, 3), None, TypeError, "count"),
     ],
 )
 def test_bad_meshes(positions, indices, error, text):

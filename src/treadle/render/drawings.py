@@ -8,15 +8,14 @@ height, the width, the lengths of the mesh's arrays, and then those of the two f
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from treadle import frontend
 from treadle.drivers.base import DeviceNumber, Driver
-from treadle.drivers.host import HOST
 from treadle.errors import Declined, TierError
 from treadle.render.pixels import Pixels, levels_of
-from treadle.render.plans import CpuPlanner, DrawPlan, GpuPlanner, Recipe
+from treadle.render.plans import DrawPlan, Planner, Recipe, planner_for
 from treadle.render.splicing import VEC2, VEC4, Stage
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.bounded import keep
@@ -52,8 +51,8 @@ class Drawing:
     def __init__(self, recipe: Recipe) -> None:
         self.name = recipe.name
         self._recipe = recipe
-        self._planners: dict[Driver, CpuPlanner | GpuPlanner] = {}
-        self._plans: dict[Hashable, DrawPlan] = {}
+        self._planners: dict[Driver, Planner] = {}
+        self._plans: dict[tuple[Any, ...], DrawPlan] = {}
 
     def plan(self, operands: calls.Operands, settings: Settings) -> DrawPlan:
         """On the canvas's tier, or else the first in the default order that accepts. Raises `TierError`."""
@@ -79,10 +78,9 @@ class Drawing:
         raise TierError(f"the draw of `{self.name}`", reasons, remedy)
 
     def _plan_on(self, driver: Driver, numbers: Sequence[Any], settings: Settings) -> DrawPlan:
-        planner = self._planners.get(driver)
-        if planner is None:
-            planner = CpuPlanner(self._recipe) if driver is HOST else GpuPlanner(self._recipe, driver)
-            keep(self._planners, driver, planner, 8)
+        planner = self._planners.get(driver) or keep(
+            self._planners, driver, planner_for(self._recipe, driver), 8
+        )
         on_device = tuple([at for at, each in enumerate(numbers) if type(each) is DeviceNumber])
         sizes = tuple([numbers[at] for at in (1, 2, *planner.relevant) if at not in on_device])
         key = (planner, settings.limits, sizes, on_device)

@@ -22,6 +22,7 @@ from treadle.runtime.arguments import Binding
 from treadle.runtime.creation import resident
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.structured.counts import is_resident, parts
 
 if TYPE_CHECKING:
     from treadle.render.canvases import Canvas
@@ -39,7 +40,7 @@ class Mesh:
     """
 
     def __init__(self, positions: Any, indices: Any = None) -> None:
-        self._positions = positions if isinstance(positions, Resident) else _kept(positions, np.float32)
+        self._positions = _positions_of(positions)
         self._indices: Resident | None = None
         self._needed = 0
         """How many positions the indices call for."""
@@ -89,6 +90,20 @@ class Mesh:
         parameters = [Parameter("positions", ArrayType(position, 1)), Parameter("indices", _INDICES)]
         arrays = [self._positions] if self._indices is None else [self._positions, self._indices]
         return position, Binding("the mesh", parameters[: len(arrays)], arrays)
+
+
+def _positions_of(given: Any) -> Resident:
+    if not is_resident(given):
+        corners = np.asarray(given)
+        is_in_threes = corners.ndim == 3 and corners.shape[1] == 3
+        return _kept(corners.reshape(-1, corners.shape[2]) if is_in_threes else corners, np.float32)
+    elements, count = parts(given)
+    if count is not None:
+        raise TypeError(
+            "a mesh's positions cannot have a count; pass the list in `args`, and draw one instance for each "
+            "of its elements with `instances=`"
+        )
+    return elements
 
 
 def _kept(values: Any, dtype: Any) -> Resident:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from treadle import frontend, ir
 from treadle.analysis.effects import Effects
-from treadle.drivers.base import DeviceNumber, Driver, Launch
-from treadle.drivers.host import HOST
+from treadle.drivers.base import DeviceNumber, Driver, Launch, Storage
+from treadle.drivers.host import HOST, data_of
 from treadle.drivers.painting import Blend, Linked, Painter, Stages
 from treadle.errors import Declined
 from treadle.lang.callables import Constant
-from treadle.lang.types import ArrayType, TupleType, VectorType, resolve_value, scalar_type
+from treadle.lang.types import ArrayType, scalar_type
 from treadle.passes import drawing
 from treadle.passes.gpu.shader import may_run_long
 from treadle.passes.simplify import simplify
@@ -26,9 +27,10 @@ from treadle.runtime.bounded import keep
 from treadle.runtime.routines import Plan, Routine, Variant, size_of
 from treadle.target import Limits
 
-_I32, _U32 = scalar_type(ir.I32), scalar_type(ir.U32)
+_I32 = scalar_type(ir.I32)
+_PIXELS = ArrayType(scalar_type(ir.U32), 2)
 _BATCH = 1 << 14
-"""Triangles. Their working space stays in a processor's cache."""
+"""Triangles. Their working space stays in a processor's caches."""
 
 
 class Recipe(NamedTuple):
@@ -70,6 +72,14 @@ class DrawPlan(NamedTuple):
     """A kernel that runs first, and fails where the vertex stage does. It takes all but the pixels."""
 
 
+class Planner(Protocol):
+    relevant: list[int]
+    """The positions of the numbers that a plan depends on, beside the canvas's size."""
+
+    def plan(self, numbers: Sequence[Any], limits: Limits) -> DrawPlan:
+        """Raises `Declined`."""
+
+
 class GpuPlanner:
     def __init__(self, recipe: Recipe, driver: Driver) -> None:
         self._recipe = recipe
@@ -91,7 +101,6 @@ class GpuPlanner:
         return self._routine(stages.vertex_checks, self._may_be_cut)
 
     def plan(self, numbers: Sequence[Any], limits: Limits) -> DrawPlan:
-        """Raises `Declined`."""
         self._require_room(numbers, limits)
         on_device = frozenset(at for at, each in enumerate(numbers) if type(each) is DeviceNumber)
         vertex, fragment = (each.variant(each.known(numbers)) for each in (self._vertex, self._fragment))
@@ -131,64 +140,67 @@ class GpuPlanner:
         return linked
 
 
+_GROUPS = _BATCH // raster.GROUP
+_WORKING_SPACE = (
+    ((3,), ir.I32),
+    ((_GROUPS, raster.FIELDS, 3 * raster.GROUP), ir.F32),
+    ((_GROUPS, 4, raster.GROUP), ir.I32),
+    ((_GROUPS, raster.BANDS), ir.U32),
+)
+"""The rasteriser's last four arrays."""
+
+
 @functools.cache
-def _working_space() -> tuple[tuple[np.ndarray[Any, Any], tuple[int, ...]], ...]:
-    """The rasteriser's last four arrays, with their shapes. The queue's lock lets all draws share them."""
-    corner = resolve_value(raster.Corner).itemsize
-    layouts = (
-        ((3 * _BATCH,), corner),
-        ((3 * _BATCH,), 16),
-        ((_BATCH,), 16),
-        ((_BATCH // raster.GROUP, raster.BANDS), 4),
-    )
-    return tuple((np.zeros((*shape, itemsize), np.uint8), shape) for shape, itemsize in layouts)
+def _working_space() -> list[Storage]:
+    """The queue's lock lets all draws share it."""
+    return [HOST.allocate(4 * math.prod(shape), 4) for shape, _ in _WORKING_SPACE]
 
 
-class CpuPlanner:
+class CoverPlanner:
+    """A full-canvas draw on the CPU tier is one parallel loop."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._routine = recipe.routine(raster.cover, _I32, _PIXELS, recipe.fragment)
+        self.relevant = self._routine.relevant
+
+    def plan(self, numbers: Sequence[Any], limits: Limits) -> DrawPlan:
+        known = self._routine.known(numbers)
+        variant = self._routine.variant(known)
+        return DrawPlan(HOST, Plan(variant, HOST, variant.prepare(HOST, frozenset(), limits, known)))
+
+
+class RasterPlanner:
+    """It is proved and compiled once, whatever the sizes of the canvas and of the user's arrays."""
+
     def __init__(self, recipe: Recipe) -> None:
         from treadle.drivers.cpu import jit
 
         self._recipe = recipe
-        pixels = ArrayType(_U32, 2)
-        self._extents: list[int] = []
-        if recipe.vertex:
-            assert isinstance(recipe.vertex.result, TupleType)
-            elements = (
-                _I32,
-                resolve_value(raster.Corner),
-                recipe.vertex.result.items[1],
-                VectorType(ir.I32, 4),
-            )
-            space = (*(ArrayType(element, 1) for element in elements), ArrayType(_U32, 2))
-            options = map(Constant, (recipe.blend, jit.host().machine.lanes))
-            self._routine = recipe.routine(
-                raster.rasterise, _I32, pixels, *recipe.shape_types, *space, *options
-            )
-            self._extents = [3, *(extent for _, shape in _working_space() for extent in shape)]
-        else:
-            self._routine = recipe.routine(raster.cover, _I32, pixels, recipe.fragment)
-        given = len(self._routine.function.params) - len(self._extents)
-        self.relevant = [position for position in self._routine.relevant if position < given]
+        self.relevant = list(range(3, 3 + bool(recipe.positions) + bool(recipe.indices)))
+        space = (ArrayType(scalar_type(type), len(shape)) for shape, type in _WORKING_SPACE)
+        options = map(Constant, (recipe.blend, jit.host().machine.lanes))
+        routine = recipe.routine(raster.rasterise, _I32, _PIXELS, *recipe.shape_types, *space, *options)
+        self._extents = [extent for shape, _ in _WORKING_SPACE for extent in shape]
+        known = routine.known([None] * (len(routine.function.params) - len(self._extents)) + [*self._extents])
+        self._variant = routine.variant(known)
+        self._run = self._variant.prepare(HOST, frozenset(), (), known).run
 
     def plan(self, numbers: Sequence[Any], limits: Limits) -> DrawPlan:
-        known = self._routine.known([*numbers, *self._extents])
-        variant = self._routine.variant(known)
-        launch = variant.prepare(HOST, frozenset(), limits, known)
-        if self._recipe.vertex:
-            launch = Launch(self._in_batches(launch.run, self._recipe.corners(numbers) // 3))
-        return DrawPlan(HOST, Plan(variant, HOST, launch))
+        launch = Launch(functools.partial(self._in_batches, self._recipe.corners(numbers) // 3))
+        return DrawPlan(HOST, Plan(self._variant, HOST, launch))
 
-    def _in_batches(self, run: Callable[..., tuple[Any, ...]], triangles: int) -> Callable[..., tuple[int]]:
-        batch = np.zeros(3, np.int32)
-        space = [each.ctypes.data for each in (batch, *(array for array, _ in _working_space()))]
-        arrays = len(self._routine.function.buffers) - len(space)
+    def _in_batches(self, triangles: int, *passed: Any) -> tuple[int]:
+        space = _working_space()
+        batch, arrays = data_of(space[0]).view(np.int32), len(self._variant.function.buffers) - len(space)
+        arguments = (*passed[:arrays], *(each.handle for each in space), *passed[arrays:], *self._extents)
+        total, fault = passed[arrays] * triangles, 0
+        for first in range(0, total, _BATCH):
+            batch[:] = first // triangles, first % triangles * 3, min(total - first, _BATCH)
+            fault = max(fault, self._run(*arguments)[0])
+        return (fault,)
 
-        def run_all(*passed: Any) -> tuple[int]:
-            arguments = (*passed[:arrays], *space, *passed[arrays:], *self._extents)
-            total, fault = passed[arrays] * triangles, 0
-            for first in range(0, total, _BATCH):
-                batch[:] = first // triangles, first % triangles * 3, min(total - first, _BATCH)
-                fault = max(fault, run(*arguments)[0])
-            return (fault,)
 
-        return run_all
+def planner_for(recipe: Recipe, driver: Driver) -> Planner:
+    if driver is not HOST:
+        return GpuPlanner(recipe, driver)
+    return RasterPlanner(recipe) if recipe.vertex else CoverPlanner(recipe)

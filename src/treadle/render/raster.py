@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.lang import bitcast, f32, f64, i32, ivec4, parallel, popcount, struct, u32
-from treadle.render.splicing import centre_of
+from treadle.lang import bitcast, f32, f64, i32, ivec4, parallel, popcount, struct, u32, vec4
+from treadle.render.splicing import centre_of, components
 from treadle.render.stages import corner_count, position_of, unrounded_levels
 
 BANDS = 64
@@ -42,6 +42,32 @@ class Corner:
     near: f32
     far: f32
     """Its distances from those planes."""
+    varying: vec4
+
+
+FIELDS = 10
+"""The numbers of a `Corner`. Each has its own row in a group's array, so that whole vectors are stored."""
+
+
+def _put(corners: Any, group: Any, place: Any, fields: Any) -> None:
+    for field, value in enumerate(fields):
+        corners[group, field, place] = value
+
+
+def _corner(corners: Any, group: Any, place: Any) -> Any:
+    def row(field: int) -> Any:
+        return corners[group, field, place]
+
+    return Corner(row(0), row(1), row(2), row(3), row(4), row(5), vec4(row(6), row(7), row(8), row(9)))
+
+
+def _triangle(corners: Any, group: Any, member: Any) -> Any:
+    first = 3 * member
+    return (
+        _corner(corners, group, first),
+        _corner(corners, group, first + 1),
+        _corner(corners, group, first + 2),
+    )
 
 
 def _packed(colour: Any, blend: Any) -> Any:
@@ -80,7 +106,7 @@ def _projected(clip: Any, width: Any, height: Any) -> Any:
     x = np.rint((clip.x * scale * across + across) * _PIXEL) - across * _PIXEL
     y = np.rint((down - clip.y * scale * down) * _PIXEL) - down * _PIXEL
     snaps = clip.w > 0.0 and abs(x) <= _REACH and abs(y) <= _REACH
-    return Corner(
+    return (
         x if snaps else clip.x * (across * _PIXEL),
         y if snaps else clip.y * (down * -_PIXEL),
         1.0 if snaps else clip.w,
@@ -144,8 +170,8 @@ def _fill(
     pixels: Any,
     box: Any,
     corners: Any,
-    varyings: Any,
-    first: Any,
+    group: Any,
+    member: Any,
     fragment: Any,
     blend: Any,
     lane: Any,
@@ -153,7 +179,7 @@ def _fill(
 ) -> None:
     """One lane's pixels of one triangle, within a box."""
     height, width = pixels.shape
-    a, b, c = corners[first], corners[first + 1], corners[first + 2]
+    a, b, c = _triangle(corners, group, member)
     facing_a = _edge(b, c)
     volume = facing_a[0] * f64(a.x) + facing_a[1] * f64(a.y) + facing_a[2] * f64(a.w)
     if not 0.0 < abs(volume) < math.inf:
@@ -163,8 +189,7 @@ def _fill(
     unit = sign / volume
     scales = f64(abs(a.scale)) * unit, f64(abs(b.scale)) * unit, f64(abs(c.scale)) * unit
     is_whole = min(a.near, b.near, c.near, a.far, b.far, c.far) >= 0.0
-    start = varyings[first]
-    to_b, to_c = varyings[first + 1] - start, varyings[first + 2] - start
+    start, to_b, to_c = a.varying, b.varying - a.varying, c.varying - a.varying
 
     for row in range(max(box.z, 0), min(box.w, height)):
         y, left, right = _centre(row, height), box.x, box.y
@@ -204,7 +229,6 @@ def rasterise(
     fragment: Any,
     batch: Any,
     corners: Any,
-    varyings: Any,
     boxes: Any,
     lists: Any,
     blend: Any,
@@ -212,30 +236,30 @@ def rasterise(
 ) -> None:
     """`batch` holds the first instance, its first corner, and the number of triangles.
 
-    Those are in an array so that one proof serves every batch. The four arrays after it are working space.
+    Those are in an array so that one proof serves every batch. The three arrays after it are working space.
     """
     height, width = pixels.shape
     band_rows = (height + BANDS - 1) // BANDS
-    first_instance, first_corner, triangles = batch[0], u32(batch[1]), min(max(batch[2], 0), len(boxes))
-    groups = (triangles + GROUP - 1) // GROUP
+    first_instance, first_corner, triangles = batch[0], u32(batch[1]), batch[2]
+    groups = min(max(triangles + GROUP - 1, 0) // GROUP, len(lists))
 
-    for number in parallel(3 * triangles):
-        instance, corner = divmod(first_corner + u32(number), u32(corner_count(positions, indices)))
+    for group, place in parallel(groups, 3 * GROUP):
+        number = u32(min(3 * GROUP * group + place, 3 * triangles - 1))
+        instance, corner = divmod(first_corner + number, u32(corner_count(positions, indices)))
         clip, carried = vertex(position_of(i32(corner), positions, indices), first_instance + i32(instance))
-        corners[number] = _projected(clip, width, height)
-        varyings[number] = carried
+        _put(corners, group, place, (*_projected(clip, width, height), *components(carried)))
 
-    for triangle in parallel(groups * GROUP):
-        box = _bounds(
-            corners[3 * triangle], corners[3 * triangle + 1], corners[3 * triangle + 2], width, height
-        )
-        boxes[triangle] = box if triangle < triangles else ivec4(0)
+    for group, member in parallel(groups, GROUP):
+        a, b, c = _triangle(corners, group, member)
+        box = _bounds(a, b, c, width, height)
+        boxes[group, 0, member], boxes[group, 1, member], boxes[group, 2, member] = box.xyz
+        boxes[group, 3, member] = box.w if group * GROUP + member < triangles else 0
 
     for group, band in parallel(groups, BANDS):
         top, members = band * band_rows, u32(0)
         for member in range(GROUP):
-            box = boxes[group * GROUP + member]
-            members |= u32(1) << u32(member) if (box.z < top + band_rows) & (box.w > top) else u32(0)
+            meets = (boxes[group, 2, member] < top + band_rows) & (boxes[group, 3, member] > top)
+            members |= u32(1) << u32(member) if meets else u32(0)
         lists[group, band] = members
 
     # A lane owns the pixels of its band whose column is its own number, modulo the lanes.
@@ -244,8 +268,8 @@ def rasterise(
         for group in range(groups):
             waiting = lists[group, band]
             while waiting != 0:
-                triangle = group * GROUP + (i32(popcount(~waiting & (waiting - 1))) & (GROUP - 1))
+                member = i32(popcount(~waiting & (waiting - 1))) & (GROUP - 1)
                 waiting &= waiting - 1
-                box = boxes[triangle]
-                part = ivec4(box.x, box.y, max(box.z, top), min(box.w, top + band_rows))
-                _fill(pixels, part, corners, varyings, 3 * triangle, fragment, blend, lane, lanes)
+                rows = max(boxes[group, 2, member], top), min(boxes[group, 3, member], top + band_rows)
+                box = ivec4(boxes[group, 0, member], boxes[group, 1, member], *rows)
+                _fill(pixels, box, corners, group, member, fragment, blend, lane, lanes)

@@ -62,6 +62,13 @@ def _declare_stage(type: Stage, name: str) -> Declared:
     return Declared(Partial(_call, (_Callee(type),)), type.function.buffers, further)
 
 
+def components(value: Any) -> Any:
+    """A float or a vector, as a tuple of numbers."""
+
+
+intrinsic(components)(lambda b, value: tuple(map(number, value.leaves)))
+
+
 def centre_of(column: Any, row: Any) -> Any:
     """The `vec2` in the middle of a pixel."""
 

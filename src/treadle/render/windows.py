@@ -23,7 +23,7 @@ def _open(width: int, height: int, title: str) -> Any:
         raise ImportError(f'windows need pip install "treadle[window]" ({error})') from None
     try:
         with warnings.catch_warnings():
-            # GLFW reports a missing display as a warning, and then crashes on the window that it did not make.
+            # GLFW only warns of a missing display, and then crashes on the window that it did not make.
             warnings.filterwarnings("error", module="glfw")
             return RenderCanvas(size=(width, height), title=title, update_mode="manual")
     except Exception as error:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import struct
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import wgpu
 
 from treadle import ir
-from treadle.drivers.base import Bytes, Launch, PendingFault, Storage
+from treadle.drivers.base import Bytes, Download, Launch, PendingFault, Storage
 from treadle.drivers.painting import Linked, Painter, Stages
-from treadle.drivers.webgpu.buffers import GpuStorage, Handle
+from treadle.drivers.webgpu.buffers import Handle
 from treadle.drivers.webgpu.driver import WebGpuDriver
 from treadle.drivers.webgpu.launch import require_uniforms
 from treadle.drivers.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS
@@ -67,6 +69,24 @@ def _picture(storage: Storage) -> Picture:
     return storage
 
 
+def _unpad(fetch: Callable[[Bytes], None], nbytes: int, height: int, out: Bytes) -> None:
+    fetch(padded := out if nbytes == len(out) else np.empty(nbytes, np.uint8))
+    if padded is not out:
+        out.reshape(height, -1)[:] = padded.reshape(height, -1)[:, : len(out) // height]
+
+
+class _PaddedRows(Download):
+    def __init__(self, rows: Download, nbytes: int, height: int) -> None:
+        self._rows = rows
+        self._layout = nbytes, height
+
+    def ready(self) -> bool:
+        return self._rows.ready()
+
+    def finish(self, out: Bytes) -> None:
+        _unpad(self._rows.finish, *self._layout, out)
+
+
 class WebGpuPainter(Painter):
     takes_indices = True
 
@@ -100,21 +120,30 @@ class WebGpuPainter(Painter):
             picture.begin_pass(self.encoder()).end()
         return picture
 
-    def download(self, storage: Storage, out: Bytes) -> None:
+    @contextlib.contextmanager
+    def _rows_of(self, storage: Storage) -> Iterator[Storage]:
+        """A copy of the picture in a buffer, with each row padded."""
         picture = self.settled(storage)
         width, height, _ = picture.size
         row = 4 * width + -4 * width % _ROW_ALIGNMENT
         rows = self.driver.allocate(row * height, 4)
-        assert isinstance(rows, GpuStorage)
         try:
-            place = {"buffer": rows.buffer, "bytes_per_row": row}
+            place = {"buffer": rows.handle.buffer, "bytes_per_row": row}
             self.encoder().copy_texture_to_buffer({"texture": picture.texture}, place, picture.size)
-            padded = out if row == 4 * width else np.empty(row * height, np.uint8)
-            self.driver.download(rows, padded)
+            yield rows
         finally:
             self.driver.release(rows)
-        if padded is not out:
-            out.reshape(height, -1)[:] = padded.reshape(height, row)[:, : 4 * width]
+
+    def download(self, storage: Storage, out: Bytes) -> None:
+        with self._rows_of(storage) as rows:
+            _unpad(functools.partial(self.driver.download, rows), rows.nbytes, _picture(storage).size[1], out)
+
+    def begin_download(self, storage: Storage) -> Download:
+        with self._rows_of(storage) as rows:
+            return _PaddedRows(self.driver.begin_download(rows), rows.nbytes, _picture(storage).size[1])
+
+    def poll(self) -> None:
+        self.driver.poll()
 
     def fill(self, storage: Storage, pattern: bytes) -> None:
         _picture(storage).background = tuple(level / 255 for level in pattern)

@@ -126,7 +126,9 @@ class Task:
                 partials = [code.get(self._statements.variable(var)) for var in fold.reduction.partials]
                 fold.add(partials, mask, code.op("add", position, done))
 
-        if lanes > 1 and code.module.machine.avx512 and body_size(code.module, self._loop) > _LONG_BODY:
+        # A chunk is whole vectors, so where a row is too, nothing is left over.
+        has_rest = lanes > 1 and (ir.number_of(self._loop.extents[-1]) or 1) % lanes != 0
+        if has_rest and code.module.machine.avx512 and body_size(code.module, self._loop) > _LONG_BODY:
             vectors = code.op("add", code.op("rsh", code.op("sub", count, 1), lanes.bit_length() - 1), 1)
             with code.count(0, vectors) as number:
                 run(code.op("mul", number, lanes), masked=True)
@@ -134,6 +136,6 @@ class Task:
         whole = code.op("and", count, -lanes)
         with code.count(0, whole, lanes) as done:
             run(done, masked=False)
-        if lanes > 1:
+        if has_rest:
             with code.when(code.op("lt", whole, count)):
                 run(whole, masked=True)
