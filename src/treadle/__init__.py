@@ -91,6 +91,7 @@ from treadle.lang.workgroups import (
     subgroup_size,
     subgroup_xor,
 )
+from treadle.ops.public import argsort, compact, exclusive_scan, group_by, histogram, inclusive_scan, sort_by
 from treadle.render.canvases import Canvas
 from treadle.render.meshes import Mesh, draw, quad
 from treadle.render.shaders import fragment, vertex
@@ -146,6 +147,7 @@ __all__ = [
     "adapters",
     "append_list",
     "arange",
+    "argsort",
     "atomic_add",
     "atomic_and",
     "atomic_compare_exchange",
@@ -161,6 +163,7 @@ __all__ = [
     "barrier",
     "bitcast",
     "clamp",
+    "compact",
     "compute",
     "configure",
     "copy",
@@ -169,6 +172,7 @@ __all__ = [
     "det",
     "dot",
     "draw",
+    "exclusive_scan",
     "eye",
     "f32",
     "f64",
@@ -179,9 +183,12 @@ __all__ = [
     "fuse",
     "global_id",
     "grid",
+    "group_by",
     "group_id",
+    "histogram",
     "i32",
     "i64",
+    "inclusive_scan",
     "inverse",
     "ivec2",
     "ivec3",
@@ -211,6 +218,7 @@ __all__ = [
     "shared",
     "shared_bytes",
     "smoothstep",
+    "sort_by",
     "sqrt",
     "struct",
     "subgroup_add",

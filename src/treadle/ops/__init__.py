@@ -1,0 +1,1 @@
+"""Scan, sort and the other whole-array operations, written in the kernel language."""

@@ -1,0 +1,113 @@
+"""Chooses the tier, and with it the algorithm, for all the passes of one operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.drivers.base import Driver
+from treadle.drivers.host import HOST, data_of
+from treadle.errors import TierError
+from treadle.ops.inputs import Items
+from treadle.runtime import deferral, host_arrays, queue
+from treadle.runtime.creation import resident
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar
+from treadle.runtime.settings import current, overriding
+from treadle.runtime.tiers import candidates
+from treadle.structured.counts import Counted
+from treadle.target import Target
+
+THREADS = 256
+"""Of a workgroup: the most that every GPU takes."""
+_SHORTEST_SPAN = 1 << 14
+_MOST_SPANS = 256
+
+
+class Device(NamedTuple):
+    driver: Driver
+    target: Target
+
+    @property
+    def has_workgroups(self) -> bool:
+        """If not, it has a few threads, each of which is best given a long span of the input."""
+        return self.driver is not HOST
+
+    def width_for(self, items: Items) -> int:
+        return items.widest if self.has_workgroups else 1
+
+    def place(self, given: Any) -> Any:
+        """Uploads a host array once for all passes. The CPU tier uses it where it is."""
+        if type(given) is not np.ndarray:
+            return given
+        if deferral.active():
+            return resident(given)
+        if self.driver is HOST:
+            return given
+        made = Resident(given.shape, given.dtype)
+        made._cell.write(host_arrays.bytes_of(given), self.driver)
+        return made
+
+
+def ceil_div(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def spans_for(length: int) -> tuple[int, int]:
+    """How many spans the CPU tier cuts an array into, and their length."""
+    span = max(_SHORTEST_SPAN, ceil_div(length, _MOST_SPANS))
+    return ceil_div(length, span), span
+
+
+def _obstacle(target: Target, items: Items) -> str | None:
+    """What is known before any pass is tried, which matters where passes are only recorded."""
+    for array in (items.values, items.keys):
+        if array is None:
+            continue
+        if array.nbytes > target.binding_bytes:
+            return f"an array has {array.nbytes:,} bytes, and a binding at most {target.binding_bytes:,}"
+        if array.dtype.itemsize == 8 and array.dtype.kind in "iuf":
+            if not (target.f64 if array.dtype.kind == "f" else target.i64):
+                return f"the device has no {array.dtype}"
+    if target.workgroup_size < THREADS:
+        return f"it needs workgroups of {THREADS} invocations, and the limit is {target.workgroup_size}"
+    return None
+
+
+def operate(name: str, items: Items, algorithm: Callable[[Device, Items], Any]) -> Any:
+    """Runs it on the first tier that accepts all its passes, and brings the results to where the input is."""
+    settings = current()
+    reasons: dict[str, str] = {}
+    with queue.LOCK, deferral.operation(name):
+        for tier, driver in candidates(settings):
+            if isinstance(driver, str):
+                reasons[tier] = driver
+            elif (target := driver.entry_target(settings.limits)) is None:
+                reasons[tier] = "it runs no compute shaders; add webgpu or cpu to `prefer`"
+            elif driver is not HOST and (obstacle := _obstacle(target, items)):
+                reasons[tier] = obstacle
+            else:
+                device = Device(driver, target)
+                try:
+                    with overriding({"prefer": (tier,)}):
+                        made = algorithm(device, items.placed(device.place))
+                except TierError as error:
+                    reasons.update(error.reasons)
+                else:
+                    return made if items.is_resident else on_host(made)
+    raise TierError(f"`td.{name}`", reasons)
+
+
+def on_host(made: Any) -> Any:
+    """Results that nobody else holds, so the CPU tier's memory is handed over as it is."""
+    if isinstance(made, tuple):
+        return tuple(map(on_host, made))
+    if isinstance(made, Counted):
+        count, elements = len(made), on_host(made._elements)
+        return elements[:count] if 4 * count > len(elements) else elements[:count].copy()
+    if isinstance(made, Resident) and HOST in made._cell.valid and not deferral.active():
+        queue.raise_marked(made._cell.mark)
+        return data_of(made._cell.storages[HOST]).view(made.dtype).reshape(made.shape)
+    return made.read() if isinstance(made, (Resident, Scalar)) else made

@@ -1,0 +1,84 @@
+"""Counting keys, in a private copy of the bins for each workgroup or thread."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.lang import Array, i32, u32
+from treadle.lang import workgroups as wg
+from treadle.ops.bundles import bundle, entry, kernel
+from treadle.ops.devices import THREADS, Device, ceil_div
+from treadle.ops.inputs import Items
+from treadle.ops.scans import span_of
+from treadle.ops.sources import Source, key_at, length_of, visit_keys
+from treadle.runtime.creation import zeros
+from treadle.runtime.residents import Resident
+
+STEP = 16 * THREADS
+"""A span is a multiple of this many elements, which is what `visit_keys` takes at a time."""
+MOST_GROUPS = 2048
+
+
+@bundle
+class _Bins(NamedTuple):
+    count: Any
+    number: Any
+    """A type that holds both a key and `count`."""
+    room: int = 0
+    """A power of two, for the private copy."""
+    span: Any = None
+
+
+def bin_type(key: np.dtype[Any]) -> Any:
+    """Seen as this type, a negative key is past every bin."""
+    return np.uint64 if key.itemsize == 8 else np.uint32
+
+
+def require_bin(is_inside: Any) -> None:
+    if not is_inside:
+        raise IndexError("a key or an index is outside the range of the bins, groups or rows")
+
+
+def count_keys(source: Source, bins: _Bins, counts: Array[u32]) -> None:
+    for i in range(length_of(source)):
+        key = bins.number(key_at(source, i))
+        require_bin(key < bins.number(bins.count))
+        counts[i32(key)] += u32(1)
+
+
+def count_keys_privately(source: Source, bins: _Bins, counts: Array[u32]) -> None:
+    private, thread = wg.shared(u32, bins.room + 1), wg.local_id().x
+
+    def count(key: Any) -> None:
+        """Every key that is out of range lands just past the bins, so the loop needs no check."""
+        slot = i32(min(bins.number(key), bins.number(bins.count)))
+        wg.atomic_add(private, min(u32(slot), u32(bins.room)), 1)
+
+    first, stop = span_of(source, bins.span)
+    visit_keys(source, first, stop, THREADS, thread, count)
+    wg.barrier()
+    for slot in range(thread, bins.count, THREADS):
+        if private[slot] != 0:
+            wg.atomic_add(counts, slot, private[slot])
+    require_bin(private[bins.count] == 0)
+
+
+def counted_keys(device: Device, items: Items, key: np.dtype[Any], bins: int, spare: int = 0) -> Resident:
+    """With `spare` zeros after the counts."""
+    counts = zeros(bins + spare, np.uint32)
+    if not items.capacity:
+        return counts
+    described = _Bins(np.int32(bins), bin_type(key))
+    room = max(THREADS, 1 << (bins - 1).bit_length())
+    if device.has_workgroups and 4 * (room + 1) <= device.target.shared_bytes:
+        span = STEP * ceil_div(max(ceil_div(items.capacity, MOST_GROUPS), 4 * room), STEP)
+        described = described._replace(room=room, span=np.int32(span))
+        source = items.source(items.widest)
+        entry(count_keys_privately, THREADS).dispatch(
+            ceil_div(items.capacity, span), source, described, counts
+        )
+    else:
+        kernel(count_keys)(items.source(), described, counts)
+    return counts

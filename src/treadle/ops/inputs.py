@@ -1,0 +1,242 @@
+"""Checks what a user gives an operation, and describes it to kernels."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from treadle.lang import Array, i32, u8
+from treadle.lang.types import ArrayType, NumberType, ValueType
+from treadle.ops.bundles import AnyArray, Typed, Viewed, element_of, flat, in_chunks, kernel
+from treadle.ops.sources import Source, key_at, unchanged
+from treadle.runtime import deferral, host_arrays
+from treadle.runtime.contents import as_contents, is_single, natural_dtype
+from treadle.runtime.creation import blank, copy
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.structured.counts import Count, Counted, count_of, counted_like, is_resident, parts
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+LARGEST_VALUE = 64
+"""In bytes. Larger elements are moved by their indices, and a function sees such a row as an array."""
+
+
+def array_from(given: Any, name: str) -> Any:
+    """Anything resident as it is, and anything else as a dense NumPy array."""
+    if is_resident(given):
+        parts(given)[0]._live_cell()
+        return given
+    array = host_arrays.view_of(given)
+    if array is None and isinstance(given, (list, tuple, range)):
+        given = list(given)
+        array = as_contents(given, natural_dtype(given))
+    if array is None or not array.ndim:
+        raise TypeError(
+            f"`{name}` must be an array, not a {type(given).__name__}; pass a NumPy array or a Resident"
+        )
+    host_arrays.require_size(array.shape)
+    try:
+        element_of(array.dtype)
+    except TypeError as error:
+        raise TypeError(f"`{name}`: {error}; convert the array with astype()") from None
+    return host_arrays.dense(array)
+
+
+def split(array: Any) -> tuple[AnyArray, Count | None]:
+    return parts(array) if is_resident(array) else (array, None)
+
+
+def apart_from(array: Any, *others: Any) -> Any:
+    """A kernel takes no Resident twice, so this is a copy if it shares its memory with another."""
+    if not is_resident(array):
+        return array
+    elements, count = parts(array)
+    is_shared = any(is_resident(other) and parts(other)[0]._cell is elements._cell for other in others)
+    return counted_like(copy(elements), count) if is_shared else array
+
+
+def size_from(given: Any, name: str) -> int:
+    if isinstance(given, (Scalar, Count)) or not hasattr(given, "__index__"):
+        raise TypeError(
+            f"`{name}` is the size of a result, so it must be an integer on the host, not a "
+            f"{type(given).__name__}; convert it with int()"
+        )
+    size = operator.index(given)
+    if not 0 <= size < host_arrays.MAX_ELEMENTS:  # type: ignore[attr-defined]
+        raise ValueError(f"`{name}` must be at least 0 and below 2**31 - 1, not {size}")
+    return size
+
+
+def as_argument(given: Any, dtype: np.dtype[Any]) -> Any:
+    """A Python number takes the values' type if it is of their kind and fits, as a literal would."""
+    if type(given) is float:
+        return np.float64(given) if dtype == np.float64 else np.float32(given)
+    if type(given) is int:
+        own = [dtype] if dtype.kind in "iu" and dtype.itemsize >= 4 else []
+        for each in (*own, np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint64)):
+            if np.iinfo(each).min <= given <= np.iinfo(each).max:
+                return each.type(given)
+        raise OverflowError(f"{given} in `args` does not fit 64 bits")
+    return given
+
+
+def _bound_argument(given: Any) -> Any:
+    if not (is_resident(given) or type(given) is np.ndarray):
+        return given
+    array = split(given)[0]
+    row = array.shape[1:]
+    is_vector = row and array.dtype.itemsize == 4 and row in ((2,), (3,), (4,), (2, 2), (3, 3), (4, 4))
+    element = element_of(array.dtype, row if is_vector else ())
+    return Typed(ArrayType(element, 1 if is_vector else array.ndim), given)
+
+
+def _common_length(values: Array[T], others: Array[K], header: Array[i32]) -> None:
+    if len(values) != len(others):
+        raise ValueError("the arrays given to an operation differ in their counts")
+    header[0] = len(values)
+
+
+def _first_key(source: Source) -> Any:
+    return key_at(source, 0)
+
+
+_first_key.__annotations__.pop("return")
+
+
+@dataclass(slots=True)
+class Items:
+    """The elements along the first axis of an array, each with a key."""
+
+    values: AnyArray
+    capacity: int
+    count: Count | None = None
+    key: Callable[..., Any] | None = None
+    keys: AnyArray | None = None
+    args: tuple[Any, ...] = ()
+    is_resident: bool = True
+    """Whether the results are to be."""
+
+    @property
+    def element(self) -> ValueType:
+        return element_of(self.values.dtype, self.values.shape[1:])
+
+    @property
+    def itemsize(self) -> int:
+        return self.values.dtype.itemsize * math.prod(self.values.shape[1:])
+
+    @property
+    def stored(self) -> Any:
+        """What makes a loaded value fit to be stored again."""
+        return u8 if self.values.dtype == np.uint8 and self.values.ndim == 1 else unchanged
+
+    @property
+    def widest(self) -> int:
+        """How many elements a GPU can load at once."""
+        sizes = (self.itemsize, 1 if self.keys is None else self.keys.dtype.itemsize)
+        return min(4 if size in (1, 4) else 2 if size == 8 else 1 for size in sizes)
+
+    def source(self, width: int = 1) -> Source:
+        values, keys, capacity = self.values, self.keys, self.capacity
+        if 0 < self.itemsize <= LARGEST_VALUE or values.ndim == 1:
+            viewed = in_chunks(values, self.element, capacity, width)
+        else:
+            viewed = Viewed(values, element_of(values.dtype), (capacity, *values.shape[1:]))
+        return Source(
+            viewed,
+            None if keys is None else in_chunks(keys, element_of(keys.dtype), capacity, width),
+            self.key,
+            tuple(map(_bound_argument, self.args)),
+            np.int32(capacity),
+            None if self.count is None else flat(self.count._header),
+            width,
+        )
+
+    def key_dtype(self, name: str, kinds: str) -> np.dtype[Any]:
+        """Raises `TypeError` unless a key is one number of these kinds."""
+        found: ValueType | None
+        if self.key is not None:
+            instance, _ = kernel(_first_key)._bind((self.source(),))
+            if recorder := deferral.active():
+                recorder.depends_on(instance.captures)
+            found = instance.result
+        else:
+            found = self.element if self.keys is None else element_of(self.keys.dtype)
+        if not isinstance(found, NumberType) or found.dtype.kind not in kinds:
+            wanted = "one number" if "f" in kinds else "an integer"
+            remedy = "that gives one" if "f" in kinds else "that gives one, such as `lambda v: int(v)`"
+            raise TypeError(
+                f"`{name}` must be {wanted} for each element, not {found}; pass a function {remedy}"
+            )
+        return found.dtype
+
+    def blank_like(self) -> Resident:
+        return blank((self.capacity, *self.values.shape[1:]), self.values.dtype)
+
+    def result(self, elements: Resident) -> Resident | Counted:
+        """Counted in is counted out."""
+        return counted_like(elements, self.count)
+
+    def placed(self, place: Callable[[Any], Any]) -> Items:
+        """With `place` applied to every array."""
+        keys = None if self.keys is None else place(self.keys)
+        return replace(self, values=place(self.values), keys=keys, args=tuple(map(place, self.args)))
+
+    def pair_with(self, other: Any, name: str) -> AnyArray:
+        """Gives the elements of an array that must be as long. Counts are compared on the device."""
+        elements, count = split(other)
+        self.is_resident |= is_resident(other)
+        if count is None and len(elements) == self.capacity:
+            return elements
+        if count is None and (self.count is None or len(elements) > self.capacity):
+            raise ValueError(
+                f"`{name}` has {len(elements):,} elements where {self.capacity:,} are needed; "
+                "give it one for each"
+            )
+        header, capacity = blank(1, np.int32), min(self.capacity, len(elements))
+        own = self.values if self.count is None else Counted(self.values, self.count._header)  # type: ignore[arg-type]
+        kernel(_common_length)(own, other, header)
+        self.capacity, self.count = capacity, count_of(header, capacity)
+        return elements
+
+
+def items_of(values: Any, key: Any = None, args: Any = (), name: str = "key") -> Items:
+    """`name` is what the operation calls its key."""
+    values = array_from(values, "values")
+    elements, count = split(values)
+    items = Items(elements, len(elements), count, is_resident=is_resident(values))
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"`args` must be a tuple, not a {type(args).__name__}; write `args=(value,)`")
+    if args and not callable(key):
+        raise TypeError(
+            f"`args` go to a function, and `{name}` is not one; pass a function or leave them out"
+        )
+    if callable(key):
+        items.key = key
+        for given in args:
+            _add_argument(items, given)
+    elif key is not None:
+        key = apart_from(array_from(key, name), values)
+        if key.ndim != 1:
+            raise ValueError(f"`{name}` must be a function or have one axis, but it has {key.ndim}")
+        items.keys = items.pair_with(key, name)
+    return items
+
+
+def _add_argument(items: Items, given: Any) -> None:
+    given = as_snapshot(given)
+    items.is_resident |= is_resident(given) or isinstance(given, Scalar)
+    if is_resident(given):
+        # With a count of its own, which no other operand then shares.
+        given = counted_like(*parts(apart_from(given, items.values, *items.args)))
+    elif isinstance(given, np.ndarray) and not is_single(given):
+        given = array_from(given, "args")
+    elif isinstance(given, np.ndarray) and not given.ndim:
+        given = given[()]
+    items.args += (as_argument(given, items.values.dtype),)

@@ -1,0 +1,248 @@
+"""Prefix sums: one pass for integers on a GPU, spans on the CPU, and a tree wherever the order shows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.lang import Array, i32, local, u32
+from treadle.lang import workgroups as wg
+from treadle.ops.bundles import bundle, element_of, entry, flat
+from treadle.ops.chains import across_lanes, across_subgroups, across_tiles, new_chain, take_tile
+from treadle.ops.devices import THREADS, Device, ceil_div, spans_for
+from treadle.ops.inputs import Items
+from treadle.ops.sources import Source, chunk_at, length_of, upto
+from treadle.runtime.creation import blank
+from treadle.runtime.residents import Resident
+
+FAN_BITS = 4
+FAN = 1 << FAN_BITS
+"""How many neighbours one invocation takes at each level of a tree."""
+
+
+@bundle
+class _Chained(NamedTuple):
+    out: Any
+    number: Any
+    is_inclusive: bool
+    threads: int
+    rows: int
+    """How many chunks each invocation holds."""
+
+
+def _sum_of(chunk: Any) -> Any:
+    return u32(chunk[0]) + u32(chunk[1]) + u32(chunk[2]) + u32(chunk[3])
+
+
+def scan_tiles(source: Source, scan: _Chained, chain: Array[u32]) -> None:
+    """What lies past the count is summed too, which changes nothing before it."""
+    lanes, lane, chunks = wg.subgroup_size(), wg.subgroup_lane(), scan.threads * scan.rows
+    tile = take_tile(chain)
+    if tile * chunks * 4 >= length_of(source):
+        return
+    first = tile * chunks + wg.subgroup_id() * lanes * scan.rows + lane
+    held = local(u32, 4 * scan.rows)
+    for row in range(scan.rows):
+        loaded = chunk_at(source.values, first + row * lanes, 4)
+        for k in upto(4):
+            held[4 * row + k] = u32(loaded[k])
+    carry = u32(0)
+    for row in range(scan.rows):
+        before, total = across_lanes(
+            held[4 * row] + held[4 * row + 1] + held[4 * row + 2] + held[4 * row + 3]
+        )
+        running = carry + before
+        for k in upto(4):
+            after = running + held[4 * row + k]
+            held[4 * row + k] = after if scan.is_inclusive else running
+            running = after
+        carry += total
+
+    def share_of(other: Any) -> Any:
+        share = u32(0)
+        for chunk in range(lane, chunks, lanes):
+            share += _sum_of(chunk_at(source.values, other * chunks + chunk, 4))
+        return share
+
+    before, total = across_subgroups(carry, scan.threads)
+    before += across_tiles(chain, tile, total, share_of)
+    for row in range(scan.rows):
+        if 0 <= first + row * lanes < len(scan.out):
+            a, b, c, d = held[4 * row], held[4 * row + 1], held[4 * row + 2], held[4 * row + 3]
+            number = scan.number
+            scan.out[first + row * lanes] = [
+                number(before + a),
+                number(before + b),
+                number(before + c),
+                number(before + d),
+            ]
+
+
+def tile_shape(device: Device, length: int) -> tuple[int, int]:
+    """Large tiles keep the look-back short, and small ones fill a GPU with a short input."""
+    if length < 1 << 21 or device.target.subgroup_size == 1:
+        return THREADS, 2
+    return min(512, device.target.workgroup_size), 8
+
+
+def _scan_chained(device: Device, items: Items, out: Resident, is_inclusive: bool) -> None:
+    threads, rows = tile_shape(device, items.capacity)
+    tiles, number = ceil_div(items.capacity, 4 * threads * rows), element_of(out.dtype)
+    scan = _Chained(flat(out, 4), number, is_inclusive, threads, rows)
+    entry(scan_tiles, threads).dispatch(tiles, items.source(4), scan, new_chain(tiles))
+
+
+@bundle
+class _Spans(NamedTuple):
+    sums: Any
+    out: Any
+    number: Any
+    span: Any
+    is_inclusive: bool
+
+
+def span_of(source: Source, span: Any) -> Any:
+    """Where this workgroup's elements start and stop."""
+    first = wg.group_id().x * span
+    return first, first + max(min(length_of(source) - first, span), 0)
+
+
+def sum_spans(source: Source, scan: _Spans) -> None:
+    first, stop = span_of(source, scan.span)
+    total = scan.number(0)
+    for i in range(first, stop):
+        total += scan.number(source.values[i])
+    scan.sums[wg.group_id().x] = total
+
+
+def scan_spans(source: Source, scan: _Spans) -> None:
+    first, stop = span_of(source, scan.span)
+    running = scan.number(0)
+    for earlier in range(wg.group_id().x):
+        running += scan.sums[earlier]
+    for i in range(first, stop):
+        after = running + scan.number(source.values[i])
+        scan.out[i] = after if scan.is_inclusive else running
+        running = after
+
+
+def _scan_in_spans(items: Items, out: Resident, is_inclusive: bool) -> None:
+    spans, span = spans_for(items.capacity)
+    source = items.source()
+    scan = _Spans(
+        flat(blank(spans, out.dtype)), flat(out), element_of(out.dtype), np.int32(span), is_inclusive
+    )
+    if spans > 1:
+        entry(sum_spans, 1).dispatch(spans - 1, source, scan._replace(out=None))
+    entry(scan_spans, 1).dispatch(spans, source, scan)
+
+
+@bundle
+class _Level(NamedTuple):
+    """Rows of `columns` numbers, in chunks of `width`, which is 1 unless there is one column."""
+
+    values: Any
+    above: Any
+    """A row for each whole block and one more: first the blocks' sums, and later their exclusive scan."""
+    out: Any
+    number: Any
+    rows: Any
+    columns: Any
+    width: int
+    is_inclusive: bool
+    is_last: bool
+
+
+def paired(number: Any, held: Any) -> Any:
+    """At each of `FAN` positions, the tree-order sum of the largest aligned block that ends there."""
+    sums = local(number, FAN)
+    for k in range(FAN):
+        sums[k] = held[k]
+    stride = 1
+    while stride < FAN:
+        for k in range(2 * stride - 1, FAN, 2 * stride):
+            sums[k] = sums[k - stride] + sums[k]
+        stride *= 2
+    return sums
+
+
+def _paired_block(level: _Level, block: Any, column: Any) -> Any:
+    held = local(level.number, FAN)
+    for chunk in range(FAN // level.width):
+        at = (block * (FAN // level.width) + chunk) * level.columns + column
+        loaded = chunk_at(level.values, at, level.width)
+        for k in upto(level.width):
+            held[chunk * level.width + k] = level.number(loaded[k])
+    return paired(level.number, held)
+
+
+def sum_blocks(level: _Level) -> None:
+    i = wg.global_id().x
+    if i < len(level.above):
+        level.above[i] = _paired_block(level, i // level.columns, i % level.columns)[FAN - 1]
+
+
+def scan_blocks(level: _Level) -> None:
+    """The prefix of length m is that of m without its lowest bit, plus the block which that bit stands for."""
+    i, number, width = wg.global_id().x, level.number, level.width
+    block, column = i // level.columns, i % level.columns
+    if block > (level.rows - 1) // FAN:
+        return
+    held = _paired_block(level, block, column)
+    prefixes = local(number, FAN + 1)
+    prefixes[0], prefixes[FAN] = -number(0), held[FAN - 1]
+    if level.above is not None:
+        prefixes[0] = chunk_at(level.above, i, 1)[0]
+        prefixes[FAN] = chunk_at(level.above, i + level.columns, 1)[0]
+    for m in range(1, FAN):
+        prefixes[m] = prefixes[m & (m - 1)] + held[m - 1]
+    if level.is_last and block == 0:
+        prefixes[0] = number(0)
+    for chunk in range(FAN // width):
+        at, m = (
+            (block * (FAN // width) + chunk) * level.columns + column,
+            chunk * width + i32(level.is_inclusive),
+        )
+        if 0 <= at < len(level.out):
+            if width == 4:
+                level.out[at] = [prefixes[m], prefixes[m + 1], prefixes[m + 2], prefixes[m + 3]]
+            else:
+                level.out[at] = prefixes[m]
+
+
+def _scan_tree(device: Device, values: Any, out: Resident, is_inclusive: bool, is_last: bool = True) -> None:
+    """Each prefix depends on nothing after it, so a count and the padding need no care."""
+    rows, columns = len(out), math.prod(out.shape[1:])
+    width = 4 if device.has_workgroups and columns == 1 and out.dtype.itemsize == 4 else 1
+    sizes = np.int32(rows), 1 if columns == 1 else np.int32(columns)
+    level = _Level(flat(values, width), None, None, element_of(out.dtype), *sizes, width, False, False)
+    if rows > FAN:
+        sums, starts = (blank((rows // FAN + 1, columns), out.dtype) for _ in range(2))
+        entry(sum_blocks, THREADS).dispatch(ceil_div(sums.size, THREADS), level._replace(above=flat(sums)))
+        _scan_tree(device, sums, starts, is_inclusive=False, is_last=False)
+        level = level._replace(above=flat(starts))
+    level = level._replace(out=flat(out, width), is_inclusive=is_inclusive, is_last=is_last)
+    entry(scan_blocks, THREADS).dispatch(ceil_div(ceil_div(rows, FAN) * columns, THREADS), level)
+
+
+def scanned(device: Device, items: Items, is_inclusive: bool = False, dtype: Any = None) -> Resident:
+    """Along the first axis. Bytes and booleans are summed as `i32`."""
+    values = items.values
+    dtype = dtype or (values.dtype if values.dtype.itemsize > 1 else np.int32)
+    out = blank((items.capacity, *values.shape[1:]), dtype)
+    if not out.size:
+        return out
+    is_any_order = out.dtype.kind != "f" and values.ndim == 1
+    if is_any_order and not device.has_workgroups:
+        _scan_in_spans(items, out, is_inclusive)
+    elif is_any_order and out.dtype.itemsize == 4:
+        _scan_chained(device, items, out, is_inclusive)
+    else:
+        _scan_tree(device, values, out, is_inclusive)
+    return out
+
+
+def offsets_from(device: Device, counts: Resident) -> Resident:
+    return scanned(device, Items(counts, len(counts)), dtype=np.int32)

@@ -1,0 +1,111 @@
+"""A stable radix sort from the lowest digit up. Each pass counts digits by span, scans, and moves."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from treadle.lang import Array, i32, local, u8
+from treadle.lang import workgroups as wg
+from treadle.ops import ranking
+from treadle.ops.bundles import element_of, entry, flat, in_chunks
+from treadle.ops.devices import Device, ceil_div, spans_for
+from treadle.ops.digits import BITS, RADIX, Pass, fresh_digit_at, move, order_for
+from treadle.ops.gathers import gathered
+from treadle.ops.histograms import bin_type
+from treadle.ops.inputs import Items
+from treadle.ops.scans import offsets_from, span_of
+from treadle.ops.sources import Source
+from treadle.runtime.creation import blank
+from treadle.runtime.residents import Resident
+from treadle.structured.counts import Counted
+
+_LARGEST_MOVED = 16
+"""In bytes. Larger values move once, after their indices are sorted."""
+ROWS = 16
+MOST_GROUPS = 4096
+
+
+def count_spans(source: Source, step: Pass, counts: Array[i32]) -> None:
+    first, stop = span_of(source, step.span)
+    private = local(i32, RADIX)
+    if step.digits is None:
+        for i in range(first, stop):
+            private[fresh_digit_at(source, step, i)] += 1
+    else:
+        # With nothing that depends on them, many of these scattered loads are in flight at once.
+        for i in range(first, stop):
+            step.digits[i] = u8(fresh_digit_at(source, step, i))
+        for i in range(first, stop):
+            private[step.digits[i] & (RADIX - 1)] += 1
+    for digit in range(RADIX):
+        counts[digit * wg.num_groups().x + wg.group_id().x] = private[digit]
+
+
+def move_spans(source: Source, step: Pass, starts: Array[i32]) -> None:
+    first, stop = span_of(source, step.span)
+    cursors = wg.shared(i32, RADIX, zeroed=False)
+    for digit in range(RADIX):
+        cursors[digit] = starts[digit * wg.num_groups().x + wg.group_id().x]
+    for i in range(first, stop):
+        digit = fresh_digit_at(source, step, i) if step.digits is None else step.digits[i] & (RADIX - 1)
+        to = cursors[digit]
+        cursors[digit] = to + 1
+        move(source, step, i, to)
+
+
+def _passes(device: Device, items: Items, key: np.dtype[Any], groups: int | None, by_index: bool) -> Resident:
+    """The sorted values, or with `by_index` their indices. Two arrays take turns to hold them."""
+    length = items.capacity
+    bits = 8 * key.itemsize if groups is None else min(max(groups - 1, 1).bit_length(), 8 * key.itemsize)
+    shifts = range(0, bits, BITS)
+    turns = [blank(length, np.int32) if by_index else items.blank_like() for _ in shifts[:2]]
+    if not length:
+        return turns[0]
+    element = element_of(turns[0].dtype, turns[0].shape[1:])
+    step = Pass(order_for(key) if groups is None else bin_type(key), None, None, stored=items.stored)
+    if device.has_workgroups:
+        room = (device.target.shared_bytes - ranking.OVERHEAD) // (4 * RADIX)
+        rows = ROWS if room >= ROWS and device.target.subgroup_size == ranking.TEAM else ranking.FEWEST_ROWS
+        span = RADIX * rows * max(ceil_div(length, RADIX * rows * MOST_GROUPS), ceil_div(16, rows))
+        spans, count, place = (
+            ceil_div(length, span),
+            entry(ranking.count_tiles, RADIX),
+            entry(ranking.move_tiles, RADIX),
+        )
+        is_own_key = not by_index and items.key is None and items.itemsize == 4
+        digits = blank(ceil_div(length, 4), np.uint32) if by_index else None
+        step = step._replace(word=element if is_own_key else None, rows=rows)
+    else:
+        (spans, span), count, place = spans_for(length), entry(count_spans, 1), entry(move_spans, 1)
+        digits = blank(length, np.uint8) if by_index else None
+    step = step._replace(span=np.int32(span), digits=None if digits is None else flat(digits))
+    counts = blank(RADIX * spans, np.int32)
+    for turn, shift in enumerate(shifts):
+        out = turns[turn % 2]
+        step = step._replace(shift=np.uint32(shift))
+        source = items.source()
+        wide = source if by_index else items.source(device.width_for(items))
+        count.dispatch(spans, wide, step._replace(limit=None if groups is None else np.int32(groups)), counts)
+        place.dispatch(
+            spans, source, step._replace(out=in_chunks(out, element, length)), offsets_from(device, counts)
+        )
+        if by_index:
+            step = step._replace(order=flat(out))
+        else:
+            items = replace(items, values=out)
+    return out
+
+
+def sorted_order(device: Device, items: Items, key: np.dtype[Any], groups: int | None = None) -> Resident:
+    """With `groups`, every key must be in that range, and only its digits are sorted by."""
+    return _passes(device, items, key, groups, by_index=True)
+
+
+def sorted_values(device: Device, items: Items, key: np.dtype[Any], groups: int | None = None) -> Resident:
+    if items.keys is None and 0 < items.itemsize <= _LARGEST_MOVED:
+        return _passes(device, items, key, groups, by_index=False)
+    order: Any = sorted_order(device, items, key, groups)
+    return gathered(items.values, order if items.count is None else Counted(order, items.count._header))
