@@ -14,7 +14,9 @@ import treadle as td
 from treadle import ir
 from treadle.analysis.proof import Spread
 
-NAMES = {name: getattr(td, name) for name in ("Array", "Array2D", "i32", "u32", "i64", "ivec2")}
+NAMES = {name: getattr(td, name) for name in ("Array", "Array2D", "i32", "u32", "i64", "ivec2")} | {
+    "counted": range
+}
 CALLS_PER_PATTERN = 12
 
 
@@ -74,7 +76,15 @@ class BruteForce:
         source = re.sub(r"(?<![\w.])(-?\d+)\b(?!\])", r"i32(\1)", source.replace("range(", "trips("))
         types = {"i32": np.int32, "u32": np.uint32, "i64": np.int64}
         names = {name: (lambda x, t=t: np.array(x).astype(t)[()]) for name, t in types.items()}
-        kernel = load(source, {**names, "trips": self._trips, "len": lambda x: np.int32(len(x))})["kernel"]
+        kernel = load(
+            source,
+            {
+                **names,
+                "counted": lambda n: np.arange(n, dtype=np.int32),
+                "trips": self._trips,
+                "len": lambda x: np.int32(len(x)),
+            },
+        )["kernel"]
         passed = [Traced(self, name, x) if x.ndim else x for name, x in arguments.items()]
         self._pending, before = [()], sys.gettrace()
         while self._pending:
@@ -132,13 +142,16 @@ def index_arguments(rng):
 
 
 def verdict_for(kernel, arguments):
+    """The IR, its doubts, and how the loop under test is spread, if it is. It compiles nothing."""
     instance, binding = kernel._bind(tuple(arguments.values()))
     routine = instance.routine
-    return routine.function, routine.prover.prove(routine.known(binding.numbers))
+    verdict = routine.prover.prove(routine.known(binding.numbers))
+    loops = zip(routine.prover.loops, verdict.loops, strict=True)
+    outcome = next((outcome for top, outcome in loops if top.loop.index.name != "k"), None)
+    return routine.function, dict(verdict.doubts), outcome if isinstance(outcome, Spread) else None
 
 
-def assert_needed_checks_are_kept(function, verdict, run):
-    doubts = dict(verdict.doubts)
+def assert_needed_checks_are_kept(function, doubts, run):
     checked = {(s.site.span.line, s.site.error) for s, doubt in doubts.items() if doubt != "from_end"}
     assert run.failures <= checked
     for bound in ir.walk(function.body):
@@ -175,14 +188,13 @@ def check_indices(pattern):
         after = {name: value.copy() for name, value in arguments.items()}
         with contextlib.suppress(TooLong):
             try:
-                function, verdict = verdict_for(kernel, arguments)
+                function, doubts, spread = verdict_for(kernel, arguments)
             except ValueError as error:
                 assert "index space" in str(error)
                 continue
-            spread = next((each for each in verdict.loops if isinstance(each, Spread)), None)
             run = BruteForce(pattern.source, after, spread.axes if spread else 0)
             try:
-                assert_needed_checks_are_kept(function, verdict, run)
+                assert_needed_checks_are_kept(function, doubts, run)
                 assert not run.races()
                 if spread and pattern.seed % 8 == 1 and "run" not in labels:
                     assert_cpu_agrees(kernel, arguments, run, after)

@@ -106,8 +106,20 @@ class _Indices(Writer):
         self.nested(header, lambda: [self.statement(depth) for _ in range(self.pick(1, 1, 2, 2, 3))])
         self.indices, self.places = indices, self.places if not names else places
 
+    def assign(self):
+        """A local that holds an index, and that branches and inner loops may change."""
+        held = [name for name in self.indices if name.startswith("t")]
+        if held and not self.one_in(4):
+            self.line(f"{self.pick(*held)} {self.pick('=', '+=', '-=')} {self.pick('1', self.term(1))}")
+        else:
+            self.line(f"{(name := self.fresh('t'))} = {self.pick('0', self.term(1))}")
+            self.line(f"if {self.condition(1)}: {name} = {self.term(1)}")
+            self.indices = [*self.indices, name, name]
+
     def statement(self, depth):
         form = self.between(0, 11 if depth else 5)
+        if self.one_in(6):
+            self.assign()
         if form < 3:
             self.line(f"{self.place()} = {self.indices[-1]} + {100 * len(self.lines)}")
         elif form < 5:
@@ -124,6 +136,12 @@ class _Indices(Writer):
     def pattern(self):
         if self.one_in(6):
             self.line("if data[3] > 2: c = data[4] & 3")
+        if self.one_in(5):
+            update = self.pick(
+                "c += 1", "c += k", "c = max(c, k)", "c = min(c, k - 1)", "c -= 1", "c += 1 << 30"
+            )
+            self.line(f"c = {self.pick('0', 'w', '1')}")
+            self.nested("for k in counted(8):", lambda: self.line(f"if data[k] > 2: {update}"))
         self.loop(2)
         return Pattern("\n".join([INDICES_HEADER, *self.lines, ""]), self.between(0, 9999))
 

@@ -11,11 +11,12 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from treadle import ir
-from treadle.analysis.effects import sources, writes
+from treadle.analysis.effects import Effects, sources, writes
 from treadle.analysis.liveness import Liveness
 from treadle.analysis.loops import Conflict, TopLoop, top_level_loops
 from treadle.analysis.overlap import Footprint, may_collide
 from treadle.analysis.ranges import UNDERSTOOD, Facts, Interval, Linear
+from treadle.analysis.variables import Assignments
 from treadle.errors import describe
 
 MAX_ELEMENTS = ir.I32.highest
@@ -54,13 +55,41 @@ class Prover:
 
         Without `trust_checks`, what follows a `Bound` is proved even for an invocation that has failed it.
         """
-        walk = _Walk(self.loops, self._indexing, trust_checks)
+        walk = self._walk(known, trust_checks, {})
+        outcomes = [walk.judge(top) for top in self.loops]
+        if any(
+            isinstance(each, Conflict) and not top.conflict
+            for top, each in zip(self.loops, outcomes, strict=True)
+        ):
+            # After a failure the locals hold anything, so no check may be dropped on account of their ranges.
+            wiser = self._walk(known, trust_checks, self._ranges(known, trust_checks))
+            wiser.trips = walk.trips
+            outcomes = [
+                each if isinstance(each, Spread) else wiser.judge(top)
+                for top, each in zip(self.loops, outcomes, strict=True)
+            ]
+        return Verdict(tuple(outcomes), frozenset(walk.doubts))
+
+    def _ranges(self, known: Mapping[ir.Value, ir.Value], trust_checks: bool) -> dict[ir.Var, Interval]:
+        candidates = [var for var in Effects(self.function.body).assigned if var.type.is_int]
+        while candidates:
+            walk = self._walk(known, trust_checks, {var: (0, var.type.highest) for var in candidates})
+            ranges = walk.assignments.ranges()
+            if len(ranges) == len(candidates):
+                return ranges
+            candidates = list(ranges)
+        return {}
+
+    def _walk(
+        self, known: Mapping[ir.Value, ir.Value], trust_checks: bool, ranges: Mapping[ir.Var, Interval]
+    ) -> _Walk:
+        walk = _Walk(self.loops, self._indexing, trust_checks, Assignments(ranges))
         facts = Facts(known)
         for buffer in self.function.buffers:
             for extent in buffer.shape:
                 facts.confine(extent, 0, MAX_ELEMENTS)
         walk.block(self.function.body, facts)
-        return Verdict(tuple(walk.judge(top) for top in self.loops), frozenset(walk.doubts))
+        return walk
 
 
 def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
@@ -111,13 +140,18 @@ def _is_transparent(value: ir.Op) -> bool:
 
 
 class _Walk:
-    def __init__(self, loops: list[TopLoop], indexing: set[ir.Var], trust_checks: bool) -> None:
+    def __init__(
+        self, loops: list[TopLoop], indexing: set[ir.Var], trust_checks: bool, assignments: Assignments
+    ) -> None:
+        self.assignments = assignments
+        self._most_runs: float = 1
+        """Of the statement that is being looked at."""
         self._indexing = indexing
         self._trust_checks = trust_checks
         self._tops = {top.loop: top for top in loops}
         self._top: TopLoop | None = None
         self._counters: dict[ir.For, ir.Slot] = {}
-        self._trips: dict[ir.For, tuple[int, int]] = {}
+        self.trips: dict[ir.For, tuple[int, int]] = {}
         self._footprints: dict[ir.Access, Footprint] = {}
         self._mixed_signs: set[ir.Value] = set()
         self.doubts: set[tuple[ir.Statement, Doubt]] = set()
@@ -135,26 +169,34 @@ class _Walk:
                     facts.assume(statement.condition, True)
             elif isinstance(statement, ir.Access):
                 self._access(statement, facts)
-            elif isinstance(statement, ir.Set) and statement.var in self._indexing:
-                facts.variables[statement.var] = facts.span(statement.value)
-            elif isinstance(statement, ir.Get) and statement.var in facts.variables:
-                facts.confine(statement, *facts.variables[statement.var])
+            elif isinstance(statement, ir.Set):
+                self.assignments.write(statement, facts, self._most_runs)
+                if statement.var in self._indexing:
+                    facts.variables[statement.var] = facts.span(statement.value)
+            elif isinstance(statement, ir.Get):
+                self.assignments.read(statement, facts)
+                if statement.var in facts.variables:
+                    facts.confine(statement, *facts.variables[statement.var])
             elif isinstance(statement, ir.If):
                 self._branch(statement, facts)
             elif isinstance(statement, (ir.For, ir.Loop)):
                 _forget_assigned(statement, facts)
-                outer, self._top = self._top, self._top or self._tops.get(statement)
-                inside = facts.fork()
-                if isinstance(statement, ir.For):
-                    self._enter(statement, inside)
-                self.block(statement.body, inside)
-                self._top = outer
+                self._loop(statement, facts.fork())
             elif isinstance(statement, ir.Workgroups):
                 _forget_assigned(statement, facts)
                 self._workgroups(statement, facts.fork())
             elif isinstance(statement, ir.Attempt):
                 self.block(statement.body, facts.fork())
                 _forget_assigned(statement, facts)
+
+    def _loop(self, loop: ir.For | ir.Loop, facts: Facts) -> None:
+        outer = self._top, self._most_runs
+        if isinstance(loop, ir.For):
+            self._enter(loop, facts)
+        self._top = self._top or self._tops.get(loop)
+        self._most_runs *= self.trips[loop][1] if isinstance(loop, ir.For) else math.inf
+        self.block(loop.body, facts)
+        self._top, self._most_runs = outer
 
     def _workgroups(self, launch: ir.Workgroups, facts: Facts) -> None:
         for counter, extent in zip(launch.counters, launch.extents, strict=True):
@@ -212,7 +254,7 @@ class _Walk:
         counter = self._counters[loop] = ir.Slot("trip", ir.U64)
         if step.terms or not step.constant:
             ends = (*facts.span(loop.start), *facts.span(loop.stop))
-            self._trips[loop] = (0, max(ends) - min(ends))
+            self.trips[loop] = (0, max(ends) - min(ends))
             # The index still tells iterations apart, so it serves as the counter.
             self._counters[loop] = loop.index
             facts.confine(loop.index, min(ends), max(ends))
@@ -227,7 +269,7 @@ class _Walk:
         distances = [facts.exact(stop).minus(start).times(direction) for stop in stops]
         fewest = -(-facts.bounds(distances[0])[0] // stride)
         most = min(-(-facts.bounds(distance)[1] // stride) for distance in distances)
-        self._trips[loop] = (max(fewest, 0), max(most, 0))
+        self.trips[loop] = (max(fewest, 0), max(most, 0))
         facts.confine(counter, 0, most - 1)
         facts.define(loop.index, start.plus(Linear(0, {counter: step.constant})))
         for distance in distances:
@@ -248,7 +290,7 @@ class _Walk:
         if not outcomes:
             return outcome
         best = min(outcomes, key=lambda spread: len(spread.scattered))
-        trips = [self._trips.get(axis, (0, 0)) for axis in top.nest[: best.axes]]
+        trips = [self.trips.get(axis, (0, 0)) for axis in top.nest[: best.axes]]
         if (size := math.prod(fewest for fewest, _ in trips)) > MAX_ELEMENTS:
             raise ValueError(
                 describe(

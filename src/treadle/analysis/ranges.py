@@ -130,14 +130,14 @@ class Facts:
 
     def exact(self, value: ir.Value, depth: int = 0) -> Linear:
         """A form that equals the value: one that cannot have wrapped."""
-        form = self._wrapping(value, depth)
+        form = self.wrapping(value, depth)
         low, high = self.bounds(form)
         return form if value.type.lowest <= low and high <= value.type.highest else Linear(0, {value: 1})
 
     def span(self, value: ir.Value, depth: int = 0) -> Interval:
         return self.bounds(self.exact(value, depth))
 
-    def _wrapping(self, value: ir.Value, depth: int) -> Linear:
+    def wrapping(self, value: ir.Value, depth: int = 0) -> Linear:
         """A form that equals the value modulo the size of its type."""
         if value not in self._forms:
             number = self.number(value)
@@ -157,13 +157,13 @@ class Facts:
             source = value.args[0]
             if not source.type.is_int:
                 return None
-            return (self._wrapping if source.type.size >= value.type.size else self.exact)(source, depth)
+            return (self.wrapping if source.type.size >= value.type.size else self.exact)(source, depth)
         if value.name == "select":
             taken = self.decide(value.args[0], depth)
-            return None if taken is None else self._wrapping(value.args[1 if taken else 2], depth)
+            return None if taken is None else self.wrapping(value.args[1 if taken else 2], depth)
         if value.name not in ("add", "sub", "neg", "mul", "shl"):
             return None
-        left, right = (self._wrapping(arg, depth) for arg in (value.args[0], value.args[-1]))
+        left, right = (self.wrapping(arg, depth) for arg in (value.args[0], value.args[-1]))
         if value.name in ("add", "sub"):
             return left.plus(right, 1 if value.name == "add" else -1)
         if value.name == "neg":
