@@ -314,6 +314,34 @@ def test_an_index_error_that_a_later_triangle_covers(canvas_on):
         canvas.read()
 
 
+def test_a_long_loop_in_a_vertex_function_is_right_or_an_error(canvas_on):
+    @td.vertex
+    def slow(position: vec4, instance: i32, trips: i32) -> tuple[vec4, vec4]:
+        state = instance
+        for _ in range(trips):
+            state = (state * 5 + 1) % 251
+        return position, vec4(state / 255)
+
+    td.draw(canvas := canvas_on(2, 2), slow, paint, args={"trips": 70_001})
+    try:
+        assert (canvas.read() == (pow(5, 70_001, 4 * 251) - 1) // 4).all()
+    except td.DeviceError as error:
+        assert "cut a loop short" in str(error)
+
+
+@pytest.mark.parametrize("lanes", [1, 4, 16])
+def test_the_rasteriser_on_other_processors(monkeypatch, lanes):
+    from treadle.drivers.cpu import jit
+    from treadle.emit.llvm import Machine
+
+    points = np.random.default_rng(lanes).integers(-40, 300, (50, 3, 2)) / 4
+    host = jit.host()._replace(machine=Machine(lanes, avx512=lanes == 16))
+    monkeypatch.setattr(jit, "host", lambda: host)
+    canvas, fresh = td.Canvas(67, 32, tier="cpu"), td.vertex(flat.py_func)
+    td.draw(canvas, fresh, paint, td.Mesh(clip_of(points, 67, 32)), blend="add", args=ONE_LEVEL)
+    assert (canvas.read()[..., 0] == sum(covered(each, 67, 32).astype(int) for each in points)).all()
+
+
 def test_pixels_beside_a_triangle_raise_nothing(canvas_on):
     """A GPU shades them too, with weights beyond 0 and 1."""
 

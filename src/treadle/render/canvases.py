@@ -13,7 +13,7 @@ from treadle.errors import TierError
 from treadle.frontend import Parameter
 from treadle.render.drawings import Clearing, operands_for, submit
 from treadle.render.pixels import Pixels, levels_of
-from treadle.render.splicing import VEC4
+from treadle.render.recipes import VEC4
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.host_arrays import HostArray

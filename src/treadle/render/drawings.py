@@ -9,20 +9,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle import frontend
 from treadle.drivers.base import DeviceNumber, Driver
 from treadle.errors import Declined, TierError
 from treadle.render.pixels import Pixels, levels_of
-from treadle.render.plans import DrawPlan, Planner, Recipe, planner_for
-from treadle.render.splicing import VEC2, VEC4, Stage
+from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.bounded import keep
 from treadle.runtime.cells import Cell
 from treadle.runtime.scalars import on_host
 from treadle.runtime.settings import Settings, current, settings_of
 from treadle.runtime.tiers import candidates
+
+if TYPE_CHECKING:
+    from treadle.render.plans import DrawPlan, Planner
 
 
 def operands_for(
@@ -78,9 +80,11 @@ class Drawing:
         raise TierError(f"the draw of `{self.name}`", reasons, remedy)
 
     def _plan_on(self, driver: Driver, numbers: Sequence[Any], settings: Settings) -> DrawPlan:
-        planner = self._planners.get(driver) or keep(
-            self._planners, driver, planner_for(self._recipe, driver), 8
-        )
+        planner = self._planners.get(driver)
+        if planner is None:
+            from treadle.render.plans import planner_for
+
+            planner = keep(self._planners, driver, planner_for(self._recipe, driver), 8)
         on_device = tuple([at for at, each in enumerate(numbers) if type(each) is DeviceNumber])
         sizes = tuple([numbers[at] for at in (1, 2, *planner.relevant) if at not in on_device])
         key = (planner, settings.limits, sizes, on_device)
@@ -93,18 +97,16 @@ class Drawing:
         staging = calls.Staging(driver)
         try:
             # Both stages may take the same array, which is uploaded once.
-            handles = {
-                key: staging.handle(each, False) for key, each in {id(each): each for each in arrays}.items()
-            }
+            distinct = {id(each): each for each in arrays}
+            handles = {key: staging.handle(each, False) for key, each in distinct.items()}
             passed = [handles[id(each)] for each in arrays]
             passed += (each.address if type(each) is DeviceNumber else each for each in numbers)
             target = pixels.handle_on(draw.driver)
             taken = [each.mark for each in operands.arrays if isinstance(each, Cell)]
             taken += (each._mark for each in operands.scalars)
             if checks:
-                taken = [
-                    queue.mark_for(self.name, checks.variant.sites, checks.launch.run(*passed)[0], taken)
-                ]
+                fault = checks.launch.run(*passed)[0]
+                taken = [queue.mark_for(self.name, checks.variant.sites, fault, taken)]
             calls.account(self.name, draw, draw.launch.run(target, *passed)[0], [pixels], taken)
             pixels.tier = driver.name
         finally:
@@ -123,9 +125,8 @@ class Clearing:
 
     def run(self, operands: calls.Operands, settings: Settings | None = None) -> None:
         pixels, numbers = pixels_of(operands), operands.numbers
-        if any(type(each) is DeviceNumber for each in numbers) or any(
-            each._mark for each in operands.scalars
-        ):
+        is_on_device = any(type(each) is DeviceNumber for each in numbers)
+        if is_on_device or any(each._mark for each in operands.scalars):
             before, pixels.mark = pixels.mark, None
             try:
                 _solid().run(operands, settings)

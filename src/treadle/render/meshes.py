@@ -14,9 +14,8 @@ from treadle.frontend import Parameter
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit
 from treadle.render.pixels import pixels_from
-from treadle.render.plans import Recipe
+from treadle.render.recipes import VEC2, Recipe, Stage
 from treadle.render.shaders import Fragment, Shader, Vertex
-from treadle.render.splicing import VEC2, Stage
 from treadle.runtime import queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.creation import resident

@@ -13,7 +13,7 @@ from treadle import frontend, ir
 from treadle.analysis.effects import Effects
 from treadle.drivers.base import DeviceNumber, Driver, Launch, Storage
 from treadle.drivers.host import HOST, data_of
-from treadle.drivers.painting import Blend, Linked, Painter, Stages
+from treadle.drivers.painting import Linked, Painter, Stages
 from treadle.errors import Declined
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, scalar_type
@@ -22,7 +22,8 @@ from treadle.passes.gpu.shader import may_run_long
 from treadle.passes.simplify import simplify
 from treadle.render import raster, stages
 from treadle.render.pixels import painter_for
-from treadle.render.splicing import Stage, WholePixels
+from treadle.render.recipes import Recipe
+from treadle.render.splicing import WholePixels
 from treadle.runtime.bounded import keep
 from treadle.runtime.routines import Plan, Routine, Variant, size_of
 from treadle.target import Limits
@@ -33,34 +34,12 @@ _BATCH = 1 << 14
 """Triangles. Their working space stays in a processor's caches."""
 
 
-class Recipe(NamedTuple):
-    """What a draw compiles. With no vertex stage it covers the canvas, and with no positions it is quads."""
-
-    name: str
-    fragment: Stage
-    vertex: Stage | None = None
-    positions: ArrayType | None = None
-    indices: ArrayType | None = None
-    blend: Blend = None
-
-    @property
-    def shape_types(self) -> tuple[Any, ...]:
-        return *(
-            each or Constant(None) for each in (self.positions, self.indices, self.vertex)
-        ), self.fragment
-
-    def corners(self, numbers: Sequence[Any]) -> int:
-        """Of one instance. The mesh's lengths follow the instances, the height and the width."""
-        if not self.positions:
-            return stages.QUAD_CORNERS if self.vertex else stages.COVER_CORNERS
-        return int(numbers[4 if self.indices else 3])
-
-    def routine(self, function: Callable[..., Any], *types: Any) -> Routine:
-        made = simplify(frontend.translate_helper(function, types).function, forward_stores=False)
-        loops = (each for each in ir.walk(made.body) if isinstance(each, ir.For) and each.mode != "plain")
-        pixels = {drawing.COLUMN, drawing.ROW, *(loop.index for loop in loops if function is raster.cover)}
-        made.name = self.name
-        return Routine(WholePixels(pixels).function(made))
+def _routine_for(recipe: Recipe, function: Callable[..., Any], *types: Any) -> Routine:
+    made = simplify(frontend.translate_helper(function, types).function, forward_stores=False)
+    loops = (each for each in ir.walk(made.body) if isinstance(each, ir.For) and each.mode != "plain")
+    pixels = {drawing.COLUMN, drawing.ROW, *(loop.index for loop in loops if function is raster.cover)}
+    made.name = recipe.name
+    return Routine(WholePixels(pixels).function(made))
 
 
 class DrawPlan(NamedTuple):
@@ -94,7 +73,9 @@ class GpuPlanner:
         self.relevant = sorted({position for each in routines for position in each.relevant})
 
     def _routine(self, function: Callable[..., Any], option: object) -> Routine:
-        return self._recipe.routine(function, _I32, _I32, _I32, *self._recipe.shape_types, Constant(option))
+        return _routine_for(
+            self._recipe, function, _I32, _I32, _I32, *self._recipe.shape_types, Constant(option)
+        )
 
     @functools.cached_property
     def _checks(self) -> Routine:
@@ -160,7 +141,7 @@ class CoverPlanner:
     """A full-canvas draw on the CPU tier is one parallel loop."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._routine = recipe.routine(raster.cover, _I32, _PIXELS, recipe.fragment)
+        self._routine = _routine_for(recipe, raster.cover, _I32, _PIXELS, recipe.fragment)
         self.relevant = self._routine.relevant
 
     def plan(self, numbers: Sequence[Any], limits: Limits) -> DrawPlan:
@@ -179,7 +160,7 @@ class RasterPlanner:
         self.relevant = list(range(3, 3 + bool(recipe.positions) + bool(recipe.indices)))
         space = (ArrayType(scalar_type(type), len(shape)) for shape, type in _WORKING_SPACE)
         options = map(Constant, (recipe.blend, jit.host().machine.lanes))
-        routine = recipe.routine(raster.rasterise, _I32, _PIXELS, *recipe.shape_types, *space, *options)
+        routine = _routine_for(recipe, raster.rasterise, _I32, _PIXELS, *recipe.shape_types, *space, *options)
         self._extents = [extent for shape, _ in _WORKING_SPACE for extent in shape]
         known = routine.known([None] * (len(routine.function.params) - len(self._extents)) + [*self._extents])
         self._variant = routine.variant(known)

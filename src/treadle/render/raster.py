@@ -204,11 +204,9 @@ def _fill(
             depth_b = edges[1][0] * x + (edges[1][1] * y + edges[1][2])
             depth_c = edges[2][0] * x + (edges[2][1] * y + edges[2][2])
             if (depth_a > edges[0][3]) & (depth_b > edges[1][3]) & (depth_c > edges[2][3]) & (column < width):
-                of_a, of_b, of_c = (
-                    f32(depth_a * scales[0]),
-                    f32(depth_b * scales[1]),
-                    f32(depth_c * scales[2]),
-                )
+                of_a = f32(depth_a * scales[0])
+                of_b = f32(depth_b * scales[1])
+                of_c = f32(depth_c * scales[2])
                 is_seen = True
                 if not is_whole:
                     near = of_a * a.near + of_b * b.near + of_c * c.near

@@ -15,8 +15,7 @@ from treadle.frontend import source
 from treadle.lang.types import TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit
 from treadle.render.pixels import pixels_from
-from treadle.render.plans import Recipe
-from treadle.render.splicing import VEC2, VEC4, Stage
+from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
 from treadle.runtime import deferral, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.kernels import Compiled, Maths

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from treadle import ir
 from treadle.frontend.builder import Builder
@@ -10,20 +10,9 @@ from treadle.frontend.conversions import materialise, unpacked
 from treadle.frontend.parameters import Declared, declare
 from treadle.frontend.table import intrinsic
 from treadle.frontend.values import Data, Partial, number
-from treadle.lang.types import ValueType, VectorType
 from treadle.passes import drawing
 from treadle.passes.specialise import CUT_SHORT
-
-VEC2, VEC4 = VectorType(ir.F32, 2), VectorType(ir.F32, 4)
-
-
-class Stage(NamedTuple):
-    """The type of a parameter that is a shader, which brings its further arguments along."""
-
-    function: ir.Function
-    inputs: tuple[ValueType, ...]
-    """The types of its first parameters, which the draw supplies. A longer vector is cut to fit."""
-    result: ValueType
+from treadle.render.recipes import VEC2, VEC4, Stage
 
 
 class _InOrder(ir.Rewriter):

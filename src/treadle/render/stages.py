@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 
 from treadle.lang import parallel, vec4
+from treadle.render.recipes import QUAD_CORNERS
 from treadle.render.splicing import centre_of, give, invocation, keep, pixel, varying
 
-QUAD_CORNERS = 6
 _QUAD_RIGHT, _QUAD_TOP = 0b010110, 0b110100
 """A bit for each corner."""
-COVER_CORNERS = 3
-"""One triangle reaches over the whole canvas."""
 
 
 def corner_count(positions: Any, indices: Any) -> Any:
