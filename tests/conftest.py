@@ -45,6 +45,13 @@ webgl2 = on_tiers("webgl2")
 cpu = on_tiers("cpu")
 
 
+@pytest.fixture(params=TIERS)
+def canvas_on(request):
+    """Makes canvases on each tier in turn. Unlike under `tier`, WebGL2 may decline nothing."""
+    require(request.param)
+    return lambda width, height: td.Canvas(width, height, tier=request.param)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """WebGL2 takes few kinds of kernel, so under `tier` a reasoned refusal is a right answer from it."""

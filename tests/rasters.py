@@ -1,17 +1,6 @@
-"""Pictures as the graphics standards define them, in NumPy, and the canvases that are compared with them."""
+"""Pictures as the graphics standards define them, in NumPy."""
 
 import numpy as np
-import pytest
-from conftest import TIERS, require
-
-import treadle as td
-
-
-@pytest.fixture(params=TIERS)
-def canvas_on(request):
-    """Makes canvases on each tier in turn. Unlike under `tier`, WebGL2 may decline nothing."""
-    require(request.param)
-    return lambda width, height: td.Canvas(width, height, tier=request.param)
 
 
 def levels(colours):

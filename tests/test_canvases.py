@@ -10,12 +10,10 @@ import numpy as np
 import pytest
 from conftest import TIERS, missing_tiers, require
 from PIL import Image
-from rasters import canvas_on, centres, distance, levels  # noqa: F401
+from rasters import centres, distance, levels
 
 import treadle as td
 from treadle import Array, Array2D, f32, i32, vec2, vec3, vec4
-
-# ruff: noqa: F811 - the imported fixture
 
 
 @td.fragment

@@ -2,12 +2,10 @@
 
 import numpy as np
 import pytest
-from rasters import canvas_on, clip_of, covered, distance, levels, near_edges, weights  # noqa: F401
+from rasters import clip_of, covered, distance, levels, near_edges, weights
 
 import treadle as td
 from treadle import Array, f32, i32, vec2, vec3, vec4
-
-# ruff: noqa: F811 - the imported fixture
 
 
 @td.vertex
