@@ -34,7 +34,7 @@ class _Indices(Writer):
 
     def term(self, depth):
         if not depth or self.one_in(4):
-            return self.pick(*self.indices, *self.indices[:1]) if self.indices else self.factor()
+            return self.pick(*self.indices, *self.indices[:1]) if self.indices else self.pick(*"whc")
         inner = self.term(depth - 1)
         form = self.between(0, 15)
         if form < 3:
@@ -104,7 +104,7 @@ class _Indices(Writer):
         indices, places = self.indices, self.places
         self.indices, self.places = [*indices, *names], list(places)
         self.nested(header, lambda: [self.statement(depth) for _ in range(self.pick(1, 1, 2, 2, 3))])
-        self.indices, self.places = indices, self.places if not names else places
+        self.indices, self.places = indices, self.places if self.indices == indices else places
 
     def assign(self):
         """A local that holds an index, and that branches and inner loops may change."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from treadle import ir
@@ -62,6 +63,20 @@ class TopLoop:
         self._finder = FoldFinder(loop.body, self.effects, carried)
         self._scatters: dict[ir.Buffer, dict[ir.Store, Scatter] | None] = {}
         self.conflict = self._control_conflict() or self._local_conflict(carried, liveness)
+
+    @cached_property
+    def varying(self) -> set[ir.Value]:
+        """The values of its statements that may differ from one iteration to another."""
+        found: set[ir.Value] = set()
+        for statement in ir.walk([self.loop]):
+            is_steady = (
+                isinstance(statement, ir.Bound)
+                or (isinstance(statement, ir.Get) and statement.var not in self.effects.assigned)
+                or (isinstance(statement, ir.Load) and statement.buffer not in self.effects.written)
+            )
+            if not is_steady or not found.isdisjoint(ir.leaves(ir.inputs(statement))):
+                found.update(ir.outputs(statement))
+        return found
 
     def scatters(self, buffer: ir.Buffer) -> dict[ir.Store, Scatter] | None:
         if buffer not in self._scatters:

@@ -18,6 +18,8 @@ class Footprint:
         self.forms = [facts.exact(value) for value in (*access.indices, access.offset)]
         self.spans = [facts.bounds(form) for form in self.forms]
         unknowns = [*counters, *(unknown for form in self.forms for unknown in form.terms)]
+        self.not_zero = facts.not_zero
+        unknowns += (unknown for form in self.not_zero for unknown in form.terms)
         self.constraints = facts.constraints_on(unknowns)
         unknowns += (unknown for form, _ in self.constraints for unknown in form.terms)
         self.intervals = {unknown: facts.bounds(Linear(0, {unknown: 1})) for unknown in unknowns}
@@ -44,10 +46,7 @@ def _constraints_allow(
                 made[key] = made.get(key, 0) + sign * coefficient
         return made
 
-    def difference(left: Linear, right: Linear, sign: int = 1, less: int = 0) -> Row:
-        return row(-less, (left, "a", sign), (right, "b", -sign))
-
-    zero = list(map(difference, a.forms, b.forms))
+    zero = [row(0, (left, "a", 1), (right, "b", -1)) for left, right in zip(a.forms, b.forms, strict=True)]
     not_negative: list[Row] = []
     for side, footprint in (("a", a), ("b", b)):
         intervals = [
@@ -57,11 +56,16 @@ def _constraints_allow(
             (zero if limit == 0 else not_negative).append(row(0, (form, side, 1)))
             if limit:
                 not_negative.append(row(limit, (form, side, -1)))
+
+    def must_be_zero(*forms: tuple[Linear, str, int]) -> bool:
+        negated = [(form, side, -sign) for form, side, sign in forms]
+        return all(is_unsolvable(zero, [*not_negative, row(-1, *each)]) for each in (forms, negated))
+
     trips = [Linear(0, {counter: 1}) for counter in counters]
-    return not all(
-        is_unsolvable(zero, [*not_negative, difference(trip, trip, sign, less=1)])
-        for trip in trips
-        for sign in (1, -1)
+    return not (
+        all(must_be_zero((trip, "a", 1), (trip, "b", -1)) for trip in trips)
+        or any(must_be_zero((form, "a", 1)) for form in a.not_zero)
+        or any(must_be_zero((form, "b", 1)) for form in b.not_zero)
     )
 
 

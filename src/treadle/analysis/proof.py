@@ -316,8 +316,7 @@ class _Walk:
         if not found:
             return None
         counters = [self._counters[axis] for axis in top.nest[:axes]]
-        varying = {value for statement in ir.walk([top.loop]) for value in ir.outputs(statement)}
-        varying.update(self._counters.values())
+        varying = top.varying.union(self._counters.values())
         unknowns = {unknown for footprint in found for unknown in footprint.intervals}
         uniform = {unknown for unknown in unknowns if varying.isdisjoint(ir.leaves([unknown]))}
         for write in found:

@@ -70,6 +70,7 @@ class Facts:
         self._intervals: dict[ir.Value, Interval] = {}
         self._relations: list[Linear] = []
         """Forms with several unknowns that are not negative."""
+        self.not_zero: tuple[Linear, ...] = ()
         self._origins: dict[ir.Value, tuple[Linear, int]] = {}
         """For a quotient or a remainder: a form, between 0 and a limit, that ties it to its dividend."""
         self.variables: dict[ir.Var, Interval] = {}
@@ -82,6 +83,7 @@ class Facts:
         other._forms = dict(self._forms)
         other._intervals = dict(self._intervals)
         other._relations = list(self._relations)
+        other.not_zero = self.not_zero
         other._origins = dict(self._origins)
         other.variables = dict(self.variables)
         other.reachable = self.reachable
@@ -101,13 +103,16 @@ class Facts:
 
     def constraints_on(self, unknowns: Iterable[ir.Value]) -> list[tuple[Linear, int | None]]:
         """Forms that lie between 0 and a limit, if they have one, and that tie these unknowns to others."""
-        found: list[tuple[Linear, int | None]] = []
-        reached = list(dict.fromkeys(unknowns))
+        given = dict.fromkeys(unknowns)
+        found: list[tuple[Linear, int | None]] = [
+            (form, None) for form in self._relations if not given.keys().isdisjoint(form.terms)
+        ]
+        reached = list(given | dict.fromkeys(unknown for form, _ in found for unknown in form.terms))
         for unknown in reached:
             if unknown in self._origins:
                 found.append(self._origins[unknown])
                 reached += [other for other in found[-1][0].terms if other not in reached]
-        return found + [(form, None) for form in self._relations if not form.terms.keys().isdisjoint(reached)]
+        return found
 
     def bounds(self, form: Linear) -> Interval:
         return -self._highest(form.times(-1), 2), self._highest(form, 2)
@@ -248,6 +253,8 @@ class Facts:
                 self.require(gap.times(-1))
             elif 0 in (edges := self.bounds(gap)):
                 self.require(gap.times(1 if edges[0] == 0 else -1).plus(Linear(-1)))
+            else:
+                self.not_zero = (*self.not_zero[1 - _MAX_RELATIONS :], gap)
 
     def decide(self, condition: ir.Value, depth: int = 0) -> bool | None:
         """Whether a condition holds, or None if it may go either way."""

@@ -89,9 +89,18 @@ def insert(b: Builder, whole: Data, part: Part, value: Any) -> Data:
         if part.index is ir.ZERO:
             leaves[position] = leaf
         else:
+            old = ir.op("pick", part.index, *whole.leaves[position :: part.type.count])
             for element, at in enumerate(range(position, len(leaves), part.type.count)):
-                leaves[at] = ir.select(ir.op("eq", part.index, element), leaf, leaves[at])
+                own = _updated(leaf, old, leaves[at]) if isinstance(whole.type, VectorType) else leaf
+                leaves[at] = ir.select(ir.op("eq", part.index, element), own, leaves[at])
     return Data(whole.type, tuple(leaves))
+
+
+def _updated(new: ir.Value, picked: ir.Value, component: ir.Value) -> ir.Value:
+    """In `v[k] += e` each component comes to depend on itself alone, as a reduction must."""
+    if not (isinstance(new, ir.Op) and new.name in ("add", "sub", "mul", "and", "or", "xor")):
+        return new
+    return ir.op(new.name, *(component if arg is picked else arg for arg in new.args), fast=new.fast)
 
 
 def _narrow(place: Place, part: Part) -> Place:

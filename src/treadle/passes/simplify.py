@@ -99,8 +99,9 @@ class Forward(ir.Rewriter):
             # What a loop changes is unknown inside it too, since an earlier iteration may have run.
             if not isinstance(statement, (ir.If, ir.Attempt)):
                 self.forget(statement)
-            self.emit(self.copy(statement))
+            made = self.copy(statement)
             self.forget(statement)
+            self._remember(self.emit(_as_selection(made) or made))
 
     def forget(self, compound: ir.Statement) -> None:
         for inner in ir.walk([compound]):
@@ -110,3 +111,13 @@ class Forward(ir.Rewriter):
                 self._memory.pop(inner.buffer, None)
             elif isinstance(inner, (ir.Barrier, ir.Subgroup)):
                 self._remember(inner)
+
+
+def _as_selection(statement: ir.Statement) -> ir.Set | None:
+    """A branch that only chooses between two values that are already there."""
+    match statement:
+        case ir.If(then=[ir.Set() as first], otherwise=[ir.Set() as second]) if (
+            first.var is second.var and not first.value.args and not second.value.args
+        ):
+            return ir.Set(first.var, ir.select(statement.condition, first.value, second.value), first.span)
+    return None
