@@ -1,6 +1,7 @@
 """Canvases, and full-canvas draws."""
 
 import asyncio
+import copy
 import gc
 import io
 import math
@@ -308,6 +309,13 @@ def test_reading_saving_and_showing(canvas_on, tmp_path):
     assert Image.open(tmp_path / "a.jpg").size == (13, 9)
     canvas.clear()
     np.testing.assert_array_equal(asyncio.run(later), picture)
+
+
+def test_a_copy_has_its_own_pixels(canvas_on):
+    solid.draw(canvas := canvas_on(3, 2), vec4(0.2))
+    twin = copy.deepcopy(canvas)
+    solid.draw(canvas, vec4(1.0))
+    assert twin.tier == canvas.tier and (twin.read() == 51).all()
 
 
 def test_a_dropped_canvas_frees_its_memory(canvas_on):

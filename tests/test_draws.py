@@ -48,7 +48,7 @@ def layers(canvas, mesh):
 
 def test_clip_y_is_up(canvas_on):
     @td.vertex
-    def plain(position, instance: i32):
+    def plain(position, instance: i32) -> (vec4, vec2):
         return vec4(position.x, position.y, 0.0, 1.0), position * 0.5 + 0.5
 
     @td.fragment

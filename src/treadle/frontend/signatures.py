@@ -68,6 +68,12 @@ def _annotations(function: FunctionType) -> dict[str, Any]:
 
 def annotation_of(function: FunctionType, name: str) -> Any:
     """An annotation as an object, or `inspect.Parameter.empty`. Evaluating a string may raise anything."""
+    annotation = _evaluated(function, name)
+    # `-> (vec4, f32)` can only mean `tuple[vec4, f32]`.
+    return GenericAlias(tuple, annotation) if type(annotation) is tuple else annotation
+
+
+def _evaluated(function: FunctionType, name: str) -> Any:
     annotation = _annotations(function).get(name, inspect.Parameter.empty)
     if not isinstance(annotation, str):
         return annotation

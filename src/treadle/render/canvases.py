@@ -70,6 +70,9 @@ class Canvas:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.width}, {self.height}, tier={self.tier!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _holding, (self.read(), self.tier)
+
     def clear(self, color: Any = _BLACK) -> None:
         """Sets every pixel, and removes the mark of a failed draw. Three components give an opaque colour."""
         if isinstance(color, (Sequence, np.ndarray)) and np.shape(color) == (3,):
@@ -114,3 +117,10 @@ class Canvas:
     def _repr_png_(self) -> bytes:
         self.save(file := io.BytesIO())
         return file.getvalue()
+
+
+def _holding(picture: HostArray, tier: str | None) -> Canvas:
+    made = Canvas(picture.shape[1], picture.shape[0], tier)
+    with queue.LOCK:
+        made._pixels.write(host_arrays.bytes_of(picture))
+    return made
