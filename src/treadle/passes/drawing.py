@@ -43,10 +43,7 @@ def _flattened(function: ir.Function, target: Target, *, reports: bool) -> tuple
 def stage_shader(function: ir.Function, target: Target, *, reports: bool) -> Shader:
     """For WebGPU. Raises `Declined`."""
     function, target = _flattened(function, target, reports=reports)
-    # The outputs pass for a storage buffer until the end, so that no pass drops the stores to them.
-    target = target._replace(storage_buffers=target.storage_buffers + 1)
-    shader = finish_shader(function, (1, 1, 1), {**memory.own_views(), OUTPUTS: OUTPUTS}, target)
-    return shader._replace(bindings=tuple(each for each in shader.bindings if each.source is not OUTPUTS))
+    return finish_shader(function, (1, 1, 1), {**memory.own_views(), OUTPUTS: OUTPUTS}, target, OUTPUTS)
 
 
 def gl_stage(function: ir.Function, target: Target) -> Fragment:

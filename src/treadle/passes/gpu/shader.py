@@ -33,9 +33,13 @@ class Shader(NamedTuple):
 
 
 def finish_shader(
-    function: ir.Function, workgroup: tuple[int, int, int], views: Views, target: Target
+    function: ir.Function,
+    workgroup: tuple[int, int, int],
+    views: Views,
+    target: Target,
+    output: ir.Buffer | None = None,
 ) -> Shader:
-    """Raises `Declined` if the device lacks something that the shader needs."""
+    """Raises `Declined` if the device lacks something that the shader needs. `output` takes no binding."""
     function = simplify(function)
     function.body = flatten_checks(function.body, memory.report_fault)
     function = simplify(function)
@@ -48,7 +52,7 @@ def finish_shader(
     _require_types(function, target)
 
     effects = Effects(function.body)
-    used = {views[view]: view for view in effects.accesses if view.space == "storage"}
+    used = {views[view]: view for view in effects.accesses if view.space == "storage" and view is not output}
     bindings = tuple(
         Binding(source, (memory.FAULTS, source), True)
         if source is memory.SCALARS
