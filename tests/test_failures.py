@@ -155,6 +155,26 @@ def test_code_that_does_not_run_cannot_fail(tier):
     assert out.tolist() == [-1, 2, 5, -1, -1, -1]
 
 
+def test_a_constant_index_out_of_range_matters_only_where_it_runs(tier):
+    @td.kernel
+    def constants(x: Array[i32], out: Array[i32]):
+        for i in range(len(out)):
+            scratch = td.local(i32, 3)
+            scratch[x[i] % 3] = 1
+            if i > len(out):
+                scratch[0] = x[-1]
+            if x[i] > 5:
+                assert x[i] > 6
+                scratch[x[i] - x[i] + 7] = 2
+            out[i] = scratch[x[0]]
+
+    out = zeros(2)
+    constants(np.int32([1, 2]), out)
+    assert out.tolist() == [1, 0]
+    with pytest.raises(IndexError):
+        constants(np.int32([1, 9]), out)
+
+
 def test_an_index_whose_value_is_not_used_is_still_checked(compute_tier):
     @td.kernel
     def idle(x: Array[i32]):

@@ -135,6 +135,8 @@ PARALLEL = {
     "masked argmin": "b, p = 99, -1\nfor i in range(len(x)): if a[i] > 9 and x[i] < b: b, p = x[i], i\nreturn b, p",
     "argmin, then a mask": "b, p = 99, -1\nfor i in range(h): if x[i] < b and a[i] > 9: b, p = x[i], i\nreturn b, p",
     "all, through a helper": "ok = True\nfor i in range(len(x)): ok = ok and is_small(x, i)\nreturn ok",
+    "a product with a constant zero": "p = 3\nfor i in range(h): p *= 0 if x[i] == 8 else 3\nfor i in range(h): if x[i] > 40: p *= 0\nreturn p",
+    "a flag that is only lowered": "ok = True\nfor i in range(len(x)): ok = False if x[i] == 8 else ok\nreturn ok",
     "a flag that is only raised": "seen = False\nfor i in range(len(x)): if x[i] == 8: seen = True\nreturn seen",
 }
 

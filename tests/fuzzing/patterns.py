@@ -171,7 +171,7 @@ class _Folds(Writer):
 
     def combined(self, held):
         if self.one_in(8):
-            return self.pick("{0} - {1}", "{1} - {0}", "{0} | {1}", "{1}").format(held, self.entry())
+            return self.pick("{0} - {1}", "{1} - {0}", "{0} | {1}", "{1}", "0").format(held, self.entry())
         made = self.operator.format(*self.pick((held, self.entry()), (self.entry(), held)))
         return f"{made} if {self.test()} else {self.pick(held, held, '0')}" if self.one_in(6) else made
 

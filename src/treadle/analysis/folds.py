@@ -37,6 +37,12 @@ def identity(operator: str, type: ir.ScalarType) -> ir.Const:
     return ir.const(type, {"add": -0.0, "mul": 1, "and": -1}.get(operator, 0))
 
 
+def _absorbing(operator: str, type: ir.ScalarType) -> ir.Const | None:
+    """The value that no operand changes. Assigning it is the same as combining with it."""
+    number = None if type.is_float else {"mul": 0, "and": 0, "or": -1}.get(operator)
+    return None if number is None else ir.const(type, number)
+
+
 def _dependents(graph: list[ir.Value], sources: Collection[ir.Value]) -> set[ir.Value]:
     found: set[ir.Value] = set(sources)
     for value in graph:
@@ -50,10 +56,15 @@ def _is_chain(dependents: set[ir.Value], operator: str) -> bool:
     for value in dependents:
         if isinstance(value, ir.Op):
             which = [arg in dependents for arg in value.args]
+            decided = _absorbing(operator, value.type)
             if not (
                 (value.name == operator and sum(which) == 1)
                 or ((value.name, operator) == ("sub", "add") and which == [True, False])
-                or (value.name == "select" and which == [False, True, True])
+                or (
+                    value.name == "select"
+                    and not which[0]
+                    and all(arm in dependents or arm is decided for arm in value.args[1:])
+                )
             ):
                 return False
     return True
@@ -115,7 +126,7 @@ class FoldFinder:
             if tested not in running:
                 return False
             implied.update(ir.walk(open_arm))
-        decided = ir.const(ir.BOOL, operator == "or") if logical else None
+        decided = _absorbing(operator, var.type)
         return _is_chain(running, operator) and all(
             update.value in running or update.value is decided or update in implied
             for holder in holders

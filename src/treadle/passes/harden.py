@@ -65,7 +65,20 @@ def _saturate(value: ir.Value, type: ir.ScalarType) -> ir.Value:
     return ir.select(_is_nan(value), 0, ir.select(value >= type.highest + 1, type.highest, inside))
 
 
+def _plausible(index: ir.Value, extent: ir.Value) -> ir.Value:
+    """A constant index out of range stands in code that cannot run, but a shader compiler would refuse it."""
+    number, length = ir.number_of(index), ir.number_of(extent) or math.inf
+    return index if number is None or 0 <= number < length else ir.ZERO
+
+
 class _Hardener(ir.Rewriter):
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Access):
+            indices = map(_plausible, self.values(statement.indices), statement.buffer.shape)
+            self.emit(self.copy(statement, indices=tuple(indices)))
+        else:
+            super().statement(statement)
+
     def leaf(self, value: ir.Value) -> ir.Value:
         if isinstance(value, ir.Const) and value.type.is_float:
             number = value.value
