@@ -1,5 +1,6 @@
 """Run plain Python loops on any GPU, or on every core of a machine without one."""
 
+from treadle import reference
 from treadle.errors import CompileError, DeviceError, RaceError, SequentialWarning, TierError
 from treadle.graph.scopes import fuse
 from treadle.lang import (
@@ -91,7 +92,23 @@ from treadle.lang.workgroups import (
     subgroup_size,
     subgroup_xor,
 )
-from treadle.ops.public import argsort, compact, exclusive_scan, group_by, histogram, inclusive_scan, sort_by
+from treadle.ops.public import (
+    argmax,
+    argmin,
+    argsort,
+    compact,
+    exclusive_scan,
+    group_by,
+    histogram,
+    inclusive_scan,
+    max,
+    min,
+    reduce,
+    scatter_add,
+    sort_by,
+    sum,
+    take,
+)
 from treadle.render.canvases import Canvas
 from treadle.render.meshes import Mesh, draw, quad
 from treadle.render.shaders import fragment, vertex
@@ -147,6 +164,8 @@ __all__ = [
     "adapters",
     "append_list",
     "arange",
+    "argmax",
+    "argmin",
     "argsort",
     "atomic_add",
     "atomic_and",
@@ -200,8 +219,10 @@ __all__ = [
     "mat2",
     "mat3",
     "mat4",
+    "max",
     "maximum",
     "memory",
+    "min",
     "minimum",
     "mix",
     "normalize",
@@ -213,8 +234,11 @@ __all__ = [
     "random",
     "random_normal",
     "random_u32",
+    "reduce",
+    "reference",
     "resident",
     "scalar",
+    "scatter_add",
     "shared",
     "shared_bytes",
     "smoothstep",
@@ -240,6 +264,8 @@ __all__ = [
     "subgroup_shuffle_xor",
     "subgroup_size",
     "subgroup_xor",
+    "sum",
+    "take",
     "trace",
     "u8",
     "u32",

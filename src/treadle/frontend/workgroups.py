@@ -101,6 +101,12 @@ def _barrier(b: Builder) -> None:
     b.emit(ir.Barrier(b.span()))
 
 
+@intrinsic(workgroups.shared_barrier)
+def _shared_barrier(b: Builder) -> None:
+    invocation_of(b, "barrier")
+    b.emit(ir.Barrier(b.span(), shared_only=True))
+
+
 @intrinsic(workgroups.shared)
 def _shared(b: Builder, type: Any, n: Any, *, zeroed: Any = True) -> View:
     launch = invocation_of(b, "shared").launch

@@ -245,6 +245,8 @@ class Barrier(Statement):
     span: Span | None = None
     storage: bool = False
     """Whether an access to a storage buffer depends on it too. The lowering of an entry finds that out."""
+    shared_only: bool = False
+    """Its author needs no order among accesses to storage buffers."""
 
 
 @dataclass(eq=False, repr=False)

@@ -51,6 +51,11 @@ def barrier() -> None:
     _outside("barrier")
 
 
+def shared_barrier() -> None:
+    """As `barrier`, for shared memory alone. It does not wait for stores to arrays to land."""
+    _outside("barrier")
+
+
 def subgroup_size() -> int:
     """The lanes of a subgroup, as a compile-time constant: a power of two from 1 to 32."""
     _outside("subgroup_size")

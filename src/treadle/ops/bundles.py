@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,12 +20,10 @@ from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, ValueType, fixed_type, resolve_value, type_of
 from treadle.runtime.arguments import Binding, bind
 from treadle.runtime.entries import Entry
-from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar
 
-AnyArray: TypeAlias = Resident | HostArray
 Fields = TypeVar("Fields")
 
 
@@ -37,7 +35,7 @@ class BundleType(NamedTuple):
 class Viewed(NamedTuple):
     """An array's memory as elements of any type."""
 
-    array: AnyArray
+    array: Resident
     element: ValueType
     extents: tuple[int, ...]
 
@@ -59,12 +57,12 @@ def chunk_of(element: ValueType, width: int) -> ValueType:
     return element if width == 1 else fixed_type(element, width)
 
 
-def in_chunks(array: AnyArray, element: ValueType, length: int, width: int = 1) -> Viewed:
+def in_chunks(array: Resident, element: ValueType, length: int, width: int = 1) -> Viewed:
     """The last chunk may reach into the padding that brings a GPU's buffer to a multiple of 16 bytes."""
     return Viewed(array, chunk_of(element, width), (-(-length // width),))
 
 
-def flat(array: AnyArray, width: int = 1) -> Viewed:
+def flat(array: Resident, width: int = 1) -> Viewed:
     return in_chunks(array, element_of(array.dtype), math.prod(array.shape), width)
 
 
@@ -81,8 +79,7 @@ _constant = functools.lru_cache(maxsize=1024, typed=True)(Constant)
 def _bind_bundle(declared: BundleType, value: Any, into: Binding) -> Any:
     kind = type(value)
     if kind is Viewed:
-        array = value.array
-        into.add_array(array._live_cell() if isinstance(array, Resident) else array, value.extents)
+        into.add_array(value.array._live_cell(), value.extents)
         return ArrayType(value.element, len(value.extents))
     if value is None or isinstance(value, (int, ValueType, type)):
         return _constant(value)

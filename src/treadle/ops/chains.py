@@ -32,7 +32,7 @@ def take_tile(chain: Any) -> Any:
     taken = wg.shared(u32, 1, zeroed=False)
     if wg.local_id().x == 0:
         taken[0] = wg.atomic_add(chain, len(chain) - 1, 1)
-    wg.barrier()
+    wg.shared_barrier()
     return i32(min(taken[0], u32(wg.num_groups().x - 1)))
 
 
@@ -42,17 +42,17 @@ def across_subgroups(total: Any, threads: int) -> Any:
     totals = wg.shared(u32, count, zeroed=False)
     if lane == 0:
         totals[own] = total
-    wg.barrier()
+    wg.shared_barrier()
     if count <= wg.subgroup_size():
         each = totals[lane] if lane < count else u32(0)
         return wg.subgroup_add(each if lane < own else u32(0)), wg.subgroup_add(each)
     stride = 1
     while stride < count:
         earlier = totals[clamped(own - stride, totals)] if own >= stride else u32(0)
-        wg.barrier()
+        wg.shared_barrier()
         if lane == 0:
             totals[own] += earlier
-        wg.barrier()
+        wg.shared_barrier()
         stride *= 2
     return totals[own] - total, totals[count - 1]
 
@@ -104,5 +104,5 @@ def across_tiles(chain: Any, tile: Any, total: Any, share_of: Any) -> Any:
         _publish(chain, tile, _PREFIX, prefix + total)
         if wg.subgroup_lane() == 0:
             found[0] = prefix
-    wg.barrier()
+    wg.shared_barrier()
     return found[0]

@@ -28,6 +28,8 @@ class _Kept(NamedTuple):
     span: Any = None
     staged: Any = None
     """The values' type, if they pass through shared memory themselves. Otherwise their indices do."""
+    key_chunk: Any = None
+    """The type of what `fetch` gives for the keys, if that is short enough to be held."""
     threads: int = 1
     rows: int = 1
 
@@ -60,11 +62,17 @@ def compact_tiles(source: Source, kept: _Kept, chain: Array[u32]) -> None:
         return
     first = tile * chunks + wg.subgroup_id() * lanes * kept.rows + lane
     held, flags, starts = local(number, kept.rows * width), local(u32, kept.rows), local(u32, kept.rows)
+    # The loads go first, since a branch in a user's function would make each wait for the one before.
+    keys = local(kept.key_chunk, kept.rows) if kept.key_chunk is not None else None
     for row in range(kept.rows):
-        values, keys = fetch(source, first + row * lanes)
+        values, fetched = fetch(source, first + row * lanes)
         for k in upto(width):
             held[row * width + k] = (first + row * lanes) * width + k if kept.staged is None else values[k]
-        flags[row] = _flags(source, first + row * lanes, keys, length)
+        if keys is not None:
+            keys[row] = fetched
+    for row in range(kept.rows):
+        chunk = first + row * lanes
+        flags[row] = _flags(source, chunk, fetch(source, chunk)[1] if keys is None else keys[row], length)
     carry = u32(0)
     for row in range(kept.rows):
         before, total = across_lanes(u32(popcount(flags[row])))
@@ -129,7 +137,9 @@ def tile_shape(device: Device, length: int, width: int) -> tuple[int, int]:
 
 def compacted(device: Device, items: Items) -> Counted:
     by_index = not 0 < items.itemsize <= LARGEST_VALUE
-    out, header = blank(items.capacity, np.int32) if by_index else items.blank_like(), new_header()
+    items.key_dtype("keep", "iubf")
+    out = blank(items.capacity, np.int32) if by_index else items.blank_like()
+    header = blank(1, np.int32) if items.capacity else new_header()
     element = element_of(out.dtype, out.shape[1:])
     kept = _Kept(in_chunks(out, element, len(out)), flat(header), None if by_index else items.stored)
     if items.capacity and device.has_workgroups:
@@ -137,8 +147,10 @@ def compacted(device: Device, items: Items) -> Counted:
         threads, rows = tile_shape(device, items.capacity, width)
         is_staged = items.itemsize == 4 and items.stored is unchanged
         kept = kept._replace(staged=element if is_staged else None, threads=threads, rows=rows)
-        tiles = ceil_div(items.capacity, threads * rows * width)
-        entry(compact_tiles, threads).dispatch(tiles, items.source(width), kept, new_chain(tiles))
+        tiles, source = ceil_div(items.capacity, threads * rows * width), items.source(width)
+        if width > 1:
+            kept = kept._replace(key_chunk=(source.keys or source.values).element)
+        entry(compact_tiles, threads).dispatch(tiles, source, kept, new_chain(tiles))
     elif items.capacity:
         spans, span = spans_for(items.capacity)
         source, counts = items.source(), blank(spans, np.int32)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from treadle.drivers.base import Driver
 from treadle.drivers.host import HOST, data_of
 from treadle.errors import TierError
 from treadle.ops.inputs import Items
-from treadle.runtime import deferral, host_arrays, queue
-from treadle.runtime.creation import resident
+from treadle.ops.recipes import Recipe
+from treadle.runtime import deferral, queue
+from treadle.runtime.bounded import keep
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import current, overriding
@@ -38,18 +37,6 @@ class Device(NamedTuple):
     def width_for(self, items: Items) -> int:
         return items.widest if self.has_workgroups else 1
 
-    def place(self, given: Any) -> Any:
-        """Uploads a host array once for all passes. The CPU tier uses it where it is."""
-        if type(given) is not np.ndarray:
-            return given
-        if deferral.active():
-            return resident(given)
-        if self.driver is HOST:
-            return given
-        made = Resident(given.shape, given.dtype)
-        made._cell.write(host_arrays.bytes_of(given), self.driver)
-        return made
-
 
 def ceil_div(length: int, size: int) -> int:
     return -(-length // size)
@@ -68,36 +55,62 @@ def _obstacle(target: Target, items: Items) -> str | None:
             continue
         if array.nbytes > target.binding_bytes:
             return f"an array has {array.nbytes:,} bytes, and a binding at most {target.binding_bytes:,}"
-        if array.dtype.itemsize == 8 and array.dtype.kind in "iuf":
-            if not (target.f64 if array.dtype.kind == "f" else target.i64):
-                return f"the device has no {array.dtype}"
+        if {"f8": not target.f64, "i8": not target.i64, "u8": not target.i64}.get(array.dtype.str[1:]):
+            return f"the device has no {array.dtype}"
     if target.workgroup_size < THREADS:
         return f"it needs workgroups of {THREADS} invocations, and the limit is {target.workgroup_size}"
     return None
 
 
-def operate(name: str, items: Items, algorithm: Callable[[Device, Items], Any]) -> Any:
-    """Runs it on the first tier that accepts all its passes, and brings the results to where the input is."""
+def _on_first_tier(name: str, items: Items, attempt: Callable[[Device], Any]) -> Any:
     settings = current()
     reasons: dict[str, str] = {}
-    with queue.LOCK, deferral.operation(name):
-        for tier, driver in candidates(settings):
-            if isinstance(driver, str):
-                reasons[tier] = driver
-            elif (target := driver.entry_target(settings.limits)) is None:
-                reasons[tier] = "it runs no compute shaders; add webgpu or cpu to `prefer`"
-            elif driver is not HOST and (obstacle := _obstacle(target, items)):
-                reasons[tier] = obstacle
-            else:
-                device = Device(driver, target)
-                try:
-                    with overriding({"prefer": (tier,)}):
-                        made = algorithm(device, items.placed(device.place))
-                except TierError as error:
-                    reasons.update(error.reasons)
-                else:
-                    return made if items.is_resident else on_host(made)
+    for tier, driver in candidates(settings):
+        if isinstance(driver, str):
+            reasons[tier] = driver
+        elif (target := driver.entry_target(settings.limits)) is None:
+            reasons[tier] = "it runs no compute shaders; add webgpu or cpu to `prefer`"
+        elif driver is not HOST and (obstacle := _obstacle(target, items)):
+            reasons[tier] = obstacle
+        else:
+            try:
+                with overriding({"prefer": (tier,)}):
+                    return attempt(Device(driver, target))
+            except TierError as error:
+                reasons.update(error.reasons)
     raise TierError(f"`td.{name}`", reasons)
+
+
+_recipes: dict[Hashable, Recipe] = {}
+
+
+def run_passes(name: str, algorithm: Callable[..., Any], items: Items, *rest: int | Resident) -> Any:
+    """`algorithm(device, items, *rest)`, on the first tier that accepts all its passes."""
+    with queue.LOCK:
+        cells = [each._live_cell() for each in rest if isinstance(each, Resident)]
+        described = items.describe(cells)
+        if described is None or deferral.active():
+            with deferral.operation(name):
+                return _on_first_tier(name, items, lambda device: algorithm(device, items, *rest))
+        key = (
+            name,
+            current(),
+            described,
+            *[each._key if isinstance(each, Resident) else each for each in rest],
+        )
+        recipe = _recipes.get(key)
+        if recipe is None or not recipe.is_current():
+            made = _on_first_tier(
+                name, items, lambda device: Recipe(name, cells, lambda: algorithm(device, items, *rest))
+            )
+            recipe = keep(_recipes, key, made, 256)
+        return recipe.replay(cells)
+
+
+def operate(name: str, algorithm: Callable[..., Any], items: Items, *rest: int | Resident) -> Any:
+    """As `run_passes`, with the results brought to where the input is."""
+    made = run_passes(name, algorithm, items, *rest)
+    return made if items.is_resident else on_host(made)
 
 
 def on_host(made: Any) -> Any:

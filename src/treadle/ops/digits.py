@@ -62,6 +62,8 @@ class Pass(NamedTuple):
     stored: Any = None
     word: Any = None
     """The values' type, if they are their own keys and have 32 bits."""
+    has_ties: bool = False
+    """Whether values with different bits may have equal keys, as zeros and NaNs do."""
     rows: int = 1
 
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle.lang import Array, Array2D, u8
-from treadle.ops.bundles import AnyArray, kernel
-from treadle.ops.inputs import LARGEST_VALUE, split
+from treadle.ops.bundles import kernel
+from treadle.ops.inputs import LARGEST_VALUE, with_count
 from treadle.runtime.creation import blank
 from treadle.runtime.residents import Resident
-from treadle.structured.counts import Counted
+from treadle.structured.counts import parts
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -36,16 +36,15 @@ def take_bytes(values: Array2D[u8], index: Array[K], out: Array2D[u8]) -> None:
 
 
 def as_rows(array: Any) -> Any:
-    elements, count = split(array)
-    rows: Any = elements.reshape(len(elements), math.prod(elements.shape[1:]))
-    return rows if count is None else Counted(rows, count._header)
+    elements, count = parts(array)
+    return with_count(elements.reshape(len(elements), math.prod(elements.shape[1:])), count)
 
 
 def gathered(values: Any, index: Any) -> Resident:
     """The rows of `values` at an index of one axis. Either may be counted."""
-    elements: AnyArray = split(values)[0]
+    elements = parts(values)[0]
     row = elements.shape[1:]
-    out = blank((len(split(index)[0]), *row), elements.dtype)
+    out = blank((len(parts(index)[0]), *row), elements.dtype)
     if elements.dtype == np.uint8:
         kernel(take_bytes)(as_rows(values), index, as_rows(out))
     elif row and not 0 < math.prod(row) * elements.dtype.itemsize <= LARGEST_VALUE:

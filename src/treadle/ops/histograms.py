@@ -58,7 +58,7 @@ def count_keys_privately(source: Source, bins: _Bins, counts: Array[u32]) -> Non
 
     first, stop = span_of(source, bins.span)
     visit_keys(source, first, stop, THREADS, thread, count)
-    wg.barrier()
+    wg.shared_barrier()
     for slot in range(thread, bins.count, THREADS):
         if private[slot] != 0:
             wg.atomic_add(counts, slot, private[slot])

@@ -5,18 +5,24 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import numpy as np
 
+from treadle.analysis.proof import MAX_ELEMENTS
+from treadle.drivers.host import HOST, HostStorage
 from treadle.lang import Array, i32, u8
-from treadle.lang.types import ArrayType, NumberType, ValueType
-from treadle.ops.bundles import AnyArray, Typed, Viewed, element_of, flat, in_chunks, kernel
+from treadle.lang.callables import Constant
+from treadle.lang.types import ArrayType, NumberType, ValueType, type_of
+from treadle.ops.bundles import Typed, Viewed, element_of, flat, in_chunks, kernel
 from treadle.ops.sources import Source, key_at, unchanged
 from treadle.runtime import deferral, host_arrays
+from treadle.runtime.cells import Cell
 from treadle.runtime.contents import as_contents, is_single, natural_dtype
-from treadle.runtime.creation import blank, copy
+from treadle.runtime.creation import blank, copy, resident
+from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.structured.counts import Count, Counted, count_of, counted_like, is_resident, parts
@@ -28,8 +34,25 @@ LARGEST_VALUE = 64
 """In bytes. Larger elements are moved by their indices, and a function sees such a row as an array."""
 
 
+class _Borrowed(HostStorage):
+    def __init__(self, array: HostArray) -> None:
+        self.data = host_arrays.bytes_of(array)
+        self.nbytes = array.nbytes
+        self.handle = array.ctypes.data
+
+
+def _seen_as_resident(array: HostArray) -> Resident:
+    """With no copy, for passes that only read it before the operation returns."""
+    if deferral.active() or not array.size:
+        return resident(array)
+    made = Resident(array.shape, array.dtype)
+    made._cell.storages[HOST] = _Borrowed(array)
+    made._cell.written_on(HOST)
+    return made
+
+
 def array_from(given: Any, name: str) -> Any:
-    """Anything resident as it is, and anything else as a dense NumPy array."""
+    """Anything resident as it is, and any other array as a Resident."""
     if is_resident(given):
         parts(given)[0]._live_cell()
         return given
@@ -43,20 +66,14 @@ def array_from(given: Any, name: str) -> Any:
         )
     host_arrays.require_size(array.shape)
     try:
-        element_of(array.dtype)
+        element = element_of(array.dtype)
     except TypeError as error:
         raise TypeError(f"`{name}`: {error}; convert the array with astype()") from None
-    return host_arrays.dense(array)
-
-
-def split(array: Any) -> tuple[AnyArray, Count | None]:
-    return parts(array) if is_resident(array) else (array, None)
+    return _seen_as_resident(host_arrays.dense(array).view(element.dtype))
 
 
 def apart_from(array: Any, *others: Any) -> Any:
     """A kernel takes no Resident twice, so this is a copy if it shares its memory with another."""
-    if not is_resident(array):
-        return array
     elements, count = parts(array)
     is_shared = any(is_resident(other) and parts(other)[0]._cell is elements._cell for other in others)
     return counted_like(copy(elements), count) if is_shared else array
@@ -69,7 +86,7 @@ def size_from(given: Any, name: str) -> int:
             f"{type(given).__name__}; convert it with int()"
         )
     size = operator.index(given)
-    if not 0 <= size < host_arrays.MAX_ELEMENTS:  # type: ignore[attr-defined]
+    if not 0 <= size < MAX_ELEMENTS:
         raise ValueError(f"`{name}` must be at least 0 and below 2**31 - 1, not {size}")
     return size
 
@@ -88,9 +105,9 @@ def as_argument(given: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _bound_argument(given: Any) -> Any:
-    if not (is_resident(given) or type(given) is np.ndarray):
+    if not is_resident(given):
         return given
-    array = split(given)[0]
+    array = parts(given)[0]
     row = array.shape[1:]
     is_vector = row and array.dtype.itemsize == 4 and row in ((2,), (3,), (4,), (2, 2), (3, 3), (4, 4))
     element = element_of(array.dtype, row if is_vector else ())
@@ -103,22 +120,19 @@ def _common_length(values: Array[T], others: Array[K], header: Array[i32]) -> No
     header[0] = len(values)
 
 
-def _first_key(source: Source) -> Any:
+def _first_key(source: Source):  # type: ignore[no-untyped-def]
     return key_at(source, 0)
-
-
-_first_key.__annotations__.pop("return")
 
 
 @dataclass(slots=True)
 class Items:
     """The elements along the first axis of an array, each with a key."""
 
-    values: AnyArray
+    values: Resident
     capacity: int
     count: Count | None = None
     key: Callable[..., Any] | None = None
-    keys: AnyArray | None = None
+    keys: Resident | None = None
     args: tuple[Any, ...] = ()
     is_resident: bool = True
     """Whether the results are to be."""
@@ -183,15 +197,17 @@ class Items:
         """Counted in is counted out."""
         return counted_like(elements, self.count)
 
-    def placed(self, place: Callable[[Any], Any]) -> Items:
-        """With `place` applied to every array."""
-        keys = None if self.keys is None else place(self.keys)
-        return replace(self, values=place(self.values), keys=keys, args=tuple(map(place, self.args)))
+    def describe(self, cells: list[Cell]) -> Any:
+        """All that passes depend on but the arrays, which go to `cells`. None if a Scalar is among it."""
+        found: list[Any] = [self.capacity, self.key and Constant(self.key)]
+        header = None if self.count is None else self.count._header
+        for each in (self.values, self.keys, header, *self.args):
+            found.append(_description(each, cells))
+        return None if any(isinstance(each, Scalar) for each in self.args) else tuple(found)
 
-    def pair_with(self, other: Any, name: str) -> AnyArray:
+    def pair_with(self, other: Any, name: str) -> Resident:
         """Gives the elements of an array that must be as long. Counts are compared on the device."""
-        elements, count = split(other)
-        self.is_resident |= is_resident(other)
+        elements, count = parts(other)
         if count is None and len(elements) == self.capacity:
             return elements
         if count is None and (self.count is None or len(elements) > self.capacity):
@@ -200,17 +216,38 @@ class Items:
                 "give it one for each"
             )
         header, capacity = blank(1, np.int32), min(self.capacity, len(elements))
-        own = self.values if self.count is None else Counted(self.values, self.count._header)  # type: ignore[arg-type]
-        kernel(_common_length)(own, other, header)
+        kernel(_common_length)(with_count(self.values, self.count), other, header)
         self.capacity, self.count = capacity, count_of(header, capacity)
         return elements
 
 
+def _description(given: Any, cells: list[Cell]) -> Any:
+    if type(given) is Resident:
+        cells.append(given._cell)
+        return given._key
+    if isinstance(given, Counted):
+        return _description(given._elements, cells), _description(given._header, cells)
+    if given is None or isinstance(given, Scalar):
+        return None
+    if callable(given):
+        return Constant(given)
+    if isinstance(given, np.number):
+        return type(given), given.tobytes()
+    declared, value = given if type(given) is Typed else (type_of(given), given)
+    return declared, repr(declared.flatten(value))
+
+
+def with_count(elements: Resident, count: Count | None) -> Resident | Counted:
+    """For a kernel's `Array` parameter. Unlike a result, it shares the count."""
+    return elements if count is None else Counted(elements, count._header)
+
+
 def items_of(values: Any, key: Any = None, args: Any = (), name: str = "key") -> Items:
     """`name` is what the operation calls its key."""
+    stays = is_resident(values) or is_resident(key)
     values = array_from(values, "values")
-    elements, count = split(values)
-    items = Items(elements, len(elements), count, is_resident=is_resident(values))
+    elements, count = parts(values)
+    items = Items(elements, len(elements), count, is_resident=stays)
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"`args` must be a tuple, not a {type(args).__name__}; write `args=(value,)`")
     if args and not callable(key):
@@ -239,4 +276,6 @@ def _add_argument(items: Items, given: Any) -> None:
         given = array_from(given, "args")
     elif isinstance(given, np.ndarray) and not given.ndim:
         given = given[()]
+    elif isinstance(given, (bool, IntEnum, tuple)):
+        given = Typed(type_of(given), given)
     items.args += (as_argument(given, items.values.dtype),)

@@ -6,70 +6,224 @@ readback. `key`, `keep` and `combine` are plain functions, which receive `args` 
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import numpy as np
+
+from treadle.lang import Array, i32
+from treadle.ops import folds
+from treadle.ops.bundles import Typed, in_chunks, kernel
 from treadle.ops.compaction import compacted
-from treadle.ops.devices import Device, operate
+from treadle.ops.devices import Device, on_host, operate, run_passes
+from treadle.ops.gathers import gathered
 from treadle.ops.histograms import counted_keys
-from treadle.ops.inputs import Items, items_of, size_from
+from treadle.ops.inputs import LARGEST_VALUE, Items, apart_from, array_from, items_of, size_from
 from treadle.ops.scans import offsets_from, scanned
+from treadle.ops.scatters import add_into, row_for
 from treadle.ops.sorting import sorted_order, sorted_values
+from treadle.runtime import deferral, host_arrays, queue
+from treadle.runtime.contents import as_contents, is_single
+from treadle.runtime.creation import blank, full, resident
+from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.structured.counts import Count, Counted, counted_like, is_resident, parts
+
+
+def _histogram(device: Device, items: Items, bins: int) -> Any:
+    return counted_keys(device, items, items.key_dtype("key", "iub"), bins)
 
 
 def histogram(values: Any, bins: int, key: Any = None, *, args: Any = ()) -> Any:
     """How many elements have each key, as `u32`. A key outside `range(bins)` is an `IndexError`."""
-    items, size = items_of(values, key, args), size_from(bins, "bins")
-    dtype = items.key_dtype("key", "iub")
-    return operate("histogram", items, lambda device, items: counted_keys(device, items, dtype, size))
+    return operate("histogram", _histogram, items_of(values, key, args), size_from(bins, "bins"))
 
 
-def _scan(name: str, values: Any, is_inclusive: bool) -> Any:
-    items = items_of(values)
+def _scan(device: Device, items: Items, is_inclusive: bool) -> Any:
     if items.values.dtype.names:
-        raise TypeError(f"td.{name} adds numbers, vectors or rows, not structs; pass one field")
-    return operate(name, items, lambda device, items: items.result(scanned(device, items, is_inclusive)))
+        raise TypeError("a scan adds numbers, vectors or rows, not structs; pass an array of one field")
+    return items.result(scanned(device, items, is_inclusive))
 
 
 def exclusive_scan(values: Any) -> Any:
     """For each element, the sum of those before it. Floats give the same bits on every tier."""
-    return _scan("exclusive_scan", values, is_inclusive=False)
+    return operate("exclusive_scan", _scan, items_of(values), False)
 
 
 def inclusive_scan(values: Any) -> Any:
     """For each element, the sum of it and those before it. Floats give the same bits on every tier."""
-    return _scan("inclusive_scan", values, is_inclusive=True)
+    return operate("inclusive_scan", _scan, items_of(values), True)
 
 
 def compact(values: Any, keep: Any, *, args: Any = ()) -> Any:
     """The elements for which `keep` holds, in their order. A resident result has a `.count`."""
     if keep is None:
         raise TypeError("`keep` must be a function or an array of the same length, not None")
-    items = items_of(values, keep, args, "keep")
-    items.key_dtype("keep", "iubf")
-    return operate("compact", items, compacted)
+    return operate("compact", compacted, items_of(values, keep, args, "keep"))
+
+
+def _group_by(device: Device, items: Items, groups: int) -> Any:
+    key = items.key_dtype("key", "iub")
+    grouped = items.result(sorted_values(device, items, key, groups))
+    return grouped, offsets_from(device, counted_keys(device, items, key, groups, spare=1))
 
 
 def group_by(values: Any, groups: int, key: Any = None, *, args: Any = ()) -> Any:
     """`(values, offsets)`, stably sorted by key: group g is `values[offsets[g]:offsets[g + 1]]`."""
-    items, size = items_of(values, key, args), size_from(groups, "groups")
-    dtype = items.key_dtype("key", "iub")
+    return operate("group_by", _group_by, items_of(values, key, args), size_from(groups, "groups"))
 
-    def group(device: Device, items: Items) -> Any:
-        grouped = items.result(sorted_values(device, items, dtype, size))
-        return grouped, offsets_from(device, counted_keys(device, items, dtype, size, spare=1))
 
-    return operate("group_by", items, group)
+def _sort_by(device: Device, items: Items) -> Any:
+    return items.result(sorted_values(device, items, items.key_dtype("key", "iubf")))
 
 
 def sort_by(values: Any, key: Any = None, *, args: Any = ()) -> Any:
     """The elements, stably sorted by key in NumPy's order: NaN last, and -0.0 equal to 0.0."""
-    items = items_of(values, key, args)
-    dtype = items.key_dtype("key", "iubf")
-    return operate("sort_by", items, lambda device, items: items.result(sorted_values(device, items, dtype)))
+    return operate("sort_by", _sort_by, items_of(values, key, args))
+
+
+def _argsort(device: Device, items: Items) -> Any:
+    return items.result(sorted_order(device, items, items.key_dtype("key", "iubf")))
 
 
 def argsort(values: Any, key: Any = None, *, args: Any = ()) -> Any:
     """The `i32` indices of the elements, in the order that `td.sort_by` gives them."""
-    items = items_of(values, key, args)
-    dtype = items.key_dtype("key", "iubf")
-    return operate("argsort", items, lambda device, items: items.result(sorted_order(device, items, dtype)))
+    return operate("argsort", _argsort, items_of(values, key, args))
+
+
+def reduce(values: Any, initial: Any, combine: Any, *, args: Any = ()) -> Any:
+    """`combine(initial, rest)`, where the rest is the elements combined in tree order."""
+    if not callable(combine):
+        raise TypeError(f"`combine` must be a function of two values, not a {type(combine).__name__}")
+    items, initial = items_of(values, combine, args, "combine"), as_snapshot(initial)
+    if items.itemsize > LARGEST_VALUE and items.values.ndim > 1:
+        raise TypeError(
+            f"td.reduce combines rows of at most {LARGEST_VALUE} bytes, not {items.itemsize}; "
+            "reduce each column, or write a kernel"
+        )
+    element = folds.folded_type(items)
+    if isinstance(initial, (int, float)) and element.shape:
+        initial = np.full(element.shape, initial)
+    try:
+        isinstance(initial, Scalar) or element.flatten(initial)
+    except (TypeError, OverflowError) as error:
+        raise type(error)(f"`initial` must have the values' type: {error}") from None
+    with queue.LOCK, deferral.operation("reduce"):
+        folded = in_chunks(run_passes("reduce", folds.folded, items), element, 1)
+        made = kernel(folds.fold_ends)(items.source(), folds.Ends(Typed(element, initial), folded, element))
+    return made if items.is_resident or isinstance(initial, Scalar) else on_host(made)
+
+
+def _scale_count(count: Count, factor: i32, header: Array[i32]) -> None:
+    header[0] = count * factor
+
+
+def _raveled(values: Any) -> Any:
+    if values.ndim == 1:
+        return values
+    elements, count = parts(values)
+    if count is None:
+        return elements.ravel()
+    kernel(_scale_count)(count, math.prod(elements.shape[1:]), header := blank(1, np.int32))
+    return Counted(elements.ravel(), header)
+
+
+def _over_all(name: str, values: Any, kernel_for: Any, *options: bool) -> Any:
+    array = array_from(np.asarray(values)[None] if isinstance(values, np.generic) else values, "values")
+    if array.dtype.names:
+        raise TypeError(f"td.{name} takes numbers, not structs; use td.reduce, or pass an array of one field")
+    if options and not parts(array)[0].size:
+        raise ValueError(f"td.{name} needs at least one element; use td.reduce, which has an initial value")
+    with deferral.operation(name):
+        made = kernel_for(array.dtype, *options)(_raveled(array))
+    return made if is_resident(values) else on_host(made)
+
+
+def sum(values: Any) -> Any:
+    """Of the whole array: floats in tree order, and integers in 64 bits, as in NumPy."""
+    return _over_all("sum", values, folds.summing)
+
+
+def min(values: Any) -> Any:
+    """Of the whole array, or NaN if it holds one."""
+    return _over_all("min", values, folds.extreme, True)
+
+
+def max(values: Any) -> Any:
+    """Of the whole array, or NaN if it holds one."""
+    return _over_all("max", values, folds.extreme, False)
+
+
+def argmin(values: Any) -> Any:
+    """The flat `i32` index of the first least element, or of the first NaN."""
+    return _over_all("argmin", values, folds.locating, True)
+
+
+def argmax(values: Any) -> Any:
+    """The flat `i32` index of the first greatest element, or of the first NaN."""
+    return _over_all("argmax", values, folds.locating, False)
+
+
+def _index_from(given: Any) -> Any:
+    is_empty_list = isinstance(given, (list, tuple)) and not given
+    index = array_from(np.empty(0, np.int32) if is_empty_list else given, "index")
+    if index.dtype.kind not in "iu":
+        raise TypeError(f"`index` must hold integers, not {index.dtype}; to select by a mask use td.compact")
+    return index
+
+
+def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
+    """As `np.take`: elements of the flattened array, or with `axis=0` its rows."""
+    if axis not in (None, 0):
+        raise ValueError(f"`axis` must be None or 0, not {axis!r}")
+    index = as_snapshot(index)
+    stays = is_resident(values) or is_resident(index) or isinstance(index, Scalar)
+    is_one = isinstance(index, (int, np.integer, Scalar))
+    with queue.LOCK, deferral.operation("take"):
+        values = array_from(values, "values")
+        index = apart_from(_index_from(full(1, index) if is_one else index), values)
+        positions, count = parts(index)
+        out = gathered(_raveled(values) if axis is None else values, _raveled(index))
+        if is_one:
+            return out[0] if stays else on_host(out)[0]
+        made = counted_like(
+            out.reshape(positions.shape + out.shape[1:]) if positions.ndim > 1 else out, count
+        )
+    return made if stays else on_host(made)
+
+
+def _addends(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    if is_resident(values):
+        if values.dtype != dtype:
+            raise TypeError(f"`values` holds {values.dtype} and `out` {dtype}; convert one of them first")
+        return array_from(values, "values")
+    if isinstance(values, Scalar) or is_single(values):
+        return full(shape, values, dtype)
+    return array_from(as_contents(values, dtype), "values")
+
+
+def scatter_add(out: Any, index: Any, values: Any) -> None:
+    """Adds to each `out[k]`, element or row, the tree-order sum of its values in their order, in place."""
+    host = None if is_resident(out) else host_arrays.view_of(out)
+    if host is None and not is_resident(out):
+        raise TypeError(f"`out` is changed in place, so it must be an array, not a {type(out).__name__}")
+    if host is not None and not host.flags.writeable:
+        raise TypeError("`out` is changed in place, but it is read-only; pass a copy, `np.array(out)`")
+    target, count = parts(out if host is None else resident(host))
+    if count is not None:
+        raise TypeError("`out` must have a fixed length, so it cannot be a counted result or an append list")
+    if target.dtype.kind not in "iuf" or target.dtype.itemsize < 4:
+        raise TypeError(f"`out` must hold numbers of 32 or 64 bits, not {target.dtype}; convert it first")
+    with queue.LOCK:
+        index = apart_from(_index_from(index), target)
+        if index.ndim != 1:
+            raise ValueError(f"`index` must have one axis, not {index.ndim}; use ravel()")
+        row = target.shape[1:]
+        items = items_of(index, row_for, (len(target),))
+        values = apart_from(
+            _addends(as_snapshot(values), (items.capacity, *row), target.dtype), target, index
+        )
+        if (given := parts(values)[0].shape[1:]) != row:
+            raise ValueError(f"the rows of `values` have shape {given} and those of `out` {row}; reshape one")
+        run_passes("scatter_add", add_into, items, target, items.pair_with(values, "values"))
+        if host is not None:
+            np.copyto(host, on_host(target))

@@ -1,4 +1,9 @@
-"""A pass of the radix sort on a GPU. A workgroup takes a span, tile by tile, with an invocation per digit."""
+"""A pass of the radix sort on a GPU. A workgroup takes a span, tile by tile, with an invocation per digit.
+
+The quick way to rank a tile is an atomic increment for each element. That is stable only where a GPU serves
+lanes in their order, which none promises. So the sorted tile is checked, and a workgroup that finds it out of
+order ranks with care from then on.
+"""
 
 from __future__ import annotations
 
@@ -36,14 +41,25 @@ def count_tiles(source: Source, step: Pass, counts: Array[i32]) -> None:
                 if 4 * word + k < stop:
                     wg.atomic_add(private, packed >> 8 * k & 0xFF, 1)
             step.digits[clamped(word, step.digits)] = packed
-    wg.barrier()
+    wg.shared_barrier()
     counts[clamped(thread * wg.num_groups().x + wg.group_id().x, counts)] = private[thread]
+
+
+def _tally_of(digit: Any) -> Any:
+    """The word in which this invocation's team counts a digit, and where in it."""
+    team = wg.local_id().x // TEAM
+    return (team & (_PAIRS - 1)) * RADIX + digit, u32(team // _PAIRS * 16)
+
+
+def _rank_quickly(digit: Any, tallies: Any) -> Any:
+    tally, half = _tally_of(digit)
+    return wg.atomic_add(tallies, tally, u32(1) << half) >> half & 0xFFFF
 
 
 def _rank(digit: Any, tallies: Any, masks: Any) -> Any:
     """How many of the team's elements so far have this digit. The first lane with each digit counts them."""
     team, lane = wg.local_id().x // TEAM, wg.local_id().x & (TEAM - 1)
-    tally, half, own = (team & (_PAIRS - 1)) * RADIX + digit, u32(team // _PAIRS * 16), u32(1) << u32(lane)
+    (tally, half), own = _tally_of(digit), u32(1) << u32(lane)
     if wg.subgroup_size() == TEAM:
         peers = ~u32(0)
         for bit in range(BITS):
@@ -55,21 +71,21 @@ def _rank(digit: Any, tallies: Any, masks: Any) -> Any:
         earlier = wg.subgroup_shuffle(earlier, i32(popcount(~peers & (peers - 1))))
     else:
         wg.atomic_or(masks, team * RADIX + digit, own)
-        wg.barrier()
+        wg.shared_barrier()
         peers, earlier = masks[team * RADIX + digit], tallies[tally]
-        wg.barrier()
+        wg.shared_barrier()
         if peers & (own - 1) == 0:
             masks[team * RADIX + digit] = 0
             wg.atomic_add(tallies, tally, u32(popcount(peers)) << half)
-        wg.barrier()
+        wg.shared_barrier()
     return (earlier >> half & 0xFFFF) + u32(popcount(peers & (own - 1)))
 
 
 def _word_at(source: Source, step: Pass, start: Any, offset: Any, stop: Any) -> Any:
     """What stands for an element in shared memory: itself, or its digit and its place in the tile."""
-    position = start + min(offset, stop - 1 - start)
     if step.word is not None:
-        return bitcast(source.values[clamped(position, source.values)], u32)
+        return bitcast(source.values[clamped(start + offset, source.values)], u32)
+    position = start + min(offset, stop - 1 - start)
     if step.digits is None:
         return u32(fresh_digit_at(source, step, position) << 16 | offset)
     packed = step.digits[clamped(position >> 2, step.digits)]
@@ -80,6 +96,17 @@ def _digit_in(step: Pass, word: Any) -> Any:
     if step.word is None:
         return i32(word >> 16) & (RADIX - 1)
     return digit_of(step, bitcast(word, step.word))
+
+
+def _is_in_order(step: Pass, word: Any, following: Any) -> Any:
+    """Elements that are their own keys need only be in order by the digits so far, unless ties show."""
+    if step.word is None:
+        return word <= following
+    key, unseen = step.ordered(bitcast(word, step.word)), 32 - BITS - step.shift
+    is_sorted = key << unseen <= step.ordered(bitcast(following, step.word)) << unseen
+    if step.has_ties:
+        return is_sorted & (word != u32(1 << 31)) & (key != ~u32(0))
+    return is_sorted
 
 
 def _lay_out(tallies: Any) -> Any:
@@ -97,48 +124,72 @@ def _lay_out(tallies: Any) -> Any:
     return i32(start), i32(count)
 
 
-def move_tiles(source: Source, step: Pass, starts: Array[i32]) -> None:
-    """A tile is sorted in shared memory first, so that each digit's elements are stored side by side."""
-    thread, size = wg.local_id().x, RADIX * step.rows
-    team = thread // TEAM
-    stage = wg.shared(u32, size, zeroed=False)
-    tallies = wg.shared(u32, _PAIRS * RADIX, zeroed=False)
-    shifts = wg.shared(i32, RADIX, zeroed=False)
-    cursor = starts[clamped(thread * wg.num_groups().x + wg.group_id().x, starts)]
-    first, stop = span_of(source, step.span)
-    own = team * TEAM * step.rows + (thread & (TEAM - 1))
-    for start in range(first, stop, size):
-        words, ranks = local(u32, step.rows), local(u32, step.rows)
-        for row in range(step.rows):
-            words[row] = _word_at(source, step, start, own + row * TEAM, stop)
-        for pair in range(_PAIRS):
-            tallies[pair * RADIX + thread] = 0
+def _sort_tile(step: Pass, words: Any, length: Any, is_careful: Any, stage: Any) -> Any:
+    """Leaves the words in `stage`, by digit. Gives the start and count of this invocation's digit."""
+    thread = wg.local_id().x
+    tallies, ranks = wg.shared(u32, _PAIRS * RADIX, zeroed=False), local(u32, step.rows)
+    for pair in range(_PAIRS):
+        tallies[pair * RADIX + thread] = 0
+    wg.shared_barrier()
+    if is_careful:
         if wg.subgroup_size() != TEAM:
             for row in range(FEWEST_ROWS):
                 stage[row * RADIX + thread] = 0
-        wg.barrier()
+            wg.shared_barrier()
         for row in range(step.rows):
             # What is past the end sorts last, and is never stored.
-            digit = _digit_in(step, words[row]) if own + row * TEAM < stop - start else RADIX - 1
+            digit = _digit_in(step, words[row]) if _offset_of(step, row) < length else RADIX - 1
             ranks[row] = _rank(digit & (RADIX - 1), tallies, stage) << BITS | u32(digit)
-        wg.barrier()
-        place, count = _lay_out(tallies)
-        shifts[thread] = cursor - place
-        cursor += count
-        wg.barrier()
+    else:
         for row in range(step.rows):
-            both = tallies[(team & (_PAIRS - 1)) * RADIX + i32(ranks[row] & (RADIX - 1))]
-            stage[clamped((both >> u32(team // _PAIRS * 16) & 0xFFFF) + (ranks[row] >> BITS), stage)] = words[
-                row
-            ]
-        wg.barrier()
+            digit = _digit_in(step, words[row])
+            ranks[row] = _rank_quickly(digit, tallies) << BITS | u32(digit)
+    wg.shared_barrier()
+    place, count = _lay_out(tallies)
+    wg.shared_barrier()
+    for row in range(step.rows):
+        tally, half = _tally_of(i32(ranks[row] & (RADIX - 1)))
+        stage[clamped((tallies[tally] >> half & 0xFFFF) + (ranks[row] >> BITS), stage)] = words[row]
+    return place, count
+
+
+def _offset_of(step: Pass, row: Any) -> Any:
+    return (wg.local_id().x // TEAM * step.rows + row) * TEAM + (wg.local_id().x & (TEAM - 1))
+
+
+def move_tiles(source: Source, step: Pass, starts: Array[i32]) -> None:
+    """A tile is sorted in shared memory first, so that each digit's elements are stored side by side."""
+    thread, size = wg.local_id().x, RADIX * step.rows
+    stage, shifts = wg.shared(u32, size, zeroed=False), wg.shared(i32, RADIX, zeroed=False)
+    disorder = wg.shared(i32, 1, zeroed=False)
+    if thread == 0:
+        disorder[0] = 0
+    cursor = starts[clamped(thread * wg.num_groups().x + wg.group_id().x, starts)]
+    start, stop = span_of(source, step.span)
+    was_disordered = False
+    while start < stop:
+        length, words = min(stop - start, size), local(u32, step.rows)
+        is_careful = was_disordered or length < size
+        for row in range(step.rows):
+            words[row] = _word_at(source, step, start, _offset_of(step, row), stop)
+        place, count = _sort_tile(step, words, length, is_careful, stage)
+        shifts[thread] = cursor - place
+        wg.shared_barrier()
+        is_sorted = True
         for row in range(step.rows):
             words[row] = stage[row * RADIX + thread]
-        for row in range(step.rows):
-            slot, word = row * RADIX + thread, words[row]
-            to = shifts[_digit_in(step, word)] + slot
-            if slot < stop - start:
-                if step.word is None:
-                    move(source, step, start + i32(word & 0xFFFF), to)
-                else:
-                    step.out[clamped(to, step.out)] = bitcast(word, step.word)
+            is_sorted &= _is_in_order(step, words[row], stage[min(row * RADIX + thread + 1, size - 1)])
+        if not is_sorted:
+            disorder[0] = 1
+        wg.shared_barrier()
+        was_disordered = disorder[0] != 0
+        if is_careful or not was_disordered:
+            for row in range(step.rows):
+                slot, word = row * RADIX + thread, words[row]
+                to = shifts[_digit_in(step, word)] + slot
+                if slot < length:
+                    if step.word is None:
+                        move(source, step, start + i32(word & 0xFFFF), to)
+                    else:
+                        step.out[clamped(to, step.out)] = bitcast(word, step.word)
+            start, cursor = start + length, cursor + count

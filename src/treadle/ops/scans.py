@@ -185,7 +185,7 @@ def sum_blocks(level: _Level) -> None:
 
 
 def scan_blocks(level: _Level) -> None:
-    """The prefix of length m is that of m without its lowest bit, plus the block which that bit stands for."""
+    """The prefix of length m is that of m without its lowest bit, plus the block for that bit."""
     i, number, width = wg.global_id().x, level.number, level.width
     block, column = i // level.columns, i % level.columns
     if block > (level.rows - 1) // FAN:

@@ -15,12 +15,11 @@ from treadle.ops.devices import Device, ceil_div, spans_for
 from treadle.ops.digits import BITS, RADIX, Pass, fresh_digit_at, move, order_for
 from treadle.ops.gathers import gathered
 from treadle.ops.histograms import bin_type
-from treadle.ops.inputs import Items
+from treadle.ops.inputs import Items, with_count
 from treadle.ops.scans import offsets_from, span_of
 from treadle.ops.sources import Source
 from treadle.runtime.creation import blank
 from treadle.runtime.residents import Resident
-from treadle.structured.counts import Counted
 
 _LARGEST_MOVED = 16
 """In bytes. Larger values move once, after their indices are sorted."""
@@ -75,9 +74,9 @@ def _passes(device: Device, items: Items, key: np.dtype[Any], groups: int | None
             entry(ranking.count_tiles, RADIX),
             entry(ranking.move_tiles, RADIX),
         )
-        is_own_key = not by_index and items.key is None and items.itemsize == 4
+        is_own_key = not by_index and items.key is None and items.values.dtype.itemsize == 4
         digits = blank(ceil_div(length, 4), np.uint32) if by_index else None
-        step = step._replace(word=element if is_own_key else None, rows=rows)
+        step = step._replace(word=element if is_own_key else None, has_ties=key.kind == "f", rows=rows)
     else:
         (spans, span), count, place = spans_for(length), entry(count_spans, 1), entry(move_spans, 1)
         digits = blank(length, np.uint8) if by_index else None
@@ -107,5 +106,4 @@ def sorted_order(device: Device, items: Items, key: np.dtype[Any], groups: int |
 def sorted_values(device: Device, items: Items, key: np.dtype[Any], groups: int | None = None) -> Resident:
     if items.keys is None and 0 < items.itemsize <= _LARGEST_MOVED:
         return _passes(device, items, key, groups, by_index=False)
-    order: Any = sorted_order(device, items, key, groups)
-    return gathered(items.values, order if items.count is None else Counted(order, items.count._header))
+    return gathered(items.values, with_count(sorted_order(device, items, key, groups), items.count))

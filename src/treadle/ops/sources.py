@@ -68,7 +68,7 @@ def key_at(source: Source, index: Any) -> Any:
 
 
 def visit_keys(source: Source, first: Any, stop: Any, threads: int, thread: Any, visit: Any) -> None:
-    """Shares the elements from `first`, which starts a chunk, among a workgroup, with four loads in flight."""
+    """Shares a span that starts with a chunk among a workgroup, with four loads in flight."""
     width = source.width
     for start in range(first // width + thread, (stop - 1) // width + 1, 4 * threads):
         a, b, c, d = start, start + threads, start + 2 * threads, start + 3 * threads

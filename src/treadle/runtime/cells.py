@@ -110,9 +110,9 @@ class Cell:
         Tally.readbacks += 1
         return self.home.begin_download(self.storages[self.home])
 
-    def write(self, data: Bytes, driver: Driver | None = None) -> None:
-        driver = driver or self.home
-        driver.upload(self._storage(driver, for_upload=True), data)
+    def write(self, data: Bytes) -> None:
+        driver = self.home
+        driver.upload(self._storage(driver), data)
         Tally.uploads += driver is not HOST
         self.written_on(driver)
         self.mark = None

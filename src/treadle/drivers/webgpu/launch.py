@@ -85,7 +85,10 @@ class ShaderExecutable(Executable):
             self._driver.reserve_partials(dispatch.partial_bytes)
         workgroups = [math.prod(each.shader.workgroup) for each in dispatches]
         indirect = any(each.groups is None for each in dispatches)
-        return Launch(self._encoder(dispatches), len(dispatches), max(workgroups, default=None), indirect)
+        # An entry's invocation may take any number of elements, so the arrays say more than the grid.
+        is_entry = any(isinstance(each, ir.Workgroups) for each in self._function.body)
+        work = max(sum(map(_work, dispatches)), sum(sizes) // 4 if is_entry else 0)
+        return Launch(self._encoder(dispatches, work), len(dispatches), max(workgroups, default=None), indirect)
 
     def _bind(
         self, pipelines: tuple[Pipeline, ...], handles: tuple[Handle, ...]
@@ -113,7 +116,7 @@ class ShaderExecutable(Executable):
         driver.pool.remember((pipelines, handles), bound)
         return bound
 
-    def _encoder(self, dispatches: list[Dispatch]) -> Any:
+    def _encoder(self, dispatches: list[Dispatch], work: int) -> Any:
         driver, function = self._driver, self._function
         stream, route, bindings = driver.stream, driver.route, driver.pool.bindings
         pipelines = tuple(self._pipelines[each.shader.function] for each in dispatches)
@@ -121,7 +124,6 @@ class ShaderExecutable(Executable):
             (number, route.handle(pipeline.pipeline), each.groups)
             for number, (pipeline, each) in enumerate(zip(pipelines, dispatches, strict=True))
         ]
-        work = sum(_work(each) for each in dispatches)
         pack, uniforms, offsets = self._uniforms.pack_into, stream.uniforms, stream.offsets
         slots = -(-self._uniforms.size // UNIFORM_SLOT)
         set_pipeline, set_bind_group, dispatch = route.set_pipeline, route.set_bind_group, route.dispatch

@@ -107,5 +107,5 @@ def _order_storage(body: ir.Block) -> None:
         if buffer.space == "storage" and buffer in effects.written
     ]
     for statement in statements:
-        if isinstance(statement, ir.Barrier):
+        if isinstance(statement, ir.Barrier) and not statement.shared_only:
             statement.storage = any(start < position[statement] < end for start, end in spans)

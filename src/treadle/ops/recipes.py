@@ -1,0 +1,113 @@
+"""An operation's passes, recorded once and replayed. Working them out costs more than most take to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from treadle.frontend import Captures
+from treadle.lang.types import ValueType
+from treadle.runtime import calls, deferral
+from treadle.runtime.cells import Cell
+from treadle.runtime.residents import Resident
+from treadle.runtime.routines import Plan, Routine
+from treadle.runtime.scalars import Scalar
+from treadle.runtime.settings import Settings
+from treadle.structured.counts import Counted
+
+
+class _Step(NamedTuple):
+    plan: Plan
+    slots: list[int]
+    written: list[int]
+    numbers: list[Any]
+
+
+class _Temporary(NamedTuple):
+    nbytes: int
+    itemsize: int
+    pattern: bytes | None
+    is_blank: bool
+
+    def cell(self) -> Cell:
+        made = Cell(self.nbytes, self.itemsize)
+        made.pattern, made.is_blank = self.pattern, self.is_blank
+        return made
+
+
+class Recipe(deferral.Recorder):
+    """Arrays are numbered: first the inputs, then the others as the passes first use them."""
+
+    def __init__(self, name: str, inputs: Sequence[Cell], work: Callable[[], Any]) -> None:
+        """Raises `TierError` if a pass is declined, before any has run."""
+        self._name = name
+        self._slots = {cell: slot for slot, cell in enumerate(inputs)}
+        self._steps: list[_Step] = []
+        self._captures: list[Captures] = []
+        self._returned: set[int] = set()
+        with deferral.recording(self):
+            self._build = self._builder(work())
+        self._temporaries = {
+            slot: _Temporary(cell.nbytes, cell.itemsize, cell.pattern, cell.is_blank)
+            for cell, slot in self._slots.items()
+            if slot >= len(inputs)
+        }
+        self._slots = {}
+        last_use = {slot: step for step in self._steps for slot in step.slots if slot not in self._returned}
+        self._freed = [[slot for slot, last in last_use.items() if last is step] for step in self._steps]
+
+    def _slot(self, cell: Any) -> int:
+        return self._slots.setdefault(cell, len(self._slots))
+
+    def _builder(self, made: Any) -> Callable[[dict[int, Cell]], Any]:
+        if isinstance(made, tuple):
+            parts = [self._builder(part) for part in made]
+            return lambda cells: tuple([part(cells) for part in parts])
+        if isinstance(made, Counted):
+            both = self._builder((made._elements, made._header))
+            return lambda cells: Counted(*both(cells))
+        if made is None:
+            return lambda cells: None
+        slot, shape, dtype = self._slot(made._cell), made.shape, made.dtype
+        self._returned.add(slot)
+        return lambda cells: Resident(shape, dtype, cells.get(slot) or self._temporaries[slot].cell())
+
+    def call(
+        self, routine: Routine, operands: calls.Operands, result: ValueType | None, settings: Settings
+    ) -> None:
+        plan = routine.plan(operands.numbers, settings)
+        assert plan and result is None and not plan.variant.scratch
+        slots = [self._slot(cell) for cell in operands.arrays]
+        written = [slot for slot, writes in zip(slots, routine.writes, strict=True) if writes]
+        self._steps.append(_Step(plan, slots, written, operands.numbers))
+
+    def depends_on(self, captures: Captures) -> None:
+        if not any(captures is each for each in self._captures):
+            self._captures.append(captures)
+
+    def command(self, command: deferral.Command, operands: calls.Operands, result: Any = None) -> NoReturn:
+        self.refuse(command.name)
+
+    def track(self, scalar: Scalar) -> NoReturn:
+        self.refuse("a Scalar")
+
+    def refuse(self, action: str) -> NoReturn:
+        raise TypeError(f"{action} cannot be part of `td.{self._name}`")
+
+    def is_current(self) -> bool:
+        """Whether what its functions capture is as it was."""
+        return all([captures.unchanged() for captures in self._captures])  # noqa: C419 - quicker
+
+    def replay(self, inputs: Sequence[Cell]) -> Any:
+        """The caller holds the queue's lock."""
+        cells = dict(enumerate(inputs))
+        for (plan, slots, written, numbers), freed in zip(self._steps, self._freed, strict=True):
+            for slot in slots:
+                if slot not in cells:
+                    cells[slot] = self._temporaries[slot].cell()
+            fault = plan.launch.run(*[cells[slot].handle_on(plan.driver) for slot in slots], *numbers)[0]
+            marks = [cells[slot].mark for slot in slots]
+            calls.account(self._name, plan, fault, [cells[slot] for slot in written], marks)
+            for slot in freed:
+                del cells[slot]
+        return self._build(cells)

@@ -1,0 +1,216 @@
+"""The operations as short sequential Python: the definition that every tier is tested against.
+
+Each takes anything that NumPy can make an array of, and gives NumPy values.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from treadle.lang.types import NumberType, resolve_value
+from treadle.ops.inputs import LARGEST_VALUE, as_argument
+from treadle.runtime.contents import natural_dtype
+
+__all__ = [
+    "argmax",
+    "argmin",
+    "argsort",
+    "compact",
+    "exclusive_scan",
+    "group_by",
+    "histogram",
+    "inclusive_scan",
+    "max",
+    "min",
+    "reduce",
+    "scatter_add",
+    "sort_by",
+    "sum",
+    "take",
+]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _quiet(function: _Function) -> _Function:
+    """Integers wrap and floats overflow with no warning, as in a kernel."""
+
+    @functools.wraps(function)
+    def quietly(*args: Any, **kwargs: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+
+    return cast(_Function, quietly)
+
+
+def _array(values: Any) -> Any:
+    return np.asarray(values, natural_dtype(values) if isinstance(values, (list, tuple, range)) else None)
+
+
+def _loaded(values: Any) -> list[Any]:
+    """The elements as a function sees them: vectors with swizzles, structs as their class, bytes as i32."""
+    if values.dtype == np.uint8:
+        return list(values.astype(np.int32))
+    if values.ndim > 1 and not 0 < values[:1].nbytes <= LARGEST_VALUE:
+        return list(values)
+    element = resolve_value(np.dtype((values.dtype, values.shape[1:])))
+    if isinstance(element, NumberType):
+        return list(values)
+    return [element.build(element.flatten(value)) for value in values]
+
+
+def _given(args: Sequence[Any], values: Any) -> list[Any]:
+    return [
+        as_argument(each, values.dtype) if isinstance(each, (int, float)) else _read(each) for each in args
+    ]
+
+
+def _read(given: Any) -> Any:
+    return given.read() if hasattr(given, "read") else given
+
+
+def _keys(values: Any, key: Any, args: Sequence[Any]) -> list[Any]:
+    if callable(key):
+        given = _given(args, values)
+        return [key(value, *given) for value in _loaded(values)]
+    keys = values if key is None else _array(key)
+    if len(keys) != len(values):
+        raise ValueError(f"there are {len(keys):,} keys for {len(values):,} values; give one for each")
+    return list(keys)
+
+
+def _tree(items: Sequence[Any], combine: Callable[[Any, Any], Any] = operator.add) -> Any:
+    while len(items) > 1:
+        items = [*map(combine, items[0::2], items[1::2]), *items[len(items) & ~1 :]]
+    return items[0]
+
+
+@_quiet
+def histogram(values: Any, bins: int, key: Any = None, *, args: Sequence[Any] = ()) -> Any:
+    counts = np.zeros(bins, np.uint32)
+    for each in map(int, _keys(_array(values), key, args)):
+        if not 0 <= each < bins:
+            raise IndexError(f"the key {each} is outside range({bins})")
+        counts[each] += 1
+    return counts
+
+
+@_quiet
+def inclusive_scan(values: Any) -> Any:
+    """`blocks` has the sums for the binary digits of the length so far, largest first."""
+    values = _array(values)
+    out = values.astype(np.int32 if values.dtype.itemsize == 1 else values.dtype)
+    blocks: list[Any] = []
+    for length, value in enumerate(out.copy(), 1):
+        blocks.append(value)
+        for _ in range((length & -length).bit_length() - 1):
+            blocks[-2:] = [blocks[-2] + blocks[-1]]
+        out[length - 1] = functools.reduce(operator.add, blocks)
+    return out
+
+
+def exclusive_scan(values: Any) -> Any:
+    sums = inclusive_scan(values)
+    return np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
+
+
+@_quiet
+def compact(values: Any, keep: Any, *, args: Sequence[Any] = ()) -> Any:
+    values = _array(values)
+    return values[[i for i, is_kept in enumerate(_keys(values, keep, args)) if is_kept]]
+
+
+@_quiet
+def argsort(values: Any, key: Any = None, *, args: Sequence[Any] = ()) -> Any:
+    ranks = [(True, 0) if each != each else (False, each) for each in _keys(_array(values), key, args)]
+    return np.array(sorted(range(len(ranks)), key=ranks.__getitem__), np.int32)
+
+
+def sort_by(values: Any, key: Any = None, *, args: Sequence[Any] = ()) -> Any:
+    values = _array(values)
+    return values[argsort(values, key, args=args)]
+
+
+def group_by(values: Any, groups: int, key: Any = None, *, args: Sequence[Any] = ()) -> tuple[Any, Any]:
+    offsets = itertools.accumulate(histogram(values, groups, key, args=args).tolist(), initial=0)
+    return sort_by(values, key, args=args), np.array(list(offsets), np.int32)
+
+
+@_quiet
+def reduce(values: Any, initial: Any, combine: Any, *, args: Sequence[Any] = (), order: str = "left") -> Any:
+    """The left-to-right fold, or with `order="tree"` what `td.reduce` gives."""
+    if order not in ("left", "tree"):
+        raise ValueError(f'`order` must be "left" or "tree", not {order!r}')
+    values = _array(values)
+    items, given = _loaded(values), _given(args, values)
+    dtype = np.dtype(np.int32) if values.dtype == np.uint8 else values.dtype
+    element = resolve_value(np.dtype((dtype, values.shape[1:])))
+
+    def typed(value: Any) -> Any:
+        if not dtype.names:
+            value = np.broadcast_to(np.asarray(value).astype(dtype), element.shape)
+        return element.build(element.flatten(value))
+
+    def combined(left: Any, right: Any) -> Any:
+        return typed(combine(left, right, *given))
+
+    if order == "tree" and items:
+        items = [_tree(items, combined)]
+    return functools.reduce(combined, items, typed(_read(initial)))
+
+
+@_quiet
+def sum(values: Any) -> Any:
+    values = _array(values).ravel()
+    wide = {"f": values.dtype.type, "u": np.uint64}.get(values.dtype.kind, np.int64)
+    return wide(0) + _tree(list(values.astype(wide))) if len(values) else wide(0)
+
+
+def _first_best(values: Any, beats: Callable[[Any, Any], Any]) -> Any:
+    values, best = _array(values).ravel(), 0
+    if not len(values):
+        raise ValueError("an empty array has no least or greatest element")
+    for i, value in enumerate(values):
+        if value != value:
+            return np.int32(i)
+        best = i if beats(value, values[best]) else best
+    return np.int32(best)
+
+
+def argmin(values: Any) -> Any:
+    return _first_best(values, operator.lt)
+
+
+def argmax(values: Any) -> Any:
+    return _first_best(values, operator.gt)
+
+
+def min(values: Any) -> Any:
+    return _array(values).ravel()[argmin(values)]
+
+
+def max(values: Any) -> Any:
+    return _array(values).ravel()[argmax(values)]
+
+
+def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
+    values, index = _array(values), np.asarray(_read(index), np.int64)
+    rows = values.ravel() if axis is None else values
+    return np.array([rows[k] for k in index.flat], rows.dtype).reshape(index.shape + rows.shape[1:])[()]
+
+
+@_quiet
+def scatter_add(out: Any, index: Any, values: Any) -> None:
+    index = _array(index)
+    values = np.broadcast_to(np.asarray(_read(values), out.dtype), (len(index), *out.shape[1:]))
+    segments: dict[int, list[Any]] = {}
+    for k, value in zip(index, values, strict=True):
+        segments.setdefault(range(len(out))[k], []).append(value)
+    for row, addends in segments.items():
+        out[row] = out[row] + _tree(addends)
