@@ -112,6 +112,9 @@ from treadle.ops.public import (
 from treadle.render.canvases import Canvas
 from treadle.render.meshes import Mesh, draw, quad
 from treadle.render.shaders import fragment, vertex
+from treadle.recording.arenas import arena
+from treadle.recording.loops import loop
+from treadle.recording.programs import program
 from treadle.runtime.cells import memory
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
 from treadle.runtime.devices import Runtime
@@ -200,6 +203,9 @@ __all__ = [
     "fragment",
     "full",
     "fuse",
+    "arena",
+    "loop",
+    "program",
     "global_id",
     "grid",
     "group_by",

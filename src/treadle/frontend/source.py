@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from treadle.errors import CompileError, Span
 
@@ -21,6 +21,8 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _STARTED = time.time()
 _REMEMBERED: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
+REWRITTEN: WeakSet[CodeType] = WeakSet()
+"""The functions inside programs, whose code is no longer that of their text."""
 _FOUND: WeakKeyDictionary[FunctionType, tuple[CodeType, Definition]] = WeakKeyDictionary()
 
 
@@ -180,6 +182,8 @@ def _parse(text: str) -> ast.Module:
 def _is_trusted(function: FunctionType) -> bool:
     """Whether the text may be taken as the function's without compiling it again to compare."""
     file = function.__code__.co_filename
+    if function.__code__ in REWRITTEN:
+        return True
     if file in ("<string>", "<stdin>"):
         return False
     # pytest rewrites assertions, so its modules never compile to the same code.

@@ -184,7 +184,7 @@ class Batch:
 def _gains(group: Group) -> bool:
     """Whether running it as a function of its own saves a dispatch or memory."""
     (first, *others) = group.members
-    if first.call.variant.conflicts or first.call.variant.scratch:
+    if first.call.variant.conflicts or first.call.variant.scratch or first.needs_numbers:
         return False
     has_arithmetic = any(isinstance(number, ir.Op) for number in first.call.numbers)
     return bool(others or group.registers or (has_arithmetic and not first.outline.obstacle))

@@ -21,6 +21,9 @@ class Member:
         self.call = call
         self.memories = memories
         self.outline: Outline = outline_of(call.variant, call.known)
+        self.needs_numbers = call.variant.order_may_change and len(call.known) < len(call.routine.relevant)
+        if self.needs_numbers:
+            self.outline = self.outline._replace(obstacle="has a proof that depends on a Scalar")
 
     def uses(self) -> Iterator[tuple[Hashable, Reach]]:
         return (pair for pair in zip(self.memories, self.outline.reaches, strict=False) if pair[1].is_used)

@@ -17,6 +17,10 @@ def simplify(function: ir.Function, *, forward_stores: bool = True) -> ir.Functi
     return _Prune(Liveness(forwarded).kept).function(forwarded)
 
 
+def _place(access: ir.Access) -> Hashable:
+    return access.buffer, access.indices, access.offset, access.storage
+
+
 class _Prune(ir.Rewriter):
     def __init__(self, kept: set[ir.Statement]) -> None:
         super().__init__()
@@ -59,7 +63,7 @@ class Forward(ir.Rewriter):
         elif isinstance(made, ir.Bound):
             self._once(statement, made, self._known, (made.index, made.extent))
         elif isinstance(made, ir.Load):
-            self._once(statement, made, self._memory.setdefault(made.buffer, {}), (made.indices, made.offset))
+            self._once(statement, made, self._memory.setdefault(made.buffer.memory, {}), _place(made))
         elif isinstance(made, ir.Check):
             if made.condition is not ir.TRUE and made.condition not in self._known:
                 self._known[self.emit(made).condition] = ir.TRUE
@@ -84,9 +88,9 @@ class Forward(ir.Rewriter):
         elif isinstance(made, (ir.Barrier, ir.Subgroup)):
             self._memory = {buffer: held for buffer, held in self._memory.items() if buffer.space == "local"}
         elif isinstance(made, ir.Access) and writes(made):
-            self._memory[made.buffer] = {}
+            self._memory[made.buffer.memory] = {}
             if self._forward_stores and isinstance(made, ir.Store) and made.storage is not ir.U8:
-                self._memory[made.buffer][made.indices, made.offset] = made.value
+                self._memory[made.buffer.memory][_place(made)] = made.value
 
     def _compound(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.If) and isinstance(
@@ -108,7 +112,7 @@ class Forward(ir.Rewriter):
             if isinstance(inner, ir.Set):
                 self._known.pop(inner.var, None)
             elif isinstance(inner, ir.Access) and writes(inner):
-                self._memory.pop(inner.buffer, None)
+                self._memory.pop(inner.buffer.memory, None)
             elif isinstance(inner, (ir.Barrier, ir.Subgroup)):
                 self._remember(inner)
 

@@ -34,8 +34,8 @@ class Command(NamedTuple):
     writes: Sequence[bool]
     """For each of its operands' arrays."""
     run: Callable[[Operands], Any]
-    gate: int | None = None
-    """The position of an i32 among its numbers which, if 0, makes it do nothing."""
+    gate: int = 0
+    """The position of an i32 among its numbers which, if 0, makes it do nothing. Only a program asks."""
 
 
 class Recorder(ABC):

@@ -37,6 +37,13 @@ class Variant:
         self.function, self.sites, self.scratch = made
         self.loops = loops
         self.conflicts = [(top, outcome) for top, outcome in loops if isinstance(outcome, Conflict)]
+        self.order_may_change = any(
+            not top.conflict
+            and not all(fold.any_order for fold in top.folds)
+            and (isinstance(outcome, Conflict) or outcome.axes < len(top.nest))
+            for top, outcome in loops
+        )
+        """Whether a proof that knew more numbers might fold a reduction in another order."""
         self._executables: dict[Hashable, Executable | str] = {}
 
     def require_parallel(self) -> None:
@@ -121,7 +128,7 @@ class Routine:
 
     def _choose(self, known: Known, places: dict[int, Driver], settings: Settings) -> Plan | None:
         variant = self.variant(known)
-        if variant.conflicts and places:
+        if (variant.conflicts and places) or (variant.order_may_change and len(known) < len(self.relevant)):
             return None
         self.report_conflicts(variant)
         on_device = frozenset(self.function.params[position] for position in places)

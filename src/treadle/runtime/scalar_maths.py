@@ -18,7 +18,7 @@ from treadle.lang.types import F32_OVERFLOW, NumberType, SequenceType, ValueType
 from treadle.runtime import calls, queue
 from treadle.runtime.deferral import Pending
 from treadle.runtime.routines import Routine
-from treadle.runtime.scalars import Loose, Scalar, scalar
+from treadle.runtime.scalars import Loose, Scalar, as_snapshot, scalar
 from treadle.runtime.settings import pinned_to
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -51,6 +51,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def compute(name: str, operands: Sequence[Any]) -> Scalar:
+    operands = [as_snapshot(each) for each in operands]
     if name == "power" and type(operands[1]) is int and operands[1] == 2:
         name, operands = "square", operands[:1]
     mixed = operands[1:] if name == "where" else operands

@@ -28,7 +28,7 @@ from treadle.drivers.webgpu.stream import STAGING_BYTES, Stream
 from treadle.drivers.webgpu.subgroups import subgroup_size
 from treadle.emit.clike import HARDWARE_MATHS
 from treadle.errors import Declined
-from treadle.passes.gpu.memory import FAULT_WORDS, TEMPORARY_WORDS
+from treadle.passes.gpu.memory import ARGUMENT_SLOTS, FAULT_WORDS, TEMPORARY_WORDS
 from treadle.target import Limits, Target
 
 _FEATURES = ("shader-f64", "shader-int64", "shader-int64-atomic-all-ops", "subgroup", "timestamp-query")
@@ -92,7 +92,7 @@ class WebGpuDriver(Driver):
         self.stream = Stream(self.route, spins=not self.is_software)
         self.pool = Pool(self.stream, (128 if self.is_software else 1024) << 20)
         self.partials = self.stream.create(1 << 16)
-        self.arguments = self.stream.create(32, wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDIRECT)
+        self.arguments = self.stream.create(12 * ARGUMENT_SLOTS, wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDIRECT)
         self.target = Target(
             f64="shader-f64" in features,
             i64="shader-int64" in features,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import wgpu
@@ -11,11 +12,12 @@ import wgpu
 from treadle import ir
 from treadle.drivers.base import Executable, Known, Launch, PendingFault
 from treadle.drivers.webgpu.buffers import Handle, capacity_for
+from treadle.drivers.webgpu.rounds import Replay, Round, Step
 from treadle.drivers.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS
 from treadle.emit.wgsl import emit_wgsl, uniform_layout
 from treadle.errors import Declined
 from treadle.passes.gpu import memory
-from treadle.passes.gpu.dispatches import Dispatch, Lowering
+from treadle.passes.gpu.dispatches import Dispatch, Lowering, Repeated, count_dispatches, distinct
 from treadle.passes.gpu.shader import Shader
 from treadle.target import Target
 
@@ -76,19 +78,53 @@ class ShaderExecutable(Executable):
                     f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most "
                     f"{self._target.binding_bytes:,}"
                 )
-        dispatches = [
-            each for each in self._lowering.dispatches(known) if each.groups is None or all(each.groups)
-        ]
+        planned = self._lowering.dispatches(known)
+        dispatches = list(distinct(planned))
+        loops: dict[int, tuple[int, bool]] = {}
         for dispatch in dispatches:
             if dispatch.shader.function not in self._pipelines:
                 self._pipelines[dispatch.shader.function] = Pipeline(self._driver, dispatch.shader)
             self._driver.reserve_partials(dispatch.partial_bytes)
-        workgroups = [math.prod(each.shader.workgroup) for each in dispatches]
-        indirect = any(each.groups is None for each in dispatches)
+            if dispatch.label is not None:
+                size, indirect = loops.get(dispatch.label, (0, False))
+                loops[dispatch.label] = (
+                    max(size, math.prod(dispatch.shader.workgroup)),
+                    indirect or dispatch.groups is None,
+                )
         # An entry's invocation may take any number of elements, so the arrays say more than the grid.
         is_entry = any(isinstance(each, ir.Workgroups) for each in self._function.body)
         work = max(sum(map(_work, dispatches)), sum(sizes) // 4 if is_entry else 0)
-        return Launch(self._encoder(dispatches, work), len(dispatches), max(workgroups, default=None), indirect)
+        repeats = any(isinstance(each, Repeated) for each in planned)
+        return Launch(
+            self._replayer(planned) if repeats else self._encoder(dispatches, work),
+            count_dispatches(planned),
+            max((math.prod(each.shader.workgroup) for each in dispatches), default=None),
+            any(each.groups is None for each in dispatches),
+            loops,
+        )
+
+    def _steps(self, planned: Sequence[Dispatch | Repeated], numbers: Iterator[int]) -> list[Any]:
+        handle = self._driver.route.handle
+        return [
+            Round(each.trips, each.flag, self._steps(each.body, numbers), count_dispatches(each.body))
+            if isinstance(each, Repeated)
+            else Step(next(numbers), handle(self._pipelines[each.shader.function].pipeline), each.groups, 12 * each.slot)
+            for each in planned
+        ]
+
+    def _replayer(self, planned: list[Dispatch | Repeated]) -> Any:
+        driver, function = self._driver, self._function
+        pipelines = tuple(self._pipelines[each.shader.function] for each in distinct(planned))
+        can_fail = any(each.shader.can_fail for each in distinct(planned))
+        steps, arrays = self._steps(planned, itertools.count()), len(function.buffers)
+
+        def run(*passed: Any) -> tuple[Any, ...]:
+            results = [driver.new_number(result.type) for result in function.results]
+            handles, numbers = passed[:arrays], [*passed[arrays:], *(result.address for result in results)]
+            bound = driver.pool.bindings.get((pipelines, handles)) or self._bind(pipelines, handles)
+            return Replay(driver, self._uniforms, numbers, bound[0]).run(steps, can_fail), *results
+
+        return run
 
     def _bind(
         self, pipelines: tuple[Pipeline, ...], handles: tuple[Handle, ...]
@@ -120,10 +156,7 @@ class ShaderExecutable(Executable):
         driver, function = self._driver, self._function
         stream, route, bindings = driver.stream, driver.route, driver.pool.bindings
         pipelines = tuple(self._pipelines[each.shader.function] for each in dispatches)
-        steps = [
-            (number, route.handle(pipeline.pipeline), each.groups)
-            for number, (pipeline, each) in enumerate(zip(pipelines, dispatches, strict=True))
-        ]
+        steps = [tuple(step) for step in self._steps(dispatches, itertools.count())]
         pack, uniforms, offsets = self._uniforms.pack_into, stream.uniforms, stream.offsets
         slots = -(-self._uniforms.size // UNIFORM_SLOT)
         set_pipeline, set_bind_group, dispatch = route.set_pipeline, route.set_bind_group, route.dispatch
@@ -136,7 +169,7 @@ class ShaderExecutable(Executable):
         def run(*passed: Any) -> tuple[Any, ...]:
             outcome: tuple[Any, ...] = sound
             if stream.slot + slots > UNIFORM_SLOTS or (
-                can_fail and len(stream.faults) + calls > memory.FAULT_WORDS
+                can_fail and len(stream.faults) + calls > memory.LASTING_FAULT
             ):
                 stream.submit()
             if result_types:
@@ -148,7 +181,7 @@ class ShaderExecutable(Executable):
             groups = (bindings.get((pipelines, handles)) or self._bind(pipelines, handles))[0]
             compute = stream.compute or stream.open_compute()
             stream.slot = slot + slots
-            for number, pipeline, counts in steps:
+            for number, pipeline, counts, offset in steps:
                 if pipeline is not stream.pipeline:
                     set_pipeline(compute, pipeline)
                     stream.pipeline = pipeline
@@ -156,7 +189,7 @@ class ShaderExecutable(Executable):
                 if counts:
                     dispatch(compute, *counts)
                 else:
-                    route.dispatch_indirect(compute, arguments, 0)
+                    route.dispatch_indirect(compute, arguments, offset)
             if can_fail:
                 outcome = tuple([PendingFault(driver) for _ in sound])
                 stream.faults += outcome

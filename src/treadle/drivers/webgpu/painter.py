@@ -239,7 +239,7 @@ class _Pipeline(Linked):
         if self._indirect:
             self._painter.size_draw(corners, numbers[0])
         slots = -(-self._uniforms.size // UNIFORM_SLOT)
-        if stream.slot + slots > UNIFORM_SLOTS or len(stream.faults) >= memory.FAULT_WORDS:
+        if stream.slot + slots > UNIFORM_SLOTS or len(stream.faults) >= memory.LASTING_FAULT:
             stream.submit()
         start = stream.slot * UNIFORM_SLOT
         self._uniforms.pack_into(stream.uniforms, start, *numbers, len(stream.faults), 0)

@@ -8,7 +8,7 @@ from treadle import ir
 from treadle.drivers.base import Known
 from treadle.emit.clike import HARDWARE_MATHS
 from treadle.emit.wgsl import emit_wgsl
-from treadle.passes.gpu.dispatches import Lowering
+from treadle.passes.gpu.dispatches import Lowering, distinct
 from treadle.target import Limits, Target
 
 _EVERYTHING = Target(f64=True, i64=True, i64_atomics=True, fast_maths=HARDWARE_MATHS, storage_buffers=32)
@@ -17,7 +17,7 @@ _EVERYTHING = Target(f64=True, i64=True, i64_atomics=True, fast_maths=HARDWARE_M
 def webgpu_source(function: ir.Function, known: Known, driver: Any, limits: Limits) -> str:
     """One module for each dispatch, each under a comment that starts with `// dispatch`."""
     target = driver.target_for(function, limits) if driver else _EVERYTHING.lowered(limits)
-    dispatches = Lowering(function, (), target).dispatches(known)
+    dispatches = list(distinct(Lowering(function, (), target).dispatches(known)))
     return "\n".join(
         f"// dispatch {number} of {len(dispatches)}\n{emit_wgsl(dispatch.shader)}"
         for number, dispatch in enumerate(dispatches, 1)

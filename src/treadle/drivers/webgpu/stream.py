@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,7 @@ class Stream:
 
         self._in_flight = 0
         self._reports: deque[tuple[Reading, list[PendingFault]]] = deque()
+        self._abandoned: deque[Reading] = deque()
         self._staging: dict[int, list[Any]] = {}
 
     def create(self, nbytes: int, usage: int = _STORAGE) -> Any:
@@ -143,12 +144,18 @@ class Stream:
 
     def poll(self) -> None:
         self._in_flight = self.route.poll()
+        while self._abandoned and self._abandoned[0].ready():
+            self._abandoned.popleft().finish(np.empty(0, np.uint8))
         while self._reports and self._reports[0][0].ready():
             reading, faults = self._reports.popleft()
             codes = np.empty(len(faults), np.uint32)
             reading.finish(codes.view(np.uint8))
             for fault, code in zip(faults, codes.tolist(), strict=True):
                 fault.code = code
+
+    def abandon(self, readings: Iterable[Reading]) -> None:
+        """Their staging buffers are taken back once they have arrived."""
+        self._abandoned += readings
 
     def wait_until(self, done: Callable[[], bool]) -> None:
         """Polls from this thread: it answers sooner than wgpu's own thread, and Ctrl-C can end it."""

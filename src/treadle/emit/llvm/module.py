@@ -45,7 +45,7 @@ class Module:
         """How much memory each thread needs beside its stack."""
         self.declarations: dict[str, str] = {}
         self.tasks: list[str] = []
-        self._buffers = function.buffers
+        self._buffers = [buffer for buffer in function.buffers if not buffer.alias_of]
 
     def reserve(self, size: int) -> int:
         """The offset of new space in the frame."""
@@ -62,7 +62,7 @@ class Module:
         """The suffix of an access which says that it touches no other buffer."""
         if buffer.space != "storage":
             return ""
-        scope = 1 + 3 * self._buffers.index(buffer)
+        scope = 1 + 3 * self._buffers.index(buffer.memory)
         return f", !alias.scope !{scope + 1}, !noalias !{scope + 2}"
 
     def text(self, main: str) -> str:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.analysis.ranges import Facts
 from treadle.passes.gpu import memory, words
 from treadle.passes.gpu.geometry import Geometry, choose_geometry
 from treadle.passes.gpu.invocations import invocation_code
+from treadle.passes.gpu.sequence import Enter
 from treadle.passes.gpu.shader import Shader, finish_shader
 from treadle.passes.gpu.stages import Stage, Stages
 from treadle.passes.gpu.trees import Node, Tree
@@ -20,15 +21,36 @@ from treadle.passes.harden import OPAQUE_ZERO
 from treadle.target import Target
 
 _MOST_ITEMS = 64
+_OWN_BINDINGS = 3
 
 
 class Dispatch(NamedTuple):
     shader: Shader
     groups: tuple[int, ...] | None
-    """None if the dispatch before it leaves them in `ARGUMENTS`."""
+    """None if a dispatch before it leaves them in `ARGUMENTS`."""
     iterations: int = 0
     """As far as the host knows."""
     partial_bytes: int = 0
+    label: int | None = None
+    """Of its parallel loop, if it has one."""
+    slot: int = 0
+    """Where in `ARGUMENTS` its groups are."""
+
+
+class Repeated(NamedTuple):
+    trips: int
+    flag: int | None
+    """The address of the number that says whether it is still running, if the host may look."""
+    body: list[Any]
+
+
+def count_dispatches(dispatches: list[Any]) -> int:
+    return sum(each.trips * count_dispatches(each.body) if isinstance(each, Repeated) else 1 for each in dispatches)
+
+
+def distinct(dispatches: list[Dispatch | Repeated]) -> Iterator[Dispatch]:
+    for each in dispatches:
+        yield from distinct(each.body) if isinstance(each, Repeated) else [each]
 
 
 class _Sized(NamedTuple):
@@ -39,52 +61,100 @@ class _Sized(NamedTuple):
     indirect: bool
 
 
+class _Serial(NamedTuple):
+    stage: int
+    unfinished: _Sized | None
+    launched: list[_Sized]
+
+
+class _Spread(NamedTuple):
+    """A `Dispatch` before it has a shader."""
+
+    sized: _Sized
+    groups: tuple[int, ...] | None
+    iterations: int
+    partial_bytes: int
+    label: int
+    slot: int = 0
+
+
 class Lowering:
     """Keeps the shaders that it has made, since calls of other sizes mostly need the same ones."""
 
     def __init__(self, function: ir.Function, on_device: Collection[ir.Param], target: Target) -> None:
         self._function = function
         self._target = target
-        self._stages = Stages(function, on_device)
-        self.params = (*self._stages.params, memory.FAULT_BASE, OPAQUE_ZERO)
+        self.stages = Stages(function, on_device, max(target.storage_buffers - _OWN_BINDINGS, 1))
+        self.params = (*self.stages.params, memory.FAULT_BASE, OPAQUE_ZERO)
         """The uniforms of every shader."""
         self._shaders: dict[Hashable, Shader] = {}
 
-    def dispatches(self, known: Mapping[ir.Value, ir.Value]) -> list[Dispatch]:
+    def dispatches(self, known: Mapping[ir.Value, ir.Value]) -> list[Dispatch | Repeated]:
+        def realised(planned: _Serial | _Spread | Repeated) -> Dispatch | Repeated:
+            if isinstance(planned, Repeated):
+                return planned._replace(body=list(map(realised, planned.body)))
+            if isinstance(planned, _Serial):
+                return Dispatch(self._serial(*planned[:2], tuple(planned.launched)), (1, 1, 1))
+            return Dispatch(self._spread(planned.sized), *planned[1:])
+
+        return list(map(realised, self._planned(known)))
+
+    def most_dispatches(self) -> int:
+        """Of a function whose sizes are constants. It makes no shader."""
+        return count_dispatches(self._planned({}))
+
+    def _planned(self, known: Mapping[ir.Value, ir.Value]) -> list[Any]:
         constants, facts = ir.Rewriter(known), Facts(known)
 
         def number(value: ir.Value) -> int | None:
-            found = ir.number_of(constants.value(value)) if self._stages.is_on_host(value) else None
+            found = ir.number_of(constants.value(value)) if self.stages.is_on_host(value) else None
             return None if found is None else int(found)
 
-        made: list[Dispatch] = []
+        nest: list[tuple[Enter | None, list[Any]]] = [(None, [])]
         unfinished: _Sized | None = None
-        for position, stage in enumerate(self._stages.stages):
-            loop = stage.loop if number(stage.condition) != 0 else None
-            sized = None
-            if loop:
-                extents = [number(extent) for extent in loop.extents]
-                limits = [facts.span(extent)[1] for extent in loop.extents]
-                most = min(math.prod(max(limit, 0) for limit in limits), ir.I32.highest)
-                geometry = (
-                    choose_grid(loop, self._target, number)
-                    if isinstance(loop, ir.Workgroups)
-                    else self._with_room(choose_geometry(loop, self._target, number, most), loop, most)
-                )
-                sized = _Sized(position, geometry, None in extents)
-            launched = sized if sized and sized.indirect else None
-            if unfinished or launched or any(number(condition) != 0 for condition, _ in stage.runs):
-                made.append(Dispatch(self._serial(position, unfinished, launched), (1, 1, 1)))
-            unfinished = sized if loop and loop.reductions else None
-            if loop and sized:
-                groups = tuple(number(count) or 0 for count in geometry.groups(loop.extents))
-                tile = geometry.workgroup * geometry.items
-                tiles = -(-most // tile) if sized.indirect else groups[0] * groups[1] * groups[2]
-                space = Tree(loop.reductions).partial_bytes(tiles)
-                made.append(
-                    Dispatch(self._spread(sized), None if sized.indirect else groups, tiles * tile, space)
-                )
-        return made
+        sizer: _Serial | None = None
+        for position, stage in enumerate(self.stages.stages):
+            around, made = nest[-1]
+            spread = None
+            if stage.loop and number(stage.condition) != 0:
+                is_gated = number(stage.condition) is None
+                by_gate = is_gated and (isinstance(stage.loop, ir.Workgroups) or bool(around and around.indirect))
+                spread = self._sized(position, stage.loop, number, facts, by_gate)
+            is_indirect = bool(spread and spread.sized.indirect)
+            # Until other code runs, nothing that sizes a loop changes, so one dispatch sizes several.
+            needs_sizer = is_indirect and (not sizer or len(sizer.launched) == memory.ARGUMENT_SLOTS)
+            if unfinished or needs_sizer or any(number(condition) != 0 for condition, _ in stage.runs):
+                made.append(sizer := _Serial(position, unfinished, []))
+            unfinished = spread.sized if spread and stage.loop and stage.loop.reductions else None
+            if spread and sizer and is_indirect:
+                spread = spread._replace(slot=len(sizer.launched))
+                sizer.launched.append(spread.sized)
+            if spread and (spread.groups is None or all(spread.groups)):
+                made.append(spread)
+            elif isinstance(stage.bracket, Enter):
+                nest.append((stage.bracket, []))
+            elif stage.bracket and around:
+                flag = self.stages.address_of(around.running) if around.running and around.may_peek else None
+                nest[-2][1].append(Repeated(around.count, flag, nest.pop()[1]))
+            sizer = None if stage.bracket else sizer
+        return nest[0][1]
+
+    def _sized(
+        self, position: int, loop: ir.Parallel, number: Callable[[ir.Value], int | None], facts: Facts, indirect: bool
+    ) -> _Spread:
+        limits = [facts.span(extent)[1] for extent in loop.extents]
+        most = min(math.prod(max(limit, 0) for limit in limits), ir.I32.highest)
+        geometry = (
+            choose_grid(loop, self._target, number)
+            if isinstance(loop, ir.Workgroups)
+            else self._with_room(choose_geometry(loop, self._target, number, most), loop, most)
+        )
+        indirect |= None in map(number, loop.extents)
+        groups = tuple(number(count) or 0 for count in geometry.groups(loop.extents))
+        tile = geometry.workgroup * geometry.items
+        tiles = -(-most // tile) if indirect else math.prod(groups)
+        space = Tree(loop.reductions).partial_bytes(tiles)
+        return _Spread(_Sized(position, geometry, indirect), None if indirect else groups, tiles * tile, space, loop.label)
 
     def _with_room(self, geometry: Geometry, loop: ir.Parallel, iterations: int) -> Geometry:
         """Larger tiles, where what the reductions leave for each would not fit in one binding."""
@@ -105,29 +175,25 @@ class Lowering:
         key = (sized.stage, sized.geometry)
         if key not in self._shaders:
             views = memory.own_views()
-            loop, geometry = gated(self._stages.stages[sized.stage]), sized.geometry
+            loop, geometry = gated(self.stages.stages[sized.stage]), sized.geometry
             if isinstance(geometry, Grid):
                 assert isinstance(loop, ir.Workgroups)
                 code, shape = entry_code(loop, geometry), geometry.shape
             else:
                 code, shape = invocation_code(loop, geometry, views), (geometry.workgroup, 1, 1)
-            self._shaders[key] = self._finish(self._stages.fetch(code), shape, views)
+            self._shaders[key] = self._finish(self.stages.fetch(code), shape, views)
         return self._shaders[key]
 
-    def _serial(self, position: int, unfinished: _Sized | None, launched: _Sized | None) -> Shader:
+    def _serial(self, position: int, unfinished: _Sized | None, launched: tuple[_Sized, ...]) -> Shader:
         """One dispatch ends the reductions of the loop before, runs the stage's code, and sizes its loop."""
         key = (position, unfinished, launched)
         if key not in self._shaders:
-            stage = self._stages.stages[position]
-            code = self._stages.serial_code(stage)
-            if launched:
-                groups = launched.geometry.groups(gated(stage).extents)
-                code += self._stages.fetch(
-                    [
-                        words.store(memory.ARGUMENTS, ir.const(ir.I32, axis), ir.cast(count, ir.U32))
-                        for axis, count in enumerate(groups)
-                    ]
-                )
+            stage = self.stages.stages[position]
+            code = self.stages.serial_code(stage)
+            for slot, (loop, geometry, _) in enumerate(launched):
+                counts = enumerate(geometry.groups(gated(self.stages.stages[loop]).extents), 3 * slot)
+                stores = [words.store(memory.ARGUMENTS, ir.const(ir.I32, at), ir.cast(n, ir.U32)) for at, n in counts]
+                code += self.stages.fetch([*stores])
             if unfinished:
                 code = self._after_reductions(unfinished, code)
             self._shaders[key] = self._finish(
@@ -136,7 +202,7 @@ class Lowering:
         return self._shaders[key]
 
     def _after_reductions(self, sized: _Sized, then: ir.Block) -> ir.Block:
-        loop = gated(self._stages.stages[sized.stage])
+        loop = gated(self.stages.stages[sized.stage])
         assert isinstance(sized.geometry, Geometry)
         tree = Tree(loop.reductions)
         code: ir.Block = []
@@ -146,11 +212,11 @@ class Lowering:
             results = [slot for reduction in loop.reductions for slot in reduction.results]
             merged = tree.merge(initial, root)
             return [
-                each for pair in zip(results, merged, strict=True) for each in self._stages.spill(*pair)
+                each for pair in zip(results, merged, strict=True) for each in self.stages.spill(*pair)
             ] + then
 
         node = tree.gather_partials(code, sized.geometry.tiles(loop.extents), sized.geometry.workgroup)
-        return self._stages.fetch(code + tree.across_workgroup(node, sized.geometry.workgroup, deliver))
+        return self.stages.fetch(code + tree.across_workgroup(node, sized.geometry.workgroup, deliver))
 
 
 def gated(stage: Stage) -> ir.Parallel:

@@ -6,7 +6,10 @@ from treadle import ir
 from treadle.passes.gpu import words
 
 FAULT_WORDS = 1024
+LASTING_FAULT = FAULT_WORDS - 1
+"""The fault word of a program with loops, which is not cleared with each submission as the others are."""
 TEMPORARY_WORDS = 4096
+ARGUMENT_SLOTS = 64
 
 
 def _words(name: str, count: int = 0, word: ir.ScalarType = ir.U32) -> ir.Buffer:
@@ -20,8 +23,8 @@ SCALARS = _words("scalars")
 PARTIALS = _words("partials")
 """What each workgroup of a reduction has folded."""
 PARTIAL_QUADS = _words("partials", word=ir.QUAD)
-ARGUMENTS = _words("arguments", 3)
-"""The workgroup counts of an indirect dispatch."""
+ARGUMENTS = _words("arguments", 3 * ARGUMENT_SLOTS)
+"""The workgroup counts of indirect dispatches."""
 
 FAULT_BASE = ir.Param("fault_base", ir.I32)
 """Where in `FAULTS` this launch reports."""

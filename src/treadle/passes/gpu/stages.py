@@ -7,11 +7,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from treadle import ir
-from treadle.analysis.effects import Effects, holds
+from treadle.analysis.effects import Effects
 from treadle.errors import Declined
 from treadle.passes.gpu import memory
 from treadle.passes.gpu.failures import flatten_checks
-from treadle.passes.gpu.words import word_count
+from treadle.passes.gpu.sequence import Enter, Leave, Sequence
+from treadle.passes.gpu.words import lower_onto, word_count
 from treadle.passes.simplify import simplify
 
 
@@ -24,12 +25,17 @@ class Stage:
     loop: ir.Parallel | None = None
     condition: ir.Value = ir.TRUE
     """Under which the loop runs."""
+    bracket: Enter | Leave | None = None
+    """In place of a loop: the start or the end of stages that repeat."""
+    buffers: set[ir.Buffer] = field(default_factory=set)
+    """Those that `runs` use."""
 
 
 class Stages:
     """`on_device` are the parameters whose values are in `SCALARS`. The host passes their addresses."""
 
-    def __init__(self, function: ir.Function, on_device: Collection[ir.Param] = ()) -> None:
+    def __init__(self, function: ir.Function, on_device: Collection[ir.Param] = (), bindings: int = 1 << 16) -> None:
+        self._bindings = bindings
         self._homes: dict[ir.Value | ir.Var, ir.Value] = {
             param: ir.Param(param.name, ir.I32) for param in on_device
         }
@@ -41,29 +47,47 @@ class Stages:
         for address, result in zip(addresses, function.results, strict=True):
             body += memory.store_scalar(address, result)
         body = simplify(replace(function, body=flatten_checks(body, memory.report_fault), results=())).body
+        self.words = 0
+        """How many of `SCALARS` it needs for itself."""
+        for arena in (buffer for buffer in function.buffers if buffer.is_arena):
+            body, self.words = lower_onto(body, arena, memory.SCALARS), arena.itemsize // 4
 
         self.stages = [Stage()]
-        self._constant = set(function.buffers) - Effects(body).written
+        written = {buffer.memory for buffer in Effects(body).written}
+        self._constant = {buffer for buffer in function.buffers if buffer.memory not in written}
         self._repeated: set[ir.Load] = set()
         """Loads that each dispatch makes for itself, which saves one to make them first."""
-        self._cut(body, ir.TRUE)
+        sequence = Sequence(body)
+        self._direct = sequence.direct
+        for item in sequence.items:
+            self._place(*item)
         self._assign_homes()
 
-    def _cut(self, block: ir.Block, condition: ir.Value) -> None:
-        for statement in block:
-            stage = self.stages[-1]
-            if isinstance(statement, ir.Parallel):
-                stage.loop, stage.condition = statement, condition
-                self.stages.append(Stage())
-            elif isinstance(statement, ir.If) and holds(statement, ir.Parallel):
-                self._cut(statement.then, condition & statement.condition)
-                self._cut(statement.otherwise, condition & ~statement.condition)
-            elif isinstance(statement, ir.Load) and condition is ir.TRUE and self._is_repeatable(statement):
-                self._repeated.add(statement)
-            elif stage.runs and stage.runs[-1][0] is condition:
-                stage.runs[-1][1].append(statement)
-            else:
-                stage.runs.append((condition, [statement]))
+    def _place(self, condition: ir.Value, statement: ir.Statement) -> None:
+        stage = self.stages[-1]
+        if isinstance(statement, ir.Parallel):
+            stage.loop, stage.condition = statement, condition
+        elif isinstance(statement, (Enter, Leave)):
+            stage.bracket = statement
+        elif isinstance(statement, ir.Load) and condition is ir.TRUE and self._is_repeatable(statement):
+            self._repeated.add(statement)
+        else:
+            if not self._fits(statement):
+                self.stages.append(stage := Stage())
+            if not (stage.runs and stage.runs[-1][0] is condition):
+                stage.runs.append((condition, []))
+            stage.runs[-1][1].append(statement)
+            stage.buffers.update(Effects([statement]).accesses)
+        if stage.loop or stage.bracket:
+            self.stages.append(Stage())
+
+    def _fits(self, statement: ir.Statement) -> bool:
+        """Whether the last stage's shader can bind what the statement needs too."""
+        held = self.stages[-1].buffers
+        both = held | Effects([statement]).accesses.keys()
+        if not held or both == held or any(buffer.space == "local" for buffer in held):
+            return True
+        return len(both) <= self._bindings and len({buffer.memory for buffer in both}) == len(both)
 
     def _is_repeatable(self, load: ir.Load) -> bool:
         needs = ir.leaves(ir.inputs(load))
@@ -79,6 +103,8 @@ class Stages:
             [ir.If(stage.condition, [stage.loop])] for stage in self.stages if stage.loop
         ]
         crossing: list[ir.Value | ir.Var] = [leaf for block in runs + loops for leaf in ir.free_values(block)]
+        crossing = [thing.var if isinstance(thing, ir.Get) and thing in self._direct else thing for thing in crossing]
+        crossing += (each.bracket.running for each in self.stages if isinstance(each.bracket, Enter) and each.bracket.running)
         effects = list(map(Effects, runs))
         users = Counter(var for each in effects for var in {**each.read, **each.assigned})
         crossing += (var for var, count in users.items() if count > 1)
@@ -88,17 +114,19 @@ class Stages:
         for buffer, count in local_users.items():
             if count > 1:
                 raise Declined(f"the local array `{buffer.name}` is used on both sides of a parallel loop")
-        used = 0
         for thing in crossing:
             if (
                 thing not in self._homes
                 and thing not in self._repeated
                 and not getattr(thing, "static", False)
             ):
-                self._homes[thing] = ir.const(ir.I32, used)
-                used += word_count(thing.type)
-        if used > memory.TEMPORARY_WORDS:
+                self._homes[thing] = ir.const(ir.I32, self.words)
+                self.words += word_count(thing.type)
+        if self.words > memory.TEMPORARY_WORDS:
             raise Declined(f"more than {memory.TEMPORARY_WORDS} numbers pass between its loops")
+
+    def address_of(self, var: ir.Var) -> int:
+        return int(ir.number_of(self._homes[var]) or 0)
 
     def is_on_host(self, value: ir.Value) -> bool:
         return value.static and self._homes.keys().isdisjoint(ir.leaves([value]))
@@ -113,6 +141,8 @@ class Stages:
         for leaf in ir.free_values(block):
             if leaf in self._homes:
                 rewriter.mapping[leaf] = memory.load_scalar(rewriter.out, self._homes[leaf], leaf.type)
+            elif isinstance(leaf, ir.Get):
+                rewriter.statement(leaf)
             elif isinstance(leaf, ir.Load):
                 rewriter.emit(rewriter.copy(leaf))
         rewriter.extend(block)

@@ -71,6 +71,12 @@ def lower_to_words(block: ir.Block, views: Views) -> ir.Block:
     return _Lowerer(block, views).block(block)
 
 
+def lower_onto(block: ir.Block, buffer: ir.Buffer, view: ir.Buffer) -> ir.Block:
+    """Lowers the accesses to one buffer, which lies at the start of a flat array of words."""
+    others = {each: each for each in Effects(block).accesses if each is not buffer}
+    return _Lowerer(block, {**others, view: buffer}).block(block)
+
+
 def _quad_at(block: ir.Block, position: int) -> list[ir.Store] | None:
     """The four stores that start here, if together they fill 16 aligned bytes."""
     run = [each for each in block[position : position + 4] if isinstance(each, ir.Store)]
@@ -120,7 +126,7 @@ class _Lowerer(ir.Rewriter):
     def statement(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Access) and statement.buffer in self._views:
             self._access(statement, self._views[statement.buffer])
-        elif not isinstance(statement, ir.Fresh):
+        elif not (isinstance(statement, ir.Fresh) and statement.buffer in self._views):
             super().statement(statement)
 
     def _access(self, access: ir.Access, view: ir.Buffer) -> None:

@@ -1,0 +1,250 @@
+"""A recorded program, compiled for one tier, with the memory that it owns."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from treadle import ir
+from treadle.analysis.effects import Effects
+from treadle.drivers.base import DeviceNumber, Driver, Launch
+from treadle.errors import CompileError, Declined
+from treadle.graph import places, segments
+from treadle.graph.bodies import ArenaAccesses, Bodies, Halt
+from treadle.graph.composites import evaluator, standardised
+from treadle.graph.lowering import Lowering
+from treadle.graph.nodes import Call, Input, Loop, Node, walk
+from treadle.graph.outlines import View
+from treadle.graph.places import Temporary
+from treadle.lang.types import TupleType, scalar_type
+from treadle.passes.simplify import simplify
+from treadle.passes.specialise import Specialised
+from treadle.runtime import calls, reports
+from treadle.runtime.cells import Cell
+from treadle.runtime.routines import Plan, Variant
+from treadle.runtime.scalar_maths import apply
+from treadle.runtime.scalars import Scalar, where
+from treadle.runtime.settings import Settings
+
+_STATE_SLOT = 8
+
+
+@dataclass
+class Graph:
+    """What a recording leaves."""
+
+    name: str
+    nodes: list[Node]
+    inputs: list[Input]
+    results: list[ir.Value]
+    arguments: list[Cell]
+    outputs: list[Cell]
+    """Stand-ins for the arrays that each replay is given, and for those that it makes."""
+    kept: list[Cell] = field(default_factory=list)
+    """Born in the program, and still held by the host."""
+    slots: dict[Cell, int] = field(default_factory=dict)
+    """The arena's, with their offsets."""
+    arena_bytes: int = 0
+
+
+class Segment:
+    """One function of a program: all of it, unless it draws."""
+
+    def __init__(self, replay: Replay, code: segments.Code, state: Mapping[ir.Var, int]) -> None:
+        self.name = replay.graph.name
+        self.code = code
+        self._replay = replay
+        body = self._with_state(code, state)
+        gets = tuple(map(ir.Get, code.results))
+        function = simplify(ir.Function(self.name, (), tuple(replay.graph.inputs), [ir.Attempt(body), *gets], gets))
+        effects = Effects(function.body)
+        used = [buffer for buffer in effects.accesses if buffer.space == "storage"]
+        function.buffers = tuple(dict.fromkeys([*(buffer.memory for buffer in used), *used]))
+        self.cells = [cell for cell in dict.fromkeys(map(replay.cell_of.get, function.buffers)) if cell and cell not in replay.private]
+        """Those that it takes as operands."""
+        written = {replay.cell_of[buffer] for buffer in effects.written if buffer.space == "storage"}
+        if replay.state and replay.state not in self.cells:
+            self.cells.append(replay.state)
+        self.writes = tuple(cell in written or cell is replay.state for cell in self.cells)
+        self.result = TupleType([scalar_type(var.type) for var in code.results]) if gets else None
+        self.variant = Variant(Specialised(function, tuple(replay.bodies.sites), ()), replay.conflicts)
+        self.plans: dict[tuple[int, ...], Plan] = {}
+
+    def _with_state(self, code: segments.Code, state: Mapping[ir.Var, int]) -> ir.Block:
+        """The variables that cross a draw wait in an array, which also passes the marks along."""
+        effects, buffer = Effects(code.body), self._replay.state_buffer
+        loads, stores = [], []
+        for var, offset in state.items():
+            place = (buffer, (ir.ZERO,), ir.const(ir.I32, offset), ir.U32 if var.type is ir.BOOL else var.type)
+            loads += [load := ir.Load(*place), ir.Set(var, ir.cast(load, var.type))]
+            if var in effects.assigned:
+                stores += [read := ir.Get(var), ir.Store(*place, ir.cast(read, place[-1]))]
+        return [*loads, *code.body, *stores]
+
+    def plan(self, numbers: Sequence[Any], settings: Settings) -> Plan | None:
+        """None if a number is on another tier's device. Raises `Declined`."""
+        driver = self._replay.driver
+        on_device = tuple([at for at, each in enumerate(numbers) if type(each) is DeviceNumber])
+        if on_device and any(numbers[at].driver is not driver for at in on_device):
+            return None
+        if on_device not in self.plans:
+            params = frozenset(self.variant.function.params[at] for at in on_device)
+            launch = self.variant.prepare(driver, params, settings.limits, {})
+            launch = launch._replace(run=self._with_handles(launch.run), groups=self._groups(launch))
+            self.plans[on_device] = Plan(self.variant, driver, launch)
+        return self.plans[on_device]
+
+    def _with_handles(self, run: Any) -> Any:
+        """Several buffers may be one operand, and the private memory is no operand at all."""
+        replay, count = self._replay, len(self.cells)
+        cells = [replay.cell_of[buffer] for buffer in self.variant.function.buffers]
+        private = [cell for cell in dict.fromkeys(cells) if cell in replay.private]
+        order = [(self.cells + private).index(cell) for cell in cells]
+        pick = operator.itemgetter(*order) if len(order) > 1 else lambda handles: [handles[at] for at in order]
+        own_handles = functools.cache(lambda driver=replay.driver: tuple(cell.handle_on(driver) for cell in private))
+        return lambda *passed: run(*pick(passed[:count] + own_handles()), *passed[count:])
+
+    def _groups(self, launch: Launch) -> list[reports.Group]:
+        labels = {each.label for each in ir.walk(self.variant.function.body) if isinstance(each, ir.Parallel)}
+        tier, found = self._replay.driver.name, []
+        for label, group in self._replay.bodies.groups.values():
+            names = [member.call.name for member in group.members if not member.call.routine.is_scalar]
+            if names and (label in labels or not self._replay.state):
+                found.append(reports.Group(names, tier, *(launch.loops or {}).get(label, (None, False)), group.why))
+        return found
+
+
+class Replay:
+    """`same` are the arguments that the program also captured. Callers hold the queue's lock."""
+
+    def __init__(self, graph: Graph, same: Mapping[Cell, Cell], driver: Driver, settings: Settings) -> None:
+        self.graph = graph
+        self.driver = driver
+        self._settings = settings
+        self.bodies = bodies = Bodies(settings if driver.fuses else Settings(None, (), None, fusion=False), driver.storage_bindings(settings.limits))
+        if not driver.fuses and any(isinstance(node, Loop) for node in walk(graph.nodes)):
+            raise Declined("it has no loops on the device, which td.loop needs")
+        self.lowering = Lowering(graph.nodes, bodies, {*graph.outputs, *graph.kept}, same, settings.peek)
+        body, holders = self.lowering.out, tuple(ir.Var("result", value.type) for value in graph.results)
+        body += map(ir.Set, holders, bodies.values(body, graph.results))
+        halts = [each for each in ir.walk(body) if isinstance(each, Halt)]
+        recorded = (node for node in walk(graph.nodes) if isinstance(node, Call))
+        self.conflicts = [conflict for call in recorded for conflict in call.variant.conflicts]
+
+        self.cell_of: dict[ir.Buffer, Cell] = {}
+        self.private: set[Cell] = set()
+        """Memory that only the program's functions see."""
+        self._homes: dict[Any, Cell] = {}
+        self._allocate({memory for halt in halts for memory in halt.memories})
+        body = self._with_arena(body, has_draws=bool(halts))
+        self.parts = segments.cut(body, holders) if halts else [segments.Code(body, holders)]
+        state = {var: _STATE_SLOT * at for at, var in enumerate(segments.shared_variables(self.parts))}
+        self.state_buffer = ir.Buffer("state", (ir.ONE,), _STATE_SLOT * max(len(state), 1), None)
+        self.state = blank_cell(self.state_buffer.itemsize) if halts else None
+        if self.state:
+            self.cell_of[self.state_buffer] = self.state
+        self.segments = {id(code): Segment(self, code, state) for code in segments.codes(self.parts)}
+        given = {*graph.arguments, *graph.outputs}
+        used = [*(cell for each in self.segments.values() for cell in each.cells), *(self._home(m) for halt in halts for m in halt.memories)]
+        self.captured = {cell: cell.nbytes for cell in used if cell not in given}
+        self.written = {cell for each in self.segments.values() for cell, writes in zip(each.cells, each.writes, strict=True) if writes}
+        self._unmarked = [cell for cell in dict.fromkeys(used) if bodies.cleared.get(cell) or cell is self.state or cell in self._homes.values()]
+
+    def _home(self, memory: Any) -> Cell:
+        return self._homes[memory] if isinstance(memory, Temporary) else memory  # type: ignore[no-any-return]
+
+    def _allocate(self, drawn: set[Any]) -> None:
+        self.allocations = places.share(self.bodies.spans, drawn)
+        for users in self.allocations:
+            cell = blank_cell(max(each.cell.nbytes for each in users), max(each.cell.itemsize for each in users))
+            self._homes.update(dict.fromkeys(users, cell))
+            self.private.update([] if users[0] in drawn else [cell])
+        first: dict[Cell, ir.Buffer] = {}
+        for (memory, _), buffer in self.bodies.buffers.items():
+            if isinstance(memory, Cell) or memory in self._homes:
+                cell = self.cell_of[buffer] = self._home(memory)
+                buffer.alias_of = first.get(cell)
+                first.setdefault(cell, buffer)
+
+    def _with_arena(self, body: ir.Block, *, has_draws: bool) -> ir.Block:
+        slots = self.graph.slots
+        if any(memory in slots for halt in ir.walk(body) if isinstance(halt, Halt) for memory in halt.memories):
+            raise CompileError("a draw cannot take a view of the arena", None, "Pass the slot itself, as a Scalar.")
+        offsets = {buffer: slots[cell] for buffer, cell in self.cell_of.items() if cell in slots}
+        if not offsets:
+            return body
+        # Between two functions, a draw may use the device's own space for scalars.
+        arena = ir.Buffer("arena", (ir.ONE,), self.graph.arena_bytes + 7 & ~7, None, is_arena=not has_draws)
+        self.cell_of[arena] = blank_cell(arena.itemsize)
+        self.private.add(self.cell_of[arena])
+        zeros: ir.Block = [
+            ir.Store(arena, (ir.ZERO,), ir.const(ir.I32, offset), buffer.unit, ir.const(buffer.unit, 0))
+            for offset, buffer in {offset: buffer for buffer, offset in offsets.items()}.items()
+            if buffer.unit
+        ]
+        return zeros + ArenaAccesses(arena, offsets).block(body)
+
+    def compile(self, numbers: Sequence[Any]) -> None:
+        """Raises `Declined`."""
+        here = [0 if type(each) is DeviceNumber and each.driver is not self.driver else each for each in numbers]
+        for segment in self.segments.values():
+            segment.plan(here, self._settings)
+
+    def run(self, arrays: Mapping[Cell, Any], given: calls.Operands) -> Any:
+        """`arrays` has one for each stand-in. Gives a tuple of the results, if there are any."""
+        for cell in self._unmarked:
+            if isinstance(array := arrays.get(cell, cell), Cell):
+                array.mark = None
+        return self._run(self.parts, arrays, given, given.is_queued)
+
+    def _run(self, parts: Sequence[Any], arrays: Mapping[Cell, Any], given: calls.Operands, is_queued: bool) -> Any:
+        results = None
+        for part in parts:
+            if isinstance(part, segments.Repeat):
+                for _ in range(part.trips):
+                    (running,) = self._run(part.body, arrays, given, True)
+                    if running._mark and running._mark.failure or not (running._driver or running._numbers[0]):
+                        break
+                continue
+            segment, operands = self.segments[id(part)], calls.Operands()
+            operands.arrays = [arrays.get(cell, cell) for cell in segment.cells]
+            operands.numbers, operands.scalars = given.numbers, given.scalars
+            operands.is_queued = is_queued or part is not parts[-1]
+            results = calls.execute(segment, operands, segment.result, self._settings)
+            if part.halt:
+                self._draw(part, list(results or ()), arrays, given)
+        return results
+
+    def _draw(self, code: segments.Code, results: list[Scalar], arrays: Mapping[Cell, Any], given: calls.Operands) -> None:
+        halt = code.halt
+        assert halt and self.state
+        gate, command = results.pop(0) if code.is_gated else None, halt.node.command
+        scalars = self._scalars(halt, iter(results), dict(zip(self.graph.inputs, given.numbers, strict=True)))
+        numbers = [next(scalars) if isinstance(each, ir.Value) else each for each in halt.node.numbers]
+        if gate is not None:
+            numbers[command.gate] = where(gate, numbers[command.gate], 0)
+        operands = calls.Operands()
+        operands.arrays = [arrays.get(cell, cell) for cell in map(self._home, halt.memories)]
+        operands.numbers = [each._numbers[0] if isinstance(each, Scalar) else each for each in numbers]
+        operands.scalars = [Scalar(scalar_type(ir.I32), (0,), self.state.mark)] if self.state.mark else []
+        operands.is_queued = True
+        command.run(operands)
+
+    def _scalars(self, halt: Halt, results: Iterator[Scalar], inputs: Mapping[Any, Any]) -> Iterator[Scalar]:
+        """What follows from the arguments alone is computed where they are, which is mostly on the host."""
+        for value in halt.values:
+            if value.static:
+                standard, params, leaves = standardised([value])
+                operands = [Scalar(scalar_type(leaf.type), (inputs[leaf],)) for leaf in leaves]
+                yield apply(evaluator(standard, params), scalar_type(value.type), operands)
+            else:
+                yield next(results)
+
+
+def blank_cell(nbytes: int, itemsize: int = 0) -> Cell:
+    cell = Cell(nbytes, itemsize)
+    cell.pattern, cell.is_blank = b"\0", True
+    return cell

@@ -1,0 +1,152 @@
+"""The value arena: the one piece of memory that holds a program's scalars."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import CompileError
+from treadle.lang.types import NumberType, resolve_value
+from treadle.recording.recorders import author_span, recorder_now
+from treadle.runtime.creation import zeros
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalar_maths import retyped
+from treadle.runtime.scalars import Scalar, as_snapshot
+
+CAPACITY = 16384
+
+
+class Slot(Scalar):
+    """A Scalar that changes by `assign`. Each use takes the value that it has at that point."""
+
+    __slots__ = ("_array", "name", "offset")
+
+    def __init__(self, name: str, type: NumberType, offset: int, array: Resident) -> None:
+        self._type = type
+        self.name = name
+        self.offset = offset
+        """In bytes, from the start of the arena."""
+        self._array = array
+
+    def __treadle_scalar__(self) -> Scalar:
+        if self._array._key is None:
+            raise TypeError(f"the slot {self.name!r} exists only while its program runs; return it from there")
+        return self._array[0]
+
+    def __getattr__(self, name: str) -> Any:
+        """Only `_numbers`, `_mark` and `_driver` are missing, for code that has not taken a snapshot."""
+        if name not in ("_numbers", "_mark", "_driver"):
+            raise AttributeError(name)
+        return getattr(self.__treadle_scalar__(), name)
+
+    def read(self) -> Any:
+        return self.__treadle_scalar__().read()
+
+    def astype(self, dtype: Any) -> Scalar:
+        return self.__treadle_scalar__().astype(dtype)
+
+    def __pos__(self) -> Scalar:
+        return self.__treadle_scalar__()
+
+    def assign(self, value: Any) -> None:
+        value = as_snapshot(value)
+        if isinstance(value, Scalar) and value.dtype.kind == "f" and self.dtype.kind != "f":
+            raise TypeError(f"the slot {self.name!r} holds {self._type}; convert the value with astype()")
+        self._array.fill(retyped(value, self._type))
+
+    def __repr__(self) -> str:
+        return f"Slot({self.name!r}, {self._type}, offset={self.offset})"
+
+
+class ArenaBuffer:
+    """Names an arena's memory. The storage itself is made, and owned, by the compiled program."""
+
+    def __repr__(self) -> str:
+        return f"ArenaBuffer({CAPACITY} bytes)"
+
+
+class Arena:
+    """What `td.arena()` gives. The program's own scalars follow the slots that it allocates."""
+
+    capacity_byte_length = CAPACITY
+
+    def __init__(self) -> None:
+        self.buffer = ArenaBuffer()
+        self._slots: list[Slot] = []
+        self._end = 0
+        self._names: list[set[str]] = []
+        """For each program that is running."""
+        self._reserved = 0
+        """How far the scalars of the compiled program reach."""
+
+    @property
+    def byte_length(self) -> int:
+        return max(self._end, self._reserved)
+
+    @property
+    def available_byte_length(self) -> int:
+        return CAPACITY - self.byte_length
+
+    def allocate(self, name: str, dtype: Any) -> Slot:
+        """A slot that is zero at the start of each replay."""
+        if not self._names:
+            raise TypeError("this arena's program has ended; allocate slots inside it, from td.arena()")
+        if not isinstance(name, str):
+            raise TypeError(f"the name of a slot must be a string, not {name!r}")
+        type = resolve_value(dtype)
+        if type.__class__ is not NumberType or type.itemsize < 4:
+            raise TypeError(f"a slot holds f32, i32, u32, f64, i64 or u64, not {type}")
+        recorder = recorder_now()
+        if recorder and recorder.depth:
+            raise CompileError("a slot cannot be allocated in a device loop or branch", author_span(), "Allocate it before.")
+        if name in self._names[-1]:
+            raise ValueError(f"this program already has a slot called {name!r}; choose another name")
+        offset = self._end + -self._end % type.itemsize
+        if offset + type.itemsize > CAPACITY:
+            raise ValueError(f"the arena is full, so {name!r} has no room: it holds {CAPACITY:,} bytes. Use an array")
+        assert isinstance(type, NumberType)
+        array = recorder.stand_in(np.empty(1, type.dtype)) if recorder else zeros(1, type)
+        self._names[-1].add(name)
+        self._end = offset + type.itemsize
+        self._slots.append(Slot(name, type, offset, array))
+        return self._slots[-1]
+
+    def view(self, slot: Slot) -> Resident:
+        """The slot as an array of one, which a kernel may write."""
+        if not any(slot is each for each in self._slots):
+            raise TypeError("view() takes a slot that this arena's allocate() gave")
+        return slot._array
+
+    def __repr__(self) -> str:
+        return f"Arena({self.byte_length} of {CAPACITY} bytes)"
+
+
+_current: ContextVar[Arena | None] = ContextVar("treadle_arena", default=None)
+
+
+def arena() -> Arena:
+    """The arena of the program that is running, which the programs that it calls share."""
+    found = _current.get()
+    if found is None:
+        raise TypeError("td.arena() exists only inside a @td.program; afterwards it is `plan.arena`")
+    return found
+
+
+def current_arena() -> Arena | None:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def within(chosen: Arena) -> Iterator[Arena]:
+    """For one call of a program."""
+    token = _current.set(chosen)
+    chosen._names.append(set())
+    try:
+        yield chosen
+    finally:
+        chosen._names.pop()
+        _current.reset(token)

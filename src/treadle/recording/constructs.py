@@ -1,0 +1,293 @@
+"""A program's loops and branches on device values, as they are recorded and as they run eagerly."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+from treadle import ir
+from treadle.errors import CompileError
+from treadle.graph.nodes import Branch, Carry, Held, Jump, Loop, Node
+from treadle.graph.recorder import as_value
+from treadle.lang.types import scalar_type
+from treadle.recording.carrying import UNBOUND, Carrier, Typing, settled
+from treadle.recording.loops import BoundedLoop
+from treadle.recording.recorders import ProgramRecorder
+from treadle.recording.rewriting import Site
+from treadle.recording.watches import Watch
+from treadle.runtime.scalars import Scalar, as_snapshot
+
+_Typings = tuple[Typing | None, ...]
+_hints: WeakKeyDictionary[Site, dict[str, set[_Typings]]] = WeakKeyDictionary()
+"""The types that recordings gave to carried names. An eager run cannot know them from the paths that it takes."""
+
+
+def note_hint(site: Site, name: str, typings: Sequence[Typing | None]) -> None:
+    _hints.setdefault(site, {}).setdefault(name, set()).add(tuple(typings))
+
+
+def hint_for(site: Site, name: str) -> _Typings | None:
+    found = _hints.get(site, {}).get(name, ())
+    return next(iter(found)) if len(found) == 1 else None
+
+
+def truth(value: Any) -> Any:
+    value = as_snapshot(value)
+    if isinstance(value, Scalar) and value.shape:
+        raise TypeError(f"a Scalar of {value._type} is neither true nor false; test one component")
+    return value.astype(bool) if isinstance(value, Scalar) else bool(value)
+
+
+def condition_of(recorder: ProgramRecorder, value: Any) -> ir.Value:
+    value = truth(value)
+    return as_value(recorder.numbers_of(value)[0] if isinstance(value, Scalar) else value, ir.BOOL)
+
+
+class Locals:
+    """A function's locals, through the cells of a lambda that names them all."""
+
+    def __init__(self, naming: Callable[[], Any]) -> None:
+        self.cells = dict(zip(naming.__code__.co_freevars, naming.__closure__ or (), strict=True))
+        self.open: list[_Recorded] = []
+        """The device loops and branches that are being recorded."""
+
+    def get(self, name: str) -> Any:
+        try:
+            return self.cells[name].cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def values(self, site: Site) -> dict[str, Any]:
+        return {name: self.get(name) for name in site.assigned}
+
+    def update(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self.cells[name].cell_contents = value
+            if value is UNBOUND:
+                del self.cells[name].cell_contents
+
+    def settle(self, site: Site, first: dict[str, Any]) -> None:
+        now = self.values(site).items()
+        self.update({name: settled(first[name], value, hint_for(site, name)) for name, value in now if value is not UNBOUND})
+
+
+class HostBranch(contextlib.nullcontext[None]):
+    def __init__(self, holds: bool) -> None:
+        super().__init__()
+        self._holds = holds
+
+    def takes(self, arm: bool) -> bool:
+        return arm is self._holds
+
+
+class EagerBranch(HostBranch):
+    def __init__(self, frame: Locals, site: Site, holds: bool) -> None:
+        super().__init__(holds)
+        self._frame, self._site, self._first = frame, site, frame.values(site)
+        self._is_last = False
+
+    def takes(self, arm: bool) -> bool:
+        self._is_last = not arm
+        return super().takes(arm)
+
+    def __exit__(self, *error: Any) -> None:
+        if self._is_last:
+            self._frame.settle(self._site, self._first)
+
+
+@contextlib.contextmanager
+def eager_loop(frame: Locals, site: Site, loop: BoundedLoop) -> Iterator[Iterator[Scalar]]:
+    first = frame.values(site) | dict.fromkeys(site.targets.intersection(site.assigned), UNBOUND)
+
+    def iterations() -> Iterator[Scalar]:
+        frame.settle(site, first)
+        for iteration in loop:
+            yield iteration
+            frame.settle(site, first)
+
+    yield iterations()
+    frame.settle(site, first)
+
+
+class _Jumped(BaseException):
+    """Ends the recording of a branch's arm."""
+
+
+_Exit = tuple[list[Node], Carry, dict[str, Any]]
+"""Where a path leaves a construct: its block, what carries the names out, and their values."""
+
+
+class _Recorded:
+    def __init__(self, frame: Locals, site: Site, recorder: ProgramRecorder) -> None:
+        self.site = site
+        self._frame = frame
+        self._recorder = recorder
+        self._before = frame.values(site)
+        self._outer = recorder.block
+        self._exits: list[_Exit] = []
+        program = recorder.functions[-1]
+        self._watch = Watch(program.__module__, is_strict=True)
+        others = (cell for name, cell in frame.cells.items() if name not in site.assigned)
+        self._watch.add([program, *self._before.values()], others)
+
+    def _open(self, block: list[Node]) -> None:
+        self._frame.open.append(self)
+        self._recorder.block = block
+        self._recorder.depth += 1
+
+    def _close(self, error: BaseException | None) -> None:
+        self._frame.open.pop()
+        self._recorder.block = self._outer
+        self._recorder.depth -= 1
+        if error and not isinstance(error, _Jumped):
+            self._recorder.failure = self._recorder.failure or error
+        elif not self._watch.unchanged():
+            raise CompileError(
+                "a host object is changed inside this device loop or branch, whose Python runs only once",
+                self.site.span,
+                "Change it outside, or keep the value in a local number or in a Resident.",
+            )
+
+    def _note_exit(self) -> None:
+        self._recorder.block.append(carry := Carry())
+        self._exits.append((self._recorder.block, carry, self._frame.values(self.site)))
+
+    def _merged(self, name: str, first: Any) -> Any:
+        """A name's value afterwards. One that had none before has none then, unless all paths agree."""
+        values = [first, *(values[name] for _, _, values in self._exits)]
+        if any(value is UNBOUND for value in values[1:]):
+            return UNBOUND
+        try:
+            carrier = Carrier(self._recorder, f"`{name}`", self.site, values, all_known=True)
+            taken = [self._taken(carrier, block, values[name]) for block, _, values in self._exits]
+        except CompileError:
+            if first is UNBOUND:
+                return UNBOUND
+            raise
+        for (_, carry, _), more in zip(self._exits, taken, strict=True):
+            carry.numbers += more.numbers
+            carry.arrays += more.arrays
+        note_hint(self.site, name, carrier.typings)
+        return carrier.value
+
+    def _taken(self, carrier: Carrier, block: list[Node], value: Any) -> Carry:
+        with self._recorder.into(block):
+            carrier.take(value, carry := Carry())
+        return carry
+
+
+class RecordedBranch(_Recorded):
+    """Its `with` is entered once for each arm."""
+
+    def __init__(self, frame: Locals, site: Site, recorder: ProgramRecorder, condition: Scalar) -> None:
+        self._node = Branch(site.text, condition_of(recorder, condition), [], [])
+        super().__init__(frame, site, recorder)
+        self._arms = list(self._node.blocks())
+        recorder.block.append(self._node)
+
+    def takes(self, arm: bool) -> bool:
+        return True
+
+    def __enter__(self) -> None:
+        self._frame.update(self._before)
+        self._open(self._arms.pop(0))
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if not error:
+            self._note_exit()
+        self._close(error)
+        if error and not isinstance(error, _Jumped):
+            return False
+        if not self._arms:
+            if not self._exits:
+                raise _Jumped
+            firsts = self._before | dict.fromkeys(self.site.targets.intersection(self._before), UNBOUND)
+            self._frame.update({name: self._merged(name, first) for name, first in firsts.items()})
+        return True
+
+
+class RecordedLoop(_Recorded):
+    """Its body runs once, or again if a name that starts from a literal turns out to have another type."""
+
+    def __init__(self, frame: Locals, site: Site, recorder: ProgramRecorder, loop: BoundedLoop) -> None:
+        super().__init__(frame, site, recorder)
+        self._loop = loop
+        self._carried = {name: value for name, value in self._before.items() if value is not UNBOUND and name not in site.targets}
+        self._stored: dict[str, list[Any]] = {name: [] for name in self._carried}
+        self._has_jumped = False
+
+    def __enter__(self) -> Iterator[Scalar]:
+        self._open([])
+        return self._passes()
+
+    def _carriers(self) -> dict[str, Carrier]:
+        return {
+            name: Carrier(self._recorder, f"`{name}`", self.site, [value, *self._stored[name]], all_known=False)
+            for name, value in self._carried.items()
+        }
+
+    def _passes(self) -> Iterator[Scalar]:
+        while True:
+            self._begin()
+            yield self._recorder.scalar_of(scalar_type(ir.I32), [self._node.counter])
+            if not self._has_jumped:
+                self._note_exit()
+            if not self._retype():
+                return
+
+    def _begin(self) -> None:
+        loop, recorder = self._loop, self._recorder
+        self._node = node = Loop(loop.name, self.site.text if loop.predicate else "True", loop.most, loop.fewest, loop.lowering, Held("iteration", ir.I32))
+        self._heads, self._exits, self._has_jumped = self._carriers(), [], False
+        self._frame.update(dict.fromkeys(self._before, UNBOUND) | {name: each.value for name, each in self._heads.items()})
+        if loop.predicate:
+            with recorder.into(node.test):
+                node.condition = condition_of(recorder, loop.predicate())
+        recorder.block = node.body
+
+    def _retype(self) -> bool:
+        for name, stored in self._stored.items():
+            stored += (values[name] for _, _, values in self._exits)
+        self._final = self._carriers()
+        types = ([typing and typing.type for each in carriers.values() for typing in each.typings] for carriers in (self._heads, self._final))
+        return next(types) != next(types)
+
+    def jump(self, kind: Literal["break", "continue"], *, is_direct: bool) -> None:
+        self._note_exit()
+        self._recorder.block.append(Jump(kind))
+        self._has_jumped = is_direct
+        if not is_direct:
+            raise _Jumped
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if isinstance(error, _Jumped) and self._retype():
+            error = CompileError(
+                "every path through this loop jumps, so the types of the names that it carries cannot be found",
+                self.site.span,
+                "Give each its type before the loop, as in `total = td.scalar(0, f32)`.",
+            )
+            self._close(error)
+            raise error
+        self._close(error)
+        if error and not isinstance(error, _Jumped):
+            return False
+        self._finish()
+        return True
+
+    def _finish(self) -> None:
+        loop, entry, after = self._loop, Carry(), {}
+        for name, head in self._heads.items():
+            head.take(self._carried[name], entry)
+            for _, carry, values in self._exits:
+                head.take(values[name], carry)
+            head.firm_up(self._final[name].typings)
+            note_hint(self.site, name, self._final[name].typings)
+            after[name] = head.value
+        always_runs = loop.most and (loop.fewest or self._node.condition is ir.TRUE)
+        for name in self._before.keys() - after.keys():
+            after[name] = UNBOUND
+        after |= {name: self._merged(name, UNBOUND) for name in self._before if name not in self._heads and always_runs}
+        self._outer += [entry, self._node]
+        self._frame.update(after)

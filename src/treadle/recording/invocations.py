@@ -1,0 +1,107 @@
+"""One call's arguments: which may change from call to call, and what a recording of it depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.frontend import Parameter
+from treadle.lang.callables import Constant
+from treadle.lang.types import ArrayType, ValueType, resolve_value
+from treadle.lang.vectors import Shaped
+from treadle.recording.structures import flatten, with_leaves
+from treadle.runtime import host_arrays
+from treadle.runtime.arguments import Binding, Composite
+from treadle.runtime.calls import Operands
+from treadle.runtime.cells import Cell
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalar_maths import retyped
+from treadle.runtime.scalars import Scalar, as_snapshot
+
+
+class Plain(Scalar):
+    """An annotated number that the host gave."""
+
+    __slots__ = ()
+
+
+def annotated(subject: str, parameter: Parameter, value: Any) -> Any:
+    """A number as a Scalar of its parameter's type, and an array as NumPy sees it."""
+    declared = parameter.type
+    if isinstance(declared, ValueType):
+        value = as_snapshot(value)
+        binding = Binding(subject, [parameter], [value])
+        return binding.scalars[0] if isinstance(value, Scalar) else Plain(declared, retyped(value, declared)._numbers)
+    if isinstance(declared, ArrayType) and not isinstance(value, (Resident, Composite)):
+        view = host_arrays.view_of(value)
+        return value if view is None else view
+    return value
+
+
+def is_host_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 0 and not isinstance(value, Shaped)
+
+
+class Invocation(Operands):
+    """`arrays` has each distinct array once."""
+
+    __slots__ = ("args", "constants", "key", "leaves", "names", "places", "subject")
+
+    def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
+        super().__init__()
+        self.subject = subject
+        self.args = tuple([annotated(subject, *pair) for pair in zip(parameters, args, strict=True)])
+        self.leaves: list[Any] = []
+        self.places: dict[int, int] = {}
+        """In `arrays`, by the address of a cell or of a host array."""
+        self.names: list[str] = []
+        self.constants: list[Any] = []
+        key: list[Hashable] = []
+        for parameter, value in zip(parameters, self.args, strict=True):
+            start = len(self.leaves)
+            key.append(flatten(value, self.leaves))
+            key += [self._take(parameter.name, leaf) for leaf in self.leaves[start:]]
+        self.key = tuple(key)
+
+    def _take(self, name: str, leaf: Any) -> Hashable:
+        if isinstance(leaf, Resident):
+            self.is_queued = True
+            return self._place(name, leaf._live_cell()), leaf._key
+        if isinstance(leaf, Scalar):
+            leaf = as_snapshot(leaf)
+            self.is_queued |= type(leaf) is not Plain
+            self.numbers += leaf._numbers
+            self.scalars.append(leaf)
+            return leaf._type, type(leaf) is Plain
+        if is_host_array(leaf):
+            try:
+                resolve_value(leaf.dtype)
+                host_arrays.require_size(leaf.shape)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{self.subject}, parameter `{name}`: {error}") from None
+            return self._place(name, leaf), leaf.shape, host_arrays.native(leaf.dtype)
+        if isinstance(leaf, np.ndarray):
+            return type(leaf), leaf.dtype, leaf.tobytes()
+        self.constants.append(leaf)
+        return Constant(leaf)
+
+    def _place(self, name: str, array: Cell | host_arrays.HostArray) -> int:
+        if id(array) not in self.places:
+            self.places[id(array)] = len(self.arrays)
+            self.arrays.append(array)
+            self.names.append(name)
+        return self.places[id(array)]
+
+    def place_of(self, leaf: Any) -> int:
+        return self.places[id(leaf._cell if isinstance(leaf, Resident) else leaf)]
+
+    def with_leaves(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        args: tuple[Any, ...] = with_leaves(self.args, iter(leaves))
+        return args
+
+    def check_host_arrays(self, writes: Sequence[bool]) -> None:
+        binding = Binding(self.subject, (), ())
+        binding.arrays, binding._names = self.arrays, self.names
+        binding.check_sharing(writes)

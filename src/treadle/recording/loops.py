@@ -1,0 +1,72 @@
+"""`td.loop`: a bounded loop whose end the device decides."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from treadle import ir
+from treadle.errors import CompileError
+from treadle.recording.recorders import author_span, recorder_now
+from treadle.runtime.scalars import Scalar, scalar
+
+Lowering = Literal["auto", "unroll", "dynamic"]
+
+
+class BoundedLoop:
+    """Outside a program, and under `py_func`, iterating over it waits for the predicate each time."""
+
+    def __init__(self, predicate: Callable[[], Any] | None, most: int, fewest: int, lowering: str, name: str) -> None:
+        self.predicate = predicate
+        self.most = most
+        self.fewest = fewest
+        self.lowering = lowering
+        self.name = name
+
+    def __iter__(self) -> Iterator[Scalar]:
+        if recorder_now():
+            raise CompileError(
+                "td.loop must be what a program's own `for` iterates over",
+                author_span(),
+                "Write `for i in td.loop(...)`, in a function that has @td.program.",
+            )
+        for iteration in range(self.most):
+            if self.predicate and iteration >= self.fewest and not self.predicate():
+                return
+            yield scalar(iteration)
+
+
+def _bound(name: str, given: Any) -> int:
+    try:
+        count = operator.index(given)
+    except TypeError:
+        raise TypeError(f"{name} of td.loop must be an integer, not {given!r}") from None
+    if not 0 <= count <= ir.I32.highest:
+        raise ValueError(f"{name} of td.loop must be from 0 to {ir.I32.highest:,}, not {count}")
+    return count
+
+
+def loop(
+    predicate: Callable[[], Any] | None = None,
+    *,
+    max_iterations: int,
+    min_iterations: int = 0,
+    lowering: Lowering = "auto",
+    name: str | None = None,
+) -> BoundedLoop:
+    """A program's loop, which yields its iteration as an `i32` Scalar.
+
+    The predicate is tested before each iteration, once `min_iterations` have run. On WebGPU, `"unroll"` encodes
+    direct dispatches that test it, and `"dynamic"` indirect ones that it sizes. Both give the same bits.
+    """
+    if predicate is not None and not callable(predicate):
+        raise TypeError("the predicate of td.loop must be a function, such as `lambda: error > tolerance`")
+    most, fewest = _bound("max_iterations", max_iterations), _bound("min_iterations", min_iterations)
+    if fewest > most:
+        raise ValueError(f"min_iterations ({fewest}) of td.loop exceeds max_iterations ({most})")
+    if lowering not in ("auto", "unroll", "dynamic"):
+        raise ValueError(f'lowering must be "auto", "unroll" or "dynamic", not {lowering!r}')
+    if not isinstance(name, str | None):
+        raise TypeError(f"the name of a loop must be a string, not {name!r}")
+    return BoundedLoop(predicate, most, fewest, lowering, "loop" if name is None else name)

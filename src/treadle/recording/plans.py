@@ -1,0 +1,140 @@
+"""`Plan`: a recorded program, for people and tools to look into."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from treadle import ir
+from treadle.errors import Declined
+from treadle.frontend import Parameter
+from treadle.graph import nodes as recorded
+from treadle.graph.replays import Replay
+from treadle.graph.segments import Code, Repeat
+from treadle.passes.gpu.dispatches import Lowering
+from treadle.recording.arenas import CAPACITY, Arena
+from treadle.recording.invocations import Invocation
+from treadle.recording.recordings import Recording
+from treadle.target import Target
+
+_ANY_DEVICE = Target(f64=True, i64=True, workgroup_size=1024, shared_bytes=1 << 16, storage_buffers=1 << 10)
+
+
+class Predicate(NamedTuple):
+    id: str
+    source: str
+    """`"host"` if it follows from numbers that the host passes, else `"device"`."""
+    expression: str
+
+
+class Node(NamedTuple):
+    kind: str
+    """`"call"`, `"loop"`, `"branch"` or `"program"`."""
+    name: str
+    children: list[Node]
+    """Of a branch, both arms. Of an operation, its subpasses."""
+    predicate: Predicate | None = None
+    otherwise: int | None = None
+    """Of a branch: where in `children` its `else` starts."""
+    max_iterations: int | None = None
+
+
+def _nodes(nodes: Sequence[recorded.Node], numbers: Iterator[int]) -> list[Node]:
+    def predicate(node: recorded.Loop | recorded.Branch) -> Predicate:
+        leaves = ir.leaves([node.condition])
+        is_plain = all(isinstance(leaf, ir.Const) or getattr(leaf, "is_plain", False) for leaf in leaves)
+        return Predicate(f"p{next(numbers)}", "host" if is_plain else "device", node.expression)
+
+    made = []
+    for node in nodes:
+        if isinstance(node, recorded.Loop):
+            test = predicate(node)
+            made.append(Node("loop", node.name, _nodes(node.test + node.body, numbers), test, None, node.most))
+        elif isinstance(node, recorded.Branch):
+            test, then = predicate(node), _nodes(node.then, numbers)
+            made.append(Node("branch", "if", then + _nodes(node.otherwise, numbers), test, len(then)))
+        elif isinstance(node, recorded.Section):
+            made.append(Node(node.kind, node.name, _nodes(node.body, numbers)))
+        elif isinstance(node, recorded.Step) and not (isinstance(node, recorded.Call) and node.routine.is_scalar):
+            made.append(Node("call", node.name, []))
+    return made
+
+
+def _lines(nodes: Sequence[Node], indent: str) -> Iterator[str]:
+    for node in nodes:
+        test = node.predicate
+        if test is None:
+            yield f"{indent}{node.kind} {node.name}"
+        elif node.kind == "loop":
+            yield f"{indent}loop {node.name}: while {test.expression} [{test.id}, {test.source}], at most {node.max_iterations:,} times"
+        else:
+            yield f"{indent}branch: if {test.expression} [{test.id}, {test.source}]"
+        yield from _lines(node.children[: node.otherwise], indent + "  ")
+        if node.otherwise is not None and node.children[node.otherwise :]:
+            yield f"{indent}else"
+            yield from _lines(node.children[node.otherwise :], indent + "  ")
+
+
+class Plan:
+    """What `program.plan(*args)` gives."""
+
+    def __init__(self, recording: Recording, replay: Replay, invocation: Invocation, parameters: Sequence[Parameter]) -> None:
+        self._recording = recording
+        self._replay = replay
+        self._invocation = invocation
+        self._parameters = parameters
+        self.name = recording.graph.name
+        self.tier = replay.driver.name
+        """The one that runs it."""
+        self.nodes = _nodes(recording.graph.nodes, itertools.count())
+
+    def __repr__(self) -> str:
+        return f"Plan({self.name!r}, tier={self.tier!r})"
+
+    @functools.cached_property
+    def _lowerings(self) -> dict[int, Lowering]:
+        """For WebGPU, whichever tier runs the plan. A function that has no form there is left out."""
+        target = getattr(self._replay.driver, "target", None) if self.tier == "webgpu" else None
+        found = {}
+        for key, segment in self._replay.segments.items():
+            try:
+                found[key] = Lowering(segment.variant.function, (), target or _ANY_DEVICE)
+                found[key].most_dispatches()
+            except Declined:
+                found.pop(key, None)
+        return found
+
+    @property
+    def arena(self) -> Arena:
+        words = max((each.stages.words for each in self._lowerings.values()), default=0)
+        self._recording.arena._reserved = min(4 * words, CAPACITY)
+        return self._recording.arena
+
+    @property
+    def max_dispatches(self) -> int:
+        """The most that one replay encodes on WebGPU."""
+
+        def count(part: Code | Repeat) -> int:
+            if isinstance(part, Repeat):
+                return part.trips * sum(map(count, part.body))
+            segment, lowering = self._replay.segments[id(part)], self._lowerings.get(id(part))
+            launched = [each.launch.dispatches for each in segment.plans.values() if self.tier != "cpu"]
+            return max(launched or [lowering.most_dispatches() if lowering else 0]) + _PER_DRAW * bool(part.halt)
+
+        return sum(map(count, self._replay.parts))
+
+    def tree(self) -> str:
+        """The hierarchy of nodes, as text."""
+        return "\n".join([f"program {self.name}", *_lines(self.nodes, "  ")])
+
+    def explain(self) -> str:
+        """Access roles, operations' subpasses, fusion groups, buffers and indirect plans, as text."""
+        from treadle.recording.accounts import account
+
+        return account(self)
+
+
+_PER_DRAW = 4
+"""The gate, the vertex checks, the indirect arguments and the draw."""

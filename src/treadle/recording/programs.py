@@ -1,0 +1,217 @@
+"""`@td.program`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from treadle import frontend
+from treadle.drivers.base import Driver
+from treadle.errors import CompileError, Declined, TierError
+from treadle.frontend import Parameter, source
+from treadle.frontend.signatures import annotation_of, declared_type
+from treadle.graph.nodes import Section
+from treadle.graph.replays import Replay
+from treadle.lang.types import ValueType
+from treadle.recording import arenas, control, rewriting
+from treadle.recording.deferred import defer
+from treadle.recording.invocations import Invocation, annotated, is_host_array
+from treadle.recording.plans import Plan
+from treadle.recording.recorders import ProgramRecorder, author_span, recorder_now
+from treadle.recording.recordings import Recording, detached, on_the_host
+from treadle.runtime import deferral, queue
+from treadle.runtime.arguments import Binding
+from treadle.runtime.bounded import keep
+from treadle.runtime.cells import Cell
+from treadle.runtime.creation import resident
+from treadle.runtime.settings import Settings, current, overriding
+from treadle.runtime.tiers import candidates
+
+_MOST_RECORDINGS = 32
+"""Each owns its temporaries, so the oldest make way."""
+_MOST_ALTERNATIVES = 8
+
+
+class Program:
+    """What `@td.program` makes of a function. Call it as the function."""
+
+    __wrapped__: Any
+
+    def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
+        if not inspect.isfunction(function):
+            raise TypeError(f"@td.program goes on a function written with `def`, not on {function!r}")
+        functools.update_wrapper(self, function)  # type: ignore[arg-type, unused-ignore]
+        frontend.remember(function, scope)
+        self._subject = f"program `{function.__name__}`"
+        self._signature = inspect.signature(function, follow_wrapped=False)
+        kinds = {each.kind for each in self._signature.parameters.values()}
+        is_simple = kinds <= {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD}
+        self._arity = len(self._signature.parameters) if is_simple else -1
+        self._recordings: dict[Hashable, list[tuple[Recording, Driver]]] = {}
+
+    def __repr__(self) -> str:
+        return f"<treadle program {self.__wrapped__.__qualname__}>"
+
+    def __reduce__(self) -> str:
+        return str(self.__wrapped__.__qualname__)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    @functools.cached_property
+    def _parameters(self) -> list[Parameter]:
+        return [Parameter(name, self._declared(each)) for name, each in self._signature.parameters.items()]
+
+    def _declared(self, parameter: inspect.Parameter) -> Any:
+        """None where the annotation is no kernel type, and so says nothing about what may change."""
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            return None
+        try:
+            return declared_type(annotation_of(self.__wrapped__, parameter.name))
+        except (TypeError, NameError, AttributeError):
+            return None
+
+    @functools.cached_property
+    def _rewritten(self) -> Callable[..., Any]:
+        return rewriting.rewritten(self.__wrapped__, control)
+
+    def _written_only(self) -> frozenset[str]:
+        return rewriting.written_only(self.__wrapped__)
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if not kwargs and len(args) == self._arity:
+            return args
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._subject}: {error}; it takes ({', '.join(self._signature.parameters)})") from None
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def _run_text(self, args: tuple[Any, ...]) -> Any:
+        for parameter, value in zip(self._parameters, args, strict=True):
+            if hasattr(parameter.type, "element"):
+                Binding(self._subject, [parameter], [value])
+        bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, args, strict=True)))  # type: ignore[arg-type, unused-ignore]
+        try:
+            return self._rewritten(*bound.args, **bound.kwargs)
+        except NameError as error:
+            if not recorder_now() or "not associated with a value" not in str(error):
+                raise
+            raise _unbound(error) from None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, recorder = self._in_order(args, kwargs), deferral.active()
+        if isinstance(recorder, ProgramRecorder):
+            return self._inline(recorder, args)
+        if arenas.current_arena():
+            return self._eagerly(args)
+        with queue.LOCK:
+            invocation = Invocation(self._subject, self._parameters, args)
+            recording, replay = self._choose(invocation)
+            return defer(recorder, recording, replay, invocation) if recorder else recording.run(replay, invocation)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """Records and compiles the program for these arguments, without running it."""
+        with queue.LOCK:
+            invocation = Invocation(self._subject, self._parameters, self._in_order(args, kwargs))
+            return Plan(*self._choose(invocation), invocation, self._parameters)
+
+    def py_func(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the same text eagerly, call by call, with the same types and the same bits."""
+        args, recorder = self._in_order(args, kwargs), recorder_now()
+        return self._inline(recorder, args) if recorder else self._eagerly(args)
+
+    def _eagerly(self, args: tuple[Any, ...]) -> Any:
+        invocation = Invocation(self._subject, self._parameters, args)
+        copies = {id(leaf): (leaf, resident(leaf)) for leaf in invocation.leaves if is_host_array(leaf)}
+        args = invocation.with_leaves([copies[id(leaf)][1] if id(leaf) in copies else leaf for leaf in invocation.leaves])
+        is_inner, first = bool(arenas.current_arena()), Cell(0, 0).serial
+        with arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
+            returned = self._run_text(args)
+            slots = {slot._array._cell for slot in arena._slots}
+            result = detached(returned, lambda cell: cell.serial > first and cell not in slots)
+        for host, stand_in in copies.values():
+            if (now := stand_in.read()).tobytes() != host.astype(now.dtype).tobytes():
+                host[...] = now
+        if invocation.is_queued or is_inner:
+            return result
+        queue.wait()
+        return on_the_host(result)
+
+    def _inline(self, recorder: ProgramRecorder, args: tuple[Any, ...]) -> Any:
+        if recorder.functions.count(self) > 64:
+            raise CompileError(f"{self._subject} calls itself without end", author_span(), "Use td.loop instead.")
+        args = tuple(annotated(self._subject, *pair) for pair in zip(self._parameters, args, strict=True))
+        recorder.block.append(section := Section("program", self.__wrapped__.__name__))
+        recorder.functions.append(self)
+        first, depth = Cell(0, 0).serial, recorder.depth
+        try:
+            with recorder.into(section.body), arenas.within(arenas.arena()):
+                return detached(self._run_text(args), lambda cell: cell.serial > first and recorder.births.get(cell) == depth)
+        finally:
+            recorder.functions.pop()
+
+    def _choose(self, invocation: Invocation) -> tuple[Recording, Replay]:
+        settings = current()
+        key = (settings, invocation.key)
+        known = self._recordings.get(key) or keep(self._recordings, key, [], _MOST_RECORDINGS)
+        for recording, driver in reversed(known):
+            if recording.is_valid(invocation):
+                return recording, recording.replay_for(invocation, driver, settings)
+        known[:] = [each for each in known[1 - _MOST_ALTERNATIVES :] if each[0].is_current()]
+        recording, replay = self._record(invocation, settings)
+        known.append((recording, replay.driver))
+        return recording, replay
+
+    def _record(self, invocation: Invocation, settings: Settings) -> tuple[Recording, Replay]:
+        """For the first tier that accepts all of it. Operations and entries may differ from tier to tier."""
+        definition = source.definition(self.__wrapped__)
+        span = definition.span(definition.node)
+        reasons: dict[str, str] = {}
+        recording = None
+        for tier, driver in candidates(settings):
+            try:
+                if isinstance(driver, str):
+                    raise Declined(driver)
+                if recording is None or recording.is_for_one_tier:
+                    with overriding({"prefer": (tier,)}):
+                        recording = Recording(self, invocation, span, self._run_text)
+                return recording, recording.replay_for(invocation, driver, settings)
+            except Declined as reason:
+                reasons[tier] = str(reason)
+            except TierError as error:
+                reasons[tier] = error.reasons.get(tier) or str(error)
+        raise TierError(self._subject, reasons)
+
+
+class _Method(functools.partial[Any]):
+    """A program that was looked up on an object."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.func, name)
+        return functools.partial(found, *self.args) if name in ("plan", "py_func") else found
+
+
+def _unbound(error: NameError) -> CompileError:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_next:
+        traceback = traceback.tb_next
+    assert traceback
+    name = str(error).split("'")[1]
+    return CompileError(
+        f"`{name}` may have no value here, or values of different types, depending on what the device decides",
+        author_span(traceback.tb_frame, traceback.tb_lasti),
+        f"Give `{name}` a value before the loop or branch that assigns it.",
+    )
+
+
+def program(function: Callable[..., Any], /) -> Program:
+    """Records a function of kernel calls, operations, draws and Scalar arithmetic, and replays it at each call.
+
+    Its loops over `td.loop`, and its branches on Scalars, are decided on the device.
+    """
+    return Program(function, sys._getframe(1).f_locals)

@@ -1,0 +1,183 @@
+"""The recorder of a program, and its errors, which point at the author's line."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import linecache
+import math
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from treadle import ir
+from treadle.drivers.base import Known
+from treadle.errors import CompileError, Span
+from treadle.frontend import Captures
+from treadle.graph.composites import evaluator, standardised
+from treadle.graph.nodes import Birth, Call, Input, Node, Opaque, Section
+from treadle.graph.recorder import NodeRecorder
+from treadle.lang.types import TupleType, ValueType, scalar_type
+from treadle.runtime import deferral, host_arrays
+from treadle.runtime.cells import Cell
+from treadle.runtime.creation import copy
+from treadle.runtime.deferral import Pending
+from treadle.runtime.residents import Resident
+from treadle.runtime.routines import Routine, Variant
+from treadle.runtime.scalar_maths import apply
+from treadle.runtime.scalars import Scalar
+
+_ON_THE_DEVICE = (
+    "A program's values exist only when it is replayed. Return the value, or decide on the device with `if`, "
+    "td.loop or td.where, in a function that has @td.program."
+)
+
+
+def author_span(frame: Any = None, instruction: int | None = None) -> Span | None:
+    """What the innermost function that is not Treadle's or NumPy's is doing now."""
+    frame = frame or sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("treadle", "numpy", "contextlib"):
+        frame = frame.f_back
+    if not frame:
+        return None
+    code, at = frame.f_code, frame.f_lasti if instruction is None else instruction
+    first, last, start, end = next(itertools.islice(code.co_positions(), at // 2, None))
+    line = first or frame.f_lineno
+    text = linecache.getline(code.co_filename, line, frame.f_globals).rstrip("\r\n")
+    offsets = (start or 0, end if first == last and end else None)
+    column, end_column = (len(text.encode()[:at].decode(errors="ignore")) for at in offsets)
+    return Span(code.co_filename, line, column, end_column, text)
+
+
+class ProgramRecorder(NodeRecorder):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.functions = [function]
+        """The program, and those inside it that are being recorded."""
+        self.nodes = self.block
+        self.depth = 0
+        """Of device loops and branches."""
+        self.marks: set[Any] = set()
+        self.captures: dict[int, Captures] = {}
+        self.pinned: dict[Input, Any] = {}
+        """The arguments whose present values the recording relies on."""
+        self.births: dict[Cell, int] = {}
+        """With the depth of each."""
+        self.own: set[Cell] = set()
+        """Those that are born in it, and the stand-ins."""
+        self.residents: list[weakref.ref[Resident]] = []
+        self.failure: BaseException | None = None
+        """What ended a loop or branch halfway, even if the program caught it."""
+
+    def refuse(self, action: str) -> NoReturn:
+        remedy = _ON_THE_DEVICE if action.startswith("reading") else "Do that outside the program."
+        if action.startswith("writing a host array"):
+            remedy = "Pass the array to the program as an argument, or make it a Resident."
+        raise CompileError(f"{action} cannot be recorded in a program", author_span(), remedy)
+
+    def allow_write(self) -> None:
+        """It is recorded as a copy."""
+
+    def read(self, scalar: Scalar) -> Sequence[Any]:
+        """Only an annotated argument that is no float can be read, and another value of it records anew."""
+        numbers = None if scalar.dtype.kind == "f" or scalar._driver else self.pin(scalar._numbers)
+        if numbers is None or not isinstance(scalar._mark, Pending):
+            self.refuse("reading a Scalar")
+        return numbers
+
+    def pin(self, values: Sequence[Any]) -> list[Any] | None:
+        """The values as numbers, if they follow from plain arguments alone."""
+        numbers = self._evaluated(values)
+        if numbers is not None:
+            leaves = ir.leaves(each for each in values if isinstance(each, ir.Value))
+            self.pinned.update((leaf, leaf.number) for leaf in leaves if isinstance(leaf, Input))
+        return numbers
+
+    def _evaluated(self, values: Sequence[Any]) -> list[Any] | None:
+        symbolic = [each for each in values if isinstance(each, ir.Value)]
+        standard, params, leaves = standardised(symbolic)
+        if not all(isinstance(leaf, Input) and leaf.is_plain for leaf in leaves):
+            return None
+        with deferral.recording(None):
+            given = [Scalar(scalar_type(leaf.type), (vars(leaf)["number"],)) for leaf in leaves]
+            result = TupleType([scalar_type(each.type) for each in symbolic])
+            found = iter(apply(evaluator(standard, params), result, given) if symbolic else ())
+        return [next(found)._numbers[0] if isinstance(each, ir.Value) else each for each in values]
+
+    def prove(self, routine: Routine, numbers: list[Any]) -> tuple[Known, Variant]:
+        """A proof that needs the value of an argument takes it, and holds for that value alone."""
+        numbers[:] = [each.value if isinstance(each, ir.Const) else each for each in numbers]
+        known = routine.known(numbers)
+        variant = routine.variant(known)
+        unknown = [at for at in routine.relevant if isinstance(numbers[at], ir.Value)]
+        if unknown and (variant.conflicts or variant.order_may_change):
+            actual = self._evaluated([numbers[at] for at in unknown])
+            if actual is None and variant.order_may_change:
+                raise CompileError(
+                    f"the order of the reduction in `{routine.name}` depends on a Scalar that its indices use",
+                    author_span(),
+                    "Pass that number from the host, or take it from an array's shape.",
+                )
+            trial = dict(zip(unknown, actual or (), strict=False))
+            better = routine.known([trial.get(at, each) for at, each in enumerate(numbers)])
+            if routine.variant(better).loops != variant.loops:
+                self.pin([numbers[at] for at in unknown])
+                numbers[:] = [trial.get(at, each) for at, each in enumerate(numbers)]
+                known, variant = better, routine.variant(better)
+        routine.report_conflicts(variant)
+        return known, variant
+
+    def source_for(self, node: Call | Opaque) -> frozenset[Any]:
+        return frozenset()
+
+    def sources_of(self, scalars: Any) -> frozenset[Any]:
+        """A program fails as one call, so the marks that it takes are kept together."""
+        self.marks |= super().sources_of(scalars)
+        return frozenset()
+
+    def scalar_of(self, type: ValueType, numbers: Sequence[Any]) -> Scalar:
+        return Scalar(type, tuple(numbers), Pending(self, frozenset()))
+
+    def numbers_of(self, scalar: Scalar) -> list[Any]:
+        self.sources_of([scalar])
+        return self.symbolic(scalar._numbers)
+
+    def stand_in(self, model: host_arrays.Shaped, cell: Cell | None = None) -> Resident:
+        """A Resident that has no contents, and stands for an argument or a carried name."""
+        nbytes = model.dtype.itemsize * math.prod(model.shape)
+        self.own.add(cell := cell or Cell(nbytes, host_arrays.row_bytes(model)))
+        return Resident(model.shape, host_arrays.native(model.dtype), cell)
+
+    def made(self, resident: Resident, *, is_view: bool) -> None:
+        self.residents.append(weakref.ref(resident))
+        if not is_view:
+            self.births[resident._cell] = self.depth
+            self.own.add(resident._cell)
+            self.block.append(Birth(resident._cell))
+
+    def constant(self, resident: Resident) -> Resident:
+        """The program may write it, and each replay must start from the host's data."""
+        return copy(resident)
+
+    def depends_on(self, captures: Captures) -> None:
+        self.captures[id(captures)] = captures
+
+    @contextlib.contextmanager
+    def into(self, block: list[Node], depth: int = 0) -> Iterator[None]:
+        outer, self.block = self.block, block
+        self.depth += depth
+        try:
+            yield
+        finally:
+            self.block = outer
+            self.depth -= depth
+
+    def operation(self, name: str) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        self.block.append(section := Section("call", name))
+        return self.into(section.body)
+
+
+def recorder_now() -> ProgramRecorder | None:
+    recorder = deferral.active()
+    return recorder if isinstance(recorder, ProgramRecorder) else None

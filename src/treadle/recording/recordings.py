@@ -1,0 +1,241 @@
+"""One recording of a program: its graph, what that depends on, and how results come out of a replay."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import ir
+from treadle.drivers.base import Driver, Tally
+from treadle.errors import CompileError, Span
+from treadle.graph.nodes import Input
+from treadle.graph.recorder import as_value
+from treadle.graph.replays import Graph, Replay, blank_cell
+from treadle.lang.types import ValueType, scalar_type
+from treadle.recording import arenas
+from treadle.recording.carrying import is_number
+from treadle.recording.invocations import Invocation, Plain, is_host_array
+from treadle.recording.recorders import ProgramRecorder
+from treadle.recording.structures import flatten, leaves_of, mapped, parts_of, rebuilt
+from treadle.recording.watches import Watch
+from treadle.runtime import deferral, host_arrays
+from treadle.runtime.cells import Cell
+from treadle.runtime.creation import copy
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar, scalar
+from treadle.runtime.settings import Settings
+from treadle.structured.counts import Count, Stored
+from treadle.structured.resources import Counter
+
+
+class _Number(NamedTuple):
+    type: ValueType
+    start: int
+
+
+class _Array(NamedTuple):
+    output: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class _Hole:
+    """In the pattern of a result, a leaf that each replay fills."""
+
+    def __init__(self, filling: _Number | _Array) -> None:
+        self.filling = filling
+
+
+def detached(result: Any, is_own: Callable[[Cell], bool]) -> Any:
+    """With Scalars for numbers, and copies of the arrays that a later call could change."""
+    copies: dict[int, Resident] = {}
+
+    def detach(leaf: Any) -> Any:
+        if is_number(leaf) and not isinstance(leaf, Enum):
+            made = scalar(leaf)
+            return Scalar(made._type, made._numbers, made._mark)
+        if is_host_array(leaf) or (isinstance(leaf, Resident) and not is_own(leaf._live_cell())):
+            if id(leaf) not in copies:
+                copies[id(leaf)] = copy(leaf)
+            return copies[id(leaf)]
+        return leaf
+
+    return _outside_resources(result, detach, lambda resource: mapped(resource, lambda leaf: leaf if is_number(leaf) else detach(leaf)))
+
+
+def on_the_host(result: Any) -> Any:
+    def read(leaf: Any) -> Any:
+        return leaf.read() if isinstance(leaf, (Scalar, Resident)) else leaf
+
+    return _outside_resources(result, read, lambda resource: resource.read() if isinstance(resource, (Stored, Count)) else resource)
+
+
+def _outside_resources(value: Any, leaf: Callable[[Any], Any], resource: Callable[[Any], Any]) -> Any:
+    """The numbers inside a resource, or an object with parts of its own, are no results."""
+    if isinstance(value, (Stored, Count, Counter)) or hasattr(type(value), "__treadle_parts__"):
+        return resource(value)
+    parts = parts_of(value)
+    return leaf(value) if parts is None else rebuilt(value, [_outside_resources(part, leaf, resource) for part in parts])
+
+
+class Recording:
+    def __init__(self, program: Any, invocation: Invocation, span: Span, run: Callable[[tuple[Any, ...]], Any]) -> None:
+        """`run` calls the program's rewritten function."""
+        self._span = span
+        self._watch = Watch(program.__module__, is_strict=False)
+        self._watch.add([program, *invocation.constants])
+        self._replays: dict[Hashable, Replay] = {}
+        self.arena = arenas.Arena()
+        self.graph = graph = Graph(program.__name__, [], [], [], [], [])
+        recorder, choices = ProgramRecorder(program), Tally.choices
+        try:
+            with deferral.recording(recorder), arenas.within(self.arena):
+                self._pattern = self._record(recorder, invocation, run)
+            if recorder.failure:
+                raise recorder.failure
+        except BaseException:
+            recorder.births.clear()
+            raise
+        finally:
+            recorder.is_open = False
+            graph.slots = {slot._array._cell: slot.offset for slot in self.arena._slots}
+            self._release(recorder)
+        self.is_for_one_tier = Tally.choices != choices
+        graph.nodes, graph.arena_bytes = recorder.nodes, self.arena._end
+        graph.inputs += recorder.inputs.values()
+        self._captured = [Scalar(scalar_type(each.type), (each.number,)) for each in recorder.inputs.values()]
+        self._marks = list(recorder.marks)
+        self._captures = list(recorder.captures.values())
+        self._pinned = [(graph.inputs.index(each), number) for each, number in recorder.pinned.items()]
+
+    def _record(self, recorder: ProgramRecorder, invocation: Invocation, run: Callable[[tuple[Any, ...]], Any]) -> Any:
+        graph = self.graph
+        graph.arguments = [Cell(array.nbytes, getattr(array, "itemsize", 0)) for array in invocation.arrays]
+        scalars = iter(invocation.scalars)
+        made: dict[int, Any] = {}
+
+        def stand_in(leaf: Any) -> Any:
+            if isinstance(leaf, Scalar):
+                given = next(scalars)
+                pairs = zip(given._type.leaves, given._numbers, strict=True)
+                inputs = [Input("argument", kind.loaded, number, is_plain=type(given) is Plain) for (_, kind), number in pairs]
+                graph.inputs += inputs
+                return recorder.scalar_of(given._type, inputs)
+            if (isinstance(leaf, Resident) or is_host_array(leaf)) and id(leaf) not in made:
+                made[id(leaf)] = recorder.stand_in(leaf, graph.arguments[invocation.place_of(leaf)])
+            return made.get(id(leaf), leaf)
+
+        args = invocation.with_leaves([stand_in(leaf) for leaf in invocation.leaves])
+        holders = [each for each in args if any(isinstance(leaf, (Resident, Scalar)) for leaf in leaves_of(each))]
+        shape = flatten(holders, before := [])
+        result = detached(run(args), lambda cell: recorder.births.get(cell) == 0)
+        if flatten(holders, after := []) != shape or any(a is not b for a, b in zip(before, after, strict=True)):
+            raise CompileError(
+                "the program changes one of its arguments as a Python object, which a replay would not repeat",
+                self._span,
+                "Return the new value, or write into its arrays.",
+            )
+        holes: dict[int, _Hole] = {}
+        return mapped(result, lambda leaf: holes.get(id(leaf)) or self._hole(recorder, leaf, holes))
+
+    def _hole(self, recorder: ProgramRecorder, leaf: Any, holes: dict[int, _Hole]) -> Any:
+        graph = self.graph
+        if isinstance(leaf, Scalar):
+            holes[id(leaf)] = _Hole(_Number(leaf._type, len(graph.results)))
+            pairs = zip(recorder.numbers_of(leaf), leaf._type.leaves, strict=True)
+            graph.results += (as_value(number, kind.loaded) for number, (_, kind) in pairs)
+        elif isinstance(leaf, Resident):
+            graph.outputs += [] if leaf._cell in graph.outputs else [leaf._cell]
+            holes[id(leaf)] = _Hole(_Array(graph.outputs.index(leaf._cell), leaf.shape, leaf.dtype))
+        elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in self._watch._seen and not isinstance(leaf, Enum):
+            raise CompileError(
+                f"a program cannot return a {type(leaf).__name__} that it made, since a replay makes none",
+                self._span,
+                "Return numbers and arrays, in tuples, dicts or dataclasses.",
+            )
+        return holes.get(id(leaf), leaf)
+
+    def _release(self, recorder: ProgramRecorder) -> None:
+        """An array that the host still holds stays, and each replay writes it. Stand-ins mean nothing now."""
+
+        def held() -> Iterator[Resident]:
+            return (resident for each in recorder.residents if (resident := each()) is not None)
+
+        def is_keepable(resident: Resident) -> bool:
+            return recorder.births.get(resident._cell) == 0 and resident._cell not in self.graph.outputs
+
+        if any(map(is_keepable, held())):
+            gc.collect()
+        self.graph.kept = list(dict.fromkeys(each._cell for each in held() if is_keepable(each)))
+        for resident in held():
+            if resident._cell in recorder.own and not is_keepable(resident):
+                resident._key = None
+        # Nothing was ever stored in the others, and `td.memory()` should not count them.
+        for cell in recorder.births.keys() - self.graph.kept:
+            cell.pattern = None
+        recorder.abandon_scalars("this Scalar was made while a program was being recorded; return it from there")
+
+    def is_current(self) -> bool:
+        """Whether what it captured is still the same."""
+        return self._watch.unchanged() and all(captures.unchanged() for captures in self._captures)
+
+    def is_valid(self, invocation: Invocation) -> bool:
+        return all(invocation.numbers[at] == number for at, number in self._pinned) and self.is_current()
+
+    def replay_for(self, invocation: Invocation, driver: Driver, settings: Settings) -> Replay:
+        """Raises `Declined`."""
+        plain = self._replay((), invocation, driver, settings)
+        same = tuple((at, each) for at, each in enumerate(invocation.arrays) if isinstance(each, Cell) and each in plain.captured)
+        return self._replay(same, invocation, driver, settings) if same else plain
+
+    def _replay(self, same: tuple[tuple[int, Cell], ...], invocation: Invocation, driver: Driver, settings: Settings) -> Replay:
+        if (same, driver) not in self._replays:
+            replay = Replay(self.graph, {self.graph.arguments[at]: cell for at, cell in same}, driver, settings)
+            replay.compile([*invocation.numbers, *(each._numbers[0] for each in self._captured)])
+            self._replays[same, driver] = replay
+        return self._replays[same, driver]
+
+    def prepare(self, replay: Replay, invocation: Invocation) -> list[Cell]:
+        """Checks a call, adds the Scalars that were captured, and gives the cells of its results."""
+        graph = self.graph
+        if any(cell.nbytes != nbytes for cell, nbytes in replay.captured.items()):
+            raise TypeError(f"{invocation.subject} uses a Resident that has since been destroyed or resized")
+        if not all(type(array) is Cell for array in invocation.arrays):
+            invocation.check_host_arrays([cell in replay.written for cell in graph.arguments])
+        invocation.numbers += (each._numbers[0] for each in self._captured)
+        invocation.scalars += (Scalar(scalar_type(ir.I32), (0,), mark) for mark in self._marks)
+        return [blank_cell(cell.nbytes, cell.itemsize) for cell in graph.outputs]
+
+    def run(self, replay: Replay, invocation: Invocation) -> Any:
+        graph, outputs = self.graph, self.prepare(replay, invocation)
+        arrays = dict(zip((*graph.arguments, *graph.outputs), (*invocation.arrays, *outputs), strict=True))
+        result = self.result(replay.run(arrays, invocation), outputs)
+        return result if invocation.is_queued else on_the_host(result)
+
+    def result(self, numbers: Any, outputs: list[Cell]) -> Any:
+        made: dict[int, Any] = {}
+        owners: dict[int, Resident] = {}
+
+        def fill(leaf: Any) -> Any:
+            if type(leaf) is not _Hole:
+                return leaf
+            if id(leaf) not in made:
+                made[id(leaf)] = _filled(leaf.filling, numbers, outputs, owners)
+            return made[id(leaf)]
+
+        return mapped(self._pattern, fill)
+
+
+def _filled(filling: _Number | _Array, numbers: Any, outputs: list[Cell], owners: dict[int, Resident]) -> Any:
+    if isinstance(filling, _Array):
+        if filling.output in owners:
+            return owners[filling.output].reshape(filling.shape)
+        return owners.setdefault(filling.output, Resident(filling.shape, filling.dtype, outputs[filling.output]))
+    own = numbers[filling.start : filling.start + filling.type.count]
+    if not isinstance(own[0], Scalar):
+        return Scalar(filling.type, tuple(each.item() for each in own))
+    return Scalar(filling.type, tuple(each._numbers[0] for each in own), own[0]._mark)

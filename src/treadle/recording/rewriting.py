@@ -1,0 +1,261 @@
+"""Rewrites a program's control flow into calls of `control`, which tracing alone could not see."""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from treadle.errors import CompileError, Span
+from treadle.frontend import source
+
+CONTROL, SITES, FRAME = "_treadle_control", "_treadle_sites", "_treadle_frame"
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@dataclass(eq=False)
+class Site:
+    """A place in the author's text."""
+
+    number: int
+    """A construct has a higher one than those around it."""
+    span: Span
+    text: str
+    assigned: tuple[str, ...] = ()
+    """The names that a loop or branch binds."""
+    targets: frozenset[str] = frozenset()
+    """Those among them that mean nothing before it binds them: indices and functions."""
+    has_else: bool = False
+
+
+def _own(nodes: Iterable[ast.AST]) -> list[ast.AST]:
+    """Every node that is in the same scope, in the order of the text."""
+    found: list[ast.AST] = []
+    for node in nodes:
+        found.append(node)
+        if isinstance(node, _COMPREHENSIONS):
+            found += (each.target for each in ast.walk(node) if isinstance(each, ast.NamedExpr))
+        elif not isinstance(node, _SCOPES):
+            found += _own(ast.iter_child_nodes(node))
+    return found
+
+
+def _bound(nodes: Iterable[ast.AST]) -> list[str]:
+    names = [
+        node.id if isinstance(node, ast.Name) else getattr(node, "name", None)
+        for node in _own(nodes)
+        if (isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)) or isinstance(node, (*_SCOPES, ast.MatchAs, ast.MatchStar))
+    ]
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def written_only(function: FunctionType) -> frozenset[str]:
+    """The names that the function only adds to, as in `log.append(x)` or `calls[0] += 1`."""
+    nodes = list(ast.walk(source.definition(function).node))
+    harmless: set[ast.AST] = set()
+    for node in nodes:
+        place: Any = node if isinstance(getattr(node, "ctx", None), ast.Store) else None
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            place = node.value.func if getattr(node.value.func, "attr", "") in ("append", "add") else None
+        while isinstance(place, (ast.Attribute, ast.Subscript)):
+            place = place.value
+        harmless.add(place)
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    return frozenset(node.id for node in names) - {node.id for node in names if node not in harmless}
+
+
+def rewritten(function: FunctionType, control: object) -> FunctionType:
+    """A function with the same globals and closure."""
+    definition, code = source.definition(function), function.__code__
+    node = copy.deepcopy(definition.node)
+    if not isinstance(node, ast.FunctionDef) or _is_generator(node):
+        raise CompileError(
+            "a program must be a plain function", definition.span(node), "Write it with `def`, and without `yield`."
+        )
+    rewriter = _Rewriter(definition)
+    node.decorator_list, node.name = [], "_treadle_program"
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    cells |= {CONTROL: CellType(control), SITES: CellType(rewriter.sites)}
+    module = ast.parse(f"def outer({', '.join(cells)}): pass")
+    vars(module.body[0])["body"] = [rewriter.visit(node)]
+    try:
+        compiled = compile(ast.fix_missing_locations(module), code.co_filename, "exec", dont_inherit=False)
+    except SyntaxError as error:
+        message = f"the program cannot be recorded: {error.msg}"
+        raise CompileError(message, definition.span(definition.node), "Move some of it into another program.") from None
+    (made,) = (each for each in _inner(_inner(compiled)[0]) if each.co_name == node.name)
+    stack = _inner(made)
+    while stack:
+        source.REWRITTEN.add(inner := stack.pop())
+        stack += _inner(inner)
+    made = made.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+    return FunctionType(made, function.__globals__, None, None, tuple(cells[name] for name in made.co_freevars))
+
+
+def _inner(code: CodeType) -> list[CodeType]:
+    return [each for each in code.co_consts if isinstance(each, CodeType)]
+
+
+def _is_generator(function: ast.FunctionDef) -> bool:
+    return any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in _own(function.body))
+
+
+class _Filler(ast.NodeTransformer):
+    def __init__(self, parts: dict[str, Any]) -> None:
+        self._parts = parts
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return self._parts.get(node.id, node)
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        held = self._parts.get(getattr(node.value, "id", ""))
+        return (held or ast.Pass()) if isinstance(held, list) else self.generic_visit(node)
+
+
+def _filled(template: str, at: ast.AST, **parts: Any) -> Any:
+    """The template's statements, with each capitalised name replaced, at the place of a node."""
+    statements = ast.parse(template).body
+    for node in (each for statement in statements for each in ast.walk(statement)):
+        ast.copy_location(node, at)
+    return _Filler(parts).visit(ast.Module(statements, [])).body
+
+
+def _expression(template: str, at: ast.AST, **parts: Any) -> Any:
+    return _filled(template, at, **parts)[0].value
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, definition: source.Definition) -> None:
+        self._definition = definition
+        self.sites: list[Site] = []
+        self._loops: list[str] = []
+        self._outside: set[str] = set()
+
+    def _site(self, node: ast.AST, shown: ast.AST | None = None, body: Iterable[ast.AST] = ()) -> str:
+        own = _own(body)
+        indices = _bound(each.target for each in own if isinstance(each, ast.For))
+        targets = frozenset([*indices, *(each.name for each in own if isinstance(each, ast.FunctionDef))])
+        assigned = tuple(name for name in _bound(body) if name not in self._outside)
+        has_else = isinstance(node, ast.For) and bool(node.orelse)
+        span = self._definition.span(shown if shown and isinstance(node, ast.If) else node)
+        self.sites.append(Site(len(self.sites), span, ast.unparse(shown) if shown else "", assigned, targets, has_else))
+        return f"{SITES}[{len(self.sites) - 1}]"
+
+    def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        visited = (self.visit(statement) for statement in statements)
+        return [each for made in visited for each in (made if isinstance(made, list) else [made])]
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
+        if node.decorator_list or _is_generator(node):
+            return node
+        outer = self._loops, self._outside
+        declared = (each for each in _own(node.body) if isinstance(each, (ast.Global, ast.Nonlocal)))
+        self._loops, self._outside = [], {name for each in declared for name in each.names}
+        parameters = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
+        names = "".join(f"{name}, " for name in (*parameters, *_bound(node.body)) if name not in self._outside)
+        # Naming the locals in a lambda makes them cells, which a loop or branch can then read and rebind.
+        node.body = _filled(f"{FRAME} = {CONTROL}.Frame(lambda: ({names}))", node) + self._block(node.body)
+        self._loops, self._outside = outer
+        return node
+
+    def visit_ClassDef(self, node: ast.AST) -> Any:
+        return node
+
+    visit_AsyncFunctionDef = visit_ClassDef  # noqa: N815
+
+    def visit_If(self, node: ast.If) -> Any:
+        site = self._site(node, node.test, node.body + node.orelse)
+        name = f"_treadle_branch{len(self.sites)}"
+        template = f"""
+{name} = {FRAME}.branch(TEST, {site})
+with {name}:
+    if {name}.takes(True):
+        THEN
+with {name}:
+    if {name}.takes(False):
+        OTHERWISE
+"""
+        parts = {"THEN": self._block(node.body), "OTHERWISE": self._block(node.orelse)}
+        return _filled(template, node.test, TEST=self.visit(node.test), **parts)
+
+    def _loop_body(self, site: str, body: list[ast.stmt]) -> list[ast.stmt]:
+        self._loops.append(site)
+        made = self._block(body)
+        self._loops.pop()
+        return made
+
+    def visit_For(self, node: ast.For) -> Any:
+        given = [*node.iter.args[:1], *(each.value for each in node.iter.keywords if each.arg == "predicate")] if isinstance(node.iter, ast.Call) else []
+        predicate = given[0].body if given and isinstance(given[0], ast.Lambda) else next(iter(given), None)
+        site = self._site(node, predicate, [node])
+        name, iterable = f"_treadle_loop{len(self.sites)}", self.visit(node.iter)
+        node.iter = _expression(name, node.iter)
+        node.body, node.orelse = self._loop_body(site, node.body), self._block(node.orelse)
+        return _filled(f"with {FRAME}.iterate(OVER, {site}) as {name}:\n LOOP", node.iter, OVER=iterable, LOOP=[node])
+
+    def visit_While(self, node: ast.While) -> Any:
+        site = self._site(node)
+        node.test = _expression(f"{CONTROL}.repeats(TEST, {site})", node.test, TEST=self.visit(node.test))
+        node.body, node.orelse = self._loop_body(site, node.body), self._block(node.orelse)
+        return node
+
+    def visit_Break(self, node: ast.AST) -> Any:
+        kind = type(node).__name__.lower()
+        call = f"{FRAME}.jump({kind!r}, {self._site(node)}, {self._loops[-1]})"
+        # Outside every loop the template would not compile, but it parses.
+        return _filled(f"if {call}:\n {kind}\ncontinue", node)
+
+    visit_Continue = visit_Break  # noqa: N815
+
+    def visit_Return(self, node: ast.AST) -> Any:
+        kind = type(node).__name__.lower()
+        return [*_filled(f"{FRAME}.leave({kind!r}, {self._site(node)})", node), self.generic_visit(node)]
+
+    visit_Raise = visit_Return  # noqa: N815
+
+    def _can_wait(self, node: ast.AST) -> bool:
+        """Whether an expression means the same inside a lambda."""
+        return not any(isinstance(each, ast.NamedExpr) for each in ast.walk(node))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        if not self._can_wait(node):
+            return self.generic_visit(node)
+        site = self._site(node, node)
+        *rest, made = map(self.visit, node.values)
+        for left in reversed(rest):
+            template = f"{CONTROL}.short_circuit({isinstance(node.op, ast.Or)}, LEFT, lambda: RIGHT, {site})"
+            made = _expression(template, node, LEFT=left, RIGHT=made)
+        return made
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if not isinstance(node.op, ast.Not):
+            return self.generic_visit(node)
+        return _expression(f"{CONTROL}.negate(VALUE)", node, VALUE=self.visit(node.operand))
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        if not self._can_wait(node):
+            return self.generic_visit(node)
+        template = f"{CONTROL}.choose(TEST, lambda: THEN, lambda: OTHERWISE, {self._site(node, node.test)})"
+        parts = map(self.visit, (node.test, node.body, node.orelse))
+        return _expression(template, node, **dict(zip(("TEST", "THEN", "OTHERWISE"), parts, strict=True)))
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        if len(node.ops) == 1 or not self._can_wait(node):
+            return self.generic_visit(node)
+        site = self._site(node, node)
+        left, middle = (_expression(f"_treadle_{side}{len(self.sites)}", node) for side in ("left", "middle"))
+        first = ast.copy_location(ast.Compare(left, node.ops[:1], [middle]), node)
+        rest = ast.copy_location(ast.Compare(middle, node.ops[1:], node.comparators[1:]), node)
+        both = f"{CONTROL}.short_circuit(False, FIRST, lambda: REST, {site})"
+        operands = {"A": self.visit(node.left), "B": self.visit(node.comparators[0])}
+        return _expression(f"(lambda {left.id}, {middle.id}: {both})(A, B)", node, FIRST=first, REST=self.visit(rest), **operands)
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        self.generic_visit(node)
+        if getattr(node.func, "id", "") in ("min", "max"):
+            node.func, node.args = _expression(f"{CONTROL}.extreme", node.func), [node.func, *node.args]
+        return node

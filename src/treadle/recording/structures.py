@@ -1,0 +1,86 @@
+"""Takes the values that enter, leave or are carried through a program apart into arrays, numbers and the rest."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from treadle.runtime.arguments import Composite
+from treadle.structured.counts import Count
+from treadle.structured.resources import Counter
+
+_RESOURCES = (Composite, Count, Counter)
+
+
+def _field_names(value: Any) -> list[str]:
+    if isinstance(value, _RESOURCES):
+        slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
+        return [name for name in slots if name != "__weakref__"]
+    return [field.name for field in dataclasses.fields(value)]
+
+
+def parts_of(value: Any) -> Sequence[Any] | None:
+    """None for a leaf. A class joins in with `__treadle_parts__()` and `__treadle_rebuild__(parts)`."""
+    kind = type(value)
+    if isinstance(value, tuple) or kind is list:
+        return value
+    if hasattr(kind, "__treadle_parts__"):
+        return tuple(value.__treadle_parts__())
+    if kind is dict:
+        return list(value.values())
+    is_record = hasattr(kind, "__dataclass_fields__") and not hasattr(kind, "__treadle_type__")
+    if is_record or isinstance(value, _RESOURCES):
+        return [getattr(value, name) for name in _field_names(value)]
+    return None
+
+
+def rebuilt(value: Any, parts: list[Any]) -> Any:
+    if hasattr(type(value), "__treadle_rebuild__"):
+        return value.__treadle_rebuild__(tuple(parts))
+    if isinstance(value, (tuple, list)):
+        return type(value)._make(parts) if hasattr(value, "_make") else type(value)(parts)  # type: ignore[union-attr]
+    if isinstance(value, dict):
+        return dict(zip(value, parts, strict=True))
+    made = object.__new__(type(value)) if isinstance(value, _RESOURCES) else copy.copy(value)
+    for name, part in zip(_field_names(value), parts, strict=True):
+        object.__setattr__(made, name, part)
+    return made
+
+
+def flatten(value: Any, leaves: list[Any]) -> Hashable:
+    """Adds the leaves to the list, and gives what is the same for all values that are built alike."""
+    parts = parts_of(value)
+    if parts is None:
+        leaves.append(value)
+        return None
+    return type(value), tuple(value) if type(value) is dict else (), *[flatten(part, leaves) for part in parts]
+
+
+def leaves_of(value: Any) -> list[Any]:
+    flatten(value, leaves := [])
+    return leaves
+
+
+def with_leaves(value: Any, leaves: Iterator[Any]) -> Any:
+    """What holds only the leaves that it had stays the same object, and what was one object is still one."""
+    made: dict[tuple[int, ...], tuple[Any, Any]] = {}
+
+    def visit(old: Any) -> Any:
+        parts = parts_of(old)
+        if parts is None:
+            return next(leaves)
+        new = [visit(part) for part in parts]
+        if all(ours is theirs for ours, theirs in zip(new, parts, strict=True)):
+            return old
+        key = (id(old), *map(id, new))
+        if key not in made:
+            made[key] = (old, new), rebuilt(old, new)
+        return made[key][1]
+
+    return visit(value)
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    return with_leaves(value, map(change, leaves_of(value)))
