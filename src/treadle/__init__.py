@@ -109,12 +109,12 @@ from treadle.ops.public import (
     sum,
     take,
 )
-from treadle.render.canvases import Canvas
-from treadle.render.meshes import Mesh, draw, quad
-from treadle.render.shaders import fragment, vertex
 from treadle.recording.arenas import arena
 from treadle.recording.loops import loop
 from treadle.recording.programs import program
+from treadle.render.canvases import Canvas
+from treadle.render.meshes import Mesh, draw, quad
+from treadle.render.shaders import fragment, vertex
 from treadle.runtime.cells import memory
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
 from treadle.runtime.devices import Runtime
@@ -167,6 +167,7 @@ __all__ = [
     "adapters",
     "append_list",
     "arange",
+    "arena",
     "argmax",
     "argmin",
     "argsort",
@@ -203,9 +204,6 @@ __all__ = [
     "fragment",
     "full",
     "fuse",
-    "arena",
-    "loop",
-    "program",
     "global_id",
     "grid",
     "group_by",
@@ -222,6 +220,7 @@ __all__ = [
     "length",
     "local",
     "local_id",
+    "loop",
     "mat2",
     "mat3",
     "mat4",
@@ -236,6 +235,7 @@ __all__ = [
     "outer",
     "parallel",
     "popcount",
+    "program",
     "quad",
     "random",
     "random_normal",

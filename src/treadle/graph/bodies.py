@@ -55,20 +55,31 @@ class Bodies:
 
     def values(self, out: ir.Block, values: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
         """In terms of what the graph holds now."""
-        gets: dict[ir.Value, Any] = {leaf: ir.Get(leaf.var) for leaf in ir.leaves(values) if isinstance(leaf, Held)}
+        gets: dict[ir.Value, Any] = {
+            leaf: ir.Get(leaf.var) for leaf in ir.leaves(values) if isinstance(leaf, Held)
+        }
         out += gets.values()
         return ir.substitute(values, gets) if gets else tuple(values)
 
-    def run(self, nodes: Sequence[Resolved], outliving: Collection[Memory], why: str | None, *, is_sure: bool) -> ir.Block:
+    def run(
+        self, nodes: Sequence[Resolved], outliving: Collection[Memory], why: str | None, *, is_sure: bool
+    ) -> ir.Block:
         """`why` is the reason for the first group. With `is_sure`, these calls run at every replay."""
         out: ir.Block = []
         members: list[Member] = []
         unzeroed: dict[Memory, Birth] = {}
-        needed = {*outliving, *(each for node, memories in nodes if isinstance(node, Opaque) for each in memories)}
+        needed = {
+            *outliving,
+            *(each for node, memories in nodes if isinstance(node, Opaque) for each in memories),
+        }
         new: set[Hashable] = set()
 
         def flush() -> None:
-            members.extend(self._zeroer(birth, memory, None) for memory, birth in unzeroed.items() if memory in needed or isinstance(memory, Cell))
+            members.extend(
+                self._zeroer(birth, memory, None)
+                for memory, birth in unzeroed.items()
+                if memory in needed or isinstance(memory, Cell)
+            )
             unzeroed.clear()
             for position, group in enumerate(Grouping(members, new - needed, self._bindings).groups):
                 group.why = group.why if position else why
@@ -118,7 +129,17 @@ class Bodies:
             routine = own_routines.zeroer(len(view.shape), view.itemsize, view.unit)
             known = routine.known(view.shape)
             self._zeroers[birth, view] = Call(
-                "zeros", [birth.cell], list(view.shape), None, (), frozenset(), routine, routine.variant(known), known, self._settings, True
+                "zeros",
+                [birth.cell],
+                list(view.shape),
+                None,
+                (),
+                frozenset(),
+                routine,
+                routine.variant(known),
+                known,
+                self._settings,
+                True,
             )
         return Member(self._zeroers[birth, view], (memory,))
 
@@ -126,10 +147,23 @@ class Bodies:
         out: ir.Block = []
         pieces = [self._piece(out, member, is_sure) for member in group.members]
         self.clock += 1
-        self.touch((memory for member in group.members for memory, _ in member.uses() if memory not in group.registers), self.clock)
-        label, _ = self.groups.setdefault(tuple(member.call for member in group.members), (len(self.groups), group))
+        self.touch(
+            (
+                memory
+                for member in group.members
+                for memory, _ in member.uses()
+                if memory not in group.registers
+            ),
+            self.clock,
+        )
+        label, _ = self.groups.setdefault(
+            tuple(member.call for member in group.members), (len(self.groups), group)
+        )
         registers = {
-            self.buffers[memory, reach.view] for member in group.members for memory, reach in member.uses() if memory in group.registers
+            self.buffers[memory, reach.view]
+            for member in group.members
+            for memory, reach in member.uses()
+            if memory in group.registers
         }
         return out + splice(pieces, registers, label=label, fails_alone=False)
 
@@ -138,16 +172,24 @@ class Bodies:
         buffers = []
         for own, memory, reach in zip(function.buffers, member.memories, member.outline.reaches, strict=True):
             shape = tuple(ir.const(ir.I32, extent) for extent in reach.view.shape)
-            buffers.append(self.buffers.setdefault((memory, reach.view), ir.Buffer(own.name, shape, own.itemsize, own.unit)))
+            buffers.append(
+                self.buffers.setdefault(
+                    (memory, reach.view), ir.Buffer(own.name, shape, own.itemsize, own.unit)
+                )
+            )
             self.cleared.setdefault(memory, is_sure and call.clears and reach.writes)  # type: ignore[arg-type]
-        values = [as_value(number, param.type) for param, number in zip(function.params, call.numbers, strict=True)]
+        values = [
+            as_value(number, param.type) for param, number in zip(function.params, call.numbers, strict=True)
+        ]
         results = [held.var for held in call.results]
         return Piece(function, buffers, self.values(out, values), results, 0, self._renumbering(call))
 
     def _renumbering(self, call: Call) -> Callable[[ir.Site], ir.Site]:
         """Sites stay in the order of the calls, so that the earliest failure is the one that is raised."""
         base = len(self.sites) - 1
-        self.sites += (site._replace(order=base + site.order, kernel=call.name) for site in call.variant.sites[1:])
+        self.sites += (
+            site._replace(order=base + site.order, kernel=call.name) for site in call.variant.sites[1:]
+        )
         return lambda site: self.sites[base + site.order]
 
 

@@ -39,7 +39,12 @@ class Lowering:
     """`lasting` are the cells that are born in the program and stay. `same` are arguments that it also captured."""
 
     def __init__(
-        self, nodes: list[Node], bodies: Bodies, lasting: Collection[Cell], same: Mapping[Cell, Cell], peek: bool
+        self,
+        nodes: list[Node],
+        bodies: Bodies,
+        lasting: Collection[Cell],
+        same: Mapping[Cell, Cell],
+        peek: bool,
     ) -> None:
         self._bodies = bodies
         self._lasting = lasting
@@ -130,7 +135,9 @@ class Lowering:
                 if isinstance(node, Birth) and node.cell not in self._lasting:
                     names[node.cell] = places.born(node.cell, names)
                 resolved.append((node, tuple(self._memory(names, cell) for cell in node.mentions())))
-            cases.setdefault(tuple(resolved), []).append((scene, self._lifetimes.after(nodes[-1], scene_of(names))))
+            cases.setdefault(tuple(resolved), []).append(
+                (scene, self._lifetimes.after(nodes[-1], scene_of(names)))
+            )
         for case, pairs in () if self._is_dry else cases.items():
             outliving = {memory for _, after in pairs for _, memory in after}
             block = self._bodies.run(case, outliving, self._why, is_sure=not self._depth and len(cases) == 1)
@@ -154,13 +161,17 @@ class Lowering:
         self.out.append(ir.Set(iteration.is_active, ir.FALSE))
         if jump.kind == "break":
             self.out.append(ir.Set(iteration.goes_on, ir.FALSE))
-        (iteration.broken if jump.kind == "break" else iteration.continued).extend(self._prune(iteration.loop, scenes))
+        (iteration.broken if jump.kind == "break" else iteration.continued).extend(
+            self._prune(iteration.loop, scenes)
+        )
         return []
 
     def _branch(self, branch: Branch, scenes: list[Scene]) -> list[Scene]:
         condition = self._value(branch.condition)
         (then, first), (otherwise, second) = (
-            self._collect(lambda: self._prune(branch, self._block(list(flattened(arm)), scenes)), "it starts a branch")  # noqa: B023
+            self._collect(
+                lambda: self._prune(branch, self._block(list(flattened(arm)), scenes)), "it starts a branch"
+            )
             for arm in branch.blocks()
         )
         self.out.append(ir.If(condition, then, otherwise))
@@ -236,7 +247,9 @@ class Lowering:
             for head in chosen:
                 # The guard of a round's first copy is decided by the loop itself.
                 is_first = head is heads[back]
-                last = self._when(self._get(goes_on) if may_end and not is_first else ir.TRUE, lambda: one(head), "")  # noqa: B023
+                last = self._when(
+                    self._get(goes_on) if may_end and not is_first else ir.TRUE, lambda: one(head), ""
+                )
             return last
 
         last = copies(heads[: min(back, loop.most)])
@@ -247,7 +260,9 @@ class Lowering:
             body, last = self._collect(lambda: copies(heads[back:]), "")
             carried = {memory for head in heads[back:] for scene in head for _, memory in scene}
             self._bodies.touch(carried.intersection(self._bodies.spans) if not self._is_dry else (), start)
-            self.out.append(ir.If(self._get(goes_on) if may_end else ir.TRUE, [self._rounds(loop, count, body, goes_on)]))
+            self.out.append(
+                ir.If(self._get(goes_on) if may_end else ir.TRUE, [self._rounds(loop, count, body, goes_on)])
+            )
         if not may_end and left > 0 and left % period:
             last = copies(heads[back:][: left % period])
         return unique(exits) if may_end else last
@@ -258,12 +273,20 @@ class Lowering:
             body += [still := ir.Get(goes_on), ir.If(~still, [ir.Break()])]
         sizes = (each.extents for each in ir.walk(body) if isinstance(each, ir.Parallel))
         work = sum(math.prod(ir.number_of(extent) or 1 for extent in extents) for extents in sizes)
-        is_dynamic = loop.lowering == "dynamic" or (loop.lowering == "auto" and may_end and work >= _WORTH_GATING)
+        is_dynamic = loop.lowering == "dynamic" or (
+            loop.lowering == "auto" and may_end and work >= _WORTH_GATING
+        )
         self.dynamic[loop] = is_dynamic
         peeks = self._peek and loop.most > _PEEKS_PAST
         stop = ir.const(ir.I32, count)
-        return ir.Rounds(ir.Slot("round", ir.I32), ir.ZERO, stop, ir.ONE, body, indirect=is_dynamic, may_peek=peeks)
+        return ir.Rounds(
+            ir.Slot("round", ir.I32), ir.ZERO, stop, ir.ONE, body, indirect=is_dynamic, may_peek=peeks
+        )
 
 
 def _may_end_early(loop: Loop) -> bool:
-    return loop.condition is not ir.TRUE or bool(loop.test) or any(jump.kind == "break" for jump in jumps(loop.body))
+    return (
+        loop.condition is not ir.TRUE
+        or bool(loop.test)
+        or any(jump.kind == "break" for jump in jumps(loop.body))
+    )

@@ -57,7 +57,9 @@ class Lifetimes:
                 first.setdefault(cell, at)
                 self._last[cell] = at
         for at, loop in enumerate(order):
-            for cell in {cell for node in walk([loop]) for cell in node.mentions()} if isinstance(loop, Loop) else ():
+            for cell in (
+                {cell for node in walk([loop]) for cell in node.mentions()} if isinstance(loop, Loop) else ()
+            ):
                 if first[cell] < at:
                     self._last[cell] = max(self._last[cell], self._ends[loop] + 0.5)
 

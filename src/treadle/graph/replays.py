@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from treadle import ir
@@ -17,7 +17,6 @@ from treadle.graph.bodies import ArenaAccesses, Bodies, Halt
 from treadle.graph.composites import evaluator, standardised
 from treadle.graph.lowering import Lowering
 from treadle.graph.nodes import Call, Input, Loop, Node, walk
-from treadle.graph.outlines import View
 from treadle.graph.places import Temporary
 from treadle.lang.types import TupleType, scalar_type
 from treadle.passes.simplify import simplify
@@ -59,11 +58,17 @@ class Segment:
         self._replay = replay
         body = self._with_state(code, state)
         gets = tuple(map(ir.Get, code.results))
-        function = simplify(ir.Function(self.name, (), tuple(replay.graph.inputs), [ir.Attempt(body), *gets], gets))
+        function = simplify(
+            ir.Function(self.name, (), tuple(replay.graph.inputs), [ir.Attempt(body), *gets], gets)
+        )
         effects = Effects(function.body)
         used = [buffer for buffer in effects.accesses if buffer.space == "storage"]
         function.buffers = tuple(dict.fromkeys([*(buffer.memory for buffer in used), *used]))
-        self.cells = [cell for cell in dict.fromkeys(map(replay.cell_of.get, function.buffers)) if cell and cell not in replay.private]
+        self.cells = [
+            cell
+            for cell in dict.fromkeys(map(replay.cell_of.get, function.buffers))
+            if cell and cell not in replay.private
+        ]
         """Those that it takes as operands."""
         written = {replay.cell_of[buffer] for buffer in effects.written if buffer.space == "storage"}
         if replay.state and replay.state not in self.cells:
@@ -78,7 +83,12 @@ class Segment:
         effects, buffer = Effects(code.body), self._replay.state_buffer
         loads, stores = [], []
         for var, offset in state.items():
-            place = (buffer, (ir.ZERO,), ir.const(ir.I32, offset), ir.U32 if var.type is ir.BOOL else var.type)
+            place = (
+                buffer,
+                (ir.ZERO,),
+                ir.const(ir.I32, offset),
+                ir.U32 if var.type is ir.BOOL else var.type,
+            )
             loads += [load := ir.Load(*place), ir.Set(var, ir.cast(load, var.type))]
             if var in effects.assigned:
                 stores += [read := ir.Get(var), ir.Store(*place, ir.cast(read, place[-1]))]
@@ -103,8 +113,12 @@ class Segment:
         cells = [replay.cell_of[buffer] for buffer in self.variant.function.buffers]
         private = [cell for cell in dict.fromkeys(cells) if cell in replay.private]
         order = [(self.cells + private).index(cell) for cell in cells]
-        pick = operator.itemgetter(*order) if len(order) > 1 else lambda handles: [handles[at] for at in order]
-        own_handles = functools.cache(lambda driver=replay.driver: tuple(cell.handle_on(driver) for cell in private))
+        pick = (
+            operator.itemgetter(*order) if len(order) > 1 else lambda handles: [handles[at] for at in order]
+        )
+        own_handles = functools.cache(
+            lambda driver=replay.driver: tuple(cell.handle_on(driver) for cell in private)
+        )
         return lambda *passed: run(*pick(passed[:count] + own_handles()), *passed[count:])
 
     def _groups(self, launch: Launch) -> list[reports.Group]:
@@ -113,7 +127,9 @@ class Segment:
         for label, group in self._replay.bodies.groups.values():
             names = [member.call.name for member in group.members if not member.call.routine.is_scalar]
             if names and (label in labels or not self._replay.state):
-                found.append(reports.Group(names, tier, *(launch.loops or {}).get(label, (None, False)), group.why))
+                found.append(
+                    reports.Group(names, tier, *(launch.loops or {}).get(label, (None, False)), group.why)
+                )
         return found
 
 
@@ -124,7 +140,10 @@ class Replay:
         self.graph = graph
         self.driver = driver
         self._settings = settings
-        self.bodies = bodies = Bodies(settings if driver.fuses else Settings(None, (), None, fusion=False), driver.storage_bindings(settings.limits))
+        self.bodies = bodies = Bodies(
+            settings if driver.fuses else Settings(None, (), None, fusion=False),
+            driver.storage_bindings(settings.limits),
+        )
         if not driver.fuses and any(isinstance(node, Loop) for node in walk(graph.nodes)):
             raise Declined("it has no loops on the device, which td.loop needs")
         self.lowering = Lowering(graph.nodes, bodies, {*graph.outputs, *graph.kept}, same, settings.peek)
@@ -148,10 +167,22 @@ class Replay:
             self.cell_of[self.state_buffer] = self.state
         self.segments = {id(code): Segment(self, code, state) for code in segments.codes(self.parts)}
         given = {*graph.arguments, *graph.outputs}
-        used = [*(cell for each in self.segments.values() for cell in each.cells), *(self._home(m) for halt in halts for m in halt.memories)]
+        used = [
+            *(cell for each in self.segments.values() for cell in each.cells),
+            *(self._home(m) for halt in halts for m in halt.memories),
+        ]
         self.captured = {cell: cell.nbytes for cell in used if cell not in given}
-        self.written = {cell for each in self.segments.values() for cell, writes in zip(each.cells, each.writes, strict=True) if writes}
-        self._unmarked = [cell for cell in dict.fromkeys(used) if bodies.cleared.get(cell) or cell is self.state or cell in self._homes.values()]
+        self.written = {
+            cell
+            for each in self.segments.values()
+            for cell, writes in zip(each.cells, each.writes, strict=True)
+            if writes
+        }
+        self._unmarked = [
+            cell
+            for cell in dict.fromkeys(used)
+            if bodies.cleared.get(cell) or cell is self.state or cell in self._homes.values()
+        ]
 
     def _home(self, memory: Any) -> Cell:
         return self._homes[memory] if isinstance(memory, Temporary) else memory  # type: ignore[no-any-return]
@@ -159,7 +190,9 @@ class Replay:
     def _allocate(self, drawn: set[Any]) -> None:
         self.allocations = places.share(self.bodies.spans, drawn)
         for users in self.allocations:
-            cell = blank_cell(max(each.cell.nbytes for each in users), max(each.cell.itemsize for each in users))
+            cell = blank_cell(
+                max(each.cell.nbytes for each in users), max(each.cell.itemsize for each in users)
+            )
             self._homes.update(dict.fromkeys(users, cell))
             self.private.update([] if users[0] in drawn else [cell])
         first: dict[Cell, ir.Buffer] = {}
@@ -171,8 +204,12 @@ class Replay:
 
     def _with_arena(self, body: ir.Block, *, has_draws: bool) -> ir.Block:
         slots = self.graph.slots
-        if any(memory in slots for halt in ir.walk(body) if isinstance(halt, Halt) for memory in halt.memories):
-            raise CompileError("a draw cannot take a view of the arena", None, "Pass the slot itself, as a Scalar.")
+        if any(
+            memory in slots for halt in ir.walk(body) if isinstance(halt, Halt) for memory in halt.memories
+        ):
+            raise CompileError(
+                "a draw cannot take a view of the arena", None, "Pass the slot itself, as a Scalar."
+            )
         offsets = {buffer: slots[cell] for buffer, cell in self.cell_of.items() if cell in slots}
         if not offsets:
             return body
@@ -189,7 +226,9 @@ class Replay:
 
     def compile(self, numbers: Sequence[Any]) -> None:
         """Raises `Declined`."""
-        here = [0 if type(each) is DeviceNumber and each.driver is not self.driver else each for each in numbers]
+        here = [
+            0 if type(each) is DeviceNumber and each.driver is not self.driver else each for each in numbers
+        ]
         for segment in self.segments.values():
             segment.plan(here, self._settings)
 
@@ -200,13 +239,17 @@ class Replay:
                 array.mark = None
         return self._run(self.parts, arrays, given, given.is_queued)
 
-    def _run(self, parts: Sequence[Any], arrays: Mapping[Cell, Any], given: calls.Operands, is_queued: bool) -> Any:
+    def _run(
+        self, parts: Sequence[Any], arrays: Mapping[Cell, Any], given: calls.Operands, is_queued: bool
+    ) -> Any:
         results = None
         for part in parts:
             if isinstance(part, segments.Repeat):
                 for _ in range(part.trips):
                     (running,) = self._run(part.body, arrays, given, True)
-                    if running._mark and running._mark.failure or not (running._driver or running._numbers[0]):
+                    if (running._mark and running._mark.failure) or not (
+                        running._driver or running._numbers[0]
+                    ):
                         break
                 continue
             segment, operands = self.segments[id(part)], calls.Operands()
@@ -218,7 +261,9 @@ class Replay:
                 self._draw(part, list(results or ()), arrays, given)
         return results
 
-    def _draw(self, code: segments.Code, results: list[Scalar], arrays: Mapping[Cell, Any], given: calls.Operands) -> None:
+    def _draw(
+        self, code: segments.Code, results: list[Scalar], arrays: Mapping[Cell, Any], given: calls.Operands
+    ) -> None:
         halt = code.halt
         assert halt and self.state
         gate, command = results.pop(0) if code.is_gated else None, halt.node.command

@@ -64,7 +64,9 @@ class _Cutter:
                 self._code += (ir.Set(flag, ir.FALSE) for flag in flags)
                 flush(*map(ir.Set, flags, (statement.condition, ~statement.condition)))
                 for arm, flag in zip(ir.blocks(statement), flags, strict=True):
-                    self.block(arm, gate if arm is statement.then and statement.condition is ir.TRUE else flag)
+                    self.block(
+                        arm, gate if arm is statement.then and statement.condition is ir.TRUE else flag
+                    )
             elif isinstance(statement, ir.Rounds) and holds(statement, Halt):
                 self._code.append(ir.Set(running := _flag(), ir.FALSE))
                 flush(ir.Set(running, ir.TRUE))

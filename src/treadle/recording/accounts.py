@@ -21,10 +21,15 @@ def account(plan: Plan) -> str:
         "Access roles": list(_roles(replay, names)),
         "Subpasses of operations": list(_subpasses(replay)),
         "Fusion groups": list(_groups(replay, names)),
-        "Buffers": [*_buffers(replay, names), f"arena: {arena.byte_length:,} of {arena.capacity_byte_length:,} bytes"],
+        "Buffers": [
+            *_buffers(replay, names),
+            f"arena: {arena.byte_length:,} of {arena.capacity_byte_length:,} bytes",
+        ],
         "Loops and indirect plans": list(_launches(replay)),
     }
-    lines = [f"program {plan.name}, on the {plan.tier} tier; at most {plan.max_dispatches:,} dispatches on WebGPU"]
+    lines = [
+        f"program {plan.name}, on the {plan.tier} tier; at most {plan.max_dispatches:,} dispatches on WebGPU"
+    ]
     for title, entries in sections.items():
         lines += [f"  {title}", *(f"    {entry}" for entry in entries or ["none"])]
     return "\n".join(lines)
@@ -85,7 +90,11 @@ def _buffers(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
 
 def _launches(replay: Replay) -> Iterator[str]:
     for loop, is_dynamic in replay.lowering.dynamic.items():
-        how = "dynamic: each child's indirect dispatch is gated" if is_dynamic else "unroll: direct dispatches test the predicate"
+        how = (
+            "dynamic: each child's indirect dispatch is gated"
+            if is_dynamic
+            else "unroll: direct dispatches test the predicate"
+        )
         yield f"loop {loop.name}: {'a native loop here; on WebGPU, ' * (replay.driver.name == 'cpu')}{how}"
     for _, group in replay.bodies.groups.values():
         member = group.members[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -34,7 +34,9 @@ class Slot(Scalar):
 
     def __treadle_scalar__(self) -> Scalar:
         if self._array._key is None:
-            raise TypeError(f"the slot {self.name!r} exists only while its program runs; return it from there")
+            raise TypeError(
+                f"the slot {self.name!r} exists only while its program runs; return it from there"
+            )
         return self._array[0]
 
     def __getattr__(self, name: str) -> Any:
@@ -102,12 +104,16 @@ class Arena:
             raise TypeError(f"a slot holds f32, i32, u32, f64, i64 or u64, not {type}")
         recorder = recorder_now()
         if recorder and recorder.depth:
-            raise CompileError("a slot cannot be allocated in a device loop or branch", author_span(), "Allocate it before.")
+            raise CompileError(
+                "a slot cannot be allocated in a device loop or branch", author_span(), "Allocate it before."
+            )
         if name in self._names[-1]:
             raise ValueError(f"this program already has a slot called {name!r}; choose another name")
         offset = self._end + -self._end % type.itemsize
         if offset + type.itemsize > CAPACITY:
-            raise ValueError(f"the arena is full, so {name!r} has no room: it holds {CAPACITY:,} bytes. Use an array")
+            raise ValueError(
+                f"the arena is full, so {name!r} has no room: it holds {CAPACITY:,} bytes. Use an array"
+            )
         assert isinstance(type, NumberType)
         array = recorder.stand_in(np.empty(1, type.dtype)) if recorder else zeros(1, type)
         self._names[-1].add(name)

@@ -56,8 +56,12 @@ def converted(value: Any, typing: Typing) -> Scalar | None:
     """None if the value would lose something."""
     own, wanted = _type(value), typing.type
     kinds = own.dtype.kind + wanted.dtype.kind
-    widens = kinds in ("if", "uf", "bi", "bu", "bf") or (kinds[0] == kinds[1] and own.itemsize < wanted.itemsize)
-    if own != wanted and (own.shape != wanted.shape or not (widens or (_is_loose(value) and kinds in ("iu", "ff")))):
+    widens = kinds in ("if", "uf", "bi", "bu", "bf") or (
+        kinds[0] == kinds[1] and own.itemsize < wanted.itemsize
+    )
+    if own != wanted and (
+        own.shape != wanted.shape or not (widens or (_is_loose(value) and kinds in ("iu", "ff")))
+    ):
         return None
     made = retyped(value, wanted)
     return Loose(made) if typing.is_loose else Scalar(wanted, made._numbers, made._mark)
@@ -66,7 +70,9 @@ def converted(value: Any, typing: Typing) -> Scalar | None:
 def _shown(value: Any) -> str:
     if isinstance(value, Resident):
         return f"an array of {value.dtype} with shape {value.shape}"
-    return f"a number of type {_type(value)}" if is_number(value) else f"a value of type {type(value).__name__}"
+    return (
+        f"a number of type {_type(value)}" if is_number(value) else f"a value of type {type(value).__name__}"
+    )
 
 
 def refusal(name: str, site: Site, before: Any, after: Any) -> CompileError:
@@ -83,7 +89,9 @@ def refusal(name: str, site: Site, before: Any, after: Any) -> CompileError:
 class Carrier:
     """What stands for one name. `values` are what it may be given; the first may be `UNBOUND`."""
 
-    def __init__(self, recorder: ProgramRecorder, name: str, site: Site, values: Sequence[Any], *, all_known: bool) -> None:
+    def __init__(
+        self, recorder: ProgramRecorder, name: str, site: Site, values: Sequence[Any], *, all_known: bool
+    ) -> None:
         self._name = name
         self._site = site
         self._model = next(value for value in values if value is not UNBOUND)
@@ -125,12 +133,17 @@ class Carrier:
 
     def take(self, value: Any, carry: Carry) -> None:
         if value is UNBOUND:
-            raise CompileError(f"{self._name} is deleted in a device loop or branch", self._site.span, "Leave `del` out.")
+            raise CompileError(
+                f"{self._name} is deleted in a device loop or branch", self._site.span, "Leave `del` out."
+            )
         for ours, theirs, typing in zip(self._leaves, self._flattened(value), self.typings, strict=True):
             made = converted(theirs, typing) if typing and is_number(theirs) else None
             if made is not None:
                 numbers = self._recorder.numbers_of(made)
-                carry.numbers += [(held, as_value(each, held.type)) for held, each in zip(ours._numbers, numbers, strict=True)]
+                carry.numbers += [
+                    (held, as_value(each, held.type))
+                    for held, each in zip(ours._numbers, numbers, strict=True)
+                ]
             elif _are_alike(ours, theirs):
                 if ours is not theirs:
                     carry.arrays.append((ours._cell, theirs._live_cell()))
@@ -158,4 +171,6 @@ def settled(first: Any, value: Any, hints: Sequence[Typing | None] | None) -> An
             made.literal = leaf
         return scalar(leaf) if made is None else made
 
-    return with_leaves(value, (settle(at, leaf) if is_number(leaf) else leaf for at, leaf in enumerate(leaves)))
+    return with_leaves(
+        value, (settle(at, leaf) if is_number(leaf) else leaf for at, leaf in enumerate(leaves))
+    )

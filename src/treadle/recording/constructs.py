@@ -70,7 +70,13 @@ class Locals:
 
     def settle(self, site: Site, first: dict[str, Any]) -> None:
         now = self.values(site).items()
-        self.update({name: settled(first[name], value, hint_for(site, name)) for name, value in now if value is not UNBOUND})
+        self.update(
+            {
+                name: settled(first[name], value, hint_for(site, name))
+                for name, value in now
+                if value is not UNBOUND
+            }
+        )
 
 
 class HostBranch(contextlib.nullcontext[None]):
@@ -214,7 +220,11 @@ class RecordedLoop(_Recorded):
     def __init__(self, frame: Locals, site: Site, recorder: ProgramRecorder, loop: BoundedLoop) -> None:
         super().__init__(frame, site, recorder)
         self._loop = loop
-        self._carried = {name: value for name, value in self._before.items() if value is not UNBOUND and name not in site.targets}
+        self._carried = {
+            name: value
+            for name, value in self._before.items()
+            if value is not UNBOUND and name not in site.targets
+        }
         self._stored: dict[str, list[Any]] = {name: [] for name in self._carried}
         self._has_jumped = False
 
@@ -224,7 +234,9 @@ class RecordedLoop(_Recorded):
 
     def _carriers(self) -> dict[str, Carrier]:
         return {
-            name: Carrier(self._recorder, f"`{name}`", self.site, [value, *self._stored[name]], all_known=False)
+            name: Carrier(
+                self._recorder, f"`{name}`", self.site, [value, *self._stored[name]], all_known=False
+            )
             for name, value in self._carried.items()
         }
 
@@ -239,9 +251,18 @@ class RecordedLoop(_Recorded):
 
     def _begin(self) -> None:
         loop, recorder = self._loop, self._recorder
-        self._node = node = Loop(loop.name, self.site.text if loop.predicate else "True", loop.most, loop.fewest, loop.lowering, Held("iteration", ir.I32))
+        self._node = node = Loop(
+            loop.name,
+            self.site.text if loop.predicate else "True",
+            loop.most,
+            loop.fewest,
+            loop.lowering,
+            Held("iteration", ir.I32),
+        )
         self._heads, self._exits, self._has_jumped = self._carriers(), [], False
-        self._frame.update(dict.fromkeys(self._before, UNBOUND) | {name: each.value for name, each in self._heads.items()})
+        self._frame.update(
+            dict.fromkeys(self._before, UNBOUND) | {name: each.value for name, each in self._heads.items()}
+        )
         if loop.predicate:
             with recorder.into(node.test):
                 node.condition = condition_of(recorder, loop.predicate())
@@ -251,7 +272,10 @@ class RecordedLoop(_Recorded):
         for name, stored in self._stored.items():
             stored += (values[name] for _, _, values in self._exits)
         self._final = self._carriers()
-        types = ([typing and typing.type for each in carriers.values() for typing in each.typings] for carriers in (self._heads, self._final))
+        types = (
+            [typing and typing.type for each in carriers.values() for typing in each.typings]
+            for carriers in (self._heads, self._final)
+        )
         return next(types) != next(types)
 
     def jump(self, kind: Literal["break", "continue"], *, is_direct: bool) -> None:
@@ -288,6 +312,10 @@ class RecordedLoop(_Recorded):
         always_runs = loop.most and (loop.fewest or self._node.condition is ir.TRUE)
         for name in self._before.keys() - after.keys():
             after[name] = UNBOUND
-        after |= {name: self._merged(name, UNBOUND) for name in self._before if name not in self._heads and always_runs}
+        after |= {
+            name: self._merged(name, UNBOUND)
+            for name in self._before
+            if name not in self._heads and always_runs
+        }
         self._outer += [entry, self._node]
         self._frame.update(after)

@@ -33,7 +33,9 @@ class Frame(Locals):
         if not isinstance(iterable, BoundedLoop):
             return contextlib.nullcontext(iterable)
         if site.has_else:
-            raise CompileError("a loop over td.loop cannot have an `else`", site.span, "Carry a flag instead.")
+            raise CompileError(
+                "a loop over td.loop cannot have an `else`", site.span, "Carry a flag instead."
+            )
         if recorder := recorder_now():
             return constructs.RecordedLoop(self, site, recorder, iterable)
         return constructs.eager_loop(self, site, iterable)

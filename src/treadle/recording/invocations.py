@@ -33,7 +33,11 @@ def annotated(subject: str, parameter: Parameter, value: Any) -> Any:
     if isinstance(declared, ValueType):
         value = as_snapshot(value)
         binding = Binding(subject, [parameter], [value])
-        return binding.scalars[0] if isinstance(value, Scalar) else Plain(declared, retyped(value, declared)._numbers)
+        return (
+            binding.scalars[0]
+            if isinstance(value, Scalar)
+            else Plain(declared, retyped(value, declared)._numbers)
+        )
     if isinstance(declared, ArrayType) and not isinstance(value, (Resident, Composite)):
         view = host_arrays.view_of(value)
         return value if view is None else view

@@ -17,7 +17,9 @@ Lowering = Literal["auto", "unroll", "dynamic"]
 class BoundedLoop:
     """Outside a program, and under `py_func`, iterating over it waits for the predicate each time."""
 
-    def __init__(self, predicate: Callable[[], Any] | None, most: int, fewest: int, lowering: str, name: str) -> None:
+    def __init__(
+        self, predicate: Callable[[], Any] | None, most: int, fewest: int, lowering: str, name: str
+    ) -> None:
         self.predicate = predicate
         self.most = most
         self.fewest = fewest

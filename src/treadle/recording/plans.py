@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle import ir
 from treadle.errors import Declined
@@ -51,13 +51,17 @@ def _nodes(nodes: Sequence[recorded.Node], numbers: Iterator[int]) -> list[Node]
     for node in nodes:
         if isinstance(node, recorded.Loop):
             test = predicate(node)
-            made.append(Node("loop", node.name, _nodes(node.test + node.body, numbers), test, None, node.most))
+            made.append(
+                Node("loop", node.name, _nodes(node.test + node.body, numbers), test, None, node.most)
+            )
         elif isinstance(node, recorded.Branch):
             test, then = predicate(node), _nodes(node.then, numbers)
             made.append(Node("branch", "if", then + _nodes(node.otherwise, numbers), test, len(then)))
         elif isinstance(node, recorded.Section):
             made.append(Node(node.kind, node.name, _nodes(node.body, numbers)))
-        elif isinstance(node, recorded.Step) and not (isinstance(node, recorded.Call) and node.routine.is_scalar):
+        elif isinstance(node, recorded.Step) and not (
+            isinstance(node, recorded.Call) and node.routine.is_scalar
+        ):
             made.append(Node("call", node.name, []))
     return made
 
@@ -80,7 +84,9 @@ def _lines(nodes: Sequence[Node], indent: str) -> Iterator[str]:
 class Plan:
     """What `program.plan(*args)` gives."""
 
-    def __init__(self, recording: Recording, replay: Replay, invocation: Invocation, parameters: Sequence[Parameter]) -> None:
+    def __init__(
+        self, recording: Recording, replay: Replay, invocation: Invocation, parameters: Sequence[Parameter]
+    ) -> None:
         self._recording = recording
         self._replay = replay
         self._invocation = invocation
@@ -121,7 +127,9 @@ class Plan:
                 return part.trips * sum(map(count, part.body))
             segment, lowering = self._replay.segments[id(part)], self._lowerings.get(id(part))
             launched = [each.launch.dispatches for each in segment.plans.values() if self.tier != "cpu"]
-            return max(launched or [lowering.most_dispatches() if lowering else 0]) + _PER_DRAW * bool(part.halt)
+            return max(launched or [lowering.most_dispatches() if lowering else 0]) + _PER_DRAW * bool(
+                part.halt
+            )
 
         return sum(map(count, self._replay.parts))
 

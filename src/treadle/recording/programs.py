@@ -15,7 +15,6 @@ from treadle.frontend import Parameter, source
 from treadle.frontend.signatures import annotation_of, declared_type
 from treadle.graph.nodes import Section
 from treadle.graph.replays import Replay
-from treadle.lang.types import ValueType
 from treadle.recording import arenas, control, rewriting
 from treadle.recording.deferred import defer
 from treadle.recording.invocations import Invocation, annotated, is_host_array
@@ -87,7 +86,9 @@ class Program:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"{self._subject}: {error}; it takes ({', '.join(self._signature.parameters)})") from None
+            raise TypeError(
+                f"{self._subject}: {error}; it takes ({', '.join(self._signature.parameters)})"
+            ) from None
         bound.apply_defaults()
         return tuple(bound.arguments.values())
 
@@ -95,7 +96,9 @@ class Program:
         for parameter, value in zip(self._parameters, args, strict=True):
             if hasattr(parameter.type, "element"):
                 Binding(self._subject, [parameter], [value])
-        bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, args, strict=True)))  # type: ignore[arg-type, unused-ignore]
+        bound = inspect.BoundArguments(
+            self._signature, dict(zip(self._signature.parameters, args, strict=True))
+        )  # type: ignore[arg-type, unused-ignore]
         try:
             return self._rewritten(*bound.args, **bound.kwargs)
         except NameError as error:
@@ -112,7 +115,11 @@ class Program:
         with queue.LOCK:
             invocation = Invocation(self._subject, self._parameters, args)
             recording, replay = self._choose(invocation)
-            return defer(recorder, recording, replay, invocation) if recorder else recording.run(replay, invocation)
+            return (
+                defer(recorder, recording, replay, invocation)
+                if recorder
+                else recording.run(replay, invocation)
+            )
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Records and compiles the program for these arguments, without running it."""
@@ -128,7 +135,9 @@ class Program:
     def _eagerly(self, args: tuple[Any, ...]) -> Any:
         invocation = Invocation(self._subject, self._parameters, args)
         copies = {id(leaf): (leaf, resident(leaf)) for leaf in invocation.leaves if is_host_array(leaf)}
-        args = invocation.with_leaves([copies[id(leaf)][1] if id(leaf) in copies else leaf for leaf in invocation.leaves])
+        args = invocation.with_leaves(
+            [copies[id(leaf)][1] if id(leaf) in copies else leaf for leaf in invocation.leaves]
+        )
         is_inner, first = bool(arenas.current_arena()), Cell(0, 0).serial
         with arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
             returned = self._run_text(args)
@@ -144,14 +153,19 @@ class Program:
 
     def _inline(self, recorder: ProgramRecorder, args: tuple[Any, ...]) -> Any:
         if recorder.functions.count(self) > 64:
-            raise CompileError(f"{self._subject} calls itself without end", author_span(), "Use td.loop instead.")
+            raise CompileError(
+                f"{self._subject} calls itself without end", author_span(), "Use td.loop instead."
+            )
         args = tuple(annotated(self._subject, *pair) for pair in zip(self._parameters, args, strict=True))
         recorder.block.append(section := Section("program", self.__wrapped__.__name__))
         recorder.functions.append(self)
         first, depth = Cell(0, 0).serial, recorder.depth
         try:
             with recorder.into(section.body), arenas.within(arenas.arena()):
-                return detached(self._run_text(args), lambda cell: cell.serial > first and recorder.births.get(cell) == depth)
+                return detached(
+                    self._run_text(args),
+                    lambda cell: cell.serial > first and recorder.births.get(cell) == depth,
+                )
         finally:
             recorder.functions.pop()
 

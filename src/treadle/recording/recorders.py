@@ -37,7 +37,11 @@ _ON_THE_DEVICE = (
 def author_span(frame: Any = None, instruction: int | None = None) -> Span | None:
     """What the innermost function that is not Treadle's or NumPy's is doing now."""
     frame = frame or sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("treadle", "numpy", "contextlib"):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "treadle",
+        "numpy",
+        "contextlib",
+    ):
         frame = frame.f_back
     if not frame:
         return None

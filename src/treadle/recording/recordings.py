@@ -22,7 +22,7 @@ from treadle.recording.invocations import Invocation, Plain, is_host_array
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import flatten, leaves_of, mapped, parts_of, rebuilt
 from treadle.recording.watches import Watch
-from treadle.runtime import deferral, host_arrays
+from treadle.runtime import deferral
 from treadle.runtime.cells import Cell
 from treadle.runtime.creation import copy
 from treadle.runtime.residents import Resident
@@ -64,14 +64,20 @@ def detached(result: Any, is_own: Callable[[Cell], bool]) -> Any:
             return copies[id(leaf)]
         return leaf
 
-    return _outside_resources(result, detach, lambda resource: mapped(resource, lambda leaf: leaf if is_number(leaf) else detach(leaf)))
+    return _outside_resources(
+        result,
+        detach,
+        lambda resource: mapped(resource, lambda leaf: leaf if is_number(leaf) else detach(leaf)),
+    )
 
 
 def on_the_host(result: Any) -> Any:
     def read(leaf: Any) -> Any:
         return leaf.read() if isinstance(leaf, (Scalar, Resident)) else leaf
 
-    return _outside_resources(result, read, lambda resource: resource.read() if isinstance(resource, (Stored, Count)) else resource)
+    return _outside_resources(
+        result, read, lambda resource: resource.read() if isinstance(resource, (Stored, Count)) else resource
+    )
 
 
 def _outside_resources(value: Any, leaf: Callable[[Any], Any], resource: Callable[[Any], Any]) -> Any:
@@ -79,11 +85,17 @@ def _outside_resources(value: Any, leaf: Callable[[Any], Any], resource: Callabl
     if isinstance(value, (Stored, Count, Counter)) or hasattr(type(value), "__treadle_parts__"):
         return resource(value)
     parts = parts_of(value)
-    return leaf(value) if parts is None else rebuilt(value, [_outside_resources(part, leaf, resource) for part in parts])
+    return (
+        leaf(value)
+        if parts is None
+        else rebuilt(value, [_outside_resources(part, leaf, resource) for part in parts])
+    )
 
 
 class Recording:
-    def __init__(self, program: Any, invocation: Invocation, span: Span, run: Callable[[tuple[Any, ...]], Any]) -> None:
+    def __init__(
+        self, program: Any, invocation: Invocation, span: Span, run: Callable[[tuple[Any, ...]], Any]
+    ) -> None:
         """`run` calls the program's rewritten function."""
         self._span = span
         self._watch = Watch(program.__module__, is_strict=False)
@@ -112,7 +124,9 @@ class Recording:
         self._captures = list(recorder.captures.values())
         self._pinned = [(graph.inputs.index(each), number) for each, number in recorder.pinned.items()]
 
-    def _record(self, recorder: ProgramRecorder, invocation: Invocation, run: Callable[[tuple[Any, ...]], Any]) -> Any:
+    def _record(
+        self, recorder: ProgramRecorder, invocation: Invocation, run: Callable[[tuple[Any, ...]], Any]
+    ) -> Any:
         graph = self.graph
         graph.arguments = [Cell(array.nbytes, getattr(array, "itemsize", 0)) for array in invocation.arrays]
         scalars = iter(invocation.scalars)
@@ -122,7 +136,10 @@ class Recording:
             if isinstance(leaf, Scalar):
                 given = next(scalars)
                 pairs = zip(given._type.leaves, given._numbers, strict=True)
-                inputs = [Input("argument", kind.loaded, number, is_plain=type(given) is Plain) for (_, kind), number in pairs]
+                inputs = [
+                    Input("argument", kind.loaded, number, is_plain=type(given) is Plain)
+                    for (_, kind), number in pairs
+                ]
                 graph.inputs += inputs
                 return recorder.scalar_of(given._type, inputs)
             if (isinstance(leaf, Resident) or is_host_array(leaf)) and id(leaf) not in made:
@@ -130,10 +147,14 @@ class Recording:
             return made.get(id(leaf), leaf)
 
         args = invocation.with_leaves([stand_in(leaf) for leaf in invocation.leaves])
-        holders = [each for each in args if any(isinstance(leaf, (Resident, Scalar)) for leaf in leaves_of(each))]
+        holders = [
+            each for each in args if any(isinstance(leaf, (Resident, Scalar)) for leaf in leaves_of(each))
+        ]
         shape = flatten(holders, before := [])
         result = detached(run(args), lambda cell: recorder.births.get(cell) == 0)
-        if flatten(holders, after := []) != shape or any(a is not b for a, b in zip(before, after, strict=True)):
+        if flatten(holders, after := []) != shape or any(
+            a is not b for a, b in zip(before, after, strict=True)
+        ):
             raise CompileError(
                 "the program changes one of its arguments as a Python object, which a replay would not repeat",
                 self._span,
@@ -151,7 +172,12 @@ class Recording:
         elif isinstance(leaf, Resident):
             graph.outputs += [] if leaf._cell in graph.outputs else [leaf._cell]
             holes[id(leaf)] = _Hole(_Array(graph.outputs.index(leaf._cell), leaf.shape, leaf.dtype))
-        elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in self._watch._seen and not isinstance(leaf, Enum):
+        elif (
+            hasattr(leaf, "__dict__")
+            and not callable(leaf)
+            and id(leaf) not in self._watch._seen
+            and not isinstance(leaf, Enum)
+        ):
             raise CompileError(
                 f"a program cannot return a {type(leaf).__name__} that it made, since a replay makes none",
                 self._span,
@@ -177,7 +203,9 @@ class Recording:
         # Nothing was ever stored in the others, and `td.memory()` should not count them.
         for cell in recorder.births.keys() - self.graph.kept:
             cell.pattern = None
-        recorder.abandon_scalars("this Scalar was made while a program was being recorded; return it from there")
+        recorder.abandon_scalars(
+            "this Scalar was made while a program was being recorded; return it from there"
+        )
 
     def is_current(self) -> bool:
         """Whether what it captured is still the same."""
@@ -189,12 +217,20 @@ class Recording:
     def replay_for(self, invocation: Invocation, driver: Driver, settings: Settings) -> Replay:
         """Raises `Declined`."""
         plain = self._replay((), invocation, driver, settings)
-        same = tuple((at, each) for at, each in enumerate(invocation.arrays) if isinstance(each, Cell) and each in plain.captured)
+        same = tuple(
+            (at, each)
+            for at, each in enumerate(invocation.arrays)
+            if isinstance(each, Cell) and each in plain.captured
+        )
         return self._replay(same, invocation, driver, settings) if same else plain
 
-    def _replay(self, same: tuple[tuple[int, Cell], ...], invocation: Invocation, driver: Driver, settings: Settings) -> Replay:
+    def _replay(
+        self, same: tuple[tuple[int, Cell], ...], invocation: Invocation, driver: Driver, settings: Settings
+    ) -> Replay:
         if (same, driver) not in self._replays:
-            replay = Replay(self.graph, {self.graph.arguments[at]: cell for at, cell in same}, driver, settings)
+            replay = Replay(
+                self.graph, {self.graph.arguments[at]: cell for at, cell in same}, driver, settings
+            )
             replay.compile([*invocation.numbers, *(each._numbers[0] for each in self._captured)])
             self._replays[same, driver] = replay
         return self._replays[same, driver]
@@ -234,7 +270,9 @@ def _filled(filling: _Number | _Array, numbers: Any, outputs: list[Cell], owners
     if isinstance(filling, _Array):
         if filling.output in owners:
             return owners[filling.output].reshape(filling.shape)
-        return owners.setdefault(filling.output, Resident(filling.shape, filling.dtype, outputs[filling.output]))
+        return owners.setdefault(
+            filling.output, Resident(filling.shape, filling.dtype, outputs[filling.output])
+        )
     own = numbers[filling.start : filling.start + filling.type.count]
     if not isinstance(own[0], Scalar):
         return Scalar(filling.type, tuple(each.item() for each in own))

@@ -48,7 +48,8 @@ def _bound(nodes: Iterable[ast.AST]) -> list[str]:
     names = [
         node.id if isinstance(node, ast.Name) else getattr(node, "name", None)
         for node in _own(nodes)
-        if (isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)) or isinstance(node, (*_SCOPES, ast.MatchAs, ast.MatchStar))
+        if (isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load))
+        or isinstance(node, (*_SCOPES, ast.MatchAs, ast.MatchStar))
     ]
     return list(dict.fromkeys(filter(None, names)))
 
@@ -74,7 +75,9 @@ def rewritten(function: FunctionType, control: object) -> FunctionType:
     node = copy.deepcopy(definition.node)
     if not isinstance(node, ast.FunctionDef) or _is_generator(node):
         raise CompileError(
-            "a program must be a plain function", definition.span(node), "Write it with `def`, and without `yield`."
+            "a program must be a plain function",
+            definition.span(node),
+            "Write it with `def`, and without `yield`.",
         )
     rewriter = _Rewriter(definition)
     node.decorator_list, node.name = [], "_treadle_program"
@@ -86,14 +89,18 @@ def rewritten(function: FunctionType, control: object) -> FunctionType:
         compiled = compile(ast.fix_missing_locations(module), code.co_filename, "exec", dont_inherit=False)
     except SyntaxError as error:
         message = f"the program cannot be recorded: {error.msg}"
-        raise CompileError(message, definition.span(definition.node), "Move some of it into another program.") from None
+        raise CompileError(
+            message, definition.span(definition.node), "Move some of it into another program."
+        ) from None
     (made,) = (each for each in _inner(_inner(compiled)[0]) if each.co_name == node.name)
     stack = _inner(made)
     while stack:
         source.REWRITTEN.add(inner := stack.pop())
         stack += _inner(inner)
     made = made.replace(co_name=code.co_name, co_qualname=code.co_qualname)
-    return FunctionType(made, function.__globals__, None, None, tuple(cells[name] for name in made.co_freevars))
+    return FunctionType(
+        made, function.__globals__, None, None, tuple(cells[name] for name in made.co_freevars)
+    )
 
 
 def _inner(code: CodeType) -> list[CodeType]:
@@ -142,7 +149,9 @@ class _Rewriter(ast.NodeTransformer):
         assigned = tuple(name for name in _bound(body) if name not in self._outside)
         has_else = isinstance(node, ast.For) and bool(node.orelse)
         span = self._definition.span(shown if shown and isinstance(node, ast.If) else node)
-        self.sites.append(Site(len(self.sites), span, ast.unparse(shown) if shown else "", assigned, targets, has_else))
+        self.sites.append(
+            Site(len(self.sites), span, ast.unparse(shown) if shown else "", assigned, targets, has_else)
+        )
         return f"{SITES}[{len(self.sites) - 1}]"
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -156,7 +165,9 @@ class _Rewriter(ast.NodeTransformer):
         declared = (each for each in _own(node.body) if isinstance(each, (ast.Global, ast.Nonlocal)))
         self._loops, self._outside = [], {name for each in declared for name in each.names}
         parameters = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
-        names = "".join(f"{name}, " for name in (*parameters, *_bound(node.body)) if name not in self._outside)
+        names = "".join(
+            f"{name}, " for name in (*parameters, *_bound(node.body)) if name not in self._outside
+        )
         # Naming the locals in a lambda makes them cells, which a loop or branch can then read and rebind.
         node.body = _filled(f"{FRAME} = {CONTROL}.Frame(lambda: ({names}))", node) + self._block(node.body)
         self._loops, self._outside = outer
@@ -165,7 +176,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_ClassDef(self, node: ast.AST) -> Any:
         return node
 
-    visit_AsyncFunctionDef = visit_ClassDef  # noqa: N815
+    visit_AsyncFunctionDef = visit_ClassDef
 
     def visit_If(self, node: ast.If) -> Any:
         site = self._site(node, node.test, node.body + node.orelse)
@@ -189,13 +200,19 @@ with {name}:
         return made
 
     def visit_For(self, node: ast.For) -> Any:
-        given = [*node.iter.args[:1], *(each.value for each in node.iter.keywords if each.arg == "predicate")] if isinstance(node.iter, ast.Call) else []
+        given = (
+            [*node.iter.args[:1], *(each.value for each in node.iter.keywords if each.arg == "predicate")]
+            if isinstance(node.iter, ast.Call)
+            else []
+        )
         predicate = given[0].body if given and isinstance(given[0], ast.Lambda) else next(iter(given), None)
         site = self._site(node, predicate, [node])
         name, iterable = f"_treadle_loop{len(self.sites)}", self.visit(node.iter)
         node.iter = _expression(name, node.iter)
         node.body, node.orelse = self._loop_body(site, node.body), self._block(node.orelse)
-        return _filled(f"with {FRAME}.iterate(OVER, {site}) as {name}:\n LOOP", node.iter, OVER=iterable, LOOP=[node])
+        return _filled(
+            f"with {FRAME}.iterate(OVER, {site}) as {name}:\n LOOP", node.iter, OVER=iterable, LOOP=[node]
+        )
 
     def visit_While(self, node: ast.While) -> Any:
         site = self._site(node)
@@ -209,13 +226,13 @@ with {name}:
         # Outside every loop the template would not compile, but it parses.
         return _filled(f"if {call}:\n {kind}\ncontinue", node)
 
-    visit_Continue = visit_Break  # noqa: N815
+    visit_Continue = visit_Break
 
     def visit_Return(self, node: ast.AST) -> Any:
         kind = type(node).__name__.lower()
         return [*_filled(f"{FRAME}.leave({kind!r}, {self._site(node)})", node), self.generic_visit(node)]
 
-    visit_Raise = visit_Return  # noqa: N815
+    visit_Raise = visit_Return
 
     def _can_wait(self, node: ast.AST) -> bool:
         """Whether an expression means the same inside a lambda."""
@@ -252,7 +269,13 @@ with {name}:
         rest = ast.copy_location(ast.Compare(middle, node.ops[1:], node.comparators[1:]), node)
         both = f"{CONTROL}.short_circuit(False, FIRST, lambda: REST, {site})"
         operands = {"A": self.visit(node.left), "B": self.visit(node.comparators[0])}
-        return _expression(f"(lambda {left.id}, {middle.id}: {both})(A, B)", node, FIRST=first, REST=self.visit(rest), **operands)
+        return _expression(
+            f"(lambda {left.id}, {middle.id}: {both})(A, B)",
+            node,
+            FIRST=first,
+            REST=self.visit(rest),
+            **operands,
+        )
 
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)

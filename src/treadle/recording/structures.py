@@ -55,7 +55,11 @@ def flatten(value: Any, leaves: list[Any]) -> Hashable:
     if parts is None:
         leaves.append(value)
         return None
-    return type(value), tuple(value) if type(value) is dict else (), *[flatten(part, leaves) for part in parts]
+    return (
+        type(value),
+        tuple(value) if type(value) is dict else (),
+        *[flatten(part, leaves) for part in parts],
+    )
 
 
 def leaves_of(value: Any) -> list[Any]:

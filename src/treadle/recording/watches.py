@@ -28,7 +28,9 @@ _PLAIN = (int, float, complex, str, bytes, range, np.generic, type(None))
 def _names_in(code: CodeType) -> frozenset[str]:
     """Strings count too, since they may go to `getattr`."""
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset([*code.co_names, *(each for each in code.co_consts if isinstance(each, str))]).union(*inner)
+    return frozenset([*code.co_names, *(each for each in code.co_consts if isinstance(each, str))]).union(
+        *inner
+    )
 
 
 class Watch:
@@ -58,7 +60,9 @@ class Watch:
                     self._visit(value)
             for owner in self._owners:
                 found = (self._captures.entry(owner, name) for name in self._names.intersection(owner))
-                self._stack += (value for value in found if not isinstance(value, _PLAIN) and id(value) not in self._seen)
+                self._stack += (
+                    value for value in found if not isinstance(value, _PLAIN) and id(value) not in self._seen
+                )
 
     def _probe(self, probe: Callable[[], Any]) -> None:
         self._probes.append((probe, probe()))
@@ -103,7 +107,11 @@ class Watch:
         code, captures = function.__code__, self._captures
         names = _names_in(captures.attribute(function, "__code__"))
         self._names |= names
-        self._stack += (captures.entry(function.__globals__, name) for name in names.intersection(function.__globals__) if name not in ignored)
+        self._stack += (
+            captures.entry(function.__globals__, name)
+            for name in names.intersection(function.__globals__)
+            if name not in ignored
+        )
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         self._stack += (captures.cell(cell) for name, cell in cells if name not in ignored)
         self._stack += [function.__defaults__, function.__kwdefaults__]
@@ -134,13 +142,21 @@ class Watch:
         module = type(value).__module__
         if module.partition(".")[0] == "treadle" and not module.startswith(_USER_LEVEL):
             return
-        if module.partition(".")[0] in sys.stdlib_module_names and module not in ("types", "argparse", self._home):
+        if module.partition(".")[0] in sys.stdlib_module_names and module not in (
+            "types",
+            "argparse",
+            self._home,
+        ):
             return
         self._stack.append(type(value))
         if isinstance(held := getattr(value, "__dict__", None), dict):
             self._owners.append(held)
         slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
-        self._stack += [self._captures.attribute(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)]
+        self._stack += [
+            self._captures.attribute(value, name)
+            for name in slots
+            if not name.startswith("__") and hasattr(value, name)
+        ]
 
 
 def _bit_generator(generator: Any) -> Any:

@@ -92,7 +92,9 @@ class WebGpuDriver(Driver):
         self.stream = Stream(self.route, spins=not self.is_software)
         self.pool = Pool(self.stream, (128 if self.is_software else 1024) << 20)
         self.partials = self.stream.create(1 << 16)
-        self.arguments = self.stream.create(12 * ARGUMENT_SLOTS, wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDIRECT)
+        self.arguments = self.stream.create(
+            12 * ARGUMENT_SLOTS, wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDIRECT
+        )
         self.target = Target(
             f64="shader-f64" in features,
             i64="shader-int64" in features,

@@ -108,7 +108,12 @@ class ShaderExecutable(Executable):
         return [
             Round(each.trips, each.flag, self._steps(each.body, numbers), count_dispatches(each.body))
             if isinstance(each, Repeated)
-            else Step(next(numbers), handle(self._pipelines[each.shader.function].pipeline), each.groups, 12 * each.slot)
+            else Step(
+                next(numbers),
+                handle(self._pipelines[each.shader.function].pipeline),
+                each.groups,
+                12 * each.slot,
+            )
             for each in planned
         ]
 

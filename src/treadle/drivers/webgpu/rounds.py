@@ -44,7 +44,9 @@ class Round(NamedTuple):
 class Replay:
     """One call. Its faults gather in a word of their own, since the others last for one submission."""
 
-    def __init__(self, driver: WebGpuDriver, uniforms: struct.Struct, numbers: Sequence[Any], groups: Sequence[Any]) -> None:
+    def __init__(
+        self, driver: WebGpuDriver, uniforms: struct.Struct, numbers: Sequence[Any], groups: Sequence[Any]
+    ) -> None:
         self._driver = driver
         self._stream = driver.stream
         self._packed = uniforms.pack(*numbers, LASTING_FAULT, 0)

@@ -45,7 +45,9 @@ class Repeated(NamedTuple):
 
 
 def count_dispatches(dispatches: list[Any]) -> int:
-    return sum(each.trips * count_dispatches(each.body) if isinstance(each, Repeated) else 1 for each in dispatches)
+    return sum(
+        each.trips * count_dispatches(each.body) if isinstance(each, Repeated) else 1 for each in dispatches
+    )
 
 
 def distinct(dispatches: list[Dispatch | Repeated]) -> Iterator[Dispatch]:
@@ -118,7 +120,9 @@ class Lowering:
             spread = None
             if stage.loop and number(stage.condition) != 0:
                 is_gated = number(stage.condition) is None
-                by_gate = is_gated and (isinstance(stage.loop, ir.Workgroups) or bool(around and around.indirect))
+                by_gate = is_gated and (
+                    isinstance(stage.loop, ir.Workgroups) or bool(around and around.indirect)
+                )
                 spread = self._sized(position, stage.loop, number, facts, by_gate)
             is_indirect = bool(spread and spread.sized.indirect)
             # Until other code runs, nothing that sizes a loop changes, so one dispatch sizes several.
@@ -140,7 +144,12 @@ class Lowering:
         return nest[0][1]
 
     def _sized(
-        self, position: int, loop: ir.Parallel, number: Callable[[ir.Value], int | None], facts: Facts, indirect: bool
+        self,
+        position: int,
+        loop: ir.Parallel,
+        number: Callable[[ir.Value], int | None],
+        facts: Facts,
+        indirect: bool,
     ) -> _Spread:
         limits = [facts.span(extent)[1] for extent in loop.extents]
         most = min(math.prod(max(limit, 0) for limit in limits), ir.I32.highest)
@@ -154,7 +163,13 @@ class Lowering:
         tile = geometry.workgroup * geometry.items
         tiles = -(-most // tile) if indirect else math.prod(groups)
         space = Tree(loop.reductions).partial_bytes(tiles)
-        return _Spread(_Sized(position, geometry, indirect), None if indirect else groups, tiles * tile, space, loop.label)
+        return _Spread(
+            _Sized(position, geometry, indirect),
+            None if indirect else groups,
+            tiles * tile,
+            space,
+            loop.label,
+        )
 
     def _with_room(self, geometry: Geometry, loop: ir.Parallel, iterations: int) -> Geometry:
         """Larger tiles, where what the reductions leave for each would not fit in one binding."""
@@ -192,7 +207,10 @@ class Lowering:
             code = self.stages.serial_code(stage)
             for slot, (loop, geometry, _) in enumerate(launched):
                 counts = enumerate(geometry.groups(gated(self.stages.stages[loop]).extents), 3 * slot)
-                stores = [words.store(memory.ARGUMENTS, ir.const(ir.I32, at), ir.cast(n, ir.U32)) for at, n in counts]
+                stores = [
+                    words.store(memory.ARGUMENTS, ir.const(ir.I32, at), ir.cast(n, ir.U32))
+                    for at, n in counts
+                ]
                 code += self.stages.fetch([*stores])
             if unfinished:
                 code = self._after_reductions(unfinished, code)

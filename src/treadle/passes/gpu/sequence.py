@@ -54,7 +54,9 @@ class Sequence:
         for statement in block:
             if isinstance(statement, ir.Rounds) and holds(statement, ir.Parallel):
                 self._rounds(statement, self._alive & condition)
-            elif isinstance(statement, ir.If) and (holds(statement, ir.Parallel) or any(ir.jumps([statement]))):
+            elif isinstance(statement, ir.If) and (
+                holds(statement, ir.Parallel) or any(ir.jumps([statement]))
+            ):
                 self._flatten(statement.then, condition & statement.condition)
                 self._flatten(statement.otherwise, condition & ~statement.condition)
             elif isinstance(statement, ir.Break):

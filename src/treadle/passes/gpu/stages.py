@@ -34,7 +34,9 @@ class Stage:
 class Stages:
     """`on_device` are the parameters whose values are in `SCALARS`. The host passes their addresses."""
 
-    def __init__(self, function: ir.Function, on_device: Collection[ir.Param] = (), bindings: int = 1 << 16) -> None:
+    def __init__(
+        self, function: ir.Function, on_device: Collection[ir.Param] = (), bindings: int = 1 << 16
+    ) -> None:
         self._bindings = bindings
         self._homes: dict[ir.Value | ir.Var, ir.Value] = {
             param: ir.Param(param.name, ir.I32) for param in on_device
@@ -103,8 +105,14 @@ class Stages:
             [ir.If(stage.condition, [stage.loop])] for stage in self.stages if stage.loop
         ]
         crossing: list[ir.Value | ir.Var] = [leaf for block in runs + loops for leaf in ir.free_values(block)]
-        crossing = [thing.var if isinstance(thing, ir.Get) and thing in self._direct else thing for thing in crossing]
-        crossing += (each.bracket.running for each in self.stages if isinstance(each.bracket, Enter) and each.bracket.running)
+        crossing = [
+            thing.var if isinstance(thing, ir.Get) and thing in self._direct else thing for thing in crossing
+        ]
+        crossing += (
+            each.bracket.running
+            for each in self.stages
+            if isinstance(each.bracket, Enter) and each.bracket.running
+        )
         effects = list(map(Effects, runs))
         users = Counter(var for each in effects for var in {**each.read, **each.assigned})
         crossing += (var for var, count in users.items() if count > 1)

@@ -1,0 +1,185 @@
+"""Whatever cannot be recorded faithfully is a CompileError at the author's line, which ends in `# here`."""
+
+import numpy as np
+import pytest
+
+import treadle as td
+from tests.test_programs import add, total_of
+
+LOG = []
+HOST = np.zeros(3, np.float32)
+
+
+def unbounded(x):
+    while total_of(x) < 3:  # here
+        add(x, 1.0)
+
+
+def reads_a_scalar(x):
+    add(x, float(total_of(x)))  # here
+
+
+def reads_an_array(x):
+    return x.read()  # here
+
+
+def hands_numpy_an_array(x):
+    return np.sum(x[0] + np.asarray(x))  # here
+
+
+def waits(x):
+    td.wait()  # here
+
+
+def destroys(x):
+    x.destroy()  # here
+
+
+def resizes(x):
+    x.write([1.0])  # here
+
+
+def writes_the_host(x):
+    add(HOST, 1.0)  # here
+
+
+def appends(x):
+    for _ in td.loop(max_iterations=2):  # here
+        LOG.append(total_of(x))
+
+
+def counts_in_a_dict(x):
+    seen = {"n": 0}
+    if total_of(x) > 0:  # here
+        seen["n"] += 1
+
+
+def draws_lots(x):
+    generator = np.random.default_rng(0)
+    for _ in td.loop(max_iterations=2):  # here
+        add(x, generator.random())
+
+
+def rebinds_a_string(x):
+    label = "a"
+    for _ in td.loop(max_iterations=2):  # here
+        label = label + "b"
+
+
+def changes_a_shape(x):
+    if total_of(x) > 0:  # here
+        x = td.zeros(4)
+
+
+def stores_a_float_in_an_integer(x):
+    n = td.scalar(1)
+    for _ in td.loop(max_iterations=2):  # here
+        n = total_of(x)
+    return n
+
+
+def may_be_unbound(x):
+    if total_of(x) > 0:
+        y = 1
+    return y  # here
+
+
+def breaks_a_host_loop(x):
+    for _ in range(3):
+        if total_of(x) > 0:
+            break  # here
+
+
+def returns_early(x):
+    if total_of(x) > 0:
+        return 1  # here
+    return 2
+
+
+def raises(x):
+    if total_of(x) > 0:
+        raise ValueError  # here
+
+
+def enumerates(x):
+    for _ in enumerate(td.loop(max_iterations=2)):  # here
+        add(x, 1.0)
+
+
+def decide(x):
+    if total_of(x) > 0:  # here
+        add(x, 1.0)
+
+
+def calls_a_plain_helper(x):
+    decide(x)
+
+
+def ranges_over_a_scalar(x):
+    for i in td.loop(max_iterations=2):
+        for _ in range(i):  # here
+            add(x, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (unbounded, "td.loop"),
+        (reads_a_scalar, "Return the value"),
+        (reads_an_array, "reading a Resident"),
+        (hands_numpy_an_array, "reading a Resident"),
+        (waits, "outside the program"),
+        (destroys, "outside the program"),
+        (resizes, "shape"),
+        (writes_the_host, "as an argument"),
+        (appends, "host object"),
+        (counts_in_a_dict, "host object"),
+        (draws_lots, "host object"),
+        (rebinds_a_string, "`label`"),
+        (changes_a_shape, r"shape \(4,\)"),
+        (stores_a_float_in_an_integer, "astype"),
+        (may_be_unbound, "`y`"),
+        (breaks_a_host_loop, "td.loop"),
+        (returns_early, "return after"),
+        (raises, "`raise`"),
+        (enumerates, "for i in td.loop"),
+        (calls_a_plain_helper, "@td.program"),
+        (ranges_over_a_scalar, "reading a Scalar"),
+    ],
+)
+def test_refusals(cpu, function, words):
+    with pytest.raises(td.CompileError, match=words) as caught:
+        td.program(function)(x := td.zeros(3))
+    assert caught.value.span.source.endswith("# here")
+    assert not x.read().any()
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"max_iterations": -1}, ValueError),
+        ({"max_iterations": 2.5}, TypeError),
+        ({"max_iterations": 1, "min_iterations": 2}, ValueError),
+        ({"max_iterations": 1, "lowering": "fast"}, ValueError),
+        ({"max_iterations": 1, "predicate": True}, TypeError),
+    ],
+)
+def test_bad_loops(options, error):
+    with pytest.raises(error):
+        td.loop(**options)
+
+
+def test_wrong_arguments_name_the_parameter(cpu):
+    @td.program
+    def program(x: td.Array[td.f32], k: td.i32):
+        add(x, k)
+
+    for args, words in [
+        ((td.zeros(2, td.i32), 1), "`x`"),
+        ((td.zeros(2), 1.5), "`k`"),
+        ((td.zeros(2),), "'k'"),
+    ]:
+        with pytest.raises(TypeError, match=f"program `program`.*{words}"):
+            program(*args)
+    with pytest.raises(TypeError, match="read-only"):
+        program(np.broadcast_to(np.float32(0), 2), 1)
