@@ -125,7 +125,7 @@ def test_conjugate_gradient(compute_tier, lowering):
     with td.trace() as report:
         cg(rb, rx, 1e-3)
     assert (report.readbacks, report.peeks, report.tier) == (0, 0, compute_tier)
-    assert [g.calls for g in report.groups][1:4] == [
+    assert [group.calls for group in report.groups][1:4] == [
         ["stiffness", "inner"],
         ["saxpy", "saxpy", "norm2"],
         ["xpby"],

@@ -21,8 +21,8 @@ from treadle.errors import describe
 
 MAX_ELEMENTS = ir.I32.highest
 
-Doubt = Literal["from_end", "too_high", "either"]
-"""An index that is in range and negative; one that is not negative; and one of which nothing is known."""
+Doubt = Literal["from_end", "any_sign", "too_high", "either"]
+"""An index that is in range, and negative or of either sign; one that is not negative; and any other."""
 
 
 class Spread(NamedTuple):
@@ -245,7 +245,8 @@ class _Walk:
             facts.define(bound, index.plus(extent))
             self.doubts.add((bound, "from_end" if facts.bounds(index.plus(extent))[0] >= 0 else "either"))
         else:
-            self.doubts.add((bound, "either"))
+            fits = min(facts.bounds(index.plus(extent))[0], facts.bounds(extent.minus(index, 1))[0]) >= 0
+            self.doubts.add((bound, "any_sign" if fits else "either"))
             self._mixed_signs.add(bound)
             facts.confine(bound, 0, facts.bounds(extent)[1] - 1)
 

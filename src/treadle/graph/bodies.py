@@ -67,7 +67,7 @@ class Bodies:
         """`why` is the reason for the first group. With `is_sure`, these calls run at every replay."""
         out: ir.Block = []
         members: list[Member] = []
-        unzeroed: dict[Memory, Birth] = {}
+        unzeroed: dict[Memory, tuple[Birth, Member | None]] = {}
         needed = {
             *outliving,
             *(each for node, memories in nodes if isinstance(node, Opaque) for each in memories),
@@ -75,11 +75,11 @@ class Bodies:
         new: set[Hashable] = set()
 
         def flush() -> None:
-            members.extend(
-                self._zeroer(birth, memory, None)
-                for memory, birth in unzeroed.items()
-                if memory in needed or isinstance(memory, Cell)
-            )
+            for memory, (birth, previous) in reversed(unzeroed.items()):
+                if memory in needed or isinstance(memory, Cell):
+                    members.insert(
+                        members.index(previous) + 1 if previous else 0, self._zeroer(birth, memory, None)
+                    )
             unzeroed.clear()
             for position, group in enumerate(Grouping(members, new - needed, self._bindings).groups):
                 group.why = group.why if position else why
@@ -90,7 +90,9 @@ class Bodies:
         for at, (node, memories) in enumerate(nodes):
             if isinstance(node, Birth):
                 new.update(memory for memory in memories if isinstance(memory, Temporary))
-                unzeroed.update({} if node.cell.is_blank else {memories[0]: node})
+                unzeroed.update(
+                    {} if node.cell.is_blank else {memories[0]: (node, next(reversed(members), None))}
+                )
                 self.cleared.setdefault(memories[0], is_sure)
             elif isinstance(node, Opaque):
                 needed.update(each for _, later in nodes[at:] for each in later)
@@ -105,7 +107,7 @@ class Bodies:
                 member = self._member(node, memories)
                 for memory, reach in member.uses():
                     if (birth := unzeroed.pop(memory, None)) and not reach.overwrites:  # type: ignore[call-overload]
-                        members.append(self._zeroer(birth, memory, reach.view))
+                        members.append(self._zeroer(birth[0], memory, reach.view))
                 members.append(member)
         flush()
         return out

@@ -36,7 +36,7 @@ class _Iteration:
 
 
 class Lowering:
-    """`lasting` are the cells that are born in the program and stay. `same` are arguments that it also captured."""
+    """`lasting` cells are born in the program and stay. `same` are arguments that it also captured."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class Lowering:
                 scenes, self._why = self._branch(node, scenes), "it follows a branch"
                 if any(jumps([node])):
                     is_active = self._get(self._iterations[-1].is_active)
-                    return self._when(is_active, lambda: self._block(nodes[at:], scenes), self._why)  # noqa: B023
+                    return self._when(is_active, lambda: self._block(nodes[at:], scenes), self._why)
         return scenes
 
     def _run(self, nodes: list[Node], scenes: list[Scene]) -> list[Scene]:

@@ -127,9 +127,8 @@ class Segment:
         for label, group in self._replay.bodies.groups.values():
             names = [member.call.name for member in group.members if not member.call.routine.is_scalar]
             if names and (label in labels or not self._replay.state):
-                found.append(
-                    reports.Group(names, tier, *(launch.loops or {}).get(label, (None, False)), group.why)
-                )
+                workgroup, indirect = (launch.loops or {}).get(label) or (None, False)
+                found.append(reports.Group(names, tier, workgroup, indirect, group.why))
         return found
 
 
@@ -159,7 +158,9 @@ class Replay:
         self._homes: dict[Any, Cell] = {}
         self._allocate({memory for halt in halts for memory in halt.memories})
         body = self._with_arena(body, has_draws=bool(halts))
-        self.parts = segments.cut(body, holders) if halts else [segments.Code(body, holders)]
+        self.parts: list[segments.Code | segments.Repeat] = (
+            segments.cut(body, holders) if halts else [segments.Code(body, holders)]
+        )
         state = {var: _STATE_SLOT * at for at, var in enumerate(segments.shared_variables(self.parts))}
         self.state_buffer = ir.Buffer("state", (ir.ONE,), _STATE_SLOT * max(len(state), 1), None)
         self.state = blank_cell(self.state_buffer.itemsize) if halts else None
@@ -185,7 +186,7 @@ class Replay:
         ]
 
     def _home(self, memory: Any) -> Cell:
-        return self._homes[memory] if isinstance(memory, Temporary) else memory  # type: ignore[no-any-return]
+        return self._homes[memory] if isinstance(memory, Temporary) else memory
 
     def _allocate(self, drawn: set[Any]) -> None:
         self.allocations = places.share(self.bodies.spans, drawn)

@@ -93,7 +93,7 @@ class _Specialiser(ir.Rewriter):
         extent = ir.cast(self.value(bound.extent), index.type)
         if doubt == "from_end":
             index += extent
-        elif doubt == "either" and index.type.is_signed:
+        elif doubt in ("any_sign", "either") and index.type.is_signed:
             index = ir.select(index < 0, index + extent, index)
         if doubt in ("too_high", "either"):
             self._check(

@@ -85,7 +85,8 @@ def _buffers(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
             yield f"{name}: {memory.nbytes:,} bytes, {fate}"
     for users in replay.allocations:
         size, fate = max(each.cell.nbytes for each in users), "shared, and " * (len(users) > 1)
-        yield f"{', '.join(names.get(each, 'a temporary') for each in users)}: {size:,} bytes, {fate}retained by the plan"
+        listed = ", ".join(names.get(each, "a temporary") for each in users)
+        yield f"{listed}: {size:,} bytes, {fate}retained by the plan"
 
 
 def _launches(replay: Replay) -> Iterator[str]:
@@ -103,4 +104,5 @@ def _launches(replay: Replay) -> Iterator[str]:
     for node in nodes.walk(replay.graph.nodes):
         if isinstance(node, nodes.Opaque):
             is_indirect = isinstance(node.numbers[node.command.gate], ir.Value)
-            yield f"{node.name}: {'an indirect draw, with 16 or 20 bytes of private arguments' if is_indirect else 'a draw'}"
+            how = "an indirect draw, with 16 or 20 bytes of private arguments" if is_indirect else "a draw"
+            yield f"{node.name}: {how}"

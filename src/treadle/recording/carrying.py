@@ -15,7 +15,7 @@ from treadle.lang.types import ValueType, scalar_type, type_of
 from treadle.lang.vectors import Shaped
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.rewriting import Site
-from treadle.recording.structures import flatten, with_leaves
+from treadle.recording.structures import flatten, taken_apart, with_leaves
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
 from treadle.runtime.scalars import Loose, Scalar, scalar
@@ -41,7 +41,7 @@ def _is_loose(value: Any) -> bool:
 
 
 def typing_of(first: Any, later: Sequence[Any]) -> Typing:
-    """As a kernel's local: one that starts from a literal, or from nothing, has the type of what is stored."""
+    """As a kernel's local: one that starts from a literal or nothing has the type of what is stored."""
     if is_number(first) and not _is_loose(first):
         return Typing(_type(first), False)
     values = [each for each in (first, *later) if is_number(each)]
@@ -82,7 +82,7 @@ def refusal(name: str, site: Site, before: Any, after: Any) -> CompileError:
         site.span,
         "Convert it with astype(), or give it that type beforehand."
         if are_numbers
-        else "A device loop or branch can rebind numbers, and arrays of unchanged type and shape. Use another name.",
+        else "The device rebinds only numbers, and arrays of one type and shape. Use another name.",
     )
 
 
@@ -95,7 +95,7 @@ class Carrier:
         self._name = name
         self._site = site
         self._model = next(value for value in values if value is not UNBOUND)
-        self._shape = flatten(self._model, leaves := [])
+        self._shape, leaves = taken_apart(self._model)
         self.typings: list[Typing | None] = []
         self._leaves: list[Any] = []
         stand_ins: dict[tuple[int, ...], Resident] = {}
@@ -158,7 +158,7 @@ def _are_alike(ours: Any, theirs: Any) -> bool:
 
 def settled(first: Any, value: Any, hints: Sequence[Typing | None] | None) -> Any:
     """For a program that runs eagerly: a value with its numbers as a recording would carry them."""
-    shape = flatten(value, leaves := [])
+    shape, leaves = taken_apart(value)
     starts: list[Any] = []
     if first is UNBOUND or flatten(first, starts) != shape:
         starts = [UNBOUND] * len(leaves)

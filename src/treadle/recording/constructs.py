@@ -21,7 +21,7 @@ from treadle.runtime.scalars import Scalar, as_snapshot
 
 _Typings = tuple[Typing | None, ...]
 _hints: WeakKeyDictionary[Site, dict[str, set[_Typings]]] = WeakKeyDictionary()
-"""The types that recordings gave to carried names. An eager run cannot know them from the paths that it takes."""
+"""The types that recordings gave to carried names. An eager run cannot tell them from its one path."""
 
 
 def note_hint(site: Site, name: str, typings: Sequence[Typing | None]) -> None:
@@ -288,7 +288,8 @@ class RecordedLoop(_Recorded):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
         if isinstance(error, _Jumped) and self._retype():
             error = CompileError(
-                "every path through this loop jumps, so the types of the names that it carries cannot be found",
+                "every path through this loop jumps, so the types of the names that it carries "
+                "cannot be found",
                 self.site.span,
                 "Give each its type before the loop, as in `total = td.scalar(0, f32)`.",
             )

@@ -84,7 +84,7 @@ def short_circuit(is_or: bool, left: Any, right: Callable[[], Any], site: Site) 
     if not isinstance(left, Scalar):
         return left if bool(left) is is_or else right()
     other = (lambda: truth(right())) if left.dtype.kind == "b" else right
-    return choose(left, *((lambda: left, other) if is_or else (other, lambda: left)), site)
+    return choose(left, lambda: left, other, site) if is_or else choose(left, other, lambda: left, site)
 
 
 def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], site: Site) -> Any:

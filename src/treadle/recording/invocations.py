@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,14 +62,14 @@ class Invocation(Operands):
         """In `arrays`, by the address of a cell or of a host array."""
         self.names: list[str] = []
         self.constants: list[Any] = []
-        key: list[Hashable] = []
+        key: list[object] = []
         for parameter, value in zip(parameters, self.args, strict=True):
             start = len(self.leaves)
             key.append(flatten(value, self.leaves))
             key += [self._take(parameter.name, leaf) for leaf in self.leaves[start:]]
         self.key = tuple(key)
 
-    def _take(self, name: str, leaf: Any) -> Hashable:
+    def _take(self, name: str, leaf: Any) -> object:
         if isinstance(leaf, Resident):
             self.is_queued = True
             return self._place(name, leaf._live_cell()), leaf._key

@@ -59,8 +59,8 @@ def loop(
 ) -> BoundedLoop:
     """A program's loop, which yields its iteration as an `i32` Scalar.
 
-    The predicate is tested before each iteration, once `min_iterations` have run. On WebGPU, `"unroll"` encodes
-    direct dispatches that test it, and `"dynamic"` indirect ones that it sizes. Both give the same bits.
+    The predicate is tested before each iteration, once `min_iterations` have run. On WebGPU, `"unroll"`
+    encodes direct dispatches that test it, and `"dynamic"` indirect ones that it sizes.
     """
     if predicate is not None and not callable(predicate):
         raise TypeError("the predicate of td.loop must be a function, such as `lambda: error > tolerance`")

@@ -72,7 +72,8 @@ def _lines(nodes: Sequence[Node], indent: str) -> Iterator[str]:
         if test is None:
             yield f"{indent}{node.kind} {node.name}"
         elif node.kind == "loop":
-            yield f"{indent}loop {node.name}: while {test.expression} [{test.id}, {test.source}], at most {node.max_iterations:,} times"
+            bound = f"at most {node.max_iterations:,} times"
+            yield f"{indent}loop {node.name}: while {test.expression} [{test.id}, {test.source}], {bound}"
         else:
             yield f"{indent}branch: if {test.expression} [{test.id}, {test.source}]"
         yield from _lines(node.children[: node.otherwise], indent + "  ")

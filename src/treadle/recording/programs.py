@@ -217,14 +217,15 @@ def _unbound(error: NameError) -> CompileError:
     assert traceback
     name = str(error).split("'")[1]
     return CompileError(
-        f"`{name}` may have no value here, or values of different types, depending on what the device decides",
+        f"`{name}` may have no value here, or values of different types, depending on what the "
+        "device decides",
         author_span(traceback.tb_frame, traceback.tb_lasti),
         f"Give `{name}` a value before the loop or branch that assigns it.",
     )
 
 
 def program(function: Callable[..., Any], /) -> Program:
-    """Records a function of kernel calls, operations, draws and Scalar arithmetic, and replays it at each call.
+    """Records a function of kernel calls, operations, draws and Scalar arithmetic, to replay at each call.
 
     Its loops over `td.loop`, and its branches on Scalars, are decided on the device.
     """

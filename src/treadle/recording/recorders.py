@@ -119,7 +119,8 @@ class ProgramRecorder(NodeRecorder):
             actual = self._evaluated([numbers[at] for at in unknown])
             if actual is None and variant.order_may_change:
                 raise CompileError(
-                    f"the order of the reduction in `{routine.name}` depends on a Scalar that its indices use",
+                    f"the order of the reduction in `{routine.name}` depends on a Scalar that its "
+                    "indices use",
                     author_span(),
                     "Pass that number from the host, or take it from an array's shape.",
                 )

@@ -20,7 +20,7 @@ from treadle.recording import arenas
 from treadle.recording.carrying import is_number
 from treadle.recording.invocations import Invocation, Plain, is_host_array
 from treadle.recording.recorders import ProgramRecorder
-from treadle.recording.structures import flatten, leaves_of, mapped, parts_of, rebuilt
+from treadle.recording.structures import leaves_of, mapped, parts_of, rebuilt, taken_apart
 from treadle.recording.watches import Watch
 from treadle.runtime import deferral
 from treadle.runtime.cells import Cell
@@ -150,13 +150,13 @@ class Recording:
         holders = [
             each for each in args if any(isinstance(leaf, (Resident, Scalar)) for leaf in leaves_of(each))
         ]
-        shape = flatten(holders, before := [])
+        shape, before = taken_apart(holders)
         result = detached(run(args), lambda cell: recorder.births.get(cell) == 0)
-        if flatten(holders, after := []) != shape or any(
-            a is not b for a, b in zip(before, after, strict=True)
-        ):
+        shape_after, after = taken_apart(holders)
+        if shape_after != shape or any(a is not b for a, b in zip(before, after, strict=True)):
             raise CompileError(
-                "the program changes one of its arguments as a Python object, which a replay would not repeat",
+                "the program changes one of its arguments as a Python object, which a replay "
+                "would not repeat",
                 self._span,
                 "Return the new value, or write into its arrays.",
             )

@@ -1,10 +1,10 @@
-"""Takes the values that enter, leave or are carried through a program apart into arrays, numbers and the rest."""
+"""Takes the values that pass into, out of or through a program apart into arrays, numbers and the rest."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from treadle.runtime.arguments import Composite
@@ -25,7 +25,7 @@ def parts_of(value: Any) -> Sequence[Any] | None:
     """None for a leaf. A class joins in with `__treadle_parts__()` and `__treadle_rebuild__(parts)`."""
     kind = type(value)
     if isinstance(value, tuple) or kind is list:
-        return value
+        return list(value)
     if hasattr(kind, "__treadle_parts__"):
         return tuple(value.__treadle_parts__())
     if kind is dict:
@@ -40,7 +40,7 @@ def rebuilt(value: Any, parts: list[Any]) -> Any:
     if hasattr(type(value), "__treadle_rebuild__"):
         return value.__treadle_rebuild__(tuple(parts))
     if isinstance(value, (tuple, list)):
-        return type(value)._make(parts) if hasattr(value, "_make") else type(value)(parts)  # type: ignore[union-attr]
+        return type(value)._make(parts) if hasattr(value, "_make") else type(value)(parts)
     if isinstance(value, dict):
         return dict(zip(value, parts, strict=True))
     made = object.__new__(type(value)) if isinstance(value, _RESOURCES) else copy.copy(value)
@@ -49,7 +49,7 @@ def rebuilt(value: Any, parts: list[Any]) -> Any:
     return made
 
 
-def flatten(value: Any, leaves: list[Any]) -> Hashable:
+def flatten(value: Any, leaves: list[Any]) -> object:
     """Adds the leaves to the list, and gives what is the same for all values that are built alike."""
     parts = parts_of(value)
     if parts is None:
@@ -62,9 +62,13 @@ def flatten(value: Any, leaves: list[Any]) -> Hashable:
     )
 
 
+def taken_apart(value: Any) -> tuple[object, list[Any]]:
+    leaves: list[Any] = []
+    return flatten(value, leaves), leaves
+
+
 def leaves_of(value: Any) -> list[Any]:
-    flatten(value, leaves := [])
-    return leaves
+    return taken_apart(value)[1]
 
 
 def with_leaves(value: Any, leaves: Iterator[Any]) -> Any:

@@ -73,6 +73,7 @@ class Context:
         self.version = VERSION if takes_es else f"#version {_GL_VERSION} core"
         # moderngl holds the GIL while it waits for the device, which would stop other threads and Ctrl-C.
         self.finish: Callable[[], None] = ctypes.CFUNCTYPE(None)(native.load("glFinish"))
+        self._idle = self.gl.simple_framebuffer((1, 1))
         self._forget_errors()
 
     def _forget_errors(self) -> None:
@@ -90,10 +91,16 @@ class Context:
             except moderngl.Error as error:
                 raise DeviceError(f"the GL driver refused a command: {error}") from None
             finally:
-                self.gl.gc()
+                self.collect()
                 self.check()
 
         return self.thread.call(checked)
+
+    def collect(self) -> None:
+        """Frees what nothing holds. moderngl keeps binding a framebuffer that is freed while bound."""
+        if self.gl.objects:
+            self._idle.use()
+            self.gl.gc()
 
     def check(self) -> None:
         if (error := self.gl.error) == "GL_OUT_OF_MEMORY":

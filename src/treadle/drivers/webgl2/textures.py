@@ -93,7 +93,7 @@ class Textures:
             return Surface(self._context, size)
         except MemoryError:
             self._spares.clear()
-            self._context.gl.gc()
+            self._context.collect()
             return Surface(self._context, size)
 
     def give(self, surface: Surface) -> None:
@@ -102,7 +102,7 @@ class Textures:
         spares.append(surface)
         while len(spares) > _MOST_SPARES or sum(each.words for each in spares) > _MOST_SPARE_WORDS:
             spares.popleft()
-        self._context.gl.gc()
+        self._context.collect()
 
     def _pieces(self, data: Bytes) -> Iterator[tuple[tuple[int, int, int, int], Bytes]]:
         """The whole rows and then the rest, each with its rectangle."""

@@ -1,4 +1,4 @@
-"""Encodes a program whose dispatches repeat. It may take many submissions, and look whether a loop has ended."""
+"""Encodes a program whose dispatches repeat. It may take many submissions, and peek at its loops."""
 
 from __future__ import annotations
 

@@ -105,7 +105,7 @@ class Sequence:
                 chunks[-1].append(item)
 
         def is_dispatched(position: int) -> bool:
-            reduces = position > 0 and getattr(boundaries[position - 1].statement, "reductions", ())
+            reduces = position > 0 and getattr(boundaries[position - 1].statement, "reductions", False)
             return bool(reduces) or any(not isinstance(item.statement, ir.Get) for item in chunks[position])
 
         for position in range(1, len(chunks)):
