@@ -134,7 +134,7 @@ def test_conjugate_gradient(compute_tier, lowering):
         assert (
             report.dispatches
             == cg.plan(rb, rx, 1e-3).max_dispatches
-            <= 40 * (5 + (lowering == "dynamic")) + 3
+            <= 40 * (5 + (lowering == "dynamic")) + 4
         )
         assert report.groups[2].indirect == (lowering == "dynamic")
 

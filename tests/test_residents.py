@@ -415,3 +415,18 @@ def test_numpy_never_computes_with_one_by_accident():
     ):
         with pytest.raises((TypeError, ValueError)):
             accident()
+
+
+def test_a_buffer_is_sound_after_its_resident_died_in_a_cycle(tier):
+    @td.kernel
+    def double(a: td.Array[td.f32]) -> None:
+        for i in range(len(a)):
+            a[i] *= 2
+
+    for _ in range(3):
+        cycle = [td.resident(np.ones(77, np.float32))]
+        double(cycle[0])
+        assert cycle[0].read().sum() == 154
+        cycle.append(cycle)
+        del cycle
+        gc.collect()

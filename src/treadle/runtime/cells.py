@@ -14,6 +14,8 @@ from treadle.runtime import queue
 
 _serials = itertools.count()
 _cells: weakref.WeakSet[Cell] = weakref.WeakSet()
+_anchors: dict[int, dict[Driver, Storage]] = {}
+"""Collecting a cycle finalises all that only the cycle reaches, but a cell's buffers are reused."""
 
 
 class Cell:
@@ -35,16 +37,18 @@ class Cell:
         self.lent_on: Driver | None = None
         """The device whose buffer the user has and may write at any time, so that no other copy is valid."""
         self._has_returned = False
-        self._garbage = queue.garbage
+        self._garbage, self._anchors = queue.garbage, _anchors
+        _anchors[self.serial] = self.storages
         _cells.add(self)
 
     def __del__(self) -> None:
-        self._garbage += (held for held in self.storages.items() if held[0] is not HOST)
+        self._garbage += (held for held in self._anchors.pop(self.serial).items() if held[0] is not HOST)
 
     def free(self) -> None:
         for driver, storage in self.storages.items():
             driver.release(storage)
-        self.storages, self.valid, self.pattern, self.mark, self.nbytes = {}, {}, None, None, 0
+        self.storages.clear()
+        self.valid, self.pattern, self.mark, self.nbytes = {}, None, None, 0
         self.lent_on = None
 
     @property
