@@ -559,10 +559,10 @@ def test_threads_share_the_context():
 
 
 def test_shaders_are_desktop_glsl_too():
-    from treadle.drivers.webgl2.context import Context
+    from treadle.drivers.webgl2.driver import WebGl2Driver
     from treadle.drivers.webgl2.textures import Textures
 
-    context = Context()
+    context = WebGl2Driver().context
     context.version = "#version 330 core"
     context.call(lambda: Textures(context))
     shaders = fallible.source("webgl2").split("#version")[1:]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import ir
+from treadle.drivers.guards import uninterrupted
 from treadle.target import Limits, Target
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -112,6 +113,10 @@ class Finished(Download):
         out[:] = self._data
 
 
+ON_LOSS: list[Callable[[], None]] = []
+"""Called whenever a driver has been lost, so that each part of the runtime lets go of it."""
+
+
 class Driver(ABC):
     """Everything takes effect in the order of the calls, though perhaps later."""
 
@@ -121,6 +126,23 @@ class Driver(ABC):
     """Whether it imitates a GPU on the CPU, so that the CPU tier is faster."""
     fuses = False
     """Whether it compiles several calls as one function."""
+    _loss: str | None = None
+
+    @property
+    def loss(self) -> str | None:
+        """Why its device and everything on it are gone for good, if they are."""
+        return self._loss
+
+    @uninterrupted
+    def lose(self, reason: str) -> None:
+        if not self._loss:
+            self._loss = reason
+            for react in ON_LOSS:
+                react()
+
+    def abandon(self, reason: str) -> None:
+        """As `lose`, where even freeing something on the device might block."""
+        self.lose(reason)
 
     @abstractmethod
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:

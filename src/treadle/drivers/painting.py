@@ -41,6 +41,11 @@ class Painter(Driver):
 
     def __init__(self, driver: Driver) -> None:
         self.name, self.description, self.is_software = driver.name, driver.description, driver.is_software
+        self._owner = driver
+
+    @property
+    def loss(self) -> str | None:
+        return self._owner.loss
 
     @abstractmethod
     def link(self, stages: Stages, on_device: frozenset[int], limits: Limits) -> Linked:

@@ -112,8 +112,15 @@ class Batch:
         if launch is None:
             return False
         queue.collect()
+        written = {
+            cell
+            for member in group.members
+            for cell, writes in zip(member.call.cells, member.call.routine.writes, strict=True)
+            if writes
+        }
         handles = [
-            cell.handle_on(driver, overwrites=_is_overwritten(group, cell)) for cell in composite.cells
+            cell.handle_for(driver, cell in written, overwrites=_is_overwritten(group, cell))
+            for cell in composite.cells
         ]
         passed = [each.address if type(each) is DeviceNumber else each for each in leaves]
         outcome = launch.run(*handles, *composite.numbers, *passed)

@@ -105,7 +105,8 @@ class Recipe(deferral.Recorder):
             for slot in slots:
                 if slot not in cells:
                     cells[slot] = self._temporaries[slot].cell()
-            fault = plan.launch.run(*[cells[slot].handle_on(plan.driver) for slot in slots], *numbers)[0]
+            handles = [cells[slot].handle_for(plan.driver, slot in written) for slot in slots]
+            fault = plan.launch.run(*handles, *numbers)[0]
             marks = [cells[slot].mark for slot in slots]
             calls.account(self._name, plan, fault, [cells[slot] for slot in written], marks)
             for slot in freed:

@@ -101,7 +101,7 @@ class Drawing:
             handles = {key: staging.handle(each, False) for key, each in distinct.items()}
             passed = [handles[id(each)] for each in arrays]
             passed += (each.address if type(each) is DeviceNumber else each for each in numbers)
-            target = pixels.handle_on(draw.driver)
+            target = pixels.handle_for(draw.driver, True)
             taken = [each.mark for each in operands.arrays if isinstance(each, Cell)]
             taken += (each._mark for each in operands.scalars)
             if checks:

@@ -129,7 +129,7 @@ class Staging:
 
     def handle(self, array: Cell | HostArray, writes: bool) -> Any:
         if isinstance(array, Cell):
-            return array.handle_on(self._driver)
+            return array.handle_for(self._driver, writes)
         self._copies.append(dense := host_arrays.dense(array))
         storage = None
         if self._driver is not HOST:

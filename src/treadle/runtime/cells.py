@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.drivers.base import Bytes, Download, Driver, Finished, Storage, Tally
+from treadle.drivers.base import ON_LOSS, Bytes, Download, Driver, Finished, Storage, Tally
 from treadle.drivers.host import HOST, data_of
+from treadle.errors import DeviceError
 from treadle.runtime import queue
 
 _serials = itertools.count()
@@ -51,6 +53,18 @@ class Cell:
         self.valid, self.pattern, self.mark, self.nbytes = {}, None, None, 0
         self.lent_on = None
 
+    def forget(self, driver: Driver) -> None:
+        """Of a lost driver. Contents that only it had become a mark, which new contents remove."""
+        del self.storages[driver]
+        if self.lent_on is driver:
+            self.lent_on = None
+        if driver in self.valid:
+            del self.valid[driver]
+            if not self.valid:
+                self.pattern, self.is_blank = bytes(math.gcd(self.nbytes, 4)), False
+                message = f"this array's contents are gone, and write() gives it new ones: {driver.loss}"
+                self.mark = queue.failed_mark(DeviceError, message)
+
     @property
     def home(self) -> Driver:
         """A tier that has the contents, a device rather than the host."""
@@ -85,6 +99,13 @@ class Cell:
                 del self.valid[HOST], self.storages[HOST]
         self.valid[driver] = self.storages[driver].handle
         return self.valid[driver]
+
+    def handle_for(self, driver: Driver, writes: bool, *, overwrites: bool = False) -> Any:
+        """For a call. Other tiers' copies are dropped before it writes, since Ctrl-C may end it halfway."""
+        handle = self.handle_on(driver, overwrites=overwrites)
+        if writes and len(self.valid) > 1:
+            self.valid = {driver: handle}
+        return handle
 
     def _carry(self, source: Driver, target: Driver) -> Storage:
         source.download(self.storages[source], data := np.empty(self.nbytes, np.uint8))
@@ -142,6 +163,18 @@ class Cell:
         self.mark = source.mark
 
 
+@ON_LOSS.append
+def _forget_lost() -> None:
+    for cell in _live_cells():
+        for driver in [driver for driver in cell.storages if driver.loss]:
+            cell.forget(driver)
+
+
+def _live_cells() -> list[Cell]:
+    """Other threads make cells without the lock, and only copying the references is one step."""
+    return [cell for reference in _cells.data.copy() if (cell := reference())]  # type: ignore[attr-defined]
+
+
 class Memory(NamedTuple):
     """What Residents take, on all tiers together."""
 
@@ -153,5 +186,5 @@ def memory() -> Memory:
     """The buffers and bytes in use. Free buffers that a driver keeps for reuse are not among them."""
     with queue.LOCK:
         queue.collect()
-        counts = [(len(cell.storages) + (cell.pattern is not None), cell.nbytes) for cell in list(_cells)]
+        counts = [(len(cell.storages) + (cell.pattern is not None), cell.nbytes) for cell in _live_cells()]
     return Memory(sum(count for count, _ in counts), sum(count * nbytes for count, nbytes in counts))

@@ -6,7 +6,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import Declined, TierError
-from treadle.runtime import deferral, queue
+from treadle.runtime import deferral, queue, tiers
 from treadle.runtime.arguments import Composite
 from treadle.runtime.residents import Resident
 from treadle.runtime.textures import Texture, texture_on
@@ -33,10 +33,13 @@ class Runtime:
             )
         with queue.LOCK:
             try:
+                if tiers.is_forked():
+                    raise Declined(tiers.FORKED)
                 device = device or open_device()
             except Declined as reason:
                 raise TierError("a td.Runtime", {"webgpu": str(reason)}) from None
-            self._driver = _drivers[id(device)] = _drivers.get(id(device)) or WebGpuDriver(device)
+            known = _drivers.get(id(device))
+            self._driver = _drivers[id(device)] = known if known and not known.loss else WebGpuDriver(device)
             queue.enlist(self._driver)
 
     @property
@@ -62,6 +65,7 @@ class Runtime:
         driver = self._driver
         with queue.LOCK:
             cell = given._live_cell()
+            driver.stream.require_device()
             if cell.lent_on is None:
                 cell.handle_on(driver)
                 cell.storages[driver] = driver.expose(cell.storages[driver])

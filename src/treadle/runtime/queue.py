@@ -9,7 +9,6 @@ from __future__ import annotations
 import atexit
 import itertools
 import sys
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -18,11 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import ir
-from treadle.drivers.base import Download, Driver, PendingFault, Storage
-from treadle.errors import describe
+from treadle.drivers.base import ON_LOSS, Download, Driver, PendingFault, Storage
+from treadle.drivers.guards import LOCK as LOCK
+from treadle.errors import DeviceError, describe
 from treadle.runtime import deferral
-
-LOCK = threading.RLock()
 
 _MAX_UNRAISED = 1024
 
@@ -37,6 +35,20 @@ garbage: list[tuple[Driver, Storage]] = []
 def enlist(driver: Driver) -> Driver:
     _drivers.add(driver)
     return driver
+
+
+@ON_LOSS.append
+def _dismiss_lost() -> None:
+    _drivers.difference_update([driver for driver in _drivers if driver.loss])
+
+
+def abandon_devices(reason: str) -> bool:
+    """Leaves them all, with their queued calls and the errors not yet raised. False if there were none."""
+    drivers = list(_drivers)
+    for driver in drivers:
+        driver.abandon(reason)
+    _unraised.clear()
+    return bool(drivers)
 
 
 def collect() -> None:
@@ -80,12 +92,16 @@ class Mark:
     def try_to_settle(self) -> bool:
         """Marks settle in the order of their calls, so this one's parents have."""
         code = self._fault if isinstance(self._fault, int) else self._fault.code
-        if code is None:
+        loss = self._fault.driver.loss if isinstance(self._fault, PendingFault) and code is None else None
+        if code is None and not loss:
             return False
         inherited = [parent.failure for parent in self._parents if parent.failure]
         if inherited:
             # Its own failure, if any, may be due only to the unspecified values that it was given.
             self.failure = min(inherited, key=lambda failure: failure.serial)
+        elif loss:
+            # Whatever met the loss has raised it, so `wait` does not raise it again for every call.
+            self.failure = Failure(self._serial, self._kernel, ir.Site(0, DeviceError, loss, None))
         elif code:
             self.failure = Failure(self._serial, self._kernel, self._sites[ir.U32.highest - code])
             if len(_unraised) < _MAX_UNRAISED:
@@ -139,6 +155,8 @@ async def awaited(download: Download, driver: Driver, mark: Mark | None, out: np
     pause = 0.0
     while True:
         with LOCK:
+            if driver.loss:
+                raise DeviceError(driver.loss)
             driver.poll()
             if download.ready():
                 download.finish(out.reshape(-1).view(np.uint8))
@@ -177,6 +195,8 @@ def _print_unraised() -> None:
     # A daemon thread that is stuck in a call must not keep the process from ending.
     if LOCK.acquire(timeout=5):
         try:
+            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+                abandon_devices("Ctrl-C ended the program")
             wait()
         except Exception as error:
             more = f" (and {len(_unraised)} more)" if _unraised else ""

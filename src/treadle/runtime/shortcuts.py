@@ -168,7 +168,7 @@ class _Source:
             self._before += [f"c{name} = {name}._cell", f"s{name} = {name}._shape"]
             self._key.append(f"{name}._key")
             self._guards += [
-                f"driver not in c{name}.valid",
+                f"driver not in c{name}.valid" + f" or len(c{name}.valid) > 1" * writes,
                 *(f"c{name} is {cell}" for cell, _ in self._cells),
             ]
             self._handles.append(f"c{name}.valid[driver]")
@@ -195,7 +195,7 @@ class _Source:
 
         written = [cell for cell, writes in self._cells if writes]
         waits = not self.is_queued or any(writes for _, writes in self.host_arrays)
-        news = ["outcome[0]", "OPEN", *self._marks, *(f"len({cell}.valid) > 1" for cell in written)]
+        news = ["outcome[0]", "OPEN", *self._marks]
         value = "scalars_of(result, outcome[1:], mark)" if self.is_queued else "result.build(outcome[1:])"
         before = "; ".join([*self._before, "pass"])
         return f"""

@@ -2,18 +2,47 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.drivers.base import Driver, Known, Tally
+from treadle.drivers.base import ON_LOSS, Driver, Known, Tally
 from treadle.drivers.host import HOST, cpu_source
-from treadle.errors import Declined
+from treadle.errors import Declined, DeviceError
 from treadle.runtime import queue
-from treadle.runtime.settings import TIERS, Settings, current
+from treadle.runtime.settings import TIERS, Settings, current, invalidate
 
 _opened: dict[str, Driver | str] = {"cpu": HOST}
 """A driver, or the reason why there is none."""
+
+FORKED = (
+    "a GPU that was opened before a fork cannot be used in the child; use the CPU tier and NumPy arrays "
+    'there, or start processes with multiprocessing\'s "spawn" method'
+)
+
+
+@ON_LOSS.append
+def _close_lost() -> None:
+    """The next call opens the tier anew."""
+    for tier in [tier for tier, found in _opened.items() if isinstance(found, Driver) and found.loss]:
+        del _opened[tier]
+    invalidate()
+
+
+def _leave_devices_to_parent() -> None:
+    """The two GPU tiers share a vendor's libraries, whose threads the child lacks, so both are closed."""
+    if queue.abandon_devices(FORKED) or "wgpu.backends.wgpu_native" in sys.modules:
+        _opened.update(dict.fromkeys(("webgpu", "webgl2"), FORKED))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_devices_to_parent)
+
+
+def is_forked() -> bool:
+    return _opened.get("webgpu") is FORKED
 
 
 def _open(tier: str) -> Driver:
@@ -28,12 +57,12 @@ def _open(tier: str) -> Driver:
 
 def driver_for(tier: str, settings: Settings) -> Driver | str:
     if settings.device and settings.device.name == tier:
-        return settings.device
+        return settings.device.loss or settings.device
     with queue.LOCK:
         if tier not in _opened:
             try:
                 _opened[tier] = queue.enlist(_open(tier))
-            except Declined as reason:
+            except (Declined, DeviceError) as reason:
                 _opened[tier] = str(reason)
             except (ImportError, OSError) as error:
                 _opened[tier] = (

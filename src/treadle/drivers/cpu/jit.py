@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -12,6 +10,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from treadle import cache
+from treadle.drivers.guards import LOCK
 from treadle.emit.llvm import Machine
 
 _QUICK_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
@@ -27,12 +26,6 @@ class Effort(IntEnum):
     """Also vectorises serial loops, and unrolls them, which turns small local arrays into registers."""
 
 
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A child that was forked in the middle of a compilation would inherit LLVM's locks held.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-
-
 class Host(NamedTuple):
     triple: str
     cpu: str
@@ -42,7 +35,7 @@ class Host(NamedTuple):
 
 @functools.cache
 def host() -> Host:
-    with _lock:
+    with LOCK:
         if llvm.llvm_version_info < (16,):
             llvm.initialize()
         llvm.initialize_native_target()
@@ -65,7 +58,7 @@ class Library:
     def __init__(self, source: str, effort: Effort) -> None:
         recipe = (llvmlite.__version__, llvm.llvm_version_info, host(), _QUICK_PASSES, effort)
         key = f"{recipe}\n{source}"
-        with _lock:
+        with LOCK:
             target = _target_machine(effort)
             code = cache.load(key)
             if code is None:
@@ -76,7 +69,7 @@ class Library:
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        with _lock:
+        with LOCK:
             return int(self._engine.get_function_address(name))
 
 

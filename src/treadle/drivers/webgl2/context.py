@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import glcontext
 import moderngl
 
-from treadle.drivers.base import quiet_probing
+from treadle.drivers.base import Driver, quiet_probing
 from treadle.drivers.webgl2.thread import GlThread
 from treadle.emit.glsl import UNIFORM_BLOCK, VERSION, sampler_name
 from treadle.errors import Declined, DeviceError
@@ -27,6 +27,10 @@ _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render")
 _COVER = f"""{VERSION}
 void main() {{ gl_Position = vec4(vec2(gl_VertexID & 1, gl_VertexID >> 1) * 2.0 - 1.0, 0.0, 1.0); }}
 """
+
+
+class _Lost(Exception):
+    """After a GL error no texture can be trusted."""
 
 
 class Program:
@@ -55,7 +59,8 @@ class Program:
 class Context:
     """Raises `Declined` if the machine has none to give."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: Driver) -> None:
+        self._owner = owner
         self.thread = GlThread()
         self._programs: WeakValueDictionary[tuple[str, str], Program] = WeakValueDictionary()
         try:
@@ -94,7 +99,14 @@ class Context:
                 self.collect()
                 self.check()
 
-        return self.thread.call(checked)
+        if self._owner.loss:
+            raise DeviceError(self._owner.loss)
+        try:
+            return self.thread.call(checked)
+        except _Lost as error:
+            self._owner.lose(str(error))
+            self.thread.stop()
+            raise DeviceError(self._owner.loss) from None
 
     def collect(self) -> None:
         """Frees what nothing holds. moderngl keeps binding a framebuffer that is freed while bound."""
@@ -106,7 +118,7 @@ class Context:
         if (error := self.gl.error) == "GL_OUT_OF_MEMORY":
             raise MemoryError("the GL device is out of memory; destroy Residents, or use smaller arrays")
         if error != "GL_NO_ERROR":
-            raise DeviceError(f"the GL driver reported {error}, so its device may have been lost")
+            raise _Lost(f"the GL device was lost with all that it held: its driver reported {error}")
 
     def program(self, fragment: str, vertex: str = _COVER) -> Program:
         """From GLSL ES 3.00. It is shared for as long as anyone holds it. Raises `Declined`."""

@@ -11,7 +11,6 @@ from treadle.drivers.webgl2.context import Context
 from treadle.drivers.webgl2.launch import GlExecutable
 from treadle.drivers.webgl2.source import GLSL_ES
 from treadle.drivers.webgl2.textures import GlStorage, Surface, Textures
-from treadle.drivers.webgl2.thread import FORKED
 from treadle.errors import Declined
 from treadle.target import Limits
 
@@ -30,7 +29,7 @@ class WebGl2Driver(Driver):
     name = "webgl2"
 
     def __init__(self) -> None:
-        self.context = Context()
+        self.context = Context(self)
         info = self.context.info
         self.description = f"{info['GL_RENDERER']} (OpenGL {info['GL_VERSION']})"
         self.is_software = self.context.is_software
@@ -49,8 +48,8 @@ class WebGl2Driver(Driver):
         """Counts the fragments of a draw that were not discarded."""
 
     def require_context(self) -> None:
-        if self.context.thread.is_forked:
-            raise Declined(FORKED)
+        if self.loss:
+            raise Declined(self.loss)
 
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
         self.require_context()
@@ -61,7 +60,8 @@ class WebGl2Driver(Driver):
 
     def release(self, storage: Storage) -> None:
         # Waiting here would hold up a call that Ctrl-C has ended until its draws have.
-        self.context.thread.post(lambda: self.textures.give(_surface(storage)))
+        if not self.loss:
+            self.context.thread.post(lambda: self.textures.give(_surface(storage)))
 
     def upload(self, storage: Storage, data: Bytes) -> None:
         self.context.call(lambda: self.textures.write(_surface(storage), data))
@@ -77,5 +77,4 @@ class WebGl2Driver(Driver):
         self.context.call(lambda: self.textures.fill(_surface(storage), pattern))
 
     def wait(self) -> None:
-        if not self.context.thread.is_forked:
-            self.context.call(self.context.finish)
+        self.context.call(self.context.finish)

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from treadle.errors import DeviceError
-
 T = TypeVar("T")
-
-FORKED = (
-    "a GL context does not survive a fork; use the CPU tier in the child, "
-    'or start processes with multiprocessing\'s "spawn" method'
-)
 
 
 class GlThread:
     """Runs jobs in order. It is a daemon, since an executor's threads are gone before `atexit` waits."""
 
     def __init__(self) -> None:
-        self._process = os.getpid()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="treadle-webgl2", daemon=True).start()
-
-    @property
-    def is_forked(self) -> bool:
-        """Whether this is a child process, which has no such thread."""
-        return os.getpid() != self._process
 
     def _serve(self) -> None:
         while job := self._jobs.get():
@@ -38,8 +24,6 @@ class GlThread:
 
     def call(self, work: Callable[[], T]) -> T:
         """Waits for the job. Ctrl-C ends the wait, and the job still runs before any later one."""
-        if self.is_forked:
-            raise DeviceError(FORKED)
         outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
         def job() -> None:
@@ -56,9 +40,8 @@ class GlThread:
         return result
 
     def post(self, job: Callable[[], None]) -> None:
-        """For a job that cannot fail. It is not waited for, and a forked child drops it."""
-        if not self.is_forked:
-            self._jobs.put(job)
+        """For a job that cannot fail. It is not waited for."""
+        self._jobs.put(job)
 
     def stop(self) -> None:
         self._jobs.put(None)

@@ -59,7 +59,7 @@ class Pool:
             self._forget(key)
 
     def _forget(self, key: tuple[Hashable, tuple[Handle, ...]]) -> None:
-        del self.bindings[key]
+        self.bindings.pop(key, None)
         for handle in key[1]:
             handle.keys.discard(key)
 
@@ -80,11 +80,12 @@ class Pool:
         return storage
 
     def _pop(self, capacity: int) -> GpuStorage:
-        storage = self._free[capacity].popleft()
-        if not self._free[capacity]:
+        """Ctrl-C strikes after a call, so here and in `give` the one call comes last."""
+        free, charge = self._free[capacity], _charge(capacity)
+        if len(free) == 1:
             del self._free[capacity]
-        self._free_bytes -= _charge(capacity)
-        return storage
+        self._free_bytes -= charge
+        return free.popleft()
 
     def give(self, storage: GpuStorage) -> None:
         capacity = storage.buffer.size
@@ -92,9 +93,12 @@ class Pool:
             self._drop(storage)
             return
         storage.released_in = self._stream.number
-        self._free[capacity] = self._free.pop(capacity, deque())
-        self._free[capacity].append(storage)
-        self._free_bytes += _charge(capacity)
+        free, charge = self._free.get(capacity) or deque(), _charge(capacity)
+        if free:
+            del self._free[capacity]
+        self._free[capacity] = free
+        self._free_bytes += charge
+        free.append(storage)
         self.trim(self._limit)
 
     def trim(self, limit: int) -> None:

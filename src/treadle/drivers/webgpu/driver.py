@@ -21,6 +21,7 @@ from treadle.drivers.base import (
     Storage,
     quiet_probing,
 )
+from treadle.drivers.guards import uninterrupted
 from treadle.drivers.webgpu.buffers import GpuStorage, Pool, capacity_for
 from treadle.drivers.webgpu.launch import ShaderExecutable
 from treadle.drivers.webgpu.routes import Route
@@ -34,6 +35,8 @@ from treadle.target import Limits, Target
 _FEATURES = ("shader-f64", "shader-int64", "shader-int64-atomic-all-ops", "subgroup", "timestamp-query")
 _MAX_UNSENT_BYTES = 256 << 20
 """wgpu keeps a copy of each upload until it has run."""
+_STAGING_BLOCK_BYTES = 128 << 20
+"""The most that wgpu takes at once for those copies."""
 
 
 def open_device() -> Any:
@@ -89,7 +92,7 @@ class WebGpuDriver(Driver):
         self.description = f"{info['device']} ({info['backend_type']}, {info['description']})"
         self.is_software = info["adapter_type"] == "CPU"
         self.route = route or _route_for(device)
-        self.stream = Stream(self.route, spins=not self.is_software)
+        self.stream = Stream(self, self.route)
         self.pool = Pool(self.stream, (128 if self.is_software else 1024) << 20)
         self.partials = self.stream.create(1 << 16)
         self.arguments = self.stream.create(
@@ -154,8 +157,10 @@ class WebGpuDriver(Driver):
         return self.read_numbers([result]) == [-step * step]
 
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
+        self.stream.require_device()
         return ShaderExecutable(self, function, on_device, self.target_for(function, limits))
 
+    @uninterrupted
     def reserve_partials(self, nbytes: int) -> None:
         if nbytes > self.partials.size:
             if nbytes > self.target.binding_bytes:
@@ -168,14 +173,19 @@ class WebGpuDriver(Driver):
     def new_number(self, type: ir.ScalarType) -> DeviceNumber:
         if self._free_numbers:
             return DeviceNumber(self, self._free_numbers.pop(), type, self._free_numbers)
-        stream, address = self.stream, self._next_number
-        if 4 * (FAULT_WORDS + address + 2) > stream.state.size:
-            grown = stream.create(2 * stream.state.size)
-            stream.copy(stream.state, 0, grown, 0, stream.state.size)
-            stream.state = grown
-            self.pool.forget_bindings()
+        address = self._next_number
+        if 4 * (FAULT_WORDS + address + 2) > self.stream.state.size:
+            self._grow_state()
         self._next_number += 2
         return DeviceNumber(self, address, type, self._free_numbers)
+
+    @uninterrupted
+    def _grow_state(self) -> None:
+        stream = self.stream
+        grown = stream.create(2 * stream.state.size)
+        stream.copy(stream.state, 0, grown, 0, stream.state.size)
+        stream.state = grown
+        self.pool.forget_bindings()
 
     def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:
         data = np.empty(8 * len(numbers), np.uint8)
@@ -211,16 +221,29 @@ class WebGpuDriver(Driver):
         if not target.is_idle:
             self.stream.submit()
         target.is_idle = False
+        if len(data) >= STAGING_BYTES:
+            self._require_room_to_stage(len(data))
         for start in range(0, len(data), STAGING_BYTES):
             piece = data[start : start + STAGING_BYTES]
             if len(piece) % 4:
                 piece = np.concatenate([piece, np.zeros(-len(piece) % 4, np.uint8)])
-            self.route.write(target.buffer, start, piece)
+            self.stream.write(target.buffer, start, piece)
             self._unsent_bytes += max(len(piece), 1 << 16)
             if self._unsent_bytes > _MAX_UNSENT_BYTES:
                 self._unsent_bytes = 0
                 self.stream.submit(writes_only=True)
                 self.stream.wait()
+
+    def _require_room_to_stage(self, nbytes: int) -> None:
+        """wgpu gives the device up if the host has no memory for an upload, so NumPy is asked first."""
+        room = min(nbytes, _MAX_UNSENT_BYTES) + _STAGING_BLOCK_BYTES
+        try:
+            np.empty(room, np.uint8)
+        except MemoryError:
+            self.pool.trim(0)
+            self.stream.submit(writes_only=True)
+            self.stream.wait()
+            np.empty(room, np.uint8)
 
     def download(self, storage: Storage, out: Bytes) -> None:
         buffer = _gpu(storage).buffer
@@ -257,6 +280,10 @@ class WebGpuDriver(Driver):
                 self.stream.copy(_gpu(seed).buffer, 0, buffer, start, min(block, nbytes - start))
             self.release(seed)
         self.stream.spend(nbytes // 4)
+
+    def abandon(self, reason: str) -> None:
+        self.route.abandon()
+        self.lose(reason)
 
     def submit(self) -> None:
         self.stream.submit()

@@ -38,6 +38,7 @@ def require_uniforms(nbytes: int) -> None:
 
 class Pipeline:
     def __init__(self, driver: WebGpuDriver, shader: Shader) -> None:
+        driver.stream.require_device()
         device = driver.device
         kinds = [{"type": "uniform", "has_dynamic_offset": True}]
         kinds += (
@@ -151,7 +152,8 @@ class ShaderExecutable(Executable):
                 for source in pipeline.sources
             )
             entries = [{"binding": number, "resource": resource} for number, resource in enumerate(resources)]
-            groups.append(driver.device.create_bind_group(layout=pipeline.layout, entries=entries))
+            with driver.stream.checked():
+                groups.append(driver.device.create_bind_group(layout=pipeline.layout, entries=entries))
         # The objects are kept beside their handles, which live only as long as they do.
         bound = ([driver.route.handle(group) for group in groups], groups)
         driver.pool.remember((pipelines, handles), bound)
@@ -185,19 +187,20 @@ class ShaderExecutable(Executable):
             handles = passed[:arrays]
             groups = (bindings.get((pipelines, handles)) or self._bind(pipelines, handles))[0]
             compute = stream.compute or stream.open_compute()
+            # Each note comes before its command, so that no later call is misled if Ctrl-C falls between.
             stream.slot = slot + slots
+            if can_fail:
+                outcome = tuple([PendingFault(driver) for _ in sound])
+                stream.faults += outcome
             for number, pipeline, counts, offset in steps:
                 if pipeline is not stream.pipeline:
-                    set_pipeline(compute, pipeline)
                     stream.pipeline = pipeline
+                    set_pipeline(compute, pipeline)
                 set_bind_group(compute, 0, groups[number], 1, offsets[slot])
                 if counts:
                     dispatch(compute, *counts)
                 else:
                     route.dispatch_indirect(compute, arguments, offset)
-            if can_fail:
-                outcome = tuple([PendingFault(driver) for _ in sound])
-                stream.faults += outcome
             stream.budget -= work
             if stream.budget <= 0:
                 stream.submit()

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from wgpu.backends.wgpu_native._api import GPUCommandEncoder, GPUShaderModule, libf
+from wgpu import GPUError
+from wgpu.backends.wgpu_native._api import GPUAdapter, GPUCommandEncoder, GPUObjectBase, GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from treadle.drivers.base import Bytes
 from treadle.drivers.webgpu.routes import Mapping, Route
-from treadle.errors import DeviceError
 
 _tickets = itertools.count(1)
 _statuses: dict[int, int] = {}
@@ -41,6 +43,24 @@ def _callback(status: str, note: Callable[..., None]) -> Any:
     return ffi.callback(f"void({status}, WGPUStringView, void *, void *)", note, onerror=try_again)
 
 
+def _parse_types_quickly() -> None:
+    """For each new type string cffi parses all wgpu's typedefs again, in 30 ms. Those it names will do."""
+    parser = ffi._parser
+    parse = type(parser)._parse
+
+    def parse_briefly(text: str) -> Any:
+        brief = copy.copy(parser)
+        named = {f"typedef {word}" for word in re.findall(r"\w+", text)}
+        brief._declarations = dict.fromkeys(named & parser._declarations.keys())
+        return parse(brief, text)
+
+    parser._parse = parse_briefly
+
+
+# With a cffi that is built otherwise the first call is slower, and nothing else changes.
+with contextlib.suppress(AttributeError):
+    _parse_types_quickly()
+
 _on_mapped = _callback("WGPUMapAsyncStatus", _note_mapped)
 _on_finished = _callback("WGPUQueueWorkDoneStatus", _note_finished)
 
@@ -65,9 +85,7 @@ class _NativeMapping(Mapping):
 
     def bytes(self) -> Bytes:
         if _statuses.pop(self._ticket) != lib.WGPUMapAsyncStatus_Success:
-            raise DeviceError(
-                "the WebGPU device was lost while results were being read; its contents are gone"
-            )
+            raise GPUError("results could not be read from it")
         start = lib.wgpuBufferGetConstMappedRange(self.buffer._internal, 0, self.nbytes)
         return np.frombuffer(ffi.buffer(start, self.nbytes), np.uint8)
 
@@ -135,7 +153,7 @@ class NativeRoute(Route):
     def clear(self, encoder: Any, buffer: Any, offset: int, nbytes: int) -> None:
         lib.wgpuCommandEncoderClearBuffer(encoder, buffer._internal, offset, nbytes)
 
-    def write(self, buffer: Any, offset: int, data: Bytes | memoryview) -> None:
+    def write(self, buffer: Any, offset: int, data: Bytes) -> None:
         libf.wgpuQueueWriteBuffer(self._queue, buffer._internal, offset, ffi.from_buffer(data), data.nbytes)
 
     def submit(self, encoder: Any) -> None:
@@ -156,6 +174,9 @@ class NativeRoute(Route):
         if _interruptions:
             raise _interruptions.pop()
         return max(self.submitted - int(self._finished[0]), 0)
+
+    def abandon(self) -> None:
+        GPUObjectBase._release = GPUAdapter._release = lambda self: None
 
     def map(self, buffer: Any, nbytes: int) -> Mapping:
         return _NativeMapping(self, buffer, nbytes)

@@ -13,6 +13,7 @@ import wgpu
 
 from treadle import ir
 from treadle.drivers.base import Bytes, Download, Launch, PendingFault, Storage
+from treadle.drivers.guards import uninterrupted
 from treadle.drivers.painting import Linked, Painter, Stages
 from treadle.drivers.webgpu.buffers import Handle
 from treadle.drivers.webgpu.driver import WebGpuDriver
@@ -97,6 +98,7 @@ class WebGpuPainter(Painter):
         self.longest_side = driver.device.limits["max-texture-dimension-2d"]
 
     def link(self, stages: Stages, on_device: frozenset[int], limits: Limits) -> Linked:
+        self.driver.stream.require_device()
         return _Pipeline(self, stages, on_device, limits)
 
     def encoder(self) -> Any:
@@ -104,6 +106,7 @@ class WebGpuPainter(Painter):
         return self.driver.route.public_encoder(self.driver.stream.encoder())
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+        self.driver.stream.require_device()
         return Picture(self.driver.device, itemsize // 4, nbytes // itemsize)
 
     def upload(self, storage: Storage, data: Bytes) -> None:
@@ -111,8 +114,10 @@ class WebGpuPainter(Painter):
         self.driver.submit()
         picture.background = None
         layout = {"bytes_per_row": 4 * picture.size[0]}
-        self.driver.device.queue.write_texture({"texture": picture.texture}, data, layout, picture.size)
+        with self.driver.stream.checked():
+            self.driver.device.queue.write_texture({"texture": picture.texture}, data, layout, picture.size)
 
+    @uninterrupted
     def settled(self, storage: Storage) -> Picture:
         """The picture, with every command for it encoded."""
         picture = _picture(storage)
@@ -229,7 +234,8 @@ class _Pipeline(Linked):
         resources = [{"buffer": driver.stream.uniform_buffer, "offset": 0, "size": self._uniforms.size}]
         resources += ({"buffer": buffer, "offset": 0, "size": buffer.size} for buffer in buffers)
         entries = [{"binding": number, "resource": resource} for number, resource in enumerate(resources)]
-        group = driver.device.create_bind_group(layout=self._layout, entries=entries)
+        with driver.stream.checked():
+            group = driver.device.create_bind_group(layout=self._layout, entries=entries)
         driver.pool.remember((self, handles), group)
         return group
 
@@ -249,6 +255,24 @@ class _Pipeline(Linked):
             stream.copy(stream.state, address, stream.uniform_buffer, start + offset, nbytes)
         group = driver.pool.bindings.get((self, handles)) or self._bind(handles)
 
+        fault = PendingFault(driver) if self._can_fail else 0
+        if isinstance(fault, PendingFault):
+            stream.faults.append(fault)
+        with stream.checked():
+            self._encode(picture, group, start, handles, corners, max(numbers[0], 0))
+        stream.spend(picture.nbytes // 4 + corners * (1 << 16 if self._indirect else max(numbers[0], 0)))
+        return (fault,)
+
+    @uninterrupted
+    def _encode(
+        self,
+        picture: Picture,
+        group: Any,
+        start: int,
+        handles: tuple[Handle, ...],
+        corners: int,
+        instances: int,
+    ) -> None:
         render = picture.begin_pass(self._painter.encoder())
         try:
             render.set_pipeline(self._pipeline)
@@ -257,16 +281,11 @@ class _Pipeline(Linked):
                 render.set_index_buffer(handles[self._indices].buffer, "uint32")
             if self._indirect:
                 draw = render.draw_indirect if self._indices is None else render.draw_indexed_indirect
-                draw(driver.arguments, 0)
+                draw(self._driver.arguments, 0)
             else:
-                (render.draw if self._indices is None else render.draw_indexed)(corners, max(numbers[0], 0))
+                (render.draw if self._indices is None else render.draw_indexed)(corners, instances)
         finally:
             render.end()
-        fault = PendingFault(driver) if self._can_fail else 0
-        if isinstance(fault, PendingFault):
-            stream.faults.append(fault)
-        stream.spend(picture.nbytes // 4 + corners * (1 << 16 if self._indirect else max(numbers[0], 0)))
-        return (fault,)
 
 
 def _fields(layout: struct.Struct) -> list[tuple[int, int]]:

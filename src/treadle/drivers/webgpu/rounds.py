@@ -96,8 +96,8 @@ class Replay:
                 continue
             number, pipeline, counts, offset = step
             if pipeline is not stream.pipeline:
-                set_pipeline(compute, pipeline)
                 stream.pipeline = pipeline
+                set_pipeline(compute, pipeline)
             set_bind_group(compute, 0, groups[number], 1, offsets)
             if counts:
                 dispatch(compute, *counts)

@@ -74,7 +74,7 @@ class Route:
     def clear(self, encoder: Any, buffer: Any, offset: int, nbytes: int) -> None:
         encoder.clear_buffer(buffer, offset, nbytes)
 
-    def write(self, buffer: Any, offset: int, data: Bytes | memoryview) -> None:
+    def write(self, buffer: Any, offset: int, data: Bytes) -> None:
         """It takes effect before the next submission, ahead of commands that are already encoded."""
         self.device.queue.write_buffer(buffer, offset, data)
 
@@ -86,6 +86,9 @@ class Route:
         """How many submissions have not finished. The public classes can only wait until all have."""
         self.device.queue.on_submitted_work_done_sync()
         return 0
+
+    def abandon(self) -> None:
+        """From now on nothing is freed on any device. The public classes offer no way to that."""
 
     def map(self, buffer: Any, nbytes: int) -> Mapping:
         return Mapping(buffer, nbytes)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import wgpu
 
-from treadle.drivers.base import Bytes, Download, PendingFault, Tally
+from treadle.drivers.base import Bytes, Download, Driver, PendingFault, Tally
+from treadle.drivers.guards import uninterrupted
 from treadle.drivers.webgpu.routes import Mapping, Route
 from treadle.errors import DeviceError
 from treadle.passes.gpu.memory import FAULT_WORDS, TEMPORARY_WORDS
@@ -25,6 +27,8 @@ _FIRST_BUDGET = 1 << 23
 """A submission costs about 50 µs, and so does this much work. An idle device should get that much soon."""
 _LAST_BUDGET = 1 << 31
 _MAX_IN_FLIGHT = 64
+_PATIENT_SECONDS = 0.5
+"""After so long a wait asks whether the device is still there."""
 _FAULT_BYTES = 4 * FAULT_WORDS
 _STORAGE = (
     wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDEX | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
@@ -44,7 +48,14 @@ class Reading(Download):
 
     def finish(self, out: Bytes) -> None:
         self._stream.wait_until(self._mapping.ready)
-        out[:] = self._mapping.bytes()[: len(out)]
+        self.take(out)
+
+    def take(self, out: Bytes) -> None:
+        """Once it is ready."""
+        try:
+            out[:] = self._mapping.bytes()[: len(out)]
+        except wgpu.GPUError as error:
+            self._stream.fail(error)
         self._mapping.close()
         self._stream.keep_staging(self._mapping.buffer)
 
@@ -52,9 +63,10 @@ class Reading(Download):
 class Stream:
     """A launch encodes straight into `compute` and `uniforms`, since that is the hottest path there is."""
 
-    def __init__(self, route: Route, *, spins: bool) -> None:
+    def __init__(self, owner: Driver, route: Route) -> None:
+        self._owner = owner
         self.route = route
-        self._spin_seconds = 0.05 if spins else 0.0
+        self._spin_seconds = 0.0 if owner.is_software else 0.05
         self._encoder: Any = None
         self.compute: Any = None
         self.pipeline: Any = None
@@ -63,6 +75,7 @@ class Stream:
         """Of the submission that is being gathered."""
 
         self.uniforms = bytearray(UNIFORM_SLOT * UNIFORM_SLOTS)
+        self._uniform_bytes = np.frombuffer(self.uniforms, np.uint8)
         self.slot = 0
         self.offsets = [route.offsets(UNIFORM_SLOT * slot) for slot in range(UNIFORM_SLOTS)]
         self.uniform_buffer = self.create(
@@ -79,30 +92,68 @@ class Stream:
         self._staging: dict[int, list[Any]] = {}
 
     def create(self, nbytes: int, usage: int = _STORAGE) -> Any:
+        self._refuse_if_lost()
         try:
             return self.route.device.create_buffer(size=nbytes, usage=usage)
         except wgpu.GPUError as error:
+            self.require_device()
             raise MemoryError(
                 f"the WebGPU device cannot allocate {nbytes:,} bytes. Destroy Residents that are no longer "
                 f"needed, or use the CPU tier. ({error})"
             ) from None
 
+    def fail(self, error: Exception) -> NoReturn:
+        """Commands that were gathered cannot run now, so nothing on the device can be trusted."""
+        cause = str(error).strip().splitlines()[-1].strip()
+        self._owner.lose(f"the WebGPU device was lost with all that it held ({cause})")
+        raise (MemoryError if "memory" in cause.lower() else DeviceError)(self._owner.loss) from None
+
+    def require_device(self) -> None:
+        """wgpu only logs a loss, so this asks the device for something that cannot fail otherwise."""
+        with self.checked():
+            self.route.device.create_command_encoder().finish()
+
+    @contextlib.contextmanager
+    def checked(self) -> Iterator[None]:
+        """Around calls of wgpu that only a lost device refuses."""
+        self._refuse_if_lost()
+        try:
+            yield
+        except wgpu.GPUError as error:
+            self.fail(error)
+
+    def _refuse_if_lost(self) -> None:
+        if self._owner.loss:
+            raise DeviceError(self._owner.loss)
+
+    def write(self, buffer: Any, offset: int, data: Bytes) -> None:
+        try:
+            self.route.write(buffer, offset, data)
+        except wgpu.GPUError as error:
+            self.fail(error)
+
     @property
     def is_gathering(self) -> bool:
         return self._encoder is not None
 
+    @uninterrupted
     def open_compute(self) -> Any:
         self.compute = self.route.begin_compute(self.encoder())
         return self.compute
 
     def encoder(self) -> Any:
         """For commands outside a compute pass."""
+        self._refuse_if_lost()
         if self.compute is not None:
-            self.route.end_compute(self.compute)
-            self.compute = self.pipeline = None
+            self._end_compute()
         if self._encoder is None:
             self._encoder = self.route.begin()
         return self._encoder
+
+    @uninterrupted
+    def _end_compute(self) -> None:
+        self.route.end_compute(self.compute)
+        self.compute = self.pipeline = None
 
     def copy(self, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
         self.route.copy(self.encoder(), source, start, target, offset, nbytes)
@@ -117,39 +168,52 @@ class Stream:
         """With `writes_only` it submits even if nothing is encoded, to start the queue's writes."""
         if self._encoder is None and not writes_only:
             return
-        faults, self.faults = self.faults, []
+        self._send()
+        self._keep_pace()
+
+    @uninterrupted
+    def _send(self) -> None:
+        self._refuse_if_lost()
+        faults = self.faults
         if faults:
             report = self._stage([(self.state, 0, 4 * len(faults))])
+            self.faults = []
             self.route.clear(self.encoder(), self.state, 0, 4 * len(faults))
         if self.slot:
-            self.route.write(self.uniform_buffer, 0, memoryview(self.uniforms)[: UNIFORM_SLOT * self.slot])
+            self.write(self.uniform_buffer, 0, self._uniform_bytes[: UNIFORM_SLOT * self.slot])
         encoder, self._encoder, self.slot = self.encoder(), None, 0
         self.number += 1
         try:
             self.route.submit(encoder)
         except wgpu.GPUError as error:
-            raise DeviceError(
-                f"the WebGPU device refused the queued calls, so they did not run: {error}"
-            ) from None
+            self.fail(error)
         Tally.submissions += 1
         if faults:
             self._reports.append((Reading(self, self.route.map(*report)), faults))
         # While the device is busy, larger submissions cost it nothing and the host less.
         self.budget = self._allowance = min(4 * self._allowance, _LAST_BUDGET)
         self._in_flight += 1
+
+    def _keep_pace(self) -> None:
         if self._in_flight >= _MAX_IN_FLIGHT:
             self.wait_until(lambda: self._in_flight <= _MAX_IN_FLIGHT // 2)
         elif self._in_flight % 8 == 0:
             self.poll()
 
     def poll(self) -> None:
+        self._refuse_if_lost()
         self._in_flight = self.route.poll()
+        if self._reports and self._reports[0][0].ready():
+            self._note_faults()
+
+    @uninterrupted
+    def _note_faults(self) -> None:
         while self._abandoned and self._abandoned[0].ready():
             self._abandoned.popleft().finish(np.empty(0, np.uint8))
         while self._reports and self._reports[0][0].ready():
             reading, faults = self._reports.popleft()
             codes = np.empty(len(faults), np.uint32)
-            reading.finish(codes.view(np.uint8))
+            reading.take(codes.view(np.uint8))
             for fault, code in zip(faults, codes.tolist(), strict=True):
                 fault.code = code
 
@@ -159,12 +223,15 @@ class Stream:
 
     def wait_until(self, done: Callable[[], bool]) -> None:
         """Polls from this thread: it answers sooner than wgpu's own thread, and Ctrl-C can end it."""
+        self._refuse_if_lost()
         start = time.perf_counter()
         while not done():
             self.poll()
             waited = time.perf_counter() - start
             if waited > self._spin_seconds and not done():
                 time.sleep(min(waited / 50, 0.005))
+                if waited > _PATIENT_SECONDS:
+                    self.require_device()
         if self._encoder is None and not self._in_flight:
             self.budget = self._allowance = _FIRST_BUDGET
 
@@ -195,6 +262,12 @@ class Stream:
 
     def read(self, regions: Sequence[Region]) -> Reading:
         """The regions, one after another, as they are after every command so far."""
+        reading = self._begin_read(regions)
+        self._keep_pace()
+        return reading
+
+    @uninterrupted
+    def _begin_read(self, regions: Sequence[Region]) -> Reading:
         staged = self._stage(regions)
-        self.submit()
+        self._send()
         return Reading(self, self.route.map(*staged))
