@@ -1,10 +1,11 @@
 """Generated kernels give, on every tier that takes them, the bits that NumPy gives."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
-from fuzzing import fuzz, load, oracle, time_limit
+from fuzzing import available_tiers, fuzz, is_fair, load, oracle, time_limit
 from fuzzing.kernels import BINS, VECTORS, programs
 
 import treadle as td
@@ -15,6 +16,7 @@ NAMES = {
     "np": np,
     "inf": math.inf,
     "nan": math.nan,
+    "in_order": range,
 }
 
 
@@ -104,14 +106,15 @@ def check(program):
         return ["outside the promise"]
     kernel = td.kernel(load(program.source, NAMES)["kernel"])
     labels = ["fails"] if isinstance(expected, oracle.Failed) else []
-    for tier in (adapter.tier for adapter in td.adapters() if adapter.available):
+    in_order = "in_order" in program.source
+    for tier in ["cpu"] if in_order else available_tiers():
         try:
-            with td.using(prefer=[tier]):
+            with td.using(prefer=[tier]), warnings.catch_warnings():
+                warnings.simplefilter("ignore" if in_order else "error", td.SequentialWarning)
                 compare(tier, kernel, copied(arguments), expected)
             labels.append(tier)
         except td.TierError as error:
-            lacks_something = any(words in error.reasons[tier] for words in ("64-bit", "storage buffers"))
-            if "shader compiler" in error.reasons[tier] or not (tier == "webgl2" or lacks_something):
+            if not is_fair(error):
                 raise
         except td.CompileError as error:
             if "the change would be lost" not in str(error):
@@ -124,4 +127,4 @@ def check(program):
 def test_every_tier_gives_numpys_bits():
     tally = fuzz(programs(), check, seconds=60)
     assert tally["cpu"] > tally["cases"] / 2
-    assert all(tally[adapter.tier] for adapter in td.adapters() if adapter.available)
+    assert all(tally[tier] for tier in available_tiers())

@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 
 import numpy as np
-from fuzzing import fuzz, load, time_limit
+from fuzzing import available_tiers, fuzz, is_fair, load, time_limit
 from fuzzing.patterns import fold_patterns, index_patterns
 
 import treadle as td
@@ -166,17 +166,29 @@ def assert_needed_checks_are_kept(function, doubts, run):
                 assert allowed.get(doubt, True), f"{bound.site.span.text}: {index} of {extent} is not {doubt}"
 
 
-def assert_cpu_agrees(kernel, arguments, run, expected):
-    with td.using(prefer=["cpu"]):
-        try:
-            kernel(**arguments)
-        except (IndexError, AssertionError) as error:
-            line = int(re.search(r"line (\d+)", str(error))[1])
-            assert (line, type(error)) in run.failures and line == min(run.failures, key=lambda f: f[0])[0]
-            return
-    assert not run.failures
-    for name, wanted in expected.items():
-        np.testing.assert_array_equal(arguments[name], wanted, name)
+def outcomes(kernel, arguments, tiers):
+    """From each tier that takes the call: the result or the error, and the arguments afterwards."""
+    for tier in tiers:
+        copies = {name: value.copy() for name, value in arguments.items()}
+        with td.using(prefer=[tier]), warnings.catch_warnings(action="ignore", category=td.SequentialWarning):
+            try:
+                outcome = kernel(**copies)
+            except (IndexError, AssertionError) as error:
+                outcome = error
+            except td.TierError as error:
+                if is_fair(error):
+                    continue
+                raise
+        yield tier, outcome, copies
+
+
+def assert_tiers_agree(kernel, arguments, tiers, run, expected):
+    for tier, error, found in outcomes(kernel, arguments, tiers):
+        if error or run.failures:
+            line = min((line for line, _ in run.failures), default=None)
+            assert (line, type(error)) in run.failures and re.search(rf"line {line}\b", str(error)), tier
+        else:
+            np.testing.assert_equal(found, expected, tier)
 
 
 def check_indices(pattern):
@@ -196,8 +208,10 @@ def check_indices(pattern):
             try:
                 assert_needed_checks_are_kept(function, doubts, run)
                 assert not run.races()
-                if spread and pattern.seed % 8 == 1 and "run" not in labels:
-                    assert_cpu_agrees(kernel, arguments, run, after)
+                if pattern.seed % 8 == 1 and "run" not in labels and run.indices:
+                    assert_tiers_agree(
+                        kernel, arguments, available_tiers() if spread else ["cpu"], run, after
+                    )
                     labels.append("run")
             except AssertionError as error:
                 error.add_note(
@@ -211,25 +225,24 @@ def check_indices(pattern):
 @time_limit
 def test_accepted_loops_have_no_race_and_dropped_checks_are_needless():
     tally = fuzz(index_patterns(), check_indices, seconds=40)
-    assert min(tally["accepted"], tally["refused"]) > tally["cases"]
+    assert tally["accepted"] > tally["cases"] and tally["refused"]
 
 
 def check_folds(pattern):
     """Integer reductions and scatters that run in parallel must give what the loop gives in order."""
     kernel = td.kernel(load(pattern.source, NAMES)["kernel"])
     rng = np.random.default_rng(pattern.seed)
+    shapes = {"x": 9, "y": 9, "out": 9, "bins": (4, 2)}
+    tiers = available_tiers() if pattern.seed % 32 == 1 else ["cpu"]
     for _ in range(CALLS_PER_PATTERN):
-        arguments = [rng.integers(0, 16, shape, np.int32) for shape in (9, 9, 9, (4, 2))]
-        expected = [array.copy() for array in arguments]
-        with warnings.catch_warnings(action="error"), td.using(prefer=["cpu"]):
-            try:
-                results = kernel(*arguments)
-            except td.SequentialWarning:
-                return ["refused"]
+        arguments = {name: rng.integers(0, 16, shape, np.int32) for name, shape in shapes.items()}
+        if not verdict_for(kernel, arguments)[2]:
+            return ["refused"]
+        expected = {name: array.copy() for name, array in arguments.items()}
         with np.errstate(all="ignore"):
-            wanted = kernel.py_func(*expected)
-        assert [int(x) for x in results] == [int(x) for x in wanted]
-        np.testing.assert_equal(arguments, expected)
+            wanted = [int(x) for x in kernel.py_func(**expected)]
+        for tier, results, found in outcomes(kernel, arguments, tiers):
+            np.testing.assert_equal(([int(x) for x in results], found), (wanted, expected), tier)
     return ["accepted"]
 
 

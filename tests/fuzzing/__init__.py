@@ -14,6 +14,8 @@ from collections import Counter
 import hypothesis
 import pytest
 
+import treadle as td
+
 _ASKED_SECONDS = float(os.environ.get("TREADLE_FUZZ_SECONDS", 0))
 _files = itertools.count()
 
@@ -28,6 +30,17 @@ def load(source, names):
     module = dict(names)
     exec(compile(source, file, "exec"), module)
     return module
+
+
+def available_tiers():
+    return [adapter.tier for adapter in td.adapters() if adapter.available]
+
+
+def is_fair(refusal):
+    """Whether the one tier that a `TierError` names may decline a parallel kernel for the reason it gives."""
+    ((tier, reason),) = refusal.reasons.items()
+    lacks_something = any(words in reason for words in ("64-bit", "storage buffers"))
+    return "shader compiler" not in reason and (tier == "webgl2" or lacks_something)
 
 
 def fuzz(cases, check, *, seconds):

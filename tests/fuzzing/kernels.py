@@ -1,4 +1,4 @@
-"""A generator of well-typed kernels whose loops are all parallel, as source text."""
+"""Generates well-typed kernels as source text. Their loops are parallel, but for those over `in_order`."""
 
 from typing import NamedTuple
 
@@ -333,7 +333,7 @@ class _Statements(_Expressions):
 
 class _Kernel(_Statements):
     def program(self):
-        is_simple = self.numbers == NARROW and self.one_in(2)
+        is_simple = self.numbers == NARROW and not self.one_in(2)
         for _ in range(1 if is_simple else self.pick(1, 1, 2, 3)):
             if not is_simple:
                 self.statements(self.between(0, 2), 1)
@@ -402,11 +402,14 @@ class _Kernel(_Statements):
             "i in range(n - 1, -1, -1)",
             "i in range(1, n, 3)",
             "row, column in td.grid(height, width)",
+            *["i in in_order(n)"] * (not is_simple),
         )
 
         def body():
             if header.startswith("row"):
                 self.line("i = row * width + column")
+            if "in_order" in header:
+                self.line("if i > 50: break")
             self.declare()
             self.statements(self.between(0, 5), 2)
             for update in updates:

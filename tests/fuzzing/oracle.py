@@ -203,6 +203,7 @@ _NAMES = {
     "inf": math.inf,
     "nan": math.nan,
     "range": _range,
+    "in_order": _range,
     "min": _lifted(lambda a, b: np.where((b < a) | (b != b), b, a)),
     "max": _lifted(lambda a, b: np.where((b > a) | (b != b), b, a)),
     "np": SimpleNamespace(
@@ -292,7 +293,7 @@ for _ in _:
 
     def visit_For(self, node):
         self.generic_visit(node)
-        if ast.unparse(node.target).startswith("k"):
+        if ast.unparse(node.target).startswith("k") or "in_order" in ast.unparse(node.iter):
             return node
         updated = [ast.unparse(each.target) for each in ast.walk(node) if isinstance(each, ast.AugAssign)]
         names = sorted({name for name in updated if name.startswith(("sum", "product"))})
