@@ -98,6 +98,7 @@ class Recording:
     ) -> None:
         """`run` calls the program's rewritten function."""
         self._span = span
+        self._program, self._run = program, run
         self._watch = Watch(program.__module__, is_strict=False)
         self._watch.add([program, *invocation.constants])
         self._replays: dict[Hashable, Replay] = {}
@@ -206,6 +207,10 @@ class Recording:
         recorder.abandon_scalars(
             "this Scalar was made while a program was being recorded; return it from there"
         )
+
+    def again(self, invocation: Invocation) -> Recording:
+        """Under the present settings."""
+        return Recording(self._program, invocation, self._span, self._run)
 
     def is_current(self) -> bool:
         """Whether what it captured is still the same."""

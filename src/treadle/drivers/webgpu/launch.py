@@ -36,6 +36,15 @@ def require_uniforms(nbytes: int) -> None:
         )
 
 
+def require_room(function: ir.Function, sizes: Sequence[int], target: Target) -> None:
+    for buffer, nbytes in zip(function.buffers, sizes, strict=True):
+        if capacity_for(nbytes) > target.binding_bytes:
+            raise Declined(
+                f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most "
+                f"{target.binding_bytes:,}"
+            )
+
+
 class Pipeline:
     def __init__(self, driver: WebGpuDriver, shader: Shader) -> None:
         driver.stream.require_device()
@@ -73,12 +82,7 @@ class ShaderExecutable(Executable):
         self._pipelines: dict[ir.Function, Pipeline] = {}
 
     def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
-        for buffer, nbytes in zip(self._function.buffers, sizes, strict=True):
-            if capacity_for(nbytes) > self._target.binding_bytes:
-                raise Declined(
-                    f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most "
-                    f"{self._target.binding_bytes:,}"
-                )
+        require_room(self._function, sizes, self._target)
         planned = self._lowering.dispatches(known)
         dispatches = list(distinct(planned))
         loops: dict[int, tuple[int, bool]] = {}

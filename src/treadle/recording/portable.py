@@ -1,0 +1,69 @@
+"""A plan for a machine that is not this one. No device is needed.
+
+Operations and entries ask the first tier what it can do, so a recording may hold for that device alone.
+"""
+
+from __future__ import annotations
+
+from treadle.drivers.base import Driver
+from treadle.drivers.host import HOST
+from treadle.drivers.webgpu.portable import PortableDriver
+from treadle.errors import Declined, TierError
+from treadle.graph.nodes import Call, walk
+from treadle.recording.plans import Plan
+from treadle.recording.recordings import Recording
+from treadle.runtime import queue
+from treadle.runtime.settings import current, overriding
+
+_REMEDY = "Remove the cause: every WebGPU device has only 32-bit numbers and the default limits."
+
+
+def for_webgpu(plan: Plan, *, is_wide: bool = False) -> Plan:
+    """Within the default limits, and with 64-bit numbers only if `is_wide`. Raises `TierError`."""
+    return _for(plan, PortableDriver(is_wide=is_wide))
+
+
+def for_cpu(plan: Plan) -> Plan:
+    return _for(plan, HOST)
+
+
+def refusal(subject: str, reason: object) -> TierError:
+    """For what has no form on every WebGPU device."""
+    return TierError(subject, {"webgpu": str(reason)}, _REMEDY)
+
+
+def _for(plan: Plan, driver: Driver) -> Plan:
+    made_with, invocation = plan._replay._settings, plan._invocation
+    changes = {"prefer": (driver.name,), "device": driver, "limits": ()}
+    with queue.LOCK, overriding(changes | {"fusion": made_with.fusion, "peek": made_with.peek}):
+        recording = _recording_for(plan)
+        try:
+            replay = recording.replay_for(invocation, driver, current())
+        except Declined as reason:
+            raise _blamed(recording, driver) or refusal(invocation.subject, reason) from None
+        return Plan(recording, replay, invocation, plan._parameters)
+
+
+def _recording_for(plan: Plan) -> Recording:
+    recording, subject = plan._recording, plan._invocation.subject
+    if not recording.is_for_one_tier:
+        return recording
+    if not recording.is_current():
+        raise ValueError(f"something that {subject} captures has changed since its plan was made; plan again")
+    try:
+        return recording.again(plan._invocation)
+    except TierError as error:
+        raise TierError(f"{error._subject} in {subject}", error.reasons, _REMEDY) from None
+
+
+def _blamed(recording: Recording, driver: Driver) -> TierError | None:
+    """Names the first call that the driver declines by itself."""
+    for call in walk(recording.graph.nodes):
+        if isinstance(call, Call):
+            try:
+                call.variant.prepare(driver, frozenset(), (), call.known)
+            except Declined as reason:
+                return refusal(
+                    f"{call.routine.kind} `{call.name}` in program `{recording.graph.name}`", reason
+                )
+    return None
