@@ -50,6 +50,7 @@ class Lowering:
         self._lasting = lasting
         self._same = same
         self._peek = peek
+        places.drop_unused_names(nodes)
         self._lifetimes = places.Lifetimes(nodes)
         self._state = ir.Var("scene", ir.I32)
         self._numbers: dict[Scene, int] = {(): 0}

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from treadle.graph.nodes import Loop, Node, Section, walk
+from treadle.graph.nodes import Carry, Loop, Node, Section, walk
 from treadle.runtime.cells import Cell
 
 
@@ -42,6 +42,16 @@ def unique(scenes: Iterable[Scene]) -> list[Scene]:
 def flattened(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
         yield from flattened(node.body) if isinstance(node, Section) else [node]
+
+
+def drop_unused_names(nodes: list[Node]) -> None:
+    """Carrying a name that nothing reads would keep its array alive, and multiply the scenes."""
+    carries = [node for node in walk(nodes) if isinstance(node, Carry)]
+    used = {cell for node in walk(nodes) if not isinstance(node, Carry) for cell in node.mentions()}
+    while more := {cell for carry in carries for name, cell in carry.arrays if name in used} - used:
+        used |= more
+    for carry in carries:
+        carry.arrays = [pair for pair in carry.arrays if pair[0] in used]
 
 
 class Lifetimes:

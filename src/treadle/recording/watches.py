@@ -36,9 +36,9 @@ def _names_in(code: CodeType) -> frozenset[str]:
 class Watch:
     """Of an object it follows only the attributes whose names some function that it has met uses."""
 
-    def __init__(self, home: str, *, is_strict: bool) -> None:
+    def __init__(self, home: str | None, *, is_strict: bool) -> None:
         """`home` is the program's module. A strict watch includes what programs change and never read."""
-        self._home = home.partition(".")[0]
+        self._home = (home or "").partition(".")[0]
         self._is_strict = is_strict
         self._captures = Captures()
         self._probes: list[tuple[Callable[[], Any], Any]] = []
