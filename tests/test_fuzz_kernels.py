@@ -117,9 +117,9 @@ def check(program):
             if not is_fair(error):
                 raise
         except td.CompileError as error:
-            if "the change would be lost" not in str(error):
+            if not any(words in str(error) for words in ("the change would be lost", "keeps a copy")):
                 raise
-            return ["changes a copy in vain"]
+            return ["changes what Python would share"]
     return labels
 
 

@@ -254,7 +254,7 @@ def test_matrices_are_row_major(tier, matrix, vector):
     @td.kernel
     def algebra(m: Array[matrix], v: Array[vector], ms: Array2D[matrix], vs: Array2D[vector]) -> None:
         for i in range(len(m)):
-            a = m[i]
+            a = m[i].copy()
             ms[i, 0] = a @ (a.T + 1)
             ms[i, 1] = a * a - 2 * td.eye(n)
             ms[i, 2] = td.inverse(a) * td.det(a)
@@ -445,7 +445,7 @@ def test_a_list_of_literals_takes_the_type_of_its_use(tier):
 
 
 def test_a_fixed_is_passed_by_value(tier):
-    def bumped(items):
+    def bumped(items: Fixed[i32, 2]):
         items[0] += 1
         return items[0]
 

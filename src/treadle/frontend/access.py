@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce, singledispatch
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import calls, host, memory
+from treadle.frontend import calls, host, memory, sharing
 from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING
 from treadle.frontend.conversions import convert, items_of, make_fixed, materialise, scalar_of, unpacked
@@ -71,6 +72,11 @@ class Part:
 
 
 def extract(whole: Data | Place, part: Part) -> Any:
+    step = frozenset(part.positions) if part.index is ir.ZERO else None
+    return sharing.narrowed(whole, _extracted(whole, part), step)
+
+
+def _extracted(whole: Data | Place, part: Part) -> Any:
     if isinstance(whole, Place):
         return _narrow(whole, part)
     choices = (whole.leaves[position :: part.type.count] for position in part.positions)
@@ -224,7 +230,8 @@ def _(owner: View, b: Builder, index: Any) -> Any:
         indices.append(b.emit(ir.Bound(leaf, extent, site)))
     if len(indices) < len(buffer.shape):
         return View(buffer, owner.element, tuple(indices))
-    return subscript(Place(buffer, tuple(indices), owner.element), b, tuple(given[len(owner.shape) :]))
+    element = sharing.mentioned(b, Place(buffer, tuple(indices), owner.element), buffer, tuple(indices))
+    return subscript(element, b, tuple(given[len(owner.shape) :]))
 
 
 @singledispatch
@@ -281,8 +288,9 @@ def _(owner: Any, b: Builder, name: str) -> Any:
     if isinstance(type, SequenceType) and name == "shape":
         return type.shape
     value = memory.load(b, owner)
-    if isinstance(type, SequenceType) and name == "copy":
-        return Partial(calls.identity, (value,))
+    is_plain_struct = isinstance(type, StructType) and not hasattr(type.cls, name)
+    if name == "copy" and (isinstance(type, SequenceType) or is_plain_struct):
+        return Partial(copy.copy, (value,))
     if isinstance(type, MatrixType) and name == "T":
         return calls.call(b, np.transpose, [value], {})
     if isinstance(type, EnumType) and name == "value":

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from treadle import ir
 from treadle.errors import CompileError, Span
 from treadle.frontend.captures import Captures
+from treadle.frontend.sharing import Sharing
 from treadle.frontend.uses import Uses
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Builder:
         self.errors: list[CompileError] = []
         """An error may be due to a type that a later statement corrects, so a pass carries on."""
         self.uses = Uses()
+        self.sharing = Sharing()
         self.clock = 0
         self._sites = 0
         self._visits: Counter[Hashable] = Counter()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,26 +13,37 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import constructors, frames, host, source, statements
+from treadle.frontend import constructors, frames, host, sharing, source, statements
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert, kind_of, scalar_of, unpacked
 from treadle.frontend.frames import RESULT, Frame
 from treadle.frontend.refusals import unavailable, unsupported
 from treadle.frontend.signatures import annotation_of, bind_variables
 from treadle.frontend.table import INTRINSICS, intrinsic
-from treadle.frontend.values import U8, Closure, Data, Keywords, Partial, View, is_literal, is_number, shown
+from treadle.frontend.values import (
+    U8,
+    Closure,
+    Data,
+    Guarded,
+    Keywords,
+    Partial,
+    View,
+    is_literal,
+    is_number,
+    shown,
+)
 from treadle.frontend.webs import UNKNOWN
-from treadle.lang.types import ArrayType, NumberType, StructType, ValueType, resolve
+from treadle.lang.types import ArrayType, FixedType, NumberType, StructType, ValueType, resolve
 
 _FOREIGN = ("numpy", "scipy", "math", "random", "statistics", "builtins", "time", "torch")
 _DEEPEST = 64
 
 
-def identity(value: Any) -> Any:
-    return value
-
-
-intrinsic(identity)(lambda b, value: value)
+@intrinsic(copy.copy, copy.deepcopy, np.copy)
+def _copy(b: Builder, value: Any, /) -> Any:
+    if isinstance(value, (View, Guarded)):
+        raise b.error(f"{shown(value)} cannot be copied in a kernel", "Pass a second array, and fill it.")
+    return tuple(_copy(b, item) for item in value) if type(value) is tuple else sharing.copied(value)
 
 
 def takes_places(function: Any) -> bool:
@@ -222,6 +234,7 @@ def _annotated(
     if annotation is float and is_literal(value):
         return float(value)
     converted = convert(b, value, declared, subject)
+    converted = sharing.copied(converted) if isinstance(declared, FixedType) else converted
     return converted if is_number(converted) else unpacked(converted)
 
 

@@ -30,12 +30,14 @@ class Kind(NamedTuple):
 
     type: ValueType
     weak: Weak | None = None
+    is_byte: bool = False
+    """Of an i32: whether it is an unchanged u8, which may be stored as one again."""
 
 
 def kind_of(value: Any) -> Kind | None:
     """None for a value that exists only at compile time."""
     if isinstance(value, Data):
-        return Kind(value.type, value.weak)
+        return Kind(value.type, value.weak, value.is_byte)
     if type(value) is bool:
         return Kind(BOOL)
     if type(value) is float:
@@ -76,7 +78,10 @@ def widened(kind: Kind) -> Kind:
 def join(a: Kind, b: Kind) -> Kind | None:
     """The kind that holds both. A number goes with a vector or matrix as each of its components."""
     if a.type == b.type:
-        return Kind(a.type, a.weak.union(b.weak) if a.weak and b.weak else None)
+        is_byte = (a.is_byte or b.is_byte) and all(
+            x.is_byte or (x.weak and _fits_byte(x.weak)) for x in (a, b)
+        )
+        return Kind(a.type, a.weak.union(b.weak) if a.weak and b.weak else None, is_byte)
     if isinstance(a.type, StructType) and a.type.dtype == b.type.dtype:
         return a
     left, right = scalar_of(a.type), scalar_of(b.type)
@@ -201,7 +206,7 @@ def _is_implicit(b: Builder, value: Any, kind: Kind, source: ir.ScalarType, targ
             literal(b, end, target)
         return target is not ir.U8 or _fits_byte(kind.weak)
     if target is ir.U8:
-        return False
+        return kind.is_byte
     return source.loaded.is_signed == target.is_signed or (target.is_signed and source.size < target.size)
 
 
@@ -250,7 +255,7 @@ def materialise(b: Builder, value: Any, subject: str) -> Data:
 def unpacked(value: Data) -> Any:
     """A value as expressions see it: a tuple is a Python tuple, and u8 loads as i32."""
     if not isinstance(value.type, TupleType):
-        return Data(scalar_type(ir.I32), value.leaves) if value.type == U8 else value
+        return Data(scalar_type(ir.I32), value.leaves, is_byte=True) if value.type == U8 else value
     items, start = [], 0
     for item in value.type.items:
         items.append(unpacked(Data(item, value.leaves[start : start + item.count])))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import and_
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import access, arithmetic, calls, frames, host, iterables, linear, memory, webs
+from treadle.frontend import access, arithmetic, calls, frames, host, iterables, linear, memory, sharing, webs
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of, kind_of, make_fixed
 from treadle.frontend.refusals import unsupported
@@ -91,7 +92,9 @@ def choose(b: Builder, test: ir.Value, if_true: Thunk, if_false: Thunk) -> Any:
     else:
         b.emit(branch)
         leaves = [_through_variable(b, branch, *pair) for pair in pairs]
-    return webs.rebuild(b, layout, iter(leaves), key, values, subject)
+    chosen = webs.rebuild(b, layout, iter(leaves), key, values, subject)
+    shared = tuple(each for value in values for each in sharing.objects(value))
+    return replace(chosen, shared=shared) if shared else chosen
 
 
 def _through_variable(b: Builder, branch: ir.If, if_true: ir.Value, if_false: ir.Value) -> ir.Value:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from treadle import ir
 from treadle.errors import CompileError, Span
-from treadle.frontend import memory, webs
+from treadle.frontend import memory, sharing, webs
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, convert, join, kind_of
 from treadle.frontend.source import Definition, writes
@@ -147,7 +147,7 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
     frame = b.frame
     if name in frame.scope and isinstance(held := frame.scope[name].value, Guarded):
         held.replaced(b)
-    value = _guarded(b, name, value)
+    given = value = _guarded(b, name, value)
     if name in frame.declared:
         value = convert(b, value, frame.declared[name], _subject(name))
     if (
@@ -161,8 +161,9 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
     frame.scope[name] = binding
     if previous:
         b.changes.setdefault((name, frame, b.node), []).append(binding)
-    elif isinstance(value, Data):
-        binding.is_copy = all(isinstance(leaf, ir.Load) for leaf in value.leaves)
+    else:
+        binding.is_copy = isinstance(value, Data) and all(isinstance(leaf, ir.Load) for leaf in value.leaves)
+        sharing.note_assignment(b, name, binding, given)
     web = b.plan.webs.get(binding.key)
     if web is None:
         return
@@ -182,10 +183,15 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
         # Each update of a value that a loop carries reads it afresh, which keeps reductions plain.
         binding.value = UNKNOWN
     elif isinstance(web.layout, Kind) and web.layout.weak is None:
-        binding.value = Data(web.layout.type, tuple(leaves))
+        binding.value = Data(web.layout.type, tuple(leaves), is_byte=web.layout.is_byte)
 
 
 def read(b: Builder, frame: Frame, name: str) -> Any:
+    value = _read(b, frame, name)
+    return sharing.mentioned(b, value, frame.scope[name])
+
+
+def _read(b: Builder, frame: Frame, name: str) -> Any:
     binding = frame.scope.get(name)
     if binding is not None:
         b.seen.append(binding)
@@ -240,13 +246,14 @@ def merge(b: Builder, scopes: Sequence[Scope], outer: Scope, condition: ir.Value
     With a `condition`, there are two scopes, and it tells whether the path was the first.
     """
     merged: Scope = {}
+    junction = object()
     for name in {name: None for scope in scopes for name in scope}:
         sources = [scope.get(name) for scope in scopes]
         before = outer.get(name)
         if before is not None and all(source is before for source in sources):
             merged[name] = before
             continue
-        merged[name] = binding = Binding(b, name, UNKNOWN, sources)
+        merged[name] = binding = Binding(b, name, UNKNOWN, sources, junction)
         values = [source.value if source else UNKNOWN for source in sources]
         if any(value is UNKNOWN for value in values):
             continue

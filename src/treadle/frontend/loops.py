@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from treadle import ir
 from treadle.errors import Span
-from treadle.frontend import expressions, frames, iterables, source, statements, targets
+from treadle.frontend import expressions, frames, iterables, sharing, source, statements, targets
 from treadle.frontend.builder import Builder
 from treadle.frontend.frames import OpenLoop, Scope
 from treadle.frontend.values import is_number
@@ -50,7 +50,10 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
     frame, outer, out, returns = b.frame, b.frame.scope, b.out, len(b.frame.returns)
     written = source.writes([node.target if isinstance(node, ast.For) else node.test, *node.body])
     changed = [name for name in written.mutated if frames.changes_in_place(outer.get(name))]
-    heads = {name: Binding(b, name, UNKNOWN, [outer.get(name)]) for name in (*written.assigned, *changed)}
+    region = sharing.Region(b.clock)
+    heads = {
+        name: Binding(b, name, UNKNOWN, [outer.get(name)], region) for name in (*written.assigned, *changed)
+    }
     breaks = _has_jump(node.body, (ast.Break,))
     leaves_axes = axes > 1 and (breaks or any(isinstance(x, ast.Return) for x in source.own_nodes(node.body)))
     own = {name: times for name, times in written.assigned.items() if name not in outer}
@@ -60,7 +63,8 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
         b.emit(ir.Set(loop.stopped, ir.FALSE))
     frame.scope = outer | heads
     frame.loops.append(loop)
-    ends = emit(loop)
+    with sharing.inside(b, region):
+        ends = emit(loop)
     frame.loops.pop()
     b.out, b.node = out, node
     for name, head in heads.items():

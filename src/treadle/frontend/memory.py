@@ -45,8 +45,8 @@ def load(b: Builder, value: Any) -> Any:
     leaves = tuple(b.emit(ir.Load(value.buffer, *address, span=span)) for address in _addresses(value))
     key = b.weak_buffers.get(value.buffer)
     if key is not None and (weak := b.plan.elements[key].weak):
-        return Data(value.type, leaves, weak, frozenset([key]))
-    return unpacked(Data(value.type, leaves))
+        return Data(value.type, leaves, weak, frozenset([key]), shared=value.shared)
+    return unpacked(Data(value.type, leaves, shared=value.shared))
 
 
 def store(b: Builder, place: Place, value: Any) -> None:

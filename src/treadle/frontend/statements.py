@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import CompileError
-from treadle.frontend import calls, expressions, frames, host, loops, memory, source, targets, webs
+from treadle.frontend import calls, expressions, frames, host, loops, memory, sharing, source, targets, webs
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert, kind_of
 from treadle.frontend.frames import RESULT, Scope
@@ -53,7 +53,9 @@ def branch(b: Builder, test: ir.Value, then: Callable[[], object], otherwise: Ca
     arms = []
     for body, fill in ((statement.then, then), (statement.otherwise, otherwise)):
         b.out, frame.scope, frame.is_live, returns = body, dict(outer), True, len(frame.returns)
-        fill()
+        with sharing.inside(b, sharing.Region(b.clock, statement)) as region:
+            fill()
+        region.returns_from = frame if len(frame.returns) > returns and not frame.is_live else None
         arms.append(_Arm(body, b.out, frame.scope, frame.is_live, len(frame.returns) > returns))
     b.out, b.node = out, node
     live = [arm for arm in arms if arm.is_live]

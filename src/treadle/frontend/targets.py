@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from treadle.frontend import access, expressions, frames, memory
+from treadle.frontend import access, expressions, frames, memory, sharing
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
 from treadle.frontend.values import Data, Place, View, is_number, shown
+from treadle.lang.types import VectorType
 
 
 class Target:
@@ -29,6 +30,13 @@ class Target:
         return Target(self.root, self.name, (*self.path, part))
 
     def store(self, b: Builder, value: Any) -> None:
+        # A row of a NumPy array has no `.x`, so in Python this change could not have reached the array.
+        is_swizzle = (
+            isinstance(b.node, ast.Attribute)
+            and isinstance(self.root, Data)
+            and isinstance(self.root.type, VectorType)
+        )
+        sharing.note_store(b, self.reference(), value, self.name, is_swizzle)
         if isinstance(self.root, Place):
             if not self.root.indices and self.name in b.frame.definition.only_stored:
                 raise frames.lost_change(b, str(self.name))
@@ -63,7 +71,7 @@ class Target:
 
 def _replaced(b: Builder, whole: Data, path: tuple[access.Part, ...], value: Any) -> Data:
     if len(path) > 1:
-        value = _replaced(b, access.extract(whole, path[0]), path[1:], value)
+        value = _replaced(b, access.extract(sharing.copied(whole), path[0]), path[1:], value)
     return access.insert(b, whole, path[0], value)
 
 

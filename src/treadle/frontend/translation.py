@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import CompileError
-from treadle.frontend import calls, frames, rules, source, webs
+from treadle.frontend import calls, frames, rules, sharing, source, webs
 from treadle.frontend.builder import Builder, Plan
 from treadle.frontend.captures import Captures
 from treadle.frontend.conversions import materialise
@@ -140,6 +140,7 @@ def _one_pass(b: Builder, values: dict[str, Any]) -> Data | None:
         result = calls.run(b, frame, started)
         frames.check_reads(b)
         frames.check_changes(b)
+        sharing.check(b)
         b.frame, b.node = frame, node
         return None if result is None else materialise(b, result, "a kernel's result")
     except CompileError as error:

@@ -18,6 +18,7 @@ from treadle.lang.types import ArrayType, NumberType, SequenceType, ValueType, s
 if TYPE_CHECKING:
     from treadle.frontend.builder import Builder
     from treadle.frontend.frames import Frame
+    from treadle.frontend.sharing import Mention
     from treadle.frontend.source import Definition
 
 BOOL, I32, U8 = scalar_type(ir.BOOL), scalar_type(ir.I32), scalar_type(ir.U8)
@@ -47,6 +48,10 @@ class Data:
     """Of a weak value: the places that must compute in 64 bits if it meets a 64-bit type."""
     whole: ir.Value | None = None
     """Of an integer made by rounding: the float before it saturated."""
+    shared: tuple[Mention, ...] = field(default=(), compare=False)
+    """The locals or elements that Python would share it with."""
+    is_byte: bool = field(default=False, compare=False)
+    """Of an i32: whether it is an unchanged u8."""
 
     @property
     def leaf(self) -> ir.Value:
@@ -112,6 +117,8 @@ class Place:
     offset: ir.Value = ir.ZERO
     scattered: tuple[int, ...] | None = None
     """Of a swizzle: each component's distance from `offset`."""
+    shared: tuple[Mention, ...] = field(default=(), compare=False)
+    """The locals or elements that Python would share it with."""
 
 
 @dataclass(eq=False)

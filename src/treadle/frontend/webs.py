@@ -40,13 +40,22 @@ class Web(NamedTuple):
 class Binding:
     """What a name holds at some point: one assignment, or a merge of `sources`, where None is unbound."""
 
-    def __init__(self, b: Builder, name: str, value: Any, sources: Sequence[Binding | None] = ()) -> None:
+    def __init__(
+        self,
+        b: Builder,
+        name: str,
+        value: Any,
+        sources: Sequence[Binding | None] = (),
+        junction: object = None,
+    ) -> None:
         self.key = b.fresh_key(name)
         self.time = b.clock = b.clock + 1
         self.value = value
         self.assigned = UNKNOWN
         """The value of an assignment, before it is converted to the web's type."""
         self.sources = list(sources)
+        self.junction = junction
+        """Merges that have the same one list their sources in the same order of paths."""
         self.is_copy = False
         """Whether it is an argument or an element, which in plain Python would be shared, not copied."""
 
@@ -142,7 +151,8 @@ def rebuild(
     """The value that has these leaves. What has none must be the same in all of `values`."""
     if isinstance(layout, Kind):
         taken = tuple(next(leaves) for _ in range(layout.type.count))
-        return Data(layout.type, taken, layout.weak, frozenset([origin] if layout.weak else []))
+        origins = frozenset([origin] if layout.weak else [])
+        return Data(layout.type, taken, layout.weak, origins, is_byte=layout.is_byte)
     if isinstance(layout, Rows):
         return View(layout.buffer, layout.element, tuple(next(leaves) for _ in range(layout.depth)))
     if isinstance(layout, list):
