@@ -175,6 +175,19 @@ def test_a_constant_index_out_of_range_matters_only_where_it_runs(tier):
         constants(np.int32([1, 9]), out)
 
 
+def test_a_local_array_that_is_never_read_is_still_checked(tier):
+    @td.kernel
+    def unread(x: Array[i32], out: Array[i32]):
+        for i in range(len(out)):
+            scratch = td.local(i32, 3)
+            scratch[x[i]] = 1
+            out[i] = i
+
+    unread(zeros(), zeros())
+    with pytest.raises(IndexError, match="`scratch`"):
+        unread(keys_with(), zeros())
+
+
 def test_an_index_whose_value_is_not_used_is_still_checked(compute_tier):
     @td.kernel
     def idle(x: Array[i32]):

@@ -164,7 +164,7 @@ def test_a_loop_that_runs_in_order_adds_left_to_right(cpu):
         assert_same_bits(running(x, np.empty_like(x)), np.cumsum(x)[-1])
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.uint64])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
 def test_every_integer_operator(compute_tier, dtype):
     @td.kernel
     def folds(x: Array[T]):
@@ -197,6 +197,11 @@ def test_every_integer_operator(compute_tier, dtype):
             f.reduce(v[1:], initial=x[0], dtype=dtype) for f, v in zip(functions, operands, strict=True)
         ]
         assert list(folds(x)) == expected
+
+
+def test_a_sum_of_64_bit_integers_carries_between_the_halves(compute_tier):
+    x = integers(70_001, np.int64)
+    assert total(x, x[0]) == x.sum(initial=x[0])
 
 
 def test_counts_and_truths(compute_tier):

@@ -102,6 +102,7 @@ class _Lowerer(ir.Rewriter):
             if (run := _quad_at(block, position))
         }
         self._in_quads = {each for run in self._quads.values() for each in run}
+        self._left_alone = set(views)
         # A binding has one type, so a load beside the accesses that are already lowered shares their view.
         earlier = {buffer: view for view, buffer in views.items()}
         self._views = {
@@ -126,7 +127,7 @@ class _Lowerer(ir.Rewriter):
     def statement(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Access) and statement.buffer in self._views:
             self._access(statement, self._views[statement.buffer])
-        elif not (isinstance(statement, ir.Fresh) and statement.buffer in self._views):
+        elif not isinstance(statement, ir.Fresh) or statement.buffer in self._left_alone:
             super().statement(statement)
 
     def _access(self, access: ir.Access, view: ir.Buffer) -> None:
