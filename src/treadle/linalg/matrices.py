@@ -1,0 +1,149 @@
+"""Resident sparse matrices, and the choice of how to multiply by one."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import treadle as td
+from treadle.linalg import products
+from treadle.linalg.inputs import as_array, real_type, require_shape
+from treadle.linalg.products import LANES
+
+Operator = Callable[[Any, Any], Any]
+"""`operator(x, out)` stores its product with `x` in `out`."""
+
+_LONGEST_SUM = 128
+"""The most terms that one iteration adds up. Longer rows are cut into blocks."""
+_BLOCK = 64 * LANES
+_MOST_PADDING = 1.5
+"""Padded entries for each stored one, beyond which reading the zeros costs more than even rows gain."""
+_MOST_PADDED_BYTES = 1 << 27
+"""Every WebGPU device can bind an array of this size."""
+_MOST_ELEMENTS = np.iinfo(np.int32).max
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Matrix:
+    """What `csr` gives. Each row's columns ascend and do not repeat. Only `data` may be written to."""
+
+    shape: tuple[int, int]
+    indptr: td.Resident
+    indices: td.Resident
+    data: td.Resident
+    _width: int
+    """Of the longest row."""
+    _levels: tuple[td.Resident, ...]
+    """Where each block of the long rows starts and stops: in `data`, then in the sums of the level before."""
+    _sumptr: td.Resident | None
+    """As `indptr`, for the last level's sums. A short row has none."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def nnz(self) -> int:
+        return len(self.data)
+
+    def __repr__(self) -> str:
+        return f"<treadle csr matrix, {self.shape[0]} x {self.shape[1]}, {self.nnz} entries of {self.dtype}>"
+
+
+def csr(matrix: Any) -> Matrix:
+    """A resident copy of a SciPy sparse matrix of any format, or of a dense one. Duplicates are added up."""
+    if isinstance(matrix, Matrix):
+        return matrix
+    rows = _canonical(matrix)
+    lengths = np.diff(rows.indptr)
+    levels, sumptr = _cut_long_rows(rows.indptr[:-1], lengths)
+    return Matrix(
+        (int(rows.shape[0]), int(rows.shape[1])),
+        td.resident(rows.indptr, td.i32),
+        td.resident(rows.indices, td.i32),
+        td.resident(rows.data),
+        int(lengths.max(initial=0)),
+        tuple(td.resident(blocks, td.i32) for blocks in levels),
+        td.resident(sumptr, td.i32) if levels else None,
+    )
+
+
+def _canonical(matrix: Any) -> Any:
+    """A checked SciPy CSR array. The caller's matrix is left as it is."""
+    if not isinstance(matrix, np.ndarray) and not hasattr(matrix, "tocsr"):
+        raise TypeError(f"expected a SciPy sparse matrix or a NumPy matrix, not {type(matrix).__name__}")
+    if len(matrix.shape) != 2:
+        raise ValueError(f"a matrix has two axes, but this one has the shape {matrix.shape}")
+    if max(*matrix.shape, getattr(matrix, "nnz", 0)) >= _MOST_ELEMENTS - _BLOCK:
+        raise ValueError(f"a matrix must have under {_MOST_ELEMENTS - _BLOCK:,} rows, columns and entries")
+    from scipy import sparse
+
+    rows = sparse.csr_array(matrix.astype(real_type("the matrix", matrix.dtype)))
+    rows.check_format(full_check=True)
+    rows.sum_duplicates()
+    if not (is_finite := np.isfinite(rows.data)).all():
+        at = int(np.argmin(is_finite))
+        row = np.searchsorted(rows.indptr, at, side="right") - 1
+        raise ValueError(
+            f"the matrix must be finite, but its entry [{row}, {rows.indices[at]}] is {rows.data[at]}"
+        )
+    return rows
+
+
+def _cut_long_rows(starts: Any, lengths: Any) -> tuple[list[Any], Any]:
+    """The blocks of each level, and where each row's last sums start."""
+    levels = []
+    lengths = np.where(lengths > _LONGEST_SUM, lengths, 0).astype(np.int64)
+    offsets = None
+    while lengths.any() and lengths.max() > _LONGEST_SUM:
+        counts = -(-lengths // _BLOCK)
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+        row = np.repeat(np.arange(len(counts)), counts)
+        first = starts[row] + _BLOCK * (np.arange(len(row)) - offsets[row])
+        levels.append(np.stack([first, np.minimum(first + _BLOCK, starts[row] + lengths[row])], axis=1))
+        offsets, lengths = LANES * offsets, LANES * counts
+        starts = offsets[:-1]
+    return levels, offsets
+
+
+def spmv(a: Any, x: Any, out: Any) -> None:
+    """Stores `a @ x` in `out`. The vectors have one type, which is at least as wide as the matrix's."""
+    a, x = csr(a), as_array(x)
+    if not isinstance(out, (td.Resident, np.ndarray)):
+        raise TypeError(f"`out` of spmv must be a Resident or a NumPy array, not {type(out).__name__}")
+    require_shape("`x` of spmv", x, a.shape[1], f"the matrix is {a.shape[0]} x {a.shape[1]}")
+    require_shape("`out` of spmv", out, a.shape[0], f"the matrix is {a.shape[0]} x {a.shape[1]}")
+    if x is out:
+        raise TypeError("spmv cannot multiply in place; give it another array as `out`")
+    if x.dtype.name != out.dtype.name or x.dtype.name not in (a.dtype.name, "float64"):
+        raise TypeError(
+            f"spmv got a matrix of {a.dtype}, `x` of {x.dtype} and `out` of {out.dtype}; "
+            "convert them to one type with astype()"
+        )
+    if not a._levels:
+        products.multiply_rows(a.indptr, a.indices, a.data, x, out)
+        return
+    sums = [td.zeros(LANES * len(blocks), x.dtype.name) for blocks in a._levels]
+    products.multiply_blocks(a._levels[0], a.indices, a.data, x, sums[0])
+    for blocks, terms, totals in zip(a._levels[1:], sums, sums[1:], strict=False):
+        products.add_blocks(blocks, terms, totals)
+    products.finish_rows(a.indptr, a.indices, a.data, a._sumptr, sums[-1], x, out)
+
+
+def for_many_products(a: Matrix) -> Operator:
+    """For a square matrix and finite vectors, with the bits of `spmv`.
+
+    Rows of about one length are first padded and transposed, so that neighbouring rows are read together.
+    """
+    shape = (a._width, a.shape[0])
+    padded = shape[0] * shape[1]
+    fits = padded * a.dtype.itemsize <= _MOST_PADDED_BYTES or a.data.nbytes > _MOST_PADDED_BYTES
+    if a._levels or not fits or not 0 < padded <= min(_MOST_PADDING * a.nnz, _MOST_ELEMENTS):
+        return functools.partial(spmv, a)
+    columns, values = td.zeros(shape, td.i32), td.zeros(shape, a.dtype)
+    products.pad_rows(a.indptr, a.indices, a.data, columns, values)
+    return functools.partial(products.multiply_padded, columns, values)

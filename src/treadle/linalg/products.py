@@ -1,0 +1,107 @@
+"""The kernels that multiply by a sparse matrix."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import treadle as td
+from treadle import Array, Array2D, i32
+
+if TYPE_CHECKING:
+    # In a kernel a literal takes the type of what it meets, which a type checker cannot follow.
+    Entry = Any
+    Real = Any
+else:
+    Entry, Real = TypeVar("Entry"), TypeVar("Real")
+
+LANES = 16
+"""A block of a long row is dealt out to this many sums, so that neighbours read neighbouring entries."""
+
+
+@td.kernel
+def multiply_rows(
+    indptr: Array[i32], indices: Array[i32], data: Array[Entry], x: Array[Real], out: Array[Real]
+) -> None:
+    for i in range(len(out)):
+        total = 0.0
+        for k in range(indptr[i], indptr[i + 1]):
+            total += data[k] * x[indices[k]]
+        out[i] = total
+
+
+@td.kernel
+def multiply_blocks(
+    blocks: Array2D[i32], indices: Array[i32], data: Array[Entry], x: Array[Real], sums: Array[Real]
+) -> None:
+    for block, lane in td.grid(len(blocks), LANES):
+        total = 0.0
+        for k in range(blocks[block, 0] + lane, blocks[block, 1], LANES):
+            total += data[k] * x[indices[k]]
+        sums[block * LANES + lane] = total
+
+
+@td.kernel
+def add_blocks(blocks: Array2D[i32], terms: Array[Real], sums: Array[Real]) -> None:
+    for block, lane in td.grid(len(blocks), LANES):
+        total = 0.0
+        for k in range(blocks[block, 0] + lane, blocks[block, 1], LANES):
+            total += terms[k]
+        sums[block * LANES + lane] = total
+
+
+@td.kernel
+def finish_rows(
+    indptr: Array[i32],
+    indices: Array[i32],
+    data: Array[Entry],
+    sumptr: Array[i32],
+    sums: Array[Real],
+    x: Array[Real],
+    out: Array[Real],
+) -> None:
+    for i in range(len(out)):
+        total = 0.0
+        if sumptr[i] == sumptr[i + 1]:
+            for k in range(indptr[i], indptr[i + 1]):
+                total += data[k] * x[indices[k]]
+        for k in range(sumptr[i], sumptr[i + 1]):
+            total += sums[k]
+        out[i] = total
+
+
+@td.kernel
+def pad_rows(
+    indptr: Array[i32], indices: Array[i32], data: Array[Entry], columns: Array2D[i32], values: Array2D[Entry]
+) -> None:
+    """Entry `k` of row `i` goes to `[k, i]`. A short row is filled up with zeros on the diagonal."""
+    for k, i in td.grid(*values.shape):
+        at = indptr[i] + k
+        is_stored = at < indptr[i + 1]
+        columns[k, i] = indices[at] if is_stored else i
+        values[k, i] = data[at] if is_stored else 0.0
+
+
+@td.kernel
+def multiply_padded(columns: Array2D[i32], values: Array2D[Entry], x: Array[Real], out: Array[Real]) -> None:
+    for i in range(len(out)):
+        total = 0.0
+        for k in range(len(values)):
+            # The clamp spares a bounds check, which would keep each load waiting for the one before it.
+            total += values[k, i] * x[min(max(columns[k, i], 0), len(x) - 1)]
+        out[i] = total
+
+
+@td.kernel
+def invert_diagonal(indptr: Array[i32], indices: Array[i32], data: Array[Entry], out: Array[Real]) -> bool:
+    """Gives whether the whole diagonal is positive."""
+    is_positive = True
+    for i in range(len(out)):
+        low, high = indptr[i], indptr[i + 1]
+        while high - low > 1:
+            middle = low + (high - low) // 2
+            if indices[middle] <= i:
+                low = middle
+            else:
+                high = middle
+        entry = data[low] if low < high and indices[low] == i else 0.0
+        out[i] = 1.0 / entry if entry > 0.0 else 0.0
+        is_positive = is_positive and entry > 0.0
+    return is_positive
