@@ -13,6 +13,7 @@ import numpy as np
 
 from treadle.lang import i32, popcount, u32
 from treadle.lang import workgroups as wg
+from treadle.ops.devices import THREADS
 from treadle.ops.sources import clamped
 from treadle.runtime.creation import zeros
 from treadle.runtime.residents import Resident
@@ -20,6 +21,11 @@ from treadle.runtime.residents import Resident
 _TOTAL, _PREFIX = 1 << 16, 2 << 16
 PATIENCE = 64
 """How often a tile is asked for its total before that is computed again."""
+
+
+def rows_for(length: int) -> int:
+    """The chunks for each invocation: many keep the look-back short, and few fill a GPU with little input."""
+    return 2 if length < 1 << 21 else 8
 
 
 def new_chain(tiles: int) -> Resident:
@@ -36,9 +42,9 @@ def take_tile(chain: Any) -> Any:
     return i32(min(taken[0], u32(wg.num_groups().x - 1)))
 
 
-def across_subgroups(total: Any, threads: int) -> Any:
+def across_subgroups(total: Any) -> Any:
     """Given each subgroup's `u32` total, the sum over earlier subgroups, and over all."""
-    count, own, lane = threads // wg.subgroup_size(), wg.subgroup_id(), wg.subgroup_lane()
+    count, own, lane = THREADS // wg.subgroup_size(), wg.subgroup_id(), wg.subgroup_lane()
     totals = wg.shared(u32, count, zeroed=False)
     if lane == 0:
         totals[own] = total

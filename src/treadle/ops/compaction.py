@@ -9,12 +9,21 @@ import numpy as np
 from treadle.lang import Array, i32, local, popcount, u32
 from treadle.lang import workgroups as wg
 from treadle.ops.bundles import bundle, element_of, entry, flat, in_chunks
-from treadle.ops.chains import across_lanes, across_subgroups, across_tiles, new_chain, take_tile
+from treadle.ops.chains import across_lanes, across_subgroups, across_tiles, new_chain, rows_for, take_tile
 from treadle.ops.devices import THREADS, Device, ceil_div, spans_for
 from treadle.ops.gathers import gathered
 from treadle.ops.inputs import LARGEST_VALUE, Items
 from treadle.ops.scans import span_of
-from treadle.ops.sources import Source, clamped, fetch, key_at, key_from, length_of, unchanged, upto
+from treadle.ops.sources import (
+    Source,
+    chunk_at,
+    clamped,
+    key_at,
+    key_from,
+    keys_at,
+    length_of,
+    upto,
+)
 from treadle.runtime.creation import blank
 from treadle.structured.counts import Counted, new_header
 
@@ -26,11 +35,8 @@ class _Kept(NamedTuple):
     stored: Any
     """None if `out` takes the indices."""
     span: Any = None
-    staged: Any = None
-    """The values' type, if they pass through shared memory themselves. Otherwise their indices do."""
-    key_chunk: Any = None
-    """The type of what `fetch` gives for the keys, if that is short enough to be held."""
-    threads: int = 1
+    chunk: Any = None
+    """The type of a chunk of values, if it is short enough to be held while the tile looks back."""
     rows: int = 1
 
 
@@ -43,66 +49,54 @@ def _flags(source: Source, chunk: Any, keys: Any, length: Any) -> Any:
 
 
 def _emit(source: Source, kept: _Kept, at: Any, index: Any) -> None:
+    """For a width of 1."""
     if kept.stored is None:
-        kept.out[at] = index
-    elif source.width == 1:
-        kept.out[at] = kept.stored(source.values[clamped(index, source.values)])
+        kept.out[clamped(at, kept.out)] = index
     else:
-        chunk = source.values[clamped(index // source.width, source.values)]
-        kept.out[at] = kept.stored(chunk[index & (source.width - 1)])
+        kept.out[clamped(at, kept.out)] = kept.stored(source.values[clamped(index, source.values)])
 
 
 def compact_tiles(source: Source, kept: _Kept, chain: Array[u32]) -> None:
-    """A tile packs what it keeps in shared memory, so that neighbouring lanes store side by side."""
     lanes, lane, width = wg.subgroup_size(), wg.subgroup_lane(), source.width
-    chunks, length, number = kept.threads * kept.rows, length_of(source), kept.staged or i32
-    stage = wg.shared(number, chunks * width, zeroed=False)
+    chunks, length = THREADS * kept.rows, length_of(source)
     tile = take_tile(chain)
     if tile > 0 and tile * chunks * width >= length:
         return
     first = tile * chunks + wg.subgroup_id() * lanes * kept.rows + lane
-    held, flags, starts = local(number, kept.rows * width), local(u32, kept.rows), local(u32, kept.rows)
     # The loads go first, since a branch in a user's function would make each wait for the one before.
-    keys = local(kept.key_chunk, kept.rows) if kept.key_chunk is not None else None
-    for row in range(kept.rows):
-        values, fetched = fetch(source, first + row * lanes)
-        for k in upto(width):
-            held[row * width + k] = (first + row * lanes) * width + k if kept.staged is None else values[k]
-        if keys is not None:
-            keys[row] = fetched
+    held = None if kept.chunk is None else local(kept.chunk, kept.rows)
+    if held is not None:
+        for row in range(kept.rows):
+            held[row] = chunk_at(source.values, first + row * lanes, width)
+    places, carry = local(u32, kept.rows), u32(0)
     for row in range(kept.rows):
         chunk = first + row * lanes
-        flags[row] = _flags(source, chunk, fetch(source, chunk)[1] if keys is None else keys[row], length)
-    carry = u32(0)
-    for row in range(kept.rows):
-        before, total = across_lanes(u32(popcount(flags[row])))
-        starts[row] = carry + before
+        keys = held[row] if held is not None and source.keys is None else keys_at(source, chunk)
+        flags = _flags(source, chunk, keys, length)
+        before, total = across_lanes(u32(popcount(flags)))
+        places[row] = (carry + before) << width | flags
         carry += total
-    before, total = across_subgroups(carry, kept.threads)
-    for row in range(kept.rows):
-        at = before + starts[row]
-        for k in upto(width):
-            if flags[row] >> k & 1:
-                stage[clamped(at, stage)] = held[row * width + k]
-                at += 1
 
     def share_of(other: Any) -> Any:
         share = u32(0)
         for step in range(lane, chunks, lanes):
             chunk = other * chunks + step
-            share += u32(popcount(_flags(source, chunk, fetch(source, chunk)[1], length)))
+            share += u32(popcount(_flags(source, chunk, keys_at(source, chunk), length)))
         return share
 
-    start = i32(across_tiles(chain, tile, total, share_of))
-    # Starting at a multiple of 32 gives each subgroup whole lines of memory.
-    for slot in range(wg.local_id().x - (start & 31), i32(total), kept.threads):
-        if slot >= 0:
-            if kept.staged is None:
-                _emit(source, kept, clamped(start + slot, kept.out), stage[clamped(slot, stage)])
-            else:
-                kept.out[clamped(start + slot, kept.out)] = stage[clamped(slot, stage)]
+    before, total = across_subgroups(carry)
+    start = across_tiles(chain, tile, total, share_of)
+    for row in range(kept.rows):
+        at = start + before + (places[row] >> width)
+        for k in upto(width):
+            if places[row] >> k & 1:
+                if held is None:
+                    _emit(source, kept, at, first + row * lanes)
+                else:
+                    kept.out[clamped(at, kept.out)] = kept.stored(held[row][k])
+                at += 1
     if wg.local_id().x == 0 and length - tile * chunks * width <= chunks * width:
-        kept.header[0] = start + i32(total)
+        kept.header[0] = i32(start + total)
 
 
 def count_kept(source: Source, span: i32, counts: Array[i32]) -> None:
@@ -123,16 +117,10 @@ def compact_spans(source: Source, kept: _Kept, counts: Array[i32]) -> None:
     for i in range(first, stop):
         if at >= end:
             break
-        _emit(source, kept, clamped(at, kept.out), i)
+        _emit(source, kept, at, i)
         at += i32(bool(key_at(source, i)))
     if wg.group_id().x == wg.num_groups().x - 1:
         kept.header[0] = end
-
-
-def tile_shape(device: Device, length: int, width: int) -> tuple[int, int]:
-    """As many rows as shared memory holds, unless the input is too short to fill a GPU with such tiles."""
-    room = (device.target.shared_bytes - 8 * THREADS) // (4 * width * THREADS)
-    return THREADS, max(1, min(room, 2 if length < 1 << 21 else 8))
 
 
 def compacted(device: Device, items: Items) -> Counted:
@@ -143,14 +131,10 @@ def compacted(device: Device, items: Items) -> Counted:
     element = element_of(out.dtype, out.shape[1:])
     kept = _Kept(in_chunks(out, element, len(out)), flat(header), None if by_index else items.stored)
     if items.capacity and device.has_workgroups:
-        width = items.widest
-        threads, rows = tile_shape(device, items.capacity, width)
-        is_staged = items.itemsize == 4 and items.stored is unchanged
-        kept = kept._replace(staged=element if is_staged else None, threads=threads, rows=rows)
-        tiles, source = ceil_div(items.capacity, threads * rows * width), items.source(width)
-        if width > 1:
-            kept = kept._replace(key_chunk=(source.keys or source.values).element)
-        entry(compact_tiles, threads).dispatch(tiles, source, kept, new_chain(tiles))
+        source, rows = items.source(items.widest), rows_for(items.capacity)
+        kept = kept._replace(chunk=source.values.element if source.width > 1 else None, rows=rows)
+        tiles = ceil_div(items.capacity, THREADS * rows * source.width)
+        entry(compact_tiles, THREADS).dispatch(tiles, source, kept, new_chain(tiles))
     elif items.capacity:
         spans, span = spans_for(items.capacity)
         source, counts = items.source(), blank(spans, np.int32)

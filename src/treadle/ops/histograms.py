@@ -18,7 +18,7 @@ from treadle.runtime.residents import Resident
 
 STEP = 16 * THREADS
 """A span is a multiple of this many elements, which is what `visit_keys` takes at a time."""
-MOST_GROUPS = 2048
+MOST_GROUPS = 4096
 
 
 @bundle

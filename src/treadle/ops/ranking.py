@@ -118,7 +118,7 @@ def _lay_out(tallies: Any) -> Any:
         both += tallies[pair * RADIX + digit]
     count = (both & 0xFFFF) + (both >> 16)
     start, total = across_lanes(count)
-    start += across_subgroups(total, RADIX)[0]
+    start += across_subgroups(total)[0]
     for pair in range(_PAIRS):
         tallies[pair * RADIX + digit] = before[pair] + start * 0x10001 + (both << 16)
     return i32(start), i32(count)

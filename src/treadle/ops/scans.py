@@ -10,7 +10,7 @@ import numpy as np
 from treadle.lang import Array, i32, local, u32
 from treadle.lang import workgroups as wg
 from treadle.ops.bundles import bundle, element_of, entry, flat
-from treadle.ops.chains import across_lanes, across_subgroups, across_tiles, new_chain, take_tile
+from treadle.ops.chains import across_lanes, across_subgroups, across_tiles, new_chain, rows_for, take_tile
 from treadle.ops.devices import THREADS, Device, ceil_div, spans_for
 from treadle.ops.inputs import Items
 from treadle.ops.sources import Source, chunk_at, length_of, upto
@@ -27,7 +27,6 @@ class _Chained(NamedTuple):
     out: Any
     number: Any
     is_inclusive: bool
-    threads: int
     rows: int
     """How many chunks each invocation holds."""
 
@@ -38,7 +37,7 @@ def _sum_of(chunk: Any) -> Any:
 
 def scan_tiles(source: Source, scan: _Chained, chain: Array[u32]) -> None:
     """What lies past the count is summed too, which changes nothing before it."""
-    lanes, lane, chunks = wg.subgroup_size(), wg.subgroup_lane(), scan.threads * scan.rows
+    lanes, lane, chunks = wg.subgroup_size(), wg.subgroup_lane(), THREADS * scan.rows
     tile = take_tile(chain)
     if tile * chunks * 4 >= length_of(source):
         return
@@ -66,7 +65,7 @@ def scan_tiles(source: Source, scan: _Chained, chain: Array[u32]) -> None:
             share += _sum_of(chunk_at(source.values, other * chunks + chunk, 4))
         return share
 
-    before, total = across_subgroups(carry, scan.threads)
+    before, total = across_subgroups(carry)
     before += across_tiles(chain, tile, total, share_of)
     for row in range(scan.rows):
         if 0 <= first + row * lanes < len(scan.out):
@@ -80,18 +79,11 @@ def scan_tiles(source: Source, scan: _Chained, chain: Array[u32]) -> None:
             ]
 
 
-def tile_shape(device: Device, length: int) -> tuple[int, int]:
-    """Large tiles keep the look-back short, and small ones fill a GPU with a short input."""
-    if length < 1 << 21 or device.target.subgroup_size == 1:
-        return THREADS, 2
-    return min(512, device.target.workgroup_size), 8
-
-
-def _scan_chained(device: Device, items: Items, out: Resident, is_inclusive: bool) -> None:
-    threads, rows = tile_shape(device, items.capacity)
-    tiles, number = ceil_div(items.capacity, 4 * threads * rows), element_of(out.dtype)
-    scan = _Chained(flat(out, 4), number, is_inclusive, threads, rows)
-    entry(scan_tiles, threads).dispatch(tiles, items.source(4), scan, new_chain(tiles))
+def _scan_chained(items: Items, out: Resident, is_inclusive: bool) -> None:
+    rows = rows_for(items.capacity)
+    tiles, number = ceil_div(items.capacity, 4 * THREADS * rows), element_of(out.dtype)
+    scan = _Chained(flat(out, 4), number, is_inclusive, rows)
+    entry(scan_tiles, THREADS).dispatch(tiles, items.source(4), scan, new_chain(tiles))
 
 
 @bundle
@@ -238,7 +230,7 @@ def scanned(device: Device, items: Items, is_inclusive: bool = False, dtype: Any
     if is_any_order and not device.has_workgroups:
         _scan_in_spans(items, out, is_inclusive)
     elif is_any_order and out.dtype.itemsize == 4:
-        _scan_chained(device, items, out, is_inclusive)
+        _scan_chained(items, out, is_inclusive)
     else:
         _scan_tree(device, values, out, is_inclusive)
     return out

@@ -23,8 +23,9 @@ from treadle.runtime.residents import Resident
 
 _LARGEST_MOVED = 16
 """In bytes. Larger values move once, after their indices are sorted."""
-ROWS = 16
-MOST_GROUPS = 4096
+_ROWS = 16
+_GPU_SPAN = RADIX * _ROWS
+"""Short, so that neighbouring spans run together and their stores meet in the cache."""
 
 
 def count_spans(source: Source, step: Pass, counts: Array[i32]) -> None:
@@ -67,13 +68,9 @@ def _passes(device: Device, items: Items, key: np.dtype[Any], groups: int | None
     step = Pass(order_for(key) if groups is None else bin_type(key), None, None, stored=items.stored)
     if device.has_workgroups:
         room = (device.target.shared_bytes - ranking.OVERHEAD) // (4 * RADIX)
-        rows = ROWS if room >= ROWS and device.target.subgroup_size == ranking.TEAM else ranking.FEWEST_ROWS
-        span = RADIX * rows * max(ceil_div(length, RADIX * rows * MOST_GROUPS), ceil_div(16, rows))
-        spans, count, place = (
-            ceil_div(length, span),
-            entry(ranking.count_tiles, RADIX),
-            entry(ranking.move_tiles, RADIX),
-        )
+        is_roomy = room >= _ROWS and device.target.subgroup_size == ranking.TEAM
+        rows, spans, span = _ROWS if is_roomy else ranking.FEWEST_ROWS, ceil_div(length, _GPU_SPAN), _GPU_SPAN
+        count, place = entry(ranking.count_tiles, RADIX), entry(ranking.move_tiles, RADIX)
         is_own_key = not by_index and items.key is None and items.values.dtype.itemsize == 4
         digits = blank(ceil_div(length, 4), np.uint32) if by_index else None
         step = step._replace(word=element if is_own_key else None, has_ties=key.kind == "f", rows=rows)

@@ -45,12 +45,9 @@ def chunk_at(array: Any, chunk: Any, width: int) -> Any:
     return array[clamped(chunk, array)]
 
 
-def fetch(source: Source, chunk: Any) -> Any:
-    """A chunk's values, and what `key_from` makes their keys of. Loading is apart so that it can go ahead."""
-    values = chunk_at(source.values, chunk, source.width)
-    if source.keys is None:
-        return values, values
-    return values, chunk_at(source.keys, chunk, source.width)
+def keys_at(source: Source, chunk: Any) -> Any:
+    """What `key_from` makes a chunk's keys of. Loading is apart so that it can go ahead."""
+    return chunk_at(source.values if source.keys is None else source.keys, chunk, source.width)
 
 
 def key_from(source: Source, fetched: Any) -> Any:
@@ -69,11 +66,10 @@ def key_at(source: Source, index: Any) -> Any:
 
 def visit_keys(source: Source, first: Any, stop: Any, threads: int, thread: Any, visit: Any) -> None:
     """Shares a span that starts with a chunk among a workgroup, with four loads in flight."""
-    width = source.width
+    width, at = source.width, lambda chunk: keys_at(source, chunk)
     for start in range(first // width + thread, (stop - 1) // width + 1, 4 * threads):
         a, b, c, d = start, start + threads, start + 2 * threads, start + 3 * threads
-        loads = (a, fetch(source, a)), (b, fetch(source, b)), (c, fetch(source, c)), (d, fetch(source, d))
-        for chunk, (_, keys) in loads:
+        for chunk, keys in zip((a, b, c, d), (at(a), at(b), at(c), at(d)), strict=True):
             for k in upto(width):
                 if u32(chunk * width + k) < u32(stop):
                     visit(key_from(source, keys[k]))
