@@ -303,6 +303,8 @@ class Parallel(Statement):
     span: Span | None = None
     label: int = field(default=0, kw_only=True)
     """Which of a program's groups it is, for reports."""
+    is_coarse: bool = field(default=False, kw_only=True)
+    """Whether its author made each iteration a task for one thread, which no vector should share."""
 
 
 @dataclass(eq=False, repr=False)

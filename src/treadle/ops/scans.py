@@ -97,8 +97,9 @@ class _Spans(NamedTuple):
 
 def span_of(source: Source, span: Any) -> Any:
     """Where this workgroup's elements start and stop."""
-    first = wg.group_id().x * span
-    return first, first + max(min(length_of(source) - first, span), 0)
+    first, length = wg.group_id().x * span, length_of(source)
+    # The outer `min` changes nothing, but proves every index in range.
+    return first, min(first + min(length - first, span), length)
 
 
 def sum_spans(source: Source, scan: _Spans) -> None:

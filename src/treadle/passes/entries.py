@@ -36,7 +36,8 @@ class _Lowerer(ir.Rewriter):
             _refuse_what_needs_a_gpu(statement)
             launch = self.copy(statement, body=ir.Rewriter(self.mapping).block(statement.body))
             shared = [buffer for buffer in Effects(launch.body).accesses if buffer.space == "shared"]
-            self.emit(self._by_workgroup(launch, shared) if shared else _by_invocation(launch))
+            loop = self._by_workgroup(launch, shared) if shared else _by_invocation(launch)
+            self.emit(replace(loop, is_coarse=launch.size == (1, 1, 1) and holds(launch, ir.For)))
         elif isinstance(statement, ir.Access) and statement.buffer in self._private:
             self._private_access(statement)
         else:

@@ -64,7 +64,7 @@ def _lanes(module: Module, loop: ir.Parallel) -> int:
     short_row = row is not None and row < _SHORT_ROW
     statements = list(ir.walk(loop.body))
     local_atomics = any(isinstance(s, ir.Atomic) and s.buffer.space != "storage" for s in statements)
-    if short_row or local_atomics or private * lanes > STACK_BYTES:
+    if loop.is_coarse or short_row or local_atomics or private * lanes > STACK_BYTES:
         return 1
     # An inner loop waits on its own last trip, so twice the lanes cost little more while they fit registers.
     has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in statements)
