@@ -1,5 +1,6 @@
 """What kernels leave out is a `CompileError` with the author's line, a caret and a remedy."""
 
+import functools
 import importlib.util
 import textwrap
 
@@ -163,6 +164,7 @@ def test_very_deep_nesting_is_refused(tmp_path):
 
 
 def untyped(x): ...
+def method(self, x: f32): ...
 def unknown(x: str): ...
 def bare(x: Array): ...
 def numpy_array(x: np.ndarray): ...
@@ -189,6 +191,9 @@ def returns_sometimes(x: f32):
     ("function", "text"),
     [
         (untyped, "no type annotation"),
+        (untyped, "x: Callable"),
+        (method, "staticmethod"),
+        (functools.wraps(half)(lambda *args: None), "below its other decorators"),
         (unknown, "str is not a kernel type"),
         (bare, "needs an element type"),
         (numpy_array, r"Array\[f32\]"),

@@ -300,6 +300,39 @@ for cell in {cells!r}:
     assert run_python("-c", program, TREADLE_PREFER=cpu).stdout.endswith("is 220.0\n")
 
 
+def test_a_timed_cell_of_ipython(cpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    timed = [f"%%time\n{SCRIPT}", "%%time\ndef helper(x):\n    return x + 2"]
+    program = f"""
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+for cell in {[timed[0], "update(x)", timed[1], "update(x); print('is', x[0])"]!r}:
+    shell.run_cell(cell, store_history=True).raise_error()
+"""
+    assert run_python("-c", program, TREADLE_PREFER=cpu).stdout.endswith("is 220.0\n")
+
+
+def test_a_postponed_annotation_from_two_functions_out(tier, tmp_path):
+    module = load(
+        tmp_path / "nested.py",
+        """
+        from __future__ import annotations
+        import treadle as td
+
+        def make(element):
+            def build():
+                @td.kernel
+                def update(x: td.Array[element]) -> None:
+                    x[0] += 3
+
+                return update
+
+            return build()
+        """,
+    )
+    assert at_one(module.make(f32)) == 4
+
+
 def test_a_command_line_program():
     assert run_python("-c", SCRIPT + "update(x); print(x[0])", "an argument").stdout == "20.0\n"
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import treadle as td
 from treadle import Array, Array2D, Array4D, f32, i32, u32
+from treadle.drivers.webgl2.launch import _Call
 
 ROW = 16384
 
@@ -434,6 +436,32 @@ def test_a_failure_marks_a_resident():
     fallible(td.resident(np.array([0, 1, 7], np.int32)), floats(5), out, 0)
     with pytest.raises(IndexError):
         out.read()
+
+
+def test_a_call_on_residents_does_not_wait_for_its_draws_or_its_error(monkeypatch):
+    index, x, out = td.resident(np.array([0, 1, 7], np.int32)), td.resident(floats(5)), td.zeros(3)
+    fallible(index, x, out, 0)
+    with pytest.raises(IndexError):
+        td.wait()
+    returned, waited_out, run = threading.Event(), [], _Call.run
+    monkeypatch.setattr(_Call, "run", lambda *args: waited_out.append(not returned.wait(10)) or run(*args))
+    fallible(index, x, out, 0)
+    returned.set()
+    with pytest.raises(IndexError):
+        out.read()
+    assert waited_out == [False]
+
+
+def test_a_queued_call_that_runs_out_of_memory_marks_what_it_writes(monkeypatch):
+    def exhausted(*args):
+        raise MemoryError("no room")
+
+    x, y = td.resident(floats(5)), td.zeros(5)
+    monkeypatch.setattr(_Call, "run", exhausted)
+    saxpy(1.0, x, y)
+    with pytest.raises(MemoryError, match=r"saxpy.*no room"):
+        y.read()
+    assert_same_bits(x.read(), floats(5))
 
 
 def test_a_long_loop_is_right_or_refused():

@@ -45,11 +45,13 @@ class Storage:
 class PendingFault:
     """The outcome of a call that is still queued. `code` is None until the device has reported."""
 
-    __slots__ = ("code", "driver")
+    __slots__ = ("code", "driver", "error")
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.code: int | None = None
+        self.error: Exception | None = None
+        """What kept the driver from running the call. It is set before `code`."""
 
 
 class DeviceNumber:

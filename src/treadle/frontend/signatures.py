@@ -7,7 +7,8 @@ import ast
 import contextlib
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, GenericAlias
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 from weakref import WeakKeyDictionary
@@ -42,12 +43,23 @@ def remember(function: Callable[..., Any], frame_locals: Mapping[str, Any]) -> N
     """Keeps what may be gone by the first call: the source, and the locals that annotations name."""
     if isinstance(function, FunctionType):
         source.remember_text(function)
+        frame_locals = ChainMap(dict(frame_locals), *_enclosing_locals(function))
         text = " ".join(held for held in _annotations(function).values() if isinstance(held, str))
         names = set(re.findall(r"\w+", text))
         if function.__code__.co_flags & __future__.annotations.compiler_flag:
             # The annotations of its locals then leave no trace in its closure.
             names.update(name for name, held in frame_locals.items() if isinstance(held, _TYPE_LIKE))
         _SCOPES[function] = {name: frame_locals[name] for name in names if name in frame_locals}
+
+
+def _enclosing_locals(function: FunctionType) -> Iterator[dict[str, Any]]:
+    """Of the functions around this one that are still running, the innermost first."""
+    if function.__code__.co_flags & __future__.annotations.compiler_flag:
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            inside = f"{frame.f_code.co_qualname}.<locals>."
+            if frame.f_globals is function.__globals__ and function.__qualname__.startswith(inside):
+                yield dict(frame.f_locals)
 
 
 def remembered(function: FunctionType) -> Mapping[str, Any]:
@@ -128,9 +140,16 @@ def signature(function: Callable[..., Any]) -> Signature:
     for name, given in inspect.signature(plain, follow_wrapped=False).parameters.items():
         subject = f"parameter `{name}` of kernel `{plain.__name__}`"
         if given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD):
-            raise refuse(name, f"{subject} takes any number of arguments", "List each parameter by name.")
+            remedy = "List each parameter by name."
+            if hasattr(plain, "__wrapped__"):
+                remedy = "Put `@td.kernel` directly on the function, below its other decorators."
+            raise refuse(name, f"{subject} takes any number of arguments", remedy)
         annotation = evaluated(name, subject)
-        remedy = f"Annotate it, as in `{name}: f32` or `{name}: Array[f32]`."
+        remedy = (
+            f"Annotate it, as in `{name}: f32`, `{name}: Array[f32]` or, for a function, `{name}: Callable`."
+        )
+        if name == "self":
+            remedy = "A kernel is no method: make it a `@staticmethod`, and pass it what it uses of `self`."
         if annotation is given.empty:
             raise refuse(name, f"{subject} has no type annotation", remedy)
         try:

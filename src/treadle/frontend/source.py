@@ -20,6 +20,7 @@ from treadle.errors import CompileError, Span
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _STARTED = time.time()
+_TIMED_CELL = "<timed exec>"
 _REMEMBERED: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
 REWRITTEN: WeakSet[CodeType] = WeakSet()
 """The functions inside programs, whose code is no longer that of their text."""
@@ -166,9 +167,20 @@ def _texts(function: FunctionType) -> Iterator[list[str]]:
     yield getattr(linecache, "_getlines_from_code", lambda code: [])(function.__code__)
     if file == "<string>" and sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv):
         yield [f"{line}\n" for line in sys.orig_argv[-len(sys.argv)].split("\n")]
+    if file == _TIMED_CELL:
+        yield from _timed_cells()
     if file == "<stdin>" and os.path.isfile("/dev/stdin"):
         text = os.pread(0, os.fstat(0).st_size, 0).decode(errors="replace")
         yield [f"{line}\n" for line in text.split("\n")]
+
+
+def _timed_cells() -> Iterator[list[str]]:
+    """IPython keeps the text of a `%%time` cell only in its history."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    for cell in reversed(shell.history_manager.input_hist_raw if shell else ()):
+        magic, _, body = cell.lstrip().partition("\n")
+        if shell and magic.startswith("%%time"):
+            yield shell.transform_cell(body).splitlines(keepends=True)
 
 
 @lru_cache(maxsize=32)
@@ -184,7 +196,7 @@ def _is_trusted(function: FunctionType) -> bool:
     file = function.__code__.co_filename
     if function.__code__ in REWRITTEN:
         return True
-    if file in ("<string>", "<stdin>"):
+    if file in ("<string>", "<stdin>", _TIMED_CELL):
         return False
     # pytest rewrites assertions, so its modules never compile to the same code.
     rewritten = "@pytest_ar" in function.__globals__

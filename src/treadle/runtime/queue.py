@@ -103,7 +103,9 @@ class Mark:
             # Whatever met the loss has raised it, so `wait` does not raise it again for every call.
             self.failure = Failure(self._serial, self._kernel, ir.Site(0, DeviceError, loss, None))
         elif code:
-            self.failure = Failure(self._serial, self._kernel, self._sites[ir.U32.highest - code])
+            error = self._fault.error if isinstance(self._fault, PendingFault) else None
+            site = ir.Site(0, type(error), str(error), None) if error else self._sites[ir.U32.highest - code]
+            self.failure = Failure(self._serial, self._kernel, site)
             if len(_unraised) < _MAX_UNRAISED:
                 _unraised[self._serial] = self.failure
         self.settled, self._parents = True, ()

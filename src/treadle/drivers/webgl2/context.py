@@ -1,4 +1,4 @@
-"""A GL context with no window, and its programs. All but `Context.call` belongs on the context's thread."""
+"""A GL context with no window, and its programs. All but `call` and `queue` belongs on its thread."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import glcontext
 import moderngl
 
-from treadle.drivers.base import Driver, quiet_probing
+from treadle.drivers.base import Driver, PendingFault, quiet_probing
 from treadle.drivers.webgl2.thread import GlThread
 from treadle.emit.glsl import UNIFORM_BLOCK, VERSION, sampler_name
 from treadle.errors import Declined, DeviceError
@@ -22,6 +22,7 @@ T = TypeVar("T")
 _GL_VERSION = 330
 _MOST_DEVICES = 16
 _MOST_ERRORS = 8
+_LONGEST_BACKLOG = 256
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render")
 
 _COVER = f"""{VERSION}
@@ -61,6 +62,7 @@ class Context:
 
     def __init__(self, owner: Driver) -> None:
         self._owner = owner
+        self._lost: str | None = None
         self.thread = GlThread()
         self._programs: WeakValueDictionary[tuple[str, str], Program] = WeakValueDictionary()
         try:
@@ -87,22 +89,41 @@ class Context:
             if self.gl.error == "GL_NO_ERROR":
                 return
 
+    def _checked(self, work: Callable[[], T]) -> T:
+        if self._lost:
+            raise _Lost(self._lost)
+        try:
+            return work()
+        except moderngl.Error as error:
+            raise DeviceError(f"the GL driver refused a command: {error}") from None
+        finally:
+            self.collect()
+            self.check()
+
+    def queue(self, work: Callable[[], int]) -> PendingFault:
+        """Does not wait for the work, which gives a fault code, unless the thread is far behind."""
+        fault = PendingFault(self._owner)
+
+        def job() -> None:
+            try:
+                fault.code = self._checked(work)
+            except _Lost as error:
+                # The next `call` reports it, under the queue's lock.
+                self._lost = str(error)
+            except Exception as error:
+                fault.error, fault.code = error, 1
+
+        if self._owner.loss or self.thread.backlog > _LONGEST_BACKLOG:
+            self.call(lambda: None)
+        self.thread.post(job)
+        return fault
+
     def call(self, work: Callable[[], T]) -> T:
         """Runs on the context's thread, and raises whatever GL has to complain of."""
-
-        def checked() -> T:
-            try:
-                return work()
-            except moderngl.Error as error:
-                raise DeviceError(f"the GL driver refused a command: {error}") from None
-            finally:
-                self.collect()
-                self.check()
-
         if self._owner.loss:
             raise DeviceError(self._owner.loss)
         try:
-            return self.thread.call(checked)
+            return self.thread.call(lambda: self._checked(work))
         except _Lost as error:
             self._owner.lose(str(error))
             self.thread.stop()

@@ -1,6 +1,6 @@
 """The WebGL2 driver: one context, its limits, and the transfers to and from it.
 
-A call returns once its draws are issued. It waits for the device only to learn of a fault or a result.
+A call is queued for the context's thread. It waits only for a result, or to move an array.
 """
 
 from __future__ import annotations

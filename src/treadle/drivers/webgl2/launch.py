@@ -59,9 +59,11 @@ class GlExecutable(Executable):
         addresses = range(memory.TEMPORARY_WORDS, memory.TEMPORARY_WORDS + len(results))
         uniforms = self._uniforms.pack(0, 0, *passed[len(buffers) :], *addresses)
         call = _Call(self._driver, dict(zip(buffers, passed, strict=False)), len(results))
-        fault, found = self._driver.context.call(lambda: call.run(steps, uniforms))
         Tally.submissions += bool(steps)
-        Tally.readbacks += bool(results)
+        if not results:
+            return (self._driver.context.queue(lambda: call.run(steps, uniforms)[0]),)
+        fault, found = self._driver.context.call(lambda: call.run(steps, uniforms))
+        Tally.readbacks += 1
         numbers = (
             bool(word) if result.type is ir.BOOL else word.view(result.type.dtype).item()
             for word, result in zip(found, results, strict=True)

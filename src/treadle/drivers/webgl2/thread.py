@@ -17,6 +17,10 @@ class GlThread:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="treadle-webgl2", daemon=True).start()
 
+    @property
+    def backlog(self) -> int:
+        return self._jobs.qsize()
+
     def _serve(self) -> None:
         while job := self._jobs.get():
             job()
