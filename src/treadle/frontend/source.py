@@ -21,6 +21,7 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _STARTED = time.time()
 _TIMED_CELL = "<timed exec>"
+_ADOPTED = "__treadle_texts__"
 _REMEMBERED: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
 REWRITTEN: WeakSet[CodeType] = WeakSet()
 """The functions inside programs, whose code is no longer that of their text."""
@@ -124,8 +125,15 @@ class Definition:
 def remember_text(function: FunctionType) -> None:
     """Keeps the file as it is now, since it may be edited before the first call."""
     file = function.__code__.co_filename
-    linecache.checkcache(file)
-    _REMEMBERED[function] = linecache.getlines(file, function.__globals__)
+    if _ADOPTED not in function.__globals__:
+        linecache.checkcache(file)
+        _REMEMBERED[function] = linecache.getlines(file, function.__globals__)
+
+
+def adopt_text(function: FunctionType, lines: list[str]) -> None:
+    """For a function from another process. Those that it defines find the text through their globals."""
+    _REMEMBERED[function] = lines
+    function.__globals__.setdefault(_ADOPTED, {})[function.__code__.co_filename] = lines
 
 
 def definition(function: FunctionType, span: Span | None = None) -> Definition:
@@ -160,6 +168,7 @@ def _texts(function: FunctionType) -> Iterator[list[str]]:
     file = function.__code__.co_filename
     if function in _REMEMBERED:
         yield _REMEMBERED[function]
+    yield function.__globals__.get(_ADOPTED, {}).get(file, [])
     yield linecache.getlines(file, function.__globals__)
     linecache.checkcache(file)
     yield linecache.getlines(file, function.__globals__)
@@ -195,6 +204,8 @@ def _is_trusted(function: FunctionType) -> bool:
     """Whether the text may be taken as the function's without compiling it again to compare."""
     file = function.__code__.co_filename
     if function.__code__ in REWRITTEN:
+        return True
+    if file in function.__globals__.get(_ADOPTED, ()):
         return True
     if file in ("<string>", "<stdin>", _TIMED_CELL):
         return False

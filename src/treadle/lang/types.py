@@ -298,6 +298,9 @@ class StructType(RecordType):
         self._key = (cls,)
         _STRUCTS[self.dtype] = self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StructType, (self.cls, dict(zip(self.names, self.items, strict=True)))
+
     def __str__(self) -> str:
         return self.cls.__name__
 

@@ -113,6 +113,12 @@ def reduce(values: Any, initial: Any, combine: Any, *, args: Any = ()) -> Any:
     return made if items.is_resident or isinstance(initial, Scalar) else on_host(made)
 
 
+def in_tree_order(values: Any, combine: Any, args: Any) -> Any:
+    """What `reduce` combines with its initial value, for a host array that is not empty."""
+    with queue.LOCK:
+        return run_passes("reduce", folds.folded, items_of(values, combine, args, "combine")).read()[0]
+
+
 def _scale_count(count: Count, factor: i32, header: Array[i32]) -> None:
     header[0] = count * factor
 

@@ -26,6 +26,7 @@ from treadle.runtime.arguments import Binding
 from treadle.runtime.bounded import keep
 from treadle.runtime.cells import Cell
 from treadle.runtime.creation import resident
+from treadle.runtime.pickling import Decorated
 from treadle.runtime.settings import Settings, current, overriding
 from treadle.runtime.tiers import candidates
 
@@ -34,7 +35,7 @@ _MOST_RECORDINGS = 32
 _MOST_ALTERNATIVES = 8
 
 
-class Program:
+class Program(Decorated):
     """What `@td.program` makes of a function. Call it as the function."""
 
     __wrapped__: Any
@@ -54,8 +55,8 @@ class Program:
     def __repr__(self) -> str:
         return f"<treadle program {self.__wrapped__.__qualname__}>"
 
-    def __reduce__(self) -> str:
-        return str(self.__wrapped__.__qualname__)
+    def _made_from(self) -> tuple[Any, ...]:
+        return (self.__wrapped__,)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)

@@ -89,6 +89,10 @@ class Entry(Kernel):
         super().__init__(function, math, scope)
         self.workgroup_size = size
 
+    def _made_from(self) -> tuple[Any, ...]:
+        function, math = super()._made_from()
+        return function, self.workgroup_size, math
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(
             f"{self._subject} needs workgroups; run it as `{self.py_func.__name__}.dispatch(groups, ...)`"

@@ -14,6 +14,7 @@ from treadle.lang.types import ValueType
 from treadle.runtime import calls, deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.bounded import keep
+from treadle.runtime.pickling import Decorated
 from treadle.runtime.routines import Routine
 from treadle.runtime.settings import current
 from treadle.runtime.shortcuts import MISS, Entry, Shortcut, shortcut_for
@@ -29,7 +30,7 @@ class Instance(NamedTuple):
     captures: frontend.Captures
 
 
-class Compiled:
+class Compiled(Decorated):
     """A Python function with a translation for each combination of its parameters' types."""
 
     _kind = "kernel"
@@ -51,8 +52,8 @@ class Compiled:
     def __repr__(self) -> str:
         return f"<treadle {self._kind} {self.py_func.__qualname__}>"
 
-    def __reduce__(self) -> str:
-        return self.py_func.__qualname__
+    def _made_from(self) -> tuple[Any, ...]:
+        return self.py_func, "fast" if self._fast else "exact"
 
     @functools.cached_property
     def _parameters(self) -> tuple[frontend.Parameter, ...]:
