@@ -184,7 +184,7 @@ def test_a_local_array_that_is_never_read_is_still_checked(tier):
             out[i] = i
 
     unread(zeros(), zeros())
-    with pytest.raises(IndexError, match="`scratch`"):
+    with pytest.raises(IndexError, match=line_with(unread, "scratch[x")):
         unread(keys_with(), zeros())
 
 
