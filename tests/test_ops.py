@@ -91,17 +91,24 @@ def test_sorting_millions(compute_tier):
     assert_same(td.sort_by(x), np.sort(x))
 
 
-@pytest.mark.parametrize("limits", [{"subgroup_size": 1, "shared_bytes": 16384, "workgroup_size": 256}])
-def test_a_device_with_no_subgroups_and_the_default_limits(webgpu, limits):
-    with td.using(limits=limits | {"storage_buffers": 8}):
+def test_rare_zeros_and_nans_keep_their_order(compute_tier):
+    x = finite(70_001)
+    x[::5001], x[1::5001], x[2::20_004], x[3::20_004] = 0.0, -0.0, -np.nan, np.nan
+    assert_same(td.sort_by(x), x[stable_order(x)])
+
+
+def test_a_device_with_no_subgroups_and_the_default_limits(webgpu):
+    limits = {"subgroup_size": 1, "shared_bytes": 16384, "workgroup_size": 256, "storage_buffers": 8}
+    with td.using(limits=limits):
         for n in (5, 70_001):
             check_integers(n)
         x = numbers(np.float32, 70_001)
         assert_same(td.argsort(x), stable_order(x))
 
 
-def test_a_tile_that_is_never_waited_for_is_summed_again(webgpu, monkeypatch):
-    monkeypatch.setattr(chains, "PATIENCE", -1)
+def test_tiles_that_never_report_are_summed_by_those_that_wait(webgpu, monkeypatch):
+    """As on a GPU that runs no other workgroup while one spins."""
+    monkeypatch.setattr(chains, "_publish", lambda chain, tile, flag, value: None)
     check_integers(70_001)
 
 

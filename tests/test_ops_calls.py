@@ -64,6 +64,12 @@ def test_operations_in_a_fuse_scope(compute_tier):
     assert_results(results, expected_chain(X))
 
 
+def test_operations_in_a_program_follow_each_calls_counts(compute_tier):
+    program = td.program(chain)
+    for x in (X, -abs(X), X[::-1] // 2):
+        assert_results(program(td.resident(x)), expected_chain(x))
+
+
 def test_a_result_keeps_its_count_when_the_list_changes(compute_tier):
     @td.kernel
     def fill(picked: td.AppendList[td.vec2], n: int) -> None:

@@ -19,7 +19,7 @@ from treadle.runtime.creation import zeros
 from treadle.runtime.residents import Resident
 
 _TOTAL, _PREFIX = 1 << 16, 2 << 16
-PATIENCE = 64
+_PATIENCE = 64
 """How often a tile is asked for its total before that is computed again."""
 
 
@@ -94,7 +94,7 @@ def _look_back(chain: Any, tile: Any, share_of: Any) -> Any:
             break
         nearest -= totals
         tries = tries + 1 if totals == 0 else 0
-        if tries > PATIENCE:
+        if tries > _PATIENCE:
             total = wg.subgroup_add(share_of(nearest))
             _publish(chain, nearest, _TOTAL, total)
             prefix, nearest, tries = prefix + total, nearest - 1, 0
