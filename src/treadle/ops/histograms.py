@@ -16,9 +16,9 @@ from treadle.ops.sources import Source, key_at, length_of, visit_keys
 from treadle.runtime.creation import zeros
 from treadle.runtime.residents import Resident
 
-STEP = 16 * THREADS
+_STEP = 16 * THREADS
 """A span is a multiple of this many elements, which is what `visit_keys` takes at a time."""
-MOST_GROUPS = 4096
+_MOST_GROUPS = 1024
 
 
 @bundle
@@ -73,7 +73,7 @@ def counted_keys(device: Device, items: Items, key: np.dtype[Any], bins: int, sp
     described = _Bins(np.int32(bins), bin_type(key))
     room = max(THREADS, 1 << (bins - 1).bit_length())
     if device.has_workgroups and 4 * (room + 1) <= device.target.shared_bytes:
-        span = STEP * ceil_div(max(ceil_div(items.capacity, MOST_GROUPS), 4 * room), STEP)
+        span = _STEP * ceil_div(max(ceil_div(items.capacity, _MOST_GROUPS), 4 * room), _STEP)
         described = described._replace(room=room, span=np.int32(span))
         source = items.source(items.widest)
         entry(count_keys_privately, THREADS).dispatch(
