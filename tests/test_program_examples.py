@@ -1,0 +1,75 @@
+"""The examples that are programs: particles, k-means and Poisson."""
+
+import kmeans
+import numpy as np
+import particles
+import pytest
+from PIL import Image
+from scipy import io, sparse
+
+import treadle as td
+from tests.processes import ROOT, run_python
+
+
+def run_example(name, *args, cwd, status=0):
+    script = ROOT / "examples" / f"{name}.py"
+    return run_python("-W", "error::UserWarning", script, *args, cwd=cwd, status=status, TREADLE_PREFER="cpu")
+
+
+def run_frames(tier, count):
+    canvas = td.Canvas(particles.WIDTH, particles.HEIGHT, tier=tier)
+    pool, used, clock = particles.empty_state(3000)
+    with td.using(prefer=[tier]), td.trace() as report:
+        for _ in range(count):
+            particles.frame(canvas, pool, used, clock)
+    return report, pool.read()[: used.read()[0]], canvas.read()
+
+
+def test_a_frame_of_particles_reads_nothing_back(webgpu):
+    report, alive, pixels = run_frames("webgpu", 100)
+    assert (report.tier, report.readbacks, report.peeks) == ("webgpu", 0, 0)
+    assert any(group.indirect for group in report.groups)
+    emitted = 100 * (3000 // particles.LIFE + 1)
+    assert emitted // 2 < len(alive) < emitted
+    assert ((alive["warmth"] > 0) & (alive["warmth"] < 1)).any()
+    assert (pixels[..., :3] > 100).any(axis=2).sum() > 1000
+    assert alive.tobytes() == run_frames("cpu", 100)[1].tobytes()
+
+
+def test_the_particles_give_a_plan_and_a_picture(cpu, tmp_path):
+    assert {"emit", "compact", "group_by", "collide"} <= {node.name for node in particles.plan(3000).nodes}
+    assert "0 readbacks" in run_example("particles", "--particles", 3000, "--frames", 9, cwd=tmp_path).stdout
+    assert (tmp_path / "particles.png").exists()
+
+
+def test_kmeans_ends_at_a_fixed_point_with_no_readback(compute_tier):
+    points = kmeans.blobs(500)
+    with td.trace() as report:
+        results = kmeans.kmeans(td.resident(points), 5)
+    centres, labels, inertia, steps, converged = (each.read() for each in results)
+    assert report.readbacks == 0 and converged and 0 < steps < 100
+    distances = ((points[:, None] - centres) ** 2).sum(axis=2)
+    np.testing.assert_array_equal(labels, distances.argmin(axis=1))
+    np.testing.assert_allclose(centres, [points[labels == c].mean(axis=0) for c in range(5)], atol=1e-4)
+    assert inertia == pytest.approx(distances.min(axis=1).sum(), rel=1e-5)
+
+
+def test_kmeans_takes_a_file(tmp_path):
+    np.savetxt(tmp_path / "points.csv", [1, 2, 10, 11])
+    assert "inertia of 1\n" in run_example("kmeans", "points.csv", "-k", 2, cwd=tmp_path).stdout
+    assert "Cannot read" in run_example("kmeans", "absent.npy", cwd=tmp_path, status=1).stderr
+
+
+def test_poisson_prints_its_plan_and_plots(tmp_path):
+    printed = run_example("poisson", "--size", 24, cwd=tmp_path).stdout
+    assert "loop cg" in printed and "0 readbacks" in printed
+    with Image.open(tmp_path / "poisson.png") as picture:
+        red, _, blue, _ = picture.getpixel((192, 192))
+        assert red > 2 * blue
+
+
+def test_poisson_takes_a_matrix_market_file(tmp_path):
+    io.mmwrite(tmp_path / "a.mtx", sparse.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(9, 9)))
+    io.mmwrite(tmp_path / "skew.mtx", sparse.eye_array(3, k=1))
+    assert "9 unknowns, 5 iterations" in run_example("poisson", "a.mtx", cwd=tmp_path).stdout
+    assert "symmetric" in run_example("poisson", "skew.mtx", cwd=tmp_path, status=1).stderr
