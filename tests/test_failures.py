@@ -98,7 +98,7 @@ def test_vectors_and_local_arrays_are_checked_too(tier, which):
 
     parts(np.int32([2, -3]), which, zeros(2))
     for index in (3, -4, 1 << 28):
-        with pytest.raises(IndexError):
+        with pytest.raises(IndexError, match=["`scratch`", "`vector`", "`fixed`"][which]):
             parts(np.int32([0, index]), which, zeros(2))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import copy
 from collections.abc import Sequence
@@ -147,7 +148,9 @@ def indexed_part(b: Builder, type: ValueType, index: Any) -> Part:
     known = constant(index)
     leaf = _index(b, index)
     if known is None:
-        site = b.site(IndexError, f"index out of range for {type}")
+        owner = b.node.value if isinstance(b.node, ast.Subscript) and not b.frame.is_library else None
+        subject = f"{type} in `{ast.unparse(owner)}`" if owner else type
+        site = b.site(IndexError, f"index out of range for {subject}")
         return Part(type.element, range(size), b.emit(ir.Bound(leaf, ir.const(ir.I32, type.length), site)))
     if not -type.length <= known < type.length:
         raise b.error(
