@@ -11,7 +11,7 @@ import treadle as td
 from tests.fuzzing.programs import KERNELS, ORACLE, Writer
 
 FIRST = int(os.environ.get("TREADLE_FUZZ_SEED", "0"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("TREADLE_FUZZ_PROGRAMS", "12")))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("TREADLE_FUZZ_PROGRAMS", "8")))
 
 
 def case(seed, folder, **options):

@@ -613,3 +613,22 @@ def test_the_arena_refuses(cpu, names, dtype, error):
     for run in (program, program.py_func):
         with pytest.raises(error):
             run()
+
+
+def test_arrays_that_are_rebound_in_very_many_ways(compute_tier):
+    def text(a, b, c, d, e, loop, roll, zeros_like):
+        for i in loop:
+            if i % 2:
+                a, b = b, a
+            if i % 3 == 1:
+                a, b, c, d, e = b, c, d, e, a
+            if i == 4:
+                c = zeros_like(c)
+            roll(a, b)
+        return a, b, c, d, e
+
+    arrays = [values(7, seed) for seed in range(5)]
+    program, given = td.program(text), [td.resident(each) for each in arrays]
+    results = program(*given, td.loop(max_iterations=9), roll, td.zeros_like)
+    expected = text(*arrays, range(9), lambda x, out: np.copyto(out, np.roll(x, 1) + 1), np.zeros_like)
+    assert read([*results, *given]) == read([*expected, *arrays])

@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.drivers.base import Bytes, Driver, Executable, Known, Launch, Storage
+from treadle.drivers.copying import copy_bytes
 from treadle.passes.entries import as_parallel_loops
 from treadle.passes.legalise import legalise
 from treadle.target import Limits, Target
@@ -96,13 +97,13 @@ class HostDriver(Driver):
         """NumPy frees the memory with the last reference."""
 
     def upload(self, storage: Storage, data: Bytes) -> None:
-        data_of(storage)[:] = data
+        copy_bytes(data_of(storage), data)
 
     def download(self, storage: Storage, out: Bytes) -> None:
-        out[:] = data_of(storage)
+        copy_bytes(out, data_of(storage))
 
     def copy(self, source: Storage, target: Storage) -> None:
-        data_of(target)[:] = data_of(source)
+        copy_bytes(data_of(target), data_of(source))
 
     def fill(self, storage: Storage, pattern: bytes) -> None:
         word = np.dtype(f"u{next(size for size in (8, 4, 1) if len(pattern) % size == 0)}")

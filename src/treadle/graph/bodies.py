@@ -11,6 +11,7 @@ from treadle.graph.groups import Group, Grouping, Member
 from treadle.graph.nodes import Birth, Call, Held, Opaque, Step
 from treadle.graph.outlines import View
 from treadle.graph.places import Memory, Span, Temporary
+from treadle.graph.pools import Pool
 from treadle.graph.recorder import as_value
 from treadle.graph.splicing import Piece, splice
 from treadle.passes.specialise import CUT_SHORT
@@ -115,6 +116,9 @@ class Bodies:
     def _member(self, call: Call, memories: tuple[Memory, ...]) -> Member:
         call.settings = self._settings
         written = {memory for memory, writes in zip(memories, call.routine.writes, strict=True) if writes}
+        written -= {
+            memory for cell, memory in zip(call.cells, memories, strict=True) if isinstance(cell, Pool)
+        }
         if any(memories.count(memory) > 1 for memory in written):
             raise TypeError(f"kernel `{call.name}`: the same Resident is passed twice; pass td.copy() of it")
         scratch = []

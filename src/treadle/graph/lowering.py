@@ -12,18 +12,21 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from treadle import ir
-from treadle.errors import CompileError
 from treadle.graph import places
 from treadle.graph.bodies import Bodies, Resolved
 from treadle.graph.nodes import Birth, Branch, Carry, Jump, Loop, Node, Step, jumps, walk
 from treadle.graph.places import Memory, Scene, flattened, scene_of, unique
 from treadle.runtime.cells import Cell
 
-_MOST_SCENES = 64
+_MOST_SCENES = 24
 _MOST_COPIES = 5
 _PEEKS_PAST = 256
 _WORTH_GATING = 1 << 21
 """Iterations in a loop's body, beyond which launching them only to test the predicate costs too much."""
+
+
+class TooManyScenes(Exception):
+    """Then `pools` finds another way."""
 
 
 @dataclass
@@ -87,11 +90,7 @@ class Lowering:
 
     def _move(self, before: Sequence[Scene], after: Sequence[Scene]) -> list[Scene]:
         if len(unique(after)) > _MOST_SCENES:
-            raise CompileError(
-                f"the program's arrays can be bound to its names in over {_MOST_SCENES} ways",
-                None,
-                "Rebind fewer arrays under conditions, or copy into one with write().",
-            )
+            raise TooManyScenes
         if list(before) != list(after):
             state, number = self._get(self._state), self._number(after[0])
             for old, new in zip(before[1:], after[1:], strict=True):

@@ -15,14 +15,15 @@ from treadle.errors import CompileError, Declined
 from treadle.graph import places, segments
 from treadle.graph.bodies import ArenaAccesses, Bodies, Halt
 from treadle.graph.composites import evaluator, standardised
-from treadle.graph.lowering import Lowering
+from treadle.graph.lowering import Lowering, TooManyScenes
 from treadle.graph.nodes import Call, Input, Loop, Node, walk
 from treadle.graph.places import Temporary
+from treadle.graph.pools import Pooling
 from treadle.lang.types import TupleType, scalar_type
 from treadle.passes.simplify import simplify
 from treadle.passes.specialise import Specialised
 from treadle.runtime import calls, reports
-from treadle.runtime.cells import Cell
+from treadle.runtime.cells import Cell, blank_cell
 from treadle.runtime.routines import Plan, Variant
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar, where
@@ -139,13 +140,14 @@ class Replay:
         self.graph = graph
         self.driver = driver
         self._settings = settings
-        self.bodies = bodies = Bodies(
-            settings if driver.fuses else Settings(None, (), None, fusion=False),
-            driver.storage_bindings(settings.limits),
-        )
         if not driver.fuses and any(isinstance(node, Loop) for node in walk(graph.nodes)):
             raise Declined("it has no loops on the device, which td.loop needs")
-        self.lowering = Lowering(graph.nodes, bodies, {*graph.outputs, *graph.kept}, same, settings.peek)
+        lasting = {*graph.outputs, *graph.kept}
+        try:
+            self._lower(graph.nodes, lasting, same)
+        except TooManyScenes:
+            self._lower(Pooling(graph.nodes, lasting, same, settings).nodes, lasting, same)
+        bodies = self.bodies
         body, holders = self.lowering.out, tuple(ir.Var("result", value.type) for value in graph.results)
         body += map(ir.Set, holders, bodies.values(body, graph.results))
         halts = [each for each in ir.walk(body) if isinstance(each, Halt)]
@@ -184,6 +186,12 @@ class Replay:
             for cell in dict.fromkeys(used)
             if bodies.cleared.get(cell) or cell is self.state or cell in self._homes.values()
         ]
+
+    def _lower(self, nodes: list[Node], lasting: set[Cell], same: Mapping[Cell, Cell]) -> None:
+        settings, driver = self._settings, self.driver
+        grouping = settings if driver.fuses else Settings(None, (), None, fusion=False)
+        self.bodies = Bodies(grouping, driver.storage_bindings(settings.limits))
+        self.lowering = Lowering(nodes, self.bodies, lasting, same, settings.peek)
 
     def _home(self, memory: Any) -> Cell:
         return self._homes[memory] if isinstance(memory, Temporary) else memory
@@ -288,9 +296,3 @@ class Replay:
                 yield apply(evaluator(standard, params), scalar_type(value.type), operands)
             else:
                 yield next(results)
-
-
-def blank_cell(nbytes: int, itemsize: int = 0) -> Cell:
-    cell = Cell(nbytes, itemsize)
-    cell.pattern, cell.is_blank = b"\0", True
-    return cell

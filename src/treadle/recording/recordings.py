@@ -14,7 +14,7 @@ from treadle.drivers.base import Driver, Tally
 from treadle.errors import CompileError, Span
 from treadle.graph.nodes import Input
 from treadle.graph.recorder import as_value
-from treadle.graph.replays import Graph, Replay, blank_cell
+from treadle.graph.replays import Graph, Replay
 from treadle.lang.types import ValueType, scalar_type
 from treadle.recording import arenas
 from treadle.recording.carrying import is_number
@@ -23,7 +23,7 @@ from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import leaves_of, mapped, parts_of, rebuilt, taken_apart
 from treadle.recording.watches import Watch
 from treadle.runtime import deferral
-from treadle.runtime.cells import Cell
+from treadle.runtime.cells import Cell, blank_cell
 from treadle.runtime.creation import copy
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, scalar

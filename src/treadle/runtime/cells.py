@@ -175,6 +175,13 @@ def _live_cells() -> list[Cell]:
     return [cell for reference in _cells.data.copy() if (cell := reference())]  # type: ignore[attr-defined]
 
 
+def blank_cell(nbytes: int, itemsize: int = 0) -> Cell:
+    """With unspecified contents. It takes no memory until a call uses it."""
+    cell = Cell(nbytes, itemsize)
+    cell.pattern, cell.is_blank = b"\0", True
+    return cell
+
+
 class Memory(NamedTuple):
     """What Residents take, on all tiers together."""
 

@@ -35,6 +35,19 @@ def _leave_devices_to_parent() -> None:
     """The two GPU tiers share a vendor's libraries, whose threads the child lacks, so both are closed."""
     if queue.abandon_devices(FORKED) or "wgpu.backends.wgpu_native" in sys.modules:
         _opened.update(dict.fromkeys(("webgpu", "webgl2"), FORKED))
+        _exit_before_libraries_do()
+
+
+def _exit_before_libraries_do() -> None:
+    """NVIDIA's own exit handlers would close the devices that the child shares with its parent.
+
+    The C library runs the latest handler first, after Python has finished, and this one ends the process.
+    """
+    import ctypes
+
+    library = ctypes.CDLL(None)
+    if hasattr(library, "on_exit"):
+        library.on_exit(library._exit, None)
 
 
 if hasattr(os, "register_at_fork"):

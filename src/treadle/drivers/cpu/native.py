@@ -11,7 +11,8 @@ import numpy as np
 
 from treadle import ir
 from treadle.drivers.cpu import jit
-from treadle.drivers.cpu.pool import pool_of, thread_count
+from treadle.drivers.cpu.pool import pool_of
+from treadle.drivers.cpu.threads import thread_count
 from treadle.emit.llvm import Machine, emit
 from treadle.emit.llvm.function import ENTRY
 from treadle.emit.llvm.module import ARGUMENTS, CACHE_LINE, LAUNCH, POOL, SCRATCH, SCRATCH_STRIDE, THREADS

@@ -33,10 +33,10 @@ from treadle.passes.gpu.memory import ARGUMENT_SLOTS, FAULT_WORDS, TEMPORARY_WOR
 from treadle.target import Limits, Target
 
 _FEATURES = ("shader-f64", "shader-int64", "shader-int64-atomic-all-ops", "subgroup", "timestamp-query")
-_MAX_UNSENT_BYTES = 256 << 20
+_MAX_UNSENT_BYTES = 64 << 20
 """wgpu keeps a copy of each upload until it has run."""
-_STAGING_BLOCK_BYTES = 128 << 20
-"""The most that wgpu takes at once for those copies."""
+_WORTH_STAGING = 2 << 20
+"""Below this, wgpu's own write is quicker, since it needs no submission."""
 
 
 def open_device() -> Any:
@@ -221,29 +221,19 @@ class WebGpuDriver(Driver):
         if not target.is_idle:
             self.stream.submit()
         target.is_idle = False
-        if len(data) >= STAGING_BYTES:
-            self._require_room_to_stage(len(data))
         for start in range(0, len(data), STAGING_BYTES):
             piece = data[start : start + STAGING_BYTES]
             if len(piece) % 4:
                 piece = np.concatenate([piece, np.zeros(-len(piece) % 4, np.uint8)])
+            if len(data) >= _WORTH_STAGING:
+                self.stream.send(target.buffer, start, piece)
+                continue
             self.stream.write(target.buffer, start, piece)
             self._unsent_bytes += max(len(piece), 1 << 16)
             if self._unsent_bytes > _MAX_UNSENT_BYTES:
                 self._unsent_bytes = 0
                 self.stream.submit(writes_only=True)
                 self.stream.wait()
-
-    def _require_room_to_stage(self, nbytes: int) -> None:
-        """wgpu gives the device up if the host has no memory for an upload, so NumPy is asked first."""
-        room = min(nbytes, _MAX_UNSENT_BYTES) + _STAGING_BLOCK_BYTES
-        try:
-            np.empty(room, np.uint8)
-        except MemoryError:
-            self.pool.trim(0)
-            self.stream.submit(writes_only=True)
-            self.stream.wait()
-            np.empty(room, np.uint8)
 
     def download(self, storage: Storage, out: Bytes) -> None:
         buffer = _gpu(storage).buffer

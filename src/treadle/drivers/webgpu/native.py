@@ -16,6 +16,7 @@ from wgpu.backends.wgpu_native._ffi import ffi, lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from treadle.drivers.base import Bytes
+from treadle.drivers.copying import copy_bytes
 from treadle.drivers.webgpu.routes import Mapping, Route
 
 _tickets = itertools.count(1)
@@ -73,21 +74,29 @@ def tune_instance() -> None:
 
 
 class _NativeMapping(Mapping):
-    def __init__(self, route: NativeRoute, buffer: Any, nbytes: int) -> None:
+    def __init__(self, route: NativeRoute, buffer: Any, nbytes: int, mode: int) -> None:
         super().__init__(buffer, nbytes)
+        self._route, self._after = route, route.submitted
         self._ticket = next(_tickets)
         request = route.map_request
         request.userdata1 = ffi.cast("void *", self._ticket)
-        lib.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, nbytes, request[0])
+        lib.wgpuBufferMapAsync(buffer._internal, mode, 0, nbytes, request[0])
 
     def ready(self) -> bool:
         return self._ticket in _statuses
 
-    def bytes(self) -> Bytes:
+    def _range(self, find: Callable[..., Any]) -> Bytes:
         if _statuses.pop(self._ticket) != lib.WGPUMapAsyncStatus_Success:
-            raise GPUError("results could not be read from it")
-        start = lib.wgpuBufferGetConstMappedRange(self.buffer._internal, 0, self.nbytes)
-        return np.frombuffer(ffi.buffer(start, self.nbytes), np.uint8)
+            raise GPUError("its memory could not be mapped")
+        return np.frombuffer(ffi.buffer(find(self.buffer._internal, 0, self.nbytes), self.nbytes), np.uint8)
+
+    def bytes(self) -> Bytes:
+        # What is read was copied by the submission just before the mapping began, which saves a fence.
+        self._route.known_finished = max(self._route.known_finished, self._after)
+        return self._range(lib.wgpuBufferGetConstMappedRange)
+
+    def put(self, data: Bytes) -> None:
+        copy_bytes(self._range(lib.wgpuBufferGetMappedRange)[: len(data)], data)
 
     def close(self) -> None:
         lib.wgpuBufferUnmap(self.buffer._internal)
@@ -104,6 +113,7 @@ class NativeRoute(Route):
         self.map_request.callback = _on_mapped
         _counters.append(ffi.new("uint64_t *"))
         self._finished = _counters[-1]
+        self.known_finished = 0
         self._fence = ffi.new("WGPUQueueWorkDoneCallbackInfo *")
         self._fence.mode = lib.WGPUCallbackMode_AllowProcessEvents
         self._fence.callback, self._fence.userdata1 = _on_finished, self._finished
@@ -164,19 +174,23 @@ class NativeRoute(Route):
             lib.wgpuCommandEncoderRelease(encoder)
         lib.wgpuQueueSubmit(self._queue, 1, self._commands)
         lib.wgpuCommandBufferRelease(self._commands[0])
-        self._fence.userdata2 = ffi.cast("void *", self.submitted + 1)
-        lib.wgpuQueueOnSubmittedWorkDone(self._queue, self._fence[0])
         self.submitted += 1
+
+    def fence(self) -> None:
+        if self.known_finished < self.submitted:
+            self._fence.userdata2 = ffi.cast("void *", self.submitted)
+            lib.wgpuQueueOnSubmittedWorkDone(self._queue, self._fence[0])
 
     def poll(self) -> int:
         # Its own result is no use: it says that the queue is empty while work is still running.
         lib.wgpuDevicePoll(self._device, False, ffi.NULL)
         if _interruptions:
             raise _interruptions.pop()
-        return max(self.submitted - int(self._finished[0]), 0)
+        self.known_finished = max(self.known_finished, self._finished[0])
+        return self.submitted - self.known_finished
 
     def abandon(self) -> None:
         GPUObjectBase._release = GPUAdapter._release = lambda self: None
 
-    def map(self, buffer: Any, nbytes: int) -> Mapping:
-        return _NativeMapping(self, buffer, nbytes)
+    def map(self, buffer: Any, nbytes: int, *, writes: bool = False) -> Mapping:
+        return _NativeMapping(self, buffer, nbytes, lib.WGPUMapMode_Write if writes else lib.WGPUMapMode_Read)

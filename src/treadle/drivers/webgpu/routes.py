@@ -11,7 +11,7 @@ from treadle.drivers.base import Bytes
 
 
 class Mapping:
-    """A staging buffer that is being mapped for reading."""
+    """A staging buffer that is being mapped, for reading or for writing."""
 
     def __init__(self, buffer: Any, nbytes: int) -> None:
         self.buffer = buffer
@@ -25,6 +25,10 @@ class Mapping:
         """Valid until `close`."""
         self.buffer.map_sync("READ_NOSYNC", 0, self.nbytes)
         return np.frombuffer(self.buffer.read_mapped(copy=True), np.uint8)
+
+    def put(self, data: Bytes) -> None:
+        self.buffer.map_sync("WRITE", 0, self.nbytes)
+        self.buffer.write_mapped(data)
 
     def close(self) -> None:
         self.buffer.unmap()
@@ -82,6 +86,9 @@ class Route:
         self.device.queue.submit([encoder.finish()])
         self.submitted += 1
 
+    def fence(self) -> None:
+        """Asks to be told when the submissions so far have finished. Only then does `poll` count them."""
+
     def poll(self) -> int:
         """How many submissions have not finished. The public classes can only wait until all have."""
         self.device.queue.on_submitted_work_done_sync()
@@ -90,5 +97,5 @@ class Route:
     def abandon(self) -> None:
         """From now on nothing is freed on any device. The public classes offer no way to that."""
 
-    def map(self, buffer: Any, nbytes: int) -> Mapping:
+    def map(self, buffer: Any, nbytes: int, *, writes: bool = False) -> Mapping:
         return Mapping(buffer, nbytes)

@@ -12,6 +12,7 @@ import numpy as np
 import wgpu
 
 from treadle.drivers.base import Bytes, Download, Driver, PendingFault, Tally
+from treadle.drivers.copying import copy_bytes
 from treadle.drivers.guards import uninterrupted
 from treadle.drivers.webgpu.routes import Mapping, Route
 from treadle.errors import DeviceError
@@ -27,6 +28,7 @@ _FIRST_BUDGET = 1 << 23
 """A submission costs about 50 µs, and so does this much work. An idle device should get that much soon."""
 _LAST_BUDGET = 1 << 31
 _MAX_IN_FLIGHT = 64
+_OUTBOXES = 3
 _PATIENT_SECONDS = 0.5
 """After so long a wait asks whether the device is still there."""
 _FAULT_BYTES = 4 * FAULT_WORDS
@@ -42,6 +44,7 @@ class Reading(Download):
     def __init__(self, stream: Stream, mapping: Mapping) -> None:
         self._stream = stream
         self._mapping = mapping
+        self._number = stream.number
 
     def ready(self) -> bool:
         return self._mapping.ready()
@@ -53,10 +56,11 @@ class Reading(Download):
     def take(self, out: Bytes) -> None:
         """Once it is ready."""
         try:
-            out[:] = self._mapping.bytes()[: len(out)]
+            copy_bytes(out, self._mapping.bytes()[: len(out)])
         except wgpu.GPUError as error:
             self._stream.fail(error)
         self._mapping.close()
+        self._stream.note_finished(self._number)
         self._stream.keep_staging(self._mapping.buffer)
 
 
@@ -76,6 +80,7 @@ class Stream:
 
         self.uniforms = bytearray(UNIFORM_SLOT * UNIFORM_SLOTS)
         self._uniform_bytes = np.frombuffer(self.uniforms, np.uint8)
+        self._sent_uniforms = bytearray()
         self.slot = 0
         self.offsets = [route.offsets(UNIFORM_SLOT * slot) for slot in range(UNIFORM_SLOTS)]
         self.uniform_buffer = self.create(
@@ -89,6 +94,7 @@ class Stream:
         self._in_flight = 0
         self._reports: deque[tuple[Reading, list[PendingFault]]] = deque()
         self._abandoned: deque[Reading] = deque()
+        self._outboxes: deque[Mapping] = deque()
         self._staging: dict[int, list[Any]] = {}
 
     def create(self, nbytes: int, usage: int = _STORAGE) -> Any:
@@ -179,8 +185,10 @@ class Stream:
             report = self._stage([(self.state, 0, 4 * len(faults))])
             self.faults = []
             self.route.clear(self.encoder(), self.state, 0, 4 * len(faults))
-        if self.slot:
-            self.write(self.uniform_buffer, 0, self._uniform_bytes[: UNIFORM_SLOT * self.slot])
+        # A loop that calls, reads and calls again mostly passes the same numbers.
+        if (used := self.uniforms[: UNIFORM_SLOT * self.slot]) and used != self._sent_uniforms:
+            self.write(self.uniform_buffer, 0, self._uniform_bytes[: len(used)])
+            self._sent_uniforms = used
         encoder, self._encoder, self.slot = self.encoder(), None, 0
         self.number += 1
         try:
@@ -195,27 +203,51 @@ class Stream:
         self._in_flight += 1
 
     def _keep_pace(self) -> None:
-        if self._in_flight >= _MAX_IN_FLIGHT:
-            self.wait_until(lambda: self._in_flight <= _MAX_IN_FLIGHT // 2)
-        elif self._in_flight % 8 == 0:
+        if self._in_flight >= 8 and self.number % 8 == 0:
+            self.route.fence()
             self.poll()
+        if self._in_flight >= _MAX_IN_FLIGHT:
+            self.route.fence()
+            self.wait_until(lambda: self._in_flight <= _MAX_IN_FLIGHT // 2)
 
     def poll(self) -> None:
         self._refuse_if_lost()
         self._in_flight = self.route.poll()
-        if self._reports and self._reports[0][0].ready():
+        if self._abandoned or (self._reports and self._reports[0][0].ready()):
             self._note_faults()
 
     @uninterrupted
     def _note_faults(self) -> None:
         while self._abandoned and self._abandoned[0].ready():
-            self._abandoned.popleft().finish(np.empty(0, np.uint8))
+            self._abandoned.popleft().take(np.empty(0, np.uint8))
         while self._reports and self._reports[0][0].ready():
             reading, faults = self._reports.popleft()
             codes = np.empty(len(faults), np.uint32)
             reading.take(codes.view(np.uint8))
             for fault, code in zip(faults, codes.tolist(), strict=True):
                 fault.code = code
+
+    def note_finished(self, number: int) -> None:
+        self._in_flight = min(self._in_flight, self.number - number)
+
+    def send(self, buffer: Any, offset: int, data: Bytes) -> None:
+        """Up to `STAGING_BYTES`, in whole words. Kept buffers take turns, so that copies overlap."""
+        if len(self._outboxes) < _OUTBOXES:
+            staging = self.create(STAGING_BYTES, wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC)
+            self._outboxes.appendleft(self.route.map(staging, STAGING_BYTES, writes=True))
+        self.wait_until(self._outboxes[0].ready)
+        self._post(buffer, offset, data)
+        self._keep_pace()
+
+    @uninterrupted
+    def _post(self, buffer: Any, offset: int, data: Bytes) -> None:
+        outbox = self._outboxes.popleft()
+        with self.checked():
+            outbox.put(data)
+        outbox.close()
+        self.copy(outbox.buffer, 0, buffer, offset, len(data))
+        self._send()
+        self._outboxes.append(self.route.map(outbox.buffer, STAGING_BYTES, writes=True))
 
     def abandon(self, readings: Iterable[Reading]) -> None:
         """Their staging buffers are taken back once they have arrived."""
@@ -232,11 +264,12 @@ class Stream:
                 time.sleep(min(waited / 50, 0.005))
                 if waited > _PATIENT_SECONDS:
                     self.require_device()
-        if self._encoder is None and not self._in_flight:
+        if self._encoder is None and self._in_flight <= 1:
             self.budget = self._allowance = _FIRST_BUDGET
 
     def wait(self) -> None:
         self.submit()
+        self.route.fence()
         self.wait_until(lambda: not self._in_flight and not self._reports)
 
     def _stage(self, regions: Sequence[Region]) -> tuple[Any, int]:

@@ -1,0 +1,21 @@
+"""How many of the machine's cores Treadle uses."""
+
+from __future__ import annotations
+
+import os
+
+MAX_THREADS = 1024
+
+
+def thread_count() -> int:
+    """How many threads run a loop, the caller included."""
+    chosen = os.environ.get("TREADLE_NUM_THREADS", "").strip()
+    if not chosen:
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(usable or 1, MAX_THREADS)
+    if not (chosen.isdecimal() and 1 <= int(chosen) <= MAX_THREADS):
+        raise ValueError(
+            f"TREADLE_NUM_THREADS is {chosen!r}, which is not a number of threads. "
+            f"Set it to a whole number from 1 to {MAX_THREADS}, or unset it to use every core."
+        )
+    return int(chosen)

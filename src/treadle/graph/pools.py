@@ -1,0 +1,188 @@
+"""For a program that rebinds its arrays in too many ways to emit its calls for each.
+
+The arrays that names pass among themselves become the rows of one array, and each name a number that picks a
+row. That costs a copy in and a copy out for each of the caller's arrays, and nothing for a rebinding.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from treadle import ir
+from treadle.errors import CompileError
+from treadle.graph.nodes import Birth, Branch, Call, Carry, Held, Loop, Node, Opaque, Section, walk
+from treadle.graph.outlines import outline_of
+from treadle.lang.types import scalar_type
+from treadle.passes.specialise import Specialised
+from treadle.runtime import own_routines
+from treadle.runtime.cells import Cell, blank_cell
+from treadle.runtime.routines import Routine, Variant
+from treadle.runtime.settings import Settings
+
+
+class Pool(Cell):
+    """Its rows are arrays of their own, so a call may take it twice."""
+
+    def __init__(self, names: list[Cell]) -> None:
+        super().__init__(len(names) * names[0].nbytes, names[0].itemsize)
+        self.is_blank = True
+        self.rows = {name: Held("row", ir.I32) for name in names}
+
+
+class Pooling:
+    def __init__(
+        self, nodes: list[Node], lasting: Collection[Cell], same: Mapping[Cell, Cell], settings: Settings
+    ) -> None:
+        self._same = same
+        self._settings = settings
+        pairs = [pair for node in walk(nodes) if isinstance(node, Carry) for pair in node.arrays]
+        classes: dict[Cell, list[Cell]] = {}
+        for pair in pairs:
+            members = (classes.get(cell, [cell]) for cell in (same.get(each, each) for each in pair))
+            joined = list(dict.fromkeys(itertools.chain(*members)))
+            classes.update(dict.fromkeys(joined, joined))
+        pools = [Pool(names) for first, names in classes.items() if first is names[0]]
+        self._pools = {name: pool for pool in pools for name in pool.rows}
+        born = {node.cell for node in walk(nodes) if isinstance(node, Birth)}.difference(lasting)
+        self._fixed = [
+            name for name in self._pools if name not in born and all(name is not each for each, _ in pairs)
+        ]
+        body = self._block(nodes)
+        written = {
+            cell
+            for node in walk(body)
+            if isinstance(node, Call)
+            for cell, writes in zip(node.cells, node.routine.writes, strict=True)
+            if writes
+        }
+        first_rows = [
+            (row, ir.const(ir.I32, at)) for pool in pools for at, row in enumerate(pool.rows.values())
+        ]
+        self.nodes: list[Node] = [
+            *map(Birth, pools),
+            Carry([*first_rows]),
+            *(self._copy(name, name, pooled=1) for name in self._fixed if name not in lasting),
+            *body,
+            *(self._copy(name, name, pooled=0) for name in self._fixed if self._pools[name] in written),
+        ]
+
+    def _row(self, cell: Cell) -> Held:
+        name = self._same.get(cell, cell)
+        return self._pools[name].rows[name]
+
+    def _block(self, nodes: list[Node]) -> list[Node]:
+        return [made for node in nodes for made in self._node(node)]
+
+    def _node(self, node: Node) -> Iterator[Node]:
+        if isinstance(node, Birth) and node.cell in self._pools:
+            yield from self._birth(node.cell)
+        elif isinstance(node, Carry):
+            yield Carry([*node.numbers, *((self._row(name), self._row(cell)) for name, cell in node.arrays)])
+        elif isinstance(node, Call):
+            yield self._call(
+                node, [at for at, cell in enumerate(node.cells) if self._same.get(cell, cell) in self._pools]
+            )
+        elif isinstance(node, Opaque):
+            copies = {
+                cell: blank_cell(cell.nbytes, cell.itemsize)
+                for cell in node.cells
+                if self._same.get(cell, cell) in self._pools
+            }
+            for cell, copy in copies.items():
+                yield from (Birth(copy), self._copy(cell, copy, pooled=0))
+            yield replace(node, cells=[copies.get(cell, cell) for cell in node.cells])
+        elif isinstance(node, Branch):
+            yield replace(node, then=self._block(node.then), otherwise=self._block(node.otherwise))
+        elif isinstance(node, Loop):
+            yield replace(node, test=self._block(node.test), body=self._block(node.body))
+        else:
+            yield replace(node, body=self._block(node.body)) if isinstance(node, Section) else node
+
+    def _birth(self, cell: Cell) -> Iterator[Node]:
+        """There are as many rows as names, so the other names always leave one free."""
+        rows = self._pools[cell].rows
+        if cell not in self._fixed:
+            free = ir.ZERO
+            for row in range(1, len(rows)):
+                is_taken = ir.FALSE
+                for other in (held for name, held in rows.items() if name is not cell):
+                    is_taken |= ir.op("eq", other, row)
+                free = ir.select(is_taken, free, row)
+            yield Carry([(rows[cell], free)])
+        if not cell.is_blank:
+            unit = _unit(cell)
+            yield self._call(self._own(own_routines.zeroer(1, unit.size, unit), [cell]), [0])
+
+    def _copy(self, source: Cell, target: Cell, *, pooled: int) -> Call:
+        """`pooled` says which of the two is a row."""
+        return self._call(
+            self._own(own_routines.copier(scalar_type(_unit(source))), [source, target]), [pooled]
+        )
+
+    def _own(self, routine: Routine, cells: list[Cell]) -> Call:
+        numbers = [cell.nbytes // _unit(cell).size for cell in cells]
+        known = routine.known(numbers)
+        return Call(
+            routine.name,
+            cells,
+            numbers,
+            None,
+            (),
+            frozenset(),
+            routine,
+            routine.variant(known),
+            known,
+            self._settings,
+            False,
+        )
+
+    def _call(self, call: Call, pooled: list[int]) -> Call:
+        if not pooled:
+            return call
+        function, sites = call.variant.function, list(call.variant.sites)
+        cells, buffers = list(call.cells), list(function.buffers)
+        rows = {at: ir.Param("row", ir.I32) for at in pooled}
+        for at in pooled:
+            pool = cells[at] = self._pools[self._same.get(cells[at], cells[at])]
+            buffers[at] = replace(buffers[at], shape=(ir.const(ir.I32, len(pool.rows)), *buffers[at].shape))
+        checks: ir.Block = []
+        reaches = outline_of(call.variant, call.known).reaches
+        for a, b in itertools.combinations(pooled, 2):
+            if cells[a] is cells[b] and (reaches[a].writes or reaches[b].writes):
+                if reaches[a].view != reaches[b].view:
+                    raise CompileError(
+                        f"`{call.name}` sees arrays with different types, which the program "
+                        "rebinds in many ways",
+                        None,
+                        "Rebind fewer arrays under conditions, or copy into one with write().",
+                    )
+                sites.append(ir.Site(len(sites), TypeError, "the same Resident is passed twice", None))
+                checks.append(ir.Check(ir.op("ne", rows[a], rows[b]), sites[-1]))
+        body = _Rows({function.buffers[at]: (buffers[at], row) for at, row in rows.items()}).function(
+            function
+        )
+        made = replace(
+            body, buffers=tuple(buffers), params=(*function.params, *rows.values()), body=checks + body.body
+        )
+        variant = Variant(Specialised(made, tuple(sites), call.variant.scratch), call.variant.loops)
+        numbers = [*call.numbers, *(self._row(call.cells[at]) for at in pooled)]
+        return replace(call, cells=cells, numbers=numbers, variant=variant, clears=False)
+
+
+def _unit(cell: Cell) -> ir.ScalarType:
+    return ir.U8 if cell.nbytes % 4 else ir.U32
+
+
+class _Rows(ir.Rewriter):
+    def __init__(self, rows: Mapping[ir.Buffer, tuple[ir.Buffer, ir.Value]]) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Access) and statement.buffer in self._rows:
+            pool, row = self._rows[statement.buffer]
+            self.emit(self.copy(statement, buffer=pool, indices=(row, *self.values(statement.indices))))
+        else:
+            super().statement(statement)
