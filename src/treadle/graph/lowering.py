@@ -20,7 +20,7 @@ from treadle.runtime.cells import Cell
 
 _MOST_SCENES = 24
 _MOST_COPIES = 5
-_PEEKS_PAST = 256
+PEEKS_PAST = 256
 _WORTH_GATING = 1 << 21
 """Iterations in a loop's body, beyond which launching them only to test the predicate costs too much."""
 
@@ -277,7 +277,7 @@ class Lowering:
             loop.lowering == "auto" and may_end and work >= _WORTH_GATING
         )
         self.dynamic[loop] = is_dynamic
-        peeks = self._peek and loop.most > _PEEKS_PAST
+        peeks = self._peek and loop.most > PEEKS_PAST
         stop = ir.const(ir.I32, count)
         return ir.Rounds(
             ir.Slot("round", ir.I32), ir.ZERO, stop, ir.ONE, body, indirect=is_dynamic, may_peek=peeks

@@ -129,7 +129,7 @@ class Clearing:
         if is_on_device or any(each._mark for each in operands.scalars):
             before, pixels.mark = pixels.mark, None
             try:
-                _solid().run(operands, settings)
+                solid_drawing().run(operands, settings)
             except BaseException:
                 pixels.mark = before
                 raise
@@ -138,7 +138,7 @@ class Clearing:
 
 
 @functools.cache
-def _solid() -> Drawing:
+def solid_drawing() -> Drawing:
     made = frontend.translate_helper(lambda centre, colour: colour, [VEC2, VEC4])
     return Drawing(Recipe("clear", Stage(made.function, (VEC2,), VEC4)))
 

@@ -60,10 +60,10 @@ class Planner(Protocol):
 
 
 class GpuPlanner:
-    def __init__(self, recipe: Recipe, driver: Driver) -> None:
+    def __init__(self, recipe: Recipe, driver: Driver, painter: Painter) -> None:
         self._recipe = recipe
         self._driver = driver
-        self._painter: Painter = painter_for(driver)
+        self._painter = painter
         self._looks_up = bool(recipe.indices) and self._painter.takes_indices
         self._vertex = self._routine(stages.vertex_stage, self._looks_up)
         self._fragment = self._routine(stages.fragment_stage, recipe.blend)
@@ -183,5 +183,5 @@ class RasterPlanner:
 
 def planner_for(recipe: Recipe, driver: Driver) -> Planner:
     if driver is not HOST:
-        return GpuPlanner(recipe, driver)
+        return GpuPlanner(recipe, driver, painter_for(driver))
     return RasterPlanner(recipe) if recipe.vertex else CoverPlanner(recipe)

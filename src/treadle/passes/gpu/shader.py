@@ -64,17 +64,20 @@ def finish_shader(
             f"it needs {len(bindings)} storage buffers in one shader, and the limit is "
             f"{target.storage_buffers}"
         )
-    shared = [view for view in effects.accesses if view.space == "shared"]
-    nbytes = sum(int(ir.number_of(view.shape[0]) or 0) * view.itemsize + 15 & ~15 for view in shared)
-    if nbytes > target.shared_bytes:
-        raise Declined(
-            f"it needs {nbytes:,} bytes of shared memory, and the limit is {target.shared_bytes:,}"
-        )
+    require_shared([view for view in effects.accesses if view.space == "shared"], target)
     if not target.i64_atomics and any(
         view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses
     ):
         raise Declined("it scatters 64-bit numbers, and the device has no 64-bit atomics")
     return Shader(function, workgroup, bindings, memory.FAULTS in effects.accesses)
+
+
+def require_shared(shared: list[ir.Buffer], target: Target) -> None:
+    nbytes = sum(int(ir.number_of(view.shape[0]) or 0) * view.itemsize + 15 & ~15 for view in shared)
+    if nbytes > target.shared_bytes:
+        raise Declined(
+            f"it needs {nbytes:,} bytes of shared memory, and the limit is {target.shared_bytes:,}"
+        )
 
 
 def _is_atomic(view: ir.Buffer, effects: Effects) -> bool:

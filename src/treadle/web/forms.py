@@ -1,0 +1,150 @@
+"""How a plan's arguments and results are put together, so that JavaScript sees them as Python does."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from treadle import ir
+from treadle.lang.types import StructType, ValueType
+from treadle.recording.invocations import is_host_array
+from treadle.recording.plans import Plan
+from treadle.recording.portable import refusal
+from treadle.recording.recordings import _Array, _Hole
+from treadle.recording.structures import parts_of
+from treadle.render.canvases import Canvas
+from treadle.runtime import queue
+from treadle.runtime.arguments import Composite
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar, on_host
+from treadle.structured.counts import Count, Counted
+from treadle.structured.resources import Counter
+from treadle.web.memories import Memories
+
+Form = dict[str, Any]
+
+
+def word_of(number: ir.Number, type: ir.ScalarType) -> int:
+    """The bits of a number of at most four bytes, as a uniform has them."""
+    return int(number) if type is ir.BOOL else int(np.array(number, type.dtype).view(np.uint32))
+
+
+class Forms:
+    def __init__(self, plan: Plan, memories: Memories) -> None:
+        self._plan = plan
+        self._memories = memories
+
+    def inputs(self) -> Form:
+        """A number is `at` its place among `numbers`."""
+        positions = itertools.count()
+        fixed = {position for position, _ in self._plan._recording._pinned}
+        places = ({"at": at, "fixed": at in fixed} for at in positions)
+        pairs = zip(self._plan._parameters, self._plan._invocation.args, strict=True)
+        fields = [
+            [parameter.name, self._form(value, functools.partial(self._argument, parameter.name, places))]
+            for parameter, value in pairs
+        ]
+        return {"kind": "record", "fields": fields}
+
+    def numbers(self) -> list[int]:
+        """The arguments', then those of the Scalars that the program captured."""
+        recording, invocation = self._plan._recording, self._plan._invocation
+        if any(each.type.size == 8 for each in recording.graph.inputs):
+            raise refusal(invocation.subject, "it captures a 64-bit Scalar")
+        numbers = on_host([*invocation.numbers, *(each._numbers[0] for each in recording._captured)])
+        for mark in (*recording._marks, *(each._mark for each in invocation.scalars)):
+            queue.raise_marked(mark)
+        pairs = zip(numbers, recording.graph.inputs, strict=True)
+        return [word_of(number, each.type) for number, each in pairs]
+
+    def result(self, words: Sequence[int]) -> Form:
+        """A number is `at` one of these words of the device's scalars."""
+        return self._form(self._plan._recording._pattern, functools.partial(self._result, words))
+
+    def _argument(self, name: str, places: Iterator[Form], leaf: Any) -> Form | None:
+        if isinstance(leaf, Scalar):
+            if any(storage.size == 8 for _, storage in leaf._type.leaves):
+                subject = f"the parameter `{name}` of {self._plan._invocation.subject}"
+                raise refusal(subject, f"its type is {leaf._type}, and the device has no 64-bit numbers")
+            return _number(leaf._type, places)
+        if isinstance(leaf, Resident):
+            return self._array(leaf._cell, leaf.shape, leaf.dtype)
+        return self._array(leaf, leaf.shape, leaf.dtype) if is_host_array(leaf) else None
+
+    def _result(self, words: Sequence[int], leaf: Any) -> Form | None:
+        if not isinstance(leaf, _Hole):
+            return None
+        filling = leaf.filling
+        if isinstance(filling, _Array):
+            cell = self._plan._recording.graph.outputs[filling.output]
+            return self._array(cell, filling.shape, filling.dtype)
+        return _number(filling.type, ({"at": word, "on_device": True} for word in words[filling.start :]))
+
+    def _array(self, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Form:
+        """One of structs is bytes."""
+        form = {"kind": "array", "memory": self._memories.number_of(array), "shape": shape}
+        if dtype.names:
+            return form | {"type": "uint8", "length": math.prod(shape) * dtype.itemsize}
+        return form | {"type": dtype.name, "length": math.prod(shape)}
+
+    def _form(self, value: Any, of_leaf: Callable[[Any], Form | None]) -> Form:
+        def inner(part: Any) -> Form:
+            return self._form(part, of_leaf)
+
+        parts = parts_of(value)
+        if parts is None:
+            return of_leaf(value) or self._constant(value)
+        if isinstance(value, (Count, Counter, Composite)):
+            # Every part is visited, in order, since the numbers among them are counted.
+            found = {id(part): inner(part) for part in parts}
+            if not isinstance(value, Composite):
+                return _count(found[id(value._header)], value._maximum)
+            elements = found[id(value._elements)]
+            if not isinstance(value, Counted):
+                return elements
+            return elements | {"count": _count(found[id(value._header)], elements["shape"][0])}
+        names = _names(value, parts)
+        if names is None:
+            return {"kind": "list", "items": list(map(inner, parts))}
+        return {"kind": "record", "fields": [[*pair] for pair in zip(names, map(inner, parts), strict=True)]}
+
+    def _constant(self, value: Any) -> Form:
+        if isinstance(value, Canvas):
+            return {"kind": "canvas", "memory": self._memories.number_of(value._pixels)}
+        value = value.value if isinstance(value, Enum) else value
+        value = value.item() if isinstance(value, np.generic) else value
+        is_plain = isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value))
+        return {"kind": "constant", "value": value if is_plain else None}
+
+
+def _count(header: Form, maximum: int) -> Form:
+    return {"kind": "count", "memory": header["memory"], "maximum": maximum}
+
+
+def _number(type: ValueType, places: Iterator[Form]) -> Form:
+    items = [_number(part, places) for _, part in type.parts()]
+    if isinstance(type, StructType):
+        return {"kind": "record", "fields": [[*pair] for pair in zip(type.names, items, strict=True)]}
+    if items:
+        return {"kind": "list", "items": items}
+    return {"kind": "number", "type": type.leaves[0][1].loaded.dtype.name, **next(places)}
+
+
+def _names(value: Any, parts: Sequence[Any]) -> list[str] | None:
+    """None for a sequence."""
+    if isinstance(value, dict):
+        return list(map(str, value))
+    if hasattr(value, "_fields"):
+        return list(value._fields)
+    if hasattr(value, "__treadle_parts__"):
+        held = {id(part): name for name, part in getattr(value, "__dict__", {}).items()}
+        names = [held.get(id(part), str(at)) for at, part in enumerate(parts)]
+        return names if len(set(names)) == len(names) else None
+    return [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else None

@@ -1,0 +1,68 @@
+"""The buffers and canvases of a page, and what they hold at the start."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from treadle.drivers.base import Bytes
+from treadle.drivers.webgpu.buffers import capacity_for
+from treadle.recording.plans import Plan
+from treadle.render.pixels import Pixels
+from treadle.runtime import host_arrays, queue
+from treadle.runtime.cells import Cell
+
+
+class Memories:
+    """Each has a number, which is its place in `described`."""
+
+    def __init__(self, plan: Plan) -> None:
+        graph = plan._recording.graph
+        self._given = dict(zip(graph.arguments, plan._invocation.arrays, strict=True))
+        self._outputs = set(graph.outputs)
+        self._numbers: dict[int, int] = {}
+        self.described: list[dict[str, Any]] = []
+        self.contents = bytearray()
+
+    def private(self, nbytes: int) -> int:
+        """A buffer of the player's own, which starts as zeros."""
+        self.described.append({"bytes": capacity_for(nbytes)})
+        return len(self.described) - 1
+
+    def reserve(self, number: int, nbytes: int) -> None:
+        self.described[number]["bytes"] = max(self.described[number]["bytes"], capacity_for(nbytes))
+
+    def number_of(self, array: Cell | host_arrays.HostArray) -> int:
+        """An argument and its stand-in have the same."""
+        array = self._given.get(array, array) if isinstance(array, Cell) else array
+        if id(array) not in self._numbers:
+            itemsize = array.itemsize if isinstance(array, Cell) else host_arrays.row_bytes(array)
+            described = (
+                {"width": array.width, "height": array.height}
+                if isinstance(array, Pixels)
+                else {"bytes": capacity_for(array.nbytes, itemsize)}
+            )
+            self._numbers[id(array)] = len(self.described)
+            self.described.append(described | self._stored(self._bytes_of(array)))
+        return self._numbers[id(array)]
+
+    def _bytes_of(self, array: Cell | host_arrays.HostArray) -> Bytes:
+        if not isinstance(array, Cell):
+            return host_arrays.bytes_of(host_arrays.dense(array))
+        if array in self._outputs or (array.is_blank and not array.valid):
+            return np.empty(0, np.uint8)
+        array.read_into(data := np.empty(array.nbytes, np.uint8))
+        queue.raise_marked(array.mark)
+        return data
+
+    def _stored(self, data: Bytes) -> dict[str, Any]:
+        """One word that repeats takes no room in the file."""
+        words = np.concatenate([data, np.zeros(-len(data) % 4, np.uint8)]).view("<u4")
+        if not words.any():
+            return {}
+        if (words == words[0]).all():
+            return {"words": len(words), "repeated": int(words[0])}
+        start = len(self.contents)
+        self.contents += words.data
+        return {"words": len(words), "start": start}

@@ -1,0 +1,49 @@
+"""Links a draw's stages for any WebGPU device, where `drivers.webgpu.painter` does so for one."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from treadle.drivers.base import Launch
+from treadle.drivers.painting import Linked, Painter, Stages
+from treadle.drivers.webgpu.launch import require_uniforms
+from treadle.drivers.webgpu.portable import Memoryless, PortableDriver
+from treadle.emit.wgsl import uniform_layout
+from treadle.passes.drawing import stage_shader, uniforms_of
+from treadle.passes.gpu.shader import Shader
+from treadle.target import Limits, Target
+
+
+class Drawn(NamedTuple):
+    """What a launch of a `PortablePainter` gives, in place of its fault."""
+
+    stages: Stages
+    vertex: Shader
+    fragment: Shader
+    corners: int
+
+
+class PortablePainter(Memoryless, Painter):
+    takes_indices = True
+    longest_side = 8192
+
+    def __init__(self, driver: PortableDriver) -> None:
+        super().__init__(driver)
+        self.target = driver.target
+
+    def link(self, stages: Stages, on_device: frozenset[int], limits: Limits) -> Linked:
+        return _Shaders(stages, self.target.lowered(limits))
+
+
+class _Shaders(Linked):
+    def __init__(self, stages: Stages, target: Target) -> None:
+        require_uniforms(uniform_layout(uniforms_of(stages.vertex)).size)
+        self._stages = stages
+        self._vertex = stage_shader(stages.vertex, target, reports=False)
+        self._fragment = stage_shader(stages.fragment, target, reports=True)
+
+    def prepare(self, corners: int) -> Launch:
+        def describe(*passed: Any) -> tuple[Drawn]:
+            return (Drawn(self._stages, self._vertex, self._fragment, corners),)
+
+        return Launch(describe, 1)

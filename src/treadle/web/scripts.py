@@ -1,0 +1,242 @@
+"""A plan as the commands that `treadle.js` encodes, and the shaders and errors that they refer to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from treadle import ir
+from treadle.drivers.base import DeviceNumber, Launch
+from treadle.drivers.webgpu.portable import Described, PortableDriver
+from treadle.emit.wgsl_agreement import emit_strict_wgsl
+from treadle.emit.wgsl_stages import emit_fragment, emit_vertex
+from treadle.errors import Declined, Span
+from treadle.graph.bodies import Halt
+from treadle.graph.lowering import PEEKS_PAST
+from treadle.graph.nodes import Input
+from treadle.graph.replays import blank_cell
+from treadle.graph.segments import Code, Repeat
+from treadle.passes.gpu import memory, words
+from treadle.passes.gpu.dispatches import Dispatch, Repeated, distinct
+from treadle.passes.gpu.shader import Shader
+from treadle.recording.plans import Plan
+from treadle.recording.portable import refusal
+from treadle.render.drawings import Clearing, solid_drawing
+from treadle.render.pixels import levels_of
+from treadle.render.plans import GpuPlanner
+from treadle.runtime import queue
+from treadle.runtime.cells import Cell
+from treadle.web.forms import word_of
+from treadle.web.memories import Memories
+from treadle.web.painters import Drawn, PortablePainter
+
+Command = dict[str, Any]
+_DRAW_WORDS = 5
+"""Of an indirect draw's arguments: the corners, the instances, and zeros."""
+
+
+class Script:
+    """Every launch reports its fault in the first word of the scalars' buffer."""
+
+    def __init__(self, plan: Plan, memories: Memories) -> None:
+        self._replay = replay = plan._replay
+        assert isinstance(replay.driver, PortableDriver)
+        self._driver, self._painter = replay.driver, PortablePainter(replay.driver)
+        self._subject = plan._invocation.subject
+        self._memories = memories
+        self._own = {
+            memory.SCALARS: memories.private(4 * (memory.FAULT_WORDS + memory.TEMPORARY_WORDS)),
+            memory.PARTIALS: memories.private(0),
+            memory.ARGUMENTS: memories.private(12 * memory.ARGUMENT_SLOTS),
+        }
+        self._draw_arguments = blank_cell(4 * _DRAW_WORDS)
+        self._next_address = memory.TEMPORARY_WORDS
+        self._shaders: dict[str, int] = {}
+        self._errors: dict[tuple[str, tuple[ir.Site, ...]], int] = {}
+        self._latest: list[DeviceNumber] = []
+        """The results of the last segment."""
+        try:
+            self.commands = list(self._commands(replay.parts))
+        except Declined as reason:
+            raise refusal(self._subject, reason) from None
+        self.results = [_word(each.address) for each in self._latest]
+
+    def tables(self) -> dict[str, Any]:
+        return {
+            "scalars": self._own[memory.SCALARS],
+            "arguments": self._own[memory.ARGUMENTS],
+            "shaders": list(self._shaders),
+            "errors": [[_error(name, site) for site in sites] for name, sites in self._errors],
+        }
+
+    def _commands(self, parts: Sequence[Code | Repeat]) -> Iterator[Command]:
+        replay = self._replay
+        for part in parts:
+            if isinstance(part, Repeat):
+                body = list(self._commands(part.body))
+                peeks = replay._settings.peek and part.trips > PEEKS_PAST
+                yield _repeat(part.trips, self._latest[0].address if peeks else None, body)
+                continue
+            variant = replay.segments[id(part)].variant
+            cells = [replay.cell_of[buffer] for buffer in variant.function.buffers]
+            launch = variant.prepare(self._driver, frozenset(), (), {})
+            self._latest = self._places(variant.function.results)
+            passed = (*cells, *replay.graph.inputs, *self._latest)
+            yield self._launch(launch, passed, replay.graph.name, variant.sites)
+            if part.halt:
+                try:
+                    yield from self._draw(part, part.halt)
+                except Declined as reason:
+                    raise refusal(f"the draw of `{part.halt.node.name}` in {self._subject}", reason) from None
+
+    def _places(self, values: Sequence[ir.Value]) -> list[DeviceNumber]:
+        first, self._next_address = self._next_address, self._next_address + 2 * len(values)
+        self._memories.reserve(self._own[memory.SCALARS], 4 * _word(self._next_address))
+        return [DeviceNumber(self._driver, first + 2 * at, each.type, []) for at, each in enumerate(values)]
+
+    def _launch(self, launch: Launch, passed: Sequence[Any], name: str, sites: Sequence[ir.Site]) -> Command:
+        described: Described = launch.run(*passed)[0]
+        count = len(described.function.buffers)
+        cells = dict(zip(described.function.buffers, passed[:count], strict=True))
+        numbers = [each.address if type(each) is DeviceNumber else each for each in passed[count:]]
+        can_fail = any(each.shader.can_fail for each in distinct(described.dispatches))
+        return {
+            "kind": "launch",
+            "uniforms": self._uniforms(described.uniforms, numbers),
+            "body": [self._dispatch(each, cells) for each in described.dispatches],
+            "errors": self._errors_of(name, sites) if can_fail else None,
+        }
+
+    def _dispatch(self, planned: Dispatch | Repeated, cells: Mapping[ir.Buffer, Cell]) -> Command:
+        if isinstance(planned, Repeated):
+            return _repeat(
+                planned.trips, planned.flag, [self._dispatch(each, cells) for each in planned.body]
+            )
+        self._memories.reserve(self._own[memory.PARTIALS], planned.partial_bytes)
+        code = emit_strict_wgsl(planned.shader, self._driver.target)
+        return {
+            "kind": "dispatch",
+            "compute": self._stage(code, planned.shader, cells),
+            "groups": planned.groups,
+            "offset": 12 * planned.slot,
+        }
+
+    def _stage(self, code: str, shader: Shader, cells: Mapping[ir.Buffer, Cell]) -> Command:
+        bindings = [
+            [self._own[source] if source in self._own else self._memories.number_of(cells[source]), writable]
+            for source, _, writable in shader.bindings
+        ]
+        return {"shader": self._shaders.setdefault(code, len(self._shaders)), "bindings": bindings}
+
+    def _uniforms(self, params: Sequence[ir.Param], numbers: Sequence[Any]) -> list[Any]:
+        """For each word its bits, or where they come from. The last two, which the compiler adds, are 0."""
+        made: list[Any] = []
+        for param, number in zip(params, (*numbers, 0, 0), strict=True):
+            if param.type.size == 8:
+                raise Declined(f"`{param.name}` is an {param.type}, and the device has no 64-bit numbers")
+            if isinstance(number, Input):
+                made.append({"input": self._replay.graph.inputs.index(number)})
+            elif isinstance(number, DeviceNumber):
+                made.append({"scalar": _word(number.address)})
+            else:
+                made.append(word_of(number, param.type))
+        return made
+
+    def _errors_of(self, name: str, sites: Sequence[ir.Site]) -> int:
+        return self._errors.setdefault((name, tuple(sites)), len(self._errors))
+
+    def _draw(self, code: Code, halt: Halt) -> Iterator[Command]:
+        node = halt.node
+        pixels, *arrays = map(self._replay._home, halt.memories)
+        held = {ir.Param("number", each.type): each for each in self._latest}
+        results, values = iter(held), iter(halt.values)
+        gate = next(results) if code.is_gated else ir.TRUE
+        numbers = [next(values) if isinstance(each, ir.Value) else each for each in node.numbers]
+        numbers = [next(results) if isinstance(n, ir.Value) and not n.static else n for n in numbers]
+        numbers[node.command.gate] = ir.select(gate, _as_i32(numbers[node.command.gate]), 0)
+        numbers = [each.value if isinstance(each, ir.Const) else each for each in numbers]
+
+        drawing, canvas = node.command.run.__self__, self._memories.number_of(pixels)  # type: ignore[attr-defined]
+        if isinstance(drawing, Clearing):
+            if not any(isinstance(each, ir.Value) for each in numbers):
+                clear = {"kind": "clear", "canvas": canvas, "levels": list(levels_of(numbers[3:]))}
+                yield from [clear] if numbers[0] > 0 else []
+                return
+            drawing = solid_drawing()
+        # The instances size a launch, so they go to the device unless they are a constant.
+        computed = {
+            at: each
+            for at, each in enumerate(numbers)
+            if isinstance(each, ir.Value) and (at == 0 or not isinstance(each, Input))
+        }
+        places = dict(zip(computed, self._places(list(computed.values())), strict=True))
+        numbers = [places.get(at, each) for at, each in enumerate(numbers)]
+        _, draw, checks = GpuPlanner(drawing._recipe, self._driver, self._painter).plan(numbers, ())
+        drawn: Drawn = draw.launch.run()[0]
+        if computed:
+            yield self._compute(computed, places, held, drawn.corners)
+        if checks:
+            yield self._launch(checks.launch, (*arrays, *numbers), node.name, checks.variant.sites)
+        stages, vertex, fragment, corners = drawn
+        cells = {
+            buffer: cell
+            for stage in (stages.vertex, stages.fragment)
+            for buffer, cell in zip(stage.buffers, arrays, strict=True)
+        }
+        yield {
+            "kind": "draw",
+            "canvas": canvas,
+            "uniforms": self._uniforms(vertex.function.params, numbers),
+            "vertex": self._stage(emit_vertex(vertex), vertex, cells),
+            "fragment": self._stage(emit_fragment(fragment, 1 + len(vertex.bindings)), fragment, cells),
+            "blend": stages.blend,
+            "indices": None if stages.indices is None else self._memories.number_of(arrays[stages.indices]),
+            "counts": None if 0 in computed else [corners, max(numbers[0], 0)],
+            "arguments": self._memories.number_of(self._draw_arguments),
+            "errors": self._errors_of(node.name, draw.variant.sites) if fragment.can_fail else None,
+        }
+
+    def _compute(
+        self,
+        values: Mapping[int, ir.Value],
+        places: Mapping[int, DeviceNumber],
+        held: Mapping[ir.Param, DeviceNumber],
+        corners: int,
+    ) -> Command:
+        """Leaves a draw's numbers in their places, and its arguments if it is indirect."""
+        arguments = ir.Buffer("arguments", (ir.const(ir.I32, _DRAW_WORDS),), 4, ir.I32)
+        sizes = (_as_i32(corners), ir.op("max", values[0], 0)) if 0 in values else ()
+        stores: ir.Block = [words.store(arguments, _as_i32(at), each) for at, each in enumerate(sizes)]
+        inputs = self._replay.graph.inputs
+        function = ir.Function("size_draw", (arguments,), (*inputs, *held), stores, tuple(values.values()))
+        launch = self._driver.compile(function, frozenset(held), ()).prepare({}, [4 * _DRAW_WORDS])
+        return self._launch(launch, (self._draw_arguments, *inputs, *held.values(), *places.values()), "", ())
+
+
+def _as_i32(number: Any) -> ir.Value:
+    return number if isinstance(number, ir.Value) else ir.const(ir.I32, number)
+
+
+def _word(address: int) -> int:
+    return memory.FAULT_WORDS + address
+
+
+def _repeat(trips: int, flag: int | None, body: list[Command]) -> Command:
+    return {"kind": "repeat", "trips": trips, "flag": None if flag is None else _word(flag), "body": body}
+
+
+def _error(name: str, site: ir.Site) -> dict[str, Any]:
+    span = _without_folders(site.span)
+    return {
+        "name": site.error.__name__,
+        "message": str(queue.Failure(-1, name, site._replace(span=span)).error()),
+        "kernel": site.kernel or name,
+        "file": span and span.file,
+        "line": span and span.line,
+    }
+
+
+def _without_folders(span: Span | None) -> Span | None:
+    """A page is published, and where its author keeps files is nobody's business."""
+    return span and span._replace(file=os.path.basename(span.file), caller=_without_folders(span.caller))

@@ -1,0 +1,58 @@
+"""Writes the files of a page."""
+
+from __future__ import annotations
+
+import json
+import os
+from importlib import resources
+from pathlib import Path
+
+from treadle.recording.plans import Plan
+from treadle.recording.portable import for_webgpu
+from treadle.runtime import deferral, queue
+from treadle.web.forms import Forms
+from treadle.web.memories import Memories
+from treadle.web.scripts import Script
+
+_REVISION = 1
+"""Of `plan.json`. `treadle.js` accepts only its own."""
+
+
+def build(plan: Plan, directory: str | os.PathLike[str]) -> Path:
+    """Writes `index.html`, `treadle.js`, `plan.json` and `plan.bin`, and gives the path of the page.
+
+    The page starts from what the plan's arguments hold now. If some part of the plan has no form in core
+    WebGPU, a `TierError` names it and nothing is written. No device is needed.
+    """
+    if not isinstance(plan, Plan):
+        raise TypeError(
+            f"expected a plan, such as program.plan(*args) gives, but got a {type(plan).__name__}"
+        )
+    deferral.refuse("building a page")
+    with queue.LOCK:
+        portable = for_webgpu(plan)
+        memories = Memories(portable)
+        forms = Forms(portable, memories)
+        inputs, numbers = forms.inputs(), forms.numbers()
+        script = Script(portable, memories)
+        described = {
+            "revision": _REVISION,
+            "name": plan.name,
+            "inputs": inputs,
+            "numbers": numbers,
+            "result": forms.result(script.results),
+            "commands": script.commands,
+            **script.tables(),
+            "memories": memories.described,
+            "bytes": len(memories.contents),
+        }
+    own = resources.files(__package__)
+    files = {name: (own / name).read_bytes() for name in ("index.html", "treadle.js")}
+    files |= {
+        "plan.bin": bytes(memories.contents),
+        "plan.json": json.dumps(described, allow_nan=False).encode(),
+    }
+    Path(directory).mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        Path(directory, name).write_bytes(data)
+    return Path(directory, "index.html")
