@@ -126,14 +126,17 @@ def test_a_key_out_of_range_is_an_index_error(compute_tier, bad):
     keys[-1] = bad
     with pytest.raises(IndexError, match="outside the range"):
         td.histogram(keys, 200)
+    with pytest.raises(IndexError, match="outside the range"):
+        td.group_by(keys, 200)
     for result in td.group_by(td.resident(keys), 200):
         with pytest.raises(IndexError, match="outside the range"):
             result.read()
     keys[-1] = -201 if bad < 0 else bad
     with pytest.raises(IndexError):
         td.take(np.zeros(200, np.int32), keys)
-    with pytest.raises(IndexError, match="outside the range"):
-        td.scatter_add(np.zeros(200, np.int32), keys, 1)
+    for dtype in (np.int32, np.float32):
+        with pytest.raises(IndexError, match="outside the range"):
+            td.scatter_add(np.zeros(200, dtype), keys, 1)
 
 
 def test_failures_that_only_the_device_can_see(compute_tier):

@@ -8,7 +8,6 @@ import numpy as np
 
 from treadle.lang import bitcast, i32, u32, u64
 from treadle.ops.bundles import bundle
-from treadle.ops.histograms import require_bin
 from treadle.ops.sources import Source, clamped, key_at
 
 BITS = 8
@@ -52,8 +51,8 @@ class Pass(NamedTuple):
     ordered: Any
     shift: Any
     span: Any
-    limit: Any = None
-    """What every key must be below, if that is to be checked."""
+    offsets: Any = None
+    """Of the groups, if the keys name those. It is passed for its mark, since making it checked the keys."""
     order: Any = None
     """The indices so far. None before the first pass."""
     digits: Any = None
@@ -68,10 +67,7 @@ class Pass(NamedTuple):
 
 
 def digit_of(step: Pass, key: Any) -> Any:
-    ordered = step.ordered(key)
-    if step.limit is not None:
-        require_bin(ordered < step.ordered(step.limit))
-    return i32(ordered >> step.shift) & (RADIX - 1)
+    return i32(step.ordered(key) >> step.shift) & (RADIX - 1)
 
 
 def index_at(step: Pass, position: Any) -> Any:

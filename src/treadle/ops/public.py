@@ -19,9 +19,9 @@ from treadle.ops.devices import Device, on_host, operate, run_passes
 from treadle.ops.gathers import gathered
 from treadle.ops.histograms import counted_keys
 from treadle.ops.inputs import LARGEST_VALUE, Items, apart_from, array_from, items_of, size_from
-from treadle.ops.scans import offsets_from, scanned
+from treadle.ops.scans import scanned
 from treadle.ops.scatters import add_into, row_for
-from treadle.ops.sorting import sorted_order, sorted_values
+from treadle.ops.sorting import group_offsets, sorted_order, sorted_values
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, is_single
 from treadle.runtime.creation import blank, full, resident
@@ -63,8 +63,8 @@ def compact(values: Any, keep: Any, *, args: Any = ()) -> Any:
 
 def _group_by(device: Device, items: Items, groups: int) -> Any:
     key = items.key_dtype("key", "iub")
-    grouped = items.result(sorted_values(device, items, key, groups))
-    return grouped, offsets_from(device, counted_keys(device, items, key, groups, spare=1))
+    offsets = group_offsets(device, items, key, groups)
+    return items.result(sorted_values(device, items, key, offsets)), offsets
 
 
 def group_by(values: Any, groups: int, key: Any = None, *, args: Any = ()) -> Any:
@@ -181,7 +181,7 @@ def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
     """As `np.take`: elements of the flattened array, or with `axis=0` its rows."""
     if axis not in (None, 0):
         raise ValueError(f"`axis` must be None or 0, not {axis!r}")
-    index = as_snapshot(index)
+    index = index[()] if isinstance(index, np.ndarray) and not index.ndim else as_snapshot(index)
     stays = is_resident(values) or is_resident(index) or isinstance(index, Scalar)
     is_one = isinstance(index, (int, np.integer, Scalar))
     with queue.LOCK, deferral.operation("take"):
@@ -202,7 +202,7 @@ def _addends(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         if values.dtype != dtype:
             raise TypeError(f"`values` holds {values.dtype} and `out` {dtype}; convert one of them first")
         return array_from(values, "values")
-    if isinstance(values, Scalar) or is_single(values):
+    if isinstance(values, Scalar) or is_single(values) or np.shape(values) == shape[1:]:
         return full(shape, values, dtype)
     return array_from(as_contents(values, dtype), "values")
 

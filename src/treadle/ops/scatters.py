@@ -16,10 +16,10 @@ from treadle.lang import local
 from treadle.lang import workgroups as wg
 from treadle.ops.bundles import Viewed, bundle, element_of, entry, flat, kernel
 from treadle.ops.devices import THREADS, Device, ceil_div
-from treadle.ops.histograms import counted_keys, require_bin
+from treadle.ops.histograms import require_bin
 from treadle.ops.inputs import Items
-from treadle.ops.scans import FAN, FAN_BITS, offsets_from, paired
-from treadle.ops.sorting import sorted_order
+from treadle.ops.scans import FAN, FAN_BITS, paired
+from treadle.ops.sorting import group_offsets, sorted_order
 from treadle.ops.sources import Source, clamped, key_at, length_of
 from treadle.runtime.creation import blank
 from treadle.runtime.residents import Resident
@@ -127,9 +127,10 @@ def add_into(device: Device, index: Items, out: Resident, values: Resident) -> N
         return
     windows = [length >> shift for shift in range(FAN_BITS, length.bit_length(), FAN_BITS)]
     partials = blank((max(sum(windows), 1), columns), out.dtype)
+    offsets = group_offsets(device, index, key, len(out))
     segments = segments._replace(
-        order=flat(sorted_order(device, index, key, len(out))),
-        offsets=flat(offsets_from(device, counted_keys(device, index, key, len(out), spare=1))),
+        order=flat(sorted_order(device, index, key, offsets)),
+        offsets=flat(offsets),
         partials=Viewed(partials, number, partials.shape),
     )
     for level, count in enumerate(windows, 1):

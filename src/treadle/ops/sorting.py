@@ -14,7 +14,7 @@ from treadle.ops.bundles import element_of, entry, flat, in_chunks
 from treadle.ops.devices import Device, ceil_div, spans_for
 from treadle.ops.digits import BITS, RADIX, Pass, fresh_digit_at, move, order_for
 from treadle.ops.gathers import gathered
-from treadle.ops.histograms import bin_type
+from treadle.ops.histograms import bin_type, counted_keys
 from treadle.ops.inputs import Items, with_count
 from treadle.ops.scans import offsets_from, span_of
 from treadle.ops.sources import Source
@@ -56,16 +56,20 @@ def move_spans(source: Source, step: Pass, starts: Array[i32]) -> None:
         move(source, step, i, to)
 
 
-def _passes(device: Device, items: Items, key: np.dtype[Any], groups: int | None, by_index: bool) -> Resident:
+def _passes(
+    device: Device, items: Items, key: np.dtype[Any], offsets: Resident | None, by_index: bool
+) -> Resident:
     """The sorted values, or with `by_index` their indices. Two arrays take turns to hold them."""
     length = items.capacity
-    bits = 8 * key.itemsize if groups is None else min(max(groups - 1, 1).bit_length(), 8 * key.itemsize)
+    bits = (
+        8 * key.itemsize if offsets is None else min(max(len(offsets) - 2, 1).bit_length(), 8 * key.itemsize)
+    )
     shifts = range(0, bits, BITS)
     turns = [blank(length, np.int32) if by_index else items.blank_like() for _ in shifts[:2]]
     if not length:
         return turns[0]
     element = element_of(turns[0].dtype, turns[0].shape[1:])
-    step = Pass(order_for(key) if groups is None else bin_type(key), None, None, stored=items.stored)
+    step = Pass(order_for(key) if offsets is None else bin_type(key), None, None, stored=items.stored)
     if device.has_workgroups:
         room = (device.target.shared_bytes - ranking.OVERHEAD) // (4 * RADIX)
         is_roomy = room >= _ROWS and device.target.subgroup_size == ranking.TEAM
@@ -84,7 +88,7 @@ def _passes(device: Device, items: Items, key: np.dtype[Any], groups: int | None
         step = step._replace(shift=np.uint32(shift))
         source = items.source()
         wide = source if by_index else items.source(device.width_for(items))
-        count.dispatch(spans, wide, step._replace(limit=None if groups is None else np.int32(groups)), counts)
+        count.dispatch(spans, wide, step._replace(offsets=None if offsets is None else flat(offsets)), counts)
         place.dispatch(
             spans, source, step._replace(out=in_chunks(out, element, length)), offsets_from(device, counts)
         )
@@ -95,12 +99,20 @@ def _passes(device: Device, items: Items, key: np.dtype[Any], groups: int | None
     return out
 
 
-def sorted_order(device: Device, items: Items, key: np.dtype[Any], groups: int | None = None) -> Resident:
-    """With `groups`, every key must be in that range, and only its digits are sorted by."""
-    return _passes(device, items, key, groups, by_index=True)
+def sorted_order(
+    device: Device, items: Items, key: np.dtype[Any], offsets: Resident | None = None
+) -> Resident:
+    """With the `offsets` of groups that the keys name, it sorts by only as many digits as those have."""
+    return _passes(device, items, key, offsets, by_index=True)
 
 
-def sorted_values(device: Device, items: Items, key: np.dtype[Any], groups: int | None = None) -> Resident:
+def sorted_values(
+    device: Device, items: Items, key: np.dtype[Any], offsets: Resident | None = None
+) -> Resident:
     if items.keys is None and 0 < items.itemsize <= _LARGEST_MOVED:
-        return _passes(device, items, key, groups, by_index=False)
-    return gathered(items.values, with_count(sorted_order(device, items, key, groups), items.count))
+        return _passes(device, items, key, offsets, by_index=False)
+    return gathered(items.values, with_count(sorted_order(device, items, key, offsets), items.count))
+
+
+def group_offsets(device: Device, items: Items, key: np.dtype[Any], groups: int) -> Resident:
+    return offsets_from(device, counted_keys(device, items, key, groups, spare=1))
