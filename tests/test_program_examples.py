@@ -28,7 +28,7 @@ def run_frames(tier, count):
 def test_a_frame_of_particles_reads_nothing_back(webgpu):
     report, alive, pixels = run_frames("webgpu", 100)
     assert (report.tier, report.readbacks, report.peeks) == ("webgpu", 0, 0)
-    assert any(group.indirect for group in report.groups)
+    assert {group.indirect for group in report.groups if group.calls == ["place + glow"]} == {True}
     emitted = 100 * (3000 // particles.LIFE + 1)
     assert emitted // 2 < len(alive) < emitted
     assert ((alive["warmth"] > 0) & (alive["warmth"] < 1)).any()

@@ -27,7 +27,6 @@ def require_shape(subject: str, vector: Any, length: int, reason: str) -> None:
 
 
 def require_finite(subject: str, vector: Any) -> None:
-    """A Resident is left to the kernel that first reads it."""
-    if not isinstance(vector, td.Resident) and not (is_finite := np.isfinite(vector)).all():
+    if not (is_finite := np.isfinite(vector)).all():
         at = int(np.argmin(is_finite))
         raise ValueError(f"{subject} must be finite, but its element {at} is {vector[at]}")

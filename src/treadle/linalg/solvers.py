@@ -112,9 +112,10 @@ def _check_system(a: Any, b: Any, x0: Any) -> np.dtype[Any]:
 
 
 def _vector(subject: str, given: Any, real: np.dtype[Any]) -> td.Resident:
-    require_finite(subject, given)
     if not isinstance(given, td.Resident):
-        return td.resident(given, real)
+        with np.errstate(over="ignore"):
+            require_finite(subject, given := given.astype(real, copy=False))
+        return td.resident(given)
     if given.dtype == real:
         return given
     vectors.convert(given, real.type, converted := td.zeros(len(given), real))
@@ -153,12 +154,17 @@ def _is_positive(value: Any) -> Any:
     return (value > 0) & (value < math.inf)
 
 
+def _apply(function: Operator, x: td.Resident, out: td.Resident) -> None:
+    if isinstance(returned := function(x, out), (td.Resident, np.ndarray)) and returned is not out:
+        raise TypeError("a function (x, out) given to cg must store its result in `out`, and not return it")
+
+
 def _precondition(preconditioner: Operator | None, r: td.Resident, z: td.Resident) -> tuple[Any, Any]:
     """Gives `r @ r` and `r @ z`."""
     if preconditioner is None:
         squares = vectors.norm2(r)
         return squares, squares
-    preconditioner(r, z)
+    _apply(preconditioner, r, z)
     squares, weighted = vectors.norm2_and_inner(r, z)
     return squares, weighted
 
@@ -176,7 +182,7 @@ def _conjugate_gradient(
 
     x, r, q = td.zeros_like(b) if x0 is None else td.copy(x0), td.zeros_like(b), td.zeros_like(b)
     if x0 is not None:
-        multiply(x, r)
+        _apply(multiply, x, r)
     # Dividing by a power of two changes no digit, and keeps the sums of squares in range.
     power_of_two = vectors.power_of_two_f32 if b.dtype == np.float32 else vectors.power_of_two_f64
     scale, is_zero = vectors.choose_scale(b, x, r, power_of_two)
@@ -191,7 +197,7 @@ def _conjugate_gradient(
     for _ in td.loop(
         lambda: is_sound & ((iterations < fewest) | ~(rr < enough)), max_iterations=most, name="cg"
     ):
-        multiply(p, q)
+        _apply(multiply, p, q)
         alpha = rz / vectors.inner(p, q)
         moves = ~(rr < nothing) & (rz > 0) & _is_positive(alpha)
         is_sound = moves | (rr < nothing)
