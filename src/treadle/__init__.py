@@ -1,7 +1,8 @@
 """Run plain Python loops on any GPU, or on every core of a machine without one."""
 
 from treadle import reference
-from treadle.errors import CompileError, DeviceError, RaceError, SequentialWarning, TierError
+from treadle.artifact import load
+from treadle.errors import ArtifactError, CompileError, DeviceError, RaceError, SequentialWarning, TierError
 from treadle.graph.scopes import fuse
 from treadle.lang import (
     Array,
@@ -147,6 +148,7 @@ __all__ = [
     "Array2D",
     "Array3D",
     "Array4D",
+    "ArtifactError",
     "Atomics",
     "Canvas",
     "CompileError",
@@ -218,6 +220,7 @@ __all__ = [
     "ivec4",
     "kernel",
     "length",
+    "load",
     "local",
     "local_id",
     "loop",

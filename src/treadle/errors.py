@@ -87,5 +87,9 @@ class DeviceError(RuntimeError):
     """The device was lost, or its driver cut a loop short."""
 
 
+class ArtifactError(ValueError):
+    """A saved plan is damaged or of another revision, or a plan holds something that a file cannot."""
+
+
 class Declined(Exception):
     """A tier cannot take a call. The text is its reason. Users meet it only inside a `TierError`."""

@@ -24,7 +24,7 @@ from treadle.lang.types import NumberType, VectorType
 from treadle.target import Target
 
 _IVEC3 = VectorType(ir.I32, 3)
-_LARGEST_SHARED = 1 << 24
+LARGEST_SHARED = 1 << 24
 """In bytes. It is far more than any device has, and keeps the CPU tier's copies small."""
 
 
@@ -57,7 +57,7 @@ def translate_entry(
         if isinstance(statement, (ir.For, ir.Loop)):
             statement.mode = "plain"
     message = f"group counts must not be negative, nor make more than {ir.I32.highest:,} invocations"
-    fits = ir.Check(_fits(invocation.counts, math.prod(size)), ir.Site(0, ValueError, message, span))
+    fits = ir.Check(counts_fit(invocation.counts, math.prod(size)), ir.Site(0, ValueError, message, span))
     named = zip(definition.parameters, types, strict=True)
     textures = tuple(name for name, type in named if isinstance(type, TextureType))
     launch = replace(invocation.launch, body=[ir.Attempt(made.function.body)], span=span, textures=textures)
@@ -65,7 +65,7 @@ def translate_entry(
     return made._replace(function=replace(made.function, params=params, body=[fits, launch]))
 
 
-def _fits(counts: Sequence[ir.Value], size: int) -> ir.Value:
+def counts_fit(counts: Sequence[ir.Value], size: int) -> ir.Value:
     room: ir.Value = ir.const(ir.I32, ir.I32.highest // size)
     fits = ir.TRUE
     for count in reversed(counts):
@@ -119,7 +119,7 @@ def _shared(b: Builder, type: Any, n: Any, *, zeroed: Any = True) -> View:
             f"the size of a shared array must be a positive constant, or a tuple of them, not {shown(n)}",
             "Use literals, captured numbers, `td.subgroup_size()` or `td.shared_bytes()`.",
         )
-    if (nbytes := math.prod(shape) * element.itemsize) > _LARGEST_SHARED:
+    if (nbytes := math.prod(shape) * element.itemsize) > LARGEST_SHARED:
         raise b.error(f"no device has {nbytes:,} bytes of shared memory", "Size it by `td.shared_bytes()`.")
     extents = tuple(ir.const(ir.I32, extent) for extent in shape)
     buffer = ir.Buffer(_assigned_name(b), extents, element.itemsize, element.unit, "shared")

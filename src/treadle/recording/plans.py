@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -143,6 +144,12 @@ class Plan:
         from treadle.recording.accounts import account
 
         return account(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file that `td.load` runs on any tier, with what the program has captured as it is now."""
+        from treadle.artifact.writing import save
+
+        save(self, os.fspath(path))
 
 
 _PER_DRAW = 4

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle import frontend
+from treadle import frontend, ir
 from treadle.drivers.base import DeviceNumber, Driver
 from treadle.errors import Declined, TierError
 from treadle.render.pixels import Pixels, levels_of
@@ -122,6 +122,7 @@ class Clearing:
     """Its operands are those of a full-canvas draw, with the colour's four numbers at the end."""
 
     name = "clear"
+    number_types = (ir.I32,) * 3 + (ir.F32,) * 4
 
     def run(self, operands: calls.Operands, settings: Settings | None = None) -> None:
         pixels, numbers = pixels_of(operands), operands.numbers

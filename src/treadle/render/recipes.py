@@ -24,6 +24,11 @@ class Stage(NamedTuple):
     """The types of its first parameters, which the draw supplies. A longer vector is cut to fit."""
     result: ValueType
 
+    @property
+    def further(self) -> tuple[ir.Param, ...]:
+        """The parameters after those, which the host passes."""
+        return self.function.params[sum(each.count for each in self.inputs) :]
+
 
 class Recipe(NamedTuple):
     """With no vertex stage it covers the canvas, and with no positions it is quads."""
@@ -40,6 +45,12 @@ class Recipe(NamedTuple):
         return *(
             each or Constant(None) for each in (self.positions, self.indices, self.vertex)
         ), self.fragment
+
+    @property
+    def number_types(self) -> list[ir.ScalarType]:
+        """Of a draw's numbers: the instances, the canvas's and the mesh's sizes, and the shaders' own."""
+        further = (param for stage in (self.vertex, self.fragment) if stage for param in stage.further)
+        return [ir.I32] * (3 + bool(self.positions) + bool(self.indices)) + [param.type for param in further]
 
     def corners(self, numbers: Sequence[Any]) -> int:
         """Of one instance. The mesh's lengths follow the instances, the height and the width."""

@@ -47,8 +47,7 @@ def _splice(b: Builder, callee: _Callee, *inputs: Any) -> Any:
 
 @declare.register
 def _declare_stage(type: Stage, name: str) -> Declared:
-    further = type.function.params[sum(each.count for each in type.inputs) :]
-    return Declared(Partial(_call, (_Callee(type),)), type.function.buffers, further)
+    return Declared(Partial(_call, (_Callee(type),)), type.function.buffers, type.further)
 
 
 def components(value: Any) -> Any:

@@ -76,6 +76,9 @@ class Transfer:
                 lambda: code.set(result, self._gather()),
             )
             raw = code.get(result)
+        if self.buffer.space != "storage":
+            # It may never have been stored, and an undefined index would pass its check and stray.
+            raw = code.term(f"freeze {raw}", raw.type, raw.lanes)
         if self.storage is ir.BOOL:
             return code.truth(raw)
         return code.convert("zext", raw, ir.I32) if self.storage is ir.U8 else raw

@@ -1,0 +1,95 @@
+"""Draws from a file: their shaders, and whether a draw's operands suit them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from treadle import ir
+from treadle.analysis.effects import Effects
+from treadle.artifact import tags
+from treadle.artifact.code import read_function
+from treadle.artifact.fields import Fields, require
+from treadle.artifact.safety import check_views, made_safe
+from treadle.errors import Span
+from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
+from treadle.render.drawings import Drawing
+from treadle.render.pixels import Pixels
+from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
+from treadle.runtime.cells import Cell
+
+_I32 = scalar_type(ir.I32)
+_VECTORS = [VectorType(ir.F32, length) for length in (2, 3, 4)]
+_VARYINGS: list[ValueType] = [scalar_type(ir.F32), *_VECTORS]
+
+
+def _stage(fields: Fields, spans: Sequence[Span]) -> Stage:
+    function = made_safe(read_function(fields, spans))
+    require(Effects(function.body).written.isdisjoint(function.buffers), "a shader writes an array")
+    require(not any(isinstance(each, ir.Workgroups) for each in function.body), "a shader is an entry")
+    return Stage(function, tuple(fields.each(Fields.type)), fields.type())
+
+
+def _check_stage(stage: Stage) -> None:
+    function, inputs, result = stage
+    taken = [leaf for each in inputs for _, leaf in each.leaves]
+    supplied = function.params[: len(taken)]
+    require(
+        [param.type for param in supplied] == taken
+        and [value.type for value in function.results] == [leaf for _, leaf in result.leaves]
+        and all(set(buffer.shape).isdisjoint(supplied) for buffer in function.buffers),
+        f"the shader `{function.name}` does not have the types that its draw says",
+    )
+
+
+def read_drawing(fields: Fields, spans: Sequence[Span]) -> Drawing:
+    def stage(field: Fields) -> Stage:
+        return field.record(lambda record: _stage(record, spans))
+
+    name, fragment, vertex = fields.text(), stage(fields), fields.optional(stage)
+    length, is_indexed = fields.optional(lambda field: field.integer(2, 4)), fields.flag()
+    blend = cast(Any, fields.choice(tags.BLENDS))
+    if vertex:
+        fits = any(
+            (vertex.inputs, vertex.result, fragment.inputs)
+            == ((position, _I32), TupleType([VEC4, varying]), (varying,))
+            for position in _VECTORS[(length or 2) - 2 :]
+            for varying in _VARYINGS
+        )
+    else:
+        fits = fragment.inputs == (VEC2,) and length is None and blend == "none"
+    require(
+        fits and fragment.result == VEC4 and (length or not is_indexed),
+        f"the shaders of the draw `{name}` do not fit one another",
+    )
+    for each in filter(None, (vertex, fragment)):
+        _check_stage(each)
+    positions = ArrayType(VectorType(ir.F32, length), 1) if length else None
+    indices = ArrayType(_I32, 1) if is_indexed else None
+    return Drawing(Recipe(name, fragment, vertex, positions, indices, None if blend == "none" else blend))
+
+
+def check_operands(recipe: Recipe | None, cells: Sequence[Cell], values: Sequence[ir.Value]) -> None:
+    """Of a draw, or with no recipe of a clear. The values have the right types."""
+    pixels, *arrays = cells or [None]
+    size = [ir.number_of(value) for value in values[1:3]]
+    require(
+        isinstance(pixels, Pixels) and size == [pixels.height, pixels.width],
+        "a draw has no canvas, or one of another size",
+    )
+    buffers: list[ir.Buffer] = []
+    remaining = iter(values[3:])
+    for mesh in filter(None, (recipe.positions, recipe.indices)) if recipe else ():
+        assert isinstance(mesh.element, ValueType)
+        buffers.append(ir.Buffer("mesh", (next(remaining),), mesh.element.itemsize, mesh.element.unit))
+    views = [(buffer, buffer.shape) for buffer in buffers]
+    for stage in filter(None, (recipe.vertex, recipe.fragment)) if recipe else ():
+        given: dict[ir.Value, ir.Value] = dict(zip(stage.further, remaining, strict=False))
+        views += ((buffer, ir.substitute(buffer.shape, given)) for buffer in stage.function.buffers)
+    check_views(views, cast(list[Cell], arrays))
+    corners = recipe.corners([ir.number_of(value) for value in values]) if recipe else 3
+    instances = ir.number_of(values[0]) or 0
+    require(
+        corners % 3 == 0 and 0 <= instances * max(corners, 1) <= ir.I32.highest,
+        "a draw's count of corners is impossible",
+    )

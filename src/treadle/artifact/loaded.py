@@ -1,0 +1,102 @@
+"""What `td.load` gives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from treadle.artifact import container
+from treadle.artifact.fields import Damage
+from treadle.artifact.reading import Document, Form
+from treadle.errors import Declined, DeviceError, TierError
+from treadle.graph.replays import Replay
+from treadle.recording.deferred import defer
+from treadle.recording.invocations import Invocation
+from treadle.recording.recorders import recorder_now
+from treadle.render.canvases import Canvas
+from treadle.render.pixels import Pixels
+from treadle.runtime import deferral, queue
+from treadle.runtime.bounded import keep
+from treadle.runtime.scalars import on_host
+from treadle.runtime.settings import Settings, current
+from treadle.runtime.tiers import candidates
+
+
+class Loaded:
+    """A saved plan. Call it as its program, with arguments of the same shapes and types."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        text, contents = container.read(path)
+        with queue.LOCK, deferral.recording(None):
+            with self._blaming_the_file():
+                self._document = Document(text, contents)
+            self._chosen: dict[Settings, tuple[Form, Replay]] = {}
+            # The call may be made with other tiers allowed, and raises this if it is not.
+            with contextlib.suppress(TierError):
+                self._choose()
+        self.__name__ = self._document.name
+        self.__signature__ = self._document.signature.python
+        self.canvases = tuple(_canvas(cell) for cell in self._document.captured if isinstance(cell, Pixels))
+        """Its own copies of the canvases that the program captured, in the order in which it draws on them."""
+
+    def __repr__(self) -> str:
+        return f"<treadle program {self.__name__}, loaded from {self._path}>"
+
+    @contextlib.contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        """Saving has checked that the compiler takes it, so whatever else is raised shows a change."""
+        try:
+            yield
+        except (Declined, DeviceError, MemoryError):
+            raise
+        except Damage as problem:
+            raise container.refusal(self._path, problem) from None
+        except Exception as error:
+            problem = f"it is not a valid plan ({type(error).__name__}: {error})"
+            raise container.refusal(self._path, problem) from error
+
+    def _choose(self) -> tuple[Form, Replay]:
+        settings, forms = current(), self._document.forms
+        if settings in self._chosen:
+            return self._chosen[settings]
+        reasons: dict[str, str] = {}
+        for tier, driver in candidates(settings):
+            form = forms.get("any") or forms.get(tier)
+            try:
+                if isinstance(driver, str):
+                    raise Declined(driver)
+                if form is None:
+                    raise Declined("the plan's operations or entries had no form for it when it was saved")
+                with self._blaming_the_file():
+                    return keep(self._chosen, settings, (form, form.replay_on(driver, settings)))
+            except Declined as reason:
+                reasons[tier] = str(reason)
+        raise TierError(self._document.signature.subject, reasons)
+
+    def _check_pinned(self, form: Form, invocation: Invocation) -> None:
+        for at, saved in form.pinned:
+            if (given := on_host([invocation.numbers[at]])[0]) != saved:
+                raise TypeError(
+                    f"{invocation.subject}, parameter `{self._document.signature.numbers[at][0]}`: the plan was "
+                    f"recorded for the value {saved}, and holds for no other, but got {given}. Pass that "
+                    "value, or save a plan for this one"
+                )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if outer := recorder_now():
+            outer.refuse("calling a loaded plan")
+        with queue.LOCK:
+            invocation = self._document.signature.bind(args, kwargs)
+            form, replay = self._choose()
+            self._check_pinned(form, invocation)
+            if recorder := deferral.active():
+                return defer(recorder, form, replay, invocation)
+            return form.run(replay, invocation)
+
+
+def _canvas(pixels: Pixels) -> Canvas:
+    made = Canvas(pixels.width, pixels.height)
+    made._pixels = pixels
+    return made

@@ -1,0 +1,286 @@
+"""A file's structure as recordings. Every call is verified, and goes through the proof again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from treadle import ir
+from treadle.artifact import container, draws, tags
+from treadle.artifact.code import read_function, read_pure, read_spans
+from treadle.artifact.fields import MOST_BYTES, Damage, Fields, require
+from treadle.artifact.parts import Part, read_part, read_side, value_of
+from treadle.artifact.safety import check_views, made_safe
+from treadle.artifact.signatures import Signature
+from treadle.drivers.base import Driver
+from treadle.errors import RaceError
+from treadle.graph import nodes
+from treadle.graph.replays import Graph, Replay
+from treadle.lang.types import TupleType, scalar_type
+from treadle.recording.arenas import CAPACITY
+from treadle.recording.recordings import Recording, _Array, _Hole, _Number
+from treadle.render.drawings import Clearing, Drawing
+from treadle.render.pixels import Pixels
+from treadle.runtime.cells import Cell
+from treadle.runtime.deferral import Command
+from treadle.runtime.routines import Routine
+from treadle.runtime.scalars import Scalar
+from treadle.runtime.settings import Settings, current
+
+MOST_REBINDING_LOOPS = 4
+"""Nested loops that rebind arrays. Each multiplies the work of compiling those inside it."""
+
+
+class Document:
+    """Raises `Damage`. The caller holds the queue's lock."""
+
+    def __init__(self, text: bytes, contents: bytes) -> None:
+        self._contents = memoryview(contents)
+        Fields([container.decoded(text)]).record(self._read)
+        require(not self._contents, "it has contents that belong to no array")
+
+    def _read(self, fields: Fields) -> None:
+        self.name = fields.text()
+        self._spans = read_spans(fields)
+        self.signature = Signature(fields, f"program `{self.name}`")
+        self.captured = fields.records(self._capture)
+        self.routines = fields.records(self._routine)
+        self.drawings = fields.records(lambda record: draws.read_drawing(record, self._spans))
+        forms = fields.records(lambda record: (record.choice(tags.TIERS), _FormReader(self).form(record)))
+        self.forms = dict(forms)
+        require(
+            [tier for tier, _ in forms] in (["any"], ["cpu"], ["webgpu"], ["cpu", "webgpu"]),
+            "it does not have one recording for each tier",
+        )
+
+    def _capture(self, fields: Fields) -> Cell:
+        cell: Cell
+        if is_canvas := fields.choice(tags.CAPTURES) == "canvas":
+            height = read_side(fields)
+            cell = Pixels(read_side(fields), height, None)
+        else:
+            cell = Cell(fields.integer(0, MOST_BYTES), fields.integer(0, MOST_BYTES))
+        length = fields.integer(min(cell.nbytes, 1), min(cell.nbytes, len(self._contents)))
+        data, self._contents = self._contents[:length], self._contents[length:]
+        if length == cell.nbytes:
+            cell.write(np.frombuffer(data, np.uint8))
+        else:
+            require(
+                cell.nbytes % length == 0 and (length == 4 or not is_canvas),
+                "a pattern does not fit its array",
+            )
+            cell.pattern = bytes(data)
+        return cell
+
+    def _routine(self, fields: Fields) -> Routine:
+        routine = Routine(made_safe(read_function(fields, self._spans)), is_scalar=fields.flag())
+        claimed = fields.each(Fields.flag)
+        require(
+            len(claimed) == len(routine.writes)
+            and all(a >= b for a, b in zip(claimed, routine.writes, strict=True)),
+            f"`{routine.name}` writes an array that it says it does not",
+        )
+        routine.writes = tuple(claimed)
+        return routine
+
+
+class Form(Recording):
+    """A recording that came from a file. It has no program to run or to watch."""
+
+    def __init__(
+        self, graph: Graph, pattern: Any, captured: list[Scalar], pinned: list[tuple[int, Any]]
+    ) -> None:
+        self.graph, self._marks = graph, []
+        self._pattern, self._captured, self.pinned = pattern, captured, pinned
+        self._compiled: dict[tuple[Driver, Settings], Replay] = {}
+
+    def replay_on(self, driver: Driver, settings: Settings) -> Replay:
+        """Raises `Declined`. No argument can be an array that it captured, since nobody else has those."""
+        if (driver, settings) not in self._compiled:
+            replay = Replay(self.graph, {}, driver, settings)
+            replay.compile([each.number for each in self.graph.inputs])
+            for cell in replay.captured:
+                if cell.pattern is None and not cell.valid:
+                    # A temporary that is used where it was never born.
+                    cell.pattern = b"\0"
+            self._compiled[driver, settings] = replay
+        return self._compiled[driver, settings]
+
+
+class _FormReader:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        signature = document.signature
+        inputs = [nodes.Input("argument", type, ir.const(type, 0).value) for _, type in signature.numbers]
+        self._graph = Graph(document.name, [], inputs, [], signature.stand_ins(), [])
+        self._values: list[ir.Value] = list(inputs)
+        self._cells: list[Cell] = []
+        self._temporaries: set[Cell] = set()
+        self._captured: list[Scalar] = []
+
+    def form(self, fields: Fields) -> Form:
+        graph = self._graph
+        arguments = list(graph.inputs)
+        graph.arena_bytes = fields.integer(0, CAPACITY)
+        self._cells = fields.records(self._memory)
+        fields.records(lambda record: self._values.append(self._value(record)))
+
+        def pin(record: Fields) -> tuple[int, Any]:
+            at = record.choice(range(len(arguments)))
+            return at, record.number(arguments[at].type)
+
+        pinned = fields.records(pin)
+        graph.nodes = self._block(fields, may_jump=False)
+        require(
+            _rebinding_depth(graph.nodes) <= MOST_REBINDING_LOOPS,
+            f"more than {MOST_REBINDING_LOOPS} nested loops rebind arrays",
+        )
+        graph.results, graph.outputs = fields.choices(self._values), fields.choices(self._cells)
+        require(
+            len(self._temporaries.intersection(graph.outputs)) == len(graph.outputs),
+            "a result is not an array of the program's own",
+        )
+        holes: dict[Part, _Hole] = {}
+        pattern = value_of(fields.record(read_part), lambda part: holes.setdefault(part, self._hole(part)))
+        return Form(graph, pattern, self._captured, pinned)
+
+    def _hole(self, part: Part) -> _Hole:
+        graph, held, at = self._graph, part.type, part.detail
+        if part.kind == "array" and held:
+            require(
+                at < len(graph.outputs) and graph.outputs[at].nbytes == part.nbytes,
+                "a result has the wrong size",
+            )
+            return _Hole(_Array(at, part.shape, held.dtype))
+        if part.kind == "scalar" and held:
+            given = [value.type for value in graph.results[at : at + held.count]]
+            is_typed = len(given) == held.count and given == [leaf.loaded for _, leaf in held.leaves]
+            require(is_typed, "a result has the wrong type")
+            return _Hole(_Number(held, at))
+        name = part.detail if part.kind == "object" else part.kind
+        raise Damage(f"it returns a {name}, which a loaded plan cannot make. Return its arrays and numbers")
+
+    def _memory(self, fields: Fields) -> Cell:
+        kind = fields.choice(tags.MEMORIES)
+        if kind in ("argument", "captured"):
+            return fields.choice(self._graph.arguments if kind == "argument" else self._document.captured)
+        if kind == "slot":
+            size = fields.integer(4, 8)
+            offset = fields.integer(0, self._graph.arena_bytes - size)
+            require(size in (4, 8) and offset % size == 0, "a slot of the arena is not aligned")
+            self._graph.slots[cell := Cell(size, size)] = offset
+            return cell
+        self._temporaries.add(cell := Cell(fields.integer(0, MOST_BYTES), fields.integer(0, MOST_BYTES)))
+        cell.is_blank = fields.flag()
+        return cell
+
+    def _value(self, fields: Fields) -> ir.Value:
+        kind = fields.choice(tags.VALUES)
+        if kind in ("constant", "operation"):
+            return read_pure(kind, fields, self._values)
+        type = fields.scalar()
+        if kind == "held":
+            return nodes.Held(fields.text(), type)
+        self._graph.inputs.append(made := nodes.Input("scalar", type, fields.number(type)))
+        self._captured.append(Scalar(scalar_type(type), (made.number,)))
+        return made
+
+    def _typed(self, fields: Fields, type: ir.ScalarType) -> ir.Value:
+        value = fields.choice(self._values)
+        require(value.type is type, f"a value of {value.type} stands where one of {type} belongs")
+        return value
+
+    def _held(self, fields: Fields) -> nodes.Held:
+        value = fields.choice(self._values)
+        require(isinstance(value, nodes.Held), "a number is assigned to something that cannot hold one")
+        return cast(nodes.Held, value)
+
+    def _operands(self, fields: Fields, types: Sequence[ir.ScalarType]) -> tuple[list[Cell], list[ir.Value]]:
+        cells, values = fields.choices(self._cells), fields.choices(self._values)
+        require([value.type for value in values] == list(types), "a call's numbers have the wrong types")
+        return cells, values
+
+    def _block(self, fields: Fields, *, may_jump: bool) -> list[nodes.Node]:
+        return fields.records(lambda record: self._node(record, may_jump))
+
+    def _node(self, f: Fields, may_jump: bool) -> nodes.Node:
+        match kind := f.choice(tags.NODES):
+            case "call":
+                return self._call(f)
+            case "draw" | "clear":
+                return self._draw(f, f.choice(self._document.drawings) if kind == "draw" else Clearing())
+            case "birth":
+                cell = f.choice(self._cells)
+                require(cell in self._temporaries, "an array from outside is born in the program")
+                return nodes.Birth(cell)
+            case "carry":
+                numbers = f.records(lambda pair: (held := self._held(pair), self._typed(pair, held.type)))
+                return nodes.Carry(numbers, f.records(self._rebinding))
+            case "break" | "continue":
+                require(may_jump, "a jump has no loop")
+                return nodes.Jump(cast(Any, kind))
+            case "branch":
+                test = f.text(), self._typed(f, ir.BOOL)
+                return nodes.Branch(
+                    *test, self._block(f, may_jump=may_jump), self._block(f, may_jump=may_jump)
+                )
+            case "loop":
+                head = f.text(), f.text(), f.integer(), f.integer(), f.choice(tags.LOWERINGS)
+                counter, condition = self._held(f), self._typed(f, ir.BOOL)
+                require(counter.type is ir.I32, "a loop's counter is no i32")
+                before = self._block(f, may_jump=False)
+                return nodes.Loop(*head, counter, before, condition, self._block(f, may_jump=True))
+        return nodes.Section(
+            "program" if kind == "program" else "call", f.text(), self._block(f, may_jump=False)
+        )
+
+    def _rebinding(self, fields: Fields) -> tuple[Cell, Cell]:
+        name, cell = fields.choice(self._cells), fields.choice(self._cells)
+        require(
+            name in self._temporaries and name.nbytes == cell.nbytes and not isinstance(cell, Pixels),
+            "a name is rebound to an array of another size",
+        )
+        return name, cell
+
+    def _call(self, fields: Fields) -> nodes.Call:
+        routine = fields.choice(self._document.routines)
+        function = routine.function
+        cells, values = self._operands(fields, [param.type for param in function.params])
+        given: dict[ir.Value, ir.Value] = dict(zip(function.params, values, strict=True))
+        check_views([(each, [given.get(x, x) for x in each.shape]) for each in function.buffers], cells)
+        results, clears = tuple(fields.each(self._held)), fields.flag()
+        types = [held.type for held in results]
+        require(types == [value.type for value in function.results], "a call's results have the wrong types")
+        numbers = _numbers(values)
+        known = routine.known(numbers)
+        variant = routine.variant(known)
+        try:
+            routine.refuse_races(variant)
+        except RaceError as error:
+            raise Damage(error.message) from None
+        result = TupleType(list(map(scalar_type, types))) if types else None
+        step = routine.name, cells, numbers, result, results, frozenset[Any]()
+        return nodes.Call(*step, routine, variant, known, current(), clears)
+
+    def _draw(self, fields: Fields, command: Drawing | Clearing) -> nodes.Opaque:
+        recipe = command._recipe if isinstance(command, Drawing) else None
+        cells, values = self._operands(fields, recipe.number_types if recipe else Clearing.number_types)
+        draws.check_operands(recipe, cells, values)
+        made = Command(command.name, [at == 0 for at in range(len(cells))], command.run)
+        return nodes.Opaque(command.name, cells, _numbers(values), None, (), frozenset(), made)
+
+
+def _numbers(values: Sequence[ir.Value]) -> list[Any]:
+    return [value.value if isinstance(value, ir.Const) else value for value in values]
+
+
+def _rebinding_depth(block: list[nodes.Node]) -> int:
+    """The most loops that stand around one rebinding of an array, or -1 if there is none."""
+    deepest = -1
+    for node in block:
+        inner = max(map(_rebinding_depth, node.blocks()), default=-1)
+        is_rebinding = isinstance(node, nodes.Carry) and node.arrays
+        deepest = max(deepest, 0 if is_rebinding else inner + (isinstance(node, nodes.Loop) and inner >= 0))
+    return deepest

@@ -1,0 +1,290 @@
+"""`plan.save`: a plan's recordings as records."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle import ir
+from treadle.artifact import container, tags
+from treadle.artifact.code import Spans, Table, function_record, pure_record
+from treadle.artifact.fields import Damage, Record, number_field, require, scalar_tag, type_record
+from treadle.artifact.parts import Part, array_part, constant_part, part_of, part_record
+from treadle.artifact.reading import Document
+from treadle.errors import ArtifactError, TierError
+from treadle.graph import nodes
+from treadle.graph.recorder import as_value
+from treadle.lang.types import VectorType, resolve_value
+from treadle.recording import portable
+from treadle.recording.invocations import is_host_array
+from treadle.recording.plans import Plan
+from treadle.recording.recordings import Recording, _Hole, _Number
+from treadle.render.canvases import Canvas
+from treadle.render.drawings import Clearing, Drawing
+from treadle.render.pixels import Pixels
+from treadle.render.recipes import Stage
+from treadle.runtime import deferral, queue
+from treadle.runtime.cells import Cell
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar, as_snapshot, on_host
+
+_RECORDERS: list[tuple[str, Callable[[Plan], Plan]]] = [
+    ("cpu", portable.for_cpu),
+    ("webgpu", portable.for_webgpu),
+    ("webgpu", portable.for_large_webgpu),
+]
+
+
+def save(plan: Plan, path: str) -> None:
+    deferral.refuse("saving a plan")
+    with queue.LOCK:
+        writer = _Writer(plan)
+        try:
+            text = container.encoded(writer.document())
+            # What would not load is better refused now.
+            Document(text, b"".join(writer.contents))
+        except Damage as problem:
+            raise ArtifactError(f"{plan._invocation.subject} cannot be saved: {problem}") from None
+    container.write(path, text, writer.contents)
+
+
+def _recordings(plan: Plan) -> dict[str, Recording]:
+    if not plan._recording.is_for_one_tier:
+        return {"any": plan._recording}
+    found: dict[str, Recording] = {}
+    reason = None
+    for tier, record in _RECORDERS:
+        try:
+            found[tier] = found.get(tier) or record(plan)._recording
+        except TierError as error:
+            reason = error
+    # A loaded plan declines a tier that has none, as its program does.
+    require(found, f"it runs only on the device that it was planned for, and {reason}")
+    return found
+
+
+class _Writer:
+    """What the recordings of one plan share."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._spans = Spans()
+        self.routines, self.drawings, self.captured = Table(), Table(), Table()
+        self.places = Table()
+        """Of the arguments' cells and host arrays, by their addresses."""
+        self._numbers = 0
+        self.contents: list[Any] = []
+
+    def document(self) -> Record:
+        plan = self._plan
+        if any(cell.nbytes != nbytes for cell, nbytes in plan._replay.captured.items()):
+            raise TypeError(
+                f"{plan._invocation.subject} uses a Resident that has since been destroyed or resized"
+            )
+        parameters = self._parameters()
+        forms = {tier: _Form(self, plan, recording).record() for tier, recording in _recordings(plan).items()}
+        if forms.get("webgpu") == forms.get("cpu", ()):
+            forms = {"any": forms["cpu"]}
+        routines = [
+            [function_record(each.function, self._spans), each.is_scalar, list(each.writes)]
+            for each in self.routines
+        ]
+        drawings, captured = list(map(self._drawing, self.drawings)), list(map(self._capture, self.captured))
+        tiers = [[tags.TIERS.index(tier), *form] for tier, form in forms.items()]
+        return [plan.name, self._spans.records(), parameters, captured, routines, drawings, tiers]
+
+    def _parameters(self) -> list[Record]:
+        program = self._plan._recording._program
+        pairs = list(zip(program._signature.parameters.values(), self._plan._invocation.args, strict=True))
+        is_method = (
+            bool(pairs) and inspect.getattr_static(type(pairs[0][1]), program.__name__, None) is program
+        )
+        if is_method and part_of(pairs[0][1], lambda leaf: Part("none")) == Part("none"):
+            # The program has captured all that it uses of such an object.
+            del pairs[0]
+        records = []
+        for parameter, value in pairs:
+            part = part_of(value, lambda leaf: self._argument(parameter.name, leaf))
+            kind = tags.PARAMETERS.index(parameter.kind.name.lower())
+            records.append([parameter.name, kind, part_record(part), _default(parameter)])
+        # A parameter whose default cannot be saved is required, and so then are those before it.
+        for before, after in zip(records[-2::-1], records[::-1], strict=False):
+            if after[3] is None and after[1] < tags.PARAMETERS.index("var_positional"):
+                before[3] = None
+        return records
+
+    def _argument(self, name: str, leaf: Any) -> Part:
+        if isinstance(leaf, Resident) or is_host_array(leaf):
+            return array_part(self.places.number(id(getattr(leaf, "_cell", leaf))), leaf)
+        if isinstance(leaf, Canvas):
+            return Part("canvas", self.places.number(id(leaf._pixels)), shape=(leaf.height, leaf.width))
+        if isinstance(leaf, Scalar):
+            held = as_snapshot(leaf)._type
+            self._numbers += held.count
+            return Part("scalar", self._numbers - held.count, type=held)
+        if part := constant_part(leaf):
+            return part
+        raise Damage(
+            f"its parameter `{name}` takes a {type(leaf).__name__}, which a loaded plan could not tell from "
+            "another. Let the program capture it, or pass its arrays and numbers in a tuple or a dataclass"
+        )
+
+    def _capture(self, cell: Cell) -> Record:
+        queue.raise_marked(cell.mark)
+        if cell.pattern is None:
+            cell.read_into(data := np.empty(cell.nbytes, np.uint8))
+        self.contents.append(data.data if cell.pattern is None else cell.pattern if cell.nbytes else b"")
+        if isinstance(cell, Pixels):
+            return [tags.CAPTURES.index("canvas"), cell.height, cell.width, len(self.contents[-1])]
+        return [tags.CAPTURES.index("array"), cell.nbytes, cell.itemsize, len(self.contents[-1])]
+
+    def _stage(self, stage: Stage) -> Record:
+        function = function_record(stage.function, self._spans)
+        return [function, list(map(type_record, stage.inputs)), type_record(stage.result)]
+
+    def _drawing(self, drawing: Drawing) -> Record:
+        recipe = drawing._recipe
+        position = recipe.positions and recipe.positions.element
+        return [
+            recipe.name,
+            self._stage(recipe.fragment),
+            recipe.vertex and self._stage(recipe.vertex),
+            position.length if isinstance(position, VectorType) else None,
+            bool(recipe.indices),
+            tags.BLENDS.index(recipe.blend or "none"),
+        ]
+
+
+def _default(parameter: inspect.Parameter) -> Record | None:
+    if parameter.default is parameter.empty:
+        return None
+    part = part_of(
+        parameter.default, lambda leaf: (not is_host_array(leaf) and constant_part(leaf)) or Part("object")
+    )
+    is_constant = all(each.kind not in ("object", "array", "mesh", "texture") for each in part.walk())
+    return part_record(part) if is_constant else None
+
+
+class _Form:
+    """One recording."""
+
+    def __init__(self, writer: _Writer, plan: Plan, recording: Recording) -> None:
+        self._writer = writer
+        self._recording = recording
+        graph, invocation = recording.graph, plan._invocation
+        self._stand_ins = {
+            cell: writer.places[id(array)]
+            for cell, array in zip(graph.arguments, invocation.arrays, strict=True)
+        }
+        self._given = set(invocation.places)
+        self._born = {node.cell for node in nodes.walk(graph.nodes) if isinstance(node, nodes.Birth)}
+        self._memories = Table()
+        self._values: dict[ir.Value, int] = {
+            each: at for at, each in enumerate(graph.inputs[: len(invocation.numbers)])
+        }
+        self._definitions: list[Record] = []
+
+    def record(self) -> Record:
+        recording, graph = self._recording, self._recording.graph
+        for mark in recording._marks:
+            queue.raise_marked(mark)
+        body, results = self._block(graph.nodes), self._numbers(graph.results)
+        outputs, result = self._cells(graph.outputs), part_record(part_of(recording._pattern, _result))
+        pinned = [[at, number_field(graph.inputs[at].type, number)] for at, number in recording._pinned]
+        memories = list(map(self._memory, self._memories))
+        return [graph.arena_bytes, memories, self._definitions, pinned, body, results, outputs, result]
+
+    def _memory(self, cell: Cell) -> Record:
+        tag, writer = tags.MEMORIES.index, self._writer
+        if cell in self._stand_ins:
+            return [tag("argument"), self._stand_ins[cell]]
+        if id(cell) in writer.places and id(cell) not in self._given:
+            # A canvas, a mesh or a texture, which a program takes by identity.
+            return [tag("argument"), writer.places[id(cell)]]
+        if cell in self._recording.graph.slots:
+            return [tag("slot"), cell.nbytes, self._recording.graph.slots[cell]]
+        if cell in self._born or (cell.pattern is None and not cell.valid):
+            return [tag("temporary"), cell.nbytes, cell.itemsize, cell.is_blank]
+        return [tag("captured"), writer.captured.number(cell)]
+
+    def _cells(self, cells: Iterable[Cell]) -> list[int]:
+        return list(map(self._memories.number, cells))
+
+    def _numbers(self, values: Iterable[ir.Value]) -> list[int]:
+        wanted = list(values)
+        for value in ir.postorder(wanted, self._values):
+            if isinstance(value, nodes.Held):
+                record = [tags.VALUES.index("held"), scalar_tag(value.type), value.name]
+            elif isinstance(value, nodes.Input):
+                number = number_field(value.type, on_host([value.number])[0])
+                record = [tags.VALUES.index("captured"), scalar_tag(value.type), number]
+            else:
+                record = pure_record(value, self._values)
+            self._definitions.append(record)
+            self._values[value] = len(self._values)
+        return [self._values[value] for value in wanted]
+
+    def _operands(self, step: nodes.Step, types: Sequence[ir.ScalarType]) -> Record:
+        values = (as_value(number, type) for number, type in zip(step.numbers, types, strict=True))
+        return [self._cells(step.cells), self._numbers(values)]
+
+    def _block(self, block: list[nodes.Node]) -> list[Record]:
+        return [[tags.NODES.index(kind), *fields] for kind, *fields in map(self._node, block)]
+
+    def _node(self, node: nodes.Node) -> Record:
+        match node:
+            case nodes.Call():
+                operands = self._operands(node, [param.type for param in node.routine.function.params])
+                routine = self._writer.routines.number(node.routine)
+                return ["call", routine, *operands, self._numbers(node.results), node.clears]
+            case nodes.Opaque():
+                command = getattr(node.command.run, "__self__", None)
+                if isinstance(command, Clearing):
+                    return ["clear", *self._operands(node, command.number_types)]
+                assert isinstance(command, Drawing), node.name
+                drawing = self._writer.drawings.number(command)
+                return ["draw", drawing, *self._operands(node, command._recipe.number_types)]
+            case nodes.Birth():
+                return ["birth", *self._cells([node.cell])]
+            case nodes.Carry():
+                return ["carry", list(map(self._numbers, node.numbers)), list(map(self._cells, node.arrays))]
+            case nodes.Jump():
+                return [node.kind]
+            case nodes.Branch():
+                return [
+                    "branch",
+                    node.expression,
+                    *self._numbers([node.condition]),
+                    *map(self._block, node.blocks()),
+                ]
+            case nodes.Loop():
+                bounds = int(node.most), int(node.fewest), tags.LOWERINGS.index(node.lowering)
+                values = self._numbers([node.counter, node.condition])
+                return [
+                    "loop",
+                    node.name,
+                    node.expression,
+                    *bounds,
+                    *values,
+                    *map(self._block, node.blocks()),
+                ]
+        assert isinstance(node, nodes.Section), node
+        return ["operation" if node.kind == "call" else "program", node.name, self._block(node.body)]
+
+
+def _result(leaf: Any) -> Part:
+    if isinstance(leaf, _Hole):
+        filling = leaf.filling
+        if isinstance(filling, _Number):
+            return Part("scalar", filling.start, type=filling.type)
+        return Part("array", filling.output, type=resolve_value(filling.dtype), shape=filling.shape)
+    part = constant_part(leaf)
+    if part is None or part.kind == "named":
+        raise Damage(
+            f"it returns a {type(leaf).__name__}, which a loaded plan could not make. Return numbers and "
+            "arrays, in tuples, dicts or dataclasses"
+        )
+    return part
