@@ -66,7 +66,11 @@ def key_at(source: Source, index: Any) -> Any:
 
 def visit_keys(source: Source, first: Any, stop: Any, threads: int, thread: Any, visit: Any) -> None:
     """Shares a span that starts with a chunk among a workgroup, with four loads in flight."""
-    width, at = source.width, lambda chunk: keys_at(source, chunk)
+    width = source.width
+
+    def at(chunk: Any) -> Any:
+        return keys_at(source, chunk)
+
     for start in range(first // width + thread, (stop - 1) // width + 1, 4 * threads):
         a, b, c, d = start, start + threads, start + 2 * threads, start + 3 * threads
         for chunk, keys in zip((a, b, c, d), (at(a), at(b), at(c), at(d)), strict=True):
