@@ -1,0 +1,1 @@
+"""Six ordinary loops, each written three times: for Treadle, for Numba and in CUDA C."""

@@ -1,0 +1,73 @@
+"""Every constant is an `f32`, since Numba would otherwise compute in 64 bits."""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from benchmarks.loops import ours
+
+f32 = np.float32
+RATE, VOLATILITY, DIFFUSION, DT = map(f32, (ours.RATE, ours.VOLATILITY, ours.DIFFUSION, ours.DT))
+MOST_ESCAPES = ours.MOST_ESCAPES
+HALF, ROOT_HALF = f32(0.5), f32(0.70710678)
+
+
+def black_scholes(price, strike, years, call):
+    for i in prange(len(call)):
+        spread = VOLATILITY * math.sqrt(years[i])
+        d1 = (math.log(price[i] / strike[i]) + (RATE + HALF * VOLATILITY * VOLATILITY) * years[i]) / spread
+        first = HALF + HALF * math.erf(d1 * ROOT_HALF)
+        second = HALF + HALF * math.erf((d1 - spread) * ROOT_HALF)
+        call[i] = price[i] * first - strike[i] * math.exp(-RATE * years[i]) * second
+
+
+def mandelbrot(escapes):
+    h, w = escapes.shape
+    for i in prange(h):
+        for j in range(w):
+            cx, cy = f32(3) * f32(j) / f32(w) - f32(2), f32(2) * f32(i) / f32(h) - f32(1)
+            x, y, n = f32(0), f32(0), 0
+            while n < MOST_ESCAPES and x * x + y * y <= f32(4):
+                x, y = x * x - y * y + cx, f32(2) * x * y + cy
+                n += 1
+            escapes[i, j] = n
+
+
+def heat(u, out):
+    d, h, w = u.shape
+    for i in prange(1, d - 1):
+        for j in range(1, h - 1):
+            for k in range(w - 2):
+                around = u[i - 1, j, k + 1] + u[i + 1, j, k + 1] + u[i, j - 1, k + 1] + u[i, j + 1, k + 1]
+                around += u[i, j, k] + u[i, j, k + 2]
+                out[i, j, k + 1] = u[i, j, k + 1] + DIFFUSION * (around - f32(6) * u[i, j, k + 1])
+
+
+def csr(starts, columns, values, x, out):
+    for i in prange(len(out)):
+        total = f32(0)
+        for k in range(starts[i], starts[i + 1]):
+            total += values[k] * x[columns[k]]
+        out[i] = total
+
+
+def pairwise(points, out):
+    n, dimensions = points.shape
+    for i in prange(n):
+        for j in range(n):
+            total = f32(0)
+            for k in range(dimensions):
+                difference = points[i, k] - points[j, k]
+                total += difference * difference
+            out[i, j] = math.sqrt(total)
+
+
+def particles(each):
+    """On the same memory, as rows of floats: in a parallel loop Numba drops stores to a record's fields."""
+    for i in prange(len(each)):
+        pull = DT / each[i, 6]
+        for axis in range(3):
+            each[i, 3 + axis] -= each[i, axis] * pull
+            each[i, axis] += each[i, 3 + axis] * DT
+        each[i, 7] += DT
