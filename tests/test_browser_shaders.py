@@ -1,30 +1,14 @@
 """A real browser takes the emitted shaders. Its compilers are stricter than the native drivers'."""
 
-import http.server
 import math
 import re
-import shutil
-import threading
 
 import numpy as np
 import pytest
 
 import treadle as td
+from tests.browsers import page_on
 from treadle import Array, Array2D, f32, i32, u32
-
-playwright = pytest.importorskip("playwright.sync_api")
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
-
-FLAGS = [
-    "--enable-unsafe-webgpu",
-    "--use-webgpu-adapter=swiftshader",
-    "--enable-unsafe-swiftshader",
-    "--disable-background-networking",
-    "--disable-quic",
-    "--disable-component-update",
-    "--disable-sync",
-]
 
 LINK_GLSL = """fragment => {
   const gl = window.gl ??= document.createElement("canvas").getContext("webgl2");
@@ -50,29 +34,10 @@ BUILD_WGSL = """async code => {
 }"""
 
 
-class BlankPage(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200)
-        self.send_header("Content-Type", "text/html")
-        self.end_headers()
-        self.wfile.write(b"<!doctype html><title>Treadle</title>")
-
-    def log_message(self, *arguments):
-        """The tests' output needs no access log."""
-
-
 @pytest.fixture(scope="module")
-def page():
-    """WebGPU is offered only to a secure context, which a loopback page is."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), BlankPage) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        with playwright.sync_playwright() as session:
-            browser = session.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-            opened = browser.new_page()
-            opened.goto(f"http://127.0.0.1:{server.server_port}/")
-            yield opened
-            browser.close()
-        server.shutdown()
+def page(tmp_path_factory):
+    with page_on(tmp_path_factory.mktemp("served")) as opened:
+        yield opened
 
 
 @td.struct

@@ -17,6 +17,8 @@ const ARRAYS = {
 const RANGES = { bool: [0, 1], uint8: [0, 255], int32: [-(2 ** 31), 2 ** 31 - 1], uint32: [0, 2 ** 32 - 1] };
 // The fragment stage has multiplied its colour by its alpha.
 const BLENDS = { alpha: { srcFactor: "one", dstFactor: "one-minus-src-alpha" }, add: { srcFactor: "one", dstFactor: "one" } };
+// The device that each <canvas>'s context is configured for.
+const SCREENS = new WeakMap();
 
 /** A failure of the program or of the device. `name` is that of Python's exception. */
 export class PlanError extends Error {
@@ -111,21 +113,28 @@ class Plan {
 
   /** A canvas's RGBA bytes, top row first. */
   async pixels(index = 0) {
-    return this.#machine.read({ kind: "canvas", memory: this.#machine.memories.indexOf(this.#canvas(index)) });
+    const memory = this.#machine.memories.indexOf(this.#canvas(index));
+    return this.#machine.read({ kind: "canvas", memory });
   }
 
   /** Puts a canvas of the plan on a <canvas> element, which takes its size. */
   async show(element, index = 0) {
-    const texture = this.#canvas(index), { device } = this;
-    const context = element.getContext("webgpu");
+    const texture = this.#canvas(index), { device } = this, { width, height } = texture;
+    // Chromium may drop a software device that presents, and its pixels are in the host's memory anyway.
+    const isSoftware = device.adapterInfo?.isFallbackAdapter;
+    const context = element.getContext(isSoftware ? "2d" : "webgpu");
     if (!context) throw new TypeError("this <canvas> already has another kind of context; pass a new one");
+    if (element.width !== width || element.height !== height) Object.assign(element, { width, height });
+    if (isSoftware) {
+      const pixels = await this.pixels(index);
+      for (let alpha = 3; alpha < pixels.length; alpha += 4) pixels[alpha] = 255;
+      return context.putImageData(new ImageData(pixels, width), 0, 0);
+    }
     await this.#machine.turn(() => {
-      const { width, height } = texture;
-      if (element.width !== width || element.height !== height) Object.assign(element, { width, height });
-      if (this.#machine.screens.get(context) !== device) {
+      if (SCREENS.get(context) !== device) {
         const usage = GPUTextureUsage.COPY_DST | GPUTextureUsage.RENDER_ATTACHMENT;
         context.configure({ device, format: FORMAT, usage, alphaMode: "opaque" });
-        this.#machine.screens.set(context, device);
+        SCREENS.set(context, device);
       }
       const encoder = device.createCommandEncoder();
       encoder.copyTextureToTexture({ texture }, { texture: context.getCurrentTexture() }, [width, height]);
@@ -287,7 +296,6 @@ class Machine {
   #uniforms = [];
   #pipelines = new Map();
   #commands;
-  screens = new WeakMap();
   peeks = 0;
 
   constructor(device, script, contents, ownsDevice) {
