@@ -132,10 +132,15 @@ def test_the_same_bits_on_every_tier_with_a_dense_row(webgpu):
     np.testing.assert_allclose(result.x, np.linalg.solve(a.toarray(), values()), atol=1e-3)
 
 
-def test_padded_rows_give_the_bits_of_spmv(cpu):
-    a = linalg.csr(poisson())
-    by_spmv = linalg.cg(lambda x, out: linalg.spmv(a, x, out), values())
-    np.testing.assert_array_equal(linalg.cg(a, values()).x, by_spmv.x)
+@pytest.mark.parametrize("layout", ["diagonals", "padded"])
+def test_each_layout_gives_the_bits_of_spmv(compute_tier, layout):
+    order = np.arange(N) if layout == "diagonals" else np.random.default_rng(0).permutation(N)
+    a = linalg.csr(poisson()[order][:, order])
+    with td.trace() as report:
+        result = linalg.cg(a, values())
+    assert [f"multiply_{layout}", "inner"] in [group.calls for group in report.groups]
+    with td.using(prefer=["cpu"]):
+        np.testing.assert_array_equal(result.x, linalg.cg(lambda x, out: linalg.spmv(a, x, out), values()).x)
 
 
 @pytest.mark.parametrize(("real", "powers"), [(f32, (-105, 120)), (f64, (-1000, 1015))])
@@ -208,7 +213,7 @@ def test_repeated_solves_record_once_and_read_nothing_back(compute_tier, monkeyp
         second = linalg.cg(a, b, maxiter=60)
     linalg.cg(3 * poisson(), td.resident(values(seed=1)), maxiter=60, rtol=0.1)
     assert report.readbacks == 0 and report.dispatches <= 5 * 60 + 10
-    assert ["multiply_padded", "inner"] in [group.calls for group in report.groups]
+    assert ["multiply_diagonals", "inner"] in [group.calls for group in report.groups]
     np.testing.assert_array_equal(2 * second.x.read(), first.x.read())
 
 

@@ -37,6 +37,8 @@ class Matrix:
     data: td.Resident
     _width: int
     """Of the longest row."""
+    _offsets: td.Resident | None
+    """Of the diagonals that hold entries, if those are mostly full."""
     _levels: tuple[td.Resident, ...]
     """Where each block of the long rows starts and stops: in `data`, then in the sums of the level before."""
     _sumptr: td.Resident | None
@@ -67,6 +69,7 @@ def csr(matrix: Any) -> Matrix:
         td.resident(rows.indices, td.i32),
         td.resident(rows.data),
         int(lengths.max(initial=0)),
+        None if levels else _diagonal_offsets(rows, lengths),
         tuple(td.resident(blocks, td.i32) for blocks in levels),
         td.resident(sumptr, td.i32) if levels else None,
     )
@@ -92,6 +95,16 @@ def _canonical(matrix: Any) -> Any:
             f"the matrix must be finite, but its entry [{row}, {rows.indices[at]}] is {rows.data[at]}"
         )
     return rows
+
+
+def _diagonal_offsets(rows: Any, lengths: Any) -> td.Resident | None:
+    n = rows.shape[0]
+    if rows.shape != (n, n) or not rows.nnz:
+        return None
+    is_used = np.zeros(2 * n, bool)
+    is_used[rows.indices - np.repeat(np.arange(-n, 0), lengths)] = True
+    offsets = np.flatnonzero(is_used) - n
+    return td.resident(offsets, td.i32) if len(offsets) * n <= _MOST_PADDING * rows.nnz else None
 
 
 def _cut_long_rows(starts: Any, lengths: Any) -> tuple[list[Any], Any]:
@@ -138,12 +151,16 @@ def for_many_products(a: Matrix) -> Operator:
     """For a square matrix and finite vectors, with the bits of `spmv`.
 
     Rows of about one length are first padded and transposed, so that neighbouring rows are read together.
+    Full diagonals need no column numbers then, which halves what a product reads of the matrix.
     """
-    shape = (a._width, a.shape[0])
+    shape = (a._width if a._offsets is None else len(a._offsets), a.shape[0])
     padded = shape[0] * shape[1]
     fits = padded * a.dtype.itemsize <= _MOST_PADDED_BYTES or a.data.nbytes > _MOST_PADDED_BYTES
     if a._levels or not fits or not 0 < padded <= min(_MOST_PADDING * a.nnz, _MOST_ELEMENTS):
         return functools.partial(spmv, a)
-    columns, values = td.zeros(shape, td.i32), td.zeros(shape, a.dtype)
-    products.pad_rows(a.indptr, a.indices, a.data, columns, values)
+    values = td.zeros(shape, a.dtype)
+    if a._offsets is not None:
+        products.split_diagonals(a.indptr, a.indices, a.data, a._offsets, values)
+        return functools.partial(products.multiply_diagonals, a._offsets, values)
+    products.pad_rows(a.indptr, a.indices, a.data, columns := td.zeros(shape, td.i32), values)
     return functools.partial(products.multiply_padded, columns, values)

@@ -16,15 +16,20 @@ LANES = 16
 """A block of a long row is dealt out to this many sums, so that neighbours read neighbouring entries."""
 
 
+def _sum_of_products(indices: Any, data: Any, x: Any, start: i32, stop: i32, step: i32) -> Any:
+    total = 0.0
+    # These limits prove `k` in range once, for all the entries.
+    for k in range(max(start, 0), min(stop, len(data), len(indices)), step):
+        total += data[k] * x[indices[k]]
+    return total
+
+
 @td.kernel
 def multiply_rows(
     indptr: Array[i32], indices: Array[i32], data: Array[Entry], x: Array[Real], out: Array[Real]
 ) -> None:
     for i in range(len(out)):
-        total = 0.0
-        for k in range(indptr[i], indptr[i + 1]):
-            total += data[k] * x[indices[k]]
-        out[i] = total
+        out[i] = _sum_of_products(indices, data, x, indptr[i], indptr[i + 1], 1)
 
 
 @td.kernel
@@ -32,10 +37,8 @@ def multiply_blocks(
     blocks: Array2D[i32], indices: Array[i32], data: Array[Entry], x: Array[Real], sums: Array[Real]
 ) -> None:
     for block, lane in td.grid(len(blocks), LANES):
-        total = 0.0
-        for k in range(blocks[block, 0] + lane, blocks[block, 1], LANES):
-            total += data[k] * x[indices[k]]
-        sums[block * LANES + lane] = total
+        start, stop = blocks[block, 0] + lane, blocks[block, 1]
+        sums[block * LANES + lane] = _sum_of_products(indices, data, x, start, stop, LANES)
 
 
 @td.kernel
@@ -60,8 +63,7 @@ def finish_rows(
     for i in range(len(out)):
         total = 0.0
         if sumptr[i] == sumptr[i + 1]:
-            for k in range(indptr[i], indptr[i + 1]):
-                total += data[k] * x[indices[k]]
+            total = _sum_of_products(indices, data, x, indptr[i], indptr[i + 1], 1)
         for k in range(sumptr[i], sumptr[i + 1]):
             total += sums[k]
         out[i] = total
@@ -86,6 +88,29 @@ def multiply_padded(columns: Array2D[i32], values: Array2D[Entry], x: Array[Real
         for k in range(len(values)):
             # The clamp spares a bounds check, which would keep each load waiting for the one before it.
             total += values[k, i] * x[min(max(columns[k, i], 0), len(x) - 1)]
+        out[i] = total
+
+
+@td.kernel
+def split_diagonals(
+    indptr: Array[i32], indices: Array[i32], data: Array[Entry], offsets: Array[i32], values: Array2D[Entry]
+) -> None:
+    """Entry `[i, i + offsets[k]]` goes to `[k, i]`."""
+    for i in range(values.shape[1]):
+        at, stop = indptr[i], indptr[i + 1]
+        for k in range(len(values)):
+            is_stored = at < stop and indices[at] == i + offsets[k]
+            values[k, i] = data[at] if is_stored else 0.0
+            at += int(is_stored)
+
+
+@td.kernel
+def multiply_diagonals(offsets: Array[i32], values: Array2D[Entry], x: Array[Real], out: Array[Real]) -> None:
+    for i in range(len(out)):
+        total = 0.0
+        for k in range(len(values)):
+            j = i + offsets[k]
+            total += values[k, i] * (x[j] if 0 <= j < len(x) else 0.0)
         out[i] = total
 
 

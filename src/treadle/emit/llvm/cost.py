@@ -14,6 +14,8 @@ _VECTOR_OPERATION, _VECTOR_ACCESS = 1.5, 6.0
 _GATHERED_LANE, _SCATTERED_LANE, _ATOMIC_LANE, _ATOMIC = 2.5, 4.0, 16.0, 4.0
 _APART_IN_LOOP = 2.0
 """In an inner loop, lanes that walk through memory apart also compete for the cache."""
+_MASKED_APART = 3.0
+"""Without AVX-512, LLVM may turn a gather or scatter under a mask into a branch for each lane."""
 _TYPICAL_TRIPS = 16
 _UNKNOWN_TRIPS = 4096
 """High, since sharing out a short loop wastes microseconds and keeping a long one wastes cores."""
@@ -25,12 +27,18 @@ class Cost:
     """The cost of one iteration, for each nest of inner loops."""
 
     def __init__(
-        self, module: Module, body: ir.Block, lanes: int = 1, scattered: Container[ir.Statement] = ()
+        self,
+        module: Module,
+        body: ir.Block,
+        lanes: int = 1,
+        scattered: Container[ir.Statement] = (),
+        divergent: Container[ir.Statement] = (),
     ) -> None:
         self._module = module
         self._lanes = lanes
         self._operation = 1.0 if lanes == 1 else _VECTOR_OPERATION / min(lanes, module.machine.lanes)
         self._scattered = scattered
+        self._divergent = divergent
         self._by_nest: dict[_Nest, float] = defaultdict(float)
         self._add(body, ())
 
@@ -39,16 +47,18 @@ class Cost:
             operations = sum(
                 _SLOW_OPERATIONS.get(op.name, 1) for op in self._module.placed.get(statement, ())
             )
-            self._by_nest[nest] += operations * self._operation + self._statement(statement, bool(nest))
+            self._by_nest[nest] += operations * self._operation + self._statement(statement, nest)
             for inner in ir.blocks(statement):
                 self._add(inner, (*nest, statement) if isinstance(statement, (ir.For, ir.Loop)) else nest)
 
-    def _statement(self, statement: ir.Statement, in_loop: bool) -> float:
+    def _statement(self, statement: ir.Statement, nest: _Nest) -> float:
         if isinstance(statement, ir.Atomic):
             return _ATOMIC_LANE if statement in self._scattered else _ATOMIC / math.sqrt(self._lanes)
         if statement in self._scattered:
             each = _GATHERED_LANE if isinstance(statement, ir.Load) else _SCATTERED_LANE
-            return each * _APART_IN_LOOP if in_loop else each
+            if not self._module.machine.avx512 and any(loop in self._divergent for loop in nest):
+                each *= _MASKED_APART
+            return each * _APART_IN_LOOP if nest else each
         if isinstance(statement, ir.Access):
             return 2.0 if self._lanes == 1 else _VECTOR_ACCESS / self._module.machine.lanes
         return 0.0 if isinstance(statement, (ir.Get, ir.Set, ir.Attempt)) else self._operation

@@ -50,14 +50,16 @@ class Task:
             atomics.privatise(buffer, family, count)
         for append in appends(loop.body):
             atomics.batch(append)
-        self._statements = Statements(code, Divergence(loop if lanes > 1 else None), atomics)
+        divergence = Divergence(loop if lanes > 1 else None)
+        self._statements = Statements(code, divergence, atomics)
         self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in roots]
         self._counters = self._locate(begin)
         self._blocks(count)
         for fold in self._folds:
             fold.finish(chunk)
         atomics.merge_copies()
-        self.cost = Cost(module, loop.body, lanes, self._statements.scattered | atomics.one_by_one)
+        apart = self._statements.scattered | atomics.one_by_one
+        self.cost = Cost(module, loop.body, lanes, apart, divergence.divergent)
 
     def define(self, name: str) -> str:
         return self.code.define(f"internal void {name}(ptr %frame, i32 %chunk, i32 %worker)")
