@@ -346,3 +346,27 @@ def test_a_long_loop_beside_a_reduction_is_right_or_a_device_error(compute_tier)
         assert count(np.int32([4, 200_000, 6] * 100)) == 100 * 100_005
     except td.DeviceError:
         assert next(each for each in td.adapters() if each.tier == compute_tier).software
+
+
+@pytest.mark.parametrize(
+    ("start", "stop"), [(0, 5), (1, 5), (1, 6), (1, 7), (-2, 3), (-6, -4), (4, 2), (7, 7)]
+)
+def test_checks_that_are_made_before_an_inner_loop_miss_nothing(tier, start, stop):
+    @td.kernel
+    def window(ends: td.Array[td.i32], a: td.Array[td.i32], out: td.Array[td.i32]) -> None:
+        for i in range(len(out)):
+            total = 0
+            for k in range(ends[0], ends[1] - i):
+                total = 3 * total + a[k - 1]
+            out[i] = total
+
+    arguments = np.array([start, stop], np.int32), np.arange(1, 6, dtype=np.int32)
+    expected, out = np.zeros((2, 20), np.int32)
+    try:
+        window.py_func(*arguments, expected)
+    except IndexError:
+        with pytest.raises(IndexError, match=r"a\[k - 1\]"):
+            window(*arguments, out)
+    else:
+        window(*arguments, out)
+        np.testing.assert_array_equal(out, expected)

@@ -11,6 +11,7 @@ from treadle.analysis.loops import TopLoop
 from treadle.analysis.proof import MAX_ELEMENTS, Prover, Spread, Verdict
 from treadle.errors import DeviceError, Span
 from treadle.passes.counting import trip_count
+from treadle.passes.hoisting import always_fits, hoistable
 from treadle.passes.simplify import simplify
 
 CUT_SHORT = ir.Site(
@@ -61,6 +62,7 @@ class _Specialiser(ir.Rewriter):
             if buffer.space == "local"
         }
         self.sites = [CUT_SHORT]
+        self._numbered: dict[object, ir.Site] = {}
         # These three describe the parallel loop that is being copied.
         self._private: dict[ir.Var, ir.Var] = {}
         self._outer: dict[ir.Var, ir.Value] = {}
@@ -71,9 +73,11 @@ class _Specialiser(ir.Rewriter):
             self.mapping[statement] = self._bound(statement)
         elif isinstance(statement, ir.Check):
             if statement in self._doubts:
-                self._check(self.value(statement.condition), statement.site)
+                self._check(self.value(statement.condition), statement.site, statement)
         elif isinstance(statement, ir.For) and statement in self._spreads:
             self._parallel(*self._spreads[statement])
+        elif isinstance(statement, ir.For) and (bounds := hoistable(statement, self._doubts)):
+            self._in_two_versions(statement, bounds)
         elif isinstance(statement, ir.Get) and statement.var in self._outer:
             self.mapping[statement] = self._outer[statement.var]
         elif isinstance(statement, (ir.Get, ir.Set)):
@@ -83,9 +87,25 @@ class _Specialiser(ir.Rewriter):
         elif not (isinstance(statement, ir.Fresh) and statement.buffer in self.scratch):
             super().statement(statement)
 
-    def _check(self, condition: ir.Value, site: ir.Site) -> None:
-        self.sites.append(site._replace(order=len(self.sites)))
-        self.emit(ir.Check(condition, self.sites[-1]))
+    def _in_two_versions(self, loop: ir.For, bounds: list[ir.Bound]) -> None:
+        """With all its checks, and without those that one test before it replaces."""
+        fits = ir.TRUE
+        for bound in bounds:
+            fits &= self.value(always_fits(loop, bound))
+        versions = []
+        for spared in ([], bounds):
+            outer, self.mapping = self.mapping, dict(self.mapping)
+            index = self.mapping[loop.index] = ir.Slot(loop.index.name, loop.index.type)
+            doubts = {bound: self._doubts.pop(bound) for bound in spared}
+            versions.append(self.copy(loop, index=index))
+            self.mapping, self._doubts = outer, self._doubts | doubts
+        self.emit(ir.If(fits, [versions[1]], [versions[0]]))
+
+    def _check(self, condition: ir.Value, site: ir.Site, origin: object) -> None:
+        if origin not in self._numbered:
+            self.sites.append(site._replace(order=len(self.sites)))
+            self._numbered[origin] = self.sites[-1]
+        self.emit(ir.Check(condition, self._numbered[origin]))
 
     def _bound(self, bound: ir.Bound) -> ir.Value:
         doubt = self._doubts.get(bound)
@@ -97,7 +117,7 @@ class _Specialiser(ir.Rewriter):
             index = ir.select(index < 0, index + extent, index)
         if doubt in ("too_high", "either"):
             self._check(
-                ir.cast(index, index.type.unsigned) < ir.cast(extent, index.type.unsigned), bound.site
+                ir.cast(index, index.type.unsigned) < ir.cast(extent, index.type.unsigned), bound.site, bound
             )
         return ir.cast(index, ir.I32)
 
@@ -164,7 +184,7 @@ class _Specialiser(ir.Rewriter):
             empty |= ir.op("eq", count, 0)
             room = ir.op("floordiv", room, ir.cast(count, ir.U32))
         message = f"an index space holds at most {MAX_ELEMENTS:,} iterations, and this loop has more"
-        self._check(fits | empty, ir.Site(0, ValueError, message, span))
+        self._check(fits | empty, ir.Site(0, ValueError, message, span), object())
 
     def _reduction(self, fold: Fold) -> ir.Reduction:
         left, right, results = (tuple(ir.Slot(var.name, var.type) for var in fold.vars) for _ in range(3))
