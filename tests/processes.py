@@ -31,3 +31,9 @@ def run_script(folder, text, **options):
     script = folder / "script.py"
     script.write_text(PREAMBLE + textwrap.dedent(text), encoding="utf-8")
     return run_python(script, cwd=folder, **options)
+
+
+def run_with_samples(folder, text, **options):
+    """As `run_script`, with the kernels of `tests.samples` too."""
+    start = f"import sys\nsys.path.append({str(ROOT)!r})\nfrom tests.samples import *\n"
+    return run_script(folder, start + textwrap.dedent(text), **options)
