@@ -68,7 +68,7 @@ USES = {
     "fill": lambda x: x.fill(0.0),
     "fuse": fused,
     "program": add_ramp,
-    "draw": lambda x: red.draw(td.Canvas(4, 4)),
+    "draw": lambda x: red.draw(td.Canvas(4, 4, x._cell.home.name)),
 }
 
 
@@ -91,7 +91,7 @@ def test_whatever_meets_a_lost_device_raises_and_later_calls_work(gpu, use):
 
 
 def test_a_loss_marks_what_only_that_device_held(gpu):
-    gone, unused, canvas = placed(ramp(8)), td.resident(ramp(8)), td.Canvas(4, 4)
+    gone, unused, canvas = placed(ramp(8)), td.resident(ramp(8)), td.Canvas(4, 4, gpu)
     red.draw(canvas)
     with td.using(prefer=["cpu"]):
         shift(both := placed(ramp(8)), 1.0)
@@ -141,9 +141,8 @@ def test_a_lost_runtime_declines_and_is_not_replaced(webgpu):
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
 @pytest.mark.parametrize("source", ["td.zeros(len(big))", "td.resident(big)"])
 def test_running_out_of_memory(tier, source, tmp_path):
-    """A GPU has its own memory, which is not filled here: there the host's copies run out."""
-    if tier != "cpu" and source.startswith("td.zeros") and not driver_for(tier, current()).is_software:
-        pytest.skip("zeros take only the GPU's memory")
+    if tier != "cpu" and not driver_for(tier, current()).is_software:
+        pytest.skip("a GPU has its own memory, and its driver reserves address space in bulk")
     script = f"""
         import resource
 
@@ -156,9 +155,10 @@ def test_running_out_of_memory(tier, source, tmp_path):
             for _ in range(64):
                 held.append({source})
                 shift(held[-1], 1.0)
-                held.append(td.resident(big)) if {not source.startswith("td.zeros")} else td.wait()
+                td.wait()
         except MemoryError:
             del held[1:]
+            td.wait()
             print("MemoryError")
         shift(small, 1.0)
         shift(held[0], -1.0)

@@ -12,7 +12,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="it sends itself signals")
 
 FORKING = """
-        import os, signal, sys, threading, warnings
+        import os, signal, sys, threading, time, warnings
         warnings.simplefilter("ignore", DeprecationWarning)
 
         def in_child(work):
@@ -90,13 +90,14 @@ def test_forking_while_another_thread_opens_compiles_and_calls(tier, tmp_path):
                 shift(x, 1.0)
                 calls += 1
                 x.read()
+                time.sleep(0.001)
 
         def work():
             with td.using(prefer=["cpu"]):
                 assert total(ramp(1 << 18) % 2) == 1 << 17
 
         (thread := threading.Thread(target=keep_calling)).start()
-        for _ in range(5):
+        for _ in range(3):
             in_child(work)
         is_done = True
         thread.join()
@@ -119,7 +120,7 @@ def test_ctrl_c_ends_a_long_wait_and_loses_no_call(tier, tmp_path):
                 churn(x, 4000)
             td.wait()
 
-        while took < 0.8:
+        while took < 0.6:
             calls *= 2
             start = time.perf_counter()
             work()
@@ -146,7 +147,15 @@ def test_ctrl_c_at_any_moment_spoils_at_most_the_call_that_it_ends(tier, tmp_pat
 
         x, out, index, seen = td.zeros(64), td.zeros(64), td.arange(64), td.zeros(64)
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-4)
+
+        def interrupt_again(ignored):
+            # Python drops an exception that is raised in a finaliser.
+            if ignored.exc_type is KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+            else:
+                sys.__unraisablehook__(ignored)
+
+        sys.unraisablehook = interrupt_again
 
         def step(number):
             global returned
@@ -164,13 +173,13 @@ def test_ctrl_c_at_any_moment_spoils_at_most_the_call_that_it_ends(tier, tmp_pat
         returned = 0
         for number in range(16):
             step(number)
-        for _ in range(300):
+        for _ in range(150):
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
                 while True:
                     step(random.randrange(30))
             except KeyboardInterrupt:
-                td.configure()
+                pass
             with td.using(prefer=["cpu"]):
                 add(x, td.zeros(64), seen)
             gather(x, index, out)

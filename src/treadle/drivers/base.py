@@ -192,6 +192,9 @@ class Driver(ABC):
     def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:
         raise TypeError(f"the {self.name} tier keeps no numbers on its device")
 
+    def trim(self) -> None:  # noqa: B027 - a tier may keep nothing
+        """Gives back the free memory that it keeps for reuse."""
+
     def submit(self) -> None:  # noqa: B027 - a tier that runs each call at once has nothing to do
         """Starts whatever is queued."""
 

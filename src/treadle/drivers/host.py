@@ -96,6 +96,9 @@ class HostDriver(Driver):
     def release(self, storage: Storage) -> None:
         """NumPy frees the memory with the last reference."""
 
+    def trim(self) -> None:
+        _spare_blocks.clear()
+
     def upload(self, storage: Storage, data: Bytes) -> None:
         copy_bytes(data_of(storage), data)
 

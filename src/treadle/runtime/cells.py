@@ -23,6 +23,8 @@ _anchors: dict[int, dict[Driver, Storage]] = {}
 class Cell:
     """Shared by a Resident and its views."""
 
+    _garbage = queue.garbage
+
     def __init__(self, nbytes: int, itemsize: int) -> None:
         self.nbytes = nbytes
         self.itemsize = itemsize
@@ -73,7 +75,9 @@ class Cell:
     def _storage(self, driver: Driver, *, for_upload: bool = False) -> Storage:
         if driver not in self.storages:
             queue.collect()
-            self.storages[driver] = driver.allocate(self.nbytes, self.itemsize, for_upload=for_upload)
+            self.storages[driver] = queue.with_room(
+                lambda: driver.allocate(self.nbytes, self.itemsize, for_upload=for_upload)
+            )
         return self.storages[driver]
 
     def handle_on(self, driver: Driver, *, overwrites: bool = False) -> Any:

@@ -7,20 +7,24 @@ So holding `LOCK` during a call is all that it takes for effects to happen in ca
 from __future__ import annotations
 
 import atexit
+import gc
 import itertools
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from treadle import ir
 from treadle.drivers.base import ON_LOSS, Download, Driver, PendingFault, Storage
 from treadle.drivers.guards import LOCK as LOCK
+from treadle.drivers.host import HOST
 from treadle.errors import DeviceError, describe
 from treadle.runtime import deferral
+
+T = TypeVar("T")
 
 _MAX_UNRAISED = 1024
 
@@ -55,6 +59,18 @@ def collect() -> None:
     while garbage:
         driver, storage = garbage.pop()
         driver.release(storage)
+
+
+def with_room(allocate: Callable[[], T]) -> T:
+    """If memory has run out, it frees what is unused on all tiers, which may share it, and tries again."""
+    try:
+        return allocate()
+    except MemoryError:
+        gc.collect()
+        collect()
+        for driver in (HOST, *_drivers):
+            driver.trim()
+    return allocate()
 
 
 class Failure(NamedTuple):

@@ -102,7 +102,7 @@ class Resident:
         deferral.refuse("reading a Resident")
         with queue.LOCK:
             cell = self._live_cell()
-            out = np.empty(self._shape, self._dtype)
+            out = queue.with_room(lambda: np.empty(self._shape, self._dtype))
             cell.read_into(host_arrays.bytes_of(out))
             queue.raise_marked(cell.mark)
         return out

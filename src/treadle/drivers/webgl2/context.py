@@ -145,6 +145,7 @@ class Context:
         """From GLSL ES 3.00. It is shared for as long as anyone holds it. Raises `Declined`."""
         found = self._programs.get((vertex, fragment))
         if found is None:
+            self.check()
             sources = (source.replace(VERSION, self.version, 1) for source in (vertex, fragment))
             try:
                 found = self._programs[vertex, fragment] = Program(self.gl, *sources)

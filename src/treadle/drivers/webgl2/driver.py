@@ -76,5 +76,8 @@ class WebGl2Driver(Driver):
     def fill(self, storage: Storage, pattern: bytes) -> None:
         self.context.call(lambda: self.textures.fill(_surface(storage), pattern))
 
+    def trim(self) -> None:
+        self.context.call(self.textures.trim)
+
     def wait(self) -> None:
         self.context.call(self.context.finish)

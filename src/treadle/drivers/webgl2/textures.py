@@ -92,9 +92,13 @@ class Textures:
         try:
             return Surface(self._context, size)
         except MemoryError:
-            self._spares.clear()
-            self._context.collect()
+            self.trim()
             return Surface(self._context, size)
+
+    def trim(self) -> None:
+        self._spares.clear()
+        self._context.collect()
+        self._context.finish()
 
     def give(self, surface: Surface) -> None:
         """Keeps a surface for reuse."""

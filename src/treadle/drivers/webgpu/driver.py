@@ -271,6 +271,12 @@ class WebGpuDriver(Driver):
             self.release(seed)
         self.stream.spend(nbytes // 4)
 
+    def trim(self) -> None:
+        self.pool.trim(0)
+        # wgpu frees a buffer only when some later submission ends.
+        self.stream.submit(writes_only=True)
+        self.stream.wait()
+
     def abandon(self, reason: str) -> None:
         self.route.abandon()
         self.lose(reason)
