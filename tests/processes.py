@@ -13,14 +13,14 @@ ROOT = Path(__file__).parent.parent
 PREAMBLE = "import numpy as np\nimport treadle as td\nfrom treadle import Array, f32, i32\n"
 
 
-def run_python(*args, cwd=None, status=0, stdin=None, **variables):
+def run_python(*args, cwd=None, status=0, stdin=None, timeout=500, **variables):
     """Checks the exit status, and gives the finished process."""
     search_path = [str(Path(td.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
     environment |= {name: str(value) for name, value in variables.items()}
     command = [sys.executable, *map(str, args)]
     done = subprocess.run(
-        command, cwd=cwd, stdin=stdin, env=environment, capture_output=True, text=True, timeout=500
+        command, cwd=cwd, stdin=stdin, env=environment, capture_output=True, text=True, timeout=timeout
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done

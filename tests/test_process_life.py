@@ -141,6 +141,34 @@ def test_ctrl_c_ends_a_long_wait_and_loses_no_call(tier, tmp_path):
 
 
 @needs_signals
+def test_ctrl_c_ends_one_long_cpu_call_unless_a_handler_takes_it(tmp_path):
+    script = """
+        x, rounds, took = td.zeros(1 << 14, i32), 1000, 0
+        churn(x, 1)
+        while took < 0.2:
+            rounds *= 2
+            start = time.perf_counter()
+            churn(x, rounds)
+            took = time.perf_counter() - start
+        rounds = int(rounds / took)
+
+        x.fill(0)
+        interrupt_in(0.1)
+        try:
+            churn(x, 16 * rounds)
+        except KeyboardInterrupt:
+            print(x.read().any(), x.read().all())
+
+        x.fill(0)
+        signal.signal(signal.SIGINT, lambda *_: print(x.read().all()))
+        interrupt_in(0.1)
+        churn(x, 2 * rounds)
+    """
+    done = run_with_samples(tmp_path, SLOW + script, TREADLE_PREFER="cpu", TREADLE_NUM_THREADS=2)
+    assert (done.stdout, done.stderr) == ("True False\nTrue\n", "")
+
+
+@needs_signals
 def test_ctrl_c_at_any_moment_spoils_at_most_the_call_that_it_ends(tier, tmp_path):
     script = """
         import random

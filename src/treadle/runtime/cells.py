@@ -23,7 +23,8 @@ _anchors: dict[int, dict[Driver, Storage]] = {}
 class Cell:
     """Shared by a Resident and its views."""
 
-    _garbage = queue.garbage
+    _garbage, _anchors, serial = queue.garbage, _anchors, -1
+    """For `__del__`, which also runs at exit, and after Ctrl-C has ended `__init__`."""
 
     def __init__(self, nbytes: int, itemsize: int) -> None:
         self.nbytes = nbytes
@@ -41,12 +42,11 @@ class Cell:
         self.lent_on: Driver | None = None
         """The device whose buffer the user has and may write at any time, so that no other copy is valid."""
         self._has_returned = False
-        self._garbage, self._anchors = queue.garbage, _anchors
         _anchors[self.serial] = self.storages
         _cells.add(self)
 
     def __del__(self) -> None:
-        self._garbage += (held for held in self._anchors.pop(self.serial).items() if held[0] is not HOST)
+        self._garbage += (held for held in self._anchors.pop(self.serial, {}).items() if held[0] is not HOST)
 
     def free(self) -> None:
         for driver, storage in self.storages.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -71,6 +72,12 @@ class Library:
     def address(self, name: str) -> int:
         with LOCK:
             return int(self._engine.get_function_address(name))
+
+
+def provide(addresses: Mapping[str, int | None]) -> None:
+    """Of functions that libraries may call. LLVM would end the process if it could not find one."""
+    for name, address in addresses.items():
+        llvm.add_symbol(name, address)
 
 
 def _target_machine(effort: Effort) -> Any:

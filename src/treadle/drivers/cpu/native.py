@@ -15,7 +15,16 @@ from treadle.drivers.cpu.pool import pool_of
 from treadle.drivers.cpu.threads import thread_count
 from treadle.emit.llvm import Machine, emit
 from treadle.emit.llvm.function import ENTRY
-from treadle.emit.llvm.module import ARGUMENTS, CACHE_LINE, LAUNCH, POOL, SCRATCH, SCRATCH_STRIDE, THREADS
+from treadle.emit.llvm.module import (
+    ARGUMENTS,
+    CACHE_LINE,
+    LAUNCH,
+    NEXT_LOOK,
+    POOL,
+    SCRATCH,
+    SCRATCH_STRIDE,
+    THREADS,
+)
 
 _Entry = ctypes.CFUNCTYPE(None)
 
@@ -31,10 +40,10 @@ class Executable:
         self._entry = _Entry(self._library.address(ENTRY))
         self._frame = ctypes.create_string_buffer(emitted.frame_bytes)
         self._frame_argument = ctypes.byref(self._frame)
-        inputs = struct.Struct(emitted.inputs)
+        inputs = struct.Struct(emitted.inputs.replace("=", f"={ARGUMENTS - NEXT_LOOK}x"))
         self._pack = inputs.pack_into
         self._unpack = struct.Struct(emitted.outputs).unpack_from
-        self._outputs_at = ARGUMENTS + inputs.size
+        self._outputs_at = NEXT_LOOK + inputs.size
 
         threads = threads if emitted.parallel else 1
         self._pool = pool_of(threads) if threads > 1 else None
@@ -56,7 +65,7 @@ class Executable:
         if pool is not None and not pool.started:
             pool.start()
         frame = self._frame
-        self._pack(frame, ARGUMENTS, *arguments)
+        self._pack(frame, NEXT_LOOK, *arguments)
         self._entry(self._frame_argument)
         return self._unpack(frame, self._outputs_at)
 

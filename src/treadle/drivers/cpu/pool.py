@@ -6,9 +6,10 @@ import _thread
 import ctypes
 import functools
 import os
+import threading
 from contextlib import suppress
 
-from treadle.drivers.cpu import jit, pool_code
+from treadle.drivers.cpu import jit, pool_code, watch
 from treadle.drivers.cpu.pool_code import Header, Seat
 
 _ALIGNMENT = 128
@@ -37,6 +38,7 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.started = False
+        jit.provide({name: _python_function(name) for name in watch.IMPORTS})
         self._library = jit.Library(pool_code.source(jit.host().triple), jit.Effort.NONE)
         self.launch = self._library.address("treadle_launch")
         work = self._library.address("treadle_work")
@@ -58,7 +60,8 @@ class Pool:
         header = Header.from_address(self.address)
         header.acquire = _python_function("PyThread_acquire_lock_timed")
         header.release = _python_function("PyThread_release_lock")
-        header.threads = self.threads
+        header.threads, header.main_thread = self.threads, threading.main_thread().ident
+        header.handler_now, header.raising_handler = id(watch.HANDLER_NOW), id(watch.RAISING_HANDLER)
         for seat in (Seat * self.threads).from_address(self.address + ctypes.sizeof(Header)):
             seat.lock = _held_lock()
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import ctypes
 
+from treadle.drivers.cpu import watch
+
 _Pointer, _Count = ctypes.c_void_p, ctypes.c_int32
 _LINE = 128
 """Fields that different threads write are kept this many bytes apart."""
@@ -37,9 +39,12 @@ class Header(ctypes.Structure):
         ("release", _Pointer),
         ("task", _Pointer),
         ("frame", _Pointer),
+        ("handler_now", _Pointer),
+        ("raising_handler", _Pointer),
         ("threads", _Count),
         ("generation", _Count),
-        ("padding", ctypes.c_byte * (_LINE - 40)),
+        ("main_thread", ctypes.c_ulong),
+        ("padding", ctypes.c_byte * (_LINE - 56 - ctypes.sizeof(ctypes.c_ulong))),
         ("unfinished", _Count),
         ("busy", _Count),
         ("more_padding", ctypes.c_byte * (_LINE - 8)),
@@ -73,7 +78,7 @@ def source(triple: str) -> str:
     declaration, pause = _pause(triple)
     return f"""
 {declaration}
-
+{watch.source(_fields("main_thread", "handler_now", "raising_handler"))}
 ; Runs chunks until none is left to claim, starting with the thread's own.
 define internal void @drain(ptr %pool, i32 %worker) noinline nounwind {{
 entry:
@@ -85,7 +90,7 @@ visit:
   {_seat("%owner", "unclaimed", "end")}
   br label %look
 look:
-  %ran = phi i32 [0, %visit], [%ran.more, %run]
+  %ran = phi i32 [0, %visit], [%ran.more, %count]
   %seen = load atomic i32, ptr %unclaimed.at monotonic, align 4
   %some = icmp sgt i32 %seen, 0
   br i1 %some, label %claim, label %spent
@@ -98,7 +103,12 @@ run:
   %chunk = sub i32 %end, %left
   %task = load ptr, ptr %task.at
   %frame = load ptr, ptr %frame.at
+  %skips = call i1 @is_stopped(ptr %pool, ptr %frame, i32 %worker)
+  br i1 %skips, label %count, label %perform
+perform:
   call void %task(ptr %frame, i32 %chunk, i32 %worker)
+  br label %count
+count:
   %ran.more = add i32 %ran, 1
   br label %look
 spent:

@@ -22,7 +22,9 @@ SLOT = 8
 """The frame is the one argument of generated code. Each number or address in it has this many bytes."""
 
 # The frame starts with these slots, which the host fills once.
-POOL, LAUNCH, THREADS, SCRATCH, SCRATCH_STRIDE, ARGUMENTS = range(0, 6 * SLOT, SLOT)
+POOL, LAUNCH, THREADS, SCRATCH, SCRATCH_STRIDE = range(0, 5 * SLOT, SLOT)
+# Then come those that it fills at each call: one for the pool's watch for Ctrl-C, and the arguments.
+NEXT_LOOK, ARGUMENTS = 5 * SLOT, 6 * SLOT
 
 CACHE_LINE = 64
 
