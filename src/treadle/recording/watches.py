@@ -20,7 +20,7 @@ from treadle.frontend.captures import MISSING
 from treadle.runtime.residents import Resident
 
 _ALWAYS_USED = ("__call__", "__getitem__", "__iter__", "__getattr__")
-_USER_LEVEL = ("treadle.nn", "treadle.linalg")
+_USER_LEVEL = ("treadle.linalg",)
 _PLAIN = (int, float, complex, str, bytes, range, np.generic, type(None))
 
 

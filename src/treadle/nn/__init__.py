@@ -1,0 +1,61 @@
+"""Tensors with gradients, modules and optimisers, with PyTorch's names, on any tier."""
+
+from treadle.nn import functional, optim
+from treadle.nn.custom import op
+from treadle.nn.files import load, save
+from treadle.nn.gradients import no_grad
+from treadle.nn.layers import (
+    GELU,
+    AvgPool2d,
+    Conv2d,
+    CrossEntropyLoss,
+    Dropout,
+    Embedding,
+    Flatten,
+    LayerNorm,
+    Linear,
+    LogSoftmax,
+    MaxPool2d,
+    MSELoss,
+    ReLU,
+    Sigmoid,
+    Softmax,
+    Tanh,
+)
+from treadle.nn.modules import Module, ModuleList, Parameter, Sequential
+from treadle.nn.places import manual_seed
+from treadle.nn.tensors import Device, Tensor, cat, where
+
+__all__ = [
+    "GELU",
+    "AvgPool2d",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "Device",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "LayerNorm",
+    "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool2d",
+    "Module",
+    "ModuleList",
+    "Parameter",
+    "ReLU",
+    "Sequential",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
+    "Tensor",
+    "cat",
+    "functional",
+    "load",
+    "manual_seed",
+    "no_grad",
+    "op",
+    "optim",
+    "save",
+    "where",
+]

@@ -1,0 +1,143 @@
+"""`nn.op`: a differentiable operation from a user's own kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import treadle as td
+from treadle.nn.elementwise import whole
+from treadle.nn.gradients import Outcome, Pullback
+from treadle.nn.graph import BOOL, F32, I32, DType, Value, Work, copy, deferred
+from treadle.nn.layouts import Shape, dense
+from treadle.nn.tensors import Tensor
+
+
+class _Rehearsed(Exception):
+    """Leaves a fuse scope, so that none of its calls runs."""
+
+
+@td.kernel
+def _append(part: td.Array[td.f32], out: td.Array[td.f32], start: td.i32) -> None:
+    for i in range(len(part)):
+        out[start + i] = part[i]
+
+
+class _Arguments:
+    """Those of one call, with the shape in place of each tensor."""
+
+    def __init__(self, given: Sequence[Any], options: dict[str, Any]) -> None:
+        self.shapes = {at: each.shape for at, each in enumerate(given) if isinstance(each, Value)}
+        self._others = [None if isinstance(each, Value) else each for each in given]
+        self.options = options
+
+    def around(self, arrays: Sequence[td.Resident]) -> list[Any]:
+        shaped = {
+            at: each.reshape(shape) for (at, shape), each in zip(self.shapes.items(), arrays, strict=True)
+        }
+        return [shaped.get(at, each) for at, each in enumerate(self._others)]
+
+
+class _Operation:
+    def __init__(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        self._forward = forward
+        self._backward = backward
+        self._name = f"the operation `{getattr(forward, '__name__', 'op')}`"
+
+    def __call__(self, *args: Any, **options: Any) -> Tensor:
+        tensors = [each for each in args if isinstance(each, Tensor)]
+        if not tensors or any(isinstance(each, Tensor) for each in options.values()):
+            raise TypeError(f"{self._name} takes at least one tensor, and all its tensors by position")
+        result: Tensor = tensors[0]._call(functools.partial(self._rule, options), *args)
+        return result
+
+    def __treadle_watch__(self) -> tuple[Any, ...]:
+        return self._forward, self._backward
+
+    def _result(self, arguments: _Arguments, arrays: Sequence[td.Resident]) -> td.Resident:
+        result = self._forward(*arguments.around(arrays), **arguments.options)
+        if not isinstance(result, td.Resident) or result.dtype not in (F32, I32, BOOL):
+            raise TypeError(
+                f"{self._name} must return a Resident of f32, i32 or bool, not {result!r}; make one with "
+                "td.zeros, pass it to your kernel, and return it"
+            )
+        return result
+
+    def _rehearse(self, arguments: _Arguments, inputs: Sequence[Value]) -> tuple[Shape, DType]:
+        with contextlib.suppress(_Rehearsed), td.fuse() as scope:
+            result = self._result(arguments, [scope.scratch(each.size, each.dtype) for each in inputs])
+            raise _Rehearsed
+        return result.shape, result.dtype
+
+    def _rule(self, options: dict[str, Any], *given: Any) -> Outcome:
+        arguments, inputs = (
+            _Arguments(given, options),
+            [whole(each) for each in given if isinstance(each, Value)],
+        )
+        shape, dtype = self._rehearse(arguments, inputs)
+        shape = () if shape == (1,) and not any(arguments.shapes.values()) else shape
+
+        def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
+            copy(self._result(arguments, arrays).ravel(), out)
+
+        # All the gradients come from one call, so they lie side by side in one node.
+        *starts, size = itertools.accumulate((each.size for each in inputs), initial=0)
+        slots = {
+            at: dense(each, start) for (at, each), start in zip(arguments.shapes.items(), starts, strict=True)
+        }
+        made: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
+
+        def all_gradients(work: Work, out: td.Resident, g: td.Resident, *arrays: td.Resident) -> None:
+            for at, gradient in self._gradients(arguments, g.reshape(shape), arrays).items():
+                _append(gradient.ravel(), out, slots[at].offset)
+
+        def pullback(at: int) -> Pullback:
+            def part(g: Value) -> Value:
+                if g not in made:
+                    made[g] = deferred((size,), F32, all_gradients, whole(g), *inputs)
+                return made[g].seen_as(slots[at])
+
+            return part
+
+        pullbacks = [pullback(at) if at in slots else None for at in range(len(given))]
+        return deferred(shape, dtype, recipe, *inputs), pullbacks
+
+    def _gradients(
+        self, arguments: _Arguments, g: td.Resident, arrays: Sequence[td.Resident]
+    ) -> dict[int, Any]:
+        inputs = arguments.around(arrays)
+        returned = self._backward(g, *inputs, **arguments.options)
+        found = list(returned) if isinstance(returned, (tuple, list)) else [returned]
+        if len(found) not in (len(inputs), len(arrays)):
+            raise TypeError(
+                f"the backward function of {self._name} gave {len(found)} gradients for {len(arrays)} "
+                "tensors; return a Resident or None for each"
+            )
+        places = range(len(inputs)) if len(found) == len(inputs) else arguments.shapes
+        gradients = {at: each for at, each in zip(places, found, strict=True) if each is not None}
+        for at, each in gradients.items():
+            if at not in arguments.shapes or not isinstance(each, td.Resident) or each.dtype != F32:
+                raise TypeError(
+                    f"{self._name}: gradient {at} must be None, or for a tensor a Resident of f32"
+                )
+            if each.shape != inputs[at].shape:
+                raise ValueError(
+                    f"{self._name}: gradient {at} has the shape {each.shape}, not {inputs[at].shape}"
+                )
+        return gradients
+
+
+def op(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Tensor]:
+    """A function of tensors, from two functions that call kernels on Residents and do not wait.
+
+    `forward(*inputs)` returns the result. `backward(grad, *inputs)` returns each tensor's gradient,
+    or None.
+    """
+    if not (callable(forward) and callable(backward)):
+        raise TypeError("nn.op takes two functions: forward(*inputs) and backward(grad, *inputs)")
+    return _Operation(forward, backward)

@@ -1,0 +1,221 @@
+"""Kernels that compute each element by itself, reading their operands through any layout.
+
+They run over the rows and columns of the result, so all those of one shape can share a dispatch.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+import treadle as td
+from treadle import Array, i32, ivec4, vec4
+from treadle.nn.graph import BOOL, F32, I32, DType, Value, Work, deferred, zeros
+from treadle.nn.layouts import Layout, Shape, broadcast, merged
+
+Function = Callable[..., Any]
+Operand = Value | Layout | float
+"""A `Layout` stands for the positions that it gives."""
+
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+R = TypeVar("R")
+
+_SHORT_ROW, _LONG_ARRAY = 8, 4096
+CASTS: dict[DType, Any] = {F32: td.f32, I32: td.i32, BOOL: bool}
+
+
+class _Path(NamedTuple):
+    """What a kernel compiles in of a layout. The offset and the first extent stay open."""
+
+    has_offset: bool
+    rows: tuple[tuple[int, int, int], ...] | None = None
+    """For each axis, what divides the row's number, its extent or 0, and its stride. None if it is dense."""
+    column_stride: int = 1
+
+
+class _Source(NamedTuple):
+    """Where a kernel finds an operand."""
+
+    array: int | None = None
+    path: _Path | None = None
+    is_float: bool = False
+
+
+def _path_of(layout: Layout) -> _Path:
+    if layout.is_dense:
+        return _Path(bool(layout.offset))
+    axes = [pair for pair in zip(layout.shape, layout.strides, strict=True) if pair[0] != 1]
+    runs = merged(*zip(*axes[:-1], strict=True)) if axes[:-1] else []
+    rows = tuple(
+        (math.prod(extent for extent, _ in runs[at + 1 :]), extent if at else 0, stride)
+        for at, (extent, stride) in enumerate(runs)
+        if stride
+    )
+    return _Path(bool(layout.offset), rows, axes[-1][1])
+
+
+def _position(path: _Path) -> Function:
+    has_offset, rows, column_stride = path
+
+    def position(i: int, j: int, columns: int, offset: int) -> int:
+        if rows is None:
+            found = i * columns + j
+        else:
+            found = 0
+            for divisor, extent, stride in rows:
+                found += (i // divisor % extent if extent else i // divisor) * stride
+            found += j * column_stride
+        return offset + found if has_offset else found
+
+    return position
+
+
+def _reader(slot: int, source: _Source) -> Function:
+    array, is_float = source.array, source.is_float
+    if source.path is None:
+        return lambda i, j, columns, arrays, floats, integers: floats[slot] if is_float else integers[slot]
+    position = _position(source.path)
+    if array is None:
+        return lambda i, j, columns, arrays, floats, integers: position(i, j, columns, integers[slot])
+    return lambda i, j, columns, arrays, floats, integers: arrays[array][
+        position(i, j, columns, integers[slot])
+    ]
+
+
+@functools.lru_cache(maxsize=2048)
+def _kernel(function: Function, sources: tuple[_Source, ...], dtype: DType, name: str) -> td.Kernel:
+    readers, cast = tuple(_reader(*each) for each in enumerate(sources)), CASTS[dtype]
+
+    def loop(out: Any, rows: int, columns: int, floats: Any, integers: Any, arrays: Any) -> None:
+        for i, j in td.grid(rows, columns):
+            operands: Any = ()
+            for read in readers:
+                operands = (*operands, read(i, j, columns, arrays, floats, integers))
+            out[i * columns + j] = cast(function(*operands))
+
+    def of_0(out: Array[R], m: i32, n: i32, x: vec4, k: ivec4) -> None:
+        loop(out, m, n, x, k, ())
+
+    def of_1(out: Array[R], m: i32, n: i32, x: vec4, k: ivec4, a: Array[A]) -> None:
+        loop(out, m, n, x, k, (a,))
+
+    def of_2(out: Array[R], m: i32, n: i32, x: vec4, k: ivec4, a: Array[A], b: Array[B]) -> None:
+        loop(out, m, n, x, k, (a, b))
+
+    def of_3(out: Array[R], m: i32, n: i32, x: vec4, k: ivec4, a: Array[A], b: Array[B], c: Array[C]) -> None:
+        loop(out, m, n, x, k, (a, b, c))
+
+    def of_4(
+        out: Array[R], m: i32, n: i32, x: vec4, k: ivec4, a: Array[A], b: Array[B], c: Array[C], d: Array[D]
+    ) -> None:
+        loop(out, m, n, x, k, (a, b, c, d))
+
+    choices: tuple[Any, ...] = (of_0, of_1, of_2, of_3, of_4)
+    chosen = choices[len({source.array for source in sources} - {None})]
+    chosen.__name__ = name
+    return td.kernel(chosen)
+
+
+_functions: dict[CodeType, Function] = {}
+"""A lambda is a new object each time that its line runs, so the first stands for all."""
+
+
+def _space(shape: Shape, layouts: Sequence[Layout]) -> tuple[int, int]:
+    size = math.prod(shape)
+    columns = next((extent for extent in reversed(shape) if extent != 1), 1)
+    # Short rows would leave most of a vector idle, which costs a long array more than fusion could gain.
+    if columns < _SHORT_ROW and size >= _LONG_ARRAY and all(layout.is_dense for layout in layouts):
+        return 1, size
+    return size // columns, columns
+
+
+def apply(function: Function, *operands: Operand, dtype: DType = F32, name: str | None = None) -> Value:
+    """`function` of up to four operands, which broadcast. It may capture nothing but globals."""
+    name = name or function.__name__.strip("_<>")
+    function = _functions.setdefault(function.__code__, function)
+    shape = broadcast([each.shape for each in operands if isinstance(each, (Value, Layout))], name)
+    if 0 in shape:
+        return zeros(shape, dtype)
+    layouts = {
+        slot: (each.layout if isinstance(each, Value) else each).expanded(shape)
+        for slot, each in enumerate(operands)
+        if isinstance(each, (Value, Layout))
+    }
+    rows, columns = _space(shape, list(layouts.values()))
+    inputs = {each.node: each for each in operands if isinstance(each, Value)}
+    floats, integers, sources = np.zeros(4, F32), np.zeros(4, I32), []
+    for slot, each in enumerate(operands):
+        if isinstance(each, (Value, Layout)):
+            integers[slot] = layouts[slot].offset
+            array = list(inputs).index(each.node) if isinstance(each, Value) else None
+            sources.append(_Source(array, _path_of(layouts[slot])))
+        else:
+            with np.errstate(over="ignore"):
+                (floats if isinstance(each, float) else integers)[slot] = each
+            sources.append(_Source(is_float=isinstance(each, float)))
+    kernel = _kernel(function, tuple(sources), dtype, name)
+
+    def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
+        kernel(out, rows, columns, floats, integers, *arrays)
+
+    return deferred(shape, dtype, recipe, *inputs.values())
+
+
+def _copy(x: Any) -> Any:
+    return x
+
+
+def copied(value: Value, dtype: DType | None = None) -> Value:
+    return apply(_copy, value, dtype=dtype or value.dtype)
+
+
+def converted(value: Value, dtype: DType) -> Value:
+    return value if value.dtype == dtype else copied(value, dtype)
+
+
+def whole(value: Value) -> Value:
+    return value if value.is_whole else copied(value)
+
+
+def reshaped(value: Value, shape: Shape) -> Value:
+    layout = value.layout.reshaped(shape)
+    return reshaped(copied(value), shape) if layout is None else value.seen_as(layout)
+
+
+def full(shape: Shape, number: float, dtype: DType = F32) -> Value:
+    return apply(lambda _, x: x, Layout(shape, (0,) * len(shape)), number, dtype=dtype, name="full")
+
+
+@functools.lru_cache(maxsize=512)
+def _placer(source: _Path, target: _Path) -> td.Kernel:
+    old, new = _position(source), _position(target)
+
+    @td.kernel
+    def place(part: Array[A], out: Array[A], rows: i32, columns: i32, start: i32, offset: i32) -> None:
+        # A slice never has an element twice.
+        for i, j in td.grid(rows, columns, assume_independent=True):
+            out[new(i, j, columns, offset)] = part[old(i, j, columns, start)]
+
+    return place
+
+
+def assembled(shape: Shape, dtype: DType, parts: Sequence[tuple[Value, Layout]]) -> Value:
+    """Zeros, but for each part, which is put in its slice of them."""
+    parts = [(converted(part, dtype), slot) for part, slot in parts if slot.size]
+    moves = [(part.layout, slot) for part, slot in parts]
+
+    def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
+        for array, (source, target) in zip(arrays, moves, strict=True):
+            rows, columns = _space(source.shape, (source, target))
+            place = _placer(_path_of(source), _path_of(target))
+            place(array, out, rows, columns, source.offset, target.offset)
+
+    return deferred(shape, dtype, recipe, *(part for part, _ in parts))

@@ -1,0 +1,132 @@
+"""Safetensors files: the length of a JSON header, the header, and the arrays' bytes."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from treadle.nn.hosting import value_of
+from treadle.nn.tensors import Tensor
+
+_DTYPES = {
+    "BOOL": np.dtype("?"),
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_METADATA = "__metadata__"
+_LONGEST_HEADER = 100_000_000
+
+
+def save(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Writes tensors or arrays by name. An older file is replaced only once the new one is complete."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"save() takes a dict, such as model.state_dict(), not a {type(state).__name__}")
+    arrays = {key: _storable(key, value) for key, value in state.items()}
+    # The widest first, so that each array is aligned.
+    order = sorted(arrays, key=lambda key: -arrays[key].itemsize)
+    header: dict[str, Any] = dict.fromkeys(arrays)
+    end = 0
+    for key in order:
+        array, start = arrays[key], end
+        end += array.nbytes
+        header[key] = {"dtype": _NAMES[array.dtype], "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    try:
+        with partial.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.writelines(arrays[key].tobytes() for key in order)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _storable(key: Any, value: Any) -> Any:
+    if not isinstance(key, str) or key == _METADATA:
+        raise TypeError(f"a key must be a string other than {_METADATA!r}, not {key!r}")
+    array = np.asarray(value)
+    if (dtype := array.dtype.newbyteorder("<")) not in _NAMES:
+        raise TypeError(f"`{key}` is a {type(value).__name__} of {array.dtype}; only numbers can be saved")
+    return array.astype(dtype, copy=False)
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """The file's tensors, which go with any device. Floats become `f32`, and integers `i32`."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        try:
+            header = _header(file, size)
+            start = file.tell()
+            _require_tiling({key: _span(key, entry) for key, entry in header.items()}, size - start)
+            return {key: _tensor(key, entry, file, start) for key, entry in header.items()}
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(path)} is not a sound safetensors file: {error}") from None
+
+
+def _header(file: BinaryIO, size: int) -> dict[str, Any]:
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size - 8, _LONGEST_HEADER):
+        raise ValueError("its header is cut short, or it is another kind of file")
+    try:
+        header = json.loads(file.read(length))
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise ValueError("its header is not a JSON object")
+    return {key: entry for key, entry in header.items() if key != _METADATA}
+
+
+def _stored_type(name: Any) -> Any:
+    return _DTYPES.get("U16" if name == "BF16" else str(name))
+
+
+def _span(key: str, entry: Any) -> tuple[int, int]:
+    match entry:
+        case {"dtype": name, "shape": [*shape], "data_offsets": [int(start), int(stop)]}:
+            if (dtype := _stored_type(name)) is None:
+                raise ValueError(
+                    f"`{key}` has the type {name}, which is not among {', '.join(_DTYPES)} and BF16"
+                )
+            is_shape = all(type(extent) is int and extent >= 0 for extent in shape)
+            if not is_shape or math.prod(shape) * dtype.itemsize != stop - start:
+                raise ValueError(
+                    f"`{key}` has {stop - start} bytes, which are no {name} array of shape {shape}"
+                )
+            return start, stop
+    raise ValueError(f"`{key}` lacks a dtype, a shape or its two offsets")
+
+
+def _require_tiling(spans: dict[str, tuple[int, int]], size: int) -> None:
+    end = 0
+    for key, (start, stop) in sorted(spans.items(), key=lambda pair: pair[1]):
+        if start != end:
+            raise ValueError(f"`{key}` starts at byte {start}, but what comes before it ends at {end}")
+        if stop > size:
+            raise ValueError(f"`{key}` is cut short; copy or download the file again")
+        end = stop
+    if end != size:
+        raise ValueError(f"{size - end} bytes follow its last array")
+
+
+def _tensor(key: str, entry: dict[str, Any], file: BinaryIO, base: int) -> Tensor:
+    start, stop = entry["data_offsets"]
+    file.seek(base + start)
+    array = np.frombuffer(file.read(stop - start), _stored_type(entry["dtype"]))
+    if entry["dtype"] == "BF16":
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    elif entry["dtype"] == "BOOL":
+        array = array.view(np.uint8) != 0
+    try:
+        return Tensor(value_of(array.reshape(entry["shape"])), None)
+    except (OverflowError, ValueError) as error:
+        raise ValueError(f"`{key}` cannot become a tensor: {error}") from None

@@ -1,0 +1,106 @@
+"""Sums and extremes over axes, in an order that depends on the shape alone."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+import treadle as td
+from treadle import Array, i32
+from treadle.nn.elementwise import apply, reshaped, whole
+from treadle.nn.graph import I32, Value, Work, deferred, zeros
+from treadle.nn.layouts import MOST_ELEMENTS, Shape, along, ceil_div
+
+T = TypeVar("T")
+Combine = Callable[[Any, Any], Any]
+
+_RUN = 32
+"""The most values that one iteration folds. Short runs keep a GPU busy and a sum's rounding error small."""
+_LANES = 16
+
+
+def plus(a: Any, b: Any) -> Any:
+    return a + b
+
+
+def larger(a: Any, b: Any) -> Any:
+    return max(a, b)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return min(a, b)
+
+
+@td.kernel
+def fold(combine: Callable[..., Any], x: Array[T], out: Array[T], rows: i32, length: i32, width: i32) -> None:
+    """Cuts each row into pieces of `width` and combines those, so that neighbours read neighbours."""
+    pieces = length // width
+    for i, j in td.grid(rows, width):
+        total = x[i * length + j]
+        for k in range(1, pieces):
+            total = combine(total, x[i * length + k * width + j])
+        if j < length - pieces * width:
+            total = combine(total, x[i * length + min(pieces * width + j, length - 1)])
+        out[i * width + j] = total
+
+
+def _folded_once(combine: Combine, value: Value, left: int) -> Value:
+    """The middle of three axes shrinks to `left`."""
+    rows, extent, inner = value.shape
+
+    def recipe(work: Work, out: td.Resident, x: td.Resident) -> None:
+        fold(combine, x, out, rows, extent * inner, left * inner)
+
+    return deferred((rows, left, inner), value.dtype, recipe, whole(value))
+
+
+def folded(combine: Combine, value: Value, axes: Shape) -> Value:
+    """The axes stay, with an extent of 1."""
+    if not value.size:
+        if combine is not plus and any(value.shape[axis] == 0 for axis in axes):
+            raise ValueError(f"an empty axis of shape {value.shape} has no largest or smallest element")
+        return zeros(tuple(1 if axis in axes else n for axis, n in enumerate(value.shape)), value.dtype)
+    for is_folded, group in itertools.groupby(range(len(value.shape)), axes.__contains__):
+        run, shape = list(group), value.shape
+        before, within, after = shape[: run[0]], shape[run[0] : run[-1] + 1], shape[run[-1] + 1 :]
+        if is_folded:
+            value = reshaped(value, (math.prod(before), math.prod(within), math.prod(after)))
+            while (extent := value.shape[1]) > 1:
+                lanes = _LANES if value.shape[2] < _LANES and extent > _RUN else 1
+                value = _folded_once(combine, value, ceil_div(extent, _RUN * lanes) * lanes)
+            value = reshaped(value, (*before, *[1] * len(run), *after))
+    return value
+
+
+def summed(value: Value, *axes: int) -> Value:
+    return folded(plus, value, axes)
+
+
+def summed_to(value: Value, shape: Shape) -> Value:
+    """Undoes broadcasting, as a gradient must."""
+    if value.shape == shape:
+        return value
+    padded = (1,) * (len(value.shape) - len(shape)) + shape
+    return reshaped(summed(value, *(axis for axis, extent in enumerate(padded) if extent == 1)), shape)
+
+
+def matches(x: Any, best: Any) -> Any:
+    """An extreme is NaN if any element is."""
+    return x == best or np.isnan(x)
+
+
+def position_of(best: Value, value: Value, axis: int) -> Value:
+    """The first index on the axis where the value is its extreme."""
+    candidates = apply(
+        lambda x, best, index: index if matches(x, best) else MOST_ELEMENTS,
+        value,
+        best,
+        along(value.shape, axis),
+        dtype=I32,
+        name="candidates",
+    )
+    return folded(smaller, candidates, (axis,))

@@ -1,0 +1,239 @@
+"""The functions of neural networks, with the names, arguments and conventions of `torch.nn.functional`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from treadle.nn import folds, indexing, normalising, pointwise, rules, windows
+from treadle.nn.elementwise import apply, full
+from treadle.nn.graph import F32, I32
+from treadle.nn.layouts import integers, replaced
+from treadle.nn.tensors import Tensor, require_tensor, where
+
+__all__ = [
+    "avg_pool2d",
+    "conv2d",
+    "cross_entropy",
+    "dropout",
+    "embedding",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "max_pool2d",
+    "mse_loss",
+    "relu",
+    "sigmoid",
+    "softmax",
+    "tanh",
+]
+
+
+def _input(given: Any) -> Tensor:
+    return require_tensor(given, "the input")
+
+
+def relu(input: Tensor) -> Tensor:
+    return _input(input).relu()
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f'`approximate` must be "none" or "tanh", not {approximate!r}')
+    return _input(input)._then(pointwise.gelu if approximate == "none" else pointwise.tanh_gelu)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    return _input(input).sigmoid()
+
+
+def tanh(input: Tensor) -> Tensor:
+    return _input(input).tanh()
+
+
+def softmax(input: Tensor, dim: int = -1) -> Tensor:
+    return _input(input).softmax(dim)
+
+
+def log_softmax(input: Tensor, dim: int = -1) -> Tensor:
+    return _input(input).log_softmax(dim)
+
+
+def _require_shape(given: Tensor, shape: tuple[int, ...], what: str) -> Tensor:
+    if require_tensor(given, what).shape != shape:
+        raise ValueError(f"{what} must have the shape {shape}, but has {given.shape}")
+    return given
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    shape = integers(normalized_shape, "`normalized_shape`")
+    first = _input(input).ndim - len(shape)
+    if not shape or first < 0 or input.shape[first:] != shape:
+        raise ValueError(f"layer_norm: the input's shape {input.shape} does not end in {shape}")
+    y = input._then(normalising.standardise, tuple(range(first, input.ndim)), float(eps))
+    y = y if weight is None else y * _require_shape(weight, shape, "the weight of layer_norm")
+    return y if bias is None else y + _require_shape(bias, shape, "the bias of layer_norm")
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
+    if require_tensor(weight, "the weight").ndim > 2 or _input(input).shape[-1:] != weight.shape[-1:]:
+        raise ValueError(
+            f"linear: an input of shape {input.shape} does not fit a weight of shape {weight.shape}, "
+            "which is (out_features, in_features)"
+        )
+    y = input @ weight.T
+    return y if bias is None else y + bias
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` at the indices. The row `padding_idx` gets no gradient."""
+    if require_tensor(weight, "the weight").ndim != 2:
+        raise ValueError(f"embedding: the weight must have two axes, but its shape is {weight.shape}")
+    if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
+        raise ValueError(f"`padding_idx` {padding_idx} is no row of a weight of shape {weight.shape}")
+    index = _input(input)._derived(indexing.checked(input._value, len(weight)))
+    rows = weight._then(indexing.take, index, None if padding_idx is None else int(padding_idx) % len(weight))
+    return rows.reshape(*input.shape, weight.shape[1])
+
+
+def _images(input: Tensor, name: str) -> Tensor:
+    if _input(input).ndim not in (3, 4):
+        raise ValueError(
+            f"{name}: the input's shape must be ([batch,] channels, height, width), not {input.shape}"
+        )
+    return input if input.ndim == 4 else input.unsqueeze(0)
+
+
+def _like(input: Tensor, channels_first: Tensor) -> Tensor:
+    """From (channels, batch, height, width) to the axes of the input."""
+    return channels_first.transpose(0, 1) if input.ndim == 4 else channels_first.squeeze(1)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`weight` has the shape (out_channels, in_channels / groups, height, width)."""
+    images, filters = _images(input, "conv2d"), require_tensor(weight, "the weight").shape
+    if len(filters) != 4 or groups < 1 or filters[0] % groups or filters[1] * groups != images.shape[1]:
+        raise ValueError(
+            f"conv2d: an input of shape {input.shape} does not fit a weight of shape {filters} with "
+            f"groups={groups}; the weight is (out_channels, in_channels / groups, height, width)"
+        )
+    columns = images._then(windows.unfold, windows.sweeps_of(filters[2:], stride, padding, dilation), 0.0)
+    places, depth = columns.shape[2:], math.prod(filters[1:])
+    y = weight.reshape(groups, filters[0] // groups, depth) @ columns.reshape(
+        groups, depth, math.prod(places)
+    )
+    if bias is not None:
+        y = y + _require_shape(bias, filters[:1], "the bias of conv2d").reshape(*y.shape[:2], 1)
+    return _like(input, y.reshape(filters[0], *places))
+
+
+def _pooled(images: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, outside: float) -> Tensor:
+    sweeps = windows.sweeps_of(size, size if stride is None else stride, padding, dilation)
+    if any(2 * sweep.before > sweep.size for sweep in sweeps):
+        raise ValueError(f"a pool's padding, {padding}, may be at most half of its kernel_size, {size}")
+    return images._then(windows.unfold, sweeps, outside)
+
+
+def max_pool2d(
+    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1
+) -> Tensor:
+    columns = _pooled(_images(input, "max_pool2d"), kernel_size, stride, padding, dilation, -math.inf)
+    return _like(input, columns._then(rules.first_extreme, folds.larger, 1).squeeze(1))
+
+
+def avg_pool2d(
+    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *, count_include_pad: bool = True
+) -> Tensor:
+    images = _images(input, "avg_pool2d")
+    columns = _pooled(images, kernel_size, stride, padding, 1, 0.0)
+    if count_include_pad:
+        return _like(input, columns.mean(1))
+    ones = input._derived(full((1, 1, *images.shape[2:]), 1.0))
+    return _like(input, columns.sum(1) / _pooled(ones, kernel_size, stride, padding, 1, 0.0).sum(1))
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout's probability must be between 0 and 1, not {p}")
+    if not training or p == 0:
+        return _input(input)
+    survivors = _input(input)._derived(input.device._survivors(input.shape, float(p)))
+    return where(survivors, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)
+
+
+def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'`reduction` must be "mean", "sum" or "none", not {reduction!r}')
+    if reduction == "mean":
+        return losses.mean() if weights is None else losses.sum() / weights.sum()
+    return losses.sum() if reduction == "sum" else losses
+
+
+def _label(label: int, classes: int, ignored: int) -> int:
+    if label != ignored and not 0 <= label < classes:
+        raise IndexError("cross_entropy: a label is not one of the input's classes, nor `ignore_index`")
+    return -1 if label == ignored else label
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Any,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The classes are on axis 1 of the scores, or their only one. `target` has labels or probabilities."""
+    target, axis = _input(input)._lifted(target), min(input.ndim - 1, 1)
+    has_labels = target.dtype != F32
+    if not input.shape or target.shape != (replaced(input.shape, axis) if has_labels else input.shape):
+        raise ValueError(
+            f"cross_entropy: an input of shape {input.shape} does not fit a {target.dtype} target of shape "
+            f"{target.shape}; integer labels lack the axis of classes, and probabilities have it"
+        )
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"`label_smoothing` must be between 0 and 1, not {label_smoothing}")
+    classes, scores = input.shape[axis], input.log_softmax(axis)
+    if weight is not None:
+        weight = _require_shape(weight, (classes,), "the weight of cross_entropy")
+        weight = weight.reshape(classes, *[1] * (input.ndim - axis - 1)).expand(input.shape)
+        scores = scores * weight
+    if not has_labels:
+        smoothed = target * (1 - label_smoothing) + label_smoothing / max(classes, 1)
+        return _reduced(-(scores * smoothed).sum(axis), reduction)
+    indexing.require_integers(target._value, "labels")
+    labels = target._derived(apply(_label, target._value, classes, int(ignore_index), dtype=I32)).unsqueeze(
+        axis
+    )
+    is_counted = labels >= 0
+    losses = -scores._then(rules.pick, labels, axis)
+    if label_smoothing:
+        losses = (
+            losses * (1 - label_smoothing) - where(is_counted, scores.mean(axis, True), 0) * label_smoothing
+        )
+    weights = is_counted if weight is None else weight._then(rules.pick, labels, axis)
+    return _reduced(losses.squeeze(axis), reduction, weights)
+
+
+def mse_loss(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
+    """The shapes must be equal, since broadcasting a column against a row is a mistake that trains badly."""
+    target = _require_shape(_input(input)._lifted(target), input.shape, "the target of mse_loss")
+    return _reduced((input - target).square(), reduction)

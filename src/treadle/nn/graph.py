@@ -1,0 +1,224 @@
+"""The deferred graph: nodes that know how to compute flat arrays, and the views that tensors have of them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+import treadle as td
+from treadle.nn.layouts import MOST_ELEMENTS, Layout, Shape, dense
+
+DType = np.dtype[Any]
+F32: DType = np.dtype(np.float32)
+I32: DType = np.dtype(np.int32)
+BOOL: DType = np.dtype(np.bool_)
+
+Item = TypeVar("Item")
+
+PREFERENCES = {"webgpu": ["webgpu"], "webgl2": ["webgl2", "cpu"], "cpu": ["cpu"]}
+
+_serials = itertools.count()
+_LOCK = threading.RLock()
+"""Threads may share nodes, such as a model's parameters."""
+
+
+class Work(NamedTuple):
+    """What a node may use while it is evaluated."""
+
+    tier: str
+    scratch: Callable[[Any, Any], td.Resident]
+
+
+Recipe = Callable[..., None]
+"""Takes the `Work`, a zeroed Resident to write, and one Resident for each input. It holds no `Value`."""
+
+
+class Node:
+    """A flat array. It is pending until it has `storage`, and then forgets how it was made."""
+
+    def __init__(self, size: int, dtype: DType, recipe: Recipe | None, inputs: Sequence[Node]) -> None:
+        self.serial = next(_serials)
+        self.size = size
+        self.dtype = dtype
+        self.recipe = recipe
+        self.inputs = inputs
+        self.storage: td.Resident | None = None
+        self.readers: weakref.WeakSet[Node] = weakref.WeakSet()
+        """The pending nodes that have it as an input."""
+        self.version = 0
+        """How often it was changed in place."""
+        self.is_captured = False
+        """Whether a program has it, whose replays may change it unseen."""
+        self.claim: Callable[[], Claim | None] = lambda: None
+        with _LOCK:
+            for each in inputs:
+                each.readers.add(self)
+
+
+class Claim:
+    """Shared by all the views of a node, so it lives just as long as someone can still ask for the node."""
+
+    __slots__ = ("__weakref__", "node")
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        node.claim = weakref.ref(self)
+
+
+class Value:
+    """A view of a node."""
+
+    __slots__ = ("__weakref__", "_claim", "dtype", "layout", "node", "shape")
+
+    def __init__(self, claim: Claim, layout: Layout) -> None:
+        self._claim = claim
+        self.node = claim.node
+        self.dtype = claim.node.dtype
+        self.layout = layout
+        self.shape = layout.shape
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its node, in order."""
+        return self.size == self.node.size and not self.layout.offset and self.layout.is_dense
+
+    @property
+    def storage(self) -> td.Resident:
+        assert self.node.storage is not None
+        return self.node.storage
+
+    def seen_as(self, layout: Layout) -> Value:
+        return Value(self._claim, layout)
+
+    def expanded(self, shape: Shape) -> Value:
+        return self.seen_as(self.layout.expanded(shape))
+
+    def permuted(self, *order: int) -> Value:
+        return self.seen_as(self.layout.permuted(order))
+
+    def transposed(self) -> Value:
+        """With the last two axes swapped."""
+        return self.permuted(*range(len(self.shape) - 2), -1, -2)
+
+    def sliced(self, axis: int, picks: range) -> Value:
+        return self.seen_as(self.layout.sliced(axis, picks))
+
+
+def deferred(shape: Shape, dtype: DType, recipe: Recipe, *inputs: Value) -> Value:
+    layout = dense(shape)
+    if layout.size > MOST_ELEMENTS:
+        raise ValueError(f"a result of shape {shape} has over {MOST_ELEMENTS:,} elements; work in batches")
+    if not layout.size:
+        return zeros(shape, dtype)
+    return Value(Claim(Node(layout.size, dtype, recipe, [each.node for each in inputs])), layout)
+
+
+def zeros(shape: Shape, dtype: DType = F32) -> Value:
+    layout = dense(shape)
+    return Value(Claim(Node(layout.size, dtype, lambda work, out: None, ())), layout)
+
+
+def stored(storage: td.Resident, shape: Shape) -> Value:
+    node = Node(storage.size, storage.dtype, None, ())
+    node.storage = storage if storage.ndim == 1 else storage.ravel()
+    return Value(Claim(node), dense(shape))
+
+
+def in_order(ends: Iterable[Item], before: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """All that leads to the ends, each after those `before` it. Graphs are too deep for recursion."""
+    order: list[Item] = []
+    seen: set[Item] = set()
+    path: list[Item] = []
+    waiting = [iter(ends)]
+    while waiting:
+        for item in waiting[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                waiting.append(iter(before(item)))
+                break
+        else:
+            waiting.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def _pending(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.storage is None]
+
+
+@contextlib.contextmanager
+def evaluating(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -> Iterator[Work]:
+    """One fuse scope, which computes the ends and then holds the block's own calls.
+
+    The block may write the `changing` nodes in place, so whatever needs their old contents is computed too.
+    """
+    with _LOCK, td.using(prefer=PREFERENCES[tier]):
+        dependants = sorted(in_order(changing, lambda node: node.readers), key=lambda node: node.serial)
+        wanted = [*ends, *changing, *(node for node in dependants if node.claim())]
+        yield from _run(tier, in_order(_pending(wanted), lambda node: _pending(node.inputs)))
+
+
+def _run(tier: str, plan: list[Node]) -> Iterator[Work]:
+    planned = set(plan)
+    made: dict[Node, td.Resident] = {}
+    kept = {node for node in plan if node.claim() or not planned.issuperset(node.readers)}
+    try:
+        with td.fuse() as scope:
+            work = Work(tier, scope.scratch)
+            for node in plan:
+                made[node] = (td.zeros if node in kept else scope.scratch)(node.size, node.dtype)
+                inputs = [made[each] if each.storage is None else each.storage for each in node.inputs]
+                assert node.recipe
+                node.recipe(work, made[node], *_distinct(work, inputs))
+            for node in kept:
+                node.storage = made[node]
+            yield work
+    except BaseException:
+        for node in kept:
+            node.storage = None
+        raise
+    for node in plan:
+        for each in node.inputs:
+            each.readers.discard(node)
+        node.recipe, node.inputs = None, ()
+
+
+def evaluate(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -> None:
+    with evaluating(tier, ends, changing):
+        pass
+
+
+def overwrite(tier: str, pairs: Sequence[tuple[Value, Value]]) -> None:
+    """Copies the second of each pair into the first. Both are whole."""
+    with evaluating(tier, [new.node for _, new in pairs], [old.node for old, _ in pairs]):
+        for old, new in pairs:
+            if old.node is not new.node:
+                copy(new.storage, old.storage)
+                old.node.version += 1
+
+
+@td.kernel
+def copy(source: td.Array[Item], out: td.Array[Item]) -> None:
+    for i in range(len(out)):
+        out[i] = source[i]
+
+
+def _distinct(work: Work, inputs: list[td.Resident]) -> list[td.Resident]:
+    """No kernel takes a Resident twice."""
+    for at, each in enumerate(inputs):
+        if any(each is earlier for earlier in inputs[:at]):
+            inputs[at] = work.scratch(each.size, each.dtype)
+            copy(each, inputs[at])
+    return inputs

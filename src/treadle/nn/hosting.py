@@ -1,0 +1,67 @@
+"""Turns what a user gives into the storage of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import treadle as td
+from treadle.nn.elementwise import CASTS, A, R
+from treadle.nn.graph import BOOL, F32, I32, DType, Value, stored
+
+_BY_KIND = {"f": F32, "i": I32, "u": I32, "b": BOOL}
+
+
+def tensor_type(dtype: Any) -> DType:
+    """Tensors hold `f32`, `i32` or `bool`, and other widths become those."""
+    found = _BY_KIND.get(np.dtype(dtype).kind)
+    if found is None:
+        raise TypeError(f"a tensor holds floats, integers or bools, not {np.dtype(dtype)}")
+    return found
+
+
+def host_array(values: Any, dtype: DType | None = None) -> Any:
+    array = np.asarray(values)
+    natural = tensor_type(array.dtype)
+    dtype = dtype or natural
+    if dtype == I32 and array.size and not np.can_cast(array.dtype, I32):
+        for number in (array.min(), array.max()):
+            if not -(2**31) <= number.item() < 2**31:
+                raise OverflowError(f"{number} does not fit an i32 tensor; pass dtype=td.f32")
+    return array.astype(dtype, copy=False)
+
+
+@td.kernel
+def convert(cast: Callable[..., Any], source: td.Array[A], out: td.Array[R]) -> None:
+    for i in range(len(out)):
+        out[i] = cast(source[i])
+
+
+def _exactly(number: Any) -> Any:
+    narrowed = td.i32(number)
+    if td.i64(narrowed) != td.i64(number) or (narrowed < 0) != (number < 0):
+        raise OverflowError("an integer does not fit an i32 tensor; pass dtype=td.f32")
+    return narrowed
+
+
+def value_of(values: Any, dtype: DType | None = None) -> Value:
+    """A private copy, so that later changes of `values` do not reach what is still pending."""
+    if isinstance(values, td.Scalar):
+        return stored(_resident_as(td.resident(values), dtype), values.shape)
+    if isinstance(values, td.Resident):
+        return stored(_resident_as(values, dtype), values.shape)
+    array = host_array(values, dtype)
+    return stored(td.resident(array.reshape(-1)), array.shape)
+
+
+def _resident_as(values: td.Resident, dtype: DType | None) -> td.Resident:
+    natural = tensor_type(values.dtype)
+    dtype = dtype or natural
+    if dtype == values.dtype:
+        return td.copy(values)
+    made = td.zeros(values.size, dtype)
+    may_overflow = dtype == I32 == natural and not np.can_cast(values.dtype, I32)
+    convert(_exactly if may_overflow else CASTS[dtype], values.ravel(), made)
+    return made

@@ -1,0 +1,154 @@
+"""Subscripts, and rows that are looked up by tensors of indices."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import treadle as td
+from treadle.nn import rules
+from treadle.nn.elementwise import apply, reshaped, whole
+from treadle.nn.gradients import Outcome, Pullback
+from treadle.nn.graph import F32, I32, Value, Work, deferred, zeros
+from treadle.nn.layouts import Shape, broadcast
+
+T = TypeVar("T")
+
+
+@td.kernel
+def take_rows(table: td.Array[T], index: td.Array[td.i32], out: td.Array[T], width: td.i32) -> None:
+    for i, j in td.grid(len(index), width):
+        out[i * width + j] = table[index[i] * width + j]
+
+
+def _in_range(index: int, extent: int) -> int:
+    if index < 0 or index >= extent:
+        raise IndexError("a tensor of indices has one that is out of range")
+    return index
+
+
+def checked(index: Value, extent: int) -> Value:
+    require_integers(index, "indices")
+    return apply(_in_range, index, extent, dtype=I32)
+
+
+def require_integers(index: Value, what: str) -> None:
+    if index.dtype != I32:
+        raise TypeError(f"{what} must be integers, not {index.dtype}; convert them with .int()")
+
+
+def take(table: Value, index: Value, frozen: int | None = None) -> Outcome:
+    """Rows at indices that are `checked`. The row `frozen` gets no gradient."""
+    shape, count, width = table.shape, index.size, math.prod(table.shape[1:])
+    if count and not shape[0]:
+        raise IndexError(f"a tensor of shape {shape} has no rows to index")
+    index = whole(reshaped(index, (count,)))
+
+    def gather(work: Work, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
+        take_rows(rows, positions, out, width)
+
+    def scatter(work: Work, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
+        # WebGL2 takes no operation whole.
+        with td.using(prefer=["webgpu" if work.tier == "webgpu" else "cpu"]):
+            td.scatter_add(out.reshape(-1, width), positions, rows.reshape(-1, width))
+
+    def pullback(g: Value) -> Value:
+        g = reshaped(g, (count, width))
+        if frozen is not None:
+            g = apply(
+                lambda g, row, frozen: 0.0 if row == frozen else g, g, reshaped(index, (count, 1)), frozen
+            )
+        return deferred(shape, F32, scatter, whole(g), index) if count else zeros(shape)
+
+    return deferred((count, *shape[1:]), table.dtype, gather, whole(table), index), [pullback]
+
+
+class _Chain:
+    """Rules that are applied one after another."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        self._pullbacks: list[Pullback | None] = []
+
+    def then(self, rule: Any, *args: Any) -> None:
+        self.value, (pullback,) = rule(self.value, *args)
+        self._pullbacks.append(pullback)
+
+    def outcome(self) -> Outcome:
+        pullbacks = self._pullbacks
+
+        def pullback(g: Value) -> Value:
+            for each in filter(None, reversed(pullbacks)):
+                g = each(g)
+            return g
+
+        return self.value, [pullback]
+
+
+def _spelled_out(items: Sequence[Any], shape: Shape) -> list[Any]:
+    """With a slice for each axis that is left out."""
+    used = sum(item is not None and item is not ... for item in items)
+    gaps = [at for at, item in enumerate(items) if item is ...]
+    if used > len(shape) or len(gaps) > 1:
+        raise IndexError(f"{used + len(gaps)} indices are too many for a tensor of shape {shape}")
+    at = gaps[0] if gaps else len(items)
+    return [*items[:at], *[slice(None)] * (len(shape) - used), *items[at + 1 :]]
+
+
+def _position(item: Any, extent: int, shape: Shape) -> range:
+    if isinstance(item, bool) or not hasattr(item, "__index__"):
+        raise TypeError(f"a tensor is indexed by integers, slices, None, ... or integer arrays, not {item!r}")
+    if not -extent <= operator.index(item) < extent:
+        raise IndexError(f"index {item} is out of range for an axis of {extent}, in the shape {shape}")
+    return range(extent)[item:][:1]
+
+
+def subscript(x: Value, *items: Any) -> Outcome:
+    picks: list[range] = []
+    shape: list[int] = []
+    lookups: dict[int, Value] = {}
+    for item in _spelled_out(items, x.shape):
+        if item is None:
+            shape.append(1)
+            continue
+        extent = x.shape[len(picks)]
+        if isinstance(item, Value):
+            if item.dtype.kind == "b":
+                raise TypeError(
+                    "a mask would make the shape depend on the data; use where() or masked_fill()"
+                )
+            require_integers(item, "indices")
+            lookups[len(shape)], item = item, slice(None)
+        picks.append(range(extent)[item] if isinstance(item, slice) else _position(item, extent, x.shape))
+        shape += [len(picks[-1])] if isinstance(item, slice) else []
+    chain = _Chain(x)
+    if tuple(picks) != tuple(map(range, x.shape)):
+        chain.then(rules.narrow, picks)
+    chain.then(rules.reshape, tuple(shape))
+    if lookups:
+        _look_up(chain, lookups)
+    return chain.outcome()
+
+
+def _look_up(chain: _Chain, lookups: dict[int, Value]) -> None:
+    shape, axes = chain.value.shape, list(lookups)
+    found = broadcast([index.shape for index in lookups.values()], "indexing")
+    others = [axis for axis in range(len(shape)) if axis not in lookups]
+    rest = tuple(shape[axis] for axis in others)
+    row: Any = 0
+    for axis, index in lookups.items():
+        row = apply(
+            lambda row, index, n: row * n + _in_range(index + n if index < 0 else index, n),
+            *(row, index, shape[axis]),
+            dtype=I32,
+            name="in_range",
+        )
+    chain.then(rules.permute, (*axes, *others))
+    chain.then(rules.reshape, (math.prod(shape[axis] for axis in axes), *rest))
+    chain.then(take, row)
+    # The new axes stand where the indexed ones did, if those were neighbours, and otherwise in front.
+    before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    chain.then(rules.permute, (*range(1, before + 1), 0, *range(before + 1, len(rest) + 1)))
+    chain.then(rules.reshape, (*rest[:before], *found, *rest[before:]))

@@ -1,0 +1,168 @@
+"""The module for each function. Parameters start as PyTorch's do, from `nn.manual_seed`'s numbers."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from treadle.nn import functional
+from treadle.nn.layouts import Shape, integers
+from treadle.nn.modules import Module, Parameter
+from treadle.nn.places import host_generator
+from treadle.nn.tensors import Tensor, require_tensor
+from treadle.nn.windows import pair, sweeps_of
+
+
+def _weight_and_bias(shape: Shape, has_bias: bool) -> tuple[Parameter, Parameter | None]:
+    """Uniform within one over the root of the number of inputs."""
+    bound = 1 / math.sqrt(max(math.prod(shape[1:]), 1))
+
+    def drawn(shape: Shape) -> Parameter:
+        return Parameter((2 * host_generator().random(shape, np.float32) - 1) * bound)
+
+    return drawn(shape), drawn(shape[:1]) if has_bias else None
+
+
+class Linear(Module):
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight, self.bias = _weight_and_bias((out_features, in_features), bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.linear(input, self.weight, self.bias)
+
+
+class Conv2d(Module):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"`groups`, {groups}, must divide the channels, {in_channels} and {out_channels}"
+            )
+        sweeps_of(kernel_size, stride, padding, dilation)
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size = pair(kernel_size, "kernel_size")
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self.weight, self.bias = _weight_and_bias(
+            (out_channels, in_channels // groups, *self.kernel_size), bias
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        geometry = self.stride, self.padding, self.dilation, self.groups
+        return functional.conv2d(input, self.weight, self.bias, *geometry)
+
+
+class Embedding(Module):
+    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
+        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
+        rows = host_generator().standard_normal((num_embeddings, embedding_dim), np.float32)
+        if padding_idx is not None:
+            rows[padding_idx] = 0
+        self.weight = Parameter(rows)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.embedding(input, self.weight, self.padding_idx)
+
+
+class LayerNorm(Module):
+    def __init__(
+        self, normalized_shape: Any, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True
+    ) -> None:
+        self.normalized_shape, self.eps = integers(normalized_shape, "`normalized_shape`"), eps
+        self.weight = Parameter(np.ones(self.normalized_shape)) if elementwise_affine else None
+        self.bias = Parameter(np.zeros(self.normalized_shape)) if elementwise_affine and bias else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class Dropout(Module):
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = p
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.dropout(input, self.p, self.training)
+
+
+class Flatten(Module):
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return require_tensor(input, "the input").flatten(self.start_dim, self.end_dim)
+
+
+class _Function(Module):
+    """Takes the options of a function, which follow its `_inputs` tensors, and keeps them as attributes."""
+
+    _function: ClassVar[Callable[..., Tensor]]
+    _inputs: ClassVar[int]
+
+    def __init_subclass__(cls, function: Callable[..., Tensor] | None = None, inputs: int = 1) -> None:
+        if function:
+            cls._function, cls._inputs = staticmethod(function), inputs
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        try:
+            bound = inspect.signature(type(self)._function).bind(*[None] * self._inputs, *args, **options)
+        except TypeError as error:
+            raise TypeError(f"{type(self).__name__}: {error}") from None
+        bound.apply_defaults()
+        self._options = tuple(bound.arguments)[self._inputs :]
+        vars(self).update((name, bound.arguments[name]) for name in self._options)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return type(self)._function(*inputs, **{name: getattr(self, name) for name in self._options})
+
+
+class ReLU(_Function, function=functional.relu):
+    """`ReLU()`"""
+
+
+class GELU(_Function, function=functional.gelu):
+    """`GELU(approximate="none")`"""
+
+
+class Sigmoid(_Function, function=functional.sigmoid):
+    """`Sigmoid()`"""
+
+
+class Tanh(_Function, function=functional.tanh):
+    """`Tanh()`"""
+
+
+class Softmax(_Function, function=functional.softmax):
+    """`Softmax(dim=-1)`"""
+
+
+class LogSoftmax(_Function, function=functional.log_softmax):
+    """`LogSoftmax(dim=-1)`"""
+
+
+class MaxPool2d(_Function, function=functional.max_pool2d):
+    """`MaxPool2d(kernel_size, stride=None, padding=0, dilation=1)`"""
+
+
+class AvgPool2d(_Function, function=functional.avg_pool2d):
+    """`AvgPool2d(kernel_size, stride=None, padding=0, *, count_include_pad=True)`"""
+
+
+class CrossEntropyLoss(_Function, function=functional.cross_entropy, inputs=2):
+    """`CrossEntropyLoss(weight=None, *, ignore_index=-100, reduction="mean", label_smoothing=0.0)`"""
+
+
+class MSELoss(_Function, function=functional.mse_loss, inputs=2):
+    """`MSELoss(*, reduction="mean")`"""

@@ -1,0 +1,139 @@
+"""Where a tensor's elements lie in flat storage. Transposing, slicing and broadcasting change only this."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+MOST_ELEMENTS = 2**31 - 1
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements follow one another, row by row."""
+        return not self.size or [stride for _, stride in merged(self.shape, self.strides)] in ([], [1])
+
+    def permuted(self, order: Sequence[int]) -> Layout:
+        shape, strides = (tuple(each[axis] for axis in order) for each in self[:2])
+        return Layout(shape, strides, self.offset)
+
+    def expanded(self, shape: Shape) -> Layout:
+        if shape == self.shape:
+            return self
+        own = (stride if extent > 1 else 0 for extent, stride in zip(self.shape, self.strides, strict=True))
+        return Layout(shape, (0,) * (len(shape) - len(self.shape)) + tuple(own), self.offset)
+
+    def sliced(self, axis: int, picks: range) -> Layout:
+        stride = self.strides[axis]
+        return Layout(
+            replaced(self.shape, axis, len(picks)),
+            replaced(self.strides, axis, stride * picks.step if len(picks) > 1 else stride),
+            self.offset + (stride * picks.start if picks else 0),
+        )
+
+    def reshaped(self, shape: Shape) -> Layout | None:
+        """None if the elements would have to move."""
+        if self.is_dense:
+            return dense(shape, self.offset)
+        runs, strides = merged(self.shape, self.strides), []
+        left, stride = 1, 0
+        for extent in reversed(shape):
+            if left == 1 and runs:
+                left, stride = runs.pop()
+            if left % extent:
+                return None
+            strides.append(stride)
+            left, stride = left // extent, stride * extent
+        return Layout(shape, tuple(reversed(strides)), self.offset)
+
+
+def dense(shape: Shape, offset: int = 0) -> Layout:
+    return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), offset)
+
+
+def along(shape: Shape, axis: int) -> Layout:
+    """The layout in which an element's position is its index on one axis."""
+    return Layout(shape, replaced((0,) * len(shape), axis, 1))
+
+
+def replaced(items: Shape, axis: int, *new: int) -> Shape:
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def merged(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    """The fewest pairs of extent and stride that visit the same positions in the same order."""
+    runs: list[tuple[int, int]] = []
+    for extent, stride in zip(shape, strides, strict=True):
+        if runs and runs[-1][1] == extent * stride:
+            runs[-1] = (runs[-1][0] * extent, stride)
+        elif extent != 1:
+            runs.append((extent, stride))
+    return runs
+
+
+def ceil_div(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def broadcast(shapes: Sequence[Shape], action: str) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(
+            f"{action}: the shapes {' and '.join(map(str, shapes))} do not broadcast; counting from the "
+            "last axis, extents must be equal or 1"
+        ) from None
+
+
+def integers(given: Any, what: str) -> Shape:
+    """One integer or a sequence of them, which may itself be the only item of a sequence."""
+    while isinstance(given, (tuple, list)) and len(given) == 1:
+        given = given[0]
+    try:
+        return tuple(map(operator.index, given if isinstance(given, (tuple, list)) else (given,)))
+    except TypeError:
+        raise TypeError(f"{what} must be an integer or a tuple of integers, not {given!r}") from None
+
+
+def resolved(given: Any, old: Shape) -> Shape:
+    """A new shape for as many elements, with its -1 worked out."""
+    shape, size = integers(given, "a shape"), math.prod(old)
+    known = math.prod(extent for extent in shape if extent != -1)
+    full = replaced(shape, shape.index(-1), size // known) if -1 in shape and known else shape
+    if min(full, default=0) < 0 or math.prod(full) != size:
+        raise ValueError(f"cannot give the shape {shape} to the {size} elements of shape {old}")
+    return full
+
+
+def axis_of(dim: Any, shape: Shape, extra: int = 0) -> int:
+    """As in PyTorch, a tensor with no axes counts as having one."""
+    count = max(len(shape) + extra, 1)
+    if not -count <= operator.index(dim) < count:
+        raise np.exceptions.AxisError(f"dimension {dim} is out of range for a tensor of shape {shape}")
+    return operator.index(dim) % count
+
+
+def axes_of(dims: Any, shape: Shape) -> Shape:
+    """Sorted. None and () mean all."""
+    given: Iterable[int] = () if dims is None else integers(dims, "`dim`")
+    axes = sorted(axis_of(dim, shape) for dim in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"the dimensions {dims} name an axis of shape {shape} twice")
+    return tuple(axes if axes and shape else range(len(shape)))

@@ -1,0 +1,209 @@
+"""`Module`: an object whose attributes hold parameters and other modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from treadle.nn.elementwise import copied
+from treadle.nn.graph import F32, evaluate
+from treadle.nn.hosting import host_array, value_of
+from treadle.nn.tensors import Device, Tensor
+
+_MOST_NAMED = 8
+
+
+class Parameter(Tensor):
+    """A module's own copy of an array or tensor. It is saved and loaded even if it requires no gradient."""
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        dtype = F32 if requires_grad else None
+        if isinstance(data, Tensor):
+            super().__init__(copied(data._value, dtype), data._device)
+        else:
+            super().__init__(value_of(data, dtype), None)
+        self._is_state, self.requires_grad = True, requires_grad
+
+
+class _Keys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The modules and tensors in an attribute, through lists, tuples and dicts."""
+    if isinstance(value, (Module, Tensor)):
+        yield name, value
+    elif isinstance(value, (list, tuple, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _members(f"{name}.{key}", item)
+
+
+def _is_parameter(value: Any) -> bool:
+    return isinstance(value, Parameter) or (
+        isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+    )
+
+
+class Module:
+    """Subclass it, set layers and parameters as attributes, and define `forward`."""
+
+    training = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, "forward"):
+            raise TypeError(f"{type(self).__name__} cannot be called, since it has no forward() method")
+        return self.forward(*args, **kwargs)
+
+    def _own(self) -> Iterator[tuple[str, Any]]:
+        return (member for name, value in vars(self).items() for member in _members(name, value))
+
+    def _walk(self, name: str = "", around: tuple[Module, ...] = ()) -> Iterator[tuple[str, Any]]:
+        """Every path to a module or tensor, but for those that lead back to a module around."""
+        yield name, self
+        around = (*around, self)
+        for key, member in sorted(self._own(), key=lambda pair: isinstance(pair[1], Module)):
+            path = f"{name}.{key}" if name else key
+            if isinstance(member, Tensor):
+                yield path, member
+            elif member not in around:
+                yield from member._walk(path, around)
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        return _once(pair for pair in self._walk() if isinstance(pair[1], Module))
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        return _once(self._state().items())
+
+    def parameters(self) -> Iterator[Tensor]:
+        """One that is shared comes once."""
+        return (parameter for _, parameter in self.named_parameters())
+
+    def _state(self) -> dict[str, Tensor]:
+        return {name: member for name, member in self._walk() if _is_parameter(member)}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The parameters by name. As in PyTorch they share its storage, so clone() those that must stay."""
+        return {name: parameter.detach() for name, parameter in self._state().items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _Keys:
+        """Copies tensors or arrays into the parameters. If any does not fit, nothing changes."""
+        own = self._state()
+        keys = _Keys(
+            [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
+        )
+        problems = [f"`{key}` is missing" for key in keys.missing_keys if strict]
+        problems += [f"`{key}` is not one of its parameters" for key in keys.unexpected_keys if strict]
+        arrays = {}
+        for key in own.keys() & state_dict.keys():
+            try:
+                arrays[key] = array = host_array(state_dict[key], own[key].dtype)
+            except (TypeError, ValueError, OverflowError) as error:
+                problems.append(f"`{key}` cannot be converted ({error})")
+                continue
+            if array.shape != own[key].shape:
+                problems.append(f"`{key}` has the shape {array.shape} instead of {own[key].shape}")
+        if problems:
+            more = f"; and {len(problems) - _MOST_NAMED} more" if len(problems) > _MOST_NAMED else ""
+            listed = "; ".join(sorted(problems)[:_MOST_NAMED])
+            raise ValueError(
+                f"the state does not fit this {type(self).__name__}, so nothing was loaded: {listed}{more}"
+            )
+        for key, array in arrays.items():
+            node = own[key]._value.node
+            if node.storage is None or node.readers:
+                evaluate(own[key].device.tier, (), [node])
+            own[key]._value.storage.write(array.reshape(-1))
+            node.version += 1
+        return keys
+
+    def to(self, device: Device) -> Self:
+        """Moves its tensors, which stay the same objects."""
+        if not isinstance(device, Device):
+            raise TypeError(f'to() takes a device, such as nn.Device("cpu"), not {device!r}')
+        for _, member in self._walk():
+            if isinstance(member, Tensor):
+                member._device = device
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad and parameter.dtype == F32
+        return self
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def __repr__(self) -> str:
+        lines = [
+            f"\n({name}): {member if isinstance(member, Module) else member.shape}"
+            for name, member in self._own()
+        ]
+        return (
+            f"{type(self).__name__}({''.join(lines).replace(chr(10), chr(10) + '  ')}{chr(10) * bool(lines)})"
+        )
+
+    def __treadle_watch__(self) -> tuple[Any, ...]:
+        attributes = (value for name, value in vars(self).items() if name != "training")
+        return type(self), getattr(type(self), "forward", None), self.training, *attributes
+
+
+def _once(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen: dict[int, tuple[str, Any]] = {}
+    for pair in pairs:
+        seen.setdefault(id(pair[1]), pair)
+    return iter(seen.values())
+
+
+class ModuleList(Module):
+    """Modules that are named by their positions."""
+
+    def __init__(self, modules: Iterable[Module] = ()) -> None:
+        self._items: dict[str, Any] = {}
+        for module in modules:
+            self.append(module)
+
+    def append(self, module: Any) -> Self:
+        if not callable(module):
+            raise TypeError(f"{type(self).__name__} holds modules, not a {type(module).__name__}")
+        self._items[str(len(self))] = module
+        return self
+
+    def _own(self) -> Iterator[tuple[str, Any]]:
+        return ((name.removeprefix("_items."), member) for name, member in super()._own())
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items.values())
+
+    def __getitem__(self, index: Any) -> Any:
+        return Sequential(*list(self)[index]) if isinstance(index, slice) else list(self)[index]
+
+
+class Sequential(ModuleList):
+    """Calls modules or functions one after another. Given a dict, it names them by its keys."""
+
+    def __init__(self, *modules: Any) -> None:
+        is_named = len(modules) == 1 and isinstance(modules[0], Mapping)
+        super().__init__(modules[0].values() if is_named else modules)
+        if is_named:
+            self._items = dict(modules[0])
+
+    def forward(self, input: Any) -> Any:
+        for module in self:
+            input = module(input)
+        return input

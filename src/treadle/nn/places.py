@@ -1,0 +1,96 @@
+"""What a device is below the level of tensors: a tier, the last report, and a source of random numbers."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from typing import Any, ClassVar
+
+import numpy as np
+
+import treadle as td
+from treadle.nn.elementwise import apply
+from treadle.nn.graph import I32, PREFERENCES, Value, Work, deferred
+from treadle.nn.layouts import Shape, dense
+
+
+class _Seeds:
+    seed = 0
+    host = np.random.default_rng(0)
+    places: ClassVar[weakref.WeakSet[Place]] = weakref.WeakSet()
+
+
+def manual_seed(seed: int) -> None:
+    """Restarts the numbers that new modules start from, and those of dropout on every device."""
+    _Seeds.seed = operator.index(seed) % 2**64
+    _Seeds.host = np.random.default_rng(_Seeds.seed)
+    for place in _Seeds.places:
+        place._draws.write(_first_draw())
+
+
+def host_generator() -> np.random.Generator:
+    return _Seeds.host
+
+
+def _first_draw() -> Any:
+    """The seed, and how many draws there have been."""
+    return np.array([(_Seeds.seed ^ _Seeds.seed >> 32) % 2**32, 0], np.uint32).view(np.int32)
+
+
+@td.kernel
+def draw(draws: td.Array[td.i32], key: td.Array[td.i32]) -> None:
+    for i in range(len(key)):
+        key[i] = draws[i]
+    for i in range(len(draws)):
+        draws[i] += i
+
+
+@td.kernel
+def _probe(x: td.f32) -> td.f32:
+    return x
+
+
+def _first_tier() -> str:
+    """WebGPU if the settings put it first, which by default they do unless its adapter is software."""
+    with td.trace() as report:
+        _probe(0.0)
+    return "webgpu" if report.tier == "webgpu" else "cpu"
+
+
+class Place:
+    __slots__ = ("__weakref__", "_draws", "_tier", "last_report")
+
+    def __init__(self, tier: str = "auto") -> None:
+        if tier not in ("auto", *PREFERENCES):
+            raise ValueError(f'a device\'s tier is "auto", "webgpu", "webgl2" or "cpu", not {tier!r}')
+        self._tier = _first_tier() if tier == "auto" else tier
+        self.last_report: Any = None
+        """The report of the last read of one of its tensors."""
+        self._draws = td.resident(_first_draw())
+        _Seeds.places.add(self)
+
+    @property
+    def tier(self) -> str:
+        return self._tier
+
+    def __repr__(self) -> str:
+        return f"Device({self._tier!r})"
+
+    def __treadle_watch__(self) -> tuple[()]:
+        return ()
+
+    def _survivors(self, shape: Shape, share: float) -> Value:
+        """A mask that drops a share of the elements. The device counts the draws, so each replay differs."""
+        draws = self._draws
+
+        def recipe(work: Work, out: td.Resident) -> None:
+            draw(draws, out)
+
+        key = deferred((2,), I32, recipe)
+        seed, stream = (key.seen_as(dense((), at)) for at in range(2))
+        return apply(
+            lambda seed, index, stream, share: td.random(seed, index, stream) >= share,
+            *(seed, dense(shape), stream, share),
+            dtype=np.dtype(bool),
+            name="dropout_mask",
+        )

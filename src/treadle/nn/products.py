@@ -1,0 +1,104 @@
+"""Batched matrix products of views: which kernel runs, and how a long sum is cut up."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import treadle as td
+from treadle.nn import tiles
+from treadle.nn.elementwise import apply, reshaped
+from treadle.nn.folds import plus, summed
+from treadle.nn.graph import F32, Value, Work, deferred, zeros
+from treadle.nn.layouts import Shape, ceil_div
+from treadle.nn.tiles import Tile
+
+_TILES = (Tile((16, 16), (2, 2), 8, 2), Tile((16, 16), (1, 1), 16), Tile((8, 8), (1, 1), 16))
+"""Largest first."""
+_ENOUGH_WORKGROUPS = 128
+_SMALL_RESULT = 1 << 17
+"""With fewer elements a GPU has idle cores, unless the sum over k is shared out too."""
+_SHORT_SUM, _LONG_SUM = 512, 16384
+_FEW_ROWS = 3
+_CACHED_ELEMENTS = 1 << 16
+
+
+class _Operand(NamedTuple):
+    offset: int
+    strides: Shape
+    """Two for the batch, then its own axis, then k."""
+
+    @property
+    def step(self) -> Any:
+        return tiles.adjacent if self.strides[2] == 1 else tiles.spaced
+
+    @property
+    def runs_along_k(self) -> bool:
+        return abs(self.strides[3]) == 1
+
+
+def product(a: Value, b: Value, batch: Shape) -> Value:
+    """Both have at least two axes and one dtype, and those before the last two broadcast to `batch`."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    shape = (*batch, m, n)
+    if not k or 0 in shape:
+        return zeros(shape, a.dtype)
+    a, b = a.expanded((*batch, m, k)), b.transposed().expanded((*batch, n, k))
+    piece = _SHORT_SUM if math.prod(shape) < _SMALL_RESULT else _LONG_SUM
+    if k < 2 * piece:
+        return _unsplit(a, b)
+    axis, pieces = len(batch) + 1, k // piece
+
+    def cut(value: Value) -> Value:
+        head = reshaped(value.sliced(axis, range(pieces * piece)), (*value.shape[:-1], pieces, piece))
+        return head.permuted(*range(len(batch)), -2, -3, -1)
+
+    total = reshaped(summed(_unsplit(cut(a), cut(b)), len(batch)), shape)
+    if rest := range(pieces * piece, k):
+        return apply(plus, total, _unsplit(a.sliced(axis, rest), b.sliced(axis, rest)), dtype=a.dtype)
+    return total
+
+
+def _unsplit(a: Value, b: Value) -> Value:
+    """Both have the whole batch, and k as their last axis."""
+    batch, (m, k), n = a.shape[:-2], a.shape[-2:], b.shape[-2]
+    if n < min(m, tiles.LANES // 2):
+        # Lanes run along n. The bits are the same either way round.
+        return _unsplit(b, a).transposed()
+    outer, inner = math.prod(batch[:-1]), batch[-1] if batch else 1
+    a, b = reshaped(a, (outer, inner, m, k)), reshaped(b, (outer, inner, n, k))
+    left, right = (_Operand(each.layout.offset, each.layout.strides) for each in (a, b))
+
+    def recipe(work: Work, out: td.Resident, x: td.Resident, y: td.Resident) -> None:
+        out, size = out.reshape(-1, m, n), (inner, m, n, k)
+        operands = (x, y, out, size, (left.offset, right.offset), left.strides, right.strides)
+        if out.dtype != F32:
+            tiles.matmul_by_element(tiles.wrapping_fma, right.step, *operands)
+        elif work.tier == "webgpu":
+            tile, groups = _tiling(*out.shape)
+            tiles.tiled(tile, left.runs_along_k, right.runs_along_k).dispatch(groups, *operands)
+        elif work.tier == "cpu" and m >= _FEW_ROWS:
+            _by_panel(work, x, y, out, size, left, right)
+        else:
+            tiles.matmul_by_element(td.fma, right.step, *operands)
+
+    return deferred((*batch, m, n), a.dtype, recipe, a, b)
+
+
+def _tiling(batch: int, m: int, n: int) -> tuple[Tile, Shape]:
+    """The largest tile that fits the result and keeps a large GPU busy."""
+    for tile in _TILES:
+        groups = (ceil_div(n, tile.extent(1)), ceil_div(m, tile.extent(0)), batch)
+        if math.prod(groups) >= _ENOUGH_WORKGROUPS and 2 * m > tile.extent(0) and 2 * n > tile.extent(1):
+            break
+    return tile, groups
+
+
+def _by_panel(
+    work: Work, a: td.Resident, b: td.Resident, out: td.Resident, size: Shape, left: _Operand, right: _Operand
+) -> None:
+    (batch, _, n), k = out.shape, size[3]
+    is_shared, panels = right.strides[:2] == (0, 0), ceil_div(n, tiles.PANEL)
+    packed = work.scratch((1 if is_shared else batch, panels, k, tiles.PANEL), F32)
+    tiles.pack(right.step, b, packed, size, *right)
+    tiles.matmul_by_panel(a, packed, out, size, *left)

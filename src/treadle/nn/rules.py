@@ -1,0 +1,158 @@
+"""The operations that rearrange, fold or multiply, each beside its gradient."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from treadle.nn import folds
+from treadle.nn.elementwise import apply, assembled, converted, copied, reshaped
+from treadle.nn.gradients import Outcome, Pullback
+from treadle.nn.graph import BOOL, F32, I32, DType, Value
+from treadle.nn.layouts import Layout, Shape, along, axis_of, broadcast, dense, replaced
+from treadle.nn.pointwise import common_type, unchanged
+from treadle.nn.products import product
+
+
+def clone(x: Value, dtype: DType | None = None) -> Outcome:
+    return copied(x, dtype), [unchanged]
+
+
+def reshape(x: Value, shape: Shape) -> Outcome:
+    old = x.shape
+    return reshaped(x, shape), [lambda g: reshaped(g, old)]
+
+
+def permute(x: Value, order: Shape) -> Outcome:
+    if sorted(order) != list(range(len(x.shape))):
+        raise ValueError(f"the dimensions {order} are not an order of the axes of shape {x.shape}")
+    return x.permuted(*order), [lambda g: g.permuted(*map(order.index, range(len(order))))]
+
+
+def expand(x: Value, shape: Shape) -> Outcome:
+    own = (-1,) * (len(shape) - len(x.shape)) + x.shape
+    full = tuple(old if new == -1 else new for old, new in zip(own, shape, strict=False))
+    if min(full, default=0) < 0 or broadcast([x.shape, full], "expand") != full:
+        raise ValueError(f"cannot expand the shape {x.shape} to {shape}; only extents of 1 can grow")
+    return x.expanded(full), [unchanged]
+
+
+def narrow(x: Value, picks: Sequence[range]) -> Outcome:
+    shape, slot = x.shape, dense(x.shape)
+    for axis, each in enumerate(picks):
+        x, slot = x.sliced(axis, each), slot.sliced(axis, each)
+    return x, [lambda g: assembled(shape, F32, [(g, slot)])]
+
+
+def cat(*parts: Value, dim: int) -> Outcome:
+    first = parts[0].shape
+    axis = axis_of(dim, first)
+    for part in parts:
+        if not first or len(part.shape) != len(first) or replaced(part.shape, axis) != replaced(first, axis):
+            raise ValueError(
+                f"cat: the shapes {first} and {part.shape} must have axis {axis}, and differ in no other"
+            )
+    ends = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    spans = [range(*pair) for pair in itertools.pairwise(ends)]
+    shape = replaced(first, axis, ends[-1])
+    slots = [dense(shape).sliced(axis, span) for span in spans]
+
+    def pullback(span: range) -> Pullback:
+        return lambda g: g.sliced(axis, span)
+
+    joined = assembled(shape, common_type(parts), list(zip(parts, slots, strict=True)))
+    return joined, list(map(pullback, spans))
+
+
+def _folded_anew(combine: folds.Combine, x: Value, axes: Shape) -> Value:
+    """Axes of one element leave nothing to fold, but the result must not follow later changes of `x`."""
+    result = folds.folded(combine, x, axes)
+    return copied(result) if result.node is x.node else result
+
+
+def total(x: Value, axes: Shape) -> Outcome:
+    shape = x.shape
+    result = _folded_anew(folds.plus, converted(x, I32) if x.dtype == BOOL else x, axes)
+    return result, [lambda g: g.expanded(shape)]
+
+
+def extreme(x: Value, combine: folds.Combine, axes: Shape) -> Outcome:
+    """Equals share the gradient."""
+    if x.dtype == BOOL:
+        return converted(folds.folded(combine, converted(x, I32), axes), BOOL), []
+    best = _folded_anew(combine, x, axes)
+
+    def pullback(g: Value) -> Value:
+        is_best = apply(folds.matches, x, best)
+        count = folds.summed(is_best, *axes)
+        return apply(
+            lambda g, is_best, count: g / count * is_best, g, is_best, count, name="extreme_backward"
+        )
+
+    return best, [pullback]
+
+
+def first_extreme(x: Value, combine: folds.Combine, axis: int) -> Outcome:
+    """The first of equals takes the gradient."""
+    best, _ = extreme(x, combine, (axis,))
+    index, shape = folds.position_of(best, x, axis), x.shape
+    return best, [lambda g: placed_at(g, index, shape, axis)]
+
+
+def arg_extreme(x: Value, combine: folds.Combine, axis: int) -> Outcome:
+    x = converted(x, I32) if x.dtype == BOOL else x
+    return folds.position_of(folds.folded(combine, x, (axis,)), x, axis), []
+
+
+def placed_at(x: Value, index: Value, shape: Shape, axis: int) -> Value:
+    """Zeros, but for `x` where the position on the axis is `index`."""
+    return apply(lambda x, index, at: x if at == index else 0.0, x, index, along(shape, axis), name="select")
+
+
+def pick(x: Value, index: Value, axis: int) -> Outcome:
+    """One element along the axis, or 0 for an index that is not on it."""
+    shape = x.shape
+    return folds.summed(placed_at(x, index, shape, axis), axis), [lambda g: placed_at(g, index, shape, axis)]
+
+
+def _product_like(model: Layout, a: Value, b: Value, batch: Shape) -> Value:
+    """Laid out as the model is, so that the gradient of a transposed weight needs no transposing."""
+    if model.is_dense or model.strides[-2] != 1:
+        return product(a, b, batch)
+    return product(b.transposed(), a.transposed(), batch).transposed()
+
+
+def matmul(left: Value, right: Value) -> Outcome:
+    shapes = left.shape, right.shape
+    if not all(shapes) or left.shape[-1] != right.shape[-2:][0]:
+        raise ValueError(
+            f"matmul: cannot multiply the shapes {left.shape} and {right.shape}; the last extent of the "
+            "first must equal the second's last but one, or its only one"
+        )
+    try:
+        batch = outer = broadcast([left.shape[:-2], right.shape[:-2]], "matmul")
+    except ValueError:
+        raise ValueError(
+            f"matmul: the batch axes of the shapes {left.shape} and {right.shape} do not broadcast"
+        ) from None
+    dtype = F32 if F32 in (left.dtype, right.dtype) else I32
+    a, b = converted(left, dtype), converted(right, dtype)
+    if len(right.shape) <= 2:
+        # One tall product, whose gradient for the right operand needs no sum over the batch.
+        a, batch = reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1])), ()
+    a = reshaped(a, (1, *a.shape)) if len(a.shape) == 1 else a
+    b = reshaped(b, (*b.shape, 1)) if len(b.shape) == 1 else b
+    result = product(a, b, batch)
+    shape, a_layout, b_layout = result.shape, a.layout, b.layout
+
+    def to_left(g: Value) -> Value:
+        gradient = _product_like(a_layout, reshaped(g, shape), b.transposed(), batch)
+        return reshaped(folds.summed_to(gradient, a_layout.shape), shapes[0])
+
+    def to_right(g: Value) -> Value:
+        gradient = _product_like(b_layout, a.transposed(), reshaped(g, shape), batch)
+        return reshaped(folds.summed_to(gradient, b_layout.shape), shapes[1])
+
+    columns = right.shape[-1:] if len(right.shape) > 1 else ()
+    return reshaped(result, (*outer, *left.shape[-2:-1], *columns)), [to_left, to_right]

@@ -1,0 +1,357 @@
+"""`Tensor` with its operations, and the `Device` that makes one."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import treadle as td
+from treadle.nn import folds, indexing, normalising, pointwise, rules
+from treadle.nn.elementwise import reshaped
+from treadle.nn.gradients import Outcome
+from treadle.nn.graph import BOOL, F32, I32, PREFERENCES
+from treadle.nn.hosting import tensor_type, value_of
+from treadle.nn.layouts import Shape, axes_of, axis_of, integers, resolved
+from treadle.nn.places import Place
+from treadle.nn.variables import Variable
+
+Rule = Callable[..., Outcome]
+
+
+def _unary(rule: Rule) -> Callable[[Tensor], Tensor]:
+    return lambda self: self._then(rule)
+
+
+def _binary(rule: Rule) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: self._then(rule, self._operand(other))
+
+
+def _operators(rule: Rule) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+    """Plain, reflected and augmented."""
+    plain = _binary(rule)
+
+    def reflected(self: Tensor, other: Any) -> Any:
+        return self._call(rule, self._operand(other), self)
+
+    def augmented(self: Tensor, other: Any) -> Tensor:
+        return self.copy_(plain(self, other)) if self._is_state else plain(self, other)
+
+    return plain, reflected, augmented
+
+
+def _equality(rule: Rule) -> Callable[[Any, Any], Any]:
+    compare = _binary(rule)
+    return lambda self, other: (
+        NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+    )
+
+
+def _reduction(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Gives it PyTorch's arguments, with NumPy's spellings beside them as there."""
+
+    def reduce(
+        self: Tensor,
+        dim: Any = None,
+        keepdim: bool = False,
+        *,
+        axis: Any = None,
+        keepdims: bool = False,
+        **more: Any,
+    ) -> Tensor:
+        return method(self, axis if dim is None else dim, keepdim or keepdims, **more)
+
+    reduce.__name__, reduce.__doc__ = method.__name__, method.__doc__
+    return reduce
+
+
+class Tensor(Variable):
+    """An array whose operations are recorded, and computed when a result is read."""
+
+    def _then(self, rule: Rule, *operands: Any, **options: Any) -> Tensor:
+        result: Tensor = self._call(rule, self, *operands, **options)
+        return result
+
+    __add__, __radd__, __iadd__ = _operators(pointwise.add)
+    __sub__, __rsub__, __isub__ = _operators(pointwise.sub)
+    __mul__, __rmul__, __imul__ = _operators(pointwise.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(pointwise.div)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(pointwise.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(pointwise.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(pointwise.raised)
+    __and__, __rand__, __iand__ = _operators(pointwise.both)
+    __or__, __ror__, __ior__ = _operators(pointwise.either)
+    __xor__, __rxor__, __ixor__ = _operators(pointwise.differing)
+    add, sub, mul, div, pow, remainder = __add__, __sub__, __mul__, __truediv__, __pow__, __mod__
+    eq = __eq__ = _equality(pointwise.eq)
+    ne = __ne__ = _equality(pointwise.ne)
+    lt = __lt__ = _binary(pointwise.lt)
+    le = __le__ = _binary(pointwise.le)
+    gt = __gt__ = _binary(pointwise.gt)
+    ge = __ge__ = _binary(pointwise.ge)
+    __hash__ = object.__hash__
+    maximum, minimum = _binary(pointwise.maximum), _binary(pointwise.minimum)
+    atan2, hypot = _binary(pointwise.atan2), _binary(pointwise.hypot)
+
+    neg = __neg__ = _unary(pointwise.neg)
+    abs = __abs__ = _unary(pointwise.absolute)
+    sign, square, reciprocal = _unary(pointwise.sign), _unary(pointwise.square), _unary(pointwise.reciprocal)
+    floor, ceil = _unary(pointwise.floor), _unary(pointwise.ceil)
+    trunc, round = _unary(pointwise.trunc), _unary(pointwise.nearest)
+    sqrt, rsqrt, erf = _unary(pointwise.sqrt), _unary(pointwise.rsqrt), _unary(pointwise.erf)
+    exp, expm1 = _unary(pointwise.exp), _unary(pointwise.expm1)
+    log, log1p = _unary(pointwise.log), _unary(pointwise.log1p)
+    log2, log10 = _unary(pointwise.log2), _unary(pointwise.log10)
+    sin, cos, tan = _unary(pointwise.sin), _unary(pointwise.cos), _unary(pointwise.tan)
+    asin, acos, atan = _unary(pointwise.asin), _unary(pointwise.acos), _unary(pointwise.atan)
+    sinh, cosh, tanh = _unary(pointwise.sinh), _unary(pointwise.cosh), _unary(pointwise.tanh)
+    isnan, isinf, isfinite = _unary(pointwise.isnan), _unary(pointwise.isinf), _unary(pointwise.isfinite)
+    relu, sigmoid, clone = _unary(pointwise.relu), _unary(pointwise.sigmoid), _unary(rules.clone)
+
+    def __invert__(self) -> Tensor:
+        return self ^ (True if self.dtype == BOOL else -1)
+
+    def clamp(self, min: Any = None, max: Any = None) -> Tensor:
+        if min is None and max is None:
+            raise TypeError("clamp() needs `min`, `max` or both")
+        raised = self if min is None else self._then(pointwise.at_least, self._operand(min))
+        return raised if max is None else raised._then(pointwise.at_most, self._operand(max))
+
+    def where(self, condition: Any, other: Any) -> Tensor:
+        """This tensor where the condition holds, and `other` elsewhere."""
+        return where(self._lifted(condition), self, other)
+
+    def masked_fill(self, mask: Any, value: Any) -> Tensor:
+        return where(self._lifted(mask), value, self)
+
+    def softmax(self, dim: builtins.int) -> Tensor:
+        return self._then(normalising.softmax, axes_of(dim, self.shape))
+
+    def log_softmax(self, dim: builtins.int) -> Tensor:
+        return self._then(normalising.log_softmax, axes_of(dim, self.shape))
+
+    def matmul(self, other: Any) -> Tensor:
+        return self._then(rules.matmul, self._lifted(other))
+
+    __matmul__ = matmul
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return self._lifted(other).matmul(self)
+
+    def _without(self, axes: Shape, keepdim: builtins.bool = False) -> Tensor:
+        return self if keepdim else self.reshape([n for axis, n in enumerate(self.shape) if axis not in axes])
+
+    def _count(self, dim: Any) -> builtins.int:
+        return math.prod(self.shape[axis] for axis in axes_of(dim, self.shape))
+
+    @_reduction
+    def sum(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        axes = axes_of(dim, self.shape)
+        return self._then(rules.total, axes)._without(axes, keepdim)
+
+    @_reduction
+    def mean(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        return self.float().sum(dim, keepdim) / self._count(dim)
+
+    @_reduction
+    def var(self, dim: Any, keepdim: builtins.bool, *, correction: builtins.int = 1) -> Tensor:
+        squares = (self - self.mean(dim, True)).square()
+        return squares.sum(dim, keepdim) / builtins.max(self._count(dim) - correction, 0)
+
+    @_reduction
+    def amax(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        return self._extreme(folds.larger, dim, keepdim)
+
+    @_reduction
+    def amin(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        return self._extreme(folds.smaller, dim, keepdim)
+
+    @_reduction
+    def max(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        """Over one dimension, the result also has `values` and `indices`, and unpacks into those."""
+        return self.maximum(dim) if isinstance(dim, Tensor) else self._ranked(folds.larger, dim, keepdim)
+
+    @_reduction
+    def min(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        """As `max`."""
+        return self.minimum(dim) if isinstance(dim, Tensor) else self._ranked(folds.smaller, dim, keepdim)
+
+    @_reduction
+    def argmax(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        return self._position(folds.larger, dim, keepdim)
+
+    @_reduction
+    def argmin(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        return self._position(folds.smaller, dim, keepdim)
+
+    def _extreme(self, combine: folds.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
+        axes = axes_of(dim, self.shape)
+        return self._then(rules.extreme, combine, axes)._without(axes, keepdim)
+
+    def _ranked(self, combine: folds.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
+        if dim is None or isinstance(dim, (tuple, list)):
+            return self._extreme(combine, dim, keepdim)
+        axis = axis_of(dim, self.shape)
+        best = self._then(rules.first_extreme, combine, axis) if self.shape else self.clone()
+        return _Extremes(best._without((axis,), keepdim), self._position(combine, dim, keepdim))
+
+    def _position(self, combine: folds.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
+        if dim is None or not self.shape:
+            return self.flatten()._position(combine, dim or 0, False).reshape([1] * self.ndim * keepdim)
+        axis = axis_of(dim, self.shape)
+        return self._then(rules.arg_extreme, combine, axis)._without((axis,), keepdim)
+
+    def size(self, dim: builtins.int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> builtins.int:
+        return self.ndim
+
+    def numel(self) -> builtins.int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> builtins.int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length; use item()")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        items = index if isinstance(index, tuple) else (index,)
+        return self._then(indexing.subscript, *map(self._subscript, items))
+
+    def _subscript(self, item: Any) -> Any:
+        if isinstance(item, (list, tuple, range)):
+            return self._derived(value_of(item, None if item else I32))
+        is_array = getattr(item, "shape", ()) or isinstance(item, td.Scalar)
+        return self._lifted(item) if is_array else item
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("a tensor's elements cannot be assigned; use where(), masked_fill() or nn.cat()")
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return self._then(rules.reshape, resolved(shape, self.shape))
+
+    view = reshape
+
+    def flatten(self, start_dim: builtins.int = 0, end_dim: builtins.int = -1) -> Tensor:
+        shape, start, stop = self.shape, axis_of(start_dim, self.shape), axis_of(end_dim, self.shape) + 1
+        if start >= stop:
+            raise ValueError(f"flatten: dimension {start_dim} comes after {end_dim} in the shape {shape}")
+        return self.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
+
+    def unsqueeze(self, dim: builtins.int) -> Tensor:
+        axis = axis_of(dim, self.shape, extra=1)
+        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+
+    def squeeze(self, dim: Any = None) -> Tensor:
+        return self._without(tuple(axis for axis in axes_of(dim, self.shape) if self.shape[axis] == 1))
+
+    def expand(self, *shape: Any) -> Tensor:
+        return self._then(rules.expand, integers(shape, "a shape"))
+
+    def permute(self, *dims: Any) -> Tensor:
+        return self._then(rules.permute, tuple(axis_of(dim, self.shape) for dim in integers(dims, "`dims`")))
+
+    def transpose(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
+        first, second = axis_of(dim0, self.shape), axis_of(dim1, self.shape)
+        return self.permute([{first: second, second: first}.get(axis, axis) for axis in range(self.ndim)])
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(list(reversed(range(self.ndim))))
+
+    def contiguous(self) -> Tensor:
+        return self if self._value.is_whole else self.clone()
+
+    def to(self, target: Any) -> Tensor:
+        """On another device, or with another dtype."""
+        if not isinstance(target, Place):
+            dtype = tensor_type(target)
+            return self if dtype == self.dtype else self._then(rules.clone, dtype)
+        if target is self._device:
+            return self
+        moved = self.clone()
+        moved._device = target
+        return moved
+
+    def float(self) -> Tensor:
+        return self.to(F32)
+
+    def int(self) -> Tensor:
+        return self.to(I32)
+
+    def bool(self) -> Tensor:
+        return self.to(BOOL)
+
+
+class _Extremes(Tensor):
+    """The values as a tensor, which is also PyTorch's pair of values and indices."""
+
+    def __init__(self, values: Tensor, indices: Tensor) -> None:
+        super().__init__(values._value, values._device, values._origin)
+        self.values = values
+        self.indices = indices
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.values, self.indices))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return (self.values, self.indices)[index] if isinstance(index, int) else self.values[index]
+
+
+class Device(Place):
+    """Where tensors are computed: `"webgpu"`, `"webgl2"`, `"cpu"`, or by default WebGPU, else the CPU."""
+
+    __slots__ = ()
+
+    def tensor(
+        self, values: Any, shape: Any = None, *, dtype: Any = None, requires_grad: bool = False
+    ) -> Tensor:
+        """A private copy of a number, list, array, Resident or tensor, as `f32`, `i32` or `bool`."""
+        if dtype is None and requires_grad and not hasattr(values, "dtype"):
+            dtype = F32
+        dtype = None if dtype is None else tensor_type(dtype)
+        if isinstance(values, Tensor):
+            value, _ = rules.clone(values._value, dtype)
+        else:
+            with td.using(prefer=PREFERENCES[self.tier]):
+                value = value_of(values, dtype)
+        value = value if shape is None else reshaped(value, resolved(shape, value.shape))
+        return Tensor(value, self).requires_grad_(requires_grad)
+
+    def __deepcopy__(self, memo: Any) -> Device:
+        """A copy of a model stays on its device."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self.tier,)
+
+
+Variable._tensor, Variable._device_class = Tensor, Device
+
+
+def require_tensor(given: Any, what: str) -> Tensor:
+    if not isinstance(given, Tensor):
+        raise TypeError(f"{what} must be a tensor, not a {type(given).__name__}; use device.tensor(values)")
+    return given
+
+
+def where(condition: Tensor, input: Any, other: Any) -> Tensor:
+    """`input` where the condition holds, and `other` elsewhere."""
+    if require_tensor(condition, "the condition of where()").dtype != BOOL:
+        raise TypeError(
+            f"the condition of where() holds {condition.dtype}; make it a comparison, as in x > 0"
+        )
+    return condition._then(pointwise.where, condition._operand(input), condition._operand(other))
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors along an axis that they have."""
+    parts = [require_tensor(each, "each part of cat()") for each in tensors]
+    if not parts:
+        raise ValueError("cat() needs at least one tensor")
+    return parts[0]._then(rules.cat, *parts[1:], dim=dim)

@@ -1,0 +1,204 @@
+"""The kernels of a matrix product. In each, an element is a chain of `td.fma` from zero, with k ascending.
+
+An operand is a flat array with an offset and four strides: two for the batch, then its own axis, then k.
+`size` is the inner extent of the batch, then m, n and k.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import treadle as td
+from treadle import Array, Array3D, f32, i32, ivec2, ivec4, vec4
+
+T = TypeVar("T")
+
+ROWS, LANES = 6, 16
+"""Twelve accumulators fill the sixteen registers of AVX2, and hide the latency of wider processors too."""
+PANEL = 2 * LANES
+_EACH_ROW = tuple(range(ROWS))
+
+
+def adjacent(index: int, stride: int) -> int:
+    """Stands for `spaced` where the stride is 1, so that the CPU tier loads whole vectors."""
+    return index
+
+
+def spaced(index: int, stride: int) -> int:
+    return index * stride
+
+
+def wrapping_fma(a: int, b: int, c: int) -> int:
+    return a * b + c
+
+
+def _start(matrix: int, inner: int, offset: int, strides: Any) -> Any:
+    return offset + matrix // inner * strides.x + matrix % inner * strides.y
+
+
+@td.kernel
+def matmul_by_element(
+    fma: Callable[..., Any],
+    step: Callable[..., Any],
+    a: Array[T],
+    b: Array[T],
+    out: Array3D[T],
+    size: ivec4,
+    offsets: ivec2,
+    a_strides: ivec4,
+    b_strides: ivec4,
+) -> None:
+    batch, m, n = out.shape
+    for z, i, j in td.grid(batch, m, n):
+        row = _start(z, size.x, offsets.x, a_strides) + i * a_strides.z
+        column = _start(z, size.x, offsets.y, b_strides) + step(j, b_strides.z)
+        total: Any = 0
+        for k in range(size.w):
+            total = fma(a[row + k * a_strides.w], b[column + k * b_strides.w], total)
+        out[z, i, j] = total
+
+
+@td.kernel
+def pack(
+    step: Callable[..., Any], b: Array[f32], packed: td.Array4D[f32], size: ivec4, offset: i32, strides: ivec4
+) -> None:
+    """Lays the columns out in panels, in the order in which `matmul_by_panel` reads them."""
+    batch, panels, depth, _ = packed.shape
+    for z, panel, k, lane in td.grid(batch, panels, depth, PANEL):
+        j, start = panel * PANEL + lane, _start(z, size.x, offset, strides) + k * strides.w
+        if panel * PANEL + PANEL <= size.z:
+            packed[z, panel, k, lane] = b[start + step(j, strides.z)]
+        else:
+            packed[z, panel, k, lane] = b[start + min(j, size.z - 1) * strides.z]
+
+
+@td.kernel
+def matmul_by_panel(
+    a: Array[f32], packed: td.Array4D[f32], out: Array3D[f32], size: ivec4, offset: i32, strides: ivec4
+) -> None:
+    """For the CPU tier. If only one matrix is packed, it serves the whole batch."""
+    batch, m, n = out.shape
+    matrices, panels, depth, _ = packed.shape
+    for z, panel, block, lane in td.grid(batch, panels, (m + ROWS - 1) // ROWS, LANES):
+        start, matrix = _start(z, size.x, offset, strides), min(z, matrices - 1)
+        lefts, rights = td.local(f32, ROWS), td.local(f32, ROWS)
+        for k in range(depth):
+            left, right = packed[matrix, panel, k, lane], packed[matrix, panel, k, LANES + lane]
+            for r in _EACH_ROW:
+                x = a[start + min(block * ROWS + r, m - 1) * strides.z + k * strides.w]
+                lefts[r], rights[r] = td.fma(x, left, lefts[r]), td.fma(x, right, rights[r])
+        top, j = block * ROWS, panel * PANEL + lane
+        # Some processors are slow to store under a mask, so whole panels have a path without one.
+        if panel * PANEL + PANEL <= n:
+            for r in _EACH_ROW:
+                if top + r < m:
+                    out[z, top + r, j], out[z, top + r, j + LANES] = lefts[r], rights[r]
+        else:
+            for r in _EACH_ROW:
+                if top + r < m and j < n:
+                    out[z, top + r, j] = lefts[r]
+                if top + r < m and j + LANES < n:
+                    out[z, top + r, j + LANES] = rights[r]
+
+
+class Tile(NamedTuple):
+    """The part of the result that one workgroup computes."""
+
+    threads: tuple[int, int]
+    quads: tuple[int, int]
+    """Each thread has four times as many rows, and columns."""
+    depth: int
+    """How much of k is in shared memory at once."""
+    buffers: int = 1
+
+    def extent(self, side: int) -> int:
+        return 4 * self.threads[side] * self.quads[side]
+
+
+def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Callable[..., Any], Callable[..., Any], int]:
+    """How an operand gets from memory to registers, and from there to shared memory.
+
+    A `vec4` holds rows that are a quarter of the tile apart. Neighbouring threads then touch neighbouring
+    numbers, whichever way the operand is laid out and however it is aligned.
+    """
+    width, depth, threads = tile.extent(side) // 4, tile.depth, tile.threads[0] * tile.threads[1]
+    count = width * depth // threads
+    # One more than the width, so that a column of it lies in all the banks.
+    pitch = width + 1
+
+    def spot(turn: int) -> tuple[int, int]:
+        number = turn * threads + td.local_id().x
+        return (number % depth, number // depth) if runs_along_k else (number // width, number % width)
+
+    def fetch(x: Any, start: int, strides: Any, first: int, extent: int, done: int, length: int) -> Any:
+        held = td.local(vec4, count)
+        for turn in range(count):
+            k, quad = spot(turn)
+            if done + k < length:
+                for c in range(4):
+                    row = min(first + quad + c * width, extent - 1)
+                    held[turn][c] = x[start + row * strides.z + min(done + k, length - 1) * strides.w]
+        return held
+
+    def share(held: Any, shared: Any, buffer: int) -> None:
+        for turn in range(count):
+            k, quad = spot(turn)
+            shared[(buffer * depth + k) * pitch + quad] = held[turn]
+
+    return fetch, share, pitch
+
+
+@functools.cache
+def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
+    """The entry for a GPU. It fetches its operands' next slices while it multiplies the present ones."""
+    (down, across), (row_quads, column_quads), depth, buffers = tile
+    height, width = tile.extent(0), tile.extent(1)
+    fetch_a, share_a, a_pitch = _staging(tile, 0, a_runs_along_k)
+    fetch_b, share_b, b_pitch = _staging(tile, 1, b_runs_along_k)
+
+    @td.compute(workgroup_size=down * across)
+    def matmul_by_tile(
+        a: Array[f32],
+        b: Array[f32],
+        out: Array3D[f32],
+        size: ivec4,
+        offsets: ivec2,
+        a_strides: ivec4,
+        b_strides: ivec4,
+    ) -> None:
+        a_tile = td.shared(vec4, buffers * depth * a_pitch, zeroed=False)
+        b_tile = td.shared(vec4, buffers * depth * b_pitch, zeroed=False)
+        y, x = td.local_id().x // across, td.local_id().x % across
+        left, top, z = td.group_id().x * width, td.group_id().y * height, td.group_id().z
+        (_, m, n), length = out.shape, size.w
+        a_start, b_start = _start(z, size.x, offsets.x, a_strides), _start(z, size.x, offsets.y, b_strides)
+        totals = td.local(f32, 16 * row_quads * column_quads)
+        a_next = fetch_a(a, a_start, a_strides, top, m, 0, length)
+        b_next = fetch_b(b, b_start, b_strides, left, n, 0, length)
+        for step in range((length + depth - 1) // depth):
+            buffer = step % buffers
+            share_a(a_next, a_tile, buffer)
+            share_b(b_next, b_tile, buffer)
+            td.barrier()
+            a_next = fetch_a(a, a_start, a_strides, top, m, (step + 1) * depth, length)
+            b_next = fetch_b(b, b_start, b_strides, left, n, (step + 1) * depth, length)
+            for k in range(depth):
+                for p in range(row_quads):
+                    rows = a_tile[(buffer * depth + k) * a_pitch + p * down + y]
+                    for q in range(column_quads):
+                        columns = b_tile[(buffer * depth + k) * b_pitch + q * across + x]
+                        for r in range(4):
+                            for c in range(4):
+                                at = ((p * column_quads + q) * 4 + r) * 4 + c
+                                totals[at] = td.fma(rows[r], columns[c], totals[at])
+            if buffers == 1:
+                td.barrier()
+        for at in range(len(totals)):
+            i = top + at // 4 % 4 * (height // 4) + at // 16 // column_quads * down + y
+            j = left + at % 4 * (width // 4) + at // 16 % column_quads * across + x
+            if i < m and j < n:
+                out[z, i, j] = totals[at]
+
+    return matmul_by_tile
