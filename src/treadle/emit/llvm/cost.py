@@ -16,6 +16,8 @@ _APART_IN_LOOP = 2.0
 """In an inner loop, lanes that walk through memory apart also compete for the cache."""
 _MASKED_APART = 3.0
 """Without AVX-512, LLVM may turn a gather or scatter under a mask into a branch for each lane."""
+_ALONG_THE_LOOP = 4.0
+"""What the scalar form gains where LLVM can vectorise its inner loop instead."""
 _TYPICAL_TRIPS = 16
 _UNKNOWN_TRIPS = 4096
 """High, since sharing out a short loop wastes microseconds and keeping a long one wastes cores."""
@@ -58,6 +60,8 @@ class Cost:
             each = _GATHERED_LANE if isinstance(statement, ir.Load) else _SCATTERED_LANE
             if not self._module.machine.avx512 and any(loop in self._divergent for loop in nest):
                 each *= _MASKED_APART
+            if nest and _vectorises_along(nest[-1], statement):
+                each *= _ALONG_THE_LOOP
             return each * _APART_IN_LOOP if nest else each
         if isinstance(statement, ir.Access):
             return 2.0 if self._lanes == 1 else _VECTOR_ACCESS / self._module.machine.lanes
@@ -76,6 +80,20 @@ class Cost:
                 product *= _trips(loop) or _UNKNOWN_TRIPS
             total += product
         return total
+
+
+def _vectorises_along(loop: ir.For | ir.Loop, access: ir.Statement) -> bool:
+    """Whether a load walks through memory with a loop that has no branch and no ordered float sum."""
+    if not (isinstance(loop, ir.For) and isinstance(access, ir.Load) and access.indices):
+        return False
+    last = access.indices[-1]
+    sets = [each for each in loop.body if isinstance(each, ir.Set) and each.var.type.is_float]
+    return (
+        (last is loop.index or (ir.is_op(last, "add") and loop.index in last.args))
+        and access.buffer.itemsize == access.storage.size
+        and all(isinstance(each, (ir.Get, ir.Set, ir.Load)) for each in loop.body)
+        and all(getattr(each.value, "fast", False) for each in sets)
+    )
 
 
 def _trips(loop: ir.For | ir.Loop) -> ir.Value | None:
