@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from treadle.graph.batches import Batch
+from treadle.graph.nodes import Birth, walk
 from treadle.graph.recorder import NodeRecorder
 from treadle.lang.types import ValueType
 from treadle.runtime import deferral, queue, reports
@@ -18,6 +19,8 @@ from treadle.runtime.creation import zeros
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine
 from treadle.runtime.settings import Settings
+
+_RAISED = "this Scalar comes from a fuse scope that raised, so its calls did not run"
 
 
 class Scope:
@@ -71,10 +74,15 @@ def fuse() -> Iterator[Scope]:
     scope, outer = Scope(), deferral.active()
     if isinstance(outer, _ScopeRecorder):
         yield from _collect(outer, scope)
-    elif outer:
+    elif isinstance(outer, NodeRecorder):
         # A program fuses all its calls anyway.
+        block, nodes, scalars = outer.block, len(outer.block), len(outer.scalars)
         try:
             yield scope
+        except Exception:
+            block[nodes:] = [node for node in walk(block[nodes:]) if isinstance(node, Birth)]
+            outer.abandon_scalars(_RAISED, scalars)
+            raise
         finally:
             scope._end()
     else:
@@ -100,9 +108,7 @@ def _collect(recorder: _ScopeRecorder, scope: Scope) -> Iterator[Scope]:
         recorder.inner.append((scope.report, recorder.block[nodes:]))
     except BaseException:
         del recorder.block[nodes:]
-        recorder.abandon_scalars(
-            "this Scalar comes from a fuse scope that raised, so its calls did not run", scalars
-        )
+        recorder.abandon_scalars(_RAISED, scalars)
         raise
     finally:
         recorder.scratch.update(scope._end())

@@ -11,8 +11,8 @@ import numpy as np
 
 from treadle import ir
 from treadle.drivers.base import Driver, Tally
-from treadle.errors import CompileError, Span
-from treadle.graph.nodes import Input
+from treadle.errors import CompileError, Declined, Span
+from treadle.graph.nodes import Call, Input, walk
 from treadle.graph.recorder import as_value
 from treadle.graph.replays import Graph, Replay
 from treadle.lang.types import ValueType, scalar_type
@@ -27,7 +27,7 @@ from treadle.runtime.cells import Cell, blank_cell
 from treadle.runtime.creation import copy
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, scalar
-from treadle.runtime.settings import Settings
+from treadle.runtime.settings import Settings, current
 from treadle.structured.counts import Count, Stored
 from treadle.structured.resources import Counter
 
@@ -117,6 +117,9 @@ class Recording:
             recorder.is_open = False
             graph.slots = {slot._array._cell: slot.offset for slot in self.arena._slots}
             self._release(recorder)
+        made_under = (node.settings.prefer for node in walk(recorder.nodes) if isinstance(node, Call))
+        self._demands = [each for each in dict.fromkeys(made_under) if each and each != current().prefer]
+        """The lists of tiers that the program's own text set for some of its calls."""
         self.is_for_one_tier = Tally.choices != choices
         graph.nodes, graph.arena_bytes = recorder.nodes, self.arena._end
         graph.inputs += recorder.inputs.values()
@@ -221,6 +224,9 @@ class Recording:
 
     def replay_for(self, invocation: Invocation, driver: Driver, settings: Settings) -> Replay:
         """Raises `Declined`."""
+        for tiers in self._demands:
+            if driver.name not in tiers:
+                raise Declined(f"a td.using block or an nn.Device in it asks for {' or '.join(tiers)}")
         plain = self._replay((), invocation, driver, settings)
         same = tuple(
             (at, each)
