@@ -69,15 +69,19 @@ CASES = {
     "where": case(
         lambda F, a, b: F.where((a > 0) & ~(b >= 1), a, b) + a.masked_fill(b < 0, 2.0), (3, 4), (4,)
     ),
-    "comparisons": case(lambda F, x: ((x == 2) | (x <= 0) ^ (x != x[0])).sum(0), TIES),
+    "comparisons": case(lambda F, x: ((x == 2) | (x <= 0) ^ (x != x[0])).sum(0), TIES, is_smooth=False),
     "integers": case(lambda F, k, x: (k // 2 + k % 3 - abs(k)) * x + k / 4, [-7, 0, 5], (3,)),
     "sums": case(
         lambda F, x: x.sum((0, 2), True) + x.mean(1, True) + x.sum() + x.var(-1, keepdim=True), (3, 4, 5)
     ),
     "long sums": case(lambda F, x: x.mean(0)[:, None] + x.T.mean(1) + x.mean(), (1100, 3), is_smooth=False),
     "extremes": case(lambda F, x: x.max(1).values + x.amin((1,)) + x.max(), (3, 4, 2)),
-    "positions": case(lambda F, x: x.argmax(1) * 100 + x.argmin() + x.min(1).indices * 10, TIES),
-    "positions of NaN": case(lambda F, x: x.argmax(0) + x.argmin(0), np.float32([1, np.nan, 5, np.nan])),
+    "positions": case(
+        lambda F, x: x.argmax(1) * 100 + x.argmin() + x.min(1).indices * 10, TIES, is_smooth=False
+    ),
+    "positions of NaN": case(
+        lambda F, x: x.argmax(0) + x.argmin(0), np.float32([1, np.nan, 5, np.nan]), is_smooth=False
+    ),
     "views": case(lambda F, x: x.permute(2, 0, 1).reshape(4, -1).transpose(0, 1).flatten()[None], (2, 3, 4)),
     "six axes": case(lambda F, x: x.permute(5, 0, 3, 1, 4, 2) * 2, (2, 1, 3, 2, 2, 2)),
     "slices": case(lambda F, x: x[1:, ::2, -1] + x[0, None, 1:3, 0] + x[..., 2][:2, :1], (3, 4, 5)),
