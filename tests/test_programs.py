@@ -632,3 +632,17 @@ def test_arrays_that_are_rebound_in_very_many_ways(compute_tier):
     results = program(*given, td.loop(max_iterations=9), roll, td.zeros_like)
     expected = text(*arrays, range(9), lambda x, out: np.copyto(out, np.roll(x, 1) + 1), np.zeros_like)
     assert read([*results, *given]) == read([*expected, *arrays])
+
+
+@LOWERINGS
+def test_a_number_that_a_branch_of_arithmetic_alone_changes(compute_tier, lowering):
+    @td.program
+    def program(x):
+        above = 0
+        for _ in td.loop(max_iterations=4, lowering=lowering):
+            if total_of(x) > 4:
+                above += 1
+            add(x, 1.0)
+        return above
+
+    assert program(td.zeros(3)).read() == 2

@@ -61,6 +61,8 @@ class Stages:
         """Loads that each dispatch makes for itself, which saves one to make them first."""
         sequence = Sequence(body)
         self._direct = sequence.direct
+        self._changed: set[ir.Var] = set()
+        """By the last run."""
         for item in sequence.items:
             self._place(*item)
         self._assign_homes()
@@ -78,10 +80,22 @@ class Stages:
                 self.stages.append(stage := Stage())
             if not (stage.runs and stage.runs[-1][0] is condition):
                 stage.runs.append((condition, []))
-            stage.runs[-1][1].append(statement)
-            stage.buffers.update(Effects([statement]).accesses)
+                self._changed.clear()
+            run, effects = stage.runs[-1][1], Effects([statement])
+            run += (*self._late_reads(statement, run), statement)
+            self._changed.update(effects.assigned)
+            stage.buffers.update(effects.accesses)
         if stage.loop or stage.bracket:
             self.stages.append(Stage())
+
+    def _late_reads(self, statement: ir.Statement, run: ir.Block) -> list[ir.Get]:
+        """A run makes its direct reads as it starts, which is too early for a variable that it has set."""
+        return [
+            leaf
+            for leaf in (ir.free_values([statement]) if self._direct and self._changed else ())
+            if isinstance(leaf, ir.Get) and leaf in self._direct and leaf.var in self._changed
+            if not any(leaf is each for each in run)
+        ]
 
     def _fits(self, statement: ir.Statement) -> bool:
         """Whether the last stage's shader can bind what the statement needs too."""
