@@ -131,11 +131,7 @@ def test_conjugate_gradient(compute_tier, lowering):
         ["xpby"],
     ]
     if compute_tier == "webgpu":
-        assert (
-            report.dispatches
-            == cg.plan(rb, rx, 1e-3).max_dispatches
-            <= 40 * (5 + (lowering == "dynamic")) + 4
-        )
+        assert report.dispatches == cg.plan(rb, rx, 1e-3).max_dispatches <= 40 * 5 + 5
         assert report.groups[2].indirect == (lowering == "dynamic")
 
 

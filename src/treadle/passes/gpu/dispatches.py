@@ -67,6 +67,7 @@ class _Serial(NamedTuple):
     stage: int
     unfinished: _Sized | None
     launched: list[_Sized]
+    only_sizes: bool
 
 
 class _Spread(NamedTuple):
@@ -78,6 +79,21 @@ class _Spread(NamedTuple):
     partial_bytes: int
     label: int
     slot: int = 0
+
+
+def _rotated(body: list[Any]) -> tuple[list[Any], list[Any]]:
+    """What goes before a round's dispatches, and those, with one fewer if the first only sizes loops.
+
+    Nothing that sizes a loop changes after the round's last code, so that can size the next round's too.
+    """
+    at = max((at for at, each in enumerate(body) if not isinstance(each, _Spread)), default=0)
+    if not (at and isinstance(body[0], _Serial) and body[0].only_sizes and isinstance(body[at], _Serial)):
+        return [], body
+    first, last = body[0], body[at]
+    if len(launched := first.launched + last.launched) > memory.ARGUMENT_SLOTS:
+        return [], body
+    rest = [each._replace(slot=each.slot + len(first.launched)) for each in body[at + 1 :]]
+    return [first], [*body[1:at], last._replace(launched=launched), *rest]
 
 
 class Lowering:
@@ -127,8 +143,9 @@ class Lowering:
             is_indirect = bool(spread and spread.sized.indirect)
             # Until other code runs, nothing that sizes a loop changes, so one dispatch sizes several.
             needs_sizer = is_indirect and (not sizer or len(sizer.launched) == memory.ARGUMENT_SLOTS)
-            if unfinished or needs_sizer or any(number(condition) != 0 for condition, _ in stage.runs):
-                made.append(sizer := _Serial(position, unfinished, []))
+            has_work = bool(unfinished) or any(number(condition) != 0 for condition, _ in stage.runs)
+            if has_work or needs_sizer:
+                made.append(sizer := _Serial(position, unfinished, [], only_sizes=not has_work))
             unfinished = spread.sized if spread and stage.loop and stage.loop.reductions else None
             if spread and sizer and is_indirect:
                 spread = spread._replace(slot=len(sizer.launched))
@@ -139,7 +156,8 @@ class Lowering:
                 nest.append((stage.bracket, []))
             elif stage.bracket and around:
                 flag = self.stages.address_of(around.running) if around.running and around.may_peek else None
-                nest[-2][1].append(Repeated(around.count, flag, nest.pop()[1]))
+                before, body = _rotated(nest.pop()[1])
+                nest[-1][1].extend([*before, Repeated(around.count, flag, body)])
             sizer = None if stage.bracket else sizer
         return nest[0][1]
 
