@@ -31,7 +31,7 @@ def poisson_problem(size):
     line = sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(size, size))
     y, x = (np.indices((size, size)) + 1) / (size + 1)
     density = sum(q * np.exp(-((x - across) ** 2 + (y - down) ** 2) / 0.002) for across, down, q in CHARGES)
-    return sparse.kronsum(line, line).astype(f32), f32(density.ravel() / (size + 1) ** 2)
+    return sparse.kronsum(line, line), density.ravel() / (size + 1) ** 2
 
 
 def potential_at(field, pos):
@@ -54,7 +54,7 @@ def shade(pos: vec2, field: Array2D[f32]) -> vec4:
 
 
 def plot_field(field):
-    shade.draw(canvas := td.Canvas(PICTURE, PICTURE), np.pad(field / (np.abs(field).max() or 1), 1))
+    shade.draw(canvas := td.Canvas(PICTURE, PICTURE), np.pad(f32(field / (np.abs(field).max() or 1)), 1))
     return canvas
 
 
@@ -84,6 +84,7 @@ def main():
     parser.add_argument("matrix", nargs="?", help="a Matrix Market file, in place of the Poisson problem")
     parser.add_argument("--size", type=int, default=512, help="the grid's points along each side")
     parser.add_argument("--rtol", type=float, default=1e-5, help="the residual to reach, as a share of b")
+    parser.add_argument("--f32", action="store_true", help="faster and on any GPU, but less accurate")
     parser.add_argument("-o", "--output", default="poisson.png", help="the picture to write")
     options = parser.parse_args()
     if options.size < 1 or not options.rtol >= 0:
@@ -91,7 +92,8 @@ def main():
 
     matrix, b = read_problem(options.matrix) if options.matrix else poisson_problem(options.size)
     try:
-        problem = linalg.csr(matrix), td.resident(b), options.rtol
+        a = linalg.csr(matrix.astype(f32) if options.f32 else matrix)
+        problem = a, td.resident(b, a.dtype), options.rtol
     except (TypeError, ValueError) as error:
         sys.exit(f"Cannot use {options.matrix}: {error}")
     print(solve.plan(*problem).tree())
