@@ -10,6 +10,7 @@ import sys
 import time
 import timeit
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -60,7 +61,9 @@ def nearest(index, length):
 
 
 @td.kernel
-def blur(image: Array3D[f32], weights: td.Fixed[f32, 9], down: i32, across: i32, out: Array3D[f32]) -> None:
+def blur(
+    image: Array3D[f32], weights: td.Fixed[f32, Literal[9]], down: i32, across: i32, out: Array3D[f32]
+) -> None:
     """Along one axis. `td.grid` makes it an error if the loop cannot be proved parallel."""
     planes, h, w = out.shape
     for c, i, j in td.grid(planes, h, w):

@@ -50,7 +50,7 @@ def react(old: Array2D[vec2], new: Array2D[vec2]) -> None:
         feed, reaction = td.mix(FEED[0], FEED[1], j / w), here.x * here.y * here.y
         change = vec2(feed * (1.0 - here.x) - reaction, reaction - (feed + KILL) * here.y)
         # Amounts that dwindle would become subnormal, which is slow on a CPU and zero on a GPU.
-        new[i, j] = max(here + spread + change, 1e-12)
+        new[i, j] = max(here + spread + change, vec2(1e-12))
 
 
 def amount(cells, place):

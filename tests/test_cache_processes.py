@@ -1,5 +1,6 @@
 """The disk cache as separate processes see it."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -28,10 +29,10 @@ def cache(tmp_path):
     return tmp_path / "cache"
 
 
-def result(folder, cache, *, offset=1, factor=1):
+def result(folder, cache, *, offset=1, factor=1, start=""):
     folder.mkdir(exist_ok=True)
     (folder / "helpers.py").write_text(
-        f"def inner(v):\n    return v + {offset}\ndef outer(v):\n    return inner(v)\n"
+        f"{start}def inner(v):\n    return v + {offset}\ndef outer(v):\n    return inner(v)\n"
     )
     variables = {"TREADLE_CACHE_DIR": cache, "TREADLE_PREFER": "cpu", "PYTHONDONTWRITEBYTECODE": 1}
     done = run_script(folder, SCRIPT, FACTOR=factor, **variables)
@@ -66,3 +67,15 @@ def test_processes_share_it_and_mend_what_is_damaged(tmp_path, cache):
 def test_a_folder_that_cannot_be_made_costs_only_time(tmp_path, cache):
     cache.write_text("a file is in the way")
     assert result(tmp_path, cache) == 20
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX's permissions and limits")
+def test_a_cache_that_takes_no_writes_still_serves_what_it_has(tmp_path, cache):
+    assert result(tmp_path, cache) == 20
+    stored = entries(cache)
+    for path in (cache, *cache.rglob("*")):
+        path.chmod(0o500)
+    # Permissions do not stop root, but a limit on the size of files does, as a full disk would.
+    full = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+    assert [result(tmp_path, cache, factor=each, start=full) for each in (1, 2)] == [20, 40]
+    assert entries(cache) == stored

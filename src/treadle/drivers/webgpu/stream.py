@@ -174,8 +174,15 @@ class Stream:
         """With `writes_only` it submits even if nothing is encoded, to start the queue's writes."""
         if self._encoder is None and not writes_only:
             return
+        self._await_turn()
         self._send()
         self._keep_pace()
+
+    def _await_turn(self) -> None:
+        """llvmpipe blocks in a submission until the one before has run, and Ctrl-C cannot end that."""
+        if self._in_flight and self._owner.is_software:
+            self.route.fence()
+            self.wait_until(lambda: not self._in_flight)
 
     @uninterrupted
     def _send(self) -> None:
@@ -295,6 +302,7 @@ class Stream:
 
     def read(self, regions: Sequence[Region]) -> Reading:
         """The regions, one after another, as they are after every command so far."""
+        self._await_turn()
         reading = self._begin_read(regions)
         self._keep_pace()
         return reading

@@ -1,0 +1,54 @@
+"""Arrays of other libraries, in and out. PyTorch and JAX are tested where they are installed."""
+
+import array
+import mmap
+
+import numpy as np
+import pytest
+
+import treadle as td
+from tests.samples import add_2d, placed, ramp, same, saxpy, shift, total
+
+
+def test_a_buffer_goes_wherever_an_array_does(compute_tier):
+    @td.program
+    def step(x):
+        shift(x, 1.0)
+
+    values = array.array("f", [3, 1, 2])
+    same(td.resident(values), np.float32([3, 1, 2]))
+    same(td.sort_by(values), np.float32([1, 2, 3]))
+    assert td.sum(b"\x01\xff") == 256
+    step(values)
+    assert values.tolist() == [4, 2, 3]
+
+
+def test_shared_memory_is_written_in_place_and_can_be_closed_afterwards(tier):
+    with mmap.mmap(-1, 16) as memory, memoryview(memory) as view, view.cast("f") as floats:
+        for _ in range(2):
+            shift(floats, 1.5)
+        assert floats.tolist() == [3] * 4
+
+
+def test_pytorch(compute_tier):
+    torch = pytest.importorskip("torch")
+    grid = torch.zeros(3, 2)
+    add_2d(torch.arange(6.0).reshape(2, 3), grid.T)
+    assert grid.tolist() == [[0, 3], [1, 4], [2, 5]]
+    same(td.resident(grid), grid.numpy())
+    assert torch.from_dlpack(placed(ramp(3))).tolist() == [0, 1, 2]
+    for refused in (torch.ones(2, requires_grad=True), torch.ones(2, dtype=torch.bfloat16)):
+        with pytest.raises(TypeError):
+            total(refused)
+
+
+def test_jax(compute_tier, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    jnp = pytest.importorskip("jax.numpy")
+    values = jnp.arange(4.0)
+    saxpy(2.0, values, out := ramp(4))
+    same(out, 3 * ramp(4))
+    same(jnp.from_dlpack(placed(ramp(3))), ramp(3))
+    with pytest.raises(TypeError, match="read-only"):
+        shift(values, 1.0)
+    same(values, ramp(4))
