@@ -268,14 +268,14 @@ def test_what_a_file_cannot_hold_is_refused_and_leaves_the_old_file(tmp_path):
         saxpy(options.gain, td.copy(x), x)
 
     (path := tmp_path / "a.trdl").write_bytes(b"old")
-    with pytest.raises(td.ArtifactError, match="`scaled` cannot be saved.*`options` takes a Options"):
+    with pytest.raises(td.ArtifactError, match=r"`scaled` cannot be saved.*`options` takes a Options"):
         scaled.plan(floats(0), Options()).save(path)
     assert path.read_bytes() == b"old"
 
 
 def test_a_failed_write_leaves_nothing_behind(tmp_path):
     (folder := tmp_path / "a.trdl").mkdir()
-    with pytest.raises(OSError, match="a.trdl"):
+    with pytest.raises(OSError, match=r"a\.trdl"):
         saved_programs.halved.plan(floats(0)).save(folder)
     assert os.listdir(tmp_path) == ["a.trdl"]
 

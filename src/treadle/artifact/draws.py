@@ -71,7 +71,7 @@ def read_drawing(fields: Fields, spans: Sequence[Span]) -> Drawing:
 
 def check_operands(recipe: Recipe | None, cells: Sequence[Cell], values: Sequence[ir.Value]) -> None:
     """Of a draw, or with no recipe of a clear. The values have the right types."""
-    pixels, *arrays = cells or [None]
+    pixels = cells[0] if cells else None
     size = [ir.number_of(value) for value in values[1:3]]
     require(
         isinstance(pixels, Pixels) and size == [pixels.height, pixels.width],
@@ -86,7 +86,7 @@ def check_operands(recipe: Recipe | None, cells: Sequence[Cell], values: Sequenc
     for stage in filter(None, (recipe.vertex, recipe.fragment)) if recipe else ():
         given: dict[ir.Value, ir.Value] = dict(zip(stage.further, remaining, strict=False))
         views += ((buffer, ir.substitute(buffer.shape, given)) for buffer in stage.function.buffers)
-    check_views(views, cast(list[Cell], arrays))
+    check_views(views, cells[1:])
     corners = recipe.corners([ir.number_of(value) for value in values]) if recipe else 3
     instances = ir.number_of(values[0]) or 0
     require(

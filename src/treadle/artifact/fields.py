@@ -7,6 +7,8 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from treadle import ir
 from treadle.artifact import tags
 from treadle.lang.types import (
@@ -167,5 +169,7 @@ def _type(fields: Fields) -> ValueType:
         return TupleType(items)
     names = fields.each(Fields.text)
     require(len(set(names)) == len(names) == len(items), "a struct's names do not match its fields")
+    same = TupleType(items)
+    layout: Any = {"names": names, "formats": [same.dtype[at] for at in range(len(items))]}
     # This finds the user's own class, if one has the layout.
-    return resolve_value(RecordType(names, items).dtype)
+    return resolve_value(np.dtype(layout | {"offsets": same.offsets, "itemsize": same.itemsize}))

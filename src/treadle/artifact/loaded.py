@@ -39,7 +39,7 @@ class Loaded:
         self.__name__ = self._document.name
         self.__signature__ = self._document.signature.python
         self.canvases = tuple(_canvas(cell) for cell in self._document.captured if isinstance(cell, Pixels))
-        """Its own copies of the canvases that the program captured, in the order in which it draws on them."""
+        """Its own copies of the canvases that the program captured, in the order of their first draws."""
 
     def __repr__(self) -> str:
         return f"<treadle program {self.__name__}, loaded from {self._path}>"
@@ -54,8 +54,8 @@ class Loaded:
         except Damage as problem:
             raise container.refusal(self._path, problem) from None
         except Exception as error:
-            problem = f"it is not a valid plan ({type(error).__name__}: {error})"
-            raise container.refusal(self._path, problem) from error
+            cause = f"it is not a valid plan ({type(error).__name__}: {error})"
+            raise container.refusal(self._path, cause) from error
 
     def _choose(self) -> tuple[Form, Replay]:
         settings, forms = current(), self._document.forms
@@ -79,8 +79,8 @@ class Loaded:
         for at, saved in form.pinned:
             if (given := on_host([invocation.numbers[at]])[0]) != saved:
                 raise TypeError(
-                    f"{invocation.subject}, parameter `{self._document.signature.numbers[at][0]}`: the plan was "
-                    f"recorded for the value {saved}, and holds for no other, but got {given}. Pass that "
+                    f"{invocation.subject}, parameter `{self._document.signature.numbers[at][0]}`: the plan "
+                    f"was recorded for the value {saved}, and holds for no other, but got {given}. Pass that "
                     "value, or save a plan for this one"
                 )
 

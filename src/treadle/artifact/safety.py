@@ -41,7 +41,7 @@ def check_views(views: Sequence[tuple[ir.Buffer, Sequence[ir.Value]]], cells: Se
         count = math.prod(extents)
         require(
             count <= ir.I32.highest and count * buffer.itemsize == cell.nbytes,
-            f"`{buffer.name}` is seen as {count * buffer.itemsize:,} bytes, and its array has {cell.nbytes:,}",
+            f"`{buffer.name}` is seen as {count * buffer.itemsize:,} bytes, and has {cell.nbytes:,}",
         )
 
 

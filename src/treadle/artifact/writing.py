@@ -105,7 +105,7 @@ class _Writer:
         if is_method and part_of(pairs[0][1], lambda leaf: Part("none")) == Part("none"):
             # The program has captured all that it uses of such an object.
             del pairs[0]
-        records = []
+        records: list[Record] = []
         for parameter, value in pairs:
             part = part_of(value, lambda leaf: self._argument(parameter.name, leaf))
             kind = tags.PARAMETERS.index(parameter.kind.name.lower())

@@ -7,6 +7,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,19 @@ class Tally:
     """Dispatches that a peek made needless."""
     choices = 0
     """Of a tier. A recording during which none was made is right for every tier."""
+    is_timing = False
+    """Whether a device that is opened now should time its passes."""
+
+
+@dataclass
+class Lap:
+    """The time that one pass took."""
+
+    label: int | None
+    """Of its loop, in a program."""
+    clock: str
+    seconds: float | None = None
+    """None until the device has reported."""
 
 
 class Storage:
@@ -85,6 +99,8 @@ class Launch(NamedTuple):
     """The workgroup size of each labelled loop, and whether it is launched indirectly."""
     groups: Sequence[Any] = ()
     """Of a program: what a report lists for it."""
+    labels: Sequence[int] = ()
+    """Of those groups."""
 
 
 class Executable(ABC):
@@ -128,6 +144,8 @@ class Driver(ABC):
     """Whether it imitates a GPU on the CPU, so that the CPU tier is faster."""
     fuses = False
     """Whether it compiles several calls as one function."""
+    laps: list[Lap] | None = None
+    """If its device times passes, where it notes each one that it queues."""
     _loss: str | None = None
 
     @property

@@ -104,7 +104,10 @@ class Segment:
         if on_device not in self.plans:
             params = frozenset(self.variant.function.params[at] for at in on_device)
             launch = self.variant.prepare(driver, params, settings.limits, {})
-            launch = launch._replace(run=self._with_handles(launch.run), groups=self._groups(launch))
+            groups = self._groups(launch)
+            launch = launch._replace(
+                run=self._with_handles(launch.run), groups=list(groups.values()), labels=list(groups)
+            )
             self.plans[on_device] = Plan(self.variant, driver, launch)
         return self.plans[on_device]
 
@@ -122,14 +125,14 @@ class Segment:
         )
         return lambda *passed: run(*pick(passed[:count] + own_handles()), *passed[count:])
 
-    def _groups(self, launch: Launch) -> list[reports.Group]:
+    def _groups(self, launch: Launch) -> dict[int, reports.Group]:
         labels = {each.label for each in ir.walk(self.variant.function.body) if isinstance(each, ir.Parallel)}
-        tier, found = self._replay.driver.name, []
+        tier, found = self._replay.driver.name, {}
         for label, group in self._replay.bodies.groups.values():
             names = [member.call.name for member in group.members if not member.call.routine.is_scalar]
             if names and (label in labels or not self._replay.state):
                 workgroup, indirect = (launch.loops or {}).get(label) or (None, False)
-                found.append(reports.Group(names, tier, workgroup, indirect, group.why))
+                found[label] = reports.Group(names, tier, workgroup, indirect, group.why)
         return found
 
 

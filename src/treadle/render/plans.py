@@ -24,6 +24,7 @@ from treadle.render import raster, stages
 from treadle.render.pixels import painter_for
 from treadle.render.recipes import Recipe
 from treadle.render.splicing import WholePixels
+from treadle.runtime import reports
 from treadle.runtime.bounded import keep
 from treadle.runtime.routines import Plan, Routine, Variant, size_of
 from treadle.target import Limits
@@ -86,7 +87,7 @@ class GpuPlanner:
         on_device = frozenset(at for at, each in enumerate(numbers) if type(each) is DeviceNumber)
         vertex, fragment = (each.variant(each.known(numbers)) for each in (self._vertex, self._fragment))
         launch = self._link(vertex, fragment, on_device, limits).prepare(self._recipe.corners(numbers))
-        checks = None
+        launch, checks = reports.timed(self._driver, launch), None
         if self._may_be_cut or Effects(vertex.function.body).can_fail:
             known = self._checks.known(numbers)
             variant = self._checks.variant(known)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from treadle.drivers.base import Launch, Tally
+from treadle.drivers.base import Driver, Launch, Tally
 from treadle.runtime import queue
 from treadle.runtime.settings import TIERS
 
@@ -35,6 +35,14 @@ class Report:
         self._dispatches = 0
         self._since: dict[str, int] | None = None
         """The tallies when it was opened."""
+
+    def _add(self, names: list[str], tier: str, launch: Launch) -> None:
+        first, *rest = launch.groups or [Group(names, tier, launch.workgroup, launch.indirect, None)]
+        self.groups += [first._replace(why=_reasons[-1] if self.groups else None), *rest]
+        self._dispatches += launch.dispatches
+
+    def _timed(self, driver: Driver, launch: Launch) -> Launch:
+        return launch
 
     def _count(self, name: str) -> int:
         return self._counts[name] + (getattr(Tally, name) - self._since[name] if self._since else 0)
@@ -76,9 +84,14 @@ _reasons = ["each call runs by itself outside a fuse scope"]
 
 def record(names: list[str], tier: str, launch: Launch) -> None:
     for report in OPEN:
-        first, *rest = launch.groups or [Group(names, tier, launch.workgroup, launch.indirect, None)]
-        report.groups += [first._replace(why=_reasons[-1] if report.groups else None), *rest]
-        report._dispatches += launch.dispatches
+        report._add(names, tier, launch)
+
+
+def timed(driver: Driver, launch: Launch) -> Launch:
+    """Every launch passes through here as it is made."""
+    for report in OPEN:
+        launch = report._timed(driver, launch)
+    return launch
 
 
 @contextlib.contextmanager

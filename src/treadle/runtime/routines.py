@@ -18,6 +18,7 @@ from treadle.passes.conditions import nest_conjunctions
 from treadle.passes.nests import lift_inner_bounds
 from treadle.passes.simplify import simplify
 from treadle.passes.specialise import Specialised, specialise
+from treadle.runtime import reports
 from treadle.runtime.bounded import keep
 from treadle.runtime.settings import Settings
 from treadle.runtime.tiers import candidates
@@ -65,7 +66,8 @@ class Variant:
         executable = self._executables[key]
         if isinstance(executable, str):
             raise Declined(executable)
-        return executable.prepare(known, [size_of(buffer, known) for buffer in self.function.buffers])
+        sizes = [size_of(buffer, known) for buffer in self.function.buffers]
+        return reports.timed(driver, executable.prepare(known, sizes))
 
 
 class Plan(NamedTuple):

@@ -19,6 +19,7 @@ from treadle.drivers.base import (
     Executable,
     Finished,
     Storage,
+    Tally,
     quiet_probing,
 )
 from treadle.drivers.guards import uninterrupted
@@ -63,6 +64,10 @@ def _route_for(device: Any) -> Route:
     try:
         from treadle.drivers.webgpu.native import NativeRoute
 
+        if Tally.is_timing and "timestamp-query" in device.features:
+            from treadle.drivers.webgpu.timestamps import TimedRoute
+
+            return TimedRoute(device)
         return NativeRoute(device)
     except (ImportError, AttributeError) as error:
         message = (
@@ -92,6 +97,7 @@ class WebGpuDriver(Driver):
         self.description = f"{info['device']} ({info['backend_type']}, {info['description']})"
         self.is_software = info["adapter_type"] == "CPU"
         self.route = route or _route_for(device)
+        self.laps = getattr(self.route, "laps", None)
         self.stream = Stream(self, self.route)
         self.pool = Pool(self.stream, (128 if self.is_software else 1024) << 20)
         self.partials = self.stream.create(1 << 16)

@@ -89,6 +89,7 @@ class ShaderExecutable(Executable):
         for dispatch in dispatches:
             if dispatch.shader.function not in self._pipelines:
                 self._pipelines[dispatch.shader.function] = Pipeline(self._driver, dispatch.shader)
+            self._driver.route.label(self._pipelines[dispatch.shader.function].pipeline, dispatch.label)
             self._driver.reserve_partials(dispatch.partial_bytes)
             if dispatch.label is not None:
                 size, indirect = loops.get(dispatch.label, (0, False))

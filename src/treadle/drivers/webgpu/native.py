@@ -122,6 +122,11 @@ class NativeRoute(Route):
         self.dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
         self.dispatch_indirect = lib.wgpuComputePassEncoderDispatchWorkgroupsIndirect
 
+    @property
+    def seconds_per_tick(self) -> float:
+        """Of the device's timestamps."""
+        return 1e-9 * float(lib.wgpuQueueGetTimestampPeriod(self._queue))
+
     def handle(self, wgpu_object: Any) -> Any:
         return wgpu_object._internal
 

@@ -53,6 +53,9 @@ class Route:
     def handle(self, wgpu_object: Any) -> Any:
         return wgpu_object
 
+    def label(self, pipeline: Any, label: int | None) -> None:
+        """Says which of a program's loops a pipeline runs. Only a route that times them cares."""
+
     def offsets(self, offset: int) -> Any:
         return [offset]
 

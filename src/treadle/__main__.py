@@ -1,0 +1,6 @@
+"""`python -m treadle`."""
+
+from treadle.cli import main
+
+if __name__ == "__main__":
+    main()

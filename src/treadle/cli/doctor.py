@@ -1,0 +1,123 @@
+"""`treadle doctor`: what each tier has, and whether it keeps the promise of the same bits."""
+
+import math
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import treadle as td
+from treadle import Array, cache, f32, i32
+from treadle.cli import tables
+from treadle.drivers.base import Driver
+from treadle.runtime.settings import current
+from treadle.runtime.tiers import Adapter, driver_for, first_driver
+
+_LENGTH = 4099
+
+
+@td.kernel
+def _arithmetic(x: Array[f32], y: Array[f32], out: Array[f32]) -> None:
+    for i in range(len(out)):
+        out[i] = math.sqrt(abs(x[i] * y[i] + x[i])) / y[i] - x[i]
+
+
+@td.kernel
+def _integers(x: Array[i32], y: Array[i32], out: Array[i32]) -> None:
+    for i in range(len(out)):
+        out[i] = x[i] * x[i] + x[i] // y[i] - (x[i] % y[i] ^ x[i] >> 7)
+
+
+@td.kernel
+def _functions(x: Array[f32], out: Array[f32]) -> None:
+    for i in range(len(out)):
+        out[i] = td.fma(math.sin(x[i]), math.exp(x[i]), math.log(abs(x[i])))
+
+
+@td.kernel
+def _total(x: Array[f32]) -> f32:
+    total: Any = 0.0
+    for i in range(len(x)):
+        total += x[i]
+    return total  # type: ignore[no-any-return]
+
+
+def _filled(kernel: td.Kernel, *inputs: Any) -> Any:
+    kernel(*inputs, out := np.zeros_like(inputs[0]))
+    return out
+
+
+def _tree(values: Any) -> Any:
+    while len(values) > 1:
+        even = len(values) & ~1
+        values = np.concatenate([values[0:even:2] + values[1:even:2], values[even:]])
+    return values[0]
+
+
+def _trials(tier: str) -> Iterator[tuple[str, Any, Any]]:
+    """What the tier gives, and what it should."""
+    random = np.random.default_rng(0)
+    x, y = random.uniform(-8, 8, (2, _LENGTH)).astype(np.float32)
+    m, n = random.integers(-(1 << 31), 1 << 31, _LENGTH, np.int32), random.integers(-99, 0, _LENGTH, np.int32)
+    with td.using(prefer=["cpu"]):
+        functions = _filled(_functions, x)
+    with td.using(prefer=[tier]):
+        yield "float arithmetic", _filled(_arithmetic, x, y), np.sqrt(abs(x * y + x)) / y - x
+        yield "integer arithmetic", _filled(_integers, m, n), m * m + m // n - (m % n ^ m >> 7)
+        if tier != "cpu":
+            yield "maths functions", _filled(_functions, x), functions
+        if tier != "webgl2":
+            yield "a reduction", _total(x), _tree(x)
+
+
+def _verdict(tier: str) -> tuple[bool, str]:
+    try:
+        agreed = {name: ours.tobytes() == right.tobytes() for name, ours, right in _trials(tier)}
+    except (td.TierError, td.DeviceError) as error:
+        return False, f"FAILED to run: {error}"
+    if wrong := [name for name, agrees in agreed.items() if not agrees]:
+        return (
+            False,
+            f"FAILED: {', '.join(wrong)}. Update the driver, or leave the tier out of TREADLE_PREFER",
+        )
+    return True, f"ok: {', '.join(agreed)}"
+
+
+def _abilities(driver: Driver) -> Iterator[tuple[str, str]]:
+    target = driver.entry_target(()) or vars(driver)["target"]
+    features = {
+        "f64": target.f64,
+        "i64": target.i64,
+        "i64 atomics": target.i64_atomics,
+        f"subgroups of {target.subgroup_size}": target.subgroup_size > 1,
+        "timestamps": "timestamp-query" in getattr(getattr(driver, "device", None), "features", ()),
+    }
+    yield "features", ", ".join(name for name, has in features.items() if has) or "32-bit numbers only"
+    limits = [f"{target.storage_buffers:,} arrays a pass", f"{target.binding_bytes:,} bytes an array"]
+    if driver.name == "webgpu":
+        limits += [f"workgroups of {target.workgroup_size:,}", f"{target.shared_bytes:,} shared bytes"]
+    yield "limits", "the machine's memory" if driver.name == "cpu" else ", ".join(limits)
+
+
+def _examine_tier(adapter: Adapter) -> bool:
+    driver = driver_for(adapter.tier, current())
+    if isinstance(driver, str):
+        is_sound, rows = True, [("absent", driver)]
+    else:
+        is_sound, verdict = _verdict(adapter.tier)
+        note = " [software: by default the CPU tier goes first]" * adapter.software
+        rows = [("adapter", f"{adapter.name}{note}"), *_abilities(driver), ("same bits", verdict)]
+    print(f"\n{adapter.tier}")
+    tables.show(([f"  {label:9}", text] for label, text in rows), ["", ""])
+    return is_sound
+
+
+def examine() -> bool:
+    """Prints what it finds, and says whether every tier that is present gave the right bits."""
+    print(f"Treadle {td.__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
+    print(f"cache: {cache.directory()}")
+    outcomes = list(map(_examine_tier, td.adapters()))
+    first = first_driver(current())
+    print(f"\nCalls go to {first.name} first." if first else "\nNo tier in TREADLE_PREFER is present.")
+    return all(outcomes) and first is not None
