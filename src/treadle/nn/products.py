@@ -20,7 +20,7 @@ _SMALL_RESULT = 1 << 17
 """With fewer elements a GPU has idle cores, unless the sum over k is shared out too."""
 _SHORT_SUM, _LONG_SUM = 512, 16384
 _FEW_ROWS = 3
-_CACHED_ELEMENTS = 1 << 16
+_FEW_PANELS = 2
 
 
 class _Operand(NamedTuple):
@@ -94,11 +94,24 @@ def _tiling(batch: int, m: int, n: int) -> tuple[Tile, Shape]:
     return tile, groups
 
 
+def _packed(
+    work: Work, x: td.Resident, operand: _Operand, width: int, shape: Shape, inner: int
+) -> td.Resident:
+    batch, extent, k = shape
+    packed = work.scratch((batch, ceil_div(extent, width), k, width), F32)
+    tiles.packer(width)(operand.step, x, packed, inner, extent, *operand)
+    return packed
+
+
 def _by_panel(
     work: Work, a: td.Resident, b: td.Resident, out: td.Resident, size: Shape, left: _Operand, right: _Operand
 ) -> None:
-    (batch, _, n), k = out.shape, size[3]
-    is_shared, panels = right.strides[:2] == (0, 0), ceil_div(n, tiles.PANEL)
-    packed = work.scratch((1 if is_shared else batch, panels, k, tiles.PANEL), F32)
-    tiles.pack(right.step, b, packed, size, *right)
-    tiles.matmul_by_panel(a, packed, out, size, *left)
+    batch, (inner, m, n, k) = len(out), size
+    packed = _packed(work, b, right, tiles.PANEL, (1 if right.strides[:2] == (0, 0) else batch, n, k), inner)
+    if left.runs_along_k or n <= _FEW_PANELS * tiles.PANEL:
+        tiles.matmul_by_panel(tiles.spaced, a, packed, out, inner, *left)
+        return
+    # Each panel would walk down the columns of `a` again, a cache line a step.
+    bands = _packed(work, a, left, tiles.BAND, (batch, m, k), inner)
+    strides = (bands.size // batch, 0, k * tiles.BAND, tiles.BAND)
+    tiles.matmul_by_panel(tiles.banded, bands.ravel(), packed, out, 1, 0, strides)

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import treadle as td
-from treadle import Array, Array3D, f32, i32, ivec2, ivec4, vec4
+from treadle import Array, Array3D, Array4D, f32, i32, ivec2, ivec4, vec4
 
 T = TypeVar("T")
 
 ROWS, LANES = 6, 16
 """Twelve accumulators fill the sixteen registers of AVX2, and hide the latency of wider processors too."""
-PANEL = 2 * LANES
+PANEL, BAND = 2 * LANES, 4 * ROWS
 _EACH_ROW = tuple(range(ROWS))
 
 
@@ -28,6 +28,11 @@ def adjacent(index: int, stride: int) -> int:
 
 def spaced(index: int, stride: int) -> int:
     return index * stride
+
+
+def banded(index: int, stride: int) -> int:
+    """For a left operand that is packed."""
+    return index // BAND * stride + index % BAND
 
 
 def wrapping_fma(a: int, b: int, c: int) -> int:
@@ -60,36 +65,53 @@ def matmul_by_element(
         out[z, i, j] = total
 
 
-@td.kernel
-def pack(
-    step: Callable[..., Any], b: Array[f32], packed: td.Array4D[f32], size: ivec4, offset: i32, strides: ivec4
-) -> None:
-    """Lays the columns out in panels, in the order in which `matmul_by_panel` reads them."""
-    batch, panels, depth, _ = packed.shape
-    for z, panel, k, lane in td.grid(batch, panels, depth, PANEL):
-        j, start = panel * PANEL + lane, _start(z, size.x, offset, strides) + k * strides.w
-        if panel * PANEL + PANEL <= size.z:
-            packed[z, panel, k, lane] = b[start + step(j, strides.z)]
-        else:
-            packed[z, panel, k, lane] = b[start + min(j, size.z - 1) * strides.z]
+@functools.cache
+def packer(width: int) -> td.Kernel:
+    """Lays an operand out in panels of this width, in the order in which `matmul_by_panel` reads them."""
+
+    @td.kernel
+    def pack(
+        step: Callable[..., Any],
+        x: Array[f32],
+        packed: Array4D[f32],
+        inner: i32,
+        extent: i32,
+        offset: i32,
+        strides: ivec4,
+    ) -> None:
+        batch, panels, depth, _ = packed.shape
+        for z, panel, k, lane in td.grid(batch, panels, depth, width):
+            j, start = panel * width + lane, _start(z, inner, offset, strides) + k * strides.w
+            if panel * width + width <= extent:
+                packed[z, panel, k, lane] = x[start + step(j, strides.z)]
+            else:
+                packed[z, panel, k, lane] = x[start + min(j, extent - 1) * strides.z]
+
+    return pack
 
 
 @td.kernel
 def matmul_by_panel(
-    a: Array[f32], packed: td.Array4D[f32], out: Array3D[f32], size: ivec4, offset: i32, strides: ivec4
+    step: Callable[..., Any],
+    a: Array[f32],
+    packed: Array4D[f32],
+    out: Array3D[f32],
+    inner: i32,
+    offset: i32,
+    strides: ivec4,
 ) -> None:
     """For the CPU tier. If only one matrix is packed, it serves the whole batch."""
     batch, m, n = out.shape
     matrices, panels, depth, _ = packed.shape
     for z, panel, block, lane in td.grid(batch, panels, (m + ROWS - 1) // ROWS, LANES):
-        start, matrix = _start(z, size.x, offset, strides), min(z, matrices - 1)
+        top, j, matrix = block * ROWS, panel * PANEL + lane, min(z, matrices - 1)
+        start = _start(z, inner, offset, strides)
         lefts, rights = td.local(f32, ROWS), td.local(f32, ROWS)
         for k in range(depth):
             left, right = packed[matrix, panel, k, lane], packed[matrix, panel, k, LANES + lane]
             for r in _EACH_ROW:
-                x = a[start + min(block * ROWS + r, m - 1) * strides.z + k * strides.w]
+                x = a[start + step(min(top + r, m - 1), strides.z) + k * strides.w]
                 lefts[r], rights[r] = td.fma(x, left, lefts[r]), td.fma(x, right, rights[r])
-        top, j = block * ROWS, panel * PANEL + lane
         # Some processors are slow to store under a mask, so whole panels have a path without one.
         if panel * PANEL + PANEL <= n:
             for r in _EACH_ROW:

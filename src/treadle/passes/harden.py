@@ -18,7 +18,12 @@ OPAQUE_ZERO = ir.Param("zero", ir.U32)
 
 
 def harden(function: ir.Function) -> ir.Function:
-    return _Hardener().function(function)
+    sets = (each for each in ir.walk(function.body) if isinstance(each, ir.Set))
+    return _Hardener({each.var for each in sets if _is_exact_fma(each.value)}).function(function)
+
+
+def _is_exact_fma(value: ir.Value) -> bool:
+    return isinstance(value, ir.Op) and value.name == "fma" and not value.fast
 
 
 def _bits(value: ir.Value) -> ir.Value:
@@ -72,8 +77,27 @@ def _plausible(index: ir.Value, extent: ir.Value) -> ir.Value:
 
 
 class _Hardener(ir.Rewriter):
+    """A sum that goes from one `fma` to the next needs no fence, which would halve a matrix product's speed.
+
+    So the variables that hold such `sums` are fenced where they are read, and only for other uses.
+    """
+
+    def __init__(self, sums: set[ir.Var]) -> None:
+        super().__init__()
+        self._sums = sums
+        self._bare: dict[ir.Value, ir.Value] = {}
+
+    def _sum(self, bare: ir.Value) -> ir.Value:
+        self._bare[fenced := _fenced(bare)] = bare
+        return fenced
+
     def statement(self, statement: ir.Statement) -> None:
-        if isinstance(statement, ir.Access):
+        if isinstance(statement, ir.Get) and statement.var in self._sums:
+            self.mapping[statement] = self._sum(self.emit(self.copy(statement)))
+        elif isinstance(statement, ir.Set) and statement.var in self._sums:
+            value = self.value(statement.value)
+            self.emit(self.copy(statement, value=self._bare.get(value, value)))
+        elif isinstance(statement, ir.Access):
             indices = map(_plausible, self.values(statement.indices), statement.buffer.shape)
             self.emit(self.copy(statement, indices=tuple(indices)))
         else:
@@ -100,6 +124,8 @@ class _Hardener(ir.Rewriter):
             # `x + 0.0` and `x * 0.0` are not `x` and 0.0. And WGSL refuses constants that overflow.
             overflows = all(isinstance(arg, ir.Const) for arg in args)
             args = tuple(_fenced(arg) if overflows or ir.number_of(arg) == 0 else arg for arg in args)
+        if _is_exact_fma(old):
+            return self._sum(ir.op("fma", *args[:2], self._bare.get(args[2], args[2])))
         return super().operation(old, args) if old.fast else _exact(name, args)
 
 
