@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -103,8 +104,7 @@ def _outline(variant: Variant, known: tuple[tuple[ir.Value, ir.Value], ...]) -> 
             is_used_last=buffer in after.accesses,
             owner=owner,
             element=element,
-            overwrites=element == counters
-            and extents == constants.values(buffer.shape)
+            overwrites=_covers(element, counters, extents, constants.values(buffer.shape))
             and all(map(writes, effects.accesses[buffer]))
             and _bytes_always_stored(loop, buffer) == buffer.itemsize,
         )
@@ -112,6 +112,14 @@ def _outline(variant: Variant, known: tuple[tuple[ir.Value, ir.Value], ...]) -> 
     return Outline(
         tuple(reaches), None, False, effects.can_fail, extents, bool(loop.reductions), has_epilogue
     )
+
+
+def _covers(
+    element: Hashable, counters: Sequence[ir.Slot], extents: Sequence[ir.Value], shape: Sequence[ir.Value]
+) -> bool:
+    """Whether the iterations' elements are all that there are, as with `a[i, j]` or `a[i*w + j]`."""
+    flat = (flat_index(counters, extents),), (functools.reduce(operator.mul, extents),)
+    return (element, shape) in ((counters, extents), flat)
 
 
 def _obstacle(variant: Variant, body: ir.Block, places: list[int]) -> str | None:

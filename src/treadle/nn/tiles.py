@@ -83,9 +83,10 @@ def packer(width: int) -> td.Kernel:
         for z, panel, k, lane in td.grid(batch, panels, depth, width):
             j, start = panel * width + lane, _start(z, inner, offset, strides) + k * strides.w
             if panel * width + width <= extent:
-                packed[z, panel, k, lane] = x[start + step(j, strides.z)]
+                number = x[start + step(j, strides.z)]
             else:
-                packed[z, panel, k, lane] = x[start + min(j, extent - 1) * strides.z]
+                number = x[start + min(j, extent - 1) * strides.z]
+            packed[z, panel, k, lane] = number
 
     return pack
 
