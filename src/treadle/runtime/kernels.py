@@ -30,6 +30,12 @@ class Instance(NamedTuple):
     captures: frontend.Captures
 
 
+def _is_own(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """The tensors' kernels capture nothing that changes, so a replay need not check dozens of them."""
+    functions = (function, *filter(callable, args))
+    return all(str(getattr(each, "__module__", "")).startswith("treadle.nn.") for each in functions)
+
+
 class Compiled(Decorated):
     """A Python function with a translation for each combination of its parameters' types."""
 
@@ -121,7 +127,7 @@ class Kernel(Compiled):
                 [each if isinstance(each, (int, float)) else None for each in binding.numbers],
             )
             result = calls.run(routine, binding, instance.result, settings)
-            if recorder := deferral.active():
+            if (recorder := deferral.active()) and not _is_own(self.py_func, args):
                 recorder.depends_on(instance.captures)
             if settings.is_recording:
                 return result
