@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -10,10 +11,11 @@ from treadle import ir
 from treadle.drivers.base import DeviceNumber, Launch
 from treadle.drivers.host import HOST
 from treadle.errors import Declined
-from treadle.graph.composites import Composite, evaluator, standardised
-from treadle.graph.groups import Group, Grouping, Member
+from treadle.graph.composites import Composite
+from treadle.graph.groups import Group, Member, grouped
 from treadle.graph.nodes import Call, Input, Opaque, Step
 from treadle.graph.recorder import NodeRecorder
+from treadle.graph.symbols import evaluator, standardised
 from treadle.lang.types import TupleType, scalar_type
 from treadle.runtime import calls, queue, reports
 from treadle.runtime.cells import Cell
@@ -22,6 +24,8 @@ from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar, on_host
 from treadle.runtime.settings import Settings
 from treadle.runtime.tiers import first_driver
+
+_NOTHING = contextlib.nullcontext()
 
 
 class Batch:
@@ -42,7 +46,7 @@ class Batch:
         with reports.including([report]):
             for steps, group, why in work:
                 sharing = [each for each, nodes in inner if any(step in nodes for step in steps)]
-                with reports.including(sharing), reports.because(why):
+                with reports.including(sharing) if sharing else _NOTHING, reports.because(why):
                     if not (group and self._run_fused(group)):
                         for step in steps:
                             self._run_alone(step)
@@ -78,14 +82,14 @@ class Batch:
                 yield run, None, why and f"`{run[0].name}` is a draw or a program"
                 continue
             settings, driver = run[0].settings, first_driver(run[0].settings)
-            members = [Member(step, step.cells) for step in run if isinstance(step, Call)]
+            recorded = [step for step in run if isinstance(step, Call)]
             if not driver or not driver.fuses:
                 groups = [
-                    Group([each], "this tier takes calls singly" if at else None)
-                    for at, each in enumerate(members)
+                    Group([Member(each, each.cells)], "this tier takes calls singly" if at else None)
+                    for at, each in enumerate(recorded)
                 ]
             else:
-                groups = Grouping(members, transient, driver.storage_bindings(settings.limits)).groups
+                groups = grouped(recorded, transient, driver.storage_bindings(settings.limits))
             for group in groups:
                 steps = [member.call for member in group.members]
                 is_composite = bool(driver and driver.fuses) and _gains(group) and self._is_accepted(group)
@@ -178,6 +182,8 @@ class Batch:
     def _settle_scalars(self) -> None:
         """Those that are still held become ordinary ones."""
         scalars = self._recorder.live_scalars()
+        if not scalars:
+            return
         numbers = iter(self._evaluate([each for scalar in scalars for each in scalar._numbers]))
         for scalar in scalars:
             assert isinstance(scalar._mark, Pending)

@@ -10,30 +10,12 @@ from treadle import ir
 from treadle.drivers.base import DeviceNumber, Driver, Launch
 from treadle.graph.groups import Group
 from treadle.graph.splicing import Piece, splice
+from treadle.graph.symbols import standardised
 from treadle.passes.simplify import simplify
 from treadle.passes.specialise import Specialised
 from treadle.runtime.bounded import keep
-from treadle.runtime.routines import Routine, Variant
+from treadle.runtime.routines import Variant
 from treadle.target import Limits
-
-
-@functools.cache
-def _stand_in(position: int, type: ir.ScalarType) -> ir.Param:
-    return ir.Param("scalar", type)
-
-
-def standardised(
-    values: Sequence[ir.Value],
-) -> tuple[tuple[ir.Value, ...], tuple[ir.Param, ...], list[ir.Value]]:
-    """The values over parameters that all scopes share, those parameters, and what each stands for."""
-    leaves = [leaf for leaf in ir.leaves(values) if not isinstance(leaf, ir.Const)]
-    params = tuple(_stand_in(position, leaf.type) for position, leaf in enumerate(leaves))
-    return ir.substitute(values, dict(zip(leaves, params, strict=True))), params, leaves
-
-
-@functools.lru_cache(maxsize=1024)
-def evaluator(values: tuple[ir.Value, ...], params: tuple[ir.Param, ...]) -> Routine:
-    return Routine(ir.Function("arithmetic", (), params, [], values), is_scalar=True)
 
 
 class _Part(NamedTuple):

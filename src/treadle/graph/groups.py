@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from treadle import ir
+from treadle.drivers.base import Known
 from treadle.graph.nodes import Call
 from treadle.graph.outlines import Outline, Reach, outline_of
+from treadle.graph.symbols import standardised
+from treadle.runtime.bounded import keep
 
 _MOST_CALLS = 256
 """Each has a fault code of its own, and compilers slow down on longer shaders."""
@@ -17,11 +21,11 @@ _MOST_CALLS = 256
 class Member:
     """A call, with the memory that each of its arrays is."""
 
-    def __init__(self, call: Call, memories: Sequence[Hashable]) -> None:
+    def __init__(self, call: Call, memories: Sequence[Hashable], outline: Outline | None = None) -> None:
         self.call = call
         self.memories = memories
-        self.outline: Outline = outline_of(call.variant, call.known)
         self.needs_numbers = call.variant.order_may_change and len(call.known) < len(call.routine.relevant)
+        self.outline = outline or outline_of(call.variant, call.known)
         if self.needs_numbers:
             self.outline = self.outline._replace(obstacle="has a proof that depends on a Scalar")
 
@@ -170,6 +174,60 @@ class Grouping:
             for member in members
         )
         return len(views) + uses_scalars + members[-1].outline.reduces
+
+
+class _Remembered(NamedTuple):
+    """A group, by the positions of its calls and the numbers of its cells."""
+
+    members: list[tuple[int, Outline]]
+    why: str | None
+    registers: list[int]
+
+
+_decided: dict[Hashable, tuple[list[Known], list[_Remembered]]] = {}
+"""With the proofs that each key names by their address."""
+
+
+def grouped(calls: Sequence[Call], transient: Collection[Hashable], bindings: int | None) -> list[Group]:
+    """For calls under the same settings. A scope that is entered again and again is decided once."""
+    numbers: dict[Hashable, int] = {}
+    uses = [
+        (id(call.known), *[numbers.setdefault(cell, len(numbers)) for cell in call.cells]) for call in calls
+    ]
+    symbolic = [
+        (at, place, each)
+        for at, call in enumerate(calls)
+        for place, each in enumerate(call.numbers)
+        if isinstance(each, ir.Value)
+    ]
+    wiring = symbolic and [*(each[:2] for each in symbolic), standardised([each[2] for each in symbolic])[0]]
+    key = (
+        calls[0].settings,
+        bindings,
+        tuple(uses),
+        tuple(wiring),
+        tuple([cell in transient for cell in numbers]),
+    )
+    if key not in _decided:
+        groups = Grouping([Member(call, call.cells) for call in calls], transient, bindings).groups
+        kept = [
+            _Remembered(
+                [(calls.index(each.call), each.outline) for each in group.members],
+                group.why,
+                [numbers[cell] for cell in group.registers],
+            )
+            for group in groups
+        ]
+        keep(_decided, key, ([call.known for call in calls], kept), 256)
+    cells = list(numbers)
+    return [
+        Group(
+            [Member(calls[at], calls[at].cells, outline) for at, outline in members],
+            why,
+            {cells[at] for at in registers},
+        )
+        for members, why, registers in _decided[key][1]
+    ]
 
 
 def _hazard(member: Member, reach: Reach, earlier: Member, other: Reach, memory: Hashable) -> str | None:

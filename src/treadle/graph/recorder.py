@@ -90,9 +90,8 @@ class NodeRecorder(Recorder):
 
     def prove(self, routine: Routine, numbers: list[Any]) -> tuple[Known, Variant]:
         """A conflict that may be due only to numbers that are not known yet is left for later."""
-        known = routine.known(numbers)
-        variant = routine.variant(known)
-        if len(known) == len(routine.relevant):
+        known, variant = routine.proof(numbers)
+        if variant.conflicts and len(known) == len(routine.relevant):
             routine.report_conflicts(variant)
         return known, variant
 

@@ -14,11 +14,11 @@ from treadle.drivers.base import DeviceNumber, Driver, Launch
 from treadle.errors import CompileError, Declined
 from treadle.graph import places, segments
 from treadle.graph.bodies import ArenaAccesses, Bodies, Halt
-from treadle.graph.composites import evaluator, standardised
 from treadle.graph.lowering import Lowering, TooManyScenes
 from treadle.graph.nodes import Call, Input, Loop, Node, walk
 from treadle.graph.places import Temporary
 from treadle.graph.pools import Pooling
+from treadle.graph.symbols import evaluator, standardised
 from treadle.lang.types import TupleType, scalar_type
 from treadle.passes.simplify import simplify
 from treadle.passes.specialise import Specialised

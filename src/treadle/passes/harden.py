@@ -126,7 +126,10 @@ class _Hardener(ir.Rewriter):
             args = tuple(_fenced(arg) if overflows or ir.number_of(arg) == 0 else arg for arg in args)
         if _is_exact_fma(old):
             return self._sum(ir.op("fma", *args[:2], self._bare.get(args[2], args[2])))
-        return super().operation(old, args) if old.fast else _exact(name, args)
+        if old.fast:
+            return super().operation(old, args)
+        # A fast operand would lend this operation its freedom.
+        return _exact(name, tuple(_fenced(arg) if getattr(arg, "fast", False) else arg for arg in args))
 
 
 def _rounded(name: str, value: ir.Value) -> ir.Value:

@@ -10,6 +10,9 @@ from treadle.ir.primitives import MATHS
 from treadle.passes.counting import trip_count
 from treadle.target import Target
 
+_LARGEST_COEFFICIENT = 1024
+"""A larger constant is added to round a number."""
+
 
 def legalise(function: ir.Function, target: Target) -> ir.Function:
     return _Legaliser(target).function(function)
@@ -21,6 +24,20 @@ def _library(name: str, type: ir.ScalarType, arity: int) -> tuple[tuple[ir.Param
 
     params, (result,) = frontend.template(maths.function(name, type.dtype.type), [type] * arity)
     return tuple(params), result
+
+
+class _Hastener(ir.Rewriter):
+    """For `math="fast"`: the steps of a polynomial fuse, and a quotient is the hardware's.
+
+    The rest of a maths function stays as it is, since its range reduction counts on each rounding.
+    """
+
+    def operation(self, old: ir.Op, args: tuple[ir.Value, ...]) -> ir.Value:
+        if old.name == "add" and old.type.is_float and ir.is_op(args[0], "mul"):
+            coefficient = ir.number_of(args[1])
+            if coefficient is not None and abs(coefficient) < _LARGEST_COEFFICIENT:
+                return ir.op("fma", *args[0].args, args[1], fast=True)
+        return ir.op("div", *args, fast=True) if old.name == "div" else super().operation(old, args)
 
 
 class _Legaliser(ir.Rewriter):
@@ -45,6 +62,7 @@ class _Legaliser(ir.Rewriter):
             return made
         if self._needs_library(made):
             params, result = _library(made.name, made.type, len(args))
+            (result,) = _Hastener().values([result]) if made.fast else (result,)
             return _Legaliser(self._target, dict(zip(params, args, strict=True))).value(result)
         if made.name in ("floordiv", "mod"):
             return _floor_division(made.name, *args)

@@ -15,9 +15,9 @@ from treadle import ir
 from treadle.drivers.base import Known
 from treadle.errors import CompileError, Span
 from treadle.frontend import Captures
-from treadle.graph.composites import evaluator, standardised
 from treadle.graph.nodes import Birth, Call, Input, Node, Opaque, Section
 from treadle.graph.recorder import NodeRecorder
+from treadle.graph.symbols import evaluator, standardised
 from treadle.lang.types import TupleType, ValueType, scalar_type
 from treadle.runtime import deferral, host_arrays
 from treadle.runtime.cells import Cell

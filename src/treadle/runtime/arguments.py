@@ -131,6 +131,32 @@ def _element(declared: Any) -> Any:
     return declared.element if isinstance(declared, (ArrayType, GenericFixed)) else declared
 
 
+def is_repeatable(types: Sequence[Any], args: Sequence[Any]) -> bool:
+    """Whether the arguments' classes, and the Residents' shapes and dtypes, decide all that binding does."""
+    return all(
+        type(concrete) is ArrayType
+        if type(value) is Resident
+        else type(value) in (int, float, bool) and isinstance(concrete, ValueType)
+        for concrete, value in zip(types, args, strict=True)
+    )
+
+
+def bound_again(types: Sequence[Any], args: Sequence[Any]) -> Operands | None:
+    """For repeatable arguments like those that gave `types`. None if a `Binding` has an error to raise."""
+    made = Operands()
+    for concrete, value in zip(types, args, strict=True):
+        if type(value) is Resident:
+            made.arrays.append(value._cell)
+            made.numbers += value._shape[: concrete.ndim]
+        else:
+            try:
+                made.numbers += concrete.flatten(value)
+            except (TypeError, OverflowError):
+                return None
+    made.is_queued = bool(made.arrays)
+    return made if len(set(made.arrays)) == len(made.arrays) else None
+
+
 def _is_generic(pair: tuple[Parameter, Any]) -> bool:
     return isinstance(_element(pair[0].type), TypeVar)
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 from treadle import frontend
 from treadle.errors import Span
 from treadle.lang.types import ValueType
 from treadle.runtime import calls, deferral, host_arrays, queue
-from treadle.runtime.arguments import Binding
+from treadle.runtime.arguments import Binding, bound_again, is_repeatable
 from treadle.runtime.bounded import keep
 from treadle.runtime.pickling import Decorated
+from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine
-from treadle.runtime.settings import current
+from treadle.runtime.settings import Settings, current
 from treadle.runtime.shortcuts import MISS, Entry, Shortcut, shortcut_for
 
 Maths = Literal["exact", "fast"]
@@ -106,6 +107,7 @@ class Kernel(Compiled):
         code = function.__code__
         self._arity = -1 if code.co_kwonlyargcount else code.co_argcount
         self._shortcuts: dict[tuple[type, ...], Shortcut] = {}
+        self._bound_before: dict[Hashable, tuple[Instance, Sequence[Any]]] = {}
         self._latest: tuple[Instance, list[Any]] | None = None
         """The last call that took the general path, with its relevant numbers, for `explain` and `source`."""
 
@@ -117,9 +119,27 @@ class Kernel(Compiled):
             return self._call_generally(args)
         return result
 
+    def _record(self, args: tuple[Any, ...], settings: Settings) -> Any:
+        key = (settings, *[each._key if type(each) is Resident else type(each) for each in args])
+        instance, types = self._bound_before.get(key) or (None, ())
+        operands = bound_again(types, args) if instance and instance.captures.unchanged() else None
+        if not (instance and operands):
+            instance, operands = self._bind(args)
+            if is_repeatable(operands.types, args):
+                keep(self._bound_before, key, (instance, operands.types))
+        self._latest = (
+            instance,
+            [each if isinstance(each, (int, float)) else None for each in operands.numbers],
+        )
+        if recorder := deferral.active():
+            recorder.depends_on(instance.captures)
+        return calls.run(instance.routine, operands, instance.result, settings)
+
     def _call_generally(self, args: tuple[Any, ...]) -> Any:
         with queue.LOCK:
             settings = current()
+            if settings.is_recording:
+                return self._record(args, settings)
             instance, binding = self._bind(args)
             routine = instance.routine
             self._latest = (
@@ -127,10 +147,13 @@ class Kernel(Compiled):
                 [each if isinstance(each, (int, float)) else None for each in binding.numbers],
             )
             result = calls.run(routine, binding, instance.result, settings)
+<<<<<<< Updated upstream
             if (recorder := deferral.active()) and not _is_own(self.py_func, args):
                 recorder.depends_on(instance.captures)
             if settings.is_recording:
                 return result
+=======
+>>>>>>> Stashed changes
             plan = routine.plan(binding.numbers, settings)
             is_native = all(
                 host_arrays.native(each.dtype) == each.dtype

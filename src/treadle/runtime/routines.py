@@ -99,6 +99,7 @@ class Routine:
         self._warned = set() if warned is None else warned
         self._variants: dict[Verdict, Variant] = {}
         self._proved: dict[Hashable, Variant] = {}
+        self._by_numbers: dict[Hashable, tuple[Known, Variant]] = {}
         self._plans: dict[Hashable, Plan | None] = {}
 
     def known(self, numbers: Sequence[Any]) -> Known:
@@ -118,6 +119,14 @@ class Routine:
                 self._variants[verdict] = Variant(specialise(self.prover, verdict), loops)
             keep(self._proved, key, self._variants[verdict])
         return self._proved[key]
+
+    def proof(self, numbers: Sequence[Any]) -> tuple[Known, Variant]:
+        """`known` and `variant` at once. Equal numbers mostly give the very same objects."""
+        key = tuple([numbers[at] if isinstance(numbers[at], (int, float)) else None for at in self.relevant])
+        if key not in self._by_numbers:
+            known = self.known(numbers)
+            keep(self._by_numbers, key, (known, self.variant(known)))
+        return self._by_numbers[key]
 
     def plan(self, numbers: Sequence[Any], settings: Settings) -> Plan | None:
         """None if the numbers that are on a device must first be read: for the proof, or for another tier."""

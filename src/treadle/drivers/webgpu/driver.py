@@ -149,7 +149,7 @@ class WebGpuDriver(Driver):
         return self.stream.is_gathering
 
     def storage_bindings(self, limits: Limits) -> int:
-        return self.target.lowered(limits).storage_buffers
+        return (self.target.lowered(limits) if limits else self.target).storage_buffers
 
     def _fuses(self, type: ir.ScalarType) -> bool:
         """WGSL lets `fma` round twice. (1 + e)(1 - e) - 1 is 0 if it does."""

@@ -137,7 +137,10 @@ def _plain_geometry(
         return Geometry(
             "neighbours", workgroup if loop.reductions or not effects.loops else min(workgroup, 64), 1
         )
-    items = 4 if weight <= _LIGHT else 1
+    # Several iterations in a row pay by overlapping their loads, which cannot pass a store to the same array.
+    is_in_place = any(isinstance(each, ir.Load) for buffer in stored for each in effects.accesses[buffer])
+    is_wide = any(buffer.itemsize > 16 for buffer in stored)
+    items = 4 if weight <= _LIGHT and not (is_in_place and is_wide) else 1
     width = min(workgroup, 128)
     if len(extents) > 1 and 2 * width <= (extents[-1] or 0) <= width * MAX_GROUPS:
         return Geometry("rows", width, items)
