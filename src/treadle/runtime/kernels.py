@@ -131,7 +131,7 @@ class Kernel(Compiled):
             instance,
             [each if isinstance(each, (int, float)) else None for each in operands.numbers],
         )
-        if recorder := deferral.active():
+        if (recorder := deferral.active()) and not _is_own(self.py_func, args):
             recorder.depends_on(instance.captures)
         return calls.run(instance.routine, operands, instance.result, settings)
 
@@ -147,13 +147,6 @@ class Kernel(Compiled):
                 [each if isinstance(each, (int, float)) else None for each in binding.numbers],
             )
             result = calls.run(routine, binding, instance.result, settings)
-<<<<<<< Updated upstream
-            if (recorder := deferral.active()) and not _is_own(self.py_func, args):
-                recorder.depends_on(instance.captures)
-            if settings.is_recording:
-                return result
-=======
->>>>>>> Stashed changes
             plan = routine.plan(binding.numbers, settings)
             is_native = all(
                 host_arrays.native(each.dtype) == each.dtype
