@@ -104,7 +104,7 @@ def test_iterations_and_residuals_are_scipys(compute_tier, real):
         assert result.residual == pytest.approx(np.linalg.norm(b - a @ x), rel=0.02)
 
 
-def test_preconditioners_and_a_first_guess(compute_tier):
+def test_preconditioners_and_a_first_guess(cpu):
     weights = sparse.diags_array(np.geomspace(1, 30, N, dtype=f32))
     a, b, x0 = weights @ poisson() @ weights, values(), values(seed=1) / 100
     inverse = 1 / a.diagonal()

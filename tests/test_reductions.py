@@ -438,3 +438,19 @@ def test_wide_accesses_leave_the_rest_of_an_array_alone(compute_tier, sizes):
         expected[2][:n, 1] = x[:n]
         paint(n, x, small, flags, points)
         np.testing.assert_equal([small, flags, points], expected)
+
+
+def test_a_quotient_of_reductions_is_computed_once_before_the_loop_that_uses_it(webgpu):
+    @td.kernel
+    def normalise(x: Array[f32]) -> None:
+        total = 0.0
+        for i in range(len(x)):
+            total += x[i]
+        for i in range(len(x)):
+            x[i] *= 3.0 / total
+
+    x = np.arange(300, dtype=f32)
+    normalise(scaled := x.copy())
+    np.testing.assert_array_equal(scaled, x * (f32(3) / x.sum()))
+    *_, folding, scaling = normalise.source("webgpu", x).split("@compute")
+    assert " / " in folding and " / " not in scaling

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field, replace
 from treadle import ir
 from treadle.analysis.effects import Effects
 from treadle.errors import Declined
+from treadle.ir.primitives import MATHS
 from treadle.passes.gpu import memory
 from treadle.passes.gpu.failures import flatten_checks
 from treadle.passes.gpu.sequence import Enter, Leave, Sequence
 from treadle.passes.gpu.words import lower_onto, word_count
 from treadle.passes.simplify import simplify
+
+_SLOW = frozenset(["div", "sqrt", *MATHS])
 
 
 @dataclass
@@ -70,6 +73,9 @@ class Stages:
     def _place(self, condition: ir.Value, statement: ir.Statement) -> None:
         stage = self.stages[-1]
         if isinstance(statement, ir.Parallel):
+            before = self.stages[-2].loop if len(self.stages) > 1 else None
+            if type(statement) is ir.Parallel and (stage.runs or (before and before.reductions)):
+                statement = self._without_slow_invariants(statement)
             stage.loop, stage.condition = statement, condition
         elif isinstance(statement, (Enter, Leave)):
             stage.bracket = statement
@@ -96,6 +102,28 @@ class Stages:
             if isinstance(leaf, ir.Get) and leaf in self._direct and leaf.var in self._changed
             if not any(leaf is each for each in run)
         ]
+
+    def _without_slow_invariants(self, loop: ir.Parallel) -> ir.Parallel:
+        """The code before the loop computes them once, in place of every invocation.
+
+        Only for a stage that is dispatched anyway. An exact division takes over a hundred instructions.
+        """
+        invariant = set(ir.free_values([loop])) - self._repeated
+        slow: set[ir.Value] = set()
+        used = ir.roots(loop.body)
+        for value in ir.postorder(used):
+            if isinstance(value, ir.Op) and invariant.issuperset(value.args):
+                invariant.add(value)
+                if value.name in _SLOW or not slow.isdisjoint(value.args):
+                    slow.add(value)
+            else:
+                used += value.args
+        hoisted: dict[ir.Value, ir.Value] = {}
+        for value in dict.fromkeys(each for each in used if each in slow and not each.static):
+            hoisted[value] = read = ir.Get(var := ir.Var("invariant", value.type))
+            self._place(ir.TRUE, ir.Set(var, value))
+            self._place(ir.TRUE, read)
+        return replace(loop, body=ir.Rewriter(hoisted).block(loop.body)) if hoisted else loop
 
     def _fits(self, statement: ir.Statement) -> bool:
         """Whether the last stage's shader can bind what the statement needs too."""
