@@ -91,7 +91,9 @@ class Forms:
         """One of structs is bytes."""
         form = {"kind": "array", "memory": self._memories.number_of(array), "shape": shape}
         if dtype.names:
-            return form | {"type": "uint8", "length": math.prod(shape) * dtype.itemsize}
+            offsets = {name: offset for name, (_, offset, *_) in (dtype.fields or {}).items()}
+            layout = {"itemsize": dtype.itemsize, "offsets": offsets}
+            return form | layout | {"type": "uint8", "length": math.prod(shape) * dtype.itemsize}
         return form | {"type": dtype.name, "length": math.prod(shape)}
 
     def _form(self, value: Any, of_leaf: Callable[[Any], Form | None]) -> Form:

@@ -16,6 +16,8 @@ from treadle.web.scripts import Script
 
 _REVISION = 1
 """Of `plan.json`. `treadle.js` accepts only its own."""
+_MODULE_PARTS = ("plans.js", "forms.js", "machines.js")
+"""They share one scope, so that a site has a single module to copy."""
 
 
 def build(plan: Plan, directory: str | os.PathLike[str]) -> Path:
@@ -46,11 +48,12 @@ def build(plan: Plan, directory: str | os.PathLike[str]) -> Path:
             "memories": memories.described,
             "bytes": len(memories.contents),
         }
-    own = resources.files(__package__)
-    files = {name: (own / name).read_bytes() for name in ("index.html", "treadle.js")}
-    files |= {
-        "plan.bin": bytes(memories.contents),
+    player = resources.files(__package__) / "player"
+    files = {
+        "index.html": (player / "index.html").read_bytes(),
+        "treadle.js": b"\n".join((player / part).read_bytes() for part in _MODULE_PARTS),
         "plan.json": json.dumps(described, allow_nan=False).encode(),
+        "plan.bin": bytes(memories.contents),
     }
     Path(directory).mkdir(parents=True, exist_ok=True)
     for name, data in files.items():

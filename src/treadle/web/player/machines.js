@@ -1,0 +1,347 @@
+// The device's side: memory, pipelines, and the encoding of a plan's commands.
+
+const ROW_ALIGNMENT = 256;
+const COMMANDS_PER_SUBMISSION = 512;
+// Rounds of a loop between two looks at whether it has ended.
+const FIRST_CHUNK = 32,
+  LAST_CHUNK = 128;
+
+// The fragment stage has multiplied its colour by its alpha.
+const BLENDS = {
+  alpha: { srcFactor: "one", dstFactor: "one-minus-src-alpha" },
+  add: { srcFactor: "one", dstFactor: "one" },
+};
+
+/** A plan's memory and pipelines on one device. */
+class Machine {
+  #script;
+  #contents;
+  #ownsDevice;
+  #last = Promise.resolve();
+  #broken = null;
+  #uniforms = [];
+  #pipelines = new Map();
+  #commands;
+  peeks = 0;
+
+  constructor(device, script, contents, ownsDevice) {
+    this.device = device;
+    this.#script = script;
+    this.#contents = contents;
+    this.#ownsDevice = ownsDevice;
+    device.lost.then(
+      ({ message }) => (this.#broken ??= deviceError(`The device was lost; load the plan again. ${message}`)),
+    );
+  }
+
+  /** Does some work after all that came before, and throws whatever the device reports meanwhile. */
+  turn(work) {
+    const result = this.#last.then(async () => {
+      if (this.#broken) throw this.#broken;
+      const { device } = this;
+      device.pushErrorScope("validation");
+      device.pushErrorScope("out-of-memory");
+      const [outcome] = await Promise.allSettled([(async () => work())()]);
+      const [noRoom, invalid] = await Promise.all([device.popErrorScope(), device.popErrorScope()]);
+      if (noRoom) throw new PlanError({ name: "MemoryError", message: noRoom.message });
+      if (invalid) throw deviceError(invalid.message);
+      if (outcome.status === "rejected") throw this.#broken ?? outcome.reason;
+      return outcome.value;
+    });
+    this.#last = result.catch(() => {});
+    return result;
+  }
+
+  async prepare() {
+    const { device } = this,
+      script = this.#script,
+      B = GPUBufferUsage,
+      T = GPUTextureUsage;
+    this.memories = script.memories.map(({ bytes, width, height }) =>
+      width
+        ? device.createTexture({
+            size: [width, height],
+            format: FORMAT,
+            usage: T.RENDER_ATTACHMENT | T.COPY_SRC | T.COPY_DST,
+          })
+        : device.createBuffer({
+            size: bytes,
+            usage: B.STORAGE | B.COPY_SRC | B.COPY_DST | B.INDEX | B.INDIRECT,
+          }),
+    );
+    this.canvases = this.memories.filter((memory) => memory.width);
+    this.scalars = this.memories[script.scalars];
+    this.reset();
+    this.#commands = await this.#prepared(script.commands);
+  }
+
+  reset() {
+    const { queue } = this.device,
+      encoder = this.device.createCommandEncoder();
+    this.numbers = Uint32Array.from(this.#script.numbers);
+    this.#script.memories.forEach(({ words, repeated, start, width, height }, at) => {
+      const memory = this.memories[at];
+      if (!words && !width) return encoder.clearBuffer(memory);
+      const data =
+        start === undefined
+          ? new Uint32Array(words ?? width * height).fill(repeated ?? 0)
+          : new Uint32Array(this.#contents, start, words);
+      if (width) queue.writeTexture({ texture: memory }, data, { bytesPerRow: 4 * width }, [width, height]);
+      else queue.writeBuffer(memory, 0, data);
+    });
+    queue.submit([encoder.finish()]);
+  }
+
+  /** Nothing here can fail but a lost device, which the next call reports. */
+  change(changes) {
+    this.#last = this.#last.then(() => {
+      for (const { at, word, memory, bytes } of this.#broken ? [] : changes) {
+        if (bytes) this.device.queue.writeBuffer(this.memories[memory], 0, bytes);
+        else this.numbers[at] = word;
+      }
+    });
+  }
+
+  read(form) {
+    return this.turn(() => new Encoding(this).finish(form));
+  }
+
+  run(form) {
+    return this.turn(async () => {
+      for (const { buffer, words } of this.#uniforms) {
+        const data = Uint32Array.from(words, (word) =>
+          typeof word === "number" ? word : (this.numbers[word.input] ?? 0),
+        );
+        this.device.queue.writeBuffer(buffer, 0, data);
+      }
+      const encoding = new Encoding(this);
+      encoding.outside().clearBuffer(this.scalars, 0, 4);
+      await encoding.encode(this.#commands);
+      return encoding.finish(form);
+    });
+  }
+
+  destroy() {
+    return (this.#last = this.#last.then(() => {
+      this.#broken = new TypeError(`the plan of \`${this.#script.name}\` has been destroyed; load it again`);
+      for (const each of [...this.memories, ...this.#uniforms.map(({ buffer }) => buffer)]) each.destroy();
+      if (this.#ownsDevice) this.device.destroy();
+    }));
+  }
+
+  /** The commands, with the device's objects in place of their numbers. */
+  #prepared(commands, block) {
+    return Promise.all(
+      commands.map(async (command) => {
+        const made = { ...command, errors: this.#script.errors[command.errors] };
+        made.block = command.uniforms ? this.#block(command.uniforms) : block;
+        for (const key of ["canvas", "indices", "arguments"]) made[key] = this.memories[command[key]];
+        if (command.kind === "dispatch") made.arguments = this.memories[this.#script.arguments];
+        if (command.body) made.body = await this.#prepared(command.body, made.block);
+        else if (command.kind !== "clear") Object.assign(made, await this.#bound(command, made.block));
+        return made;
+      }),
+    );
+  }
+
+  #block(words) {
+    const usage = GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_DST;
+    const buffer = this.device.createBuffer({ size: padded(4 * words.length, 16), usage });
+    this.#uniforms.push({ buffer, words });
+    return buffer;
+  }
+
+  async #bound(command, block) {
+    const names = command.compute ? ["compute"] : ["vertex", "fragment"];
+    const key = JSON.stringify([command.blend, names.map((name) => command[name].shader)]);
+    if (!this.#pipelines.has(key)) this.#pipelines.set(key, this.#pipeline(command, names));
+    const { pipeline, layout } = await this.#pipelines.get(key);
+    const buffers = [
+      block,
+      ...names.flatMap((name) => command[name].bindings.map(([memory]) => this.memories[memory])),
+    ];
+    const entries = buffers.map((buffer, binding) => ({ binding, resource: { buffer } }));
+    return { pipeline, group: this.device.createBindGroup({ layout, entries }) };
+  }
+
+  async #pipeline(command, names) {
+    const { device } = this,
+      stages = {},
+      kinds = [{ visibility: 0, buffer: { type: "uniform" } }];
+    for (const name of names) {
+      const visibility = GPUShaderStage[name.toUpperCase()];
+      stages[name] = {
+        module: device.createShaderModule({ code: this.#script.shaders[command[name].shader] }),
+      };
+      kinds[0].visibility |= visibility;
+      for (const [, writes] of command[name].bindings) {
+        kinds.push({ visibility, buffer: { type: writes ? "storage" : "read-only-storage" } });
+      }
+    }
+    const layout = device.createBindGroupLayout({
+      entries: kinds.map((kind, binding) => ({ binding, ...kind })),
+    });
+    const descriptor = { layout: device.createPipelineLayout({ bindGroupLayouts: [layout] }), ...stages };
+    if (stages.compute) return { layout, pipeline: await device.createComputePipelineAsync(descriptor) };
+    const blend = BLENDS[command.blend];
+    stages.fragment.targets = [{ format: FORMAT, blend: blend && { color: blend, alpha: blend } }];
+    return { layout, pipeline: await device.createRenderPipelineAsync(descriptor) };
+  }
+}
+
+/** The commands of one run or read, over as many submissions as they take. */
+class Encoding {
+  #machine;
+  #device;
+  #encoder = null;
+  #pass = null;
+  #encoded = 0;
+  #earlier = null;
+  #unsent = [];
+  #words = null;
+  #faults = [];
+
+  constructor(machine) {
+    this.#machine = machine;
+    this.#device = machine.device;
+  }
+
+  /** The command encoder, with no pass open. */
+  outside() {
+    this.#pass?.end();
+    this.#pass = null;
+    return (this.#encoder ??= this.#device.createCommandEncoder());
+  }
+
+  #submit() {
+    this.#device.queue.submit([this.outside().finish()]);
+    for (const map of this.#unsent.splice(0)) map();
+    this.#encoder = this.#words = null;
+    this.#encoded = 0;
+  }
+
+  /** A buffer to copy to, and a function that awaits its bytes once it has been submitted. */
+  #staging(size) {
+    const buffer = this.#device.createBuffer({
+      size,
+      usage: GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST,
+    });
+    let copied;
+    this.#unsent.push(() => {
+      copied = buffer
+        .mapAsync(GPUMapMode.READ)
+        .then(() => buffer.getMappedRange().slice(0))
+        .finally(() => buffer.destroy());
+      // A look that nobody waits for any more may fail unseen.
+      copied.catch(() => {});
+    });
+    return [buffer, () => copied];
+  }
+
+  word(source, at) {
+    if (!this.#words || this.#words.used === 256) this.#words = { used: 0, staging: this.#staging(4 * 256) };
+    const [buffer, bytes] = this.#words.staging,
+      place = this.#words.used++;
+    this.outside().copyBufferToBuffer(source, 4 * at, buffer, 4 * place, 4);
+    return async () => new Uint32Array(await bytes())[place];
+  }
+
+  bytes(source, size) {
+    const [buffer, bytes] = this.#staging(padded(size, 4));
+    this.outside().copyBufferToBuffer(source, 0, buffer, 0, buffer.size);
+    return bytes;
+  }
+
+  pixels(texture) {
+    const { width, height } = texture,
+      bytesPerRow = padded(4 * width, ROW_ALIGNMENT);
+    const [buffer, bytes] = this.#staging(bytesPerRow * height);
+    this.outside().copyTextureToBuffer({ texture }, { buffer, bytesPerRow }, [width, height]);
+    return async () => {
+      const rows = await bytes(),
+        pixels = new Uint8ClampedArray(4 * width * height);
+      for (let row = 0; row < height; row++)
+        pixels.set(new Uint8Array(rows, row * bytesPerRow, 4 * width), 4 * width * row);
+      return pixels;
+    };
+  }
+
+  /** Gives the value of a form, or throws the earliest failure. */
+  async finish(form) {
+    const value = beginReading(form, this, this.#machine);
+    const done = this.word(this.#machine.scalars, 0);
+    this.#submit();
+    for (const [word, errors] of (await done()) ? this.#faults : []) {
+      const code = await word();
+      if (code) throw new PlanError(errors[0xffffffff - code]);
+    }
+    return value();
+  }
+
+  async encode(commands) {
+    for (const command of commands) {
+      if (command.kind === "dispatch") this.#dispatch(command);
+      else if (command.kind === "launch") await this.encode(command.body);
+      else if (command.kind === "repeat") await this.#repeat(command);
+      else if (command.kind === "draw") this.#draw(command);
+      else
+        this.#render(command.canvas, {
+          loadOp: "clear",
+          clearValue: command.levels.map((level) => level / 255),
+        }).end();
+      this.#encoded++;
+      if (command.errors) this.#faults.push([this.word(this.#machine.scalars, 0), command.errors]);
+    }
+  }
+
+  #dispatch({ pipeline, group, groups, offset, arguments: indirect }) {
+    const pass = (this.#pass ??= this.outside().beginComputePass());
+    pass.setPipeline(pipeline);
+    pass.setBindGroup(0, group);
+    if (groups) pass.dispatchWorkgroups(...groups);
+    else pass.dispatchWorkgroupsIndirect(indirect, offset);
+  }
+
+  #render(texture, load) {
+    return this.outside().beginRenderPass({
+      colorAttachments: [{ view: texture.createView(), storeOp: "store", ...load }],
+    });
+  }
+
+  #draw({ pipeline, group, canvas, uniforms, block, indices, counts, arguments: indirect }) {
+    // A vertex stage cannot bind the scalars' buffer, so its numbers are copied over their uniforms.
+    uniforms.forEach(({ scalar }, at) => {
+      if (scalar) this.outside().copyBufferToBuffer(this.#machine.scalars, 4 * scalar, block, 4 * at, 4);
+    });
+    const pass = this.#render(canvas, { loadOp: "load" });
+    pass.setPipeline(pipeline);
+    pass.setBindGroup(0, group);
+    if (indices) pass.setIndexBuffer(indices, "uint32");
+    if (counts) pass[indices ? "drawIndexed" : "draw"](...counts);
+    else pass[indices ? "drawIndexedIndirect" : "drawIndirect"](indirect, 0);
+    pass.end();
+  }
+
+  /** The host awaits only what lies a submission back, so the device always has work. */
+  async #repeat({ trips, flag, body }) {
+    let chunk = FIRST_CHUNK,
+      nextLook = chunk,
+      earlierLook = null;
+    for (let done = 1; done <= trips; done++) {
+      await this.encode(body);
+      if (flag !== null && done === nextLook && done < trips) {
+        const look = this.word(this.#machine.scalars, flag);
+        this.#submit();
+        this.#machine.peeks++;
+        if (earlierLook && !(await earlierLook())) return;
+        earlierLook = look;
+        nextLook += chunk = Math.min(2 * chunk, LAST_CHUNK);
+      } else if (this.#encoded >= COMMANDS_PER_SUBMISSION) {
+        this.#submit();
+        const earlier = this.#earlier;
+        this.#earlier = this.#device.queue.onSubmittedWorkDone();
+        await earlier;
+      }
+    }
+  }
+}
