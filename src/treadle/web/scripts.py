@@ -15,7 +15,6 @@ from treadle.errors import Declined, Span
 from treadle.graph.bodies import Halt
 from treadle.graph.lowering import PEEKS_PAST
 from treadle.graph.nodes import Input
-from treadle.graph.replays import blank_cell
 from treadle.graph.segments import Code, Repeat
 from treadle.passes.gpu import memory, words
 from treadle.passes.gpu.dispatches import Dispatch, Repeated, distinct
@@ -26,7 +25,7 @@ from treadle.render.drawings import Clearing, solid_drawing
 from treadle.render.pixels import levels_of
 from treadle.render.plans import GpuPlanner
 from treadle.runtime import queue
-from treadle.runtime.cells import Cell
+from treadle.runtime.cells import Cell, blank_cell
 from treadle.web.forms import word_of
 from treadle.web.memories import Memories
 from treadle.web.painters import Drawn, PortablePainter
@@ -152,7 +151,7 @@ class Script:
         held = {ir.Param("number", each.type): each for each in self._latest}
         results, values = iter(held), iter(halt.values)
         gate = next(results) if code.is_gated else ir.TRUE
-        numbers = [next(values) if isinstance(each, ir.Value) else each for each in node.numbers]
+        numbers: list[Any] = [next(values) if isinstance(each, ir.Value) else each for each in node.numbers]
         numbers = [next(results) if isinstance(n, ir.Value) and not n.static else n for n in numbers]
         numbers[node.command.gate] = ir.select(gate, _as_i32(numbers[node.command.gate]), 0)
         numbers = [each.value if isinstance(each, ir.Const) else each for each in numbers]
