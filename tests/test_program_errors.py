@@ -1,5 +1,7 @@
 """Whatever cannot be recorded faithfully is a CompileError at the author's line, which ends in `# here`."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -121,9 +123,46 @@ def ranges_over_a_scalar(x):
             add(x, 1.0)
 
 
+def advances_a_generator(x):
+    numbers = (float(k) for k in range(5))
+    for _ in td.loop(max_iterations=2):  # here
+        add(x, next(numbers))
+
+
+def advances_a_zip(x):
+    pairs = zip([1.0, 2.0], [3.0, 4.0], strict=True)
+    for _ in td.loop(max_iterations=2):  # here
+        add(x, next(pairs)[0])
+
+
+def draws_lots_in_an_expression(x):
+    generator = np.random.default_rng(0)
+    return total_of(x) > 0 and generator.random() > 0.5  # here
+
+
+def catches_the_refusal(x):
+    try:
+        return float(total_of(x))  # here
+    except Exception:
+        return 0.0
+
+
+def keeps_a_number_in_an_object(x):
+    n = 0
+    for _ in td.loop(max_iterations=2):
+        box = types.SimpleNamespace(n=n)
+        n = n + 1
+    return box.n  # here
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
+        (advances_a_generator, "host object"),
+        (advances_a_zip, "host object"),
+        (draws_lots_in_an_expression, "host object"),
+        (catches_the_refusal, "reading a Scalar"),
+        (keeps_a_number_in_an_object, "`box`"),
         (unbounded, "td.loop"),
         (reads_a_scalar, "Return the value"),
         (reads_an_array, "reading a Resident"),
@@ -183,3 +222,12 @@ def test_wrong_arguments_name_the_parameter(cpu):
             program(*args)
     with pytest.raises(TypeError, match="read-only"):
         program(np.broadcast_to(np.float32(0), 2), 1)
+
+
+def test_a_captured_scalar_is_named_as_one(cpu):
+    @td.program
+    def program(x, least: td.f32):
+        return td.compact(x, lambda v: v > least)
+
+    with pytest.raises(td.CompileError, match=r"(?s)captured Scalar.*args=\(least,\)"):
+        program(td.zeros(3), 1.0)

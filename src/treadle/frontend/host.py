@@ -73,6 +73,12 @@ def capture(b: Builder, value: Any, name: str) -> Any:
             f"`{name}` is a captured td.{kind}, and only numbers and functions are compiled in",
             f"Pass it to the kernel as an argument, as in `{name}: td.{kind}`.",
         )
+    if hasattr(type(value), "__treadle_sqrt__"):
+        raise b.error(
+            f"`{name}` is a captured Scalar, whose value is on the device, so it cannot be compiled in",
+            f"Pass it as an argument: to a kernel as `{name}: f32`, or to an operation's function with "
+            f"`args=({name},)`. In a program, annotated and carried numbers are Scalars.",
+        )
     if hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__"):
         raise b.error(
             f"`{name}` is a captured array, and only numbers and functions are compiled in",

@@ -103,7 +103,7 @@ class Arena:
         if type.__class__ is not NumberType or type.itemsize < 4:
             raise TypeError(f"a slot holds f32, i32, u32, f64, i64 or u64, not {type}")
         recorder = recorder_now()
-        if recorder and recorder.depth:
+        if recorder and recorder.depth > recorder.entry_depth:
             raise CompileError(
                 "a slot cannot be allocated in a device loop or branch", author_span(), "Allocate it before."
             )
@@ -116,6 +116,9 @@ class Arena:
             )
         assert isinstance(type, NumberType)
         array = recorder.stand_in(np.empty(1, type.dtype)) if recorder else zeros(1, type)
+        if recorder and recorder.depth:
+            # Its program is called in another's loop, and each call finds it zero.
+            array.fill(0)
         self._names[-1].add(name)
         self._end = offset + type.itemsize
         self._slots.append(Slot(name, type, offset, array))

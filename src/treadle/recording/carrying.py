@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,12 @@ from treadle.lang.types import ValueType, scalar_type, type_of
 from treadle.lang.vectors import Shaped
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.rewriting import Site
-from treadle.recording.structures import flatten, taken_apart, with_leaves
+from treadle.recording.structures import flatten, mapped, taken_apart, with_leaves
+from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
-from treadle.runtime.scalars import Loose, Scalar, scalar
+from treadle.runtime.scalars import Loose, Scalar, as_snapshot, scalar
+from treadle.structured.counts import Count
 
 UNBOUND: Any = object()
 
@@ -67,6 +69,13 @@ def converted(value: Any, typing: Typing) -> Scalar | None:
     return Loose(made) if typing.is_loose else Scalar(wanted, made._numbers, made._mark)
 
 
+def as_it_is_now(first: Any, value: Any) -> Any:
+    """With snapshots of what is carried as a number: slots, and a count if the name was `first` a number."""
+    if is_number(first):
+        return as_snapshot(value)
+    return mapped(value, as_snapshot)
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, Resident):
         return f"an array of {value.dtype} with shape {value.shape}"
@@ -76,13 +85,17 @@ def _shown(value: Any) -> str:
 
 
 def refusal(name: str, site: Site, before: Any, after: Any) -> CompileError:
-    are_numbers = is_number(before) and is_number(after)
+    remedy = "The device rebinds only numbers, and arrays of one type and shape. Use another name."
+    if is_number(before) and is_number(after):
+        remedy = "Convert it with astype(), or give it that type beforehand."
+    elif isinstance(before, Count) and is_number(after):
+        remedy = "A count is a live view. Start from its present value, `td.scalar(count)`."
+    elif before is None:
+        remedy = "Start it from a number or an array like those that it is given later."
     return CompileError(
         f"{name} cannot be carried on the device: it is {_shown(before)}, and is rebound to {_shown(after)}",
         site.span,
-        "Convert it with astype(), or give it that type beforehand."
-        if are_numbers
-        else "The device rebinds only numbers, and arrays of one type and shape. Use another name.",
+        remedy,
     )
 
 
@@ -90,7 +103,14 @@ class Carrier:
     """What stands for one name. `values` are what it may be given; the first may be `UNBOUND`."""
 
     def __init__(
-        self, recorder: ProgramRecorder, name: str, site: Site, values: Sequence[Any], *, all_known: bool
+        self,
+        recorder: ProgramRecorder,
+        name: str,
+        site: Site,
+        values: Sequence[Any],
+        *,
+        all_known: bool,
+        moving: Collection[Cell] = (),
     ) -> None:
         self._name = name
         self._site = site
@@ -106,7 +126,9 @@ class Carrier:
                 held = tuple(Held(name, storage.loaded) for _, storage in typing.type.leaves)
                 made = recorder.scalar_of(typing.type, held)
                 self._leaves.append(Loose(made) if typing.is_loose else made)
-            elif isinstance(leaf, Resident) and not (all_known and all(each is leaf for each in later)):
+            elif isinstance(leaf, Resident) and not (
+                all_known and leaf._cell not in moving and all(each is leaf for each in later)
+            ):
                 key = tuple(map(id, later)) if all_known else (len(stand_ins),)
                 if key not in stand_ins:
                     stand_ins[key] = recorder.stand_in(leaf)

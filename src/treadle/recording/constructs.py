@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal
-from weakref import WeakKeyDictionary
 
 from treadle import ir
 from treadle.errors import CompileError
 from treadle.graph.nodes import Branch, Carry, Held, Jump, Loop, Node
 from treadle.graph.recorder import as_value
 from treadle.lang.types import scalar_type
-from treadle.recording.carrying import UNBOUND, Carrier, Typing, settled
+from treadle.recording.carrying import UNBOUND, Carrier, as_it_is_now, settled
+from treadle.recording.hints import hint_for, note_hint
 from treadle.recording.loops import BoundedLoop
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.rewriting import Site
+from treadle.recording.structures import leaves_of
 from treadle.recording.watches import Watch
+from treadle.runtime.cells import Cell
+from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
-
-_Typings = tuple[Typing | None, ...]
-_hints: WeakKeyDictionary[Site, dict[str, set[_Typings]]] = WeakKeyDictionary()
-"""The types that recordings gave to carried names. An eager run cannot tell them from its one path."""
-
-
-def note_hint(site: Site, name: str, typings: Sequence[Typing | None]) -> None:
-    _hints.setdefault(site, {}).setdefault(name, set()).add(tuple(typings))
-
-
-def hint_for(site: Site, name: str) -> _Typings | None:
-    found = _hints.get(site, {}).get(name, ())
-    return next(iter(found)) if len(found) == 1 else None
 
 
 def truth(value: Any) -> Any:
@@ -43,6 +33,17 @@ def truth(value: Any) -> Any:
 def condition_of(recorder: ProgramRecorder, value: Any) -> ir.Value:
     value = truth(value)
     return as_value(recorder.numbers_of(value)[0] if isinstance(value, Scalar) else value, ir.BOOL)
+
+
+def require_unchanged(recorder: ProgramRecorder, watch: Watch, site: Site) -> None:
+    if not watch.unchanged():
+        recorder.fail(
+            CompileError(
+                "a host object is changed inside this device loop or branch, whose Python runs only once",
+                site.span,
+                "Change it outside, or keep the value in a local number or in a Resident.",
+            )
+        )
 
 
 class Locals:
@@ -72,7 +73,7 @@ class Locals:
         now = self.values(site).items()
         self.update(
             {
-                name: settled(first[name], value, hint_for(site, name))
+                name: settled(first[name], as_it_is_now(first[name], value), hint_for(site, name))
                 for name, value in now
                 if value is not UNBOUND
             }
@@ -134,9 +135,10 @@ class _Recorded:
         self._outer = recorder.block
         self._exits: list[_Exit] = []
         program = recorder.functions[-1]
-        self._watch = Watch(program.__module__, is_strict=True)
-        others = (cell for name, cell in frame.cells.items() if name not in site.assigned)
-        self._watch.add([program, *self._before.values()], others)
+        self._watch = Watch(
+            program.__module__, is_strict=True, carried=map(frame.cells.__getitem__, site.assigned)
+        )
+        self._watch.add([program, *self._before.values()], frame.cells.values())
 
     def _open(self, block: list[Node]) -> None:
         self._frame.open.append(self)
@@ -149,24 +151,25 @@ class _Recorded:
         self._recorder.depth -= 1
         if error and not isinstance(error, _Jumped):
             self._recorder.failure = self._recorder.failure or error
-        elif not self._watch.unchanged():
-            raise CompileError(
-                "a host object is changed inside this device loop or branch, whose Python runs only once",
-                self.site.span,
-                "Change it outside, or keep the value in a local number or in a Resident.",
-            )
+        else:
+            require_unchanged(self._recorder, self._watch, self.site)
 
     def _note_exit(self) -> None:
+        now = self._frame.values(self.site).items()
+        values = {name: as_it_is_now(self._before[name], value) for name, value in now}
         self._recorder.block.append(carry := Carry())
-        self._exits.append((self._recorder.block, carry, self._frame.values(self.site)))
+        self._exits.append((self._recorder.block, carry, values))
 
-    def _merged(self, name: str, first: Any) -> Any:
-        """A name's value afterwards. One that had none before has none then, unless all paths agree."""
+    def _merged(self, name: str, first: Any, moving: Collection[Cell] = ()) -> Any:
+        """A name's value afterwards. One that had none before has none then, unless all paths agree.
+
+        The `moving` cells stand for other arrays once the paths have left.
+        """
         values = [first, *(values[name] for _, _, values in self._exits)]
         if any(value is UNBOUND for value in values[1:]):
             return UNBOUND
         try:
-            carrier = Carrier(self._recorder, f"`{name}`", self.site, values, all_known=True)
+            carrier = Carrier(self._recorder, f"`{name}`", self.site, values, all_known=True, moving=moving)
             taken = [self._taken(carrier, block, values[name]) for block, _, values in self._exits]
         except CompileError:
             if first is UNBOUND:
@@ -214,6 +217,13 @@ class RecordedBranch(_Recorded):
         return True
 
 
+def _keeps_index(site: Site, name: str, before: Any) -> bool:
+    """After no iterations, the loop's own index is what it was before."""
+    return name == site.index and (
+        type(before) is int or (isinstance(before, Scalar) and before._type == scalar_type(ir.I32))
+    )
+
+
 class RecordedLoop(_Recorded):
     """Its body runs once, or again if a name that starts from a literal turns out to have another type."""
 
@@ -221,9 +231,9 @@ class RecordedLoop(_Recorded):
         super().__init__(frame, site, recorder)
         self._loop = loop
         self._carried = {
-            name: value
+            name: as_it_is_now(value, value)
             for name, value in self._before.items()
-            if value is not UNBOUND and name not in site.targets
+            if value is not UNBOUND and (name not in site.targets or _keeps_index(site, name, value))
         }
         self._stored: dict[str, list[Any]] = {name: [] for name in self._carried}
         self._has_jumped = False
@@ -313,10 +323,11 @@ class RecordedLoop(_Recorded):
         always_runs = loop.most and (loop.fewest or self._node.condition is ir.TRUE)
         for name in self._before.keys() - after.keys():
             after[name] = UNBOUND
-        after |= {
-            name: self._merged(name, UNBOUND)
-            for name in self._before
-            if name not in self._heads and always_runs
-        }
+        heads = leaves_of([head.value for head in self._heads.values()])
+        moving = {leaf._cell for leaf in heads if isinstance(leaf, Resident)}
+        for name in (name for name in self._before if name not in self._heads and always_runs):
+            value = self._merged(name, UNBOUND, moving)
+            # What another object holds is not carried, so it would see the names as the loop left them.
+            after[name] = UNBOUND if any(map(self._watch.is_new_object, leaves_of(value))) else value
         self._outer += [entry, self._node]
         self._frame.update(after)

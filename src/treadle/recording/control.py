@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
+from types import GeneratorType
 from typing import Any, Literal
 
+import numpy as np
+
+from treadle import ir
 from treadle.errors import CompileError
 from treadle.graph.nodes import Branch, Carry, Node
+from treadle.lang.types import resolve_value, scalar_type
 from treadle.recording import constructs
 from treadle.recording.carrying import UNBOUND, Carrier, converted, is_number, settled, typing_of
 from treadle.recording.constructs import Locals, truth
+from treadle.recording.hints import hint_for, note_hint
 from treadle.recording.loops import BoundedLoop
 from treadle.recording.recorders import recorder_now
 from treadle.recording.rewriting import Site
+from treadle.recording.watches import Watch
+from treadle.runtime.routines import Routine
+from treadle.runtime.scalar_maths import apply, retyped
 from treadle.runtime.scalars import Loose, Scalar, as_snapshot, maximum, minimum, where
 
 
@@ -25,9 +35,13 @@ class Frame(Locals):
         condition = as_snapshot(condition)
         if not isinstance(condition, Scalar):
             return constructs.HostBranch(bool(condition))
-        if recorder := recorder_now():
-            return constructs.RecordedBranch(self, site, recorder, condition)
-        return constructs.EagerBranch(self, site, bool(condition))
+        recorder = recorder_now()
+        if not recorder:
+            return constructs.EagerBranch(self, site, bool(condition))
+        # The device cannot leave a program early, but the host can decide what follows from the arguments.
+        if site.leaves and not self.open and (known := recorder.pin(recorder.numbers_of(truth(condition)))):
+            return constructs.EagerBranch(self, site, bool(known[0]))
+        return constructs.RecordedBranch(self, site, recorder, condition)
 
     def iterate(self, iterable: Any, site: Site) -> Any:
         if not isinstance(iterable, BoundedLoop):
@@ -66,12 +80,35 @@ class Frame(Locals):
 def repeats(condition: Any, site: Site) -> bool:
     condition, recorder = as_snapshot(condition), recorder_now()
     if recorder and isinstance(condition, Scalar) and recorder.pin(recorder.numbers_of(condition)) is None:
-        raise CompileError(
-            "a `while` on a device value has no bound, so it cannot be recorded",
-            site.span,
-            "Write `for _ in td.loop(lambda: condition, max_iterations=n)`.",
+        recorder.fail(
+            CompileError(
+                "a `while` on a device value has no bound, so it cannot be recorded",
+                site.span,
+                "Write `for _ in td.loop(lambda: condition, max_iterations=n)`.",
+            )
         )
     return bool(truth(condition))
+
+
+def asserted(condition: Any, site: Site) -> Any:
+    """What is left for Python's `assert` to test. The device tests a Scalar, and a replay fails with it."""
+    condition, recorder = as_snapshot(condition), recorder_now()
+    if not (recorder and isinstance(condition, Scalar)):
+        return condition
+    name, holds = recorder.functions[-1].__name__, ir.Param("holds", ir.BOOL)
+    check = ir.Check(holds, ir.Site(0, AssertionError, site.text or "assertion failed", site.span))
+    routine = Routine(ir.Function(name, (), (holds,), [check], (holds,)), is_scalar=True)
+    apply(routine, scalar_type(ir.BOOL), [truth(condition)])
+    return True
+
+
+def contains(item: Any, container: Any) -> Any:
+    """Python's `in` would wait for each comparison with a Scalar."""
+    if type(container) in (tuple, list, set, frozenset) and container:
+        item = as_snapshot(item)
+        if isinstance(item, Scalar) and all(map(is_number, container)):
+            return functools.reduce(operator.or_, (item == each for each in container))
+    return item in container
 
 
 def negate(value: Any) -> Any:
@@ -79,11 +116,15 @@ def negate(value: Any) -> Any:
     return ~truth(value) if isinstance(value, Scalar) else not value
 
 
+def _truth_of(operand: Callable[[], Any]) -> Any:
+    return truth(operand())
+
+
 def short_circuit(is_or: bool, left: Any, right: Callable[[], Any], site: Site) -> Any:
     left = as_snapshot(left)
     if not isinstance(left, Scalar):
         return left if bool(left) is is_or else right()
-    other = (lambda: truth(right())) if left.dtype.kind == "b" else right
+    other = functools.partial(_truth_of, right) if left.dtype.kind == "b" else right
     return choose(left, lambda: left, other, site) if is_or else choose(left, other, lambda: left, site)
 
 
@@ -92,21 +133,24 @@ def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
     if not isinstance(condition, Scalar):
         return then() if condition else otherwise()
     if not recorder:
-        return settled(UNBOUND, then() if condition else otherwise(), constructs.hint_for(site, ""))
+        return settled(UNBOUND, then() if condition else otherwise(), hint_for(site, ""))
     blocks: tuple[list[Node], list[Node]] = ([], [])
     values = []
+    watch = Watch(recorder.functions[-1].__module__, is_strict=True)
+    watch.add([then, otherwise])
     for block, arm in zip(blocks, (then, otherwise), strict=True):
         with recorder.into(block, 1):
-            values.append(arm())
+            values.append(as_snapshot(value) if is_number(value := arm()) else value)
+    constructs.require_unchanged(recorder, watch, site)
     if not any(blocks) and all(map(is_number, values)):
         typing = typing_of(UNBOUND, values)
         first, second = (converted(value, typing) for value in values)
         if first is not None and second is not None:
-            constructs.note_hint(site, "", [typing])
+            note_hint(site, "", [typing])
             chosen = where(condition, first, second)
             return Loose(chosen) if typing.is_loose else chosen
     carrier = Carrier(recorder, "this expression", site, [UNBOUND, *values], all_known=True)
-    constructs.note_hint(site, "", carrier.typings)
+    note_hint(site, "", carrier.typings)
     for block, value in zip(blocks, values, strict=True):
         with recorder.into(block):
             carrier.take(value, carry := Carry())
@@ -117,8 +161,21 @@ def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
 
 def extreme(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Python's `min` and `max` would wait to compare Scalars."""
-    if function in (min, max) and len(args) > 1 and not options:
-        args = tuple(map(as_snapshot, args))
-        if any(isinstance(each, Scalar) for each in args):
-            return functools.reduce(minimum if function is min else maximum, args)
+    if function in (min, max) and args and not options:
+        if len(args) == 1 and not isinstance(args[0], (list, tuple, GeneratorType)):
+            return function(*args)
+        values = [as_snapshot(each) for each in (args if len(args) > 1 else args[0])]
+        if any(isinstance(each, Scalar) for each in values):
+            return functools.reduce(minimum if function is min else maximum, values)
+        return function(values)
+    return function(*args, **options)
+
+
+def cast(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """NumPy's types, such as `td.f32`, would wait to convert a Scalar."""
+    if isinstance(function, type) and issubclass(function, np.number) and len(args) == 1 and not options:
+        value = as_snapshot(args[0])
+        if isinstance(value, Scalar):
+            made = retyped(value, resolve_value(function))
+            return Scalar(made._type, made._numbers, made._mark)
     return function(*args, **options)

@@ -98,6 +98,11 @@ class Invocation(Operands):
             self.names.append(name)
         return self.places[id(array)]
 
+    @property
+    def types(self) -> tuple[object, ...]:
+        """The part of `key` that decides which types the program's numbers have."""
+        return tuple(getattr(leaf, "dtype", type(leaf)) for leaf in self.leaves)
+
     def place_of(self, leaf: Any) -> int:
         return self.places[id(leaf._cell if isinstance(leaf, Resident) else leaf)]
 

@@ -27,11 +27,13 @@ class BoundedLoop:
         self.name = name
 
     def __iter__(self) -> Iterator[Scalar]:
-        if recorder_now():
-            raise CompileError(
-                "td.loop must be what a program's own `for` iterates over",
-                author_span(),
-                "Write `for i in td.loop(...)`, in a function that has @td.program.",
+        if recorder := recorder_now():
+            recorder.fail(
+                CompileError(
+                    "td.loop must be what a program's own `for` iterates over",
+                    author_span(),
+                    "Write `for i in td.loop(...)`, in a function that has @td.program.",
+                )
             )
         for iteration in range(self.most):
             if self.predicate and iteration >= self.fewest and not self.predicate():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -15,7 +16,7 @@ from treadle.frontend import Parameter, source
 from treadle.frontend.signatures import annotation_of, declared_type
 from treadle.graph.nodes import Section
 from treadle.graph.replays import Replay
-from treadle.recording import arenas, control, rewriting
+from treadle.recording import arenas, control, hints, rewriting
 from treadle.recording.deferred import defer
 from treadle.recording.invocations import Invocation, annotated, is_host_array
 from treadle.recording.plans import Plan
@@ -50,6 +51,7 @@ class Program(Decorated):
         kinds = {each.kind for each in self._signature.parameters.values()}
         is_simple = kinds <= {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD}
         self._arity = len(self._signature.parameters) if is_simple else -1
+        self._hints: dict[Hashable, hints.Hints] = {}
         self._recordings: dict[Hashable, list[tuple[Recording, Driver]]] = {}
 
     def __repr__(self) -> str:
@@ -140,7 +142,8 @@ class Program(Decorated):
             [copies[id(leaf)][1] if id(leaf) in copies else leaf for leaf in invocation.leaves]
         )
         is_inner, first = bool(arenas.current_arena()), Cell(0, 0).serial
-        with arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
+        typed = contextlib.nullcontext() if is_inner else hints.using(self._hints_for(invocation))
+        with typed, arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
             returned = self._run_text(args)
             slots = {slot._array._cell for slot in arena._slots}
             result = detached(returned, lambda cell: cell.serial > first and cell not in slots)
@@ -152,6 +155,21 @@ class Program(Decorated):
         queue.wait()
         return on_the_host(result)
 
+    def _hints_for(self, invocation: Invocation) -> hints.Hints:
+        """From a recording made for the purpose, unless its side effects would show: then from the latest."""
+        constants = [None if is_host_array(leaf) else leaf for leaf in invocation.leaves]
+        if hints.is_quiet(self, invocation.with_leaves(constants)):
+            # What cannot be recorded may still run eagerly, or raises its error there.
+            with contextlib.suppress(Exception), queue.LOCK:
+                return self._recording(invocation).hints
+        return self._hints.get(invocation.types, {})
+
+    def _recording(self, invocation: Invocation) -> Recording:
+        definition = source.definition(self.__wrapped__)
+        made = Recording(self, invocation, definition.span(definition.node), self._run_text)
+        keep(self._hints, invocation.types, made.hints, _MOST_RECORDINGS)
+        return made
+
     def _inline(self, recorder: ProgramRecorder, args: tuple[Any, ...]) -> Any:
         if recorder.functions.count(self) > 64:
             raise CompileError(
@@ -161,6 +179,7 @@ class Program(Decorated):
         recorder.block.append(section := Section("program", self.__wrapped__.__name__))
         recorder.functions.append(self)
         first, depth = Cell(0, 0).serial, recorder.depth
+        outer_depth, recorder.entry_depth = recorder.entry_depth, depth
         try:
             with recorder.into(section.body), arenas.within(arenas.arena()):
                 return detached(
@@ -169,6 +188,7 @@ class Program(Decorated):
                 )
         finally:
             recorder.functions.pop()
+            recorder.entry_depth = outer_depth
 
     def _choose(self, invocation: Invocation) -> tuple[Recording, Replay]:
         settings = current()
@@ -184,8 +204,6 @@ class Program(Decorated):
 
     def _record(self, invocation: Invocation, settings: Settings) -> tuple[Recording, Replay]:
         """For the first tier that accepts all of it. Operations and entries may differ from tier to tier."""
-        definition = source.definition(self.__wrapped__)
-        span = definition.span(definition.node)
         reasons: dict[str, str] = {}
         recording = None
         for tier, driver in candidates(settings):
@@ -194,7 +212,7 @@ class Program(Decorated):
                     raise Declined(driver)
                 if recording is None or recording.is_for_one_tier:
                     with overriding({"prefer": (tier,)}):
-                        recording = Recording(self, invocation, span, self._run_text)
+                        recording = self._recording(invocation)
                 return recording, recording.replay_for(invocation, driver, settings)
             except Declined as reason:
                 reasons[tier] = str(reason)

@@ -30,7 +30,8 @@ from treadle.runtime.scalars import Scalar
 
 _ON_THE_DEVICE = (
     "A program's values exist only when it is replayed. Return the value, or decide on the device with `if`, "
-    "td.loop or td.where, in a function that has @td.program."
+    "td.loop or td.where, in a function that has @td.program. To convert it use astype(), and for "
+    "maths td.sqrt or a kernel."
 )
 
 
@@ -72,13 +73,20 @@ class ProgramRecorder(NodeRecorder):
         """Those that are born in it, and the stand-ins."""
         self.residents: list[weakref.ref[Resident]] = []
         self.failure: BaseException | None = None
-        """What ended a loop or branch halfway, even if the program caught it."""
+        """A refusal, or what ended a loop or branch halfway, even if the program caught it."""
+        self.entry_depth = 0
+        """The depth at which the innermost program was called."""
 
     def refuse(self, action: str) -> NoReturn:
         remedy = _ON_THE_DEVICE if action.startswith("reading") else "Do that outside the program."
         if action.startswith("writing a host array"):
             remedy = "Pass the array to the program as an argument, or make it a Resident."
-        raise CompileError(f"{action} cannot be recorded in a program", author_span(), remedy)
+        self.fail(CompileError(f"{action} cannot be recorded in a program", author_span(), remedy))
+
+    def fail(self, error: CompileError) -> NoReturn:
+        """An `except` in the program cannot put this right, since the eager run raises nothing there."""
+        self.failure = self.failure or error
+        raise error
 
     def allow_write(self) -> None:
         """It is recorded as a copy."""

@@ -16,7 +16,7 @@ from treadle.graph.nodes import Call, Input, walk
 from treadle.graph.recorder import as_value
 from treadle.graph.replays import Graph, Replay
 from treadle.lang.types import ValueType, scalar_type
-from treadle.recording import arenas
+from treadle.recording import arenas, hints
 from treadle.recording.carrying import is_number
 from treadle.recording.invocations import Invocation, Plain, is_host_array
 from treadle.recording.recorders import ProgramRecorder
@@ -102,11 +102,12 @@ class Recording:
         self._watch = Watch(program.__module__, is_strict=False)
         self._watch.add([program, *invocation.constants])
         self._replays: dict[Hashable, Replay] = {}
+        self.hints: hints.Hints = {}
         self.arena = arenas.Arena()
         self.graph = graph = Graph(program.__name__, [], [], [], [], [])
         recorder, choices = ProgramRecorder(program), Tally.choices
         try:
-            with deferral.recording(recorder), arenas.within(self.arena):
+            with deferral.recording(recorder), arenas.within(self.arena), hints.using(self.hints):
                 self._pattern = self._record(recorder, invocation, run)
             if recorder.failure:
                 raise recorder.failure
@@ -176,12 +177,7 @@ class Recording:
         elif isinstance(leaf, Resident):
             graph.outputs += [] if leaf._cell in graph.outputs else [leaf._cell]
             holes[id(leaf)] = _Hole(_Array(graph.outputs.index(leaf._cell), leaf.shape, leaf.dtype))
-        elif (
-            hasattr(leaf, "__dict__")
-            and not callable(leaf)
-            and id(leaf) not in self._watch._seen
-            and not isinstance(leaf, Enum)
-        ):
+        elif self._watch.is_new_object(leaf):
             raise CompileError(
                 f"a program cannot return a {type(leaf).__name__} that it made, since a replay makes none",
                 self._span,

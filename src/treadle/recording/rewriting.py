@@ -14,6 +14,20 @@ from treadle.frontend import source
 
 CONTROL, SITES, FRAME = "_treadle_control", "_treadle_sites", "_treadle_frame"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_CASTS = (
+    "f32",
+    "f64",
+    "i32",
+    "u32",
+    "i64",
+    "u64",
+    "float32",
+    "float64",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -30,6 +44,10 @@ class Site:
     targets: frozenset[str] = frozenset()
     """Those among them that mean nothing before it binds them: indices and functions."""
     has_else: bool = False
+    index: str | None = None
+    """The name that a `for` binds, if nothing else in it does."""
+    leaves: bool = False
+    """Whether it holds a `return` or a `raise`."""
 
 
 def _own(nodes: Iterable[ast.AST]) -> list[ast.AST]:
@@ -149,9 +167,11 @@ class _Rewriter(ast.NodeTransformer):
         assigned = tuple(name for name in _bound(body) if name not in self._outside)
         has_else = isinstance(node, ast.For) and bool(node.orelse)
         span = self._definition.span(shown if shown and isinstance(node, ast.If) else node)
-        self.sites.append(
-            Site(len(self.sites), span, ast.unparse(shown) if shown else "", assigned, targets, has_else)
-        )
+        site = Site(len(self.sites), span, ast.unparse(shown) if shown else "", assigned, targets, has_else)
+        if isinstance(node, ast.For) and isinstance(node.target, ast.Name):
+            site.index = None if node.target.id in ("_", *_bound(node.body)) else node.target.id
+        site.leaves = any(isinstance(each, (ast.Return, ast.Raise)) for each in own)
+        self.sites.append(site)
         return f"{SITES}[{len(self.sites) - 1}]"
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -234,6 +254,13 @@ with {name}:
 
     visit_Raise = visit_Return
 
+    def visit_Assert(self, node: ast.Assert) -> Any:
+        site = self._site(node, node.msg)
+        if isinstance(node.msg, ast.Constant):
+            self.sites[-1].text = str(node.msg.value)
+        node.test = _expression(f"{CONTROL}.asserted(TEST, {site})", node.test, TEST=self.visit(node.test))
+        return node
+
     def _can_wait(self, node: ast.AST) -> bool:
         """Whether an expression means the same inside a lambda."""
         return not any(isinstance(each, ast.NamedExpr) for each in ast.walk(node))
@@ -261,6 +288,11 @@ with {name}:
         return _expression(template, node, **dict(zip(("TEST", "THEN", "OTHERWISE"), parts, strict=True)))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
+        if len(node.ops) == 1 and isinstance(node.ops[0], (ast.In, ast.NotIn)):
+            item, container = self.visit(node.left), self.visit(node.comparators[0])
+            found = _expression(f"{CONTROL}.contains(A, B)", node, A=item, B=container)
+            is_in = isinstance(node.ops[0], ast.In)
+            return found if is_in else _expression(f"{CONTROL}.negate(A)", node, A=found)
         if len(node.ops) == 1 or not self._can_wait(node):
             return self.generic_visit(node)
         site = self._site(node, node)
@@ -281,4 +313,6 @@ with {name}:
         self.generic_visit(node)
         if getattr(node.func, "id", "") in ("min", "max"):
             node.func, node.args = _expression(f"{CONTROL}.extreme", node.func), [node.func, *node.args]
+        elif getattr(node.func, "id", getattr(node.func, "attr", "")) in _CASTS:
+            node.func, node.args = _expression(f"{CONTROL}.cast", node.func), [node.func, *node.args]
         return node

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
+import io
 import itertools
 import operator
 import pickle
@@ -10,7 +12,8 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from enum import Enum
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,8 +39,12 @@ def _names_in(code: CodeType) -> frozenset[str]:
 class Watch:
     """Of an object it follows only the attributes whose names some function that it has met uses."""
 
-    def __init__(self, home: str | None, *, is_strict: bool) -> None:
-        """`home` is the program's module. A strict watch includes what programs change and never read."""
+    def __init__(self, home: str | None, *, is_strict: bool, carried: Iterable[CellType] = ()) -> None:
+        """`home` is the program's module. A strict watch includes what programs change and never read.
+
+        The `carried` variables may change, whichever closures lead to them.
+        """
+        self._carried = set(map(id, carried))
         self._home = (home or "").partition(".")[0]
         self._is_strict = is_strict
         self._captures = Captures()
@@ -50,8 +57,14 @@ class Watch:
     def unchanged(self) -> bool:
         return self._captures.unchanged() and all(probe() == old for probe, old in self._probes)
 
+    def is_new_object(self, value: Any) -> bool:
+        """Whether it has attributes of its own, and could not be reached when the watch began."""
+        return hasattr(value, "__dict__") and not (
+            callable(value) or id(value) in self._seen or isinstance(value, Enum)
+        )
+
     def add(self, values: Iterable[Any], cells: Iterable[CellType] = ()) -> None:
-        self._stack += [*values, *map(self._captures.cell, cells)]
+        self._stack += [*values, *map(self._cell, cells)]
         while self._stack:
             while self._stack:
                 value = self._stack.pop()
@@ -63,6 +76,9 @@ class Watch:
                 self._stack += (
                     value for value in found if not isinstance(value, _PLAIN) and id(value) not in self._seen
                 )
+
+    def _cell(self, cell: CellType) -> Any:
+        return None if id(cell) in self._carried else self._captures.cell(cell)
 
     def _probe(self, probe: Callable[[], Any]) -> None:
         self._probes.append((probe, probe()))
@@ -113,7 +129,7 @@ class Watch:
             if name not in ignored
         )
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        self._stack += (captures.cell(cell) for name, cell in cells if name not in ignored)
+        self._stack += (self._cell(cell) for name, cell in cells if name not in ignored)
         self._stack += [function.__defaults__, function.__kwdefaults__]
 
     def _contents(self, value: Any) -> None:
@@ -131,8 +147,12 @@ class Watch:
             self._captures.components(value)
         elif isinstance(value, itertools.count):
             self._probe(value.__repr__)
-        elif isinstance(value, Iterator) and self._is_strict:
-            self._probe(lambda: operator.length_hint(value))
+        elif isinstance(value, itertools.cycle) and not self._is_strict:
+            # Its place cannot be seen, so it counts as having moved.
+            self._probe(object)
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self._probe(lambda: _progress(value))
+            self._stack += _held_by(value)
         elif isinstance(value, random.Random):
             self._probe(value.getstate)
         elif type(value).__module__.startswith("numpy.random") and hasattr(value, "random"):
@@ -157,6 +177,22 @@ class Watch:
             for name in slots
             if not name.startswith("__") and hasattr(value, name)
         ]
+
+
+def _held_by(iterator: Iterator[Any]) -> list[Any]:
+    """Such as the iterators inside a `zip`, or a generator's locals and the globals that it names."""
+    if not isinstance(iterator, GeneratorType):
+        return gc.get_referents(iterator) if type(iterator).__module__ in ("builtins", "itertools") else []
+    frame = iterator.gi_frame
+    if frame is None:
+        return []
+    inner = (each for each in gc.get_referents(iterator) if isinstance(each, Iterator))
+    return [*frame.f_locals.values(), *inner, *map(frame.f_globals.get, frame.f_code.co_names)]
+
+
+def _progress(iterator: Iterator[Any]) -> list[Any]:
+    frame = getattr(iterator, "gi_frame", None)
+    return [operator.length_hint(iterator), frame and frame.f_lasti, *map(_identity, _held_by(iterator))]
 
 
 def _bit_generator(generator: Any) -> Any:

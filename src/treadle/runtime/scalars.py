@@ -10,7 +10,16 @@ import numpy as np
 
 from treadle import ir
 from treadle.drivers.base import DeviceNumber, Tally
-from treadle.lang.types import NumberType, SequenceType, ValueType, resolve_value, type_of
+from treadle.lang.types import (
+    NumberType,
+    RecordType,
+    SequenceType,
+    ValueType,
+    VectorType,
+    resolve_value,
+    type_of,
+)
+from treadle.lang.vectors import swizzle
 from treadle.runtime import deferral, queue
 
 
@@ -89,13 +98,23 @@ class Scalar:
         return convert(self, resolve_value(dtype))
 
     def __getitem__(self, index: int) -> Scalar:
-        if not isinstance(self._type, SequenceType):
+        if not isinstance(self._type, (SequenceType, RecordType)):
             raise TypeError(f"a Scalar of {self._type} has no components")
-        part, length = self._type.element, self._type.length
-        if not -length <= operator.index(index) < length:
+        parts = [part for _, part in self._type.parts()]
+        if not -len(parts) <= (at := operator.index(index)) < len(parts):
             raise IndexError(f"index {index} is out of range for a {self._type}")
-        start = index % length * part.count
-        return Scalar(part, self._numbers[start : start + part.count], self._mark)
+        start = sum(part.count for part in parts[:at])
+        return Scalar(parts[at], self._numbers[start : start + parts[at].count], self._mark)
+
+    def __getattr__(self, name: str) -> Any:
+        """A struct's field, or a vector's components."""
+        held = None if name.startswith("_") else self._type
+        if isinstance(held, RecordType) and name in held.names:
+            return self[held.names.index(name)]
+        if isinstance(held, VectorType) and (places := swizzle(name, held.length)):
+            part = VectorType(held.scalar, len(places)) if len(places) > 1 else held.element
+            return Scalar(part, tuple(self._numbers[at] for at in places), self._mark)
+        raise AttributeError(f"a Scalar has no attribute {name!r}")
 
     def _number(self) -> Any:
         if not isinstance(self._type, NumberType):
