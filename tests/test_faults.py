@@ -212,3 +212,20 @@ def test_inputs_that_go_while_their_calls_are_queued(tier, free):
     del sums
     gc.collect()
     assert td.memory() == before
+
+
+def test_a_loss_after_results_have_arrived_does_not_abort(webgpu):
+    """wgpu frees the buffers of a lost device at its next poll, though they are mapped."""
+    x = placed(ramp(1 << 22))
+    reading = placed(ramp(8)).read_async()
+    td.wait()
+    lose("webgpu")
+    with pytest.raises(td.DeviceError):
+        asyncio.run(reading)
+    x.write(ramp(1 << 22))
+    shift(x, 0.0)
+    td.wait()
+    lose("webgpu")
+    driver_for("webgpu", current()).poll()
+    with pytest.raises(td.DeviceError):
+        x.write(ramp(1 << 22))

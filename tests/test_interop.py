@@ -23,6 +23,17 @@ def test_a_buffer_goes_wherever_an_array_does(compute_tier):
     assert values.tolist() == [4, 2, 3]
 
 
+def test_a_program_sees_the_present_contents_of_buffers_inside_its_arguments(compute_tier):
+    @td.program
+    def both(pair):
+        return total(pair[0]) + total(pair[1])
+
+    values = array.array("f", [1, 2])
+    assert both((values, values)) == 6
+    values[0] = 8
+    assert both((values, values)) == both.py_func((values, values)) == 20
+
+
 def test_shared_memory_is_written_in_place_and_can_be_closed_afterwards(tier):
     with mmap.mmap(-1, 16) as memory, memoryview(memory) as view, view.cast("f") as floats:
         for _ in range(2):

@@ -48,6 +48,17 @@ def is_host_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim > 0 and not isinstance(value, Shaped)
 
 
+def _foreign_arrays(values: Sequence[Any]) -> dict[int, host_arrays.HostArray]:
+    """NumPy's views of other libraries' arrays, by address. As constants, their contents would go stale."""
+    views = {}
+    for value in values:
+        is_plain = value is None or isinstance(value, (int, float, str, bytes)) or callable(value)
+        is_foreign = not (is_plain or type(value).__module__.startswith("treadle."))
+        if is_foreign and (view := host_arrays.view_of(value)) is not None and view.ndim:
+            views[id(value)] = view
+    return views
+
+
 class Invocation(Operands):
     """`arrays` has each distinct array once."""
 
@@ -68,6 +79,9 @@ class Invocation(Operands):
             key.append(flatten(value, self.leaves))
             key += [self._take(parameter.name, leaf) for leaf in self.leaves[start:]]
         self.key = tuple(key)
+        if self.constants and (views := _foreign_arrays(self.constants)):
+            args = self.with_leaves([views.get(id(leaf), leaf) for leaf in self.leaves])
+            Invocation.__init__(self, subject, parameters, args)
 
     def _take(self, name: str, leaf: Any) -> object:
         if isinstance(leaf, Resident):

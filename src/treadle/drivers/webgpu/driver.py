@@ -29,7 +29,7 @@ from treadle.drivers.webgpu.routes import Route
 from treadle.drivers.webgpu.stream import STAGING_BYTES, Stream
 from treadle.drivers.webgpu.subgroups import subgroup_size
 from treadle.emit.clike import HARDWARE_MATHS
-from treadle.errors import Declined
+from treadle.errors import Declined, DeviceError
 from treadle.passes.gpu.memory import ARGUMENT_SLOTS, FAULT_WORDS, TEMPORARY_WORDS
 from treadle.target import Limits, Target
 
@@ -96,7 +96,10 @@ class WebGpuDriver(Driver):
         self.device = device
         self.description = f"{info['device']} ({info['backend_type']}, {info['description']})"
         self.is_software = info["adapter_type"] == "CPU"
-        self.route = route or _route_for(device)
+        try:
+            self.route = route or _route_for(device)
+        except wgpu.GPUError as error:
+            raise DeviceError(f"the WebGPU device is lost or full; request another ({error})") from None
         self.laps = getattr(self.route, "laps", None)
         self.stream = Stream(self, self.route)
         self.pool = Pool(self.stream, (128 if self.is_software else 1024) << 20)

@@ -88,6 +88,7 @@ class _NativeMapping(Mapping):
     def _range(self, find: Callable[..., Any]) -> Bytes:
         if _statuses.pop(self._ticket) != lib.WGPUMapAsyncStatus_Success:
             raise GPUError("its memory could not be mapped")
+        self._route.require_device()
         return np.frombuffer(ffi.buffer(find(self.buffer._internal, 0, self.nbytes), self.nbytes), np.uint8)
 
     def bytes(self) -> Bytes:
@@ -114,6 +115,7 @@ class NativeRoute(Route):
         _counters.append(ffi.new("uint64_t *"))
         self._finished = _counters[-1]
         self.known_finished = 0
+        self._probe = device.create_buffer(size=4, usage="COPY_DST")
         self._fence = ffi.new("WGPUQueueWorkDoneCallbackInfo *")
         self._fence.mode = lib.WGPUCallbackMode_AllowProcessEvents
         self._fence.callback, self._fence.userdata1 = _on_finished, self._finished
@@ -180,6 +182,10 @@ class NativeRoute(Route):
         lib.wgpuQueueSubmit(self._queue, 1, self._commands)
         lib.wgpuCommandBufferRelease(self._commands[0])
         self.submitted += 1
+
+    def require_device(self) -> None:
+        """A lost device frees even its mapped buffers, and asking for their bytes would abort the process."""
+        libf.wgpuQueueWriteBuffer(self._queue, self._probe._internal, 0, self._finished, 0)
 
     def fence(self) -> None:
         if self.known_finished < self.submitted:

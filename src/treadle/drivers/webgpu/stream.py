@@ -181,6 +181,7 @@ class Stream:
     def _await_turn(self) -> None:
         """llvmpipe blocks in a submission until the one before has run, and Ctrl-C cannot end that."""
         if self._in_flight and self._owner.is_software:
+            self._refuse_if_lost()
             self.route.fence()
             self.wait_until(lambda: not self._in_flight)
 
