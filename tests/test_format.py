@@ -198,7 +198,10 @@ BREACHES = {
         "weighed",
         lambda file: file.function("saxpy")[4].append([STATEMENT("barrier"), None, False]),
     ),
-    "is seen as 384 bytes, and has 192": ("weighed", setting(lambda file: file.function("saxpy")[2][0], 3, 8)),
+    "is seen as 384 bytes, and has 192": (
+        "weighed",
+        setting(lambda file: file.function("saxpy")[2][0], 3, 8),
+    ),
     "is seen as 192 bytes, and has 96": ("weighed", short_capture),
     "says it does not": ("weighed", setting(lambda file: file.document[4][0], 2, [False] * 3)),
     "free of races": ("weighed", racing_store),
