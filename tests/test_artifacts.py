@@ -175,6 +175,23 @@ def test_wide_numbers_survive(through, compute_tier):
     assert contents(through(total, x)(x)) == contents(total(x))
 
 
+def test_a_reduction_under_two_conditions_stays_parallel(through, webgpu):
+    @td.kernel
+    def least(x: Array[f32], mask: Array[f32]) -> i32:
+        best, at = 9.0, -1
+        for i in range(len(x)):
+            if x[i] < best and mask[i] > 0.0:
+                best, at = x[i], i
+        return at
+
+    @td.program
+    def masked(x: Array[f32], mask: Array[f32]):
+        return least(x, mask)
+
+    x, mask = floats(1), floats(2)
+    assert through(masked, x, mask)(x, mask) == np.where(mask > 0, x, 9).argmin()
+
+
 def test_a_loop_that_runs_in_order_still_does(through):
     @td.kernel
     def running(x: Array[f32]) -> None:

@@ -26,7 +26,7 @@ def made_safe(function: ir.Function) -> ir.Function:
         verify(function)
         for buffer in function.buffers:
             _check_buffer(buffer)
-        return _Guard(_launch_of(function)).function(function)
+        return _Guard(function).function(function)
     except (MalformedError, Damage) as problem:
         raise Damage(f"in `{function.name}`, {problem}") from None
 
@@ -118,9 +118,16 @@ def _is_ticket(index: ir.Value) -> bool:
 
 
 class _Guard(ir.Rewriter):
-    def __init__(self, launch: ir.Workgroups | None) -> None:
+    def __init__(self, function: ir.Function) -> None:
         super().__init__()
-        self._launch = launch
+        self._launch = _launch_of(function)
+        self._extents = {extent for buffer in function.buffers for extent in buffer.shape}
+
+    def _is_length(self, value: ir.Value) -> bool:
+        """An extent, or a count that saturates at one. A needless check could hide a loop's reduction."""
+        if ir.is_op(value, "cast") and ir.is_op(least := value.args[0], "min") and least.type is ir.U32:
+            return any(ir.cast(extent, ir.U32) is least.args[1] for extent in self._extents)
+        return value in self._extents
 
     def statement(self, statement: ir.Statement) -> None:
         match statement:
@@ -133,7 +140,8 @@ class _Guard(ir.Rewriter):
             case ir.Bound():
                 is_typed = statement.index.type.is_int and statement.extent.type is ir.I32
                 require(is_typed, "an index or an extent is no integer")
-                self._check(statement.extent >= 0, statement.site)
+                if not self._is_length(statement.extent):
+                    self._check(statement.extent >= 0, statement.site)
             case ir.For() | ir.Loop():
                 require(statement.mode == "plain" or not self._launch, "an entry has a parallel loop")
                 if isinstance(statement, ir.For):

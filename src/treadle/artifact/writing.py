@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
+from treadle.analysis.proof import Spread
 from treadle.artifact import container, tags
 from treadle.artifact.code import Spans, Table, function_record, pure_record
 from treadle.artifact.fields import Damage, Record, number_field, require, scalar_tag, type_record
@@ -45,10 +46,22 @@ def save(plan: Plan, path: str) -> None:
         try:
             text = container.encoded(writer.document())
             # What would not load is better refused now.
-            Document(text, b"".join(writer.contents))
+            for tier, form in Document(text, b"".join(writer.contents)).forms.items():
+                _require_same_loops(writer.recordings.get(tier) or writer.recordings["cpu"], form)
         except Damage as problem:
             raise ArtifactError(f"{plan._invocation.subject} cannot be saved: {problem}") from None
     container.write(path, text, writer.contents)
+
+
+def _require_same_loops(recording: Recording, loaded: Recording) -> None:
+    """A loop that ran in another order could give other bits."""
+
+    def axes(call: nodes.Call) -> list[int]:
+        return [outcome.axes if isinstance(outcome, Spread) else 0 for _, outcome in call.variant.loops]
+
+    for ours, theirs in zip(nodes.walk(recording.graph.nodes), nodes.walk(loaded.graph.nodes), strict=True):
+        if isinstance(ours, nodes.Call) and isinstance(theirs, nodes.Call):
+            require(axes(ours) == axes(theirs), f"the proof of `{ours.name}` would not hold after loading")
 
 
 def _recordings(plan: Plan) -> dict[str, Recording]:
@@ -85,7 +98,8 @@ class _Writer:
                 f"{plan._invocation.subject} uses a Resident that has since been destroyed or resized"
             )
         parameters = self._parameters()
-        forms = {tier: _Form(self, plan, recording).record() for tier, recording in _recordings(plan).items()}
+        self.recordings = _recordings(plan)
+        forms = {tier: _Form(self, plan, recording).record() for tier, recording in self.recordings.items()}
         if forms.get("webgpu") == forms.get("cpu", ()):
             forms = {"any": forms["cpu"]}
         routines = [
