@@ -289,3 +289,11 @@ EYE, ONES = np.eye(3, dtype=f32), np.ones(3, f32)
 def test_bad_input(cpu, call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_each_solve_sees_what_its_function_has_captured(cpu):
+    def solve(weight):
+        weights = td.full(3, weight)
+        return linalg.cg(lambda x, out: weigh(weights, x, out), ONES).x.tolist()
+
+    assert [solve(2.0), solve(4.0)] == [[0.5] * 3, [0.25] * 3]
