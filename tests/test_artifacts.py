@@ -129,6 +129,17 @@ def test_captured_residents_and_scalars_are_its_own(through, compute_tier):
     assert os.path.getsize(loaded._path) < 10_000
 
 
+def test_an_argument_that_is_captured_too_is_the_argument(through):
+    state = td.zeros(N)
+
+    @td.program
+    def bump(x: Array[f32]):
+        saxpy(1.0, td.full(N, 2.0, f32), state)
+        return x[0]
+
+    assert through(bump, state)(np.ones(N, np.float32)) == 3
+
+
 def test_a_captured_canvas_is_its_own(through):
     canvas = td.Canvas(16, 12)
 
@@ -164,6 +175,16 @@ def test_residents_stay_on_the_device_and_in_a_fuse_scope(saved, compute_tier):
     assert report.readbacks == 0
     assert isinstance(result[0], td.Resident)
     assert contents(result) == contents(saved_programs.relax(floats(0), 0.01))
+
+
+@pytest.mark.parametrize("length", [0, 5])
+def test_operations_take_arrays_of_any_length(through, length, compute_tier):
+    @td.program
+    def sums(x: Array[i32], rows: Array[td.mat3]):
+        return td.inclusive_scan(x), td.copy(rows)
+
+    x, rows = np.arange(length, dtype=np.int32), floats(0, length, 3, 3)
+    assert contents(through(sums, x, rows)(x, rows)) == contents((np.cumsum(x, dtype=np.int32), rows))
 
 
 def test_wide_numbers_survive(through, compute_tier):

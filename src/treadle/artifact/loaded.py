@@ -70,7 +70,7 @@ class Loaded:
                 if form is None:
                     raise Declined("the plan's operations or entries had no form for it when it was saved")
                 with self._blaming_the_file():
-                    return keep(self._chosen, settings, (form, form.replay_on(driver, settings)))
+                    return keep(self._chosen, settings, (form, form.replay_on(driver, settings)), 8)
             except Declined as reason:
                 reasons[tier] = str(reason)
         raise TierError(self._document.signature.subject, reasons)

@@ -12,7 +12,7 @@ from treadle.artifact import container, draws, tags
 from treadle.artifact.code import read_function, read_pure, read_spans
 from treadle.artifact.fields import MOST_BYTES, Damage, Fields, require
 from treadle.artifact.parts import Part, read_part, read_side, value_of
-from treadle.artifact.safety import check_views, made_safe
+from treadle.artifact.safety import check_views, made_safe, padded
 from treadle.artifact.signatures import Signature
 from treadle.drivers.base import Driver
 from treadle.errors import RaceError
@@ -48,12 +48,16 @@ class Document:
         self.captured = fields.records(self._capture)
         self.routines = fields.records(self._routine)
         self.drawings = fields.records(lambda record: draws.read_drawing(record, self._spans))
-        forms = fields.records(lambda record: (record.choice(tags.TIERS), _FormReader(self).form(record)))
+        forms = fields.records(self._form)
         self.forms = dict(forms)
         require(
             [tier for tier, _ in forms] in (["any"], ["cpu"], ["webgpu"], ["cpu", "webgpu"]),
             "it does not have one recording for each tier",
         )
+
+    def _form(self, fields: Fields) -> tuple[str, Form]:
+        tier = fields.choice(tags.TIERS)
+        return tier, _FormReader(self, is_padded=tier == "webgpu").form(fields)
 
     def _capture(self, fields: Fields) -> Cell:
         cell: Cell
@@ -94,23 +98,21 @@ class Form(Recording):
     ) -> None:
         self.graph, self._marks = graph, []
         self._pattern, self._captured, self.pinned = pattern, captured, pinned
-        self._compiled: dict[tuple[Driver, Settings], Replay] = {}
 
     def replay_on(self, driver: Driver, settings: Settings) -> Replay:
         """Raises `Declined`. No argument can be an array that it captured, since nobody else has those."""
-        if (driver, settings) not in self._compiled:
-            replay = Replay(self.graph, {}, driver, settings)
-            replay.compile([each.number for each in self.graph.inputs])
-            for cell in replay.captured:
-                if cell.pattern is None and not cell.valid:
-                    # A temporary that is used where it was never born.
-                    cell.pattern = b"\0"
-            self._compiled[driver, settings] = replay
-        return self._compiled[driver, settings]
+        replay = Replay(self.graph, {}, driver, settings)
+        replay.compile([each.number for each in self.graph.inputs])
+        for cell in replay.captured:
+            if cell.pattern is None and not cell.valid:
+                # A temporary that is used where it was never born.
+                cell.pattern = b"\0"
+        return replay
 
 
 class _FormReader:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, *, is_padded: bool) -> None:
+        self._is_padded = is_padded
         self._document = document
         signature = document.signature
         inputs = [nodes.Input("argument", type, ir.const(type, 0).value) for _, type in signature.numbers]
@@ -242,6 +244,8 @@ class _FormReader:
             name in self._temporaries and name.nbytes == cell.nbytes and not isinstance(cell, Pixels),
             "a name is rebound to an array of another size",
         )
+        require(cell.nbytes or name.itemsize <= padded(cell.itemsize), "a name is rebound to smaller rows")
+        require(cell not in self._graph.slots or not self._is_padded, "a name is rebound to a slot's view")
         return name, cell
 
     def _call(self, fields: Fields) -> nodes.Call:
@@ -249,7 +253,11 @@ class _FormReader:
         function = routine.function
         cells, values = self._operands(fields, [param.type for param in function.params])
         given: dict[ir.Value, ir.Value] = dict(zip(function.params, values, strict=True))
-        check_views([(each, [given.get(x, x) for x in each.shape]) for each in function.buffers], cells)
+        views = [(each, [given.get(x, x) for x in each.shape]) for each in function.buffers]
+        check_views(views, cells, is_padded=self._is_padded)
+        for view, cell in zip(views, cells, strict=True):
+            if cell in self._graph.slots:
+                check_views([view], [cell])
         results, clears = tuple(fields.each(self._held)), fields.flag()
         types = [held.type for held in results]
         require(types == [value.type for value in function.results], "a call's results have the wrong types")

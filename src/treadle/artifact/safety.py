@@ -31,17 +31,29 @@ def made_safe(function: ir.Function) -> ir.Function:
         raise Damage(f"in `{function.name}`, {problem}") from None
 
 
-def check_views(views: Sequence[tuple[ir.Buffer, Sequence[ir.Value]]], cells: Sequence[Cell]) -> None:
-    """Each buffer, with the extents that a call gives it, must be just the memory that it is given."""
+def padded(nbytes: int) -> int:
+    """A WebGPU buffer has whole quads, and operations read the last one whole."""
+    return max(nbytes, 1) + 15 & ~15
+
+
+def check_views(
+    views: Sequence[tuple[ir.Buffer, Sequence[ir.Value]]], cells: Sequence[Cell], *, is_padded: bool = False
+) -> None:
+    """Each buffer, with the extents that a call gives it, must lie within the memory that it is given."""
     require(len(views) == len(cells), "a call has the wrong number of arrays")
     for (buffer, shape), cell in zip(views, cells, strict=True):
         extents = [int(each.value) if isinstance(each, ir.Const) else -1 for each in shape]
         require(min(extents) >= 0, f"an extent of `{buffer.name}` is not a known size")
         require(not isinstance(cell, Pixels), f"a canvas is passed for `{buffer.name}`")
-        count = math.prod(extents)
+        count, room = math.prod(extents), padded(cell.nbytes) if is_padded else cell.nbytes
         require(
-            count <= ir.I32.highest and count * buffer.itemsize == cell.nbytes,
+            count <= ir.I32.highest and count * buffer.itemsize <= room,
             f"`{buffer.name}` is seen as {count * buffer.itemsize:,} bytes, and has {cell.nbytes:,}",
+        )
+        # On a GPU an iteration that has failed loads the first element, even of an empty array.
+        require(
+            buffer.itemsize <= padded(cell.nbytes or cell.itemsize),
+            f"an element of `{buffer.name}` is larger than its array",
         )
 
 

@@ -62,7 +62,11 @@ class Signature:
 
     def stand_ins(self) -> list[Cell]:
         return [
-            Pixels(part.shape[1], part.shape[0], None) if part.kind == "canvas" else Cell(part.nbytes, 0)
+            Cell(
+                part.nbytes, host_arrays.row_bytes(np.broadcast_to(np.empty((), part.type.dtype), part.shape))
+            )
+            if part.type
+            else Pixels(part.shape[1], part.shape[0], None)
             for part in self.arrays
         ]
 

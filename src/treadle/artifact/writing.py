@@ -193,7 +193,6 @@ class _Form:
             cell: writer.places[id(array)]
             for cell, array in zip(graph.arguments, invocation.arrays, strict=True)
         }
-        self._given = set(invocation.places)
         self._born = {node.cell for node in nodes.walk(graph.nodes) if isinstance(node, nodes.Birth)}
         self._memories = Table()
         self._values: dict[ir.Value, int] = {
@@ -215,8 +214,8 @@ class _Form:
         tag, writer = tags.MEMORIES.index, self._writer
         if cell in self._stand_ins:
             return [tag("argument"), self._stand_ins[cell]]
-        if id(cell) in writer.places and id(cell) not in self._given:
-            # A canvas, a mesh or a texture, which a program takes by identity.
+        if id(cell) in writer.places:
+            # A canvas, a mesh or a texture, or an argument that the program captured too.
             return [tag("argument"), writer.places[id(cell)]]
         if cell in self._recording.graph.slots:
             return [tag("slot"), cell.nbytes, self._recording.graph.slots[cell]]

@@ -118,7 +118,7 @@ def _plan_named(target: str) -> Plan:
         raise Mistake(f"name the plan after the file, as in app.py:plan, not {target}")
     module = scripts.imported(Path(file))
     try:
-        found = functools.reduce(getattr, name.split("."), module)
+        found: Any = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         plans = ", ".join(each for each, value in vars(module).items() if isinstance(value, Plan))
         remedy = f"its plans are: {plans}" if plans else f"add `{name} = some_program.plan(...)`"
