@@ -220,3 +220,17 @@ def test_a_count_cannot_be_forged():
             td.Count(value)
         with pytest.raises(TypeError, match=r"parameter `n`: expected td\.Count.*`\.count`"):
             stamp(value, td.zeros(4, i32))
+
+
+def test_a_count_serves_wherever_a_scalar_does(compute_tier):
+    count = td.compact(td.arange(9), lambda v: v < 4).count
+    with td.trace() as report:
+        found = [
+            count.astype(td.f32),
+            td.sqrt(count),
+            td.arange(9)[count],
+            td.full(1, count),
+            td.resident(count),
+        ]
+    assert report.readbacks == 0
+    assert [each.read().item() for each in found] == [4, 2, 4, 4, 4]

@@ -247,3 +247,14 @@ def test_a_call_that_the_tier_declines_goes_down_the_list(webgpu):
         divide(values, 0.5)
     assert [group.tier for group in scope.report.groups] == ["webgpu", "cpu", "webgpu"]
     np.testing.assert_array_equal(values.read(), 2 * np.arange(1, N + 1))
+
+
+def test_what_a_block_that_raises_was_to_make_cannot_be_read(compute_tier):
+    x = td.arange(4.0)
+    with pytest.raises(KeyError), td.fuse():
+        made = [td.copy(x), td.full(4, 2.0), td.inclusive_scan(x)]
+        raise KeyError
+    for each in made:
+        with pytest.raises(TypeError, match="did not run"):
+            each.read()
+    assert x.read().tolist() == [0, 1, 2, 3]

@@ -204,3 +204,42 @@ def test_annotated_structs_tuples_and_vectors_have_their_parts(compute_tier):
     for gain in (2.0, 3.0):
         found = program(x := td.zeros(1), Look(td.vec3(1, 2, 3), gain), (1, 0.5))
         assert (x.read()[0], found.read().tolist()) == (2 * gain + 0.5, [3, 1])
+
+
+def test_writing_a_swapped_array_back(compute_tier):
+    @td.program
+    def program(x, n: i32):
+        u, v = x, td.zeros(3)
+        for _ in td.loop(lambda: n > 0, max_iterations=9):
+            v.write(u)
+            add(v, 1.0)
+            u, v, n = v, u, n - 1
+        x.write(u)
+
+    for n in (2, 3):
+        program(x := td.zeros(3), n)
+        assert x.read().tolist() == [n] * 3
+
+
+def test_images_and_textures_may_change_from_call_to_call(webgpu):
+    @td.compute(workgroup_size=1)
+    def red(image: td.Texture, out: Array[f32]) -> None:
+        out[0] += image.load(1, 0).x
+
+    recordings = []
+
+    @td.program
+    def program(image: td.Texture, out):
+        recordings.append(None)
+        for _ in td.loop(max_iterations=2):
+            red.dispatch(1, image, out)
+
+    rt, out = td.Runtime(), td.zeros(1)
+    with td.using(runtime=rt):
+        for level in (1.0, 2.0):
+            image = np.full((1, 2, 3), level)
+            program(image, out)
+            program(rt.texture(image), out)
+        assert len(recordings) == 2
+        program.py_func(image, out)
+        assert out.read() == [16]

@@ -103,7 +103,7 @@ class Bodies:
                 symbolic = [number for number in node.numbers if isinstance(number, ir.Value)]
                 out.append(Halt(node, memories, self.values(out, symbolic)))
                 why = f"it follows `{node.name}`, which is a draw"
-            else:
+            elif not _copies_onto_itself(node, memories):
                 assert isinstance(node, Call)
                 member = self._member(node, memories)
                 for memory, reach in member.uses():
@@ -120,7 +120,10 @@ class Bodies:
             memory for cell, memory in zip(call.cells, memories, strict=True) if isinstance(cell, Pool)
         }
         if any(memories.count(memory) > 1 for memory in written):
-            raise TypeError(f"kernel `{call.name}`: the same Resident is passed twice; pass td.copy() of it")
+            raise TypeError(
+                f"kernel `{call.name}`: the same Resident is passed twice, on some path through its "
+                "program; pass td.copy() of it"
+            )
         scratch = []
         for buffer in call.variant.scratch:
             scratch.append(Temporary(Cell(size_of(buffer, {}), buffer.itemsize), 0))
@@ -197,6 +200,12 @@ class Bodies:
             site._replace(order=base + site.order, kernel=call.name) for site in call.variant.sites[1:]
         )
         return lambda site: self.sites[base + site.order]
+
+
+def _copies_onto_itself(step: Step, memories: tuple[Memory, ...]) -> bool:
+    """As `x.write(u)` does where a loop has left `u` as `x`. A pool is many arrays in one memory."""
+    is_copy = isinstance(step, Call) and step.clears and len(memories) == 2
+    return is_copy and memories[0] == memories[1] and not isinstance(step.cells[0], Pool)
 
 
 class ArenaAccesses(ir.Rewriter):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from treadle.graph.batches import Batch
-from treadle.graph.nodes import Birth, walk
+from treadle.graph.nodes import Birth, Call, Node, Opaque, walk
 from treadle.graph.recorder import NodeRecorder
 from treadle.lang.types import ValueType
 from treadle.runtime import deferral, queue, reports
@@ -101,12 +101,26 @@ def fuse() -> Iterator[Scope]:
                     cell.free()
 
 
+def _results_among(node: Node, first: int) -> Iterator[Cell]:
+    """The arrays made since the cell `first` that this call was to give their first contents."""
+    if isinstance(node, (Call, Opaque)):
+        writes = node.routine.writes if isinstance(node, Call) else node.command.writes
+        for cell, is_written in zip(node.cells, writes, strict=True):
+            if is_written and cell.serial > first and (cell.is_blank or getattr(node, "clears", False)):
+                yield cell
+
+
 def _collect(recorder: _ScopeRecorder, scope: Scope) -> Iterator[Scope]:
-    nodes, scalars = len(recorder.block), len(recorder.scalars)
+    nodes, scalars, first = len(recorder.block), len(recorder.scalars), Cell(0, 0).serial
     try:
         yield scope
         recorder.inner.append((scope.report, recorder.block[nodes:]))
     except BaseException:
+        for node in recorder.block[nodes:]:
+            for cell in _results_among(node, first):
+                cell.mark = queue.failed_mark(
+                    TypeError, "this Resident comes from a fuse scope that raised, so its calls did not run"
+                )
         del recorder.block[nodes:]
         recorder.abandon_scalars(_RAISED, scalars)
         raise

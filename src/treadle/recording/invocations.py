@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.frontend import Parameter
 from treadle.lang.callables import Constant
+from treadle.lang.textures import TextureType
 from treadle.lang.types import ArrayType, ValueType, resolve_value
 from treadle.lang.vectors import Shaped
 from treadle.recording.structures import flatten, with_leaves
@@ -19,6 +20,7 @@ from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.textures import Texture, texels_of, texture_of
 
 
 class Plain(Scalar):
@@ -28,7 +30,7 @@ class Plain(Scalar):
 
 
 def annotated(subject: str, parameter: Parameter, value: Any) -> Any:
-    """A number as a Scalar of its parameter's type, and an array as NumPy sees it."""
+    """A number as a Scalar of its parameter's type, an array as NumPy sees it, and an image as a Texture."""
     declared = parameter.type
     if isinstance(declared, ValueType):
         value = as_snapshot(value)
@@ -38,6 +40,9 @@ def annotated(subject: str, parameter: Parameter, value: Any) -> Any:
             if isinstance(value, Scalar)
             else Plain(declared, retyped(value, declared)._numbers)
         )
+    if isinstance(declared, TextureType) and not isinstance(value, Texture):
+        Binding(subject, [parameter], [value])
+        return texture_of(texels_of(value))
     if isinstance(declared, ArrayType) and not isinstance(value, (Resident, Composite)):
         view = host_arrays.view_of(value)
         return value if view is None else view

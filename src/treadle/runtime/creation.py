@@ -12,7 +12,7 @@ from treadle.lang.types import ValueType, resolve_value
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, element_type, natural_dtype
 from treadle.runtime.residents import Resident, as_resident
-from treadle.runtime.scalars import Scalar
+from treadle.runtime.scalars import Scalar, as_snapshot
 
 
 def resident(value: Any, dtype: Any = None) -> Resident:
@@ -21,7 +21,7 @@ def resident(value: Any, dtype: Any = None) -> Resident:
     An array keeps its dtype, and Python's floats and integers become `f32` and `i32`.
     """
     element = None if dtype is None else resolve_value(dtype)
-    value = as_resident(value)
+    value = as_snapshot(as_resident(value))
     if isinstance(value, Scalar):
         return full(1, value, dtype)
     if isinstance(value, Resident):
@@ -90,6 +90,7 @@ def zeros_like(model: Any, dtype: Any = None) -> Resident:
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Resident:
     """A Resident with one value everywhere."""
+    value = as_snapshot(value)
     is_typed = isinstance(value, Scalar) and dtype is None
     made = _zeroed(shape, value._type if is_typed else element_type(value, dtype))
     made.fill(value)

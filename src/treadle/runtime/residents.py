@@ -17,7 +17,7 @@ from treadle.runtime import calls, deferral, host_arrays, own_routines, queue
 from treadle.runtime.cells import Cell
 from treadle.runtime.contents import as_contents, is_single, pattern_of
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.scalars import Scalar, where
+from treadle.runtime.scalars import Scalar, as_snapshot, where
 from treadle.runtime.settings import current, pinned_to
 
 _LARGEST_ROW = 16
@@ -194,7 +194,7 @@ class Resident:
     def fill(self, value: Any) -> None:
         """Sets every element to one number, vector or struct, which may be a Scalar."""
         with queue.LOCK:
-            cell = self._live_cell()
+            cell, value = self._live_cell(), as_snapshot(value)
             if not isinstance(value, Scalar):
                 pattern = pattern_of(value, self._dtype, self._shape)
                 if not deferral.active():
@@ -244,7 +244,7 @@ class Resident:
 
     def __getitem__(self, index: Any) -> Scalar:
         """An element as a Scalar, without waiting. A short last axis may be left out, and gives a vector."""
-        indices = index if isinstance(index, tuple) else (index,)
+        indices = tuple(map(as_snapshot, index if isinstance(index, tuple) else (index,)))
         rest = self._shape[len(indices) :]
         if len(indices) > self.ndim:
             raise IndexError(f"{len(indices)} indices are too many for a Resident of shape {self._shape}")

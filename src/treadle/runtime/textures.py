@@ -50,6 +50,12 @@ class Texture:
         """The width and the height."""
         return self._texels.shape[1::-1]
 
+    def __treadle_parts__(self) -> tuple[Any, ...]:
+        return (self._texels,)
+
+    def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Texture:
+        return texture_of(*parts)
+
     def __repr__(self) -> str:
         return f"Texture({self.size[0]} x {self.size[1]})"
 
@@ -59,12 +65,18 @@ class Texture:
         def sample(self, uv: vec2) -> vec4: ...
 
 
+def texture_of(texels: Any) -> Texture:
+    """A program's argument may hold them on the host."""
+    made = object.__new__(Texture)
+    made._texels = texels
+    return made
+
+
 def texture_on(driver: Driver, image: Any) -> Texture:
     texels = np.ascontiguousarray(texels_of(np.asarray(image) if isinstance(image, Resident) else image))
-    made = object.__new__(Texture)
     with queue.LOCK:
         cell = _TextureCell(texels.nbytes, host_arrays.row_bytes(texels))
-        made._texels = Resident(texels.shape, texels.dtype, cell)
+        made = texture_of(Resident(texels.shape, texels.dtype, cell))
         cell.write(host_arrays.bytes_of(texels))
         cell.handle_on(driver)
     return made
@@ -101,7 +113,8 @@ def _bind_texture(declared: TextureType, value: Any, into: Binding) -> TextureTy
     if isinstance(value, Resident):
         raise TypeError(
             "expected a td.Texture or a NumPy image, but got a Resident; declare the parameter as an "
-            "Array2D, or copy it with rt.texture()"
+            "Array2D, or copy it with rt.texture(). If it is an image that a program was given, annotate the "
+            "program's parameter as td.Texture"
         )
     texels = value._texels if isinstance(value, Texture) else texels_of(value)
     concrete = TextureType(resolve_value(np.dtype((texels.dtype, texels.shape[2:]))))

@@ -145,6 +145,7 @@ class Count:
     __eq__, __ne__ = _on_snapshot("__eq__"), _on_snapshot("__ne__")
     __neg__, __pos__ = _on_snapshot("__neg__"), _on_snapshot("__pos__")
     __abs__, __invert__ = _on_snapshot("__abs__"), _on_snapshot("__invert__")
+    astype, __treadle_sqrt__ = _on_snapshot("astype"), _on_snapshot("__treadle_sqrt__")
     __hash__ = None  # type: ignore[assignment]
 
 
