@@ -82,7 +82,9 @@ class Bodies:
                         members.index(previous) + 1 if previous else 0, self._zeroer(birth, memory, None)
                     )
             unzeroed.clear()
-            for position, group in enumerate(Grouping(members, new - needed, self._bindings).groups):
+            # Even outside loops and branches, a failure stops what follows it.
+            grouping = Grouping(members, new - needed, self._bindings, is_gated=True)
+            for position, group in enumerate(grouping.groups):
                 group.why = group.why if position else why
                 out.extend(self._group(group, is_sure))
             members.clear()

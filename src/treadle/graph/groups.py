@@ -49,11 +49,20 @@ class Group:
 
 
 class Grouping:
-    """`transient` are the memories that nothing outside these calls uses, and that start as zeros."""
+    """`transient` are the memories that nothing outside these calls uses, and that start as zeros.
+
+    If `is_gated`, whether a group runs may be decided on the device, among the scalars.
+    """
 
     def __init__(
-        self, members: Sequence[Member], transient: Collection[Hashable], bindings: int | None
+        self,
+        members: Sequence[Member],
+        transient: Collection[Hashable],
+        bindings: int | None,
+        *,
+        is_gated: bool = False,
     ) -> None:
+        self._is_gated = is_gated
         self._transient = transient
         self._bindings = bindings
         self._users = Counter(
@@ -169,7 +178,7 @@ class Grouping:
             for memory, reach in member.uses()
             if memory not in registers
         }
-        uses_scalars = any(
+        uses_scalars = self._is_gated or any(
             member.outline.can_fail or any(isinstance(number, ir.Value) for number in member.call.numbers)
             for member in members
         )

@@ -36,7 +36,10 @@ class Item(NamedTuple):
 
 
 class Sequence:
-    def __init__(self, body: ir.Block) -> None:
+    """`bindings` is how many of the call's arrays one shader can be sure to bind."""
+
+    def __init__(self, body: ir.Block, bindings: int) -> None:
+        self._bindings = bindings
         self.items: list[Item] = []
         self.direct: set[ir.Get] = set()
         """Reads that are no items: each user reads the variable for itself, which has not changed by then."""
@@ -50,12 +53,21 @@ class Sequence:
     def _add(self, condition: ir.Value, statement: ir.Statement) -> None:
         self.items.append(Item(self._alive & condition, statement))
 
+    def _spans_dispatches(self, statement: ir.Statement) -> bool:
+        """Also code for one invocation whose arrays cannot be bound together: too many, or one twice."""
+        if holds(statement, ir.Parallel):
+            return True
+        arrays = Effects([statement]).accesses.keys() - memory.own_views().keys()
+        if any(buffer.space == "local" for buffer in arrays):
+            return False
+        return len(arrays) > self._bindings or len({buffer.memory for buffer in arrays}) < len(arrays)
+
     def _flatten(self, block: ir.Block, condition: ir.Value) -> None:
         for statement in block:
-            if isinstance(statement, ir.Rounds) and holds(statement, ir.Parallel):
+            if isinstance(statement, ir.Rounds) and self._spans_dispatches(statement):
                 self._rounds(statement, self._alive & condition)
             elif isinstance(statement, ir.If) and (
-                holds(statement, ir.Parallel) or any(ir.jumps([statement]))
+                self._spans_dispatches(statement) or any(ir.jumps([statement]))
             ):
                 self._flatten(statement.then, condition & statement.condition)
                 self._flatten(statement.otherwise, condition & ~statement.condition)

@@ -62,7 +62,7 @@ class Stages:
         self._constant = {buffer for buffer in function.buffers if buffer.memory not in written}
         self._repeated: set[ir.Load] = set()
         """Loads that each dispatch makes for itself, which saves one to make them first."""
-        sequence = Sequence(body)
+        sequence = Sequence(body, bindings)
         self._direct = sequence.direct
         self._changed: set[ir.Var] = set()
         """By the last run."""
