@@ -4,6 +4,8 @@ import dataclasses
 import io
 import itertools
 import json
+import math
+import os
 import runpy
 
 import numpy as np
@@ -14,6 +16,7 @@ from PIL import Image
 import treadle as td
 from tests.browsers import page_on
 from tests.processes import ROOT
+from tests.test_fuzz_programs import case
 from treadle import Array, f32, f64, i32, linalg, vec2, vec4
 from treadle.web import build
 
@@ -162,6 +165,51 @@ def test_operations_are_right(site):
     assert bits(found["kept"]) == bits(x[x > 0.5])
     assert (found["count"], found["largest"]) == ((x > 0.5).sum(), x.max())
     assert found["bins"] == np.bincount(k).tolist()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TREADLE_FUZZ_PROGRAMS", "3"))))
+def test_random_programs_give_the_bits_of_numpy(site, seed, tmp_path):
+    function, arguments, expected = case(seed, tmp_path, has_control=True)
+    site.load(td.program(function), *arguments(), ["unroll", "dynamic"][seed % 2])
+    for found, wanted in zip(site.value("plan.run()"), expected, strict=True):
+        np.testing.assert_array_equal(np.asarray(found, np.float32), wanted)
+
+
+@td.program
+def tally(arrays, total: f32):
+    for _ in td.loop(lambda: total < 100.0, max_iterations=9):
+        if total > 0.0:
+            for array in arrays:
+                total += array[0]
+    return total
+
+
+def test_scalar_code_may_use_more_arrays_than_one_shader_binds(site):
+    site.load(tally, [np.full(2, k, np.float32) for k in range(10)], 1.0)
+    assert site.value("Promise.all([plan.run(), plan.run({total: -1})])") == [1 + 3 * 45, -1]
+
+
+@td.kernel
+def maths(x: Array[f32], out: Array[vec4]) -> None:
+    for i in range(len(out)):
+        v = x[i]
+        out[i] = vec4(math.exp(v) / v, math.sin(40.0 * v), math.sqrt(abs(v)) * v + v, td.fma(v, v, -v))
+
+
+@td.program
+def evaluate(x: Array[f32], nothing: Array[f32]):
+    total = td.arena().allocate("total", f32)
+    total.assign(total + norm2(x) + norm2(nothing))
+    maths(x, out := td.zeros(len(x), vec4))
+    return out, total, td.copy(nothing)
+
+
+def test_maths_slots_and_empty_arrays_have_the_bits_of_the_cpu_tier(site, cpu):
+    args = randoms(3001), np.zeros(0, np.float32)
+    site.load(evaluate, *args)
+    for _ in range(2):
+        for found, wanted in zip(site.value("plan.run()"), evaluate(*args), strict=True):
+            assert bits(np.ravel(found)) == bits(np.ravel(wanted))
 
 
 @td.compute(workgroup_size=64)
@@ -388,7 +436,9 @@ def test_the_particle_example_draws(site):
     page.get_by_role("button", name="Pause").click()
     page.get_by_role("button", name="Play").wait_for()
     paused = screenshot(page)
-    assert len(np.unique(paused.reshape(-1, 3), axis=0)) > 50
+    left, right = (half[half.max(axis=2) > 200].mean(axis=0) for half in np.hsplit(paused, 2))
+    assert left[0] > left[2], "the left jet is red"
+    assert right[2] > right[0], "the right jet is blue"
     page.evaluate("plan.animate(document.querySelector('canvas'), {frames: 2}).done")
     assert (screenshot(page) != paused).any()
     assert not page.inner_text("#error")
