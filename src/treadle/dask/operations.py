@@ -128,7 +128,7 @@ def _count(shipped: WithSource, chunk: Chunk) -> Any:
 
 
 def _add_counts(*parts: Chunk) -> Chunk:
-    total: Chunk = np.sum(parts, axis=0, dtype=np.uint64)
+    total = np.asarray(np.sum(parts, axis=0, dtype=np.uint64))
     if total.max(initial=0) > np.iinfo(np.uint32).max:
         raise OverflowError("a bin has more elements than a u32 can count; take histograms of parts")
     return total.astype(np.uint32)
