@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -124,6 +125,15 @@ def test_a_graph_may_be_deeper_than_the_recursion_limit(cpu):
             y = y + x
         y.backward()
         assert y.item() == x.grad.item() == depth + 1
+
+
+def test_threads_may_read_the_same_pending_tensor(device):
+    x = device.tensor(spread(64))
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(20):
+            shared = (x + 1) * 2
+            for k, result in enumerate(pool.map(lambda k, y=shared: (y + k).data(), range(8))):
+                np.testing.assert_array_equal(result, (x.data() + 1) * 2 + k)
 
 
 def test_a_tensor_is_a_private_copy(device):

@@ -98,6 +98,20 @@ def test_eager_steps_read_nothing_and_leave_memory_flat(tier):
     assert td.memory().bytes <= before.bytes * 1.1
 
 
+def test_many_steps_may_be_one_loop_on_the_device(cpu):
+    eager, looped = small("cpu"), small("cpu")
+
+    @td.program
+    def train(x, labels):
+        total = looped.device.tensor(0.0)
+        for _ in td.loop(max_iterations=3):
+            total = total + looped.step(x, labels).detach()
+        return total
+
+    assert train(*looped.batch).item() == sum(eager.step(*eager.batch).detach() for _ in range(3)).item()
+    assert looped.bits() == eager.bits()
+
+
 def test_a_program_runs_on_its_tensors_tier(webgpu):
     x = nn.Device("cpu").tensor([1.0, 2.0])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -46,7 +47,7 @@ class Origin:
         self.shape = shape
         self.edges: Sequence[Edge] | None = edges
         """None once a backward pass has released them."""
-        self.versions = [(node, node.version) for node in operands]
+        self.versions = [(weakref.ref(node), node.version) for node in operands]
 
     def checked_edges(self) -> Sequence[Edge]:
         if self.edges is None:
@@ -54,7 +55,7 @@ class Origin:
                 "an earlier backward() released this graph; compute the result again, or give that call "
                 "retain_graph=True"
             )
-        if any(node.version != version for node, version in self.versions):
+        if any((node := held()) and node.version != version for held, version in self.versions):
             raise RuntimeError(
                 "a tensor that this result was computed from has since been changed in place, as by an "
                 "optimiser's step(); call backward() before the change"
@@ -118,6 +119,6 @@ def backpropagate(tier: str, root: Origin, seed: Value, *, retain: bool) -> None
         else:
             leaf.gradient = apply(plus, leaf.gradient, gradient) if leaf.gradient else copied(gradient)
     if arriving:
-        with evaluating(tier, [new.node for _, new in arriving], [home.node for home, _ in arriving]):
+        with evaluating(tier, [new.node for _, new in arriving], [home.node for home, _ in arriving]) as work:
             for home, new in arriving:
-                accumulate(new.storage, home.storage)
+                accumulate(work.storage_of(new.node), home.storage)

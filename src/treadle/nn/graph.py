@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -24,8 +23,6 @@ Item = TypeVar("Item")
 PREFERENCES = {"webgpu": ["webgpu"], "webgl2": ["webgl2", "cpu"], "cpu": ["cpu"]}
 
 _serials = itertools.count()
-_LOCK = threading.RLock()
-"""Threads may share nodes, such as a model's parameters."""
 
 
 class Work(NamedTuple):
@@ -33,32 +30,48 @@ class Work(NamedTuple):
 
     tier: str
     scratch: Callable[[Any, Any], td.Resident]
+    made: dict[Node, td.Resident]
+
+    def storage_of(self, node: Node) -> td.Resident:
+        found = self.made.get(node, node.storage)
+        assert found is not None
+        return found
 
 
 Recipe = Callable[..., None]
 """Takes the `Work`, a zeroed Resident to write, and one Resident for each input. It holds no `Value`."""
 
 
-class Node:
-    """A flat array. It is pending until it has `storage`, and then forgets how it was made."""
+class _Making(NamedTuple):
+    recipe: Recipe
+    inputs: Sequence[Node]
 
-    def __init__(self, size: int, dtype: DType, recipe: Recipe | None, inputs: Sequence[Node]) -> None:
+
+class Node:
+    """A flat array. It is pending until it has `storage`, and then forgets how it was made.
+
+    Threads may share nodes, with no lock: one gets its storage only after the work is queued, and at worst
+    two threads both compute it.
+    """
+
+    def __init__(self, size: int, dtype: DType, making: _Making | None) -> None:
         self.serial = next(_serials)
         self.size = size
         self.dtype = dtype
-        self.recipe = recipe
-        self.inputs = inputs
+        self.making = making
         self.storage: td.Resident | None = None
-        self.readers: weakref.WeakSet[Node] = weakref.WeakSet()
+        self.readers: set[weakref.ref[Node]] = set()
         """The pending nodes that have it as an input."""
         self.version = 0
         """How often it was changed in place."""
         self.is_captured = False
         """Whether a program has it, whose replays may change it unseen."""
         self.claim: Callable[[], Claim | None] = lambda: None
-        with _LOCK:
-            for each in inputs:
-                each.readers.add(self)
+        for each in making.inputs if making else ():
+            each.readers.add(weakref.ref(self, each.readers.discard))
+
+    def live_readers(self) -> list[Node]:
+        return [reader for each in list(self.readers) if (reader := each())]
 
 
 class Claim:
@@ -120,16 +133,16 @@ def deferred(shape: Shape, dtype: DType, recipe: Recipe, *inputs: Value) -> Valu
         raise ValueError(f"a result of shape {shape} has over {MOST_ELEMENTS:,} elements; work in batches")
     if not layout.size:
         return zeros(shape, dtype)
-    return Value(Claim(Node(layout.size, dtype, recipe, [each.node for each in inputs])), layout)
+    return Value(Claim(Node(layout.size, dtype, _Making(recipe, [each.node for each in inputs]))), layout)
 
 
 def zeros(shape: Shape, dtype: DType = F32) -> Value:
     layout = dense(shape)
-    return Value(Claim(Node(layout.size, dtype, lambda work, out: None, ())), layout)
+    return Value(Claim(Node(layout.size, dtype, _Making(lambda work, out: None, ()))), layout)
 
 
 def stored(storage: td.Resident, shape: Shape) -> Value:
-    node = Node(storage.size, storage.dtype, None, ())
+    node = Node(storage.size, storage.dtype, None)
     node.storage = storage if storage.ndim == 1 else storage.ravel()
     return Value(Claim(node), dense(shape))
 
@@ -154,45 +167,34 @@ def in_order(ends: Iterable[Item], before: Callable[[Item], Iterable[Item]]) -> 
     return order
 
 
-def _pending(nodes: Iterable[Node]) -> list[Node]:
-    return [node for node in nodes if node.storage is None]
-
-
 @contextlib.contextmanager
 def evaluating(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -> Iterator[Work]:
     """One fuse scope, which computes the ends and then holds the block's own calls.
 
     The block may write the `changing` nodes in place, so whatever needs their old contents is computed too.
     """
-    with _LOCK, td.using(prefer=PREFERENCES[tier]):
-        dependants = sorted(in_order(changing, lambda node: node.readers), key=lambda node: node.serial)
-        wanted = [*ends, *changing, *(node for node in dependants if node.claim())]
-        yield from _run(tier, in_order(_pending(wanted), lambda node: _pending(node.inputs)))
+    dependants = sorted(in_order(changing, Node.live_readers), key=lambda node: node.serial)
+    makings: dict[Node, _Making] = {}
 
+    def pending_inputs(node: Node) -> Sequence[Node]:
+        making = node.making
+        return makings.setdefault(node, making).inputs if making else ()
 
-def _run(tier: str, plan: list[Node]) -> Iterator[Work]:
-    planned = set(plan)
-    made: dict[Node, td.Resident] = {}
-    kept = {node for node in plan if node.claim() or not planned.issuperset(node.readers)}
-    try:
-        with td.fuse() as scope:
-            work = Work(tier, scope.scratch)
-            for node in plan:
-                made[node] = (td.zeros if node in kept else scope.scratch)(node.size, node.dtype)
-                inputs = [made[each] if each.storage is None else each.storage for each in node.inputs]
-                assert node.recipe
-                node.recipe(work, made[node], *_distinct(work, inputs))
-            for node in kept:
-                node.storage = made[node]
-            yield work
-    except BaseException:
-        for node in kept:
-            node.storage = None
-        raise
+    wanted = [*ends, *changing, *(node for node in dependants if node.claim())]
+    plan = [node for node in in_order(wanted, pending_inputs) if node in makings]
+    kept = {node for node in plan if node.claim() or any(each not in makings for each in node.live_readers())}
+    with td.using(prefer=PREFERENCES[tier]), td.fuse() as scope:
+        work = Work(tier, scope.scratch, {})
+        for node in plan:
+            recipe, inputs = makings[node]
+            work.made[node] = out = (td.zeros if node in kept else scope.scratch)(node.size, node.dtype)
+            recipe(work, out, *_distinct(work, list(map(work.storage_of, inputs))))
+        yield work
     for node in plan:
-        for each in node.inputs:
-            each.readers.discard(node)
-        node.recipe, node.inputs = None, ()
+        if node in kept and node.storage is None:
+            node.storage, node.making = work.made[node], None
+        for each in makings[node].inputs:
+            each.readers.discard(weakref.ref(node))
 
 
 def evaluate(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -> None:
@@ -202,10 +204,10 @@ def evaluate(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -> 
 
 def overwrite(tier: str, pairs: Sequence[tuple[Value, Value]]) -> None:
     """Copies the second of each pair into the first. Both are whole."""
-    with evaluating(tier, [new.node for _, new in pairs], [old.node for old, _ in pairs]):
+    with evaluating(tier, [new.node for _, new in pairs], [old.node for old, _ in pairs]) as work:
         for old, new in pairs:
             if old.node is not new.node:
-                copy(new.storage, old.storage)
+                copy(work.storage_of(new.node), work.storage_of(old.node))
                 old.node.version += 1
 
 

@@ -26,6 +26,8 @@ _NEGLIGIBLE = 1e-36
 """A moment that fades below this becomes 0. Subnormal numbers are slow on a CPU, and a GPU may flush them."""
 
 Floats = Array[f32]
+_Due = dict[int, tuple[td.Resident, td.Resident]]
+"""The weights and the gradient of each parameter that has one, by its position in its group."""
 
 
 @td.kernel
@@ -157,8 +159,8 @@ class _Optimiser(ABC):
     def _numbers(self, options: dict[str, Any]) -> list[float]: ...
 
     @abstractmethod
-    def _update(self, group: _Group, gradients: dict[int, td.Resident]) -> None:
-        """`gradients` has those that there are, by their parameters' positions."""
+    def _update(self, group: _Group, due: _Due) -> None:
+        """Makes the calls of one step."""
 
     def _send_settings(self) -> None:
         for group in self._groups:
@@ -181,9 +183,13 @@ class _Optimiser(ABC):
         for tier in dict.fromkeys(each.device.tier for each in gradients):
             due = {each: gradient for each, gradient in gradients.items() if each.device.tier == tier}
             nodes = [each._value.node for each in due]
-            with evaluating(tier, [gradient.node for gradient in due.values()], nodes):
+            with evaluating(tier, [gradient.node for gradient in due.values()], nodes) as work:
                 for group in self._groups:
-                    own = {at: due[each].storage for at, each in enumerate(group.parameters) if each in due}
+                    own = {
+                        at: (work.storage_of(each._value.node), work.storage_of(due[each].node))
+                        for at, each in enumerate(group.parameters)
+                        if each in due
+                    }
                     group.count(list(own))
                     self._update(group, own)
             for node in nodes:
@@ -221,9 +227,9 @@ class SGD(_Optimiser):
             raise ValueError("Nesterov's method needs a momentum, and no dampening")
         return [options["lr"], options["weight_decay"], 1, 0, options["momentum"], 1 - options["dampening"]]
 
-    def _update(self, group: _Group, gradients: dict[int, td.Resident]) -> None:
-        for at, gradient in gradients.items():
-            weights, moment = group.parameters[at]._value.storage, group.moments[at][0]
+    def _update(self, group: _Group, due: _Due) -> None:
+        for at, (weights, gradient) in due.items():
+            moment = group.moments[at][0]
             if group.options["momentum"]:
                 momentum(group.settings, group.steps, at, gradient, weights, moment)
                 sgd_with_momentum(group.settings, bool(group.options["nesterov"]), gradient, moment, weights)
@@ -254,10 +260,10 @@ class Adam(_Optimiser):
         logs = [math.log(beta) if beta else -math.inf for beta in betas]
         return [options["lr"], *decay, options["eps"], first, 1 - first, second, 1 - second, *logs]
 
-    def _update(self, group: _Group, gradients: dict[int, td.Resident]) -> None:
+    def _update(self, group: _Group, due: _Due) -> None:
         correct_bias(group.settings, group.steps, group.corrections)
-        for at, gradient in gradients.items():
-            weights, (first, second) = group.parameters[at]._value.storage, group.moments[at]
+        for at, (weights, gradient) in due.items():
+            first, second = group.moments[at]
             first_moment(group.settings, gradient, weights, first)
             second_moment(group.settings, gradient, weights, second)
             adam(group.settings, group.corrections, at, first, second, weights)

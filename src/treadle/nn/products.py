@@ -13,12 +13,12 @@ from treadle.nn.graph import F32, Value, Work, deferred, zeros
 from treadle.nn.layouts import Shape, ceil_div
 from treadle.nn.tiles import Tile
 
-_TILES = (Tile((16, 16), (2, 2), 8, 2), Tile((16, 16), (1, 1), 16), Tile((8, 8), (1, 1), 16))
+_TILES = (Tile((16, 16), (2, 2), 16), Tile((16, 16), (1, 1), 16), Tile((8, 8), (1, 1), 16))
 """Largest first."""
 _ENOUGH_WORKGROUPS = 128
 _SMALL_RESULT = 1 << 17
 """With fewer elements a GPU has idle cores, unless the sum over k is shared out too."""
-_SHORT_SUM, _LONG_SUM = 512, 16384
+_SHORT_SUM, _LONG_SUM = 192, 16384
 _FEW_ROWS = 3
 _FEW_PANELS = 2
 
@@ -44,10 +44,10 @@ def product(a: Value, b: Value, batch: Shape) -> Value:
     if not k or 0 in shape:
         return zeros(shape, a.dtype)
     a, b = a.expanded((*batch, m, k)), b.transposed().expanded((*batch, n, k))
-    piece = _SHORT_SUM if math.prod(shape) < _SMALL_RESULT else _LONG_SUM
-    if k < 2 * piece:
+    axis, pieces = len(batch) + 1, _pieces(math.prod(shape), k)
+    if pieces == 1:
         return _unsplit(a, b)
-    axis, pieces = len(batch) + 1, k // piece
+    piece = k // pieces
 
     def cut(value: Value) -> Value:
         head = reshaped(value.sliced(axis, range(pieces * piece)), (*value.shape[:-1], pieces, piece))
@@ -57,6 +57,13 @@ def product(a: Value, b: Value, batch: Shape) -> Value:
     if rest := range(pieces * piece, k):
         return apply(plus, total, _unsplit(a.sliced(axis, rest), b.sliced(axis, rest)), dtype=a.dtype)
     return total
+
+
+def _pieces(size: int, k: int) -> int:
+    """How many sums each element is the sum of. It decides the bits, so it knows nothing of the tier."""
+    wanted = min(k // _SHORT_SUM, 4 * _SMALL_RESULT // size) if size < _SMALL_RESULT else 1
+    most = max(wanted, 2 * (k // _LONG_SUM), 1)
+    return next((count for count in range(most, most // 2, -1) if k % count == 0), most)
 
 
 def _unsplit(a: Value, b: Value) -> Value:
@@ -109,9 +116,9 @@ def _by_panel(
     batch, (inner, m, n, k) = len(out), size
     packed = _packed(work, b, right, tiles.PANEL, (1 if right.strides[:2] == (0, 0) else batch, n, k), inner)
     if left.runs_along_k or n <= _FEW_PANELS * tiles.PANEL:
-        tiles.matmul_by_panel(tiles.spaced, a, packed, out, inner, *left)
+        tiles.matmul_by_panel(tiles.row_in_place, a, packed, out, inner, *left)
         return
     # Each panel would walk down the columns of `a` again, a cache line a step.
     bands = _packed(work, a, left, tiles.BAND, (batch, m, k), inner)
     strides = (bands.size // batch, 0, k * tiles.BAND, tiles.BAND)
-    tiles.matmul_by_panel(tiles.banded, bands.ravel(), packed, out, 1, 0, strides)
+    tiles.matmul_by_panel(tiles.row_in_band, bands.ravel(), packed, out, 1, 0, strides)

@@ -30,9 +30,13 @@ def spaced(index: int, stride: int) -> int:
     return index * stride
 
 
-def banded(index: int, stride: int) -> int:
+def row_in_place(block: int, r: int, m: int, stride: int) -> int:
+    return min(block * ROWS + r, m - 1) * stride
+
+
+def row_in_band(block: int, r: int, m: int, stride: int) -> int:
     """For a left operand that is packed."""
-    return index // BAND * stride + index % BAND
+    return block // (BAND // ROWS) * stride + block % (BAND // ROWS) * ROWS + r
 
 
 def wrapping_fma(a: int, b: int, c: int) -> int:
@@ -93,7 +97,7 @@ def packer(width: int) -> td.Kernel:
 
 @td.kernel
 def matmul_by_panel(
-    step: Callable[..., Any],
+    row: Callable[..., Any],
     a: Array[f32],
     packed: Array4D[f32],
     out: Array3D[f32],
@@ -111,7 +115,7 @@ def matmul_by_panel(
         for k in range(depth):
             left, right = packed[matrix, panel, k, lane], packed[matrix, panel, k, LANES + lane]
             for r in _EACH_ROW:
-                x = a[start + step(min(top + r, m - 1), strides.z) + k * strides.w]
+                x = a[start + row(block, r, m, strides.z) + k * strides.w]
                 lefts[r], rights[r] = td.fma(x, left, lefts[r]), td.fma(x, right, rights[r])
         # Some processors are slow to store under a mask, so whole panels have a path without one.
         if panel * PANEL + PANEL <= n:
@@ -134,7 +138,6 @@ class Tile(NamedTuple):
     """Each thread has four times as many rows, and columns."""
     depth: int
     """How much of k is in shared memory at once."""
-    buffers: int = 1
 
     def extent(self, side: int) -> int:
         return 4 * self.threads[side] * self.quads[side]
@@ -159,16 +162,16 @@ def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Callable[..., A
         held = td.local(vec4, count)
         for turn in range(count):
             k, quad = spot(turn)
-            if done + k < length:
-                for c in range(4):
-                    row = min(first + quad + c * width, extent - 1)
-                    held[turn][c] = x[start + row * strides.z + min(done + k, length - 1) * strides.w]
+            for c in range(4):
+                row = min(first + quad + c * width, extent - 1)
+                held[turn][c] = x[start + row * strides.z + min(done + k, length - 1) * strides.w]
         return held
 
-    def share(held: Any, shared: Any, buffer: int) -> None:
+    def share(held: Any, shared: Any, left: int) -> None:
+        """What lies past the end of k is zeroed only now, so that nothing waits for a fetch."""
         for turn in range(count):
             k, quad = spot(turn)
-            shared[(buffer * depth + k) * pitch + quad] = held[turn]
+            shared[k * pitch + quad] = held[turn] if k < left else vec4(0.0)
 
     return fetch, share, pitch
 
@@ -176,7 +179,7 @@ def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Callable[..., A
 @functools.cache
 def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
     """The entry for a GPU. It fetches its operands' next slices while it multiplies the present ones."""
-    (down, across), (row_quads, column_quads), depth, buffers = tile
+    (down, across), (row_quads, column_quads), depth = tile
     height, width = tile.extent(0), tile.extent(1)
     fetch_a, share_a, a_pitch = _staging(tile, 0, a_runs_along_k)
     fetch_b, share_b, b_pitch = _staging(tile, 1, b_runs_along_k)
@@ -191,8 +194,8 @@ def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
         a_strides: ivec4,
         b_strides: ivec4,
     ) -> None:
-        a_tile = td.shared(vec4, buffers * depth * a_pitch, zeroed=False)
-        b_tile = td.shared(vec4, buffers * depth * b_pitch, zeroed=False)
+        a_tile = td.shared(vec4, depth * a_pitch, zeroed=False)
+        b_tile = td.shared(vec4, depth * b_pitch, zeroed=False)
         y, x = td.local_id().x // across, td.local_id().x % across
         left, top, z = td.group_id().x * width, td.group_id().y * height, td.group_id().z
         (_, m, n), length = out.shape, size.w
@@ -201,23 +204,21 @@ def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
         a_next = fetch_a(a, a_start, a_strides, top, m, 0, length)
         b_next = fetch_b(b, b_start, b_strides, left, n, 0, length)
         for step in range((length + depth - 1) // depth):
-            buffer = step % buffers
-            share_a(a_next, a_tile, buffer)
-            share_b(b_next, b_tile, buffer)
+            share_a(a_next, a_tile, length - step * depth)
+            share_b(b_next, b_tile, length - step * depth)
             td.barrier()
             a_next = fetch_a(a, a_start, a_strides, top, m, (step + 1) * depth, length)
             b_next = fetch_b(b, b_start, b_strides, left, n, (step + 1) * depth, length)
             for k in range(depth):
                 for p in range(row_quads):
-                    rows = a_tile[(buffer * depth + k) * a_pitch + p * down + y]
+                    rows = a_tile[k * a_pitch + p * down + y]
                     for q in range(column_quads):
-                        columns = b_tile[(buffer * depth + k) * b_pitch + q * across + x]
+                        columns = b_tile[k * b_pitch + q * across + x]
                         for r in range(4):
                             for c in range(4):
                                 at = ((p * column_quads + q) * 4 + r) * 4 + c
                                 totals[at] = td.fma(rows[r], columns[c], totals[at])
-            if buffers == 1:
-                td.barrier()
+            td.barrier()
         for at in range(len(totals)):
             i = top + at // 4 % 4 * (height // 4) + at // 16 // column_quads * down + y
             j = left + at % 4 * (width // 4) + at // 16 % column_quads * across + x

@@ -133,11 +133,7 @@ class Variable:
         ]
         if not (edges and value.dtype == F32 and gradients.is_enabled.get()):
             return self._tensor(value, device)
-        # A pending node would keep all that leads to it alive, and only stored ones are changed in place.
-        nodes = [
-            each._value.node for each in tensors if each._is_state or each._value.node.storage is not None
-        ]
-        return self._tensor(value, device, Origin(value.shape, edges, nodes))
+        return self._tensor(value, device, Origin(value.shape, edges, [each._value.node for each in tensors]))
 
     def _lifted(self, other: Any) -> Any:
         """As a tensor."""
@@ -248,7 +244,8 @@ class Variable:
         if node.storage is None or node.readers:
             evaluate(self.device.tier, (), [node])
         if isinstance(leaf, Leaf):
-            leaf.settle(self.device.tier)
+            if not leaf.home or leaf.home.node.readers:
+                leaf.settle(self.device.tier)
             return node.storage, leaf.home and leaf.home.storage
         return (node.storage,)
 

@@ -49,12 +49,18 @@ class Watch:
         self._is_strict = is_strict
         self._captures = Captures()
         self._probes: list[tuple[Callable[[], Any], Any]] = []
+        self._watchers: list[tuple[Callable[[], Any], tuple[Any, ...]]] = []
         self._seen: dict[int, Any] = {}
         self._names = set(_ALWAYS_USED)
         self._owners: list[Any] = []
         self._stack: list[Any] = []
 
     def unchanged(self) -> bool:
+        for watcher, old in self._watchers:
+            new = tuple(watcher())
+            is_identical = len(new) == len(old) and all(map(operator.is_, new, old))
+            if not is_identical and list(map(_identity, new)) != list(map(_identity, old)):
+                return False
         return self._captures.unchanged() and all(probe() == old for probe, old in self._probes)
 
     def is_new_object(self, value: Any) -> bool:
@@ -94,8 +100,8 @@ class Watch:
     def _visit(self, value: Any) -> None:
         kind, captures = type(value), self._captures
         if hasattr(kind, "__treadle_watch__"):
-            self._probe(lambda: list(map(_identity, value.__treadle_watch__())))
-            self._stack += value.__treadle_watch__()
+            self._watchers.append((value.__treadle_watch__, things := tuple(value.__treadle_watch__())))
+            self._stack += things
         elif hasattr(kind, "_written_only"):
             self._function(value.__wrapped__, () if self._is_strict else value._written_only())
         elif isinstance(value, Resident):
