@@ -107,7 +107,8 @@ def fetch(model):
         return Path(model)
     from huggingface_hub import hf_hub_download
 
-    return Path([hf_hub_download(model, name) for name in FILES][0]).parent
+    paths = [Path(hf_hub_download(model, name)) for name in FILES]
+    return paths[0].parent
 
 
 class Embedder:

@@ -1,6 +1,7 @@
 """The deferred graph, the kernels under it, gradients against finite differences, and mistakes."""
 
 import asyncio
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -109,6 +110,7 @@ def test_a_chain_runs_only_when_read_and_as_one_dispatch(compute_tier):
 def test_only_what_is_held_or_needed_is_kept(cpu):
     device = nn.Device()
     x = device.tensor(np.ones(1000), requires_grad=True)
+    gc.collect()
     before = td.memory().bytes
     held = x + 1
     out = ((held * 2).exp() + 3).relu()

@@ -1,6 +1,7 @@
 """Training: the same bits on every tier, recorded steps, modules and their files."""
 
 import copy
+import gc
 import json
 import pickle
 
@@ -76,6 +77,7 @@ def test_a_replay_builds_no_graph_and_reads_nothing_and_memory_stays_flat(comput
     trainer = small(compute_tier)
     step = recorded(trainer)
     loss = step(*trainer.batch)
+    gc.collect()
     before = td.memory()
     monkeypatch.setattr(nn.Tensor, "_call", None)
     with td.trace() as report:
@@ -90,6 +92,7 @@ def test_eager_steps_read_nothing_and_leave_memory_flat(tier):
     trainer = small(tier, optimiser=nn.optim.SGD)
     total = trainer.step(*trainer.batch).detach() + trainer.step(*trainer.batch).detach()
     total = total + trainer.step(*trainer.batch).detach()
+    gc.collect()
     before = td.memory()
     with td.trace() as report:
         for _ in range(5):
