@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.conftest import require
 from tests.tensor_cases import spread
 from treadle import nn
 from treadle.nn import functional as F
@@ -57,8 +58,8 @@ def trained_bits(tier):
 
 
 @pytest.mark.parametrize("gpu", ["webgpu", "webgl2"])
-def test_training_gives_the_same_bits_on_every_tier(gpu, request):
-    request.getfixturevalue(gpu)
+def test_training_gives_the_same_bits_on_every_tier(gpu):
+    require(gpu)
     assert trained_bits(gpu) == trained_bits("cpu")
 
 
