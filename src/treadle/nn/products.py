@@ -15,7 +15,7 @@ from treadle.nn.tiles import Tile
 
 _TILES = (Tile((16, 16), (2, 2), 16), Tile((16, 16), (1, 1), 16), Tile((8, 8), (1, 1), 16))
 """Largest first."""
-_ENOUGH_WORKGROUPS = 128
+_ENOUGH_WORKGROUPS = 192
 _SMALL_RESULT = 1 << 17
 """With fewer elements a GPU has idle cores, unless the sum over k is shared out too."""
 _SHORT_SUM, _LONG_SUM = 192, 16384
@@ -93,10 +93,11 @@ def _unsplit(a: Value, b: Value) -> Value:
 
 
 def _tiling(batch: int, m: int, n: int) -> tuple[Tile, Shape]:
-    """The largest tile that fits the result and keeps a large GPU busy."""
+    """The largest tile that the result half fills. The first also needs enough work to fill a large GPU."""
     for tile in _TILES:
         groups = (ceil_div(n, tile.extent(1)), ceil_div(m, tile.extent(0)), batch)
-        if math.prod(groups) >= _ENOUGH_WORKGROUPS and 2 * m > tile.extent(0) and 2 * n > tile.extent(1):
+        is_enough = tile is not _TILES[0] or math.prod(groups) >= _ENOUGH_WORKGROUPS
+        if is_enough and 2 * m > tile.extent(0) and 2 * n > tile.extent(1):
             break
     return tile, groups
 

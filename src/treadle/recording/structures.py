@@ -73,21 +73,21 @@ def leaves_of(value: Any) -> list[Any]:
 
 def with_leaves(value: Any, leaves: Iterator[Any]) -> Any:
     """What holds only the leaves that it had stays the same object, and what was one object is still one."""
-    made: dict[tuple[int, ...], tuple[Any, Any]] = {}
+    return _refilled(value, leaves, {})
 
-    def visit(old: Any) -> Any:
-        parts = parts_of(old)
-        if parts is None:
-            return next(leaves)
-        new = [visit(part) for part in parts]
-        if all(ours is theirs for ours, theirs in zip(new, parts, strict=True)):
-            return old
-        key = (id(old), *map(id, new))
-        if key not in made:
-            made[key] = (old, new), rebuilt(old, new)
-        return made[key][1]
 
-    return visit(value)
+def _refilled(old: Any, leaves: Iterator[Any], made: dict[tuple[int, ...], tuple[Any, Any]]) -> Any:
+    """As a closure it would be in a cycle, and keep each replay's results until the collector ran."""
+    parts = parts_of(old)
+    if parts is None:
+        return next(leaves)
+    new = [_refilled(part, leaves, made) for part in parts]
+    if all(ours is theirs for ours, theirs in zip(new, parts, strict=True)):
+        return old
+    key = (id(old), *map(id, new))
+    if key not in made:
+        made[key] = (old, new), rebuilt(old, new)
+    return made[key][1]
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
