@@ -252,7 +252,7 @@ def test_a_call_that_the_tier_declines_goes_down_the_list(webgpu):
 def test_what_a_block_that_raises_was_to_make_cannot_be_read(compute_tier):
     x = td.arange(4.0)
     with pytest.raises(KeyError), td.fuse():
-        made = [td.copy(x), td.full(4, 2.0), td.inclusive_scan(x)]
+        made = [td.copy(x), td.full(4, 2.0), td.inclusive_scan(x), td.histogram(td.arange(4), 4)]
         raise KeyError
     for each in made:
         with pytest.raises(TypeError, match="did not run"):

@@ -155,9 +155,14 @@ def keeps_a_number_in_an_object(x):
     return box.n  # here
 
 
+def sizes_an_array_by_a_count(x):
+    return td.zeros(len(td.append_list(td.i32, 3)))  # here
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
+        (sizes_an_array_by_a_count, "maximum"),
         (advances_a_generator, "host object"),
         (advances_a_zip, "host object"),
         (draws_lots_in_an_expression, "host object"),
@@ -231,3 +236,27 @@ def test_a_captured_scalar_is_named_as_one(cpu):
 
     with pytest.raises(td.CompileError, match=r"(?s)captured Scalar.*args=\(least,\)"):
         program(td.zeros(3), 1.0)
+
+
+def test_a_number_is_no_count(cpu):
+    @td.program
+    def program(n: td.Count):
+        return n + 1
+
+    with pytest.raises(TypeError, match=r"`n`.*td.Count"):
+        program(3)
+
+
+def test_a_barrier_on_the_cpu_tier_is_the_error_that_it_is_eagerly(cpu):
+    @td.compute(workgroup_size=2)
+    def waits_for_all(x: td.Array[td.f32]) -> None:
+        td.barrier()
+        x[td.local_id().x] = 1.0
+
+    @td.program
+    def program(x):
+        waits_for_all.dispatch(1, x)
+
+    for run, error in [(program.py_func, TypeError), (program, TypeError), (program, td.TierError)]:
+        with pytest.raises(error, match="barrier"):
+            run(td.zeros(2))

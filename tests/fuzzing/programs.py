@@ -109,6 +109,7 @@ class Writer:
                 f"{self.random.choice(FLOATS)} = {self.number()}",
                 "s, t = t, s",
                 "n += 1",
+                *[f"if {self.condition()}: n += 1"] * (2 * self.has_control),
                 f"{x}, {y} = {y}, {x}",
                 f"{x}, {y}, {z} = {y}, {z}, {x}",
                 f"{x} = td.copy({y})",

@@ -50,6 +50,8 @@ class _ScopeRecorder(NodeRecorder):
     def __init__(self) -> None:
         super().__init__()
         self.scratch: set[Cell] = set()
+        self.results: set[Cell] = set()
+        """The arrays that operations made."""
         self.inner: list[tuple[reports.Report, list[Any]]] = []
         """The report and the nodes of each scope that has ended."""
 
@@ -57,6 +59,14 @@ class _ScopeRecorder(NodeRecorder):
         if result and not operands.is_queued:
             self.refuse(f"waiting for `{routine.name}`, which has nothing resident among its arguments,")
         return super().call(routine, operands, result, settings)
+
+    @contextlib.contextmanager
+    def operation(self, name: str) -> Iterator[None]:
+        start, first = len(self.block), Cell(0, 0).serial
+        yield
+        self.results.update(
+            cell for node in self.block[start:] for cell in node.mentions() if cell.serial > first
+        )
 
     def refuse(self, action: str) -> NoReturn:
         raise TypeError(
@@ -101,12 +111,16 @@ def fuse() -> Iterator[Scope]:
                     cell.free()
 
 
-def _results_among(node: Node, first: int) -> Iterator[Cell]:
+def _results_among(node: Node, first: int, results: set[Cell]) -> Iterator[Cell]:
     """The arrays made since the cell `first` that this call was to give their first contents."""
     if isinstance(node, (Call, Opaque)):
         writes = node.routine.writes if isinstance(node, Call) else node.command.writes
         for cell, is_written in zip(node.cells, writes, strict=True):
-            if is_written and cell.serial > first and (cell.is_blank or getattr(node, "clears", False)):
+            if (
+                is_written
+                and cell.serial > first
+                and (cell.is_blank or cell in results or getattr(node, "clears", False))
+            ):
                 yield cell
 
 
@@ -117,7 +131,7 @@ def _collect(recorder: _ScopeRecorder, scope: Scope) -> Iterator[Scope]:
         recorder.inner.append((scope.report, recorder.block[nodes:]))
     except BaseException:
         for node in recorder.block[nodes:]:
-            for cell in _results_among(node, first):
+            for cell in _results_among(node, first, recorder.results):
                 cell.mark = queue.failed_mark(
                     TypeError, "this Resident comes from a fuse scope that raised, so its calls did not run"
                 )

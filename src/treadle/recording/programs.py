@@ -16,6 +16,7 @@ from treadle.frontend import Parameter, source
 from treadle.frontend.signatures import annotation_of, declared_type
 from treadle.graph.nodes import Section
 from treadle.graph.replays import Replay
+from treadle.lang.resources import CounterType, CountType
 from treadle.recording import arenas, control, hints, rewriting
 from treadle.recording.deferred import defer
 from treadle.recording.invocations import Invocation, annotated, is_host_array
@@ -97,7 +98,7 @@ class Program(Decorated):
 
     def _run_text(self, args: tuple[Any, ...]) -> Any:
         for parameter, value in zip(self._parameters, args, strict=True):
-            if hasattr(parameter.type, "element"):
+            if hasattr(parameter.type, "element") or isinstance(parameter.type, (CountType, CounterType)):
                 Binding(self._subject, [parameter], [value])
         bound = inspect.BoundArguments(
             self._signature, dict(zip(self._signature.parameters, args, strict=True))
@@ -218,7 +219,11 @@ class Program(Decorated):
                 reasons[tier] = str(reason)
             except TierError as error:
                 reasons[tier] = error.reasons.get(tier) or str(error)
-        raise TierError(self._subject, reasons)
+        raise (_NeedsWebGPU if "cpu" in reasons else TierError)(self._subject, reasons)
+
+
+class _NeedsWebGPU(TierError, TypeError):
+    """The CPU tier declines only an entry's barrier or texture, which outside a program is a `TypeError`."""
 
 
 class _Method(functools.partial[Any]):

@@ -79,6 +79,11 @@ class ProgramRecorder(NodeRecorder):
 
     def refuse(self, action: str) -> NoReturn:
         remedy = _ON_THE_DEVICE if action.startswith("reading") else "Do that outside the program."
+        if action == "reading a count":
+            remedy = (
+                "Only the device knows it. Compute with `.count`, which gives a Scalar, size arrays by its "
+                "`.maximum`, and repeat with `td.loop(lambda: i < count, max_iterations=count.maximum)`."
+            )
         if action.startswith("writing a host array"):
             remedy = "Pass the array to the program as an argument, or make it a Resident."
         self.fail(CompileError(f"{action} cannot be recorded in a program", author_span(), remedy))

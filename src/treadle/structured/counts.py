@@ -24,7 +24,7 @@ from treadle import ir
 from treadle.frontend.counts import exceeds, header_buffer, header_load, saturated
 from treadle.lang.resources import CountedType, CountType
 from treadle.lang.types import ArrayType, scalar_type
-from treadle.runtime import calls, queue
+from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, Composite, bind
 from treadle.runtime.creation import copy, zeros
 from treadle.runtime.host_arrays import HostArray
@@ -107,6 +107,7 @@ class Count:
 
     def read(self) -> int:
         """Waits, and gives the count. Raises the error of a failed call that may have changed it."""
+        deferral.refuse("reading a count")
         return min(asked_for(self._header.read()), self._maximum)
 
     def read_async(self) -> Any:
