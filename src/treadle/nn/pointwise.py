@@ -206,5 +206,5 @@ _PLAIN_POWERS = {2: square, 3: cube, 0.5: sqrt, -0.5: rsqrt, -1: reciprocal}
 
 def raised(base: Value | float, exponent: Value | float) -> Outcome:
     if isinstance(base, Value) and base.dtype == F32 and exponent in _PLAIN_POWERS:
-        return _PLAIN_POWERS[exponent](base)  # type: ignore[index]
+        return _PLAIN_POWERS[exponent](base)
     return power(base, exponent)
