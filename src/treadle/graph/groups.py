@@ -209,7 +209,8 @@ def grouped(calls: Sequence[Call], transient: Collection[Hashable], bindings: in
         for place, each in enumerate(call.numbers)
         if isinstance(each, ir.Value)
     ]
-    wiring = symbolic and [*(each[:2] for each in symbolic), standardised([each[2] for each in symbolic])[0]]
+    standard = standardised([each for _, _, each in symbolic])[0] if symbolic else ()
+    wiring = [(at, place, value) for (at, place, _), value in zip(symbolic, standard, strict=True)]
     key = (
         calls[0].settings,
         bindings,
