@@ -167,6 +167,13 @@ def test_a_texture_is_an_argument(through, webgpu):
     through(paint, canvas, runtime.texture(first))(canvas, runtime.texture(second))
     assert np.array_equal(canvas.read(), second)
 
+    @td.program
+    def paint_image(canvas, image: td.Texture):
+        show.draw(canvas, image)
+
+    through(paint_image, canvas, second)(canvas, first)
+    assert np.array_equal(canvas.read(), first)
+
 
 def test_residents_stay_on_the_device_and_in_a_fuse_scope(saved, compute_tier):
     loaded, x = td.load(saved / "relax.trdl"), td.resident(floats(0))

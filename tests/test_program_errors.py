@@ -159,9 +159,17 @@ def sizes_an_array_by_a_count(x):
     return td.zeros(len(td.append_list(td.i32, 3)))  # here
 
 
+def asks_which_array(x):
+    u, v = x, td.zeros(3)
+    for _ in td.loop(max_iterations=2):
+        u, v = v, u
+    return u is not x  # here
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
+        (asks_which_array, "`is`"),
         (sizes_an_array_by_a_count, "maximum"),
         (advances_a_generator, "host object"),
         (advances_a_zip, "host object"),

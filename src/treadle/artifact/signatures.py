@@ -22,6 +22,7 @@ from treadle.runtime import host_arrays
 from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.textures import Texture, texels_of, texture_of
 
 MOST_NUMBERS = 1 << 16
 """In all the by-value arguments together."""
@@ -137,6 +138,8 @@ class _Matcher:
         count = len(part.children)
         if part.kind in HOLDERS:
             cls, attributes = HOLDERS[part.kind]
+            if cls is Texture and is_host_array(value):
+                value = texture_of(texels_of(value))
             self._require(type(value) is cls, path, f"a value of type {cls.__name__}", value)
             return [("", getattr(value, name)) for name in attributes]
         if part.kind == "dict":

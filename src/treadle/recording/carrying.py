@@ -132,6 +132,7 @@ class Carrier:
                 key = tuple(map(id, later)) if all_known else (len(stand_ins),)
                 if key not in stand_ins:
                     stand_ins[key] = recorder.stand_in(leaf)
+                    recorder.carried.add(stand_ins[key]._cell)
                 self._leaves.append(stand_ins[key])
             else:
                 self._leaves.append(leaf)

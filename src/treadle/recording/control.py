@@ -22,7 +22,9 @@ from treadle.recording.hints import hint_for, note_hint
 from treadle.recording.loops import BoundedLoop
 from treadle.recording.recorders import recorder_now
 from treadle.recording.rewriting import Site
+from treadle.recording.structures import leaves_of
 from treadle.recording.watches import Watch
+from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine
 from treadle.runtime.scalar_maths import apply, retyped
 from treadle.runtime.scalars import Loose, Scalar, as_snapshot, maximum, minimum, where
@@ -109,6 +111,21 @@ def contains(item: Any, container: Any) -> Any:
         if isinstance(item, Scalar) and all(map(is_number, container)):
             return functools.reduce(operator.or_, (item == each for each in container))
     return item in container
+
+
+def identical(first: Any, second: Any, site: Site) -> bool:
+    recorder = recorder_now()
+    if recorder and first is not second and type(first) is type(second):
+        arrays = (leaf for leaf in leaves_of((first, second)) if isinstance(leaf, Resident))
+        if any(array._cell in recorder.carried for array in arrays):
+            recorder.fail(
+                CompileError(
+                    "which array a carried name holds is decided on the device, so `is` cannot tell",
+                    site.span,
+                    "Leave the test out: `x.write(u)` does nothing where `u` is `x`. Or carry a flag.",
+                )
+            )
+    return first is second
 
 
 def negate(value: Any) -> Any:

@@ -71,6 +71,8 @@ class ProgramRecorder(NodeRecorder):
         """With the depth of each."""
         self.own: set[Cell] = set()
         """Those that are born in it, and the stand-ins."""
+        self.carried: set[Cell] = set()
+        """The stand-ins of carried names."""
         self.residents: list[weakref.ref[Resident]] = []
         self.failure: BaseException | None = None
         """A refusal, or what ended a loop or branch halfway, even if the program caught it."""

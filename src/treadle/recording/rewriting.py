@@ -288,11 +288,14 @@ with {name}:
         return _expression(template, node, **dict(zip(("TEST", "THEN", "OTHERWISE"), parts, strict=True)))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        if len(node.ops) == 1 and isinstance(node.ops[0], (ast.In, ast.NotIn)):
-            item, container = self.visit(node.left), self.visit(node.comparators[0])
-            found = _expression(f"{CONTROL}.contains(A, B)", node, A=item, B=container)
-            is_in = isinstance(node.ops[0], ast.In)
-            return found if is_in else _expression(f"{CONTROL}.negate(A)", node, A=found)
+        test = node.ops[0]
+        if len(node.ops) == 1 and isinstance(test, (ast.In, ast.NotIn, ast.Is, ast.IsNot)):
+            is_search = isinstance(test, (ast.In, ast.NotIn))
+            call = "contains(A, B)" if is_search else f"identical(A, B, {self._site(node)})"
+            sides = {"A": self.visit(node.left), "B": self.visit(node.comparators[0])}
+            found = _expression(f"{CONTROL}.{call}", node, **sides)
+            is_negated = isinstance(test, (ast.NotIn, ast.IsNot))
+            return _expression(f"{CONTROL}.negate(A)", node, A=found) if is_negated else found
         if len(node.ops) == 1 or not self._can_wait(node):
             return self.generic_visit(node)
         site = self._site(node, node)
