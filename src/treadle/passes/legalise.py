@@ -1,4 +1,4 @@
-"""Spells the contract's operations in those that a target has, with the same meaning."""
+"""Spells the IR's primitives in those that a target has, with the same meaning."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from treadle.emit.llvm.code import Code, Term, constant, mangle, spell, vector
 from treadle.ir import BOOL, F64, I32, Number, ScalarType
+from treadle.ir.verify import MalformedError
 
 # Never `nnan` or `ninf`, under which a NaN or an infinity would be undefined behaviour.
 _FAST = "reassoc contract arcp afn nsz "
@@ -127,7 +128,7 @@ class Builder(Code):
                 return self._call("ctpop", value)
             case "clz":
                 return self._call("ctlz", value, _FALSE)
-        raise NotImplementedError(f"`{name}` must be legalised before LLVM IR is emitted")
+        raise MalformedError(f"`{name}` must be legalised before LLVM IR is emitted")
 
     def _divide(self, name: str, left: Term, right: Term) -> Term:
         type, lanes = left.type, max(left.lanes, right.lanes)

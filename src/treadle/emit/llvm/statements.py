@@ -15,6 +15,7 @@ from treadle.emit.llvm.code import Cell, Term, constant, zeros
 from treadle.emit.llvm.divergence import Divergence
 from treadle.emit.llvm.memory import Transfer
 from treadle.emit.llvm.scope import Scope
+from treadle.ir.verify import MalformedError
 
 
 class _Exit(NamedTuple):
@@ -140,7 +141,7 @@ class Statements:
             case ir.Fresh():
                 pass
             case _:
-                raise NotImplementedError(f"{type(statement).__name__} has no form on the CPU here")
+                raise MalformedError(f"{type(statement).__name__} must be lowered before LLVM IR is emitted")
 
     def _set(self, statement: ir.Set) -> None:
         code = self._code

@@ -1,6 +1,6 @@
 """Reductions in tree order on a GPU: within an invocation, across a workgroup, and over the workgroups.
 
-Every split is at a power of two and missing leaves are the identity, so the tree is the contract's.
+Every split is at a power of two and missing leaves are the identity, so the fold is in tree order.
 """
 
 from __future__ import annotations
