@@ -102,14 +102,14 @@ from treadle.ops.public import (
     group_by,
     histogram,
     inclusive_scan,
-    max,
-    min,
     reduce,
     scatter_add,
     sort_by,
-    sum,
     take,
 )
+from treadle.ops.public import max as max
+from treadle.ops.public import min as min
+from treadle.ops.public import sum as sum
 from treadle.recording.arenas import arena
 from treadle.recording.loops import loop
 from treadle.recording.programs import program
@@ -142,6 +142,7 @@ from treadle.structured.resources import (
 
 __version__ = "0.1.0"
 
+# `min`, `max` and `sum` are left out: after `from treadle import *`, kernels still need Python's own.
 __all__ = [
     "AppendList",
     "Array",
@@ -227,10 +228,8 @@ __all__ = [
     "mat2",
     "mat3",
     "mat4",
-    "max",
     "maximum",
     "memory",
-    "min",
     "minimum",
     "mix",
     "normalize",
@@ -273,7 +272,6 @@ __all__ = [
     "subgroup_shuffle_xor",
     "subgroup_size",
     "subgroup_xor",
-    "sum",
     "take",
     "trace",
     "u8",
