@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-all lint bench clean
 .PRECIOUS: $(VENV)/has-%
 .NOTPARALLEL:
 
@@ -13,7 +13,11 @@ demo: $(VENV)/has-demo
 
 # make test ARGS="-k scalars"
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal --quick $(ARGS)
+
+# With the tests of tests/slow.txt too.
+test-all: $(VENV)/has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-lint $(VENV)/has-test
 	$(BIN)/ruff check .

@@ -69,6 +69,17 @@ def leaves_no_error_behind():
     td.wait()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests in tests/slow.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        slow = set((config.rootpath / "tests" / "slow.txt").read_text(encoding="utf-8").splitlines())
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in slow])
+        items[:] = [item for item in items if item.nodeid not in slow]
+
+
 def pytest_terminal_summary(terminalreporter):
     for adapter in td.adapters():
         terminalreporter.line(f"{'tested' if adapter.available else 'SKIPPED'} {adapter}")

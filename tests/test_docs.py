@@ -22,6 +22,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
+    if "import dask" in script_of(page):
+        pytest.importorskip("dask")
     # A process of its own, since a page may configure Treadle.
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(script_of(page), encoding="utf-8")

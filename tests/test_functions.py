@@ -289,6 +289,7 @@ def test_a_file_that_is_edited_before_the_first_call(tmp_path):
 
 
 def test_ipython(cpu, tmp_path, monkeypatch):
+    pytest.importorskip("IPython")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     cells = [SCRIPT, "update(x)", "def helper(x):\n    return x + 2", "%time update(x)", "print('is', x[0])"]
     program = f"""
@@ -301,6 +302,7 @@ for cell in {cells!r}:
 
 
 def test_a_timed_cell_of_ipython(cpu, tmp_path, monkeypatch):
+    pytest.importorskip("IPython")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     timed = [f"%%time\n{SCRIPT}", "%%time\ndef helper(x):\n    return x + 2"]
     program = f"""
