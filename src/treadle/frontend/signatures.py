@@ -30,7 +30,6 @@ class Parameter(NamedTuple):
     type: Any
     """A `ValueType`, an `ArrayType`, a `TypeVar`, or another kind of parameter that `declared_type` gives."""
     default: Any = inspect.Parameter.empty
-    keyword_only: bool = False
 
 
 class Signature(NamedTuple):
@@ -156,7 +155,7 @@ def signature(function: Callable[..., Any]) -> Signature:
             declared = declared_type(annotation)
         except TypeError as error:
             raise refuse(name, f"{subject}: {error}", remedy) from None
-        parameters.append(Parameter(name, declared, given.default, given.kind is given.KEYWORD_ONLY))
+        parameters.append(Parameter(name, declared, given.default))
 
     subject = f"the result of kernel `{plain.__name__}`"
     annotation = evaluated("return", subject)

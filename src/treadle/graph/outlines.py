@@ -47,8 +47,6 @@ class Outline(NamedTuple):
     reaches: tuple[Reach, ...]
     obstacle: str | None
     """Why it shares a dispatch with nothing."""
-    is_serial: bool
-    """It has no parallel loop."""
     can_fail: bool
     extents: tuple[ir.Value, ...] = ()
     reduces: bool = False
@@ -82,7 +80,7 @@ def _outline(variant: Variant, known: tuple[tuple[ir.Value, ir.Value], ...]) -> 
     places = [position for position, statement in enumerate(body) if holds(statement, ir.Parallel)]
     obstacle = _obstacle(variant, body, places)
     if obstacle:
-        return Outline(tuple(reaches), obstacle, not places and not variant.conflicts, effects.can_fail)
+        return Outline(tuple(reaches), obstacle, effects.can_fail)
     loop = body[places[0]]
     assert isinstance(loop, ir.Parallel)
     before, inside, after = Effects(body[: places[0]]), Effects(loop.body), Effects(body[places[0] + 1 :])
@@ -109,9 +107,7 @@ def _outline(variant: Variant, known: tuple[tuple[ir.Value, ir.Value], ...]) -> 
             and _bytes_always_stored(loop, buffer) == buffer.itemsize,
         )
     has_epilogue = places[0] + 1 < len(body) or bool(function.results)
-    return Outline(
-        tuple(reaches), None, False, effects.can_fail, extents, bool(loop.reductions), has_epilogue
-    )
+    return Outline(tuple(reaches), None, effects.can_fail, extents, bool(loop.reductions), has_epilogue)
 
 
 def _covers(
