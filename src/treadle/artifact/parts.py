@@ -16,7 +16,7 @@ from treadle.artifact import tags
 from treadle.artifact.fields import Fields, Record, number_field, require, type_record
 from treadle.lang.types import ValueType, resolve_value, type_of
 from treadle.recording.structures import parts_of
-from treadle.render.canvases import Canvas
+from treadle.render.canvases import LONGEST_SIDE, Canvas
 from treadle.render.meshes import Mesh, quad
 from treadle.runtime.textures import Texture
 from treadle.structured.counts import Count, Counted
@@ -34,7 +34,6 @@ HOLDERS: dict[str, tuple[type, tuple[str, ...]]] = {
 }
 """Treadle's own classes, with the attributes that are their parts, in the order of the format."""
 CONSTANTS = ("none", "bool", "int", "float", "str", "value", "named")
-_LONGEST_SIDE = 32768
 
 
 class Part(NamedTuple):
@@ -153,7 +152,7 @@ def part_record(part: Part) -> Record:
 
 
 def read_side(fields: Fields) -> int:
-    return fields.integer(1, _LONGEST_SIDE)
+    return fields.integer(1, LONGEST_SIDE)
 
 
 def read_part(fields: Fields) -> Part:

@@ -138,19 +138,8 @@ class Bodies:
             view = View((nbytes // unit.size,), unit.size, unit)
         if (birth, view) not in self._zeroers:
             routine = own_routines.zeroer(len(view.shape), view.itemsize, view.unit)
-            known = routine.known(view.shape)
-            self._zeroers[birth, view] = Call(
-                "zeros",
-                [birth.cell],
-                list(view.shape),
-                None,
-                (),
-                frozenset(),
-                routine,
-                routine.variant(known),
-                known,
-                self._settings,
-                True,
+            self._zeroers[birth, view] = Call.own(
+                "zeros", routine, [birth.cell], list(view.shape), self._settings, clears=True
             )
         return Member(self._zeroers[birth, view], (memory,))
 

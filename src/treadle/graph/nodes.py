@@ -66,6 +66,33 @@ class Call(Step):
     clears: bool
     """It replaces all of what it writes, and with that its mark."""
 
+    @classmethod
+    def own(
+        cls,
+        name: str,
+        routine: Routine,
+        cells: list[Cell],
+        numbers: list[Any],
+        settings: Settings,
+        *,
+        clears: bool,
+    ) -> Call:
+        """A call that the compiler adds, of a routine with no result."""
+        known = routine.known(numbers)
+        return cls(
+            name,
+            cells,
+            numbers,
+            None,
+            (),
+            frozenset(),
+            routine,
+            routine.variant(known),
+            known,
+            settings,
+            clears,
+        )
+
 
 @dataclass(eq=False)
 class Opaque(Step):

@@ -123,20 +123,7 @@ class Pooling:
 
     def _own(self, routine: Routine, cells: list[Cell]) -> Call:
         numbers = [cell.nbytes // _unit(cell).size for cell in cells]
-        known = routine.known(numbers)
-        return Call(
-            routine.name,
-            cells,
-            numbers,
-            None,
-            (),
-            frozenset(),
-            routine,
-            routine.variant(known),
-            known,
-            self._settings,
-            False,
-        )
+        return Call.own(routine.name, routine, cells, numbers, self._settings, clears=False)
 
     def _call(self, call: Call, pooled: list[int]) -> Call:
         if not pooled:

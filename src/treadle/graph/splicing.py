@@ -105,9 +105,4 @@ class _Merger(ir.Rewriter):
             return
         fresh = ir.Var(statement.buffer.name, statement.storage.loaded)
         var = self.variables.setdefault((statement.buffer, statement.offset), fresh)
-        if isinstance(statement, ir.Store):
-            value = self.value(statement.value)
-            self.emit(ir.Set(var, value & 0xFF if statement.storage is ir.U8 else value))
-        else:
-            assert isinstance(statement, ir.Load)
-            self.mapping[statement] = self.emit(ir.Get(var))
+        self.redirect(statement, var)

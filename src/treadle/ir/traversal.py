@@ -7,17 +7,24 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from treadle.ir.statements import (
+    Access,
     Attempt,
     Block,
     Break,
     Continue,
     For,
     Function,
+    Get,
     If,
+    Load,
     Parallel,
     Reduction,
+    Set,
     Statement,
+    Store,
+    Var,
 )
+from treadle.ir.types import U8
 from treadle.ir.values import Op, Value, op
 
 S = TypeVar("S", bound=Statement)
@@ -159,6 +166,15 @@ class Rewriter:
             assert isinstance(made, Value)
             self.mapping[statement] = made
         return made
+
+    def redirect(self, statement: Access, var: Var) -> None:
+        """Emits a load or store as a use of the variable that stands for its place in memory."""
+        if isinstance(statement, Store):
+            value = self.value(statement.value)
+            self.emit(Set(var, value & 0xFF if statement.storage is U8 else value))
+        else:
+            assert isinstance(statement, Load)
+            self.mapping[statement] = self.emit(Get(var))
 
     def reduction(self, reduction: Reduction) -> Reduction:
         return replace(

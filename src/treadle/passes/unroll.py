@@ -132,9 +132,4 @@ class _Registers(ir.Rewriter):
         elif isinstance(statement, ir.Access):
             place = (statement.buffer, statement.indices, statement.offset)
             var = self._variables.setdefault(place, ir.Var(statement.buffer.name, statement.storage.loaded))
-            if isinstance(statement, ir.Store):
-                value = self.value(statement.value)
-                self.emit(ir.Set(var, value & 0xFF if statement.storage is ir.U8 else value))
-            else:
-                assert isinstance(statement, ir.Load)
-                self.mapping[statement] = self.emit(ir.Get(var))
+            self.redirect(statement, var)

@@ -23,7 +23,7 @@ from treadle.runtime.tiers import driver_for
 if TYPE_CHECKING:
     from treadle.render.windows import Window
 
-_LONGEST_SIDE = 32768
+LONGEST_SIDE = 32768
 _BLACK = (0.0, 0.0, 0.0, 1.0)
 _COLOR = (Parameter("color", VEC4),)
 
@@ -35,8 +35,8 @@ class Canvas:
         for name, side in (("width", width), ("height", height)):
             if isinstance(side, bool) or not isinstance(side, (int, np.integer)):
                 raise TypeError(f"a canvas's {name} must be an integer, not {side!r}")
-            if not 0 < side <= _LONGEST_SIDE:
-                raise ValueError(f"a canvas's {name} must be from 1 to {_LONGEST_SIDE:,}, not {side}")
+            if not 0 < side <= LONGEST_SIDE:
+                raise ValueError(f"a canvas's {name} must be from 1 to {LONGEST_SIDE:,}, not {side}")
         if tier is not None:
             if not isinstance(tier, str) or tier not in TIERS:
                 raise ValueError(f"there is no tier called {tier!r}; the tiers are {', '.join(TIERS)}")
