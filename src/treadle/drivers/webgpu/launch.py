@@ -13,7 +13,7 @@ from treadle import ir
 from treadle.drivers.base import Executable, Known, Launch, PendingFault
 from treadle.drivers.webgpu.buffers import Handle, capacity_for
 from treadle.drivers.webgpu.rounds import Replay, Round, Step
-from treadle.drivers.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS
+from treadle.drivers.webgpu.stream import FIRST_BUDGET, UNIFORM_SLOT, UNIFORM_SLOTS
 from treadle.emit.wgsl import emit_wgsl, uniform_layout
 from treadle.errors import Declined
 from treadle.passes.gpu import memory
@@ -176,7 +176,7 @@ class ShaderExecutable(Executable):
         arrays, calls = len(function.buffers), function.calls
         can_fail = any(each.shader.can_fail for each in dispatches)
         result_types = [result.type for result in function.results]
-        sound = (0,) * calls
+        sound, is_heavy = (0,) * calls, work >= FIRST_BUDGET
 
         def run(*passed: Any) -> tuple[Any, ...]:
             outcome: tuple[Any, ...] = sound
@@ -207,7 +207,7 @@ class ShaderExecutable(Executable):
                 else:
                     route.dispatch_indirect(compute, arguments, offset)
             stream.budget -= work
-            if stream.budget <= 0:
+            if stream.budget <= 0 or (is_heavy and stream.is_overdue):
                 stream.submit()
             return (*outcome, *results) if result_types else outcome
 

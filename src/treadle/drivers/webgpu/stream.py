@@ -24,9 +24,11 @@ UNIFORM_SLOTS = 512
 STAGING_BYTES = 8 << 20
 """The most that one kept staging buffer holds. Larger transfers take turns through two."""
 
-_FIRST_BUDGET = 1 << 23
+FIRST_BUDGET = 1 << 23
 """A submission costs about 50 µs, and so does this much work. An idle device should get that much soon."""
 _LAST_BUDGET = 1 << 31
+_LONGEST_GATHERING = 5e-4
+"""Seconds. A host nearly as slow as the device would leave it idle while a large submission fills."""
 _MAX_IN_FLIGHT = 64
 _OUTBOXES = 3
 _PATIENT_SECONDS = 0.5
@@ -88,10 +90,11 @@ class Stream:
         )
         self.faults: list[PendingFault] = []
         self.state = self.create(_FAULT_BYTES + 4 * TEMPORARY_WORDS * 4)
-        self.budget = self._allowance = _FIRST_BUDGET
+        self.budget = self._allowance = FIRST_BUDGET
         """Work that may still be added before the next submission."""
 
         self._in_flight = 0
+        self._sent_at = 0.0
         self._reports: deque[tuple[Reading, list[PendingFault]]] = deque()
         self._abandoned: deque[Reading] = deque()
         self._outboxes: deque[Mapping] = deque()
@@ -137,6 +140,10 @@ class Stream:
             self.route.write(buffer, offset, data)
         except wgpu.GPUError as error:
             self.fail(error)
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.perf_counter() - self._sent_at > _LONGEST_GATHERING
 
     @property
     def is_gathering(self) -> bool:
@@ -209,6 +216,7 @@ class Stream:
         # While the device is busy, larger submissions cost it nothing and the host less.
         self.budget = self._allowance = min(4 * self._allowance, _LAST_BUDGET)
         self._in_flight += 1
+        self._sent_at = time.perf_counter()
 
     def _keep_pace(self) -> None:
         if self._in_flight >= 8 and self.number % 8 == 0:
@@ -273,7 +281,7 @@ class Stream:
                 if waited > _PATIENT_SECONDS:
                     self.require_device()
         if self._encoder is None and self._in_flight <= 1:
-            self.budget = self._allowance = _FIRST_BUDGET
+            self.budget = self._allowance = FIRST_BUDGET
 
     def wait(self) -> None:
         self.submit()
