@@ -237,3 +237,43 @@ def test_errors_keep_their_text_and_place():
     for error in (raised.value, td.DeviceError("lost"), td.TierError("it", {"cpu": "no"})):
         copied = pickle.loads(pickle.dumps(error))
         assert (type(copied), str(copied), vars(copied)) == (type(error), str(error), vars(error))
+
+
+def test_a_loaded_plan_goes_with_its_present_state_and_no_file(compute_tier, tmp_path):
+    state = td.zeros(3)
+
+    @td.program
+    def tick(step: td.f32):
+        state.fill(state[0] + step)
+        return td.sum(state)
+
+    with pytest.raises(TypeError, match=r"save\(\) the plan"):
+        pickle.dumps(tick.plan(1.0))
+    tick.plan(1.0).save(path := tmp_path / "tick.trdl")
+    loaded = td.load(path)
+    path.unlink()
+    assert float(loaded(1.0)) == 3
+    assert float(pickle.loads(pickle.dumps(loaded))(2.0)) == 9
+    assert float(loaded(1.0)) == 6
+
+
+def test_a_task_that_cloudpickle_sent_finds_its_lambdas_in_the_script(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import cloudpickle
+
+        def task(block):
+            @td.kernel
+            def double(x: Array[f32]) -> None:
+                for i in range(len(x)):
+                    x[i] *= 2.0
+
+            double(block)
+            return td.sort_by(block, key=lambda v: -v)
+
+        data = cloudpickle.dumps(task)
+        assert cloudpickle.loads(data)(np.float32([1, 2])).tolist() == [4, 2]
+        """,
+        TREADLE_PREFER="cpu",
+    )

@@ -14,6 +14,9 @@ def load(path: str | os.PathLike[str]) -> Loaded:
 
     Nothing in the file is trusted: its IR is verified and proved again. Raises `ArtifactError`.
     """
+    from treadle.artifact.container import read
     from treadle.artifact.loaded import Loaded
 
-    return Loaded(os.fspath(path))
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"td.load takes the path of a saved plan, not a value of type {type(path).__name__}")
+    return Loaded(os.fspath(path), *read(os.fspath(path)))

@@ -9,6 +9,7 @@ from typing import Any
 from treadle.artifact import container
 from treadle.artifact.fields import Damage
 from treadle.artifact.reading import Document, Form
+from treadle.artifact.tags import REVISION
 from treadle.errors import Declined, DeviceError, TierError
 from treadle.graph.replays import Replay
 from treadle.recording.deferred import defer
@@ -26,9 +27,10 @@ from treadle.runtime.tiers import candidates
 class Loaded:
     """A saved plan. Call it as its program, with arguments of the same shapes and types."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        text, contents = container.read(path)
+    def __init__(self, path: str, text: bytes, contents: bytes, revision: int = REVISION) -> None:
+        if revision != REVISION:
+            raise container.refusal(path, "another version of Treadle pickled it", revision)
+        self._path, self._text = path, text
         with queue.LOCK, deferral.recording(None):
             with self._blaming_the_file():
                 self._document = Document(text, contents)
@@ -43,6 +45,18 @@ class Loaded:
 
     def __repr__(self) -> str:
         return f"<treadle program {self.__name__}, loaded from {self._path}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With its captured arrays as they are now. The receiver needs no file, and checks it all again."""
+        from treadle.artifact.writing import capture_record
+
+        deferral.refuse("pickling a loaded plan")
+        name, spans, parameters, _, *code = container.decoded(self._text)
+        contents: list[Any] = []
+        with queue.LOCK:
+            captures = [capture_record(cell, contents) for cell in self._document.captured]
+        text = container.encoded([name, spans, parameters, captures, *code])
+        return Loaded, (self._path, text, b"".join(contents), REVISION)
 
     @contextlib.contextmanager
     def _blaming_the_file(self) -> Iterator[None]:

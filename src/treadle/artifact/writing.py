@@ -147,13 +147,7 @@ class _Writer:
         )
 
     def _capture(self, cell: Cell) -> Record:
-        queue.raise_marked(cell.mark)
-        if cell.pattern is None:
-            cell.read_into(data := np.empty(cell.nbytes, np.uint8))
-        self.contents.append(data.data if cell.pattern is None else cell.pattern if cell.nbytes else b"")
-        if isinstance(cell, Pixels):
-            return [tags.CAPTURES.index("canvas"), cell.height, cell.width, len(self.contents[-1])]
-        return [tags.CAPTURES.index("array"), cell.nbytes, cell.itemsize, len(self.contents[-1])]
+        return capture_record(cell, self.contents)
 
     def _stage(self, stage: Stage) -> Record:
         function = function_record(stage.function, self._spans)
@@ -170,6 +164,17 @@ class _Writer:
             bool(recipe.indices),
             tags.BLENDS.index(recipe.blend or "none"),
         ]
+
+
+def capture_record(cell: Cell, contents: list[Any]) -> Record:
+    """Adds the cell's present bytes to `contents`."""
+    queue.raise_marked(cell.mark)
+    if cell.pattern is None:
+        cell.read_into(data := np.empty(cell.nbytes, np.uint8))
+    contents.append(data.data if cell.pattern is None else cell.pattern if cell.nbytes else b"")
+    if isinstance(cell, Pixels):
+        return [tags.CAPTURES.index("canvas"), cell.height, cell.width, len(contents[-1])]
+    return [tags.CAPTURES.index("array"), cell.nbytes, cell.itemsize, len(contents[-1])]
 
 
 def _default(parameter: inspect.Parameter) -> Record | None:

@@ -21,6 +21,8 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _STARTED = time.time()
 _TIMED_CELL = "<timed exec>"
+_SENT = "<dynamic-code>"
+"""What cloudpickle puts in the place of a file's name, as when Dask sends a task."""
 _ADOPTED = "__treadle_texts__"
 _REMEMBERED: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
 REWRITTEN: WeakSet[CodeType] = WeakSet()
@@ -136,12 +138,17 @@ def adopt_text(function: FunctionType, lines: list[str]) -> None:
     function.__globals__.setdefault(_ADOPTED, {})[function.__code__.co_filename] = lines
 
 
+def _file_of(function: FunctionType) -> str:
+    file = function.__code__.co_filename
+    return str(function.__globals__.get("__file__") or file) if file == _SENT else file
+
+
 def definition(function: FunctionType, span: Span | None = None) -> Definition:
     code = function.__code__
     cached = _FOUND.get(function)
     if cached and cached[0] is code:
         return cached[1]
-    file = code.co_filename
+    file = _file_of(function)
     any_text = False
     for lines in _texts(function):
         any_text = any_text or bool(lines)
@@ -156,6 +163,12 @@ def definition(function: FunctionType, span: Span | None = None) -> Definition:
             span,
             "Reload the module, or start Python again.",
         )
+    if code.co_filename == _SENT:
+        raise CompileError(
+            f"`{code.co_name}` was sent from another process without its source",
+            span,
+            "Use it in a @td.kernel or @td.program that the sender defines, since those pickle with theirs.",
+        )
     raise CompileError(
         f"Python has kept no source for `{code.co_name}`, which was defined in {file}",
         span,
@@ -169,6 +182,7 @@ def _texts(function: FunctionType) -> Iterator[list[str]]:
     if function in _REMEMBERED:
         yield _REMEMBERED[function]
     yield function.__globals__.get(_ADOPTED, {}).get(file, [])
+    file = _file_of(function)
     yield linecache.getlines(file, function.__globals__)
     linecache.checkcache(file)
     yield linecache.getlines(file, function.__globals__)
@@ -207,7 +221,7 @@ def _is_trusted(function: FunctionType) -> bool:
         return True
     if file in function.__globals__.get(_ADOPTED, ()):
         return True
-    if file in ("<string>", "<stdin>", _TIMED_CELL):
+    if file in ("<string>", "<stdin>", _TIMED_CELL, _SENT):
         return False
     # pytest rewrites assertions, so its modules never compile to the same code.
     rewritten = "@pytest_ar" in function.__globals__

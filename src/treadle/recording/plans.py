@@ -101,6 +101,12 @@ class Plan:
     def __repr__(self) -> str:
         return f"Plan({self.name!r}, tier={self.tier!r})"
 
+    def __reduce__(self) -> str:
+        raise TypeError(
+            f"the plan of `{self.name}` is compiled for this process and cannot be pickled; pickle the "
+            "program, or save() the plan and pickle what td.load gives"
+        )
+
     @functools.cached_property
     def _lowerings(self) -> dict[int, Lowering]:
         """For WebGPU, whichever tier runs the plan. A function that has no form there is left out."""
