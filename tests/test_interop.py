@@ -63,3 +63,35 @@ def test_jax(compute_tier, monkeypatch):
     with pytest.raises(TypeError, match="read-only"):
         shift(values, 1.0)
     same(values, ramp(4))
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_the_reference_takes_the_same_arrays():
+    assert td.reference.sum(b"\x01\xff") == 256
+    values, index = OnlyDLPack(ramp(3)), OnlyDLPack(np.int32([2, 0, 0]))
+    same(td.reference.take(values, index), np.float32([2, 0, 0]))
+    td.reference.scatter_add(OnlyDLPack(out := ramp(3)), index, values)
+    same(out, np.float32([3, 1, 2]))
+
+
+def test_numpys_functions_of_one_array_read_a_resident():
+    values = td.resident(ramp(4))
+    assert (np.sum(values), np.max(values), np.isfinite(values).all()) == (6, 3, True)
+    assert np.min(td.compact(values, lambda v: v > 1.0)) == 2
+    for misuse in (lambda: ramp(4) * values, lambda: np.negative(ramp(4), out=values)):
+        with pytest.raises(TypeError, match=r"call read\(\) first"):
+            misuse()
+
+
+@pytest.mark.parametrize("function", [total, td.sum])
+def test_what_is_nearly_an_array_gets_its_own_remedy(function):
+    from treadle import nn
+
+    with pytest.raises(TypeError, match=r"a Tensor; pass its resident\(\)"):
+        function(nn.Device("cpu").tensor([1.0]))
+    with pytest.raises(TypeError, match="map_blocks"):
+        function(pytest.importorskip("dask.array").ones(3))

@@ -16,6 +16,7 @@ import numpy as np
 from treadle.lang.types import NumberType, resolve_value
 from treadle.ops.inputs import LARGEST_VALUE, as_argument
 from treadle.runtime.contents import natural_dtype
+from treadle.runtime.host_arrays import view_of
 
 __all__ = [
     "argmax",
@@ -50,7 +51,14 @@ def _quiet(function: _Function) -> _Function:
 
 
 def _array(values: Any) -> Any:
-    return np.asarray(values, natural_dtype(values) if isinstance(values, (list, tuple, range)) else None)
+    if isinstance(values, (list, tuple, range)):
+        return np.asarray(values, natural_dtype(values))
+    return np.asarray(values if hasattr(values, "__array__") else _viewed(values))
+
+
+def _viewed(values: Any) -> Any:
+    """NumPy would take bytes for a string, and what has only DLPack for one object."""
+    return values if (view := view_of(values)) is None else view
 
 
 def _loaded(values: Any) -> list[Any]:
@@ -200,15 +208,17 @@ def max(values: Any) -> Any:
 
 
 def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
-    values, index = _array(values), np.asarray(_read(index), np.int64)
+    values, index = _array(values), np.asarray(_viewed(_read(index)), np.int64)
     rows = values.ravel() if axis is None else values
     return np.array([rows[k] for k in index.flat], rows.dtype).reshape(index.shape + rows.shape[1:])[()]
 
 
 @_quiet
 def scatter_add(out: Any, index: Any, values: Any) -> None:
-    index = _array(index)
-    values = np.broadcast_to(np.asarray(_read(values), out.dtype), (len(index), *out.shape[1:]))
+    if hasattr(out, "read"):
+        raise TypeError("the reference adds to `out` on the host; pass `out.read()`")
+    out, index = _viewed(out), _array(index)
+    values = np.broadcast_to(np.asarray(_viewed(_read(values)), out.dtype), (len(index), *out.shape[1:]))
     segments: dict[int, list[Any]] = {}
     for k, value in zip(index, values, strict=True):
         segments.setdefault(range(len(out))[k], []).append(value)

@@ -61,9 +61,7 @@ def array_from(given: Any, name: str) -> Any:
         given = list(given)
         array = as_contents(given, natural_dtype(given))
     if array is None or not array.ndim:
-        raise TypeError(
-            f"`{name}` must be an array, not a {type(given).__name__}; pass a NumPy array or a Resident"
-        )
+        raise TypeError(f"`{name}` must be an array, not {host_arrays.why_no_array(given)}")
     host_arrays.require_size(array.shape)
     try:
         element = element_of(array.dtype)

@@ -170,8 +170,7 @@ def array_of(value: Any, declared: ArrayType) -> Resident | host_arrays.HostArra
     value = value._elements if isinstance(value, Composite) else value
     array = value if isinstance(value, Resident) else host_arrays.view_of(value)
     if array is None:
-        remedy = "make it an array with np.asarray() or td.resident()"
-        raise TypeError(f"expected {declared}, but got a value of type {type(value).__name__}; {remedy}")
+        raise TypeError(f"expected {declared}, but got {host_arrays.why_no_array(value)}")
     return array
 
 

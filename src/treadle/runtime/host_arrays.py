@@ -32,16 +32,28 @@ def view_of(value: Any) -> HostArray | None:
     if isinstance(value, np.generic):
         return None
     if hasattr(value, "__dlpack_device__"):
-        if int(value.__dlpack_device__()[0]) != _DLPACK_CPU:
-            raise TypeError("the array is on another library's device; copy it to the CPU first")
         try:
+            if int(value.__dlpack_device__()[0]) != _DLPACK_CPU:
+                raise TypeError("the array is on another library's device; copy it to the CPU first")
             return np.from_dlpack(value)
-        except (BufferError, RuntimeError) as error:
+        except (BufferError, RuntimeError, ValueError) as error:
             raise TypeError(f"the array cannot be shared: {error}") from None
     try:
         return np.asarray(memoryview(value))
     except (TypeError, ValueError):
         return np.asarray(value) if hasattr(value, "__array_interface__") else None
+
+
+def why_no_array(value: Any) -> str:
+    """Ends a refusal of something that `view_of` does not take, or that has no axes."""
+    kind = type(value)
+    if kind.__module__.startswith("dask."):
+        return "a Dask collection; compute() it, call this in map_blocks, or use treadle.dask"
+    if hasattr(kind, "resident"):
+        return f"a {kind.__name__}; pass its resident()"
+    if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic):
+        return "a single value with no axes; give it one, as np.reshape(value, 1) does"
+    return f"a value of type {kind.__name__}; make it an array with np.asarray() or td.resident()"
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -34,7 +34,6 @@ class Resident:
     """An array on the device. `td.resident`, `td.zeros` and their like make one."""
 
     __slots__ = ("__weakref__", "_cell", "_dtype", "_key", "_shape", "_views")
-    __array_ufunc__ = None
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], cell: Cell | None = None) -> None:
         if not isinstance(dtype, np.dtype):
@@ -118,6 +117,15 @@ class Resident:
         if copy is False:
             raise ValueError("a Resident cannot be seen from NumPy without a copy; leave `copy=False` out")
         return np.asarray(self.read(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """`np.sum(r)` asks for the contents, as `np.mean(r)` does. `array * r` looks like device work."""
+        if len(inputs) > 1 or any(value is self for value in (*options.get("out", ()), options.get("where"))):
+            raise TypeError(
+                f"NumPy's `{ufunc.__name__}` works on the host, so it takes no Resident here; call read() "
+                "first, or do this in a kernel"
+            )
+        return getattr(ufunc, method)(self.read(), **options)
 
     def __dlpack__(self, **options: Any) -> Any:
         if options.pop("copy", None) is False:

@@ -171,7 +171,6 @@ class Stored(Composite):
     """What every holder of elements has in common with a Resident."""
 
     __slots__ = ()
-    __array_ufunc__ = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -205,6 +204,7 @@ class Stored(Composite):
         self._elements.destroy()
 
     __array__ = Resident.__array__
+    __array_ufunc__ = Resident.__array_ufunc__
     __dlpack__ = Resident.__dlpack__
     __dlpack_device__ = Resident.__dlpack_device__
     __iter__ = Resident.__iter__
