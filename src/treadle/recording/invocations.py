@@ -98,6 +98,8 @@ class Invocation(Operands):
             self.numbers += leaf._numbers
             self.scalars.append(leaf)
             return leaf._type, type(leaf) is Plain
+        if leaf is None or type(leaf) in (int, bool, str):
+            return type(leaf), leaf
         if is_host_array(leaf):
             try:
                 resolve_value(leaf.dtype)

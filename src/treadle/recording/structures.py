@@ -8,9 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from treadle.runtime.arguments import Composite
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar
 from treadle.structured.counts import Count
 from treadle.structured.resources import Counter
 
+_LEAVES = frozenset([Resident, Scalar, int, float, bool, str, type(None)])
+"""The common ones, which every replay takes apart."""
 _RESOURCES = (Composite, Count, Counter)
 
 
@@ -24,6 +28,8 @@ def _field_names(value: Any) -> list[str]:
 def parts_of(value: Any) -> Sequence[Any] | None:
     """None for a leaf. A class joins in with `__treadle_parts__()` and `__treadle_rebuild__(parts)`."""
     kind = type(value)
+    if kind in _LEAVES:
+        return None
     if isinstance(value, tuple) or kind is list:
         return list(value)
     if hasattr(kind, "__treadle_parts__"):

@@ -95,7 +95,8 @@ def account(
     """Notes what a call that was just queued has done."""
     mark = queue.mark_for(name, plan.variant.sites, fault, taken)
     for cell in written:
-        cell.written_on(plan.driver)
+        if len(cell.valid) != 1 or cell.lent_on or plan.driver not in cell.valid:
+            cell.written_on(plan.driver)
         cell.mark = mark
     if reports.OPEN:
         reports.record([name], plan.driver.name, plan.launch)
@@ -129,6 +130,8 @@ class Staging:
 
     def handle(self, array: Cell | HostArray, writes: bool) -> Any:
         if isinstance(array, Cell):
+            if len(array.valid) == 1 and self._driver in array.valid:
+                return array.valid[self._driver]
             return array.handle_for(self._driver, writes)
         self._copies.append(dense := host_arrays.dense(array))
         storage = None

@@ -88,7 +88,9 @@ class _NativeMapping(Mapping):
     def _range(self, find: Callable[..., Any]) -> Bytes:
         if _statuses.pop(self._ticket) != lib.WGPUMapAsyncStatus_Success:
             raise GPUError("its memory could not be mapped")
-        self._route.require_device()
+        # Only a loss since the last poll would make wgpu abort here, so a waiting read does not ask.
+        if self.is_stale:
+            self._route.require_device()
         return np.frombuffer(ffi.buffer(find(self.buffer._internal, 0, self.nbytes), self.nbytes), np.uint8)
 
     def bytes(self) -> Bytes:

@@ -16,6 +16,8 @@ class Mapping:
     def __init__(self, buffer: Any, nbytes: int) -> None:
         self.buffer = buffer
         self.nbytes = nbytes
+        self.is_stale = True
+        """Unless the wait for it has only just ended."""
 
     def ready(self) -> bool:
         """The public classes can only wait, which `bytes` does."""

@@ -52,6 +52,7 @@ class Reading(Download):
         return self._mapping.ready()
 
     def finish(self, out: Bytes) -> None:
+        self._mapping.is_stale = self._mapping.ready()
         self._stream.wait_until(self._mapping.ready)
         self.take(out)
 
