@@ -111,6 +111,27 @@ CASES = {
     "avg_pool2d": case(
         lambda F, x: F.avg_pool2d(x, 3, 2, 1) + F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), (2, 5, 4)
     ),
+    "pools rounded up": case(
+        lambda F, x: (
+            F.max_pool2d(x, 3, 2, 1, ceil_mode=True)
+            + F.avg_pool2d(x, 3, 2, 1, True)
+            + F.avg_pool2d(x, 3, 2, 1, True, False)
+            + F.avg_pool2d(x, 3, 2, 1, True, divisor_override=5)
+        ),
+        (1, 6, 5),
+    ),
+    "keywords": case(
+        lambda F, a, b: (
+            (+a).add(b, alpha=2).sub(b.mT.t(), alpha=3).pow(exponent=2).copysign(b) + a.std(0, unbiased=False)
+        ),
+        (3, 2),
+        spread(3, 2)[::-1].copy(),
+    ),
+    "rounded quotients": case(
+        lambda F, k: sum(x.div(-2, rounding_mode=how) for how in ("floor", "trunc") for x in (k, k * 1.5)),
+        [-7, -4, 0, 1, 5],
+        is_smooth=False,
+    ),
     "cross_entropy": case(lambda F, x, k: F.cross_entropy(x, k), (5, 4), LABELS),
     "weighted cross_entropy": case(
         lambda F, x, k, w: F.cross_entropy(x, k, w.detach(), label_smoothing=0.2),

@@ -153,8 +153,9 @@ def test_equal_leaves_have_gradients_of_their_own(device):
     assert (a.grad.item(), b.grad.item()) == (5, 1)
     total.backward()
     assert (a.grad.item(), b.grad.item()) == (6, 2)
+    (product := a * b).backward()
     with pytest.raises(RuntimeError, match="retain_graph"):
-        total.backward()
+        product.backward()
     with nn.no_grad():
         assert not (a * b).requires_grad
     assert not (a.detach() * 2).requires_grad
@@ -227,3 +228,24 @@ def test_a_shape_mistake_shows_both_shapes_at_once(device, mistake):
 def test_other_mistakes_are_explained(device, mistake, error, text):
     with pytest.raises(error, match=text):
         mistake(device.tensor(np.ones((2, 3))))
+
+
+def test_a_view_of_a_weight_serves_every_step(device):
+    w = device.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True)
+    tied, optimiser = w.T[0], nn.optim.SGD([w], lr=0.25)
+    for _ in range(2):
+        optimiser.zero_grad()
+        (tied * tied).sum().backward()
+        optimiser.step()
+    assert w.tolist() == [[0.25, 2], [0.75, 4]]
+
+
+def test_methods_that_work_in_place(device):
+    w = device.tensor([1.0, 8.0], requires_grad=True)
+    (w * w).sum().backward()
+    with nn.no_grad():
+        w.sub_(w.grad.clamp_(max=4), alpha=0.25).mul_(4).div_(2).add_(1)
+    assert w.tolist() == [2, 15] and w.grad.fill_(3).tolist() == [3, 3]
+    for misuse in (lambda: device.tensor([0.0, 0.0]).add_(w), lambda: device.tensor([1]).div_(2)):
+        with pytest.raises(RuntimeError, match="would lose"):
+            misuse()

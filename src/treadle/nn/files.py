@@ -47,6 +47,8 @@ def save(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
             file.write(len(text).to_bytes(8, "little") + text)
             file.writelines(arrays[key].tobytes() for key in order)
         partial.replace(target)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         partial.unlink(missing_ok=True)
 

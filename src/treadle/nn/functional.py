@@ -143,29 +143,57 @@ def conv2d(
     return _like(input, y.reshape(filters[0], *places))
 
 
-def _pooled(images: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, outside: float) -> Tensor:
-    sweeps = windows.sweeps_of(size, size if stride is None else stride, padding, dilation)
+def _pool_sweeps(size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[windows.Sweep, ...]:
+    sweeps = windows.sweeps_of(size, size if stride in (None, (), []) else stride, padding, dilation)
     if any(2 * sweep.before > sweep.size for sweep in sweeps):
         raise ValueError(f"a pool's padding, {padding}, may be at most half of its kernel_size, {size}")
-    return images._then(windows.unfold, sweeps, outside)
+    return sweeps
+
+
+def _rounded_up(sweeps: tuple[windows.Sweep, ...], images: Tensor) -> tuple[windows.Sweep, ...]:
+    return tuple(map(windows.Sweep.rounded_up, sweeps, images.shape[2:]))
 
 
 def max_pool2d(
-    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *,
+    ceil_mode: bool = False,
 ) -> Tensor:
-    columns = _pooled(_images(input, "max_pool2d"), kernel_size, stride, padding, dilation, -math.inf)
+    images, sweeps = _images(input, "max_pool2d"), _pool_sweeps(kernel_size, stride, padding, dilation)
+    columns = images._then(windows.unfold, _rounded_up(sweeps, images) if ceil_mode else sweeps, -math.inf)
     return _like(input, columns._then(rules.first_extreme, folds.larger, 1).squeeze(1))
 
 
 def avg_pool2d(
-    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *, count_include_pad: bool = True
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Tensor:
-    images = _images(input, "avg_pool2d")
-    columns = _pooled(images, kernel_size, stride, padding, 1, 0.0)
+    images, plain = _images(input, "avg_pool2d"), _pool_sweeps(kernel_size, stride, padding, 1)
+    if divisor_override == 0:
+        raise ValueError("`divisor_override` cannot be 0; leave it out to divide by the window's size")
+    sweeps = _rounded_up(plain, images) if ceil_mode else plain
+    columns = images._then(windows.unfold, sweeps, 0.0)
+    if divisor_override or (count_include_pad and sweeps == plain):
+        return _like(input, columns.sum(1) / (divisor_override or columns.shape[1]))
+    extents = list(images.shape[2:])
     if count_include_pad:
-        return _like(input, columns.mean(1))
-    ones = input._derived(full((1, 1, *images.shape[2:]), 1.0))
-    return _like(input, columns.sum(1) / _pooled(ones, kernel_size, stride, padding, 1, 0.0).sum(1))
+        # The padding counts, but not what a last window has beyond it.
+        extents = [each.before + extent + each.after for each, extent in zip(plain, extents, strict=True)]
+        sweeps = tuple(
+            each._replace(before=0, after=each.after - old.after)
+            for each, old in zip(sweeps, plain, strict=True)
+        )
+    ones = input._derived(full((1, 1, *extents), 1.0))
+    return _like(input, columns.sum(1) / ones._then(windows.unfold, sweeps, 0.0).sum(1))
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:

@@ -49,6 +49,11 @@ class Origin:
         """None once a backward pass has released them."""
         self.versions = [(weakref.ref(node), node.version) for node in operands]
 
+    @property
+    def holds_values(self) -> bool:
+        """Only then has it anything to release, or that a change in place could spoil."""
+        return bool(self.versions)
+
     def checked_edges(self) -> Sequence[Edge]:
         if self.edges is None:
             raise RuntimeError(
@@ -108,7 +113,7 @@ def backpropagate(tier: str, root: Origin, seed: Value, *, retain: bool) -> None
             for source, pullback in origin.edges or ():
                 part = summed_to(pullback(gradient), source.shape)
                 gradients[source] = apply(plus, gradients[source], part) if source in gradients else part
-            origin.edges = origin.edges if retain else None
+            origin.edges = None if origin.holds_values and not retain else origin.edges
     arriving = []
     for leaf, gradient in gradients.items():
         assert isinstance(leaf, Leaf)

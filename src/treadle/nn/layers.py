@@ -17,8 +17,14 @@ from treadle.nn.tensors import Tensor, require_tensor
 from treadle.nn.windows import pair, sweeps_of
 
 
+def _require_sizes(shape: Shape) -> None:
+    if min(integers(shape, "a layer's sizes")) < 0:
+        raise ValueError(f"a layer's sizes cannot be negative, but its weight would have the shape {shape}")
+
+
 def _weight_and_bias(shape: Shape, has_bias: bool) -> tuple[Parameter, Parameter | None]:
     """Uniform within one over the root of the number of inputs."""
+    _require_sizes(shape)
     bound = 1 / math.sqrt(max(math.prod(shape[1:]), 1))
 
     def drawn(shape: Shape) -> Parameter:
@@ -68,6 +74,9 @@ class Conv2d(Module):
 class Embedding(Module):
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
+        _require_sizes((num_embeddings, embedding_dim))
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"`padding_idx` {padding_idx} is none of the {num_embeddings} rows")
         rows = host_generator().standard_normal((num_embeddings, embedding_dim), np.float32)
         if padding_idx is not None:
             rows[padding_idx] = 0
@@ -129,7 +138,10 @@ class _Function(Module):
 
 
 class ReLU(_Function, function=functional.relu):
-    """`ReLU()`"""
+    """`inplace` is PyTorch's way to save memory. Here fusion does that, and the input keeps its values."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
 
 
 class GELU(_Function, function=functional.gelu):
@@ -153,11 +165,11 @@ class LogSoftmax(_Function, function=functional.log_softmax):
 
 
 class MaxPool2d(_Function, function=functional.max_pool2d):
-    """`MaxPool2d(kernel_size, stride=None, padding=0, dilation=1)`"""
+    """`MaxPool2d(kernel_size, stride=None, padding=0, dilation=1, *, ceil_mode=False)`"""
 
 
 class AvgPool2d(_Function, function=functional.avg_pool2d):
-    """`AvgPool2d(kernel_size, stride=None, padding=0, *, count_include_pad=True)`"""
+    """`AvgPool2d(kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, ...)`"""
 
 
 class CrossEntropyLoss(_Function, function=functional.cross_entropy, inputs=2):

@@ -75,6 +75,12 @@ class Module:
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
 
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return _once(pair for pair in self._own() if isinstance(pair[1], Module))
+
+    def children(self) -> Iterator[Module]:
+        return (module for _, module in self.named_children())
+
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         return _once(self._state().items())
 

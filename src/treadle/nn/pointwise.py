@@ -136,8 +136,15 @@ atan2 = Pointwise(
     "atan2",
     "float",
     lambda a, b: math.atan2(a, b),
-    lambda g, a, b: g * b / (a * a + b * b),
-    lambda g, a, b: -g * a / (a * a + b * b),
+    lambda g, a, b: 0.0 if a == 0.0 and b == 0.0 else g * b / (a * a + b * b),
+    lambda g, a, b: 0.0 if a == 0.0 and b == 0.0 else -g * a / (a * a + b * b),
+)
+copysign = Pointwise(
+    "copysign",
+    "float",
+    lambda a, b: math.copysign(a, b),
+    lambda g, y, a: g * (np.sign(y) * np.sign(a)),
+    lambda g: 0.0,
 )
 hypot = Pointwise(
     "hypot", "float", lambda a, b: math.hypot(a, b), lambda g, y, a: g * (a / y), lambda g, y, b: g * (b / y)

@@ -11,7 +11,7 @@ from treadle.nn.elementwise import apply, assembled, converted, copied, reshaped
 from treadle.nn.gradients import Outcome, Pullback
 from treadle.nn.graph import BOOL, F32, I32, DType, Value
 from treadle.nn.layouts import Layout, Shape, along, axis_of, broadcast, dense, replaced
-from treadle.nn.pointwise import common_type, unchanged
+from treadle.nn.pointwise import add, common_type, neg, sub, unchanged
 from treadle.nn.products import product
 
 
@@ -156,3 +156,7 @@ def matmul(left: Value, right: Value) -> Outcome:
 
     columns = right.shape[-1:] if len(right.shape) > 1 else ()
     return reshaped(result, (*outer, *left.shape[-2:-1], *columns)), [to_left, to_right]
+
+
+NEED_ONLY_SHAPES = frozenset({add, sub, neg, clone, reshape, permute, expand, cat, total})
+"""Their gradients use no values. So, as in PyTorch, a tied weight `w.T` serves any number of steps."""

@@ -41,6 +41,17 @@ def _operators(rule: Rule) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     return plain, reflected, augmented
 
 
+def _in_place(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def change(self: Tensor, *args: Any, **options: Any) -> Tensor:
+        result = method(self, *args, **options)
+        if result.requires_grad or (result.dtype == F32 and self.dtype != F32):
+            name = method.__name__
+            raise RuntimeError(f"{name}_() would lose a gradient or a fraction; write x = x.{name}(...)")
+        return self.copy_(result)
+
+    return change
+
+
 def _equality(rule: Rule) -> Callable[[Any, Any], Any]:
     compare = _binary(rule)
     return lambda self, other: (
@@ -83,7 +94,7 @@ class Tensor(Variable):
     __and__, __rand__, __iand__ = _operators(pointwise.both)
     __or__, __ror__, __ior__ = _operators(pointwise.either)
     __xor__, __rxor__, __ixor__ = _operators(pointwise.differing)
-    add, sub, mul, div, pow, remainder = __add__, __sub__, __mul__, __truediv__, __pow__, __mod__
+    remainder = __mod__
     eq = __eq__ = _equality(pointwise.eq)
     ne = __ne__ = _equality(pointwise.ne)
     lt = __lt__ = _binary(pointwise.lt)
@@ -93,6 +104,7 @@ class Tensor(Variable):
     __hash__ = object.__hash__
     maximum, minimum = _binary(pointwise.maximum), _binary(pointwise.minimum)
     atan2, hypot = _binary(pointwise.atan2), _binary(pointwise.hypot)
+    copysign = _binary(pointwise.copysign)
 
     neg = __neg__ = _unary(pointwise.neg)
     abs = __abs__ = _unary(pointwise.absolute)
@@ -109,6 +121,36 @@ class Tensor(Variable):
     isnan, isinf, isfinite = _unary(pointwise.isnan), _unary(pointwise.isinf), _unary(pointwise.isfinite)
     relu, sigmoid, clone = _unary(pointwise.relu), _unary(pointwise.sigmoid), _unary(rules.clone)
 
+    def _times(self, other: Any, alpha: Any) -> Any:
+        is_one = type(alpha) is builtins.int and alpha == 1
+        return self._operand(other if is_one else self._operand(other) * alpha)
+
+    def add(self, other: Any, *, alpha: Any = 1) -> Tensor:
+        return self._then(pointwise.add, self._times(other, alpha))
+
+    def sub(self, other: Any, *, alpha: Any = 1) -> Tensor:
+        return self._then(pointwise.sub, self._times(other, alpha))
+
+    def mul(self, other: Any) -> Tensor:
+        return self._then(pointwise.mul, self._operand(other))
+
+    def div(self, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+        if rounding_mode not in (None, "floor", "trunc"):
+            raise ValueError(f'`rounding_mode` must be None, "floor" or "trunc", not {rounding_mode!r}')
+        if rounding_mode == "floor":
+            return self._then(pointwise.floor_divide, self._operand(other))
+        if rounding_mode is None:
+            return self._then(pointwise.div, self._operand(other))
+        if (floored := self.div(other, rounding_mode="floor")).dtype == F32:
+            return self.div(other).trunc()
+        return floored.add((floored < 0) & (self % other != 0))
+
+    def pow(self, exponent: Any) -> Tensor:
+        return self._then(pointwise.raised, self._operand(exponent))
+
+    def __pos__(self) -> Tensor:
+        return self
+
     def __invert__(self) -> Tensor:
         return self ^ (True if self.dtype == BOOL else -1)
 
@@ -117,6 +159,9 @@ class Tensor(Variable):
             raise TypeError("clamp() needs `min`, `max` or both")
         raised = self if min is None else self._then(pointwise.at_least, self._operand(min))
         return raised if max is None else raised._then(pointwise.at_most, self._operand(max))
+
+    add_, sub_, clamp_ = _in_place(add), _in_place(sub), _in_place(clamp)
+    mul_, div_ = _in_place(mul), _in_place(div)
 
     def where(self, condition: Any, other: Any) -> Tensor:
         """This tensor where the condition holds, and `other` elsewhere."""
@@ -155,9 +200,19 @@ class Tensor(Variable):
         return self.float().sum(dim, keepdim) / self._count(dim)
 
     @_reduction
-    def var(self, dim: Any, keepdim: builtins.bool, *, correction: builtins.int = 1) -> Tensor:
-        squares = (self - self.mean(dim, True)).square()
+    def var(
+        self,
+        dim: Any,
+        keepdim: builtins.bool,
+        *,
+        correction: builtins.int = 1,
+        unbiased: builtins.bool = True,
+    ) -> Tensor:
+        squares, correction = (self - self.mean(dim, True)).square(), correction * unbiased
         return squares.sum(dim, keepdim) / builtins.max(self._count(dim) - correction, 0)
+
+    def std(self, *args: Any, **options: Any) -> Tensor:
+        return self.var(*args, **options).sqrt()
 
     @_reduction
     def amax(self, dim: Any, keepdim: builtins.bool) -> Tensor:
@@ -264,6 +319,15 @@ class Tensor(Variable):
     def T(self) -> Tensor:
         return self.permute(list(reversed(range(self.ndim))))
 
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(-2, -1)
+
+    def t(self) -> Tensor:
+        if self.ndim > 2:
+            raise ValueError(f"t() takes at most two axes, not the shape {self.shape}; use transpose()")
+        return self.T
+
     def contiguous(self) -> Tensor:
         return self if self._value.is_whole else self.clone()
 
@@ -295,6 +359,9 @@ class _Extremes(Tensor):
         super().__init__(values._value, values._device, values._origin)
         self.values = values
         self.indices = indices
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Extremes, (self.values, self.indices)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.values, self.indices))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 import treadle as td
-from treadle.nn import gradients, rules
+from treadle.nn import gradients, indexing, rules
 from treadle.nn.elementwise import converted, full, whole
 from treadle.nn.gradients import Edge, Leaf, Origin, Outcome
 from treadle.nn.graph import F32, DType, Value, evaluate, overwrite, stored
@@ -133,7 +133,9 @@ class Variable:
         ]
         if not (edges and value.dtype == F32 and gradients.is_enabled.get()):
             return self._tensor(value, device)
-        return self._tensor(value, device, Origin(value.shape, edges, [each._value.node for each in tensors]))
+        is_free = rule in rules.NEED_ONLY_SHAPES or (rule is indexing.subscript and len(tensors) == 1)
+        nodes = [] if is_free else [each._value.node for each in tensors]
+        return self._tensor(value, device, Origin(value.shape, edges, nodes))
 
     def _lifted(self, other: Any) -> Any:
         """As a tensor."""
@@ -233,6 +235,9 @@ class Variable:
     def zero_(self) -> Self:
         return self.copy_(self._derived(full(self.shape, 0)))
 
+    def fill_(self, value: Any) -> Self:
+        return self.copy_(value)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the contents, and no graph."""
         return _restored, (type(self), self.data(), self._device, isinstance(self._origin, Leaf))
@@ -304,8 +309,8 @@ def common_device(tensors: list[Variable]) -> Place | None:
     devices = list(dict.fromkeys(each._device for each in tensors if each._device))
     if len(devices) > 1:
         raise ValueError(
-            f"these tensors belong to different devices, {devices[0]} and {devices[1]}; "
-            "move one with .to(device)"
+            f"these tensors belong to different devices, {devices[0]} and {devices[1]}; each nn.Device() is "
+            "one of its own, even on the same tier, so move one with .to(device)"
         )
     for each in tensors:
         if each._is_state and devices:

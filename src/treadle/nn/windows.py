@@ -26,6 +26,14 @@ class Sweep(NamedTuple):
     def count(self, extent: int) -> int:
         return (self.before + extent + self.after - self.dilation * (self.size - 1) - 1) // self.stride + 1
 
+    def rounded_up(self, extent: int) -> Sweep:
+        """With a last window that hangs over the end, if any is left over and that starts inside."""
+        wider = self._replace(after=self.after + self.stride - 1)
+        count = wider.count(extent)
+        return (
+            wider if self.count(extent) < count and (count - 1) * self.stride < self.before + extent else self
+        )
+
 
 def pair(given: Any, name: str, least: int = 1) -> Shape:
     found = integers(given, f"`{name}`")
