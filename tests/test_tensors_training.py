@@ -268,3 +268,19 @@ def test_a_failed_save_keeps_the_older_file(tmp_path):
         nn.save({"w": "text"}, tmp_path / "a")
     assert nn.load(tmp_path / "a")["w"].tolist() == [1, 1]
     assert [each.name for each in tmp_path.iterdir()] == ["a"]
+
+
+def test_a_saved_model_takes_and_gives_arrays(tmp_path):
+    device = nn.Device()
+    model = nn.Linear(2, 3).to(device)
+
+    @td.program
+    def predict(x):
+        return (scores := model(x)).T, scores.sum()
+
+    values = np.float32([[1, 2], [3, 5]])
+    predict.plan(model.weight.detach()[:2].T).save(path := tmp_path / "model.trdl")
+    expected = [each.data() for each in predict(device.tensor(values))]
+    for given in (values, device.tensor(values.T).T):
+        scores, total = td.load(path)(given)
+        assert np.array_equal(scores, expected[0]) and np.array_equal(total, [expected[1]])

@@ -121,6 +121,9 @@ def part_of(value: Any, leaf: Callable[[Any], Part]) -> Part:
         return Part("namedtuple", name, each(items), tuple(value._fields))
     if isinstance(value, (tuple, list)):
         return Part("list" if isinstance(value, list) else "tuple", None, each(items))
+    if shape := hasattr(type(value), "__treadle_shape__") and value.__treadle_shape__():
+        # A tensor is saved as the array that is its first part, since its device is the loader's choice.
+        return leaf(items[0])._replace(shape=shape)
     if hasattr(type(value), "__treadle_parts__"):
         return Part("object", name, each(items))
     return Part("dataclass", name, each(items), tuple(field.name for field in dataclasses.fields(value)))

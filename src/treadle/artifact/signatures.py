@@ -163,6 +163,7 @@ class _Matcher:
 
     def _array(self, part: Part, value: Any, path: str) -> None:
         assert part.type
+        value = value.resident() if hasattr(type(value), "__treadle_shape__") else value
         array = value if isinstance(value, Resident) or is_host_array(value) else host_arrays.view_of(value)
         fits = array is not None and (array.shape, host_arrays.native(array.dtype)) == (
             part.shape,

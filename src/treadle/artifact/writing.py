@@ -112,7 +112,9 @@ class _Writer:
 
     def _parameters(self) -> list[Record]:
         program = self._plan._recording._program
-        pairs = list(zip(program._signature.parameters.values(), self._plan._invocation.args, strict=True))
+        # An object may have other parts by now, as a view of a tensor does.
+        args = self._plan._invocation.with_leaves(self._plan._invocation.leaves)
+        pairs = list(zip(program._signature.parameters.values(), args, strict=True))
         is_method = (
             bool(pairs) and inspect.getattr_static(type(pairs[0][1]), program.__name__, None) is program
         )

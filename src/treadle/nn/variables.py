@@ -260,15 +260,20 @@ class Variable:
             return (self._anchor,)
         return self._evaluated().storage, self._device, *self.shape
 
+    def __treadle_shape__(self) -> Shape | None:
+        return _Parcel(self.__treadle_parts__()).__treadle_shape__()
+
     @functools.cached_property
-    def _anchor(self) -> _Anchor:
-        return _Anchor(self)
+    def _anchor(self) -> TrainableTensor:
+        return TrainableTensor(self)
 
     def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
         return _Parcel(parts).__treadle_rebuild__(parts)
 
 
-class _Anchor:
+class TrainableTensor:
+    """Stands for the tensor among a program's arguments, and so errors show its name."""
+
     __slots__ = ("tensor",)
 
     def __init__(self, tensor: Variable) -> None:
@@ -286,6 +291,10 @@ class _Parcel:
 
     def __treadle_parts__(self) -> tuple[Any, ...]:
         return self._parts
+
+    def __treadle_shape__(self) -> Shape | None:
+        """Of the array that stands for the tensor in a saved plan. None for one that is captured."""
+        return None if isinstance(self._parts[0], TrainableTensor) else self._parts[2:] or (1,)
 
     def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
         if isinstance(parts[0], td.Resident):

@@ -15,7 +15,9 @@ from treadle.recording.recordings import Recording
 from treadle.runtime import queue
 from treadle.runtime.settings import current, overriding
 
-_REMEDY = "Remove the cause: every WebGPU device has only 32-bit numbers and the default limits."
+_REMEDY = (
+    "Remove the cause: a browser runs only parallel loops, on 32-bit numbers, within the default limits."
+)
 
 
 def for_webgpu(plan: Plan, *, is_wide: bool = False) -> Plan:
