@@ -12,6 +12,7 @@ import math
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -39,6 +40,10 @@ class Group(nn.Module):
 
     def __init__(self, **members):
         vars(self).update(members)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
 class Residual(nn.Module):

@@ -78,7 +78,8 @@ def test_a_module_exports_just_what_the_reference_lists(prefix):
     module = MODULES[prefix]
     exported = {name for name in module.__all__ if f"{prefix}.{name}" not in MODULES}
     if hasattr(module, "__path__"):
-        exported |= {n for n, value in vars(module).items() if n[0] != "_" and not inspect.ismodule(value)}
+        members = inspect.getmembers(module, lambda value: not inspect.ismodule(value))
+        exported |= {name for name, _ in members if name[0] != "_"}
     assert exported == set(documented(prefix))
 
 

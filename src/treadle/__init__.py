@@ -1,9 +1,9 @@
 """Run plain Python loops on any GPU, or on every core of a machine without one."""
 
-from treadle import reference
-from treadle.artifact import load
+import importlib as _importlib
+import typing as _typing
+
 from treadle.errors import ArtifactError, CompileError, DeviceError, RaceError, SequentialWarning, TierError
-from treadle.graph.scopes import fuse
 from treadle.lang import (
     Array,
     Array2D,
@@ -93,29 +93,6 @@ from treadle.lang.workgroups import (
     subgroup_size,
     subgroup_xor,
 )
-from treadle.ops.public import (
-    argmax,
-    argmin,
-    argsort,
-    compact,
-    exclusive_scan,
-    group_by,
-    histogram,
-    inclusive_scan,
-    reduce,
-    scatter_add,
-    sort_by,
-    take,
-)
-from treadle.ops.public import max as max
-from treadle.ops.public import min as min
-from treadle.ops.public import sum as sum
-from treadle.recording.arenas import arena
-from treadle.recording.loops import loop
-from treadle.recording.programs import program
-from treadle.render.canvases import Canvas
-from treadle.render.meshes import Mesh, draw, quad
-from treadle.render.shaders import fragment, vertex
 from treadle.runtime.cells import memory
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
 from treadle.runtime.devices import Runtime
@@ -139,6 +116,61 @@ from treadle.structured.resources import (
     counter,
     workspace,
 )
+
+_LATER = {
+    "treadle.artifact": "load",
+    "treadle.graph.scopes": "fuse",
+    "treadle.ops.public": "argmax argmin argsort compact exclusive_scan group_by histogram inclusive_scan "
+    "reduce scatter_add sort_by take max min sum",
+    "treadle.recording.arenas": "arena",
+    "treadle.recording.loops": "loop",
+    "treadle.recording.programs": "program",
+    "treadle.render.canvases": "Canvas",
+    "treadle.render.meshes": "Mesh draw quad",
+    "treadle.render.shaders": "fragment vertex",
+}
+"""Loaded at their first use, so that a program with only kernels starts sooner."""
+
+if _typing.TYPE_CHECKING:
+    from treadle import reference
+    from treadle.artifact import load
+    from treadle.graph.scopes import fuse
+    from treadle.ops.public import (
+        argmax,
+        argmin,
+        argsort,
+        compact,
+        exclusive_scan,
+        group_by,
+        histogram,
+        inclusive_scan,
+        reduce,
+        scatter_add,
+        sort_by,
+        take,
+    )
+    from treadle.ops.public import max as max
+    from treadle.ops.public import min as min
+    from treadle.ops.public import sum as sum
+    from treadle.recording.arenas import arena
+    from treadle.recording.loops import loop
+    from treadle.recording.programs import program
+    from treadle.render.canvases import Canvas
+    from treadle.render.meshes import Mesh, draw, quad
+    from treadle.render.shaders import fragment, vertex
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "reference":
+            return _importlib.import_module("treadle.reference")
+        for module, names in _LATER.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(_importlib.import_module(module), name))
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), "reference", *" ".join(_LATER.values()).split()})
+
 
 __version__ = "0.1.0"
 

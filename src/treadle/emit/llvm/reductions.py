@@ -16,6 +16,7 @@ BLOCK_VECTORS = 64
 """How many vectors of iterations are collected before they are folded: a power of four."""
 _ANCESTORS = (BLOCK_VECTORS - 1) // 3
 _LEVELS = 32
+_EVEN_IN_HALVES = (0, 2, 8, 10, 4, 6, 12, 14)
 
 Node = list[Term]
 """One term for each scalar of a reduction."""
@@ -137,6 +138,25 @@ class TreeFold(Fold):
         # The lanes past a row's end are overwritten by the next row, or by the padding.
         self._block.write(position, partials)
 
+    def _grandparent(self, a: Node, b: Node, c: Node, d: Node) -> Node:
+        """With eight lanes, a shuffle between a vector's halves is slow, so there is only one, at the end."""
+        code = self._code
+        if code.lanes != 8 or any(term.type.size != 4 for term in a):
+            return self._pair(self._pair(a, b), self._pair(c, d))
+
+        def within_halves(left: Node, right: Node) -> Node:
+            even, odd = (
+                [
+                    code.shuffle(*pair, [at + parity for at in _EVEN_IN_HALVES])
+                    for pair in zip(left, right, strict=True)
+                ]
+                for parity in (0, 1)
+            )
+            return _merge(code, self.reduction, even, odd)
+
+        mixed = within_halves(within_halves(a, b), within_halves(c, d))
+        return [code.shuffle(term, term, [0, 4, 1, 5, 2, 6, 3, 7]) for term in mixed]
+
     def close_block(self, filled: Term) -> None:
         code, lanes, block = self._code, self._code.lanes, self._block
         size = BLOCK_VECTORS * lanes
@@ -147,7 +167,7 @@ class TreeFold(Fold):
         with code.count(0, appended, lanes) as position:
             first = code.op("mul", position, 4)
             a, b, c, d = (block.read(code.op("add", first, number * lanes)) for number in range(4))
-            block.write(code.op("add", position, size), self._pair(self._pair(a, b), self._pair(c, d)))
+            block.write(code.op("add", position, size), self._grandparent(a, b, c, d))
         self._hold(block.read(size + appended - lanes))
         blocks = code.get(self._blocks)
         carries = code.op("popcount", code.op("and", blocks, code.op("not", code.op("add", blocks, 1))))
