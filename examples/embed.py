@@ -38,7 +38,7 @@ SENTENCES = [
 class Group(nn.Module):
     """Gives its members the names that they have in the published file."""
 
-    def __init__(self, **members):
+    def __init__(self, /, **members):
         vars(self).update(members)
 
     if TYPE_CHECKING:
@@ -74,8 +74,7 @@ class Attention(nn.Module):
 
 class Layer(nn.Module):
     def __init__(self, config):
-        self.attention = Group(output=Residual(config, config.hidden_size))
-        self.attention.self = Attention(config)
+        self.attention = Group(self=Attention(config), output=Residual(config, config.hidden_size))
         self.intermediate = Group(dense=nn.Linear(config.hidden_size, config.intermediate_size))
         self.output = Residual(config, config.intermediate_size)
 

@@ -92,6 +92,11 @@ class Fold:
             partials = [code.op("select", mask, *pair) for pair in zip(partials, self._identity, strict=True)]
         self._hold(_merge(code, self.reduction, self._held(), partials))
 
+    def add_four(self, vectors: list[Node], position: Term) -> None:
+        """Takes four whole vectors. All that came before them in the block came in fours."""
+        for partials in vectors:
+            self.add(partials, None, position)
+
     def finish(self, chunk: Term) -> None:
         code = self._code
         with code.count(0, code.lanes.bit_length() - 1):
@@ -128,6 +133,7 @@ class TreeFold(Fold):
         self._block = self._vectors(BLOCK_VECTORS + _ANCESTORS)
         self._stack = self._vectors(_LEVELS)
         self._blocks = code.cell_of(constant(ir.I32, 0))
+        self._appended = code.cell_of(constant(ir.I32, 0))
 
     def _vectors(self, count: int) -> _Nodes:
         code = self._code
@@ -137,6 +143,13 @@ class TreeFold(Fold):
     def add(self, partials: Node, mask: Term | None, position: Term) -> None:
         # The lanes past a row's end are overwritten by the next row, or by the padding.
         self._block.write(position, partials)
+
+    def add_four(self, vectors: list[Node], position: Term) -> None:
+        code, lanes = self._code, self._code.lanes
+        appended = code.op("rsh", position, 2)
+        spread = ([code.spread(term, lanes) for term in node] for node in vectors)
+        self._block.write(code.op("add", appended, BLOCK_VECTORS * lanes), self._grandparent(*spread))
+        code.set(self._appended, code.op("add", appended, lanes))
 
     def _grandparent(self, a: Node, b: Node, c: Node, d: Node) -> Node:
         """With eight lanes, a shuffle between a vector's halves is slow, so there is only one, at the end."""
@@ -160,14 +173,18 @@ class TreeFold(Fold):
     def close_block(self, filled: Term) -> None:
         code, lanes, block = self._code, self._code.lanes, self._block
         size = BLOCK_VECTORS * lanes
+        # The padding may run into the first grandparent, which `add_four` may have written already.
+        eldest = block.read(size)
         with code.count(filled, size, lanes) as position:
             block.write(position, self._identity)
+        block.write(size, eldest)
         # Each four vectors' grandparent is appended, so one pass goes through every level.
         appended = _ANCESTORS * lanes
-        with code.count(0, appended, lanes) as position:
+        with code.count(code.get(self._appended), appended, lanes) as position:
             first = code.op("mul", position, 4)
             a, b, c, d = (block.read(code.op("add", first, number * lanes)) for number in range(4))
             block.write(code.op("add", position, size), self._grandparent(a, b, c, d))
+        code.set(self._appended, constant(ir.I32, 0))
         self._hold(block.read(size + appended - lanes))
         blocks = code.get(self._blocks)
         carries = code.op("popcount", code.op("and", blocks, code.op("not", code.op("add", blocks, 1))))

@@ -11,12 +11,14 @@ from treadle.emit.llvm.code import Cell, Term, constant, vector
 from treadle.emit.llvm.cost import Cost
 from treadle.emit.llvm.divergence import Divergence, private_buffers
 from treadle.emit.llvm.module import Module
-from treadle.emit.llvm.reductions import BLOCK_VECTORS, Fold, Roots, TreeFold
+from treadle.emit.llvm.reductions import BLOCK_VECTORS, Fold, Node, Roots, TreeFold
 from treadle.emit.llvm.scope import Scope
 from treadle.emit.llvm.statements import Statements
 
 _LONG_BODY = 100
 """Past this many statements and operations, a second copy of the body is not worth compiling."""
+_SHORT_BODY = 12
+"""Up to this many, a reduction spends much of its time on folding."""
 
 
 class Division(NamedTuple):
@@ -121,11 +123,7 @@ class Task:
             mask = (
                 code.op("lt", vector(ir.I32, range(lanes)), code.op("sub", count, done)) if masked else None
             )
-            first = code.term(f"add nuw nsw {start}, {done.text}", ir.I32)
-            code.terms[self._loop.counters[-1]] = code.consecutive(first, lanes)
-            self._statements.run(self._loop.body, mask, self._call)
-            for fold in self._folds:
-                partials = [code.get(self._statements.variable(var)) for var in fold.reduction.partials]
+            for fold, partials in zip(self._folds, self._vector(start, done, mask), strict=True):
                 fold.add(partials, mask, code.op("add", position, done))
 
         # A chunk is whole vectors, so where a row is too, nothing is left over.
@@ -136,8 +134,34 @@ class Task:
                 run(code.op("mul", number, lanes), masked=True)
             return
         whole = code.op("and", count, -lanes)
-        with code.count(0, whole, lanes) as done:
+        with code.count(self._in_fours(start, count), whole, lanes) as done:
             run(done, masked=False)
         if has_rest:
             with code.when(code.op("lt", whole, count)):
                 run(whole, masked=True)
+
+    def _in_fours(self, start: Term, count: Term) -> Term | int:
+        """Runs the start of a block four vectors at a time, where that pays. Gives how far it came.
+
+        Folding them in registers keeps loads in flight, which a pass over a stored block does not.
+        """
+        code, lanes = self.code, self.code.lanes
+        has_tree = any(isinstance(fold, TreeFold) for fold in self._folds)
+        if not has_tree or len(self._counters) > 1 or body_size(code.module, self._loop) > _SHORT_BODY:
+            return 0
+        end = code.op("and", count, -4 * lanes)
+        with code.count(0, end, 4 * lanes) as done:
+            vectors = [self._vector(start, code.op("add", done, at * lanes), None) for at in range(4)]
+            for fold, *four in zip(self._folds, *vectors, strict=True):
+                fold.add_four(four, done)
+        return end
+
+    def _vector(self, start: Term, done: Term, mask: Term | None) -> list[Node]:
+        """Runs one vector of iterations. Gives what they add to each reduction."""
+        code, statements = self.code, self._statements
+        first = code.term(f"add nuw nsw {start}, {done.text}", ir.I32)
+        code.terms[self._loop.counters[-1]] = code.consecutive(first, code.lanes)
+        statements.run(self._loop.body, mask, self._call)
+        return [
+            [code.get(statements.variable(var)) for var in fold.reduction.partials] for fold in self._folds
+        ]
