@@ -152,8 +152,10 @@ def main():
         return
 
     canvas = td.Canvas(WIDTH, HEIGHT)
-    frame(canvas, pool, used, clock)  # The first one records and compiles.
+    start = time.perf_counter()
+    frame(canvas, pool, used, clock)
     td.wait()
+    print(f"The first frame records and compiles: {time.perf_counter() - start:.2f} s")
     start = time.perf_counter()
     with td.trace() as report:
         for _ in range(options.frames):
