@@ -54,10 +54,10 @@ def _side_record(timing: Timing, contest: Contest) -> dict:
 
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 10 else (1e3, "ms") if seconds >= 0.01 else (1e6, "µs")
-    return f"{_figure(seconds * scale)} {unit}"
+    return f"{figure(seconds * scale)} {unit}"
 
 
-def _figure(number: float) -> str:
+def figure(number: float) -> str:
     return f"{number:,.{(number < 100) + (number < 10)}f}"
 
 
@@ -76,6 +76,6 @@ def _side_line(side: dict, ratio: str, verdict: str) -> str:
     if "problem" in side:
         return f"{'':<11} {side['name']:<24} {textwrap.shorten(side['problem'], 300)}"
     rates = ((side["gflop_per_s"], "GFLOP/s"), (side["gb_per_s"], "GB/s"))
-    rate = next((f"{_figure(value)} {unit}" for value, unit in rates if value), "")
+    rate = next((f"{figure(value)} {unit}" for value, unit in rates if value), "")
     median, spread = duration(side["seconds"]), f"±{side['spread']:.1%}"
     return _COLUMNS.format("", side["name"], median, spread, rate, ratio, verdict).rstrip()

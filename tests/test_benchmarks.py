@@ -1,11 +1,12 @@
 """The harness runs, and cannot be fooled by a wrong result. No timing is tested."""
 
 import json
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from benchmarks import sides
+from benchmarks import publish, sides
 from benchmarks.contests import Contest, Machine, Side, rows_for
 from benchmarks.measure import MIN_REPETITIONS, WrongResult, check, measure
 from benchmarks.report import lines_of, record_of
@@ -72,3 +73,35 @@ def test_many_repetitions_are_queued_for_each_wait():
 def test_a_wrong_result_is_caught(result):
     with pytest.raises(WrongResult):
         check(np.array(result), np.array([1.0, 2.0]), 1e-3)
+
+
+def timed(name, seconds, **rest):
+    return {"name": name, "in_ratio": name != "Treadle", "seconds": seconds, "spread": 0.01} | rest
+
+
+def test_a_run_is_published_as_a_table_and_a_chart(tmp_path):
+    ours, peers = timed("Treadle", 4e-4, gb_per_s=25), [timed("slow", 9e-4), timed("<fast>", 2e-4)]
+    record = {
+        "row": "copy",
+        "work": "a*x",
+        "ratio": 0.5,
+        "target": "1",
+        "met": False,
+        "sides": [ours, *peers],
+    }
+    run = {"tier": "cpu", "adapter": "A & B", "small": False, "python": "3", "versions": {}, "rows": [record]}
+    file, page = tmp_path / "results.json", tmp_path / "performance.md"
+    file.write_text(json.dumps(run))
+    page.write_text("before\n<!-- cpu table -->\nstale\n<!-- end of cpu table -->\nafter\n")
+    publish.main([str(file), "--docs", str(tmp_path), "--gb-per-s", "100"])
+    text = page.read_text(encoding="utf-8")
+    assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
+    assert "| <fast>, 200 µs ±1.0% | 0.50 | 1, **missed** | 25.0 GB/s | 25% | slow 900 µs |" in text
+    assert {"copy, against <fast>", "0.50"} <= set(
+        ElementTree.parse(tmp_path / "speed-cpu.svg").getroot().itertext()
+    )
+
+    file.write_text(json.dumps(run | {"small": True}))
+    with pytest.raises(SystemExit):
+        publish.main([str(file), "--docs", str(tmp_path)])
+    assert page.read_text(encoding="utf-8") == text

@@ -1,0 +1,98 @@
+"""Writes the results of a run into the manual: its tier's table in performance.md, and its chart."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+from benchmarks.chart import chart_of
+from benchmarks.report import duration, figure
+
+DOCS = Path(__file__).parent.parent / "docs"
+RATES = {"gflop_per_s": "GFLOP/s", "gb_per_s": "GB/s"}
+OFF_THE_DEVICE = {"transfer"}
+"""The bus bounds these rows, so the limit of the memory says nothing about them."""
+HEADING = [
+    "| Row | Work | Treadle | Best peer | Ratio | Target | Rate | Of the limit | Also |",
+    "|---|---|--:|---|--:|---|--:|--:|---|",
+]
+
+
+def best_peer(record: dict) -> dict | None:
+    peers = (side for side in record["sides"] if side.get("in_ratio"))
+    return min(peers, key=lambda side: side["seconds"], default=None)
+
+
+def best_rates(run: dict) -> dict[str, float]:
+    sides = [side for record in run["rows"] for side in record["sides"]]
+    return {rate: max((side.get(rate) or 0 for side in sides), default=0) for rate in RATES}
+
+
+def _time(side: dict) -> str:
+    return f"{duration(side['seconds'])} ±{side['spread']:.1%}" if "seconds" in side else "failed"
+
+
+def _line(record: dict, limits: dict[str, float]) -> str:
+    ours, *others = record["sides"]
+    peer = best_peer(record)
+    rate = next((rate for rate in RATES if ours.get(rate)), None)
+    cells = [
+        f"`{record['row']}`",
+        record["work"].replace("*", r"\*"),
+        _time(ours),
+        f"{peer['name']}, {_time(peer)}" if peer else "",
+        f"{record['ratio']:.2f}" if record["ratio"] else "",
+        (record["target"] or "") + (", **missed**" if record["met"] is False else ""),
+        f"{figure(ours[rate])} {RATES[rate]}" if rate else "",
+        f"{ours[rate] / limits[rate]:.0%}" if rate and record["row"] not in OFF_THE_DEVICE else "",
+        "; ".join(
+            f"{side['name']} {duration(side['seconds'])}"
+            for side in others
+            if side is not peer and "seconds" in side
+        ),
+    ]
+    return "| " + " | ".join(cells) + " |"
+
+
+def table_of(run: dict, limits: dict[str, float]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    limit = " and ".join(f"{figure(limits[rate])} {RATES[rate]}" for rate in RATES if limits[rate])
+    lines = [_line(record, limits) for record in run["rows"]]
+    return "\n".join([*HEADING, *lines, "", f"Limits: {limit}. Python {run['python']}, {versions}."])
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
+    parser.add_argument("results", type=Path, help="the file that python -m benchmarks --json wrote")
+    default = "default: the best rate of any side in the run"
+    parser.add_argument("--gb-per-s", type=float, help=f"the limit of the memory; {default}")
+    parser.add_argument("--gflop-per-s", type=float, help=f"the limit of f32 arithmetic; {default}")
+    parser.add_argument("--docs", type=Path, default=DOCS, help="the folder of performance.md")
+    options = parser.parse_args(argv)
+    run = json.loads(options.results.read_text(encoding="utf-8"))
+    if run["small"]:
+        parser.error("that run used small sizes; run the benchmarks on real hardware, without --small")
+    limits = {rate: getattr(options, rate) or best for rate, best in best_rates(run).items()}
+
+    page, tier = options.docs / "performance.md", run["tier"]
+    start, end = f"<!-- {tier} table -->", f"<!-- end of {tier} table -->"
+    text, found = re.subn(
+        f"{start}.*{end}",
+        lambda _: f"{start}\n\n{table_of(run, limits)}\n\n{end}",
+        page.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
+    if not found:
+        parser.error(f"{page} has no place for this tier; add the lines {start} and {end}")
+    page.write_text(text, encoding="utf-8")
+    bars = [
+        (f"{record['row']}, against {best_peer(record)['name']}", record["ratio"])
+        for record in run["rows"]
+        if record["target"] and record["ratio"]
+    ]
+    title = f"{run['adapter']}: the best peer's time over Treadle's"
+    (options.docs / f"speed-{tier}.svg").write_text(chart_of(title, bars), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
