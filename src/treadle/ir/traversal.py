@@ -85,8 +85,13 @@ def postorder(values: Iterable[Value], known: Container[Value] = ()) -> list[Val
             order.append(value)
         elif value not in seen and value not in known:
             seen.add(value)
-            stack.append((value, True))
-            stack += [(arg, False) for arg in reversed(value.args)]
+            if value.args:
+                stack.append((value, True))
+                for arg in reversed(value.args):
+                    if arg not in known:
+                        stack.append((arg, False))
+            else:
+                order.append(value)
     return order
 
 
@@ -189,7 +194,7 @@ class Rewriter:
         if value not in mapping:
             for node in postorder([value], mapping):
                 if isinstance(node, Op):
-                    mapping[node] = self.operation(node, tuple(mapping[arg] for arg in node.args))
+                    mapping[node] = self.operation(node, tuple(map(mapping.__getitem__, node.args)))
                 else:
                     mapping[node] = self.leaf(node)
         return mapping[value]

@@ -6,9 +6,11 @@ code need no pass, and `ir.schedule` gives each a place just before code is emit
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Hashable
+from operator import attrgetter
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -118,6 +120,9 @@ class Builtin(Value):
         self.type = type
 
 
+_is_static = attrgetter("static")
+
+
 class Op(Value):
     """Made by `op`. A `fast` float operation may be contracted, reordered or approximated."""
 
@@ -126,7 +131,7 @@ class Op(Value):
         self.type = type
         self.args = args
         self.fast = fast
-        self.static = all(arg.static for arg in args)
+        self.static = all(map(_is_static, args))
 
     def __repr__(self) -> str:
         return f"Op({self.name}: {self.type})"
@@ -137,13 +142,15 @@ _interned: WeakValueDictionary[Hashable, Value] = WeakValueDictionary()
 
 def const(type: ScalarType, number: Number) -> Const:
     """Integers wrap and floats round."""
-    if type is F32:
-        with np.errstate(over="ignore"):
-            number = float(np.float32(number))
+    if type.is_int:
+        key: Hashable = (type, number := type.wrap(int(number)))
+    elif type is BOOL:
+        key = (type, number := bool(number))
     else:
-        number = float(number) if type.is_float else bool(number) if type is BOOL else type.wrap(int(number))
-    key = (type, struct.pack("d", number) if type.is_float else number)
-    found = _interned.setdefault(key, Const(type, number))
+        with np.errstate(over="ignore"):
+            number = float(np.float32(number) if type is F32 else number)
+        key = (type, struct.pack("d", number))
+    found = _interned.get(key) or _interned.setdefault(key, Const(type, number))
     assert isinstance(found, Const)
     return found
 
@@ -167,23 +174,33 @@ def op(name: str, *operands: Operand, type: ScalarType | None = None, fast: bool
     """An operation, simplified in ways that change no bit. Only conversions need `type`."""
     primitive = PRIMITIVES[name]
     first = 1 if name in ("select", "pick") else 0
-    source = next(operand.type for operand in operands[first:] if isinstance(operand, Value))
-    args = tuple(operand if isinstance(operand, Value) else const(source, operand) for operand in operands)
+    # Plain loops: this is where a third of a compilation's time goes.
+    for operand in operands[first:]:
+        if isinstance(operand, Value):
+            source = operand.type
+            break
+    args = tuple([each if isinstance(each, Value) else const(source, each) for each in operands])
     assert source.dtype.kind in primitive.kinds and primitive.arity in (0, len(args)), (name, args)
-    assert name == "lane" or all(arg.type is source for arg in args[first:]), (name, args)
-    type = type or (BOOL if primitive.compares else {"quad": QUAD, "lane": U32}.get(name, source))
-    if all(isinstance(arg, Const) for arg in args):
-        folded = fold(name, type, source, [arg.value for arg in args if isinstance(arg, Const)])
-        if folded is not None:
-            return const(type, folded)
-    if name in _COMMUTATIVE and not source.is_float and isinstance(args[0], Const):
-        args = args[::-1]
+    for arg in args[first:]:
+        assert arg.type is source or name == "lane", (name, args)
+    type = type or (BOOL if primitive.compares else _RESULTS.get(name, source))
+    if isinstance(args[0], Const):
+        if all(isinstance(arg, Const) for arg in args) and (folded := _folded(name, type, source, args)):
+            return folded
+        if name in _COMMUTATIVE and not source.is_float:
+            args = args[::-1]
     simpler = _simplify(name, type, args)
     if simpler is not None:
         return simpler
     fast = fast and source.is_float
     # Identities, not the operands themselves: a key that held them would free a long chain recursively.
     return _interned.setdefault((name, type, fast, *map(id, args)), Op(name, type, args, fast))
+
+
+@functools.lru_cache(maxsize=1024)
+def _folded(name: str, type: ScalarType, source: ScalarType, args: tuple[Const, ...]) -> Const | None:
+    number = fold(name, type, source, [arg.value for arg in args])
+    return None if number is None else const(type, number)
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
@@ -202,6 +219,7 @@ def is_op(value: Value, name: str) -> bool:
     return isinstance(value, Op) and value.name == name
 
 
+_RESULTS = {"quad": QUAD, "lane": U32}
 _COMMUTATIVE = frozenset(["add", "mul", "and", "or", "xor", "min", "max", "eq", "ne"])
 _RIGHT_IDENTITY = {
     **dict.fromkeys(["add", "sub", "or", "xor", "shl", "shr", "lsh", "rsh"], 0),
