@@ -289,6 +289,23 @@ def test_fields_of_elements_are_moved_alone(type, fields, lanes, always_vectoris
     np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_a_stencil_with_two_results_fills_rows_of_every_length(lanes, always_vectorise):
+    i, j, padded = ir.Slot("i", I32), ir.Slot("j", I32), ir.Param("padded", I32)
+    source, sums, ends = array(I32, N, padded), array(I32, N, W), array(I32, N, W)
+    left, middle, right = loads = [load(source, i, j + shift) for shift in range(3)]
+    stores = [store(sums, (i, j), left + middle + right), store(ends, (i, W - 1 - j), right - left + j)]
+    loop = ir.Parallel((i, j), (N, W), loads + stores)
+    run = build([source, sums, ends], [N, W, padded], [loop], lanes=lanes)
+    for width in (*range(1, 50), 20_011):
+        data = np.random.default_rng(width).integers(0, 1000, (3, width + 2), np.int32)
+        actual = np.full((2, 4, width), -1, np.int32)
+        run(data, actual[0], actual[1], 3, width, width + 2)
+        np.testing.assert_array_equal(actual[0, :3], data[:, :-2] + data[:, 1:-1] + data[:, 2:])
+        np.testing.assert_array_equal(actual[1, :3, ::-1], data[:, 2:] - data[:, :-2] + np.arange(width))
+        assert (actual[:, 3] == -1).all()
+
+
 @on_each_machine
 def test_negative_indices_wrap_and_a_failure_ends_the_call(lanes, threads):
     x, y, i, shift = array(I32), array(I32), ir.Slot("i", I32), ir.Param("shift", I32)

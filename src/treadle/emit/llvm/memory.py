@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from treadle import ir
 from treadle.emit.llvm.code import Term, constant, mangle, spell, stored, vector, zeros
@@ -32,15 +33,23 @@ def address(code: Scope, buffer: ir.Buffer, index: Term, offset: Term) -> str:
     return code.advance(code.advance(code.base(buffer), index, buffer.itemsize), offset)
 
 
+class Step(NamedTuple):
+    """Where a vector is in its row. The next run of lanes is likely to follow this one in memory."""
+
+    done: Term
+    prefetches: bool
+
+
 class Transfer:
     """One load or store. At least one lane of its mask is on, so an address that all share is valid.
 
     A private buffer interleaves the lanes: the scalar at byte `b` becomes a vector at byte `b * lanes`.
     """
 
-    def __init__(self, code: Scope, access: ir.Access, mask: Term | None) -> None:
+    def __init__(self, code: Scope, access: ir.Access, mask: Term | None, step: Step | None) -> None:
         self.code = code
         self.mask = mask
+        self.step = None if mask else step
         self.buffer = access.buffer
         self.storage = access.storage
         self.type = stored(access.storage)
@@ -63,8 +72,7 @@ class Transfer:
         spacing, uneven = divmod(self.index.stride * self.buffer.itemsize, self.type.size)
         return spacing if 0 < spacing <= _WIDEST_SPACING and not uneven else 0
 
-    def load(self, streaming: bool) -> Term:
-        """`streaming` says that the next run of lanes is likely to follow this one in memory."""
+    def load(self) -> Term:
         code = self.code
         if self.uniform:
             lanes = code.lanes if self.interleaved else 1
@@ -72,7 +80,7 @@ class Transfer:
         else:
             result = code.cell(self.type, code.lanes)
             self._choose(
-                lambda first: code.set(result, self._load_run(first, streaming)),
+                lambda first: code.set(result, self._load_run(first)),
                 lambda: code.set(result, self._gather()),
             )
             raw = code.get(result)
@@ -120,13 +128,25 @@ class Transfer:
             run(first)
             code.start(end)
 
-    def _load_run(self, first: Term, streaming: bool) -> Term:
+    def _run_address(self, first: Term, offset: Term) -> str:
+        """An i32 index could wrap for all that LLVM knows, so it would widen each one anew in every step.
+
+        The index less the row's progress is mostly the same along the row, and cannot wrap, since neither
+        is negative. LLVM then steps through memory with one register.
+        """
+        code = self.code
+        if self.step is None or self.index.stride != 1:
+            return address(code, self.buffer, first, offset)
+        origin = address(code, self.buffer, code.op("sub", first, self.step.done), offset)
+        return code.advance(origin, self.step.done, self.buffer.itemsize)
+
+    def _load_run(self, first: Term) -> Term:
         code, spacing, width = self.code, self.spacing, self._piece_lanes()
         # Whole elements are safe to read, and LLVM then shares the loads among their fields.
         whole = self.mask is None and self.index.stride == 1 and self.offset.number is not None
         field = int(self.offset.number or 0) // self.type.size if whole else 0
-        start = address(code, self.buffer, first, constant(ir.I32, 0) if whole else self.offset)
-        if streaming and self.mask is None:
+        start = self._run_address(first, constant(ir.I32, 0) if whole else self.offset)
+        if self.step and self.step.prefetches:
             self._prefetch(start)
         pieces = []
         for slot in range(0, code.lanes * spacing, width):
@@ -162,7 +182,7 @@ class Transfer:
 
     def _store_run(self, first: Term, value: Term) -> None:
         code, spacing, width = self.code, self.spacing, self._piece_lanes()
-        start = address(code, self.buffer, first, self.offset)
+        start = self._run_address(first, self.offset)
         if spacing == 1 and self.mask is None:
             code.store(start, value, self.suffix)
             return

@@ -13,7 +13,7 @@ from treadle import ir
 from treadle.emit.llvm.atomics import Atomics
 from treadle.emit.llvm.code import Cell, Term, constant, zeros
 from treadle.emit.llvm.divergence import Divergence
-from treadle.emit.llvm.memory import Transfer
+from treadle.emit.llvm.memory import Step, Transfer
 from treadle.emit.llvm.scope import Scope
 from treadle.ir.verify import MalformedError
 
@@ -34,6 +34,7 @@ class Statements:
     ) -> None:
         self.scattered: set[ir.Statement] = set()
         """The accesses that became gathers or scatters."""
+        self.step: Step | None = None
         self._code = code
         self._divergence = divergence
         self._atomics = atomics
@@ -154,11 +155,12 @@ class Statements:
     def _transfer(self, access: ir.Load | ir.Store) -> None:
         code = self._code
         is_batched = access.buffer in self._atomics.batches
-        transfer = Transfer(code, access, None if is_batched else self._mask)
+        step = None if is_batched or self._loops else self.step
+        transfer = Transfer(code, access, None if is_batched else self._mask, step)
         if transfer.scattered and not is_batched:
             self.scattered.add(access)
         if isinstance(access, ir.Load):
-            code.terms[access] = transfer.load(streaming=not self._loops)
+            code.terms[access] = transfer.load()
         else:
             transfer.store(code.value(access.value), access in self._divergence.blended)
 
