@@ -60,9 +60,9 @@ class Shortcut:
             "UNFIT": (struct.error, OverflowError, TypeError),
         }
         if source.host_arrays:
-            from treadle.drivers.cpu.native import address_of
+            from treadle.drivers.cpu.native import WORD, WORDS
 
-            scope["address_of"] = address_of
+            scope |= {"WORD": WORD, "WORDS": WORDS}
         exec(compile(self.text, "<treadle shortcut>", "exec"), scope)
         self.call: Callable[..., Any] = scope["call"]
         self._key: Callable[..., Hashable] = scope["key"]
@@ -176,7 +176,8 @@ class _Source:
             self._cells.append((f"c{name}", writes))
         elif kind is np.ndarray:
             flags = _DENSE | _WRITEABLE * writes
-            self._before += [f"p{name} = address_of({name})", f"s{name} = {name}.shape"]
+            # What `address_of` does, without the call: the class is known.
+            self._before += [f"p{name} = WORDS[id({name}) // WORD]", f"s{name} = {name}.shape"]
             self._key += [f"{name}.dtype", f"s{name}"]
             self._guards.append(f"{name}.flags.num & {flags} != {flags}")
             self._guards += (

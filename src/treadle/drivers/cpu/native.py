@@ -90,14 +90,14 @@ def describe() -> str:
 
 # NumPy's C interface fixes the data pointer as the first field after an array's object header. Reading it
 # through one view of the address space, as words, makes no object on the way.
-_WORD = ctypes.sizeof(ctypes.c_size_t)
+WORD = ctypes.sizeof(ctypes.c_size_t)
 _DATA_FIELD = object.__basicsize__
-_WORDS = (ctypes.c_size_t * (sys.maxsize // _WORD)).from_address(_DATA_FIELD)
+WORDS = (ctypes.c_size_t * (sys.maxsize // WORD)).from_address(_DATA_FIELD)
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
     """Where the first element is. The array may be read-only."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"only a NumPy array has an address, not a {type(array).__name__}")
-    address: int = _WORDS[id(array) // _WORD]
+    address: int = WORDS[id(array) // WORD]
     return address
