@@ -1,12 +1,13 @@
 """The harness runs, and cannot be fooled by a wrong result. No timing is tested."""
 
 import json
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from benchmarks import publish, sides
+from benchmarks import memory, publish, sides
 from benchmarks.contests import Contest, Machine, Side, rows_for
 from benchmarks.measure import MIN_REPETITIONS, WrongResult, check, measure
 from benchmarks.report import lines_of, record_of
@@ -105,3 +106,9 @@ def test_a_run_is_published_as_a_table_and_a_chart(tmp_path):
     with pytest.raises(SystemExit):
         publish.main([str(file), "--docs", str(tmp_path)])
     assert page.read_text(encoding="utf-8") == text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's size from /proc")
+def test_the_peak_of_a_call_is_seen():
+    assert memory.peak_of(np.copy, np.ones(1 << 24)) == pytest.approx(1, abs=0.1)
+    assert memory.peak_of(np.sum, np.ones(1 << 24)) < 0.1

@@ -88,7 +88,8 @@ class _NativeMapping(Mapping):
     def _range(self, find: Callable[..., Any]) -> Bytes:
         if _statuses.pop(self._ticket) != lib.WGPUMapAsyncStatus_Success:
             raise GPUError("its memory could not be mapped")
-        # Only a loss since the last poll would make wgpu abort here, so a waiting read does not ask.
+        # A lost device frees even its mapped buffers, and asking for their bytes would abort the process.
+        # Only a loss since the last poll can do that, so a waiting read does not ask.
         if self.is_stale:
             self._route.require_device()
         return np.frombuffer(ffi.buffer(find(self.buffer._internal, 0, self.nbytes), self.nbytes), np.uint8)
@@ -186,7 +187,7 @@ class NativeRoute(Route):
         self.submitted += 1
 
     def require_device(self) -> None:
-        """A lost device frees even its mapped buffers, and asking for their bytes would abort the process."""
+        """An empty write, since wgpu never frees a command buffer that was not submitted."""
         libf.wgpuQueueWriteBuffer(self._queue, self._probe._internal, 0, self._finished, 0)
 
     def fence(self) -> None:

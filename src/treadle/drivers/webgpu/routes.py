@@ -91,6 +91,10 @@ class Route:
         self.device.queue.submit([encoder.finish()])
         self.submitted += 1
 
+    def require_device(self) -> None:
+        """wgpu only logs a loss, so this asks the device for something that cannot fail otherwise."""
+        self.device.create_command_encoder().finish()
+
     def fence(self) -> None:
         """Asks to be told when the submissions so far have finished. Only then does `poll` count them."""
 

@@ -119,9 +119,8 @@ class Stream:
         raise (MemoryError if "memory" in cause.lower() else DeviceError)(self._owner.loss) from None
 
     def require_device(self) -> None:
-        """wgpu only logs a loss, so this asks the device for something that cannot fail otherwise."""
         with self.checked():
-            self.route.device.create_command_encoder().finish()
+            self.route.require_device()
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
