@@ -33,6 +33,22 @@ class Machine:
         """A private copy for Treadle's side: resident on a GPU, and on the CPU what the peers get."""
         return td.resident(values) if self.is_gpu else np.array(values)
 
+    def arrays(self, *values) -> Callable[[], list]:
+        """Gives each side that calls it a start from these values. On the CPU all get the same memory.
+
+        Where an array's pages lie moves the time of a memory-bound loop by up to a fifth.
+        """
+        if self.is_gpu:
+            return lambda: list(map(td.resident, values))
+        copies = list(map(np.empty_like, values))
+
+        def refilled():
+            for copy, each in zip(copies, values, strict=True):
+                np.copyto(copy, each)
+            return copies
+
+        return refilled
+
 
 @dataclass
 class Side:

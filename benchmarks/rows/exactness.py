@@ -25,10 +25,8 @@ def fast(kernel):
 
 def memory_bound(machine):
     n = streaming.stream_length(machine)
-    peers = {
-        FAST: lambda: streaming.our_saxpy(machine, uniform(n), uniform(n, seed=1), fast(streaming.saxpy))
-    }
-    return streaming.saxpy_contest(machine, n, work=f"memory-bound: saxpy on {n:,} f32", peers=peers)
+    rivals = {FAST: lambda x, y: streaming.our_saxpy(x, y, fast(streaming.saxpy))}
+    return streaming.saxpy_contest(machine, n, work=f"memory-bound: saxpy on {n:,} f32", rivals=rivals)
 
 
 def multiplications(machine):

@@ -29,9 +29,10 @@ def plain(array):
 
 def contest(machine, name, arrays, space, more=(), **fields):
     """The last array is the result. `space` is the index space, and CUDA's kernel takes `more` after it."""
+    fresh = machine.arrays(*arrays)
 
     def treadle(math):
-        given = [machine.array(each) for each in arrays]
+        given = fresh()
         side = sides.on_treadle(td.kernel(getattr(ours, name), math=math), *given)
         side.result = lambda first: plain(np.asarray(given[-1]))
         return side
@@ -39,7 +40,7 @@ def contest(machine, name, arrays, space, more=(), **fields):
     def numba():
         from benchmarks.loops import numba_peers
 
-        given = [plain(np.array(each)) for each in arrays]
+        given = list(map(plain, fresh()))
         return sides.on_host(sides.numba_parallel(getattr(numba_peers, name)), *given, output=given[-1])
 
     def cuda():

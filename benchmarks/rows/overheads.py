@@ -10,7 +10,7 @@ TINY = 256
 
 @row("call")
 def call_row(machine):
-    x, y = uniform(TINY), uniform(TINY, seed=1)
+    x, y = uniform(TINY).copy(), uniform(TINY, seed=1).copy()
     yield streaming.saxpy_contest(
         machine,
         TINY,

@@ -38,9 +38,8 @@ def stream_length(machine):
     return machine.pick(gpu=1 << 26, cpu=1 << 25, small=1 << 16)
 
 
-def our_saxpy(machine, x, y, kernel=saxpy):
-    y = machine.array(y)
-    return sides.on_treadle(kernel, FACTOR, machine.array(x), y, output=y)
+def our_saxpy(x, y, kernel=saxpy):
+    return sides.on_treadle(kernel, FACTOR, x, y, output=y)
 
 
 def torch_saxpy(x, y):
@@ -56,15 +55,20 @@ def numba_saxpy(x, y, *, parallel=True):
             y[i] += a * x[i]
 
     compiled = sides.numba_parallel(peer) if parallel else numba.njit(fastmath=True)(peer)
-    y = y.copy()
-    return sides.on_host(compiled, np.float32(FACTOR), x.copy(), y, output=y)
+    return sides.on_host(compiled, np.float32(FACTOR), x, y, output=y)
 
 
-def saxpy_contest(machine, n, **rest):
+def saxpy_contest(machine, n, *, rivals=None, **rest):
+    """`rivals` take the place of the usual peers, and are given the arrays."""
     x, y = uniform(n), uniform(n, seed=1)
-    peers = machine.pick(gpu={"PyTorch": lambda: torch_saxpy(x, y)}, cpu={"Numba": lambda: numba_saxpy(x, y)})
+    arrays = machine.arrays(x, y)
+    if machine.is_gpu and not rivals:
+        peers = {"PyTorch": lambda: torch_saxpy(x, y)}
+    else:
+        makers = rivals or {"Numba": numba_saxpy}
+        peers = {name: lambda make=make: make(*arrays()) for name, make in makers.items()}
     fields = {"work": f"y += a*x on {n:,} f32", "peers": peers, "bytes": 12 * n} | rest
-    return Contest(ours=lambda: our_saxpy(machine, x, y), expected=y + FACTOR * x, is_exact=True, **fields)
+    return Contest(ours=lambda: our_saxpy(*arrays()), expected=y + FACTOR * x, is_exact=True, **fields)
 
 
 @row("saxpy")
@@ -82,6 +86,7 @@ def tree_sum(values):
 @row("sum", tiers=("webgpu", "cpu"))
 def sum_row(machine):
     x = uniform(stream_length(machine))
+    arrays = machine.arrays(x)
 
     def with_cupy():
         import cupy
@@ -98,11 +103,11 @@ def sum_row(machine):
                 result += x[i]
             return result
 
-        return sides.on_host(peer, x.copy())
+        return sides.on_host(peer, *arrays())
 
     yield Contest(
         work=f"{len(x):,} f32, ours in tree order",
-        ours=lambda: sides.on_treadle(total, machine.array(x)),
+        ours=lambda: sides.on_treadle(total, *arrays()),
         peers=machine.pick(
             gpu={"CuPy": with_cupy, "PyTorch": lambda: sides.on_torch(sides.torch_array(x).sum)},
             cpu={"Numba": with_numba},
@@ -123,10 +128,11 @@ def sliced_stencil(u):
 @row("stencil")
 def stencil_row(machine):
     u = uniform(*machine.pick(gpu=(8192, 8192), cpu=(4096, 8192), small=(256, 256)))
+    arrays = machine.arrays(u, np.zeros_like(u))
 
     def ours():
-        out = td.zeros_like(u) if machine.is_gpu else np.zeros_like(u)
-        return sides.on_treadle(stencil, machine.array(u), out, output=out)
+        given, out = arrays()
+        return sides.on_treadle(stencil, given, out, output=out)
 
     def with_jax():
         import jax
@@ -146,8 +152,8 @@ def stencil_row(machine):
                         u[i, j + 1] + u[i - 1, j + 1] + u[i + 1, j + 1] + u[i, j] + u[i, j + 2]
                     )
 
-        out = np.zeros_like(u)
-        return sides.on_host(peer, u.copy(), out, output=out)
+        given, out = arrays()
+        return sides.on_host(peer, given, out, output=out)
 
     yield Contest(
         work=f"5 points on {u.shape[0]} x {u.shape[1]} f32",
