@@ -21,8 +21,8 @@ _LONG_BODY = 100
 """Past this many statements and operations, a second copy of the body is not worth compiling."""
 _SHORT_BODY = 12
 """Up to this many, a reduction spends much of its time on folding."""
-_SHORT_STENCIL, _FEWEST_LOADS = 40, 3
-"""A body so short, with so many loads, waits mostly for them."""
+_SHORT_MAP = 40
+"""Up to this many, a body of plain loads and stores waits mostly for memory."""
 
 
 class Division(NamedTuple):
@@ -162,44 +162,44 @@ class Task:
         return end
 
     def _in_pairs(self, start: Term, count: Term) -> Term | int:
-        """Runs the start of a short stencil's row two vectors at a time. Gives how far it came.
+        """Runs the start of a short map's row two vectors at a time. Gives how far it came.
 
         The loads of both come first, since a load waits for an earlier store to the same place in any page.
+        With so many in flight, prefetching would only cost time.
         """
         code, lanes, body = self.code, self.code.lanes, self._loop.body
         loads = list(takewhile(lambda each: isinstance(each, ir.Load), body))
         stores, accesses = body[len(loads) :], (each for each in body if isinstance(each, ir.Access))
         if (
             lanes != 8
-            or len(loads) < _FEWEST_LOADS
+            or not loads
             or not all(isinstance(each, ir.Store) for each in stores)
             or any(each.buffer.itemsize != 4 or each.buffer.space != "storage" for each in accesses)
-            or body_size(code.module, self._loop) > _SHORT_STENCIL
+            or body_size(code.module, self._loop) > _SHORT_MAP
         ):
             return 0
         end = code.op("and", count, -2 * lanes)
         with code.count(0, end, 2 * lanes) as done:
             loaded = []
             for at in (done, code.op("add", done, lanes)):
-                self._run(loads, start, at, None)
+                self._run(loads, start, Step(at, prefetches=False), None)
                 loaded.append((at, dict(code.terms)))
             for at, terms in loaded:
                 code.terms.update(terms)
-                self._run(stores, start, at, None)
+                self._run(stores, start, Step(at, prefetches=False), None)
         return end
 
     def _vector(self, start: Term, done: Term, mask: Term | None) -> list[Node]:
         """Runs one vector of iterations. Gives what they add to each reduction."""
         code, statements = self.code, self._statements
-        self._run(self._loop.body, start, done, mask)
+        self._run(self._loop.body, start, Step(done, prefetches=True), mask)
         return [
             [code.get(statements.variable(var)) for var in fold.reduction.partials] for fold in self._folds
         ]
 
-    def _run(self, block: ir.Block, start: Term, done: Term, mask: Term | None) -> None:
+    def _run(self, block: ir.Block, start: Term, step: Step, mask: Term | None) -> None:
         code = self.code
-        first = code.term(f"add nuw nsw {start}, {done.text}", ir.I32)
+        first = code.term(f"add nuw nsw {start}, {step.done.text}", ir.I32)
         code.terms[self._loop.counters[-1]] = code.consecutive(first, code.lanes)
-        # With narrower vectors, a loop that folds nothing is faster when left to the processor's prefetcher.
-        self._statements.step = Step(done, prefetches=code.module.machine.avx512 or bool(self._folds))
+        self._statements.step = step
         self._statements.run(block, mask, self._call)
