@@ -59,6 +59,9 @@ class Task:
         divergence = Divergence(loop if lanes > 1 else None)
         self._statements = Statements(code, divergence, atomics)
         self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in roots]
+        self._has_tree = any(isinstance(fold, TreeFold) for fold in self._folds)
+        # With narrow vectors, prefetching takes the lightest loops as long as all their work on cached data.
+        self._prefetches = module.machine.avx512 or self._has_tree or body_size(module, loop) > _SHORT_BODY
         self._counters = self._locate(begin)
         self._blocks(count)
         for fold in self._folds:
@@ -151,8 +154,7 @@ class Task:
         Folding them in registers keeps loads in flight, which a pass over a stored block does not.
         """
         code, lanes = self.code, self.code.lanes
-        has_tree = any(isinstance(fold, TreeFold) for fold in self._folds)
-        if not has_tree or len(self._counters) > 1 or body_size(code.module, self._loop) > _SHORT_BODY:
+        if not self._has_tree or len(self._counters) > 1 or body_size(code.module, self._loop) > _SHORT_BODY:
             return 0
         end = code.op("and", count, -4 * lanes)
         with code.count(0, end, 4 * lanes) as done:
@@ -192,7 +194,7 @@ class Task:
     def _vector(self, start: Term, done: Term, mask: Term | None) -> list[Node]:
         """Runs one vector of iterations. Gives what they add to each reduction."""
         code, statements = self.code, self._statements
-        self._run(self._loop.body, start, Step(done, prefetches=True), mask)
+        self._run(self._loop.body, start, Step(done, self._prefetches), mask)
         return [
             [code.get(statements.variable(var)) for var in fold.reduction.partials] for fold in self._folds
         ]
