@@ -23,6 +23,15 @@ def best_peer(record: dict) -> dict | None:
     return min(peers, key=lambda side: side["seconds"], default=None)
 
 
+def typical(runs: list[dict]) -> dict:
+    """Each row from the run in which its ratio is the median, or the lower of the middle two."""
+    lines = zip(*(run["rows"] for run in runs), strict=True)
+    middle = (len(runs) - 1) // 2
+    return runs[0] | {
+        "rows": [sorted(each, key=lambda record: record["ratio"] or 0)[middle] for each in lines]
+    }
+
+
 def best_rates(run: dict) -> dict[str, float]:
     sides = [side for record in run["rows"] for side in record["sides"]]
     return {rate: max((side.get(rate) or 0 for side in sides), default=0) for rate in RATES}
@@ -63,15 +72,18 @@ def table_of(run: dict, limits: dict[str, float]) -> str:
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
-    parser.add_argument("results", type=Path, help="the file that python -m benchmarks --json wrote")
+    parser.add_argument("results", type=Path, nargs="+", help="files that python -m benchmarks --json wrote")
     default = "default: the best rate of any side in the run"
     parser.add_argument("--gb-per-s", type=float, help=f"the limit of the memory; {default}")
     parser.add_argument("--gflop-per-s", type=float, help=f"the limit of f32 arithmetic; {default}")
     parser.add_argument("--docs", type=Path, default=DOCS, help="the folder of performance.md")
     options = parser.parse_args(argv)
-    run = json.loads(options.results.read_text(encoding="utf-8"))
-    if run["small"]:
-        parser.error("that run used small sizes; run the benchmarks on real hardware, without --small")
+    runs = [json.loads(file.read_text(encoding="utf-8")) for file in options.results]
+    if any(run["small"] for run in runs):
+        parser.error("a run used small sizes; run the benchmarks on real hardware, without --small")
+    if len({(run["adapter"], *(record["work"] for record in run["rows"])) for run in runs}) > 1:
+        parser.error("the runs differ in their adapter or their rows; give repeats of one command")
+    run = typical(runs)
     limits = {rate: getattr(options, rate) or best for rate, best in best_rates(run).items()}
 
     page, tier = options.docs / "performance.md", run["tier"]

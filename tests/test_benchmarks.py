@@ -112,3 +112,8 @@ def test_a_run_is_published_as_a_table_and_a_chart(tmp_path):
 def test_the_peak_of_a_call_is_seen():
     assert memory.peak_of(np.copy, np.ones(1 << 24)) == pytest.approx(1, abs=0.1)
     assert memory.peak_of(np.sum, np.ones(1 << 24)) < 0.1
+
+
+def test_each_row_comes_from_its_median_run():
+    runs = [{"rows": [{"ratio": first}, {"ratio": second}]} for first, second in [(1, 9), (3, 8), (2, 7)]]
+    assert publish.typical(runs)["rows"] == [{"ratio": 2}, {"ratio": 8}]
