@@ -68,6 +68,28 @@ def test_an_operation_from_kernels_is_deferred_and_differentiable(tier):
     check_gradients(device, case(lambda F, a, b: multiply(a, b.T, k=3.0), (2, 3), (3, 2)))
 
 
+@td.kernel
+def double(x: td.Array[td.f32]) -> None:
+    for i in range(len(x)):
+        x[i] *= 2.0
+
+
+def doubled_in_place(x, *others):
+    for each in (x, *others):
+        double(each)
+    return x
+
+
+@pytest.mark.parametrize("values", [[1.0, 2.0], []])
+def test_an_operation_that_overwrites_its_inputs_changes_no_other_tensor(tier, values):
+    device = nn.Device(tier)
+    a, b = (device.tensor(values, requires_grad=True) for _ in range(2))
+    y = nn.op(doubled_in_place, doubled_in_place)(a)
+    ((y + b) * 3).sum().backward()
+    assert (a.grad.tolist(), b.grad.tolist()) == ([6] * len(values), [3] * len(values))
+    assert y.tolist() == [2 * each for each in values] and a.tolist() == values
+
+
 def test_a_program_records_an_operation_once(cpu):
     @td.program
     def squared(x):

@@ -27,6 +27,14 @@ def _append(part: td.Array[td.f32], out: td.Array[td.f32], start: td.i32) -> Non
         out[start + i] = part[i]
 
 
+def _copies(work: Work, *arrays: td.Resident) -> list[td.Resident]:
+    """Tensors and gradients share their arrays, so a user's kernel must not write those."""
+    made = [work.scratch(each.size, each.dtype) for each in arrays]
+    for source, out in zip(arrays, made, strict=True):
+        copy(source, out)
+    return made
+
+
 class _Arguments:
     """Those of one call, with the shape in place of each tensor."""
 
@@ -83,7 +91,7 @@ class _Operation:
         shape = () if shape == (1,) and not any(arguments.shapes.values()) else shape
 
         def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
-            copy(self._result(arguments, arrays).ravel(), out)
+            copy(self._result(arguments, _copies(work, *arrays)).ravel(), out)
 
         # All the gradients come from one call, so they lie side by side in one node.
         *starts, size = itertools.accumulate((each.size for each in inputs), initial=0)
@@ -93,7 +101,8 @@ class _Operation:
         made: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
 
         def all_gradients(work: Work, out: td.Resident, g: td.Resident, *arrays: td.Resident) -> None:
-            for at, gradient in self._gradients(arguments, g.reshape(shape), arrays).items():
+            g, *own = _copies(work, g, *arrays)
+            for at, gradient in self._gradients(arguments, g.reshape(shape), own).items():
                 _append(gradient.ravel(), out, slots[at].offset)
 
         def pullback(at: int) -> Pullback:
@@ -136,7 +145,7 @@ def op(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..
     """A function of tensors, from two functions that call kernels on Residents and do not wait.
 
     `forward(*inputs)` returns the result. `backward(grad, *inputs)` returns each tensor's gradient,
-    or None.
+    or None. Both get copies, which they may overwrite.
     """
     if not (callable(forward) and callable(backward)):
         raise TypeError("nn.op takes two functions: forward(*inputs) and backward(grad, *inputs)")
