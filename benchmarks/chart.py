@@ -3,7 +3,7 @@
 import math
 from xml.sax.saxutils import escape
 
-WIDTH, LABELS, MARGIN = 760, 290, 50
+PLOT, MARGIN, LETTER = 360, 50, 6.4
 TOP, STEP, BAR = 54, 18, 12
 FASTER, SLOWER, INK = "#1a7f64", "#c2571a", "#24292f"
 
@@ -16,12 +16,13 @@ def chart_of(title: str, bars: list[tuple[str, float]]) -> str:
     powers = [math.log2(ratio) for _, ratio in bars]
     low, high = math.floor(min([-1, *powers])), math.ceil(max([1, *powers]))
     bottom = TOP + STEP * len(bars)
+    labels = 20 + round(LETTER * max((len(label) for label, _ in bars), default=0))
 
     def x_of(power: float) -> float:
-        return LABELS + (WIDTH - LABELS - MARGIN) * (power - low) / (high - low)
+        return labels + PLOT * (power - low) / (high - low)
 
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 10}"'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{labels + PLOT + MARGIN}" height="{bottom + 10}"'
         f' font-family="sans-serif" font-size="12" fill="{INK}">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="10" y="20" font-size="14" font-weight="bold">{escape(title)}</text>',
@@ -38,6 +39,6 @@ def chart_of(title: str, bars: list[tuple[str, float]]) -> str:
         parts.append(
             f'<rect x="{left:.0f}" y="{y}" width="{right - left:.0f}" height="{BAR}" fill="{colour}"/>'
         )
-        parts.append(_text(LABELS - 8, y + BAR - 2, label, "end"))
+        parts.append(_text(labels - 8, y + BAR - 2, label, "end"))
         parts.append(_text(right + 5, y + BAR - 2, f"{ratio:.2f}", "start"))
     return "\n".join([*parts, "</svg>", ""])

@@ -3,12 +3,15 @@
 import argparse
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.chart import chart_of
+from benchmarks.measure import OURS
 from benchmarks.report import duration, figure
 
 DOCS = Path(__file__).parent.parent / "docs"
+FIELDS = {"tier", "adapter", "small", "python", "versions", "rows"}
 RATES = {"gflop_per_s": "GFLOP/s", "gb_per_s": "GB/s"}
 OFF_THE_DEVICE = {"transfer"}
 """The bus bounds these rows, so the limit of the memory says nothing about them."""
@@ -70,6 +73,54 @@ def table_of(run: dict, limits: dict[str, float]) -> str:
     return "\n".join([*HEADING, *lines, "", f"Limits: {limit}. Python {run['python']}, {versions}."])
 
 
+def bars_of(run: dict) -> list[tuple[str, float]]:
+    """Every line in which the peer is another library."""
+    lines = [(record, best_peer(record)) for record in run["rows"] if record["ratio"]]
+    works = {(record["row"], record["work"]) for record, _ in lines}
+    counts = Counter(row for row, _ in works)
+    bars = []
+    for record, peer in lines:
+        work = f" ({record['work']})" if counts[record["row"]] > 1 else ""
+        if not peer["name"].startswith(OURS):
+            bars.append((f"{record['row']}{work}, against {peer['name']}", record["ratio"]))
+    return bars
+
+
+def read_run(file: Path) -> dict:
+    try:
+        run = json.loads(file.read_text(encoding="utf-8"))
+    except ValueError:
+        run = None
+    if not isinstance(run, dict) or not run.keys() >= FIELDS:
+        raise ValueError(f"{file} is not a run; make one with python -m benchmarks --json")
+    if run["small"]:
+        raise ValueError(f"{file} used small sizes; run the benchmarks on real hardware, without --small")
+    return run
+
+
+def publish(files: list[Path], docs: Path, given_limits: dict[str, float | None]) -> None:
+    runs = list(map(read_run, files))
+    if len({(run["adapter"], *(record["work"] for record in run["rows"])) for run in runs}) > 1:
+        raise ValueError("the runs differ in their adapter or their rows; give repeats of one command")
+    if any(limit is not None and not limit > 0 for limit in given_limits.values()):
+        raise ValueError("a limit must be above 0")
+    run = typical(runs)
+    limits = {rate: given_limits[rate] or best for rate, best in best_rates(run).items()}
+
+    page, tier = docs / "performance.md", run["tier"]
+    start, end = f"<!-- {tier} table -->", f"<!-- end of {tier} table -->"
+    before, _, rest = page.read_text(encoding="utf-8").partition(start)
+    old, found, after = rest.partition(end)
+    if not found:
+        raise ValueError(f"{page} has no place for this tier; add the lines {start} and {end}")
+    names = {record["row"] for record in run["rows"]}
+    if lost := set(re.findall(r"^\| `(.*?)`", old, re.MULTILINE)) - names:
+        raise ValueError(f"the run lacks {', '.join(sorted(lost))}; run every row, or cut those from {page}")
+    page.write_text(f"{before}{start}\n\n{table_of(run, limits)}\n\n{end}{after}", encoding="utf-8")
+    title = f"{run['adapter']}: the peer's time over Treadle's"
+    (docs / f"speed-{tier}.svg").write_text(chart_of(title, bars_of(run)), encoding="utf-8")
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
     parser.add_argument("results", type=Path, nargs="+", help="files that python -m benchmarks --json wrote")
@@ -78,32 +129,10 @@ def main(argv=None):
     parser.add_argument("--gflop-per-s", type=float, help=f"the limit of f32 arithmetic; {default}")
     parser.add_argument("--docs", type=Path, default=DOCS, help="the folder of performance.md")
     options = parser.parse_args(argv)
-    runs = [json.loads(file.read_text(encoding="utf-8")) for file in options.results]
-    if any(run["small"] for run in runs):
-        parser.error("a run used small sizes; run the benchmarks on real hardware, without --small")
-    if len({(run["adapter"], *(record["work"] for record in run["rows"])) for run in runs}) > 1:
-        parser.error("the runs differ in their adapter or their rows; give repeats of one command")
-    run = typical(runs)
-    limits = {rate: getattr(options, rate) or best for rate, best in best_rates(run).items()}
-
-    page, tier = options.docs / "performance.md", run["tier"]
-    start, end = f"<!-- {tier} table -->", f"<!-- end of {tier} table -->"
-    text, found = re.subn(
-        f"{start}.*{end}",
-        lambda _: f"{start}\n\n{table_of(run, limits)}\n\n{end}",
-        page.read_text(encoding="utf-8"),
-        flags=re.DOTALL,
-    )
-    if not found:
-        parser.error(f"{page} has no place for this tier; add the lines {start} and {end}")
-    page.write_text(text, encoding="utf-8")
-    bars = [
-        (f"{record['row']}, against {best_peer(record)['name']}", record["ratio"])
-        for record in run["rows"]
-        if record["target"] and record["ratio"]
-    ]
-    title = f"{run['adapter']}: the best peer's time over Treadle's"
-    (options.docs / f"speed-{tier}.svg").write_text(chart_of(title, bars), encoding="utf-8")
+    try:
+        publish(options.results, options.docs, {rate: getattr(options, rate) for rate in RATES})
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -102,10 +102,11 @@ def test_a_run_is_published_as_a_table_and_a_chart(tmp_path):
         ElementTree.parse(tmp_path / "speed-cpu.svg").getroot().itertext()
     )
 
-    file.write_text(json.dumps(run | {"small": True}))
-    with pytest.raises(SystemExit):
-        publish.main([str(file), "--docs", str(tmp_path)])
-    assert page.read_text(encoding="utf-8") == text
+    for unfit in (json.dumps(run | {"small": True}), json.dumps(run | {"rows": []}), "{}", "[]", "text"):
+        file.write_text(unfit)
+        with pytest.raises(SystemExit):
+            publish.main([str(file), "--docs", str(tmp_path)])
+        assert page.read_text(encoding="utf-8") == text
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's size from /proc")

@@ -127,7 +127,7 @@ def jax_cg(a, b, iterations, *, cusparse):
     return sides.on_jax(solve, *map(sides.jax_array, (b, a.data, a.indices, rows)))
 
 
-def cg_contest(machine, side, *, gpu_peer, gpu_ratio):
+def cg_contest(machine, side, *, gpu_ratio):
     # The CPU takes fewer iterations of the largest problem, of which SciPy needs seconds for 200.
     iterations = machine.pick(gpu=200, cpu=200 if side < 1024 else 40, small=10)
     a, b = poisson(side), uniform(side * side).copy()
@@ -142,12 +142,10 @@ def cg_contest(machine, side, *, gpu_peer, gpu_ratio):
         "jax.jit, cuSPARSE": lambda: jax_cg(a, b, iterations, cusparse=True),
         "CuPy": lambda: cupy_cg(a, b, iterations),
     }
-    counted = {name: peer for name, peer in on_gpu.items() if name.startswith(gpu_peer)}
     return Contest(
         work=f"one of {iterations} iterations, f32 CSR Poisson on {side} x {side}",
         ours=ours,
-        peers=machine.pick(gpu=counted, cpu={"SciPy": lambda: sides.on_host(scipy_cg, a, b, iterations)}),
-        also=machine.pick(gpu={name: on_gpu[name] for name in on_gpu if name not in counted}, cpu={}),
+        peers=machine.pick(gpu=on_gpu, cpu={"SciPy": lambda: sides.on_host(scipy_cg, a, b, iterations)}),
         expected=scipy_cg(a, b, iterations),
         tolerance=1e-2,
         units=iterations,
@@ -158,9 +156,9 @@ def cg_contest(machine, side, *, gpu_peer, gpu_ratio):
 @row("cg-small", tiers=TIERS)
 def cg_small_row(machine):
     for side, ratio in [(16, 2)] if machine.is_small else [(128, 2), (512, 3)]:
-        yield cg_contest(machine, side, gpu_peer="jax.jit", gpu_ratio=ratio)
+        yield cg_contest(machine, side, gpu_ratio=ratio)
 
 
 @row("cg-large", tiers=TIERS)
 def cg_large_row(machine):
-    yield cg_contest(machine, machine.pick(gpu=2048, cpu=2048, small=64), gpu_peer="CuPy", gpu_ratio=2)
+    yield cg_contest(machine, machine.pick(gpu=2048, cpu=2048, small=64), gpu_ratio=2)
