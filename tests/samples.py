@@ -1,4 +1,4 @@
-"""Small kernels for the tests of the runtime. All but `total` and `extremes` run on every tier."""
+"""Small kernels for the tests of the runtime. All that return nothing run on every tier."""
 
 import numpy as np
 
@@ -35,6 +35,12 @@ def saxpy(a: f32, x: Array[f32], y: Array[f32]) -> None:
 
 
 @td.kernel
+def xpby(x: Array[f32], b: f32, y: Array[f32]) -> None:
+    for i in range(len(y)):
+        y[i] = x[i] + b * y[i]
+
+
+@td.kernel
 def add(a: Array[f32], b: Array[f32], out: Array[f32]) -> None:
     for i in range(len(out)):
         out[i] = a[i] + b[i]
@@ -66,6 +72,22 @@ def total(x: Array[f32]) -> f32:
     for i in range(len(x)):
         result += x[i]
     return result
+
+
+@td.kernel
+def inner(x: Array[f32], y: Array[f32]) -> f32:
+    total = 0.0
+    for i in range(len(x)):
+        total += x[i] * y[i]
+    return total
+
+
+@td.kernel
+def norm2(x: Array[f32]) -> f32:
+    total = 0.0
+    for i in range(len(x)):
+        total += x[i] * x[i]
+    return total
 
 
 @td.kernel

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import treadle as td
+from tests.samples import inner, saxpy
 from treadle import Array, Array2D, f32, i32, u32, vec2, vec4
 
 N = 48
@@ -14,20 +15,6 @@ N = 48
 
 def floats(seed, *shape):
     return np.random.default_rng(seed).uniform(-1, 1, shape or N).astype(np.float32)
-
-
-@td.kernel
-def saxpy(a: f32, x: Array[f32], y: Array[f32]) -> None:
-    for i in range(len(y)):
-        y[i] = a * x[i] + y[i]
-
-
-@td.kernel
-def inner(x: Array[f32], y: Array[f32]) -> f32:
-    total = 0.0
-    for i in range(len(x)):
-        total += x[i] * y[i]
-    return total
 
 
 @td.kernel

@@ -11,7 +11,8 @@ import pytest
 import treadle as td
 from tests import saved_programs
 from tests.processes import ROOT, run_script
-from tests.saved_programs import CORPUS, N, Pair, contents, floats, inner, saxpy
+from tests.samples import inner, saxpy
+from tests.saved_programs import CORPUS, N, Pair, contents, floats
 from treadle import Array, f32, f64, i32, vec2, vec4
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import treadle as td
 from tests.browsers import page_on
+from tests.samples import inner
 from treadle import Array, Array2D, f32, i32, u32
 
 LINK_GLSL = """fragment => {
@@ -156,14 +157,6 @@ def wide_and_narrow_stores(m: td.mat2, bodies: Array[Body], v: Array[td.vec4], s
         turned = m @ v[i].xy
         v[i] = td.vec4(turned.x, turned.y, 0.0, 1.0)
         small[i] = td.u8(i)
-
-
-@td.kernel
-def inner(x: Array[f32], y: Array[f32]) -> f32:
-    total = 0.0
-    for i in range(len(x)):
-        total += x[i] * y[i]
-    return total
 
 
 FOR_BOTH = [

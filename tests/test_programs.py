@@ -7,30 +7,11 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.samples import inner, norm2, saxpy, xpby
 from treadle import Array, Array2D, f32, f64, i32
 
 N = 300
 LOWERINGS = pytest.mark.parametrize("lowering", ["unroll", "dynamic"])
-
-
-@td.kernel
-def saxpy(a: f32, x: Array[f32], y: Array[f32]) -> None:
-    for i in range(len(y)):
-        y[i] = a * x[i] + y[i]
-
-
-@td.kernel
-def xpby(x: Array[f32], b: f32, y: Array[f32]) -> None:
-    for i in range(len(y)):
-        y[i] = x[i] + b * y[i]
-
-
-@td.kernel
-def inner(x: Array[f32], y: Array[f32]) -> f32:
-    total = 0.0
-    for i in range(len(x)):
-        total += x[i] * y[i]
-    return total
 
 
 @td.kernel
@@ -104,14 +85,6 @@ def make_cg(lowering, most=256):
         return rr, steps, x
 
     return cg
-
-
-@td.kernel
-def norm2(x: Array[f32]) -> f32:
-    total = 0.0
-    for i in range(len(x)):
-        total += x[i] * x[i]
-    return total
 
 
 @LOWERINGS

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from benchmarks.memory import resident_bytes
 from tests.conftest import TIERS, missing_tiers
 from tests.processes import run_with_samples
 from tests.samples import add, failed, ramp, saxpy, shift, total
@@ -48,10 +49,8 @@ def one_round(number, tally):
 def levels():
     td.wait()
     gc.collect()
-    with open("/proc/self/statm") as sizes:
-        resident_bytes = int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     held = sys.modules["wgpu"].diagnostics.object_counts.get_dict()["total"]["count"]
-    return np.array([*td.memory(), len(gc.get_objects()), held, resident_bytes])
+    return np.array([*td.memory(), len(gc.get_objects()), held, resident_bytes()])
 
 
 def soak(calls):
@@ -66,14 +65,12 @@ def soak(calls):
 
     rounds = calls // CALLS_PER_ROUND
     before = run(max(rounds // 10, 150))
-    buffers, nbytes, objects, device_objects, resident_bytes = run(rounds) - before
-    print(
-        f"{calls:,} calls: {objects:+} objects, {device_objects:+} on the device, {resident_bytes:+,} bytes"
-    )
+    buffers, nbytes, objects, device_objects, grown = run(rounds) - before
+    print(f"{calls:,} calls: {objects:+} objects, {device_objects:+} on the device, {grown:+,} bytes")
     assert tally.read()[0] == 4 * next(numbers)
     assert (buffers, nbytes) == (0, 0)
     # One object for each round would show, and so would 16 bytes for each of a million calls.
-    assert objects < 400 and device_objects < 100 and resident_bytes < 16 << 20
+    assert objects < 400 and device_objects < 100 and grown < 16 << 20
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's size from /proc")

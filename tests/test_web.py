@@ -16,6 +16,7 @@ from PIL import Image
 import treadle as td
 from tests.browsers import page_on
 from tests.processes import ROOT
+from tests.samples import inner, norm2, saxpy, xpby
 from tests.test_fuzz_programs import case
 from treadle import Array, f32, f64, i32, linalg, vec2, vec4
 from treadle.web import build
@@ -77,34 +78,6 @@ def bits(values):
 
 def randoms(count, seed=0):
     return np.random.default_rng(seed).standard_normal(count, np.float32)
-
-
-@td.kernel
-def saxpy(a: f32, x: Array[f32], y: Array[f32]) -> None:
-    for i in range(len(y)):
-        y[i] = a * x[i] + y[i]
-
-
-@td.kernel
-def xpby(x: Array[f32], b: f32, y: Array[f32]) -> None:
-    for i in range(len(y)):
-        y[i] = x[i] + b * y[i]
-
-
-@td.kernel
-def inner(x: Array[f32], y: Array[f32]) -> f32:
-    total = 0.0
-    for i in range(len(x)):
-        total += x[i] * y[i]
-    return total
-
-
-@td.kernel
-def norm2(x: Array[f32]) -> f32:
-    total = 0.0
-    for i in range(len(x)):
-        total += x[i] * x[i]
-    return total
 
 
 @td.program
