@@ -4,8 +4,6 @@ import gc
 import re
 from pathlib import Path
 
-import numpy as np
-
 import treadle as td
 from benchmarks.contests import Machine, rows_for, uniform
 from benchmarks.rows import streaming
@@ -44,7 +42,7 @@ def main():
             "saxpy": peak_of(lambda x, y: streaming.saxpy(2.0, x, y), x, x.copy()),
             "sum": peak_of(streaming.total, x),
             "sort": peak_of(td.sort_by, integers(n)),
-            "argsort": peak_of(td.argsort, np.array(integers(n))),
+            "argsort": peak_of(td.argsort, integers(n)),
         }
     for name, share in peaks.items():
         print(f"cpu: {name} of {n:,} elements needs {share:.1%} of its input besides, with its result")

@@ -19,6 +19,7 @@ from treadle.recording.structures import parts_of
 from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels
 from treadle.runtime import host_arrays
+from treadle.runtime.arguments import in_order
 from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
@@ -73,14 +74,9 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         """Its arrays and numbers are in the order of the file. The caller holds the queue's lock."""
-        names = self.python.parameters
-        try:
-            bound = self.python.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self.subject}: {error}; it takes ({', '.join(names)})") from None
-        bound.apply_defaults()
+        values = in_order(self.subject, self.python, args, kwargs)
         matcher = _Matcher(self.subject)
-        for (name, value), part in zip(bound.arguments.items(), self._parts, strict=True):
+        for name, value, part in zip(self.python.parameters, values, self._parts, strict=True):
             matcher.match(part, value, name)
         invocation = Invocation(self.subject, matcher.parameters, matcher.leaves)
         invocation.arrays, invocation.names = matcher.arrays, matcher.names

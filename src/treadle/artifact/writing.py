@@ -93,10 +93,7 @@ class _Writer:
 
     def document(self) -> Record:
         plan = self._plan
-        if any(cell.nbytes != nbytes for cell, nbytes in plan._replay.captured.items()):
-            raise TypeError(
-                f"{plan._invocation.subject} uses a Resident that has since been destroyed or resized"
-            )
+        plan._replay.require_captured(plan._invocation.subject)
         parameters = self._parameters()
         self.recordings = _recordings(plan)
         forms = {tier: _Form(self, plan, recording).record() for tier, recording in self.recordings.items()}

@@ -161,8 +161,9 @@ class Replay:
         self.private: set[Cell] = set()
         """Memory that only the program's functions see."""
         self._homes: dict[Any, Cell] = {}
-        self._allocate({memory for halt in halts for memory in halt.memories})
-        body = self._with_arena(body, has_draws=bool(halts))
+        drawn = {memory for halt in halts for memory in halt.memories}
+        self._allocate(drawn)
+        body = self._with_arena(body, drawn)
         self.parts: list[segments.Code | segments.Repeat] = (
             segments.cut(body, holders) if halts else [segments.Code(body, holders)]
         )
@@ -214,11 +215,9 @@ class Replay:
                 buffer.alias_of = first.get(cell)
                 first.setdefault(cell, buffer)
 
-    def _with_arena(self, body: ir.Block, *, has_draws: bool) -> ir.Block:
+    def _with_arena(self, body: ir.Block, drawn: set[Any]) -> ir.Block:
         slots = self.graph.slots
-        if any(
-            memory in slots for halt in ir.walk(body) if isinstance(halt, Halt) for memory in halt.memories
-        ):
+        if not drawn.isdisjoint(slots):
             raise CompileError(
                 "a draw cannot take a view of the arena", None, "Pass the slot itself, as a Scalar."
             )
@@ -226,7 +225,7 @@ class Replay:
         if not offsets:
             return body
         # Between two functions, a draw may use the device's own space for scalars.
-        arena = ir.Buffer("arena", (ir.ONE,), self.graph.arena_bytes + 7 & ~7, None, is_arena=not has_draws)
+        arena = ir.Buffer("arena", (ir.ONE,), self.graph.arena_bytes + 7 & ~7, None, is_arena=not drawn)
         self.cell_of[arena] = blank_cell(arena.itemsize)
         self.private.add(self.cell_of[arena])
         zeros: ir.Block = [
@@ -235,6 +234,10 @@ class Replay:
             if buffer.unit
         ]
         return zeros + ArenaAccesses(arena, offsets).block(body)
+
+    def require_captured(self, subject: str) -> None:
+        if any(cell.nbytes != nbytes for cell, nbytes in self.captured.items()):
+            raise TypeError(f"{subject} uses a Resident that has since been destroyed or resized")
 
     def compile(self, numbers: Sequence[Any]) -> None:
         """Raises `Declined`."""

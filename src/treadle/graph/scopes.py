@@ -14,7 +14,7 @@ from treadle.graph.recorder import NodeRecorder
 from treadle.lang.types import ValueType
 from treadle.runtime import deferral, queue, reports
 from treadle.runtime.calls import Operands
-from treadle.runtime.cells import Cell
+from treadle.runtime.cells import Cell, next_serial
 from treadle.runtime.creation import zeros
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine
@@ -62,7 +62,7 @@ class _ScopeRecorder(NodeRecorder):
 
     @contextlib.contextmanager
     def operation(self, name: str) -> Iterator[None]:
-        start, first = len(self.block), Cell(0, 0).serial
+        start, first = len(self.block), next_serial()
         yield
         self.results.update(
             cell for node in self.block[start:] for cell in node.mentions() if cell.serial > first
@@ -125,7 +125,7 @@ def _results_among(node: Node, first: int, results: set[Cell]) -> Iterator[Cell]
 
 
 def _collect(recorder: _ScopeRecorder, scope: Scope) -> Iterator[Scope]:
-    nodes, scalars, first = len(recorder.block), len(recorder.scalars), Cell(0, 0).serial
+    nodes, scalars, first = len(recorder.block), len(recorder.scalars), next_serial()
     try:
         yield scope
         recorder.inner.append((scope.report, recorder.block[nodes:]))

@@ -27,14 +27,6 @@ def _append(part: td.Array[td.f32], out: td.Array[td.f32], start: td.i32) -> Non
         out[start + i] = part[i]
 
 
-def _copies(work: Work, *arrays: td.Resident) -> list[td.Resident]:
-    """Tensors and gradients share their arrays, so a user's kernel must not write those."""
-    made = [work.scratch(each.size, each.dtype) for each in arrays]
-    for source, out in zip(arrays, made, strict=True):
-        copy(source, out)
-    return made
-
-
 class _Arguments:
     """Those of one call, with the shape in place of each tensor."""
 
@@ -90,8 +82,9 @@ class _Operation:
         shape, dtype = self._rehearse(arguments, inputs)
         shape = () if shape == (1,) and not any(arguments.shapes.values()) else shape
 
+        # Tensors and gradients share their arrays, so the user's functions get copies.
         def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
-            copy(self._result(arguments, _copies(work, *arrays)).ravel(), out)
+            copy(self._result(arguments, list(map(work.copy_of, arrays))).ravel(), out)
 
         # All the gradients come from one call, so they lie side by side in one node.
         *starts, size = itertools.accumulate((each.size for each in inputs), initial=0)
@@ -101,7 +94,7 @@ class _Operation:
         made: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
 
         def all_gradients(work: Work, out: td.Resident, g: td.Resident, *arrays: td.Resident) -> None:
-            g, *own = _copies(work, g, *arrays)
+            g, *own = map(work.copy_of, (g, *arrays))
             for at, gradient in self._gradients(arguments, g.reshape(shape), own).items():
                 _append(gradient.ravel(), out, slots[at].offset)
 

@@ -37,6 +37,10 @@ class Work(NamedTuple):
         assert found is not None
         return found
 
+    def copy_of(self, array: td.Resident) -> td.Resident:
+        copy(array, made := self.scratch(array.size, array.dtype))
+        return made
+
 
 Recipe = Callable[..., None]
 """Takes the `Work`, a zeroed Resident to write, and one Resident for each input. It holds no `Value`."""
@@ -221,6 +225,5 @@ def _distinct(work: Work, inputs: list[td.Resident]) -> list[td.Resident]:
     """No kernel takes a Resident twice."""
     for at, each in enumerate(inputs):
         if any(each is earlier for earlier in inputs[:at]):
-            inputs[at] = work.scratch(each.size, each.dtype)
-            copy(each, inputs[at])
+            inputs[at] = work.copy_of(each)
     return inputs

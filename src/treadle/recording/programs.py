@@ -24,9 +24,9 @@ from treadle.recording.plans import Plan
 from treadle.recording.recorders import ProgramRecorder, author_span, recorder_now
 from treadle.recording.recordings import Recording, detached, on_the_host
 from treadle.runtime import deferral, queue
-from treadle.runtime.arguments import Binding
+from treadle.runtime.arguments import Binding, in_order
 from treadle.runtime.bounded import keep
-from treadle.runtime.cells import Cell
+from treadle.runtime.cells import next_serial
 from treadle.runtime.creation import resident
 from treadle.runtime.pickling import Decorated
 from treadle.runtime.settings import Settings, current, overriding
@@ -87,14 +87,7 @@ class Program(Decorated):
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if not kwargs and len(args) == self._arity:
             return args
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(
-                f"{self._subject}: {error}; it takes ({', '.join(self._signature.parameters)})"
-            ) from None
-        bound.apply_defaults()
-        return tuple(bound.arguments.values())
+        return in_order(self._subject, self._signature, args, kwargs)
 
     def _run_text(self, args: tuple[Any, ...]) -> Any:
         for parameter, value in zip(self._parameters, args, strict=True):
@@ -142,7 +135,7 @@ class Program(Decorated):
         args = invocation.with_leaves(
             [copies[id(leaf)][1] if id(leaf) in copies else leaf for leaf in invocation.leaves]
         )
-        is_inner, first = bool(arenas.current_arena()), Cell(0, 0).serial
+        is_inner, first = bool(arenas.current_arena()), next_serial()
         typed = contextlib.nullcontext() if is_inner else hints.using(self._hints_for(invocation))
         with typed, arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
             returned = self._run_text(args)
@@ -179,7 +172,7 @@ class Program(Decorated):
         args = tuple(annotated(self._subject, *pair) for pair in zip(self._parameters, args, strict=True))
         recorder.block.append(section := Section("program", self.__wrapped__.__name__))
         recorder.functions.append(self)
-        first, depth = Cell(0, 0).serial, recorder.depth
+        first, depth = next_serial(), recorder.depth
         outer_depth, recorder.entry_depth = recorder.entry_depth, depth
         try:
             with recorder.into(section.body), arenas.within(arenas.arena()):

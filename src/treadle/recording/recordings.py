@@ -245,8 +245,7 @@ class Recording:
     def prepare(self, replay: Replay, invocation: Invocation) -> list[Cell]:
         """Checks a call, adds the Scalars that were captured, and gives the cells of its results."""
         graph = self.graph
-        if any(cell.nbytes != nbytes for cell, nbytes in replay.captured.items()):
-            raise TypeError(f"{invocation.subject} uses a Resident that has since been destroyed or resized")
+        replay.require_captured(invocation.subject)
         if not all(type(array) is Cell for array in invocation.arrays):
             invocation.check_host_arrays([cell in replay.written for cell in graph.arguments])
         invocation.numbers += (each._numbers[0] for each in self._captured)

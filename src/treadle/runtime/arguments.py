@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -129,6 +130,18 @@ class Binding(Operands):
 
 def _element(declared: Any) -> Any:
     return declared.element if isinstance(declared, (ArrayType, GenericFixed)) else declared
+
+
+def in_order(
+    subject: str, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """One argument for each parameter."""
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{subject}: {error}; it takes ({', '.join(signature.parameters)})") from None
+    bound.apply_defaults()
+    return tuple(bound.arguments.values())
 
 
 def is_repeatable(types: Sequence[Any], args: Sequence[Any]) -> bool:

@@ -20,6 +20,11 @@ _anchors: dict[int, dict[Driver, Storage]] = {}
 """Collecting a cycle finalises all that only the cycle reaches, but a cell's buffers are reused."""
 
 
+def next_serial() -> int:
+    """Every cell that is made from now on has a greater one."""
+    return next(_serials)
+
+
 class Cell:
     """Shared by a Resident and its views."""
 

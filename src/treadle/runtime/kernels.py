@@ -12,7 +12,7 @@ from treadle import frontend
 from treadle.errors import Span
 from treadle.lang.types import ValueType
 from treadle.runtime import calls, deferral, host_arrays, queue
-from treadle.runtime.arguments import Binding, bound_again, is_repeatable
+from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
 from treadle.runtime.bounded import keep
 from treadle.runtime.pickling import Decorated
 from treadle.runtime.residents import Resident
@@ -73,13 +73,7 @@ class Compiled(Decorated):
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """One argument for each parameter."""
         self._parameters  # noqa: B018 - a parameter that no kernel may have is the error to show first
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            listed = ", ".join(self._signature.parameters)
-            raise TypeError(f"{self._subject}: {error}; it takes ({listed})") from None
-        bound.apply_defaults()
-        return tuple(bound.arguments.values())
+        return in_order(self._subject, self._signature, args, kwargs)
 
     def _translate(self, types: tuple[Any, ...]) -> frontend.Translation:
         return frontend.translate(self.py_func, types, fast=self._fast)

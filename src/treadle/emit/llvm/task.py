@@ -59,9 +59,9 @@ class Task:
         divergence = Divergence(loop if lanes > 1 else None)
         self._statements = Statements(code, divergence, atomics)
         self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in roots]
-        self._has_tree = any(isinstance(fold, TreeFold) for fold in self._folds)
+        self._trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
         # With narrow vectors, prefetching takes the lightest loops as long as all their work on cached data.
-        self._prefetches = module.machine.avx512 or self._has_tree or body_size(module, loop) > _SHORT_BODY
+        self._prefetches = module.machine.avx512 or bool(self._trees) or body_size(module, loop) > _SHORT_BODY
         self._counters = self._locate(begin)
         self._blocks(count)
         for fold in self._folds:
@@ -84,8 +84,7 @@ class Task:
 
     def _blocks(self, count: Term) -> None:
         code = self.code
-        trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
-        if not trees:
+        if not self._trees:
             self._rows(count)
             return
         remaining = code.cell_of(count)
@@ -94,7 +93,7 @@ class Task:
             code.jump_unless(code.op("lt", 0, left), end)
             filled = code.op("min", left, BLOCK_VECTORS * code.lanes)
             self._rows(filled)
-            for tree in trees:
+            for tree in self._trees:
                 tree.close_block(filled)
             code.set(remaining, code.op("sub", left, filled))
 
@@ -154,7 +153,7 @@ class Task:
         Folding them in registers keeps loads in flight, which a pass over a stored block does not.
         """
         code, lanes = self.code, self.code.lanes
-        if not self._has_tree or len(self._counters) > 1 or body_size(code.module, self._loop) > _SHORT_BODY:
+        if not self._trees or len(self._counters) > 1 or body_size(code.module, self._loop) > _SHORT_BODY:
             return 0
         end = code.op("and", count, -4 * lanes)
         with code.count(0, end, 4 * lanes) as done:
