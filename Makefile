@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all fuzz lint bench clean
 .PRECIOUS: $(VENV)/has-%
 .NOTPARALLEL:
 
@@ -18,6 +18,10 @@ test: $(VENV)/has-test
 # With the tests of tests/slow.txt too.
 test-all: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Compares generated kernels and programs with plain Python: make fuzz ARGS="--seconds 600"
+fuzz: $(VENV)/has-test
+	$(BIN)/python -m tests.fuzzing $(ARGS)
 
 lint: $(VENV)/has-lint $(VENV)/has-test
 	$(BIN)/ruff check .
