@@ -1,5 +1,6 @@
 """The typed IR: structured statements over a graph of pure scalar operations."""
 
+from treadle.ir.sites import Field, Site
 from treadle.ir.statements import (
     FAR_PAST_FULL,
     Access,
@@ -24,7 +25,6 @@ from treadle.ir.statements import (
     Reduction,
     Rounds,
     Set,
-    Site,
     Statement,
     Store,
     Subgroup,
@@ -97,6 +97,7 @@ __all__ = [
     "Check",
     "Const",
     "Continue",
+    "Field",
     "For",
     "Fresh",
     "Function",

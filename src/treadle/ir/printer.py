@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from treadle.ir.schedule import schedule
-from treadle.ir.statements import Block, Buffer, Function, Parallel, Site, Statement, Var
+from treadle.ir.sites import Site
+from treadle.ir.statements import Block, Buffer, Function, Parallel, Statement, Var
 from treadle.ir.values import Builtin, Const, Value
 
 

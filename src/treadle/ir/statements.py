@@ -7,9 +7,10 @@ Anything that must outlive its block goes through a `Var`.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 from treadle.errors import Span
+from treadle.ir.sites import Site
 from treadle.ir.types import I32, U32, ScalarType
 from treadle.ir.values import ZERO, Const, Param, Slot, Value, number_of
 
@@ -43,17 +44,6 @@ class Buffer:
     @property
     def memory(self) -> Buffer:
         return self.alias_of or self
-
-
-class Site(NamedTuple):
-    """What to raise when a check fails. Of several failures, the least `order` is raised."""
-
-    order: int
-    error: type[Exception]
-    message: str
-    span: Span | None
-    kernel: str | None = None
-    """In a program, the call that it belongs to."""
 
 
 class Statement:
@@ -143,7 +133,8 @@ class Fresh(Statement):
 class Bound(Statement, Value):
     """Python's indexing: an index of any integer type as an i32 in `range(extent)`, or a failure.
 
-    Specialisation replaces each with its index where that is proved to be in range, or else with a `Check`.
+    Specialisation replaces each with its index where that is proved to be in range, or else with a `Check`
+    whose values are the index, as its author computed it, and the extent: see `Site.with_index`.
     """
 
     inputs = ("index", "extent")
@@ -159,9 +150,11 @@ class Bound(Statement, Value):
 class Check(Statement):
     """Unless the condition holds, report the site and leave the innermost `Attempt`."""
 
-    inputs = ("condition",)
+    inputs = ("condition", "values")
     condition: Value
     site: Site
+    values: tuple[Value, ...] = ()
+    """What a failure reports, one for each of the site's fields."""
 
 
 @dataclass(eq=False, repr=False)
@@ -171,10 +164,17 @@ class Attempt(Statement):
     No `Break` or `Continue` crosses it. After a failure, the `Var`s that it sets are unspecified.
     """
 
+    inputs = ("position", "row_shape")
     nested = ("body",)
     body: Block
     call: int = 0
     """Which of the function's calls the failure belongs to."""
+    position: tuple[Value, ...] = ()
+    row_shape: tuple[Value, ...] = ()
+    """An iteration's i32 coordinates, and the extents of all axes but the first, which order its failure.
+
+    A back end fills them in as it lowers the loop, so that earlier passes do not count them as work.
+    """
 
 
 @dataclass(eq=False, repr=False)

@@ -1,0 +1,75 @@
+"""Failure sites: what a failed check raises, and how the numbers that it carries enter the message."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.errors import Span
+from treadle.ir.types import BOOL, F32, Number, ScalarType
+
+_CODES = {"bool": "I", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d"}
+
+
+class Field(NamedTuple):
+    """A place in a site's message for a number that is known only at run time."""
+
+    at: int
+    """How many characters of the message come before it."""
+    type: ScalarType
+    spec: str = ""
+    """In Python's format specification mini-language."""
+    as_text: bool = False
+    """Whether `spec` applies to the number's `str`, as it does after `!s` or `!r`."""
+
+    def text(self, number: Number) -> str:
+        value: Any = bool(number) if self.type is BOOL else np.float32(number) if self.type is F32 else number
+        return format(str(value) if self.as_text else value, self.spec)
+
+
+class Site(NamedTuple):
+    """What to raise when a check fails.
+
+    Of several failures, the one with the least `rank` is raised, and of those the earliest iteration's.
+    """
+
+    order: int
+    """Its position among the sites of a specialised function."""
+    error: type[Exception]
+    message: str
+    """Plain text, never a template: `fields` says where numbers go."""
+    span: Span | None
+    kernel: str | None = None
+    """In a program, the call that it belongs to."""
+    fields: tuple[Field, ...] = ()
+    """One for each of the check's `values`, from left to right."""
+    tied: int = 0
+    """How many of the sites just before it are on the same line of the same loop."""
+
+    @property
+    def rank(self) -> int:
+        return self.order - self.tied
+
+    @property
+    def packing(self) -> struct.Struct:
+        """How a tier hands over the numbers: one after another, each in one or two 32-bit words."""
+        return struct.Struct("<" + "".join(_CODES[field.type.name] for field in self.fields))
+
+    def text(self, numbers: Sequence[Number]) -> str:
+        """The message, with a number in each field."""
+        pieces, start = [], 0
+        for field, number in zip(self.fields, numbers, strict=True):
+            pieces += [self.message[start : field.at], field.text(number)]
+            start = field.at
+        return "".join([*pieces, self.message[start:]])
+
+    def with_index(self, index: ScalarType, length: ScalarType) -> Site:
+        """The site of a `Bound`, extended to show the index and the length that it was checked against."""
+        first = f"{self.message} (index "
+        second = f"{first}, length "
+        return self._replace(
+            message=f"{second})", fields=(Field(len(first), index), Field(len(second), length))
+        )
