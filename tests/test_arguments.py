@@ -103,14 +103,6 @@ def test_a_wrong_argument_names_the_kernel_the_parameter_and_the_fix(warm_saxpy,
         assert not report.groups
 
 
-def test_the_same_resident_is_refused_even_if_it_is_only_read(tier):
-    a, b, out = td.zeros(4), td.zeros(4), td.zeros(4)
-    for _ in range(2):
-        add(a, b, out)
-    with pytest.raises(TypeError, match="same Resident"):
-        add(a, a, out)
-
-
 def test_host_arrays_may_share_what_is_not_written(tier):
     for _ in range(2):
         x, out = read_only(ramp(4)), ramp(4)

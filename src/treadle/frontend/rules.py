@@ -78,6 +78,18 @@ def apply_to_loops(function: ir.Function, uses: Uses) -> ir.Function:
     return _PlainLoads(racing).function(function)
 
 
+def with_plain_loads(function: ir.Function) -> ir.Function:
+    """For an entry or a shader: atomics that it never updates are read as an ordinary array is.
+
+    WebGPU binds atomics as writable, and the same Resident could then not be bound for another parameter.
+    """
+    accesses = [each for each in ir.walk(function.body) if isinstance(each, ir.Access)]
+    written = {each.buffer for each in accesses if not _only_reads(each)}
+    if not any(isinstance(each, ir.Atomic) and each.buffer not in written for each in accesses):
+        return function
+    return _PlainLoads({each for each in accesses if each.buffer in written}).function(function)
+
+
 def _outermost_loops(block: ir.Block) -> Iterator[_Loop]:
     for statement in block:
         if isinstance(statement, _Loop):

@@ -71,7 +71,7 @@ def array_from(given: Any, name: str) -> Any:
 
 
 def apart_from(array: Any, *others: Any) -> Any:
-    """A kernel takes no Resident twice, so this is a copy if it shares its memory with another."""
+    """A copy if it shares its memory with another, since a recorded operation takes distinct inputs."""
     elements, count = parts(array)
     is_shared = any(is_resident(other) and parts(other)[0]._cell is elements._cell for other in others)
     return counted_like(copy(elements), count) if is_shared else array

@@ -111,15 +111,17 @@ class Binding(Operands):
                 if host_arrays.overlaps_itself(array):
                     raise self._refusal(name, "the kernel writes it, but its elements overlap; pass a copy")
         for (first, a, writes_a), (second, b, writes_b) in itertools.combinations(arrays, 2):
+            if not (writes_a or writes_b):
+                continue
+            written, other = (first, second) if writes_a else (second, first)
             if isinstance(a, Cell) or isinstance(b, Cell):
                 if a is b:
                     raise self._refusal(
                         second,
-                        f"the same Resident is passed for `{first}` too; pass td.copy() of it, or give the "
-                        "kernel one parameter for both",
+                        f"the same Resident is passed for `{first}` too, and the kernel writes `{written}`; "
+                        f"pass td.copy() of it for `{other}`, or give the kernel one parameter for both",
                     )
-            elif (writes_a or writes_b) and host_arrays.overlap(a, b):
-                written, other = (first, second) if writes_a else (second, first)
+            elif host_arrays.overlap(a, b):
                 raise self._refusal(
                     written, f"the kernel writes it, but it overlaps `{other}`; pass a copy of one"
                 )
@@ -155,7 +157,7 @@ def is_repeatable(types: Sequence[Any], args: Sequence[Any]) -> bool:
 
 
 def bound_again(types: Sequence[Any], args: Sequence[Any]) -> Operands | None:
-    """For repeatable arguments like those that gave `types`. None if a `Binding` has an error to raise."""
+    """For repeatable arguments like those that gave `types`. None if a `Binding` must check them."""
     made = Operands()
     for concrete, value in zip(types, args, strict=True):
         if type(value) is Resident:

@@ -169,7 +169,7 @@ class _Source:
             self._key.append(f"{name}._key")
             self._guards += [
                 f"driver not in c{name}.valid" + f" or len(c{name}.valid) > 1" * writes,
-                *(f"c{name} is {cell}" for cell, _ in self._cells),
+                *(f"c{name} is {cell}" for cell, is_written in self._cells if writes or is_written),
             ]
             self._handles.append(f"c{name}.valid[driver]")
             self._marks.append(f"c{name}.mark")
