@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from treadle import ir
 from treadle.analysis.effects import Effects, sources, writes
+from treadle.analysis.folds import Scatter
 from treadle.analysis.liveness import Liveness
 from treadle.analysis.loops import Conflict, TopLoop, top_level_loops
 from treadle.analysis.overlap import Footprint, may_collide
@@ -29,9 +30,14 @@ class Spread(NamedTuple):
     """How a loop runs in parallel."""
 
     axes: int
-    scattered: frozenset[ir.Buffer] = frozenset()
+    scatters: frozenset[tuple[ir.Store, Scatter]] = frozenset()
+    """The stores that must be atomic updates."""
     may_overflow: bool = False
     """Its size is known only as it starts, and might exceed `MAX_ELEMENTS`."""
+
+    @property
+    def scattered(self) -> set[ir.Buffer]:
+        return {store.buffer for store, _ in self.scatters}
 
 
 class Verdict(NamedTuple):
@@ -303,14 +309,14 @@ class _Walk:
         return best._replace(may_overflow=math.prod(most for _, most in trips) > MAX_ELEMENTS)
 
     def _try(self, top: TopLoop, axes: int) -> Spread | Conflict:
-        scattered: set[ir.Buffer] = set()
+        scatters: dict[ir.Store, Scatter] = {}
         for buffer in top.shared:
             collision = self._collision(top, buffer, axes) if buffer in top.effects.written else None
             if collision and top.scatters(buffer):
-                scattered.add(buffer)
+                scatters |= top.scatters(buffer) or {}
             elif collision and top.loop.mode != "assumed":
                 return self._explain(*collision)
-        return Spread(axes, frozenset(scattered))
+        return Spread(axes, frozenset(scatters.items()))
 
     def _collision(self, top: TopLoop, buffer: ir.Buffer, axes: int) -> tuple[ir.Access, ir.Access] | None:
         found = [self._footprints[a] for a in top.effects.accesses[buffer] if a in self._footprints]
