@@ -13,42 +13,23 @@ import pytest
 
 import treadle as td
 from tests.processes import ROOT, run_python
+from tests.released.survey import TAGS
 from tests.saved_programs import CORPUS, N, floats, mirrored
 from treadle.artifact import tags
 from treadle.ir.primitives import PRIMITIVES
 
-REVISION_1 = {
-    "SCALARS": "bool i32 u32 i64 u64 f32 f64 u8",
-    "TYPES": "number vector matrix fixed tuple struct",
-    "SPACES": "storage shared local",
-    "ERRORS": "IndexError AssertionError ValueError OverflowError UnboundLocalError TypeError",
-    "OPERATIONS": "add sub mul div floordiv mod neg abs min max and or xor not shl shr popcount clz eq ne "
-    "lt le sqrt fma floor ceil trunc rint select pick cast bitcast exp expm1 log log1p log2 log10 erf sin "
-    "cos tan asin acos atan sinh cosh tanh atan2 hypot pow",
-    "ATOMICS": "add sub min max and or xor exchange load compare_exchange",
-    "MODES": "range parallel unordered assumed plain",
-    "NESTS": "none syntax axis",
-    "STATEMENTS": "constant operation get set load store atomic fresh bound check if for loop break continue "
-    "barrier workgroups",
-    "VALUES": "constant operation captured held",
-    "CAPTURES": "array canvas",
-    "MEMORIES": "argument captured temporary slot",
-    "NODES": "call draw clear birth carry break continue branch loop program operation",
-    "LOWERINGS": "auto unroll dynamic",
-    "BLENDS": "none alpha add",
-    "TIERS": "any cpu webgpu",
-    "PARAMETERS": "positional_only positional_or_keyword var_positional keyword_only var_keyword",
-    "PARTS": "none bool int float str value named array scalar tuple list dict namedtuple dataclass object "
-    "workspace atomics append_list counted count counter canvas texture mesh",
+TABLES = {
+    table: getattr(
+        tags, {"memory": "MEMORIES", "parameter kind": "PARAMETERS"}.get(table, f"{table.upper()}S")
+    )
+    for table in TAGS
 }
-"""Released, so no line here may ever change."""
-
 STATEMENT, NODE = tags.STATEMENTS.index, tags.NODES.index
 
 
 def test_tags_keep_their_numbers():
-    for table, names in REVISION_1.items():
-        assert list(getattr(tags, table)[: len(names.split())]) == names.split()
+    for table, names in TAGS.items():
+        assert list(TABLES[table][: len(names.split())]) == names.split()
 
 
 def test_every_operation_of_the_front_end_has_a_tag():
@@ -57,8 +38,8 @@ def test_every_operation_of_the_front_end_has_a_tag():
 
 def test_the_docs_list_every_tag_in_order():
     page = (ROOT / "docs" / "format.md").read_text(encoding="utf-8")
-    for table in REVISION_1:
-        assert f"`{' '.join(getattr(tags, table))}`" in page
+    for names in TABLES.values():
+        assert f"`{' '.join(names)}`" in page
 
 
 def packed(document, contents=b""):
