@@ -72,7 +72,7 @@ def _translate(
     )
     made = ir.Function(function.__name__, buffers, params, b.out, results, aggregates=aggregates)
     rules.check_function(made, b.uses)
-    made = rules.apply_to_loops(made, b.uses) if parallel_loops else made
+    made = rules.apply_to_loops(made, b.uses) if parallel_loops else rules.with_plain_loads(made)
     return Translation(made, result.type if result else None, b.captures)
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.analysis.folds import Fold, Scatter, identity
+from treadle.analysis.folds import Scatter, identity
 from treadle.analysis.loops import TopLoop
 from treadle.analysis.proof import MAX_ELEMENTS, Prover, Spread, Verdict
 from treadle.errors import DeviceError, Span
 from treadle.passes.counting import trip_count
 from treadle.passes.hoisting import always_fits, hoistable
+from treadle.passes.reductions import with_reductions
 from treadle.passes.simplify import simplify
 
 CUT_SHORT = ir.Site(
@@ -144,28 +145,16 @@ class _Specialiser(ir.Rewriter):
         effects = top.effects
         self._private = {var: ir.Var(var.name, var.type) for var in effects.assigned}
         self._outer = {var: self.emit(ir.Get(var)) for var in effects.read if var not in effects.assigned}
-        self._scatters = {
-            store: scatter
-            for buffer in spread.scattered
-            for store, scatter in (top.scatters(buffer) or {}).items()
-        }
+        self._scatters = dict(spread.scatters)
         # With the identity in place of the load, what would have been stored is the atomic's operand.
         self.mapping.update(
             {load: identity(operator, load.type) for operator, load in self._scatters.values()}
         )
-        reductions = tuple(map(self._reduction, top.folds))
-
-        body: ir.Block = [
-            ir.Set(var, start)
-            for fold in reductions
-            for var, start in zip(fold.partials, fold.identity, strict=True)
-        ]
-        body.append(ir.Attempt(without_continue(self.block(axes[-1].body))))
+        body: ir.Block = [ir.Attempt(without_continue(self.block(axes[-1].body)))]
         self._order_by_line(body)
         extents = tuple(_as_extent(count) for count in counts)
-        self.emit(ir.Parallel(counters, extents, body, reductions, top.loop.span))
-        for fold, reduction in zip(top.folds, reductions, strict=True):
-            self.out += map(ir.Set, fold.vars, reduction.results)
+        loop = ir.Parallel(counters, extents, body, span=top.loop.span)
+        self.out += with_reductions(loop, top.folds, self._private)
         self._private, self._outer, self._scatters = {}, {}, {}
 
     def _order_by_line(self, body: ir.Block) -> None:
@@ -185,24 +174,6 @@ class _Specialiser(ir.Rewriter):
             room = ir.op("floordiv", room, ir.cast(count, ir.U32))
         message = f"an index space holds at most {MAX_ELEMENTS:,} iterations, and this loop has more"
         self._check(fits | empty, ir.Site(0, ValueError, message, span), object())
-
-    def _reduction(self, fold: Fold) -> ir.Reduction:
-        left, right, results = (tuple(ir.Slot(var.name, var.type) for var in fold.vars) for _ in range(3))
-        if fold.operator in ("least", "greatest"):
-            wins = right[0] < left[0] if fold.operator == "least" else left[0] < right[0]
-            merged = tuple(ir.select(wins, theirs, ours) for ours, theirs in zip(left, right, strict=True))
-        else:
-            merged = (ir.op(fold.operator, left[0], right[0]),)
-        return ir.Reduction(
-            partials=tuple(self._private[var] for var in fold.vars),
-            identity=(identity(fold.operator, left[0].type), *(ir.const(slot.type, 0) for slot in left[1:])),
-            left=left,
-            right=right,
-            merged=merged,
-            initial=tuple(self.emit(ir.Get(var)) for var in fold.vars),
-            results=results,
-            any_order=fold.any_order,
-        )
 
 
 def _lines(span: Span | None) -> tuple[int, ...]:
