@@ -95,6 +95,7 @@ from treadle.lang.workgroups import (
 )
 from treadle.runtime.cells import memory
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
+from treadle.runtime.deferral import is_recording
 from treadle.runtime.devices import Runtime
 from treadle.runtime.entries import compute
 from treadle.runtime.kernels import Kernel, kernel
@@ -248,6 +249,7 @@ __all__ = [
     "i64",
     "inclusive_scan",
     "inverse",
+    "is_recording",
     "ivec2",
     "ivec3",
     "ivec4",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,6 +30,7 @@ class Scope:
         self.report = reports.Report()
         """Complete once the outermost scope has ended."""
         self._scratch: list[Resident] | None = []
+        self._nodes: Callable[[], list[Node]] = list
 
     def scratch(self, shape: Any, dtype: Any = np.float32) -> Resident:
         """A zeroed array that lives only in the scope. It takes no memory if one group holds all its uses."""
@@ -38,9 +39,17 @@ class Scope:
         self._scratch.append(made := zeros(shape, dtype))
         return made
 
+    def writes(self, resident: Resident) -> bool:
+        """Whether a call that the open scope has recorded so far writes the Resident."""
+        return any(resident._cell in _written_by(node) for node in walk(self._nodes()))
+
+    def _begin(self, block: list[Node]) -> None:
+        start = len(block)
+        self._nodes = lambda: block[start:]
+
     def _end(self) -> list[Cell]:
         """Gives the scratch arrays' cells, which are the caller's to free."""
-        made, self._scratch = self._scratch or [], None
+        made, self._scratch, self._nodes = self._scratch or [], None, list
         for resident in made:
             resident._disown()
         return [resident._cell for resident in made]
@@ -87,6 +96,7 @@ def fuse() -> Iterator[Scope]:
     elif isinstance(outer, NodeRecorder):
         # A program fuses all its calls anyway.
         block, nodes, scalars = outer.block, len(outer.block), len(outer.scalars)
+        scope._begin(block)
         try:
             yield scope
         except Exception:
@@ -111,21 +121,23 @@ def fuse() -> Iterator[Scope]:
                     cell.free()
 
 
+def _written_by(node: Node) -> list[Cell]:
+    if not isinstance(node, (Call, Opaque)):
+        return []
+    writes = node.routine.writes if isinstance(node, Call) else node.command.writes
+    return [cell for cell, is_written in zip(node.cells, writes, strict=True) if is_written]
+
+
 def _results_among(node: Node, first: int, results: set[Cell]) -> Iterator[Cell]:
     """The arrays made since the cell `first` that this call was to give their first contents."""
-    if isinstance(node, (Call, Opaque)):
-        writes = node.routine.writes if isinstance(node, Call) else node.command.writes
-        for cell, is_written in zip(node.cells, writes, strict=True):
-            if (
-                is_written
-                and cell.serial > first
-                and (cell.is_blank or cell in results or getattr(node, "clears", False))
-            ):
-                yield cell
+    for cell in _written_by(node):
+        if cell.serial > first and (cell.is_blank or cell in results or getattr(node, "clears", False)):
+            yield cell
 
 
 def _collect(recorder: _ScopeRecorder, scope: Scope) -> Iterator[Scope]:
     nodes, scalars, first = len(recorder.block), len(recorder.scalars), next_serial()
+    scope._begin(recorder.block)
     try:
         yield scope
         recorder.inner.append((scope.report, recorder.block[nodes:]))

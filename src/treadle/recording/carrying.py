@@ -99,6 +99,15 @@ def refusal(name: str, site: Site, before: Any, after: Any) -> CompileError:
     )
 
 
+def _is_joinable(leaf: Any) -> bool:
+    """Whether it is a host value that may differ between paths, as a tensor's need for a gradient does.
+
+    Its `__treadle_join__(others)` gives the one object that stands for it and the others, or raises
+    `ValueError(problem, remedy)`.
+    """
+    return hasattr(type(leaf), "__treadle_join__")
+
+
 class Carrier:
     """What stands for one name. `values` are what it may be given; the first may be `UNBOUND`."""
 
@@ -134,9 +143,25 @@ class Carrier:
                     stand_ins[key] = recorder.stand_in(leaf)
                     recorder.carried.add(stand_ins[key]._cell)
                 self._leaves.append(stand_ins[key])
+            elif _is_joinable(leaf):
+                self._leaves.append(self._join(leaf, [each for each in later if each is not UNBOUND]))
             else:
                 self._leaves.append(leaf)
         self._recorder = recorder
+
+    def _join(self, leaf: Any, others: Sequence[Any]) -> Any:
+        try:
+            return leaf.__treadle_join__(others)
+        except ValueError as error:
+            problem, remedy = error.args
+            raise CompileError(
+                f"{self._name} cannot be carried on the device: {problem}", self._site.span, remedy
+            ) from None
+
+    @property
+    def joined(self) -> list[Any]:
+        """Its leaves that stand for several host values."""
+        return list(filter(_is_joinable, self._leaves))
 
     @property
     def value(self) -> Any:
@@ -170,6 +195,8 @@ class Carrier:
             elif _are_alike(ours, theirs):
                 if ours is not theirs:
                     carry.arrays.append((ours._cell, theirs._live_cell()))
+            elif _is_joinable(ours) and self._join(ours, [theirs]) is ours:
+                continue
             elif typing or not (ours is theirs or (isinstance(ours, str) and ours == theirs)):
                 raise refusal(self._name, self._site, ours, theirs)
 

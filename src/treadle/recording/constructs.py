@@ -258,6 +258,7 @@ class RecordedLoop(_Recorded):
                 self._note_exit()
             if not self._retype():
                 return
+            require_unchanged(self._recorder, self._watch, self.site)
 
     def _begin(self) -> None:
         loop, recorder = self._loop, self._recorder
@@ -283,7 +284,7 @@ class RecordedLoop(_Recorded):
             stored += (values[name] for _, _, values in self._exits)
         self._final = self._carriers()
         types = (
-            [typing and typing.type for each in carriers.values() for typing in each.typings]
+            [([typing and typing.type for typing in each.typings], each.joined) for each in carriers.values()]
             for carriers in (self._heads, self._final)
         )
         return next(types) != next(types)

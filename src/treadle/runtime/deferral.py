@@ -89,6 +89,11 @@ def active() -> Recorder | None:
     return recorder if recorder and recorder.is_open else None
 
 
+def is_recording() -> bool:
+    """Whether a fuse scope or a program is recording calls now, so that nothing can be read."""
+    return active() is not None
+
+
 @contextlib.contextmanager
 def recording(recorder: Recorder | None) -> Iterator[None]:
     """With None, calls in the block run at once, whatever is being recorded around it."""

@@ -152,6 +152,11 @@ class Scalar:
     def __reduce__(self) -> tuple[Any, ...]:
         return scalar, (self.read(),)
 
+    def __deepcopy__(self, memo: Any) -> Scalar:
+        """A snapshot is immutable, so a copy need not wait for its value."""
+        snapshot: Scalar = as_snapshot(self)
+        return snapshot
+
     __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", reflected=True)
     __mul__, __rmul__ = _binary("multiply"), _binary("multiply", reflected=True)
