@@ -13,6 +13,7 @@ import glcontext
 import moderngl
 
 from treadle.drivers.base import Driver, PendingFault, quiet_probing
+from treadle.drivers.webgl2.mesa import loading_drivers_locally
 from treadle.drivers.webgl2.thread import GlThread
 from treadle.emit.glsl import UNIFORM_BLOCK, VERSION, sampler_name
 from treadle.errors import Declined, DeviceError
@@ -179,6 +180,7 @@ def _create_egl(device: int) -> tuple[Any, Any]:
     return _create(device_index=device, libgl="libGL.so.1", libegl="libEGL.so.1")
 
 
+@loading_drivers_locally()
 def _open_egl() -> tuple[Any, Any]:
     """The first hardware device that opens, or else the first that does."""
     if os.environ.get("GLCONTEXT_DEVICE_INDEX"):
