@@ -53,6 +53,41 @@ def test_pytorch(compute_tier):
             total(refused)
 
 
+def test_a_lazily_negated_tensor_has_its_own_sign(tier):
+    torch = pytest.importorskip("torch")
+    z = torch.tensor([1 + 2j, 3 - 8j])
+    negated, expected = z.conj().imag, np.float32([-2, 8])
+    assert negated.is_neg()
+    for _ in range(2):
+        saxpy(1.0, negated, out := np.zeros(2, np.float32))
+        same(out, expected)
+        saxpy(1.0, z.imag, out)
+        assert not out.any()
+    same(td.resident(negated), expected)
+    same(td.reference.sort_by(negated), expected)
+    with pytest.raises(TypeError, match="read-only"):
+        shift(negated, 1.0)
+    assert z.tolist() == [1 + 2j, 3 - 8j]
+    assert td.sum(negated) == td.program(summed)(negated) == 6
+
+
+def summed(x):
+    return total(x)
+
+
+@pytest.mark.parametrize(("device", "is_on_host"), [(3, True), (11, True), (2, False), (13, False)])
+def test_pinned_memory_is_the_hosts(tier, device, is_on_host):
+    """PyTorch calls a pinned CPU tensor's device `kDLCUDAHost`. Managed memory may be in use on a GPU."""
+    tensor = OnlyDLPack(values := ramp(3))
+    tensor.__dlpack_device__ = lambda: (device, 0)
+    if is_on_host:
+        shift(tensor, 1.0)
+        same(values, ramp(3) + 1)
+    else:
+        with pytest.raises(TypeError, match="copy it to the CPU"):
+            shift(tensor, 1.0)
+
+
 def test_jax(compute_tier, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     jnp = pytest.importorskip("jax.numpy")

@@ -53,7 +53,7 @@ def _quiet(function: _Function) -> _Function:
 def _array(values: Any) -> Any:
     if isinstance(values, (list, tuple, range)):
         return np.asarray(values, natural_dtype(values))
-    return np.asarray(values if hasattr(values, "__array__") else _viewed(values))
+    return np.asarray(values if isinstance(values, np.ndarray) else _viewed(values))
 
 
 def _viewed(values: Any) -> Any:

@@ -12,7 +12,8 @@ from treadle.drivers.base import Bytes
 
 HostArray = np.ndarray[Any, Any]
 
-_DLPACK_CPU = 1
+_DLPACK_HOST = (1, 3, 11)
+"""`kDLCPU`, and the host memory that is pinned for a GPU: `kDLCUDAHost` and `kDLROCMHost`."""
 _LARGEST_ELEMENT = 1 << 16
 
 
@@ -33,15 +34,28 @@ def view_of(value: Any) -> HostArray | None:
         return None
     if hasattr(value, "__dlpack_device__"):
         try:
-            if int(value.__dlpack_device__()[0]) != _DLPACK_CPU:
+            if int(value.__dlpack_device__()[0]) not in _DLPACK_HOST:
                 raise TypeError("the array is on another library's device; copy it to the CPU first")
-            return np.from_dlpack(value)
+            return _from_dlpack(value)
         except (BufferError, RuntimeError, ValueError) as error:
             raise TypeError(f"the array cannot be shared: {error}") from None
     try:
         return np.asarray(memoryview(value))
     except (TypeError, ValueError):
         return np.asarray(value) if hasattr(value, "__array_interface__") else None
+
+
+def _from_dlpack(value: Any) -> HostArray:
+    """PyTorch negates and conjugates lazily, with flags on the tensor that DLPack does not carry.
+
+    The memory of such a view does not hold its values. It gives a copy, which is read-only so that no write
+    is lost.
+    """
+    if not (hasattr(value, "resolve_neg") and (value.is_neg() or value.is_conj())):
+        return np.from_dlpack(value)
+    resolved = np.from_dlpack(value.resolve_conj().resolve_neg())
+    resolved.flags.writeable = False
+    return resolved
 
 
 def why_no_array(value: Any) -> str:
