@@ -5,9 +5,11 @@ import tomllib
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import treadle as td
 from tests.processes import PREAMBLE, ROOT, run_python
+from treadle.cli.commands import app
 
 APP = """
 @td.kernel
@@ -132,6 +134,45 @@ def test_run_times_each_pass(treadle, compute_tier):
         assert rows["positive: total"][2] == "indirect"
     else:
         assert (clock, workgroup) == ("host", "-")
+
+
+GREEK = """
+@td.kernel
+def θ(λ: Array[f32]) -> None:
+    for i in range(len(λ)):
+        λ[i] = 1.0
+
+@td.program
+def φ(x: Array[f32]):
+    θ(x)
+
+plan = φ.plan(td.zeros(2))
+if __name__ == "__main__":
+    import sys
+    print(sys.stdout.encoding)
+    θ(td.zeros(2))
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "expected"),
+    [
+        ("explain app.py", 0, "θ"),
+        ("build app.py:plan --explain-passes", 0, "φ"),
+        ("build app.py:φ -o a.trdl", 1, "`φ` is a program"),
+        ("run app.py --trace-passes", 0, r"(?s)^cp1252.*\\u03b8"),
+    ],
+)
+def test_any_name_is_printed_into_a_pipe_with_a_legacy_encoding(treadle, tmp_path, line, status, expected):
+    (tmp_path / "app.py").write_text(PREAMBLE + GREEK, "utf-8")
+    done = treadle(line, status, PYTHONIOENCODING="cp1252")
+    assert re.search(expected, done.stdout + done.stderr)
+
+
+@pytest.mark.parametrize("command", ["", "doctor", "explain", "build", "run"])
+def test_every_command_has_help(command):
+    done = CliRunner().invoke(app, [*command.split(), "--help"])
+    assert (done.exit_code, "Usage" in done.output) == (0, True)
 
 
 def test_run_keeps_the_exit_status(treadle):

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import typer
 
 import treadle as td
-from treadle.cli import scripts, tables
+from treadle.cli import scripts, streams, tables
 from treadle.cli.scripts import Mistake, reporting_mistakes
 from treadle.recording.plans import Plan
 from treadle.recording.programs import Program
+from treadle.runtime.settings import current
 from treadle.runtime.timings import Timings, timing
 
 app = typer.Typer(
@@ -33,11 +34,15 @@ def _show_version(is_wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """The callback has dealt with the only one."""
+    """Runs before each command."""
+    # A script that is run keeps the streams that Python would give it.
+    if context.invoked_subcommand != "run":
+        streams.use_utf8_in_pipes()
 
 
 @app.command()
@@ -99,7 +104,10 @@ def build(
     with reporting_mistakes():
         if not (output or web or explain_passes):
             raise Mistake("say what to build: -o FILE.trdl, --web DIR, or both")
-        plan = _plan_named(target)
+        # What is built runs elsewhere, so it may need WebGPU although TREADLE_PREFER leaves that out.
+        prefer = current().prefer
+        with td.using(prefer=[*prefer, "webgpu"]) if prefer else contextlib.nullcontext():
+            plan = _plan_named(target)
         if explain_passes:
             print(plan.explain())
         if output:
@@ -150,6 +158,7 @@ def run(
     with reporting_mistakes(), contextlib.ExitStack() as stack:
         if trace_passes and file.is_file():
             stack.callback(tables.show_passes, timings := Timings())
+            stack.callback(streams.escape_unencodable)
             stack.enter_context(timing(timings))
         scripts.execute(file, "__main__", arguments or ())
         td.wait()
