@@ -19,6 +19,7 @@ from treadle.target import Target
 MAX_GROUPS = 65535
 """Along one axis of a dispatch."""
 
+_SHORTEST_ROW = 256
 _LARGE = 1 << 19
 """Below this many iterations a device has invocations to spare, so each should do as little as it can."""
 _WORTH_COLLECTING = 1 << 14
@@ -44,20 +45,39 @@ class Geometry(NamedTuple):
     """A workgroup takes its iterations in this many turns, each laid out as if it were a workgroup."""
     collected: tuple[Collected, ...] = ()
 
+    @property
+    def tile(self) -> int:
+        """How many iterations one workgroup takes."""
+        return self.workgroup * self.items
+
     def groups(self, extents: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value, ir.Value]:
         if self.layout == "rows":
             bands = ceil_div(product(extents[:-1]), self.items)
-            return ceil_div(extents[-1], self.workgroup), *folded(bands)
-        return *folded(self.tiles(extents)), ir.ONE
+            return ceil_div(extents[-1], self.workgroup), *folded(bands, self.tile)
+        return *folded(self.tiles(extents), self.tile), ir.ONE
 
     def tiles(self, extents: Sequence[ir.Value]) -> ir.Value:
-        return ceil_div(product(extents), self.workgroup * self.items)
+        return ceil_div(product(extents), self.tile)
 
 
-def folded(count: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Two factors within `MAX_GROUPS`, whose product is `count` or a little more."""
-    outer = ir.op("max", ceil_div(count, MAX_GROUPS), 1)
-    return ceil_div(count, outer), outer
+def _row_length(tile: int) -> int:
+    """The workgroups in each row of a folded dispatch, if each takes `tile` of at most 2**31 iterations.
+
+    It is a constant because a shader cannot ask: on Direct3D 12, `num_workgroups` reads 0 in an indirect
+    dispatch. It is short because the last row is filled up with workgroups that have nothing to do.
+    """
+    return max(_SHORTEST_ROW, math.ceil(ir.I32.highest / (tile * MAX_GROUPS)))
+
+
+def folded(count: ir.Value, tile: int = 1) -> tuple[ir.Value, ir.Value]:
+    """Two extents within `MAX_GROUPS` that launch `count` workgroups, or up to one row more."""
+    fits, length = count <= MAX_GROUPS, _row_length(tile)
+    return ir.select(fits, count, length), ir.select(fits, ir.ONE, ceil_div(count, length))
+
+
+def group_number(axis: int, tile: int) -> ir.Value:
+    """Undoes `folded` for this axis and the next. The result may wrap, so compare it as unsigned."""
+    return ir.builtin("group_id", axis + 1) * _row_length(tile) + ir.builtin("group_id", axis)
 
 
 def _weight(body: ir.Block) -> int:
@@ -85,7 +105,7 @@ def choose_geometry(
     if size < _WORTH_COLLECTING:
         return plain
     room = target.shared_bytes - _tree_bytes(loop, plain.workgroup) - _ALIGNMENT_SLACK
-    tile = plain.workgroup * plain.items
+    tile = plain.tile
     if not (loop.reductions or Effects(loop.body).loops or appends(loop.body)):
         # Handing a scatter over costs the same for any number of iterations, so a workgroup takes many.
         rounds = next((each for each in (32, 8) if size >= each * tile * _ENOUGH_GROUPS), 2)

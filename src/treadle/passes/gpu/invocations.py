@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from treadle import ir
 from treadle.passes.counting import product, unflatten
 from treadle.passes.gpu.collecting import collect
-from treadle.passes.gpu.geometry import Geometry
+from treadle.passes.gpu.geometry import Geometry, group_number
 from treadle.passes.gpu.registers import Held, Iteration
 from treadle.passes.gpu.trees import Node, Tree
 from treadle.passes.gpu.words import Views
@@ -15,20 +15,15 @@ from treadle.passes.gpu.words import Views
 _LOCAL_ID = ir.cast(ir.builtin("local_id"), ir.U32)
 
 
-def _group(axis: int) -> ir.Value:
-    """The workgroup's number, unfolded from this axis and the next. Unsigned: the last may pass 2**31."""
-    number = ir.builtin("group_id", axis + 1) * ir.builtin("num_groups", axis) + ir.builtin("group_id", axis)
-    return ir.cast(number, ir.U32)
-
-
 def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block:
     rounds = geometry.rounds
+    group = ir.cast(group_number(1 if geometry.layout == "rows" else 0, geometry.tile), ir.U32)
     if rounds == 1:
-        code = _one_round(loop, geometry, views, _group(0))
+        code = _one_round(loop, geometry, views, group)
     else:
         turn = ir.Slot("round", ir.I32)
         part = geometry._replace(items=geometry.items // rounds)
-        body = _one_round(loop, part, views, _group(0) * rounds + ir.cast(turn, ir.U32))
+        body = _one_round(loop, part, views, group * rounds + ir.cast(turn, ir.U32))
         code = [ir.For(turn, ir.ZERO, ir.const(ir.I32, rounds), ir.ONE, body)]
     return collect(code, geometry.collected, geometry.workgroup) if geometry.collected else code
 
@@ -43,7 +38,7 @@ def _one_round(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.Va
     column = ir.builtin("global_id")
     rows = _spaced(
         loop,
-        _group(1) * items,
+        group * items,
         1,
         items,
         product(extents[:-1]),
