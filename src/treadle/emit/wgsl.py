@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 
 from treadle import ir
 from treadle.emit.clike import CLikeEmitter
+from treadle.passes.gpu.nesting import limit_nesting
 from treadle.passes.gpu.shader import Binding, Shader
 
+_MOST_LEVELS = 60
+"""Of branches and loops. WGSL allows 127, but Chromium counts each twice, and an atomic may add two."""
 _SUFFIXES = {ir.I32: "i", ir.U32: "u", ir.I64: "li", ir.U64: "lu", ir.F32: "f", ir.F64: "lf"}
 _CALLS = {
     "rint": "round",
@@ -47,12 +51,12 @@ def _type(type: ir.ScalarType | None) -> str:
 
 class WgslEmitter(CLikeEmitter):
     def __init__(self, shader: Shader) -> None:
-        super().__init__(shader.function)
+        super().__init__(replace(shader.function, body=limit_nesting(shader.function.body, _MOST_LEVELS)))
         self._shader = shader
-        accesses = [each for each in ir.walk(shader.function.body) if isinstance(each, ir.Access)]
+        accesses = [each for each in ir.walk(self.function.body) if isinstance(each, ir.Access)]
         self._atomic = {each.buffer for each in accesses if isinstance(each, ir.Atomic)}
         self._shared = dict.fromkeys(each.buffer for each in accesses if each.buffer.space == "shared")
-        self._leaves = ir.leaves(ir.roots(shader.function.body))
+        self._leaves = ir.leaves(ir.roots(self.function.body))
         self._paths: dict[ir.Buffer, str] = {}
 
     def module(self) -> str:
@@ -99,6 +103,9 @@ class WgslEmitter(CLikeEmitter):
 
     def declaration(self, name: str, type: ir.ScalarType) -> str:
         return f"var {name}: {_type(type)}"
+
+    def zero(self, type: ir.ScalarType) -> str:
+        return f"{_type(type)}()" if type is ir.QUAD else super().zero(type)
 
     def define(self, value: ir.Value, expression: str) -> None:
         self.line(f"let {self.name(value)} = {expression};")

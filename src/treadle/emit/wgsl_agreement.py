@@ -11,6 +11,7 @@ from dataclasses import replace
 from treadle import ir
 from treadle.analysis.effects import holds
 from treadle.emit.wgsl import WgslEmitter
+from treadle.emit.wgsl_limits import require_browser_sizes
 from treadle.passes.gpu.shader import Shader, require_shared
 from treadle.target import Target
 
@@ -24,7 +25,8 @@ _TOLD = ir.Buffer("told", (ir.ONE,), 4, ir.U32, "shared")
 
 
 def emit_strict_wgsl(shader: Shader, target: Target) -> str:
-    """Raises `Declined` if there is no room for one more word of shared memory."""
+    """Raises `Declined` if a browser would refuse it, or has no room for one more word of shared memory."""
+    require_browser_sizes(shader)
     emitter = _AgreeingEmitter(shader)
     if not emitter.doubts:
         return emitter.module()
@@ -40,7 +42,7 @@ class _AgreeingEmitter(WgslEmitter):
         """The indices of the loops that hold a barrier."""
         self.doubts: dict[ir.Statement, list[str]] = {}
         """For a branch or loop that a barrier depends on, the fields that a browser cannot see to agree."""
-        self._find_doubts(shader.function.body, has_barrier=False)
+        self._find_doubts(self.function.body, has_barrier=False)
         if self.doubts:
             self._leaves = [*self._leaves, ir.builtin("local_id")]
 

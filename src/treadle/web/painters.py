@@ -9,6 +9,7 @@ from treadle.drivers.painting import Linked, Painter, Stages
 from treadle.drivers.webgpu.launch import require_uniforms
 from treadle.drivers.webgpu.portable import Memoryless, PortableDriver
 from treadle.emit.wgsl import uniform_layout
+from treadle.emit.wgsl_limits import require_browser_sizes
 from treadle.passes.drawing import stage_shader, uniforms_of
 from treadle.passes.gpu.shader import Shader
 from treadle.target import Limits, Target
@@ -41,6 +42,8 @@ class _Shaders(Linked):
         self._stages = stages
         self._vertex = stage_shader(stages.vertex, target, reports=False)
         self._fragment = stage_shader(stages.fragment, target, reports=True)
+        require_browser_sizes(self._vertex)
+        require_browser_sizes(self._fragment)
 
     def prepare(self, corners: int) -> Launch:
         def describe(*passed: Any) -> tuple[Drawn]:
