@@ -13,7 +13,7 @@ from typing import Any, cast
 
 from treadle import ir
 from treadle.artifact import tags
-from treadle.artifact.fields import Fields, Record, number_field, require, scalar_tag
+from treadle.artifact.fields import Damage, Fields, Record, number_field, require, scalar_tag
 from treadle.errors import Span
 from treadle.ir.primitives import PRIMITIVES
 
@@ -140,6 +140,10 @@ class _Writer:
                 return ["atomic", *self._place(s), tags.ATOMICS.index(s.operation), self.values(s.operands)]
             case ir.Fresh():
                 return ["fresh", self.buffers.number(s.buffer)]
+            case ir.Check() if s.values:
+                pairs = zip(s.site.fields, given[1:], strict=True)
+                shown = [[value, field.at, field.spec, field.as_text] for field, value in pairs]
+                return ["check_showing", given[0], self._site(s.site), shown]
             case ir.Bound() | ir.Check():
                 return ["bound" if isinstance(s, ir.Bound) else "check", *given, self._site(s.site)]
             case ir.If():
@@ -242,6 +246,24 @@ class _Reader:
         error = getattr(builtins, fields.choice(tags.ERRORS))
         return ir.Site(self._sites, error, fields.text(), self._span(fields))
 
+    def _check_showing(self, f: Fields) -> ir.Check:
+        condition, site = f.choice(self._values), f.record(self._site)
+        values: list[ir.Value] = []
+        fields: list[ir.Field] = []
+
+        def read(record: Fields) -> None:
+            values.append(record.choice(self._values))
+            at = record.integer(fields[-1].at if fields else 0, len(site.message))
+            fields.append(ir.Field(at, values[-1].type, record.text(), record.flag()))
+            try:
+                fields[-1].validate()
+            except ValueError as error:
+                raise Damage(f"a message has a wrong format ({error})") from None
+
+        f.records(read)
+        require(len(fields) <= ir.MOST_FIELDS, f"a message shows more than {ir.MOST_FIELDS} numbers")
+        return ir.Check(condition, site._replace(fields=tuple(fields)), tuple(values))
+
     def _access(self, kind: str, f: Fields) -> ir.Access:
         values = self._values
         place = f.choice(self._buffers), tuple(f.choices(values)), f.choice(values), f.storage()
@@ -267,6 +289,8 @@ class _Reader:
                 return ir.Bound(f.choice(values), f.choice(values), f.record(self._site))
             case "check":
                 return ir.Check(f.choice(values), f.record(self._site))
+            case "check_showing":
+                return self._check_showing(f)
             case "if":
                 return ir.If(f.choice(values), self._block(f), self._block(f))
             case "for":

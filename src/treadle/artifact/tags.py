@@ -23,7 +23,7 @@ MODES = ("range", "parallel", "unordered", "assumed", "plain")
 NESTS = ("none", "syntax", "axis")
 STATEMENTS = (
     *("constant", "operation", "get", "set", "load", "store", "atomic", "fresh", "bound", "check"),
-    *("if", "for", "loop", "break", "continue", "barrier", "workgroups"),
+    *("if", "for", "loop", "break", "continue", "barrier", "workgroups", "check_showing"),
 )
 VALUES = ("constant", "operation", "captured", "held")
 CAPTURES = ("array", "canvas")

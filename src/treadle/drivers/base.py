@@ -89,8 +89,8 @@ class Launch(NamedTuple):
     run: Callable[..., tuple[Any, ...]]
     """Takes a handle for each buffer, then a number for each parameter (an address, for one on the device).
 
-    It gives a fault for each call (0, a code or a `PendingFault`), then each result (a number or a
-    `DeviceNumber`).
+    It gives a fault for each call (0, a site's code, which may be an `ir.Fault`, or a `PendingFault`), then
+    each result (a number or a `DeviceNumber`).
     """
     dispatches: int = 0
     workgroup: int | None = None

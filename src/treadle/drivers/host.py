@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from treadle.drivers.base import Bytes, Driver, Executable, Known, Launch, Stora
 from treadle.drivers.copying import copy_bytes
 from treadle.passes.entries import as_parallel_loops
 from treadle.passes.legalise import legalise
+from treadle.passes.numbering import number_iterations
 from treadle.target import Limits, Target
 
 _TARGET = Target(
@@ -56,17 +58,22 @@ def data_of(storage: Storage) -> Bytes:
     return storage.data
 
 
+def _lowered(function: ir.Function) -> ir.Function:
+    numbered = replace(function, body=number_iterations(function.body))
+    return legalise(as_parallel_loops(numbered), _TARGET)
+
+
 def cpu_source(function: ir.Function, known: Known) -> str:
     from treadle.drivers.cpu import native
 
-    return native.source_of(legalise(as_parallel_loops(function), _TARGET))
+    return native.source_of(_lowered(function))
 
 
 class _Native(Executable):
     def __init__(self, function: ir.Function) -> None:
         from treadle.drivers.cpu import native
 
-        self._code = native.compile_function(legalise(as_parallel_loops(function), _TARGET))
+        self._code = native.compile_function(_lowered(function))
 
     def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
         return Launch(self._code.run)

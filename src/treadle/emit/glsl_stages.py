@@ -13,8 +13,8 @@ from treadle.emit.glsl import GlslEmitter, preamble, sampler_name
 from treadle.passes.drawing import OUTPUTS
 from treadle.passes.gl.fragments import Fragment
 
-FOUND = "found"
-"""The uniform of a checking stage: it keeps only fragments with a greater fault code."""
+LEAST = "least"
+"""The uniform of a checking stage: it keeps only fragments that report this or more."""
 _FIRST = "uintBitsToFloat(uvec4(outputs[0], outputs[1], outputs[2], outputs[3]))"
 _SECOND = "uintBitsToFloat(uvec4(outputs[4], outputs[5], outputs[6], outputs[7]))"
 
@@ -36,8 +36,8 @@ def emit_fragment(stage: Fragment, row: int, first_unit: int) -> str:
 
 
 def emit_checks(stage: Fragment, row: int, first_unit: int) -> str:
-    globals = ["in vec4 carried;", f"uniform uint {FOUND};", "layout(location = 0) out uint fault;"]
-    start, ending = ["bool kept = false;", "fault = 0u;"], [f"if (fault <= {FOUND}) {{ discard; }}"]
+    globals = ["in vec4 carried;", f"uniform uint {LEAST};", "layout(location = 0) out uint fault;"]
+    start, ending = ["bool kept = false;", "fault = 0u;"], [f"if (!kept || fault < {LEAST}) {{ discard; }}"]
     return preamble(row) + _StageEmitter(stage, first_unit).stage(globals, start, ending)
 
 

@@ -9,7 +9,19 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import CompileError
-from treadle.frontend import calls, expressions, frames, host, loops, memory, sharing, source, targets, webs
+from treadle.frontend import (
+    calls,
+    expressions,
+    frames,
+    host,
+    loops,
+    memory,
+    messages,
+    sharing,
+    source,
+    targets,
+    webs,
+)
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert, kind_of
 from treadle.frontend.frames import RESULT, Scope
@@ -189,17 +201,12 @@ def _local_annotation(b: Builder, node: ast.expr) -> Any:
     return annotation
 
 
-def _message(b: Builder, node: ast.expr) -> str:
-    # An f-string's values exist only on the device, so its text stands as written.
-    if isinstance(node, ast.JoinedStr):
-        return ast.unparse(node)[2:-1]
-    message = b.within([], lambda: expressions.evaluate(b, node))
-    return message if isinstance(message, str) else ast.unparse(node)
-
-
 def _assert(b: Builder, node: ast.Assert) -> None:
     holds = expressions.condition(b, node.test)
-    b.check(holds, AssertionError, _message(b, node.msg) if node.msg else "assertion failed")
+    if node.msg:
+        messages.check(b, holds, AssertionError, node.msg)
+    else:
+        b.check(holds, AssertionError, "assertion failed")
 
 
 def _raise(b: Builder, node: ast.Raise) -> None:
@@ -207,10 +214,12 @@ def _raise(b: Builder, node: ast.Raise) -> None:
     arguments = raised.args if isinstance(raised, ast.Call) else []
     error = raised and expressions.evaluate(b, raised.func if isinstance(raised, ast.Call) else raised)
     if not (isinstance(error, type) and issubclass(error, Exception)) or len(arguments) > 1:
-        raise b.error(
-            f"a kernel cannot raise {shown(error)} in this way", 'Write `raise ValueError("a message")`.'
-        )
-    b.check(ir.FALSE, error, _message(b, arguments[0]) if arguments else f"{error.__name__} raised")
+        remedy = 'Give it one message, as in `raise ValueError(f"bad value at {i}")`.'
+        raise b.error(f"a kernel cannot raise {shown(error)} in this way", remedy)
+    if arguments:
+        messages.check(b, ir.FALSE, error, arguments[0])
+    else:
+        b.check(ir.FALSE, error, f"{error.__name__} raised")
     b.frame.is_live = False
 
 

@@ -1,6 +1,6 @@
 """The typed IR: structured statements over a graph of pure scalar operations."""
 
-from treadle.ir.sites import Field, Site
+from treadle.ir.sites import MOST_FIELDS, Fault, Field, Site
 from treadle.ir.statements import (
     FAR_PAST_FULL,
     Access,
@@ -78,6 +78,7 @@ __all__ = [
     "FAR_PAST_FULL",
     "I32",
     "I64",
+    "MOST_FIELDS",
     "ONE",
     "QUAD",
     "TRUE",
@@ -97,6 +98,7 @@ __all__ = [
     "Check",
     "Const",
     "Continue",
+    "Fault",
     "Field",
     "For",
     "Fresh",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.errors import Span
-from treadle.ir.types import BOOL, F32, Number, ScalarType
+from treadle.ir.types import BOOL, F32, U32, Number, ScalarType
+
+MOST_FIELDS = 64
+"""Of one message."""
 
 _CODES = {"bool": "I", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d"}
 
@@ -25,9 +29,27 @@ class Field(NamedTuple):
     as_text: bool = False
     """Whether `spec` applies to the number's `str`, as it does after `!s` or `!r`."""
 
+    def validate(self) -> None:
+        """Raises `ValueError` unless `spec` gives a short text for every number of the type."""
+        if re.search(r"\d{4}|c$", self.spec):
+            raise ValueError("a run-time number takes no format `c`, and no width or precision above 999")
+        self.text(0.0 if self.type.is_float else 0)
+
     def text(self, number: Number) -> str:
         value: Any = bool(number) if self.type is BOOL else np.float32(number) if self.type is F32 else number
         return format(str(value) if self.as_text else value, self.spec)
+
+
+class Fault(int):
+    """The `code` of the site at which a call failed, together with the numbers that its message shows."""
+
+    data: bytes
+    """In the site's `packing`, perhaps followed by padding."""
+
+    def __new__(cls, code: int, data: bytes) -> Fault:
+        made = super().__new__(cls, code)
+        made.data = data
+        return made
 
 
 class Site(NamedTuple):
@@ -52,6 +74,11 @@ class Site(NamedTuple):
     @property
     def rank(self) -> int:
         return self.order - self.tied
+
+    @property
+    def code(self) -> int:
+        """How a tier names it: never 0, and greatest for the earliest site."""
+        return U32.highest - self.order
 
     @property
     def packing(self) -> struct.Struct:

@@ -12,7 +12,7 @@ from treadle.ops.bundles import bundle, entry, kernel
 from treadle.ops.devices import THREADS, Device, ceil_div
 from treadle.ops.inputs import Items
 from treadle.ops.scans import span_of
-from treadle.ops.sources import Source, key_at, length_of, visit_keys
+from treadle.ops.sources import Source, key_at, key_from, keys_at, length_of, upto, visit_keys
 from treadle.runtime.creation import zeros
 from treadle.runtime.residents import Resident
 
@@ -36,16 +36,23 @@ def bin_type(key: np.dtype[Any]) -> Any:
     return np.uint64 if key.itemsize == 8 else np.uint32
 
 
-def require_bin(is_inside: Any) -> None:
+def require_bin(is_inside: Any, key: Any, count: Any) -> None:
     if not is_inside:
-        raise IndexError("a key or an index is outside the range of the bins, groups or rows")
+        raise IndexError(
+            "a key or an index is outside the range of the bins, groups or rows "
+            f"(index {key}, length {count})"
+        )
+
+
+def _require_key(key: Any, bins: _Bins) -> None:
+    require_bin(bins.number(key) < bins.number(bins.count), key, bins.count)
 
 
 def count_keys(source: Source, bins: _Bins, counts: Array[u32]) -> None:
     for i in range(length_of(source)):
-        key = bins.number(key_at(source, i))
-        require_bin(key < bins.number(bins.count))
-        counts[i32(key)] += u32(1)
+        key = key_at(source, i)
+        _require_key(key, bins)
+        counts[i32(bins.number(key))] += u32(1)
 
 
 def count_keys_privately(source: Source, bins: _Bins, counts: Array[u32]) -> None:
@@ -62,7 +69,15 @@ def count_keys_privately(source: Source, bins: _Bins, counts: Array[u32]) -> Non
     for slot in range(thread, bins.count, THREADS):
         if private[slot] != 0:
             wg.atomic_add(counts, slot, private[slot])
-    require_bin(private[bins.count] == 0)
+    if private[bins.count] != 0:
+        # The first invocation to fail is the one that is reported, so each looks through a run of neighbours.
+        share, width = bins.span // THREADS, source.width
+        start = first + min(thread * share, stop - first)
+        for chunk in range(start // width, (start + min(share, stop - start) - 1) // width + 1):
+            keys = keys_at(source, chunk)
+            for k in upto(width):
+                if u32(chunk * width + k) < u32(stop):
+                    _require_key(key_from(source, keys[k]), bins)
 
 
 def counted_keys(device: Device, items: Items, key: np.dtype[Any], bins: int, spare: int = 0) -> Resident:

@@ -26,8 +26,9 @@ from treadle.runtime.residents import Resident
 
 
 def row_for(index: Any, rows: Any) -> Any:
-    """A negative index counts from the end."""
-    return index + rows if index < 0 else index
+    """A negative index counts from the end. One that is out of range stays as it is, for the message."""
+    row = index + rows if index < 0 else index
+    return index if row < 0 else row
 
 
 @bundle
@@ -47,7 +48,7 @@ def add_atomically(index: Source, segments: _Segments) -> None:
     for i in range(length_of(index)):
         for j in range(segments.columns):
             row = key_at(index, i)
-            require_bin(0 <= row < len(segments.out))
+            require_bin(0 <= row < len(segments.out), row, len(segments.out))
             segments.out[row, j] += segments.values[i, j]
 
 

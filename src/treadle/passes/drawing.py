@@ -10,10 +10,13 @@ from dataclasses import replace
 
 from treadle import ir
 from treadle.passes.gl.fragments import Fragment, finish_fragment
+from treadle.passes.gl.queries import Answerer
 from treadle.passes.gpu import memory, words
 from treadle.passes.gpu.failures import flatten_checks
+from treadle.passes.gpu.reporting import FaultLayout, Reporter
 from treadle.passes.gpu.shader import Shader, finish_shader, may_run_long
 from treadle.passes.harden import OPAQUE_ZERO
+from treadle.passes.numbering import positioned
 from treadle.target import Target
 
 CLIP_SIZE = 4
@@ -22,6 +25,8 @@ OUTPUTS = ir.Buffer("outputs", (ir.const(ir.I32, 2 * CLIP_SIZE),), 4, ir.U32)
 
 VERTEX, INSTANCE = ir.builtin("vertex"), ir.builtin("instance")
 COLUMN, ROW = ir.builtin("pixel", 0), ir.builtin("pixel", 1)
+_WIDEST = ir.const(ir.I32, 1 << 15)
+"""No device has a canvas with longer rows."""
 VARYING = tuple(ir.builtin("varying", axis, ir.F32) for axis in range(4))
 
 
@@ -34,28 +39,34 @@ def uniforms_of(function: ir.Function) -> tuple[ir.Param, ...]:
     return (*function.params, memory.FAULT_BASE, OPAQUE_ZERO)
 
 
-def _flattened(function: ir.Function, target: Target, *, reports: bool) -> tuple[ir.Function, Target]:
-    body = flatten_checks(function.body, memory.report_fault if reports else lambda call, code: [])
-    made = replace(function, params=uniforms_of(function), body=body)
-    return made, target._replace(cuts_loops=target.cuts_loops and reports)
+def _flattened(
+    function: ir.Function, target: Target, reporter: Reporter | None
+) -> tuple[ir.Function, Target]:
+    body = function.body
+    if reporter and set(VARYING).isdisjoint(ir.leaves(ir.roots(body))):
+        # Only without a varying does the pixel alone decide what a fragment reports.
+        body = positioned(body, (ROW, COLUMN), (_WIDEST,))
+    made = replace(function, params=uniforms_of(function), body=flatten_checks(body, reporter))
+    return made, target._replace(cuts_loops=target.cuts_loops and bool(reporter))
 
 
 def stage_shader(function: ir.Function, target: Target, *, reports: bool) -> Shader:
     """For WebGPU. Raises `Declined`."""
-    function, target = _flattened(function, target, reports=reports)
-    return finish_shader(function, (1, 1, 1), {**memory.own_views(), OUTPUTS: OUTPUTS}, target, OUTPUTS)
+    faults, views = FaultLayout(function, runs_once=False), {**memory.own_views(), OUTPUTS: OUTPUTS}
+    function, target = _flattened(function, target, faults if reports else None)
+    return finish_shader(function, (1, 1, 1), views, target, faults, OUTPUTS)
 
 
 def gl_stage(function: ir.Function, target: Target) -> Fragment:
     """It reports nothing. Raises `Declined`."""
-    made = finish_fragment(*_flattened(function, target, reports=False), output=OUTPUTS)
+    made = finish_fragment(*_flattened(function, target, None), output=OUTPUTS)
     assert made
     return made
 
 
 def gl_checks(function: ir.Function, target: Target) -> Fragment | None:
     """A fragment stage that gives only its fault. None if it cannot fail."""
-    function, target = _flattened(function, target, reports=True)
+    function, target = _flattened(function, target, Answerer())
     may_be_cut = target.cuts_loops and may_run_long(function.body)
     return finish_fragment(_WithoutOutputs(keep_work=may_be_cut).function(function), target)
 
@@ -71,7 +82,8 @@ class _WithoutOutputs(ir.Rewriter):
         if not (isinstance(statement, ir.Store) and statement.buffer is OUTPUTS):
             super().statement(statement)
         elif self._keep_work:
-            self.out += memory.report_fault(0, zero_from(self.value(statement.value)))
+            zero = zero_from(self.value(statement.value))
+            self.emit(ir.If(ir.op("ne", zero, 0), [memory.report_code(0, zero)]))
 
 
 def zero_from(value: ir.Value) -> ir.Value:

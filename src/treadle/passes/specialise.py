@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.analysis.effects import holds
 from treadle.analysis.folds import Scatter, identity
 from treadle.analysis.loops import TopLoop
 from treadle.analysis.proof import MAX_ELEMENTS, Prover, Spread, Verdict
@@ -38,6 +40,9 @@ def specialise(prover: Prover, verdict: Verdict) -> Specialised:
     rewriter = _Specialiser(prover, verdict)
     holders = [ir.Var("result", result.type) for result in function.results]
     body = rewriter.block(function.body)
+    if not any(holds(statement, ir.Parallel) for statement in body):
+        # A device may run such a function many times at once, as it does a draw's fragment stage.
+        rewriter.order_by_line(body)
     body += map(ir.Set, holders, rewriter.values(function.results))
     results = tuple(map(ir.Get, holders))
     scratch = tuple(rewriter.scratch.values())
@@ -74,7 +79,10 @@ class _Specialiser(ir.Rewriter):
             self.mapping[statement] = self._bound(statement)
         elif isinstance(statement, ir.Check):
             if statement in self._doubts:
-                self._check(self.value(statement.condition), statement.site, statement)
+                values = self.values(statement.values)
+                self._check(self.value(statement.condition), statement.site, statement, values)
+        elif isinstance(statement, ir.Workgroups):
+            self.order_by_line(self.emit(self.copy(statement)).body)
         elif isinstance(statement, ir.For) and statement in self._spreads:
             self._parallel(*self._spreads[statement])
         elif isinstance(statement, ir.For) and (bounds := hoistable(statement, self._doubts)):
@@ -102,24 +110,25 @@ class _Specialiser(ir.Rewriter):
             self.mapping, self._doubts = outer, self._doubts | doubts
         self.emit(ir.If(fits, [versions[1]], [versions[0]]))
 
-    def _check(self, condition: ir.Value, site: ir.Site, origin: object) -> None:
+    def _check(
+        self, condition: ir.Value, site: ir.Site, origin: object, values: tuple[ir.Value, ...] = ()
+    ) -> None:
         if origin not in self._numbered:
             self.sites.append(site._replace(order=len(self.sites)))
             self._numbered[origin] = self.sites[-1]
-        self.emit(ir.Check(condition, self._numbered[origin]))
+        self.emit(ir.Check(condition, self._numbered[origin], values))
 
     def _bound(self, bound: ir.Bound) -> ir.Value:
         doubt = self._doubts.get(bound)
-        index = self.value(bound.index)
-        extent = ir.cast(self.value(bound.extent), index.type)
+        index, length = given = self.values((bound.index, bound.extent))
+        extent = ir.cast(length, index.type)
         if doubt == "from_end":
             index += extent
         elif doubt in ("any_sign", "either") and index.type.is_signed:
             index = ir.select(index < 0, index + extent, index)
         if doubt in ("too_high", "either"):
-            self._check(
-                ir.cast(index, index.type.unsigned) < ir.cast(extent, index.type.unsigned), bound.site, bound
-            )
+            fits = ir.cast(index, index.type.unsigned) < ir.cast(extent, index.type.unsigned)
+            self._check(fits, bound.site.with_index(index.type, length.type), bound, given)
         return ir.cast(index, ir.I32)
 
     def _access(self, access: ir.Access) -> None:
@@ -151,19 +160,27 @@ class _Specialiser(ir.Rewriter):
             {load: identity(operator, load.type) for operator, load in self._scatters.values()}
         )
         body: ir.Block = [ir.Attempt(without_continue(self.block(axes[-1].body)))]
-        self._order_by_line(body)
+        self.order_by_line(body)
         extents = tuple(_as_extent(count) for count in counts)
         loop = ir.Parallel(counters, extents, body, span=top.loop.span)
         self.out += with_reductions(loop, top.folds, self._private)
         self._private, self._outer, self._scatters = {}, {}, {}
 
-    def _order_by_line(self, body: ir.Block) -> None:
-        """Of several iterations' failures the earliest line's is raised, wherever its check stands."""
+    def order_by_line(self, body: ir.Block) -> None:
+        """Of several iterations' failures the earliest line's is raised, wherever its check stands.
+
+        The sites of one line are tied, so that among them the earliest iteration decides, as in Python.
+        """
         checks = [statement for statement in ir.walk(body) if isinstance(statement, ir.Check)]
-        orders = sorted(check.site.order for check in checks)
-        checks.sort(key=lambda check: (_lines(check.site.span), check.site.order))
-        for check, order in zip(checks, orders, strict=True):
-            check.site = self.sites[order] = check.site._replace(order=order)
+        sites = {check.site.order: check.site for check in checks}
+        orders = iter(sorted(sites))
+        by_line = sorted(sites.values(), key=lambda site: (_lines(site.span), site.order))
+        for _, line in groupby(by_line, lambda site: _lines(site.span)):
+            for tied, site in enumerate(line):
+                order = next(orders)
+                sites[site.order] = self.sites[order] = site._replace(order=order, tied=tied)
+        for check in checks:
+            check.site = sites[check.site.order]
 
     def _limit_size(self, counts: list[ir.Value], span: Span | None) -> None:
         room: ir.Value = ir.const(ir.U32, MAX_ELEMENTS)

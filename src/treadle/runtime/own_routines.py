@@ -61,6 +61,15 @@ def picker(element: ValueType) -> Routine:
 
 
 @functools.lru_cache(maxsize=256)
+def index_checker(type: ir.ScalarType, axis: int) -> Routine:
+    """Takes an index of this type and the axis's length, and gives the i32 position that it stands for."""
+    index, length = ir.Param("index", type), ir.Param("length", ir.I32)
+    site = ir.Site(0, IndexError, f"the index is out of range for the Resident, on axis {axis}", None)
+    bound = ir.Bound(index, length, site)
+    return Routine(ir.Function("element", (), (index, length), [bound], (bound,)), is_scalar=True)
+
+
+@functools.lru_cache(maxsize=256)
 def filler(element: ValueType) -> Routine:
     """Takes the length and the numbers of an element."""
     buffer, length = _flat_buffer("resident", element)

@@ -78,15 +78,19 @@ class Failure(NamedTuple):
     """Earlier calls have lower ones."""
     kernel: str
     site: ir.Site
+    numbers: Sequence[ir.Number] = ()
+    """For the fields of the site's message."""
 
     def error(self) -> Exception:
         """Which counts as raised from now on."""
         _unraised.pop(self.serial, None)
         site = self.site
-        place = f"kernel `{site.kernel}` of program" if site.kernel else "kernel"
-        return site.error(
-            describe(f"in {place} `{self.kernel}`: " * bool(self.kernel) + site.message, site.span)
-        )
+        return site.error(describe(self.heading + site.text(self.numbers), site.span))
+
+    @property
+    def heading(self) -> str:
+        place = f"kernel `{self.site.kernel}` of program" if self.site.kernel else "kernel"
+        return f"in {place} `{self.kernel}`: " if self.kernel else ""
 
 
 class Mark:
@@ -121,7 +125,8 @@ class Mark:
         elif code:
             error = self._fault.error if isinstance(self._fault, PendingFault) else None
             site = ir.Site(0, type(error), str(error), None) if error else self._sites[ir.U32.highest - code]
-            self.failure = Failure(self._serial, self._kernel, site)
+            numbers = site.packing.unpack_from(code.data) if isinstance(code, ir.Fault) else ()
+            self.failure = Failure(self._serial, self._kernel, site, numbers)
             if len(_unraised) < _MAX_UNRAISED:
                 _unraised[self._serial] = self.failure
         self.settled, self._parents = True, ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from treadle import ir
@@ -11,13 +12,14 @@ from treadle.drivers.base import DeviceNumber, Launch
 from treadle.drivers.webgpu.portable import Described, PortableDriver
 from treadle.emit.wgsl_agreement import emit_strict_wgsl
 from treadle.emit.wgsl_stages import emit_fragment, emit_vertex
-from treadle.errors import Declined, Span
+from treadle.errors import Declined, Span, describe
 from treadle.graph.bodies import Halt
 from treadle.graph.lowering import PEEKS_PAST
 from treadle.graph.nodes import Input
 from treadle.graph.segments import Code, Repeat
 from treadle.passes.gpu import memory, words
-from treadle.passes.gpu.dispatches import Dispatch, Repeated, distinct
+from treadle.passes.gpu.dispatches import Dispatch, Repeated, faults_of
+from treadle.passes.gpu.reporting import FaultLayout
 from treadle.passes.gpu.shader import Shader
 from treadle.recording.plans import Plan
 from treadle.recording.portable import refusal
@@ -36,7 +38,7 @@ _DRAW_WORDS = 5
 
 
 class Script:
-    """Every launch reports its fault in the first word of the scalars' buffer."""
+    """Every launch reports its fault in the first words of the scalars' buffer."""
 
     def __init__(self, plan: Plan, memories: Memories) -> None:
         self._replay = replay = plan._replay
@@ -52,7 +54,7 @@ class Script:
         self._draw_arguments = blank_cell(4 * _DRAW_WORDS)
         self._next_address = memory.TEMPORARY_WORDS
         self._shaders: dict[str, int] = {}
-        self._errors: dict[tuple[str, tuple[ir.Site, ...]], int] = {}
+        self._errors: list[dict[str, Any]] = []
         self._latest: list[DeviceNumber] = []
         """The results of the last segment."""
         try:
@@ -66,7 +68,7 @@ class Script:
             "scalars": self._own[memory.SCALARS],
             "arguments": self._own[memory.ARGUMENTS],
             "shaders": list(self._shaders),
-            "errors": [[_error(name, site) for site in sites] for name, sites in self._errors],
+            "errors": self._errors,
         }
 
     def _commands(self, parts: Sequence[Code | Repeat]) -> Iterator[Command]:
@@ -99,12 +101,11 @@ class Script:
         count = len(described.function.buffers)
         cells = dict(zip(described.function.buffers, passed[:count], strict=True))
         numbers = [each.address if type(each) is DeviceNumber else each for each in passed[count:]]
-        can_fail = any(each.shader.can_fail for each in distinct(described.dispatches))
         return {
             "kind": "launch",
             "uniforms": self._uniforms(described.uniforms, numbers),
             "body": [self._dispatch(each, cells) for each in described.dispatches],
-            "errors": self._errors_of(name, sites) if can_fail else None,
+            "errors": self._errors_of(name, sites, faults_of(described.dispatches)),
         }
 
     def _dispatch(self, planned: Dispatch | Repeated, cells: Mapping[ir.Buffer, Cell]) -> Command:
@@ -142,8 +143,15 @@ class Script:
                 made.append(word_of(number, param.type))
         return made
 
-    def _errors_of(self, name: str, sites: Sequence[ir.Site]) -> int:
-        return self._errors.setdefault((name, tuple(sites)), len(self._errors))
+    def _errors_of(self, name: str, sites: Sequence[ir.Site], faults: FaultLayout | None) -> int | None:
+        if not faults:
+            return None
+        described = {
+            order: _error(name, sites[order]) | {"record": record._asdict()}
+            for (_, order), record in faults.records.items()
+        }
+        self._errors.append({"words": faults.words, "sites": described})
+        return len(self._errors) - 1
 
     def _draw(self, code: Code, halt: Halt) -> Iterator[Command]:
         node = halt.node
@@ -193,7 +201,7 @@ class Script:
             "indices": None if stages.indices is None else self._memories.number_of(arrays[stages.indices]),
             "counts": None if 0 in computed else [corners, max(numbers[0], 0)],
             "arguments": self._memories.number_of(self._draw_arguments),
-            "errors": self._errors_of(node.name, draw.variant.sites) if fragment.can_fail else None,
+            "errors": self._errors_of(node.name, draw.variant.sites, fragment.faults),
         }
 
     def _compute(
@@ -227,9 +235,13 @@ def _repeat(trips: int, flag: int | None, body: list[Command]) -> Command:
 
 def _error(name: str, site: ir.Site) -> dict[str, Any]:
     span = _without_folders(site.span)
+    heading = queue.Failure(-1, name, site).heading
+    text = describe(heading + site.message, span)
+    cuts = [0, *(len(heading) + field.at for field in site.fields), len(text)]
     return {
         "name": site.error.__name__,
-        "message": str(queue.Failure(-1, name, site._replace(span=span)).error()),
+        "texts": [text[start:end] for start, end in pairwise(cuts)],
+        "fields": [{"type": field.type.name, "spec": field.spec} for field in site.fields],
         "kernel": site.kernel or name,
         "file": span and span.file,
         "line": span and span.line,

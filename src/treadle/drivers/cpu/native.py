@@ -44,6 +44,8 @@ class Executable:
         self._pack = inputs.pack_into
         self._unpack = struct.Struct(emitted.outputs).unpack_from
         self._outputs_at = NEXT_LOOK + inputs.size
+        self._fault_data = emitted.fault_data
+        self._is_fused = function.calls > 1
 
         threads = threads if emitted.parallel else 1
         self._pool = pool_of(threads) if threads > 1 else None
@@ -59,7 +61,7 @@ class Executable:
     def run(self, *arguments: Any) -> tuple[Any, ...]:
         """Takes an address for each buffer, then the parameters. Gives each call's fault, then the results.
 
-        A fault is 0, or `0xFFFFFFFF - order` for the least site that failed.
+        A fault is 0, or an `ir.Fault`.
         """
         pool = self._pool
         if pool is not None and not pool.started:
@@ -67,7 +69,13 @@ class Executable:
         frame = self._frame
         self._pack(frame, NEXT_LOOK, *arguments)
         self._entry(self._frame_argument)
-        return self._unpack(frame, self._outputs_at)
+        outcome = self._unpack(frame, self._outputs_at)
+        return self._with_numbers(outcome) if outcome[0] or self._is_fused else outcome
+
+    def _with_numbers(self, outcome: tuple[Any, ...]) -> tuple[Any, ...]:
+        pairs = zip(outcome, self._fault_data, strict=False)
+        faults = [code and ir.Fault(code, bytes(self._frame[place])) for code, place in pairs]
+        return (*faults, *outcome[len(faults) :])
 
 
 def _effort(function: ir.Function) -> jit.Effort:

@@ -17,6 +17,7 @@ from treadle.emit.wgsl import uniform_layout
 from treadle.errors import Declined
 from treadle.passes.gl.draws import ArrayDraw, CheckDraw, Draw, Lowering, SerialDraw
 from treadle.passes.gl.fragments import TEXEL, Fragment
+from treadle.passes.gl.queries import most_words, whole_fault
 from treadle.passes.gpu import memory
 from treadle.target import Target
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from treadle.drivers.webgl2.driver import WebGl2Driver
 
 _CHECKS_AT_ONCE = 1 << 22
+_Words = np.ndarray[Any, np.dtype[np.uint32]]
+_NO_WORDS: _Words = np.zeros(1, np.uint32)
 
 
 class GlExecutable(Executable):
@@ -36,6 +39,7 @@ class GlExecutable(Executable):
         if self._uniforms.size > driver.uniforms.size:
             limit = driver.uniforms.size
             raise Declined(f"its by-value arguments take over {limit:,} bytes; pass an Array instead")
+        self._fault_words = most_words(function)
         self._programs: dict[ir.Function, Program] = {}
 
     def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
@@ -57,8 +61,8 @@ class GlExecutable(Executable):
     def _run(self, steps: list[tuple[Draw, Program]], passed: tuple[Any, ...]) -> tuple[Any, ...]:
         buffers, results = self._function.buffers, self._function.results
         addresses = range(memory.TEMPORARY_WORDS, memory.TEMPORARY_WORDS + len(results))
-        uniforms = self._uniforms.pack(0, 0, *passed[len(buffers) :], *addresses)
-        call = _Call(self._driver, dict(zip(buffers, passed, strict=False)), len(results))
+        uniforms = self._uniforms.pack(0, 0, 0, *passed[len(buffers) :], *addresses)
+        call = _Call(self._driver, dict(zip(buffers, passed, strict=False)), len(results), self._fault_words)
         Tally.submissions += bool(steps)
         if not results:
             return (self._driver.context.queue(lambda: call.run(steps, uniforms)[0]),)
@@ -72,9 +76,12 @@ class GlExecutable(Executable):
 
 
 class _Call:
-    """Each draw gives its greatest fault code, or 0. The first that fails ends the call."""
+    """Each draw gives its fault, or 0. The first that fails ends the call."""
 
-    def __init__(self, driver: WebGl2Driver, storages: dict[ir.Buffer, GlStorage], results: int) -> None:
+    def __init__(
+        self, driver: WebGl2Driver, storages: dict[ir.Buffer, GlStorage], results: int, fault_words: int
+    ) -> None:
+        self._fault_words = fault_words
         self._driver = driver
         self._textures = driver.textures
         self._storages = storages
@@ -124,11 +131,11 @@ class _Call:
             # Otherwise the next command may wait for this one while it holds the GIL.
             self._driver.context.finish()
 
-    def _shade(self, fragment: Fragment, program: Program, target: Surface) -> int:
-        """Covers the target with the fragment's first output."""
+    def _shade(self, fragment: Fragment, program: Program, target: Surface) -> _Words:
+        """Covers the target with the fragment's first output. Gives what each fragment reported."""
         if memory.FAULTS not in fragment.outputs:
             self._cover(fragment, program, target.framebuffer)
-            return 0
+            return _NO_WORDS
         faults = self._borrow(target.words) if TEXEL in fragment.outputs else target
         self._textures.fill(faults, bytes(4))
         framebuffer = self._driver.context.gl.framebuffer(
@@ -138,11 +145,23 @@ class _Call:
             self._cover(fragment, program, framebuffer)
         self._driver.context.finish()
         # Where every fragment was discarded none has a fault, so a sound check reads no texture.
-        return int(self._textures.read_words(faults, faults.words).max()) if survivors.samples else 0
+        return self._textures.read_words(faults, faults.words) if survivors.samples else _NO_WORDS
+
+    def _fault(
+        self, fragment: Fragment, program: Program, target: Surface, codes: _Words, first: int = 0
+    ) -> int:
+        """That of the first fragment with the greatest of the codes, for which the draw is repeated."""
+        place = int(codes.argmax())
+
+        def ask(query: int) -> int:
+            self._driver.uniforms.write(struct.pack("<ii", first, query))
+            return int(self._shade(fragment, program, target)[place])
+
+        return whole_fault(int(codes[place]), self._fault_words, ask)
 
     def _serial(self, draw: SerialDraw, program: Program) -> int:
         journal = self._borrow(2 * sum(len(section.entries) for section in draw.sections))
-        fault = self._shade(draw.fragment, program, journal)
+        fault = self._fault(draw.fragment, program, journal, self._shade(draw.fragment, program, journal))
         for buffer, entries in () if fault else draw.sections:
             self._textures.apply(journal, entries, self._surface(buffer))
         return fault
@@ -151,19 +170,22 @@ class _Call:
         iterations = draw.iterations
         if iterations is None:
             iterations = int(self._textures.read_words(self._surface(memory.ARGUMENTS), 1)[0])
-        faults, fault = self._borrow(min(iterations, _CHECKS_AT_ONCE)), 0
+        faults, earliest = self._borrow(min(iterations, _CHECKS_AT_ONCE)), (_NO_WORDS, 0)
         for first in range(0, iterations, _CHECKS_AT_ONCE):
             self._driver.uniforms.write(struct.pack("<i", first))
-            fault = max(fault, self._shade(draw.fragment, program, faults))
-        return fault
+            codes = self._shade(draw.fragment, program, faults)
+            if codes is not _NO_WORDS and codes.max() > earliest[0].max():
+                earliest = codes, first
+        return self._fault(draw.fragment, program, faults, *earliest)
 
     def _array(self, draw: ArrayDraw, program: Program) -> int:
+        """It has no checks, so it can only report a loop that was cut short."""
         storage = self._storages[draw.array]
         if draw.array not in draw.fragment.textures.values():
-            return self._shade(draw.fragment, program, storage.surface)
+            return int(self._shade(draw.fragment, program, storage.surface).max())
         target = self._textures.take(storage.surface.words)
         self._textures.copy(storage.surface, target)
-        fault = self._shade(draw.fragment, program, target)
+        fault = int(self._shade(draw.fragment, program, target).max())
         self._textures.give(storage.surface)
         storage.surface = target
         return fault

@@ -6,17 +6,20 @@ import functools
 from typing import Any
 
 import moderngl
+import numpy as np
 
+from treadle import ir
 from treadle.drivers.base import Bytes, Launch, Storage, Tally
 from treadle.drivers.painting import Linked, Painter, Stages
 from treadle.drivers.webgl2.context import Context, Program
 from treadle.drivers.webgl2.driver import WebGl2Driver
 from treadle.drivers.webgl2.textures import GlStorage, Surface
-from treadle.emit.glsl_stages import FOUND, emit_checks, emit_fragment, emit_vertex
+from treadle.emit.glsl_stages import LEAST, emit_checks, emit_fragment, emit_vertex
 from treadle.emit.wgsl import uniform_layout
 from treadle.errors import Declined
 from treadle.passes.drawing import gl_checks, gl_stage, uniforms_of
 from treadle.passes.gl.fragments import Fragment
+from treadle.passes.gl.queries import most_words, whole_fault
 from treadle.target import Limits
 
 _BLENDS = {"alpha": (moderngl.ONE, moderngl.ONE_MINUS_SRC_ALPHA), "add": (moderngl.ONE, moderngl.ONE)}
@@ -103,6 +106,7 @@ class _Programs(Linked):
                 raise Declined(f"it reads {len(units)} arrays, and the limit is {target.storage_buffers}")
             return driver.context.call(lambda: driver.context.program(source, vertex_source)), units
 
+        self._fault_words = most_words(stages.fragment)
         self._colours = build(fragment, emit_fragment(fragment, row, first))
         self._checks = build(checks, emit_checks(checks, row, first)) if checks else None
 
@@ -138,16 +142,31 @@ class _Programs(Linked):
             render(*self._colours, picture.framebuffer)
         finally:
             gl.disable(moderngl.BLEND)
-        fault = 0
-        # A later triangle may hide the greatest code, so the checks run until they find none greater.
-        while self._checks:
-            faults = picture.faults
-            self._checks[0].uniforms[FOUND].value = fault
-            driver.textures.fill(faults, bytes(4))
+        if not (checks := self._checks):
+            return 0
+
+        def reported(least: int, query: int = 0) -> np.ndarray[Any, Any] | None:
+            """For each pixel, what its last fragment that reported anything did. None if none did."""
+            if query:
+                driver.uniforms.write(self._uniforms.pack(*numbers, query, 0))
+            checks[0].uniforms[LEAST].value = least
+            driver.textures.fill(picture.faults, bytes(4))
             with driver.survivors:
-                render(*self._checks, faults.framebuffer)
+                render(*checks, picture.faults.framebuffer)
             driver.context.finish()
-            if not driver.survivors.samples:
-                break
-            fault = max(memoryview(faults.texture.read()).cast("I"))
-        return fault
+            return (
+                np.frombuffer(picture.faults.texture.read(), np.uint32) if driver.survivors.samples else None
+            )
+
+        code = place = 0
+        # A later triangle may hide the greatest code, so the checks run until they find none greater.
+        while code < ir.U32.highest and (codes := reported(code + 1)) is not None:
+            place = int(codes.argmax())
+            code = int(codes[place])
+
+        def ask(query: int) -> int:
+            words = reported(0, query)
+            assert words is not None
+            return int(words[place])
+
+        return whole_fault(code, self._fault_words, ask)

@@ -17,7 +17,8 @@ from treadle.drivers.webgpu.stream import FIRST_BUDGET, UNIFORM_SLOT, UNIFORM_SL
 from treadle.emit.wgsl import emit_wgsl, uniform_layout
 from treadle.errors import Declined
 from treadle.passes.gpu import memory
-from treadle.passes.gpu.dispatches import Dispatch, Lowering, Repeated, count_dispatches, distinct
+from treadle.passes.gpu.dispatches import Dispatch, Lowering, Repeated, count_dispatches, distinct, faults_of
+from treadle.passes.gpu.reporting import is_report
 from treadle.passes.gpu.shader import Shader
 from treadle.target import Target
 
@@ -126,14 +127,15 @@ class ShaderExecutable(Executable):
     def _replayer(self, planned: list[Dispatch | Repeated]) -> Any:
         driver, function = self._driver, self._function
         pipelines = tuple(self._pipelines[each.shader.function] for each in distinct(planned))
-        can_fail = any(each.shader.can_fail for each in distinct(planned))
+        if faults := faults_of(planned):
+            driver.reserve_partials(4 * faults.words)
         steps, arrays = self._steps(planned, itertools.count()), len(function.buffers)
 
         def run(*passed: Any) -> tuple[Any, ...]:
             results = [driver.new_number(result.type) for result in function.results]
             handles, numbers = passed[:arrays], [*passed[arrays:], *(result.address for result in results)]
             bound = driver.pool.bindings.get((pipelines, handles)) or self._bind(pipelines, handles)
-            return Replay(driver, self._uniforms, numbers, bound[0]).run(steps, can_fail), *results
+            return Replay(driver, self._uniforms, numbers, bound[0]).run(steps, faults), *results
 
         return run
 
@@ -174,29 +176,28 @@ class ShaderExecutable(Executable):
         set_pipeline, set_bind_group, dispatch = route.set_pipeline, route.set_bind_group, route.dispatch
         arguments = route.handle(driver.arguments)
         arrays, calls = len(function.buffers), function.calls
-        can_fail = any(each.shader.can_fail for each in dispatches)
+        faults = faults_of([*dispatches])
+        last_start = memory.LAUNCH_FAULT_WORDS - (faults.words if faults else 0)
         result_types = [result.type for result in function.results]
         sound, is_heavy = (0,) * calls, work >= FIRST_BUDGET
 
         def run(*passed: Any) -> tuple[Any, ...]:
             outcome: tuple[Any, ...] = sound
-            if stream.slot + slots > UNIFORM_SLOTS or (
-                can_fail and len(stream.faults) + calls > memory.LASTING_FAULT
-            ):
+            if stream.slot + slots > UNIFORM_SLOTS or stream.fault_words > last_start:
                 stream.submit()
             if result_types:
                 results = [driver.new_number(type) for type in result_types]
                 passed += tuple([result.address for result in results])
             slot = stream.slot
-            pack(uniforms, slot * UNIFORM_SLOT, *passed[arrays:], len(stream.faults), 0)
+            pack(uniforms, slot * UNIFORM_SLOT, *passed[arrays:], stream.fault_words, 0)
             handles = passed[:arrays]
             groups = (bindings.get((pipelines, handles)) or self._bind(pipelines, handles))[0]
             compute = stream.compute or stream.open_compute()
             # Each note comes before its command, so that no later call is misled if Ctrl-C falls between.
             stream.slot = slot + slots
-            if can_fail:
+            if faults:
                 outcome = tuple([PendingFault(driver) for _ in sound])
-                stream.faults += outcome
+                stream.expect(outcome, faults)
             for number, pipeline, counts, offset in steps:
                 if pipeline is not stream.pipeline:
                     stream.pipeline = pipeline
@@ -217,5 +218,6 @@ class ShaderExecutable(Executable):
 def _work(dispatch: Dispatch) -> int:
     if dispatch.groups is None:
         return 8 * _WORK_PER_DISPATCH
-    loops = any(isinstance(each, (ir.For, ir.Loop)) for each in ir.walk(dispatch.shader.function.body))
+    statements = ir.walk(dispatch.shader.function.body)
+    loops = any(isinstance(each, (ir.For, ir.Loop)) and not is_report(each) for each in statements)
     return _WORK_PER_DISPATCH + dispatch.iterations * (16 if loops else 1)

@@ -191,7 +191,7 @@ class _Pipeline(Linked):
 
         vertex = stage_shader(stages.vertex, driver.target_for(stages.vertex, limits), reports=False)
         fragment = stage_shader(stages.fragment, driver.target_for(stages.fragment, limits), reports=True)
-        self._can_fail = fragment.can_fail
+        self._faults = fragment.faults
         self._sources: list[int | None] = []
         """For each storage binding, the position of its buffer, or None for the faults."""
         kinds = [
@@ -245,19 +245,20 @@ class _Pipeline(Linked):
         if self._indirect:
             self._painter.size_draw(corners, numbers[0])
         slots = -(-self._uniforms.size // UNIFORM_SLOT)
-        if stream.slot + slots > UNIFORM_SLOTS or len(stream.faults) >= memory.LASTING_FAULT:
+        fault_end = stream.fault_words + (self._faults.words if self._faults else 0)
+        if stream.slot + slots > UNIFORM_SLOTS or fault_end > memory.LAUNCH_FAULT_WORDS:
             stream.submit()
         start = stream.slot * UNIFORM_SLOT
-        self._uniforms.pack_into(stream.uniforms, start, *numbers, len(stream.faults), 0)
+        self._uniforms.pack_into(stream.uniforms, start, *numbers, stream.fault_words, 0)
         stream.slot += slots
         for position, offset, nbytes in self._fetched:
             address = 4 * (memory.FAULT_WORDS + numbers[position])
             stream.copy(stream.state, address, stream.uniform_buffer, start + offset, nbytes)
         group = driver.pool.bindings.get((self, handles)) or self._bind(handles)
 
-        fault = PendingFault(driver) if self._can_fail else 0
-        if isinstance(fault, PendingFault):
-            stream.faults.append(fault)
+        fault: int | PendingFault = 0
+        if self._faults:
+            stream.expect([fault := PendingFault(driver)], self._faults)
         with stream.checked():
             self._encode(picture, group, start, handles, corners, max(numbers[0], 0))
         stream.spend(picture.nbytes // 4 + corners * (1 << 16 if self._indirect else max(numbers[0], 0)))

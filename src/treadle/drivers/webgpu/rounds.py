@@ -11,7 +11,8 @@ import numpy as np
 
 from treadle.drivers.base import PendingFault, Tally
 from treadle.drivers.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS, Reading
-from treadle.passes.gpu.memory import FAULT_WORDS, LASTING_FAULT
+from treadle.passes.gpu.memory import FAULT_WORDS, LASTING_FAULT, LAUNCH_FAULT_WORDS
+from treadle.passes.gpu.reporting import FaultLayout
 
 if TYPE_CHECKING:
     from treadle.drivers.webgpu.driver import WebGpuDriver
@@ -42,7 +43,7 @@ class Round(NamedTuple):
 
 
 class Replay:
-    """One call. Its faults gather in a word of their own, since the others last for one submission."""
+    """One call. Its faults gather in words of their own, since the others last for one submission."""
 
     def __init__(
         self, driver: WebGpuDriver, uniforms: struct.Struct, numbers: Sequence[Any], groups: Sequence[Any]
@@ -56,19 +57,20 @@ class Replay:
         self._offsets: Any = None
         self._encoded = 0
 
-    def run(self, steps: Sequence[Step | Round], can_fail: bool) -> int | PendingFault:
+    def run(self, steps: Sequence[Step | Round], faults: FaultLayout | None) -> int | PendingFault:
         stream = self._stream
-        if can_fail:
-            stream.route.clear(stream.encoder(), stream.state, 4 * LASTING_FAULT, 4)
+        if faults:
+            stream.route.clear(stream.encoder(), stream.state, 4 * LASTING_FAULT, 4 * faults.words)
         self._encode(steps)
         fault: int | PendingFault = 0
-        if can_fail:
-            if len(stream.faults) >= LASTING_FAULT:
+        if faults:
+            if stream.fault_words + faults.words > LAUNCH_FAULT_WORDS:
                 stream.submit()
             # A copy needs two buffers.
-            stream.copy(stream.state, 4 * LASTING_FAULT, self._driver.partials, 0, 4)
-            stream.copy(self._driver.partials, 0, stream.state, 4 * len(stream.faults), 4)
-            stream.faults.append(fault := PendingFault(self._driver))
+            between, nbytes, start = self._driver.partials, 4 * faults.words, 4 * stream.fault_words
+            stream.expect([fault := PendingFault(self._driver)], faults)
+            stream.copy(stream.state, 4 * LASTING_FAULT, between, 0, nbytes)
+            stream.copy(between, 0, stream.state, start, nbytes)
         stream.submit()
         return fault
 

@@ -17,6 +17,7 @@ from treadle.drivers.guards import uninterrupted
 from treadle.drivers.webgpu.routes import Mapping, Route
 from treadle.errors import DeviceError
 from treadle.passes.gpu.memory import FAULT_WORDS, TEMPORARY_WORDS
+from treadle.passes.gpu.reporting import FaultLayout
 
 UNIFORM_SLOT = 256
 """Every device accepts dynamic offsets that are multiples of this."""
@@ -33,13 +34,17 @@ _MAX_IN_FLIGHT = 64
 _OUTBOXES = 3
 _PATIENT_SECONDS = 0.5
 """After so long a wait asks whether the device is still there."""
-_FAULT_BYTES = 4 * FAULT_WORDS
+_SMALLEST_STAGING = 4096
+_LARGEST_REPORT = 256 << 10
+"""Every submission in flight may hold a staging buffer for its faults, so many small ones are kept."""
 _STORAGE = (
     wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDEX | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 )
 
 Region = tuple[Any, int, int]
 """A buffer, an offset and a size, all in whole words."""
+_Expected = tuple[Sequence[PendingFault], int, FaultLayout]
+"""The faults of one launch's calls, and where its words start."""
 
 
 class Reading(Download):
@@ -89,14 +94,16 @@ class Stream:
         self.uniform_buffer = self.create(
             len(self.uniforms), wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         )
-        self.faults: list[PendingFault] = []
-        self.state = self.create(_FAULT_BYTES + 4 * TEMPORARY_WORDS * 4)
+        self._expected: list[_Expected] = []
+        self.fault_words = 0
+        """How many the launches of this submission have taken."""
+        self.state = self.create(4 * FAULT_WORDS + 4 * TEMPORARY_WORDS * 4)
         self.budget = self._allowance = FIRST_BUDGET
         """Work that may still be added before the next submission."""
 
         self._in_flight = 0
         self._sent_at = 0.0
-        self._reports: deque[tuple[Reading, list[PendingFault]]] = deque()
+        self._reports: deque[tuple[Reading, int, list[_Expected]]] = deque()
         self._abandoned: deque[Reading] = deque()
         self._outboxes: deque[Mapping] = deque()
         self._staging: dict[int, list[Any]] = {}
@@ -171,6 +178,12 @@ class Stream:
     def copy(self, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
         self.route.copy(self.encoder(), source, start, target, offset, nbytes)
 
+    def expect(self, faults: Sequence[PendingFault], layout: FaultLayout) -> None:
+        """A launch reports from `fault_words` on. Its caller has made sure that there is room."""
+        start = self.fault_words
+        self.fault_words = start + layout.words
+        self._expected.append((faults, start, layout))
+
     def spend(self, work: int) -> None:
         """Counts a command outside a launch, with what it costs even if it is small."""
         self.budget -= work + (self._allowance >> 7)
@@ -195,11 +208,11 @@ class Stream:
     @uninterrupted
     def _send(self) -> None:
         self._refuse_if_lost()
-        faults = self.faults
-        if faults:
-            report = self._stage([(self.state, 0, 4 * len(faults))])
-            self.faults = []
-            self.route.clear(self.encoder(), self.state, 0, 4 * len(faults))
+        expected, count = self._expected, self.fault_words
+        if count:
+            report = self._stage([(self.state, 0, 4 * count)])
+            self._expected, self.fault_words = [], 0
+            self.route.clear(self.encoder(), self.state, 0, 4 * count)
         # A loop that calls, reads and calls again mostly passes the same numbers.
         if (used := self.uniforms[: UNIFORM_SLOT * self.slot]) and used != self._sent_uniforms:
             self.write(self.uniform_buffer, 0, self._uniform_bytes[: len(used)])
@@ -211,8 +224,8 @@ class Stream:
         except wgpu.GPUError as error:
             self.fail(error)
         Tally.submissions += 1
-        if faults:
-            self._reports.append((Reading(self, self.route.map(*report)), faults))
+        if count:
+            self._reports.append((Reading(self, self.route.map(*report)), count, expected))
         # While the device is busy, larger submissions cost it nothing and the host less.
         self.budget = self._allowance = min(4 * self._allowance, _LAST_BUDGET)
         self._in_flight += 1
@@ -237,11 +250,13 @@ class Stream:
         while self._abandoned and self._abandoned[0].ready():
             self._abandoned.popleft().take(np.empty(0, np.uint8))
         while self._reports and self._reports[0][0].ready():
-            reading, faults = self._reports.popleft()
-            codes = np.empty(len(faults), np.uint32)
-            reading.take(codes.view(np.uint8))
-            for fault, code in zip(faults, codes.tolist(), strict=True):
-                fault.code = code
+            reading, count, expected = self._reports.popleft()
+            words = np.empty(count, np.uint32)
+            reading.take(words.view(np.uint8))
+            any_failed = np.count_nonzero(words)
+            for faults, start, layout in expected:
+                for call, fault in enumerate(faults):
+                    fault.code = layout.read(words[start:], call) if any_failed else 0
 
     def note_finished(self, number: int) -> None:
         self._in_flight = min(self._in_flight, self.number - number)
@@ -290,7 +305,9 @@ class Stream:
 
     def _stage(self, regions: Sequence[Region]) -> tuple[Any, int]:
         nbytes = sum(size for _, _, size in regions)
-        capacity = nbytes if nbytes > STAGING_BYTES else max(1 << (nbytes - 1).bit_length(), _FAULT_BYTES)
+        capacity = (
+            nbytes if nbytes > STAGING_BYTES else max(1 << (nbytes - 1).bit_length(), _SMALLEST_STAGING)
+        )
         kept = self._staging.get(capacity)
         staging = (
             kept.pop()
@@ -306,7 +323,7 @@ class Stream:
     def keep_staging(self, staging: Any) -> None:
         if staging.size <= STAGING_BYTES:
             kept = self._staging.setdefault(staging.size, [])
-            if len(kept) < (_MAX_IN_FLIGHT if staging.size == _FAULT_BYTES else 3):
+            if len(kept) < (_MAX_IN_FLIGHT if staging.size <= _LARGEST_REPORT else 3):
                 kept.append(staging)
 
     def read(self, regions: Sequence[Region]) -> Reading:

@@ -57,7 +57,8 @@ class Divergence:
         return any(around in self.divergent for around, _ in path)
 
     def _update(self, statement: ir.Statement, path: _Path) -> None:
-        varies = not self.varying.isdisjoint(ir.inputs(statement))
+        deciding = [statement.condition] if isinstance(statement, ir.Check) else ir.inputs(statement)
+        varies = not self.varying.isdisjoint(deciding)
         match statement:
             case ir.Get() if statement.var in self.varying:
                 self.varying.add(statement)

@@ -8,8 +8,9 @@ from treadle import ir
 from treadle.emit.llvm.atomics import Atomics
 from treadle.emit.llvm.code import constant
 from treadle.emit.llvm.divergence import Divergence
+from treadle.emit.llvm.failures import Failures
 from treadle.emit.llvm.launch import launch
-from treadle.emit.llvm.module import Machine, Module
+from treadle.emit.llvm.module import FAULT_DATA, FAULT_KEY, Machine, Module
 from treadle.emit.llvm.scope import Scope
 from treadle.emit.llvm.statements import Statements
 
@@ -36,6 +37,8 @@ class Emitted(NamedTuple):
     outputs: str
     """The `struct` format of the faults and results, which follow the inputs."""
     parallel: bool
+    fault_data: list[slice]
+    """Where in the frame each call leaves the numbers of its message, if it fails."""
 
 
 def emit(function: ir.Function, machine: Machine) -> Emitted:
@@ -45,13 +48,15 @@ def emit(function: ir.Function, machine: Machine) -> Emitted:
         code.do("%worker = add i32 0, 0")
     for fault in module.faults:
         code.store(code.in_frame(fault), constant(ir.U32, 0))
+        code.store(code.in_frame(fault + FAULT_KEY), constant(ir.U64, 0))
 
     def store_results() -> None:
         code.place(None)
         for offset, result in zip(module.results, function.results, strict=True):
             code.store(code.in_frame(offset), code.value(result))
 
-    statements = Statements(code, Divergence(), Atomics(code, alone=constant(ir.BOOL, True)), launch)
+    atomics = Atomics(code, alone=constant(ir.BOOL, True))
+    statements = Statements(code, Divergence(), atomics, Failures(code, is_chunk=False), launch)
     statements.run(function.body, None, 0, then=store_results)
     params = "".join("d" if param.type.is_float else _FORMATS[param.type] for param in function.params)
     results = "".join(_FORMATS[result.type] for result in function.results)
@@ -60,6 +65,7 @@ def emit(function: ir.Function, machine: Machine) -> Emitted:
         frame_bytes=module.frame_bytes,
         scratch_bytes=module.scratch_bytes,
         inputs="=" + "Q" * len(function.buffers) + params,
-        outputs="=" + _FORMATS[ir.U32] * function.calls + results,
+        outputs="=" + f"I{module.fault_bytes - 4}x" * function.calls + results,
         parallel=bool(module.tasks),
+        fault_data=[slice(fault + FAULT_DATA, fault + module.fault_bytes) for fault in module.faults],
     )

@@ -28,6 +28,9 @@ NEXT_LOOK, ARGUMENTS = 5 * SLOT, 6 * SLOT
 
 CACHE_LINE = 64
 
+# A call's fault is a site's code, a lock, a key that is greatest for the earliest failure, and its numbers.
+FAULT_LOCK, FAULT_KEY, FAULT_DATA = 4, SLOT, 2 * SLOT
+
 
 class Module:
     """After the fixed slots, the frame holds addresses, parameters, faults, results and working space."""
@@ -41,7 +44,10 @@ class Module:
             self.arguments[buffer] = self.reserve(SLOT)
         for param in function.params:
             self.arguments[param] = self.reserve(SLOT)
-        self.faults = [self.reserve(SLOT) for _ in range(function.calls)]
+        checks = (each for each in ir.walk(function.body) if isinstance(each, ir.Check))
+        data_bytes = max((check.site.packing.size for check in checks), default=0)
+        self.fault_bytes = FAULT_DATA + data_bytes + -data_bytes % SLOT
+        self.faults = [self.reserve(self.fault_bytes) for _ in range(function.calls)]
         self.results = [self.reserve(SLOT) for _ in function.results]
         self.scratch_bytes = 0
         """How much memory each thread needs beside its stack."""

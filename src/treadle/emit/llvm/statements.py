@@ -13,9 +13,11 @@ from treadle import ir
 from treadle.emit.llvm.atomics import Atomics
 from treadle.emit.llvm.code import Cell, Term, constant, zeros
 from treadle.emit.llvm.divergence import Divergence
+from treadle.emit.llvm.failures import Failures
 from treadle.emit.llvm.memory import Step, Transfer
 from treadle.emit.llvm.scope import Scope
 from treadle.ir.verify import MalformedError
+from treadle.passes.numbering import iteration_of
 
 
 class _Exit(NamedTuple):
@@ -30,6 +32,7 @@ class Statements:
         code: Scope,
         divergence: Divergence,
         atomics: Atomics,
+        failures: Failures,
         launch: Callable[[Scope, ir.Parallel, int], None] | None = None,
     ) -> None:
         self.scattered: set[ir.Statement] = set()
@@ -38,6 +41,7 @@ class Statements:
         self._code = code
         self._divergence = divergence
         self._atomics = atomics
+        self._failures = failures
         self._launch = launch
         self._cells: dict[ir.Var, Cell] = {}
         self._strides: dict[ir.Var, int | None] = {}
@@ -46,7 +50,8 @@ class Statements:
         self._taken: list[Cell] = []
         """The exits that some lanes may have taken during the statement being emitted."""
         self._call = 0
-        self._attempts = self._loops = 0
+        self._attempts: list[ir.Attempt] = []
+        self._loops = 0
 
     def run(
         self, body: ir.Block, mask: Term | None, call: int, then: Callable[[], None] | None = None
@@ -117,9 +122,9 @@ class Statements:
             case ir.Atomic():
                 code.terms[statement] = self._atomics.emit(statement, self._mask)
             case ir.Attempt():
-                self._attempts += 1
+                self._attempts.append(statement)
                 self.run(statement.body, self._mask, statement.call)
-                self._attempts -= 1
+                self._attempts.pop()
             case ir.If():
                 self._branch(statement)
             case ir.For() | ir.Loop():
@@ -171,21 +176,25 @@ class Statements:
         holds = code.value(check.condition)
         if departed is None or check not in self._divergence.divergent:
             with code.when(code.op("not", holds), rarely=True):
-                self._report(check.site)
+                self._report(check, self._mask)
                 code.jump(label)
             return []
         failing = code.both(self._mask, code.op("not", holds))
         if holds.lanes > 1:
             self._mask = code.both(self._mask, holds)
         with code.when(code.any(failing), rarely=True):
-            self._report(check.site)
+            self._report(check, failing)
             self._depart(departed, failing)
             code.jump_unless(code.any(code.both(self._mask, holds)), block_end)
         return [departed]
 
-    def _report(self, site: ir.Site) -> None:
-        fault = self._code.in_frame(self._code.module.faults[self._call])
-        self._code.name(f"atomicrmw umax ptr {fault}, {constant(ir.U32, 0xFFFFFFFF - site.order)} monotonic")
+    def _report(self, check: ir.Check, failing: Term | None) -> None:
+        code, iteration = self._code, constant(ir.I32, 0)
+        if self._attempts:
+            attempt = self._attempts[-1]
+            given = {each: code.value(each) for each in ir.inputs(attempt)}
+            (iteration,) = code.evaluate([iteration_of(attempt)], given)
+        self._failures.note(self._call, check.site, code.values(check.values), iteration, failing)
 
     def _branch(self, branch: ir.If) -> None:
         code = self._code

@@ -11,6 +11,7 @@ from treadle.emit.llvm.atomics import Atomics
 from treadle.emit.llvm.code import Cell, Term, constant, vector
 from treadle.emit.llvm.cost import Cost
 from treadle.emit.llvm.divergence import Divergence, private_buffers
+from treadle.emit.llvm.failures import Failures
 from treadle.emit.llvm.memory import Step
 from treadle.emit.llvm.module import Module
 from treadle.emit.llvm.reductions import BLOCK_VECTORS, Fold, Node, Roots, TreeFold
@@ -57,7 +58,8 @@ class Task:
         for append in appends(loop.body):
             atomics.batch(append)
         divergence = Divergence(loop if lanes > 1 else None)
-        self._statements = Statements(code, divergence, atomics)
+        failures = Failures(code, is_chunk=True)
+        self._statements = Statements(code, divergence, atomics, failures)
         self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in roots]
         self._trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
         # With narrow vectors, prefetching takes the lightest loops as long as all their work on cached data.
@@ -67,6 +69,7 @@ class Task:
         for fold in self._folds:
             fold.finish(chunk)
         atomics.merge_copies()
+        failures.hand_over()
         apart = self._statements.scattered | atomics.one_by_one
         self.cost = Cost(module, loop.body, lanes, apart, divergence.divergent)
 

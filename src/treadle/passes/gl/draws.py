@@ -17,6 +17,7 @@ from treadle.passes.counting import flat_index, product, unflatten
 from treadle.passes.gl.fragments import PLACE, Fragment, finish_fragment, give
 from treadle.passes.gl.journal import Journal, Section
 from treadle.passes.gl.ownership import Inverse, invert, own_store, owner_of
+from treadle.passes.gl.queries import QUERY, Answerer
 from treadle.passes.gpu import memory, words
 from treadle.passes.gpu.dispatches import gated
 from treadle.passes.gpu.failures import flatten_checks
@@ -71,10 +72,10 @@ class Lowering:
             )
         self._function = function
         self._target = target
-        self._stages = Stages(function)
+        self._stages = Stages(function, Answerer())
         self._loops = [gated(stage) if stage.loop else None for stage in self._stages.stages]
         self._stores = [own_store(loop) if loop else None for loop in self._loops]
-        self.params = (FIRST, OPAQUE_ZERO, *self._stages.params)
+        self.params = (FIRST, QUERY, OPAQUE_ZERO, *self._stages.params)
         """The uniforms of every shader. The last are the addresses in `SCALARS` for the results."""
         self._draws: dict[Hashable, Draw | None] = {}
 
@@ -121,7 +122,7 @@ class Lowering:
         iteration = FIRST + PLACE
         indices = unflatten(iteration, loop.extents)
         counters: dict[ir.Value, ir.Value] = dict(zip(loop.counters, indices, strict=True))
-        body = flatten_checks(_Iteration(counters, store, stores=False).run(loop.body), memory.report_fault)
+        body = flatten_checks(_Iteration(counters, store, stores=False).run(loop.body), Answerer())
         exists = ir.cast(iteration, ir.U32) < ir.cast(product(loop.extents), ir.U32)
         fragment = finish_fragment(self._with_body(self._stages.fetch([ir.If(exists, body)])), self._target)
         return fragment and CheckDraw(fragment, None)

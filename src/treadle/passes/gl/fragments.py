@@ -53,7 +53,7 @@ def finish_fragment(
     function.body = lower_stores(_Texels(views).block(function.body), views)
     function = simplify(function)
     if target.cuts_loops and may_run_long(function.body):
-        function.body += canary(memory.report_fault, function.calls)
+        function.body += canary(function.calls)
     function = harden(legalise(function, target))
 
     effects = Effects(function.body)

@@ -12,12 +12,14 @@ from treadle.analysis.ranges import Facts
 from treadle.passes.gpu import memory, words
 from treadle.passes.gpu.geometry import Geometry, choose_geometry
 from treadle.passes.gpu.invocations import invocation_code
+from treadle.passes.gpu.reporting import FaultLayout
 from treadle.passes.gpu.sequence import Enter
 from treadle.passes.gpu.shader import Shader, finish_shader
 from treadle.passes.gpu.stages import Stage, Stages
 from treadle.passes.gpu.trees import Node, Tree
 from treadle.passes.gpu.workgroups import Grid, choose_grid, entry_code
 from treadle.passes.harden import OPAQUE_ZERO
+from treadle.passes.numbering import numbered
 from treadle.target import Target
 
 _MOST_ITEMS = 64
@@ -53,6 +55,11 @@ def count_dispatches(dispatches: list[Any]) -> int:
 def distinct(dispatches: list[Dispatch | Repeated]) -> Iterator[Dispatch]:
     for each in dispatches:
         yield from distinct(each.body) if isinstance(each, Repeated) else [each]
+
+
+def faults_of(dispatches: list[Dispatch | Repeated]) -> FaultLayout | None:
+    """Where a launch reports, or None if it cannot fail."""
+    return next((each.shader.faults for each in distinct(dispatches) if each.shader.faults), None)
 
 
 class _Sized(NamedTuple):
@@ -102,7 +109,10 @@ class Lowering:
     def __init__(self, function: ir.Function, on_device: Collection[ir.Param], target: Target) -> None:
         self._function = function
         self._target = target
-        self.stages = Stages(function, on_device, max(target.storage_buffers - _OWN_BINDINGS, 1))
+        self._faults = FaultLayout(function)
+        self.stages = Stages(
+            function, self._faults, on_device, max(target.storage_buffers - _OWN_BINDINGS, 1)
+        )
         self.params = (*self.stages.params, memory.FAULT_BASE, OPAQUE_ZERO)
         """The uniforms of every shader."""
         self._shaders: dict[Hashable, Shader] = {}
@@ -202,16 +212,16 @@ class Lowering:
     def _finish(self, body: ir.Block, workgroup: int | tuple[int, int, int], views: words.Views) -> Shader:
         function = replace(self._function, params=self.params, body=body, results=())
         shape = (workgroup, 1, 1) if isinstance(workgroup, int) else workgroup
-        return finish_shader(function, shape, views, self._target)
+        return finish_shader(function, shape, views, self._target, self._faults)
 
     def _spread(self, sized: _Sized) -> Shader:
         key = (sized.stage, sized.geometry)
         if key not in self._shaders:
             views = memory.own_views()
-            loop, geometry = gated(self.stages.stages[sized.stage]), sized.geometry
+            loop, geometry = numbered(gated(self.stages.stages[sized.stage])), sized.geometry
             if isinstance(geometry, Grid):
                 assert isinstance(loop, ir.Workgroups)
-                code, shape = entry_code(loop, geometry), geometry.shape
+                code, shape = entry_code(loop, geometry, self._faults), geometry.shape
             else:
                 code, shape = invocation_code(loop, geometry, views), (geometry.workgroup, 1, 1)
             self._shaders[key] = self._finish(self.stages.fetch(code), shape, views)

@@ -5,39 +5,89 @@ After a failure the invocation runs on, harmlessly: it loads element 0, stores n
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from treadle import ir
 from treadle.analysis.effects import holds
+from treadle.passes.gpu import memory, words
+from treadle.passes.gpu.reporting import NO_WORD, Reporter, word
 from treadle.passes.harden import OPAQUE_ZERO
 from treadle.passes.specialise import CUT_SHORT
 
-Reporter = Callable[[int, ir.Value], ir.Block]
-"""Gives the statements that record a u32 fault code for a call."""
+
+class FaultState:
+    """The variables that hold an attempt's first failure, until the attempt ends and reports it.
+
+    A check costs a selection for its code and one for each word of its numbers, but no branch. Numbers that
+    are available everywhere, as most lengths are, wait for the branch that reports.
+    """
+
+    def __init__(self, attempt: ir.Attempt) -> None:
+        self._seen: dict[tuple[ir.Site, int], set[ir.Value]] = defaultdict(set)
+        """A loop that was copied has several checks for one site, whose constants may differ."""
+        for check in (each for each in ir.walk(attempt.body) if isinstance(each, ir.Check)):
+            for at, value in enumerate(check.values):
+                self._seen[check.site, at].add(value)
+        self._code = ir.Var("fault", ir.U32)
+        self._words: list[ir.Var] = []
+        self._payloads: dict[ir.Site, list[ir.Var | ir.Value]] = {}
+
+    def alive(self, out: ir.Block) -> ir.Value:
+        out.append(code := ir.Get(self._code))
+        return ir.op("eq", code, 0)
+
+    def check(self, out: ir.Block, check: ir.Check) -> None:
+        fails = self.alive(out) & ~check.condition
+        changes = {self._code: word(check.site.code)}
+        payload: list[ir.Var | ir.Value] = []
+        for at, value in enumerate(check.values):
+            if value.static and len(self._seen[check.site, at]) == 1:
+                payload += words.to_words(value)
+                continue
+            for part in words.to_words(value):
+                if len(changes) > len(self._words):
+                    self._words.append(ir.Var("reported", ir.U32))
+                payload.append(var := self._words[len(changes) - 1])
+                changes[var] = part
+        self._payloads[check.site] = payload
+        for var, value in changes.items():
+            out += [held := ir.Get(var), ir.Set(var, ir.select(fails, value, held))]
+
+    def around(self, body: ir.Block, attempt: ir.Attempt, reporter: Reporter | None) -> ir.Block:
+        """The attempt's flattened body, between the start of these variables and the report."""
+        made: ir.Block = [*(ir.Set(var, NO_WORD) for var in (self._code, *self._words)), *body]
+        if reporter and self._payloads:
+            code, held = ir.Get(self._code), {var: ir.Get(var) for var in self._words}
+            payloads = {
+                site: [held[each] if isinstance(each, ir.Var) else each for each in payload]
+                for site, payload in self._payloads.items()
+            }
+            made += [
+                code,
+                *held.values(),
+                ir.If(ir.op("ne", code, 0), reporter.report(attempt, code, payloads)),
+            ]
+        return made
 
 
-def fault_code(site: ir.Site) -> int:
-    """Never 0, and greatest for the site that must be raised."""
-    return ir.U32.highest - site.order
-
-
-def flatten_checks(block: ir.Block, report: Reporter) -> ir.Block:
+def flatten_checks(block: ir.Block, reporter: Reporter | None) -> ir.Block:
     """Leaves the bodies of parallel loops as they are."""
-    return _Flattener(report).block(block)
+    return _Flattener(reporter).block(block)
 
 
-def canary(report: Reporter, calls: int) -> ir.Block:
+def canary(calls: int) -> ir.Block:
     """For the end of a shader. Once a driver has cut one loop short, it ends every later one after a trip."""
     trips = ir.Var("trips", ir.U32)
     zero, one = ir.const(ir.U32, 0), ir.const(ir.U32, 1)
     trip = ir.Slot("trip", ir.U32)
     made = ir.Get(trips)
-    code = ir.const(ir.U32, fault_code(CUT_SHORT))
+    code = word(CUT_SHORT.code)
     return [
         ir.Set(trips, zero),
         ir.For(trip, zero, OPAQUE_ZERO + 2, one, [ir.Set(trips, trip + 1)]),
         made,
-        ir.If(made < 2, [statement for call in range(calls) for statement in report(call, code)]),
+        ir.If(made < 2, [memory.report_code(call, code) for call in range(calls)]),
     ]
 
 
@@ -48,16 +98,16 @@ def _has_own_check(statement: ir.Statement) -> bool:
 
 
 class _Flattener(ir.Rewriter):
-    def __init__(self, report: Reporter) -> None:
+    def __init__(self, reporter: Reporter | None) -> None:
         super().__init__()
-        self._report = report
-        self._fault: ir.Var | None = None
-        """The code of the first failure so far, or None where nothing can have failed."""
+        self._reporter = reporter
+        self._fault: FaultState | None = None
+        """None where nothing can have failed."""
 
     def _alive(self) -> ir.Value:
-        return ir.op("eq", self.emit(ir.Get(self._fault)), 0) if self._fault else ir.TRUE
+        return self._fault.alive(self.out) if self._fault else ir.TRUE
 
-    def _with_fault(self, fault: ir.Var | None, fill: Callable[[], object]) -> None:
+    def _with_fault(self, fault: FaultState | None, fill: Callable[[], object]) -> None:
         outer, self._fault = self._fault, fault
         fill()
         self._fault = outer
@@ -72,9 +122,7 @@ class _Flattener(ir.Rewriter):
         elif self._fault is None:
             super().statement(statement)
         elif isinstance(statement, ir.Check):
-            fault = self.emit(ir.Get(self._fault))
-            fails = ir.op("eq", fault, 0) & ~self.value(statement.condition)
-            self.emit(ir.Set(self._fault, ir.select(fails, fault_code(statement.site), fault)))
+            self._fault.check(self.out, self.copy(statement))
         elif isinstance(statement, ir.Access):
             self._access(statement)
         elif statement.nested:
@@ -83,11 +131,9 @@ class _Flattener(ir.Rewriter):
             super().statement(statement)
 
     def _attempt(self, attempt: ir.Attempt) -> None:
-        fault = ir.Var("fault", ir.U32)
-        self.emit(ir.Set(fault, ir.const(ir.U32, 0)))
-        self._with_fault(fault, lambda: self.extend(attempt.body))
-        code = self.emit(ir.Get(fault))
-        self.emit(ir.If(ir.op("ne", code, 0), self._report(attempt.call, code)))
+        fault = FaultState(attempt)
+        body = self.collect(lambda: self._with_fault(fault, lambda: self.extend(attempt.body)))
+        self.out += fault.around(body, self.copy(attempt, body=[]), self._reporter)
 
     def _access(self, access: ir.Access) -> None:
         alive = self._alive()

@@ -5,9 +5,11 @@ from __future__ import annotations
 from treadle import ir
 from treadle.passes.gpu import words
 
-FAULT_WORDS = 1024
-LASTING_FAULT = FAULT_WORDS - 1
-"""The fault word of a program with loops, which is not cleared with each submission as the others are."""
+LAUNCH_FAULT_WORDS = 1 << 18
+"""The words in which all the launches of one submission report, and so the most that one may need."""
+LASTING_FAULT = LAUNCH_FAULT_WORDS
+"""Where a program with loops reports. Those words are not cleared with each submission as the others are."""
+FAULT_WORDS = 2 * LAUNCH_FAULT_WORDS
 TEMPORARY_WORDS = 4096
 ARGUMENT_SLOTS = 64
 
@@ -17,7 +19,7 @@ def _words(name: str, count: int = 0, word: ir.ScalarType = ir.U32) -> ir.Buffer
 
 
 FAULTS = _words("faults", FAULT_WORDS)
-"""A fault code for each call of a submission. It shares one binding with `SCALARS`, which follows it."""
+"""Each launch's `FaultLayout`, one after another. It shares one binding with `SCALARS`, which follows it."""
 SCALARS = _words("scalars")
 """First the numbers that pass between a call's dispatches, then every `Scalar` on the device."""
 PARTIALS = _words("partials")
@@ -40,8 +42,9 @@ def own_views() -> words.Views:
     }
 
 
-def report_fault(call: int, code: ir.Value) -> ir.Block:
-    return [words.atomic(FAULTS, FAULT_BASE + call, "max", code)]
+def report_code(call: int, code: ir.Value) -> ir.Atomic:
+    """Its value is the greatest code that was reported before."""
+    return words.atomic(FAULTS, FAULT_BASE + call, "max", code)
 
 
 def load_scalar(out: ir.Block, address: ir.Value, type: ir.ScalarType) -> ir.Value:

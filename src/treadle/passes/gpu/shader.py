@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import filterfalse
 from typing import NamedTuple
 
 from treadle import ir
@@ -9,6 +10,7 @@ from treadle.analysis.effects import Effects, types_used
 from treadle.errors import Declined
 from treadle.passes.gpu import memory
 from treadle.passes.gpu.failures import canary, flatten_checks
+from treadle.passes.gpu.reporting import FaultLayout, is_report
 from treadle.passes.gpu.words import Views, lower_to_words
 from treadle.passes.harden import harden
 from treadle.passes.legalise import legalise
@@ -29,7 +31,8 @@ class Shader(NamedTuple):
     """Its parameters are the block of uniforms, in order."""
     workgroup: tuple[int, int, int]
     bindings: tuple[Binding, ...]
-    can_fail: bool
+    faults: FaultLayout | None
+    """Of the launch that it is part of, if it can fail."""
 
 
 def finish_shader(
@@ -37,15 +40,16 @@ def finish_shader(
     workgroup: tuple[int, int, int],
     views: Views,
     target: Target,
+    faults: FaultLayout,
     output: ir.Buffer | None = None,
 ) -> Shader:
     """Raises `Declined` if the device lacks something that the shader needs. `output` takes no binding."""
     function = simplify(function)
-    function.body = flatten_checks(function.body, memory.report_fault)
+    function.body = flatten_checks(function.body, faults)
     function = simplify(function)
     function.body = lower_to_words(function.body, views)
     if target.cuts_loops and may_run_long(function.body):
-        function.body += canary(memory.report_fault, function.calls)
+        function.body += canary(function.calls)
     function = simplify(function)
     _require_types(function, target)
     function = harden(legalise(function, target))
@@ -69,7 +73,7 @@ def finish_shader(
         view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses
     ):
         raise Declined("it scatters 64-bit numbers, and the device has no 64-bit atomics")
-    return Shader(function, workgroup, bindings, memory.FAULTS in effects.accesses)
+    return Shader(function, workgroup, bindings, faults if memory.FAULTS in effects.accesses else None)
 
 
 def require_shared(shared: list[ir.Buffer], target: Target) -> None:
@@ -90,7 +94,7 @@ def may_run_long(block: ir.Block) -> bool:
 
 def _most_trips(block: ir.Block) -> float:
     trips = 0.0
-    for statement in block:
+    for statement in filterfalse(is_report, block):
         inner = sum(map(_most_trips, ir.blocks(statement)))
         if isinstance(statement, ir.For):
             start, stop = ir.number_of(statement.start), ir.number_of(statement.stop)

@@ -12,6 +12,7 @@ from treadle.errors import Declined
 from treadle.ir.primitives import MATHS
 from treadle.passes.gpu import memory
 from treadle.passes.gpu.failures import flatten_checks
+from treadle.passes.gpu.reporting import Reporter
 from treadle.passes.gpu.sequence import Enter, Leave, Sequence
 from treadle.passes.gpu.words import lower_onto, word_count
 from treadle.passes.simplify import simplify
@@ -38,7 +39,11 @@ class Stages:
     """`on_device` are the parameters whose values are in `SCALARS`. The host passes their addresses."""
 
     def __init__(
-        self, function: ir.Function, on_device: Collection[ir.Param] = (), bindings: int = 1 << 16
+        self,
+        function: ir.Function,
+        reporter: Reporter,
+        on_device: Collection[ir.Param] = (),
+        bindings: int = 1 << 16,
     ) -> None:
         self._bindings = bindings
         self._homes: dict[ir.Value | ir.Var, ir.Value] = {
@@ -51,7 +56,7 @@ class Stages:
         body = list(function.body)
         for address, result in zip(addresses, function.results, strict=True):
             body += memory.store_scalar(address, result)
-        body = simplify(replace(function, body=flatten_checks(body, memory.report_fault), results=())).body
+        body = simplify(replace(function, body=flatten_checks(body, reporter), results=())).body
         self.words = 0
         """How many of `SCALARS` it needs for itself."""
         for arena in (buffer for buffer in function.buffers if buffer.is_arena):

@@ -13,18 +13,19 @@ from treadle import ir
 from treadle.analysis.effects import Effects, holds
 from treadle.analysis.proof import Prover
 from treadle.analysis.uniformity import uniform_loops
-from treadle.passes.gpu import memory, words
-from treadle.passes.gpu.failures import fault_code
+from treadle.passes.gpu import words
+from treadle.passes.gpu.failures import FaultState
+from treadle.passes.gpu.reporting import Reporter
 
 _NO_SITE = ir.Site(0, IndexError, "", None)
 
 
-def survive_failures(launch: ir.Workgroups) -> ir.Block:
+def survive_failures(launch: ir.Workgroups, reporter: Reporter) -> ir.Block:
     """The launch's body, with no `Check` or `Attempt`."""
     if not Effects(launch.body).can_fail:
         return launch.body
     in_step = uniform_loops(launch) if holds(launch, ir.Barrier) else set()
-    return _Survivor(_always_in_range(launch), in_step).block(launch.body)
+    return _Survivor(_always_in_range(launch), in_step, reporter).block(launch.body)
 
 
 def _always_in_range(launch: ir.Workgroups) -> set[ir.Access]:
@@ -53,29 +54,29 @@ def _clamped(value: ir.Value, highest: ir.Value) -> ir.Value:
 
 
 class _Survivor(ir.Rewriter):
-    def __init__(self, in_range: set[ir.Access], in_step: set[ir.Statement]) -> None:
+    _fault: FaultState
+    """Of the attempt that is the whole of an entry's body."""
+
+    def __init__(self, in_range: set[ir.Access], in_step: set[ir.Statement], reporter: Reporter) -> None:
         super().__init__()
+        self._reporter = reporter
         self._in_range = in_range
         self._in_step = in_step
         """The loops that a barrier may stand in or depend on, which no invocation may leave alone."""
         self._guard: ir.If | None = None
-        self._fault = ir.Var("fault", ir.U32)
         self._may_have_failed = False
         self._alarm = ir.Buffer("failed", (ir.ONE,), 4, ir.U32, "shared")
 
     def _alive(self) -> ir.Value:
-        return ir.op("eq", self.emit(ir.Get(self._fault)), 0)
+        return self._fault.alive(self.out)
 
     def statement(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Attempt):
-            self.emit(ir.Set(self._fault, ir.const(ir.U32, 0)))
-            self.extend(statement.body)
-            code = self.emit(ir.Get(self._fault))
-            self.emit(ir.If(ir.op("ne", code, 0), memory.report_fault(statement.call, code)))
+            self._fault = FaultState(statement)
+            body = self.block(statement.body)
+            self.out += self._fault.around(body, self.copy(statement, body=[]), self._reporter)
         elif isinstance(statement, ir.Check):
-            fault = self.emit(ir.Get(self._fault))
-            fails = ir.op("eq", fault, 0) & ~self.value(statement.condition)
-            self.emit(ir.Set(self._fault, ir.select(fails, fault_code(statement.site), fault)))
+            self._fault.check(self.out, self.copy(statement))
             self._may_have_failed = True
         elif isinstance(statement, (ir.For, ir.Loop)):
             self._loop(statement)

@@ -12,6 +12,7 @@ from treadle.errors import Declined
 from treadle.passes.counting import ceil_div, product, unflatten
 from treadle.passes.entries import zero_element
 from treadle.passes.gpu.geometry import MAX_GROUPS, folded
+from treadle.passes.gpu.reporting import Reporter
 from treadle.passes.gpu.survival import survive_failures
 from treadle.target import Target
 
@@ -54,7 +55,7 @@ def choose_grid(launch: ir.Workgroups, target: Target, known: Callable[[ir.Value
     return Grid((invocations, 1, 1) if in_a_row else launch.size, axes)
 
 
-def entry_code(launch: ir.Workgroups, grid: Grid) -> ir.Block:
+def entry_code(launch: ir.Workgroups, grid: Grid, reporter: Reporter) -> ir.Block:
     group = [ir.builtin("group_id", axis) for axis in range(3)]
     local = [ir.builtin("local_id", axis) for axis in range(3)]
     mapping: dict[ir.Value, ir.Value] = {}
@@ -67,7 +68,7 @@ def entry_code(launch: ir.Workgroups, grid: Grid) -> ir.Block:
         exists = ir.cast(number, ir.U32) < ir.cast(product(launch.counts), ir.U32)
         group = [*unflatten(number, launch.counts[: grid.folded_axes][::-1])[::-1], ir.ZERO, ir.ZERO][:3]
     mapping.update(zip(launch.counters[::-1], (*local, *group), strict=True))
-    body = survive_failures(launch)
+    body = survive_failures(launch, reporter)
     body = ir.Rewriter(mapping).block(_zeroing(launch, body) + body)
     _order_storage(body)
     return [ir.If(exists, body)]

@@ -2,6 +2,7 @@
 
 const ROW_ALIGNMENT = 256;
 const COMMANDS_PER_SUBMISSION = 512;
+const STAGING_WORDS = 4096;
 // Rounds of a loop between two looks at whether it has ended.
 const FIRST_CHUNK = 32,
   LAST_CHUNK = 128;
@@ -115,7 +116,8 @@ class Machine {
         this.device.queue.writeBuffer(buffer, 0, data);
       }
       const encoding = new Encoding(this);
-      encoding.outside().clearBuffer(this.scalars, 0, 4);
+      const faultWords = this.#script.errors.reduce((most, { words }) => Math.max(most, words), 1);
+      encoding.outside().clearBuffer(this.scalars, 0, 4 * faultWords);
       await encoding.encode(this.#commands);
       return encoding.finish(form);
     });
@@ -238,12 +240,20 @@ class Encoding {
     return [buffer, () => copied];
   }
 
-  word(source, at) {
-    if (!this.#words || this.#words.used === 256) this.#words = { used: 0, staging: this.#staging(4 * 256) };
+  words(source, at, count) {
+    if (!this.#words || this.#words.used + count > STAGING_WORDS) {
+      this.#words = { used: 0, staging: this.#staging(4 * Math.max(count, STAGING_WORDS)) };
+    }
     const [buffer, bytes] = this.#words.staging,
-      place = this.#words.used++;
-    this.outside().copyBufferToBuffer(source, 4 * at, buffer, 4 * place, 4);
-    return async () => new Uint32Array(await bytes())[place];
+      place = this.#words.used;
+    this.#words.used += count;
+    this.outside().copyBufferToBuffer(source, 4 * at, buffer, 4 * place, 4 * count);
+    return async () => new Uint32Array(await bytes(), 4 * place, count);
+  }
+
+  word(source, at) {
+    const words = this.words(source, at, 1);
+    return async () => (await words())[0];
   }
 
   bytes(source, size) {
@@ -271,9 +281,9 @@ class Encoding {
     const value = beginReading(form, this, this.#machine);
     const done = this.word(this.#machine.scalars, 0);
     this.#submit();
-    for (const [word, errors] of (await done()) ? this.#faults : []) {
-      const code = await word();
-      if (code) throw new PlanError(errors[0xffffffff - code]);
+    for (const [words, errors] of (await done()) ? this.#faults : []) {
+      const found = await words();
+      if (found[0]) throw failureOf(found, errors.sites);
     }
     return value();
   }
@@ -290,7 +300,8 @@ class Encoding {
           clearValue: command.levels.map((level) => level / 255),
         }).end();
       this.#encoded++;
-      if (command.errors) this.#faults.push([this.word(this.#machine.scalars, 0), command.errors]);
+      const { errors } = command;
+      if (errors) this.#faults.push([this.words(this.#machine.scalars, 0, errors.words), errors]);
     }
   }
 
