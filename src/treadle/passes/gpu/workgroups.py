@@ -11,7 +11,7 @@ from treadle.analysis.effects import Effects, holds, writes
 from treadle.errors import Declined
 from treadle.passes.counting import ceil_div, product, unflatten
 from treadle.passes.entries import zero_element
-from treadle.passes.gpu.geometry import MAX_GROUPS, folded
+from treadle.passes.gpu.geometry import MAX_GROUPS, folded, group_number
 from treadle.passes.gpu.reporting import Reporter
 from treadle.passes.gpu.survival import survive_failures
 from treadle.target import Target
@@ -35,7 +35,7 @@ class Grid(NamedTuple):
 
     def groups(self, extents: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value, ir.Value]:
         z, y, x = extents[:3]
-        return (*folded(x * y * z), ir.ONE) if self.folded_axes else (x, y, z)
+        return (*folded(x * y * z, self.workgroup), ir.ONE) if self.folded_axes else (x, y, z)
 
 
 def choose_grid(launch: ir.Workgroups, target: Target, known: Callable[[ir.Value], int | None]) -> Grid:
@@ -64,7 +64,7 @@ def entry_code(launch: ir.Workgroups, grid: Grid, reporter: Reporter) -> ir.Bloc
         mapping[launch.local_index] = local[0]
         local = unflatten(local[0], launch.extents[3:])[::-1]
     if grid.folded_axes:
-        number = group[1] * ir.builtin("num_groups") + group[0]
+        number = group_number(0, grid.workgroup)
         exists = ir.cast(number, ir.U32) < ir.cast(product(launch.counts), ir.U32)
         group = [*unflatten(number, launch.counts[: grid.folded_axes][::-1])[::-1], ir.ZERO, ir.ZERO][:3]
     mapping.update(zip(launch.counters[::-1], (*local, *group), strict=True))
