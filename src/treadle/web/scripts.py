@@ -241,7 +241,7 @@ def _error(name: str, site: ir.Site) -> dict[str, Any]:
     return {
         "name": site.error.__name__,
         "texts": [text[start:end] for start, end in pairwise(cuts)],
-        "fields": [{"type": field.type.name, "spec": field.spec} for field in site.fields],
+        "fields": [{"type": field.type.dtype.name, "spec": field.spec} for field in site.fields],
         "kernel": site.kernel or name,
         "file": span and span.file,
         "line": span and span.line,

@@ -20,6 +20,6 @@ function shownNumber(number, type, spec) {
   const [, digits = 6, kind] = spec.match(/(?:\.(\d+))?([a-zA-Z%]?)$/);
   if (kind === "f") return number.toFixed(Math.min(digits, 100));
   if (kind === "e") return number.toExponential(Math.min(digits, 100));
-  if (type !== "f32") return number.toString(RADIXES[kind]);
+  if (type !== "float32") return number.toString(RADIXES[kind]);
   return Number.isInteger(number) ? number.toFixed(1) : String(number);
 }
