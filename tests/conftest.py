@@ -12,6 +12,9 @@ os.environ.setdefault(
 os.environ.pop("TREADLE_PREFER", None)
 
 import treadle as td
+from tests import verification
+
+verification.install()
 
 TIERS = ("webgpu", "webgl2", "cpu")
 

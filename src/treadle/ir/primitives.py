@@ -6,12 +6,13 @@ All are total: none traps or touches memory, so any may be moved, repeated or dr
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.ir.types import BOOL, Number, ScalarType
+from treadle.ir.types import BOOL, BY_DTYPE, I32, QUAD, U8, U32, Number, ScalarType
 
 
 class Primitive(NamedTuple):
@@ -20,10 +21,14 @@ class Primitive(NamedTuple):
     kinds: str
     """The NumPy kinds that the operands may have."""
     meaning: Callable[..., Any] | None
-    """A function of NumPy scalars, or None where the operation is never folded."""
+    """A function of NumPy scalars. It is None for the `MATHS`, which are defined in other primitives."""
     compares: bool = False
+    converts: bool = False
+    """Whether its author chooses the result's type. `meaning` and `domain` then take that type last."""
     machine: bool = False
-    """Made only by legalisation. Its result is unspecified outside the domain in its comment."""
+    """Whether only legalisation and the back ends make it."""
+    domain: Callable[..., Any] | None = None
+    """If there is one, the result is unspecified for operands of which it does not hold."""
 
 
 def _unsigned(value: Any) -> int:
@@ -40,6 +45,39 @@ def _max(a: Any, b: Any) -> Any:
 
 def _quot(a: Any, b: Any) -> int:
     return abs(int(a)) // abs(int(b)) * (1 if (a < 0) == (b < 0) else -1) if b else 0
+
+
+def _has_quotient(a: Any, b: Any) -> bool:
+    return int(b) not in (0, -1)
+
+
+def _is_short_shift(a: Any, b: Any) -> bool:
+    return 0 <= int(b) < 8 * int(a.itemsize)
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    if not (np.isfinite(a) and np.isfinite(b) and a and b):
+        # The product is zero, infinite or NaN, and so needs no rounding.
+        return a * b + c
+    if not np.isfinite(c):
+        return c
+    exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
+    # The denominator is a power of two, so the lengths give the exponent. Rounding to a binary64 first would
+    # round an f32 twice.
+    limits = np.finfo(a.dtype)
+    exponent = (
+        max(exact.numerator.bit_length() - exact.denominator.bit_length(), limits.minexp) - limits.nmant
+    )
+    size = np.ldexp(a.dtype.type(round(abs(exact) / Fraction(2) ** exponent)), exponent)
+    return -size if exact < 0 else size
+
+
+def _cast(a: Any, type: ScalarType) -> Number:
+    return cast_number(a.item(), BY_DTYPE[a.dtype], type)
+
+
+def _holds_truncation(a: Any, type: ScalarType) -> bool:
+    return type.lowest - 1 < float(a) < type.highest + 1
 
 
 MATHS = {
@@ -73,30 +111,62 @@ PRIMITIVES: dict[str, Primitive] = {
     "lt": Primitive(2, "iuf", np.less, compares=True),
     "le": Primitive(2, "iuf", np.less_equal, compares=True),
     "sqrt": Primitive(1, "f", np.sqrt),
-    "fma": Primitive(3, "f", None),
+    "fma": Primitive(3, "f", _fma),
     "floor": Primitive(1, "f", np.floor),
     "ceil": Primitive(1, "f", np.ceil),
     "trunc": Primitive(1, "f", np.trunc),
     "rint": Primitive(1, "f", np.rint),
-    # select(condition, if_true, if_false), and pick(index, *choices) with an i32 index in range.
-    "select": Primitive(3, "iufbV", None),
-    "pick": Primitive(0, "iufb", None),
+    "select": Primitive(3, "iufbV", lambda condition, if_true, if_false: if_true if condition else if_false),
+    "pick": Primitive(
+        0,
+        "iufb",
+        lambda index, *choices: choices[index],
+        domain=lambda index, *choices: 0 <= index < len(choices),
+    ),
     # Integers wrap; a float truncates and saturates, and NaN gives 0; to bool is `!= 0`.
-    "cast": Primitive(1, "iufb", None),
-    "bitcast": Primitive(1, "iuf", None),
+    "cast": Primitive(1, "iufb", _cast, converts=True),
+    "bitcast": Primitive(1, "iuf", lambda a, type: a.view(type.dtype), converts=True),
     **{name: Primitive(arity, "f", None) for name, arity in MATHS.items()},
-    # Truncating division by anything but 0 and -1. `rem` is only given operands that are not negative.
-    "quot": Primitive(2, "iu", _quot, machine=True),
-    "rem": Primitive(2, "iu", lambda a, b: int(a) - int(b) * _quot(a, b), machine=True),
-    # Shifts by less than the width. The right shift is arithmetic for a signed type.
-    "lsh": Primitive(2, "iu", lambda a, b: int(a) << (int(b) & 63), machine=True),
-    "rsh": Primitive(2, "iu", lambda a, b: int(a) >> (int(b) & 63), machine=True),
-    # A float to an integer type that holds its truncation.
-    "convert": Primitive(1, "f", None, machine=True),
-    # quad(four u32), and lane(quad, constant 0 to 3).
-    "quad": Primitive(4, "u", None, machine=True),
-    "lane": Primitive(2, "Vi", None, machine=True),
+    # Division that truncates, and its remainder.
+    "quot": Primitive(2, "iu", _quot, machine=True, domain=_has_quotient),
+    "rem": Primitive(
+        2,
+        "iu",
+        lambda a, b: int(a) - int(b) * _quot(a, b),
+        machine=True,
+        domain=lambda a, b: a >= 0 and b > 0,
+    ),
+    # The right shift is arithmetic for a signed type.
+    "lsh": Primitive(2, "iu", lambda a, b: int(a) << (int(b) & 63), machine=True, domain=_is_short_shift),
+    "rsh": Primitive(2, "iu", lambda a, b: int(a) >> (int(b) & 63), machine=True, domain=_is_short_shift),
+    "convert": Primitive(1, "f", _cast, converts=True, machine=True, domain=_holds_truncation),
+    # A lane is chosen by a constant from 0 to 3.
+    "quad": Primitive(4, "u", lambda *words: np.array(words).view(QUAD.dtype)[0], machine=True),
+    "lane": Primitive(2, "Vi", lambda quad, lane: np.frombuffer(quad, U32.dtype)[lane], machine=True),
 }
+
+_CHOOSERS = {"select": BOOL, "pick": I32}
+"""The type of the first operand, for the primitives that choose among the others."""
+
+
+def is_well_typed(name: str, result: ScalarType, operands: Sequence[ScalarType]) -> bool:
+    """Whether a primitive takes operands of these types, and can give that result."""
+    primitive, chooser = PRIMITIVES[name], _CHOOSERS.get(name)
+    if name == "lane":
+        return (result, *operands) == (U32, QUAD, I32)
+    if name == "quad":
+        return (result, *operands) == (QUAD, U32, U32, U32, U32)
+    alike = set(operands[1:] if chooser else operands)
+    if len(alike) != 1 or primitive.arity not in (0, len(operands)) or chooser not in (None, operands[0]):
+        return False
+    (source,) = alike
+    if source.dtype.kind not in primitive.kinds or U8 in (source, result):
+        return False
+    if name == "bitcast":
+        return result.size == source.size
+    if primitive.converts:
+        return result.is_int if name == "convert" else result is not QUAD
+    return result is (BOOL if primitive.compares else source)
 
 
 def cast_number(number: Number, source: ScalarType, target: ScalarType) -> Number:
@@ -110,17 +180,28 @@ def cast_number(number: Number, source: ScalarType, target: ScalarType) -> Numbe
     return 0 if math.isnan(number) else int(min(max(number, target.lowest), target.highest))
 
 
+def apply(name: str, result: ScalarType, operands: Sequence[Any]) -> Any:
+    """The meaning of any primitive but the `MATHS`, from NumPy scalars to one. NumPy may warn of overflow."""
+    primitive = PRIMITIVES[name]
+    assert primitive.meaning, name
+    value = primitive.meaning(*operands, result) if primitive.converts else primitive.meaning(*operands)
+    if isinstance(value, np.generic) and value.dtype == result.dtype:
+        return value
+    return result.dtype.type(result.wrap(int(value)) if result.is_int else value)
+
+
+def is_specified(name: str, result: ScalarType, operands: Sequence[Any]) -> bool:
+    primitive = PRIMITIVES[name]
+    if primitive.domain is None:
+        return True
+    return bool(primitive.domain(*operands, result) if primitive.converts else primitive.domain(*operands))
+
+
 def fold(name: str, result: ScalarType, source: ScalarType, numbers: list[Number]) -> Number | None:
     """The result of an operation on constants of type `source`, or None if it is not folded."""
-    if name in ("cast", "convert"):
-        return cast_number(numbers[0], source, result)
-    if name == "bitcast":
-        bits: Number = np.array(numbers[0], source.dtype).view(result.dtype).item()
-        # A Python float cannot hold every NaN of f32.
-        return bits if bits == bits else None
-    meaning = PRIMITIVES[name].meaning
-    if meaning is None:
+    if name in MATHS or name in _CHOOSERS or result is QUAD:
         return None
     with np.errstate(all="ignore"):
-        value = meaning(*map(source.dtype.type, numbers))
-    return result.wrap(int(value)) if result.is_int else float(value) if result.is_float else bool(value)
+        value: Number = apply(name, result, [source.dtype.type(number) for number in numbers]).item()
+    # A Python float cannot hold every NaN of f32.
+    return None if name == "bitcast" and value != value else value

@@ -1,27 +1,53 @@
-"""Checks that a function keeps the IR's rules of scope and type."""
+"""Checks that a function keeps the IR's rules of scope, type and nesting."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from treadle.ir.primitives import is_well_typed
 from treadle.ir.statements import (
     Access,
     Atomic,
     Attempt,
+    Barrier,
     Block,
+    Bound,
     Break,
+    Buffer,
     Check,
     Continue,
     For,
+    Fresh,
     Function,
+    Get,
     If,
+    Load,
     Loop,
     Parallel,
+    Reduction,
+    Rounds,
     Set,
     Statement,
     Store,
+    Subgroup,
+    Var,
+    Workgroups,
 )
-from treadle.ir.traversal import blocks, inputs, outputs, postorder
-from treadle.ir.types import BOOL, I32
-from treadle.ir.values import Builtin, Const, Value
+from treadle.ir.traversal import blocks, inputs, postorder
+from treadle.ir.types import BOOL, F32, I32, U32
+from treadle.ir.values import Builtin, Const, Op, Slot, Value, number_of
+
+_ATOMIC_ARITIES = {
+    **dict.fromkeys(["add", "sub", "min", "max", "and", "or", "xor", "exchange"], 1),
+    "load": 0,
+    "compare_exchange": 2,
+}
+_SUBGROUP_OPERANDS = {
+    **dict.fromkeys(["add", "min", "max", "inclusive_add", "exclusive_add"], ((I32,), (U32,), (F32,))),
+    **dict.fromkeys(["and", "or", "xor"], ((I32,), (U32,))),
+    **dict.fromkeys(["any", "all", "ballot"], ((BOOL,),)),
+    **dict.fromkeys(["broadcast", "shuffle"], ((I32, U32), (U32, U32), (F32, U32))),
+}
 
 
 class MalformedError(Exception):
@@ -29,57 +55,231 @@ class MalformedError(Exception):
 
 
 def verify(function: Function) -> None:
-    seen: set[Statement] = set()
+    for thing in verify_part(function):
+        is_buffer = isinstance(thing, Buffer)
+        raise MalformedError(f"{thing.name} is not passed" if is_buffer else f"{thing!r} is out of scope")
 
-    def available(values: list[Value], scope: set[Value]) -> None:
+
+def verify_part(function: Function) -> list[Value | Buffer]:
+    """For a function whose signature or enclosing loop is still to come.
+
+    It gives the parameters, loop indices and storage buffers that the function uses and defines nowhere.
+    """
+    return _Verifier(function).run()
+
+
+class _Verifier:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._seen: set[Statement] = set()
+        self._scope: dict[Value, None] = dict.fromkeys(function.params)
+        """In the order of definition, so that a block's own values can be dropped when it ends."""
+        self._slots: set[Value] = set()
+        self._undefined: dict[Value | Buffer, None] = {}
+        self._parallel: Parallel | None = None
+        self._is_private: dict[Var | Buffer, bool] = {}
+
+    def run(self) -> list[Value | Buffer]:
+        function = self._function
+        _require(len(self._scope) == len(function.params), "a parameter is passed twice")
+        _require(len(set(function.buffers)) == len(function.buffers), "a buffer is passed twice")
+        self._extend(function.body, in_loop=False)
+        self._use(function.results)
+        for slot in self._slots.intersection(self._undefined):
+            raise MalformedError(f"{slot!r} is out of scope")
+        return list(self._undefined)
+
+    def _use(self, values: Iterable[Value]) -> None:
+        scope = self._scope
         for value in postorder(values, scope):
-            _require(bool(value.args) or isinstance(value, (Const, Builtin)), f"{value!r} is out of scope")
-            scope.add(value)
+            if isinstance(value, Op):
+                _verify_operation(value)
+            elif isinstance(value, Statement):
+                raise MalformedError(f"the value of a {type(value).__name__} is out of scope")
+            elif not isinstance(value, (Const, Builtin)):
+                self._undefined[value] = None
+            scope[value] = None
 
-    def visit(block: Block, scope: set[Value], in_loop: bool) -> None:
+    def _define(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            _require(slot not in self._scope, f"{slot!r} is defined where it is already in use")
+            self._slots.add(slot)
+            self._scope[slot] = None
+
+    def _block(self, block: Block, in_loop: bool, defined: Iterable[Slot] = ()) -> None:
+        count = len(self._scope)
+        self._define(defined)
+        self._extend(block, in_loop)
+        while len(self._scope) > count:
+            self._scope.popitem()
+
+    def _extend(self, block: Block, in_loop: bool) -> None:
         for statement in block:
-            _require(statement not in seen, f"{statement!r} stands in two places")
-            seen.add(statement)
-            available(inputs(statement), scope)
-            _require(_well_typed(statement), f"{statement!r} has operands of the wrong type")
-            _require(in_loop or not isinstance(statement, (Break, Continue)), "a jump has no loop")
-            if isinstance(statement, Access) and statement.buffer.space == "storage":
-                _require(statement.buffer in function.buffers, f"{statement.buffer.name} is not passed")
-            looping = isinstance(statement, (For, Loop)) or (
-                in_loop and not isinstance(statement, (Parallel, Attempt))
-            )
+            if statement in self._seen:
+                raise MalformedError(f"a {type(statement).__name__} stands in two places")
+            self._seen.add(statement)
+            self._use(inputs(statement))
+            if not _is_well_typed(statement):
+                raise MalformedError(f"a {type(statement).__name__} has operands of the wrong type")
+            if statement.nested:
+                self._compound(statement, in_loop)
+            else:
+                self._simple(statement, in_loop)
+
+    def _simple(self, statement: Statement, in_loop: bool) -> None:
+        match statement:
+            case Get() | Set():
+                self._touch(statement.var)
+            case Access():
+                self._access(statement)
+            case Fresh():
+                _require(statement.buffer.space == "local", "only a local array can be made fresh")
+            case Break() | Continue():
+                _require(in_loop, "a jump has no loop")
+            case Barrier() | Subgroup():
+                # A shader is one invocation's code, so there they stand in no loop at all.
+                _require(type(self._parallel) is not Parallel, "independent iterations wait for one another")
+        if isinstance(statement, Value):
+            self._scope[statement] = None
+
+    def _compound(self, statement: Statement, in_loop: bool) -> None:
+        if isinstance(statement, (Parallel, Rounds)):
+            _require(not self._parallel, f"a {type(statement).__name__} stands in a parallel loop")
+        if isinstance(statement, Parallel):
+            self._parallel_loop(statement)
+        elif isinstance(statement, For):
+            self._block(statement.body, True, [statement.index])
+        else:
+            may_jump = isinstance(statement, Loop) or (in_loop and not isinstance(statement, Attempt))
             for inner in blocks(statement):
-                visit(inner, scope | set(outputs(statement)), looping)
-            if isinstance(statement, Parallel):
-                scope.update(slot for reduction in statement.reductions for slot in reduction.results)
-            elif isinstance(statement, Value):
-                scope.add(statement)
+                self._block(inner, may_jump)
 
-    top: set[Value] = set(function.params)
-    visit(function.body, top, False)
-    available(list(function.results), top)
+    def _parallel_loop(self, loop: Parallel) -> None:
+        self._parallel = loop
+        self._block(loop.body, False, loop.counters)
+        assigned = _always_assigned(loop.body)
+        for reduction in loop.reductions:
+            _verify_reduction(reduction)
+            self._use(leaf for leaf in postorder(reduction.merged) if leaf.static)
+            for partial in reduction.partials:
+                _require(partial in assigned, f"an iteration may leave no value in `{partial.name}`")
+        self._parallel = None
+        self._define(slot for reduction in loop.reductions for slot in reduction.results)
+
+    def _touch(self, place: Var | Buffer) -> None:
+        is_private = self._parallel is not None
+        if self._is_private.setdefault(place, is_private) is not is_private:
+            raise MalformedError(
+                f"`{place.name}` is private to an iteration, and is used outside its loop too"
+            )
+
+    def _access(self, access: Access) -> None:
+        buffer, storage, offset = access.buffer, access.storage, number_of(access.offset)
+        # Iterations may read a table that was filled before their loop.
+        if buffer.space == "local" and not (self._parallel and isinstance(access, Load)):
+            self._touch(buffer)
+        elif buffer.space == "storage" and buffer not in self._function.buffers:
+            self._undefined[buffer] = None
+        if buffer.unit not in (None, storage):
+            raise MalformedError(f"`{buffer.name}` is used as another type than it has")
+        if offset is not None and not 0 <= offset <= buffer.itemsize - storage.size:
+            raise MalformedError(f"an offset is past its element of `{buffer.name}`")
+        _require(not offset or offset % storage.size == 0, "an offset is not aligned")
+        if isinstance(access, Atomic):
+            suits = access.operation == "add" if storage.is_float else storage.size in (4, 8)
+            _require(
+                suits
+                and len(access.operands) == _ATOMIC_ARITIES[access.operation]
+                and buffer.space != "local",
+                f"an atomic `{access.operation}` does not suit `{buffer.name}`",
+            )
 
 
-def _well_typed(statement: Statement) -> bool:
-    if isinstance(statement, (If, Check)):
-        return statement.condition.type is BOOL
-    if isinstance(statement, Set):
-        return statement.value.type is statement.var.type
-    if isinstance(statement, For):
-        return all(value.type is statement.index.type for value in inputs(statement))
-    if isinstance(statement, Parallel):
-        return all(value.type is I32 for value in (*statement.extents, *statement.counters))
-    if isinstance(statement, Access):
-        stored = (statement.value,) if isinstance(statement, Store) else ()
-        stored_all = statement.operands if isinstance(statement, Atomic) else stored
-        return (
-            len(statement.indices) == len(statement.buffer.shape)
-            and all(value.type is I32 for value in (*statement.indices, statement.offset))
-            and all(value.type is statement.storage.loaded for value in stored_all)
-        )
+def _verify_operation(operation: Op) -> None:
+    name = operation.name
+    if not is_well_typed(name, operation.type, [arg.type for arg in operation.args]):
+        raise MalformedError(f"`{name}` has operands of the wrong type")
+    if name == "lane":
+        _require(number_of(operation.args[1]) in range(4), "a lane is not a constant from 0 to 3")
+
+
+def _verify_reduction(reduction: Reduction) -> None:
+    r = reduction
+    rows = {
+        tuple(each.type for each in row)
+        for row in (r.partials, r.identity, r.left, r.right, r.merged, r.initial, r.results)
+    }
+    _require(len(rows) == 1 and r.partials, "the parts of a reduction differ in number or type")
+    _require(all(isinstance(each, Const) for each in r.identity), "a reduction's identity is no constant")
+    for value in postorder(r.merged, {*r.left, *r.right}):
+        if isinstance(value, Op):
+            _verify_operation(value)
+        else:
+            _require(value.static, "a reduction merges with something other than its two neighbours")
+
+
+def _always_assigned(block: Block) -> set[Var]:
+    """The variables that a parallel loop's body sets on every path on which no check fails."""
+    found: set[Var] = set()
+    for statement in block:
+        if isinstance(statement, Set):
+            found.add(statement.var)
+        elif isinstance(statement, Attempt):
+            found |= _always_assigned(statement.body)
+        elif isinstance(statement, If):
+            found |= _always_assigned(statement.then) & _always_assigned(statement.otherwise)
+    return found
+
+
+def _is_well_typed(statement: Statement) -> bool:
+    match statement:
+        case Get():
+            return statement.type is statement.var.type
+        case Set():
+            return statement.value.type is statement.var.type
+        case Access():
+            return _is_well_typed_access(statement)
+        case If():
+            return statement.condition.type is BOOL
+        case Check():
+            fields = [field.type for field in statement.site.fields]
+            return statement.condition.type is BOOL and [value.type for value in statement.values] == fields
+        case Bound():
+            return statement.index.type.is_int and statement.extent.type is I32
+        case For():
+            return statement.index.type.is_int and all(
+                value.type is statement.index.type for value in inputs(statement)
+            )
+        case Attempt():
+            return all(value.type is I32 for value in inputs(statement))
+        case Parallel():
+            return (
+                len(statement.extents) == len(statement.counters) > 0
+                and all(value.type is I32 for value in (*statement.extents, *statement.counters))
+                and not (isinstance(statement, Workgroups) and statement.reductions)
+            )
+        case Subgroup():
+            return (
+                tuple(value.type for value in statement.operands) in _SUBGROUP_OPERANDS[statement.operation]
+            )
     return True
 
 
-def _require(holds: bool, complaint: str) -> None:
+def _is_well_typed_access(access: Access) -> bool:
+    values: tuple[Value, ...] = ()
+    if isinstance(access, Store):
+        values = (access.value,)
+    elif isinstance(access, Atomic):
+        values = access.operands
+    elif isinstance(access, Load):
+        values = (access,)
+    return (
+        len(access.indices) == len(access.buffer.shape)
+        and all(value.type is I32 for value in (*access.indices, access.offset))
+        and all(value.type is access.storage.loaded for value in values)
+    )
+
+
+def _require(holds: object, complaint: str) -> None:
     if not holds:
         raise MalformedError(complaint)

@@ -118,7 +118,7 @@ class _Hardener(ir.Rewriter):
             return _saturate(args[0], type)
         if name == "cast" and type.is_float:
             return _fenced(super().operation(old, args))
-        if not source.is_float or name in ("select", "pick", "bitcast"):
+        if not source.is_float or name in ("select", "pick", "bitcast", "convert"):
             return super().operation(old, args)
         if name in ("div", "fma") or not (old.fast or type is ir.BOOL):
             # `x + 0.0` and `x * 0.0` are not `x` and 0.0. And WGSL refuses constants that overflow.

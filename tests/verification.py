@@ -1,0 +1,77 @@
+"""Verifies the IR after every pass. `conftest.py` switches it on, and so can any script: call `install()`.
+
+Every pass ends by making an `ir.Function`, or by replacing a field of one. So that is where the verifier is
+attached, and a new pass needs no line here. Users run none of this.
+"""
+
+import contextlib
+import functools
+import sys
+
+from treadle import ir
+from treadle.emit.clike import CLikeEmitter
+from treadle.emit.llvm.module import Module
+from treadle.ir.verify import MalformedError, verify, verify_part
+from treadle.passes.gpu.memory import FAULT_BASE
+from treadle.passes.harden import OPAQUE_ZERO
+from treadle.runtime.routines import Routine
+
+_logs = []
+
+
+@contextlib.contextmanager
+def functions_made():
+    """Gives a list, to which each function that is verified in the block is added."""
+    _logs.append(made := [])
+    try:
+        yield made
+    finally:
+        _logs.pop()
+
+
+def _verify_but_for_bindings(function):
+    """A shader does not list the device's own buffers. Nor need it list what every shader is given."""
+    for thing in verify_part(function):
+        if not isinstance(thing, ir.Buffer) and thing not in (FAULT_BASE, OPAQUE_ZERO):
+            raise MalformedError(f"{thing!r} is out of scope")
+
+
+def _made(function):
+    verify_part(function)
+    for log in _logs:
+        log.append(function)
+
+
+def _check_argument(consumer, check):
+    """A function may be built in steps, but it must be whole by the time that this class takes it."""
+    construct = consumer.__init__
+
+    @functools.wraps(construct)
+    def checked(self, function, *args, **kwargs):
+        check(function)
+        construct(self, function, *args, **kwargs)
+
+    consumer.__init__ = checked
+
+
+@functools.cache
+def install():
+    construct = ir.Function.__init__
+
+    @functools.wraps(construct)
+    def constructed(function, *args, **kwargs):
+        construct(function, *args, **kwargs)
+        # A file may hold anything. The loader verifies what it has read, and must be the one to refuse it.
+        if sys._getframe(1).f_globals["__name__"] != "treadle.artifact.code":
+            _made(function)
+
+    def assigned(function, field, value):
+        is_change = field in vars(function)
+        vars(function)[field] = value
+        if is_change:
+            _made(function)
+
+    ir.Function.__init__, ir.Function.__setattr__ = constructed, assigned
+    _check_argument(Routine, _verify_but_for_bindings)
+    _check_argument(Module, verify)
+    _check_argument(CLikeEmitter, _verify_but_for_bindings)
