@@ -19,7 +19,8 @@ def legalise(function: ir.Function, target: Target) -> ir.Function:
 
 
 @functools.cache
-def _library(name: str, type: ir.ScalarType, arity: int) -> tuple[tuple[ir.Param, ...], ir.Value]:
+def library(name: str, type: ir.ScalarType, arity: int) -> tuple[tuple[ir.Param, ...], ir.Value]:
+    """Treadle's own definition of a primitive in simpler ones: its parameters and its result."""
     from treadle.lang import maths
 
     params, (result,) = frontend.template(maths.function(name, type.dtype.type), [type] * arity)
@@ -61,7 +62,7 @@ class _Legaliser(ir.Rewriter):
             # Simplification gives only constants, parts of the operands, and operations that are legal.
             return made
         if self._needs_library(made):
-            params, result = _library(made.name, made.type, len(args))
+            params, result = library(made.name, made.type, len(args))
             (result,) = _Hastener().values([result]) if made.fast else (result,)
             return _Legaliser(self._target, dict(zip(params, args, strict=True))).value(result)
         if made.name in ("floordiv", "mod"):
