@@ -156,8 +156,9 @@ def test_an_iterator_that_moves_records_anew(cpu, make):
     def program():
         add(x, next(numbers))
 
-    for _ in range(8):
-        program()
+    with pytest.warns(td.RecordingWarning, match="`numbers`"):
+        for _ in range(8):
+            program()
     assert x.read() == [12]
 
 

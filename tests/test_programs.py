@@ -346,8 +346,9 @@ def test_host_state_that_a_program_reads_and_changes(cpu):
         add(x, state["t"] + int(generator.integers(100)))
 
     x = td.zeros(1)
-    for _ in range(3):
-        program(x)
+    with pytest.warns(td.RecordingWarning, match="`generator`"):
+        for _ in range(3):
+            program(x)
     oracle = np.random.default_rng(0)
     assert x.read()[0] == 6 + sum(oracle.integers(100) for _ in range(3))
 

@@ -3,7 +3,15 @@
 import importlib as _importlib
 import typing as _typing
 
-from treadle.errors import ArtifactError, CompileError, DeviceError, RaceError, SequentialWarning, TierError
+from treadle.errors import (
+    ArtifactError,
+    CompileError,
+    DeviceError,
+    RaceError,
+    RecordingWarning,
+    SequentialWarning,
+    TierError,
+)
 from treadle.lang import (
     Array,
     Array2D,
@@ -193,6 +201,7 @@ __all__ = [
     "Kernel",
     "Mesh",
     "RaceError",
+    "RecordingWarning",
     "Resident",
     "Runtime",
     "Scalar",

@@ -67,6 +67,10 @@ class SequentialWarning(UserWarning):
     """A loop cannot be proved free of races, so it runs in order on the CPU tier."""
 
 
+class RecordingWarning(UserWarning):
+    """A program reads something that cannot be compared, such as a clock, so every call records it anew."""
+
+
 class TierError(RuntimeError):
     """Every tier declined a call. `reasons` has each one's reason, by name."""
 

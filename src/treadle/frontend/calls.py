@@ -110,7 +110,7 @@ def _inline(
     else:
         frame = Frame(b.fresh_key("call"), source.definition(function, span), function)
         if not frame.is_library:
-            b.captures.attribute(function, "__code__")
+            b.captures.function(function)
     frame.caller, frame.call = b.frame, span
     values = _bind(b, frame, function, arguments, keywords)
     frame.functions = [value for value in values.values() if isinstance(value, (Closure, FunctionType))]

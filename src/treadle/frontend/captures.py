@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from operator import is_
-from types import BuiltinMethodType, CellType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,34 @@ from treadle.lang.vectors import Shaped
 MISSING: Any = object()
 
 
-def _same(new: Any, old: Any) -> bool:
+def same(new: Any, old: Any) -> bool:
+    """Whether two values compile alike: they are one object, or equal numbers, strings or sequences."""
     if new is old:
         return True
     if type(new) is not type(old):
         return False
-    if isinstance(old, (int, float, str, range)):
+    if isinstance(old, (float, complex, range)):
         return repr(new) == repr(old)
+    if isinstance(old, (int, str, bytes, frozenset)):
+        return bool(new == old)
     if isinstance(old, (np.generic, Shaped)):
-        return bool(np.asarray(new).tobytes() == np.asarray(old).tobytes())
+        return new.dtype == old.dtype and bool(np.asarray(new).tobytes() == np.asarray(old).tobytes())
     if isinstance(old, (tuple, list)):
-        return len(new) == len(old) and all(map(_same, new, old))
+        return len(new) == len(old) and all(map(same, new, old))
     return isinstance(old, (MethodType, BuiltinMethodType)) and bool(new == old)
 
 
+def _is_treadles(namespace: dict[Any, Any]) -> bool:
+    name = namespace.get("__name__")
+    return isinstance(name, str) and name.partition(".")[0] == "treadle" and "__spec__" in namespace
+
+
 class Captures:
-    """Each method reads something and notes what it saw."""
+    """Each method reads something and notes what it saw.
+
+    Treadle's own modules and functions never change, so what is read from them is not noted. That leaves
+    nothing to test for most of the kernels behind operations and tensors.
+    """
 
     def __init__(self) -> None:
         self._seen: set[tuple[int, object]] = set()
@@ -36,6 +48,17 @@ class Captures:
         self._attributes: list[tuple[Any, str, Any]] = []
         self._lists: list[tuple[list[Any], tuple[Any, ...]]] = []
         self._arrays: list[tuple[Any, bytes]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._entries or self._attributes or self._lists or self._arrays)
+
+    def function(self, function: FunctionType) -> None:
+        """One that is about to be translated."""
+        if _is_treadles(function.__globals__):
+            self._seen.update((id(cell), "cell_contents") for cell in function.__closure__ or ())
+            self._seen.update((id(function), name) for name in ("__code__", "__defaults__", "__kwdefaults__"))
+        self.attribute(function, "__code__")
 
     def _is_new(self, owner: object, key: object) -> bool:
         before = len(self._seen)
@@ -45,13 +68,13 @@ class Captures:
     def entry(self, mapping: dict[Any, Any], key: object) -> Any:
         """A global or another item of a dict, or `MISSING`."""
         value = mapping.get(key, MISSING)
-        if self._is_new(mapping, (key,)):
+        if self._is_new(mapping, (key,)) and not _is_treadles(mapping):
             self._entries.append((mapping, key, value))
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
         value = getattr(owner, name)
-        if self._is_new(owner, name):
+        if self._is_new(owner, name) and not (isinstance(owner, ModuleType) and _is_treadles(vars(owner))):
             self._attributes.append((owner, name, value))
         return value
 
@@ -76,15 +99,15 @@ class Captures:
     def unchanged(self) -> bool:
         """Whether translating again would give the same function. This runs at every call."""
         for mapping, key, old in self._entries:
-            if mapping.get(key, MISSING) is not old and not _same(mapping.get(key, MISSING), old):
+            if mapping.get(key, MISSING) is not old and not same(mapping.get(key, MISSING), old):
                 return False
         try:
             for owner, name, old in self._attributes:
-                if getattr(owner, name) is not old and not _same(getattr(owner, name), old):
+                if getattr(owner, name) is not old and not same(getattr(owner, name), old):
                     return False
-        except (AttributeError, ValueError):
+        except Exception:  # Translating again will show the error at its line.
             return False
         for items, old in self._lists:
-            if len(items) != len(old) or not (all(map(is_, items, old)) or _same(tuple(items), old)):
+            if len(items) != len(old) or not (all(map(is_, items, old)) or same(tuple(items), old)):
                 return False
         return not self._arrays or all(array.tobytes() == old for array, old in self._arrays)

@@ -109,6 +109,7 @@ def _converge(
     while len(history) < _MOST_PASSES:
         b = Builder(plan, fast)
         b.frame, b.node = frames.Frame(-1, definition, function), definition.node
+        b.captures.function(function)
         prepare(b.frame)
         try:
             result = _one_pass(b, values)

@@ -14,10 +14,10 @@ from treadle.lang.types import scalar_type
 from treadle.recording.carrying import UNBOUND, Carrier, as_it_is_now, settled
 from treadle.recording.hints import hint_for, note_hint
 from treadle.recording.loops import BoundedLoop
+from treadle.recording.observers import Region
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.rewriting import Site
 from treadle.recording.structures import leaves_of
-from treadle.recording.watches import Watch
 from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
@@ -35,11 +35,12 @@ def condition_of(recorder: ProgramRecorder, value: Any) -> ir.Value:
     return as_value(recorder.numbers_of(value)[0] if isinstance(value, Scalar) else value, ir.BOOL)
 
 
-def require_unchanged(recorder: ProgramRecorder, watch: Watch, site: Site) -> None:
-    if not watch.unchanged():
+def require_unchanged(recorder: ProgramRecorder, region: Region, site: Site) -> None:
+    if changed := recorder.observer.change_in(region):
         recorder.fail(
             CompileError(
-                "a host object is changed inside this device loop or branch, whose Python runs only once",
+                f"a host object, `{changed.name}`, is changed inside this device loop or branch, whose "
+                "Python runs only once",
                 site.span,
                 "Change it outside, or keep the value in a local number or in a Resident.",
             )
@@ -134,25 +135,24 @@ class _Recorded:
         self._before = frame.values(site)
         self._outer = recorder.block
         self._exits: list[_Exit] = []
-        program = recorder.functions[-1]
-        self._watch = Watch(
-            program.__module__, is_strict=True, carried=map(frame.cells.__getitem__, site.assigned)
-        )
-        self._watch.add([program, *self._before.values()], frame.cells.values())
+        carried = map(frame.cells.__getitem__, site.assigned)
+        self._region = recorder.observer.region(self._before, frame.cells, carried)
 
     def _open(self, block: list[Node]) -> None:
         self._frame.open.append(self)
+        self._recorder.observer.enter(self._region)
         self._recorder.block = block
         self._recorder.depth += 1
 
     def _close(self, error: BaseException | None) -> None:
         self._frame.open.pop()
+        self._recorder.observer.leave(self._region)
         self._recorder.block = self._outer
         self._recorder.depth -= 1
         if error and not isinstance(error, _Jumped):
             self._recorder.failure = self._recorder.failure or error
         else:
-            require_unchanged(self._recorder, self._watch, self.site)
+            require_unchanged(self._recorder, self._region, self.site)
 
     def _note_exit(self) -> None:
         now = self._frame.values(self.site).items()
@@ -329,6 +329,6 @@ class RecordedLoop(_Recorded):
         for name in (name for name in self._before if name not in self._heads and always_runs):
             value = self._merged(name, UNBOUND, moving)
             # What another object holds is not carried, so it would see the names as the loop left them.
-            after[name] = UNBOUND if any(map(self._watch.is_new_object, leaves_of(value))) else value
+            after[name] = UNBOUND if any(map(self._region.is_new_object, leaves_of(value))) else value
         self._outer += [entry, self._node]
         self._frame.update(after)

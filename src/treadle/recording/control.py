@@ -23,7 +23,6 @@ from treadle.recording.loops import BoundedLoop
 from treadle.recording.recorders import recorder_now
 from treadle.recording.rewriting import Site
 from treadle.recording.structures import leaves_of
-from treadle.recording.watches import Watch
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine
 from treadle.runtime.scalar_maths import apply, retyped
@@ -153,12 +152,15 @@ def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
         return settled(UNBOUND, then() if condition else otherwise(), hint_for(site, ""))
     blocks: tuple[list[Node], list[Node]] = ([], [])
     values = []
-    watch = Watch(recorder.functions[-1].__module__, is_strict=True)
-    watch.add([then, otherwise])
-    for block, arm in zip(blocks, (then, otherwise), strict=True):
-        with recorder.into(block, 1):
-            values.append(as_snapshot(value) if is_number(value := arm()) else value)
-    constructs.require_unchanged(recorder, watch, site)
+    region = recorder.observer.region({"this expression": (then, otherwise)}, {})
+    recorder.observer.enter(region)
+    try:
+        for block, arm in zip(blocks, (then, otherwise), strict=True):
+            with recorder.into(block, 1):
+                values.append(as_snapshot(value) if is_number(value := arm()) else value)
+    finally:
+        recorder.observer.leave(region)
+    constructs.require_unchanged(recorder, region, site)
     if not any(blocks) and all(map(is_number, values)):
         typing = typing_of(UNBOUND, values)
         first, second = (converted(value, typing) for value in values)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import dis
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from treadle.recording.bytecode import nested_in, reads_of, stores_outside
 from treadle.recording.carrying import Typing
+from treadle.recording.guards import Incomparable
+from treadle.recording.libraries import is_library, package_of
+from treadle.recording.reach import Reach
 from treadle.recording.rewriting import Site
-from treadle.recording.watches import Watch
 
 Typings = tuple[Typing | None, ...]
 Hints = dict[tuple[Site, str], set[Typings]]
@@ -44,38 +46,55 @@ _QUIET_LIBRARIES = ("treadle", "numpy", "math", "dataclasses", "typing", "enum")
 _NOISY_NAMES = frozenset(
     ["print", "input", "open", "breakpoint", "setattr", "delattr", "exec", "eval", "globals", "vars"]
 ) | {"save", "savez", "savetxt", "tofile", "present"}
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME")
+_FROZEN = (tuple, MethodType, property, staticmethod, classmethod)
+_CALLED_UNNAMED = frozenset(["__call__", "__getitem__", "__iter__", "__getattr__"])
 
 
-def _stores_outside(code: CodeType, outside: Collection[str]) -> bool:
-    return any(
-        each.opname in _STORES or (each.opname == "STORE_DEREF" and each.argval in outside)
-        for each in dis.get_instructions(code)
-    ) or any(_stores_outside(each, outside) for each in code.co_consts if isinstance(each, CodeType))
+class _Noticeable(Exception):
+    """Ends the search for a side effect at the first that is possible."""
 
 
-class _Audit(Watch):
-    is_quiet = True
+class _Audit(Reach):
+    """Nothing runs here, so every function that can be reached is taken to be called."""
 
-    def _function(self, function: FunctionType, ignored: Collection[str]) -> None:
-        super()._function(function, ignored)
-        code = function.__code__
-        self.is_quiet &= _NOISY_NAMES.isdisjoint(self._names) and not _stores_outside(code, code.co_freevars)
+    def __init__(self) -> None:
+        super().__init__()
+        self.names |= _CALLED_UNNAMED
 
-    def _visit(self, value: Any) -> None:
-        super()._visit(value)
+    def run(self, values: Sequence[Any]) -> None:
+        self.add(tuple(values), "")
+        while self._functions:
+            functions = list(next(iter(self._functions.values())))
+            outer = functions[0].__code__
+            for code in (outer, *nested_in(outer)):
+                if _NOISY_NAMES & reads_of(code).names or stores_outside(code, outer.co_freevars):
+                    raise _Noticeable
+                for function in functions:
+                    self.announce(code, function.__globals__, {})
+
+    def _visit(self, value: Any, name: str, *, is_new: bool, is_exposed: bool) -> None:
         if isinstance(value, ModuleType):
             module = value.__name__
         else:
             is_named = isinstance(value, (FunctionType, BuiltinFunctionType, type))
             module = (value if is_named else type(value)).__module__ or ""
-        is_known = module.partition(".")[0] in _QUIET_LIBRARIES or self._is_followed(module)
+        is_python = not (is_library(module) or isinstance(value, BuiltinFunctionType))
+        is_known = is_python or package_of(module) in _QUIET_LIBRARIES or isinstance(value, _FROZEN)
+        is_known |= isinstance(value, type) and module in ("builtins", "abc", "types")
         is_mutable = isinstance(value, (list, dict, set, np.ndarray, Iterator)) or "numpy.random" in module
-        self.is_quiet &= not is_mutable and (is_known or isinstance(value, tuple))
+        if is_mutable or not is_known:
+            raise _Noticeable
+        super()._visit(value, name, is_new=is_new, is_exposed=is_exposed)
+
+    def _is_always_exposed(self, value: Any) -> bool:
+        return False
 
 
 def is_quiet(program: Any, constants: Any) -> bool:
     """Whether its Python may run once more unnoticed: it prints nothing, and changes no host state."""
-    audit = _Audit(program.__module__, is_strict=True)
-    audit.add([program, constants])
-    return audit.is_quiet
+    audit = _Audit()
+    try:
+        audit.run([program, constants])
+    except _Noticeable:
+        return False
+    return not any(isinstance(each, Incomparable) for each in audit.guards)

@@ -53,10 +53,10 @@ def is_host_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim > 0 and not isinstance(value, Shaped)
 
 
-def _foreign_arrays(values: Sequence[Any]) -> dict[int, host_arrays.HostArray]:
+def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, host_arrays.HostArray]:
     """NumPy's views of other libraries' arrays, by address. As constants, their contents would go stale."""
     views = {}
-    for value in values:
+    for _, value in constants:
         is_plain = value is None or isinstance(value, (int, float, str, bytes)) or callable(value)
         is_foreign = not (is_plain or type(value).__module__.startswith("treadle."))
         if is_foreign and (view := host_arrays.view_of(value)) is not None and view.ndim:
@@ -67,7 +67,7 @@ def _foreign_arrays(values: Sequence[Any]) -> dict[int, host_arrays.HostArray]:
 class Invocation(Operands):
     """`arrays` has each distinct array once."""
 
-    __slots__ = ("args", "constants", "key", "leaves", "names", "places", "subject")
+    __slots__ = ("args", "constants", "key", "leaves", "names", "places", "records", "subject")
 
     def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
         super().__init__()
@@ -77,16 +77,28 @@ class Invocation(Operands):
         self.places: dict[int, int] = {}
         """In `arrays`, by the address of a cell or of a host array."""
         self.names: list[str] = []
-        self.constants: list[Any] = []
+        self.constants: list[tuple[str, Any]] = []
+        """The leaves that are neither arrays nor Scalars, each with the name of its parameter."""
+        self.records: list[Any] = []
+        """The dataclasses and other objects that were taken apart."""
         key: list[object] = []
         for parameter, value in zip(parameters, self.args, strict=True):
             start = len(self.leaves)
-            key.append(flatten(value, self.leaves))
+            key.append(flatten(value, self.leaves, self.records))
             key += [self._take(parameter.name, leaf) for leaf in self.leaves[start:]]
         self.key = tuple(key)
         if self.constants and (views := _foreign_arrays(self.constants)):
             args = self.with_leaves([views.get(id(leaf), leaf) for leaf in self.leaves])
             Invocation.__init__(self, subject, parameters, args)
+
+    def extras(self) -> dict[tuple[int, str], Any]:
+        """The attributes of dataclasses that are no fields, by the place in `records` and their names."""
+        return {
+            (at, key): vars(record)[key]
+            for at, record in enumerate(self.records)
+            if hasattr(record, "__dataclass_fields__") and hasattr(record, "__dict__")
+            for key in vars(record).keys() - record.__dataclass_fields__.keys()
+        }
 
     def _take(self, name: str, leaf: Any) -> object:
         if isinstance(leaf, Resident):
@@ -102,14 +114,16 @@ class Invocation(Operands):
             return type(leaf), leaf
         if is_host_array(leaf):
             try:
+                host_arrays.view_of(leaf)
                 resolve_value(leaf.dtype)
                 host_arrays.require_size(leaf.shape)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{self.subject}, parameter `{name}`: {error}") from None
             return self._place(name, leaf), leaf.shape, host_arrays.native(leaf.dtype)
         if isinstance(leaf, np.ndarray):
+            host_arrays.view_of(leaf)
             return type(leaf), leaf.dtype, leaf.tobytes()
-        self.constants.append(leaf)
+        self.constants.append((name, leaf))
         return Constant(leaf)
 
     def _place(self, name: str, array: Cell | host_arrays.HostArray) -> int:

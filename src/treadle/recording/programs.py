@@ -6,12 +6,13 @@ import contextlib
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from treadle import frontend
 from treadle.drivers.base import Driver
-from treadle.errors import CompileError, Declined, TierError
+from treadle.errors import CompileError, Declined, RecordingWarning, TierError
 from treadle.frontend import Parameter, source
 from treadle.frontend.signatures import annotation_of, declared_type
 from treadle.graph.nodes import Section
@@ -35,6 +36,7 @@ from treadle.runtime.tiers import candidates
 _MOST_RECORDINGS = 32
 """Each owns its temporaries, so the oldest make way."""
 _MOST_ALTERNATIVES = 8
+_MOST_NAMED = 4
 
 
 class Program(Decorated):
@@ -54,6 +56,7 @@ class Program(Decorated):
         self._arity = len(self._signature.parameters) if is_simple else -1
         self._hints: dict[Hashable, hints.Hints] = {}
         self._recordings: dict[Hashable, list[tuple[Recording, Driver]]] = {}
+        self._warned: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<treadle program {self.__wrapped__.__qualname__}>"
@@ -81,6 +84,7 @@ class Program(Decorated):
     def _rewritten(self) -> Callable[..., Any]:
         return rewriting.rewritten(self.__wrapped__, control)
 
+    @functools.cached_property
     def _written_only(self) -> frozenset[str]:
         return rewriting.written_only(self.__wrapped__)
 
@@ -96,10 +100,13 @@ class Program(Decorated):
         bound = inspect.BoundArguments(
             self._signature, dict(zip(self._signature.parameters, args, strict=True))
         )  # type: ignore[arg-type, unused-ignore]
+        if recorder := recorder_now():
+            with recorder.unobserved():
+                recorder.observer.expect(self.__wrapped__, self._rewritten.__code__, self._written_only)
         try:
             return self._rewritten(*bound.args, **bound.kwargs)
         except NameError as error:
-            if not recorder_now() or "not associated with a value" not in str(error):
+            if not recorder or "not associated with a value" not in str(error):
                 raise
             raise _unbound(error) from None
 
@@ -194,7 +201,24 @@ class Program(Decorated):
         known[:] = [each for each in known[1 - _MOST_ALTERNATIVES :] if each[0].is_current()]
         recording, replay = self._record(invocation, settings)
         known.append((recording, replay.driver))
+        self._warn_of(recording.incomparable())
         return recording, replay
+
+    def _warn_of(self, incomparable: dict[str, str]) -> None:
+        """Once for each thing, however many recordings read it."""
+        if new := [f"`{name}` ({what})" for name, what in incomparable.items() if name not in self._warned]:
+            more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
+            code = self.__wrapped__.__code__
+            warnings.warn_explicit(
+                f"{self._subject} uses {', '.join(new[:_MOST_NAMED])}{more}, which cannot be "
+                "compared or replayed, so every call records it anew, and that is slow. Get the value "
+                "outside the program, and pass it as an array or an annotated number.",
+                RecordingWarning,
+                code.co_filename,
+                code.co_firstlineno,
+                self.__module__,
+            )
+            self._warned.update(incomparable)
 
     def _record(self, invocation: Invocation, settings: Settings) -> tuple[Recording, Replay]:
         """For the first tier that accepts all of it. Operations and entries may differ from tier to tier."""

@@ -19,7 +19,10 @@ from treadle.graph.nodes import Birth, Call, Input, Node, Opaque, Section
 from treadle.graph.recorder import NodeRecorder
 from treadle.graph.symbols import evaluator, standardised
 from treadle.lang.types import TupleType, ValueType, scalar_type
+from treadle.recording.guards import Translation
+from treadle.recording.observers import Observer
 from treadle.runtime import deferral, host_arrays
+from treadle.runtime.calls import Operands
 from treadle.runtime.cells import Cell
 from treadle.runtime.creation import copy
 from treadle.runtime.deferral import Pending
@@ -27,6 +30,7 @@ from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar
+from treadle.runtime.settings import Settings
 
 _ON_THE_DEVICE = (
     "A program's values exist only when it is replayed. Return the value, or decide on the device with `if`, "
@@ -64,7 +68,8 @@ class ProgramRecorder(NodeRecorder):
         self.depth = 0
         """Of device loops and branches."""
         self.marks: set[Any] = set()
-        self.captures: dict[int, Captures] = {}
+        self.observer = Observer()
+        self.translations: dict[int, Translation] = {}
         self.pinned: dict[Input, Any] = {}
         """The arguments whose present values the recording relies on."""
         self.births: dict[Cell, int] = {}
@@ -124,6 +129,10 @@ class ProgramRecorder(NodeRecorder):
             found = iter(apply(evaluator(standard, params), result, given) if symbolic else ())
         return [next(found)._numbers[0] if isinstance(each, ir.Value) else each for each in values]
 
+    def call(self, routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
+        with self.unobserved():
+            return super().call(routine, operands, result, settings)
+
     def prove(self, routine: Routine, numbers: list[Any]) -> tuple[Known, Variant]:
         """A proof that needs the value of an argument takes it, and holds for that value alone."""
         numbers[:] = [each.value if isinstance(each, ir.Const) else each for each in numbers]
@@ -181,7 +190,11 @@ class ProgramRecorder(NodeRecorder):
         return copy(resident)
 
     def depends_on(self, captures: Captures) -> None:
-        self.captures[id(captures)] = captures
+        if not captures.is_empty:
+            self.translations[id(captures)] = Translation("a kernel's captures", captures)
+
+    def unobserved(self) -> contextlib.AbstractContextManager[None]:
+        return self.observer.paused()
 
     @contextlib.contextmanager
     def into(self, block: list[Node], depth: int = 0) -> Iterator[None]:

@@ -15,13 +15,14 @@ from treadle.errors import CompileError, Declined, Span
 from treadle.graph.nodes import Call, Input, walk
 from treadle.graph.recorder import as_value
 from treadle.graph.replays import Graph, Replay
+from treadle.lang.callables import Constant
 from treadle.lang.types import ValueType, scalar_type
 from treadle.recording import arenas, hints
 from treadle.recording.carrying import is_number
+from treadle.recording.guards import Guards, Incomparable
 from treadle.recording.invocations import Invocation, Plain, is_host_array
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import leaves_of, mapped, parts_of, rebuilt, taken_apart
-from treadle.recording.watches import Watch
 from treadle.runtime import deferral
 from treadle.runtime.cells import Cell, blank_cell
 from treadle.runtime.creation import copy
@@ -99,15 +100,26 @@ class Recording:
         """`run` calls the program's rewritten function."""
         self._span = span
         self._program, self._run = program, run
-        self._watch = Watch(program.__module__, is_strict=False)
-        self._watch.add([program, *invocation.constants])
         self._replays: dict[Hashable, Replay] = {}
         self.hints: hints.Hints = {}
         self.arena = arenas.Arena()
         self.graph = graph = Graph(program.__name__, [], [], [], [], [])
         recorder, choices = ProgramRecorder(program), Tally.choices
+        observer = recorder.observer
+        for name, value in [(program.__name__, program), *invocation.constants]:
+            observer.captured.add(value, name)
+        for record in invocation.records:
+            observer.captured.add(type(record), type(record).__name__)
+        extras = invocation.extras()
+        for (at, key), value in extras.items():
+            observer.captured.add_attribute(type(invocation.records[at]).__name__, key, value)
         try:
-            with deferral.recording(recorder), arenas.within(self.arena), hints.using(self.hints):
+            with (
+                deferral.recording(recorder),
+                arenas.within(self.arena),
+                hints.using(self.hints),
+                observer.observing(),
+            ):
                 self._pattern = self._record(recorder, invocation, run)
             if recorder.failure:
                 raise recorder.failure
@@ -126,7 +138,9 @@ class Recording:
         graph.inputs += recorder.inputs.values()
         self._captured = [Scalar(scalar_type(each.type), (each.number,)) for each in recorder.inputs.values()]
         self._marks = list(recorder.marks)
-        self._captures = list(recorder.captures.values())
+        self._may_have_read = observer.captured.attribute_test()
+        self._extras = self._read_among(extras)
+        self.guards = Guards([*observer.guards(), *recorder.translations.values()])
         self._pinned = [(graph.inputs.index(each), number) for each, number in recorder.pinned.items()]
 
     def _record(
@@ -177,7 +191,7 @@ class Recording:
         elif isinstance(leaf, Resident):
             graph.outputs += [] if leaf._cell in graph.outputs else [leaf._cell]
             holes[id(leaf)] = _Hole(_Array(graph.outputs.index(leaf._cell), leaf.shape, leaf.dtype))
-        elif self._watch.is_new_object(leaf):
+        elif recorder.observer.captured.is_new_object(leaf):
             raise CompileError(
                 f"a program cannot return a {type(leaf).__name__} that it made, since a replay makes none",
                 self._span,
@@ -213,9 +227,18 @@ class Recording:
 
     def is_current(self) -> bool:
         """Whether what it captured is still the same."""
-        return self._watch.unchanged() and all(captures.unchanged() for captures in self._captures)
+        return self.guards.hold()
+
+    def incomparable(self) -> dict[str, str]:
+        """What it read that makes every call record anew, by name."""
+        return {each.name: each.what for each in self.guards.all if isinstance(each, Incomparable)}
+
+    def _read_among(self, extras: dict[tuple[int, str], Any]) -> dict[tuple[int, str], Constant]:
+        return {place: Constant(value) for place, value in extras.items() if self._may_have_read(place[1])}
 
     def is_valid(self, invocation: Invocation) -> bool:
+        if invocation.records and self._read_among(invocation.extras()) != self._extras:
+            return False
         return all(invocation.numbers[at] == number for at, number in self._pinned) and self.is_current()
 
     def replay_for(self, invocation: Invocation, driver: Driver, settings: Settings) -> Replay:

@@ -55,16 +55,21 @@ def rebuilt(value: Any, parts: list[Any]) -> Any:
     return made
 
 
-def flatten(value: Any, leaves: list[Any]) -> object:
-    """Adds the leaves to the list, and gives what is the same for all values that are built alike."""
+def flatten(value: Any, leaves: list[Any], records: list[Any] | None = None) -> object:
+    """Adds the leaves to one list, and what holds them to the other if its class is not Python's own.
+
+    Gives what is the same for all values that are built alike.
+    """
     parts = parts_of(value)
     if parts is None:
         leaves.append(value)
         return None
+    if records is not None and type(value) not in (tuple, list, dict):
+        records.append(value)
     return (
         type(value),
         tuple(value) if type(value) is dict else (),
-        *[flatten(part, leaves) for part in parts],
+        *[flatten(part, leaves, records) for part in parts],
     )
 
 

@@ -55,6 +55,9 @@ class _Input:
 class Window(Canvas):
     """The picture is stretched over the window, whatever size the user gives that."""
 
+    _host_state = frozenset(["closed", "keys", "mouse"])
+    """A program that reads one of these is recorded anew when it changes."""
+
     def __init__(self, width: int, height: int, tier: str | None, title: str) -> None:
         super().__init__(width, height, tier)
         self._surface = _open(self.width, self.height, title)

@@ -75,6 +75,9 @@ class Recorder(ABC):
     def depends_on(self, captures: Captures) -> None:  # noqa: B027 - likewise
         """What a kernel that is called has compiled in."""
 
+    def unobserved(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
     def operation(self, name: str) -> Iterator[None]:
         yield
@@ -115,3 +118,9 @@ def operation(name: str) -> contextlib.AbstractContextManager[None]:
     """The calls in the block are the subpasses of one operation, as a program's plan shows them."""
     recorder = active()
     return recorder.operation(name) if recorder else contextlib.nullcontext()
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    """For a block that compiles, so that a program need not follow the Python that runs in it."""
+    recorder = active()
+    return recorder.unobserved() if recorder else contextlib.nullcontext()

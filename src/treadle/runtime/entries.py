@@ -35,6 +35,11 @@ class _Retargeting(frontend.Captures):
     def __init__(self) -> None:
         self.parts: list[frontend.Captures] = []
 
+    @property
+    def is_empty(self) -> bool:
+        """A translation for another tier may still be added."""
+        return False
+
     def unchanged(self) -> bool:
         return all(map(frontend.Captures.unchanged, self.parts))
 

@@ -31,12 +31,6 @@ class Instance(NamedTuple):
     captures: frontend.Captures
 
 
-def _is_own(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    """The tensors' kernels capture nothing that changes, so a replay need not check dozens of them."""
-    functions = (function, *filter(callable, args))
-    return all(str(getattr(each, "__module__", "")).startswith("treadle.nn.") for each in functions)
-
-
 class Compiled(Decorated):
     """A Python function with a translation for each combination of its parameters' types."""
 
@@ -81,8 +75,9 @@ class Compiled(Decorated):
     def _instance(self, types: tuple[Any, ...]) -> Instance:
         found = self._instances.get(types)
         if found is None or not found.captures.unchanged():
-            made = self._translate(types)
-            found = Instance(Routine(made.function, self._warned), made.result, made.captures)
+            with deferral.unobserved():
+                made = self._translate(types)
+                found = Instance(Routine(made.function, self._warned), made.result, made.captures)
             keep(self._instances, types, found, 256)
         return found
 
@@ -125,7 +120,7 @@ class Kernel(Compiled):
             instance,
             [each if isinstance(each, (int, float)) else None for each in operands.numbers],
         )
-        if (recorder := deferral.active()) and not _is_own(self.py_func, args):
+        if recorder := deferral.active():
             recorder.depends_on(instance.captures)
         return calls.run(instance.routine, operands, instance.result, settings)
 

@@ -1,0 +1,144 @@
+"""Guards: the assumptions about the host that a recording makes, each of which can be tested again.
+
+A recording is replayed only while all its guards hold. `reach.py` makes them. Each has a `name`, which says
+how the program came to the value, as `options.scale` does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import is_
+from typing import Any
+
+from treadle.frontend.captures import MISSING, Captures, same
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Entry:
+    """A global, or an attribute in the `__dict__` of an object or class, has this value or is `MISSING`."""
+
+    name: str
+    namespace: Mapping[Any, Any]
+    key: Any
+    value: Any
+
+    def holds(self) -> bool:
+        return same(self.namespace.get(self.key, MISSING), self.value)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Attribute:
+    """An attribute that is in no `__dict__`, such as a slot or a cell's contents, has this value."""
+
+    name: str
+    owner: Any
+    key: str
+    value: Any
+
+    def holds(self) -> bool:
+        return same(attribute_of(self.owner, self.key), self.value)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Members:
+    """A container holds these objects, in this order. What is inside them has guards of its own."""
+
+    name: str
+    read: Callable[[], Iterable[Any]]
+    members: tuple[Any, ...]
+
+    def holds(self) -> bool:
+        now = tuple(self.read())
+        return len(now) == len(self.members) and (all(map(is_, now, self.members)) or same(now, self.members))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class State:
+    """An object's state, such as an array's bytes or a random generator's position, equals this copy."""
+
+    name: str
+    read: Callable[[], Any]
+    copy: Any
+
+    def holds(self) -> bool:
+        return bool(self.read() == self.copy)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Translation:
+    """What a kernel has compiled in is unchanged."""
+
+    name: str
+    captures: Captures
+
+    def holds(self) -> bool:
+        return self.captures.unchanged()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Incomparable:
+    """The recording read something of which nobody can tell whether it has changed, so this never holds."""
+
+    name: str
+    what: str
+    """For a warning, as in "a clock"."""
+
+    def holds(self) -> bool:
+        return False
+
+
+Guard = Entry | Attribute | Members | State | Translation | Incomparable
+
+
+def attribute_of(owner: Any, key: str) -> Any:
+    try:
+        return getattr(owner, key, MISSING)
+    except ValueError:  # An empty cell raises this.
+        return MISSING
+
+
+def first_broken(guards: Iterable[Guard]) -> Guard | None:
+    """A guard that can no longer be read, as that of a closed memory map, is broken too."""
+    for guard in guards:
+        try:
+            if not guard.holds():
+                return guard
+        except Exception:
+            return guard
+    return None
+
+
+class Guards:
+    """A list of guards, arranged to be tested quickly before every replay."""
+
+    def __init__(self, guards: Sequence[Guard]) -> None:
+        self.all = tuple(guards)
+        self._entries = [(g.namespace, g.key, g.value, g) for g in guards if isinstance(g, Entry)]
+        self._attributes = [(g.owner, g.key, g.value, g) for g in guards if isinstance(g, Attribute)]
+        self._members = [(g.read, g.members, g) for g in guards if isinstance(g, Members)]
+        self._others = [
+            g.captures.unchanged if isinstance(g, Translation) else g.holds
+            for g in guards
+            if not isinstance(g, (Entry, Attribute, Members))
+        ]
+
+    def hold(self) -> bool:
+        """Nearly every value is still the very same object, which is tested here with no call."""
+        try:
+            for namespace, key, value, entry in self._entries:
+                if namespace.get(key, MISSING) is not value and not entry.holds():
+                    return False
+            for owner, key, value, attribute in self._attributes:
+                if getattr(owner, key, MISSING) is not value and not attribute.holds():
+                    return False
+            for read, members, container in self._members:
+                now = tuple(read())
+                if not ((len(now) == len(members) and all(map(is_, now, members))) or container.holds()):
+                    return False
+            for holds in self._others:
+                if not holds():
+                    return False
+        except Exception:
+            return first_broken(self.all) is None
+        return True

@@ -1,0 +1,303 @@
+"""Follows the Python that runs while a program is recorded, so that what it reads gets guards.
+
+Python's profiling hook reports each call before it starts. So only code that really runs is analysed, however
+large the package that it is in, and the values are taken before that code can change them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import gc
+import os
+import random
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from treadle.recording import libraries
+from treadle.recording.bytecode import is_storing, nested_in
+from treadle.recording.guards import Guard, Incomparable, State, first_broken
+from treadle.recording.reach import Reach
+from treadle.runtime import deferral
+
+_SEED = random.Random.seed.__code__
+_ENVIRONMENT = frozenset(
+    id(getattr(type(os.environ), name).__code__) for name in ("__getitem__", "__iter__", "__len__")
+)
+
+
+class _Role(enum.Enum):
+    """Of a frame. Treadle's own frames, and those that they call, have none and are passed over."""
+
+    AUTHOR = enum.auto()
+    REFLECTIVE = enum.auto()
+    """The author's, and able to read attributes that it does not name."""
+    LIBRARY = enum.auto()
+    FORWARDING = enum.auto()
+    """A library's, which only passes its arguments on."""
+
+
+class _Captured(Reach):
+    """What the whole recording depends on."""
+
+    def _watched(self, value: Any) -> tuple[Any, ...]:
+        """A captured tensor is computed when it is first watched, which is no part of the program."""
+        with deferral.recording(None):
+            return super()._watched(value)
+
+
+class Region(Reach):
+    """What a device loop or branch must leave as it is, since its Python runs only once."""
+
+    def __init__(self, captured: Reach, carried: Iterable[CellType]) -> None:
+        super().__init__()
+        self._captured = captured
+        self._guarded.update((id(cell), "cell_contents") for cell in carried)
+
+    def _is_always_exposed(self, value: Any) -> bool:
+        """The tensors in what the recording has made must all be watched, and so computed, beforehand."""
+        is_made = not (self._captured.knows(value) or isinstance(value, (type, ModuleType)))
+        return is_made or super()._is_always_exposed(value)
+
+    def _function(self, function: FunctionType, name: str) -> None:
+        super()._function(function, name)
+        if not self._captured.knows(function) and id(function.__code__) in self._functions:
+            self._closure(function, ())
+
+    def _guards_absence(self, inherited: Any) -> bool:
+        return not isinstance(inherited, (property, functools.cached_property))
+
+    def _guard_keys(self, owner: Any) -> None:
+        """An object may gain an attribute, since that is how many keep what they have worked out."""
+
+    def _native_state(self, value: Any, name: str, *, is_new: bool, is_exposed: bool) -> None:
+        """A cached function may keep more results, for the same reason."""
+        if not hasattr(type(value), "cache_info"):
+            super()._native_state(value, name, is_new=is_new, is_exposed=is_exposed)
+
+
+class Observer:
+    """Makes the guards of one recording, and of each device loop or branch in it."""
+
+    def __init__(self) -> None:
+        self.captured: Reach = _Captured()
+        self._regions: list[Region] = []
+        self._roles: dict[FrameType, _Role] = {}
+        self._seen: dict[int, CodeType] = {}
+        """The code that has run, and the code inside it, whose closures the recording itself makes."""
+        self._ignored: dict[int, Collection[str]] = {}
+        """For the code of each program, the captured variables that it only adds to."""
+        self._programs: list[tuple[FunctionType, CodeType]] = []
+        self._generators: list[State] = []
+        self._natives: set[tuple[Any, ...]] = set()
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        previous, hook = sys.getprofile(), self._event
+        sys.setprofile(hook)
+        try:
+            yield
+        finally:
+            if sys.getprofile() is not hook:
+                self.captured.guards.append(Incomparable("sys.setprofile", "another profiler"))
+            _set_profiler(previous)
+            self._roles.clear()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For long stretches of Treadle's own work, which the hook would only slow down."""
+        previous = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            yield
+        finally:
+            _set_profiler(previous)
+
+    def expect(self, function: FunctionType, rewritten: CodeType, written_only: Collection[str]) -> None:
+        """A program is about to run as `rewritten`, with the closure of its function."""
+        with self.paused():
+            self._programs.append((function, rewritten))
+            for code in (rewritten, *nested_in(rewritten)):
+                self._seen[id(code)], self._ignored[id(code)] = code, written_only
+            self.captured.enter_closures(function.__code__, written_only)
+            for region in self._regions:
+                region.enter_closures(function.__code__)
+
+    def region(
+        self, values: Mapping[str, Any], cells: Mapping[str, CellType], carried: Iterable[CellType] = ()
+    ) -> Region:
+        """Starts from what the function that is running now can reach. The `carried` variables may change."""
+        with self.paused():
+            region = Region(self.captured, carried)
+            for name, value in values.items():
+                region.add(value, name)
+            for name, cell in cells.items():
+                region.add_cell(cell, name)
+            frame = next((each for each in reversed(self._roles) if id(each.f_code) in self._ignored), None)
+            if frame:
+                function = next(each for each, code in self._programs if _holds(code, frame.f_code))
+                region.add(function, function.__name__)
+                region.enter_closures(function.__code__)
+                variables = {key: each for key, each in frame.f_locals.items() if "_treadle_" not in key}
+                for name, value in variables.items():
+                    region.add(value, name)
+                region.announce(frame.f_code, frame.f_globals, variables)
+        return region
+
+    def enter(self, region: Region) -> None:
+        self._regions.append(region)
+
+    def leave(self, region: Region) -> None:
+        self._regions.remove(region)
+
+    def change_in(self, region: Region) -> Guard | None:
+        """The guard of something that has changed since the region began, if anything has."""
+        with self.paused():
+            return first_broken(each for each in region.guards if not isinstance(each, Incomparable))
+
+    def guards(self) -> list[Guard]:
+        """An iterator or generator that the recording advanced would have to advance at each replay."""
+        streams = self.captured.streams | dict.fromkeys(self._generators, "a random generator")
+        advanced = [Incomparable(each.name, what) for each, what in streams.items() if first_broken([each])]
+        return [*advanced, *self.captured.guards]
+
+    def _event(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Python calls this for every call and return, so it must be quick to pass over Treadle's own."""
+        if event == "call":
+            address = id(frame.f_code)
+            if frame.f_back in self._roles or address in self._seen or address in self.captured.code:
+                self._call(frame)
+        elif event == "return":
+            if frame in self._roles:
+                del self._roles[frame]
+            if frame.f_back in self._roles:
+                self._return(frame, argument)
+        elif event == "c_call" and frame in self._roles:
+            self._native_call(frame, argument)
+
+    def _call(self, frame: FrameType) -> None:
+        module = frame.f_globals.get("__name__")
+        package = libraries.package_of(module)
+        if package == "treadle":
+            return
+        if not libraries.is_library(module):
+            self._authors_call(frame)
+        elif package not in libraries.OUTPUT_ONLY:
+            self._library_call(frame, _Role.FORWARDING if package in libraries.FORWARDING else _Role.LIBRARY)
+
+    def _authors_call(self, frame: FrameType) -> None:
+        code, variables = frame.f_code, frame.f_locals
+        if id(code) not in self._seen:
+            if code.co_freevars and id(code) not in self.captured.code:
+                self._find_closures(code)
+            self._seen.update((id(each), each) for each in (code, *nested_in(code)))
+        if self._is_hidden_reader(frame):
+            self._stop_ignoring()
+        ignored = self._ignored.get(id(code), ())
+        is_reflective = self.captured.announce(code, frame.f_globals, variables, ignored)
+        for region in self._regions:
+            region.announce(code, frame.f_globals, variables)
+        self._roles[frame] = _Role.REFLECTIVE if is_reflective else _Role.AUTHOR
+
+    def _find_closures(self, code: CodeType) -> None:
+        """A library has called a function that only it holds, as `singledispatch` does. This is slow."""
+        for each in gc.get_referrers(code):
+            if type(each) is FunctionType:
+                self._add(each, code.co_name)
+
+    def _is_hidden_reader(self, frame: FrameType) -> bool:
+        """Whether `x.add(...)`, `x.append(...)` or `x.y = ...` in a program turns out to run a method."""
+        caller = frame.f_back
+        if not (caller and self._ignored.get(id(caller.f_code))):
+            return False
+        owner, _, name = frame.f_code.co_qualname.rpartition(".")
+        is_method = bool(owner) and not owner.endswith("<locals>")
+        return is_method and (name in ("add", "append") or is_storing(caller.f_code, caller.f_lasti))
+
+    def _stop_ignoring(self) -> None:
+        for function, rewritten in self._programs:
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+            for name in self._ignored[id(rewritten)]:
+                if name in cells:
+                    self.captured.add_cell(cells[name], name)
+                elif name in function.__globals__:
+                    self.captured.add_global(function.__globals__, name)
+
+    def _library_call(self, frame: FrameType, role: _Role) -> None:
+        assert frame.f_back
+        if role is _Role.LIBRARY and self._roles.get(frame.f_back) is not _Role.LIBRARY:
+            self._note_generators()
+            self.captured.note_reflection()
+            self._expose(list(frame.f_locals.values()))
+        if id(frame.f_code) in _ENVIRONMENT:
+            self._add(os.environ, "os.environ")
+        elif frame.f_code is _SEED and frame.f_locals["a"] is None:
+            self.captured.guards.append(Incomparable("random.Random()", "a random generator"))
+        self._roles[frame] = role
+
+    def _return(self, frame: FrameType, value: Any) -> None:
+        assert frame.f_back
+        caller = self._roles[frame.f_back]
+        if isinstance(value, ModuleType) and "importlib" in str(frame.f_globals.get("__name__")):
+            if caller is not _Role.LIBRARY:
+                self._add_module(value)
+            if caller is _Role.REFLECTIVE:
+                self._expose([value])
+        elif caller is _Role.REFLECTIVE or (
+            caller is _Role.LIBRARY and id(frame.f_code) in self._seen  # The author's, as a callback.
+        ):
+            self._expose([value])
+
+    def _add_module(self, module: ModuleType) -> None:
+        """`import a.b` gives `a`, and `from a import b` may load `a.b`, so the packages around it count."""
+        parts = module.__name__.split(".")
+        for name in (".".join(parts[: at + 1]) for at in range(len(parts))):
+            for reach in (self.captured, *self._regions):
+                reach.add_module(sys.modules.get(name, module))
+
+    def _native_call(self, frame: FrameType, function: Any) -> None:
+        is_inside = self._roles[frame] in (_Role.LIBRARY, _Role.FORWARDING)
+        key = (function.__qualname__, function.__module__, type(function.__self__), is_inside)
+        if key in self._natives:
+            return
+        self._natives.add(key)
+        module, name = libraries.origin_of(function)
+        if what := libraries.outside_source(function, caller_is_library=is_inside):
+            self.captured.guards.append(Incomparable(self._library_entry(frame) or name, what))
+        if libraries.package_of(module) not in sys.stdlib_module_names:
+            self._note_generators()
+
+    def _library_entry(self, frame: FrameType | None) -> str | None:
+        """The library function that the author called, which says more than what that called in the end."""
+        name = None
+        while frame and self._roles.get(frame) is _Role.LIBRARY:
+            name, frame = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}", frame.f_back
+        return name
+
+    def _note_generators(self) -> None:
+        if not self._generators:
+            self._generators = [State(name, read, read()) for name, read in libraries.global_generators()]
+
+    def _add(self, value: Any, name: str) -> None:
+        for reach in (self.captured, *self._regions):
+            reach.add(value, name)
+
+    def _expose(self, values: list[Any]) -> None:
+        for reach in (self.captured, *self._regions):
+            reach.expose(values)
+
+
+def _holds(outer: CodeType, code: CodeType) -> bool:
+    return any(each is code for each in (outer, *nested_in(outer)))
+
+
+def _set_profiler(profiler: Any) -> None:
+    """Until Python 3.12, `cProfile` uses the same hook through an object that is not callable."""
+    if profiler is None or callable(profiler):
+        sys.setprofile(profiler)
+    else:
+        sys.setprofile(None)
+        profiler.enable()

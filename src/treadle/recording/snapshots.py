@@ -1,0 +1,255 @@
+"""How to read the state that an object keeps outside its attributes, so that it can be compared later."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import functools
+import gc
+import io
+import itertools
+import operator
+import pickle
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.frontend.captures import MISSING
+from treadle.recording import libraries
+
+PLAIN = frozenset([int, float, bool, complex, str, bytes, range, type(None), type(...), type(NotImplemented)])
+"""A value of exactly one of these types cannot change, and holds no other object."""
+
+_IMMUTABLE_PACKAGES = frozenset(["typing", "_typing", "re", "pathlib", "fractions", "datetime", "zoneinfo"])
+_IMMUTABLE = frozenset(
+    {"decimal.Decimal", "uuid.UUID", "_struct.Struct", "_abc._abc_data", "_thread.lock", "_thread.RLock"}
+    | {"types.GenericAlias", "types.UnionType", "builtins.code", "numpy.dtype", "numpy.number", "numpy.bool"}
+    | {"numpy.bool_", "numpy.finfo", "numpy.iinfo", "torch.dtype", "torch.device", "collections._tuplegetter"}
+    | {"builtins.member_descriptor", "builtins.getset_descriptor", "builtins.wrapper_descriptor"}
+    | {"builtins.method_descriptor", "builtins.classmethod_descriptor", "_collections._tuplegetter"}
+)
+"""Nothing that a program can compute with changes in these. They are named, so that none is imported."""
+_PYTHON_CLASS, _NATIVE_ONLY = 1 << 9, 1 << 7 | 1 << 8
+"""CPython's type flags: allocated on the heap; immutable, or with no constructor."""
+
+
+class Holder(NamedTuple):
+    """Its state is other objects, which are compared by identity."""
+
+    read: Callable[[], Iterable[Any]]
+
+
+class Copied(NamedTuple):
+    """Its state can be copied, and the copies compared with `==`."""
+
+    read: Callable[[], Any]
+    held: Iterable[Any] = ()
+    """The objects that it refers to, which need guards of their own."""
+    stream: str | None = None
+    """What kind of thing it is, if to read it is to advance it."""
+
+
+class Opaque(NamedTuple):
+    what: str
+    partly: Copied | None = None
+    """What shows some of its changes, but not all."""
+
+
+def is_immutable(kind: type) -> bool:
+    return kind in PLAIN or (
+        libraries.is_library(kind.__module__)
+        and (
+            libraries.package_of(kind.__module__) in _IMMUTABLE_PACKAGES
+            or any(f"{each.__module__}.{each.__name__}" in _IMMUTABLE for each in kind.__mro__)
+        )
+    )
+
+
+def is_native(kind: type) -> bool:
+    """Whether a class was written in C, so that its instances may keep state that is no attribute."""
+    return (
+        not kind.__flags__ & _PYTHON_CLASS
+        or bool(kind.__flags__ & _NATIVE_ONLY)
+        or isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    )
+
+
+def native_state(value: Any) -> Holder | Copied | Opaque | None:
+    """None if its attributes are all the state that it has."""
+    base = next(filter(is_native, type(value).__mro__))
+    if base in PLAIN or base in (object, types.SimpleNamespace) or is_immutable(base):
+        return None
+    if read := next((_HOLDERS[each] for each in base.__mro__ if each in _HOLDERS), None):
+        return Holder(functools.partial(read, value))
+    if issubclass(base, (np.ndarray, np.generic)):
+        return _array(value)
+    if issubclass(base, io.IOBase):
+        return None if _is_only_written(value) else Opaque("a file")
+    if issubclass(base, Iterator):
+        return _iterator(value, base)
+    if base is _CachedFunction:
+        return _cache(value)
+    if callable(value):
+        what = libraries.hidden_state(getattr(value, "__module__", None) or base.__module__)
+        return Opaque(what) if what else None
+    for reader in (_tensor, _buffer, _pickled):
+        # Each of these protocols has its own errors for an object that does not support it.
+        try:
+            found = reader(value)
+            found.read()
+        except Exception:
+            continue
+        return found
+    return Opaque(f"an object of the native type {base.__module__}.{base.__qualname__}")
+
+
+def _pairs(mapping: Any, kind: Any) -> tuple[Any, ...]:
+    return *kind.keys(mapping), *kind.values(mapping)
+
+
+_HOLDERS: dict[type, Callable[[Any], Iterable[Any]]] = {
+    **{kind: kind.__iter__ for kind in (tuple, list, set, frozenset, collections.deque)},
+    **dict.fromkeys([type({}.keys()), type({}.values())], iter),
+    type({}.items()): itertools.chain.from_iterable,
+    dict: lambda value: _pairs(value, dict),
+    collections.OrderedDict: lambda value: _pairs(value, collections.OrderedDict),
+    collections.defaultdict: lambda value: (*_pairs(value, dict), value.default_factory),
+    types.MappingProxyType: lambda value: _pairs(value, types.MappingProxyType),
+    threading.local: lambda value: _pairs(vars(value), dict),
+    contextvars.ContextVar: lambda value: (value.get(MISSING),),
+    weakref.ref: lambda value: (weakref.ref.__call__(value),),
+    functools.partial: lambda value: (value.func, value.args, *_pairs(value.keywords, dict)),
+    property: lambda value: (value.fget, value.fset, value.fdel),
+    **dict.fromkeys([staticmethod, classmethod], lambda value: (value.__func__,)),
+    slice: lambda value: (value.start, value.stop, value.step),
+    BaseException: lambda value: (value.args,),
+}
+_CachedFunction = type(functools.cache(len))
+
+
+def _array(array: Any) -> Copied:
+    def read() -> tuple[Any, ...]:
+        plain = np.asarray(array)
+        return plain.shape, plain.dtype, plain.tobytes()
+
+    return Copied(read, np.asarray(array).ravel().tolist() if array.dtype.hasobject else ())
+
+
+def _is_only_written(file: Any) -> bool:
+    return file is sys.stdout or file is sys.stderr or (not file.closed and not file.readable())
+
+
+def _tensor(tensor: Any) -> Copied:
+    """A PyTorch tensor gives up its memory only once it is detached, and its gradient is a tensor too."""
+
+    def read() -> list[Any]:
+        has_gradient = getattr(tensor, "is_leaf", False) and tensor.grad is not None
+        parts = (tensor, tensor.grad) if has_gradient else (tensor,)
+        return [_array(np.from_dlpack(getattr(part, "detach", lambda: part)())).read() for part in parts]
+
+    return Copied(read)
+
+
+def _buffer(value: Any) -> Copied:
+    return Copied(lambda: memoryview(value).tobytes())
+
+
+class _Pickler(pickle.Pickler):
+    """Stops at Python's functions and classes, and at objects that are not a library's, and lists them."""
+
+    def __init__(self, file: io.BytesIO, root: Any) -> None:
+        super().__init__(file)
+        self._root = root
+        self.held: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        is_code = isinstance(value, (type, types.FunctionType))
+        if value is self._root or (libraries.is_library(type(value).__module__) and not is_code):
+            return None
+        self.held.append(value)
+        return id(value)
+
+
+def _pickled(value: Any) -> Copied:
+    """An object that can be pickled says itself what its whole state is."""
+    if hasattr(type(value), "__dlpack__"):
+        raise TypeError("the pickle of an array on a device would wait for that device at every call")
+
+    def dump() -> tuple[bytes, list[Any]]:
+        pickler = _Pickler(file := io.BytesIO(), value)
+        pickler.dump(value)
+        return file.getvalue(), pickler.held
+
+    is_random = any("random" in each.__module__ for each in type(value).__mro__)
+    is_generator = is_random or type(value).__name__ == "Generator"
+    return Copied(lambda: dump()[0], dump()[1], "a random generator" if is_generator else None)
+
+
+def _iterator(iterator: Any, base: type) -> Copied | Opaque:
+    def position() -> list[Any]:
+        frame = getattr(iterator, "gi_frame", None)
+        count = repr(iterator) if base is itertools.count else operator.length_hint(iterator)
+        return [count, frame and frame.f_lasti, *map(_Identity, _held_by(iterator))]
+
+    seen = Copied(position, _held_by(iterator), "an iterator")
+    return seen if base.__module__ == "builtins" or base is itertools.count else Opaque("an iterator", seen)
+
+
+def _held_by(iterator: Any) -> list[Any]:
+    """Such as the iterators inside a `zip`, or a generator's locals."""
+    if not isinstance(iterator, types.GeneratorType):
+        return gc.get_referents(iterator) if type(iterator).__module__ in ("builtins", "itertools") else []
+    if iterator.gi_frame is None:
+        return []
+    inner = (each for each in gc.get_referents(iterator) if isinstance(each, Iterator))
+    return [*iterator.gi_frame.f_locals.values(), *inner]
+
+
+def _cache(function: Any) -> Copied | None:
+    """A cached function does not run for what it has kept, so it must still have that at a replay.
+
+    Numbers that it keeps later make no difference. Any other new result has to be found and guarded, by
+    recording once more.
+    """
+    if libraries.is_library(getattr(function, "__module__", None)):
+        return None
+
+    def kept() -> list[Any]:
+        own = vars(function)
+        parts = [each for each in gc.get_referents(function) if each is not own]
+        found = (each for part in parts for each in (_pairs(part, dict) if type(part) is dict else [part]))
+        return [each for each in found if type(each).__name__ != "_lru_list_elem"]
+
+    def read() -> tuple[bool, int]:
+        now = kept()
+        return addresses.issubset(map(id, now)), sum(map(_can_change, now))
+
+    before = kept()
+    addresses = set(map(id, before))
+    return Copied(read, before)
+
+
+def _can_change(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_can_change, value))
+    return not (isinstance(value, type) or type(value) is object or is_immutable(type(value)))
+
+
+class _Identity:
+    """Equal for the same object, and for equal numbers and strings."""
+
+    __slots__ = ("value",)
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: Any) -> bool:
+        return self.value is other.value or (
+            type(self.value) in PLAIN and repr(self.value) == repr(other.value)
+        )

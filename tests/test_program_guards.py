@@ -1,0 +1,661 @@
+"""A replay never uses a stale value, and a program whose captures are unchanged is recorded once."""
+
+import abc
+import argparse
+import array
+import collections
+import configparser
+import contextlib
+import contextvars
+import copy
+import cProfile
+import ctypes
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import importlib
+import io
+import itertools
+import json
+import logging
+import math
+import operator
+import os
+import pathlib
+import pickle
+import random
+import re
+import sqlite3
+import sys
+import threading
+import time
+import types
+import typing
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import treadle as td
+from treadle import Array, f32, linalg, nn
+
+pytestmark = pytest.mark.filterwarnings("error::treadle.RecordingWarning")
+
+
+@td.kernel
+def store(out: Array[f32], scale: f32) -> None:
+    for i in range(len(out)):
+        out[i] = scale
+
+
+def storing(read):
+    """A function that calls a program which stores `read()`, and a list with an item for each recording."""
+    recordings, out = [], td.zeros(1)
+
+    @td.program
+    def program(out):
+        recordings.append(1)
+        store(out, read())
+
+    def call():
+        program(out)
+        return out.read()[0]
+
+    return call, recordings
+
+
+class Plain:
+    scale = 1.0
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def get(self):
+        return self.scale
+
+    @property
+    def doubled(self):
+        return 2 * self.scale
+
+    def __float__(self):
+        return self.scale
+
+
+class Slotted:
+    __slots__ = ("__hidden", "scale")
+
+    def __init__(self):
+        self.scale = self.__hidden = 1.0
+
+    def hidden(self):
+        return self.__hidden
+
+
+@dataclasses.dataclass
+class Options:
+    scale: float = 1.0
+
+
+def first(**values):
+    return next(iter(values.values()))
+
+
+def setting(owner, name="scale"):
+    return lambda value: setattr(owner, name, value)
+
+
+def putting(container, key):
+    return lambda value: operator.setitem(container, key, value)
+
+
+NAME = "".join(["sca", "le"])
+CHANGING = []
+"""Each gives a function that reads 1.0 from the host, and one that changes that value."""
+
+
+def changing(make):
+    CHANGING.append(make)
+    return make
+
+
+def by_reflection(name, read, kind=Options):
+    def make():
+        options = kind()
+        return lambda: read(options), setting(options)
+
+    make.__name__ = name
+    changing(make)
+
+
+by_reflection("asdict", lambda options: first(**dataclasses.asdict(options)))
+by_reflection("astuple", lambda options: dataclasses.astuple(options)[0])
+by_reflection("replace", lambda options: first(**vars(dataclasses.replace(options))))
+by_reflection("vars", lambda options: first(**vars(options)))
+by_reflection("dunder_dict", lambda options: first(**options.__dict__))
+by_reflection("computed_name", lambda options: getattr(options, NAME))
+by_reflection("attrgetter", lambda options: operator.attrgetter(NAME)(options))
+by_reflection("mapped_vars", lambda options: first(**next(map(vars, [options]))))
+by_reflection("template", lambda options: float(("{0." + NAME + "}").format(options)))
+by_reflection("deepcopy", lambda options: first(**vars(copy.deepcopy([options])[0])))
+by_reflection("pickled", lambda options: first(**vars(pickle.loads(pickle.dumps(options)))))
+by_reflection("as_json", lambda options: first(**json.loads(json.dumps(options, default=vars))))
+by_reflection("as_text", lambda options: float(repr(options)[14:-1]))
+by_reflection("slots", lambda options: getattr(options, NAME), Slotted)
+by_reflection("named_slot", lambda options: options.scale, Slotted)
+by_reflection("hides_the_class", lambda options: options.scale, Plain)
+by_reflection("hides_it_unnamed", lambda options: getattr(options, NAME), Plain)
+by_reflection("method", lambda options: options.get(), Plain)
+by_reflection("a_property", lambda options: options.doubled / 2, Plain)
+by_reflection("conversion", float, Plain)
+by_reflection("appears", lambda options: getattr(options, "scale", 1.0), types.SimpleNamespace)
+by_reflection(
+    "namespace_text", lambda each: float(str(each)[16:-1]), lambda: types.SimpleNamespace(scale=1.0)
+)
+by_reflection("arguments", lambda options: first(**vars(options)), lambda: argparse.Namespace(scale=1.0))
+
+
+def by_item(name, make_container, key, read=None):
+    def make():
+        held = make_container()
+        return lambda: float(read(held) if read else held[key]), putting(held, key)
+
+    make.__name__ = name
+    changing(make)
+
+
+by_item("user_dict", lambda: collections.UserDict(a=1.0), "a")
+by_item("user_list", lambda: collections.UserList([1.0]), 0)
+by_item("chain_map", lambda: collections.ChainMap({}, {"a": 1.0}), "a")
+by_item("ordered_dict", lambda: collections.OrderedDict(a=1.0), "a")
+by_item("new_key", dict, "a", lambda held: held.get("a", 1.0))
+by_item("deque", lambda: collections.deque([1.0]), 0)
+by_item("numpy_array", lambda: np.ones(3), 1)
+by_item("object_array", lambda: np.array([1.0, None]), 0)
+by_item("vector", lambda: td.vec2(1.0, 1.0), 0)
+by_item("array_module", lambda: array.array("d", [1.0]), 0)
+by_item("ctypes_array", lambda: (ctypes.c_double * 1)(1.0), 0)
+by_item("torch_tensor", lambda: pytest.importorskip("torch").ones(2), 0)
+by_item("torch_reduction", lambda: pytest.importorskip("torch").ones(1), 0, lambda held: held.sum().item())
+
+
+@changing
+def torch_parameter():
+    layer = pytest.importorskip("torch").nn.Linear(1, 1)
+    layer.weight.data.fill_(1.0)
+    return lambda: layer.weight.item(), layer.weight.data.fill_
+
+
+@changing
+def sparse_matrix():
+    matrix = pytest.importorskip("scipy.sparse").csr_array(np.eye(2))
+    matrix.diagonal()
+    return lambda: matrix.diagonal()[0], putting(matrix.data, 0)
+
+
+@changing
+def config_parser():
+    parser = configparser.ConfigParser()
+    parser["run"] = {"scale": "1"}
+    return lambda: parser.getfloat("run", "scale"), lambda value: parser.set("run", "scale", str(value))
+
+
+@changing
+def environment():
+    return lambda: float(os.getenv("TREADLE_TEST_SCALE")), lambda v: os.environ.update(
+        TREADLE_TEST_SCALE=str(v)
+    )
+
+
+@changing
+def a_set():
+    held = {1.0}
+    return lambda: max(held), held.add
+
+
+@changing
+def dict_order():
+    held = {1.0: None, 2.0: None, 3.0: None}
+    return lambda: next(iter(held)), lambda value: held.update({value - 1: held.pop(value - 1)})
+
+
+@changing
+def mapping_proxy():
+    proxy = types.MappingProxyType(held := {"a": 1.0})
+    return lambda: proxy["a"], putting(held, "a")
+
+
+@changing
+def class_attribute():
+    base = type("Base", (), {"scale": 1.0})
+    options = type("Derived", (base,), {})()
+    return lambda: options.scale, setting(base)
+
+
+@changing
+def replaced_method():
+    kind = type("Kind", (), {"__float__": lambda self: 1.0})
+    options = kind()
+    return lambda: float(options), lambda value: setattr(kind, "__float__", lambda self: value)
+
+
+@changing
+def private_slot():
+    options = Slotted()
+    return options.hidden, setting(options, "_Slotted__hidden")
+
+
+@changing
+def forwarded_attribute():
+    class Forwarding:
+        def __getattr__(self, name):
+            return held[name]
+
+    held, options = {"scale": 1.0}, Forwarding()
+    return lambda: options.scale, putting(held, "scale")
+
+
+@changing
+def partial_keywords():
+    read = functools.partial(first, scale=1.0)
+    return read, putting(read.keywords, "scale")
+
+
+@changing
+def default_argument():
+    def read(scale=1.0):
+        return scale
+
+    return read, lambda value: setattr(read, "__defaults__", (value,))
+
+
+@changing
+def function_attribute():
+    def read():
+        return read.scale
+
+    read.scale = 1.0
+    return read, setting(read)
+
+
+@changing
+def closure_behind_a_library():
+    scale = 1.0
+
+    @functools.singledispatch
+    def read(value):
+        raise NotImplementedError
+
+    read.register(int, lambda value: scale)
+
+    def change(value):
+        nonlocal scale
+        scale = value
+
+    return lambda: read(0), change
+
+
+@changing
+def context_manager():
+    options = Options()
+
+    @contextlib.contextmanager
+    def scope():
+        yield options.scale
+
+    def read():
+        with scope() as scale:
+            return scale
+
+    return read, setting(options)
+
+
+@changing
+def cached_object():
+    settings = functools.cache(lambda: Options())
+    settings()
+    return lambda: settings().scale, lambda value: setattr(settings(), "scale", value)
+
+
+@changing
+def cleared_cache():
+    held = [1.0]
+    read = functools.lru_cache(lambda: held[0])
+    read()
+    return read, lambda value: (held.insert(0, value), read.cache_clear())
+
+
+@changing
+def returned_by_a_helper():
+    options = Options()
+
+    def current():
+        return options
+
+    return lambda: first(**vars(current())), setting(options)
+
+
+@changing
+def thread_local():
+    local = threading.local()
+    local.scale = 1.0
+    return lambda: local.scale, setting(local)
+
+
+@changing
+def context_variable():
+    variable = contextvars.ContextVar("scale", default=1.0)
+    return lambda: variable.get(), variable.set
+
+
+@changing
+def weak_reference():
+    reference = weakref.ref(options := Options())
+    return lambda: reference().scale, setting(options)
+
+
+@changing
+def logging_level():
+    log = logging.Logger("scales", 1)
+    return lambda: log.getEffectiveLevel(), lambda value: log.setLevel(int(value))
+
+
+@pytest.mark.parametrize("make", CHANGING)
+def test_a_change_is_seen_and_nothing_else_records(cpu, make, monkeypatch):
+    monkeypatch.setenv("TREADLE_TEST_SCALE", "1")
+    read, change = make()
+    call, recordings = storing(read)
+    assert ([call(), call()], len(recordings)) == ([1, 1], 1)
+    for value in (2.0, 3.0):
+        change(value)
+        assert ([call(), call()], len(recordings)) == ([value, value], value)
+
+
+def test_keywords_from_a_dataclass_on_every_tier(tier):
+    options, out = Options(), td.zeros(2)
+
+    @td.program
+    def program(out):
+        store(out, **dataclasses.asdict(options))
+
+    for options.scale in (1.0, 2.0):
+        program(out)
+        assert out.read().tolist() == [options.scale] * 2
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """A package in a folder like the one that pip installs to."""
+    (package := tmp_path / "site-packages" / "vendor").mkdir(parents=True)
+    (package / "__init__.py").write_text("def scale():\n    from . import cfg\n    return cfg.SCALE\n")
+    (package / "cfg.py").write_text("SCALE = 1.0\ndef get():\n    return globals()['SCALE'.upper()]\n")
+    monkeypatch.syspath_prepend(package.parent)
+    yield
+    for name in ("vendor", "vendor.cfg"):
+        sys.modules.pop(name, None)
+
+
+def imports_a_module():
+    import vendor.cfg
+
+    return vendor.cfg.SCALE
+
+
+def imports_a_name():
+    from vendor.cfg import SCALE
+
+    return SCALE
+
+
+def imports_by_a_string():
+    return importlib.import_module("vendor.cfg").SCALE
+
+
+def calls_an_installed_helper():
+    import vendor
+
+    return vendor.scale()
+
+
+def calls_a_helper_that_uses_globals():
+    from vendor import cfg
+
+    return cfg.get()
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize(
+    "read",
+    [
+        imports_a_module,
+        imports_a_name,
+        imports_by_a_string,
+        calls_an_installed_helper,
+        calls_a_helper_that_uses_globals,
+    ],
+)
+def test_a_module_is_followed_wherever_it_is(cpu, installed, read, is_loaded):
+    if is_loaded:
+        importlib.import_module("vendor.cfg")
+    call, recordings = storing(read)
+    assert [call(), call()] == [1, 1]
+    sys.modules["vendor.cfg"].SCALE = 2.0
+    assert ([call(), call()], len(recordings)) == ([2, 2], 2)
+
+
+def test_arguments_that_are_changed_in_place(cpu):
+    @dataclasses.dataclass
+    class State:
+        out: td.Resident
+        gain = 1.0
+
+        def __post_init__(self):
+            self.table, self.steps = [1.0], 0
+
+    recordings = []
+
+    @td.program
+    def program(state, options, names):
+        recordings.append(1)
+        store(state.out, state.gain * state.table[0] * options.scale * len(names))
+
+    state, options, names = State(td.zeros(1)), Plain(), {"a"}
+    changes = [
+        lambda: None,
+        lambda: state.table.insert(0, 2.0),
+        lambda: setattr(State, "gain", 2.0),
+        lambda: setattr(state, "gain", 4.0),
+        lambda: setattr(options, "scale", 2.0),
+        lambda: names.add("b"),
+    ]
+    for done, change in enumerate(changes):
+        change()
+        for state.steps in range(2):
+            program(state, options, names)
+        assert (state.out.read()[0], len(recordings)) == (2**done, done + 1)
+
+
+def test_a_method_called_add_is_no_log(cpu):
+    class Adder(Plain):
+        def add(self, out):
+            store(out, self.scale)
+
+    adder, out = Adder(), td.zeros(1)
+
+    @td.program
+    def program(out):
+        adder.add(out)
+
+    for adder.scale in (1.0, 2.0):
+        program(out)
+        assert out.read()[0] == adder.scale
+
+
+class Colour(enum.Enum):
+    RED = 1.0
+
+
+class Shape(abc.ABC):
+    @abc.abstractmethod
+    def area(self): ...
+
+
+class Simulation(Shape):
+    """What it holds besides `scale` changes, or cannot be compared, but is not read."""
+
+    def __init__(self):
+        self.scale, self.steps, self.lock = 1.0, 0, threading.Lock()
+        self.source, self.generator = io.StringIO("1"), np.random.default_rng()
+
+    def area(self):
+        with self.lock:
+            return helper(self) if hasattr(self, "scale") else 0.0
+
+
+class Pair(typing.NamedTuple):
+    low: float
+    high: float
+
+
+def helper(simulation):
+    return simulation.scale
+
+
+LOG, PATTERN, FILE = logging.getLogger("guards"), re.compile(r"\d+"), pathlib.Path("runs") / "1.txt"
+TABLE, PAIR, SIMULATION = np.arange(3.0), Pair(1.0, 2.0), Simulation()
+
+
+def logs():
+    LOG.warning("recording %s", SIMULATION)
+    logging.getLogger(__name__).info("a step")
+    print("a step", file=sys.stderr)
+    return 1.0
+
+
+def warns():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.warn("a step", stacklevel=1)
+    return 1.0
+
+
+def uses_scipy():
+    from scipy import sparse, special
+
+    return special.gamma(2.0) * sparse.eye_array(3).toarray()[0, 0]
+
+
+STEADY = {
+    "numpy": lambda: (
+        np.linalg.norm(np.linspace(0, 1, 2)) * np.float32(1) * TABLE[1] * np.sign(np.finfo(f32).eps)
+    ),
+    "seeded": lambda: np.random.default_rng(0).integers(1, 2) * random.Random(0).randint(1, 1),
+    "math": lambda: math.sqrt(math.cos(0.0)) * float(fractions.Fraction(1) * int(decimal.Decimal(1))),
+    "logging": logs,
+    "warnings": warns,
+    "scipy": uses_scipy,
+    "enum": lambda: Colour.RED.value * Colour(1.0).value * len(Colour),
+    "records": lambda: PAIR.low * dataclasses.replace(Options(), scale=1.0).scale * PAIR._asdict()["low"],
+    "text": lambda: float(PATTERN.match(FILE.stem)[0]) * float(re.sub("a", "", "a1")) * json.loads("1"),
+    "dates": lambda: (datetime.date(2000, 1, 2) - datetime.date(2000, 1, 1)).days,
+    "tools": lambda: functools.reduce(operator.mul, itertools.repeat(1.0, 2)) * collections.Counter("a")["a"],
+    "cache": functools.cache(lambda: 1.0),
+    "unread_attributes": lambda: SIMULATION.area() * isinstance(SIMULATION, Shape),
+    "a_clock_that_is_not_read": lambda: time.time() if PAIR.low < 0 else 1.0,
+}
+
+
+@pytest.mark.parametrize("name", STEADY)
+def test_ordinary_python_records_once(cpu, name):
+    call, recordings = storing(STEADY[name])
+    for SIMULATION.steps in range(3):
+        assert call() == 1
+        np.random.random(), random.random(), re.compile(f"{name}{SIMULATION.steps}")
+        SIMULATION.generator.random(), logging.getLogger(f"guards.{name}").error("between calls")
+    assert len(recordings) == 1
+
+
+def test_training_and_solving_record_once(cpu):
+    device, recordings = nn.Device("cpu"), []
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 1)).to(device)
+    optimiser, matrix = nn.optim.Adam(model.parameters()), linalg.csr(2 * np.eye(2, dtype=f32))
+
+    @td.program
+    def step(x, b):
+        recordings.append(1)
+        optimiser.zero_grad()
+        (model(x) ** 2).mean().backward()
+        optimiser.step()
+        return linalg.cg(matrix, b).x
+
+    for k in range(3):
+        optimiser.param_groups[0]["lr"] /= 2
+        assert step(device.tensor(np.ones((2, 2), f32)), td.full(2, 2.0 * k)).read().tolist() == [k, k]
+    assert len(recordings) == 1
+
+
+@pytest.fixture
+def readers(tmp_path):
+    """Functions that read what cannot be compared, by the words that name it in the warning."""
+    generator, legacy, numbers = np.random.default_rng(0), random.Random(0), (k for k in range(9))
+    cycle, source, file = itertools.cycle([1.0]), io.StringIO("123"), tmp_path / "scale.txt"
+    file.write_text("1")
+    with contextlib.closing(sqlite3.connect(":memory:")) as database, ThreadPoolExecutor(1) as pool:
+        yield {
+            "`generator` .a random": lambda: generator.random(),
+            "`legacy` .a random": lambda: legacy.uniform(0, 1),
+            "random.random` .a random": lambda: random.random(),
+            "np.random.rand` .a random": lambda: np.random.rand(),
+            "getrandbits` .a random": lambda: np.random.default_rng().random(),
+            "Random..` .a random": lambda: random.Random().random(),
+            "`numbers` .an iterator": lambda: next(numbers),
+            "`cycle` .an iterator": lambda: next(cycle),
+            "time.time` .a clock": lambda: time.time(),
+            "datetime.now` .a clock": lambda: datetime.datetime.now().second,
+            "`read` .a clock": functools.partial(time.perf_counter),
+            "`source` .a file": lambda: float(source.read(1)),
+            "read_text` .a file": lambda: float(file.read_text()),
+            "loadtxt` .": lambda: float(np.loadtxt(file)),
+            "`database` .": lambda: database.execute("select 1").fetchone()[0],
+            "`pool": lambda: pool.submit(float, 1).result(),
+        }
+
+
+def test_what_cannot_be_compared_records_anew_with_one_warning(cpu, readers):
+    for words, read in readers.items():
+        call, recordings = storing(read)
+        with pytest.warns(td.RecordingWarning, match=words) as caught:
+            call(), call(), call()
+        assert (len(caught), len(recordings), caught[0].filename) == (1, 3, __file__), words
+
+
+def test_a_generator_that_is_put_back_advances_again(cpu):
+    generator = random.Random()
+    call, _ = storing(generator.random)
+    oracle = random.Random(0)
+    expected = [np.float32(oracle.random()), oracle.random()]
+    with pytest.warns(td.RecordingWarning):
+        for _ in range(2):
+            generator.seed(0)
+            assert [call(), generator.random()] == expected
+
+
+def test_the_generator_of_pytorch(cpu):
+    torch = pytest.importorskip("torch")
+    call, _ = storing(lambda: torch.rand(1).item())
+    with pytest.warns(td.RecordingWarning, match="torch.default_generator"):
+        assert len({call(), call(), call()}) == 3
+
+
+def test_recording_under_a_profiler(cpu):
+    options = Options()
+    call, recordings = storing(lambda: options.scale)
+    with cProfile.Profile() as profiler:
+        assert [call(), call(), len(recordings)] == [1, 1, 1]
+        helper(options)
+    assert helper.__code__ in [each.code for each in profiler.getstats()]
+    assert sys.getprofile() is None
