@@ -644,6 +644,20 @@ def test_a_generator_that_is_put_back_advances_again(cpu):
             assert [call(), generator.random()] == expected
 
 
+def test_a_program_that_alternates_keeps_both_recordings(cpu):
+    options = Options()
+    call, recordings = storing(lambda: options.scale)
+    for options.scale in (1.0, 2.0) * 3:
+        assert call() == options.scale
+    assert len(recordings) == 2
+
+
+def test_a_program_that_changes_what_it_reads_does_so_at_each_call(cpu):
+    scales = [1.0, 2.0]
+    call, _ = storing(lambda: scales.reverse() or scales[0])
+    assert [call() for _ in range(5)] == [2, 1, 2, 1, 2]
+
+
 def test_the_generator_of_pytorch(cpu):
     torch = pytest.importorskip("torch")
     call, _ = storing(lambda: torch.rand(1).item())

@@ -258,7 +258,7 @@ class RecordedLoop(_Recorded):
                 self._note_exit()
             if not self._retype():
                 return
-            require_unchanged(self._recorder, self._watch, self.site)
+            require_unchanged(self._recorder, self._region, self.site)
 
     def _begin(self) -> None:
         loop, recorder = self._loop, self._recorder

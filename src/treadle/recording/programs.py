@@ -198,15 +198,20 @@ class Program(Decorated):
         for recording, driver in reversed(known):
             if recording.is_valid(invocation):
                 return recording, recording.replay_for(invocation, driver, settings)
-        known[:] = [each for each in known[1 - _MOST_ALTERNATIVES :] if each[0].is_current()]
+        # One that is out of date stays, for a program that alternates, as between training and testing.
+        outdated = [each for each in known if not each[0].is_current()]
+        known[:] = [each for each in known if each not in outdated[:-1]][1 - _MOST_ALTERNATIVES :]
         recording, replay = self._record(invocation, settings)
-        known.append((recording, replay.driver))
+        # If it has changed what it read, a replay would leave that out, even from the same state.
+        if recording.is_current():
+            known.append((recording, replay.driver))
         self._warn_of(recording.incomparable())
         return recording, replay
 
     def _warn_of(self, incomparable: dict[str, str]) -> None:
-        """Once for each thing, however many recordings read it."""
-        if new := [f"`{name}` ({what})" for name, what in incomparable.items() if name not in self._warned]:
+        """Once for each cause, however many recordings have it."""
+        if incomparable and self._warned.isdisjoint(incomparable):
+            new = [f"`{name}` ({what})" for name, what in incomparable.items()]
             more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
             code = self.__wrapped__.__code__
             warnings.warn_explicit(
