@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import GeneratorType
 from typing import Any, Literal
 
 import numpy as np
 
-from treadle import ir
 from treadle.errors import CompileError
 from treadle.graph.nodes import Branch, Carry, Node
-from treadle.lang.types import resolve_value, scalar_type
+from treadle.lang.types import resolve_value
 from treadle.recording import constructs
+from treadle.recording.assertions import Piece, record_assertion
 from treadle.recording.carrying import UNBOUND, Carrier, converted, is_number, settled, typing_of
 from treadle.recording.constructs import Locals, truth
 from treadle.recording.hints import hint_for, note_hint
@@ -24,8 +24,7 @@ from treadle.recording.recorders import recorder_now
 from treadle.recording.rewriting import Site
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident
-from treadle.runtime.routines import Routine
-from treadle.runtime.scalar_maths import apply, retyped
+from treadle.runtime.scalar_maths import retyped
 from treadle.runtime.scalars import Loose, Scalar, as_snapshot, maximum, minimum, where
 
 
@@ -91,15 +90,12 @@ def repeats(condition: Any, site: Site) -> bool:
     return bool(truth(condition))
 
 
-def asserted(condition: Any, site: Site) -> Any:
+def asserted(condition: Any, site: Site, message: Callable[[], Iterable[Piece]]) -> Any:
     """What is left for Python's `assert` to test. The device tests a Scalar, and a replay fails with it."""
     condition, recorder = as_snapshot(condition), recorder_now()
     if not (recorder and isinstance(condition, Scalar)):
         return condition
-    name, holds = recorder.functions[-1].__name__, ir.Param("holds", ir.BOOL)
-    check = ir.Check(holds, ir.Site(0, AssertionError, site.text or "assertion failed", site.span))
-    routine = Routine(ir.Function(name, (), (holds,), [check], (holds,)), is_scalar=True)
-    apply(routine, scalar_type(ir.BOOL), [truth(condition)])
+    record_assertion(recorder.functions[-1].__name__, truth(condition), message(), site.span)
     return True
 
 

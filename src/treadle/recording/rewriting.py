@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -255,10 +256,17 @@ with {name}:
     visit_Raise = visit_Return
 
     def visit_Assert(self, node: ast.Assert) -> Any:
-        site = self._site(node, node.msg)
-        if isinstance(node.msg, ast.Constant):
-            self.sites[-1].text = str(node.msg.value)
-        node.test = _expression(f"{CONTROL}.asserted(TEST, {site})", node.test, TEST=self.visit(node.test))
+        """For a device to test, the message is taken apart into values, conversions and formats."""
+        message = deepcopy(node.msg) or ast.Constant("assertion failed")
+        pieces = [
+            [self.visit(part.value), ast.Constant(part.conversion), part.format_spec or ast.Constant("")]
+            if isinstance(part, ast.FormattedValue)
+            else [self.visit(part), ast.Constant(-1), ast.Constant("")]
+            for part in (message.values if isinstance(message, ast.JoinedStr) else [message])
+        ]
+        listed = ast.Tuple([ast.Tuple(piece, ast.Load()) for piece in pieces], ast.Load())
+        call = f"{CONTROL}.asserted(TEST, {self._site(node)}, lambda: PIECES)"
+        node.test = _expression(call, node.test, TEST=self.visit(node.test), PIECES=listed)
         return node
 
     def _can_wait(self, node: ast.AST) -> bool:
