@@ -26,12 +26,17 @@ def for_webgpu(plan: Plan, *, is_wide: bool = False) -> Plan:
 
 
 def for_large_webgpu(plan: Plan) -> Plan:
-    """For a device with 64-bit numbers and high limits, but still no subgroups. Raises `TierError`."""
+    """Raises `TierError`."""
+    return _for(plan, large_webgpu())
+
+
+def large_webgpu() -> PortableDriver:
+    """A device with 64-bit numbers and high limits, but still no subgroups."""
     driver = PortableDriver(is_wide=True)
     driver.target = driver.target._replace(
         storage_buffers=1 << 10, binding_bytes=(1 << 31) - 1, workgroup_size=1024, shared_bytes=48 << 10
     )
-    return _for(plan, driver)
+    return driver
 
 
 def for_cpu(plan: Plan) -> Plan:

@@ -22,6 +22,7 @@ from treadle.recording import arenas, control, hints, rewriting
 from treadle.recording.deferred import defer
 from treadle.recording.invocations import Invocation, annotated, is_host_array
 from treadle.recording.plans import Plan
+from treadle.recording.portable import large_webgpu
 from treadle.recording.recorders import ProgramRecorder, author_span, recorder_now
 from treadle.recording.recordings import Recording, detached, on_the_host
 from treadle.runtime import deferral, queue
@@ -31,7 +32,7 @@ from treadle.runtime.cells import next_serial
 from treadle.runtime.creation import resident
 from treadle.runtime.pickling import Decorated
 from treadle.runtime.settings import Settings, current, overriding
-from treadle.runtime.tiers import candidates
+from treadle.runtime.tiers import candidates, driver_for
 
 _MOST_RECORDINGS = 32
 """Each owns its temporaries, so the oldest make way."""
@@ -126,10 +127,21 @@ class Program(Decorated):
             )
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """Records and compiles the program for these arguments, without running it."""
+        """Records and compiles the program for these arguments, without running it.
+
+        A program that needs WebGPU is planned on a machine that has no such device too, since the plan can
+        still be saved or built into a page.
+        """
         with queue.LOCK:
             invocation = Invocation(self._subject, self._parameters, self._in_order(args, kwargs))
-            return Plan(*self._choose(invocation), invocation, self._parameters)
+            try:
+                chosen = self._choose(invocation)
+            except _NeedsWebGPU as error:
+                if "webgpu" not in error.reasons or isinstance(driver_for("webgpu", current()), Driver):
+                    raise
+                with overriding({"prefer": ("webgpu",), "device": large_webgpu()}):
+                    chosen = self._record(invocation, current())
+            return Plan(*chosen, invocation, self._parameters)
 
     def py_func(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the same text eagerly, call by call, with the same types and the same bits."""
