@@ -1,19 +1,9 @@
-"""Generators of small loops that may or may not be free of races, as source text."""
+"""Generators of small loops that may or may not be free of races, as source text.
 
-from typing import NamedTuple
+`races.py` checks them, on arguments that it makes from the `SEED` at the end of the text.
+"""
 
-from hypothesis import strategies
-
-from . import Writer
-
-
-class Pattern(NamedTuple):
-    source: str
-    seed: int
-
-    def __repr__(self):
-        return f"seed {self.seed}:\n{self.source}"
-
+from .writer import Case, Writer
 
 INDICES_HEADER = (
     "def kernel(a: Array[i32], b: Array2D[i32], v: Array[ivec2], data: Array[i32], h: int, w: int, c: int):"
@@ -21,11 +11,11 @@ INDICES_HEADER = (
 _HUGE = ("65536", "1073741824", "2147483647", "(-2147483648)")
 
 
-class _Indices(Writer):
+class Indices(Writer):
     """A line has at most one index that may fail. Reads stand in assertions, so that none is dead."""
 
-    def __init__(self, draw):
-        super().__init__(draw)
+    def __init__(self, random):
+        super().__init__(random)
         self.indices = []
         self.places = []
 
@@ -133,7 +123,7 @@ class _Indices(Writer):
         else:
             (self.counted_while if form == 11 else self.loop)(depth - 1)
 
-    def pattern(self):
+    def case(self):
         if self.one_in(6):
             self.line("if data[3] > 2: c = data[4] & 3")
         if self.one_in(5):
@@ -143,14 +133,14 @@ class _Indices(Writer):
             self.line(f"c = {self.pick('0', 'w', '1')}")
             self.nested("for k in counted(8):", lambda: self.line(f"if data[k] > 2: {update}"))
         self.loop(2)
-        return Pattern("\n".join([INDICES_HEADER, *self.lines, ""]), self.between(0, 9999))
+        return Case("\n".join([INDICES_HEADER, *self.lines, f"SEED = {self.between(0, 9999)}", ""]))
 
 
-class _Folds(Writer):
+class Folds(Writer):
     """Updates of locals and of bins that look more or less like reductions and scatters."""
 
-    def __init__(self, draw):
-        super().__init__(draw)
+    def __init__(self, random):
+        super().__init__(random)
         self.operator = self.pick("({} + {})", "min({}, {})", "({} ^ {})", "max({}, {})", "({} * {})")
         self.logic = self.pick("and", "or")
         self.better = self.pick("<", ">")
@@ -239,19 +229,9 @@ class _Folds(Writer):
                 header = "for _ in range(y[i] & 3):" if form == 9 else f"if {self.test()}:"
                 self.nested(header, lambda: self.statements(depth - 1))
 
-    def pattern(self):
+    def case(self):
         self.line("total, best, arg, flag = y[0], y[1], -1, y[2] > 7")
         self.nested("for i in range(len(x)):", lambda: (self.line("copy = 0"), self.statements(2)))
         self.line("return total, best, arg, flag")
         header = "def kernel(x: Array[i32], y: Array[i32], out: Array[i32], bins: Array[ivec2]):"
-        return Pattern("\n".join([header, *self.lines, ""]), self.between(0, 9999))
-
-
-@strategies.composite
-def index_patterns(draw):
-    return _Indices(draw).pattern()
-
-
-@strategies.composite
-def fold_patterns(draw):
-    return _Folds(draw).pattern()
+        return Case("\n".join([header, *self.lines, f"SEED = {self.between(0, 9999)}", ""]))

@@ -7,12 +7,13 @@ import warnings
 from collections import defaultdict
 
 import numpy as np
-from fuzzing import available_tiers, fuzz, is_fair, load, time_limit
-from fuzzing.patterns import fold_patterns, index_patterns
 
 import treadle as td
 from treadle import ir
 from treadle.analysis.proof import Spread
+
+from . import load
+from .comparison import is_fair
 
 NAMES = {name: getattr(td, name) for name in ("Array", "Array2D", "i32", "u32", "i64", "ivec2")} | {
     "counted": range
@@ -153,7 +154,7 @@ def verdict_for(kernel, arguments):
 
 def assert_needed_checks_are_kept(function, doubts, run):
     checked = {(s.site.span.line, s.site.error) for s, doubt in doubts.items() if doubt != "from_end"}
-    assert run.failures <= checked
+    assert run.failures <= checked, "a check that fails was dropped"
     for bound in ir.walk(function.body):
         if isinstance(bound, ir.Bound) and re.search("`[abv]`", bound.site.message):
             doubt = doubts.get(bound)
@@ -166,7 +167,7 @@ def assert_needed_checks_are_kept(function, doubts, run):
                 assert allowed.get(doubt, True), f"{bound.site.span.text}: {index} of {extent} is not {doubt}"
 
 
-def outcomes(kernel, arguments, tiers):
+def outcomes(kernel, source, arguments, tiers):
     """From each tier that takes the call: the result or the error, and the arguments afterwards."""
     for tier in tiers:
         copies = {name: value.copy() for name, value in arguments.items()}
@@ -176,25 +177,32 @@ def outcomes(kernel, arguments, tiers):
             except (IndexError, AssertionError) as error:
                 outcome = error
             except td.TierError as error:
-                if is_fair(error):
+                if is_fair(error, source):
                     continue
                 raise
         yield tier, outcome, copies
 
 
-def assert_tiers_agree(kernel, arguments, tiers, run, expected):
-    for tier, error, found in outcomes(kernel, arguments, tiers):
+def agreeing_tiers(kernel, source, arguments, tiers, run, expected):
+    for tier, error, found in outcomes(kernel, source, arguments, tiers):
         if error or run.failures:
             line = min((line for line, _ in run.failures), default=None)
-            assert (line, type(error)) in run.failures and re.search(rf"line {line}\b", str(error)), tier
+            is_right = (line, type(error)) in run.failures and re.search(rf"line {line}\b", str(error))
+            assert is_right, f"{tier} gives the wrong failure\n{error}, not one of {run.failures}"
         else:
             np.testing.assert_equal(found, expected, tier)
+        yield tier
 
 
-def check_indices(pattern):
-    kernel = td.kernel(load(pattern.source, NAMES)["kernel"])
-    rng = np.random.default_rng(pattern.seed)
-    labels = []
+def loaded(source):
+    module = load(source, NAMES)
+    return td.kernel(module["kernel"]), np.random.default_rng(module["SEED"])
+
+
+def check_indices(source, tiers):
+    """A loop that the proof accepts has no race, and a check that it drops is needless."""
+    kernel, rng = loaded(source)
+    ran, covers = set(), set()
     for _ in range(CALLS_PER_PATTERN):
         arguments = index_arguments(rng)
         after = {name: value.copy() for name, value in arguments.items()}
@@ -204,49 +212,36 @@ def check_indices(pattern):
             except ValueError as error:
                 assert "index space" in str(error)
                 continue
-            run = BruteForce(pattern.source, after, spread.axes if spread else 0)
+            run = BruteForce(source, after, spread.axes if spread else 0)
             try:
                 assert_needed_checks_are_kept(function, doubts, run)
-                assert not run.races()
-                if pattern.seed % 8 == 1 and "run" not in labels and run.indices:
-                    assert_tiers_agree(
-                        kernel, arguments, available_tiers() if spread else ["cpu"], run, after
-                    )
-                    labels.append("run")
+                assert not run.races(), "the proof accepts a race"
+                if not ran and run.indices:
+                    takers = [tier for tier in tiers if spread or tier == "cpu"]
+                    ran.update(agreeing_tiers(kernel, source, arguments, takers, run, after))
             except AssertionError as error:
                 error.add_note(
                     str({name: x.shape if x.ndim and name != "data" else x for name, x in after.items()})
                 )
                 raise
-            labels.append("accepted" if spread else "refused")
-    return labels
+            covers.add(f"index patterns that the proof {'accepts' if spread else 'refuses'}")
+    return ran, covers
 
 
-@time_limit
-def test_accepted_loops_have_no_race_and_dropped_checks_are_needless():
-    tally = fuzz(index_patterns(), check_indices, seconds=40)
-    assert tally["accepted"] > tally["cases"] and tally["refused"]
-
-
-def check_folds(pattern):
-    """Integer reductions and scatters that run in parallel must give what the loop gives in order."""
-    kernel = td.kernel(load(pattern.source, NAMES)["kernel"])
-    rng = np.random.default_rng(pattern.seed)
+def check_folds(source, tiers):
+    """Integer reductions and scatters must give what the loop gives in order, be it parallel or not."""
+    kernel, rng = loaded(source)
     shapes = {"x": 9, "y": 9, "out": 9, "bins": (4, 2)}
-    tiers = available_tiers() if pattern.seed % 32 == 1 else ["cpu"]
+    ran, covers = set(), set()
     for _ in range(CALLS_PER_PATTERN):
         arguments = {name: rng.integers(0, 16, shape, np.int32) for name, shape in shapes.items()}
-        if not verdict_for(kernel, arguments)[2]:
-            return ["refused"]
+        spread = verdict_for(kernel, arguments)[2]
+        covers.add(f"fold patterns that the proof {'accepts' if spread else 'refuses'}")
         expected = {name: array.copy() for name, array in arguments.items()}
         with np.errstate(all="ignore"):
             wanted = [int(x) for x in kernel.py_func(**expected)]
-        for tier, results, found in outcomes(kernel, arguments, tiers):
+        takers = [tier for tier in tiers if spread or tier == "cpu"]
+        for tier, results, found in outcomes(kernel, source, arguments, takers):
             np.testing.assert_equal(([int(x) for x in results], found), (wanted, expected), tier)
-    return ["accepted"]
-
-
-@time_limit
-def test_accepted_reductions_and_scatters_mean_what_python_means():
-    tally = fuzz(fold_patterns(), check_folds, seconds=20)
-    assert tally["accepted"] and tally["refused"]
+            ran.add(tier)
+    return ran, covers

@@ -1,0 +1,40 @@
+"""The kinds of case that are generated, how each is checked, and how often it is chosen."""
+
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from . import comparison, guards, kernels, patterns, programs, races
+
+
+class Family(NamedTuple):
+    """`check` takes a case's text and the tiers, as `comparison.check` does."""
+
+    writer: Callable
+    weight: float
+    check: Callable = comparison.check
+
+    def case(self, seed):
+        return self.writer(random.Random(f"case {seed}")).case()
+
+
+def _large(random):
+    return kernels.Kernel(
+        random, is_large=True, has_weak=WIDTHS and random.random() < 0.5, may_fail=random.random() < 0.3
+    )
+
+
+WIDTHS = False
+
+FAMILIES = {
+    "kernels": Family(kernels.Kernel, 22),
+    "failures": Family(partial(kernels.Kernel, may_fail=True), 10),
+    "large": Family(_large, 1),
+    "fusion": Family(programs.Calls, 6),
+    "programs": Family(programs.Program, 12),
+    "indices": Family(patterns.Indices, 7, races.check_indices),
+    "folds": Family(patterns.Folds, 5, races.check_folds),
+    "guards": Family(guards.Guards, 10),
+    "widths": Family(partial(kernels.Kernel, has_weak=True), 26),
+}

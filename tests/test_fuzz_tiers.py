@@ -1,0 +1,20 @@
+"""A seeded minute of `make fuzz`: the same generated kernels and programs each time, on every tier."""
+
+import pytest
+
+from tests.fuzzing.campaign import Campaign
+from tests.fuzzing.comparison import available_tiers
+from tests.fuzzing.families import FAMILIES
+
+
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name not in ("guards", "widths", "programs")]
+)
+def test_generated_code_means_what_python_means(family, tmp_path):
+    programs = max(2, round(0.8 * FAMILIES[family].weight))
+    campaign = Campaign(
+        {family: FAMILIES[family]}, available_tiers(), tmp_path, programs=programs, shrink_seconds=10
+    )
+    campaign.run()
+    assert not campaign.reproducers, campaign.reproducers[0].read_text(encoding="utf-8")
+    assert campaign.counts[family]["cpu"] > programs / 2, campaign.report()
