@@ -61,8 +61,9 @@ def _outcome(trial):
 
 
 def _reports(error, failure):
-    numbers = r"\(index {}, length {}\)".format(*failure.numbers) if failure.numbers else ""
-    return type(error) is failure.error and re.search(rf"(?s)line {failure.line}\b.*{numbers}", str(error))
+    numbers = "(index {}, length {})".format(*failure.numbers) if failure.numbers else ""
+    text = str(error)
+    return type(error) is failure.error and numbers in text and re.search(rf"line {failure.line}\b", text)
 
 
 def _differences(found, expected):

@@ -25,7 +25,7 @@ class Kernel(Statements):
         self.covers.update(["64-bit types"] * has_64_bits + ["weak numbers"] * has_weak)
 
     def case(self):
-        for _ in range(1 if self.is_simple or self.is_large else self.pick(1, 1, 1, 2)):
+        for _ in range(1 if self.is_simple or self.is_large else 1 + self.one_in(6)):
             if not self.is_simple:
                 self.statements(self.pick(0, 0, 1, 2), 1)
             self.top_level_loop()
@@ -143,7 +143,7 @@ class Kernel(Statements):
             if self.may_fail and self.one_in(2):
                 self.declare("f32", f"{self.parameter('x_f32', 'Array[f32]')}[{self.index('n', 0)}]")
             self.statements(
-                self.pick(0, 0, 1) if self.is_large else self.between(1, 3), 2 * (not self.is_large)
+                self.pick(0, 0, 1) if self.is_large else self.pick(1, 1, 2, 3), 2 * (not self.is_large)
             )
             for update in updates:
                 update()

@@ -8,9 +8,19 @@ import ast
 import functools
 import time
 
+from .writer import SCAFFOLDING
+
+
+def _nodes(tree):
+    """All but those of the small functions that cases share, which would only become harder to read."""
+    yield tree
+    for statement in tree.body:
+        if getattr(statement, "name", None) not in SCAFFOLDING:
+            yield from ast.walk(statement)
+
 
 def _blocks(tree):
-    for node in ast.walk(tree):
+    for node in _nodes(tree):
         for field in ("body", "orelse"):
             if isinstance(block := getattr(node, field, None), list) and block:
                 yield block
@@ -29,7 +39,7 @@ def _definitions(tree):
 
 
 def _sizes(tree):
-    for node in ast.walk(tree):
+    for node in _nodes(tree):
         if isinstance(node, ast.Assign) and type(size := getattr(node.value, "value", None)) is int:
             for smaller in sorted({1, 2, 9, size // 2, size - 1} if size > 1 else ()):
                 if 0 < smaller < size and (smaller < size - 1 or size < 10):
@@ -48,7 +58,7 @@ def _parameters(tree):
     """Removes a parameter that nothing reads, along with the keyword arguments for it."""
 
     def remove(name):
-        for node in ast.walk(tree):
+        for node in _nodes(tree):
             if isinstance(node, ast.arguments):
                 node.args = [each for each in node.args if each.arg != name]
             elif isinstance(node, ast.Call):
@@ -70,7 +80,7 @@ def _operands(node):
 
 
 def _expressions(tree):
-    for parent in ast.walk(tree):
+    for parent in _nodes(tree):
         if isinstance(parent, ast.List):
             continue
         for field, held in ast.iter_fields(parent):
@@ -84,7 +94,7 @@ def _expressions(tree):
 
 
 def _lists(tree):
-    for node in ast.walk(tree):
+    for node in _nodes(tree):
         if isinstance(node, ast.List) and (length := len(node.elts)) > 1:
             for kept in (node.elts[:1], node.elts[: length // 2], node.elts[length // 2 :], node.elts[:-1]):
                 yield functools.partial(setattr, node, "elts", kept)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import time
+import warnings
 from typing import NamedTuple
 
 from . import Discard, Fault
@@ -49,6 +50,8 @@ def _result(check, source, tiers):
 def _serve(connection):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.enable()
+    # Shrinking tries much that makes no sense, such as an index into a number.
+    warnings.simplefilter("ignore", SyntaxWarning)
     os.environ.update(_ENVIRONMENT)
     while True:
         try:

@@ -27,7 +27,7 @@ _FLOAT_EDGES = [0.0, 0.0, 0.5, 1.0, 1.5, 2.5, 1e-9, 0.49999997, 8388607.5, 3e38,
 _FLOAT_EDGES += [2.0**power * scale for power in (24, 31, 32, 53, 63, 64) for scale in (1, 1 - 2.0**-24)]
 _INTEGER_EDGES = [0, 32, 64, 2**24, 2**30, 2**31, 2**32, 2**53, 2**62 + 2**38, 2**63]
 
-_DEFINITIONS = {
+SCAFFOLDING = {
     "unproved": "unproved = range  # Such a loop may run in order.",
     "repeated": (
         "def repeated(dtype, n, values):\n"
@@ -118,5 +118,5 @@ class Writer:
         types = [name for name in ("Array", *DTYPES, *VECTORS) if name != "bool" and name in body]
         head = [*imports, "import math", "from math import inf, nan", "", "import numpy as np", ""]
         head += ["import treadle as td", *[f"from treadle import {', '.join(types)}"] * bool(types)]
-        used = [text for name, text in _DEFINITIONS.items() if f"{name}(" in body]
+        used = [text for name, text in SCAFFOLDING.items() if f"{name}(" in body]
         return Case("\n\n\n".join(["\n".join(head), *used, body]) + "\n", frozenset(self.covers))
