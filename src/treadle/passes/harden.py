@@ -120,6 +120,9 @@ class _Hardener(ir.Rewriter):
             return _fenced(super().operation(old, args))
         if not source.is_float or name in ("select", "pick", "bitcast", "convert"):
             return super().operation(old, args)
+        if name == "sub" and not old.fast and old.args[1] is ir.const(type, -0.0):
+            # Flipping the sign of a fenced -0.0 would cancel its fence.
+            name, args = "add", (args[0], ir.const(type, 0.0))
         if name in ("div", "fma") or not (old.fast or type is ir.BOOL):
             # `x + 0.0` and `x * 0.0` are not `x` and 0.0. And WGSL refuses constants that overflow.
             overflows = all(isinstance(arg, ir.Const) for arg in args)
