@@ -61,7 +61,8 @@ def interpret(
             buffer: _Memory(array.reshape(-1).view(np.uint8), is_set=True)
             for buffer, array in zip(function.buffers, arrays, strict=True)
         }
-        top = _Invocation(values, memories, failures := [])
+        failures: list[tuple[int, Failure]] = []
+        top = _Invocation(values, memories, failures)
         _run_alone(top.whole(function.body))
         earliest = tuple(
             min(

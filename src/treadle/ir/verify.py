@@ -56,8 +56,9 @@ class MalformedError(Exception):
 
 def verify(function: Function) -> None:
     for thing in verify_part(function):
-        is_buffer = isinstance(thing, Buffer)
-        raise MalformedError(f"{thing.name} is not passed" if is_buffer else f"{thing!r} is out of scope")
+        if isinstance(thing, Value):
+            raise MalformedError(f"{thing!r} is out of scope")
+        raise MalformedError(f"{thing.name} is not passed")
 
 
 def verify_part(function: Function) -> list[Value | Buffer]:
