@@ -17,8 +17,16 @@ def real_type(subject: str, dtype: Any) -> np.dtype[Any]:
     return np.dtype(np.float32 if given.kind == "f" and given.itemsize <= 4 else np.float64)
 
 
-def as_array(value: Any) -> Any:
+def as_array(subject: str, value: Any) -> Any:
+    require_unmasked(subject, value)
     return value if isinstance(value, td.Resident) else np.asarray(value)
+
+
+def require_unmasked(subject: str, value: Any) -> None:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{subject}: a masked array's mask would be ignored; pass `a.filled(value)` or `a.data`"
+        )
 
 
 def require_shape(subject: str, vector: Any, length: int, reason: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 import treadle as td
 from treadle.linalg import products
-from treadle.linalg.inputs import as_array, real_type, require_shape
+from treadle.linalg.inputs import as_array, real_type, require_shape, require_unmasked
 from treadle.linalg.products import LANES
 
 Operator = Callable[[Any, Any], Any]
@@ -79,6 +79,7 @@ def _canonical(matrix: Any) -> Any:
     """A checked SciPy CSR array. The caller's matrix is left as it is."""
     if not isinstance(matrix, np.ndarray) and not hasattr(matrix, "tocsr"):
         raise TypeError(f"expected a SciPy sparse matrix or a NumPy matrix, not {type(matrix).__name__}")
+    require_unmasked("the matrix", matrix)
     if len(matrix.shape) != 2:
         raise ValueError(f"a matrix has two axes, but this one has the shape {matrix.shape}")
     if max(*matrix.shape, getattr(matrix, "nnz", 0)) >= _MOST_ELEMENTS - _BLOCK:
@@ -125,7 +126,7 @@ def _cut_long_rows(starts: Any, lengths: Any) -> tuple[list[Any], Any]:
 
 def spmv(a: Any, x: Any, out: Any) -> None:
     """Stores `a @ x` in `out`. The vectors have one type, which is at least as wide as the matrix's."""
-    a, x = csr(a), as_array(x)
+    a, x = csr(a), as_array("`x` of spmv", x)
     if not isinstance(out, (td.Resident, np.ndarray)):
         raise TypeError(f"`out` of spmv must be a Resident or a NumPy array, not {type(out).__name__}")
     require_shape("`x` of spmv", x, a.shape[1], f"the matrix is {a.shape[0]} x {a.shape[1]}")

@@ -49,8 +49,8 @@ def cg(
     function. It stops once the residual's norm is below `max(rtol * norm(b), atol)`, or after `maxiter`
     iterations, which is ten for each unknown unless given.
     """
-    a, b = _operator("`a`", a) if callable(a) else csr(a), as_array(b)
-    x0 = None if x0 is None else as_array(x0)
+    a, b = _operator("`a`", a) if callable(a) else csr(a), as_array("`b` of cg", b)
+    x0 = None if x0 is None else as_array("`x0` of cg", x0)
     real = _check_system(a, b, x0)
     solution: Solution = _conjugate_gradient(
         a,

@@ -112,17 +112,16 @@ class Invocation(Operands):
             return leaf._type, type(leaf) is Plain
         if leaf is None or type(leaf) in (int, bool, str):
             return type(leaf), leaf
-        if is_host_array(leaf):
+        if isinstance(leaf, np.ndarray):
             try:
                 host_arrays.view_of(leaf)
+                if not is_host_array(leaf):
+                    return type(leaf), leaf.dtype, leaf.tobytes()
                 resolve_value(leaf.dtype)
                 host_arrays.require_size(leaf.shape)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{self.subject}, parameter `{name}`: {error}") from None
             return self._place(name, leaf), leaf.shape, host_arrays.native(leaf.dtype)
-        if isinstance(leaf, np.ndarray):
-            host_arrays.view_of(leaf)
-            return type(leaf), leaf.dtype, leaf.tobytes()
         self.constants.append((name, leaf))
         return Constant(leaf)
 

@@ -84,7 +84,7 @@ def texture_on(driver: Driver, image: Any) -> Texture:
 
 def texels_of(value: Any) -> HostArray:
     """An image in one of the layouts of `TextureType`, with no copy if it has one already."""
-    image = host_arrays.view_of(np.asarray(value) if hasattr(value, "__array_interface__") else value)
+    image = host_arrays.view_of(np.asanyarray(value) if hasattr(value, "__array_interface__") else value)
     if image is None:
         raise TypeError(f"expected a td.Texture or a NumPy image, but got a {type(value).__name__}")
     channels = image.shape[2] if image.ndim == 3 else 1
