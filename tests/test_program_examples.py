@@ -73,3 +73,15 @@ def test_poisson_takes_a_matrix_market_file(tmp_path):
     io.mmwrite(tmp_path / "skew.mtx", sparse.eye_array(3, k=1))
     assert "9 unknowns, 5 iterations" in run_example("poisson", "a.mtx", cwd=tmp_path).stdout
     assert "symmetric" in run_example("poisson", "skew.mtx", cwd=tmp_path, status=1).stderr
+
+
+@pytest.mark.parametrize("prefer", ["webgpu", "cpu"])
+def test_frames_that_a_busy_gpu_draws_read_nothing_back(webgpu, prefer, monkeypatch):
+    """The device reports nothing until it is waited for. It draws, whichever tier moves the particles."""
+    canvas, state = td.Canvas(particles.WIDTH, particles.HEIGHT, tier="webgpu"), particles.empty_state(3000)
+    with monkeypatch.context() as patch, td.using(prefer=[prefer]), td.trace() as report:
+        patch.setattr("treadle.drivers.webgpu.stream.Stream._note_faults", lambda stream: None)
+        for _ in range(4):
+            particles.frame(canvas, *state)
+    assert report.readbacks == 0
+    assert state[1].read()[0] == 4 * (3000 // particles.LIFE + 1)

@@ -98,6 +98,10 @@ class Drawing:
         try:
             # Both stages may take the same array, which is uploaded once.
             distinct = {id(each): each for each in arrays}
+            for each in distinct.values():
+                # Draws ignore `prefer`, so the calls that write it may well go on running on the CPU tier.
+                if isinstance(each, Cell):
+                    each._has_returned = True
             handles = {key: staging.handle(each, False) for key, each in distinct.items()}
             passed = [handles[id(each)] for each in arrays]
             passed += (each.address if type(each) is DeviceNumber else each for each in numbers)

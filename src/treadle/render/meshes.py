@@ -16,7 +16,7 @@ from treadle.render.drawings import drawing_for, operands_for, submit
 from treadle.render.pixels import pixels_from
 from treadle.render.recipes import VEC2, Recipe, Stage
 from treadle.render.shaders import Fragment, Shader, Vertex
-from treadle.runtime import queue
+from treadle.runtime import host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.creation import resident
 from treadle.runtime.residents import Resident
@@ -44,7 +44,7 @@ class Mesh:
         self._needed = 0
         """How many positions the indices call for."""
         if indices is not None:
-            numbers = np.asarray(indices)
+            numbers = _on_host(indices)
             if numbers.size and numbers.dtype.kind not in "iu":
                 raise TypeError(
                     f"a mesh's indices must be integers, not {numbers.dtype}; convert them with astype()"
@@ -57,7 +57,7 @@ class Mesh:
                 raise ValueError(f"a mesh's indices cannot be negative, but one is {numbers.min()}")
             self._needed = int(numbers.max()) + 1 if numbers.size else 0
             self._position_type(has_indices=True)
-            self._indices = _kept(numbers.reshape(-1), np.int32)
+            self._indices = resident(numbers.reshape(-1), np.int32)
         self._position_type(has_indices=indices is not None)
 
     def __repr__(self) -> str:
@@ -91,11 +91,16 @@ class Mesh:
         return position, Binding("the mesh", parameters[: len(arrays)], arrays)
 
 
+def _on_host(given: Any) -> Any:
+    """Through `view_of`, which refuses a masked array."""
+    return host_arrays.view_of(np.asanyarray(given))
+
+
 def _positions_of(given: Any) -> Resident:
     if not is_resident(given):
-        corners = np.asarray(given)
+        corners = _on_host(given)
         is_in_threes = corners.ndim == 3 and corners.shape[1] == 3
-        return _kept(corners.reshape(-1, corners.shape[2]) if is_in_threes else corners, np.float32)
+        return resident(corners.reshape(-1, corners.shape[2]) if is_in_threes else corners, np.float32)
     elements, count = parts(given)
     if count is not None:
         raise TypeError(
@@ -103,13 +108,6 @@ def _positions_of(given: Any) -> Resident:
             "of its elements with `instances=`"
         )
     return elements
-
-
-def _kept(values: Any, dtype: Any) -> Resident:
-    """It stays on the host too, so that a draw on a second tier reads nothing back."""
-    made = resident(values, dtype)
-    made._cell._has_returned = True
-    return made
 
 
 class _Quad(Mesh):
