@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from treadle import ir
 from treadle.drivers.base import Known
+from treadle.errors import Span
 from treadle.lang.types import ValueType
 from treadle.runtime.cells import Cell
 from treadle.runtime.deferral import Command
@@ -97,6 +98,8 @@ class Call(Step):
 @dataclass(eq=False)
 class Opaque(Step):
     command: Command
+    span: Span | None = None
+    """The line that gave it, in a program."""
 
 
 @dataclass(eq=False)

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from treadle import ir
-from treadle.errors import CompileError
 from treadle.graph.nodes import Birth, Branch, Call, Carry, Held, Loop, Node, Opaque, Section, walk
 from treadle.graph.outlines import outline_of
 from treadle.lang.types import scalar_type
@@ -81,9 +80,7 @@ class Pooling:
         elif isinstance(node, Carry):
             yield Carry([*node.numbers, *((self._row(name), self._row(cell)) for name, cell in node.arrays)])
         elif isinstance(node, Call):
-            yield self._call(
-                node, [at for at, cell in enumerate(node.cells) if self._same.get(cell, cell) in self._pools]
-            )
+            yield from self._recorded_call(node)
         elif isinstance(node, Opaque):
             copies = {
                 cell: blank_cell(cell.nbytes, cell.itemsize)
@@ -125,31 +122,44 @@ class Pooling:
         numbers = [cell.nbytes // _unit(cell).size for cell in cells]
         return Call.own(routine.name, routine, cells, numbers, self._settings, clears=False)
 
-    def _call(self, call: Call, pooled: list[int]) -> Call:
+    def _recorded_call(self, call: Call) -> Iterator[Node]:
+        """A loop cannot write a pool that it sees with two shapes, so a row with another shape is copied."""
+        pools = {at: self._pools.get(self._same.get(cell, cell)) for at, cell in enumerate(call.cells)}
+        pooled = [at for at, pool in pools.items() if pool]
+        reaches = outline_of(call.variant, call.known).reaches
+        views = {pools[at]: reaches[at].view for at in pooled if reaches[at].writes}
+        copies = {
+            at: blank_cell(call.cells[at].nbytes, call.cells[at].itemsize)
+            for at in pooled
+            if views.get(pools[at], reaches[at].view) != reaches[at].view
+        }
+        for at, copy in copies.items():
+            yield from (Birth(copy), self._copy(call.cells[at], copy, pooled=0))
+        yield self._call(call, pooled, copies)
+        yield from (self._copy(copies[at], call.cells[at], pooled=1) for at in copies if reaches[at].writes)
+
+    def _call(self, call: Call, pooled: list[int], copies: Mapping[int, Cell] | None = None) -> Call:
+        """The arrays at the positions `pooled` become rows, unless `copies` has one in their place."""
         if not pooled:
             return call
         function, sites = call.variant.function, list(call.variant.sites)
-        cells, buffers = list(call.cells), list(function.buffers)
+        cells, buffers, copies = list(call.cells), list(function.buffers), copies or {}
         rows = {at: ir.Param("row", ir.I32) for at in pooled}
-        for at in pooled:
-            pool = cells[at] = self._pools[self._same.get(cells[at], cells[at])]
-            buffers[at] = replace(buffers[at], shape=(ir.const(ir.I32, len(pool.rows)), *buffers[at].shape))
+        pools = {at: self._pools[self._same.get(cells[at], cells[at])] for at in pooled}
+        for at, pool in pools.items():
+            cells[at] = copies.get(at, pool)
+            if at not in copies:
+                shape = (ir.const(ir.I32, len(pool.rows)), *buffers[at].shape)
+                buffers[at] = replace(buffers[at], shape=shape)
         checks: ir.Block = []
         reaches = outline_of(call.variant, call.known).reaches
         for a, b in itertools.combinations(pooled, 2):
-            if cells[a] is cells[b] and (reaches[a].writes or reaches[b].writes):
-                if reaches[a].view != reaches[b].view:
-                    raise CompileError(
-                        f"`{call.name}` sees arrays with different types, which the program "
-                        "rebinds in many ways",
-                        None,
-                        "Rebind fewer arrays under conditions, or copy into one with write().",
-                    )
+            if pools[a] is pools[b] and (reaches[a].writes or reaches[b].writes):
                 sites.append(ir.Site(len(sites), TypeError, "the same Resident is passed twice", None))
                 checks.append(ir.Check(ir.op("ne", rows[a], rows[b]), sites[-1]))
-        body = _Rows({function.buffers[at]: (buffers[at], row) for at, row in rows.items()}).function(
-            function
-        )
+        body = _Rows(
+            {function.buffers[at]: (buffers[at], row) for at, row in rows.items() if at not in copies}
+        ).function(function)
         made = replace(
             body, buffers=tuple(buffers), params=(*function.params, *rows.values()), body=checks + body.body
         )

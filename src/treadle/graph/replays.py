@@ -163,7 +163,7 @@ class Replay:
         self._homes: dict[Any, Cell] = {}
         drawn = {memory for halt in halts for memory in halt.memories}
         self._allocate(drawn)
-        body = self._with_arena(body, drawn)
+        body = self._with_arena(body, halts)
         self.parts: list[segments.Code | segments.Repeat] = (
             segments.cut(body, holders) if halts else [segments.Code(body, holders)]
         )
@@ -215,17 +215,20 @@ class Replay:
                 buffer.alias_of = first.get(cell)
                 first.setdefault(cell, buffer)
 
-    def _with_arena(self, body: ir.Block, drawn: set[Any]) -> ir.Block:
+    def _with_arena(self, body: ir.Block, halts: Sequence[Halt]) -> ir.Block:
         slots = self.graph.slots
-        if not drawn.isdisjoint(slots):
-            raise CompileError(
-                "a draw cannot take a view of the arena", None, "Pass the slot itself, as a Scalar."
-            )
+        for halt in halts:
+            if not slots.keys().isdisjoint(halt.memories):
+                raise CompileError(
+                    "a draw cannot take a view of the arena",
+                    halt.node.span,
+                    "Pass the slot itself, as a Scalar.",
+                )
         offsets = {buffer: slots[cell] for buffer, cell in self.cell_of.items() if cell in slots}
         if not offsets:
             return body
         # Between two functions, a draw may use the device's own space for scalars.
-        arena = ir.Buffer("arena", (ir.ONE,), self.graph.arena_bytes + 7 & ~7, None, is_arena=not drawn)
+        arena = ir.Buffer("arena", (ir.ONE,), self.graph.arena_bytes + 7 & ~7, None, is_arena=not halts)
         self.cell_of[arena] = blank_cell(arena.itemsize)
         self.private.add(self.cell_of[arena])
         zeros: ir.Block = [

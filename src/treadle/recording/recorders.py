@@ -133,6 +133,11 @@ class ProgramRecorder(NodeRecorder):
         with self.unobserved():
             return super().call(routine, operands, result, settings)
 
+    def _append(self, node: Call | Opaque) -> Any:
+        if isinstance(node, Opaque):
+            node.span = author_span()
+        return super()._append(node)
+
     def prove(self, routine: Routine, numbers: list[Any]) -> tuple[Known, Variant]:
         """A proof that needs the value of an argument takes it, and holds for that value alone."""
         numbers[:] = [each.value if isinstance(each, ir.Const) else each for each in numbers]
