@@ -24,6 +24,15 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
 MOST_TOKENS = 256
 BATCH = 32
+TRUNCATION = {"strategy": "LongestFirst", "direction": "Right", "stride": 0}
+PADDING = {
+    "strategy": "BatchLongest",
+    "direction": "Right",
+    "pad_to_multiple_of": 16,
+    "pad_id": 0,
+    "pad_type_id": 0,
+    "pad_token": "[PAD]",
+}
 
 QUERY = "How can I make my Python loops faster?"
 SENTENCES = [
@@ -115,15 +124,24 @@ def fetch(model):
     return paths[0].parent
 
 
+def tokenizer_in(folder, most_tokens):
+    """It pads to few lengths, since some kernels are compiled for each.
+
+    The settings go into its description, which tokenizers reads alike before and after its release 1.0.
+    """
+    described = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    described["truncation"] = TRUNCATION | {"max_length": most_tokens}
+    described["padding"] = PADDING
+    tokenizer = Tokenizer.from_str(json.dumps(described))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 class Embedder:
     def __init__(self, folder, device):
         config = SimpleNamespace(**json.loads((folder / "config.json").read_text(encoding="utf-8")))
         if (getattr(config, "model_type", None), getattr(config, "hidden_act", None)) != ("bert", "gelu"):
             raise ValueError("it is not a BERT model with GELU activations")
-        self.tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
-        self.tokenizer.enable_truncation(min(MOST_TOKENS, config.max_position_embeddings))
-        # Few lengths, since some kernels are compiled for each.
-        self.tokenizer.enable_padding(pad_to_multiple_of=16)
+        self.tokenizer = tokenizer_in(folder, min(MOST_TOKENS, config.max_position_embeddings))
         self.device, self.model = device, Bert(config).to(device)
         # The file also has a pooler, which sentence embeddings do not use.
         state, wanted = nn.load(folder / "model.safetensors"), self.model.state_dict()

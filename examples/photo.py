@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageStat
 
 import treadle as td
 from treadle import Array, Array2D, Array3D, f32, i32, u8
@@ -22,6 +22,8 @@ CLIPPED = 0.05
 """The share of values that levels turns fully black, and the share that it turns fully white."""
 BELL = np.array([1, 8, 28, 56, 70, 56, 28, 8, 1], np.float32) / 256
 EDGE_GAIN = 400.0
+FILLED = 1 / 16
+"""A picture that spans less than this share of a range of tones is as good as invisible in it."""
 
 
 @td.kernel
@@ -42,7 +44,8 @@ def tonal_range(photo: Array3D[u8], counts: Array[i32], clipped: i32) -> tuple[i
             black = min(black, level)
         if lighter > clipped:
             white = max(white, level)
-    return black, white
+    # A line drawing is nearly all one tone, and stretching that would leave nothing of it.
+    return (black, white) if black < white else (0, 255)
 
 
 @td.kernel
@@ -52,7 +55,7 @@ def levels(photo: Array3D[u8], black: i32, white: i32, out: Array3D[f32]) -> Non
     for i in range(h):
         for j in range(w):
             for c in range(3):
-                out[c, i, j] = td.clamp((photo[i, j, c] - black) / max(white - black, 1), 0.0, 1.0)
+                out[c, i, j] = td.clamp((photo[i, j, c] - black) / (white - black), 0.0, 1.0)
 
 
 def nearest(index, length):
@@ -114,8 +117,9 @@ def with_numpy(pixels):
     counts, clipped = np.bincount(pixels.ravel(), minlength=256), int(CLIPPED * pixels.size)
     black = int(np.argmax(np.cumsum(counts) > clipped))
     white = 255 - int(np.argmax(np.cumsum(counts[::-1]) > clipped))
+    black, white = (black, white) if black < white else (0, 255)
     planes = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
-    levelled = np.clip((planes - black) / max(white - black, 1), 0, 1)
+    levelled = np.clip((planes - black) / (white - black), 0, 1)
 
     padded = np.pad(levelled, ((0, 0), (4, 4), (4, 4)), mode="edge")
     halfway = sum(weight * padded[:, :, k : k + w] for k, weight in enumerate(BELL))
@@ -137,15 +141,46 @@ def sample_photo():
     return Path(package.origin).parent / "datasets" / "images" / "china.jpg"
 
 
+def black_and_white(tones):
+    """The values that stand for black and for white, given the distinct ones in order.
+
+    A file of floats or wide integers does not say. It gets the usual range that it fills, or else its own.
+    """
+    low, high = np.quantile(tones, [0.01, 0.99], method="nearest")
+    # A few values far from the rest are hot pixels, or mark where there is no data.
+    if high - low > FILLED * (tones[-1] - tones[0]):
+        low, high = tones[0], tones[-1]
+    for white in (1, 255, 65535):
+        if 0 <= low <= high <= white and (high - low > FILLED * white or low == high):
+            return 0, white
+    return low, max(high, np.nextafter(low, np.inf))
+
+
+def in_eight_bits(image):
+    """Pillow's own conversion clips a grey picture of floats or wide integers, and does not scale it."""
+    values = np.asarray(image, np.float64)
+    is_visible = np.isfinite(values) & (values != image.info.get("transparency", np.nan))
+    black, white = black_and_white(np.unique(values[is_visible])) if is_visible.any() else (0, 1)
+    grey = (np.clip(np.nan_to_num(values), black, white) - black) / (white - black)
+    return Image.fromarray(np.round(255 * np.dstack([grey, is_visible])).astype(np.uint8))
+
+
+def on_paper(image):
+    """What is transparent becomes white, unless the picture is itself too light to show on that."""
+    image = image.convert("RGBA")
+    drawn = ImageStat.Stat(image.convert("L"), image.getchannel("A"))
+    is_light = drawn.sum[0] > 255 * (1 - FILLED) * drawn.count[0]
+    paper = Image.new("RGBA", image.size, "black" if is_light else "white")
+    return Image.alpha_composite(paper, image).convert("RGB")
+
+
 def load(path):
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps the file, and then scrambles a TIFF that is marked as rotated.
+        with open(path, "rb") as file, Image.open(file) as image:
             upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I;16"):
-                # Pillow's own conversion would clip these, not scale them.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return np.asarray(upright.convert("RGB"))
-    except (OSError, Image.DecompressionBombError) as error:
+            return np.asarray(on_paper(in_eight_bits(upright) if upright.mode[0] in "IF" else upright))
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
         sys.exit(f"Cannot read {path} as a picture: {error}")
 
 
