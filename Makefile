@@ -1,9 +1,11 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs in .venv, but for `floors`, which has an environment of its own.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FLOORS ?= .venv-floors
+QUICK := -n auto --maxprocesses 4 --dist worksteal --quick
 
-.PHONY: demo test test-all fuzz lint bench clean
+.PHONY: demo test test-all fuzz floors lint bench clean
 .PRECIOUS: $(VENV)/has-%
 .NOTPARALLEL:
 
@@ -13,7 +15,7 @@ demo: $(VENV)/has-demo
 
 # make test ARGS="-k scalars"
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal --quick $(ARGS)
+	$(BIN)/python -m pytest $(QUICK) $(ARGS)
 
 # With the tests of tests/slow.txt too.
 test-all: $(VENV)/has-test
@@ -22,6 +24,10 @@ test-all: $(VENV)/has-test
 # Compares generated kernels and programs with plain Python: make fuzz ARGS="--seconds 600"
 fuzz: $(VENV)/has-test
 	$(BIN)/python -m tests.fuzzing $(ARGS)
+
+# The quick tests on the lowest version of every dependency. Those have wheels for Python 3.11.
+floors: $(FLOORS)/installed
+	$(FLOORS)/bin/python -m pytest $(QUICK) $(ARGS)
 
 lint: $(VENV)/has-lint $(VENV)/has-test
 	$(BIN)/ruff check .
@@ -34,7 +40,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(FLOORS) build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -44,4 +50,10 @@ $(BIN)/pip:
 # One stamp for each of pyproject.toml's extras.
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
+
+$(FLOORS)/installed: pyproject.toml tools/floors.py
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/python tools/floors.py > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/python -m pip install --quiet --disable-pip-version-check -r $(FLOORS)/floors.txt --editable .
 	@touch $@

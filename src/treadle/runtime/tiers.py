@@ -17,6 +17,8 @@ from treadle.runtime.settings import TIERS, Settings, current, invalidate
 _opened: dict[str, Driver | str] = {"cpu": HOST}
 """A driver, or the reason why there is none."""
 
+_LIBRARIES = {"webgpu": "wgpu", "webgl2": "moderngl"}
+
 FORKED = (
     "a GPU that was opened before a fork cannot be used in the child; use the CPU tier and NumPy arrays "
     'there, or start processes with multiprocessing\'s "spawn" method'
@@ -79,7 +81,8 @@ def driver_for(tier: str, settings: Settings) -> Driver | str:
                 _opened[tier] = str(reason)
             except (ImportError, OSError) as error:
                 _opened[tier] = (
-                    f"its library cannot be loaded ({error}); install Treadle again with its dependencies"
+                    f"its library cannot be loaded ({error}); install `{_LIBRARIES[tier]}`, which Treadle "
+                    "leaves out on platforms where it has no wheel and must be compiled"
                 )
         return _opened[tier]
 
