@@ -231,7 +231,7 @@ def test_an_integer_with_a_float_gives_that_float(tier):
 def test_an_integer_with_a_literal_keeps_the_precision_of_its_use(tier):
     n, x = integers(200, low=-(2**30), high=2**30), floats(200, dtype=f64)
     assert_same(apply(lambda a, b: b * (a + 0.1), f64, n, x), x * (n + 0.1))
-    assert_same(apply(lambda a: a / 3, f64, n), (n.astype(f32) / 3).astype(f64))
+    assert_same(apply(lambda a: a / 3, f64, n), n / 3)
 
 
 def test_numpys_limits_and_logical_functions(tier):

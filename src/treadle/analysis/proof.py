@@ -7,7 +7,7 @@ The verdict says which variant of the kernel is right, and most calls of a kerne
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from treadle import ir
@@ -24,6 +24,9 @@ MAX_ELEMENTS = ir.I32.highest
 
 Doubt = Literal["from_end", "any_sign", "too_high", "either"]
 """An index that is in range, and negative or of either sign; one that is not negative; and any other."""
+
+Observer = Callable[[ir.Statement | None, Facts], None]
+"""Is given a statement and what is known before it, and last None and what is known for the results."""
 
 
 class Spread(NamedTuple):
@@ -76,6 +79,16 @@ class Prover:
             ]
         return Verdict(tuple(outcomes), frozenset(walk.doubts))
 
+    def observe(
+        self, known: Mapping[ir.Value, ir.Value], ranges: Mapping[ir.Var, Interval], observer: Observer
+    ) -> dict[ir.Statement, int]:
+        """Shows the facts at each statement that can be reached, supposing these ranges of variables.
+
+        It gives the most trips that each `for` can make.
+        """
+        walk = self._walk(known, True, ranges, observer)
+        return {loop: most for loop, (_, most) in walk.trips.items()}
+
     def _ranges(self, known: Mapping[ir.Value, ir.Value], trust_checks: bool) -> dict[ir.Var, Interval]:
         candidates = [var for var in Effects(self.function.body).assigned if var.type.is_int]
         while candidates:
@@ -87,14 +100,21 @@ class Prover:
         return {}
 
     def _walk(
-        self, known: Mapping[ir.Value, ir.Value], trust_checks: bool, ranges: Mapping[ir.Var, Interval]
+        self,
+        known: Mapping[ir.Value, ir.Value],
+        trust_checks: bool,
+        ranges: Mapping[ir.Var, Interval],
+        observer: Observer | None = None,
     ) -> _Walk:
         walk = _Walk(self.loops, self._indexing, trust_checks, Assignments(ranges))
+        walk.observer = observer
         facts = Facts(known)
         for buffer in self.function.buffers:
             for extent in buffer.shape:
                 facts.confine(extent, 0, MAX_ELEMENTS)
         walk.block(self.function.body, facts)
+        if observer:
+            observer(None, facts)
         return walk
 
 
@@ -150,6 +170,7 @@ class _Walk:
         self, loops: list[TopLoop], indexing: set[ir.Var], trust_checks: bool, assignments: Assignments
     ) -> None:
         self.assignments = assignments
+        self.observer: Observer | None = None
         self._most_runs: float = 1
         """Of the statement that is being looked at."""
         self._indexing = indexing
@@ -167,6 +188,8 @@ class _Walk:
         for statement in block:
             if not facts.reachable:
                 return
+            if self.observer:
+                self.observer(statement, facts)
             if isinstance(statement, ir.Bound):
                 self._bound(statement, facts if self._trust_checks else facts.fork())
             elif isinstance(statement, ir.Check):

@@ -299,6 +299,10 @@ def _interval_of(name: str, operands: list[Interval]) -> Interval | None:
         return _hull(a // b for a in operands[0] for b in operands[1])
     if name == "mod" and right_low >= 0:
         return 0, min(max(right_high - 1, 0), high if low >= 0 else right_high)
+    if name == "floordiv":
+        return min(low, -high, 0), max(high, -low)
+    if name == "mod":
+        return right_low + 1, max(right_high - 1, 0)
     if name == "shr" and right_low >= 0:
         return _hull(a >> min(b, 64) for a in operands[0] for b in operands[1])
     if name == "shl" and right_low >= 0 and right_high < 32:

@@ -15,21 +15,22 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import calls, host, memory, sharing
+from treadle.frontend import calls, host, memory, sharing, weak
 from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING
-from treadle.frontend.conversions import convert, items_of, make_fixed, materialise, scalar_of, unpacked
+from treadle.frontend.conversions import convert, items_of, materialise, scalar_of, unpacked
 from treadle.frontend.values import (
     I32,
     Data,
     Keywords,
+    Leaves,
     Named,
     Partial,
     Place,
     View,
     constant,
+    is_literal,
     is_number,
-    number,
     shown,
 )
 from treadle.lang.types import (
@@ -45,9 +46,8 @@ from treadle.lang.types import (
 from treadle.lang.vectors import swizzle
 
 _METHODS: dict[str, Any] = {
-    name: getattr(np, name)
-    for name in ("dot", "sum", "min", "max", "any", "all", "clip", "trace", "transpose")
-}
+    name: getattr(np, name) for name in ("dot", "sum", "min", "max", "any", "all", "trace", "transpose")
+} | {"clip": np.ndarray.clip}
 """Those of NumPy's methods that vectors and matrices have."""
 _SPELLINGS = {
     "norm": "td.length(v)",
@@ -80,12 +80,13 @@ def extract(whole: Data | Place, part: Part) -> Any:
 def _extracted(whole: Data | Place, part: Part) -> Any:
     if isinstance(whole, Place):
         return _narrow(whole, part)
-    choices = (whole.leaves[position :: part.type.count] for position in part.positions)
-    if part.index is ir.ZERO:
-        leaves = tuple(whole.leaves[position] for position in part.positions)
-    else:
-        leaves = tuple(ir.op("pick", part.index, *choice) for choice in choices)
-    return unpacked(Data(part.type, leaves, whole.weak, whole.origins))
+
+    def select(leaves: Leaves) -> Leaves:
+        if part.index is ir.ZERO:
+            return tuple(leaves[position] for position in part.positions)
+        return tuple(ir.op("pick", part.index, *leaves[at :: part.type.count]) for at in part.positions)
+
+    return unpacked(whole.part(part.type, select))
 
 
 def insert(b: Builder, whole: Data, part: Part, value: Any) -> Data:
@@ -161,7 +162,11 @@ def indexed_part(b: Builder, type: ValueType, index: Any) -> Part:
 
 
 def _index(b: Builder, index: Any) -> ir.Value:
-    leaf = materialise(b, index, "an index").leaf if is_number(index) else None
+    leaf = None
+    if is_number(index):
+        leaf = weak.leaf_for(
+            b, "subscript", materialise(b, index, "an index") if is_literal(index) else index
+        )
     if isinstance(index, str):
         raise b.error("only a struct has fields", f"Choose the element first, as in `a[i].{index}`.")
     if leaf is None or leaf.type.is_float:
@@ -203,7 +208,7 @@ def subscript(owner: Any, b: Builder, index: Any) -> Any:
 def _(owner: tuple[Any, ...], b: Builder, index: Any) -> Any:
     known = constant(index)
     if not isinstance(known, int):
-        return subscript(make_fixed(b, owner), b, index)
+        return subscript(weak.make_fixed(b, owner), b, index)
     if not -len(owner) <= known < len(owner):
         raise b.error(f"index {known} is out of range for {shown(owner)}", "Use a smaller index.")
     return owner[known]
@@ -265,9 +270,9 @@ def _member(b: Builder, value: Any, cls: type, name: str, fields: Sequence[str])
 @attribute.register(View)
 def _(owner: View, b: Builder, name: str) -> Any:
     if name == "shape":
-        return tuple(map(number, owner.shape))
+        return tuple(map(weak.weak_number, owner.shape))
     if name == "size":
-        return number(reduce(mul, owner.shape))
+        return weak.weak_number(reduce(mul, owner.shape))
     if name in ("ndim", "dtype"):
         return len(owner.shape) if name == "ndim" else owner.element
     raise b.error(

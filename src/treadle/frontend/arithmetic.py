@@ -6,27 +6,20 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import calls, library
+from treadle.frontend import calls, library, weak
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import (
-    Kind,
-    common,
-    convert,
-    kind_of,
-    make_fixed,
-    scalar_of,
-    settle,
-    with_scalar,
-)
+from treadle.frontend.conversions import Kind, common, convert, kind_of, scalar_of, with_scalar
 from treadle.frontend.values import (
+    COMPUTED,
     I32,
     U8,
     Data,
     Guarded,
+    Leaves,
     View,
     Weak,
     constant,
@@ -35,6 +28,8 @@ from treadle.frontend.values import (
     number,
     shown,
 )
+from treadle.frontend.widths import Width
+from treadle.ir.primitives import PRIMITIVES
 from treadle.lang.types import (
     EnumType,
     FixedType,
@@ -61,6 +56,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 _METHODS = {"div": "truediv", "shl": "lshift", "shr": "rshift"}
 _LOGICAL = ("and", "or", "xor")
+_MIXING = (*_LOGICAL, "mul", "pow", "shl")
+"""The operators that hashes are made of, whose results are meant to wrap."""
 _LARGEST_FOLD = 4096
 """Of an exponent or a shift between literals: beyond it, no type holds the result."""
 
@@ -83,13 +80,13 @@ def operand(b: Builder, value: Any, keep_bool: bool = False) -> Any:
     raise b.error(f"there is no arithmetic on {shown(value)}", remedy)
 
 
-def _is_bool(value: Any) -> bool:
+def is_bool(value: Any) -> bool:
     return isinstance(value, bool) or (isinstance(value, Data) and value.leaf.type is ir.BOOL)
 
 
-def _as_vector(b: Builder, value: Any) -> Any:
+def as_vector(b: Builder, value: Any) -> Any:
     """Beside a vector, a tuple or a list of numbers is one too, as it is in NumPy."""
-    items = make_fixed(b, value) if isinstance(value, tuple) and value else value
+    items = weak.make_fixed(b, value) if isinstance(value, tuple) and value else value
     if isinstance(items, Data) and isinstance(items.type, FixedType):
         element = items.type.element
         if isinstance(element, NumberType) and 2 <= items.type.length <= 4:
@@ -104,31 +101,47 @@ def componentwise(
     *,
     floats: bool = False,
     bools: bool = False,
+    tests: bool = False,
 ) -> Data:
     """Applies `compute` to the operands' leaves, in their common type.
 
-    With `floats`, integers become floats first. With `bools`, operands that are all bool stay so.
+    With `floats`, integers become floats first. With `bools`, operands that are all bool stay so. With
+    `tests`, `compute` gives a bool.
     """
-    keep_bool = bools and all(map(_is_bool, values))
+    keep_bool = bools and all(map(is_bool, values))
     if any(isinstance(value, Data) and isinstance(value.type, ShapedType) for value in values):
-        values = [_as_vector(b, value) for value in values]
+        values = [as_vector(b, value) for value in values]
     values = [operand(b, value, keep_bool) for value in values]
     kind = common(b, [kind for value in values if (kind := kind_of(value))])
     scalar = scalar_of(kind.type)
     assert scalar is not None
     if floats and not scalar.is_float:
-        is_wide = scalar.size == 8 and kind.weak is None
-        kind = Kind(with_scalar(kind.type, ir.F64 if is_wide else ir.F32), kind.weak and Weak())
-    kind, origins = settle(b, kind)
-    columns = [convert(b, value, kind.type, "an operand").leaves for value in values]
-    leaves = tuple(compute(*row) for row in zip(*columns, strict=True))
-    if leaves[0].type is not columns[0][0].type:
-        return Data(with_scalar(kind.type, leaves[0].type), leaves)
-    return Data(kind.type, leaves, kind.weak and kind.weak._replace(computed=True), origins)
+        kind = as_float(kind)
+
+    def make(width: Width | None) -> Leaves:
+        columns = [weak.leaves_of(b, value, kind, width) for value in values]
+        return tuple(compute(*row) for row in zip(*columns, strict=True))
+
+    if tests:
+        leaves = make(None)
+        width = weak.width_of_use(b, "comparison", kind, values)
+        return Data(with_scalar(kind.type, ir.BOOL), make(width) if width else leaves)
+    if keep_bool:
+        return Data(kind.type, make(None), is_byte=kind.is_byte)
+    return weak.derived(b, Kind(kind.type, kind.weak and kind.weak._replace(computed=True)), values, make)
+
+
+def as_float(kind: Kind) -> Kind:
+    """The float that an integer becomes. It has no width, unless the integer is a typed one of 64 bits."""
+    if kind.weak is None and kind.type.alignment == 8:
+        return Kind(with_scalar(kind.type, ir.F64))
+    made = kind.weak or COMPUTED
+    return Kind(with_scalar(kind.type, ir.F64 if made.keeps_width else ir.F32), made)
 
 
 def primitive(b: Builder, name: str, *values: Any, floats: bool = False, bools: bool = False) -> Data:
-    return componentwise(b, lambda *leaves: b.op(name, *leaves), values, floats=floats, bools=bools)
+    tests = PRIMITIVES[name].compares
+    return componentwise(b, partial(b.op, name), values, floats=floats, bools=bools, tests=tests)
 
 
 def require_integers(b: Builder, what: str, *values: Any) -> None:
@@ -158,17 +171,38 @@ def binary(b: Builder, name: str, left: Any, right: Any) -> Any:
         folded = _fold(name, left, right)
         if folded is not None:
             return folded
-    for special in (overload, _sequences):
+    for special in (overload, _sequences, _bools):
         result = special(b, name, left, right)
         if result is not NotImplemented:
             return result
     if name in (*_LOGICAL, "shl", "shr"):
         require_integers(b, "a bitwise operator", left, right)
+    if name in ("pow", "shl", "shr"):
+        right = as_exponent(b, left, right)
+    if name == "sub":
+        left, right = _signed(left), _signed(right)
     if name == "pow":
-        return power(b, left, right)
-    if name in ("floordiv", "mod", "fmod"):
-        return componentwise(b, lambda x, y: _divide(b, name, x, y), (left, right))
-    return primitive(b, name, left, right, floats=name == "div", bools=name in _LOGICAL)
+        result = power(b, left, right)
+    elif name in ("floordiv", "mod", "fmod"):
+        result = componentwise(b, lambda x, y: _divide(b, name, x, y), (left, right))
+    else:
+        result = primitive(b, name, left, right, floats=name == "div", bools=name in _LOGICAL)
+    if name in _MIXING and result.weak and result.weak.keeps_width:
+        return replace(result, weak=result.weak._replace(wraps=True))
+    return result
+
+
+def as_exponent(b: Builder, base: Any, exponent: Any) -> Any:
+    """An exponent or a shift count says nothing about the width of a weak base."""
+    kind = kind_of(operand(b, base))
+    return weak.loosened(operand(b, exponent)) if kind and kind.weak else exponent
+
+
+def _signed(value: Any) -> Any:
+    """`int(x)` of a `u64` stays unsigned to keep its top bit, but a difference of such may be negative."""
+    if isinstance(value, Data) and value.weak and value.weak.keeps_width and value.leaf.type is ir.U64:
+        return value.part(with_scalar(value.type, ir.I64), lambda xs: tuple(ir.cast(x, ir.I64) for x in xs))
+    return value
 
 
 def _fold(name: str, left: Any, right: Any) -> Any:
@@ -196,10 +230,25 @@ def _sequences(b: Builder, name: str, left: Any, right: Any) -> Any:
             return items * times
         if type(times) is int and isinstance(items, Data) and isinstance(items.type, FixedType):
             if times <= 0:
-                return make_fixed(b, [])
+                return weak.make_fixed(b, [])
             repeated = FixedType(items.type.element, items.type.length * times)
-            return Data(repeated, items.leaves * times, items.weak, items.origins)
+            return items.part(repeated, partial(operator.mul, times))
     return NotImplemented
+
+
+def _bools(b: Builder, name: str, left: Any, right: Any) -> Any:
+    """NumPy's product of bools is their `and`, and its sum their `or`, while Python's sum counts them.
+
+    An array's bools are NumPy's. Comparisons are counted, and give NumPy's answer where a bool is wanted.
+    """
+    if name == "mul" and is_bool(left) and is_bool(right):
+        return primitive(b, "and", left, right, bools=True)
+    truths = [value if is_bool(value) else getattr(value, "any_true", None) for value in (left, right)]
+    if name != "add" or any(each is None for each in truths):
+        return NotImplemented
+    either = primitive(b, "or", *truths, bools=True)
+    is_numpys = either.is_byte and is_bool(left) and is_bool(right)
+    return either if is_numpys else replace(primitive(b, "add", left, right), any_true=either)
 
 
 def _divide(b: Builder, name: str, left: ir.Value, right: ir.Value) -> ir.Value:
@@ -272,12 +321,13 @@ def unary(b: Builder, name: str, value: Any) -> Any:
         return result
     if name == "invert":
         require_integers(b, "`~`", value)
-        if _is_bool(value) or not is_literal(value):
+        value = getattr(value, "any_true", None) or value
+        if is_bool(value) or not is_literal(value):
             return primitive(b, "not", value, bools=True)
     value = operand(b, value)
     if is_literal(value):
         return getattr(operator, name)(value)
-    return value if name == "pos" else primitive(b, "neg", value)
+    return value if name == "pos" else primitive(b, "neg", _signed(value))
 
 
 def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
@@ -293,12 +343,20 @@ def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
         return number(equal if name == "eq" else ~equal)
     if name in ("gt", "ge"):
         name, left, right = "l" + name[1], right, left
-    return primitive(b, name, left, right, bools=name in ("eq", "ne"))
+    result = primitive(b, name, left, right, bools=name in ("eq", "ne"))
+    for side, other, is_left in ((left, right, True), (right, left, False)):
+        is_signed = isinstance(side, Data) and side.weak and is_number(side) and side.leaf.type.is_signed
+        if is_signed and isinstance(other, Data) and other.leaf.type is ir.U64:
+            # A weak integer takes the unsigned type, but if it is negative it is below all of that type.
+            is_negative = convert(b, side, scalar_type(ir.I64), "an operand").leaf < 0
+            holds = ir.const(ir.BOOL, name == "ne" or (name != "eq" and is_left))
+            result = Data(result.type, tuple(ir.select(is_negative, holds, leaf) for leaf in result.leaves))
+    return result
 
 
 def truth(b: Builder, value: Any) -> ir.Value:
     if isinstance(value, Data) and is_number(value):
-        return ir.cast(value.leaf, ir.BOOL)
+        return ir.cast(weak.leaf_for(b, "comparison", value), ir.BOOL)
     if isinstance(value, (Data, View, Guarded)):
         raise b.error(
             f"{shown(value)} is neither true nor false",

@@ -12,6 +12,7 @@ from treadle.errors import CompileError, Span
 from treadle.frontend.captures import Captures
 from treadle.frontend.sharing import Sharing
 from treadle.frontend.uses import Uses
+from treadle.frontend.widths import Solution, Width, WidthGraph
 
 if TYPE_CHECKING:
     from treadle.frontend.conversions import Kind
@@ -30,8 +31,9 @@ class Plan:
         """By binding: the storage of a local that is read where its value is not known."""
         self.unbound: set[int] = set()
         """The bindings that are read and may not have been assigned."""
-        self.wide: set[int] = set()
-        """The origins of weak values that meet a 64-bit type."""
+        self.widths: Solution = {}
+        self.not_counters: set[tuple[int, str]] = set()
+        """The locals, by frame and name, that were taken for counters but are changed in other ways too."""
         self.elements: dict[int, Kind] = {}
         """By local buffer that starts from literals: the join of the numbers that are stored in it."""
         self.stored: set[int] | None = None
@@ -44,7 +46,8 @@ class Plan:
         return self._keys.setdefault(parts, len(self._keys))
 
     def state(self) -> object:
-        return self.webs, self.unbound, len(self.wide), dict(self.elements), len(self.stored or ())
+        sizes = len(self.not_counters), len(self.stored or ())
+        return self.webs, self.unbound, self.widths, dict(self.elements), sizes
 
 
 class Builder:
@@ -68,7 +71,14 @@ class Builder:
         """The bindings that are the results of helpers."""
         self.variables: dict[int, tuple[ir.Var, ...]] = {}
         self.flags: dict[int, ir.Var] = {}
-        self.weak_buffers: dict[ir.Buffer, int] = {}
+        self.widths = WidthGraph()
+        self.weak_buffers: dict[ir.Buffer, tuple[int, dict[Width, ir.Buffer]]] = {}
+        """For each local buffer of weak numbers, its key and the buffers of its further versions."""
+        self.wide_parameters: list[ir.Param] = []
+        """The `int` and `float` parameters for which the call offers 64 bits."""
+        self.counted: set[tuple[int, str]] = set()
+        self.reassigned: set[tuple[int, str]] = set()
+        """The locals that were treated as counters, and those that were assigned as no counter may be."""
         self.errors: list[CompileError] = []
         """An error may be due to a type that a later statement corrects, so a pass carries on."""
         self.uses = Uses()

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import constructors, frames, host, sharing, source, statements
+from treadle.frontend import casts, constructors, frames, host, numpy_calls, sharing, source, statements
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import convert, kind_of, scalar_of, unpacked
+from treadle.frontend.conversions import convert, kind_of, unpacked
 from treadle.frontend.frames import RESULT, Frame
 from treadle.frontend.refusals import unavailable, unsupported
 from treadle.frontend.signatures import annotation_of, bind_variables
@@ -65,6 +65,8 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     name = getattr(function, "__name__", None)
     if id(function) in INTRINSICS:
         handler = INTRINSICS[id(function)].handler
+        if numpy_calls.is_numpy(function):
+            arguments, keywords = numpy_calls.bound(b, function, handler, arguments, keywords)
         if (
             keywords
             or len(arguments) + 1 != handler.__code__.co_argcount
@@ -227,12 +229,8 @@ def _annotated(
         return value
     if isinstance(declared, NumberType) and (declared == U8 or not is_number(value)):
         return value
-    if annotation in (int, bool) or (
-        annotation is float and kind and (scalar_of(kind.type) or ir.F32).is_float
-    ):
-        return value
-    if annotation is float and is_literal(value):
-        return float(value)
+    if annotation in (int, float, bool):
+        return casts.as_float(b, value) if annotation is float else value
     converted = convert(b, value, declared, subject)
     converted = sharing.copied(converted) if isinstance(declared, FixedType) else converted
     return converted if is_number(converted) else unpacked(converted)

@@ -9,11 +9,12 @@ from operator import or_
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import access, arithmetic, host, memory
+from treadle.frontend import access, arithmetic, casts, host, memory
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import cast_leaves, convert, items_of, make_fixed, scalar_of
+from treadle.frontend.conversions import cast_leaves, convert, items_of, scalar_of
 from treadle.frontend.table import intrinsic
 from treadle.frontend.values import Data, Named, View, constant, is_literal, is_number, shown, zero
+from treadle.frontend.weak import make_fixed
 from treadle.lang import intrinsics
 from treadle.lang.types import EnumType, NumberType, ShapedType, StructType, fixed_type
 
@@ -25,6 +26,8 @@ def construct(b: Builder, callee: Any, arguments: Sequence[Any], keywords: Mappi
         folded = _fold(callee, arguments[0])
         if folded is not None:
             return folded
+        if is_number(arguments[0]):
+            return casts.BUILTINS[callee](b, arguments[0])
     if isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields"):
         return _named_tuple(b, callee, arguments, keywords)
     made = host.as_type(b, callee)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.frontend.builder import Builder
-from treadle.frontend.values import BOOL, U8, Data, Weak, elements, is_literal, is_number, shown
+from treadle.frontend.values import BOOL, U8, Data, Leaves, Weak, elements, is_literal, is_number, shown
+from treadle.frontend.widths import Width
 from treadle.lang.types import (
+    F32_OVERFLOW,
     EnumType,
     FixedType,
     MatrixType,
@@ -31,7 +33,7 @@ class Kind(NamedTuple):
     type: ValueType
     weak: Weak | None = None
     is_byte: bool = False
-    """Of an i32: whether it is an unchanged u8, which may be stored as one again."""
+    """As for `Data`. An unchanged u8 may be stored as one again."""
 
 
 def kind_of(value: Any) -> Kind | None:
@@ -41,7 +43,7 @@ def kind_of(value: Any) -> Kind | None:
     if type(value) is bool:
         return Kind(BOOL)
     if type(value) is float:
-        return Kind(scalar_type(ir.F32), Weak())
+        return Kind(scalar_type(ir.F64 if F32_OVERFLOW <= abs(value) < math.inf else ir.F32), Weak())
     if type(value) is int:
         return Kind(scalar_type(_holding(Weak(value, value))), Weak(value, value))
     return None
@@ -68,18 +70,19 @@ def with_scalar(type: ValueType, scalar: ir.ScalarType) -> ValueType:
     return scalar_type(scalar)
 
 
-def widened(kind: Kind) -> Kind:
+def natural_width(kind: Kind) -> Width:
+    """The version of a weak value that always exists. A large literal makes it wider than 32 bits."""
     scalar = scalar_of(kind.type)
-    if kind.weak is None or scalar is None or scalar.size == 8:
-        return kind
-    return Kind(with_scalar(kind.type, ir.F64 if scalar.is_float else ir.I64), kind.weak)
+    if scalar is None or scalar.size < 8:
+        return Width.NARROW
+    return Width.LONG if scalar.is_int and kind.weak and not kind.weak.keeps_width else Width.WIDE
 
 
 def join(a: Kind, b: Kind) -> Kind | None:
     """The kind that holds both. A number goes with a vector or matrix as each of its components."""
     if a.type == b.type:
         is_byte = (a.is_byte or b.is_byte) and all(
-            x.is_byte or (x.weak and _fits_byte(x.weak)) for x in (a, b)
+            x.is_byte or x.type == BOOL or (x.weak and _fits_byte(x.weak)) for x in (a, b)
         )
         return Kind(a.type, a.weak.union(b.weak) if a.weak and b.weak else None, is_byte)
     if isinstance(a.type, StructType) and a.type.dtype == b.type.dtype:
@@ -102,15 +105,15 @@ def _join_scalars(
     if ir.BOOL in (a, b):
         return (b, weak_b) if a is ir.BOOL else (a, weak_a)
     if weak_a and weak_b:
-        weak = weak_a.union(weak_b)
-        floats = [scalar for scalar in (a, b) if scalar.is_float]
-        return max(floats or (_holding(weak), a, b), key=lambda scalar: scalar.size), weak
+        return _join_weak(a, weak_a, b, weak_b)
     if weak_a:
         a, weak_a, b, weak_b = b, weak_b, a, weak_a
     if weak_b:
         if b.is_float and a.is_int:
-            # The float is still a literal's, so `dx * (i + 0.5)` is exact to the precision of `dx`.
+            # The float still has no width, so `dx * (a[i] + 0.5)` is exact to the precision of `dx`.
             return (ir.F64, None) if a.size == 8 else (b, weak_b)
+        if not (a.is_float or _takes_type(b, weak_b, a.loaded)):
+            return None, None
         return (a if _fits_byte(weak_b) else a.loaded), None
     if a is b:
         return a, None
@@ -118,6 +121,28 @@ def _join_scalars(
     return (
         b if b.is_float or a.is_signed == b.is_signed or (b.is_signed and a.size < b.size) else None
     ), None
+
+
+def _join_weak(
+    a: ir.ScalarType, weak_a: Weak, b: ir.ScalarType, weak_b: Weak
+) -> tuple[ir.ScalarType | None, Weak]:
+    weak, pairs = weak_a.union(weak_b), ((a, weak_a), (b, weak_b))
+    if a.is_float or b.is_float:
+        weak = weak._replace(is_literal=all(each.is_literal for scalar, each in pairs if scalar.is_float))
+        return ir.F64 if weak.keeps_width or ir.F64 in (a, b) else ir.F32, weak
+    if weak.is_literal:
+        return max((_holding(weak), a, b), key=lambda scalar: scalar.size), weak
+    scalars = {scalar for scalar, each in pairs if not each.is_literal}
+    if scalars == {ir.I32, ir.U32}:
+        return None, weak
+    scalar = max(scalars, key=lambda scalar: scalar.highest)
+    is_outgrown = weak.high > scalar.highest or weak.low < ir.I32.lowest
+    return _holding(weak) if is_outgrown and scalar is not ir.U64 else scalar, weak
+
+
+def _takes_type(scalar: ir.ScalarType, weak: Weak, target: ir.ScalarType) -> bool:
+    """Whether a weak integer converts with no cast. An index is as much an `i32` as to need one for `u32`."""
+    return weak.is_literal or target.size == 8 or target.is_signed == (scalar is not ir.U32)
 
 
 def _fits_byte(weak: Weak) -> bool:
@@ -143,14 +168,6 @@ def _caster(type: ValueType) -> str:
     return str(type) if type == BOOL or isinstance(type, EnumType) else f"td.{type}"
 
 
-def settle(b: Builder, kind: Kind) -> tuple[Kind, frozenset[int]]:
-    """For a weak value that is made here: its kind, in 64 bits if a later use needs them, and its origin."""
-    if kind.weak is None:
-        return kind, frozenset()
-    key = b.fresh_key("weak")
-    return widened(kind) if key in b.plan.wide else kind, frozenset([key])
-
-
 def literal(b: Builder, value: ir.Number, scalar: ir.ScalarType) -> ir.Value:
     if scalar.is_float:
         try:
@@ -166,25 +183,47 @@ def literal(b: Builder, value: ir.Number, scalar: ir.ScalarType) -> ir.Value:
     )
 
 
-def cast_leaves(b: Builder, value: Any, scalar: ir.ScalarType) -> tuple[ir.Value, ...]:
-    """The leaves of a literal, or of a value made of numbers, as an explicit cast gives them."""
+def _source(value: Data, scalar: ir.ScalarType) -> Data:
+    return value.whole if value.whole is not None and scalar.is_float else value
+
+
+def origin_of(value: Any, scalar: ir.ScalarType) -> int | None:
+    """The key of the weak number that converting a value to this type reads, if it has versions."""
+    return _source(value, scalar).versions.origin if isinstance(value, Data) else None
+
+
+def cast_leaves(b: Builder, value: Any, scalar: ir.ScalarType, width: Width | None = None) -> Leaves:
+    """The leaves of a literal, or of a value made of numbers, as an explicit cast gives them.
+
+    This is where a use chooses the version of a weak value: by the type that it reaches, or by `width`.
+    """
+    width = width or (Width.WIDE if scalar.size == 8 else Width.LONG if scalar.is_float else Width.NARROW)
+    b.widths.use(origin_of(value, scalar), width)
+    return leaves_at(b, value, scalar, width)
+
+
+def leaves_at(b: Builder, value: Any, scalar: ir.ScalarType, width: Width) -> Leaves:
+    """One version of a value, cast to a type. Until the inference knows of it, the narrow one stands in."""
     if is_literal(value):
         if isinstance(value, float) and scalar.is_int:
-            return cast_leaves(b, Data(scalar_type(ir.F64), (ir.const(ir.F64, value),)), scalar)
+            return (_converted(ir.const(ir.F64, value), scalar),)
         return (literal(b, value, scalar),)
-    source = value.leaf.type
-    if value.weak and scalar.size == 8 and source.is_float == scalar.is_float:
-        b.plan.wide |= value.origins
-    if value.whole is not None and scalar.is_float:
-        return (ir.cast(value.whole, scalar),)
-    if value.whole is not None and scalar.size == 8:
-        return (ir.cast(value.whole, scalar),) if scalar.is_signed else (ir.cast(value.leaf, scalar),)
-    if scalar is not ir.U8 or scalar_of(value.type) is ir.U8:
-        return tuple(_cast(leaf, scalar.loaded) for leaf in value.leaves)
-    whole = [ir.cast(leaf, ir.I32) for leaf in value.leaves]
-    return tuple(
-        ir.op("min", ir.op("max", leaf, 0), 255) if source.is_float else leaf & 255 for leaf in whole
-    )
+    value = _source(value, scalar)
+    _, long, wide = value.versions
+    leaves = (wide if width is Width.WIDE else None) or (long if width else None) or value.leaves
+    is_rounded = value.whole is not None or (value.weak and value.weak.keeps_width and not value.weak.wraps)
+    if is_rounded and value.leaf.type is ir.I64 and scalar.is_int and scalar.size < 8:
+        highest = scalar.loaded.highest
+        leaves = tuple(ir.op("min", ir.op("max", leaf, ir.I32.lowest), highest) for leaf in leaves)
+    target = scalar.loaded if scalar_of(value.type) is ir.U8 else scalar
+    return tuple(_converted(leaf, target) for leaf in leaves)
+
+
+def _converted(leaf: ir.Value, scalar: ir.ScalarType) -> ir.Value:
+    if scalar is not ir.U8:
+        return _cast(leaf, scalar)
+    whole = ir.cast(leaf, ir.I32)
+    return ir.op("min", ir.op("max", whole, 0), 255) if leaf.type.is_float else whole & 255
 
 
 def _cast(leaf: ir.Value, scalar: ir.ScalarType) -> ir.Value:
@@ -202,18 +241,26 @@ def _is_implicit(b: Builder, value: Any, kind: Kind, source: ir.ScalarType, targ
     if target is ir.BOOL:
         return is_literal(value) and value in (0, 1)
     if kind.weak:
-        for end in kind.weak[:2]:
-            literal(b, end, target)
+        if not _takes_type(source, kind.weak, target.loaded):
+            return False
+        # What is computed from run-time numbers may have any sign, and what was 64 bits has its own rule.
+        if kind.weak.is_literal or (source.size > target.size >= 4 and not kind.weak.keeps_width):
+            for end in kind.weak[:2]:
+                literal(b, end, target)
         return target is not ir.U8 or _fits_byte(kind.weak)
     if target is ir.U8:
         return kind.is_byte
     return source.loaded.is_signed == target.is_signed or (target.is_signed and source.size < target.size)
 
 
-def convert(b: Builder, value: Any, type: ValueType, subject: str) -> Data:
-    """A value as it is stored in `subject`, which has this type."""
-    if isinstance(value, Data) and value.type == type:
-        return value if value.weak is None else Data(type, value.leaves)
+def convert(b: Builder, value: Any, type: ValueType, subject: str, width: Width | None = None) -> Data:
+    """A value as it is stored in `subject`, which has this type. `width` is as for `cast_leaves`."""
+    if isinstance(value, Data) and value.type == type and value.weak is None:
+        return value
+    if isinstance(value, Data) and value.type == type and type.alignment < 8:
+        return Data(type, value.leaves)
+    if isinstance(value, Data) and value.any_true is not None and type == BOOL:
+        return value.any_true
     kind = kind_of(value)
     if kind is None:
         parts = type.parts()
@@ -232,7 +279,7 @@ def convert(b: Builder, value: Any, type: ValueType, subject: str) -> Data:
                     f"storing {shown(value)} in {subject}, which is {type}, needs a cast",
                     f"Write `{_caster(type)}(...)` around the value, or change the type of {subject}.",
                 )
-            return Data(type, cast_leaves(b, value, target) * (type.count if repeats else 1))
+            return Data(type, cast_leaves(b, value, target, width) * (type.count if repeats else 1))
     raise b.error(
         f"{subject} is {type}, so it cannot hold {shown(value)}", f"Give it a value of type {type}."
     )
@@ -249,7 +296,7 @@ def materialise(b: Builder, value: Any, subject: str) -> Data:
             f"{subject} cannot be {shown(value)}",
             "Use a number, a vector, a matrix, a struct or a tuple of them.",
         )
-    return convert(b, value, kind.type, subject)
+    return convert(b, value, kind.type, subject, natural_width(kind))
 
 
 def unpacked(value: Data) -> Any:
@@ -261,20 +308,6 @@ def unpacked(value: Data) -> Any:
         items.append(unpacked(Data(item, value.leaves[start : start + item.count])))
         start += item.count
     return tuple(items)
-
-
-def make_fixed(b: Builder, items: Sequence[Any]) -> Data:
-    """`[a, b, c]`."""
-    items = [make_fixed(b, item) if isinstance(item, tuple) else item for item in items]
-    kinds = [kind for item in items if (kind := kind_of(item))]
-    if not items or len(kinds) < len(items):
-        raise b.error(
-            "a list, or a tuple that is indexed at run time, needs one or more values of one type",
-            "Use numbers, vectors or structs, or `td.local(T, n)` for a zeroed array.",
-        )
-    kind, origins = settle(b, common(b, kinds))
-    leaves = tuple(leaf for item in items for leaf in convert(b, item, kind.type, "an element").leaves)
-    return Data(FixedType(kind.type, len(items)), leaves, kind.weak, origins)
 
 
 def items_of(b: Builder, value: Any) -> Sequence[Any]:

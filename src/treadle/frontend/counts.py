@@ -10,7 +10,8 @@ from treadle import ir
 from treadle.frontend import access
 from treadle.frontend.builder import Builder
 from treadle.frontend.parameters import Declared, Deferred, declare, declare_array
-from treadle.frontend.values import Data, Live, number
+from treadle.frontend.values import Data, Live
+from treadle.frontend.weak import weak_number
 from treadle.lang.resources import CountedType, CountType
 
 
@@ -50,14 +51,14 @@ class CountValue(Live):
         return load
 
     def load(self, b: Builder) -> Data:
-        return number(saturated(self.word(b), self.maximum))
+        return weak_number(saturated(self.word(b), self.maximum))
 
 
 @access.attribute.register
 def _(owner: CountValue, b: Builder, name: str) -> Any:
     if name != "maximum":
         raise b.error(f"a count has no `{name}` in a kernel", "Use it as an integer, or take its `maximum`.")
-    return number(owner.maximum)
+    return weak_number(owner.maximum)
 
 
 def with_count(

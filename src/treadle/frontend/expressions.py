@@ -12,11 +12,24 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import access, arithmetic, calls, frames, host, iterables, linear, memory, sharing, webs
+from treadle.frontend import (
+    access,
+    arithmetic,
+    calls,
+    counters,
+    frames,
+    host,
+    iterables,
+    linear,
+    memory,
+    sharing,
+    webs,
+)
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import items_of, kind_of, make_fixed
+from treadle.frontend.conversions import items_of, kind_of
 from treadle.frontend.refusals import unsupported
 from treadle.frontend.values import BOOL, Closure, Data, Keywords, View, identical, number, shown
+from treadle.frontend.weak import make_fixed
 from treadle.lang.types import EnumType, ValueType, resolve
 
 _BINARY = {
@@ -84,8 +97,7 @@ def choose(b: Builder, test: ir.Value, if_true: Thunk, if_false: Thunk) -> Any:
         raise b.error("`:=` cannot stand where it may be skipped", "Assign in an `if` statement instead.")
     key, subject = b.fresh_key(), "this expression"
     layout = webs.shared_layout(values, promote=True)
-    layout = webs.widen_layout(layout) if key in b.plan.wide else layout
-    pairs = list(zip(*(webs.flatten(b, value, layout, subject) for value in values), strict=True))
+    pairs = list(zip(*(webs.flatten(b, value, layout, key, subject) for value in values), strict=True))
     if all(isinstance(statement, ir.Get) for statement in (*branch.then, *branch.otherwise)):
         b.out += branch.then + branch.otherwise
         leaves = [ir.select(test, *pair) for pair in pairs]
@@ -191,7 +203,7 @@ def _same_object(left: Any, right: Any, is_identity: bool) -> bool:
 def apply(b: Builder, operator: ast.operator, left: Any, right: Any) -> Any:
     if isinstance(operator, ast.MatMult):
         return linear.matmul(b, left, right)
-    return arithmetic.binary(b, _BINARY[type(operator)], left, right)
+    return arithmetic.binary(b, _BINARY[type(operator)], *counters.operands(b, left, right))
 
 
 def _binary(b: Builder, node: ast.BinOp) -> Any:

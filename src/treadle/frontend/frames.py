@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, TypeVar
 
 from treadle import ir
 from treadle.errors import CompileError, Span
-from treadle.frontend import memory, sharing, webs
+from treadle.frontend import counters, memory, sharing, webs
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import Kind, convert, join, kind_of
+from treadle.frontend.conversions import Kind, join, kind_of
 from treadle.frontend.source import Definition, writes
 from treadle.frontend.values import Data, Guarded, identical, is_portable
 from treadle.frontend.webs import UNKNOWN, Binding, Web
@@ -56,7 +56,8 @@ class Frame:
         self.is_live = True
         """False after a jump, until another path is taken up."""
         self.loops: list[OpenLoop] = []
-        self.declared: dict[str, ValueType] = {}
+        self.declared: dict[str, Callable[[Any, str], Any]] = {}
+        """For each annotated local, what converts a value to its type, given words for it in an error."""
         self.bindings: dict[TypeVar, ValueType] = dict(owner.bindings) if isinstance(owner, Frame) else {}
         self.buffers: dict[tuple[str, ValueType], ir.Buffer] = {}
         self.result_annotation: Any = UNKNOWN
@@ -92,7 +93,9 @@ def _subject(name: str) -> str:
 def _variables(b: Builder, frame: Frame, web: Web, name: str) -> tuple[ir.Var, ...]:
     if web.key not in b.variables:
         frame.stored.append((name, web))
-        b.variables[web.key] = tuple(ir.Var(name, scalar) for scalar in webs.leaf_types(web.layout))
+        b.variables[web.key] = tuple(
+            ir.Var(name, scalar) for scalar in webs.leaf_types(b, web.layout, web.key)
+        )
     return b.variables[web.key]
 
 
@@ -149,7 +152,8 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
         held.replaced(b)
     given = value = _guarded(b, name, value)
     if name in frame.declared:
-        value = convert(b, value, frame.declared[name], _subject(name))
+        value = frame.declared[name](value, _subject(name))
+    counters.note_assignment(b, name, value)
     if (
         name in frame.definition.writes.mutated
         and isinstance(value, Data)
@@ -168,12 +172,12 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
     if web is None:
         return
     try:
-        leaves = webs.flatten(b, value, web.layout, _subject(name))
+        leaves = webs.flatten(b, value, web.layout, web.key, _subject(name))
     except CompileError as error:
         b.errors.append(error)
         return
     span = b.span()
-    kept = previous.leaves if previous and previous.type == value.type else ()
+    kept = previous.leaves if previous and previous.type == value.type and not previous.weak else ()
     for position, (variable, leaf) in enumerate(zip(_variables(b, frame, web, name), leaves, strict=True)):
         if not kept or leaf is not kept[position]:
             b.emit(ir.Set(variable, leaf, span))
@@ -182,8 +186,8 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
     if any(name in loop.heads and b.plan.webs.get(loop.heads[name].key) is web for loop in frame.loops):
         # Each update of a value that a loop carries reads it afresh, which keeps reductions plain.
         binding.value = UNKNOWN
-    elif isinstance(web.layout, Kind) and web.layout.weak is None:
-        binding.value = Data(web.layout.type, tuple(leaves), is_byte=web.layout.is_byte)
+    elif isinstance(web.layout, Kind) and not (web.layout.weak and web.layout.weak.is_literal):
+        binding.value = webs.rebuild(b, web.layout, iter(leaves), web.key, [], _subject(name))
 
 
 def read(b: Builder, frame: Frame, name: str) -> Any:
@@ -213,14 +217,14 @@ def _read(b: Builder, frame: Frame, name: str) -> Any:
         b.check(assigned, UnboundLocalError, f"local `{name}` is read before it is assigned")
     leaves = [b.emit(ir.Get(variable, span)) for variable in _variables(b, frame, web, name)]
     b.late_checks.append((binding, web.layout, _subject(name), b.frame, b.node))
-    return webs.rebuild(b, web.layout, iter(leaves), binding.key, values, _subject(name))
+    return webs.rebuild(b, web.layout, iter(leaves), web.key, values, _subject(name))
 
 
 def check_reads(b: Builder) -> None:
     """Now that loops are closed, checks that each read of a compile-time value had only one to choose."""
     for binding, layout, subject, frame, node in b.late_checks:
         b.frame, b.node = frame, node
-        leaves = [ir.const(scalar, 0) for scalar in webs.leaf_types(layout)]
+        leaves = [ir.const(scalar, 0) for scalar in webs.leaf_types(b, layout, binding.key)]
         webs.rebuild(b, layout, iter(leaves), binding.key, webs.assignments(binding.reaching()[0]), subject)
 
 
@@ -259,7 +263,7 @@ def merge(b: Builder, scopes: Sequence[Scope], outer: Scope, condition: ir.Value
             continue
         if all(identical(value, values[0]) for value in values):
             if condition is not None or is_portable(values[0]):
-                binding.value = values[0]
+                binding.value = webs.shared_value(b, values)
         elif condition is not None and condition.static and all(map(is_portable, values)):
             binding.value = _selected(b, binding.key, condition, values)
     return merged
@@ -270,14 +274,14 @@ def _selected(b: Builder, key: int, condition: ir.Value, values: Sequence[Any]) 
     kind = join(first, second) if first and second else None
     if not (first and kind) or webs.is_float_into_integer(first, kind):
         return UNKNOWN
-    layout = webs.widen_layout(kind) if key in b.plan.wide else kind
+    key = b.plan.key(key, "selected")
     try:
-        sides = [webs.flatten(b, value, layout, "") for value in values]
+        sides = [webs.flatten(b, value, kind, key, "") for value in values]
     except CompileError:
         # It is an error only if the local is read, and then its web reports it.
         return UNKNOWN
     leaves = (ir.select(condition, *pair) for pair in zip(*sides, strict=True))
-    return webs.rebuild(b, layout, leaves, key, values, "")
+    return webs.rebuild(b, kind, leaves, key, values, "")
 
 
 def changes_in_place(binding: Binding | None) -> bool:

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import arithmetic, calls, expressions, host, library
+from treadle.frontend import arithmetic, calls, casts, expressions, host, library, weak
 from treadle.frontend.arithmetic import binary, componentwise, operand, primitive
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import convert, items_of, materialise, scalar_of, with_scalar
+from treadle.frontend.captures import MISSING
+from treadle.frontend.conversions import Kind, convert, items_of, materialise, scalar_of, with_scalar
 from treadle.frontend.table import intrinsic
-from treadle.frontend.values import Data, constant, is_literal, is_number, number, shown
+from treadle.frontend.values import Data, Leaves, constant, is_literal, is_number, number, shown
+from treadle.frontend.widths import Width
 from treadle.ir.primitives import MATHS
 from treadle.lang import intrinsics
 from treadle.lang.types import ShapedType, scalar_type
@@ -57,6 +59,9 @@ for _name, _arity in {**MATHS, "sqrt": 1}.items():
 intrinsic(intrinsics.sqrt)(lambda b, x: real(b, "sqrt", x))
 
 
+intrinsic(math.pow)(lambda b, x, y, /: real(b, "pow", x, arithmetic.as_exponent(b, x, y)))
+
+
 @intrinsic(math.log)
 def _log(b: Builder, x: Any, base: Any = None, /) -> Any:
     return real(b, "log", x) if base is None else binary(b, "div", real(b, "log", x), real(b, "log", base))
@@ -77,15 +82,9 @@ def rounded(b: Builder, name: str, value: Any) -> Any:
 def _to_integer(b: Builder, name: str, value: Any) -> Any:
     """Python's rounding, which gives an integer."""
     whole = rounded(b, name, value)
-    if not _is_float(whole):
-        return whole
     if is_literal(whole) and math.isfinite(whole):
         return int(whole)
-    whole = materialise(b, whole, "the argument")
-    scalar = whole.leaf.type.signed
-    leaves = tuple(ir.cast(leaf, scalar) for leaf in whole.leaves)
-    # An integer has no -0, and adding 0 takes it away.
-    return Data(with_scalar(whole.type, scalar), leaves, whole=whole.leaf + 0.0 if is_number(whole) else None)
+    return casts.from_whole(b, whole) if _is_float(whole) else whole
 
 
 def _register_rounding(name: str) -> None:
@@ -115,6 +114,8 @@ def _round_to(b: Builder, x: Any, /, decimals: Any = 0) -> Any:
 
 @intrinsic(round)
 def _round(b: Builder, x: Any, /, ndigits: Any = None) -> Any:
+    if is_literal(x) and type(ndigits) is int:
+        return round(x, ndigits)
     return _to_integer(b, "rint", x) if ndigits is None else _round_to(b, x, ndigits)
 
 
@@ -123,7 +124,7 @@ def _abs(b: Builder, x: Any, /) -> Any:
     result = arithmetic.overload(b, "abs", x)
     if result is not NotImplemented:
         return result
-    return abs(x) if is_literal(x) else primitive(b, "abs", x)
+    return abs(x) if is_literal(x) else x if arithmetic.is_bool(x) else primitive(b, "abs", x)
 
 
 @intrinsic(math.fabs, np.fabs)
@@ -150,7 +151,7 @@ def _register_extreme(name: str, builtin: Any, pairwise: Any, *whole: Any) -> No
 
     intrinsic(builtin)(of_many)
     intrinsic(pairwise)(lambda b, x, y, /: _extreme(b, name, x, y))
-    intrinsic(*whole)(lambda b, items, /: of_many(b, items))
+    intrinsic(*whole)(lambda b, items, /: of_many(b, tuple(_flattened(b, items))))
 
 
 _register_extreme("min", min, np.minimum, np.min, np.amin)
@@ -159,9 +160,13 @@ _register_extreme("max", max, np.maximum, np.max, np.amax)
 
 def _numbers(b: Builder, value: Any) -> list[Any]:
     """The items of a tuple or a `Fixed`, or all the components of a vector or matrix."""
-    if isinstance(value, Data) and isinstance(value.type, ShapedType):
-        return [number(leaf) for leaf in value.leaves]
-    return list(items_of(b, value))
+    is_shaped = isinstance(value, Data) and isinstance(value.type, ShapedType)
+    return _flattened(b, value) if is_shaped else list(items_of(b, value))
+
+
+def _flattened(b: Builder, value: Any) -> list[Any]:
+    """Every number in a value, at any depth, as NumPy's reductions take them."""
+    return [value] if is_number(value) else [x for item in items_of(b, value) for x in _flattened(b, item)]
 
 
 @intrinsic(sum)
@@ -169,20 +174,30 @@ def _sum(b: Builder, items: Any, /, start: Any = 0) -> Any:
     return reduce(partial(binary, b, "add"), items_of(b, items), start)
 
 
-intrinsic(np.sum)(lambda b, items, /: _sum(b, tuple(_numbers(b, items))))
+intrinsic(np.sum)(lambda b, items, /: _sum(b, tuple(_flattened(b, items))))
 
 
 def _truths(b: Builder, items: Any) -> list[ir.Value]:
     return [arithmetic.truth(b, item) for item in _numbers(b, items)]
 
 
-intrinsic(any, np.any)(lambda b, items, /: number(reduce(operator.or_, _truths(b, items), ir.FALSE)))
-intrinsic(all, np.all)(lambda b, items, /: number(reduce(operator.and_, _truths(b, items), ir.TRUE)))
+def _any(b: Builder, items: Any, /) -> Data:
+    return number(reduce(operator.or_, _truths(b, items), ir.FALSE))
+
+
+def _all(b: Builder, items: Any, /) -> Data:
+    return number(reduce(operator.and_, _truths(b, items), ir.TRUE))
+
+
+intrinsic(any)(_any)
+intrinsic(all)(_all)
+intrinsic(np.any)(lambda b, items, /: _any(b, tuple(_flattened(b, items))))
+intrinsic(np.all)(lambda b, items, /: _all(b, tuple(_flattened(b, items))))
 intrinsic(divmod)(lambda b, x, y, /: (binary(b, "floordiv", x, y), binary(b, "mod", x, y)))
 intrinsic(math.fmod)(lambda b, x, y, /: binary(b, "fmod", binary(b, "mul", x, 1.0), y))
 intrinsic(math.exp2, np.exp2)(lambda b, x, /: real(b, "pow", 2.0, x))
 intrinsic(math.cbrt, np.cbrt)(lambda b, x, /: calls.call(b, library.cube_root, [x], {}))
-intrinsic(np.square)(lambda b, x, /: binary(b, "mul", x, x))
+intrinsic(np.square)(lambda b, x, /: binary(b, "mul", x, operand(b, x) if arithmetic.is_bool(x) else x))
 intrinsic(math.radians, np.radians, np.deg2rad)(lambda b, x, /: binary(b, "mul", x, math.pi / 180))
 intrinsic(math.degrees, np.degrees, np.rad2deg)(lambda b, x, /: binary(b, "mul", x, 180 / math.pi))
 
@@ -239,12 +254,14 @@ def _where(b: Builder, test: Any, x: Any, y: Any, /) -> Any:
     if is_number(test):
         return expressions.choose(b, arithmetic.truth(b, test), lambda: x, lambda: y)
     tests = _truths(b, operand(b, test, keep_bool=True))
-    first, second = (
-        componentwise(b, lambda *pair, side=side: pair[side], (x, y), bools=True) for side in (0, 1)
-    )
-    type = with_scalar(test.type, first.leaf.type)
-    sides = [convert(b, side, type, "an argument of `where`").leaves for side in (first, second)]
-    return Data(type, tuple(ir.select(*row) for row in zip(tests, *sides, strict=True)))
+    sides = [componentwise(b, lambda *pair, side=side: pair[side], (x, y), bools=True) for side in (0, 1)]
+    kind = Kind(with_scalar(test.type, sides[0].leaf.type), sides[0].weak)
+
+    def make(width: Width | None) -> Leaves:
+        columns = [weak.leaves_of(b, side, kind, width, "an argument of `where`") for side in sides]
+        return tuple(ir.select(*row) for row in zip(tests, *columns, strict=True))
+
+    return weak.derived(b, kind, sides, make)
 
 
 def _bits(x: ir.Value) -> ir.Value:
@@ -261,7 +278,7 @@ def _register_test(name: str, test: Callable[[ir.Value, ir.Value], ir.Value]) ->
         if folded is not None:
             return folded
         return componentwise(
-            b, lambda y: test(_magnitude(y), _bits(ir.const(y.type, math.inf))), (x,), floats=True
+            b, lambda y: test(_magnitude(y), _bits(ir.const(y.type, math.inf))), (x,), floats=True, tests=True
         )
 
     intrinsic(getattr(math, name), getattr(np, name))(handler)
@@ -290,9 +307,36 @@ def _sign(b: Builder, x: Any, /) -> Any:
     return componentwise(b, compute, (x,))
 
 
-@intrinsic(intrinsics.clamp, np.clip)
+@intrinsic(intrinsics.clamp)
 def _clamp(b: Builder, x: Any, low: Any, high: Any) -> Any:
     return _extreme(b, "min", _extreme(b, "max", x, low), high)
+
+
+@intrinsic(np.ndarray.clip)
+def _clip(b: Builder, x: Any, /, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else _extreme(b, "max", x, min)
+    return x if max is None else _extreme(b, "min", x, max)
+
+
+@intrinsic(np.clip)
+def _numpy_clip(
+    b: Builder,
+    x: Any,
+    /,
+    a_min: Any = MISSING,
+    a_max: Any = MISSING,
+    *,
+    min: Any = MISSING,
+    max: Any = MISSING,
+) -> Any:
+    if a_min is MISSING and a_max is MISSING:
+        return _clip(b, x, *(None if end is MISSING else end for end in (min, max)))
+    if a_min is MISSING or a_max is MISSING or min is not MISSING or max is not MISSING:
+        raise b.error(
+            "`np.clip` takes both `a_min` and `a_max`, or else `min` and `max`",
+            "Write None for an end that is open, as in `np.clip(x, None, 1.0)`.",
+        )
+    return _clip(b, x, a_min, a_max)
 
 
 @intrinsic(intrinsics.mix)
@@ -321,7 +365,8 @@ def _fma(builder: Builder, a: Any, b: Any, c: Any) -> Any:
 def _bitcast(b: Builder, x: Any, type: Any) -> Any:
     target = scalar_of(host.as_type(b, type))
     x = operand(b, x, keep_bool=True)
-    if target is not None and target.size >= 4 and (is_literal(x) or x.weak):
+    is_open = is_literal(x) or (x.weak and x.leaf.type is not ir.U32 and is_number(x))
+    if target is not None and target.size >= 4 and is_open:
         unsigned = is_literal(x) and x > target.signed.highest
         wanted = target.unsigned if unsigned else target.signed
         x = convert(

@@ -11,11 +11,23 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import access, arithmetic, host, memory
+from treadle.frontend import access, arithmetic, host, memory, weak
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import common, convert, kind_of, make_fixed
+from treadle.frontend.conversions import Kind, common, convert, kind_of, origin_of
 from treadle.frontend.table import intrinsic
-from treadle.frontend.values import Data, Guarded, Place, View, constant, is_number, number, shown
+from treadle.frontend.values import (
+    COMPUTED,
+    Data,
+    Guarded,
+    Place,
+    Versions,
+    View,
+    constant,
+    is_number,
+    number,
+    shown,
+)
+from treadle.frontend.widths import Width
 from treadle.lang import intrinsics
 from treadle.lang.types import SequenceType
 
@@ -24,10 +36,16 @@ class Axis(NamedTuple):
     start: ir.Value
     stop: ir.Value
     step: ir.Value
+    number: Callable[[ir.Value], Data] = weak.weak_number
+    """Gives a value of the bounds' type as the author's code sees it."""
+
+    @property
+    def bounds(self) -> tuple[ir.Value, ir.Value, ir.Value]:
+        return self.start, self.stop, self.step
 
     @property
     def never_empty(self) -> bool:
-        start, stop, step = map(ir.number_of, self)
+        start, stop, step = map(ir.number_of, self.bounds)
         return start is not None and stop is not None and step is not None and (stop - start) * step > 0
 
     def trips(self) -> ir.Value:
@@ -54,11 +72,12 @@ class Iteration:
     def item_at(self, indices: Sequence[ir.Value]) -> Any:
         if self.item:
             return self.item(*indices)
-        return tuple(map(number, indices)) if len(indices) > 1 else number(indices[0])
+        numbers = tuple(axis.number(index) for axis, index in zip(self.axes, indices, strict=True))
+        return numbers if len(numbers) > 1 else numbers[0]
 
 
-def _counting(stop: ir.Value) -> tuple[Axis]:
-    return (Axis(ir.const(stop.type, 0), stop, ir.const(stop.type, 1)),)
+def _counting(stop: ir.Value, seen_as: Callable[[ir.Value], Data] = weak.weak_number) -> tuple[Axis]:
+    return (Axis(ir.const(stop.type, 0), stop, ir.const(stop.type, 1), seen_as),)
 
 
 def iteration(b: Builder, value: Any) -> Iteration:
@@ -72,7 +91,7 @@ def iteration(b: Builder, value: Any) -> Iteration:
             return Iteration(_counting(ir.ZERO))
         if all(isinstance(item, tuple) and len(item) == len(value[0]) for item in value):
             return _together(b, list(zip(*value, strict=True)))
-        value = make_fixed(b, value)
+        value = weak.make_fixed(b, value)
     if isinstance(value, View) or (isinstance(value, (Data, Place)) and isinstance(value.type, SequenceType)):
         stop = value.shape[0] if isinstance(value, View) else ir.const(ir.I32, value.type.shape[0])
         return Iteration(
@@ -95,17 +114,38 @@ def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> Iterat
             raise b.error(f"a loop's bounds must be integers, not {shown(bound)}", remedy)
     arithmetic.require_integers(b, "a loop's range", *bounds)
     bounds = [arithmetic.operand(b, bound) for bound in bounds]
-    type = common(b, [kind for bound in bounds if (kind := kind_of(bound))]).type
+    kind = common(b, [each for bound in bounds if (each := kind_of(bound))])
     known_step = constant(bounds[2])
     if known_step == 0:
         raise b.error("the step of a range must not be 0", "Use a positive or a negative step.")
-    if type.dtype.kind == "u" and known_step is not None and known_step < 0:
+    if kind.type.dtype.kind == "u" and known_step is not None and known_step < 0:
         raise b.error(
-            f"a range of {type} cannot count down", "Cast its bounds with `int(...)` or `td.i64(...)`."
+            f"a range of {kind.type} cannot count down", "Cast its bounds with `int(...)` or `td.i64(...)`."
         )
-    axis = Axis(*(convert(b, bound, type, "a bound").leaf for bound in bounds))
+    axis = _axis(b, kind, bounds)
     b.check(ir.op("ne", axis.step, 0), ValueError, "the step of a range must not be 0")
     return Iteration((axis,))
+
+
+def _axis(b: Builder, kind: Kind, bounds: Sequence[Any]) -> Axis:
+    """The index is computed from the bounds, so where it reaches a 64-bit type the loop runs in 64 bits."""
+    width = None
+    is_computed = any(origin_of(bound, ir.I32) is not None for bound in bounds)
+    seen_as: Callable[[ir.Value], Data] = weak.weak_number
+    if kind.weak and kind.weak.keeps_width:
+        seen_as = partial(_index, Kind(kind.type, kind.weak._replace(computed=True)), None)
+    elif kind.weak and kind.type.itemsize == 4 and is_computed:
+        weak.note_sources(b, origin := b.fresh_key("index"), kind, bounds, "index")
+        width = Width.WIDE if weak.further_widths(b, kind, origin) else None
+        seen_as = partial(_index, Kind(kind.type, COMPUTED), origin)
+    start, stop, step = (weak.leaves_of(b, bound, kind, width, "a bound")[0] for bound in bounds)
+    return Axis(start, stop, step, seen_as)
+
+
+def _index(kind: Kind, origin: int | None, leaf: ir.Value) -> Data:
+    assert kind.type.unit
+    wide = None if leaf.type is kind.type.unit else (leaf,)
+    return Data(kind.type, (ir.cast(leaf, kind.type.unit),), kind.weak, Versions(origin, wide, wide))
 
 
 def contains(b: Builder, items: range | Iteration, value: Any) -> ir.Value:
@@ -121,7 +161,8 @@ def contains(b: Builder, items: range | Iteration, value: Any) -> ir.Value:
         rest = ir.op("mod", distance, ir.cast(ir.op("abs", step), distance.type))
         return ir.select(rising, (start <= x) & (x < stop), (stop < x) & (x <= start)) & ir.op("eq", rest, 0)
 
-    return arithmetic.componentwise(b, test, (value, *map(number, over.axes[0]))).leaf
+    (axis,) = over.axes
+    return arithmetic.componentwise(b, test, (value, *map(axis.number, axis.bounds)), tests=True).leaf
 
 
 def _grid(b: Builder, axes: Sequence[Any], mode: ir.LoopMode) -> Iteration:
@@ -151,7 +192,7 @@ def _unordered(b: Builder, *axes: Any) -> Iteration:
 @intrinsic(np.ndindex)
 def _ndindex(b: Builder, *axes: Any) -> Iteration:
     over = _grid(b, axes[0] if len(axes) == 1 and isinstance(axes[0], tuple) else axes, "range")
-    return over if len(over.axes) > 1 else replace(over, item=lambda index: (number(index),))
+    return over if len(over.axes) > 1 else replace(over, item=lambda index: (over.axes[0].number(index),))
 
 
 def _numbered(b: Builder, value: Any) -> Iteration:
@@ -161,7 +202,9 @@ def _numbered(b: Builder, value: Any) -> Iteration:
         raise b.error("a grid of several axes cannot be wrapped", "Loop over the grid itself.")
     (axis,) = given.axes
     return Iteration(
-        _counting(axis.trips()), lambda k: given.item_at([axis.start + k * axis.step]), given.mode
+        _counting(axis.trips(), axis.number),
+        lambda k: given.item_at([axis.start + k * axis.step]),
+        given.mode,
     )
 
 
@@ -170,9 +213,9 @@ def _reversed(b: Builder, items: Any, /) -> Any:
     if isinstance(items, tuple):
         return items[::-1]
     given = iteration(b, items)
-    start, stop, step = given.axes[0]
+    start, stop, step, seen_as = given.axes[0]
     if len(given.axes) == 1 and step is ir.ONE and start is ir.ZERO:
-        return replace(given, axes=(Axis(ir.op("max", stop, 0) - 1, start - 1, -step),))
+        return replace(given, axes=(Axis(ir.op("max", stop, 0) - 1, start - 1, -step, seen_as),))
     forward = _numbered(b, given)
     return replace(forward, item=lambda k: forward.item_at([forward.axes[0].stop - 1 - k]))
 
@@ -183,7 +226,8 @@ def _enumerate(b: Builder, items: Any, /, start: Any = 0) -> Any:
     if isinstance(items, tuple):
         return tuple((arithmetic.binary(b, "add", start, k), item) for k, item in enumerate(items))
     given = _numbered(b, items)
-    return replace(given, item=lambda k: (arithmetic.binary(b, "add", number(k), start), given.item_at([k])))
+    seen_as = given.axes[0].number
+    return replace(given, item=lambda k: (arithmetic.binary(b, "add", seen_as(k), start), given.item_at([k])))
 
 
 @intrinsic(zip, places=True)
@@ -200,9 +244,11 @@ def _together(b: Builder, sources: Sequence[Any], strict: ir.Value = ir.FALSE) -
     stops = [convert(b, number(part.axes[0].stop), type, "a length").leaf for part in parts]
     for stop in stops[1:]:
         b.check(~strict | ir.op("eq", stop, stops[0]), ValueError, "zip() was given different lengths")
+    alike = (part.axes[0].number for part in parts if part.axes[0].stop.type is stops[0].type)
+    seen_as = next(alike, weak.weak_number)
     modes = [part.mode for part in parts if part.mode != "range"]
     return Iteration(
-        _counting(reduce(partial(ir.op, "min"), stops)),
+        _counting(reduce(partial(ir.op, "min"), stops), seen_as),
         lambda k: tuple(part.item_at([ir.cast(k, part.axes[0].stop.type)]) for part in parts),
         modes[0] if modes else "range",
     )
@@ -215,9 +261,10 @@ def _len(b: Builder, items: Any, /) -> Any:
     if isinstance(items, (Data, Place)) and isinstance(items.type, SequenceType):
         return items.type.length
     if isinstance(items, View):
-        return number(items.shape[0])
+        return weak.weak_number(items.shape[0])
     if isinstance(items, Guarded):
-        return number(items.length(b))
+        return weak.weak_number(items.length(b))
     if isinstance(items, Iteration):
-        return number(_numbered(b, items).axes[0].stop)
+        (axis,) = _numbered(b, items).axes
+        return axis.number(axis.stop)
     raise b.error(f"{shown(items)} has no length", "Use `len` on an array, a vector, a Fixed or a tuple.")

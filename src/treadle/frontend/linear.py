@@ -112,10 +112,13 @@ def _eye(b: Builder, n: Any) -> Data:
     return _made(MatrixType, size, [ir.const(ir.F32, r == c) for r in range(size) for c in range(size)])
 
 
-@intrinsic(intrinsics.outer, np.outer)
-def _outer(builder: Builder, a: Any, b: Any) -> Data:
-    left, right = _operands(builder, "outer", VectorType, a, b, floats=True)
+def _outer(builder: Builder, a: Any, b: Any, floats: bool) -> Data:
+    left, right = _operands(builder, "outer", VectorType, a, b, floats=floats)
     return _made(MatrixType, len(left), [builder.op("mul", p, q) for p in left for q in right])
+
+
+intrinsic(intrinsics.outer)(lambda builder, a, b: _outer(builder, a, b, floats=True))
+intrinsic(np.outer)(lambda builder, a, b: _outer(builder, a, b, floats=False))
 
 
 def _minor(rows: Sequence[Row], row: int, column: int) -> list[Row]:

@@ -138,7 +138,7 @@ def for_loop(b: Builder, node: ast.For) -> None:
             if made and loop.stopped:
                 b.emit(ir.If(b.emit(ir.Get(loop.stopped, span)), [ir.Break(span)]))
             name = getattr(names[position], "id", "index") if position < len(names) else "index"
-            made.append(b.emit(ir.For(ir.Slot(name, axis.start.type), *axis, [], mode, span, "axis")))
+            made.append(b.emit(ir.For(ir.Slot(name, axis.start.type), *axis.bounds, [], mode, span, "axis")))
             b.out = made[-1].body
         targets.assign(b, node.target, over.item_at([each.index for each in made]))
         _body(b, loop, node.body)
@@ -148,7 +148,7 @@ def for_loop(b: Builder, node: ast.For) -> None:
         made[-1].nest = "syntax" if is_nest else "none"
         if all(axis.never_empty for axis in over.axes):
             return list(loop.continues)
-        is_fixed = all(bound.static for axis in over.axes for bound in axis) and len(b.frame.loops) > 1
+        is_fixed = all(bound.static for axis in over.axes for bound in axis.bounds) and len(b.frame.loops) > 1
         return [
             *loop.continues,
             frames.without(b.frame, outer, [node.target, *node.body]) if is_fixed else outer,

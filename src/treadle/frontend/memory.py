@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from treadle import ir
+from treadle.frontend import weak
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import (
-    Kind,
-    convert,
-    join,
-    kind_of,
-    scalar_of,
-    unpacked,
-    widened,
-    with_scalar,
-)
-from treadle.frontend.values import Data, Live, Place, elements
-from treadle.lang.types import FixedType, scalar_type
+from treadle.frontend.conversions import Kind, convert, join, kind_of, scalar_of, unpacked, with_scalar
+from treadle.frontend.values import BOOL, Data, Leaves, Live, Place, elements
+from treadle.frontend.widths import Width
+from treadle.lang.types import FixedType, ValueType, scalar_type
 
 _UNROLLED_FILL = 16
 
@@ -41,29 +35,54 @@ def load(b: Builder, value: Any) -> Any:
     """The contents of a place. Any other value is already loaded."""
     if not isinstance(value, Place):
         return value.load(b) if isinstance(value, Live) else value
+    if value.buffer not in b.weak_buffers:
+        leaves = _load_leaves(b, value)
+        return unpacked(Data(value.type, leaves, shared=value.shared, is_byte=value.type == BOOL))
+    key, kind, places = _versions(b, value)
+    loaded = weak.assembled(b, kind, key, lambda width: _load_leaves(b, places[width]))
+    return unpacked(replace(loaded, shared=value.shared))
+
+
+def _load_leaves(b: Builder, place: Place) -> Leaves:
     span = b.span()
-    leaves = tuple(b.emit(ir.Load(value.buffer, *address, span=span)) for address in _addresses(value))
-    key = b.weak_buffers.get(value.buffer)
-    if key is not None and (weak := b.plan.elements[key].weak):
-        return Data(value.type, leaves, weak, frozenset([key]), shared=value.shared)
-    return unpacked(Data(value.type, leaves, shared=value.shared))
+    return tuple(b.emit(ir.Load(place.buffer, *address, span=span)) for address in _addresses(place))
+
+
+def _versions(b: Builder, place: Place) -> tuple[int, Kind, dict[Width | None, Place]]:
+    """For a place in a buffer that starts from weak numbers: its key, its kind, and where each version is."""
+    key, buffers = b.weak_buffers[place.buffer]
+    kind = Kind(place.type, b.plan.elements[key].weak)
+    places: dict[Width | None, Place] = {None: place}
+    for width, buffer in buffers.items() if kind.weak else ():
+        scale = buffer.itemsize // place.buffer.itemsize
+        scattered = place.scattered and tuple(scale * offset for offset in place.scattered)
+        places[width] = Place(
+            buffer, place.indices, weak.type_at(kind, width), place.offset * scale, scattered
+        )
+    return key, kind, places
 
 
 def store(b: Builder, place: Place, value: Any) -> None:
-    if place.buffer in b.weak_buffers:
-        _learn_element(b, place, value)
-    _store_leaves(b, place, convert(b, value, place.type, f"an element of `{place.buffer.name}`"))
+    subject = f"an element of `{place.buffer.name}`"
+    if place.buffer not in b.weak_buffers:
+        _store_leaves(b, place, convert(b, value, place.type, subject).leaves)
+        return
+    _learn_element(b, place, value)
+    key, kind, places = _versions(b, place)
+    for width, version in places.items():
+        _store_leaves(b, version, weak.leaves_of(b, value, kind, width, subject))
+    weak.note_sources(b, key, kind, [value], "choice")
 
 
-def _store_leaves(b: Builder, place: Place, value: Data) -> None:
+def _store_leaves(b: Builder, place: Place, leaves: Leaves) -> None:
     span = b.span()
-    for address, leaf in zip(_addresses(place), value.leaves, strict=True):
+    for address, leaf in zip(_addresses(place), leaves, strict=True):
         b.emit(ir.Store(place.buffer, *address, leaf, span=span))
 
 
 def _learn_element(b: Builder, place: Place, value: Any) -> None:
     """A list of literals takes the type of what is later stored in it, as any local does."""
-    key, stored = b.weak_buffers[place.buffer], kind_of(value)
+    key, stored = b.weak_buffers[place.buffer][0], kind_of(value)
     scalar = scalar_of(stored.type) if stored else None
     if stored and scalar:
         _learn(b, key, Kind(scalar_type(scalar), stored.weak))
@@ -75,33 +94,31 @@ def _learn(b: Builder, key: int, kind: Kind) -> Kind:
     return held
 
 
+def _buffer(name: str, type: ValueType) -> ir.Buffer:
+    assert isinstance(type, FixedType)
+    return ir.Buffer(name, (ir.const(ir.I32, type.length),), type.element.itemsize, type.unit, "local")
+
+
 def spill(b: Builder, name: str, value: Data) -> Place:
     """Copies a `Fixed` to the buffer of a local that is stored through."""
-    scalar = scalar_of(value.type) if value.weak else None
-    key = b.plan.key(b.frame.key, name, value.type.shape, scalar and scalar.is_float)
+    type, scalar = value.type, scalar_of(value.type) if value.weak else None
+    key = b.plan.key(b.frame.key, name, type.shape, scalar and scalar.is_float)
     if scalar:
-        kind = _learn(b, key, Kind(scalar_type(scalar), value.weak))
-        scalar = scalar_of((widened(kind) if key in b.plan.wide else kind).type)
-        assert scalar is not None
-        value = convert(b, value, with_scalar(value.type, scalar), f"`{name}`")
-    type = value.type
+        learned = _learn(b, key, Kind(scalar_type(scalar), value.weak))
+        type = with_scalar(type, scalar_of(learned.type) or scalar)
     assert isinstance(type, FixedType)
-    extent = ir.const(ir.I32, type.length)
-    buffer = b.frame.buffers.setdefault(
-        (name, type), ir.Buffer(name, (extent,), type.element.itemsize, type.unit, "local")
-    )
-    if scalar:
-        b.weak_buffers[buffer] = key
-    elif buffer in b.weak_buffers:
-        _learn_element(b, Place(buffer, (), type), value)
-    b.emit(ir.Fresh(buffer))
-    whole = Place(buffer, (), type)
-    if type.length > _UNROLLED_FILL and value.leaves == value.leaves[: type.element.count] * type.length:
-        loop = b.emit(ir.For(ir.Slot(name, ir.I32), ir.ZERO, extent, ir.ONE, []))
-        b.within(
-            loop.body,
-            lambda: _store_leaves(b, Place(buffer, (loop.index,), type.element), elements(value)[0]),
-        )
+    buffer = b.frame.buffers.setdefault((name, type), _buffer(name, type))
+    if scalar and buffer not in b.weak_buffers:
+        kind = Kind(type, learned.weak)
+        widths = weak.further_widths(b, kind, key)
+        b.weak_buffers[buffer] = key, {width: _buffer(name, weak.type_at(kind, width)) for width in widths}
+    versions = b.weak_buffers[buffer][1].values() if buffer in b.weak_buffers else ()
+    b.out += map(ir.Fresh, (buffer, *versions))
+    whole, size = Place(buffer, (), type), type.element.count
+    all_leaves = (value.leaves, *filter(None, value.versions[1:]))
+    if type.length > _UNROLLED_FILL and all(each == each[:size] * type.length for each in all_leaves):
+        loop = b.emit(ir.For(ir.Slot(name, ir.I32), ir.ZERO, buffer.shape[0], ir.ONE, []))
+        b.within(loop.body, lambda: store(b, Place(buffer, (loop.index,), type.element), elements(value)[0]))
     else:
-        _store_leaves(b, whole, value)
+        store(b, whole, value)
     return whole

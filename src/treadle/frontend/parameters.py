@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import unpacked
-from treadle.frontend.values import Data, View
+from treadle.frontend.values import COMPUTED, Data, Versions, View
 from treadle.lang.callables import Constant
-from treadle.lang.types import ArrayType, ValueType
+from treadle.lang.types import ArrayType, ValueType, WeakType, scalar_type
 
 
 class Declared(NamedTuple):
@@ -51,3 +51,18 @@ def declare_array(type: ArrayType, name: str) -> Declared:
 def declare_value(type: ValueType, name: str) -> Declared:
     params = tuple(ir.Param(name, storage.loaded) for _, storage in type.leaves)
     return Declared(unpacked(Data(type, params)), (), params)
+
+
+@declare.register
+def _declare_weak(type: WeakType, name: str) -> Declared:
+    """If the call offers 64 bits and the function turns out not to take them, `translate` narrows it."""
+    param = ir.Param(name, type.scalar)
+    narrow = ir.F32 if param.type.is_float else ir.I32
+    value = Data(scalar_type(narrow), (ir.cast(param, narrow),), COMPUTED)
+
+    def start(b: Builder, others: Mapping[str, Any]) -> Data:
+        b.wide_parameters.append(param)
+        b.widths.define(key := b.plan.key(param), "float" if narrow.is_float else "integer")
+        return replace(value, versions=Versions(key, None if narrow.is_float else (param,), (param,)))
+
+    return Declared(value if param.type is narrow else Deferred(start), (), (param,))

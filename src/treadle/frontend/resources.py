@@ -15,6 +15,7 @@ from treadle.frontend.parameters import Declared, Deferred, declare, declare_arr
 from treadle.frontend.slots import Claim, NamedSlot
 from treadle.frontend.table import intrinsic
 from treadle.frontend.values import Data, Guarded, Partial, Place, View, number, shown, zero
+from treadle.frontend.weak import weak_number
 from treadle.lang.resources import AppendListType, AtomicsType, CounterType, WorkspaceType
 
 H = TypeVar("H", bound=Callable[..., Any])
@@ -59,7 +60,7 @@ class _Elements(Resource):
 
     def attribute(self, b: Builder, name: str) -> Any:
         if name == "capacity":
-            return number(self.view.shape[0])
+            return weak_number(self.view.shape[0])
         return access.attribute(replace(self.view, length=self.length(b)), b, name)
 
 

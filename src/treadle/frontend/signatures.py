@@ -10,7 +10,7 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, GenericAlias
-from typing import Any, NamedTuple, TypeVar, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,7 +19,16 @@ from treadle.errors import CompileError
 from treadle.frontend import source
 from treadle.lang.callables import CallableType
 from treadle.lang.markers import Fixed
-from treadle.lang.types import ArrayType, FixedType, GenericFixed, ValueType, resolve, resolve_value
+from treadle.lang.types import (
+    ArrayType,
+    FixedType,
+    GenericFixed,
+    NumberType,
+    ValueType,
+    WeakType,
+    resolve,
+    resolve_value,
+)
 
 _SCOPES: WeakKeyDictionary[FunctionType, dict[str, Any]] = WeakKeyDictionary()
 _TYPE_LIKE = (type, np.dtype, TypeVar, GenericAlias)
@@ -116,7 +125,18 @@ def declared_type(annotation: Any) -> Any:
         return origin.__treadle_parameter__(*get_args(annotation))
     if origin is Fixed and isinstance(variable := next(iter(get_args(annotation)), None), TypeVar):
         return GenericFixed(variable, resolve_value(annotation, {variable: resolve_value(bool)}).shape[0])
-    return annotation if isinstance(annotation, TypeVar) else resolve(annotation)
+    if isinstance(annotation, TypeVar):
+        return annotation
+    found = resolve(annotation)
+    return WeakType(found.scalar) if isinstance(found, NumberType) and is_weak(annotation) else found
+
+
+def is_weak(annotation: Any) -> bool:
+    """Whether it is `int` or `float`, which give a number no width."""
+    annotation = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+    if type(annotation).__name__ == "TypeAliasType":
+        return is_weak(annotation.__value__)
+    return annotation is int or annotation is float
 
 
 def signature(function: Callable[..., Any]) -> Signature:

@@ -11,6 +11,7 @@ from treadle import ir
 from treadle.errors import CompileError
 from treadle.frontend import (
     calls,
+    casts,
     expressions,
     frames,
     host,
@@ -189,7 +190,7 @@ def _annotated(b: Builder, node: ast.AnnAssign) -> None:
         annotation = _local_annotation(b, node.annotation)
         if annotation is not Any:
             b.node = node.annotation
-            b.frame.declared[node.target.id] = host.as_type(b, annotation)
+            b.frame.declared[node.target.id] = casts.declaration(b, annotation, host.as_type(b, annotation))
     if node.value:
         targets.assign(b, node.target, value)
 

@@ -13,6 +13,7 @@ from treadle.frontend import calls, frames, rules, sharing, source, webs
 from treadle.frontend.builder import Builder, Plan
 from treadle.frontend.captures import Captures
 from treadle.frontend.conversions import materialise
+from treadle.frontend.offers import with_narrowest_parameters
 from treadle.frontend.parameters import Deferred, declare
 from treadle.frontend.signatures import annotation_of, bind_variables, plain_function, signature
 from treadle.frontend.values import Data, number
@@ -73,6 +74,7 @@ def _translate(
     made = ir.Function(function.__name__, buffers, params, b.out, results, aggregates=aggregates)
     rules.check_function(made, b.uses)
     made = rules.apply_to_loops(made, b.uses) if parallel_loops else rules.with_plain_loads(made)
+    made = with_narrowest_parameters(made, b.wide_parameters)
     return Translation(made, result.type if result else None, b.captures)
 
 

@@ -7,8 +7,9 @@ stand for everything else.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,17 +25,48 @@ if TYPE_CHECKING:
 BOOL, I32, U8 = scalar_type(ir.BOOL), scalar_type(ir.I32), scalar_type(ir.U8)
 
 
+Leaves = tuple[ir.Value, ...]
+
+
 class Weak(NamedTuple):
-    """Marks a value made only of literals, which takes the type of whatever it meets."""
+    """Marks a number whose author gave it no width."""
 
     low: int = 0
     high: int = 0
-    """The range of those literals that are integers."""
+    """The range of the integer literals that it is made of."""
     computed: bool = False
     """Whether arithmetic may have taken it out of that range."""
+    is_literal: bool = True
+    """Whether only literals gave it its type, so that it takes any type that it meets, `u32` for one."""
+    keeps_width: bool = False
+    """Whether it was made from a 64-bit value by `int()` or `float()`, and so always has 64 bits."""
+    wraps: bool = False
+    """Of an integer that keeps its width: whether it wraps into 32 bits, as a hash must, or saturates."""
 
     def union(self, other: Weak) -> Weak:
-        return Weak(min(self.low, other.low), max(self.high, other.high), self.computed or other.computed)
+        return Weak(
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.computed or other.computed,
+            self.is_literal and other.is_literal,
+            self.keeps_width or other.keeps_width,
+            self.wraps or other.wraps,
+        )
+
+
+COMPUTED = Weak(computed=True, is_literal=False)
+
+
+class Versions(NamedTuple):
+    """A weak value as it is computed in 64 bits, where the width inference has asked for that."""
+
+    origin: int | None = None
+    """Its key in the inference. None if converting the value itself gives every version."""
+    long: Leaves | None = None
+    wide: Leaves | None = None
+
+    def mapped(self, select: Callable[[Leaves], Leaves]) -> Versions:
+        return Versions(self.origin, self.long and select(self.long), self.wide and select(self.wide))
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,20 +74,25 @@ class Data:
     """A run-time value, as one IR value for each leaf of its type."""
 
     type: ValueType
-    leaves: tuple[ir.Value, ...]
+    leaves: Leaves
     weak: Weak | None = None
-    origins: frozenset[int] = frozenset()
-    """Of a weak value: the places that must compute in 64 bits if it meets a 64-bit type."""
-    whole: ir.Value | None = None
-    """Of an integer made by rounding: the float before it saturated."""
+    versions: Versions = field(default=Versions(), compare=False)
+    whole: Data | None = field(default=None, compare=False)
+    """Of an integer made by rounding: the same number as a float, which spares two conversions."""
     shared: tuple[Mention, ...] = field(default=(), compare=False)
     """The locals or elements that Python would share it with."""
     is_byte: bool = field(default=False, compare=False)
-    """Of an i32: whether it is an unchanged u8."""
+    """Of an i32: whether it is an unchanged u8. Of a bool: whether it comes from an array, as NumPy's do."""
+    any_true: Data | None = field(default=None, compare=False)
+    """Of a count of true comparisons, `(a < b) + (c < d)`: the bool that NumPy makes of that sum."""
 
     @property
     def leaf(self) -> ir.Value:
         return self.leaves[0]
+
+    def part(self, type: ValueType, select: Callable[[Leaves], Leaves]) -> Data:
+        """Another value that is made of this one's leaves, in every version."""
+        return Data(type, select(self.leaves), self.weak, self.versions.mapped(select))
 
 
 def number(leaf: ir.Value) -> Data:
@@ -174,10 +211,8 @@ def elements(value: Data) -> list[Data]:
     """The components, rows or elements of a vector, matrix or `Fixed`."""
     assert isinstance(value.type, SequenceType)
     type, size = value.type.element, value.type.element.count
-    return [
-        Data(type, value.leaves[start : start + size], value.weak, value.origins)
-        for start in range(0, len(value.leaves), size)
-    ]
+    starts = range(0, len(value.leaves), size)
+    return [value.part(type, itemgetter(slice(start, start + size))) for start in starts]
 
 
 def is_portable(value: object) -> bool:
@@ -198,6 +233,9 @@ def identical(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(identical, a, b))
+    if isinstance(a, Data) and a.versions != b.versions:
+        has_origins = a.versions.origin is not None and b.versions.origin is not None
+        return has_origins and a == b and a.versions[1:] == b.versions[1:]
     return a == b if isinstance(a, (Data, View, Place, str)) else is_literal(a) and repr(a) == repr(b)
 
 

@@ -7,11 +7,13 @@ read form a web, which gets one `ir.Var` for each leaf. So a name may be reused 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from treadle import ir
+from treadle.frontend import weak
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import Kind, convert, join, kind_of, scalar_of, widened
+from treadle.frontend.conversions import Kind, join, kind_of, scalar_of
 from treadle.frontend.values import Data, Named, View, identical, is_portable, shown
 from treadle.lang.types import ValueType
 
@@ -107,13 +109,9 @@ def join_layouts(a: Layout, b: Layout, promote: bool) -> Layout:
 
 def is_float_into_integer(held: Kind, stored: Kind) -> bool:
     before, after = scalar_of(held.type), scalar_of(stored.type)
-    return held.weak is None and bool(before and after and before.is_int and after.is_float)
-
-
-def widen_layout(layout: Layout) -> Layout:
-    if isinstance(layout, list):
-        return [widen_layout(item) for item in layout]
-    return widened(layout) if isinstance(layout, Kind) else layout
+    return not (held.weak and held.weak.is_literal) and bool(
+        before and after and before.is_int and after.is_float
+    )
 
 
 def shared_layout(values: Sequence[Any], promote: bool) -> Layout:
@@ -123,20 +121,33 @@ def shared_layout(values: Sequence[Any], promote: bool) -> Layout:
     return layout
 
 
-def leaf_types(layout: Layout) -> list[ir.ScalarType]:
+def _keyed(b: Builder, layout: list[Layout], key: int) -> list[tuple[Layout, int]]:
+    """Each item of a tuple has its own key, so that its width is decided apart from the others'."""
+    return [(item, b.plan.key(key, position)) for position, item in enumerate(layout)]
+
+
+def leaf_types(b: Builder, layout: Layout, key: int) -> list[ir.ScalarType]:
+    """Here and below, `key` names the storage in the width inference. It holds each version in turn."""
     if isinstance(layout, list):
-        return [scalar for item in layout for scalar in leaf_types(item)]
+        return [scalar for pair in _keyed(b, layout, key) for scalar in leaf_types(b, *pair)]
     if isinstance(layout, Rows):
         return [ir.I32] * layout.depth
-    return [storage.loaded for _, storage in layout.type.leaves] if layout else []
+    if layout is None:
+        return []
+    types = [weak.type_at(layout, width) for width in (None, *weak.further_widths(b, layout, key))]
+    return [storage.loaded for type in types for _, storage in type.leaves]
 
 
-def flatten(b: Builder, value: Any, layout: Layout, subject: str) -> list[ir.Value]:
+def flatten(b: Builder, value: Any, layout: Layout, key: int, subject: str) -> list[ir.Value]:
     """The leaves that store a value in a layout."""
     if isinstance(layout, Kind):
-        return list(convert(b, value, layout.type, subject).leaves)
+        widths = (None, *weak.further_widths(b, layout, key))
+        leaves = [leaf for width in widths for leaf in weak.leaves_of(b, value, layout, width, subject)]
+        weak.note_sources(b, key, layout, [value], "choice")
+        return leaves
     if isinstance(layout, list) and isinstance(value, tuple) and len(value) == len(layout):
-        return [leaf for pair in zip(value, layout, strict=True) for leaf in flatten(b, *pair, subject)]
+        pairs = zip(value, _keyed(b, layout, key), strict=True)
+        return [leaf for item, place in pairs for leaf in flatten(b, item, *place, subject)]
     if layout_of(value) == layout:
         return list(value.indices) if isinstance(layout, Rows) else []
     raise b.error(
@@ -146,26 +157,36 @@ def flatten(b: Builder, value: Any, layout: Layout, subject: str) -> list[ir.Val
 
 
 def rebuild(
-    b: Builder, layout: Layout, leaves: Iterator[ir.Value], origin: int, values: Sequence[Any], subject: str
+    b: Builder, layout: Layout, leaves: Iterator[ir.Value], key: int, values: Sequence[Any], subject: str
 ) -> Any:
     """The value that has these leaves. What has none must be the same in all of `values`."""
     if isinstance(layout, Kind):
-        taken = tuple(next(leaves) for _ in range(layout.type.count))
-        origins = frozenset([origin] if layout.weak else [])
-        return Data(layout.type, taken, layout.weak, origins, is_byte=layout.is_byte)
+        count = layout.type.count
+        return weak.assembled(b, layout, key, lambda width: tuple(islice(leaves, count)))
     if isinstance(layout, Rows):
         return View(layout.buffer, layout.element, tuple(next(leaves) for _ in range(layout.depth)))
     if isinstance(layout, list):
         tuples = [value for value in values if isinstance(value, tuple) and len(value) == len(layout)]
         items = tuple(
-            rebuild(b, item, leaves, origin, [value[position] for value in tuples], subject)
-            for position, item in enumerate(layout)
+            rebuild(b, item, leaves, own, [value[position] for value in tuples], subject)
+            for position, (item, own) in enumerate(_keyed(b, layout, key))
         )
         classes = {getattr(value, "cls", None) for value in tuples}
         return Named.of(cls, items) if len(classes) == 1 and (cls := classes.pop()) else items
     if not values or not all(identical(value, values[0]) and is_portable(value) for value in values):
         raise choice_error(b, subject, values[0] if values else None)
     return values[0]
+
+
+def shared_value(b: Builder, values: Sequence[Any]) -> Any:
+    """The first of some `identical` values. A version that is asked of it is asked of the others too."""
+    first = values[0]
+    if isinstance(first, tuple):
+        for items in zip(*values, strict=True):
+            shared_value(b, items)
+    elif isinstance(first, Data) and first.versions.origin is not None:
+        b.widths.define(first.versions.origin, "choice", [value.versions.origin for value in values])
+    return first
 
 
 def choice_error(b: Builder, subject: str, value: Any) -> Exception:
@@ -197,8 +218,8 @@ def solve(b: Builder) -> None:
         values = assignments(group)
         if values:
             layout = shared_layout(values, promote=not b.results.isdisjoint(keys))
-            layout = layout if b.plan.wide.isdisjoint(keys) else widen_layout(layout)
             webs.update(dict.fromkeys(keys, Web(keys[0], layout, not unbound.isdisjoint(keys))))
-    b.plan.webs, b.plan.unbound = webs, unbound
+    b.plan.webs, b.plan.unbound, b.plan.widths = webs, unbound, b.widths.solve()
+    b.plan.not_counters |= b.counted & b.reassigned
     if b.plan.stored is not None:
         b.plan.stored.update(read.key for read in b.reads)

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from treadle.ir.primitives import PRIMITIVES, fold
-from treadle.ir.types import BOOL, F32, I32, QUAD, U32, Number, ScalarType
+from treadle.ir.types import BOOL, F32, I32, I64, QUAD, U32, U64, Number, ScalarType
 
 
 class Value:
@@ -237,6 +237,8 @@ def _simplify(name: str, type: ScalarType, args: tuple[Value, ...]) -> Value | N
         return args[1] if all(arg is args[1] for arg in args[2:]) else None
     if name in ("cast", "bitcast") and first.type is type:
         return first
+    if name == "cast" and is_op(first, "cast") and _holds_all(first.type, first.args[0].type):
+        return cast(first.args[0], type)
     if name == "bitcast" and is_op(first, "bitcast"):
         return bitcast(first.args[0], type)
     if name == "not" and is_op(first, "not"):
@@ -255,6 +257,11 @@ def _simplify(name: str, type: ScalarType, args: tuple[Value, ...]) -> Value | N
         if (name, number) in (("mul", 1), ("min", math.inf), ("max", -math.inf)):
             return kept
     return None
+
+
+def _holds_all(type: ScalarType, source: ScalarType) -> bool:
+    """Whether converting an integer to this 64-bit type keeps its value."""
+    return source.is_int and source.size == 4 and (type is I64 or (type is U64 and source is U32))
 
 
 def _simplify_select(condition: Value, if_true: Value, if_false: Value) -> Value | None:

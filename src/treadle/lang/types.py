@@ -166,6 +166,13 @@ def scalar_type(scalar: ir.ScalarType) -> NumberType:
     return _SCALARS[scalar]
 
 
+class WeakType(NumberType):
+    """A parameter that is annotated `int` or `float`, and so has no width of its own.
+
+    As declared its scalar has 32 bits. For one call, it is the widest in which the argument can be passed.
+    """
+
+
 class EnumType(NumberType):
     """An `IntEnum`, stored as i32."""
 

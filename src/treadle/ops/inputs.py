@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from treadle import ir
 from treadle.analysis.proof import MAX_ELEMENTS
 from treadle.drivers.host import HOST, HostStorage
 from treadle.lang import Array, i32, u8
 from treadle.lang.callables import Constant
-from treadle.lang.types import ArrayType, NumberType, ValueType, type_of
+from treadle.lang.types import ArrayType, NumberType, ValueType, WeakType, type_of
 from treadle.ops.bundles import Typed, Viewed, element_of, flat, in_chunks, kernel
 from treadle.ops.sources import Source, key_at, unchanged
 from treadle.runtime import deferral, host_arrays
@@ -90,14 +91,14 @@ def size_from(given: Any, name: str) -> int:
 
 
 def as_argument(given: Any, dtype: np.dtype[Any]) -> Any:
-    """A Python number takes the values' type if it is of their kind and fits, as a literal would."""
+    """A Python number takes the values' type if it is of their kind and fits. With 32 bits it is weak."""
     if type(given) is float:
-        return np.float64(given) if dtype == np.float64 else np.float32(given)
+        return np.float64(given) if dtype == np.float64 else Typed(WeakType(ir.F32), given)
     if type(given) is int:
         own = [dtype] if dtype.kind in "iu" and dtype.itemsize >= 4 else []
         for each in (*own, np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint64)):
             if np.iinfo(each).min <= given <= np.iinfo(each).max:
-                return each.type(given)
+                return Typed(WeakType(ir.I32), given) if each == np.int32 else each.type(given)
         raise OverflowError(f"{given} in `args` does not fit 64 bits")
     return given
 
@@ -229,6 +230,8 @@ def _description(given: Any, cells: list[Cell]) -> Any:
         return None
     if callable(given):
         return Constant(given)
+    if type(given) is Typed:
+        return given.declared, repr(given.value)
     if isinstance(given, np.number):
         return type(given), given.tobytes()
     declared, value = given if type(given) is Typed else (type_of(given), given)

@@ -18,6 +18,7 @@ from treadle.frontend.signatures import annotation_of, declared_type
 from treadle.graph.nodes import Section
 from treadle.graph.replays import Replay
 from treadle.lang.resources import CounterType, CountType
+from treadle.lang.types import WeakType, scalar_type
 from treadle.recording import arenas, control, hints, rewriting
 from treadle.recording.deferred import defer
 from treadle.recording.invocations import Invocation, annotated, is_host_array
@@ -77,7 +78,8 @@ class Program(Decorated):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             return None
         try:
-            return declared_type(annotation_of(self.__wrapped__, parameter.name))
+            found = declared_type(annotation_of(self.__wrapped__, parameter.name))
+            return scalar_type(found.scalar) if isinstance(found, WeakType) else found
         except (TypeError, NameError, AttributeError):
             return None
 

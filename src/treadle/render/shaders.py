@@ -12,7 +12,7 @@ from treadle import frontend, ir
 from treadle.analysis.effects import writes
 from treadle.errors import CompileError
 from treadle.frontend import source
-from treadle.lang.types import TupleType, ValueType, VectorType, scalar_type
+from treadle.lang.types import TupleType, ValueType, VectorType, WeakType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit
 from treadle.render.pixels import pixels_from
 from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
@@ -74,7 +74,9 @@ class Shader(Compiled):
         found = []
         for parameter, (role, allowed), given in zip(self._parameters, self._inputs, offered, strict=False):
             found.append(given if isinstance(parameter.type, TypeVar) else parameter.type)
-            if found[-1] not in allowed:
+            if (
+                scalar_type(found[-1].scalar) if isinstance(found[-1], WeakType) else found[-1]
+            ) not in allowed:
                 raise self._refusal(
                     f"takes {role} as `{parameter.name}`, which cannot be {found[-1]}",
                     f"Annotate it as {' or '.join(map(str, allowed))}, and put further parameters after it.",
@@ -100,7 +102,9 @@ class Shader(Compiled):
         routine, result = instance.routine, instance.result
         binding.check_sharing(routine.writes)
         assert result
-        return Stage(routine.function, inputs, result), binding
+        stage = Stage(routine.function, inputs, result)
+        binding.settle(stage.further)
+        return stage, binding
 
     def _translate(self, types: tuple[Any, ...]) -> frontend.Translation:
         made = super()._translate(types)

@@ -10,14 +10,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from treadle import ir
 from treadle.frontend import Parameter
 from treadle.lang.callables import CallableType, Constant
 from treadle.lang.types import (
     ArrayType,
     GenericFixed,
     ValueType,
+    WeakType,
     fixed_type,
     resolve_value,
+    scalar_type,
     type_of,
 )
 from treadle.runtime import host_arrays
@@ -41,7 +44,17 @@ class Composite:
 class Binding(Operands):
     """The operands of one call, and the concrete type of each parameter."""
 
-    __slots__ = ("_headers", "_names", "_parameter", "_read_only", "_subject", "pairs", "types", "variables")
+    __slots__ = (
+        "_headers",
+        "_names",
+        "_offers",
+        "_parameter",
+        "_read_only",
+        "_subject",
+        "pairs",
+        "types",
+        "variables",
+    )
 
     def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
         super().__init__()
@@ -51,6 +64,7 @@ class Binding(Operands):
         self.types: list[Any] = []
         self._headers: dict[tuple[Cell, int], str] = {}
         self._read_only: dict[str, str] = {}
+        self._offers: list[tuple[int, int, Parameter, Any]] = []
         self.pairs = pairs = list(zip(parameters, args, strict=True))
         try:
             for self._parameter, value in sorted(filter(_is_generic, pairs), key=_precedence):
@@ -58,7 +72,27 @@ class Binding(Operands):
             for self._parameter, value in pairs:
                 self.types.append(bind(self._parameter.type, value, self))
         except (TypeError, OverflowError, ValueError) as error:
-            raise type(error)(f"{subject}, parameter `{self._parameter.name}`: {error}") from None
+            raise self._named(error) from None
+
+    def _named(self, error: Exception) -> Exception:
+        return type(error)(f"{self._subject}, parameter `{self._parameter.name}`: {error}")
+
+    def offer(self, value: Any) -> None:
+        """Keeps a place for the argument of an `int` or `float` parameter, whose type is not known yet."""
+        self._offers.append((len(self.numbers), len(self.types), self._parameter, value))
+        self.numbers.append(None)
+
+    def settle(self, params: Sequence[ir.Param]) -> None:
+        """Converts the offered arguments to the types in which the translated function takes them."""
+        for position, index, parameter, value in self._offers:
+            self._parameter, taken = parameter, scalar_type(params[position].type)
+            try:
+                _bind_value(taken, value, self)
+            except (TypeError, OverflowError) as error:
+                raise self._named(error) from None
+            self.numbers[position] = self.numbers.pop()
+            if isinstance(self.types[index], WeakType):
+                self.types[index] = taken
 
     def _infer(self, declared: Any, value: Any) -> None:
         variable = _element(declared)
@@ -172,6 +206,20 @@ def bound_again(types: Sequence[Any], args: Sequence[Any]) -> Operands | None:
     return made if len(set(made.arrays)) == len(made.arrays) else None
 
 
+def widest_type(declared: WeakType, value: Any) -> WeakType:
+    """For an `int` or `float` parameter: 64 bits, unless 32 are sure to hold the argument."""
+    scalar = declared.scalar
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if scalar.is_float:
+        return WeakType(ir.F32 if getattr(value, "dtype", None) == np.float32 else ir.F64)
+    if isinstance(value, Scalar):
+        return WeakType({"i8": ir.I64, "u4": ir.I64, "u8": ir.U64}.get(value.dtype.str[1:], ir.I32))
+    if not isinstance(value, (int, np.integer)) or ir.I32.lowest <= value <= ir.I32.highest:
+        return declared
+    return WeakType(ir.U64 if value > ir.I64.highest else ir.I64)
+
+
 def _is_generic(pair: tuple[Parameter, Any]) -> bool:
     return isinstance(_element(pair[0].type), TypeVar)
 
@@ -239,6 +287,12 @@ def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
     into.scalars.append(value)
     into.is_queued = True
     return declared
+
+
+@bind.register
+def _bind_weak(declared: WeakType, value: Any, into: Binding) -> WeakType:
+    into.offer(value := as_snapshot(value))
+    return widest_type(declared, value)
 
 
 @bind.register

@@ -14,8 +14,9 @@ from treadle.drivers.base import Known
 from treadle.errors import Declined, TierError
 from treadle.frontend import Parameter
 from treadle.lang.callables import CallableType
-from treadle.lang.types import ArrayType, GenericFixed, fixed_type, resolve_value
+from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, resolve_value
 from treadle.passes.entries import as_parallel_loops
+from treadle.runtime.arguments import widest_type
 from treadle.runtime.routines import Routine, Variant, size_of
 from treadle.runtime.settings import TIERS, current
 from treadle.runtime.tiers import driver_for, source_for
@@ -38,6 +39,8 @@ def typical_types(subject: str, parameters: Sequence[Parameter]) -> tuple[Any, .
             return replace(declared, element=concrete(declared.element))
         if isinstance(declared, GenericFixed):
             return fixed_type(concrete(declared.element), declared.length)
+        if isinstance(declared, WeakType):
+            return widest_type(declared, None)
         if isinstance(declared, TypeVar):
             return resolve_value((*declared.__constraints__, float)[0])
         if isinstance(declared, CallableType):

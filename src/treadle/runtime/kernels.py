@@ -84,6 +84,7 @@ class Compiled(Decorated):
     def _bind(self, args: tuple[Any, ...]) -> tuple[Instance, Binding]:
         binding = Binding(self._subject, self._parameters, args)
         instance = self._instance(tuple(binding.types))
+        binding.settle(instance.routine.function.params)
         binding.check_sharing(instance.routine.writes)
         return instance, binding
 

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.analysis.effects import Effects
+from treadle.analysis.fits import FitFinder, Fitting
 from treadle.analysis.loops import Conflict, TopLoop
 from treadle.analysis.proof import Prover, Spread, Verdict
 from treadle.drivers.base import DeviceNumber, Driver, Executable, Known, Launch
 from treadle.drivers.host import HOST
 from treadle.errors import Declined, RaceError, SequentialWarning, Span, TierError, describe
 from treadle.passes.conditions import nest_conjunctions
+from treadle.passes.narrow import narrow
 from treadle.passes.nests import lift_inner_bounds
 from treadle.passes.simplify import simplify
 from treadle.passes.specialise import Specialised, specialise
@@ -97,7 +99,9 @@ class Routine:
         self.relevant = [position for position, param in enumerate(function.params) if param in relevant]
         """The positions of the numbers that a plan depends on."""
         self._warned = set() if warned is None else warned
-        self._variants: dict[Verdict, Variant] = {}
+        self._fit_finder = FitFinder(self.prover)
+        self._provers: dict[Fitting, Prover] = {frozenset(): self.prover}
+        self._variants: dict[tuple[Prover, Verdict], Variant] = {}
         self._proved: dict[Hashable, Variant] = {}
         self._by_numbers: dict[Hashable, tuple[Known, Variant]] = {}
         self._plans: dict[Hashable, Plan | None] = {}
@@ -113,12 +117,20 @@ class Routine:
     def variant(self, known: Known) -> Variant:
         key = tuple(known.items())
         if key not in self._proved:
-            verdict = self.prover.prove(known)
-            if verdict not in self._variants:
-                loops = list(zip(self.prover.loops, verdict.loops, strict=True))
-                self._variants[verdict] = Variant(specialise(self.prover, verdict), loops)
-            keep(self._proved, key, self._variants[verdict])
+            prover = self._narrowed(known)
+            verdict = prover.prove(known)
+            if (prover, verdict) not in self._variants:
+                loops = list(zip(prover.loops, verdict.loops, strict=True))
+                self._variants[prover, verdict] = Variant(specialise(prover, verdict), loops)
+            keep(self._proved, key, self._variants[prover, verdict])
         return self._proved[key]
+
+    def _narrowed(self, known: Known) -> Prover:
+        """For the function in which the 64-bit integers that these numbers keep small have 32 bits."""
+        fitting = self._fit_finder.find(known)
+        if fitting not in self._provers:
+            self._provers[fitting] = Prover(simplify(narrow(self.function, fitting), forward_stores=False))
+        return self._provers[fitting]
 
     def proof(self, numbers: Sequence[Any]) -> tuple[Known, Variant]:
         """`known` and `variant` at once. Equal numbers mostly give the very same objects."""

@@ -13,6 +13,7 @@ from treadle.passes.gpu.failures import canary
 from treadle.passes.gpu.shader import may_run_long
 from treadle.passes.harden import harden
 from treadle.passes.legalise import legalise
+from treadle.passes.pairs import split_integers, takes_wide_data
 from treadle.passes.simplify import simplify
 from treadle.target import Target
 
@@ -48,13 +49,13 @@ def finish_fragment(
     function = simplify(function)
     views = {**memory.own_views(), output: output}
     function.body = words.lower_to_words(function.body, views)
-    if any(type.size == 8 for type in types_used(function)):
+    if takes_wide_data(function) or ir.F64 in types_used(function):
         raise Declined("it computes with 64-bit numbers, which GLSL ES 3.00 lacks; use f32, i32 and u32")
     function.body = lower_stores(_Texels(views).block(function.body), views)
     function = simplify(function)
     if target.cuts_loops and may_run_long(function.body):
         function.body += canary(function.calls)
-    function = harden(legalise(function, target))
+    function = harden(split_integers(legalise(function, target), target))
 
     effects = Effects(function.body)
     outputs = tuple(each for each in (output, memory.FAULTS) if each in effects.written)

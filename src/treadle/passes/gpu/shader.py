@@ -14,6 +14,7 @@ from treadle.passes.gpu.reporting import FaultLayout, is_report
 from treadle.passes.gpu.words import Views, lower_to_words
 from treadle.passes.harden import harden
 from treadle.passes.legalise import legalise
+from treadle.passes.pairs import split_integers, takes_wide_data
 from treadle.passes.simplify import simplify
 from treadle.target import Target
 
@@ -51,8 +52,9 @@ def finish_shader(
     if target.cuts_loops and may_run_long(function.body):
         function.body += canary(function.calls)
     function = simplify(function)
-    _require_types(function, target)
-    function = harden(legalise(function, target))
+    if takes_wide_data(function) or ir.F64 in types_used(function):
+        _require_types(function, target)
+    function = harden(split_integers(legalise(function, target), target))
     _require_types(function, target)
 
     effects = Effects(function.body)

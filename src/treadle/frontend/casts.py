@@ -1,0 +1,118 @@
+"""`int()`, `float()` and `bool()`, and the annotations of those names. They give a number no width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from treadle import ir
+from treadle.frontend import arithmetic, weak
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import Kind, convert, kind_of, with_scalar
+from treadle.frontend.signatures import is_weak
+from treadle.frontend.values import COMPUTED, I32, Data, Leaves, Weak, is_literal, is_number, number
+from treadle.frontend.widths import Width
+from treadle.lang.types import ValueType, scalar_type
+
+_KEPT = Weak(computed=True, is_literal=False, keeps_width=True)
+
+
+def _as_data(b: Builder, value: Any) -> Data:
+    """Only an infinity or a NaN is still a literal here, since Python converts the others."""
+    return number(ir.const(ir.F32, value)) if is_literal(value) else arithmetic.operand(b, value)
+
+
+def _cast(b: Builder, value: Data, kind: Kind) -> Data:
+    """Each version of the result is converted from the same version of the value."""
+    own = Kind(value.type, value.weak)
+
+    def make(width: Width | None) -> Leaves:
+        scalar = weak.type_at(kind, width).unit
+        assert scalar
+        leaves = weak.leaves_of(b, value, own, width) if value.weak and width is Width.WIDE else value.leaves
+        return tuple(ir.cast(leaf, scalar) for leaf in leaves)
+
+    return weak.derived(b, kind, [value], make)
+
+
+def _to_integer(b: Builder, value: Data) -> Data:
+    is_wide = value.leaf.type.size == 8
+    type = with_scalar(value.type, ir.I64 if is_wide else ir.I32)
+    return _cast(b, value, Kind(type, _KEPT if is_wide else COMPUTED))
+
+
+def from_whole(b: Builder, whole: Any) -> Data:
+    """The integer that `round` or `math.floor` gives. That of a typed `f64` is a typed `i64`."""
+    whole = _as_data(b, whole)
+    made = _to_integer(b, whole)
+    made = replace(made, weak=None) if whole.weak is None and whole.leaf.type is ir.F64 else made
+    # An integer has no -0, and adding 0 takes it away.
+    return replace(made, whole=arithmetic.binary(b, "add", whole, 0.0)) if is_number(whole) else made
+
+
+def _truncated(x: ir.Value) -> ir.Value:
+    """As a float, what conversion to an `i64` gives: it saturates, and has neither NaN nor -0."""
+    whole, limit = ir.op("trunc", x) + 0.0, -float(ir.I64.lowest)
+    beyond = ir.select(x > 0, ir.const(x.type, limit), ir.select(x < 0, ir.const(x.type, -limit), 0))
+    return ir.select(ir.op("abs", x) < limit, whole, beyond)
+
+
+def _int(b: Builder, given: Any) -> Any:
+    value = _as_data(b, given)
+    if is_literal(value):
+        return value
+    if value.leaf.type.is_float:
+        return replace(_to_integer(b, value), whole=arithmetic.componentwise(b, _truncated, [value]))
+    if value.leaf.type.size == 8:
+        return value if value.weak else replace(value, weak=_KEPT._replace(wraps=True))
+    if value.leaf.type is ir.I32:
+        return replace(value, weak=COMPUTED)
+    kind = Kind(I32, COMPUTED)
+    return weak.derived(
+        b, kind, [value], lambda w: weak.leaves_of(b, value, kind, w) if w else (ir.cast(value.leaf, ir.I32),)
+    )
+
+
+def _float(b: Builder, given: Any) -> Any:
+    value = _as_data(b, given)
+    if is_literal(value):
+        return float(value)
+    is_wide = value.leaf.type is ir.F64 or (value.leaf.type.size == 8 and (value.weak or _KEPT).keeps_width)
+    if value.leaf.type.is_float:
+        return replace(value, weak=_KEPT if is_wide else COMPUTED)
+    kind = Kind(scalar_type(ir.F64), _KEPT) if is_wide else Kind(scalar_type(ir.F32), COMPUTED)
+    return weak.derived(b, kind, [value], lambda width: weak.leaves_of(b, value, kind, width))
+
+
+BUILTINS: dict[type, Callable[[Builder, Any], Any]] = {
+    int: _int,
+    float: _float,
+    bool: lambda b, value: number(arithmetic.truth(b, value)),
+}
+
+
+def as_float(b: Builder, value: Any) -> Any:
+    """A number where `float` is its annotation. A float stays as it is, whatever its width."""
+    if is_literal(value):
+        return float(value)
+    return value if value.leaf.type.is_float else _float(b, value)
+
+
+def declaration(b: Builder, annotation: Any, type: ValueType) -> Callable[[Any, str], Any]:
+    """What converts the values of a local that has this annotation."""
+
+    def converted(value: Any, subject: str) -> Any:
+        kind = kind_of(value)
+        if not (kind and is_weak(annotation) and is_number(value)):
+            return convert(b, value, type, subject)
+        if is_literal(value) and kind.type.itemsize < 8:
+            # As data, so that its arithmetic is not Python's, which has more digits than the local.
+            own = Kind(type, COMPUTED)
+            return weak.derived(b, own, [], lambda width: weak.leaves_of(b, value, own, width, subject))
+        if type.dtype.kind == "f":
+            return as_float(b, value)
+        is_signed = kind.type.dtype.kind == "i"
+        return arithmetic.operand(b, value) if is_signed else convert(b, value, type, subject)
+
+    return converted

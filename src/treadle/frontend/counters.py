@@ -1,0 +1,90 @@
+"""Counters: integer locals that start from a literal, and only have values added or subtracted.
+
+A counter stays weak although its terms are typed, so that a sum of `i32` can reach an `i64` whole. A local
+that is changed in any other way, as a hash is, takes the type of its terms and wraps.
+"""
+
+from __future__ import annotations
+
+import ast
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle import ir
+from treadle.frontend import source
+from treadle.frontend.conversions import kind_of
+from treadle.frontend.values import I32, Data, is_literal
+from treadle.frontend.weak import loosened
+
+if TYPE_CHECKING:
+    from treadle.frontend.builder import Builder
+
+_SIGNS = (ast.Add, ast.Sub)
+
+
+class _Sums(NamedTuple):
+    """The statements of a function that have the form `s += e` or `s = s + e - f`."""
+
+    steps: dict[ast.AST, tuple[str, int]]
+    """For each addition or subtraction, the local and which operand holds its running value."""
+    targets: set[ast.AST]
+
+
+def _is_name(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Name) and node.id == name
+
+
+def _steps(name: str, value: ast.expr) -> dict[ast.AST, tuple[str, int]]:
+    """Empty unless the local is a term of this sum."""
+    steps: dict[ast.AST, tuple[str, int]] = {}
+    while isinstance(value, ast.BinOp) and isinstance(value.op, _SIGNS):
+        if isinstance(value.op, ast.Add) and _is_name(value.right, name):
+            return steps | {value: (name, 1)}
+        steps[value], value = (name, 0), value.left
+    return steps if _is_name(value, name) else {}
+
+
+@lru_cache(maxsize=1024)
+def _sums(definition: source.Definition) -> _Sums:
+    found = _Sums({}, set())
+    pairs: list[tuple[ast.expr, ast.expr]] = []
+    for node in source.own_nodes(definition.body):
+        if isinstance(node, ast.Assign):
+            pairs += ((target, node.value) for target in node.targets)
+        elif (
+            isinstance(node, ast.AugAssign)
+            and isinstance(node.op, _SIGNS)
+            and isinstance(node.target, ast.Name)
+        ):
+            found.steps[node] = (node.target.id, 0)
+            found.targets.add(node.target)
+    for target, value in pairs:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            pairs += zip(target.elts, value.elts, strict=False)
+        elif isinstance(target, ast.Name) and (steps := _steps(target.id, value)):
+            found.steps.update(steps)
+            found.targets.add(target)
+    return found
+
+
+def operands(b: Builder, left: Any, right: Any) -> tuple[Any, Any]:
+    """The operands of the current operator, where a counter's typed term is made weak."""
+    step = _sums(b.frame.definition).steps.get(b.node)
+    if step is None:
+        return left, right
+    name, side = step
+    local, held, term = (b.frame.key, name), kind_of((left, right)[side]), (right, left)[side]
+    is_weak_integer = held and held.weak and held.type.unit in (ir.I32, ir.I64) and not held.type.shape
+    if not (is_weak_integer and isinstance(term, Data) and term.type == I32 and term.weak is None):
+        return left, right
+    if local in b.plan.not_counters or local in b.reassigned:
+        return left, right
+    b.counted.add(local)
+    return (loosened(term), right) if side else (left, loosened(term))
+
+
+def note_assignment(b: Builder, name: str, value: Any) -> None:
+    weak = value.weak if isinstance(value, Data) else None
+    restarts = is_literal(value) or (weak is not None and weak.is_literal and not weak.computed)
+    if not restarts and b.node not in _sums(b.frame.definition).targets:
+        b.reassigned.add((b.frame.key, name))
