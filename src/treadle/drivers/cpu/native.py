@@ -20,6 +20,7 @@ from treadle.emit.llvm.module import (
     CACHE_LINE,
     LAUNCH,
     NEXT_LOOK,
+    POLL,
     POOL,
     SCRATCH,
     SCRATCH_STRIDE,
@@ -49,11 +50,12 @@ class Executable:
 
         threads = threads if emitted.parallel else 1
         self._pool = pool_of(threads) if threads > 1 else None
+        watcher = self._pool or (pool_of(1) if emitted.polls else None)
         self._scratch = np.empty(threads * emitted.scratch_bytes + CACHE_LINE, np.uint8)
         scratch = address_of(self._scratch)
         fixed = {SCRATCH: scratch + -scratch % CACHE_LINE, SCRATCH_STRIDE: emitted.scratch_bytes}
-        if self._pool:
-            fixed |= {POOL: self._pool.address, LAUNCH: self._pool.launch}
+        if watcher:
+            fixed |= {POOL: watcher.address, LAUNCH: watcher.launch, POLL: watcher.poll}
         for offset, number in fixed.items():
             struct.pack_into("=Q", self._frame, offset, number)
         struct.pack_into("=i", self._frame, THREADS, threads)

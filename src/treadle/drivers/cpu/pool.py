@@ -41,6 +41,7 @@ class Pool:
         jit.provide({name: _python_function(name) for name in watch.IMPORTS})
         self._library = jit.Library(pool_code.source(jit.host().triple), jit.Effort.NONE)
         self.launch = self._library.address("treadle_launch")
+        self.poll = self._library.address("treadle_poll")
         work = self._library.address("treadle_work")
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32)(work)
         self._size = ctypes.sizeof(Header) + threads * ctypes.sizeof(Seat)

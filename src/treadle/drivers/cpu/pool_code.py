@@ -103,7 +103,7 @@ run:
   %chunk = sub i32 %end, %left
   %task = load ptr, ptr %task.at
   %frame = load ptr, ptr %frame.at
-  %skips = call i1 @is_stopped(ptr %pool, ptr %frame, i32 %worker)
+  %skips = call i1 @treadle_poll(ptr %pool, ptr %frame, i32 %worker)
   br i1 %skips, label %count, label %perform
 perform:
   call void %task(ptr %frame, i32 %chunk, i32 %worker)
@@ -252,6 +252,8 @@ nap:
   %acquire = load ptr, ptr %acquire.at
   %lock = load ptr, ptr %lock.at
   call i32 %acquire(ptr %lock, i64 {_NAP_MICROSECONDS}, i32 0)
+  ; A worker may be in a loop that never ends, and only this thread can learn of Ctrl-C.
+  call i1 @treadle_poll(ptr %pool, ptr %frame, i32 0)
   br label %wait
 leave:
   store atomic i32 0, ptr %busy.at release, align 4

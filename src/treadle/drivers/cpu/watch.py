@@ -1,7 +1,7 @@
-"""Native code that lets Ctrl-C end a long call between two chunks of a parallel loop.
+"""Native code that lets Ctrl-C end a long call. The pool polls it between chunks, and long loops do too.
 
 It runs no signal handler, which might use the arrays that are being written. It only looks whether Python's
-own handler is about to raise `KeyboardInterrupt`, and if so has the remaining chunks skipped.
+own handler is about to raise `KeyboardInterrupt`, and if so has every thread stop at its next poll.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import sys
 
 from treadle.emit.llvm.module import NEXT_LOOK
 
-_FIRST_LOOK = 10**9
+_FIRST_LOOK = 4 * 10**8
 """In nanoseconds. A call that is shorter than this always runs to its end."""
 _BETWEEN_LOOKS = 10**8
 
@@ -48,8 +48,8 @@ def source(fields: str) -> str:
     return f"""
 {declarations}
 
-; Whether to skip a chunk. The frame has the time of the next look: 0 as a call starts, and -1 once stopped.
-define internal i1 @is_stopped(ptr %pool, ptr %frame, i32 %worker) nounwind {{
+; Whether to stop. The frame has the time of the next look: 0 as a call starts, and -1 once stopped.
+define i1 @treadle_poll(ptr %pool, ptr %frame, i32 %worker) nounwind {{
 entry:
   %due.at = getelementptr i8, ptr %frame, i64 {NEXT_LOOK}
   %due = load atomic i64, ptr %due.at monotonic, align 8

@@ -11,6 +11,7 @@ from treadle.emit.llvm.divergence import Divergence
 from treadle.emit.llvm.failures import Failures
 from treadle.emit.llvm.launch import launch
 from treadle.emit.llvm.module import FAULT_DATA, FAULT_KEY, Machine, Module
+from treadle.emit.llvm.polls import Polls
 from treadle.emit.llvm.scope import Scope
 from treadle.emit.llvm.statements import Statements
 
@@ -37,6 +38,7 @@ class Emitted(NamedTuple):
     outputs: str
     """The `struct` format of the faults and results, which follow the inputs."""
     parallel: bool
+    polls: bool
     fault_data: list[slice]
     """Where in the frame each call leaves the numbers of its message, if it fails."""
 
@@ -55,9 +57,10 @@ def emit(function: ir.Function, machine: Machine) -> Emitted:
         for offset, result in zip(module.results, function.results, strict=True):
             code.store(code.in_frame(offset), code.value(result))
 
-    atomics = Atomics(code, alone=constant(ir.BOOL, True))
-    statements = Statements(code, Divergence(), atomics, Failures(code, is_chunk=False), launch)
+    atomics, polls = Atomics(code, alone=constant(ir.BOOL, True)), Polls(code)
+    statements = Statements(code, Divergence(), atomics, Failures(code, is_chunk=False), polls, launch)
     statements.run(function.body, None, 0, then=store_results)
+    polls.finish()
     params = "".join("d" if param.type.is_float else _FORMATS[param.type] for param in function.params)
     results = "".join(_FORMATS[result.type] for result in function.results)
     return Emitted(
@@ -67,5 +70,6 @@ def emit(function: ir.Function, machine: Machine) -> Emitted:
         inputs="=" + "Q" * len(function.buffers) + params,
         outputs="=" + f"I{module.fault_bytes - 4}x" * function.calls + results,
         parallel=bool(module.tasks),
+        polls=module.polls,
         fault_data=[slice(fault + FAULT_DATA, fault + module.fault_bytes) for fault in module.faults],
     )

@@ -7,6 +7,7 @@ from treadle.emit.llvm.code import Term, constant
 from treadle.emit.llvm.cost import Cost
 from treadle.emit.llvm.divergence import private_buffers
 from treadle.emit.llvm.module import LAUNCH, POOL, SLOT, THREADS, Module
+from treadle.emit.llvm.polls import UNPOLLED, Polls
 from treadle.emit.llvm.reductions import MAX_CHUNKS, Roots
 from treadle.emit.llvm.scope import STACK_BYTES, Scope, local_bytes
 from treadle.emit.llvm.task import Division, Task, body_size
@@ -20,7 +21,7 @@ _SHORT_ROW = 4
 _SHORT_BODY = 160
 
 
-def launch(code: Scope, loop: ir.Parallel, call: int) -> None:
+def launch(code: Scope, polls: Polls, loop: ir.Parallel, call: int) -> None:
     module = code.module
     division = Division(module.reserve(SLOT), module.reserve(SLOT))
     roots = [Roots(module, reduction) for reduction in loop.reductions]
@@ -42,7 +43,9 @@ def launch(code: Scope, loop: ir.Parallel, call: int) -> None:
     for extent in code.values(loop.extents):
         total = code.op("mul", total, extent)
     code.store(code.in_frame(division.iterations), total)
-    size, chunks = _divide(code, task, total)
+    (each,) = code.evaluate([task.cost.expected() * (1 / _CHUNK_COST)], {})
+    worthwhile = code.op("mul", code.op("cast", total, type=ir.F32), each)
+    size, chunks = _divide(code, task, total, worthwhile)
     code.store(code.in_frame(division.chunk_size), size)
 
     end = code.label()
@@ -51,9 +54,13 @@ def launch(code: Scope, loop: ir.Parallel, call: int) -> None:
         code.do(f"call void {code.frame_pointer(LAUNCH)}(ptr {pool}, ptr {name}, ptr %frame, {chunks})")
         code.jump(end)
     code.do(f"call void {name}(ptr %frame, i32 0, i32 0)")
+    # The pool polls before each chunk. A function of many loops that run without it must do so too.
+    with code.when(code.op("lt", UNPOLLED / _CHUNK_COST, worthwhile), rarely=True):
+        polls.poll()
     code.start(end)
-    for each in roots:
-        each.finish(code, chunks)
+    polls.leave_if_stopped()
+    for root in roots:
+        root.finish(code, chunks)
 
 
 def _lanes(module: Module, loop: ir.Parallel) -> int:
@@ -73,13 +80,14 @@ def _lanes(module: Module, loop: ir.Parallel) -> int:
     return 2 * lanes if lanes > 1 and has_loop and fits else lanes
 
 
-def _divide(code: Scope, task: Task, total: Term) -> tuple[Term, Term]:
-    """The size of a chunk and their number, which is at least 1. Several have a power of two as size."""
+def _divide(code: Scope, task: Task, total: Term, worthwhile: Term) -> tuple[Term, Term]:
+    """The size of a chunk and their number, which is at least 1. Several have a power of two as size.
+
+    `worthwhile` is the number of chunks that the loop has work for.
+    """
     threads = code.frame_number(THREADS, ir.I32)
     per_thread = _SCATTER_CHUNKS_PER_THREAD if task.scatters else _CHUNKS_PER_THREAD
     most = code.op("min", code.op("mul", threads, per_thread), MAX_CHUNKS)
-    (each,) = code.evaluate([task.cost.expected() * (1 / _CHUNK_COST)], {})
-    worthwhile = code.op("mul", code.op("cast", total, type=ir.F32), each)
     size, chunks = code.cell_of(total), code.cell_of(constant(ir.I32, 1))
     several = code.op("and", code.op("lt", 1, threads), code.op("lt", task.code.lanes, total))
     with code.when(code.op("and", several, code.op("le", 2.0, worthwhile))):

@@ -22,9 +22,9 @@ SLOT = 8
 """The frame is the one argument of generated code. Each number or address in it has this many bytes."""
 
 # The frame starts with these slots, which the host fills once.
-POOL, LAUNCH, THREADS, SCRATCH, SCRATCH_STRIDE = range(0, 5 * SLOT, SLOT)
+POOL, LAUNCH, POLL, THREADS, SCRATCH, SCRATCH_STRIDE = range(0, 6 * SLOT, SLOT)
 # Then come those that it fills at each call: one for the pool's watch for Ctrl-C, and the arguments.
-NEXT_LOOK, ARGUMENTS = 5 * SLOT, 6 * SLOT
+NEXT_LOOK, ARGUMENTS = 6 * SLOT, 7 * SLOT
 
 CACHE_LINE = 64
 
@@ -53,6 +53,8 @@ class Module:
         """How much memory each thread needs beside its stack."""
         self.declarations: dict[str, str] = {}
         self.tasks: list[str] = []
+        self.polls = False
+        """Whether any of its code looks for Ctrl-C."""
         self._buffers = [buffer for buffer in function.buffers if not buffer.alias_of]
 
     def reserve(self, size: int) -> int:
@@ -73,6 +75,10 @@ class Module:
         scope = 1 + 3 * self._buffers.index(buffer.memory)
         return f", !alias.scope !{scope + 1}, !noalias !{scope + 2}"
 
+    def touching_no_buffer(self) -> str:
+        """The suffix of a call, which lets LLVM move accesses to the buffers past it."""
+        return f", !noalias !{1 + 3 * len(self._buffers)}"
+
     def text(self, main: str) -> str:
         scopes = range(1, 1 + 3 * len(self._buffers), 3)
         metadata = ["!0 = distinct !{!0}"]
@@ -83,6 +89,7 @@ class Module:
                 f"!{scope + 1} = !{{!{scope}}}",
                 f"!{scope + 2} = !{{{others}}}",
             ]
+        metadata.append(f"!{scopes.stop} = !{{{', '.join(f'!{scope}' for scope in scopes)}}}")
         # Without these, LLVM splits 512-bit vectors in two on most processors that have them.
         bits = 32 * self.machine.lanes
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'

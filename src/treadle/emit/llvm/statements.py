@@ -7,6 +7,7 @@ others is noted in that exit's cell, and stays off until the others arrive there
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from treadle import ir
@@ -15,6 +16,7 @@ from treadle.emit.llvm.code import Cell, Term, constant, zeros
 from treadle.emit.llvm.divergence import Divergence
 from treadle.emit.llvm.failures import Failures
 from treadle.emit.llvm.memory import Step, Transfer
+from treadle.emit.llvm.polls import Polls
 from treadle.emit.llvm.scope import Scope
 from treadle.ir.verify import MalformedError
 from treadle.passes.numbering import iteration_of
@@ -33,7 +35,8 @@ class Statements:
         divergence: Divergence,
         atomics: Atomics,
         failures: Failures,
-        launch: Callable[[Scope, ir.Parallel, int], None] | None = None,
+        polls: Polls,
+        launch: Callable[[Scope, Polls, ir.Parallel, int], None] | None = None,
     ) -> None:
         self.scattered: set[ir.Statement] = set()
         """The accesses that became gathers or scatters."""
@@ -42,6 +45,7 @@ class Statements:
         self._divergence = divergence
         self._atomics = atomics
         self._failures = failures
+        self._polls = polls
         self._launch = launch
         self._cells: dict[ir.Var, Cell] = {}
         self._strides: dict[ir.Var, int | None] = {}
@@ -139,7 +143,7 @@ class Statements:
                 else:
                     code.jump(label)
             case ir.Parallel() if self._launch:
-                self._launch(code, statement, self._call)
+                self._launch(code, self._polls, statement, self._call)
                 # Outside every attempt, the calls that are fused with a failed one still have to finish.
                 if self._attempts:
                     fault = code.load(code.in_frame(code.module.faults[self._call]), ir.U32)
@@ -222,12 +226,17 @@ class Statements:
         return operations <= 8 and all(isinstance(statement, kinds) for statement in block)
 
     def _loop(self, loop: ir.For | ir.Loop) -> None:
-        code, outer = self._code, self._exits
-        divergent = loop in self._divergence.divergent
-        broken = self._exit(divergent and any(ir.jumps(loop.body, ir.Break)))
+        code, outer, polls = self._code, self._exits, self._polls
+        divergent, breaks = loop in self._divergence.divergent, any(ir.jumps(loop.body, ir.Break))
+        broken = self._exit(divergent and breaks)
         gone = [broken.departed, outer[ir.Check].departed if self._has_divergent_check(loop.body) else None]
         counter, limit = self._counter(loop) if isinstance(loop, ir.For) else (None, None)
-        with code.repeat() as end:
+        weight = None if polls.brief_weight(loop) else polls.weight(loop.body)
+        # A strip is charged in advance, which suits only a loop whose length is known as it starts.
+        strips: AbstractContextManager[Term | None] = nullcontext()
+        if weight and counter and limit and limit.lanes == 1 and not breaks:
+            strips = polls.strips(counter, limit, weight)
+        with strips as strip_end, code.repeat() as end:
             mask = self._mask
             for departed in filter(None, gone):
                 mask = self._without(mask, departed)
@@ -235,13 +244,12 @@ class Statements:
                 count, start = code.get(counter), code.value(loop.start)
                 index = count if start.lanes == 1 else code.op("add", start, count._replace(type=start.type))
                 code.terms[loop.index] = index
-                within = code.op("lt", count, limit)
-                if within.lanes == 1:
-                    code.jump_unless(within, end)
-                else:
-                    mask = code.both(mask, within)
+                if limit.lanes > 1:
+                    mask = code.both(mask, code.op("lt", count, limit))
+                elif not strip_end:
+                    code.jump_unless(code.op("lt", count, limit), end)
             if mask and mask is not self._mask:
-                code.jump_unless(code.any(mask), end)
+                code.jump_unless(code.any(mask), broken.label)
             continued = self._exit(divergent and any(ir.jumps(loop.body, ir.Continue)))
             self._exits = {**outer, ir.Break: broken, ir.Continue: continued}
             self._block(loop.body, mask)
@@ -249,6 +257,10 @@ class Statements:
             if counter:
                 no_wrap = "nsw" if counter.type.is_signed else "nuw"
                 code.set(counter, code.term(f"add {no_wrap} {code.get(counter)}, 1", counter.type))
+            if counter and strip_end:
+                code.jump_unless(code.op("lt", code.get(counter), strip_end), end)
+            elif weight:
+                polls.count_trip(weight)
         code.start(broken.label)
         self._exits = outer
         self._taken = [cell for cell in self._taken if cell not in (broken.departed, continued.departed)]

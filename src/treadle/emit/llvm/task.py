@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from treadle.emit.llvm.divergence import Divergence, private_buffers
 from treadle.emit.llvm.failures import Failures
 from treadle.emit.llvm.memory import Step
 from treadle.emit.llvm.module import Module
+from treadle.emit.llvm.polls import BETWEEN_POLLS, Polls
 from treadle.emit.llvm.reductions import BLOCK_VECTORS, Fold, Node, Roots, TreeFold
 from treadle.emit.llvm.scope import Scope
 from treadle.emit.llvm.statements import Statements
@@ -58,8 +60,8 @@ class Task:
         for append in appends(loop.body):
             atomics.batch(append)
         divergence = Divergence(loop if lanes > 1 else None)
-        failures = Failures(code, is_chunk=True)
-        self._statements = Statements(code, divergence, atomics, failures)
+        failures, self._polls = Failures(code, is_chunk=True), Polls(code)
+        self._statements = Statements(code, divergence, atomics, failures, self._polls)
         self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in roots]
         self._trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
         # With narrow vectors, prefetching takes the lightest loops as long as all their work on cached data.
@@ -70,6 +72,7 @@ class Task:
             fold.finish(chunk)
         atomics.merge_copies()
         failures.hand_over()
+        self._polls.finish()
         apart = self._statements.scattered | atomics.one_by_one
         self.cost = Cost(module, loop.body, lanes, apart, divergence.divergent)
 
@@ -86,19 +89,27 @@ class Task:
         return [code.cell_of(flat), *reversed(inner)]
 
     def _blocks(self, count: Term) -> None:
-        code = self.code
-        if not self._trees:
+        """Runs the chunk in blocks. Between two of them, trees are folded and Ctrl-C may be noticed."""
+        code, weight = self.code, self._polls.weight(self._loop.body)
+        unpolled = max(1 << (BETWEEN_POLLS // weight).bit_length() >> 1, BLOCK_VECTORS)
+        vectors = BLOCK_VECTORS if self._trees else unpolled
+        *outer, row = (ir.number_of(extent) or math.inf for extent in self._loop.extents)
+        is_brief = math.prod(outer) * (row / code.lanes + 1) <= unpolled
+        if is_brief and not self._trees:
             self._rows(count)
             return
         remaining = code.cell_of(count)
         with code.repeat() as end:
             left = code.get(remaining)
             code.jump_unless(code.op("lt", 0, left), end)
-            filled = code.op("min", left, BLOCK_VECTORS * code.lanes)
+            filled = code.op("min", left, vectors * code.lanes)
             self._rows(filled)
             for tree in self._trees:
                 tree.close_block(filled)
             code.set(remaining, code.op("sub", left, filled))
+            if not is_brief:
+                code.jump_unless(code.op("lt", filled, left), end)
+                self._polls.count_trip(vectors * weight)
 
     def _rows(self, count: Term) -> None:
         """Runs the next `count` iterations, and moves the counters past them."""
