@@ -32,6 +32,12 @@ def nested(x: Array[i32], n: i32):
                 x[k] = x[k + 1] * x[k] + 1
 
 @td.kernel
+def churn(x: Array[i32], n: i32):
+    for i in range(len(x)):
+        for _ in range(n):
+            x[i] = x[i] * x[i] + 1
+
+@td.kernel
 def last_iteration(x: Array[i32], n: i32):
     for i in range(len(x)):
         v = x[i]
@@ -63,6 +69,10 @@ def interrupt(start):
     sent.append(time.process_time())
     os.kill(os.getpid(), signal.SIGINT)
 
+def sized(x, n):
+    # With its length known, a short inner loop has no polls of its own.
+    churn(x, int(n))
+
 x, sent, threads = td.zeros(4096, i32), [], int(os.environ["TREADLE_NUM_THREADS"])
 for work in map(globals().get, os.environ["WORK"].split()):
     work(x, td.scalar(0, i32))
@@ -81,7 +91,7 @@ for work in map(globals().get, os.environ["WORK"].split()):
 @needs_signals
 @pytest.mark.parametrize(
     ("threads", "names"),
-    [(1, "endless in_order nested last_iteration flat rounds"), (2, "last_iteration rounds")],
+    [(1, "endless in_order nested churn last_iteration flat rounds sized"), (2, "last_iteration rounds")],
 )
 def test_ctrl_c_ends_any_long_call_within_a_second_and_later_calls_work(tmp_path, threads, names):
     done = run_script(

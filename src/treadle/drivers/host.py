@@ -65,18 +65,29 @@ def _lowered(function: ir.Function) -> ir.Function:
 
 def cpu_source(function: ir.Function, known: Known) -> str:
     from treadle.drivers.cpu import native
+    from treadle.emit.llvm.durations import Durations
 
-    return native.source_of(_lowered(function))
+    lowered = _lowered(function)
+    return native.source_of(lowered, Durations(lowered).unpolled(known))
 
 
 class _Native(Executable):
-    def __init__(self, function: ir.Function) -> None:
-        from treadle.drivers.cpu import native
+    """It is compiled again only for a call in which an inner loop is long enough to look for Ctrl-C."""
 
-        self._code = native.compile_function(_lowered(function))
+    def __init__(self, function: ir.Function) -> None:
+        from treadle.emit.llvm.durations import Durations
+
+        self._function = _lowered(function)
+        self._durations = Durations(self._function)
+        self._launches: dict[frozenset[ir.Statement], Launch] = {}
 
     def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
-        return Launch(self._code.run)
+        from treadle.drivers.cpu import native
+
+        unpolled = self._durations.unpolled(known)
+        if unpolled not in self._launches:
+            self._launches[unpolled] = Launch(native.compile_function(self._function, unpolled).run)
+        return self._launches[unpolled]
 
 
 class HostDriver(Driver):

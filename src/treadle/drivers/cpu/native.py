@@ -27,14 +27,17 @@ from treadle.emit.llvm.module import (
     THREADS,
 )
 
+Loops = frozenset[ir.Statement]
 _Entry = ctypes.CFUNCTYPE(None)
 
 
 class Executable:
     """It keeps one frame, so two threads must not run the same one at once."""
 
-    def __init__(self, function: ir.Function, machine: Machine, threads: int) -> None:
-        emitted = emit(function, machine)
+    def __init__(
+        self, function: ir.Function, machine: Machine, threads: int, unpolled: Loops = frozenset()
+    ) -> None:
+        emitted = emit(function, machine, unpolled)
         self.source = emitted.text
         self._library = jit.Library(emitted.text, _effort(function))
         # With no declared argument types, ctypes passes a prepared argument on without converting it.
@@ -85,12 +88,12 @@ def _effort(function: ir.Function) -> jit.Effort:
     return jit.Effort.THOROUGH if has_loop else jit.Effort.QUICK
 
 
-def compile_function(function: ir.Function) -> Executable:
-    return Executable(function, jit.host().machine, thread_count())
+def compile_function(function: ir.Function, unpolled: Loops = frozenset()) -> Executable:
+    return Executable(function, jit.host().machine, thread_count(), unpolled)
 
 
-def source_of(function: ir.Function) -> str:
-    return emit(function, jit.host().machine).text
+def source_of(function: ir.Function, unpolled: Loops = frozenset()) -> str:
+    return emit(function, jit.host().machine, unpolled).text
 
 
 def describe() -> str:

@@ -43,8 +43,9 @@ class Emitted(NamedTuple):
     """Where in the frame each call leaves the numbers of its message, if it fails."""
 
 
-def emit(function: ir.Function, machine: Machine) -> Emitted:
-    module = Module(function, machine)
+def emit(function: ir.Function, machine: Machine, unpolled: frozenset[ir.Statement] = frozenset()) -> Emitted:
+    """Every loop but the `unpolled` ones looks for Ctrl-C."""
+    module = Module(function, machine, unpolled)
     code = Scope(module)
     with code.prologue():
         code.do("%worker = add i32 0, 0")

@@ -6,8 +6,9 @@ from treadle import ir
 from treadle.emit.llvm.code import Term, constant
 from treadle.emit.llvm.cost import Cost
 from treadle.emit.llvm.divergence import private_buffers
+from treadle.emit.llvm.durations import SHORT
 from treadle.emit.llvm.module import LAUNCH, POOL, SLOT, THREADS, Module
-from treadle.emit.llvm.polls import UNPOLLED, Polls
+from treadle.emit.llvm.polls import Polls
 from treadle.emit.llvm.reductions import MAX_CHUNKS, Roots
 from treadle.emit.llvm.scope import STACK_BYTES, Scope, local_bytes
 from treadle.emit.llvm.task import Division, Task, body_size
@@ -55,7 +56,7 @@ def launch(code: Scope, polls: Polls, loop: ir.Parallel, call: int) -> None:
         code.jump(end)
     code.do(f"call void {name}(ptr %frame, i32 0, i32 0)")
     # The pool polls before each chunk. A function of many loops that run without it must do so too.
-    with code.when(code.op("lt", UNPOLLED / _CHUNK_COST, worthwhile), rarely=True):
+    with code.when(code.op("lt", SHORT / _CHUNK_COST, worthwhile), rarely=True):
         polls.poll()
     code.start(end)
     polls.leave_if_stopped()

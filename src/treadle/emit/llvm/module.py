@@ -35,7 +35,8 @@ FAULT_LOCK, FAULT_KEY, FAULT_DATA = 4, SLOT, 2 * SLOT
 class Module:
     """After the fixed slots, the frame holds addresses, parameters, faults, results and working space."""
 
-    def __init__(self, function: ir.Function, machine: Machine) -> None:
+    def __init__(self, function: ir.Function, machine: Machine, unpolled: frozenset[ir.Statement]) -> None:
+        self.unpolled = unpolled
         self.machine = machine
         self.placed = schedule(function.body, function.results)
         self.frame_bytes = ARGUMENTS

@@ -2,7 +2,7 @@
 
 Each loop counts its own trips down, across all the times that it is entered, and polls after about a
 millisecond's worth. A counted loop does so once for a whole strip of trips, which leaves its body as LLVM
-needs it for vectorising. A short loop of constant length only adds to the weight of the loop around it.
+needs it for vectorising. A loop that is sure to end soon only adds to the weight of the loop around it.
 """
 
 from __future__ import annotations
@@ -11,15 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from treadle import ir
-from treadle.emit.llvm.code import Cell, Term, constant
+from treadle.emit.llvm.code import Cell, Term
+from treadle.emit.llvm.durations import weight
 from treadle.emit.llvm.module import NEXT_LOOK, POLL, POOL
 from treadle.emit.llvm.scope import Scope
 
 BETWEEN_POLLS = 1 << 23
 """In operations. Even if every access misses the caches, that takes a fraction of a second."""
-UNPOLLED = 1 << 17
-"""The most work that a constant loop, or a parallel loop on one thread, may do without a poll of its own."""
-_ACCESS = 4
 
 
 class Polls:
@@ -47,47 +45,30 @@ class Polls:
         code = self._code
         code.jump_unless(code.op("le", 0, code.load(code.in_frame(NEXT_LOOK), ir.I64)), self._stopped)
 
-    def weight(self, body: ir.Block) -> int:
-        """Of one trip, without the loops in it that poll for themselves."""
-        total = 1
-        for statement in body:
-            total += len(self._code.module.placed.get(statement, ()))
-            if isinstance(statement, (ir.For, ir.Loop)):
-                total += self.brief_weight(statement) or 1
-            elif isinstance(statement, ir.Parallel):
-                total += UNPOLLED
-            else:
-                total += _ACCESS if isinstance(statement, ir.Access) else 0
-                total += sum(map(self.weight, ir.blocks(statement)))
-        return total
+    def period(self, body: ir.Block, runs: int = 1) -> ir.Value:
+        """How many trips may pass between two polls, as a u32, if each runs the body so often."""
+        module = self._code.module
+        trips = ir.op("div", BETWEEN_POLLS / runs, weight(body, module.placed, module.unpolled))
+        return ir.op("max", ir.cast(trips, ir.U32), 1)
 
-    def brief_weight(self, loop: ir.For | ir.Loop) -> int | None:
-        """Of a whole loop, if it is certain to be too short to need polls."""
-        if not (
-            isinstance(loop, ir.For) and isinstance(loop.start, ir.Const) and isinstance(loop.stop, ir.Const)
-        ):
-            return None
-        total = max(int(loop.stop.value - loop.start.value), 1) * self.weight(loop.body)
-        return total if total <= UNPOLLED else None
-
-    def _countdown(self, weight: int, type: ir.ScalarType) -> tuple[Cell, Term]:
-        period = constant(type, max(BETWEEN_POLLS // weight, 1))
+    def _countdown(self, period: ir.Value) -> tuple[Cell, Term]:
         with self._code.prologue():
-            return self._code.cell_of(period), period
+            (start,) = self._code.evaluate([period], {})
+            return self._code.cell_of(start), start
 
-    def count_trip(self, weight: int) -> None:
+    def count_trip(self, body: ir.Block, runs: int = 1) -> None:
         code = self._code
-        countdown, period = self._countdown(weight, ir.U32)
+        countdown, period = self._countdown(self.period(body, runs))
         code.set(countdown, left := code.op("sub", code.get(countdown), 1))
         with code.when(code.op("eq", left, 0), rarely=True):
             self.poll()
             code.set(countdown, period)
 
     @contextmanager
-    def strips(self, counter: Cell, limit: Term, weight: int) -> Iterator[Term]:
+    def strips(self, counter: Cell, limit: Term, body: ir.Block) -> Iterator[Term]:
         """Repeats until the counter is at its limit. Gives where each strip ends, which is past its start."""
         code, unsigned = self._code, counter.type.unsigned
-        countdown, period = self._countdown(weight, unsigned)
+        countdown, period = self._countdown(ir.cast(self.period(body), unsigned))
         with code.repeat() as end:
             start, left = code.get(counter), code.get(countdown)
             code.jump_unless(code.op("lt", start, limit), end)

@@ -231,11 +231,11 @@ class Statements:
         broken = self._exit(divergent and breaks)
         gone = [broken.departed, outer[ir.Check].departed if self._has_divergent_check(loop.body) else None]
         counter, limit = self._counter(loop) if isinstance(loop, ir.For) else (None, None)
-        weight = None if polls.brief_weight(loop) else polls.weight(loop.body)
+        is_polled = loop not in code.module.unpolled
         # A strip is charged in advance, which suits only a loop whose length is known as it starts.
         strips: AbstractContextManager[Term | None] = nullcontext()
-        if weight and counter and limit and limit.lanes == 1 and not breaks:
-            strips = polls.strips(counter, limit, weight)
+        if is_polled and counter and limit and limit.lanes == 1 and not breaks:
+            strips = polls.strips(counter, limit, loop.body)
         with strips as strip_end, code.repeat() as end:
             mask = self._mask
             for departed in filter(None, gone):
@@ -259,8 +259,8 @@ class Statements:
                 code.set(counter, code.term(f"add {no_wrap} {code.get(counter)}, 1", counter.type))
             if counter and strip_end:
                 code.jump_unless(code.op("lt", code.get(counter), strip_end), end)
-            elif weight:
-                polls.count_trip(weight)
+            elif is_polled:
+                polls.count_trip(loop.body)
         code.start(broken.label)
         self._exits = outer
         self._taken = [cell for cell in self._taken if cell not in (broken.departed, continued.departed)]

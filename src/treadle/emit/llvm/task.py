@@ -15,7 +15,7 @@ from treadle.emit.llvm.divergence import Divergence, private_buffers
 from treadle.emit.llvm.failures import Failures
 from treadle.emit.llvm.memory import Step
 from treadle.emit.llvm.module import Module
-from treadle.emit.llvm.polls import BETWEEN_POLLS, Polls
+from treadle.emit.llvm.polls import Polls
 from treadle.emit.llvm.reductions import BLOCK_VECTORS, Fold, Node, Roots, TreeFold
 from treadle.emit.llvm.scope import Scope
 from treadle.emit.llvm.statements import Statements
@@ -66,6 +66,8 @@ class Task:
         self._trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
         # With narrow vectors, prefetching takes the lightest loops as long as all their work on cached data.
         self._prefetches = module.machine.avx512 or bool(self._trees) or body_size(module, loop) > _SHORT_BODY
+        self._polls_each_vector = (ir.number_of(self._polls.period(loop.body)) or 0) < BLOCK_VECTORS
+        """Where a block of iterations may take too long, which only their inner loops can make it."""
         self._counters = self._locate(begin)
         self._blocks(count)
         for fold in self._folds:
@@ -90,12 +92,12 @@ class Task:
 
     def _blocks(self, count: Term) -> None:
         """Runs the chunk in blocks. Between two of them, trees are folded and Ctrl-C may be noticed."""
-        code, weight = self.code, self._polls.weight(self._loop.body)
-        unpolled = max(1 << (BETWEEN_POLLS // weight).bit_length() >> 1, BLOCK_VECTORS)
-        vectors = BLOCK_VECTORS if self._trees else unpolled
+        code, body = self.code, self._loop.body
+        period = int(ir.number_of(self._polls.period(body)) or 1)
+        vectors = BLOCK_VECTORS if self._trees else 1 << period.bit_length() - 1
         *outer, row = (ir.number_of(extent) or math.inf for extent in self._loop.extents)
-        is_brief = math.prod(outer) * (row / code.lanes + 1) <= unpolled
-        if is_brief and not self._trees:
+        is_polled = not self._polls_each_vector and math.prod(outer) * (row / code.lanes + 1) > period
+        if not (is_polled or self._trees):
             self._rows(count)
             return
         remaining = code.cell_of(count)
@@ -107,9 +109,9 @@ class Task:
             for tree in self._trees:
                 tree.close_block(filled)
             code.set(remaining, code.op("sub", left, filled))
-            if not is_brief:
+            if is_polled:
                 code.jump_unless(code.op("lt", filled, left), end)
-                self._polls.count_trip(vectors * weight)
+                self._polls.count_trip(body, vectors)
 
     def _rows(self, count: Term) -> None:
         """Runs the next `count` iterations, and moves the counters past them."""
@@ -208,6 +210,8 @@ class Task:
         """Runs one vector of iterations. Gives what they add to each reduction."""
         code, statements = self.code, self._statements
         self._run(self._loop.body, start, Step(done, self._prefetches), mask)
+        if self._polls_each_vector:
+            self._polls.count_trip(self._loop.body)
         return [
             [code.get(statements.variable(var)) for var in fold.reduction.partials] for fold in self._folds
         ]
