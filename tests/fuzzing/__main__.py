@@ -33,7 +33,13 @@ def main(arguments=None):
     add("--programs", type=_positive(int), help="how many programs to run")
     add("--seed", type=int, help="the first program's seed; each next one adds 1 (default: a random one)")
     add("--jobs", type=_positive(int), default=cores, help="how many processes (default: one for each core)")
-    add("--tiers", nargs="+", choices=tiers, default=tiers, help="(default: all that this machine has)")
+    add(
+        "--tiers",
+        nargs="+",
+        choices=[*tiers, "interpreter"],
+        default=tiers,
+        help="(default: all but the last)",
+    )
     add("--families", nargs="+", choices=list(FAMILIES), default=list(FAMILIES), help="(default: all)")
     add("--out", type=Path, default=Path("build/fuzz"), help="the folder for reproducers (%(default)s)")
     add("--timeout", type=_positive(float), default=120, help="seconds until a program counts as hung (120)")

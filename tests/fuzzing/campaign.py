@@ -114,10 +114,10 @@ class Campaign:
     def report(self):
         columns = ["programs", *self.tiers, "faults"]
         rows = {**dict(sorted(self.counts.items())), "all": sum(self.counts.values(), Counter())}
-        lines = [" " * 12 + "".join(f"{column:>10}" for column in columns) + "  CPU seconds each"]
+        lines = [" " * 12 + "".join(f"{column:>12}" for column in columns) + "  CPU seconds each"]
         for name, row in rows.items():
             each = row["seconds"] / max(row["programs"], 1)
-            lines.append(f"{name:12}" + "".join(f"{row[column]:10}" for column in columns) + f"{each:18.2f}")
+            lines.append(f"{name:12}" + "".join(f"{row[column]:12}" for column in columns) + f"{each:18.2f}")
         symptoms = {f"{name}: {symptom}": count for (name, symptom), count in self.symptoms.items()}
         for title, counts in {"Covered": self.covers, "Discarded": self.discards, "Faults": symptoms}.items():
             if counts:

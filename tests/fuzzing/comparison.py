@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 
 import treadle as td
+from tests.interpreting import interpreted
 
 from . import Discard, Fault, load, oracle
 
@@ -18,6 +19,11 @@ _SHARING = ("the change would be lost", "keeps a copy")
 
 def available_tiers():
     return [adapter.tier for adapter in td.adapters() if adapter.available]
+
+
+def on_tier(tier):
+    """The IR's interpreter may stand in for a tier, to tell a back end's fault from a shared pass's."""
+    return interpreted() if tier == "interpreter" else td.using(prefer=[tier])
 
 
 def may_run_in_order(source):
@@ -106,7 +112,7 @@ def check(source, tiers):
         for name, trial in oracle.trials(load(source, {})).items():
             for tier in tiers:
                 try:
-                    with td.using(prefer=[tier]):
+                    with on_tier(tier):
                         found = _outcome(trial)
                 except Exception as error:
                     if isinstance(error, td.TierError) and is_fair(error, source):

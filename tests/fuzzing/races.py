@@ -13,7 +13,7 @@ from treadle import ir
 from treadle.analysis.proof import Spread
 
 from . import load
-from .comparison import is_fair
+from .comparison import is_fair, on_tier
 
 NAMES = {name: getattr(td, name) for name in ("Array", "Array2D", "i32", "u32", "i64", "ivec2")} | {
     "counted": range
@@ -171,7 +171,7 @@ def outcomes(kernel, source, arguments, tiers):
     """From each tier that takes the call: the result or the error, and the arguments afterwards."""
     for tier in tiers:
         copies = {name: value.copy() for name, value in arguments.items()}
-        with td.using(prefer=[tier]), warnings.catch_warnings(action="ignore", category=td.SequentialWarning):
+        with on_tier(tier), warnings.catch_warnings(action="ignore", category=td.SequentialWarning):
             try:
                 outcome = kernel(**copies)
             except (IndexError, AssertionError) as error:

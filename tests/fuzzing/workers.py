@@ -33,8 +33,12 @@ class Result(NamedTuple):
 
 
 def _result(check, source, tiers):
+    # These import Treadle, which must wait until the process has its environment.
+    from tests import verification
+
     from .comparison import unexpected
 
+    verification.install()
     started = time.process_time()
     try:
         result = Result(*map(frozenset, check(source, tiers)))
