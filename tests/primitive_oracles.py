@@ -99,7 +99,7 @@ ORACLES = {
     **{name: _real(getattr(np, f"arc{name[1:]}")) for name in ("asin", "acos", "atan", "atan2")},
     "erf": _real(math.erf),
     "pow": _real(operator.pow),
-    "quot": lambda a, b: None if int(b) in (0, -1) else math.trunc(Fraction(int(a), int(b))),
+    "quot": lambda a, b: int(a) // int(b) if a >= 0 and b > 0 else None,
     "rem": lambda a, b: int(a) % int(b) if a >= 0 and b > 0 else None,
     "lsh": lambda a, b: int(a) * 2 ** int(b) if 0 <= b < _width(a) else None,
     "rsh": lambda a, b: int(a) // 2 ** int(b) if 0 <= b < _width(a) else None,

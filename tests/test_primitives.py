@@ -162,17 +162,7 @@ def is_near_underflow(number):
     return number.dtype.kind == "f" and 0 < abs(number) <= np.finfo(number.dtype).tiny
 
 
-@pytest.mark.parametrize("emitter", EMITTERS)
-@pytest.mark.parametrize("batch", BATCHES)
-def test_an_emitter_gives_the_right_bits_or_refuses(batch, emitter):
-    require(EMITTERS[emitter])
-    forms = [form for form in BATCHES[batch] if trials(form)]
-    try:
-        results = computed(forms, emitter)
-    except td.TierError as error:
-        assert emitter == "glsl" and "64-bit" in error.reasons["webgl2"]
-        assert all(8 in (form.result.size, form.operands[-1].size) for form in forms)
-        return
+def assert_right(forms, results, emitter):
     wrong = [
         f"{form.name}{row} gave {actual!r} for {wanted!r} ({form})"
         for form, actuals in zip(forms, results, strict=True)
@@ -181,6 +171,27 @@ def test_an_emitter_gives_the_right_bits_or_refuses(batch, emitter):
         if ("llvm" in emitter and form.name not in MATHS) or not any(map(is_near_underflow, (*row, wanted)))
     ]
     assert not wrong, f"{len(wrong)} are wrong, such as:\n" + "\n".join(wrong[:: len(wrong) // 12 + 1])
+
+
+@pytest.mark.parametrize("emitter", EMITTERS)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_an_emitter_gives_the_right_bits_or_refuses(batch, emitter):
+    require(EMITTERS[emitter])
+    forms = [form for form in BATCHES[batch] if trials(form)]
+    try:
+        results = computed(forms, emitter)
+    except td.TierError as error:
+        assert emitter == "glsl" and "64" in error.reasons["webgl2"]
+        assert all(ir.F64 in (form.result, *form.operands) for form in forms)
+        return
+    assert_right(forms, results, emitter)
+
+
+@pytest.mark.parametrize("batch", ["i64", "u64", "f32 widened", "i32 widened", "i64 special cases"])
+def test_wgsl_gives_the_right_bits_on_a_device_without_64_bit_integers(batch, webgpu):
+    forms = [form for form in BATCHES[batch] if trials(form)]
+    with td.using(limits={"i64": 0, "f64": 0}):
+        assert_right(forms, computed(forms, "wgsl"), "wgsl")
 
 
 @pytest.mark.parametrize("emitter", EMITTERS)

@@ -48,7 +48,8 @@ def _quot(a: Any, b: Any) -> int:
 
 
 def _has_quotient(a: Any, b: Any) -> bool:
-    return int(b) not in (0, -1)
+    """Drivers differ on negative operands."""
+    return bool(a >= 0 and b > 0)
 
 
 def _is_short_shift(a: Any, b: Any) -> bool:
@@ -129,13 +130,7 @@ PRIMITIVES: dict[str, Primitive] = {
     **{name: Primitive(arity, "f", None) for name, arity in MATHS.items()},
     # Division that truncates, and its remainder.
     "quot": Primitive(2, "iu", _quot, machine=True, domain=_has_quotient),
-    "rem": Primitive(
-        2,
-        "iu",
-        lambda a, b: int(a) - int(b) * _quot(a, b),
-        machine=True,
-        domain=lambda a, b: a >= 0 and b > 0,
-    ),
+    "rem": Primitive(2, "iu", lambda a, b: int(a) - int(b) * _quot(a, b), machine=True, domain=_has_quotient),
     # The right shift is arithmetic for a signed type.
     "lsh": Primitive(2, "iu", lambda a, b: int(a) << (int(b) & 63), machine=True, domain=_is_short_shift),
     "rsh": Primitive(2, "iu", lambda a, b: int(a) >> (int(b) & 63), machine=True, domain=_is_short_shift),
