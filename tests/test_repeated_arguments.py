@@ -158,6 +158,8 @@ def test_atomics_that_are_only_loaded(compute_tier):
     bins.clear(3)
     td.kernel(body)(bins, bins, out := td.zeros(4, i32))
     assert out.read().tolist() == [6] * 4
+    td.compute(workgroup_size=1)(body).dispatch(1, bins, bins, out := td.zeros(4, i32))
+    assert out.read().tolist() == [6] * 4
 
 
 def test_a_list_that_is_only_read(compute_tier):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
 
 from treadle import ir
 from treadle.analysis.effects import Effects
@@ -16,6 +16,15 @@ class Fold(NamedTuple):
 
     operator: str
     vars: tuple[ir.Var, ...]
+    holders: tuple[ir.Var, ...]
+    """The locals through which the running value passes, `vars[0]` among them."""
+    guarded: frozenset[ir.Statement] = frozenset()
+    """For `and` and `or`: the statements that Python skips once the result is decided."""
+    keeps: Literal["first", "last", "either"] = "first"
+    """Which of two equal values a float `min` or `max` keeps, as the order of its operands decides.
+
+    It shows because 0.0 equals -0.0. With "either", the loop's updates have both orders.
+    """
 
     @property
     def any_order(self) -> bool:
@@ -43,7 +52,8 @@ def _absorbing(operator: str, type: ir.ScalarType) -> ir.Const | None:
     return None if number is None else ir.const(type, number)
 
 
-def _dependents(graph: list[ir.Value], sources: Collection[ir.Value]) -> set[ir.Value]:
+def dependents(graph: list[ir.Value], sources: Collection[ir.Value]) -> set[ir.Value]:
+    """The sources, and what is computed from them. `graph` lists operands before their users."""
     found: set[ir.Value] = set(sources)
     for value in graph:
         if not found.isdisjoint(value.args):
@@ -51,11 +61,11 @@ def _dependents(graph: list[ir.Value], sources: Collection[ir.Value]) -> set[ir.
     return found
 
 
-def _is_chain(dependents: set[ir.Value], operator: str) -> bool:
-    """Whether each dependent is its source combined, by this one operator, with independent values."""
-    for value in dependents:
+def is_chain(running: set[ir.Value], operator: str) -> bool:
+    """Whether each running value is its source combined, by this one operator, with independent values."""
+    for value in running:
         if isinstance(value, ir.Op):
-            which = [arg in dependents for arg in value.args]
+            which = [arg in running for arg in value.args]
             decided = _absorbing(operator, value.type)
             if not (
                 (value.name == operator and sum(which) == 1)
@@ -63,7 +73,7 @@ def _is_chain(dependents: set[ir.Value], operator: str) -> bool:
                 or (
                     value.name == "select"
                     and not which[0]
-                    and all(arm in dependents or arm is decided for arm in value.args[1:])
+                    and all(arm in running or arm is decided for arm in value.args[1:])
                 )
             ):
                 return False
@@ -83,21 +93,22 @@ class FoldFinder:
     def _users(self, values: set[ir.Value]) -> list[ir.Statement]:
         return [statement for statement in self._statements if not values.isdisjoint(ir.inputs(statement))]
 
-    def fold(self, var: ir.Var) -> Fold | None:
-        if var.type is ir.BOOL:
-            operators: tuple[str, ...] = ("and", "or", "xor")
-        else:
-            operators = _OPERATORS
-        found = next((name for name in operators if self._accumulates(var, name)), None)
-        return Fold(found, (var,)) if found else self._contest(var)
+    def folds(self) -> list[Fold]:
+        found = [fold for var in self._carried if (fold := self._fold(var))]
+        # In `if e < best: best, seen = e, True`, `seen` looks like an `or`, but it goes with the winner.
+        followers = {var for fold in found for var in fold.vars[1:]}
+        return [fold for fold in found if fold.vars[0] not in followers]
 
-    def _accumulates(self, var: ir.Var, operator: str) -> bool:
+    def _fold(self, var: ir.Var) -> Fold | None:
+        operators = ("and", "or", "xor") if var.type is ir.BOOL else _OPERATORS
+        found = next((fold for name in operators if (fold := self._accumulation(var, name))), None)
+        return found or self._contest(var)
+
+    def _accumulation(self, var: ir.Var, operator: str) -> Fold | None:
         # The running value may pass through locals of the iteration, such as a helper's result.
         holders = {var}
         while True:
-            running = _dependents(
-                self._graph, [get for v in holders for get in self._effects.read.get(v, ())]
-            )
+            running = dependents(self._graph, [get for v in holders for get in self._effects.read.get(v, ())])
             users = self._users(running)
             shortcuts = [user for user in users if isinstance(user, ir.If)]
             reached = {user.var for user in users if isinstance(user, ir.Set)}
@@ -107,9 +118,9 @@ class FoldFinder:
                 break
             holders |= reached
         if any(holder in self._carried for holder in holders - {var}):
-            return False
+            return None
         if not all(isinstance(user, (ir.Set, ir.If)) for user in users):
-            return False
+            return None
         # `t = t and e` evaluates `e` only while `t` is the identity, so there `e` stands for `t and e`.
         logical = var.type is ir.BOOL and operator != "xor"
         implied: set[ir.Statement] = set()
@@ -118,20 +129,28 @@ class FoldFinder:
             open_arm, decided_arm = ir.blocks(shortcut)[:: 1 if negated == (operator == "or") else -1]
             tested = shortcut.condition.args[0] if negated else shortcut.condition
             if not logical or Effects(open_arm).written or any(ir.jumps(open_arm)):
-                return False
+                return None
             if not all(isinstance(inner, ir.Set) and inner.value in running for inner in decided_arm):
-                return False
+                return None
             if negated and all(user is shortcut for user in self._users({shortcut.condition})):
                 running.discard(shortcut.condition)
             if tested not in running:
-                return False
+                return None
             implied.update(ir.walk(open_arm))
         decided = _absorbing(operator, var.type)
-        return _is_chain(running, operator) and all(
+        if not is_chain(running, operator) or not all(
             update.value in running or update.value is decided or update in implied
             for holder in holders
             for update in self._effects.assigned[holder]
-        )
+        ):
+            return None
+        in_order = tuple(holder for holder in self._effects.assigned if holder in holders)
+        fold = Fold(operator, (var,), in_order, frozenset(implied))
+        if operator in ("min", "max") and var.type.is_float:
+            on_left = {value.args[0] in running for value in running if ir.is_op(value, operator)}
+            if False in on_left:
+                return fold._replace(keeps="either" if True in on_left else "last")
+        return fold
 
     def _escaping(self, branch: ir.If) -> list[ir.Var]:
         """The locals through which what follows a branch can tell whether it was taken."""
@@ -147,7 +166,7 @@ class FoldFinder:
         gets: set[ir.Value] = set(self._effects.read.get(best, ()))
         forms: set[tuple[str, frozenset[ir.Var]]] = set()
         updates: set[ir.Statement] = set()
-        tainted = _dependents(self._graph, gets)
+        tainted = dependents(self._graph, gets)
         current: dict[ir.Statement, set[ir.Value]] = {}
         _note_current(self._body, best, set(), current)
         for user in self._users(tainted):
@@ -180,27 +199,28 @@ class FoldFinder:
             return None
         if not all(updates.issuperset(self._effects.assigned[var]) for var in members):
             return None
-        return Fold(operator, (best, *followers))
+        return Fold(operator, (best, *followers), (best,))
 
-    def scatters(self, buffer: ir.Buffer, floats: bool) -> dict[ir.Store, Scatter] | None:
-        """Each store to the buffer as a scatter, if they have one operator and nothing else uses it."""
-        accesses = self._effects.accesses[buffer]
+    def scatters(self, accesses: Sequence[ir.Access], floats: bool) -> dict[ir.Store, Scatter] | None:
+        """Each store among the accesses as a scatter, if they are only updates with one operator."""
         if len(accesses) % 2:
             return None
-        block_of = {inner: id(block) for s in self._statements for block in ir.blocks(s) for inner in block}
+        # Outer loops come first, so the innermost has the last word.
+        loops = (each for each in self._statements if isinstance(each, (ir.For, ir.Loop)))
+        loop_of = {inner: loop for loop in loops for inner in ir.walk(loop.body)}
         found: dict[ir.Store, Scatter] = {}
         for load, store in _pairs(accesses):
             if not (isinstance(load, ir.Load) and isinstance(store, ir.Store)):
                 return None
-            if block_of.get(load) != block_of.get(store) or load.storage.size < 4:
+            if loop_of.get(load) is not loop_of.get(store) or load.storage.size < 4:
                 return None
-            running = _dependents(self._graph, [load])
+            running = dependents(self._graph, [load])
             if self._users(running) != [store] or not running.isdisjoint((*store.indices, store.offset)):
                 return None
             allowed = (
                 ("add",)[:floats] if load.storage.is_float else ("add", "min", "max", "and", "or", "xor")
             )
-            operator = next((name for name in allowed if _is_chain(running, name)), None)
+            operator = next((name for name in allowed if is_chain(running, name)), None)
             if operator is None:
                 return None
             found[store] = Scatter(operator, load)
@@ -231,7 +251,7 @@ def _note_current(
             gets = gets | {statement}
 
 
-def _pairs(accesses: list[ir.Access]) -> list[tuple[ir.Access | None, ir.Access | None]]:
+def _pairs(accesses: Sequence[ir.Access]) -> list[tuple[ir.Access | None, ir.Access | None]]:
     """Each load with the next store to the same place. What has no partner is paired with None."""
     waiting: dict[tuple[ir.Value, ...], ir.Access] = {}
     pairs: list[tuple[ir.Access | None, ir.Access | None]] = []

@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from treadle import ir
+from treadle.analysis.conflicts import Conflict, Diagnosis
 from treadle.analysis.effects import Effects
 from treadle.analysis.folds import Fold, FoldFinder, Scatter
 from treadle.analysis.liveness import Liveness
-from treadle.errors import Span
-
-
-class Conflict(NamedTuple):
-    """Why a loop cannot run in parallel."""
-
-    cause: str
-    span: Span | None
-    remedy: str
 
 
 def top_level_loops(block: ir.Block) -> Iterator[ir.For | ir.Loop]:
@@ -58,10 +49,11 @@ class TopLoop:
             buffer for buffer in self.effects.accesses if buffer.space != "local" or buffer in live
         ]
         """The buffers that iterations have in common."""
-        self.folds: list[Fold] = []
         carried = [var for var in self.effects.assigned if var in live]
         self._finder = FoldFinder(loop.body, self.effects, carried)
-        self._scatters: dict[ir.Buffer, dict[ir.Store, Scatter] | None] = {}
+        self.folds: list[Fold] = self._finder.folds()
+        self._scatters: dict[tuple[ir.Access, ...], dict[ir.Store, Scatter] | None] = {}
+        self.diagnosis = Diagnosis(loop, self.effects, carried, self._finder)
         self.conflict = self._control_conflict() or self._local_conflict(carried, liveness)
 
     @cached_property
@@ -78,50 +70,30 @@ class TopLoop:
                 found.update(ir.outputs(statement))
         return found
 
-    def scatters(self, buffer: ir.Buffer) -> dict[ir.Store, Scatter] | None:
-        if buffer not in self._scatters:
-            self._scatters[buffer] = self._finder.scatters(buffer, floats=self.loop.mode == "unordered")
-        return self._scatters[buffer]
+    def scatters(self, accesses: Sequence[ir.Access]) -> dict[ir.Store, Scatter] | None:
+        """Some accesses to one buffer as scatters, if that is all that they are."""
+        key = tuple(accesses)
+        if key not in self._scatters:
+            self._scatters[key] = self._finder.scatters(accesses, floats=self.loop.mode == "unordered")
+        return self._scatters[key]
 
     def _control_conflict(self) -> Conflict | None:
         if isinstance(self.loop, ir.Loop):
-            return Conflict(
-                "each iteration of a `while` decides whether there is another",
-                None,
-                "Write a `for` over a range, or repeat the kernel's call from Python.",
-            )
+            return self.diagnosis.while_loop()
         loop = self.loop
         while True:
-            for jump in ir.jumps(loop.body, ir.Break):
-                assert isinstance(jump, ir.Break)
-                return Conflict(
-                    "it can end early, so an iteration runs only if no earlier one ended it",
-                    jump.span,
-                    "Let every iteration run, and find the answer with a reduction such as `min` or `or`.",
-                )
+            if breaks := [jump for jump in ir.jumps(loop.body) if isinstance(jump, ir.Break)]:
+                return self.diagnosis.early_exit(breaks)
             inner = next((each for each in loop.body if isinstance(each, ir.For)), None)
             if loop.nest != "axis" or inner is None:
                 return None
             loop = inner
 
     def _local_conflict(self, carried: list[ir.Var], liveness: Liveness) -> Conflict | None:
-        self.folds = [fold for var in carried if (fold := self._finder.fold(var))]
         folded = {var for fold in self.folds for var in fold.vars}
-        for var in carried:
-            if var in folded:
-                continue
-            update = self.effects.assigned[var][0]
-            if var not in self.effects.read and var in liveness.after[self.loop]:
-                return Conflict(
-                    f"`{var.name}` is assigned in it and read after it, so the last iteration would decide",
-                    update.span,
-                    f"Make `{var.name}` a reduction, store it in an array, or use another name "
-                    "after the loop.",
-                )
-            return Conflict(
-                f"`{var.name}` carries a value out of an iteration, and is not a reduction with one operator",
-                update.span,
-                f"Give `{var.name}` a value at the start of each iteration, or only update it (as in "
-                f"`{var.name} += e`) and read it after the loop.",
-            )
-        return None
+        others = [var for var in carried if var not in folded]
+        # One that the loop reads comes first, since it is often the reason why the rest are no reduction.
+        for var in others:
+            if var in self.effects.read or var not in liveness.after[self.loop]:
+                return self.diagnosis.carried_local(var)
+        return self.diagnosis.last_value(others[0]) if others else None

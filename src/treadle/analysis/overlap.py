@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from math import gcd
 
 from treadle import ir
+from treadle.analysis.effects import writes
 from treadle.analysis.ranges import Facts, Interval, Linear
 from treadle.analysis.systems import Row, is_unsolvable
 
@@ -32,40 +33,96 @@ def may_collide(
     return _intervals_allow(a, b, counters, uniform) and _constraints_allow(a, b, counters, uniform)
 
 
-def _constraints_allow(
-    a: Footprint, b: Footprint, counters: Collection[ir.Value], uniform: Collection[ir.Value]
+def may_precede(
+    a: Footprint, b: Footprint, counters: Sequence[ir.Value], uniform: Collection[ir.Value], *, or_tie: bool
 ) -> bool:
-    """The slower test, which sees through `d[i, j]` beside `d[j, i]`, or `a[i // w, i % w]`."""
+    """Whether `a` may touch a scalar in an earlier iteration than `b` does, or with `or_tie` in the same.
 
-    def row(constant: int, *forms: tuple[Linear, str, int]) -> Row:
+    The counters rise from one iteration to the next, the last of them fastest.
+    """
+    if _are_apart(a, b):
+        return False
+    system = _SamePlace(a, b, uniform)
+    zero = list(system.zero)
+    for counter in counters:
+        trip = Linear(0, {counter: 1})
+        ahead = (trip, "b", 1), (trip, "a", -1)
+        if not is_unsolvable(zero, [*system.not_negative, system.row(-1, *ahead)]):
+            return True
+        zero.append(system.row(0, *ahead))
+    return or_tie and not is_unsolvable(zero, system.not_negative)
+
+
+def region_of(seed: Footprint, footprints: Sequence[Footprint]) -> list[Footprint]:
+    """Those that overlap the seed, directly or through others. The rest use other fields or columns."""
+    reached = [seed]
+    for each in reached:
+        reached += [other for other in footprints if other not in reached and not _are_apart(each, other)]
+    return [each for each in footprints if each in reached]
+
+
+def collisions(
+    footprints: Sequence[Footprint], counters: Collection[ir.Value], uniform: Collection[ir.Value]
+) -> Iterator[tuple[Footprint, Footprint]]:
+    """Each write, with each access by which another iteration may touch the same scalar."""
+    for write in footprints:
+        for other in footprints if writes(write.access) else ():
+            atomic = isinstance(write.access, ir.Atomic) and isinstance(other.access, ir.Atomic)
+            if not atomic and may_collide(write, other, counters, uniform):
+                yield write, other
+
+
+def _are_apart(a: Footprint, b: Footprint) -> bool:
+    return any(
+        high < other_low or other_high < low
+        for (low, high), (other_low, other_high) in zip(a.spans, b.spans, strict=True)
+    )
+
+
+class _SamePlace:
+    """The linear constraints under which two accesses, on sides "a" and "b", touch the same scalar."""
+
+    def __init__(self, a: Footprint, b: Footprint, uniform: Collection[ir.Value]) -> None:
+        self._uniform = uniform
+        pairs = zip(a.forms, b.forms, strict=True)
+        self.zero = [self.row(0, (left, "a", 1), (right, "b", -1)) for left, right in pairs]
+        self.not_negative: list[Row] = []
+        for side, footprint in (("a", a), ("b", b)):
+            intervals = [
+                (Linear(-low, {each: 1}), high - low) for each, (low, high) in footprint.intervals.items()
+            ]
+            for form, limit in (*footprint.constraints, *intervals):
+                (self.zero if limit == 0 else self.not_negative).append(self.row(0, (form, side, 1)))
+                if limit:
+                    self.not_negative.append(self.row(limit, (form, side, -1)))
+
+    def row(self, constant: int, *forms: tuple[Linear, str, int]) -> Row:
+        """The sum of a constant and of forms, each with its side and its sign."""
         made: Row = {None: constant}
         for form, side, sign in forms:
             made[None] += sign * form.constant
             for unknown, coefficient in form.terms.items():
-                key = (unknown, "both" if unknown in uniform else side)
+                key = (unknown, "both" if unknown in self._uniform else side)
                 made[key] = made.get(key, 0) + sign * coefficient
         return made
 
-    zero = [row(0, (left, "a", 1), (right, "b", -1)) for left, right in zip(a.forms, b.forms, strict=True)]
-    not_negative: list[Row] = []
-    for side, footprint in (("a", a), ("b", b)):
-        intervals = [
-            (Linear(-low, {each: 1}), high - low) for each, (low, high) in footprint.intervals.items()
-        ]
-        for form, limit in (*footprint.constraints, *intervals):
-            (zero if limit == 0 else not_negative).append(row(0, (form, side, 1)))
-            if limit:
-                not_negative.append(row(limit, (form, side, -1)))
-
-    def must_be_zero(*forms: tuple[Linear, str, int]) -> bool:
+    def must_be_zero(self, *forms: tuple[Linear, str, int]) -> bool:
         negated = [(form, side, -sign) for form, side, sign in forms]
-        return all(is_unsolvable(zero, [*not_negative, row(-1, *each)]) for each in (forms, negated))
+        return all(
+            is_unsolvable(self.zero, [*self.not_negative, self.row(-1, *each)]) for each in (forms, negated)
+        )
 
+
+def _constraints_allow(
+    a: Footprint, b: Footprint, counters: Collection[ir.Value], uniform: Collection[ir.Value]
+) -> bool:
+    """The slower test, which sees through `d[i, j]` beside `d[j, i]`, or `a[i // w, i % w]`."""
+    system = _SamePlace(a, b, uniform)
     trips = [Linear(0, {counter: 1}) for counter in counters]
     return not (
-        all(must_be_zero((trip, "a", 1), (trip, "b", -1)) for trip in trips)
-        or any(must_be_zero((form, "a", 1)) for form in a.not_zero)
-        or any(must_be_zero((form, "b", 1)) for form in b.not_zero)
+        all(system.must_be_zero((trip, "a", 1), (trip, "b", -1)) for trip in trips)
+        or any(system.must_be_zero((form, "a", 1)) for form in a.not_zero)
+        or any(system.must_be_zero((form, "b", 1)) for form in b.not_zero)
     )
 
 
@@ -77,10 +134,7 @@ def _intervals_allow(
     Equal addresses give one equation for each axis. Narrowing the unknowns' intervals through those
     either shows that there is no solution, or that every counter is the same in both iterations.
     """
-    if any(
-        high < other_low or other_high < low
-        for (low, high), (other_low, other_high) in zip(a.spans, b.spans, strict=True)
-    ):
+    if _are_apart(a, b):
         return False
     intervals: dict[tuple[ir.Value, str], Interval] = {}
     for side, footprint in (("a", a), ("b", b)):

@@ -11,12 +11,14 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from treadle import ir
-from treadle.analysis.effects import Effects, sources, writes
+from treadle.analysis.conflicts import Conflict, Region
+from treadle.analysis.effects import Effects, sources
 from treadle.analysis.folds import Scatter
 from treadle.analysis.liveness import Liveness
-from treadle.analysis.loops import Conflict, TopLoop, top_level_loops
-from treadle.analysis.overlap import Footprint, may_collide
+from treadle.analysis.loops import TopLoop, top_level_loops
+from treadle.analysis.overlap import Footprint, collisions, region_of
 from treadle.analysis.ranges import UNDERSTOOD, Facts, Interval, Linear
+from treadle.analysis.speculation import speculation_conflict
 from treadle.analysis.variables import Assignments
 from treadle.errors import describe
 
@@ -112,6 +114,7 @@ class Prover:
         for buffer in self.function.buffers:
             for extent in buffer.shape:
                 facts.confine(extent, 0, MAX_ELEMENTS)
+                walk.largest_extent = max(walk.largest_extent, int(facts.number(extent) or 0))
         walk.block(self.function.body, facts)
         if observer:
             observer(None, facts)
@@ -137,7 +140,7 @@ def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
             v
             for s in statements
             if isinstance(s, (ir.Bound, ir.For, ir.Check, ir.Parallel))
-            for v in ir.inputs(s)
+            for v in ([s.condition] if isinstance(s, ir.Check) else ir.inputs(s))
         ]
     )
     indexing = {value for value in found if not value.args and not value.static}
@@ -179,6 +182,7 @@ class _Walk:
         self._top: TopLoop | None = None
         self._counters: dict[ir.For, ir.Slot] = {}
         self.trips: dict[ir.For, tuple[int, int]] = {}
+        self.largest_extent = 0
         self._footprints: dict[ir.Access, Footprint] = {}
         self._mixed_signs: set[ir.Value] = set()
         self.doubts: set[tuple[ir.Statement, Doubt]] = set()
@@ -319,6 +323,8 @@ class _Walk:
                     break
         if not outcomes:
             return outcome
+        if conflict := speculation_conflict(top, self.trips, self.largest_extent):
+            return conflict
         best = min(outcomes, key=lambda spread: len(spread.scattered))
         trips = [self.trips.get(axis, (0, 0)) for axis in top.nest[: best.axes]]
         if (size := math.prod(fewest for fewest, _ in trips)) > MAX_ELEMENTS:
@@ -334,80 +340,32 @@ class _Walk:
     def _try(self, top: TopLoop, axes: int) -> Spread | Conflict:
         scatters: dict[ir.Store, Scatter] = {}
         for buffer in top.shared:
-            collision = self._collision(top, buffer, axes) if buffer in top.effects.written else None
-            if collision and top.scatters(buffer):
-                scatters |= top.scatters(buffer) or {}
-            elif collision and top.loop.mode != "assumed":
-                return self._explain(*collision)
+            outcome = self._scatters(top, buffer, axes) if buffer in top.effects.written else {}
+            if isinstance(outcome, Conflict):
+                return outcome
+            scatters |= outcome
         return Spread(axes, frozenset(scatters.items()))
 
-    def _collision(self, top: TopLoop, buffer: ir.Buffer, axes: int) -> tuple[ir.Access, ir.Access] | None:
-        found = [self._footprints[a] for a in top.effects.accesses[buffer] if a in self._footprints]
-        if not found:
-            return None
+    def _scatters(self, top: TopLoop, buffer: ir.Buffer, axes: int) -> dict[ir.Store, Scatter] | Conflict:
+        """The stores to a buffer that must be atomic updates, if that is enough to avoid every race."""
+        accesses = top.effects.accesses[buffer]
+        remaining = [self._footprints[each] for each in accesses if each in self._footprints]
+        if not remaining:
+            return {}
         counters = [self._counters[axis] for axis in top.nest[:axes]]
         varying = top.varying.union(self._counters.values())
-        unknowns = {unknown for footprint in found for unknown in footprint.intervals}
+        unknowns = {unknown for footprint in remaining for unknown in footprint.intervals}
         uniform = {unknown for unknown in unknowns if varying.isdisjoint(ir.leaves([unknown]))}
-        for write in found:
-            for other in found if writes(write.access) else ():
-                atomic = isinstance(write.access, ir.Atomic) and isinstance(other.access, ir.Atomic)
-                if not atomic and may_collide(write, other, counters, uniform):
-                    return write.access, other.access
-        return None
-
-    def _explain(self, write: ir.Access, other: ir.Access) -> Conflict:
-        name = write.buffer.name
-        written, touched = (f"`{a.span.text if a.span else name}`" for a in (write, other))
-        line = (
-            f" (line {other.span.line})"
-            if other.span and write.span and other.span.line != write.span.line
-            else ""
-        )
-        if any(index in self._mixed_signs and _is_regular(index) for index in write.indices):
-            return Conflict(
-                f"the index in {written} may be negative in some iterations and not in others, "
-                f"so two of them may write the same element of `{name}`",
-                write.span,
-                "Start the loop later, or guard the store with a comparison, so that the index "
-                "keeps one sign.",
-            )
-        if written == touched and not line and _adds_floats(write):
-            return Conflict(
-                f"several iterations may add to the same element of `{name}` through {written}, and a float "
-                "sum depends on its order",
-                write.span,
-                "If any order will do, write the loop as `for i in td.unordered(n)`. For the same bits in "
-                "every run, use td.scatter_add, or a reduction into a local if there is one element.",
-            )
-        if written == touched and not line:
-            return Conflict(
-                f"several iterations may write the same element of `{name}` through {written}",
-                write.span,
-                "Store only to an element that the loop's index picks, such as `a[i]`, or gather "
-                "with an inner "
-                "loop. A sum into one place can be a reduction into a local.",
-            )
-        verb = "write" if writes(other) else "read"
-        return Conflict(
-            f"one iteration writes {written}, which another may {verb} as {touched}{line}",
-            write.span,
-            f"Write to a second array instead of `{name}`, or split the loop in two.",
-        )
-
-
-def _adds_floats(write: ir.Access) -> bool:
-    """Whether it is `a[k] += e` or `a[k] -= e`, for floats."""
-    if not (isinstance(write, ir.Store) and write.storage.is_float):
-        return False
-    is_sum = ir.is_op(write.value, "add") or ir.is_op(write.value, "sub")
-    return is_sum and any(
-        isinstance(arg, ir.Load) and (arg.buffer, arg.indices) == (write.buffer, write.indices)
-        for arg in write.value.args
-    )
-
-
-def _is_regular(bound: ir.Value) -> bool:
-    """Whether an index follows from loop indices and arguments, rather than from data."""
-    assert isinstance(bound, ir.Bound)
-    return all(leaf.static or isinstance(leaf, ir.Slot) for leaf in ir.leaves([bound.index]))
+        found: dict[ir.Store, Scatter] = {}
+        while collision := next(collisions(remaining, counters, uniform), None):
+            # A buffer that is only updated, and in one way, lets each worker collect its updates in private.
+            if whole := top.scatters(accesses):
+                return whole
+            region = region_of(collision[0], remaining)
+            if updates := top.scatters([each.access for each in region]):
+                found |= updates
+            elif top.loop.mode != "assumed":
+                rise = all(self._counters[axis] is not axis.index for axis in top.nest[:axes])
+                return top.diagnosis.shared_memory(Region(region, counters, uniform, rise), self._mixed_signs)
+            remaining = [each for each in remaining if each not in region]
+        return found

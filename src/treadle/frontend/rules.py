@@ -11,7 +11,10 @@ from treadle.frontend.uses import Uses
 _FAMILIES = {"sub": "add", **{name: name for name in ("add", "min", "max", "and_", "or_", "xor")}}
 """The updates whose order cannot show, as long as a loop keeps to one family."""
 _RESERVATIONS = ("append", "claim")
-_UNORDERED = "write the outermost loop as `for i in td.unordered(n)`"
+_UNORDERED = (
+    "write the outermost loop as `for i in td.unordered(n)`; what depends on the order then varies from run "
+    "to run"
+)
 
 _Loop = ir.For | ir.Loop
 
@@ -34,7 +37,8 @@ def check_function(function: ir.Function, uses: Uses) -> None:
             raise CompileError(
                 f"the elements of the append list `{store.buffer.name}` cannot be assigned",
                 store.span,
-                f"Use `{store.buffer.name}.append(value)`, or keep what changes in a td.Workspace.",
+                "To change elements, keep them in a td.Workspace, and claim its slots with a counter. To add "
+                f"one more at the end, use `{store.buffer.name}.append(value)`.",
             )
 
 
@@ -50,7 +54,8 @@ def _spend_slots(
                 raise CompileError(
                     f"a slot can be used only once, and here it is used {where}",
                     span,
-                    "Claim a new slot for each store.",
+                    "To keep every value, claim a new slot for each store. To keep only the last, hold it in "
+                    "a local and store that once.",
                 )
             spent = spent | {claim}
         elif isinstance(statement, ir.If):
@@ -149,13 +154,16 @@ class _LoopRules:
                 raise RaceError(
                     f"`{resource}.{operation}()` cannot stand in a loop, whose other iterations may use it",
                     statement.span,
-                    "Move it before the loop, to the kernel's top level, or call it on the host.",
+                    "If once is enough, move it before the loop, to the kernel's top level, or call it on "
+                    "the host. If every iteration must start afresh, make the loop's body a kernel, and call "
+                    "that from a Python loop or a td.loop.",
                 )
             if self._loop.mode != "unordered" and operation not in (*_FAMILIES, "load", "count"):
                 raise RaceError(
                     f"`{resource}.{operation}` exposes order, so it is allowed only in td.unordered",
                     statement.span,
-                    f"If any order will do, {_UNORDERED}.",
+                    f"If any order will do, {_UNORDERED}."
+                    + " td.compact keeps values in their order." * (operation in _RESERVATIONS),
                 )
         for buffer in dict.fromkeys(each.buffer for each in self.accesses if each.buffer in self.written):
             accesses = [each for each in self.accesses if each.buffer is buffer]
@@ -179,13 +187,14 @@ class _LoopRules:
                     f"this loop uses both `{operation}` and `{other}` on the atomics `{name}`, so the result "
                     "would depend on the order of its iterations",
                     access.span,
-                    f"Split it into two loops. Or, if any order will do, {_UNORDERED}.",
+                    f"If every `{operation}` may come before every `{other}`, or after, split it into two "
+                    f"loops. If any order will do, {_UNORDERED}. For the result of running in order, use an "
+                    "Array in a loop over `range`.",
                 )
 
     def _one_role(self, accesses: list[ir.Access]) -> None:
         name = accesses[0].buffer.name
         write = next(each for each in accesses if isinstance(each, ir.Store))
-        remedy = f"Use two loops: one that gathers from `{name}` into another array, then one that writes it."
         for access in accesses:
             is_reserved = isinstance(access, ir.Store) and access.reserved
             if write.reserved or is_reserved:
@@ -194,7 +203,8 @@ class _LoopRules:
                         f"this loop stores to the workspace `{name}` through slots, and also uses it as "
                         f"{_quoted(access if write.reserved else write, access)}",
                         access.span,
-                        f"A workspace has one role in a loop. Use two loops, of which one indexes `{name}`.",
+                        "A workspace has one role in a loop. If the indexed elements may be used before all "
+                        "the slots are filled, or after, use two loops.",
                     )
             elif isinstance(access, ir.Store) and not self._is_own(access):
                 raise self._not_owned(access)
@@ -204,7 +214,10 @@ class _LoopRules:
                     f"this loop gathers from the workspace `{name}` as {_quoted(access)}, and also writes "
                     f"{_quoted(write, access)}",
                     access.span,
-                    remedy,
+                    f"If every iteration should see `{name}` as it was before the loop, use two loops: one "
+                    "that gathers into another array, then one that writes. If an iteration needs what an "
+                    "earlier one wrote, that changes the result: use an Array in a loop over `range`, or "
+                    "td.inclusive_scan for a running sum.",
                 )
 
     def _not_owned(self, store: ir.Store) -> RaceError:
@@ -213,8 +226,9 @@ class _LoopRules:
         return RaceError(
             f"a loop may write the workspace `{name}` only at its own index, not as {_quoted(store)}",
             store.span,
-            f"Write `{name}[{index}]` in a loop over `{index}`, claim a slot with a counter, or use an "
-            "Array. To move elements, use two loops.",
+            f"Use an Array, which may be written anywhere. Or loop over the elements of `{name}`, and let "
+            f"each iteration compute its own `{name}[{index}]`; to move elements so, use two loops, of which "
+            "the first gathers. If any free place will do, claim a slot with a counter.",
         )
 
     def _is_own(self, access: ir.Access) -> bool:
@@ -234,5 +248,7 @@ class _LoopRules:
                 raise RaceError(
                     f"this loop {does} `{name}`, so it cannot also read {subject}, as {_quoted(read)} does",
                     read.span,
-                    "Use two loops. To use the count as it was, keep it in a local before the loop.",
+                    "To read what was there before the loop, or what is there after it, use two loops; an "
+                    "earlier count can be kept in a local. For a position that grows in order, use "
+                    "td.exclusive_scan or td.compact.",
                 )

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from treadle import ir
+from treadle.analysis.conflicts import Conflict
 from treadle.analysis.effects import Effects
-from treadle.analysis.loops import Conflict, TopLoop
+from treadle.analysis.loops import TopLoop
 from treadle.analysis.proof import Spread
 from treadle.drivers.base import Known
 from treadle.errors import Declined, TierError

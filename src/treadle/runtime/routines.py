@@ -8,9 +8,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle import ir
+from treadle.analysis.conflicts import Conflict
 from treadle.analysis.effects import Effects
 from treadle.analysis.fits import FitFinder, Fitting
-from treadle.analysis.loops import Conflict, TopLoop
+from treadle.analysis.loops import TopLoop
 from treadle.analysis.proof import Prover, Spread, Verdict
 from treadle.drivers.base import DeviceNumber, Driver, Executable, Known, Launch
 from treadle.drivers.host import HOST
@@ -185,7 +186,7 @@ class Routine:
 
     def refuse_races(self, variant: Variant) -> None:
         for top, conflict in variant.conflicts:
-            if top.loop.mode != "range":
+            if conflict.is_race and top.loop.mode != "range":
                 raise RaceError(*self._describe(top, conflict, "cannot be proved free of races"))
 
     def report_conflicts(self, variant: Variant) -> None:
