@@ -37,10 +37,20 @@ def natural_dtype(value: Any) -> np.dtype[Any]:
     return host_arrays.native(array.dtype)
 
 
+def _refuse_masks(value: Any) -> None:
+    """`np.asarray` would drop the masks of arrays in a list."""
+    if isinstance(value, np.ndarray):
+        host_arrays.view_of(value)
+    elif isinstance(value, (list, tuple)) and not {int, float, bool}.issuperset(map(type, value)):
+        for item in value:
+            _refuse_masks(item)
+
+
 def _as_array(value: Any) -> HostArray:
     first = _first_leaf(value)
     if hasattr(type(first), "__treadle_type__") and first is not value:
         return np.stack([_as_array(item) for item in value])
+    _refuse_masks(value)
     try:
         array = np.asarray(value)
     except ValueError:

@@ -12,14 +12,16 @@ import numpy as np
 
 from treadle import ir
 from treadle.drivers.host import HOST, data_of
-from treadle.lang.types import ValueType, resolve_value
+from treadle.lang.types import ValueType, resolve_value, scalar_type
 from treadle.runtime import calls, deferral, host_arrays, own_routines, queue
 from treadle.runtime.cells import Cell
 from treadle.runtime.contents import as_contents, is_single, pattern_of
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.scalars import Scalar, as_snapshot, where
+from treadle.runtime.scalar_maths import apply
+from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.settings import current, pinned_to
 
+_I32 = scalar_type(ir.I32)
 _LARGEST_ROW = 16
 """The most numbers that an index may pick as one Scalar: those of a `mat4`."""
 
@@ -33,7 +35,7 @@ def _layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> object:
 class Resident:
     """An array on the device. `td.resident`, `td.zeros` and their like make one."""
 
-    __slots__ = ("__weakref__", "_cell", "_dtype", "_key", "_shape", "_views")
+    __slots__ = ("__weakref__", "_cell", "_dtype", "_first_view", "_is_view", "_key", "_shape", "_views")
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], cell: Cell | None = None) -> None:
         if not isinstance(dtype, np.dtype):
@@ -46,6 +48,9 @@ class Resident:
         self._cell = cell or Cell(math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self))
         self._views: weakref.WeakSet[Resident] | None = None
         """All that share the cell, this one included, once there are several."""
+        self._is_view = False
+        self._first_view: Resident | None = None
+        """For a view of a view, the first in that chain. Whoever lent that one can tell that it is in use."""
         if recorder := deferral.active():
             recorder.made(self, is_view=cell is not None)
 
@@ -144,6 +149,12 @@ class Resident:
 
         return resident, (self.read(),)
 
+    def __deepcopy__(self, memo: Any) -> Resident:
+        """It takes its turn in the queue, and does not wait."""
+        from treadle.runtime.creation import copy
+
+        return copy(self)
+
     def write(self, value: Any) -> None:
         """Sets new contents, from the host or from another Resident. The shape follows theirs."""
         value = as_resident(value)
@@ -241,10 +252,12 @@ class Resident:
             view = Resident(
                 np.broadcast_to(False, self._shape).reshape(*shape).shape or (1,), self._dtype, cell
             )
+            if self._is_view:
+                view._first_view = self if self._first_view is None else self._first_view
             if self._views is None:
                 self._views = weakref.WeakSet([self])
             self._views.add(view)
-            view._views = self._views
+            view._views, view._is_view = self._views, True
             return view
 
     def ravel(self) -> Resident:
@@ -285,16 +298,14 @@ class Resident:
 
 
 def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-    """Counts rows from the start. Where a Scalar is out of range it is past the end, to fail later."""
+    """Counts rows from the start. A Scalar that is out of range marks the result."""
     flat: Any = 0
-    is_inside: Scalar | None = None
     for axis, (index, extent) in enumerate(zip(indices, shape, strict=False)):
         if isinstance(index, Scalar):
             if index.dtype.kind not in "iu" or index.shape:
                 raise TypeError(f"an index must be an integer, not a Scalar of {index._type}")
-            fits = (index < extent) & (index >= (-extent if index.dtype.kind == "i" else 0))
-            is_inside = fits if is_inside is None else is_inside & fits
-            position: Any = index.astype(int) % extent
+            checker = own_routines.index_checker(index._type.leaves[0][1].loaded, axis)
+            position: Any = apply(checker, _I32, [index, Scalar(_I32, (extent,))])
         elif -extent <= operator.index(index) < extent:
             position = operator.index(index) % extent
         else:
@@ -302,7 +313,7 @@ def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
                 f"index {index} is out of range for axis {axis} of a Resident, which has {extent}"
             )
         flat = flat * extent + position if axis else position
-    return flat if is_inside is None else where(is_inside, flat, ir.I32.highest)
+    return flat
 
 
 def as_resident(value: Any) -> Any:
