@@ -249,16 +249,35 @@ def file_with(entry, data=bytes(8)):
         (file_with({}, bytes(9)), "1 bytes follow"),
         (file_with({"shape": [2**40, 2**40]}), "`w` has 8 bytes"),
         (file_with({"shape": [-1, -2]}), "`w` has 8 bytes"),
-        (file_with({"dtype": "F8_E5M2"}), "`w` has the type"),
+        (file_with({"dtype": "F33"}), "`w` has the type"),
+        (file_with({"dtype": "F8_E5M2", "shape": [8]}, bytes(7)), "`w` is cut short"),
+        (b"PK\3\4" + bytes(range(1, 99)), "zip archive"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (file_with({"data_offsets": [-4, 4]}), "`w` starts"),
         (file_with({"data_offsets": None}), "`w` lacks"),
-        (file_with({"dtype": "I64", "shape": []}, b"\1" * 8), "`w` cannot become"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_a_damaged_file_is_explained(contents, complaint, tmp_path):
     (tmp_path / "a").write_bytes(contents)
-    with pytest.raises(ValueError, match=complaint):
+    with pytest.raises(ValueError, match=f"not a sound safetensors file: .*{complaint}"):
+        nn.load(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("entry", "data", "complaint"),
+    [
+        ({"dtype": "I64", "shape": []}, np.int64(2**40), "int64 1099511627776 does not fit i32"),
+        ({"dtype": "I64", "shape": [1]}, np.int64(-(2**63)), "int64 -9223372036854775808 does not fit i32"),
+        ({"dtype": "U32"}, np.uint32([1, 2**31]), "uint32 2147483648 does not fit i32"),
+        ({"dtype": "F64", "shape": [1]}, np.float64(-1e300), r"float64 -1e\+300 does not fit f32"),
+        ({"dtype": "F8_E5M2", "shape": [8]}, np.int64(0), "the type F8_E5M2"),
+        ({"dtype": "C64", "shape": [1]}, np.complex64(1j), "the type C64"),
+    ],
+)
+def test_a_sound_file_that_tensors_cannot_hold_is_not_called_damaged(entry, data, complaint, tmp_path):
+    (tmp_path / "a").write_bytes(file_with(entry, data.tobytes()))
+    with pytest.raises(ValueError, match=f"holds an array that tensors cannot: `w` .*{complaint}"):
         nn.load(tmp_path / "a")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy as copying
 import functools
 import itertools
 import weakref
@@ -10,11 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import treadle as td
+from treadle.nn import gradients
 from treadle.nn.elementwise import whole
 from treadle.nn.gradients import Outcome, Pullback
-from treadle.nn.graph import BOOL, F32, I32, DType, Value, Work, copy, deferred
+from treadle.nn.graph import BOOL, F32, I32, DType, Value, Work, copy, deferred, evaluate, evaluating, stored
 from treadle.nn.layouts import Shape, dense
+from treadle.nn.purity import is_constant
 from treadle.nn.tensors import Tensor
+from treadle.nn.variables import common_device
 
 
 class _Rehearsed(Exception):
@@ -32,14 +36,38 @@ class _Arguments:
 
     def __init__(self, given: Sequence[Any], options: dict[str, Any]) -> None:
         self.shapes = {at: each.shape for at, each in enumerate(given) if isinstance(each, Value)}
-        self._others = [None if isinstance(each, Value) else each for each in given]
+        self.others = [None if isinstance(each, Value) else each for each in given]
         self.options = options
+        self.originals: dict[td.Resident, td.Resident] = {}
+        """After `freeze`, the caller's Resident for each copy of one."""
 
     def around(self, arrays: Sequence[td.Resident]) -> list[Any]:
         shaped = {
             at: each.reshape(shape) for (at, shape), each in zip(self.shapes.items(), arrays, strict=True)
         }
-        return [shaped.get(at, each) for at, each in enumerate(self._others)]
+        return [shaped.get(at, each) for at, each in enumerate(self.others)]
+
+    def freeze(self, name: str) -> None:
+        """Replaces all that could change by a copy."""
+        given = [*self.others, *self.options.values()]
+        memo: dict[int, Any] = {id(each): each for each in given if is_constant(each)}
+        try:
+            self.others, self.options = copying.deepcopy((self.others, self.options), memo)
+        except TypeError as error:
+            raise TypeError(
+                f"{name} keeps a copy of its arguments for the backward pass, but one cannot be copied "
+                f"({error}); pass just the numbers and arrays, or let the functions capture that one"
+            ) from None
+        # `deepcopy` keeps all that it has copied under the address of the memo.
+        copied = memo.get(id(memo), ())
+        self.originals = {memo[id(each)]: each for each in copied if isinstance(each, td.Resident)}
+
+    def restore(self, copies: Sequence[td.Resident]) -> None:
+        """Puts the caller's Residents back in the place of these copies."""
+        memo = {id(each): self.originals.pop(each) for each in copies} | {
+            id(each): each for each in (*self.originals, *filter(is_constant, self.others))
+        }
+        self.others, self.options = copying.deepcopy((self.others, self.options), memo)
 
 
 class _Operation:
@@ -53,7 +81,9 @@ class _Operation:
         tensors = [each for each in args if isinstance(each, Tensor)]
         if not tensors or any(isinstance(each, Tensor) for each in options.values()):
             raise TypeError(f"{self._name} takes at least one tensor, and all its tensors by position")
-        result: Tensor = tensors[0]._call(functools.partial(self._rule, options), *args)
+        tier = (common_device(list(tensors)) or tensors[0].device).tier
+        has_backward = gradients.is_enabled.get() and any(each.requires_grad for each in tensors)
+        result: Tensor = tensors[0]._call(functools.partial(self._rule, tier, has_backward, options), *args)
         return result
 
     def __treadle_watch__(self) -> tuple[Any, ...]:
@@ -74,18 +104,36 @@ class _Operation:
             raise _Rehearsed
         return result.shape, result.dtype
 
-    def _rule(self, options: dict[str, Any], *given: Any) -> Outcome:
-        arguments, inputs = (
-            _Arguments(given, options),
-            [whole(each) for each in given if isinstance(each, Value)],
-        )
-        shape, dtype = self._rehearse(arguments, inputs)
-        shape = () if shape == (1,) and not any(arguments.shapes.values()) else shape
-
+    def _later(self, arguments: _Arguments, inputs: Sequence[Value]) -> Value:
         # Tensors and gradients share their arrays, so the user's functions get copies.
         def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
             copy(self._result(arguments, list(map(work.copy_of, arrays))).ravel(), out)
 
+        return deferred(*self._rehearse(arguments, inputs), recipe, *inputs)
+
+    def _now(self, tier: str, arguments: _Arguments, inputs: Sequence[Value]) -> Value:
+        with evaluating(tier, [each.node for each in inputs]) as work:
+            result = self._result(arguments, [work.copy_of(work.storage_of(each.node)) for each in inputs])
+            copy(result.ravel(), out := td.zeros(result.size, result.dtype))
+        return stored(out, result.shape)
+
+    def _rule(self, tier: str, has_backward: bool, options: dict[str, Any], *given: Any) -> Outcome:
+        arguments = _Arguments(given, options)
+        inputs = [whole(each) for each in given if isinstance(each, Value)]
+        # Only functions that reach nothing that can change do the same whenever they run.
+        can_wait = is_constant((self._forward, self._backward, *arguments.others, *options.values()))
+        result = self._later(arguments, inputs) if can_wait else self._now(tier, arguments, inputs)
+        if result.shape == (1,) and not any(arguments.shapes.values()):
+            result = result.seen_as(dense(()))
+        if has_backward and not can_wait:
+            arguments.freeze(self._name)
+        return result, self._pullbacks(
+            None if can_wait else tier, arguments, inputs, result.shape, len(given)
+        )
+
+    def _pullbacks(
+        self, at_once_on: str | None, arguments: _Arguments, inputs: Sequence[Value], shape: Shape, count: int
+    ) -> list[Pullback | None]:
         # All the gradients come from one call, so they lie side by side in one node.
         *starts, size = itertools.accumulate((each.size for each in inputs), initial=0)
         slots = {
@@ -93,21 +141,29 @@ class _Operation:
         }
         made: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
 
-        def all_gradients(work: Work, out: td.Resident, g: td.Resident, *arrays: td.Resident) -> None:
-            g, *own = map(work.copy_of, (g, *arrays))
-            for at, gradient in self._gradients(arguments, g.reshape(shape), own).items():
-                _append(gradient.ravel(), out, slots[at].offset)
+        def all_gradients(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
+            while True:
+                with contextlib.suppress(_Rehearsed), td.fuse() as scope:
+                    g, *own = map(work.copy_of, arrays)
+                    for at, gradient in self._gradients(arguments, g.reshape(shape), own).items():
+                        _append(gradient.ravel(), out, slots[at].offset)
+                    if not (outputs := list(filter(scope.writes, arguments.originals))):
+                        return
+                    # What `backward` writes is meant for the caller, so it runs again on those Residents.
+                    arguments.restore(outputs)
+                    raise _Rehearsed
 
         def pullback(at: int) -> Pullback:
             def part(g: Value) -> Value:
                 if g not in made:
                     made[g] = deferred((size,), F32, all_gradients, whole(g), *inputs)
+                    if at_once_on:
+                        evaluate(at_once_on, [made[g].node])
                 return made[g].seen_as(slots[at])
 
             return part
 
-        pullbacks = [pullback(at) if at in slots else None for at in range(len(given))]
-        return deferred(shape, dtype, recipe, *inputs), pullbacks
+        return [pullback(at) if at in slots else None for at in range(count)]
 
     def _gradients(
         self, arguments: _Arguments, g: td.Resident, arrays: Sequence[td.Resident]
@@ -138,7 +194,8 @@ def op(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..
     """A function of tensors, from two functions that call kernels on Residents and do not wait.
 
     `forward(*inputs)` returns the result. `backward(grad, *inputs)` returns each tensor's gradient,
-    or None. Both get copies, which they may overwrite.
+    or None. Both get copies of the tensors, which they may overwrite, and the other arguments as they
+    were at the call.
     """
     if not (callable(forward) and callable(backward)):
         raise TypeError("nn.op takes two functions: forward(*inputs) and backward(grad, *inputs)")

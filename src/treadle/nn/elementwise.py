@@ -219,3 +219,28 @@ def assembled(shape: Shape, dtype: DType, parts: Sequence[tuple[Value, Layout]])
             place(array, out, rows, columns, source.offset, target.offset)
 
     return deferred(shape, dtype, recipe, *(part for part, _ in parts))
+
+
+def _bits(x: Any) -> Any:
+    return td.bitcast(x, td.u32)
+
+
+@functools.lru_cache(maxsize=512)
+def _change_writer(target: _Path, key: Function) -> td.Kernel:
+    position = _position(target)
+
+    @td.kernel
+    def write_changes(
+        part: Array[A], baseline: Array[A], out: Array[A], rows: i32, columns: i32, offset: i32
+    ) -> None:
+        for i, j in td.grid(rows, columns, assume_independent=True):
+            if key(part[i * columns + j]) != key(baseline[i * columns + j]):
+                out[position(i, j, columns, offset)] = part[i * columns + j]
+
+    return write_changes
+
+
+def write_changes(part: td.Resident, baseline: td.Resident, out: td.Resident, slot: Layout) -> None:
+    """Puts the elements of `part` that differ from the baseline in a slice of `out`, which repeats none."""
+    kernel = _change_writer(_path_of(slot), _bits if out.dtype == F32 else _copy)
+    kernel(part, baseline, out, *_space(slot.shape, [slot]), slot.offset)

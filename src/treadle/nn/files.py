@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from treadle.nn.hosting import value_of
+from treadle.nn.hosting import refuse_masks, value_of
 from treadle.nn.tensors import Tensor
 
 _DTYPES = {
@@ -21,8 +21,18 @@ _DTYPES = {
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_UNSUPPORTED = ("C64", "F4", "F6_", "F8_")
+"""How the names of the format's other types begin."""
+_OTHER_KINDS = {
+    b"PK\3\4": "it is a zip archive, as torch.save and np.savez write; convert it to safetensors",
+    b"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
+}
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000
+
+
+class _Unsupported(ValueError):
+    """Nothing is wrong with the file, but a tensor cannot hold one of its arrays."""
 
 
 def save(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -56,6 +66,7 @@ def save(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
 def _storable(key: Any, value: Any) -> Any:
     if not isinstance(key, str) or key == _METADATA:
         raise TypeError(f"a key must be a string other than {_METADATA!r}, not {key!r}")
+    refuse_masks(value)
     array = np.asarray(value)
     if (dtype := array.dtype.newbyteorder("<")) not in _NAMES:
         raise TypeError(f"`{key}` is a {type(value).__name__} of {array.dtype}; only numbers can be saved")
@@ -71,6 +82,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
             start = file.tell()
             _require_tiling({key: _span(key, entry) for key, entry in header.items()}, size - start)
             return {key: _tensor(key, entry, file, start) for key, entry in header.items()}
+        except _Unsupported as error:
+            raise ValueError(f"{os.fspath(path)} holds an array that tensors cannot: {error}") from None
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)} is not a sound safetensors file: {error}") from None
 
@@ -78,7 +91,10 @@ def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 def _header(file: BinaryIO, size: int) -> dict[str, Any]:
     length = int.from_bytes(file.read(8), "little")
     if length > min(size - 8, _LONGEST_HEADER):
-        raise ValueError("its header is cut short, or it is another kind of file")
+        file.seek(0)
+        start = file.read(max(map(len, _OTHER_KINDS)))
+        known = (kind for magic, kind in _OTHER_KINDS.items() if start.startswith(magic))
+        raise ValueError(next(known, "its header is cut short, or it is another kind of file"))
     try:
         header = json.loads(file.read(length))
     except (ValueError, RecursionError):
@@ -95,10 +111,10 @@ def _stored_type(name: Any) -> Any:
 def _span(key: str, entry: Any) -> tuple[int, int]:
     match entry:
         case {"dtype": name, "shape": [*shape], "data_offsets": [int(start), int(stop)]}:
+            if str(name).startswith(_UNSUPPORTED) and start <= stop:
+                return start, stop
             if (dtype := _stored_type(name)) is None:
-                raise ValueError(
-                    f"`{key}` has the type {name}, which is not among {', '.join(_DTYPES)} and BF16"
-                )
+                raise ValueError(f"`{key}` has the type {name}, which is none of the format's")
             is_shape = all(type(extent) is int and extent >= 0 for extent in shape)
             if not is_shape or math.prod(shape) * dtype.itemsize != stop - start:
                 raise ValueError(
@@ -121,6 +137,10 @@ def _require_tiling(spans: dict[str, tuple[int, int]], size: int) -> None:
 
 
 def _tensor(key: str, entry: dict[str, Any], file: BinaryIO, base: int) -> Tensor:
+    if _stored_type(entry["dtype"]) is None:
+        raise _Unsupported(
+            f"`{key}` has the type {entry['dtype']}; convert it to one of {', '.join(_DTYPES)} and BF16"
+        )
     start, stop = entry["data_offsets"]
     file.seek(base + start)
     array = np.frombuffer(file.read(stop - start), _stored_type(entry["dtype"]))
@@ -129,6 +149,14 @@ def _tensor(key: str, entry: dict[str, Any], file: BinaryIO, base: int) -> Tenso
     elif entry["dtype"] == "BOOL":
         array = array.view(np.uint8) != 0
     try:
-        return Tensor(value_of(array.reshape(entry["shape"])), None)
-    except (OverflowError, ValueError) as error:
-        raise ValueError(f"`{key}` cannot become a tensor: {error}") from None
+        with np.errstate(over="raise"):
+            return Tensor(value_of(array.reshape(entry["shape"])), None)
+    except (OverflowError, FloatingPointError):
+        numbers = array[np.isfinite(array)]
+        extreme = max(numbers.min().item(), numbers.max().item(), key=abs)
+        raise _Unsupported(
+            f"`{key}` cannot become a tensor, since its {array.dtype} {extreme} does not fit "
+            f"{'f32' if array.dtype.kind == 'f' else 'i32'}; convert that array, or save the file without it"
+        ) from None
+    except ValueError as error:
+        raise _Unsupported(f"`{key}` cannot become a tensor: {error}") from None

@@ -88,6 +88,10 @@ def summed_to(value: Value, shape: Shape) -> Value:
     return reshaped(summed(value, *(axis for axis, extent in enumerate(padded) if extent == 1)), shape)
 
 
+def equals(x: Any, best: Any) -> Any:
+    return x == best
+
+
 def matches(x: Any, best: Any) -> Any:
     """An extreme is NaN if any element is."""
     return x == best or np.isnan(x)

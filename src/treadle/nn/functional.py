@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 from treadle.nn import folds, indexing, normalising, pointwise, rules, windows
@@ -34,8 +35,9 @@ def _input(given: Any) -> Tensor:
     return require_tensor(given, "the input")
 
 
-def relu(input: Tensor) -> Tensor:
-    return _input(input).relu()
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    result = _input(input).relu()
+    return input._become(result) if inplace else result
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -52,12 +54,31 @@ def tanh(input: Tensor) -> Tensor:
     return _input(input).tanh()
 
 
-def softmax(input: Tensor, dim: int = -1) -> Tensor:
-    return _input(input).softmax(dim)
+class _Default(int):
+    """A number that the caller did not give."""
 
 
-def log_softmax(input: Tensor, dim: int = -1) -> Tensor:
-    return _input(input).log_softmax(dim)
+_LAST = _Default(-1)
+
+
+def _softmax_axis(input: Tensor, dim: int | None) -> int:
+    """The default is the last axis, which is PyTorch's deprecated choice only for up to two axes."""
+    implicit = 0 if _input(input).ndim in (0, 1, 3) else 1
+    if isinstance(dim, _Default) and input.ndim > 2:
+        warnings.warn(
+            f"with no `dim`, a softmax of the shape {input.shape} is over the last axis here, but over axis "
+            f"{implicit} in PyTorch; say which with dim=",
+            stacklevel=3,
+        )
+    return implicit if dim is None else dim
+
+
+def softmax(input: Tensor, dim: int | None = _LAST) -> Tensor:
+    return _input(input).softmax(_softmax_axis(input, dim))
+
+
+def log_softmax(input: Tensor, dim: int | None = _LAST) -> Tensor:
+    return _input(input).log_softmax(_softmax_axis(input, dim))
 
 
 def _require_shape(given: Tensor, shape: tuple[int, ...], what: str) -> Tensor:
@@ -216,7 +237,10 @@ def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> T
 
 def _label(label: int, classes: int, ignored: int) -> int:
     if label != ignored and not 0 <= label < classes:
-        raise IndexError("cross_entropy: a label is not one of the input's classes, nor `ignore_index`")
+        raise IndexError(
+            "cross_entropy: a label is not one of the input's classes, nor `ignore_index` "
+            f"(index {label}, length {classes})"
+        )
     return -1 if label == ignored else label
 
 

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
-import treadle as td
-from treadle.nn.elementwise import apply, copied
+from treadle.nn.elementwise import apply
 from treadle.nn.folds import plus, summed_to
-from treadle.nn.graph import Node, Value, evaluate, evaluating, in_order, overwrite, stored
+from treadle.nn.graph import Node, Value, in_order
 from treadle.nn.layouts import Shape
 
 Pullback = Callable[[Value], Value]
@@ -26,13 +25,17 @@ is_enabled = ContextVar("treadle_gradients", default=True)
 
 
 @contextlib.contextmanager
-def no_grad() -> Iterator[None]:
-    """Operations in the block, or in the decorated function, record no gradient rules."""
-    token = is_enabled.set(False)
+def enabling(enabled: bool) -> Iterator[None]:
+    token = is_enabled.set(enabled)
     try:
         yield
     finally:
         is_enabled.reset(token)
+
+
+def no_grad() -> contextlib._GeneratorContextManager[None]:
+    """Operations in the block, or in the decorated function, record no gradient rules."""
+    return enabling(False)
 
 
 class Edge(NamedTuple):
@@ -43,16 +46,29 @@ class Edge(NamedTuple):
 class Origin:
     """How a tensor depends on those that need gradients."""
 
-    def __init__(self, shape: Shape, edges: Sequence[Edge] = (), operands: Sequence[Node] = ()) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        edges: Sequence[Edge] = (),
+        operands: Sequence[Node] = (),
+        result: Node | None = None,
+    ) -> None:
+        """The nodes are those that the pullbacks may read: none, if shapes are all that they need."""
         self.shape = shape
         self.edges: Sequence[Edge] | None = edges
         """None once a backward pass has released them."""
         self.versions = [(weakref.ref(node), node.version) for node in operands]
+        self._savers = [node.savers for node in (*operands, result) if node]
+        for node in (*operands, result):
+            if node:
+                node.savers[weakref.ref(self, node.savers.pop)] = node is result
 
-    @property
-    def holds_values(self) -> bool:
-        """Only then has it anything to release, or that a change in place could spoil."""
-        return bool(self.versions)
+    def release(self) -> None:
+        """Lets go of the values that the pullbacks hold. Pullbacks that hold none serve again."""
+        if self.versions:
+            self.edges = None
+            for savers in self._savers:
+                savers.pop(weakref.ref(self), None)
 
     def checked_edges(self) -> Sequence[Edge]:
         if self.edges is None:
@@ -68,62 +84,42 @@ class Origin:
         return self.edges
 
 
-class Leaf(Origin):
-    """Where gradients end up. Its gradient is a whole node that nothing else has."""
+class Cut(Origin):
+    """Stands for a graph that was left behind. A backward pass that reaches it would miss some gradient."""
 
-    def __init__(self, shape: Shape) -> None:
-        super().__init__(shape)
-        self.gradient: Value | None = None
-        self.home: Value | None = None
-        """A replay runs no Python, so a leaf that a program has captured keeps its gradient in one place."""
+    def __init__(self, problem: str) -> None:
+        super().__init__(())
+        self._problem = problem
 
-    def settle(self, tier: str) -> None:
-        """Gives the gradient its home, and computes whatever still needs its present contents."""
-        if self.home is None:
-            self.home = stored(td.zeros(self.shape), self.shape)
-            self.home.node.is_captured = True
-            if self.gradient is not None:
-                self.replace(tier, self.gradient)
-        if self.home.node.readers:
-            evaluate(tier, (), [self.home.node])
-
-    def replace(self, tier: str, gradient: Value | None) -> None:
-        if self.home is None:
-            self.gradient = gradient and copied(gradient)
-        elif gradient is None:
-            self.settle(tier)
-            self.home.storage.fill(0.0)
-        else:
-            overwrite(tier, [(self.home, copied(gradient))])
-            self.gradient = self.home
+    def checked_edges(self) -> Sequence[Edge]:
+        raise RuntimeError(f"backward() would miss a part of the gradient: {self._problem}")
 
 
-@td.kernel
-def accumulate(gradient: td.Array[td.f32], total: td.Array[td.f32]) -> None:
-    for i in range(len(total)):
-        total[i] += gradient[i]
+CUT_BY_PROGRAM = Cut(
+    "a tensor that requires one was passed to or returned by a program, or rebound in a td.loop or a device "
+    "branch, and gradients do not pass through those. Keep the whole computation and its backward() in one "
+    "program, with range() for its loops, or detach() the tensor if its gradient is not wanted"
+)
+CUT_BY_COPY = Cut(
+    "a tensor that requires one was written into another in place, which records no gradient. Use the tensor "
+    "itself, or detach() it if its gradient is not wanted"
+)
 
 
-def backpropagate(tier: str, root: Origin, seed: Value, *, retain: bool) -> None:
+def ancestors(root: Origin) -> list[Origin]:
+    return in_order([root], lambda origin: [edge.source for edge in origin.edges or ()])
+
+
+def backpropagate(root: Origin, seed: Value, *, retain: bool) -> dict[Origin, Value]:
+    """The gradient of each leaf."""
     order = in_order([root], lambda origin: [edge.source for edge in origin.checked_edges()])
     gradients = {root: seed}
     for origin in reversed(order):
-        if not isinstance(origin, Leaf):
+        if origin.edges:
             gradient = gradients.pop(origin)
-            for source, pullback in origin.edges or ():
+            for source, pullback in origin.edges:
                 part = summed_to(pullback(gradient), source.shape)
                 gradients[source] = apply(plus, gradients[source], part) if source in gradients else part
-            origin.edges = None if origin.holds_values and not retain else origin.edges
-    arriving = []
-    for leaf, gradient in gradients.items():
-        assert isinstance(leaf, Leaf)
-        if leaf.home:
-            is_usable = gradient.is_whole and gradient.node is not leaf.home.node
-            arriving.append((leaf.home, gradient if is_usable else copied(gradient)))
-            leaf.gradient = leaf.home
-        else:
-            leaf.gradient = apply(plus, leaf.gradient, gradient) if leaf.gradient else copied(gradient)
-    if arriving:
-        with evaluating(tier, [new.node for _, new in arriving], [home.node for home, _ in arriving]) as work:
-            for home, new in arriving:
-                accumulate(work.storage_of(new.node), home.storage)
+            if not retain:
+                origin.release()
+    return gradients

@@ -68,8 +68,16 @@ class Node:
         """The pending nodes that have it as an input."""
         self.version = 0
         """How often it was changed in place."""
+        self.is_recorded = td.is_recording()
+        """Whether it was made in a program or a fuse scope, whose arrays may be gone by now."""
         self.is_captured = False
         """Whether a program has it, whose replays may change it unseen."""
+        self.savers: dict[weakref.ref[Any], bool] = {}
+        """The gradient rules that may read it, each with whether it is that rule's own result."""
+        self.lent_on: str | None = None
+        """Once a user has its storage and may write it unseen, the tier that computes its readers at once."""
+        self.windows: tuple[Any, ...] = ()
+        """The `sharing.Window`s through which a user may write parts of it."""
         self.claim: Callable[[], Claim | None] = lambda: None
         for each in making.inputs if making else ():
             each.readers.add(weakref.ref(self, each.readers.discard))
@@ -91,14 +99,30 @@ class Claim:
 class Value:
     """A view of a node."""
 
-    __slots__ = ("__weakref__", "_claim", "dtype", "layout", "node", "shape")
+    __slots__ = ("__weakref__", "_claim", "_is_whole", "dtype", "layout", "node", "shape")
 
-    def __init__(self, claim: Claim, layout: Layout) -> None:
+    def __init__(self, claim: Claim, layout: Layout, node: Node | None = None) -> None:
         self._claim = claim
-        self.node = claim.node
-        self.dtype = claim.node.dtype
+        self.node = node or claim.node
+        self.dtype = self.node.dtype
         self.layout = layout
         self.shape = layout.shape
+        self._is_whole: bool | None = None
+
+    def forked(self) -> Value:
+        """Moves the storage to a new node, and leaves a copy with this one.
+
+        Tensors follow the storage, by `current`. Gradient rules do not, and so keep the present contents.
+        """
+        old, new = self.node, Node(self.node.size, self.dtype, None)
+        new.storage, old.storage = old.storage, td.copy(self.storage)
+        new.version, new.is_captured, new.claim = old.version, old.is_captured, old.claim
+        new.windows, old.windows = old.windows, ()
+        self._claim.node = new
+        return self.current()
+
+    def current(self) -> Value:
+        return self if self.node is self._claim.node else Value(self._claim, self.layout)
 
     @property
     def size(self) -> int:
@@ -107,7 +131,15 @@ class Value:
     @property
     def is_whole(self) -> bool:
         """Whether it is all of its node, in order."""
-        return self.size == self.node.size and not self.layout.offset and self.layout.is_dense
+        if self._is_whole is None:
+            self._is_whole = self.size == self.node.size and not self.layout.offset and self.layout.is_dense
+        return self._is_whole
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it is current and computed, and nothing else depends on its storage."""
+        node = self.node
+        return node is self._claim.node and not (node.making or node.readers or node.savers or node.windows)
 
     @property
     def storage(self) -> td.Resident:
@@ -115,7 +147,7 @@ class Value:
         return self.node.storage
 
     def seen_as(self, layout: Layout) -> Value:
-        return Value(self._claim, layout)
+        return Value(self._claim, layout, self.node)
 
     def expanded(self, shape: Shape) -> Value:
         return self.seen_as(self.layout.expanded(shape))
@@ -137,7 +169,13 @@ def deferred(shape: Shape, dtype: DType, recipe: Recipe, *inputs: Value) -> Valu
         raise ValueError(f"a result of shape {shape} has over {MOST_ELEMENTS:,} elements; work in batches")
     if not layout.size:
         return zeros(shape, dtype)
-    return Value(Claim(Node(layout.size, dtype, _Making(recipe, [each.node for each in inputs]))), layout)
+    nodes = [each.node for each in inputs]
+    value = Value(Claim(Node(layout.size, dtype, _Making(recipe, nodes))), layout)
+    for node in nodes:
+        if node.lent_on:
+            evaluate(node.lent_on, [value.node])
+            break
+    return value
 
 
 def zeros(shape: Shape, dtype: DType = F32) -> Value:
@@ -171,6 +209,31 @@ def in_order(ends: Iterable[Item], before: Callable[[Item], Iterable[Item]]) -> 
     return order
 
 
+def _computable(nodes: list[Node]) -> list[Node]:
+    """Without those that need an array of a recording that has ended. A traceback may hold such nodes."""
+    if not any(node.is_recorded and node.making for node in nodes):
+        return nodes
+
+    def inputs(node: Node) -> Sequence[Node]:
+        making = node.making
+        return making.inputs if making else ()
+
+    lost: set[Node] = set()
+    for node in in_order(nodes, inputs):
+        if _is_destroyed(node.storage) or not lost.isdisjoint(inputs(node)):
+            lost.add(node)
+    return [node for node in nodes if node not in lost]
+
+
+def _is_destroyed(storage: td.Resident | None) -> bool:
+    try:
+        if storage is not None:
+            storage.ravel()
+    except TypeError:
+        return True
+    return False
+
+
 @contextlib.contextmanager
 def evaluating(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -> Iterator[Work]:
     """One fuse scope, which computes the ends and then holds the block's own calls.
@@ -184,7 +247,7 @@ def evaluating(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -
         making = node.making
         return makings.setdefault(node, making).inputs if making else ()
 
-    wanted = [*ends, *changing, *(node for node in dependants if node.claim())]
+    wanted = [*ends, *changing, *_computable([node for node in dependants if node.claim()])]
     plan = [node for node in in_order(wanted, pending_inputs) if node in makings]
     kept = {node for node in plan if node.claim() or any(each not in makings for each in node.live_readers())}
     with td.using(prefer=PREFERENCES[tier]), td.fuse() as scope:
@@ -192,7 +255,7 @@ def evaluating(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -
         for node in plan:
             recipe, inputs = makings[node]
             work.made[node] = out = (td.zeros if node in kept else scope.scratch)(node.size, node.dtype)
-            recipe(work, out, *_distinct(work, list(map(work.storage_of, inputs))))
+            recipe(work, out, *map(work.storage_of, inputs))
         yield work
     for node in plan:
         if node in kept and node.storage is None:
@@ -206,24 +269,7 @@ def evaluate(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -> 
         pass
 
 
-def overwrite(tier: str, pairs: Sequence[tuple[Value, Value]]) -> None:
-    """Copies the second of each pair into the first. Both are whole."""
-    with evaluating(tier, [new.node for _, new in pairs], [old.node for old, _ in pairs]) as work:
-        for old, new in pairs:
-            if old.node is not new.node:
-                copy(work.storage_of(new.node), work.storage_of(old.node))
-                old.node.version += 1
-
-
 @td.kernel
 def copy(source: td.Array[Item], out: td.Array[Item]) -> None:
     for i in range(len(out)):
         out[i] = source[i]
-
-
-def _distinct(work: Work, inputs: list[td.Resident]) -> list[td.Resident]:
-    """No kernel takes a Resident twice."""
-    for at, each in enumerate(inputs):
-        if any(each is earlier for earlier in inputs[:at]):
-            inputs[at] = work.copy_of(each)
-    return inputs

@@ -22,7 +22,17 @@ def tensor_type(dtype: Any) -> DType:
     return found
 
 
+def refuse_masks(values: Any) -> None:
+    """`np.asarray` would drop them, also from arrays in a list."""
+    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
+        raise TypeError("a masked array's mask would be ignored; pass `a.filled(value)` or `a.data`")
+    if isinstance(values, (list, tuple)) and not {int, float, bool}.issuperset(map(type, values)):
+        for each in values:
+            refuse_masks(each)
+
+
 def host_array(values: Any, dtype: DType | None = None) -> Any:
+    refuse_masks(values)
     array = np.asarray(values)
     natural = tensor_type(array.dtype)
     dtype = dtype or natural

@@ -25,7 +25,7 @@ def take_rows(table: td.Array[T], index: td.Array[td.i32], out: td.Array[T], wid
 
 def _in_range(index: int, extent: int) -> int:
     if index < 0 or index >= extent:
-        raise IndexError("a tensor of indices has one that is out of range")
+        raise IndexError(f"a tensor of indices has one that is out of range (index {index}, length {extent})")
     return index
 
 
@@ -149,6 +149,9 @@ def _look_up(chain: _Chain, lookups: dict[int, Value]) -> None:
     chain.then(rules.reshape, (math.prod(shape[axis] for axis in axes), *rest))
     chain.then(take, row)
     # The new axes stand where the indexed ones did, if those were neighbours, and otherwise in front.
-    before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    # As in PyTorch, an index with no axes counts as an integer, whose axis is gone by then.
+    single = [axis for axis, index in lookups.items() if not index.shape]
+    wide = [axis - sum(each < axis for each in single) for axis in axes if axis not in single] or [0]
+    before = wide[0] if wide[-1] - wide[0] == len(wide) - 1 else 0
     chain.then(rules.permute, (*range(1, before + 1), 0, *range(before + 1, len(rest) + 1)))
     chain.then(rules.reshape, (*rest[:before], *found, *rest[before:]))

@@ -43,6 +43,8 @@ class Linear(Module):
 
 
 class Conv2d(Module):
+    _lacking: ClassVar = {"padding_mode": "zeros"}
+
     def __init__(
         self,
         in_channels: int,
@@ -61,7 +63,8 @@ class Conv2d(Module):
         sweeps_of(kernel_size, stride, padding, dilation)
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = pair(kernel_size, "kernel_size")
-        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self.stride, self.dilation, self.groups = pair(stride, "stride"), pair(dilation, "dilation"), groups
+        self.padding = padding if isinstance(padding, str) else pair(padding, "padding", 0)
         self.weight, self.bias = _weight_and_bias(
             (out_channels, in_channels // groups, *self.kernel_size), bias
         )
@@ -72,6 +75,8 @@ class Conv2d(Module):
 
 
 class Embedding(Module):
+    _lacking: ClassVar = {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}
+
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         _require_sizes((num_embeddings, embedding_dim))
@@ -79,6 +84,7 @@ class Embedding(Module):
             raise ValueError(f"`padding_idx` {padding_idx} is none of the {num_embeddings} rows")
         rows = host_generator().standard_normal((num_embeddings, embedding_dim), np.float32)
         if padding_idx is not None:
+            self.padding_idx = padding_idx % num_embeddings
             rows[padding_idx] = 0
         self.weight = Parameter(rows)
 
@@ -91,6 +97,7 @@ class LayerNorm(Module):
         self, normalized_shape: Any, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True
     ) -> None:
         self.normalized_shape, self.eps = integers(normalized_shape, "`normalized_shape`"), eps
+        self.elementwise_affine = elementwise_affine
         self.weight = Parameter(np.ones(self.normalized_shape)) if elementwise_affine else None
         self.bias = Parameter(np.zeros(self.normalized_shape)) if elementwise_affine and bias else None
 
@@ -99,6 +106,8 @@ class LayerNorm(Module):
 
 
 class Dropout(Module):
+    _lacking: ClassVar = {"inplace": False}
+
     def __init__(self, p: float = 0.5) -> None:
         self.p = p
 
@@ -130,18 +139,17 @@ class _Function(Module):
         except TypeError as error:
             raise TypeError(f"{type(self).__name__}: {error}") from None
         bound.apply_defaults()
+        if bound.arguments.get("stride", 1) is None:
+            bound.arguments["stride"] = bound.arguments["kernel_size"]
         self._options = tuple(bound.arguments)[self._inputs :]
         vars(self).update((name, bound.arguments[name]) for name in self._options)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return type(self)._function(*inputs, **{name: getattr(self, name) for name in self._options})
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+        return type(self)._function(*inputs, **named, **{name: getattr(self, name) for name in self._options})
 
 
 class ReLU(_Function, function=functional.relu):
-    """`inplace` is PyTorch's way to save memory. Here fusion does that, and the input keeps its values."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
+    """`ReLU(inplace=False)`"""
 
 
 class GELU(_Function, function=functional.gelu):
@@ -166,6 +174,8 @@ class LogSoftmax(_Function, function=functional.log_softmax):
 
 class MaxPool2d(_Function, function=functional.max_pool2d):
     """`MaxPool2d(kernel_size, stride=None, padding=0, dilation=1, *, ceil_mode=False)`"""
+
+    _lacking: ClassVar = {"return_indices": False}
 
 
 class AvgPool2d(_Function, function=functional.avg_pool2d):

@@ -28,6 +28,11 @@ class Layout(NamedTuple):
         """Whether its elements follow one another, row by row."""
         return not self.size or [stride for _, stride in merged(self.shape, self.strides)] in ([], [1])
 
+    @property
+    def repeats(self) -> bool:
+        """Whether it visits some element more than once, as a broadcast does."""
+        return any(extent > 1 and not stride for extent, stride in zip(self.shape, self.strides, strict=True))
+
     def permuted(self, order: Sequence[int]) -> Layout:
         shape, strides = (tuple(each[axis] for axis in order) for each in self[:2])
         return Layout(shape, strides, self.offset)
@@ -122,8 +127,14 @@ def resolved(given: Any, old: Shape) -> Shape:
     return full
 
 
+def _refuse_bool(dim: Any) -> None:
+    if isinstance(dim, bool):
+        raise TypeError(f"`dim` must be an integer, not {dim}; give options such as `keepdim` by name")
+
+
 def axis_of(dim: Any, shape: Shape, extra: int = 0) -> int:
     """As in PyTorch, a tensor with no axes counts as having one."""
+    _refuse_bool(dim)
     count = max(len(shape) + extra, 1)
     if not -count <= operator.index(dim) < count:
         raise np.exceptions.AxisError(f"dimension {dim} is out of range for a tensor of shape {shape}")
@@ -132,6 +143,7 @@ def axis_of(dim: Any, shape: Shape, extra: int = 0) -> int:
 
 def axes_of(dims: Any, shape: Shape) -> Shape:
     """Sorted. None and () mean all."""
+    _refuse_bool(dims)
     given: Iterable[int] = () if dims is None else integers(dims, "`dim`")
     axes = sorted(axis_of(dim, shape) for dim in given)
     if len(set(axes)) < len(axes):

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from contextvars import ContextVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 from treadle.nn.elementwise import copied
-from treadle.nn.graph import F32, evaluate
-from treadle.nn.hosting import host_array, value_of
+from treadle.nn.graph import F32
+from treadle.nn.hosting import host_array, refuse_masks, value_of
+from treadle.nn.sharing import upload
 from treadle.nn.tensors import Device, Tensor
 
 _MOST_NAMED = 8
+_switching: ContextVar[tuple[Module, ...]] = ContextVar("treadle_switching", default=())
+"""The modules whose `train` is running. A module may refer to one around it."""
 
 
 class Parameter(Tensor):
@@ -49,6 +53,15 @@ class Module:
     """Subclass it, set layers and parameters as attributes, and define `forward`."""
 
     training = True
+    _lacking: ClassVar[Mapping[str, Any]] = {}
+    """Options of PyTorch's module that this one lacks, each with the value that it behaves as if it had."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._lacking and value != self._lacking[name]:
+            raise ValueError(
+                f"{type(self).__name__} does not support `{name}`, so it must stay {self._lacking[name]!r}"
+            )
+        super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(self, "forward"):
@@ -105,6 +118,7 @@ class Module:
         problems += [f"`{key}` is not one of its parameters" for key in keys.unexpected_keys if strict]
         arrays = {}
         for key in own.keys() & state_dict.keys():
+            refuse_masks(state_dict[key])
             try:
                 arrays[key] = array = host_array(state_dict[key], own[key].dtype)
             except (TypeError, ValueError, OverflowError) as error:
@@ -119,11 +133,7 @@ class Module:
                 f"the state does not fit this {type(self).__name__}, so nothing was loaded: {listed}{more}"
             )
         for key, array in arrays.items():
-            node = own[key]._value.node
-            if node.storage is None or node.readers:
-                evaluate(own[key].device.tier, (), [node])
-            own[key]._value.storage.write(array.reshape(-1))
-            node.version += 1
+            upload(own[key].device.tier, own[key]._value, array.reshape(-1))
         return keys
 
     def to(self, device: Device) -> Self:
@@ -136,8 +146,18 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
-        for module in self.modules():
-            module.training = mode
+        """As in PyTorch it calls `train` on each child, which a subclass may override."""
+        if isinstance(mode, str):
+            raise ValueError(f"train() takes True or False, not {mode!r}")
+        around = _switching.get()
+        if self not in around:
+            self.training = mode
+            token = _switching.set((*around, self))
+            try:
+                for child in self.children():
+                    child.train(mode)
+            finally:
+                _switching.reset(token)
         return self
 
     def eval(self) -> Self:
@@ -162,8 +182,8 @@ class Module:
         )
 
     def __treadle_watch__(self) -> tuple[Any, ...]:
-        attributes = (value for name, value in vars(self).items() if name != "training")
-        return type(self), getattr(type(self), "forward", None), self.training, *attributes
+        attributes = {"training": self.training} | vars(self)
+        return type(self), getattr(type(self), "forward", None), *attributes.values()
 
 
 def _once(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -178,8 +198,22 @@ class ModuleList(Module):
 
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         self._items: dict[str, Any] = {}
-        for module in modules:
+        for module in () if modules is None else modules:
             self.append(module)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As in PyTorch, a module that is set by name replaces the item of that name, or becomes the last."""
+        items = vars(self).get("_items")
+        if items is not None and (name in items or (isinstance(value, Module) and name not in vars(self))):
+            items[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["_items"][name]
+        except KeyError:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}") from None
 
     def append(self, module: Any) -> Self:
         if not callable(module):
@@ -197,7 +231,11 @@ class ModuleList(Module):
         return iter(self._items.values())
 
     def __getitem__(self, index: Any) -> Any:
-        return Sequential(*list(self)[index]) if isinstance(index, slice) else list(self)[index]
+        if not isinstance(index, slice):
+            return list(self)[index]
+        # As in PyTorch, only the items of a Sequential keep their names.
+        items = dict(list(self._items.items())[index])
+        return Sequential(items) if isinstance(self, Sequential) else Sequential(*items.values())
 
 
 class Sequential(ModuleList):

@@ -7,15 +7,19 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 import treadle as td
 from treadle import Array, f32, i32
-from treadle.nn.graph import evaluating
+from treadle.nn.elementwise import apply
+from treadle.nn.gradients import enabling
+from treadle.nn.graph import Value, Work, copy
+from treadle.nn.sharing import changing
 from treadle.nn.tensors import Tensor, require_tensor
 
 __all__ = ["SGD", "Adam", "AdamW"]
@@ -24,23 +28,44 @@ _RATE, _DECAY, _SHRINK, _EPS, _KEEP_1, _TAKE_1, _KEEP_2, _TAKE_2, _LOG_KEEP_1, _
 """Where each number is in a group's settings. A moment keeps some of itself, and takes some gradient."""
 _NEGLIGIBLE = 1e-36
 """A moment that fades below this becomes 0. Subnormal numbers are slow on a CPU, and a GPU may flush them."""
+_FORMS = ("momentum", "nesterov", "maximize")
+"""The options that decide which calls a step makes."""
 
 Floats = Array[f32]
-_Due = dict[int, tuple[td.Resident, td.Resident]]
-"""The weights and the gradient of each parameter that has one, by its position in its group."""
+
+
+class _Due(NamedTuple):
+    """The arrays of one parameter's update."""
+
+    gradient: td.Resident
+    weights: td.Resident
+    first: td.Resident
+    second: td.Resident
 
 
 @td.kernel
 def count_step(steps: Array[i32], first: i32, stop: i32) -> None:
-    for k in range(first, stop):
-        steps[k] = min(steps[k], 2**31 - 2) + 1
+    for k in range(len(steps)):
+        steps[k] = min(steps[k], 2**31 - 2) + (1 if first <= k // 2 < stop else 0)
+
+
+@td.kernel
+def count_step_if(flag: Array[i32], steps: Array[i32], at: i32) -> None:
+    for k in range(len(steps)):
+        steps[k] = min(steps[k], 2**31 - 2) + (flag[0] if k // 2 == at else 0)
+
+
+@td.kernel
+def copy_if(flag: Array[i32], source: Floats, out: Floats) -> None:
+    for i in range(len(out)):
+        out[i] = source[i] if flag[0] else out[i]
 
 
 @td.kernel
 def correct_bias(settings: Floats, steps: Array[i32], corrections: Floats) -> None:
     """For each parameter, the size of its step and the root of its second correction."""
     for k in range(len(corrections)):
-        share = -math.expm1(steps[k // 2] * settings[_LOG_KEEP_1 + k % 2])
+        share = -math.expm1(steps[k] * settings[_LOG_KEEP_1 + k % 2])
         corrections[k] = settings[_RATE] / share if k % 2 == 0 else math.sqrt(share)
 
 
@@ -81,7 +106,9 @@ def momentum(
 ) -> None:
     for i in range(len(moment)):
         g = _decayed(settings, gradient[i], weights[i])
-        moment[i] = g if steps[k] == 1 else _flushed(settings[_KEEP_1] * moment[i] + settings[_TAKE_1] * g)
+        moment[i] = (
+            g if steps[2 * k] == 1 else _flushed(settings[_KEEP_1] * moment[i] + settings[_TAKE_1] * g)
+        )
 
 
 @td.kernel
@@ -99,26 +126,64 @@ def sgd_with_momentum(
         weights[i] -= settings[_RATE] * (ahead if nesterov else moment[i])
 
 
+class _Pending(NamedTuple):
+    """A parameter that may have a gradient."""
+
+    weights: Value
+    gradient: Value
+    flag: td.Resident | None
+    """What says on the device whether it has one. None if it certainly has."""
+
+
+def _pending(parameter: Tensor, maximize: bool) -> _Pending | None:
+    leaf = parameter._leaf
+    if not leaf or leaf.is_present is False or not (leaf.is_wanted or leaf.may_be_present()):
+        return None
+    gradient = apply(lambda g: -g, leaf.value, name="neg") if maximize else leaf.value
+    return _Pending(parameter._value, gradient, None if leaf.is_present else leaf.flag)
+
+
 class _Group:
     """The device's side of one of `param_groups`. A Resident takes no memory until a call uses it."""
 
     def __init__(self, options: dict[str, Any], numbers: list[float]) -> None:
         self.options = options
+        """Its dict in `param_groups`, when that was last looked at."""
         self.parameters: list[Tensor] = list(options["params"])
-        self.numbers = numbers
+        self.numbers = self._sent = numbers
         self.settings = td.resident(np.array(numbers, np.float32))
-        self.steps = td.zeros(len(self.parameters), i32)
+        self.steps = td.zeros(2 * len(self.parameters), i32)
+        """Each parameter's count twice, so that counting shares a dispatch with `correct_bias`."""
         self.corrections = td.zeros(2 * len(self.parameters))
         self.moments = [(td.zeros(each.numel()), td.zeros(each.numel())) for each in self.parameters]
 
-    def count(self, positions: list[int]) -> None:
-        """As in PyTorch, a parameter's steps are those in which it had a gradient."""
-        for _, run in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
+    def send_settings(self, *, always: bool = False) -> None:
+        if always or self.numbers != self._sent:
+            numbers = np.array(self.numbers, np.float32)
+            if td.is_recording():
+                copy(numbers, self.settings)
+            else:
+                self.settings.write(numbers)
+            self._sent = self.numbers
+
+    def count(self, flags: dict[int, td.Resident | None]) -> None:
+        """As in PyTorch, a parameter's steps are those in which it had a gradient.
+
+        Each position has the flag that says so, or None if the host knows that it has one.
+        """
+        certain = [at for at, flag in flags.items() if flag is None]
+        for _, run in itertools.groupby(enumerate(certain), lambda pair: pair[1] - pair[0]):
             found = [position for _, position in run]
             count_step(self.steps, found[0], found[-1] + 1)
+        for at, flag in flags.items():
+            if flag is not None:
+                count_step_if(flag, self.steps, at)
 
 
 class _Optimiser(ABC):
+    _lacking: ClassVar[tuple[str, ...]] = ("differentiable",)
+    """PyTorch's options that would change the result, and are refused if a group turns them on."""
+
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimiser takes several parameters, as in model.parameters() or [tensor]")
@@ -126,11 +191,22 @@ class _Optimiser(ABC):
         if not given:
             raise ValueError("the optimiser was given no parameters")
         self.defaults = defaults
-        self.param_groups: list[dict[str, Any]] = []
-        """Each has `params` and the options. A change, such as of `lr`, applies from the next step."""
+        self._options: list[dict[str, Any]] = []
         self._groups: list[_Group] = []
+        self._is_inspected = False
+        """Whether the Python of a recording has used `param_groups`. Each step then sends its settings."""
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Each has `params` and the options. A change, such as of `lr`, applies from the next step."""
+        self._is_inspected |= td.is_recording()
+        return self._options
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._options = groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = param_group["params"]
@@ -144,7 +220,7 @@ class _Optimiser(ABC):
             raise ValueError("a parameter was given to the optimiser twice; give it once")
         options = self.defaults | param_group | {"params": parameters}
         self._groups.append(_Group(options, self._checked_numbers(options)))
-        self.param_groups.append(options)
+        self._options.append(options)
 
     def _parameters(self) -> list[Tensor]:
         return [each for group in self._groups for each in group.parameters]
@@ -153,54 +229,88 @@ class _Optimiser(ABC):
         for name in ("lr", "weight_decay", "eps", "momentum"):
             if not options.get(name, 0) >= 0:
                 raise ValueError(f"`{name}` must be a number that is not negative, not {options[name]}")
-        return self._numbers(options)
+        for name in self._lacking:
+            if options.get(name):
+                raise ValueError(f"{type(self).__name__} does not support `{name}`; leave that option out")
+        return list(map(float, self._numbers(options)))
 
     @abstractmethod
     def _numbers(self, options: dict[str, Any]) -> list[float]: ...
 
     @abstractmethod
-    def _update(self, group: _Group, due: _Due) -> None:
-        """Makes the calls of one step."""
+    def _moments(self, group: _Group) -> int:
+        """How many moments each parameter has. With none, its steps are not counted either."""
 
-    def _send_settings(self) -> None:
-        for group in self._groups:
-            if (numbers := self._checked_numbers(group.options)) != group.numbers:
-                group.settings.write(np.array(numbers, np.float32))
-                group.numbers = numbers
+    @abstractmethod
+    def _update(self, group: _Group, due: dict[int, _Due]) -> None:
+        """Makes the calls of one step, for the parameters at these positions."""
+
+    def _read_options(self) -> None:
+        if len(self._options) != len(self._groups):
+            raise ValueError("a group was added to `param_groups` or removed from it; use add_param_group()")
+        for group, options in zip(self._groups, self._options, strict=True):
+            listed = options["params"]
+            if len(listed) != len(group.parameters) or not all(map(operator.is_, listed, group.parameters)):
+                raise ValueError("a group's `params` have changed; use add_param_group(), or a new optimiser")
+            group.options = options
+            group.numbers = self._checked_numbers(options)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self._parameters():
             if set_to_none:
                 parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad.zero_()
+            elif parameter._leaf:
+                parameter._leaf.zero(parameter.device.tier)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Queues the pending gradients and the update in one fuse scope, and does not wait."""
-        loss = closure() if closure else None
-        self._send_settings()
-        gradients = {each: each.grad._value for each in self._parameters() if each.grad is not None}
-        for tier in dict.fromkeys(each.device.tier for each in gradients):
-            due = {each: gradient for each, gradient in gradients.items() if each.device.tier == tier}
-            nodes = [each._value.node for each in due]
-            with evaluating(tier, [gradient.node for gradient in due.values()], nodes) as work:
-                for group in self._groups:
-                    own = {
-                        at: (work.storage_of(each._value.node), work.storage_of(due[each].node))
-                        for at, each in enumerate(group.parameters)
-                        if each in due
-                    }
-                    group.count(list(own))
-                    self._update(group, own)
-            for node in nodes:
-                node.version += 1
+        with enabling(True):
+            loss = closure() if closure else None
+        self._read_options()
+        by_tier: dict[str, dict[_Group, dict[int, _Pending]]] = {}
+        for group in self._groups:
+            group.send_settings(always=self._is_inspected)
+            for at, each in enumerate(group.parameters):
+                if pending := _pending(each, group.options["maximize"]):
+                    by_tier.setdefault(each.device.tier, {}).setdefault(group, {})[at] = pending
+        for tier, groups in by_tier.items():
+            every = [each for own in groups.values() for each in own.values()]
+            with changing(tier, [each.weights for each in every], [each.gradient for each in every]) as work:
+                for group, own in groups.items():
+                    self._step_group(work, group, own)
         return loss
 
+    def _step_group(self, work: Work, group: _Group, pending: dict[int, _Pending]) -> None:
+        """Where only the device knows of a gradient, copies are updated, and kept if its flag is set."""
+        moments = self._moments(group)
+        if moments:
+            group.count({at: each.flag for at, each in pending.items()})
+        due, trials = {}, []
+        for at, (weights, gradient, flag) in pending.items():
+            state = [work.storage_of(weights.current().node), *group.moments[at]]
+            for k in range(0 if flag is None else 1 + moments):
+                trials.append((flag, trial := work.copy_of(state[k]), state[k]))
+                state[k] = trial
+            due[at] = _Due(work.storage_of(gradient.node), *state)
+        self._update(group, due)
+        for each in trials:
+            copy_if(*each)
+
     def __treadle_watch__(self) -> list[Any]:
-        """A program asks before each replay, so new settings get to the device with no new recording."""
-        self._send_settings()
-        forms = [bool(group.options.get(name)) for group in self._groups for name in ("momentum", "nesterov")]
-        return [*forms, *self._parameters()]
+        """A program asks before each replay, so new settings get to the device with no new recording.
+
+        A program whose own Python reads or changes them does depend on them.
+        """
+        self._read_options()
+        watched: list[Any] = []
+        for group in self._groups:
+            if not self._is_inspected:
+                group.send_settings()
+            watched += map(bool, map(group.options.get, _FORMS))
+            watched += group.parameters
+            if self._is_inspected or td.is_recording():
+                watched += group.numbers
+        return watched
 
 
 class SGD(_Optimiser):
@@ -212,6 +322,8 @@ class SGD(_Optimiser):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
+        *,
+        maximize: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -220,6 +332,7 @@ class SGD(_Optimiser):
             dampening=dampening,
             weight_decay=weight_decay,
             nesterov=nesterov,
+            maximize=maximize,
         )
 
     def _numbers(self, options: dict[str, Any]) -> list[float]:
@@ -227,9 +340,11 @@ class SGD(_Optimiser):
             raise ValueError("Nesterov's method needs a momentum, and no dampening")
         return [options["lr"], options["weight_decay"], 1, 0, options["momentum"], 1 - options["dampening"]]
 
-    def _update(self, group: _Group, due: _Due) -> None:
-        for at, (weights, gradient) in due.items():
-            moment = group.moments[at][0]
+    def _moments(self, group: _Group) -> int:
+        return 1 if group.options["momentum"] else 0
+
+    def _update(self, group: _Group, due: dict[int, _Due]) -> None:
+        for at, (gradient, weights, moment, _) in due.items():
             if group.options["momentum"]:
                 momentum(group.settings, group.steps, at, gradient, weights, moment)
                 sgd_with_momentum(group.settings, bool(group.options["nesterov"]), gradient, moment, weights)
@@ -238,6 +353,9 @@ class SGD(_Optimiser):
 
 
 class Adam(_Optimiser):
+    _lacking = ("differentiable", "amsgrad")
+    _decouples = False
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -245,25 +363,35 @@ class Adam(_Optimiser):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        *,
+        maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-
-    def _decay(self, rate: float, decay: float) -> tuple[float, float]:
-        """How much of a weight is added to its gradient, and how much of it is kept."""
-        return decay, 1
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            decoupled_weight_decay=self._decouples,
+        )
 
     def _numbers(self, options: dict[str, Any]) -> list[float]:
         first, second = betas = options["betas"]
         if not (0 <= first < 1 and 0 <= second < 1):
             raise ValueError(f"each of `betas` must be at least 0 and under 1, but they are {betas}")
-        decay = self._decay(options["lr"], options["weight_decay"])
+        # How much of a weight is added to its gradient, and how much of it is kept.
+        rate, share = options["lr"], options["weight_decay"]
+        decay = (0, 1 - rate * share) if options["decoupled_weight_decay"] else (share, 1)
         logs = [math.log(beta) if beta else -math.inf for beta in betas]
         return [options["lr"], *decay, options["eps"], first, 1 - first, second, 1 - second, *logs]
 
-    def _update(self, group: _Group, due: _Due) -> None:
+    def _moments(self, group: _Group) -> int:
+        return 2
+
+    def _update(self, group: _Group, due: dict[int, _Due]) -> None:
         correct_bias(group.settings, group.steps, group.corrections)
-        for at, (weights, gradient) in due.items():
-            first, second = group.moments[at]
+        for at, (gradient, weights, first, second) in due.items():
             first_moment(group.settings, gradient, weights, first)
             second_moment(group.settings, gradient, weights, second)
             adam(group.settings, group.corrections, at, first, second, weights)
@@ -272,6 +400,8 @@ class Adam(_Optimiser):
 class AdamW(Adam):
     """Adam whose weight decay shrinks the weights directly."""
 
+    _decouples = True
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -279,8 +409,7 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        *,
+        maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay)
-
-    def _decay(self, rate: float, decay: float) -> tuple[float, float]:
-        return 0, 1 - rate * decay
+        super().__init__(params, lr, betas, eps, weight_decay, maximize=maximize)

@@ -10,8 +10,9 @@ import numpy as np
 
 import treadle as td
 from treadle.nn.elementwise import apply
-from treadle.nn.graph import I32, PREFERENCES, Value, Work, deferred
+from treadle.nn.graph import I32, PREFERENCES, Value, Work, deferred, stored
 from treadle.nn.layouts import Shape, dense
+from treadle.nn.sharing import upload
 
 
 class _Seeds:
@@ -25,7 +26,7 @@ def manual_seed(seed: int) -> None:
     _Seeds.seed = operator.index(seed) % 2**64
     _Seeds.host = np.random.default_rng(_Seeds.seed)
     for place in _Seeds.places:
-        place._draws.write(_first_draw())
+        upload(place.tier, place._draws, _first_draw())
 
 
 def host_generator() -> np.random.Generator:
@@ -66,7 +67,7 @@ class Place:
         self._tier = _first_tier() if tier == "auto" else tier
         self.last_report: Any = None
         """The report of the last read of one of its tensors."""
-        self._draws = td.resident(_first_draw())
+        self._draws = stored(td.resident(_first_draw()), (2,))
         _Seeds.places.add(self)
 
     @property
@@ -81,12 +82,11 @@ class Place:
 
     def _survivors(self, shape: Shape, share: float) -> Value:
         """A mask that drops a share of the elements. The device counts the draws, so each replay differs."""
-        draws = self._draws
 
-        def recipe(work: Work, out: td.Resident) -> None:
+        def recipe(work: Work, out: td.Resident, draws: td.Resident) -> None:
             draw(draws, out)
 
-        key = deferred((2,), I32, recipe)
+        key = deferred((2,), I32, recipe, self._draws)
         seed, stream = (key.seen_as(dense((), at)) for at in range(2))
         return apply(
             lambda seed, index, stream, share: td.random(seed, index, stream) >= share,

@@ -13,7 +13,8 @@ from treadle.nn.gradients import Outcome, Pullback
 from treadle.nn.graph import BOOL, F32, I32, DType, Value
 from treadle.nn.layouts import broadcast
 
-Kind = Literal["number", "float", "comparison", "bits", "choice"]
+Kind = Literal["number", "logical", "float", "comparison", "bits", "choice"]
+"""How operands are promoted. A "logical" operation is as a "number" one, but gives a bool for bools."""
 
 _ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715
@@ -42,7 +43,8 @@ class Pointwise:
         conditions = int(self._kind == "choice")
         dtype = self._working_type(given[conditions:])
         operands = [*given[:conditions], *(_as(each, dtype) for each in given[conditions:])]
-        result_type = BOOL if self._kind == "comparison" else dtype
+        is_bool = self._kind == "comparison" or (self._kind == "logical" and common_type(given) == BOOL)
+        result_type = BOOL if is_bool else dtype
         result = apply(self._function, *operands, dtype=result_type, name=self._name)
         known = dict(zip("yabc", [result, *operands], strict=False))
         return result, [each and self._pullback(each, known) for each in self._derivatives]
@@ -53,7 +55,7 @@ class Pointwise:
             raise TypeError(f"{self._name} takes bool or integer tensors; compare floats first")
         if self._kind == "float":
             return F32
-        return I32 if dtype == BOOL and self._kind in ("number", "comparison") else dtype
+        return I32 if dtype == BOOL and self._kind in ("number", "logical", "comparison") else dtype
 
     def _pullback(self, derivative: Function, known: dict[str, Value | float]) -> Pullback:
         if derivative is unchanged:
@@ -91,22 +93,22 @@ def _tanh_gelu_slope(a: float) -> float:
     return 0.5 * (1.0 + bend) + 0.5 * a * (1.0 - bend * bend) * _ROOT_2_OVER_PI * (1.0 + 3 * _CUBIC * a * a)
 
 
-add = Pointwise("add", "number", lambda a, b: a + b, unchanged, unchanged)
+add = Pointwise("add", "logical", lambda a, b: a + b, unchanged, unchanged)
 sub = Pointwise("sub", "number", lambda a, b: a - b, unchanged, lambda g: -g)
-mul = Pointwise("mul", "number", lambda a, b: a * b, lambda g, b: g * b, lambda g, a: g * a)
+mul = Pointwise("mul", "logical", lambda a, b: a * b, lambda g, b: g * b, lambda g, a: g * a)
 div = Pointwise("div", "float", lambda a, b: a / b, lambda g, b: g / b, lambda g, y, b: -g * (y / b))
 floor_divide = Pointwise("floor_divide", "number", lambda a, b: a // b, lambda g: 0.0, lambda g: 0.0)
 remainder = Pointwise("remainder", "number", lambda a, b: a % b, unchanged, lambda g, a, b: -g * (a // b))
 maximum = Pointwise(
     "maximum",
-    "number",
+    "logical",
     lambda a, b: max(a, b),
     lambda g, a, b: _share(g, a, b),
     lambda g, a, b: _share(g, b, a),
 )
 minimum = Pointwise(
     "minimum",
-    "number",
+    "logical",
     lambda a, b: min(a, b),
     lambda g, a, b: _share(g, b, a),
     lambda g, a, b: _share(g, a, b),
@@ -116,14 +118,22 @@ at_least = Pointwise(
     "number",
     lambda a, b: max(a, b),
     lambda g, a, b: g if a >= b else 0.0,
-    lambda g, a, b: g * (a < b),
+    lambda g, a, b: g if a < b else 0.0,
 )
 at_most = Pointwise(
     "clamp",
     "number",
     lambda a, b: min(a, b),
     lambda g, a, b: g if a <= b else 0.0,
-    lambda g, a, b: g * (a > b),
+    lambda g, a, b: g if a > b else 0.0,
+)
+between = Pointwise(
+    "clamp",
+    "number",
+    lambda a, b, c: min(max(a, b), c),
+    lambda g, a, b, c: g if b <= a <= c else 0.0,
+    lambda g, a, b, c: g if a < b < c else 0.0,
+    lambda g, a, b, c: g if a > c or c < b else 0.0,
 )
 power = Pointwise(
     "pow",
@@ -172,8 +182,8 @@ either = Pointwise("or", "bits", lambda a, b: a | b)
 differing = Pointwise("xor", "bits", lambda a, b: a ^ b)
 
 neg = Pointwise("neg", "number", lambda a: -a, lambda g: -g)
-absolute = Pointwise("abs", "number", lambda a: abs(a), lambda g, a: g * np.sign(a))
-sign = Pointwise("sign", "number", lambda a: int(a > 0) - int(a < 0), lambda g: 0.0)
+absolute = Pointwise("abs", "number", lambda a: abs(a), lambda g, a: 0.0 if math.isnan(a) else g * np.sign(a))
+sign = Pointwise("sign", "logical", lambda a: int(a > 0) - int(a < 0), lambda g: 0.0)
 floor = Pointwise("floor", "number", lambda a: np.floor(a), lambda g: 0.0)
 ceil = Pointwise("ceil", "number", lambda a: np.ceil(a), lambda g: 0.0)
 trunc = Pointwise("trunc", "number", lambda a: np.trunc(a), lambda g: 0.0)
@@ -207,8 +217,16 @@ gelu = Pointwise(
 tanh_gelu = Pointwise(
     "gelu", "float", lambda a: 0.5 * a * (1.0 + _bend(a)), lambda g, a: g * _tanh_gelu_slope(a)
 )
+deviation = Pointwise(
+    "sqrt", "float", lambda a: math.sqrt(a), lambda g, y: 0.0 if y == 0.0 else g / (2.0 * y)
+)
+"""The root of a variance. As in PyTorch, its gradient is 0 where all the elements are equal."""
+inverse_root = Pointwise(
+    "rsqrt", "float", lambda a: 1.0 / math.sqrt(a), lambda g, y: -0.5 * g * (y * y * abs(y))
+)
+"""`x ** -0.5`, whose gradient at -0.0 has another sign than that of `rsqrt`."""
 
-_PLAIN_POWERS = {2: square, 3: cube, 0.5: sqrt, -0.5: rsqrt, -1: reciprocal}
+_PLAIN_POWERS = {2: square, 3: cube, 0.5: sqrt, -0.5: inverse_root, -1: reciprocal}
 
 
 def raised(base: Value | float, exponent: Value | float) -> Outcome:

@@ -77,14 +77,16 @@ def total(x: Value, axes: Shape) -> Outcome:
     return result, [lambda g: g.expanded(shape)]
 
 
-def extreme(x: Value, combine: folds.Combine, axes: Shape) -> Outcome:
-    """Equals share the gradient."""
+def extreme(
+    x: Value, combine: folds.Combine, axes: Shape, are_equal: folds.Combine = folds.matches
+) -> Outcome:
+    """Equals share the gradient. In PyTorch NaNs count as equal for `max`, but not for `amax`."""
     if x.dtype == BOOL:
         return converted(folds.folded(combine, converted(x, I32), axes), BOOL), []
     best = _folded_anew(combine, x, axes)
 
     def pullback(g: Value) -> Value:
-        is_best = apply(folds.matches, x, best)
+        is_best = apply(are_equal, x, best)
         count = folds.summed(is_best, *axes)
         return apply(
             lambda g, is_best, count: g / count * is_best, g, is_best, count, name="extreme_backward"

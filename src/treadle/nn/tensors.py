@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 import treadle as td
 from treadle.nn import folds, indexing, normalising, pointwise, rules
 from treadle.nn.elementwise import reshaped
@@ -18,6 +20,8 @@ from treadle.nn.places import Place
 from treadle.nn.variables import Variable
 
 Rule = Callable[..., Outcome]
+
+_PYTHON_TYPES: dict[Any, Any] = {F32: float, I32: int, BOOL: bool}
 
 
 def _unary(rule: Rule) -> Callable[[Tensor], Tensor]:
@@ -71,6 +75,8 @@ def _reduction(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
         keepdims: bool = False,
         **more: Any,
     ) -> Tensor:
+        if axis is not None and dim is not None:
+            raise TypeError(f"{method.__name__}() takes `dim` or `axis`, not both")
         return method(self, axis if dim is None else dim, keepdim or keepdims, **more)
 
     reduce.__name__, reduce.__doc__ = method.__name__, method.__doc__
@@ -157,8 +163,11 @@ class Tensor(Variable):
     def clamp(self, min: Any = None, max: Any = None) -> Tensor:
         if min is None and max is None:
             raise TypeError("clamp() needs `min`, `max` or both")
-        raised = self if min is None else self._then(pointwise.at_least, self._operand(min))
-        return raised if max is None else raised._then(pointwise.at_most, self._operand(max))
+        if min is None:
+            return self._then(pointwise.at_most, self._operand(max))
+        if max is None:
+            return self._then(pointwise.at_least, self._operand(min))
+        return self._then(pointwise.between, self._operand(min), self._operand(max))
 
     add_, sub_, clamp_ = _in_place(add), _in_place(sub), _in_place(clamp)
     mul_, div_ = _in_place(mul), _in_place(div)
@@ -168,6 +177,11 @@ class Tensor(Variable):
         return where(self._lifted(condition), self, other)
 
     def masked_fill(self, mask: Any, value: Any) -> Tensor:
+        """The result keeps this tensor's dtype."""
+        value = self._operand(value)
+        if self.dtype == I32 and isinstance(value, float) and not math.isfinite(value):
+            raise OverflowError(f"masked_fill: {value} does not fit a tensor of integers; call float() first")
+        value = value.to(self.dtype) if isinstance(value, Tensor) else _PYTHON_TYPES[self.dtype](value)
         return where(self._lifted(mask), value, self)
 
     def softmax(self, dim: builtins.int) -> Tensor:
@@ -199,28 +213,37 @@ class Tensor(Variable):
     def mean(self, dim: Any, keepdim: builtins.bool) -> Tensor:
         return self.float().sum(dim, keepdim) / self._count(dim)
 
-    @_reduction
     def var(
         self,
-        dim: Any,
-        keepdim: builtins.bool,
+        dim: Any = None,
+        unbiased: builtins.bool | None = None,
+        keepdim: builtins.bool = False,
         *,
-        correction: builtins.int = 1,
-        unbiased: builtins.bool = True,
+        correction: builtins.float | None = None,
+        **spellings: Any,
     ) -> Tensor:
-        squares, correction = (self - self.mean(dim, True)).square(), correction * unbiased
-        return squares.sum(dim, keepdim) / builtins.max(self._count(dim) - correction, 0)
+        """As in PyTorch, a lone bool is `unbiased`."""
+        if isinstance(dim, builtins.bool) and unbiased is None:
+            dim, unbiased = None, dim
+        lost = 0 if unbiased is not None and not unbiased else 1 if correction is None else correction
+        return self._var(dim, keepdim, lost=lost, **spellings)
+
+    @_reduction
+    def _var(self, dim: Any, keepdim: builtins.bool, *, lost: builtins.float) -> Tensor:
+        squares = (self - self.mean(dim, True)).square()
+        return squares.sum(dim, keepdim) / builtins.max(self._count(dim) - lost, 0)
 
     def std(self, *args: Any, **options: Any) -> Tensor:
-        return self.var(*args, **options).sqrt()
+        """It takes the arguments of `var`."""
+        return self.var(*args, **options)._then(pointwise.deviation)
 
     @_reduction
     def amax(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._extreme(folds.larger, dim, keepdim)
+        return self._extreme(folds.larger, dim, keepdim, folds.equals)
 
     @_reduction
     def amin(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._extreme(folds.smaller, dim, keepdim)
+        return self._extreme(folds.smaller, dim, keepdim, folds.equals)
 
     @_reduction
     def max(self, dim: Any, keepdim: builtins.bool) -> Tensor:
@@ -240,13 +263,15 @@ class Tensor(Variable):
     def argmin(self, dim: Any, keepdim: builtins.bool) -> Tensor:
         return self._position(folds.smaller, dim, keepdim)
 
-    def _extreme(self, combine: folds.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
+    def _extreme(
+        self, combine: folds.Combine, dim: Any, keepdim: builtins.bool, are_equal: folds.Combine
+    ) -> Tensor:
         axes = axes_of(dim, self.shape)
-        return self._then(rules.extreme, combine, axes)._without(axes, keepdim)
+        return self._then(rules.extreme, combine, axes, are_equal)._without(axes, keepdim)
 
     def _ranked(self, combine: folds.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
         if dim is None or isinstance(dim, (tuple, list)):
-            return self._extreme(combine, dim, keepdim)
+            return self._extreme(combine, dim, keepdim, folds.matches)
         axis = axis_of(dim, self.shape)
         best = self._then(rules.first_extreme, combine, axis) if self.shape else self.clone()
         return _Extremes(best._without((axis,), keepdim), self._position(combine, dim, keepdim))
@@ -303,7 +328,8 @@ class Tensor(Variable):
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
     def squeeze(self, dim: Any = None) -> Tensor:
-        return self._without(tuple(axis for axis in axes_of(dim, self.shape) if self.shape[axis] == 1))
+        axes = () if isinstance(dim, (tuple, list)) and not dim else axes_of(dim, self.shape)
+        return self._without(tuple(axis for axis in axes if self.shape[axis] == 1))
 
     def expand(self, *shape: Any) -> Tensor:
         return self._then(rules.expand, integers(shape, "a shape"))
@@ -332,15 +358,33 @@ class Tensor(Variable):
         return self if self._value.is_whole else self.clone()
 
     def to(self, target: Any) -> Tensor:
-        """On another device, or with another dtype."""
+        """On another device, with another dtype, or with both of another tensor's."""
+        if isinstance(target, Tensor):
+            return self.to(target.dtype).to(target._device) if target._device else self.to(target.dtype)
         if not isinstance(target, Place):
-            dtype = tensor_type(target)
-            return self if dtype == self.dtype else self._then(rules.clone, dtype)
+            return self._cast(target)
         if target is self._device:
             return self
         moved = self.clone()
         moved._device = target
         return moved
+
+    def _cast(self, target: Any) -> Tensor:
+        """Integers of 8 or 16 bits wrap as that type does, and are then held as `i32`."""
+        try:
+            asked = np.dtype(target)
+        except TypeError:
+            raise TypeError(
+                f'to() takes a NumPy dtype, a tensor or an nn.Device("cpu"), not {target!r}'
+            ) from None
+        dtype = tensor_type(asked)
+        if dtype == F32 and asked.itemsize < 4:
+            raise TypeError(f"a tensor cannot be rounded to {asked}; its floats are f32")
+        result = self if dtype == self.dtype else self._then(rules.clone, dtype)
+        if dtype == I32 and asked.itemsize < 4:
+            limits = np.iinfo(asked)
+            return ((result - limits.min) & (limits.max - limits.min)) + limits.min
+        return result
 
     def float(self) -> Tensor:
         return self.to(F32)
@@ -363,11 +407,30 @@ class _Extremes(Tensor):
     def __reduce__(self) -> tuple[Any, ...]:
         return _Extremes, (self.values, self.indices)
 
+    def __treadle_parts__(self) -> tuple[Any, ...]:
+        """It is still a pair on the other side of a program."""
+        return *super().__treadle_parts__(), self.indices
+
+    @classmethod
+    def _from_parts(cls, parts: tuple[Any, ...]) -> Any:
+        made = cls(values := super()._from_parts(parts), parts[-1])
+        made._header = values._header
+        return made
+
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.values, self.indices))
 
     def __getitem__(self, index: Any) -> Tensor:
         return (self.values, self.indices)[index] if isinstance(index, int) else self.values[index]
+
+
+class _Data(Tensor):
+    """What `x.data` gives: PyTorch's alias without a gradient, which reads the tensor when it is called."""
+
+    _reader: Callable[[], Any]
+
+    def __call__(self) -> Any:
+        return self._reader()
 
 
 class Device(Place):
@@ -398,7 +461,7 @@ class Device(Place):
         return Device, (self.tier,)
 
 
-Variable._tensor, Variable._device_class = Tensor, Device
+Variable._tensor, Variable._data_class, Variable._device_class = Tensor, _Data, Device
 
 
 def require_tensor(given: Any, what: str) -> Tensor:

@@ -10,13 +10,29 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 import treadle as td
-from treadle.nn import gradients, indexing, rules
-from treadle.nn.elementwise import converted, full, whole
-from treadle.nn.gradients import Edge, Leaf, Origin, Outcome
-from treadle.nn.graph import F32, DType, Value, evaluate, overwrite, stored
+from treadle.nn import gradients, indexing, rules, sharing
+from treadle.nn.elementwise import converted, copied, full, whole
+from treadle.nn.gradients import Cut, Edge, Origin, Outcome
+from treadle.nn.graph import F32, DType, Value, evaluate, stored
 from treadle.nn.hosting import value_of
 from treadle.nn.layouts import Shape
+from treadle.nn.leaves import Leaf, deliver
+from treadle.nn.passing import Header, Parcel, TrainableTensor
 from treadle.nn.places import Place
+
+
+class _DataAttribute:
+    """`x.data()` reads a tensor, and `x.data` is also PyTorch's attribute: a tensor that can be assigned."""
+
+    def __get__(self, tensor: Variable | None, owner: Any = None) -> Any:
+        if tensor is None:
+            return Variable._read
+        alias = tensor._data_class(tensor._value, tensor._device)
+        alias._is_state, alias._reader = True, tensor._read
+        return alias
+
+    def __set__(self, tensor: Variable, source: Any) -> None:
+        tensor._set_data(source)
 
 
 class Variable:
@@ -24,26 +40,42 @@ class Variable:
 
     __array_ufunc__ = None
     _tensor: ClassVar[Any]
+    _data_class: ClassVar[Any]
     _device_class: ClassVar[Any]
+
+    _is_state = False
+    """Whether `+=` changes it in place, as it does a parameter or a gradient."""
+    _dense: tuple[int, Value] | None = None
+    """A view's elements in order, with the version of its node that they come from."""
+    _window: td.Resident | None = None
+    """What `resident()` last gave for a view. Writes to it count for as long as anyone holds it."""
+    _leaf: Leaf | None = None
+    """Its gradient, once it has had one or has required one."""
+    _gradient_of: Leaf | None = None
+    _header: Header | None = None
+    """What it was made from, if it stands for another tensor in a recording."""
+    _was_lent = False
+    """Whether its storage was lent when a program last looked, before recording or replaying."""
 
     def __init__(self, value: Value, device: Place | None, origin: Origin | None = None) -> None:
         if not isinstance(value, Value):
             raise TypeError("a tensor is made by device.tensor(values), where device = nn.Device()")
-        self._value = value
+        self._held = value
         self._device = device
         self._origin = origin
-        self._is_state = False
-        """Whether `+=` changes it in place, as it does a parameter or a gradient."""
-        self._dense: tuple[int, Value] | None = None
-        """A view's elements in order, with the version of its node that they come from."""
+
+    @property
+    def _value(self) -> Value:
+        self._held = value = sharing.latest(self._held)
+        return value
 
     @property
     def shape(self) -> Shape:
-        return self._value.shape
+        return self._held.shape
 
     @property
     def dtype(self) -> DType:
-        return self._value.dtype
+        return self._held.dtype
 
     @property
     def ndim(self) -> int:
@@ -61,8 +93,9 @@ class Variable:
     def _evaluated(self) -> Value:
         value = self._value
         if not value.is_whole:
-            if not self._dense or self._dense[0] != value.node.version or value.node.is_captured:
-                self._dense = value.node.version, whole(value)
+            node = value.node
+            if not self._dense or self._dense[0] != node.version or node.is_captured or node.lent_on:
+                self._dense = node.version, whole(value)
             value = self._dense[1]
         if value.node.storage is None:
             evaluate(self.device.tier, [value.node])
@@ -73,9 +106,25 @@ class Variable:
         with td.trace() as device.last_report:
             return read(self._evaluated().storage)
 
-    def data(self) -> Any:
+    def _read(self) -> Any:
         """Computes what is pending, waits, and gives a fresh NumPy array."""
         return self._reported(td.Resident.read).reshape(self.shape)
+
+    data = _DataAttribute()
+
+    def _set_data(self, source: Any) -> None:
+        """As in PyTorch it shares the storage of the source, and earlier aliases keep the old contents."""
+        source = self._lifted(source)
+        if source.dtype != self.dtype:
+            raise TypeError(
+                f"`data` of {source.dtype} does not fit a tensor of {self.dtype}; convert it first"
+            )
+        value = self._matching(source, "`data`")
+        if value.node is self._value.node and value.layout == self._held.layout:
+            return
+        self._held, self._dense, self._window = whole(value), None, None
+        if self._gradient_of:
+            self._gradient_of.assign(self.device.tier, self._held)
 
     def data_async(self) -> Awaitable[Any]:
         """As `data`, to be awaited. The work is queued now."""
@@ -88,21 +137,24 @@ class Variable:
 
     def resident(self) -> td.Resident:
         """Queues what is pending, and gives the tensor's own storage. With no axes, it has the shape (1,)."""
-        storage: td.Resident = self._reported(lambda storage: storage.reshape(self.shape))
-        return storage
+        device = self.device
+        with td.trace() as device.last_report:
+            lent = sharing.lend(device.tier, self._value)
+        self._window = None if self._held.is_whole else lent
+        return lent
 
     def item(self) -> Any:
-        if self._value.size != 1:
+        if self._held.size != 1:
             raise ValueError(f"a tensor of shape {self.shape} is not one number; use data(), or reduce it")
-        return self.data().item()
+        return self._read().item()
 
     def tolist(self) -> Any:
-        return self.data().tolist()
+        return self._read().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:
             raise ValueError("a tensor cannot be seen from NumPy without a copy; leave `copy=False` out")
-        return np.asarray(self.data(), dtype)
+        return np.asarray(self._read(), dtype)
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -123,19 +175,35 @@ class Variable:
         """Applies a rule to the values of the tensors among its operands, and notes how to go back."""
         tensors = [each for each in operands if isinstance(each, Variable)]
         device = common_device(tensors)
-        value, pullbacks = rule(
-            *[each._value if isinstance(each, Variable) else each for each in operands], **options
-        )
+        is_free = rule in rules.NEED_ONLY_SHAPES or (rule is indexing.subscript and len(tensors) == 1)
+        has_graph = gradients.is_enabled.get() and any(each._origin for each in tensors)
+        given = [
+            each._as_input(device, has_graph and not is_free) if isinstance(each, Variable) else each
+            for each in operands
+        ]
+        value, pullbacks = rule(*given, **options)
+        if not (has_graph and value.dtype == F32):
+            return self._tensor(value, device)
         edges = [
             Edge(each._origin, pullback)
             for each, pullback in zip(operands, pullbacks, strict=False)
             if isinstance(each, Variable) and each._origin and pullback
         ]
-        if not (edges and value.dtype == F32 and gradients.is_enabled.get()):
-            return self._tensor(value, device)
-        is_free = rule in rules.NEED_ONLY_SHAPES or (rule is indexing.subscript and len(tensors) == 1)
-        nodes = [] if is_free else [each._value.node for each in tensors]
-        return self._tensor(value, device, Origin(value.shape, edges, nodes))
+        if all(isinstance(edge.source, Cut) for edge in edges):
+            return self._tensor(value, device, edges[0].source if edges else None)
+        if is_free:
+            return self._tensor(value, device, Origin(value.shape, edges))
+        nodes = [each.node for each in given if isinstance(each, Value)]
+        result = None if value.node in nodes else value.node
+        return self._tensor(value, device, Origin(value.shape, edges, nodes, result))
+
+    def _as_input(self, device: Place | None, is_saved: bool) -> Value:
+        """A gradient rule reads what it saves much later, so of lent storage it gets a copy."""
+        value = self._value
+        if not value.node.lent_on:
+            return value
+        value.node.lent_on = (device or self.device).tier
+        return copied(value) if is_saved else value
 
     def _lifted(self, other: Any) -> Any:
         """As a tensor."""
@@ -151,18 +219,27 @@ class Variable:
 
     @property
     def requires_grad(self) -> bool:
-        return self._origin is not None
+        return self._origin is not None and not isinstance(self._origin, Cut)
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if wanted and self.dtype != F32:
             raise TypeError(f"only a tensor of floats can require a gradient, not one of {self.dtype}")
-        if wanted and not self._origin:
-            self._value, self._origin, self._is_state = whole(self._value), Leaf(self.shape), True
-        elif not wanted:
-            if not self.is_leaf:
+        if not self.is_leaf:
+            if not wanted:
                 raise RuntimeError("only a leaf can stop requiring a gradient; use detach()")
+        elif wanted:
+            self._held, self._origin, self._is_state = whole(self._value), self._own_leaf(), True
+        elif self.requires_grad:
             self._origin = None
+        if self._leaf:
+            self._leaf.is_wanted = self._origin is self._leaf
+
+    def _own_leaf(self) -> Leaf:
+        if not self._leaf:
+            self._leaf = Leaf(self.shape)
+            self._leaf.is_wanted = False
+        return self._leaf
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -170,26 +247,31 @@ class Variable:
 
     @property
     def is_leaf(self) -> bool:
-        return self._origin is None or isinstance(self._origin, Leaf)
+        return self._origin is None or isinstance(self._origin, (Leaf, Cut))
 
     @property
     def grad(self) -> Any:
         """What `backward()` has added up for a leaf, or None."""
-        if not isinstance(self._origin, Leaf) or not self._origin.gradient:
+        value = self._leaf and self._leaf.shown()
+        if not value:
             return None
-        gradient = self._derived(self._origin.gradient)
-        gradient._is_state = True
+        gradient = self._derived(value)
+        gradient._is_state, gradient._gradient_of = True, self._leaf
         return gradient
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
-        if not isinstance(self._origin, Leaf):
-            if gradient is not None:
-                raise RuntimeError("only a leaf that requires a gradient can be given one")
-        elif gradient is None:
-            self._origin.replace(self.device.tier, None)
+        if gradient is None:
+            if self._leaf:
+                self._leaf.clear(self.device.tier)
+        elif not self.is_leaf or self.dtype != F32:
+            raise RuntimeError("only a leaf that holds floats can be given a gradient")
         else:
-            self._origin.replace(self.device.tier, self._matching(gradient, "a gradient"))
+            value = self._matching(gradient, "a gradient")
+            self._held = whole(self._value)
+            self._own_leaf().assign(
+                self.device.tier, copied(value) if value.node is self._held.node else value
+            )
 
     def _matching(self, other: Any, what: str) -> Value:
         other = self._lifted(other)
@@ -202,13 +284,14 @@ class Variable:
         """Adds this tensor's gradient to the `grad` of each leaf that it was computed from."""
         if not self._origin:
             raise RuntimeError(
-                "this tensor depends on none with requires_grad=True, or was computed under no_grad() or "
-                "returned by a program, so there is nothing to differentiate"
+                "this tensor depends on none with requires_grad=True, or was computed under no_grad(), "
+                "so there is nothing to differentiate"
             )
-        if gradient is None and self._value.size != 1:
+        if gradient is None and self._held.size != 1:
             raise ValueError(f"backward() of the shape {self.shape} needs a gradient; pass one, or use sum()")
         seed = full(self.shape, 1.0) if gradient is None else self._matching(gradient, "a gradient")
-        gradients.backpropagate(self.device.tier, self._origin, seed, retain=retain_graph)
+        seed = copied(seed) if seed.node.lent_on else seed
+        deliver(self.device.tier, gradients.backpropagate(self._origin, seed, retain=retain_graph))
 
     def detach(self) -> Any:
         """The same storage, with no gradient."""
@@ -218,7 +301,7 @@ class Variable:
 
     def copy_(self, source: Any) -> Self:
         """Overwrites it now. What was computed from it earlier keeps the old contents."""
-        if self._origin and (gradients.is_enabled.get() or not self.is_leaf):
+        if self.requires_grad and (gradients.is_enabled.get() or not self.is_leaf):
             raise RuntimeError(
                 "a tensor that requires a gradient is changed in place only as a leaf, under no_grad()"
             )
@@ -229,7 +312,24 @@ class Variable:
         source = self._lifted(source)
         device = common_device([self, source]) or self.device
         new, _ = rules.expand(converted(source._value, self.dtype), self.shape)
-        overwrite(device.tier, [(self._value, whole(new))])
+        sharing.overwrite(device.tier, self._value, whole(new))
+        if not self.requires_grad:
+            is_cut = source._origin and self.dtype == F32 and gradients.is_enabled.get()
+            self._origin = gradients.CUT_BY_COPY if is_cut else None
+        return self
+
+    def _become(self, result: Any) -> Self:
+        """As `copy_` of a result that was computed from it, but the gradient passes, and it need not run."""
+        if self.requires_grad and self.is_leaf and gradients.is_enabled.get():
+            raise RuntimeError(
+                "a leaf that requires a gradient cannot be changed in place; leave `inplace` out"
+            )
+        value = self._value
+        is_stored = value.node.storage is not None and value.is_whole
+        if self._is_state or (is_stored and not self._origin):
+            return self.copy_(result)
+        self._held, self._dense, self._header = result._value, None, None
+        self._origin = result._origin or self._origin
         return self
 
     def zero_(self) -> Self:
@@ -240,66 +340,67 @@ class Variable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the contents, and no graph."""
-        return _restored, (type(self), self.data(), self._device, isinstance(self._origin, Leaf))
+        kind = self._tensor if isinstance(self, self._data_class) else type(self)
+        return _restored, (kind, self._read(), self._device, isinstance(self._origin, Leaf))
+
+    @functools.cached_property
+    def _sources(self) -> list[Leaf]:
+        """The leaves that a computed tensor came from."""
+        assert self._origin
+        return [each for each in gradients.ancestors(self._origin) if isinstance(each, Leaf)]
 
     def __treadle_watch__(self) -> tuple[Any, ...]:
         """A program asks before it records or replays, which is the last moment to need the old contents."""
-        node, leaf = self._value.node, self._origin
+        if not self._held.is_settled:
+            self._held = sharing.protected(self.device.tier, self._value)
+        node = self._held.node
         node.is_captured = True
-        if node.storage is None or node.readers:
-            evaluate(self.device.tier, (), [node])
-        if isinstance(leaf, Leaf):
-            if not leaf.home or leaf.home.node.readers:
-                leaf.settle(self.device.tier)
-            return node.storage, leaf.home and leaf.home.storage
-        return (node.storage,)
+        if node.lent_on and not td.is_recording():
+            self._was_lent = True
+        if self._leaf:
+            return node.storage, self._was_lent, *self._leaf.watched(self)
+        leaves = () if self.is_leaf else self._sources
+        watched = (each for leaf in leaves for each in leaf.watched(self))
+        return node.storage, self._was_lent, *watched
 
     def __treadle_parts__(self) -> tuple[Any, ...]:
-        if self._is_state and self._origin:
-            # Its gradient belongs to this very object, so the program must capture it.
-            return (self._anchor,)
-        return self._evaluated().storage, self._device, *self.shape
+        if isinstance(self._origin, Leaf) and not (self._header and td.is_recording()):
+            return self._anchor, Header.of(None, self.shape, False, False, True), *self.shape
+        value = self._held
+        if not (value.is_settled and value.is_whole):
+            value = self._evaluated()
+            # The program may write an argument. A recording's own results need no such care.
+            if value.node.readers or (value.node.savers and not td.is_recording()):
+                value = sharing.protected(self.device.tier, value)
+        header = self._header if self._header and td.is_recording() else None
+        if header is None:
+            has_graph = self._origin is not None and gradients.is_enabled.get()
+            header = Header.of(self._device, value.shape, has_graph, bool(value.node.lent_on))
+        return value.storage, header, *value.shape
 
     def __treadle_shape__(self) -> Shape | None:
-        return _Parcel(self.__treadle_parts__()).__treadle_shape__()
+        return Parcel(self._tensor, self.__treadle_parts__()).__treadle_shape__()
 
     @functools.cached_property
     def _anchor(self) -> TrainableTensor:
         return TrainableTensor(self)
 
     def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
-        return _Parcel(parts).__treadle_rebuild__(parts)
+        """A loop turns the extents into Scalars even where it leaves the tensor alone."""
+        if parts[1].is_trainable or (parts[0] is self._held.node.storage and self._held.is_whole):
+            return self
+        return Parcel(type(self), parts).__treadle_rebuild__(parts)
 
-
-class TrainableTensor:
-    """Stands for the tensor among a program's arguments, and so errors show its name."""
-
-    __slots__ = ("tensor",)
-
-    def __init__(self, tensor: Variable) -> None:
-        self.tensor = tensor
-
-    def __treadle_watch__(self) -> tuple[Variable]:
-        return (self.tensor,)
-
-
-class _Parcel:
-    """A tensor's parts, while a program has put something else in the place of its storage."""
-
-    def __init__(self, parts: tuple[Any, ...]) -> None:
-        self._parts = parts
-
-    def __treadle_parts__(self) -> tuple[Any, ...]:
-        return self._parts
-
-    def __treadle_shape__(self) -> Shape | None:
-        """Of the array that stands for the tensor in a saved plan. None for one that is captured."""
-        return None if isinstance(self._parts[0], TrainableTensor) else self._parts[2:] or (1,)
-
-    def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
-        if isinstance(parts[0], td.Resident):
-            return Variable._tensor(stored(parts[0], parts[2:]), parts[1])
-        return _Parcel(parts)
+    @classmethod
+    def _from_parts(cls, parts: tuple[Any, ...]) -> Any:
+        storage, header = parts[:2]
+        made = cls._tensor(stored(storage, header.shape), header.device)
+        made._origin = gradients.CUT_BY_PROGRAM if header.has_graph else None
+        if header.is_lent:
+            made._held.node.lent_on = made.device.tier
+        if td.is_recording():
+            made._header = header
+        return made
 
 
 @functools.cache

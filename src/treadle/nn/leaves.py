@@ -1,0 +1,167 @@
+"""Where gradients end up, and whether a tensor has one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import treadle as td
+from treadle.nn.elementwise import copied, whole
+from treadle.nn.gradients import Origin, is_enabled
+from treadle.nn.graph import I32, Value, copy, stored, zeros
+from treadle.nn.layouts import Shape
+from treadle.nn.sharing import changing, latest, overwrite, protected
+
+
+class Leaf(Origin):
+    """The gradient of one tensor.
+
+    A replay runs no Python. So once a program has captured the leaf, its gradient stays in one array, which
+    holds zeros while there is none, and a flag on the device says whether there is one.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.is_wanted = True
+        """Whether its tensor requires a gradient now. One that stops keeps the gradient that it has."""
+        self.flag: td.Resident | None = None
+        self._value: Value | None = None
+        self._is_present: bool | None = False
+        """None where only the flag knows."""
+        self._is_recorded = False
+        """Whether `_is_present` describes a point in a recording, rather than the calls that were queued."""
+        self._is_shown = False
+        """Whether tensors may share `_value`."""
+        self._is_borrowed = False
+        """Whether `_value` is that of a tensor that was assigned to `grad`."""
+        self._has_had_one = False
+        self._was_missed = False
+        """Whether a recording relies on its never having had a gradient."""
+
+    @property
+    def is_present(self) -> bool | None:
+        """Whether there is a gradient, or None if only `flag` says. It does not wait."""
+        if self._is_recorded and not td.is_recording():
+            self._is_present, self._is_recorded = None, False
+        return self._is_present
+
+    @property
+    def value(self) -> Value:
+        """The gradient, which must not be known to be absent."""
+        assert self._value
+        self._value = latest(self._value)
+        return self._value
+
+    def may_be_present(self) -> bool:
+        """As `is_present`, where a doubt is left for the device to settle."""
+        if self.is_present is None and not self._has_had_one:
+            self._was_missed |= td.is_recording()
+            return False
+        return self.is_present is not False
+
+    def shown(self) -> Value | None:
+        """The gradient for `tensor.grad`. After a replay it waits for the flag."""
+        if not self.may_be_present():
+            return None
+        if self.is_present is None and not td.is_recording():
+            assert self.flag is not None
+            self._is_present = bool(self.flag.read()[0])
+        self._is_shown = True
+        return None if self._is_present is False else self.value
+
+    def note(self, is_present: bool) -> None:
+        self._has_had_one |= is_present
+        if self.flag is not None and self.is_present is not is_present:
+            self.flag.fill(int(is_present))
+        self._is_present, self._is_recorded = is_present, self.flag is not None and td.is_recording()
+
+    def clear(self, tier: str) -> None:
+        if self.flag is None:
+            self._value, self._is_borrowed = None, False
+        else:
+            self._unshare(tier)
+            self.value.storage.fill(0.0)
+        self.note(False)
+
+    def zero(self, tier: str) -> None:
+        """Overwrites the gradient with zeros, if there is one."""
+        if self.may_be_present():
+            overwrite(tier, self.value, zeros(self.shape))
+
+    def assign(self, tier: str, gradient: Value) -> None:
+        """As in PyTorch it shares the given storage, unless a program needs the gradient to stay in place."""
+        is_same = self._value and gradient.node is self.value.node and gradient.is_whole
+        if self.flag is None and not is_same:
+            self._value, self._is_borrowed = whole(gradient), True
+        elif not is_same:
+            gradient = copied(gradient)
+            self._unshare(tier)
+            overwrite(tier, self.value, gradient)
+        self.note(True)
+
+    def start(self, gradient: Value) -> bool:
+        """Takes a first gradient without computing it, if it can."""
+        if self._value:
+            return False
+        self._value, self._is_shown = copied(gradient), False
+        self.note(True)
+        return True
+
+    def _unshare(self, tier: str) -> None:
+        """Tensors that show the present gradient get a copy, as they outlive `grad = None` in PyTorch."""
+        if not self._is_shown:
+            return
+        node = protected(tier, self.value).node
+        assert node.storage is not None
+        self._value, self._is_shown = stored(node.storage, self.shape), False
+        self._value.node.lent_on, node.lent_on = node.lent_on, None
+        if node.claim():
+            node.storage = td.copy(node.storage)
+
+    def watched(self, tensor: Any) -> tuple[Any, ...]:
+        """What a recording depends on. The tensor gives the device, should there be work to do.
+
+        A program asks before it records or replays, and at each end of a device loop or branch. Those are
+        the points past which the host does not know whether there is a gradient.
+        """
+        if self.flag is None:
+            self._settle(tensor.device.tier)
+        if self._is_shown and not td.is_recording():
+            self._unshare(tensor.device.tier)
+        self._is_present, self._is_recorded = None, False
+        return self.is_wanted and is_enabled.get(), self._was_missed and self._has_had_one
+
+    def _settle(self, tier: str) -> None:
+        if not self._value:
+            self._value = stored(td.zeros(self.shape), self.shape)
+        else:
+            self._value = protected(tier, copied(self.value) if self._is_borrowed else self.value)
+        self.flag = td.full(1, int(bool(self._is_present)), I32)
+
+
+@td.kernel
+def accumulate(gradient: td.Array[td.f32], total: td.Array[td.f32]) -> None:
+    for i in range(len(total)):
+        total[i] += gradient[i]
+
+
+def deliver(tier: str, gradients: Mapping[Origin, Value]) -> None:
+    """Adds each gradient to that of its leaf: in place, as PyTorch does, if the leaf has one already."""
+    arriving: dict[Leaf, tuple[Value, Value]] = {}
+    wanted = {leaf: each for leaf, each in gradients.items() if isinstance(leaf, Leaf) and leaf.is_wanted}
+    held = {leaf.value.node for leaf in wanted if leaf.is_present is not False}
+    for leaf, gradient in wanted.items():
+        if not leaf.start(gradient):
+            # A gradient may be one that is about to change, as in `y.backward(x.grad)`.
+            is_usable = gradient.is_whole and gradient.node not in held
+            arriving[leaf] = leaf.value, gradient if is_usable else copied(gradient)
+    if not arriving:
+        return
+    totals, parts = zip(*arriving.values(), strict=True)
+    is_first = [leaf.is_present is False for leaf in arriving]
+    with changing(tier, totals, parts) as work:
+        for total, part, replaces in zip(totals, parts, is_first, strict=True):
+            add = copy if replaces else accumulate
+            add(work.storage_of(part.node), work.storage_of(total.current().node))
+    for leaf in arriving:
+        leaf.note(True)

@@ -1,0 +1,110 @@
+"""Keeps deferred work in order with changes in place, whether those are made by `nn` or by a user's kernels.
+
+Pending nodes and gradient rules read their inputs late, so they must be served before an input changes.
+`nn` cannot see when a kernel writes a Resident that it has lent. So it serves them when it lends one, and
+from then on reads that array at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+
+import treadle as td
+from treadle.nn.elementwise import copied, write_changes
+from treadle.nn.graph import Node, Value, Work, copy, evaluate, evaluating
+
+
+class Window:
+    """A dense array that is lent for a slice or transpose, since a Resident has no strides."""
+
+    def __init__(self, tier: str, view: Value, array: td.Resident, lent: td.Resident) -> None:
+        self.tier = tier
+        self.layout = view.layout
+        self.array = array
+        self.baseline = td.copy(array)
+        """What `array` held when it last agreed with the tensor. A difference is a write by the user."""
+        self.lent = weakref.ref(lent)
+
+
+def latest(value: Value) -> Value:
+    """What a tensor's value is now, with all that was written to windows on its node."""
+    value = value.current()
+    return _reconciled(value) if value.node.windows else value
+
+
+def protected(tier: str, value: Value) -> Value:
+    """Computes the value, and makes all that was recorded from it independent of its storage."""
+    node = value.node
+    if node.storage is None or node.readers:
+        evaluate(tier, (), [node])
+    return value.forked() if node.savers else value
+
+
+def lend(tier: str, value: Value) -> td.Resident:
+    """The value as a Resident that its user may write at any time."""
+    if value.is_whole:
+        value = protected(tier, value)
+        value.node.lent_on = tier
+        return value.storage.reshape(value.shape)
+    evaluate(tier, [(dense := copied(value)).node])
+    lent = dense.storage.reshape(value.shape)
+    # Nothing would bring a write back after a replay, nor to an element that a broadcast repeats.
+    if value.size and not (value.layout.repeats or (value.node.is_captured and td.is_recording())):
+        value.node.windows += (Window(tier, value, dense.storage, lent),)
+    return lent
+
+
+def _reconciled(value: Value) -> Value:
+    """Copies what was written to each window into the node, and then the node into each window."""
+    windows, value.node.windows = value.node.windows, ()
+    tier = windows[0].tier
+    value = protected(tier, value)
+    kept = tuple(window for window in windows if window.lent() is not None)
+    with evaluating(tier, ()):
+        for window in windows:
+            write_changes(window.array, window.baseline, value.storage, window.layout)
+    views = [copied(value.seen_as(window.layout)) for window in kept]
+    with evaluating(tier, [view.node for view in views]) as work:
+        for window, view in zip(kept, views, strict=True):
+            copy(work.storage_of(view.node), window.array)
+            copy(work.storage_of(view.node), window.baseline)
+    value.node.version += 1
+    value.node.windows = kept
+    return value
+
+
+@contextlib.contextmanager
+def changing(tier: str, targets: Sequence[Value], sources: Sequence[Value] = ()) -> Iterator[Work]:
+    """One fuse scope, which computes the sources and in which the block writes the targets in place.
+
+    As in PyTorch, a graph that took a target as an operand can no longer be differentiated.
+    """
+    with evaluating(tier, [each.node for each in sources], _outdated(tier, targets)) as work:
+        yield work
+    for target in targets:
+        latest(target)
+
+
+def overwrite(tier: str, target: Value, source: Value) -> None:
+    """Both are whole."""
+    if target.node is not source.node:
+        with changing(tier, [target], [source]) as work:
+            copy(work.storage_of(source.node), work.storage_of(target.current().node))
+
+
+def upload(tier: str, target: Value, contents: object) -> None:
+    """Gives a whole value new contents from the host, which also removes the mark of a failed call."""
+    evaluate(tier, (), _outdated(tier, [target]))
+    target.current().storage.write(contents)
+    latest(target)
+
+
+def _outdated(tier: str, targets: Sequence[Value]) -> list[Node]:
+    """The nodes to write. A gradient rule that uses its own result keeps the old contents."""
+    for target in targets:
+        target.node.version += 1
+        if True in list(target.node.savers.values()):
+            protected(tier, target)
+    return [target.current().node for target in targets]
