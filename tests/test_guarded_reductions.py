@@ -277,6 +277,14 @@ def test_an_inner_loop_that_might_not_end_runs_only_where_python_runs_it(cpu, he
         assert not kernel(LONG)
 
 
+def test_such_a_loop_may_still_append(cpu):
+    body = "ok = True\nfor i in td.unordered(len(x)):\n    kept.append(x[i])\n    ok = ok and collatz(x[i]) == 0\nreturn ok"
+    kernel, kept = kernel_with("x: Array[i32], kept: td.AppendList[i32]", body), td.append_list(i32, 4)
+    with pytest.warns(td.SequentialWarning):
+        assert not kernel(LONG, kept)
+    assert kept.read().tolist() == LONG.tolist()
+
+
 def bounded_collatz(n, limit):
     steps = 0
     for _ in range(limit):
