@@ -79,7 +79,7 @@ class Executable:
 
     def _with_numbers(self, outcome: tuple[Any, ...]) -> tuple[Any, ...]:
         pairs = zip(outcome, self._fault_data, strict=False)
-        faults = [code and ir.Fault(code, bytes(self._frame[place])) for code, place in pairs]
+        faults = [code and ir.Fault(code, self._frame.raw[place]) for code, place in pairs]
         return (*faults, *outcome[len(faults) :])
 
 

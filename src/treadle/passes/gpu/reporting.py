@@ -129,7 +129,7 @@ class FaultLayout(Reporter):
         # A shader compiler would unroll a loop whose length it can see, at a cost to every first call.
         count = by_site(code, {site: word(record.bits) for site, record in records.items()}) + OPAQUE_ZERO
         bit = ir.Slot("bit", ir.U32)
-        marked = key << 1 | word_at(bit >> 5, payload) >> (bit & 31) & 1
+        marked = key << 1 | ir.op("rsh", word_at(bit >> 5, payload), bit & 31) & 1
         spread = words.atomic(memory.FAULTS, start + 1 + ir.cast(bit, ir.I32), "max", marked)
         best = words.atomic(memory.FAULTS, start, "max", key)
         recording: ir.Block = [best, ir.If(best <= key, [ir.For(bit, NO_WORD, count, word(1), [spread])])]
