@@ -60,9 +60,9 @@ class GlExecutable(Executable):
 
     def _run(self, steps: list[tuple[Draw, Program]], passed: tuple[Any, ...]) -> tuple[Any, ...]:
         buffers, results = self._function.buffers, self._function.results
-        addresses = range(memory.TEMPORARY_WORDS, memory.TEMPORARY_WORDS + len(results))
+        addresses = range(self._lowering.first_result, self._lowering.first_result + len(results))
         uniforms = self._uniforms.pack(0, 0, 0, *passed[len(buffers) :], *addresses)
-        call = _Call(self._driver, dict(zip(buffers, passed, strict=False)), len(results), self._fault_words)
+        call = _Call(self._driver, dict(zip(buffers, passed, strict=False)), addresses, self._fault_words)
         Tally.submissions += bool(steps)
         if not results:
             return (self._driver.context.queue(lambda: call.run(steps, uniforms)[0]),)
@@ -79,7 +79,7 @@ class _Call:
     """Each draw gives its fault, or 0. The first that fails ends the call."""
 
     def __init__(
-        self, driver: WebGl2Driver, storages: dict[ir.Buffer, GlStorage], results: int, fault_words: int
+        self, driver: WebGl2Driver, storages: dict[ir.Buffer, GlStorage], results: range, fault_words: int
     ) -> None:
         self._fault_words = fault_words
         self._driver = driver
@@ -101,12 +101,10 @@ class _Call:
                 fault = self._array(draw, program)
             if fault:
                 break
-        found = np.zeros(self._results, np.uint32)
+        found = np.zeros(len(self._results), np.uint32)
         if self._results and not fault:
-            words = self._textures.read_words(
-                self._surface(memory.SCALARS), memory.TEMPORARY_WORDS + len(found)
-            )
-            found = words[memory.TEMPORARY_WORDS :]
+            words = self._textures.read_words(self._surface(memory.SCALARS), self._results.stop)
+            found = words[self._results.start :]
         for surface in self._borrowed:
             self._textures.give(surface)
         return fault, found
@@ -117,7 +115,7 @@ class _Call:
 
     def _surface(self, buffer: ir.Buffer) -> Surface:
         if buffer not in self._storages:
-            words = memory.TEMPORARY_WORDS + self._results if buffer is memory.SCALARS else 1
+            words = max(self._results.stop, 1) if buffer is memory.SCALARS else 1
             self._storages[buffer] = GlStorage(self._borrow(words), 4 * words)
         return self._storages[buffer].surface
 

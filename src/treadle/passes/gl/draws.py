@@ -77,6 +77,8 @@ class Lowering:
         self._stores = [own_store(loop) if loop else None for loop in self._loops]
         self.params = (FIRST, QUERY, OPAQUE_ZERO, *self._stages.params)
         """The uniforms of every shader. The last are the addresses in `SCALARS` for the results."""
+        self.first_result = self._stages.words
+        """The first address in `SCALARS` that its own numbers leave free."""
         self._draws: dict[Hashable, Draw | None] = {}
 
     def draws(self, known: Mapping[ir.Value, ir.Value]) -> list[Draw]:

@@ -23,7 +23,6 @@ from treadle.passes.numbering import numbered
 from treadle.target import Target
 
 _MOST_ITEMS = 64
-_OWN_BINDINGS = 3
 
 
 class Dispatch(NamedTuple):
@@ -110,9 +109,7 @@ class Lowering:
         self._function = function
         self._target = target
         self._faults = FaultLayout(function)
-        self.stages = Stages(
-            function, self._faults, on_device, max(target.storage_buffers - _OWN_BINDINGS, 1)
-        )
+        self.stages = Stages(function, self._faults, on_device, target.storage_buffers)
         self.params = (*self.stages.params, memory.FAULT_BASE, OPAQUE_ZERO)
         """The uniforms of every shader."""
         self._shaders: dict[Hashable, Shader] = {}

@@ -10,7 +10,8 @@ LAUNCH_FAULT_WORDS = 1 << 18
 LASTING_FAULT = LAUNCH_FAULT_WORDS
 """Where a program with loops reports. Those words are not cleared with each submission as the others are."""
 FAULT_WORDS = 2 * LAUNCH_FAULT_WORDS
-TEMPORARY_WORDS = 4096
+TEMPORARY_WORDS = 2 * 4096
+"""Room for the slots of a full arena, and for as many numbers that pass between dispatches."""
 ARGUMENT_SLOTS = 64
 
 

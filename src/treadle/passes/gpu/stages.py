@@ -18,6 +18,8 @@ from treadle.passes.gpu.words import lower_onto, word_count
 from treadle.passes.simplify import simplify
 
 _SLOW = frozenset(["div", "sqrt", *MATHS])
+_OWN_BINDINGS = 3
+"""For `SCALARS`, `PARTIALS` and `ARGUMENTS`."""
 
 
 @dataclass
@@ -43,9 +45,11 @@ class Stages:
         function: ir.Function,
         reporter: Reporter,
         on_device: Collection[ir.Param] = (),
-        bindings: int = 1 << 16,
+        storage_buffers: int = 1 << 16,
     ) -> None:
-        self._bindings = bindings
+        self._storage_buffers = storage_buffers
+        self._bindings = bindings = max(storage_buffers - _OWN_BINDINGS, 1)
+        """How many of the call's arrays one shader can be sure to bind."""
         self._homes: dict[ir.Value | ir.Var, ir.Value] = {
             param: ir.Param(param.name, ir.I32) for param in on_device
         }
@@ -76,6 +80,7 @@ class Stages:
         self._assign_homes()
 
     def _place(self, condition: ir.Value, statement: ir.Statement) -> None:
+        statement = self._within_bindings(condition, statement)
         stage = self.stages[-1]
         if isinstance(statement, ir.Parallel):
             before = self.stages[-2].loop if len(self.stages) > 1 else None
@@ -87,17 +92,48 @@ class Stages:
         elif isinstance(statement, ir.Load) and condition is ir.TRUE and self._is_repeatable(statement):
             self._repeated.add(statement)
         else:
-            if not self._fits(statement):
-                self.stages.append(stage := Stage())
-            if not (stage.runs and stage.runs[-1][0] is condition):
-                stage.runs.append((condition, []))
-                self._changed.clear()
-            run, effects = stage.runs[-1][1], Effects([statement])
-            run += (*self._late_reads(statement, run), statement)
-            self._changed.update(effects.assigned)
-            stage.buffers.update(effects.accesses)
+            self._add_to_run(condition, statement)
         if stage.loop or stage.bracket:
             self.stages.append(Stage())
+
+    def _add_to_run(self, condition: ir.Value, statement: ir.Statement) -> None:
+        if not self._fits(statement):
+            self.stages.append(Stage())
+        stage = self.stages[-1]
+        if not (stage.runs and stage.runs[-1][0] is condition):
+            stage.runs.append((condition, []))
+            self._changed.clear()
+        run = stage.runs[-1][1]
+        run += (*self._late_reads(statement, run), statement)
+        self._changed.update(Effects([statement]).assigned)
+        stage.buffers.update(self._buffers_of(statement))
+
+    def _repeated_in(self, statement: ir.Statement) -> list[ir.Load]:
+        leaves = ir.free_values([statement]) if self._repeated else ()
+        return [leaf for leaf in leaves if isinstance(leaf, ir.Load) and leaf in self._repeated]
+
+    def _buffers_of(self, statement: ir.Statement) -> set[ir.Buffer]:
+        return {*Effects([statement]).accesses, *(load.buffer for load in self._repeated_in(statement))}
+
+    def _within_bindings(self, condition: ir.Value, statement: ir.Statement) -> ir.Statement:
+        """If it has too many arrays to bind, the single numbers that it reads come through `SCALARS`.
+
+        A count is such a number, so any number of counts cost a shader one binding.
+        """
+        room = self._bindings
+        if isinstance(statement, ir.Parallel):
+            room = self._storage_buffers - 1 - bool(statement.reductions)
+        arrays = {each for each in self._buffers_of(statement) if each.space == "storage"}
+        if len(arrays - memory.own_views().keys()) <= room or isinstance(statement, ir.Value):
+            return statement
+        written = {buffer.memory for buffer in Effects([statement]).written}
+        inside = (each for each in ir.walk([statement]) if isinstance(each, ir.Load) and _is_single(each))
+        earlier: dict[ir.Value, ir.Value] = {}
+        for load in (*self._repeated_in(statement), *inside):
+            if load.buffer.memory not in written:
+                earlier[load] = moved = replace(load)
+                self._add_to_run(condition, moved)
+        return _WithoutLoads(earlier).block([statement])[0]
 
     def _late_reads(self, statement: ir.Statement, run: ir.Block) -> list[ir.Get]:
         """A run makes its direct reads as it starts, which is too early for a variable that it has set."""
@@ -133,7 +169,7 @@ class Stages:
     def _fits(self, statement: ir.Statement) -> bool:
         """Whether the last stage's shader can bind what the statement needs too."""
         held = self.stages[-1].buffers
-        both = held | Effects([statement]).accesses.keys()
+        both = held | self._buffers_of(statement)
         if not held or both == held or any(buffer.space == "local" for buffer in held):
             return True
         return len(both) <= self._bindings and len({buffer.memory for buffer in both}) == len(both)
@@ -178,7 +214,7 @@ class Stages:
                 self._homes[thing] = ir.const(ir.I32, self.words)
                 self.words += word_count(thing.type)
         if self.words > memory.TEMPORARY_WORDS:
-            raise Declined(f"more than {memory.TEMPORARY_WORDS} numbers pass between its loops")
+            raise Declined(f"more than {memory.TEMPORARY_WORDS:,} numbers and slots pass between its loops")
 
     def address_of(self, var: ir.Var) -> int:
         return int(ir.number_of(self._homes[var]) or 0)
@@ -211,6 +247,20 @@ class Stages:
             ]
             code += self.fetch([ir.If(condition, block + spills)])
         return code
+
+
+def _is_single(load: ir.Load) -> bool:
+    """Whether it reads a fixed place in an array of one element, which is safe on any path."""
+    is_fixed = all(isinstance(each, ir.Const) for each in ir.inputs(load))
+    return is_fixed and load.buffer.space == "storage" and load.buffer.shape == (ir.ONE,)
+
+
+class _WithoutLoads(ir.Rewriter):
+    """Leaves out the loads for which its mapping already has a value."""
+
+    def statement(self, statement: ir.Statement) -> None:
+        if not (isinstance(statement, ir.Load) and statement in self.mapping):
+            super().statement(statement)
 
 
 class _Router(ir.Rewriter):
