@@ -15,7 +15,7 @@ from treadle import ir
 from treadle.artifact import tags
 from treadle.artifact.fields import Damage, Fields, Record, number_field, require, scalar_tag
 from treadle.errors import Span
-from treadle.ir.primitives import PRIMITIVES
+from treadle.ir.primitives import is_well_typed
 
 MOST_CALLERS = 128
 
@@ -67,16 +67,7 @@ def read_pure(kind: str, fields: Fields, values: Sequence[ir.Value]) -> ir.Value
     if kind == "constant":
         return ir.const(type := fields.scalar(), fields.number(type))
     name, type, args = fields.choice(tags.OPERATIONS), fields.scalar(), fields.choices(values)
-    primitive, chooser = PRIMITIVES[name], {"select": ir.BOOL, "pick": ir.I32}.get(name)
-    operands = args[1:] if chooser else args
-    require(operands and primitive.arity in (0, len(args)), f"`{name}` has the wrong number of operands")
-    source = operands[0].type
-    if name == "bitcast":
-        gives = type.size == source.size and type is not ir.BOOL
-    else:
-        gives = name == "cast" or type is (ir.BOOL if primitive.compares else source)
-    takes = source.dtype.kind in primitive.kinds and all(each.type is source for each in operands)
-    require(gives and takes and chooser in (None, args[0].type), f"`{name}` has operands of the wrong type")
+    require(is_well_typed(name, type, [arg.type for arg in args]), f"`{name}` has operands of the wrong type")
     made = ir.op(name, *args, type=type, fast=fields.flag())
     return ir.cast(args[0], type) if name == "cast" and type is ir.BOOL else made
 

@@ -116,15 +116,6 @@ def _offsets(offset: ir.Value) -> tuple[int, int, int]:
     return found[offset]
 
 
-def _check_atomic(atomic: ir.Atomic) -> None:
-    arity = {"load": 0, "compare_exchange": 2}.get(atomic.operation, 1)
-    suits = atomic.operation == "add" if atomic.storage.is_float else atomic.storage.size >= 4
-    require(
-        suits and len(atomic.operands) == arity and atomic.buffer.space != "local",
-        f"an atomic `{atomic.operation}` does not suit `{atomic.buffer.name}`",
-    )
-
-
 def _is_ticket(index: ir.Value) -> bool:
     return isinstance(index, ir.Atomic) and index.operation == "add" and index.operands == (ir.ONE,)
 
@@ -147,17 +138,13 @@ class _Guard(ir.Rewriter):
                 self._access(statement)
                 return
             case ir.Fresh():
-                require(statement.buffer.space == "local", "only a local array can be made fresh")
                 _check_buffer(statement.buffer)
             case ir.Bound():
-                is_typed = statement.index.type.is_int and statement.extent.type is ir.I32
-                require(is_typed, "an index or an extent is no integer")
                 if not self._is_length(statement.extent):
                     self._check(statement.extent >= 0, statement.site)
             case ir.For() | ir.Loop():
                 require(statement.mode == "plain" or not self._launch, "an entry has a parallel loop")
                 if isinstance(statement, ir.For):
-                    require(statement.index.type.is_int, "a range is not of integers")
                     site = ir.Site(0, ValueError, "the step of a range must not be 0", statement.span)
                     self._check(ir.op("ne", statement.step, 0), site)
             case ir.Barrier():
@@ -176,15 +163,12 @@ class _Guard(ir.Rewriter):
         buffer, storage = access.buffer, access.storage
         _check_buffer(buffer)
         require(self._launch or buffer.space != "shared", "shared memory is used outside an entry")
-        require(buffer.unit in (None, storage), f"`{buffer.name}` is used as another type than it has")
         low, high, step = _offsets(access.offset)
         require(
             low >= 0 and high + storage.size <= buffer.itemsize,
             f"an offset is past its element of `{buffer.name}`",
         )
         require(step % storage.size == buffer.itemsize % storage.size == 0, "an offset is not aligned")
-        if isinstance(access, ir.Atomic):
-            _check_atomic(access)
         is_reserved = isinstance(access, ir.Store) and access.reserved
         if is_reserved:
             require(all(map(_is_ticket, access.indices)), "a store claims a slot that no counter gave it")
