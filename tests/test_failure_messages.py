@@ -115,6 +115,46 @@ def test_code_before_between_and_after_loops(tier):
             steps(keys_with(changes), zeros(6), zeros(20))
 
 
+def test_large_reductions_and_scatters(compute_tier):
+    @td.kernel
+    def total(keys: Array[i32], bins: Array[i32], scatters: bool):
+        found = 0
+        if scatters:
+            for i in range(len(keys)):
+                bins[keys[i]] += 1
+        else:
+            for i in range(len(keys)):
+                found += bins[keys[i]]
+        return found
+
+    keys = keys_with({500_003: 11, 500_004: 12, 500_300: 13, 599_999: 14}, 600_000)
+    for scatters in (False, True):
+        with shows(11, 9):
+            total(keys, zeros(9), scatters)
+
+
+def test_checks_that_webgl2_draws_in_parts(webgl2, monkeypatch):
+    monkeypatch.setattr("treadle.drivers.webgl2.launch._CHECKS_AT_ONCE", 512)
+    with shows(11, 9):
+        two_lines(zeros(), keys_with({1500: 11, 2900: 12}), keys_with({3: N}), zeros((4, 9)), zeros())
+
+
+def test_more_reports_than_one_submission_has_room_for(webgpu, monkeypatch):
+    @td.kernel
+    def look_up(table: Array[i32], key: i32, out: Array[i32]):
+        out[0] = table[key]
+
+    monkeypatch.setattr("treadle.passes.gpu.memory.LAUNCH_FAULT_WORDS", 300)
+    table, outs = td.zeros(3, i32), [td.zeros(1, i32) for _ in range(12)]
+    with td.trace() as report:
+        for key, out in enumerate(outs, 3):
+            look_up(table, key, out)
+    assert report.submissions >= 2
+    for key, out in enumerate(outs, 3):
+        with shows(key, 3):
+            out.read()
+
+
 def test_a_loop_that_runs_in_order(cpu):
     @td.kernel
     def running(x: Array[i32]):
@@ -322,6 +362,18 @@ def test_a_message_is_evaluated_only_if_its_check_fails(tier):
         check(keys_with({1: 1}), np.int32([41, 42]), out)
     with shows(2, 2):
         check(keys_with({2: 1}), np.int32([41, 42]), out)
+
+
+def test_a_number_with_no_width_is_shown_as_wide_as_it_is_computed(compute_tier):
+    @td.kernel
+    def check(out: Array[i64], scale: Array[f64]):
+        for i in range(len(out)):
+            square, share = i * i, i / 3
+            out[i] = square
+            scale[i] *= share
+            assert i < 99_998, f"{square} and {share}"
+
+    fails_as_python_does(check, zeros(100_000, np.int64), zeros(100_000, np.float64))
 
 
 @td.struct

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.frontend import access, expressions
+from treadle.frontend import access, expressions, weak
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
 from treadle.frontend.values import Closure, Data, Guarded, Named, Partial, View, shown
@@ -37,6 +37,8 @@ _Pieces = list[str | _Number]
 
 def check(b: Builder, condition: ir.Value, error: type[Exception], message: ast.expr) -> None:
     """Fails unless the condition holds. As in Python, the message is evaluated only if it fails."""
+    if condition is ir.TRUE:
+        return
     evaluation: ir.Block = []
     scope = dict(b.frame.scope)
     pieces = b.within(evaluation, lambda: _text(b, message))
@@ -52,8 +54,6 @@ def check(b: Builder, condition: ir.Value, error: type[Exception], message: ast.
     if len(fields) > ir.MOST_FIELDS:
         problem = f"a message can show {ir.MOST_FIELDS} run-time numbers, and this one has {len(fields)}"
         raise b.error(problem, "Show fewer of them.", message)
-    if condition is ir.TRUE:
-        return
     if condition is ir.FALSE or all(isinstance(each, ir.Get) for each in evaluation):
         b.out += evaluation
     else:
@@ -193,10 +193,12 @@ def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node:
         raise b.error("a format must be known at compile time", "Write its width and precision out.", node)
     try:
         if isinstance(value, Data) and isinstance(value.type, NumberType):
-            field = ir.Field(0, value.leaf.type, spec, bool(conversion))
+            # Showing a weak number gives it no width, so it appears as wide as it is computed anyway.
+            leaf = weak.leaf_for(b, "comparison", value)
+            field = ir.Field(0, leaf.type, spec, bool(conversion))
             field.validate()
-            known = ir.number_of(value.leaf)
-            return [_Number(value.leaf, spec, field.as_text) if known is None else field.text(known)]
+            known = ir.number_of(leaf)
+            return [_Number(leaf, spec, field.as_text) if known is None else field.text(known)]
         if isinstance(value, _Text):
             pieces = value.pieces
         elif isinstance(value, (Data, tuple)):

@@ -39,19 +39,31 @@ def uniforms_of(function: ir.Function) -> tuple[ir.Param, ...]:
     return (*function.params, memory.FAULT_BASE, OPAQUE_ZERO)
 
 
+def _ordered(function: ir.Function) -> ir.Function:
+    """A stage whose failures are ordered by pixel, if the pixel alone decides what a fragment reports."""
+    if set(VARYING).isdisjoint(ir.leaves(ir.roots(function.body))):
+        return replace(function, body=positioned(function.body, (ROW, COLUMN), (_WIDEST,)))
+    return _Untied().function(function)
+
+
+class _Untied(ir.Rewriter):
+    """A mesh's fragments have no order, so among the checks of one line the earliest decides."""
+
+    def statement(self, statement: ir.Statement) -> None:
+        changes = {"site": statement.site._replace(tied=0)} if isinstance(statement, ir.Check) else {}
+        self.emit(self.copy(statement, **changes))
+
+
 def _flattened(
     function: ir.Function, target: Target, reporter: Reporter | None
 ) -> tuple[ir.Function, Target]:
-    body = function.body
-    if reporter and set(VARYING).isdisjoint(ir.leaves(ir.roots(body))):
-        # Only without a varying does the pixel alone decide what a fragment reports.
-        body = positioned(body, (ROW, COLUMN), (_WIDEST,))
-    made = replace(function, params=uniforms_of(function), body=flatten_checks(body, reporter))
+    made = replace(function, params=uniforms_of(function), body=flatten_checks(function.body, reporter))
     return made, target._replace(cuts_loops=target.cuts_loops and bool(reporter))
 
 
 def stage_shader(function: ir.Function, target: Target, *, reports: bool) -> Shader:
     """For WebGPU. Raises `Declined`."""
+    function = _ordered(function) if reports else function
     faults, views = FaultLayout(function, runs_once=False), {**memory.own_views(), OUTPUTS: OUTPUTS}
     function, target = _flattened(function, target, faults if reports else None)
     return finish_shader(function, (1, 1, 1), views, target, faults, OUTPUTS)
@@ -66,7 +78,7 @@ def gl_stage(function: ir.Function, target: Target) -> Fragment:
 
 def gl_checks(function: ir.Function, target: Target) -> Fragment | None:
     """A fragment stage that gives only its fault. None if it cannot fail."""
-    function, target = _flattened(function, target, Answerer())
+    function, target = _flattened(_ordered(function), target, Answerer())
     may_be_cut = target.cuts_loops and may_run_long(function.body)
     return finish_fragment(_WithoutOutputs(keep_work=may_be_cut).function(function), target)
 
