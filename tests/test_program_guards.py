@@ -495,6 +495,36 @@ def test_a_method_called_add_is_no_log(cpu):
         assert out.read()[0] == adder.scale
 
 
+def test_a_counter_that_only_a_helper_or_a_kernel_reads(cpu):
+    count, state, rows = 0, {"time": 0}, [Options(0.0)]
+    row = rows[0]
+
+    @td.kernel
+    def stores_count(out: Array[f32]) -> None:
+        out[0] = count
+
+    def stores_time(out):
+        store(out, state["time"])
+
+    def counts(out):
+        nonlocal count
+        count += 1
+        stores_count(out)
+
+    def ticks(out):
+        state["time"] += 1
+        stores_time(out)
+
+    def changes_an_alias(out):
+        rows[0].scale += 1
+        store(out, row.scale)
+
+    for program in map(td.program, (counts, ticks, changes_an_alias)):
+        for expected in (1, 2, 3):
+            program(out := np.zeros(1, f32))
+            assert out[0] == expected
+
+
 class Colour(enum.Enum):
     RED = 1.0
 

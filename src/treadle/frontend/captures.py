@@ -53,6 +53,11 @@ class Captures:
     def is_empty(self) -> bool:
         return not (self._entries or self._attributes or self._lists or self._arrays)
 
+    def places(self) -> set[tuple[int, Any]]:
+        """What was read, by its owner's address and its key, which is None for a whole list or array."""
+        keyed = ((id(owner), key) for owner, key, _ in (*self._entries, *self._attributes))
+        return {*keyed, *((id(whole), None) for whole, _ in (*self._lists, *self._arrays))}
+
     def function(self, function: FunctionType) -> None:
         """One that is about to be translated."""
         if _is_treadles(function.__globals__):

@@ -88,7 +88,17 @@ class Incomparable:
         return False
 
 
-Guard = Entry | Attribute | Members | State | Translation | Incomparable
+@dataclass(frozen=True, eq=False, slots=True)
+class Outdated:
+    """The recording changed something before that had a guard. This never holds, but the next one's will."""
+
+    name: str
+
+    def holds(self) -> bool:
+        return False
+
+
+Guard = Entry | Attribute | Members | State | Translation | Incomparable | Outdated
 
 
 def attribute_of(owner: Any, key: str) -> Any:
@@ -122,6 +132,10 @@ class Guards:
             for g in guards
             if not isinstance(g, (Entry, Attribute, Members))
         ]
+
+    def changed(self) -> Guard | None:
+        """The first that is broken, among those that can hold at all."""
+        return first_broken(each for each in self.all if not isinstance(each, (Incomparable, Outdated)))
 
     def hold(self) -> bool:
         """Nearly every value is still the very same object, which is tested here with no call."""

@@ -34,7 +34,8 @@ _SYSTEM = {
 }
 """The standard library's native modules whose results do not follow from their arguments."""
 _EXCEPTIONS = {
-    **dict.fromkeys(["sleep", "fspath", "getpid", "cpu_count", "sched_getaffinity", "_path_normpath"]),
+    **dict.fromkeys(["sleep", "fspath", "getpid", "cpu_count", "sched_getaffinity"]),
+    **dict.fromkeys(["_path_normpath", "_path_splitroot", "_path_splitroot_ex"]),
     **dict.fromkeys(["write", "writelines", "flush", "isatty", "getvalue", "text_encoding"]),
     "urandom": "a random generator",
 }

@@ -13,13 +13,15 @@ import gc
 import os
 import random
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from treadle.frontend import Captures
 from treadle.recording import libraries
 from treadle.recording.bytecode import is_storing, nested_in
-from treadle.recording.guards import Guard, Incomparable, State, first_broken
+from treadle.recording.guards import Guard, Guards, Incomparable, Outdated, State, Translation, first_broken
+from treadle.recording.logs import Logs
 from treadle.recording.reach import Reach
 from treadle.runtime import deferral
 
@@ -88,9 +90,10 @@ class Observer:
         self._roles: dict[FrameType, _Role] = {}
         self._seen: dict[int, CodeType] = {}
         """The code that has run, and the code inside it, whose closures the recording itself makes."""
-        self._ignored: dict[int, Collection[str]] = {}
-        """For the code of each program, the captured variables that it only adds to."""
-        self._programs: list[tuple[FunctionType, CodeType]] = []
+        self._programs: dict[int, tuple[FunctionType, Logs]] = {}
+        """By the address of the rewritten code of each program, and of the functions inside it."""
+        self._misjudged_logs = False
+        self._translations: dict[int, Captures] = {}
         self._generators: list[State] = []
         self._natives: set[tuple[Any, ...]] = set()
 
@@ -116,13 +119,12 @@ class Observer:
         finally:
             _set_profiler(previous)
 
-    def expect(self, function: FunctionType, rewritten: CodeType, written_only: Collection[str]) -> None:
+    def expect(self, function: FunctionType, rewritten: CodeType, logs: Logs) -> None:
         """A program is about to run as `rewritten`, with the closure of its function."""
         with self.paused():
-            self._programs.append((function, rewritten))
             for code in (rewritten, *nested_in(rewritten)):
-                self._seen[id(code)], self._ignored[id(code)] = code, written_only
-            self.captured.enter_closures(function.__code__, written_only)
+                self._seen[id(code)], self._programs[id(code)] = code, (function, logs)
+            self.captured.enter_closures(function.__code__, logs.names)
             for region in self._regions:
                 region.enter_closures(function.__code__)
 
@@ -136,9 +138,9 @@ class Observer:
                 region.add(value, name)
             for name, cell in cells.items():
                 region.add_cell(cell, name)
-            frame = next((each for each in reversed(self._roles) if id(each.f_code) in self._ignored), None)
+            frame = next((each for each in reversed(self._roles) if id(each.f_code) in self._programs), None)
             if frame:
-                function = next(each for each, code in self._programs if _holds(code, frame.f_code))
+                function = self._programs[id(frame.f_code)][0]
                 region.add(function, function.__name__)
                 region.enter_closures(function.__code__)
                 variables = {key: each for key, each in frame.f_locals.items() if "_treadle_" not in key}
@@ -156,13 +158,27 @@ class Observer:
     def change_in(self, region: Region) -> Guard | None:
         """The guard of something that has changed since the region began, if anything has."""
         with self.paused():
-            return first_broken(each for each in region.guards if not isinstance(each, Incomparable))
+            return Guards(region.guards).changed()
+
+    def add_translation(self, captures: Captures) -> None:
+        if not captures.is_empty:
+            self._translations[id(captures)] = captures
 
     def guards(self) -> list[Guard]:
-        """An iterator or generator that the recording advanced would have to advance at each replay."""
+        """Once the recording has ended."""
+        # An iterator or generator that the recording advanced would have to advance at each replay.
         streams = self.captured.streams | dict.fromkeys(self._generators, "a random generator")
-        advanced = [Incomparable(each.name, what) for each, what in streams.items() if first_broken([each])]
-        return [*advanced, *self.captured.guards]
+        found: list[Guard] = [
+            Incomparable(each.name, what) for each, what in streams.items() if first_broken([each])
+        ]
+        places = self.captured.places().union(*(each.places() for each in self._translations.values()))
+        objects = self.captured.addresses() | {address for address, _ in places}
+        for logs in {logs for _, logs in self._programs.values()}:
+            self._misjudged_logs |= logs.drop_those_read(places, objects)
+        if self._misjudged_logs:
+            found.append(Outdated("a variable that was taken for a log"))
+        translations = (Translation("a kernel's captures", each) for each in self._translations.values())
+        return [*found, *self.captured.guards, *translations]
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         """Python calls this for every call and return, so it must be quick to pass over Treadle's own."""
@@ -194,9 +210,8 @@ class Observer:
             if code.co_freevars and id(code) not in self.captured.code:
                 self._find_closures(code)
             self._seen.update((id(each), each) for each in (code, *nested_in(code)))
-        if self._is_hidden_reader(frame):
-            self._stop_ignoring()
-        ignored = self._ignored.get(id(code), ())
+        self._check_logs(frame)
+        ignored = self._programs[id(code)][1].names if id(code) in self._programs else ()
         is_reflective = self.captured.announce(code, frame.f_globals, variables, ignored)
         for region in self._regions:
             region.announce(code, frame.f_globals, variables)
@@ -208,23 +223,17 @@ class Observer:
             if type(each) is FunctionType:
                 self._add(each, code.co_name)
 
-    def _is_hidden_reader(self, frame: FrameType) -> bool:
-        """Whether `x.add(...)`, `x.append(...)` or `x.y = ...` in a program turns out to run a method."""
+    def _check_logs(self, frame: FrameType) -> None:
+        """If `x.add(...)`, `x.append(...)` or `x.y = ...` in a program runs a method, `x` is no log."""
         caller = frame.f_back
-        if not (caller and self._ignored.get(id(caller.f_code))):
-            return False
+        if not (caller and id(caller.f_code) in self._programs):
+            return
+        logs = self._programs[id(caller.f_code)][1]
         owner, _, name = frame.f_code.co_qualname.rpartition(".")
-        is_method = bool(owner) and not owner.endswith("<locals>")
-        return is_method and (name in ("add", "append") or is_storing(caller.f_code, caller.f_lasti))
-
-    def _stop_ignoring(self) -> None:
-        for function, rewritten in self._programs:
-            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-            for name in self._ignored[id(rewritten)]:
-                if name in cells:
-                    self.captured.add_cell(cells[name], name)
-                elif name in function.__globals__:
-                    self.captured.add_global(function.__globals__, name)
+        is_method = owner and not owner.endswith("<locals>") and frame.f_code.co_argcount
+        if is_method and (name in ("add", "append") or is_storing(caller.f_code, caller.f_lasti)):
+            receiver = frame.f_locals.get(frame.f_code.co_varnames[0])
+            self._misjudged_logs |= logs.drop_those_read((), [id(receiver)])
 
     def _library_call(self, frame: FrameType, role: _Role) -> None:
         assert frame.f_back
@@ -288,10 +297,6 @@ class Observer:
     def _expose(self, values: list[Any]) -> None:
         for reach in (self.captured, *self._regions):
             reach.expose(values)
-
-
-def _holds(outer: CodeType, code: CodeType) -> bool:
-    return any(each is code for each in (outer, *nested_in(outer)))
 
 
 def _set_profiler(profiler: Any) -> None:

@@ -64,7 +64,7 @@ def _recording_for(plan: Plan) -> Recording:
     recording, subject = plan._recording, plan._invocation.subject
     if not recording.is_for_one_tier:
         return recording
-    if not recording.is_current():
+    if recording.guards.changed():
         raise ValueError(f"something that {subject} captures has changed since its plan was made; plan again")
     try:
         return recording.again(plan._invocation)

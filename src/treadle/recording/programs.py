@@ -22,8 +22,8 @@ from treadle.lang.types import WeakType, scalar_type
 from treadle.recording import arenas, control, hints, rewriting
 from treadle.recording.deferred import defer
 from treadle.recording.invocations import Invocation, annotated, is_host_array
+from treadle.recording.logs import Logs
 from treadle.recording.plans import Plan
-from treadle.recording.portable import large_webgpu
 from treadle.recording.recorders import ProgramRecorder, author_span, recorder_now
 from treadle.recording.recordings import Recording, detached, on_the_host
 from treadle.runtime import deferral, queue
@@ -88,8 +88,8 @@ class Program(Decorated):
         return rewriting.rewritten(self.__wrapped__, control)
 
     @functools.cached_property
-    def _written_only(self) -> frozenset[str]:
-        return rewriting.written_only(self.__wrapped__)
+    def _logs(self) -> Logs:
+        return Logs(self.__wrapped__)
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if not kwargs and len(args) == self._arity:
@@ -105,7 +105,7 @@ class Program(Decorated):
         )  # type: ignore[arg-type, unused-ignore]
         if recorder := recorder_now():
             with recorder.unobserved():
-                recorder.observer.expect(self.__wrapped__, self._rewritten.__code__, self._written_only)
+                recorder.observer.expect(self.__wrapped__, self._rewritten.__code__, self._logs)
         try:
             return self._rewritten(*bound.args, **bound.kwargs)
         except NameError as error:
@@ -141,6 +141,8 @@ class Program(Decorated):
             except _NeedsWebGPU as error:
                 if "webgpu" not in error.reasons or isinstance(driver_for("webgpu", current()), Driver):
                     raise
+                from treadle.recording.portable import large_webgpu
+
                 with overriding({"prefer": ("webgpu",), "device": large_webgpu()}):
                     chosen = self._record(invocation, current())
             return Plan(*chosen, invocation, self._parameters)

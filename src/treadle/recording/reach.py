@@ -89,6 +89,13 @@ class Reach:
     def knows(self, value: Any) -> bool:
         return id(value) in self._reached
 
+    def places(self) -> set[tuple[int, Any]]:
+        """Each entry and attribute that has a guard, by its owner's address and its key."""
+        return set(self._guarded)
+
+    def addresses(self) -> set[int]:
+        return set(self._reached)
+
     def add(self, value: Any, name: str) -> None:
         self._pending.append((value, name, False))
         self._drain()
@@ -280,7 +287,7 @@ class Reach:
         if isinstance(value, Resident):
             self._attribute(value, "_key", name, reaches=False)
         elif isinstance(function := _namespace_of(value).get("__wrapped__"), FunctionType):
-            is_program = hasattr(type(value), "_written_only")
+            is_program = hasattr(type(value), "_logs")
             parts = (function.__defaults__, function.__kwdefaults__, function if is_program else None)
             self._pending += ((each, name, False) for each in parts)
         elif hasattr(type(value), "_host_state"):

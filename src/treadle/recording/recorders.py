@@ -19,7 +19,6 @@ from treadle.graph.nodes import Birth, Call, Input, Node, Opaque, Section
 from treadle.graph.recorder import NodeRecorder
 from treadle.graph.symbols import evaluator, standardised
 from treadle.lang.types import TupleType, ValueType, scalar_type
-from treadle.recording.guards import Translation
 from treadle.recording.observers import Observer
 from treadle.runtime import deferral, host_arrays
 from treadle.runtime.calls import Operands
@@ -69,7 +68,6 @@ class ProgramRecorder(NodeRecorder):
         """Of device loops and branches."""
         self.marks: set[Any] = set()
         self.observer = Observer()
-        self.translations: dict[int, Translation] = {}
         self.pinned: dict[Input, Any] = {}
         """The arguments whose present values the recording relies on."""
         self.births: dict[Cell, int] = {}
@@ -195,8 +193,7 @@ class ProgramRecorder(NodeRecorder):
         return copy(resident)
 
     def depends_on(self, captures: Captures) -> None:
-        if not captures.is_empty:
-            self.translations[id(captures)] = Translation("a kernel's captures", captures)
+        self.observer.add_translation(captures)
 
     def unobserved(self) -> contextlib.AbstractContextManager[None]:
         return self.observer.paused()

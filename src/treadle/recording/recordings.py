@@ -140,7 +140,7 @@ class Recording:
         self._marks = list(recorder.marks)
         self._may_have_read = observer.captured.attribute_test()
         self._extras = self._read_among(extras)
-        self.guards = Guards([*observer.guards(), *recorder.translations.values()])
+        self.guards = Guards(observer.guards())
         self._pinned = [(graph.inputs.index(each), number) for each, number in recorder.pinned.items()]
 
     def _record(

@@ -73,19 +73,28 @@ def _bound(nodes: Iterable[ast.AST]) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def written_only(function: FunctionType) -> frozenset[str]:
-    """The names that the function only adds to, as in `log.append(x)` or `calls[0] += 1`."""
+def written_only(function: FunctionType) -> dict[str, int]:
+    """The names that the function only adds to, as in `log.append(x)` or `calls[0] += 1`.
+
+    With each comes how many steps lead from the variable to the farthest object that is changed: 0 for
+    `count += 1`, 1 for the two above, and 2 for `rows[0].time += 1`.
+    """
     nodes = list(ast.walk(source.definition(function).node))
-    harmless: set[ast.AST] = set()
+    steps: dict[ast.AST, int] = {}
     for node in nodes:
         place: Any = node if isinstance(getattr(node, "ctx", None), ast.Store) else None
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             place = node.value.func if getattr(node.value.func, "attr", "") in ("append", "add") else None
+        count = 0
         while isinstance(place, (ast.Attribute, ast.Subscript)):
-            place = place.value
-        harmless.add(place)
+            place, count = place.value, count + 1
+        steps[place] = count
     names = [node for node in nodes if isinstance(node, ast.Name)]
-    return frozenset(node.id for node in names) - {node.id for node in names if node not in harmless}
+    read = {node.id for node in names if node not in steps}
+    return {
+        node.id: steps[node]
+        for node in sorted((each for each in names if each.id not in read), key=steps.__getitem__)
+    }
 
 
 def rewritten(function: FunctionType, control: object) -> FunctionType:

@@ -40,6 +40,9 @@ class _Retargeting(frontend.Captures):
         """A translation for another tier may still be added."""
         return False
 
+    def places(self) -> set[tuple[int, Any]]:
+        return {place for part in self.parts for place in part.places()}
+
     def unchanged(self) -> bool:
         return all(map(frontend.Captures.unchanged, self.parts))
 
