@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from operator import is_
+from collections.abc import Callable
+from operator import is_, methodcaller
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from treadle.lang.vectors import Shaped
 
 MISSING: Any = object()
+_BYTES = methodcaller("tobytes")
 
 
 def same(new: Any, old: Any) -> bool:
@@ -19,10 +21,10 @@ def same(new: Any, old: Any) -> bool:
         return True
     if type(new) is not type(old):
         return False
+    if isinstance(old, (bytes, int, str, frozenset)):
+        return bool(new == old)
     if isinstance(old, (float, complex, range)):
         return repr(new) == repr(old)
-    if isinstance(old, (int, str, bytes, frozenset)):
-        return bool(new == old)
     if isinstance(old, (np.generic, Shaped)):
         return new.dtype == old.dtype and bool(np.asarray(new).tobytes() == np.asarray(old).tobytes())
     if isinstance(old, (tuple, list)):
@@ -36,33 +38,41 @@ def _is_treadles(namespace: dict[Any, Any]) -> bool:
 
 
 class Captures:
-    """Each method reads something and notes what it saw.
-
-    Treadle's own modules and functions never change, so what is read from them is not noted. That leaves
-    nothing to test for most of the kernels behind operations and tensors.
-    """
+    """Each method reads something and notes what it saw."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[int, object]] = set()
         self._entries: list[tuple[dict[Any, Any], Any, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
         self._lists: list[tuple[list[Any], tuple[Any, ...]]] = []
-        self._arrays: list[tuple[Any, bytes]] = []
+        self._results: list[tuple[Any, Callable[[Any], Any], Any]] = []
+        self._own: set[int] = set()
+        """The addresses of Treadle's own functions, and of their closures' cells."""
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self._entries or self._attributes or self._lists or self._arrays)
+    def from_outside(self) -> Captures | None:
+        """Without what was read from Treadle's own modules and functions, which users do not change.
+
+        That leaves nothing for most of the kernels behind operations and tensors, of which a program may call
+        dozens.
+        """
+        made = Captures()
+        made._entries = [each for each in self._entries if not _is_treadles(each[0])]
+        made._attributes = [each for each in self._attributes if not self._is_own(each[0])]
+        made._lists, made._results = self._lists, self._results
+        return made if made.places() else None
+
+    def _is_own(self, owner: object) -> bool:
+        return id(owner) in self._own or (isinstance(owner, ModuleType) and _is_treadles(vars(owner)))
 
     def places(self) -> set[tuple[int, Any]]:
-        """What was read, by its owner's address and its key, which is None for a whole list or array."""
+        """What was read, by its owner's address and its key, which is None for a whole object."""
         keyed = ((id(owner), key) for owner, key, _ in (*self._entries, *self._attributes))
-        return {*keyed, *((id(whole), None) for whole, _ in (*self._lists, *self._arrays))}
+        return {*keyed, *((id(each[0]), None) for each in (*self._lists, *self._results))}
 
     def function(self, function: FunctionType) -> None:
         """One that is about to be translated."""
         if _is_treadles(function.__globals__):
-            self._seen.update((id(cell), "cell_contents") for cell in function.__closure__ or ())
-            self._seen.update((id(function), name) for name in ("__code__", "__defaults__", "__kwdefaults__"))
+            self._own.update(map(id, (function, *(function.__closure__ or ()))))
         self.attribute(function, "__code__")
 
     def _is_new(self, owner: object, key: object) -> bool:
@@ -73,13 +83,13 @@ class Captures:
     def entry(self, mapping: dict[Any, Any], key: object) -> Any:
         """A global or another item of a dict, or `MISSING`."""
         value = mapping.get(key, MISSING)
-        if self._is_new(mapping, (key,)) and not _is_treadles(mapping):
+        if self._is_new(mapping, (key,)):
             self._entries.append((mapping, key, value))
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
         value = getattr(owner, name)
-        if self._is_new(owner, name) and not (isinstance(owner, ModuleType) and _is_treadles(vars(owner))):
+        if self._is_new(owner, name):
             self._attributes.append((owner, name, value))
         return value
 
@@ -97,9 +107,15 @@ class Captures:
 
     def components(self, array: Any) -> Any:
         """A vector or matrix, which may be changed in place."""
-        if self._is_new(array, None):
-            self._arrays.append((array, array.tobytes()))
+        self.result(_BYTES, array)
         return array
+
+    def result(self, function: Callable[[Any], Any], value: object) -> Any:
+        """What a function, such as `bool`, makes of an object that may be changed in place."""
+        found = function(value)
+        if self._is_new(value, function):
+            self._results.append((value, function, found))
+        return found
 
     def unchanged(self) -> bool:
         """Whether translating again would give the same function. This runs at every call."""
@@ -110,9 +126,12 @@ class Captures:
             for owner, name, old in self._attributes:
                 if getattr(owner, name) is not old and not same(getattr(owner, name), old):
                     return False
+            for value, function, old in self._results:
+                if not same(function(value), old):
+                    return False
         except Exception:  # Translating again will show the error at its line.
             return False
         for items, old in self._lists:
             if len(items) != len(old) or not (all(map(is_, items, old)) or same(tuple(items), old)):
                 return False
-        return not self._arrays or all(array.tobytes() == old for array, old in self._arrays)
+        return True

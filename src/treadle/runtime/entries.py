@@ -35,10 +35,9 @@ class _Retargeting(frontend.Captures):
     def __init__(self) -> None:
         self.parts: list[frontend.Captures] = []
 
-    @property
-    def is_empty(self) -> bool:
-        """A translation for another tier may still be added."""
-        return False
+    def from_outside(self) -> frontend.Captures:
+        """All of it, since a translation for another tier may still be added."""
+        return self
 
     def places(self) -> set[tuple[int, Any]]:
         return {place for part in self.parts for place in part.places()}
