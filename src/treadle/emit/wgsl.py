@@ -25,7 +25,6 @@ _BUILTINS = {
     "global_id": "global_invocation_id",
     "local_id": "local_invocation_id",
     "group_id": "workgroup_id",
-    "num_groups": "num_workgroups",
 }
 
 

@@ -64,7 +64,7 @@ class _AgreeingEmitter(WgslEmitter):
         return all(
             isinstance(leaf, (ir.Const, ir.Param))
             or leaf in self._in_step
-            or (isinstance(leaf, ir.Builtin) and leaf.name in ("group_id", "num_groups"))
+            or (isinstance(leaf, ir.Builtin) and leaf.name == "group_id")
             or (
                 isinstance(leaf, ir.Load)
                 and leaf.buffer in self._constant

@@ -162,7 +162,7 @@ ONE: Value = const(I32, 1)
 
 
 def builtin(name: str, axis: int = 0, type: ScalarType = I32) -> Value:
-    """`global_id`, `local_id`, `group_id`, `num_groups`, or another that the shader's stage has."""
+    """`global_id`, `local_id`, `group_id`, or another that the shader's stage has."""
     return _interned.setdefault((name, axis), Builtin(name, axis, type))
 
 

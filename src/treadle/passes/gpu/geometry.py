@@ -69,7 +69,7 @@ def _row_length(tile: int) -> int:
     return max(_SHORTEST_ROW, math.ceil(ir.I32.highest / (tile * MAX_GROUPS)))
 
 
-def folded(count: ir.Value, tile: int = 1) -> tuple[ir.Value, ir.Value]:
+def folded(count: ir.Value, tile: int) -> tuple[ir.Value, ir.Value]:
     """Two extents within `MAX_GROUPS` that launch `count` workgroups, or up to one row more."""
     fits, length = count <= MAX_GROUPS, _row_length(tile)
     return ir.select(fits, count, length), ir.select(fits, ir.ONE, ceil_div(count, length))
