@@ -13,7 +13,7 @@ import glcontext
 import moderngl
 
 from treadle.drivers.base import Driver, PendingFault, quiet_probing
-from treadle.drivers.webgl2.mesa import loading_drivers_locally
+from treadle.drivers.mesa import loading_drivers_locally
 from treadle.drivers.webgl2.thread import GlThread
 from treadle.emit.glsl import UNIFORM_BLOCK, VERSION, sampler_name
 from treadle.errors import Declined, DeviceError
@@ -180,7 +180,6 @@ def _create_egl(device: int) -> tuple[Any, Any]:
     return _create(device_index=device, libgl="libGL.so.1", libegl="libEGL.so.1")
 
 
-@loading_drivers_locally()
 def _open_egl() -> tuple[Any, Any]:
     """The first hardware device that opens, or else the first that does."""
     if os.environ.get("GLCONTEXT_DEVICE_INDEX"):
@@ -202,7 +201,7 @@ def _open_egl() -> tuple[Any, Any]:
 def _open() -> tuple[Any, Any]:
     has_egl = sys.platform not in ("darwin", "win32", "cygwin")
     try:
-        with quiet_probing():
+        with quiet_probing(), loading_drivers_locally():
             return _open_egl() if has_egl else _create()
     except Exception as error:  # glcontext raises nothing more specific.
         remedy = "libEGL and libGL with a driver for them" if has_egl else "a graphics driver"

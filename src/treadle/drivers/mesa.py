@@ -12,6 +12,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +72,9 @@ def _slots_of(function: Any) -> list[_Slot]:
 @contextlib.contextmanager
 def loading_drivers_locally() -> Iterator[None]:
     """Within it, Mesa loads its drivers with `RTLD_LOCAL`. No other library's calls are affected."""
+    if sys.platform != "linux":
+        yield
+        return
     real, local = _dlopens()
     slots = _slots_of(real)
     try:
