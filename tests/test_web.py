@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import math
-import os
+import random
 import runpy
 
 import numpy as np
@@ -15,9 +15,10 @@ from PIL import Image
 
 import treadle as td
 from tests.browsers import page_on
+from tests.fuzzing import load, oracle
+from tests.fuzzing.programs import Program
 from tests.processes import ROOT
 from tests.samples import inner, norm2, saxpy, xpby
-from tests.test_fuzz_programs import case
 from treadle import Array, f32, f64, i32, linalg, vec2, vec4
 from treadle.web import build
 
@@ -140,10 +141,12 @@ def test_operations_are_right(site):
     assert found["bins"] == np.bincount(k).tolist()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TREADLE_FUZZ_PROGRAMS", "3"))))
-def test_random_programs_give_the_bits_of_numpy(site, seed, tmp_path):
-    function, arguments, expected = case(seed, tmp_path, has_control=True)
-    site.load(td.program(function), *arguments(), ["unroll", "dynamic"][seed % 2])
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs_give_the_bits_of_numpy(site, seed):
+    source = Program(random.Random(seed), may_fail=False).case().source
+    module = load(source, {})
+    site.load(module["program"], *module["arguments0"]())
+    expected = oracle.outcomes(source)["trial0"].values()
     for found, wanted in zip(site.value("plan.run()"), expected, strict=True):
         np.testing.assert_array_equal(np.asarray(found, np.float32), wanted)
 
