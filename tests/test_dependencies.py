@@ -1,6 +1,7 @@
 """What pyproject.toml declares, against what is imported and against the platforms that have wheels."""
 
 import ast
+import importlib.util
 import sys
 import tomllib
 
@@ -44,6 +45,9 @@ def imported(folder, *, at_top=False):
     own = {"treadle", "tests", "benchmarks"}
     own |= {path.stem for place in ("tests", "examples") for path in (ROOT / place).iterdir()}
     others = modules - own - sys.stdlib_module_names
+    if folder == "tests" and not at_top:
+        # Some tests import a module that they have just written.
+        others = set(filter(importlib.util.find_spec, others))
     return {canonicalize_name(DISTRIBUTIONS.get(name, name)) for name in others}
 
 

@@ -277,7 +277,7 @@ EYE, ONES = np.eye(3, dtype=f32), np.ones(3, f32)
         (lambda: linalg.cg(scipy_linalg.aslinearoperator(EYE), ONES), TypeError, "LinearOperator"),
         (lambda: linalg.cg(lambda x, out: td.copy(x), ONES), TypeError, "store its result"),
         (lambda: linalg.csr(np.diag([1, math.inf])), ValueError, r"entry \[1, 1\] is inf"),
-        (lambda: linalg.csr(sparse.csr_array(([1.0], [5], [0, 1]), (1, 2))), ValueError, "indices"),
+        (lambda: linalg.csr(sparse.csr_array(([1.0], [5], [0, 1]), (1, 2))), ValueError, "ind(ex|ices)"),
         (lambda: linalg.csr(EYE * 1j), TypeError, "real numbers"),
         (lambda: linalg.csr("a.mtx"), TypeError, "SciPy sparse matrix"),
         (lambda: linalg.spmv(EYE, ONES[:2], ONES.copy()), ValueError, "`x` of spmv"),
