@@ -237,6 +237,12 @@ def class_attribute():
 
 
 @changing
+def attribute_of_a_generated_class():
+    kind = dataclasses.make_dataclass("Kind", [], namespace={"scale": 1.0})
+    return lambda: kind.scale, setting(kind)
+
+
+@changing
 def replaced_method():
     kind = type("Kind", (), {"__float__": lambda self: 1.0})
     options = kind()
@@ -607,6 +613,20 @@ def test_ordinary_python_records_once(cpu, name):
         np.random.random(), random.random(), re.compile(f"{name}{SIMULATION.steps}")
         SIMULATION.generator.random(), logging.getLogger(f"guards.{name}").error("between calls")
     assert len(recordings) == 1
+
+
+def test_printing_in_a_notebook_records_once(cpu, monkeypatch):
+    class Console(io.TextIOBase):
+        def __init__(self):
+            self.messages = []
+
+        def write(self, text):
+            self.messages.append((time.time(), text))
+
+    monkeypatch.setattr(sys, "stdout", console := Console())
+    call, recordings = storing(lambda: print("a", end="") or sys.stdout.write("b") or 1.0)
+    assert [call(), call(), len(recordings)] == [1, 1, 1]
+    assert "".join(text for _, text in console.messages) == "ab"
 
 
 def test_training_and_solving_record_once(cpu):

@@ -70,6 +70,17 @@ def is_library(module: object) -> bool:
     return not file.endswith(".py") or file.startswith(os.path.join(_STANDARD_FOLDER, package))
 
 
+def is_library_class(kind: type) -> bool:
+    """A class that `make_dataclass` or `exec` has made for the author may name a library as its module."""
+    module = sys.modules.get(kind.__module__)
+    return is_library(kind.__module__) and getattr(module, "__dict__", {}).get(kind.__name__) is kind
+
+
+def is_console(value: Any) -> bool:
+    """In a notebook these are Python objects that use threads and sockets, but they only take output."""
+    return value is sys.stdout or value is sys.stderr
+
+
 def origin_of(function: Any) -> tuple[str, str]:
     """The module that defines a native function or method, if it says so, and the function's full name."""
     name, owner = function.__name__, getattr(function, "__self__", None)

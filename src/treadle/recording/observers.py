@@ -197,7 +197,7 @@ class Observer:
     def _call(self, frame: FrameType) -> None:
         module = frame.f_globals.get("__name__")
         package = libraries.package_of(module)
-        if package == "treadle":
+        if package == "treadle" or _is_printing(frame):
             return
         if not libraries.is_library(module):
             self._authors_call(frame)
@@ -297,6 +297,12 @@ class Observer:
     def _expose(self, values: list[Any]) -> None:
         for reach in (self.captured, *self._regions):
             reach.expose(values)
+
+
+def _is_printing(frame: FrameType) -> bool:
+    code = frame.f_code
+    is_output = code.co_name in ("write", "writelines", "flush") and code.co_argcount > 0
+    return is_output and libraries.is_console(frame.f_locals.get(code.co_varnames[0]))
 
 
 def _set_profiler(profiler: Any) -> None:

@@ -246,7 +246,7 @@ class Reach:
         self._holds_reflector |= (
             id(value) in _REFLECTORS or kind in _GETTERS or id(value) in map(id, _GETTERS)
         )
-        if snapshots.is_immutable(kind) or kind in _GETTERS:
+        if snapshots.is_immutable(kind) or kind in _GETTERS or libraries.is_console(value):
             return
         if hasattr(kind, "__treadle_watch__"):
             if is_new:
@@ -302,7 +302,7 @@ class Reach:
             self.guards.append(State(name, read, read()))
 
     def _class(self, kind: type, name: str, is_exposed: bool) -> None:
-        if is_library(kind.__module__) or is_treadle(kind.__module__) or snapshots.is_native(kind):
+        if libraries.is_library_class(kind) or is_treadle(kind.__module__) or snapshots.is_native(kind):
             return
         for key, member in vars(kind).items():
             inner = snapshots.native_state(member) if isinstance(member, _WRAPPERS) else None

@@ -10,7 +10,6 @@ import io
 import itertools
 import operator
 import pickle
-import sys
 import threading
 import types
 import weakref
@@ -89,7 +88,7 @@ def native_state(value: Any) -> Holder | Copied | Opaque | None:
     if issubclass(base, (np.ndarray, np.generic)):
         return _array(value)
     if issubclass(base, io.IOBase):
-        return None if _is_only_written(value) else Opaque("a file")
+        return Opaque("a file") if value.closed or value.readable() else None
     if issubclass(base, Iterator):
         return _iterator(value, base)
     if base is _CachedFunction:
@@ -138,10 +137,6 @@ def _array(array: Any) -> Copied:
         return plain.shape, plain.dtype, plain.tobytes()
 
     return Copied(read, np.asarray(array).ravel().tolist() if array.dtype.hasobject else ())
-
-
-def _is_only_written(file: Any) -> bool:
-    return file is sys.stdout or file is sys.stderr or (not file.closed and not file.readable())
 
 
 def _tensor(tensor: Any) -> Copied:
