@@ -49,17 +49,23 @@ class Captures:
         self._own: set[int] = set()
         """The addresses of Treadle's own functions, and of their closures' cells."""
 
-    def from_outside(self) -> Captures | None:
-        """Without what was read from Treadle's own modules and functions, which users do not change.
+    def add_to(self, together: Captures) -> bool:
+        """Adds what it read to the captures of a program's kernels. Gives False if it has to stay apart.
 
-        That leaves nothing for most of the kernels behind operations and tensors, of which a program may call
-        dozens.
+        What was read from Treadle's own modules and functions, which users do not change, is left out. That
+        is nearly all for the kernels behind operations and tensors, of which a program may call dozens.
         """
-        made = Captures()
-        made._entries = [each for each in self._entries if not _is_treadles(each[0])]
-        made._attributes = [each for each in self._attributes if not self._is_own(each[0])]
-        made._lists, made._results = self._lists, self._results
-        return made if made.places() else None
+
+        def is_new(owner: object, key: object, value: object) -> bool:
+            return together._is_new(owner, (key, id(value)))
+
+        together._entries += (each for each in self._entries if not _is_treadles(each[0]) and is_new(*each))
+        together._attributes += (
+            each for each in self._attributes if not self._is_own(each[0]) and is_new(*each)
+        )
+        together._lists += self._lists
+        together._results += self._results
+        return True
 
     def _is_own(self, owner: object) -> bool:
         return id(owner) in self._own or (isinstance(owner, ModuleType) and _is_treadles(vars(owner)))

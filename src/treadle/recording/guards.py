@@ -67,7 +67,7 @@ class State:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Translation:
-    """What a kernel has compiled in is unchanged."""
+    """What kernels have compiled in is unchanged."""
 
     name: str
     captures: Captures

@@ -170,14 +170,15 @@ class Observer:
         found: list[Guard] = [
             Incomparable(each.name, what) for each, what in streams.items() if first_broken([each])
         ]
-        compiled_in = [each for whole in self._translations.values() if (each := whole.from_outside())]
+        together = Captures()
+        compiled_in = [together, *(each for each in self._translations.values() if not each.add_to(together))]
         places = self.captured.places().union(*(each.places() for each in compiled_in))
         objects = self.captured.addresses() | {address for address, _ in places}
         for logs in {logs for _, logs in self._programs.values()}:
             self._misjudged_logs |= logs.drop_those_read(places, objects)
         if self._misjudged_logs:
             found.append(Outdated("a variable that was taken for a log"))
-        translations = (Translation("a kernel's captures", each) for each in compiled_in)
+        translations = (Translation("the kernels' captures", each) for each in compiled_in)
         return [*found, *self.captured.guards, *translations]
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:

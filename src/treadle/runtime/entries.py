@@ -35,9 +35,9 @@ class _Retargeting(frontend.Captures):
     def __init__(self) -> None:
         self.parts: list[frontend.Captures] = []
 
-    def from_outside(self) -> frontend.Captures:
-        """All of it, since a translation for another tier may still be added."""
-        return self
+    def add_to(self, together: frontend.Captures) -> bool:
+        """It stays apart, since a translation for another tier may still be added."""
+        return False
 
     def places(self) -> set[tuple[int, Any]]:
         return {place for part in self.parts for place in part.places()}
