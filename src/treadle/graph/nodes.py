@@ -184,3 +184,14 @@ def jumps(nodes: list[Node]) -> Iterator[Jump]:
             yield node
         elif isinstance(node, Branch):
             yield from jumps(node.then + node.otherwise)
+
+
+def substitute(nodes: list[Node], rewriter: ir.Rewriter) -> None:
+    """Rewrites, in place, every value that the nodes use."""
+    for node in walk(nodes):
+        if isinstance(node, Step):
+            node.numbers = [rewriter.value(x) if isinstance(x, ir.Value) else x for x in node.numbers]
+        elif isinstance(node, Carry):
+            node.numbers = [(held, rewriter.value(value)) for held, value in node.numbers]
+        elif isinstance(node, (Branch, Loop)):
+            node.condition = rewriter.value(node.condition)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from treadle import ir
@@ -105,6 +105,20 @@ class NodeRecorder(Recorder):
     def _append(self, node: Call | Opaque) -> Any:
         self.block.append(node)
         return node.result and scalars_of(node.result, node.results, Pending(self, self.source_for(node)))
+
+    def at_this_point(self, make: Callable[..., Scalar]) -> Callable[..., Scalar]:
+        block, latest = self.block, self.block[-1]
+
+        def inserting(*operands: Any) -> Scalar:
+            outer, self.block = self.block, []
+            try:
+                return make(*operands)
+            finally:
+                # A block that has dropped the node belongs to nothing that will run.
+                at = block.index(latest) + 1 if latest in block else len(block)
+                block[at:at], self.block = self.block, outer
+
+        return inserting
 
     def source_for(self, node: Call | Opaque) -> frozenset[Any]:
         return frozenset([node])

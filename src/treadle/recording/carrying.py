@@ -11,7 +11,7 @@ from treadle import ir
 from treadle.errors import CompileError
 from treadle.graph.nodes import Carry, Held
 from treadle.graph.recorder import as_value
-from treadle.lang.types import ValueType, scalar_type, type_of
+from treadle.lang.types import NumberType, ValueType, scalar_type, type_of
 from treadle.lang.vectors import Shaped
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.rewriting import Site
@@ -19,7 +19,8 @@ from treadle.recording.structures import flatten, mapped, taken_apart, with_leav
 from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
-from treadle.runtime.scalars import Loose, Scalar, as_snapshot, scalar
+from treadle.runtime.scalars import Scalar, as_snapshot, scalar
+from treadle.runtime.weak_scalars import WeakScalar, Widening, is_literal, is_weak, wide_type, widened
 from treadle.structured.counts import Count
 
 UNBOUND: Any = object()
@@ -27,7 +28,8 @@ UNBOUND: Any = object()
 
 class Typing(NamedTuple):
     type: ValueType
-    is_loose: bool
+    is_weak: bool = False
+    is_literal: bool = False
 
 
 def is_number(value: Any) -> bool:
@@ -38,20 +40,16 @@ def _type(value: Any) -> ValueType:
     return value._type if isinstance(value, Scalar) else type_of(value)
 
 
-def _is_loose(value: Any) -> bool:
-    return type(value) in (int, float, Loose)
-
-
 def typing_of(first: Any, later: Sequence[Any]) -> Typing:
-    """As a kernel's local: one that starts from a literal or nothing has the type of what is stored."""
-    if is_number(first) and not _is_loose(first):
-        return Typing(_type(first), False)
+    """As a kernel's local: one that starts from a weak number or nothing has the type of what is stored."""
+    if is_number(first) and not is_weak(first):
+        return Typing(_type(first))
     values = [each for each in (first, *later) if is_number(each)]
-    firm = [_type(each) for each in values if not _is_loose(each)]
+    firm = [_type(each) for each in sorted(values, key=is_weak) if not is_literal(each)]
     floats = [type for type in (*firm, *map(_type, values)) if type.dtype.kind == "f"]
     whole = [type for type in (*firm, *map(_type, values)) if type.dtype.kind != "b"]
     widest = max(floats, key=lambda type: type.itemsize, default=None)
-    return Typing(widest or next(iter(whole), scalar_type(ir.BOOL)), not firm)
+    return Typing(widest or next(iter(whole), scalar_type(ir.BOOL)), all(map(is_weak, values)), not firm)
 
 
 def converted(value: Any, typing: Typing) -> Scalar | None:
@@ -62,11 +60,68 @@ def converted(value: Any, typing: Typing) -> Scalar | None:
         kinds[0] == kinds[1] and own.itemsize < wanted.itemsize
     )
     if own != wanted and (
-        own.shape != wanted.shape or not (widens or (_is_loose(value) and kinds in ("iu", "ff")))
+        own.shape != wanted.shape
+        or not (
+            widens
+            or ((is_literal(value) or (is_weak(value) and wanted.itemsize == 8)) and kinds in ("iu", "ff"))
+        )
     ):
         return None
     made = retyped(value, wanted)
-    return Loose(made) if typing.is_loose else Scalar(wanted, made._numbers, made._mark)
+    return _typed_as(made, typing, Widening(lambda wide: wide.astype(_wide_type(typing)), [value]))
+
+
+def _wide_type(typing: Typing) -> NumberType:
+    return wide_type(typing.type.dtype.kind == "f")
+
+
+def _typed_as(made: Scalar, typing: Typing, widening: Widening) -> Scalar:
+    if not typing.is_weak:
+        return Scalar(typing.type, made._numbers, made._mark)
+    return WeakScalar(made, widening, is_literal=typing.is_literal, counts=True)
+
+
+class _Number:
+    """A carried number. If it is weak, it is carried in 64 bits too from when a use first asks for that."""
+
+    def __init__(self, recorder: ProgramRecorder, name: str, typing: Typing) -> None:
+        self._recorder, self._typing = recorder, typing
+        self.held = tuple(Held(name, storage.loaded) for _, storage in typing.type.leaves)
+        self._wide = Held(name, _wide_type(typing).scalar)
+        self._given: list[tuple[Any, Carry]] | None = []
+        """What it has been given while no use has asked for 64 bits."""
+        self._widening = Widening(self._widen)
+
+    @property
+    def is_widened(self) -> bool:
+        return self._given is None
+
+    def scalar(self, typing: Typing) -> Scalar:
+        return _typed_as(self._recorder.scalar_of(typing.type, self.held), typing, self._widening)
+
+    def _widen(self) -> Scalar:
+        # A value that it is given may be computed from itself, which asks for this again.
+        given, self._given = self._given or [], None
+        for value, carry in given:
+            self._give_wide(value, carry)
+        return self._recorder.scalar_of(_wide_type(self._typing), [self._wide])
+
+    def _give_wide(self, value: Any, carry: Carry) -> None:
+        (number,) = self._recorder.numbers_of(widened(value).astype(_wide_type(self._typing)))
+        carry.numbers.append((self._wide, as_value(number, self._wide.type)))
+
+    def give(self, value: Any, carry: Carry) -> bool:
+        """False if the value does not convert to its type."""
+        made = converted(value, self._typing) if is_number(value) else None
+        if made is None:
+            return False
+        pairs = zip(self.held, self._recorder.numbers_of(made), strict=True)
+        carry.numbers += [(held, as_value(each, held.type)) for held, each in pairs]
+        if self._given is None:
+            self._give_wide(value, carry)
+        else:
+            self._given.append((value, carry))
+        return True
 
 
 def as_it_is_now(first: Any, value: Any) -> Any:
@@ -127,14 +182,14 @@ class Carrier:
         self._shape, leaves = taken_apart(self._model)
         self.typings: list[Typing | None] = []
         self._leaves: list[Any] = []
+        self._numbers: dict[int, _Number] = {}
         stand_ins: dict[tuple[int, ...], Resident] = {}
         columns = zip(*(self._flattened(value) or [UNBOUND] * len(leaves) for value in values), strict=True)
         for leaf, (first, *later) in zip(leaves, columns, strict=True):
             self.typings.append(typing := typing_of(first, later) if is_number(leaf) else None)
             if typing:
-                held = tuple(Held(name, storage.loaded) for _, storage in typing.type.leaves)
-                made = recorder.scalar_of(typing.type, held)
-                self._leaves.append(Loose(made) if typing.is_loose else made)
+                self._numbers[len(self._leaves)] = number = _Number(recorder, name, typing)
+                self._leaves.append(number.scalar(typing))
             elif isinstance(leaf, Resident) and not (
                 all_known and leaf._cell not in moving and all(each is leaf for each in later)
             ):
@@ -174,25 +229,29 @@ class Carrier:
         return leaves
 
     def firm_up(self, typings: Sequence[Typing | None]) -> None:
-        """Takes typings that differ from its own only in being loose."""
+        """Takes typings that differ from its own only in being less weak."""
         for at, typing in enumerate(typings):
-            if typing and not typing.is_loose:
-                self._leaves[at] = self._recorder.scalar_of(typing.type, self._leaves[at]._numbers)
+            if typing:
+                self._leaves[at] = self._numbers[at].scalar(typing)
+
+    def is_misled(self, typings: Sequence[Typing | None]) -> bool:
+        """Whether a number was used in 64 bits as a weak one, and has turned out to be typed."""
+        return any(
+            number.is_widened and not (typing and typing.is_weak)
+            for at, number in self._numbers.items()
+            for typing in [typings[at]]
+        )
 
     def take(self, value: Any, carry: Carry) -> None:
         if value is UNBOUND:
             raise CompileError(
                 f"{self._name} is deleted in a device loop or branch", self._site.span, "Leave `del` out."
             )
-        for ours, theirs, typing in zip(self._leaves, self._flattened(value), self.typings, strict=True):
-            made = converted(theirs, typing) if typing and is_number(theirs) else None
-            if made is not None:
-                numbers = self._recorder.numbers_of(made)
-                carry.numbers += [
-                    (held, as_value(each, held.type))
-                    for held, each in zip(ours._numbers, numbers, strict=True)
-                ]
-            elif _are_alike(ours, theirs):
+        columns = zip(self._leaves, self._flattened(value), self.typings, strict=True)
+        for at, (ours, theirs, typing) in enumerate(columns):
+            if typing and self._numbers[at].give(theirs, carry):
+                continue
+            if _are_alike(ours, theirs):
                 if ours is not theirs:
                     carry.arrays.append((ours._cell, theirs._live_cell()))
             elif _is_joinable(ours) and self._join(ours, [theirs]) is ours:
@@ -217,7 +276,7 @@ def settled(first: Any, value: Any, hints: Sequence[Typing | None] | None) -> An
         hint = hints[at] if hints and len(hints) == len(leaves) else None
         typing = hint or typing_of(starts[at], [leaf])
         made = converted(leaf, typing)
-        if type(leaf) in (int, float) and isinstance(made, Loose) and not hint:
+        if type(leaf) in (int, float) and isinstance(made, WeakScalar) and not hint:
             made.literal = leaf
         return scalar(leaf) if made is None else made
 

@@ -21,6 +21,7 @@ from treadle.recording.structures import leaves_of
 from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.weak_scalars import WeakScalar
 
 
 def truth(value: Any) -> Any:
@@ -112,7 +113,7 @@ def eager_loop(frame: Locals, site: Site, loop: BoundedLoop) -> Iterator[Iterato
     def iterations() -> Iterator[Scalar]:
         frame.settle(site, first)
         for iteration in loop:
-            yield iteration
+            yield WeakScalar(iteration)
             frame.settle(site, first)
 
     yield iterations()
@@ -168,23 +169,20 @@ class _Recorded:
         values = [first, *(values[name] for _, _, values in self._exits)]
         if any(value is UNBOUND for value in values[1:]):
             return UNBOUND
+        sizes = [(len(carry.numbers), len(carry.arrays)) for _, carry, _ in self._exits]
         try:
             carrier = Carrier(self._recorder, f"`{name}`", self.site, values, all_known=True, moving=moving)
-            taken = [self._taken(carrier, block, values[name]) for block, _, values in self._exits]
+            for block, carry, at_exit in self._exits:
+                with self._recorder.into(block):
+                    carrier.take(at_exit[name], carry)
         except CompileError:
-            if first is UNBOUND:
-                return UNBOUND
-            raise
-        for (_, carry, _), more in zip(self._exits, taken, strict=True):
-            carry.numbers += more.numbers
-            carry.arrays += more.arrays
+            if first is not UNBOUND:
+                raise
+            for (_, carry, _), (numbers, arrays) in zip(self._exits, sizes, strict=True):
+                del carry.numbers[numbers:], carry.arrays[arrays:]
+            return UNBOUND
         note_hint(self.site, name, carrier.typings)
         return carrier.value
-
-    def _taken(self, carrier: Carrier, block: list[Node], value: Any) -> Carry:
-        with self._recorder.into(block):
-            carrier.take(value, carry := Carry())
-        return carry
 
 
 class RecordedBranch(_Recorded):
@@ -253,7 +251,7 @@ class RecordedLoop(_Recorded):
     def _passes(self) -> Iterator[Scalar]:
         while True:
             self._begin()
-            yield self._recorder.scalar_of(scalar_type(ir.I32), [self._node.counter])
+            yield WeakScalar(self._recorder.scalar_of(scalar_type(ir.I32), [self._node.counter]))
             if not self._has_jumped:
                 self._note_exit()
             if not self._retype():
@@ -287,7 +285,8 @@ class RecordedLoop(_Recorded):
             [([typing and typing.type for typing in each.typings], each.joined) for each in carriers.values()]
             for carriers in (self._heads, self._final)
         )
-        return next(types) != next(types)
+        is_misled = any(head.is_misled(self._final[name].typings) for name, head in self._heads.items())
+        return is_misled or next(types) != next(types)
 
     def jump(self, kind: Literal["break", "continue"], *, is_direct: bool) -> None:
         self._note_exit()

@@ -25,7 +25,7 @@ from treadle.recording.rewriting import Site
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
-from treadle.runtime.scalars import Loose, Scalar, as_snapshot, maximum, minimum, where
+from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum, where
 
 
 class Frame(Locals):
@@ -162,8 +162,7 @@ def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
         first, second = (converted(value, typing) for value in values)
         if first is not None and second is not None:
             note_hint(site, "", [typing])
-            chosen = where(condition, first, second)
-            return Loose(chosen) if typing.is_loose else chosen
+            return where(condition, first, second)
     carrier = Carrier(recorder, "this expression", site, [UNBOUND, *values], all_known=True)
     note_hint(site, "", carrier.typings)
     for block, value in zip(blocks, values, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +11,18 @@ import numpy as np
 from treadle.frontend import Parameter
 from treadle.lang.callables import Constant
 from treadle.lang.textures import TextureType
-from treadle.lang.types import ArrayType, ValueType, resolve_value
+from treadle.lang.types import ArrayType, ValueType, WeakType, resolve_value, scalar_type
 from treadle.lang.vectors import Shaped
 from treadle.recording.structures import flatten, with_leaves
 from treadle.runtime import host_arrays
-from treadle.runtime.arguments import Binding, Composite
+from treadle.runtime.arguments import Binding, Composite, widest_type
 from treadle.runtime.calls import Operands
 from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
-from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.scalars import Scalar, as_snapshot, scalar
 from treadle.runtime.textures import Texture, texels_of, texture_of
+from treadle.runtime.weak_scalars import WeakScalar, Widening, wide_type, widened
 
 
 class Plain(Scalar):
@@ -29,14 +31,60 @@ class Plain(Scalar):
     __slots__ = ()
 
 
+class PlainFloat(WeakScalar):
+    """A number that the host gave for a `float` parameter. A replay is passed its `literal`, unrounded."""
+
+    __slots__ = ()
+
+    def __init__(self, number: float) -> None:
+        super().__init__(scalar(number), Widening(functools.partial(widened, number)))
+        self.literal = number
+
+
+def is_plain(leaf: Scalar) -> bool:
+    return type(leaf) in (Plain, PlainFloat)
+
+
+def weakened(value: Scalar, declared: WeakType) -> Scalar:
+    """The annotated argument of an `int` or `float` parameter, as the program's text sees it."""
+    narrow = scalar_type(declared.scalar)
+    is_too_large = value.dtype.kind != "f" and value._type != narrow
+    if isinstance(value, WeakScalar) or is_too_large:
+        return value
+    return WeakScalar(value.astype(narrow), None if value._type == narrow else Widening(lambda: value))
+
+
+def _weak_argument(subject: str, parameter: Parameter, value: Any) -> Any:
+    """A host integer that 32 bits cannot hold is an `i64`, which fails where a kernel asks for an `i32`."""
+    widest, narrow = widest_type(parameter.type, value), scalar_type(parameter.type.scalar)
+    if isinstance(value, Scalar):
+        is_ready = is_plain(value) or value._type in (
+            narrow,
+            wide_type(True) if narrow.scalar.is_float else None,
+        )
+        return value if is_ready else annotated(subject, parameter._replace(type=narrow), value)
+    try:
+        (number,) = narrow.flatten(value)
+    except (TypeError, OverflowError) as error:
+        taken = scalar_type(widest.scalar) if isinstance(error, OverflowError) else narrow
+        return annotated(subject, parameter._replace(type=taken), value)
+    return PlainFloat(number) if narrow.scalar.is_float else Plain(narrow, (number,))
+
+
+def _typed(value: Scalar) -> Scalar:
+    return Scalar(value._type, value._numbers, value._mark) if isinstance(value, WeakScalar) else value
+
+
 def annotated(subject: str, parameter: Parameter, value: Any) -> Any:
     """A number as a Scalar of its parameter's type, an array as NumPy sees it, and an image as a Texture."""
     declared = parameter.type
+    if isinstance(declared, WeakType):
+        return _weak_argument(subject, parameter, as_snapshot(value))
     if isinstance(declared, ValueType):
         value = as_snapshot(value)
         binding = Binding(subject, [parameter], [value])
         return (
-            binding.scalars[0]
+            _typed(binding.scalars[0])
             if isinstance(value, Scalar)
             else Plain(declared, retyped(value, declared)._numbers)
         )
@@ -106,10 +154,10 @@ class Invocation(Operands):
             return self._place(name, leaf._live_cell()), leaf._key
         if isinstance(leaf, Scalar):
             leaf = as_snapshot(leaf)
-            self.is_queued |= type(leaf) is not Plain
-            self.numbers += leaf._numbers
+            self.is_queued |= not is_plain(leaf)
+            self.numbers += (leaf.literal,) if isinstance(leaf, PlainFloat) else leaf._numbers
             self.scalars.append(leaf)
-            return leaf._type, type(leaf) is Plain
+            return leaf._type, is_plain(leaf)
         if leaf is None or type(leaf) in (int, bool, str):
             return type(leaf), leaf
         if isinstance(leaf, np.ndarray):

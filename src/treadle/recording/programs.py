@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from treadle import frontend
+from treadle import frontend, ir
 from treadle.drivers.base import Driver
 from treadle.errors import CompileError, Declined, RecordingWarning, TierError
 from treadle.frontend import Parameter, source
@@ -21,12 +21,12 @@ from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import WeakType, scalar_type
 from treadle.recording import arenas, control, hints, rewriting
 from treadle.recording.deferred import defer
-from treadle.recording.invocations import Invocation, annotated, is_host_array
+from treadle.recording.invocations import Invocation, annotated, is_host_array, weakened
 from treadle.recording.logs import Logs
 from treadle.recording.plans import Plan
 from treadle.recording.recorders import ProgramRecorder, author_span, recorder_now
 from treadle.recording.recordings import Recording, detached, on_the_host
-from treadle.runtime import deferral, queue
+from treadle.runtime import deferral, queue, weak_scalars
 from treadle.runtime.arguments import Binding, in_order
 from treadle.runtime.bounded import keep
 from treadle.runtime.cells import next_serial
@@ -78,8 +78,7 @@ class Program(Decorated):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             return None
         try:
-            found = declared_type(annotation_of(self.__wrapped__, parameter.name))
-            return scalar_type(found.scalar) if isinstance(found, WeakType) else found
+            return declared_type(annotation_of(self.__wrapped__, parameter.name))
         except (TypeError, NameError, AttributeError):
             return None
 
@@ -100,6 +99,8 @@ class Program(Decorated):
         for parameter, value in zip(self._parameters, args, strict=True):
             if hasattr(parameter.type, "element") or isinstance(parameter.type, (CountType, CounterType)):
                 Binding(self._subject, [parameter], [value])
+        pairs = zip(self._parameters, args, strict=True)
+        args = tuple(weakened(x, each.type) if isinstance(each.type, WeakType) else x for each, x in pairs)
         bound = inspect.BoundArguments(
             self._signature, dict(zip(self._signature.parameters, args, strict=True))
         )  # type: ignore[arg-type, unused-ignore]
@@ -107,7 +108,8 @@ class Program(Decorated):
             with recorder.unobserved():
                 recorder.observer.expect(self.__wrapped__, self._rewritten.__code__, self._logs)
         try:
-            return self._rewritten(*bound.args, **bound.kwargs)
+            with weak_scalars.in_program():
+                return self._rewritten(*bound.args, **bound.kwargs)
         except NameError as error:
             if not recorder or "not associated with a value" not in str(error):
                 raise
@@ -145,7 +147,15 @@ class Program(Decorated):
 
                 with overriding({"prefer": ("webgpu",), "device": large_webgpu()}):
                     chosen = self._record(invocation, current())
-            return Plan(*chosen, invocation, self._parameters)
+            # A saved plan takes a `float` argument in the width in which the recording uses it.
+            wide = {id(invocation.scalars[at]) for at in chosen[0].widened_scalars}
+            pairs = zip(self._parameters, invocation.args, strict=True)
+            parameters = [
+                each._replace(type=scalar_type(ir.F64)) if id(x) in wide else each for each, x in pairs
+            ]
+            if wide:
+                invocation = Invocation(self._subject, parameters, self._in_order(args, kwargs))
+            return Plan(*chosen, invocation, parameters)
 
     def py_func(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the same text eagerly, call by call, with the same types and the same bits."""

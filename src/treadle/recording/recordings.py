@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from treadle import ir
 from treadle.drivers.base import Driver, Tally
 from treadle.errors import CompileError, Declined, Span
-from treadle.graph.nodes import Call, Input, walk
+from treadle.graph.nodes import Call, Input, substitute, walk
 from treadle.graph.recorder import as_value
 from treadle.graph.replays import Graph, Replay
 from treadle.lang.callables import Constant
@@ -20,15 +21,16 @@ from treadle.lang.types import ValueType, scalar_type
 from treadle.recording import arenas, hints
 from treadle.recording.carrying import is_number
 from treadle.recording.guards import Guards, Incomparable
-from treadle.recording.invocations import Invocation, Plain, is_host_array
+from treadle.recording.invocations import Invocation, PlainFloat, is_host_array, is_plain
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import leaves_of, mapped, parts_of, rebuilt, taken_apart
-from treadle.runtime import deferral
+from treadle.runtime import deferral, weak_scalars
 from treadle.runtime.cells import Cell, blank_cell
 from treadle.runtime.creation import copy
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, scalar
 from treadle.runtime.settings import Settings, current
+from treadle.runtime.weak_scalars import WeakScalar, Widening, is_weak
 from treadle.structured.counts import Count, Stored
 from treadle.structured.resources import Counter
 
@@ -58,6 +60,9 @@ def detached(result: Any, is_own: Callable[[Cell], bool]) -> Any:
     def detach(leaf: Any) -> Any:
         if is_number(leaf) and not isinstance(leaf, Enum):
             made = scalar(leaf)
+            if is_weak(leaf) and weak_scalars.are_made():
+                # Another program called this one, and may yet take the number in 64 bits.
+                return WeakScalar(made, Widening(lambda wide: wide, [leaf]))
             return Scalar(made._type, made._numbers, made._mark)
         if is_host_array(leaf) or (isinstance(leaf, Resident) and not is_own(leaf._live_cell())):
             if id(leaf) not in copies:
@@ -101,6 +106,9 @@ class Recording:
         self._span = span
         self._program, self._run = program, run
         self._replays: dict[Hashable, Replay] = {}
+        self.widened_scalars: list[int] = []
+        """The positions, among a call's Scalars, of the `float` arguments that reach a 64-bit type."""
+        self._wide_inputs: dict[Input, Input] = {}
         self.hints: hints.Hints = {}
         self.arena = arenas.Arena()
         self.graph = graph = Graph(program.__name__, [], [], [], [], [])
@@ -141,26 +149,47 @@ class Recording:
         self._may_have_read = observer.captured.attribute_test()
         self._extras = self._read_among(extras)
         self.guards = Guards(observer.guards())
-        self._pinned = [(graph.inputs.index(each), number) for each, number in recorder.pinned.items()]
+        self._pass_unrounded(self._wide_inputs)
+        pinned = (graph.inputs.index(self._wide_inputs.get(each, each)) for each in recorder.pinned)
+        self._pinned = [(at, invocation.numbers[at]) for at in pinned]
+
+    def _pass_unrounded(self, wide: Mapping[Input, Input]) -> None:
+        """Each argument is passed once, so the graph rounds those that it uses in both widths."""
+        if wide:
+            graph = self.graph
+            rewriter = ir.Rewriter({narrow: ir.cast(each, narrow.type) for narrow, each in wide.items()})
+            substitute(graph.nodes, rewriter)
+            graph.results = list(rewriter.values(graph.results))
+            graph.inputs = [wide.get(each, each) for each in graph.inputs]
 
     def _record(
         self, recorder: ProgramRecorder, invocation: Invocation, run: Callable[[tuple[Any, ...]], Any]
     ) -> Any:
         graph = self.graph
         graph.arguments = [Cell(array.nbytes, getattr(array, "itemsize", 0)) for array in invocation.arrays]
-        scalars = iter(invocation.scalars)
+        scalars = enumerate(invocation.scalars)
         made: dict[int, Any] = {}
+
+        def widen(position: int, narrow: Input, number: float) -> Scalar:
+            self.widened_scalars.append(position)
+            self._wide_inputs[narrow] = wide = Input(narrow.name, ir.F64, number, is_plain=True)
+            return recorder.scalar_of(scalar_type(ir.F64), [wide])
 
         def stand_in(leaf: Any) -> Any:
             if isinstance(leaf, Scalar):
-                given = next(scalars)
+                position, given = next(scalars)
                 pairs = zip(given._type.leaves, given._numbers, strict=True)
                 inputs = [
-                    Input("argument", kind.loaded, number, is_plain=type(given) is Plain)
+                    Input("argument", kind.loaded, number, is_plain=is_plain(given))
                     for (_, kind), number in pairs
                 ]
                 graph.inputs += inputs
-                return recorder.scalar_of(given._type, inputs)
+                number = recorder.scalar_of(given._type, inputs)
+                if not isinstance(given, PlainFloat):
+                    return number
+                return WeakScalar(
+                    number, Widening(functools.partial(widen, position, *inputs, given.literal))
+                )
             if (isinstance(leaf, Resident) or is_host_array(leaf)) and id(leaf) not in made:
                 made[id(leaf)] = recorder.stand_in(leaf, graph.arguments[invocation.place_of(leaf)])
             return made.get(id(leaf), leaf)

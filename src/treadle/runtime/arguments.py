@@ -28,6 +28,7 @@ from treadle.runtime.calls import Operands
 from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.weak_scalars import widening_of
 
 
 class Composite:
@@ -211,6 +212,8 @@ def widest_type(declared: WeakType, value: Any) -> WeakType:
     scalar = declared.scalar
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]
+    if widening_of(value):
+        return WeakType(ir.F64 if scalar.is_float else ir.I64)
     if scalar.is_float:
         return WeakType(ir.F32 if getattr(value, "dtype", None) == np.float32 else ir.F64)
     if isinstance(value, Scalar):

@@ -62,6 +62,10 @@ class Recorder(ABC):
         """The numbers of a Scalar that the host does not have."""
         self.refuse("reading a Scalar")
 
+    def at_this_point(self, make: Callable[..., Scalar]) -> Callable[..., Scalar]:
+        """A function that records its calls after the latest one, however much later it is called."""
+        return make
+
     def allow_write(self) -> None:
         self.refuse("write()")
 

@@ -15,11 +15,12 @@ from treadle.drivers.host import HOST
 from treadle.errors import CompileError
 from treadle.ir.primitives import fold
 from treadle.lang.types import F32_OVERFLOW, NumberType, SequenceType, ValueType, resolve_value, scalar_type
-from treadle.runtime import calls, queue
+from treadle.runtime import calls, deferral, queue, weak_scalars
 from treadle.runtime.deferral import Pending
 from treadle.runtime.routines import Routine
-from treadle.runtime.scalars import Loose, Scalar, as_snapshot, scalar
+from treadle.runtime.scalars import Scalar, as_snapshot, scalar
 from treadle.runtime.settings import pinned_to
+from treadle.runtime.weak_scalars import WeakScalar, Widening, is_literal, is_weak, widening_of
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b: a + b,
@@ -55,37 +56,68 @@ def compute(name: str, operands: Sequence[Any]) -> Scalar:
     if name == "power" and type(operands[1]) is int and operands[1] == 2:
         name, operands = "square", operands[:1]
     mixed = operands[1:] if name == "where" else operands
-    scalars = _typed(mixed)
+    scalars = _typed(mixed, becomes_float=name in ("divide", "square_root"))
     scalars = [operands[0], *scalars] if name == "where" else scalars
-    made: Scalar = apply(*_routine(name, tuple(each._type for each in scalars)), scalars)
-    stays_loose = Loose in map(type, mixed) and all(map(_is_loose, mixed)) and made.dtype.kind != "b"
-    return Loose(made) if stays_loose else made
+    routine, result = _routine(name, tuple(each._type for each in scalars))
+    made: Scalar = apply(routine, result, scalars)
+    if not (weak_scalars.are_made() and isinstance(result, NumberType) and result.itemsize == 4):
+        return made
+    kinds = [scalar(each).dtype.kind for each in mixed if not is_weak(each)]
+    is_sum = name in ("add", "subtract") and result.scalar is ir.I32
+    counts = is_sum and any(getattr(each, "counts", False) for each in mixed[: 1 + (name == "add")])
+    has_weak_base = name in ("power", "left_shift", "right_shift") and is_weak(mixed[0])
+    if not (counts or has_weak_base or set(kinds) <= set("iub" if result.scalar.is_float else "b")):
+        return made
+    make = functools.partial(_compute_on, name)
+    if routine.function.body and (recorder := deferral.active()):
+        make = recorder.at_this_point(make)
+    are_literals = WeakScalar in map(type, mixed) and all(map(is_literal, mixed))
+    return WeakScalar(made, Widening(make, operands), is_literal=are_literals, counts=counts)
 
 
-def _is_loose(operand: Any) -> bool:
-    return type(operand) in (int, float, Loose)
+def _compute_on(name: str, *operands: Scalar) -> Scalar:
+    return compute(name, operands)
 
 
-def _typed(operands: Sequence[Any]) -> list[Scalar]:
-    """A Python number takes the other operand's type, as a literal does."""
-    made = [None if _is_loose(each) else scalar(each) for each in operands]
-    floats = [type(each) is float or (type(each) is Loose and each.dtype.kind == "f") for each in operands]
-    others = [each for each in (*made, *operands) if isinstance(each, Scalar)]
-    other = others[0]._type.unit if others else None
+def _is_float(operand: Any) -> bool:
+    return type(operand) is float or (
+        isinstance(operand, (Scalar, np.generic, np.ndarray)) and operand.dtype.kind == "f"
+    )
+
+
+def _typed(operands: Sequence[Any], *, becomes_float: bool) -> list[Scalar]:
+    """A Python number takes the other operand's type, as a literal does, and a weak Scalar its width."""
+    made = [each if is_weak(each) else scalar(each) for each in operands]
+    scalars = [each for each in made if isinstance(each, Scalar)]
+    scalars.sort(key=lambda each: is_weak(each) + is_literal(each))
+    has_float = any(map(_is_float, made))
+    other = scalars[0]._type.unit if scalars else None
     if other is None or other is ir.BOOL:
-        other = ir.F32 if any(floats) else ir.I32
+        other = ir.F32 if has_float else ir.I32
 
-    def literal(given: Any, is_float: bool) -> Scalar:
-        return retyped(given, scalar_type(ir.F32 if is_float and not other.is_float else other.loaded))
+    def typed(given: Any) -> Scalar:
+        if not is_weak(given):
+            assert isinstance(given, Scalar)
+            return given
+        is_rounded = (has_float or becomes_float) and widening_of(given)
+        if _is_float(given) or other.is_float or (is_rounded and other.size < 8):
+            return retyped(given, scalar_type(ir.F64 if other.size == 8 else ir.F32))
+        return retyped(given, scalar_type(other.loaded)) if is_literal(given) or other.size == 8 else given
 
-    return [
-        literal(*rest) if each is None else each for each, *rest in zip(made, operands, floats, strict=True)
-    ]
+    return list(map(typed, made))
 
 
 def retyped(value: Any, type: ValueType) -> Scalar:
     """A number or a Scalar as a Scalar of a type. A literal is rounded only once."""
-    return scalar(value.literal if isinstance(value, Loose) and value.literal is not None else value, type)
+    is_plain = isinstance(value, WeakScalar) and value.literal is not None
+    return scalar(value.literal if is_plain else value, type)
+
+
+def _version_for(value: Scalar, target: ValueType) -> Scalar:
+    """A weak Scalar has 64 bits for a 64-bit type, and so has a weak integer that becomes a float."""
+    widening = widening_of(value)
+    becomes_float = target.dtype.kind == "f" and value.dtype.kind != "f"
+    return widening.result() if widening and (target.dtype.itemsize == 8 or becomes_float) else value
 
 
 @functools.lru_cache(maxsize=1024)
@@ -105,6 +137,7 @@ def _routine(name: str, types: tuple[ValueType, ...]) -> tuple[Routine, ValueTyp
 def convert(value: Scalar, target: ValueType) -> Scalar:
     if isinstance(target, NumberType):
         target = _shaped_like(value._type, target)
+    value = _version_for(value, target)
     if target == value._type:
         return value
     if target.shape != value.shape or not (target.unit and value._type.unit):
@@ -115,6 +148,7 @@ def convert(value: Scalar, target: ValueType) -> Scalar:
 
 def fitted(value: Scalar, target: ValueType, use: str) -> Scalar:
     """Converts as an argument is: a number that does not fit is an `OverflowError`, or marks the result."""
+    value = _version_for(value, target)
     if value._type == target:
         return value
     source, unit = value._type.unit, target.unit

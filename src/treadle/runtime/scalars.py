@@ -190,17 +190,6 @@ class Scalar:
         return _compute("square_root", self)
 
 
-class Loose(Scalar):
-    """A number that a program carries, made only of literals. It takes the type of what it meets."""
-
-    __slots__ = ("literal",)
-
-    def __init__(self, made: Scalar, literal: ir.Number | None = None) -> None:
-        super().__init__(made._type, made._numbers, made._mark)
-        self.literal = literal
-        """The Python number that it still is, if it is one."""
-
-
 def as_snapshot(value: Any) -> Any:
     """A count as the Scalar that it is now. Anything else as it is."""
     return value.__treadle_scalar__() if hasattr(type(value), "__treadle_scalar__") else value
