@@ -8,7 +8,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce, singledispatch
-from operator import mul
+from operator import itemgetter, mul
 from types import FunctionType
 from typing import Any
 
@@ -195,6 +195,8 @@ def subscript(owner: Any, b: Builder, index: Any) -> Any:
     key = host.plain(index)
     if isinstance(owner, dict) and not isinstance(key, Data):
         found = owner.get(key, MISSING) if isinstance(owner, Keywords) else b.captures.entry(owner, key)
+        if found is not MISSING and type(owner).__getitem__ is not dict.__getitem__:
+            found = b.captures.result(itemgetter(key), owner)
         if found is MISSING:
             raise b.error(f"the dict has no key {key!r}", "Check the key.")
         return found if isinstance(owner, Keywords) else host.capture(b, found, str(key))
@@ -262,7 +264,7 @@ def _member(b: Builder, value: Any, cls: type, name: str, fields: Sequence[str])
         remedy = f"Its fields are {', '.join(fields)}." if fields else "Check the name."
         raise b.error(f"{cls.__name__} has no attribute `{name}`", remedy)
     if isinstance(member, property):
-        return calls.call(b, member.fget, [value], {})
+        return calls.call(b, b.captures.attribute(cls, name).fget, [value], {})
     found = host.attribute(b, cls, name)
     return Partial(found, (value,)) if isinstance(member, FunctionType) else found
 

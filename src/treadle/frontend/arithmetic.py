@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from types import FunctionType
 from typing import Any
 
 from treadle import ir
@@ -362,4 +363,5 @@ def truth(b: Builder, value: Any) -> ir.Value:
             f"{shown(value)} is neither true nor false",
             "Test one number, or use `any(...)`, `all(...)` or `len(...)`.",
         )
-    return ir.const(ir.BOOL, bool(value))
+    can_change = not (is_literal(value) or isinstance(value, (tuple, FunctionType)))
+    return ir.const(ir.BOOL, b.captures.result(bool, value) if can_change else bool(value))

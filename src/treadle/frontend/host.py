@@ -63,7 +63,8 @@ def capture(b: Builder, value: Any, name: str) -> Any:
     if isinstance(value, MethodType):
         return Partial(value.__func__, (capture(b, value.__self__, name),))
     if isinstance(value, partial):
-        keywords = {key: capture(b, b.captures.entry(value.keywords, key), key) for key in value.keywords}
+        keys = b.captures.result(tuple, value.keywords)
+        keywords = {key: capture(b, b.captures.entry(value.keywords, key), key) for key in keys}
         return Partial(capture(b, value.func, name), capture(b, value.args, name), keywords)
     if isinstance(layout := vars(type(value)).get("__treadle_type__"), StructType):
         return _struct(b, value, layout, name)
