@@ -361,3 +361,19 @@ def test_small_ranges_cost_no_64_bit_arithmetic():
             out[i, j] = (i * w + j) / (h * w) + (j - w // 2) * 0.5 + steps / most + inside / w + cell
 
     assert "i64" not in picture.source("webgpu", floats(300), np.zeros((200, 300), f32), 50)
+
+
+@pytest.mark.parametrize("n", [1, 5, 1000])
+def test_reductions_of_weak_integers_stay_parallel_whatever_the_ranges(compute_tier, n):
+    @td.kernel
+    def folded(x: Array[f32]) -> tuple[i64, i64, i64, i64, i64]:
+        total, least, best, where, mask = 1, 10**6, 10**6, 0, 2**40 - 1
+        for i in range(len(x)):
+            total += i * int(x[i])
+            least = min(least, abs(int(x[i])) * i)
+            if (i - 3) * (i - 3) * 10**5 < best:
+                best, where = (i - 3) * (i - 3) * 10**5, i * i
+            mask &= i | 64
+        return total, least, best, where, mask
+
+    agrees(folded, floats(n))

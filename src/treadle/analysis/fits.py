@@ -64,6 +64,11 @@ class FitFinder:
         self._prover = prover
         function = prover.function
         self._values, self._variables = _candidates(function, Effects(function.body))
+        # The other reductions must keep their shape, which narrowing only some of their operands would hide.
+        kept = {
+            var for top in prover.loops for fold in top.folds if fold.operator != "add" for var in fold.vars
+        }
+        self._variables = [var for var in self._variables if var not in kept]
         is_computed = any(value.args and not ir.is_op(value, "cast") for value in self._values)
         self._has_work = is_computed or bool(self._variables)
         self._loops: dict[ir.Set, list[ir.Statement]] = {}

@@ -356,13 +356,16 @@ class _Walk:
         varying = top.varying.union(self._counters.values())
         unknowns = {unknown for footprint in remaining for unknown in footprint.intervals}
         uniform = {unknown for unknown in unknowns if varying.isdisjoint(ir.leaves([unknown]))}
+        # A scatter beside other uses of its array never moves a float sum from left to right into tree order.
+        is_declared = top.loop.mode != "range" and axes == top.declared_axes
+        keeps_order = is_declared or all(fold.any_order for fold in top.folds)
         found: dict[ir.Store, Scatter] = {}
         while collision := next(collisions(remaining, counters, uniform), None):
             # A buffer that is only updated, and in one way, lets each worker collect its updates in private.
             if whole := top.scatters(accesses):
                 return whole
             region = region_of(collision[0], remaining)
-            if updates := top.scatters([each.access for each in region]):
+            if keeps_order and (updates := top.scatters([each.access for each in region])):
                 found |= updates
             elif top.loop.mode != "assumed":
                 rise = all(self._counters[axis] is not axis.index for axis in top.nest[:axes])

@@ -26,7 +26,8 @@ from treadle.lang.types import FixedType, ValueType
 
 def weak_number(leaf: ir.Value) -> Data:
     """A length or a loop's index. Only a 64-bit bound makes one that has 64 bits, and then it is typed."""
-    return loosened(number(leaf))
+    made: Data = loosened(number(leaf))
+    return made
 
 
 def loosened(value: Any) -> Any:

@@ -32,8 +32,7 @@ class _Narrower(ir.Rewriter):
             narrowed = self.emit(ir.Get(self._variables[statement.var], statement.span))
             self.mapping[statement] = ir.cast(narrowed, ir.I64)
         elif isinstance(statement, ir.Set) and statement.var in self._variables:
-            value = self.value(statement.value)
-            low = _exact(value) or self._low.get(value) or ir.cast(value, ir.I32)
+            low = self._low_half(self.value(statement.value))
             self.emit(ir.Set(self._variables[statement.var], low, statement.span))
         elif isinstance(statement, ir.Bound) and statement.index.type is ir.I64:
             index = self.value(statement.index)
@@ -48,6 +47,16 @@ class _Narrower(ir.Rewriter):
                 super().statement(statement)
         else:
             super().statement(statement)
+
+    def _low_half(self, value: ir.Value) -> ir.Value:
+        """Terms are cut one by one, so that a sum into a narrowed variable is still seen as a reduction."""
+        halves: dict[ir.Value, ir.Value] = {}
+        for each in ir.postorder([value]):
+            if each.type is ir.I64:
+                name = each.name if isinstance(each, ir.Op) else ""
+                made = _applied(name, each.args, halves) if name in _MODULAR else None
+                halves[each] = self._low.get(each) or made or ir.cast(each, ir.I32)
+        return halves[value]
 
     def operation(self, old: ir.Op, args: tuple[ir.Value, ...]) -> ir.Value:
         name, made = old.name, super().operation(old, args)
