@@ -32,7 +32,7 @@ def display(tmp_path_factory):
 
 
 SHOW = """
-    import os, time, glfw
+    import ctypes, os, time, glfw
 
     @td.fragment
     def ramp(pos: td.vec2) -> td.vec4:
@@ -70,6 +70,7 @@ SHOW = """
     present_until(lambda: canvas.mouse == (15, 40))
     assert canvas.keys == {"ArrowUp", "Mouse1"}
 
+    assert not hasattr(ctypes.CDLL(None), "LLVMContextCreate"), "Mesa's LLVM is among the global symbols"
     assert not canvas.closed
     glfw.set_window_should_close(canvas._surface._window, True)
     present_until(lambda: canvas.closed)

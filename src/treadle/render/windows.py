@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from treadle.drivers.mesa import loading_drivers_locally
 from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels, painter_for
 from treadle.runtime import deferral, queue
@@ -121,7 +122,9 @@ def _presenter(surface: Any, pixels: Pixels) -> Callable[[Canvas], None]:
     order = settings_of((pixels.tier,) if pixels.tier else None, settings.limits, settings.device)
     driver = first_driver(order)
     if driver is None or driver.name != "webgpu":
-        bitmaps = surface.get_context("bitmap")
+        # rendercanvas shows a bitmap through a wgpu device of its own, and wgpu then tries OpenGL too.
+        with loading_drivers_locally():
+            bitmaps = surface.get_context("bitmap")
         return lambda canvas: bitmaps.set_bitmap(canvas.read())
     from treadle.drivers.webgpu.painter import WebGpuPainter
     from treadle.drivers.webgpu.screens import Screen
