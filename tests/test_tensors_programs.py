@@ -310,3 +310,19 @@ def test_a_recorded_step_recovers_from_a_bad_label(compute_tier):
         differentiate(device.tensor([2])).item()
     layer.load_state_dict(state)
     assert differentiate(device.tensor([1])).item() > 0 > layer.bias.grad[1].item()
+
+
+def test_an_argument_changes_in_place_as_it_does_without_the_decorator(w):
+    @td.program
+    def double(x):
+        x *= 2
+
+    @td.program
+    def clear(x):
+        x.zero_()
+
+    w.sum().backward()
+    double(w.grad)
+    assert w.grad.tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="slice or transpose"):
+        clear(w.grad[1:])

@@ -8,34 +8,35 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import treadle as td
 from treadle.nn.layouts import Shape
 from treadle.nn.places import Place
 
+Role = Literal["plain", "state", "view", "trainable"]
+"""`+=` changes state in place, nothing changes a view in place, and a trainable tensor is a leaf."""
+
 
 class Header:
     """What a recording depends on of a tensor. Programs compare by identity, so equal ones are one object."""
 
-    __slots__ = ("__weakref__", "device", "has_graph", "is_lent", "is_trainable", "shape")
+    __slots__ = ("__weakref__", "device", "has_graph", "is_lent", "role", "shape")
     _known: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Header]] = weakref.WeakValueDictionary()
 
     device: Place | None
     shape: Shape
     has_graph: bool
     is_lent: bool
-    is_trainable: bool
+    role: Role
 
     @classmethod
-    def of(
-        cls, device: Place | None, shape: Shape, has_graph: bool, is_lent: bool, is_trainable: bool = False
-    ) -> Header:
-        key = device, shape, has_graph, is_lent, is_trainable
+    def of(cls, device: Place | None, shape: Shape, has_graph: bool, is_lent: bool, role: Role) -> Header:
+        key = device, shape, has_graph, is_lent, role
         found = cls._known.get(key)
         if found is None:
             found = cls()
-            found.device, found.shape, found.has_graph, found.is_lent, found.is_trainable = key
+            found.device, found.shape, found.has_graph, found.is_lent, found.role = key
             found = cls._known.setdefault(key, found)
         return found
 
@@ -45,7 +46,8 @@ class Header:
     def __treadle_join__(self, others: Sequence[Header]) -> Header:
         """The header of a name that a device loop or branch rebinds to tensors with the other headers."""
         every = [self, *others]
-        if len({each.is_trainable for each in every}) > 1:
+        roles = {each.role for each in every}
+        if "trainable" in roles and len(roles) > 1:
             raise ValueError(*TRAINABLE_REBOUND)
         devices = list(dict.fromkeys(each.device for each in every if each.device))
         shapes = list(dict.fromkeys(each.shape for each in every))
@@ -59,7 +61,7 @@ class Header:
             self.shape,
             any(each.has_graph for each in every),
             any(each.is_lent for each in every),
-            self.is_trainable,
+            self.role if len(roles) == 1 else "plain",
         )
 
 
@@ -102,7 +104,7 @@ class Parcel:
     def __treadle_shape__(self) -> Shape | None:
         """Of the array that stands for the tensor in a saved plan. None for one that is captured."""
         header: Header = self._parts[1]
-        return None if header.is_trainable else header.shape or (1,)
+        return None if header.role == "trainable" else header.shape or (1,)
 
     def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
         return (

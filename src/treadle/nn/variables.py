@@ -17,7 +17,7 @@ from treadle.nn.graph import F32, DType, Value, evaluate, stored
 from treadle.nn.hosting import value_of
 from treadle.nn.layouts import Shape
 from treadle.nn.leaves import Leaf, deliver
-from treadle.nn.passing import Header, Parcel, TrainableTensor
+from treadle.nn.passing import Header, Parcel, Role, TrainableTensor
 from treadle.nn.places import Place
 
 
@@ -299,13 +299,19 @@ class Variable:
         detached._is_state = self._is_state
         return detached
 
+    @property
+    def _is_whole(self) -> bool:
+        """A program's stand-in for a view is a copy, so a change in place would be lost."""
+        is_copy = self._header and self._header.role == "view" and td.is_recording()
+        return self._held.is_whole and not is_copy
+
     def copy_(self, source: Any) -> Self:
         """Overwrites it now. What was computed from it earlier keeps the old contents."""
         if self.requires_grad and (gradients.is_enabled.get() or not self.is_leaf):
             raise RuntimeError(
                 "a tensor that requires a gradient is changed in place only as a leaf, under no_grad()"
             )
-        if not self._value.is_whole:
+        if not self._is_whole:
             raise RuntimeError(
                 "a slice or transpose cannot be changed in place; use where() on the whole tensor"
             )
@@ -324,8 +330,7 @@ class Variable:
             raise RuntimeError(
                 "a leaf that requires a gradient cannot be changed in place; leave `inplace` out"
             )
-        value = self._value
-        is_stored = value.node.storage is not None and value.is_whole
+        is_stored = self._value.node.storage is not None and self._is_whole
         if self._is_state or (is_stored and not self._origin):
             return self.copy_(result)
         self._held, self._dense, self._header = result._value, None, None
@@ -363,9 +368,15 @@ class Variable:
         watched = (each for leaf in leaves for each in leaf.watched(self))
         return node.storage, self._was_lent, *watched
 
+    def __treadle_flush__(self) -> None:
+        """At the end of a recording, what the host still holds of it must be computed by the program."""
+        node = self._value.node
+        if node.making or node.readers:
+            evaluate(self.device.tier, (), [node])
+
     def __treadle_parts__(self) -> tuple[Any, ...]:
         if isinstance(self._origin, Leaf) and not (self._header and td.is_recording()):
-            return self._anchor, Header.of(None, self.shape, False, False, True), *self.shape
+            return self._anchor, Header.of(None, self.shape, False, False, "trainable"), *self.shape
         value = self._held
         if not (value.is_settled and value.is_whole):
             value = self._evaluated()
@@ -375,7 +386,8 @@ class Variable:
         header = self._header if self._header and td.is_recording() else None
         if header is None:
             has_graph = self._origin is not None and gradients.is_enabled.get()
-            header = Header.of(self._device, value.shape, has_graph, bool(value.node.lent_on))
+            role: Role = "view" if not self._held.is_whole else "state" if self._is_state else "plain"
+            header = Header.of(self._device, value.shape, has_graph, bool(value.node.lent_on), role)
         return value.storage, header, *value.shape
 
     def __treadle_shape__(self) -> Shape | None:
@@ -387,7 +399,7 @@ class Variable:
 
     def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
         """A loop turns the extents into Scalars even where it leaves the tensor alone."""
-        if parts[1].is_trainable or (parts[0] is self._held.node.storage and self._held.is_whole):
+        if parts[1].role == "trainable" or (parts[0] is self._held.node.storage and self._held.is_whole):
             return self
         return Parcel(type(self), parts).__treadle_rebuild__(parts)
 
@@ -399,7 +411,7 @@ class Variable:
         if header.is_lent:
             made._held.node.lent_on = made.device.tier
         if td.is_recording():
-            made._header = header
+            made._header, made._is_state = header, header.role == "state"
         return made
 
 
