@@ -8,10 +8,11 @@ import pytest
 
 import treadle as td
 from tests.browsers import page_on
+from tests.conftest import require
 from tests.processes import PREAMBLE
 from tests.test_web import Site
 from treadle import Array, f32, i32
-from treadle.emit import wgsl
+from treadle.emit import clike
 from treadle.web import build
 
 KERNEL = """
@@ -53,6 +54,12 @@ def staircase(depth):
         yield from (" " * level + line for line in (f"if v > {level}:", f" q{level} = quads[{level % 8}]"))
     for level in reversed(range(depth)):
         yield " " * (level + 1) + f"total = 3 * total % 1009 + q{level}[{level % 4}]"
+
+
+def skips(count):
+    yield "for trip in range(v % 3 + 1):"
+    for k in range(count):
+        yield from (f" total += x[{k}]", f" if v + trip == {k}:", "  total += x[trip]", "  continue")
 
 
 def tangle(rng, depth, loops=0):
@@ -103,7 +110,7 @@ def in_browser(site, program, *args):
     return site.value("plan.read('out')")
 
 
-SHAPES = {"63 arms": chain(63), "70 levels": staircase(70)}
+SHAPES = {"63 arms": chain(63), "90 levels": staircase(90), "100 continues": skips(100)}
 SHAPES = {name: list(lines) for name, lines in SHAPES.items()}
 
 
@@ -120,11 +127,14 @@ def test_deep_branches_run_in_a_browser(site, shape, tmp_path):
     assert in_browser(site, program_of(kernel), *arguments()) == in_python(kernel)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_flattening_keeps_the_meaning(webgpu, seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(wgsl, "_MOST_LEVELS", 6)
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["webgpu", "webgl2"])
+def test_flattening_keeps_the_meaning(name, seed, tmp_path, monkeypatch):
+    require(name)
+    monkeypatch.setattr(clike, "_MOST_LEVELS", 6)
     kernel = defined(tmp_path, KERNEL, tangle(random.Random(seed), 5))
-    kernel(*(args := arguments()))
+    with td.using(prefer=[name]):
+        kernel(*(args := arguments()))
     assert args[-1].tolist() == in_python(kernel)
 
 
@@ -142,7 +152,7 @@ def test_a_browser_takes_barriers_in_flattened_arms(site, tmp_path):
 
 
 def test_loops_that_leave_no_room_fail_the_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(wgsl, "_MOST_LEVELS", 3)
+    monkeypatch.setattr(clike, "_MOST_LEVELS", 3)
     lines = [" " * level + "for _ in range(v):" for level in range(4)]
     kernel = defined(tmp_path, KERNEL, [*lines, "    total = total * 3 + 1"])
     with td.using(prefer=["cpu"]), pytest.raises(td.TierError, match="loops are nested too deeply"):

@@ -6,9 +6,11 @@ Every name in the output is made up here, so no name of the author's can clash w
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from treadle import ir
 from treadle.ir.schedule import schedule
+from treadle.passes.nesting import limit_nesting
 
 INFIX = {
     "add": "+",
@@ -30,13 +32,16 @@ INFIX = {
 CALLS = frozenset(["abs", "min", "max", "sqrt", "floor", "ceil", "trunc"])
 HARDWARE_MATHS = frozenset(["exp", "log", "log2", "sin", "cos", "tan"])
 """The built-in functions that `math="fast"` uses. The others go wrong at ordinary inputs on some drivers."""
+_MOST_LEVELS = 60
+"""Of branches and loops. Chromium refuses more than 62, and an atomic may add two. Mesa's software drivers
+silently ignore the conditions that are nested over 80 deep."""
 
 
 class CLikeEmitter(ABC):
     """Prints a legalised and hardened function that has no `Check`, `Attempt` or `Parallel`."""
 
     def __init__(self, function: ir.Function) -> None:
-        self.function = function
+        self.function = function = replace(function, body=limit_nesting(function.body, _MOST_LEVELS))
         self.lines: list[str] = []
         self._names: dict[object, str] = {}
         self._placed = schedule(function.body, function.results)
@@ -74,6 +79,9 @@ class CLikeEmitter(ABC):
         self._depth -= 1
 
     def zero(self, type: ir.ScalarType) -> str:
+        if type is ir.QUAD:
+            words = [ir.Slot("word", ir.U32)] * 4
+            return self.operation(ir.op("quad", *words), [self.zero(ir.U32)] * 4)
         return self.value(ir.const(type, 0))
 
     def _operations(self, before: ir.Statement | None) -> None:

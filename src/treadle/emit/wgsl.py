@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import replace
 
 from treadle import ir
 from treadle.emit.clike import CLikeEmitter
-from treadle.passes.gpu.nesting import limit_nesting
 from treadle.passes.gpu.shader import Binding, Shader
 
-_MOST_LEVELS = 60
-"""Of branches and loops. WGSL allows 127, but Chromium counts each twice, and an atomic may add two."""
 _SUFFIXES = {ir.I32: "i", ir.U32: "u", ir.I64: "li", ir.U64: "lu", ir.F32: "f", ir.F64: "lf"}
 _CALLS = {
     "rint": "round",
@@ -50,7 +46,7 @@ def _type(type: ir.ScalarType | None) -> str:
 
 class WgslEmitter(CLikeEmitter):
     def __init__(self, shader: Shader) -> None:
-        super().__init__(replace(shader.function, body=limit_nesting(shader.function.body, _MOST_LEVELS)))
+        super().__init__(shader.function)
         self._shader = shader
         accesses = [each for each in ir.walk(self.function.body) if isinstance(each, ir.Access)]
         self._atomic = {each.buffer for each in accesses if isinstance(each, ir.Atomic)}
@@ -102,9 +98,6 @@ class WgslEmitter(CLikeEmitter):
 
     def declaration(self, name: str, type: ir.ScalarType) -> str:
         return f"var {name}: {_type(type)}"
-
-    def zero(self, type: ir.ScalarType) -> str:
-        return f"{_type(type)}()" if type is ir.QUAD else super().zero(type)
 
     def define(self, value: ir.Value, expression: str) -> None:
         self.line(f"let {self.name(value)} = {expression};")

@@ -2,13 +2,14 @@
 
 The arms of such branches are numbered in preorder, and one variable holds the number of the last arm that was
 entered. An arm has been entered just when that number is its own or a descendant's, so its code can stand
-at the top level under that test.
+at the top level under that test. No arm has the number 0, so a `continue` becomes an assignment of that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from treadle import ir
 from treadle.errors import Declined
@@ -32,37 +33,50 @@ class _Segment:
     """The condition of that branch, and its two arms."""
 
 
+class _Extent(NamedTuple):
+    levels: int
+    """Of the branches and loops in a statement."""
+    continues: int
+    """Those that leave it. Compilers put what follows each into an `else`, which is one more level."""
+
+
 def limit_nesting(block: ir.Block, levels: int) -> ir.Block:
     """The same code within so many levels of branches and loops. What fits already is left as it is.
 
     Raises `Declined` if the loops, which cannot be flattened, leave no room.
     """
-    heights = _heights(block)
+    extents = _extents(block)
     flat: ir.Block = []
     for statement in block:
-        if heights[statement] <= levels:
+        if extents[statement].levels <= levels:
             flat.append(statement)
         elif levels <= 1:
             raise Declined("its loops are nested too deeply for a shader; merge some, or split the kernel")
         elif isinstance(statement, ir.If):
-            flat += _flattened(statement, heights, levels)
+            flat += _flattened(statement, extents, levels)
         else:
             assert isinstance(statement, (ir.For, ir.Loop))
-            flat.append(replace(statement, body=limit_nesting(statement.body, levels - 1)))
+            if any(extents[each].continues for each in statement.body):
+                body = _flattened(ir.If(ir.TRUE, statement.body), extents, levels - 1)
+            else:
+                body = limit_nesting(statement.body, levels - 1)
+            flat.append(replace(statement, body=body))
     return flat
 
 
-def _heights(block: ir.Block) -> dict[ir.Statement, int]:
-    """How many levels of nesting each statement holds."""
-    heights: dict[ir.Statement, int] = {}
+def _extents(block: ir.Block) -> dict[ir.Statement, _Extent]:
+    extents: dict[ir.Statement, _Extent] = {}
     for statement in reversed(list(ir.walk(block))):
-        inner = (heights[each] for nested in ir.blocks(statement) for each in nested)
-        heights[statement] = 1 + max(inner, default=0) if statement.nested else 0
-    return heights
+        inner = [extents[each] for nested in ir.blocks(statement) for each in nested]
+        levels = bool(statement.nested) + max((each.levels for each in inner), default=0)
+        continues = isinstance(statement, ir.Continue) + sum(each.continues for each in inner)
+        is_loop = isinstance(statement, (ir.For, ir.Loop))
+        extents[statement] = _Extent(levels + continues, 0) if is_loop else _Extent(levels, continues)
+    return extents
 
 
-def _segments(root: ir.If, heights: Mapping[ir.Statement, int], levels: int) -> Iterator[_Segment]:
-    """Cuts the code at each branch that holds more than `levels`. Arms have their numbers at the end."""
+def _segments(root: ir.If, is_cut: Callable[[ir.If], bool]) -> Iterator[_Segment]:
+    """Cuts the code at the root and at the chosen branches. Arms have their numbers once it has ended."""
     pending: list[tuple[_Arm, Iterator[ir.Statement]]] = [(_Arm(), iter([root]))]
     count = 0
     while pending:
@@ -71,7 +85,7 @@ def _segments(root: ir.If, heights: Mapping[ir.Statement, int], levels: int) -> 
             arm.first = count = count + 1
         segment = _Segment(arm)
         for statement in statements:
-            if isinstance(statement, ir.If) and heights[statement] > levels:
+            if isinstance(statement, ir.If) and (statement is root or is_cut(statement)):
                 segment.choice = statement.condition, (then := _Arm()), (otherwise := _Arm())
                 pending += [(otherwise, iter(statement.otherwise)), (then, iter(statement.then))]
                 break
@@ -83,14 +97,20 @@ def _segments(root: ir.If, heights: Mapping[ir.Statement, int], levels: int) -> 
             yield segment
 
 
-def _flattened(root: ir.If, heights: Mapping[ir.Statement, int], levels: int) -> ir.Block:
+def _flattened(root: ir.If, extents: Mapping[ir.Statement, _Extent], levels: int) -> ir.Block:
+    """If the branch holds a `continue`, it must be the whole body of its loop."""
     entered = ir.Var("arm", ir.I32)
-    segments = list(_segments(root, heights, levels - 1))
+    segments = list(
+        _segments(root, lambda each: extents[each].levels >= levels or extents[each].continues > 0)
+    )
     for segment in segments:
         if segment.choice:
             condition, then, otherwise = segment.choice
             number = ir.select(condition, ir.const(ir.I32, then.first), ir.const(ir.I32, otherwise.first))
             segment.statements.append(ir.Set(entered, number))
+        for position, statement in enumerate(segment.statements):
+            if isinstance(statement, ir.Continue):
+                segment.statements[position:] = [ir.Set(entered, ir.ZERO)]
     blocks = _through_variables([segment.statements for segment in segments])
     flat = blocks[0]
     for segment, block in zip(segments[1:], blocks[1:], strict=True):
