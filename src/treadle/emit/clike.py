@@ -80,8 +80,10 @@ class CLikeEmitter(ABC):
 
     def zero(self, type: ir.ScalarType) -> str:
         if type is ir.QUAD:
-            words = [ir.Slot("word", ir.U32)] * 4
-            return self.operation(ir.op("quad", *words), [self.zero(ir.U32)] * 4)
+            # The IR has no constant of four words.
+            quad = ir.op("quad", *[ir.Slot("word", ir.U32)] * 4)
+            assert isinstance(quad, ir.Op)
+            return self.operation(quad, [self.zero(ir.U32)] * 4)
         return self.value(ir.const(type, 0))
 
     def _operations(self, before: ir.Statement | None) -> None:
