@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from treadle import ir
 from treadle.errors import CompileError, Span
+from treadle.frontend import nesting
 from treadle.frontend.captures import Captures
 from treadle.frontend.sharing import Sharing
 from treadle.frontend.uses import Uses
@@ -85,6 +87,7 @@ class Builder:
         self.sharing = Sharing()
         self.clock = 0
         self._sites = 0
+        self._depth = 0
         self._visits: Counter[Hashable] = Counter()
 
     def fresh_key(self, label: str = "") -> int:
@@ -110,6 +113,16 @@ class Builder:
             return fill()
         finally:
             self.out = outer
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        """Around the translation of a branch's arms."""
+        nesting.require_room(self._depth + 1, self.span())
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
 
     def site(self, error: type[Exception], message: str) -> ir.Site:
         self._sites += 1

@@ -303,7 +303,8 @@ def run(b: Builder, frame: Frame, values: Mapping[str, Any]) -> Any:
 
 def _drop(block: ir.Block, start: int, flag: ir.Var) -> None:
     """Removes the assignments to a flag that nothing tests."""
-    block[start:] = [each for each in block[start:] if not (isinstance(each, ir.Set) and each.var is flag)]
-    for statement in block[start:]:
-        for inner in ir.blocks(statement):
-            _drop(inner, 0, flag)
+    stack = [(block, start)]
+    while stack:
+        block, start = stack.pop()
+        block[start:] = [x for x in block[start:] if not (isinstance(x, ir.Set) and x.var is flag)]
+        stack += ((inner, 0) for statement in block[start:] for inner in ir.blocks(statement))

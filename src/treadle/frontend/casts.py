@@ -18,8 +18,8 @@ from treadle.lang.types import ValueType, scalar_type
 _KEPT = Weak(computed=True, is_literal=False, keeps_width=True)
 
 
-def _as_data(b: Builder, value: Any) -> Data:
-    """Only an infinity or a NaN is still a literal here, since Python converts the others."""
+def _as_data(b: Builder, value: Any) -> Any:
+    """Python has converted every literal but an infinity or a NaN. A constant enum becomes a literal here."""
     return number(ir.const(ir.F32, value)) if is_literal(value) else arithmetic.operand(b, value)
 
 

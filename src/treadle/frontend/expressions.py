@@ -92,7 +92,8 @@ def choose(b: Builder, test: ir.Value, if_true: Thunk, if_false: Thunk) -> Any:
     if isinstance(test, ir.Const):
         return if_true() if test.value else if_false()
     branch, scope = ir.If(test, [], []), dict(b.frame.scope)
-    values = [b.within(branch.then, if_true), b.within(branch.otherwise, if_false)]
+    with b.nested():
+        values = [b.within(branch.then, if_true), b.within(branch.otherwise, if_false)]
     if scope != b.frame.scope:
         raise b.error("`:=` cannot stand where it may be skipped", "Assign in an `if` statement instead.")
     key, subject = b.fresh_key(), "this expression"

@@ -152,9 +152,17 @@ def definition(function: FunctionType, span: Span | None = None) -> Definition:
     any_text = False
     for lines in _texts(function):
         any_text = any_text or bool(lines)
-        tree = _parse("".join(lines))
-        node = _locate(tree, code)
-        if node and (_is_trusted(function) or _compiles_to(tree, code)):
+        text = "".join(lines)
+        try:
+            node = _locate(_parse(text), code)
+        except RecursionError:
+            raise CompileError(
+                f"{file} has an expression or a chain of `elif`s that is too long for Python's `ast` module",
+                span,
+                "Split it into statements of at most 2,000 terms.",
+            ) from None
+        # From the text, since Python compiles a tree only to a third of the depth.
+        if node and (_is_trusted(function) or _compiles_to(text, code)):
             _FOUND[function] = code, Definition(node, file, lines)
             return _FOUND[function][1]
     if any_text and os.path.exists(file):
@@ -228,10 +236,10 @@ def _is_trusted(function: FunctionType) -> bool:
     return rewritten or not os.path.isfile(file) or os.path.getmtime(file) < _STARTED
 
 
-def _compiles_to(tree: ast.Module, code: CodeType) -> bool:
+def _compiles_to(module: str | ast.Module, code: CodeType) -> bool:
     with warnings.catch_warnings(action="ignore"):
         try:
-            stack = [compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
+            stack = [compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
         except SyntaxError:
             return False
     wanted = _essence(code)

@@ -66,7 +66,7 @@ def branch(b: Builder, test: ir.Value, then: Callable[[], object], otherwise: Ca
     arms = []
     for body, fill in ((statement.then, then), (statement.otherwise, otherwise)):
         b.out, frame.scope, frame.is_live, returns = body, dict(outer), True, len(frame.returns)
-        with sharing.inside(b, sharing.Region(b.clock, statement)) as region:
+        with b.nested(), sharing.inside(b, sharing.Region(b.clock, statement)) as region:
             fill()
         region.returns_from = frame if len(frame.returns) > returns and not frame.is_live else None
         arms.append(_Arm(body, b.out, frame.scope, frame.is_live, len(frame.returns) > returns))

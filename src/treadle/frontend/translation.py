@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import CompileError
-from treadle.frontend import calls, frames, rules, sharing, source, webs
+from treadle.frontend import calls, frames, nesting, rules, sharing, source, webs
 from treadle.frontend.builder import Builder, Plan
 from treadle.frontend.captures import Captures
 from treadle.frontend.conversions import materialise
@@ -116,13 +116,10 @@ def _converge(
         try:
             result = _one_pass(b, values)
         except RecursionError:
-            raise CompileError(
-                f"`{definition.name}` nests its expressions, branches or calls too deeply",
-                span,
-                "Split the deepest one into several statements.",
-            ) from None
+            raise nesting.too_deep(span) from None
         webs.solve(b)
         error, state = b.errors[0] if b.errors else error, plan.state()
+        nesting.require_room(nesting.depth_of(b.out), span)
         if state == history[-1] and not b.errors:
             return b, result
         if state in history:

@@ -36,10 +36,15 @@ def blocks(statement: Statement) -> list[Block]:
 
 def walk(block: Block) -> Iterator[Statement]:
     """Every statement, at any depth, in the order of the source."""
-    for statement in block:
-        yield statement
-        for name in statement.nested:
-            yield from walk(getattr(statement, name))
+    stack = [iter(block)]
+    while stack:
+        for statement in stack[-1]:
+            yield statement
+            if statement.nested:
+                stack += [iter(getattr(statement, name)) for name in reversed(statement.nested)]
+                break
+        else:
+            stack.pop()
 
 
 def inputs(statement: Statement) -> list[Value]:

@@ -170,7 +170,7 @@ class Recording:
         scalars = enumerate(invocation.scalars)
         made: dict[int, Any] = {}
 
-        def widen(position: int, narrow: Input, number: float) -> Scalar:
+        def widen(position: int, narrow: Input, number: ir.Number | None) -> Scalar:
             self.widened_scalars.append(position)
             self._wide_inputs[narrow] = wide = Input(narrow.name, ir.F64, number, is_plain=True)
             return recorder.scalar_of(scalar_type(ir.F64), [wide])
@@ -188,7 +188,7 @@ class Recording:
                 if not isinstance(given, PlainFloat):
                     return number
                 return WeakScalar(
-                    number, Widening(functools.partial(widen, position, *inputs, given.literal))
+                    number, Widening(functools.partial(widen, position, inputs[0], given.literal))
                 )
             if (isinstance(leaf, Resident) or is_host_array(leaf)) and id(leaf) not in made:
                 made[id(leaf)] = recorder.stand_in(leaf, graph.arguments[invocation.place_of(leaf)])

@@ -11,7 +11,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from treadle.errors import CompileError, Span
-from treadle.frontend import source
+from treadle.frontend import nesting, source
 
 CONTROL, SITES, FRAME = "_treadle_control", "_treadle_sites", "_treadle_frame"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -100,6 +100,7 @@ def written_only(function: FunctionType) -> dict[str, int]:
 def rewritten(function: FunctionType, control: object) -> FunctionType:
     """A function with the same globals and closure."""
     definition, code = source.definition(function), function.__code__
+    nesting.require_room(nesting.depth_of_syntax(definition.node), definition.span(definition.node))
     node = copy.deepcopy(definition.node)
     if not isinstance(node, ast.FunctionDef) or _is_generator(node):
         raise CompileError(

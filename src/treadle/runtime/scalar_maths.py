@@ -68,7 +68,7 @@ def compute(name: str, operands: Sequence[Any]) -> Scalar:
     has_weak_base = name in ("power", "left_shift", "right_shift") and is_weak(mixed[0])
     if not (counts or has_weak_base or set(kinds) <= set("iub" if result.scalar.is_float else "b")):
         return made
-    make = functools.partial(_compute_on, name)
+    make: Callable[..., Scalar] = functools.partial(_compute_on, name)
     if routine.function.body and (recorder := deferral.active()):
         make = recorder.at_this_point(make)
     are_literals = WeakScalar in map(type, mixed) and all(map(is_literal, mixed))
