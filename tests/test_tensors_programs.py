@@ -312,6 +312,21 @@ def test_a_recorded_step_recovers_from_a_bad_label(compute_tier):
     assert differentiate(device.tensor([1])).item() > 0 > layer.bias.grad[1].item()
 
 
+def test_what_a_program_leaves_on_the_host_is_computed_in_its_turn(w):
+    doubles = []
+
+    @td.program
+    def step():
+        w.grad = None
+        (w * w).sum().backward()
+        w.data = w.data - 0.25 * w.grad
+        doubles.append(w.detach() * 2)
+
+    for _ in range(3):
+        step()
+    assert w.tolist() == [0.125, 0.25] and [each[0].item() for each in doubles] == [1, 0.5, 0.25]
+
+
 def test_an_argument_changes_in_place_as_it_does_without_the_decorator(w):
     @td.program
     def double(x):

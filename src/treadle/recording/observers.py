@@ -45,8 +45,19 @@ class _Role(enum.Enum):
 class _Captured(Reach):
     """What the whole recording depends on."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._deferring: list[Any] = []
+
+    def flush(self) -> None:
+        """Has each object with a `__treadle_flush__()` record the work that it has put off until now."""
+        for each in self._deferring:
+            each.__treadle_flush__()
+
     def _watched(self, value: Any) -> tuple[Any, ...]:
         """A captured tensor is computed when it is first watched, which is no part of the program."""
+        if hasattr(type(value), "__treadle_flush__"):
+            self._deferring.append(value)
         with deferral.recording(None):
             return super()._watched(value)
 
@@ -85,7 +96,7 @@ class Observer:
     """Makes the guards of one recording, and of each device loop or branch in it."""
 
     def __init__(self) -> None:
-        self.captured: Reach = _Captured()
+        self.captured = _Captured()
         self._regions: list[Region] = []
         self._roles: dict[FrameType, _Role] = {}
         self._seen: dict[int, CodeType] = {}

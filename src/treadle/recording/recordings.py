@@ -129,6 +129,7 @@ class Recording:
                 observer.observing(),
             ):
                 self._pattern = self._record(recorder, invocation, run)
+                observer.captured.flush()
             if recorder.failure:
                 raise recorder.failure
         except BaseException:
