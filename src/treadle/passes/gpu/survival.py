@@ -7,7 +7,6 @@ it takes the branches that they take; its indices are clamped, and it no longer 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from treadle import ir
 from treadle.analysis.effects import Effects, holds
@@ -31,7 +30,10 @@ def survive_failures(launch: ir.Workgroups, reporter: Reporter) -> ir.Block:
 def _always_in_range(launch: ir.Workgroups) -> set[ir.Access]:
     """The accesses to shared and local arrays whose proof rests on no check."""
     unchecked = _Unchecked()
-    function = ir.Function("", (), (), [replace(launch, body=unchecked.block(launch.body))])
+    # In a program the launch may use what earlier stages computed, of which this proof knows nothing.
+    earlier = (value for value in ir.free_values([launch]) if isinstance(value, ir.Statement))
+    unchecked.mapping.update({value: ir.Slot("earlier", value.type) for value in earlier})
+    function = ir.Function("", (), (), [unchecked.copy(launch)])
     doubted = {statement for statement, _ in Prover(function).prove({}, trust_checks=False).doubts}
     return {access for access, bounds in unchecked.bounds.items() if doubted.isdisjoint(bounds)}
 
