@@ -14,7 +14,7 @@ import numpy as np
 
 from . import Discard
 
-F32, F64, I32, I64, U8, BOOL = map(np.dtype, ("f4", "f8", "i4", "i8", "u1", "?"))
+F32, F64, I32, I64, U64, U8, BOOL = map(np.dtype, ("f4", "f8", "i4", "i8", "u8", "u1", "?"))
 _LEAST_NORMAL = {np.float32: np.float32(2.0**-126), np.float64: np.float64(2.0**-1022)}
 
 
@@ -206,6 +206,9 @@ def apply(function, *values, makes_float=False, compares=False, wraps=False):
     if dtype is not None and has_weak_float and dtype.kind != "f":
         # The float that is made of 32-bit integers is weak, though they are typed.
         dtype = F64 if dtype.itemsize == 8 else None
+    if compares and has_weak and dtype == U64:
+        # As in NumPy and in Python, a negative integer is less than every unsigned one.
+        return number(function(*[x if is_literal(x) else int(_fullest(x)) for x in values]))
     if dtype is not None and not (has_weak and dtype == BOOL):
         return typed(function(*[bits_as(value, dtype) for value in values]))
     wide = function(*[bits_as(value, F64 if has_weak_float else I64) for value in values])
@@ -214,6 +217,10 @@ def apply(function, *values, makes_float=False, compares=False, wraps=False):
         return Typed(_agreed(narrow, wide))
     middle = narrow if has_weak_float or keeps_64 else function(*map(_middle, values))
     return Weak(narrow, middle, wide, keeps_64, saturates and not wraps)
+
+
+def _fullest(value):
+    return value.wide if type(value) is Weak else number(value).bits
 
 
 def _middle(integer):

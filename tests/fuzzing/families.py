@@ -21,11 +21,9 @@ class Family(NamedTuple):
 
 def _large(random):
     return kernels.Kernel(
-        random, is_large=True, has_weak=WIDTHS and random.random() < 0.5, may_fail=random.random() < 0.3
+        random, is_large=True, has_weak=random.random() < 0.5, may_fail=random.random() < 0.3
     )
 
-
-WIDTHS = False
 
 FAMILIES = {
     "kernels": Family(kernels.Kernel, 22),

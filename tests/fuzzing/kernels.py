@@ -64,7 +64,7 @@ class Kernel(Statements):
         return "\n    ".join([f"def trial{number}():", *lines])
 
     def reduction(self):
-        """Declares one. Gives its names, and a function that writes an update of it."""
+        """Declares one. Gives its names with their types, and a function that writes an update of it."""
         type = self.pick(*self.types)
         kind = scalar_of(type)[0]
         operators = {"b": ["and", "or", "^"], "f": [*"+++*<>", "min", "max"]}
@@ -75,7 +75,7 @@ class Kernel(Statements):
         is_counter = type == "int" and operator == "+" and self.one_in(2)
         self.covers.update(["counters"] * is_counter)
         name = self.declare(type, self.pick("0", "1") + ".0" * (kind == "f") if type in WEAK else None)
-        names = [name, self.declare("i32")] if operator in "<>" else [name]
+        names = {name: type, self.declare("i32"): "i32"} if operator in "<>" else {name: type}
 
         def update():
             entry = self.held(self.pick("i32", "i32", "bool") if is_counter else type, 2 - self.is_large)
@@ -124,7 +124,8 @@ class Kernel(Statements):
 
     def top_level_loop(self):
         count = 0 if self.is_simple else self.pick(0, 1, 1) if self.is_large else self.pick(0, 1, 1, 2)
-        folds = [self.reduction() for _ in range(count)]
+        # A reduction that still holds its literal would be computed with by Python, so none sees another.
+        folds = [self.scoped(self.reduction) for _ in range(count)]
         updates = [update for _, update in folds]
         updates += [self.scatter()] if not self.is_simple and self.one_in(6) else []
         stored = NARROW if self.is_simple else [each for each in (*self.types, "u8") if each not in WEAK]
@@ -150,9 +151,7 @@ class Kernel(Statements):
             for place, type in own.items():
                 self.line(f"{place} = {self.observed(type)}")
 
-        hidden = {name for names, _ in folds for name in names}
-        readable = {name: type for name, type in self.readable.items() if name not in hidden}
-        readable |= {name: type.replace("u8", "i32") for name, type in own.items()}
+        readable = self.readable | {name: type.replace("u8", "i32") for name, type in own.items()}
         changes = {"readable": readable, "assignable": dict(own), "updates": updates}
 
         def loop():
@@ -163,8 +162,8 @@ class Kernel(Statements):
             self.nested(f"if {self.value('bool', 1)}:", loop)
         else:
             loop()
-        for name in hidden:
+        for names, _ in folds:
+            self.readable |= names
             # Any other assignment would keep a weak reduction from being a counter.
-            if self.assignable[name] in WEAK:
-                del self.assignable[name]
+            self.assignable |= {name: type for name, type in names.items() if type not in WEAK}
         self.finished.update({name: type.replace("u8", "i32") for name, type in outputs.items()})
