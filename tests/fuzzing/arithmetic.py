@@ -161,7 +161,7 @@ def bits_as(value, dtype):
     if is_literal(value) and (dtype.kind == "f" or type(value) is int):
         return _normal(dtype.type(value))
     value = number(value)
-    if isinstance(value, Typed):
+    if isinstance(value, Typed) or (value.keeps_64 and is_float(value)):
         return _converted(value.bits, dtype)
     return _converted(
         value.wide if dtype.itemsize == 8 else value.middle if dtype == F32 else value.narrow, dtype
@@ -335,6 +335,9 @@ def rounding(function):
 
     def compute(value):
         whole = apply(function, value)
+        if not abs(whole.bits) < 2.0**63:
+            # Used as a float, such a number keeps its value and does not saturate.
+            raise Discard("rounding a float that no integer holds")
         return Typed(bits_as(whole, I64)) if type(whole) is Typed and _has_64_bits(whole) else to_int(whole)
 
     return compute
