@@ -7,7 +7,7 @@ from tests.fuzzing.comparison import available_tiers
 from tests.fuzzing.families import FAMILIES
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("guards", "widths")])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_generated_code_means_what_python_means(family, tmp_path):
     programs = max(2, round(0.8 * FAMILIES[family].weight))
     campaign = Campaign(

@@ -41,7 +41,7 @@ class Expressions(Writer):
         self.numbers = NARROW + WIDE * has_64_bits
         self.weak = WEAK * has_weak
         self.types = [*self.numbers, "f32", "i32", "bool", *self.weak * 2]
-        self.types += [self.pick(*VECTORS)] * 2 * (not has_weak)
+        self.types += [self.pick(*VECTORS)] * (2 - has_weak)
         self.parameters = {}
         self.readable = {}
         """Locals, and elements that only this iteration uses, with their types."""
@@ -60,6 +60,10 @@ class Expressions(Writer):
         return self.parameter("n", "i32")
 
     def index(self, length, depth):
+        if self.weak and not self.may_fail and self.one_in(3):
+            # Whatever width the compiler gives this weak index, it is the same number.
+            self.covers.add("weak indices")
+            return f"({self.value('int', depth)} & 1023) % {length}"
         index = self.value(self.pick("i32", *(each for each in self.numbers if each[0] != "f")), depth)
         index = index if index.startswith("i32(") else f"i32({index})"
         if length == self.size() and self.may_fail and not self.in_helper and self.one_in(2):
@@ -191,7 +195,7 @@ class Expressions(Writer):
         scalar, length = VECTORS[type]
         form = self.between(0, 3)
         if form == 0:
-            return f"{type}({', '.join(self.value(scalar, depth - 1) for _ in range(length))})"
+            return f"{type}({', '.join(self.storable(scalar, depth - 1) for _ in range(length))})"
         if form == 1:
             return f"{type}({self.value(self.pick(scalar, _VECTOR_OF[self.pick(*NARROW), length]), depth)})"
         source = self.between(2, 4)
@@ -226,6 +230,9 @@ class Expressions(Writer):
     def _weak_leaf(self, type):
         if self.one_in(4):
             return self.parameter(f"given_{type}", type)
+        if self.may_keep_64 and self.one_in(12):
+            self.covers.add("literals that need 64 bits")
+            return f"{type}(({self._weak_leaf('int')} {self.pick(*'*+-')} 10_000_000_019) % 1_000_003)"
         if self.one_in(4):
             sources = [each for each in self.numbers if self.may_keep_64 or each in NARROW]
             return f"{type}({self.element(self.pick(*(each for each in sources if each[0] != 'u')))})"
@@ -241,7 +248,8 @@ class Expressions(Writer):
     def _weak_integer(self, depth):
         form = self.between(0, 11)
         if form == 0:
-            return f"{self.pick('int', 'round')}({self.value(self.pick('f32', 'float'), depth)})"
+            function = self.pick("int", "int", "round", "math.floor", "math.ceil")
+            return f"{function}({self.value(self.pick('f32', 'float'), depth)})"
         if form == 1:
             return f"int({self.value(self.pick('i32', 'bool'), depth)})"
         if form == 2:

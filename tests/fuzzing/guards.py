@@ -78,8 +78,7 @@ class Guards(Writer):
             self.line(f"{name} = {function}({', '.join(operands)})")
         return {name: self.start(function == "min")}
 
-    def trial(self, number):
-        length = self.pick(2, 5, 9, 40, 70, 300)
+    def trial(self, number, length):
         values = [0, 1, -1, 2, -2, 3] if self.type == "i32" else [0.0, -0.0, 0.0, -0.0, 1.0, -1.0, 2.0, -2.0]
         values = self.random.sample(values, self.between(2, 6))
         values += [math.nan] * (self.type != "i32" and self.one_in(6))
@@ -88,7 +87,7 @@ class Guards(Writer):
             return self.array(self.type, length, self.random.choices(values, k=self.pick(3, 5, 7, 11)))
 
         places = [self.between(-2, 1) for _ in range(self.between(2, 9))] + [999] * self.one_in(2)
-        short = self.pick("n", "n - 1", "n // 2 + 1")
+        short = self.pick("n - 1", "n // 2 + 1")
         arguments = (
             f"a={array('n')}, b={array('n')}, short={array(short)}, at={self.array('i32', 'n', places)}"
         )
@@ -96,9 +95,10 @@ class Guards(Writer):
 
     def case(self):
         starts, self.depth = {}, 2
-        for _ in range(self.pick(1, 1, 2)):
+        for _ in range(1 + self.one_in(4)):
             starts |= self.pick(self.flag, self.contest, self.extreme)(self.fresh("v"))
         head = ["@td.kernel", f"def kernel({_PARAMETERS.format(self.type)}):"]
         head += [f"    {name} = {start}" for name, start in starts.items()]
         lines = [*head, "    for i in unproved(len(a)):", *self.lines, f"    return ({', '.join(starts)},)"]
-        return self.module("\n".join(lines), *map(self.trial, range(6)))
+        length = self.pick(5, 9, 40, 70, 300)
+        return self.module("\n".join(lines), *(self.trial(number, length) for number in range(6)))
