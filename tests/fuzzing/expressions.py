@@ -232,7 +232,7 @@ class Expressions(Writer):
             return self.parameter(f"given_{type}", type)
         if self.may_keep_64 and self.one_in(12):
             self.covers.add("literals that need 64 bits")
-            return f"{type}(({self._weak_leaf('int')} {self.pick(*'*+-')} 10_000_000_019) % 1_000_003)"
+            return f"{type}(i64({self._weak_leaf('int')} {self.pick(*'*+-')} 10_000_000_019) % 1_000_003)"
         if self.one_in(4):
             sources = [each for each in self.numbers if self.may_keep_64 or each in NARROW]
             return f"{type}({self.element(self.pick(*(each for each in sources if each[0] != 'u')))})"

@@ -61,10 +61,10 @@ class Calls(Writer):
 
     has_control = False
 
-    def __init__(self, random, *, may_fail=True, has_weak=False):
+    def __init__(self, random, *, may_fail=True):
         super().__init__(random)
         self.may_fail = may_fail and self.one_in(6)
-        self.has_weak = has_weak and self.one_in(4)
+        self.has_weak = self.one_in(4)
         self.definitions = []
         self.captures = []
         """For each: how to read it, and how to change it."""
