@@ -34,7 +34,7 @@ _KERNELS = {
         y[i] += x[i + offset]""",
     "precise": """(y: Array[f32], k: float):
     for i in range(len(y)):
-        y[i] = f32((f64(y[i]) + k * 1e6) - f32(k * 1e6))""",
+        y[i] = f32(f64(y[i]) + k * 1e6 - np.floor(f64(k * 1e6)))""",
 }
 
 _OPTIONS = "@dataclasses.dataclass\nclass Options:\n    k: float\n\n\n"
@@ -117,6 +117,9 @@ class Calls(Writer):
         forms += [f"probe({x}, {offset}, {y})"] * 3 * self.may_fail
         weak = self.pick("0.1", *["w", "w * 0.1"] * self.has_control, *(read for read, _ in self.captures))
         forms += [f"precise({x}, {weak})"] * 4 * self.has_weak
+        if self.has_weak and self.has_control:
+            self.covers.add("programs with weak numbers")
+            forms += ["w += 0.1", "w = w * 0.7 + 0.3", f"blend({x}, w, {y})", f"precise({x}, w + n / 7)"] * 2
         return self.pick(*forms, *["n += 1"] * 2 * self.has_control)
 
     def temporary(self, like):
