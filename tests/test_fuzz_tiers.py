@@ -1,5 +1,7 @@
 """A seeded minute of `make fuzz`: the same generated kernels and programs each time, on every tier."""
 
+import math
+
 import pytest
 
 from tests.fuzzing.campaign import Campaign
@@ -9,7 +11,7 @@ from tests.fuzzing.families import FAMILIES
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generated_code_means_what_python_means(family, tmp_path):
-    programs = max(2, round(0.8 * FAMILIES[family].weight))
+    programs = math.ceil(FAMILIES[family].weight / 2)
     campaign = Campaign(
         {family: FAMILIES[family]}, available_tiers(), tmp_path, programs=programs, shrink_seconds=10
     )

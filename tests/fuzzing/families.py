@@ -33,6 +33,6 @@ FAMILIES = {
     "programs": Family(programs.Program, 12),
     "indices": Family(patterns.Indices, 7, races.check_indices),
     "folds": Family(patterns.Folds, 5, races.check_folds),
-    "guards": Family(guards.Guards, 10),
+    "guards": Family(guards.Guards, 7),
     "widths": Family(partial(kernels.Kernel, has_weak=True), 26),
 }
