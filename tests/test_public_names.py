@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import treadle as td
-import treadle.dask
 import treadle.web
 from tests.processes import ROOT
 from treadle import linalg, nn
+
+pytest.importorskip("treadle.dask", exc_type=ModuleNotFoundError)
 
 MODULES = {
     "td": td,

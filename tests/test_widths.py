@@ -343,8 +343,9 @@ def test_annotations_of_locals_and_helpers_give_no_width(compute_tier):
 
 def test_a_number_in_args_is_weak(compute_tier):
     table = np.array([0.1, 0.100000001])
-    kept = td.compact(np.arange(2, dtype=i32), lambda k, table, low: table[k] > low, args=(table, 0.1))
-    assert kept.tolist() == [1]
+    for compact in (td.compact, td.reference.compact):
+        kept = compact(np.arange(2, dtype=i32), lambda k, table, low: table[k] > low, args=(table, 0.1))
+        assert kept.tolist() == [1]
 
 
 def test_small_ranges_cost_no_64_bit_arithmetic():

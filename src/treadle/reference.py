@@ -74,9 +74,11 @@ def _loaded(values: Any) -> list[Any]:
 
 
 def _given(args: Sequence[Any], values: Any) -> list[Any]:
-    return [
-        as_argument(each, values.dtype) if isinstance(each, (int, float)) else _read(each) for each in args
-    ]
+    """Beside a 64-bit array a Python number stays one, so that it takes the width of what it meets."""
+    given = list(map(_read, args))
+    if any(isinstance(each, np.ndarray) and each.itemsize == 8 for each in given):
+        return given
+    return [as_argument(each, values.dtype) for each in given]
 
 
 def _read(given: Any) -> Any:

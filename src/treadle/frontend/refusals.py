@@ -19,7 +19,10 @@ _SYNTAX: dict[tuple[type, ...], tuple[str, str]] = {
     (ast.ListComp, ast.SetComp, ast.DictComp): ("a comprehension", _LOOP),
     (ast.GeneratorExp,): ("a generator expression", _LOOP),
     (ast.Dict, ast.Set): ("a dict or a set", "Use a tuple, a list or a @td.struct."),
-    (ast.JoinedStr,): ("an f-string", "Write it directly as the message of a `raise` or an `assert`."),
+    (ast.JoinedStr,): (
+        "an f-string",
+        "Use a plain string, or write it as the message of a `raise` or an `assert`.",
+    ),
     (ast.Yield, ast.YieldFrom): ("`yield`", "Store the values in an array."),
     (ast.Await, ast.AsyncFor, ast.AsyncWith, ast.AsyncFunctionDef): ("`async` code", _OUTSIDE),
     (ast.Try, ast.TryStar): ("`try`", "Test for the case with `if`, or catch the error around the call."),

@@ -91,14 +91,14 @@ def size_from(given: Any, name: str) -> int:
 
 
 def as_argument(given: Any, dtype: np.dtype[Any]) -> Any:
-    """A Python number takes the values' type if it is of their kind and fits. With 32 bits it is weak."""
+    """A Python number takes the values' type if it is of their kind and fits, as a literal would."""
     if type(given) is float:
-        return np.float64(given) if dtype == np.float64 else Typed(WeakType(ir.F32), given)
+        return np.float64(given) if dtype == np.float64 else np.float32(given)
     if type(given) is int:
         own = [dtype] if dtype.kind in "iu" and dtype.itemsize >= 4 else []
         for each in (*own, np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint64)):
             if np.iinfo(each).min <= given <= np.iinfo(each).max:
-                return Typed(WeakType(ir.I32), given) if each == np.int32 else each.type(given)
+                return each.type(given)
         raise OverflowError(f"{given} in `args` does not fit 64 bits")
     return given
 
@@ -279,4 +279,8 @@ def _add_argument(items: Items, given: Any) -> None:
         given = given[()]
     elif isinstance(given, (bool, IntEnum, tuple)):
         given = Typed(type_of(given), given)
-    items.args += (as_argument(given, items.values.dtype),)
+    typed = as_argument(given, items.values.dtype)
+    if type(given) in (int, float) and typed.dtype in (np.int32, np.float32):
+        # It may yet meet a 64-bit array among the other arguments.
+        typed = Typed(WeakType(ir.BY_DTYPE[typed.dtype]), given)
+    items.args += (typed,)
