@@ -129,6 +129,16 @@ OPERATIONS = {
         "td.inclusive_scan",
         function_with("a[:] = td.inclusive_scan(a)"),
     ),
+    "in place, under a guard": (
+        "for i in range(n):\n    if i > 0: a[i] += a[i - 1]",
+        "td.inclusive_scan",
+        function_with("a[:] = td.inclusive_scan(a)"),
+    ),
+    "in place, from the last element": (
+        "for i in range(n): a[i] += a[i - 1]",
+        "td.inclusive_scan, over the value that it starts from",
+        function_with("a[:] = td.inclusive_scan(np.r_[a[-1], a])[1:]"),
+    ),
     "offsets": (
         "for i in range(n - 1): a[i + 1] = a[i] + 2 * x[i]",
         "td.inclusive_scan, over the value that it starts from and then what each iteration adds",

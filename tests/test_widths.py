@@ -378,3 +378,54 @@ def test_reductions_of_weak_integers_stay_parallel_whatever_the_ranges(compute_t
         return total, least, best, where, mask
 
     agrees(folded, floats(n))
+
+
+def _cell(i, n):
+    return int(i / n * 300)
+
+
+def test_a_rounded_weak_float_is_one_number_for_all_its_uses(compute_tier):
+    @td.kernel
+    def wrapped(table: Array[f64], n: i32, h: float, cells: Array[i32], out: Array[f64]) -> None:
+        for i in range(len(out)):
+            p = i * h
+            cells[i] = k = math.floor(p)
+            out[i] = table[k % n] + (p - k)
+
+    @td.kernel
+    def written_twice(table: Array[f64], out: Array[f64]) -> None:
+        for i in range(len(out)):
+            out[i] = table[_cell(i, len(out))] + (i / len(out) * 300 - _cell(i, len(out)))
+
+    table = floats(1000, dtype=f64)
+    agrees(wrapped, table, 1000, 0.7, np.zeros(1000, i32), np.zeros(1000))
+    agrees(written_twice, table, np.zeros(1000))
+
+
+def test_a_wide_use_of_a_parameter_leaves_other_loops_narrow(compute_tier):
+    @td.kernel
+    def two_loops(h: float, wide: Array[f64], cells: Array[i32]) -> None:
+        for i in range(len(wide)):
+            wide[i] = h if h > 0 else -1.0
+        for i in range(len(cells)):
+            cells[i] = int(i * h)
+
+    wide, cells = np.zeros(1), np.zeros(1000, i32)
+    two_loops(0.7, wide, cells)
+    assert_same(cells, (np.arange(1000, dtype=f32) * f32(0.7)).astype(i32))
+    two_loops(1e-50, wide, cells)
+    assert wide[0] == 1e-50
+
+
+def test_writing_an_expression_twice_is_like_naming_it(compute_tier):
+    @td.kernel
+    def thirds(x: Array[i32]) -> tuple[i64, i64]:
+        total = 0
+        count: int = 0
+        for i in range(len(x)):
+            count += x[i]
+            if i * i % 3 == 0:
+                total += i * i
+        return total, count
+
+    assert thirds(np.full(N, 2**30, i32)) == (sum(i * i for i in range(0, N, 3)), N * 2**30)

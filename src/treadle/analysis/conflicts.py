@@ -270,10 +270,13 @@ class Diagnosis:
         store, previous = stores[0].access, racing[0].access
         if not (isinstance(store, ir.Store) and isinstance(previous, ir.Load)):
             return False
-        for ours, theirs in zip(stores[0].forms, racing[0].forms, strict=True):
+        for axis, (ours, theirs) in enumerate(zip(stores[0].forms, racing[0].forms, strict=True)):
             step, gap = ours.terms.get(region.counters[0], 0), ours.minus(theirs)
             is_steady = all(each in region.uniform or each in region.counters for each in ours.terms)
-            if gap.terms or gap.constant != step or not is_steady:
+            # Where the first iteration reads `x[-1]`, the index has no linear form.
+            written, read = (getattr(each.indices[axis], "index", None) for each in (store, previous))
+            is_one_back = written is not None and read is written - step
+            if not (is_steady and (is_one_back or (not gap.terms and gap.constant == step))):
                 return False
         own = [each.access for each in region.footprints if each.access is not store]
         running = dependents(ir.postorder([store.value]), [previous])
@@ -282,7 +285,7 @@ class Diagnosis:
             leaf for leaf in ir.leaves(addends) if isinstance(leaf, ir.Statement)
         )
         return (
-            self._dependences.always_runs_once(store)
+            self._runs_over_a_range(store)
             and store.value in running
             and store.value is not previous
             and is_chain(running, "add")
@@ -290,6 +293,15 @@ class Diagnosis:
             and previous not in needed
             and self._is_self_contained([store], but=own)
         )
+
+    def _runs_over_a_range(self, store: ir.Store) -> bool:
+        """Whether consecutive iterations store, once each: all of them, or those that `if i > 0` picks."""
+        around, index = self._dependences.around(store), getattr(self._loop, "index", None)
+        if len(around) != 1 or not isinstance(branch := around[0], ir.If):
+            return self._dependences.always_runs_once(store)
+        is_bound = ir.is_op(branch.condition, "lt") or ir.is_op(branch.condition, "le")
+        is_plain = all(arg.static or arg is index for arg in branch.condition.args)
+        return is_bound and is_plain and self._dependences.always_runs_once(branch)
 
 
 def _quoted(access: ir.Access) -> str:

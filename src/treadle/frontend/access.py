@@ -29,7 +29,6 @@ from treadle.frontend.values import (
     Place,
     View,
     constant,
-    is_literal,
     is_number,
     shown,
 )
@@ -162,11 +161,7 @@ def indexed_part(b: Builder, type: ValueType, index: Any) -> Part:
 
 
 def _index(b: Builder, index: Any) -> ir.Value:
-    leaf = None
-    if is_number(index):
-        leaf = weak.leaf_for(
-            b, "subscript", materialise(b, index, "an index") if is_literal(index) else index
-        )
+    leaf = materialise(b, index, "an index").leaf if is_number(index) else None
     if isinstance(index, str):
         raise b.error("only a struct has fields", f"Choose the element first, as in `a[i].{index}`.")
     if leaf is None or leaf.type.is_float:

@@ -29,7 +29,6 @@ from treadle.frontend.values import (
     number,
     shown,
 )
-from treadle.frontend.widths import Width
 from treadle.ir.primitives import PRIMITIVES
 from treadle.lang.types import (
     EnumType,
@@ -119,16 +118,17 @@ def componentwise(
     if floats and not scalar.is_float:
         kind = as_float(kind)
 
-    def make(width: Width | None) -> Leaves:
-        columns = [weak.leaves_of(b, value, kind, width) for value in values]
+    def make(wide: bool) -> Leaves:
+        columns = [weak.leaves_of(b, value, kind, wide) for value in values]
         return tuple(compute(*row) for row in zip(*columns, strict=True))
 
     if tests:
-        leaves = make(None)
-        width = weak.width_of_use(b, "comparison", kind, values)
-        return Data(with_scalar(kind.type, ir.BOOL), make(width) if width else leaves)
+        leaves = make(False)
+        return Data(
+            with_scalar(kind.type, ir.BOOL), make(True) if weak.tests_wide(b, kind, values) else leaves
+        )
     if keep_bool:
-        return Data(kind.type, make(None), is_byte=kind.is_byte)
+        return Data(kind.type, make(False), is_byte=kind.is_byte)
     return weak.derived(b, Kind(kind.type, kind.weak and kind.weak._replace(computed=True)), values, make)
 
 
@@ -357,7 +357,7 @@ def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
 
 def truth(b: Builder, value: Any) -> ir.Value:
     if isinstance(value, Data) and is_number(value):
-        return ir.cast(weak.leaf_for(b, "comparison", value), ir.BOOL)
+        return ir.cast(weak.tested_leaves(b, value)[0], ir.BOOL)
     if isinstance(value, (Data, View, Guarded)):
         raise b.error(
             f"{shown(value)} is neither true nor false",

@@ -14,7 +14,7 @@ from treadle.frontend import nesting
 from treadle.frontend.captures import Captures
 from treadle.frontend.sharing import Sharing
 from treadle.frontend.uses import Uses
-from treadle.frontend.widths import Solution, Width, WidthGraph
+from treadle.frontend.widths import WidthGraph
 
 if TYPE_CHECKING:
     from treadle.frontend.conversions import Kind
@@ -33,7 +33,8 @@ class Plan:
         """By binding: the storage of a local that is read where its value is not known."""
         self.unbound: set[int] = set()
         """The bindings that are read and may not have been assigned."""
-        self.widths: Solution = {}
+        self.widened: frozenset[int] = frozenset()
+        """The weak numbers that are computed in 64 bits too."""
         self.not_counters: set[tuple[int, str]] = set()
         """The locals, by frame and name, that were taken for counters but are changed in other ways too."""
         self.elements: dict[int, Kind] = {}
@@ -49,7 +50,7 @@ class Plan:
 
     def state(self) -> object:
         sizes = len(self.not_counters), len(self.stored or ())
-        return self.webs, self.unbound, self.widths, dict(self.elements), sizes
+        return self.webs, self.unbound, self.widened, dict(self.elements), sizes
 
 
 class Builder:
@@ -74,8 +75,8 @@ class Builder:
         self.variables: dict[int, tuple[ir.Var, ...]] = {}
         self.flags: dict[int, ir.Var] = {}
         self.widths = WidthGraph()
-        self.weak_buffers: dict[ir.Buffer, tuple[int, dict[Width, ir.Buffer]]] = {}
-        """For each local buffer of weak numbers, its key and the buffers of its further versions."""
+        self.weak_buffers: dict[ir.Buffer, tuple[int, ir.Buffer | None]] = {}
+        """For each local buffer of weak numbers, its key and the buffer of its wide version, if any."""
         self.wide_parameters: list[ir.Param] = []
         """The `int` and `float` parameters for which the call offers 64 bits."""
         self.counted: set[tuple[int, str]] = set()

@@ -12,7 +12,6 @@ from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, convert, kind_of, with_scalar
 from treadle.frontend.signatures import is_weak
 from treadle.frontend.values import COMPUTED, I32, Data, Leaves, Weak, is_literal, is_number, number
-from treadle.frontend.widths import Width
 from treadle.lang.types import ValueType, scalar_type
 
 _KEPT = Weak(computed=True, is_literal=False, keeps_width=True)
@@ -23,32 +22,25 @@ def _as_data(b: Builder, value: Any) -> Any:
     return number(ir.const(ir.F32, value)) if is_literal(value) else arithmetic.operand(b, value)
 
 
-def _cast(b: Builder, value: Data, kind: Kind) -> Data:
-    """Each version of the result is converted from the same version of the value."""
-    own = Kind(value.type, value.weak)
-
-    def make(width: Width | None) -> Leaves:
-        scalar = weak.type_at(kind, width).unit
-        assert scalar
-        leaves = weak.leaves_of(b, value, own, width) if value.weak and width is Width.WIDE else value.leaves
-        return tuple(ir.cast(leaf, scalar) for leaf in leaves)
-
-    return weak.derived(b, kind, [value], make)
-
-
-def _to_integer(b: Builder, value: Data) -> Data:
+def _to_integer(b: Builder, value: Data, as_float: Callable[[], Data]) -> Data:
+    """The float is rounded once, for both widths of the integer, so that those differ only by overflow."""
+    leaves = weak.tested_leaves(b, value)
     is_wide = value.leaf.type.size == 8
-    type = with_scalar(value.type, ir.I64 if is_wide else ir.I32)
-    return _cast(b, value, Kind(type, _KEPT if is_wide else COMPUTED))
+    kind = Kind(with_scalar(value.type, ir.I64 if is_wide else ir.I32), _KEPT if is_wide else COMPUTED)
+
+    def make(wide: bool) -> Leaves:
+        return tuple(ir.cast(leaf, ir.I64 if wide or is_wide else ir.I32) for leaf in leaves)
+
+    made = weak.derived(b, kind, [value], make, "rounded")
+    return replace(made, whole=as_float()) if is_number(value) and leaves is value.leaves else made
 
 
 def from_whole(b: Builder, whole: Any) -> Data:
     """The integer that `round` or `math.floor` gives. That of a typed `f64` is a typed `i64`."""
     whole = _as_data(b, whole)
-    made = _to_integer(b, whole)
-    made = replace(made, weak=None) if whole.weak is None and whole.leaf.type is ir.F64 else made
     # An integer has no -0, and adding 0 takes it away.
-    return replace(made, whole=arithmetic.binary(b, "add", whole, 0.0)) if is_number(whole) else made
+    made = _to_integer(b, whole, lambda: arithmetic.binary(b, "add", whole, 0.0))
+    return replace(made, weak=None) if whole.weak is None and whole.leaf.type is ir.F64 else made
 
 
 def _truncated(x: ir.Value) -> ir.Value:
@@ -63,14 +55,17 @@ def _int(b: Builder, given: Any) -> Any:
     if is_literal(value):
         return value
     if value.leaf.type.is_float:
-        return replace(_to_integer(b, value), whole=arithmetic.componentwise(b, _truncated, [value]))
+        return _to_integer(b, value, lambda: arithmetic.componentwise(b, _truncated, [value]))
     if value.leaf.type.size == 8:
         return value if value.weak else replace(value, weak=_KEPT._replace(wraps=True))
     if value.leaf.type is ir.I32:
         return replace(value, weak=COMPUTED)
     kind = Kind(I32, COMPUTED)
     return weak.derived(
-        b, kind, [value], lambda w: weak.leaves_of(b, value, kind, w) if w else (ir.cast(value.leaf, ir.I32),)
+        b,
+        kind,
+        [value],
+        lambda wide: weak.leaves_of(b, value, kind, wide) if wide else (ir.cast(value.leaf, ir.I32),),
     )
 
 
@@ -82,7 +77,7 @@ def _float(b: Builder, given: Any) -> Any:
     if value.leaf.type.is_float:
         return replace(value, weak=_KEPT if is_wide else COMPUTED)
     kind = Kind(scalar_type(ir.F64), _KEPT) if is_wide else Kind(scalar_type(ir.F32), COMPUTED)
-    return weak.derived(b, kind, [value], lambda width: weak.leaves_of(b, value, kind, width))
+    return weak.derived(b, kind, [value], lambda wide: weak.leaves_of(b, value, kind, wide))
 
 
 BUILTINS: dict[type, Callable[[Builder, Any], Any]] = {
@@ -109,7 +104,7 @@ def declaration(b: Builder, annotation: Any, type: ValueType) -> Callable[[Any, 
         if is_literal(value) and kind.type.itemsize < 8:
             # As data, so that its arithmetic is not Python's, which has more digits than the local.
             own = Kind(type, COMPUTED)
-            return weak.derived(b, own, [], lambda width: weak.leaves_of(b, value, own, width, subject))
+            return weak.derived(b, own, [], lambda wide: weak.leaves_of(b, value, own, wide, subject))
         if type.dtype.kind == "f":
             return as_float(b, value)
         is_signed = kind.type.dtype.kind == "i"

@@ -71,7 +71,7 @@ def with_scalar(type: ValueType, scalar: ir.ScalarType) -> ValueType:
 
 
 def natural_width(kind: Kind) -> Width:
-    """The version of a weak value that always exists. A large literal makes it wider than 32 bits."""
+    """What a weak value of this kind asks of its operands. A large literal takes it beyond 32 bits."""
     scalar = scalar_of(kind.type)
     if scalar is None or scalar.size < 8:
         return Width.NARROW
@@ -188,8 +188,8 @@ def _source(value: Data, scalar: ir.ScalarType) -> Data:
 
 
 def origin_of(value: Any, scalar: ir.ScalarType) -> int | None:
-    """The key of the weak number that converting a value to this type reads, if it has versions."""
-    return _source(value, scalar).versions.origin if isinstance(value, Data) else None
+    """The key of the weak number that converting a value to this type reads, if it has one."""
+    return _source(value, scalar).origin if isinstance(value, Data) else None
 
 
 def cast_leaves(b: Builder, value: Any, scalar: ir.ScalarType, width: Width | None = None) -> Leaves:
@@ -209,8 +209,8 @@ def leaves_at(b: Builder, value: Any, scalar: ir.ScalarType, width: Width) -> Le
             return (_converted(ir.const(ir.F64, value), scalar),)
         return (literal(b, value, scalar),)
     value = _source(value, scalar)
-    _, long, wide = value.versions
-    leaves = (wide if width is Width.WIDE else None) or (long if width else None) or value.leaves
+    is_wide = width is Width.WIDE or (width is Width.LONG and value.leaf.type.is_int)
+    leaves = value.wide if is_wide and value.wide else value.leaves
     is_rounded = value.whole is not None or (value.weak and value.weak.keeps_width and not value.weak.wraps)
     if is_rounded and value.leaf.type is ir.I64 and scalar.is_int and scalar.size < 8:
         highest = scalar.loaded.highest

@@ -151,9 +151,9 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
     if name in frame.scope and isinstance(held := frame.scope[name].value, Guarded):
         held.replaced(b)
     given = value = _guarded(b, name, value)
+    counters.note_assignment(b, name, value)
     if name in frame.declared:
         value = frame.declared[name](value, _subject(name))
-    counters.note_assignment(b, name, value)
     if (
         name in frame.definition.writes.mutated
         and isinstance(value, Data)

@@ -18,7 +18,6 @@ from treadle.frontend.captures import MISSING
 from treadle.frontend.conversions import Kind, convert, items_of, materialise, scalar_of, with_scalar
 from treadle.frontend.table import intrinsic
 from treadle.frontend.values import Data, Leaves, constant, is_literal, is_number, number, shown
-from treadle.frontend.widths import Width
 from treadle.ir.primitives import MATHS
 from treadle.lang import intrinsics
 from treadle.lang.types import ShapedType, scalar_type
@@ -257,8 +256,8 @@ def _where(b: Builder, test: Any, x: Any, y: Any, /) -> Any:
     sides = [componentwise(b, lambda *pair, side=side: pair[side], (x, y), bools=True) for side in (0, 1)]
     kind = Kind(with_scalar(test.type, sides[0].leaf.type), sides[0].weak)
 
-    def make(width: Width | None) -> Leaves:
-        columns = [weak.leaves_of(b, side, kind, width, "an argument of `where`") for side in sides]
+    def make(wide: bool) -> Leaves:
+        columns = [weak.leaves_of(b, side, kind, wide, "an argument of `where`") for side in sides]
         return tuple(ir.select(*row) for row in zip(tests, *columns, strict=True))
 
     return weak.derived(b, kind, sides, make)

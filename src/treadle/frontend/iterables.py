@@ -20,14 +20,12 @@ from treadle.frontend.values import (
     Data,
     Guarded,
     Place,
-    Versions,
     View,
     constant,
     is_number,
     number,
     shown,
 )
-from treadle.frontend.widths import Width
 from treadle.lang import intrinsics
 from treadle.lang.types import SequenceType
 
@@ -129,23 +127,22 @@ def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> Iterat
 
 def _axis(b: Builder, kind: Kind, bounds: Sequence[Any]) -> Axis:
     """The index is computed from the bounds, so where it reaches a 64-bit type the loop runs in 64 bits."""
-    width = None
-    is_computed = any(origin_of(bound, ir.I32) is not None for bound in bounds)
+    wide = False
     seen_as: Callable[[ir.Value], Data] = weak.weak_number
     if kind.weak and kind.weak.keeps_width:
         seen_as = partial(_index, Kind(kind.type, kind.weak._replace(computed=True)), None)
-    elif kind.weak and kind.type.itemsize == 4 and is_computed:
+    elif kind.weak and kind.type.itemsize == 4 and any(origin_of(x, ir.I32) is not None for x in bounds):
         weak.note_sources(b, origin := b.fresh_key("index"), kind, bounds, "index")
-        width = Width.WIDE if weak.further_widths(b, kind, origin) else None
+        wide = weak.is_widened(b, kind, origin)
         seen_as = partial(_index, Kind(kind.type, COMPUTED), origin)
-    start, stop, step = (weak.leaves_of(b, bound, kind, width, "a bound")[0] for bound in bounds)
+    start, stop, step = (weak.leaves_of(b, bound, kind, wide, "a bound")[0] for bound in bounds)
     return Axis(start, stop, step, seen_as)
 
 
 def _index(kind: Kind, origin: int | None, leaf: ir.Value) -> Data:
     assert kind.type.unit
     wide = None if leaf.type is kind.type.unit else (leaf,)
-    return Data(kind.type, (ir.cast(leaf, kind.type.unit),), kind.weak, Versions(origin, wide, wide))
+    return Data(kind.type, (ir.cast(leaf, kind.type.unit),), kind.weak, origin, wide)
 
 
 def contains(b: Builder, items: range | Iteration, value: Any) -> ir.Value:

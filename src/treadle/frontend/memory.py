@@ -11,7 +11,6 @@ from treadle.frontend import weak
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, convert, join, kind_of, scalar_of, unpacked, with_scalar
 from treadle.frontend.values import BOOL, Data, Leaves, Live, Place, elements
-from treadle.frontend.widths import Width
 from treadle.lang.types import FixedType, ValueType, scalar_type
 
 _UNROLLED_FILL = 16
@@ -39,7 +38,7 @@ def load(b: Builder, value: Any) -> Any:
         leaves = _load_leaves(b, value)
         return unpacked(Data(value.type, leaves, shared=value.shared, is_byte=value.type == BOOL))
     key, kind, places = _versions(b, value)
-    loaded = weak.assembled(b, kind, key, lambda width: _load_leaves(b, places[width]))
+    loaded = weak.assembled(b, kind, key, lambda wide: _load_leaves(b, places[wide]))
     return unpacked(replace(loaded, shared=value.shared))
 
 
@@ -48,17 +47,14 @@ def _load_leaves(b: Builder, place: Place) -> Leaves:
     return tuple(b.emit(ir.Load(place.buffer, *address, span=span)) for address in _addresses(place))
 
 
-def _versions(b: Builder, place: Place) -> tuple[int, Kind, dict[Width | None, Place]]:
-    """For a place in a buffer that starts from weak numbers: its key, its kind, and where each version is."""
-    key, buffers = b.weak_buffers[place.buffer]
+def _versions(b: Builder, place: Place) -> tuple[int, Kind, dict[bool, Place]]:
+    """For a place in a buffer that starts from weak numbers: its key, its kind, and where each width is."""
+    key, wide = b.weak_buffers[place.buffer]
     kind = Kind(place.type, b.plan.elements[key].weak)
-    places: dict[Width | None, Place] = {None: place}
-    for width, buffer in buffers.items() if kind.weak else ():
-        scale = buffer.itemsize // place.buffer.itemsize
-        scattered = place.scattered and tuple(scale * offset for offset in place.scattered)
-        places[width] = Place(
-            buffer, place.indices, weak.type_at(kind, width), place.offset * scale, scattered
-        )
+    places = {False: place}
+    if wide and kind.weak:
+        scattered = place.scattered and tuple(2 * offset for offset in place.scattered)
+        places[True] = Place(wide, place.indices, weak.wide_type(kind), place.offset * 2, scattered)
     return key, kind, places
 
 
@@ -69,8 +65,8 @@ def store(b: Builder, place: Place, value: Any) -> None:
         return
     _learn_element(b, place, value)
     key, kind, places = _versions(b, place)
-    for width, version in places.items():
-        _store_leaves(b, version, weak.leaves_of(b, value, kind, width, subject))
+    for wide, version in places.items():
+        _store_leaves(b, version, weak.leaves_of(b, value, kind, wide, subject))
     weak.note_sources(b, key, kind, [value], "choice")
 
 
@@ -110,12 +106,12 @@ def spill(b: Builder, name: str, value: Data) -> Place:
     buffer = b.frame.buffers.setdefault((name, type), _buffer(name, type))
     if scalar and buffer not in b.weak_buffers:
         kind = Kind(type, learned.weak)
-        widths = weak.further_widths(b, kind, key)
-        b.weak_buffers[buffer] = key, {width: _buffer(name, weak.type_at(kind, width)) for width in widths}
-    versions = b.weak_buffers[buffer][1].values() if buffer in b.weak_buffers else ()
-    b.out += map(ir.Fresh, (buffer, *versions))
+        wide = _buffer(name, weak.wide_type(kind)) if weak.is_widened(b, kind, key) else None
+        b.weak_buffers[buffer] = key, wide
+    _, wide = b.weak_buffers.get(buffer, (key, None))
+    b.out += (ir.Fresh(each) for each in (buffer, wide) if each)
     whole, size = Place(buffer, (), type), type.element.count
-    all_leaves = (value.leaves, *filter(None, value.versions[1:]))
+    all_leaves = (value.leaves, value.wide or value.leaves)
     if type.length > _UNROLLED_FILL and all(each == each[:size] * type.length for each in all_leaves):
         loop = b.emit(ir.For(ir.Slot(name, ir.I32), ir.ZERO, buffer.shape[0], ir.ONE, []))
         b.within(loop.body, lambda: store(b, Place(buffer, (loop.index,), type.element), elements(value)[0]))

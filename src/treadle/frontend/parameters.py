@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import unpacked
-from treadle.frontend.values import COMPUTED, Data, Versions, View
+from treadle.frontend.values import COMPUTED, Data, View
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, ValueType, WeakType, scalar_type
 
@@ -62,7 +62,7 @@ def _declare_weak(type: WeakType, name: str) -> Declared:
 
     def start(b: Builder, others: Mapping[str, Any]) -> Data:
         b.wide_parameters.append(param)
-        b.widths.define(key := b.plan.key(param), "float" if narrow.is_float else "integer")
-        return replace(value, versions=Versions(key, None if narrow.is_float else (param,), (param,)))
+        b.widths.define(key := b.plan.key(param), "parameter" if narrow.is_float else "integer")
+        return replace(value, origin=key, wide=(param,))
 
     return Declared(value if param.type is narrow else Deferred(start), (), (param,))

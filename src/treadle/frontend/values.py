@@ -57,18 +57,6 @@ class Weak(NamedTuple):
 COMPUTED = Weak(computed=True, is_literal=False)
 
 
-class Versions(NamedTuple):
-    """A weak value as it is computed in 64 bits, where the width inference has asked for that."""
-
-    origin: int | None = None
-    """Its key in the inference. None if converting the value itself gives every version."""
-    long: Leaves | None = None
-    wide: Leaves | None = None
-
-    def mapped(self, select: Callable[[Leaves], Leaves]) -> Versions:
-        return Versions(self.origin, self.long and select(self.long), self.wide and select(self.wide))
-
-
 @dataclass(frozen=True, slots=True)
 class Data:
     """A run-time value, as one IR value for each leaf of its type."""
@@ -76,7 +64,10 @@ class Data:
     type: ValueType
     leaves: Leaves
     weak: Weak | None = None
-    versions: Versions = field(default=Versions(), compare=False)
+    origin: int | None = field(default=None, compare=False)
+    """Of a weak value: its key in the width inference. None if casting it to 64 bits loses nothing."""
+    wide: Leaves | None = None
+    """Of a weak value: its leaves as computed in 64 bits, if the inference has asked for them."""
     whole: Data | None = field(default=None, compare=False)
     """Of an integer made by rounding: the same number as a float, which spares two conversions."""
     shared: tuple[Mention, ...] = field(default=(), compare=False)
@@ -91,8 +82,8 @@ class Data:
         return self.leaves[0]
 
     def part(self, type: ValueType, select: Callable[[Leaves], Leaves]) -> Data:
-        """Another value that is made of this one's leaves, in every version."""
-        return Data(type, select(self.leaves), self.weak, self.versions.mapped(select))
+        """Another value that is made of this one's leaves, in both widths."""
+        return Data(type, select(self.leaves), self.weak, self.origin, self.wide and select(self.wide))
 
 
 def number(leaf: ir.Value) -> Data:
@@ -233,9 +224,8 @@ def identical(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(identical, a, b))
-    if isinstance(a, Data) and a.versions != b.versions:
-        has_origins = a.versions.origin is not None and b.versions.origin is not None
-        return has_origins and a == b and a.versions[1:] == b.versions[1:]
+    if isinstance(a, Data) and (a.origin is None) != (b.origin is None):
+        return False
     return a == b if isinstance(a, (Data, View, Place, str)) else is_literal(a) and repr(a) == repr(b)
 
 

@@ -1,4 +1,4 @@
-"""Makes weak numbers, in each version that the width inference has asked for. See `widths`."""
+"""Makes weak numbers, with a wide version where the width inference has asked for one. See `widths`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from treadle.frontend.conversions import (
     scalar_of,
     with_scalar,
 )
-from treadle.frontend.values import COMPUTED, Data, Leaves, Versions, is_number, number
+from treadle.frontend.values import COMPUTED, Data, Leaves, is_number, number
 from treadle.frontend.widths import Role, Width
 from treadle.lang.types import FixedType, ValueType
 
@@ -42,34 +42,24 @@ def _scalar(kind: Kind) -> ir.ScalarType:
     return scalar
 
 
-def type_at(kind: Kind, width: Width | None) -> ValueType:
-    """The type of one version. Here and below, None stands for the version that always exists."""
-    scalar = _scalar(kind) if width else None
-    if scalar is None or scalar.size == 8:
-        return kind.type
-    return with_scalar(kind.type, ir.F64 if scalar.is_float else ir.I64)
+def wide_type(kind: Kind) -> ValueType:
+    return with_scalar(kind.type, ir.F64 if _scalar(kind).is_float else ir.I64)
 
 
-def _has_versions(kind: Kind) -> bool:
+def _has_origin(kind: Kind) -> bool:
     return kind.weak is not None and natural_width(kind) is not Width.WIDE
 
 
-def further_widths(b: Builder, kind: Kind, key: int) -> list[Width]:
-    """The versions that a value needs, besides the one that always exists."""
-    asked = b.plan.widths.get(key) if kind.weak else None
-    if not asked:
-        return []
-    own = Width.LONG if _scalar(kind) is ir.F32 else natural_width(kind)
-    return sorted(width for width in asked if width > own)
+def is_widened(b: Builder, kind: Kind, key: int) -> bool:
+    return kind.weak is not None and key in b.plan.widened and _scalar(kind).size == 4
 
 
-def leaves_of(b: Builder, value: Any, kind: Kind, width: Width | None, subject: str = "an operand") -> Leaves:
-    """A value as an operand of one version of something of this kind."""
-    if width is None:
+def leaves_of(b: Builder, value: Any, kind: Kind, wide: bool, subject: str = "an operand") -> Leaves:
+    """A value as an operand of something of this kind, or of that thing's wide version."""
+    if not wide:
         return convert(b, value, kind.type, subject, natural_width(kind) if kind.weak else None).leaves
-    scalar = scalar_of(type_at(kind, width))
-    assert scalar is not None
-    leaves = tuple(leaf for item in _items(value) for leaf in leaves_at(b, item, scalar, width))
+    scalar = ir.F64 if _scalar(kind).is_float else ir.I64
+    leaves = tuple(leaf for item in _items(value) for leaf in leaves_at(b, item, scalar, Width.WIDE))
     return leaves * kind.type.count if is_number(value) else leaves
 
 
@@ -81,49 +71,50 @@ def _items(value: Any) -> Iterator[Any]:
         yield value
 
 
-def note_sources(b: Builder, key: int, kind: Kind, values: Sequence[Any], role: Role = "integer") -> None:
-    if _has_versions(kind):
+def note_sources(b: Builder, key: int, kind: Kind, values: Sequence[Any], role: Role) -> None:
+    """`role` is for a value made of integers."""
+    if _has_origin(kind):
         scalar = _scalar(kind)
         origins = [origin_of(item, scalar) for item in _items(tuple(values))]
         b.widths.define(key, "float" if scalar.is_float else role, origins)
 
 
-def assembled(b: Builder, kind: Kind, key: int, make: Callable[[Width | None], Leaves]) -> Data:
-    """The value under a key. `make` gives the leaves of each version, in order of width."""
-    leaves = make(None)
-    if not _has_versions(kind):
+def assembled(b: Builder, kind: Kind, key: int, make: Callable[[bool], Leaves]) -> Data:
+    """The value under a key. `make` gives its leaves, and then perhaps the wide ones."""
+    leaves = make(False)
+    if not _has_origin(kind):
         return Data(kind.type, leaves, kind.weak, is_byte=kind.is_byte)
     note_sources(b, key, kind, (), "choice")
-    made = {width: make(width) for width in further_widths(b, kind, key)}
-    return Data(kind.type, leaves, kind.weak, Versions(key, made.get(Width.LONG), made.get(Width.WIDE)))
+    return Data(kind.type, leaves, kind.weak, key, make(True) if is_widened(b, kind, key) else None)
 
 
-def derived(b: Builder, kind: Kind, sources: Sequence[Any], make: Callable[[Width | None], Leaves]) -> Data:
+def derived(
+    b: Builder, kind: Kind, sources: Sequence[Any], make: Callable[[bool], Leaves], role: Role = "integer"
+) -> Data:
     """A value that is computed from others."""
-    if not _has_versions(kind):
-        return Data(kind.type, make(None), kind.weak)
+    if not _has_origin(kind):
+        return Data(kind.type, make(False), kind.weak)
     key = b.fresh_key("weak")
-    note_sources(b, key, kind, sources)
-    return assembled(b, kind, key, make)
+    note_sources(b, key, kind, sources, role)
+    made = assembled(b, kind, key, make)
+    if made.leaf.args and not ir.is_op(made.leaf, "cast"):
+        b.widths.identify(key, made.leaves)
+    return made
 
 
-def width_of_use(b: Builder, role: Role, kind: Kind, values: Sequence[Any]) -> Width | None:
-    """The version for a comparison or a subscript, which has no width of its own."""
-    if not _has_versions(kind):
-        return None
-    origins = [origin_of(value, _scalar(kind)) for value in values]
+def tests_wide(b: Builder, kind: Kind, values: Sequence[Any]) -> bool:
+    """Whether a comparison or a rounding of values of this kind takes their wide versions."""
+    origins = [origin_of(value, _scalar(kind)) for value in values] if _has_origin(kind) else []
     if all(origin is None for origin in origins):
-        return None
-    key = b.fresh_key(role)
-    b.widths.define(key, role, origins)
-    return max(further_widths(b, kind, key), default=None)
+        return False
+    b.widths.define(key := b.fresh_key("test"), "test", origins)
+    return is_widened(b, kind, key)
 
 
-def leaf_for(b: Builder, role: Role, value: Data) -> ir.Value:
-    """A number as a condition or a subscript."""
+def tested_leaves(b: Builder, value: Data) -> Leaves:
+    """The leaves of a value whose truth is asked, or which is rounded to an integer."""
     kind = Kind(value.type, value.weak)
-    width = width_of_use(b, role, kind, [value])
-    return leaves_of(b, value, kind, width)[0] if width else value.leaf
+    return leaves_of(b, value, kind, True) if tests_wide(b, kind, [value]) else value.leaves
 
 
 def make_fixed(b: Builder, items: Sequence[Any]) -> Data:
@@ -140,5 +131,5 @@ def make_fixed(b: Builder, items: Sequence[Any]) -> Data:
         b,
         Kind(FixedType(kind.type, len(items)), kind.weak),
         items,
-        lambda width: tuple(leaf for item in items for leaf in leaves_of(b, item, kind, width, "an element")),
+        lambda wide: tuple(leaf for item in items for leaf in leaves_of(b, item, kind, wide, "an element")),
     )

@@ -127,22 +127,22 @@ def _keyed(b: Builder, layout: list[Layout], key: int) -> list[tuple[Layout, int
 
 
 def leaf_types(b: Builder, layout: Layout, key: int) -> list[ir.ScalarType]:
-    """Here and below, `key` names the storage in the width inference. It holds each version in turn."""
+    """Here and below, `key` names the storage in the width inference. The wide leaves come last."""
     if isinstance(layout, list):
         return [scalar for pair in _keyed(b, layout, key) for scalar in leaf_types(b, *pair)]
     if isinstance(layout, Rows):
         return [ir.I32] * layout.depth
     if layout is None:
         return []
-    types = [weak.type_at(layout, width) for width in (None, *weak.further_widths(b, layout, key))]
+    types = [layout.type, weak.wide_type(layout)] if weak.is_widened(b, layout, key) else [layout.type]
     return [storage.loaded for type in types for _, storage in type.leaves]
 
 
 def flatten(b: Builder, value: Any, layout: Layout, key: int, subject: str) -> list[ir.Value]:
     """The leaves that store a value in a layout."""
     if isinstance(layout, Kind):
-        widths = (None, *weak.further_widths(b, layout, key))
-        leaves = [leaf for width in widths for leaf in weak.leaves_of(b, value, layout, width, subject)]
+        versions = (False, True) if weak.is_widened(b, layout, key) else (False,)
+        leaves = [leaf for wide in versions for leaf in weak.leaves_of(b, value, layout, wide, subject)]
         weak.note_sources(b, key, layout, [value], "choice")
         return leaves
     if isinstance(layout, list) and isinstance(value, tuple) and len(value) == len(layout):
@@ -162,7 +162,7 @@ def rebuild(
     """The value that has these leaves. What has none must be the same in all of `values`."""
     if isinstance(layout, Kind):
         count = layout.type.count
-        return weak.assembled(b, layout, key, lambda width: tuple(islice(leaves, count)))
+        return weak.assembled(b, layout, key, lambda wide: tuple(islice(leaves, count)))
     if isinstance(layout, Rows):
         return View(layout.buffer, layout.element, tuple(next(leaves) for _ in range(layout.depth)))
     if isinstance(layout, list):
@@ -179,13 +179,13 @@ def rebuild(
 
 
 def shared_value(b: Builder, values: Sequence[Any]) -> Any:
-    """The first of some `identical` values. A version that is asked of it is asked of the others too."""
+    """The first of some `identical` values. A width that is asked of it is asked of the others too."""
     first = values[0]
     if isinstance(first, tuple):
         for items in zip(*values, strict=True):
             shared_value(b, items)
-    elif isinstance(first, Data) and first.versions.origin is not None:
-        b.widths.define(first.versions.origin, "choice", [value.versions.origin for value in values])
+    elif isinstance(first, Data) and first.origin is not None:
+        b.widths.define(first.origin, "choice", [value.origin for value in values])
     return first
 
 
@@ -219,7 +219,7 @@ def solve(b: Builder) -> None:
         if values:
             layout = shared_layout(values, promote=not b.results.isdisjoint(keys))
             webs.update(dict.fromkeys(keys, Web(keys[0], layout, not unbound.isdisjoint(keys))))
-    b.plan.webs, b.plan.unbound, b.plan.widths = webs, unbound, b.widths.solve()
+    b.plan.webs, b.plan.unbound, b.plan.widened = webs, unbound, b.widths.solve()
     b.plan.not_counters |= b.counted & b.reassigned
     if b.plan.stored is not None:
         b.plan.stored.update(read.key for read in b.reads)

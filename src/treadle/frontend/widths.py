@@ -1,34 +1,34 @@
 """Width inference: which weak numbers must be computed in 64 bits as well as in 32.
 
 A number is weak when its author gave it no width. Each use of one chooses a width for itself, so a weak
-number may exist in several versions. A pass over the source notes how weak numbers are made and used, `solve`
-follows each use back to its sources, and the next pass computes the versions that were asked for. A kernel
-whose uses all have 32 bits asks for none.
+number may need a wide version beside its narrow one. A pass over the source notes how weak numbers are made
+and used, `solve` follows each use back to its sources, and the next pass computes the wide versions that were
+asked for. A kernel whose uses all have 32 bits asks for none.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from enum import IntEnum
 from typing import Literal
 
 
 class Width(IntEnum):
+    """What a use asks of the numbers that it is computed from."""
+
     NARROW = 0
-    """Everything has 32 bits."""
     LONG = 1
     """Integers have 64 bits and floats 32, as an integer that becomes an `f32` needs. Every tier has this."""
     WIDE = 2
     """Everything has 64 bits."""
 
 
-Role = Literal["float", "integer", "choice", "index", "comparison", "subscript"]
-"""The first four make a number: a float, integer arithmetic, one of several integers, and the index of a loop
-with computed bounds. The last two are uses that have no width of their own."""
+Role = Literal["float", "parameter", "integer", "choice", "rounded", "index", "test"]
+"""A computed float; a `float` parameter; integer arithmetic; one of several integers; an integer that is made
+from a float; the index of a loop with computed bounds; and a comparison or rounding, which has no width."""
 
-Solution = dict[int, frozenset[Width]]
-"""By key, the versions to compute besides the narrow one."""
+_INTEGERS: tuple[Role, ...] = ("integer", "choice", "rounded")
 
 
 class WidthGraph:
@@ -39,6 +39,8 @@ class WidthGraph:
         self._sources: defaultdict[int, set[int]] = defaultdict(set)
         self._users: defaultdict[int, set[int]] = defaultdict(set)
         self._uses: set[tuple[int, Width]] = set()
+        self._expressions: defaultdict[Hashable, list[int]] = defaultdict(list)
+        self._equals: dict[int, list[int]] = {}
 
     def define(self, key: int, role: Role, sources: Iterable[int | None] = ()) -> None:
         """A local is defined once for each assignment. A source of None is one that 32 bits hold exactly."""
@@ -48,58 +50,59 @@ class WidthGraph:
                 self._sources[key].add(source)
                 self._users[source].add(key)
 
+    def identify(self, key: int, expression: Hashable) -> None:
+        """Notes what a number is, so that writing an expression twice means the same as naming it."""
+        self._equals[key] = self._expressions[expression]
+        self._equals[key].append(key)
+
     def use(self, key: int | None, width: Width) -> None:
         if key is not None and width is not Width.NARROW:
             self._uses.add((key, width))
 
-    def solve(self) -> Solution:
+    def solve(self) -> frozenset[int]:
+        """The keys of the numbers that need a wide version, and of the tests that take it."""
         if not self._uses:
-            return {}
+            return frozenset()
         # A choice among numbers that 32 bits hold exactly is exact too.
-        inexact = self._downstream(key for key, role in self._roles.items() if role != "choice")
+        inexact = self._downstream(self._roles.keys() - self._with_role("choice"))
         needed: set[tuple[int, Width]] = set()
         pending = list(self._uses)
         while pending:
             while pending:
                 key, width = use = pending.pop()
-                has_version = width is Width.WIDE or self._roles[key] not in ("float", "index")
-                if has_version and key in inexact and use not in needed:
+                is_asked = width is Width.WIDE or self._roles[key] in (*_INTEGERS, "test")
+                if is_asked and key in inexact and use not in needed:
                     needed.add(use)
                     pending += ((source, width) for source in self._sources[key])
-            pending = [use for use in self._followers(needed) if use not in needed]
-        # Among integers alone the long and the wide version are the same, so one of them will do.
-        differs = self._downstream(self._with_role("float", "index"))
-        solution: Solution = {}
-        for key, width in needed:
-            solution[key] = solution.get(key, frozenset()) | {width if key in differs else Width.LONG}
-        return solution
+            pending = [use for use in self._following({key for key, _ in needed}) if use not in needed]
+        return frozenset(key for key, _ in needed)
 
-    def _followers(self, needed: set[tuple[int, Width]]) -> list[tuple[int, Width]]:
-        """The uses with no width of their own that depend on a number that is computed in 64 bits anyway.
+    def _following(self, widened: set[int]) -> list[tuple[int, Width]]:
+        """The tests of a number that is computed in 64 bits anyway, or that is computed from such a one.
 
-        They take that version. Otherwise `k = int(t)` could index one cell while `t - k` belongs to the next,
-        and `while t < 1.0` could stop at another step than the `f64` that `t` is stored in.
+        They take the wide version. Otherwise `k = int(t)` could index one cell while `t - k` belongs to the
+        next, and `while t < 1.0` could stop at another step than the `f64` that `t` is stored in.
         """
-        floats = self._downstream(key for key, _ in needed if self._roles[key] == "float")
-        integers = self._downstream(
-            (key for key, _ in needed if self._roles[key] in ("integer", "choice")),
-            through=lambda key: self._roles[key] not in ("float", "index"),
-        )
-        return [
-            *((key, Width.WIDE) for key in self._with_role("comparison", "subscript", "index") & floats),
-            *((key, Width.LONG) for key in self._with_role("comparison") & integers),
-        ]
+        tests = self._with_role("test")
+        floats = self._downstream(widened & self._with_role("float"), ("float", "test"))
+        # One wide use of a parameter does not make every test that involves the parameter wide.
+        floats.update(user for key in widened & self._with_role("parameter") for user in self._users[key])
+        # No range is known for what comes from a float, so its tests would stay in 64 bits, at a cost.
+        bounded = self._with_role(*_INTEGERS) - self._downstream(self._with_role("rounded"), _INTEGERS)
+        integers = self._downstream(widened & bounded, (*_INTEGERS, "test"))
+        return [(key, Width.WIDE) for key in tests & floats] + [(key, Width.LONG) for key in tests & integers]
 
     def _with_role(self, *roles: Role) -> set[int]:
         return {key for key, role in self._roles.items() if role in roles}
 
-    def _downstream(self, keys: Iterable[int], through: Callable[[int], bool] = lambda key: True) -> set[int]:
-        """The keys, and everything that is computed from them."""
+    def _downstream(self, keys: Iterable[int], through: Collection[Role] = ()) -> set[int]:
+        """The keys, their equals, and what is computed from those: everything, or what has these roles."""
         found = set(keys)
         stack = list(found)
         while stack:
-            for user in self._users[stack.pop()]:
-                if user not in found and through(user):
-                    found.add(user)
-                    stack.append(user)
+            key = stack.pop()
+            for other in (*self._users[key], *self._equals.get(key, ())):
+                if other not in found and (not through or self._roles[other] in through):
+                    found.add(other)
+                    stack.append(other)
         return found
