@@ -270,11 +270,12 @@ class Diagnosis:
         store, previous = stores[0].access, racing[0].access
         if not (isinstance(store, ir.Store) and isinstance(previous, ir.Load)):
             return False
-        for axis, (ours, theirs) in enumerate(zip(stores[0].forms, racing[0].forms, strict=True)):
+        places = zip((*store.indices, store.offset), (*previous.indices, previous.offset), strict=True)
+        for ours, theirs, place in zip(stores[0].forms, racing[0].forms, places, strict=True):
             step, gap = ours.terms.get(region.counters[0], 0), ours.minus(theirs)
             is_steady = all(each in region.uniform or each in region.counters for each in ours.terms)
             # Where the first iteration reads `x[-1]`, the index has no linear form.
-            written, read = (getattr(each.indices[axis], "index", None) for each in (store, previous))
+            written, read = (each.index if isinstance(each, ir.Bound) else None for each in place)
             is_one_back = written is not None and read is written - step
             if not (is_steady and (is_one_back or (not gap.terms and gap.constant == step))):
                 return False

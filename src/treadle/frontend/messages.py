@@ -194,7 +194,7 @@ def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node:
     try:
         if isinstance(value, Data) and isinstance(value.type, NumberType):
             # Showing a weak number gives it no width, so it appears as wide as it is computed anyway.
-            leaf = weak.leaf_for(b, "comparison", value)
+            leaf = weak.tested_leaves(b, value)[0]
             field = ir.Field(0, leaf.type, spec, bool(conversion))
             field.validate()
             known = ir.number_of(leaf)
