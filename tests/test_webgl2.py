@@ -541,6 +541,11 @@ def large_table(x: Array[i32], y: Array[i32]) -> None:
         y[i] = table[i]
 
 
+@td.kernel
+def long_result(x: Array[f32], y: Array[f32]) -> td.i64:
+    return int(x[0])
+
+
 @pytest.mark.parametrize(
     ("kernel", "x", "y", "reason"),
     [
@@ -552,6 +557,7 @@ def large_table(x: Array[i32], y: Array[i32]) -> None:
         (whole_rows, floats(8), floats(8, 8), "stores to `y[i, j]`"),
         (vectors, floats(8), floats(8, 2), "whose elements are of another type"),
         (doubles, np.ones(8), floats(8), "64-bit"),
+        (long_result, floats(8), floats(8), "returns a 64-bit number"),
         (by_value, floats(2, 2), floats(8), "`x` is passed by value"),
     ],
 )

@@ -65,6 +65,8 @@ class Lowering:
             raise Declined("it has no compute shaders, so it runs no entries")
         if function.calls > 1:
             raise Declined("it takes calls one at a time")
+        if any(result.type.size == 8 for result in function.results):
+            raise Declined("it returns a 64-bit number, which GLSL ES 3.00 lacks; use f32, i32 and u32")
         for name in function.aggregates:
             raise Declined(
                 f"`{name}` is passed by value, which here only numbers and vectors are; "
