@@ -105,6 +105,9 @@ class Kernel(Statements):
         def update():
             self.line(f"{(key := self.fresh('key'))} = {self.index(_BINS, 1)}")
             place, entry = f"{bins}[{key}]", self.value(type, 1)
+            if operator in "&|":
+                # With a constant that decides the result, the update is a plain store, and so a race.
+                entry = f"({entry} ^ {type}(i))"
             if operator in ("min", "max"):
                 self.line(f"{place} = {operator}({place}, {entry})")
             else:

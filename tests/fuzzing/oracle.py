@@ -39,17 +39,16 @@ def tree(values, merge=operator.add):
 
 
 class Failure(NamedTuple):
-    """`site` tells apart the checks on one line. An index out of range has `numbers`: it and the length."""
+    """For an index out of range, `numbers` are the index and the length."""
 
     line: int
-    site: int
     error: type
     numbers: tuple
 
     @classmethod
     def of(cls, error):
         steps = [step for step in _steps(error.__traceback__) if step.tb_frame.f_code.co_filename == _FILE]
-        return cls(steps[-1].tb_lineno, steps[-1].tb_lasti, type(error), error.args)
+        return cls(steps[-1].tb_lineno, type(error), error.args)
 
 
 def _steps(step):
@@ -157,14 +156,14 @@ class _ParallelLoop:
             column.append(values[position])
 
     def fail(self, error):
-        """Keeps each check's earliest failing iteration."""
+        """Keeps each line's earliest failing iteration."""
         failure = Failure.of(error)
-        self._failures.setdefault((failure.line, failure.site), failure)
+        self._failures.setdefault(failure.line, failure)
 
     def finish(self, values):
-        if failures := list(self._failures.values()):
-            earliest = [failure for failure in failures if failure.line == min(failures).line]
-            raise Failed(earliest + failures[:1] * self._may_run_in_order)
+        if self._failures:
+            first_in_order = list(self._failures.values())[:1] * self._may_run_in_order
+            raise Failed([self._failures[min(self._failures)], *first_in_order])
         for position, merge, old, column in self._folds:
             values[position] = merge(old, tree(column, merge)) if column else old
         return values
