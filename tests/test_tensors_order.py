@@ -1,5 +1,7 @@
 """Deferred work takes its turn: among writes to a tensor's storage, around `nn.op`, and across programs."""
 
+import collections
+import contextlib
 import dataclasses
 import gc
 import threading
@@ -291,3 +293,124 @@ def test_an_argument_that_cannot_be_kept_is_refused(cpu):
 def test_a_masked_array_is_refused(cpu, use):
     with pytest.raises(TypeError, match="mask would be ignored"):
         use(nn.Device().tensor([1.0, 2.0]), np.ma.array(np.float32([0, 1]), mask=[True, False]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda a: td.resident([a, a]),
+        lambda a: td.resident(([a.data], [a]), f32),
+        lambda a: td.resident([1.0, a[0]]),
+        lambda a: td.resident(collections.deque([a, a])),
+        lambda a: td.resident([(a,)], np.dtype([("v", f32, 2)])),
+        lambda a: td.zeros((1, 2)).write([a]),
+        lambda a: td.zeros((1, 2)).fill([a]),
+        lambda a: nn.Device().tensor(collections.deque([a, a])),
+    ],
+)
+def test_masked_rows_are_refused(cpu, make):
+    with pytest.raises(TypeError, match="mask would be ignored"):
+        make(np.ma.array(np.float32([0, 1]), mask=[True, False]))
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_the_resident_of_a_broadcast_is_read_only(tier, write):
+    x = nn.Device(tier).tensor([1.0])
+    WRITES[write](td.full(2, 1.0))
+    lent = x.expand(2).resident()
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"read-only.*broadcast.*clone"):
+            WRITES[write](lent)
+    assert product(lent, lent).read().tolist() == [1, 1] and x.item() == 1
+
+
+def test_a_program_reads_but_cannot_write_the_resident_of_a_captured_slice(compute_tier):
+    x = nn.Device(compute_tier).tensor([1.0, 2.0, 3.0])
+
+    @td.program
+    def lost():
+        add_one(x[1:].resident())
+
+    @td.program
+    def copied_back():
+        x[1:].copy_(x.device.tensor(product(x[1:].resident(), x[:2].resident())))
+
+    @td.program
+    def as_an_argument(part):
+        add_one(part.resident())
+
+    with pytest.raises(ValueError, match=r"read-only.*slice or transpose.*as an argument"):
+        lost()
+    for _ in range(2):
+        copied_back()
+        as_an_argument(x[::2])
+    assert x.tolist() == [3, 4, 15]
+
+
+class Interrupted(Exception):
+    pass
+
+
+def raising(work):
+    with contextlib.suppress(Interrupted), td.fuse():
+        work()
+        raise Interrupted
+
+
+def raising_inside(work):
+    with td.fuse():
+        raising(work)
+
+
+def raising_outside(work):
+    raising(lambda: raising_inside(work))
+
+
+@pytest.mark.parametrize("fail", [raising, raising_inside, raising_outside])
+def test_a_tensor_survives_a_fuse_scope_that_raises(tier, fail):
+    x = nn.Device(tier).tensor([1.0, 2.0], requires_grad=True)
+    y, kept = x * 3, []
+    z = y * y
+
+    def work():
+        kept.extend([y.resident(), x.device.tensor(y.resident(), dtype=int), y + 1])
+        add_one(y.resident())
+
+    fail(work)
+    assert [np.asarray(each).tolist() for each in (y, z, *kept)] == [[3, 6], [9, 36], [3, 6], [3, 6], [4, 7]]
+    z.sum().backward()
+    assert x.grad.tolist() == [18, 36]
+
+
+def test_a_tensor_survives_a_fuse_scope_that_raises_in_a_program(compute_tier):
+    @td.program
+    def doubled(x):
+        y = x * 2
+        with contextlib.suppress(Interrupted), td.fuse():
+            add_one(y.resident())
+            raise Interrupted
+        return y
+
+    assert doubled(nn.Device(compute_tier).tensor([1.0])).item() == 2
+
+
+def test_a_tensor_survives_a_fuse_scope_that_no_tier_can_run(cpu, webgl2):
+    y = nn.Device("cpu").tensor([1.0]) * 2
+    with pytest.raises(td.TierError), td.fuse():
+        y.resident()
+        with td.using(prefer=["webgl2"]):
+            wide = td.zeros(1, td.f64)
+            td.kernel(_halve)(wide)
+    assert y.item() == 2
+
+
+def _halve(x: Array[td.f64]) -> None:
+    for i in range(len(x)):
+        x[i] *= 0.5
+
+
+def test_an_operation_whose_forward_was_dropped_says_so(tier):
+    x, wind, results = nn.Device(tier).tensor([1.0]), td.full(1, 2.0), []
+    raising(lambda: results.append(nn.op(product, product)(x, wind)))
+    with pytest.raises(TypeError, match="fuse scope that raised"):
+        results[0].item()

@@ -339,5 +339,81 @@ def test_an_argument_changes_in_place_as_it_does_without_the_decorator(w):
     w.sum().backward()
     double(w.grad)
     assert w.grad.tolist() == [2, 2]
-    with pytest.raises(RuntimeError, match="slice or transpose"):
-        clear(w.grad[1:])
+    clear(w.grad[1:])
+    assert w.grad.tolist() == [2, 0]
+
+
+def own_optimiser(decorate, a, b):
+    @decorate
+    def differentiate(p):
+        (p * p).sum().backward()
+
+    @decorate
+    def update():
+        with nn.no_grad():
+            for p in (a, b):
+                if p.grad is not None:
+                    p -= 0.125 * (p.grad + p)
+                p.grad = None
+
+    for used in ([a, b], [a], [b], [], [a], [a], [a, b]):
+        for p in used:
+            differentiate(p)
+        update()
+
+
+def update_in_a_loop(decorate, a, b):
+    @decorate
+    def step():
+        a.grad = b.grad = None
+        (a * a).sum().backward()
+        for _ in td.loop(max_iterations=2):
+            with nn.no_grad():
+                for p in (a, b):
+                    if p.grad is not None:
+                        p.sub_(0.125 * (p.grad + p))
+
+    (a * b).sum().backward()
+    step()
+    step()
+
+
+@pytest.mark.parametrize("training", [own_optimiser, update_in_a_loop])
+def test_grad_is_none_where_it_is_without_the_decorator(compute_tier, training):
+    def weights(tier, decorate):
+        device = nn.Device(tier)
+        a, b = (device.tensor([1.0, k], requires_grad=True) for k in (2.0, 3.0))
+        training(decorate, a, b)
+        return a.tolist(), b.tolist()
+
+    assert weights(compute_tier, td.program) == weights("cpu", lambda function: function)
+
+
+def test_a_step_that_keeps_its_gradient_reads_nothing_back(w):
+    recordings = []
+
+    @td.program
+    def step():
+        recordings.append(1)
+        if w.grad is not None:
+            w.grad.zero_()
+        (w * w).sum().backward()
+
+    for _ in range(3):
+        step()
+    with td.trace() as report:
+        step()
+    assert (report.readbacks, w.grad.tolist()) == (0, [2, 4]) and len(recordings) <= 3
+
+
+def test_a_grad_that_the_device_decides_on_is_right_or_refused(w):
+    @td.program
+    def has_gradient(choice):
+        w.grad = None
+        if choice[0] > 0:
+            w.sum().backward()
+        return td.full(1, int(w.grad is not None))
+
+    assert has_gradient(td.full(1, 1)).read()[0] == 1
+    with pytest.raises(RuntimeError, match=r"only the device knows whether it is None.*zero_"):
+        has_gradient(td.full(1, 0)).read()

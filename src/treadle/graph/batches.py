@@ -38,13 +38,13 @@ class Batch:
         self._numbers: dict[ir.Value, Any] = {}
         self._composites: dict[int, Composite] = {}
         self._marks: dict[Step, queue.Mark | None] = {}
+        self._work = list(self._planned())
 
     def run(self, report: reports.Report, inner: Sequence[tuple[reports.Report, list[Any]]]) -> None:
         """`inner` has the reports of nested scopes, each with its nodes."""
-        work = list(self._planned())
         last_use = {cell: step for step in self._steps for cell in step.cells if cell in self._scratch}
         with reports.including([report]):
-            for steps, group, why in work:
+            for steps, group, why in self._work:
                 sharing = [each for each, nodes in inner if any(step in nodes for step in steps)]
                 with reports.including(sharing) if sharing else _NOTHING, reports.because(why):
                     if not (group and self._run_fused(group)):

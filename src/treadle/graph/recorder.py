@@ -29,6 +29,8 @@ class NodeRecorder(Recorder):
         """Where the next node goes."""
         self.inputs: dict[DeviceNumber, Input] = {}
         self.scalars: list[weakref.ref[Scalar]] = []
+        self.committed: set[Node] = set()
+        """The nodes that stay even if a fuse scope around them raises."""
 
     def track(self, scalar: Scalar) -> None:
         self.scalars.append(weakref.ref(scalar))
@@ -127,9 +129,13 @@ class NodeRecorder(Recorder):
         """A host array is taken as it is now."""
         cells = []
         for array, is_written in zip(operands.arrays, writes, strict=True):
-            if is_written and not isinstance(array, Cell):
-                self.refuse(f"writing a host array, as `{name}` does,")
-            cells.append(array if isinstance(array, Cell) else _copy_of(array))
+            if not isinstance(array, Cell):
+                if is_written:
+                    self.refuse(f"writing a host array, as `{name}` does,")
+                array = _copy_of(array)
+            elif is_written and array.read_only_because is not None:
+                array.require_writable()
+            cells.append(array)
         return cells
 
 

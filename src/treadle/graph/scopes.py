@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
+from treadle.errors import TierError
 from treadle.graph.batches import Batch
-from treadle.graph.nodes import Birth, Call, Node, Opaque, walk
+from treadle.graph.nodes import Birth, Call, Node, Opaque, Section, Step, walk
 from treadle.graph.recorder import NodeRecorder
 from treadle.lang.types import ValueType
 from treadle.runtime import deferral, queue, reports
@@ -31,6 +32,7 @@ class Scope:
         """Complete once the outermost scope has ended."""
         self._scratch: list[Resident] | None = []
         self._nodes: Callable[[], list[Node]] = list
+        self._committed: set[Node] = set()
 
     def scratch(self, shape: Any, dtype: Any = np.float32) -> Resident:
         """A zeroed array that lives only in the scope. It takes no memory if one group holds all its uses."""
@@ -43,13 +45,18 @@ class Scope:
         """Whether a call that the open scope has recorded so far writes the Resident."""
         return any(resident._cell in _written_by(node) for node in walk(self._nodes()))
 
-    def _begin(self, block: list[Node]) -> None:
-        start = len(block)
-        self._nodes = lambda: block[start:]
+    def commit(self) -> None:
+        """The calls that the open scope has recorded so far run even if it, or a scope around it, raises."""
+        self._committed.update(self._nodes())
+
+    def _begin(self, recorder: NodeRecorder) -> None:
+        block, start = recorder.block, len(recorder.block)
+        self._nodes, self._committed = lambda: block[start:], recorder.committed
 
     def _end(self) -> list[Cell]:
         """Gives the scratch arrays' cells, which are the caller's to free."""
         made, self._scratch, self._nodes = self._scratch or [], None, list
+        self._committed = set()
         for resident in made:
             resident._disown()
         return [resident._cell for resident in made]
@@ -88,7 +95,7 @@ class _ScopeRecorder(NodeRecorder):
 def fuse() -> Iterator[Scope]:
     """Records the calls of a `with` block, and queues them together, fused, when it ends.
 
-    If the block raises, none of them runs.
+    If the block raises, none of them runs but those that were committed.
     """
     scope, outer = Scope(), deferral.active()
     if isinstance(outer, _ScopeRecorder):
@@ -96,23 +103,29 @@ def fuse() -> Iterator[Scope]:
     elif isinstance(outer, NodeRecorder):
         # A program fuses all its calls anyway.
         block, nodes, scalars = outer.block, len(outer.block), len(outer.scalars)
-        scope._begin(block)
+        scope._begin(outer)
         try:
             yield scope
         except Exception:
-            block[nodes:] = [node for node in walk(block[nodes:]) if isinstance(node, Birth)]
+            block[nodes:] = list(_surviving(block[nodes:], outer.committed))
             outer.abandon_scalars(_RAISED, scalars)
             raise
         finally:
             scope._end()
     else:
-        recorder = _ScopeRecorder()
+        recorder, batch, first = _ScopeRecorder(), None, next_serial()
         try:
             with deferral.recording(recorder):
                 yield from _collect(recorder, scope)
             recorder.is_open = False
             with queue.LOCK:
-                Batch(recorder, recorder.scratch).run(scope.report, recorder.inner[:-1])
+                batch = Batch(recorder, recorder.scratch)
+                batch.run(scope.report, recorder.inner[:-1])
+        except BaseException:
+            recorder.is_open = False
+            if batch is None:
+                _run_committed(recorder, first)
+            raise
         finally:
             recorder.is_open = False
             with queue.LOCK:
@@ -135,19 +148,56 @@ def _results_among(node: Node, first: int, results: set[Cell]) -> Iterator[Cell]
             yield cell
 
 
+def _surviving(nodes: list[Node], committed: set[Node]) -> Iterator[Node]:
+    """What a program keeps of a scope that raised: the committed calls, and the arrays that were made."""
+    for node in nodes:
+        if node in committed:
+            yield node
+        elif isinstance(node, Section):
+            yield from _surviving(node.body, committed)
+        else:
+            yield from (each for each in walk([node]) if isinstance(each, Birth))
+
+
+def _mark_unwritten(cells: Iterable[Cell]) -> None:
+    for cell in cells:
+        cell.mark = queue.failed_mark(
+            TypeError, "this Resident comes from a fuse scope that raised, so its calls did not run"
+        )
+
+
+def _drop(recorder: _ScopeRecorder, start: int, first: int) -> None:
+    """Removes the calls from `start` on, except for committed ones that take no Scalar from the others."""
+    dropped: set[Node] = set()
+    for node in recorder.block[start:]:
+        if node not in recorder.committed:
+            _mark_unwritten(_results_among(node, first, recorder.results))
+        elif isinstance(node, Step) and not dropped.isdisjoint(node.sources):
+            _mark_unwritten(_written_by(node))
+        else:
+            continue
+        dropped.add(node)
+    recorder.block[start:] = [node for node in recorder.block[start:] if node not in dropped]
+
+
+def _run_committed(recorder: _ScopeRecorder, first: int) -> None:
+    """After the outermost block has raised, or has turned out to hold a call that no tier can run."""
+    with queue.LOCK:
+        _drop(recorder, 0, first)
+        try:
+            Batch(recorder, recorder.scratch).run(reports.Report(), ())
+        except TierError:
+            _mark_unwritten(cell for node in recorder.block for cell in _written_by(node))
+
+
 def _collect(recorder: _ScopeRecorder, scope: Scope) -> Iterator[Scope]:
     nodes, scalars, first = len(recorder.block), len(recorder.scalars), next_serial()
-    scope._begin(recorder.block)
+    scope._begin(recorder)
     try:
         yield scope
         recorder.inner.append((scope.report, recorder.block[nodes:]))
     except BaseException:
-        for node in recorder.block[nodes:]:
-            for cell in _results_among(node, first, recorder.results):
-                cell.mark = queue.failed_mark(
-                    TypeError, "this Resident comes from a fuse scope that raised, so its calls did not run"
-                )
-        del recorder.block[nodes:]
+        _drop(recorder, nodes, first)
         recorder.abandon_scalars(_RAISED, scalars)
         raise
     finally:

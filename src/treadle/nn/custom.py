@@ -114,7 +114,7 @@ class _Operation:
     def _now(self, tier: str, arguments: _Arguments, inputs: Sequence[Value]) -> Value:
         with evaluating(tier, [each.node for each in inputs]) as work:
             result = self._result(arguments, [work.copy_of(work.storage_of(each.node)) for each in inputs])
-            copy(result.ravel(), out := td.zeros(result.size, result.dtype))
+            out = td.copy(result)
         return stored(out, result.shape)
 
     def _rule(self, tier: str, has_backward: bool, options: dict[str, Any], *given: Any) -> Outcome:

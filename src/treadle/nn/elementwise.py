@@ -207,6 +207,12 @@ def _placer(source: _Path, target: _Path) -> td.Kernel:
     return place
 
 
+def place(part: td.Resident, source: Layout, out: td.Resident, target: Layout) -> None:
+    """Copies a view of `part` into a slice of `out` that has the same shape, and repeats no element."""
+    rows, columns = _space(source.shape, (source, target))
+    _placer(_path_of(source), _path_of(target))(part, out, rows, columns, source.offset, target.offset)
+
+
 def assembled(shape: Shape, dtype: DType, parts: Sequence[tuple[Value, Layout]]) -> Value:
     """Zeros, but for each part, which is put in its slice of them."""
     parts = [(converted(part, dtype), slot) for part, slot in parts if slot.size]
@@ -214,9 +220,7 @@ def assembled(shape: Shape, dtype: DType, parts: Sequence[tuple[Value, Layout]])
 
     def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
         for array, (source, target) in zip(arrays, moves, strict=True):
-            rows, columns = _space(source.shape, (source, target))
-            place = _placer(_path_of(source), _path_of(target))
-            place(array, out, rows, columns, source.offset, target.offset)
+            place(array, source, out, target)
 
     return deferred(shape, dtype, recipe, *(part for part, _ in parts))
 

@@ -135,7 +135,9 @@ def _images(input: Tensor, name: str) -> Tensor:
 
 def _like(input: Tensor, channels_first: Tensor) -> Tensor:
     """From (channels, batch, height, width) to the axes of the input."""
-    return channels_first.transpose(0, 1) if input.ndim == 4 else channels_first.squeeze(1)
+    result = channels_first.transpose(0, 1) if input.ndim == 4 else channels_first.squeeze(1)
+    result._base, result._may_be_strided = None, True
+    return result
 
 
 def conv2d(

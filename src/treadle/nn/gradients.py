@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle.nn.elementwise import apply
 from treadle.nn.folds import plus, summed_to
@@ -104,6 +104,14 @@ CUT_BY_COPY = Cut(
     "a tensor that requires one was written into another in place, which records no gradient. Use the tensor "
     "itself, or detach() it if its gradient is not wanted"
 )
+
+
+def linked(shape: Shape, edges: Sequence[Edge], *saved: Any) -> Origin | None:
+    """An `Origin`, unless no edge leads to a leaf. `saved` are the remaining arguments of that class."""
+    for edge in edges:
+        if not isinstance(edge.source, Cut):
+            return Origin(shape, edges, *saved)
+    return edges[0].source if edges else None
 
 
 def ancestors(root: Origin) -> list[Origin]:

@@ -89,40 +89,59 @@ class Node:
 class Claim:
     """Shared by all the views of a node, so it lives just as long as someone can still ask for the node."""
 
-    __slots__ = ("__weakref__", "node")
+    __slots__ = ("__weakref__", "node", "predecessors", "successor")
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.successor: _Successor | None = None
+        """Once another node has taken this one's place, what leads to the latest."""
+        self.predecessors: weakref.ref[_Successor] | None = None
+        """The `successor` of the claims that lead here, while any of those lives."""
         node.claim = weakref.ref(self)
+
+
+class _Successor:
+    """All of a tensor's earlier claims share one, so an old view does not keep those in between alive."""
+
+    __slots__ = ("__weakref__", "claim")
+    claim: Claim
 
 
 class Value:
     """A view of a node."""
 
-    __slots__ = ("__weakref__", "_claim", "_is_whole", "dtype", "layout", "node", "shape")
+    __slots__ = ("__weakref__", "_is_whole", "claim", "dtype", "layout", "node", "shape")
 
-    def __init__(self, claim: Claim, layout: Layout, node: Node | None = None) -> None:
-        self._claim = claim
-        self.node = node or claim.node
+    def __init__(self, claim: Claim, layout: Layout) -> None:
+        self.claim = claim
+        self.node = claim.node
         self.dtype = self.node.dtype
         self.layout = layout
         self.shape = layout.shape
         self._is_whole: bool | None = None
 
-    def forked(self) -> Value:
-        """Moves the storage to a new node, and leaves a copy with this one.
+    def superseded(self, new: Value) -> Value:
+        """Puts the node of `new`, which is as large, in the place of this one's, and gives this view of it.
 
-        Tensors follow the storage, by `current`. Gradient rules do not, and so keep the present contents.
+        Tensors follow, by `current`. Pending nodes and gradient rules do not, and so keep the old contents.
         """
-        old, new = self.node, Node(self.node.size, self.dtype, None)
-        new.storage, old.storage = old.storage, td.copy(self.storage)
-        new.version, new.is_captured, new.claim = old.version, old.is_captured, old.claim
-        new.windows, old.windows = old.windows, ()
-        self._claim.node = new
+        claim = self.claim
+        claim.successor = successor = (claim.predecessors and claim.predecessors()) or _Successor()
+        successor.claim, new.claim.predecessors = new.claim, weakref.ref(successor)
         return self.current()
 
+    def forked(self) -> Value:
+        """Moves the storage to a node that supersedes this one, which is left with a copy."""
+        old, new = self.node, Node(self.node.size, self.dtype, None)
+        new.storage, old.storage = old.storage, lasting_copy(self.storage)
+        new.version, new.is_captured = old.version, old.is_captured
+        new.lent_on, old.lent_on = old.lent_on, None
+        new.windows, old.windows = old.windows, ()
+        return self.superseded(Value(Claim(new), self.layout))
+
     def current(self) -> Value:
-        return self if self.node is self._claim.node else Value(self._claim, self.layout)
+        successor = self.claim.successor
+        return Value(successor.claim, self.layout) if successor else self
 
     @property
     def size(self) -> int:
@@ -139,7 +158,7 @@ class Value:
     def is_settled(self) -> bool:
         """Whether it is current and computed, and nothing else depends on its storage."""
         node = self.node
-        return node is self._claim.node and not (node.making or node.readers or node.savers or node.windows)
+        return not (self.claim.successor or node.making or node.readers or node.savers or node.windows)
 
     @property
     def storage(self) -> td.Resident:
@@ -147,7 +166,7 @@ class Value:
         return self.node.storage
 
     def seen_as(self, layout: Layout) -> Value:
-        return Value(self._claim, layout, self.node)
+        return Value(self.claim, layout)
 
     def expanded(self, shape: Shape) -> Value:
         return self.seen_as(self.layout.expanded(shape))
@@ -250,12 +269,16 @@ def evaluating(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -
     wanted = [*ends, *changing, *_computable([node for node in dependants if node.claim()])]
     plan = [node for node in in_order(wanted, pending_inputs) if node in makings]
     kept = {node for node in plan if node.claim() or any(each not in makings for each in node.live_readers())}
+    is_nested = td.is_recording()
     with td.using(prefer=PREFERENCES[tier]), td.fuse() as scope:
         work = Work(tier, scope.scratch, {})
         for node in plan:
             recipe, inputs = makings[node]
             work.made[node] = out = (td.zeros if node in kept else scope.scratch)(node.size, node.dtype)
             recipe(work, out, *map(work.storage_of, inputs))
+        if is_nested:
+            # The nodes will count as computed, so they must be, even if the user's own scope raises later.
+            scope.commit()
         yield work
     for node in plan:
         if node in kept and node.storage is None:
@@ -267,6 +290,22 @@ def evaluating(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -
 def evaluate(tier: str, ends: Iterable[Node], changing: Sequence[Node] = ()) -> None:
     with evaluating(tier, ends, changing):
         pass
+
+
+@contextlib.contextmanager
+def lasting() -> Iterator[None]:
+    """For calls that `nn` relies on afterwards, and that must run even if a user's fuse scope raises."""
+    if not td.is_recording():
+        yield
+        return
+    with td.fuse() as scope:
+        yield
+        scope.commit()
+
+
+def lasting_copy(array: td.Resident) -> td.Resident:
+    with lasting():
+        return td.copy(array)
 
 
 @td.kernel

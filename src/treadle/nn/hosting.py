@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 import treadle as td
 from treadle.nn.elementwise import CASTS, A, R
-from treadle.nn.graph import BOOL, F32, I32, DType, Value, stored
+from treadle.nn.graph import BOOL, F32, I32, DType, Value, lasting, lasting_copy, stored
 
 _BY_KIND = {"f": F32, "i": I32, "u": I32, "b": BOOL}
 
@@ -26,7 +27,7 @@ def refuse_masks(values: Any) -> None:
     """`np.asarray` would drop them, also from arrays in a list."""
     if isinstance(values, np.ndarray) and hasattr(values, "mask"):
         raise TypeError("a masked array's mask would be ignored; pass `a.filled(value)` or `a.data`")
-    if isinstance(values, (list, tuple)) and not {int, float, bool}.issuperset(map(type, values)):
+    if isinstance(values, (list, tuple, deque)) and not {int, float, bool}.issuperset(map(type, values)):
         for each in values:
             refuse_masks(each)
 
@@ -70,8 +71,9 @@ def _resident_as(values: td.Resident, dtype: DType | None) -> td.Resident:
     natural = tensor_type(values.dtype)
     dtype = dtype or natural
     if dtype == values.dtype:
-        return td.copy(values)
+        return lasting_copy(values)
     made = td.zeros(values.size, dtype)
     may_overflow = dtype == I32 == natural and not np.can_cast(values.dtype, I32)
-    convert(_exactly if may_overflow else CASTS[dtype], values.ravel(), made)
+    with lasting():
+        convert(_exactly if may_overflow else CASTS[dtype], values.ravel(), made)
     return made

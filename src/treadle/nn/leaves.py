@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Mapping
 from typing import Any
 
 import treadle as td
 from treadle.nn.elementwise import copied, whole
 from treadle.nn.gradients import Origin, is_enabled
-from treadle.nn.graph import I32, Value, copy, stored, zeros
+from treadle.nn.graph import I32, Value, copy, lasting, lasting_copy, stored, zeros
 from treadle.nn.layouts import Shape
 from treadle.nn.sharing import changing, latest, overwrite, protected
 
@@ -37,6 +38,16 @@ class Leaf(Origin):
         self._has_had_one = False
         self._was_missed = False
         """Whether a recording relies on its never having had a gradient."""
+        self._last_known: bool | None = None
+        """Whether there was a gradient when the host last knew, outside a recording."""
+        self._replayed: set[bool] = set()
+        """What recordings have set the flag to, and so what a replay may have done since then."""
+        self._last_noted: bool | None = None
+        """What the present recording has last set the flag to, if anything."""
+        self._is_asked = False
+        """Whether the Python of some recording has asked if there was a gradient when its program began."""
+        self._answer: bool | None = None
+        """If so, the answer for the program that is about to run. It records anew for another."""
 
     @property
     def is_present(self) -> bool | None:
@@ -63,17 +74,39 @@ class Leaf(Origin):
         """The gradient for `tensor.grad`. After a replay it waits for the flag."""
         if not self.may_be_present():
             return None
-        if self.is_present is None and not td.is_recording():
-            assert self.flag is not None
-            self._is_present = bool(self.flag.read()[0])
+        if self.is_present is None:
+            self._is_recorded = td.is_recording()
+            self._is_present = self._assumed() if self._is_recorded else self._queued()
+        if not self._is_present:
+            return None
         self._is_shown = True
-        return None if self._is_present is False else self.value
+        return self.value
+
+    def _queued(self) -> bool:
+        """The flag after the calls that are queued. It waits only if a replay may have changed it."""
+        if self._last_known is None or (not self._last_known) in self._replayed:
+            assert self.flag is not None
+            # Nothing is being recorded in an empty context, so reading is allowed there.
+            self._last_known = bool(contextvars.Context().run(self.flag.read)[0])
+        return self._last_known
+
+    def _assumed(self) -> bool:
+        """`grad` is None or a tensor, and a recording cannot leave that open. So each replay checks it."""
+        self._is_asked |= self._last_noted is None
+        is_present = self._queued() if self._last_noted is None else self._last_noted
+        require_flag(self.flag, int(is_present))
+        return is_present
 
     def note(self, is_present: bool) -> None:
         self._has_had_one |= is_present
         if self.flag is not None and self.is_present is not is_present:
             self.flag.fill(int(is_present))
         self._is_present, self._is_recorded = is_present, self.flag is not None and td.is_recording()
+        if self._is_recorded:
+            self._replayed.add(is_present)
+            self._last_noted = is_present
+        else:
+            self._last_known = is_present
 
     def clear(self, tier: str) -> None:
         if self.flag is None:
@@ -116,7 +149,7 @@ class Leaf(Origin):
         self._value, self._is_shown = stored(node.storage, self.shape), False
         self._value.node.lent_on, node.lent_on = node.lent_on, None
         if node.claim():
-            node.storage = td.copy(node.storage)
+            node.storage = lasting_copy(node.storage)
 
     def watched(self, tensor: Any) -> tuple[Any, ...]:
         """What a recording depends on. The tensor gives the device, should there be work to do.
@@ -126,17 +159,31 @@ class Leaf(Origin):
         """
         if self.flag is None:
             self._settle(tensor.device.tier)
-        if self._is_shown and not td.is_recording():
+        if (self._is_shown or self._is_asked or self._last_noted is not None) and not td.is_recording():
             self._unshare(tensor.device.tier)
+            self._last_noted = None
+            if self._is_asked:
+                self._answer = self._queued() if self.is_present is None else self.is_present
         self._is_present, self._is_recorded = None, False
-        return self.is_wanted and is_enabled.get(), self._was_missed and self._has_had_one
+        return self.is_wanted and is_enabled.get(), self._was_missed and self._has_had_one, self._answer
 
     def _settle(self, tier: str) -> None:
         if not self._value:
             self._value = stored(td.zeros(self.shape), self.shape)
         else:
             self._value = protected(tier, copied(self.value) if self._is_borrowed else self.value)
-        self.flag = td.full(1, int(bool(self._is_present)), I32)
+        with lasting():
+            self.flag = td.full(1, int(bool(self._is_present)), I32)
+
+
+@td.kernel
+def require_flag(flag: td.Array[td.i32], expected: td.i32) -> None:
+    if flag[0] != expected:
+        raise RuntimeError(
+            "this program uses a tensor's `grad` where only the device knows whether it is None, which its "
+            "Python cannot follow. Start from a `grad` of zeros and clear it with zero_(), so that it is "
+            "never None, or leave the update to an optimiser of nn.optim"
+        )
 
 
 @td.kernel

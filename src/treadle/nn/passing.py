@@ -6,37 +6,58 @@ place of the storage. The graph stays behind, and so the header says whether the
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import treadle as td
+from treadle.nn import gradients, sharing
+from treadle.nn.gradients import Cut, Origin
+from treadle.nn.graph import evaluate, stored
 from treadle.nn.layouts import Shape
+from treadle.nn.leaves import Leaf
+from treadle.nn.mutation import Mutable
 from treadle.nn.places import Place
 
-Role = Literal["plain", "state", "view", "trainable"]
-"""`+=` changes state in place, nothing changes a view in place, and a trainable tensor is a leaf."""
+Role = Literal["plain", "state", "trainable", "view", "carried view", "broadcast"]
+"""State is a parameter or a gradient, and a trainable tensor is a leaf.
+
+A view passes as a dense copy. That of an argument is written back after the replay, but nothing would write
+back that of a name that a loop or branch rebinds.
+"""
+
+_READ_ONLY = {
+    "carried view": (
+        "it is a copy of a slice or transpose that a td.loop or a device branch rebinds, so a change in "
+        "place would not reach the whole tensor. Start from a clone(), or write x = x + y for x += y"
+    ),
+    "broadcast": sharing.BROADCAST,
+}
 
 
 class Header:
     """What a recording depends on of a tensor. Programs compare by identity, so equal ones are one object."""
 
-    __slots__ = ("__weakref__", "device", "has_graph", "is_lent", "role", "shape")
+    __slots__ = ("__weakref__", "device", "has_graph", "is_lent", "role", "shape", "views_leaf")
     _known: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Header]] = weakref.WeakValueDictionary()
 
     device: Place | None
     shape: Shape
     has_graph: bool
     is_lent: bool
+    views_leaf: bool
     role: Role
 
     @classmethod
-    def of(cls, device: Place | None, shape: Shape, has_graph: bool, is_lent: bool, role: Role) -> Header:
-        key = device, shape, has_graph, is_lent, role
+    def of(
+        cls, device: Place | None, shape: Shape, has_graph: bool, is_lent: bool, views_leaf: bool, role: Role
+    ) -> Header:
+        key = device, shape, has_graph, is_lent, views_leaf, role
         found = cls._known.get(key)
         if found is None:
             found = cls()
-            found.device, found.shape, found.has_graph, found.is_lent, found.role = key
+            found.device, found.shape, found.has_graph, found.is_lent, found.views_leaf, found.role = key
             found = cls._known.setdefault(key, found)
         return found
 
@@ -56,12 +77,14 @@ class Header:
                 raise ValueError(
                     f"it is given tensors of different {kind}, {found[0]} and {found[1]}", "Use another name."
                 )
+        roles = {"carried view" if role == "view" else role for role in roles}
         return Header.of(
             devices[0] if devices else None,
             self.shape,
             any(each.has_graph for each in every),
             any(each.is_lent for each in every),
-            self.role if len(roles) == 1 else "plain",
+            any(each.views_leaf for each in every),
+            roles.pop() if len(roles) == 1 else "plain",
         )
 
 
@@ -110,3 +133,125 @@ class Parcel:
         return (
             self._kind._from_parts(parts) if isinstance(parts[0], td.Resident) else Parcel(self._kind, parts)
         )
+
+
+class Passable(Mutable):
+    """A tensor with the methods through which a program captures it, or takes it apart."""
+
+    _header: Header | None = None
+    """What it was made from, if it stands for another tensor in a recording."""
+    _seen = (False, False)
+    """Whether its storage was lent and whether its graph was cut, before the last recording or replay."""
+    _has_recorded_graph = False
+    """Whether a recording changed it in place with a gradient, although it comes from outside."""
+
+    @functools.cached_property
+    def _sources(self) -> list[Leaf]:
+        """The leaves that a computed tensor came from."""
+        found = gradients.ancestors(self._origin) if self._origin and not self.is_leaf else []
+        return [each for each in found if isinstance(each, Leaf)]
+
+    @functools.cached_property
+    def _anchor(self) -> TrainableTensor:
+        return TrainableTensor(self)
+
+    @property
+    def _is_fixed(self) -> bool:
+        header = self._header
+        if header and (header.role == "broadcast" or (header.views_leaf and gradients.is_enabled.get())):
+            return True
+        return super()._is_fixed
+
+    def _set_origin(self, origin: Origin | None) -> None:
+        self._origin = origin
+        if td.is_recording() and self._value.node.is_captured:
+            self._has_recorded_graph = origin is not None
+        else:
+            vars(self).pop("_sources", None)
+
+    def _leave_graph_behind(self) -> None:
+        """The Python that made the graph ran once, however often the device repeats or skips the change."""
+        self._origin, self._has_recorded_graph = gradients.CUT_BY_PROGRAM, False
+
+    def __treadle_watch__(self) -> tuple[Any, ...]:
+        """A program asks before it records or replays, which is the last moment to need the old contents."""
+        if self._may_be_strided:
+            self._put_in_order()
+        if not self._held.is_settled:
+            self._held = sharing.protected(self.device.tier, self._value)
+        if self._has_recorded_graph:
+            self._leave_graph_behind()
+        node = self._held.node
+        node.is_captured = True
+        seen = bool(node.lent_on), isinstance(self._origin, Cut)
+        if seen != self._seen and not td.is_recording():
+            self._seen = seen
+        if self._leaf:
+            return node.storage, *self._seen, *self._leaf.watched(self)
+        return node.storage, *self._seen, *(each for leaf in self._sources for each in leaf.watched(self))
+
+    def __treadle_flush__(self) -> None:
+        """At the end of a recording, what the host still holds of it must be computed by the program."""
+        node = self._value.node
+        if node.making or node.readers:
+            evaluate(self.device.tier, (), [node])
+        if self._has_recorded_graph:
+            self._leave_graph_behind()
+
+    def __treadle_parts__(self) -> tuple[Any, ...]:
+        if isinstance(self._origin, Leaf) and not (self._header and td.is_recording()):
+            return self._anchor, Header.of(None, self.shape, False, False, False, "trainable"), *self.shape
+        if self._may_be_strided:
+            self._put_in_order()
+        value = self._held
+        is_whole = value.is_whole
+        if not (is_whole and value.is_settled):
+            value = self._evaluated()
+            # The program may write an argument. A recording's own results need no such care.
+            if value.node.readers or (value.node.savers and not td.is_recording()):
+                value = sharing.protected(self.device.tier, value)
+        has_graph = self._origin is not None and gradients.is_enabled.get()
+        if self._header and td.is_recording():
+            old = self._header
+            has_graph = old.has_graph or (has_graph and not isinstance(self._origin, Leaf))
+            header = Header.of(old.device, old.shape, has_graph, old.is_lent, old.views_leaf, old.role)
+        else:
+            role: Role = "state" if self._is_state else "plain"
+            if not is_whole:
+                role = "broadcast" if self._held.layout.repeats else "view"
+            views_leaf = self._base is not None and isinstance(self._base._origin, Leaf)
+            header = Header.of(
+                self._device, value.shape, has_graph, bool(value.node.lent_on), views_leaf, role
+            )
+        return value.storage, header, *value.shape
+
+    def __treadle_written__(self, parts: tuple[Any, ...]) -> None:
+        """A replay has written the storage that it was given for this argument."""
+        storage, header = parts[:2]
+        self._dense = None
+        if header.role == "view":
+            sharing.replace(self.device.tier, self._value, stored(storage, self.shape))
+        if header.has_graph and not (header.views_leaf or header.role == "broadcast"):
+            self._rebase(gradients.CUT_BY_PROGRAM)
+
+    def __treadle_shape__(self) -> Shape | None:
+        return Parcel(self._tensor, self.__treadle_parts__()).__treadle_shape__()
+
+    def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
+        """A loop turns the extents into Scalars even where it leaves the tensor alone."""
+        if parts[1].role == "trainable" or (parts[0] is self._held.node.storage and self._held.is_whole):
+            return self
+        return Parcel(type(self), parts).__treadle_rebuild__(parts)
+
+    @classmethod
+    def _from_parts(cls, parts: tuple[Any, ...]) -> Any:
+        storage, header = parts[:2]
+        made = cls._tensor(stored(storage, header.shape), header.device)
+        made._origin = gradients.CUT_BY_PROGRAM if header.has_graph else None
+        if header.is_lent:
+            made._held.node.lent_on = made.device.tier
+        if td.is_recording():
+            made._header, made._is_state = header, header.role == "state"
+            if header.role in _READ_ONLY:
+                storage.make_read_only(_READ_ONLY[header.role])
+        return made

@@ -160,5 +160,7 @@ def matmul(left: Value, right: Value) -> Outcome:
     return reshaped(result, (*outer, *left.shape[-2:-1], *columns)), [to_left, to_right]
 
 
-NEED_ONLY_SHAPES = frozenset({add, sub, neg, clone, reshape, permute, expand, cat, total})
+VIEWS = frozenset({reshape, permute, expand})
+"""Their results may share the operand's storage."""
+NEED_ONLY_SHAPES = VIEWS | {add, sub, neg, clone, cat, total}
 """Their gradients use no values. So, as in PyTorch, a tied weight `w.T` serves any number of steps."""

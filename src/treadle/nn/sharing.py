@@ -12,8 +12,18 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 import treadle as td
-from treadle.nn.elementwise import copied, write_changes
-from treadle.nn.graph import Node, Value, Work, copy, evaluate, evaluating
+from treadle.nn.elementwise import copied, place, write_changes
+from treadle.nn.graph import Node, Value, Work, copy, evaluate, evaluating, lasting, lasting_copy
+
+BROADCAST = (
+    "it holds a broadcast tensor, whose repeated elements are one and the same. Change the tensor that was "
+    "expanded, or a clone()"
+)
+_OUTSIDE = (
+    "it is a copy of a slice or transpose of a tensor that a program has captured, and nothing would bring a "
+    "write back. Pass the slice to the program as an argument, write the resident() of the whole tensor, or "
+    "write a new array and give that to the slice's copy_()"
+)
 
 
 class Window:
@@ -23,7 +33,7 @@ class Window:
         self.tier = tier
         self.layout = view.layout
         self.array = array
-        self.baseline = td.copy(array)
+        self.baseline = lasting_copy(array)
         """What `array` held when it last agreed with the tensor. A difference is a write by the user."""
         self.lent = weakref.ref(lent)
 
@@ -50,8 +60,11 @@ def lend(tier: str, value: Value) -> td.Resident:
         return value.storage.reshape(value.shape)
     evaluate(tier, [(dense := copied(value)).node])
     lent = dense.storage.reshape(value.shape)
-    # Nothing would bring a write back after a replay, nor to an element that a broadcast repeats.
-    if value.size and not (value.layout.repeats or (value.node.is_captured and td.is_recording())):
+    if value.layout.repeats:
+        lent.make_read_only(BROADCAST)
+    elif value.node.is_captured and td.is_recording():
+        lent.make_read_only(_OUTSIDE)
+    elif value.size:
         value.node.windows += (Window(tier, value, dense.storage, lent),)
     return lent
 
@@ -62,11 +75,11 @@ def _reconciled(value: Value) -> Value:
     tier = windows[0].tier
     value = protected(tier, value)
     kept = tuple(window for window in windows if window.lent() is not None)
-    with evaluating(tier, ()):
+    with lasting(), evaluating(tier, ()):
         for window in windows:
             write_changes(window.array, window.baseline, value.storage, window.layout)
     views = [copied(value.seen_as(window.layout)) for window in kept]
-    with evaluating(tier, [view.node for view in views]) as work:
+    with lasting(), evaluating(tier, [view.node for view in views]) as work:
         for window, view in zip(kept, views, strict=True):
             copy(work.storage_of(view.node), window.array)
             copy(work.storage_of(view.node), window.baseline)
@@ -88,10 +101,30 @@ def changing(tier: str, targets: Sequence[Value], sources: Sequence[Value] = ())
 
 
 def overwrite(tier: str, target: Value, source: Value) -> None:
-    """Both are whole."""
-    if target.node is not source.node:
-        with changing(tier, [target], [source]) as work:
-            copy(work.storage_of(source.node), work.storage_of(target.current().node))
+    """They have one shape and dtype. The target may be a slice or transpose, but repeats no element."""
+    if not target.size or (target.node is source.node and target.layout == source.layout):
+        return
+    if target.node is source.node or not source.is_whole:
+        source = copied(source)
+    with changing(tier, [target], [source]) as work:
+        part, out = work.storage_of(source.node), work.storage_of(target.current().node)
+        if target.is_whole:
+            copy(part, out)
+        else:
+            place(part, source.layout, out, target.layout)
+
+
+def replace(tier: str, target: Value, result: Value) -> None:
+    """Gives the target and its views the contents of a new result. Gradient rules keep the old ones.
+
+    Nothing runs unless someone else may use the target's storage, which must then be written.
+    """
+    node = target.node
+    is_private = not (node.lent_on or node.windows or node.is_captured)
+    if is_private and target.is_whole and (not td.is_recording() or (node.is_recorded and node.making)):
+        target.superseded(result)
+    else:
+        overwrite(tier, protected(tier, target) if node.savers else target, result)
 
 
 def upload(tier: str, target: Value, contents: object) -> None:

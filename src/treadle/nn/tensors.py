@@ -16,6 +16,7 @@ from treadle.nn.gradients import Outcome
 from treadle.nn.graph import BOOL, F32, I32, PREFERENCES
 from treadle.nn.hosting import tensor_type, value_of
 from treadle.nn.layouts import Shape, axes_of, axis_of, integers, resolved
+from treadle.nn.passing import Passable
 from treadle.nn.places import Place
 from treadle.nn.variables import Variable
 
@@ -39,8 +40,8 @@ def _operators(rule: Rule) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     def reflected(self: Tensor, other: Any) -> Any:
         return self._call(rule, self._operand(other), self)
 
-    def augmented(self: Tensor, other: Any) -> Tensor:
-        return self.copy_(plain(self, other)) if self._is_state else plain(self, other)
+    def augmented(self: Tensor, other: Any) -> Any:
+        return self._augmented(plain(self, other))
 
     return plain, reflected, augmented
 
@@ -83,7 +84,7 @@ def _reduction(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return reduce
 
 
-class Tensor(Variable):
+class Tensor(Passable):
     """An array whose operations are recorded, and computed when a result is read."""
 
     def _then(self, rule: Rule, *operands: Any, **options: Any) -> Tensor:
@@ -310,7 +311,13 @@ class Tensor(Variable):
         return self._lifted(item) if is_array else item
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise TypeError("a tensor's elements cannot be assigned; use where(), masked_fill() or nn.cat()")
+        """`x[i] += y` ends by assigning the slice that it has changed to itself. Nothing else is taken."""
+        part, given = self[index]._value, value._value if isinstance(value, Tensor) else None
+        if not (given and given.node is part.node and given.layout == part.layout):
+            raise TypeError(
+                "a tensor's elements cannot be assigned; use copy_() on a slice, where(), masked_fill() or "
+                "nn.cat()"
+            )
 
     def reshape(self, *shape: Any) -> Tensor:
         return self._then(rules.reshape, resolved(shape, self.shape))
@@ -355,6 +362,7 @@ class Tensor(Variable):
         return self.T
 
     def contiguous(self) -> Tensor:
+        self._put_in_order()
         return self if self._value.is_whole else self.clone()
 
     def to(self, target: Any) -> Tensor:
@@ -401,6 +409,7 @@ class _Extremes(Tensor):
 
     def __init__(self, values: Tensor, indices: Tensor) -> None:
         super().__init__(values._value, values._device, values._origin)
+        self._attach(values)
         self.values = values
         self.indices = indices
 

@@ -1,9 +1,10 @@
-"""A tensor's state: its value, device and gradient, and how those are read and changed."""
+"""A tensor's state: its value, device and gradient, and which tensor it is a view of."""
 
 from __future__ import annotations
 
 import functools
 import numbers
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, Self
 
@@ -13,11 +14,10 @@ import treadle as td
 from treadle.nn import gradients, indexing, rules, sharing
 from treadle.nn.elementwise import converted, copied, full, whole
 from treadle.nn.gradients import Cut, Edge, Origin, Outcome
-from treadle.nn.graph import F32, DType, Value, evaluate, stored
+from treadle.nn.graph import F32, DType, Value, evaluate
 from treadle.nn.hosting import value_of
 from treadle.nn.layouts import Shape
 from treadle.nn.leaves import Leaf, deliver
-from treadle.nn.passing import Header, Parcel, Role, TrainableTensor
 from treadle.nn.places import Place
 
 
@@ -27,7 +27,7 @@ class _DataAttribute:
     def __get__(self, tensor: Variable | None, owner: Any = None) -> Any:
         if tensor is None:
             return Variable._read
-        alias = tensor._data_class(tensor._value, tensor._device)
+        alias = tensor._alias(tensor._data_class)
         alias._is_state, alias._reader = True, tensor._read
         return alias
 
@@ -36,7 +36,10 @@ class _DataAttribute:
 
 
 class Variable:
-    """`Tensor` adds the operations. A tensor with no device, such as a new module's, goes with any."""
+    """Subclasses add changes in place, a part in programs, and the operations.
+
+    A tensor with no device, such as a new module's, goes with any.
+    """
 
     __array_ufunc__ = None
     _tensor: ClassVar[Any]
@@ -44,18 +47,20 @@ class Variable:
     _device_class: ClassVar[Any]
 
     _is_state = False
-    """Whether `+=` changes it in place, as it does a parameter or a gradient."""
-    _dense: tuple[int, Value] | None = None
-    """A view's elements in order, with the version of its node that they come from."""
+    """Whether it is a parameter or a gradient, for which `+=` is `copy_` and records no gradient."""
+    _base: Any = None
+    """The tensor that it is a view of. That one is all of its node, in order, and is no view itself."""
+    _views: set[weakref.ref[Any]] | None = None
+    """The tensors whose `_base` it is."""
+    _may_be_strided = False
+    """Whether it is a result, such as a convolution's, that may not be in order though it is no view."""
+    _dense: tuple[tuple[int, int], Value] | None = None
+    """A view's elements in order, with the serial and the version of the node that they come from."""
     _window: td.Resident | None = None
     """What `resident()` last gave for a view. Writes to it count for as long as anyone holds it."""
     _leaf: Leaf | None = None
     """Its gradient, once it has had one or has required one."""
     _gradient_of: Leaf | None = None
-    _header: Header | None = None
-    """What it was made from, if it stands for another tensor in a recording."""
-    _was_lent = False
-    """Whether its storage was lent when a program last looked, before recording or replaying."""
 
     def __init__(self, value: Value, device: Place | None, origin: Origin | None = None) -> None:
         if not isinstance(value, Value):
@@ -66,8 +71,34 @@ class Variable:
 
     @property
     def _value(self) -> Value:
-        self._held = value = sharing.latest(self._held)
+        value = self._held
+        if value.claim.successor or value.node.windows:
+            self._held = value = sharing.latest(value)
         return value
+
+    def _put_in_order(self) -> None:
+        """Before a result is shared. It is dense in PyTorch, so `view()` and `contiguous()` must not copy."""
+        if self._may_be_strided:
+            self._held, self._may_be_strided = whole(self._value), False
+
+    def _attach(self, viewed: Variable) -> None:
+        """Makes it a view of the other tensor, so that it can follow when the graph of that one changes."""
+        self._base = base = viewed if viewed._base is None else viewed._base
+        if base._views is None:
+            base._views = set()
+        base._views.add(weakref.ref(self, base._views.discard))
+
+    def _live_views(self) -> list[Any]:
+        views = (each() for each in list(self._views or ()))
+        return [view for view in views if view is not None and view._base is self]
+
+    def _alias(self, kind: Any) -> Any:
+        """The same storage, with no graph."""
+        self._put_in_order()
+        alias = kind(self._value, self._device)
+        if self._base is not None:
+            alias._attach(self._base.detach())
+        return alias
 
     @property
     def shape(self) -> Shape:
@@ -94,8 +125,9 @@ class Variable:
         value = self._value
         if not value.is_whole:
             node = value.node
-            if not self._dense or self._dense[0] != node.version or node.is_captured or node.lent_on:
-                self._dense = node.version, whole(value)
+            key = node.serial, node.version
+            if not self._dense or self._dense[0] != key or node.is_captured or node.lent_on:
+                self._dense = key, whole(value)
             value = self._dense[1]
         if value.node.storage is None:
             evaluate(self.device.tier, [value.node])
@@ -119,10 +151,14 @@ class Variable:
             raise TypeError(
                 f"`data` of {source.dtype} does not fit a tensor of {self.dtype}; convert it first"
             )
+        source._put_in_order()
         value = self._matching(source, "`data`")
         if value.node is self._value.node and value.layout == self._held.layout:
             return
-        self._held, self._dense, self._window = whole(value), None, None
+        old = self._derived(self._value, self._origin)
+        for view in self._live_views():
+            view._attach(old)
+        self._held, self._base, self._dense, self._window = whole(value), None, None, None
         if self._gradient_of:
             self._gradient_of.assign(self.device.tier, self._held)
 
@@ -138,6 +174,7 @@ class Variable:
     def resident(self) -> td.Resident:
         """Queues what is pending, and gives the tensor's own storage. With no axes, it has the shape (1,)."""
         device = self.device
+        self._put_in_order()
         with td.trace() as device.last_report:
             lent = sharing.lend(device.tier, self._value)
         self._window = None if self._held.is_whole else lent
@@ -175,27 +212,31 @@ class Variable:
         """Applies a rule to the values of the tensors among its operands, and notes how to go back."""
         tensors = [each for each in operands if isinstance(each, Variable)]
         device = common_device(tensors)
-        is_free = rule in rules.NEED_ONLY_SHAPES or (rule is indexing.subscript and len(tensors) == 1)
+        is_view = rule in rules.VIEWS or (rule is indexing.subscript and len(tensors) == 1)
+        is_free = is_view or rule in rules.NEED_ONLY_SHAPES
+        if is_view and self._may_be_strided:
+            self._put_in_order()
         has_graph = gradients.is_enabled.get() and any(each._origin for each in tensors)
         given = [
             each._as_input(device, has_graph and not is_free) if isinstance(each, Variable) else each
             for each in operands
         ]
         value, pullbacks = rule(*given, **options)
-        if not (has_graph and value.dtype == F32):
-            return self._tensor(value, device)
-        edges = [
-            Edge(each._origin, pullback)
-            for each, pullback in zip(operands, pullbacks, strict=False)
-            if isinstance(each, Variable) and each._origin and pullback
-        ]
-        if all(isinstance(edge.source, Cut) for edge in edges):
-            return self._tensor(value, device, edges[0].source if edges else None)
-        if is_free:
-            return self._tensor(value, device, Origin(value.shape, edges))
-        nodes = [each.node for each in given if isinstance(each, Value)]
-        result = None if value.node in nodes else value.node
-        return self._tensor(value, device, Origin(value.shape, edges, nodes, result))
+        made = self._tensor(value, device)
+        if not is_view:
+            made._may_be_strided = rule is indexing.subscript
+        elif value.node is self._held.node:
+            made._attach(self)
+        if has_graph and value.dtype == F32:
+            edges = [
+                Edge(each._origin, pullback)
+                for each, pullback in zip(operands, pullbacks, strict=False)
+                if isinstance(each, Variable) and each._origin and pullback
+            ]
+            nodes = [] if is_free else [each.node for each in given if isinstance(each, Value)]
+            result = None if is_free or value.node in nodes else value.node
+            made._origin = gradients.linked(value.shape, edges, nodes, result)
+        return made
 
     def _as_input(self, device: Place | None, is_saved: bool) -> Value:
         """A gradient rule reads what it saves much later, so of lent storage it gets a copy."""
@@ -230,6 +271,7 @@ class Variable:
                 raise RuntimeError("only a leaf can stop requiring a gradient; use detach()")
         elif wanted:
             self._held, self._origin, self._is_state = whole(self._value), self._own_leaf(), True
+            self._base = None
         elif self.requires_grad:
             self._origin = None
         if self._leaf:
@@ -268,9 +310,10 @@ class Variable:
             raise RuntimeError("only a leaf that holds floats can be given a gradient")
         else:
             value = self._matching(gradient, "a gradient")
-            self._held = whole(self._value)
+            if not self._held.is_whole:
+                self._held, self._base = whole(self._value), None
             self._own_leaf().assign(
-                self.device.tier, copied(value) if value.node is self._held.node else value
+                self.device.tier, copied(value) if value.node is self._value.node else value
             )
 
     def _matching(self, other: Any, what: str) -> Value:
@@ -295,124 +338,14 @@ class Variable:
 
     def detach(self) -> Any:
         """The same storage, with no gradient."""
-        detached = self._derived(self._value)
+        detached = self._alias(self._tensor)
         detached._is_state = self._is_state
         return detached
-
-    @property
-    def _is_whole(self) -> bool:
-        """A program's stand-in for a view is a copy, so a change in place would be lost."""
-        is_copy = self._header and self._header.role == "view" and td.is_recording()
-        return self._held.is_whole and not is_copy
-
-    def copy_(self, source: Any) -> Self:
-        """Overwrites it now. What was computed from it earlier keeps the old contents."""
-        if self.requires_grad and (gradients.is_enabled.get() or not self.is_leaf):
-            raise RuntimeError(
-                "a tensor that requires a gradient is changed in place only as a leaf, under no_grad()"
-            )
-        if not self._is_whole:
-            raise RuntimeError(
-                "a slice or transpose cannot be changed in place; use where() on the whole tensor"
-            )
-        source = self._lifted(source)
-        device = common_device([self, source]) or self.device
-        new, _ = rules.expand(converted(source._value, self.dtype), self.shape)
-        sharing.overwrite(device.tier, self._value, whole(new))
-        if not self.requires_grad:
-            is_cut = source._origin and self.dtype == F32 and gradients.is_enabled.get()
-            self._origin = gradients.CUT_BY_COPY if is_cut else None
-        return self
-
-    def _become(self, result: Any) -> Self:
-        """As `copy_` of a result that was computed from it, but the gradient passes, and it need not run."""
-        if self.requires_grad and self.is_leaf and gradients.is_enabled.get():
-            raise RuntimeError(
-                "a leaf that requires a gradient cannot be changed in place; leave `inplace` out"
-            )
-        is_stored = self._value.node.storage is not None and self._is_whole
-        if self._is_state or (is_stored and not self._origin):
-            return self.copy_(result)
-        self._held, self._dense, self._header = result._value, None, None
-        self._origin = result._origin or self._origin
-        return self
-
-    def zero_(self) -> Self:
-        return self.copy_(self._derived(full(self.shape, 0)))
-
-    def fill_(self, value: Any) -> Self:
-        return self.copy_(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the contents, and no graph."""
         kind = self._tensor if isinstance(self, self._data_class) else type(self)
         return _restored, (kind, self._read(), self._device, isinstance(self._origin, Leaf))
-
-    @functools.cached_property
-    def _sources(self) -> list[Leaf]:
-        """The leaves that a computed tensor came from."""
-        assert self._origin
-        return [each for each in gradients.ancestors(self._origin) if isinstance(each, Leaf)]
-
-    def __treadle_watch__(self) -> tuple[Any, ...]:
-        """A program asks before it records or replays, which is the last moment to need the old contents."""
-        if not self._held.is_settled:
-            self._held = sharing.protected(self.device.tier, self._value)
-        node = self._held.node
-        node.is_captured = True
-        if node.lent_on and not td.is_recording():
-            self._was_lent = True
-        if self._leaf:
-            return node.storage, self._was_lent, *self._leaf.watched(self)
-        leaves = () if self.is_leaf else self._sources
-        watched = (each for leaf in leaves for each in leaf.watched(self))
-        return node.storage, self._was_lent, *watched
-
-    def __treadle_flush__(self) -> None:
-        """At the end of a recording, what the host still holds of it must be computed by the program."""
-        node = self._value.node
-        if node.making or node.readers:
-            evaluate(self.device.tier, (), [node])
-
-    def __treadle_parts__(self) -> tuple[Any, ...]:
-        if isinstance(self._origin, Leaf) and not (self._header and td.is_recording()):
-            return self._anchor, Header.of(None, self.shape, False, False, "trainable"), *self.shape
-        value = self._held
-        if not (value.is_settled and value.is_whole):
-            value = self._evaluated()
-            # The program may write an argument. A recording's own results need no such care.
-            if value.node.readers or (value.node.savers and not td.is_recording()):
-                value = sharing.protected(self.device.tier, value)
-        header = self._header if self._header and td.is_recording() else None
-        if header is None:
-            has_graph = self._origin is not None and gradients.is_enabled.get()
-            role: Role = "view" if not self._held.is_whole else "state" if self._is_state else "plain"
-            header = Header.of(self._device, value.shape, has_graph, bool(value.node.lent_on), role)
-        return value.storage, header, *value.shape
-
-    def __treadle_shape__(self) -> Shape | None:
-        return Parcel(self._tensor, self.__treadle_parts__()).__treadle_shape__()
-
-    @functools.cached_property
-    def _anchor(self) -> TrainableTensor:
-        return TrainableTensor(self)
-
-    def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
-        """A loop turns the extents into Scalars even where it leaves the tensor alone."""
-        if parts[1].role == "trainable" or (parts[0] is self._held.node.storage and self._held.is_whole):
-            return self
-        return Parcel(type(self), parts).__treadle_rebuild__(parts)
-
-    @classmethod
-    def _from_parts(cls, parts: tuple[Any, ...]) -> Any:
-        storage, header = parts[:2]
-        made = cls._tensor(stored(storage, header.shape), header.device)
-        made._origin = gradients.CUT_BY_PROGRAM if header.has_graph else None
-        if header.is_lent:
-            made._held.node.lent_on = made.device.tier
-        if td.is_recording():
-            made._header, made._is_state = header, header.role == "state"
-        return made
 
 
 @functools.cache

@@ -7,7 +7,7 @@ reads them, which is known once the recording has ended.
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -24,6 +24,14 @@ class Logs:
         self.names = {
             name: steps for name, steps in rewriting.written_only(function).items() if name not in local
         }
+        self._augmented = rewriting.augmented(function)
+
+    def drop_those_watched(self) -> None:
+        """Before a recording. `w.grad = None` or `total += x` on a tensor is work that a replay repeats."""
+        for name, steps in list(self.names.items()):
+            changed = self._reached(name, steps + (name in self._augmented))
+            if any(hasattr(type(each), "__treadle_watch__") for each in changed):
+                del self.names[name]
 
     def drop_those_read(self, places: Collection[tuple[int, Any]], objects: Collection[int]) -> bool:
         """Takes what a recording has read, by address. Gives whether any was not a log after all."""
@@ -36,11 +44,14 @@ class Logs:
         cell = self._cells.get(name)
         if ((id(cell), "cell_contents") if cell else (id(self._globals), name)) in places:
             return True
+        return any(id(each) in objects for each in self._reached(name, self.names[name]))
+
+    def _reached(self, name: str, steps: int) -> Iterator[Any]:
+        """The mutable objects that are fewer than so many steps from the variable."""
+        cell = self._cells.get(name)
         level = [attribute_of(cell, "cell_contents") if cell else self._globals.get(name)]
-        for _ in range(self.names[name]):
+        for _ in range(steps):
             level = [each for each in level if not is_immutable(type(each))]
             level += [vars(each) for each in level if hasattr(each, "__dict__")]
-            if any(id(each) in objects for each in level):
-                return True
+            yield from level
             level = [each for each in gc.get_referents(*level) if not callable(each)]
-        return False

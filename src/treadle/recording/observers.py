@@ -133,6 +133,7 @@ class Observer:
     def expect(self, function: FunctionType, rewritten: CodeType, logs: Logs) -> None:
         """A program is about to run as `rewritten`, with the closure of its function."""
         with self.paused():
+            logs.drop_those_watched()
             for code in (rewritten, *nested_in(rewritten)):
                 self._seen[id(code)], self._programs[id(code)] = code, (function, logs)
             self.captured.enter_closures(function.__code__, logs.names)

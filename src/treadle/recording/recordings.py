@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from treadle.recording.carrying import is_number
 from treadle.recording.guards import Guards, Incomparable
 from treadle.recording.invocations import Invocation, PlainFloat, is_host_array, is_plain
 from treadle.recording.recorders import ProgramRecorder
-from treadle.recording.structures import leaves_of, mapped, parts_of, rebuilt, taken_apart
+from treadle.recording.structures import flatten, leaves_of, mapped, parts_of, rebuilt, taken_apart
 from treadle.runtime import deferral, weak_scalars
 from treadle.runtime.cells import Cell, blank_cell
 from treadle.runtime.creation import copy
@@ -44,6 +44,18 @@ class _Array(NamedTuple):
     output: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+
+
+class _Update(NamedTuple):
+    """An argument that wants to know when a replay has written it."""
+
+    place: int
+    """Among the records of an invocation."""
+    cells: list[Cell]
+    parts: list[Any]
+    """Those that its stand-in ended with."""
+    arrays: dict[int, int]
+    """For each of those that is an array, where the caller's own is among the leaves of an invocation."""
 
 
 class _Hole:
@@ -99,6 +111,8 @@ def _outside_resources(value: Any, leaf: Callable[[Any], Any], resource: Callabl
 
 
 class Recording:
+    _updates: Sequence[_Update] = ()
+
     def __init__(
         self, program: Any, invocation: Invocation, span: Span, run: Callable[[tuple[Any, ...]], Any]
     ) -> None:
@@ -202,13 +216,17 @@ class Recording:
         shape, before = taken_apart(holders)
         result = detached(run(args), lambda cell: recorder.births.get(cell) == 0)
         shape_after, after = taken_apart(holders)
-        if shape_after != shape or any(a is not b for a, b in zip(before, after, strict=True)):
+        if shape_after != shape or any(
+            a is not b and not hasattr(type(a), "__treadle_join__")
+            for a, b in zip(before, after, strict=True)
+        ):
             raise CompileError(
                 "the program changes one of its arguments as a Python object, which a replay "
                 "would not repeat",
                 self._span,
                 "Return the new value, or write into its arrays.",
             )
+        self._updates = list(_updates_of(args))
         holes: dict[int, _Hole] = {}
         return mapped(result, lambda leaf: holes.get(id(leaf)) or self._hole(recorder, leaf, holes))
 
@@ -308,10 +326,15 @@ class Recording:
     def run(self, replay: Replay, invocation: Invocation) -> Any:
         graph, outputs = self.graph, self.prepare(replay, invocation)
         arrays = dict(zip((*graph.arguments, *graph.outputs), (*invocation.arrays, *outputs), strict=True))
-        result = self.result(replay.run(arrays, invocation), outputs)
+        result = self.finish(replay, invocation, replay.run(arrays, invocation), outputs)
         return result if invocation.is_queued else on_the_host(result)
 
-    def result(self, numbers: Any, outputs: list[Cell]) -> Any:
+    def finish(self, replay: Replay, invocation: Invocation, numbers: Any, outputs: list[Cell]) -> Any:
+        """Once a replay is queued, tells the arguments that it writes, and gives its result."""
+        for place, cells, parts, arrays in self._updates:
+            if not replay.written.isdisjoint(cells):
+                own = (invocation.leaves[arrays[at]] if at in arrays else x for at, x in enumerate(parts))
+                invocation.records[place].__treadle_written__(tuple(own))
         made: dict[int, Any] = {}
         owners: dict[int, Resident] = {}
 
@@ -323,6 +346,18 @@ class Recording:
             return made[id(leaf)]
 
         return mapped(self._pattern, fill)
+
+
+def _updates_of(args: tuple[Any, ...]) -> Iterator[_Update]:
+    leaves: list[Any] = []
+    records: list[Any] = []
+    flatten(args, leaves, records)
+    places = {id(leaf): at for at, leaf in enumerate(leaves)}
+    for place, record in enumerate(records):
+        if hasattr(type(record), "__treadle_written__"):
+            parts = list(record.__treadle_parts__())
+            arrays = {at: places[id(each)] for at, each in enumerate(parts) if isinstance(each, Resident)}
+            yield _Update(place, [parts[at]._cell for at in arrays], parts, arrays)
 
 
 def _filled(filling: _Number | _Array, numbers: Any, outputs: list[Cell], owners: dict[int, Resident]) -> Any:

@@ -97,6 +97,18 @@ def written_only(function: FunctionType) -> dict[str, int]:
     }
 
 
+def augmented(function: FunctionType) -> set[str]:
+    """The names that the target of a `+=` or its like starts with. Its old value may be changed in place."""
+    found = set()
+    for node in ast.walk(source.definition(function).node):
+        place = node.target if isinstance(node, ast.AugAssign) else None
+        while isinstance(place, (ast.Attribute, ast.Subscript)):
+            place = place.value
+        if isinstance(place, ast.Name):
+            found.add(place.id)
+    return found
+
+
 def rewritten(function: FunctionType, control: object) -> FunctionType:
     """A function with the same globals and closure."""
     definition, code = source.definition(function), function.__code__

@@ -130,7 +130,7 @@ class Staging:
 
     def handle(self, array: Cell | HostArray, writes: bool) -> Any:
         if isinstance(array, Cell):
-            if len(array.valid) == 1 and self._driver in array.valid:
+            if len(array.valid) == 1 and self._driver in array.valid and array.read_only_because is None:
                 return array.valid[self._driver]
             return array.handle_for(self._driver, writes)
         self._copies.append(dense := host_arrays.dense(array))

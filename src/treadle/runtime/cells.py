@@ -30,6 +30,7 @@ class Cell:
 
     _garbage, _anchors, serial = queue.garbage, _anchors, -1
     """For `__del__`, which also runs at exit, and after Ctrl-C has ended `__init__`."""
+    read_only_because: str | None = None
 
     def __init__(self, nbytes: int, itemsize: int) -> None:
         self.nbytes = nbytes
@@ -52,6 +53,10 @@ class Cell:
 
     def __del__(self) -> None:
         self._garbage += (held for held in self._anchors.pop(self.serial, {}).items() if held[0] is not HOST)
+
+    def require_writable(self) -> None:
+        if self.read_only_because is not None:
+            raise ValueError(f"this Resident is read-only: {self.read_only_because}")
 
     def free(self) -> None:
         for driver, storage in self.storages.items():
@@ -111,6 +116,8 @@ class Cell:
 
     def handle_for(self, driver: Driver, writes: bool, *, overwrites: bool = False) -> Any:
         """For a call. Other tiers' copies are dropped before it writes, since Ctrl-C may end it halfway."""
+        if writes and self.read_only_because is not None:
+            self.require_writable()
         handle = self.handle_on(driver, overwrites=overwrites)
         if writes and len(self.valid) > 1:
             self.valid = {driver: handle}

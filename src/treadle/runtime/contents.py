@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def _refuse_masks(value: Any) -> None:
     """`np.asarray` would drop the masks of arrays in a list."""
     if isinstance(value, np.ndarray):
         host_arrays.view_of(value)
-    elif isinstance(value, (list, tuple)) and not {int, float, bool}.issuperset(map(type, value)):
+    elif isinstance(value, (list, tuple, deque)) and not {int, float, bool}.issuperset(map(type, value)):
         for item in value:
             _refuse_masks(item)
 
@@ -68,8 +69,11 @@ def as_contents(value: Any, dtype: np.dtype[Any], *, any_kind: bool = False) -> 
     Floats become integers only with `any_kind`. A number that does not fit is an `OverflowError`.
     """
     array = host_arrays.view_of(value)
-    if array is None:
-        array = np.array(value, dtype) if dtype.names and _is_plain(value) else _as_array(value)
+    if array is None and dtype.names and _is_plain(value):
+        _refuse_masks(value)
+        array = np.array(value, dtype)
+    elif array is None:
+        array = _as_array(value)
     if host_arrays.native(array.dtype) != dtype:
         array = _converted(array, dtype, any_kind)
     return host_arrays.dense(array[np.newaxis] if is_single(value) or not array.ndim else array)

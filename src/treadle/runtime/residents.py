@@ -27,8 +27,11 @@ _LARGEST_ROW = 16
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> object:
-    """One object for each shape and dtype, which a call can look up faster than the pair."""
+def _layout(shape: tuple[int, ...], dtype: np.dtype[Any], is_read_only: bool = False) -> object:
+    """One object for each shape and dtype, which a call can look up faster than the pair.
+
+    Read-only arrays have objects of their own, so that no shortcut of a call that writes finds them.
+    """
     return object()
 
 
@@ -45,6 +48,8 @@ class Resident:
         self._dtype = dtype
         self._key: object = _layout(shape, dtype)
         """None once it is destroyed."""
+        if cell and cell.read_only_because is not None:
+            self._key = _layout(shape, dtype, True)
         self._cell = cell or Cell(math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self))
         self._views: weakref.WeakSet[Resident] | None = None
         """All that share the cell, this one included, once there are several."""
@@ -160,6 +165,7 @@ class Resident:
         value = as_resident(value)
         with queue.LOCK:
             cell = self._live_cell()
+            cell.require_writable()
             if recorder := deferral.active():
                 recorder.allow_write()
             if isinstance(value, Resident):
@@ -183,6 +189,13 @@ class Resident:
                 self._copy_from(resident(data))
             else:
                 cell.write(host_arrays.bytes_of(data))
+
+    def make_read_only(self, reason: str) -> None:
+        """From now on, a call that would write it or a view of it is a `ValueError` that gives the reason."""
+        with queue.LOCK:
+            self._live_cell().read_only_because = reason
+            for view in self._views or (self,):
+                view._key = _layout(view._shape, view._dtype, True)
 
     def _take_shape(self, shape: tuple[int, ...]) -> None:
         host_arrays.require_size(shape)
@@ -214,6 +227,8 @@ class Resident:
         """Sets every element to one number, vector or struct, which may be a Scalar."""
         with queue.LOCK:
             cell, value = self._live_cell(), as_snapshot(value)
+            if cell.read_only_because is not None:
+                cell.require_writable()
             if not isinstance(value, Scalar):
                 pattern = pattern_of(value, self._dtype, self._shape)
                 if not deferral.active():
