@@ -258,3 +258,15 @@ def test_what_a_block_that_raises_was_to_make_cannot_be_read(compute_tier):
         with pytest.raises(TypeError, match="did not run"):
             each.read()
     assert x.read().tolist() == [0, 1, 2, 3]
+
+
+def test_committed_calls_run_although_a_scope_around_them_raises(compute_tier):
+    a, kept, dropped = td.full(4, 1.0), td.zeros(4), td.zeros(4)
+    with pytest.raises(KeyError), td.fuse():
+        with td.fuse() as inner:
+            scale(a, 2.0, between := inner.scratch(4))
+            add(between, a, kept)
+            inner.commit()
+            scale(a, 5.0, dropped)
+        raise KeyError
+    assert (kept.read().tolist(), dropped.read().tolist()) == ([3] * 4, [0] * 4)

@@ -216,3 +216,90 @@ def test_a_program_that_only_stores_to_a_tensor_still_captures_it(cpu):
         seen.append(total * 1)
         assert w.grad is None
     assert [each.item() for each in seen] == [1, 2, 3]
+
+
+def test_a_tensor_with_two_names_in_a_program_is_read_in_its_turn(compute_tier):
+    def outcome(decorate):
+        x, y = (nn.Device(compute_tier).tensor([1.0]) for _ in range(2))
+
+        @decorate
+        def passed_twice(a, b):
+            before = b * 2
+            a += 1
+            return before
+
+        @decorate
+        def carried():
+            alias, total = y, y * 0
+            for _ in td.loop(max_iterations=2):
+                before = y * 2
+                alias += 1
+                total = total + before
+            return total
+
+        return [each.item() for _ in range(2) for each in (passed_twice(x, x), carried())]
+
+    assert outcome(td.program) == outcome(lambda function: function) == [2, 6, 4, 14]
+
+
+def test_a_program_does_not_change_a_slice_that_overlaps_another_of_its_tensors(cpu):
+    x = nn.Device().tensor([1.0, 2.0, 3.0, 4.0])
+
+    @td.program
+    def add(a, b):
+        a += b
+
+    @td.program
+    def add_captured(a):
+        a += x.sum()
+
+    for call in (lambda: add(x[:2], x[1:3]), lambda: add_captured(x[:2])):
+        with pytest.raises(ValueError, match=r"overlaps.*whole tensor"):
+            call()
+    add(x[::-2], x[::2])
+    assert x.tolist() == [1, 5, 3, 5]
+
+
+def test_a_parameter_of_integers_takes_no_fraction(cpu):
+    count = nn.Parameter(np.int32([1]), requires_grad=False)
+    with pytest.raises(RuntimeError, match="fraction"):
+        count += 0.5
+
+
+def test_a_change_in_a_branch_that_is_not_taken_skips_no_earlier_work(compute_tier):
+    @td.program
+    def maybe_add(b, choice):
+        if choice[0] > 0:
+            b += 1
+
+    @td.program
+    def doubled(a, b, choice):
+        pending = a * 2
+        maybe_add(b, choice)
+        return pending
+
+    a, b = (nn.Device(compute_tier).tensor([k]) for k in (1.0, 5.0))
+    assert [doubled(a, b, td.full(1, k)).item() for k in (0, 1)] == [2, 2] and b.item() == 6
+
+
+def test_a_carried_name_is_changed_in_place_only_if_it_is_no_view(cpu):
+    x = nn.Device().tensor([[1.0, 2.0], [3.0, 4.0]])
+
+    @td.program
+    def starts_as_a_view(x):
+        row = x[0]
+        for _ in td.loop(max_iterations=2):
+            row = row * 2
+        row += 1
+        return row
+
+    @td.program
+    def becomes_a_view(x):
+        row = x[0] * 1
+        for _ in td.loop(max_iterations=2):
+            row = x[1]
+        row += 1
+
+    with pytest.raises(ValueError, match=r"read-only.*rebinds"):
+        becomes_a_view(x)
+    assert (starts_as_a_view(x).tolist(), x.tolist()) == ([5, 9], [[1, 2], [3, 4]])

@@ -414,3 +414,16 @@ def test_an_operation_whose_forward_was_dropped_says_so(tier):
     raising(lambda: results.append(nn.op(product, product)(x, wind)))
     with pytest.raises(TypeError, match="fuse scope that raised"):
         results[0].item()
+
+
+def test_a_replay_reaches_a_slice_that_was_lent_after_its_recording(cpu):
+    x = nn.Device().tensor([1.0, 2.0])
+
+    @td.program
+    def double():
+        x.mul_(2)
+
+    double()
+    lent = x[1:].resident()
+    double()
+    assert lent.read().tolist() == [8]

@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 
 PREFERENCES = {"webgpu": ["webgpu"], "webgl2": ["webgl2", "cpu"], "cpu": ["cpu"]}
 
-_serials = itertools.count()
+serials = itertools.count()
 
 
 class Work(NamedTuple):
@@ -59,7 +59,7 @@ class Node:
     """
 
     def __init__(self, size: int, dtype: DType, making: _Making | None) -> None:
-        self.serial = next(_serials)
+        self.serial = next(serials)
         self.size = size
         self.dtype = dtype
         self.making = making

@@ -91,6 +91,16 @@ def merged(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
     return runs
 
 
+def overlap(first: Layout, second: Layout, size: int) -> bool:
+    """Whether two views of an array of `size` elements have one in common."""
+    untouched = np.empty(size, np.uint8)
+
+    def view(layout: Layout) -> Any:
+        return np.ndarray(layout.shape, np.uint8, untouched, layout.offset, layout.strides)
+
+    return bool(first.size and second.size and np.shares_memory(view(first), view(second)))
+
+
 def ceil_div(length: int, size: int) -> int:
     return -(-length // size)
 

@@ -56,6 +56,8 @@ class Mutable(Variable):
     def _augmented(self, result: Any) -> Any:
         """For `+=` and its like. Where PyTorch would refuse to store the result, only the name is rebound."""
         if self._is_state:
+            if result.dtype == F32 != self.dtype:
+                raise RuntimeError(f"a tensor of {self.dtype} would lose the fraction; write x = x + y")
             return self.copy_(result)
         if self._is_fixed or (result.shape, result.dtype) != (self.shape, self.dtype):
             return result

@@ -8,23 +8,23 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import treadle as td
-from treadle.nn import gradients, sharing
+from treadle.nn import aliasing, gradients, sharing
 from treadle.nn.gradients import Cut, Origin
-from treadle.nn.graph import evaluate, stored
-from treadle.nn.layouts import Shape
+from treadle.nn.graph import evaluate, serials, stored
+from treadle.nn.layouts import Shape, overlap
 from treadle.nn.leaves import Leaf
 from treadle.nn.mutation import Mutable
 from treadle.nn.places import Place
 
-Role = Literal["plain", "state", "trainable", "view", "carried view", "broadcast"]
+Role = Literal["plain", "state", "trainable", "view", "carried view", "former view", "broadcast"]
 """State is a parameter or a gradient, and a trainable tensor is a leaf.
 
 A view passes as a dense copy. That of an argument is written back after the replay, but nothing would write
-back that of a name that a loop or branch rebinds.
+back that of a name that a loop or branch rebinds. A former view is such a name that only starts as a view.
 """
 
 _READ_ONLY = {
@@ -77,14 +77,19 @@ class Header:
                 raise ValueError(
                     f"it is given tensors of different {kind}, {found[0]} and {found[1]}", "Use another name."
                 )
-        roles = {"carried view" if role == "view" else role for role in roles}
+        role: Role = self.role if len(roles) == 1 else "plain"
+        is_given_a_view = any(each.role in ("view", "carried view") for each in others)
+        if self.role == "former view" or (self.role == "view" and others and not is_given_a_view):
+            role = "former view"
+        elif is_given_a_view or self.role in ("view", "carried view"):
+            role = "carried view"
         return Header.of(
             devices[0] if devices else None,
             self.shape,
             any(each.has_graph for each in every),
             any(each.is_lent for each in every),
             any(each.views_leaf for each in every),
-            roles.pop() if len(roles) == 1 else "plain",
+            role,
         )
 
 
@@ -140,8 +145,8 @@ class Passable(Mutable):
 
     _header: Header | None = None
     """What it was made from, if it stands for another tensor in a recording."""
-    _seen = (False, False)
-    """Whether its storage was lent and whether its graph was cut, before the last recording or replay."""
+    _seen: tuple[Any, ...] = (False, False)
+    """Whether it was lent, whether its graph was cut, and its windows, before the last call of a program."""
     _has_recorded_graph = False
     """Whether a recording changed it in place with a gradient, although it comes from outside."""
 
@@ -182,8 +187,11 @@ class Passable(Mutable):
         if self._has_recorded_graph:
             self._leave_graph_behind()
         node = self._held.node
-        node.is_captured = True
-        seen = bool(node.lent_on), isinstance(self._origin, Cut)
+        if not node.is_captured:
+            node.is_captured = True
+            aliasing.captured.add(node)
+        aliasing.block_start = next(serials)
+        seen = bool(node.lent_on), isinstance(self._origin, Cut), *node.windows
         if seen != self._seen and not td.is_recording():
             self._seen = seen
         if self._leaf:
@@ -225,14 +233,29 @@ class Passable(Mutable):
             )
         return value.storage, header, *value.shape
 
-    def __treadle_written__(self, parts: tuple[Any, ...]) -> None:
-        """A replay has written the storage that it was given for this argument."""
+    def __treadle_writing__(self, parts: tuple[Any, ...], others: Sequence[Any]) -> Callable[[], None]:
+        """A replay is about to write the storage that it was given for this argument."""
         storage, header = parts[:2]
-        self._dense = None
-        if header.role == "view":
-            sharing.replace(self.device.tier, self._value, stored(storage, self.shape))
-        if header.has_graph and not (header.views_leaf or header.role == "broadcast"):
-            self._rebase(gradients.CUT_BY_PROGRAM)
+        if header.role == "view" and any(map(self._overlaps, others)):
+            raise ValueError(
+                "this program changes a slice or transpose in place, and also takes or captures a tensor "
+                "that overlaps it, which would not see the change. Pass the whole tensor, and slice it inside"
+            )
+
+        def finish() -> None:
+            self._dense = None
+            if header.role == "view":
+                sharing.replace(self.device.tier, self._value, stored(storage, self.shape))
+            if header.has_graph and not (header.views_leaf or header.role == "broadcast"):
+                self._rebase(gradients.CUT_BY_PROGRAM)
+
+        return finish
+
+    def _overlaps(self, other: Any) -> bool:
+        if other is self or not isinstance(other, Passable):
+            return False
+        ours, theirs = self._held.current(), other._held.current()
+        return ours.node is theirs.node and overlap(ours.layout, theirs.layout, ours.node.size)
 
     def __treadle_shape__(self) -> Shape | None:
         return Parcel(self._tensor, self.__treadle_parts__()).__treadle_shape__()
@@ -252,6 +275,8 @@ class Passable(Mutable):
             made._held.node.lent_on = made.device.tier
         if td.is_recording():
             made._header, made._is_state = header, header.role == "state"
+            aliasing.stand_ins.add(made._held.node)
+            aliasing.block_start = next(serials)
             if header.role in _READ_ONLY:
                 storage.make_read_only(_READ_ONLY[header.role])
         return made

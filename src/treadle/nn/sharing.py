@@ -12,8 +12,18 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 import treadle as td
+from treadle.nn import aliasing
 from treadle.nn.elementwise import copied, place, write_changes
-from treadle.nn.graph import Node, Value, Work, copy, evaluate, evaluating, lasting, lasting_copy
+from treadle.nn.graph import (
+    Node,
+    Value,
+    Work,
+    copy,
+    evaluate,
+    evaluating,
+    lasting,
+    lasting_copy,
+)
 
 BROADCAST = (
     "it holds a broadcast tensor, whose repeated elements are one and the same. Change the tensor that was "
@@ -49,7 +59,11 @@ def protected(tier: str, value: Value) -> Value:
     node = value.node
     if node.storage is None or node.readers:
         evaluate(tier, (), [node])
-    return value.forked() if node.savers else value
+    if not node.savers:
+        return value
+    value = value.forked()
+    aliasing.move(node, value.node)
+    return value
 
 
 def lend(tier: str, value: Value) -> td.Resident:
@@ -135,9 +149,13 @@ def upload(tier: str, target: Value, contents: object) -> None:
 
 
 def _outdated(tier: str, targets: Sequence[Value]) -> list[Node]:
-    """The nodes to write. A gradient rule that uses its own result keeps the old contents."""
+    """The nodes to write, and those that may read them under another name, which must be computed first.
+
+    A gradient rule that uses its own result keeps the old contents.
+    """
     for target in targets:
         target.node.version += 1
         if True in list(target.node.savers.values()):
             protected(tier, target)
-    return [target.current().node for target in targets]
+    nodes = [target.current().node for target in targets]
+    return [*nodes, *aliasing.exposed_by(nodes)] if td.is_recording() else nodes

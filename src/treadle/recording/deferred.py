@@ -25,4 +25,4 @@ def defer(recorder: Recorder, recording: Recording, replay: Replay, invocation: 
 
     command = Command(graph.name, [cell in replay.written for cell in stand_ins], run)
     result = TupleType([scalar_type(value.type) for value in graph.results]) if graph.results else None
-    return recording.finish(replay, invocation, recorder.command(command, invocation, result), outputs)
+    return recording.result(recorder.command(command, invocation, result), outputs, invocation)

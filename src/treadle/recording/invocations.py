@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,7 +115,7 @@ def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, host_arra
 class Invocation(Operands):
     """`arrays` has each distinct array once."""
 
-    __slots__ = ("args", "constants", "key", "leaves", "names", "places", "records", "subject")
+    __slots__ = ("afterwards", "args", "constants", "key", "leaves", "names", "places", "records", "subject")
 
     def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
         super().__init__()
@@ -129,6 +129,8 @@ class Invocation(Operands):
         """The leaves that are neither arrays nor Scalars, each with the name of its parameter."""
         self.records: list[Any] = []
         """The dataclasses and other objects that were taken apart."""
+        self.afterwards: list[Callable[[], None]] = []
+        """What those want done once the replay is queued."""
         key: list[object] = []
         for parameter, value in zip(parameters, self.args, strict=True):
             start = len(self.leaves)

@@ -47,17 +47,17 @@ class _Captured(Reach):
 
     def __init__(self) -> None:
         super().__init__()
-        self._deferring: list[Any] = []
+        self.deferring: list[Any] = []
 
     def flush(self) -> None:
         """Has each object with a `__treadle_flush__()` record the work that it has put off until now."""
-        for each in self._deferring:
+        for each in self.deferring:
             each.__treadle_flush__()
 
     def _watched(self, value: Any) -> tuple[Any, ...]:
         """A captured tensor is computed when it is first watched, which is no part of the program."""
         if hasattr(type(value), "__treadle_flush__"):
-            self._deferring.append(value)
+            self.deferring.append(value)
         with deferral.recording(None):
             return super()._watched(value)
 

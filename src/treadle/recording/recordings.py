@@ -47,7 +47,7 @@ class _Array(NamedTuple):
 
 
 class _Update(NamedTuple):
-    """An argument that wants to know when a replay has written it."""
+    """An argument that wants to know when a replay writes it."""
 
     place: int
     """Among the records of an invocation."""
@@ -164,6 +164,7 @@ class Recording:
         self._may_have_read = observer.captured.attribute_test()
         self._extras = self._read_among(extras)
         self.guards = Guards(observer.guards())
+        self._watched = observer.captured.deferring
         self._pass_unrounded(self._wide_inputs)
         pinned = (graph.inputs.index(self._wide_inputs.get(each, each)) for each in recorder.pinned)
         self._pinned = [(at, invocation.numbers[at]) for at in pinned]
@@ -319,6 +320,11 @@ class Recording:
         replay.require_captured(invocation.subject)
         if not all(type(array) is Cell for array in invocation.arrays):
             invocation.check_host_arrays([cell in replay.written for cell in graph.arguments])
+        for place, cells, parts, arrays in self._updates:
+            if not replay.written.isdisjoint(cells):
+                own = (invocation.leaves[arrays[at]] if at in arrays else x for at, x in enumerate(parts))
+                record, others = invocation.records[place], [*invocation.records, *self._watched]
+                invocation.afterwards.append(record.__treadle_writing__(tuple(own), others))
         invocation.numbers += (each._numbers[0] for each in self._captured)
         invocation.scalars += (Scalar(scalar_type(ir.I32), (0,), mark) for mark in self._marks)
         return [blank_cell(cell.nbytes, cell.itemsize) for cell in graph.outputs]
@@ -326,15 +332,13 @@ class Recording:
     def run(self, replay: Replay, invocation: Invocation) -> Any:
         graph, outputs = self.graph, self.prepare(replay, invocation)
         arrays = dict(zip((*graph.arguments, *graph.outputs), (*invocation.arrays, *outputs), strict=True))
-        result = self.finish(replay, invocation, replay.run(arrays, invocation), outputs)
+        result = self.result(replay.run(arrays, invocation), outputs, invocation)
         return result if invocation.is_queued else on_the_host(result)
 
-    def finish(self, replay: Replay, invocation: Invocation, numbers: Any, outputs: list[Cell]) -> Any:
-        """Once a replay is queued, tells the arguments that it writes, and gives its result."""
-        for place, cells, parts, arrays in self._updates:
-            if not replay.written.isdisjoint(cells):
-                own = (invocation.leaves[arrays[at]] if at in arrays else x for at, x in enumerate(parts))
-                invocation.records[place].__treadle_written__(tuple(own))
+    def result(self, numbers: Any, outputs: list[Cell], invocation: Invocation) -> Any:
+        """Once the replay is queued."""
+        for finish in invocation.afterwards:
+            finish()
         made: dict[int, Any] = {}
         owners: dict[int, Resident] = {}
 
@@ -354,7 +358,7 @@ def _updates_of(args: tuple[Any, ...]) -> Iterator[_Update]:
     flatten(args, leaves, records)
     places = {id(leaf): at for at, leaf in enumerate(leaves)}
     for place, record in enumerate(records):
-        if hasattr(type(record), "__treadle_written__"):
+        if hasattr(type(record), "__treadle_writing__"):
             parts = list(record.__treadle_parts__())
             arrays = {at: places[id(each)] for at, each in enumerate(parts) if isinstance(each, Resident)}
             yield _Update(place, [parts[at]._cell for at in arrays], parts, arrays)

@@ -101,7 +101,7 @@ def augmented(function: FunctionType) -> set[str]:
     """The names that the target of a `+=` or its like starts with. Its old value may be changed in place."""
     found = set()
     for node in ast.walk(source.definition(function).node):
-        place = node.target if isinstance(node, ast.AugAssign) else None
+        place: Any = node.target if isinstance(node, ast.AugAssign) else None
         while isinstance(place, (ast.Attribute, ast.Subscript)):
             place = place.value
         if isinstance(place, ast.Name):
