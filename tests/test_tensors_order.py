@@ -324,6 +324,33 @@ def test_the_resident_of_a_broadcast_is_read_only(tier, write):
     assert product(lent, lent).read().tolist() == [1, 1] and x.item() == 1
 
 
+def test_a_carried_name_does_not_hide_a_read_only_resident(cpu):
+    lent = nn.Device().tensor([1.0]).expand(2).resident()
+
+    @td.program
+    def swap():
+        u, v = lent, td.zeros(2)
+        for _ in td.loop(max_iterations=2):
+            add_one(v)
+            u, v = v, u
+
+    with pytest.raises(ValueError, match="read-only"):
+        swap()
+
+
+def test_a_read_only_resident_is_computed_by_the_recording_that_takes_it(tier):
+    x, kept = nn.Device(tier).tensor([3.0]), []
+
+    def square():
+        kept.append(lent := x.expand(2).resident())
+        return x.device.tensor(product(lent, lent))
+
+    with td.fuse():
+        fused = square()
+    assert fused.tolist() == td.program(square)().tolist() == [9, 9]
+    assert [each.read().tolist() for each in kept] == [[3, 3]] * 2
+
+
 def test_a_program_reads_but_cannot_write_the_resident_of_a_captured_slice(compute_tier):
     x = nn.Device(compute_tier).tensor([1.0, 2.0, 3.0])
 

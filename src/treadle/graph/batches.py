@@ -151,7 +151,7 @@ class Batch:
         operands.scalars = [Scalar(scalar_type(ir.I32), (0,), mark) for mark in self._marks_of(step.sources)]
         if isinstance(step, Call):
             operands.clears = step.clears
-            returned = calls.run(step.routine, operands, step.result, step.settings)
+            returned = calls.execute(step.routine, operands, step.result, step.settings)
         else:
             assert isinstance(step, Opaque)
             returned = step.command.run(operands)

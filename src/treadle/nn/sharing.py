@@ -14,16 +14,7 @@ from collections.abc import Iterator, Sequence
 import treadle as td
 from treadle.nn import aliasing
 from treadle.nn.elementwise import copied, place, write_changes
-from treadle.nn.graph import (
-    Node,
-    Value,
-    Work,
-    copy,
-    evaluate,
-    evaluating,
-    lasting,
-    lasting_copy,
-)
+from treadle.nn.graph import Node, Value, Work, copy, evaluate, evaluating, lasting, lasting_copy
 
 BROADCAST = (
     "it holds a broadcast tensor, whose repeated elements are one and the same. Change the tensor that was "

@@ -53,6 +53,7 @@ class Recipe(deferral.Recorder):
             if slot >= len(inputs)
         }
         self._slots = {}
+        self._written_inputs = {slot for step in self._steps for slot in step.written if slot < len(inputs)}
         last_use = {slot: step for step in self._steps for slot in step.slots if slot not in self._returned}
         self._freed = [[slot for slot, last in last_use.items() if last is step] for step in self._steps]
 
@@ -100,6 +101,9 @@ class Recipe(deferral.Recorder):
 
     def replay(self, inputs: Sequence[Cell]) -> Any:
         """The caller holds the queue's lock."""
+        for slot in self._written_inputs:
+            if inputs[slot].read_only_because is not None:
+                inputs[slot].require_writable()
         cells = dict(enumerate(inputs))
         for (plan, slots, written, numbers), freed in zip(self._steps, self._freed, strict=True):
             for slot in slots:

@@ -13,7 +13,7 @@ import numpy as np
 from treadle import ir
 from treadle.drivers.base import Driver, Tally
 from treadle.errors import CompileError, Declined, Span
-from treadle.graph.nodes import Call, Input, substitute, walk
+from treadle.graph.nodes import Birth, Call, Input, substitute, walk
 from treadle.graph.recorder import as_value
 from treadle.graph.replays import Graph, Replay
 from treadle.lang.callables import Constant
@@ -310,6 +310,10 @@ class Recording:
             replay = Replay(
                 self.graph, {self.graph.arguments[at]: cell for at, cell in same}, driver, settings
             )
+            # A carried name hides from the recorder which array a call writes.
+            born = {node.cell for node in walk(self.graph.nodes) if isinstance(node, Birth)}
+            for cell in replay.written.intersection(replay.captured) - born:
+                cell.require_writable()
             replay.compile([*invocation.numbers, *(each._numbers[0] for each in self._captured)])
             self._replays[same, driver] = replay
         return self._replays[same, driver]
@@ -320,6 +324,9 @@ class Recording:
         replay.require_captured(invocation.subject)
         if not all(type(array) is Cell for array in invocation.arrays):
             invocation.check_host_arrays([cell in replay.written for cell in graph.arguments])
+        for cell, array in zip(graph.arguments, invocation.arrays, strict=True):
+            if type(array) is Cell and array.read_only_because is not None and cell in replay.written:
+                array.require_writable()
         for place, cells, parts, arrays in self._updates:
             if not replay.written.isdisjoint(cells):
                 own = (invocation.leaves[arrays[at]] if at in arrays else x for at, x in enumerate(parts))

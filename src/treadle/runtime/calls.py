@@ -49,6 +49,9 @@ def run(routine: Routine, operands: Operands, result: ValueType | None, settings
     """The caller holds the queue's lock."""
     if recorder := deferral.active():
         return recorder.call(routine, operands, result, current())
+    for array, writes in zip(operands.arrays, routine.writes, strict=True):
+        if writes and type(array) is Cell and array.read_only_because is not None:
+            array.require_writable()
     return execute(routine, operands, result, settings)
 
 
@@ -130,7 +133,7 @@ class Staging:
 
     def handle(self, array: Cell | HostArray, writes: bool) -> Any:
         if isinstance(array, Cell):
-            if len(array.valid) == 1 and self._driver in array.valid and array.read_only_because is None:
+            if len(array.valid) == 1 and self._driver in array.valid:
                 return array.valid[self._driver]
             return array.handle_for(self._driver, writes)
         self._copies.append(dense := host_arrays.dense(array))

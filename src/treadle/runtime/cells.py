@@ -31,6 +31,7 @@ class Cell:
     _garbage, _anchors, serial = queue.garbage, _anchors, -1
     """For `__del__`, which also runs at exit, and after Ctrl-C has ended `__init__`."""
     read_only_because: str | None = None
+    """It is tested when a call is made, so that one which was recorded earlier may still write it."""
 
     def __init__(self, nbytes: int, itemsize: int) -> None:
         self.nbytes = nbytes
@@ -116,8 +117,6 @@ class Cell:
 
     def handle_for(self, driver: Driver, writes: bool, *, overwrites: bool = False) -> Any:
         """For a call. Other tiers' copies are dropped before it writes, since Ctrl-C may end it halfway."""
-        if writes and self.read_only_because is not None:
-            self.require_writable()
         handle = self.handle_on(driver, overwrites=overwrites)
         if writes and len(self.valid) > 1:
             self.valid = {driver: handle}
