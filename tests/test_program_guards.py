@@ -3,6 +3,7 @@
 import abc
 import argparse
 import array
+import builtins
 import collections
 import configparser
 import contextlib
@@ -17,6 +18,7 @@ import enum
 import fractions
 import functools
 import importlib
+import inspect
 import io
 import itertools
 import json
@@ -26,6 +28,7 @@ import operator
 import os
 import pathlib
 import pickle
+import profile
 import random
 import re
 import sqlite3
@@ -370,6 +373,91 @@ def logging_level():
     return lambda: log.getEffectiveLevel(), lambda value: log.setLevel(int(value))
 
 
+by_item("bfloat16", lambda: (torch := pytest.importorskip("torch")).ones(2, dtype=torch.bfloat16), 0)
+by_item("pandas_series", lambda: pytest.importorskip("pandas").Series({"a": 1.0}), "a")
+
+
+@changing
+def sparse_tensor():
+    tensor = pytest.importorskip("torch").ones(1).to_sparse()
+    return lambda: tensor.to_dense().item(), tensor.values().fill_
+
+
+@changing
+def nested_items():
+    held = {"run": Plain(table={0: 1.0})}
+    return lambda: held["run"].table[0], lambda value: held.update(run=Plain(table={0: value}))
+
+
+@changing
+def shape_of_an_array():
+    table = np.zeros((1, 6))
+    return lambda: table.shape[0], lambda value: table.resize((int(value), 6 // int(value)), refcheck=False)
+
+
+@changing
+def length_of_a_list():
+    held = Plain(rows=[0])
+    return lambda: (lambda owner: len(owner.rows))(held), held.rows.append
+
+
+@changing
+def base_of_a_view():
+    view = np.ones(4)[:1]
+    return lambda: view.base[3], putting(view.base, 3)
+
+
+@changing
+def replaced_class():
+    def kind(value):
+        return type("Kind", (), {"get": lambda self: value})
+
+    options = kind(1.0)()
+    return lambda: options.get(), lambda value: setattr(options, "__class__", kind(value))
+
+
+@changing
+def subclasses():
+    kinds = [base := type("Base", (), {}), type("Derived", (base,), {})]
+    return lambda: len(base.__subclasses__()), lambda _: kinds.append(type("Derived", (base,), {}))
+
+
+@changing
+def signature():
+    def function(scale=1.0): ...
+
+    def read():
+        return inspect.signature(function).parameters["scale"].default
+
+    return read, lambda value: setattr(function, "__defaults__", (value,))
+
+
+@changing
+def registered_implementation():
+    read = functools.singledispatch(lambda _: 1.0)
+    return lambda: read(0), lambda value: read.register(int, lambda _: value)
+
+
+@changing
+def read_in_a_class_body():
+    options = Options()
+
+    def read():
+        class Local:
+            found = options.scale
+
+        return Local.found
+
+    return read, setting(options)
+
+
+@changing
+def seed_of_pytorch():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(1)
+    return lambda: torch.initial_seed(), lambda value: torch.manual_seed(int(value))
+
+
 @pytest.mark.parametrize("make", CHANGING)
 def test_a_change_is_seen_and_nothing_else_records(cpu, make, monkeypatch):
     monkeypatch.setenv("TREADLE_TEST_SCALE", "1")
@@ -562,7 +650,7 @@ def helper(simulation):
 
 
 LOG, PATTERN, FILE = logging.getLogger("guards"), re.compile(r"\d+"), pathlib.Path("runs") / "1.txt"
-TABLE, PAIR, SIMULATION = np.arange(3.0), Pair(1.0, 2.0), Simulation()
+TABLE, PAIR, SIMULATION, SEED = np.arange(3.0), Pair(1.0, 2.0), Simulation(), 7
 
 
 def logs():
@@ -590,6 +678,9 @@ STEADY = {
         np.linalg.norm(np.linspace(0, 1, 2)) * np.float32(1) * TABLE[1] * np.sign(np.finfo(f32).eps)
     ),
     "seeded": lambda: np.random.default_rng(0).integers(1, 2) * random.Random(0).randint(1, 1),
+    "legacy_seed": lambda: np.random.RandomState(0).randint(1, 2) * np.random.RandomState(SEED).randint(1, 2),
+    "distribution": lambda: 2 * importlib.import_module("scipy.stats").norm.cdf(0.0),
+    "one_variable": lambda: float(os.environ.get("TREADLE_TEST_ABSENT", 1)),
     "math": lambda: math.sqrt(math.cos(0.0)) * float(fractions.Fraction(1) * int(decimal.Decimal(1))),
     "logging": logs,
     "warnings": warns,
@@ -606,10 +697,11 @@ STEADY = {
 
 
 @pytest.mark.parametrize("name", STEADY)
-def test_ordinary_python_records_once(cpu, name):
+def test_ordinary_python_records_once(cpu, name, monkeypatch):
     call, recordings = storing(STEADY[name])
     for SIMULATION.steps in range(3):
         assert call() == 1
+        monkeypatch.setenv("TREADLE_TEST_SCALE", str(SIMULATION.steps))
         np.random.random(), random.random(), re.compile(f"{name}{SIMULATION.steps}")
         SIMULATION.generator.random(), logging.getLogger(f"guards.{name}").error("between calls")
     assert len(recordings) == 1
@@ -654,6 +746,9 @@ def readers(tmp_path):
     generator, legacy, numbers = np.random.default_rng(0), random.Random(0), (k for k in range(9))
     cycle, source, file = itertools.cycle([1.0]), io.StringIO("123"), tmp_path / "scale.txt"
     file.write_text("1")
+    nn.save({"scale": np.ones(1, f32)}, weights := tmp_path / "weights.safetensors")
+    pointer, no_seed = ctypes.pointer(ctypes.c_float(1)), None
+    shared, sources = dict.fromkeys("ab", np.random.default_rng(0)), {"k0": io.StringIO("1\n2\n3\n")}
     with contextlib.closing(sqlite3.connect(":memory:")) as database, ThreadPoolExecutor(1) as pool:
         yield {
             "`generator` .a random": lambda: generator.random(),
@@ -671,6 +766,12 @@ def readers(tmp_path):
             "read_text` .a file": lambda: float(file.read_text()),
             "loadtxt` .": lambda: float(np.loadtxt(file)),
             "`database` .": lambda: database.execute("select 1").fetchone()[0],
+            r"load\(path\)` .a file": lambda: len(nn.load(weights)),
+            "`pointer` .": lambda: pointer[0],
+            "datetime64.'now'.` .a clock": lambda: np.datetime64("now").astype(int) % 2,
+            "SystemRandom": lambda: np.random.RandomState(no_seed).rand(),
+            "`shared` .a random": lambda: (lambda held: held["a"].random())(shared),
+            "`sources..k0..` .a file": lambda: float(next(sources[f"k{len(sources) - 1}"])),
             "`pool": lambda: pool.submit(float, 1).result(),
         }
 
@@ -723,3 +824,193 @@ def test_recording_under_a_profiler(cpu):
         helper(options)
     assert helper.__code__ in [each.code for each in profiler.getstats()]
     assert sys.getprofile() is None
+
+
+def test_recording_under_the_profiler_that_keeps_a_stack(cpu):
+    call, recordings = storing(lambda: 1.0)
+    assert [profile.Profile().runcall(call), call(), len(recordings)] == [1, 1, 1]
+
+
+def test_printing_through_a_write_that_each_cell_replaces(cpu, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.StringIO())
+    call, recordings = storing(lambda: print("a") or 1.0)
+    history = []
+    for cell in range(3):
+        sys.stdout.write = lambda text, cell=cell: history.append((cell, text))
+        assert call() == 1
+    assert (len(recordings), history) == (1, [(0, "a"), (0, "\n")])
+
+
+def test_another_thread_may_use_the_global_generators(cpu):
+    torch = pytest.importorskip("torch")
+    asked, done = threading.Lock(), threading.Lock()
+    asked.acquire(), done.acquire()
+
+    def draw():
+        with asked:
+            np.random.rand(), random.random(), torch.rand(1)
+        done.release()
+
+    def read():
+        one = np.linspace(0, 1, 2)[1] * torch.ones(1).item()
+        asked.release(), done.acquire(timeout=10)
+        return one
+
+    threading.Thread(target=draw, daemon=True).start()
+    call, recordings = storing(read)
+    assert [call(), call(), len(recordings)] == [1, 1, 1]
+
+
+def test_global_generators_that_libraries_draw_from(cpu):
+    torch, stats = pytest.importorskip("torch"), pytest.importorskip("scipy.stats")
+    sparse = pytest.importorskip("scipy.sparse")
+    for read in (
+        lambda: stats.norm.rvs(),
+        lambda: sparse.random(1, 1, 1.0).toarray()[0, 0],
+        lambda: torch.nn.init.normal_(torch.empty(1)).item(),
+        lambda draw=functools.partial(torch.rand, 1): draw().item(),  # noqa: B008
+    ):
+        call, _ = storing(read)
+        with pytest.warns(td.RecordingWarning, match="a random generator"):
+            assert len({call(), call(), call()}) == 3
+
+
+def test_a_forked_generator_and_requires_grad(cpu):
+    torch = pytest.importorskip("torch")
+    tensor = torch.ones(1)
+
+    def read():
+        with torch.random.fork_rng(devices=[]):
+            return torch.rand(1).item() + tensor.requires_grad
+
+    call, _ = storing(read)
+    for change in (lambda: torch.manual_seed(1), lambda: torch.manual_seed(2), tensor.requires_grad_):
+        change()
+        assert call() == call() == f32(read())
+
+
+class Holding(nn.Module):
+    def __init__(self, **attributes):
+        super().__init__()
+        vars(self).update(attributes)
+
+    def forward(self):
+        return self.scale
+
+
+@dataclasses.dataclass
+class Job:
+    scale: float
+    source: object
+    draws: object
+    workers: object
+
+
+class Dotted(dict):
+    __getattr__ = dict.get
+
+
+class StrictlyDotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "read"),
+    [
+        (dict, lambda held: held["scale"]),
+        (dict, lambda held: held.get("scale")),
+        (Dotted, lambda held: held.scale),
+        (StrictlyDotted, lambda held: held.scale),
+        (types.SimpleNamespace, lambda held: held.scale),
+        (Job, lambda held: held.scale),
+        (Holding, lambda held: held()),
+    ],
+)
+def test_resources_that_are_held_but_not_used(cpu, kind, read, is_argument):
+    source, draws, recordings, out = io.StringIO("123"), np.random.default_rng(), [], td.zeros(1)
+    held = kind(scale=2.0, source=source, draws=draws, workers=ThreadPoolExecutor(1))
+
+    @td.program
+    def program(out, given):
+        recordings.append(1)
+        store(out, read(held if given is None else given))
+
+    for _ in range(3):
+        program(out, held if is_argument else None)
+        source.read(1), draws.random()
+    assert (out.read()[0], len(recordings)) == (2, 1)
+
+
+def test_a_device_loop_may_not_advance_an_iterator_that_only_a_helper_names(cpu):
+    held = {"numbers": iter([1.0, 2.0])}
+
+    def advance(given):
+        return next(given["numbers"])
+
+    @td.program
+    def program(out):
+        for _ in td.loop(max_iterations=2):
+            store(out, advance(held))
+
+    with pytest.raises(td.CompileError, match="is changed inside this device loop"):
+        program(td.zeros(1))
+
+
+def test_sizes_and_types_need_no_contents(cpu):
+    tensor, matrix = pytest.importorskip("torch").ones(2), pytest.importorskip("scipy.sparse").eye(2).tocsr()
+    table, recordings, out = np.ones(2), [], td.zeros(1)
+
+    class Solver(Plain):
+        @td.program
+        def step(self, out):
+            recordings.append(1)
+            store(
+                out, len(tensor) * tensor.size(0) * matrix.shape[0] * len(self.table) * table.dtype.itemsize
+            )
+
+    solver = Solver(table=table)
+    for tensor[0] in (1.0, 2.0, 3.0):
+        table[0] = matrix.data[0] = tensor[0].item()
+        solver.step(out)
+    assert (out.read()[0], len(recordings)) == (128, 1)
+
+
+def test_lists_that_are_equal_but_no_longer_one(cpu):
+    ours = theirs = [1]
+    out = td.zeros(1)
+
+    @td.program
+    def program(out):
+        store(out, float(ours is theirs))
+
+    for theirs in (ours, [1]):
+        program(out)
+        assert out.read()[0] == (ours is theirs)
+
+
+def test_the_state_of_the_interpreter(cpu, monkeypatch, tmp_path):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--scale", type=float, default=1.0)
+    monkeypatch.setattr(sys, "argv", ["script"])
+    monkeypatch.setattr(builtins, "GAIN", 1.0, raising=False)
+    (tmp_path / "optional_scale.py").write_text("SCALE = 2.0")
+
+    def optional():
+        try:
+            from optional_scale import SCALE
+        except ImportError:
+            return 1.0
+        del sys.modules["optional_scale"]
+        return SCALE
+
+    for read, change in [
+        (lambda: parser.parse_args().scale, lambda: sys.argv.append("--scale=2")),
+        (lambda: GAIN, lambda: monkeypatch.setattr(builtins, "GAIN", 2.0)),  # noqa: F821
+        (lambda: 1 + ("a_plugin" in sys.modules), lambda: monkeypatch.setitem(sys.modules, "a_plugin", math)),
+        (optional, lambda: monkeypatch.syspath_prepend(tmp_path)),
+    ]:
+        call, recordings = storing(read)
+        assert [call(), call(), len(recordings)] == [1, 1, 1]
+        change()
+        assert call() == 2

@@ -6,8 +6,9 @@ how the program came to the value, as `options.scale` does.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -106,6 +107,18 @@ def attribute_of(owner: Any, key: str) -> Any:
         return getattr(owner, key, MISSING)
     except ValueError:  # An empty cell raises this.
         return MISSING
+
+
+def identities(guards: Iterable[Guard]) -> Iterator[Guard]:
+    """An equal list usually does as well as the one that was read. These ask for the very same."""
+    for each in guards:
+        if isinstance(each, (Entry, Attribute)) and isinstance(each.value, list):
+            find = each.namespace.get if isinstance(each, Entry) else partial(attribute_of, each.owner)
+            yield State(each.name, partial(_address, find, each.key), id(each.value))
+
+
+def _address(find: Callable[[Any], Any], key: Any) -> int:
+    return id(find(key))
 
 
 def first_broken(guards: Iterable[Guard]) -> Guard | None:

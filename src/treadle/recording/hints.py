@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from treadle.recording.bytecode import nested_in, reads_of, stores_outside
+from treadle.recording.bytecode import WHOLE, nested_in, reads_of, stores_outside
 from treadle.recording.carrying import Typing
-from treadle.recording.guards import Incomparable
+from treadle.recording.guards import Incomparable, attribute_of
 from treadle.recording.libraries import is_library, package_of
+from treadle.recording.owners import Reached
 from treadle.recording.reach import Reach
 from treadle.recording.rewriting import Site
 
@@ -59,7 +60,7 @@ class _Audit(Reach):
 
     def __init__(self) -> None:
         super().__init__()
-        self.names |= _CALLED_UNNAMED
+        self._mention(dict.fromkeys(_CALLED_UNNAMED, WHOLE))
 
     def run(self, values: Sequence[Any]) -> None:
         self.add(tuple(values), "")
@@ -67,10 +68,24 @@ class _Audit(Reach):
             functions = list(next(iter(self._functions.values())))
             outer = functions[0].__code__
             for code in (outer, *nested_in(outer)):
-                if _NOISY_NAMES & reads_of(code).names or stores_outside(code, outer.co_freevars):
+                if _NOISY_NAMES & reads_of(code).names.keys() or stores_outside(code, outer.co_freevars):
                     raise _Noticeable
                 for function in functions:
                     self.announce(code, function.__globals__, {})
+
+    def _pass(self, value: Any, name: str) -> None:
+        """No locals are known here to follow a path from, and a dict may be changed through one of them."""
+        if not isinstance(value, ModuleType):
+            self._pending.append(Reached(value, name))
+
+    def _closure(self, function: FunctionType, ignored: Collection[str]) -> None:
+        super()._closure(function, ignored)
+        self._pending += (
+            Reached(attribute_of(each, "cell_contents"), "") for each in function.__closure__ or ()
+        )
+
+    def _waits(self, reached: Reached) -> bool:
+        return False
 
     def _visit(self, value: Any, name: str, *, is_new: bool, is_exposed: bool) -> None:
         if isinstance(value, ModuleType):

@@ -105,7 +105,7 @@ def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, host_arra
     """NumPy's views of other libraries' arrays, by address. As constants, their contents would go stale."""
     views = {}
     for _, value in constants:
-        is_plain = value is None or isinstance(value, (int, float, str, bytes)) or callable(value)
+        is_plain = value is None or isinstance(value, (int, float, str, bytes, dict)) or callable(value)
         is_foreign = not (is_plain or type(value).__module__.startswith("treadle."))
         if is_foreign and (view := host_arrays.view_of(value)) is not None and view.ndim:
             views[id(value)] = view
@@ -185,7 +185,10 @@ class Invocation(Operands):
     @property
     def types(self) -> tuple[object, ...]:
         """The part of `key` that decides which types the program's numbers have."""
-        return tuple(getattr(leaf, "dtype", type(leaf)) for leaf in self.leaves)
+        return tuple(
+            type(leaf) if isinstance(leaf, dict) else getattr(leaf, "dtype", type(leaf))
+            for leaf in self.leaves
+        )
 
     def place_of(self, leaf: Any) -> int:
         return self.places[id(leaf._cell if isinstance(leaf, Resident) else leaf)]

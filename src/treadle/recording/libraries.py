@@ -1,19 +1,21 @@
 """What a recording takes for granted about Python's own modules and a few numerical packages.
 
-A *library* computes its results from its arguments. It has three other sources, which are listed here: the
-functions that ask the operating system, the global random generators, and `os.environ`. Its remaining globals
-are caches, which need no guards. All other code is the author's, wherever it is installed.
+A *library* computes its results from its arguments. Its other sources are few: the functions that ask the
+operating system, the global random generators, `os.environ` and `sys.argv`. Its remaining globals are caches,
+which need no guards. All other code is the author's, wherever it is installed.
 """
 
 from __future__ import annotations
 
-import importlib
+import itertools
 import os
-import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Collection
+from types import CodeType
 from typing import Any
+
+from treadle.recording.bytecode import Reads
 
 _NUMERICAL = frozenset(["numpy", "scipy", "torch", "pandas"])
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
@@ -51,6 +53,8 @@ _ELSEWHERE = {
     ("numpy", "fromfile"): "a file",
     ("torch", "from_file"): "a file",
 }
+_DATE_PARSERS = frozenset(["datetime64", "Timestamp", "Period", "to_datetime", "date_range"])
+_PRESENT = ("now", "today", "utcnow")
 
 
 def package_of(module: object) -> str:
@@ -59,6 +63,10 @@ def package_of(module: object) -> str:
 
 def is_treadle(module: object) -> bool:
     return package_of(module) == "treadle"
+
+
+def is_numerical(module: object) -> bool:
+    return package_of(module) in _NUMERICAL
 
 
 def is_library(module: object) -> bool:
@@ -74,6 +82,17 @@ def is_library_class(kind: type) -> bool:
     """A class that `make_dataclass` or `exec` has made for the author may name a library as its module."""
     module = sys.modules.get(kind.__module__)
     return is_library(kind.__module__) and getattr(module, "__dict__", {}).get(kind.__name__) is kind
+
+
+def is_table(kind: type) -> bool:
+    """The attributes of a pandas table are full of caches, and its pickle has all that it means."""
+    return package_of(kind.__module__) == "pandas" and hasattr(kind, "shape")
+
+
+def is_consoles_write(code: CodeType) -> bool:
+    """IPython replaces the `write` of the console, for each cell, with a function that is no method."""
+    writers = (getattr(each, "write", None) for each in (sys.stdout, sys.stderr))
+    return any(getattr(each, "__code__", None) is code for each in writers)
 
 
 def is_console(value: Any) -> bool:
@@ -107,10 +126,36 @@ def outside_source(function: Any, *, caller_is_library: bool = False) -> str | N
     return what or _ELSEWHERE.get((package_of(module), name))
 
 
-def global_generators() -> Iterator[tuple[str, Callable[[], Any]]]:
-    """The random generators that libraries use without being given them, and how to read their states."""
-    numpy_random = importlib.import_module("numpy.random")
-    yield "random", random.getstate
-    yield "numpy.random", lambda: pickle.dumps(numpy_random.get_state(legacy=False))
-    if get_state := getattr(sys.modules.get("torch"), "get_rng_state", None):
-        yield "torch.default_generator", lambda: get_state().numpy().tobytes()
+def unobservable_clock(reads: Reads, constants: Collection[object]) -> str | None:
+    """NumPy and pandas read the clock in native code that Python does not report, so the text must tell."""
+    for path in reads.paths:
+        for owner, method in itertools.pairwise((path.variable, *path.steps)):
+            if owner in _DATE_PARSERS and method in _PRESENT:
+                return f"{owner}.{method}"
+    texts = [each for each in constants if isinstance(each, str) and each in _PRESENT]
+    parsers = sorted(_DATE_PARSERS & reads.names.keys())
+    return f"{parsers[0]}({texts[0]!r})" if parsers and texts else None
+
+
+def generator_behind(function: Any) -> str | None:
+    """The name of the global random generator that a native method belongs to, if it does."""
+    if function.__self__ is random.random.__self__:  # type: ignore[attr-defined]
+        return "random"
+    is_torchs = function.__self__ is getattr(sys.modules.get("torch"), "default_generator", function)
+    return "torch.default_generator" if is_torchs else None
+
+
+def numpy_generator() -> Any:
+    """The one behind `np.random.rand` and its like, or None if nothing has imported them yet."""
+    draw = getattr(sys.modules.get("numpy.random"), "rand", None)
+    return getattr(draw, "__self__", None)
+
+
+def may_draw_in_torch(function: Any) -> bool:
+    """PyTorch tags each of its operators that may use a random generator."""
+    if package_of(origin_of(function)[0]) != "torch":
+        return False
+    torch = sys.modules["torch"]
+    operator = getattr(torch.ops.aten, function.__name__, None)
+    overloads: list[str] = getattr(operator, "overloads", list)()
+    return any(torch.Tag.nondeterministic_seeded in getattr(operator, each).tags for each in overloads)

@@ -10,25 +10,39 @@ import contextlib
 import enum
 import functools
 import gc
+import importlib.util
+import numbers
 import os
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.frontend import Captures
-from treadle.recording import libraries
-from treadle.recording.bytecode import is_storing, nested_in
-from treadle.recording.guards import Guard, Guards, Incomparable, Outdated, State, Translation, first_broken
+from treadle.recording import inspection, libraries, snapshots
+from treadle.recording.bytecode import Path, is_storing, last_argument, nested_in
+from treadle.recording.guards import (
+    Guard,
+    Guards,
+    Incomparable,
+    Outdated,
+    State,
+    Translation,
+    first_broken,
+    identities,
+)
 from treadle.recording.logs import Logs
+from treadle.recording.owners import Reached
 from treadle.recording.reach import Reach
 from treadle.runtime import deferral
 
-_SEED = random.Random.seed.__code__
-_ENVIRONMENT = frozenset(
-    id(getattr(type(os.environ), name).__code__) for name in ("__getitem__", "__iter__", "__len__")
+_Result = TypeVar("_Result")
+_SEED, _ENTROPY = random.Random.seed.__code__, random.SystemRandom.getrandbits.__code__
+_ONE_VARIABLE, *_ALL_VARIABLES = (
+    getattr(type(os.environ), name).__code__ for name in ("__getitem__", "__iter__", "__len__", "__repr__")
 )
+_IMPORTERS = ("_find_and_load", "import_module", "find_spec")
 
 
 class _Role(enum.Enum):
@@ -75,10 +89,16 @@ class Region(Reach):
         is_made = not (self._captured.knows(value) or isinstance(value, (type, ModuleType)))
         return is_made or super()._is_always_exposed(value)
 
+    def _waits(self, reached: Reached) -> bool:
+        """The code can change no more of a captured object than the recording has reached."""
+        return super()._waits(reached) or self._captured.has_only_passed(reached.value)
+
     def _function(self, function: FunctionType, name: str) -> None:
         super()._function(function, name)
         if not self._captured.knows(function) and id(function.__code__) in self._functions:
             self._closure(function, ())
+            for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                self._attribute(cell, "cell_contents", variable)
 
     def _guards_absence(self, inherited: Any) -> bool:
         return not isinstance(inherited, (property, functools.cached_property))
@@ -105,19 +125,23 @@ class Observer:
         """By the address of the rewritten code of each program, and of the functions inside it."""
         self._misjudged_logs = False
         self._translations: dict[int, Captures] = {}
-        self._generators: list[State] = []
+        self._generators: dict[str, State] = {}
+        """The global random generators that a library may have drawn from."""
         self._natives: set[tuple[Any, ...]] = set()
 
-    @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
+    def observe(self, function: Callable[[], _Result]) -> _Result:
+        """Another profiler keeps a stack, so it must get the hook back in the frame where it lost it."""
         previous, hook = sys.getprofile(), self._event
         sys.setprofile(hook)
         try:
-            yield
+            return function()
         finally:
             if sys.getprofile() is not hook:
                 self.captured.guards.append(Incomparable("sys.setprofile", "another profiler"))
-            _set_profiler(previous)
+            if callable(previous):
+                sys.setprofile(previous)
+            else:
+                _set_profiler(previous)
             self._roles.clear()
 
     @contextlib.contextmanager
@@ -178,7 +202,7 @@ class Observer:
     def guards(self) -> list[Guard]:
         """Once the recording has ended."""
         # An iterator or generator that the recording advanced would have to advance at each replay.
-        streams = self.captured.streams | dict.fromkeys(self._generators, "a random generator")
+        streams = self.captured.streams | dict.fromkeys(self._generators.values(), "a random generator")
         found: list[Guard] = [
             Incomparable(each.name, what) for each, what in streams.items() if first_broken([each])
         ]
@@ -190,6 +214,8 @@ class Observer:
             self._misjudged_logs |= logs.drop_those_read(places, objects)
         if self._misjudged_logs:
             found.append(Outdated("a variable that was taken for a log"))
+        if self.captured.compares_identity:
+            found += identities(self.captured.guards)
         translations = (Translation("the kernels' captures", each) for each in compiled_in)
         return [*found, *self.captured.guards, *translations]
 
@@ -210,12 +236,19 @@ class Observer:
     def _call(self, frame: FrameType) -> None:
         module = frame.f_globals.get("__name__")
         package = libraries.package_of(module)
-        if package == "treadle" or _is_printing(frame):
+        if _is_printing(frame) or _is_unused_entropy(frame):
             return
-        if not libraries.is_library(module):
+        if package == "treadle":
+            self._treadle_call(frame.f_code)
+        elif not libraries.is_library(module):
             self._authors_call(frame)
         elif package not in libraries.OUTPUT_ONLY:
             self._library_call(frame, _Role.FORWARDING if package in libraries.FORWARDING else _Role.LIBRARY)
+
+    def _treadle_call(self, code: CodeType) -> None:
+        """Each of Treadle's functions that opens one of the author's files has a parameter `path`."""
+        if "path" in code.co_varnames[: code.co_argcount]:
+            self.captured.guards.append(Incomparable(f"{code.co_qualname}(path)", "a file"))
 
     def _authors_call(self, frame: FrameType) -> None:
         code, variables = frame.f_code, frame.f_locals
@@ -251,19 +284,31 @@ class Observer:
     def _library_call(self, frame: FrameType, role: _Role) -> None:
         assert frame.f_back
         if role is _Role.LIBRARY and self._roles.get(frame.f_back) is not _Role.LIBRARY:
-            self._note_generators()
             self.captured.note_reflection()
             self._expose(list(frame.f_locals.values()))
-        if id(frame.f_code) in _ENVIRONMENT:
-            self._add(os.environ, "os.environ")
-        elif frame.f_code is _SEED and frame.f_locals["a"] is None:
+        code = frame.f_code
+        if any("random" in name for name in code.co_names):
+            importlib.import_module("numpy.random")
+            self._note_generator("numpy.random", libraries.numpy_generator())
+        if "argv" in code.co_names:
+            self.captured.add_entry(vars(sys), "argv", "sys.argv")
+        if code is _ONE_VARIABLE and isinstance(key := frame.f_locals["key"], (str, bytes)):
+            self._add_entry(frame.f_locals["self"], key, f"os.environ[{key!r}]")
+        elif any(code is each for each in _ALL_VARIABLES):
+            self._add(vars(os.environ)["_data"], "os.environ")
+        elif code is _SEED and frame.f_locals["a"] is None:
             self.captured.guards.append(Incomparable("random.Random()", "a random generator"))
         self._roles[frame] = role
 
     def _return(self, frame: FrameType, value: Any) -> None:
         assert frame.f_back
         caller = self._roles[frame.f_back]
-        if isinstance(value, ModuleType) and "importlib" in str(frame.f_globals.get("__name__")):
+        is_import = "importlib" in str(frame.f_globals.get("__name__"))
+        if is_import and value is None and frame.f_code.co_name in _IMPORTERS:
+            if caller is not _Role.LIBRARY:
+                read = functools.partial(_availability, name := frame.f_locals.get("name"))
+                self.captured.guards.append(State(f"the module {name}", read, read()))
+        elif is_import and isinstance(value, ModuleType):
             if caller is not _Role.LIBRARY:
                 self._add_module(value)
             if caller is _Role.REFLECTIVE:
@@ -282,15 +327,17 @@ class Observer:
 
     def _native_call(self, frame: FrameType, function: Any) -> None:
         is_inside = self._roles[frame] in (_Role.LIBRARY, _Role.FORWARDING)
+        if generator := libraries.generator_behind(function):
+            self._add(function.__self__, generator)
         key = (function.__qualname__, function.__module__, type(function.__self__), is_inside)
         if key in self._natives:
             return
         self._natives.add(key)
-        module, name = libraries.origin_of(function)
+        name = libraries.origin_of(function)[1]
         if what := libraries.outside_source(function, caller_is_library=is_inside):
             self.captured.guards.append(Incomparable(self._library_entry(frame) or name, what))
-        if libraries.package_of(module) not in sys.stdlib_module_names:
-            self._note_generators()
+        if libraries.may_draw_in_torch(function):
+            self._note_generator("torch.default_generator", sys.modules["torch"].default_generator)
 
     def _library_entry(self, frame: FrameType | None) -> str | None:
         """The library function that the author called, which says more than what that called in the end."""
@@ -299,9 +346,16 @@ class Observer:
             name, frame = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}", frame.f_back
         return name
 
-    def _note_generators(self) -> None:
-        if not self._generators:
-            self._generators = [State(name, read, read()) for name, read in libraries.global_generators()]
+    def _note_generator(self, name: str, generator: Any) -> None:
+        """Only for code that may draw from it, since another thread may do so at any time."""
+        if name not in self._generators and isinstance(
+            state := snapshots.native_state(generator), snapshots.Copied
+        ):
+            self._generators[name] = State(name, state.read, state.read())
+
+    def _add_entry(self, namespace: Mapping[Any, Any], key: Any, name: str) -> None:
+        for reach in (self.captured, *self._regions):
+            reach.add_entry(namespace, key, name)
 
     def _add(self, value: Any, name: str) -> None:
         for reach in (self.captured, *self._regions):
@@ -315,7 +369,28 @@ class Observer:
 def _is_printing(frame: FrameType) -> bool:
     code = frame.f_code
     is_output = code.co_name in ("write", "writelines", "flush") and code.co_argcount > 0
-    return is_output and libraries.is_console(frame.f_locals.get(code.co_varnames[0]))
+    is_method = is_output and libraries.is_console(frame.f_locals.get(code.co_varnames[0]))
+    return is_method or libraries.is_consoles_write(code)
+
+
+def _is_unused_entropy(frame: FrameType) -> bool:
+    """NumPy's `RandomState(seed)` seeds itself from the system first, and then overwrites all of that."""
+    caller = frame.f_back
+    if frame.f_code is not _ENTROPY or not caller or "RandomState" not in caller.f_code.co_names:
+        return False
+    seed = last_argument(caller.f_code, caller.f_lasti)
+    if not isinstance(seed, Path):
+        return seed
+    variables = caller.f_globals if seed.is_global else caller.f_locals
+    return isinstance(inspection.end_of(variables.get(seed.variable), seed.steps), numbers.Integral)
+
+
+def _availability(module: Any) -> tuple[Any, ...]:
+    """What changes when a module that could not be imported is loaded, installed or put on the path."""
+    try:
+        return sys.modules.get(module), importlib.util.find_spec(module) is not None
+    except (ImportError, AttributeError, ValueError):
+        return sys.modules.get(module), False
 
 
 def _set_profiler(profiler: Any) -> None:

@@ -21,6 +21,7 @@ from treadle.lang.types import ValueType, scalar_type
 from treadle.recording import arenas, hints
 from treadle.recording.carrying import is_number
 from treadle.recording.guards import Guards, Incomparable
+from treadle.recording.inspection import members_at_any_depth, only_steps
 from treadle.recording.invocations import Invocation, PlainFloat, is_host_array, is_plain
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import flatten, leaves_of, mapped, parts_of, rebuilt, taken_apart
@@ -127,23 +128,22 @@ class Recording:
         self.arena = arenas.Arena()
         self.graph = graph = Graph(program.__name__, [], [], [], [], [])
         recorder, choices = ProgramRecorder(program), Tally.choices
-        observer = recorder.observer
+        observer, keys = recorder.observer, only_steps(members_at_any_depth(invocation.args))
         for name, value in [(program.__name__, program), *invocation.constants]:
-            observer.captured.add(value, name)
+            observer.captured.add(value, name, keys.get(id(value)))
         for record in invocation.records:
             observer.captured.add(type(record), type(record).__name__)
         extras = invocation.extras()
         for (at, key), value in extras.items():
             observer.captured.add_attribute(type(invocation.records[at]).__name__, key, value)
+
+        def follow() -> None:
+            self._pattern = self._record(recorder, invocation, run)
+            observer.captured.flush()
+
         try:
-            with (
-                deferral.recording(recorder),
-                arenas.within(self.arena),
-                hints.using(self.hints),
-                observer.observing(),
-            ):
-                self._pattern = self._record(recorder, invocation, run)
-                observer.captured.flush()
+            with deferral.recording(recorder), arenas.within(self.arena), hints.using(self.hints):
+                observer.observe(follow)
             if recorder.failure:
                 raise recorder.failure
         except BaseException:

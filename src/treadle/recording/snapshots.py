@@ -10,6 +10,7 @@ import io
 import itertools
 import operator
 import pickle
+import re
 import threading
 import types
 import weakref
@@ -35,6 +36,8 @@ _IMMUTABLE = frozenset(
 """Nothing that a program can compute with changes in these. They are named, so that none is imported."""
 _PYTHON_CLASS, _NATIVE_ONLY = 1 << 9, 1 << 7 | 1 << 8
 """CPython's type flags: allocated on the heap; immutable, or with no constructor."""
+_POINTER_FORMAT = re.compile("[&PzOX]|Z(?![efdg])")
+"""The codes for pointers in the format of a buffer. With a letter for a float after it, `Z` is complex."""
 
 
 class Holder(NamedTuple):
@@ -78,9 +81,14 @@ def is_native(kind: type) -> bool:
     )
 
 
+def native_base(kind: type) -> type:
+    return next(filter(is_native, kind.__mro__))
+
+
 def native_state(value: Any) -> Holder | Copied | Opaque | None:
     """None if its attributes are all the state that it has."""
-    base = next(filter(is_native, type(value).__mro__))
+    kind = type(value)
+    base = kind if libraries.is_table(kind) else native_base(kind)
     if base in PLAIN or base in (object, types.SimpleNamespace) or is_immutable(base):
         return None
     if read := next((_HOLDERS[each] for each in base.__mro__ if each in _HOLDERS), None):
@@ -96,7 +104,7 @@ def native_state(value: Any) -> Holder | Copied | Opaque | None:
     if callable(value):
         what = libraries.hidden_state(getattr(value, "__module__", None) or base.__module__)
         return Opaque(what) if what else None
-    for reader in (_tensor, _buffer, _pickled):
+    for reader in (_torch_tensor, _torch_generator, _shared_array, _buffer, _pickled):
         # Each of these protocols has its own errors for an object that does not support it.
         try:
             found = reader(value)
@@ -139,18 +147,40 @@ def _array(array: Any) -> Copied:
     return Copied(read, np.asarray(array).ravel().tolist() if array.dtype.hasobject else ())
 
 
-def _tensor(tensor: Any) -> Copied:
-    """A PyTorch tensor gives up its memory only once it is detached, and its gradient is a tensor too."""
-
-    def read() -> list[Any]:
-        has_gradient = getattr(tensor, "is_leaf", False) and tensor.grad is not None
-        parts = (tensor, tensor.grad) if has_gradient else (tensor,)
-        return [_array(np.from_dlpack(getattr(part, "detach", lambda: part)())).read() for part in parts]
+def _torch_tensor(tensor: Any) -> Copied:
+    def read() -> tuple[Any, ...]:
+        gradient = tensor.grad if tensor.is_leaf else None
+        return tensor.requires_grad, _torch_contents(tensor), gradient is None or _torch_contents(gradient)
 
     return Copied(read)
 
 
+def _torch_contents(tensor: Any) -> tuple[Any, ...]:
+    """Its version counter is no use, since writes through `.data` and through NumPy's views pass it by."""
+    if not tensor.is_cpu:
+        raise TypeError("reading a tensor on a device would wait for that device at every call")
+    parts = [plain := tensor.detach()]
+    if str(plain.layout) != "torch.strided":
+        plain = plain.to_sparse_coo()
+        parts = [plain._indices(), plain._values()]
+    # NumPy lacks most of the narrow floats, and `float32` holds each exactly.
+    parts = [each.float() if each.is_floating_point() and each.itemsize < 4 else each for each in parts]
+    return tensor.shape, tensor.dtype, *(each.numpy(force=True).tobytes() for each in parts)
+
+
+def _torch_generator(generator: Any) -> Copied:
+    if type(generator).__module__ != "torch._C":
+        raise TypeError("another object's `get_state` may mean anything")
+    return Copied(lambda: generator.get_state().numpy().tobytes(), (), "a random generator")
+
+
+def _shared_array(array: Any) -> Copied:
+    return Copied(lambda: _array(np.from_dlpack(array)).read())
+
+
 def _buffer(value: Any) -> Copied:
+    if _POINTER_FORMAT.search(re.sub(":[^:]*:", "", memoryview(value).format)):
+        raise TypeError("the bytes of a pointer do not show what it points to")
     return Copied(lambda: memoryview(value).tobytes())
 
 
@@ -180,9 +210,12 @@ def _pickled(value: Any) -> Copied:
         pickler.dump(value)
         return file.getvalue(), pickler.held
 
-    is_random = any("random" in each.__module__ for each in type(value).__mro__)
-    is_generator = is_random or type(value).__name__ == "Generator"
-    return Copied(lambda: dump()[0], dump()[1], "a random generator" if is_generator else None)
+    is_generator = any("random" in each.__module__ for each in type(value).__mro__)
+    held = dump()[1]
+    # With none of the author's objects to stop at, the native pickler does the same much faster.
+    is_plain = all(callable(each) and libraries.is_library(each.__module__) for each in held)
+    read = functools.partial(pickle.dumps, value) if is_plain else lambda: dump()[0]
+    return Copied(read, held, "a random generator" if is_generator else None)
 
 
 def _iterator(iterator: Any, base: type) -> Copied | Opaque:
