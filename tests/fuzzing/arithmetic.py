@@ -14,7 +14,7 @@ import numpy as np
 
 from . import Discard
 
-F32, F64, I32, I64, U64, U8, BOOL = map(np.dtype, ("f4", "f8", "i4", "i8", "u8", "u1", "?"))
+F32, F64, I32, I64, U32, U64, U8, BOOL = map(np.dtype, ("f4", "f8", "i4", "i8", "u4", "u8", "u1", "?"))
 _LEAST_NORMAL = {np.float32: np.float32(2.0**-126), np.float64: np.float64(2.0**-1022)}
 
 
@@ -163,6 +163,9 @@ def bits_as(value, dtype):
     value = number(value)
     if isinstance(value, Typed) or (value.keeps_64 and is_float(value)):
         return _converted(value.bits, dtype)
+    if value.saturates and dtype == U32:
+        # A cast to `u32` has room for larger numbers than an `i32` has, and wraps the negative ones.
+        return np.int64(min(max(value.wide, -(2**31)), 2**32 - 1)).astype(U32)
     return _converted(
         value.wide if dtype.itemsize == 8 else value.middle if dtype == F32 else value.narrow, dtype
     )
