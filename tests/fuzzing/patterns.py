@@ -46,7 +46,7 @@ class Indices(Writer):
         if form == 14:
             divisor, scale = self.factor(), self.factor()
             return f"({inner} // {divisor} * {scale} + {inner} % {divisor})"
-        casts = ("i32(u32({0}) >> 1)", "i32(u32({0}) % 5)", "i32(i64({0}) * 65536 * 32768 >> 31)")
+        casts = ("i32(u32({0}) >> 1)", "i32(u32({0}) % 5)", "i32(i64(i32({0})) * 65536 * 32768 >> 31)")
         return self.pick("abs({0})", "data[{0} & 7]", "({0} * {0})", *casts).format(inner)
 
     def condition(self, depth):
