@@ -446,3 +446,24 @@ sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 def test_a_forked_child_works_and_both_exit():
     done = subprocess.run([sys.executable, "-c", FORKING], cwd=Path(__file__).parent, timeout=60)
     assert done.returncode == 0
+
+
+@pytest.mark.parametrize("n", [1, 2, 17, 100])
+def test_a_masked_load_stays_before_the_store_to_its_place(cpu, n):
+    @td.kernel
+    def exchange(x: td.Array[td.i32], y: td.Array[td.i32]) -> td.i32:
+        least = 1000
+        for i in range(len(x)):
+            least = min(x[i], least)
+            x[i] = i
+        for i in range(len(x)):
+            old = -1
+            if i % 3:
+                old = x[i]
+                x[i] = 7
+            y[i] = old
+        return least
+
+    x, y = np.full(n, 99, np.int32), np.zeros(n, np.int32)
+    assert exchange(x, y) == 99
+    assert y.tolist() == [i if i % 3 else -1 for i in range(n)]

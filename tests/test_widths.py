@@ -429,3 +429,13 @@ def test_writing_an_expression_twice_is_like_naming_it(compute_tier):
         return total, count
 
     assert thirds(np.full(N, 2**30, i32)) == (sum(i * i for i in range(0, N, 3)), N * 2**30)
+
+
+def test_comparing_a_weak_integer_with_a_float_needs_no_f64(webgl2):
+    assert_same(tabulated(lambda i: i * i + 1 > 5e9, i32), (INDICES**2 + 1 > 5e9).astype(i32))
+
+
+@pytest.mark.parametrize("dtype", [i64, u64])
+def test_the_low_word_of_a_large_float(compute_tier, dtype):
+    x = np.array([9.223371487098962e18, 2.0**32 + 512, 5], f32)
+    assert_same(tabulated(lambda i, x: i32(dtype(x)), i32, x), x.astype(dtype).astype(i32))

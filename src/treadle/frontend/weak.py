@@ -107,7 +107,7 @@ def tests_wide(b: Builder, kind: Kind, values: Sequence[Any]) -> bool:
     origins = [origin_of(value, _scalar(kind)) for value in values] if _has_origin(kind) else []
     if all(origin is None for origin in origins):
         return False
-    b.widths.define(key := b.fresh_key("test"), "test", origins)
+    b.widths.define(key := b.fresh_key("test"), "float test" if _scalar(kind).is_float else "test", origins)
     return is_widened(b, kind, key)
 
 

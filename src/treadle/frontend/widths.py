@@ -24,9 +24,10 @@ class Width(IntEnum):
     """Everything has 64 bits."""
 
 
-Role = Literal["float", "parameter", "integer", "choice", "rounded", "index", "test"]
+Role = Literal["float", "parameter", "integer", "choice", "rounded", "index", "test", "float test"]
 """A computed float; a `float` parameter; integer arithmetic; one of several integers; an integer that is made
-from a float; the index of a loop with computed bounds; and a comparison or rounding, which has no width."""
+from a float; the index of a loop with computed bounds; a comparison of integers; and a comparison or
+rounding of floats. The last two have no width of their own."""
 
 _INTEGERS: tuple[Role, ...] = ("integer", "choice", "rounded")
 
@@ -83,14 +84,16 @@ class WidthGraph:
         They take the wide version. Otherwise `k = int(t)` could index one cell while `t - k` belongs to the
         next, and `while t < 1.0` could stop at another step than the `f64` that `t` is stored in.
         """
-        tests = self._with_role("test")
-        floats = self._downstream(widened & self._with_role("float"), ("float", "test"))
+        floats = self._downstream(widened & self._with_role("float"), ("float", "float test"))
         # One wide use of a parameter does not make every test that involves the parameter wide.
         floats.update(user for key in widened & self._with_role("parameter") for user in self._users[key])
         # No range is known for what comes from a float, so its tests would stay in 64 bits, at a cost.
         bounded = self._with_role(*_INTEGERS) - self._downstream(self._with_role("rounded"), _INTEGERS)
         integers = self._downstream(widened & bounded, (*_INTEGERS, "test"))
-        return [(key, Width.WIDE) for key in tests & floats] + [(key, Width.LONG) for key in tests & integers]
+        return [
+            *((key, Width.WIDE) for key in floats & self._with_role("float test")),
+            *((key, Width.LONG) for key in integers & self._with_role("test")),
+        ]
 
     def _with_role(self, *roles: Role) -> set[int]:
         return {key for key, role in self._roles.items() if role in roles}

@@ -66,7 +66,11 @@ def _compare(name: str, left: ir.Value, right: ir.Value) -> ir.Value:
 
 
 def _saturate(value: ir.Value, type: ir.ScalarType) -> ir.Value:
-    inside = ir.select(value <= type.lowest, type.lowest, ir.op("convert", value, type=type))
+    whole = ir.op("convert", value, type=type)
+    if type.size == 8:
+        # NVIDIA's compiler takes the low word of this from a conversion to 32 bits, which saturates.
+        whole = _fenced(whole)
+    inside = ir.select(value <= type.lowest, type.lowest, whole)
     return ir.select(_is_nan(value), 0, ir.select(value >= type.highest + 1, type.highest, inside))
 
 

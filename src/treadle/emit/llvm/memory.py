@@ -234,7 +234,9 @@ class Transfer:
         type, lanes = self.type, mask.lanes
         arguments = (where, constant(ir.I32, type.size), mask, zeros(type, lanes))
         call = self.code.intrinsic(f"masked.{name}", spell(type, lanes), *arguments)
-        return self.code.term(call + self.suffix, type, lanes)
+        # LLVM 22 folds a later `select` into a masked load, and so moves the load past any store between them
+        # (llvm-project bug 215453). It does not look through a `freeze`, which costs no instruction.
+        return self.code.term(f"freeze {self.code.term(call + self.suffix, type, lanes)}", type, lanes)
 
     def _masked_write(self, name: str, value: Term, where: str, mask: Term) -> None:
         alignment = constant(ir.I32, self.type.size)
