@@ -4,6 +4,7 @@ import abc
 import argparse
 import array
 import builtins
+import codecs
 import collections
 import configparser
 import contextlib
@@ -747,6 +748,7 @@ def readers(tmp_path):
     cycle, source, file = itertools.cycle([1.0]), io.StringIO("123"), tmp_path / "scale.txt"
     file.write_text("1")
     nn.save({"scale": np.ones(1, f32)}, weights := tmp_path / "weights.safetensors")
+    wrapped = codecs.getreader("ascii")(io.BytesIO(b"1\n"))
     pointer, no_seed = ctypes.pointer(ctypes.c_float(1)), None
     shared, sources = dict.fromkeys("ab", np.random.default_rng(0)), {"k0": io.StringIO("1\n2\n3\n")}
     with contextlib.closing(sqlite3.connect(":memory:")) as database, ThreadPoolExecutor(1) as pool:
@@ -772,6 +774,7 @@ def readers(tmp_path):
             "SystemRandom": lambda: np.random.RandomState(no_seed).rand(),
             "`shared` .a random": lambda: (lambda held: held["a"].random())(shared),
             "`sources..k0..` .a file": lambda: float(next(sources[f"k{len(sources) - 1}"])),
+            "`wrapped.*` .a file": lambda: len(wrapped.readline()),
             "`pool": lambda: pool.submit(float, 1).result(),
         }
 
@@ -906,6 +909,12 @@ class Job:
     workers: object
 
 
+def torch_module(**attributes):
+    module = pytest.importorskip("torch").nn.Identity()
+    vars(module).update(attributes)
+    return module
+
+
 class Dotted(dict):
     __getattr__ = dict.get
 
@@ -920,6 +929,8 @@ class StrictlyDotted(dict):
     [
         (dict, lambda held: held["scale"]),
         (dict, lambda held: held.get("scale")),
+        (collections.OrderedDict, lambda held: held["scale"]),
+        (torch_module, lambda held: held.scale * held.training),
         (Dotted, lambda held: held.scale),
         (StrictlyDotted, lambda held: held.scale),
         (types.SimpleNamespace, lambda held: held.scale),
@@ -929,7 +940,7 @@ class StrictlyDotted(dict):
 )
 def test_resources_that_are_held_but_not_used(cpu, kind, read, is_argument):
     source, draws, recordings, out = io.StringIO("123"), np.random.default_rng(), [], td.zeros(1)
-    held = kind(scale=2.0, source=source, draws=draws, workers=ThreadPoolExecutor(1))
+    held = kind(scale=2.0, source=source, draws=draws, workers=[ThreadPoolExecutor(1)])
 
     @td.program
     def program(out, given):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
@@ -48,12 +49,17 @@ def is_authors_function(value: Any) -> bool:
 
 
 def has_library_methods(kind: type) -> bool:
-    modules = (each.__module__ for each in kind.__mro__)
+    modules = (each.__module__ for each in kind.__mro__ if each not in (OrderedDict, defaultdict, deque))
     return any(libraries.package_of(each) not in _PLAIN_BASES and is_library(each) for each in modules)
 
 
 def is_resource(value: Any) -> bool:
-    """Whether it is a file, a connection, a thread pool, a random generator or the like, and not data."""
+    """Whether it is a file, a connection, a thread pool, a random generator or such, or a list of them."""
+    members = value if type(value) in (list, tuple) and value else [value]
+    return all(map(_is_one_resource, members))
+
+
+def _is_one_resource(value: Any) -> bool:
     kind = type(value)
     if callable(value) or is_treadle(kind.__module__) or snapshots.is_immutable(kind):
         return False

@@ -287,6 +287,8 @@ class Observer:
             self.captured.note_reflection()
             self._expose(list(frame.f_locals.values()))
         code = frame.f_code
+        for reach in (self.captured, *self._regions):
+            reach.note_library_code(code)
         if any("random" in name for name in code.co_names):
             importlib.import_module("numpy.random")
             self._note_generator("numpy.random", libraries.numpy_generator())

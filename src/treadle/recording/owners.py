@@ -137,7 +137,7 @@ class Owners:
     def _guards_absence(self, inherited: Any) -> bool:
         return not isinstance(inherited, property)
 
-    def _guard_all(self, owner: Owner, *, uses_resources: bool = True) -> None:
+    def _guard_all(self, owner: Owner) -> None:
         is_instance = not isinstance(owner.value, (type, ModuleType))
         keys = [key for key in owner.namespace if is_instance or not key.startswith("__")]
         if owner.namespace is not NO_NAMESPACE and self._is_first(owner.value, ()):
@@ -151,9 +151,7 @@ class Owners:
             values = {key: each for key, each in values.items() if each is not libraries.numpy_generator()}
         # A module that another has imported is not part of its data.
         self._pending += (
-            Reached(
-                each, f"{owner.name}.{key}", not isinstance(each, ModuleType), None if uses_resources else key
-            )
+            Reached(each, f"{owner.name}.{key}", not isinstance(each, ModuleType), key)
             for key, each in values.items()
         )
 

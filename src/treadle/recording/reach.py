@@ -67,6 +67,7 @@ class Reach(Owners):
         self._has_reflected = False
         self._computes_names = False
         self._computes_keys = False
+        self._library_names: set[str] = set()
         self._loose: list[Owner] = []
         self._holds_reflector = False
         self._reached: dict[int, tuple[Any, str]] = {}
@@ -116,8 +117,14 @@ class Reach(Owners):
         """Some code may read attributes that it does not name, of objects that need not be known here."""
         self._has_reflected = True
         while self._loose:
-            self._guard_all(self._loose.pop(), uses_resources=False)
+            self._guard_all(self._loose.pop())
         self._drain()
+
+    def note_library_code(self, code: CodeType) -> None:
+        """It may use the resources that it names, of the objects that are exposed."""
+        if not self._library_names.issuperset(code.co_names):
+            self._library_names.update(code.co_names)
+            self._release()
 
     def attribute_test(self) -> Callable[[str], bool]:
         """Tells whether the code so far may have read an attribute of a given name."""
@@ -148,15 +155,14 @@ class Reach(Owners):
             ends += [self._start(Path(name, False, ()), globals, variables) for name in variables]
         modules = [module for name, level in reads.imports for module in self._imported(name, level, globals)]
         self._drain()
-        self._pending += (each for same in self._waiting.values() for each in same if self._is_named(each))
-        self._drain()
+        self._release()
         if is_reflective := reads.is_reflective or self._holds_reflector:
             self.note_reflection()
             self.expose([*ends, *modules])
         for each in ends:
             # It has a native `repr` and `==`, which read all of it.
             if type(each) is SimpleNamespace and id(each) in self._owners:
-                self._guard_all(self._owners[id(each)], uses_resources=False)
+                self._guard_all(self._owners[id(each)])
             elif type(each) is SimpleNamespace:
                 self.expose([each])
         self._drain()
@@ -241,6 +247,10 @@ class Reach(Owners):
         self._waiting[id(reached.value)].append(reached)
         return True
 
+    def _release(self) -> None:
+        self._pending += (each for same in self._waiting.values() for each in same if self._is_named(each))
+        self._drain()
+
     def _is_named(self, reached: Reached) -> bool:
         """Whether the code so far may have taken the value from its holder."""
         step = reached.behind
@@ -248,7 +258,7 @@ class Reach(Owners):
             return True
         if isinstance(step, Item):
             return self._computes_keys or not isinstance(step.key, str) or bool(self.names.get(step.key))
-        return bool(self.names.get(step))
+        return bool(self.names.get(step)) or (reached.is_exposed and step in self._library_names)
 
     def _is_always_exposed(self, value: Any) -> bool:
         """A library's code is not announced, so nobody knows which attributes of its objects it reads."""
