@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import treadle as td
 from treadle import ir
 from treadle.drivers.cpu import jit, native
 from treadle.emit.llvm import Machine
