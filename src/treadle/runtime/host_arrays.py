@@ -32,7 +32,7 @@ def view_of(value: Any) -> HostArray | None:
         return np.asarray(value)
     if isinstance(value, np.generic):
         return None
-    if hasattr(value, "__dlpack_device__"):
+    if callable(getattr(value, "__dlpack_device__", None)):
         try:
             if int(value.__dlpack_device__()[0]) not in _DLPACK_HOST:
                 raise TypeError("the array is on another library's device; copy it to the CPU first")
@@ -42,7 +42,7 @@ def view_of(value: Any) -> HostArray | None:
     try:
         return np.asarray(memoryview(value))
     except (TypeError, ValueError):
-        return np.asarray(value) if hasattr(value, "__array_interface__") else None
+        return np.asarray(value) if getattr(value, "__array_interface__", None) else None
 
 
 def _from_dlpack(value: Any) -> HostArray:
