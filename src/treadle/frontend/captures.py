@@ -43,6 +43,8 @@ class Captures:
     def __init__(self) -> None:
         self._seen: set[tuple[int, object]] = set()
         self._entries: list[tuple[dict[Any, Any], Any, Any]] = []
+        self._absent: list[tuple[dict[Any, Any], Any, Any]] = []
+        """The entries that were `MISSING`, as builtins are from the globals. They are quicker to test."""
         self._attributes: list[tuple[Any, str, Any]] = []
         self._lists: list[tuple[list[Any], tuple[Any, ...]]] = []
         self._results: list[tuple[Any, Callable[[Any], Any], Any]] = []
@@ -59,7 +61,8 @@ class Captures:
         def is_new(owner: object, key: object, value: object) -> bool:
             return together._is_new(owner, (key, id(value)))
 
-        together._entries += (each for each in self._entries if not _is_treadles(each[0]) and is_new(*each))
+        for ours, theirs in ((self._entries, together._entries), (self._absent, together._absent)):
+            theirs += (each for each in ours if not _is_treadles(each[0]) and is_new(*each))
         together._attributes += (
             each for each in self._attributes if not self._is_own(each[0]) and is_new(*each)
         )
@@ -72,7 +75,7 @@ class Captures:
 
     def places(self) -> set[tuple[int, Any]]:
         """What was read, by its owner's address and its key, which is None for a whole object."""
-        keyed = ((id(owner), key) for owner, key, _ in (*self._entries, *self._attributes))
+        keyed = ((id(owner), key) for owner, key, _ in (*self._entries, *self._absent, *self._attributes))
         return {*keyed, *((id(each[0]), None) for each in (*self._lists, *self._results))}
 
     def function(self, function: FunctionType) -> None:
@@ -90,7 +93,7 @@ class Captures:
         """A global or another item of a dict, or `MISSING`."""
         value = mapping.get(key, MISSING)
         if self._is_new(mapping, (key,)):
-            self._entries.append((mapping, key, value))
+            (self._absent if value is MISSING else self._entries).append((mapping, key, value))
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
@@ -125,6 +128,9 @@ class Captures:
 
     def unchanged(self) -> bool:
         """Whether translating again would give the same function. This runs at every call."""
+        for mapping, key, _ in self._absent:
+            if key in mapping:
+                return False
         for mapping, key, old in self._entries:
             if mapping.get(key, MISSING) is not old and not same(mapping.get(key, MISSING), old):
                 return False
