@@ -181,6 +181,8 @@ SAME = {
     "functions": [
         "F.relu(input=edge), F.sigmoid(input=x), F.tanh(input=x), F.gelu(input=x, approximate='tanh')",
         "F.gelu(edge)",
+        "len(cube.max(0)), F.avg_pool2d(k[None], 2)",
+        "g = lib.no_grad()(lambda: (yield x * 2))(); next(g).requires_grad, (x * 2).requires_grad, list(g)",
         "F.softmax(x), F.log_softmax(row), F.softmax(cube, None), F.log_softmax(images, dim=None)",
         "F.linear(input=x, weight=y, bias=p[:, 0])",
         "F.layer_norm(x, [4], row, p[0], 0.5)",
@@ -328,6 +330,10 @@ def test_a_softmax_warns_where_its_default_axis_is_not_pytorchs():
     with pytest.warns(UserWarning, match="axis 0 in PyTorch"):
         ours = run("F.softmax(cube)", nn)
     assert_same(ours, run("F.softmax(cube, -1)", torch))
+
+
+def test_a_tensor_whose_sign_pytorch_holds_apart_is_taken():
+    assert nn.Device("cpu").tensor(torch.tensor([1 + 2j]).conj().imag).tolist() == [-2]
 
 
 def test_the_tables_name_every_public_member():

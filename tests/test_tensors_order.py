@@ -264,10 +264,55 @@ def test_backward_may_write_a_resident_that_it_is_given(tier):
     assert (x.grad.item(), calls.read()[0]) == (4, 2)
 
 
-def test_an_argument_that_cannot_be_kept_is_refused(cpu):
+def scaled(x, k):
+    return product(x, td.full(1, k))
+
+
+def test_backward_gets_the_very_objects_that_forward_got(cpu):
+    steel, log = Weather(threading.Lock()), []
+
+    def backward(g, x, material, log):
+        log.append(material)
+        return scaled(g, 2.0 if material is steel else 5.0)
+
+    stretch = nn.op(lambda x, material, log: x, backward)
     x = nn.Device().tensor([1.0], requires_grad=True)
-    with pytest.raises(TypeError, match="cannot be copied"):
-        nn.op(lambda x, lock: x, lambda g, x, lock: g)(x, threading.Lock())
+    (stretch(x, steel, log) + stretch(x, steel, log)).backward()
+    assert x.grad.item() == 4 and len(log) == 2 and log[0] is log[1] is steel
+
+
+@pytest.mark.parametrize("source", ["number", "Resident", "array", "class", "slot", "tensor"])
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_backward_sees_what_it_captures_as_forward_did(cpu, source, is_recorded):
+    class Settings:
+        __slots__ = ("own",)
+        shared = 0.0
+
+    device, settings, wind, host = nn.Device(), Settings(), td.zeros(1), np.zeros(1, f32)
+    number, tensor, x = 0.0, device.tensor([0.0]), device.tensor([1.0], requires_grad=True)
+    factor = {
+        "number": lambda: td.full(1, number),
+        "Resident": lambda: wind.reshape(1, 1).ravel(),
+        "array": lambda: host,
+        "class": lambda: td.full(1, settings.shared),
+        "slot": lambda: td.full(1, settings.own),
+        "tensor": lambda: tensor.resident(),
+    }[source]
+    blow = nn.op(lambda x: product(x, factor()), lambda g, x: product(g, factor()))
+
+    def change(k):
+        nonlocal number
+        number = host[0] = Settings.shared = settings.own = k
+        wind.fill(k)
+        tensor.fill_(k)
+
+    def differentiate():
+        total = sum([change(k) or blow(x) for k in (1.0, 2.0)])
+        change(100.0)
+        total.backward()
+
+    (td.program(differentiate) if is_recorded else differentiate)()
+    assert x.grad.item() == 3 and np.asarray(factor())[0] == 100
 
 
 @pytest.mark.parametrize(

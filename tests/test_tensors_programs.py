@@ -417,3 +417,16 @@ def test_a_grad_that_the_device_decides_on_is_right_or_refused(w):
     assert has_gradient(td.full(1, 1)).read()[0] == 1
     with pytest.raises(RuntimeError, match=r"only the device knows whether it is None.*zero_"):
         has_gradient(td.full(1, 0)).read()
+
+
+def test_a_tensor_that_a_program_stores_is_not_overwritten(cpu):
+    device, last, kept = nn.Device(), {}, []
+
+    @td.program
+    def remember(x):
+        last["double"] = x * 2
+
+    for k in (1.0, 2.0, 3.0):
+        remember(device.tensor([k]))
+        kept.append(last["double"])
+    assert [each.item() for each in kept] == [2, 4, 6]

@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.errors import TierError
 from treadle.graph.batches import Batch
-from treadle.graph.nodes import Birth, Call, Node, Opaque, Section, Step, walk
+from treadle.graph.nodes import Birth, Call, Carry, Node, Opaque, Section, Step, walk
 from treadle.graph.recorder import NodeRecorder
 from treadle.lang.types import ValueType
 from treadle.runtime import deferral, queue, reports
@@ -44,6 +44,19 @@ class Scope:
     def writes(self, resident: Resident) -> bool:
         """Whether a call that the open scope has recorded so far writes the Resident."""
         return any(resident._cell in _written_by(node) for node in walk(self._nodes()))
+
+    def substitute(self, resident: Resident, other: Resident) -> None:
+        """The calls that the open scope has recorded so far take `other` for the Resident and its views."""
+        old, new = resident._cell, other._live_cell()
+        for node in walk(self._nodes()):
+            if old not in node.mentions():
+                continue
+            if (old.nbytes, resident.dtype) != (new.nbytes, other.dtype):
+                raise ValueError(f"{other} cannot stand for {resident}; keep the array's size and dtype")
+            if isinstance(node, Step):
+                node.cells = [new if cell is old else cell for cell in node.cells]
+            elif isinstance(node, Carry):
+                node.arrays = [(name, new if cell is old else cell) for name, cell in node.arrays]
 
     def commit(self) -> None:
         """The calls that the open scope has recorded so far run even if it, or a scope around it, raises."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy as copying
 import functools
 import itertools
 import weakref
@@ -17,6 +16,7 @@ from treadle.nn.gradients import Outcome, Pullback
 from treadle.nn.graph import BOOL, F32, I32, DType, Value, Work, copy, deferred, evaluate, evaluating, stored
 from treadle.nn.layouts import Shape, dense
 from treadle.nn.purity import is_constant
+from treadle.nn.snapshots import Snapshot
 from treadle.nn.tensors import Tensor
 from treadle.nn.variables import common_device
 
@@ -38,36 +38,14 @@ class _Arguments:
         self.shapes = {at: each.shape for at, each in enumerate(given) if isinstance(each, Value)}
         self.others = [None if isinstance(each, Value) else each for each in given]
         self.options = options
-        self.originals: dict[td.Resident, td.Resident] = {}
-        """After `freeze`, the caller's Resident for each copy of one."""
+        self.snapshot: Snapshot | None = None
+        """What they and `backward` reach, as `forward` left it. None if nothing of that can change."""
 
     def around(self, arrays: Sequence[td.Resident]) -> list[Any]:
         shaped = {
             at: each.reshape(shape) for (at, shape), each in zip(self.shapes.items(), arrays, strict=True)
         }
         return [shaped.get(at, each) for at, each in enumerate(self.others)]
-
-    def freeze(self, name: str) -> None:
-        """Replaces all that could change by a copy."""
-        given = [*self.others, *self.options.values()]
-        memo: dict[int, Any] = {id(each): each for each in given if is_constant(each)}
-        try:
-            self.others, self.options = copying.deepcopy((self.others, self.options), memo)
-        except TypeError as error:
-            raise TypeError(
-                f"{name} keeps a copy of its arguments for the backward pass, but one cannot be copied "
-                f"({error}); pass just the numbers and arrays, or let the functions capture that one"
-            ) from None
-        # `deepcopy` keeps all that it has copied under the address of the memo.
-        copied = memo.get(id(memo), ())
-        self.originals = {memo[id(each)]: each for each in copied if isinstance(each, td.Resident)}
-
-    def restore(self, copies: Sequence[td.Resident]) -> None:
-        """Puts the caller's Residents back in the place of these copies."""
-        memo = {id(each): self.originals.pop(each) for each in copies} | {
-            id(each): each for each in (*self.originals, *filter(is_constant, self.others))
-        }
-        self.others, self.options = copying.deepcopy((self.others, self.options), memo)
 
 
 class _Operation:
@@ -126,7 +104,7 @@ class _Operation:
         if result.shape == (1,) and not any(arguments.shapes.values()):
             result = result.seen_as(dense(()))
         if has_backward and not can_wait:
-            arguments.freeze(self._name)
+            arguments.snapshot = Snapshot([self._backward, *arguments.others, *options.values()])
         return result, self._pullbacks(
             None if can_wait else tier, arguments, inputs, result.shape, len(given)
         )
@@ -142,16 +120,15 @@ class _Operation:
         made: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
 
         def all_gradients(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
-            while True:
-                with contextlib.suppress(_Rehearsed), td.fuse() as scope:
-                    g, *own = map(work.copy_of, arrays)
-                    for at, gradient in self._gradients(arguments, g.reshape(shape), own).items():
-                        _append(gradient.ravel(), out, slots[at].offset)
-                    if not (outputs := list(filter(scope.writes, arguments.originals))):
-                        return
-                    # What `backward` writes is meant for the caller, so it runs again on those Residents.
-                    arguments.restore(outputs)
-                    raise _Rehearsed
+            def differentiate() -> None:
+                g, *own = map(work.copy_of, arrays)
+                for at, gradient in self._gradients(arguments, g.reshape(shape), own).items():
+                    _append(gradient.ravel(), out, slots[at].offset)
+
+            if arguments.snapshot:
+                arguments.snapshot.run_as_before(differentiate)
+            else:
+                differentiate()
 
         def pullback(at: int) -> Pullback:
             def part(g: Value) -> Value:

@@ -204,6 +204,9 @@ def avg_pool2d(
     if divisor_override == 0:
         raise ValueError("`divisor_override` cannot be 0; leave it out to divide by the window's size")
     sweeps = _rounded_up(plain, images) if ceil_mode else plain
+    if input.dtype == I32:
+        options = ceil_mode, count_include_pad, divisor_override
+        return avg_pool2d(input.float(), kernel_size, stride, padding, *options).int()
     columns = images._then(windows.unfold, sweeps, 0.0)
     if divisor_override or (count_include_pad and sweeps == plain):
         return _like(input, columns.sum(1) / (divisor_override or columns.shape[1]))

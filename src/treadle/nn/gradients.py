@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import Any, NamedTuple
 
 from treadle.nn.elementwise import apply
@@ -33,9 +35,42 @@ def enabling(enabled: bool) -> Iterator[None]:
         is_enabled.reset(token)
 
 
-def no_grad() -> contextlib._GeneratorContextManager[None]:
-    """Operations in the block, or in the decorated function, record no gradient rules."""
-    return enabling(False)
+class _NoGrad:
+    def __init__(self) -> None:
+        self._tokens: list[Token[bool]] = []
+
+    def __enter__(self) -> None:
+        self._tokens.append(is_enabled.set(False))
+
+    def __exit__(self, *error: object) -> None:
+        is_enabled.reset(self._tokens.pop())
+
+    def __call__(self, function: Any) -> Any:
+        """A generator's body runs after its function has returned, so each of its steps is covered."""
+        if not inspect.isgeneratorfunction(function):
+            return enabling(False)(function)
+
+        @functools.wraps(function)
+        def generate(*args: Any, **options: Any) -> Any:
+            generator = function(*args, **options)
+            resume, given = generator.send, None
+            while True:
+                try:
+                    with enabling(False):
+                        item = resume(given)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, given = generator.send, (yield item)
+                except BaseException as error:
+                    resume, given = generator.throw, error
+
+        return generate
+
+
+def no_grad() -> _NoGrad:
+    """Operations in the block, or in the decorated function or generator, record no gradient rules."""
+    return _NoGrad()
 
 
 class Edge(NamedTuple):

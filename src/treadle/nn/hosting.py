@@ -34,7 +34,8 @@ def refuse_masks(values: Any) -> None:
 
 def host_array(values: Any, dtype: DType | None = None) -> Any:
     refuse_masks(values)
-    array = np.asarray(values)
+    # PyTorch may hold a tensor's sign apart from its elements.
+    array = np.asarray(values.resolve_neg() if hasattr(values, "resolve_neg") else values)
     natural = tensor_type(array.dtype)
     dtype = dtype or natural
     if dtype == I32 and array.size and not np.can_cast(array.dtype, I32):

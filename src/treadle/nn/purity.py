@@ -11,7 +11,7 @@ import numpy as np
 
 import treadle as td
 
-_IMMUTABLE = (int, float, complex, str, bytes, range, type(None), np.number, np.bool_, np.dtype, Enum)
+IMMUTABLE = (int, float, complex, str, bytes, range, type(None), np.number, np.bool_, np.dtype, Enum)
 _LIBRARIES = ("treadle", "numpy", "math", "builtins", "typing")
 
 
@@ -19,7 +19,7 @@ def is_constant(value: Any) -> bool:
     """Whether nothing that it holds or names can change. Where that cannot be told, the answer is no."""
     if isinstance(value, tuple):
         return all(map(is_constant, value))
-    return isinstance(value, _IMMUTABLE) or type(value) is td.Scalar or _is_fixed_code(value, set())
+    return isinstance(value, IMMUTABLE) or type(value) is td.Scalar or _is_fixed_code(value, set())
 
 
 def _is_fixed_code(value: Any, seen: set[int]) -> bool:
@@ -34,7 +34,7 @@ def _is_fixed_code(value: Any, seen: set[int]) -> bool:
     if id(value) in seen:
         return True
     seen.add(id(value))
-    names = _names_in(value.__code__)
+    names = names_in(value.__code__)
     try:
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
     except ValueError:
@@ -56,6 +56,6 @@ def _is_of_a_library(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+def names_in(code: CodeType) -> frozenset[str]:
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(code.co_names).union(*inner)

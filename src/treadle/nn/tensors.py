@@ -429,6 +429,9 @@ class _Extremes(Tensor):
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.values, self.indices))
 
+    def __len__(self) -> int:
+        return 2
+
     def __getitem__(self, index: Any) -> Tensor:
         return (self.values, self.indices)[index] if isinstance(index, int) else self.values[index]
 

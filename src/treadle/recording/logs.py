@@ -33,6 +33,17 @@ class Logs:
             if any(hasattr(type(each), "__treadle_watch__") for each in changed):
                 del self.names[name]
 
+    def drop_those_deferring(self) -> bool:
+        """After a recording. A replay would overwrite a tensor that was stored in one, not make another."""
+        held = [
+            name
+            for name, steps in self.names.items()
+            if any(hasattr(type(each), "__treadle_flush__") for each in self._reached(name, steps + 1))
+        ]
+        for name in held:
+            del self.names[name]
+        return bool(held)
+
     def drop_those_read(self, places: Collection[tuple[int, Any]], objects: Collection[int]) -> bool:
         """Takes what a recording has read, by address. Gives whether any was not a log after all."""
         read = [name for name in self.names if self._is_read(name, places, objects)]

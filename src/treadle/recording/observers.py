@@ -212,6 +212,7 @@ class Observer:
         objects = self.captured.addresses() | {address for address, _ in places}
         for logs in {logs for _, logs in self._programs.values()}:
             self._misjudged_logs |= logs.drop_those_read(places, objects)
+            self._misjudged_logs |= logs.drop_those_deferring()
         if self._misjudged_logs:
             found.append(Outdated("a variable that was taken for a log"))
         if self.captured.compares_identity:

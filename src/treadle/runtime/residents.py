@@ -102,7 +102,8 @@ class Resident:
         if self._key is None:
             raise TypeError(
                 "this Resident was destroyed, or is scratch of a fuse scope that has ended, or a view of one "
-                "whose size changed; make a new one with td.resident()"
+                "whose size changed; make a new one with td.resident(). If a program made it, keep what the "
+                "program returns instead, or have it write into an array or tensor from outside"
             )
         return self._cell
 

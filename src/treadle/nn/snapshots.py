@@ -1,0 +1,207 @@
+"""What a user's function can reach, as it was at one moment, so that the function can be run as of then.
+
+The objects are not copied, so they keep their identity and may hold locks or files. Instead, each place that
+has changed gets its old value back while the function runs.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import functools
+import operator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import treadle as td
+from treadle.nn.graph import lasting_copy
+from treadle.nn.modules import Module
+from treadle.nn.purity import IMMUTABLE, names_in
+from treadle.nn.tensors import Tensor
+
+_ABSENT: Any = object()
+_LIBRARIES = sys.stdlib_module_names | {"treadle", "numpy", "scipy", "torch"}
+_IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__iter__", "__eq__", "__float__", "__bool__")
+"""The methods that code may run without naming them."""
+_REFLECTIVE = frozenset(["getattr", "vars", "asdict", "astuple", "__dict__"])
+
+
+class _Slot(NamedTuple):
+    """A variable, attribute or item, or the contents of a list or of a host array."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+    is_same: Callable[[Any, Any], bool] = operator.is_
+
+
+def _attribute(owner: Any, name: str) -> _Slot:
+    """Only the owner's own, and past any `__setattr__` of its class."""
+    kind: Any = type if isinstance(owner, type) else object
+
+    def read() -> Any:
+        if isinstance(owner, type):
+            return vars(owner).get(name, _ABSENT)
+        with contextlib.suppress(AttributeError, ValueError):
+            return getattr(owner, name)
+        return _ABSENT
+
+    return _Slot(
+        read, lambda x: kind.__delattr__(owner, name) if x is _ABSENT else kind.__setattr__(owner, name, x)
+    )
+
+
+def _item(owner: dict[Any, Any], key: Any) -> _Slot:
+    return _Slot(
+        lambda: owner.get(key, _ABSENT), lambda x: owner.pop(key) if x is _ABSENT else owner.update({key: x})
+    )
+
+
+def _members(owner: Any) -> _Slot:
+    def write(members: Iterable[Any]) -> None:
+        owner.clear()
+        (owner.update if isinstance(owner, set) else owner.extend)(members)
+
+    return _Slot(lambda: tuple(owner), write, lambda a, b: len(a) == len(b) and all(map(operator.is_, a, b)))
+
+
+def _contents(view: Any) -> _Slot:
+    return _Slot(view.copy, functools.partial(np.copyto, view), lambda a, b: a.tobytes() == b.tobytes())
+
+
+def _package(value: Any) -> str:
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return str(name).partition(".")[0]
+
+
+class Snapshot:
+    """Of an object it covers the attributes that some function in it names."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._slots: dict[_Slot, Any] = {}
+        """Each with the value that it had."""
+        self._residents: dict[td.Resident, td.Resident] = {}
+        """Each with a copy."""
+        self._names = set(_IMPLICIT)
+        self._unnamed: list[tuple[str, _Slot]] = []
+        self._pending = list(roots)
+        seen: dict[int, Any] = {}
+        while self._pending:
+            while self._pending:
+                value = self._pending.pop()
+                if id(value) not in seen and not isinstance(value, IMMUTABLE):
+                    seen[id(value)] = value
+                    self._visit(value)
+            waiting, self._unnamed = self._unnamed, []
+            for name, slot in waiting:
+                if name in self._names or not _REFLECTIVE.isdisjoint(self._names):
+                    self._keep(slot)
+                else:
+                    self._unnamed.append((name, slot))
+        self._unnamed.clear()
+
+    def _keep(self, slot: _Slot) -> None:
+        self._slots[slot] = value = slot.read()
+        self._pending.append(value)
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._pending.append((value if value._base is None else value._base).resident())
+        elif isinstance(value, td.Resident):
+            # One that was destroyed cannot be used later either.
+            with contextlib.suppress(TypeError):
+                self._residents[value] = lasting_copy(value)
+        elif isinstance(value, (array.array, bytearray, memoryview)) or hasattr(type(value), "__dlpack__"):
+            # NumPy cannot see a tensor on another library's device, and so neither can a kernel.
+            with contextlib.suppress(TypeError, RuntimeError):
+                slot = _contents(np.asarray(value))
+                self._slots[slot] = slot.read()
+        elif isinstance(value, (tuple, frozenset)):
+            self._pending += value
+        elif isinstance(value, (list, set, deque)):
+            self._keep(_members(value))
+        elif isinstance(value, dict):
+            for key in list(value):
+                self._keep(_item(value, key))
+        elif isinstance(value, MethodType):
+            self._pending += value.__self__, value.__func__
+        elif isinstance(value, functools.partial):
+            self._pending += value.func, value.args, value.keywords
+        elif isinstance(value, property):
+            self._pending.append(value.fget)
+        elif hasattr(value, "__wrapped__") and not isinstance(value, (FunctionType, type, ModuleType)):
+            self._pending.append(value.__wrapped__)
+        elif not isinstance(value, (FunctionType, type, ModuleType)):
+            self._instance(value)
+        elif _package(value) not in _LIBRARIES:
+            self._definition(value)
+
+    def _definition(self, value: Any) -> None:
+        if isinstance(value, type):
+            self._pending += value.__bases__
+            self._unnamed += ((name, _attribute(value, name)) for name in vars(value))
+            return
+        self._unnamed += ((name, _item(vars(value), name)) for name in vars(value))
+        if isinstance(value, FunctionType):
+            self._names |= (names := names_in(value.__code__))
+            self._pending += value.__defaults__, value.__kwdefaults__
+            for name in names.intersection(value.__globals__):
+                self._keep(_item(value.__globals__, name))
+            for cell in value.__closure__ or ():
+                self._keep(_attribute(cell, "cell_contents"))
+
+    def _instance(self, value: Any) -> None:
+        own = getattr(value, "__dict__", {})
+        members = (pair for kind in type(value).__mro__ for pair in vars(kind).items())
+        slots = [(name, _item(own, name)) for name in own]
+        slots += (
+            (name, _attribute(value, name)) for name, x in members if isinstance(x, MemberDescriptorType)
+        )
+        if _package(type(value)) == "treadle" and not isinstance(value, Module):
+            # Such as a sparse matrix or a texture, of which only the arrays change.
+            self._pending += (each for _, slot in slots if isinstance(each := slot.read(), td.Resident))
+        else:
+            self._pending.append(type(value))
+            self._unnamed += slots
+
+    def run_as_before(self, run: Callable[[], None]) -> None:
+        """Runs it on the old values. What it writes is meant for the caller, and so has its present one."""
+        outdated = [slot for slot, then in self._slots.items() if not slot.is_same(slot.read(), then)]
+        while True:
+            try:
+                with td.fuse() as scope, self._rewound(outdated):
+                    run()
+                    for resident, old in self._residents.items():
+                        if not scope.writes(resident):
+                            scope.substitute(resident, old)
+                return
+            except _Conflict as conflict:
+                outdated = [slot for slot in outdated if slot not in conflict.args[0]]
+
+    @contextlib.contextmanager
+    def _rewound(self, slots: Sequence[_Slot]) -> Iterator[None]:
+        """In the block, these slots have their old values.
+
+        If the block changes one of them, all that it did is undone, and `_Conflict` is raised.
+        """
+        now = {slot: slot.read() for slot in self._slots} if slots else {}
+        undone: Iterable[_Slot] = slots
+        try:
+            for slot in slots:
+                slot.write(self._slots[slot])
+            yield
+            if changed := [slot for slot in slots if not slot.is_same(slot.read(), self._slots[slot])]:
+                undone = now
+                raise _Conflict(changed)
+        finally:
+            for slot in undone:
+                if not slot.is_same(slot.read(), now[slot]):
+                    slot.write(now[slot])
+
+
+class _Conflict(Exception):
+    """Its argument lists slots that the function itself changes, such as a log. They must not be rewound."""
