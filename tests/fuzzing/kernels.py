@@ -107,7 +107,7 @@ class Kernel(Statements):
             place, entry = f"{bins}[{key}]", self.value(type, 1)
             if operator in "&|":
                 # With a constant that decides the result, the update is a plain store, and so a race.
-                entry = f"({entry} ^ {type}(i))"
+                entry = f"({entry} ^ {self.parameter(f'masks_{type}', f'Array[{type}]')}[i])"
             if operator in ("min", "max"):
                 self.line(f"{place} = {operator}({place}, {entry})")
             else:
