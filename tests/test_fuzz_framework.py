@@ -124,3 +124,4 @@ def test_the_command_reports_what_ran_on_each_tier(tmp_path, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[1].split()[:3] == ["programs", "cpu", "faults"]
     assert lines[3].split()[:4] == ["all", "3", "3", "0"]
+    assert lines[-1] == "3 programs (3 on cpu), 0 with faults."

@@ -324,6 +324,9 @@ def to_int(value):
         return value
     keeps_64 = _has_64_bits(value)
     middle = _converted(value.bits, I64)
+    if middle != bits_as(value, I64):
+        # A weak float is rounded once, from its 64 bits if anything else needs those, and else from its 32.
+        raise Discard("rounding a weak float whose two widths give different integers")
     return Weak(bits_as(value, I32), middle, bits_as(value, I64), keeps_64, keeps_64 and is_float(value))
 
 

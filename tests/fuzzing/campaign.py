@@ -122,4 +122,8 @@ class Campaign:
         for title, counts in {"Covered": self.covers, "Discarded": self.discards, "Faults": symptoms}.items():
             if counts:
                 lines += ["", f"{title}:", *(f"{n:8}  {what}" for what, n in sorted(counts.items()))]
-        return "\n".join(lines)
+        total = rows["all"]
+        ran = ", ".join(f"{total[tier]} on {tier}" for tier in self.tiers)
+        return "\n".join(
+            [*lines, "", f"{total['programs']} programs ({ran}), {total['faults']} with faults."]
+        )
