@@ -104,10 +104,9 @@ class Kernel(Statements):
 
         def update():
             self.line(f"{(key := self.fresh('key'))} = {self.index(_BINS, 1)}")
-            place, entry = f"{bins}[{key}]", self.value(type, 1)
-            if operator in "&|":
-                # With a constant that decides the result, the update is a plain store, and so a race.
-                entry = f"({entry} ^ {self.parameter(f'masks_{type}', f'Array[{type}]')}[i])"
+            # An operand that folds to a constant, as in `a[k] &= 0`, can leave a plain store: a race.
+            mask = self.parameter(f"masks_{type}", f"Array[{type}]")
+            place, entry = f"{bins}[{key}]", f"({self.value(type, 1)} ^ {mask}[i])"
             if operator in ("min", "max"):
                 self.line(f"{place} = {operator}({place}, {entry})")
             else:
