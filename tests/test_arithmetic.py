@@ -316,3 +316,17 @@ def test_fast_maths_is_close_and_repeatable(tier):
     wave(x, second)
     assert_same(first, second)
     np.testing.assert_allclose(first, np.sin(x) * np.exp(x) / np.sqrt(1 + x * x) + x % 1.5, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [i32, u32])
+def test_a_negation_survives_a_chain_of_extremes(tier, dtype):
+    functions = [
+        lambda a, b: max(a, -b << 12, -(a & 255)),
+        lambda a, b: min(a, -b << 3, -(a & 255)),
+        lambda a, b: max(a ^ b, -a, -b),
+        lambda a, b: min(0 - a, 0 - b, a & b),
+        lambda a, b: max(a, b, -(a ^ b)),
+    ]
+    x, y = pairs(edges(dtype))
+    expected = [list(map(function, x, y)) for function in functions]
+    assert_same(apply_all(functions, dtype, x, y), np.array(expected, dtype))

@@ -270,3 +270,17 @@ def test_committed_calls_run_although_a_scope_around_them_raises(compute_tier):
             scale(a, 5.0, dropped)
         raise KeyError
     assert (kept.read().tolist(), dropped.read().tolist()) == ([3] * 4, [0] * 4)
+
+
+def test_a_declined_scope_raises_its_tier_error_and_leaves_its_scalars_failed(webgl2):
+    @td.kernel
+    def summed(x: td.Array[td.f32]) -> td.f32:
+        found = 0.0
+        for i in range(len(x)):
+            found += x[i]
+        return found
+
+    with pytest.raises(td.TierError, match="reductions"), td.fuse():
+        result = summed(td.zeros(4))
+    with pytest.raises(TypeError, match="did not run"):
+        result.read()

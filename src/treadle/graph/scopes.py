@@ -21,6 +21,7 @@ from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine
 from treadle.runtime.settings import Settings
 
+_DID_NOT_RUN = "this Scalar comes from a fuse scope whose calls did not run"
 _RAISED = "this Scalar comes from a fuse scope that raised, so its calls did not run"
 
 
@@ -142,7 +143,7 @@ def fuse() -> Iterator[Scope]:
         finally:
             recorder.is_open = False
             with queue.LOCK:
-                recorder.abandon_scalars("this Scalar comes from a fuse scope whose calls did not run")
+                recorder.abandon_scalars(_DID_NOT_RUN)
                 for cell in recorder.scratch:
                     cell.free()
 
@@ -197,6 +198,7 @@ def _run_committed(recorder: _ScopeRecorder, first: int) -> None:
     """After the outermost block has raised, or has turned out to hold a call that no tier can run."""
     with queue.LOCK:
         _drop(recorder, 0, first)
+        recorder.abandon_scalars(_DID_NOT_RUN)
         try:
             Batch(recorder, recorder.scratch).run(reports.Report(), ())
         except TierError:

@@ -74,6 +74,19 @@ def _saturate(value: ir.Value, type: ir.ScalarType) -> ir.Value:
     return ir.select(_is_nan(value), 0, ir.select(value >= type.highest + 1, type.highest, inside))
 
 
+def _negates_integer(operation: ir.Op) -> bool:
+    if operation.type not in (ir.I32, ir.U32):
+        return False
+    first, last = (ir.number_of(operation.args[at]) for at in (0, -1))
+    is_scaled = (
+        operation.name == "mul"
+        and last is not None
+        and ir.I32.wrap(int(last)) < 0
+        and (-int(last) % 2**32).bit_count() == 1
+    )
+    return operation.name == "neg" or (operation.name == "sub" and first == 0) or is_scaled
+
+
 def _plausible(index: ir.Value, extent: ir.Value) -> ir.Value:
     """A constant index out of range stands in code that cannot run, but a shader compiler would refuse it."""
     number, length = ir.number_of(index), ir.number_of(extent) or math.inf
@@ -121,6 +134,9 @@ class _Hardener(ir.Rewriter):
         if name == "cast" and source.is_float and type.is_int:
             return _saturate(args[0], type)
         if name == "cast" and type.is_float:
+            return _fenced(super().operation(old, args))
+        if _negates_integer(old):
+            # NVIDIA's compiler can lose the sign where a negation meets two `min`s or `max`s.
             return _fenced(super().operation(old, args))
         if not source.is_float or name in ("select", "pick", "bitcast", "convert"):
             return super().operation(old, args)
