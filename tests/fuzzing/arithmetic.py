@@ -57,7 +57,9 @@ class Vector(Typed):
         return typed(self.bits[index if isinstance(index, list) else operator.index(index)])
 
     def __setitem__(self, index, value):
-        self.bits[index if isinstance(index, list) else operator.index(index)] = value.bits
+        self.bits[index if isinstance(index, list) else operator.index(index)] = stored_as(
+            value, self.bits.dtype
+        )
 
     def __getattr__(self, letters):
         return self[_positions(letters)]

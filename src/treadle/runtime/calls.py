@@ -68,19 +68,27 @@ def execute(routine: Runnable, operands: Operands, result: ValueType | None, set
     queue.collect()
     staging = Staging(driver)
     try:
-        pairs = list(zip(operands.arrays, routine.writes, strict=True))
-        handles = [staging.handle(array, writes) for array, writes in pairs]
+        handles, written, taken = [], [], []
+        # One loop with no call for an array that is in place, since a training step passes dozens.
+        for array, writes in zip(operands.arrays, routine.writes, strict=True):
+            if not isinstance(array, Cell):
+                handles.append(staging.handle(array, writes))
+                continue
+            valid = array.valid
+            handles.append(
+                valid[driver] if len(valid) == 1 and driver in valid else array.handle_for(driver, writes)
+            )
+            if writes:
+                written.append(array)
+            if array.mark is not None and not (writes and operands.clears):
+                taken.append(array.mark)
         handles += (
             staging.temporary(size_of(each, {}), each.itemsize).handle for each in plan.variant.scratch
         )
         passed = [each.address if type(each) is DeviceNumber else each for each in numbers]
         fault, *results = plan.launch.run(*handles, *passed)
-        cells = [
-            array for array, writes in pairs if isinstance(array, Cell) and not (writes and operands.clears)
-        ]
-        written = [array for array, writes in pairs if writes and isinstance(array, Cell)]
-        taken = [cell.mark for cell in cells] + [scalar._mark for scalar in operands.scalars]
-        mark = account(routine.name, plan, fault, written, taken)
+        marks = [*taken, *(scalar._mark for scalar in operands.scalars)]
+        mark = account(routine.name, plan, fault, written, marks)
         if staging.writes_host or not operands.is_queued:
             driver.submit()
             queue.raise_marked(mark)
