@@ -330,3 +330,17 @@ def test_a_negation_survives_a_chain_of_extremes(tier, dtype):
     x, y = pairs(edges(dtype))
     expected = [list(map(function, x, y)) for function in functions]
     assert_same(apply_all(functions, dtype, x, y), np.array(expected, dtype))
+
+
+@pytest.mark.parametrize("whole", [int, i64])
+def test_a_local_array_survives_a_64_bit_division(compute_tier, whole):
+    @td.kernel
+    def look_up(where: Array[u64], pairs: Array[td.ivec2], x: Array[f64], out: Array[f64]) -> None:
+        for i in range(1, len(out), 3):
+            table = td.local(td.ivec2, 20)
+            table[where[1]] = pairs[1]
+            out[i] = table[(whole(x[i]) & 1023) % 20].y
+
+    x, out = np.full(60, -78.4) + np.arange(60), np.zeros(60)
+    look_up(np.full(2, 7, u64), np.int32([[1, 2], [3, 8]]), x, out)
+    assert out[1::3].tolist() == [8 * ((int(each) & 1023) % 20 == 7) for each in x[1::3]]

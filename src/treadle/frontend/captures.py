@@ -51,8 +51,8 @@ class Captures:
         self._own: set[int] = set()
         """The addresses of Treadle's own functions, and of their closures' cells."""
 
-    def add_to(self, together: Captures) -> bool:
-        """Adds what it read to the captures of a program's kernels. Gives False if it has to stay apart.
+    def add_to(self, together: Captures) -> None:
+        """Adds what it read to the captures of a program's kernels.
 
         What was read from Treadle's own modules and functions, which users do not change, is left out. That
         is nearly all for the kernels behind operations and tensors, of which a program may call dozens.
@@ -68,7 +68,6 @@ class Captures:
         )
         together._lists += self._lists
         together._results += self._results
-        return True
 
     def _is_own(self, owner: object) -> bool:
         return id(owner) in self._own or (isinstance(owner, ModuleType) and _is_treadles(vars(owner)))

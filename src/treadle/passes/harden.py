@@ -19,7 +19,9 @@ OPAQUE_ZERO = ir.Param("zero", ir.U32)
 
 def harden(function: ir.Function) -> ir.Function:
     sets = (each for each in ir.walk(function.body) if isinstance(each, ir.Set))
-    return _Hardener({each.var for each in sets if _is_exact_fma(each.value)}).function(function)
+    values = ir.postorder(ir.roots(function.body))
+    divides = any(x.type.size == 8 and (ir.is_op(x, "quot") or ir.is_op(x, "rem")) for x in values)
+    return _Hardener({each.var for each in sets if _is_exact_fma(each.value)}, divides).function(function)
 
 
 def _is_exact_fma(value: ir.Value) -> bool:
@@ -99,8 +101,9 @@ class _Hardener(ir.Rewriter):
     So the variables that hold such `sums` are fenced where they are read, and only for other uses.
     """
 
-    def __init__(self, sums: set[ir.Var]) -> None:
+    def __init__(self, sums: set[ir.Var], divides_64_bits: bool) -> None:
         super().__init__()
+        self._divides_64_bits = divides_64_bits
         self._sums = sums
         self._bare: dict[ir.Value, ir.Value] = {}
 
@@ -116,6 +119,9 @@ class _Hardener(ir.Rewriter):
             self.emit(self.copy(statement, value=self._bare.get(value, value)))
         elif isinstance(statement, ir.Access):
             indices = map(_plausible, self.values(statement.indices), statement.buffer.shape)
+            if self._divides_64_bits and statement.buffer.space == "local":
+                # Beside such a division, NVIDIA's compiler reads garbage at an index that it can bound.
+                indices = map(_fenced, indices)
             self.emit(self.copy(statement, indices=tuple(indices)))
         else:
             super().statement(statement)

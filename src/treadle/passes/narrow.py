@@ -9,7 +9,7 @@ _MODULAR = ("add", "sub", "mul", "neg", "and", "or", "xor", "not", "select", "pi
 """The low half of their result follows from the low halves of their operands."""
 _MONOTONIC = ("min", "max", "select")
 """Saturating their operands saturates their result."""
-_OTHERS = ("floordiv", "mod", "shl", "shr", "min", "max", "abs")
+_OTHERS = ("shl", "shr", "min", "max", "abs")
 
 
 def narrow(function: ir.Function, fitting: Fitting) -> ir.Function:
@@ -73,6 +73,10 @@ class _Narrower(ir.Rewriter):
         if name in _MODULAR:
             wrapped = {arg: ir.cast(arg, ir.I32) for arg in args if isinstance(arg, ir.Const)}
             low = _applied(name, args, {arg: self._low[arg] for arg in args if arg in self._low} | wrapped)
+        elif name in ("floordiv", "mod"):
+            # Division costs so much more in 64 bits that cutting its operands pays.
+            small = (arg for own, arg in zip(old.args, args, strict=True) if own in self._fitting)
+            low = _applied(name, args, {arg: ir.cast(arg, ir.I32) for arg in small})
         elif name in _OTHERS:
             low = _applied(name, args, {})
         if name in _MONOTONIC:

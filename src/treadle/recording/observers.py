@@ -207,8 +207,9 @@ class Observer:
             Incomparable(each.name, what) for each, what in streams.items() if first_broken([each])
         ]
         together = Captures()
-        compiled_in = [together, *(each for each in self._translations.values() if not each.add_to(together))]
-        places = self.captured.places().union(*(each.places() for each in compiled_in))
+        for each in self._translations.values():
+            each.add_to(together)
+        places = self.captured.places() | together.places()
         objects = self.captured.addresses() | {address for address, _ in places}
         for logs in {logs for _, logs in self._programs.values()}:
             self._misjudged_logs |= logs.drop_those_read(places, objects)
@@ -217,8 +218,7 @@ class Observer:
             found.append(Outdated("a variable that was taken for a log"))
         if self.captured.compares_identity:
             found += identities(self.captured.guards)
-        translations = (Translation("the kernels' captures", each) for each in compiled_in)
-        return [*found, *self.captured.guards, *translations]
+        return [*found, *self.captured.guards, Translation("the kernels' captures", together)]
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         """Python calls this for every call and return, so it must be quick to pass over Treadle's own."""

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
@@ -33,17 +34,22 @@ class _Retargeting(frontend.Captures):
     """What all the translations of one instance have read."""
 
     def __init__(self) -> None:
-        self.parts: list[frontend.Captures] = []
+        self._parts: list[frontend.Captures] = []
+        self._programs: weakref.WeakSet[frontend.Captures] = weakref.WeakSet()
 
-    def add_to(self, together: frontend.Captures) -> bool:
-        """It stays apart, since a translation for another tier may still be added."""
-        return False
+    def add(self, part: frontend.Captures) -> None:
+        """A translation for another tier may come after a program has taken the earlier ones."""
+        self._parts.append(part)
+        for together in self._programs:
+            part.add_to(together)
 
-    def places(self) -> set[tuple[int, Any]]:
-        return {place for part in self.parts for place in part.places()}
+    def add_to(self, together: frontend.Captures) -> None:
+        self._programs.add(together)
+        for part in self._parts:
+            part.add_to(together)
 
     def unchanged(self) -> bool:
-        return all(map(frontend.Captures.unchanged, self.parts))
+        return all(map(frontend.Captures.unchanged, self._parts))
 
 
 class EntryRoutine(Routine):
@@ -168,7 +174,7 @@ class Entry(Kernel):
             for statement in function.body:
                 if isinstance(statement, ir.Workgroups):
                     require_uniform(statement)
-            captures.parts.append(made.captures)
+            captures.add(made.captures)
             return EntryRoutine(function, retarget)
 
         return Instance(retarget(first), None, captures)
