@@ -66,8 +66,9 @@ class Task:
         self._trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
         # With narrow vectors, prefetching takes the lightest loops as long as all their work on cached data.
         self._prefetches = module.machine.avx512 or bool(self._trees) or body_size(module, loop) > _SHORT_BODY
-        self._polls_each_vector = (ir.number_of(self._polls.period(loop.body)) or 0) < BLOCK_VECTORS
-        """Where a block of iterations may take too long, which only their inner loops can make it."""
+        self._period = self._polls.period(loop.body)
+        self._polls_each_vector = bool(self._trees) and (ir.number_of(self._period) or 0) < BLOCK_VECTORS
+        """A tree's block has a fixed size, which inner loops can make too long to wait for."""
         self._counters = self._locate(begin)
         self._blocks(count)
         for fold in self._folds:
@@ -93,25 +94,29 @@ class Task:
     def _blocks(self, count: Term) -> None:
         """Runs the chunk in blocks. Between two of them, trees are folded and Ctrl-C may be noticed."""
         code, body = self.code, self._loop.body
-        period = int(ir.number_of(self._polls.period(body)) or 1)
-        vectors = BLOCK_VECTORS if self._trees else 1 << period.bit_length() - 1
+        period = ir.number_of(self._period) or 0
         *outer, row = (ir.number_of(extent) or math.inf for extent in self._loop.extents)
         is_polled = not self._polls_each_vector and math.prod(outer) * (row / code.lanes + 1) > period
         if not (is_polled or self._trees):
             self._rows(count)
             return
+        vectors = ir.const(ir.I32, BLOCK_VECTORS) if self._trees else ir.cast(self._period, ir.I32)
+        (size,) = code.evaluate([vectors * code.lanes], {})
         remaining = code.cell_of(count)
         with code.repeat() as end:
             left = code.get(remaining)
             code.jump_unless(code.op("lt", 0, left), end)
-            filled = code.op("min", left, vectors * code.lanes)
+            filled = code.op("min", left, size)
             self._rows(filled)
             for tree in self._trees:
                 tree.close_block(filled)
             code.set(remaining, code.op("sub", left, filled))
             if is_polled:
                 code.jump_unless(code.op("lt", filled, left), end)
-                self._polls.count_trip(body, vectors)
+                if self._trees:
+                    self._polls.count_trip(body, BLOCK_VECTORS)
+                else:
+                    self._polls.poll()
 
     def _rows(self, count: Term) -> None:
         """Runs the next `count` iterations, and moves the counters past them."""
