@@ -439,3 +439,11 @@ def test_comparing_a_weak_integer_with_a_float_needs_no_f64(webgl2):
 def test_the_low_word_of_a_large_float(compute_tier, dtype):
     x = np.array([9.223371487098962e18, 2.0**32 + 512, 5], f32)
     assert_same(tabulated(lambda i, x: i32(dtype(x)), i32, x), x.astype(dtype).astype(i32))
+
+
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_floats_reach_both_halves_of_u64(compute_tier, dtype):
+    edges = np.array([2.0**32, 2.0**63, 2.0**64], dtype)
+    x = np.concatenate([edges, np.nextafter(edges, dtype(0)), np.nextafter(edges, dtype(np.inf)), -edges])
+    expected = np.array([min(max(int(each), 0), 2**64 - 1) for each in x], u64)
+    assert_same(tabulated(lambda i, x: u64(x), u64, x), expected)

@@ -67,12 +67,20 @@ def _compare(name: str, left: ir.Value, right: ir.Value) -> ir.Value:
     return ir.op("ne", ir.op(name, left, right), ir.op("ne", OPAQUE_ZERO, 0))
 
 
-def _saturate(value: ir.Value, type: ir.ScalarType) -> ir.Value:
+def _whole(value: ir.Value, type: ir.ScalarType) -> ir.Value:
+    """The integer part of a float that is in the type's range."""
+    if type is ir.U64:
+        # NVIDIA's compiler takes the low word of this conversion from one to u32, which saturates.
+        # A fence does not stop it, but the signed conversion is right.
+        is_high = value >= 2.0**63
+        low = _bits(_whole(ir.select(is_high, value - 2.0**63, value), ir.I64))
+        return ir.select(is_high, low | _sign(type), low)
     whole = ir.op("convert", value, type=type)
-    if type.size == 8:
-        # NVIDIA's compiler takes the low word of this from a conversion to 32 bits, which saturates.
-        whole = _fenced(whole)
-    inside = ir.select(value <= type.lowest, type.lowest, whole)
+    return _fenced(whole) if type is ir.I64 else whole
+
+
+def _saturate(value: ir.Value, type: ir.ScalarType) -> ir.Value:
+    inside = ir.select(value <= type.lowest, type.lowest, _whole(value, type))
     return ir.select(_is_nan(value), 0, ir.select(value >= type.highest + 1, type.highest, inside))
 
 
