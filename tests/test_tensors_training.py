@@ -289,8 +289,8 @@ def test_a_failed_save_keeps_the_older_file(tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["a"]
 
 
-def test_a_saved_model_takes_and_gives_arrays(tmp_path):
-    device = nn.Device()
+def test_a_saved_model_takes_and_gives_arrays(compute_tier, tmp_path):
+    device = nn.Device(compute_tier)
     model = nn.Linear(2, 3).to(device)
 
     @td.program

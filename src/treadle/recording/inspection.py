@@ -146,8 +146,11 @@ def only_steps(members: Iterable[tuple[Step | None, Any]]) -> dict[int, Step | N
 
 
 def members_at_any_depth(value: Any) -> Iterator[tuple[Step | None, Any]]:
-    """The parts of a program's arguments, each with the key or the field that holds it, if one does."""
-    parts = parts_of(value) or ()
+    """The parts of a program's arguments, each with the key or the field that holds it, if one does.
+
+    An object that takes itself apart is not asked to again, since that may make it compute.
+    """
+    parts = () if hasattr(type(value), "__treadle_parts__") else parts_of(value) or ()
     steps = steps_into(value)
     if hasattr(type(value), "__dataclass_fields__"):
         steps = only_steps(namespace_of(value).items())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -129,8 +130,9 @@ class Recording:
         self.graph = graph = Graph(program.__name__, [], [], [], [], [])
         recorder, choices = ProgramRecorder(program), Tally.choices
         observer, keys = recorder.observer, only_steps(members_at_any_depth(invocation.args))
+        times_given = collections.Counter(id(value) for _, value in invocation.constants)
         for name, value in [(program.__name__, program), *invocation.constants]:
-            observer.captured.add(value, name, keys.get(id(value)))
+            observer.captured.add(value, name, keys.get(id(value)) if times_given[id(value)] == 1 else None)
         for record in invocation.records:
             observer.captured.add(type(record), type(record).__name__)
         extras = invocation.extras()
