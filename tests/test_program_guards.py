@@ -379,6 +379,12 @@ by_item("pandas_series", lambda: pytest.importorskip("pandas").Series({"a": 1.0}
 
 
 @changing
+def pandas_strings():
+    column = pytest.importorskip("pandas").Series(["1"])
+    return lambda: float(column[0]), lambda value: column.__setitem__(0, str(value))
+
+
+@changing
 def sparse_tensor():
     tensor = pytest.importorskip("torch").ones(1).to_sparse()
     return lambda: tensor.to_dense().item(), tensor.values().fill_

@@ -89,6 +89,11 @@ def is_table(kind: type) -> bool:
     return package_of(kind.__module__) == "pandas" and hasattr(kind, "shape")
 
 
+def is_table_storage(value: Any) -> bool:
+    """pandas keeps strings in Arrow's arrays. Arrow is no library, since its functions may read files."""
+    return package_of(getattr(value, "__module__", type(value).__module__)) == "pyarrow"
+
+
 def is_consoles_write(code: CodeType) -> bool:
     """IPython replaces the `write` of the console, for each cell, with a function that is no method."""
     writers = (getattr(each, "write", None) for each in (sys.stdout, sys.stderr))

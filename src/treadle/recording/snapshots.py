@@ -196,6 +196,8 @@ class _Pickler(pickle.Pickler):
         is_code = isinstance(value, (type, types.FunctionType))
         if value is self._root or (libraries.is_library(type(value).__module__) and not is_code):
             return None
+        if libraries.is_table(type(self._root)) and libraries.is_table_storage(value):
+            return None
         self.held.append(value)
         return id(value)
 
