@@ -231,3 +231,16 @@ def test_the_declared_meanings_and_constant_folding_are_right(source):
                 assert is_right(form, apply(form.name, form.result, row), wanted), (form, row)
             folded = fold(form.name, form.result, source, [number.item() for number in row])
             assert folded is None or is_right(form, form.result.dtype.type(folded), wanted), (form, row)
+
+
+def test_a_choice_keeps_the_sign_of_a_constant_zero(tier):
+    def clamp(x: td.Array[td.f32], out: td.Array[td.f32]):
+        for i in range(len(x)):
+            value = x[i]
+            if value < 0.0:
+                value = -0.0
+            out[i] = value
+
+    x = np.float32([0.0, -0.0, -1.0, 1.0] * 10)
+    td.kernel(clamp)(x, out := np.zeros_like(x))
+    assert out.tobytes() == np.where(x < 0, np.float32(-0.0), x).tobytes()

@@ -42,7 +42,12 @@ class Scope(Builder):
 
     def _from_outside(self, value: ir.Value) -> Term:
         if isinstance(value, ir.Const):
-            return constant(value.type, value.value)
+            number = constant(value.type, value.value)
+            if value.type.is_float and value is ir.const(value.type, -0.0):
+                # LLVM 15 makes `-0.0 if x < 0.0 else x` the processor's maximum, as if the zeros were one.
+                with self.prologue():
+                    return self._call("arithmetic.fence", number)
+            return number
         if not isinstance(value, ir.Param):
             return self.frame_number(self._capture(value), value.type)
         # The host passes every float as an f64.
