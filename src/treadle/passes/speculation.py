@@ -8,6 +8,7 @@ reached, and one that is left after the loop is raised there.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -69,7 +70,7 @@ def _choose(condition: ir.Value, if_true: Scalars, if_false: Scalars) -> Scalars
     return tuple(ir.select(condition, *pair) for pair in zip(if_true, if_false, strict=True))
 
 
-class _Ledger:
+class _Ledger(ABC):
     """The record of a failure among some checks, as further scalars of a reduction.
 
     A record is the number of its site, or 0 if there is none, and then the values that the check reports.
@@ -95,9 +96,9 @@ class _Ledger:
         """The ledger's scalars where nothing has failed. They start with the record that would be raised."""
         return self._blank
 
+    @abstractmethod
     def _merge(self, left: Scalars, right: Scalars) -> Scalars:
         """The ledger's scalars for two neighbours, whose other scalars are `base.left` and `base.right`."""
-        raise NotImplementedError
 
     def _update(self, held: Scalars, record: Scalars, check: ir.Check, region: ir.Statement) -> Scalars:
         """The new scalars of an iteration in which a check fails. By default its first failure counts."""
