@@ -5,10 +5,10 @@ import contextlib
 import numpy as np
 
 from treadle import ir
-from treadle.drivers.base import Executable, Launch
-from treadle.drivers.host import HostDriver, HostStorage
+from treadle.backends.base import Executable, Launch
+from treadle.backends.cpu.driver import HostDriver, HostStorage
+from treadle.compiler.passes.legalise import library
 from treadle.ir.interpreter import interpret
-from treadle.passes.legalise import library
 from treadle.runtime.settings import overriding
 from treadle.target import Target
 

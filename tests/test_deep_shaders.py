@@ -12,7 +12,7 @@ from tests.conftest import require
 from tests.processes import PREAMBLE
 from tests.test_web import Site
 from treadle import Array, f32, i32
-from treadle.emit import clike
+from treadle.backends.shaders import clike
 from treadle.web import build
 
 KERNEL = """

@@ -134,7 +134,7 @@ def test_large_reductions_and_scatters(compute_tier):
 
 
 def test_checks_that_webgl2_draws_in_parts(webgl2, monkeypatch):
-    monkeypatch.setattr("treadle.drivers.webgl2.launch._CHECKS_AT_ONCE", 512)
+    monkeypatch.setattr("treadle.backends.webgl2.launch._CHECKS_AT_ONCE", 512)
     with shows(11, 9):
         two_lines(zeros(), keys_with({1500: 11, 2900: 12}), keys_with({3: N}), zeros((4, 9)), zeros())
 
@@ -144,7 +144,7 @@ def test_more_reports_than_one_submission_has_room_for(webgpu, monkeypatch):
     def look_up(table: Array[i32], key: i32, out: Array[i32]):
         out[0] = table[key]
 
-    monkeypatch.setattr("treadle.passes.gpu.memory.LAUNCH_FAULT_WORDS", 300)
+    monkeypatch.setattr("treadle.backends.webgpu.passes.memory.LAUNCH_FAULT_WORDS", 300)
     table, outs = td.zeros(3, i32), [td.zeros(1, i32) for _ in range(12)]
     with td.trace() as report:
         for key, out in enumerate(outs, 3):

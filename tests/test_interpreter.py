@@ -15,10 +15,10 @@ from tests.released import kernels
 from tests.released.fingerprints import fingerprints
 from tests.verification import functions_made
 from treadle import Array, Array2D, f32, i32, i64, ir, u32
+from treadle.backends.shaders.harden import OPAQUE_ZERO, harden
+from treadle.compiler.passes.legalise import legalise, library
 from treadle.ir.interpreter import interpret
 from treadle.ir.verify import MalformedError, verify_part
-from treadle.passes.harden import OPAQUE_ZERO, harden
-from treadle.passes.legalise import legalise, library
 from treadle.target import Target
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import treadle as td
 from treadle import Array, Array2D, f32, i32
-from treadle.drivers.webgpu import launch
-from treadle.emit.wgsl import emit_wgsl
+from treadle.backends.webgpu import launch
+from treadle.backends.webgpu.emit.wgsl import emit_wgsl
 from treadle.web import build
 
 GROUPS = 65_535

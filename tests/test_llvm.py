@@ -13,8 +13,8 @@ import pytest
 
 import treadle as td
 from treadle import ir
-from treadle.drivers.cpu import jit, native
-from treadle.emit.llvm import Machine
+from treadle.backends.cpu import jit, native
+from treadle.backends.cpu.emit import Machine
 from treadle.ir import BOOL, F32, F64, I32, I64, ONE, U8, U32, U64, ZERO
 from treadle.ir.verify import verify
 
@@ -255,7 +255,7 @@ class RandomProgram:
 
 @pytest.fixture
 def always_vectorise(monkeypatch):
-    monkeypatch.setattr("treadle.emit.llvm.cost.Cost.typical", lambda self: 0.0)
+    monkeypatch.setattr("treadle.backends.cpu.emit.cost.Cost.typical", lambda self: 0.0)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TREADLE_TEST_PROGRAMS", "16"))))

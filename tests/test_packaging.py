@@ -133,8 +133,8 @@ def test_the_cpu_tiers_code_compiles_for_other_systems(triple, tmp_path):
     script = f"""
         import math
         import llvmlite.binding as llvm
-        from treadle.drivers.cpu import jit, pool_code
-        from treadle.emit.llvm import Machine
+        from treadle.backends.cpu import jit, pool_code
+        from treadle.backends.cpu.emit import Machine
 
         @td.kernel
         def varied(x: Array[f32], bins: Array[i32]) -> f32:

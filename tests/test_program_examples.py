@@ -80,7 +80,7 @@ def test_frames_that_a_busy_gpu_draws_read_nothing_back(webgpu, prefer, monkeypa
     """The device reports nothing until it is waited for. It draws, whichever tier moves the particles."""
     canvas, state = td.Canvas(particles.WIDTH, particles.HEIGHT, tier="webgpu"), particles.empty_state(3000)
     with monkeypatch.context() as patch, td.using(prefer=[prefer]), td.trace() as report:
-        patch.setattr("treadle.drivers.webgpu.stream.Stream._note_faults", lambda stream: None)
+        patch.setattr("treadle.backends.webgpu.stream.Stream._note_faults", lambda stream: None)
         for _ in range(4):
             particles.frame(canvas, *state)
     assert report.readbacks == 0

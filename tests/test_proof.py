@@ -11,7 +11,7 @@ from fuzzing import load
 
 import treadle as td
 from treadle import Array, Array2D, f32, i32
-from treadle.analysis.systems import is_unsolvable
+from treadle.compiler.analysis.systems import is_unsolvable
 
 H, W = 6, 8
 

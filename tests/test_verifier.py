@@ -9,7 +9,7 @@ import re
 import pytest
 
 import treadle as td
-import treadle.passes
+import treadle.compiler.passes
 from tests.oracle import floats
 from tests.verification import functions_made
 from treadle import Array, f32, ir
@@ -113,7 +113,7 @@ def test_what_every_pass_returns_has_been_verified():
     with functions_made() as made:
         halve.source("cpu", floats(5))
     found = []
-    for module in pkgutil.walk_packages(treadle.passes.__path__, "treadle.passes."):
+    for module in pkgutil.walk_packages(treadle.compiler.passes.__path__, "treadle.compiler.passes."):
         for candidate in vars(importlib.import_module(module.name)).values():
             if inspect.isfunction(candidate) and candidate.__module__ == module.name:
                 signature = inspect.signature(candidate)

@@ -13,7 +13,7 @@ import pytest
 
 import treadle as td
 from treadle import Array, Array2D, Array4D, f32, i32, u32
-from treadle.drivers.webgl2.launch import _Call
+from treadle.backends.webgl2.launch import _Call
 
 ROW = 16384
 
@@ -593,8 +593,8 @@ def test_threads_share_the_context():
 
 
 def test_shaders_are_desktop_glsl_too():
-    from treadle.drivers.webgl2.driver import WebGl2Driver
-    from treadle.drivers.webgl2.textures import Textures
+    from treadle.backends.webgl2.driver import WebGl2Driver
+    from treadle.backends.webgl2.textures import Textures
 
     context = WebGl2Driver().context
     context.version = "#version 330 core"

@@ -9,11 +9,11 @@ import functools
 import sys
 
 from treadle import ir
-from treadle.emit.clike import CLikeEmitter
-from treadle.emit.llvm.module import Module
+from treadle.backends.cpu.emit.module import Module
+from treadle.backends.shaders.clike import CLikeEmitter
+from treadle.backends.shaders.harden import OPAQUE_ZERO
+from treadle.backends.webgpu.passes.memory import FAULT_BASE
 from treadle.ir.verify import MalformedError, verify, verify_part
-from treadle.passes.gpu.memory import FAULT_BASE
-from treadle.passes.harden import OPAQUE_ZERO
 from treadle.runtime.routines import Routine
 
 _logs = []

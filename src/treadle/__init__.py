@@ -101,7 +101,6 @@ from treadle.lang.workgroups import (
     subgroup_size,
     subgroup_xor,
 )
-from treadle.runtime.cells import memory
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
 from treadle.runtime.deferral import is_recording
 from treadle.runtime.devices import Runtime
@@ -112,6 +111,7 @@ from treadle.runtime.reports import trace
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, maximum, minimum, scalar, where
 from treadle.runtime.settings import configure, using
+from treadle.runtime.storage import memory
 from treadle.runtime.textures import Texture
 from treadle.runtime.tiers import adapters
 from treadle.structured.counts import Count

@@ -10,7 +10,7 @@ import numpy as np
 
 import treadle as td
 from treadle import ir
-from treadle.analysis.proof import Spread
+from treadle.compiler.analysis.proof import Spread
 
 from . import load
 from .comparison import is_fair, on_tier

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from treadle import ir
-from treadle.analysis.effects import Effects
 from treadle.artifact import tags
 from treadle.artifact.code import read_function
 from treadle.artifact.fields import Fields, require
 from treadle.artifact.safety import check_views, made_safe
+from treadle.compiler.analysis.effects import Effects
 from treadle.errors import Span
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import Drawing
 from treadle.render.pixels import Pixels
 from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
-from treadle.runtime.cells import Cell
+from treadle.runtime.storage import Cell
 
 _I32 = scalar_type(ir.I32)
 _VECTORS = [VectorType(ir.F32, length) for length in (2, 3, 4)]

@@ -10,6 +10,7 @@ from treadle.artifact import container
 from treadle.artifact.fields import Damage
 from treadle.artifact.reading import Document, Form
 from treadle.artifact.tags import REVISION
+from treadle.bounded import keep
 from treadle.errors import Declined, DeviceError, TierError
 from treadle.graph.replays import Replay
 from treadle.recording.deferred import defer
@@ -18,7 +19,6 @@ from treadle.recording.recorders import recorder_now
 from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels
 from treadle.runtime import deferral, queue
-from treadle.runtime.bounded import keep
 from treadle.runtime.scalars import on_host
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.tiers import candidates

@@ -14,7 +14,7 @@ from treadle.artifact.fields import MOST_BYTES, Damage, Fields, require
 from treadle.artifact.parts import Part, read_part, read_side, value_of
 from treadle.artifact.safety import check_views, made_safe, padded
 from treadle.artifact.signatures import Signature
-from treadle.drivers.base import Driver
+from treadle.backends.base import Driver
 from treadle.errors import RaceError
 from treadle.graph import nodes
 from treadle.graph.replays import Graph, Replay
@@ -23,11 +23,11 @@ from treadle.recording.arenas import CAPACITY
 from treadle.recording.recordings import Recording, _Array, _Hole, _Number
 from treadle.render.drawings import Clearing, Drawing
 from treadle.render.pixels import Pixels
-from treadle.runtime.cells import Cell
 from treadle.runtime.deferral import Command
 from treadle.runtime.routines import Routine
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings, current
+from treadle.runtime.storage import Cell
 
 MOST_REBINDING_LOOPS = 4
 """Nested loops that rebind arrays. Each multiplies the work of compiling those inside it."""

@@ -10,12 +10,12 @@ import math
 from collections.abc import Sequence
 
 from treadle import ir
-from treadle.analysis.uniformity import require_uniform
 from treadle.artifact.fields import Damage, require
+from treadle.compiler.analysis.uniformity import require_uniform
 from treadle.frontend.workgroups import LARGEST_SHARED, counts_fit
 from treadle.ir.verify import MalformedError, verify
 from treadle.render.pixels import Pixels
-from treadle.runtime.cells import Cell
+from treadle.runtime.storage import Cell
 
 _MOST_OFFSET_TERMS = 256
 

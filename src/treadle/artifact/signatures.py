@@ -20,9 +20,9 @@ from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import in_order
-from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.storage import Cell
 from treadle.runtime.textures import Texture, texels_of, texture_of
 
 MOST_NUMBERS = 1 << 16

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.analysis.proof import Spread
 from treadle.artifact import container, tags
 from treadle.artifact.code import Spans, Table, function_record, pure_record
 from treadle.artifact.fields import Damage, Record, number_field, require, scalar_tag, type_record
 from treadle.artifact.parts import Part, array_part, constant_part, part_of, part_record
 from treadle.artifact.reading import Document
+from treadle.compiler.analysis.proof import Spread
 from treadle.errors import ArtifactError, TierError
 from treadle.graph import nodes
 from treadle.graph.recorder import as_value
@@ -28,9 +28,9 @@ from treadle.render.drawings import Clearing, Drawing
 from treadle.render.pixels import Pixels
 from treadle.render.recipes import Stage
 from treadle.runtime import deferral, queue
-from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot, on_host
+from treadle.runtime.storage import Cell
 
 _RECORDERS: list[tuple[str, Callable[[Plan], Plan]]] = [
     ("cpu", portable.for_cpu),

@@ -9,8 +9,8 @@ import numpy as np
 
 import treadle as td
 from treadle import Array, cache, f32, i32
+from treadle.backends.base import Driver
 from treadle.cli import tables
-from treadle.drivers.base import Driver
 from treadle.runtime.settings import current
 from treadle.runtime.tiers import Adapter, driver_for, first_driver
 

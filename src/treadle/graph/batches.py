@@ -8,21 +8,21 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from treadle import ir
-from treadle.drivers.base import DeviceNumber, Launch
-from treadle.drivers.host import HOST
+from treadle.backends.base import DeviceNumber, Launch
+from treadle.backends.cpu.driver import HOST
+from treadle.compiler.fusion.groups import Group, Member, grouped
 from treadle.errors import Declined
 from treadle.graph.composites import Composite
-from treadle.graph.groups import Group, Member, grouped
 from treadle.graph.nodes import Call, Input, Opaque, Step
 from treadle.graph.recorder import NodeRecorder
 from treadle.graph.symbols import evaluator, standardised
 from treadle.lang.types import TupleType, scalar_type
 from treadle.runtime import calls, queue, reports
-from treadle.runtime.cells import Cell
 from treadle.runtime.deferral import Pending
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar, on_host
 from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Cell
 from treadle.runtime.tiers import first_driver
 
 _NOTHING = contextlib.nullcontext()

@@ -7,13 +7,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.drivers.base import DeviceNumber, Driver, Launch
-from treadle.graph.groups import Group
-from treadle.graph.splicing import Piece, splice
+from treadle.backends.base import DeviceNumber, Driver, Launch
+from treadle.bounded import keep
+from treadle.compiler.fusion.groups import Group
+from treadle.compiler.fusion.splicing import Piece, splice
+from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.specialise import Specialised
 from treadle.graph.symbols import standardised
-from treadle.passes.simplify import simplify
-from treadle.passes.specialise import Specialised
-from treadle.runtime.bounded import keep
 from treadle.runtime.routines import Variant
 from treadle.target import Limits
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from treadle import ir
-from treadle.drivers.base import Known
+from treadle.backends.base import Known
 from treadle.errors import Span
 from treadle.lang.types import ValueType
-from treadle.runtime.cells import Cell
 from treadle.runtime.deferral import Command
 from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Cell
 
 
 class Held(ir.Slot):

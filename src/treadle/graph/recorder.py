@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from treadle import ir
-from treadle.drivers.base import DeviceNumber, Known
+from treadle.backends.base import DeviceNumber, Known
 from treadle.graph.nodes import Call, Held, Input, Node, Opaque
 from treadle.lang.types import ValueType
 from treadle.runtime import host_arrays, queue
 from treadle.runtime.calls import Operands, scalars_of
-from treadle.runtime.cells import Cell
 from treadle.runtime.deferral import Command, Pending, Recorder
 from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Cell
 
 
 def as_value(number: Any, type: ir.ScalarType) -> ir.Value:

@@ -9,25 +9,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle import ir
-from treadle.analysis.effects import Effects
-from treadle.drivers.base import DeviceNumber, Driver, Launch
+from treadle.backends.base import DeviceNumber, Driver, Launch
+from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.specialise import Specialised
+from treadle.compiler.programs import places, segments
+from treadle.compiler.programs.bodies import ArenaAccesses, Bodies, Halt
+from treadle.compiler.programs.lowering import Lowering, TooManyScenes
+from treadle.compiler.programs.places import Temporary
+from treadle.compiler.programs.pools import Pooling
 from treadle.errors import CompileError, Declined
-from treadle.graph import places, segments
-from treadle.graph.bodies import ArenaAccesses, Bodies, Halt
-from treadle.graph.lowering import Lowering, TooManyScenes
 from treadle.graph.nodes import Call, Input, Loop, Node, walk
-from treadle.graph.places import Temporary
-from treadle.graph.pools import Pooling
 from treadle.graph.symbols import evaluator, standardised
 from treadle.lang.types import TupleType, scalar_type
-from treadle.passes.simplify import simplify
-from treadle.passes.specialise import Specialised
 from treadle.runtime import calls, reports
-from treadle.runtime.cells import Cell, blank_cell
 from treadle.runtime.routines import Plan, Variant
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar, where
 from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Cell, blank_cell
 
 _STATE_SLOT = 8
 

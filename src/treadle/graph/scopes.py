@@ -15,11 +15,11 @@ from treadle.graph.recorder import NodeRecorder
 from treadle.lang.types import ValueType
 from treadle.runtime import deferral, queue, reports
 from treadle.runtime.calls import Operands
-from treadle.runtime.cells import Cell, next_serial
 from treadle.runtime.creation import zeros
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine
 from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Cell, next_serial
 
 _DID_NOT_RUN = "this Scalar comes from a fuse scope whose calls did not run"
 _RAISED = "this Scalar comes from a fuse scope that raised, so its calls did not run"

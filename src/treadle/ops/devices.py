@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from treadle.drivers.base import Driver
-from treadle.drivers.host import HOST, data_of
+from treadle.backends.base import Driver
+from treadle.backends.cpu.driver import HOST, data_of
+from treadle.bounded import keep
 from treadle.errors import TierError
 from treadle.ops.inputs import Items
 from treadle.ops.recipes import Recipe
 from treadle.runtime import deferral, queue
-from treadle.runtime.bounded import keep
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import current, overriding

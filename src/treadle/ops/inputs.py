@@ -12,20 +12,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.analysis.proof import MAX_ELEMENTS
-from treadle.drivers.host import HOST, HostStorage
+from treadle.backends.cpu.driver import HOST, HostStorage
+from treadle.compiler.analysis.proof import MAX_ELEMENTS
 from treadle.lang import Array, i32, u8
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, NumberType, ValueType, WeakType, type_of
 from treadle.ops.bundles import Typed, Viewed, element_of, flat, in_chunks, kernel
 from treadle.ops.sources import Source, key_at, unchanged
 from treadle.runtime import deferral, host_arrays
-from treadle.runtime.cells import Cell
 from treadle.runtime.contents import as_contents, is_single, natural_dtype
 from treadle.runtime.creation import blank, copy, resident
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.storage import Cell
 from treadle.structured.counts import Count, Counted, count_of, counted_like, is_resident, parts
 
 T = TypeVar("T")

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, NoReturn
 from treadle.frontend import Captures
 from treadle.lang.types import ValueType
 from treadle.runtime import calls, deferral
-from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Plan, Routine
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Cell
 from treadle.structured.counts import Counted
 
 

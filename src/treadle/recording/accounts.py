@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from treadle import ir
+from treadle.compiler.programs.places import Temporary
 from treadle.graph import nodes
-from treadle.graph.places import Temporary
 from treadle.graph.replays import Replay
 
 if TYPE_CHECKING:

@@ -16,10 +16,10 @@ from treadle.lang.vectors import Shaped
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.rewriting import Site
 from treadle.recording.structures import flatten, mapped, taken_apart, with_leaves
-from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
 from treadle.runtime.scalars import Scalar, as_snapshot, scalar
+from treadle.runtime.storage import Cell
 from treadle.runtime.weak_scalars import WeakScalar, Widening, is_literal, is_weak, wide_type, widened
 from treadle.structured.counts import Count
 

@@ -18,9 +18,9 @@ from treadle.recording.observers import Region
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.rewriting import Site
 from treadle.recording.structures import leaves_of
-from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.storage import Cell
 from treadle.runtime.weak_scalars import WeakScalar
 
 

@@ -17,10 +17,10 @@ from treadle.recording.structures import flatten, with_leaves
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import Binding, Composite, widest_type
 from treadle.runtime.calls import Operands
-from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
 from treadle.runtime.scalars import Scalar, as_snapshot, scalar
+from treadle.runtime.storage import Cell
 from treadle.runtime.textures import Texture, texels_of, texture_of
 from treadle.runtime.weak_scalars import WeakScalar, Widening, wide_type, widened
 

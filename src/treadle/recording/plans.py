@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.backends.webgpu.passes.dispatches import Lowering
+from treadle.compiler.programs.segments import Code, Repeat
 from treadle.errors import Declined
 from treadle.frontend import Parameter
 from treadle.graph import nodes as recorded
 from treadle.graph.replays import Replay
-from treadle.graph.segments import Code, Repeat
-from treadle.passes.gpu.dispatches import Lowering
 from treadle.recording.arenas import CAPACITY, Arena
 from treadle.recording.invocations import Invocation
 from treadle.recording.recordings import Recording

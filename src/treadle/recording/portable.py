@@ -5,9 +5,9 @@ Operations and entries ask the first tier what it can do, so a recording may hol
 
 from __future__ import annotations
 
-from treadle.drivers.base import Driver
-from treadle.drivers.host import HOST
-from treadle.drivers.webgpu.portable import PortableDriver
+from treadle.backends.base import Driver
+from treadle.backends.cpu.driver import HOST
+from treadle.backends.webgpu.portable import PortableDriver
 from treadle.errors import Declined, TierError
 from treadle.graph.nodes import Call, walk
 from treadle.recording.plans import Plan

@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from treadle import frontend, ir
-from treadle.drivers.base import Driver
+from treadle.backends.base import Driver
+from treadle.bounded import keep
 from treadle.errors import CompileError, Declined, RecordingWarning, TierError
 from treadle.frontend import Parameter, source
 from treadle.frontend.signatures import annotation_of, declared_type
@@ -28,11 +29,10 @@ from treadle.recording.recorders import ProgramRecorder, author_span, recorder_n
 from treadle.recording.recordings import Recording, detached, on_the_host
 from treadle.runtime import deferral, queue, weak_scalars
 from treadle.runtime.arguments import Binding, in_order
-from treadle.runtime.bounded import keep
-from treadle.runtime.cells import next_serial
 from treadle.runtime.creation import resident
 from treadle.runtime.pickling import Decorated
 from treadle.runtime.settings import Settings, current, overriding
+from treadle.runtime.storage import next_serial
 from treadle.runtime.tiers import candidates, driver_for
 
 _MOST_RECORDINGS = 32

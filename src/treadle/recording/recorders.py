@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from treadle import ir
-from treadle.drivers.base import Known
+from treadle.backends.base import Known
 from treadle.errors import CompileError, Span
 from treadle.frontend import Captures
 from treadle.graph.nodes import Birth, Call, Input, Node, Opaque, Section
@@ -22,7 +22,6 @@ from treadle.lang.types import TupleType, ValueType, scalar_type
 from treadle.recording.observers import Observer
 from treadle.runtime import deferral, host_arrays
 from treadle.runtime.calls import Operands
-from treadle.runtime.cells import Cell
 from treadle.runtime.creation import copy
 from treadle.runtime.deferral import Pending
 from treadle.runtime.residents import Resident
@@ -30,6 +29,7 @@ from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Cell
 
 _ON_THE_DEVICE = (
     "A program's values exist only when it is replayed. Return the value, or decide on the device with `if`, "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import ir
-from treadle.drivers.base import Driver, Tally
+from treadle.backends.base import Driver, Tally
 from treadle.errors import CompileError, Declined, Span
 from treadle.graph.nodes import Birth, Call, Input, substitute, walk
 from treadle.graph.recorder import as_value
@@ -27,11 +27,11 @@ from treadle.recording.invocations import Invocation, PlainFloat, is_host_array,
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import flatten, leaves_of, mapped, parts_of, rebuilt, taken_apart
 from treadle.runtime import deferral, weak_scalars
-from treadle.runtime.cells import Cell, blank_cell
 from treadle.runtime.creation import copy
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, scalar
 from treadle.runtime.settings import Settings, current
+from treadle.runtime.storage import Cell, blank_cell
 from treadle.runtime.weak_scalars import WeakScalar, Widening, is_weak
 from treadle.structured.counts import Count, Stored
 from treadle.structured.resources import Counter

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle import frontend, ir
-from treadle.drivers.base import DeviceNumber, Driver
+from treadle.backends.base import DeviceNumber, Driver
+from treadle.bounded import keep
 from treadle.errors import Declined, TierError
 from treadle.render.pixels import Pixels, levels_of
 from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
 from treadle.runtime import calls, deferral, queue
-from treadle.runtime.bounded import keep
-from treadle.runtime.cells import Cell
 from treadle.runtime.scalars import on_host
 from treadle.runtime.settings import Settings, current, settings_of
+from treadle.runtime.storage import Cell
 from treadle.runtime.tiers import candidates
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle import ir
-from treadle.analysis.proof import MAX_ELEMENTS
-from treadle.drivers.painting import Blend
+from treadle.backends.painting import Blend
+from treadle.compiler.analysis.proof import MAX_ELEMENTS
 from treadle.frontend import Parameter
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit

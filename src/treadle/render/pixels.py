@@ -7,9 +7,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from treadle.drivers.base import Driver
-from treadle.drivers.painting import Painter
-from treadle.runtime.cells import Cell
+from treadle.backends.base import Driver
+from treadle.backends.painting import Painter
+from treadle.runtime.storage import Cell
 
 _painters: WeakValueDictionary[Driver, Painter] = WeakValueDictionary()
 
@@ -50,13 +50,13 @@ def painter_for(driver: Driver) -> Painter:
 
 def _new_painter(driver: Driver) -> Painter:
     if driver.name == "webgpu":
-        from treadle.drivers.webgpu.driver import WebGpuDriver
-        from treadle.drivers.webgpu.painter import WebGpuPainter
+        from treadle.backends.webgpu.driver import WebGpuDriver
+        from treadle.backends.webgpu.painter import WebGpuPainter
 
         assert isinstance(driver, WebGpuDriver)
         return WebGpuPainter(driver)
-    from treadle.drivers.webgl2.driver import WebGl2Driver
-    from treadle.drivers.webgl2.painter import WebGl2Painter
+    from treadle.backends.webgl2.driver import WebGl2Driver
+    from treadle.backends.webgl2.painter import WebGl2Painter
 
     assert isinstance(driver, WebGl2Driver)
     return WebGl2Painter(driver)

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from treadle import frontend, ir
-from treadle.analysis.effects import Effects
-from treadle.drivers.base import DeviceNumber, Driver, Launch, Storage
-from treadle.drivers.host import HOST, data_of
-from treadle.drivers.painting import Linked, Painter, Stages
+from treadle.backends.base import DeviceNumber, Driver, Launch, Storage
+from treadle.backends.cpu.driver import HOST, data_of
+from treadle.backends.painting import Linked, Painter, Stages
+from treadle.backends.webgpu.passes.shader import may_run_long
+from treadle.bounded import keep
+from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.passes import drawing
+from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Declined
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, scalar_type
-from treadle.passes import drawing
-from treadle.passes.gpu.shader import may_run_long
-from treadle.passes.simplify import simplify
 from treadle.render import raster, stages
 from treadle.render.pixels import painter_for
 from treadle.render.recipes import Recipe
 from treadle.render.splicing import WholePixels
 from treadle.runtime import reports
-from treadle.runtime.bounded import keep
 from treadle.runtime.routines import Plan, Routine, Variant, size_of
 from treadle.target import Limits
 
@@ -155,7 +155,7 @@ class RasterPlanner:
     """It is proved and compiled once, whatever the sizes of the canvas and of the user's arrays."""
 
     def __init__(self, recipe: Recipe) -> None:
-        from treadle.drivers.cpu import jit
+        from treadle.backends.cpu import jit
 
         self._recipe = recipe
         self.relevant = list(range(3, 3 + bool(recipe.positions) + bool(recipe.indices)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.drivers.painting import Blend
+from treadle.backends.painting import Blend
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, ValueType, VectorType
 

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 from treadle import frontend, ir
-from treadle.analysis.effects import writes
+from treadle.compiler.analysis.effects import writes
 from treadle.errors import CompileError
 from treadle.frontend import source
 from treadle.lang.types import TupleType, ValueType, VectorType, WeakType, scalar_type

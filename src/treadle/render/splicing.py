@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from treadle import ir
+from treadle.compiler.passes import drawing
+from treadle.compiler.passes.specialise import CUT_SHORT
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import materialise, unpacked
 from treadle.frontend.parameters import Declared, declare
 from treadle.frontend.table import intrinsic
 from treadle.frontend.values import Data, Partial, number
-from treadle.passes import drawing
-from treadle.passes.specialise import CUT_SHORT
 from treadle.render.recipes import VEC2, VEC4, Stage
 
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from treadle.drivers.mesa import loading_drivers_locally
+from treadle.backends.shaders.mesa import loading_drivers_locally
 from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels, painter_for
 from treadle.runtime import deferral, queue
@@ -126,8 +126,8 @@ def _presenter(surface: Any, pixels: Pixels) -> Callable[[Canvas], None]:
         with loading_drivers_locally():
             bitmaps = surface.get_context("bitmap")
         return lambda canvas: bitmaps.set_bitmap(canvas.read())
-    from treadle.drivers.webgpu.painter import WebGpuPainter
-    from treadle.drivers.webgpu.screens import Screen
+    from treadle.backends.webgpu.painter import WebGpuPainter
+    from treadle.backends.webgpu.screens import Screen
 
     painter = painter_for(driver)
     assert isinstance(painter, WebGpuPainter)

@@ -25,9 +25,9 @@ from treadle.lang.types import (
 )
 from treadle.runtime import host_arrays
 from treadle.runtime.calls import Operands
-from treadle.runtime.cells import Cell
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.storage import Cell
 from treadle.runtime.weak_scalars import widening_of
 
 

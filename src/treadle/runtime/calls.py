@@ -7,15 +7,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from treadle.drivers.base import DeviceNumber, Driver, Storage, Tally
-from treadle.drivers.host import HOST
+from treadle.backends.base import DeviceNumber, Driver, Storage, Tally
+from treadle.backends.cpu.driver import HOST
 from treadle.lang.types import TupleType, ValueType
 from treadle.runtime import deferral, host_arrays, queue, reports
-from treadle.runtime.cells import Cell
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.routines import Plan, Routine, size_of
 from treadle.runtime.scalars import Scalar, on_host
 from treadle.runtime.settings import Settings, current
+from treadle.runtime.storage import Cell
 
 
 class Runnable(Protocol):
@@ -154,7 +154,7 @@ class Staging:
             self._written.append((array, dense, storage))
         if storage:
             return storage.handle
-        from treadle.drivers.cpu.native import address_of
+        from treadle.backends.cpu.native import address_of
 
         return address_of(dense)
 

@@ -12,7 +12,7 @@ from treadle.runtime.residents import Resident
 from treadle.runtime.textures import Texture, texture_on
 
 if TYPE_CHECKING:
-    from treadle.drivers.webgpu.driver import WebGpuDriver
+    from treadle.backends.webgpu.driver import WebGpuDriver
 
 _drivers: weakref.WeakValueDictionary[int, WebGpuDriver] = weakref.WeakValueDictionary()
 """By the identity of the device. Two runtimes on one device must gather their commands in one order."""
@@ -24,7 +24,7 @@ class Runtime:
     def __init__(self, device: Any = None) -> None:
         import wgpu
 
-        from treadle.drivers.webgpu.driver import WebGpuDriver, open_device
+        from treadle.backends.webgpu.driver import WebGpuDriver, open_device
 
         if device is not None and not isinstance(device, wgpu.GPUDevice):
             raise TypeError(

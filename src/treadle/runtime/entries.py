@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from treadle import frontend, ir
-from treadle.analysis.uniformity import require_uniform
-from treadle.drivers.base import Driver, Known
+from treadle.backends.base import Driver, Known
+from treadle.bounded import keep
+from treadle.compiler.analysis.uniformity import require_uniform
+from treadle.compiler.passes.unroll import unroll
 from treadle.errors import Declined
 from treadle.lang.types import scalar_type
-from treadle.passes.unroll import unroll
-from treadle.runtime.bounded import keep
 from treadle.runtime.kernels import Instance, Kernel, Maths
 from treadle.runtime.routines import Plan, Routine, Variant
 from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum

@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from treadle import ir
-from treadle.analysis.conflicts import Conflict
-from treadle.analysis.effects import Effects
-from treadle.analysis.loops import TopLoop
-from treadle.analysis.proof import Spread
-from treadle.drivers.base import Known
+from treadle.backends.base import Known
+from treadle.compiler.analysis.conflicts import Conflict
+from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.analysis.loops import TopLoop
+from treadle.compiler.analysis.proof import Spread
+from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.errors import Declined, TierError
 from treadle.frontend import Parameter
 from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, resolve_value
-from treadle.passes.entries import as_parallel_loops
 from treadle.runtime.arguments import widest_type
 from treadle.runtime.routines import Routine, Variant, size_of
 from treadle.runtime.settings import TIERS, current

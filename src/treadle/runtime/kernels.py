@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 from treadle import frontend
+from treadle.bounded import keep
 from treadle.errors import Span
 from treadle.lang.types import ValueType
 from treadle.runtime import calls, deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
-from treadle.runtime.bounded import keep
 from treadle.runtime.pickling import Decorated
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.drivers.base import ON_LOSS, Download, Driver, PendingFault, Storage
-from treadle.drivers.guards import LOCK as LOCK
-from treadle.drivers.host import HOST
+from treadle.backends.base import ON_LOSS, Download, Driver, PendingFault, Storage
+from treadle.backends.cpu.driver import HOST
 from treadle.errors import DeviceError, describe
+from treadle.locks import LOCK as LOCK
 from treadle.runtime import deferral
 
 T = TypeVar("T")

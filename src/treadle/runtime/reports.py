@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from treadle.drivers.base import Driver, Launch, Tally
+from treadle.backends.base import Driver, Launch, Tally
 from treadle.runtime import queue
 from treadle.runtime.settings import TIERS
 

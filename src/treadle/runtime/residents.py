@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.drivers.host import HOST, data_of
+from treadle.backends.cpu.driver import HOST, data_of
 from treadle.lang.types import ValueType, resolve_value, scalar_type
 from treadle.runtime import calls, deferral, host_arrays, own_routines, queue
-from treadle.runtime.cells import Cell
 from treadle.runtime.contents import as_contents, is_single, pattern_of
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.settings import current, pinned_to
+from treadle.runtime.storage import Cell
 
 _I32 = scalar_type(ir.I32)
 _LARGEST_ROW = 16

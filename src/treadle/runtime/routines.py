@@ -8,21 +8,21 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.analysis.conflicts import Conflict
-from treadle.analysis.effects import Effects
-from treadle.analysis.fits import FitFinder, Fitting
-from treadle.analysis.loops import TopLoop
-from treadle.analysis.proof import Prover, Spread, Verdict
-from treadle.drivers.base import DeviceNumber, Driver, Executable, Known, Launch
-from treadle.drivers.host import HOST
+from treadle.backends.base import DeviceNumber, Driver, Executable, Known, Launch
+from treadle.backends.cpu.driver import HOST
+from treadle.bounded import keep
+from treadle.compiler.analysis.conflicts import Conflict
+from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.analysis.fits import FitFinder, Fitting
+from treadle.compiler.analysis.loops import TopLoop
+from treadle.compiler.analysis.proof import Prover, Spread, Verdict
+from treadle.compiler.passes.conditions import nest_conjunctions
+from treadle.compiler.passes.narrow import narrow
+from treadle.compiler.passes.nests import lift_inner_bounds
+from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.specialise import Specialised, specialise
 from treadle.errors import Declined, RaceError, SequentialWarning, Span, TierError, describe
-from treadle.passes.conditions import nest_conjunctions
-from treadle.passes.narrow import narrow
-from treadle.passes.nests import lift_inner_bounds
-from treadle.passes.simplify import simplify
-from treadle.passes.specialise import Specialised, specialise
 from treadle.runtime import reports
-from treadle.runtime.bounded import keep
 from treadle.runtime.settings import Settings
 from treadle.runtime.tiers import candidates
 from treadle.target import Limits

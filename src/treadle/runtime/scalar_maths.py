@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from treadle import frontend, ir, lang
-from treadle.drivers.base import Driver
-from treadle.drivers.host import HOST
+from treadle.backends.base import Driver
+from treadle.backends.cpu.driver import HOST
 from treadle.errors import CompileError
 from treadle.ir.primitives import fold
 from treadle.lang.types import F32_OVERFLOW, NumberType, SequenceType, ValueType, resolve_value, scalar_type

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.drivers.base import DeviceNumber, Tally
+from treadle.backends.base import DeviceNumber, Tally
 from treadle.lang.types import (
     NumberType,
     RecordType,

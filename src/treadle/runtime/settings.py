@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from treadle.drivers.base import Driver
+from treadle.backends.base import Driver
 from treadle.target import LOWERABLE, Limits
 
 if TYPE_CHECKING:

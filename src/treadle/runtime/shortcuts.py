@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.drivers.host import HOST
+from treadle.backends.cpu.driver import HOST
+from treadle.bounded import keep
 from treadle.frontend import Parameter
 from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
 from treadle.runtime import calls, queue, reports, settings
 from treadle.runtime.arguments import Composite
-from treadle.runtime.bounded import keep
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Plan, Routine
 from treadle.runtime.scalars import Scalar
@@ -60,7 +60,7 @@ class Shortcut:
             "UNFIT": (struct.error, OverflowError, TypeError),
         }
         if source.host_arrays:
-            from treadle.drivers.cpu.native import WORD, WORDS
+            from treadle.backends.cpu.native import WORD, WORDS
 
             scope |= {"WORD": WORD, "WORDS": WORDS}
         exec(compile(self.text, "<treadle shortcut>", "exec"), scope)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.drivers.base import Driver
+from treadle.backends.base import Driver
 from treadle.lang.textures import TextureType
 from treadle.lang.types import resolve_value
 from treadle.runtime import host_arrays, queue
 from treadle.runtime.arguments import Binding, bind
-from treadle.runtime.cells import Cell
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.residents import Resident
+from treadle.runtime.storage import Cell
 
 if TYPE_CHECKING:
     from treadle.lang.vectors import ivec2, vec2, vec4

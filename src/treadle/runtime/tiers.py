@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.drivers.base import ON_LOSS, Driver, Known, Tally
-from treadle.drivers.host import HOST, cpu_source
+from treadle.backends.base import ON_LOSS, Driver, Known, Tally
+from treadle.backends.cpu.driver import HOST, cpu_source
 from treadle.errors import Declined, DeviceError
 from treadle.runtime import queue
 from treadle.runtime.settings import TIERS, Settings, current, invalidate
@@ -62,10 +62,10 @@ def is_forked() -> bool:
 
 def _open(tier: str) -> Driver:
     if tier == "webgpu":
-        from treadle.drivers.webgpu.driver import WebGpuDriver, open_device
+        from treadle.backends.webgpu.driver import WebGpuDriver, open_device
 
         return WebGpuDriver(open_device())
-    from treadle.drivers.webgl2.driver import WebGl2Driver
+    from treadle.backends.webgl2.driver import WebGl2Driver
 
     return WebGl2Driver()
 
@@ -115,8 +115,8 @@ def source_for(tier: str, function: ir.Function, known: Known) -> str:
     """Where a tier has no device, this is the code for one with every feature. Raises `Declined`."""
     if tier == "cpu":
         return cpu_source(function, known)
-    from treadle.drivers.webgl2.source import webgl2_source
-    from treadle.drivers.webgpu.source import webgpu_source
+    from treadle.backends.webgl2.source import webgl2_source
+    from treadle.backends.webgpu.source import webgpu_source
 
     found = driver_for(tier, current())
     source = webgpu_source if tier == "webgpu" else webgl2_source

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from treadle.drivers.base import Driver, Lap, Launch, Tally
+from treadle.backends.base import Driver, Lap, Launch, Tally
 from treadle.runtime import queue, reports
 
 

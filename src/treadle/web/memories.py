@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.drivers.base import Bytes
-from treadle.drivers.webgpu.buffers import capacity_for
+from treadle.backends.base import Bytes
+from treadle.backends.webgpu.buffers import capacity_for
 from treadle.recording.plans import Plan
 from treadle.render.pixels import Pixels
 from treadle.runtime import host_arrays, queue
-from treadle.runtime.cells import Cell
+from treadle.runtime.storage import Cell
 
 
 class Memories:

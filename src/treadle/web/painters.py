@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from treadle.drivers.base import Launch
-from treadle.drivers.painting import Linked, Painter, Stages
-from treadle.drivers.webgpu.launch import require_uniforms
-from treadle.drivers.webgpu.portable import Memoryless, PortableDriver
-from treadle.emit.wgsl import uniform_layout
-from treadle.emit.wgsl_limits import require_browser_sizes
-from treadle.passes.drawing import stage_shader, uniforms_of
-from treadle.passes.gpu.shader import Shader
+from treadle.backends.base import Launch
+from treadle.backends.painting import Linked, Painter, Stages
+from treadle.backends.webgpu.emit.wgsl import uniform_layout
+from treadle.backends.webgpu.emit.wgsl_limits import require_browser_sizes
+from treadle.backends.webgpu.launch import require_uniforms
+from treadle.backends.webgpu.passes.shader import Shader
+from treadle.backends.webgpu.portable import Memoryless, PortableDriver
+from treadle.compiler.passes.drawing import stage_shader, uniforms_of
 from treadle.target import Limits, Target
 
 

@@ -8,26 +8,26 @@ from itertools import pairwise
 from typing import Any
 
 from treadle import ir
-from treadle.drivers.base import DeviceNumber, Launch
-from treadle.drivers.webgpu.portable import Described, PortableDriver
-from treadle.emit.wgsl_agreement import emit_strict_wgsl
-from treadle.emit.wgsl_stages import emit_fragment, emit_vertex
+from treadle.backends.base import DeviceNumber, Launch
+from treadle.backends.webgpu.emit.wgsl_agreement import emit_strict_wgsl
+from treadle.backends.webgpu.emit.wgsl_stages import emit_fragment, emit_vertex
+from treadle.backends.webgpu.passes import memory, words
+from treadle.backends.webgpu.passes.dispatches import Dispatch, Repeated, faults_of
+from treadle.backends.webgpu.passes.reporting import FaultLayout
+from treadle.backends.webgpu.passes.shader import Shader
+from treadle.backends.webgpu.portable import Described, PortableDriver
+from treadle.compiler.programs.bodies import Halt
+from treadle.compiler.programs.lowering import PEEKS_PAST
+from treadle.compiler.programs.segments import Code, Repeat
 from treadle.errors import Declined, Span, describe
-from treadle.graph.bodies import Halt
-from treadle.graph.lowering import PEEKS_PAST
 from treadle.graph.nodes import Input
-from treadle.graph.segments import Code, Repeat
-from treadle.passes.gpu import memory, words
-from treadle.passes.gpu.dispatches import Dispatch, Repeated, faults_of
-from treadle.passes.gpu.reporting import FaultLayout
-from treadle.passes.gpu.shader import Shader
 from treadle.recording.plans import Plan
 from treadle.recording.portable import refusal
 from treadle.render.drawings import Clearing, solid_drawing
 from treadle.render.pixels import levels_of
 from treadle.render.plans import GpuPlanner
 from treadle.runtime import queue
-from treadle.runtime.cells import Cell, blank_cell
+from treadle.runtime.storage import Cell, blank_cell
 from treadle.web.forms import word_of
 from treadle.web.memories import Memories
 from treadle.web.painters import Drawn, PortablePainter

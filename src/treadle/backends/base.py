@@ -1,0 +1,241 @@
+"""What the runtime asks of every tier. It holds the queue's lock whenever it calls a driver."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import ir
+from treadle.locks import uninterrupted
+from treadle.target import Limits, Target
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+"""Flat and contiguous."""
+Known = Mapping[ir.Value, ir.Value]
+"""A constant for each parameter that the sizes of a call's loops depend on, and whose value the host has."""
+
+
+class Tally:
+    """Counts that only grow. A report is the difference between two moments."""
+
+    submissions = 0
+    uploads = 0
+    readbacks = 0
+    peeks = 0
+    skipped = 0
+    """Dispatches that a peek made needless."""
+    choices = 0
+    """Of a tier. A recording during which none was made is right for every tier."""
+    is_timing = False
+    """Whether a device that is opened now should time its passes."""
+
+
+@dataclass
+class Lap:
+    """The time that one pass took."""
+
+    label: int | None
+    """Of its loop, in a program."""
+    clock: str
+    seconds: float | None = None
+    """None until the device has reported."""
+
+
+class Storage:
+    """An array's memory on one tier."""
+
+    nbytes: int
+    handle: Any
+    """What a launch takes for it."""
+
+
+class PendingFault:
+    """The outcome of a call that is still queued. `code` is None until the device has reported."""
+
+    __slots__ = ("code", "driver", "error")
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.code: int | None = None
+        self.error: Exception | None = None
+        """What kept the driver from running the call. It is set before `code`."""
+
+
+class DeviceNumber:
+    """A number in a device's memory. Its place is free again once nothing refers to it."""
+
+    __slots__ = ("_free", "address", "driver", "type")
+
+    def __init__(self, driver: Driver, address: int, type: ir.ScalarType, free: list[int]) -> None:
+        self.driver = driver
+        self.address = address
+        self.type = type
+        self._free = free
+
+    def __del__(self) -> None:
+        self._free.append(self.address)
+
+
+class Launch(NamedTuple):
+    """A function that is ready to run on arrays of particular sizes."""
+
+    run: Callable[..., tuple[Any, ...]]
+    """Takes a handle for each buffer, then a number for each parameter (an address, for one on the device).
+
+    It gives a fault for each call (0, a site's code, which may be an `ir.Fault`, or a `PendingFault`), then
+    each result (a number or a `DeviceNumber`).
+    """
+    dispatches: int = 0
+    workgroup: int | None = None
+    indirect: bool = False
+    loops: Mapping[int, tuple[int, bool]] | None = None
+    """The workgroup size of each labelled loop, and whether it is launched indirectly."""
+    groups: Sequence[Any] = ()
+    """Of a program: what a report lists for it."""
+    labels: Sequence[int] = ()
+    """Of those groups."""
+
+
+class Executable(ABC):
+    @abstractmethod
+    def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
+        """`sizes` are the buffers' in bytes. Raises `Declined`."""
+
+
+class Download(ABC):
+    """Bytes on their way to the host, as they were when it began."""
+
+    @abstractmethod
+    def ready(self) -> bool: ...
+
+    @abstractmethod
+    def finish(self, out: Bytes) -> None:
+        """Waits, and may be called once."""
+
+
+class Finished(Download):
+    def __init__(self, data: Bytes) -> None:
+        self._data = data
+
+    def ready(self) -> bool:
+        return True
+
+    def finish(self, out: Bytes) -> None:
+        out[:] = self._data
+
+
+ON_LOSS: list[Callable[[], None]] = []
+"""Called whenever a driver has been lost, so that each part of the runtime lets go of it."""
+
+
+class Driver(ABC):
+    """Everything takes effect in the order of the calls, though perhaps later."""
+
+    name: str
+    description: str
+    is_software = False
+    """Whether it imitates a GPU on the CPU, so that the CPU tier is faster."""
+    fuses = False
+    """Whether it compiles several calls as one function."""
+    laps: list[Lap] | None = None
+    """If its device times passes, where it notes each one that it queues."""
+    _loss: str | None = None
+
+    @property
+    def loss(self) -> str | None:
+        """Why its device and everything on it are gone for good, if they are."""
+        return self._loss
+
+    @uninterrupted
+    def lose(self, reason: str) -> None:
+        if not self._loss:
+            self._loss = reason
+            for react in ON_LOSS:
+                react()
+
+    def abandon(self, reason: str) -> None:
+        """As `lose`, where even freeing something on the device might block."""
+        self.lose(reason)
+
+    @abstractmethod
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
+        """Raises `Declined`. Only a driver that makes `DeviceNumber`s is given any parameter `on_device`."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+        """With unspecified contents. Raises `MemoryError`."""
+
+    @abstractmethod
+    def release(self, storage: Storage) -> None:
+        """Calls that are already queued may still use it."""
+
+    @abstractmethod
+    def upload(self, storage: Storage, data: Bytes) -> None:
+        """The caller may change `data` as soon as this returns."""
+
+    @abstractmethod
+    def download(self, storage: Storage, out: Bytes) -> None: ...
+
+    @abstractmethod
+    def copy(self, source: Storage, target: Storage) -> None: ...
+
+    @abstractmethod
+    def fill(self, storage: Storage, pattern: bytes) -> None:
+        """Repeats the pattern, whose length divides the storage's."""
+
+    def entry_target(self, limits: Limits) -> Target | None:
+        """What an entry is told about the device, or None if the tier runs no entries."""
+        return None
+
+    @property
+    def is_gathering(self) -> bool:
+        return False
+
+    def storage_bindings(self, limits: Limits) -> int | None:
+        """How many arrays one dispatch may use, if there is a limit."""
+        return None
+
+    def begin_download(self, storage: Storage) -> Download:
+        data = np.empty(storage.nbytes, np.uint8)
+        self.download(storage, data)
+        return Finished(data)
+
+    def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:
+        raise TypeError(f"the {self.name} tier keeps no numbers on its device")
+
+    def trim(self) -> None:  # noqa: B027 - a tier may keep nothing
+        """Gives back the free memory that it keeps for reuse."""
+
+    def submit(self) -> None:  # noqa: B027 - a tier that runs each call at once has nothing to do
+        """Starts whatever is queued."""
+
+    def poll(self) -> None:  # noqa: B027 - likewise
+        """Takes note, without waiting, of what has finished."""
+
+    def wait(self) -> None:  # noqa: B027 - likewise
+        """Until whatever is queued has run, and every `PendingFault` has its code."""
+
+
+@contextlib.contextmanager
+def quiet_probing() -> Iterator[None]:
+    """Graphics libraries print complaints about displays that a headless machine lacks and does not need."""
+    try:
+        sys.stderr.flush()
+        saved = os.dup(2)
+    except (AttributeError, OSError, ValueError):
+        yield
+        return
+    try:
+        with open(os.devnull, "wb") as sink:
+            os.dup2(sink.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

@@ -1,0 +1,136 @@
+"""The CPU tier as a driver. Its memory is also where a Resident waits before its first use."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from treadle import ir
+from treadle.backends.base import Bytes, Driver, Executable, Known, Launch, Storage
+from treadle.backends.cpu.copying import copy_bytes
+from treadle.compiler.passes.entries import as_parallel_loops
+from treadle.compiler.passes.legalise import legalise
+from treadle.compiler.passes.numbering import number_iterations
+from treadle.target import Limits, Target
+
+_TARGET = Target(
+    f64=True, i64=True, ieee=True, fused_fma=frozenset(["f32", "f64"]), bit_counts=frozenset([4, 8])
+)
+_ALIGNMENT = 64
+"""A vector access that straddles two cache lines costs two."""
+_RECYCLED_SIZES = range(1 << 17, 17 << 20)
+"""Such a block goes back to the system when it is freed, and its page faults cost more than most loops."""
+_spare_blocks: deque[Bytes] = deque(maxlen=12)
+"""The garbage collector appends to it, at any time and from any thread."""
+
+
+def _block(nbytes: int) -> Bytes:
+    if nbytes not in _RECYCLED_SIZES:
+        return np.empty(nbytes, np.uint8)
+    for _ in range(len(_spare_blocks)):
+        block = _spare_blocks.pop()
+        if len(block) == nbytes:
+            break
+        _spare_blocks.appendleft(block)
+    else:
+        block = np.empty(nbytes, np.uint8)
+    # A view keeps the nearest array alive that is not itself a view of an array, so this outlives them all.
+    lease = np.frombuffer(block.data, np.uint8)
+    weakref.finalize(lease, _spare_blocks.append, block).atexit = False
+    return lease
+
+
+class HostStorage(Storage):
+    def __init__(self, nbytes: int) -> None:
+        memory = _block(nbytes + _ALIGNMENT)
+        start = memory.ctypes.data
+        self.data: Bytes = memory[-start % _ALIGNMENT :][:nbytes]
+        self.nbytes = nbytes
+        self.handle = start + -start % _ALIGNMENT
+
+
+def data_of(storage: Storage) -> Bytes:
+    assert isinstance(storage, HostStorage)
+    return storage.data
+
+
+def _lowered(function: ir.Function) -> ir.Function:
+    numbered = replace(function, body=number_iterations(function.body))
+    return legalise(as_parallel_loops(numbered), _TARGET)
+
+
+def cpu_source(function: ir.Function, known: Known) -> str:
+    from treadle.backends.cpu import native
+    from treadle.backends.cpu.emit.durations import Durations
+
+    lowered = _lowered(function)
+    return native.source_of(lowered, Durations(lowered).unpolled(known))
+
+
+class _Native(Executable):
+    """It is compiled again only for a call in which an inner loop is long enough to look for Ctrl-C."""
+
+    def __init__(self, function: ir.Function) -> None:
+        from treadle.backends.cpu.emit.durations import Durations
+
+        self._function = _lowered(function)
+        self._durations = Durations(self._function)
+        self._launches: dict[frozenset[ir.Statement], Launch] = {}
+
+    def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
+        from treadle.backends.cpu import native
+
+        unpolled = self._durations.unpolled(known)
+        if unpolled not in self._launches:
+            self._launches[unpolled] = Launch(native.compile_function(self._function, unpolled).run)
+        return self._launches[unpolled]
+
+
+class HostDriver(Driver):
+    """It runs each call at once, which keeps the queue's order with no queue."""
+
+    name = "cpu"
+    fuses = True
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        from treadle.backends.cpu import native
+
+        return native.describe()
+
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
+        return _Native(function)
+
+    def entry_target(self, limits: Limits) -> Target:
+        return _TARGET.lowered(limits)
+
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+        return HostStorage(nbytes)
+
+    def release(self, storage: Storage) -> None:
+        """NumPy frees the memory with the last reference."""
+
+    def trim(self) -> None:
+        _spare_blocks.clear()
+
+    def upload(self, storage: Storage, data: Bytes) -> None:
+        copy_bytes(data_of(storage), data)
+
+    def download(self, storage: Storage, out: Bytes) -> None:
+        copy_bytes(out, data_of(storage))
+
+    def copy(self, source: Storage, target: Storage) -> None:
+        copy_bytes(data_of(target), data_of(source))
+
+    def fill(self, storage: Storage, pattern: bytes) -> None:
+        word = np.dtype(f"u{next(size for size in (8, 4, 1) if len(pattern) % size == 0)}")
+        data_of(storage).view(word).reshape(-1, len(pattern) // word.itemsize)[:] = np.frombuffer(
+            pattern, word
+        )
+
+
+HOST = HostDriver()

@@ -1,0 +1,78 @@
+"""Records a failed check: its site, its iteration and the numbers of its message.
+
+A chunk of a parallel loop keeps its earliest failure on its own stack, and hands that over as it ends. So no
+loop holds a call or an atomic for it, and a chunk that does not fail pays one store and one load.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle import ir
+from treadle.backends.cpu.emit.code import Term, constant
+from treadle.backends.cpu.emit.module import FAULT_DATA, FAULT_KEY, FAULT_LOCK
+from treadle.backends.cpu.emit.scope import Scope
+
+
+class Failures:
+    """Accesses to a record are volatile, which keeps LLVM from holding it in the loop's registers."""
+
+    def __init__(self, code: Scope, *, is_chunk: bool) -> None:
+        self._code = code
+        self._is_chunk = is_chunk
+        self._own: dict[int, str] = {}
+
+    def _record(self, call: int) -> str:
+        code = self._code
+        if not self._is_chunk:
+            return code.in_frame(code.module.faults[call])
+        if call not in self._own:
+            with code.prologue():
+                self._own[call] = code.name(f"alloca [{code.module.fault_bytes} x i8], align 8")
+                self._write(self._own[call], FAULT_KEY, constant(ir.U64, 0))
+        return self._own[call]
+
+    def _write(self, record: str, offset: int, value: Term) -> None:
+        self._code.do(f"store volatile {value}, ptr {self._code.advance(record, offset)}, align 4")
+
+    def _key(self, record: str) -> Term:
+        code = self._code
+        return code.term(f"load volatile i64, ptr {code.advance(record, FAULT_KEY)}, align 8", ir.U64)
+
+    def note(
+        self, call: int, site: ir.Site, values: Sequence[Term], iteration: Term, failing: Term | None
+    ) -> None:
+        """`failing` has the lanes that failed, of which the first is the earliest. None stands for all."""
+        code, record = self._code, self._record(call)
+        lane: Term | int = 0
+        if failing and failing.lanes > 1:
+            bits = code.name(f"bitcast {failing} to i{failing.lanes}")
+            wide = code.term(f"zext i{failing.lanes} {bits} to i64", ir.U64)
+            lane = code.term(code.intrinsic("cttz.i64", "i64", wide, constant(ir.BOOL, False)), ir.U64)
+        number = code.op("cast", code.lane(iteration, lane), type=ir.U64)
+        key = code.op("sub", ir.U64.highest - (site.rank << 32), number)
+        with code.when(code.op("lt", self._key(record), key)):
+            self._write(record, FAULT_KEY, key)
+            self._write(record, 0, constant(ir.U32, site.code))
+            offset = FAULT_DATA
+            for value in (code.lane(each, lane) for each in values):
+                whole = code.op("cast", value, type=ir.U32) if value.type is ir.BOOL else value
+                self._write(record, offset, whole)
+                offset += whole.type.size
+
+    def hand_over(self) -> None:
+        """For the end of a chunk. Whoever holds the lock waits for nothing, so spinning for it is safe."""
+        code = self._code
+        for call, own in self._own.items():
+            key = self._key(own)
+            with code.when(code.op("ne", key, 0), rarely=True):
+                shared = code.in_frame(code.module.faults[call])
+                lock = code.advance(shared, FAULT_LOCK)
+                with code.repeat() as locked:
+                    held = code.term(f"atomicrmw xchg ptr {lock}, i32 1 acquire", ir.U32)
+                    code.jump_unless(code.op("ne", held, 0), locked)
+                with code.when(code.op("lt", self._key(shared), key)):
+                    for offset in (0, *range(FAULT_KEY, code.module.fault_bytes, 4)):
+                        word = code.term(f"load volatile i32, ptr {code.advance(own, offset)}", ir.U32)
+                        self._write(shared, offset, word)
+                code.do(f"store atomic i32 0, ptr {lock} release, align 4")

@@ -1,0 +1,76 @@
+"""A whole function as an LLVM module, whose entry point takes the frame."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.backends.cpu.emit.atomics import Atomics
+from treadle.backends.cpu.emit.code import constant
+from treadle.backends.cpu.emit.divergence import Divergence
+from treadle.backends.cpu.emit.failures import Failures
+from treadle.backends.cpu.emit.launch import launch
+from treadle.backends.cpu.emit.module import FAULT_DATA, FAULT_KEY, Machine, Module
+from treadle.backends.cpu.emit.polls import Polls
+from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.emit.statements import Statements
+
+ENTRY = "treadle_run"
+
+_FORMATS = {
+    ir.BOOL: "?7x",
+    ir.I32: "i4x",
+    ir.U32: "I4x",
+    ir.I64: "q",
+    ir.U64: "Q",
+    ir.F32: "f4x",
+    ir.F64: "d",
+}
+
+
+class Emitted(NamedTuple):
+    text: str
+    frame_bytes: int
+    scratch_bytes: int
+    """For each thread."""
+    inputs: str
+    """The `struct` format of the addresses and parameters, which follow the frame's fixed slots."""
+    outputs: str
+    """The `struct` format of the faults and results, which follow the inputs."""
+    parallel: bool
+    polls: bool
+    fault_data: list[slice]
+    """Where in the frame each call leaves the numbers of its message, if it fails."""
+
+
+def emit(function: ir.Function, machine: Machine, unpolled: frozenset[ir.Statement] = frozenset()) -> Emitted:
+    """Every loop but the `unpolled` ones looks for Ctrl-C."""
+    module = Module(function, machine, unpolled)
+    code = Scope(module)
+    with code.prologue():
+        code.do("%worker = add i32 0, 0")
+    for fault in module.faults:
+        code.store(code.in_frame(fault), constant(ir.U32, 0))
+        code.store(code.in_frame(fault + FAULT_KEY), constant(ir.U64, 0))
+
+    def store_results() -> None:
+        code.place(None)
+        for offset, result in zip(module.results, function.results, strict=True):
+            code.store(code.in_frame(offset), code.value(result))
+
+    atomics, polls = Atomics(code, alone=constant(ir.BOOL, True)), Polls(code)
+    statements = Statements(code, Divergence(), atomics, Failures(code, is_chunk=False), polls, launch)
+    statements.run(function.body, None, 0, then=store_results)
+    polls.finish()
+    params = "".join("d" if param.type.is_float else _FORMATS[param.type] for param in function.params)
+    results = "".join(_FORMATS[result.type] for result in function.results)
+    return Emitted(
+        text=module.text(code.define(f"void @{ENTRY}(ptr %frame)")),
+        frame_bytes=module.frame_bytes,
+        scratch_bytes=module.scratch_bytes,
+        inputs="=" + "Q" * len(function.buffers) + params,
+        outputs="=" + f"I{module.fault_bytes - 4}x" * function.calls + results,
+        parallel=bool(module.tasks),
+        polls=module.polls,
+        fault_data=[slice(fault + FAULT_DATA, fault + module.fault_bytes) for fault in module.faults],
+    )

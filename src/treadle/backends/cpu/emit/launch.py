@@ -1,0 +1,101 @@
+"""Starting a parallel loop: how many lanes it gets, how it is cut into chunks, and who runs them."""
+
+from __future__ import annotations
+
+from treadle import ir
+from treadle.backends.cpu.emit.code import Term, constant
+from treadle.backends.cpu.emit.cost import Cost
+from treadle.backends.cpu.emit.divergence import private_buffers
+from treadle.backends.cpu.emit.durations import SHORT
+from treadle.backends.cpu.emit.module import LAUNCH, POOL, SLOT, THREADS, Module
+from treadle.backends.cpu.emit.polls import Polls
+from treadle.backends.cpu.emit.reductions import MAX_CHUNKS, Roots
+from treadle.backends.cpu.emit.scope import STACK_BYTES, Scope, local_bytes
+from treadle.backends.cpu.emit.task import Division, Task, body_size
+
+_CHUNK_COST = 8192.0
+"""The least work that is worth handing to another thread: a few microseconds."""
+_CHUNKS_PER_THREAD = 32
+_SCATTER_CHUNKS_PER_THREAD = 4
+"""Fewer, since each chunk of a scatter clears and merges a private copy."""
+_SHORT_ROW = 4
+_SHORT_BODY = 160
+
+
+def launch(code: Scope, polls: Polls, loop: ir.Parallel, call: int) -> None:
+    module = code.module
+    division = Division(module.reserve(SLOT), module.reserve(SLOT))
+    roots = [Roots(module, reduction) for reduction in loop.reductions]
+    lanes = _lanes(module, loop)
+    scratch_before = module.scratch_bytes
+    task = Task(module, loop, call, lanes, division, roots)
+    if lanes > 1 and task.cost.typical() > Cost(module, loop.body).typical():
+        module.scratch_bytes = scratch_before
+        task = Task(module, loop, call, 1, division, roots)
+    name = f"@task{len(module.tasks)}"
+    module.tasks.append(task.define(name))
+
+    for captured, offset in task.code.captures.items():
+        if isinstance(captured, ir.Buffer):
+            code.do(f"store ptr {code.base(captured)}, ptr {code.in_frame(offset)}")
+        else:
+            code.store(code.in_frame(offset), code.value(captured))
+    total = constant(ir.I32, 1)
+    for extent in code.values(loop.extents):
+        total = code.op("mul", total, extent)
+    code.store(code.in_frame(division.iterations), total)
+    (each,) = code.evaluate([task.cost.expected() * (1 / _CHUNK_COST)], {})
+    worthwhile = code.op("mul", code.op("cast", total, type=ir.F32), each)
+    size, chunks = _divide(code, task, total, worthwhile)
+    code.store(code.in_frame(division.chunk_size), size)
+
+    end = code.label()
+    with code.when(code.op("lt", 1, chunks)):
+        pool = code.frame_pointer(POOL)
+        code.do(f"call void {code.frame_pointer(LAUNCH)}(ptr {pool}, ptr {name}, ptr %frame, {chunks})")
+        code.jump(end)
+    code.do(f"call void {name}(ptr %frame, i32 0, i32 0)")
+    # The pool polls before each chunk. A function of many loops that run without it must do so too.
+    with code.when(code.op("lt", SHORT / _CHUNK_COST, worthwhile), rarely=True):
+        polls.poll()
+    code.start(end)
+    polls.leave_if_stopped()
+    for root in roots:
+        root.finish(code, chunks)
+
+
+def _lanes(module: Module, loop: ir.Parallel) -> int:
+    """How many iterations share a vector, if vectors turn out to pay."""
+    lanes = module.machine.lanes
+    private = sum(map(local_bytes, private_buffers(loop)))
+    row = ir.number_of(loop.extents[-1])
+    short_row = row is not None and row < _SHORT_ROW
+    statements = list(ir.walk(loop.body))
+    local_atomics = any(isinstance(s, ir.Atomic) and s.buffer.space != "storage" for s in statements)
+    if loop.is_coarse or short_row or local_atomics or private * lanes > STACK_BYTES:
+        return 1
+    # An inner loop waits on its own last trip, so twice the lanes cost little more while they fit registers.
+    has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in statements)
+    carried = len({s.var for s in statements if isinstance(s, ir.Set)}) + private // 4
+    fits = carried <= (12 if module.machine.avx512 else 5) and body_size(module, loop) <= _SHORT_BODY
+    return 2 * lanes if lanes > 1 and has_loop and fits else lanes
+
+
+def _divide(code: Scope, task: Task, total: Term, worthwhile: Term) -> tuple[Term, Term]:
+    """The size of a chunk and their number, which is at least 1. Several have a power of two as size.
+
+    `worthwhile` is the number of chunks that the loop has work for.
+    """
+    threads = code.frame_number(THREADS, ir.I32)
+    per_thread = _SCATTER_CHUNKS_PER_THREAD if task.scatters else _CHUNKS_PER_THREAD
+    most = code.op("min", code.op("mul", threads, per_thread), MAX_CHUNKS)
+    size, chunks = code.cell_of(total), code.cell_of(constant(ir.I32, 1))
+    several = code.op("and", code.op("lt", 1, threads), code.op("lt", task.code.lanes, total))
+    with code.when(code.op("and", several, code.op("le", 2.0, worthwhile))):
+        wanted = code.op("min", code.op("cast", worthwhile, type=ir.I32), most)
+        last = code.op("sub", total, 1)
+        least = code.op("or", code.op("quot", last, wanted), task.code.lanes - 1)
+        shift = code.op("sub", 32, code.op("clz", least))
+        code.set(size, code.op("lsh", 1, shift))
+        code.set(chunks, code.op("add", code.op("rsh", last, shift), 1))
+    return code.get(size), code.get(chunks)

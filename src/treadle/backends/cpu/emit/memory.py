@@ -1,0 +1,245 @@
+"""Loads and stores, in the cheapest form that their addresses across the lanes allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.backends.cpu.emit.code import Term, constant, mangle, spell, stored, vector, zeros
+from treadle.backends.cpu.emit.module import CACHE_LINE
+from treadle.backends.cpu.emit.scope import Scope
+
+_WIDEST_SPACING = 4
+"""Lanes up to this many scalars apart are moved in one wide access and shuffled."""
+_PREFETCH_BYTES = 2048
+
+
+def flat_index(code: Scope, access: ir.Access) -> Term:
+    """The number of the element, which fits an i32 because no buffer has more."""
+    index, *inner = code.values(access.indices) or [constant(ir.I32, 0)]
+    for extent, position in zip(access.buffer.shape[1:], inner, strict=True):
+        width = code.value(extent)
+        if code.lanes == 1:
+            # Saying that it cannot wrap lets LLVM step through memory in inner loops.
+            row = code.name(f"mul nuw nsw {index}, {width.text}")
+            index = code.term(f"add nuw nsw {position}, {row}", ir.I32)
+        else:
+            index = code.op("add", code.op("mul", index, width), position)
+    return index
+
+
+def address(code: Scope, buffer: ir.Buffer, index: Term, offset: Term) -> str:
+    return code.advance(code.advance(code.base(buffer), index, buffer.itemsize), offset)
+
+
+class Step(NamedTuple):
+    """Where a vector is in its row. The next run of lanes is likely to follow this one in memory."""
+
+    done: Term
+    prefetches: bool
+
+
+class Transfer:
+    """One load or store. At least one lane of its mask is on, so an address that all share is valid.
+
+    A private buffer interleaves the lanes: the scalar at byte `b` becomes a vector at byte `b * lanes`.
+    """
+
+    def __init__(self, code: Scope, access: ir.Access, mask: Term | None, step: Step | None) -> None:
+        self.code = code
+        self.mask = mask
+        self.step = None if mask else step
+        self.buffer = access.buffer
+        self.storage = access.storage
+        self.type = stored(access.storage)
+        self.index = flat_index(code, access)
+        self.offset = code.value(access.offset)
+        self.suffix = code.module.aliasing(access.buffer)
+        self.interleaved = code.lanes > 1 and code.is_private(access.buffer)
+        self.uniform = self.index.lanes == self.offset.lanes == 1
+        self.spacing = self._spacing()
+
+    @property
+    def scattered(self) -> bool:
+        """Whether each lane needs an access of its own."""
+        return not self.uniform and not self.spacing
+
+    def _spacing(self) -> int:
+        """How many scalars apart the lanes are likely to be, or 0 if not few."""
+        if self.interleaved or self.offset.lanes > 1 or self.index.stride is None:
+            return 0
+        spacing, uneven = divmod(self.index.stride * self.buffer.itemsize, self.type.size)
+        return spacing if 0 < spacing <= _WIDEST_SPACING and not uneven else 0
+
+    def load(self) -> Term:
+        code = self.code
+        if self.uniform:
+            lanes = code.lanes if self.interleaved else 1
+            raw = code.load(self._shared_address(), self.type, lanes, self.suffix)
+        else:
+            result = code.cell(self.type, code.lanes)
+            self._choose(
+                lambda first: code.set(result, self._load_run(first)),
+                lambda: code.set(result, self._gather()),
+            )
+            raw = code.get(result)
+        if self.buffer.space != "storage":
+            # It may never have been stored, and an undefined index would pass its check and stray.
+            raw = code.term(f"freeze {raw}", raw.type, raw.lanes)
+        if self.storage is ir.BOOL:
+            return code.truth(raw)
+        return code.convert("zext", raw, ir.I32) if self.storage is ir.U8 else raw
+
+    def store(self, value: Term, blend: bool) -> None:
+        code = self.code
+        raw = code.convert("trunc", value, ir.U8) if self.storage is ir.U8 else code.storable(value)
+        if self.uniform and self.interleaved:
+            pointer = self._shared_address()
+            if blend and self.mask:
+                raw = code.op("select", self.mask, raw, code.load(pointer, self.type, code.lanes))
+            code.store(pointer, code.spread(raw, code.lanes))
+        elif self.uniform and raw.lanes == 1:
+            code.store(self._shared_address(), raw, self.suffix)
+        else:
+            wide = code.spread(raw, code.lanes)
+            self._choose(lambda first: self._store_run(first, wide), lambda: self._scatter(wide))
+
+    def _shared_address(self) -> str:
+        code = self.code
+        scale = code.lanes if self.interleaved else 1
+        element = code.advance(code.base(self.buffer), self.index, self.buffer.itemsize * scale)
+        return code.advance(element, self.offset, scale)
+
+    def _choose(self, run: Callable[[Term], None], apart: Callable[[], None]) -> None:
+        """Emits the access for evenly spaced lanes, for any lanes, or both behind a test."""
+        code, index = self.code, self.index
+        if not self.spacing or index.stride is None:
+            apart()
+        elif index.first:
+            run(index.first)
+        else:
+            first = code.lane(index, 0)
+            strays = code.op("ne", index, code.consecutive(first, code.lanes, index.stride))
+            end = code.label()
+            with code.when(code.any(code.both(self.mask, strays)), rarely=True):
+                apart()
+                code.jump(end)
+            run(first)
+            code.start(end)
+
+    def _run_address(self, first: Term, offset: Term) -> str:
+        """An i32 index could wrap for all that LLVM knows, so it would widen each one anew in every step.
+
+        The index less the row's progress is mostly the same along the row, and cannot wrap, since neither
+        is negative. LLVM then steps through memory with one register.
+        """
+        code = self.code
+        if self.step is None or self.index.stride != 1:
+            return address(code, self.buffer, first, offset)
+        origin = address(code, self.buffer, code.op("sub", first, self.step.done), offset)
+        return code.advance(origin, self.step.done, self.buffer.itemsize)
+
+    def _load_run(self, first: Term) -> Term:
+        code, spacing, width = self.code, self.spacing, self._piece_lanes()
+        # Whole elements are safe to read, and LLVM then shares the loads among their fields.
+        whole = self.mask is None and self.index.stride == 1 and self.offset.number is not None
+        field = int(self.offset.number or 0) // self.type.size if whole else 0
+        start = self._run_address(first, constant(ir.I32, 0) if whole else self.offset)
+        if self.step and self.step.prefetches:
+            self._prefetch(start)
+        pieces = []
+        for slot in range(0, code.lanes * spacing, width):
+            pointer = code.advance(start, slot, self.type.size)
+            if whole:
+                pieces.append(code.load(pointer, self.type, width, self.suffix))
+            else:
+                name = f"load.{mangle(self.type, width)}.p0"
+                pieces.append(self._masked_read(name, f"ptr {pointer}", self._piece_mask(slot, width)))
+        groups = (pieces[at : at + spacing] for at in range(0, len(pieces), spacing))
+        return code.join([self._thin(group, field) for group in groups])
+
+    def _prefetch(self, start: str) -> None:
+        """Keeps memory busy across page boundaries, and while a reduction folds. It cannot fault."""
+        code = self.code
+        for line in range(0, code.lanes * self.spacing * self.type.size, CACHE_LINE):
+            ahead = code.advance(start, line + _PREFETCH_BYTES)
+            code.do(code.intrinsic("prefetch.p0", "void", f"ptr {ahead}", "i32 0", "i32 3", "i32 1"))
+
+    def _thin(self, pieces: list[Term], field: int) -> Term:
+        """One scalar in every few, from as many vectors."""
+        result, *rest = pieces
+        width = result.lanes
+        slots = range(field, width * len(pieces), len(pieces))
+        picks = [slot % width for slot in slots]
+        for number, piece in enumerate(rest, 1):
+            for lane, slot in enumerate(slots):
+                if slot // width == number:
+                    picks[lane] = width + slot % width
+            result = self.code.shuffle(result, piece, picks)
+            picks = list(range(width))
+        return result
+
+    def _store_run(self, first: Term, value: Term) -> None:
+        code, spacing, width = self.code, self.spacing, self._piece_lanes()
+        start = self._run_address(first, self.offset)
+        if spacing == 1 and self.mask is None:
+            code.store(start, value, self.suffix)
+            return
+        for slot in range(0, code.lanes * spacing, width):
+            piece = code.shuffle(value, value, (at // spacing for at in range(slot, slot + width)))
+            pointer = f"ptr {code.advance(start, slot, self.type.size)}"
+            self._masked_write(
+                f"store.{mangle(self.type, width)}.p0", piece, pointer, self._piece_mask(slot, width)
+            )
+
+    def _piece_lanes(self) -> int:
+        """Spaced runs move a register at a time, since LLVM takes wider shuffles apart lane by lane."""
+        register = max(2, 4 * self.code.module.machine.lanes // self.type.size)
+        return self.code.lanes if self.spacing == 1 else min(self.code.lanes, register)
+
+    def _piece_mask(self, slot: int, width: int) -> Term:
+        """Part of the mask, with a gap for each scalar that lies between two lanes."""
+        lanes, spacing = self.code.lanes, self.spacing
+        picks = (lanes if at % spacing else at // spacing for at in range(slot, slot + width))
+        return self.code.shuffle(self._lane_mask(), zeros(ir.BOOL, lanes), picks)
+
+    def _lane_mask(self) -> Term:
+        return self.mask or vector(ir.BOOL, [True] * self.code.lanes)
+
+    def _pointers(self) -> str:
+        code, lanes = self.code, self.code.lanes
+        scale = lanes if self.interleaved else 1
+        steps = [(self.offset, scale), (self.index, self.buffer.itemsize * scale)]
+        if self.interleaved:
+            steps.append((vector(ir.I32, range(lanes)), self.type.size))
+        elif self.uniform:
+            steps.append((zeros(ir.I32, lanes), 1))
+        pointers = f"ptr {code.base(self.buffer)}"
+        for count, size in sorted(steps, key=lambda step: step[0].lanes):
+            moved = code.name(f"getelementptr [{size} x i8], {pointers}, {count}")
+            pointers = f"ptr {moved}" if count.lanes == 1 else f"<{lanes} x ptr> {moved}"
+        return pointers
+
+    def _gather(self) -> Term:
+        lanes = self.code.lanes
+        name = f"gather.{mangle(self.type, lanes)}.v{lanes}p0"
+        return self._masked_read(name, self._pointers(), self._lane_mask())
+
+    def _scatter(self, value: Term) -> None:
+        name = f"scatter.{mangle(self.type, value.lanes)}.v{value.lanes}p0"
+        self._masked_write(name, value, self._pointers(), self._lane_mask())
+
+    def _masked_read(self, name: str, where: str, mask: Term) -> Term:
+        type, lanes = self.type, mask.lanes
+        arguments = (where, constant(ir.I32, type.size), mask, zeros(type, lanes))
+        call = self.code.intrinsic(f"masked.{name}", spell(type, lanes), *arguments)
+        # LLVM 22 folds a later `select` into a masked load, and so moves the load past any store between them
+        # (llvm-project bug 215453). It does not look through a `freeze`, which costs no instruction.
+        return self.code.term(f"freeze {self.code.term(call + self.suffix, type, lanes)}", type, lanes)
+
+    def _masked_write(self, name: str, value: Term, where: str, mask: Term) -> None:
+        alignment = constant(ir.I32, self.type.size)
+        self.code.do(
+            self.code.intrinsic(f"masked.{name}", "void", value, where, alignment, mask) + self.suffix
+        )

@@ -1,0 +1,276 @@
+"""Statements, for one iteration or for a vector of them under a mask.
+
+Code runs only while at least one lane is on. A lane that leaves a loop or an attempt ahead of the
+others is noted in that exit's cell, and stays off until the others arrive there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.backends.cpu.emit.atomics import Atomics
+from treadle.backends.cpu.emit.code import Cell, Term, constant, zeros
+from treadle.backends.cpu.emit.divergence import Divergence
+from treadle.backends.cpu.emit.failures import Failures
+from treadle.backends.cpu.emit.memory import Step, Transfer
+from treadle.backends.cpu.emit.polls import Polls
+from treadle.backends.cpu.emit.scope import Scope
+from treadle.compiler.passes.numbering import iteration_of
+from treadle.ir.verify import MalformedError
+
+
+class _Exit(NamedTuple):
+    label: str
+    departed: Cell | None
+    """The lanes that have taken it, or None if all lanes take it together."""
+
+
+class Statements:
+    def __init__(
+        self,
+        code: Scope,
+        divergence: Divergence,
+        atomics: Atomics,
+        failures: Failures,
+        polls: Polls,
+        launch: Callable[[Scope, Polls, ir.Parallel, int], None] | None = None,
+    ) -> None:
+        self.scattered: set[ir.Statement] = set()
+        """The accesses that became gathers or scatters."""
+        self.step: Step | None = None
+        self._code = code
+        self._divergence = divergence
+        self._atomics = atomics
+        self._failures = failures
+        self._polls = polls
+        self._launch = launch
+        self._cells: dict[ir.Var, Cell] = {}
+        self._strides: dict[ir.Var, int | None] = {}
+        self._mask: Term | None = None
+        self._exits: dict[type[ir.Statement], _Exit] = {}
+        self._taken: list[Cell] = []
+        """The exits that some lanes may have taken during the statement being emitted."""
+        self._call = 0
+        self._attempts: list[ir.Attempt] = []
+        self._loops = 0
+
+    def run(
+        self, body: ir.Block, mask: Term | None, call: int, then: Callable[[], None] | None = None
+    ) -> None:
+        """Emits a body as an attempt of the given call. `then` emits what follows it unless it fails."""
+        code = self._code
+        outer = self._exits, self._call, self._mask
+        failure = self._exit(self._has_divergent_check(body))
+        self._exits, self._call = {ir.Check: failure}, call
+        self._block(body, mask)
+        if then:
+            then()
+        code.start(failure.label)
+        self._exits, self._call, self._mask = outer
+        self._taken = [cell for cell in self._taken if cell != failure.departed]
+
+    def variable(self, var: ir.Var) -> Cell:
+        if var not in self._cells:
+            lanes = self._code.lanes if var in self._divergence.varying else 1
+            self._cells[var] = self._code.cell(var.type, lanes)
+        return self._cells[var]
+
+    def _has_divergent_check(self, block: ir.Block) -> bool:
+        divergent = self._divergence.divergent
+        return bool(divergent) and any(isinstance(s, ir.Check) and s in divergent for s in ir.walk(block))
+
+    def _exit(self, divergent: bool) -> _Exit:
+        code = self._code
+        return _Exit(code.label(), code.cell_of(zeros(ir.BOOL, code.lanes)) if divergent else None)
+
+    def _without(self, mask: Term | None, departed: Cell) -> Term:
+        return self._code.both(mask, self._code.op("not", self._code.get(departed)))
+
+    def _depart(self, departed: Cell, lanes: Term | None) -> None:
+        code = self._code
+        code.set(departed, code.op("or", code.get(departed), lanes or True))
+
+    def _block(self, block: ir.Block, mask: Term | None) -> None:
+        code = self._code
+        outer_mask, taken = self._mask, self._taken
+        self._mask = mask
+        end = code.label()
+        for statement in block:
+            self._taken = []
+            code.place(statement)
+            if isinstance(statement, ir.Check):
+                taken += self._check(statement, end)
+                continue
+            self._statement(statement)
+            taken += self._taken
+            if self._taken and statement is not block[-1]:
+                for departed in dict.fromkeys(self._taken):
+                    remaining = self._mask = self._without(self._mask, departed)
+                code.jump_unless(code.any(remaining), end)
+        code.start(end)
+        self._mask, self._taken = outer_mask, taken
+
+    def _statement(self, statement: ir.Statement) -> None:
+        code = self._code
+        match statement:
+            case ir.Get():
+                held = code.get(self.variable(statement.var))
+                code.terms[statement] = held._replace(stride=self._strides.get(statement.var))
+            case ir.Set():
+                self._set(statement)
+            case ir.Load() | ir.Store():
+                self._transfer(statement)
+            case ir.Atomic():
+                code.terms[statement] = self._atomics.emit(statement, self._mask)
+            case ir.Attempt():
+                self._attempts.append(statement)
+                self.run(statement.body, self._mask, statement.call)
+                self._attempts.pop()
+            case ir.If():
+                self._branch(statement)
+            case ir.For() | ir.Loop():
+                self._loops += 1
+                self._loop(statement)
+                self._loops -= 1
+            case ir.Break() | ir.Continue():
+                label, departed = self._exits[type(statement)]
+                if departed:
+                    self._depart(departed, self._mask)
+                    self._taken.append(departed)
+                else:
+                    code.jump(label)
+            case ir.Parallel() if self._launch:
+                self._launch(code, self._polls, statement, self._call)
+                # Outside every attempt, the calls that are fused with a failed one still have to finish.
+                if self._attempts:
+                    fault = code.load(code.in_frame(code.module.faults[self._call]), ir.U32)
+                    code.jump_unless(code.op("eq", fault, 0), self._exits[ir.Check].label)
+            case ir.Fresh():
+                pass
+            case _:
+                raise MalformedError(f"{type(statement).__name__} must be lowered before LLVM IR is emitted")
+
+    def _set(self, statement: ir.Set) -> None:
+        code = self._code
+        cell, value = self.variable(statement.var), code.value(statement.value)
+        self._strides[statement.var] = value.stride
+        if self._mask and statement in self._divergence.blended:
+            value = code.op("select", self._mask, value, code.get(cell))
+        code.set(cell, value)
+
+    def _transfer(self, access: ir.Load | ir.Store) -> None:
+        code = self._code
+        is_batched = access.buffer in self._atomics.batches
+        step = None if is_batched or self._loops else self.step
+        transfer = Transfer(code, access, None if is_batched else self._mask, step)
+        if transfer.scattered and not is_batched:
+            self.scattered.add(access)
+        if isinstance(access, ir.Load):
+            code.terms[access] = transfer.load()
+        else:
+            transfer.store(code.value(access.value), access in self._divergence.blended)
+
+    def _check(self, check: ir.Check, block_end: str) -> list[Cell]:
+        """Gives the exit that some lanes may have taken, if they can fail apart."""
+        code = self._code
+        label, departed = self._exits[ir.Check]
+        holds = code.value(check.condition)
+        if departed is None or check not in self._divergence.divergent:
+            with code.when(code.op("not", holds), rarely=True):
+                self._report(check, self._mask)
+                code.jump(label)
+            return []
+        failing = code.both(self._mask, code.op("not", holds))
+        if holds.lanes > 1:
+            self._mask = code.both(self._mask, holds)
+        with code.when(code.any(failing), rarely=True):
+            self._report(check, failing)
+            self._depart(departed, failing)
+            code.jump_unless(code.any(code.both(self._mask, holds)), block_end)
+        return [departed]
+
+    def _report(self, check: ir.Check, failing: Term | None) -> None:
+        code, iteration = self._code, constant(ir.I32, 0)
+        if self._attempts:
+            attempt = self._attempts[-1]
+            given = {each: code.value(each) for each in ir.inputs(attempt)}
+            (iteration,) = code.evaluate([iteration_of(attempt)], given)
+        self._failures.note(self._call, check.site, code.values(check.values), iteration, failing)
+
+    def _branch(self, branch: ir.If) -> None:
+        code = self._code
+        condition = code.value(branch.condition)
+        if condition.lanes == 1:
+            end = code.label()
+            with code.when(condition):
+                self._block(branch.then, self._mask)
+                code.jump(end)
+            self._block(branch.otherwise, self._mask)
+            code.start(end)
+            return
+        for block, chosen in ((branch.then, condition), (branch.otherwise, code.op("not", condition))):
+            mask = code.both(self._mask, chosen)
+            if self._is_harmless(block):
+                self._block(block, mask)
+            else:
+                with code.when(code.any(mask)):
+                    self._block(block, mask)
+
+    def _is_harmless(self, block: ir.Block) -> bool:
+        """Whether running it with every lane off does nothing, and costs less than a wrong prediction."""
+        kinds = (ir.Get, ir.Set, ir.Break, ir.Continue)
+        operations = sum(len(self._code.module.placed.get(statement, ())) for statement in block)
+        return operations <= 8 and all(isinstance(statement, kinds) for statement in block)
+
+    def _loop(self, loop: ir.For | ir.Loop) -> None:
+        code, outer, polls = self._code, self._exits, self._polls
+        divergent, breaks = loop in self._divergence.divergent, any(ir.jumps(loop.body, ir.Break))
+        broken = self._exit(divergent and breaks)
+        gone = [broken.departed, outer[ir.Check].departed if self._has_divergent_check(loop.body) else None]
+        counter, limit = self._counter(loop) if isinstance(loop, ir.For) else (None, None)
+        is_polled = loop not in code.module.unpolled
+        # A strip is charged in advance, which suits only a loop whose length is known as it starts.
+        strips: AbstractContextManager[Term | None] = nullcontext()
+        if is_polled and counter and limit and limit.lanes == 1 and not breaks:
+            strips = polls.strips(counter, limit, loop.body)
+        with strips as strip_end, code.repeat() as end:
+            mask = self._mask
+            for departed in filter(None, gone):
+                mask = self._without(mask, departed)
+            if isinstance(loop, ir.For) and counter and limit:
+                count, start = code.get(counter), code.value(loop.start)
+                index = count if start.lanes == 1 else code.op("add", start, count._replace(type=start.type))
+                code.terms[loop.index] = index
+                if limit.lanes > 1:
+                    mask = code.both(mask, code.op("lt", count, limit))
+                elif not strip_end:
+                    code.jump_unless(code.op("lt", count, limit), end)
+            if mask and mask is not self._mask:
+                code.jump_unless(code.any(mask), broken.label)
+            continued = self._exit(divergent and any(ir.jumps(loop.body, ir.Continue)))
+            self._exits = {**outer, ir.Break: broken, ir.Continue: continued}
+            self._block(loop.body, mask)
+            code.start(continued.label)
+            if counter:
+                no_wrap = "nsw" if counter.type.is_signed else "nuw"
+                code.set(counter, code.term(f"add {no_wrap} {code.get(counter)}, 1", counter.type))
+            if counter and strip_end:
+                code.jump_unless(code.op("lt", code.get(counter), strip_end), end)
+            elif is_polled:
+                polls.count_trip(loop.body)
+        code.start(broken.label)
+        self._exits = outer
+        self._taken = [cell for cell in self._taken if cell not in (broken.departed, continued.departed)]
+
+    def _counter(self, loop: ir.For) -> tuple[Cell, Term]:
+        """A counter that all lanes share, and its limit. It counts trips if the lanes start apart."""
+        code = self._code
+        start, stop = code.value(loop.start), code.value(loop.stop)
+        if start.lanes == 1:
+            return code.cell_of(start), stop
+        trips = code.op("sub", code.op("max", start, stop), start)
+        unsigned = start.type.unsigned
+        return code.cell_of(constant(unsigned, 0)), Term(trips.text, unsigned, trips.lanes)

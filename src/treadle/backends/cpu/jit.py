@@ -1,0 +1,120 @@
+"""LLVM IR to machine code in this process, by way of the disk cache."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from treadle import cache
+from treadle.backends.cpu.emit import Machine
+from treadle.locks import LOCK
+
+_QUICK_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
+
+
+class Effort(IntEnum):
+    """How hard LLVM tries, as its optimisation level. Every step adds to the time of a first call."""
+
+    NONE = 0
+    QUICK = 1
+    """Enough for a flat loop, which the emitter has already vectorised."""
+    THOROUGH = 2
+    """Also vectorises serial loops, and unrolls them, which turns small local arrays into registers."""
+
+
+class Host(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    machine: Machine
+
+
+@functools.cache
+def host() -> Host:
+    with LOCK:
+        if llvm.llvm_version_info < (16,):
+            llvm.initialize()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:
+            # LLVM cannot list them on some systems, and then goes by the processor's name.
+            features = ""
+        present = set(features.split(","))
+        avx512 = {"+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"} <= present
+        avx2 = {"+avx2", "+fma"} <= present
+        machine = Machine(16 if avx512 else 8 if avx2 else 4, avx512, avx2)
+        return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, machine)
+
+
+class Library:
+    """Loaded machine code, which is freed when this object is collected."""
+
+    def __init__(self, source: str, effort: Effort) -> None:
+        recipe = (llvmlite.__version__, llvm.llvm_version_info, host(), _QUICK_PASSES, effort)
+        key = f"{recipe}\n{source}"
+        with LOCK:
+            target = _target_machine(effort)
+            code = cache.load(key)
+            if code is None:
+                code = _compile(source, target, effort)
+                cache.store(key, code)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        with LOCK:
+            return int(self._engine.get_function_address(name))
+
+
+def provide(addresses: Mapping[str, int | None]) -> None:
+    """Of functions that libraries may call. LLVM would end the process if it could not find one."""
+    for name, address in addresses.items():
+        llvm.add_symbol(name, address)
+
+
+def _target_machine(effort: Effort) -> Any:
+    triple, cpu, features, _ = host()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu=cpu, features=features, opt=int(effort), jit=True)
+
+
+def _new_context() -> Any:
+    """One for each module, since a context keeps every constant and type that it has ever seen."""
+    if llvm.llvm_version_info < (16,):
+        # llvmlite 0.44 offers opaque pointers only for the whole process, which would change Numba too.
+        return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
+    return llvm.create_context()
+
+
+def _compile(source: str, target: Any, effort: Effort) -> bytes:
+    with _new_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple = target.triple
+        module.data_layout = str(target.target_data)
+        module.verify()
+        _optimise(module, target, effort)
+        return bytes(target.emit_object(module))
+
+
+def _optimise(module: Any, target: Any, effort: Effort) -> None:
+    if effort is Effort.NONE:
+        return
+    options = llvm.create_pipeline_tuning_options(speed_level=int(effort))
+    options.loop_vectorization = options.slp_vectorization = effort is Effort.THOROUGH
+    builder = llvm.create_pass_builder(target, options)
+    passes = llvm.create_new_module_pass_manager()
+    steps = [f"add_{name}_pass" for name in _QUICK_PASSES]
+    # llvmlite 0.44 lacks some of the single passes, and runs a whole pipeline instead.
+    if effort is Effort.QUICK and all(hasattr(passes, step) for step in steps):
+        for step in steps:
+            getattr(passes, step)()
+    else:
+        passes = builder.getModulePassManager()
+    passes.run(module, builder)

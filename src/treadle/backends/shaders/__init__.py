@@ -1,0 +1,1 @@
+"""What the tiers that compile shaders share."""

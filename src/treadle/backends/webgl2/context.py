@@ -1,0 +1,208 @@
+"""A GL context with no window, and its programs. All but `call` and `queue` belongs on its thread."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import glcontext
+import moderngl
+
+from treadle.backends.base import Driver, PendingFault, quiet_probing
+from treadle.backends.shaders.mesa import loading_drivers_locally
+from treadle.backends.webgl2.emit.glsl import UNIFORM_BLOCK, VERSION, sampler_name
+from treadle.backends.webgl2.thread import GlThread
+from treadle.errors import Declined, DeviceError
+
+T = TypeVar("T")
+
+_GL_VERSION = 330
+_MOST_DEVICES = 16
+_MOST_ERRORS = 8
+_LONGEST_BACKLOG = 256
+_SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render")
+
+_COVER = f"""{VERSION}
+void main() {{ gl_Position = vec4(vec2(gl_VertexID & 1, gl_VertexID >> 1) * 2.0 - 1.0, 0.0, 1.0); }}
+"""
+
+
+class _Lost(Exception):
+    """After a GL error no texture can be trusted."""
+
+
+class Program:
+    """Its uniform block has binding 0, and its samplers have the units that their names give."""
+
+    def __init__(self, gl: Any, vertex: str, fragment: str) -> None:
+        self.uniforms = gl.program(vertex, fragment)
+        self._vertices = gl.vertex_array(self.uniforms, [])
+        if UNIFORM_BLOCK in self.uniforms:
+            self.uniforms[UNIFORM_BLOCK].binding = 0
+        for unit in range(gl.info["GL_MAX_TEXTURE_IMAGE_UNITS"]):
+            if sampler_name(unit) in self.uniforms:
+                self.uniforms[sampler_name(unit)].value = unit
+
+    def cover(self) -> None:
+        """Shades every texel of the viewport."""
+        self._vertices.render(moderngl.TRIANGLE_STRIP, 4)
+
+    def triangles(self, corners: int, instances: int) -> None:
+        self._vertices.render(moderngl.TRIANGLES, corners, instances=instances)
+
+    def points(self, numbers: range) -> None:
+        self._vertices.render(moderngl.POINTS, len(numbers), numbers.start)
+
+
+class Context:
+    """Raises `Declined` if the machine has none to give."""
+
+    def __init__(self, owner: Driver) -> None:
+        self._owner = owner
+        self._lost: str | None = None
+        self.thread = GlThread()
+        self._programs: WeakValueDictionary[tuple[str, str], Program] = WeakValueDictionary()
+        try:
+            self.thread.call(self._start)
+        except Declined:
+            self.thread.stop()
+            raise
+
+    def _start(self) -> None:
+        native, self.gl = _open()
+        self.info: dict[str, Any] = self.gl.info
+        self.is_software = _is_software(self.info)
+        # macOS takes no GLSL ES. What Treadle emits is GLSL 3.30 too.
+        takes_es = "GL_ARB_ES3_compatibility" in self.gl.extensions
+        self.version = VERSION if takes_es else f"#version {_GL_VERSION} core"
+        # moderngl holds the GIL while it waits for the device, which would stop other threads and Ctrl-C.
+        self.finish: Callable[[], None] = ctypes.CFUNCTYPE(None)(native.load("glFinish"))
+        self._idle = self.gl.simple_framebuffer((1, 1))
+        self._forget_errors()
+
+    def _forget_errors(self) -> None:
+        """moderngl asks a context or a program for more than some drivers have, which is no fault."""
+        for _ in range(_MOST_ERRORS):
+            if self.gl.error == "GL_NO_ERROR":
+                return
+
+    def _checked(self, work: Callable[[], T]) -> T:
+        if self._lost:
+            raise _Lost(self._lost)
+        try:
+            return work()
+        except moderngl.Error as error:
+            raise DeviceError(f"the GL driver refused a command: {error}") from None
+        finally:
+            self.collect()
+            self.check()
+
+    def queue(self, work: Callable[[], int]) -> PendingFault:
+        """Does not wait for the work, which gives a fault code, unless the thread is far behind."""
+        fault = PendingFault(self._owner)
+
+        def job() -> None:
+            try:
+                fault.code = self._checked(work)
+            except _Lost as error:
+                # The next `call` reports it, under the queue's lock.
+                self._lost = str(error)
+            except Exception as error:
+                fault.error, fault.code = error, 1
+
+        if self._owner.loss or self.thread.backlog > _LONGEST_BACKLOG:
+            self.call(lambda: None)
+        self.thread.post(job)
+        return fault
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Runs on the context's thread, and raises whatever GL has to complain of."""
+        if self._owner.loss:
+            raise DeviceError(self._owner.loss)
+        try:
+            return self.thread.call(lambda: self._checked(work))
+        except _Lost as error:
+            self._owner.lose(str(error))
+            self.thread.stop()
+            raise DeviceError(self._owner.loss) from None
+
+    def collect(self) -> None:
+        """Frees what nothing holds. moderngl keeps binding a framebuffer that is freed while bound."""
+        if self.gl.objects:
+            self._idle.use()
+            self.gl.gc()
+
+    def check(self) -> None:
+        if (error := self.gl.error) == "GL_OUT_OF_MEMORY":
+            raise MemoryError("the GL device is out of memory; destroy Residents, or use smaller arrays")
+        if error != "GL_NO_ERROR":
+            raise _Lost(f"the GL device was lost with all that it held: its driver reported {error}")
+
+    def program(self, fragment: str, vertex: str = _COVER) -> Program:
+        """From GLSL ES 3.00. It is shared for as long as anyone holds it. Raises `Declined`."""
+        found = self._programs.get((vertex, fragment))
+        if found is None:
+            self.check()
+            sources = (source.replace(VERSION, self.version, 1) for source in (vertex, fragment))
+            try:
+                found = self._programs[vertex, fragment] = Program(self.gl, *sources)
+            except moderngl.Error as error:
+                raise Declined(f"the device's shader compiler could not build it: {error}") from None
+            finally:
+                self._forget_errors()
+        return found
+
+
+def _is_software(info: dict[str, Any]) -> bool:
+    return any(name in info["GL_RENDERER"].lower() for name in _SOFTWARE)
+
+
+def _create(**settings: Any) -> tuple[Any, Any]:
+    """The platform's context, and moderngl's over it. With a `device_index` it is EGL's."""
+    backend = glcontext.get_backend_by_name("egl") if settings else glcontext.default_backend()
+    native = backend(mode="standalone", glversion=_GL_VERSION, **settings)
+    # moderngl makes its latest context the default, which belongs to the user's own code and thread.
+    store = vars(moderngl)["_store"]
+    default = store.default_context
+    try:
+        gl = moderngl.create_context(_GL_VERSION, standalone=True, context=native)
+    finally:
+        store.default_context = default
+    gl.gc_mode = "context_gc"
+    return native, gl
+
+
+def _create_egl(device: int) -> tuple[Any, Any]:
+    return _create(device_index=device, libgl="libGL.so.1", libegl="libEGL.so.1")
+
+
+def _open_egl() -> tuple[Any, Any]:
+    """The first hardware device that opens, or else the first that does."""
+    if os.environ.get("GLCONTEXT_DEVICE_INDEX"):
+        return _create_egl(0)
+    software = []
+    for device in range(_MOST_DEVICES):
+        try:
+            native, gl = _create_egl(device)
+        except Exception:
+            continue
+        if not _is_software(gl.info):
+            return native, gl
+        software.append(device)
+        gl.release()
+    # With none, trying the first again gives the reason.
+    return _create_egl(software[0] if software else 0)
+
+
+def _open() -> tuple[Any, Any]:
+    has_egl = sys.platform not in ("darwin", "win32", "cygwin")
+    try:
+        with quiet_probing(), loading_drivers_locally():
+            return _open_egl() if has_egl else _create()
+    except Exception as error:  # glcontext raises nothing more specific.
+        remedy = "libEGL and libGL with a driver for them" if has_egl else "a graphics driver"
+        raise Declined(f"no OpenGL 3.3 context could be made; install {remedy} ({error})") from None

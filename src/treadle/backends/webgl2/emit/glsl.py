@@ -1,0 +1,156 @@
+"""A fragment shader as GLSL ES 3.00. Arrays are R32UI textures, filled row by row."""
+
+from __future__ import annotations
+
+from treadle import ir
+from treadle.backends.shaders.clike import CLikeEmitter
+from treadle.backends.webgl2.passes.fragments import TEXEL, Fragment
+from treadle.backends.webgpu.passes.memory import FAULTS
+
+VERSION = "#version 300 es"
+MOST_ROW = 16384
+"""Texels in a row, on a device that allows as many."""
+UNIFORM_BLOCK = "Params"
+"""It has the layout of WGSL's block of uniforms."""
+
+_TYPES = {ir.BOOL: "bool", ir.I32: "int", ir.U32: "uint", ir.F32: "float", ir.QUAD: "uvec4"}
+_OUTPUTS = {TEXEL: "texel", FAULTS: "fault"}
+_BITCASTS = {
+    (ir.F32, ir.I32): "floatBitsToInt",
+    (ir.F32, ir.U32): "floatBitsToUint",
+    (ir.I32, ir.F32): "intBitsToFloat",
+    (ir.U32, ir.F32): "uintBitsToFloat",
+}
+
+
+def preamble(row: int) -> str:
+    """The start of every shader, for textures whose rows hold `row` texels, a power of two."""
+    return f"""{VERSION}
+precision highp float;
+precision highp int;
+precision highp usampler2D;
+const int ROW = {row};
+ivec2 at(int index) {{ return ivec2(index & {row - 1}, index >> {row.bit_length() - 1}); }}
+"""
+
+
+PLACE = "int place = int(gl_FragCoord.y) * ROW + int(gl_FragCoord.x);"
+
+
+def sampler_name(unit: int) -> str:
+    return f"array{unit}"
+
+
+def emit_glsl(fragment: Fragment, row: int) -> str:
+    return preamble(row) + GlslEmitter(fragment).module()
+
+
+def _bisect(index: str, choices: list[str], first: int) -> str:
+    """Mesa takes many seconds to compile an indexed array of a few hundred variables."""
+    if len(set(choices)) == 1:
+        return choices[0]
+    half = len(choices) // 2
+    low, high = _bisect(index, choices[:half], first), _bisect(index, choices[half:], first + half)
+    return f"({index} < {first + half} ? {low} : {high})"
+
+
+class GlslEmitter(CLikeEmitter):
+    def __init__(self, fragment: Fragment) -> None:
+        super().__init__(fragment.function)
+        self._outputs = [_OUTPUTS[output] for output in fragment.outputs]
+        self._samplers = {view: sampler_name(unit) for unit, view in enumerate(fragment.textures)}
+
+    def inputs(self) -> None:
+        self.line(f"layout(std140) uniform {UNIFORM_BLOCK} {{")
+        for param in self.function.params:
+            # A 64-bit number is never used, and only keeps its place.
+            type = (
+                "uvec2" if param.type.size == 8 else "uint" if param.type is ir.BOOL else _TYPES[param.type]
+            )
+            self.line(f"  {type} {self.name(param, 'p')};")
+        self.line("};")
+        for view, sampler in self._samplers.items():
+            self.line(f"uniform usampler2D {sampler}; // {self.name(view, 'b')}")
+
+    def module(self) -> str:
+        self.inputs()
+        for location, output in enumerate(self._outputs):
+            self.line(f"layout(location = {location}) out uint {output};")
+        self.line("void main() {")
+        self.line(f"  {PLACE}")
+        self.line("  bool kept = false;")
+        for output in self._outputs:
+            self.line(f"  {output} = 0u;")
+        self.body()
+        self.line("  if (!kept) { discard; }")
+        self.line("}")
+        return "\n".join(self.lines) + "\n"
+
+    def declaration(self, name: str, type: ir.ScalarType) -> str:
+        return f"{_TYPES[type]} {name}"
+
+    def define(self, value: ir.Value, expression: str) -> None:
+        self.line(f"{self.declaration(self.name(value), value.type)} = {expression};")
+
+    def local_array(self, buffer: ir.Buffer) -> str:
+        assert buffer.unit
+        return (
+            f"{self.declaration(self.name(buffer, 'b'), buffer.unit)}[{ir.number_of(buffer.shape[0]) or 1}];"
+        )
+
+    def literal(self, constant: ir.Const) -> str:
+        number, type = constant.value, constant.type
+        if type.is_signed and number == type.lowest:
+            return f"({number + 1} - 1)"
+        text = f"{number!r}{'u' * (type is ir.U32)}"
+        return f"({text})" if number < 0 else text
+
+    def param(self, param: ir.Param) -> str:
+        return f"({self.name(param)} != 0u)" if param.type is ir.BOOL else self.name(param)
+
+    def builtin(self, builtin: ir.Builtin) -> str:
+        return builtin.name
+
+    def operation(self, operation: ir.Op, args: list[str]) -> str:
+        name, type, source = operation.name, operation.type, operation.args[0].type
+        if name == "select":
+            return f"{args[0]} ? {args[1]} : {args[2]}"
+        if name == "pick" and not all(isinstance(choice, ir.Const) for choice in operation.args[1:]):
+            return _bisect(args[0], args[1:], 0)
+        if name == "pick":
+            count = len(args) - 1
+            return f"{_TYPES[type]}[{count}]({', '.join(args[1:])})[min(uint({args[0]}), {count - 1}u)]"
+        if name == "bitcast" and (source, type) in _BITCASTS:
+            return f"{_BITCASTS[source, type]}({args[0]})"
+        if name in ("bitcast", "cast", "convert", "quad"):
+            return f"{_TYPES[type]}({', '.join(args)})"
+        if name in ("and", "or") and type is ir.BOOL:
+            return f"{args[0]} {'&&' if name == 'and' else '||'} {args[1]}"
+        if name == "abs" and type is ir.U32:
+            return args[0]
+        if name == "fma":
+            # Legalisation leaves only those that may round twice.
+            return f"{args[0]} * {args[1]} + {args[2]}"
+        if name == "rint":
+            return f"roundEven({args[0]})"
+        return super().operation(operation, args)
+
+    def effect(self, statement: ir.Statement) -> None:
+        assert isinstance(statement, ir.Access)
+        buffer = statement.buffer
+        if isinstance(statement, ir.Atomic):
+            assert buffer is FAULTS
+            self.line(f"fault = max(fault, {self.value(statement.operands[0])}); kept = true;")
+            return
+        index = self.value(statement.indices[0])
+        if isinstance(statement, ir.Store):
+            value = self.value(statement.value)
+            self.line(
+                f"texel = {value}; kept = true;"
+                if buffer is TEXEL
+                else f"{self.name(buffer)}[{index}] = {value};"
+            )
+        elif isinstance(statement, ir.Load) and buffer in self._samplers:
+            self.define(statement, f"texelFetch({self._samplers[buffer]}, at({index}), 0).r")
+        elif isinstance(statement, ir.Load):
+            self.define(statement, f"{self.name(buffer)}[{index}]")

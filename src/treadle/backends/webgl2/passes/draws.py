@@ -1,0 +1,188 @@
+"""A function as a sequence of draws, for one call's sizes.
+
+Only an iteration that owns an element has a fragment in the array's draw, and one whose index is out of
+range owns none. So a loop that can fail is first drawn over its iterations, for its checks alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.backends.shaders.harden import OPAQUE_ZERO
+from treadle.backends.webgl2.passes.fragments import PLACE, Fragment, finish_fragment, give
+from treadle.backends.webgl2.passes.journal import Journal, Section
+from treadle.backends.webgl2.passes.ownership import Inverse, invert, own_store, owner_of
+from treadle.backends.webgl2.passes.queries import QUERY, Answerer
+from treadle.backends.webgpu.passes import memory, words
+from treadle.backends.webgpu.passes.dispatches import gated
+from treadle.backends.webgpu.passes.failures import flatten_checks
+from treadle.backends.webgpu.passes.stages import Stage, Stages
+from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.passes.counting import flat_index, product, unflatten
+from treadle.errors import Declined
+from treadle.target import Target
+
+FIRST = ir.Param("first", ir.I32)
+"""The iteration of a `CheckDraw`'s first fragment, since a large one is drawn in parts."""
+
+
+class SerialDraw(NamedTuple):
+    """Top-level statements. The fragments give their journal."""
+
+    fragment: Fragment
+    sections: tuple[Section, ...]
+
+
+class CheckDraw(NamedTuple):
+    """A fragment for each iteration, which gives only its fault."""
+
+    fragment: Fragment
+    iterations: int | None
+    """None if the draw before it leaves their number in `ARGUMENTS`."""
+
+
+class ArrayDraw(NamedTuple):
+    """A fragment for each element of the array. It runs only if no check has failed."""
+
+    fragment: Fragment
+    array: ir.Buffer
+
+
+Draw = SerialDraw | CheckDraw | ArrayDraw
+
+
+class Lowering:
+    """Keeps the shaders that it has made, since calls of other sizes mostly need the same ones.
+
+    Raises `Declined`.
+    """
+
+    def __init__(self, function: ir.Function, target: Target) -> None:
+        if any(isinstance(statement, ir.Workgroups) for statement in ir.walk(function.body)):
+            raise Declined("it has no compute shaders, so it runs no entries")
+        if function.calls > 1:
+            raise Declined("it takes calls one at a time")
+        if any(result.type.size == 8 for result in function.results):
+            raise Declined("it returns a 64-bit number, which GLSL ES 3.00 lacks; use f32, i32 and u32")
+        for name in function.aggregates:
+            raise Declined(
+                f"`{name}` is passed by value, which here only numbers and vectors are; "
+                "pass its parts, or an Array of it"
+            )
+        self._function = function
+        self._target = target
+        self._stages = Stages(function, Answerer())
+        self._loops = [gated(stage) if stage.loop else None for stage in self._stages.stages]
+        self._stores = [own_store(loop) if loop else None for loop in self._loops]
+        self.params = (FIRST, QUERY, OPAQUE_ZERO, *self._stages.params)
+        """The uniforms of every shader. The last are the addresses in `SCALARS` for the results."""
+        self.first_result = self._stages.words
+        """The first address in `SCALARS` that its own numbers leave free."""
+        self._draws: dict[Hashable, Draw | None] = {}
+
+    def draws(self, known: Mapping[ir.Value, ir.Value]) -> list[Draw]:
+        """Raises `Declined`."""
+        constants = ir.Rewriter(known)
+
+        def number(value: ir.Value) -> int | None:
+            found = ir.number_of(constants.value(value))
+            return None if found is None else int(found)
+
+        made: list[Draw | None] = []
+        for stage, loop, store in zip(self._stages.stages, self._loops, self._stores, strict=True):
+            iterations = number(product(loop.extents)) if loop else 0
+            checks = self._once(self._checks, loop, store) if iterations != 0 else None
+            made.append(self._once(self._serial, stage, loop if checks and iterations is None else None))
+            if checks:
+                made.append(CheckDraw(checks.fragment, iterations))
+            if loop and store and iterations != 0:
+                made.append(self._once(self._array, loop, store, invert(loop, store, number)))
+        return [draw for draw in made if draw]
+
+    def _once(self, make: Callable[..., Draw | None], *arguments: object) -> Draw | None:
+        key = (make.__name__, *(id(each) if isinstance(each, Stage) else each for each in arguments))
+        if key not in self._draws:
+            self._draws[key] = make(*arguments)
+        return self._draws[key]
+
+    def _with_body(self, body: ir.Block) -> ir.Function:
+        return replace(self._function, params=self.params, body=body, results=())
+
+    def _serial(self, stage: Stage, counted: ir.Parallel | None) -> Draw | None:
+        code = self._stages.serial_code(stage)
+        if counted:
+            count = ir.cast(product(counted.extents), ir.U32)
+            code += self._stages.fetch([words.store(memory.ARGUMENTS, ir.ZERO, count)])
+        journal = Journal()
+        fragment = finish_fragment(self._with_body(code), self._target, journal.lower)
+        return fragment and SerialDraw(fragment, tuple(journal.sections))
+
+    def _checks(self, loop: ir.Parallel, store: ir.Store | None) -> Draw | None:
+        if not Effects(loop.body).can_fail:
+            return None
+        iteration = FIRST + PLACE
+        indices = unflatten(iteration, loop.extents)
+        counters: dict[ir.Value, ir.Value] = dict(zip(loop.counters, indices, strict=True))
+        body = flatten_checks(_Iteration(counters, store, stores=False).run(loop.body), Answerer())
+        exists = ir.cast(iteration, ir.U32) < ir.cast(product(loop.extents), ir.U32)
+        fragment = finish_fragment(self._with_body(self._stages.fetch([ir.If(exists, body)])), self._target)
+        return fragment and CheckDraw(fragment, None)
+
+    def _array(self, loop: ir.Parallel, store: ir.Store, inverse: Inverse) -> Draw | None:
+        owned, counters = owner_of(PLACE, store.buffer, loop, inverse)
+        body = _Iteration(counters, store, stores=True).run(loop.body)
+        fragment = finish_fragment(self._with_body(self._stages.fetch([ir.If(owned, body)])), self._target)
+        return fragment and ArrayDraw(fragment, store.buffer)
+
+
+class _Iteration(ir.Rewriter):
+    """A loop's body with its own element in a variable, and with either its stores or its checks."""
+
+    def __init__(
+        self, counters: Mapping[ir.Value, ir.Value], store: ir.Store | None, *, stores: bool
+    ) -> None:
+        super().__init__(counters)
+        self._store = store
+        self._stores = stores
+        self._word = ir.Var("own", ir.U32)
+        self._place = ir.Var("stored", ir.I32)
+        """The flat index of the own element once it has been stored, and -1 until then."""
+        self._may_have_stored = False
+        self._has_stored = False
+        """On every path that leads here. Then the array need not be read, which spares the driver a copy."""
+
+    def run(self, body: ir.Block) -> ir.Block:
+        unset = [ir.Set(self._place, ir.const(ir.I32, -1)), ir.Set(self._word, ir.const(ir.U32, 0))]
+        return [*unset, *self.block(body)]
+
+    def block(self, block: ir.Block) -> ir.Block:
+        before = self._has_stored
+        made = super().block(block)
+        self._has_stored = before
+        return made
+
+    def statement(self, statement: ir.Statement) -> None:
+        self._may_have_stored |= isinstance(statement, (ir.Store, ir.For, ir.Loop))
+        if isinstance(statement, ir.Access) and self._store and statement.buffer is self._store.buffer:
+            self._access(statement, statement.indices == self._store.indices)
+        elif not (isinstance(statement, ir.Check) and self._stores):
+            super().statement(statement)
+
+    def _access(self, access: ir.Access, is_own: bool) -> None:
+        place = flat_index(self.values(access.indices), access.buffer.shape)
+        if isinstance(access, ir.Store):
+            word = ir.bitcast(self.value(access.value), ir.U32)
+            self.out += [ir.Set(self._place, place), ir.Set(self._word, word)]
+            if self._stores:
+                self.emit(give(word))
+            self._has_stored = True
+            return
+        assert isinstance(access, ir.Load)
+        found = ir.bitcast(self.emit(ir.Get(self._word)), access.type)
+        if not (is_own and self._has_stored):
+            was_stored = ir.op("eq", self.emit(ir.Get(self._place)), place) & self._may_have_stored
+            found = ir.select(was_stored, found, self.emit(self.copy(access)))
+        self.mapping[access] = found

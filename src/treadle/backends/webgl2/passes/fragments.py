@@ -1,0 +1,96 @@
+"""The last passes, which turn a fragment's code into something that the GLSL emitter can print."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.backends.shaders.harden import harden
+from treadle.backends.webgpu.passes import memory, words
+from treadle.backends.webgpu.passes.failures import canary
+from treadle.backends.webgpu.passes.shader import may_run_long
+from treadle.compiler.analysis.effects import Effects, types_used
+from treadle.compiler.passes.legalise import legalise
+from treadle.compiler.passes.pairs import split_integers, takes_wide_data
+from treadle.compiler.passes.simplify import simplify
+from treadle.errors import Declined
+from treadle.target import Target
+
+PLACE = ir.builtin("place")
+"""The number of the fragment's texel, counted row by row."""
+TEXEL = ir.Buffer("texel", (ir.ONE,), 4, ir.U32)
+"""What the fragment leaves in its texel. If it neither stores here nor reports a fault, it is discarded."""
+
+
+class Fragment(NamedTuple):
+    function: ir.Function
+    """Its parameters are the block of uniforms, in order."""
+    textures: dict[ir.Buffer, ir.Buffer]
+    """For each flat array of u32 words that it reads, the buffer whose memory that is."""
+    outputs: tuple[ir.Buffer, ...]
+    """`TEXEL`, `FAULTS` or both, in the order of the render targets."""
+
+
+def give(value: ir.Value) -> ir.Store:
+    return words.store(TEXEL, ir.ZERO, ir.bitcast(value, ir.U32))
+
+
+def finish_fragment(
+    function: ir.Function,
+    target: Target,
+    lower_stores: Callable[[ir.Block, words.Views], ir.Block] = lambda block, views: block,
+    output: ir.Buffer = TEXEL,
+) -> Fragment | None:
+    """The function has no `Check`, and after `lower_stores` it stores to no texture. Raises `Declined`.
+
+    None if it turns out to do nothing.
+    """
+    function = simplify(function)
+    views = {**memory.own_views(), output: output}
+    function.body = words.lower_to_words(function.body, views)
+    if takes_wide_data(function) or ir.F64 in types_used(function):
+        raise Declined("it computes with 64-bit numbers, which GLSL ES 3.00 lacks; use f32, i32 and u32")
+    function.body = lower_stores(_Texels(views).block(function.body), views)
+    function = simplify(function)
+    if target.cuts_loops and may_run_long(function.body):
+        function.body += canary(function.calls)
+    function = harden(split_integers(legalise(function, target), target))
+
+    effects = Effects(function.body)
+    outputs = tuple(each for each in (output, memory.FAULTS) if each in effects.written)
+    textures = {
+        view: views[view] for view in effects.accesses if view.space == "storage" and view not in outputs
+    }
+    if len(textures) > target.storage_buffers:
+        raise Declined(
+            f"it reads {len(textures)} arrays in one shader, and the limit is {target.storage_buffers}; "
+            "split the loop, or keep several in one Array2D"
+        )
+    return Fragment(function, textures, outputs) if outputs else None
+
+
+class _Texels(ir.Rewriter):
+    """A texture holds single u32 words, whatever a storage buffer's best word would be."""
+
+    def __init__(self, views: words.Views) -> None:
+        super().__init__()
+        others = [view for view in views if view.space == "storage" and view.unit is not ir.U32]
+        self._textures = {view: words.flat_view(views[view], ir.U32) for view in others}
+        views.update({texture: views[view] for view, texture in self._textures.items()})
+
+    def statement(self, statement: ir.Statement) -> None:
+        if not (isinstance(statement, (ir.Load, ir.Store)) and statement.buffer in self._textures):
+            super().statement(statement)
+            return
+        texture, type = self._textures[statement.buffer], statement.storage
+        count = words.word_count(type)
+        indices = [self.value(statement.indices[0]) * count + lane for lane in range(count)]
+        if isinstance(statement, ir.Load):
+            loads = [self.emit(words.load(texture, index)) for index in indices]
+            self.mapping[statement] = ir.op("quad", *loads) if count > 1 else ir.bitcast(loads[0], type)
+            return
+        value = self.value(statement.value)
+        for lane, index in enumerate(indices):
+            word = ir.op("lane", value, ir.const(ir.I32, lane)) if count > 1 else ir.bitcast(value, ir.U32)
+            self.emit(words.store(texture, index, word))

@@ -1,0 +1,42 @@
+"""How a fragment shader hands a failure, with the numbers of its message, to the host.
+
+A fragment gives one word. The draws that check change no array, so after a failure the host draws again for
+each word that it wants, and reads that word from the fragment which failed first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from treadle import ir
+from treadle.backends.webgpu.passes import memory
+from treadle.backends.webgpu.passes.reporting import Payloads, Reporter, by_site, columns, word, word_at
+from treadle.compiler.passes.specialise import CUT_SHORT
+
+QUERY = memory.FAULT_BASE
+"""0 asks each failing fragment for the code of its line. Anything else is a rank and a word's position."""
+_POSITION_BITS = 8
+
+
+class Answerer(Reporter):
+    def report(self, attempt: ir.Attempt, code: ir.Value, payloads: Payloads) -> ir.Block:
+        query = ir.cast(QUERY, ir.U32)
+        rank = by_site(code, {site: word(site.rank) for site in payloads})
+        answer = word_at(query & (1 << _POSITION_BITS) - 1, [~rank, code, *columns(code, payloads)])
+        is_asked = ir.op("eq", query, 0) | ir.op("eq", query >> _POSITION_BITS, rank)
+        return [ir.If(is_asked, [memory.report_code(0, answer)])]
+
+
+def most_words(function: ir.Function) -> int:
+    """Of the numbers of any one message."""
+    checks = (each for each in ir.walk(function.body) if isinstance(each, ir.Check))
+    return max((check.site.packing.size // 4 for check in checks), default=0)
+
+
+def whole_fault(line_code: int, words: int, ask: Callable[[int], int]) -> int:
+    """`ask` draws with a `QUERY`, and gives the word of the first fragment that failed on that line."""
+    if line_code in (0, CUT_SHORT.code):
+        return line_code
+    rank = ir.U32.highest - line_code
+    code, *found = (ask(rank << _POSITION_BITS | position) for position in range(1, words + 2))
+    return ir.Fault(code, b"".join(each.to_bytes(4, "little") for each in found))

@@ -1,0 +1,167 @@
+"""How a parallel loop's iterations are dealt out to invocations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from treadle import ir
+from treadle.backends.webgpu.passes.collecting import Collected, choose_collected
+from treadle.backends.webgpu.passes.words import word_count
+from treadle.compiler.analysis.contention import appends
+from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.passes.counting import ceil_div, product
+from treadle.errors import Declined
+from treadle.ir.primitives import MATHS
+from treadle.target import Target
+
+MAX_GROUPS = 65535
+"""Along one axis of a dispatch."""
+
+_SHORTEST_ROW = 256
+_LARGE = 1 << 19
+"""Below this many iterations a device has invocations to spare, so each should do as little as it can."""
+_WORTH_COLLECTING = 1 << 14
+_ENOUGH_GROUPS = 1024
+_ALIGNMENT_SLACK = 64
+_LIGHT = 600
+_VERY_LIGHT = 48
+_WIDEST_HELD = 32
+"""The largest element, in bytes, of which an invocation holds several in registers."""
+
+
+class Geometry(NamedTuple):
+    """`neighbours`: an invocation takes `items` consecutive iterations, as reductions and wide accesses need.
+    `strided`: it takes iterations a workgroup apart. `rows`: it takes one column of consecutive rows.
+    """
+
+    layout: Literal["neighbours", "strided", "rows"]
+    workgroup: int
+    items: int
+    held: frozenset[ir.Buffer] = frozenset()
+    """Arrays that each iteration uses only at its own flat index, and that are moved 16 bytes at a time."""
+    rounds: int = 1
+    """A workgroup takes its iterations in this many turns, each laid out as if it were a workgroup."""
+    collected: tuple[Collected, ...] = ()
+
+    @property
+    def tile(self) -> int:
+        """How many iterations one workgroup takes."""
+        return self.workgroup * self.items
+
+    def groups(self, extents: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value, ir.Value]:
+        if self.layout == "rows":
+            bands = ceil_div(product(extents[:-1]), self.items)
+            return ceil_div(extents[-1], self.workgroup), *folded(bands, self.tile)
+        return *folded(self.tiles(extents), self.tile), ir.ONE
+
+    def tiles(self, extents: Sequence[ir.Value]) -> ir.Value:
+        return ceil_div(product(extents), self.tile)
+
+
+def _row_length(tile: int) -> int:
+    """The workgroups in each row of a folded dispatch, if each takes `tile` of at most 2**31 iterations.
+
+    It is a constant because a shader cannot ask: on Direct3D 12, `num_workgroups` reads 0 in an indirect
+    dispatch. It is short because the last row is filled up with workgroups that have nothing to do.
+    """
+    return max(_SHORTEST_ROW, math.ceil(ir.I32.highest / (tile * MAX_GROUPS)))
+
+
+def folded(count: ir.Value, tile: int) -> tuple[ir.Value, ir.Value]:
+    """Two extents within `MAX_GROUPS` that launch `count` workgroups, or up to one row more."""
+    fits, length = count <= MAX_GROUPS, _row_length(tile)
+    return ir.select(fits, count, length), ir.select(fits, ir.ONE, ceil_div(count, length))
+
+
+def group_number(axis: int, tile: int) -> ir.Value:
+    """Undoes `folded` for this axis and the next. The result may wrap, so compare it as unsigned."""
+    return ir.builtin("group_id", axis + 1) * _row_length(tile) + ir.builtin("group_id", axis)
+
+
+def _weight(body: ir.Block) -> int:
+    """Roughly, instructions for one iteration that has no loop."""
+    operations = [value for value in ir.postorder(ir.roots(body)) if isinstance(value, ir.Op)]
+    dear = [each for each in operations if each.name in (*MATHS, "div", "sqrt", "fma") and not each.fast]
+    return len(operations) + 50 * len(dear) + sum(1 for _ in ir.walk(body))
+
+
+def reduction_words(loop: ir.Parallel) -> int:
+    return sum(word_count(var.type) for reduction in loop.reductions for var in reduction.partials)
+
+
+def _tree_bytes(loop: ir.Parallel, workgroup: int) -> int:
+    return 4 * reduction_words(loop) * (workgroup + workgroup // 8 + 2)
+
+
+def choose_geometry(
+    loop: ir.Parallel, target: Target, known: Callable[[ir.Value], int | None], most: int
+) -> Geometry:
+    """`known` gives a value's number, if the host has it. The loop has at `most` so many iterations."""
+    # A loop of which nothing is known is taken to be small, but worth collecting for.
+    size = most if most < ir.I32.highest else _WORTH_COLLECTING
+    plain = _plain_geometry(loop, target, known, size >= _LARGE)
+    if size < _WORTH_COLLECTING:
+        return plain
+    room = target.shared_bytes - _tree_bytes(loop, plain.workgroup) - _ALIGNMENT_SLACK
+    tile = plain.tile
+    if not (loop.reductions or Effects(loop.body).loops or appends(loop.body)):
+        # Handing a scatter over costs the same for any number of iterations, so a workgroup takes many.
+        rounds = next((each for each in (32, 8) if size >= each * tile * _ENOUGH_GROUPS), 2)
+        if collected := choose_collected(loop, rounds * tile, room, known):
+            layout = "strided" if plain.layout == "rows" else plain.layout
+            return Geometry(layout, plain.workgroup, rounds * plain.items, plain.held, rounds, collected)
+    return plain._replace(collected=choose_collected(loop, tile, room, known))
+
+
+def _plain_geometry(
+    loop: ir.Parallel, target: Target, known: Callable[[ir.Value], int | None], is_large: bool
+) -> Geometry:
+    effects = Effects(loop.body)
+    weight = math.inf if effects.loops else _weight(loop.body)
+    extents = [known(extent) for extent in loop.extents]
+    workgroup = min(256, 1 << target.workgroup_size.bit_length() - 1)
+    while _tree_bytes(loop, workgroup) > target.shared_bytes:
+        workgroup //= 2
+        if workgroup < 2:
+            raise Declined("its reductions need more shared memory than the device has")
+
+    def is_held(buffer: ir.Buffer) -> bool:
+        inner = [known(extent) for extent in buffer.shape[1:]]
+        return (
+            buffer.space == "storage"
+            and buffer.itemsize <= _WIDEST_HELD
+            and inner == extents[1:]
+            and None not in inner
+            and all(
+                not isinstance(access, ir.Atomic)
+                and access.indices == loop.counters
+                and isinstance(access.offset, ir.Const)
+                for access in effects.accesses[buffer]
+            )
+        )
+
+    held = frozenset(filter(is_held, effects.accesses))
+    stored = {
+        buffer
+        for buffer, accesses in effects.accesses.items()
+        if buffer.space == "storage"
+        and any(isinstance(each, ir.Store) and not each.reserved for each in accesses)
+    }
+    if weight <= _LIGHT and stored <= held and any(buffer.itemsize % 16 for buffer in held):
+        narrow = sum(buffer.itemsize for buffer in held) <= 16
+        streams = loop.reductions and is_large and narrow and not stored and weight <= _VERY_LIGHT
+        return Geometry("neighbours", workgroup, 16 if streams else 4, held)
+    if loop.reductions or not is_large:
+        return Geometry(
+            "neighbours", workgroup if loop.reductions or not effects.loops else min(workgroup, 64), 1
+        )
+    # Several iterations in a row pay by overlapping their loads, which cannot pass a store to the same array.
+    is_in_place = any(isinstance(each, ir.Load) for buffer in stored for each in effects.accesses[buffer])
+    is_wide = any(buffer.itemsize > 16 for buffer in stored)
+    items = 4 if weight <= _LIGHT and not (is_in_place and is_wide) else 1
+    width = min(workgroup, 128)
+    if len(extents) > 1 and 2 * width <= (extents[-1] or 0) <= width * MAX_GROUPS:
+        return Geometry("rows", width, items)
+    return Geometry("strided", workgroup, items)

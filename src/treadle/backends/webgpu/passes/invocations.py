@@ -1,0 +1,101 @@
+"""A parallel loop as the code of one invocation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from treadle import ir
+from treadle.backends.webgpu.passes.collecting import collect
+from treadle.backends.webgpu.passes.geometry import Geometry, group_number
+from treadle.backends.webgpu.passes.registers import Held, Iteration
+from treadle.backends.webgpu.passes.trees import Node, Tree
+from treadle.backends.webgpu.passes.words import Views
+from treadle.compiler.passes.counting import product, unflatten
+
+_LOCAL_ID = ir.cast(ir.builtin("local_id"), ir.U32)
+
+
+def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block:
+    rounds = geometry.rounds
+    group = ir.cast(group_number(1 if geometry.layout == "rows" else 0, geometry.tile), ir.U32)
+    if rounds == 1:
+        code = _one_round(loop, geometry, views, group)
+    else:
+        turn = ir.Slot("round", ir.I32)
+        part = geometry._replace(items=geometry.items // rounds)
+        body = _one_round(loop, part, views, group * rounds + ir.cast(turn, ir.U32))
+        code = [ir.For(turn, ir.ZERO, ir.const(ir.I32, rounds), ir.ONE, body)]
+    return collect(code, geometry.collected, geometry.workgroup) if geometry.collected else code
+
+
+def _one_round(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.Value) -> ir.Block:
+    extents, size, items = loop.extents, geometry.workgroup, geometry.items
+    if geometry.layout == "neighbours":
+        return _neighbours(loop, geometry, views, group)
+    if geometry.layout == "strided":
+        first = group * (size * items) + _LOCAL_ID
+        return _spaced(loop, first, size, items, product(extents), lambda flat: unflatten(flat, extents))
+    column = ir.builtin("global_id")
+    rows = _spaced(
+        loop,
+        group * items,
+        1,
+        items,
+        product(extents[:-1]),
+        lambda row: [*unflatten(row, extents[:-1]), column],
+    )
+    return [ir.If(column < extents[-1], rows)]
+
+
+def _spaced(
+    loop: ir.Parallel,
+    first: ir.Value,
+    spacing: int,
+    items: int,
+    count: ir.Value,
+    counters_at: Callable[[ir.Value], Sequence[ir.Value]],
+) -> ir.Block:
+    """Away from the end the iterations stand in a row with no branch between, so their loads overlap."""
+
+    def iteration(item: ir.Value | int) -> ir.Block:
+        counters = counters_at(ir.cast(first, ir.I32) + item * spacing)
+        return Iteration(dict(zip(loop.counters, counters, strict=True)), {}, 0).block(loop.body)
+
+    limit = ir.cast(count, ir.U32)
+    whole = [statement for item in range(items) for statement in iteration(item)]
+    rest: ir.Block = []
+    if items > 1:
+        item = ir.Slot("item", ir.I32)
+        guarded = ir.If(first + ir.cast(item, ir.U32) * spacing < limit, iteration(item))
+        rest.append(ir.For(item, ir.ZERO, ir.const(ir.I32, items - 1), ir.ONE, [guarded]))
+    return [ir.If(first + (items - 1) * spacing < limit, whole, rest)]
+
+
+def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.Value) -> ir.Block:
+    count = ir.cast(product(loop.extents), ir.U32)
+    first = (group * geometry.workgroup + _LOCAL_ID) * geometry.items
+    used = dict.fromkeys(each.buffer for each in ir.walk(loop.body) if isinstance(each, ir.Access))
+    held = {
+        buffer: Held(buffer, loop, geometry.items, first, count) for buffer in used if buffer in geometry.held
+    }
+    views.update({each.view: buffer for buffer, each in held.items()})
+    tree = Tree(loop.reductions)
+
+    code = [statement for each in held.values() for statement in each.fill()]
+    leaves: list[Node] = []
+    for item in range(geometry.items):
+        counters = unflatten(ir.cast(first, ir.I32) + item, loop.extents)
+        body = Iteration(dict(zip(loop.counters, counters, strict=True)), held, item).block(loop.body)
+        gets = tuple(map(ir.Get, tree.partials))
+        code += [*map(ir.Set, tree.partials, tree.identity), ir.If(first + item < count, body), *gets]
+        leaves.append(gets)
+    code += (statement for each in held.values() for statement in each.write_back())
+    if loop.reductions:
+        tile = ir.cast(group, ir.I32)
+        exists = tile < geometry.tiles(loop.extents)
+        code += tree.across_workgroup(
+            tree.fold(leaves),
+            geometry.workgroup,
+            lambda root: [ir.If(exists, tree.leave_partial(tile, root))],
+        )
+    return code

@@ -1,0 +1,178 @@
+"""How a shader hands a failure, with the numbers of its message, to the host.
+
+Many invocations may fail at once, and the host wants all the numbers of one of them: the earliest. Core
+WebGPU has only 32-bit atomics, and a lock could hang it. So each bit of the numbers gets a word of its own,
+under 31 bits that are greatest for the earliest iteration, and `atomicMax` leaves that iteration's bit in
+every word. Each line has such a record, and one more word takes the code of the earliest line's site.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import ir
+from treadle.backends.shaders.harden import OPAQUE_ZERO
+from treadle.backends.webgpu.passes import memory, words
+from treadle.compiler.passes.numbering import iteration_of
+from treadle.errors import Declined
+
+Payloads = Mapping[ir.Site, Sequence[ir.Value]]
+"""For each site of an attempt, the u32 words of its numbers, supposing that it is the one that failed."""
+
+_MIXER = 0x9E3779B1
+NO_WORD: ir.Value = ir.const(ir.U32, 0)
+
+
+def word(number: int) -> ir.Value:
+    return ir.const(ir.U32, number)
+
+
+def by_site(code: ir.Value, choices: Mapping[ir.Site, ir.Value]) -> ir.Value:
+    """The choice of the site that has this code. Neighbouring sites mostly agree, and then cost nothing."""
+    (_, chosen), *later = sorted(choices.items(), key=lambda choice: choice[0].order)
+    previous = chosen
+    for site, value in later:
+        if value is not previous:
+            chosen, previous = ir.select(code <= site.code, value, chosen), value
+    return chosen
+
+
+def columns(code: ir.Value, payloads: Payloads) -> list[ir.Value]:
+    """The words of the site that has this code, padded to the longest payload."""
+    return [
+        by_site(code, {site: held[at] for site, held in payloads.items() if at < len(held)})
+        for at in range(max(map(len, payloads.values())))
+    ]
+
+
+def word_at(position: ir.Value, choices: Sequence[ir.Value]) -> ir.Value:
+    """Unlike `pick`, this needs no array, which would cost the shader memory on paths that do not fail."""
+    chosen = choices[0]
+    for at, choice in enumerate(choices[1:], 1):
+        chosen = ir.select(ir.op("eq", position, at), choice, chosen)
+    return chosen
+
+
+class Reporter(ABC):
+    @abstractmethod
+    def report(self, attempt: ir.Attempt, code: ir.Value, payloads: Payloads) -> ir.Block:
+        """The statements that run once the attempt has failed at the site with this u32 code."""
+
+
+class _Record(NamedTuple):
+    """Of one line: a word for its earliest iteration, then the bits of the numbers and of `Site.tied`."""
+
+    start: int
+    rank: int
+    value_bits: int
+    tie_bits: int
+    first_code: int
+    """Of the loop's first site. Loops reuse the same words, which belong to the first loop that fails."""
+
+    @property
+    def bits(self) -> int:
+        return self.value_bits + self.tie_bits
+
+
+class FaultLayout(Reporter):
+    """A launch's words in `FAULTS`: a code for each call, and then their records. Raises `Declined`."""
+
+    def __init__(self, function: ir.Function, *, runs_once: bool = True) -> None:
+        """Code that runs once can fail only once, so its lines share a record. A draw's stage does not."""
+        self.records: dict[tuple[int, int], _Record] = {}
+        """By call, and by the order of a site."""
+        self.words = function.calls
+        found: dict[tuple[int, ir.Parallel | None], list[ir.Site]] = defaultdict(list)
+        _find_sites(function.body, 0, None, found)
+        for call in range(function.calls):
+            start = self.words = self._place(call, found.get((call, None), ()), self.words, share=runs_once)
+            for (owner, loop), sites in found.items():
+                if loop and owner == call:
+                    self.words = max(self.words, self._place(call, sites, start, share=False))
+        if self.words > memory.LAUNCH_FAULT_WORDS:
+            raise Declined("one loop has too many lines that can fail; split it into several")
+
+    def _place(self, call: int, sites: Iterable[ir.Site], start: int, *, share: bool) -> int:
+        """Gives the end of the records."""
+        lines: dict[int, list[ir.Site]] = defaultdict(list)
+        for site in sites:
+            lines[site.rank].append(site)
+        end, first_code = start, ir.U32.highest - min(lines, default=0)
+        for rank, tied in lines.items():
+            value_bits = 8 * max(site.packing.size for site in tied)
+            tie_bits = max(site.tied for site in tied).bit_length()
+            record = _Record(start if share else end, rank, value_bits, tie_bits, first_code)
+            self.records.update({(call, site.order): record for site in tied})
+            end = max(end, record.start + 1 + record.bits)
+        return end
+
+    def report(self, attempt: ir.Attempt, code: ir.Value, payloads: Payloads) -> ir.Block:
+        earlier = memory.report_code(attempt.call, code)
+        records = {site: self.records[attempt.call, site.order] for site in payloads}
+        if not any(record.bits for record in records.values()):
+            return [earlier]
+        filled = {
+            site: [*held, *[NO_WORD] * (records[site].value_bits // 32 - len(held))]
+            + [word(site.tied)] * bool(records[site].tie_bits)
+            for site, held in payloads.items()
+        }
+        payload = columns(code, filled)
+        key = _key(attempt, payload)
+        start = memory.FAULT_BASE + by_site(
+            code, {site: ir.const(ir.I32, record.start) for site, record in records.items()}
+        )
+        # A shader compiler would unroll a loop whose length it can see, at a cost to every first call.
+        count = by_site(code, {site: word(record.bits) for site, record in records.items()}) + OPAQUE_ZERO
+        bit = ir.Slot("bit", ir.U32)
+        marked = key << 1 | ir.op("rsh", word_at(bit >> 5, payload), bit & 31) & 1
+        spread = words.atomic(memory.FAULTS, start + 1 + ir.cast(bit, ir.I32), "max", marked)
+        best = words.atomic(memory.FAULTS, start, "max", key)
+        recording: ir.Block = [best, ir.If(best <= key, [ir.For(bit, NO_WORD, count, word(1), [spread])])]
+        return [earlier, ir.If(earlier <= max(each.first_code for each in records.values()), recording)]
+
+    def read(self, found: np.ndarray[Any, Any], call: int) -> int:
+        """A call's fault, from the launch's words."""
+        code = int(found[call])
+        record = self.records.get((call, ir.U32.highest - code))
+        if not record or not record.bits:
+            return code
+        data = np.packbits(found[record.start + 1 :][: record.bits] & 1, bitorder="little").tobytes()
+        tied = int.from_bytes(data[record.value_bits // 8 :], "little")
+        return ir.Fault(ir.U32.highest - record.rank - tied, data)
+
+
+def _find_sites(
+    block: ir.Block, call: int, loop: ir.Parallel | None, found: dict[Any, list[ir.Site]]
+) -> None:
+    for statement in block:
+        if isinstance(statement, ir.Check):
+            found[call, loop].append(statement.site)
+        inner_call = statement.call if isinstance(statement, ir.Attempt) else call
+        for inner in ir.blocks(statement):
+            _find_sites(inner, inner_call, statement if isinstance(statement, ir.Parallel) else loop, found)
+
+
+def _key(attempt: ir.Attempt, payload: Sequence[ir.Value]) -> ir.Value:
+    """31 bits, greatest for the failure that is wanted.
+
+    A mesh's fragments have no order, and several may share a pixel, so a hash of the numbers stands in.
+    """
+    if attempt.position:
+        return word(ir.I32.highest) - ir.cast(iteration_of(attempt), ir.U32)
+    mixed = NO_WORD
+    for each in reversed(payload):
+        mixed = mixed * _MIXER + each
+    return mixed & ir.I32.highest
+
+
+def is_report(loop: ir.Statement) -> bool:
+    """Whether a loop only records a failure, so that it counts for nothing in an estimate of work."""
+    match loop:
+        case ir.For(body=[ir.Atomic(buffer=memory.FAULTS)]):
+            return True
+    return False

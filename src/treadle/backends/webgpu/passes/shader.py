@@ -1,0 +1,114 @@
+"""The last passes, which turn an invocation's code into something that an emitter can print."""
+
+from __future__ import annotations
+
+from itertools import filterfalse
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.backends.shaders.harden import harden
+from treadle.backends.webgpu.passes import memory
+from treadle.backends.webgpu.passes.failures import canary, flatten_checks
+from treadle.backends.webgpu.passes.reporting import FaultLayout, is_report
+from treadle.backends.webgpu.passes.words import Views, lower_to_words
+from treadle.compiler.analysis.effects import Effects, types_used
+from treadle.compiler.passes.legalise import legalise
+from treadle.compiler.passes.pairs import split_integers, takes_wide_data
+from treadle.compiler.passes.simplify import simplify
+from treadle.errors import Declined
+from treadle.target import Target
+
+
+class Binding(NamedTuple):
+    source: ir.Buffer
+    """One of the call's buffers, or of the device's own."""
+    views: tuple[ir.Buffer, ...]
+    """The flat arrays that lie in it, one after another. All but the last have a size."""
+    writable: bool
+
+
+class Shader(NamedTuple):
+    function: ir.Function
+    """Its parameters are the block of uniforms, in order."""
+    workgroup: tuple[int, int, int]
+    bindings: tuple[Binding, ...]
+    faults: FaultLayout | None
+    """Of the launch that it is part of, if it can fail."""
+
+
+def finish_shader(
+    function: ir.Function,
+    workgroup: tuple[int, int, int],
+    views: Views,
+    target: Target,
+    faults: FaultLayout,
+    output: ir.Buffer | None = None,
+) -> Shader:
+    """Raises `Declined` if the device lacks something that the shader needs. `output` takes no binding."""
+    function = simplify(function)
+    function.body = flatten_checks(function.body, faults)
+    function = simplify(function)
+    function.body = lower_to_words(function.body, views)
+    if target.cuts_loops and may_run_long(function.body):
+        function.body += canary(function.calls)
+    function = simplify(function)
+    if takes_wide_data(function) or ir.F64 in types_used(function):
+        _require_types(function, target)
+    function = harden(split_integers(legalise(function, target), target))
+    _require_types(function, target)
+
+    effects = Effects(function.body)
+    used = {views[view]: view for view in effects.accesses if view.space == "storage" and view is not output}
+    bindings = tuple(
+        Binding(source, (memory.FAULTS, source), True)
+        if source is memory.SCALARS
+        else Binding(source, (view,), view in effects.written or _is_atomic(view, effects))
+        for source, view in used.items()
+    )
+    if len(bindings) > target.storage_buffers:
+        raise Declined(
+            f"it needs {len(bindings)} storage buffers in one shader, and the limit is "
+            f"{target.storage_buffers}"
+        )
+    require_shared([view for view in effects.accesses if view.space == "shared"], target)
+    if not target.i64_atomics and any(
+        view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses
+    ):
+        raise Declined("it scatters 64-bit numbers, and the device has no 64-bit atomics")
+    return Shader(function, workgroup, bindings, faults if memory.FAULTS in effects.accesses else None)
+
+
+def require_shared(shared: list[ir.Buffer], target: Target) -> None:
+    nbytes = sum(int(ir.number_of(view.shape[0]) or 0) * view.itemsize + 15 & ~15 for view in shared)
+    if nbytes > target.shared_bytes:
+        raise Declined(
+            f"it needs {nbytes:,} bytes of shared memory, and the limit is {target.shared_bytes:,}"
+        )
+
+
+def _is_atomic(view: ir.Buffer, effects: Effects) -> bool:
+    return any(isinstance(access, ir.Atomic) for access in effects.accesses[view])
+
+
+def may_run_long(block: ir.Block) -> bool:
+    return _most_trips(block) > 10_000
+
+
+def _most_trips(block: ir.Block) -> float:
+    trips = 0.0
+    for statement in filterfalse(is_report, block):
+        inner = sum(map(_most_trips, ir.blocks(statement)))
+        if isinstance(statement, ir.For):
+            start, stop = ir.number_of(statement.start), ir.number_of(statement.stop)
+            trips += float("inf") if start is None or stop is None else (abs(stop - start) + 1) * (1 + inner)
+        else:
+            trips += float("inf") if isinstance(statement, ir.Loop) else inner
+    return trips
+
+
+def _require_types(function: ir.Function, target: Target) -> None:
+    used = types_used(function)
+    if ir.F64 in used and not target.f64:
+        raise Declined("it uses f64, and the device has no 64-bit floats (shader-f64)")
+    if (ir.I64 in used or ir.U64 in used) and not target.i64:
+        raise Declined("it uses 64-bit numbers, and the device has no 64-bit integers (shader-int64)")

@@ -1,0 +1,277 @@
+"""Cuts a function at its parallel loops, and routes the numbers that cross a cut through device memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from treadle import ir
+from treadle.backends.webgpu.passes import memory
+from treadle.backends.webgpu.passes.failures import flatten_checks
+from treadle.backends.webgpu.passes.reporting import Reporter
+from treadle.backends.webgpu.passes.sequence import Enter, Leave, Sequence
+from treadle.backends.webgpu.passes.words import lower_onto, word_count
+from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.passes.simplify import simplify
+from treadle.errors import Declined
+from treadle.ir.primitives import MATHS
+
+_SLOW = frozenset(["div", "sqrt", *MATHS])
+_OWN_BINDINGS = 3
+"""For `SCALARS`, `PARTIALS` and `ARGUMENTS`."""
+
+
+@dataclass
+class Stage:
+    """Code for one invocation, then perhaps a parallel loop."""
+
+    runs: list[tuple[ir.Value, ir.Block]] = field(default_factory=list)
+    """Blocks, each with the condition under which it runs."""
+    loop: ir.Parallel | None = None
+    condition: ir.Value = ir.TRUE
+    """Under which the loop runs."""
+    bracket: Enter | Leave | None = None
+    """In place of a loop: the start or the end of stages that repeat."""
+    buffers: set[ir.Buffer] = field(default_factory=set)
+    """Those that `runs` use."""
+
+
+class Stages:
+    """`on_device` are the parameters whose values are in `SCALARS`. The host passes their addresses."""
+
+    def __init__(
+        self,
+        function: ir.Function,
+        reporter: Reporter,
+        on_device: Collection[ir.Param] = (),
+        storage_buffers: int = 1 << 16,
+    ) -> None:
+        self._storage_buffers = storage_buffers
+        self._bindings = bindings = max(storage_buffers - _OWN_BINDINGS, 1)
+        """How many of the call's arrays one shader can be sure to bind."""
+        self._homes: dict[ir.Value | ir.Var, ir.Value] = {
+            param: ir.Param(param.name, ir.I32) for param in on_device
+        }
+        addresses = tuple(ir.Param("result", ir.I32) for _ in function.results)
+        passed = [self._homes.get(param, param) for param in function.params]
+        self.params = (*(param for param in passed if isinstance(param, ir.Param)), *addresses)
+        """What the host passes: the function's parameters, then where to leave each result."""
+        body = list(function.body)
+        for address, result in zip(addresses, function.results, strict=True):
+            body += memory.store_scalar(address, result)
+        body = simplify(replace(function, body=flatten_checks(body, reporter), results=())).body
+        self.words = 0
+        """How many of `SCALARS` it needs for itself."""
+        for arena in (buffer for buffer in function.buffers if buffer.is_arena):
+            body, self.words = lower_onto(body, arena, memory.SCALARS), arena.itemsize // 4
+
+        self.stages = [Stage()]
+        written = {buffer.memory for buffer in Effects(body).written}
+        self._constant = {buffer for buffer in function.buffers if buffer.memory not in written}
+        self._repeated: set[ir.Load] = set()
+        """Loads that each dispatch makes for itself, which saves one to make them first."""
+        sequence = Sequence(body, bindings)
+        self._direct = sequence.direct
+        self._changed: set[ir.Var] = set()
+        """By the last run."""
+        for item in sequence.items:
+            self._place(*item)
+        self._assign_homes()
+
+    def _place(self, condition: ir.Value, statement: ir.Statement) -> None:
+        statement = self._within_bindings(condition, statement)
+        stage = self.stages[-1]
+        if isinstance(statement, ir.Parallel):
+            before = self.stages[-2].loop if len(self.stages) > 1 else None
+            if type(statement) is ir.Parallel and (stage.runs or (before and before.reductions)):
+                statement = self._without_slow_invariants(statement)
+            stage.loop, stage.condition = statement, condition
+        elif isinstance(statement, (Enter, Leave)):
+            stage.bracket = statement
+        elif isinstance(statement, ir.Load) and condition is ir.TRUE and self._is_repeatable(statement):
+            self._repeated.add(statement)
+        else:
+            self._add_to_run(condition, statement)
+        if stage.loop or stage.bracket:
+            self.stages.append(Stage())
+
+    def _add_to_run(self, condition: ir.Value, statement: ir.Statement) -> None:
+        if not self._fits(statement):
+            self.stages.append(Stage())
+        stage = self.stages[-1]
+        if not (stage.runs and stage.runs[-1][0] is condition):
+            stage.runs.append((condition, []))
+            self._changed.clear()
+        run = stage.runs[-1][1]
+        run += (*self._late_reads(statement, run), statement)
+        self._changed.update(Effects([statement]).assigned)
+        stage.buffers.update(self._buffers_of(statement))
+
+    def _repeated_in(self, statement: ir.Statement) -> list[ir.Load]:
+        leaves = ir.free_values([statement]) if self._repeated else ()
+        return [leaf for leaf in leaves if isinstance(leaf, ir.Load) and leaf in self._repeated]
+
+    def _buffers_of(self, statement: ir.Statement) -> set[ir.Buffer]:
+        return {*Effects([statement]).accesses, *(load.buffer for load in self._repeated_in(statement))}
+
+    def _within_bindings(self, condition: ir.Value, statement: ir.Statement) -> ir.Statement:
+        """If it has too many arrays to bind, the single numbers that it reads come through `SCALARS`.
+
+        A count is such a number, so any number of counts cost a shader one binding.
+        """
+        room = self._bindings
+        if isinstance(statement, ir.Parallel):
+            room = self._storage_buffers - 1 - bool(statement.reductions)
+        arrays = {each for each in self._buffers_of(statement) if each.space == "storage"}
+        if len(arrays - memory.own_views().keys()) <= room or isinstance(statement, ir.Value):
+            return statement
+        written = {buffer.memory for buffer in Effects([statement]).written}
+        inside = (each for each in ir.walk([statement]) if isinstance(each, ir.Load) and _is_single(each))
+        earlier: dict[ir.Value, ir.Value] = {}
+        for load in (*self._repeated_in(statement), *inside):
+            if load.buffer.memory not in written:
+                earlier[load] = moved = replace(load)
+                self._add_to_run(condition, moved)
+        return _WithoutLoads(earlier).block([statement])[0]
+
+    def _late_reads(self, statement: ir.Statement, run: ir.Block) -> list[ir.Get]:
+        """A run makes its direct reads as it starts, which is too early for a variable that it has set."""
+        return [
+            leaf
+            for leaf in (ir.free_values([statement]) if self._direct and self._changed else ())
+            if isinstance(leaf, ir.Get) and leaf in self._direct and leaf.var in self._changed
+            if not any(leaf is each for each in run)
+        ]
+
+    def _without_slow_invariants(self, loop: ir.Parallel) -> ir.Parallel:
+        """The code before the loop computes them once, in place of every invocation.
+
+        Only for a stage that is dispatched anyway. An exact division takes over a hundred instructions.
+        """
+        invariant = set(ir.free_values([loop])) - self._repeated
+        slow: set[ir.Value] = set()
+        used = ir.roots(loop.body)
+        for value in ir.postorder(used):
+            if isinstance(value, ir.Op) and invariant.issuperset(value.args):
+                invariant.add(value)
+                if value.name in _SLOW or not slow.isdisjoint(value.args):
+                    slow.add(value)
+            else:
+                used += value.args
+        hoisted: dict[ir.Value, ir.Value] = {}
+        for value in dict.fromkeys(each for each in used if each in slow and not each.static):
+            hoisted[value] = read = ir.Get(var := ir.Var("invariant", value.type))
+            self._place(ir.TRUE, ir.Set(var, value))
+            self._place(ir.TRUE, read)
+        return replace(loop, body=ir.Rewriter(hoisted).block(loop.body)) if hoisted else loop
+
+    def _fits(self, statement: ir.Statement) -> bool:
+        """Whether the last stage's shader can bind what the statement needs too."""
+        held = self.stages[-1].buffers
+        both = held | self._buffers_of(statement)
+        if not held or both == held or any(buffer.space == "local" for buffer in held):
+            return True
+        return len(both) <= self._bindings and len({buffer.memory for buffer in both}) == len(both)
+
+    def _is_repeatable(self, load: ir.Load) -> bool:
+        needs = ir.leaves(ir.inputs(load))
+        return load.buffer in self._constant and all(
+            leaf.static and leaf not in self._homes for leaf in needs
+        )
+
+    def _assign_homes(self) -> None:
+        runs: list[ir.Block] = [
+            [ir.If(condition, block)] for stage in self.stages for condition, block in stage.runs
+        ]
+        loops: list[ir.Block] = [
+            [ir.If(stage.condition, [stage.loop])] for stage in self.stages if stage.loop
+        ]
+        crossing: list[ir.Value | ir.Var] = [leaf for block in runs + loops for leaf in ir.free_values(block)]
+        crossing = [
+            thing.var if isinstance(thing, ir.Get) and thing in self._direct else thing for thing in crossing
+        ]
+        crossing += (
+            each.bracket.running
+            for each in self.stages
+            if isinstance(each.bracket, Enter) and each.bracket.running
+        )
+        effects = list(map(Effects, runs))
+        users = Counter(var for each in effects for var in {**each.read, **each.assigned})
+        crossing += (var for var, count in users.items() if count > 1)
+        local_users = Counter(
+            buffer for each in effects for buffer in each.accesses if buffer.space == "local"
+        )
+        for buffer, count in local_users.items():
+            if count > 1:
+                raise Declined(f"the local array `{buffer.name}` is used on both sides of a parallel loop")
+        for thing in crossing:
+            if (
+                thing not in self._homes
+                and thing not in self._repeated
+                and not getattr(thing, "static", False)
+            ):
+                self._homes[thing] = ir.const(ir.I32, self.words)
+                self.words += word_count(thing.type)
+        if self.words > memory.TEMPORARY_WORDS:
+            raise Declined(f"more than {memory.TEMPORARY_WORDS:,} numbers and slots pass between its loops")
+
+    def address_of(self, var: ir.Var) -> int:
+        return int(ir.number_of(self._homes[var]) or 0)
+
+    def is_on_host(self, value: ir.Value) -> bool:
+        return value.static and self._homes.keys().isdisjoint(ir.leaves([value]))
+
+    def spill(self, value: ir.Value, computed: ir.Value) -> ir.Block:
+        """Leaves a value where other dispatches look for it, if any does."""
+        return memory.store_scalar(self._homes[value], computed) if value in self._homes else []
+
+    def fetch(self, block: ir.Block) -> ir.Block:
+        """The block, after loads of whatever it uses from other dispatches."""
+        rewriter = _Router(self._homes)
+        for leaf in ir.free_values(block):
+            if leaf in self._homes:
+                rewriter.mapping[leaf] = memory.load_scalar(rewriter.out, self._homes[leaf], leaf.type)
+            elif isinstance(leaf, ir.Get):
+                rewriter.statement(leaf)
+            elif isinstance(leaf, ir.Load):
+                rewriter.emit(rewriter.copy(leaf))
+        rewriter.extend(block)
+        return rewriter.out
+
+    def serial_code(self, stage: Stage) -> ir.Block:
+        code: ir.Block = []
+        for condition, block in stage.runs:
+            spills = [
+                spill for each in block if isinstance(each, ir.Value) for spill in self.spill(each, each)
+            ]
+            code += self.fetch([ir.If(condition, block + spills)])
+        return code
+
+
+def _is_single(load: ir.Load) -> bool:
+    """Whether it reads a fixed place in an array of one element, which is safe on any path."""
+    is_fixed = all(isinstance(each, ir.Const) for each in ir.inputs(load))
+    return is_fixed and load.buffer.space == "storage" and load.buffer.shape == (ir.ONE,)
+
+
+class _WithoutLoads(ir.Rewriter):
+    """Leaves out the loads for which its mapping already has a value."""
+
+    def statement(self, statement: ir.Statement) -> None:
+        if not (isinstance(statement, ir.Load) and statement in self.mapping):
+            super().statement(statement)
+
+
+class _Router(ir.Rewriter):
+    def __init__(self, homes: dict[ir.Value | ir.Var, ir.Value]) -> None:
+        super().__init__()
+        self._homes = homes
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Get) and statement.var in self._homes:
+            self.mapping[statement] = memory.load_scalar(self.out, self._homes[statement.var], statement.type)
+        elif isinstance(statement, ir.Set) and statement.var in self._homes:
+            self.out += memory.store_scalar(self._homes[statement.var], self.value(statement.value))
+        else:
+            super().statement(statement)

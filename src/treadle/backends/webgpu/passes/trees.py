@@ -1,0 +1,137 @@
+"""Reductions in tree order on a GPU: within an invocation, across a workgroup, and over the workgroups.
+
+Every split is at a power of two and missing leaves are the identity, so the fold is in tree order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from treadle import ir
+from treadle.backends.webgpu.passes import memory, words
+from treadle.compiler.passes.counting import ceil_div
+
+Node = tuple[ir.Value, ...]
+"""One value of the tree: the scalars of all a loop's reductions together."""
+
+_RADIX = 16
+_LOCAL_ID = ir.builtin("local_id")
+
+
+class Tree:
+    def __init__(self, reductions: Sequence[ir.Reduction]) -> None:
+        self._reductions = reductions
+        self.partials = [var for reduction in reductions for var in reduction.partials]
+        self.identity: Node = tuple(value for reduction in reductions for value in reduction.identity)
+        self._width = sum(words.word_count(var.type) for var in self.partials)
+
+    def merge(self, left: Node, right: Node) -> Node:
+        merged: list[ir.Value] = []
+        for reduction in self._reductions:
+            mine = slice(len(merged), len(merged) + len(reduction.partials))
+            merged += ir.merge(reduction, left[mine], right[mine])
+        return tuple(merged)
+
+    def fold(self, nodes: Sequence[Node]) -> Node:
+        """Of a number of nodes that is a power of two."""
+        half = len(nodes) // 2
+        return self.merge(self.fold(nodes[:half]), self.fold(nodes[half:])) if half else nodes[0]
+
+    def _to_words(self, node: Node) -> list[ir.Value]:
+        return [word for value in node for word in words.to_words(value)]
+
+    def _from_words(self, flat: Sequence[ir.Value]) -> Node:
+        remaining = iter(flat)
+        return tuple(
+            words.from_words([next(remaining) for _ in range(words.word_count(var.type))], var.type)
+            for var in self.partials
+        )
+
+    def _array(self, length: int, space: Literal["shared", "local"]) -> ir.Buffer:
+        size = ir.const(ir.I32, length * self._width)
+        return ir.Buffer("tree", (size,), 4, ir.U32, space)
+
+    def _put(self, array: ir.Buffer, index: ir.Value, node: Node) -> ir.Block:
+        length = ir.op("floordiv", array.shape[0], self._width)
+        return [
+            words.store(array, index + length * part, word) for part, word in enumerate(self._to_words(node))
+        ]
+
+    def _take(self, out: ir.Block, array: ir.Buffer, index: ir.Value) -> Node:
+        length = ir.op("floordiv", array.shape[0], self._width)
+        loads = [words.load(array, index + length * part) for part in range(self._width)]
+        out += loads
+        return self._from_words(loads)
+
+    def across_workgroup(self, node: Node, size: int, finish: Callable[[Node], ir.Block]) -> ir.Block:
+        """Folds each invocation's node. The first invocation then runs what `finish` makes of the root."""
+        code: ir.Block = []
+        active = code
+        while size > 1:
+            radix = min(size, _RADIX)
+            # One spare word after each run keeps the readers in different banks.
+            level = self._array(size + size // radix, "shared")
+            active += self._put(level, _LOCAL_ID + ir.op("floordiv", _LOCAL_ID, radix), node)
+            size //= radix
+            active = []
+            code += [ir.Barrier(), ir.If(size > _LOCAL_ID, active)]
+            node = self.fold([self._take(active, level, _LOCAL_ID * (radix + 1) + k) for k in range(radix)])
+        active += finish(node)
+        return code
+
+    def leave_partial(self, tile: ir.Value, node: Node) -> ir.Block:
+        """Each word of four neighbouring tiles fills one quad."""
+        start = (tile >> 2) * (4 * self._width) + (tile & 3)
+        return [
+            words.store(memory.PARTIALS, start + 4 * part, word)
+            for part, word in enumerate(self._to_words(node))
+        ]
+
+    def partial_bytes(self, tiles: int) -> int:
+        return 16 * self._width * (tiles // 4 + 1)
+
+    def gather_partials(self, code: ir.Block, tiles: ir.Value, workgroup: int) -> Node:
+        """Each invocation of one workgroup folds its share of the tiles' partials, in runs that it stacks."""
+        run = _RADIX if self._width <= 4 else 4
+        needed = ceil_div(tiles, run * workgroup)
+        runs = ir.ONE << _ceil_log2(needed)
+        stack = self._array(32, "local")
+        top = [ir.Var("folded", var.type) for var in self.partials]
+        number, level = ir.Slot("run", ir.I32), ir.Slot("level", ir.I32)
+
+        body: ir.Block = []
+        first = (_LOCAL_ID * runs + number) * run
+        nodes = [
+            node for quad in range(run // 4) for node in self._four_partials(body, first + 4 * quad, tiles)
+        ]
+        body += map(ir.Set, top, self.fold(nodes))
+        # As in counting in binary: each trailing one of the run's number is a finished subtree to its left.
+        carries = ir.op("popcount", number & ~(number + 1))
+        carry: ir.Block = []
+        carry += map(ir.Set, top, self.merge(self._take(carry, stack, level), _read(carry, top)))
+        body.append(ir.For(level, ir.ZERO, carries, ir.ONE, carry))
+        body += self._put(stack, carries, _read(body, top))
+        code.append(ir.For(number, ir.ZERO, runs, ir.ONE, body))
+        return _read(code, top)
+
+    def _four_partials(self, out: ir.Block, first: ir.Value, tiles: ir.Value) -> list[Node]:
+        start = ir.select(first < tiles, first >> 2, 0) * self._width
+        quads = [words.load(memory.PARTIAL_QUADS, start + part) for part in range(self._width)]
+        out += quads
+        nodes = []
+        for lane in range(4):
+            node = self._from_words([ir.op("lane", quad, ir.const(ir.I32, lane)) for quad in quads])
+            exists = first + lane < tiles
+            nodes.append(tuple(ir.select(exists, *pair) for pair in zip(node, self.identity, strict=True)))
+        return nodes
+
+
+def _ceil_log2(value: ir.Value) -> ir.Value:
+    return ir.op("sub", 32, ir.op("clz", ir.op("max", value, 1) - 1))
+
+
+def _read(out: ir.Block, variables: Sequence[ir.Var]) -> Node:
+    gets = tuple(map(ir.Get, variables))
+    out += gets
+    return gets

@@ -1,0 +1,202 @@
+"""Lowers accesses to whole words of flat arrays, which is all that a shader can address."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle import ir
+from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.passes.counting import flat_index, product
+from treadle.errors import Declined
+
+Views = dict[ir.Buffer, ir.Buffer]
+"""For each flat array of words, the buffer whose memory it is."""
+
+
+def word_count(type: ir.ScalarType) -> int:
+    return max(type.size // 4, 1)
+
+
+def to_words(value: ir.Value) -> list[ir.Value]:
+    if value.type is ir.BOOL:
+        return [ir.cast(value, ir.U32)]
+    bits = ir.bitcast(value, value.type.unsigned)
+    return [ir.cast(bits, ir.U32), ir.cast(bits >> 32, ir.U32)] if value.type.size == 8 else [bits]
+
+
+def from_words(words: Sequence[ir.Value], type: ir.ScalarType) -> ir.Value:
+    if type is ir.BOOL:
+        return ir.cast(words[0], type)
+    bits = ir.cast(words[0], type.unsigned)
+    return ir.bitcast(bits | ir.cast(words[1], ir.U64) << 32 if type.size == 8 else bits, type)
+
+
+def extract(words: Sequence[ir.Value], byte: ir.Value, storage: ir.ScalarType) -> ir.Value:
+    """The scalar that starts at a byte of the first word."""
+    if storage.size > 1:
+        return from_words(words, storage)
+    return ir.cast(words[0] >> ir.cast(byte * 8, ir.U32) & 0xFF, storage.loaded)
+
+
+def byte_fields(value: ir.Value, byte: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The mask that clears one byte of a word, and the bits that then put the value there."""
+    shift = ir.cast(byte * 8, ir.U32)
+    return ~(ir.const(ir.U32, 0xFF) << shift), (ir.cast(value, ir.U32) & 0xFF) << shift
+
+
+def flat_view(buffer: ir.Buffer, word: ir.ScalarType) -> ir.Buffer:
+    """The size counts only where the shader declares it, which a storage buffer's is not."""
+    count = product(buffer.shape) * buffer.itemsize if buffer.space != "storage" else ir.ZERO
+    return ir.Buffer(
+        buffer.name, (ir.op("floordiv", count + (word.size - 1), word.size),), word.size, word, buffer.space
+    )
+
+
+def load(view: ir.Buffer, index: ir.Value) -> ir.Load:
+    assert view.unit
+    return ir.Load(view, (index,), ir.ZERO, view.unit)
+
+
+def store(view: ir.Buffer, index: ir.Value, value: ir.Value) -> ir.Store:
+    return ir.Store(view, (index,), ir.ZERO, value.type, value)
+
+
+def atomic(view: ir.Buffer, index: ir.Value, operation: str, *operands: ir.Value) -> ir.Atomic:
+    assert view.unit
+    return ir.Atomic(view, (index,), ir.ZERO, view.unit, operation, operands)
+
+
+def lower_to_words(block: ir.Block, views: Views) -> ir.Block:
+    """Adds the views that it makes to `views`. Accesses to those already there are left alone."""
+    return _Lowerer(block, views).block(block)
+
+
+def lower_onto(block: ir.Block, buffer: ir.Buffer, view: ir.Buffer) -> ir.Block:
+    """Lowers the accesses to one buffer, which lies at the start of a flat array of words."""
+    others = {each: each for each in Effects(block).accesses if each is not buffer}
+    return _Lowerer(block, {**others, view: buffer}).block(block)
+
+
+def _quad_at(block: ir.Block, position: int) -> list[ir.Store] | None:
+    """The four stores that start here, if together they fill 16 aligned bytes."""
+    run = [each for each in block[position : position + 4] if isinstance(each, ir.Store)]
+    if len(run) < 4 or (start := ir.number_of(run[0].offset)) is None or start % 16:
+        return None
+    place = (run[0].buffer, run[0].indices)
+    fills = all(
+        (each.buffer, each.indices) == place
+        and each.storage.size == 4
+        and ir.number_of(each.offset) == start + 4 * lane
+        for lane, each in enumerate(run)
+    )
+    return run if fills else None
+
+
+class _Lowerer(ir.Rewriter):
+    def __init__(self, body: ir.Block, views: Views) -> None:
+        super().__init__()
+        self._quads = {
+            run[0]: run
+            for block in (body, *(inner for statement in ir.walk(body) for inner in ir.blocks(statement)))
+            for position in range(len(block))
+            if (run := _quad_at(block, position))
+        }
+        self._in_quads = {each for run in self._quads.values() for each in run}
+        self._left_alone = set(views)
+        # A binding has one type, so a load beside the accesses that are already lowered shares their view.
+        earlier = {buffer: view for view, buffer in views.items()}
+        self._views = {
+            buffer: earlier.get(buffer) or flat_view(buffer, self._word_for(buffer, accesses))
+            for buffer, accesses in Effects(body).accesses.items()
+            if buffer not in views
+        }
+        views.update({view: buffer for buffer, view in self._views.items()})
+
+    def _word_for(self, buffer: ir.Buffer, accesses: list[ir.Access]) -> ir.ScalarType:
+        unit = buffer.unit
+        if buffer.space != "local" and buffer.itemsize % 16 == 0:
+            is_read = [isinstance(each, ir.Load) and isinstance(each.offset, ir.Const) for each in accesses]
+            if all(read or each in self._in_quads for read, each in zip(is_read, accesses, strict=True)):
+                return ir.QUAD
+        if unit is None or unit.size < 4:
+            return ir.U32
+        # Floats travel as integers, which keeps every bit of a NaN or a subnormal, and allows atomics.
+        plain = buffer.space != "storage" and not any(isinstance(each, ir.Atomic) for each in accesses)
+        return unit if unit.is_int or plain else unit.unsigned
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Access) and statement.buffer in self._views:
+            self._access(statement, self._views[statement.buffer])
+        elif not isinstance(statement, ir.Fresh) or statement.buffer in self._left_alone:
+            super().statement(statement)
+
+    def _access(self, access: ir.Access, view: ir.Buffer) -> None:
+        word, itemsize = view.unit, access.buffer.itemsize
+        assert word
+        element = flat_index(self.values(access.indices), self.values(access.buffer.shape))
+        offset = self.value(access.offset)
+        if itemsize % word.size == 0:
+            index = element * (itemsize // word.size) + ir.op("floordiv", offset, word.size)
+        else:
+            offset += element * itemsize
+            index = ir.op("floordiv", offset, word.size)
+        byte = offset & (word.size - 1)
+        if isinstance(access, ir.Load):
+            self.mapping[access] = self._load(view, index, byte, access.storage)
+        elif isinstance(access, ir.Atomic):
+            self.mapping[access] = self._atomic(view, index, access)
+        elif word is not ir.QUAD:
+            assert isinstance(access, ir.Store)
+            self._store(view, index, byte, access.storage, self.value(access.value))
+        elif access in self._quads:
+            lanes = (ir.bitcast(self.value(each.value), ir.U32) for each in self._quads[access])
+            self.emit(store(view, index, ir.op("quad", *lanes)))
+
+    def _load(self, view: ir.Buffer, index: ir.Value, byte: ir.Value, storage: ir.ScalarType) -> ir.Value:
+        first = self.emit(load(view, index))
+        if first.type.size == storage.size:
+            return ir.bitcast(first, storage)
+        parts = range(word_count(storage))
+        if first.type is ir.QUAD:
+            lanes = [ir.op("lane", first, ir.const(ir.I32, lane)) for lane in range(4)]
+            return extract([ir.op("pick", (byte >> 2) + part, *lanes) for part in parts], byte & 3, storage)
+        return extract([first, *(self.emit(load(view, index + part)) for part in parts[1:])], byte, storage)
+
+    def _store(
+        self, view: ir.Buffer, index: ir.Value, byte: ir.Value, storage: ir.ScalarType, value: ir.Value
+    ) -> None:
+        assert view.unit
+        if view.unit.size == storage.size:
+            self.emit(store(view, index, ir.bitcast(value, view.unit)))
+        elif storage.size == 8:
+            self.out += (store(view, index + part, word) for part, word in enumerate(to_words(value)))
+        elif view.space == "local":
+            mask, bits = byte_fields(value, byte)
+            self.emit(store(view, index, self.emit(load(view, index)) & mask | bits))
+        else:
+            # Other invocations may be storing to the word's other bytes.
+            mask, bits = byte_fields(value, byte)
+            self.out += [atomic(view, index, "and", mask), atomic(view, index, "or", bits)]
+
+    def _atomic(self, view: ir.Buffer, index: ir.Value, update: ir.Atomic) -> ir.Value:
+        word, type = view.unit, update.storage
+        assert word
+        if word.size != type.size:
+            raise Declined(
+                f"it scatters into a 64-bit field of `{view.name}`, whose other fields differ in type"
+            )
+        operands = self.values(update.operands)
+        if type is word or not (
+            update.operation in ("min", "max") or (type.is_float and update.operation == "add")
+        ):
+            as_words = (ir.bitcast(operand, word) for operand in operands)
+            return ir.bitcast(self.emit(atomic(view, index, update.operation, *as_words)), type)
+        seen = ir.Var("seen", word)
+        self.emit(ir.Set(seen, self.emit(atomic(view, index, "load"))))
+        expected = ir.Get(seen)
+        wanted = ir.bitcast(ir.op(update.operation, ir.bitcast(expected, type), *operands), word)
+        found = atomic(view, index, "compare_exchange", expected, wanted)
+        self.emit(
+            ir.Loop([expected, found, ir.If(ir.op("eq", found, expected), [ir.Break()]), ir.Set(seen, found)])
+        )
+        return ir.bitcast(self.emit(ir.Get(seen)), type)

@@ -1,0 +1,110 @@
+"""The calls that are made for every dispatch and submission, through wgpu's public classes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.base import Bytes
+
+
+class Mapping:
+    """A staging buffer that is being mapped, for reading or for writing."""
+
+    def __init__(self, buffer: Any, nbytes: int) -> None:
+        self.buffer = buffer
+        self.nbytes = nbytes
+        self.is_stale = True
+        """Unless the wait for it has only just ended."""
+
+    def ready(self) -> bool:
+        """The public classes can only wait, which `bytes` does."""
+        return True
+
+    def bytes(self) -> Bytes:
+        """Valid until `close`."""
+        self.buffer.map_sync("READ_NOSYNC", 0, self.nbytes)
+        return np.frombuffer(self.buffer.read_mapped(copy=True), np.uint8)
+
+    def put(self, data: Bytes) -> None:
+        self.buffer.map_sync("WRITE", 0, self.nbytes)
+        self.buffer.write_mapped(data)
+
+    def close(self) -> None:
+        self.buffer.unmap()
+
+
+class Route:
+    """`native.NativeRoute` does the same at half the cost. Handles are whatever `handle` gives."""
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.submitted = 0
+        # Attributes, so that the native route can put its C functions here with nothing in between.
+        self.set_pipeline: Callable[..., None] = lambda compute, pipeline: compute.set_pipeline(pipeline)
+        self.set_bind_group: Callable[..., None] = lambda compute, index, group, _, offsets: (
+            compute.set_bind_group(index, group, offsets)
+        )
+        self.dispatch: Callable[..., None] = lambda compute, *groups: compute.dispatch_workgroups(*groups)
+        self.dispatch_indirect: Callable[..., None] = lambda compute, *place: (
+            compute.dispatch_workgroups_indirect(*place)
+        )
+
+    def handle(self, wgpu_object: Any) -> Any:
+        return wgpu_object
+
+    def label(self, pipeline: Any, label: int | None) -> None:
+        """Says which of a program's loops a pipeline runs. Only a route that times them cares."""
+
+    def offsets(self, offset: int) -> Any:
+        return [offset]
+
+    def shader_module(self, code: str) -> Any:
+        return self.device.create_shader_module(code=code)
+
+    def begin(self) -> Any:
+        return self.device.create_command_encoder()
+
+    def public_encoder(self, encoder: Any) -> Any:
+        """For the rarer commands, which only wgpu's own class has."""
+        return encoder
+
+    def begin_compute(self, encoder: Any) -> Any:
+        return encoder.begin_compute_pass()
+
+    def end_compute(self, compute: Any) -> None:
+        compute.end()
+
+    def copy(self, encoder: Any, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
+        encoder.copy_buffer_to_buffer(source, start, target, offset, nbytes)
+
+    def clear(self, encoder: Any, buffer: Any, offset: int, nbytes: int) -> None:
+        encoder.clear_buffer(buffer, offset, nbytes)
+
+    def write(self, buffer: Any, offset: int, data: Bytes) -> None:
+        """It takes effect before the next submission, ahead of commands that are already encoded."""
+        self.device.queue.write_buffer(buffer, offset, data)
+
+    def submit(self, encoder: Any) -> None:
+        self.device.queue.submit([encoder.finish()])
+        self.submitted += 1
+
+    def require_device(self) -> None:
+        """wgpu only logs a loss, so this asks the device for something that cannot fail otherwise."""
+        self.device.create_command_encoder().finish()
+
+    def fence(self) -> None:
+        """Asks to be told when the submissions so far have finished. Only then does `poll` count them."""
+
+    def poll(self) -> int:
+        """How many submissions have not finished. The public classes can only wait until all have."""
+        self.device.queue.on_submitted_work_done_sync()
+        return 0
+
+    def abandon(self) -> None:
+        """From now on nothing is freed on any device. The public classes offer no way to that."""
+
+    def map(self, buffer: Any, nbytes: int, *, writes: bool = False) -> Mapping:
+        return Mapping(buffer, nbytes)

@@ -1,0 +1,315 @@
+"""Says why a loop cannot run in parallel, and what its author can do about it.
+
+A remedy is offered only where following it keeps the loop's meaning. Where that rests on something that only
+the author knows, or a result is rounded differently, the remedy says so.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Container, Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.compiler.analysis.dependences import Dependences
+from treadle.compiler.analysis.effects import Effects, writes
+from treadle.compiler.analysis.folds import FoldFinder, dependents, is_chain
+from treadle.compiler.analysis.overlap import Footprint, collisions, may_precede
+from treadle.errors import Span
+
+_IN_ORDER = (
+    "Treadle knows no parallel form with the same result. Only a `while` or a loop over `range` may run in "
+    "order, and only if it uses no structured resource."
+)
+_ROUNDING = " A float total is then rounded in another order."
+
+
+class Conflict(NamedTuple):
+    """Why a loop cannot run in parallel."""
+
+    cause: str
+    span: Span | None
+    remedy: str
+    is_race: bool = True
+    """False if the iterations are independent. Then even a loop that is declared parallel runs in order."""
+
+
+class Region(NamedTuple):
+    """The accesses to one part of a buffer, of which some collide, as `overlap` compares them."""
+
+    footprints: Sequence[Footprint]
+    counters: Sequence[ir.Value]
+    uniform: Collection[ir.Value]
+    counters_rise: bool
+    """False if a step is known only at run time, so that the order of the iterations is not known."""
+
+
+class Diagnosis:
+    """Words one loop's conflicts. `carried` are the locals that it sets and that outlive an iteration."""
+
+    def __init__(
+        self, loop: ir.For | ir.Loop, effects: Effects, carried: Collection[ir.Var], finder: FoldFinder
+    ) -> None:
+        self._loop = loop
+        self._effects = effects
+        self._carried = carried
+        self._finder = finder
+
+    @cached_property
+    def _dependences(self) -> Dependences:
+        return Dependences(self._loop.body, self._effects)
+
+    def _is_self_contained(self, statements: Iterable[ir.Statement], but: Container[object] = ()) -> bool:
+        """Whether the statements could have a loop of their own: they read nothing that this one changes."""
+        return not any(
+            read.var in self._carried if isinstance(read, ir.Get) else read.buffer in self._effects.written
+            for read in self._dependences.reads(statements)
+            if read not in but
+        )
+
+    def _extreme(self, which: str) -> str:
+        """The reduction that finds the index of the "first" or the "last" of some iterations."""
+        assert isinstance(self._loop, ir.For)
+        falls = (ir.number_of(self._loop.step) or 0) < 0
+        return "min" if falls == (which == "last") else "max"
+
+    def _finding(self, which: str, place: str = "") -> str:
+        assert isinstance(self._loop, ir.For)
+        return f"`{which}{place} = {self._extreme(which)}({which}{place}, {self._loop.index.name})`"
+
+    def _in_order(self, unless: str = "") -> str:
+        """For a loop whose iterations need each other, except on the condition that `unless` states."""
+        text = f"{unless} Otherwise {_IN_ORDER}" if unless else _IN_ORDER
+        is_grid = isinstance(self._loop, ir.For) and self._loop.nest == "axis"
+        if not is_grid and any(isinstance(each, ir.For) and each.mode != "plain" for each in self._loop.body):
+            text += (
+                " For the loops inside it to be parallel, where they can be, make its body a kernel, and "
+                "call that from a Python loop or a td.loop. Their float sums are then in tree order."
+            )
+        return text
+
+    def while_loop(self) -> Conflict:
+        return Conflict(
+            "each iteration of a `while` decides whether there is another",
+            None,
+            self._in_order(
+                "If the number of iterations is known before it starts, write a `for` over a range."
+            ),
+        )
+
+    def early_exit(self, breaks: Sequence[ir.Break]) -> Conflict:
+        remedy = self._in_order()
+        if self._is_self_contained(breaks):
+            remedy = self._in_order(
+                "If the test that ends it is safe to make for every iteration, find where it ends with "
+                f"{self._finding('first')} under that test, and do the rest in a second loop that "
+                "stops there."
+            )
+        return Conflict(
+            "it can end early, so an iteration runs only if no earlier one ended it", breaks[0].span, remedy
+        )
+
+    def last_value(self, var: ir.Var) -> Conflict:
+        return Conflict(
+            f"`{var.name}` is assigned in it and read after it, so the last iteration would decide",
+            self._effects.assigned[var][0].span,
+            f"Store each iteration's `{var.name}` in an array, and after the loop read the last one stored. "
+            f"If only some iterations assign it, {self._finding('last')} finds which that is.",
+        )
+
+    def carried_local(self, var: ir.Var) -> Conflict:
+        return Conflict(
+            f"`{var.name}` carries a value out of an iteration, and is not a reduction with one operator",
+            self._effects.assigned[var][0].span,
+            self._local_remedy(var),
+        )
+
+    def _local_remedy(self, var: ir.Var) -> str:
+        updates, gets = self._effects.assigned[var], self._effects.read.get(var, [])
+        running = dependents(ir.postorder(update.value for update in updates), gets)
+        if self._is_self_contained(updates):
+            if any(map(self._dependences.always_runs_once, updates)):
+                return (
+                    f"Store each iteration's `{var.name}` in an array in one loop, and let a second loop "
+                    "read the previous iteration's from there."
+                )
+            return self._in_order(
+                f"If no iteration is meant to see an earlier one's `{var.name}`, give it a value at the "
+                "start of each."
+            )
+        if not self._is_self_contained(updates, but=gets):
+            return self._in_order()
+        deciding = [each for update in updates for each in self._dependences.around(update)]
+        is_total = is_chain(running, "add") and all(update.value in running for update in updates)
+        addends = [arg for value in running for arg in value.args if arg not in running]
+        deciding += (leaf for leaf in ir.leaves(addends) if isinstance(leaf, ir.Statement))
+        if is_total and self._is_self_contained(deciding):
+            is_cursor = set(addends) == {ir.const(var.type, 1)} and var.type.is_int
+            return (
+                f"`{var.name}` is a running total. Store what each iteration adds in an array, take "
+                "td.inclusive_scan or td.exclusive_scan of that, and add its element to the starting value."
+                + _ROUNDING * var.type.is_float
+                + " To keep some elements in their order, td.compact does all of that." * is_cursor
+            )
+        if len(updates) == 1 and self._keeps_last_best(updates[0], gets):
+            return (
+                "With `<=` or `>=` the last of equals wins. Find the best value with `<` or `>` in one loop. "
+                f"In a second, find the last iteration that has it with {self._finding('last')}."
+            )
+        return self._in_order()
+
+    def _keeps_last_best(self, update: ir.Set, gets: Sequence[ir.Get]) -> bool:
+        """Whether it is `if e <= best: best = e` or the same with `>=`, and nothing else reads `best`."""
+        around = self._dependences.around(update)
+        if len(around) != 1 or not isinstance(branch := around[0], ir.If) or branch.otherwise:
+            return False
+        running = dependents(ir.postorder(ir.roots(self._loop.body)), gets)
+        users = [each for each in ir.walk(self._loop.body) if not running.isdisjoint(ir.inputs(each))]
+        arm = Effects(branch.then)
+        return (
+            users == [branch]
+            and ir.is_op(branch.condition, "le")
+            and set(branch.condition.args) == {update.value, *gets}
+            and not (arm.written or arm.assigned.keys() & self._effects.read.keys() - {update.var})
+        )
+
+    def shared_memory(self, region: Region, mixed_signs: Container[ir.Value]) -> Conflict:
+        """`mixed_signs` are the indices that count from the end in only some iterations."""
+        pairs = list(collisions(region.footprints, region.counters, region.uniform))
+        write, other = (each.access for each in pairs[0])
+        name = write.buffer.name
+        is_elsewhere = other.span and write.span and other.span.line != write.span.line
+        line = f" (line {other.span.line})" if other.span and is_elsewhere else ""
+        if any(index in mixed_signs and _is_regular(index) for index in write.indices):
+            return Conflict(
+                f"the index in {_quoted(write)} may be negative in some iterations and not in others, "
+                f"so two of them may write the same element of `{name}`",
+                write.span,
+                "Split the loop in two, at the iteration where the index changes its sign. A negative index "
+                "counts from the end; if that is not meant, leave those iterations out.",
+            )
+        if self._finder.scatters([each.access for each in region.footprints], floats=True):
+            return Conflict(
+                f"several iterations may add to the same element of `{name}` through {_quoted(write)}, and a "
+                "float sum depends on its order",
+                write.span,
+                "If any order will do, write the loop as `for i in td.unordered(n)`; the sums' last bits "
+                "then vary from run to run. For the same bits in every run, in tree order, use "
+                "td.scatter_add, or a reduction into a local if there is one element.",
+            )
+        if _quoted(write) == _quoted(other) and not line:
+            cause = f"several iterations may write the same element of `{name}` through {_quoted(write)}"
+        else:
+            verb = "write" if writes(other) else "read"
+            cause = (
+                f"one iteration writes {_quoted(write)}, which another may {verb} as {_quoted(other)}{line}"
+            )
+        return Conflict(cause, write.span, self._memory_remedy(region, pairs))
+
+    def _memory_remedy(self, region: Region, pairs: Sequence[tuple[Footprint, Footprint]]) -> str:
+        stores = [each for each in region.footprints if writes(each.access)]
+        loads = [each for each in region.footprints if not writes(each.access)]
+        racing = list(dict.fromkeys(other for _, other in pairs))
+        first = stores[0].access
+        name = first.buffer.name
+
+        def precedes(earlier: Iterable[Footprint], later: Sequence[Footprint]) -> bool:
+            before = self._dependences.may_run_before
+            return not region.counters_rise or any(
+                may_precede(a, b, region.counters, region.uniform, or_tie=before(a.access, b.access))
+                for a in earlier
+                for b in later
+            )
+
+        if self._is_running_sum(region, stores, racing):
+            return (
+                "This is a running sum. Use td.inclusive_scan, over the value that it starts from and then "
+                "what each iteration adds." + _ROUNDING * first.storage.is_float
+            )
+        is_self_contained = self._is_self_contained(each.access for each in stores)
+        if not any(writes(each.access) for each in racing):
+            if not precedes(stores, racing):
+                reads = " and ".join(dict.fromkeys(_quoted(each.access) for each in racing))
+                return (
+                    f"No iteration needs what an earlier one wrote. Copy `{name}` to a second array before "
+                    f"the loop, and read {reads} from the copy."
+                )
+            if is_self_contained and not precedes(loads, stores):
+                return (
+                    f"Split the loop in two: one that only writes `{name}`, and then one that does the rest."
+                )
+        promise = ""
+        if not all(self._is_certain(region, each) for pair in pairs for each in pair):
+            promise = (
+                "If you know that no iteration uses an element that another writes, say so with "
+                "`td.parallel(n, assume_independent=True)`; where that is untrue, the result is unspecified."
+            )
+        if loads or not is_self_contained or len(region.counters) > 1:
+            return self._in_order(promise)
+        return (
+            "The last iteration to write an element decides it. Find that one with a reduction in a loop of "
+            f"its own, {self._finding('last', '[k]')} for element `k`. Then store only in that iteration, "
+            "which makes `td.parallel(n, assume_independent=True)` true."
+            + " If no two iterations ever pick the same element, that alone is enough."
+            * bool(promise)
+        )
+
+    def _is_certain(self, region: Region, footprint: Footprint) -> bool:
+        """Whether the proof has seen all that decides where an access goes, so that its collision is real."""
+        unknowns = ir.leaves(unknown for form in footprint.forms for unknown in form.terms)
+        is_guarded = any(isinstance(each, ir.If) for each in self._dependences.around(footprint.access))
+        is_known = all(each.static or isinstance(each, ir.Slot) for each in unknowns)
+        return is_known and region.counters_rise and not is_guarded and not self._dependences.jumps
+
+    def _is_running_sum(
+        self, region: Region, stores: Sequence[Footprint], racing: Sequence[Footprint]
+    ) -> bool:
+        """Whether every iteration adds to what the one before it stored, as in `x[i] += x[i - 1]`."""
+        if not (len(stores) == len(racing) == len(region.counters) == 1 and region.counters_rise):
+            return False
+        store, previous = stores[0].access, racing[0].access
+        if not (isinstance(store, ir.Store) and isinstance(previous, ir.Load)):
+            return False
+        places = zip((*store.indices, store.offset), (*previous.indices, previous.offset), strict=True)
+        for ours, theirs, place in zip(stores[0].forms, racing[0].forms, places, strict=True):
+            step, gap = ours.terms.get(region.counters[0], 0), ours.minus(theirs)
+            is_steady = all(each in region.uniform or each in region.counters for each in ours.terms)
+            # Where the first iteration reads `x[-1]`, the index has no linear form.
+            written, read = (each.index if isinstance(each, ir.Bound) else None for each in place)
+            is_one_back = written is not None and read is written - step
+            if not (is_steady and (is_one_back or (not gap.terms and gap.constant == step))):
+                return False
+        own = [each.access for each in region.footprints if each.access is not store]
+        running = dependents(ir.postorder([store.value]), [previous])
+        addends = [arg for value in running for arg in value.args if arg not in running]
+        needed = self._dependences.reads(
+            leaf for leaf in ir.leaves(addends) if isinstance(leaf, ir.Statement)
+        )
+        return (
+            self._runs_over_a_range(store)
+            and store.value in running
+            and store.value is not previous
+            and is_chain(running, "add")
+            and not any(ir.is_op(value, "select") for value in running)
+            and previous not in needed
+            and self._is_self_contained([store], but=own)
+        )
+
+    def _runs_over_a_range(self, store: ir.Store) -> bool:
+        """Whether consecutive iterations store, once each: all of them, or those that `if i > 0` picks."""
+        around, index = self._dependences.around(store), getattr(self._loop, "index", None)
+        if len(around) != 1 or not isinstance(branch := around[0], ir.If):
+            return self._dependences.always_runs_once(store)
+        is_bound = ir.is_op(branch.condition, "lt") or ir.is_op(branch.condition, "le")
+        is_plain = all(arg.static or arg is index for arg in branch.condition.args)
+        return is_bound and is_plain and self._dependences.always_runs_once(branch)
+
+
+def _quoted(access: ir.Access) -> str:
+    return f"`{access.span.text if access.span else access.buffer.name}`"
+
+
+def _is_regular(bound: ir.Value) -> bool:
+    """Whether an index follows from loop indices and arguments, rather than from data."""
+    assert isinstance(bound, ir.Bound)
+    return all(leaf.static or isinstance(leaf, ir.Slot) for leaf in ir.leaves([bound.index]))

@@ -1,0 +1,99 @@
+"""The part of the race proof that needs no arguments: each top-level loop's shape and its locals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from treadle import ir
+from treadle.compiler.analysis.conflicts import Conflict, Diagnosis
+from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.analysis.folds import Fold, FoldFinder, Scatter
+from treadle.compiler.analysis.liveness import Liveness
+
+
+def top_level_loops(block: ir.Block) -> Iterator[ir.For | ir.Loop]:
+    for statement in block:
+        if isinstance(statement, (ir.For, ir.Loop)):
+            if statement.mode != "plain":
+                yield statement
+        else:
+            for inner in ir.blocks(statement):
+                yield from top_level_loops(inner)
+
+
+def nest_of(loop: ir.For) -> list[ir.For]:
+    """The loop, and those inside it that could form one index space with it."""
+    nest = [loop]
+    while nest[-1].nest != "none" and len(nest[-1].body) == 1:
+        (inner,) = nest[-1].body
+        if not isinstance(inner, ir.For) or inner.mode == "plain" or any(ir.jumps(inner.body, ir.Break)):
+            break
+        if {outer.index for outer in nest} & set(ir.leaves(ir.inputs(inner))):
+            break
+        nest.append(inner)
+    return nest
+
+
+class TopLoop:
+    """A loop that is parallel unless `conflict`, or the proof for a call's arguments, says otherwise."""
+
+    def __init__(self, loop: ir.For | ir.Loop, liveness: Liveness) -> None:
+        self.loop = loop
+        self.effects = Effects(loop.body)
+        self.nest = nest_of(loop) if isinstance(loop, ir.For) else []
+        self.declared_axes = 1 + next((n for n, axis in enumerate(self.nest) if axis.nest != "axis"), 0)
+        """How many axes must be parallel for the loop to count as parallel."""
+        live = liveness.at_head[loop]
+        self.shared = [
+            buffer for buffer in self.effects.accesses if buffer.space != "local" or buffer in live
+        ]
+        """The buffers that iterations have in common."""
+        carried = [var for var in self.effects.assigned if var in live]
+        self._finder = FoldFinder(loop.body, self.effects, carried)
+        self.folds: list[Fold] = self._finder.folds()
+        self._scatters: dict[tuple[ir.Access, ...], dict[ir.Store, Scatter] | None] = {}
+        self.diagnosis = Diagnosis(loop, self.effects, carried, self._finder)
+        self.conflict = self._control_conflict() or self._local_conflict(carried, liveness)
+
+    @cached_property
+    def varying(self) -> set[ir.Value]:
+        """The values of its statements that may differ from one iteration to another."""
+        found: set[ir.Value] = set()
+        for statement in ir.walk([self.loop]):
+            is_steady = (
+                isinstance(statement, ir.Bound)
+                or (isinstance(statement, ir.Get) and statement.var not in self.effects.assigned)
+                or (isinstance(statement, ir.Load) and statement.buffer not in self.effects.written)
+            )
+            if not is_steady or not found.isdisjoint(ir.leaves(ir.inputs(statement))):
+                found.update(ir.outputs(statement))
+        return found
+
+    def scatters(self, accesses: Sequence[ir.Access]) -> dict[ir.Store, Scatter] | None:
+        """Some accesses to one buffer as scatters, if that is all that they are."""
+        key = tuple(accesses)
+        if key not in self._scatters:
+            self._scatters[key] = self._finder.scatters(accesses, floats=self.loop.mode == "unordered")
+        return self._scatters[key]
+
+    def _control_conflict(self) -> Conflict | None:
+        if isinstance(self.loop, ir.Loop):
+            return self.diagnosis.while_loop()
+        loop = self.loop
+        while True:
+            if breaks := [jump for jump in ir.jumps(loop.body) if isinstance(jump, ir.Break)]:
+                return self.diagnosis.early_exit(breaks)
+            inner = next((each for each in loop.body if isinstance(each, ir.For)), None)
+            if loop.nest != "axis" or inner is None:
+                return None
+            loop = inner
+
+    def _local_conflict(self, carried: list[ir.Var], liveness: Liveness) -> Conflict | None:
+        folded = {var for fold in self.folds for var in fold.vars}
+        others = [var for var in carried if var not in folded]
+        # One that the loop reads comes first, since it is often the reason why the rest are no reduction.
+        for var in others:
+            if var in self.effects.read or var not in liveness.after[self.loop]:
+                return self.diagnosis.carried_local(var)
+        return self.diagnosis.last_value(others[0]) if others else None

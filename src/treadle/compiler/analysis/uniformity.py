@@ -1,0 +1,150 @@
+"""Whether all the invocations that must reach a barrier or a subgroup operation together do so."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.compiler.analysis.effects import Effects
+from treadle.errors import CompileError
+
+
+class Reach(IntEnum):
+    """Who is sure to agree on a value, from most to fewest."""
+
+    WORKGROUP = 0
+    SUBGROUP = 1
+    INVOCATION = 2
+
+
+class _Control(NamedTuple):
+    reach: Reach
+    cause: str = ""
+
+
+_PER_LANE = ("inclusive_add", "exclusive_add", "shuffle")
+
+
+def require_uniform(launch: ir.Workgroups) -> None:
+    """Raises `CompileError` for the first that only some of them may reach."""
+    if any(isinstance(statement, (ir.Barrier, ir.Subgroup)) for statement in ir.walk(launch.body)):
+        for error in _Uniformity(launch).errors:
+            raise error
+
+
+def uniform_loops(launch: ir.Workgroups) -> set[ir.Statement]:
+    """The loops whose every iteration the whole workgroup runs."""
+    return _Uniformity(launch).loops
+
+
+class _Uniformity:
+    """Walks the body until nothing more is found to differ."""
+
+    def __init__(self, launch: ir.Workgroups) -> None:
+        self._launch = launch
+        self._written = Effects(launch.body).written
+        self._reach: dict[ir.Value | ir.Var | ir.Buffer, Reach] = dict.fromkeys(
+            launch.counters[3:], Reach.INVOCATION
+        )
+        self._exits: dict[ir.Statement, _Control] = {}
+        """For a loop, who agrees on when to leave it or an iteration."""
+        self._operations: dict[ir.Value, Reach] = {}
+        self.errors: list[CompileError] = []
+        self.loops: set[ir.Statement] = set()
+        before = None
+        while before != (before := (dict(self._reach), dict(self._exits))):
+            self._operations, self.errors, self.loops = {}, [], set()
+            self._block(self._launch.body, _Control(Reach.WORKGROUP), None, _Control(Reach.WORKGROUP))
+
+    def _of(self, *values: ir.Value) -> Reach:
+        found = self._operations
+        for value in ir.postorder(values, found):
+            if self._tells_subgroups_apart(value):
+                found[value] = Reach.SUBGROUP
+            else:
+                found[value] = max((found[arg] for arg in value.args), default=self._held(value))
+        return max((found[value] for value in values), default=Reach.WORKGROUP)
+
+    def _held(self, thing: ir.Value | ir.Var | ir.Buffer) -> Reach:
+        return self._reach.get(thing, Reach.WORKGROUP)
+
+    def _tells_subgroups_apart(self, value: ir.Value) -> bool:
+        """`index >> 5`, `index // 32` or `index < 64`, for subgroups of up to 32 lanes."""
+        if not isinstance(value, ir.Op) or len(value.args) != 2:
+            return False
+        index, lanes = self._launch.local_index, self._launch.subgroup_size
+        left, right = value.args
+        edge = ir.number_of(right if left is index else left)
+        if edge is None or (left is not index and right is not index):
+            return False
+        if left is not index:
+            return value.name == "le" and edge % lanes == 0
+        if value.name == "shr":
+            return edge >= lanes.bit_length() - 1
+        return value.name in ("floordiv", "lt") and edge % lanes == 0
+
+    def _widen(self, thing: ir.Value | ir.Var | ir.Buffer, *reaches: Reach) -> None:
+        self._reach[thing] = max(self._held(thing), *reaches)
+
+    def _block(self, block: ir.Block, control: _Control, loop: ir.Statement | None, within: _Control) -> None:
+        """`within` is the part of `control` that is due to branches inside `loop`."""
+        for statement in block:
+            given = self._of(*ir.inputs(statement))
+            if isinstance(statement, ir.If):
+                branch = _Control(given, "a branch, or an early `return`, on a value that differs among them")
+                for arm in ir.blocks(statement):
+                    self._block(arm, max(control, branch), loop, max(within, branch))
+            elif isinstance(statement, (ir.For, ir.Loop)):
+                line = f" at line {statement.span.line}" if statement.span else ""
+                leaving = max(given, self._exits.get(statement, _Control(Reach.WORKGROUP)).reach)
+                trips = _Control(leaving, f"the loop{line}, whose iterations differ among them")
+                if isinstance(statement, ir.For):
+                    self._widen(statement.index, given)
+                if max(control.reach, leaving) is Reach.WORKGROUP:
+                    self.loops.add(statement)
+                self._block(statement.body, max(control, trips), statement, _Control(Reach.WORKGROUP))
+            elif isinstance(statement, (ir.Break, ir.Continue)) and loop:
+                self._exits[loop] = max(self._exits.get(loop, within), within)
+            elif isinstance(statement, ir.Attempt):
+                self._block(statement.body, control, loop, within)
+            else:
+                self._simple(statement, given, control)
+
+    def _simple(self, statement: ir.Statement, given: Reach, control: _Control) -> None:
+        match statement:
+            case ir.Set():
+                self._widen(statement.var, given, control.reach)
+            case ir.Get():
+                self._widen(statement, self._held(statement.var))
+            case ir.Bound():
+                self._widen(statement, given)
+            case ir.Store() if statement.buffer.space == "local":
+                self._widen(statement.buffer, given, control.reach)
+            case ir.Load() if statement.buffer.space != "storage" or statement.buffer not in self._written:
+                self._widen(statement, given, self._held(statement.buffer))
+            case ir.Barrier() if control.reach > Reach.WORKGROUP:
+                self._refuse(statement, "barrier", "workgroup", control.cause)
+            case ir.Subgroup():
+                self._subgroup(statement, control)
+            case ir.Value():
+                self._widen(statement, Reach.INVOCATION)
+
+    def _subgroup(self, statement: ir.Subgroup, control: _Control) -> None:
+        if control.reach > Reach.SUBGROUP:
+            self._refuse(statement, "subgroup operation", "subgroup", control.cause)
+        if statement.operation == "broadcast" and self._of(statement.operands[1]) > Reach.SUBGROUP:
+            message = "the lane to broadcast from may differ among the lanes of a subgroup"
+            self.errors.append(CompileError(message, statement.span, "Use `td.subgroup_shuffle`."))
+        self._widen(statement, Reach.INVOCATION if statement.operation in _PER_LANE else Reach.SUBGROUP)
+
+    def _refuse(self, statement: ir.Barrier | ir.Subgroup, name: str, group: str, cause: str) -> None:
+        self.errors.append(
+            CompileError(
+                f"this {name} is under non-uniform control flow: every invocation of a {group} must reach "
+                f"it, but it depends on {cause}",
+                statement.span,
+                f"Move the {name} out, and guard only the loads and stores. Control flow may depend on "
+                "arguments, `td.group_id()`, and an element of a shared or read-only array that all pick.",
+            )
+        )

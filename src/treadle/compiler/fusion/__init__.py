@@ -1,0 +1,1 @@
+"""Decides which consecutive calls run as one loop, and merges their functions."""

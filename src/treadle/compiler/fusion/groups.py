@@ -1,0 +1,254 @@
+"""Decides which consecutive calls share a dispatch, and says why the next one does not."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.backends.base import Known
+from treadle.bounded import keep
+from treadle.compiler.fusion.outlines import Outline, Reach, outline_of
+from treadle.graph.nodes import Call
+from treadle.graph.symbols import standardised
+
+_MOST_CALLS = 256
+"""Each has a fault code of its own, and compilers slow down on longer shaders."""
+
+
+class Member:
+    """A call, with the memory that each of its arrays is."""
+
+    def __init__(self, call: Call, memories: Sequence[Hashable], outline: Outline | None = None) -> None:
+        self.call = call
+        self.memories = memories
+        self.needs_numbers = call.variant.order_may_change and len(call.known) < len(call.routine.relevant)
+        self.outline = outline or outline_of(call.variant, call.known)
+        if self.needs_numbers:
+            self.outline = self.outline._replace(obstacle="has a proof that depends on a Scalar")
+
+    def uses(self) -> Iterator[tuple[Hashable, Reach]]:
+        return (pair for pair in zip(self.memories, self.outline.reaches, strict=False) if pair[1].is_used)
+
+    def name_of(self, memory: Hashable) -> str:
+        return f"`{self.call.variant.function.buffers[self.memories.index(memory)].name}`"
+
+
+_Seen = dict[Hashable, list[tuple[Member, Reach]]]
+
+
+@dataclass
+class Group:
+    members: list[Member]
+    why: str | None = None
+    """Why it did not join the group before it."""
+    registers: set[Hashable] = field(default_factory=set)
+    """The memories that need not exist, because each iteration keeps its own element."""
+
+
+class Grouping:
+    """`transient` are the memories that nothing outside these calls uses, and that start as zeros.
+
+    If `is_gated`, whether a group runs may be decided on the device, among the scalars.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        transient: Collection[Hashable],
+        bindings: int | None,
+        *,
+        is_gated: bool = False,
+    ) -> None:
+        self._is_gated = is_gated
+        self._transient = transient
+        self._bindings = bindings
+        self._users = Counter(
+            memory for member in members for memory in {memory for memory, _ in member.uses()}
+        )
+        self._stand_ins: dict[Hashable, ir.Slot] = {}
+        self.groups: list[Group] = []
+        pending, why = list(members), None
+        while pending:
+            pending, why = self._take_group(pending, why)
+
+    def _take_group(self, members: list[Member], why: str | None) -> tuple[list[Member], str | None]:
+        """Gives the members that are left, and why the first of them is."""
+        taken: list[Member] = []
+        overtaking: list[Member] = []
+        seen: _Seen = {}
+        following = None
+        for member in members:
+            if taken and self._may_overtake(member, taken[-1], seen):
+                overtaking.append(member)
+            elif taken and (following := self._obstacle(taken, member, seen)):
+                break
+            else:
+                taken.append(member)
+                for memory, reach in member.uses():
+                    seen.setdefault(memory, []).append((member, reach))
+        while len(taken) > 1 and self._bindings and self._bindings_needed(taken) > self._bindings:
+            following = f"with `{taken.pop().call.name}` it would need over {self._bindings} storage bindings"
+        last = members.index(taken[-1])
+        overtaking = [member for member in overtaking if members.index(member) < last]
+        self.groups += (
+            Group([member], f"`{member.call.name}` {member.outline.obstacle}") for member in overtaking
+        )
+        self.groups.append(Group(taken, why, self._registers(taken)))
+        rest = members[last + 1 :]
+        return (
+            rest,
+            f"`{rest[0].call.name}` {rest[0].outline.obstacle}" if rest and not following else following,
+        )
+
+    def _may_overtake(self, member: Member, last: Member, seen: _Seen) -> bool:
+        """Fetching a number from an array that the group leaves alone is no reason to end the group."""
+        if (
+            not member.call.routine.is_scalar
+            or member.outline.can_fail
+            or last.outline.obstacle
+            or last.call.results
+        ):
+            return False
+        return not any(
+            reach.writes or any(other.writes for _, other in seen.get(memory, ()))
+            for memory, reach in member.uses()
+        )
+
+    def _obstacle(self, taken: list[Member], member: Member, seen: _Seen) -> str | None:
+        last, name = taken[-1], f"`{member.call.name}`"
+        if not member.call.settings.fusion:
+            return "fusion is switched off"
+        for each in (last, member):
+            if each.outline.obstacle:
+                return f"`{each.call.name}` {each.outline.obstacle}"
+        if last.outline.reduces:
+            return f"the reduction in `{last.call.name}` closed the group before"
+        if last.outline.has_epilogue:
+            return f"`{last.call.name}` has work to do after its loop"
+        if member.call.settings is not last.call.settings:
+            return f"{name} was called with other settings"
+        for memory, reach in member.uses():
+            for earlier, other in seen.get(memory, ()):
+                if hazard := _hazard(member, reach, earlier, other, memory):
+                    return hazard
+        if self._space(member) != self._space(last):
+            return f"{name} runs over another index space than `{last.call.name}`"
+        return f"a group holds at most {_MOST_CALLS} calls" if len(taken) == _MOST_CALLS else None
+
+    def _space(self, member: Member) -> tuple[ir.Value, ...]:
+        """The extents, in terms that are the same for all calls."""
+        extents, function = member.outline.extents, member.call.variant.function
+        if all(isinstance(extent, ir.Const) for extent in extents):
+            return extents
+        common: dict[ir.Value, ir.Value] = {}
+        for leaf in ir.leaves(extents):
+            if isinstance(leaf, ir.Param):
+                number = member.call.numbers[function.params.index(leaf)]
+                common[leaf] = number if isinstance(number, ir.Value) else ir.const(leaf.type, number)
+            elif isinstance(leaf, ir.Load) and all(isinstance(each, ir.Const) for each in ir.inputs(leaf)):
+                place = function.buffers.index(leaf.buffer)
+                key = (member.memories[place], member.outline.reaches[place].view, *ir.inputs(leaf))
+                common[leaf] = self._stand_ins.setdefault(key, ir.Slot("count", leaf.type))
+            elif not isinstance(leaf, ir.Const):
+                common[leaf] = ir.Slot("unknown", leaf.type)
+        return ir.substitute(extents, common)
+
+    def _registers(self, members: list[Member]) -> set[Hashable]:
+        reaches: dict[Hashable, list[Reach]] = {}
+        for member in members:
+            for memory, reach in member.uses():
+                if memory in self._transient:
+                    reaches.setdefault(memory, []).append(reach)
+        return {
+            memory
+            for memory, found in reaches.items()
+            if len(found) == self._users[memory]
+            and len({(reach.view, reach.element) for reach in found}) == 1
+            and all(reach.element and not reach.is_read_first and not reach.is_used_last for reach in found)
+        }
+
+    def _bindings_needed(self, members: list[Member]) -> int:
+        registers = self._registers(members)
+        views = {
+            (memory, reach.view)
+            for member in members
+            for memory, reach in member.uses()
+            if memory not in registers
+        }
+        uses_scalars = self._is_gated or any(
+            member.outline.can_fail or any(isinstance(number, ir.Value) for number in member.call.numbers)
+            for member in members
+        )
+        return len(views) + uses_scalars + members[-1].outline.reduces
+
+
+class _Remembered(NamedTuple):
+    """A group, by the positions of its calls and the numbers of its cells."""
+
+    members: list[tuple[int, Outline]]
+    why: str | None
+    registers: list[int]
+
+
+_decided: dict[Hashable, tuple[list[Known], list[_Remembered]]] = {}
+"""With the proofs that each key names by their address."""
+
+
+def grouped(calls: Sequence[Call], transient: Collection[Hashable], bindings: int | None) -> list[Group]:
+    """For calls under the same settings. A scope that is entered again and again is decided once."""
+    numbers: dict[Hashable, int] = {}
+    uses = [
+        (id(call.known), *[numbers.setdefault(cell, len(numbers)) for cell in call.cells]) for call in calls
+    ]
+    symbolic = [
+        (at, place, each)
+        for at, call in enumerate(calls)
+        for place, each in enumerate(call.numbers)
+        if isinstance(each, ir.Value)
+    ]
+    standard = standardised([each for _, _, each in symbolic])[0] if symbolic else ()
+    wiring = [(at, place, value) for (at, place, _), value in zip(symbolic, standard, strict=True)]
+    key = (
+        calls[0].settings,
+        bindings,
+        tuple(uses),
+        tuple(wiring),
+        tuple([cell in transient for cell in numbers]),
+    )
+    if key not in _decided:
+        groups = Grouping([Member(call, call.cells) for call in calls], transient, bindings).groups
+        kept = [
+            _Remembered(
+                [(calls.index(each.call), each.outline) for each in group.members],
+                group.why,
+                [numbers[cell] for cell in group.registers],
+            )
+            for group in groups
+        ]
+        keep(_decided, key, ([call.known for call in calls], kept), 256)
+    cells = list(numbers)
+    return [
+        Group(
+            [Member(calls[at], calls[at].cells, outline) for at, outline in members],
+            why,
+            {cells[at] for at in registers},
+        )
+        for members, why, registers in _decided[key][1]
+    ]
+
+
+def _hazard(member: Member, reach: Reach, earlier: Member, other: Reach, memory: Hashable) -> str | None:
+    if not (reach.writes or other.writes):
+        return None
+    name, array, before = f"`{member.call.name}`", member.name_of(memory), f"`{earlier.call.name}`"
+    if reach.view != other.view:
+        return f"{name} sees {array} with another shape or element type than {before} does"
+    if reach.owner and reach.owner == other.owner and not (reach.is_read_first and other.writes):
+        return None
+    if other.writes:
+        verb = "writes other elements of" if reach.writes else "gathers from"
+        return f"{name} {verb} {array}, which {before} wrote"
+    return f"{name} writes {array}, which {before} gathers from"

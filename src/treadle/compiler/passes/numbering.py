@@ -1,0 +1,46 @@
+"""Tells each iteration's `Attempt` where it stands in its loop, so that the earliest failure can be found."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TypeVar
+
+from treadle import ir
+from treadle.compiler.passes.counting import flat_index
+
+P = TypeVar("P", bound=ir.Parallel)
+
+
+def positioned(block: ir.Block, position: tuple[ir.Value, ...], row_shape: tuple[ir.Value, ...]) -> ir.Block:
+    """The block, with a position on each of its attempts."""
+    return [
+        replace(each, position=position, row_shape=row_shape) if isinstance(each, ir.Attempt) else each
+        for each in block
+    ]
+
+
+def numbered(loop: P) -> P:
+    """Iterations count row by row, and an entry's invocations do so by their global id."""
+    position: tuple[ir.Value, ...] = loop.counters
+    shape = loop.extents
+    if isinstance(loop, ir.Workgroups):
+        position = loop.global_id[::-1]
+        shape = tuple(count * size for count, size in zip(loop.counts, loop.size, strict=True))[::-1]
+    return replace(loop, body=positioned(loop.body, position, shape[1:]))
+
+
+def number_iterations(block: ir.Block) -> ir.Block:
+    """The block, with every parallel loop in it numbered."""
+
+    def visit(statement: ir.Statement) -> ir.Statement:
+        if isinstance(statement, ir.Parallel):
+            return numbered(statement)
+        inner = {name: number_iterations(getattr(statement, name)) for name in statement.nested}
+        return replace(statement, **inner) if inner else statement  # type: ignore[type-var]
+
+    return list(map(visit, block))
+
+
+def iteration_of(attempt: ir.Attempt) -> ir.Value:
+    """Its number in the loop, which is 0 for an attempt that is no iteration."""
+    return flat_index(attempt.position, (ir.ZERO, *attempt.row_shape)) if attempt.position else ir.ZERO

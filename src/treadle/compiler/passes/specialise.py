@@ -1,0 +1,226 @@
+"""Applies a verdict: proved loops become `Parallel`, and indices keep only the checks that they need."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from treadle import ir
+from treadle.compiler.analysis.effects import holds
+from treadle.compiler.analysis.folds import Scatter, identity
+from treadle.compiler.analysis.loops import TopLoop
+from treadle.compiler.analysis.proof import MAX_ELEMENTS, Prover, Spread, Verdict
+from treadle.compiler.passes.counting import trip_count
+from treadle.compiler.passes.hoisting import always_fits, hoistable
+from treadle.compiler.passes.reductions import with_reductions
+from treadle.compiler.passes.simplify import simplify
+from treadle.errors import DeviceError, Span
+
+CUT_SHORT = ir.Site(
+    0,
+    DeviceError,
+    "the driver cut a loop short (a software driver ends an invocation's loops after 65,535 trips in all). "
+    "Use the CPU tier or a hardware adapter, or split the loop",
+    None,
+)
+"""The first site of every function: whatever else failed afterwards may be its consequence."""
+
+
+class Specialised(NamedTuple):
+    function: ir.Function
+    sites: tuple[ir.Site, ...]
+    """Indexed by their `order`."""
+    scratch: tuple[ir.Buffer, ...]
+    """Local arrays that iterations share. The host passes them after the kernel's own buffers."""
+
+
+def specialise(prover: Prover, verdict: Verdict) -> Specialised:
+    function = prover.function
+    rewriter = _Specialiser(prover, verdict)
+    holders = [ir.Var("result", result.type) for result in function.results]
+    body = rewriter.block(function.body)
+    if not any(holds(statement, ir.Parallel) for statement in body):
+        # A device may run such a function many times at once, as it does a draw's fragment stage.
+        rewriter.order_by_line(body)
+    body += map(ir.Set, holders, rewriter.values(function.results))
+    results = tuple(map(ir.Get, holders))
+    scratch = tuple(rewriter.scratch.values())
+    made = replace(
+        function, buffers=function.buffers + scratch, body=[ir.Attempt(body), *results], results=results
+    )
+    return Specialised(simplify(made), tuple(rewriter.sites), scratch)
+
+
+class _Specialiser(ir.Rewriter):
+    def __init__(self, prover: Prover, verdict: Verdict) -> None:
+        super().__init__()
+        self._doubts = dict(verdict.doubts)
+        self._spreads = {
+            top.loop: (top, spread)
+            for top, spread in zip(prover.loops, verdict.loops, strict=True)
+            if isinstance(spread, Spread)
+        }
+        self.scratch = {
+            buffer: replace(buffer, space="storage")
+            for top, _ in self._spreads.values()
+            for buffer in top.shared
+            if buffer.space == "local"
+        }
+        self.sites = [CUT_SHORT]
+        self._numbered: dict[object, ir.Site] = {}
+        # These three describe the parallel loop that is being copied.
+        self._private: dict[ir.Var, ir.Var] = {}
+        self._outer: dict[ir.Var, ir.Value] = {}
+        self._scatters: dict[ir.Store, Scatter] = {}
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Bound):
+            self.mapping[statement] = self._bound(statement)
+        elif isinstance(statement, ir.Check):
+            if statement in self._doubts:
+                values = self.values(statement.values)
+                self._check(self.value(statement.condition), statement.site, statement, values)
+        elif isinstance(statement, ir.Workgroups):
+            self.order_by_line(self.emit(self.copy(statement)).body)
+        elif isinstance(statement, ir.For) and statement in self._spreads:
+            self._parallel(*self._spreads[statement])
+        elif isinstance(statement, ir.For) and (bounds := hoistable(statement, self._doubts)):
+            self._in_two_versions(statement, bounds)
+        elif isinstance(statement, ir.Get) and statement.var in self._outer:
+            self.mapping[statement] = self._outer[statement.var]
+        elif isinstance(statement, (ir.Get, ir.Set)):
+            self.emit(self.copy(statement, var=self._private.get(statement.var, statement.var)))
+        elif isinstance(statement, ir.Access):
+            self._access(statement)
+        elif not (isinstance(statement, ir.Fresh) and statement.buffer in self.scratch):
+            super().statement(statement)
+
+    def _in_two_versions(self, loop: ir.For, bounds: list[ir.Bound]) -> None:
+        """With all its checks, and without those that one test before it replaces."""
+        fits = ir.TRUE
+        for bound in bounds:
+            fits &= self.value(always_fits(loop, bound))
+        versions = []
+        for spared in ([], bounds):
+            outer, self.mapping = self.mapping, dict(self.mapping)
+            index = self.mapping[loop.index] = ir.Slot(loop.index.name, loop.index.type)
+            doubts = {bound: self._doubts.pop(bound) for bound in spared}
+            versions.append(self.copy(loop, index=index))
+            self.mapping, self._doubts = outer, self._doubts | doubts
+        self.emit(ir.If(fits, [versions[1]], [versions[0]]))
+
+    def _check(
+        self, condition: ir.Value, site: ir.Site, origin: object, values: tuple[ir.Value, ...] = ()
+    ) -> None:
+        if origin not in self._numbered:
+            self.sites.append(site._replace(order=len(self.sites)))
+            self._numbered[origin] = self.sites[-1]
+        self.emit(ir.Check(condition, self._numbered[origin], values))
+
+    def _bound(self, bound: ir.Bound) -> ir.Value:
+        doubt = self._doubts.get(bound)
+        index, length = given = self.values((bound.index, bound.extent))
+        extent = ir.cast(length, index.type)
+        if doubt == "from_end":
+            index += extent
+        elif doubt in ("any_sign", "either") and index.type.is_signed:
+            index = ir.select(index < 0, index + extent, index)
+        if doubt in ("too_high", "either"):
+            fits = ir.cast(index, index.type.unsigned) < ir.cast(extent, index.type.unsigned)
+            self._check(fits, bound.site.with_index(index.type, length.type), bound, given)
+        return ir.cast(index, ir.I32)
+
+    def _access(self, access: ir.Access) -> None:
+        buffer = self.scratch.get(access.buffer, access.buffer)
+        if isinstance(access, ir.Store) and access in self._scatters:
+            operation = self._scatters[access].operator
+            place = (buffer, self.values(access.indices), self.value(access.offset), access.storage)
+            self.emit(ir.Atomic(*place, operation, (self.value(access.value),), span=access.span))
+        elif not (isinstance(access, ir.Load) and access in self.mapping):
+            self.emit(self.copy(access, buffer=buffer))
+
+    def _parallel(self, top: TopLoop, spread: Spread) -> None:
+        axes = top.nest[: spread.axes]
+        counters = tuple(ir.Slot(axis.index.name, ir.I32) for axis in axes)
+        counts = []
+        for axis, counter in zip(axes, counters, strict=True):
+            start, stop, step = self.values(ir.inputs(axis))
+            counts.append(trip_count(start, stop, step))
+            self.mapping[axis.index] = start + ir.cast(counter, start.type) * step
+        if spread.may_overflow:
+            self._limit_size(counts, top.loop.span)
+
+        effects = top.effects
+        self._private = {var: ir.Var(var.name, var.type) for var in effects.assigned}
+        self._outer = {var: self.emit(ir.Get(var)) for var in effects.read if var not in effects.assigned}
+        self._scatters = dict(spread.scatters)
+        # With the identity in place of the load, what would have been stored is the atomic's operand.
+        self.mapping.update(
+            {load: identity(operator, load.type) for operator, load in self._scatters.values()}
+        )
+        body: ir.Block = [ir.Attempt(without_continue(self.block(axes[-1].body)))]
+        self.order_by_line(body)
+        extents = tuple(_as_extent(count) for count in counts)
+        loop = ir.Parallel(counters, extents, body, span=top.loop.span)
+        self.out += with_reductions(loop, top.folds, self._private)
+        self._private, self._outer, self._scatters = {}, {}, {}
+
+    def order_by_line(self, body: ir.Block) -> None:
+        """Of several iterations' failures the earliest line's is raised, wherever its check stands.
+
+        The sites of one line are tied, so that among them the earliest iteration decides, as in Python.
+        """
+        checks = [statement for statement in ir.walk(body) if isinstance(statement, ir.Check)]
+        sites = {check.site.order: check.site for check in checks}
+        orders = iter(sorted(sites))
+        by_line = sorted(sites.values(), key=lambda site: (_lines(site.span), site.order))
+        for _, line in groupby(by_line, lambda site: _lines(site.span)):
+            for tied, site in enumerate(line):
+                order = next(orders)
+                sites[site.order] = self.sites[order] = site._replace(order=order, tied=tied)
+        for check in checks:
+            check.site = sites[check.site.order]
+
+    def _limit_size(self, counts: list[ir.Value], span: Span | None) -> None:
+        room: ir.Value = ir.const(ir.U32, MAX_ELEMENTS)
+        fits, empty = ir.TRUE, ir.FALSE
+        for count in counts:
+            fits &= count <= ir.cast(room, count.type)
+            empty |= ir.op("eq", count, 0)
+            room = ir.op("floordiv", room, ir.cast(count, ir.U32))
+        message = f"an index space holds at most {MAX_ELEMENTS:,} iterations, and this loop has more"
+        self._check(fits | empty, ir.Site(0, ValueError, message, span), object())
+
+
+def _lines(span: Span | None) -> tuple[int, ...]:
+    """The kernel's own line, then those in the helpers that it leads to."""
+    return (*_lines(span.caller), span.line) if span else ()
+
+
+def _as_extent(count: ir.Value) -> ir.Value:
+    """A count past the limit is left only beside an empty axis, where any extent will do."""
+    return ir.cast(ir.op("min", count, MAX_ELEMENTS), ir.I32)
+
+
+def without_continue(body: ir.Block) -> ir.Block:
+    """A loop's body with its `continue`s turned into branches."""
+    if not any(ir.jumps(body, ir.Continue)):
+        return body
+    running = ir.Var("running", ir.BOOL)
+
+    def convert(block: ir.Block) -> ir.Block:
+        for position, statement in enumerate(block):
+            if isinstance(statement, ir.Continue):
+                return [*block[:position], ir.Set(running, ir.FALSE)]
+            if isinstance(statement, ir.If) and any(ir.jumps([statement], ir.Continue)):
+                then, otherwise, rest = statement.then, statement.otherwise, block[position + 1 :]
+                if ir.ends_in_jump(then):
+                    otherwise, rest = otherwise + rest, []
+                elif ir.ends_in_jump(otherwise):
+                    then, rest = then + rest, []
+                made = [*block[:position], ir.If(statement.condition, convert(then), convert(otherwise))]
+                return [*made, (still := ir.Get(running)), ir.If(still, convert(rest))] if rest else made
+        return block
+
+    return [ir.Set(running, ir.TRUE), *convert(body)]

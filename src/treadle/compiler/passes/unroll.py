@@ -1,0 +1,135 @@
+"""Unrolls an entry's short loops, so that its local arrays become registers and its strides constants."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from treadle import ir
+from treadle.compiler.analysis.effects import Effects, sources
+from treadle.compiler.passes.simplify import Forward, simplify
+from treadle.compiler.passes.specialise import without_continue
+
+_MOST_SCALARS = 256
+"""Of a local array that is worth keeping in registers."""
+_FOR_REGISTERS = 8192
+"""The most statements that unrolling may make of a loop that indexes such an array."""
+_FOR_CONSTANTS = 320
+"""And of one that changes an integer other than by its index, such as a stride that halves."""
+
+
+def unroll(function: ir.Function) -> ir.Function:
+    unrolled = _Unroller(forward_stores=False).function(function)
+    return simplify(_Registers(unrolled.body).function(unrolled), forward_stores=False)
+
+
+def _size(block: ir.Block) -> int:
+    return sum(1 for _ in ir.walk(block))
+
+
+def _is_small_local(buffer: ir.Buffer) -> bool:
+    length = ir.number_of(buffer.shape[0])
+    return buffer.space == "local" and (length or 0) * buffer.itemsize <= 4 * _MOST_SCALARS
+
+
+def _budget(loop: ir.For | ir.Loop) -> int:
+    """How many statements the loop may become."""
+    statements = list(ir.walk(loop.body))
+    assigned = Effects(loop.body).assigned
+    changing: set[ir.Value | ir.Var] = {
+        var for var, sets in assigned.items() if var in sources([each.value for each in sets], loop.body)
+    }
+    changing = {var for var in changing if var.type.is_int}
+    index = set(ir.outputs(loop))
+    operations = [value for value in ir.postorder(ir.roots(loop.body)) if isinstance(value, ir.Op)]
+    choosers = [each.args[0] for each in operations if each.name == "pick"]
+    addresses: list[ir.Value] = []
+    for statement in statements:
+        if isinstance(statement, ir.Access):
+            (choosers if _is_small_local(statement.buffer) else addresses).extend(statement.indices)
+            choosers.append(statement.offset)
+    if not sources(choosers, loop.body).isdisjoint(changing | index):
+        return _FOR_REGISTERS
+    shifts = [each.args[1] for each in operations if each.name in ("shl", "shr")]
+    strides = not changing.isdisjoint(sources(addresses, loop.body)) or isinstance(loop, ir.Loop)
+    return _FOR_CONSTANTS if strides or not index.isdisjoint(sources(shifts, loop.body)) else 0
+
+
+class _Unroller(Forward):
+    """Knowing the variables' constants is what tells when a `while` ends."""
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Bound):
+            index, extent = (ir.number_of(self.value(each)) for each in ir.inputs(statement))
+            if index is not None and extent is not None and -extent <= index < extent:
+                self.mapping[statement] = ir.const(ir.I32, index % extent)
+                return
+        if self.out and isinstance(self.out[-1], (ir.Break, ir.Continue)):
+            return
+        if not (isinstance(statement, (ir.For, ir.Loop)) and self._unrolled(statement)):
+            super().statement(statement)
+
+    def _unrolled(self, loop: ir.For | ir.Loop) -> bool:
+        bounds = [ir.number_of(self.value(each)) for each in ir.inputs(loop)]
+        if None in bounds or bounds[2:] == [0] or not (budget := _budget(loop)):
+            return False
+        breaks = any(ir.jumps(loop.body, ir.Break))
+        if any(ir.jumps(loop.body, ir.Continue)) and breaks:
+            return False
+        body = without_continue(loop.body)
+        trips = range(*(int(each or 0) for each in bounds)) if bounds else range(budget + 1)
+        if bounds and len(trips) > budget:
+            return False
+        made: ir.Block = []
+        size = 0
+        saved = self.save()
+        for trip in trips:
+            index: dict[ir.Value, ir.Value] = {slot: ir.const(slot.type, trip) for slot in ir.outputs(loop)}
+            iteration = self.collect(partial(self.extend, _Fresh(index).block(body)))
+            ends = bool(iteration) and isinstance(iteration[-1], ir.Break)
+            made += iteration[:-1] if ends else iteration
+            size += _size(iteration) + 1
+            if size > budget or (not bounds and not ends and any(ir.jumps(iteration))):
+                self.restore(saved)
+                return False
+            if ends:
+                break
+        if any(ir.jumps(made)):
+            # A loop of one trip gives each `break` somewhere to go.
+            self.restore(saved)
+            self.forget(loop)
+            made = [ir.For(ir.Slot("once", ir.I32), ir.ZERO, ir.ONE, ir.ONE, made, span=loop.span)]
+        self.out += made
+        return True
+
+
+class _Fresh(ir.Rewriter):
+    """A copy that shares no statement and no loop index with the original."""
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.For):
+            index = self.mapping[statement.index] = ir.Slot(statement.index.name, statement.index.type)
+            self.emit(self.copy(statement, index=index))
+        else:
+            super().statement(statement)
+
+
+class _Registers(ir.Rewriter):
+    """Makes a variable of each scalar of a local array that only constants index."""
+
+    def __init__(self, body: ir.Block) -> None:
+        super().__init__()
+        self._held = {
+            buffer
+            for buffer, accesses in Effects(body).accesses.items()
+            if _is_small_local(buffer)
+            and all(isinstance(x, ir.Const) for each in accesses for x in (*each.indices, each.offset))
+        }
+        self._variables: dict[tuple[object, ...], ir.Var] = {}
+
+    def statement(self, statement: ir.Statement) -> None:
+        if not isinstance(statement, (ir.Access, ir.Fresh)) or statement.buffer not in self._held:
+            super().statement(statement)
+        elif isinstance(statement, ir.Access):
+            place = (statement.buffer, statement.indices, statement.offset)
+            var = self._variables.setdefault(place, ir.Var(statement.buffer.name, statement.storage.loaded))
+            self.redirect(statement, var)

@@ -1,0 +1,215 @@
+"""Turns a program's straight runs of calls into IR, and keeps account of the memory that they use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle import ir
+from treadle.compiler.fusion.groups import Group, Grouping, Member
+from treadle.compiler.fusion.outlines import View
+from treadle.compiler.fusion.splicing import Piece, splice
+from treadle.compiler.passes.specialise import CUT_SHORT
+from treadle.compiler.programs.places import Memory, Span, Temporary
+from treadle.compiler.programs.pools import Pool
+from treadle.graph.nodes import Birth, Call, Held, Opaque, Step
+from treadle.graph.recorder import as_value
+from treadle.runtime import own_routines
+from treadle.runtime.routines import size_of
+from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Cell
+
+Resolved = tuple[Birth | Step, tuple[Memory, ...]]
+"""A node, with the memory of each cell that it mentions."""
+
+
+@dataclass(eq=False)
+class Halt(ir.Statement):
+    """Where the host must queue a command that has no IR form."""
+
+    inputs = ("values",)
+    node: Opaque
+    memories: tuple[Memory, ...]
+    values: tuple[ir.Value, ...]
+    """One for each of the node's numbers that is an IR value."""
+
+
+class Bodies:
+    def __init__(self, settings: Settings, bindings: int | None) -> None:
+        self._settings = settings
+        self._bindings = bindings
+        self.buffers: dict[tuple[Any, View], ir.Buffer] = {}
+        self.sites = [CUT_SHORT]
+        self.groups: dict[Hashable, tuple[int, Group]] = {}
+        """With their labels. The copies that lowering makes of one count once."""
+        self.spans: dict[Temporary, Span] = {}
+        self.clock = 0
+        self.cleared: dict[Memory, bool] = {}
+        """For each memory that is used, whether its first use replaces it and its mark."""
+        self._zeroers: dict[Hashable, Call] = {}
+
+    def touch(self, memories: Iterable[Any], first: int) -> None:
+        for memory in memories:
+            if isinstance(memory, Temporary):
+                self.spans[memory] = Span(min(first, self.spans.get(memory, (first,))[0]), self.clock)
+
+    def values(self, out: ir.Block, values: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
+        """In terms of what the graph holds now."""
+        gets: dict[ir.Value, Any] = {
+            leaf: ir.Get(leaf.var) for leaf in ir.leaves(values) if isinstance(leaf, Held)
+        }
+        out += gets.values()
+        return ir.substitute(values, gets) if gets else tuple(values)
+
+    def run(
+        self, nodes: Sequence[Resolved], outliving: Collection[Memory], why: str | None, *, is_sure: bool
+    ) -> ir.Block:
+        """`why` is the reason for the first group. With `is_sure`, these calls run at every replay."""
+        out: ir.Block = []
+        members: list[Member] = []
+        unzeroed: dict[Memory, tuple[Birth, Member | None]] = {}
+        needed = {
+            *outliving,
+            *(each for node, memories in nodes if isinstance(node, Opaque) for each in memories),
+        }
+        new: set[Hashable] = set()
+
+        def flush() -> None:
+            for memory, (birth, previous) in reversed(unzeroed.items()):
+                if memory in needed or isinstance(memory, Cell):
+                    members.insert(
+                        members.index(previous) + 1 if previous else 0, self._zeroer(birth, memory, None)
+                    )
+            unzeroed.clear()
+            # Even outside loops and branches, a failure stops what follows it.
+            grouping = Grouping(members, new - needed, self._bindings, is_gated=True)
+            for position, group in enumerate(grouping.groups):
+                group.why = group.why if position else why
+                out.extend(self._group(group, is_sure))
+            members.clear()
+            new.clear()
+
+        for at, (node, memories) in enumerate(nodes):
+            if isinstance(node, Birth):
+                new.update(memory for memory in memories if isinstance(memory, Temporary))
+                unzeroed.update(
+                    {} if node.cell.is_blank else {memories[0]: (node, next(reversed(members), None))}
+                )
+                self.cleared.setdefault(memories[0], is_sure)
+            elif isinstance(node, Opaque):
+                needed.update(each for _, later in nodes[at:] for each in later)
+                flush()
+                self.clock += 1
+                self.touch(memories, self.clock)
+                symbolic = [number for number in node.numbers if isinstance(number, ir.Value)]
+                out.append(Halt(node, memories, self.values(out, symbolic)))
+                why = f"it follows `{node.name}`, which is a draw"
+            elif not _copies_onto_itself(node, memories):
+                assert isinstance(node, Call)
+                member = self._member(node, memories)
+                for memory, reach in member.uses():
+                    if (birth := unzeroed.pop(memory, None)) and not reach.overwrites:  # type: ignore[call-overload]
+                        members.append(self._zeroer(birth[0], memory, reach.view))
+                members.append(member)
+        flush()
+        return out
+
+    def _member(self, call: Call, memories: tuple[Memory, ...]) -> Member:
+        call.settings = self._settings
+        written = {memory for memory, writes in zip(memories, call.routine.writes, strict=True) if writes}
+        written -= {
+            memory for cell, memory in zip(call.cells, memories, strict=True) if isinstance(cell, Pool)
+        }
+        if any(memories.count(memory) > 1 for memory in written):
+            raise TypeError(
+                f"kernel `{call.name}`: the same Resident is passed twice, on some path through its "
+                "program; pass td.copy() of it"
+            )
+        scratch = []
+        for buffer in call.variant.scratch:
+            scratch.append(Temporary(Cell(size_of(buffer, {}), buffer.itemsize), 0))
+        return Member(call, (*memories, *scratch))
+
+    def _zeroer(self, birth: Birth, memory: Any, view: View | None) -> Member:
+        nbytes = birth.cell.nbytes
+        if view is None or view.unit is None or view.itemsize > 64 or not view.shape:
+            unit = ir.U8 if nbytes % 4 else ir.U32
+            view = View((nbytes // unit.size,), unit.size, unit)
+        if (birth, view) not in self._zeroers:
+            routine = own_routines.zeroer(len(view.shape), view.itemsize, view.unit)
+            self._zeroers[birth, view] = Call.own(
+                "zeros", routine, [birth.cell], list(view.shape), self._settings, clears=True
+            )
+        return Member(self._zeroers[birth, view], (memory,))
+
+    def _group(self, group: Group, is_sure: bool) -> ir.Block:
+        out: ir.Block = []
+        pieces = [self._piece(out, member, is_sure) for member in group.members]
+        self.clock += 1
+        self.touch(
+            (
+                memory
+                for member in group.members
+                for memory, _ in member.uses()
+                if memory not in group.registers
+            ),
+            self.clock,
+        )
+        label, _ = self.groups.setdefault(
+            tuple(member.call for member in group.members), (len(self.groups), group)
+        )
+        registers = {
+            self.buffers[memory, reach.view]
+            for member in group.members
+            for memory, reach in member.uses()
+            if memory in group.registers
+        }
+        return out + splice(pieces, registers, label=label, fails_alone=False)
+
+    def _piece(self, out: ir.Block, member: Member, is_sure: bool) -> Piece:
+        call, function = member.call, member.call.variant.function
+        buffers = []
+        for own, memory, reach in zip(function.buffers, member.memories, member.outline.reaches, strict=True):
+            shape = tuple(ir.const(ir.I32, extent) for extent in reach.view.shape)
+            buffers.append(
+                self.buffers.setdefault(
+                    (memory, reach.view), ir.Buffer(own.name, shape, own.itemsize, own.unit)
+                )
+            )
+            self.cleared.setdefault(memory, is_sure and call.clears and reach.writes)  # type: ignore[arg-type]
+        values = [
+            as_value(number, param.type) for param, number in zip(function.params, call.numbers, strict=True)
+        ]
+        results = [held.var for held in call.results]
+        return Piece(function, buffers, self.values(out, values), results, 0, self._renumbering(call))
+
+    def _renumbering(self, call: Call) -> Callable[[ir.Site], ir.Site]:
+        """Sites stay in the order of the calls, so that the earliest failure is the one that is raised."""
+        base = len(self.sites) - 1
+        self.sites += (
+            site._replace(order=base + site.order, kernel=call.name) for site in call.variant.sites[1:]
+        )
+        return lambda site: self.sites[base + site.order]
+
+
+def _copies_onto_itself(step: Step, memories: tuple[Memory, ...]) -> bool:
+    """As `x.write(u)` does where a loop has left `u` as `x`. A pool is many arrays in one memory."""
+    is_copy = isinstance(step, Call) and step.clears and len(memories) == 2
+    return is_copy and memories[0] == memories[1] and not isinstance(step.cells[0], Pool)
+
+
+class ArenaAccesses(ir.Rewriter):
+    """Moves the accesses to each slot, which calls see as an array of one, into the arena."""
+
+    def __init__(self, arena: ir.Buffer, offsets: Mapping[ir.Buffer, int]) -> None:
+        super().__init__()
+        self._arena = arena
+        self._offsets = offsets
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Access) and statement.buffer in self._offsets:
+            offset = self.value(statement.offset) + self._offsets[statement.buffer]
+            self.emit(self.copy(statement, buffer=self._arena, indices=(ir.ZERO,), offset=offset))
+        else:
+            super().statement(statement)

@@ -1,1 +1,0 @@
-"""IR to text, one emitter for each tier."""
