@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.base import Executable, Launch
-from treadle.backends.cpu.driver import HostDriver, HostStorage
+from treadle.backends.cpu.driver import HostAllocation, HostDriver
 from treadle.compiler.passes.legalise import library
 from treadle.ir.interpreter import interpret
 from treadle.runtime.settings import overriding
@@ -49,7 +49,7 @@ class _Device(HostDriver):
 
     def allocate(self, nbytes, itemsize, *, for_upload=False):
         """As on WebGPU, an operation may read the last 16 bytes whole."""
-        storage = HostStorage(0)
+        storage = HostAllocation(0)
         storage.nbytes, storage.handle = nbytes, np.zeros(nbytes + 16, np.uint8)
         storage.data = storage.handle[:nbytes]
         return storage

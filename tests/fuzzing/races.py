@@ -10,7 +10,7 @@ import numpy as np
 
 import treadle as td
 from treadle import ir
-from treadle.compiler.analysis.proof import Spread
+from treadle.compiler.analysis.proof import ParallelSchedule
 
 from . import load
 from .comparison import is_fair, on_tier
@@ -149,7 +149,7 @@ def verdict_for(kernel, arguments):
     verdict = routine.prover.prove(routine.known(binding.numbers))
     loops = zip(routine.prover.loops, verdict.loops, strict=True)
     outcome = next((outcome for top, outcome in loops if top.loop.index.name != "k"), None)
-    return routine.function, dict(verdict.doubts), outcome if isinstance(outcome, Spread) else None
+    return routine.function, dict(verdict.doubts), outcome if isinstance(outcome, ParallelSchedule) else None
 
 
 def assert_needed_checks_are_kept(function, doubts, run):

@@ -16,7 +16,7 @@ from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scal
 from treadle.render.drawings import Drawing
 from treadle.render.pixels import Pixels
 from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 _I32 = scalar_type(ir.I32)
 _VECTORS = [VectorType(ir.F32, length) for length in (2, 3, 4)]
@@ -69,9 +69,9 @@ def read_drawing(fields: Fields, spans: Sequence[Span]) -> Drawing:
     return Drawing(Recipe(name, fragment, vertex, positions, indices, None if blend == "none" else blend))
 
 
-def check_operands(recipe: Recipe | None, cells: Sequence[Cell], values: Sequence[ir.Value]) -> None:
+def check_operands(recipe: Recipe | None, storages: Sequence[Storage], values: Sequence[ir.Value]) -> None:
     """Of a draw, or with no recipe of a clear. The values have the right types."""
-    pixels = cells[0] if cells else None
+    pixels = storages[0] if storages else None
     size = [ir.number_of(value) for value in values[1:3]]
     require(
         isinstance(pixels, Pixels) and size == [pixels.height, pixels.width],
@@ -86,7 +86,7 @@ def check_operands(recipe: Recipe | None, cells: Sequence[Cell], values: Sequenc
     for stage in filter(None, (recipe.vertex, recipe.fragment)) if recipe else ():
         given: dict[ir.Value, ir.Value] = dict(zip(stage.further, remaining, strict=False))
         views += ((buffer, ir.substitute(buffer.shape, given)) for buffer in stage.function.buffers)
-    check_views(views, cells[1:])
+    check_views(views, storages[1:])
     corners = recipe.corners([ir.number_of(value) for value in values]) if recipe else 3
     instances = ir.number_of(values[0]) or 0
     require(

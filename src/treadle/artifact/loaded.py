@@ -40,7 +40,9 @@ class Loaded:
                 self._choose()
         self.__name__ = self._document.name
         self.__signature__ = self._document.signature.python
-        self.canvases = tuple(_canvas(cell) for cell in self._document.captured if isinstance(cell, Pixels))
+        self.canvases = tuple(
+            _canvas(storage) for storage in self._document.captured if isinstance(storage, Pixels)
+        )
         """Its own copies of the canvases that the program captured, in the order of their first draws."""
 
     def __repr__(self) -> str:
@@ -54,7 +56,7 @@ class Loaded:
         name, spans, parameters, _, *code = container.decoded(self._text)
         contents: list[Any] = []
         with queue.LOCK:
-            captures = [capture_record(cell, contents) for cell in self._document.captured]
+            captures = [capture_record(storage, contents) for storage in self._document.captured]
         text = container.encoded([name, spans, parameters, captures, *code])
         return Loaded, (self._path, text, b"".join(contents), REVISION)
 

@@ -27,7 +27,7 @@ from treadle.runtime.deferral import Command
 from treadle.runtime.routines import Routine
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings, current
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 MOST_REBINDING_LOOPS = 4
 """Nested loops that rebind arrays. Each multiplies the work of compiling those inside it."""
@@ -59,24 +59,24 @@ class Document:
         tier = fields.choice(tags.TIERS)
         return tier, _FormReader(self, is_padded=tier == "webgpu").form(fields)
 
-    def _capture(self, fields: Fields) -> Cell:
-        cell: Cell
+    def _capture(self, fields: Fields) -> Storage:
+        storage: Storage
         if is_canvas := fields.choice(tags.CAPTURES) == "canvas":
             height = read_side(fields)
-            cell = Pixels(read_side(fields), height, None)
+            storage = Pixels(read_side(fields), height, None)
         else:
-            cell = Cell(fields.integer(0, MOST_BYTES), fields.integer(0, MOST_BYTES))
-        length = fields.integer(min(cell.nbytes, 1), min(cell.nbytes, len(self._contents)))
+            storage = Storage(fields.integer(0, MOST_BYTES), fields.integer(0, MOST_BYTES))
+        length = fields.integer(min(storage.nbytes, 1), min(storage.nbytes, len(self._contents)))
         data, self._contents = self._contents[:length], self._contents[length:]
-        if length == cell.nbytes:
-            cell.write(np.frombuffer(data, np.uint8))
+        if length == storage.nbytes:
+            storage.write(np.frombuffer(data, np.uint8))
         else:
             require(
-                cell.nbytes % length == 0 and (length == 4 or not is_canvas),
+                storage.nbytes % length == 0 and (length == 4 or not is_canvas),
                 "a pattern does not fit its array",
             )
-            cell.pattern = bytes(data)
-        return cell
+            storage.pattern = bytes(data)
+        return storage
 
     def _routine(self, fields: Fields) -> Routine:
         routine = Routine(made_safe(read_function(fields, self._spans)), is_scalar=fields.flag())
@@ -103,10 +103,10 @@ class Form(Recording):
         """Raises `Declined`. No argument can be an array that it captured, since nobody else has those."""
         replay = Replay(self.graph, {}, driver, settings)
         replay.compile([each.number for each in self.graph.inputs])
-        for cell in replay.captured:
-            if cell.pattern is None and not cell.valid:
+        for storage in replay.captured:
+            if storage.pattern is None and not storage.valid:
                 # A temporary that is used where it was never born.
-                cell.pattern = b"\0"
+                storage.pattern = b"\0"
         return replay
 
 
@@ -118,15 +118,15 @@ class _FormReader:
         inputs = [nodes.Input("argument", type, ir.const(type, 0).value) for _, type in signature.numbers]
         self._graph = Graph(document.name, [], inputs, [], signature.stand_ins(), [])
         self._values: list[ir.Value] = list(inputs)
-        self._cells: list[Cell] = []
-        self._temporaries: set[Cell] = set()
+        self._storages: list[Storage] = []
+        self._temporaries: set[Storage] = set()
         self._captured: list[Scalar] = []
 
     def form(self, fields: Fields) -> Form:
         graph = self._graph
         arguments = list(graph.inputs)
         graph.arena_bytes = fields.integer(0, CAPACITY)
-        self._cells = fields.records(self._memory)
+        self._storages = fields.records(self._memory)
         fields.records(lambda record: self._values.append(self._value(record)))
 
         def pin(record: Fields) -> tuple[int, Any]:
@@ -139,7 +139,7 @@ class _FormReader:
             _rebinding_depth(graph.nodes) <= MOST_REBINDING_LOOPS,
             f"more than {MOST_REBINDING_LOOPS} nested loops rebind arrays",
         )
-        graph.results, graph.outputs = fields.choices(self._values), fields.choices(self._cells)
+        graph.results, graph.outputs = fields.choices(self._values), fields.choices(self._storages)
         require(
             len(self._temporaries.intersection(graph.outputs)) == len(graph.outputs),
             "a result is not an array of the program's own",
@@ -164,7 +164,7 @@ class _FormReader:
         name = part.detail if part.kind == "object" else part.kind
         raise Damage(f"it returns a {name}, which a loaded plan cannot make. Return its arrays and numbers")
 
-    def _memory(self, fields: Fields) -> Cell:
+    def _memory(self, fields: Fields) -> Storage:
         kind = fields.choice(tags.MEMORIES)
         if kind in ("argument", "captured"):
             return fields.choice(self._graph.arguments if kind == "argument" else self._document.captured)
@@ -172,11 +172,13 @@ class _FormReader:
             size = fields.integer(4, 8)
             offset = fields.integer(0, self._graph.arena_bytes - size)
             require(size in (4, 8) and offset % size == 0, "a slot of the arena is not aligned")
-            self._graph.slots[cell := Cell(size, size)] = offset
-            return cell
-        self._temporaries.add(cell := Cell(fields.integer(0, MOST_BYTES), fields.integer(0, MOST_BYTES)))
-        cell.is_blank = fields.flag()
-        return cell
+            self._graph.slots[storage := Storage(size, size)] = offset
+            return storage
+        self._temporaries.add(
+            storage := Storage(fields.integer(0, MOST_BYTES), fields.integer(0, MOST_BYTES))
+        )
+        storage.is_blank = fields.flag()
+        return storage
 
     def _value(self, fields: Fields) -> ir.Value:
         kind = fields.choice(tags.VALUES)
@@ -199,10 +201,12 @@ class _FormReader:
         require(isinstance(value, nodes.Held), "a number is assigned to something that cannot hold one")
         return cast(nodes.Held, value)
 
-    def _operands(self, fields: Fields, types: Sequence[ir.ScalarType]) -> tuple[list[Cell], list[ir.Value]]:
-        cells, values = fields.choices(self._cells), fields.choices(self._values)
+    def _operands(
+        self, fields: Fields, types: Sequence[ir.ScalarType]
+    ) -> tuple[list[Storage], list[ir.Value]]:
+        storages, values = fields.choices(self._storages), fields.choices(self._values)
         require([value.type for value in values] == list(types), "a call's numbers have the wrong types")
-        return cells, values
+        return storages, values
 
     def _block(self, fields: Fields, *, may_jump: bool) -> list[nodes.Node]:
         return fields.records(lambda record: self._node(record, may_jump))
@@ -214,9 +218,9 @@ class _FormReader:
             case "draw" | "clear":
                 return self._draw(f, f.choice(self._document.drawings) if kind == "draw" else Clearing())
             case "birth":
-                cell = f.choice(self._cells)
-                require(cell in self._temporaries, "an array from outside is born in the program")
-                return nodes.Birth(cell)
+                storage = f.choice(self._storages)
+                require(storage in self._temporaries, "an array from outside is born in the program")
+                return nodes.Allocate(storage)
             case "carry":
                 numbers = f.records(lambda pair: (held := self._held(pair), self._typed(pair, held.type)))
                 return nodes.Carry(numbers, f.records(self._rebinding))
@@ -238,26 +242,28 @@ class _FormReader:
             "program" if kind == "program" else "call", f.text(), self._block(f, may_jump=False)
         )
 
-    def _rebinding(self, fields: Fields) -> tuple[Cell, Cell]:
-        name, cell = fields.choice(self._cells), fields.choice(self._cells)
+    def _rebinding(self, fields: Fields) -> tuple[Storage, Storage]:
+        name, storage = fields.choice(self._storages), fields.choice(self._storages)
         require(
-            name in self._temporaries and name.nbytes == cell.nbytes and not isinstance(cell, Pixels),
+            name in self._temporaries and name.nbytes == storage.nbytes and not isinstance(storage, Pixels),
             "a name is rebound to an array of another size",
         )
-        require(cell.nbytes or name.itemsize <= padded(cell.itemsize), "a name is rebound to smaller rows")
-        require(cell not in self._graph.slots or not self._is_padded, "a name is rebound to a slot's view")
-        return name, cell
+        require(
+            storage.nbytes or name.itemsize <= padded(storage.itemsize), "a name is rebound to smaller rows"
+        )
+        require(storage not in self._graph.slots or not self._is_padded, "a name is rebound to a slot's view")
+        return name, storage
 
     def _call(self, fields: Fields) -> nodes.Call:
         routine = fields.choice(self._document.routines)
         function = routine.function
-        cells, values = self._operands(fields, [param.type for param in function.params])
+        storages, values = self._operands(fields, [param.type for param in function.params])
         given: dict[ir.Value, ir.Value] = dict(zip(function.params, values, strict=True))
         views = [(each, [given.get(x, x) for x in each.shape]) for each in function.buffers]
-        check_views(views, cells, is_padded=self._is_padded)
-        for view, cell in zip(views, cells, strict=True):
-            if cell in self._graph.slots:
-                check_views([view], [cell])
+        check_views(views, storages, is_padded=self._is_padded)
+        for view, storage in zip(views, storages, strict=True):
+            if storage in self._graph.slots:
+                check_views([view], [storage])
         results, clears = tuple(fields.each(self._held)), fields.flag()
         types = [held.type for held in results]
         require(types == [value.type for value in function.results], "a call's results have the wrong types")
@@ -269,15 +275,15 @@ class _FormReader:
         except RaceError as error:
             raise Damage(error.message) from None
         result = TupleType(list(map(scalar_type, types))) if types else None
-        step = routine.name, cells, numbers, result, results, frozenset[Any]()
+        step = routine.name, storages, numbers, result, results, frozenset[Any]()
         return nodes.Call(*step, routine, variant, known, current(), clears)
 
     def _draw(self, fields: Fields, command: Drawing | Clearing) -> nodes.Opaque:
         recipe = command._recipe if isinstance(command, Drawing) else None
-        cells, values = self._operands(fields, recipe.number_types if recipe else Clearing.number_types)
-        draws.check_operands(recipe, cells, values)
-        made = Command(command.name, [at == 0 for at in range(len(cells))], command.run)
-        return nodes.Opaque(command.name, cells, _numbers(values), None, (), frozenset(), made)
+        storages, values = self._operands(fields, recipe.number_types if recipe else Clearing.number_types)
+        draws.check_operands(recipe, storages, values)
+        made = Command(command.name, [at == 0 for at in range(len(storages))], command.run)
+        return nodes.Opaque(command.name, storages, _numbers(values), None, (), frozenset(), made)
 
 
 def _numbers(values: Sequence[ir.Value]) -> list[Any]:

@@ -15,7 +15,7 @@ from treadle.compiler.analysis.uniformity import require_uniform
 from treadle.frontend.workgroups import LARGEST_SHARED, counts_fit
 from treadle.ir.verify import MalformedError, verify
 from treadle.render.pixels import Pixels
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 _MOST_OFFSET_TERMS = 256
 
@@ -37,22 +37,25 @@ def padded(nbytes: int) -> int:
 
 
 def check_views(
-    views: Sequence[tuple[ir.Buffer, Sequence[ir.Value]]], cells: Sequence[Cell], *, is_padded: bool = False
+    views: Sequence[tuple[ir.Buffer, Sequence[ir.Value]]],
+    storages: Sequence[Storage],
+    *,
+    is_padded: bool = False,
 ) -> None:
     """Each buffer, with the extents that a call gives it, must lie within the memory that it is given."""
-    require(len(views) == len(cells), "a call has the wrong number of arrays")
-    for (buffer, shape), cell in zip(views, cells, strict=True):
+    require(len(views) == len(storages), "a call has the wrong number of arrays")
+    for (buffer, shape), storage in zip(views, storages, strict=True):
         extents = [int(each.value) if isinstance(each, ir.Const) else -1 for each in shape]
         require(min(extents) >= 0, f"an extent of `{buffer.name}` is not a known size")
-        require(not isinstance(cell, Pixels), f"a canvas is passed for `{buffer.name}`")
-        count, room = math.prod(extents), padded(cell.nbytes) if is_padded else cell.nbytes
+        require(not isinstance(storage, Pixels), f"a canvas is passed for `{buffer.name}`")
+        count, room = math.prod(extents), padded(storage.nbytes) if is_padded else storage.nbytes
         require(
             count <= ir.I32.highest and count * buffer.itemsize <= room,
-            f"`{buffer.name}` is seen as {count * buffer.itemsize:,} bytes, and has {cell.nbytes:,}",
+            f"`{buffer.name}` is seen as {count * buffer.itemsize:,} bytes, and has {storage.nbytes:,}",
         )
         # On a GPU an iteration that has failed loads the first element, even of an empty array.
         require(
-            buffer.itemsize <= padded(cell.nbytes or cell.itemsize),
+            buffer.itemsize <= padded(storage.nbytes or storage.itemsize),
             f"an element of `{buffer.name}` is larger than its array",
         )
 

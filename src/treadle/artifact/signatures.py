@@ -22,7 +22,7 @@ from treadle.runtime import host_arrays
 from treadle.runtime.arguments import in_order
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 from treadle.runtime.textures import Texture, texels_of, texture_of
 
 MOST_NUMBERS = 1 << 16
@@ -62,9 +62,9 @@ class Signature:
         value = value_of(default, _default_leaf) if default else inspect.Parameter.empty
         return inspect.Parameter(name, kind, default=value)
 
-    def stand_ins(self) -> list[Cell]:
+    def stand_ins(self) -> list[Storage]:
         return [
-            Cell(
+            Storage(
                 part.nbytes, host_arrays.row_bytes(np.broadcast_to(np.empty((), part.type.dtype), part.shape))
             )
             if part.type
@@ -168,7 +168,7 @@ class _Matcher:
         self._require(fits, path, f"an array of {part.type.dtype} with shape {part.shape}", value)
         self.parameters.append(Parameter(path, None))
         self.leaves.append(array)
-        operand = array._live_cell() if isinstance(array, Resident) else array
+        operand = array._live_storage() if isinstance(array, Resident) else array
         self._place(part.detail, operand if isinstance(array, Resident) else value, operand, path)
 
     def _place(self, place: int, identity: object, operand: Any, path: str) -> None:

@@ -14,7 +14,7 @@ from treadle.artifact.code import Spans, Table, function_record, pure_record
 from treadle.artifact.fields import Damage, Record, number_field, require, scalar_tag, type_record
 from treadle.artifact.parts import Part, array_part, constant_part, part_of, part_record
 from treadle.artifact.reading import Document
-from treadle.compiler.analysis.proof import Spread
+from treadle.compiler.analysis.proof import ParallelSchedule
 from treadle.errors import ArtifactError, TierError
 from treadle.graph import nodes
 from treadle.graph.recorder import as_value
@@ -30,7 +30,7 @@ from treadle.render.recipes import Stage
 from treadle.runtime import deferral, queue
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot, on_host
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 _RECORDERS: list[tuple[str, Callable[[Plan], Plan]]] = [
     ("cpu", portable.for_cpu),
@@ -57,7 +57,9 @@ def _require_same_loops(recording: Recording, loaded: Recording) -> None:
     """A loop that ran in another order could give other bits."""
 
     def axes(call: nodes.Call) -> list[int]:
-        return [outcome.axes if isinstance(outcome, Spread) else 0 for _, outcome in call.variant.loops]
+        return [
+            outcome.axes if isinstance(outcome, ParallelSchedule) else 0 for _, outcome in call.variant.loops
+        ]
 
     for ours, theirs in zip(nodes.walk(recording.graph.nodes), nodes.walk(loaded.graph.nodes), strict=True):
         if isinstance(ours, nodes.Call) and isinstance(theirs, nodes.Call):
@@ -87,7 +89,7 @@ class _Writer:
         self._spans = Spans()
         self.routines, self.drawings, self.captured = Table(), Table(), Table()
         self.places = Table()
-        """Of the arguments' cells and host arrays, by their addresses."""
+        """Of the arguments' storages and host arrays, by their addresses."""
         self._numbers = 0
         self.contents: list[Any] = []
 
@@ -131,7 +133,7 @@ class _Writer:
 
     def _argument(self, name: str, leaf: Any) -> Part:
         if isinstance(leaf, Resident) or is_host_array(leaf):
-            return array_part(self.places.number(id(getattr(leaf, "_cell", leaf))), leaf)
+            return array_part(self.places.number(id(getattr(leaf, "_storage", leaf))), leaf)
         if isinstance(leaf, Canvas):
             return Part("canvas", self.places.number(id(leaf._pixels)), shape=(leaf.height, leaf.width))
         if isinstance(leaf, Scalar):
@@ -145,8 +147,8 @@ class _Writer:
             "another. Let the program capture it, or pass its arrays and numbers in a tuple or a dataclass"
         )
 
-    def _capture(self, cell: Cell) -> Record:
-        return capture_record(cell, self.contents)
+    def _capture(self, storage: Storage) -> Record:
+        return capture_record(storage, self.contents)
 
     def _stage(self, stage: Stage) -> Record:
         function = function_record(stage.function, self._spans)
@@ -165,15 +167,15 @@ class _Writer:
         ]
 
 
-def capture_record(cell: Cell, contents: list[Any]) -> Record:
-    """Adds the cell's present bytes to `contents`."""
-    queue.raise_marked(cell.mark)
-    if cell.pattern is None:
-        cell.read_into(data := np.empty(cell.nbytes, np.uint8))
-    contents.append(data.data if cell.pattern is None else cell.pattern if cell.nbytes else b"")
-    if isinstance(cell, Pixels):
-        return [tags.CAPTURES.index("canvas"), cell.height, cell.width, len(contents[-1])]
-    return [tags.CAPTURES.index("array"), cell.nbytes, cell.itemsize, len(contents[-1])]
+def capture_record(storage: Storage, contents: list[Any]) -> Record:
+    """Adds the storage's present bytes to `contents`."""
+    queue.raise_marked(storage.mark)
+    if storage.pattern is None:
+        storage.read_into(data := np.empty(storage.nbytes, np.uint8))
+    contents.append(data.data if storage.pattern is None else storage.pattern if storage.nbytes else b"")
+    if isinstance(storage, Pixels):
+        return [tags.CAPTURES.index("canvas"), storage.height, storage.width, len(contents[-1])]
+    return [tags.CAPTURES.index("array"), storage.nbytes, storage.itemsize, len(contents[-1])]
 
 
 def _default(parameter: inspect.Parameter) -> Record | None:
@@ -194,10 +196,10 @@ class _Form:
         self._recording = recording
         graph, invocation = recording.graph, plan._invocation
         self._stand_ins = {
-            cell: writer.places[id(array)]
-            for cell, array in zip(graph.arguments, invocation.arrays, strict=True)
+            storage: writer.places[id(array)]
+            for storage, array in zip(graph.arguments, invocation.arrays, strict=True)
         }
-        self._born = {node.cell for node in nodes.walk(graph.nodes) if isinstance(node, nodes.Birth)}
+        self._born = {node.storage for node in nodes.walk(graph.nodes) if isinstance(node, nodes.Allocate)}
         self._memories = Table()
         self._values: dict[ir.Value, int] = {
             each: at for at, each in enumerate(graph.inputs[: len(invocation.numbers)])
@@ -209,26 +211,26 @@ class _Form:
         for mark in recording._marks:
             queue.raise_marked(mark)
         body, results = self._block(graph.nodes), self._numbers(graph.results)
-        outputs, result = self._cells(graph.outputs), part_record(part_of(recording._pattern, _result))
+        outputs, result = self._storages(graph.outputs), part_record(part_of(recording._pattern, _result))
         pinned = [[at, number_field(graph.inputs[at].type, number)] for at, number in recording._pinned]
         memories = list(map(self._memory, self._memories))
         return [graph.arena_bytes, memories, self._definitions, pinned, body, results, outputs, result]
 
-    def _memory(self, cell: Cell) -> Record:
+    def _memory(self, storage: Storage) -> Record:
         tag, writer = tags.MEMORIES.index, self._writer
-        if cell in self._stand_ins:
-            return [tag("argument"), self._stand_ins[cell]]
-        if id(cell) in writer.places:
+        if storage in self._stand_ins:
+            return [tag("argument"), self._stand_ins[storage]]
+        if id(storage) in writer.places:
             # A canvas, a mesh or a texture, or an argument that the program captured too.
-            return [tag("argument"), writer.places[id(cell)]]
-        if cell in self._recording.graph.slots:
-            return [tag("slot"), cell.nbytes, self._recording.graph.slots[cell]]
-        if cell in self._born or (cell.pattern is None and not cell.valid):
-            return [tag("temporary"), cell.nbytes, cell.itemsize, cell.is_blank]
-        return [tag("captured"), writer.captured.number(cell)]
+            return [tag("argument"), writer.places[id(storage)]]
+        if storage in self._recording.graph.slots:
+            return [tag("slot"), storage.nbytes, self._recording.graph.slots[storage]]
+        if storage in self._born or (storage.pattern is None and not storage.valid):
+            return [tag("temporary"), storage.nbytes, storage.itemsize, storage.is_blank]
+        return [tag("captured"), writer.captured.number(storage)]
 
-    def _cells(self, cells: Iterable[Cell]) -> list[int]:
-        return list(map(self._memories.number, cells))
+    def _storages(self, storages: Iterable[Storage]) -> list[int]:
+        return list(map(self._memories.number, storages))
 
     def _numbers(self, values: Iterable[ir.Value]) -> list[int]:
         wanted = list(values)
@@ -246,7 +248,7 @@ class _Form:
 
     def _operands(self, step: nodes.Step, types: Sequence[ir.ScalarType]) -> Record:
         values = (as_value(number, type) for number, type in zip(step.numbers, types, strict=True))
-        return [self._cells(step.cells), self._numbers(values)]
+        return [self._storages(step.storages), self._numbers(values)]
 
     def _block(self, block: list[nodes.Node]) -> list[Record]:
         return [[tags.NODES.index(kind), *fields] for kind, *fields in map(self._node, block)]
@@ -264,10 +266,14 @@ class _Form:
                 assert isinstance(command, Drawing), node.name
                 drawing = self._writer.drawings.number(command)
                 return ["draw", drawing, *self._operands(node, command._recipe.number_types)]
-            case nodes.Birth():
-                return ["birth", *self._cells([node.cell])]
+            case nodes.Allocate():
+                return ["birth", *self._storages([node.storage])]
             case nodes.Carry():
-                return ["carry", list(map(self._numbers, node.numbers)), list(map(self._cells, node.arrays))]
+                return [
+                    "carry",
+                    list(map(self._numbers, node.numbers)),
+                    list(map(self._storages, node.arrays)),
+                ]
             case nodes.Jump():
                 return [node.kind]
             case nodes.Branch():

@@ -22,7 +22,7 @@ Known = Mapping[ir.Value, ir.Value]
 """A constant for each parameter that the sizes of a call's loops depend on, and whose value the host has."""
 
 
-class Tally:
+class Counters:
     """Counts that only grow. A report is the difference between two moments."""
 
     submissions = 0
@@ -48,7 +48,7 @@ class Lap:
     """None until the device has reported."""
 
 
-class Storage:
+class Allocation:
     """An array's memory on one tier."""
 
     nbytes: int
@@ -169,26 +169,26 @@ class Driver(ABC):
         """Raises `Declined`. Only a driver that makes `DeviceNumber`s is given any parameter `on_device`."""
 
     @abstractmethod
-    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         """With unspecified contents. Raises `MemoryError`."""
 
     @abstractmethod
-    def release(self, storage: Storage) -> None:
+    def release(self, allocation: Allocation) -> None:
         """Calls that are already queued may still use it."""
 
     @abstractmethod
-    def upload(self, storage: Storage, data: Bytes) -> None:
+    def upload(self, allocation: Allocation, data: Bytes) -> None:
         """The caller may change `data` as soon as this returns."""
 
     @abstractmethod
-    def download(self, storage: Storage, out: Bytes) -> None: ...
+    def download(self, allocation: Allocation, out: Bytes) -> None: ...
 
     @abstractmethod
-    def copy(self, source: Storage, target: Storage) -> None: ...
+    def copy(self, source: Allocation, target: Allocation) -> None: ...
 
     @abstractmethod
-    def fill(self, storage: Storage, pattern: bytes) -> None:
-        """Repeats the pattern, whose length divides the storage's."""
+    def fill(self, allocation: Allocation, pattern: bytes) -> None:
+        """Repeats the pattern, whose length divides the allocation's."""
 
     def entry_target(self, limits: Limits) -> Target | None:
         """What an entry is told about the device, or None if the tier runs no entries."""
@@ -202,9 +202,9 @@ class Driver(ABC):
         """How many arrays one dispatch may use, if there is a limit."""
         return None
 
-    def begin_download(self, storage: Storage) -> Download:
-        data = np.empty(storage.nbytes, np.uint8)
-        self.download(storage, data)
+    def begin_download(self, allocation: Allocation) -> Download:
+        data = np.empty(allocation.nbytes, np.uint8)
+        self.download(allocation, data)
         return Finished(data)
 
     def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:

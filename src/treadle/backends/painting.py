@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Driver, Executable, Launch, Storage
+from treadle.backends.base import Allocation, Driver, Executable, Launch
 from treadle.errors import Declined
 from treadle.target import Limits, Target
 
@@ -54,10 +54,10 @@ class Painter(Driver):
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
         raise Declined("a canvas's pixels can only be drawn on")
 
-    def release(self, storage: Storage) -> None:
+    def release(self, allocation: Allocation) -> None:
         """A picture is freed with the last reference, after the commands that use it."""
 
-    def copy(self, source: Storage, target: Storage) -> None:
+    def copy(self, source: Allocation, target: Allocation) -> None:
         self.download(source, data := np.empty(source.nbytes, np.uint8))
         self.upload(target, data)
 

@@ -22,7 +22,7 @@ from treadle.runtime.deferral import Pending
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar, on_host
 from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 from treadle.runtime.tiers import first_driver
 
 _NOTHING = contextlib.nullcontext()
@@ -31,7 +31,7 @@ _NOTHING = contextlib.nullcontext()
 class Batch:
     """The caller holds the queue's lock."""
 
-    def __init__(self, recorder: NodeRecorder, scratch: Collection[Cell]) -> None:
+    def __init__(self, recorder: NodeRecorder, scratch: Collection[Storage]) -> None:
         self._recorder = recorder
         self._steps = [node for node in recorder.block if isinstance(node, Step)]
         self._scratch = scratch
@@ -42,7 +42,9 @@ class Batch:
 
     def run(self, report: reports.Report, inner: Sequence[tuple[reports.Report, list[Any]]]) -> None:
         """`inner` has the reports of nested scopes, each with its nodes."""
-        last_use = {cell: step for step in self._steps for cell in step.cells if cell in self._scratch}
+        last_use = {
+            storage: step for step in self._steps for storage in step.storages if storage in self._scratch
+        }
         with reports.including([report]):
             for steps, group, why in self._work:
                 sharing = [each for each, nodes in inner if any(step in nodes for step in steps)]
@@ -50,8 +52,10 @@ class Batch:
                     if not (group and self._run_fused(group)):
                         for step in steps:
                             self._run_alone(step)
-                for cell in {cell for step in steps for cell in step.cells if last_use.get(cell) in steps}:
-                    cell.free()
+                for storage in {
+                    storage for step in steps for storage in step.storages if last_use.get(storage) in steps
+                }:
+                    storage.free()
             self._settle_scalars()
         # Submitting here would cost a small scope more than its calls do.
         for each in (report, *(each for each, _ in inner)):
@@ -65,13 +69,13 @@ class Batch:
         ]
         users = (
             {
-                cell: len({id(run) for run in runs for step in run if cell in step.cells})
-                for cell in self._scratch
+                storage: len({id(run) for run in runs for step in run if storage in step.storages})
+                for storage in self._scratch
             }
             if len(runs) > 1
             else {}
         )
-        transient = {cell for cell in self._scratch if users.get(cell, 1) == 1}
+        transient = {storage for storage in self._scratch if users.get(storage, 1) == 1}
         for run in runs:
             why = (
                 None
@@ -85,7 +89,7 @@ class Batch:
             recorded = [step for step in run if isinstance(step, Call)]
             if not driver or not driver.fuses:
                 groups = [
-                    Group([Member(each, each.cells)], "this tier takes calls singly" if at else None)
+                    Group([Member(each, each.storages)], "this tier takes calls singly" if at else None)
                     for at, each in enumerate(recorded)
                 ]
             else:
@@ -117,35 +121,38 @@ class Batch:
             return False
         queue.collect()
         written = {
-            cell
+            storage
             for member in group.members
-            for cell, writes in zip(member.call.cells, member.call.routine.writes, strict=True)
+            for storage, writes in zip(member.call.storages, member.call.routine.writes, strict=True)
             if writes
         }
         handles = [
-            cell.handle_for(driver, cell in written, overwrites=_is_overwritten(group, cell))
-            for cell in composite.cells
+            storage.handle_for(driver, storage in written, overwrites=_is_overwritten(group, storage))
+            for storage in composite.storages
         ]
         passed = [each.address if type(each) is DeviceNumber else each for each in leaves]
         outcome = launch.run(*handles, *composite.numbers, *passed)
         for member, fault in zip(group.members, outcome, strict=False):
-            call, pairs = member.call, list(zip(member.call.cells, member.call.routine.writes, strict=True))
-            taken = [cell.mark for cell, writes in pairs if not (writes and call.clears)]
+            call, pairs = (
+                member.call,
+                list(zip(member.call.storages, member.call.routine.writes, strict=True)),
+            )
+            taken = [storage.mark for storage, writes in pairs if not (writes and call.clears)]
             mark = self._marks[call] = queue.mark_for(
                 call.name, call.variant.sites, fault, taken + self._marks_of(call.sources)
             )
-            for cell, writes in pairs:
+            for storage, writes in pairs:
                 if writes:
-                    cell.mark = mark
-                    if cell not in group.registers:
-                        cell.written_on(driver)
+                    storage.mark = mark
+                    if storage not in group.registers:
+                        storage.written_on(driver)
         self._numbers.update(zip(call.results, outcome[len(group.members) :], strict=True))
         reports.record([member.call.name for member in group.members], driver.name, launch)
         return True
 
     def _run_alone(self, step: Step) -> None:
         operands = calls.Operands()
-        operands.arrays, operands.is_queued = list(step.cells), True
+        operands.arrays, operands.is_queued = list(step.storages), True
         values = iter(self._evaluate([each for each in step.numbers if isinstance(each, ir.Value)]))
         operands.numbers = [next(values) if isinstance(each, ir.Value) else each for each in step.numbers]
         operands.scalars = [Scalar(scalar_type(ir.I32), (0,), mark) for mark in self._marks_of(step.sources)]
@@ -212,9 +219,9 @@ def _launch(composite: Composite, leaves: Sequence[Any], settings: Settings) -> 
         return None
 
 
-def _is_overwritten(group: Group, cell: Cell) -> bool:
-    uses = (reach for member in group.members for memory, reach in member.uses() if memory is cell)
-    return cell.pattern is not None and next((reach.overwrites for reach in uses), False)
+def _is_overwritten(group: Group, storage: Storage) -> bool:
+    uses = (reach for member in group.members for memory, reach in member.uses() if memory is storage)
+    return storage.pattern is not None and next((reach.overwrites for reach in uses), False)
 
 
 def _flattened(returned: Any) -> Iterator[Scalar]:

@@ -59,7 +59,7 @@ class Composite:
         self._function = _function_for(_Signature(parts, registers, scalars))
         self._known = tuple(tuple(call.known.values()) for call in calls)
         self._calls = calls
-        self.cells = [memory for (memory, _), place in places.items() if place not in registers]
+        self.storages = [memory for (memory, _), place in places.items() if place not in registers]
         self.numbers = [each for call in calls for each in call.numbers if not isinstance(each, ir.Value)]
         """The launch takes these, and then the numbers of `leaves`."""
 

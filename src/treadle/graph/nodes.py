@@ -13,7 +13,7 @@ from treadle.lang.types import ValueType
 from treadle.runtime.deferral import Command
 from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 
 class Held(ir.Slot):
@@ -39,14 +39,14 @@ class Node:
     def blocks(self) -> tuple[list[Node], ...]:
         return ()
 
-    def mentions(self) -> list[Cell]:
+    def mentions(self) -> list[Storage]:
         return []
 
 
 @dataclass(eq=False)
 class Step(Node):
     name: str
-    cells: list[Cell]
+    storages: list[Storage]
     numbers: list[Any]
     """Python numbers and IR values."""
     result: ValueType | None
@@ -54,8 +54,8 @@ class Step(Node):
     sources: frozenset[Any]
     """Of its Scalars' marks."""
 
-    def mentions(self) -> list[Cell]:
-        return self.cells
+    def mentions(self) -> list[Storage]:
+        return self.storages
 
 
 @dataclass(eq=False)
@@ -72,7 +72,7 @@ class Call(Step):
         cls,
         name: str,
         routine: Routine,
-        cells: list[Cell],
+        storages: list[Storage],
         numbers: list[Any],
         settings: Settings,
         *,
@@ -82,7 +82,7 @@ class Call(Step):
         known = routine.known(numbers)
         return cls(
             name,
-            cells,
+            storages,
             numbers,
             None,
             (),
@@ -103,24 +103,24 @@ class Opaque(Step):
 
 
 @dataclass(eq=False)
-class Birth(Node):
-    """A new array, each time that this is reached. It is zero unless its cell `is_blank`."""
+class Allocate(Node):
+    """A new array, each time that this is reached. It is zero unless its storage `is_blank`."""
 
-    cell: Cell
+    storage: Storage
 
-    def mentions(self) -> list[Cell]:
-        return [self.cell]
+    def mentions(self) -> list[Storage]:
+        return [self.storage]
 
 
 @dataclass(eq=False)
 class Carry(Node):
-    """Gives carried names their values, all at once. An array's name is a cell that stands for another."""
+    """Gives carried names their values, all at once. An array's name is a storage that stands for another."""
 
     numbers: list[tuple[Held, ir.Value]] = field(default_factory=list)
-    arrays: list[tuple[Cell, Cell]] = field(default_factory=list)
+    arrays: list[tuple[Storage, Storage]] = field(default_factory=list)
 
-    def mentions(self) -> list[Cell]:
-        return [cell for pair in self.arrays for cell in pair]
+    def mentions(self) -> list[Storage]:
+        return [storage for pair in self.arrays for storage in pair]
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from treadle.runtime.deferral import Command, Pending, Recorder
 from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 
 def as_value(number: Any, type: ir.ScalarType) -> ir.Value:
@@ -72,12 +72,12 @@ class NodeRecorder(Recorder):
                 for param, each in zip(function.params, numbers, strict=True)
             }
             return scalars_of(result, ir.substitute(function.results, given), Pending(self, sources))
-        cells = self._cells(routine.name, operands, routine.writes)
+        storages = self._storages(routine.name, operands, routine.writes)
         known, variant = self.prove(routine, numbers)
         results = _results(routine.name, result)
         node = Call(
             routine.name,
-            cells,
+            storages,
             numbers,
             result,
             results,
@@ -98,10 +98,10 @@ class NodeRecorder(Recorder):
         return known, variant
 
     def command(self, command: Command, operands: Operands, result: ValueType | None = None) -> Any:
-        cells = self._cells(command.name, operands, command.writes)
+        storages = self._storages(command.name, operands, command.writes)
         numbers, sources = self.symbolic(operands.numbers), self.sources_of(operands.scalars)
         return self._append(
-            Opaque(command.name, cells, numbers, result, _results(command.name, result), sources, command)
+            Opaque(command.name, storages, numbers, result, _results(command.name, result), sources, command)
         )
 
     def _append(self, node: Call | Opaque) -> Any:
@@ -125,25 +125,25 @@ class NodeRecorder(Recorder):
     def source_for(self, node: Call | Opaque) -> frozenset[Any]:
         return frozenset([node])
 
-    def _cells(self, name: str, operands: Operands, writes: Sequence[bool]) -> list[Cell]:
+    def _storages(self, name: str, operands: Operands, writes: Sequence[bool]) -> list[Storage]:
         """A host array is taken as it is now."""
-        cells = []
+        storages = []
         for array, is_written in zip(operands.arrays, writes, strict=True):
-            if not isinstance(array, Cell):
+            if not isinstance(array, Storage):
                 if is_written:
                     self.refuse(f"writing a host array, as `{name}` does,")
                 array = _copy_of(array)
             elif is_written and array.read_only_because is not None:
                 array.require_writable()
-            cells.append(array)
-        return cells
+            storages.append(array)
+        return storages
 
 
 def _results(name: str, result: ValueType | None) -> tuple[Held, ...]:
     return tuple(Held(name, leaf.loaded) for _, leaf in result.leaves) if result else ()
 
 
-def _copy_of(array: host_arrays.HostArray) -> Cell:
-    cell = Cell(array.nbytes, host_arrays.row_bytes(array))
-    cell.write(host_arrays.bytes_of(host_arrays.dense(array)))
-    return cell
+def _copy_of(array: host_arrays.HostArray) -> Storage:
+    storage = Storage(array.nbytes, host_arrays.row_bytes(array))
+    storage.write(host_arrays.bytes_of(host_arrays.dense(array)))
+    return storage

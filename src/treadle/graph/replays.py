@@ -14,7 +14,7 @@ from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.passes.specialise import Specialised
 from treadle.compiler.programs import places, segments
-from treadle.compiler.programs.bodies import ArenaAccesses, Bodies, Halt
+from treadle.compiler.programs.bodies import ArenaAccesses, Bodies, HostCommand
 from treadle.compiler.programs.lowering import Lowering, TooManyScenes
 from treadle.compiler.programs.places import Temporary
 from treadle.compiler.programs.pools import Pooling
@@ -27,7 +27,7 @@ from treadle.runtime.routines import Plan, Variant
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar, where
 from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Cell, blank_cell
+from treadle.runtime.storage import Storage, blank_storage
 
 _STATE_SLOT = 8
 
@@ -40,12 +40,12 @@ class Graph:
     nodes: list[Node]
     inputs: list[Input]
     results: list[ir.Value]
-    arguments: list[Cell]
-    outputs: list[Cell]
+    arguments: list[Storage]
+    outputs: list[Storage]
     """Stand-ins for the arrays that each replay is given, and for those that it makes."""
-    kept: list[Cell] = field(default_factory=list)
+    kept: list[Storage] = field(default_factory=list)
     """Born in the program, and still held by the host."""
-    slots: dict[Cell, int] = field(default_factory=dict)
+    slots: dict[Storage, int] = field(default_factory=dict)
     """The arena's, with their offsets."""
     arena_bytes: int = 0
 
@@ -65,16 +65,16 @@ class Segment:
         effects = Effects(function.body)
         used = [buffer for buffer in effects.accesses if buffer.space == "storage"]
         function.buffers = tuple(dict.fromkeys([*(buffer.memory for buffer in used), *used]))
-        self.cells = [
-            cell
-            for cell in dict.fromkeys(map(replay.cell_of.get, function.buffers))
-            if cell and cell not in replay.private
+        self.storages = [
+            storage
+            for storage in dict.fromkeys(map(replay.storage_of.get, function.buffers))
+            if storage and storage not in replay.private
         ]
         """Those that it takes as operands."""
-        written = {replay.cell_of[buffer] for buffer in effects.written if buffer.space == "storage"}
-        if replay.state and replay.state not in self.cells:
-            self.cells.append(replay.state)
-        self.writes = tuple(cell in written or cell is replay.state for cell in self.cells)
+        written = {replay.storage_of[buffer] for buffer in effects.written if buffer.space == "storage"}
+        if replay.state and replay.state not in self.storages:
+            self.storages.append(replay.state)
+        self.writes = tuple(storage in written or storage is replay.state for storage in self.storages)
         self.result = TupleType([scalar_type(var.type) for var in code.results]) if gets else None
         self.variant = Variant(Specialised(function, tuple(replay.bodies.sites), ()), replay.conflicts)
         self.plans: dict[tuple[int, ...], Plan] = {}
@@ -113,15 +113,15 @@ class Segment:
 
     def _with_handles(self, run: Any) -> Any:
         """Several buffers may be one operand, and the private memory is no operand at all."""
-        replay, count = self._replay, len(self.cells)
-        cells = [replay.cell_of[buffer] for buffer in self.variant.function.buffers]
-        private = [cell for cell in dict.fromkeys(cells) if cell in replay.private]
-        order = [(self.cells + private).index(cell) for cell in cells]
+        replay, count = self._replay, len(self.storages)
+        storages = [replay.storage_of[buffer] for buffer in self.variant.function.buffers]
+        private = [storage for storage in dict.fromkeys(storages) if storage in replay.private]
+        order = [(self.storages + private).index(storage) for storage in storages]
         pick = (
             operator.itemgetter(*order) if len(order) > 1 else lambda handles: [handles[at] for at in order]
         )
         own_handles = functools.cache(
-            lambda driver=replay.driver: tuple(cell.handle_on(driver) for cell in private)
+            lambda driver=replay.driver: tuple(storage.handle_on(driver) for storage in private)
         )
         return lambda *passed: run(*pick(passed[:count] + own_handles()), *passed[count:])
 
@@ -139,7 +139,9 @@ class Segment:
 class Replay:
     """`same` are the arguments that the program also captured. Callers hold the queue's lock."""
 
-    def __init__(self, graph: Graph, same: Mapping[Cell, Cell], driver: Driver, settings: Settings) -> None:
+    def __init__(
+        self, graph: Graph, same: Mapping[Storage, Storage], driver: Driver, settings: Settings
+    ) -> None:
         self.graph = graph
         self.driver = driver
         self._settings = settings
@@ -153,14 +155,14 @@ class Replay:
         bodies = self.bodies
         body, holders = self.lowering.out, tuple(ir.Var("result", value.type) for value in graph.results)
         body += map(ir.Set, holders, bodies.values(body, graph.results))
-        halts = [each for each in ir.walk(body) if isinstance(each, Halt)]
+        halts = [each for each in ir.walk(body) if isinstance(each, HostCommand)]
         recorded = (node for node in walk(graph.nodes) if isinstance(node, Call))
         self.conflicts = [conflict for call in recorded for conflict in call.variant.conflicts]
 
-        self.cell_of: dict[ir.Buffer, Cell] = {}
-        self.private: set[Cell] = set()
+        self.storage_of: dict[ir.Buffer, Storage] = {}
+        self.private: set[Storage] = set()
         """Memory that only the program's functions see."""
-        self._homes: dict[Any, Cell] = {}
+        self._homes: dict[Any, Storage] = {}
         drawn = {memory for halt in halts for memory in halt.memories}
         self._allocate(drawn)
         body = self._with_arena(body, halts)
@@ -169,53 +171,53 @@ class Replay:
         )
         state = {var: _STATE_SLOT * at for at, var in enumerate(segments.shared_variables(self.parts))}
         self.state_buffer = ir.Buffer("state", (ir.ONE,), _STATE_SLOT * max(len(state), 1), None)
-        self.state = blank_cell(self.state_buffer.itemsize) if halts else None
+        self.state = blank_storage(self.state_buffer.itemsize) if halts else None
         if self.state:
-            self.cell_of[self.state_buffer] = self.state
+            self.storage_of[self.state_buffer] = self.state
         self.segments = {id(code): Segment(self, code, state) for code in segments.codes(self.parts)}
         given = {*graph.arguments, *graph.outputs}
         used = [
-            *(cell for each in self.segments.values() for cell in each.cells),
+            *(storage for each in self.segments.values() for storage in each.storages),
             *(self._home(m) for halt in halts for m in halt.memories),
         ]
-        self.captured = {cell: cell.nbytes for cell in used if cell not in given}
+        self.captured = {storage: storage.nbytes for storage in used if storage not in given}
         self.written = {
-            cell
+            storage
             for each in self.segments.values()
-            for cell, writes in zip(each.cells, each.writes, strict=True)
+            for storage, writes in zip(each.storages, each.writes, strict=True)
             if writes
         }
         self._unmarked = [
-            cell
-            for cell in dict.fromkeys(used)
-            if bodies.cleared.get(cell) or cell is self.state or cell in self._homes.values()
+            storage
+            for storage in dict.fromkeys(used)
+            if bodies.cleared.get(storage) or storage is self.state or storage in self._homes.values()
         ]
 
-    def _lower(self, nodes: list[Node], lasting: set[Cell], same: Mapping[Cell, Cell]) -> None:
+    def _lower(self, nodes: list[Node], lasting: set[Storage], same: Mapping[Storage, Storage]) -> None:
         settings, driver = self._settings, self.driver
         grouping = settings if driver.fuses else Settings(None, (), None, fusion=False)
         self.bodies = Bodies(grouping, driver.storage_bindings(settings.limits))
         self.lowering = Lowering(nodes, self.bodies, lasting, same, settings.peek)
 
-    def _home(self, memory: Any) -> Cell:
+    def _home(self, memory: Any) -> Storage:
         return self._homes[memory] if isinstance(memory, Temporary) else memory
 
     def _allocate(self, drawn: set[Any]) -> None:
         self.allocations = places.share(self.bodies.spans, drawn)
         for users in self.allocations:
-            cell = blank_cell(
-                max(each.cell.nbytes for each in users), max(each.cell.itemsize for each in users)
+            storage = blank_storage(
+                max(each.storage.nbytes for each in users), max(each.storage.itemsize for each in users)
             )
-            self._homes.update(dict.fromkeys(users, cell))
-            self.private.update([] if users[0] in drawn else [cell])
-        first: dict[Cell, ir.Buffer] = {}
+            self._homes.update(dict.fromkeys(users, storage))
+            self.private.update([] if users[0] in drawn else [storage])
+        first: dict[Storage, ir.Buffer] = {}
         for (memory, _), buffer in self.bodies.buffers.items():
-            if isinstance(memory, Cell) or memory in self._homes:
-                cell = self.cell_of[buffer] = self._home(memory)
-                buffer.alias_of = first.get(cell)
-                first.setdefault(cell, buffer)
+            if isinstance(memory, Storage) or memory in self._homes:
+                storage = self.storage_of[buffer] = self._home(memory)
+                buffer.alias_of = first.get(storage)
+                first.setdefault(storage, buffer)
 
-    def _with_arena(self, body: ir.Block, halts: Sequence[Halt]) -> ir.Block:
+    def _with_arena(self, body: ir.Block, halts: Sequence[HostCommand]) -> ir.Block:
         slots = self.graph.slots
         for halt in halts:
             if not slots.keys().isdisjoint(halt.memories):
@@ -224,13 +226,13 @@ class Replay:
                     halt.node.span,
                     "Pass the slot itself, as a Scalar.",
                 )
-        offsets = {buffer: slots[cell] for buffer, cell in self.cell_of.items() if cell in slots}
+        offsets = {buffer: slots[storage] for buffer, storage in self.storage_of.items() if storage in slots}
         if not offsets:
             return body
         # Between two functions, a draw may use the device's own space for scalars.
         arena = ir.Buffer("arena", (ir.ONE,), self.graph.arena_bytes + 7 & ~7, None, is_arena=not halts)
-        self.cell_of[arena] = blank_cell(arena.itemsize)
-        self.private.add(self.cell_of[arena])
+        self.storage_of[arena] = blank_storage(arena.itemsize)
+        self.private.add(self.storage_of[arena])
         zeros: ir.Block = [
             ir.Store(arena, (ir.ZERO,), ir.const(ir.I32, offset), buffer.unit, ir.const(buffer.unit, 0))
             for offset, buffer in {offset: buffer for buffer, offset in offsets.items()}.items()
@@ -239,7 +241,7 @@ class Replay:
         return zeros + ArenaAccesses(arena, offsets).block(body)
 
     def require_captured(self, subject: str) -> None:
-        if any(cell.nbytes != nbytes for cell, nbytes in self.captured.items()):
+        if any(storage.nbytes != nbytes for storage, nbytes in self.captured.items()):
             raise TypeError(f"{subject} uses a Resident that has since been destroyed or resized")
 
     def compile(self, numbers: Sequence[Any]) -> None:
@@ -250,15 +252,15 @@ class Replay:
         for segment in self.segments.values():
             segment.plan(here, self._settings)
 
-    def run(self, arrays: Mapping[Cell, Any], given: calls.Operands) -> Any:
+    def run(self, arrays: Mapping[Storage, Any], given: calls.Operands) -> Any:
         """`arrays` has one for each stand-in. Gives a tuple of the results, if there are any."""
-        for cell in self._unmarked:
-            if isinstance(array := arrays.get(cell, cell), Cell):
+        for storage in self._unmarked:
+            if isinstance(array := arrays.get(storage, storage), Storage):
                 array.mark = None
         return self._run(self.parts, arrays, given, given.is_queued)
 
     def _run(
-        self, parts: Sequence[Any], arrays: Mapping[Cell, Any], given: calls.Operands, is_queued: bool
+        self, parts: Sequence[Any], arrays: Mapping[Storage, Any], given: calls.Operands, is_queued: bool
     ) -> Any:
         results = None
         for part in parts:
@@ -271,7 +273,7 @@ class Replay:
                         break
                 continue
             segment, operands = self.segments[id(part)], calls.Operands()
-            operands.arrays = [arrays.get(cell, cell) for cell in segment.cells]
+            operands.arrays = [arrays.get(storage, storage) for storage in segment.storages]
             operands.numbers, operands.scalars = given.numbers, given.scalars
             operands.is_queued = is_queued or part is not parts[-1]
             results = calls.execute(segment, operands, segment.result, self._settings)
@@ -280,7 +282,7 @@ class Replay:
         return results
 
     def _draw(
-        self, code: segments.Code, results: list[Scalar], arrays: Mapping[Cell, Any], given: calls.Operands
+        self, code: segments.Code, results: list[Scalar], arrays: Mapping[Storage, Any], given: calls.Operands
     ) -> None:
         halt = code.halt
         assert halt and self.state
@@ -290,13 +292,15 @@ class Replay:
         if gate is not None:
             numbers[command.gate] = where(gate, numbers[command.gate], 0)
         operands = calls.Operands()
-        operands.arrays = [arrays.get(cell, cell) for cell in map(self._home, halt.memories)]
+        operands.arrays = [arrays.get(storage, storage) for storage in map(self._home, halt.memories)]
         operands.numbers = [each._numbers[0] if isinstance(each, Scalar) else each for each in numbers]
         operands.scalars = [Scalar(scalar_type(ir.I32), (0,), self.state.mark)] if self.state.mark else []
         operands.is_queued = True
         command.run(operands)
 
-    def _scalars(self, halt: Halt, results: Iterator[Scalar], inputs: Mapping[Any, Any]) -> Iterator[Scalar]:
+    def _scalars(
+        self, halt: HostCommand, results: Iterator[Scalar], inputs: Mapping[Any, Any]
+    ) -> Iterator[Scalar]:
         """What follows from the arguments alone is computed where they are, which is mostly on the host."""
         for value in halt.values:
             if value.static:

@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.errors import TierError
 from treadle.graph.batches import Batch
-from treadle.graph.nodes import Birth, Call, Carry, Node, Opaque, Section, Step, walk
+from treadle.graph.nodes import Allocate, Call, Carry, Node, Opaque, Section, Step, walk
 from treadle.graph.recorder import NodeRecorder
 from treadle.lang.types import ValueType
 from treadle.runtime import deferral, queue, reports
@@ -19,7 +19,7 @@ from treadle.runtime.creation import zeros
 from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Routine
 from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Cell, next_serial
+from treadle.runtime.storage import Storage, next_serial
 
 _DID_NOT_RUN = "this Scalar comes from a fuse scope whose calls did not run"
 _RAISED = "this Scalar comes from a fuse scope that raised, so its calls did not run"
@@ -44,20 +44,20 @@ class Scope:
 
     def writes(self, resident: Resident) -> bool:
         """Whether a call that the open scope has recorded so far writes the Resident."""
-        return any(resident._cell in _written_by(node) for node in walk(self._nodes()))
+        return any(resident._storage in _written_by(node) for node in walk(self._nodes()))
 
     def substitute(self, resident: Resident, other: Resident) -> None:
         """The calls that the open scope has recorded so far take `other` for the Resident and its views."""
-        old, new = resident._cell, other._live_cell()
+        old, new = resident._storage, other._live_storage()
         for node in walk(self._nodes()):
             if old not in node.mentions():
                 continue
             if (old.nbytes, resident.dtype) != (new.nbytes, other.dtype):
                 raise ValueError(f"{other} cannot stand for {resident}; keep the array's size and dtype")
             if isinstance(node, Step):
-                node.cells = [new if cell is old else cell for cell in node.cells]
+                node.storages = [new if storage is old else storage for storage in node.storages]
             elif isinstance(node, Carry):
-                node.arrays = [(name, new if cell is old else cell) for name, cell in node.arrays]
+                node.arrays = [(name, new if storage is old else storage) for name, storage in node.arrays]
 
     def commit(self) -> None:
         """The calls that the open scope has recorded so far run even if it, or a scope around it, raises."""
@@ -67,20 +67,20 @@ class Scope:
         block, start = recorder.block, len(recorder.block)
         self._nodes, self._committed = lambda: block[start:], recorder.committed
 
-    def _end(self) -> list[Cell]:
-        """Gives the scratch arrays' cells, which are the caller's to free."""
+    def _end(self) -> list[Storage]:
+        """Gives the scratch arrays' storages, which are the caller's to free."""
         made, self._scratch, self._nodes = self._scratch or [], None, list
         self._committed = set()
         for resident in made:
             resident._disown()
-        return [resident._cell for resident in made]
+        return [resident._storage for resident in made]
 
 
 class _ScopeRecorder(NodeRecorder):
     def __init__(self) -> None:
         super().__init__()
-        self.scratch: set[Cell] = set()
-        self.results: set[Cell] = set()
+        self.scratch: set[Storage] = set()
+        self.results: set[Storage] = set()
         """The arrays that operations made."""
         self.inner: list[tuple[reports.Report, list[Any]]] = []
         """The report and the nodes of each scope that has ended."""
@@ -95,7 +95,7 @@ class _ScopeRecorder(NodeRecorder):
         start, first = len(self.block), next_serial()
         yield
         self.results.update(
-            cell for node in self.block[start:] for cell in node.mentions() if cell.serial > first
+            storage for node in self.block[start:] for storage in node.mentions() if storage.serial > first
         )
 
     def refuse(self, action: str) -> NoReturn:
@@ -144,22 +144,24 @@ def fuse() -> Iterator[Scope]:
             recorder.is_open = False
             with queue.LOCK:
                 recorder.abandon_scalars(_DID_NOT_RUN)
-                for cell in recorder.scratch:
-                    cell.free()
+                for storage in recorder.scratch:
+                    storage.free()
 
 
-def _written_by(node: Node) -> list[Cell]:
+def _written_by(node: Node) -> list[Storage]:
     if not isinstance(node, (Call, Opaque)):
         return []
     writes = node.routine.writes if isinstance(node, Call) else node.command.writes
-    return [cell for cell, is_written in zip(node.cells, writes, strict=True) if is_written]
+    return [storage for storage, is_written in zip(node.storages, writes, strict=True) if is_written]
 
 
-def _results_among(node: Node, first: int, results: set[Cell]) -> Iterator[Cell]:
-    """The arrays made since the cell `first` that this call was to give their first contents."""
-    for cell in _written_by(node):
-        if cell.serial > first and (cell.is_blank or cell in results or getattr(node, "clears", False)):
-            yield cell
+def _results_among(node: Node, first: int, results: set[Storage]) -> Iterator[Storage]:
+    """The arrays made since the storage `first` that this call was to give their first contents."""
+    for storage in _written_by(node):
+        if storage.serial > first and (
+            storage.is_blank or storage in results or getattr(node, "clears", False)
+        ):
+            yield storage
 
 
 def _surviving(nodes: list[Node], committed: set[Node]) -> Iterator[Node]:
@@ -170,12 +172,12 @@ def _surviving(nodes: list[Node], committed: set[Node]) -> Iterator[Node]:
         elif isinstance(node, Section):
             yield from _surviving(node.body, committed)
         else:
-            yield from (each for each in walk([node]) if isinstance(each, Birth))
+            yield from (each for each in walk([node]) if isinstance(each, Allocate))
 
 
-def _mark_unwritten(cells: Iterable[Cell]) -> None:
-    for cell in cells:
-        cell.mark = queue.failed_mark(
+def _mark_unwritten(storages: Iterable[Storage]) -> None:
+    for storage in storages:
+        storage.mark = queue.failed_mark(
             TypeError, "this Resident comes from a fuse scope that raised, so its calls did not run"
         )
 
@@ -202,7 +204,7 @@ def _run_committed(recorder: _ScopeRecorder, first: int) -> None:
         try:
             Batch(recorder, recorder.scratch).run(reports.Report(), ())
         except TierError:
-            _mark_unwritten(cell for node in recorder.block for cell in _written_by(node))
+            _mark_unwritten(storage for node in recorder.block for storage in _written_by(node))
 
 
 def _collect(recorder: _ScopeRecorder, scope: Scope) -> Iterator[Scope]:

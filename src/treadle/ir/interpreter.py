@@ -261,7 +261,7 @@ class _Invocation:
             indices = range(*self._values.integers(ir.inputs(loop), "a range"))
             trips = ([(loop.index, loop.index.type.dtype.type(index))] for index in indices)
         for defined in trips:
-            if isinstance(loop, ir.Rounds) and self._failures:
+            if isinstance(loop, ir.DeviceLoop) and self._failures:
                 break
             if isinstance((yield from self._block(loop.body, defined)), ir.Break):
                 break

@@ -210,7 +210,7 @@ class For(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Rounds(For):
+class DeviceLoop(For):
     """A program's loop, from 0 to a constant. It may hold parallel loops, and a failure in one ends it."""
 
     indirect: bool = False

@@ -16,6 +16,7 @@ from treadle.ir.statements import (
     Buffer,
     Check,
     Continue,
+    DeviceLoop,
     For,
     Fresh,
     Function,
@@ -25,7 +26,6 @@ from treadle.ir.statements import (
     Loop,
     Parallel,
     Reduction,
-    Rounds,
     Set,
     Statement,
     Store,
@@ -144,7 +144,7 @@ class _Verifier:
             self._scope[statement] = None
 
     def _compound(self, statement: Statement, in_loop: bool) -> None:
-        if isinstance(statement, (Parallel, Rounds)):
+        if isinstance(statement, (Parallel, DeviceLoop)):
             _require(not self._parallel, f"a {type(statement).__name__} stands in a parallel loop")
         if isinstance(statement, Parallel):
             self._parallel_loop(statement)

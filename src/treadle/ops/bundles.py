@@ -79,7 +79,7 @@ _constant = functools.lru_cache(maxsize=1024, typed=True)(Constant)
 def _bind_bundle(declared: BundleType, value: Any, into: Binding) -> Any:
     kind = type(value)
     if kind is Viewed:
-        into.add_array(value.array._live_cell(), value.extents)
+        into.add_array(value.array._live_storage(), value.extents)
         return ArrayType(value.element, len(value.extents))
     if value is None or isinstance(value, (int, ValueType, type)):
         return _constant(value)

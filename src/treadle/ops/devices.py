@@ -87,8 +87,8 @@ _recipes: dict[Hashable, Recipe] = {}
 def run_passes(name: str, algorithm: Callable[..., Any], items: Items, *rest: int | Resident) -> Any:
     """`algorithm(device, items, *rest)`, on the first tier that accepts all its passes."""
     with queue.LOCK:
-        cells = [each._live_cell() for each in rest if isinstance(each, Resident)]
-        described = items.describe(cells)
+        storages = [each._live_storage() for each in rest if isinstance(each, Resident)]
+        described = items.describe(storages)
         if described is None or deferral.active():
             with deferral.operation(name):
                 return _on_first_tier(name, items, lambda device: algorithm(device, items, *rest))
@@ -101,10 +101,10 @@ def run_passes(name: str, algorithm: Callable[..., Any], items: Items, *rest: in
         recipe = _recipes.get(key)
         if recipe is None or not recipe.is_current():
             made = _on_first_tier(
-                name, items, lambda device: Recipe(name, cells, lambda: algorithm(device, items, *rest))
+                name, items, lambda device: Recipe(name, storages, lambda: algorithm(device, items, *rest))
             )
             recipe = keep(_recipes, key, made, 256)
-        return recipe.replay(cells)
+        return recipe.replay(storages)
 
 
 def operate(name: str, algorithm: Callable[..., Any], items: Items, *rest: int | Resident) -> Any:
@@ -120,7 +120,7 @@ def on_host(made: Any) -> Any:
     if isinstance(made, Counted):
         count, elements = len(made), on_host(made._elements)
         return elements[:count] if 4 * count > len(elements) else elements[:count].copy()
-    if isinstance(made, Resident) and HOST in made._cell.valid and not deferral.active():
-        queue.raise_marked(made._cell.mark)
-        return data_of(made._cell.storages[HOST]).view(made.dtype).reshape(made.shape)
+    if isinstance(made, Resident) and HOST in made._storage.valid and not deferral.active():
+        queue.raise_marked(made._storage.mark)
+        return data_of(made._storage.allocations[HOST]).view(made.dtype).reshape(made.shape)
     return made.read() if isinstance(made, (Resident, Scalar)) else made

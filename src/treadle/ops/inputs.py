@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.backends.cpu.driver import HOST, HostStorage
+from treadle.backends.cpu.driver import HOST, HostAllocation
 from treadle.compiler.analysis.proof import MAX_ELEMENTS
 from treadle.lang import Array, i32, u8
 from treadle.lang.callables import Constant
@@ -25,7 +25,7 @@ from treadle.runtime.creation import blank, copy, resident
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 from treadle.structured.counts import Count, Counted, count_of, counted_like, is_resident, parts
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ LARGEST_VALUE = 64
 """In bytes. Larger elements are moved by their indices, and a function sees such a row as an array."""
 
 
-class _Borrowed(HostStorage):
+class _Borrowed(HostAllocation):
     def __init__(self, array: HostArray) -> None:
         self.data = host_arrays.bytes_of(array)
         self.nbytes = array.nbytes
@@ -47,15 +47,15 @@ def _seen_as_resident(array: HostArray) -> Resident:
     if deferral.active() or not array.size:
         return resident(array)
     made = Resident(array.shape, array.dtype)
-    made._cell.storages[HOST] = _Borrowed(array)
-    made._cell.written_on(HOST)
+    made._storage.allocations[HOST] = _Borrowed(array)
+    made._storage.written_on(HOST)
     return made
 
 
 def array_from(given: Any, name: str) -> Any:
     """Anything resident as it is, and any other array as a Resident."""
     if is_resident(given):
-        parts(given)[0]._live_cell()
+        parts(given)[0]._live_storage()
         return given
     array = host_arrays.view_of(given)
     if array is None and isinstance(given, (list, tuple, range)):
@@ -74,7 +74,7 @@ def array_from(given: Any, name: str) -> Any:
 def apart_from(array: Any, *others: Any) -> Any:
     """A copy if it shares its memory with another, since a recorded operation takes distinct inputs."""
     elements, count = parts(array)
-    is_shared = any(is_resident(other) and parts(other)[0]._cell is elements._cell for other in others)
+    is_shared = any(is_resident(other) and parts(other)[0]._storage is elements._storage for other in others)
     return counted_like(copy(elements), count) if is_shared else array
 
 
@@ -196,12 +196,12 @@ class Items:
         """Counted in is counted out."""
         return counted_like(elements, self.count)
 
-    def describe(self, cells: list[Cell]) -> Any:
-        """All that passes depend on but the arrays, which go to `cells`. None if a Scalar is among it."""
+    def describe(self, storages: list[Storage]) -> Any:
+        """All that passes depend on but the arrays, which go to `storages`. None if a Scalar is among it."""
         found: list[Any] = [self.capacity, self.key and Constant(self.key)]
         header = None if self.count is None else self.count._header
         for each in (self.values, self.keys, header, *self.args):
-            found.append(_description(each, cells))
+            found.append(_description(each, storages))
         return None if any(isinstance(each, Scalar) for each in self.args) else tuple(found)
 
     def pair_with(self, other: Any, name: str) -> Resident:
@@ -220,12 +220,12 @@ class Items:
         return elements
 
 
-def _description(given: Any, cells: list[Cell]) -> Any:
+def _description(given: Any, storages: list[Storage]) -> Any:
     if type(given) is Resident:
-        cells.append(given._cell)
+        storages.append(given._storage)
         return given._key
     if isinstance(given, Counted):
-        return _description(given._elements, cells), _description(given._header, cells)
+        return _description(given._elements, storages), _description(given._header, storages)
     if given is None or isinstance(given, Scalar):
         return None
     if callable(given):

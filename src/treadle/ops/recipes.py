@@ -12,7 +12,7 @@ from treadle.runtime.residents import Resident
 from treadle.runtime.routines import Plan, Routine
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 from treadle.structured.counts import Counted
 
 
@@ -29,8 +29,8 @@ class _Temporary(NamedTuple):
     pattern: bytes | None
     is_blank: bool
 
-    def cell(self) -> Cell:
-        made = Cell(self.nbytes, self.itemsize)
+    def storage(self) -> Storage:
+        made = Storage(self.nbytes, self.itemsize)
         made.pattern, made.is_blank = self.pattern, self.is_blank
         return made
 
@@ -38,18 +38,18 @@ class _Temporary(NamedTuple):
 class Recipe(deferral.Recorder):
     """Arrays are numbered: first the inputs, then the others as the passes first use them."""
 
-    def __init__(self, name: str, inputs: Sequence[Cell], work: Callable[[], Any]) -> None:
+    def __init__(self, name: str, inputs: Sequence[Storage], work: Callable[[], Any]) -> None:
         """Raises `TierError` if a pass is declined, before any has run."""
         self._name = name
-        self._slots = {cell: slot for slot, cell in enumerate(inputs)}
+        self._slots = {storage: slot for slot, storage in enumerate(inputs)}
         self._steps: list[_Step] = []
         self._captures: list[Captures] = []
         self._returned: set[int] = set()
         with deferral.recording(self):
             self._build = self._builder(work())
         self._temporaries = {
-            slot: _Temporary(cell.nbytes, cell.itemsize, cell.pattern, cell.is_blank)
-            for cell, slot in self._slots.items()
+            slot: _Temporary(storage.nbytes, storage.itemsize, storage.pattern, storage.is_blank)
+            for storage, slot in self._slots.items()
             if slot >= len(inputs)
         }
         self._slots = {}
@@ -57,28 +57,30 @@ class Recipe(deferral.Recorder):
         last_use = {slot: step for step in self._steps for slot in step.slots if slot not in self._returned}
         self._freed = [[slot for slot, last in last_use.items() if last is step] for step in self._steps]
 
-    def _slot(self, cell: Any) -> int:
-        return self._slots.setdefault(cell, len(self._slots))
+    def _slot(self, storage: Any) -> int:
+        return self._slots.setdefault(storage, len(self._slots))
 
-    def _builder(self, made: Any) -> Callable[[dict[int, Cell]], Any]:
+    def _builder(self, made: Any) -> Callable[[dict[int, Storage]], Any]:
         if isinstance(made, tuple):
             parts = [self._builder(part) for part in made]
-            return lambda cells: tuple([part(cells) for part in parts])
+            return lambda storages: tuple([part(storages) for part in parts])
         if isinstance(made, Counted):
             both = self._builder((made._elements, made._header))
-            return lambda cells: Counted(*both(cells))
+            return lambda storages: Counted(*both(storages))
         if made is None:
-            return lambda cells: None
-        slot, shape, dtype = self._slot(made._cell), made.shape, made.dtype
+            return lambda storages: None
+        slot, shape, dtype = self._slot(made._storage), made.shape, made.dtype
         self._returned.add(slot)
-        return lambda cells: Resident(shape, dtype, cells.get(slot) or self._temporaries[slot].cell())
+        return lambda storages: Resident(
+            shape, dtype, storages.get(slot) or self._temporaries[slot].storage()
+        )
 
     def call(
         self, routine: Routine, operands: calls.Operands, result: ValueType | None, settings: Settings
     ) -> None:
         plan = routine.plan(operands.numbers, settings)
         assert plan and result is None and not plan.variant.scratch
-        slots = [self._slot(cell) for cell in operands.arrays]
+        slots = [self._slot(storage) for storage in operands.arrays]
         written = [slot for slot, writes in zip(slots, routine.writes, strict=True) if writes]
         self._steps.append(_Step(plan, slots, written, operands.numbers))
 
@@ -99,20 +101,20 @@ class Recipe(deferral.Recorder):
         """Whether what its functions capture is as it was."""
         return all([captures.unchanged() for captures in self._captures])  # noqa: C419 - quicker
 
-    def replay(self, inputs: Sequence[Cell]) -> Any:
+    def replay(self, inputs: Sequence[Storage]) -> Any:
         """The caller holds the queue's lock."""
         for slot in self._written_inputs:
             if inputs[slot].read_only_because is not None:
                 inputs[slot].require_writable()
-        cells = dict(enumerate(inputs))
+        storages = dict(enumerate(inputs))
         for (plan, slots, written, numbers), freed in zip(self._steps, self._freed, strict=True):
             for slot in slots:
-                if slot not in cells:
-                    cells[slot] = self._temporaries[slot].cell()
-            handles = [cells[slot].handle_for(plan.driver, slot in written) for slot in slots]
+                if slot not in storages:
+                    storages[slot] = self._temporaries[slot].storage()
+            handles = [storages[slot].handle_for(plan.driver, slot in written) for slot in slots]
             fault = plan.launch.run(*handles, *numbers)[0]
-            marks = [cells[slot].mark for slot in slots]
-            calls.account(self._name, plan, fault, [cells[slot] for slot in written], marks)
+            marks = [storages[slot].mark for slot in slots]
+            calls.account(self._name, plan, fault, [storages[slot] for slot in written], marks)
             for slot in freed:
-                del cells[slot]
-        return self._build(cells)
+                del storages[slot]
+        return self._build(storages)

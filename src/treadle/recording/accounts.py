@@ -38,11 +38,11 @@ def account(plan: Plan) -> str:
 def _names(plan: Plan) -> dict[Any, str]:
     graph, given = plan._recording.graph, plan._invocation.names
     names: dict[Any, str] = {
-        cell: name if given.count(name) == 1 else f"{name}[{given[:at].count(name)}]"
-        for at, (cell, name) in enumerate(zip(graph.arguments, given, strict=True))
+        storage: name if given.count(name) == 1 else f"{name}[{given[:at].count(name)}]"
+        for at, (storage, name) in enumerate(zip(graph.arguments, given, strict=True))
     }
-    names |= {cell: f"result {at}" for at, cell in enumerate(graph.outputs)}
-    names |= {slot._array._cell: f"slot {slot.name}" for slot in plan._recording.arena._slots}
+    names |= {storage: f"result {at}" for at, storage in enumerate(graph.outputs)}
+    names |= {slot._array._storage: f"slot {slot.name}" for slot in plan._recording.arena._slots}
     counts = {"temporary": 0, "captured": 0}
     for memory, _ in plan._replay.bodies.buffers:
         if memory not in names:
@@ -84,7 +84,7 @@ def _buffers(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
             fate = "new at each replay" if memory in replay.graph.outputs else "retained by the caller"
             yield f"{name}: {memory.nbytes:,} bytes, {fate}"
     for users in replay.allocations:
-        size, fate = max(each.cell.nbytes for each in users), "shared, and " * (len(users) > 1)
+        size, fate = max(each.storage.nbytes for each in users), "shared, and " * (len(users) > 1)
         listed = ", ".join(names.get(each, "a temporary") for each in users)
         yield f"{listed}: {size:,} bytes, {fate}retained by the plan"
 

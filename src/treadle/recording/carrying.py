@@ -19,7 +19,7 @@ from treadle.recording.structures import flatten, mapped, taken_apart, with_leav
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
 from treadle.runtime.scalars import Scalar, as_snapshot, scalar
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 from treadle.runtime.weak_scalars import WeakScalar, Widening, is_literal, is_weak, wide_type, widened
 from treadle.structured.counts import Count
 
@@ -174,7 +174,7 @@ class Carrier:
         values: Sequence[Any],
         *,
         all_known: bool,
-        moving: Collection[Cell] = (),
+        moving: Collection[Storage] = (),
     ) -> None:
         self._name = name
         self._site = site
@@ -191,12 +191,12 @@ class Carrier:
                 self._numbers[len(self._leaves)] = number = _Number(recorder, name, typing)
                 self._leaves.append(number.scalar(typing))
             elif isinstance(leaf, Resident) and not (
-                all_known and leaf._cell not in moving and all(each is leaf for each in later)
+                all_known and leaf._storage not in moving and all(each is leaf for each in later)
             ):
                 key = tuple(map(id, later)) if all_known else (len(stand_ins),)
                 if key not in stand_ins:
                     stand_ins[key] = recorder.stand_in(leaf)
-                    recorder.carried.add(stand_ins[key]._cell)
+                    recorder.carried.add(stand_ins[key]._storage)
                 self._leaves.append(stand_ins[key])
             elif _is_joinable(leaf):
                 self._leaves.append(self._join(leaf, [each for each in later if each is not UNBOUND]))
@@ -253,7 +253,7 @@ class Carrier:
                 continue
             if _are_alike(ours, theirs):
                 if ours is not theirs:
-                    carry.arrays.append((ours._cell, theirs._live_cell()))
+                    carry.arrays.append((ours._storage, theirs._live_storage()))
             elif _is_joinable(ours) and self._join(ours, [theirs]) is ours:
                 continue
             elif typing or not (ours is theirs or (isinstance(ours, str) and ours == theirs)):

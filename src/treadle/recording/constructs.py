@@ -20,7 +20,7 @@ from treadle.recording.rewriting import Site
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 from treadle.runtime.weak_scalars import WeakScalar
 
 
@@ -161,10 +161,10 @@ class _Recorded:
         self._recorder.block.append(carry := Carry())
         self._exits.append((self._recorder.block, carry, values))
 
-    def _merged(self, name: str, first: Any, moving: Collection[Cell] = ()) -> Any:
+    def _merged(self, name: str, first: Any, moving: Collection[Storage] = ()) -> Any:
         """A name's value afterwards. One that had none before has none then, unless all paths agree.
 
-        The `moving` cells stand for other arrays once the paths have left.
+        The `moving` storages stand for other arrays once the paths have left.
         """
         values = [first, *(values[name] for _, _, values in self._exits)]
         if any(value is UNBOUND for value in values[1:]):
@@ -324,7 +324,7 @@ class RecordedLoop(_Recorded):
         for name in self._before.keys() - after.keys():
             after[name] = UNBOUND
         heads = leaves_of([head.value for head in self._heads.values()])
-        moving = {leaf._cell for leaf in heads if isinstance(leaf, Resident)}
+        moving = {leaf._storage for leaf in heads if isinstance(leaf, Resident)}
         for name in (name for name in self._before if name not in self._heads and always_runs):
             value = self._merged(name, UNBOUND, moving)
             # What another object holds is not carried, so it would see the names as the loop left them.

@@ -112,7 +112,7 @@ def identical(first: Any, second: Any, site: Site) -> bool:
     recorder = recorder_now()
     if recorder and first is not second and type(first) is type(second):
         arrays = (leaf for leaf in leaves_of((first, second)) if isinstance(leaf, Resident))
-        if any(array._cell in recorder.carried for array in arrays):
+        if any(array._storage in recorder.carried for array in arrays):
             recorder.fail(
                 CompileError(
                     "which array a carried name holds is decided on the device, so `is` cannot tell",

@@ -23,6 +23,6 @@ def defer(recorder: Recorder, recording: Recording, replay: Replay, invocation: 
     def run(operands: Operands) -> Any:
         return replay.run(dict(zip(stand_ins, operands.arrays, strict=True)), operands)
 
-    command = Command(graph.name, [cell in replay.written for cell in stand_ins], run)
+    command = Command(graph.name, [storage in replay.written for storage in stand_ins], run)
     result = TupleType([scalar_type(value.type) for value in graph.results]) if graph.results else None
     return recording.result(recorder.command(command, invocation, result), outputs, invocation)

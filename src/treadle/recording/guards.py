@@ -30,7 +30,7 @@ class Entry:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Attribute:
-    """An attribute that is in no `__dict__`, such as a slot or a cell's contents, has this value."""
+    """An attribute that is in no `__dict__`, such as a slot or a storage's contents, has this value."""
 
     name: str
     owner: Any
@@ -105,7 +105,7 @@ Guard = Entry | Attribute | Members | State | Translation | Incomparable | Outda
 def attribute_of(owner: Any, key: str) -> Any:
     try:
         return getattr(owner, key, MISSING)
-    except ValueError:  # An empty cell raises this.
+    except ValueError:  # An empty storage raises this.
         return MISSING
 
 

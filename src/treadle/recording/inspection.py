@@ -123,7 +123,7 @@ def holds_only_data(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, (type, ModuleType, FunctionType)) or is_treadle(kind.__module__):
         return False
-    return native_base(kind).__name__ not in ("frame", "traceback", "cell")
+    return native_base(kind).__name__ not in ("frame", "traceback", "storage")
 
 
 def steps_into(container: Any) -> dict[int, Step | None]:

@@ -20,7 +20,7 @@ from treadle.runtime.calls import Operands
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
 from treadle.runtime.scalars import Scalar, as_snapshot, scalar
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 from treadle.runtime.textures import Texture, texels_of, texture_of
 from treadle.runtime.weak_scalars import WeakScalar, Widening, wide_type, widened
 
@@ -123,7 +123,7 @@ class Invocation(Operands):
         self.args = tuple([annotated(subject, *pair) for pair in zip(parameters, args, strict=True)])
         self.leaves: list[Any] = []
         self.places: dict[int, int] = {}
-        """In `arrays`, by the address of a cell or of a host array."""
+        """In `arrays`, by the address of a storage or of a host array."""
         self.names: list[str] = []
         self.constants: list[tuple[str, Any]] = []
         """The leaves that are neither arrays nor Scalars, each with the name of its parameter."""
@@ -153,7 +153,7 @@ class Invocation(Operands):
     def _take(self, name: str, leaf: Any) -> object:
         if isinstance(leaf, Resident):
             self.is_queued = True
-            return self._place(name, leaf._live_cell()), leaf._key
+            return self._place(name, leaf._live_storage()), leaf._key
         if isinstance(leaf, Scalar):
             leaf = as_snapshot(leaf)
             self.is_queued |= not is_plain(leaf)
@@ -175,7 +175,7 @@ class Invocation(Operands):
         self.constants.append((name, leaf))
         return Constant(leaf)
 
-    def _place(self, name: str, array: Cell | host_arrays.HostArray) -> int:
+    def _place(self, name: str, array: Storage | host_arrays.HostArray) -> int:
         if id(array) not in self.places:
             self.places[id(array)] = len(self.arrays)
             self.arrays.append(array)
@@ -191,7 +191,7 @@ class Invocation(Operands):
         )
 
     def place_of(self, leaf: Any) -> int:
-        return self.places[id(leaf._cell if isinstance(leaf, Resident) else leaf)]
+        return self.places[id(leaf._storage if isinstance(leaf, Resident) else leaf)]
 
     def with_leaves(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         args: tuple[Any, ...] = with_leaves(self.args, iter(leaves))

@@ -95,7 +95,7 @@ def is_table_storage(value: Any) -> bool:
 
 
 def is_consoles_write(code: CodeType) -> bool:
-    """IPython replaces the `write` of the console, for each cell, with a function that is no method."""
+    """IPython replaces the `write` of the console, for each storage, with a function that is no method."""
     writers = (getattr(each, "write", None) for each in (sys.stdout, sys.stderr))
     return any(getattr(each, "__code__", None) is code for each in writers)
 

@@ -172,8 +172,8 @@ class Program(Decorated):
         typed = contextlib.nullcontext() if is_inner else hints.using(self._hints_for(invocation))
         with typed, arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
             returned = self._run_text(args)
-            slots = {slot._array._cell for slot in arena._slots}
-            result = detached(returned, lambda cell: cell.serial > first and cell not in slots)
+            slots = {slot._array._storage for slot in arena._slots}
+            result = detached(returned, lambda storage: storage.serial > first and storage not in slots)
         for host, stand_in in copies.values():
             if (now := stand_in.read()).tobytes() != host.astype(now.dtype).tobytes():
                 host[...] = now
@@ -211,7 +211,7 @@ class Program(Decorated):
             with recorder.into(section.body), arenas.within(arenas.arena()):
                 return detached(
                     self._run_text(args),
-                    lambda cell: cell.serial > first and recorder.births.get(cell) == depth,
+                    lambda storage: storage.serial > first and recorder.births.get(storage) == depth,
                 )
         finally:
             recorder.functions.pop()

@@ -15,7 +15,7 @@ from treadle import ir
 from treadle.backends.base import Known
 from treadle.errors import CompileError, Span
 from treadle.frontend import Captures
-from treadle.graph.nodes import Birth, Call, Input, Node, Opaque, Section
+from treadle.graph.nodes import Allocate, Call, Input, Node, Opaque, Section
 from treadle.graph.recorder import NodeRecorder
 from treadle.graph.symbols import evaluator, standardised
 from treadle.lang.types import TupleType, ValueType, scalar_type
@@ -29,7 +29,7 @@ from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 _ON_THE_DEVICE = (
     "A program's values exist only when it is replayed. Return the value, or decide on the device with `if`, "
@@ -70,11 +70,11 @@ class ProgramRecorder(NodeRecorder):
         self.observer = Observer()
         self.pinned: dict[Input, Any] = {}
         """The arguments whose present values the recording relies on."""
-        self.births: dict[Cell, int] = {}
+        self.births: dict[Storage, int] = {}
         """With the depth of each."""
-        self.own: set[Cell] = set()
+        self.own: set[Storage] = set()
         """Those that are born in it, and the stand-ins."""
-        self.carried: set[Cell] = set()
+        self.carried: set[Storage] = set()
         """The stand-ins of carried names."""
         self.residents: list[weakref.ref[Resident]] = []
         self.failure: BaseException | None = None
@@ -175,18 +175,18 @@ class ProgramRecorder(NodeRecorder):
         self.sources_of([scalar])
         return self.symbolic(scalar._numbers)
 
-    def stand_in(self, model: host_arrays.Shaped, cell: Cell | None = None) -> Resident:
+    def stand_in(self, model: host_arrays.Shaped, storage: Storage | None = None) -> Resident:
         """A Resident that has no contents, and stands for an argument or a carried name."""
         nbytes = model.dtype.itemsize * math.prod(model.shape)
-        self.own.add(cell := cell or Cell(nbytes, host_arrays.row_bytes(model)))
-        return Resident(model.shape, host_arrays.native(model.dtype), cell)
+        self.own.add(storage := storage or Storage(nbytes, host_arrays.row_bytes(model)))
+        return Resident(model.shape, host_arrays.native(model.dtype), storage)
 
     def made(self, resident: Resident, *, is_view: bool) -> None:
         self.residents.append(weakref.ref(resident))
         if not is_view:
-            self.births[resident._cell] = self.depth
-            self.own.add(resident._cell)
-            self.block.append(Birth(resident._cell))
+            self.births[resident._storage] = self.depth
+            self.own.add(resident._storage)
+            self.block.append(Allocate(resident._storage))
 
     def constant(self, resident: Resident) -> Resident:
         """The program may write it, and each replay must start from the host's data."""

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Driver, Tally
+from treadle.backends.base import Counters, Driver
 from treadle.errors import CompileError, Declined, Span
-from treadle.graph.nodes import Birth, Call, Input, substitute, walk
+from treadle.graph.nodes import Allocate, Call, Input, substitute, walk
 from treadle.graph.recorder import as_value
 from treadle.graph.replays import Graph, Replay
 from treadle.lang.callables import Constant
@@ -31,7 +31,7 @@ from treadle.runtime.creation import copy
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, scalar
 from treadle.runtime.settings import Settings, current
-from treadle.runtime.storage import Cell, blank_cell
+from treadle.runtime.storage import Storage, blank_storage
 from treadle.runtime.weak_scalars import WeakScalar, Widening, is_weak
 from treadle.structured.counts import Count, Stored
 from treadle.structured.resources import Counter
@@ -53,7 +53,7 @@ class _Update(NamedTuple):
 
     place: int
     """Among the records of an invocation."""
-    cells: list[Cell]
+    storages: list[Storage]
     parts: list[Any]
     """Those that its stand-in ended with."""
     arrays: dict[int, int]
@@ -67,7 +67,7 @@ class _Hole:
         self.filling = filling
 
 
-def detached(result: Any, is_own: Callable[[Cell], bool]) -> Any:
+def detached(result: Any, is_own: Callable[[Storage], bool]) -> Any:
     """With Scalars for numbers, and copies of the arrays that a later call could change."""
     copies: dict[int, Resident] = {}
 
@@ -78,7 +78,7 @@ def detached(result: Any, is_own: Callable[[Cell], bool]) -> Any:
                 # Another program called this one, and may yet take the number in 64 bits.
                 return WeakScalar(made, Widening(lambda wide: wide, [leaf]))
             return Scalar(made._type, made._numbers, made._mark)
-        if is_host_array(leaf) or (isinstance(leaf, Resident) and not is_own(leaf._live_cell())):
+        if is_host_array(leaf) or (isinstance(leaf, Resident) and not is_own(leaf._live_storage())):
             if id(leaf) not in copies:
                 copies[id(leaf)] = copy(leaf)
             return copies[id(leaf)]
@@ -128,7 +128,7 @@ class Recording:
         self.hints: hints.Hints = {}
         self.arena = arenas.Arena()
         self.graph = graph = Graph(program.__name__, [], [], [], [], [])
-        recorder, choices = ProgramRecorder(program), Tally.choices
+        recorder, choices = ProgramRecorder(program), Counters.choices
         observer, keys = recorder.observer, only_steps(members_at_any_depth(invocation.args))
         times_given = collections.Counter(id(value) for _, value in invocation.constants)
         for name, value in [(program.__name__, program), *invocation.constants]:
@@ -153,12 +153,12 @@ class Recording:
             raise
         finally:
             recorder.is_open = False
-            graph.slots = {slot._array._cell: slot.offset for slot in self.arena._slots}
+            graph.slots = {slot._array._storage: slot.offset for slot in self.arena._slots}
             self._release(recorder)
         made_under = (node.settings.prefer for node in walk(recorder.nodes) if isinstance(node, Call))
         self._demands = [each for each in dict.fromkeys(made_under) if each and each != current().prefer]
         """The lists of tiers that the program's own text set for some of its calls."""
-        self.is_for_one_tier = Tally.choices != choices
+        self.is_for_one_tier = Counters.choices != choices
         graph.nodes, graph.arena_bytes = recorder.nodes, self.arena._end
         graph.inputs += recorder.inputs.values()
         self._captured = [Scalar(scalar_type(each.type), (each.number,)) for each in recorder.inputs.values()]
@@ -184,7 +184,9 @@ class Recording:
         self, recorder: ProgramRecorder, invocation: Invocation, run: Callable[[tuple[Any, ...]], Any]
     ) -> Any:
         graph = self.graph
-        graph.arguments = [Cell(array.nbytes, getattr(array, "itemsize", 0)) for array in invocation.arrays]
+        graph.arguments = [
+            Storage(array.nbytes, getattr(array, "itemsize", 0)) for array in invocation.arrays
+        ]
         scalars = enumerate(invocation.scalars)
         made: dict[int, Any] = {}
 
@@ -217,7 +219,7 @@ class Recording:
             each for each in args if any(isinstance(leaf, (Resident, Scalar)) for leaf in leaves_of(each))
         ]
         shape, before = taken_apart(holders)
-        result = detached(run(args), lambda cell: recorder.births.get(cell) == 0)
+        result = detached(run(args), lambda storage: recorder.births.get(storage) == 0)
         shape_after, after = taken_apart(holders)
         if shape_after != shape or any(
             a is not b and not hasattr(type(a), "__treadle_join__")
@@ -240,8 +242,8 @@ class Recording:
             pairs = zip(recorder.numbers_of(leaf), leaf._type.leaves, strict=True)
             graph.results += (as_value(number, kind.loaded) for number, (_, kind) in pairs)
         elif isinstance(leaf, Resident):
-            graph.outputs += [] if leaf._cell in graph.outputs else [leaf._cell]
-            holes[id(leaf)] = _Hole(_Array(graph.outputs.index(leaf._cell), leaf.shape, leaf.dtype))
+            graph.outputs += [] if leaf._storage in graph.outputs else [leaf._storage]
+            holes[id(leaf)] = _Hole(_Array(graph.outputs.index(leaf._storage), leaf.shape, leaf.dtype))
         elif recorder.observer.captured.is_new_object(leaf):
             raise CompileError(
                 f"a program cannot return a {type(leaf).__name__} that it made, since a replay makes none",
@@ -257,17 +259,17 @@ class Recording:
             return (resident for each in recorder.residents if (resident := each()) is not None)
 
         def is_keepable(resident: Resident) -> bool:
-            return recorder.births.get(resident._cell) == 0 and resident._cell not in self.graph.outputs
+            return recorder.births.get(resident._storage) == 0 and resident._storage not in self.graph.outputs
 
         if any(map(is_keepable, held())):
             gc.collect()
-        self.graph.kept = list(dict.fromkeys(each._cell for each in held() if is_keepable(each)))
+        self.graph.kept = list(dict.fromkeys(each._storage for each in held() if is_keepable(each)))
         for resident in held():
-            if resident._cell in recorder.own and not is_keepable(resident):
+            if resident._storage in recorder.own and not is_keepable(resident):
                 resident._key = None
         # Nothing was ever stored in the others, and `td.memory()` should not count them.
-        for cell in recorder.births.keys() - self.graph.kept:
-            cell.pattern = None
+        for storage in recorder.births.keys() - self.graph.kept:
+            storage.pattern = None
         recorder.abandon_scalars(
             "this Scalar was made while a program was being recorded; return it from there"
         )
@@ -301,42 +303,46 @@ class Recording:
         same = tuple(
             (at, each)
             for at, each in enumerate(invocation.arrays)
-            if isinstance(each, Cell) and each in plain.captured
+            if isinstance(each, Storage) and each in plain.captured
         )
         return self._replay(same, invocation, driver, settings) if same else plain
 
     def _replay(
-        self, same: tuple[tuple[int, Cell], ...], invocation: Invocation, driver: Driver, settings: Settings
+        self,
+        same: tuple[tuple[int, Storage], ...],
+        invocation: Invocation,
+        driver: Driver,
+        settings: Settings,
     ) -> Replay:
         if (same, driver) not in self._replays:
             replay = Replay(
-                self.graph, {self.graph.arguments[at]: cell for at, cell in same}, driver, settings
+                self.graph, {self.graph.arguments[at]: storage for at, storage in same}, driver, settings
             )
             # A carried name hides from the recorder which array a call writes.
-            born = {node.cell for node in walk(self.graph.nodes) if isinstance(node, Birth)}
-            for cell in replay.written.intersection(replay.captured) - born:
-                cell.require_writable()
+            born = {node.storage for node in walk(self.graph.nodes) if isinstance(node, Allocate)}
+            for storage in replay.written.intersection(replay.captured) - born:
+                storage.require_writable()
             replay.compile([*invocation.numbers, *(each._numbers[0] for each in self._captured)])
             self._replays[same, driver] = replay
         return self._replays[same, driver]
 
-    def prepare(self, replay: Replay, invocation: Invocation) -> list[Cell]:
-        """Checks a call, adds the Scalars that were captured, and gives the cells of its results."""
+    def prepare(self, replay: Replay, invocation: Invocation) -> list[Storage]:
+        """Checks a call, adds the Scalars that were captured, and gives the storages of its results."""
         graph = self.graph
         replay.require_captured(invocation.subject)
-        if not all(type(array) is Cell for array in invocation.arrays):
-            invocation.check_host_arrays([cell in replay.written for cell in graph.arguments])
-        for cell, array in zip(graph.arguments, invocation.arrays, strict=True):
-            if type(array) is Cell and array.read_only_because is not None and cell in replay.written:
+        if not all(type(array) is Storage for array in invocation.arrays):
+            invocation.check_host_arrays([storage in replay.written for storage in graph.arguments])
+        for storage, array in zip(graph.arguments, invocation.arrays, strict=True):
+            if type(array) is Storage and array.read_only_because is not None and storage in replay.written:
                 array.require_writable()
-        for place, cells, parts, arrays in self._updates:
-            if not replay.written.isdisjoint(cells):
+        for place, storages, parts, arrays in self._updates:
+            if not replay.written.isdisjoint(storages):
                 own = (invocation.leaves[arrays[at]] if at in arrays else x for at, x in enumerate(parts))
                 record, others = invocation.records[place], [*invocation.records, *self._watched]
                 invocation.afterwards.append(record.__treadle_writing__(tuple(own), others))
         invocation.numbers += (each._numbers[0] for each in self._captured)
         invocation.scalars += (Scalar(scalar_type(ir.I32), (0,), mark) for mark in self._marks)
-        return [blank_cell(cell.nbytes, cell.itemsize) for cell in graph.outputs]
+        return [blank_storage(storage.nbytes, storage.itemsize) for storage in graph.outputs]
 
     def run(self, replay: Replay, invocation: Invocation) -> Any:
         graph, outputs = self.graph, self.prepare(replay, invocation)
@@ -344,7 +350,7 @@ class Recording:
         result = self.result(replay.run(arrays, invocation), outputs, invocation)
         return result if invocation.is_queued else on_the_host(result)
 
-    def result(self, numbers: Any, outputs: list[Cell], invocation: Invocation) -> Any:
+    def result(self, numbers: Any, outputs: list[Storage], invocation: Invocation) -> Any:
         """Once the replay is queued."""
         for finish in invocation.afterwards:
             finish()
@@ -370,10 +376,12 @@ def _updates_of(args: tuple[Any, ...]) -> Iterator[_Update]:
         if hasattr(type(record), "__treadle_writing__"):
             parts = list(record.__treadle_parts__())
             arrays = {at: places[id(each)] for at, each in enumerate(parts) if isinstance(each, Resident)}
-            yield _Update(place, [parts[at]._cell for at in arrays], parts, arrays)
+            yield _Update(place, [parts[at]._storage for at in arrays], parts, arrays)
 
 
-def _filled(filling: _Number | _Array, numbers: Any, outputs: list[Cell], owners: dict[int, Resident]) -> Any:
+def _filled(
+    filling: _Number | _Array, numbers: Any, outputs: list[Storage], owners: dict[int, Resident]
+) -> Any:
     if isinstance(filling, _Array):
         if filling.output in owners:
             return owners[filling.output].reshape(filling.shape)

@@ -20,7 +20,7 @@ from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.scalars import on_host
 from treadle.runtime.settings import Settings, current, settings_of
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 from treadle.runtime.tiers import candidates
 
 if TYPE_CHECKING:
@@ -100,13 +100,13 @@ class Drawing:
             distinct = {id(each): each for each in arrays}
             for each in distinct.values():
                 # Draws ignore `prefer`, so the calls that write it may well go on running on the CPU tier.
-                if isinstance(each, Cell):
+                if isinstance(each, Storage):
                     each._has_returned = True
             handles = {key: staging.handle(each, False) for key, each in distinct.items()}
             passed = [handles[id(each)] for each in arrays]
             passed += (each.address if type(each) is DeviceNumber else each for each in numbers)
             target = pixels.handle_for(draw.driver, True)
-            taken = [each.mark for each in operands.arrays if isinstance(each, Cell)]
+            taken = [each.mark for each in operands.arrays if isinstance(each, Storage)]
             taken += (each._mark for each in operands.scalars)
             if checks:
                 fault = checks.launch.run(*passed)[0]

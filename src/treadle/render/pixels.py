@@ -1,4 +1,4 @@
-"""A canvas's cell, and the painter that holds it on each GPU tier."""
+"""A canvas's storage, and the painter that holds it on each GPU tier."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from treadle.backends.base import Driver
 from treadle.backends.painting import Painter
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 _painters: WeakValueDictionary[Driver, Painter] = WeakValueDictionary()
 
 
-class Pixels(Cell):
+class Pixels(Storage):
     """RGBA bytes, top row first. On a GPU tier they belong to its painter, and not to its driver."""
 
     def __init__(self, width: int, height: int, tier: str | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from treadle import frontend, ir
-from treadle.backends.base import DeviceNumber, Driver, Launch, Storage
+from treadle.backends.base import Allocation, DeviceNumber, Driver, Launch
 from treadle.backends.cpu.driver import HOST, data_of
 from treadle.backends.painting import Linked, Painter, Stages
 from treadle.backends.webgpu.passes.shader import may_run_long
@@ -133,7 +133,7 @@ _WORKING_SPACE = (
 
 
 @functools.cache
-def _working_space() -> list[Storage]:
+def _working_space() -> list[Allocation]:
     """The queue's lock lets all draws share it."""
     return [HOST.allocate(4 * math.prod(shape), 4) for shape, _ in _WORKING_SPACE]
 

@@ -27,7 +27,7 @@ from treadle.runtime import host_arrays
 from treadle.runtime.calls import Operands
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 from treadle.runtime.weak_scalars import widening_of
 
 
@@ -63,7 +63,7 @@ class Binding(Operands):
         self._names: list[str] = []
         self.variables: dict[TypeVar, ValueType] = {}
         self.types: list[Any] = []
-        self._headers: dict[tuple[Cell, int], str] = {}
+        self._headers: dict[tuple[Storage, int], str] = {}
         self._read_only: dict[str, str] = {}
         self._offers: list[tuple[int, int, Parameter, Any]] = []
         self.pairs = pairs = list(zip(parameters, args, strict=True))
@@ -114,19 +114,19 @@ class Binding(Operands):
             raise TypeError(f"{variable.__name__} must be one of {', '.join(map(str, allowed))}, not {found}")
         self.variables[variable] = found
 
-    def add_array(self, array: Cell | host_arrays.HostArray, extents: Sequence[int] = ()) -> None:
+    def add_array(self, array: Storage | host_arrays.HostArray, extents: Sequence[int] = ()) -> None:
         self.arrays.append(array)
         self._names.append(self._parameter.name)
         self.numbers += extents
-        self.is_queued |= isinstance(array, Cell)
+        self.is_queued |= isinstance(array, Storage)
 
     def add_header(self, header: Resident, maximum: int) -> str | None:
         """Adds the Resident that holds a count, or else names the earlier parameter that brought it."""
-        cell = header._live_cell()
-        if (cell, maximum) in self._headers:
-            return self._headers[cell, maximum]
-        self._headers[cell, maximum] = self._parameter.name
-        self.add_array(cell)
+        storage = header._live_storage()
+        if (storage, maximum) in self._headers:
+            return self._headers[storage, maximum]
+        self._headers[storage, maximum] = self._parameter.name
+        self.add_array(storage)
         return None
 
     def forbid_writing(self, problem: str) -> None:
@@ -138,7 +138,7 @@ class Binding(Operands):
         for name, array, is_written in arrays:
             if is_written and name in self._read_only:
                 raise self._refusal(name, self._read_only[name])
-            if is_written and not isinstance(array, Cell):
+            if is_written and not isinstance(array, Storage):
                 if not array.flags.writeable:
                     raise self._refusal(
                         name, "the kernel writes it, but it is read-only; pass a copy, `np.array(a)`"
@@ -149,7 +149,7 @@ class Binding(Operands):
             if not (writes_a or writes_b):
                 continue
             written, other = (first, second) if writes_a else (second, first)
-            if isinstance(a, Cell) or isinstance(b, Cell):
+            if isinstance(a, Storage) or isinstance(b, Storage):
                 if a is b:
                     raise self._refusal(
                         second,
@@ -196,7 +196,7 @@ def bound_again(types: Sequence[Any], args: Sequence[Any]) -> Operands | None:
     made = Operands()
     for concrete, value in zip(types, args, strict=True):
         if type(value) is Resident:
-            made.arrays.append(value._cell)
+            made.arrays.append(value._storage)
             made.numbers += value._shape[: concrete.ndim]
         else:
             try:
@@ -251,7 +251,7 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
     element = into.variables[declared.element] if isinstance(declared.element, TypeVar) else declared.element
     concrete = ArrayType(element, declared.ndim)
     array = array_of(value, concrete)
-    operand = array._live_cell() if isinstance(array, Resident) else array
+    operand = array._live_storage() if isinstance(array, Resident) else array
     if host_arrays.native(array.dtype) != element.dtype:
         wanted = f"{element}.dtype" if element.dtype.names else f"np.{element.dtype}"
         fix = f"td.resident(a, {wanted})" if isinstance(array, Resident) else f"a.astype({wanted})"

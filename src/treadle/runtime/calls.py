@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from treadle.backends.base import DeviceNumber, Driver, Storage, Tally
+from treadle.backends.base import Allocation, Counters, DeviceNumber, Driver
 from treadle.backends.cpu.driver import HOST
 from treadle.lang.types import TupleType, ValueType
 from treadle.runtime import deferral, host_arrays, queue, reports
@@ -15,7 +15,7 @@ from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.routines import Plan, Routine, size_of
 from treadle.runtime.scalars import Scalar, on_host
 from treadle.runtime.settings import Settings, current
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 
 class Runnable(Protocol):
@@ -33,7 +33,7 @@ class Operands:
     __slots__ = ("arrays", "clears", "is_queued", "numbers", "scalars")
 
     def __init__(self) -> None:
-        self.arrays: list[Cell | HostArray] = []
+        self.arrays: list[Storage | HostArray] = []
         """One for each buffer."""
         self.numbers: list[Any] = []
         """One for each parameter: a number, or a `DeviceNumber`."""
@@ -50,7 +50,7 @@ def run(routine: Routine, operands: Operands, result: ValueType | None, settings
     if recorder := deferral.active():
         return recorder.call(routine, operands, result, current())
     for array, writes in zip(operands.arrays, routine.writes, strict=True):
-        if writes and type(array) is Cell and array.read_only_because is not None:
+        if writes and type(array) is Storage and array.read_only_because is not None:
             array.require_writable()
     return execute(routine, operands, result, settings)
 
@@ -71,7 +71,7 @@ def execute(routine: Runnable, operands: Operands, result: ValueType | None, set
         handles, written, taken = [], [], []
         # One loop with no call for an array that is in place, since a training step passes dozens.
         for array, writes in zip(operands.arrays, routine.writes, strict=True):
-            if not isinstance(array, Cell):
+            if not isinstance(array, Storage):
                 handles.append(staging.handle(array, writes))
                 continue
             valid = array.valid
@@ -101,14 +101,14 @@ def execute(routine: Runnable, operands: Operands, result: ValueType | None, set
 
 
 def account(
-    name: str, plan: Plan, fault: Any, written: Sequence[Cell], taken: Iterable[queue.Mark | None]
+    name: str, plan: Plan, fault: Any, written: Sequence[Storage], taken: Iterable[queue.Mark | None]
 ) -> queue.Mark | None:
     """Notes what a call that was just queued has done."""
     mark = queue.mark_for(name, plan.variant.sites, fault, taken)
-    for cell in written:
-        if len(cell.valid) != 1 or cell.lent_on or plan.driver not in cell.valid:
-            cell.written_on(plan.driver)
-        cell.mark = mark
+    for storage in written:
+        if len(storage.valid) != 1 or storage.lent_on or plan.driver not in storage.valid:
+            storage.written_on(plan.driver)
+        storage.mark = mark
     if reports.OPEN:
         reports.record([name], plan.driver.name, plan.launch)
     return mark
@@ -127,42 +127,42 @@ class Staging:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._temporaries: list[Storage] = []
+        self._temporaries: list[Allocation] = []
         self._copies: list[HostArray] = []
-        self._written: list[tuple[HostArray, HostArray, Storage | None]] = []
+        self._written: list[tuple[HostArray, HostArray, Allocation | None]] = []
 
     @property
     def writes_host(self) -> bool:
         return bool(self._written)
 
-    def temporary(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+    def temporary(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         self._temporaries.append(self._driver.allocate(nbytes, itemsize, for_upload=for_upload))
         return self._temporaries[-1]
 
-    def handle(self, array: Cell | HostArray, writes: bool) -> Any:
-        if isinstance(array, Cell):
+    def handle(self, array: Storage | HostArray, writes: bool) -> Any:
+        if isinstance(array, Storage):
             if len(array.valid) == 1 and self._driver in array.valid:
                 return array.valid[self._driver]
             return array.handle_for(self._driver, writes)
         self._copies.append(dense := host_arrays.dense(array))
-        storage = None
+        allocation = None
         if self._driver is not HOST:
-            storage = self.temporary(dense.nbytes, host_arrays.row_bytes(dense), for_upload=True)
-            self._driver.upload(storage, host_arrays.bytes_of(dense))
-            Tally.uploads += 1
+            allocation = self.temporary(dense.nbytes, host_arrays.row_bytes(dense), for_upload=True)
+            self._driver.upload(allocation, host_arrays.bytes_of(dense))
+            Counters.uploads += 1
         if writes:
-            self._written.append((array, dense, storage))
-        if storage:
-            return storage.handle
+            self._written.append((array, dense, allocation))
+        if allocation:
+            return allocation.handle
         from treadle.backends.cpu.native import address_of
 
         return address_of(dense)
 
     def copy_back(self) -> None:
-        for array, dense, storage in self._written:
-            if storage:
-                self._driver.download(storage, host_arrays.bytes_of(dense))
-                Tally.readbacks += 1
+        for array, dense, allocation in self._written:
+            if allocation:
+                self._driver.download(allocation, host_arrays.bytes_of(dense))
+                Counters.readbacks += 1
             if dense is not array:
                 np.copyto(array, dense)
 

@@ -39,7 +39,7 @@ def resident(value: Any, dtype: Any = None) -> Resident:
     recorder = deferral.active()
     with queue.LOCK, deferral.recording(None) if recorder else contextlib.nullcontext():
         made = Resident(data.shape, element.dtype)
-        made._cell.write(host_arrays.bytes_of(data))
+        made._storage.write(host_arrays.bytes_of(data))
     return recorder.constant(made) if recorder else made
 
 
@@ -58,7 +58,7 @@ def _shape_of(shape: Any) -> tuple[int, ...]:
 def _zeroed(shape: Any, element: ValueType) -> Resident:
     """It takes no memory until a call uses it."""
     made = Resident(_shape_of(shape) + element.shape, element.dtype)
-    made._cell.pattern = bytes(element.dtype.itemsize)
+    made._storage.pattern = bytes(element.dtype.itemsize)
     return made
 
 
@@ -70,14 +70,14 @@ def zeros(shape: Any, dtype: Any = np.float32) -> Resident:
 def blank(shape: Any, dtype: Any) -> Resident:
     """As `zeros`, with unspecified contents: for a temporary that is written before it is read."""
     made = zeros(shape, dtype)
-    made._cell.is_blank = True
+    made._storage.is_blank = True
     return made
 
 
 def _like(model: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     model = as_resident(model)
     if isinstance(model, Resident):
-        model._live_cell()
+        model._live_storage()
         return model.shape, model.dtype
     return np.shape(model), natural_dtype(model)
 

@@ -64,19 +64,19 @@ class Runtime:
         deferral.refuse("rt.buffer()")
         driver = self._driver
         with queue.LOCK:
-            cell = given._live_cell()
+            storage = given._live_storage()
             driver.stream.require_device()
-            if cell.lent_on is None:
-                cell.handle_on(driver)
-                cell.storages[driver] = driver.expose(cell.storages[driver])
-                cell.written_on(driver)
-                cell.lent_on = driver
-            elif cell.lent_on is not driver:
+            if storage.lent_on is None:
+                storage.handle_on(driver)
+                storage.allocations[driver] = driver.expose(storage.allocations[driver])
+                storage.written_on(driver)
+                storage.lent_on = driver
+            elif storage.lent_on is not driver:
                 raise TypeError(
                     "another runtime has given out this Resident's buffer, on its own device; use td.copy()"
                 )
             queue.submit()
-            return cell.storages[driver].handle.buffer
+            return storage.allocations[driver].handle.buffer
 
     def texture(self, image: Any) -> Texture:
         """Uploads an image of `uint8` or floats, of shape (height, width) or (height, width, 1 to 4)."""

@@ -11,7 +11,7 @@ from treadle.backends.base import Known
 from treadle.compiler.analysis.conflicts import Conflict
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.loops import TopLoop
-from treadle.compiler.analysis.proof import Spread
+from treadle.compiler.analysis.proof import ParallelSchedule
 from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.errors import Declined, TierError
 from treadle.frontend import Parameter
@@ -109,7 +109,7 @@ def explain(routine: Routine, numbers: Sequence[Any] | None) -> str:
     return "\n".join(lines)
 
 
-def _loop(top: TopLoop, outcome: Spread | Conflict) -> Iterator[str]:
+def _loop(top: TopLoop, outcome: ParallelSchedule | Conflict) -> Iterator[str]:
     span = top.loop.span
     place = f"line {span.line}, `{span.source.strip()}`" if span else "a loop"
     if isinstance(outcome, Conflict):

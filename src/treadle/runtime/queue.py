@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import ON_LOSS, Download, Driver, PendingFault, Storage
+from treadle.backends.base import ON_LOSS, Allocation, Download, Driver, PendingFault
 from treadle.backends.cpu.driver import HOST
 from treadle.errors import DeviceError, describe
 from treadle.locks import LOCK as LOCK
@@ -32,7 +32,7 @@ _drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
 _serials = itertools.count()
 _unsettled: deque[Mark] = deque()
 _unraised: dict[int, Failure] = {}
-garbage: list[tuple[Driver, Storage]] = []
+garbage: list[tuple[Driver, Allocation]] = []
 """Left by the garbage collector, which may run in the middle of a call, for `collect` to release."""
 
 
@@ -57,8 +57,8 @@ def abandon_devices(reason: str) -> bool:
 
 def collect() -> None:
     while garbage:
-        driver, storage = garbage.pop()
-        driver.release(storage)
+        driver, allocation = garbage.pop()
+        driver.release(allocation)
 
 
 def with_room(allocate: Callable[[], T]) -> T:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from treadle.backends.base import Driver, Launch, Tally
+from treadle.backends.base import Counters, Driver, Launch
 from treadle.runtime import queue
 from treadle.runtime.settings import TIERS
 
@@ -45,7 +45,7 @@ class Report:
         return launch
 
     def _count(self, name: str) -> int:
-        return self._counts[name] + (getattr(Tally, name) - self._since[name] if self._since else 0)
+        return self._counts[name] + (getattr(Counters, name) - self._since[name] if self._since else 0)
 
     @property
     def tier(self) -> str | None:
@@ -109,7 +109,7 @@ def including(reports: Sequence[Report]) -> Iterator[None]:
     """Adds what happens in the block to the reports."""
     with queue.LOCK:
         for report in reports:
-            report._since = {name: getattr(Tally, name) for name in _TALLIED}
+            report._since = {name: getattr(Counters, name) for name in _TALLIED}
         OPEN.extend(reports)
     try:
         yield

@@ -19,7 +19,7 @@ from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.settings import current, pinned_to
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 _I32 = scalar_type(ir.I32)
 _LARGEST_ROW = 16
@@ -38,9 +38,9 @@ def _layout(shape: tuple[int, ...], dtype: np.dtype[Any], is_read_only: bool = F
 class Resident:
     """An array on the device. `td.resident`, `td.zeros` and their like make one."""
 
-    __slots__ = ("__weakref__", "_cell", "_dtype", "_first_view", "_is_view", "_key", "_shape", "_views")
+    __slots__ = ("__weakref__", "_dtype", "_first_view", "_is_view", "_key", "_shape", "_storage", "_views")
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], cell: Cell | None = None) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], storage: Storage | None = None) -> None:
         if not isinstance(dtype, np.dtype):
             raise TypeError("a Resident is made by td.resident(value), td.zeros(shape) and their like")
         host_arrays.require_size(shape)
@@ -48,16 +48,16 @@ class Resident:
         self._dtype = dtype
         self._key: object = _layout(shape, dtype)
         """None once it is destroyed."""
-        if cell and cell.read_only_because is not None:
+        if storage and storage.read_only_because is not None:
             self._key = _layout(shape, dtype, True)
-        self._cell = cell or Cell(math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self))
+        self._storage = storage or Storage(math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self))
         self._views: weakref.WeakSet[Resident] | None = None
-        """All that share the cell, this one included, once there are several."""
+        """All that share the storage, this one included, once there are several."""
         self._is_view = False
         self._first_view: Resident | None = None
         """For a view of a view, the first in that chain. Whoever lent that one can tell that it is in use."""
         if recorder := deferral.active():
-            recorder.made(self, is_view=cell is not None)
+            recorder.made(self, is_view=storage is not None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -98,31 +98,33 @@ class Resident:
     def __repr__(self) -> str:
         return f"Resident(shape={self._shape}, dtype={self._dtype}{', destroyed' * (self._key is None)})"
 
-    def _live_cell(self) -> Cell:
+    def _live_storage(self) -> Storage:
         if self._key is None:
             raise TypeError(
                 "this Resident was destroyed, or is scratch of a fuse scope that has ended, or a view of one "
                 "whose size changed; make a new one with td.resident(). If a program made it, keep what the "
                 "program returns instead, or have it write into an array or tensor from outside"
             )
-        return self._cell
+        return self._storage
 
     def read(self) -> HostArray:
         """Waits, and gives a fresh NumPy array. Raises the error of any failed call that wrote it."""
         deferral.refuse("reading a Resident")
         with queue.LOCK:
-            cell = self._live_cell()
+            storage = self._live_storage()
             out = queue.with_room(lambda: np.empty(self._shape, self._dtype))
-            cell.read_into(host_arrays.bytes_of(out))
-            queue.raise_marked(cell.mark)
+            storage.read_into(host_arrays.bytes_of(out))
+            queue.raise_marked(storage.mark)
         return out
 
     def read_async(self) -> Any:
         """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
         deferral.refuse("reading a Resident")
         with queue.LOCK:
-            cell = self._live_cell()
-            return queue.awaited(cell.begin_read(), cell.home, cell.mark, np.empty(self._shape, self._dtype))
+            storage = self._live_storage()
+            return queue.awaited(
+                storage.begin_read(), storage.home, storage.mark, np.empty(self._shape, self._dtype)
+            )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -165,12 +167,12 @@ class Resident:
         """Sets new contents, from the host or from another Resident. The shape follows theirs."""
         value = as_resident(value)
         with queue.LOCK:
-            cell = self._live_cell()
-            cell.require_writable()
+            storage = self._live_storage()
+            storage.require_writable()
             if recorder := deferral.active():
                 recorder.allow_write()
             if isinstance(value, Resident):
-                value._live_cell()
+                value._live_storage()
                 if value._dtype != self._dtype:
                     raise TypeError(
                         f"cannot write a Resident of {value._dtype} into one of {self._dtype}; "
@@ -189,12 +191,12 @@ class Resident:
 
                 self._copy_from(resident(data))
             else:
-                cell.write(host_arrays.bytes_of(data))
+                storage.write(host_arrays.bytes_of(data))
 
     def make_read_only(self, reason: str) -> None:
         """From now on, a call that would write it or a view of it is a `ValueError` that gives the reason."""
         with queue.LOCK:
-            self._live_cell().read_only_because = reason
+            self._live_storage().read_only_because = reason
             for view in self._views or (self,):
                 view._key = _layout(view._shape, view._dtype, True)
 
@@ -205,17 +207,17 @@ class Resident:
         if math.prod(shape) != self.size:
             self._discard()
         self._shape, self._key = shape, _layout(shape, self._dtype)
-        self._cell.nbytes, self._cell.itemsize = self.nbytes, host_arrays.row_bytes(self)
+        self._storage.nbytes, self._storage.itemsize = self.nbytes, host_arrays.row_bytes(self)
 
     def _disown(self) -> None:
-        """It and its views count as destroyed, though recorded calls may still use the cell."""
+        """It and its views count as destroyed, though recorded calls may still use the storage."""
         for view in self._views or (self,):
             view._key = None
         self._views = None
 
     def _discard(self) -> None:
         self._disown()
-        self._cell.free()
+        self._storage.free()
 
     def destroy(self) -> None:
         """Frees it and its views, after the calls that are already queued. Doing so again does nothing."""
@@ -227,13 +229,13 @@ class Resident:
     def fill(self, value: Any) -> None:
         """Sets every element to one number, vector or struct, which may be a Scalar."""
         with queue.LOCK:
-            cell, value = self._live_cell(), as_snapshot(value)
-            if cell.read_only_because is not None:
-                cell.require_writable()
+            storage, value = self._live_storage(), as_snapshot(value)
+            if storage.read_only_because is not None:
+                storage.require_writable()
             if not isinstance(value, Scalar):
                 pattern = pattern_of(value, self._dtype, self._shape)
                 if not deferral.active():
-                    cell.fill(pattern)
+                    storage.fill(pattern)
                     return
                 element = resolve_value(np.dtype((self._dtype, _row_of(pattern, self))))
                 value = Scalar(element, _numbers_in(pattern, element))
@@ -243,30 +245,30 @@ class Resident:
                 raise ValueError(f"a Scalar of {value._type} cannot fill a Resident of shape {self._shape}")
             element = resolve_value(np.dtype((self._dtype, value.shape)))
             value = fitted(value, element, "fill()")
-            operands = _operands(cell, self.nbytes // element.itemsize, *value._numbers)
+            operands = _operands(storage, self.nbytes // element.itemsize, *value._numbers)
             operands.scalars, operands.clears = [value], True
             routine = own_routines.putter if self.nbytes == element.itemsize else own_routines.filler
-            calls.run(routine(element), operands, None, pinned_to(value._driver or cell.home))
+            calls.run(routine(element), operands, None, pinned_to(value._driver or storage.home))
 
     def _copy_from(self, source: Resident) -> None:
         """Of the same dtype and size."""
-        cell, theirs = self._cell, source._live_cell()
-        if theirs is cell:
+        storage, theirs = self._storage, source._live_storage()
+        if theirs is storage:
             return
         if not deferral.active():
-            cell.copy_from(theirs)
+            storage.copy_from(theirs)
             return
         operands = _operands(theirs, self.size, self.size)
-        operands.arrays.append(cell)
+        operands.arrays.append(storage)
         operands.clears = True
         calls.run(own_routines.copier(resolve_value(self._dtype)), operands, None, current())
 
     def reshape(self, *shape: Any) -> Resident:
         """A view with another shape, of which one extent may be -1. It counts as the same Resident."""
         with queue.LOCK:
-            cell = self._live_cell()
+            storage = self._live_storage()
             view = Resident(
-                np.broadcast_to(False, self._shape).reshape(*shape).shape or (1,), self._dtype, cell
+                np.broadcast_to(False, self._shape).reshape(*shape).shape or (1,), self._dtype, storage
             )
             if self._is_view:
                 view._first_view = self if self._first_view is None else self._first_view
@@ -296,14 +298,14 @@ class Resident:
         element = resolve_value(np.dtype((self._dtype, rest)))
         flat = _flat_index(indices, self._shape)
         with queue.LOCK:
-            cell = self._live_cell()
-            is_here = (cell.pattern is not None or HOST in cell.valid) and not deferral.active()
+            storage = self._live_storage()
+            is_here = (storage.pattern is not None or HOST in storage.valid) and not deferral.active()
             if isinstance(flat, int) and is_here:
-                return Scalar(element, _peek(cell, flat, element), cell.mark)
+                return Scalar(element, _peek(storage, flat, element), storage.mark)
             count = self.nbytes // element.itemsize
-            operands = _operands(cell, count, *(flat._numbers if isinstance(flat, Scalar) else [flat]))
+            operands = _operands(storage, count, *(flat._numbers if isinstance(flat, Scalar) else [flat]))
             operands.scalars += [flat] if isinstance(flat, Scalar) else []
-            home = getattr(flat, "_driver", None) or cell.home
+            home = getattr(flat, "_driver", None) or storage.home
             picked: Scalar = calls.run(own_routines.picker(element), operands, element, pinned_to(home))
             return picked
 
@@ -337,12 +339,12 @@ def as_resident(value: Any) -> Any:
     return value.__treadle_resident__() if hasattr(type(value), "__treadle_resident__") else value
 
 
-def _peek(cell: Cell, index: int, element: ValueType) -> tuple[ir.Number, ...]:
+def _peek(storage: Storage, index: int, element: ValueType) -> tuple[ir.Number, ...]:
     start = index * element.itemsize
-    if cell.pattern is None:
-        data = data_of(cell.storages[HOST])[start : start + element.itemsize].tobytes()
+    if storage.pattern is None:
+        data = data_of(storage.allocations[HOST])[start : start + element.itemsize].tobytes()
     else:
-        data = (cell.pattern * (element.itemsize + 1))[start % len(cell.pattern) :]
+        data = (storage.pattern * (element.itemsize + 1))[start % len(storage.pattern) :]
     return _numbers_in(data, element)
 
 
@@ -356,7 +358,7 @@ def _numbers_in(data: bytes, element: ValueType) -> tuple[ir.Number, ...]:
     return tuple(np.frombuffer(data, leaf.dtype, 1, offset).item() for offset, leaf in element.leaves)
 
 
-def _operands(cell: Cell, length: int, *numbers: Any) -> calls.Operands:
+def _operands(storage: Storage, length: int, *numbers: Any) -> calls.Operands:
     operands = calls.Operands()
-    operands.arrays, operands.numbers, operands.is_queued = [cell], [length, *numbers], True
+    operands.arrays, operands.numbers, operands.is_queued = [storage], [length, *numbers], True
     return operands

@@ -15,7 +15,7 @@ from treadle.compiler.analysis.conflicts import Conflict
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.fits import FitFinder, Fitting
 from treadle.compiler.analysis.loops import TopLoop
-from treadle.compiler.analysis.proof import Prover, Spread, Verdict
+from treadle.compiler.analysis.proof import ParallelSchedule, ProofResult, Prover
 from treadle.compiler.passes.conditions import nest_conjunctions
 from treadle.compiler.passes.narrow import narrow
 from treadle.compiler.passes.nests import lift_inner_bounds
@@ -37,7 +37,9 @@ def size_of(buffer: ir.Buffer, known: Known) -> int:
 class Variant:
     """A routine as one verdict has it. Most calls of a routine share one."""
 
-    def __init__(self, made: Specialised, loops: Sequence[tuple[TopLoop, Spread | Conflict]] = ()) -> None:
+    def __init__(
+        self, made: Specialised, loops: Sequence[tuple[TopLoop, ParallelSchedule | Conflict]] = ()
+    ) -> None:
         self.function, self.sites, self.scratch = made
         self.loops = loops
         self.conflicts = [(top, outcome) for top, outcome in loops if isinstance(outcome, Conflict)]
@@ -102,7 +104,7 @@ class Routine:
         self._warned = set() if warned is None else warned
         self._fit_finder = FitFinder(self.prover)
         self._provers: dict[Fitting, Prover] = {frozenset(): self.prover}
-        self._variants: dict[tuple[Prover, Verdict], Variant] = {}
+        self._variants: dict[tuple[Prover, ProofResult], Variant] = {}
         self._proved: dict[Hashable, Variant] = {}
         self._by_numbers: dict[Hashable, tuple[Known, Variant]] = {}
         self._plans: dict[Hashable, Plan | None] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import DeviceNumber, Tally
+from treadle.backends.base import Counters, DeviceNumber
 from treadle.lang.types import (
     NumberType,
     RecordType,
@@ -30,7 +30,7 @@ def on_host(numbers: Sequence[Any]) -> list[Any]:
         places = [at for at, each in enumerate(found) if type(each) is DeviceNumber and each.driver is driver]
         for at, number in zip(places, driver.read_numbers([found[at] for at in places]), strict=True):
             found[at] = number
-        Tally.readbacks += 1
+        Counters.readbacks += 1
     return found
 
 

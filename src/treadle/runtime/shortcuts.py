@@ -102,7 +102,7 @@ class _Source:
         self._handles: list[str] = []
         self._numbers: list[str] = []
         self._marks: list[str] = []
-        self._cells: list[tuple[str, bool]] = []
+        self._storages: list[tuple[str, bool]] = []
         self.host_arrays: list[tuple[str, bool]] = []
         self.constants: dict[str, Any] = {}
 
@@ -165,15 +165,15 @@ class _Source:
     def _array(self, name: str, ndim: int, kind: type) -> bool:
         writes = self._routine.writes[len(self._handles)]
         if kind is Resident:
-            self._before += [f"c{name} = {name}._cell", f"s{name} = {name}._shape"]
+            self._before += [f"c{name} = {name}._storage", f"s{name} = {name}._shape"]
             self._key.append(f"{name}._key")
             self._guards += [
                 f"driver not in c{name}.valid" + f" or len(c{name}.valid) > 1" * writes,
-                *(f"c{name} is {cell}" for cell, is_written in self._cells if writes or is_written),
+                *(f"c{name} is {storage}" for storage, is_written in self._storages if writes or is_written),
             ]
             self._handles.append(f"c{name}.valid[driver]")
             self._marks.append(f"c{name}.mark")
-            self._cells.append((f"c{name}", writes))
+            self._storages.append((f"c{name}", writes))
         elif kind is np.ndarray:
             flags = _DENSE | _WRITEABLE * writes
             # What `address_of` does, without the call: the class is known.
@@ -194,7 +194,7 @@ class _Source:
         def listed(items: Any) -> str:
             return "".join(f"{item}, " for item in items)
 
-        written = [cell for cell, writes in self._cells if writes]
+        written = [storage for storage, writes in self._storages if writes]
         waits = not self.is_queued or any(writes for _, writes in self.host_arrays)
         news = ["outcome[0]", "OPEN", *self._marks]
         value = "scalars_of(result, outcome[1:], mark)" if self.is_queued else "result.build(outcome[1:])"

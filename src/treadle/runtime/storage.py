@@ -9,23 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.backends.base import ON_LOSS, Bytes, Download, Driver, Finished, Storage, Tally
+from treadle.backends.base import ON_LOSS, Allocation, Bytes, Counters, Download, Driver, Finished
 from treadle.backends.cpu.driver import HOST, data_of
 from treadle.errors import DeviceError
 from treadle.runtime import queue
 
 _serials = itertools.count()
-_cells: weakref.WeakSet[Cell] = weakref.WeakSet()
-_anchors: dict[int, dict[Driver, Storage]] = {}
-"""Collecting a cycle finalises all that only the cycle reaches, but a cell's buffers are reused."""
+_storages: weakref.WeakSet[Storage] = weakref.WeakSet()
+_anchors: dict[int, dict[Driver, Allocation]] = {}
+"""Collecting a cycle finalises all that only the cycle reaches, but a storage's buffers are reused."""
 
 
 def next_serial() -> int:
-    """Every cell that is made from now on has a greater one."""
+    """Every storage that is made from now on has a greater one."""
     return next(_serials)
 
 
-class Cell:
+class Storage:
     """Shared by a Resident and its views."""
 
     _garbage, _anchors, serial = queue.garbage, _anchors, -1
@@ -36,12 +36,12 @@ class Cell:
     def __init__(self, nbytes: int, itemsize: int) -> None:
         self.nbytes = nbytes
         self.itemsize = itemsize
-        self.storages: dict[Driver, Storage] = {}
-        """A device's storage is kept while another tier has the contents, so that its buffer stays."""
+        self.allocations: dict[Driver, Allocation] = {}
+        """A device's allocation is kept while another tier has the contents, so that its buffer stays."""
         self.valid: dict[Driver, Any] = {}
-        """The handle of each storage that has the contents. A call that writes leaves only its own."""
+        """The handle of each allocation that has the contents. A call that writes leaves only its own."""
         self.pattern: bytes | None = None
-        """What the contents repeat, while no storage has them."""
+        """What the contents repeat, while no allocation has them."""
         self.is_blank = False
         """Whether nobody counts on the pattern, so that it need not be written."""
         self.serial = next(_serials)
@@ -49,8 +49,8 @@ class Cell:
         self.lent_on: Driver | None = None
         """The device whose buffer the user has and may write at any time, so that no other copy is valid."""
         self._has_returned = False
-        _anchors[self.serial] = self.storages
-        _cells.add(self)
+        _anchors[self.serial] = self.allocations
+        _storages.add(self)
 
     def __del__(self) -> None:
         self._garbage += (held for held in self._anchors.pop(self.serial, {}).items() if held[0] is not HOST)
@@ -60,15 +60,15 @@ class Cell:
             raise ValueError(f"this Resident is read-only: {self.read_only_because}")
 
     def free(self) -> None:
-        for driver, storage in self.storages.items():
-            driver.release(storage)
-        self.storages.clear()
+        for driver, allocation in self.allocations.items():
+            driver.release(allocation)
+        self.allocations.clear()
         self.valid, self.pattern, self.mark, self.nbytes = {}, None, None, 0
         self.lent_on = None
 
     def forget(self, driver: Driver) -> None:
         """Of a lost driver. Contents that only it had become a mark, which new contents remove."""
-        del self.storages[driver]
+        del self.allocations[driver]
         if self.lent_on is driver:
             self.lent_on = None
         if driver in self.valid:
@@ -83,13 +83,13 @@ class Cell:
         """A tier that has the contents, a device rather than the host."""
         return next((driver for driver in self.valid if driver is not HOST), HOST)
 
-    def _storage(self, driver: Driver, *, for_upload: bool = False) -> Storage:
-        if driver not in self.storages:
+    def _allocation(self, driver: Driver, *, for_upload: bool = False) -> Allocation:
+        if driver not in self.allocations:
             queue.collect()
-            self.storages[driver] = queue.with_room(
+            self.allocations[driver] = queue.with_room(
                 lambda: driver.allocate(self.nbytes, self.itemsize, for_upload=for_upload)
             )
-        return self.storages[driver]
+        return self.allocations[driver]
 
     def handle_on(self, driver: Driver, *, overwrites: bool = False) -> Any:
         """Brings the contents to a tier, if they are not there."""
@@ -98,21 +98,21 @@ class Cell:
         if self.lent_on:
             return self._carry(self.lent_on, driver).handle
         if self.pattern is not None:
-            storage = self._storage(driver)
+            allocation = self._allocation(driver)
             if not (overwrites or self.is_blank):
-                driver.fill(storage, self.pattern)
+                driver.fill(allocation, self.pattern)
             self.pattern = None
         elif driver is HOST:
-            self.read_into(data_of(self._storage(HOST)))
+            self.read_into(data_of(self._allocation(HOST)))
             self._has_returned = True
         else:
             self.handle_on(HOST)
-            driver.upload(self._storage(driver, for_upload=True), data_of(self.storages[HOST]))
-            Tally.uploads += 1
+            driver.upload(self._allocation(driver, for_upload=True), data_of(self.allocations[HOST]))
+            Counters.uploads += 1
             # A second copy is worth its memory only to an array that is known to go back and forth.
             if not self._has_returned:
-                del self.valid[HOST], self.storages[HOST]
-        self.valid[driver] = self.storages[driver].handle
+                del self.valid[HOST], self.allocations[HOST]
+        self.valid[driver] = self.allocations[driver].handle
         return self.valid[driver]
 
     def handle_for(self, driver: Driver, writes: bool, *, overwrites: bool = False) -> Any:
@@ -122,79 +122,79 @@ class Cell:
             self.valid = {driver: handle}
         return handle
 
-    def _carry(self, source: Driver, target: Driver) -> Storage:
-        source.download(self.storages[source], data := np.empty(self.nbytes, np.uint8))
-        target.upload(self._storage(target), data)
-        Tally.readbacks += source is not HOST
-        Tally.uploads += target is not HOST
-        return self.storages[target]
+    def _carry(self, source: Driver, target: Driver) -> Allocation:
+        source.download(self.allocations[source], data := np.empty(self.nbytes, np.uint8))
+        target.upload(self._allocation(target), data)
+        Counters.readbacks += source is not HOST
+        Counters.uploads += target is not HOST
+        return self.allocations[target]
 
     def written_on(self, driver: Driver) -> None:
         if self.lent_on and driver is not self.lent_on:
             self._carry(driver, self.lent_on)
             return
-        self.valid, self.pattern = {driver: self.storages[driver].handle}, None
+        self.valid, self.pattern = {driver: self.allocations[driver].handle}, None
 
     def read_into(self, out: Bytes) -> None:
         if self.pattern is not None:
             out.reshape(-1, len(self.pattern))[:] = np.frombuffer(self.pattern, np.uint8)
             return
         driver = HOST if HOST in self.valid else self.home
-        driver.download(self.storages[driver], out)
-        Tally.readbacks += driver is not HOST
+        driver.download(self.allocations[driver], out)
+        Counters.readbacks += driver is not HOST
 
     def begin_read(self) -> Download:
         if self.pattern is not None or HOST in self.valid:
             self.read_into(data := np.empty(self.nbytes, np.uint8))
             return Finished(data)
-        Tally.readbacks += 1
-        return self.home.begin_download(self.storages[self.home])
+        Counters.readbacks += 1
+        return self.home.begin_download(self.allocations[self.home])
 
     def write(self, data: Bytes) -> None:
         driver = self.home
-        driver.upload(self._storage(driver), data)
-        Tally.uploads += driver is not HOST
+        driver.upload(self._allocation(driver), data)
+        Counters.uploads += driver is not HOST
         self.written_on(driver)
         self.mark = None
 
     def fill(self, pattern: bytes) -> None:
         if self.valid:
             driver = self.home
-            driver.fill(self.storages[driver], pattern)
+            driver.fill(self.allocations[driver], pattern)
             self.written_on(driver)
         else:
             self.pattern, self.is_blank = pattern, False
         self.mark = None
 
-    def copy_from(self, source: Cell) -> None:
+    def copy_from(self, source: Storage) -> None:
         if source.pattern is not None:
             self.fill(source.pattern)
         elif source.home is HOST:
-            self.write(data_of(source.storages[HOST]))
+            self.write(data_of(source.allocations[HOST]))
         else:
             driver = source.home
-            driver.copy(source.storages[driver], self._storage(driver))
+            driver.copy(source.allocations[driver], self._allocation(driver))
             self.written_on(driver)
         self.mark = source.mark
 
 
 @ON_LOSS.append
 def _forget_lost() -> None:
-    for cell in _live_cells():
-        for driver in [driver for driver in cell.storages if driver.loss]:
-            cell.forget(driver)
+    for storage in _live_storages():
+        for driver in [driver for driver in storage.allocations if driver.loss]:
+            storage.forget(driver)
 
 
-def _live_cells() -> list[Cell]:
-    """Other threads make cells without the lock, and only copying the references is one step."""
-    return [cell for reference in _cells.data.copy() if (cell := reference())]  # type: ignore[attr-defined]
+def _live_storages() -> list[Storage]:
+    """Other threads make storages without the lock, and only copying the references is one step."""
+    return [storage for reference in _storages.data.copy() if (storage := reference())]  # type: ignore[attr-defined]
 
 
-def blank_cell(nbytes: int, itemsize: int = 0) -> Cell:
+def blank_storage(nbytes: int, itemsize: int = 0) -> Storage:
     """With unspecified contents. It takes no memory until a call uses it."""
-    cell = Cell(nbytes, itemsize)
-    cell.pattern, cell.is_blank = b"\0", True
-    return cell
+    storage = Storage(nbytes, itemsize)
+    storage.pattern, storage.is_blank = b"\0", True
+    return storage
 
 
 class Memory(NamedTuple):
@@ -208,5 +208,8 @@ def memory() -> Memory:
     """The buffers and bytes in use. Free buffers that a driver keeps for reuse are not among them."""
     with queue.LOCK:
         queue.collect()
-        counts = [(len(cell.storages) + (cell.pattern is not None), cell.nbytes) for cell in _live_cells()]
+        counts = [
+            (len(storage.allocations) + (storage.pattern is not None), storage.nbytes)
+            for storage in _live_storages()
+        ]
     return Memory(sum(count for count, _ in counts), sum(count * nbytes for count, nbytes in counts))

@@ -13,13 +13,13 @@ from treadle.runtime import host_arrays, queue
 from treadle.runtime.arguments import Binding, bind
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.residents import Resident
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 if TYPE_CHECKING:
     from treadle.lang.vectors import ivec2, vec2, vec4
 
 
-class _TextureCell(Cell):
+class _TextureCell(Storage):
     def handle_on(self, driver: Driver, *, overwrites: bool = False) -> Any:
         if driver.name == "webgl2":
             raise TypeError(
@@ -75,10 +75,10 @@ def texture_of(texels: Any) -> Texture:
 def texture_on(driver: Driver, image: Any) -> Texture:
     texels = np.ascontiguousarray(texels_of(np.asarray(image) if isinstance(image, Resident) else image))
     with queue.LOCK:
-        cell = _TextureCell(texels.nbytes, host_arrays.row_bytes(texels))
-        made = texture_of(Resident(texels.shape, texels.dtype, cell))
-        cell.write(host_arrays.bytes_of(texels))
-        cell.handle_on(driver)
+        storage = _TextureCell(texels.nbytes, host_arrays.row_bytes(texels))
+        made = texture_of(Resident(texels.shape, texels.dtype, storage))
+        storage.write(host_arrays.bytes_of(texels))
+        storage.handle_on(driver)
     return made
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.base import ON_LOSS, Driver, Known, Tally
+from treadle.backends.base import ON_LOSS, Counters, Driver, Known
 from treadle.backends.cpu.driver import HOST, cpu_source
 from treadle.errors import Declined, DeviceError
 from treadle.runtime import queue
@@ -89,7 +89,7 @@ def driver_for(tier: str, settings: Settings) -> Driver | str:
 
 def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
     """Each tier's driver, or why it has none. A tier is opened only if those before it have declined."""
-    Tally.choices += 1
+    Counters.choices += 1
     postponed = []
     for tier in settings.prefer or TIERS:
         found = driver_for(tier, settings)

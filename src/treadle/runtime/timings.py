@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from treadle.backends.base import Driver, Lap, Launch, Tally
+from treadle.backends.base import Counters, Driver, Lap, Launch
 from treadle.runtime import queue, reports
 
 
@@ -88,11 +88,11 @@ class Timings(reports.Report):
 @contextlib.contextmanager
 def timing(timings: Timings) -> Iterator[None]:
     """A WebGPU device takes timestamps only if it is opened in the block."""
-    Tally.is_timing = True
+    Counters.is_timing = True
     try:
         with reports.including([timings]):
             yield
     finally:
-        Tally.is_timing = False
+        Counters.is_timing = False
         queue.submit()
         timings._collect()

@@ -53,11 +53,11 @@ def _asking(question: _Question) -> Routine:
 def snapshot(header: Resident, maximum: int, question: _Question = saturated) -> Scalar:
     """What a header says at this point in the queue. It runs where the header is, and does not wait."""
     with queue.LOCK:
-        cell, routine = header._live_cell(), _asking(question)
+        storage, routine = header._live_storage(), _asking(question)
         operands = calls.Operands()
-        operands.arrays, operands.numbers, operands.is_queued = [cell], [maximum], True
+        operands.arrays, operands.numbers, operands.is_queued = [storage], [maximum], True
         result = scalar_type(routine.function.results[0].type)
-        made: Scalar = calls.run(routine, operands, result, pinned_to(cell.home))
+        made: Scalar = calls.run(routine, operands, result, pinned_to(storage.home))
         return made
 
 

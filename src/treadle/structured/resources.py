@@ -142,13 +142,13 @@ class AppendList(_Resource, Counted, Generic[T]):
     def reset(self) -> None:
         """Empties it, lowers its flag, and removes the mark of a failed call."""
         with queue.LOCK:
-            cells = [self._elements._live_cell(), self._header._live_cell()]
+            storages = [self._elements._live_storage(), self._header._live_storage()]
             if not deferral.active():
                 self._header.fill(0)
-                cells[0].mark = None
+                storages[0].mark = None
                 return
             operands = calls.Operands()
-            operands.arrays += cells
+            operands.arrays += storages
             operands.numbers, operands.is_queued, operands.clears = [self._elements.nbytes // 4], True, True
             calls.run(_emptier(), operands, None, current())
 
@@ -174,7 +174,7 @@ class Counter:
                 f"the target of a counter is a workspace, not a value of type {type(target).__name__}; make "
                 "one with td.workspace(T, size)"
             )
-        target._elements._live_cell()
+        target._elements._live_storage()
         self._target = target
         self._maximum = target.capacity
         self._header = new_header()
@@ -252,7 +252,7 @@ def _bind_resource(declared: ResourceType, value: Any, into: Binding) -> Resourc
             f"expected {concrete}, but this one holds {held}; make it with {kind._maker}({element}, size), "
             "or change the annotation"
         )
-    into.add_array(elements._live_cell(), [len(elements)])
+    into.add_array(elements._live_storage(), [len(elements)])
     if isinstance(value, AppendList):
         return AppendListType(element, 1, into.add_header(value._header, value.capacity))
     return concrete

@@ -75,7 +75,7 @@ class Forms:
                 raise refusal(subject, f"its type is {leaf._type}, and the device has no 64-bit numbers")
             return _number(leaf._type, places)
         if isinstance(leaf, Resident):
-            return self._array(leaf._cell, leaf.shape, leaf.dtype)
+            return self._array(leaf._storage, leaf.shape, leaf.dtype)
         return self._array(leaf, leaf.shape, leaf.dtype) if is_host_array(leaf) else None
 
     def _result(self, words: Sequence[int], leaf: Any) -> Form | None:
@@ -83,8 +83,8 @@ class Forms:
             return None
         filling = leaf.filling
         if isinstance(filling, _Array):
-            cell = self._plan._recording.graph.outputs[filling.output]
-            return self._array(cell, filling.shape, filling.dtype)
+            storage = self._plan._recording.graph.outputs[filling.output]
+            return self._array(storage, filling.shape, filling.dtype)
         return _number(filling.type, ({"at": word, "on_device": True} for word in words[filling.start :]))
 
     def _array(self, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Form:

@@ -11,7 +11,7 @@ from treadle.backends.webgpu.buffers import capacity_for
 from treadle.recording.plans import Plan
 from treadle.render.pixels import Pixels
 from treadle.runtime import host_arrays, queue
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 
 class Memories:
@@ -33,11 +33,11 @@ class Memories:
     def reserve(self, number: int, nbytes: int) -> None:
         self.described[number]["bytes"] = max(self.described[number]["bytes"], capacity_for(nbytes))
 
-    def number_of(self, array: Cell | host_arrays.HostArray) -> int:
+    def number_of(self, array: Storage | host_arrays.HostArray) -> int:
         """An argument and its stand-in have the same."""
-        array = self._given.get(array, array) if isinstance(array, Cell) else array
+        array = self._given.get(array, array) if isinstance(array, Storage) else array
         if id(array) not in self._numbers:
-            itemsize = array.itemsize if isinstance(array, Cell) else host_arrays.row_bytes(array)
+            itemsize = array.itemsize if isinstance(array, Storage) else host_arrays.row_bytes(array)
             described = (
                 {"width": array.width, "height": array.height}
                 if isinstance(array, Pixels)
@@ -47,8 +47,8 @@ class Memories:
             self.described.append(described | self._stored(self._bytes_of(array)))
         return self._numbers[id(array)]
 
-    def _bytes_of(self, array: Cell | host_arrays.HostArray) -> Bytes:
-        if not isinstance(array, Cell):
+    def _bytes_of(self, array: Storage | host_arrays.HostArray) -> Bytes:
+        if not isinstance(array, Storage):
             return host_arrays.bytes_of(host_arrays.dense(array))
         if array in self._outputs or (array.is_blank and not array.valid):
             return np.empty(0, np.uint8)

@@ -16,7 +16,7 @@ from treadle.backends.webgpu.passes.dispatches import Dispatch, Repeated, faults
 from treadle.backends.webgpu.passes.reporting import FaultLayout
 from treadle.backends.webgpu.passes.shader import Shader
 from treadle.backends.webgpu.portable import Described, PortableDriver
-from treadle.compiler.programs.bodies import Halt
+from treadle.compiler.programs.bodies import HostCommand
 from treadle.compiler.programs.lowering import PEEKS_PAST
 from treadle.compiler.programs.segments import Code, Repeat
 from treadle.errors import Declined, Span, describe
@@ -27,7 +27,7 @@ from treadle.render.drawings import Clearing, solid_drawing
 from treadle.render.pixels import levels_of
 from treadle.render.plans import GpuPlanner
 from treadle.runtime import queue
-from treadle.runtime.storage import Cell, blank_cell
+from treadle.runtime.storage import Storage, blank_storage
 from treadle.web.forms import word_of
 from treadle.web.memories import Memories
 from treadle.web.painters import Drawn, PortablePainter
@@ -51,7 +51,7 @@ class Script:
             memory.PARTIALS: memories.private(0),
             memory.ARGUMENTS: memories.private(12 * memory.ARGUMENT_SLOTS),
         }
-        self._draw_arguments = blank_cell(4 * _DRAW_WORDS)
+        self._draw_arguments = blank_storage(4 * _DRAW_WORDS)
         self._next_address = memory.TEMPORARY_WORDS
         self._shaders: dict[str, int] = {}
         self._errors: list[dict[str, Any]] = []
@@ -80,10 +80,10 @@ class Script:
                 yield _repeat(part.trips, self._latest[0].address if peeks else None, body)
                 continue
             variant = replay.segments[id(part)].variant
-            cells = [replay.cell_of[buffer] for buffer in variant.function.buffers]
+            storages = [replay.storage_of[buffer] for buffer in variant.function.buffers]
             launch = variant.prepare(self._driver, frozenset(), (), {})
             self._latest = self._places(variant.function.results)
-            passed = (*cells, *replay.graph.inputs, *self._latest)
+            passed = (*storages, *replay.graph.inputs, *self._latest)
             yield self._launch(launch, passed, replay.graph.name, variant.sites)
             if part.halt:
                 try:
@@ -99,32 +99,35 @@ class Script:
     def _launch(self, launch: Launch, passed: Sequence[Any], name: str, sites: Sequence[ir.Site]) -> Command:
         described: Described = launch.run(*passed)[0]
         count = len(described.function.buffers)
-        cells = dict(zip(described.function.buffers, passed[:count], strict=True))
+        storages = dict(zip(described.function.buffers, passed[:count], strict=True))
         numbers = [each.address if type(each) is DeviceNumber else each for each in passed[count:]]
         return {
             "kind": "launch",
             "uniforms": self._uniforms(described.uniforms, numbers),
-            "body": [self._dispatch(each, cells) for each in described.dispatches],
+            "body": [self._dispatch(each, storages) for each in described.dispatches],
             "errors": self._errors_of(name, sites, faults_of(described.dispatches)),
         }
 
-    def _dispatch(self, planned: Dispatch | Repeated, cells: Mapping[ir.Buffer, Cell]) -> Command:
+    def _dispatch(self, planned: Dispatch | Repeated, storages: Mapping[ir.Buffer, Storage]) -> Command:
         if isinstance(planned, Repeated):
             return _repeat(
-                planned.trips, planned.flag, [self._dispatch(each, cells) for each in planned.body]
+                planned.trips, planned.flag, [self._dispatch(each, storages) for each in planned.body]
             )
         self._memories.reserve(self._own[memory.PARTIALS], planned.partial_bytes)
         code = emit_strict_wgsl(planned.shader, self._driver.target)
         return {
             "kind": "dispatch",
-            "compute": self._stage(code, planned.shader, cells),
+            "compute": self._stage(code, planned.shader, storages),
             "groups": planned.groups,
             "offset": 12 * planned.slot,
         }
 
-    def _stage(self, code: str, shader: Shader, cells: Mapping[ir.Buffer, Cell]) -> Command:
+    def _stage(self, code: str, shader: Shader, storages: Mapping[ir.Buffer, Storage]) -> Command:
         bindings = [
-            [self._own[source] if source in self._own else self._memories.number_of(cells[source]), writable]
+            [
+                self._own[source] if source in self._own else self._memories.number_of(storages[source]),
+                writable,
+            ]
             for source, _, writable in shader.bindings
         ]
         return {"shader": self._shaders.setdefault(code, len(self._shaders)), "bindings": bindings}
@@ -153,7 +156,7 @@ class Script:
         self._errors.append({"words": faults.words, "sites": described})
         return len(self._errors) - 1
 
-    def _draw(self, code: Code, halt: Halt) -> Iterator[Command]:
+    def _draw(self, code: Code, halt: HostCommand) -> Iterator[Command]:
         node = halt.node
         pixels, *arrays = map(self._replay._home, halt.memories)
         held = {ir.Param("number", each.type): each for each in self._latest}
@@ -186,17 +189,17 @@ class Script:
         if checks:
             yield self._launch(checks.launch, (*arrays, *numbers), node.name, checks.variant.sites)
         stages, vertex, fragment, corners = drawn
-        cells = {
-            buffer: cell
+        storages = {
+            buffer: storage
             for stage in (stages.vertex, stages.fragment)
-            for buffer, cell in zip(stage.buffers, arrays, strict=True)
+            for buffer, storage in zip(stage.buffers, arrays, strict=True)
         }
         yield {
             "kind": "draw",
             "canvas": canvas,
             "uniforms": self._uniforms(vertex.function.params, numbers),
-            "vertex": self._stage(emit_vertex(vertex), vertex, cells),
-            "fragment": self._stage(emit_fragment(fragment, 1 + len(vertex.bindings)), fragment, cells),
+            "vertex": self._stage(emit_vertex(vertex), vertex, storages),
+            "fragment": self._stage(emit_fragment(fragment, 1 + len(vertex.bindings)), fragment, storages),
             "blend": stages.blend,
             "indices": None if stages.indices is None else self._memories.number_of(arrays[stages.indices]),
             "counts": None if 0 in computed else [corners, max(numbers[0], 0)],

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Bytes, Driver, Executable, Known, Launch, Storage
+from treadle.backends.base import Allocation, Bytes, Driver, Executable, Known, Launch
 from treadle.backends.cpu.copying import copy_bytes
 from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.compiler.passes.legalise import legalise
@@ -44,7 +44,7 @@ def _block(nbytes: int) -> Bytes:
     return lease
 
 
-class HostStorage(Storage):
+class HostAllocation(Allocation):
     def __init__(self, nbytes: int) -> None:
         memory = _block(nbytes + _ALIGNMENT)
         start = memory.ctypes.data
@@ -53,9 +53,9 @@ class HostStorage(Storage):
         self.handle = start + -start % _ALIGNMENT
 
 
-def data_of(storage: Storage) -> Bytes:
-    assert isinstance(storage, HostStorage)
-    return storage.data
+def data_of(allocation: Allocation) -> Bytes:
+    assert isinstance(allocation, HostAllocation)
+    return allocation.data
 
 
 def _lowered(function: ir.Function) -> ir.Function:
@@ -108,27 +108,27 @@ class HostDriver(Driver):
     def entry_target(self, limits: Limits) -> Target:
         return _TARGET.lowered(limits)
 
-    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
-        return HostStorage(nbytes)
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
+        return HostAllocation(nbytes)
 
-    def release(self, storage: Storage) -> None:
+    def release(self, allocation: Allocation) -> None:
         """NumPy frees the memory with the last reference."""
 
     def trim(self) -> None:
         _spare_blocks.clear()
 
-    def upload(self, storage: Storage, data: Bytes) -> None:
-        copy_bytes(data_of(storage), data)
+    def upload(self, allocation: Allocation, data: Bytes) -> None:
+        copy_bytes(data_of(allocation), data)
 
-    def download(self, storage: Storage, out: Bytes) -> None:
-        copy_bytes(out, data_of(storage))
+    def download(self, allocation: Allocation, out: Bytes) -> None:
+        copy_bytes(out, data_of(allocation))
 
-    def copy(self, source: Storage, target: Storage) -> None:
+    def copy(self, source: Allocation, target: Allocation) -> None:
         copy_bytes(data_of(target), data_of(source))
 
-    def fill(self, storage: Storage, pattern: bytes) -> None:
+    def fill(self, allocation: Allocation, pattern: bytes) -> None:
         word = np.dtype(f"u{next(size for size in (8, 4, 1) if len(pattern) % size == 0)}")
-        data_of(storage).view(word).reshape(-1, len(pattern) // word.itemsize)[:] = np.frombuffer(
+        data_of(allocation).view(word).reshape(-1, len(pattern) // word.itemsize)[:] = np.frombuffer(
             pattern, word
         )
 

@@ -6,11 +6,11 @@ A call is queued for the context's thread. It waits only for a result, or to mov
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.base import Bytes, Driver, Executable, Storage
+from treadle.backends.base import Allocation, Bytes, Driver, Executable
 from treadle.backends.webgl2.context import Context
 from treadle.backends.webgl2.launch import GlExecutable
 from treadle.backends.webgl2.source import GLSL_ES
-from treadle.backends.webgl2.textures import GlStorage, Surface, Textures
+from treadle.backends.webgl2.textures import GlAllocation, Surface, Textures
 from treadle.errors import Declined
 from treadle.target import Limits
 
@@ -18,9 +18,9 @@ _UNIFORM_BYTES = 16384
 """The block that every device takes."""
 
 
-def _surface(storage: Storage) -> Surface:
-    assert isinstance(storage, GlStorage)
-    return storage.surface
+def _surface(allocation: Allocation) -> Surface:
+    assert isinstance(allocation, GlAllocation)
+    return allocation.surface
 
 
 class WebGl2Driver(Driver):
@@ -55,26 +55,26 @@ class WebGl2Driver(Driver):
         self.require_context()
         return GlExecutable(self, function, self.target.lowered(limits))
 
-    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
-        return GlStorage(self.context.call(lambda: self.textures.take(-(-nbytes // 4))), nbytes)
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
+        return GlAllocation(self.context.call(lambda: self.textures.take(-(-nbytes // 4))), nbytes)
 
-    def release(self, storage: Storage) -> None:
+    def release(self, allocation: Allocation) -> None:
         # Waiting here would hold up a call that Ctrl-C has ended until its draws have.
         if not self.loss:
-            self.context.thread.post(lambda: self.textures.give(_surface(storage)))
+            self.context.thread.post(lambda: self.textures.give(_surface(allocation)))
 
-    def upload(self, storage: Storage, data: Bytes) -> None:
-        self.context.call(lambda: self.textures.write(_surface(storage), data))
+    def upload(self, allocation: Allocation, data: Bytes) -> None:
+        self.context.call(lambda: self.textures.write(_surface(allocation), data))
 
-    def download(self, storage: Storage, out: Bytes) -> None:
-        self.context.call(lambda: self.textures.read(_surface(storage), out))
+    def download(self, allocation: Allocation, out: Bytes) -> None:
+        self.context.call(lambda: self.textures.read(_surface(allocation), out))
 
-    def copy(self, source: Storage, target: Storage) -> None:
+    def copy(self, source: Allocation, target: Allocation) -> None:
         if source is not target:
             self.context.call(lambda: self.textures.copy(_surface(source), _surface(target)))
 
-    def fill(self, storage: Storage, pattern: bytes) -> None:
-        self.context.call(lambda: self.textures.fill(_surface(storage), pattern))
+    def fill(self, allocation: Allocation, pattern: bytes) -> None:
+        self.context.call(lambda: self.textures.fill(_surface(allocation), pattern))
 
     def trim(self) -> None:
         self.context.call(self.textures.trim)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Executable, Known, Launch, Tally
+from treadle.backends.base import Counters, Executable, Known, Launch
 from treadle.backends.webgl2.context import Program
 from treadle.backends.webgl2.emit.glsl import emit_glsl
 from treadle.backends.webgl2.passes.draws import ArrayDraw, CheckDraw, Draw, Lowering, SerialDraw
 from treadle.backends.webgl2.passes.fragments import TEXEL, Fragment
 from treadle.backends.webgl2.passes.queries import most_words, whole_fault
-from treadle.backends.webgl2.textures import GlStorage, Surface
+from treadle.backends.webgl2.textures import GlAllocation, Surface
 from treadle.backends.webgpu.emit.wgsl import uniform_layout
 from treadle.backends.webgpu.passes import memory
 from treadle.errors import Declined
@@ -63,11 +63,11 @@ class GlExecutable(Executable):
         addresses = range(self._lowering.first_result, self._lowering.first_result + len(results))
         uniforms = self._uniforms.pack(0, 0, 0, *passed[len(buffers) :], *addresses)
         call = _Call(self._driver, dict(zip(buffers, passed, strict=False)), addresses, self._fault_words)
-        Tally.submissions += bool(steps)
+        Counters.submissions += bool(steps)
         if not results:
             return (self._driver.context.queue(lambda: call.run(steps, uniforms)[0]),)
         fault, found = self._driver.context.call(lambda: call.run(steps, uniforms))
-        Tally.readbacks += 1
+        Counters.readbacks += 1
         numbers = (
             bool(word) if result.type is ir.BOOL else word.view(result.type.dtype).item()
             for word, result in zip(found, results, strict=True)
@@ -79,7 +79,7 @@ class _Call:
     """Each draw gives its fault, or 0. The first that fails ends the call."""
 
     def __init__(
-        self, driver: WebGl2Driver, storages: dict[ir.Buffer, GlStorage], results: range, fault_words: int
+        self, driver: WebGl2Driver, storages: dict[ir.Buffer, GlAllocation], results: range, fault_words: int
     ) -> None:
         self._fault_words = fault_words
         self._driver = driver
@@ -116,7 +116,7 @@ class _Call:
     def _surface(self, buffer: ir.Buffer) -> Surface:
         if buffer not in self._storages:
             words = max(self._results.stop, 1) if buffer is memory.SCALARS else 1
-            self._storages[buffer] = GlStorage(self._borrow(words), 4 * words)
+            self._storages[buffer] = GlAllocation(self._borrow(words), 4 * words)
         return self._storages[buffer].surface
 
     def _cover(self, fragment: Fragment, program: Program, framebuffer: Any) -> None:
@@ -178,12 +178,12 @@ class _Call:
 
     def _array(self, draw: ArrayDraw, program: Program) -> int:
         """It has no checks, so it can only report a loop that was cut short."""
-        storage = self._storages[draw.array]
+        allocation = self._storages[draw.array]
         if draw.array not in draw.fragment.textures.values():
-            return int(self._shade(draw.fragment, program, storage.surface).max())
-        target = self._textures.take(storage.surface.words)
-        self._textures.copy(storage.surface, target)
+            return int(self._shade(draw.fragment, program, allocation.surface).max())
+        target = self._textures.take(allocation.surface.words)
+        self._textures.copy(allocation.surface, target)
         fault = int(self._shade(draw.fragment, program, target).max())
-        self._textures.give(storage.surface)
-        storage.surface = target
+        self._textures.give(allocation.surface)
+        allocation.surface = target
         return fault

@@ -9,14 +9,14 @@ import moderngl
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Bytes, Launch, Storage, Tally
+from treadle.backends.base import Allocation, Bytes, Counters, Launch
 from treadle.backends.painting import Linked, Painter, Stages
 from treadle.backends.webgl2.context import Context, Program
 from treadle.backends.webgl2.driver import WebGl2Driver
 from treadle.backends.webgl2.emit.glsl_stages import LEAST, emit_checks, emit_fragment, emit_vertex
 from treadle.backends.webgl2.passes.fragments import Fragment
 from treadle.backends.webgl2.passes.queries import most_words, whole_fault
-from treadle.backends.webgl2.textures import GlStorage, Surface
+from treadle.backends.webgl2.textures import GlAllocation, Surface
 from treadle.backends.webgpu.emit.wgsl import uniform_layout
 from treadle.compiler.passes.drawing import gl_checks, gl_stage, uniforms_of
 from treadle.errors import Declined
@@ -26,7 +26,7 @@ _BLENDS = {"alpha": (moderngl.ONE, moderngl.ONE_MINUS_SRC_ALPHA), "add": (modern
 """The fragment stage has multiplied its colour by its alpha."""
 
 
-class Picture(Storage):
+class Picture(Allocation):
     """It belongs on the context's thread."""
 
     def __init__(self, context: Context, width: int, height: int) -> None:
@@ -46,9 +46,9 @@ class Picture(Storage):
         return Surface(self._context, self.texture.size)
 
 
-def _picture(storage: Storage) -> Picture:
-    assert isinstance(storage, Picture)
-    return storage
+def _picture(allocation: Allocation) -> Picture:
+    assert isinstance(allocation, Picture)
+    return allocation
 
 
 class WebGl2Painter(Painter):
@@ -66,18 +66,20 @@ class WebGl2Painter(Painter):
         self.driver.require_context()
         return _Programs(self.driver, stages, limits)
 
-    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         return self._context.call(lambda: Picture(self._context, itemsize // 4, nbytes // itemsize))
 
-    def upload(self, storage: Storage, data: Bytes) -> None:
-        self._context.call(lambda: _picture(storage).texture.write(data))
+    def upload(self, allocation: Allocation, data: Bytes) -> None:
+        self._context.call(lambda: _picture(allocation).texture.write(data))
 
-    def download(self, storage: Storage, out: Bytes) -> None:
+    def download(self, allocation: Allocation, out: Bytes) -> None:
         self.driver.wait()
-        self._context.call(lambda: _picture(storage).framebuffer.read_into(out, components=4))
+        self._context.call(lambda: _picture(allocation).framebuffer.read_into(out, components=4))
 
-    def fill(self, storage: Storage, pattern: bytes) -> None:
-        self._context.call(lambda: _picture(storage).framebuffer.clear(*(level / 255 for level in pattern)))
+    def fill(self, allocation: Allocation, pattern: bytes) -> None:
+        self._context.call(
+            lambda: _picture(allocation).framebuffer.clear(*(level / 255 for level in pattern))
+        )
 
 
 class _Programs(Linked):
@@ -112,7 +114,7 @@ class _Programs(Linked):
 
     def prepare(self, corners: int) -> Launch:
         def run(picture: Picture, *passed: Any) -> tuple[int]:
-            Tally.submissions += 1
+            Counters.submissions += 1
             storages, numbers = passed[: self._arrays], passed[self._arrays :]
             if not corners or numbers[0] <= 0:
                 return (0,)
@@ -121,7 +123,7 @@ class _Programs(Linked):
         return Launch(run, 1 + bool(self._checks))
 
     def _draw(
-        self, corners: int, picture: Picture, storages: tuple[GlStorage, ...], numbers: tuple[Any, ...]
+        self, corners: int, picture: Picture, storages: tuple[GlAllocation, ...], numbers: tuple[Any, ...]
     ) -> int:
         driver, gl = self._driver, self._driver.context.gl
         driver.uniforms.write(self._uniforms.pack(*numbers, 0, 0))

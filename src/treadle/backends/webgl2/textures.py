@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.backends.base import Bytes, Storage
+from treadle.backends.base import Allocation, Bytes
 from treadle.backends.webgl2.context import Context
 from treadle.backends.webgl2.emit.glsl import MOST_ROW, PLACE, preamble, sampler_name
 
@@ -54,7 +54,7 @@ class Surface:
         self.framebuffer: Any = context.gl.framebuffer([self.texture])
 
 
-class GlStorage(Storage):
+class GlAllocation(Allocation):
     """A draw cannot read its own target, so one that must exchanges the surface for a copy."""
 
     def __init__(self, surface: Surface, nbytes: int) -> None:
@@ -62,7 +62,7 @@ class GlStorage(Storage):
         self.nbytes = nbytes
 
     @property
-    def handle(self) -> GlStorage:
+    def handle(self) -> GlAllocation:
         return self
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
-from treadle.backends.base import Storage
+from treadle.backends.base import Allocation
 from treadle.backends.webgpu.stream import Stream
 
 _MAX_BINDINGS = 8192
@@ -17,7 +17,7 @@ def capacity_for(nbytes: int, itemsize: int = 0) -> int:
     return max(nbytes, itemsize, 1) + 15 & ~15
 
 
-class GpuStorage(Storage):
+class GpuAllocation(Allocation):
     def __init__(self, buffer: Any) -> None:
         self.buffer = buffer
         self.handle = Handle(buffer)
@@ -42,7 +42,7 @@ class Pool:
     def __init__(self, stream: Stream, limit: int) -> None:
         self._stream = stream
         self._limit = limit
-        self._free: dict[int, deque[GpuStorage]] = {}
+        self._free: dict[int, deque[GpuAllocation]] = {}
         """By size, with the size that was last released at the end."""
         self._free_bytes = 0
         self.bindings: dict[tuple[Hashable, tuple[Handle, ...]], Any] = {}
@@ -63,23 +63,23 @@ class Pool:
         for handle in key[1]:
             handle.keys.discard(key)
 
-    def take(self, capacity: int, *, for_upload: bool) -> GpuStorage:
+    def take(self, capacity: int, *, for_upload: bool) -> GpuAllocation:
         free = self._free.get(capacity)
         if free and not (for_upload and free[0].released_in == self._stream.number):
-            storage = self._pop(capacity)
-            storage.is_idle = for_upload
-            return storage
+            allocation = self._pop(capacity)
+            allocation.is_idle = for_upload
+            return allocation
         try:
             buffer = self._stream.create(capacity)
         except MemoryError:
             self.trim(0)
             self._stream.wait()
             buffer = self._stream.create(capacity)
-        storage = GpuStorage(buffer)
-        storage.is_idle = for_upload
-        return storage
+        allocation = GpuAllocation(buffer)
+        allocation.is_idle = for_upload
+        return allocation
 
-    def _pop(self, capacity: int) -> GpuStorage:
+    def _pop(self, capacity: int) -> GpuAllocation:
         """Ctrl-C strikes after a call, so here and in `give` the one call comes last."""
         free, charge = self._free[capacity], _charge(capacity)
         if len(free) == 1:
@@ -87,27 +87,27 @@ class Pool:
         self._free_bytes -= charge
         return free.popleft()
 
-    def give(self, storage: GpuStorage) -> None:
-        capacity = storage.buffer.size
-        if storage.is_exposed or capacity > self._limit:
-            self._drop(storage)
+    def give(self, allocation: GpuAllocation) -> None:
+        capacity = allocation.buffer.size
+        if allocation.is_exposed or capacity > self._limit:
+            self._drop(allocation)
             return
-        storage.released_in = self._stream.number
+        allocation.released_in = self._stream.number
         free, charge = self._free.get(capacity) or deque(), _charge(capacity)
         if free:
             del self._free[capacity]
         self._free[capacity] = free
         self._free_bytes += charge
-        free.append(storage)
+        free.append(allocation)
         self.trim(self._limit)
 
     def trim(self, limit: int) -> None:
         while self._free_bytes > limit:
             self._drop(self._pop(next(iter(self._free))))
 
-    def _drop(self, storage: GpuStorage) -> None:
+    def _drop(self, allocation: GpuAllocation) -> None:
         """Never `destroy()`: submitting a destroyed buffer aborts. wgpu frees it after its last command."""
-        for key in list(storage.handle.keys):
+        for key in list(allocation.handle.keys):
             self._forget(key)
 
 

@@ -12,18 +12,18 @@ import wgpu
 
 from treadle import ir
 from treadle.backends.base import (
+    Allocation,
     Bytes,
+    Counters,
     DeviceNumber,
     Download,
     Driver,
     Executable,
     Finished,
-    Storage,
-    Tally,
     quiet_probing,
 )
 from treadle.backends.shaders.clike import HARDWARE_MATHS
-from treadle.backends.webgpu.buffers import GpuStorage, Pool, capacity_for
+from treadle.backends.webgpu.buffers import GpuAllocation, Pool, capacity_for
 from treadle.backends.webgpu.launch import ShaderExecutable
 from treadle.backends.webgpu.passes.memory import ARGUMENT_SLOTS, FAULT_WORDS, TEMPORARY_WORDS
 from treadle.backends.webgpu.routes import Route
@@ -64,7 +64,7 @@ def _route_for(device: Any) -> Route:
     try:
         from treadle.backends.webgpu.native import NativeRoute
 
-        if Tally.is_timing and "timestamp-query" in device.features:
+        if Counters.is_timing and "timestamp-query" in device.features:
             from treadle.backends.webgpu.timestamps import TimedRoute
 
             return TimedRoute(device)
@@ -78,9 +78,9 @@ def _route_for(device: Any) -> Route:
         return Route(device)
 
 
-def _gpu(storage: Storage) -> GpuStorage:
-    assert isinstance(storage, GpuStorage)
-    return storage
+def _gpu(allocation: Allocation) -> GpuAllocation:
+    assert isinstance(allocation, GpuAllocation)
+    return allocation
 
 
 def _words(nbytes: int) -> int:
@@ -206,27 +206,27 @@ class WebGpuDriver(Driver):
             for position, each in enumerate(numbers)
         ]
 
-    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
-        storage = self.pool.take(capacity_for(nbytes, itemsize), for_upload=for_upload)
-        storage.nbytes = nbytes
-        return storage
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
+        allocation = self.pool.take(capacity_for(nbytes, itemsize), for_upload=for_upload)
+        allocation.nbytes = nbytes
+        return allocation
 
-    def expose(self, storage: Storage) -> Storage:
+    def expose(self, allocation: Allocation) -> Allocation:
         """Moves the contents to a buffer that the user may put to any use, and releases the old one."""
         usage = wgpu.BufferUsage
         drawing = usage.VERTEX | usage.INDEX | usage.INDIRECT | usage.UNIFORM
-        old = _gpu(storage).buffer
-        exposed = GpuStorage(self.stream.create(old.size, old.usage | drawing))
-        exposed.nbytes, exposed.is_idle, exposed.is_exposed = storage.nbytes, False, True
+        old = _gpu(allocation).buffer
+        exposed = GpuAllocation(self.stream.create(old.size, old.usage | drawing))
+        exposed.nbytes, exposed.is_idle, exposed.is_exposed = allocation.nbytes, False, True
         self.stream.copy(old, 0, exposed.buffer, 0, old.size)
-        self.release(storage)
+        self.release(allocation)
         return exposed
 
-    def release(self, storage: Storage) -> None:
-        self.pool.give(_gpu(storage))
+    def release(self, allocation: Allocation) -> None:
+        self.pool.give(_gpu(allocation))
 
-    def upload(self, storage: Storage, data: Bytes) -> None:
-        target = _gpu(storage)
+    def upload(self, allocation: Allocation, data: Bytes) -> None:
+        target = _gpu(allocation)
         if not target.is_idle:
             self.stream.submit()
         target.is_idle = False
@@ -244,8 +244,8 @@ class WebGpuDriver(Driver):
                 self.stream.submit(writes_only=True)
                 self.stream.wait()
 
-    def download(self, storage: Storage, out: Bytes) -> None:
-        buffer = _gpu(storage).buffer
+    def download(self, allocation: Allocation, out: Bytes) -> None:
+        buffer = _gpu(allocation).buffer
         previous: tuple[Download, Bytes] | None = None
         for start in range(0, len(out), STAGING_BYTES):
             piece = out[start : start + STAGING_BYTES]
@@ -256,17 +256,17 @@ class WebGpuDriver(Driver):
         if previous:
             previous[0].finish(previous[1])
 
-    def begin_download(self, storage: Storage) -> Download:
-        if not storage.nbytes:
+    def begin_download(self, allocation: Allocation) -> Download:
+        if not allocation.nbytes:
             return Finished(np.empty(0, np.uint8))
-        return self.stream.read([(_gpu(storage).buffer, 0, _words(storage.nbytes))])
+        return self.stream.read([(_gpu(allocation).buffer, 0, _words(allocation.nbytes))])
 
-    def copy(self, source: Storage, target: Storage) -> None:
+    def copy(self, source: Allocation, target: Allocation) -> None:
         self.stream.copy(_gpu(source).buffer, 0, _gpu(target).buffer, 0, _words(source.nbytes))
         self.stream.spend(source.nbytes // 4)
 
-    def fill(self, storage: Storage, pattern: bytes) -> None:
-        buffer, nbytes = _gpu(storage).buffer, _words(storage.nbytes)
+    def fill(self, allocation: Allocation, pattern: bytes) -> None:
+        buffer, nbytes = _gpu(allocation).buffer, _words(allocation.nbytes)
         if nbytes and not any(pattern):
             self.route.clear(self.stream.encoder(), buffer, 0, nbytes)
         elif nbytes:

@@ -12,7 +12,7 @@ import numpy as np
 import wgpu
 
 from treadle import ir
-from treadle.backends.base import Bytes, Download, Launch, PendingFault, Storage
+from treadle.backends.base import Allocation, Bytes, Download, Launch, PendingFault
 from treadle.backends.painting import Linked, Painter, Stages
 from treadle.backends.webgpu.buffers import Handle
 from treadle.backends.webgpu.driver import WebGpuDriver
@@ -41,7 +41,7 @@ _BLENDS = {None: None, "alpha": {"color": _OVER, "alpha": _OVER}, "add": {"color
 """The fragment stage has multiplied its colour by its alpha."""
 
 
-class Picture(Storage):
+class Picture(Allocation):
     def __init__(self, device: Any, width: int, height: int) -> None:
         self.size = (width, height, 1)
         self.nbytes = 4 * width * height
@@ -65,9 +65,9 @@ class Picture(Storage):
         return encoder.begin_render_pass(color_attachments=[{"view": self.view, "store_op": "store", **load}])
 
 
-def _picture(storage: Storage) -> Picture:
-    assert isinstance(storage, Picture)
-    return storage
+def _picture(allocation: Allocation) -> Picture:
+    assert isinstance(allocation, Picture)
+    return allocation
 
 
 def _unpad(fetch: Callable[[Bytes], None], nbytes: int, height: int, out: Bytes) -> None:
@@ -105,12 +105,12 @@ class WebGpuPainter(Painter):
         """The stream's, as one of wgpu's own objects. It must not be kept."""
         return self.driver.route.public_encoder(self.driver.stream.encoder())
 
-    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Storage:
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         self.driver.stream.require_device()
         return Picture(self.driver.device, itemsize // 4, nbytes // itemsize)
 
-    def upload(self, storage: Storage, data: Bytes) -> None:
-        picture = _picture(storage)
+    def upload(self, allocation: Allocation, data: Bytes) -> None:
+        picture = _picture(allocation)
         self.driver.submit()
         picture.background = None
         layout = {"bytes_per_row": 4 * picture.size[0]}
@@ -118,17 +118,17 @@ class WebGpuPainter(Painter):
             self.driver.device.queue.write_texture({"texture": picture.texture}, data, layout, picture.size)
 
     @uninterrupted
-    def settled(self, storage: Storage) -> Picture:
+    def settled(self, allocation: Allocation) -> Picture:
         """The picture, with every command for it encoded."""
-        picture = _picture(storage)
+        picture = _picture(allocation)
         if picture.background:
             picture.begin_pass(self.encoder()).end()
         return picture
 
     @contextlib.contextmanager
-    def _rows_of(self, storage: Storage) -> Iterator[Storage]:
+    def _rows_of(self, allocation: Allocation) -> Iterator[Allocation]:
         """A copy of the picture in a buffer, with each row padded."""
-        picture = self.settled(storage)
+        picture = self.settled(allocation)
         width, height, _ = picture.size
         row = 4 * width + -4 * width % _ROW_ALIGNMENT
         rows = self.driver.allocate(row * height, 4)
@@ -139,19 +139,21 @@ class WebGpuPainter(Painter):
         finally:
             self.driver.release(rows)
 
-    def download(self, storage: Storage, out: Bytes) -> None:
-        with self._rows_of(storage) as rows:
-            _unpad(functools.partial(self.driver.download, rows), rows.nbytes, _picture(storage).size[1], out)
+    def download(self, allocation: Allocation, out: Bytes) -> None:
+        with self._rows_of(allocation) as rows:
+            _unpad(
+                functools.partial(self.driver.download, rows), rows.nbytes, _picture(allocation).size[1], out
+            )
 
-    def begin_download(self, storage: Storage) -> Download:
-        with self._rows_of(storage) as rows:
-            return _PaddedRows(self.driver.begin_download(rows), rows.nbytes, _picture(storage).size[1])
+    def begin_download(self, allocation: Allocation) -> Download:
+        with self._rows_of(allocation) as rows:
+            return _PaddedRows(self.driver.begin_download(rows), rows.nbytes, _picture(allocation).size[1])
 
     def poll(self) -> None:
         self.driver.poll()
 
-    def fill(self, storage: Storage, pattern: bytes) -> None:
-        _picture(storage).background = tuple(level / 255 for level in pattern)
+    def fill(self, allocation: Allocation, pattern: bytes) -> None:
+        _picture(allocation).background = tuple(level / 255 for level in pattern)
 
     @functools.cached_property
     def _sizing(self) -> Launch:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from treadle.backends.base import PendingFault, Tally
+from treadle.backends.base import Counters, PendingFault
 from treadle.backends.webgpu.passes.memory import FAULT_WORDS, LASTING_FAULT, LAUNCH_FAULT_WORDS
 from treadle.backends.webgpu.passes.reporting import FaultLayout
 from treadle.backends.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS, Reading
@@ -115,14 +115,14 @@ class Replay:
             self._encode(loop.steps)
             if loop.flag is not None and done == next_look < loop.trips:
                 looks.append(stream.read([(stream.state, 4 * (FAULT_WORDS + loop.flag), 4)]))
-                Tally.peeks += 1
+                Counters.peeks += 1
                 chunk = min(2 * chunk, _LAST_CHUNK)
                 next_look += chunk
             elif self._encoded >= _DISPATCHES_PER_SUBMISSION:
                 # The device starts on these while the host encodes the rest.
                 stream.submit()
             if looks and done % 8 == 0 and self._has_ended(looks):
-                Tally.skipped += (loop.trips - done) * loop.dispatches
+                Counters.skipped += (loop.trips - done) * loop.dispatches
                 break
         stream.abandon(looks)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.backends.base import Storage
+from treadle.backends.base import Allocation
 from treadle.backends.webgpu.painter import WebGpuPainter
 
 _STRETCH = """
@@ -37,10 +37,10 @@ class Screen:
             vertex={"module": module, "entry_point": "cover"},
             fragment={"module": module, "entry_point": "pick", "targets": [{"format": format}]},
         )
-        self._bound: tuple[Storage, Any] | None = None
+        self._bound: tuple[Allocation, Any] | None = None
 
-    def show(self, storage: Storage) -> None:
-        painter, picture = self.painter, self.painter.settled(storage)
+    def show(self, allocation: Allocation) -> None:
+        painter, picture = self.painter, self.painter.settled(allocation)
         if not self._bound or self._bound[0] is not picture:
             layout, entry = self._pipeline.get_bind_group_layout(0), {"binding": 0, "resource": picture.view}
             self._bound = picture, painter.driver.device.create_bind_group(layout=layout, entries=[entry])

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import wgpu
 
-from treadle.backends.base import Bytes, Download, Driver, PendingFault, Tally
+from treadle.backends.base import Bytes, Counters, Download, Driver, PendingFault
 from treadle.backends.cpu.copying import copy_bytes
 from treadle.backends.webgpu.passes.memory import FAULT_WORDS, TEMPORARY_WORDS
 from treadle.backends.webgpu.passes.reporting import FaultLayout
@@ -223,7 +223,7 @@ class Stream:
             self.route.submit(encoder)
         except wgpu.GPUError as error:
             self.fail(error)
-        Tally.submissions += 1
+        Counters.submissions += 1
         if count:
             self._reports.append((Reading(self, self.route.map(*report)), count, expected))
         # While the device is busy, larger submissions cost it nothing and the host less.

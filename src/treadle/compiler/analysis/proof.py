@@ -24,14 +24,14 @@ from treadle.errors import describe
 
 MAX_ELEMENTS = ir.I32.highest
 
-Doubt = Literal["from_end", "any_sign", "too_high", "either"]
+BoundsCheck = Literal["from_end", "any_sign", "too_high", "either"]
 """An index that is in range, and negative or of either sign; one that is not negative; and any other."""
 
 Observer = Callable[[ir.Statement | None, Facts], None]
 """Is given a statement and what is known before it, and last None and what is known for the results."""
 
 
-class Spread(NamedTuple):
+class ParallelSchedule(NamedTuple):
     """How a loop runs in parallel."""
 
     axes: int
@@ -45,10 +45,10 @@ class Spread(NamedTuple):
         return {store.buffer for store, _ in self.scatters}
 
 
-class Verdict(NamedTuple):
-    loops: tuple[Spread | Conflict, ...]
+class ProofResult(NamedTuple):
+    loops: tuple[ParallelSchedule | Conflict, ...]
     """One for each of `Prover.loops`."""
-    doubts: frozenset[tuple[ir.Statement, Doubt]]
+    doubts: frozenset[tuple[ir.Statement, BoundsCheck]]
     """The `Bound`s and `Check`s that are not proved needless."""
 
 
@@ -61,7 +61,7 @@ class Prover:
         self.relevant = _relevant(function)
         """The parameters whose values a verdict, or the size of a loop, may depend on."""
 
-    def prove(self, known: Mapping[ir.Value, ir.Value], *, trust_checks: bool = True) -> Verdict:
+    def prove(self, known: Mapping[ir.Value, ir.Value], *, trust_checks: bool = True) -> ProofResult:
         """`known` has a constant for each relevant parameter whose value the host has.
 
         Without `trust_checks`, what follows a `Bound` is proved even for an invocation that has failed it.
@@ -76,10 +76,10 @@ class Prover:
             wiser = self._walk(known, trust_checks, self._ranges(known, trust_checks))
             wiser.trips = walk.trips
             outcomes = [
-                each if isinstance(each, Spread) else wiser.judge(top)
+                each if isinstance(each, ParallelSchedule) else wiser.judge(top)
                 for top, each in zip(self.loops, outcomes, strict=True)
             ]
-        return Verdict(tuple(outcomes), frozenset(walk.doubts))
+        return ProofResult(tuple(outcomes), frozenset(walk.doubts))
 
     def observe(
         self, known: Mapping[ir.Value, ir.Value], ranges: Mapping[ir.Var, Interval], observer: Observer
@@ -185,7 +185,7 @@ class _Walk:
         self.largest_extent = 0
         self._footprints: dict[ir.Access, Footprint] = {}
         self._mixed_signs: set[ir.Value] = set()
-        self.doubts: set[tuple[ir.Statement, Doubt]] = set()
+        self.doubts: set[tuple[ir.Statement, BoundsCheck]] = set()
 
     def block(self, block: ir.Block, facts: Facts) -> None:
         """What cannot be reached raises no doubt and has no footprint."""
@@ -309,14 +309,14 @@ class _Walk:
         for distance in distances:
             facts.require(distance.minus(Linear(1, {counter: stride})))
 
-    def judge(self, top: TopLoop) -> Spread | Conflict:
+    def judge(self, top: TopLoop) -> ParallelSchedule | Conflict:
         if top.conflict:
             return top.conflict
         deepest = top.declared_axes if top.loop.mode == "assumed" else len(top.nest)
-        outcomes: list[Spread] = []
+        outcomes: list[ParallelSchedule] = []
         for axes in range(deepest, top.declared_axes - 1, -1):
             outcome = self._try(top, axes)
-            if isinstance(outcome, Spread):
+            if isinstance(outcome, ParallelSchedule):
                 outcomes.append(outcome)
                 # Fewer axes can spare a scatter its atomics, but only where the fold's order cannot show.
                 if not outcome.scattered or not all(fold.any_order for fold in top.folds):
@@ -337,14 +337,14 @@ class _Walk:
             )
         return best._replace(may_overflow=math.prod(most for _, most in trips) > MAX_ELEMENTS)
 
-    def _try(self, top: TopLoop, axes: int) -> Spread | Conflict:
+    def _try(self, top: TopLoop, axes: int) -> ParallelSchedule | Conflict:
         scatters: dict[ir.Store, Scatter] = {}
         for buffer in top.shared:
             outcome = self._scatters(top, buffer, axes) if buffer in top.effects.written else {}
             if isinstance(outcome, Conflict):
                 return outcome
             scatters |= outcome
-        return Spread(axes, frozenset(scatters.items()))
+        return ParallelSchedule(axes, frozenset(scatters.items()))
 
     def _scatters(self, top: TopLoop, buffer: ir.Buffer, axes: int) -> dict[ir.Store, Scatter] | Conflict:
         """The stores to a buffer that must be atomic updates, if that is enough to avoid every race."""

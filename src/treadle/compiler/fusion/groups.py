@@ -186,7 +186,7 @@ class Grouping:
 
 
 class _Remembered(NamedTuple):
-    """A group, by the positions of its calls and the numbers of its cells."""
+    """A group, by the positions of its calls and the numbers of its storages."""
 
     members: list[tuple[int, Outline]]
     why: str | None
@@ -201,7 +201,8 @@ def grouped(calls: Sequence[Call], transient: Collection[Hashable], bindings: in
     """For calls under the same settings. A scope that is entered again and again is decided once."""
     numbers: dict[Hashable, int] = {}
     uses = [
-        (id(call.known), *[numbers.setdefault(cell, len(numbers)) for cell in call.cells]) for call in calls
+        (id(call.known), *[numbers.setdefault(storage, len(numbers)) for storage in call.storages])
+        for call in calls
     ]
     symbolic = [
         (at, place, each)
@@ -216,25 +217,25 @@ def grouped(calls: Sequence[Call], transient: Collection[Hashable], bindings: in
         bindings,
         tuple(uses),
         tuple(wiring),
-        tuple([cell in transient for cell in numbers]),
+        tuple([storage in transient for storage in numbers]),
     )
     if key not in _decided:
-        groups = Grouping([Member(call, call.cells) for call in calls], transient, bindings).groups
+        groups = Grouping([Member(call, call.storages) for call in calls], transient, bindings).groups
         kept = [
             _Remembered(
                 [(calls.index(each.call), each.outline) for each in group.members],
                 group.why,
-                [numbers[cell] for cell in group.registers],
+                [numbers[storage] for storage in group.registers],
             )
             for group in groups
         ]
         keep(_decided, key, ([call.known for call in calls], kept), 256)
-    cells = list(numbers)
+    storages = list(numbers)
     return [
         Group(
-            [Member(calls[at], calls[at].cells, outline) for at, outline in members],
+            [Member(calls[at], calls[at].storages, outline) for at, outline in members],
             why,
-            {cells[at] for at in registers},
+            {storages[at] for at in registers},
         )
         for members, why, registers in _decided[key][1]
     ]

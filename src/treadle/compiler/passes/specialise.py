@@ -10,7 +10,7 @@ from treadle import ir
 from treadle.compiler.analysis.effects import holds
 from treadle.compiler.analysis.folds import Scatter, identity
 from treadle.compiler.analysis.loops import TopLoop
-from treadle.compiler.analysis.proof import MAX_ELEMENTS, Prover, Spread, Verdict
+from treadle.compiler.analysis.proof import MAX_ELEMENTS, ParallelSchedule, ProofResult, Prover
 from treadle.compiler.passes.counting import trip_count
 from treadle.compiler.passes.hoisting import always_fits, hoistable
 from treadle.compiler.passes.reductions import with_reductions
@@ -35,7 +35,7 @@ class Specialised(NamedTuple):
     """Local arrays that iterations share. The host passes them after the kernel's own buffers."""
 
 
-def specialise(prover: Prover, verdict: Verdict) -> Specialised:
+def specialise(prover: Prover, verdict: ProofResult) -> Specialised:
     function = prover.function
     rewriter = _Specialiser(prover, verdict)
     holders = [ir.Var("result", result.type) for result in function.results]
@@ -53,13 +53,13 @@ def specialise(prover: Prover, verdict: Verdict) -> Specialised:
 
 
 class _Specialiser(ir.Rewriter):
-    def __init__(self, prover: Prover, verdict: Verdict) -> None:
+    def __init__(self, prover: Prover, verdict: ProofResult) -> None:
         super().__init__()
         self._doubts = dict(verdict.doubts)
         self._spreads = {
             top.loop: (top, spread)
             for top, spread in zip(prover.loops, verdict.loops, strict=True)
-            if isinstance(spread, Spread)
+            if isinstance(spread, ParallelSchedule)
         }
         self.scratch = {
             buffer: replace(buffer, space="storage")
@@ -140,7 +140,7 @@ class _Specialiser(ir.Rewriter):
         elif not (isinstance(access, ir.Load) and access in self.mapping):
             self.emit(self.copy(access, buffer=buffer))
 
-    def _parallel(self, top: TopLoop, spread: Spread) -> None:
+    def _parallel(self, top: TopLoop, spread: ParallelSchedule) -> None:
         axes = top.nest[: spread.axes]
         counters = tuple(ir.Slot(axis.index.name, ir.I32) for axis in axes)
         counts = []

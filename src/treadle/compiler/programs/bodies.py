@@ -13,19 +13,19 @@ from treadle.compiler.fusion.splicing import Piece, splice
 from treadle.compiler.passes.specialise import CUT_SHORT
 from treadle.compiler.programs.places import Memory, Span, Temporary
 from treadle.compiler.programs.pools import Pool
-from treadle.graph.nodes import Birth, Call, Held, Opaque, Step
+from treadle.graph.nodes import Allocate, Call, Held, Opaque, Step
 from treadle.graph.recorder import as_value
 from treadle.runtime import own_routines
 from treadle.runtime.routines import size_of
 from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
-Resolved = tuple[Birth | Step, tuple[Memory, ...]]
-"""A node, with the memory of each cell that it mentions."""
+Resolved = tuple[Allocate | Step, tuple[Memory, ...]]
+"""A node, with the memory of each storage that it mentions."""
 
 
 @dataclass(eq=False)
-class Halt(ir.Statement):
+class HostCommand(ir.Statement):
     """Where the host must queue a command that has no IR form."""
 
     inputs = ("values",)
@@ -68,7 +68,7 @@ class Bodies:
         """`why` is the reason for the first group. With `is_sure`, these calls run at every replay."""
         out: ir.Block = []
         members: list[Member] = []
-        unzeroed: dict[Memory, tuple[Birth, Member | None]] = {}
+        unzeroed: dict[Memory, tuple[Allocate, Member | None]] = {}
         needed = {
             *outliving,
             *(each for node, memories in nodes if isinstance(node, Opaque) for each in memories),
@@ -77,7 +77,7 @@ class Bodies:
 
         def flush() -> None:
             for memory, (birth, previous) in reversed(unzeroed.items()):
-                if memory in needed or isinstance(memory, Cell):
+                if memory in needed or isinstance(memory, Storage):
                     members.insert(
                         members.index(previous) + 1 if previous else 0, self._zeroer(birth, memory, None)
                     )
@@ -91,10 +91,10 @@ class Bodies:
             new.clear()
 
         for at, (node, memories) in enumerate(nodes):
-            if isinstance(node, Birth):
+            if isinstance(node, Allocate):
                 new.update(memory for memory in memories if isinstance(memory, Temporary))
                 unzeroed.update(
-                    {} if node.cell.is_blank else {memories[0]: (node, next(reversed(members), None))}
+                    {} if node.storage.is_blank else {memories[0]: (node, next(reversed(members), None))}
                 )
                 self.cleared.setdefault(memories[0], is_sure)
             elif isinstance(node, Opaque):
@@ -103,7 +103,7 @@ class Bodies:
                 self.clock += 1
                 self.touch(memories, self.clock)
                 symbolic = [number for number in node.numbers if isinstance(number, ir.Value)]
-                out.append(Halt(node, memories, self.values(out, symbolic)))
+                out.append(HostCommand(node, memories, self.values(out, symbolic)))
                 why = f"it follows `{node.name}`, which is a draw"
             elif not _copies_onto_itself(node, memories):
                 assert isinstance(node, Call)
@@ -119,7 +119,9 @@ class Bodies:
         call.settings = self._settings
         written = {memory for memory, writes in zip(memories, call.routine.writes, strict=True) if writes}
         written -= {
-            memory for cell, memory in zip(call.cells, memories, strict=True) if isinstance(cell, Pool)
+            memory
+            for storage, memory in zip(call.storages, memories, strict=True)
+            if isinstance(storage, Pool)
         }
         if any(memories.count(memory) > 1 for memory in written):
             raise TypeError(
@@ -128,18 +130,18 @@ class Bodies:
             )
         scratch = []
         for buffer in call.variant.scratch:
-            scratch.append(Temporary(Cell(size_of(buffer, {}), buffer.itemsize), 0))
+            scratch.append(Temporary(Storage(size_of(buffer, {}), buffer.itemsize), 0))
         return Member(call, (*memories, *scratch))
 
-    def _zeroer(self, birth: Birth, memory: Any, view: View | None) -> Member:
-        nbytes = birth.cell.nbytes
+    def _zeroer(self, birth: Allocate, memory: Any, view: View | None) -> Member:
+        nbytes = birth.storage.nbytes
         if view is None or view.unit is None or view.itemsize > 64 or not view.shape:
             unit = ir.U8 if nbytes % 4 else ir.U32
             view = View((nbytes // unit.size,), unit.size, unit)
         if (birth, view) not in self._zeroers:
             routine = own_routines.zeroer(len(view.shape), view.itemsize, view.unit)
             self._zeroers[birth, view] = Call.own(
-                "zeros", routine, [birth.cell], list(view.shape), self._settings, clears=True
+                "zeros", routine, [birth.storage], list(view.shape), self._settings, clears=True
             )
         return Member(self._zeroers[birth, view], (memory,))
 
@@ -196,7 +198,7 @@ class Bodies:
 def _copies_onto_itself(step: Step, memories: tuple[Memory, ...]) -> bool:
     """As `x.write(u)` does where a loop has left `u` as `x`. A pool is many arrays in one memory."""
     is_copy = isinstance(step, Call) and step.clears and len(memories) == 2
-    return is_copy and memories[0] == memories[1] and not isinstance(step.cells[0], Pool)
+    return is_copy and memories[0] == memories[1] and not isinstance(step.storages[0], Pool)
 
 
 class ArenaAccesses(ir.Rewriter):

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from treadle import ir
 from treadle.compiler.programs import places
 from treadle.compiler.programs.bodies import Bodies, Resolved
-from treadle.compiler.programs.places import Memory, Scene, flattened, scene_of, unique
-from treadle.graph.nodes import Birth, Branch, Carry, Jump, Loop, Node, Step, jumps, walk
-from treadle.runtime.storage import Cell
+from treadle.compiler.programs.places import AliasState, Memory, flattened, scene_of, unique
+from treadle.graph.nodes import Allocate, Branch, Carry, Jump, Loop, Node, Step, jumps, walk
+from treadle.runtime.storage import Storage
 
 _MOST_SCENES = 24
 _MOST_COPIES = 5
@@ -34,19 +34,19 @@ class _Iteration:
     loop: Loop
     goes_on: ir.Var
     is_active: ir.Var = field(default_factory=lambda: ir.Var("active", ir.BOOL))
-    continued: list[Scene] = field(default_factory=list)
-    broken: list[Scene] = field(default_factory=list)
+    continued: list[AliasState] = field(default_factory=list)
+    broken: list[AliasState] = field(default_factory=list)
 
 
 class Lowering:
-    """`lasting` cells are born in the program and stay. `same` are arguments that it also captured."""
+    """`lasting` storages are born in the program and stay. `same` are arguments that it also captured."""
 
     def __init__(
         self,
         nodes: list[Node],
         bodies: Bodies,
-        lasting: Collection[Cell],
-        same: Mapping[Cell, Cell],
+        lasting: Collection[Storage],
+        same: Mapping[Storage, Storage],
         peek: bool,
     ) -> None:
         self._bodies = bodies
@@ -56,7 +56,7 @@ class Lowering:
         places.drop_unused_names(nodes)
         self._lifetimes = places.Lifetimes(nodes)
         self._state = ir.Var("scene", ir.I32)
-        self._numbers: dict[Scene, int] = {(): 0}
+        self._numbers: dict[AliasState, int] = {(): 0}
         self._iterations: list[_Iteration] = []
         self._depth = 0
         self._is_dry = False
@@ -65,7 +65,7 @@ class Lowering:
         self.out: ir.Block = [ir.Set(self._state, ir.ZERO)]
         self._block(list(flattened(nodes)), [()])
 
-    def _collect(self, fill: Callable[[], list[Scene]], why: str) -> tuple[ir.Block, list[Scene]]:
+    def _collect(self, fill: Callable[[], list[AliasState]], why: str) -> tuple[ir.Block, list[AliasState]]:
         outer, self.out, self._why = self.out, [], why
         self._depth += 1
         scenes = fill()
@@ -80,15 +80,15 @@ class Lowering:
     def _value(self, value: ir.Value) -> ir.Value:
         return self._bodies.values(self.out, [value])[0]
 
-    def _when(self, condition: ir.Value, fill: Callable[[], list[Scene]], why: str) -> list[Scene]:
+    def _when(self, condition: ir.Value, fill: Callable[[], list[AliasState]], why: str) -> list[AliasState]:
         block, scenes = self._collect(fill, why)
         self.out.append(ir.If(condition, block))
         return scenes
 
-    def _number(self, scene: Scene) -> ir.Value:
+    def _number(self, scene: AliasState) -> ir.Value:
         return ir.const(ir.I32, self._numbers.setdefault(scene, len(self._numbers)))
 
-    def _move(self, before: Sequence[Scene], after: Sequence[Scene]) -> list[Scene]:
+    def _move(self, before: Sequence[AliasState], after: Sequence[AliasState]) -> list[AliasState]:
         if len(unique(after)) > _MOST_SCENES:
             raise TooManyScenes
         if list(before) != list(after):
@@ -98,16 +98,16 @@ class Lowering:
             self.out.append(ir.Set(self._state, number))
         return unique(after)
 
-    def _prune(self, node: Node, scenes: list[Scene], *, for_good: bool = False) -> list[Scene]:
+    def _prune(self, node: Node, scenes: list[AliasState], *, for_good: bool = False) -> list[AliasState]:
         return self._move(scenes, [self._lifetimes.after(node, scene, for_good=for_good) for scene in scenes])
 
-    def _memory(self, names: Mapping[Cell, Memory], cell: Cell) -> Memory:
-        return names.get(cell) or self._same.get(cell, cell)
+    def _memory(self, names: Mapping[Storage, Memory], storage: Storage) -> Memory:
+        return names.get(storage) or self._same.get(storage, storage)
 
-    def _block(self, nodes: list[Node], scenes: list[Scene]) -> list[Scene]:
+    def _block(self, nodes: list[Node], scenes: list[AliasState]) -> list[AliasState]:
         at = 0
         while at < len(nodes) and scenes:
-            run = list(itertools.takewhile(lambda node: isinstance(node, (Birth, Step)), nodes[at:]))
+            run = list(itertools.takewhile(lambda node: isinstance(node, (Allocate, Step)), nodes[at:]))
             node, at = nodes[at], at + max(len(run), 1)
             if run:
                 scenes = self._run(run, scenes)
@@ -126,15 +126,15 @@ class Lowering:
                     return self._when(is_active, lambda: self._block(nodes[at:], scenes), self._why)
         return scenes
 
-    def _run(self, nodes: list[Node], scenes: list[Scene]) -> list[Scene]:
-        cases: dict[tuple[Resolved, ...], list[tuple[Scene, Scene]]] = {}
+    def _run(self, nodes: list[Node], scenes: list[AliasState]) -> list[AliasState]:
+        cases: dict[tuple[Resolved, ...], list[tuple[AliasState, AliasState]]] = {}
         for scene in scenes:
             names, resolved = dict(scene), []
             for node in nodes:
-                assert isinstance(node, (Birth, Step))
-                if isinstance(node, Birth) and node.cell not in self._lasting:
-                    names[node.cell] = places.born(node.cell, names)
-                resolved.append((node, tuple(self._memory(names, cell) for cell in node.mentions())))
+                assert isinstance(node, (Allocate, Step))
+                if isinstance(node, Allocate) and node.storage not in self._lasting:
+                    names[node.storage] = places.born(node.storage, names)
+                resolved.append((node, tuple(self._memory(names, storage) for storage in node.mentions())))
             cases.setdefault(tuple(resolved), []).append(
                 (scene, self._lifetimes.after(nodes[-1], scene_of(names)))
             )
@@ -147,16 +147,18 @@ class Lowering:
             self.out += [ir.If(applies, block)] if len(cases) > 1 else block
         return self._move(*zip(*(pair for pairs in cases.values() for pair in pairs), strict=True))
 
-    def _carry(self, carry: Carry, scenes: list[Scene]) -> list[Scene]:
+    def _carry(self, carry: Carry, scenes: list[AliasState]) -> list[AliasState]:
         values = self._bodies.values(self.out, [value for _, value in carry.numbers])
         self.out += (ir.Set(held.var, value) for (held, _), value in zip(carry.numbers, values, strict=True))
         after = [
-            scene_of(dict(scene) | {name: self._memory(dict(scene), cell) for name, cell in carry.arrays})
+            scene_of(
+                dict(scene) | {name: self._memory(dict(scene), storage) for name, storage in carry.arrays}
+            )
             for scene in scenes
         ]
         return self._move(scenes, [self._lifetimes.after(carry, scene) for scene in after])
 
-    def _jump(self, jump: Jump, scenes: list[Scene]) -> list[Scene]:
+    def _jump(self, jump: Jump, scenes: list[AliasState]) -> list[AliasState]:
         iteration = self._iterations[-1]
         self.out.append(ir.Set(iteration.is_active, ir.FALSE))
         if jump.kind == "break":
@@ -166,7 +168,7 @@ class Lowering:
         )
         return []
 
-    def _branch(self, branch: Branch, scenes: list[Scene]) -> list[Scene]:
+    def _branch(self, branch: Branch, scenes: list[AliasState]) -> list[AliasState]:
         condition = self._value(branch.condition)
         (then, first), (otherwise, second) = (
             self._collect(
@@ -177,10 +179,10 @@ class Lowering:
         self.out.append(ir.If(condition, then, otherwise))
         return unique(first + second)
 
-    def _test(self, loop: Loop, goes_on: ir.Var, scenes: list[Scene]) -> None:
+    def _test(self, loop: Loop, goes_on: ir.Var, scenes: list[AliasState]) -> None:
         """It leaves the scenes as they are, since a predicate rebinds nothing."""
 
-        def test() -> list[Scene]:
+        def test() -> list[AliasState]:
             self._block(list(flattened(loop.test)), scenes)
             self.out.append(ir.Set(goes_on, self._value(loop.condition)))
             return scenes
@@ -194,7 +196,9 @@ class Lowering:
         else:
             self.out.append(ir.Set(goes_on, is_open & (~is_due | self._value(loop.condition))))
 
-    def _iterate(self, loop: Loop, goes_on: ir.Var, scenes: list[Scene]) -> tuple[list[Scene], list[Scene]]:
+    def _iterate(
+        self, loop: Loop, goes_on: ir.Var, scenes: list[AliasState]
+    ) -> tuple[list[AliasState], list[AliasState]]:
         """One iteration and the test for the next. Gives the scenes of that, and those after a `break`."""
         self._iterations.append(iteration := _Iteration(loop, goes_on))
         self._why = f"it starts an iteration of the loop `{loop.name}`"
@@ -207,12 +211,12 @@ class Lowering:
             self._test(loop, goes_on, following)
         return following, iteration.broken
 
-    def _heads(self, loop: Loop, scenes: list[Scene]) -> tuple[list[list[Scene]], int]:
+    def _heads(self, loop: Loop, scenes: list[AliasState]) -> tuple[list[list[AliasState]], int]:
         """The scenes in which each copy of the body starts, and the copy that follows the last."""
         if not any(isinstance(node, Carry) and node.arrays for node in walk([loop])):
             return [scenes], 0
 
-        def step(head: list[Scene]) -> list[Scene]:
+        def step(head: list[AliasState]) -> list[AliasState]:
             return self._collect(lambda: self._iterate(loop, ir.Var("unused", ir.BOOL), head)[0], "")[1]
 
         was_dry, self._is_dry = self._is_dry, True
@@ -228,7 +232,7 @@ class Lowering:
             return [every], 0
         return heads, list(map(set, heads)).index(set(following))
 
-    def _loop(self, loop: Loop, scenes: list[Scene]) -> list[Scene]:
+    def _loop(self, loop: Loop, scenes: list[AliasState]) -> list[AliasState]:
         if not loop.most:
             return scenes
         goes_on, may_end = ir.Var("running", ir.BOOL), _may_end_early(loop)
@@ -237,13 +241,13 @@ class Lowering:
         heads, back = self._heads(loop, scenes)
         exits = list(scenes) if loop.condition is not ir.TRUE and not loop.fewest else []
 
-        def copies(chosen: list[list[Scene]]) -> list[Scene]:
-            def one(head: list[Scene]) -> list[Scene]:
+        def copies(chosen: list[list[AliasState]]) -> list[AliasState]:
+            def one(head: list[AliasState]) -> list[AliasState]:
                 following, broken = self._iterate(loop, goes_on, head)
                 exits.extend(following + broken)
                 return following
 
-            last: list[Scene] = []
+            last: list[AliasState] = []
             for head in chosen:
                 # The guard of a round's first copy is decided by the loop itself.
                 is_first = head is heads[back]
@@ -267,7 +271,7 @@ class Lowering:
             last = copies(heads[back:][: left % period])
         return unique(exits) if may_end else last
 
-    def _rounds(self, loop: Loop, count: int, body: ir.Block, goes_on: ir.Var) -> ir.Rounds:
+    def _rounds(self, loop: Loop, count: int, body: ir.Block, goes_on: ir.Var) -> ir.DeviceLoop:
         may_end = _may_end_early(loop)
         if may_end:
             body += [still := ir.Get(goes_on), ir.If(~still, [ir.Break()])]
@@ -279,7 +283,7 @@ class Lowering:
         self.dynamic[loop] = is_dynamic
         peeks = self._peek and loop.most > PEEKS_PAST
         stop = ir.const(ir.I32, count)
-        return ir.Rounds(
+        return ir.DeviceLoop(
             ir.Slot("round", ir.I32), ir.ZERO, stop, ir.ONE, body, indirect=is_dynamic, may_peek=peeks
         )
 

@@ -1,7 +1,7 @@
 """Which memory each of a program's arrays is, at each point of it.
 
 A loop or branch may rebind a name to another array, and an array that is born in a loop may outlive its
-iteration. So a recorded cell is only a name, and a `Scene` says what the names mean on one path.
+iteration. So a recorded storage is only a name, and a `AliasState` says what the names mean on one path.
 """
 
 from __future__ import annotations
@@ -11,31 +11,31 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from treadle.graph.nodes import Carry, Loop, Node, Section, walk
-from treadle.runtime.storage import Cell
+from treadle.runtime.storage import Storage
 
 
 class Temporary(NamedTuple):
-    """One of the arrays that a cell stands for. There are several only if they are alive at once."""
+    """One of the arrays that a storage stands for. There are several only if they are alive at once."""
 
-    cell: Cell
+    storage: Storage
     instance: int
 
 
-Memory = Cell | Temporary
-"""A cell stands for itself if it comes from outside the program, or stays after it."""
-Scene = tuple[tuple[Cell, Memory], ...]
+Memory = Storage | Temporary
+"""A storage stands for itself if it comes from outside the program, or stays after it."""
+AliasState = tuple[tuple[Storage, Memory], ...]
 
 
-def scene_of(names: Mapping[Cell, Memory]) -> Scene:
+def scene_of(names: Mapping[Storage, Memory]) -> AliasState:
     return tuple(sorted(names.items(), key=lambda pair: pair[0].serial))
 
 
-def born(cell: Cell, names: Mapping[Cell, Memory]) -> Temporary:
-    taken = {memory for name, memory in names.items() if name is not cell}
-    return next(each for number in itertools.count() if (each := Temporary(cell, number)) not in taken)
+def born(storage: Storage, names: Mapping[Storage, Memory]) -> Temporary:
+    taken = {memory for name, memory in names.items() if name is not storage}
+    return next(each for number in itertools.count() if (each := Temporary(storage, number)) not in taken)
 
 
-def unique(scenes: Iterable[Scene]) -> list[Scene]:
+def unique(scenes: Iterable[AliasState]) -> list[AliasState]:
     return list(dict.fromkeys(scenes))
 
 
@@ -47,8 +47,8 @@ def flattened(nodes: list[Node]) -> Iterator[Node]:
 def drop_unused_names(nodes: list[Node]) -> None:
     """Carrying a name that nothing reads would keep its array alive, and multiply the scenes."""
     carries = [node for node in walk(nodes) if isinstance(node, Carry)]
-    used = {cell for node in walk(nodes) if not isinstance(node, Carry) for cell in node.mentions()}
-    while more := {cell for carry in carries for name, cell in carry.arrays if name in used} - used:
+    used = {storage for node in walk(nodes) if not isinstance(node, Carry) for storage in node.mentions()}
+    while more := {storage for carry in carries for name, storage in carry.arrays if name in used} - used:
         used |= more
     for carry in carries:
         carry.arrays = [pair for pair in carry.arrays if pair[0] in used]
@@ -60,20 +60,22 @@ class Lifetimes:
     def __init__(self, nodes: list[Node]) -> None:
         order = list(walk(nodes))
         self._ends = {node: at + sum(1 for _ in walk([node])) - 1 for at, node in enumerate(order)}
-        first: dict[Cell, int] = {}
-        self._last: dict[Cell, float] = {}
+        first: dict[Storage, int] = {}
+        self._last: dict[Storage, float] = {}
         for at, node in enumerate(order):
-            for cell in node.mentions():
-                first.setdefault(cell, at)
-                self._last[cell] = at
+            for storage in node.mentions():
+                first.setdefault(storage, at)
+                self._last[storage] = at
         for at, loop in enumerate(order):
-            for cell in (
-                {cell for node in walk([loop]) for cell in node.mentions()} if isinstance(loop, Loop) else ()
+            for storage in (
+                {storage for node in walk([loop]) for storage in node.mentions()}
+                if isinstance(loop, Loop)
+                else ()
             ):
-                if first[cell] < at:
-                    self._last[cell] = max(self._last[cell], self._ends[loop] + 0.5)
+                if first[storage] < at:
+                    self._last[storage] = max(self._last[storage], self._ends[loop] + 0.5)
 
-    def after(self, node: Node, scene: Scene, *, for_good: bool = False) -> Scene:
+    def after(self, node: Node, scene: AliasState, *, for_good: bool = False) -> AliasState:
         """After a loop, what it needs for another iteration stays, unless it is left `for_good`."""
         end = self._ends[node] + 0.5 * for_good
         return tuple(pair for pair in scene if self._last[pair[0]] > end)
@@ -89,7 +91,7 @@ def share(spans: Mapping[Temporary, Span], apart: Collection[Temporary]) -> list
     allocations: list[list[Temporary]] = []
     sizes: list[int] = []
     for each in sorted(spans, key=lambda each: spans[each].first):
-        need = each.cell.nbytes
+        need = each.storage.nbytes
         free = [
             at
             for at, users in enumerate(allocations)

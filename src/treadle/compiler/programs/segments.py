@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects, holds
-from treadle.compiler.programs.bodies import Halt
+from treadle.compiler.programs.bodies import HostCommand
 
 
 class Code(NamedTuple):
     body: ir.Block
     results: tuple[ir.Var, ...] = ()
-    halt: Halt | None = None
+    halt: HostCommand | None = None
     """What follows it. The results are then whether it is to run, unless it always is, and its values."""
     is_gated: bool = False
 
@@ -54,12 +54,12 @@ class _Cutter:
             pending.clear()
 
         for statement in block:
-            if isinstance(statement, Halt):
+            if isinstance(statement, HostCommand):
                 holders = [ir.Var("number", value.type) for value in statement.values if not value.static]
                 self._code += (ir.Set(holder, ir.const(holder.type, 0)) for holder in holders)
                 flush(*map(ir.Set, holders, (value for value in statement.values if not value.static)))
                 self._end(Code(self._code, (*filter(None, [gate]), *holders), statement, bool(gate)))
-            elif isinstance(statement, ir.If) and holds(statement, Halt):
+            elif isinstance(statement, ir.If) and holds(statement, HostCommand):
                 flags = _flag(), _flag()
                 self._code += (ir.Set(flag, ir.FALSE) for flag in flags)
                 flush(*map(ir.Set, flags, (statement.condition, ~statement.condition)))
@@ -67,7 +67,7 @@ class _Cutter:
                     self.block(
                         arm, gate if arm is statement.then and statement.condition is ir.TRUE else flag
                     )
-            elif isinstance(statement, ir.Rounds) and holds(statement, Halt):
+            elif isinstance(statement, ir.DeviceLoop) and holds(statement, HostCommand):
                 self._code.append(ir.Set(running := _flag(), ir.FALSE))
                 flush(ir.Set(running, ir.TRUE))
                 self._end(Code(self._code))

@@ -64,7 +64,7 @@ class Sequence:
 
     def _flatten(self, block: ir.Block, condition: ir.Value) -> None:
         for statement in block:
-            if isinstance(statement, ir.Rounds) and self._spans_dispatches(statement):
+            if isinstance(statement, ir.DeviceLoop) and self._spans_dispatches(statement):
                 self._rounds(statement, self._alive & condition)
             elif isinstance(statement, ir.If) and (
                 self._spans_dispatches(statement) or any(ir.jumps([statement]))
@@ -86,7 +86,7 @@ class Sequence:
         self._add(condition, ir.Set(self._running, ir.FALSE))
         self._read_running()
 
-    def _rounds(self, loop: ir.Rounds, condition: ir.Value) -> None:
+    def _rounds(self, loop: ir.DeviceLoop, condition: ir.Value) -> None:
         outer, effects = (self._running, self._alive), Effects(loop.body)
         may_end = effects.can_fail or any(ir.jumps(loop.body)) or condition is not ir.TRUE
         running = self._running = ir.Var("running", ir.BOOL) if may_end else None

@@ -73,7 +73,7 @@ def test_a_chain_is_one_group_and_its_scratch_takes_no_memory(compute_tier):
     assert calls_of(scope.report) == [["add", "scale", "add"]]
     assert scope.report.tier == compute_tier
     assert (scope.report.dispatches, scope.report.submissions) == (compute_tier == "webgpu",) * 2
-    assert not t._cell.storages
+    assert not t._storage.allocations
     np.testing.assert_array_equal(out.read(), (a + b) * f32(0.3) + (a + b))
     with pytest.raises(TypeError, match="scratch"):
         t.read()

@@ -429,7 +429,7 @@ def test_code_comes_from_the_cache_and_is_freed(tmp_path, monkeypatch):
 
 FORKING = """
 import os, sys, time
-from test_llvm import *
+from tests.backends.test_llvm import *
 x, i = array(I32), ir.Slot("i", I32)
 run = build([x], [N], [ir.Parallel((i,), (N,), [old := load(x, i), store(x, i, old + 1)])], threads=3)
 data = np.zeros(300_000, np.int32)
@@ -445,7 +445,7 @@ sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_works_and_both_exit():
-    done = subprocess.run([sys.executable, "-c", FORKING], cwd=Path(__file__).parent, timeout=60)
+    done = subprocess.run([sys.executable, "-c", FORKING], cwd=Path(__file__).parents[2], timeout=60)
     assert done.returncode == 0
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from fuzzing import load
 from oracle import assert_same
-from test_proof import expanded
 
 import treadle as td
+from tests.compiler.test_proof import expanded
 from treadle import Array, f32, i32, vec2
 
 

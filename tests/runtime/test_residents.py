@@ -13,7 +13,7 @@ import treadle as td
 from tests.conftest import TIERS, require
 from tests.samples import add, add_2d, placed, ramp, same, saxpy, shift
 from treadle import Array, f32, f64, i32, i64, u8, u32, u64
-from treadle.backends.cpu.driver import HostStorage
+from treadle.backends.cpu.driver import HostAllocation
 
 T = TypeVar("T")
 DTYPES = [np.float32, np.float64, np.int32, np.uint32, np.int64, np.uint64, np.uint8, np.bool_]
@@ -388,12 +388,12 @@ def test_new_zeros_never_show_what_a_freed_buffer_held(tier):
 
 
 def test_host_memory_is_reused_only_after_its_last_view_has_gone():
-    view = HostStorage(1 << 20).data[8:].view(np.float32)
+    view = HostAllocation(1 << 20).data[8:].view(np.float32)
     address = view.ctypes.data - 8
-    other = HostStorage(1 << 20)
+    other = HostAllocation(1 << 20)
     assert other.handle != address
     del view
-    assert HostStorage(1 << 20).handle == address
+    assert HostAllocation(1 << 20).handle == address
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda r: pickle.loads(pickle.dumps(r))])

@@ -68,7 +68,7 @@ USES = {
     "fill": lambda x: x.fill(0.0),
     "fuse": fused,
     "program": add_ramp,
-    "draw": lambda x: red.draw(td.Canvas(4, 4, x._cell.home.name)),
+    "draw": lambda x: red.draw(td.Canvas(4, 4, x._storage.home.name)),
 }
 
 

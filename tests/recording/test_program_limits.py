@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from tests.test_programs import both, total_of
+from tests.recording.test_programs import both, total_of
 from treadle import Array, Array2D, f32, i32, vec2, vec4
 
 

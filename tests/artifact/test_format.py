@@ -290,7 +290,7 @@ def may_run_long(original, data):
 def test_an_altered_file_with_a_right_checksum_is_refused_or_runs(files, tmp_path):
     for name, data in files.items():
         (tmp_path / f"{name}.trdl").write_bytes(data)
-    script = "import json, pathlib, sys; from tests.test_format import fuzz; "
+    script = "import json, pathlib, sys; from tests.artifact.test_format import fuzz; "
     script += "print(json.dumps(fuzz(pathlib.Path(sys.argv[1]), range(240))))"
     output = run_python("-c", script, tmp_path, cwd=ROOT, TREADLE_PREFER="cpu").stdout
     outcomes = json.loads(output.splitlines()[-1])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from tests.test_programs import add, total_of
+from tests.recording.test_programs import add, total_of
 from treadle import Array, f32, f64, i32, u32
 
 

@@ -10,7 +10,7 @@ import treadle as td
 from tests.browsers import page_on
 from tests.conftest import require
 from tests.processes import PREAMBLE
-from tests.test_web import Site
+from tests.web.test_web import Site
 from treadle import Array, f32, i32
 from treadle.backends.shaders import clike
 from treadle.web import build

@@ -3,7 +3,7 @@
 import numpy as np
 
 import treadle as td
-from tests.test_web import site  # noqa: F401
+from tests.web.test_web import site  # noqa: F401
 from treadle import Array, f32, i32
 
 

@@ -9,9 +9,9 @@ loop's own Python. A `SequentialWarning` is an error here, so the rewritten code
 import numpy as np
 import pytest
 from fuzzing import load
-from test_proof import expanded
 
 import treadle as td
+from tests.compiler.test_proof import expanded
 from treadle import Array, f32, i32
 
 N = 24

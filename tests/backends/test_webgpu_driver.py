@@ -18,7 +18,7 @@ def churn(values: Array[f32]) -> None:
 
 def test_waiting_lasts_until_the_device_has_finished(webgpu):
     churn(values := td.zeros(1 << 15))
-    download = values._cell.begin_read()
+    download = values._storage.begin_read()
     td.wait()
     assert download.ready()
 
@@ -28,7 +28,7 @@ def test_asking_after_the_device_leaks_nothing(webgpu):
     """A long wait asks hundreds of times a second."""
     churn(values := td.zeros(4))
     td.wait()
-    [driver] = values._cell.valid
+    [driver] = values._storage.valid
     before = resident_bytes()
     for _ in range(20_000):
         driver.stream.require_device()

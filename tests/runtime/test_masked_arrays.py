@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from tests.test_programs import total_of
+from tests.recording.test_programs import total_of
 from treadle import Array, f32, linalg, vec2, vec4
 
 MASKED = np.ma.array(np.ones(3, f32), mask=[False, True, False])

@@ -5,7 +5,7 @@ import pytest
 
 import treadle as td
 from tests.processes import run_script
-from tests.test_process_life import needs_signals
+from tests.runtime.test_process_life import needs_signals
 from treadle import Array, i32, i64, u32
 
 SCRIPT = """

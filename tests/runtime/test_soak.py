@@ -77,4 +77,8 @@ def soak(calls):
 @pytest.mark.timeout(3600)
 def test_memory_stays_flat(tmp_path):
     calls = int(os.environ.get("TREADLE_SOAK_CALLS", 10_000))
-    print(run_with_samples(tmp_path, f"from tests.test_soak import soak\nsoak({calls})", timeout=3500).stdout)
+    print(
+        run_with_samples(
+            tmp_path, f"from tests.runtime.test_soak import soak\nsoak({calls})", timeout=3500
+        ).stdout
+    )
