@@ -9,11 +9,11 @@ import re
 
 import numpy as np
 import pytest
-from fuzzing import load
-from oracle import assert_same
 
 import treadle as td
 from tests.compiler.test_proof import expanded
+from tests.fuzzing import load
+from tests.oracle import assert_same
 from treadle import Array, f32, i32, vec2
 
 

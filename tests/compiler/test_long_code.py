@@ -5,9 +5,9 @@ import time
 
 import numpy as np
 import pytest
-from oracle import agrees, floats
 
 import treadle as td
+from tests.oracle import agrees, floats
 
 HEADER = "import treadle as td\nfrom treadle import Array, f32, i32\n"
 

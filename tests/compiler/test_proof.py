@@ -7,9 +7,9 @@ import warnings
 
 import numpy as np
 import pytest
-from fuzzing import load
 
 import treadle as td
+from tests.fuzzing import load
 from treadle import Array, Array2D, f32, i32
 from treadle.compiler.analysis.systems import is_unsolvable
 

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 import pytest
-from fuzzing.oracle import tree
 
 import treadle as td
+from tests.fuzzing.oracle import tree
 from treadle import Array, Array2D, f32, i32, u32
 
 T = TypeVar("T")

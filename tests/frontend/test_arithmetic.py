@@ -5,9 +5,9 @@ import operator
 
 import numpy as np
 import pytest
-from oracle import agrees, assert_same, floats, integers
 
 import treadle as td
+from tests.oracle import agrees, assert_same, floats, integers
 from treadle import Array, Array2D, f32, f64, i32, i64, u32, u64
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")

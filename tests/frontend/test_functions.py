@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from oracle import agrees, floats
 
 import treadle as td
+from tests.oracle import agrees, floats
 from tests.processes import run_python
 from treadle import Array, Array2D, f32, i32
 

@@ -6,9 +6,9 @@ import linecache
 
 import numpy as np
 import pytest
-from oracle import agrees, floats
 
 import treadle as td
+from tests.oracle import agrees, floats
 from treadle.frontend.numpy_calls import _signature, is_numpy
 from treadle.frontend.table import INTRINSICS
 

@@ -8,10 +8,10 @@ loop's own Python. A `SequentialWarning` is an error here, so the rewritten code
 
 import numpy as np
 import pytest
-from fuzzing import load
 
 import treadle as td
 from tests.compiler.test_proof import expanded
+from tests.fuzzing import load
 from treadle import Array, f32, i32
 
 N = 24

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from oracle import agrees, assert_same, floats, integers
 
 import treadle as td
+from tests.oracle import agrees, assert_same, floats, integers
 from treadle import Array, Array2D, f32, i32, i64, u32
 
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from oracle import agrees, assert_same, floats
 
 import treadle as td
+from tests.oracle import agrees, assert_same, floats
 from treadle import Array, f32, f64, i32, i64, u8, u32, u64
 
 N = 100_000

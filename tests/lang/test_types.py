@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 import pytest
-from oracle import agrees, assert_same, floats, integers
 
 import treadle as td
+from tests.oracle import agrees, assert_same, floats, integers
 from treadle import (
     Array,
     Array2D,

@@ -5,9 +5,9 @@ import zlib
 from typing import NamedTuple
 
 import numpy as np
-from oracle import agrees, assert_same, floats, integers
 
 import treadle as td
+from tests.oracle import agrees, assert_same, floats, integers
 from treadle import Array, Array2D, Array3D, f32, f64, i32, mat2, u8, u32, vec2, vec3
 
 

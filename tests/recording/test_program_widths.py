@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from oracle import assert_same
 
 import treadle as td
+from tests.oracle import assert_same
 from treadle import Array, f32, f64, i32, i64
 
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 import pytest
-from conftest import TIERS, missing_tiers, require
 from PIL import Image
-from rasters import centres, distance, levels
 
 import treadle as td
+from tests.conftest import TIERS, missing_tiers, require
+from tests.rasters import centres, distance, levels
 from treadle import Array, Array2D, f32, i32, vec2, vec3, vec4
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from rasters import clip_of, covered, distance, levels, near_edges, weights
 
 import treadle as td
+from tests.rasters import clip_of, covered, distance, levels, near_edges, weights
 from treadle import Array, f32, i32, vec2, vec3, vec4
 
 

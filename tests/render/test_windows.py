@@ -6,9 +6,10 @@ import subprocess
 
 import numpy as np
 import pytest
-from conftest import TIERS, require
 from PIL import Image
-from processes import ROOT, run_python, run_script
+
+from tests.conftest import TIERS, require
+from tests.processes import ROOT, run_python, run_script
 
 EXAMPLE = ROOT / "examples" / "reaction_diffusion.py"
 SCREEN = (200, 120)
