@@ -40,6 +40,7 @@ class _Device(HostDriver):
 
     name = "webgpu"
     description = "the IR's interpreter"
+    runs_in_order = shares_host_memory = False
 
     def compile(self, function, on_device, limits):
         return _Interpreted(function)

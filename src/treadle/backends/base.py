@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -103,10 +104,46 @@ class Launch(NamedTuple):
     """Of those groups."""
 
 
-class Executable(ABC):
+class Code(Protocol):
+    """What a tier runs, as plain data that the disk cache can store. Only that tier's driver looks inside."""
+
+    @property
+    def uses(self) -> tuple[int, ...]:
+        """The positions of the parameters whose numbers `Driver.load` reads."""
+
+
+class Compilation(ABC):
+    """A function on its way to one tier's code. It holds IR, and so lives in memory only."""
+
+    @abstractmethod
+    def code(self, known: Known) -> Code:
+        """Records in `known` what it assumes about the call's numbers. Raises `Declined`."""
+
+
+def size_of(buffer: ir.Buffer, known: Known) -> int:
+    """The buffer's size in bytes."""
+    extents = (ir.number_of(known.get(extent, extent)) or 0 for extent in buffer.shape)
+    return buffer.itemsize * math.prod(map(int, extents))
+
+
+class Prepared(NamedTuple):
+    """The code of an `Executable`. It is not plain data."""
+
+    launch: Launch
+    uses: tuple[int, ...] = ()
+
+
+class Executable(Compilation):
+    """A compilation whose code is already loaded, for the drivers that do not yet keep the two apart."""
+
+    _function: ir.Function
+
     @abstractmethod
     def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
         """`sizes` are the buffers' in bytes. Raises `Declined`."""
+
+    def code(self, known: Known) -> Code:
+        return Prepared(self.prepare(known, [size_of(buffer, known) for buffer in self._function.buffers]))
 
 
 class Download(ABC):
@@ -144,9 +181,23 @@ class Driver(ABC):
     """Whether it imitates a GPU on the CPU, so that the CPU tier is faster."""
     fuses = False
     """Whether it compiles several calls as one function."""
+    runs_in_order = False
+    """Whether it takes a loop whose iterations must run one after another."""
+    keeps_numbers = False
+    """Whether a launch leaves its results on the device, as `DeviceNumber`s."""
+    shares_host_memory = False
+    """Whether a handle is an address in this process, and a launch has ended when it returns.
+
+    Such a tier works on NumPy's arrays in place, and moving an array to it counts as no transfer.
+    """
     laps: list[Lap] | None = None
     """If its device times passes, where it notes each one that it queues."""
     _loss: str | None = None
+
+    @property
+    def identity(self) -> str:
+        """Everything about the device and its libraries on which generated code depends."""
+        return f"{self.name} {self.description}"
 
     @property
     def loss(self) -> str | None:
@@ -165,8 +216,16 @@ class Driver(ABC):
         self.lose(reason)
 
     @abstractmethod
-    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
-        """Raises `Declined`. Only a driver that makes `DeviceNumber`s is given any parameter `on_device`."""
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
+        """Raises `Declined`. Only a driver that `keeps_numbers` is given any parameter `on_device`."""
+
+    def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
+        """Makes the code ready to run, with no use of the compiler. Raises `Declined`.
+
+        `numbers` has an entry for each parameter, of which only those at `code.uses` are read.
+        """
+        assert isinstance(code, Prepared)
+        return code.launch
 
     @abstractmethod
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:

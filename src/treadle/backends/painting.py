@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Allocation, Driver, Executable, Launch
+from treadle.backends.base import Allocation, Compilation, Driver, Launch
 from treadle.errors import Declined
 from treadle.target import Limits, Target
 
@@ -51,7 +51,7 @@ class Painter(Driver):
     def link(self, stages: Stages, on_device: frozenset[int], limits: Limits) -> Linked:
         """`on_device` are the positions of the numbers that are passed by address. Raises `Declined`."""
 
-    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
         raise Declined("a canvas's pixels can only be drawn on")
 
     def release(self, allocation: Allocation) -> None:

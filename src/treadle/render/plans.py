@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from treadle import frontend, ir
-from treadle.backends.base import Allocation, DeviceNumber, Driver, Launch
+from treadle.backends.base import Allocation, DeviceNumber, Driver, Launch, size_of
 from treadle.backends.cpu.driver import HOST, data_of
 from treadle.backends.painting import Linked, Painter, Stages
 from treadle.backends.webgpu.passes.shader import may_run_long
@@ -26,7 +26,7 @@ from treadle.render.pixels import painter_for
 from treadle.render.recipes import Recipe
 from treadle.render.splicing import WholePixels
 from treadle.runtime import reports
-from treadle.runtime.routines import Plan, Routine, Variant, size_of
+from treadle.runtime.routines import Plan, Routine, Variant
 from treadle.target import Limits
 
 _I32 = scalar_type(ir.I32)

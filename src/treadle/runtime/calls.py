@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from treadle.backends.base import Allocation, Counters, DeviceNumber, Driver
+from treadle.backends.base import Allocation, Counters, DeviceNumber, Driver, size_of
 from treadle.backends.cpu.driver import HOST
 from treadle.lang.types import TupleType, ValueType
 from treadle.runtime import deferral, host_arrays, queue, reports
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.routines import Plan, Routine, size_of
+from treadle.runtime.routines import Plan, Routine
 from treadle.runtime.scalars import Scalar, on_host
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.storage import Storage

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from treadle import ir
-from treadle.backends.base import Known
+from treadle.backends.base import Known, size_of
 from treadle.compiler.analysis.conflicts import Conflict
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.loops import TopLoop
@@ -18,7 +18,7 @@ from treadle.frontend import Parameter
 from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, resolve_value
 from treadle.runtime.arguments import widest_type
-from treadle.runtime.routines import Routine, Variant, size_of
+from treadle.runtime.routines import Routine, Variant
 from treadle.runtime.settings import TIERS, current
 from treadle.runtime.tiers import driver_for, source_for
 

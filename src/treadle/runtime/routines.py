@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.backends.base import DeviceNumber, Driver, Executable, Known, Launch
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.base import Compilation, DeviceNumber, Driver, Known, Launch
 from treadle.bounded import keep
 from treadle.compiler.analysis.conflicts import Conflict
 from treadle.compiler.analysis.effects import Effects
@@ -28,12 +26,6 @@ from treadle.runtime.tiers import candidates
 from treadle.target import Limits
 
 
-def size_of(buffer: ir.Buffer, known: Known) -> int:
-    """In bytes."""
-    extents = (ir.number_of(known.get(extent, extent)) or 0 for extent in buffer.shape)
-    return buffer.itemsize * math.prod(map(int, extents))
-
-
 class Variant:
     """A routine as one verdict has it. Most calls of a routine share one."""
 
@@ -50,7 +42,7 @@ class Variant:
             for top, outcome in loops
         )
         """Whether a proof that knew more numbers might fold a reduction in another order."""
-        self._executables: dict[Hashable, Executable | str] = {}
+        self._executables: dict[Hashable, Compilation | str] = {}
 
     def require_parallel(self) -> None:
         """As every tier but the CPU does."""
@@ -60,7 +52,7 @@ class Variant:
 
     def prepare(self, driver: Driver, on_device: frozenset[ir.Param], limits: Limits, known: Known) -> Launch:
         """Raises `Declined`."""
-        if driver is not HOST:
+        if not driver.runs_in_order:
             self.require_parallel()
         key = (driver, on_device, limits)
         if key not in self._executables:
@@ -71,8 +63,8 @@ class Variant:
         executable = self._executables[key]
         if isinstance(executable, str):
             raise Declined(executable)
-        sizes = [size_of(buffer, known) for buffer in self.function.buffers]
-        return reports.timed(driver, executable.prepare(known, sizes))
+        numbers = [ir.number_of(known.get(param, param)) for param in self.function.params]
+        return reports.timed(driver, driver.load(executable.code(known), numbers))
 
 
 class Plan(NamedTuple):

@@ -220,7 +220,8 @@ class Script:
         stores: ir.Block = [words.store(arguments, _as_i32(at), each) for at, each in enumerate(sizes)]
         inputs = self._replay.graph.inputs
         function = ir.Function("size_draw", (arguments,), (*inputs, *held), stores, tuple(values.values()))
-        launch = self._driver.compile(function, frozenset(held), ()).prepare({}, [4 * _DRAW_WORDS])
+        code = self._driver.compile(function, frozenset(held), ()).code({})
+        launch = self._driver.load(code, [None] * len(function.params))
         return self._launch(launch, (self._draw_arguments, *inputs, *held.values(), *places.values()), "", ())
 
 

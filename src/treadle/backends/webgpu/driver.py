@@ -89,7 +89,7 @@ def _words(nbytes: int) -> int:
 
 class WebGpuDriver(Driver):
     name = "webgpu"
-    fuses = True
+    fuses = keeps_numbers = True
 
     def __init__(self, device: Any, route: Route | None = None) -> None:
         info, limits, features = device.adapter.info, device.limits, device.features

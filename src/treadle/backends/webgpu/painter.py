@@ -165,7 +165,8 @@ class WebGpuPainter(Painter):
             words.store(arguments, ir.const(ir.I32, at), each) for at, each in enumerate(values)
         ]
         function = ir.Function("size_draw", (arguments,), (corners, instances), stores)
-        return self.driver.compile(function, frozenset([instances]), ()).prepare({}, [4 * len(values)])
+        code = self.driver.compile(function, frozenset([instances]), ()).code({})
+        return self.driver.load(code, (None, None))
 
     @functools.cached_property
     def _arguments(self) -> Handle:

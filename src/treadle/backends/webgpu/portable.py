@@ -54,7 +54,7 @@ class PortableDriver(Memoryless):
 
     name = "webgpu"
     description = "any WebGPU device"
-    fuses = True
+    fuses = keeps_numbers = True
 
     def __init__(self, *, is_wide: bool = False) -> None:
         self.target = Target(f64=is_wide, i64=is_wide, i64_atomics=is_wide, fast_maths=HARDWARE_MATHS)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import ir
+from treadle.backends.base import size_of
 from treadle.compiler.fusion.groups import Group, Grouping, Member
 from treadle.compiler.fusion.outlines import View
 from treadle.compiler.fusion.splicing import Piece, splice
@@ -16,7 +17,6 @@ from treadle.compiler.programs.pools import Pool
 from treadle.graph.nodes import Allocate, Call, Held, Opaque, Step
 from treadle.graph.recorder import as_value
 from treadle.runtime import own_routines
-from treadle.runtime.routines import size_of
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
 
