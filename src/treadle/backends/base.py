@@ -177,6 +177,7 @@ class Driver(ABC):
 
     name: str
     description: str
+    target: Target
     is_software = False
     """Whether it imitates a GPU on the CPU, so that the CPU tier is faster."""
     fuses = False
@@ -190,6 +191,8 @@ class Driver(ABC):
 
     Such a tier works on NumPy's arrays in place, and moving an array to it counts as no transfer.
     """
+    has_timestamps = False
+    """Whether its device can time each pass by its own clock."""
     laps: list[Lap] | None = None
     """If its device times passes, where it notes each one that it queues."""
     _loss: str | None = None

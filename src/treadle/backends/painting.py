@@ -10,7 +10,7 @@ import numpy as np
 from treadle import ir
 from treadle.backends.base import Allocation, Compilation, Driver, Launch
 from treadle.errors import Declined
-from treadle.target import Limits, Target
+from treadle.target import Limits
 
 Blend = Literal["alpha", "add"] | None
 
@@ -36,7 +36,6 @@ class Painter(Driver):
 
     takes_indices: bool
     """Whether `Stages.indices` may be given. Otherwise the vertex stage looks its index up."""
-    target: Target
     longest_side: int
 
     def __init__(self, driver: Driver) -> None:

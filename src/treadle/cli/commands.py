@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import treadle as td
+from treadle.backends.webgpu.backend import WEBGPU
 from treadle.cli import scripts, streams, tables
 from treadle.cli.scripts import Mistake, reporting_mistakes
 from treadle.recording.plans import Plan
@@ -106,7 +107,7 @@ def build(
             raise Mistake("say what to build: -o FILE.trdl, --web DIR, or both")
         # What is built runs elsewhere, so it may need WebGPU although TREADLE_PREFER leaves that out.
         prefer = current().prefer
-        with td.using(prefer=[*prefer, "webgpu"]) if prefer else contextlib.nullcontext():
+        with td.using(prefer=[*prefer, WEBGPU.name]) if prefer else contextlib.nullcontext():
             plan = _plan_named(target)
         if explain_passes:
             print(plan.explain())

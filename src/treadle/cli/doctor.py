@@ -10,6 +10,7 @@ import numpy as np
 import treadle as td
 from treadle import Array, cache, f32, i32
 from treadle.backends.base import Driver
+from treadle.backends.cpu.driver import HOST
 from treadle.cli import tables
 from treadle.runtime.settings import current
 from treadle.runtime.tiers import Adapter, driver_for, first_driver
@@ -55,25 +56,26 @@ def _tree(values: Any) -> Any:
     return values[0]
 
 
-def _trials(tier: str) -> Iterator[tuple[str, Any, Any]]:
+def _trials(driver: Driver) -> Iterator[tuple[str, Any, Any]]:
     """What the tier gives, and what it should."""
     random = np.random.default_rng(0)
     x, y = random.uniform(-8, 8, (2, _LENGTH)).astype(np.float32)
     m, n = random.integers(-(1 << 31), 1 << 31, _LENGTH, np.int32), random.integers(-99, 0, _LENGTH, np.int32)
-    with td.using(prefer=["cpu"]):
+    with td.using(prefer=[HOST.name]):
         functions = _filled(_functions, x)
-    with td.using(prefer=[tier]):
+    with td.using(prefer=[driver.name]):
         yield "float arithmetic", _filled(_arithmetic, x, y), np.sqrt(abs(x * y + x)) / y - x
         yield "integer arithmetic", _filled(_integers, m, n), m * m + m // n - (m % n ^ m >> 7)
-        if tier != "cpu":
+        if driver is not HOST:
             yield "maths functions", _filled(_functions, x), functions
-        if tier != "webgl2":
+        # A tier without compute shaders has no reductions.
+        if driver.entry_target(()):
             yield "a reduction", _total(x), _tree(x)
 
 
-def _verdict(tier: str) -> tuple[bool, str]:
+def _verdict(driver: Driver) -> tuple[bool, str]:
     try:
-        agreed = {name: ours.tobytes() == right.tobytes() for name, ours, right in _trials(tier)}
+        agreed = {name: ours.tobytes() == right.tobytes() for name, ours, right in _trials(driver)}
     except (td.TierError, td.DeviceError) as error:
         return False, f"FAILED to run: {error}"
     if wrong := [name for name, agrees in agreed.items() if not agrees]:
@@ -85,19 +87,19 @@ def _verdict(tier: str) -> tuple[bool, str]:
 
 
 def _abilities(driver: Driver) -> Iterator[tuple[str, str]]:
-    target = driver.entry_target(()) or vars(driver)["target"]
+    target = driver.entry_target(()) or driver.target
     features = {
         "f64": target.f64,
         "i64": target.i64,
         "i64 atomics": target.i64_atomics,
         f"subgroups of {target.subgroup_size}": target.subgroup_size > 1,
-        "timestamps": "timestamp-query" in getattr(getattr(driver, "device", None), "features", ()),
+        "timestamps": driver.has_timestamps,
     }
     yield "features", ", ".join(name for name, has in features.items() if has) or "32-bit numbers only"
     limits = [f"{target.storage_buffers:,} arrays a pass", f"{target.binding_bytes:,} bytes an array"]
-    if driver.name == "webgpu":
+    if driver.entry_target(()):
         limits += [f"workgroups of {target.workgroup_size:,}", f"{target.shared_bytes:,} shared bytes"]
-    yield "limits", "the machine's memory" if driver.name == "cpu" else ", ".join(limits)
+    yield "limits", "the machine's memory" if driver.shares_host_memory else ", ".join(limits)
 
 
 def _examine_tier(adapter: Adapter) -> bool:
@@ -105,7 +107,7 @@ def _examine_tier(adapter: Adapter) -> bool:
     if isinstance(driver, str):
         is_sound, rows = True, [("absent", driver)]
     else:
-        is_sound, verdict = _verdict(adapter.tier)
+        is_sound, verdict = _verdict(driver)
         note = " [software: by default the CPU tier goes first]" * adapter.software
         rows = [("adapter", f"{adapter.name}{note}"), *_abilities(driver), ("same bits", verdict)]
     print(f"\n{adapter.tier}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from treadle.backends.webgpu.backend import WEBGPU
 from treadle.errors import Declined, TierError
 from treadle.runtime import deferral, queue, tiers
 from treadle.runtime.arguments import Composite
@@ -37,7 +38,7 @@ class Runtime:
                     raise Declined(tiers.FORKED)
                 device = device or open_device()
             except Declined as reason:
-                raise TierError("a td.Runtime", {"webgpu": str(reason)}) from None
+                raise TierError("a td.Runtime", {WEBGPU.name: str(reason)}) from None
             known = _drivers.get(id(device))
             self._driver = _drivers[id(device)] = known if known and not known.loss else WebGpuDriver(device)
             queue.enlist(self._driver)

@@ -10,12 +10,12 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from treadle.backends.base import Driver
+from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import TIERS
 from treadle.target import LOWERABLE, Limits
 
 if TYPE_CHECKING:
     from treadle.runtime.devices import Runtime
-
-TIERS = ("webgpu", "webgl2", "cpu")
 
 _UNCHANGED: Any = object()
 
@@ -48,7 +48,7 @@ settings_of = functools.lru_cache(maxsize=256)(Settings)
 
 def pinned_to(driver: Driver) -> Settings:
     """For the runtime's own small kernels, which run where their data is if they can."""
-    return settings_of(tuple(dict.fromkeys([driver.name, "cpu"])), (), driver)
+    return settings_of(tuple(dict.fromkeys([driver.name, HOST.name])), (), driver)
 
 
 class _Scope:

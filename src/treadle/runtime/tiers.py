@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.base import ON_LOSS, Counters, Driver, Known
-from treadle.backends.cpu.driver import HOST, cpu_source
+from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import BACKENDS, TIERS
 from treadle.errors import Declined, DeviceError
 from treadle.runtime import queue
-from treadle.runtime.settings import TIERS, Settings, current, invalidate
+from treadle.runtime.settings import Settings, current, invalidate
 
-_opened: dict[str, Driver | str] = {"cpu": HOST}
-"""A driver, or the reason why there is none."""
-
-_LIBRARIES = {"webgpu": "wgpu", "webgl2": "moderngl"}
+_opened: dict[str, Driver | str] = {HOST.name: HOST}
+"""Each tier's driver, or the reason why there is none."""
 
 FORKED = (
     "a GPU that was opened before a fork cannot be used in the child; use the CPU tier and NumPy arrays "
@@ -34,9 +32,9 @@ def _close_lost() -> None:
 
 
 def _leave_devices_to_parent() -> None:
-    """The two GPU tiers share a vendor's libraries, whose threads the child lacks, so both are closed."""
-    if queue.abandon_devices(FORKED) or "wgpu.backends.wgpu_native" in sys.modules:
-        _opened.update(dict.fromkeys(("webgpu", "webgl2"), FORKED))
+    """The GPU tiers share a vendor's libraries, whose threads the child lacks, so all of them are closed."""
+    if queue.abandon_devices(FORKED) or any(backend.is_started() for backend in BACKENDS.values()):
+        _opened.update({tier: FORKED for tier, backend in BACKENDS.items() if not backend.survives_fork})
         _exit_before_libraries_do()
 
 
@@ -57,17 +55,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def is_forked() -> bool:
-    return _opened.get("webgpu") is FORKED
-
-
-def _open(tier: str) -> Driver:
-    if tier == "webgpu":
-        from treadle.backends.webgpu.driver import WebGpuDriver, open_device
-
-        return WebGpuDriver(open_device())
-    from treadle.backends.webgl2.driver import WebGl2Driver
-
-    return WebGl2Driver()
+    return FORKED in _opened.values()
 
 
 def driver_for(tier: str, settings: Settings) -> Driver | str:
@@ -76,13 +64,13 @@ def driver_for(tier: str, settings: Settings) -> Driver | str:
     with queue.LOCK:
         if tier not in _opened:
             try:
-                _opened[tier] = queue.enlist(_open(tier))
+                _opened[tier] = queue.enlist(BACKENDS[tier].open())
             except (Declined, DeviceError) as reason:
                 _opened[tier] = str(reason)
             except (ImportError, OSError) as error:
                 _opened[tier] = (
-                    f"its library cannot be loaded ({error}); install `{_LIBRARIES[tier]}`, which Treadle "
-                    "leaves out on platforms where it has no wheel and must be compiled"
+                    f"its library cannot be loaded ({error}); install `{BACKENDS[tier].library}`, which "
+                    "Treadle leaves out on platforms where it has no wheel and must be compiled"
                 )
         return _opened[tier]
 
@@ -91,18 +79,25 @@ def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
     """Each tier's driver, or why it has none. A tier is opened only if those before it have declined."""
     Counters.choices += 1
     postponed = []
-    for tier in settings.prefer or TIERS:
-        found = driver_for(tier, settings)
-        if (
-            not settings.prefer
-            and isinstance(found, Driver)
-            and found.is_software
-            and found is not settings.device
-        ):
-            postponed.append((tier, found))
+    for tier in settings.prefer or _default_order(settings):
+        if settings.prefer or _goes_first(tier, settings):
+            yield tier, driver_for(tier, settings)
         else:
-            yield tier, found
-    yield from postponed
+            postponed.append(tier)
+    yield from ((tier, driver_for(tier, settings)) for tier in postponed)
+
+
+def _default_order(settings: Settings) -> Iterable[str]:
+    return dict.fromkeys([settings.device.name, *TIERS]) if settings.device else TIERS
+
+
+def _goes_first(tier: str, settings: Settings) -> bool:
+    """By default a software adapter comes last, unless it is the device that the user has configured."""
+    if settings.device and settings.device.name == tier:
+        return True
+    return BACKENDS[tier].may_have_hardware() and not getattr(
+        driver_for(tier, settings), "is_software", False
+    )
 
 
 def first_driver(settings: Settings, *, entries: bool = False) -> Driver | None:
@@ -113,14 +108,8 @@ def first_driver(settings: Settings, *, entries: bool = False) -> Driver | None:
 
 def source_for(tier: str, function: ir.Function, known: Known) -> str:
     """Where a tier has no device, this is the code for one with every feature. Raises `Declined`."""
-    if tier == "cpu":
-        return cpu_source(function, known)
-    from treadle.backends.webgl2.source import webgl2_source
-    from treadle.backends.webgpu.source import webgpu_source
-
     found = driver_for(tier, current())
-    source = webgpu_source if tier == "webgpu" else webgl2_source
-    return source(function, known, found if isinstance(found, Driver) else None, current().limits)
+    return BACKENDS[tier].source(function, known, None if isinstance(found, str) else found, current().limits)
 
 
 class Adapter(NamedTuple):

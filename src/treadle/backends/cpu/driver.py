@@ -94,6 +94,7 @@ class HostDriver(Driver):
     """It runs each call at once, which keeps the queue's order with no queue."""
 
     name = "cpu"
+    target = _TARGET
     fuses = runs_in_order = shares_host_memory = True
 
     @property

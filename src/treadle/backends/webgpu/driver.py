@@ -96,6 +96,7 @@ class WebGpuDriver(Driver):
         self.device = device
         self.description = f"{info['device']} ({info['backend_type']}, {info['description']})"
         self.is_software = info["adapter_type"] == "CPU"
+        self.has_timestamps = "timestamp-query" in features
         try:
             self.route = route or _route_for(device)
         except wgpu.GPUError as error:
