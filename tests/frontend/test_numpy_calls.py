@@ -9,8 +9,8 @@ import pytest
 
 import treadle as td
 from tests.oracle import agrees, floats
-from treadle.frontend.numpy_calls import _signature, is_numpy
-from treadle.frontend.table import INTRINSICS
+from treadle.frontend.arrays.numpy_calls import _signature, is_numpy
+from treadle.frontend.registry import INTRINSICS
 
 FUNCTIONS = {each.function.__name__: each.function for each in INTRINSICS.values() if is_numpy(each.function)}
 UNITS = {np.dot: "v", np.matmul: "m", np.cross: "v", np.outer: "v", np.linalg.norm: "v"}

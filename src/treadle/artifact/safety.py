@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from treadle import ir
 from treadle.artifact.fields import Damage, require
 from treadle.compiler.analysis.uniformity import require_uniform
-from treadle.frontend.workgroups import LARGEST_SHARED, counts_fit
 from treadle.ir.verify import MalformedError, verify
+from treadle.lang.workgroups import LARGEST_SHARED, counts_fit
 from treadle.render.pixels import Pixels
 from treadle.runtime.storage import Storage
 

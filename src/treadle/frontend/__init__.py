@@ -1,21 +1,30 @@
-"""Python source to typed IR, by partial evaluation: aggregates are taken apart and calls are inlined."""
+"""Translates Python source to typed IR by partial evaluation: calls are inlined, and aggregates taken apart.
 
-# Importing these enters their handlers in the tables of intrinsics and of parameters.
-from treadle.frontend import functions, resources, subgroups, textures  # noqa: F401
+Start reading at `translation.py`. Importing this package loads only what a cached call needs, which is a
+function's signature and captures. The translator is loaded when one of its names is first used.
+"""
+
+from typing import TYPE_CHECKING, Any
+
 from treadle.frontend.captures import Captures
 from treadle.frontend.signatures import Parameter, Signature, remember, signature
-from treadle.frontend.translation import Translation, template, translate, translate_helper
-from treadle.frontend.workgroups import translate_entry
 
-__all__ = [
-    "Captures",
-    "Parameter",
-    "Signature",
-    "Translation",
-    "remember",
-    "signature",
-    "template",
-    "translate",
-    "translate_entry",
-    "translate_helper",
-]
+__all__ = ["Captures", "Parameter", "Signature", "remember", "signature"]
+__all__ += ["Translation", "template", "translate", "translate_entry", "translate_helper"]
+
+if TYPE_CHECKING:
+    from treadle.frontend.translation import (
+        Translation,
+        template,
+        translate,
+        translate_entry,
+        translate_helper,
+    )
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from treadle.frontend import translation
+
+        return getattr(translation, name)

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from treadle import ir
 from treadle.errors import CompileError, Span
 from treadle.frontend import nesting
+from treadle.frontend.arrays.aliasing import AliasLog
 from treadle.frontend.captures import Captures
-from treadle.frontend.sharing import Sharing
-from treadle.frontend.uses import Uses
-from treadle.frontend.widths import WidthGraph
+from treadle.frontend.resources.uses import Uses
+from treadle.frontend.scalars.widths import WidthGraph
 
 if TYPE_CHECKING:
     from treadle.frontend.conversions import Kind
     from treadle.frontend.frames import Frame
-    from treadle.frontend.webs import Binding, Layout, Web
+    from treadle.frontend.variables import Layout, LocalBinding, Web
 
 S = TypeVar("S", bound=ir.Statement)
 R = TypeVar("R")
 
 
-class Plan:
+class Inference:
     """What earlier passes learned. Passes repeat until one learns nothing."""
 
     def __init__(self) -> None:
@@ -58,18 +58,18 @@ class Builder:
     node: ast.AST
     """The syntax that errors and new statements point to."""
 
-    def __init__(self, plan: Plan, fast: bool) -> None:
-        self.plan = plan
+    def __init__(self, inferred: Inference, fast: bool) -> None:
+        self.inferred = inferred
         self.fast = fast
         self.captures = Captures()
         self.out: ir.Block = []
         """Where the paths that are still running continue."""
-        self.reads: dict[Binding, None] = {}
-        self.seen: list[Binding] = []
+        self.reads: dict[LocalBinding, None] = {}
+        self.seen: list[LocalBinding] = []
         """Every binding that is read, whether or not its value is known."""
-        self.changes: dict[tuple[str, Frame, ast.AST], list[Binding]] = {}
+        self.changes: dict[tuple[str, Frame, ast.AST], list[LocalBinding]] = {}
         """The bindings made by each store to a part of a local."""
-        self.late_checks: list[tuple[Binding, Layout, str, Frame, ast.AST]] = []
+        self.late_checks: list[tuple[LocalBinding, Layout, str, Frame, ast.AST]] = []
         self.results: set[int] = set()
         """The bindings that are the results of helpers."""
         self.variables: dict[int, tuple[ir.Var, ...]] = {}
@@ -85,7 +85,7 @@ class Builder:
         self.errors: list[CompileError] = []
         """An error may be due to a type that a later statement corrects, so a pass carries on."""
         self.uses = Uses()
-        self.sharing = Sharing()
+        self.aliasing = AliasLog()
         self.clock = 0
         self._sites = 0
         self._depth = 0
@@ -95,7 +95,7 @@ class Builder:
         """A key for this visit to the current node, which is visited again if a loop is unrolled."""
         place = (self.frame.key, self.node, label)
         self._visits[place] += 1
-        return self.plan.key(place, self._visits[place])
+        return self.inferred.key(place, self._visits[place])
 
     def span(self, node: ast.AST | None = None) -> Span:
         return self.frame.span(node or self.node)

@@ -13,26 +13,28 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import casts, constructors, frames, host, numpy_calls, sharing, source, statements
+from treadle.frontend import frames, host, source, statements
+from treadle.frontend.arrays import aliasing, constructors, numpy_calls
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert, kind_of, unpacked
 from treadle.frontend.frames import RESULT, Frame
 from treadle.frontend.refusals import unavailable, unsupported
+from treadle.frontend.registry import INTRINSICS, intrinsic
+from treadle.frontend.scalars import casts
 from treadle.frontend.signatures import annotation_of, bind_variables
-from treadle.frontend.table import INTRINSICS, intrinsic
 from treadle.frontend.values import (
     U8,
+    ArrayView,
     Closure,
     Data,
     Guarded,
     Keywords,
     Partial,
-    View,
     is_literal,
     is_number,
     shown,
 )
-from treadle.frontend.webs import UNKNOWN
+from treadle.frontend.variables import UNKNOWN
 from treadle.lang.types import ArrayType, FixedType, NumberType, StructType, ValueType, resolve
 
 _FOREIGN = ("numpy", "scipy", "math", "random", "statistics", "builtins", "time", "torch")
@@ -41,9 +43,9 @@ _DEEPEST = 64
 
 @intrinsic(copy.copy, copy.deepcopy, np.copy)
 def _copy(b: Builder, value: Any, /) -> Any:
-    if isinstance(value, (View, Guarded)):
+    if isinstance(value, (ArrayView, Guarded)):
         raise b.error(f"{shown(value)} cannot be copied in a kernel", "Pass a second array, and fill it.")
-    return tuple(_copy(b, item) for item in value) if type(value) is tuple else sharing.copied(value)
+    return tuple(_copy(b, item) for item in value) if type(value) is tuple else aliasing.copied(value)
 
 
 def takes_places(function: Any) -> bool:
@@ -200,7 +202,9 @@ def _apply_annotations(b: Builder, frame: Frame, function: FunctionType, values:
         declared = (
             annotations[name] if isinstance(annotations[name], TypeVar) else _declared(annotations[name], {})
         )
-        actual = value.element if isinstance(value, View) else kind.type if (kind := kind_of(value)) else None
+        actual = (
+            value.element if isinstance(value, ArrayView) else kind.type if (kind := kind_of(value)) else None
+        )
         if actual is not None:
             pairs.insert(len(pairs) if is_literal(value) else 0, (declared, actual))
         values[name] = _annotated(
@@ -232,7 +236,7 @@ def _annotated(
     if annotation in (int, float, bool):
         return casts.as_float(b, value) if annotation is float else value
     converted = convert(b, value, declared, subject)
-    converted = sharing.copied(converted) if isinstance(declared, FixedType) else converted
+    converted = aliasing.copied(converted) if isinstance(declared, FixedType) else converted
     return converted if is_number(converted) else unpacked(converted)
 
 
@@ -259,7 +263,7 @@ def checked_result(b: Builder, value: Any) -> Any:
                 f"{subject} is {declared}, but this path returns nothing", "End every path with a `return`."
             )
         return convert(b, value, declared, subject)
-    if isinstance(value, View):
+    if isinstance(value, ArrayView):
         raise b.error(
             f"a kernel cannot return {shown(value)}", "Write to the array in place, and return nothing."
         )

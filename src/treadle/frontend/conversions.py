@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.frontend.builder import Builder
+from treadle.frontend.scalars.widths import Width
 from treadle.frontend.values import BOOL, U8, Data, Leaves, Weak, elements, is_literal, is_number, shown
-from treadle.frontend.widths import Width
 from treadle.lang.types import (
     F32_OVERFLOW,
     EnumType,

@@ -12,24 +12,14 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import (
-    access,
-    arithmetic,
-    calls,
-    counters,
-    frames,
-    host,
-    iterables,
-    linear,
-    memory,
-    sharing,
-    webs,
-)
+from treadle.frontend import calls, frames, host, variables
+from treadle.frontend.arrays import access, aliasing, iterables, linalg, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of, kind_of
 from treadle.frontend.refusals import unsupported
-from treadle.frontend.values import BOOL, Closure, Data, Keywords, View, identical, number, shown
-from treadle.frontend.weak import make_fixed
+from treadle.frontend.scalars import accumulators, arithmetic
+from treadle.frontend.scalars.weak import make_fixed
+from treadle.frontend.values import BOOL, ArrayView, Closure, Data, Keywords, identical, number, shown
 from treadle.lang.types import EnumType, ValueType, resolve
 
 _BINARY = {
@@ -97,16 +87,16 @@ def choose(b: Builder, test: ir.Value, if_true: Thunk, if_false: Thunk) -> Any:
     if scope != b.frame.scope:
         raise b.error("`:=` cannot stand where it may be skipped", "Assign in an `if` statement instead.")
     key, subject = b.fresh_key(), "this expression"
-    layout = webs.shared_layout(values, promote=True)
-    pairs = list(zip(*(webs.flatten(b, value, layout, key, subject) for value in values), strict=True))
+    layout = variables.shared_layout(values, promote=True)
+    pairs = list(zip(*(variables.flatten(b, value, layout, key, subject) for value in values), strict=True))
     if all(isinstance(statement, ir.Get) for statement in (*branch.then, *branch.otherwise)):
         b.out += branch.then + branch.otherwise
         leaves = [ir.select(test, *pair) for pair in pairs]
     else:
         b.emit(branch)
         leaves = [_through_variable(b, branch, *pair) for pair in pairs]
-    chosen = webs.rebuild(b, layout, iter(leaves), key, values, subject)
-    shared = tuple(each for value in values for each in sharing.objects(value))
+    chosen = variables.rebuild(b, layout, iter(leaves), key, values, subject)
+    shared = tuple(each for value in values for each in aliasing.objects(value))
     return replace(chosen, shared=shared) if shared else chosen
 
 
@@ -162,7 +152,7 @@ def _compare(b: Builder, node: ast.Compare) -> Any:
 
 
 def _contains(b: Builder, items: Any, value: Any) -> ir.Value:
-    if isinstance(items, (range, iterables.Iteration)):
+    if isinstance(items, (range, iterables.IterationSpace)):
         return iterables.contains(b, items, value)
     found: ir.Value = ir.FALSE
     for item in items_of(b, iterables.members(b, items)):
@@ -181,7 +171,7 @@ def _comparison(b: Builder, operator: ast.cmpop, left: Any, right: Any) -> Any:
             ]
             same = reduce(and_, equal, ir.const(ir.BOOL, len(left) == len(right)))
             return _boolean(same if wants_equal else ~same)
-        is_runtime = [kind_of(side) is not None or isinstance(side, View) for side in (left, right)]
+        is_runtime = [kind_of(side) is not None or isinstance(side, ArrayView) for side in (left, right)]
         if not any(is_runtime) or left is None or right is None or (is_identity and not all(is_runtime)):
             return _same_object(left, right, is_identity) == wants_equal
     if is_identity:
@@ -203,8 +193,8 @@ def _same_object(left: Any, right: Any, is_identity: bool) -> bool:
 
 def apply(b: Builder, operator: ast.operator, left: Any, right: Any) -> Any:
     if isinstance(operator, ast.MatMult):
-        return linear.matmul(b, left, right)
-    return arithmetic.binary(b, _BINARY[type(operator)], *counters.operands(b, left, right))
+        return linalg.matmul(b, left, right)
+    return arithmetic.binary(b, _BINARY[type(operator)], *accumulators.operands(b, left, right))
 
 
 def _binary(b: Builder, node: ast.BinOp) -> Any:

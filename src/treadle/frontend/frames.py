@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 
 from treadle import ir
 from treadle.errors import CompileError, Span
-from treadle.frontend import counters, memory, sharing, webs
+from treadle.frontend import variables
+from treadle.frontend.arrays import aliasing, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, join, kind_of
+from treadle.frontend.scalars import accumulators
 from treadle.frontend.source import Definition, writes
 from treadle.frontend.values import Data, Guarded, identical, is_portable
-from treadle.frontend.webs import UNKNOWN, Binding, Web
+from treadle.frontend.variables import UNKNOWN, LocalBinding, Web
 from treadle.lang.types import FixedType, ValueType
 
-Scope = dict[str, Binding]
+Scope = dict[str, LocalBinding]
 RESULT = "return"
 """The name under which a frame keeps its result. No local can have it."""
 
@@ -94,7 +96,7 @@ def _variables(b: Builder, frame: Frame, web: Web, name: str) -> tuple[ir.Var, .
     if web.key not in b.variables:
         frame.stored.append((name, web))
         b.variables[web.key] = tuple(
-            ir.Var(name, scalar) for scalar in webs.leaf_types(b, web.layout, web.key)
+            ir.Var(name, scalar) for scalar in variables.leaf_types(b, web.layout, web.key)
         )
     return b.variables[web.key]
 
@@ -109,7 +111,7 @@ def cleared(b: Builder, scope: Scope, names: Container[str] | None = None) -> ir
         ir.Set(variable, ir.const(variable.type, 0))
         for name, web in b.frame.stored
         if (names is None or name in names)
-        and not (name in scope and b.plan.webs.get(scope[name].key) is web)
+        and not (name in scope and b.inferred.webs.get(scope[name].key) is web)
         for variable in (*b.variables[web.key], *([b.flags[web.key]] if web.key in b.flags else []))
     ]
 
@@ -151,7 +153,7 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
     if name in frame.scope and isinstance(held := frame.scope[name].value, Guarded):
         held.replaced(b)
     given = value = _guarded(b, name, value)
-    counters.note_assignment(b, name, value)
+    accumulators.note_assignment(b, name, value)
     if name in frame.declared:
         value = frame.declared[name](value, _subject(name))
     if (
@@ -160,19 +162,19 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
         and isinstance(value.type, FixedType)
     ):
         value = memory.spill(b, name, value)
-    binding = Binding(b, name, value, [frame.scope[name]] if previous else [])
+    binding = LocalBinding(b, name, value, [frame.scope[name]] if previous else [])
     binding.assigned = value
     frame.scope[name] = binding
     if previous:
         b.changes.setdefault((name, frame, b.node), []).append(binding)
     else:
         binding.is_copy = isinstance(value, Data) and all(isinstance(leaf, ir.Load) for leaf in value.leaves)
-        sharing.note_assignment(b, name, binding, given)
-    web = b.plan.webs.get(binding.key)
+        aliasing.note_assignment(b, name, binding, given)
+    web = b.inferred.webs.get(binding.key)
     if web is None:
         return
     try:
-        leaves = webs.flatten(b, value, web.layout, web.key, _subject(name))
+        leaves = variables.flatten(b, value, web.layout, web.key, _subject(name))
     except CompileError as error:
         b.errors.append(error)
         return
@@ -183,56 +185,58 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
             b.emit(ir.Set(variable, leaf, span))
     if web.flagged:
         b.emit(ir.Set(_flag(b, frame, web, name), ir.TRUE, span))
-    if any(name in loop.heads and b.plan.webs.get(loop.heads[name].key) is web for loop in frame.loops):
+    if any(name in loop.heads and b.inferred.webs.get(loop.heads[name].key) is web for loop in frame.loops):
         # Each update of a value that a loop carries reads it afresh, which keeps reductions plain.
         binding.value = UNKNOWN
     elif isinstance(web.layout, Kind) and not (web.layout.weak and web.layout.weak.is_literal):
-        binding.value = webs.rebuild(b, web.layout, iter(leaves), web.key, [], _subject(name))
+        binding.value = variables.rebuild(b, web.layout, iter(leaves), web.key, [], _subject(name))
 
 
 def read(b: Builder, frame: Frame, name: str) -> Any:
     value = _read(b, frame, name)
-    return sharing.mentioned(b, value, frame.scope[name])
+    return aliasing.mentioned(b, value, frame.scope[name])
 
 
 def _read(b: Builder, frame: Frame, name: str) -> Any:
     binding = frame.scope.get(name)
     if binding is not None:
         b.seen.append(binding)
-        if binding.value is UNKNOWN or binding.key in (b.plan.stored or ()):
+        if binding.value is UNKNOWN or binding.key in (b.inferred.stored or ()):
             b.reads[binding] = None
         if binding.value is not UNKNOWN:
             return binding.value
-    values = webs.assignments(binding.reaching()[0]) if binding else []
-    web = b.plan.webs.get(binding.key) if binding else None
+    values = variables.assignments(binding.reaching()[0]) if binding else []
+    web = b.inferred.webs.get(binding.key) if binding else None
     if binding is None or (web is None and not values):
         raise b.error(f"{_subject(name)} is read before it is assigned", "Give it a value before this line.")
     # With no plan yet, a guess lets this pass go on to find the other assignments.
-    web = web or Web(b.fresh_key(), webs.shared_layout(values, promote=True), False)
+    web = web or Web(b.fresh_key(), variables.shared_layout(values, promote=True), False)
     if name == RESULT:
         b.results.add(binding.key)
     span = b.span()
-    if binding.key in b.plan.unbound:
+    if binding.key in b.inferred.unbound:
         assigned = b.emit(ir.Get(_flag(b, frame, web, name), span))
         b.check(assigned, UnboundLocalError, f"local `{name}` is read before it is assigned")
     leaves = [b.emit(ir.Get(variable, span)) for variable in _variables(b, frame, web, name)]
     b.late_checks.append((binding, web.layout, _subject(name), b.frame, b.node))
-    return webs.rebuild(b, web.layout, iter(leaves), web.key, values, _subject(name))
+    return variables.rebuild(b, web.layout, iter(leaves), web.key, values, _subject(name))
 
 
 def check_reads(b: Builder) -> None:
     """Now that loops are closed, checks that each read of a compile-time value had only one to choose."""
     for binding, layout, subject, frame, node in b.late_checks:
         b.frame, b.node = frame, node
-        leaves = [ir.const(scalar, 0) for scalar in webs.leaf_types(b, layout, binding.key)]
-        webs.rebuild(b, layout, iter(leaves), binding.key, webs.assignments(binding.reaching()[0]), subject)
+        leaves = [ir.const(scalar, 0) for scalar in variables.leaf_types(b, layout, binding.key)]
+        variables.rebuild(
+            b, layout, iter(leaves), binding.key, variables.assignments(binding.reaching()[0]), subject
+        )
 
 
 def check_changes(b: Builder) -> None:
     """Refuses a change to a copy that is never read: its author meant to change the original."""
-    seen = webs.sources_of(b.seen)[0] if b.changes else set()
+    seen = variables.sources_of(b.seen)[0] if b.changes else set()
     for (name, frame, node), bindings in b.changes.items():
-        if seen.isdisjoint(bindings) and any(each.is_copy for each in webs.sources_of(bindings)[0]):
+        if seen.isdisjoint(bindings) and any(each.is_copy for each in variables.sources_of(bindings)[0]):
             b.frame, b.node = frame, node
             raise lost_change(b, name)
 
@@ -257,13 +261,13 @@ def merge(b: Builder, scopes: Sequence[Scope], outer: Scope, condition: ir.Value
         if before is not None and all(source is before for source in sources):
             merged[name] = before
             continue
-        merged[name] = binding = Binding(b, name, UNKNOWN, sources, junction)
+        merged[name] = binding = LocalBinding(b, name, UNKNOWN, sources, junction)
         values = [source.value if source else UNKNOWN for source in sources]
         if any(value is UNKNOWN for value in values):
             continue
         if all(identical(value, values[0]) for value in values):
             if condition is not None or is_portable(values[0]):
-                binding.value = webs.shared_value(b, values)
+                binding.value = variables.shared_value(b, values)
         elif condition is not None and condition.static and all(map(is_portable, values)):
             binding.value = _selected(b, binding.key, condition, values)
     return merged
@@ -272,21 +276,21 @@ def merge(b: Builder, scopes: Sequence[Scope], outer: Scope, condition: ir.Value
 def _selected(b: Builder, key: int, condition: ir.Value, values: Sequence[Any]) -> Any:
     first, second = map(kind_of, values)
     kind = join(first, second) if first and second else None
-    if not (first and kind) or webs.is_float_into_integer(first, kind):
+    if not (first and kind) or variables.is_float_into_integer(first, kind):
         return UNKNOWN
-    key = b.plan.key(key, "selected")
+    key = b.inferred.key(key, "selected")
     try:
-        sides = [webs.flatten(b, value, kind, key, "") for value in values]
+        sides = [variables.flatten(b, value, kind, key, "") for value in values]
     except CompileError:
         # It is an error only if the local is read, and then its web reports it.
         return UNKNOWN
     leaves = (ir.select(condition, *pair) for pair in zip(*sides, strict=True))
-    return webs.rebuild(b, kind, leaves, key, values, "")
+    return variables.rebuild(b, kind, leaves, key, values, "")
 
 
-def changes_in_place(binding: Binding | None) -> bool:
+def changes_in_place(binding: LocalBinding | None) -> bool:
     """Whether storing through a name changes the local itself, and not memory that it refers to."""
     if binding is None:
         return False
-    values = webs.assignments(binding.reaching()[0]) if binding.value is UNKNOWN else [binding.value]
+    values = variables.assignments(binding.reaching()[0]) if binding.value is UNKNOWN else [binding.value]
     return any(isinstance(value, Data) for value in values)

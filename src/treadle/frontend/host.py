@@ -16,7 +16,7 @@ from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING
 from treadle.frontend.conversions import convert
 from treadle.frontend.signatures import remembered
-from treadle.frontend.values import Data, Named, Partial, constant, is_literal, shown
+from treadle.frontend.values import Data, NamedItems, Partial, constant, is_literal, shown
 from treadle.lang.types import ArrayType, StructType, ValueType, resolve, type_of
 from treadle.lang.vectors import Shaped
 
@@ -59,7 +59,7 @@ def capture(b: Builder, value: Any, name: str) -> Any:
     if isinstance(value, (tuple, list)) and value is not sys.float_info:
         held = b.captures.items(value) if isinstance(value, list) else value
         items = tuple(capture(b, item, name) for item in held)
-        return Named.of(type(value), items) if hasattr(value, "_fields") else items
+        return NamedItems.of(type(value), items) if hasattr(value, "_fields") else items
     if isinstance(value, MethodType):
         return Partial(value.__func__, (capture(b, value.__self__, name),))
     if isinstance(value, partial):

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 from treadle import ir
 from treadle.errors import Span
-from treadle.frontend import expressions, frames, iterables, sharing, source, statements, targets
+from treadle.frontend import assignments, expressions, frames, source, statements
+from treadle.frontend.arrays import aliasing, iterables
 from treadle.frontend.builder import Builder
 from treadle.frontend.frames import OpenLoop, Scope
 from treadle.frontend.values import is_number
-from treadle.frontend.webs import UNKNOWN, Binding
+from treadle.frontend.variables import UNKNOWN, LocalBinding
 
 LoopNode = ast.For | ast.While
 _LONGEST_UNROLLED = 32
@@ -50,9 +51,10 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
     frame, outer, out, returns = b.frame, b.frame.scope, b.out, len(b.frame.returns)
     written = source.writes([node.target if isinstance(node, ast.For) else node.test, *node.body])
     changed = [name for name in written.mutated if frames.changes_in_place(outer.get(name))]
-    region = sharing.Region(b.clock)
+    region = aliasing.ControlRegion(b.clock)
     heads = {
-        name: Binding(b, name, UNKNOWN, [outer.get(name)], region) for name in (*written.assigned, *changed)
+        name: LocalBinding(b, name, UNKNOWN, [outer.get(name)], region)
+        for name in (*written.assigned, *changed)
     }
     breaks = _has_jump(node.body, (ast.Break,))
     leaves_axes = axes > 1 and (breaks or any(isinstance(x, ast.Return) for x in source.own_nodes(node.body)))
@@ -63,7 +65,7 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
         b.emit(ir.Set(loop.stopped, ir.FALSE))
     frame.scope = outer | heads
     frame.loops.append(loop)
-    with sharing.inside(b, region):
+    with aliasing.inside(b, region):
         ends = emit(loop)
     frame.loops.pop()
     b.out, b.node = out, node
@@ -122,7 +124,7 @@ def for_loop(b: Builder, node: ast.For) -> None:
     if isinstance(items, tuple) and _unrolls(b, node, items):
         for item in items:
             if b.frame.is_live:
-                targets.assign(b, node.target, item)
+                assignments.assign(b, node.target, item)
                 statements.block(b, node.body)
         statements.block(b, node.orelse)
         return
@@ -140,7 +142,7 @@ def for_loop(b: Builder, node: ast.For) -> None:
             name = getattr(names[position], "id", "index") if position < len(names) else "index"
             made.append(b.emit(ir.For(ir.Slot(name, axis.start.type), *axis.bounds, [], mode, span, "axis")))
             b.out = made[-1].body
-        targets.assign(b, node.target, over.item_at([each.index for each in made]))
+        assignments.assign(b, node.target, over.item_at([each.index for each in made]))
         _body(b, loop, node.body)
         last = made[-1].body[-1] if made[-1].body else None
         only = node.body[0] if len(node.body) == 1 else None

@@ -15,10 +15,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.frontend import access, expressions, weak
+from treadle.frontend import expressions
+from treadle.frontend.arrays import access
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
-from treadle.frontend.values import Closure, Data, Guarded, Named, Partial, View, shown
+from treadle.frontend.scalars import weak
+from treadle.frontend.values import ArrayView, Closure, Data, Guarded, NamedItems, Partial, shown
 from treadle.lang.types import NumberType, StructType
 
 _USE_F_STRING = 'Write an f-string, as in `f"bad value at {i}"`.'
@@ -26,13 +28,13 @@ _CONVERSIONS = {"s": str, "r": repr, "a": ascii}
 _PERCENT = re.compile(r"%(?P<flags>[-+ #0]*)(?P<width>\d*)(?P<precision>\.\d+)?[hlL]?(?P<kind>.?)", re.DOTALL)
 
 
-class _Number(NamedTuple):
+class _ShownNumber(NamedTuple):
     value: ir.Value
     spec: str = ""
     as_text: bool = False
 
 
-_Pieces = list[str | _Number]
+_Pieces = list[str | _ShownNumber]
 
 
 def check(b: Builder, condition: ir.Value, error: type[Exception], message: ast.expr) -> None:
@@ -198,12 +200,12 @@ def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node:
             field = ir.Field(0, leaf.type, spec, bool(conversion))
             field.validate()
             known = ir.number_of(leaf)
-            return [_Number(leaf, spec, field.as_text) if known is None else field.text(known)]
+            return [_ShownNumber(leaf, spec, field.as_text) if known is None else field.text(known)]
         if isinstance(value, _Text):
             pieces = value.pieces
         elif isinstance(value, (Data, tuple)):
             pieces = list(_composite(b, value, node))
-        elif isinstance(value, (View, Guarded, Closure, Partial)):
+        elif isinstance(value, (ArrayView, Guarded, Closure, Partial)):
             raise b.error(f"a message cannot show {shown(value)}", "Show numbers, such as one element.", node)
         else:
             return [format(_CONVERSIONS[conversion](value) if conversion else value, spec)]
@@ -214,10 +216,10 @@ def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node:
     return pieces
 
 
-def _composite(b: Builder, value: Data | tuple[Any, ...], node: ast.expr) -> Iterator[str | _Number]:
+def _composite(b: Builder, value: Data | tuple[Any, ...], node: ast.expr) -> Iterator[str | _ShownNumber]:
     """A tuple as Python shows it, a struct as a dataclass, and a vector, a matrix or a `Fixed` as a list."""
     names: Sequence[str] = ()
-    if isinstance(value, Named):
+    if isinstance(value, NamedItems):
         items, names, ends = list(value), value.cls._fields, (f"{value.cls.__name__}(", ")")
     elif isinstance(value, tuple):
         items, ends = list(value), ("(", ",)" if len(value) == 1 else ")")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import unpacked
-from treadle.frontend.values import COMPUTED, Data, View
+from treadle.frontend.values import COMPUTED, ArrayView, Data
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, ValueType, WeakType, scalar_type
 
@@ -44,7 +44,7 @@ def declare_array(type: ArrayType, name: str) -> Declared:
     assert isinstance(type.element, ValueType)
     extents = tuple(ir.Param(f"{name}.shape[{axis}]", ir.I32) for axis in range(type.ndim))
     buffer = ir.Buffer(name, extents, type.element.itemsize, type.element.unit)
-    return Declared(View(buffer, type.element), (buffer,), extents)
+    return Declared(ArrayView(buffer, type.element), (buffer,), extents)
 
 
 @declare.register
@@ -62,7 +62,7 @@ def _declare_weak(type: WeakType, name: str) -> Declared:
 
     def start(b: Builder, others: Mapping[str, Any]) -> Data:
         b.wide_parameters.append(param)
-        b.widths.define(key := b.plan.key(param), "parameter" if narrow.is_float else "integer")
+        b.widths.define(key := b.inferred.key(param), "parameter" if narrow.is_float else "integer")
         return replace(value, origin=key, wide=(param,))
 
     return Declared(value if param.type is narrow else Deferred(start), (), (param,))

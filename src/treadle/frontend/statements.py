@@ -9,25 +9,14 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import CompileError
-from treadle.frontend import (
-    calls,
-    casts,
-    expressions,
-    frames,
-    host,
-    loops,
-    memory,
-    messages,
-    sharing,
-    source,
-    targets,
-    webs,
-)
+from treadle.frontend import assignments, calls, expressions, frames, host, loops, messages, source, variables
+from treadle.frontend.arrays import aliasing, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert, kind_of
 from treadle.frontend.frames import RESULT, Scope
 from treadle.frontend.refusals import unsupported
-from treadle.frontend.values import BOOL, Data, View, shown
+from treadle.frontend.scalars import casts
+from treadle.frontend.values import BOOL, ArrayView, Data, shown
 
 
 def block(b: Builder, nodes: Sequence[ast.stmt]) -> None:
@@ -47,7 +36,7 @@ def block(b: Builder, nodes: Sequence[ast.stmt]) -> None:
             del frame.loops[depth:]
 
 
-class _Arm(NamedTuple):
+class _BranchArm(NamedTuple):
     block: ir.Block
     end: ir.Block
     """Where the paths that run to the arm's end are."""
@@ -66,10 +55,10 @@ def branch(b: Builder, test: ir.Value, then: Callable[[], object], otherwise: Ca
     arms = []
     for body, fill in ((statement.then, then), (statement.otherwise, otherwise)):
         b.out, frame.scope, frame.is_live, returns = body, dict(outer), True, len(frame.returns)
-        with b.nested(), sharing.inside(b, sharing.Region(b.clock, statement)) as region:
+        with b.nested(), aliasing.inside(b, aliasing.ControlRegion(b.clock, statement)) as region:
             fill()
         region.returns_from = frame if len(frame.returns) > returns and not frame.is_live else None
-        arms.append(_Arm(body, b.out, frame.scope, frame.is_live, len(frame.returns) > returns))
+        arms.append(_BranchArm(body, b.out, frame.scope, frame.is_live, len(frame.returns) > returns))
     b.out, b.node = out, node
     live = [arm for arm in arms if arm.is_live]
     frame.is_live = bool(live)
@@ -140,7 +129,7 @@ def _assign(b: Builder, node: ast.Assign) -> None:
         return
     value = expressions.evaluate(b, node.value)
     for target in node.targets:
-        targets.assign(b, target, value)
+        assignments.assign(b, target, value)
 
 
 def _logical_update(b: Builder, node: ast.Assign) -> bool:
@@ -158,7 +147,7 @@ def _logical_update(b: Builder, node: ast.Assign) -> bool:
         return False
     right = rest[0] if len(rest) == 1 else _without_first(value)
     test = held.leaf if isinstance(value.op, ast.And) else ~held.leaf
-    branch(b, test, lambda: targets.assign(b, target, expressions.evaluate(b, right)), lambda: None)
+    branch(b, test, lambda: assignments.assign(b, target, expressions.evaluate(b, right)), lambda: None)
     return True
 
 
@@ -170,7 +159,7 @@ def _without_first(node: ast.BoolOp) -> ast.expr:
 
 def _augmented(b: Builder, node: ast.AugAssign) -> None:
     b.node = node.target
-    target = targets.locate(b, node.target)
+    target = assignments.locate(b, node.target)
     held = memory.load(b, target.reference())
     b.node = node
     value = expressions.apply(b, node.op, held, expressions.evaluate(b, node.value))
@@ -179,20 +168,20 @@ def _augmented(b: Builder, node: ast.AugAssign) -> None:
         target.store(b, value)
         return
     before, after = kind_of(held), kind_of(value)
-    if before and after and webs.is_float_into_integer(before, after):
+    if before and after and variables.is_float_into_integer(before, after):
         value = convert(b, value, before.type, f"`{node.target.id}`")
     frames.assign(b, node.target.id, value)
 
 
 def _annotated(b: Builder, node: ast.AnnAssign) -> None:
     value = expressions.evaluate(b, node.value) if node.value else None
-    if isinstance(node.target, ast.Name) and not isinstance(value, View):
+    if isinstance(node.target, ast.Name) and not isinstance(value, ArrayView):
         annotation = _local_annotation(b, node.annotation)
         if annotation is not Any:
             b.node = node.annotation
             b.frame.declared[node.target.id] = casts.declaration(b, annotation, host.as_type(b, annotation))
     if node.value:
-        targets.assign(b, node.target, value)
+        assignments.assign(b, node.target, value)
 
 
 def _local_annotation(b: Builder, node: ast.expr) -> Any:

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import CompileError
-from treadle.frontend import calls, frames, nesting, rules, sharing, source, webs
-from treadle.frontend.builder import Builder, Plan
+from treadle.frontend import calls, frames, nesting, source, variables
+from treadle.frontend.arrays import aliasing
+from treadle.frontend.builder import Builder, Inference
 from treadle.frontend.captures import Captures
 from treadle.frontend.conversions import materialise
-from treadle.frontend.offers import with_narrowest_parameters
 from treadle.frontend.parameters import Deferred, declare
+from treadle.frontend.resources import rules
+from treadle.frontend.resources.workgroups import EntryContext
+from treadle.frontend.scalars.parameter_widths import with_narrowest_parameters
 from treadle.frontend.signatures import annotation_of, bind_variables, plain_function, signature
 from treadle.frontend.values import Data, number
+from treadle.lang.textures import TextureType
 from treadle.lang.types import NumberType, ValueType, VectorType
+from treadle.lang.workgroups import counts_fit
+from treadle.target import Target
+
+# Importing these enters their handlers in the tables of intrinsics and of parameters.
+from treadle.frontend.resources import containers, subgroups, textures  # noqa: F401  # isort: skip
+from treadle.frontend.scalars import functions  # noqa: F401  # isort: skip
 
 _MOST_PASSES = 100
 
@@ -41,10 +53,36 @@ def translate(
             [(each.type, type) for each, type in zip(parameters, types, strict=True)]
         )
         annotation = annotation_of(plain, "return")
-        frame.result_annotation = webs.UNKNOWN if annotation is inspect.Parameter.empty else annotation
+        frame.result_annotation = variables.UNKNOWN if annotation is inspect.Parameter.empty else annotation
 
     named = dict(zip((each.name for each in parameters), types, strict=True))
     return _translate(plain, named, fast, prepare, parallel_loops=stage is None)
+
+
+def translate_entry(
+    function: Callable[..., Any], types: Sequence[Any], size: tuple[int, int, int], target: Target, fast: bool
+) -> Translation:
+    """The function's last three parameters are the counts of workgroups."""
+    invocation = EntryContext(size, target)
+    made = translate(function, types, fast=fast, stage=invocation)
+    definition = source.definition(plain_function(function))
+    span = definition.span(definition.node)
+    if made.result is not None:
+        raise CompileError(
+            f"entry `{definition.name}` returns {made.result}, but its invocations have nowhere to return to",
+            span,
+            "Store the result in an array.",
+        )
+    for statement in ir.walk(made.function.body):
+        if isinstance(statement, (ir.For, ir.Loop)):
+            statement.mode = "plain"
+    message = f"group counts must not be negative, nor make more than {ir.I32.highest:,} invocations"
+    fits = ir.Check(counts_fit(invocation.counts, math.prod(size)), ir.Site(0, ValueError, message, span))
+    named = zip(definition.parameters, types, strict=True)
+    sampled = tuple(name for name, type in named if isinstance(type, TextureType))
+    launch = replace(invocation.launch, body=[ir.Attempt(made.function.body)], span=span, textures=sampled)
+    params = (*made.function.params, *invocation.counts)
+    return made._replace(function=replace(made.function, params=params, body=[fits, launch]))
 
 
 def translate_helper(function: Callable[..., Any], types: Sequence[Any]) -> Translation:
@@ -105,11 +143,11 @@ def _converge(
     """Translates again and again, until the locals' types are those that the last pass assumed."""
     definition = source.definition(function)
     span = definition.span(definition.node)
-    plan = Plan()
-    history = [plan.state()]
+    inferred = Inference()
+    history = [inferred.state()]
     error: CompileError | None = None
     while len(history) < _MOST_PASSES:
-        b = Builder(plan, fast)
+        b = Builder(inferred, fast)
         b.frame, b.node = frames.Frame(-1, definition, function), definition.node
         b.captures.function(function)
         prepare(b.frame)
@@ -117,15 +155,15 @@ def _converge(
             result = _one_pass(b, values)
         except RecursionError:
             raise nesting.too_deep(span) from None
-        webs.solve(b)
-        error, state = b.errors[0] if b.errors else error, plan.state()
+        variables.solve(b)
+        error, state = b.errors[0] if b.errors else error, inferred.state()
         nesting.require_room(nesting.depth_of(b.out), span)
         if state == history[-1] and not b.errors:
             return b, result
         if state in history:
-            if state == history[-1] or plan.stored is not None:
+            if state == history[-1] or inferred.stored is not None:
                 break
-            plan.stored, history = set(), []
+            inferred.stored, history = set(), []
         history.append(state)
     raise (
         error
@@ -140,7 +178,7 @@ def _one_pass(b: Builder, values: dict[str, Any]) -> Data | None:
         result = calls.run(b, frame, started)
         frames.check_reads(b)
         frames.check_changes(b)
-        sharing.check(b)
+        aliasing.check(b)
         b.frame, b.node = frame, node
         return None if result is None else materialise(b, result, "a kernel's result")
     except CompileError as error:

@@ -17,9 +17,9 @@ from treadle import ir
 from treadle.lang.types import ArrayType, NumberType, SequenceType, ValueType, scalar_type
 
 if TYPE_CHECKING:
+    from treadle.frontend.arrays.aliasing import Mention
     from treadle.frontend.builder import Builder
     from treadle.frontend.frames import Frame
-    from treadle.frontend.sharing import Mention
     from treadle.frontend.source import Definition
 
 BOOL, I32, U8 = scalar_type(ir.BOOL), scalar_type(ir.I32), scalar_type(ir.U8)
@@ -96,7 +96,7 @@ def zero(type: ValueType) -> Data:
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class ArrayView:
     """An array, or what is left of it after its first indices."""
 
     buffer: ir.Buffer
@@ -110,7 +110,7 @@ class View:
         return (self.length or self.buffer.shape[0], *self.buffer.shape[1:])[len(self.indices) :]
 
 
-class Live(ABC):
+class Volatile(ABC):
     """A number that is read from memory each time that it is evaluated."""
 
     @abstractmethod
@@ -128,7 +128,7 @@ class Guarded(ABC):
         """Its name is about to be given another value."""
         return None
 
-    def as_array(self, b: Builder) -> View:
+    def as_array(self, b: Builder) -> ArrayView:
         raise b.error(f"{self} has no elements", "Index a workspace, an append list or an array.")
 
     def length(self, b: Builder) -> ir.Value:
@@ -167,14 +167,14 @@ class Partial:
     keywords: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Named(tuple[Any, ...]):
+class NamedItems(tuple[Any, ...]):
     """A named tuple of the class `cls`."""
 
     cls: Any
 
     @staticmethod
-    def of(cls: type, items: Iterable[Any]) -> Named:
-        made = Named(items)
+    def of(cls: type, items: Iterable[Any]) -> NamedItems:
+        made = NamedItems(items)
         made.cls = cls
         return made
 
@@ -210,7 +210,7 @@ def is_portable(value: object) -> bool:
     """Whether a value may be used outside the block that made it."""
     if isinstance(value, Data):
         return all(leaf.static for leaf in value.leaves)
-    if isinstance(value, (View, Place)):
+    if isinstance(value, (ArrayView, Place)):
         return not value.indices
     if isinstance(value, Partial):
         return is_portable((*value.arguments, *value.keywords.values()))
@@ -226,7 +226,7 @@ def identical(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(identical, a, b))
     if isinstance(a, Data) and (a.origin is None) != (b.origin is None):
         return False
-    return a == b if isinstance(a, (Data, View, Place, str)) else is_literal(a) and repr(a) == repr(b)
+    return a == b if isinstance(a, (Data, ArrayView, Place, str)) else is_literal(a) and repr(a) == repr(b)
 
 
 def shown(value: Any) -> str:
@@ -235,7 +235,7 @@ def shown(value: Any) -> str:
         return str(value.type)
     if isinstance(value, Guarded):
         return str(value)
-    if isinstance(value, View):
+    if isinstance(value, ArrayView):
         return f"the {ArrayType(value.element, len(value.shape))} `{value.buffer.name}`"
     if is_literal(value) or value is None:
         return repr(value) if not isinstance(value, int) or value.bit_length() < 200 else "a huge integer"

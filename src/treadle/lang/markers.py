@@ -59,7 +59,7 @@ class Array(Marker, Generic[T]):
         def __iter__(self) -> Iterator[T]: ...
 
 
-class Grid(Marker, Generic[T]):
+class ArrayND(Marker, Generic[T]):
     """An array of several axes. Fewer indices than axes give a view of the rest."""
 
     ndim: ClassVar[int]
@@ -70,19 +70,19 @@ class Grid(Marker, Generic[T]):
         def __setitem__(self, index: Any, value: T) -> None: ...
 
 
-class Array2D(Grid[T]):
+class Array2D(ArrayND[T]):
     """`Array2D[T]`: an array of two axes, passed by reference."""
 
     ndim = 2
 
 
-class Array3D(Grid[T]):
+class Array3D(ArrayND[T]):
     """`Array3D[T]`: an array of three axes, passed by reference."""
 
     ndim = 3
 
 
-class Array4D(Grid[T]):
+class Array4D(ArrayND[T]):
     """`Array4D[T]`: an array of four axes, passed by reference."""
 
     ndim = 4

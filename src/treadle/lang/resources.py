@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from treadle import ir
+from treadle.errors import Span
 from treadle.lang.types import ArrayType, NumberType, ValueType
 
 _WORDS = (ir.I32, ir.U32, ir.F32)
@@ -77,3 +78,24 @@ class CounterType:
 
     def __str__(self) -> str:
         return "td.Counter"
+
+
+def header_buffer(name: str) -> ir.Buffer:
+    return ir.Buffer(f"{name}.count", (ir.ONE,), 4, ir.I32)
+
+
+def header_load(header: ir.Buffer, span: Span | None = None) -> ir.Load:
+    return ir.Load(header, (ir.ZERO,), ir.ZERO, ir.I32, span=span)
+
+
+def header_reset(header: ir.Buffer, span: Span | None = None) -> ir.Store:
+    return ir.Store(header, (ir.ZERO,), ir.ZERO, ir.I32, ir.ZERO, span=span)
+
+
+def saturated(word: ir.Value, maximum: ir.Value) -> ir.Value:
+    """The count that a header stands for. From this form the proof knows that it is in `0..maximum`."""
+    return ir.cast(ir.op("min", ir.cast(word, ir.U32), ir.cast(maximum, ir.U32)), ir.I32)
+
+
+def exceeds(word: ir.Value, maximum: ir.Value) -> ir.Value:
+    return ir.cast(word, ir.U32) > ir.cast(maximum, ir.U32)

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from treadle import ir
-from treadle.lang.markers import Array, Fixed, Grid, f32, f64, i32, i64, u8, u32, u64
+from treadle.lang.markers import Array, ArrayND, Fixed, f32, f64, i32, i64, u8, u32, u64
 from treadle.lang.vectors import CLASSES, Shaped
 
 __all__ = [
@@ -380,7 +380,7 @@ def resolve(annotation: Any, bindings: Mapping[TypeVar, ValueType] | None = None
             return EnumType(annotation)
         if isinstance(declared := vars(annotation).get("__treadle_type__"), ValueType):
             return declared
-        if issubclass(annotation, (Array, Grid)):
+        if issubclass(annotation, (Array, ArrayND)):
             raise TypeError(f"{annotation.__name__} needs an element type, as in {annotation.__name__}[f32]")
         if annotation is np.ndarray:
             raise TypeError(
@@ -409,7 +409,7 @@ def _from_generic(
     if origin is Fixed and len(arguments) == 2:
         element, length = arguments
         return fixed_type(resolve_value(element, bindings), length)
-    if isinstance(origin, type) and issubclass(origin, (Array, Grid)) and len(arguments) == 1:
+    if isinstance(origin, type) and issubclass(origin, (Array, ArrayND)) and len(arguments) == 1:
         element = arguments[0]
         is_open = isinstance(element, TypeVar) and element not in bindings
         return ArrayType(element if is_open else resolve_value(element, bindings), origin.ndim)

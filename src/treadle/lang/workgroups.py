@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
 
+from treadle import ir
 from treadle.lang.vectors import ivec3
 
 V = TypeVar("V")
+LARGEST_SHARED = 1 << 24
+"""The most bytes in a shared array. No device has as many, and it keeps the CPU tier's copies small."""
+
+
+def counts_fit(counts: Sequence[ir.Value], size: int) -> ir.Value:
+    room: ir.Value = ir.const(ir.I32, ir.I32.highest // size)
+    fits = ir.TRUE
+    for count in reversed(counts):
+        fits &= (count >= 0) & (count <= room)
+        room = ir.op("floordiv", room, ir.op("max", count, 1))
+    return fits
 
 
 def _outside(name: str) -> NoReturn:

@@ -15,7 +15,7 @@ import numpy as np
 
 from treadle.frontend.builder import Builder
 from treadle.frontend.parameters import Declared, Deferred, declare
-from treadle.frontend.values import Named
+from treadle.frontend.values import NamedItems
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, ValueType, fixed_type, resolve_value, type_of
 from treadle.runtime.arguments import Binding, bind
@@ -103,7 +103,7 @@ def _declare_bundle(type: BundleType, name: str) -> Declared:
 
     def start(b: Builder, others: Mapping[str, Any]) -> Any:
         items = [x.start(b, others) if isinstance(x := part.value, Deferred) else x for part in parts]
-        return Named.of(type.cls, items) if fields else tuple(items)
+        return NamedItems.of(type.cls, items) if fields else tuple(items)
 
     buffers = tuple(buffer for part in parts for buffer in part.buffers)
     return Declared(Deferred(start), buffers, tuple(param for part in parts for param in part.params))

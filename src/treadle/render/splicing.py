@@ -10,7 +10,7 @@ from treadle.compiler.passes.specialise import CUT_SHORT
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import materialise, unpacked
 from treadle.frontend.parameters import Declared, declare
-from treadle.frontend.table import intrinsic
+from treadle.frontend.registry import intrinsic
 from treadle.frontend.values import Data, Partial, number
 from treadle.render.recipes import VEC2, VEC4, Stage
 

@@ -21,8 +21,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend.counts import exceeds, header_buffer, header_load, saturated
-from treadle.lang.resources import CountedType, CountType
+from treadle.lang.resources import CountedType, CountType, exceeds, header_buffer, header_load, saturated
 from treadle.lang.types import ArrayType, scalar_type
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, Composite, bind

@@ -12,8 +12,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.frontend.counts import header_buffer, header_reset
-from treadle.lang.resources import AppendListType, AtomicsType, CounterType, ResourceType, WorkspaceType
+from treadle.lang.resources import (
+    AppendListType,
+    AtomicsType,
+    CounterType,
+    ResourceType,
+    WorkspaceType,
+    header_buffer,
+    header_reset,
+)
 from treadle.lang.types import ArrayType, resolve_value
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, bind

@@ -11,17 +11,18 @@ from types import FunctionType
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import calls, library, weak
+from treadle.frontend import calls
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, common, convert, kind_of, scalar_of, with_scalar
+from treadle.frontend.scalars import routines, weak
 from treadle.frontend.values import (
     COMPUTED,
     I32,
     U8,
+    ArrayView,
     Data,
     Guarded,
     Leaves,
-    View,
     Weak,
     constant,
     is_literal,
@@ -75,7 +76,7 @@ def operand(b: Builder, value: Any, keep_bool: bool = False) -> Any:
             leaves = tuple(ir.cast(leaf, ir.I32) for leaf in value.leaves)
             return Data(with_scalar(value.type, ir.I32), leaves, Weak(0, 1) if is_number(value) else None)
         return value
-    is_array = isinstance(value, View) or (isinstance(value, Data) and isinstance(value.type, FixedType))
+    is_array = isinstance(value, ArrayView) or (isinstance(value, Data) and isinstance(value.type, FixedType))
     remedy = "Work on its elements, in a loop." if is_array else "Use numbers, vectors or matrices."
     raise b.error(f"there is no arithmetic on {shown(value)}", remedy)
 
@@ -294,7 +295,7 @@ def power(b: Builder, base: Any, exponent: Any, floats: bool = False) -> Data:
             raise b.error(message, "Make the base a float, as in `float(x) ** -1`.")
         if y.type.is_signed:
             b.check(y >= 0, ValueError, message)
-        return _library(b, library.integer_power, x, y)
+        return _library(b, routines.integer_power, x, y)
 
     return componentwise(b, compute, (base, exponent), floats=floats)
 
@@ -358,7 +359,7 @@ def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
 def truth(b: Builder, value: Any) -> ir.Value:
     if isinstance(value, Data) and is_number(value):
         return ir.cast(weak.tested_leaves(b, value)[0], ir.BOOL)
-    if isinstance(value, (Data, View, Guarded)):
+    if isinstance(value, (Data, ArrayView, Guarded)):
         raise b.error(
             f"{shown(value)} is neither true nor false",
             "Test one number, or use `any(...)`, `all(...)` or `len(...)`.",

@@ -9,12 +9,14 @@ from operator import or_
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import access, arithmetic, casts, host, memory
+from treadle.frontend import host
+from treadle.frontend.arrays import access, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import cast_leaves, convert, items_of, scalar_of
-from treadle.frontend.table import intrinsic
-from treadle.frontend.values import Data, Named, View, constant, is_literal, is_number, shown, zero
-from treadle.frontend.weak import make_fixed
+from treadle.frontend.registry import intrinsic
+from treadle.frontend.scalars import arithmetic, casts
+from treadle.frontend.scalars.weak import make_fixed
+from treadle.frontend.values import ArrayView, Data, NamedItems, constant, is_literal, is_number, shown, zero
 from treadle.lang import intrinsics
 from treadle.lang.types import EnumType, NumberType, ShapedType, StructType, fixed_type
 
@@ -61,13 +63,13 @@ def _fold(callee: type, value: Any) -> Any:
         return None
 
 
-def _named_tuple(b: Builder, cls: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Named:
+def _named_tuple(b: Builder, cls: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> NamedItems:
     given = {*cls._fields[: len(arguments)], *keywords}
     defaults = {
         name: host.capture(b, x, name) for name, x in cls._field_defaults.items() if name not in given
     }
     try:
-        return Named.of(cls, cls(*arguments, **keywords, **defaults))
+        return NamedItems.of(cls, cls(*arguments, **keywords, **defaults))
     except TypeError as error:
         raise b.error(str(error), f"Its fields are {', '.join(cls._fields)}.") from None
 
@@ -82,13 +84,13 @@ def _components(b: Builder, value: Any, scalar: ir.ScalarType) -> list[ir.Value]
 
 def _loaded(b: Builder, value: Any, shape: tuple[int, ...]) -> Any:
     """Part of an array as nested tuples, as in `vec3(points[i])`."""
-    if isinstance(value, View) and shape:
+    if isinstance(value, ArrayView) and shape:
         return tuple(_loaded(b, item, shape[1:]) for item in access.row(b, value, shape[0]))
     return memory.load(b, value)
 
 
 def _shaped(b: Builder, made: ShapedType, arguments: Sequence[Any]) -> Data:
-    if len(arguments) == 1 and isinstance(arguments[0], View):
+    if len(arguments) == 1 and isinstance(arguments[0], ArrayView):
         arguments = _loaded(b, arguments[0], made.shape)
     leaves = _components(b, tuple(arguments), made.scalar)
     if len(leaves) not in (1, made.count):

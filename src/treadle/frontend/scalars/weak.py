@@ -19,8 +19,8 @@ from treadle.frontend.conversions import (
     scalar_of,
     with_scalar,
 )
+from treadle.frontend.scalars.widths import Role, Width
 from treadle.frontend.values import COMPUTED, Data, Leaves, is_number, number
-from treadle.frontend.widths import Role, Width
 from treadle.lang.types import FixedType, ValueType
 
 
@@ -51,7 +51,7 @@ def _has_origin(kind: Kind) -> bool:
 
 
 def is_widened(b: Builder, kind: Kind, key: int) -> bool:
-    return kind.weak is not None and key in b.plan.widened and _scalar(kind).size == 4
+    return kind.weak is not None and key in b.inferred.widened and _scalar(kind).size == 4
 
 
 def leaves_of(b: Builder, value: Any, kind: Kind, wide: bool, subject: str = "an operand") -> Leaves:

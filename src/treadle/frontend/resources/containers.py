@@ -7,22 +7,29 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 from treadle import ir
-from treadle.frontend import access, memory
+from treadle.frontend.arrays import access, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert
-from treadle.frontend.counts import CountValue, declare_maximum, exceeds, header_reset, with_count
 from treadle.frontend.parameters import Declared, Deferred, declare, declare_array
-from treadle.frontend.slots import Claim, NamedSlot
-from treadle.frontend.table import intrinsic
-from treadle.frontend.values import Data, Guarded, Partial, Place, View, number, shown, zero
-from treadle.frontend.weak import weak_number
-from treadle.lang.resources import AppendListType, AtomicsType, CounterType, WorkspaceType
+from treadle.frontend.registry import intrinsic
+from treadle.frontend.resources.counts import CountValue, declare_maximum, with_count
+from treadle.frontend.resources.slots import NamedSlot, Reservation
+from treadle.frontend.scalars.weak import weak_number
+from treadle.frontend.values import ArrayView, Data, Guarded, Partial, Place, number, shown, zero
+from treadle.lang.resources import (
+    AppendListType,
+    AtomicsType,
+    CounterType,
+    WorkspaceType,
+    exceeds,
+    header_reset,
+)
 
 H = TypeVar("H", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Resource(Guarded):
+class ResourceValue(Guarded):
     name: str
     kind: ClassVar[str]
     methods: ClassVar[dict[str, Callable[..., Any]]]
@@ -48,11 +55,11 @@ class Resource(Guarded):
 
 
 @dataclass(frozen=True)
-class _Elements(Resource):
-    view: View
+class _Elements(ResourceValue):
+    view: ArrayView
     properties: ClassVar[tuple[str, ...]] = ("capacity", "dtype", "ndim", "shape", "size")
 
-    def as_array(self, b: Builder) -> View:
+    def as_array(self, b: Builder) -> ArrayView:
         return self.view
 
     def length(self, b: Builder) -> ir.Value:
@@ -64,14 +71,14 @@ class _Elements(Resource):
         return access.attribute(replace(self.view, length=self.length(b)), b, name)
 
 
-class _Workspace(_Elements):
+class _WorkspaceValue(_Elements):
     kind = "workspace"
 
 
-class _Atomics(_Elements):
+class _AtomicsValue(_Elements):
     kind = "atomics"
 
-    def as_array(self, b: Builder) -> View:
+    def as_array(self, b: Builder) -> ArrayView:
         raise b.error(
             f"{self} cannot be indexed",
             f"Use its operations, such as `{self.name}.add(index, value)` and `{self.name}.load(index)`, or "
@@ -80,12 +87,12 @@ class _Atomics(_Elements):
 
 
 @dataclass(frozen=True)
-class _List(_Elements):
+class _AppendListValue(_Elements):
     count: CountValue
     kind = "append list"
     properties = (*_Elements.properties, "count", "overflowed")
 
-    def as_array(self, b: Builder) -> View:
+    def as_array(self, b: Builder) -> ArrayView:
         return replace(self.view, length=self.length(b))
 
     def length(self, b: Builder) -> ir.Value:
@@ -96,7 +103,7 @@ class _List(_Elements):
 
 
 @dataclass(frozen=True)
-class _Counter(Resource):
+class _CounterValue(ResourceValue):
     count: CountValue
     target: str | None
     kind = "counter"
@@ -108,7 +115,7 @@ class _Counter(Resource):
 
 def atomic_view(value: Any) -> Any:
     """Atomics or a workspace as the array that an entry's `td.atomic_add` and its like take."""
-    return value.view if isinstance(value, (_Atomics, _Workspace)) else value
+    return value.view if isinstance(value, (_AtomicsValue, _WorkspaceValue)) else value
 
 
 def _status(b: Builder, count: CountValue, name: str) -> Any:
@@ -119,9 +126,9 @@ def _status(b: Builder, count: CountValue, name: str) -> Any:
 @declare.register(AtomicsType)
 def _(type: WorkspaceType | AtomicsType, name: str) -> Declared:
     array = declare_array(type, name)
-    value = (_Workspace if isinstance(type, WorkspaceType) else _Atomics)(name, array.value)
+    value = (_WorkspaceValue if isinstance(type, WorkspaceType) else _AtomicsValue)(name, array.value)
 
-    def start(b: Builder, others: object) -> Resource:
+    def start(b: Builder, others: object) -> ResourceValue:
         b.uses.kinds[value.view.buffer] = value.kind
         return value
 
@@ -132,28 +139,28 @@ def _(type: WorkspaceType | AtomicsType, name: str) -> Declared:
 def _(type: AppendListType, name: str) -> Declared:
     array = declare_array(type, name)
 
-    def make(b: Builder, count: CountValue) -> Resource:
-        b.uses.kinds[array.value.buffer] = _List.kind
-        return _List(name, array.value, replace(count, producer=name))
+    def make(b: Builder, count: CountValue) -> ResourceValue:
+        b.uses.kinds[array.value.buffer] = _AppendListValue.kind
+        return _AppendListValue(name, array.value, replace(count, producer=name))
 
     return with_count(array, name, type.shares, make)
 
 
 @declare.register
 def _(type: CounterType, name: str) -> Declared:
-    def make(b: Builder, count: CountValue) -> Resource:
-        return _Counter(name, replace(count, producer=name), type.target)
+    def make(b: Builder, count: CountValue) -> ResourceValue:
+        return _CounterValue(name, replace(count, producer=name), type.target)
 
     return with_count(declare_maximum(name), name, type.shares, make)
 
 
 @access.subscript.register
-def _(owner: Resource, b: Builder, index: Any) -> Any:
+def _(owner: ResourceValue, b: Builder, index: Any) -> Any:
     return access.subscript(owner.as_array(b), b, index)
 
 
 @access.attribute.register
-def _(owner: Resource, b: Builder, name: str) -> Any:
+def _(owner: ResourceValue, b: Builder, name: str) -> Any:
     if name in owner.methods:
         return Partial(owner.methods[name], (owner,))
     if name in owner.properties:
@@ -162,7 +169,7 @@ def _(owner: Resource, b: Builder, name: str) -> Any:
     raise b.error(f"{owner} has no `{name}` in a kernel", f"It has {listed}.")
 
 
-def _method(*owners: type[Resource], places: bool = False) -> Callable[[H], H]:
+def _method(*owners: type[ResourceValue], places: bool = False) -> Callable[[H], H]:
     def register(handler: H) -> H:
         for owner in owners:
             owner.methods[handler.__name__] = handler
@@ -171,7 +178,7 @@ def _method(*owners: type[Resource], places: bool = False) -> Callable[[H], H]:
     return register
 
 
-@_method(_Workspace, _Atomics)
+@_method(_WorkspaceValue, _AtomicsValue)
 def clear(b: Builder, self: _Elements, /, value: Any = None) -> None:
     buffer, element = self.view.buffer, self.view.element
     is_zero = value is None or (type(value) is int and value == 0)
@@ -183,16 +190,18 @@ def clear(b: Builder, self: _Elements, /, value: Any = None) -> None:
     b.within(loop.body, lambda: memory.store(b, Place(buffer, (loop.index,), element), filling))
 
 
-@_method(_Workspace, _Atomics, _List, _Counter)
-def reset(b: Builder, self: Resource, /) -> None:
-    if isinstance(self, (_List, _Counter)):
-        b.uses.note(b.emit(header_reset(self.count.header, b)), self.name, "reset")
+@_method(_WorkspaceValue, _AtomicsValue, _AppendListValue, _CounterValue)
+def reset(b: Builder, self: ResourceValue, /) -> None:
+    if isinstance(self, (_AppendListValue, _CounterValue)):
+        b.uses.note(b.emit(header_reset(self.count.header, b.span())), self.name, "reset")
     elif isinstance(self, _Elements):
         clear(b, self)
         b.uses.note(b.out[-1], self.name, "reset")
 
 
-def _reserve(b: Builder, source: _List | _Counter, into: View, operation: str) -> Claim:
+def _reserve(
+    b: Builder, source: _AppendListValue | _CounterValue, into: ArrayView, operation: str
+) -> Reservation:
     """Takes the next place in an array. The header counts on when the array is full, but never wraps."""
     span = b.span()
 
@@ -203,10 +212,10 @@ def _reserve(b: Builder, source: _List | _Counter, into: View, operation: str) -
     b.uses.note(taken, source.name, operation)
     position = ir.cast(taken, ir.U32)
     b.emit(ir.If(position >= ir.FAR_PAST_FULL, [update("exchange", source.count.maximum + 1)]))
-    return Claim(into, taken, position < ir.cast(into.buffer.shape[0], ir.U32))
+    return Reservation(into, taken, position < ir.cast(into.buffer.shape[0], ir.U32))
 
 
-def _fill(b: Builder, claim: Claim, value: Data) -> ir.If:
+def _fill(b: Builder, claim: Reservation, value: Data) -> ir.If:
     guard = b.emit(ir.If(claim.valid, []))
     b.within(
         guard.then, lambda: memory.store(b, Place(claim.array.buffer, (claim.index,), value.type), value)
@@ -217,15 +226,15 @@ def _fill(b: Builder, claim: Claim, value: Data) -> ir.If:
     return guard
 
 
-@_method(_List)
-def append(b: Builder, self: _List, /, value: Any) -> None:
+@_method(_AppendListValue)
+def append(b: Builder, self: _AppendListValue, /, value: Any) -> None:
     element = convert(b, value, self.view.element, f"an element of `{self.name}`")
     _fill(b, _reserve(b, self, self.view, "append"), element)
 
 
-@_method(_Workspace)
-def claim(b: Builder, self: _Workspace, /, counter: Any) -> Claim:
-    if not isinstance(counter, _Counter):
+@_method(_WorkspaceValue)
+def claim(b: Builder, self: _WorkspaceValue, /, counter: Any) -> Reservation:
+    if not isinstance(counter, _CounterValue):
         raise b.error(
             f"`claim` takes a counter, not {shown(counter)}",
             f"Make one with `td.counter(target={self.name})`, and pass it as a td.Counter.",
@@ -235,10 +244,10 @@ def claim(b: Builder, self: _Workspace, /, counter: Any) -> Claim:
     return _reserve(b, counter, self.view, "claim")
 
 
-@_method(_Workspace, places=True)
-def store(b: Builder, self: _Workspace, /, slot: Any, value: Any) -> None:
+@_method(_WorkspaceValue, places=True)
+def store(b: Builder, self: _WorkspaceValue, /, slot: Any, value: Any) -> None:
     taken = slot.claim if isinstance(slot, NamedSlot) else slot
-    if not isinstance(taken, Claim):
+    if not isinstance(taken, Reservation):
         raise b.error(
             f"`store` takes a slot, not {shown(slot)}",
             f"Get one with `slot = {self.name}.claim(counter)`, or write `{self.name}[i] = value`.",
@@ -253,7 +262,7 @@ def store(b: Builder, self: _Workspace, /, slot: Any, value: Any) -> None:
     b.uses.slots[_fill(b, taken, element)] = (taken.index, b.span())
 
 
-def _atomic(b: Builder, owner: _Atomics, method: str, index: Any, *operands: Any) -> Data:
+def _atomic(b: Builder, owner: _AtomicsValue, method: str, index: Any, *operands: Any) -> Data:
     place = access.subscript(owner.view, b, index)
     leaves = tuple(convert(b, each, place.type, f"an element of `{owner.name}`").leaf for each in operands)
     operation = "exchange" if method == "store" else method.removeprefix("fetch_").rstrip("_")
@@ -263,12 +272,12 @@ def _atomic(b: Builder, owner: _Atomics, method: str, index: Any, *operands: Any
 
 
 def _define_update(name: str, *, gives_old: bool) -> None:
-    def update(b: Builder, self: _Atomics, /, index: Any, value: Any) -> Data | None:
+    def update(b: Builder, self: _AtomicsValue, /, index: Any, value: Any) -> Data | None:
         old = _atomic(b, self, name, index, value)
         return old if gives_old else None
 
     update.__name__ = name
-    _method(_Atomics)(update)
+    _method(_AtomicsValue)(update)
 
 
 for _name in ("add", "sub", "min", "max", "and_", "or_", "xor", "store"):
@@ -277,11 +286,11 @@ for _name in ("fetch_add", "fetch_min", "fetch_max", "exchange"):
     _define_update(_name, gives_old=True)
 
 
-@_method(_Atomics)
-def load(b: Builder, self: _Atomics, /, index: Any) -> Data:
+@_method(_AtomicsValue)
+def load(b: Builder, self: _AtomicsValue, /, index: Any) -> Data:
     return _atomic(b, self, "load", index)
 
 
-@_method(_Atomics)
-def compare_exchange(b: Builder, self: _Atomics, /, index: Any, expected: Any, value: Any) -> Data:
+@_method(_AtomicsValue)
+def compare_exchange(b: Builder, self: _AtomicsValue, /, index: Any, expected: Any, value: Any) -> Data:
     return _atomic(b, self, "compare_exchange", index, expected, value)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import arithmetic
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, cast_leaves, common, scalar_of
-from treadle.frontend.table import intrinsic
+from treadle.frontend.registry import intrinsic
+from treadle.frontend.scalars import arithmetic
 from treadle.frontend.values import Data, constant, number, shown
 from treadle.lang import intrinsics
 from treadle.lang.types import MatrixType, ShapedType, VectorType, scalar_type

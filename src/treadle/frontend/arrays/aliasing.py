@@ -23,17 +23,17 @@ from treadle.lang.types import NumberType, VectorType
 if TYPE_CHECKING:
     from treadle.frontend.builder import Builder
     from treadle.frontend.frames import Frame
-    from treadle.frontend.webs import Binding
+    from treadle.frontend.variables import LocalBinding
 
 Step = frozenset[int] | ir.Value | None
 """From a whole to a part: the positions of its leaves, None if they vary, or an index into an array."""
 Path = tuple[Step, ...]
-Address = tuple["Binding | ir.Buffer", Path]
+Address = tuple["LocalBinding | ir.Buffer", Path]
 _DEEPEST_PATH = 16
 
 
 @dataclass(eq=False)
-class Region:
+class ControlRegion:
     """An arm of a branch, or the body of a loop."""
 
     start: int
@@ -43,7 +43,7 @@ class Region:
 
 class Moment(NamedTuple):
     time: int
-    regions: tuple[Region, ...]
+    regions: tuple[ControlRegion, ...]
     frame: Frame
     node: ast.AST
 
@@ -52,13 +52,13 @@ class Moment(NamedTuple):
 class Mention:
     """One evaluation of a local or of an array's element, or of a part of either."""
 
-    root: Binding | ir.Buffer
+    root: LocalBinding | ir.Buffer
     path: Path
     at: Moment
     is_object: bool = True
     """False for a number or a swizzle, which Python does not share either."""
     parts: dict[Step, Mention] = field(default_factory=dict)
-    names: list[Binding] = field(default_factory=list)
+    names: list[LocalBinding] = field(default_factory=list)
     """The locals that it is assigned to."""
     is_target: bool = False
 
@@ -69,18 +69,18 @@ class Mention:
 class Change(NamedTuple):
     target: Mention
     at: Moment
-    others: list[tuple[Frame, str, Binding]]
+    others: list[tuple[Frame, str, LocalBinding]]
     """The other locals that exist at that moment."""
     name: str
     reaches_arrays: bool
 
 
-class Sharing:
+class AliasLog:
     def __init__(self) -> None:
-        self.regions: tuple[Region, ...] = ()
+        self.regions: tuple[ControlRegion, ...] = ()
         self.mentions: list[Mention] = []
         self.changes: list[Change] = []
-        self.sources: dict[Binding, tuple[Mention, ...]] = {}
+        self.sources: dict[LocalBinding, tuple[Mention, ...]] = {}
         """For each assignment of a whole: what it gives another name to."""
         self.assignments: dict[tuple[Frame, str], list[Moment]] = defaultdict(list)
         self.stores: list[tuple[Mention, tuple[Mention, ...], Moment]] = []
@@ -89,30 +89,30 @@ class Sharing:
 
 def _now(b: Builder) -> Moment:
     b.clock += 1
-    return Moment(b.clock, b.sharing.regions, b.frame, b.node)
+    return Moment(b.clock, b.aliasing.regions, b.frame, b.node)
 
 
 @contextmanager
-def inside(b: Builder, made: Region) -> Iterator[Region]:
-    outer = b.sharing.regions
-    b.sharing.regions = (*outer, made)
+def inside(b: Builder, made: ControlRegion) -> Iterator[ControlRegion]:
+    outer = b.aliasing.regions
+    b.aliasing.regions = (*outer, made)
     try:
         yield made
     finally:
-        b.sharing.regions = outer
+        b.aliasing.regions = outer
 
 
 def _has_parts(value: Any) -> bool:
     return isinstance(value, (Data, Place)) and not isinstance(value.type, NumberType)
 
 
-def mentioned(b: Builder, value: Any, root: Binding | ir.Buffer, indices: Path = ()) -> Any:
+def mentioned(b: Builder, value: Any, root: LocalBinding | ir.Buffer, indices: Path = ()) -> Any:
     """The value of a local or of an element, marked with where it comes from."""
     if not _has_parts(value):
         return value
     path = tuple(index.index if isinstance(index, ir.Bound) else index for index in indices)
-    b.sharing.mentions.append(Mention(root, path, _now(b)))
-    return replace(value, shared=(b.sharing.mentions[-1],))
+    b.aliasing.mentions.append(Mention(root, path, _now(b)))
+    return replace(value, shared=(b.aliasing.mentions[-1],))
 
 
 def narrowed(whole: Data | Place, part: Any, step: Step) -> Any:
@@ -130,10 +130,10 @@ def copied(value: Any) -> Any:
     return replace(value, shared=()) if isinstance(value, Data) else value
 
 
-def note_assignment(b: Builder, name: str, binding: Binding, value: Any) -> None:
+def note_assignment(b: Builder, name: str, binding: LocalBinding, value: Any) -> None:
     if _has_parts(value):
-        b.sharing.sources[binding] = objects(value)
-        b.sharing.assignments[b.frame, name].append(_now(b))
+        b.aliasing.sources[binding] = objects(value)
+        b.aliasing.assignments[b.frame, name].append(_now(b))
         for each in objects(value):
             each.names.append(binding)
 
@@ -143,15 +143,15 @@ def note_store(b: Builder, target: Any, value: Any, name: str | None, is_swizzle
     for mention in getattr(target, "shared", ()):
         mention.is_target = True
         if isinstance(mention.root, ir.Buffer):
-            b.sharing.stores.append((mention, getattr(value, "shared", ()), _now(b)))
+            b.aliasing.stores.append((mention, getattr(value, "shared", ()), _now(b)))
         others = [
             (frame, other, binding)
             for frame in b.frame.callers()
             for other, binding in frame.scope.items()
-            if (frame, other) in b.sharing.assignments and (frame, other) != (b.frame, name)
+            if (frame, other) in b.aliasing.assignments and (frame, other) != (b.frame, name)
         ]
         label = mention.root.name if isinstance(mention.root, ir.Buffer) else str(name)
-        b.sharing.changes.append(Change(mention, _now(b), others, label, not is_swizzle))
+        b.aliasing.changes.append(Change(mention, _now(b), others, label, not is_swizzle))
 
 
 def _may_meet(a: Path, b: Path) -> bool:
@@ -168,7 +168,7 @@ def _same_element(array: ir.Buffer, a: Path, b: Path) -> bool:
     return all(x is y for x, y in zip(a[: len(array.shape)], b, strict=False))
 
 
-def _on_every_path(moments: list[Moment], within: tuple[Region, ...]) -> bool:
+def _on_every_path(moments: list[Moment], within: tuple[ControlRegion, ...]) -> bool:
     """Whether one of the moments comes on each path through the innermost of these regions."""
     inside = [each.regions[len(within) :] for each in moments if each.regions[: len(within)] == within]
     arms = {regions[0] for regions in inside if regions and regions[0].branch}
@@ -177,10 +177,10 @@ def _on_every_path(moments: list[Moment], within: tuple[Region, ...]) -> bool:
 
 
 class _Checker:
-    def __init__(self, sharing: Sharing) -> None:
-        self.sharing = sharing
-        self.readers: dict[Binding, list[Mention]] = defaultdict(list)
-        for mention in sharing.mentions:
+    def __init__(self, aliasing: AliasLog) -> None:
+        self.aliasing = aliasing
+        self.readers: dict[LocalBinding, list[Mention]] = defaultdict(list)
+        for mention in aliasing.mentions:
             if not isinstance(mention.root, ir.Buffer):
                 for binding in mention.root.reaching()[0]:
                     self.readers[binding].append(mention)
@@ -209,7 +209,7 @@ class _Checker:
             or any(self.looks_at(each, rest, seen) for name in mention.names for each in self.readers[name])
         )
 
-    def may_follow(self, read: Moment, change: Moment, frame: Frame, name: str, held: Binding) -> bool:
+    def may_follow(self, read: Moment, change: Moment, frame: Frame, name: str, held: LocalBinding) -> bool:
         """Whether `name` may be read after the change, while it still holds what it held then."""
         common = set(read.regions) & set(change.regions)
         if any(each.branch is None and held.time <= each.start for each in common):
@@ -221,17 +221,17 @@ class _Checker:
             and not any(each.branch in branches or each.returns_from is frame for each in left)
             and not any(
                 change.time < again.time < read.time and set(again.regions) <= set(change.regions)
-                for again in self.sharing.assignments[frame, name]
+                for again in self.aliasing.assignments[frame, name]
             )
         )
 
-    def earlier(self, binding: Binding, path: Path) -> list[Address]:
+    def earlier(self, binding: LocalBinding, path: Path) -> list[Address]:
         """Where the object that a binding holds was before. Nowhere, if the assignment made it."""
-        if binding in self.sharing.sources:
-            return [(each.root, each.path + path) for each in self.sharing.sources[binding]]
+        if binding in self.aliasing.sources:
+            return [(each.root, each.path + path) for each in self.aliasing.sources[binding]]
         return [(source, path) for source in binding.sources if source]
 
-    def shared_parts(self, target: Mention, held: Binding) -> Iterator[Path]:
+    def shared_parts(self, target: Mention, held: LocalBinding) -> Iterator[Path]:
         """The paths from `held` by which Python would reach the target.
 
         The two are followed back together, the later first. That tells apart the objects of different
@@ -278,7 +278,7 @@ class _Checker:
     def check_stored_back(self, change: Change, array: ir.Buffer, path: Path) -> None:
         stores = [
             at
-            for place, values, at in self.sharing.stores
+            for place, values, at in self.aliasing.stores
             if place.root is array
             and at.time > change.at.time
             and _same_element(array, place.path, path)
@@ -294,7 +294,7 @@ class _Checker:
             and change.at.time < read.at.time < stores[0].time
             and _same_element(array, read.path, path)
             and self.looks_at(read, path, set())
-            for read in self.sharing.mentions
+            for read in self.aliasing.mentions
         ):
             raise _error(
                 change,
@@ -310,10 +310,10 @@ def _error(change: Change, message: str, remedy: str) -> CompileError:
 
 
 def check(b: Builder) -> None:
-    if not b.sharing.changes:
+    if not b.aliasing.changes:
         return
-    checker = _Checker(b.sharing)
-    for change in b.sharing.changes:
+    checker = _Checker(b.aliasing)
+    for change in b.aliasing.changes:
         checker.check_locals(change)
         if change.reaches_arrays and not isinstance(change.target.root, ir.Buffer):
             for array, path in checker.elements(change.target):

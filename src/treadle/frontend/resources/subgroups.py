@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import arithmetic
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import materialise, unpacked
-from treadle.frontend.table import intrinsic
+from treadle.frontend.registry import intrinsic
+from treadle.frontend.resources.workgroups import invocation_of
+from treadle.frontend.scalars import arithmetic
 from treadle.frontend.values import Data, is_number, number, shown
-from treadle.frontend.workgroups import invocation_of
 from treadle.lang import workgroups
 
 

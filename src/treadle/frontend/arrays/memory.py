@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import weak
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, convert, join, kind_of, scalar_of, unpacked, with_scalar
-from treadle.frontend.values import BOOL, Data, Leaves, Live, Place, elements
+from treadle.frontend.scalars import weak
+from treadle.frontend.values import BOOL, Data, Leaves, Place, Volatile, elements
 from treadle.lang.types import FixedType, ValueType, scalar_type
 
 _UNROLLED_FILL = 16
@@ -33,7 +33,7 @@ def _addresses(place: Place) -> Iterator[tuple[tuple[ir.Value, ...], ir.Value, i
 def load(b: Builder, value: Any) -> Any:
     """The contents of a place. Any other value is already loaded."""
     if not isinstance(value, Place):
-        return value.load(b) if isinstance(value, Live) else value
+        return value.load(b) if isinstance(value, Volatile) else value
     if value.buffer not in b.weak_buffers:
         leaves = _load_leaves(b, value)
         return unpacked(Data(value.type, leaves, shared=value.shared, is_byte=value.type == BOOL))
@@ -50,7 +50,7 @@ def _load_leaves(b: Builder, place: Place) -> Leaves:
 def _versions(b: Builder, place: Place) -> tuple[int, Kind, dict[bool, Place]]:
     """For a place in a buffer that starts from weak numbers: its key, its kind, and where each width is."""
     key, wide = b.weak_buffers[place.buffer]
-    kind = Kind(place.type, b.plan.elements[key].weak)
+    kind = Kind(place.type, b.inferred.elements[key].weak)
     places = {False: place}
     if wide and kind.weak:
         scattered = place.scattered and tuple(2 * offset for offset in place.scattered)
@@ -85,8 +85,8 @@ def _learn_element(b: Builder, place: Place, value: Any) -> None:
 
 
 def _learn(b: Builder, key: int, kind: Kind) -> Kind:
-    held = b.plan.elements.get(key, kind)
-    b.plan.elements[key] = held = join(held, kind) or held
+    held = b.inferred.elements.get(key, kind)
+    b.inferred.elements[key] = held = join(held, kind) or held
     return held
 
 
@@ -98,7 +98,7 @@ def _buffer(name: str, type: ValueType) -> ir.Buffer:
 def spill(b: Builder, name: str, value: Data) -> Place:
     """Copies a `Fixed` to the buffer of a local that is stored through."""
     type, scalar = value.type, scalar_of(value.type) if value.weak else None
-    key = b.plan.key(b.frame.key, name, type.shape, scalar and scalar.is_float)
+    key = b.inferred.key(b.frame.key, name, type.shape, scalar and scalar.is_float)
     if scalar:
         learned = _learn(b, key, Kind(scalar_type(scalar), value.weak))
         type = with_scalar(type, scalar_of(learned.type) or scalar)

@@ -11,16 +11,18 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import access, arithmetic, host, memory, weak
+from treadle.frontend import host
+from treadle.frontend.arrays import access, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, common, convert, kind_of, origin_of
-from treadle.frontend.table import intrinsic
+from treadle.frontend.registry import intrinsic
+from treadle.frontend.scalars import arithmetic, weak
 from treadle.frontend.values import (
     COMPUTED,
+    ArrayView,
     Data,
     Guarded,
     Place,
-    View,
     constant,
     is_number,
     number,
@@ -30,7 +32,7 @@ from treadle.lang import intrinsics
 from treadle.lang.types import SequenceType
 
 
-class Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     start: ir.Value
     stop: ir.Value
     step: ir.Value
@@ -60,9 +62,9 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Iteration:
+class IterationSpace:
     portable: ClassVar[bool] = False
-    axes: tuple[Axis, ...]
+    axes: tuple[LoopAxis, ...]
     item: Callable[..., Any] | None = None
     """Makes the item from the indices. None where the item is the index, or the tuple of them."""
     mode: ir.LoopMode = "range"
@@ -74,25 +76,27 @@ class Iteration:
         return numbers if len(numbers) > 1 else numbers[0]
 
 
-def _counting(stop: ir.Value, seen_as: Callable[[ir.Value], Data] = weak.weak_number) -> tuple[Axis]:
-    return (Axis(ir.const(stop.type, 0), stop, ir.const(stop.type, 1), seen_as),)
+def _counting(stop: ir.Value, seen_as: Callable[[ir.Value], Data] = weak.weak_number) -> tuple[LoopAxis]:
+    return (LoopAxis(ir.const(stop.type, 0), stop, ir.const(stop.type, 1), seen_as),)
 
 
-def iteration(b: Builder, value: Any) -> Iteration:
-    if isinstance(value, Iteration):
+def iteration(b: Builder, value: Any) -> IterationSpace:
+    if isinstance(value, IterationSpace):
         return value
     value = value.as_array(b) if isinstance(value, Guarded) else value
     if isinstance(value, range):
         return _range(b, value.start, value.stop, value.step)
     if isinstance(value, tuple):
         if not value:
-            return Iteration(_counting(ir.ZERO))
+            return IterationSpace(_counting(ir.ZERO))
         if all(isinstance(item, tuple) and len(item) == len(value[0]) for item in value):
             return _together(b, list(zip(*value, strict=True)))
         value = weak.make_fixed(b, value)
-    if isinstance(value, View) or (isinstance(value, (Data, Place)) and isinstance(value.type, SequenceType)):
-        stop = value.shape[0] if isinstance(value, View) else ir.const(ir.I32, value.type.shape[0])
-        return Iteration(
+    if isinstance(value, ArrayView) or (
+        isinstance(value, (Data, Place)) and isinstance(value.type, SequenceType)
+    ):
+        stop = value.shape[0] if isinstance(value, ArrayView) else ir.const(ir.I32, value.type.shape[0])
+        return IterationSpace(
             _counting(stop), lambda index: memory.load(b, access.subscript(value, b, number(index)))
         )
     raise b.error(f"a `for` cannot run over {shown(value)}", "Loop over `range(n)`, an array or a tuple.")
@@ -104,7 +108,7 @@ def members(b: Builder, value: Any) -> Any:
 
 
 @intrinsic(range)
-def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> Iteration:
+def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> IterationSpace:
     bounds = [0, first, step] if stop is None else [first, stop, step]
     for bound in bounds:
         if not is_number(bound):
@@ -122,10 +126,10 @@ def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> Iterat
         )
     axis = _axis(b, kind, bounds)
     b.check(ir.op("ne", axis.step, 0), ValueError, "the step of a range must not be 0")
-    return Iteration((axis,))
+    return IterationSpace((axis,))
 
 
-def _axis(b: Builder, kind: Kind, bounds: Sequence[Any]) -> Axis:
+def _axis(b: Builder, kind: Kind, bounds: Sequence[Any]) -> LoopAxis:
     """The index is computed from the bounds, so where it reaches a 64-bit type the loop runs in 64 bits."""
     wide = False
     seen_as: Callable[[ir.Value], Data] = weak.weak_number
@@ -136,7 +140,7 @@ def _axis(b: Builder, kind: Kind, bounds: Sequence[Any]) -> Axis:
         wide = weak.is_widened(b, kind, origin)
         seen_as = partial(_index, Kind(kind.type, COMPUTED), origin)
     start, stop, step = (weak.leaves_of(b, bound, kind, wide, "a bound")[0] for bound in bounds)
-    return Axis(start, stop, step, seen_as)
+    return LoopAxis(start, stop, step, seen_as)
 
 
 def _index(kind: Kind, origin: int | None, leaf: ir.Value) -> Data:
@@ -145,7 +149,7 @@ def _index(kind: Kind, origin: int | None, leaf: ir.Value) -> Data:
     return Data(kind.type, (ir.cast(leaf, kind.type.unit),), kind.weak, origin, wide)
 
 
-def contains(b: Builder, items: range | Iteration, value: Any) -> ir.Value:
+def contains(b: Builder, items: range | IterationSpace, value: Any) -> ir.Value:
     """`value in range(...)`."""
     over = iteration(b, items)
     if over.item or len(over.axes) > 1 or not is_number(value):
@@ -162,19 +166,19 @@ def contains(b: Builder, items: range | Iteration, value: Any) -> ir.Value:
     return arithmetic.componentwise(b, test, (value, *map(axis.number, axis.bounds)), tests=True).leaf
 
 
-def _grid(b: Builder, axes: Sequence[Any], mode: ir.LoopMode) -> Iteration:
+def _grid(b: Builder, axes: Sequence[Any], mode: ir.LoopMode) -> IterationSpace:
     if not 1 <= len(axes) <= 4:
         raise b.error(f"a loop takes one to four axes, not {len(axes)}", "Nest further loops inside it.")
     ranges = [
-        iteration(b, axis) if isinstance(axis, (range, Iteration)) else _range(b, axis) for axis in axes
+        iteration(b, axis) if isinstance(axis, (range, IterationSpace)) else _range(b, axis) for axis in axes
     ]
     if any(each.item or each.mode != "range" for each in ranges):
         raise b.error("each axis must be an integer or a `range`", "Compute other indices inside the loop.")
-    return Iteration(tuple(each.axes[0] for each in ranges), None, mode)
+    return IterationSpace(tuple(each.axes[0] for each in ranges), None, mode)
 
 
 @intrinsic(intrinsics.parallel)
-def _parallel(b: Builder, *axes: Any, assume_independent: Any = False) -> Iteration:
+def _parallel(b: Builder, *axes: Any, assume_independent: Any = False) -> IterationSpace:
     assumed = constant(assume_independent)
     if assumed is None:
         raise b.error("`assume_independent` must be known at compile time", "Write True or False.")
@@ -182,23 +186,23 @@ def _parallel(b: Builder, *axes: Any, assume_independent: Any = False) -> Iterat
 
 
 @intrinsic(intrinsics.unordered)
-def _unordered(b: Builder, *axes: Any) -> Iteration:
+def _unordered(b: Builder, *axes: Any) -> IterationSpace:
     return _grid(b, axes, "unordered")
 
 
 @intrinsic(np.ndindex)
-def _ndindex(b: Builder, *axes: Any) -> Iteration:
+def _ndindex(b: Builder, *axes: Any) -> IterationSpace:
     over = _grid(b, axes[0] if len(axes) == 1 and isinstance(axes[0], tuple) else axes, "range")
     return over if len(over.axes) > 1 else replace(over, item=lambda index: (over.axes[0].number(index),))
 
 
-def _numbered(b: Builder, value: Any) -> Iteration:
+def _numbered(b: Builder, value: Any) -> IterationSpace:
     """The same items, over one axis that counts from 0."""
     given = iteration(b, value)
     if len(given.axes) > 1:
         raise b.error("a grid of several axes cannot be wrapped", "Loop over the grid itself.")
     (axis,) = given.axes
-    return Iteration(
+    return IterationSpace(
         _counting(axis.trips(), axis.number),
         lambda k: given.item_at([axis.start + k * axis.step]),
         given.mode,
@@ -212,7 +216,7 @@ def _reversed(b: Builder, items: Any, /) -> Any:
     given = iteration(b, items)
     start, stop, step, seen_as = given.axes[0]
     if len(given.axes) == 1 and step is ir.ONE and start is ir.ZERO:
-        return replace(given, axes=(Axis(ir.op("max", stop, 0) - 1, start - 1, -step, seen_as),))
+        return replace(given, axes=(LoopAxis(ir.op("max", stop, 0) - 1, start - 1, -step, seen_as),))
     forward = _numbered(b, given)
     return replace(forward, item=lambda k: forward.item_at([forward.axes[0].stop - 1 - k]))
 
@@ -235,7 +239,7 @@ def _zip(b: Builder, first: Any, /, *rest: Any, strict: Any = False) -> Any:
     return _together(b, sources, arithmetic.truth(b, strict))
 
 
-def _together(b: Builder, sources: Sequence[Any], strict: ir.Value = ir.FALSE) -> Iteration:
+def _together(b: Builder, sources: Sequence[Any], strict: ir.Value = ir.FALSE) -> IterationSpace:
     parts = [_numbered(b, source) for source in sources]
     type = common(b, [kind for part in parts if (kind := kind_of(number(part.axes[0].stop)))]).type
     stops = [convert(b, number(part.axes[0].stop), type, "a length").leaf for part in parts]
@@ -244,7 +248,7 @@ def _together(b: Builder, sources: Sequence[Any], strict: ir.Value = ir.FALSE) -
     alike = (part.axes[0].number for part in parts if part.axes[0].stop.type is stops[0].type)
     seen_as = next(alike, weak.weak_number)
     modes = [part.mode for part in parts if part.mode != "range"]
-    return Iteration(
+    return IterationSpace(
         _counting(reduce(partial(ir.op, "min"), stops), seen_as),
         lambda k: tuple(part.item_at([ir.cast(k, part.axes[0].stop.type)]) for part in parts),
         modes[0] if modes else "range",
@@ -257,11 +261,11 @@ def _len(b: Builder, items: Any, /) -> Any:
         return len(items)
     if isinstance(items, (Data, Place)) and isinstance(items.type, SequenceType):
         return items.type.length
-    if isinstance(items, View):
+    if isinstance(items, ArrayView):
         return weak.weak_number(items.shape[0])
     if isinstance(items, Guarded):
         return weak.weak_number(items.length(b))
-    if isinstance(items, Iteration):
+    if isinstance(items, IterationSpace):
         (axis,) = _numbered(b, items).axes
         return axis.number(axis.stop)
     raise b.error(f"{shown(items)} has no length", "Use `len` on an array, a vector, a Fixed or a tuple.")

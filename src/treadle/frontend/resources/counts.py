@@ -7,37 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import access
+from treadle.frontend.arrays import access
 from treadle.frontend.builder import Builder
 from treadle.frontend.parameters import Declared, Deferred, declare, declare_array
-from treadle.frontend.values import Data, Live
-from treadle.frontend.weak import weak_number
-from treadle.lang.resources import CountedType, CountType
-
-
-def header_buffer(name: str) -> ir.Buffer:
-    return ir.Buffer(f"{name}.count", (ir.ONE,), 4, ir.I32)
-
-
-def header_load(header: ir.Buffer, b: Builder | None = None) -> ir.Load:
-    return ir.Load(header, (ir.ZERO,), ir.ZERO, ir.I32, span=b.span() if b else None)
-
-
-def header_reset(header: ir.Buffer, b: Builder | None = None) -> ir.Store:
-    return ir.Store(header, (ir.ZERO,), ir.ZERO, ir.I32, ir.ZERO, span=b.span() if b else None)
-
-
-def saturated(word: ir.Value, maximum: ir.Value) -> ir.Value:
-    """The count that a header stands for. From this form the proof knows that it is in `0..maximum`."""
-    return ir.cast(ir.op("min", ir.cast(word, ir.U32), ir.cast(maximum, ir.U32)), ir.I32)
-
-
-def exceeds(word: ir.Value, maximum: ir.Value) -> ir.Value:
-    return ir.cast(word, ir.U32) > ir.cast(maximum, ir.U32)
+from treadle.frontend.scalars.weak import weak_number
+from treadle.frontend.values import Data, Volatile
+from treadle.lang.resources import CountedType, CountType, header_buffer, header_load, saturated
 
 
 @dataclass(frozen=True)
-class CountValue(Live):
+class CountValue(Volatile):
     """It is read again wherever it is used, so it follows the kernel's own appends."""
 
     header: ir.Buffer
@@ -46,7 +25,7 @@ class CountValue(Live):
     """The list or counter through which the kernel reaches it, if it does."""
 
     def word(self, b: Builder) -> ir.Value:
-        load = b.emit(header_load(self.header, b))
+        load = b.emit(header_load(self.header, b.span()))
         b.uses.note(load, self.producer, "count")
         return load
 

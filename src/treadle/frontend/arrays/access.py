@@ -15,19 +15,21 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import calls, host, memory, sharing, weak
+from treadle.frontend import calls, host
+from treadle.frontend.arrays import aliasing, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING
 from treadle.frontend.conversions import convert, items_of, materialise, scalar_of, unpacked
+from treadle.frontend.scalars import weak
 from treadle.frontend.values import (
     I32,
+    ArrayView,
     Data,
     Keywords,
     Leaves,
-    Named,
+    NamedItems,
     Partial,
     Place,
-    View,
     constant,
     is_number,
     shown,
@@ -63,7 +65,7 @@ _SPELLINGS = {
 
 
 @dataclass(frozen=True)
-class Part:
+class Projection:
     """Some leaves of an aggregate, by position. An `index` moves them all by that many elements."""
 
     type: ValueType
@@ -71,12 +73,12 @@ class Part:
     index: ir.Value = ir.ZERO
 
 
-def extract(whole: Data | Place, part: Part) -> Any:
+def extract(whole: Data | Place, part: Projection) -> Any:
     step = frozenset(part.positions) if part.index is ir.ZERO else None
-    return sharing.narrowed(whole, _extracted(whole, part), step)
+    return aliasing.narrowed(whole, _extracted(whole, part), step)
 
 
-def _extracted(whole: Data | Place, part: Part) -> Any:
+def _extracted(whole: Data | Place, part: Projection) -> Any:
     if isinstance(whole, Place):
         return _narrow(whole, part)
 
@@ -88,7 +90,7 @@ def _extracted(whole: Data | Place, part: Part) -> Any:
     return unpacked(whole.part(part.type, select))
 
 
-def insert(b: Builder, whole: Data, part: Part, value: Any) -> Data:
+def insert(b: Builder, whole: Data, part: Projection, value: Any) -> Data:
     """A copy of an aggregate with one part replaced."""
     new = convert(b, value, part.type, f"this part of a {whole.type}").leaves
     leaves = list(whole.leaves)
@@ -110,7 +112,7 @@ def _updated(new: ir.Value, picked: ir.Value, component: ir.Value) -> ir.Value:
     return ir.op(new.name, *(component if arg is picked else arg for arg in new.args), fast=new.fast)
 
 
-def _narrow(place: Place, part: Part) -> Place:
+def _narrow(place: Place, part: Projection) -> Place:
     if not place.indices:
         index = part.index + part.positions[0] // part.type.count
         return Place(place.buffer, (index,), part.type)
@@ -124,18 +126,18 @@ def _narrow(place: Place, part: Part) -> Place:
     return Place(place.buffer, place.indices, part.type, offset)
 
 
-def named_part(type: ValueType, name: str) -> Part | None:
+def named_part(type: ValueType, name: str) -> Projection | None:
     """A field or a swizzle."""
     if isinstance(type, StructType) and name in type.names:
         position = type.names.index(name)
         start = sum(item.count for item in type.items[:position])
-        return Part(type.items[position], range(start, start + type.items[position].count))
+        return Projection(type.items[position], range(start, start + type.items[position].count))
     if isinstance(type, VectorType) and (chosen := swizzle(name, type.length)):
-        return Part(VectorType(type.scalar, len(chosen)) if len(chosen) > 1 else type.element, chosen)
+        return Projection(VectorType(type.scalar, len(chosen)) if len(chosen) > 1 else type.element, chosen)
     return None
 
 
-def indexed_part(b: Builder, type: ValueType, index: Any) -> Part:
+def indexed_part(b: Builder, type: ValueType, index: Any) -> Projection:
     if isinstance(type, StructType):
         # As on the host, where an array of structs is a structured array.
         field = named_part(type, index) if isinstance(index, str) else None
@@ -151,13 +153,15 @@ def indexed_part(b: Builder, type: ValueType, index: Any) -> Part:
         owner = b.node.value if isinstance(b.node, ast.Subscript) and not b.frame.is_library else None
         subject = f"{type} in `{ast.unparse(owner)}`" if owner else type
         site = b.site(IndexError, f"index out of range for {subject}")
-        return Part(type.element, range(size), b.emit(ir.Bound(leaf, ir.const(ir.I32, type.length), site)))
+        return Projection(
+            type.element, range(size), b.emit(ir.Bound(leaf, ir.const(ir.I32, type.length), site))
+        )
     if not -type.length <= known < type.length:
         raise b.error(
             f"index {known} is out of range for {type}", f"Use an index from 0 to {type.length - 1}."
         )
     start = int(known) % type.length * size
-    return Part(type.element, range(start, start + size))
+    return Projection(type.element, range(start, start + size))
 
 
 def _index(b: Builder, index: Any) -> ir.Value:
@@ -178,7 +182,7 @@ def indices_of(b: Builder, index: Any) -> Sequence[Any]:
     return [single for group in spread for single in group]
 
 
-def row(b: Builder, view: View, length: int) -> tuple[Any, ...]:
+def row(b: Builder, view: ArrayView, length: int) -> tuple[Any, ...]:
     """The elements of an array that is used as if it had this many, as in `x, y, z = points[i]`."""
     message = f"axis {len(view.indices)} of array `{view.buffer.name}` must have {length} elements here"
     b.check(ir.op("eq", view.shape[0], length), ValueError, message)
@@ -219,8 +223,8 @@ def _(owner: Any, b: Builder, index: Any) -> Any:
     return owner
 
 
-@subscript.register(View)
-def _(owner: View, b: Builder, index: Any) -> Any:
+@subscript.register(ArrayView)
+def _(owner: ArrayView, b: Builder, index: Any) -> Any:
     buffer, given = owner.buffer, indices_of(b, index)
     if len(given) > len(owner.shape) + len(owner.element.shape):
         raise b.error(
@@ -234,8 +238,8 @@ def _(owner: View, b: Builder, index: Any) -> Any:
         site = b.site(IndexError, f"index out of range for {axis}array `{buffer.name}`")
         indices.append(b.emit(ir.Bound(leaf, extent, site)))
     if len(indices) < len(buffer.shape):
-        return View(buffer, owner.element, tuple(indices))
-    element = sharing.mentioned(b, Place(buffer, tuple(indices), owner.element), buffer, tuple(indices))
+        return ArrayView(buffer, owner.element, tuple(indices))
+    element = aliasing.mentioned(b, Place(buffer, tuple(indices), owner.element), buffer, tuple(indices))
     return subscript(element, b, tuple(given[len(owner.shape) :]))
 
 
@@ -244,8 +248,8 @@ def attribute(owner: Any, b: Builder, name: str) -> Any:
     return host.attribute(b, owner, name)
 
 
-@attribute.register(Named)
-def _(owner: Named, b: Builder, name: str) -> Any:
+@attribute.register(NamedItems)
+def _(owner: NamedItems, b: Builder, name: str) -> Any:
     fields = owner.cls._fields
     if name == "_replace":
         return Partial(owner.cls, (), dict(zip(fields, owner, strict=True)))
@@ -264,8 +268,8 @@ def _member(b: Builder, value: Any, cls: type, name: str, fields: Sequence[str])
     return Partial(found, (value,)) if isinstance(member, FunctionType) else found
 
 
-@attribute.register(View)
-def _(owner: View, b: Builder, name: str) -> Any:
+@attribute.register(ArrayView)
+def _(owner: ArrayView, b: Builder, name: str) -> Any:
     if name == "shape":
         return tuple(map(weak.weak_number, owner.shape))
     if name == "size":

@@ -5,17 +5,18 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from treadle.frontend import access, expressions, frames, memory, sharing
+from treadle.frontend import expressions, frames
+from treadle.frontend.arrays import access, aliasing, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
-from treadle.frontend.values import Data, Place, View, is_number, shown
+from treadle.frontend.values import ArrayView, Data, Place, is_number, shown
 from treadle.lang.types import VectorType
 
 
-class Target:
+class LValue:
     """Something to store to, whose indices have been evaluated: memory, or a part of a local."""
 
-    def __init__(self, root: Any, name: str | None = None, path: tuple[access.Part, ...] = ()) -> None:
+    def __init__(self, root: Any, name: str | None = None, path: tuple[access.Projection, ...] = ()) -> None:
         self.root = root
         self.name = name
         self.path = path
@@ -26,8 +27,8 @@ class Target:
             value = access.extract(value, part)
         return value
 
-    def narrowed(self, part: access.Part) -> Target:
-        return Target(self.root, self.name, (*self.path, part))
+    def narrowed(self, part: access.Projection) -> LValue:
+        return LValue(self.root, self.name, (*self.path, part))
 
     def store(self, b: Builder, value: Any) -> None:
         # A row of a NumPy array has no `.x`, so in Python this change could not have reached the array.
@@ -36,21 +37,21 @@ class Target:
             and isinstance(self.root, Data)
             and isinstance(self.root.type, VectorType)
         )
-        sharing.note_store(b, self.reference(), value, self.name, is_swizzle)
+        aliasing.note_store(b, self.reference(), value, self.name, is_swizzle)
         if isinstance(self.root, Place):
             if not self.root.indices and self.name in b.frame.definition.only_stored:
                 raise frames.lost_change(b, str(self.name))
             memory.store(b, self.reference(), value)
         elif (
-            isinstance(self.root, View)
+            isinstance(self.root, ArrayView)
             and self.root.indices
             and isinstance(value, (tuple, Data))
             and not is_number(value)
         ):
             items = items_of(b, value)
             for place, item in zip(access.row(b, self.root, len(items)), items, strict=True):
-                Target(place).store(b, item)
-        elif isinstance(self.root, View):
+                LValue(place).store(b, item)
+        elif isinstance(self.root, ArrayView):
             raise b.error(
                 f"only one element of {shown(self.root)} can be stored at a time",
                 f"Give all {len(self.root.buffer.shape)} of its indices, in a loop if need be.",
@@ -69,16 +70,16 @@ class Target:
             frames.assign(b, self.name, _replaced(b, self.root, self.path, value), self.root)
 
 
-def _replaced(b: Builder, whole: Data, path: tuple[access.Part, ...], value: Any) -> Data:
+def _replaced(b: Builder, whole: Data, path: tuple[access.Projection, ...], value: Any) -> Data:
     if len(path) > 1:
-        value = _replaced(b, access.extract(sharing.copied(whole), path[0]), path[1:], value)
+        value = _replaced(b, access.extract(aliasing.copied(whole), path[0]), path[1:], value)
     return access.insert(b, whole, path[0], value)
 
 
-def locate(b: Builder, node: ast.expr) -> Target:
+def locate(b: Builder, node: ast.expr) -> LValue:
     if not isinstance(node, (ast.Attribute, ast.Subscript)):
         is_local = isinstance(node, ast.Name) and b.frame.has_local(node.id)
-        return Target(
+        return LValue(
             expressions.reference(b, node), node.id if isinstance(node, ast.Name) and is_local else None
         )
     target = locate(b, node.value)
@@ -87,13 +88,13 @@ def locate(b: Builder, node: ast.expr) -> Target:
     if isinstance(node, ast.Subscript):
         index = expressions.evaluate(b, node.slice)
         if not is_aggregate:
-            return Target(access.subscript(owner, b, index))
+            return LValue(access.subscript(owner, b, index))
         for single in access.indices_of(b, index):
             target = target.narrowed(access.indexed_part(b, target.reference().type, single))
         return target
     part = access.named_part(owner.type, node.attr) if is_aggregate else None
     if part is None:
-        return Target(access.attribute(owner, b, node.attr))
+        return LValue(access.attribute(owner, b, node.attr))
     if len(set(part.positions)) < len(part.positions):
         raise b.error(
             f"`{node.attr}` names a component twice, so it cannot be assigned", "Name each one once."
@@ -113,7 +114,7 @@ def assign(b: Builder, node: ast.expr, value: Any) -> None:
 
 
 def _unpack(b: Builder, nodes: list[ast.expr], value: Any) -> None:
-    if isinstance(value, View) and not any(isinstance(node, ast.Starred) for node in nodes):
+    if isinstance(value, ArrayView) and not any(isinstance(node, ast.Starred) for node in nodes):
         value = tuple(memory.load(b, item) for item in access.row(b, value, len(nodes)))
     items = list(items_of(b, value))
     for position, node in enumerate(nodes):

@@ -4,31 +4,24 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from treadle import ir
-from treadle.errors import CompileError
-from treadle.frontend import access, host, source
+from treadle.frontend import host
+from treadle.frontend.arrays import access
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert
-from treadle.frontend.resources import atomic_view
-from treadle.frontend.signatures import plain_function
-from treadle.frontend.table import intrinsic
-from treadle.frontend.translation import Translation, translate
-from treadle.frontend.values import Data, Place, View, constant, number, shown
+from treadle.frontend.registry import intrinsic
+from treadle.frontend.resources.containers import atomic_view
+from treadle.frontend.values import ArrayView, Data, Place, constant, number, shown
 from treadle.lang import workgroups
-from treadle.lang.textures import TextureType
 from treadle.lang.types import NumberType, VectorType
 from treadle.target import Target
 
 _IVEC3 = VectorType(ir.I32, 3)
-LARGEST_SHARED = 1 << 24
-"""In bytes. It is far more than any device has, and keeps the CPU tier's copies small."""
 
 
-class Invocation:
+class EntryContext:
     """What the code of an entry may ask about where it runs."""
 
     def __init__(self, size: tuple[int, int, int], target: Target) -> None:
@@ -39,46 +32,11 @@ class Invocation:
         self.launch = ir.Workgroups(counters, extents, [])
 
 
-def translate_entry(
-    function: Callable[..., Any], types: Sequence[Any], size: tuple[int, int, int], target: Target, fast: bool
-) -> Translation:
-    """The function's last three parameters are the counts of workgroups."""
-    invocation = Invocation(size, target)
-    made = translate(function, types, fast=fast, stage=invocation)
-    definition = source.definition(plain_function(function))
-    span = definition.span(definition.node)
-    if made.result is not None:
-        raise CompileError(
-            f"entry `{definition.name}` returns {made.result}, but its invocations have nowhere to return to",
-            span,
-            "Store the result in an array.",
-        )
-    for statement in ir.walk(made.function.body):
-        if isinstance(statement, (ir.For, ir.Loop)):
-            statement.mode = "plain"
-    message = f"group counts must not be negative, nor make more than {ir.I32.highest:,} invocations"
-    fits = ir.Check(counts_fit(invocation.counts, math.prod(size)), ir.Site(0, ValueError, message, span))
-    named = zip(definition.parameters, types, strict=True)
-    textures = tuple(name for name, type in named if isinstance(type, TextureType))
-    launch = replace(invocation.launch, body=[ir.Attempt(made.function.body)], span=span, textures=textures)
-    params = (*made.function.params, *invocation.counts)
-    return made._replace(function=replace(made.function, params=params, body=[fits, launch]))
-
-
-def counts_fit(counts: Sequence[ir.Value], size: int) -> ir.Value:
-    room: ir.Value = ir.const(ir.I32, ir.I32.highest // size)
-    fits = ir.TRUE
-    for count in reversed(counts):
-        fits &= (count >= 0) & (count <= room)
-        room = ir.op("floordiv", room, ir.op("max", count, 1))
-    return fits
-
-
-def invocation_of(b: Builder, name: str) -> Invocation:
+def invocation_of(b: Builder, name: str) -> EntryContext:
     frame = b.frame
     while frame.caller:
         frame = frame.caller
-    if not isinstance(frame.stage, Invocation):
+    if not isinstance(frame.stage, EntryContext):
         remedy = (
             "Write `a[k] += e`, which a kernel makes atomic where it must, or use @td.compute."
             if name.startswith("atomic")
@@ -108,7 +66,7 @@ def _shared_barrier(b: Builder) -> None:
 
 
 @intrinsic(workgroups.shared)
-def _shared(b: Builder, type: Any, n: Any, *, zeroed: Any = True) -> View:
+def _shared(b: Builder, type: Any, n: Any, *, zeroed: Any = True) -> ArrayView:
     launch = invocation_of(b, "shared").launch
     if constant(zeroed) is None:
         raise b.error("`zeroed` must be known at compile time", "Write True or False.")
@@ -119,13 +77,13 @@ def _shared(b: Builder, type: Any, n: Any, *, zeroed: Any = True) -> View:
             f"the size of a shared array must be a positive constant, or a tuple of them, not {shown(n)}",
             "Use literals, captured numbers, `td.subgroup_size()` or `td.shared_bytes()`.",
         )
-    if (nbytes := math.prod(shape) * element.itemsize) > LARGEST_SHARED:
+    if (nbytes := math.prod(shape) * element.itemsize) > workgroups.LARGEST_SHARED:
         raise b.error(f"no device has {nbytes:,} bytes of shared memory", "Size it by `td.shared_bytes()`.")
     extents = tuple(ir.const(ir.I32, extent) for extent in shape)
     buffer = ir.Buffer(_assigned_name(b), extents, element.itemsize, element.unit, "shared")
     if not constant(zeroed):
         launch.unset |= {buffer}
-    return View(buffer, element)
+    return ArrayView(buffer, element)
 
 
 def _assigned_name(b: Builder) -> str:
@@ -142,7 +100,7 @@ def _assigned_name(b: Builder) -> str:
 def _atomic(b: Builder, name: str, array: Any, index: Any, *values: Any) -> Data:
     invocation_of(b, f"atomic_{name}")
     array = atomic_view(array)
-    if not isinstance(array, View) or array.buffer.space == "local":
+    if not isinstance(array, ArrayView) or array.buffer.space == "local":
         raise b.error(
             f"`td.atomic_{name}` takes an array parameter or a shared array, not {shown(array)}",
             f"Give the array and the index apart, as in `td.atomic_{name}(a, i{', v' * len(values)})`.",

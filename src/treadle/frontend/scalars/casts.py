@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import arithmetic, weak
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, convert, kind_of, with_scalar
+from treadle.frontend.scalars import arithmetic, weak
 from treadle.frontend.signatures import is_weak
 from treadle.frontend.values import COMPUTED, I32, Data, Leaves, Weak, is_literal, is_number, number
 from treadle.lang.types import ValueType, scalar_type

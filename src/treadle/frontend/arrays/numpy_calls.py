@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.frontend import arithmetic
 from treadle.frontend.builder import Builder
+from treadle.frontend.scalars import arithmetic
 from treadle.frontend.values import Data, identical, shown
 from treadle.lang.types import FixedType
 

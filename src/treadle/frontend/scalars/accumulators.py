@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from treadle import ir
 from treadle.frontend import source
 from treadle.frontend.conversions import kind_of
+from treadle.frontend.scalars.weak import loosened
 from treadle.frontend.values import I32, Data, is_literal
-from treadle.frontend.weak import loosened
 
 if TYPE_CHECKING:
     from treadle.frontend.builder import Builder
@@ -77,7 +77,7 @@ def operands(b: Builder, left: Any, right: Any) -> tuple[Any, Any]:
     is_weak_integer = held and held.weak and held.type.unit in (ir.I32, ir.I64) and not held.type.shape
     if not (is_weak_integer and isinstance(term, Data) and term.type == I32 and term.weak is None):
         return left, right
-    if local in b.plan.not_counters or local in b.reassigned:
+    if local in b.inferred.not_counters or local in b.reassigned:
         return left, right
     b.counted.add(local)
     return (loosened(term), right) if side else (left, loosened(term))

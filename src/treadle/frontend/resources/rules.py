@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from treadle import ir
 from treadle.errors import CompileError, RaceError
-from treadle.frontend.uses import Uses
+from treadle.frontend.resources.uses import Uses
 
 _FAMILIES = {"sub": "add", **{name: name for name in ("add", "min", "max", "and_", "or_", "xor")}}
 """The updates whose order cannot show, as long as a loop keeps to one family."""

@@ -11,16 +11,16 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.frontend import weak
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, join, kind_of, scalar_of
-from treadle.frontend.values import Data, Named, View, identical, is_portable, shown
+from treadle.frontend.scalars import weak
+from treadle.frontend.values import ArrayView, Data, NamedItems, identical, is_portable, shown
 from treadle.lang.types import ValueType
 
 UNKNOWN: Any = object()
 
 
-class Rows(NamedTuple):
+class RowLayout(NamedTuple):
     """The layout of a view, whose indices are stored."""
 
     buffer: ir.Buffer
@@ -28,7 +28,7 @@ class Rows(NamedTuple):
     depth: int
 
 
-Layout = Kind | Rows | list["Layout"] | None
+Layout = Kind | RowLayout | list["Layout"] | None
 """How a value is stored. A list is for a tuple, and None for what exists only at compile time."""
 
 
@@ -39,7 +39,7 @@ class Web(NamedTuple):
     """Whether some read must check that there has been an assignment."""
 
 
-class Binding:
+class LocalBinding:
     """What a name holds at some point: one assignment, or a merge of `sources`, where None is unbound."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Binding:
         b: Builder,
         name: str,
         value: Any,
-        sources: Sequence[Binding | None] = (),
+        sources: Sequence[LocalBinding | None] = (),
         junction: object = None,
     ) -> None:
         self.key = b.fresh_key(name)
@@ -61,13 +61,13 @@ class Binding:
         self.is_copy = False
         """Whether it is an argument or an element, which in plain Python would be shared, not copied."""
 
-    def reaching(self) -> tuple[list[Binding], bool]:
+    def reaching(self) -> tuple[list[LocalBinding], bool]:
         """This binding and all that it merges, in program order, and whether it may be unbound."""
         found, unbound = sources_of([self])
         return sorted(found, key=lambda binding: binding.time), unbound
 
 
-def sources_of(bindings: Sequence[Binding]) -> tuple[set[Binding], bool]:
+def sources_of(bindings: Sequence[LocalBinding]) -> tuple[set[LocalBinding], bool]:
     """The bindings and all that they merge, and whether any may be unbound."""
     found, stack, unbound = set(bindings), list(bindings), False
     while stack:
@@ -80,15 +80,15 @@ def sources_of(bindings: Sequence[Binding]) -> tuple[set[Binding], bool]:
     return found, unbound
 
 
-def assignments(bindings: Sequence[Binding]) -> list[Any]:
+def assignments(bindings: Sequence[LocalBinding]) -> list[Any]:
     return [binding.assigned for binding in bindings if binding.assigned is not UNKNOWN]
 
 
 def layout_of(value: Any) -> Layout:
     if isinstance(value, tuple):
         return [layout_of(item) for item in value]
-    if isinstance(value, View) and value.indices:
-        return Rows(value.buffer, value.element, len(value.indices))
+    if isinstance(value, ArrayView) and value.indices:
+        return RowLayout(value.buffer, value.element, len(value.indices))
     return kind_of(value)
 
 
@@ -123,14 +123,14 @@ def shared_layout(values: Sequence[Any], promote: bool) -> Layout:
 
 def _keyed(b: Builder, layout: list[Layout], key: int) -> list[tuple[Layout, int]]:
     """Each item of a tuple has its own key, so that its width is decided apart from the others'."""
-    return [(item, b.plan.key(key, position)) for position, item in enumerate(layout)]
+    return [(item, b.inferred.key(key, position)) for position, item in enumerate(layout)]
 
 
 def leaf_types(b: Builder, layout: Layout, key: int) -> list[ir.ScalarType]:
     """Here and below, `key` names the storage in the width inference. The wide leaves come last."""
     if isinstance(layout, list):
         return [scalar for pair in _keyed(b, layout, key) for scalar in leaf_types(b, *pair)]
-    if isinstance(layout, Rows):
+    if isinstance(layout, RowLayout):
         return [ir.I32] * layout.depth
     if layout is None:
         return []
@@ -149,7 +149,7 @@ def flatten(b: Builder, value: Any, layout: Layout, key: int, subject: str) -> l
         pairs = zip(value, _keyed(b, layout, key), strict=True)
         return [leaf for item, place in pairs for leaf in flatten(b, item, *place, subject)]
     if layout_of(value) == layout:
-        return list(value.indices) if isinstance(layout, Rows) else []
+        return list(value.indices) if isinstance(layout, RowLayout) else []
     raise b.error(
         f"{subject} is {shown(value)} here, but something else on another path",
         "Give it one type on every path.",
@@ -163,8 +163,8 @@ def rebuild(
     if isinstance(layout, Kind):
         count = layout.type.count
         return weak.assembled(b, layout, key, lambda wide: tuple(islice(leaves, count)))
-    if isinstance(layout, Rows):
-        return View(layout.buffer, layout.element, tuple(next(leaves) for _ in range(layout.depth)))
+    if isinstance(layout, RowLayout):
+        return ArrayView(layout.buffer, layout.element, tuple(next(leaves) for _ in range(layout.depth)))
     if isinstance(layout, list):
         tuples = [value for value in values if isinstance(value, tuple) and len(value) == len(layout)]
         items = tuple(
@@ -172,7 +172,7 @@ def rebuild(
             for position, (item, own) in enumerate(_keyed(b, layout, key))
         )
         classes = {getattr(value, "cls", None) for value in tuples}
-        return Named.of(cls, items) if len(classes) == 1 and (cls := classes.pop()) else items
+        return NamedItems.of(cls, items) if len(classes) == 1 and (cls := classes.pop()) else items
     if not values or not all(identical(value, values[0]) and is_portable(value) for value in values):
         raise choice_error(b, subject, values[0] if values else None)
     return values[0]
@@ -199,7 +199,7 @@ def choice_error(b: Builder, subject: str, value: Any) -> Exception:
 
 def solve(b: Builder) -> None:
     """Plans the next pass's storage from the reads of this one."""
-    groups: dict[Binding, list[Binding]] = {}
+    groups: dict[LocalBinding, list[LocalBinding]] = {}
     unbound: set[int] = set()
     for read in b.reads:
         members, may_be_unbound = read.reaching()
@@ -219,7 +219,7 @@ def solve(b: Builder) -> None:
         if values:
             layout = shared_layout(values, promote=not b.results.isdisjoint(keys))
             webs.update(dict.fromkeys(keys, Web(keys[0], layout, not unbound.isdisjoint(keys))))
-    b.plan.webs, b.plan.unbound, b.plan.widened = webs, unbound, b.widths.solve()
-    b.plan.not_counters |= b.counted & b.reassigned
-    if b.plan.stored is not None:
-        b.plan.stored.update(read.key for read in b.reads)
+    b.inferred.webs, b.inferred.unbound, b.inferred.widened = webs, unbound, b.widths.solve()
+    b.inferred.not_counters |= b.counted & b.reassigned
+    if b.inferred.stored is not None:
+        b.inferred.stored.update(read.key for read in b.reads)

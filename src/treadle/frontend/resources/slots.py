@@ -8,17 +8,17 @@ from typing import Any, ClassVar
 
 from treadle import ir
 from treadle.errors import Span
-from treadle.frontend import access
+from treadle.frontend.arrays import access
 from treadle.frontend.builder import Builder
-from treadle.frontend.values import Data, Guarded, Live, View, number
+from treadle.frontend.values import ArrayView, Data, Guarded, Volatile, number
 
 
 @dataclass(eq=False)
-class Claim(Guarded):
+class Reservation(Guarded):
     """A slot that has no name yet."""
 
     portable: ClassVar[bool] = False
-    array: View
+    array: ArrayView
     index: ir.Atomic
     valid: ir.Value
     is_named: bool = False
@@ -57,11 +57,11 @@ def _captures(function: ast.AST, name: str) -> list[ast.Name]:
 
 
 @dataclass(eq=False)
-class NamedSlot(Guarded, Live):
+class NamedSlot(Guarded, Volatile):
     """Only `.valid` and `store` take it without evaluating it, so every other use arrives at `load`."""
 
     portable: ClassVar[bool] = False
-    claim: Claim
+    claim: Reservation
     name: str
     origin: Span
 
@@ -84,9 +84,9 @@ class NamedSlot(Guarded, Live):
             raise b.error(f"{self} cannot be reassigned", "Give each slot a name of its own.")
 
 
-@access.attribute.register(Claim)
+@access.attribute.register(Reservation)
 @access.attribute.register(NamedSlot)
-def _(owner: Claim | NamedSlot, b: Builder, name: str) -> Any:
+def _(owner: Reservation | NamedSlot, b: Builder, name: str) -> Any:
     claim = owner.claim if isinstance(owner, NamedSlot) else owner
     if name != "valid":
         raise b.error(f"{owner} has no `{name}`, only `valid`", claim.remedy())

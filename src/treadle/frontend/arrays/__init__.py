@@ -1,0 +1,1 @@
+"""Arrays, vectors, matrices and structs in a kernel: building, indexing, loading, storing and iterating."""

@@ -1,0 +1,1 @@
+"""Numbers in a kernel: operators, casts, maths functions, and the inference of their widths."""
