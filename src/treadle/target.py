@@ -35,6 +35,8 @@ class Target(NamedTuple):
     cuts_loops: bool = False
     """The driver silently ends an invocation's loops after some number of trips."""
 
+    workgroups: bool = True
+    """A workgroup's invocations run side by side. Otherwise a few threads each take whole workgroups."""
     storage_buffers: int = 8
     binding_bytes: int = 128 << 20
     workgroup_size: int = 256

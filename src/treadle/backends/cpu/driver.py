@@ -18,7 +18,12 @@ from treadle.compiler.passes.numbering import number_iterations
 from treadle.target import Limits, Target
 
 _TARGET = Target(
-    f64=True, i64=True, ieee=True, fused_fma=frozenset(["f32", "f64"]), bit_counts=frozenset([4, 8])
+    f64=True,
+    i64=True,
+    ieee=True,
+    fused_fma=frozenset(["f32", "f64"]),
+    bit_counts=frozenset([4, 8]),
+    workgroups=False,
 )
 _ALIGNMENT = 64
 """A vector access that straddles two cache lines costs two."""
