@@ -1,8 +1,8 @@
 """Plain data as bytes, and back, without pickle.
 
 Plain data is None, bools, ints, floats, strings and bytes; tuples, lists, dicts and frozensets of plain data;
-Treadle's own named tuples, frozen dataclasses and named constants; and Python's and Treadle's exception
-classes. Decoding can build nothing else.
+Treadle's own named tuples, frozen dataclasses and named constants; and exception classes. Decoding can
+build nothing else, and imports nothing from outside Treadle.
 
 The bytes are a line of JSON followed by the contents of the `bytes` objects. The JSON is a flat table, whose
 last row is the value. A row is an atom, or else a list of a tag and the numbers of earlier rows. Equal parts
@@ -17,11 +17,18 @@ import hashlib
 import importlib
 import json
 import struct
+import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 _TUPLE, _LIST, _DICT, _FROZENSET, _RECORD, _NAMED, _FLOAT, _LONG, _BYTES, FIRST_FREE_TAG = range(10)
 _DOUBLE = struct.Struct(">d")
+
+_ERROR_NAMES: WeakKeyDictionary[type, tuple[str, str]] = WeakKeyDictionary()
+_ERRORS: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
+_NAMESAKES: Counter[tuple[str, str]] = Counter()
 
 
 class Encoder:
@@ -177,21 +184,31 @@ def _name(value: Any) -> tuple[str, str]:
     """
     kind = type(value)
     if isinstance(value, type):
-        module = value.__module__
-        is_error = issubclass(value, Exception) and (module == "builtins" or _is_ours(module))
-        if (is_error or _fields(value) is not None) and "." not in value.__qualname__:
-            return module, value.__qualname__
-    elif (
-        _is_ours(kind.__module__)
-        and "__reduce__" in vars(kind)
-        and isinstance(name := value.__reduce__(), str)
-    ):
+        if issubclass(value, Exception):
+            return _error_name(value)
+        if _fields(value) is not None and "." not in value.__qualname__:
+            return value.__module__, value.__qualname__
+        raise TypeError(f"{value!r} is no plain data")
+    if _is_ours(kind.__module__) and "__reduce__" in vars(kind) and type(name := value.__reduce__()) is str:
         return kind.__module__, name
-    what = repr(value) if isinstance(value, type) else f"a {kind.__module__}.{kind.__qualname__}"
-    raise TypeError(f"{what} is no plain data")
+    raise TypeError(f"a {kind.__module__}.{kind.__qualname__} is no plain data")
+
+
+def _error_name(error: type) -> tuple[str, str]:
+    """A user's class is numbered among its namesakes. Only a process that has named it can decode it."""
+    module, name = error.__module__, error.__qualname__
+    if (module == "builtins" or _is_ours(module)) and getattr(sys.modules.get(module), name, None) is error:
+        return module, name
+    if error not in _ERROR_NAMES:
+        _NAMESAKES[module, name] += 1
+        _ERROR_NAMES[error] = numbered = module, f"{name} {_NAMESAKES[module, name]}"
+        _ERRORS[numbered] = error
+    return _ERROR_NAMES[error]
 
 
 def _find(module: str, name: str) -> Any:
+    if (module, name) in _ERRORS:
+        return _ERRORS[module, name]
     if module == "builtins" or _is_ours(module):
         found = vars(importlib.import_module(module))[name]
         if _name(found) == (module, name):

@@ -88,3 +88,9 @@ def test_every_truncation_is_noticed():
     for length in range(len(data)):
         with pytest.raises(ValueError, match="cannot be decoded"):
             codec.decode(data[:length])
+
+
+def test_users_exceptions_of_one_name_stay_apart():
+    errors = [type("Diverged", (ValueError,), {}) for _ in range(2)]
+    assert codec.decode(codec.encode(errors)) == errors
+    assert codec.digest(errors[0]) != codec.digest(errors[1])
