@@ -10,9 +10,9 @@ import sys
 
 from treadle import ir
 from treadle.backends.cpu.emit.module import Module
+from treadle.backends.gpu.memory import FAULT_BASE
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.webgpu.passes.memory import FAULT_BASE
 from treadle.ir.verify import MalformedError, verify, verify_part
 from treadle.runtime.routines import Routine
 

@@ -40,6 +40,7 @@ class Target(NamedTuple):
     storage_buffers: int = 8
     binding_bytes: int = 128 << 20
     workgroup_size: int = 256
+    groups_per_axis: int = 65535
     shared_bytes: int = 16384
     subgroup_size: int = 1
     """1 where there are no subgroup operations, or where the size may differ between shaders."""

@@ -14,7 +14,7 @@ import treadle as td
 from tests.conftest import require
 from tests.primitive_oracles import ORACLES, edges, expected, operands
 from treadle import ir
-from treadle.backends.webgpu.passes.words import from_words, to_words
+from treadle.backends.gpu.words import from_words, to_words
 from treadle.ir.primitives import MATHS, PRIMITIVES, apply, fold, is_specified, is_well_typed
 from treadle.ir.verify import MalformedError
 from treadle.runtime import calls, queue

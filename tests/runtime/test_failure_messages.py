@@ -144,7 +144,7 @@ def test_more_reports_than_one_submission_has_room_for(webgpu, monkeypatch):
     def look_up(table: Array[i32], key: i32, out: Array[i32]):
         out[0] = table[key]
 
-    monkeypatch.setattr("treadle.backends.webgpu.passes.memory.LAUNCH_FAULT_WORDS", 300)
+    monkeypatch.setattr("treadle.backends.webgpu.launch.LAUNCH_FAULT_WORDS", 300)
     table, outs = td.zeros(3, i32), [td.zeros(1, i32) for _ in range(12)]
     with td.trace() as report:
         for key, out in enumerate(outs, 3):

@@ -13,7 +13,7 @@ from treadle import frontend, ir
 from treadle.backends.base import Allocation, DeviceNumber, Driver, Launch, size_of
 from treadle.backends.cpu.driver import HOST, data_of
 from treadle.backends.painting import Linked, Painter, Stages
-from treadle.backends.webgpu.passes.shader import may_run_long
+from treadle.backends.shaders.cutoffs import may_run_long
 from treadle.bounded import keep
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes import drawing

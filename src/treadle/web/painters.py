@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from treadle.backends.base import Launch
 from treadle.backends.painting import Linked, Painter, Stages
-from treadle.backends.webgpu.emit.wgsl import uniform_layout
+from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgpu.emit.wgsl_limits import require_browser_sizes
 from treadle.backends.webgpu.launch import require_uniforms
 from treadle.backends.webgpu.passes.shader import Shader

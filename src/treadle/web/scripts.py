@@ -9,11 +9,13 @@ from typing import Any
 
 from treadle import ir
 from treadle.backends.base import DeviceNumber, Launch
+from treadle.backends.gpu import memory, words
+from treadle.backends.shaders.addressing import ARGUMENTS
+from treadle.backends.webgpu.code import ARGUMENT_SLOTS, FAULT_WORDS, TEMPORARY_WORDS
 from treadle.backends.webgpu.emit.wgsl_agreement import emit_strict_wgsl
 from treadle.backends.webgpu.emit.wgsl_stages import emit_fragment, emit_vertex
-from treadle.backends.webgpu.passes import memory, words
 from treadle.backends.webgpu.passes.dispatches import Dispatch, Repeated, faults_of
-from treadle.backends.webgpu.passes.reporting import FaultLayout
+from treadle.backends.webgpu.passes.faults import FaultLayout
 from treadle.backends.webgpu.passes.shader import Shader
 from treadle.backends.webgpu.portable import Described, PortableDriver
 from treadle.compiler.programs.bodies import HostCommand
@@ -47,12 +49,12 @@ class Script:
         self._subject = plan._invocation.subject
         self._memories = memories
         self._own = {
-            memory.SCALARS: memories.private(4 * (memory.FAULT_WORDS + memory.TEMPORARY_WORDS)),
+            memory.SCALARS: memories.private(4 * (FAULT_WORDS + TEMPORARY_WORDS)),
             memory.PARTIALS: memories.private(0),
-            memory.ARGUMENTS: memories.private(12 * memory.ARGUMENT_SLOTS),
+            ARGUMENTS: memories.private(12 * ARGUMENT_SLOTS),
         }
         self._draw_arguments = blank_storage(4 * _DRAW_WORDS)
-        self._next_address = memory.TEMPORARY_WORDS
+        self._next_address = TEMPORARY_WORDS
         self._shaders: dict[str, int] = {}
         self._errors: list[dict[str, Any]] = []
         self._latest: list[DeviceNumber] = []
@@ -66,7 +68,7 @@ class Script:
     def tables(self) -> dict[str, Any]:
         return {
             "scalars": self._own[memory.SCALARS],
-            "arguments": self._own[memory.ARGUMENTS],
+            "arguments": self._own[ARGUMENTS],
             "shaders": list(self._shaders),
             "errors": self._errors,
         }
@@ -230,7 +232,7 @@ def _as_i32(number: Any) -> ir.Value:
 
 
 def _word(address: int) -> int:
-    return memory.FAULT_WORDS + address
+    return FAULT_WORDS + address
 
 
 def _repeat(trips: int, flag: int | None, body: list[Command]) -> Command:

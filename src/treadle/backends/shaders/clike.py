@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from treadle import ir
+from treadle.backends.shaders.interface import HARDWARE_MATHS
 from treadle.compiler.passes.nesting import limit_nesting
 from treadle.ir.schedule import schedule
 
@@ -30,8 +31,6 @@ INFIX = {
     "le": "<=",
 }
 CALLS = frozenset(["abs", "min", "max", "sqrt", "floor", "ceil", "trunc"])
-HARDWARE_MATHS = frozenset(["exp", "log", "log2", "sin", "cos", "tan"])
-"""The built-in functions that `math="fast"` uses. The others go wrong at ordinary inputs on some drivers."""
 _MOST_LEVELS = 60
 """Of branches and loops. Chromium refuses more than 62, and an atomic may add two. Mesa's software drivers
 silently ignore the conditions that are nested over 80 deep."""

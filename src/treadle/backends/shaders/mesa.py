@@ -24,7 +24,7 @@ _LOADER = "libEGL_mesa.so"
 _Dlopen = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
 
 
-class _Slot(NamedTuple):
+class _TableEntry(NamedTuple):
     """An entry in a library's global offset table, through which it calls a function of another."""
 
     address: int
@@ -50,7 +50,7 @@ def _dlopens() -> tuple[Any, Any]:
     return real, _Dlopen(lambda path, flags: real(path, flags & ~os.RTLD_GLOBAL))
 
 
-def _slots_of(function: Any) -> list[_Slot]:
+def _slots_of(function: Any) -> list[_TableEntry]:
     """The words in the data of Mesa's loader that point at the function. There are none without Mesa."""
     try:
         # ctypes has the dynamic linker fill the whole table at once.
@@ -65,7 +65,7 @@ def _slots_of(function: Any) -> list[_Slot]:
             words = np.frombuffer(ctypes.string_at(start, end - start), np.uintp)
             protection = mmap.PROT_READ | (mmap.PROT_WRITE if "w" in permissions else 0)
             found = np.flatnonzero(words == _address_of(function)).tolist()
-            slots += [_Slot(start + index * words.itemsize, protection) for index in found]
+            slots += [_TableEntry(start + index * words.itemsize, protection) for index in found]
     return slots
 
 

@@ -10,14 +10,15 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.base import Counters, Executable, Known, Launch
+from treadle.backends.gpu import memory
+from treadle.backends.shaders.addressing import ARGUMENTS
+from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgl2.context import Program
 from treadle.backends.webgl2.emit.glsl import emit_glsl
 from treadle.backends.webgl2.passes.draws import ArrayDraw, CheckDraw, Draw, Lowering, SerialDraw
 from treadle.backends.webgl2.passes.fragments import TEXEL, Fragment
 from treadle.backends.webgl2.passes.queries import most_words, whole_fault
 from treadle.backends.webgl2.textures import GlAllocation, Surface
-from treadle.backends.webgpu.emit.wgsl import uniform_layout
-from treadle.backends.webgpu.passes import memory
 from treadle.errors import Declined
 from treadle.target import Target
 
@@ -167,7 +168,7 @@ class _Call:
     def _checks(self, draw: CheckDraw, program: Program) -> int:
         iterations = draw.iterations
         if iterations is None:
-            iterations = int(self._textures.read_words(self._surface(memory.ARGUMENTS), 1)[0])
+            iterations = int(self._textures.read_words(self._surface(ARGUMENTS), 1)[0])
         faults, earliest = self._borrow(min(iterations, _CHECKS_AT_ONCE)), (_NO_WORDS, 0)
         for first in range(0, iterations, _CHECKS_AT_ONCE):
             self._driver.uniforms.write(struct.pack("<i", first))

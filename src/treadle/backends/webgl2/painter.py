@@ -11,13 +11,13 @@ import numpy as np
 from treadle import ir
 from treadle.backends.base import Allocation, Bytes, Counters, Launch
 from treadle.backends.painting import Linked, Painter, Stages
+from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgl2.context import Context, Program
 from treadle.backends.webgl2.driver import WebGl2Driver
 from treadle.backends.webgl2.emit.glsl_stages import LEAST, emit_checks, emit_fragment, emit_vertex
 from treadle.backends.webgl2.passes.fragments import Fragment
 from treadle.backends.webgl2.passes.queries import most_words, whole_fault
 from treadle.backends.webgl2.textures import GlAllocation, Surface
-from treadle.backends.webgpu.emit.wgsl import uniform_layout
 from treadle.compiler.passes.drawing import gl_checks, gl_stage, uniforms_of
 from treadle.errors import Declined
 from treadle.target import Limits

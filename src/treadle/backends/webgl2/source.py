@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle import ir
 from treadle.backends.base import Known
-from treadle.backends.shaders.clike import HARDWARE_MATHS
+from treadle.backends.shaders.interface import HARDWARE_MATHS
 from treadle.backends.webgl2.emit.glsl import MOST_ROW, emit_glsl
 from treadle.backends.webgl2.passes.draws import Lowering
 from treadle.target import Limits, Target

@@ -36,7 +36,7 @@ class Handle:
         self.keys: set[tuple[Hashable, tuple[Handle, ...]]] = set()
 
 
-class Pool:
+class BufferPool:
     """Reusing a buffer saves making it, and making its bind groups again."""
 
     def __init__(self, stream: Stream, limit: int) -> None:

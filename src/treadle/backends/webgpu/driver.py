@@ -22,10 +22,10 @@ from treadle.backends.base import (
     Finished,
     quiet_probing,
 )
-from treadle.backends.shaders.clike import HARDWARE_MATHS
-from treadle.backends.webgpu.buffers import GpuAllocation, Pool, capacity_for
+from treadle.backends.shaders.interface import HARDWARE_MATHS
+from treadle.backends.webgpu.buffers import BufferPool, GpuAllocation, capacity_for
+from treadle.backends.webgpu.code import ARGUMENT_SLOTS, FAULT_WORDS, TEMPORARY_WORDS
 from treadle.backends.webgpu.launch import ShaderExecutable
-from treadle.backends.webgpu.passes.memory import ARGUMENT_SLOTS, FAULT_WORDS, TEMPORARY_WORDS
 from treadle.backends.webgpu.routes import Route
 from treadle.backends.webgpu.stream import STAGING_BYTES, Stream
 from treadle.backends.webgpu.subgroups import subgroup_size
@@ -103,7 +103,7 @@ class WebGpuDriver(Driver):
             raise DeviceError(f"the WebGPU device is lost or full; request another ({error})") from None
         self.laps = getattr(self.route, "laps", None)
         self.stream = Stream(self, self.route)
-        self.pool = Pool(self.stream, (128 if self.is_software else 1024) << 20)
+        self.pool = BufferPool(self.stream, (128 if self.is_software else 1024) << 20)
         self.partials = self.stream.create(1 << 16)
         self.arguments = self.stream.create(
             12 * ARGUMENT_SLOTS, wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDIRECT

@@ -11,9 +11,13 @@ import wgpu
 
 from treadle import ir
 from treadle.backends.base import Executable, Known, Launch, PendingFault
+from treadle.backends.gpu import memory
+from treadle.backends.shaders.addressing import ARGUMENTS
+from treadle.backends.shaders.cutoffs import is_report
+from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgpu.buffers import Handle, capacity_for
-from treadle.backends.webgpu.emit.wgsl import emit_wgsl, uniform_layout
-from treadle.backends.webgpu.passes import memory
+from treadle.backends.webgpu.code import LAUNCH_FAULT_WORDS
+from treadle.backends.webgpu.emit.wgsl import emit_wgsl
 from treadle.backends.webgpu.passes.dispatches import (
     Dispatch,
     Lowering,
@@ -22,7 +26,6 @@ from treadle.backends.webgpu.passes.dispatches import (
     distinct,
     faults_of,
 )
-from treadle.backends.webgpu.passes.reporting import is_report
 from treadle.backends.webgpu.passes.shader import Shader
 from treadle.backends.webgpu.rounds import Replay, Round, Step
 from treadle.backends.webgpu.stream import FIRST_BUDGET, UNIFORM_SLOT, UNIFORM_SLOTS
@@ -156,7 +159,7 @@ class ShaderExecutable(Executable):
         buffers |= {
             memory.SCALARS: driver.stream.state,
             memory.PARTIALS: driver.partials,
-            memory.ARGUMENTS: driver.arguments,
+            ARGUMENTS: driver.arguments,
         }
         groups = []
         for pipeline in pipelines:
@@ -184,7 +187,7 @@ class ShaderExecutable(Executable):
         arguments = route.handle(driver.arguments)
         arrays, calls = len(function.buffers), function.calls
         faults = faults_of([*dispatches])
-        last_start = memory.LAUNCH_FAULT_WORDS - (faults.words if faults else 0)
+        last_start = LAUNCH_FAULT_WORDS - (faults.words if faults else 0)
         result_types = [result.type for result in function.results]
         sound, is_heavy = (0,) * calls, work >= FIRST_BUDGET
 

@@ -13,13 +13,14 @@ import wgpu
 
 from treadle import ir
 from treadle.backends.base import Allocation, Bytes, Download, Launch, PendingFault
+from treadle.backends.gpu import words
 from treadle.backends.painting import Linked, Painter, Stages
+from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgpu.buffers import Handle
+from treadle.backends.webgpu.code import FAULT_WORDS, LAUNCH_FAULT_WORDS
 from treadle.backends.webgpu.driver import WebGpuDriver
-from treadle.backends.webgpu.emit.wgsl import uniform_layout
 from treadle.backends.webgpu.emit.wgsl_stages import emit_fragment, emit_vertex
 from treadle.backends.webgpu.launch import require_uniforms
-from treadle.backends.webgpu.passes import memory, words
 from treadle.backends.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS
 from treadle.compiler.passes.drawing import stage_shader, uniforms_of
 from treadle.errors import Declined
@@ -249,13 +250,13 @@ class _Pipeline(Linked):
             self._painter.size_draw(corners, numbers[0])
         slots = -(-self._uniforms.size // UNIFORM_SLOT)
         fault_end = stream.fault_words + (self._faults.words if self._faults else 0)
-        if stream.slot + slots > UNIFORM_SLOTS or fault_end > memory.LAUNCH_FAULT_WORDS:
+        if stream.slot + slots > UNIFORM_SLOTS or fault_end > LAUNCH_FAULT_WORDS:
             stream.submit()
         start = stream.slot * UNIFORM_SLOT
         self._uniforms.pack_into(stream.uniforms, start, *numbers, stream.fault_words, 0)
         stream.slot += slots
         for position, offset, nbytes in self._fetched:
-            address = 4 * (memory.FAULT_WORDS + numbers[position])
+            address = 4 * (FAULT_WORDS + numbers[position])
             stream.copy(stream.state, address, stream.uniform_buffer, start + offset, nbytes)
         group = driver.pool.bindings.get((self, handles)) or self._bind(handles)
 

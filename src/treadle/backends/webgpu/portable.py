@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from treadle import ir
 from treadle.backends.base import Driver, Executable, Known, Launch
-from treadle.backends.shaders.clike import HARDWARE_MATHS
-from treadle.backends.webgpu.emit.wgsl import uniform_layout
+from treadle.backends.shaders.interface import HARDWARE_MATHS, uniform_layout
 from treadle.backends.webgpu.launch import require_room, require_uniforms
 from treadle.backends.webgpu.passes.dispatches import Dispatch, Lowering, Repeated, count_dispatches, distinct
 from treadle.errors import Declined

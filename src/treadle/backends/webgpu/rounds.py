@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from treadle.backends.base import Counters, PendingFault
-from treadle.backends.webgpu.passes.memory import FAULT_WORDS, LASTING_FAULT, LAUNCH_FAULT_WORDS
-from treadle.backends.webgpu.passes.reporting import FaultLayout
+from treadle.backends.webgpu.code import FAULT_WORDS, LASTING_FAULT, LAUNCH_FAULT_WORDS
+from treadle.backends.webgpu.passes.faults import FaultLayout
 from treadle.backends.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS, Reading
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle import ir
 from treadle.backends.base import Known
-from treadle.backends.shaders.clike import HARDWARE_MATHS
+from treadle.backends.shaders.interface import HARDWARE_MATHS
 from treadle.backends.webgpu.emit.wgsl import emit_wgsl
 from treadle.backends.webgpu.passes.dispatches import Lowering, distinct
 from treadle.target import Limits, Target

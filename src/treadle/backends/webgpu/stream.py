@@ -13,8 +13,8 @@ import wgpu
 
 from treadle.backends.base import Bytes, Counters, Download, Driver, PendingFault
 from treadle.backends.cpu.copying import copy_bytes
-from treadle.backends.webgpu.passes.memory import FAULT_WORDS, TEMPORARY_WORDS
-from treadle.backends.webgpu.passes.reporting import FaultLayout
+from treadle.backends.webgpu.code import FAULT_WORDS, TEMPORARY_WORDS
+from treadle.backends.webgpu.passes.faults import FaultLayout
 from treadle.backends.webgpu.routes import Mapping, Route
 from treadle.errors import DeviceError
 from treadle.locks import uninterrupted

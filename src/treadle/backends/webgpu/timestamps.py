@@ -25,7 +25,7 @@ class _Compute:
         self.group: tuple[Any, ...] = ()
 
 
-class _Encoder:
+class _TimedEncoder:
     def __init__(self, encoder: Any, begin_lap: Callable[[], dict[str, Any]]) -> None:
         self._encoder = encoder
         self._begin_lap = begin_lap
@@ -78,7 +78,7 @@ class TimedRoute(NativeRoute):
         own.end()
 
     def public_encoder(self, encoder: Any) -> Any:
-        return _Encoder(super().public_encoder(encoder), self._begin_lap)
+        return _TimedEncoder(super().public_encoder(encoder), self._begin_lap)
 
     def begin_compute(self, encoder: Any) -> Any:
         return _Compute(self.public_encoder(encoder))

@@ -9,13 +9,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from treadle import ir
+from treadle.backends.gpu import memory, words
+from treadle.backends.gpu.failures import flatten_checks
+from treadle.backends.gpu.reporting import Reporter
+from treadle.backends.shaders.addressing import own_views
+from treadle.backends.shaders.cutoffs import may_run_long
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.webgl2.passes.fragments import Fragment, finish_fragment
 from treadle.backends.webgl2.passes.queries import Answerer
-from treadle.backends.webgpu.passes import memory, words
-from treadle.backends.webgpu.passes.failures import flatten_checks
-from treadle.backends.webgpu.passes.reporting import FaultLayout, Reporter
-from treadle.backends.webgpu.passes.shader import Shader, finish_shader, may_run_long
+from treadle.backends.webgpu.passes.faults import FaultLayout
+from treadle.backends.webgpu.passes.shader import Shader, finish_shader
 from treadle.compiler.passes.numbering import positioned
 from treadle.target import Target
 
@@ -64,7 +67,7 @@ def _flattened(
 def stage_shader(function: ir.Function, target: Target, *, reports: bool) -> Shader:
     """For WebGPU. Raises `Declined`."""
     function = _ordered(function) if reports else function
-    faults, views = FaultLayout(function, runs_once=False), {**memory.own_views(), OUTPUTS: OUTPUTS}
+    faults, views = FaultLayout(function, runs_once=False), {**own_views(), OUTPUTS: OUTPUTS}
     function, target = _flattened(function, target, faults if reports else None)
     return finish_shader(function, (1, 1, 1), views, target, faults, OUTPUTS)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from treadle import ir
+from treadle.backends.gpu.memory import FAULTS
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.webgl2.passes.fragments import TEXEL, Fragment
-from treadle.backends.webgpu.passes.memory import FAULTS
 
 VERSION = "#version 300 es"
 MOST_ROW = 16384

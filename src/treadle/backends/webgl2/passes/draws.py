@@ -11,15 +11,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.backends.gpu import words
+from treadle.backends.gpu.failures import flatten_checks
+from treadle.backends.gpu.stages import Stage, StagedFunction
+from treadle.backends.shaders.addressing import ARGUMENTS, arena_in_scalars
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.webgl2.passes.fragments import PLACE, Fragment, finish_fragment, give
 from treadle.backends.webgl2.passes.journal import Journal, Section
 from treadle.backends.webgl2.passes.ownership import Inverse, invert, own_store, owner_of
 from treadle.backends.webgl2.passes.queries import QUERY, Answerer
-from treadle.backends.webgpu.passes import memory, words
-from treadle.backends.webgpu.passes.dispatches import gated
-from treadle.backends.webgpu.passes.failures import flatten_checks
-from treadle.backends.webgpu.passes.stages import Stage, Stages
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.counting import flat_index, product, unflatten
 from treadle.errors import Declined
@@ -74,8 +74,8 @@ class Lowering:
             )
         self._function = function
         self._target = target
-        self._stages = Stages(function, Answerer())
-        self._loops = [gated(stage) if stage.loop else None for stage in self._stages.stages]
+        self._stages = StagedFunction(function, Answerer(), move_arena=arena_in_scalars)
+        self._loops = [stage.gated_loop if stage.loop else None for stage in self._stages.stages]
         self._stores = [own_store(loop) if loop else None for loop in self._loops]
         self.params = (FIRST, QUERY, OPAQUE_ZERO, *self._stages.params)
         """The uniforms of every shader. The last are the addresses in `SCALARS` for the results."""
@@ -115,7 +115,7 @@ class Lowering:
         code = self._stages.serial_code(stage)
         if counted:
             count = ir.cast(product(counted.extents), ir.U32)
-            code += self._stages.fetch([words.store(memory.ARGUMENTS, ir.ZERO, count)])
+            code += self._stages.fetch([words.store(ARGUMENTS, ir.ZERO, count)])
         journal = Journal()
         fragment = finish_fragment(self._with_body(code), self._target, journal.lower)
         return fragment and SerialDraw(fragment, tuple(journal.sections))

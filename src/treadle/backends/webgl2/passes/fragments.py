@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.backends.gpu import memory, words
+from treadle.backends.shaders.addressing import lower_to_words, own_views
+from treadle.backends.shaders.cutoffs import canary, may_run_long
 from treadle.backends.shaders.harden import harden
-from treadle.backends.webgpu.passes import memory, words
-from treadle.backends.webgpu.passes.failures import canary
-from treadle.backends.webgpu.passes.shader import may_run_long
 from treadle.compiler.analysis.effects import Effects, types_used
 from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.pairs import split_integers, takes_wide_data
@@ -47,8 +47,8 @@ def finish_fragment(
     None if it turns out to do nothing.
     """
     function = simplify(function)
-    views = {**memory.own_views(), output: output}
-    function.body = words.lower_to_words(function.body, views)
+    views = {**own_views(), output: output}
+    function.body = lower_to_words(function.body, views)
     if takes_wide_data(function) or ir.F64 in types_used(function):
         raise Declined("it computes with 64-bit numbers, which GLSL ES 3.00 lacks; use f32, i32 and u32")
     function.body = lower_stores(_Texels(views).block(function.body), views)

@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.backends.gpu import memory, words
 from treadle.backends.webgl2.passes.fragments import PLACE, give
-from treadle.backends.webgpu.passes import memory, words
 from treadle.compiler.analysis.effects import Effects
 from treadle.errors import Declined
 

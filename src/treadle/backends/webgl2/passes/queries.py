@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from treadle import ir
-from treadle.backends.webgpu.passes import memory
-from treadle.backends.webgpu.passes.reporting import Payloads, Reporter, by_site, columns, word, word_at
+from treadle.backends.gpu import memory
+from treadle.backends.gpu.reporting import Payloads, Reporter, by_site, columns, word_at
+from treadle.backends.gpu.words import word
 from treadle.compiler.passes.specialise import CUT_SHORT
 
 QUERY = memory.FAULT_BASE

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Sequence
-
 from treadle import ir
+from treadle.backends.gpu.memory import FAULTS
 from treadle.backends.shaders.clike import CLikeEmitter
+from treadle.backends.webgpu.code import FAULT_WORDS
 from treadle.backends.webgpu.passes.shader import Binding, Shader
 
 _SUFFIXES = {ir.I32: "i", ir.U32: "u", ir.I64: "li", ir.U64: "lu", ir.F32: "f", ir.F64: "lf"}
@@ -26,17 +25,6 @@ _BUILTINS = {
 
 def emit_wgsl(shader: Shader) -> str:
     return WgslEmitter(shader).module()
-
-
-def uniform_layout(params: Sequence[ir.Param]) -> struct.Struct:
-    """How the host packs the block of uniforms: as WGSL lays it out, with a `bool` as a `u32`."""
-    codes = {ir.BOOL: "I", ir.I32: "i", ir.U32: "I", ir.I64: "q", ir.U64: "Q", ir.F32: "f", ir.F64: "d"}
-    layout, size = "<", 0
-    for param in params:
-        width = max(param.type.size, 4)
-        layout += "x" * (-size % width) + codes[param.type]
-        size += -size % width + width
-    return struct.Struct(layout + "x" * (-size % 16))
 
 
 def _type(type: ir.ScalarType | None) -> str:
@@ -93,7 +81,7 @@ class WgslEmitter(CLikeEmitter):
 
     def _array(self, buffer: ir.Buffer) -> str:
         element = f"atomic<{_type(buffer.unit)}>" if buffer in self._atomic else _type(buffer.unit)
-        length = ir.number_of(buffer.shape[0])
+        length = FAULT_WORDS if buffer is FAULTS else ir.number_of(buffer.shape[0])
         return f"array<{element}, {length}>" if length else f"array<{element}>"
 
     def declaration(self, name: str, type: ir.ScalarType) -> str:

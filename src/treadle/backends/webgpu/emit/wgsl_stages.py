@@ -14,7 +14,7 @@ _SECOND = "bitcast<vec4<f32>>(vec4(outputs[4], outputs[5], outputs[6], outputs[7
 
 def emit_vertex(shader: Shader) -> str:
     inputs = "@builtin(vertex_index) vertex: u32, @builtin(instance_index) instance: u32"
-    return _StageEmitter(shader).stage(
+    return _WgslStageEmitter(shader).stage(
         1, f"@vertex fn main({inputs}) -> Passed", f"Passed({_FIRST}, {_SECOND})"
     )
 
@@ -22,10 +22,10 @@ def emit_vertex(shader: Shader) -> str:
 def emit_fragment(shader: Shader, first_binding: int) -> str:
     """Its bindings follow those of the vertex stage."""
     opening = "@fragment fn main(passed: Passed) -> @location(0) vec4<f32>"
-    return _StageEmitter(shader).stage(first_binding, opening, _FIRST)
+    return _WgslStageEmitter(shader).stage(first_binding, opening, _FIRST)
 
 
-class _StageEmitter(WgslEmitter):
+class _WgslStageEmitter(WgslEmitter):
     def stage(self, first_binding: int, opening: str, result: str) -> str:
         self._uniforms()
         for number, binding in enumerate(self._shader.bindings, first_binding):

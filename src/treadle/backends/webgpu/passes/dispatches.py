@@ -8,18 +8,22 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle import ir
+from treadle.backends.gpu import memory, words
+from treadle.backends.gpu.geometry import Geometry, choose_geometry
+from treadle.backends.gpu.invocations import invocation_code
+from treadle.backends.gpu.sequence import Enter
+from treadle.backends.gpu.stages import StagedFunction
+from treadle.backends.gpu.trees import Node, Tree
+from treadle.backends.gpu.workgroups import EntryGeometry, choose_entry_geometry, entry_code
+from treadle.backends.shaders.addressing import ARGUMENTS, arena_in_scalars, own_views
 from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.webgpu.passes import memory, words
-from treadle.backends.webgpu.passes.geometry import Geometry, choose_geometry
-from treadle.backends.webgpu.passes.invocations import invocation_code
-from treadle.backends.webgpu.passes.reporting import FaultLayout
-from treadle.backends.webgpu.passes.sequence import Enter
+from treadle.backends.webgpu.code import ARGUMENT_SLOTS, TEMPORARY_WORDS
+from treadle.backends.webgpu.passes.faults import FaultLayout
+from treadle.backends.webgpu.passes.folding import group_counts, group_number
 from treadle.backends.webgpu.passes.shader import Shader, finish_shader
-from treadle.backends.webgpu.passes.stages import Stage, Stages
-from treadle.backends.webgpu.passes.trees import Node, Tree
-from treadle.backends.webgpu.passes.workgroups import Grid, choose_grid, entry_code
 from treadle.compiler.analysis.ranges import Facts
 from treadle.compiler.passes.numbering import numbered
+from treadle.errors import Declined
 from treadle.target import Target
 
 _MOST_ITEMS = 64
@@ -65,7 +69,7 @@ class _Sized(NamedTuple):
     """A stage's loop, and how it is launched."""
 
     stage: int
-    geometry: Geometry | Grid
+    geometry: Geometry | EntryGeometry
     indirect: bool
 
 
@@ -96,7 +100,7 @@ def _rotated(body: list[Any]) -> tuple[list[Any], list[Any]]:
     if not (at and isinstance(body[0], _Serial) and body[0].only_sizes and isinstance(body[at], _Serial)):
         return [], body
     first, last = body[0], body[at]
-    if len(launched := first.launched + last.launched) > memory.ARGUMENT_SLOTS:
+    if len(launched := first.launched + last.launched) > ARGUMENT_SLOTS:
         return [], body
     rest = [each._replace(slot=each.slot + len(first.launched)) for each in body[at + 1 :]]
     return [first], [*body[1:at], last._replace(launched=launched), *rest]
@@ -109,7 +113,11 @@ class Lowering:
         self._function = function
         self._target = target
         self._faults = FaultLayout(function)
-        self.stages = Stages(function, self._faults, on_device, target.storage_buffers)
+        self.stages = StagedFunction(
+            function, self._faults, on_device, target.storage_buffers, arena_in_scalars
+        )
+        if self.stages.words > TEMPORARY_WORDS:
+            raise Declined(f"more than {TEMPORARY_WORDS:,} numbers and slots pass between its loops")
         self.params = (*self.stages.params, memory.FAULT_BASE, OPAQUE_ZERO)
         """The uniforms of every shader."""
         self._shaders: dict[Hashable, Shader] = {}
@@ -149,7 +157,7 @@ class Lowering:
                 spread = self._sized(position, stage.loop, number, facts, by_gate)
             is_indirect = bool(spread and spread.sized.indirect)
             # Until other code runs, nothing that sizes a loop changes, so one dispatch sizes several.
-            needs_sizer = is_indirect and (not sizer or len(sizer.launched) == memory.ARGUMENT_SLOTS)
+            needs_sizer = is_indirect and (not sizer or len(sizer.launched) == ARGUMENT_SLOTS)
             has_work = bool(unfinished) or any(number(condition) != 0 for condition, _ in stage.runs)
             if has_work or needs_sizer:
                 made.append(sizer := _Serial(position, unfinished, [], only_sizes=not has_work))
@@ -179,13 +187,13 @@ class Lowering:
         limits = [facts.span(extent)[1] for extent in loop.extents]
         most = min(math.prod(max(limit, 0) for limit in limits), ir.I32.highest)
         geometry = (
-            choose_grid(loop, self._target, number)
+            choose_entry_geometry(loop, self._target, number)
             if isinstance(loop, ir.Workgroups)
             else self._with_room(choose_geometry(loop, self._target, number, most), loop, most)
         )
         indirect |= None in map(number, loop.extents)
-        groups = tuple(number(count) or 0 for count in geometry.groups(loop.extents))
-        tile = geometry.workgroup * geometry.items
+        groups = tuple(number(count) or 0 for count in group_counts(geometry, loop.extents))
+        tile = geometry.tile
         tiles = -(-most // tile) if indirect else math.prod(groups)
         space = Tree(loop.reductions).partial_bytes(tiles)
         return _Spread(
@@ -214,13 +222,16 @@ class Lowering:
     def _spread(self, sized: _Sized) -> Shader:
         key = (sized.stage, sized.geometry)
         if key not in self._shaders:
-            views = memory.own_views()
-            loop, geometry = numbered(gated(self.stages.stages[sized.stage])), sized.geometry
-            if isinstance(geometry, Grid):
+            views = own_views()
+            loop, geometry = numbered(self.stages.stages[sized.stage].gated_loop), sized.geometry
+            if isinstance(geometry, EntryGeometry):
                 assert isinstance(loop, ir.Workgroups)
-                code, shape = entry_code(loop, geometry, self._faults), geometry.shape
+                code, shape = entry_code(loop, geometry, group_number(geometry), self._faults), geometry.shape
             else:
-                code, shape = invocation_code(loop, geometry, views), (geometry.workgroup, 1, 1)
+                code, shape = (
+                    invocation_code(loop, geometry, views, group_number(geometry)),
+                    (geometry.workgroup, 1, 1),
+                )
             self._shaders[key] = self._finish(self.stages.fetch(code), shape, views)
         return self._shaders[key]
 
@@ -231,21 +242,22 @@ class Lowering:
             stage = self.stages.stages[position]
             code = self.stages.serial_code(stage)
             for slot, (loop, geometry, _) in enumerate(launched):
-                counts = enumerate(geometry.groups(gated(self.stages.stages[loop]).extents), 3 * slot)
+                counts = enumerate(
+                    group_counts(geometry, self.stages.stages[loop].gated_loop.extents), 3 * slot
+                )
                 stores = [
-                    words.store(memory.ARGUMENTS, ir.const(ir.I32, at), ir.cast(n, ir.U32))
-                    for at, n in counts
+                    words.store(ARGUMENTS, ir.const(ir.I32, at), ir.cast(n, ir.U32)) for at, n in counts
                 ]
                 code += self.stages.fetch([*stores])
             if unfinished:
                 code = self._after_reductions(unfinished, code)
             self._shaders[key] = self._finish(
-                code, unfinished.geometry.workgroup if unfinished else 1, memory.own_views()
+                code, unfinished.geometry.workgroup if unfinished else 1, own_views()
             )
         return self._shaders[key]
 
     def _after_reductions(self, sized: _Sized, then: ir.Block) -> ir.Block:
-        loop = gated(self.stages.stages[sized.stage])
+        loop = self.stages.stages[sized.stage].gated_loop
         assert isinstance(sized.geometry, Geometry)
         tree = Tree(loop.reductions)
         code: ir.Block = []
@@ -260,10 +272,3 @@ class Lowering:
 
         node = tree.gather_partials(code, sized.geometry.tiles(loop.extents), sized.geometry.workgroup)
         return self.stages.fetch(code + tree.across_workgroup(node, sized.geometry.workgroup, deliver))
-
-
-def gated(stage: Stage) -> ir.Parallel:
-    """The stage's loop, which is empty unless its condition holds."""
-    assert stage.loop
-    first, *rest = stage.loop.extents
-    return replace(stage.loop, extents=(ir.select(stage.condition, first, 0), *rest))

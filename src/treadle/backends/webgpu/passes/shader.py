@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from itertools import filterfalse
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.backends.gpu import memory
+from treadle.backends.gpu.failures import flatten_checks
+from treadle.backends.gpu.words import Views
+from treadle.backends.shaders.addressing import lower_to_words
+from treadle.backends.shaders.cutoffs import canary, may_run_long
 from treadle.backends.shaders.harden import harden
-from treadle.backends.webgpu.passes import memory
-from treadle.backends.webgpu.passes.failures import canary, flatten_checks
-from treadle.backends.webgpu.passes.reporting import FaultLayout, is_report
-from treadle.backends.webgpu.passes.words import Views, lower_to_words
+from treadle.backends.webgpu.passes.faults import FaultLayout
 from treadle.compiler.analysis.effects import Effects, types_used
 from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.pairs import split_integers, takes_wide_data
@@ -88,22 +89,6 @@ def require_shared(shared: list[ir.Buffer], target: Target) -> None:
 
 def _is_atomic(view: ir.Buffer, effects: Effects) -> bool:
     return any(isinstance(access, ir.Atomic) for access in effects.accesses[view])
-
-
-def may_run_long(block: ir.Block) -> bool:
-    return _most_trips(block) > 10_000
-
-
-def _most_trips(block: ir.Block) -> float:
-    trips = 0.0
-    for statement in filterfalse(is_report, block):
-        inner = sum(map(_most_trips, ir.blocks(statement)))
-        if isinstance(statement, ir.For):
-            start, stop = ir.number_of(statement.start), ir.number_of(statement.stop)
-            trips += float("inf") if start is None or stop is None else (abs(stop - start) + 1) * (1 + inner)
-        else:
-            trips += float("inf") if isinstance(statement, ir.Loop) else inner
-    return trips
 
 
 def _require_types(function: ir.Function, target: Target) -> None:

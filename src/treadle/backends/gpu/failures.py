@@ -9,11 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from treadle import ir
-from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.webgpu.passes import memory, words
-from treadle.backends.webgpu.passes.reporting import NO_WORD, Reporter, word
+from treadle.backends.gpu import words
+from treadle.backends.gpu.reporting import NO_WORD, Reporter
 from treadle.compiler.analysis.effects import holds
-from treadle.compiler.passes.specialise import CUT_SHORT
 
 
 class FaultState:
@@ -39,7 +37,7 @@ class FaultState:
 
     def check(self, out: ir.Block, check: ir.Check) -> None:
         fails = self.alive(out) & ~check.condition
-        changes = {self._code: word(check.site.code)}
+        changes = {self._code: words.word(check.site.code)}
         payload: list[ir.Var | ir.Value] = []
         for at, value in enumerate(check.values):
             if value.static and len(self._seen[check.site, at]) == 1:
@@ -74,21 +72,6 @@ class FaultState:
 def flatten_checks(block: ir.Block, reporter: Reporter | None) -> ir.Block:
     """Leaves the bodies of parallel loops as they are."""
     return _Flattener(reporter).block(block)
-
-
-def canary(calls: int) -> ir.Block:
-    """For the end of a shader. Once a driver has cut one loop short, it ends every later one after a trip."""
-    trips = ir.Var("trips", ir.U32)
-    zero, one = ir.const(ir.U32, 0), ir.const(ir.U32, 1)
-    trip = ir.Slot("trip", ir.U32)
-    made = ir.Get(trips)
-    code = word(CUT_SHORT.code)
-    return [
-        ir.Set(trips, zero),
-        ir.For(trip, zero, OPAQUE_ZERO + 2, one, [ir.Set(trips, trip + 1)]),
-        made,
-        ir.If(made < 2, [memory.report_code(call, code) for call in range(calls)]),
-    ]
 
 
 def _has_own_check(statement: ir.Statement) -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from treadle import ir
-from treadle.backends.webgpu.passes.collecting import Collected, choose_collected
-from treadle.backends.webgpu.passes.words import word_count
+from treadle.backends.gpu.collecting import Collected, choose_collected
+from treadle.backends.gpu.words import word_count
 from treadle.compiler.analysis.contention import appends
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.counting import ceil_div, product
@@ -16,10 +16,6 @@ from treadle.errors import Declined
 from treadle.ir.primitives import MATHS
 from treadle.target import Target
 
-MAX_GROUPS = 65535
-"""Along one axis of a dispatch."""
-
-_SHORTEST_ROW = 256
 _LARGE = 1 << 19
 """Below this many iterations a device has invocations to spare, so each should do as little as it can."""
 _WORTH_COLLECTING = 1 << 14
@@ -50,34 +46,8 @@ class Geometry(NamedTuple):
         """How many iterations one workgroup takes."""
         return self.workgroup * self.items
 
-    def groups(self, extents: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value, ir.Value]:
-        if self.layout == "rows":
-            bands = ceil_div(product(extents[:-1]), self.items)
-            return ceil_div(extents[-1], self.workgroup), *folded(bands, self.tile)
-        return *folded(self.tiles(extents), self.tile), ir.ONE
-
     def tiles(self, extents: Sequence[ir.Value]) -> ir.Value:
         return ceil_div(product(extents), self.tile)
-
-
-def _row_length(tile: int) -> int:
-    """The workgroups in each row of a folded dispatch, if each takes `tile` of at most 2**31 iterations.
-
-    It is a constant because a shader cannot ask: on Direct3D 12, `num_workgroups` reads 0 in an indirect
-    dispatch. It is short because the last row is filled up with workgroups that have nothing to do.
-    """
-    return max(_SHORTEST_ROW, math.ceil(ir.I32.highest / (tile * MAX_GROUPS)))
-
-
-def folded(count: ir.Value, tile: int) -> tuple[ir.Value, ir.Value]:
-    """Two extents within `MAX_GROUPS` that launch `count` workgroups, or up to one row more."""
-    fits, length = count <= MAX_GROUPS, _row_length(tile)
-    return ir.select(fits, count, length), ir.select(fits, ir.ONE, ceil_div(count, length))
-
-
-def group_number(axis: int, tile: int) -> ir.Value:
-    """Undoes `folded` for this axis and the next. The result may wrap, so compare it as unsigned."""
-    return ir.builtin("group_id", axis + 1) * _row_length(tile) + ir.builtin("group_id", axis)
 
 
 def _weight(body: ir.Block) -> int:
@@ -162,6 +132,6 @@ def _plain_geometry(
     is_wide = any(buffer.itemsize > 16 for buffer in stored)
     items = 4 if weight <= _LIGHT and not (is_in_place and is_wide) else 1
     width = min(workgroup, 128)
-    if len(extents) > 1 and 2 * width <= (extents[-1] or 0) <= width * MAX_GROUPS:
+    if len(extents) > 1 and 2 * width <= (extents[-1] or 0) <= width * target.groups_per_axis:
         return Geometry("rows", width, items)
     return Geometry("strided", workgroup, items)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.webgpu.passes import memory, words
+from treadle.backends.gpu import memory, words
 from treadle.compiler.analysis.effects import Effects, holds
 
 
@@ -26,7 +26,7 @@ class Leave(ir.Statement):
     pass
 
 
-class Item(NamedTuple):
+class Guarded(NamedTuple):
     condition: ir.Value
     statement: ir.Statement
 
@@ -35,12 +35,12 @@ class Item(NamedTuple):
         return isinstance(self.statement, (ir.Parallel, Enter, Leave))
 
 
-class Sequence:
+class FlatSequence:
     """`bindings` is how many of the call's arrays one shader can be sure to bind."""
 
     def __init__(self, body: ir.Block, bindings: int) -> None:
         self._bindings = bindings
-        self.items: list[Item] = []
+        self.items: list[Guarded] = []
         self.direct: set[ir.Get] = set()
         """Reads that are no items: each user reads the variable for itself, which has not changed by then."""
         self._running: ir.Var | None = None
@@ -51,13 +51,13 @@ class Sequence:
             self._defer_reads()
 
     def _add(self, condition: ir.Value, statement: ir.Statement) -> None:
-        self.items.append(Item(self._alive & condition, statement))
+        self.items.append(Guarded(self._alive & condition, statement))
 
     def _spans_dispatches(self, statement: ir.Statement) -> bool:
         """Also code for one invocation whose arrays cannot be bound together: too many, or one twice."""
         if holds(statement, ir.Parallel):
             return True
-        arrays = Effects([statement]).accesses.keys() - memory.own_views().keys()
+        arrays = Effects([statement]).accesses.keys() - memory.OWN_VIEWS.keys()
         if any(buffer.space == "local" for buffer in arrays):
             return False
         return len(arrays) > self._bindings or len({buffer.memory for buffer in arrays}) < len(arrays)
@@ -79,7 +79,7 @@ class Sequence:
     def _read_running(self) -> None:
         assert self._running
         self._alive = read = ir.Get(self._running)
-        self.items.append(Item(ir.TRUE, read))
+        self.items.append(Guarded(ir.TRUE, read))
 
     def _stop(self, condition: ir.Value) -> None:
         assert self._running
@@ -91,10 +91,10 @@ class Sequence:
         may_end = effects.can_fail or any(ir.jumps(loop.body)) or condition is not ir.TRUE
         running = self._running = ir.Var("running", ir.BOOL) if may_end else None
         if running:
-            self.items.append(Item(ir.TRUE, ir.Set(running, condition)))
+            self.items.append(Guarded(ir.TRUE, ir.Set(running, condition)))
         assigned = frozenset([*effects.assigned, *([running] if running else [])])
         count = int(ir.number_of(loop.stop) or 0)
-        self.items.append(Item(ir.TRUE, Enter(count, running, loop.indirect, loop.may_peek, assigned)))
+        self.items.append(Guarded(ir.TRUE, Enter(count, running, loop.indirect, loop.may_peek, assigned)))
         self._alive = ir.TRUE
         if running:
             self._read_running()
@@ -102,13 +102,13 @@ class Sequence:
         if effects.can_fail:
             self._add(ir.TRUE, fault := words.atomic(memory.FAULTS, memory.FAULT_BASE, "load"))
             self._stop(ir.op("ne", fault, 0))
-        self.items.append(Item(ir.TRUE, Leave()))
+        self.items.append(Guarded(ir.TRUE, Leave()))
         self._running, self._alive = outer
 
     def _hoist(self) -> None:
         """Code after a loop that does not need its results joins code before it, and saves a dispatch."""
-        chunks: list[list[Item]] = [[]]
-        boundaries: list[Item] = []
+        chunks: list[list[Guarded]] = [[]]
+        boundaries: list[Guarded] = []
         for item in self.items:
             if item.is_boundary:
                 boundaries.append(item)
@@ -145,7 +145,7 @@ class Sequence:
                 continue
             changed = statement.assigned if isinstance(statement, Enter) else Effects([statement]).assigned
             for var in [var for var in waiting if var in changed]:
-                self.items.append(Item(ir.TRUE, kept := ir.Get(var)))
+                self.items.append(Guarded(ir.TRUE, kept := ir.Get(var)))
                 leaves = {old: new for old, new in renamer.mapping.items() if not old.args}
                 renamer = ir.Rewriter(leaves | dict.fromkeys(waiting.pop(var), kept))
             if isinstance(statement, Enter):
@@ -153,7 +153,7 @@ class Sequence:
                 waiting = {}
             elif isinstance(statement, Leave):
                 waiting = outer.pop()
-            self.items.append(Item(renamer.value(condition), renamer.copy(statement)))
+            self.items.append(Guarded(renamer.value(condition), renamer.copy(statement)))
 
 
 def _may_cross(code: Effects, boundary: ir.Statement) -> bool:

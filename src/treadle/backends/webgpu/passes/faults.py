@@ -8,60 +8,22 @@ every word. Each line has such a record, and one more word takes the code of the
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle import ir
+from treadle.backends.gpu import memory, words
+from treadle.backends.gpu.reporting import NO_WORD, Payloads, Reporter, by_site, columns, word_at
+from treadle.backends.gpu.words import word
 from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.webgpu.passes import memory, words
+from treadle.backends.webgpu.code import LAUNCH_FAULT_WORDS
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.errors import Declined
 
-Payloads = Mapping[ir.Site, Sequence[ir.Value]]
-"""For each site of an attempt, the u32 words of its numbers, supposing that it is the one that failed."""
-
 _MIXER = 0x9E3779B1
-NO_WORD: ir.Value = ir.const(ir.U32, 0)
-
-
-def word(number: int) -> ir.Value:
-    return ir.const(ir.U32, number)
-
-
-def by_site(code: ir.Value, choices: Mapping[ir.Site, ir.Value]) -> ir.Value:
-    """The choice of the site that has this code. Neighbouring sites mostly agree, and then cost nothing."""
-    (_, chosen), *later = sorted(choices.items(), key=lambda choice: choice[0].order)
-    previous = chosen
-    for site, value in later:
-        if value is not previous:
-            chosen, previous = ir.select(code <= site.code, value, chosen), value
-    return chosen
-
-
-def columns(code: ir.Value, payloads: Payloads) -> list[ir.Value]:
-    """The words of the site that has this code, padded to the longest payload."""
-    return [
-        by_site(code, {site: held[at] for site, held in payloads.items() if at < len(held)})
-        for at in range(max(map(len, payloads.values())))
-    ]
-
-
-def word_at(position: ir.Value, choices: Sequence[ir.Value]) -> ir.Value:
-    """Unlike `pick`, this needs no array, which would cost the shader memory on paths that do not fail."""
-    chosen = choices[0]
-    for at, choice in enumerate(choices[1:], 1):
-        chosen = ir.select(ir.op("eq", position, at), choice, chosen)
-    return chosen
-
-
-class Reporter(ABC):
-    @abstractmethod
-    def report(self, attempt: ir.Attempt, code: ir.Value, payloads: Payloads) -> ir.Block:
-        """The statements that run once the attempt has failed at the site with this u32 code."""
 
 
 class _Record(NamedTuple):
@@ -94,7 +56,7 @@ class FaultLayout(Reporter):
             for (owner, loop), sites in found.items():
                 if loop and owner == call:
                     self.words = max(self.words, self._place(call, sites, start, share=False))
-        if self.words > memory.LAUNCH_FAULT_WORDS:
+        if self.words > LAUNCH_FAULT_WORDS:
             raise Declined("one loop has too many lines that can fail; split it into several")
 
     def _place(self, call: int, sites: Iterable[ir.Site], start: int, *, share: bool) -> int:
@@ -168,11 +130,3 @@ def _key(attempt: ir.Attempt, payload: Sequence[ir.Value]) -> ir.Value:
     for each in reversed(payload):
         mixed = mixed * _MIXER + each
     return mixed & ir.I32.highest
-
-
-def is_report(loop: ir.Statement) -> bool:
-    """Whether a loop only records a failure, so that it counts for nothing in an estimate of work."""
-    match loop:
-        case ir.For(body=[ir.Atomic(buffer=memory.FAULTS)]):
-            return True
-    return False

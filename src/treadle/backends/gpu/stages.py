@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from treadle import ir
-from treadle.backends.webgpu.passes import memory
-from treadle.backends.webgpu.passes.failures import flatten_checks
-from treadle.backends.webgpu.passes.reporting import Reporter
-from treadle.backends.webgpu.passes.sequence import Enter, Leave, Sequence
-from treadle.backends.webgpu.passes.words import lower_onto, word_count
+from treadle.backends.gpu import memory
+from treadle.backends.gpu.failures import flatten_checks
+from treadle.backends.gpu.reporting import Reporter
+from treadle.backends.gpu.sequence import Enter, FlatSequence, Leave
+from treadle.backends.gpu.words import word_count
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Declined
@@ -36,8 +36,15 @@ class Stage:
     buffers: set[ir.Buffer] = field(default_factory=set)
     """Those that `runs` use."""
 
+    @property
+    def gated_loop(self) -> ir.Parallel:
+        """The stage's loop, with no iterations unless its condition holds."""
+        assert self.loop
+        first, *rest = self.loop.extents
+        return replace(self.loop, extents=(ir.select(self.condition, first, 0), *rest))
 
-class Stages:
+
+class StagedFunction:
     """`on_device` are the parameters whose values are in `SCALARS`. The host passes their addresses."""
 
     def __init__(
@@ -46,6 +53,7 @@ class Stages:
         reporter: Reporter,
         on_device: Collection[ir.Param] = (),
         storage_buffers: int = 1 << 16,
+        move_arena: Callable[[ir.Block, ir.Buffer], ir.Block] | None = None,
     ) -> None:
         self._storage_buffers = storage_buffers
         self._bindings = bindings = max(storage_buffers - _OWN_BINDINGS, 1)
@@ -63,15 +71,16 @@ class Stages:
         body = simplify(replace(function, body=flatten_checks(body, reporter), results=())).body
         self.words = 0
         """How many of `SCALARS` it needs for itself."""
-        for arena in (buffer for buffer in function.buffers if buffer.is_arena):
-            body, self.words = lower_onto(body, arena, memory.SCALARS), arena.itemsize // 4
+        for buffer in function.buffers:
+            if buffer.is_arena and move_arena:
+                body, self.words = move_arena(body, buffer), buffer.itemsize // 4
 
         self.stages = [Stage()]
         written = {buffer.memory for buffer in Effects(body).written}
         self._constant = {buffer for buffer in function.buffers if buffer.memory not in written}
         self._repeated: set[ir.Load] = set()
         """Loads that each dispatch makes for itself, which saves one to make them first."""
-        sequence = Sequence(body, bindings)
+        sequence = FlatSequence(body, bindings)
         self._direct = sequence.direct
         self._changed: set[ir.Var] = set()
         """By the last run."""
@@ -124,7 +133,7 @@ class Stages:
         if isinstance(statement, ir.Parallel):
             room = self._storage_buffers - 1 - bool(statement.reductions)
         arrays = {each for each in self._buffers_of(statement) if each.space == "storage"}
-        if len(arrays - memory.own_views().keys()) <= room or isinstance(statement, ir.Value):
+        if len(arrays - memory.OWN_VIEWS.keys()) <= room or isinstance(statement, ir.Value):
             return statement
         written = {buffer.memory for buffer in Effects([statement]).written}
         inside = (each for each in ir.walk([statement]) if isinstance(each, ir.Load) and _is_single(each))
@@ -213,8 +222,6 @@ class Stages:
             ):
                 self._homes[thing] = ir.const(ir.I32, self.words)
                 self.words += word_count(thing.type)
-        if self.words > memory.TEMPORARY_WORDS:
-            raise Declined(f"more than {memory.TEMPORARY_WORDS:,} numbers and slots pass between its loops")
 
     def address_of(self, var: ir.Var) -> int:
         return int(ir.number_of(self._homes[var]) or 0)

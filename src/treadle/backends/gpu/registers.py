@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from treadle import ir
-from treadle.backends.webgpu.passes import words
+from treadle.backends.gpu import words
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.counting import product
 
 
-class Held:
+class HeldElements:
     """`items` consecutive elements of a buffer, from element `first` on, as words in variables.
 
     The last invocation's words may reach past the loop, or into the buffer's padding. They are written back
@@ -94,11 +94,11 @@ def _unconditional(block: ir.Block) -> ir.Block:
     ]
 
 
-class Iteration(ir.Rewriter):
+class IterationCopier(ir.Rewriter):
     """A fresh copy of a loop's body, as an invocation's `item`-th iteration."""
 
     def __init__(
-        self, mapping: Mapping[ir.Value, ir.Value], held: Mapping[ir.Buffer, Held], item: int
+        self, mapping: Mapping[ir.Value, ir.Value], held: Mapping[ir.Buffer, HeldElements], item: int
     ) -> None:
         super().__init__(mapping)
         self._held = held

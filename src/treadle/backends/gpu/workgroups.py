@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.webgpu.passes.geometry import MAX_GROUPS, folded, group_number
-from treadle.backends.webgpu.passes.reporting import Reporter
-from treadle.backends.webgpu.passes.survival import survive_failures
+from treadle.backends.gpu.reporting import Reporter
+from treadle.backends.gpu.survival import survive_failures
 from treadle.compiler.analysis.effects import Effects, holds, writes
 from treadle.compiler.passes.counting import ceil_div, product, unflatten
 from treadle.compiler.passes.entries import zero_element
@@ -20,25 +19,24 @@ _EVERYWHERE = (256, 256, 64)
 """The extents of a workgroup that every device takes."""
 
 
-class Grid(NamedTuple):
+class EntryGeometry(NamedTuple):
     """Stands where a `Geometry` does for a parallel loop."""
 
     shape: tuple[int, int, int]
     """Of the shader's workgroup: the author's, or all its invocations in one row."""
     folded_axes: int
     """If not 0, the workgroups of this many axes are numbered in a row, which is folded to fit a dispatch."""
-    items: int = 1
 
     @property
     def workgroup(self) -> int:
         return math.prod(self.shape)
 
-    def groups(self, extents: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value, ir.Value]:
-        z, y, x = extents[:3]
-        return (*folded(x * y * z, self.workgroup), ir.ONE) if self.folded_axes else (x, y, z)
+    tile = workgroup
 
 
-def choose_grid(launch: ir.Workgroups, target: Target, known: Callable[[ir.Value], int | None]) -> Grid:
+def choose_entry_geometry(
+    launch: ir.Workgroups, target: Target, known: Callable[[ir.Value], int | None]
+) -> EntryGeometry:
     """`known` gives a value's number, if the host has it. Raises `Declined`."""
     invocations = math.prod(launch.size)
     if invocations > target.workgroup_size:
@@ -50,12 +48,13 @@ def choose_grid(launch: ir.Workgroups, target: Target, known: Callable[[ir.Value
     # Devices agree on which invocations form a subgroup only in a workgroup of one row.
     in_a_row = holds(launch, ir.Subgroup) or any(map(int.__gt__, launch.size, _EVERYWHERE))
     counts = list(map(known, launch.counts))
-    fits = all(count is not None and count <= MAX_GROUPS for count in counts)
+    fits = all(count is not None and count <= target.groups_per_axis for count in counts)
     axes = 0 if fits else max(axis for axis, count in enumerate(counts, 1) if count != 1)
-    return Grid((invocations, 1, 1) if in_a_row else launch.size, axes)
+    return EntryGeometry((invocations, 1, 1) if in_a_row else launch.size, axes)
 
 
-def entry_code(launch: ir.Workgroups, grid: Grid, reporter: Reporter) -> ir.Block:
+def entry_code(launch: ir.Workgroups, grid: EntryGeometry, number: ir.Value, reporter: Reporter) -> ir.Block:
+    """`number` counts the workgroups of the folded axes, and may lie past the last of them."""
     group = [ir.builtin("group_id", axis) for axis in range(3)]
     local = [ir.builtin("local_id", axis) for axis in range(3)]
     mapping: dict[ir.Value, ir.Value] = {}
@@ -64,7 +63,6 @@ def entry_code(launch: ir.Workgroups, grid: Grid, reporter: Reporter) -> ir.Bloc
         mapping[launch.local_index] = local[0]
         local = unflatten(local[0], launch.extents[3:])[::-1]
     if grid.folded_axes:
-        number = group_number(0, grid.workgroup)
         exists = ir.cast(number, ir.U32) < ir.cast(product(launch.counts), ir.U32)
         group = [*unflatten(number, launch.counts[: grid.folded_axes][::-1])[::-1], ir.ZERO, ir.ZERO][:3]
     mapping.update(zip(launch.counters[::-1], (*local, *group), strict=True))

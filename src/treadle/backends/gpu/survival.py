@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from treadle import ir
-from treadle.backends.webgpu.passes import words
-from treadle.backends.webgpu.passes.failures import FaultState
-from treadle.backends.webgpu.passes.reporting import Reporter
+from treadle.backends.gpu import words
+from treadle.backends.gpu.failures import FaultState
+from treadle.backends.gpu.reporting import Reporter
 from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.analysis.proof import Prover
 from treadle.compiler.analysis.uniformity import uniform_loops

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from treadle import ir
-from treadle.backends.webgpu.passes.collecting import collect
-from treadle.backends.webgpu.passes.geometry import Geometry, group_number
-from treadle.backends.webgpu.passes.registers import Held, Iteration
-from treadle.backends.webgpu.passes.trees import Node, Tree
-from treadle.backends.webgpu.passes.words import Views
+from treadle.backends.gpu.collecting import collect
+from treadle.backends.gpu.geometry import Geometry
+from treadle.backends.gpu.registers import HeldElements, IterationCopier
+from treadle.backends.gpu.trees import Node, Tree
+from treadle.backends.gpu.words import Views
 from treadle.compiler.passes.counting import product, unflatten
 
 _LOCAL_ID = ir.cast(ir.builtin("local_id"), ir.U32)
 
 
-def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views) -> ir.Block:
-    rounds = geometry.rounds
-    group = ir.cast(group_number(1 if geometry.layout == "rows" else 0, geometry.tile), ir.U32)
+def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views, number: ir.Value) -> ir.Block:
+    """`number` says which tile (or band of rows) the workgroup takes, and may lie past the last one."""
+    rounds, group = geometry.rounds, ir.cast(number, ir.U32)
     if rounds == 1:
         code = _one_round(loop, geometry, views, group)
     else:
@@ -59,7 +59,7 @@ def _spaced(
 
     def iteration(item: ir.Value | int) -> ir.Block:
         counters = counters_at(ir.cast(first, ir.I32) + item * spacing)
-        return Iteration(dict(zip(loop.counters, counters, strict=True)), {}, 0).block(loop.body)
+        return IterationCopier(dict(zip(loop.counters, counters, strict=True)), {}, 0).block(loop.body)
 
     limit = ir.cast(count, ir.U32)
     whole = [statement for item in range(items) for statement in iteration(item)]
@@ -76,7 +76,9 @@ def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.V
     first = (group * geometry.workgroup + _LOCAL_ID) * geometry.items
     used = dict.fromkeys(each.buffer for each in ir.walk(loop.body) if isinstance(each, ir.Access))
     held = {
-        buffer: Held(buffer, loop, geometry.items, first, count) for buffer in used if buffer in geometry.held
+        buffer: HeldElements(buffer, loop, geometry.items, first, count)
+        for buffer in used
+        if buffer in geometry.held
     }
     views.update({each.view: buffer for buffer, each in held.items()})
     tree = Tree(loop.reductions)
@@ -85,7 +87,7 @@ def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.V
     leaves: list[Node] = []
     for item in range(geometry.items):
         counters = unflatten(ir.cast(first, ir.I32) + item, loop.extents)
-        body = Iteration(dict(zip(loop.counters, counters, strict=True)), held, item).block(loop.body)
+        body = IterationCopier(dict(zip(loop.counters, counters, strict=True)), held, item).block(loop.body)
         gets = tuple(map(ir.Get, tree.partials))
         code += [*map(ir.Set, tree.partials, tree.identity), ir.If(first + item < count, body), *gets]
         leaves.append(gets)

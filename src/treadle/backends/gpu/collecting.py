@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.webgpu.passes import words
+from treadle.backends.gpu import words
 from treadle.compiler.analysis.contention import Append, appends, scatters
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.folds import identity
@@ -20,7 +20,7 @@ _LOCAL_ID = ir.builtin("local_id")
 _MOST_BYTES = 24 << 10
 """More would leave room for fewer workgroups on each core."""
 _LIST_OVERHEAD = 32
-_SMALLEST_TALLY = 256
+_SMALLEST_SCATTER = 256
 
 
 class Collected(NamedTuple):
@@ -43,7 +43,7 @@ def choose_collected(
         count = known(product(buffer.shape))
         if count and buffer.unit and buffer.unit.size == 4:
             # Rounded up, so that arrays of other sizes mostly need the same shader.
-            size = max(1 << (count * buffer.itemsize // 4 - 1).bit_length(), _SMALLEST_TALLY)
+            size = max(1 << (count * buffer.itemsize // 4 - 1).bit_length(), _SMALLEST_SCATTER)
             if size <= tile and 4 * size <= room:
                 chosen.append(Collected(buffer, size, family))
                 room -= 4 * size
@@ -59,15 +59,15 @@ def choose_collected(
 
 def collect(code: ir.Block, collected: Sequence[Collected], workgroup: int) -> ir.Block:
     """An invocation's code, with the stand-ins in use."""
-    tallies = {each.buffer: _Tally(each, workgroup) for each in collected if each.family}
+    scattered = {each.buffer: _SharedScatter(each, workgroup) for each in collected if each.family}
     sizes = {each.buffer: each.size for each in collected if not each.family}
     found = [append for append in appends(code) if append.elements in sizes]
-    lists = {each.elements: _Batch(each, sizes[each.elements], workgroup) for each in found}
-    stand_ins: list[_Tally | _Batch] = [*tallies.values(), *lists.values()]
+    lists = {each.elements: _SharedList(each, sizes[each.elements], workgroup) for each in found}
+    stand_ins: list[_SharedScatter | _SharedList] = [*scattered.values(), *lists.values()]
     if not stand_ins:
         return code
     made = [statement for each in stand_ins for statement in each.start()]
-    made += [ir.Barrier(), *_Redirector(tallies, lists, found).block(code), ir.Barrier()]
+    made += [ir.Barrier(), *_Redirector(scattered, lists, found).block(code), ir.Barrier()]
     made += (statement for each in lists.values() for statement in each.reserve())
     made += [ir.Barrier()] if lists else []
     return made + [statement for each in stand_ins for statement in each.hand_over()]
@@ -81,7 +81,7 @@ def _shared_out(size: int, workgroup: int, limit: ir.Value, work: Callable[[ir.V
     return [ir.For(turn, ir.ZERO, turns, ir.ONE, [ir.If(position < limit, work(position))])]
 
 
-class _Tally:
+class _SharedScatter:
     def __init__(self, collected: Collected, workgroup: int) -> None:
         self._buffer, self._size, family = collected
         assert family and self._buffer.unit
@@ -114,7 +114,7 @@ class _Tally:
         return _shared_out(self._size, self._workgroup, self._used, merge)
 
 
-class _Batch:
+class _SharedList:
     """What does not fit the stand-in is appended directly."""
 
     def __init__(self, first: Append, size: int, workgroup: int) -> None:
@@ -172,18 +172,21 @@ class _Batch:
 
 class _Redirector(ir.Rewriter):
     def __init__(
-        self, tallies: dict[ir.Buffer, _Tally], lists: dict[ir.Buffer, _Batch], found: list[Append]
+        self,
+        scattered: dict[ir.Buffer, _SharedScatter],
+        lists: dict[ir.Buffer, _SharedList],
+        found: list[Append],
     ) -> None:
         super().__init__()
-        self._tallies, self._lists = tallies, lists
+        self._scattered, self._lists = scattered, lists
         self._appends: dict[ir.Statement, Append] = {append.taken: append for append in found}
         self._replaced = {statement for append in found for statement in append.following}
 
     def statement(self, statement: ir.Statement) -> None:
         if statement in self._appends:
             self._append(self._appends[statement])
-        elif isinstance(statement, ir.Atomic) and statement.buffer in self._tallies:
-            self.emit(self._tallies[statement.buffer].update(self.copy(statement)))
+        elif isinstance(statement, ir.Atomic) and statement.buffer in self._scattered:
+            self.emit(self._scattered[statement.buffer].update(self.copy(statement)))
         elif statement not in self._replaced:
             super().statement(statement)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from treadle import ir
-from treadle.backends.webgpu.passes import memory, words
+from treadle.backends.gpu import memory, words
 from treadle.compiler.passes.counting import ceil_div
 
 Node = tuple[ir.Value, ...]

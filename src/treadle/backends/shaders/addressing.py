@@ -2,79 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from treadle import ir
+from treadle.backends.gpu import memory
+from treadle.backends.gpu.words import (
+    Views,
+    atomic,
+    byte_fields,
+    extract,
+    flat_view,
+    load,
+    store,
+    to_words,
+    word_count,
+)
 from treadle.compiler.analysis.effects import Effects
-from treadle.compiler.passes.counting import flat_index, product
+from treadle.compiler.passes.counting import flat_index
 from treadle.errors import Declined
 
-Views = dict[ir.Buffer, ir.Buffer]
-"""For each flat array of words, the buffer whose memory it is."""
+ARGUMENTS = memory.word_array("arguments")
+"""Where a shader leaves the size of a later launch, when the host does not know it."""
 
 
-def word_count(type: ir.ScalarType) -> int:
-    return max(type.size // 4, 1)
-
-
-def to_words(value: ir.Value) -> list[ir.Value]:
-    if value.type is ir.BOOL:
-        return [ir.cast(value, ir.U32)]
-    bits = ir.bitcast(value, value.type.unsigned)
-    return [ir.cast(bits, ir.U32), ir.cast(bits >> 32, ir.U32)] if value.type.size == 8 else [bits]
-
-
-def from_words(words: Sequence[ir.Value], type: ir.ScalarType) -> ir.Value:
-    if type is ir.BOOL:
-        return ir.cast(words[0], type)
-    bits = ir.cast(words[0], type.unsigned)
-    return ir.bitcast(bits | ir.cast(words[1], ir.U64) << 32 if type.size == 8 else bits, type)
-
-
-def extract(words: Sequence[ir.Value], byte: ir.Value, storage: ir.ScalarType) -> ir.Value:
-    """The scalar that starts at a byte of the first word."""
-    if storage.size > 1:
-        return from_words(words, storage)
-    return ir.cast(words[0] >> ir.cast(byte * 8, ir.U32) & 0xFF, storage.loaded)
-
-
-def byte_fields(value: ir.Value, byte: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """The mask that clears one byte of a word, and the bits that then put the value there."""
-    shift = ir.cast(byte * 8, ir.U32)
-    return ~(ir.const(ir.U32, 0xFF) << shift), (ir.cast(value, ir.U32) & 0xFF) << shift
-
-
-def flat_view(buffer: ir.Buffer, word: ir.ScalarType) -> ir.Buffer:
-    """The size counts only where the shader declares it, which a storage buffer's is not."""
-    count = product(buffer.shape) * buffer.itemsize if buffer.space != "storage" else ir.ZERO
-    return ir.Buffer(
-        buffer.name, (ir.op("floordiv", count + (word.size - 1), word.size),), word.size, word, buffer.space
-    )
-
-
-def load(view: ir.Buffer, index: ir.Value) -> ir.Load:
-    assert view.unit
-    return ir.Load(view, (index,), ir.ZERO, view.unit)
-
-
-def store(view: ir.Buffer, index: ir.Value, value: ir.Value) -> ir.Store:
-    return ir.Store(view, (index,), ir.ZERO, value.type, value)
-
-
-def atomic(view: ir.Buffer, index: ir.Value, operation: str, *operands: ir.Value) -> ir.Atomic:
-    assert view.unit
-    return ir.Atomic(view, (index,), ir.ZERO, view.unit, operation, operands)
+def own_views() -> Views:
+    """The views of the device's own buffers, with which the views of every shader start."""
+    return {**memory.OWN_VIEWS, ARGUMENTS: ARGUMENTS}
 
 
 def lower_to_words(block: ir.Block, views: Views) -> ir.Block:
     """Adds the views that it makes to `views`. Accesses to those already there are left alone."""
-    return _Lowerer(block, views).block(block)
+    return _WordLowerer(block, views).block(block)
 
 
-def lower_onto(block: ir.Block, buffer: ir.Buffer, view: ir.Buffer) -> ir.Block:
-    """Lowers the accesses to one buffer, which lies at the start of a flat array of words."""
-    others = {each: each for each in Effects(block).accesses if each is not buffer}
-    return _Lowerer(block, {**others, view: buffer}).block(block)
+def arena_in_scalars(block: ir.Block, arena: ir.Buffer) -> ir.Block:
+    """Moves a program's arena to the start of `SCALARS`, where it takes no binding of its own."""
+    others = {each: each for each in Effects(block).accesses if each is not arena}
+    return _WordLowerer(block, {**others, memory.SCALARS: arena}).block(block)
 
 
 def _quad_at(block: ir.Block, position: int) -> list[ir.Store] | None:
@@ -92,7 +54,7 @@ def _quad_at(block: ir.Block, position: int) -> list[ir.Store] | None:
     return run if fills else None
 
 
-class _Lowerer(ir.Rewriter):
+class _WordLowerer(ir.Rewriter):
     def __init__(self, body: ir.Block, views: Views) -> None:
         super().__init__()
         self._quads = {

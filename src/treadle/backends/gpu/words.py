@@ -1,0 +1,68 @@
+"""Numbers as 32-bit words, and accesses to flat arrays of words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle import ir
+from treadle.compiler.passes.counting import product
+
+Views = dict[ir.Buffer, ir.Buffer]
+"""For each flat array of words, the buffer whose memory it is."""
+
+
+def word(number: int) -> ir.Value:
+    return ir.const(ir.U32, number)
+
+
+def word_count(type: ir.ScalarType) -> int:
+    return max(type.size // 4, 1)
+
+
+def to_words(value: ir.Value) -> list[ir.Value]:
+    if value.type is ir.BOOL:
+        return [ir.cast(value, ir.U32)]
+    bits = ir.bitcast(value, value.type.unsigned)
+    return [ir.cast(bits, ir.U32), ir.cast(bits >> 32, ir.U32)] if value.type.size == 8 else [bits]
+
+
+def from_words(words: Sequence[ir.Value], type: ir.ScalarType) -> ir.Value:
+    if type is ir.BOOL:
+        return ir.cast(words[0], type)
+    bits = ir.cast(words[0], type.unsigned)
+    return ir.bitcast(bits | ir.cast(words[1], ir.U64) << 32 if type.size == 8 else bits, type)
+
+
+def extract(words: Sequence[ir.Value], byte: ir.Value, storage: ir.ScalarType) -> ir.Value:
+    """The scalar that starts at a byte of the first word."""
+    if storage.size > 1:
+        return from_words(words, storage)
+    return ir.cast(words[0] >> ir.cast(byte * 8, ir.U32) & 0xFF, storage.loaded)
+
+
+def byte_fields(value: ir.Value, byte: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The mask that clears one byte of a word, and the bits that then put the value there."""
+    shift = ir.cast(byte * 8, ir.U32)
+    return ~(ir.const(ir.U32, 0xFF) << shift), (ir.cast(value, ir.U32) & 0xFF) << shift
+
+
+def flat_view(buffer: ir.Buffer, word: ir.ScalarType) -> ir.Buffer:
+    """The size counts only where the shader declares it, which a storage buffer's is not."""
+    count = product(buffer.shape) * buffer.itemsize if buffer.space != "storage" else ir.ZERO
+    return ir.Buffer(
+        buffer.name, (ir.op("floordiv", count + (word.size - 1), word.size),), word.size, word, buffer.space
+    )
+
+
+def load(view: ir.Buffer, index: ir.Value) -> ir.Load:
+    assert view.unit
+    return ir.Load(view, (index,), ir.ZERO, view.unit)
+
+
+def store(view: ir.Buffer, index: ir.Value, value: ir.Value) -> ir.Store:
+    return ir.Store(view, (index,), ir.ZERO, value.type, value)
+
+
+def atomic(view: ir.Buffer, index: ir.Value, operation: str, *operands: ir.Value) -> ir.Atomic:
+    assert view.unit
+    return ir.Atomic(view, (index,), ir.ZERO, view.unit, operation, operands)

@@ -1,0 +1,22 @@
+"""What a driver must know about shaders even when it compiles none. Importing it loads no pass."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+from treadle import ir
+
+HARDWARE_MATHS = frozenset(["exp", "log", "log2", "sin", "cos", "tan"])
+"""The built-in functions that `math="fast"` uses. The others go wrong at ordinary inputs on some drivers."""
+
+
+def uniform_layout(params: Sequence[ir.Param]) -> struct.Struct:
+    """How the host packs the block of uniforms: as WGSL lays it out, with a `bool` as a `u32`."""
+    codes = {ir.BOOL: "I", ir.I32: "i", ir.U32: "I", ir.I64: "q", ir.U64: "Q", ir.F32: "f", ir.F64: "d"}
+    layout, size = "<", 0
+    for param in params:
+        width = max(param.type.size, 4)
+        layout += "x" * (-size % width) + codes[param.type]
+        size += -size % width + width
+    return struct.Struct(layout + "x" * (-size % 16))
