@@ -58,6 +58,8 @@ class Side:
     """Given what the last step returned, waits for every step."""
     result: Callable[[Any], Any] = np.asarray
     """Given what the first step returned, gives the result on the host."""
+    is_process: bool = False
+    """Whether each step is a new process, which is neither warmed up nor repeated within a turn."""
 
     def seconds(self, repetitions: int) -> float:
         """For each repetition."""

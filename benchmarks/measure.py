@@ -84,6 +84,9 @@ def _prepare(side: Side, timing: Timing, contest: Contest, shortest_turn: float)
     side.wait(first)
     is_exact = contest.is_exact and timing.name == OURS
     check(contest.sample(side.result(first)), contest.expected, 0 if is_exact else contest.tolerance)
+    if side.is_process:
+        timing.repetitions = 1
+        return first["seconds"]
     seconds = side.seconds(1)
     if seconds < 25 * SLOW_STEP:
         seconds = min(seconds, side.seconds(1))
@@ -101,7 +104,7 @@ def _take_turn(side: Side, timing: Timing, contest: Contest, machine: Machine) -
         side.seconds(1)
     seconds = side.seconds(timing.repetitions)
     timing.samples.append(seconds / contest.units)
-    if seconds * timing.repetitions > CONTEST_SECONDS / 2:
+    if seconds * timing.repetitions > CONTEST_SECONDS / 2 and not side.is_process:
         # On a busy machine a thread pool can become a thousand times slower than it was while warming up.
         timing.repetitions = _repetitions(seconds, SHORTEST_TURN)
 

@@ -27,7 +27,7 @@ def record_of(name: str, contest: Contest, timings: list[Timing], machine: Machi
 
 def _verdict(contest: Contest, ours: Timing, ratio: float | None) -> tuple[str | None, bool | None]:
     if contest.min_ratio:
-        return f"{contest.min_ratio:g}", ratio and ratio >= contest.min_ratio
+        return f"{contest.min_ratio:.3g}", ratio and ratio >= contest.min_ratio
     seconds = ours.median if ours.samples else None
     if contest.max_seconds:
         return f"under {duration(contest.max_seconds)}", seconds and seconds < contest.max_seconds

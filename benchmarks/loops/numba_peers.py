@@ -5,12 +5,18 @@ import math
 import numpy as np
 from numba import prange
 
-from benchmarks.loops import ours
+from benchmarks.loops import constants
 
 f32 = np.float32
-RATE, VOLATILITY, DIFFUSION, DT = map(f32, (ours.RATE, ours.VOLATILITY, ours.DIFFUSION, ours.DT))
-MOST_ESCAPES = ours.MOST_ESCAPES
+RATE, VOLATILITY = f32(constants.RATE), f32(constants.VOLATILITY)
+DIFFUSION, DT = f32(constants.DIFFUSION), f32(constants.DT)
+MOST_ESCAPES = constants.MOST_ESCAPES
 HALF, ROOT_HALF = f32(0.5), f32(0.70710678)
+
+
+def saxpy(a, x, y):
+    for i in prange(len(y)):
+        y[i] += a * x[i]
 
 
 def black_scholes(price, strike, years, call):

@@ -3,12 +3,13 @@
 import math
 
 import treadle as td
+from benchmarks.loops.constants import DIFFUSION, DT, MOST_ESCAPES, RATE, VOLATILITY
 from treadle import Array, Array2D, Array3D, f32, i32, vec3
 
-RATE, VOLATILITY = 0.02, 0.3
-MOST_ESCAPES = 256
-DIFFUSION = 0.1
-DT = 1e-3
+
+def saxpy(a: f32, x: Array[f32], y: Array[f32]) -> None:
+    for i in range(len(y)):
+        y[i] += a * x[i]
 
 
 def normal_cdf(x):

@@ -7,15 +7,13 @@ import numpy as np
 import treadle as td
 from benchmarks import sides
 from benchmarks.contests import Contest, row, uniform
+from benchmarks.loops import ours as loops
 from treadle import Array, Array2D, f32
 
 FACTOR = 1.7
 
 
-@td.kernel
-def saxpy(a: f32, x: Array[f32], y: Array[f32]) -> None:
-    for i in range(len(y)):
-        y[i] += a * x[i]
+saxpy = td.kernel(loops.saxpy)
 
 
 @td.kernel
@@ -50,9 +48,7 @@ def torch_saxpy(x, y):
 def numba_saxpy(x, y, *, parallel=True):
     import numba
 
-    def peer(a, x, y):
-        for i in numba.prange(len(y)):
-            y[i] += a * x[i]
+    from benchmarks.loops.numba_peers import saxpy as peer
 
     compiled = sides.numba_parallel(peer) if parallel else numba.njit(fastmath=True)(peer)
     return sides.on_host(compiled, np.float32(FACTOR), x, y, output=y)

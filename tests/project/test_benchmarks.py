@@ -27,7 +27,7 @@ def test_the_command_prints_and_saves_its_rows(compute_tier, tmp_path):
     assert run["rows"] and all(row["ratio"] > 0 for row in run["rows"])
 
 
-@pytest.mark.parametrize("name", sorted({*rows_for("webgpu"), *rows_for("cpu")} - {"cold", "exactness"}))
+@pytest.mark.parametrize("name", sorted({*rows_for("webgpu"), *rows_for("cpu")} - {"exactness"}))
 def test_our_side_of_every_row_is_right(compute_tier, name):
     rows = rows_for(compute_tier)
     for contest in rows[name](Machine(compute_tier, is_small=True)) if name in rows else ():

@@ -43,7 +43,8 @@ def imported(folder, *, at_top=False):
         tree = ast.parse(path.read_bytes())
         modules |= {name.partition(".")[0] for name in imports_in(tree.body if at_top else ast.walk(tree))}
     own = {"treadle", "tests", "benchmarks"}
-    own |= {path.stem for place in ("tests", "examples") for path in (ROOT / place).iterdir()}
+    places = "tests", "examples", "benchmarks/scripts"
+    own |= {path.stem for place in places for path in (ROOT / place).iterdir()}
     others = modules - own - sys.stdlib_module_names
     if folder == "tests" and not at_top:
         # Some tests import a module that they have just written.
