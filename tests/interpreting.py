@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Executable, Launch
+from treadle.backends.base import Compilation, Launch
 from treadle.backends.cpu.driver import HostAllocation, HostDriver
 from treadle.compiler.passes.legalise import library
 from treadle.ir.interpreter import interpret
@@ -13,14 +13,16 @@ from treadle.runtime.settings import overriding
 from treadle.target import Target
 
 
-class _Interpreted(Executable):
+class _Interpreted(Compilation):
+    uses = ()
+
     def __init__(self, function):
         self._function = function
 
-    def prepare(self, known, sizes):
-        return Launch(self._run)
+    def code(self, known):
+        return self
 
-    def _run(self, *passed):
+    def run(self, *passed):
         count = len(self._function.buffers)
         results, failures = interpret(self._function, passed[:count], passed[count:], library)
         # After a failure nobody reads the results, and only then may one be unspecified.
@@ -39,11 +41,14 @@ class _Device(HostDriver):
     """It stands for WebGPU, which takes every entry. It gets each function after the shared passes."""
 
     name = "webgpu"
-    description = "the IR's interpreter"
+    description = identity = "the IR's interpreter"
     runs_in_order = shares_host_memory = False
 
     def compile(self, function, on_device, limits):
         return _Interpreted(function)
+
+    def load(self, code, numbers):
+        return Launch(code.run)
 
     def entry_target(self, limits):
         return Target(f64=True, i64=True, i64_atomics=True, subgroup_size=8).lowered(limits)

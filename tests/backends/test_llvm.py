@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import signal
 import subprocess
 import sys
 import weakref
@@ -10,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from llvmlite.binding.ffi import ObjectRef
 
 import treadle as td
-from treadle import ir
+from treadle import codec, ir
 from treadle.backends.cpu import jit, native
-from treadle.backends.cpu.emit import Machine
+from treadle.backends.cpu.compilation import compile_function
+from treadle.backends.cpu.machine import Machine
 from treadle.ir import BOOL, F32, F64, I32, I64, ONE, U8, U32, U64, ZERO
 from treadle.ir.verify import verify
 
@@ -49,7 +52,7 @@ def build(buffers, params, body, results=(), lanes=16, threads=2, calls=1):
     """A function of arrays and numbers."""
     function = ir.Function("f", tuple(buffers), tuple(params), body, tuple(results), calls)
     verify(function)
-    executable = native.Executable(function, machine_with(lanes), threads)
+    executable = native.NativeFunction(compile_function(function, machine_with(lanes)), threads)
     return lambda *args: executable.run(
         *(native.address_of(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
     )
@@ -417,14 +420,36 @@ def test_a_bad_thread_count_is_named(setting, monkeypatch):
 def test_code_comes_from_the_cache_and_is_freed(tmp_path, monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
     function = ir.Function("f", (), (N,), [], (N * 3,))
-    assert native.compile_function(function).source == native.source_of(function)
+    code = compile_function(function, machine_with(4))
     monkeypatch.delattr(jit, "_compile")
-    executable = native.compile_function(function)
+    assert compile_function(function, machine_with(4)) == code
+    executable = native.load(code)
+    assert native.load(codec.decode(codec.encode(code))) is executable
     assert executable.run(5) == (0, 15)
     engine = weakref.ref(executable._library._engine)
     del executable
     gc.collect()
     assert engine() is None
+
+
+def test_ctrl_c_leaves_no_object_of_llvms_half_built(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(sys, "unraisablehook", (ignored := []).append)
+    function, construct = ir.Function("f", (), (N,), [], (N * 5,)), ObjectRef.__init__
+
+    def interrupted(self, pointer):
+        signal.raise_signal(signal.SIGINT)
+        construct(self, pointer)
+
+    code = compile_function(function, machine_with(1))
+    with monkeypatch.context() as patch:
+        patch.setattr(ObjectRef, "__init__", interrupted)
+        for step in (lambda: compile_function(function, machine_with(4)), lambda: native.load(code)):
+            with pytest.raises(KeyboardInterrupt):
+                step()
+    gc.collect()
+    assert not ignored
+    assert native.load(code).run(3) == (0, 15)
 
 
 FORKING = """

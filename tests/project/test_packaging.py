@@ -133,8 +133,9 @@ def test_the_cpu_tiers_code_compiles_for_other_systems(triple, tmp_path):
     script = f"""
         import math
         import llvmlite.binding as llvm
-        from treadle.backends.cpu import jit, pool_code
-        from treadle.backends.cpu.emit import Machine
+        from treadle.backends.cpu import jit
+        from treadle.backends.cpu.emit import pool
+        from treadle.backends.cpu.machine import Machine
 
         @td.kernel
         def varied(x: Array[f32], bins: Array[i32]) -> f32:
@@ -151,8 +152,8 @@ def test_the_cpu_tiers_code_compiles_for_other_systems(triple, tmp_path):
             llvm.Target.from_triple({triple!r})
         except RuntimeError:
             raise SystemExit(print("absent"))
-        for text in (varied.source("cpu"), pool_code.source({triple!r})):
-            assert jit._compile(text, jit._target_machine(jit.Effort.THOROUGH), jit.Effort.THOROUGH)
+        for text in (varied.source("cpu"), pool.source({triple!r})):
+            assert jit._compile(text, jit.Effort.THOROUGH)
         print("compiled")
     """
     if (printed := run_script(tmp_path, script).stdout) == "absent\n":

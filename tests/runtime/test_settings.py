@@ -1,6 +1,8 @@
 """Which tier a call takes: `configure`, `using`, the environment, and refusals."""
 
 import asyncio
+import contextlib
+import itertools
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from tests.conftest import TIERS, require
 from tests.processes import run_script
 from tests.samples import add, ramp, same, shift, total
 from treadle import Array, f32, f64
+from treadle.runtime.settings import current
 
 PRINT_TIER = """
     @td.kernel
@@ -199,3 +202,23 @@ def test_a_machine_with_no_graphics_driver_quietly_uses_the_cpu(tmp_path):
     assert done.stdout.startswith("cpu\nTierError")
     assert done.stdout.count("install") >= 4
     assert done.stderr == ""
+
+
+@pytest.mark.parametrize("moment", range(12))
+def test_ctrl_c_never_leaves_a_blocks_settings_in_force(moment):
+    """Python raises KeyboardInterrupt as a function starts, or as a built-in one returns."""
+    before, block, events = current(), td.using(fusion=False), itertools.count()
+
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and next(events) == moment:
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        try:
+            with block:
+                pass
+        finally:
+            sys.setprofile(None)
+    del block
+    assert current() is before

@@ -170,8 +170,10 @@ def using(
 
 @contextlib.contextmanager
 def overriding(changes: dict[str, Any]) -> Iterator[None]:
-    token = _scope.set(_Scope(_scope.get().changes | changes))
+    # The token is taken before anything changes, so that Ctrl-C cannot leave the block's settings in force.
+    token = _scope.set(outer := _scope.get())
     try:
+        _scope.set(_Scope(outer.changes | changes))
         yield
     finally:
         _scope.reset(token)

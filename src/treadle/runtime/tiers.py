@@ -95,9 +95,10 @@ def _goes_first(tier: str, settings: Settings) -> bool:
     """By default a software adapter comes last, unless it is the device that the user has configured."""
     if settings.device and settings.device.name == tier:
         return True
-    return BACKENDS[tier].may_have_hardware() and not getattr(
-        driver_for(tier, settings), "is_software", False
-    )
+    if not BACKENDS[tier].may_have_hardware():
+        return False
+    found = driver_for(tier, settings)
+    return isinstance(found, str) or not found.is_software
 
 
 def first_driver(settings: Settings, *, entries: bool = False) -> Driver | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from treadle.backends.backend import Backend
-from treadle.backends.cpu.driver import HOST, cpu_source
+from treadle.backends.cpu.driver import HOST
 
 if TYPE_CHECKING:
     from treadle import ir
@@ -22,7 +22,9 @@ class CpuBackend(Backend):
         return HOST
 
     def source(self, function: ir.Function, known: Known, driver: Any, limits: Limits) -> str:
-        return cpu_source(function, known)
+        from treadle.backends.cpu.compilation import NativeCompilation
+
+        return NativeCompilation(function, HOST.target).source(known)
 
     def may_have_hardware(self) -> bool:
         return True

@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from treadle.backends.base import Bytes
+from treadle.backends.cpu.machine import thread_count
 
 _PIECE_BYTES = 1 << 20
 _MOST_THREADS = 8
@@ -16,8 +17,6 @@ _MOST_THREADS = 8
 def _helpers(process: int) -> tuple[Any, int]:
     """By process, since a forked child has none of its parent's threads."""
     from concurrent.futures import ThreadPoolExecutor
-
-    from treadle.backends.cpu.threads import thread_count
 
     count = min(thread_count(), _MOST_THREADS)
     return ThreadPoolExecutor(max(count - 1, 1), "treadle-copy"), count

@@ -5,16 +5,13 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Allocation, Bytes, Driver, Executable, Known, Launch
+from treadle.backends.base import Allocation, Bytes, Compilation, Driver, Launch
 from treadle.backends.cpu.copying import copy_bytes
-from treadle.compiler.passes.entries import as_parallel_loops
-from treadle.compiler.passes.legalise import legalise
-from treadle.compiler.passes.numbering import number_iterations
 from treadle.target import Limits, Target
 
 _TARGET = Target(
@@ -63,38 +60,6 @@ def data_of(allocation: Allocation) -> Bytes:
     return allocation.data
 
 
-def _lowered(function: ir.Function) -> ir.Function:
-    numbered = replace(function, body=number_iterations(function.body))
-    return legalise(as_parallel_loops(numbered), _TARGET)
-
-
-def cpu_source(function: ir.Function, known: Known) -> str:
-    from treadle.backends.cpu import native
-    from treadle.backends.cpu.emit.durations import Durations
-
-    lowered = _lowered(function)
-    return native.source_of(lowered, Durations(lowered).unpolled(known))
-
-
-class _Native(Executable):
-    """It is compiled again only for a call in which an inner loop is long enough to look for Ctrl-C."""
-
-    def __init__(self, function: ir.Function) -> None:
-        from treadle.backends.cpu.emit.durations import Durations
-
-        self._function = _lowered(function)
-        self._durations = Durations(self._function)
-        self._launches: dict[frozenset[ir.Statement], Launch] = {}
-
-    def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
-        from treadle.backends.cpu import native
-
-        unpolled = self._durations.unpolled(known)
-        if unpolled not in self._launches:
-            self._launches[unpolled] = Launch(native.compile_function(self._function, unpolled).run)
-        return self._launches[unpolled]
-
-
 class HostDriver(Driver):
     """It runs each call at once, which keeps the queue's order with no queue."""
 
@@ -108,8 +73,21 @@ class HostDriver(Driver):
 
         return native.describe()
 
-    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
-        return _Native(function)
+    @property
+    def identity(self) -> str:
+        from treadle.backends.cpu import jit
+
+        return jit.identity()
+
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
+        from treadle.backends.cpu.compilation import NativeCompilation
+
+        return NativeCompilation(function, self.target)
+
+    def load(self, code: Any, numbers: Sequence[Any]) -> Launch:
+        from treadle.backends.cpu import native
+
+        return Launch(native.load(code).run)
 
     def entry_target(self, limits: Limits) -> Target:
         return _TARGET.lowered(limits)

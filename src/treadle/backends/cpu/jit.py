@@ -1,4 +1,7 @@
-"""LLVM IR to machine code in this process, by way of the disk cache."""
+"""Compiles LLVM IR to object code, and loads object code into this process.
+
+Ctrl-C is held back during every use of llvmlite, whose objects cannot be freed if they are only half built.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from treadle import cache
-from treadle.backends.cpu.emit import Machine
-from treadle.locks import LOCK
+from treadle.backends.cpu.machine import Machine
+from treadle.locks import LOCK, uninterrupted
 
 _QUICK_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
 
@@ -35,6 +38,7 @@ class Host(NamedTuple):
 
 
 @functools.cache
+@uninterrupted
 def host() -> Host:
     with LOCK:
         if llvm.llvm_version_info < (16,):
@@ -53,31 +57,40 @@ def host() -> Host:
         return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, machine)
 
 
+@functools.cache
+def identity() -> str:
+    """Everything beside its source that object code depends on."""
+    return f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}, {host()}"
+
+
+def object_code(source: str, effort: Effort) -> bytes:
+    """It is cached by its source, which calls with different sizes or captures often share."""
+    key = f"{identity()} {_QUICK_PASSES} {effort}\n{source}"
+    with LOCK:
+        code = cache.load(key)
+        if code is None:
+            cache.store(key, code := _compile(source, effort))
+    return code
+
+
 class Library:
     """Loaded machine code, which is freed when this object is collected."""
 
-    def __init__(self, source: str, effort: Effort) -> None:
-        recipe = (llvmlite.__version__, llvm.llvm_version_info, host(), _QUICK_PASSES, effort)
-        key = f"{recipe}\n{source}"
+    @uninterrupted
+    def __init__(self, code: bytes, imports: Mapping[str, int | None] | None = None) -> None:
+        """`imports` has the functions that the code calls. LLVM ends the process if it cannot find one."""
         with LOCK:
-            target = _target_machine(effort)
-            code = cache.load(key)
-            if code is None:
-                code = _compile(source, target, effort)
-                cache.store(key, code)
+            target = _target_machine(Effort.NONE)
+            for name, address in (imports or {}).items():
+                llvm.add_symbol(name, address)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
+    @uninterrupted
     def address(self, name: str) -> int:
         with LOCK:
             return int(self._engine.get_function_address(name))
-
-
-def provide(addresses: Mapping[str, int | None]) -> None:
-    """Of functions that libraries may call. LLVM would end the process if it could not find one."""
-    for name, address in addresses.items():
-        llvm.add_symbol(name, address)
 
 
 def _target_machine(effort: Effort) -> Any:
@@ -94,7 +107,9 @@ def _new_context() -> Any:
     return llvm.create_context()
 
 
-def _compile(source: str, target: Any, effort: Effort) -> bytes:
+@uninterrupted
+def _compile(source: str, effort: Effort) -> bytes:
+    target = _target_machine(effort)
     with _new_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple = target.triple
         module.data_layout = str(target.target_data)

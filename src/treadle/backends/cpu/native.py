@@ -1,67 +1,73 @@
-"""A legalised function as native code that one foreign call runs."""
+"""Machine code as plain data, and as a loaded function that one foreign call runs."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
 import sys
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from treadle import ir
-from treadle.backends.cpu import jit
-from treadle.backends.cpu.emit import Machine, emit
-from treadle.backends.cpu.emit.function import ENTRY
-from treadle.backends.cpu.emit.module import (
-    ARGUMENTS,
-    CACHE_LINE,
-    LAUNCH,
-    NEXT_LOOK,
-    POLL,
-    POOL,
-    SCRATCH,
-    SCRATCH_STRIDE,
-    THREADS,
-)
+from treadle.backends.cpu import jit, layouts
+from treadle.backends.cpu.layouts import ARGUMENTS, CACHE_LINE, NEXT_LOOK, FrameLayout
+from treadle.backends.cpu.machine import thread_count
 from treadle.backends.cpu.pool import pool_of
-from treadle.backends.cpu.threads import thread_count
 
-Loops = frozenset[ir.Statement]
 _Entry = ctypes.CFUNCTYPE(None)
+_loaded: WeakValueDictionary[tuple[NativeCode, int], NativeFunction] = WeakValueDictionary()
 
 
-class Executable:
+class NativeCode(NamedTuple):
+    object_code: bytes
+    layout: FrameLayout
+    uses: tuple[int, ...] = ()
+
+
+def load(code: NativeCode) -> NativeFunction:
+    """Equal code is shared for as long as anything holds it."""
+    key = code, thread_count()
+    return _loaded.get(key) or _loaded.setdefault(key, NativeFunction(*key))
+
+
+class NativeFunction:
     """It keeps one frame, so two threads must not run the same one at once."""
 
-    def __init__(
-        self, function: ir.Function, machine: Machine, threads: int, unpolled: Loops = frozenset()
-    ) -> None:
-        emitted = emit(function, machine, unpolled)
-        self.source = emitted.text
-        self._library = jit.Library(emitted.text, _effort(function))
+    def __init__(self, code: NativeCode, threads: int) -> None:
+        layout = code.layout
+        self._library = jit.Library(code.object_code)
         # With no declared argument types, ctypes passes a prepared argument on without converting it.
-        self._entry = _Entry(self._library.address(ENTRY))
-        self._frame = ctypes.create_string_buffer(emitted.frame_bytes)
+        self._entry = _Entry(self._library.address(layouts.ENTRY))
+        self._frame = ctypes.create_string_buffer(layout.frame_bytes)
+        self._view = memoryview(self._frame)
         self._frame_argument = ctypes.byref(self._frame)
-        inputs = struct.Struct(emitted.inputs.replace("=", f"={ARGUMENTS - NEXT_LOOK}x"))
+        inputs = struct.Struct(layout.inputs.replace("=", f"={ARGUMENTS - NEXT_LOOK}x"))
         self._pack = inputs.pack_into
-        self._unpack = struct.Struct(emitted.outputs).unpack_from
+        self._unpack = struct.Struct(layout.outputs).unpack_from
         self._outputs_at = NEXT_LOOK + inputs.size
-        self._fault_data = emitted.fault_data
-        self._is_fused = function.calls > 1
+        self._fault_data = layout.fault_data
+        self._is_fused = len(layout.fault_data) > 1
 
-        threads = threads if emitted.parallel else 1
+        threads = threads if layout.parallel else 1
         self._pool = pool_of(threads) if threads > 1 else None
-        watcher = self._pool or (pool_of(1) if emitted.polls else None)
-        self._scratch = np.empty(threads * emitted.scratch_bytes + CACHE_LINE, np.uint8)
+        watcher = self._pool or (pool_of(1) if layout.polls else None)
+        self._scratch = np.empty(threads * layout.scratch_bytes + CACHE_LINE, np.uint8)
         scratch = address_of(self._scratch)
-        fixed = {SCRATCH: scratch + -scratch % CACHE_LINE, SCRATCH_STRIDE: emitted.scratch_bytes}
+        fixed = {
+            layouts.SCRATCH: scratch + -scratch % CACHE_LINE,
+            layouts.SCRATCH_STRIDE: layout.scratch_bytes,
+        }
         if watcher:
-            fixed |= {POOL: watcher.address, LAUNCH: watcher.launch, POLL: watcher.poll}
+            fixed |= {
+                layouts.POOL: watcher.address,
+                layouts.LAUNCH: watcher.launch,
+                layouts.POLL: watcher.poll,
+            }
         for offset, number in fixed.items():
             struct.pack_into("=Q", self._frame, offset, number)
-        struct.pack_into("=i", self._frame, THREADS, threads)
+        struct.pack_into("=i", self._frame, layouts.THREADS, threads)
 
     def run(self, *arguments: Any) -> tuple[Any, ...]:
         """Takes an address for each buffer, then the parameters. Gives each call's fault, then the results.
@@ -79,21 +85,8 @@ class Executable:
 
     def _with_numbers(self, outcome: tuple[Any, ...]) -> tuple[Any, ...]:
         pairs = zip(outcome, self._fault_data, strict=False)
-        faults = [code and ir.Fault(code, self._frame.raw[place]) for code, place in pairs]
+        faults = [code and ir.Fault(code, self._view[start:end].tobytes()) for code, (start, end) in pairs]
         return (*faults, *outcome[len(faults) :])
-
-
-def _effort(function: ir.Function) -> jit.Effort:
-    has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in ir.walk(function.body))
-    return jit.Effort.THOROUGH if has_loop else jit.Effort.QUICK
-
-
-def compile_function(function: ir.Function, unpolled: Loops = frozenset()) -> Executable:
-    return Executable(function, jit.host().machine, thread_count(), unpolled)
-
-
-def source_of(function: ir.Function, unpolled: Loops = frozenset()) -> str:
-    return emit(function, jit.host().machine, unpolled).text
 
 
 def describe() -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import ctypes
 import functools
@@ -9,10 +10,26 @@ import os
 import threading
 from contextlib import suppress
 
-from treadle.backends.cpu import jit, pool_code, watch
-from treadle.backends.cpu.pool_code import Header, Seat
+from treadle import cache
+from treadle.backends.cpu import jit
+from treadle.backends.cpu.layouts import POOL_LINE, PoolHeader, Seat
 
-_ALIGNMENT = 128
+_HANDLER_NOW = functools.partial(_signal.getsignal, _signal.SIGINT)
+"""Native code calls it to learn what Ctrl-C would do. It runs no bytecode, and so no handler."""
+
+
+@functools.cache
+def _library() -> jit.Library:
+    """The native half of every pool."""
+    key = ("thread pool", jit.identity())
+    compiled = cache.fetch(key)
+    if compiled is None:
+        from treadle.backends.cpu.emit import pool, watch
+
+        compiled = jit.object_code(pool.source(jit.host().triple), jit.Effort.NONE), watch.IMPORTS
+        cache.put(key, compiled)
+    code, imports = compiled
+    return jit.Library(code, {name: _python_function(name) for name in imports})
 
 
 def _python_function(name: str) -> int | None:
@@ -38,15 +55,14 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.started = False
-        jit.provide({name: _python_function(name) for name in watch.IMPORTS})
-        self._library = jit.Library(pool_code.source(jit.host().triple), jit.Effort.NONE)
+        self._library = _library()
         self.launch = self._library.address("treadle_launch")
         self.poll = self._library.address("treadle_poll")
         work = self._library.address("treadle_work")
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32)(work)
-        self._size = ctypes.sizeof(Header) + threads * ctypes.sizeof(Seat)
-        self._memory = ctypes.create_string_buffer(self._size + _ALIGNMENT)
-        self.address = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % _ALIGNMENT
+        self._size = ctypes.sizeof(PoolHeader) + threads * ctypes.sizeof(Seat)
+        self._memory = ctypes.create_string_buffer(self._size + POOL_LINE)
+        self.address = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % POOL_LINE
         # Workers use this code and memory until the process ends, even while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._reset()
@@ -58,12 +74,12 @@ class Pool:
         self.started = False
         self._starting = _thread.allocate_lock()
         ctypes.memset(self.address, 0, self._size)
-        header = Header.from_address(self.address)
+        header = PoolHeader.from_address(self.address)
         header.acquire = _python_function("PyThread_acquire_lock_timed")
         header.release = _python_function("PyThread_release_lock")
         header.threads, header.main_thread = self.threads, threading.main_thread().ident
-        header.handler_now, header.raising_handler = id(watch.HANDLER_NOW), id(watch.RAISING_HANDLER)
-        for seat in (Seat * self.threads).from_address(self.address + ctypes.sizeof(Header)):
+        header.handler_now, header.raising_handler = id(_HANDLER_NOW), id(_signal.default_int_handler)
+        for seat in (Seat * self.threads).from_address(self.address + ctypes.sizeof(PoolHeader)):
             seat.lock = _held_lock()
 
     def start(self) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from treadle.backends.cpu.emit.module import CACHE_LINE, Module
+from treadle.backends.cpu.emit.module import Module
+from treadle.backends.cpu.layouts import CACHE_LINE
 from treadle.ir import BOOL, F32, F64, I32, U8, Number, ScalarType
 
 

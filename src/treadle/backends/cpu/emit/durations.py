@@ -8,6 +8,7 @@ from treadle import ir
 from treadle.compiler.analysis.effects import holds
 from treadle.ir.schedule import schedule
 
+Loops = frozenset[ir.Statement]
 Placed = Mapping[ir.Statement | None, Sequence[ir.Op]]
 
 SHORT = 1 << 17
@@ -51,7 +52,7 @@ class Durations:
         ]
         self._placed = schedule(function.body, function.results) if self._counted else {}
 
-    def unpolled(self, known: Mapping[ir.Value, ir.Value]) -> frozenset[ir.Statement]:
+    def unpolled(self, known: Mapping[ir.Value, ir.Value]) -> Loops:
         """The loops that are sure to end soon in a call with these numbers. Most calls agree on them."""
         found: set[ir.Statement] = set()
         constants = ir.Rewriter(known)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from treadle import ir
 from treadle.backends.cpu.emit.code import Term, constant
-from treadle.backends.cpu.emit.module import FAULT_DATA, FAULT_KEY, FAULT_LOCK
 from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.layouts import FAULT_DATA, FAULT_KEY, FAULT_LOCK
 
 
 class Failures:

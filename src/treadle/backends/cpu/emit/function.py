@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from treadle import ir
 from treadle.backends.cpu.emit.atomics import Atomics
 from treadle.backends.cpu.emit.code import constant
 from treadle.backends.cpu.emit.divergence import Divergence
+from treadle.backends.cpu.emit.durations import Loops
 from treadle.backends.cpu.emit.failures import Failures
 from treadle.backends.cpu.emit.launch import launch
-from treadle.backends.cpu.emit.module import FAULT_DATA, FAULT_KEY, Machine, Module
+from treadle.backends.cpu.emit.module import Module
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.scope import Scope
 from treadle.backends.cpu.emit.statements import Statements
-
-ENTRY = "treadle_run"
+from treadle.backends.cpu.layouts import ENTRY, FAULT_DATA, FAULT_KEY, FrameLayout
+from treadle.backends.cpu.machine import Machine
 
 _FORMATS = {
     ir.BOOL: "?7x",
@@ -28,22 +27,7 @@ _FORMATS = {
 }
 
 
-class Emitted(NamedTuple):
-    text: str
-    frame_bytes: int
-    scratch_bytes: int
-    """For each thread."""
-    inputs: str
-    """The `struct` format of the addresses and parameters, which follow the frame's fixed slots."""
-    outputs: str
-    """The `struct` format of the faults and results, which follow the inputs."""
-    parallel: bool
-    polls: bool
-    fault_data: list[slice]
-    """Where in the frame each call leaves the numbers of its message, if it fails."""
-
-
-def emit(function: ir.Function, machine: Machine, unpolled: frozenset[ir.Statement] = frozenset()) -> Emitted:
+def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[str, FrameLayout]:
     """Every loop but the `unpolled` ones looks for Ctrl-C."""
     module = Module(function, machine, unpolled)
     code = Scope(module)
@@ -64,13 +48,13 @@ def emit(function: ir.Function, machine: Machine, unpolled: frozenset[ir.Stateme
     polls.finish()
     params = "".join("d" if param.type.is_float else _FORMATS[param.type] for param in function.params)
     results = "".join(_FORMATS[result.type] for result in function.results)
-    return Emitted(
-        text=module.text(code.define(f"void @{ENTRY}(ptr %frame)")),
+    text = module.text(code.define(f"void @{ENTRY}(ptr %frame)"))
+    return text, FrameLayout(
         frame_bytes=module.frame_bytes,
         scratch_bytes=module.scratch_bytes,
         inputs="=" + "Q" * len(function.buffers) + params,
         outputs="=" + f"I{module.fault_bytes - 4}x" * function.calls + results,
         parallel=bool(module.tasks),
         polls=module.polls,
-        fault_data=[slice(fault + FAULT_DATA, fault + module.fault_bytes) for fault in module.faults],
+        fault_data=tuple((fault + FAULT_DATA, fault + module.fault_bytes) for fault in module.faults),
     )

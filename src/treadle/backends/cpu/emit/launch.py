@@ -7,11 +7,12 @@ from treadle.backends.cpu.emit.code import Term, constant
 from treadle.backends.cpu.emit.cost import Cost
 from treadle.backends.cpu.emit.divergence import private_buffers
 from treadle.backends.cpu.emit.durations import SHORT
-from treadle.backends.cpu.emit.module import LAUNCH, POOL, SLOT, THREADS, Module
+from treadle.backends.cpu.emit.module import Module
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.reductions import MAX_CHUNKS, Roots
 from treadle.backends.cpu.emit.scope import STACK_BYTES, Scope, local_bytes
 from treadle.backends.cpu.emit.task import Division, Task, body_size
+from treadle.backends.cpu.layouts import LAUNCH, POOL, SLOT, THREADS
 
 _CHUNK_COST = 8192.0
 """The least work that is worth handing to another thread: a few microseconds."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.cpu.emit.code import Term, constant, mangle, spell, stored, vector, zeros
-from treadle.backends.cpu.emit.module import CACHE_LINE
 from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.layouts import CACHE_LINE
 
 _WIDEST_SPACING = 4
 """Lanes up to this many scalars apart are moved in one wide access and shuffled."""

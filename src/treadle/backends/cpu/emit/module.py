@@ -2,34 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from treadle import ir
+from treadle.backends.cpu.layouts import ARGUMENTS, CACHE_LINE, FAULT_DATA, SLOT
+from treadle.backends.cpu.machine import Machine
 from treadle.ir.schedule import schedule
-
-
-class Machine(NamedTuple):
-    """What the emitter needs to know about a processor."""
-
-    lanes: int
-    """How many 32-bit numbers a vector register holds: a power of two."""
-    avx512: bool = False
-    """Whether a masked access costs no more than a plain one."""
-    avx2: bool = False
-
-
-SLOT = 8
-"""The frame is the one argument of generated code. Each number or address in it has this many bytes."""
-
-# The frame starts with these slots, which the host fills once.
-POOL, LAUNCH, POLL, THREADS, SCRATCH, SCRATCH_STRIDE = range(0, 6 * SLOT, SLOT)
-# Then come those that it fills at each call: one for the pool's watch for Ctrl-C, and the arguments.
-NEXT_LOOK, ARGUMENTS = 6 * SLOT, 7 * SLOT
-
-CACHE_LINE = 64
-
-# A call's fault is a site's code, a lock, a key that is greatest for the earliest failure, and its numbers.
-FAULT_LOCK, FAULT_KEY, FAULT_DATA = 4, SLOT, 2 * SLOT
 
 
 class Module:

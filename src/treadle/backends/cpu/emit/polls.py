@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from treadle import ir
 from treadle.backends.cpu.emit.code import Cell, Term
 from treadle.backends.cpu.emit.durations import weight
-from treadle.backends.cpu.emit.module import NEXT_LOOK, POLL, POOL
 from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.layouts import NEXT_LOOK, POLL, POOL
 
 BETWEEN_POLLS = 1 << 23
 """In operations. Even if every access misses the caches, that takes a fraction of a second."""

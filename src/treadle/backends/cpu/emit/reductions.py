@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.cpu.emit.code import Cell, Term, constant
-from treadle.backends.cpu.emit.module import SLOT, Module
+from treadle.backends.cpu.emit.module import Module
 from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.layouts import SLOT
 
 MAX_CHUNKS = 512
 BLOCK_VECTORS = 64

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from treadle import ir
 from treadle.backends.cpu.emit.code import Term, constant
 from treadle.backends.cpu.emit.estimates import divide_by_root
-from treadle.backends.cpu.emit.module import SCRATCH, SCRATCH_STRIDE, SLOT, Module
+from treadle.backends.cpu.emit.module import Module
 from treadle.backends.cpu.emit.operations import Builder
+from treadle.backends.cpu.layouts import SCRATCH, SCRATCH_STRIDE, SLOT
 
 STACK_BYTES = 64 << 10
 """How much of a thread's stack one function's local buffers may take. The rest go in scratch memory."""

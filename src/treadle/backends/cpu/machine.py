@@ -1,10 +1,21 @@
-"""How many of the machine's cores Treadle uses."""
+"""The processor's vectors, and how many of its cores Treadle uses."""
 
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 MAX_THREADS = 1024
+
+
+class Machine(NamedTuple):
+    """What the emitter needs to know about a processor."""
+
+    lanes: int
+    """How many 32-bit numbers a vector register holds: a power of two."""
+    avx512: bool = False
+    """Whether a masked access costs no more than a plain one."""
+    avx2: bool = False
 
 
 def thread_count() -> int:

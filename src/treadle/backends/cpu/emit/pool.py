@@ -9,58 +9,24 @@ from __future__ import annotations
 
 import ctypes
 
-from treadle.backends.cpu import watch
+from treadle.backends.cpu.emit import watch
+from treadle.backends.cpu.layouts import PoolHeader, Seat
 
-_Pointer, _Count = ctypes.c_void_p, ctypes.c_int32
-_LINE = 128
-"""Fields that different threads write are kept this many bytes apart."""
 _SPINS = 4000
 """How often a thread looks for news before it sleeps: some tens of microseconds to a few hundred."""
 _NAP_MICROSECONDS = 50
 
 
-class Seat(ctypes.Structure):
-    """One thread's part of the pool. Seat 0 is the caller's."""
-
-    _fields_ = (
-        ("lock", _Pointer),
-        ("unclaimed", _Count),
-        ("end", _Count),
-        ("asleep", _Count),
-        ("padding", ctypes.c_byte * (_LINE - 20)),
-    )
-
-
-class Header(ctypes.Structure):
-    """The pool's shared state, which the seats follow. `acquire` and `release` work on the seats' locks."""
-
-    _fields_ = (
-        ("acquire", _Pointer),
-        ("release", _Pointer),
-        ("task", _Pointer),
-        ("frame", _Pointer),
-        ("handler_now", _Pointer),
-        ("raising_handler", _Pointer),
-        ("threads", _Count),
-        ("generation", _Count),
-        ("main_thread", ctypes.c_ulong),
-        ("padding", ctypes.c_byte * (_LINE - 56 - ctypes.sizeof(ctypes.c_ulong))),
-        ("unfinished", _Count),
-        ("busy", _Count),
-        ("more_padding", ctypes.c_byte * (_LINE - 8)),
-    )
-
-
 def _fields(*names: str) -> str:
     return "\n  ".join(
-        f"%{n}.at = getelementptr i8, ptr %pool, i64 {getattr(Header, n).offset}" for n in names
+        f"%{n}.at = getelementptr i8, ptr %pool, i64 {getattr(PoolHeader, n).offset}" for n in names
     )
 
 
 def _seat(number: str, *names: str) -> str:
     lines = [f"%seat = getelementptr [{ctypes.sizeof(Seat)} x i8], ptr %pool, i32 {number}"]
     for name in names:
-        offset = ctypes.sizeof(Header) + getattr(Seat, name).offset
+        offset = ctypes.sizeof(PoolHeader) + getattr(Seat, name).offset
         lines.append(f"%{name}.at = getelementptr i8, ptr %seat, i64 {offset}")
     return "\n  ".join(lines)
 

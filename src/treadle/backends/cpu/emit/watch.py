@@ -6,20 +6,14 @@ own handler is about to raise `KeyboardInterrupt`, and if so has every thread st
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import ctypes
-import functools
 import sys
 
-from treadle.backends.cpu.emit.module import NEXT_LOOK
+from treadle.backends.cpu.layouts import NEXT_LOOK
 
 _FIRST_LOOK = 4 * 10**8
 """In nanoseconds. A call that is shorter than this always runs to its end."""
 _BETWEEN_LOOKS = 10**8
-
-HANDLER_NOW = functools.partial(_signal.getsignal, _signal.SIGINT)
-"""It runs no bytecode, and so no handler."""
-RAISING_HANDLER = _signal.default_int_handler
 
 if sys.version_info >= (3, 13):
     _CLOCK = "i32 @PyTime_MonotonicRaw(ptr)"

@@ -1,0 +1,43 @@
+"""A function's way from the shared passes' IR to machine code. A cached call never imports this."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from treadle import ir
+from treadle.backends.base import Compilation, Known
+from treadle.backends.cpu import jit
+from treadle.backends.cpu.emit.durations import Durations, Loops
+from treadle.backends.cpu.emit.function import emit
+from treadle.backends.cpu.machine import Machine
+from treadle.backends.cpu.native import NativeCode
+from treadle.compiler.passes.entries import as_parallel_loops
+from treadle.compiler.passes.legalise import legalise
+from treadle.compiler.passes.numbering import number_iterations
+from treadle.target import Target
+
+
+class NativeCompilation(Compilation):
+    """It compiles again only for a call in which an inner loop is long enough to have to look for Ctrl-C."""
+
+    def __init__(self, function: ir.Function, target: Target) -> None:
+        numbered = replace(function, body=number_iterations(function.body))
+        self._function = legalise(as_parallel_loops(numbered), target)
+        self._durations = Durations(self._function)
+        self._codes: dict[Loops, NativeCode] = {}
+
+    def code(self, known: Known) -> NativeCode:
+        unpolled = self._durations.unpolled(known)
+        if unpolled not in self._codes:
+            self._codes[unpolled] = compile_function(self._function, jit.host().machine, unpolled)
+        return self._codes[unpolled]
+
+    def source(self, known: Known) -> str:
+        return emit(self._function, jit.host().machine, self._durations.unpolled(known))[0]
+
+
+def compile_function(function: ir.Function, machine: Machine, unpolled: Loops = frozenset()) -> NativeCode:
+    """Takes a legalised function. Every loop but the `unpolled` ones looks for Ctrl-C."""
+    text, layout = emit(function, machine, unpolled)
+    has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in ir.walk(function.body))
+    return NativeCode(jit.object_code(text, jit.Effort.THOROUGH if has_loop else jit.Effort.QUICK), layout)
