@@ -38,36 +38,22 @@ class Corner:
     w: f32
     """1 for a corner that is snapped."""
     scale: f32
-    """What the clip position was multiplied by to give those three. Negative where it is not snapped."""
+    """What the clip position was multiplied by to give `x`, `y` and `w`."""
     near: f32
     far: f32
-    """Its distances from those planes."""
+    """With `near`, the corner's distances from the two planes."""
     varying: vec4
 
 
-FIELDS = 10
-"""The numbers of a `Corner`. Each has its own row in a group's array, so that whole vectors are stored."""
+FIELDS = 11
+"""A corner is stored as its outcode and the numbers of a `Corner`. Each has its own row in a group's array,
+so that whole vectors are stored."""
 
 
-def _put(corners: Any, group: Any, place: Any, fields: Any) -> None:
-    for field, value in enumerate(fields):
-        corners[group, field, place] = value
-
-
-def _corner(corners: Any, group: Any, place: Any) -> Any:
-    def row(field: int) -> Any:
-        return corners[group, field, place]
-
-    return Corner(row(0), row(1), row(2), row(3), row(4), row(5), vec4(row(6), row(7), row(8), row(9)))
-
-
-def _triangle(corners: Any, group: Any, member: Any) -> Any:
-    first = 3 * member
-    return (
-        _corner(corners, group, first),
-        _corner(corners, group, first + 1),
-        _corner(corners, group, first + 2),
-    )
+def _corner(fields: Any, at: Any) -> Any:
+    x, y, w, scale = fields[1, at], fields[2, at], fields[3, at], fields[4, at]
+    varying = vec4(fields[7, at], fields[8, at], fields[9, at], fields[10, at])
+    return Corner(x, y, w, scale, fields[5, at], fields[6, at], varying)
 
 
 def _packed(colour: Any, blend: Any) -> Any:
@@ -102,45 +88,37 @@ def _blended(source: Any, below: Any, blend: Any) -> Any:
 
 
 def _projected(clip: Any, width: Any, height: Any) -> Any:
+    """A corner's fields before its varying.
+
+    The outcode has bit 0 set if the corner is snapped, and a further bit for each plane that it lies beyond.
+    """
     scale, across, down = 1.0 / clip.w, 0.5 * f32(width), 0.5 * f32(height)
     x = np.rint((clip.x * scale * across + across) * _PIXEL) - across * _PIXEL
     y = np.rint((down - clip.y * scale * down) * _PIXEL) - down * _PIXEL
     snaps = clip.w > 0.0 and abs(x) <= _REACH and abs(y) <= _REACH
-    return (
-        x if snaps else clip.x * (across * _PIXEL),
-        y if snaps else clip.y * (down * -_PIXEL),
-        1.0 if snaps else clip.w,
-        scale if snaps else -1.0,
-        clip.z,
-        clip.w - clip.z,
-    )
+    across, down = across * _PIXEL, down * _PIXEL
+    x, y, w = x if snaps else clip.x * across, y if snaps else clip.y * -down, 1.0 if snaps else clip.w
+    near, far, outcode = clip.z, clip.w - clip.z, i32(snaps)
+    for plane, distance in enumerate((near, far, w * across - x, w * across + x, w * down - y, w * down + y)):
+        outcode |= 2 << plane if distance < 0.0 else 0
+    return bitcast(outcode, f32), x, y, w, scale if snaps else 1.0, near, far
 
 
-def _extent(a: Any, b: Any, c: Any, pixels: Any) -> Any:
+def _extent(coordinates: Any, first: Any, pixels: Any) -> Any:
     """The pixels whose centres lie between three snapped coordinates, as a start and a stop."""
+    a, b, c = coordinates[first], coordinates[first + 1], coordinates[first + 2]
     first_centre = _PIXEL // 2 * (1 - pixels)
     low, high = i32(min(a, b, c)) - first_centre, i32(max(a, b, c)) - first_centre
     return max((low + _PIXEL - 1) // _PIXEL, 0), min(high // _PIXEL + 1, pixels)
 
 
-def _beyond(a: Any, b: Any, c: Any) -> Any:
-    return (a < 0.0) & (b < 0.0) & (c < 0.0)
-
-
-def _bounds(a: Any, b: Any, c: Any, width: Any, height: Any) -> Any:
+def _bounds(fields: Any, first: Any, width: Any, height: Any) -> Any:
     """The left, right, top and bottom of the pixels that a triangle may cover. All 0 if there are none."""
-    left, right = _extent(a.x, b.x, c.x, width)
-    top, bottom = _extent(a.y, b.y, c.y, height)
-    is_hidden = _beyond(a.near, b.near, c.near) | _beyond(a.far, b.far, c.far)
-    if min(a.scale, b.scale, c.scale) < 0.0:
-        left, right, top, bottom = 0, width, 0, height
-        across, down = f32(width) * (_PIXEL / 2), f32(height) * (_PIXEL / 2)
-        for side in (-1.0, 1.0):
-            is_hidden |= _beyond(
-                a.w * across + side * a.x, b.w * across + side * b.x, c.w * across + side * c.x
-            )
-            is_hidden |= _beyond(a.w * down + side * a.y, b.w * down + side * b.y, c.w * down + side * c.y)
-    return ivec4(0) if is_hidden or left >= right or top >= bottom else ivec4(left, right, top, bottom)
+    outcode = bitcast(fields[0, first], i32)
+    outcode &= bitcast(fields[0, first + 1], i32) & bitcast(fields[0, first + 2], i32)
+    box = ivec4(*_extent(fields[1], first, width), *_extent(fields[2], first, height))
+    box = box if outcode & 1 else ivec4(0, width, 0, height)
+    return ivec4(0) if (outcode > 1) | (box.x >= box.y) | (box.z >= box.w) else box
 
 
 def _edge(p: Any, q: Any) -> Any:
@@ -163,23 +141,15 @@ def _narrowed(edge: Any, y: Any, width: Any, left: Any, right: Any) -> Any:
 
 
 def _centre(pixel: Any, pixels: Any) -> Any:
-    return f64(_PIXEL * pixel + _PIXEL // 2 * (1 - pixels))
+    return f64(_PIXEL * i32(pixel) + _PIXEL // 2 * (1 - pixels))
 
 
 def _fill(
-    pixels: Any,
-    box: Any,
-    corners: Any,
-    group: Any,
-    member: Any,
-    fragment: Any,
-    blend: Any,
-    lane: Any,
-    lanes: Any,
+    pixels: Any, box: Any, fields: Any, first: Any, fragment: Any, blend: Any, lane: Any, lanes: Any
 ) -> None:
-    """One lane's pixels of one triangle, within a box."""
-    height, width = pixels.shape
-    a, b, c = _triangle(corners, group, member)
+    """Shades one lane's pixels, within a box, of the triangle whose corners start at `first`."""
+    height, width = i32(pixels.shape[0]), i32(pixels.shape[1])
+    a, b, c = _corner(fields, first), _corner(fields, first + 1), _corner(fields, first + 2)
     facing_a = _edge(b, c)
     volume = facing_a[0] * f64(a.x) + facing_a[1] * f64(a.y) + facing_a[2] * f64(a.w)
     if not 0.0 < abs(volume) < math.inf:
@@ -187,7 +157,7 @@ def _fill(
     sign = f64(1.0) if volume > 0.0 else f64(-1.0)
     edges = _inward(facing_a, sign), _inward(_edge(c, a), sign), _inward(_edge(a, b), sign)
     unit = sign / volume
-    scales = f64(abs(a.scale)) * unit, f64(abs(b.scale)) * unit, f64(abs(c.scale)) * unit
+    scales = f64(a.scale) * unit, f64(b.scale) * unit, f64(c.scale) * unit
     is_whole = min(a.near, b.near, c.near, a.far, b.far, c.far) >= 0.0
     start, to_b, to_c = a.varying, b.varying - a.varying, c.varying - a.varying
 
@@ -199,7 +169,7 @@ def _fill(
             left, right = _narrowed(edges[2], y, width, left, right)
         for block in range(max(left, 0) // lanes, (min(right, width) + lanes - 1) // lanes):
             column = block * lanes + lane
-            x = _centre(column, width)
+            x = _centre(block * lanes, width) + f64(_PIXEL * i32(lane))
             depth_a = edges[0][0] * x + (edges[0][1] * y + edges[0][2])
             depth_b = edges[1][0] * x + (edges[1][1] * y + edges[1][2])
             depth_c = edges[2][0] * x + (edges[2][1] * y + edges[2][2])
@@ -236,7 +206,7 @@ def rasterise(
 
     Those are in an array so that one proof serves every batch. The three arrays after it are working space.
     """
-    height, width = pixels.shape
+    height, width = i32(pixels.shape[0]), i32(pixels.shape[1])
     band_rows = (height + BANDS - 1) // BANDS
     first_instance, first_corner, triangles = batch[0], u32(batch[1]), batch[2]
     groups = min(max(triangles + GROUP - 1, 0) // GROUP, len(lists))
@@ -245,11 +215,11 @@ def rasterise(
         number = u32(min(3 * GROUP * group + place, 3 * triangles - 1))
         instance, corner = divmod(first_corner + number, u32(corner_count(positions, indices)))
         clip, carried = vertex(position_of(i32(corner), positions, indices), first_instance + i32(instance))
-        _put(corners, group, place, (*_projected(clip, width, height), *components(carried)))
+        for field, value in enumerate((*_projected(clip, width, height), *components(carried))):
+            corners[group, field, place] = value
 
     for group, member in parallel(groups, GROUP):
-        a, b, c = _triangle(corners, group, member)
-        box = _bounds(a, b, c, width, height)
+        box = _bounds(corners[group], 3 * member, width, height)
         boxes[group, 0, member], boxes[group, 1, member], boxes[group, 2, member] = box.xyz
         boxes[group, 3, member] = box.w if group * GROUP + member < triangles else 0
 
@@ -270,4 +240,4 @@ def rasterise(
                 waiting &= waiting - 1
                 rows = max(boxes[group, 2, member], top), min(boxes[group, 3, member], top + band_rows)
                 box = ivec4(boxes[group, 0, member], boxes[group, 1, member], *rows)
-                _fill(pixels, box, corners, group, member, fragment, blend, lane, lanes)
+                _fill(pixels, box, corners[group], 3 * member, fragment, blend, lane, lanes)
