@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from treadle import ir
-    from treadle.backends.base import Driver, Known
+    from treadle.backends.base import Driver
     from treadle.backends.painting import Painter
+    from treadle.compiler.analysis.known import Known
     from treadle.target import Limits
 
 _GPU_NODES = ("dri", "nvidia", "dxg", "mali", "kgsl")

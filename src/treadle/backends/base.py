@@ -116,7 +116,7 @@ class Compilation(ABC):
     """A function on its way to one tier's code. It holds IR, and so lives in memory only."""
 
     @abstractmethod
-    def code(self, known: Known) -> Code:
+    def code(self, known: Any) -> Code:
         """Records in `known` what it assumes about the call's numbers. Raises `Declined`."""
 
 
@@ -142,7 +142,7 @@ class Executable(Compilation):
     def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
         """`sizes` are the buffers' in bytes. Raises `Declined`."""
 
-    def code(self, known: Known) -> Code:
+    def code(self, known: Any) -> Code:
         return Prepared(self.prepare(known, [size_of(buffer, known) for buffer in self._function.buffers]))
 
 

@@ -1,6 +1,6 @@
 """The typed IR: structured statements over a graph of pure scalar operations."""
 
-from treadle.ir.sites import MOST_FIELDS, Fault, Field, Site
+from treadle.ir.sites import CUT_SHORT, MOST_FIELDS, Fault, Field, Site
 from treadle.ir.statements import (
     FAR_PAST_FULL,
     Access,
@@ -72,6 +72,7 @@ from treadle.ir.values import (
 __all__ = [
     "BOOL",
     "BY_DTYPE",
+    "CUT_SHORT",
     "F32",
     "F64",
     "FALSE",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.errors import Span
+from treadle.errors import DeviceError, Span
 from treadle.ir.types import BOOL, F32, U32, Number, ScalarType
 
 MOST_FIELDS = 64
@@ -100,3 +100,13 @@ class Site(NamedTuple):
         return self._replace(
             message=f"{second})", fields=(Field(len(first), index), Field(len(second), length))
         )
+
+
+CUT_SHORT = Site(
+    0,
+    DeviceError,
+    "the driver cut a loop short (a software driver ends an invocation's loops after 65,535 trips in all). "
+    "Use the CPU tier or a hardware adapter, or split the loop",
+    None,
+)
+"""The first site of every function: whatever else failed afterwards may be its consequence."""

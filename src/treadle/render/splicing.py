@@ -6,7 +6,6 @@ from typing import Any
 
 from treadle import ir
 from treadle.compiler.passes import drawing
-from treadle.compiler.passes.specialise import CUT_SHORT
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import materialise, unpacked
 from treadle.frontend.parameters import Declared, declare
@@ -116,4 +115,4 @@ def _give(b: Builder, *values: Any) -> None:
 
 @intrinsic(keep)
 def _keep(b: Builder, *values: Any) -> None:
-    b.out += (ir.Check(ir.op("eq", drawing.zero_from(leaf), 0), CUT_SHORT) for leaf in _leaves(b, values))
+    b.out += (ir.Check(ir.op("eq", drawing.zero_from(leaf), 0), ir.CUT_SHORT) for leaf in _leaves(b, values))

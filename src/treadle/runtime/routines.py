@@ -12,6 +12,7 @@ from treadle.bounded import keep
 from treadle.compiler.analysis.conflicts import Conflict
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.fits import FitFinder, Fitting
+from treadle.compiler.analysis.known import Known as CallNumbers
 from treadle.compiler.analysis.loops import TopLoop
 from treadle.compiler.analysis.proof import ParallelSchedule, ProofResult, Prover
 from treadle.compiler.passes.conditions import nest_conjunctions
@@ -64,7 +65,9 @@ class Variant:
         if isinstance(executable, str):
             raise Declined(executable)
         numbers = [ir.number_of(known.get(param, param)) for param in self.function.params]
-        return reports.timed(driver, driver.load(executable.code(known), numbers))
+        return reports.timed(
+            driver, driver.load(executable.code(CallNumbers(self.function.params, numbers)), numbers)
+        )
 
 
 class Plan(NamedTuple):

@@ -109,8 +109,13 @@ def first_driver(settings: Settings, *, entries: bool = False) -> Driver | None:
 
 def source_for(tier: str, function: ir.Function, known: Known) -> str:
     """Where a tier has no device, this is the code for one with every feature. Raises `Declined`."""
+    from treadle.compiler.analysis.known import Known as CallNumbers
+
+    numbers = CallNumbers(function.params, [ir.number_of(known.get(each, each)) for each in function.params])
     found = driver_for(tier, current())
-    return BACKENDS[tier].source(function, known, None if isinstance(found, str) else found, current().limits)
+    return BACKENDS[tier].source(
+        function, numbers, None if isinstance(found, str) else found, current().limits
+    )
 
 
 class Adapter(NamedTuple):

@@ -9,7 +9,8 @@ from treadle.backends.cpu.driver import HOST
 
 if TYPE_CHECKING:
     from treadle import ir
-    from treadle.backends.base import Driver, Known
+    from treadle.backends.base import Driver
+    from treadle.compiler.analysis.known import Known
     from treadle.target import Limits
 
 

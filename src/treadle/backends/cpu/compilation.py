@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from treadle import ir
-from treadle.backends.base import Compilation, Known
+from treadle.backends.base import Compilation
 from treadle.backends.cpu import jit
 from treadle.backends.cpu.emit.durations import Durations, Loops
 from treadle.backends.cpu.emit.function import emit
 from treadle.backends.cpu.machine import Machine
 from treadle.backends.cpu.native import NativeCode
+from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.numbering import number_iterations

@@ -8,7 +8,6 @@ from treadle import ir
 from treadle.backends.gpu import memory
 from treadle.backends.gpu.words import word
 from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.compiler.passes.specialise import CUT_SHORT
 
 
 def canary(calls: int) -> ir.Block:
@@ -17,7 +16,7 @@ def canary(calls: int) -> ir.Block:
     zero, one = ir.const(ir.U32, 0), ir.const(ir.U32, 1)
     trip = ir.Slot("trip", ir.U32)
     made = ir.Get(trips)
-    code = word(CUT_SHORT.code)
+    code = word(ir.CUT_SHORT.code)
     return [
         ir.Set(trips, zero),
         ir.For(trip, zero, OPAQUE_ZERO + 2, one, [ir.Set(trips, trip + 1)]),

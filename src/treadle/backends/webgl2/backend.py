@@ -8,8 +8,9 @@ from treadle.backends.backend import Backend
 
 if TYPE_CHECKING:
     from treadle import ir
-    from treadle.backends.base import Driver, Known
+    from treadle.backends.base import Driver
     from treadle.backends.painting import Painter
+    from treadle.compiler.analysis.known import Known
     from treadle.target import Limits
 
 
@@ -23,9 +24,13 @@ class WebGl2Backend(Backend):
         return WebGl2Driver()
 
     def source(self, function: ir.Function, known: Known, driver: Any, limits: Limits) -> str:
-        from treadle.backends.webgl2.source import webgl2_source
+        """One fragment shader for each draw. Each starts with its `#version` line, as GLSL ES demands."""
+        from treadle.backends.webgl2.compilation import GlCompilation
+        from treadle.backends.webgl2.dialect import GLSL_ES, MOST_ROW
 
-        return webgl2_source(function, known, driver, limits)
+        target, row = (driver.target, driver.textures.row) if driver else (GLSL_ES, MOST_ROW)
+        code = GlCompilation(function, target.lowered(limits), row).code(known)
+        return "\n".join(draw.shader.source for draw in code.draws)
 
     def painter(self, driver: Any) -> Painter:
         from treadle.backends.webgl2.painter import WebGl2Painter

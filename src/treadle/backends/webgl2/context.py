@@ -14,7 +14,7 @@ import moderngl
 
 from treadle.backends.base import Driver, PendingFault, quiet_probing
 from treadle.backends.shaders.mesa import loading_drivers_locally
-from treadle.backends.webgl2.emit.glsl import UNIFORM_BLOCK, VERSION, sampler_name
+from treadle.backends.webgl2.dialect import UNIFORM_BLOCK, UNIFORM_BYTES, VERSION, sampler_name
 from treadle.backends.webgl2.thread import GlThread
 from treadle.errors import Declined, DeviceError
 
@@ -82,6 +82,10 @@ class Context:
         # moderngl holds the GIL while it waits for the device, which would stop other threads and Ctrl-C.
         self.finish: Callable[[], None] = ctypes.CFUNCTYPE(None)(native.load("glFinish"))
         self._idle = self.gl.simple_framebuffer((1, 1))
+        self.uniforms: Any = self.gl.buffer(reserve=UNIFORM_BYTES, dynamic=True)
+        self.uniforms.bind_to_uniform_block(0)
+        self.survivors: Any = self.gl.query(samples=True)
+        """Counts the fragments of a draw that were not discarded."""
         self._forget_errors()
 
     def _forget_errors(self) -> None:

@@ -5,17 +5,17 @@ A call is queued for the context's thread. It waits only for a result, or to mov
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from treadle import ir
-from treadle.backends.base import Allocation, Bytes, Driver, Executable
+from treadle.backends.base import Allocation, Bytes, Compilation, Driver, Launch
 from treadle.backends.webgl2.context import Context
-from treadle.backends.webgl2.launch import GlExecutable
-from treadle.backends.webgl2.source import GLSL_ES
+from treadle.backends.webgl2.dialect import GLSL_ES
+from treadle.backends.webgl2.launch import launch_of
 from treadle.backends.webgl2.textures import GlAllocation, Surface, Textures
 from treadle.errors import Declined
 from treadle.target import Limits
-
-_UNIFORM_BYTES = 16384
-"""The block that every device takes."""
 
 
 def _surface(allocation: Allocation) -> Surface:
@@ -33,27 +33,25 @@ class WebGl2Driver(Driver):
         info = self.context.info
         self.description = f"{info['GL_RENDERER']} (OpenGL {info['GL_VERSION']})"
         self.is_software = self.context.is_software
-        self.context.call(self._create_objects)
+        self.textures = self.context.call(lambda: Textures(self.context))
         self.target = GLSL_ES._replace(
             cuts_loops="llvmpipe" in info["GL_RENDERER"],
             storage_buffers=info["GL_MAX_TEXTURE_IMAGE_UNITS"],
             binding_bytes=min(4 * self.textures.most_words, ir.I32.highest),
         )
 
-    def _create_objects(self) -> None:
-        self.textures = Textures(self.context)
-        self.uniforms = self.context.gl.buffer(reserve=_UNIFORM_BYTES, dynamic=True)
-        self.uniforms.bind_to_uniform_block(0)
-        self.survivors = self.context.gl.query(samples=True)
-        """Counts the fragments of a draw that were not discarded."""
-
     def require_context(self) -> None:
         if self.loss:
             raise Declined(self.loss)
 
-    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
+        from treadle.backends.webgl2.compilation import GlCompilation
+
+        return GlCompilation(function, self.target.lowered(limits), self.textures.row)
+
+    def load(self, code: Any, numbers: Sequence[Any]) -> Launch:
         self.require_context()
-        return GlExecutable(self, function, self.target.lowered(limits))
+        return launch_of(self.context, self.textures, code)
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         return GlAllocation(self.context.call(lambda: self.textures.take(-(-nbytes // 4))), nbytes)

@@ -12,11 +12,12 @@ from treadle import ir
 from treadle.backends.base import Allocation, Bytes, Counters, Launch
 from treadle.backends.painting import Linked, Painter, Stages
 from treadle.backends.shaders.interface import uniform_layout
+from treadle.backends.webgl2.code import whole_fault
 from treadle.backends.webgl2.context import Context, Program
 from treadle.backends.webgl2.driver import WebGl2Driver
 from treadle.backends.webgl2.emit.glsl_stages import LEAST, emit_checks, emit_fragment, emit_vertex
 from treadle.backends.webgl2.passes.fragments import Fragment
-from treadle.backends.webgl2.passes.queries import most_words, whole_fault
+from treadle.backends.webgl2.passes.queries import most_words
 from treadle.backends.webgl2.textures import GlAllocation, Surface
 from treadle.compiler.passes.drawing import gl_checks, gl_stage, uniforms_of
 from treadle.errors import Declined
@@ -90,7 +91,7 @@ class _Programs(Linked):
         self._blend = stages.blend
         self._arrays = len(stages.vertex.buffers)
         self._uniforms = uniform_layout(uniforms_of(stages.vertex))
-        if self._uniforms.size > (limit := driver.uniforms.size):
+        if self._uniforms.size > (limit := driver.context.uniforms.size):
             raise Declined(f"its by-value arguments take over {limit:,} bytes; pass an Array instead")
         target, row = driver.target.lowered(limits), driver.textures.row
         vertex, fragment = gl_stage(stages.vertex, target), gl_stage(stages.fragment, target)
@@ -126,7 +127,7 @@ class _Programs(Linked):
         self, corners: int, picture: Picture, storages: tuple[GlAllocation, ...], numbers: tuple[Any, ...]
     ) -> int:
         driver, gl = self._driver, self._driver.context.gl
-        driver.uniforms.write(self._uniforms.pack(*numbers, 0, 0))
+        driver.context.uniforms.write(self._uniforms.pack(*numbers, 0, 0))
 
         def render(program: Program, units: list[int], framebuffer: Any) -> None:
             for unit, position in enumerate(units):
@@ -150,14 +151,16 @@ class _Programs(Linked):
         def reported(least: int, query: int = 0) -> np.ndarray[Any, Any] | None:
             """For each pixel, what its last fragment that reported anything did. None if none did."""
             if query:
-                driver.uniforms.write(self._uniforms.pack(*numbers, query, 0))
+                driver.context.uniforms.write(self._uniforms.pack(*numbers, query, 0))
             checks[0].uniforms[LEAST].value = least
             driver.textures.fill(picture.faults, bytes(4))
-            with driver.survivors:
+            with driver.context.survivors:
                 render(*checks, picture.faults.framebuffer)
             driver.context.finish()
             return (
-                np.frombuffer(picture.faults.texture.read(), np.uint32) if driver.survivors.samples else None
+                np.frombuffer(picture.faults.texture.read(), np.uint32)
+                if driver.context.survivors.samples
+                else None
             )
 
         code = place = 0

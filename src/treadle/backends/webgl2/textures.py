@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.backends.base import Allocation, Bytes
 from treadle.backends.webgl2.context import Context
-from treadle.backends.webgl2.emit.glsl import MOST_ROW, PLACE, preamble, sampler_name
+from treadle.backends.webgl2.dialect import MOST_ROW, PLACE, preamble, sampler_name
 
 _MOST_SPARES = 64
 _MOST_SPARE_WORDS = 64 << 20

@@ -9,8 +9,9 @@ from treadle.backends.backend import Backend
 
 if TYPE_CHECKING:
     from treadle import ir
-    from treadle.backends.base import Driver, Known
+    from treadle.backends.base import Driver
     from treadle.backends.painting import Painter
+    from treadle.compiler.analysis.known import Known
     from treadle.target import Limits
 
 

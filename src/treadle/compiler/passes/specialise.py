@@ -15,16 +15,7 @@ from treadle.compiler.passes.counting import trip_count
 from treadle.compiler.passes.hoisting import always_fits, hoistable
 from treadle.compiler.passes.reductions import with_reductions
 from treadle.compiler.passes.simplify import simplify
-from treadle.errors import DeviceError, Span
-
-CUT_SHORT = ir.Site(
-    0,
-    DeviceError,
-    "the driver cut a loop short (a software driver ends an invocation's loops after 65,535 trips in all). "
-    "Use the CPU tier or a hardware adapter, or split the loop",
-    None,
-)
-"""The first site of every function: whatever else failed afterwards may be its consequence."""
+from treadle.errors import Span
 
 
 class Specialised(NamedTuple):
@@ -67,7 +58,7 @@ class _Specialiser(ir.Rewriter):
             for buffer in top.shared
             if buffer.space == "local"
         }
-        self.sites = [CUT_SHORT]
+        self.sites = [ir.CUT_SHORT]
         self._numbered: dict[object, ir.Site] = {}
         # These three describe the parallel loop that is being copied.
         self._private: dict[ir.Var, ir.Var] = {}

@@ -11,7 +11,6 @@ from treadle.backends.base import size_of
 from treadle.compiler.fusion.groups import Group, Grouping, Member
 from treadle.compiler.fusion.outlines import View
 from treadle.compiler.fusion.splicing import Piece, splice
-from treadle.compiler.passes.specialise import CUT_SHORT
 from treadle.compiler.programs.places import Memory, Span, Temporary
 from treadle.compiler.programs.pools import Pool
 from treadle.graph.nodes import Allocate, Call, Held, Opaque, Step
@@ -40,7 +39,7 @@ class Bodies:
         self._settings = settings
         self._bindings = bindings
         self.buffers: dict[tuple[Any, View], ir.Buffer] = {}
-        self.sites = [CUT_SHORT]
+        self.sites = [ir.CUT_SHORT]
         self.groups: dict[Hashable, tuple[int, Group]] = {}
         """With their labels. The copies that lowering makes of one count once."""
         self.spans: dict[Temporary, Span] = {}

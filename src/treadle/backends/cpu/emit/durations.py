@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from treadle import ir
 from treadle.compiler.analysis.effects import holds
+from treadle.compiler.analysis.known import Known
 from treadle.ir.schedule import schedule
 
 Loops = frozenset[ir.Statement]
@@ -17,8 +18,8 @@ _LONGEST_UNPOLLED = 1 << 25
 _ACCESS = 4
 
 
-def weight(body: ir.Block, placed: Placed, unpolled: Container[ir.Statement]) -> ir.Value:
-    """The operations of one trip, as an f32 in terms of the parameters. Loops that poll count for nothing."""
+def _trip(body: ir.Block, placed: Placed, unpolled: Container[ir.Statement]) -> tuple[int, list[ir.For]]:
+    """The operations of one trip outside its inner loops, and those of the inner loops that do not poll."""
     total, loops = 1, []
     waiting = list(body)
     while waiting:
@@ -27,15 +28,20 @@ def weight(body: ir.Block, placed: Placed, unpolled: Container[ir.Statement]) ->
         if isinstance(statement, ir.Parallel):
             total += SHORT
         elif isinstance(statement, ir.For) and statement in unpolled:
-            loops.append(_whole(statement, placed, unpolled))
+            loops.append(statement)
         elif not isinstance(statement, (ir.For, ir.Loop)):
             waiting += (inner for block in ir.blocks(statement) for inner in block)
-    return sum(loops, ir.const(ir.F32, total))
+    return total, loops
 
 
-def _whole(loop: ir.For, placed: Placed, unpolled: Container[ir.Statement]) -> ir.Value:
-    trips = ir.cast(ir.op("max", loop.start, loop.stop) - loop.start, loop.start.type.unsigned)
-    return ir.cast(trips, ir.F32) * weight(loop.body, placed, unpolled)
+def weight(body: ir.Block, placed: Placed, unpolled: Container[ir.Statement]) -> ir.Value:
+    """The operations of one trip, as an f32 in terms of the parameters. Loops that poll count for nothing."""
+    own, loops = _trip(body, placed, unpolled)
+    total: ir.Value = ir.const(ir.F32, own)
+    for loop in loops:
+        trips = ir.cast(ir.op("max", loop.start, loop.stop) - loop.start, loop.start.type.unsigned)
+        total += ir.cast(trips, ir.F32) * weight(loop.body, placed, unpolled)
+    return total
 
 
 class Durations:
@@ -52,17 +58,27 @@ class Durations:
         ]
         self._placed = schedule(function.body, function.results) if self._counted else {}
 
-    def unpolled(self, known: Mapping[ir.Value, ir.Value]) -> Loops:
+    def unpolled(self, known: Known) -> Loops:
         """The loops that are sure to end soon in a call with these numbers. Most calls agree on them."""
         found: set[ir.Statement] = set()
-        constants = ir.Rewriter(known)
         for loop in self._counted:
-            whole = _whole(loop, self._placed, found)
             # The bound of a loop that can end early may be far too high to charge to the loop around it.
             if loop in self._inner and not any(ir.jumps(loop.body, ir.Break)):
-                whole, limit = constants.value(whole), _LONGEST_UNPOLLED
+                work, limit = self._work(loop, found, known), _LONGEST_UNPOLLED
             else:
-                limit = SHORT
-            if isinstance(whole, ir.Const) and whole.value <= limit:
+                work, limit = self._work(loop, found, Known((), ())), SHORT
+            if work is not None and work <= limit:
                 found.add(loop)
         return frozenset(found)
+
+    def _work(self, loop: ir.For, unpolled: Container[ir.Statement], known: Known) -> int | None:
+        """The operations of a whole loop, or None if they depend on a number that is not known."""
+        start, stop = known.number(loop.start), known.number(loop.stop)
+        if start is None or stop is None:
+            return None
+        total, loops = _trip(loop.body, self._placed, unpolled)
+        for inner in loops:
+            if (work := self._work(inner, unpolled, known)) is None:
+                return None
+            total += work
+        return max(stop - start, 0) * total

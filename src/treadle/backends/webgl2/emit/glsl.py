@@ -5,13 +5,8 @@ from __future__ import annotations
 from treadle import ir
 from treadle.backends.gpu.memory import FAULTS
 from treadle.backends.shaders.clike import CLikeEmitter
+from treadle.backends.webgl2.dialect import PLACE, UNIFORM_BLOCK, preamble, sampler_name
 from treadle.backends.webgl2.passes.fragments import TEXEL, Fragment
-
-VERSION = "#version 300 es"
-MOST_ROW = 16384
-"""Texels in a row, on a device that allows as many."""
-UNIFORM_BLOCK = "Params"
-"""It has the layout of WGSL's block of uniforms."""
 
 _TYPES = {ir.BOOL: "bool", ir.I32: "int", ir.U32: "uint", ir.F32: "float", ir.QUAD: "uvec4"}
 _OUTPUTS = {TEXEL: "texel", FAULTS: "fault"}
@@ -21,24 +16,6 @@ _BITCASTS = {
     (ir.I32, ir.F32): "intBitsToFloat",
     (ir.U32, ir.F32): "uintBitsToFloat",
 }
-
-
-def preamble(row: int) -> str:
-    """The start of every shader, for textures whose rows hold `row` texels, a power of two."""
-    return f"""{VERSION}
-precision highp float;
-precision highp int;
-precision highp usampler2D;
-const int ROW = {row};
-ivec2 at(int index) {{ return ivec2(index & {row - 1}, index >> {row.bit_length() - 1}); }}
-"""
-
-
-PLACE = "int place = int(gl_FragCoord.y) * ROW + int(gl_FragCoord.x);"
-
-
-def sampler_name(unit: int) -> str:
-    return f"array{unit}"
 
 
 def emit_glsl(fragment: Fragment, row: int) -> str:

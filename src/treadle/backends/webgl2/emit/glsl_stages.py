@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle import ir
-from treadle.backends.webgl2.emit.glsl import GlslEmitter, preamble, sampler_name
+from treadle.backends.webgl2.dialect import preamble, sampler_name
+from treadle.backends.webgl2.emit.glsl import GlslEmitter
 from treadle.backends.webgl2.passes.fragments import Fragment
 from treadle.compiler.passes.drawing import OUTPUTS
 

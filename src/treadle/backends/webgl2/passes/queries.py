@@ -6,25 +6,22 @@ each word that it wants, and reads that word from the fragment which failed firs
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from treadle import ir
 from treadle.backends.gpu import memory
 from treadle.backends.gpu.reporting import Payloads, Reporter, by_site, columns, word_at
 from treadle.backends.gpu.words import word
-from treadle.compiler.passes.specialise import CUT_SHORT
+from treadle.backends.webgl2.code import POSITION_BITS
 
 QUERY = memory.FAULT_BASE
 """0 asks each failing fragment for the code of its line. Anything else is a rank and a word's position."""
-_POSITION_BITS = 8
 
 
 class Answerer(Reporter):
     def report(self, attempt: ir.Attempt, code: ir.Value, payloads: Payloads) -> ir.Block:
         query = ir.cast(QUERY, ir.U32)
         rank = by_site(code, {site: word(site.rank) for site in payloads})
-        answer = word_at(query & (1 << _POSITION_BITS) - 1, [~rank, code, *columns(code, payloads)])
-        is_asked = ir.op("eq", query, 0) | ir.op("eq", query >> _POSITION_BITS, rank)
+        answer = word_at(query & (1 << POSITION_BITS) - 1, [~rank, code, *columns(code, payloads)])
+        is_asked = ir.op("eq", query, 0) | ir.op("eq", query >> POSITION_BITS, rank)
         return [ir.If(is_asked, [memory.report_code(0, answer)])]
 
 
@@ -32,12 +29,3 @@ def most_words(function: ir.Function) -> int:
     """Of the numbers of any one message."""
     checks = (each for each in ir.walk(function.body) if isinstance(each, ir.Check))
     return max((check.site.packing.size // 4 for check in checks), default=0)
-
-
-def whole_fault(line_code: int, words: int, ask: Callable[[int], int]) -> int:
-    """`ask` draws with a `QUERY`, and gives the word of the first fragment that failed on that line."""
-    if line_code in (0, CUT_SHORT.code):
-        return line_code
-    rank = ir.U32.highest - line_code
-    code, *found = (ask(rank << _POSITION_BITS | position) for position in range(1, words + 2))
-    return ir.Fault(code, b"".join(each.to_bytes(4, "little") for each in found))

@@ -6,61 +6,53 @@ range owns none. So a loop that can fail is first drawn over its iterations, for
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from treadle import ir
+from treadle.backends.base import Compilation
 from treadle.backends.gpu import words
 from treadle.backends.gpu.failures import flatten_checks
+from treadle.backends.gpu.memory import FAULTS, SCALARS
 from treadle.backends.gpu.stages import Stage, StagedFunction
 from treadle.backends.shaders.addressing import ARGUMENTS, arena_in_scalars
 from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.webgl2.passes.fragments import PLACE, Fragment, finish_fragment, give
-from treadle.backends.webgl2.passes.journal import Journal, Section
+from treadle.backends.shaders.interface import uniform_layout
+from treadle.backends.webgl2.code import (
+    COUNT_TEXTURE,
+    SCALARS_TEXTURE,
+    ArrayDraw,
+    CheckDraw,
+    FragmentCode,
+    GlCode,
+    GlDraw,
+    SerialDraw,
+)
+from treadle.backends.webgl2.dialect import UNIFORM_BYTES
+from treadle.backends.webgl2.emit.glsl import emit_glsl
+from treadle.backends.webgl2.passes.fragments import PLACE, TEXEL, Fragment, finish_fragment, give
+from treadle.backends.webgl2.passes.journal import Journal
 from treadle.backends.webgl2.passes.ownership import Inverse, invert, own_store, owner_of
-from treadle.backends.webgl2.passes.queries import QUERY, Answerer
+from treadle.backends.webgl2.passes.queries import QUERY, Answerer, most_words
 from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.counting import flat_index, product, unflatten
 from treadle.errors import Declined
+from treadle.symbolic import expr_of
 from treadle.target import Target
 
 FIRST = ir.Param("first", ir.I32)
 """The iteration of a `CheckDraw`'s first fragment, since a large one is drawn in parts."""
 
 
-class SerialDraw(NamedTuple):
-    """Top-level statements. The fragments give their journal."""
+class GlCompilation(Compilation):
+    """It keeps the shaders that it has made, since calls of other sizes mostly need the same ones.
 
-    fragment: Fragment
-    sections: tuple[Section, ...]
-
-
-class CheckDraw(NamedTuple):
-    """A fragment for each iteration, which gives only its fault."""
-
-    fragment: Fragment
-    iterations: int | None
-    """None if the draw before it leaves their number in `ARGUMENTS`."""
-
-
-class ArrayDraw(NamedTuple):
-    """A fragment for each element of the array. It runs only if no check has failed."""
-
-    fragment: Fragment
-    array: ir.Buffer
-
-
-Draw = SerialDraw | CheckDraw | ArrayDraw
-
-
-class Lowering:
-    """Keeps the shaders that it has made, since calls of other sizes mostly need the same ones.
-
-    Raises `Declined`.
+    `row` is the number of texels in a row of the device's textures. Raises `Declined`.
     """
 
-    def __init__(self, function: ir.Function, target: Target) -> None:
+    def __init__(self, function: ir.Function, target: Target, row: int) -> None:
         if any(isinstance(statement, ir.Workgroups) for statement in ir.walk(function.body)):
             raise Declined("it has no compute shaders, so it runs no entries")
         if function.calls > 1:
@@ -74,53 +66,72 @@ class Lowering:
             )
         self._function = function
         self._target = target
+        self._row = row
         self._stages = StagedFunction(function, Answerer(), move_arena=arena_in_scalars)
         self._loops = [stage.gated_loop if stage.loop else None for stage in self._stages.stages]
         self._stores = [own_store(loop) if loop else None for loop in self._loops]
-        self.params = (FIRST, QUERY, OPAQUE_ZERO, *self._stages.params)
-        """The uniforms of every shader. The last are the addresses in `SCALARS` for the results."""
-        self.first_result = self._stages.words
-        """The first address in `SCALARS` that its own numbers leave free."""
-        self._draws: dict[Hashable, Draw | None] = {}
+        self._params = (FIRST, QUERY, OPAQUE_ZERO, *self._stages.params)
+        self._uniforms = uniform_layout(self._params)
+        if self._uniforms.size > UNIFORM_BYTES:
+            raise Declined(f"its by-value arguments take over {UNIFORM_BYTES:,} bytes; pass an Array instead")
+        self._textures = {buffer: position for position, buffer in enumerate(function.buffers)}
+        self._textures |= {SCALARS: SCALARS_TEXTURE, ARGUMENTS: COUNT_TEXTURE}
+        self._draws: dict[Hashable, GlDraw | None] = {}
 
-    def draws(self, known: Mapping[ir.Value, ir.Value]) -> list[Draw]:
-        """Raises `Declined`."""
-        constants = ir.Rewriter(known)
-
-        def number(value: ir.Value) -> int | None:
-            found = ir.number_of(constants.value(value))
-            return None if found is None else int(found)
-
-        made: list[Draw | None] = []
+    def code(self, known: Known) -> GlCode:
+        function = self._function
+        for buffer in function.buffers:
+            nbytes = buffer.itemsize * math.prod(
+                0 if each is None else each for each in map(known.number, buffer.shape)
+            )
+            if nbytes > (limit := self._target.binding_bytes):
+                raise Declined(
+                    f"`{buffer.name}` takes {nbytes:,} bytes, and a texture holds at most {limit:,}"
+                )
+        made: list[GlDraw | None] = []
         for stage, loop, store in zip(self._stages.stages, self._loops, self._stores, strict=True):
-            iterations = number(product(loop.extents)) if loop else 0
+            iterations = known.number(product(loop.extents)) if loop else 0
             checks = self._once(self._checks, loop, store) if iterations != 0 else None
             made.append(self._once(self._serial, stage, loop if checks and iterations is None else None))
             if checks:
-                made.append(CheckDraw(checks.fragment, iterations))
+                made.append(CheckDraw(checks.shader, None if iterations is None else expr_of(iterations)))
             if loop and store and iterations != 0:
-                made.append(self._once(self._array, loop, store, invert(loop, store, number)))
-        return [draw for draw in made if draw]
+                made.append(self._once(self._array, loop, store, invert(loop, store, known.number)))
+        draws, results = tuple(filter(None, made)), tuple(result.type for result in function.results)
+        return GlCode(
+            draws,
+            len(function.buffers),
+            self._uniforms.format,
+            results,
+            self._stages.words,
+            most_words(function),
+        )
 
-    def _once(self, make: Callable[..., Draw | None], *arguments: object) -> Draw | None:
+    def _emit(self, fragment: Fragment) -> FragmentCode:
+        textures = tuple(self._textures[buffer] for buffer in fragment.textures.values())
+        outputs = fragment.outputs
+        return FragmentCode(emit_glsl(fragment, self._row), textures, TEXEL in outputs, FAULTS in outputs)
+
+    def _once(self, make: Callable[..., GlDraw | None], *arguments: object) -> GlDraw | None:
         key = (make.__name__, *(id(each) if isinstance(each, Stage) else each for each in arguments))
         if key not in self._draws:
             self._draws[key] = make(*arguments)
         return self._draws[key]
 
     def _with_body(self, body: ir.Block) -> ir.Function:
-        return replace(self._function, params=self.params, body=body, results=())
+        return replace(self._function, params=self._params, body=body, results=())
 
-    def _serial(self, stage: Stage, counted: ir.Parallel | None) -> Draw | None:
+    def _serial(self, stage: Stage, counted: ir.Parallel | None) -> GlDraw | None:
         code = self._stages.serial_code(stage)
         if counted:
             count = ir.cast(product(counted.extents), ir.U32)
             code += self._stages.fetch([words.store(ARGUMENTS, ir.ZERO, count)])
         journal = Journal()
         fragment = finish_fragment(self._with_body(code), self._target, journal.lower)
-        return fragment and SerialDraw(fragment, tuple(journal.sections))
+        sections = tuple((self._textures[buffer], run.start, run.stop) for buffer, run in journal.sections)
+        return fragment and SerialDraw(self._emit(fragment), sections)
 
-    def _checks(self, loop: ir.Parallel, store: ir.Store | None) -> Draw | None:
+    def _checks(self, loop: ir.Parallel, store: ir.Store | None) -> GlDraw | None:
         if not Effects(loop.body).can_fail:
             return None
         iteration = FIRST + PLACE
@@ -129,13 +140,13 @@ class Lowering:
         body = flatten_checks(_Iteration(counters, store, stores=False).run(loop.body), Answerer())
         exists = ir.cast(iteration, ir.U32) < ir.cast(product(loop.extents), ir.U32)
         fragment = finish_fragment(self._with_body(self._stages.fetch([ir.If(exists, body)])), self._target)
-        return fragment and CheckDraw(fragment, None)
+        return fragment and CheckDraw(self._emit(fragment), None)
 
-    def _array(self, loop: ir.Parallel, store: ir.Store, inverse: Inverse) -> Draw | None:
+    def _array(self, loop: ir.Parallel, store: ir.Store, inverse: Inverse) -> GlDraw | None:
         owned, counters = owner_of(PLACE, store.buffer, loop, inverse)
         body = _Iteration(counters, store, stores=True).run(loop.body)
         fragment = finish_fragment(self._with_body(self._stages.fetch([ir.If(owned, body)])), self._target)
-        return fragment and ArrayDraw(fragment, store.buffer)
+        return fragment and ArrayDraw(self._emit(fragment), self._textures[store.buffer])
 
 
 class _Iteration(ir.Rewriter):

@@ -1,0 +1,34 @@
+"""The conventions that the driver shares with the GLSL that Treadle generates."""
+
+from treadle import ir
+from treadle.backends.shaders.interface import HARDWARE_MATHS
+from treadle.target import Target
+
+GLSL_ES = Target(
+    fast_maths=HARDWARE_MATHS, bit_counts=frozenset(), storage_buffers=16, binding_bytes=ir.I32.highest
+)
+"""The language itself, which a device's limits narrow. Its storage buffers are texture units."""
+VERSION = "#version 300 es"
+MOST_ROW = 16384
+"""Texels in a row, on a device that allows as many."""
+UNIFORM_BLOCK = "Params"
+UNIFORM_BYTES = 16384
+"""The size of the largest block of uniforms that every device takes."""
+
+
+def preamble(row: int) -> str:
+    """The start of every shader, for textures whose rows hold `row` texels, a power of two."""
+    return f"""{VERSION}
+precision highp float;
+precision highp int;
+precision highp usampler2D;
+const int ROW = {row};
+ivec2 at(int index) {{ return ivec2(index & {row - 1}, index >> {row.bit_length() - 1}); }}
+"""
+
+
+PLACE = "int place = int(gl_FragCoord.y) * ROW + int(gl_FragCoord.x);"
+
+
+def sampler_name(unit: int) -> str:
+    return f"array{unit}"
