@@ -18,23 +18,8 @@ from treadle.ops.inputs import LARGEST_VALUE, as_argument
 from treadle.runtime.contents import natural_dtype
 from treadle.runtime.host_arrays import view_of
 
-__all__ = [
-    "argmax",
-    "argmin",
-    "argsort",
-    "compact",
-    "exclusive_scan",
-    "group_by",
-    "histogram",
-    "inclusive_scan",
-    "max",
-    "min",
-    "reduce",
-    "scatter_add",
-    "sort_by",
-    "sum",
-    "take",
-]
+__all__ = ["argmax", "argmin", "argsort", "compact", "exclusive_scan", "group_by", "histogram"]
+__all__ += ["inclusive_scan", "max", "min", "reduce", "scatter_add", "sort_by", "sum", "take"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -113,7 +98,7 @@ def histogram(values: Any, bins: int, key: Any = None, *, args: Sequence[Any] = 
 
 @_quiet
 def inclusive_scan(values: Any) -> Any:
-    """`blocks` has the sums for the binary digits of the length so far, largest first."""
+    """`blocks` holds one tree-order sum for each binary digit of the length so far, the largest first."""
     values = _array(values)
     out = values.astype(np.int32 if values.dtype.itemsize == 1 else values.dtype)
     blocks: list[Any] = []

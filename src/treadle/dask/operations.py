@@ -14,6 +14,7 @@ import numpy as np
 from dask import delayed
 
 import treadle as td
+from treadle.backends.cpu.driver import HOST
 from treadle.dask import trees
 from treadle.ops.public import in_tree_order
 from treadle.runtime.pickling import WithSource
@@ -51,7 +52,7 @@ def histogram(values: da.Array, bins: int, key: Any = None, *, args: Any = ()) -
 
 
 def _by_rows(values: Any, name: str) -> da.Array:
-    """With whole rows in each chunk, so that a chunk's elements are neighbours."""
+    """Rechunks the array to have whole rows in each chunk, so that a chunk's elements are neighbours."""
     if not isinstance(values, da.Array):
         raise TypeError(
             f"treadle.dask.{name} takes a Dask array, not a {type(values).__name__}; use td.{name}, "
@@ -68,8 +69,8 @@ def _by_rows(values: Any, name: str) -> da.Array:
 
 
 def _tried(operation: Callable[[Chunk], Any], values: da.Array) -> Chunk:
-    """The result for no elements. It has the type and shape, and raises now what every task would."""
-    with td.using(prefer=["cpu"]):
+    """Runs it on no elements, which gives the result's type and raises now what every task would."""
+    with td.using(prefer=[HOST.name]):
         return np.asarray(operation(np.empty((0, *values.shape[1:]), values.dtype)))
 
 
@@ -109,16 +110,16 @@ def _starts(lengths: Sequence[int]) -> list[int]:
     return list(itertools.accumulate(map(operator.index, lengths[:-1]), initial=0))
 
 
-def _nodes(shipped: WithSource, chunk: Chunk, row: int, per_row: int) -> list[trees.Node]:
+def _nodes(shipped: WithSource, chunk: Chunk, row: int, per_row: int) -> list[trees.Subtree]:
     elements_of, fold, _ = shipped.value
     return trees.nodes_of(elements_of(chunk), row * per_row, fold)
 
 
-def _merge(shipped: WithSource, *parts: list[trees.Node]) -> list[trees.Node]:
+def _merge(shipped: WithSource, *parts: list[trees.Subtree]) -> list[trees.Subtree]:
     return trees.merged(itertools.chain(*parts), shipped.value[1])
 
 
-def _finish(shipped: WithSource, nodes: list[trees.Node], empty: Chunk) -> Any:
+def _finish(shipped: WithSource, nodes: list[trees.Subtree], empty: Chunk) -> Any:
     _, fold, finish = shipped.value
     return np.asarray(finish(np.stack([trees.root_of(nodes, fold)])) if nodes else empty)[()]
 

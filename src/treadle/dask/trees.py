@@ -13,38 +13,38 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Fold = Callable[[np.ndarray[Any, Any]], Any]
-"""Gives one or more elements in tree order, with no initial value."""
+"""Combines one or more elements in tree order, with no initial value."""
 
 
-class Node(NamedTuple):
+class Subtree(NamedTuple):
     start: int
     length: int
     value: Any
 
 
-def nodes_of(chunk: np.ndarray[Any, Any], offset: int, fold: Fold) -> list[Node]:
+def nodes_of(chunk: np.ndarray[Any, Any], offset: int, fold: Fold) -> list[Subtree]:
     """The largest nodes within a chunk whose first element has the index `offset`."""
     nodes, done = [], 0
     while done < len(chunk):
         start, length = offset + done, 1 << (len(chunk) - done).bit_length() - 1
         length = min(length, start & -start or length)
-        nodes.append(Node(start, length, fold(chunk[done : done + length])))
+        nodes.append(Subtree(start, length, fold(chunk[done : done + length])))
         done += length
     return nodes
 
 
-def merged(nodes: Iterable[Node], fold: Fold) -> list[Node]:
-    """Of neighbours, in order: siblings are replaced by their parent for as long as there are any."""
-    stack: list[Node] = []
+def merged(nodes: Iterable[Subtree], fold: Fold) -> list[Subtree]:
+    """Given neighbouring nodes in order, replaces siblings by their parent until no two are siblings."""
+    stack: list[Subtree] = []
     for node in nodes:
         while stack and stack[-1].length == node.length and stack[-1].start % (2 * node.length) == 0:
             left = stack.pop()
-            node = Node(left.start, 2 * node.length, fold(np.stack([left.value, node.value])))
+            node = Subtree(left.start, 2 * node.length, fold(np.stack([left.value, node.value])))
         stack.append(node)
     return stack
 
 
-def root_of(nodes: list[Node], fold: Fold) -> Any:
-    """Of the whole array's merged nodes. An odd value moves up unchanged, so the short ones meet first."""
+def root_of(nodes: list[Subtree], fold: Fold) -> Any:
+    """Combines the whole array's merged nodes. In tree order, the short ones at the end meet first."""
     values = [node.value for node in reversed(nodes)]
     return functools.reduce(lambda right, left: fold(np.stack([left, right])), values)

@@ -36,9 +36,9 @@ class Matrix:
     indices: td.Resident
     data: td.Resident
     _width: int
-    """Of the longest row."""
+    """The number of entries in the longest row."""
     _offsets: td.Resident | None
-    """Of the diagonals that hold entries, if those are mostly full."""
+    """How far each diagonal that holds entries is from the main one, if those diagonals are mostly full."""
     _levels: tuple[td.Resident, ...]
     """Where each block of the long rows starts and stops: in `data`, then in the sums of the level before."""
     _sumptr: td.Resident | None
@@ -109,7 +109,7 @@ def _diagonal_offsets(rows: Any, lengths: Any) -> td.Resident | None:
 
 
 def _cut_long_rows(starts: Any, lengths: Any) -> tuple[list[Any], Any]:
-    """The blocks of each level, and where each row's last sums start."""
+    """Cuts long rows into levels of blocks. Returns those, and where each row's last sums start."""
     levels = []
     lengths = np.where(lengths > _LONGEST_SUM, lengths, 0).astype(np.int64)
     offsets = None
@@ -149,7 +149,7 @@ def spmv(a: Any, x: Any, out: Any) -> None:
 
 
 def for_many_products(a: Matrix) -> Operator:
-    """For a square matrix and finite vectors, with the bits of `spmv`.
+    """A faster `spmv` with the same bits, for a square matrix and finite vectors, at the price of a copy.
 
     Rows of about one length are first padded and transposed, so that neighbouring rows are read together.
     Full diagonals need no column numbers then, which halves what a product reads of the matrix.

@@ -96,7 +96,7 @@ def _preconditioner(given: Any, a: Any) -> Any:
 
 
 def _check_system(a: Any, b: Any, x0: Any) -> np.dtype[Any]:
-    """Gives the type to solve it in."""
+    """Checks the shapes and types of a system, and returns the type to solve it in."""
     real = real_type("`b` of cg", b.dtype)
     if isinstance(a, Matrix):
         if a.shape[0] != a.shape[1]:
@@ -123,7 +123,7 @@ def _vector(subject: str, given: Any, real: np.dtype[Any]) -> td.Resident:
 
 
 def _tolerance(name: str, given: Any, real: np.dtype[Any]) -> td.Scalar:
-    """A Scalar, so that another value does not record the solver anew."""
+    """Makes a Scalar of a tolerance, so that another value does not record the solver anew."""
     if isinstance(given, td.Scalar):
         return given.astype(real)
     if not isinstance(given, numbers.Real):

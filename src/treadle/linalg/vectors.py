@@ -10,7 +10,7 @@ from treadle.linalg.products import Entry, Real
 
 
 def power_of_two_f32(size: f32) -> Any:
-    """The largest one up to `size`, within the range where it and its reciprocal are normal."""
+    """The largest power of two up to `size`, within the range where it and its reciprocal are normal."""
     return td.bitcast(td.bitcast(td.clamp(size, 2.0**-126, 2.0**126), td.u32) >> 23 << 23, f32)
 
 

@@ -1,15 +1,7 @@
-"""`Count`, and arrays whose length is one.
+"""`Count`, which is a length that only the device knows, and `Counted`, an array that has such a length.
 
-To produce a counted result, an operation does:
-
-    elements, header = td.zeros(capacity, T), new_header()
-    some_kernel(..., elements, header)      # two `Array`s; it stores the count, an i32, in `header[0]`
-    return Counted(elements, header)
-
-To consume anything resident, it either passes the thing to a kernel as `Array[T]`, where `len()` is the count
-and loops over it are launched indirectly, or takes it apart with `elements, count = parts(thing)`. A `Count`
-passes to a parameter of type `td.Count`, where it is an i32. `td.scalar(count)` is an i32 Scalar: a snapshot,
-with no readback. `counted_like(elements, count)` is "counted in is counted out".
+A count lives in a *header*: a Resident of one `i32`, which the producer's kernel stores or adds to. A header
+may exceed the capacity, when appends were dropped, so whatever reads it takes the smaller of the two.
 """
 
 from __future__ import annotations
@@ -36,7 +28,6 @@ _Question = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 def new_header() -> Resident:
-    """One i32, zero at first, that holds a count. It may pass the capacity, so read it through a `Count`."""
     return zeros(1, np.int32)
 
 
@@ -50,7 +41,7 @@ def _asking(question: _Question) -> Routine:
 
 
 def snapshot(header: Resident, maximum: int, question: _Question = saturated) -> Scalar:
-    """What a header says at this point in the queue. It runs where the header is, and does not wait."""
+    """Answers a question about a header at this point in the queue, on the header's tier, without waiting."""
     with queue.LOCK:
         storage, routine = header._live_storage(), _asking(question)
         operands = calls.Operands()
@@ -65,7 +56,7 @@ def has_overflowed(header: Resident, maximum: int) -> Scalar:
 
 
 def asked_for(word: HostArray) -> int:
-    """From a header's contents: at least the count, and more if some were dropped."""
+    """How many elements a header's producer was asked to hold, those that it dropped included."""
     return int(word.view(np.uint32)[0])
 
 
@@ -149,6 +140,10 @@ class Count:
     __hash__ = None  # type: ignore[assignment]
 
 
+def header_of(count: Count) -> Resident:
+    return count._header
+
+
 def count_of(header: Resident, maximum: int) -> Count:
     made = object.__new__(Count)
     made._header, made._maximum = header, maximum
@@ -167,7 +162,7 @@ def _bind_count(declared: CountType, value: Any, into: Binding) -> CountType:
 
 
 class Stored(Composite):
-    """What every holder of elements has in common with a Resident."""
+    """The base of counted arrays and of resources, which keep their elements in a Resident."""
 
     __slots__ = ()
 
@@ -275,5 +270,5 @@ def parts(thing: Resident | Stored) -> tuple[Resident, Count | None]:
 
 
 def is_resident(thing: object) -> bool:
-    """Whether `parts` takes it."""
+    """Whether it is a Resident, a counted array or a resource with elements."""
     return isinstance(thing, (Resident, Stored))

@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 class _Resource(Stored):
-    """The three that have elements. Each class is also the annotation for its parameters."""
+    """A workspace, atomics or an append list. Each subclass is also the annotation for its parameters."""
 
     __slots__ = ()
     _type: ClassVar[type[ResourceType]]
@@ -69,8 +69,8 @@ class _Resource(Stored):
         return super()._as_array(concrete, into)
 
 
-class _Sized(_Resource):
-    """Every element exists."""
+class _FixedSize(_Resource):
+    """A resource that has no count, so that all its elements exist."""
 
     __slots__ = ()
 
@@ -104,7 +104,7 @@ class _Sized(_Resource):
         return self._elements[index]
 
 
-class Workspace(_Sized, Generic[T]):
+class Workspace(_FixedSize, Generic[T]):
     """`td.Workspace[T]`: an array that is kept between calls, and has one role in each loop."""
 
     __slots__ = ()
@@ -112,7 +112,7 @@ class Workspace(_Sized, Generic[T]):
     _maker = "td.workspace"
 
 
-class Atomics(_Sized, Generic[T]):
+class Atomics(_FixedSize, Generic[T]):
     """`td.Atomics[T]`: integers that a kernel changes only by indivisible operations."""
 
     __slots__ = ()
@@ -122,7 +122,7 @@ class Atomics(_Sized, Generic[T]):
 
 @functools.cache
 def _emptier() -> Routine:
-    """It counts as writing the elements too, so that their mark goes when its turn comes."""
+    """Zeroes a list's header. It is declared to write the elements too, so that it removes their mark."""
     length, header = ir.Param("length", ir.I32), header_buffer("list")
     buffers = (ir.Buffer("list", (length,), 4, ir.U32), header)
     made = Routine(ir.Function("reset", buffers, (length,), [header_reset(header)]))
