@@ -6,6 +6,7 @@ function's signature and captures. The translator is loaded when one of its name
 
 from typing import TYPE_CHECKING, Any
 
+from treadle.frontend import originals  # noqa: F401 - it copies modules as they are now
 from treadle.frontend.captures import Captures
 from treadle.frontend.signatures import Parameter, Signature, remember, signature
 

@@ -58,10 +58,10 @@ class Builder:
     node: ast.AST
     """The syntax that errors and new statements point to."""
 
-    def __init__(self, inferred: Inference, fast: bool) -> None:
+    def __init__(self, inferred: Inference, fast: bool, captures: Captures) -> None:
         self.inferred = inferred
         self.fast = fast
-        self.captures = Captures()
+        self.captures = captures
         self.out: ir.Block = []
         """Where the paths that are still running continue."""
         self.reads: dict[LocalBinding, None] = {}

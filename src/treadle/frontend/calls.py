@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import ast
-import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from functools import cache
 from types import FunctionType, GenericAlias
 from typing import Any, TypeVar
-
-import numpy as np
 
 from treadle import ir
 from treadle.frontend import frames, host, source, statements
@@ -18,6 +15,7 @@ from treadle.frontend.arrays import aliasing, constructors, numpy_calls
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert, kind_of, unpacked
 from treadle.frontend.frames import RESULT, Frame
+from treadle.frontend.originals import copy, np
 from treadle.frontend.refusals import unavailable, unsupported
 from treadle.frontend.registry import INTRINSICS, intrinsic
 from treadle.frontend.scalars import casts
@@ -114,7 +112,7 @@ def _inline(
     else:
         frame = Frame(b.fresh_key("call"), source.definition(function, span), function)
         if not frame.is_library:
-            b.captures.function(function)
+            b.captures.function(function, frame.definition.extent)
     frame.caller, frame.call = b.frame, span
     values = _bind(b, frame, function, arguments, keywords)
     frame.functions = [value for value in values.values() if isinstance(value, (Closure, FunctionType))]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from operator import is_, methodcaller
+from operator import is_, itemgetter, methodcaller
+from string import Formatter
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from treadle.frontend import signatures, source
 from treadle.lang.vectors import Shaped
 
+T = TypeVar("T")
 MISSING: Any = object()
 _BYTES = methodcaller("tobytes")
 
@@ -32,16 +36,53 @@ def same(new: Any, old: Any) -> bool:
     return isinstance(old, (MethodType, BuiltinMethodType)) and bool(new == old)
 
 
-def _is_treadles(namespace: dict[Any, Any]) -> bool:
-    name = namespace.get("__name__")
-    return isinstance(name, str) and name.partition(".")[0] == "treadle" and "__spec__" in namespace
+def is_ours(thing: object) -> bool:
+    """Whether a function, a class, a module or a module's globals are Treadle's own."""
+    if isinstance(thing, type):
+        return thing.__module__.startswith("treadle.")
+    if isinstance(thing, (FunctionType, ModuleType)):
+        thing = thing.__globals__ if isinstance(thing, FunctionType) else vars(thing)
+    if not isinstance(thing, dict) or "__spec__" not in thing:
+        return False
+    return str(thing.get("__name__")).partition(".")[0] == "treadle"
+
+
+def contents(cell: CellType) -> Any:
+    """A closure's variable, or `MISSING`."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+READS: dict[str, Callable[..., Any]] = {}
+"""The methods of `Captures` that read the host, by name."""
+
+
+def _read(method: Callable[..., T]) -> Callable[..., T]:
+    """Makes a method enter its arguments and what it found in the `log`."""
+    name = method.__name__
+    READS[name] = method
+
+    def logged(self: Captures, *arguments: Any) -> T:
+        found = method(self, *arguments)
+        self.log.setdefault((name, id(found), *map(id, arguments)), (name, arguments, found))
+        return found
+
+    return logged
 
 
 class Captures:
-    """Each method reads something and notes what it saw."""
+    """The translator reads the host only through these methods.
+
+    What a program may change between two calls is watched by `unchanged`. Every read, watched or not, is also
+    logged, since in another process anything may differ: see `traces`.
+    """
 
     def __init__(self) -> None:
-        self._seen: set[tuple[int, object]] = set()
+        self.log: dict[object, tuple[str, tuple[Any, ...], Any]] = {}
+        """The name, arguments and result of each read, in order and without repetitions."""
+        self._seen: dict[tuple[int, object], Any] = {}
         self._entries: list[tuple[dict[Any, Any], Any, Any]] = []
         self._absent: list[tuple[dict[Any, Any], Any, Any]] = []
         """The entries that were `MISSING`, as builtins are from the globals. They are quicker to test."""
@@ -62,7 +103,7 @@ class Captures:
             return together._is_new(owner, (key, id(value)))
 
         for ours, theirs in ((self._entries, together._entries), (self._absent, together._absent)):
-            theirs += (each for each in ours if not _is_treadles(each[0]) and is_new(*each))
+            theirs += (each for each in ours if not is_ours(each[0]) and is_new(*each))
         together._attributes += (
             each for each in self._attributes if not self._is_own(each[0]) and is_new(*each)
         )
@@ -70,24 +111,32 @@ class Captures:
         together._results += self._results
 
     def _is_own(self, owner: object) -> bool:
-        return id(owner) in self._own or (isinstance(owner, ModuleType) and _is_treadles(vars(owner)))
+        return id(owner) in self._own or (isinstance(owner, ModuleType) and is_ours(owner))
 
     def places(self) -> set[tuple[int, Any]]:
         """What was read, by its owner's address and its key, which is None for a whole object."""
         keyed = ((id(owner), key) for owner, key, _ in (*self._entries, *self._absent, *self._attributes))
         return {*keyed, *((id(each[0]), None) for each in (*self._lists, *self._results))}
 
-    def function(self, function: FunctionType) -> None:
-        """One that is about to be translated."""
-        if _is_treadles(function.__globals__):
-            self._own.update(map(id, (function, *(function.__closure__ or ()))))
-        self.attribute(function, "__code__")
-
-    def _is_new(self, owner: object, key: object) -> bool:
+    def _is_new(self, owner: object, key: object, found: object = None) -> bool:
         before = len(self._seen)
-        self._seen.add((id(owner), key))
+        self._seen.setdefault((id(owner), key), found)
         return len(self._seen) > before
 
+    @_read
+    def function(self, function: FunctionType, extent: int) -> Any:
+        """Notes the code, annotations and text of a function whose body is about to be translated."""
+        if (id(function), ()) not in self._seen:
+            text = None
+            if is_ours(function):
+                self._own.update(map(id, (function, *(function.__closure__ or ()))))
+            else:
+                text = source.excerpt(function, extent)
+            self._watch(function, "__code__")
+            self._is_new(function, (), (function.__code__, text, signatures.annotations(function)))
+        return self._seen[id(function), ()]
+
+    @_read
     def entry(self, mapping: dict[Any, Any], key: object) -> Any:
         """A global or another item of a dict, or `MISSING`."""
         value = mapping.get(key, MISSING)
@@ -95,35 +144,82 @@ class Captures:
             (self._absent if value is MISSING else self._entries).append((mapping, key, value))
         return value
 
-    def attribute(self, owner: object, name: str) -> Any:
+    def _watch(self, owner: object, name: str) -> Any:
         value = getattr(owner, name)
         if self._is_new(owner, name):
             self._attributes.append((owner, name, value))
         return value
 
+    @_read
+    def attribute(self, owner: object, name: str) -> Any:
+        return self._watch(owner, name)
+
+    @_read
     def cell(self, cell: CellType) -> Any:
         """A closure's variable, or `MISSING`."""
-        try:
-            return self.attribute(cell, "cell_contents")
-        except ValueError:
-            return MISSING
+        return MISSING if contents(cell) is MISSING else self._watch(cell, "cell_contents")
 
-    def items(self, items: list[Any]) -> tuple[Any, ...]:
-        if self._is_new(items, None):
-            self._lists.append((items, tuple(items)))
-        return tuple(items)
+    @_read
+    def items(self, items: list[Any]) -> Any:
+        """The items of a list, as a tuple."""
+        if self._is_new(items, None, held := tuple(items)):
+            self._lists.append((items, held))
+        return self._seen[id(items), None]
 
-    def components(self, array: Any) -> Any:
-        """A vector or matrix, which may be changed in place."""
-        self.result(_BYTES, array)
-        return array
-
-    def result(self, function: Callable[[Any], Any], value: object) -> Any:
-        """What a function, such as `bool`, makes of an object that may be changed in place."""
+    def _result(self, function: Callable[[Any], Any], value: object) -> Any:
+        """Watches what a function, such as `bool`, makes of an object that may be changed in place."""
         found = function(value)
-        if self._is_new(value, function):
+        if self._is_new(value, function, found):
             self._results.append((value, function, found))
-        return found
+        return self._seen[id(value), function]
+
+    @_read
+    def components(self, array: Any) -> Any:
+        """The bytes of a vector, a matrix or a record."""
+        return self._result(_BYTES, array)
+
+    @_read
+    def truth(self, value: object) -> Any:
+        return self._result(bool, value)
+
+    @_read
+    def keys(self, mapping: dict[Any, Any]) -> Any:
+        return self._result(tuple, mapping)
+
+    @_read
+    def item(self, mapping: dict[Any, Any], key: object) -> Any:
+        """An item of a dict that has a `__getitem__` of its own."""
+        return self._result(itemgetter(key), mapping)
+
+    # The reads below are not watched, since what they find is not expected to change while a program runs.
+
+    @_read
+    def fixed_attribute(self, owner: object, name: str) -> Any:
+        return getattr(owner, name)
+
+    @_read
+    def outer_name(self, function: Any, name: str) -> Any:
+        """A builtin, or a local that was kept for the function's annotations, or `MISSING`."""
+        return function.__builtins__.get(name, signatures.remembered(function).get(name, MISSING))
+
+    @_read
+    def default(self, cls: Any, name: str) -> Any:
+        """What a field of a dataclass is if it is left out, or `dataclasses.MISSING`."""
+        field = cls.__dataclass_fields__[name]
+        return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+    @_read
+    def equal(self, left: object, right: object) -> bool:
+        return bool(left == right)
+
+    @_read
+    def formatted(self, value: object, conversion: str, spec: str) -> str:
+        """What an f-string shows."""
+        return format(Formatter().convert_field(value, conversion or None), spec)
+
+    def unrepeatable(self) -> None:
+        """The translator has run a user's code on values of its own, which no other process can repeat."""
+        self.log[None] = "unrepeatable", (), None
 
     def unchanged(self) -> bool:
         """Whether translating again would give the same function. This runs at every call."""

@@ -173,7 +173,7 @@ def _comparison(b: Builder, operator: ast.cmpop, left: Any, right: Any) -> Any:
             return _boolean(same if wants_equal else ~same)
         is_runtime = [kind_of(side) is not None or isinstance(side, ArrayView) for side in (left, right)]
         if not any(is_runtime) or left is None or right is None or (is_identity and not all(is_runtime)):
-            return _same_object(left, right, is_identity) == wants_equal
+            return _same_object(b, left, right, is_identity) == wants_equal
     if is_identity:
         kinds = [kind_of(side) for side in (left, right)]
         if not all(kind and (kind.type == BOOL or isinstance(kind.type, EnumType)) for kind in kinds):
@@ -182,13 +182,13 @@ def _comparison(b: Builder, operator: ast.cmpop, left: Any, right: Any) -> Any:
     return arithmetic.compare(b, _COMPARISONS[type(operator)], left, right)
 
 
-def _same_object(left: Any, right: Any, is_identity: bool) -> bool:
+def _same_object(b: Builder, left: Any, right: Any, is_identity: bool) -> bool:
     if isinstance(left, (ValueType, np.dtype)) or isinstance(right, (ValueType, np.dtype)):
         try:
             return resolve(left) == resolve(right)
         except TypeError:
             return False
-    return identical(left, right) or (not is_identity and bool(left == right))
+    return identical(left, right) or (not is_identity and b.captures.equal(left, right))
 
 
 def apply(b: Builder, operator: ast.operator, left: Any, right: Any) -> Any:

@@ -15,7 +15,6 @@ from treadle.frontend import frames
 from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING
 from treadle.frontend.conversions import convert
-from treadle.frontend.signatures import remembered
 from treadle.frontend.values import Data, NamedItems, Partial, constant, is_literal, shown
 from treadle.lang.types import ArrayType, StructType, ValueType, resolve, type_of
 from treadle.lang.vectors import Shaped
@@ -38,7 +37,7 @@ def lookup(b: Builder, name: str) -> Any:
             else b.captures.entry(owner.__globals__, name)
         )
         if found is MISSING:
-            found = owner.__builtins__.get(name, remembered(owner).get(name, MISSING))
+            found = b.captures.outer_name(owner, name)
     if found is MISSING:
         raise b.error(f"name `{name}` is not defined", "Define or import it before the kernel's first call.")
     return capture(b, found, name)
@@ -51,9 +50,7 @@ def capture(b: Builder, value: Any, name: str) -> Any:
     if isinstance(value, TypeVar):
         return b.frame.bindings.get(value, value)
     if isinstance(value, (np.number, np.bool_, np.void, IntEnum, Shaped)):
-        return _constant(
-            b, b.captures.components(value) if isinstance(value, (Shaped, np.void)) else value, name
-        )
+        return _constant(b, value, name)
     if isinstance(value, (int, float)):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, (tuple, list)) and value is not sys.float_info:
@@ -63,7 +60,7 @@ def capture(b: Builder, value: Any, name: str) -> Any:
     if isinstance(value, MethodType):
         return Partial(value.__func__, (capture(b, value.__self__, name),))
     if isinstance(value, partial):
-        keys = b.captures.result(tuple, value.keywords)
+        keys = b.captures.keys(value.keywords)
         keywords = {key: capture(b, b.captures.entry(value.keywords, key), key) for key in keys}
         return Partial(capture(b, value.func, name), capture(b, value.args, name), keywords)
     if isinstance(layout := vars(type(value)).get("__treadle_type__"), StructType):
@@ -89,6 +86,8 @@ def capture(b: Builder, value: Any, name: str) -> Any:
 
 
 def _constant(b: Builder, value: Any, name: str, type: ValueType | None = None) -> Data:
+    if isinstance(value, (np.ndarray, np.void)):
+        b.captures.components(value)
     try:
         type = type or type_of(value)
         numbers = type.flatten(value)
@@ -111,13 +110,13 @@ def _struct(b: Builder, value: Any, layout: StructType, name: str) -> Data:
 def field_value(b: Builder, held: Any, type: ValueType, name: str) -> Data:
     """What a struct holds on the host, where a plain array may stand for a vector."""
     if isinstance(held, np.ndarray):
-        return _constant(b, b.captures.components(held), name, type)
+        return _constant(b, held, name, type)
     return convert(b, capture(b, held, name), type, f"`{name}`")
 
 
 def attribute(b: Builder, owner: Any, name: str) -> Any:
     try:
-        found = getattr(owner, name) if b.frame.is_library else b.captures.attribute(owner, name)
+        found = (b.captures.fixed_attribute if b.frame.is_library else b.captures.attribute)(owner, name)
     except Exception as error:
         raise b.error(f"cannot read `{name}` of {shown(owner)}: {error}", "Check the name.") from None
     return capture(b, found, name)

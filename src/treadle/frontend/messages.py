@@ -24,7 +24,6 @@ from treadle.frontend.values import ArrayView, Closure, Data, Guarded, NamedItem
 from treadle.lang.types import NumberType, StructType
 
 _USE_F_STRING = 'Write an f-string, as in `f"bad value at {i}"`.'
-_CONVERSIONS = {"s": str, "r": repr, "a": ascii}
 _PERCENT = re.compile(r"%(?P<flags>[-+ #0]*)(?P<width>\d*)(?P<precision>\.\d+)?[hlL]?(?P<kind>.?)", re.DOTALL)
 
 
@@ -177,7 +176,7 @@ def _percent_field(b: Builder, field: re.Match[str], value: Any, node: ast.expr)
     """The same field in the mini-language of `format`."""
     flags, width, precision, kind = field["flags"], field["width"], field["precision"] or "", field["kind"]
     align = "<" if "-" in flags else ">" * bool(width)
-    if kind in _CONVERSIONS:
+    if kind in ("s", "r", "a"):
         return _formatted(b, value, kind, align + width + precision, node)
     is_whole = kind in tuple("diuoxX") and not precision
     if not (is_whole or kind in tuple("eEfFgG")):
@@ -208,7 +207,7 @@ def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node:
         elif isinstance(value, (ArrayView, Guarded, Closure, Partial)):
             raise b.error(f"a message cannot show {shown(value)}", "Show numbers, such as one element.", node)
         else:
-            return [format(_CONVERSIONS[conversion](value) if conversion else value, spec)]
+            return [b.captures.formatted(value, conversion, spec)]
     except (ValueError, TypeError, KeyError) as error:
         raise b.error(f"this value cannot be formatted: {error}", "Correct its format.", node) from None
     if spec or (isinstance(value, _Text) and conversion not in ("", "s")):

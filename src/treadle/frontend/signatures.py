@@ -93,6 +93,15 @@ def annotation_of(function: FunctionType, name: str) -> Any:
     return GenericAlias(tuple, annotation) if type(annotation) is tuple else annotation
 
 
+def annotations(function: FunctionType) -> tuple[tuple[str, Any], ...]:
+    """The name and the object of each annotation, leaving out those that cannot be evaluated."""
+    found = []
+    for name in _annotations(function):
+        with contextlib.suppress(Exception):
+            found.append((name, annotation_of(function, name)))
+    return tuple(found)
+
+
 def _evaluated(function: FunctionType, name: str) -> Any:
     annotation = _annotations(function).get(name, inspect.Parameter.empty)
     if not isinstance(annotation, str):

@@ -87,6 +87,12 @@ class Definition:
         return self.node.body
 
     @cached_property
+    def extent(self) -> int:
+        """The number of the first line of code after it. Only the text up to there can change its meaning."""
+        later = range((self.node.end_lineno or 0) + 1, len(self.lines) + 1)
+        return next((at for at in later if self.lines[at - 1].strip()[:1] not in ("", "#")), later.stop)
+
+    @cached_property
     def writes(self) -> Writes:
         return writes(self.body)
 
@@ -182,6 +188,13 @@ def definition(function: FunctionType, span: Span | None = None) -> Definition:
         span,
         "Define it in a file, a notebook or IPython, not through exec(), a pipe or the plain prompt.",
     )
+
+
+def excerpt(function: FunctionType, extent: int) -> tuple[str, str]:
+    """The file's name and the function's lines, as `definition` would first try them. Nothing is parsed."""
+    code, found = _FOUND.get(function, (None, None))
+    lines = found.lines if found and code is function.__code__ else next(filter(None, _texts(function)), [])
+    return _file_of(function), "".join(lines[function.__code__.co_firstlineno - 1 : extent])
 
 
 def _texts(function: FunctionType) -> Iterator[list[str]]:

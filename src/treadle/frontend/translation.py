@@ -143,13 +143,13 @@ def _converge(
     """Translates again and again, until the locals' types are those that the last pass assumed."""
     definition = source.definition(function)
     span = definition.span(definition.node)
-    inferred = Inference()
+    inferred, captures = Inference(), Captures()
     history = [inferred.state()]
     error: CompileError | None = None
     while len(history) < _MOST_PASSES:
-        b = Builder(inferred, fast)
+        b = Builder(inferred, fast, captures)
         b.frame, b.node = frames.Frame(-1, definition, function), definition.node
-        b.captures.function(function)
+        captures.function(function, definition.extent)
         prepare(b.frame)
         try:
             result = _one_pass(b, values)

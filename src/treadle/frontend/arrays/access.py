@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce, singledispatch
-from operator import itemgetter, mul
+from operator import mul
 from types import FunctionType
 from typing import Any
-
-import numpy as np
 
 from treadle import ir
 from treadle.frontend import calls, host
 from treadle.frontend.arrays import aliasing, memory
 from treadle.frontend.builder import Builder
-from treadle.frontend.captures import MISSING
+from treadle.frontend.captures import MISSING, is_ours
 from treadle.frontend.conversions import convert, items_of, materialise, scalar_of, unpacked
+from treadle.frontend.originals import copy, np
 from treadle.frontend.scalars import weak
 from treadle.frontend.values import (
     I32,
@@ -195,11 +193,13 @@ def subscript(owner: Any, b: Builder, index: Any) -> Any:
     if isinstance(owner, dict) and not isinstance(key, Data):
         found = owner.get(key, MISSING) if isinstance(owner, Keywords) else b.captures.entry(owner, key)
         if found is not MISSING and type(owner).__getitem__ is not dict.__getitem__:
-            found = b.captures.result(itemgetter(key), owner)
+            found = b.captures.item(owner, key)
         if found is MISSING:
             raise b.error(f"the dict has no key {key!r}", "Check the key.")
         return found if isinstance(owner, Keywords) else host.capture(b, found, str(key))
     if isinstance(owner, type) and hasattr(owner, "__class_getitem__"):
+        if not (is_ours(owner) or owner is tuple):
+            b.captures.unrepeatable()
         with contextlib.suppress(TypeError):
             return owner.__class_getitem__(key)
     raise b.error(f"{shown(owner)} cannot be indexed here", "Index an array, a vector, a Fixed or a tuple.")

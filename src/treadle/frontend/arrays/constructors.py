@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import or_
@@ -13,6 +12,7 @@ from treadle.frontend import host
 from treadle.frontend.arrays import access, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import cast_leaves, convert, items_of, scalar_of
+from treadle.frontend.originals import dataclasses
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.scalars import arithmetic, casts
 from treadle.frontend.scalars.weak import make_fixed
@@ -116,12 +116,9 @@ def _struct(b: Builder, made: StructType, arguments: Sequence[Any], keywords: Ma
             raise b.error(f"{made} {problem}", remedy)
     given.update(keywords)
     leaves: list[ir.Value] = []
-    declared = {field.name: field for field in dataclasses.fields(made.cls)}
     for name, item in zip(made.names, made.items, strict=True):
         if name not in given:
-            default, factory = declared[name].default, declared[name].default_factory
-            if factory is not dataclasses.MISSING:
-                default = factory()
+            default = b.captures.default(made.cls, name)
             if default is dataclasses.MISSING:
                 raise b.error(f"{made} is missing the field `{name}`", remedy)
             given[name] = host.field_value(b, default, item, name)

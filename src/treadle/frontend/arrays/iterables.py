@@ -8,13 +8,12 @@ from enum import EnumMeta
 from functools import partial, reduce
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from treadle import ir
 from treadle.frontend import host
 from treadle.frontend.arrays import access, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, common, convert, kind_of, origin_of
+from treadle.frontend.originals import np
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.scalars import arithmetic, weak
 from treadle.frontend.values import (

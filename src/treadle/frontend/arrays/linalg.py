@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
-
 from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, cast_leaves, common, scalar_of
+from treadle.frontend.originals import np
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.scalars import arithmetic
 from treadle.frontend.values import Data, constant, number, shown

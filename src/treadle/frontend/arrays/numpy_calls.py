@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from treadle.frontend.builder import Builder
+from treadle.frontend.originals import np
 from treadle.frontend.scalars import arithmetic
 from treadle.frontend.values import Data, identical, shown
 from treadle.lang.types import FixedType

@@ -365,4 +365,4 @@ def truth(b: Builder, value: Any) -> ir.Value:
             "Test one number, or use `any(...)`, `all(...)` or `len(...)`.",
         )
     can_change = not (is_literal(value) or isinstance(value, (tuple, FunctionType)))
-    return ir.const(ir.BOOL, b.captures.result(bool, value) if can_change else bool(value))
+    return ir.const(ir.BOOL, b.captures.truth(value) if can_change else bool(value))

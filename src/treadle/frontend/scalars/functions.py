@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
-
-import numpy as np
 
 from treadle import ir
 from treadle.frontend import calls, expressions, host
 from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING
 from treadle.frontend.conversions import Kind, convert, items_of, materialise, scalar_of, with_scalar
+from treadle.frontend.originals import math, np, operator
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.scalars import arithmetic, casts, routines, weak
 from treadle.frontend.scalars.arithmetic import binary, componentwise, operand, primitive
