@@ -210,7 +210,7 @@ class Assumptions:
         for terms in sorted(floors, key=len, reverse=True):
             floor, monomials = floors.pop(terms), set(terms)
             if not any(
-                _least(_sum(terms, other, -1), box) + other_floor >= floor
+                _least(_sum(terms, other, -1), box) >= floor - other_floor
                 for other, other_floor in floors.items()
                 if not monomials.isdisjoint(other)
             ):
@@ -234,11 +234,18 @@ def _least(terms: _Terms, box: dict[int, _Range]) -> float:
     for monomial, coefficient in terms:
         ends: Sequence[float] = (coefficient,)
         for atom in monomial:
-            ends = [
-                a * b if a and b else 0 for a in (min(ends), max(ends)) for b in box.get(atom, _UNBOUNDED)
-            ]
+            ends = [_product(a, b) for a in (min(ends), max(ends)) for b in box.get(atom, _UNBOUNDED)]
+        if min(ends) == -math.inf:
+            return -math.inf
         total += min(ends)
     return total
+
+
+def _product(a: float, b: float) -> float:
+    """Multiplies ends of ranges. Python's own product would fail on an integer too large for a float."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a * b
+    return 0 if not (a and b) else math.inf if (a > 0) == (b > 0) else -math.inf
 
 
 def _scaled(terms: _Terms, factor: int) -> _Terms:
@@ -277,8 +284,11 @@ class SymInt:
     def expr(self) -> Expr:
         return self._assumptions._expr(self._terms, self._constant)
 
-    def _confine(self, low: float, high: float) -> None:
-        _narrow(self._assumptions._ranges, self._terms, low - self._constant, high - self._constant)
+    def _confine(self, low: int | None, high: int | None) -> None:
+        least = -math.inf if low is None else low - self._constant
+        _narrow(
+            self._assumptions._ranges, self._terms, least, math.inf if high is None else high - self._constant
+        )
 
     def _exceeds(self, other: Any, margin: int) -> bool:
         """Returns whether `self - other >= margin`, for a margin of 0 or 1."""
@@ -291,9 +301,9 @@ class SymInt:
         else:
             return other < 0
         if self._value >= bound:
-            self._confine(bound, math.inf)
+            self._confine(bound, None)
         else:
-            self._confine(-math.inf, bound - 1)
+            self._confine(None, bound - 1)
         return self._value >= bound
 
     def __ge__(self, other: Any) -> bool:
@@ -359,7 +369,8 @@ class SymInt:
         if isinstance(other, float):
             return (int(self) if math.isfinite(other) else 1 if self > 0 else -1 if self < 0 else 0) * other
         if type(other) is not SymInt:
-            factor = operator.index(other)
+            if (factor := operator.index(other)) == 1:
+                return self
             terms = _scaled(self._terms, factor) if factor else ()
             return _make(self._assumptions, self._value * factor, self._constant * factor, terms)
         terms = _sum(_scaled(self._terms, other._constant), other._terms, self._constant)
@@ -460,6 +471,17 @@ def expr_of(number: int | SymInt) -> Expr:
 def hint(number: Any) -> Any:
     """Returns a number's value in this call, with no guard. Nothing that is kept may depend on it."""
     return number._value if type(number) is SymInt else number
+
+
+def gcd(*numbers: int) -> int:
+    """Is like `math.gcd`, but pins only remainders, so that `gcd(4 * width, 4)` holds for every width."""
+    divisor = math.gcd(*[each for each in numbers if not isinstance(each, SymInt)])
+    for each in sorted([abs(each) for each in numbers if isinstance(each, SymInt) and divisor != 1]):
+        if not divisor:
+            divisor = each
+        elif remainder := int(each % divisor):
+            divisor = math.gcd(divisor, remainder)
+    return divisor
 
 
 def minimum(left: int, right: int) -> int:

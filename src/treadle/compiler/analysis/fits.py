@@ -122,4 +122,4 @@ class FitFinder:
                 down, up = growth[update.var]
                 growth[update.var] = down + runs * min(step[0], 0), up + runs * max(step[1], 0)
         found = {var: (min(ends[var]) + down, max(ends[var]) + up) for var, (down, up) in growth.items()}
-        return {var: (int(low), int(high)) for var, (low, high) in found.items() if _fits((low, high))}
+        return {var: (low, high) for var, (low, high) in found.items() if _fits((low, high))}

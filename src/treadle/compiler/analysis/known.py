@@ -38,6 +38,15 @@ class Known(Mapping[ir.Value, ir.Value]):
         self._assumptions = Assumptions()
         self._numbers: dict[ir.Value, Any] = {}
 
+    @classmethod
+    def of(cls, constants: Mapping[ir.Value, ir.Value]) -> Known:
+        """Returns what a mapping from parameters to constants tells."""
+        if isinstance(constants, Known):
+            return constants
+        made = cls((), ())
+        made._numbers.update({param: ir.number_of(constant) for param, constant in constants.items()})
+        return made
+
     def guards(self) -> Guards:
         return self._assumptions.guards()
 

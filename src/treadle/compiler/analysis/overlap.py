@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from math import gcd
 
 from treadle import ir
 from treadle.compiler.analysis.effects import writes
 from treadle.compiler.analysis.ranges import Facts, Interval, Linear
 from treadle.compiler.analysis.systems import Row, is_unsolvable
+from treadle.symbolic import gcd
 
 
 class Footprint:
@@ -167,10 +167,10 @@ def _equation(
         shared = (unknown, "a-b") in intervals
         if ours == theirs:
             terms[unknown, "a-b"] = ours
-        elif shared and len(set(pinned := intervals[unknown, "a"])) == 1:
+        elif shared and (pinned := intervals[unknown, "a"])[0] == pinned[1]:
             terms[unknown, "a-b"] = theirs
             constant += (ours - theirs) * pinned[0]
-        elif shared and len(set(pinned := intervals[unknown, "b"])) == 1:
+        elif shared and (pinned := intervals[unknown, "b"])[0] == pinned[1]:
             terms[unknown, "a-b"] = ours
             constant += (ours - theirs) * pinned[0]
         else:

@@ -14,6 +14,7 @@ from treadle import ir
 from treadle.compiler.analysis.conflicts import Conflict, Region
 from treadle.compiler.analysis.effects import Effects, sources
 from treadle.compiler.analysis.folds import Scatter
+from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.liveness import Liveness
 from treadle.compiler.analysis.loops import TopLoop, top_level_loops
 from treadle.compiler.analysis.overlap import Footprint, collisions, region_of
@@ -66,6 +67,7 @@ class Prover:
 
         Without `trust_checks`, what follows a `Bound` is proved even for an invocation that has failed it.
         """
+        known = Known.of(known)
         walk = self._walk(known, trust_checks, {})
         outcomes = [walk.judge(top) for top in self.loops]
         if any(
@@ -114,7 +116,7 @@ class Prover:
         for buffer in self.function.buffers:
             for extent in buffer.shape:
                 facts.confine(extent, 0, MAX_ELEMENTS)
-                walk.largest_extent = max(walk.largest_extent, int(facts.number(extent) or 0))
+                walk.extents.append(facts.wrapping(extent).constant)
         walk.block(self.function.body, facts)
         if observer:
             observer(None, facts)
@@ -182,7 +184,7 @@ class _Walk:
         self._top: TopLoop | None = None
         self._counters: dict[ir.For, ir.Slot] = {}
         self.trips: dict[ir.For, tuple[int, int]] = {}
-        self.largest_extent = 0
+        self.extents: list[int] = []
         self._footprints: dict[ir.Access, Footprint] = {}
         self._mixed_signs: set[ir.Value] = set()
         self.doubts: set[tuple[ir.Statement, BoundsCheck]] = set()
@@ -323,7 +325,7 @@ class _Walk:
                     break
         if not outcomes:
             return outcome
-        if conflict := speculation_conflict(top, self.trips, self.largest_extent):
+        if conflict := speculation_conflict(top, self.trips, self.extents):
             return conflict
         best = min(outcomes, key=lambda spread: len(spread.scattered))
         trips = [self.trips.get(axis, (0, 0)) for axis in top.nest[: best.axes]]

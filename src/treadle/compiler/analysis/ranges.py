@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from treadle import ir
+from treadle.compiler.analysis.known import Known
 
 Interval = tuple[int, int]
 
@@ -65,7 +66,7 @@ class Facts:
     """What is known at one point of a function. `fork` gives the facts for a nested block."""
 
     def __init__(self, known: Mapping[ir.Value, ir.Value]) -> None:
-        self._constants = ir.Rewriter(known)
+        self._known = Known.of(known)
         self._forms: dict[ir.Value, Linear] = {}
         self._intervals: dict[ir.Value, Interval] = {}
         self._relations: list[Linear] = []
@@ -79,7 +80,7 @@ class Facts:
 
     def fork(self) -> Facts:
         other = object.__new__(Facts)
-        other._constants = self._constants
+        other._known = self._known
         other._forms = dict(self._forms)
         other._intervals = dict(self._intervals)
         other._relations = list(self._relations)
@@ -124,13 +125,14 @@ class Facts:
         )
         for relation in self._relations if steps and form.terms else ():
             # Adding a multiple of something that is not negative gives an upper bound, and may cancel a term.
-            multiples = {
+            multiples = [
                 -form.terms[unknown] // coefficient
                 for unknown, coefficient in relation.terms.items()
                 if form.terms.get(unknown, 0) * coefficient < 0
-            }
-            for multiple in multiples - {0}:
-                best = min(best, self._highest(form.plus(relation, multiple), steps - 1))
+            ]
+            for position, multiple in enumerate(multiples):
+                if multiple and multiple not in multiples[:position]:
+                    best = min(best, self._highest(form.plus(relation, multiple), steps - 1))
         return best
 
     def exact(self, value: ir.Value, depth: int = 0) -> Linear:
@@ -145,17 +147,14 @@ class Facts:
     def wrapping(self, value: ir.Value, depth: int = 0) -> Linear:
         """A form that equals the value modulo the size of its type."""
         if value not in self._forms:
-            number = self.number(value)
+            number = self._known.number(value)
             if number is not None:
-                self._forms[value] = Linear(int(number))
+                self._forms[value] = Linear(number + 0)
             elif isinstance(value, ir.Op) and value.name in UNDERSTOOD and depth < _MAX_DEPTH:
                 self._forms[value] = self._combine(value, depth + 1) or self._estimate(value, depth + 1)
             else:
                 return Linear(0, {value: 1})
         return self._forms[value]
-
-    def number(self, value: ir.Value) -> ir.Number | None:
-        return ir.number_of(self._constants.value(value)) if value.static else None
 
     def _combine(self, value: ir.Op, depth: int) -> Linear | None:
         if value.name == "cast":
@@ -258,7 +257,7 @@ class Facts:
 
     def decide(self, condition: ir.Value, depth: int = 0) -> bool | None:
         """Whether a condition holds, or None if it may go either way."""
-        number = self.number(condition)
+        number = self._known.number(condition)
         if number is not None:
             return bool(number)
         if not isinstance(condition, ir.Op) or depth >= _MAX_DEPTH:

@@ -6,7 +6,7 @@ that it ends: an inner loop that Python never reaches may be endless, or take bi
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from treadle import ir
 from treadle.compiler.analysis.conflicts import Conflict
@@ -19,7 +19,7 @@ _FEW_TRIPS = 1 << 16
 
 
 def speculation_conflict(
-    top: TopLoop, trips: Mapping[ir.For, Interval], largest_extent: int
+    top: TopLoop, trips: Mapping[ir.For, Interval], extents: Sequence[int]
 ) -> Conflict | None:
     folds = [fold for fold in top.folds if fold.guarded]
     for statement in ir.walk(top.loop.body) if folds and top.loop.mode != "assumed" else ():
@@ -33,8 +33,8 @@ def speculation_conflict(
             )
         if not flags or not isinstance(statement, (ir.For, ir.Loop)):
             continue
-        if isinstance(statement, ir.For) and trips.get(statement, (0, 0))[1] <= max(
-            _FEW_TRIPS, largest_extent
+        if isinstance(statement, ir.For) and any(
+            trips.get(statement, (0, 0))[1] <= most for most in (_FEW_TRIPS, *extents)
         ):
             continue
         if statement.mode != "plain" and not _Termination(top, statement).is_bounded():

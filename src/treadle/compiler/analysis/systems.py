@@ -7,7 +7,8 @@ as in Fourier-Motzkin elimination, and each new inequality is rounded to what in
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from math import gcd
+
+from treadle.symbolic import gcd
 
 Row = dict[Hashable, int]
 """A coefficient for each unknown, and the constant under None."""
@@ -50,7 +51,9 @@ def _sum(a: Row, a_times: int, b: Row, b_times: int) -> Row:
 
 def _contradict(rows: list[Row]) -> bool:
     while len(rows) <= _MAX_ROWS:
-        tightest: dict[frozenset[tuple[Hashable, int]], Row] = {}
+        tightest: list[Row] = []
+        # Rows are found by their unknowns and then compared, because hashing a coefficient would pin it.
+        alike: dict[frozenset[Hashable], list[tuple[Row, Row]]] = {}
         for row in rows:
             terms = _terms(row)
             divisor = gcd(*terms.values())
@@ -59,12 +62,15 @@ def _contradict(rows: list[Row]) -> bool:
                     return True
                 continue
             terms = {key: coefficient // divisor for key, coefficient in terms.items()}
-            direction, constant = frozenset(terms.items()), row.get(None, 0) // divisor
-            if direction not in tightest or constant < tightest[direction][None]:
-                tightest[direction] = {**terms, None: constant}
+            constant, others = row.get(None, 0) // divisor, alike.setdefault(frozenset(terms), [])
+            if parallel := next((kept for direction, kept in others if direction == terms), None):
+                parallel[None] = min(parallel[None], constant)
+            else:
+                tightest.append({**terms, None: constant})
+                others.append((terms, tightest[-1]))
         if not tightest:
             break
-        rows = _eliminate_one(list(tightest.values()))
+        rows = _eliminate_one(tightest)
     return False
 
 

@@ -32,7 +32,7 @@ class Assignments:
         own = next((each for each in form.terms if isinstance(each, ir.Get) and each.var is var), None)
         least, most = facts.bounds(form.minus(Linear(0, {own: 1}))) if own else (-1, 0)
         if least >= 0 and most_runs < math.inf:
-            self._growth[var] += most * int(most_runs)
+            self._growth[var] += most * most_runs
         else:
             self._spans[var] += facts.span(update.value)
 
