@@ -13,7 +13,7 @@ import numpy as np
 from treadle import ir
 from treadle.frontend import frames
 from treadle.frontend.builder import Builder
-from treadle.frontend.captures import MISSING
+from treadle.frontend.captures import MISSING, contents
 from treadle.frontend.conversions import convert
 from treadle.frontend.values import Data, NamedItems, Partial, constant, is_literal, shown
 from treadle.lang.types import ArrayType, StructType, ValueType, resolve, type_of
@@ -29,7 +29,7 @@ def lookup(b: Builder, name: str) -> Any:
         owner = owner.owner
     free = owner.__code__.co_freevars
     if name in free:
-        found = b.captures.cell(owner.__closure__[free.index(name)])
+        found = (contents if b.frame.is_library else b.captures.cell)(owner.__closure__[free.index(name)])
     else:
         found = (
             owner.__globals__.get(name, MISSING)
