@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ _VALUES = (np.dtype, np.finfo, np.iinfo, np.number, range)
 class Tracer:
     """Records and replays the traces of one function with one type for each parameter."""
 
-    def __init__(self, function: FunctionType, types: Sequence[Any]) -> None:
+    def __init__(self, function: object, types: Sequence[Any]) -> None:
         self._roots = Fingerprints()
         self.key: str | None
         """The fingerprint of both, or None if they have none."""
@@ -54,14 +54,14 @@ class Tracer:
             for method, arguments, found in captures.log.values():
                 if method not in READS:
                     raise Untraceable(method)
-                if (named := _Arguments(seen, arguments)).are_from_host():
+                if (named := _ArgumentNames(seen, arguments)).are_from_host():
                     steps.append((method, named.names, seen.of(found)))
             return tuple(steps), result and _type_name(result, seen)
         except Exception:  # As above.
             return None
 
-    def replay(self, trace: Any) -> tuple[Captures, ValueType | None] | None:
-        """The captures and the result's type that translating would give, or None if anything differs."""
+    def replay(self, trace: Any) -> tuple[ValueType | None, Captures] | None:
+        """The result's type and the captures that translating would give, or None if anything differs."""
         seen, captures = Fingerprints(self._roots), Captures()
         steps, result = trace
         try:
@@ -71,7 +71,7 @@ class Tracer:
                     return None
         except Exception:  # Translating will show the error at its line.
             return None
-        return captures, result and _named_type(result, seen)
+        return result and _named_type(result, seen), captures
 
 
 def _require_types(types: Sequence[Any]) -> None:
@@ -83,7 +83,7 @@ def _require_types(types: Sequence[Any]) -> None:
             raise Untraceable(f"a parameter's type holds a {type(each).__name__}")
 
 
-class _Arguments:
+class _ArgumentNames:
     """Names a read's arguments. An atom is itself, and a list holds an object's number or a module's name."""
 
     def __init__(self, seen: Fingerprints, arguments: tuple[Any, ...]) -> None:
