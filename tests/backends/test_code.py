@@ -31,7 +31,7 @@ def test_the_cpus_code_changes_only_where_an_inner_loop_must_look_for_ctrl_c():
     assert compilation.code(Known((N, TRIPS), (100, 1 << 30))) != code
 
 
-@pytest.mark.parametrize("tier", ["cpu", "webgl2"])
+@pytest.mark.parametrize("tier", ["cpu", "webgl2", "webgpu"])
 def test_another_process_runs_it_on_other_sizes_without_a_compiler(tier, tmp_path):
     compilation = compilation_on(tier)
     code = compilation.code(known := Known((N, TRIPS), (100, 3)))

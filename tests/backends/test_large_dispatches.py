@@ -1,6 +1,6 @@
 """Dispatches of over 65,535 workgroups, where a shader cannot learn how many were launched.
 
-On Direct3D 12, `num_workgroups` reads 0 in an indirect dispatch. Here it does so in every shader.
+On Direct3D 12, `num_workgroups` reads 0 in an indirect dispatch. So no shader may ask.
 """
 
 import json
@@ -10,8 +10,8 @@ import pytest
 
 import treadle as td
 from treadle import Array, Array2D, f32, i32
-from treadle.backends.webgpu import launch
-from treadle.backends.webgpu.emit.wgsl import emit_wgsl
+from treadle.backends.webgpu.code import dispatches_in
+from treadle.backends.webgpu.driver import WebGpuDriver
 from treadle.web import build
 
 GROUPS = 65_535
@@ -21,16 +21,15 @@ GROUPS = 65_535
 def blind(webgpu, monkeypatch):
     """Workgroups have four invocations, so that many of them are little work."""
 
-    def without_counts(shader):
-        shaders.append(code := emit_wgsl(shader))
-        code = code.replace("@builtin(num_workgroups) num_groups", "@builtin(num_workgroups) unread")
-        return "const num_groups = vec3(0u);\n" + code
+    def noting(driver, code, numbers):
+        shaders.extend(each.module.text for each in dispatches_in(code.steps))
+        return load(driver, code, numbers)
 
-    shaders = []
-    monkeypatch.setattr(launch, "emit_wgsl", without_counts)
+    shaders, load = [], WebGpuDriver.load
+    monkeypatch.setattr(WebGpuDriver, "load", noting)
     with td.using(limits={"workgroup_size": 4}):
         yield
-    assert shaders
+    assert shaders and not any("num_workgroups" in text for text in shaders)
 
 
 def on_device(number):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.webgpu.passes.dispatches import Lowering
+from treadle.backends.webgpu.passes.dispatches import StagedLowering
 from treadle.compiler.programs.segments import Code, Repeat
 from treadle.errors import Declined
 from treadle.frontend import Parameter
@@ -108,13 +108,13 @@ class Plan:
         )
 
     @functools.cached_property
-    def _lowerings(self) -> dict[int, Lowering]:
+    def _lowerings(self) -> dict[int, StagedLowering]:
         """For WebGPU, whichever tier runs the plan. A function that has no form there is left out."""
         target = getattr(self._replay.driver, "target", None) if self.tier == "webgpu" else None
         found = {}
         for key, segment in self._replay.segments.items():
             try:
-                found[key] = Lowering(segment.variant.function, (), target or _ANY_DEVICE)
+                found[key] = StagedLowering(segment.variant.function, (), target or _ANY_DEVICE)
                 found[key].most_dispatches()
             except Declined:
                 found.pop(key, None)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.base import Bytes
-from treadle.backends.webgpu.buffers import capacity_for
+from treadle.backends.webgpu.code import capacity_for
 from treadle.recording.plans import Plan
 from treadle.render.pixels import Pixels
 from treadle.runtime import host_arrays, queue

@@ -8,8 +8,7 @@ from treadle.backends.base import Launch
 from treadle.backends.painting import Linked, Painter, Stages
 from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgpu.emit.wgsl_limits import require_browser_sizes
-from treadle.backends.webgpu.launch import require_uniforms
-from treadle.backends.webgpu.passes.shader import Shader
+from treadle.backends.webgpu.passes.shader import LoweredShader, require_uniforms
 from treadle.backends.webgpu.portable import Memoryless, PortableDriver
 from treadle.compiler.passes.drawing import stage_shader, uniforms_of
 from treadle.target import Limits, Target
@@ -19,8 +18,8 @@ class Drawn(NamedTuple):
     """What a launch of a `PortablePainter` gives, in place of its fault."""
 
     stages: Stages
-    vertex: Shader
-    fragment: Shader
+    vertex: LoweredShader
+    fragment: LoweredShader
     corners: int
 
 

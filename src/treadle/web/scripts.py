@@ -8,16 +8,24 @@ from itertools import pairwise
 from typing import Any
 
 from treadle import ir
-from treadle.backends.base import DeviceNumber, Launch
-from treadle.backends.gpu import memory, words
-from treadle.backends.shaders.addressing import ARGUMENTS
-from treadle.backends.webgpu.code import ARGUMENT_SLOTS, FAULT_WORDS, TEMPORARY_WORDS
-from treadle.backends.webgpu.emit.wgsl_agreement import emit_strict_wgsl
+from treadle.backends.base import DeviceNumber
+from treadle.backends.gpu import words
+from treadle.backends.webgpu.code import (
+    ARGUMENT_SLOTS,
+    FAULT_WORDS,
+    OWN_ARGUMENTS,
+    OWN_PARTIALS,
+    OWN_SCALARS,
+    SLOT_BYTES,
+    TEMPORARY_WORDS,
+    Dispatch,
+    DispatchLoop,
+    FaultLayout,
+    WgslModule,
+)
 from treadle.backends.webgpu.emit.wgsl_stages import emit_fragment, emit_vertex
-from treadle.backends.webgpu.passes.dispatches import Dispatch, Repeated, faults_of
-from treadle.backends.webgpu.passes.faults import FaultLayout
-from treadle.backends.webgpu.passes.shader import Shader
-from treadle.backends.webgpu.portable import Described, PortableDriver
+from treadle.backends.webgpu.portable import BrowserDriver, PortableDriver
+from treadle.compiler.analysis.known import Known
 from treadle.compiler.programs.bodies import HostCommand
 from treadle.compiler.programs.lowering import PEEKS_PAST
 from treadle.compiler.programs.segments import Code, Repeat
@@ -30,6 +38,7 @@ from treadle.render.pixels import levels_of
 from treadle.render.plans import GpuPlanner
 from treadle.runtime import queue
 from treadle.runtime.storage import Storage, blank_storage
+from treadle.symbolic import evaluate
 from treadle.web.forms import word_of
 from treadle.web.memories import Memories
 from treadle.web.painters import Drawn, PortablePainter
@@ -45,13 +54,13 @@ class Script:
     def __init__(self, plan: Plan, memories: Memories) -> None:
         self._replay = replay = plan._replay
         assert isinstance(replay.driver, PortableDriver)
-        self._driver, self._painter = replay.driver, PortablePainter(replay.driver)
+        self._driver, self._painter = BrowserDriver(), PortablePainter(replay.driver)
         self._subject = plan._invocation.subject
         self._memories = memories
         self._own = {
-            memory.SCALARS: memories.private(4 * (FAULT_WORDS + TEMPORARY_WORDS)),
-            memory.PARTIALS: memories.private(0),
-            ARGUMENTS: memories.private(12 * ARGUMENT_SLOTS),
+            OWN_SCALARS: memories.private(4 * (FAULT_WORDS + TEMPORARY_WORDS)),
+            OWN_PARTIALS: memories.private(0),
+            OWN_ARGUMENTS: memories.private(SLOT_BYTES * ARGUMENT_SLOTS),
         }
         self._draw_arguments = blank_storage(4 * _DRAW_WORDS)
         self._next_address = TEMPORARY_WORDS
@@ -67,8 +76,8 @@ class Script:
 
     def tables(self) -> dict[str, Any]:
         return {
-            "scalars": self._own[memory.SCALARS],
-            "arguments": self._own[ARGUMENTS],
+            "scalars": self._own[OWN_SCALARS],
+            "arguments": self._own[OWN_ARGUMENTS],
             "shaders": list(self._shaders),
             "errors": self._errors,
         }
@@ -83,10 +92,9 @@ class Script:
                 continue
             variant = replay.segments[id(part)].variant
             storages = [replay.storage_of[buffer] for buffer in variant.function.buffers]
-            launch = variant.prepare(self._driver, frozenset(), (), {})
             self._latest = self._places(variant.function.results)
             passed = (*storages, *replay.graph.inputs, *self._latest)
-            yield self._launch(launch, passed, replay.graph.name, variant.sites)
+            yield self._launch(variant.function, passed, replay.graph.name, variant.sites)
             if part.halt:
                 try:
                     yield from self._draw(part, part.halt)
@@ -95,49 +103,59 @@ class Script:
 
     def _places(self, values: Sequence[ir.Value]) -> list[DeviceNumber]:
         first, self._next_address = self._next_address, self._next_address + 2 * len(values)
-        self._memories.reserve(self._own[memory.SCALARS], 4 * _word(self._next_address))
+        self._memories.reserve(self._own[OWN_SCALARS], 4 * _word(self._next_address))
         return [DeviceNumber(self._driver, first + 2 * at, each.type, []) for at, each in enumerate(values)]
 
-    def _launch(self, launch: Launch, passed: Sequence[Any], name: str, sites: Sequence[ir.Site]) -> Command:
-        described: Described = launch.run(*passed)[0]
-        count = len(described.function.buffers)
-        storages = dict(zip(described.function.buffers, passed[:count], strict=True))
-        numbers = [each.address if type(each) is DeviceNumber else each for each in passed[count:]]
+    def _launch(
+        self, function: ir.Function, passed: Sequence[Any], name: str, sites: Sequence[ir.Site]
+    ) -> Command:
+        count = len(function.buffers)
+        storages, numbers = passed[:count], passed[count : count + len(function.params)]
+        on_device = {
+            x for x, each in zip(function.params, numbers, strict=True) if type(each) is DeviceNumber
+        }
+        code = self._driver.compile(function, frozenset(on_device), ()).code(Known(function.params, numbers))
+        for nbytes in code.partial_bytes:
+            self._memories.reserve(self._own[OWN_PARTIALS], evaluate(nbytes, numbers))
+        address = ir.Param("address", ir.I32)
+        params = [
+            *(address if x in on_device else x for x in function.params),
+            *[address] * len(code.results),
+        ]
         return {
             "kind": "launch",
-            "uniforms": self._uniforms(described.uniforms, numbers),
-            "body": [self._dispatch(each, storages) for each in described.dispatches],
-            "errors": self._errors_of(name, sites, faults_of(described.dispatches)),
+            "uniforms": self._uniforms(
+                params, [x.address if type(x) is DeviceNumber else x for x in passed[count:]]
+            ),
+            "body": [self._dispatch(each, storages, numbers) for each in code.steps],
+            "errors": self._errors_of(name, sites, code.faults),
         }
 
-    def _dispatch(self, planned: Dispatch | Repeated, storages: Mapping[ir.Buffer, Storage]) -> Command:
-        if isinstance(planned, Repeated):
+    def _dispatch(
+        self, step: Dispatch | DispatchLoop, storages: Sequence[Storage], numbers: Sequence[Any]
+    ) -> Command:
+        if isinstance(step, DispatchLoop):
             return _repeat(
-                planned.trips, planned.flag, [self._dispatch(each, storages) for each in planned.body]
+                step.trips, step.flag, [self._dispatch(each, storages, numbers) for each in step.body]
             )
-        self._memories.reserve(self._own[memory.PARTIALS], planned.partial_bytes)
-        code = emit_strict_wgsl(planned.shader, self._driver.target)
         return {
             "kind": "dispatch",
-            "compute": self._stage(code, planned.shader, storages),
-            "groups": planned.groups,
-            "offset": 12 * planned.slot,
+            "compute": self._stage(step.module, storages),
+            "groups": step.groups and [evaluate(each, numbers) for each in step.groups],
+            "offset": SLOT_BYTES * step.slot,
         }
 
-    def _stage(self, code: str, shader: Shader, storages: Mapping[ir.Buffer, Storage]) -> Command:
+    def _stage(self, module: WgslModule, storages: Sequence[Storage]) -> Command:
         bindings = [
-            [
-                self._own[source] if source in self._own else self._memories.number_of(storages[source]),
-                writable,
-            ]
-            for source, _, writable in shader.bindings
+            [self._own[source] if source < 0 else self._memories.number_of(storages[source]), writable]
+            for source, writable in module.bindings
         ]
-        return {"shader": self._shaders.setdefault(code, len(self._shaders)), "bindings": bindings}
+        return {"shader": self._shaders.setdefault(module.text, len(self._shaders)), "bindings": bindings}
 
     def _uniforms(self, params: Sequence[ir.Param], numbers: Sequence[Any]) -> list[Any]:
         """For each word its bits, or where they come from. The last two, which the compiler adds, are 0."""
         made: list[Any] = []
-        for param, number in zip(params, (*numbers, 0, 0), strict=True):
+        for param, number in zip(params, numbers, strict=True):
             if param.type.size == 8:
                 raise Declined(f"`{param.name}` is an {param.type}, and the device has no 64-bit numbers")
             if isinstance(number, Input):
@@ -146,14 +164,14 @@ class Script:
                 made.append({"scalar": _word(number.address)})
             else:
                 made.append(word_of(number, param.type))
-        return made
+        return [*made, 0, 0]
 
     def _errors_of(self, name: str, sites: Sequence[ir.Site], faults: FaultLayout | None) -> int | None:
         if not faults:
             return None
         described = {
             order: _error(name, sites[order]) | {"record": record._asdict()}
-            for (_, order), record in faults.records.items()
+            for _, order, record in faults.records
         }
         self._errors.append({"words": faults.words, "sites": described})
         return len(self._errors) - 1
@@ -189,19 +207,17 @@ class Script:
         if computed:
             yield self._compute(computed, places, held, drawn.corners)
         if checks:
-            yield self._launch(checks.launch, (*arrays, *numbers), node.name, checks.variant.sites)
+            yield self._launch(checks.variant.function, (*arrays, *numbers), node.name, checks.variant.sites)
         stages, vertex, fragment, corners = drawn
-        storages = {
-            buffer: storage
-            for stage in (stages.vertex, stages.fragment)
-            for buffer, storage in zip(stage.buffers, arrays, strict=True)
-        }
+        positions = {buffer: at for stage in stages[:2] for at, buffer in enumerate(stage.buffers)}
         yield {
             "kind": "draw",
             "canvas": canvas,
-            "uniforms": self._uniforms(vertex.function.params, numbers),
-            "vertex": self._stage(emit_vertex(vertex), vertex, storages),
-            "fragment": self._stage(emit_fragment(fragment, 1 + len(vertex.bindings)), fragment, storages),
+            "uniforms": self._uniforms(stages.vertex.params, numbers),
+            "vertex": self._stage(vertex.module(emit_vertex(vertex), positions), arrays),
+            "fragment": self._stage(
+                fragment.module(emit_fragment(fragment, 1 + len(vertex.bindings)), positions), arrays
+            ),
             "blend": stages.blend,
             "indices": None if stages.indices is None else self._memories.number_of(arrays[stages.indices]),
             "counts": None if 0 in computed else [corners, max(numbers[0], 0)],
@@ -222,9 +238,9 @@ class Script:
         stores: ir.Block = [words.store(arguments, _as_i32(at), each) for at, each in enumerate(sizes)]
         inputs = self._replay.graph.inputs
         function = ir.Function("size_draw", (arguments,), (*inputs, *held), stores, tuple(values.values()))
-        code = self._driver.compile(function, frozenset(held), ()).code({})
-        launch = self._driver.load(code, [None] * len(function.params))
-        return self._launch(launch, (self._draw_arguments, *inputs, *held.values(), *places.values()), "", ())
+        return self._launch(
+            function, (self._draw_arguments, *inputs, *held.values(), *places.values()), "", ()
+        )
 
 
 def _as_i32(number: Any) -> ir.Value:

@@ -16,6 +16,9 @@ from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.folds import identity
 from treadle.compiler.passes.counting import flat_index, product, unflatten
 
+HostNumber = Callable[[ir.Value], int | None]
+"""Gives a value's number if the host has it. That may be a `SymInt`, so comparing it records a guard."""
+
 _LOCAL_ID = ir.builtin("local_id")
 _MOST_BYTES = 24 << 10
 """More would leave room for fewer workgroups on each core."""
@@ -33,9 +36,7 @@ class Collected(NamedTuple):
     """Of a scatter. None for a list."""
 
 
-def choose_collected(
-    loop: ir.Parallel, tile: int, room: int, known: Callable[[ir.Value], int | None]
-) -> tuple[Collected, ...]:
+def choose_collected(loop: ir.Parallel, tile: int, room: int, known: HostNumber) -> tuple[Collected, ...]:
     """What pays, for workgroups of `tile` iterations that have `room` bytes of shared memory left."""
     room = min(room, _MOST_BYTES)
     chosen = []

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from treadle import ir
-from treadle.backends.gpu.collecting import Collected, choose_collected
-from treadle.backends.gpu.words import word_count
+from treadle.backends.gpu.collecting import Collected, HostNumber, choose_collected
+from treadle.backends.gpu.trees import Tree
 from treadle.compiler.analysis.contention import appends
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.counting import ceil_div, product
@@ -21,6 +21,7 @@ _LARGE = 1 << 19
 _WORTH_COLLECTING = 1 << 14
 _ENOUGH_GROUPS = 1024
 _ALIGNMENT_SLACK = 64
+_MOST_ITEMS = 64
 _LIGHT = 600
 _VERY_LIGHT = 48
 _WIDEST_HELD = 32
@@ -57,18 +58,22 @@ def _weight(body: ir.Block) -> int:
     return len(operations) + 50 * len(dear) + sum(1 for _ in ir.walk(body))
 
 
-def reduction_words(loop: ir.Parallel) -> int:
-    return sum(word_count(var.type) for reduction in loop.reductions for var in reduction.partials)
-
-
 def _tree_bytes(loop: ir.Parallel, workgroup: int) -> int:
-    return 4 * reduction_words(loop) * (workgroup + workgroup // 8 + 2)
+    return 4 * Tree(loop.reductions).width * (workgroup + workgroup // 8 + 2)
 
 
-def choose_geometry(
-    loop: ir.Parallel, target: Target, known: Callable[[ir.Value], int | None], most: int
-) -> Geometry:
-    """`known` gives a value's number, if the host has it. The loop has at `most` so many iterations."""
+def choose_geometry(loop: ir.Parallel, target: Target, known: HostNumber, most: int) -> Geometry:
+    """Chooses for a loop of at `most` so many iterations. Raises `Declined`."""
+    geometry, tree = _fastest_geometry(loop, target, known, most), Tree(loop.reductions)
+    # Tiles grow until what the reductions leave for each of them fits in one binding.
+    while (
+        geometry.items < _MOST_ITEMS and tree.partial_bytes(most // geometry.tile + 1) > target.binding_bytes
+    ):
+        geometry = geometry._replace(items=2 * geometry.items)
+    return geometry
+
+
+def _fastest_geometry(loop: ir.Parallel, target: Target, known: HostNumber, most: int) -> Geometry:
     # A loop of which nothing is known is taken to be small, but worth collecting for.
     size = most if most < ir.I32.highest else _WORTH_COLLECTING
     plain = _plain_geometry(loop, target, known, size >= _LARGE)
@@ -85,9 +90,7 @@ def choose_geometry(
     return plain._replace(collected=choose_collected(loop, tile, room, known))
 
 
-def _plain_geometry(
-    loop: ir.Parallel, target: Target, known: Callable[[ir.Value], int | None], is_large: bool
-) -> Geometry:
+def _plain_geometry(loop: ir.Parallel, target: Target, known: HostNumber, is_large: bool) -> Geometry:
     effects = Effects(loop.body)
     weight = math.inf if effects.loops else _weight(loop.body)
     extents = [known(extent) for extent in loop.extents]

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field, replace
 from treadle import ir
 from treadle.backends.gpu import memory
 from treadle.backends.gpu.failures import flatten_checks
+from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.reporting import Reporter
 from treadle.backends.gpu.sequence import Enter, FlatSequence, Leave
+from treadle.backends.gpu.trees import Node, Tree
 from treadle.backends.gpu.words import word_count
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.simplify import simplify
@@ -229,7 +231,7 @@ class StagedFunction:
     def is_on_host(self, value: ir.Value) -> bool:
         return value.static and self._homes.keys().isdisjoint(ir.leaves([value]))
 
-    def spill(self, value: ir.Value, computed: ir.Value) -> ir.Block:
+    def _spill(self, value: ir.Value, computed: ir.Value) -> ir.Block:
         """Leaves a value where other dispatches look for it, if any does."""
         return memory.store_scalar(self._homes[value], computed) if value in self._homes else []
 
@@ -250,10 +252,24 @@ class StagedFunction:
         code: ir.Block = []
         for condition, block in stage.runs:
             spills = [
-                spill for each in block if isinstance(each, ir.Value) for spill in self.spill(each, each)
+                spill for each in block if isinstance(each, ir.Value) for spill in self._spill(each, each)
             ]
             code += self.fetch([ir.If(condition, block + spills)])
         return code
+
+    def after_reductions(self, stage: Stage, geometry: Geometry, then: ir.Block) -> ir.Block:
+        """Code for one workgroup, which folds what the stage's tiles have left. One invocation goes on."""
+        loop, code = stage.gated_loop, ir.Block()
+        tree = Tree(loop.reductions)
+
+        def deliver(root: Node) -> ir.Block:
+            initial = tuple(value for reduction in loop.reductions for value in reduction.initial)
+            results = [slot for reduction in loop.reductions for slot in reduction.results]
+            pairs = zip(results, tree.merge(initial, root), strict=True)
+            return [each for pair in pairs for each in self._spill(*pair)] + then
+
+        node = tree.gather_partials(code, geometry.tiles(loop.extents), geometry.workgroup)
+        return self.fetch(code + tree.across_workgroup(node, geometry.workgroup, deliver))
 
 
 def _is_single(load: ir.Load) -> bool:

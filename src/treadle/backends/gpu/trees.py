@@ -24,7 +24,7 @@ class Tree:
         self._reductions = reductions
         self.partials = [var for reduction in reductions for var in reduction.partials]
         self.identity: Node = tuple(value for reduction in reductions for value in reduction.identity)
-        self._width = sum(words.word_count(var.type) for var in self.partials)
+        self.width = sum(words.word_count(var.type) for var in self.partials)
 
     def merge(self, left: Node, right: Node) -> Node:
         merged: list[ir.Value] = []
@@ -49,18 +49,18 @@ class Tree:
         )
 
     def _array(self, length: int, space: Literal["shared", "local"]) -> ir.Buffer:
-        size = ir.const(ir.I32, length * self._width)
+        size = ir.const(ir.I32, length * self.width)
         return ir.Buffer("tree", (size,), 4, ir.U32, space)
 
     def _put(self, array: ir.Buffer, index: ir.Value, node: Node) -> ir.Block:
-        length = ir.op("floordiv", array.shape[0], self._width)
+        length = ir.op("floordiv", array.shape[0], self.width)
         return [
             words.store(array, index + length * part, word) for part, word in enumerate(self._to_words(node))
         ]
 
     def _take(self, out: ir.Block, array: ir.Buffer, index: ir.Value) -> Node:
-        length = ir.op("floordiv", array.shape[0], self._width)
-        loads = [words.load(array, index + length * part) for part in range(self._width)]
+        length = ir.op("floordiv", array.shape[0], self.width)
+        loads = [words.load(array, index + length * part) for part in range(self.width)]
         out += loads
         return self._from_words(loads)
 
@@ -82,18 +82,18 @@ class Tree:
 
     def leave_partial(self, tile: ir.Value, node: Node) -> ir.Block:
         """Each word of four neighbouring tiles fills one quad."""
-        start = (tile >> 2) * (4 * self._width) + (tile & 3)
+        start = (tile >> 2) * (4 * self.width) + (tile & 3)
         return [
             words.store(memory.PARTIALS, start + 4 * part, word)
             for part, word in enumerate(self._to_words(node))
         ]
 
     def partial_bytes(self, tiles: int) -> int:
-        return 16 * self._width * (tiles // 4 + 1)
+        return 16 * self.width * (tiles // 4 + 1)
 
     def gather_partials(self, code: ir.Block, tiles: ir.Value, workgroup: int) -> Node:
         """Each invocation of one workgroup folds its share of the tiles' partials, in runs that it stacks."""
-        run = _RADIX if self._width <= 4 else 4
+        run = _RADIX if self.width <= 4 else 4
         needed = ceil_div(tiles, run * workgroup)
         runs = ir.ONE << _ceil_log2(needed)
         stack = self._array(32, "local")
@@ -116,8 +116,8 @@ class Tree:
         return _read(code, top)
 
     def _four_partials(self, out: ir.Block, first: ir.Value, tiles: ir.Value) -> list[Node]:
-        start = ir.select(first < tiles, first >> 2, 0) * self._width
-        quads = [words.load(memory.PARTIAL_QUADS, start + part) for part in range(self._width)]
+        start = ir.select(first < tiles, first >> 2, 0) * self.width
+        quads = [words.load(memory.PARTIAL_QUADS, start + part) for part in range(self.width)]
         out += quads
         nodes = []
         for lane in range(4):

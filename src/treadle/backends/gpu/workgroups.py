@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.backends.gpu.collecting import HostNumber
 from treadle.backends.gpu.reporting import Reporter
 from treadle.backends.gpu.survival import survive_failures
 from treadle.compiler.analysis.effects import Effects, holds, writes
@@ -34,9 +34,7 @@ class EntryGeometry(NamedTuple):
     tile = workgroup
 
 
-def choose_entry_geometry(
-    launch: ir.Workgroups, target: Target, known: Callable[[ir.Value], int | None]
-) -> EntryGeometry:
+def choose_entry_geometry(launch: ir.Workgroups, target: Target, known: HostNumber) -> EntryGeometry:
     """`known` gives a value's number, if the host has it. Raises `Declined`."""
     invocations = math.prod(launch.size)
     if invocations > target.workgroup_size:

@@ -12,11 +12,6 @@ from treadle.backends.webgpu.stream import Stream
 _MAX_BINDINGS = 8192
 
 
-def capacity_for(nbytes: int, itemsize: int = 0) -> int:
-    """Whole quads, and one element even for an empty array: a failed iteration loads element 0."""
-    return max(nbytes, itemsize, 1) + 15 & ~15
-
-
 class GpuAllocation(Allocation):
     def __init__(self, buffer: Any) -> None:
         self.buffer = buffer

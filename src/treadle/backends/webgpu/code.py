@@ -1,4 +1,18 @@
-"""What the WebGPU tier runs, as plain data, and the layout of the device's own buffers."""
+"""What the WebGPU tier runs, as plain data, and the layout of the device's own buffers.
+
+The compiler writes it, and the driver, the disk cache and web pages read it. It imports no pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import ir
+from treadle.backends.base import Launch
+from treadle.symbolic import Expr
 
 LAUNCH_FAULT_WORDS = 1 << 18
 """The words in which all the launches of one submission report, and so the most that one may need."""
@@ -10,3 +24,127 @@ TEMPORARY_WORDS = 2 * 4096
 """Room for the slots of a full arena, and for as many numbers that pass between dispatches."""
 ARGUMENT_SLOTS = 64
 """How many indirect dispatches one earlier dispatch may size."""
+SLOT_BYTES = 12
+"""The size of one indirect dispatch's arguments."""
+
+OWN_SCALARS, OWN_PARTIALS, OWN_ARGUMENTS = -3, -2, -1
+"""As the source of a binding, the device's own buffers. They index a list that ends with those three."""
+
+
+class StorageBinding(NamedTuple):
+    source: int
+    """The position of one of the function's buffers, or one of the `OWN_` constants."""
+    writable: bool
+
+
+class WgslModule(NamedTuple):
+    """A shader whose entry point is `main`. Binding 0 is the block of uniforms, and `bindings` follow."""
+
+    text: str
+    bindings: tuple[StorageBinding, ...]
+
+
+class Dispatch(NamedTuple):
+    module: WgslModule
+    workgroup: int
+    """The number of invocations in each workgroup."""
+    groups: tuple[Expr, ...] | None = (1, 1, 1)
+    """The workgroups along each axis, or None if an earlier dispatch leaves them in the arguments' buffer."""
+    slot: int = 0
+    """Which slot of that buffer holds them."""
+    label: int | None = None
+    """The label of the parallel loop that it runs, if it runs one."""
+
+
+class DispatchLoop(NamedTuple):
+    """Steps that the host encodes `trips` times. After the loop has ended on the device, they do nothing."""
+
+    trips: int
+    flag: int | None
+    """The address of the scalar that says whether it is still running, if the host may look."""
+    body: Sequence[Any]
+
+
+class FaultRecord(NamedTuple):
+    """The words of one line that can fail: one for its earliest iteration, then one for each bit that it
+    reports. Those are the bits of the message's numbers, and then those of `Site.tied`."""
+
+    start: int
+    rank: int
+    value_bits: int
+    tie_bits: int
+    first_code: int
+    """The code of the loop's first site. Loops reuse the same words, which the first to fail takes."""
+
+    @property
+    def bits(self) -> int:
+        return self.value_bits + self.tie_bits
+
+
+class FaultLayout(NamedTuple):
+    """The words in which a launch reports: a code for each call, and then their records."""
+
+    words: int
+    records: tuple[tuple[int, int, FaultRecord], ...]
+    """A call, the order of one of its sites, and that site's record."""
+
+    def read(self, found: np.ndarray[Any, Any], call: int) -> int:
+        """Returns a call's fault, given the launch's words."""
+        if not (code := int(found[call])):
+            return 0
+        record = next((each[2] for each in self.records if each[:2] == (call, ir.U32.highest - code)), None)
+        if not record or not record.bits:
+            return code
+        data = np.packbits(found[record.start + 1 :][: record.bits] & 1, bitorder="little").tobytes()
+        tied = int.from_bytes(data[record.value_bits // 8 :], "little")
+        return ir.Fault(ir.U32.highest - record.rank - tied, data)
+
+
+class WebGpuCode(NamedTuple):
+    """One function, for all the numbers that satisfy the guards under which it was made."""
+
+    steps: tuple[Dispatch | DispatchLoop, ...]
+    uniforms: str
+    """The `struct` format of the uniforms: the parameters (addresses, for those on the device), an address
+    for each result, the first of the launch's fault words, and a zero."""
+    arrays: int
+    calls: int
+    results: tuple[ir.ScalarType, ...]
+    faults: FaultLayout | None
+    """None if it cannot fail."""
+    partial_bytes: tuple[Expr, ...]
+    """The room that each of its reductions needs in the partials' buffer."""
+    work: tuple[Expr, ...]
+    """Estimates of its cost in simple iterations, of which the greatest counts."""
+    uses: tuple[int, ...]
+
+
+def count_dispatches(steps: Sequence[Any]) -> int:
+    """Returns how many dispatches the host encodes if it sees no loop end early."""
+    return sum(
+        each.trips * count_dispatches(each.body) if isinstance(each, DispatchLoop) else 1 for each in steps
+    )
+
+
+def dispatches_in(steps: Sequence[Any]) -> Iterator[Any]:
+    """Yields the dispatches in order, those in a loop only once."""
+    for each in steps:
+        yield from dispatches_in(each.body) if isinstance(each, DispatchLoop) else [each]
+
+
+def described_launch(code: WebGpuCode, run: Callable[..., tuple[Any, ...]]) -> Launch:
+    """Returns a launch with what reports say about the code."""
+    dispatches = list(dispatches_in(code.steps))
+    loops: dict[int, tuple[int, bool]] = {}
+    for each in dispatches:
+        if each.label is not None:
+            size, indirect = loops.get(each.label, (0, False))
+            loops[each.label] = max(size, each.workgroup), indirect or each.groups is None
+    workgroup = max((each.workgroup for each in dispatches), default=None)
+    return Launch(run, count_dispatches(code.steps), workgroup, any(not x.groups for x in dispatches), loops)
+
+
+def capacity_for(nbytes: int, itemsize: int = 0) -> int:
+    """Returns the size of an array's buffer: whole quads, and at least one element, since an iteration that
+    has failed loads element 0."""
+    return max(nbytes, itemsize, 1) + 15 & ~15

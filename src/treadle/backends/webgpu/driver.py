@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import wgpu
@@ -14,21 +15,31 @@ from treadle import ir
 from treadle.backends.base import (
     Allocation,
     Bytes,
+    Code,
+    Compilation,
     Counters,
     DeviceNumber,
     Download,
     Driver,
-    Executable,
     Finished,
+    Launch,
     quiet_probing,
 )
 from treadle.backends.shaders.interface import HARDWARE_MATHS
-from treadle.backends.webgpu.buffers import BufferPool, GpuAllocation, capacity_for
-from treadle.backends.webgpu.code import ARGUMENT_SLOTS, FAULT_WORDS, TEMPORARY_WORDS
-from treadle.backends.webgpu.launch import ShaderExecutable
+from treadle.backends.webgpu.buffers import BufferPool, GpuAllocation
+from treadle.backends.webgpu.code import (
+    ARGUMENT_SLOTS,
+    FAULT_WORDS,
+    SLOT_BYTES,
+    TEMPORARY_WORDS,
+    WebGpuCode,
+    capacity_for,
+)
+from treadle.backends.webgpu.launch import LoadedCode
+from treadle.backends.webgpu.pipelines import Pipelines
 from treadle.backends.webgpu.routes import Route
+from treadle.backends.webgpu.self_tests import fma_is_fused, subgroup_size
 from treadle.backends.webgpu.stream import STAGING_BYTES, Stream
-from treadle.backends.webgpu.subgroups import subgroup_size
 from treadle.errors import Declined, DeviceError
 from treadle.locks import uninterrupted
 from treadle.target import Limits, Target
@@ -104,9 +115,11 @@ class WebGpuDriver(Driver):
         self.laps = getattr(self.route, "laps", None)
         self.stream = Stream(self, self.route)
         self.pool = BufferPool(self.stream, (128 if self.is_software else 1024) << 20)
+        self.pipelines = Pipelines(self.route)
+        self._loaded: WeakValueDictionary[WebGpuCode, LoadedCode] = WeakValueDictionary()
         self.partials = self.stream.create(1 << 16)
         self.arguments = self.stream.create(
-            12 * ARGUMENT_SLOTS, wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDIRECT
+            SLOT_BYTES * ARGUMENT_SLOTS, wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDIRECT
         )
         self.target = Target(
             f64="shader-f64" in features,
@@ -123,10 +136,18 @@ class WebGpuDriver(Driver):
             ),
             shared_bytes=limits["max-compute-workgroup-storage-size"],
         )
+        self._identity = repr(
+            (self.name, wgpu.__version__, dict(info), sorted(features), sorted(limits.items()))
+        )
         self._fma_tested = self._lanes_counted = False
         self._free_numbers: list[int] = []
         self._next_number = TEMPORARY_WORDS
         self._unsent_bytes = 0
+
+    @property
+    def identity(self) -> str:
+        """It leaves out the self-tests, whose results follow from the adapter and its driver."""
+        return self._identity
 
     def target_for(self, function: ir.Function, limits: Limits) -> Target:
         if not self._fma_tested and any(
@@ -134,9 +155,9 @@ class WebGpuDriver(Driver):
         ):
             self._fma_tested = True
             wide = [ir.F64] if self.target.f64 and self.target.i64 else []
-            self.target = self.target._replace(
-                fused_fma=frozenset(t.name for t in (ir.F32, *wide) if self._fuses(t))
-            )
+            with self.stream.checked():
+                fused = frozenset(type.name for type in (ir.F32, *wide) if fma_is_fused(self.device, type))
+            self.target = self.target._replace(fused_fma=fused)
         if any(isinstance(statement, ir.Workgroups) for statement in ir.walk(function.body)):
             self.entry_target(limits)
         return self.target.lowered(limits)
@@ -155,20 +176,17 @@ class WebGpuDriver(Driver):
     def storage_bindings(self, limits: Limits) -> int:
         return (self.target.lowered(limits) if limits else self.target).storage_buffers
 
-    def _fuses(self, type: ir.ScalarType) -> bool:
-        """WGSL lets `fma` round twice. (1 + e)(1 - e) - 1 is 0 if it does."""
-        params = tuple(ir.Param(name, type) for name in "abc")
-        probe = ir.Function("probe", (), params, [], (ir.op("fma", *params),))
-        trusting = self.target._replace(fused_fma=frozenset([type.name]))
-        step = float(np.finfo(type.dtype).eps)
-        _, result = (
-            ShaderExecutable(self, probe, frozenset(), trusting).prepare({}, ()).run(1 + step, 1 - step, -1.0)
-        )
-        return self.read_numbers([result]) == [-step * step]
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
+        # A process that finds all its code in the cache never imports the compiler.
+        from treadle.backends.webgpu.compilation import WgslCompilation
 
-    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
         self.stream.require_device()
-        return ShaderExecutable(self, function, on_device, self.target_for(function, limits))
+        return WgslCompilation(function, on_device, self.target_for(function, limits))
+
+    def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
+        assert isinstance(code, WebGpuCode)
+        loaded = self._loaded.get(code) or self._loaded.setdefault(code, LoadedCode(self, code))
+        return loaded.launch(numbers)
 
     @uninterrupted
     def reserve_partials(self, nbytes: int) -> None:

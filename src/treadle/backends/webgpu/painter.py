@@ -20,8 +20,9 @@ from treadle.backends.webgpu.buffers import Handle
 from treadle.backends.webgpu.code import FAULT_WORDS, LAUNCH_FAULT_WORDS
 from treadle.backends.webgpu.driver import WebGpuDriver
 from treadle.backends.webgpu.emit.wgsl_stages import emit_fragment, emit_vertex
-from treadle.backends.webgpu.launch import require_uniforms
+from treadle.backends.webgpu.passes.shader import require_uniforms
 from treadle.backends.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS
+from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.drawing import stage_shader, uniforms_of
 from treadle.errors import Declined
 from treadle.locks import uninterrupted
@@ -166,7 +167,7 @@ class WebGpuPainter(Painter):
             words.store(arguments, ir.const(ir.I32, at), each) for at, each in enumerate(values)
         ]
         function = ir.Function("size_draw", (arguments,), (corners, instances), stores)
-        code = self.driver.compile(function, frozenset([instances]), ()).code({})
+        code = self.driver.compile(function, frozenset([instances]), ()).code(Known((), ()))
         return self.driver.load(code, (None, None))
 
     @functools.cached_property

@@ -2,43 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from treadle import ir
-from treadle.backends.base import Driver, Executable, Known, Launch
-from treadle.backends.shaders.interface import HARDWARE_MATHS, uniform_layout
-from treadle.backends.webgpu.launch import require_room, require_uniforms
-from treadle.backends.webgpu.passes.dispatches import Dispatch, Lowering, Repeated, count_dispatches, distinct
+from treadle.backends.base import Code, Compilation, Driver, Launch
+from treadle.backends.shaders.interface import HARDWARE_MATHS
+from treadle.backends.webgpu.code import WebGpuCode, described_launch
+from treadle.backends.webgpu.compilation import WgslCompilation
+from treadle.backends.webgpu.emit.wgsl_agreement import emit_strict_wgsl
 from treadle.errors import Declined
+from treadle.symbolic import evaluate
 from treadle.target import Limits, Target
-
-
-class Described(NamedTuple):
-    """What a launch of a `PortableDriver` gives, in place of its fault."""
-
-    function: ir.Function
-    uniforms: tuple[ir.Param, ...]
-    dispatches: list[Dispatch | Repeated]
-    passed: tuple[Any, ...]
-
-
-class _Lowered(Executable):
-    def __init__(self, function: ir.Function, on_device: frozenset[ir.Param], target: Target) -> None:
-        self._function = function
-        self._target = target
-        self._lowering = Lowering(function, on_device, target)
-        require_uniforms(uniform_layout(self._lowering.params).size)
-
-    def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
-        require_room(self._function, sizes, self._target)
-        planned = self._lowering.dispatches(known)
-        if any(each.partial_bytes > self._target.binding_bytes for each in distinct(planned)):
-            raise Declined("its reductions need a larger buffer than the device binds")
-        return Launch(
-            lambda *passed: (Described(self._function, self._lowering.params, planned, passed),),
-            count_dispatches(planned),
-        )
 
 
 class Memoryless(Driver):
@@ -58,11 +34,37 @@ class PortableDriver(Memoryless):
     def __init__(self, *, is_wide: bool = False) -> None:
         self.target = Target(f64=is_wide, i64=is_wide, i64_atomics=is_wide, fast_maths=HARDWARE_MATHS)
 
-    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Executable:
-        return _Lowered(function, on_device, self.entry_target(limits))
+    @property
+    def identity(self) -> str:
+        target = self.target._replace(fast_maths=frozenset())  # A set prints differently in each process.
+        return f"{self.name} {self.description} {target}"
+
+    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
+        return WgslCompilation(function, on_device, self.entry_target(limits))
+
+    def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
+        """The launch says what the code would do, but cannot run."""
+        assert isinstance(code, WebGpuCode)
+        if any(evaluate(each, numbers) > self.target.binding_bytes for each in code.partial_bytes):
+            raise Declined("its reductions need a larger buffer than the device binds")
+        return described_launch(code, self._refuse)
 
     def entry_target(self, limits: Limits) -> Target:
         return self.target.lowered(limits)
 
     def storage_bindings(self, limits: Limits) -> int:
         return self.entry_target(limits).storage_buffers
+
+
+class BrowserDriver(PortableDriver):
+    """Its shaders also pass the checks that browsers make and native drivers do not."""
+
+    description = "any browser's WebGPU device"
+
+    def compile(
+        self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits
+    ) -> WgslCompilation:
+        target = self.entry_target(limits)
+        return WgslCompilation(
+            function, on_device, target, functools.partial(emit_strict_wgsl, target=target)
+        )

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from treadle.backends.base import Counters, PendingFault
-from treadle.backends.webgpu.code import FAULT_WORDS, LASTING_FAULT, LAUNCH_FAULT_WORDS
-from treadle.backends.webgpu.passes.faults import FaultLayout
-from treadle.backends.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS, Reading
+from treadle.backends.webgpu.code import FAULT_WORDS, LASTING_FAULT, LAUNCH_FAULT_WORDS, FaultLayout
+from treadle.backends.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS, Encodable, Reading
 
 if TYPE_CHECKING:
     from treadle.backends.webgpu.driver import WebGpuDriver
@@ -24,25 +23,16 @@ _MOST_LOOKS = 4
 _DISPATCHES_PER_SUBMISSION = 160
 
 
-class Step(NamedTuple):
-    number: int
-    """Of its bind group."""
-    pipeline: Any
-    groups: tuple[int, ...] | None
-    offset: int
-    """Of its indirect arguments."""
-
-
-class Round(NamedTuple):
+class EncodedLoop(NamedTuple):
     trips: int
     flag: int | None
     """The address of the number that says whether it is still running, if the host may look."""
-    steps: Sequence[Step | Round]
+    parts: Sequence[list[Encodable] | EncodedLoop]
     dispatches: int
     """Of one trip."""
 
 
-class Replay:
+class LoopingCall:
     """One call. Its faults gather in words of their own, since the others last for one submission."""
 
     def __init__(
@@ -52,16 +42,17 @@ class Replay:
         self._stream = driver.stream
         self._packed = uniforms.pack(*numbers, LASTING_FAULT, 0)
         self._groups = groups
-        self._arguments = driver.route.handle(driver.arguments)
         self._submission = -1
         self._offsets: Any = None
         self._encoded = 0
 
-    def run(self, steps: Sequence[Step | Round], faults: FaultLayout | None) -> int | PendingFault:
+    def run(
+        self, parts: Sequence[list[Encodable] | EncodedLoop], faults: FaultLayout | None
+    ) -> int | PendingFault:
         stream = self._stream
         if faults:
             stream.route.clear(stream.encoder(), stream.state, 4 * LASTING_FAULT, 4 * faults.words)
-        self._encode(steps)
+        self._encode(parts)
         fault: int | PendingFault = 0
         if faults:
             if stream.fault_words + faults.words > LAUNCH_FAULT_WORDS:
@@ -74,45 +65,33 @@ class Replay:
         stream.submit()
         return fault
 
-    def _open(self) -> Any:
-        """The compute pass, with the uniforms in its submission."""
+    def _send_uniforms(self) -> None:
+        """Each submission needs its own copy of them."""
+        stream, slots = self._stream, -(-len(self._packed) // UNIFORM_SLOT)
+        if stream.slot + slots > UNIFORM_SLOTS:
+            stream.submit()
+        start = stream.slot * UNIFORM_SLOT
+        stream.uniforms[start : start + len(self._packed)] = self._packed
+        self._offsets, self._submission, self._encoded = stream.offsets[stream.slot], stream.number, 0
+        stream.slot += slots
+
+    def _encode(self, parts: Sequence[list[Encodable] | EncodedLoop]) -> None:
         stream = self._stream
-        if self._submission != stream.number:
-            slots = -(-len(self._packed) // UNIFORM_SLOT)
-            if stream.slot + slots > UNIFORM_SLOTS:
-                stream.submit()
-            start = stream.slot * UNIFORM_SLOT
-            stream.uniforms[start : start + len(self._packed)] = self._packed
-            self._offsets, self._submission, self._encoded = stream.offsets[stream.slot], stream.number, 0
-            stream.slot += slots
-        return stream.compute or stream.open_compute()
-
-    def _encode(self, steps: Sequence[Step | Round]) -> None:
-        stream, route, groups = self._stream, self._stream.route, self._groups
-        set_pipeline, set_bind_group, dispatch = route.set_pipeline, route.set_bind_group, route.dispatch
-        compute, offsets = self._open(), self._offsets
-        for step in steps:
-            if type(step) is Round:
-                self._repeat(step)
-                compute, offsets = self._open(), self._offsets
+        for part in parts:
+            if isinstance(part, EncodedLoop):
+                self._repeat(part)
                 continue
-            number, pipeline, counts, offset = step
-            if pipeline is not stream.pipeline:
-                stream.pipeline = pipeline
-                set_pipeline(compute, pipeline)
-            set_bind_group(compute, 0, groups[number], 1, offsets)
-            if counts:
-                dispatch(compute, *counts)
-            else:
-                route.dispatch_indirect(compute, self._arguments, offset)
-        self._encoded += len(steps)
+            if self._submission != stream.number:
+                self._send_uniforms()
+            stream.encode(stream.compute or stream.open_compute(), part, self._groups, self._offsets)
+            self._encoded += len(part)
 
-    def _repeat(self, loop: Round) -> None:
+    def _repeat(self, loop: EncodedLoop) -> None:
         stream = self._stream
         looks: deque[Reading] = deque()
         chunk = next_look = _FIRST_CHUNK
         for done in range(1, loop.trips + 1):
-            self._encode(loop.steps)
+            self._encode(loop.parts)
             if loop.flag is not None and done == next_look < loop.trips:
                 looks.append(stream.read([(stream.state, 4 * (FAULT_WORDS + loop.flag), 4)]))
                 Counters.peeks += 1

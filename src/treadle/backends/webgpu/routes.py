@@ -55,8 +55,9 @@ class Route:
     def handle(self, wgpu_object: Any) -> Any:
         return wgpu_object
 
-    def label(self, pipeline: Any, label: int | None) -> None:
-        """Says which of a program's loops a pipeline runs. Only a route that times them cares."""
+    def labelled(self, pipeline: Any, label: int | None) -> Any:
+        """Returns what `set_pipeline` takes for a program's loop. Only a timed route heeds the label."""
+        return self.handle(pipeline)
 
     def offsets(self, offset: int) -> Any:
         return [offset]

@@ -13,8 +13,7 @@ import wgpu
 
 from treadle.backends.base import Bytes, Counters, Download, Driver, PendingFault
 from treadle.backends.cpu.copying import copy_bytes
-from treadle.backends.webgpu.code import FAULT_WORDS, TEMPORARY_WORDS
-from treadle.backends.webgpu.passes.faults import FaultLayout
+from treadle.backends.webgpu.code import FAULT_WORDS, TEMPORARY_WORDS, FaultLayout
 from treadle.backends.webgpu.routes import Mapping, Route
 from treadle.errors import DeviceError
 from treadle.locks import uninterrupted
@@ -43,6 +42,8 @@ _STORAGE = (
 
 Region = tuple[Any, int, int]
 """A buffer, an offset and a size, all in whole words."""
+Encodable = tuple[int, Any, Callable[..., None], tuple[Any, ...]]
+"""A dispatch: the number of its bind group, its pipeline, and the route's function with its arguments."""
 _Expected = tuple[Sequence[PendingFault], int, FaultLayout]
 """The faults of one launch's calls, and where its words start."""
 
@@ -78,6 +79,7 @@ class Stream:
     def __init__(self, owner: Driver, route: Route) -> None:
         self._owner = owner
         self.route = route
+        self._set_pipeline, self._set_bind_group = route.set_pipeline, route.set_bind_group
         self._spin_seconds = 0.0 if owner.is_software else 0.05
         self._encoder: Any = None
         self.compute: Any = None
@@ -160,6 +162,25 @@ class Stream:
     def open_compute(self) -> Any:
         self.compute = self.route.begin_compute(self.encoder())
         return self.compute
+
+    def encode(self, compute: Any, steps: Sequence[Encodable], groups: Sequence[Any], offsets: Any) -> None:
+        """Adds dispatches to the open compute pass. `offsets` says where their uniforms are."""
+        for number, pipeline, dispatch, size in steps:
+            if pipeline is not self.pipeline:
+                self.pipeline = pipeline
+                self._set_pipeline(compute, pipeline)
+            self._set_bind_group(compute, 0, groups[number], 1, offsets)
+            dispatch(compute, *size)
+
+    def bind(self, layout: Any, uniform_bytes: int, buffers: Sequence[Any]) -> Any:
+        """Returns a bind group of one block of uniforms, followed by the buffers."""
+        sized = [(self.uniform_buffer, uniform_bytes), *((buffer, buffer.size) for buffer in buffers)]
+        entries = [
+            {"binding": number, "resource": {"buffer": buffer, "offset": 0, "size": size}}
+            for number, (buffer, size) in enumerate(sized)
+        ]
+        with self.checked():
+            return self.route.device.create_bind_group(layout=layout, entries=entries)
 
     def encoder(self) -> Any:
         """For commands outside a compute pass."""

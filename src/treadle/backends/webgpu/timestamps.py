@@ -45,15 +45,14 @@ class TimedRoute(NativeRoute):
         self.laps: list[Lap] = []
         self._unresolved: list[Lap] = []
         self._sets: list[tuple[Any, Any]] = []
-        self._labels: dict[Any, int | None] = {}
         self._set_pipeline, self._set_bind_group = self.set_pipeline, self.set_bind_group
         self.set_pipeline = lambda compute, pipeline: setattr(compute, "pipeline", pipeline)
         self.set_bind_group = lambda compute, *group: setattr(compute, "group", group)
         self.dispatch = functools.partial(self._dispatch, self.dispatch)
         self.dispatch_indirect = functools.partial(self._dispatch, self.dispatch_indirect)
 
-    def label(self, pipeline: Any, label: int | None) -> None:
-        self._labels[self.handle(pipeline)] = label
+    def labelled(self, pipeline: Any, label: int | None) -> Any:
+        return self.handle(pipeline), label
 
     def _begin_lap(self, label: int | None = None) -> dict[str, Any]:
         number, place = divmod(len(self._unresolved), _LAPS_PER_SET)
@@ -70,9 +69,9 @@ class TimedRoute(NativeRoute):
         }
 
     def _dispatch(self, dispatch: Callable[..., None], compute: _Compute, *size: Any) -> None:
-        writes = self._begin_lap(self._labels.get(compute.pipeline))
-        own = compute.encoder.begin_compute_pass(timestamp_writes=writes)
-        self._set_pipeline(self.handle(own), compute.pipeline)
+        pipeline, label = compute.pipeline
+        own = compute.encoder.begin_compute_pass(timestamp_writes=self._begin_lap(label))
+        self._set_pipeline(self.handle(own), pipeline)
         self._set_bind_group(self.handle(own), *compute.group)
         dispatch(self.handle(own), *size)
         own.end()

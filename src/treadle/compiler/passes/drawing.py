@@ -17,8 +17,8 @@ from treadle.backends.shaders.cutoffs import may_run_long
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.webgl2.passes.fragments import Fragment, finish_fragment
 from treadle.backends.webgl2.passes.queries import Answerer
-from treadle.backends.webgpu.passes.faults import FaultLayout
-from treadle.backends.webgpu.passes.shader import Shader, finish_shader
+from treadle.backends.webgpu.passes.faults import FaultReporter
+from treadle.backends.webgpu.passes.shader import LoweredShader, finish_shader
 from treadle.compiler.passes.numbering import positioned
 from treadle.target import Target
 
@@ -64,10 +64,10 @@ def _flattened(
     return made, target._replace(cuts_loops=target.cuts_loops and bool(reporter))
 
 
-def stage_shader(function: ir.Function, target: Target, *, reports: bool) -> Shader:
+def stage_shader(function: ir.Function, target: Target, *, reports: bool) -> LoweredShader:
     """For WebGPU. Raises `Declined`."""
     function = _ordered(function) if reports else function
-    faults, views = FaultLayout(function, runs_once=False), {**own_views(), OUTPUTS: OUTPUTS}
+    faults, views = FaultReporter(function, runs_once=False), {**own_views(), OUTPUTS: OUTPUTS}
     function, target = _flattened(function, target, faults if reports else None)
     return finish_shader(function, (1, 1, 1), views, target, faults, OUTPUTS)
 

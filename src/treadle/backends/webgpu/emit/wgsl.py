@@ -6,7 +6,7 @@ from treadle import ir
 from treadle.backends.gpu.memory import FAULTS
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.webgpu.code import FAULT_WORDS
-from treadle.backends.webgpu.passes.shader import Binding, Shader
+from treadle.backends.webgpu.passes.shader import BoundViews, LoweredShader
 
 _SUFFIXES = {ir.I32: "i", ir.U32: "u", ir.I64: "li", ir.U64: "lu", ir.F32: "f", ir.F64: "lf"}
 _CALLS = {
@@ -23,7 +23,7 @@ _BUILTINS = {
 }
 
 
-def emit_wgsl(shader: Shader) -> str:
+def emit_wgsl(shader: LoweredShader) -> str:
     return WgslEmitter(shader).module()
 
 
@@ -33,7 +33,7 @@ def _type(type: ir.ScalarType | None) -> str:
 
 
 class WgslEmitter(CLikeEmitter):
-    def __init__(self, shader: Shader) -> None:
+    def __init__(self, shader: LoweredShader) -> None:
         super().__init__(shader.function)
         self._shader = shader
         accesses = [each for each in ir.walk(self.function.body) if isinstance(each, ir.Access)]
@@ -69,7 +69,7 @@ class WgslEmitter(CLikeEmitter):
         self.line("}")
         self.line("@group(0) @binding(0) var<uniform> params: Params;")
 
-    def _binding(self, number: int, binding: Binding) -> None:
+    def _binding(self, number: int, binding: BoundViews) -> None:
         opening = f"@group(0) @binding({number}) var<storage, {'read_write' if binding.writable else 'read'}>"
         if len(binding.views) == 1:
             self.line(f"{opening} {self.name(binding.views[0], 'b')}: {self._array(binding.views[0])};")

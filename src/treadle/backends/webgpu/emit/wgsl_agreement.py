@@ -11,7 +11,7 @@ from dataclasses import replace
 from treadle import ir
 from treadle.backends.webgpu.emit.wgsl import WgslEmitter
 from treadle.backends.webgpu.emit.wgsl_limits import require_browser_sizes
-from treadle.backends.webgpu.passes.shader import Shader, require_shared
+from treadle.backends.webgpu.passes.shader import LoweredShader, require_shared
 from treadle.compiler.analysis.effects import holds
 from treadle.target import Target
 
@@ -24,7 +24,7 @@ fn agree(word: u32, local_id: vec3<u32>) -> u32 {
 _TOLD = ir.Buffer("told", (ir.ONE,), 4, ir.U32, "shared")
 
 
-def emit_strict_wgsl(shader: Shader, target: Target) -> str:
+def emit_strict_wgsl(shader: LoweredShader, target: Target) -> str:
     """Raises `Declined` if a browser would refuse it, or has no room for one more word of shared memory."""
     require_browser_sizes(shader)
     emitter = _AgreeingEmitter(shader)
@@ -35,7 +35,7 @@ def emit_strict_wgsl(shader: Shader, target: Target) -> str:
 
 
 class _AgreeingEmitter(WgslEmitter):
-    def __init__(self, shader: Shader) -> None:
+    def __init__(self, shader: LoweredShader) -> None:
         super().__init__(shader)
         self._constant = {view for each in shader.bindings if not each.writable for view in each.views}
         self._in_step: set[ir.Value] = set()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.webgpu.passes.shader import Shader
+from treadle.backends.webgpu.passes.shader import LoweredShader
 from treadle.errors import Declined
 
 _MOST_PRIVATE_BYTES = 1 << 16
@@ -12,7 +12,7 @@ _MOST_MEMBERS = 16383
 """Of a struct, such as the block of uniforms."""
 
 
-def require_browser_sizes(shader: Shader) -> None:
+def require_browser_sizes(shader: LoweredShader) -> None:
     """Raises `Declined`, so that the build fails and not the page."""
     function = shader.function
     for access in ir.walk(function.body):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.webgpu.emit.wgsl import WgslEmitter
-from treadle.backends.webgpu.passes.shader import Shader
+from treadle.backends.webgpu.passes.shader import LoweredShader
 from treadle.compiler.passes.drawing import OUTPUTS
 
 _PASSED = "struct Passed { @builtin(position) place: vec4<f32>, @location(0) carried: vec4<f32> }"
@@ -12,14 +12,14 @@ _FIRST = "bitcast<vec4<f32>>(vec4(outputs[0], outputs[1], outputs[2], outputs[3]
 _SECOND = "bitcast<vec4<f32>>(vec4(outputs[4], outputs[5], outputs[6], outputs[7]))"
 
 
-def emit_vertex(shader: Shader) -> str:
+def emit_vertex(shader: LoweredShader) -> str:
     inputs = "@builtin(vertex_index) vertex: u32, @builtin(instance_index) instance: u32"
     return _WgslStageEmitter(shader).stage(
         1, f"@vertex fn main({inputs}) -> Passed", f"Passed({_FIRST}, {_SECOND})"
     )
 
 
-def emit_fragment(shader: Shader, first_binding: int) -> str:
+def emit_fragment(shader: LoweredShader, first_binding: int) -> str:
     """Its bindings follow those of the vertex stage."""
     opening = "@fragment fn main(passed: Passed) -> @location(0) vec4<f32>"
     return _WgslStageEmitter(shader).stage(first_binding, opening, _FIRST)

@@ -10,54 +10,38 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from treadle import ir
 from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.reporting import NO_WORD, Payloads, Reporter, by_site, columns, word_at
 from treadle.backends.gpu.words import word
 from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.webgpu.code import LAUNCH_FAULT_WORDS
+from treadle.backends.webgpu.code import LAUNCH_FAULT_WORDS, FaultLayout, FaultRecord
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.errors import Declined
 
 _MIXER = 0x9E3779B1
+_Sites = dict[int, dict[ir.Parallel | None, list[ir.Site]]]
+"""By call, and by the parallel loop that they stand in."""
 
 
-class _Record(NamedTuple):
-    """Of one line: a word for its earliest iteration, then the bits of the numbers and of `Site.tied`."""
-
-    start: int
-    rank: int
-    value_bits: int
-    tie_bits: int
-    first_code: int
-    """Of the loop's first site. Loops reuse the same words, which belong to the first loop that fails."""
-
-    @property
-    def bits(self) -> int:
-        return self.value_bits + self.tie_bits
-
-
-class FaultLayout(Reporter):
-    """A launch's words in `FAULTS`: a code for each call, and then their records. Raises `Declined`."""
+class FaultReporter(Reporter):
+    """Lays out a function's fault words, and writes the code that fills them. Raises `Declined`."""
 
     def __init__(self, function: ir.Function, *, runs_once: bool = True) -> None:
         """Code that runs once can fail only once, so its lines share a record. A draw's stage does not."""
-        self.records: dict[tuple[int, int], _Record] = {}
+        self._records: dict[tuple[int, int], FaultRecord] = {}
         """By call, and by the order of a site."""
-        self.words = function.calls
-        found: dict[tuple[int, ir.Parallel | None], list[ir.Site]] = defaultdict(list)
+        end = function.calls
+        found: _Sites = defaultdict(dict)
         _find_sites(function.body, 0, None, found)
         for call in range(function.calls):
-            start = self.words = self._place(call, found.get((call, None), ()), self.words, share=runs_once)
-            for (owner, loop), sites in found.items():
-                if loop and owner == call:
-                    self.words = max(self.words, self._place(call, sites, start, share=False))
-        if self.words > LAUNCH_FAULT_WORDS:
+            start = end = self._place(call, found[call].pop(None, ()), end, share=runs_once)
+            for sites in found[call].values():
+                end = max(end, self._place(call, sites, start, share=False))
+        if end > LAUNCH_FAULT_WORDS:
             raise Declined("one loop has too many lines that can fail; split it into several")
+        self.layout = FaultLayout(end, tuple((*key, record) for key, record in self._records.items()))
 
     def _place(self, call: int, sites: Iterable[ir.Site], start: int, *, share: bool) -> int:
         """Gives the end of the records."""
@@ -68,14 +52,14 @@ class FaultLayout(Reporter):
         for rank, tied in lines.items():
             value_bits = 8 * max(site.packing.size for site in tied)
             tie_bits = max(site.tied for site in tied).bit_length()
-            record = _Record(start if share else end, rank, value_bits, tie_bits, first_code)
-            self.records.update({(call, site.order): record for site in tied})
+            record = FaultRecord(start if share else end, rank, value_bits, tie_bits, first_code)
+            self._records.update({(call, site.order): record for site in tied})
             end = max(end, record.start + 1 + record.bits)
         return end
 
     def report(self, attempt: ir.Attempt, code: ir.Value, payloads: Payloads) -> ir.Block:
         earlier = memory.report_code(attempt.call, code)
-        records = {site: self.records[attempt.call, site.order] for site in payloads}
+        records = {site: self._records[attempt.call, site.order] for site in payloads}
         if not any(record.bits for record in records.values()):
             return [earlier]
         filled = {
@@ -97,23 +81,11 @@ class FaultLayout(Reporter):
         recording: ir.Block = [best, ir.If(best <= key, [ir.For(bit, NO_WORD, count, word(1), [spread])])]
         return [earlier, ir.If(earlier <= max(each.first_code for each in records.values()), recording)]
 
-    def read(self, found: np.ndarray[Any, Any], call: int) -> int:
-        """A call's fault, from the launch's words."""
-        code = int(found[call])
-        record = self.records.get((call, ir.U32.highest - code))
-        if not record or not record.bits:
-            return code
-        data = np.packbits(found[record.start + 1 :][: record.bits] & 1, bitorder="little").tobytes()
-        tied = int.from_bytes(data[record.value_bits // 8 :], "little")
-        return ir.Fault(ir.U32.highest - record.rank - tied, data)
 
-
-def _find_sites(
-    block: ir.Block, call: int, loop: ir.Parallel | None, found: dict[Any, list[ir.Site]]
-) -> None:
+def _find_sites(block: ir.Block, call: int, loop: ir.Parallel | None, found: _Sites) -> None:
     for statement in block:
         if isinstance(statement, ir.Check):
-            found[call, loop].append(statement.site)
+            found[call].setdefault(loop, []).append(statement.site)
         inner_call = statement.call if isinstance(statement, ir.Attempt) else call
         for inner in ir.blocks(statement):
             _find_sites(inner, inner_call, statement if isinstance(statement, ir.Parallel) else loop, found)

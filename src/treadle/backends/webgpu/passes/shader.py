@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.gpu import memory
 from treadle.backends.gpu.failures import flatten_checks
 from treadle.backends.gpu.words import Views
-from treadle.backends.shaders.addressing import lower_to_words
+from treadle.backends.shaders.addressing import ARGUMENTS, lower_to_words
 from treadle.backends.shaders.cutoffs import canary, may_run_long
 from treadle.backends.shaders.harden import harden
-from treadle.backends.webgpu.passes.faults import FaultLayout
+from treadle.backends.webgpu.code import (
+    OWN_ARGUMENTS,
+    OWN_PARTIALS,
+    OWN_SCALARS,
+    FaultLayout,
+    StorageBinding,
+    WgslModule,
+)
+from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.compiler.analysis.effects import Effects, types_used
 from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.pairs import split_integers, takes_wide_data
@@ -19,8 +28,11 @@ from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Declined
 from treadle.target import Target
 
+_MAX_UNIFORM_BYTES = 65536
+_OWN = {memory.SCALARS: OWN_SCALARS, memory.PARTIALS: OWN_PARTIALS, ARGUMENTS: OWN_ARGUMENTS}
 
-class Binding(NamedTuple):
+
+class BoundViews(NamedTuple):
     source: ir.Buffer
     """One of the call's buffers, or of the device's own."""
     views: tuple[ir.Buffer, ...]
@@ -28,13 +40,19 @@ class Binding(NamedTuple):
     writable: bool
 
 
-class Shader(NamedTuple):
+class LoweredShader(NamedTuple):
     function: ir.Function
     """Its parameters are the block of uniforms, in order."""
     workgroup: tuple[int, int, int]
-    bindings: tuple[Binding, ...]
+    bindings: tuple[BoundViews, ...]
     faults: FaultLayout | None
-    """Of the launch that it is part of, if it can fail."""
+    """Where its launch reports, if the shader can fail."""
+
+    def module(self, text: str, positions: Mapping[ir.Buffer, int]) -> WgslModule:
+        """Returns the shader as plain data, given its WGSL and the position of each array that it binds."""
+        sources = {**positions, **_OWN}
+        bindings = (StorageBinding(sources[each.source], each.writable) for each in self.bindings)
+        return WgslModule(text, tuple(bindings))
 
 
 def finish_shader(
@@ -42,13 +60,14 @@ def finish_shader(
     workgroup: tuple[int, int, int],
     views: Views,
     target: Target,
-    faults: FaultLayout,
+    faults: FaultReporter,
     output: ir.Buffer | None = None,
-) -> Shader:
+) -> LoweredShader:
     """Raises `Declined` if the device lacks something that the shader needs. `output` takes no binding."""
     function = simplify(function)
-    function.body = flatten_checks(function.body, faults)
-    function = simplify(function)
+    if any(isinstance(each, (ir.Check, ir.Attempt)) for each in ir.walk(function.body)):
+        function.body = flatten_checks(function.body, faults)
+        function = simplify(function)
     function.body = lower_to_words(function.body, views)
     if target.cuts_loops and may_run_long(function.body):
         function.body += canary(function.calls)
@@ -61,9 +80,9 @@ def finish_shader(
     effects = Effects(function.body)
     used = {views[view]: view for view in effects.accesses if view.space == "storage" and view is not output}
     bindings = tuple(
-        Binding(source, (memory.FAULTS, source), True)
+        BoundViews(source, (memory.FAULTS, source), True)
         if source is memory.SCALARS
-        else Binding(source, (view,), view in effects.written or _is_atomic(view, effects))
+        else BoundViews(source, (view,), view in effects.written or _is_atomic(view, effects))
         for source, view in used.items()
     )
     if len(bindings) > target.storage_buffers:
@@ -76,7 +95,16 @@ def finish_shader(
         view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses
     ):
         raise Declined("it scatters 64-bit numbers, and the device has no 64-bit atomics")
-    return Shader(function, workgroup, bindings, faults if memory.FAULTS in effects.accesses else None)
+    return LoweredShader(
+        function, workgroup, bindings, faults.layout if memory.FAULTS in effects.accesses else None
+    )
+
+
+def require_uniforms(nbytes: int) -> None:
+    if nbytes > _MAX_UNIFORM_BYTES:
+        raise Declined(
+            f"its by-value arguments take over {_MAX_UNIFORM_BYTES:,} bytes; pass an Array instead"
+        )
 
 
 def require_shared(shared: list[ir.Buffer], target: Target) -> None:
