@@ -17,6 +17,7 @@ import treadle as td
 from treadle import codec, ir
 from treadle.backends.cpu import jit, native
 from treadle.backends.cpu.compilation import compile_function
+from treadle.backends.cpu.emit.function import emit
 from treadle.backends.cpu.machine import Machine
 from treadle.ir import BOOL, F32, F64, I32, I64, ONE, U8, U32, U64, ZERO
 from treadle.ir.verify import verify
@@ -493,3 +494,16 @@ def test_a_masked_load_stays_before_the_store_to_its_place(cpu, n):
     x, y = np.full(n, 99, np.int32), np.zeros(n, np.int32)
     assert exchange(x, y) == 99
     assert y.tolist() == [i if i % 3 else -1 for i in range(n)]
+
+
+def test_equal_loops_share_one_function_and_each_reports_its_own_failure():
+    arrays, loops = [array(I32) for _ in range(3)], []
+    for call, x in enumerate(arrays):
+        i = ir.Slot("i", I32)
+        body = [old := load(x, i), ir.Check(old >= 0, site(call + 1)), store(x, i, old + 1)]
+        loops.append(ir.Attempt([ir.Parallel((i,), (N,), [ir.Attempt(body, call)])], call))
+    text, _ = emit(ir.Function("f", tuple(arrays), (N,), loops, (), 3), machine_with(4), frozenset())
+    assert text.count("i32 %chunk, i32 %worker)") == 1
+    data = [np.full(9, each, np.int32) for each in (-1, 5, -1)]
+    assert build(arrays, [N], loops, calls=3)(*data, 9) == (site(1).code, 0, site(3).code)
+    assert (data[1] == 6).all()

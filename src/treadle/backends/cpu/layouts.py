@@ -15,6 +15,8 @@ SLOT = 8
 POOL, LAUNCH, POLL, THREADS, SCRATCH, SCRATCH_STRIDE = range(0, 6 * SLOT, SLOT)
 # Then come those that are filled at each call: the time of the next look for Ctrl-C, and the arguments.
 NEXT_LOOK, ARGUMENTS = 6 * SLOT, 7 * SLOT
+# Below the frame's address is the area of the parallel loop that is running. It starts with these slots.
+ITERATIONS, CHUNK_SIZE, CHUNKS = -SLOT, -2 * SLOT, -3 * SLOT
 
 # A call's fault is a site's code, a lock, a key that is greatest for the earliest failure, and its numbers.
 FAULT_LOCK, FAULT_KEY, FAULT_DATA = 4, SLOT, 2 * SLOT
@@ -24,6 +26,8 @@ class FrameLayout(NamedTuple):
     """What the caller of a compiled function must provide, and where it finds the outcome."""
 
     frame_bytes: int
+    loop_bytes: int
+    """The size of the area below the frame."""
     scratch_bytes: int
     """How much memory each thread needs beside its stack."""
     inputs: str

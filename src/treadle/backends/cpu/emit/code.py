@@ -75,17 +75,19 @@ class Cell(NamedTuple):
 
 
 class Code:
-    """Every function has the arguments `%frame` and `%worker`, or defines them in its prologue."""
+    """Builds the text of one function. Every function has the argument `%frame`."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
         self._prologue: list[str] = []
         self._lines: list[str] = []
         self._names = 0
+        self._in_frame: dict[int, str] = {}
 
-    def define(self, header: str) -> str:
+    def define(self, parameters: str) -> str:
+        """The function's text from its parameters on."""
         lines = "\n".join([*self._prologue, *self._lines])
-        return f"define {header} #0 {{\n{lines}\n  ret void\n}}"
+        return f"({parameters}) #0 {{\n{lines}\n  ret void\n}}"
 
     @contextmanager
     def prologue(self) -> Iterator[None]:
@@ -173,6 +175,8 @@ class Code:
 
     def advance(self, pointer: str, count: Term | int, size: int = 1) -> str:
         """The address `count` items of `size` bytes further on. An i32 count is signed."""
+        if (count if isinstance(count, int) else count.number) == 0:
+            return pointer
         steps = f"i64 {count}" if isinstance(count, int) else count
         return self.name(f"getelementptr [{size} x i8], ptr {pointer}, {steps}")
 
@@ -192,8 +196,10 @@ class Code:
         return self.convert("zext", value, U8) if value.type is BOOL else value
 
     def in_frame(self, offset: int) -> str:
-        with self.prologue():
-            return self.advance("%frame", offset)
+        if offset not in self._in_frame:
+            with self.prologue():
+                self._in_frame[offset] = self.advance("%frame", offset)
+        return self._in_frame[offset]
 
     def frame_number(self, offset: int, type: ScalarType) -> Term:
         """A number in the frame that does not change while this function runs."""

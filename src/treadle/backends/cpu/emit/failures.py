@@ -10,27 +10,21 @@ from collections.abc import Sequence
 
 from treadle import ir
 from treadle.backends.cpu.emit.code import Term, constant
-from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.emit.scope import Scope, TaskScope
 from treadle.backends.cpu.layouts import FAULT_DATA, FAULT_KEY, FAULT_LOCK
 
 
 class Failures:
     """Accesses to a record are volatile, which keeps LLVM from holding it in the loop's registers."""
 
-    def __init__(self, code: Scope, *, is_chunk: bool) -> None:
+    _first = 0
+    """The number from which the sites are counted."""
+
+    def __init__(self, code: Scope) -> None:
         self._code = code
-        self._is_chunk = is_chunk
-        self._own: dict[int, str] = {}
 
     def _record(self, call: int) -> str:
-        code = self._code
-        if not self._is_chunk:
-            return code.in_frame(code.module.faults[call])
-        if call not in self._own:
-            with code.prologue():
-                self._own[call] = code.name(f"alloca [{code.module.fault_bytes} x i8], align 8")
-                self._write(self._own[call], FAULT_KEY, constant(ir.U64, 0))
-        return self._own[call]
+        return self._code.in_frame(self._code.module.faults[call])
 
     def _write(self, record: str, offset: int, value: Term) -> None:
         self._code.do(f"store volatile {value}, ptr {self._code.advance(record, offset)}, align 4")
@@ -50,15 +44,35 @@ class Failures:
             wide = code.term(f"zext i{failing.lanes} {bits} to i64", ir.U64)
             lane = code.term(code.intrinsic("cttz.i64", "i64", wide, constant(ir.BOOL, False)), ir.U64)
         number = code.op("cast", code.lane(iteration, lane), type=ir.U64)
-        key = code.op("sub", ir.U64.highest - (site.rank << 32), number)
+        key = code.op("sub", ir.U64.highest - (site.rank - self._first << 32), number)
         with code.when(code.op("lt", self._key(record), key)):
             self._write(record, FAULT_KEY, key)
-            self._write(record, 0, constant(ir.U32, site.code))
+            self._write(record, 0, constant(ir.U32, site.code + self._first))
             offset = FAULT_DATA
             for value in (code.lane(each, lane) for each in values):
                 whole = code.op("cast", value, type=ir.U32) if value.type is ir.BOOL else value
                 self._write(record, offset, whole)
                 offset += whole.type.size
+
+
+class ChunkFailures(Failures):
+    """Its records count sites from the loop's first, so that equal loops of a program have equal code."""
+
+    _code: TaskScope
+
+    def __init__(self, code: TaskScope, loop: ir.Parallel) -> None:
+        super().__init__(code)
+        checks = (each for each in ir.walk(loop.body) if isinstance(each, ir.Check))
+        self._first = min((check.site.rank for check in checks), default=0)
+        self._own: dict[int, str] = {}
+
+    def _record(self, call: int) -> str:
+        code = self._code
+        if call not in self._own:
+            with code.prologue():
+                self._own[call] = code.name(f"alloca [{code.module.fault_bytes} x i8], align 8")
+                self._write(self._own[call], FAULT_KEY, constant(ir.U64, 0))
+        return self._own[call]
 
     def hand_over(self) -> None:
         """For the end of a chunk. Whoever holds the lock waits for nothing, so spinning for it is safe."""
@@ -66,13 +80,18 @@ class Failures:
         for call, own in self._own.items():
             key = self._key(own)
             with code.when(code.op("ne", key, 0), rarely=True):
-                shared = code.in_frame(code.module.faults[call])
+                first, shared = (
+                    code.passed(self._first),
+                    code.advance("%frame", code.passed(code.module.faults[call])),
+                )
+                key = code.op("sub", key, code.op("lsh", code.op("cast", first, type=ir.U64), 32))
                 lock = code.advance(shared, FAULT_LOCK)
                 with code.repeat() as locked:
                     held = code.term(f"atomicrmw xchg ptr {lock}, i32 1 acquire", ir.U32)
                     code.jump_unless(code.op("ne", held, 0), locked)
                 with code.when(code.op("lt", self._key(shared), key)):
-                    for offset in (0, *range(FAULT_KEY, code.module.fault_bytes, 4)):
+                    self._write(shared, FAULT_KEY, key)
+                    for offset in (0, *range(FAULT_DATA, code.module.fault_bytes, 4)):
                         word = code.term(f"load volatile i32, ptr {code.advance(own, offset)}", ir.U32)
-                        self._write(shared, offset, word)
+                        self._write(shared, offset, word if offset else code.op("sub", word, first))
                 code.do(f"store atomic i32 0, ptr {lock} release, align 4")

@@ -13,7 +13,7 @@ from treadle.backends.cpu.emit.module import Module
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.scope import Scope
 from treadle.backends.cpu.emit.statements import Statements
-from treadle.backends.cpu.layouts import ENTRY, FAULT_DATA, FAULT_KEY, FrameLayout
+from treadle.backends.cpu.layouts import FAULT_DATA, FAULT_KEY, FrameLayout
 from treadle.backends.cpu.machine import Machine
 
 _FORMATS = {
@@ -31,8 +31,6 @@ def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[str,
     """Every loop but the `unpolled` ones looks for Ctrl-C."""
     module = Module(function, machine, unpolled)
     code = Scope(module)
-    with code.prologue():
-        code.do("%worker = add i32 0, 0")
     for fault in module.faults:
         code.store(code.in_frame(fault), constant(ir.U32, 0))
         code.store(code.in_frame(fault + FAULT_KEY), constant(ir.U64, 0))
@@ -43,18 +41,19 @@ def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[str,
             code.store(code.in_frame(offset), code.value(result))
 
     atomics, polls = Atomics(code, alone=constant(ir.BOOL, True)), Polls(code)
-    statements = Statements(code, Divergence(), atomics, Failures(code, is_chunk=False), polls, launch)
+    statements = Statements(code, Divergence(), atomics, Failures(code), polls, launch)
     statements.run(function.body, None, 0, then=store_results)
     polls.finish()
     params = "".join("d" if param.type.is_float else _FORMATS[param.type] for param in function.params)
     results = "".join(_FORMATS[result.type] for result in function.results)
-    text = module.text(code.define(f"void @{ENTRY}(ptr %frame)"))
+    text = module.text(code.define("ptr %frame"))
     return text, FrameLayout(
         frame_bytes=module.frame_bytes,
+        loop_bytes=module.loop_bytes,
         scratch_bytes=module.scratch_bytes,
         inputs="=" + "Q" * len(function.buffers) + params,
         outputs="=" + f"I{module.fault_bytes - 4}x" * function.calls + results,
-        parallel=bool(module.tasks),
+        parallel=bool(module.functions),
         polls=module.polls,
         fault_data=tuple((fault + FAULT_DATA, fault + module.fault_bytes) for fault in module.faults),
     )

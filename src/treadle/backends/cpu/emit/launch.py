@@ -9,10 +9,10 @@ from treadle.backends.cpu.emit.divergence import private_buffers
 from treadle.backends.cpu.emit.durations import SHORT
 from treadle.backends.cpu.emit.module import Module
 from treadle.backends.cpu.emit.polls import Polls
-from treadle.backends.cpu.emit.reductions import MAX_CHUNKS, Roots
+from treadle.backends.cpu.emit.reductions import MAX_CHUNKS
 from treadle.backends.cpu.emit.scope import STACK_BYTES, Scope, local_bytes
-from treadle.backends.cpu.emit.task import Division, Task, body_size
-from treadle.backends.cpu.layouts import LAUNCH, POOL, SLOT, THREADS
+from treadle.backends.cpu.emit.task import Task, body_size
+from treadle.backends.cpu.layouts import CHUNK_SIZE, CHUNKS, ITERATIONS, LAUNCH, POOL, THREADS
 
 _CHUNK_COST = 8192.0
 """The least work that is worth handing to another thread: a few microseconds."""
@@ -25,17 +25,10 @@ _SHORT_BODY = 160
 
 def launch(code: Scope, polls: Polls, loop: ir.Parallel, call: int) -> None:
     module = code.module
-    division = Division(module.reserve(SLOT), module.reserve(SLOT))
-    roots = [Roots(module, reduction) for reduction in loop.reductions]
     lanes = _lanes(module, loop)
-    scratch_before = module.scratch_bytes
-    task = Task(module, loop, call, lanes, division, roots)
+    task = Task(module, loop, call, lanes)
     if lanes > 1 and task.cost.typical() > Cost(module, loop.body).typical():
-        module.scratch_bytes = scratch_before
-        task = Task(module, loop, call, 1, division, roots)
-    name = f"@task{len(module.tasks)}"
-    module.tasks.append(task.define(name))
-
+        task = Task(module, loop, call, 1)
     for captured, offset in task.code.captures.items():
         if isinstance(captured, ir.Buffer):
             code.do(f"store ptr {code.base(captured)}, ptr {code.in_frame(offset)}")
@@ -44,25 +37,41 @@ def launch(code: Scope, polls: Polls, loop: ir.Parallel, call: int) -> None:
     total = constant(ir.I32, 1)
     for extent in code.values(loop.extents):
         total = code.op("mul", total, extent)
-    code.store(code.in_frame(division.iterations), total)
     (each,) = code.evaluate([task.cost.expected() * (1 / _CHUNK_COST)], {})
-    worthwhile = code.op("mul", code.op("cast", total, type=ir.F32), each)
-    size, chunks = _divide(code, task, total, worthwhile)
-    code.store(code.in_frame(division.chunk_size), size)
+    per_thread = _SCATTER_CHUNKS_PER_THREAD if task.scatters else _CHUNKS_PER_THREAD
+    arguments = f"ptr %frame, ptr {task.define()}, {total}, {each}, i32 {task.code.lanes}, i32 {per_thread}"
+    module.launcher = module.launcher or _launcher(module)
+    code.do(f"call void {module.launcher}({arguments})")
+    polls.leave_if_stopped()
+    for root in task.roots:
+        root.finish(code, code.load(code.in_frame(CHUNKS), ir.I32))
 
-    end = code.label()
+
+def _launcher(module: Module) -> str:
+    """Defines the function that cuts any loop into chunks and runs them, and gives its name.
+
+    `%each` is the cost of one iteration, as a share of the least that is worth handing to another thread.
+    """
+    code = Scope(module)
+    total, lanes, per_thread = (Term(name, ir.I32) for name in ("%total", "%lanes", "%per_thread"))
+    worthwhile = code.op("mul", code.op("cast", total, type=ir.F32), Term("%each", ir.F32))
+    size, chunks = _divide(code, total, worthwhile, lanes, per_thread)
+    for offset, number in ((ITERATIONS, total), (CHUNK_SIZE, size), (CHUNKS, chunks)):
+        code.store(code.in_frame(offset), number)
+    end, polls = code.label(), Polls(code)
     with code.when(code.op("lt", 1, chunks)):
         pool = code.frame_pointer(POOL)
-        code.do(f"call void {code.frame_pointer(LAUNCH)}(ptr {pool}, ptr {name}, ptr %frame, {chunks})")
+        code.do(f"call void {code.frame_pointer(LAUNCH)}(ptr {pool}, ptr %task, ptr %frame, {chunks})")
         code.jump(end)
-    code.do(f"call void {name}(ptr %frame, i32 0, i32 0)")
+    code.do("call void %task(ptr %frame, i32 0, i32 0)")
     # The pool polls before each chunk. A function of many loops that run without it must do so too.
     with code.when(code.op("lt", SHORT / _CHUNK_COST, worthwhile), rarely=True):
         polls.poll()
     code.start(end)
-    polls.leave_if_stopped()
-    for root in roots:
-        root.finish(code, chunks)
+    polls.finish()
+    return module.add_function(
+        code.define(f"ptr %frame, ptr %task, {total}, float %each, {lanes}, {per_thread}")
+    )
 
 
 def _lanes(module: Module, loop: ir.Parallel) -> int:
@@ -82,20 +91,19 @@ def _lanes(module: Module, loop: ir.Parallel) -> int:
     return 2 * lanes if lanes > 1 and has_loop and fits else lanes
 
 
-def _divide(code: Scope, task: Task, total: Term, worthwhile: Term) -> tuple[Term, Term]:
+def _divide(code: Scope, total: Term, worthwhile: Term, lanes: Term, per_thread: Term) -> tuple[Term, Term]:
     """The size of a chunk and their number, which is at least 1. Several have a power of two as size.
 
     `worthwhile` is the number of chunks that the loop has work for.
     """
     threads = code.frame_number(THREADS, ir.I32)
-    per_thread = _SCATTER_CHUNKS_PER_THREAD if task.scatters else _CHUNKS_PER_THREAD
     most = code.op("min", code.op("mul", threads, per_thread), MAX_CHUNKS)
     size, chunks = code.cell_of(total), code.cell_of(constant(ir.I32, 1))
-    several = code.op("and", code.op("lt", 1, threads), code.op("lt", task.code.lanes, total))
+    several = code.op("and", code.op("lt", 1, threads), code.op("lt", lanes, total))
     with code.when(code.op("and", several, code.op("le", 2.0, worthwhile))):
         wanted = code.op("min", code.op("cast", worthwhile, type=ir.I32), most)
         last = code.op("sub", total, 1)
-        least = code.op("or", code.op("quot", last, wanted), task.code.lanes - 1)
+        least = code.op("or", code.op("quot", last, wanted), code.op("sub", lanes, 1))
         shift = code.op("sub", 32, code.op("clz", least))
         code.set(size, code.op("lsh", 1, shift))
         code.set(chunks, code.op("add", code.op("rsh", last, shift), 1))

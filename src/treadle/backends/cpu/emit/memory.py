@@ -55,7 +55,7 @@ class Transfer:
         self.type = stored(access.storage)
         self.index = flat_index(code, access)
         self.offset = code.value(access.offset)
-        self.suffix = code.module.aliasing(access.buffer)
+        self.suffix = code.aliasing(access.buffer)
         self.interleaved = code.lanes > 1 and code.is_private(access.buffer)
         self.uniform = self.index.lanes == self.offset.lanes == 1
         self.spacing = self._spacing()

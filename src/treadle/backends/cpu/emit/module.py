@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.layouts import ARGUMENTS, CACHE_LINE, FAULT_DATA, SLOT
+from treadle.backends.cpu.layouts import ARGUMENTS, ENTRY, FAULT_DATA, SLOT
 from treadle.backends.cpu.machine import Machine
 from treadle.ir.schedule import schedule
 
+TOUCHES_NO_BUFFER = ", !noalias !1"
+"""The suffix of a call, which lets LLVM move accesses to the buffers past it."""
+_FIRST_SCOPE = 2
+"""From here on, each buffer has three items of metadata: its scope, and lists of it and of the others."""
+
 
 class Module:
-    """After the fixed slots, the frame holds addresses, parameters, faults, results and working space."""
+    """After its fixed slots the frame has addresses, parameters, faults, results and large local arrays."""
 
     def __init__(self, function: ir.Function, machine: Machine, unpolled: frozenset[ir.Statement]) -> None:
         self.unpolled = unpolled
@@ -26,39 +31,32 @@ class Module:
         self.fault_bytes = FAULT_DATA + data_bytes + -data_bytes % SLOT
         self.faults = [self.reserve(self.fault_bytes) for _ in range(function.calls)]
         self.results = [self.reserve(SLOT) for _ in function.results]
-        self.scratch_bytes = 0
-        """How much memory each thread needs beside its stack."""
+        self.loop_bytes = self.scratch_bytes = 0
+        """The most that any task needs below the frame, and for each thread beside its stack."""
+        self.alias_scopes = 0
+        """The most buffers that any one function uses."""
         self.declarations: dict[str, str] = {}
-        self.tasks: list[str] = []
+        self.functions: dict[str, str] = {}
+        """The name of each function but the entry point, by the text that follows that name."""
+        self.launcher = ""
+        """The name of the function that starts a parallel loop, once there is one."""
         self.polls = False
         """Whether any of its code looks for Ctrl-C."""
-        self._buffers = [buffer for buffer in function.buffers if not buffer.alias_of]
 
-    def reserve(self, size: int) -> int:
+    def reserve(self, size: int, alignment: int = SLOT) -> int:
         """The offset of new space in the frame."""
-        self.frame_bytes += size
-        return self.frame_bytes - size
-
-    def reserve_scratch(self, size: int) -> int:
-        """The offset of new space in every thread's scratch memory."""
-        offset = self.scratch_bytes
-        self.scratch_bytes += size + -size % CACHE_LINE
+        offset = self.frame_bytes + -self.frame_bytes % alignment
+        self.frame_bytes = offset + size
         return offset
 
-    def aliasing(self, buffer: ir.Buffer) -> str:
-        """The suffix of an access which says that it touches no other buffer."""
-        if buffer.space != "storage":
-            return ""
-        scope = 1 + 3 * self._buffers.index(buffer.memory)
-        return f", !alias.scope !{scope + 1}, !noalias !{scope + 2}"
-
-    def touching_no_buffer(self) -> str:
-        """The suffix of a call, which lets LLVM move accesses to the buffers past it."""
-        return f", !noalias !{1 + 3 * len(self._buffers)}"
+    def add_function(self, text: str) -> str:
+        """Gives the function's name. Equal functions are compiled once, which spares a program much time."""
+        return self.functions.setdefault(text, f"@function{len(self.functions)}")
 
     def text(self, main: str) -> str:
-        scopes = range(1, 1 + 3 * len(self._buffers), 3)
-        metadata = ["!0 = distinct !{!0}"]
+        functions = [f"define internal void {name}{text}" for text, name in self.functions.items()]
+        scopes = range(_FIRST_SCOPE, _FIRST_SCOPE + 3 * self.alias_scopes, 3)
+        metadata = ["!0 = distinct !{!0}", f"!1 = !{{{', '.join(f'!{scope}' for scope in scopes)}}}"]
         for scope in scopes:
             others = ", ".join(f"!{other}" for other in scopes if other != scope)
             metadata += [
@@ -66,10 +64,16 @@ class Module:
                 f"!{scope + 1} = !{{!{scope}}}",
                 f"!{scope + 2} = !{{{others}}}",
             ]
-        metadata.append(f"!{scopes.stop} = !{{{', '.join(f'!{scope}' for scope in scopes)}}}")
         # Without these, LLVM splits 512-bit vectors in two on most processors that have them.
         bits = 32 * self.machine.lanes
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         # LLVM's own estimates turn 0 and infinity into NaN.
-        attributes = f'attributes #0 = {{ nounwind {widths} "reciprocal-estimates"="none" }}'
-        return "\n".join([main, *self.tasks, *self.declarations.values(), attributes, *metadata, ""])
+        attributes = f'attributes #0 = {{ noinline nounwind {widths} "reciprocal-estimates"="none" }}'
+        entry = f"define void @{ENTRY}{main}"
+        return "\n".join([entry, *functions, *self.declarations.values(), attributes, *metadata, ""])
+
+
+def alias_scope(number: int) -> str:
+    """The suffix of an access which says that it touches only this one of its function's buffers."""
+    scope = _FIRST_SCOPE + 3 * number
+    return f", !alias.scope !{scope + 1}, !noalias !{scope + 2}"

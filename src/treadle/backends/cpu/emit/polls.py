@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from treadle import ir
 from treadle.backends.cpu.emit.code import Cell, Term
 from treadle.backends.cpu.emit.durations import weight
+from treadle.backends.cpu.emit.module import TOUCHES_NO_BUFFER
 from treadle.backends.cpu.emit.scope import Scope
 from treadle.backends.cpu.layouts import NEXT_LOOK, POLL, POOL
 
@@ -35,9 +36,7 @@ class Polls:
         code = self._code
         code.module.polls = True
         function, pool = (code.name(f"load ptr, ptr {code.in_frame(slot)}") for slot in (POLL, POOL))
-        call = (
-            f"call i1 {function}(ptr {pool}, ptr %frame, i32 %worker) cold{code.module.touching_no_buffer()}"
-        )
+        call = f"call i1 {function}(ptr {pool}, ptr %frame, i32 {code.worker}) cold{TOUCHES_NO_BUFFER}"
         code.jump_unless(code.op("not", code.term(call, ir.BOOL)), self._stopped)
 
     def leave_if_stopped(self) -> None:

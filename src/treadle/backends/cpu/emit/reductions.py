@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.cpu.emit.code import Cell, Term, constant
-from treadle.backends.cpu.emit.module import Module
-from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.emit.scope import Scope, TaskScope
 from treadle.backends.cpu.layouts import SLOT
 
 MAX_CHUNKS = 512
@@ -51,11 +50,11 @@ class _Nodes:
 
 
 class Roots:
-    """Each chunk's result, in the frame."""
+    """Each chunk's result, below the frame."""
 
-    def __init__(self, module: Module, reduction: ir.Reduction) -> None:
+    def __init__(self, task: TaskScope, reduction: ir.Reduction) -> None:
         self.reduction = reduction
-        self._offsets = [module.reserve(SLOT * MAX_CHUNKS) for _ in reduction.partials]
+        self._offsets = [task.reserve(SLOT * MAX_CHUNKS) for _ in reduction.partials]
 
     def nodes(self, code: Scope) -> _Nodes:
         return _Nodes(code, self.reduction, [code.in_frame(offset) for offset in self._offsets], 1)

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from treadle import ir
 from treadle.backends.cpu.emit.code import Term, constant
 from treadle.backends.cpu.emit.estimates import divide_by_root
-from treadle.backends.cpu.emit.module import Module
+from treadle.backends.cpu.emit.module import Module, alias_scope
 from treadle.backends.cpu.emit.operations import Builder
-from treadle.backends.cpu.layouts import SCRATCH, SCRATCH_STRIDE, SLOT
+from treadle.backends.cpu.layouts import CACHE_LINE, CHUNKS, SCRATCH, SCRATCH_STRIDE, SLOT
 
 STACK_BYTES = 64 << 10
 """How much of a thread's stack one function's local buffers may take. The rest go in scratch memory."""
@@ -21,17 +21,18 @@ def local_bytes(buffer: ir.Buffer) -> int:
 
 
 class Scope(Builder):
-    """A parallel loop's function reads what it does not define from the frame, where its caller puts it."""
+    """The entry point's function, which finds parameters and buffers in the frame."""
 
-    def __init__(self, module: Module, lanes: int = 1, private: set[ir.Buffer] | None = None) -> None:
+    worker = "0"
+    """The number of the thread that runs it."""
+
+    def __init__(self, module: Module, lanes: int = 1) -> None:
         super().__init__(module)
         self.lanes = lanes
         self.terms: dict[ir.Value, Term] = {}
         self.bases: dict[ir.Buffer, str] = {}
-        self.captures: dict[ir.Value | ir.Buffer, int] = {}
-        """What the caller must put in the frame, and where."""
-        self._private = private
         self._stack_left = STACK_BYTES
+        self._scopes: dict[ir.Buffer, int] = {}
 
     def value(self, value: ir.Value) -> Term:
         if value not in self.terms:
@@ -49,19 +50,13 @@ class Scope(Builder):
                 with self.prologue():
                     return self._call("arithmetic.fence", number)
             return number
-        if not isinstance(value, ir.Param):
-            return self.frame_number(self._capture(value), value.type)
+        return self._argument(value)
+
+    def _argument(self, value: ir.Value) -> Term:
         # The host passes every float as an f64.
-        passed = self.frame_number(
-            self.module.arguments[value], ir.F64 if value.type.is_float else value.type
-        )
+        passed = self.frame_number(self._offset(value), ir.F64 if value.type.is_float else value.type)
         with self.prologue():
             return self.convert("fptrunc", passed, ir.F32) if value.type is ir.F32 else passed
-
-    def _capture(self, thing: ir.Value | ir.Buffer) -> int:
-        assert self._private is not None, f"{thing!r} is used where it is not defined"
-        self.captures[thing] = self.module.reserve(SLOT)
-        return self.captures[thing]
 
     def place(self, before: ir.Statement | None) -> None:
         """Emits the operations that are scheduled before a statement."""
@@ -84,17 +79,27 @@ class Scope(Builder):
         return self.op(operation.name, *args, type=operation.type, fast=operation.fast)
 
     def is_private(self, buffer: ir.Buffer) -> bool:
-        return buffer.space != "storage" and (self._private is None or buffer in self._private)
+        return buffer.space != "storage"
 
     def base(self, buffer: ir.Buffer) -> str:
         if buffer not in self.bases:
-            if buffer.space == "storage":
-                self.bases[buffer] = self.frame_pointer(self.module.arguments[buffer])
-            elif self.is_private(buffer):
+            if self.is_private(buffer):
                 self.bases[buffer] = self.allocate(local_bytes(buffer) * self.lanes)
             else:
-                self.bases[buffer] = self.frame_pointer(self._capture(buffer))
+                self.bases[buffer] = self.frame_pointer(self._offset(buffer))
         return self.bases[buffer]
+
+    def _offset(self, passed: ir.Value | ir.Buffer) -> int:
+        """Where the frame has a value or an address that the caller passes."""
+        return self.module.arguments[passed]
+
+    def aliasing(self, buffer: ir.Buffer) -> str:
+        """The suffix of an access which says that it touches no other buffer."""
+        if buffer.space != "storage":
+            return ""
+        number = self._scopes.setdefault(buffer.memory, len(self._scopes))
+        self.module.alias_scopes = max(self.module.alias_scopes, number + 1)
+        return alias_scope(number)
 
     def allocate(self, size: int) -> str:
         if size > self._stack_left:
@@ -104,8 +109,48 @@ class Scope(Builder):
 
     def scratch(self, size: int) -> str:
         """Memory that belongs to the thread that runs this function."""
+        return self.in_frame(self.module.reserve(size, CACHE_LINE))
+
+
+class TaskScope(Scope):
+    """A parallel loop's function. Its caller leaves all that it needs below the frame.
+
+    So its text depends only on the loop, and a loop that a program has in many places is compiled once.
+    """
+
+    worker = "%worker"
+
+    def __init__(self, module: Module, lanes: int, private: set[ir.Buffer]) -> None:
+        super().__init__(module, lanes)
+        self.captures: dict[ir.Value | ir.Buffer, int] = {}
+        """What the caller must pass, and where."""
+        self.loop_bytes, self.scratch_bytes = -CHUNKS, 0
+        self._private = private
+
+    def reserve(self, size: int) -> int:
+        """The offset of new space below the frame."""
+        self.loop_bytes += size
+        return -self.loop_bytes
+
+    def _offset(self, passed: ir.Value | ir.Buffer) -> int:
+        if passed not in self.captures:
+            self.captures[passed] = self.reserve(SLOT)
+        return self.captures[passed]
+
+    def _argument(self, value: ir.Value) -> Term:
+        return self.frame_number(self._offset(value), value.type)
+
+    def passed(self, number: int) -> Term:
+        """Loads, here and now, a u32 that the caller passes so that it stays out of this function's text."""
+        return self.load(self.in_frame(self._offset(ir.const(ir.U32, number))), ir.U32)
+
+    def is_private(self, buffer: ir.Buffer) -> bool:
+        return buffer in self._private
+
+    def scratch(self, size: int) -> str:
+        offset = self.scratch_bytes
+        self.scratch_bytes += size + -size % CACHE_LINE
         with self.prologue():
-            worker = self.op("cast", Term("%worker", ir.I32), type=ir.I64)
+            worker = self.op("cast", Term(self.worker, ir.I32), type=ir.I64)
             start = self.op("mul", worker, self.frame_number(SCRATCH_STRIDE, ir.I64))
-            offset = self.op("add", start, self.module.reserve_scratch(size))
-            return self.advance(self.frame_pointer(SCRATCH), offset)
+            return self.advance(self.frame_pointer(SCRATCH), self.op("add", start, offset))

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 from itertools import takewhile
-from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.cpu.emit.atomics import Atomics
 from treadle.backends.cpu.emit.code import Cell, Term, constant, vector
 from treadle.backends.cpu.emit.cost import Cost
 from treadle.backends.cpu.emit.divergence import Divergence, private_buffers
-from treadle.backends.cpu.emit.failures import Failures
+from treadle.backends.cpu.emit.failures import ChunkFailures
 from treadle.backends.cpu.emit.memory import Step
 from treadle.backends.cpu.emit.module import Module
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.reductions import BLOCK_VECTORS, Fold, Node, Roots, TreeFold
-from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.emit.scope import TaskScope
 from treadle.backends.cpu.emit.statements import Statements
+from treadle.backends.cpu.layouts import CHUNK_SIZE, ITERATIONS
 from treadle.compiler.analysis.contention import appends, scatters
 
 _LONG_BODY = 100
@@ -28,13 +28,6 @@ _SHORT_MAP = 40
 """Up to this many, a body of plain loads and stores waits mostly for memory."""
 
 
-class Division(NamedTuple):
-    """Where the frame says how a loop is cut up."""
-
-    iterations: int
-    chunk_size: int
-
-
 def body_size(module: Module, loop: ir.Parallel) -> int:
     return sum(1 + len(module.placed.get(statement, ())) for statement in ir.walk(loop.body))
 
@@ -42,14 +35,13 @@ def body_size(module: Module, loop: ir.Parallel) -> int:
 class Task:
     """Neighbouring iterations along the last axis share a vector. A row's last vector is masked."""
 
-    def __init__(
-        self, module: Module, loop: ir.Parallel, call: int, lanes: int, division: Division, roots: list[Roots]
-    ) -> None:
-        self.code = code = Scope(module, lanes, private_buffers(loop))
+    def __init__(self, module: Module, loop: ir.Parallel, call: int, lanes: int) -> None:
+        self.code = code = TaskScope(module, lanes, private_buffers(loop))
+        self.roots = [Roots(code, reduction) for reduction in loop.reductions]
         self._loop = loop
         self._call = call
         chunk = Term("%chunk", ir.I32)
-        total, size = (code.frame_number(offset, ir.I32) for offset in division)
+        total, size = (code.frame_number(offset, ir.I32) for offset in (ITERATIONS, CHUNK_SIZE))
         begin = code.op("mul", chunk, size)
         count = code.op("min", size, code.op("sub", total, begin))
 
@@ -60,9 +52,9 @@ class Task:
         for append in appends(loop.body):
             atomics.batch(append)
         divergence = Divergence(loop if lanes > 1 else None)
-        failures, self._polls = Failures(code, is_chunk=True), Polls(code)
+        failures, self._polls = ChunkFailures(code, loop), Polls(code)
         self._statements = Statements(code, divergence, atomics, failures, self._polls)
-        self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in roots]
+        self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in self.roots]
         self._trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
         # With narrow vectors, prefetching takes the lightest loops as long as all their work on cached data.
         self._prefetches = module.machine.avx512 or bool(self._trees) or body_size(module, loop) > _SHORT_BODY
@@ -79,8 +71,12 @@ class Task:
         apart = self._statements.scattered | atomics.one_by_one
         self.cost = Cost(module, loop.body, lanes, apart, divergence.divergent)
 
-    def define(self, name: str) -> str:
-        return self.code.define(f"internal void {name}(ptr %frame, i32 %chunk, i32 %worker)")
+    def define(self) -> str:
+        """Adds the function to the module, and gives its name."""
+        code, module = self.code, self.code.module
+        module.loop_bytes = max(module.loop_bytes, code.loop_bytes)
+        module.scratch_bytes = max(module.scratch_bytes, code.scratch_bytes)
+        return module.add_function(code.define("ptr %frame, i32 %chunk, i32 %worker"))
 
     def _locate(self, flat: Term) -> list[Cell]:
         """The counters of the iteration with this number."""
