@@ -50,8 +50,10 @@ def test_guards_that_follow_from_others_are_left_out():
     assert assumptions.guards().python("onm") == "0 <= o and 1 <= n and m <= 1000 and (o + n + (-1 * m)) <= 0"
 
 
-def test_guards_combine_and_are_renumbered():
-    both = Guards(((("number", 0), 0, None),)).renumbered([1]) & Guards(((("number", 1), None, 5),))
+def test_guards_combine_and_are_substituted():
+    both = Guards(((("number", 0), 0, None),)).substituted([("number", 1)]) & Guards(
+        ((("number", 1), None, 5),)
+    )
     assert both == Guards(((("number", 1), 0, 5),))
     assert [both.hold([None, number]) for number in (-1, 0, 5, 6, None)] == [False, True, True, False, False]
     assert Guards().hold([])

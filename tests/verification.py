@@ -13,8 +13,8 @@ from treadle.backends.cpu.emit.module import Module
 from treadle.backends.gpu.memory import FAULT_BASE
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.shaders.harden import OPAQUE_ZERO
+from treadle.compiler.proofs import RoutineProver
 from treadle.ir.verify import MalformedError, verify, verify_part
-from treadle.runtime.routines import Routine
 
 _logs = []
 
@@ -72,6 +72,6 @@ def install():
             _made(function)
 
     ir.Function.__init__, ir.Function.__setattr__ = constructed, assigned
-    _check_argument(Routine, _verify_but_for_bindings)
+    _check_argument(RoutineProver, lambda routine: _verify_but_for_bindings(routine.function))
     _check_argument(Module, verify)
     _check_argument(CLikeEmitter, _verify_but_for_bindings)

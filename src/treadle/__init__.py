@@ -128,7 +128,7 @@ from treadle.structured.resources import (
 
 _LATER = {
     "treadle.artifact": "load",
-    "treadle.graph.scopes": "fuse",
+    "treadle.recording.scopes": "fuse",
     "treadle.ops.public": "argmax argmin argsort compact exclusive_scan group_by histogram inclusive_scan "
     "reduce scatter_add sort_by take max min sum",
     "treadle.recording.arenas": "arena",
@@ -143,7 +143,6 @@ _LATER = {
 if _typing.TYPE_CHECKING:
     from treadle import reference
     from treadle.artifact import load
-    from treadle.graph.scopes import fuse
     from treadle.ops.public import (
         argmax,
         argmin,
@@ -164,6 +163,7 @@ if _typing.TYPE_CHECKING:
     from treadle.recording.arenas import arena
     from treadle.recording.loops import loop
     from treadle.recording.programs import program
+    from treadle.recording.scopes import fuse
     from treadle.render.canvases import Canvas
     from treadle.render.meshes import Mesh, draw, quad
     from treadle.render.shaders import fragment, vertex

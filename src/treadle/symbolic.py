@@ -56,13 +56,13 @@ def positions_in(expr: Expr) -> set[int]:
     return {expr[1]} if expr[0] == "number" else set().union(*map(positions_in, expr[1:]))
 
 
-def renumbered(expr: Expr, positions: Sequence[int]) -> Expr:
-    """Returns the expression that reads the number at `positions[p]` wherever this one reads that at `p`."""
+def substituted(expr: Expr, numbers: Sequence[Expr]) -> Expr:
+    """Returns the expression with `numbers[p]` wherever this one reads the number at position `p`."""
     if isinstance(expr, int):
         return expr
     if expr[0] == "number":
-        return "number", positions[expr[1]]
-    return expr[0], *[renumbered(operand, positions) for operand in expr[1:]]
+        return numbers[expr[1]]
+    return expr[0], *[substituted(operand, numbers) for operand in expr[1:]]
 
 
 def python(expr: Expr, names: Sequence[str]) -> str:
@@ -123,10 +123,14 @@ class Guards:
                 tests.append(f"__import__('struct').pack('<d', {names[position]}) == {bits!r}")
         return " and ".join(tests) or "True"
 
-    def renumbered(self, positions: Sequence[int]) -> Guards:
-        """Returns the same conditions on the number at `positions[p]` in place of that at `p`."""
-        ranges = tuple([(renumbered(expr, positions), low, high) for expr, low, high in self.ranges])
-        return Guards() & Guards(ranges, tuple([(positions[at], bits) for at, bits in self.floats]))
+    def substituted(self, numbers: Sequence[Any]) -> Guards:
+        """Returns the conditions on other numbers, given each position's constant or its expression in those.
+
+        The constants must satisfy the guards, since a condition on them alone is dropped.
+        """
+        ranges = [(substituted(expr, numbers), low, high) for expr, low, high in self.ranges]
+        floats = [(numbers[at][1], bits) for at, bits in self.floats if isinstance(numbers[at], tuple)]
+        return Guards() & Guards(tuple([each for each in ranges if positions_in(each[0])]), tuple(floats))
 
     def __and__(self, other: Guards) -> Guards:
         merged: dict[Expr, _Range] = {}

@@ -31,7 +31,7 @@ def wide(x):
 
 
 def statements(plan):
-    return [each for part in plan._replay.segments.values() for each in ir.walk(part.variant.function.body)]
+    return [each for part in plan._replay.lowered.functions.values() for each in ir.walk(part.body)]
 
 
 @pytest.mark.parametrize("first", ["webgpu", "cpu"])

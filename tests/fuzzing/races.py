@@ -11,6 +11,7 @@ import numpy as np
 import treadle as td
 from treadle import ir
 from treadle.compiler.analysis.proof import ParallelSchedule
+from treadle.compiler.proofs import prover_of
 
 from . import load
 from .comparison import is_fair, on_tier
@@ -145,7 +146,7 @@ def index_arguments(rng):
 def verdict_for(kernel, arguments):
     """The IR, its doubts, and how the loop under test is spread, if it is. It compiles nothing."""
     instance, binding = kernel._bind(tuple(arguments.values()))
-    routine = instance.routine
+    routine = prover_of(instance.routine)
     verdict = routine.prover.prove(routine.known(binding.numbers))
     loops = zip(routine.prover.loops, verdict.loops, strict=True)
     outcome = next((outcome for top, outcome in loops if top.loop.index.name != "k"), None)

@@ -15,10 +15,11 @@ from tests.conftest import require
 from tests.primitive_oracles import ORACLES, edges, expected, operands
 from treadle import ir
 from treadle.backends.gpu.words import from_words, to_words
+from treadle.graph.routines import Routine
 from treadle.ir.primitives import MATHS, PRIMITIVES, apply, fold, is_specified, is_well_typed
 from treadle.ir.verify import MalformedError
 from treadle.runtime import calls, queue
-from treadle.runtime.routines import Routine
+from treadle.runtime.operands import Operands
 from treadle.runtime.settings import current
 
 TYPES = (ir.BOOL, ir.I32, ir.U32, ir.I64, ir.U64, ir.F32, ir.F64)
@@ -122,12 +123,11 @@ def routine_for(forms, count, is_parallel):
         body = [
             ir.For(index, ir.ZERO, extent, ir.ONE, body, "parallel" if is_parallel else "plain", nest=nest)
         ]
-    return Routine(ir.Function("primitives", (given, out), (always,), body))
+    return Routine.of(ir.Function("primitives", (given, out), (always,), body))
 
 
 def launch(routine, emitter, arrays, numbers):
-    passed = calls.Operands()
-    passed.arrays, passed.numbers = arrays, numbers
+    passed = Operands(arrays, numbers, is_queued=False)
     with td.using(prefer=[EMITTERS[emitter]]), queue.LOCK:
         calls.run(routine, passed, None, current())
 
@@ -205,7 +205,7 @@ def test_quads_are_for_shaders_alone(emitter):
     lanes = [ir.op("lane", quad, ir.const(ir.I32, at)) for at in (3, 1, 0, 2)]
     body = [*words, ir.Store(out, (index,), ir.ZERO, ir.U32, ir.op("pick", index & 3, *lanes))]
     loop = ir.For(index, ir.ZERO, eight, ir.ONE, body, "plain" if emitter == "llvm scalars" else "parallel")
-    routine = Routine(ir.Function("quads", (given, out), (is_low,), [loop]))
+    routine = Routine.of(ir.Function("quads", (given, out), (is_low,), [loop]))
     arrays = [np.arange(8, dtype=np.uint32) + 0xFFFF_FFF0, np.zeros(8, np.uint32)]
     if "llvm" in emitter:
         with pytest.raises(MalformedError, match="`quad` must be legalised"):

@@ -10,18 +10,19 @@ from treadle.artifact import container
 from treadle.artifact.fields import Damage
 from treadle.artifact.reading import Document, Form
 from treadle.artifact.tags import REVISION
+from treadle.backends.base import Driver
 from treadle.bounded import keep
 from treadle.errors import Declined, DeviceError, TierError
-from treadle.graph.replays import Replay
 from treadle.recording.deferred import defer
 from treadle.recording.invocations import Invocation
 from treadle.recording.recorders import recorder_now
+from treadle.recording.replays import Replay
 from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels
 from treadle.runtime import deferral, queue
-from treadle.runtime.scalars import on_host
+from treadle.runtime.executor import on_first_tier
+from treadle.runtime.queue import on_host
 from treadle.runtime.settings import Settings, current
-from treadle.runtime.tiers import candidates
 
 
 class Loaded:
@@ -77,19 +78,17 @@ class Loaded:
         settings, forms = current(), self._document.forms
         if settings in self._chosen:
             return self._chosen[settings]
-        reasons: dict[str, str] = {}
-        for tier, driver in candidates(settings):
-            form = forms.get("any") or forms.get(tier)
-            try:
-                if isinstance(driver, str):
-                    raise Declined(driver)
-                if form is None:
-                    raise Declined("the plan's operations or entries had no form for it when it was saved")
-                with self._blaming_the_file():
-                    return keep(self._chosen, settings, (form, form.replay_on(driver, settings)), 8)
-            except Declined as reason:
-                reasons[tier] = str(reason)
-        raise TierError(self._document.signature.subject, reasons)
+
+        def attempt(driver: Driver) -> tuple[Form, Replay]:
+            form = forms.get("any") or forms.get(driver.name)
+            if form is None:
+                raise Declined("the plan's operations or entries had no form for it when it was saved")
+            with self._blaming_the_file():
+                return form, form.replay_on(driver, settings)
+
+        return keep(
+            self._chosen, settings, on_first_tier(self._document.signature.subject, settings, attempt), 8
+        )
 
     def _check_pinned(self, form: Form, invocation: Invocation) -> None:
         for at, saved in form.pinned:

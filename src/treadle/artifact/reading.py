@@ -17,16 +17,17 @@ from treadle.artifact.signatures import Signature
 from treadle.backends.base import Driver
 from treadle.errors import RaceError
 from treadle.graph import nodes
-from treadle.graph.replays import Graph, Replay
-from treadle.lang.types import TupleType, scalar_type
+from treadle.graph.graphs import Graph
+from treadle.graph.routines import Routine
+from treadle.lang.types import scalar_type
 from treadle.recording.arenas import CAPACITY
 from treadle.recording.recordings import Recording, _Array, _Hole, _Number
+from treadle.recording.replays import Replay
 from treadle.render.drawings import Clearing, Drawing
 from treadle.render.pixels import Pixels
-from treadle.runtime.deferral import Command
-from treadle.runtime.routines import Routine
+from treadle.runtime.compiled import proofs_of
 from treadle.runtime.scalars import Scalar
-from treadle.runtime.settings import Settings, current
+from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
 
 MOST_REBINDING_LOOPS = 4
@@ -79,7 +80,7 @@ class Document:
         return storage
 
     def _routine(self, fields: Fields) -> Routine:
-        routine = Routine(made_safe(read_function(fields, self._spans)), is_scalar=fields.flag())
+        routine = Routine.of(made_safe(read_function(fields, self._spans)), is_scalar=fields.flag())
         claimed = fields.each(Fields.flag)
         require(
             len(claimed) == len(routine.writes)
@@ -101,8 +102,7 @@ class Form(Recording):
 
     def replay_on(self, driver: Driver, settings: Settings) -> Replay:
         """Raises `Declined`. No argument can be an array that it captured, since nobody else has those."""
-        replay = Replay(self.graph, {}, driver, settings)
-        replay.compile([each.number for each in self.graph.inputs])
+        replay = Replay(self.graph, driver, settings, [each.number for each in self.graph.inputs])
         for storage in replay.captured:
             if storage.pattern is None and not storage.valid:
                 # A temporary that is used where it was never born.
@@ -116,7 +116,7 @@ class _FormReader:
         self._document = document
         signature = document.signature
         inputs = [nodes.Input("argument", type, ir.const(type, 0).value) for _, type in signature.numbers]
-        self._graph = Graph(document.name, [], inputs, [], signature.stand_ins(), [])
+        self._graph = Graph(document.name, [], inputs, [], signature.stand_ins(), is_program=True)
         self._values: list[ir.Value] = list(inputs)
         self._storages: list[Storage] = []
         self._temporaries: set[Storage] = set()
@@ -268,22 +268,19 @@ class _FormReader:
         types = [held.type for held in results]
         require(types == [value.type for value in function.results], "a call's results have the wrong types")
         numbers = _numbers(values)
-        known = routine.known(numbers)
-        variant = routine.variant(known)
+        proofs = proofs_of(routine)
         try:
-            routine.refuse_races(variant)
+            proofs.refuse_races(proofs.find(numbers)[1])
         except RaceError as error:
             raise Damage(error.message) from None
-        result = TupleType(list(map(scalar_type, types))) if types else None
-        step = routine.name, storages, numbers, result, results, frozenset[Any]()
-        return nodes.Call(*step, routine, variant, known, current(), clears)
+        return nodes.Call.of(routine, storages, numbers, results=results, clears=clears)
 
-    def _draw(self, fields: Fields, command: Drawing | Clearing) -> nodes.Opaque:
+    def _draw(self, fields: Fields, command: Drawing | Clearing) -> nodes.Command:
         recipe = command._recipe if isinstance(command, Drawing) else None
         storages, values = self._operands(fields, recipe.number_types if recipe else Clearing.number_types)
         draws.check_operands(recipe, storages, values)
-        made = Command(command.name, [at == 0 for at in range(len(storages))], command.run)
-        return nodes.Opaque(command.name, storages, _numbers(values), None, (), frozenset(), made)
+        writes = [at == 0 for at in range(len(storages))]
+        return nodes.Command(command.name, storages, writes, _numbers(values), nodes.Action(command.run))
 
 
 def _numbers(values: Sequence[ir.Value]) -> list[Any]:

@@ -14,10 +14,10 @@ from treadle.artifact.code import Spans, Table, function_record, pure_record
 from treadle.artifact.fields import Damage, Record, number_field, require, scalar_tag, type_record
 from treadle.artifact.parts import Part, array_part, constant_part, part_of, part_record
 from treadle.artifact.reading import Document
-from treadle.compiler.analysis.proof import ParallelSchedule
+from treadle.compiler.proofs import prover_of
 from treadle.errors import ArtifactError, TierError
 from treadle.graph import nodes
-from treadle.graph.recorder import as_value
+from treadle.graph.nodes import as_value
 from treadle.lang.types import VectorType, resolve_value
 from treadle.recording import portable
 from treadle.recording.invocations import is_host_array
@@ -28,8 +28,10 @@ from treadle.render.drawings import Clearing, Drawing
 from treadle.render.pixels import Pixels
 from treadle.render.recipes import Stage
 from treadle.runtime import deferral, queue
+from treadle.runtime.compiled import proofs_of
+from treadle.runtime.queue import on_host
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, as_snapshot, on_host
+from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.storage import Storage
 
 _RECORDERS: list[tuple[str, Callable[[Plan], Plan]]] = [
@@ -56,10 +58,8 @@ def save(plan: Plan, path: str) -> None:
 def _require_same_loops(recording: Recording, loaded: Recording) -> None:
     """A loop that ran in another order could give other bits."""
 
-    def axes(call: nodes.Call) -> list[int]:
-        return [
-            outcome.axes if isinstance(outcome, ParallelSchedule) else 0 for _, outcome in call.variant.loops
-        ]
+    def axes(call: nodes.Call) -> tuple[int, ...]:
+        return proofs_of(call.routine).find(call.numbers)[1].axes
 
     for ours, theirs in zip(nodes.walk(recording.graph.nodes), nodes.walk(loaded.graph.nodes), strict=True):
         if isinstance(ours, nodes.Call) and isinstance(theirs, nodes.Call):
@@ -102,7 +102,7 @@ class _Writer:
         if forms.get("webgpu") == forms.get("cpu", ()):
             forms = {"any": forms["cpu"]}
         routines = [
-            [function_record(each.function, self._spans), each.is_scalar, list(each.writes)]
+            [function_record(prover_of(each).function, self._spans), each.is_scalar, list(each.writes)]
             for each in self.routines
         ]
         drawings, captured = list(map(self._drawing, self.drawings)), list(map(self._capture, self.captured))
@@ -199,7 +199,7 @@ class _Form:
             storage: writer.places[id(array)]
             for storage, array in zip(graph.arguments, invocation.arrays, strict=True)
         }
-        self._born = {node.storage for node in nodes.walk(graph.nodes) if isinstance(node, nodes.Allocate)}
+        self._born = {node.array for node in nodes.walk(graph.nodes) if isinstance(node, nodes.Allocate)}
         self._memories = Table()
         self._values: dict[ir.Value, int] = {
             each: at for at, each in enumerate(graph.inputs[: len(invocation.numbers)])
@@ -248,7 +248,7 @@ class _Form:
 
     def _operands(self, step: nodes.Step, types: Sequence[ir.ScalarType]) -> Record:
         values = (as_value(number, type) for number, type in zip(step.numbers, types, strict=True))
-        return [self._storages(step.storages), self._numbers(values)]
+        return [self._storages(step.arrays), self._numbers(values)]
 
     def _block(self, block: list[nodes.Node]) -> list[Record]:
         return [[tags.NODES.index(kind), *fields] for kind, *fields in map(self._node, block)]
@@ -256,18 +256,18 @@ class _Form:
     def _node(self, node: nodes.Node) -> Record:
         match node:
             case nodes.Call():
-                operands = self._operands(node, [param.type for param in node.routine.function.params])
+                operands = self._operands(node, node.routine.param_types)
                 routine = self._writer.routines.number(node.routine)
                 return ["call", routine, *operands, self._numbers(node.results), node.clears]
-            case nodes.Opaque():
-                command = getattr(node.command.run, "__self__", None)
+            case nodes.Command():
+                command = getattr(node.action.run, "__self__", None)
                 if isinstance(command, Clearing):
                     return ["clear", *self._operands(node, command.number_types)]
                 assert isinstance(command, Drawing), node.name
                 drawing = self._writer.drawings.number(command)
                 return ["draw", drawing, *self._operands(node, command._recipe.number_types)]
             case nodes.Allocate():
-                return ["birth", *self._storages([node.storage])]
+                return ["birth", *self._storages([node.array])]
             case nodes.Carry():
                 return [
                     "carry",

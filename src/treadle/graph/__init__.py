@@ -1,1 +1,1 @@
-"""Recorded calls: which of them fuse, and how they become one function."""
+"""The one form of a program. It says what is meant, and nothing of how or where it runs."""

@@ -1,19 +1,41 @@
-"""What is recorded. A node says what is meant, and nothing of how a tier does it."""
+"""The nodes of a graph, and the arrays and numbers that they pass to one another."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from treadle import ir
-from treadle.backends.base import Known
 from treadle.errors import Span
-from treadle.lang.types import ValueType
-from treadle.runtime.deferral import Command
-from treadle.runtime.routines import Routine, Variant
-from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Storage
+from treadle.graph.routines import Routine
+from treadle.target import Target
+
+_serials = itertools.count()
+
+
+def next_serial() -> int:
+    """Every array that is named from now on has a greater one."""
+    return next(_serials)
+
+
+class ArrayName:
+    """An array as a graph knows it. A Resident's storage is one, so a graph can name it directly."""
+
+    is_blank = False
+    """Whether a new array's contents do not matter. Otherwise it starts as zeros."""
+
+    def __init__(self, nbytes: int = 0, itemsize: int = 0) -> None:
+        self.nbytes = nbytes
+        self.itemsize = itemsize
+        self.serial = next(_serials)
+
+    @classmethod
+    def blank(cls, nbytes: int, itemsize: int = 0) -> ArrayName:
+        made = cls(nbytes, itemsize)
+        made.is_blank = True
+        return made
 
 
 class Held(ir.Slot):
@@ -27,105 +49,127 @@ class Held(ir.Slot):
 class Input(ir.Param):
     """A number from outside the graph."""
 
-    def __init__(self, name: str, type: ir.ScalarType, number: Any, *, is_plain: bool = False) -> None:
+    def __init__(self, name: str, type: ir.ScalarType, number: Any = None, *, is_plain: bool = False) -> None:
         super().__init__(name, type)
         self.number = number
-        """As it is while recording: a number or a `DeviceNumber`."""
+        """Its value while the graph was recorded, which may lie on a device."""
         self.is_plain = is_plain
-        """Whether the host has it at every call."""
+        """Whether the caller gives it as a plain number, as opposed to an earlier call's result."""
+
+
+def as_value(number: Any, type: ir.ScalarType) -> ir.Value:
+    return number if isinstance(number, ir.Value) else ir.const(type, number)
 
 
 class Node:
-    def blocks(self) -> tuple[list[Node], ...]:
-        return ()
+    block_fields: tuple[str, ...] = ()
+    """The fields that hold its children."""
 
-    def mentions(self) -> list[Storage]:
+    def blocks(self) -> tuple[list[Node], ...]:
+        return tuple([getattr(self, name) for name in self.block_fields])
+
+    def mentions(self) -> list[Any]:
         return []
 
 
 @dataclass(eq=False)
 class Step(Node):
-    name: str
-    storages: list[Storage]
-    numbers: list[Any]
-    """Python numbers and IR values."""
-    result: ValueType | None
-    results: tuple[Held, ...]
-    sources: frozenset[Any]
-    """Of its Scalars' marks."""
+    """A node that does work: it takes arrays and numbers, writes some of the arrays, and gives numbers."""
 
-    def mentions(self) -> list[Storage]:
-        return self.storages
+    name: str
+    arrays: list[Any]
+    writes: Sequence[bool]
+    """For each of the arrays."""
+    numbers: list[Any]
+    """Python numbers, and IR values over the graph's `Input`s and `Held`s."""
+    results: tuple[Held, ...] = field(default=(), kw_only=True)
+    sources: frozenset[Any] = field(default=frozenset(), kw_only=True)
+    """In a fuse scope, the earlier steps and the marks whose failures its numbers would inherit."""
+    settings: Any = field(default=None, kw_only=True)
+    """Those under which it was recorded. The runtime reads them, and the compiler does not."""
+
+    def mentions(self) -> list[ArrayName]:
+        return self.arrays
+
+    def written(self) -> list[Any]:
+        return list(itertools.compress(self.arrays, self.writes))
 
 
 @dataclass(eq=False)
 class Call(Step):
     routine: Routine
-    variant: Variant
-    known: Known
-    settings: Settings
-    clears: bool
-    """It replaces all of what it writes, and with that its mark."""
+    clears: bool = False
+    """Whether it replaces all of what it writes, and with that the mark of an earlier failure."""
 
     @classmethod
-    def own(
-        cls,
-        name: str,
-        routine: Routine,
-        storages: list[Storage],
-        numbers: list[Any],
-        settings: Settings,
-        *,
-        clears: bool,
-    ) -> Call:
-        """A call that the compiler adds, of a routine with no result."""
-        known = routine.known(numbers)
-        return cls(
-            name,
-            storages,
-            numbers,
-            None,
-            (),
-            frozenset(),
-            routine,
-            routine.variant(known),
-            known,
-            settings,
-            clears,
-        )
+    def of(cls, routine: Routine, arrays: list[Any], numbers: list[Any], **options: Any) -> Call:
+        return cls(routine.name, arrays, routine.writes, numbers, routine, **options)
 
 
 @dataclass(eq=False)
-class Opaque(Step):
-    command: Command
+class Operation(Step):
+    """A sort, a scan or the like. It stays whole until the compiler knows the device."""
+
+    parameters: Any
+    """Plain data that, with the name and the operands, determines what `expand` gives."""
+    expand: Callable[[Operation, Target | None], list[Node]]
+    """Gives the calls and allocations that carry the operation out. Raises `Declined`."""
+
+
+class Action(NamedTuple):
+    """Work that chooses its own tier when its turn comes: a draw, or a program inside a fuse scope."""
+
+    run: Callable[[Any], Any]
+    """Takes the command's operands, and gives its results as `Executable.run` does."""
+    gate: int = 0
+    """The position of an i32 among the numbers which, if it is 0, makes the action do nothing."""
+
+
+@dataclass(eq=False)
+class Command(Step):
+    action: Action
     span: Span | None = None
     """The line that gave it, in a program."""
 
 
 @dataclass(eq=False)
+class Fused(Node):
+    """Calls that fusion has found to be able to share one loop. Each can still fail alone."""
+
+    calls: list[Node]
+    registers: frozenset[ArrayName]
+    """The arrays that need no memory, because each iteration can keep its own element."""
+    overwritten: frozenset[ArrayName]
+    """The arrays whose earlier contents are replaced without being read."""
+    block_fields = ("calls",)
+
+
+@dataclass(eq=False)
 class Allocate(Node):
-    """A new array, each time that this is reached. It is zero unless its storage `is_blank`."""
+    """Makes a new array each time that it is reached."""
 
-    storage: Storage
+    array: Any
+    nbytes: ir.Value | None = None
+    """The size as a value over the graph's inputs, in place of the array's own. A program's are constant."""
 
-    def mentions(self) -> list[Storage]:
-        return [self.storage]
+    def mentions(self) -> list[ArrayName]:
+        return [self.array]
 
 
 @dataclass(eq=False)
 class Carry(Node):
-    """Gives carried names their values, all at once. An array's name is a storage that stands for another."""
+    """Gives carried names their values, all at once. Each pair is a name and what it now stands for."""
 
     numbers: list[tuple[Held, ir.Value]] = field(default_factory=list)
-    arrays: list[tuple[Storage, Storage]] = field(default_factory=list)
+    arrays: list[tuple[Any, Any]] = field(default_factory=list)
 
-    def mentions(self) -> list[Storage]:
-        return [storage for pair in self.arrays for storage in pair]
+    def mentions(self) -> list[ArrayName]:
+        return [array for pair in self.arrays for array in pair]
 
 
 @dataclass(eq=False)
 class Jump(Node):
-    """It ends the innermost loop's iteration."""
+    """Ends the innermost loop's iteration."""
 
     kind: Literal["break", "continue"]
 
@@ -136,9 +180,7 @@ class Branch(Node):
     condition: ir.Value
     then: list[Node]
     otherwise: list[Node]
-
-    def blocks(self) -> tuple[list[Node], ...]:
-        return self.then, self.otherwise
+    block_fields = ("then", "otherwise")
 
 
 @dataclass(eq=False)
@@ -153,32 +195,44 @@ class Loop(Node):
     """What `condition` is computed from, before each iteration."""
     condition: ir.Value = ir.TRUE
     body: list[Node] = field(default_factory=list)
-
-    def blocks(self) -> tuple[list[Node], ...]:
-        return self.test, self.body
+    block_fields = ("test", "body")
 
 
 @dataclass(eq=False)
 class Section(Node):
-    """An inner program, or an operation with its subpasses."""
+    """An inner program, or an operation that has been expanded."""
 
     kind: Literal["program", "call"]
     name: str
     body: list[Node] = field(default_factory=list)
-
-    def blocks(self) -> tuple[list[Node], ...]:
-        return (self.body,)
+    block_fields = ("body",)
 
 
-def walk(nodes: list[Node]) -> Iterator[Node]:
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Every node, before its children."""
     for node in nodes:
         yield node
         for block in node.blocks():
             yield from walk(block)
 
 
+def flattened(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, with each section replaced by its body."""
+    for node in nodes:
+        yield from flattened(node.body) if isinstance(node, Section) else [node]
+
+
+def transformed(nodes: Iterable[Node], change: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """A copy in which `change` has replaced each node that has no children."""
+    made: list[Node] = []
+    for node in nodes:
+        blocks = {name: transformed(getattr(node, name), change) for name in node.block_fields}
+        made += [replace(node, **blocks)] if blocks else change(node)  # type: ignore[type-var]
+    return made
+
+
 def jumps(nodes: list[Node]) -> Iterator[Jump]:
-    """Those that belong to the loop around the nodes."""
+    """The jumps that belong to the loop around the nodes."""
     for node in nodes:
         if isinstance(node, Jump):
             yield node

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from treadle import ir
-from treadle.runtime.routines import Routine
+from treadle.graph.routines import Routine
+from treadle.ir.primitives import fold
 
 
 @functools.cache
@@ -25,4 +27,23 @@ def standardised(
 
 @functools.lru_cache(maxsize=1024)
 def evaluator(values: tuple[ir.Value, ...], params: tuple[ir.Param, ...]) -> Routine:
-    return Routine(ir.Function("arithmetic", (), params, [], values), is_scalar=True)
+    return Routine.of(ir.Function("arithmetic", (), params, [], values), is_scalar=True)
+
+
+def folded(function: ir.Function, numbers: Sequence[ir.Number]) -> tuple[ir.Number, ...] | None:
+    """The results, where they need no compiler."""
+    if function.body:
+        return None
+    known: dict[ir.Value, Any] = dict(zip(function.params, numbers, strict=True))
+    for value in ir.postorder(function.results, known):
+        if isinstance(value, ir.Op):
+            args = [known[arg] for arg in value.args]
+            if value.name == "select":
+                known[value] = args[1] if args[0] else args[2]
+            else:
+                known[value] = fold(value.name, value.type, value.args[0].type, args)
+        else:
+            known[value] = ir.number_of(value)
+        if known[value] is None:
+            return None
+    return tuple(known[result] for result in function.results)

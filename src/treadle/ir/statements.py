@@ -6,6 +6,7 @@ Anything that must outlive its block goes through a `Var`.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -45,6 +46,11 @@ class Buffer:
     def memory(self) -> Buffer:
         return self.alias_of or self
 
+    @property
+    def nbytes(self) -> int:
+        """Its size, for a buffer whose extents are constants."""
+        return self.itemsize * math.prod(int(number_of(extent) or 0) for extent in self.shape)
+
 
 class Statement:
     inputs: ClassVar[tuple[str, ...]] = ()
@@ -82,6 +88,10 @@ class Access(Statement):
     offset: Value
     storage: ScalarType
     span: Span | None = field(default=None, kw_only=True)
+
+    @property
+    def writes(self) -> bool:
+        return self.operation != "load" if isinstance(self, Atomic) else isinstance(self, Store)
 
 
 @dataclass(eq=False, repr=False)

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.backends.cpu.driver import HOST, HostAllocation
 from treadle.compiler.analysis.proof import MAX_ELEMENTS
 from treadle.lang import Array, i32, u8
 from treadle.lang.callables import Constant
@@ -25,7 +24,7 @@ from treadle.runtime.creation import blank, copy, resident
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
-from treadle.runtime.storage import Storage
+from treadle.runtime.storage import Storage, borrowed_storage
 from treadle.structured.counts import Count, Counted, count_of, counted_like, is_resident, parts
 
 T = TypeVar("T")
@@ -35,21 +34,11 @@ LARGEST_VALUE = 64
 """In bytes. Larger elements are moved by their indices, and a function sees such a row as an array."""
 
 
-class _Borrowed(HostAllocation):
-    def __init__(self, array: HostArray) -> None:
-        self.data = host_arrays.bytes_of(array)
-        self.nbytes = array.nbytes
-        self.handle = array.ctypes.data
-
-
 def _seen_as_resident(array: HostArray) -> Resident:
     """With no copy, for passes that only read it before the operation returns."""
     if deferral.active() or not array.size:
         return resident(array)
-    made = Resident(array.shape, array.dtype)
-    made._storage.allocations[HOST] = _Borrowed(array)
-    made._storage.written_on(HOST)
-    return made
+    return Resident(array.shape, array.dtype, borrowed_storage(array))
 
 
 def array_from(given: Any, name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from treadle import ir
 from treadle.compiler.programs.places import Temporary
 from treadle.graph import nodes
-from treadle.graph.replays import Replay
+from treadle.recording.replays import Replay
 
 if TYPE_CHECKING:
     from treadle.recording.plans import Plan
@@ -44,7 +44,7 @@ def _names(plan: Plan) -> dict[Any, str]:
     names |= {storage: f"result {at}" for at, storage in enumerate(graph.outputs)}
     names |= {slot._array._storage: f"slot {slot.name}" for slot in plan._recording.arena._slots}
     counts = {"temporary": 0, "captured": 0}
-    for memory, _ in plan._replay.bodies.buffers:
+    for memory, _ in plan._replay.lowered.bodies.buffers:
         if memory not in names:
             kind = "temporary" if isinstance(memory, Temporary) else "captured"
             names[memory] = f"{kind} {counts[kind]}"
@@ -53,7 +53,7 @@ def _names(plan: Plan) -> dict[Any, str]:
 
 
 def _roles(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
-    for _, group in replay.bodies.groups.values():
+    for _, group in replay.lowered.bodies.groups.values():
         for member in group.members:
             roles = [
                 f"{'writes' if reach.writes else 'reads' if reach.owner else 'gathers from'} {names[memory]}"
@@ -64,14 +64,14 @@ def _roles(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
 
 
 def _subpasses(replay: Replay) -> Iterator[str]:
-    for node in nodes.walk(replay.graph.nodes):
+    for node in nodes.walk(replay.lowered.nodes):
         if isinstance(node, nodes.Section) and node.kind == "call":
             steps = (each for each in nodes.walk(node.body) if isinstance(each, nodes.Call))
             yield f"{node.name}: {', '.join(step.name for step in steps if not step.routine.is_scalar)}"
 
 
 def _groups(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
-    for _, group in replay.bodies.groups.values():
+    for _, group in replay.lowered.bodies.groups.values():
         if calls := [member.call.name for member in group.members if not member.call.routine.is_scalar]:
             held = sorted(names[memory] for memory in group.registers)
             yield " + ".join(calls) + f", with {', '.join(held)} in registers" * bool(held)
@@ -83,26 +83,26 @@ def _buffers(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
         if not isinstance(memory, Temporary) and memory not in replay.graph.slots:
             fate = "new at each replay" if memory in replay.graph.outputs else "retained by the caller"
             yield f"{name}: {memory.nbytes:,} bytes, {fate}"
-    for users in replay.allocations:
-        size, fate = max(each.storage.nbytes for each in users), "shared, and " * (len(users) > 1)
+    for users in replay.lowered.allocations:
+        size, fate = max(each.array.nbytes for each in users), "shared, and " * (len(users) > 1)
         listed = ", ".join(names.get(each, "a temporary") for each in users)
         yield f"{listed}: {size:,} bytes, {fate}retained by the plan"
 
 
 def _launches(replay: Replay) -> Iterator[str]:
-    for loop, is_dynamic in replay.lowering.dynamic.items():
+    for loop, is_dynamic in replay.lowered.lowering.dynamic.items():
         how = (
             "dynamic: each child's indirect dispatch is gated"
             if is_dynamic
             else "unroll: direct dispatches test the predicate"
         )
         yield f"loop {loop.name}: {'a native loop here; on WebGPU, ' * (replay.driver.name == 'cpu')}{how}"
-    for _, group in replay.bodies.groups.values():
+    for _, group in replay.lowered.bodies.groups.values():
         member = group.members[0]
         if any(not isinstance(extent, ir.Const) for extent in member.outline.extents):
             yield f"{member.call.name}: indirect, sized on the device, with 12 bytes of private arguments"
     for node in nodes.walk(replay.graph.nodes):
-        if isinstance(node, nodes.Opaque):
-            is_indirect = isinstance(node.numbers[node.command.gate], ir.Value)
+        if isinstance(node, nodes.Command):
+            is_indirect = isinstance(node.numbers[node.action.gate], ir.Value)
             how = "an indirect draw, with 16 or 20 bytes of private arguments" if is_indirect else "a draw"
             yield f"{node.name}: {how}"

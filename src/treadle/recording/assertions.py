@@ -7,8 +7,8 @@ from typing import Any
 
 from treadle import ir
 from treadle.errors import CompileError, Span
+from treadle.graph.routines import Routine
 from treadle.lang.types import scalar_type
-from treadle.runtime.routines import Routine
 from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar, as_snapshot
 
@@ -38,4 +38,4 @@ def record_assertion(program: str, holds: Scalar, pieces: Iterable[Piece], span:
     condition, values = ir.Param("holds", ir.BOOL), tuple(ir.Param("shown", field.type) for field in fields)
     check = ir.Check(condition, ir.Site(0, AssertionError, text, span, fields=tuple(fields)), values)
     function = ir.Function(program, (), (condition, *values), [check], (condition,))
-    apply(Routine(function, is_scalar=True), scalar_type(ir.BOOL), [holds, *shown])
+    apply(Routine.of(function, is_scalar=True), scalar_type(ir.BOOL), [holds, *shown])

@@ -9,8 +9,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.errors import CompileError
-from treadle.graph.nodes import Carry, Held
-from treadle.graph.recorder import as_value
+from treadle.graph.nodes import Carry, Held, as_value
 from treadle.lang.types import NumberType, ValueType, scalar_type, type_of
 from treadle.lang.vectors import Shaped
 from treadle.recording.recorders import ProgramRecorder

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from treadle import ir
 from treadle.errors import CompileError
-from treadle.graph.nodes import Branch, Carry, Held, Jump, Loop, Node
-from treadle.graph.recorder import as_value
+from treadle.graph.nodes import Branch, Carry, Held, Jump, Loop, Node, as_value
 from treadle.lang.types import scalar_type
 from treadle.recording.carrying import UNBOUND, Carrier, as_it_is_now, settled
 from treadle.recording.hints import hint_for, note_hint

@@ -4,25 +4,35 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.graph.replays import Replay
+from treadle.graph.nodes import Action
 from treadle.lang.types import TupleType, scalar_type
 from treadle.recording.invocations import Invocation
 from treadle.recording.recordings import Recording
-from treadle.runtime.calls import Operands
-from treadle.runtime.deferral import Command, Recorder
+from treadle.recording.replays import Replay
+from treadle.runtime.deferral import Recorder
+from treadle.runtime.operands import Operands
 
 
 def defer(recorder: Recorder, recording: Recording, replay: Replay, invocation: Invocation) -> Any:
-    graph = recording.graph
+    graph = replay.graph
     if not invocation.is_queued and (graph.results or graph.outputs):
         recorder.refuse(f"waiting for {invocation.subject}, which has nothing resident among its arguments,")
     outputs = recording.prepare(replay, invocation)
-    stand_ins = [*graph.arguments, *graph.outputs, *replay.captured]
-    invocation.arrays += [*outputs, *replay.captured]
+    # What it captured is among the operands too, so that the scope can see what is written, and substitute.
+    names = [*graph.arguments, *graph.outputs, *replay.captured]
 
     def run(operands: Operands) -> Any:
-        return replay.run(dict(zip(stand_ins, operands.arrays, strict=True)), operands)
+        given = dict(zip(names, operands.arrays, strict=True))
+        operands.arrays = [given.get(array, array) for array in graph.arrays]
+        return replay.executable.run(operands, replay.settings)
 
-    command = Command(graph.name, [storage in replay.written for storage in stand_ins], run)
-    result = TupleType([scalar_type(value.type) for value in graph.results]) if graph.results else None
-    return recording.result(recorder.command(command, invocation, result), outputs, invocation)
+    operands = Operands(
+        [*invocation.arrays, *outputs, *replay.captured], invocation.numbers, invocation.marks
+    )
+    result = TupleType([scalar_type(value.type) for value in graph.results])
+    writes = [array in replay.written for array in names]
+    scalars = (
+        recorder.command(graph.name, Action(run), operands, writes, result if graph.results else None) or ()
+    )
+    mark = scalars[0]._mark if scalars else None
+    return recording.result([each._numbers[0] for each in scalars], mark, outputs, invocation)

@@ -16,7 +16,7 @@ from treadle.lang.vectors import Shaped
 from treadle.recording.structures import flatten, with_leaves
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import Binding, Composite, widest_type
-from treadle.runtime.calls import Operands
+from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
 from treadle.runtime.scalars import Scalar, as_snapshot, scalar
@@ -71,10 +71,6 @@ def _weak_argument(subject: str, parameter: Parameter, value: Any) -> Any:
     return PlainFloat(number) if narrow.scalar.is_float else Plain(narrow, (number,))
 
 
-def _typed(value: Scalar) -> Scalar:
-    return Scalar(value._type, value._numbers, value._mark) if isinstance(value, WeakScalar) else value
-
-
 def annotated(subject: str, parameter: Parameter, value: Any) -> Any:
     """A number as a Scalar of its parameter's type, an array as NumPy sees it, and an image as a Texture."""
     declared = parameter.type
@@ -83,11 +79,10 @@ def annotated(subject: str, parameter: Parameter, value: Any) -> Any:
     if isinstance(declared, ValueType):
         value = as_snapshot(value)
         binding = Binding(subject, [parameter], [value])
-        return (
-            _typed(binding.scalars[0])
-            if isinstance(value, Scalar)
-            else Plain(declared, retyped(value, declared)._numbers)
-        )
+        if isinstance(value, Scalar):
+            is_ready = value._type == declared and not isinstance(value, WeakScalar)
+            return value if is_ready else Scalar(declared, tuple(binding.numbers), *binding.marks)
+        return Plain(declared, retyped(value, declared)._numbers)
     if isinstance(declared, TextureType) and not isinstance(value, Texture):
         Binding(subject, [parameter], [value])
         return texture_of(texels_of(value))
@@ -115,10 +110,22 @@ def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, host_arra
 class Invocation(Operands):
     """`arrays` has each distinct array once."""
 
-    __slots__ = ("afterwards", "args", "constants", "key", "leaves", "names", "places", "records", "subject")
+    __slots__ = (
+        "afterwards",
+        "args",
+        "constants",
+        "key",
+        "leaves",
+        "names",
+        "places",
+        "records",
+        "scalars",
+        "subject",
+    )
 
     def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
-        super().__init__()
+        super().__init__(is_queued=False)
+        self.scalars: list[Scalar] = []
         self.subject = subject
         self.args = tuple([annotated(subject, *pair) for pair in zip(parameters, args, strict=True)])
         self.leaves: list[Any] = []
@@ -159,6 +166,7 @@ class Invocation(Operands):
             self.is_queued |= not is_plain(leaf)
             self.numbers += (leaf.literal,) if isinstance(leaf, PlainFloat) else leaf._numbers
             self.scalars.append(leaf)
+            self.marks.append(leaf._mark)
             return leaf._type, is_plain(leaf)
         if leaf is None or type(leaf) in (int, bool, str):
             return type(leaf), leaf

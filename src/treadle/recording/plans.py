@@ -6,18 +6,18 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.backends.webgpu.passes.dispatches import StagedLowering
-from treadle.compiler.programs.segments import Code, Repeat
+from treadle.compiler.schedule import LaunchStep, RepeatStep
 from treadle.errors import Declined
 from treadle.frontend import Parameter
 from treadle.graph import nodes as recorded
-from treadle.graph.replays import Replay
 from treadle.recording.arenas import CAPACITY, Arena
 from treadle.recording.invocations import Invocation
 from treadle.recording.recordings import Recording
+from treadle.recording.replays import Replay
 from treadle.target import Target
 
 _ANY_DEVICE = Target(f64=True, i64=True, workgroup_size=1024, shared_bytes=1 << 16, storage_buffers=1 << 10)
@@ -112,9 +112,9 @@ class Plan:
         """For WebGPU, whichever tier runs the plan. A function that has no form there is left out."""
         target = getattr(self._replay.driver, "target", None) if self.tier == "webgpu" else None
         found = {}
-        for key, segment in self._replay.segments.items():
+        for key, function in self._replay.lowered.functions.items():
             try:
-                found[key] = StagedLowering(segment.variant.function, (), target or _ANY_DEVICE)
+                found[key] = StagedLowering(function, (), target or _ANY_DEVICE)
                 found[key].most_dispatches()
             except Declined:
                 found.pop(key, None)
@@ -130,16 +130,19 @@ class Plan:
     def max_dispatches(self) -> int:
         """The most that one replay encodes on WebGPU."""
 
-        def count(part: Code | Repeat) -> int:
-            if isinstance(part, Repeat):
-                return part.trips * sum(map(count, part.body))
-            segment, lowering = self._replay.segments[id(part)], self._lowerings.get(id(part))
-            launched = [each.launch.dispatches for each in segment.plans.values() if self.tier != "cpu"]
-            return max(launched or [lowering.most_dispatches() if lowering else 0]) + _PER_DRAW * bool(
-                part.halt
-            )
+        runner = self._replay.runner
+        if runner.driver.shares_host_memory:
+            counts = (self._lowerings.get(key) for key in self._replay.lowered.functions)
+            dispatches = (each.most_dispatches() if each else 0 for each in counts)
+        else:
+            dispatches = (each.launch.dispatches for each in runner.launches.values())
 
-        return sum(map(count, self._replay.parts))
+        def count(step: Any) -> int:
+            if isinstance(step, RepeatStep):
+                return step.trips * sum(map(count, step.body))
+            return next(dispatches) if isinstance(step, LaunchStep) else _PER_DRAW
+
+        return sum(map(count, runner.schedule.steps))
 
     def tree(self) -> str:
         """The hierarchy of nodes, as text."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 from treadle.backends.base import Driver
 from treadle.backends.cpu.driver import HOST
 from treadle.backends.webgpu.portable import PortableDriver
+from treadle.compiler.proofs import proved
 from treadle.errors import Declined, TierError
 from treadle.graph.nodes import Call, walk
 from treadle.recording.plans import Plan
@@ -49,7 +50,7 @@ def refusal(subject: str, reason: object) -> TierError:
 
 
 def _for(plan: Plan, driver: Driver) -> Plan:
-    made_with, invocation = plan._replay._settings, plan._invocation
+    made_with, invocation = plan._replay.settings, plan._invocation
     changes = {"prefer": (driver.name,), "device": driver, "limits": ()}
     with queue.LOCK, overriding(changes | {"fusion": made_with.fusion, "peek": made_with.peek}):
         recording = _recording_for(plan)
@@ -77,7 +78,7 @@ def _blamed(recording: Recording, driver: Driver) -> TierError | None:
     for call in walk(recording.graph.nodes):
         if isinstance(call, Call):
             try:
-                call.variant.prepare(driver, frozenset(), (), call.known)
+                (own := proved(call)).variant.emit(driver, frozenset(), (), own.known())
             except Declined as reason:
                 return refusal(
                     f"{call.routine.kind} `{call.name}` in program `{recording.graph.name}`", reason

@@ -12,12 +12,12 @@ from typing import Any
 
 from treadle import frontend, ir
 from treadle.backends.base import Driver
+from treadle.backends.cpu.driver import HOST
 from treadle.bounded import keep
 from treadle.errors import CompileError, Declined, RecordingWarning, TierError
 from treadle.frontend import Parameter, source
 from treadle.frontend.signatures import annotation_of, declared_type
-from treadle.graph.nodes import Section
-from treadle.graph.replays import Replay
+from treadle.graph.nodes import Section, next_serial
 from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import WeakType, scalar_type
 from treadle.recording import arenas, control, hints, rewriting
@@ -27,13 +27,14 @@ from treadle.recording.logs import Logs
 from treadle.recording.plans import Plan
 from treadle.recording.recorders import ProgramRecorder, author_span, recorder_now
 from treadle.recording.recordings import Recording, detached, on_the_host
+from treadle.recording.replays import Replay
 from treadle.runtime import deferral, queue, weak_scalars
 from treadle.runtime.arguments import Binding, in_order
 from treadle.runtime.creation import resident
+from treadle.runtime.executor import on_first_tier
 from treadle.runtime.pickling import Decorated
 from treadle.runtime.settings import Settings, current, overriding
-from treadle.runtime.storage import next_serial
-from treadle.runtime.tiers import candidates, driver_for
+from treadle.runtime.tiers import driver_for
 
 _MOST_RECORDINGS = 32
 """Each owns its temporaries, so the oldest make way."""
@@ -253,21 +254,24 @@ class Program(Decorated):
 
     def _record(self, invocation: Invocation, settings: Settings) -> tuple[Recording, Replay]:
         """For the first tier that accepts all of it. Operations and entries may differ from tier to tier."""
-        reasons: dict[str, str] = {}
         recording = None
-        for tier, driver in candidates(settings):
+
+        def attempt(driver: Driver) -> tuple[Recording, Replay]:
+            nonlocal recording
             try:
-                if isinstance(driver, str):
-                    raise Declined(driver)
                 if recording is None or recording.is_for_one_tier:
-                    with overriding({"prefer": (tier,)}):
+                    with overriding({"prefer": (driver.name,)}):
                         recording = self._recording(invocation)
-                return recording, recording.replay_for(invocation, driver, settings)
-            except Declined as reason:
-                reasons[tier] = str(reason)
             except TierError as error:
-                reasons[tier] = error.reasons.get(tier) or str(error)
-        raise (_NeedsWebGPU if "cpu" in reasons else TierError)(self._subject, reasons)
+                raise Declined(error.reasons.get(driver.name) or str(error)) from None
+            return recording, recording.replay_for(invocation, driver, settings)
+
+        try:
+            return on_first_tier(self._subject, settings, attempt)
+        except TierError as error:
+            raise (
+                _NeedsWebGPU(self._subject, error.reasons) if HOST.name in error.reasons else error
+            ) from None
 
 
 class _NeedsWebGPU(TierError, TypeError):

@@ -12,21 +12,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from treadle import ir
-from treadle.backends.base import Known
 from treadle.errors import CompileError, Span
 from treadle.frontend import Captures
-from treadle.graph.nodes import Allocate, Call, Input, Node, Opaque, Section
-from treadle.graph.recorder import NodeRecorder
-from treadle.graph.symbols import evaluator, standardised
-from treadle.lang.types import TupleType, ValueType, scalar_type
+from treadle.graph.nodes import Allocate, Command, Input, Node, Section, Step
+from treadle.graph.routines import Routine
+from treadle.lang.types import ValueType
 from treadle.recording.observers import Observer
 from treadle.runtime import deferral, host_arrays
-from treadle.runtime.calls import Operands
+from treadle.runtime.compiled import proofs_of
 from treadle.runtime.creation import copy
 from treadle.runtime.deferral import Pending
+from treadle.runtime.executor import evaluate
+from treadle.runtime.operands import Operands
+from treadle.runtime.recorder import NodeRecorder
 from treadle.runtime.residents import Resident
-from treadle.runtime.routines import Routine, Variant
-from treadle.runtime.scalar_maths import apply
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
@@ -117,62 +116,56 @@ class ProgramRecorder(NodeRecorder):
         return numbers
 
     def _evaluated(self, values: Sequence[Any]) -> list[Any] | None:
-        symbolic = [each for each in values if isinstance(each, ir.Value)]
-        standard, params, leaves = standardised(symbolic)
-        if not all(isinstance(leaf, Input) and leaf.is_plain for leaf in leaves):
+        leaves = ir.leaves(each for each in values if isinstance(each, ir.Value))
+        if not all(isinstance(leaf, ir.Const) or getattr(leaf, "is_plain", False) for leaf in leaves):
             return None
-        with deferral.recording(None):
-            given = [Scalar(scalar_type(leaf.type), (vars(leaf)["number"],)) for leaf in leaves]
-            result = TupleType([scalar_type(each.type) for each in symbolic])
-            found = iter(apply(evaluator(standard, params), result, given) if symbolic else ())
-        return [next(found)._numbers[0] if isinstance(each, ir.Value) else each for each in values]
+        with self.unobserved():
+            return evaluate(values, lambda leaf: leaf.number)
 
     def call(self, routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
         with self.unobserved():
             return super().call(routine, operands, result, settings)
 
-    def _append(self, node: Call | Opaque) -> Any:
-        if isinstance(node, Opaque):
-            node.span = author_span()
-        return super()._append(node)
+    def append(self, step: Step, result: ValueType | None) -> Any:
+        if isinstance(step, Command):
+            step.span = author_span()
+        return super().append(step, result)
 
-    def prove(self, routine: Routine, numbers: list[Any]) -> tuple[Known, Variant]:
+    def prove(self, routine: Routine, numbers: list[Any]) -> None:
         """A proof that needs the value of an argument takes it, and holds for that value alone."""
         numbers[:] = [each.value if isinstance(each, ir.Const) else each for each in numbers]
-        known = routine.known(numbers)
-        variant = routine.variant(known)
-        unknown = [at for at in routine.relevant if isinstance(numbers[at], ir.Value)]
-        if unknown and (variant.conflicts or variant.order_may_change):
+        proofs = proofs_of(routine)
+        summary = proofs.find(numbers)[1]
+        unknown = [at for at in proofs.relevant if isinstance(numbers[at], ir.Value)]
+        if unknown and (summary.conflicts or summary.order_may_change):
             actual = self._evaluated([numbers[at] for at in unknown])
-            if actual is None and variant.order_may_change:
+            if actual is None and summary.order_may_change:
                 raise CompileError(
                     f"the order of the reduction in `{routine.name}` depends on a Scalar that its "
                     "indices use",
                     author_span(),
                     "Pass that number from the host, or take it from an array's shape.",
                 )
-            trial = dict(zip(unknown, actual or (), strict=False))
-            better = routine.known([trial.get(at, each) for at, each in enumerate(numbers)])
-            if routine.variant(better).loops != variant.loops:
+            found = dict(zip(unknown, actual or (), strict=False))
+            trial = [found.get(at, each) for at, each in enumerate(numbers)]
+            if (better := proofs.find(trial)[1]) != summary:
                 self.pin([numbers[at] for at in unknown])
-                numbers[:] = [trial.get(at, each) for at, each in enumerate(numbers)]
-                known, variant = better, routine.variant(better)
-        routine.report_conflicts(variant)
-        return known, variant
+                numbers[:], summary = trial, better
+        proofs.report_conflicts(summary)
 
-    def source_for(self, node: Call | Opaque) -> frozenset[Any]:
+    def source_for(self, step: Step) -> frozenset[Any]:
         return frozenset()
 
-    def sources_of(self, scalars: Any) -> frozenset[Any]:
+    def sources_of(self, marks: Any) -> frozenset[Any]:
         """A program fails as one call, so the marks that it takes are kept together."""
-        self.marks |= super().sources_of(scalars)
+        self.marks |= super().sources_of(marks)
         return frozenset()
 
     def scalar_of(self, type: ValueType, numbers: Sequence[Any]) -> Scalar:
         return Scalar(type, tuple(numbers), Pending(self, frozenset()))
 
     def numbers_of(self, scalar: Scalar) -> list[Any]:
-        self.sources_of([scalar])
+        self.sources_of([scalar._mark])
         return self.symbolic(scalar._numbers)
 
     def stand_in(self, model: host_arrays.Shaped, storage: Storage | None = None) -> Resident:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import gc
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -14,9 +15,8 @@ import numpy as np
 from treadle import ir
 from treadle.backends.base import Counters, Driver
 from treadle.errors import CompileError, Declined, Span
-from treadle.graph.nodes import Allocate, Call, Input, substitute, walk
-from treadle.graph.recorder import as_value
-from treadle.graph.replays import Graph, Replay
+from treadle.graph.graphs import Graph
+from treadle.graph.nodes import Allocate, Call, Input, as_value, substitute, walk
 from treadle.lang.callables import Constant
 from treadle.lang.types import ValueType, scalar_type
 from treadle.recording import arenas, hints
@@ -25,13 +25,14 @@ from treadle.recording.guards import Guards, Incomparable
 from treadle.recording.inspection import members_at_any_depth, only_steps
 from treadle.recording.invocations import Invocation, PlainFloat, is_host_array, is_plain
 from treadle.recording.recorders import ProgramRecorder
+from treadle.recording.replays import Replay
 from treadle.recording.structures import flatten, leaves_of, mapped, parts_of, rebuilt, taken_apart
 from treadle.runtime import deferral, weak_scalars
 from treadle.runtime.creation import copy
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, scalar
 from treadle.runtime.settings import Settings, current
-from treadle.runtime.storage import Storage, blank_storage
+from treadle.runtime.storage import Storage, new_storage
 from treadle.runtime.weak_scalars import WeakScalar, Widening, is_weak
 from treadle.structured.counts import Count, Stored
 from treadle.structured.resources import Counter
@@ -127,7 +128,7 @@ class Recording:
         self._wide_inputs: dict[Input, Input] = {}
         self.hints: hints.Hints = {}
         self.arena = arenas.Arena()
-        self.graph = graph = Graph(program.__name__, [], [], [], [], [])
+        self.graph = graph = Graph(program.__name__, [], [], [], [], is_program=True)
         recorder, choices = ProgramRecorder(program), Counters.choices
         observer, keys = recorder.observer, only_steps(members_at_any_depth(invocation.args))
         times_given = collections.Counter(id(value) for _, value in invocation.constants)
@@ -315,14 +316,13 @@ class Recording:
         settings: Settings,
     ) -> Replay:
         if (same, driver) not in self._replays:
-            replay = Replay(
-                self.graph, {self.graph.arguments[at]: storage for at, storage in same}, driver, settings
-            )
+            graph = dataclasses.replace(self.graph, aliases={self.graph.arguments[at]: x for at, x in same})
+            numbers = [*invocation.numbers, *(each._numbers[0] for each in self._captured)]
+            replay = Replay(graph, driver, settings, numbers)
             # A carried name hides from the recorder which array a call writes.
-            born = {node.storage for node in walk(self.graph.nodes) if isinstance(node, Allocate)}
+            born = {node.array for node in walk(graph.nodes) if isinstance(node, Allocate)}
             for storage in replay.written.intersection(replay.captured) - born:
                 storage.require_writable()
-            replay.compile([*invocation.numbers, *(each._numbers[0] for each in self._captured)])
             self._replays[same, driver] = replay
         return self._replays[same, driver]
 
@@ -341,17 +341,20 @@ class Recording:
                 record, others = invocation.records[place], [*invocation.records, *self._watched]
                 invocation.afterwards.append(record.__treadle_writing__(tuple(own), others))
         invocation.numbers += (each._numbers[0] for each in self._captured)
-        invocation.scalars += (Scalar(scalar_type(ir.I32), (0,), mark) for mark in self._marks)
-        return [blank_storage(storage.nbytes, storage.itemsize) for storage in graph.outputs]
+        invocation.marks += self._marks
+        return [new_storage(storage.nbytes, storage.itemsize) for storage in graph.outputs]
 
     def run(self, replay: Replay, invocation: Invocation) -> Any:
-        graph, outputs = self.graph, self.prepare(replay, invocation)
-        arrays = dict(zip((*graph.arguments, *graph.outputs), (*invocation.arrays, *outputs), strict=True))
-        result = self.result(replay.run(arrays, invocation), outputs, invocation)
+        outputs = self.prepare(replay, invocation)
+        invocation.arrays += outputs
+        deferral.require_settled(invocation.marks)
+        result = self.result(*replay.executable.run(invocation, replay.settings), outputs, invocation)
         return result if invocation.is_queued else on_the_host(result)
 
-    def result(self, numbers: Any, outputs: list[Storage], invocation: Invocation) -> Any:
-        """Once the replay is queued."""
+    def result(
+        self, numbers: Sequence[Any], mark: Any, outputs: list[Storage], invocation: Invocation
+    ) -> Any:
+        """What the program returns, once the replay is queued."""
         for finish in invocation.afterwards:
             finish()
         made: dict[int, Any] = {}
@@ -361,7 +364,7 @@ class Recording:
             if type(leaf) is not _Hole:
                 return leaf
             if id(leaf) not in made:
-                made[id(leaf)] = _filled(leaf.filling, numbers, outputs, owners)
+                made[id(leaf)] = _filled(leaf.filling, numbers, mark, outputs, owners)
             return made[id(leaf)]
 
         return mapped(self._pattern, fill)
@@ -380,7 +383,11 @@ def _updates_of(args: tuple[Any, ...]) -> Iterator[_Update]:
 
 
 def _filled(
-    filling: _Number | _Array, numbers: Any, outputs: list[Storage], owners: dict[int, Resident]
+    filling: _Number | _Array,
+    numbers: Sequence[Any],
+    mark: Any,
+    outputs: list[Storage],
+    owners: dict[int, Resident],
 ) -> Any:
     if isinstance(filling, _Array):
         if filling.output in owners:
@@ -388,7 +395,4 @@ def _filled(
         return owners.setdefault(
             filling.output, Resident(filling.shape, filling.dtype, outputs[filling.output])
         )
-    own = numbers[filling.start : filling.start + filling.type.count]
-    if not isinstance(own[0], Scalar):
-        return Scalar(filling.type, tuple(each.item() for each in own))
-    return Scalar(filling.type, tuple(each._numbers[0] for each in own), own[0]._mark)
+    return Scalar(filling.type, tuple(numbers[filling.start : filling.start + filling.type.count]), mark)

@@ -18,7 +18,7 @@ from treadle.errors import Declined, TierError
 from treadle.render.pixels import Pixels, levels_of
 from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
 from treadle.runtime import calls, deferral, queue
-from treadle.runtime.scalars import on_host
+from treadle.runtime.queue import on_host
 from treadle.runtime.settings import Settings, current, settings_of
 from treadle.runtime.storage import Storage
 from treadle.runtime.tiers import candidates

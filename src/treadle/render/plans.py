@@ -18,7 +18,9 @@ from treadle.bounded import keep
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes import drawing
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.proofs import Variant
 from treadle.errors import Declined
+from treadle.graph.routines import Routine
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, scalar_type
 from treadle.render import raster, stages
@@ -26,7 +28,7 @@ from treadle.render.pixels import painter_for
 from treadle.render.recipes import Recipe
 from treadle.render.splicing import WholePixels
 from treadle.runtime import reports
-from treadle.runtime.routines import Plan, Routine, Variant
+from treadle.runtime.routines import Plan
 from treadle.target import Limits
 
 _I32 = scalar_type(ir.I32)

@@ -24,7 +24,7 @@ from treadle.lang.types import (
     type_of,
 )
 from treadle.runtime import host_arrays
-from treadle.runtime.calls import Operands
+from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.storage import Storage
@@ -58,7 +58,7 @@ class Binding(Operands):
     )
 
     def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
-        super().__init__()
+        super().__init__(is_queued=False)
         self._subject = subject
         self._names: list[str] = []
         self.variables: dict[TypeVar, ValueType] = {}
@@ -83,10 +83,10 @@ class Binding(Operands):
         self._offers.append((len(self.numbers), len(self.types), self._parameter, value))
         self.numbers.append(None)
 
-    def settle(self, params: Sequence[ir.Param]) -> None:
+    def settle(self, types: Sequence[ir.ScalarType]) -> None:
         """Converts the offered arguments to the types in which the translated function takes them."""
         for position, index, parameter, value in self._offers:
-            self._parameter, taken = parameter, scalar_type(params[position].type)
+            self._parameter, taken = parameter, scalar_type(types[position])
             try:
                 _bind_value(taken, value, self)
             except (TypeError, OverflowError) as error:
@@ -287,7 +287,7 @@ def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
 
         value = fitted(value, declared, f"parameter `{into._parameter.name}` of {into._subject}")
     into.numbers += value._numbers
-    into.scalars.append(value)
+    into.marks.append(value._mark)
     into.is_queued = True
     return declared
 

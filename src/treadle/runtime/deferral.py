@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -12,10 +12,11 @@ from treadle.runtime.settings import Settings, overriding
 
 if TYPE_CHECKING:
     from treadle.frontend import Captures
+    from treadle.graph.nodes import Action
+    from treadle.graph.routines import Routine
     from treadle.lang.types import ValueType
-    from treadle.runtime.calls import Operands
+    from treadle.runtime.operands import Operands
     from treadle.runtime.residents import Resident
-    from treadle.runtime.routines import Routine
     from treadle.runtime.scalars import Scalar
 
 
@@ -27,15 +28,9 @@ class Pending(NamedTuple):
     """The recorded calls, and the marks, whose failures it would inherit."""
 
 
-class Command(NamedTuple):
-    """Work that has no IR form, such as a draw."""
-
-    name: str
-    writes: Sequence[bool]
-    """For each of its operands' arrays."""
-    run: Callable[[Operands], Any]
-    gate: int = 0
-    """The position of an i32 among its numbers which, if 0, makes it do nothing. Only a program asks."""
+def require_settled(marks: Iterable[Any]) -> None:
+    if Pending in map(type, marks):
+        raise TypeError("this Scalar belongs to a fuse scope that has not ended; use it after the scope")
 
 
 class Recorder(ABC):
@@ -48,7 +43,15 @@ class Recorder(ABC):
         """Gives what the call would: None, a Scalar or a tuple."""
 
     @abstractmethod
-    def command(self, command: Command, operands: Operands, result: ValueType | None = None) -> Any: ...
+    def command(
+        self,
+        name: str,
+        action: Action,
+        operands: Operands,
+        writes: Sequence[bool],
+        result: ValueType | None = None,
+    ) -> Any:
+        """Records work that has no IR form, such as a draw."""
 
     @abstractmethod
     def refuse(self, action: str) -> NoReturn:

@@ -11,19 +11,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from treadle import frontend, ir
-from treadle.backends.base import Driver, Known
+from treadle.backends.base import Driver
 from treadle.bounded import keep
 from treadle.compiler.analysis.uniformity import require_uniform
 from treadle.compiler.passes.unroll import unroll
 from treadle.errors import Declined
+from treadle.graph.routines import Routine
 from treadle.lang.types import scalar_type
 from treadle.runtime.kernels import Instance, Kernel, Maths
-from treadle.runtime.routines import Plan, Routine, Variant
 from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.shortcuts import MISS
 from treadle.runtime.tiers import candidates
-from treadle.target import Limits, Target
+from treadle.target import Target
 
 Size = tuple[int, int, int]
 
@@ -56,32 +56,13 @@ class EntryRoutine(Routine):
     """An entry as it is translated for one target. Its last three parameters are the workgroup counts."""
 
     kind = "entry"
+    retarget: Callable[[Target], Routine]
 
-    def __init__(self, function: ir.Function, retarget: Callable[[Target], EntryRoutine]) -> None:
-        super().__init__(function)
-        self._retarget = retarget
-
-    def on(self, driver: Driver, limits: Limits) -> Routine:
-        target = driver.entry_target(limits)
-        if target is None:
-            return self
-        other = self._retarget(target)
+    def for_target(self, target: Target | None) -> Routine:
+        other = self.retarget(target) if target else self
         if any(map(operator.gt, other.writes, self.writes)):
             raise Declined("which arrays it writes depends on the device; write the same ones on every path")
         return other
-
-    def _plan_on(
-        self, driver: Driver, variant: Variant, on_device: frozenset[ir.Param], limits: Limits, known: Known
-    ) -> Plan:
-        other = self.on(driver, limits)
-        theirs = dict(zip(self.function.params, other.function.params, strict=True))
-        known = {theirs[param]: known[param] for param in theirs if param in known}
-        on_device = frozenset(theirs[param] for param in on_device)
-        return Routine._plan_on(other, driver, other.variant(known), on_device, limits, known)
-
-    def _refusal(self, reasons: Mapping[str, str]) -> Exception:
-        error = super()._refusal(reasons)
-        return TypeError(str(error)) if "cpu" in reasons else error
 
 
 def _first_target(settings: Settings) -> Target:
@@ -175,7 +156,9 @@ class Entry(Kernel):
                 if isinstance(statement, ir.Workgroups):
                     require_uniform(statement)
             captures.add(made.captures)
-            return EntryRoutine(function, retarget)
+            routine = EntryRoutine.of(function)
+            routine.retarget = retarget
+            return routine
 
         return Instance(retarget(first), None, captures)
 

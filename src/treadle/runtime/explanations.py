@@ -7,18 +7,20 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from treadle import ir
-from treadle.backends.base import Known, size_of
+from treadle.backends.base import Known
 from treadle.compiler.analysis.conflicts import Conflict
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.loops import TopLoop
 from treadle.compiler.analysis.proof import ParallelSchedule
 from treadle.compiler.passes.entries import as_parallel_loops
+from treadle.compiler.proofs import Variant, prover_of
 from treadle.errors import Declined, TierError
 from treadle.frontend import Parameter
+from treadle.graph.routines import Routine
 from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, resolve_value
 from treadle.runtime.arguments import widest_type
-from treadle.runtime.routines import Routine, Variant
+from treadle.runtime.compiled import proofs_of
 from treadle.runtime.settings import TIERS, current
 from treadle.runtime.tiers import driver_for, source_for
 
@@ -53,24 +55,23 @@ def typical_types(subject: str, parameters: Sequence[Parameter]) -> tuple[Any, .
     return tuple(concrete(parameter.type) for parameter in parameters)
 
 
-def _known(routine: Routine, numbers: Sequence[Any] | None) -> Known:
-    if numbers is not None:
-        return routine.known(numbers)
-    typical: dict[ir.Value, ir.Value] = {
-        param: ir.const(param.type, 16) for param in routine.prover.relevant if param.type.is_int
-    }
-    for buffer in routine.function.buffers:
-        extent = ir.const(ir.I32, 1 << 12 // len(buffer.shape))
-        typical.update((axis, extent) for axis in buffer.shape if isinstance(axis, ir.Param))
-    return typical
+def _proved(routine: Routine, numbers: Sequence[Any] | None) -> tuple[Variant, Known]:
+    """For the numbers of a call, or else for typical sizes."""
+    prover = prover_of(routine)
+    if numbers is None:
+        typical: dict[ir.Value, int] = {param: 16 for param in prover.function.params if param.type.is_int}
+        for buffer in prover.function.buffers:
+            typical.update(dict.fromkeys(buffer.shape, 1 << 12 // len(buffer.shape)))
+        numbers = list(map(typical.get, prover.function.params))
+    plain = [each if isinstance(each, (int, float)) else None for each in numbers]
+    return prover.prove(plain)[1], prover.known(plain)
 
 
 def source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
     if tier not in TIERS:
         raise ValueError(f"there is no tier called {tier!r}; the tiers are {', '.join(TIERS)}")
-    known = _known(routine, numbers)
-    variant = routine.variant(known)
-    routine.refuse_races(variant)
+    variant = _proved(routine, numbers)[0]
+    proofs_of(routine).refuse_races(variant.summary())
     try:
         return _source(tier, routine, numbers)
     except Declined as reason:
@@ -79,9 +80,10 @@ def source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
 
 def _on_tier(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> tuple[Variant, Known]:
     driver = driver_for(tier, current())
-    routine = routine if isinstance(driver, str) else routine.on(driver, current().limits)
-    known = _known(routine, numbers)
-    return routine.variant(known), known
+    routine = (
+        routine if isinstance(driver, str) else routine.for_target(driver.entry_target(current().limits))
+    )
+    return _proved(routine, numbers)
 
 
 def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
@@ -92,9 +94,8 @@ def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
 
 
 def explain(routine: Routine, numbers: Sequence[Any] | None) -> str:
-    known = _known(routine, numbers)
-    variant = routine.variant(known)
-    routine.refuse_races(variant)
+    variant = _proved(routine, numbers)[0]
+    proofs_of(routine).refuse_races(variant.summary())
     checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
     sections = {
         "Loops": [line for top, outcome in variant.loops for line in _loop(top, outcome)]
@@ -130,7 +131,7 @@ def _launch(routine: Routine) -> str:
     for launch in routine.function.body:
         if isinstance(launch, ir.Workgroups):
             shared = [buffer for buffer in Effects(launch.body).accesses if buffer.space == "shared"]
-            nbytes = sum(size_of(buffer, {}) for buffer in shared)
+            nbytes = sum(buffer.nbytes for buffer in shared)
             size = " x ".join(map(str, launch.size))
             return f"workgroups of {size} with {nbytes:,} bytes of shared memory, and no race proof"
     return "none"
@@ -139,7 +140,7 @@ def _launch(routine: Routine) -> str:
 def _roles(routine: Routine, variant: Variant) -> Iterator[str]:
     accesses = Effects(variant.function.body).accesses
     words = {ir.Load: "read", ir.Store: "written", ir.Atomic: "updated atomically"}
-    for buffer in routine.function.buffers:
+    for buffer in variant.function.buffers[: len(routine.writes)]:
         kinds = {type(access) for access in accesses.get(buffer, ())}
         role = " and ".join(word for kind, word in words.items() if kind in kinds)
         if any(isinstance(each, ir.Store) and each.reserved for each in accesses.get(buffer, ())):

@@ -11,14 +11,14 @@ from typing import Any, Literal, NamedTuple, overload
 from treadle import frontend
 from treadle.bounded import keep
 from treadle.errors import Span
+from treadle.graph.routines import Routine
 from treadle.lang.types import ValueType
-from treadle.runtime import calls, deferral, host_arrays, queue
+from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
 from treadle.runtime.pickling import Decorated
 from treadle.runtime.residents import Resident
-from treadle.runtime.routines import Routine
 from treadle.runtime.settings import Settings, current
-from treadle.runtime.shortcuts import MISS, Entry, Shortcut, shortcut_for
+from treadle.runtime.shortcuts import MISS, Shortcut, add_shortcut
 
 Maths = Literal["exact", "fast"]
 
@@ -77,14 +77,15 @@ class Compiled(Decorated):
         if found is None or not found.captures.unchanged():
             with deferral.unobserved():
                 made = self._translate(types)
-                found = Instance(Routine(made.function, self._warned), made.result, made.captures)
+                found = Instance(Routine.of(made.function), made.result, made.captures)
+            found.routine.warned = self._warned
             keep(self._instances, types, found, 256)
         return found
 
     def _bind(self, args: tuple[Any, ...]) -> tuple[Instance, Binding]:
         binding = Binding(self._subject, self._parameters, args)
         instance = self._instance(tuple(binding.types))
-        binding.settle(instance.routine.function.params)
+        binding.settle(instance.routine.param_types)
         binding.check_sharing(instance.routine.writes)
         return instance, binding
 
@@ -137,25 +138,9 @@ class Kernel(Compiled):
                 [each if isinstance(each, (int, float)) else None for each in binding.numbers],
             )
             result = calls.run(routine, binding, instance.result, settings)
-            plan = routine.plan(binding.numbers, settings)
-            is_native = all(
-                host_arrays.native(each.dtype) == each.dtype
-                for each in binding.arrays
-                if hasattr(each, "dtype")
+            add_shortcut(
+                self._shortcuts, binding, routine, instance.captures.unchanged, instance.result, settings
             )
-            classes = tuple(map(type, args))
-            if plan and is_native:
-                found = shortcut_for(
-                    self._shortcuts.get(classes), self._parameters, binding.types, args, routine, plan
-                )
-                if found:
-                    found.add(
-                        args,
-                        Entry(
-                            instance.captures.unchanged, plan.launch.run, plan.driver, plan, instance.result
-                        ),
-                    )
-                    self._shortcuts[classes] = found
             return result
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import ON_LOSS, Allocation, Download, Driver, PendingFault
+from treadle.backends.base import ON_LOSS, Allocation, Counters, DeviceNumber, Download, Driver, PendingFault
 from treadle.backends.cpu.driver import HOST
 from treadle.errors import DeviceError, describe
 from treadle.locks import LOCK as LOCK
@@ -71,6 +71,17 @@ def with_room(allocate: Callable[[], T]) -> T:
         for driver in (HOST, *_drivers):
             driver.trim()
     return allocate()
+
+
+def on_host(numbers: Sequence[Any]) -> list[Any]:
+    """The numbers, with every `DeviceNumber` among them read. The caller holds the lock."""
+    found = list(numbers)
+    for driver in {each.driver for each in found if type(each) is DeviceNumber}:
+        places = [at for at, each in enumerate(found) if type(each) is DeviceNumber and each.driver is driver]
+        for at, number in zip(places, driver.read_numbers([found[at] for at in places]), strict=True):
+            found[at] = number
+        Counters.readbacks += 1
+    return found
 
 
 class Failure(NamedTuple):

@@ -87,6 +87,11 @@ def record(names: list[str], tier: str, launch: Launch) -> None:
         report._add(names, tier, launch)
 
 
+def expect_submissions(report: Report) -> None:
+    """Counts the submissions that will start a closed report's dispatches, without making them now."""
+    report._counts["submissions"] += queue.unsubmitted() if report.dispatches else 0
+
+
 def timed(driver: Driver, launch: Launch) -> Launch:
     """Every launch passes through here as it is made."""
     for report in OPEN:

@@ -12,11 +12,13 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.cpu.driver import HOST, data_of
+from treadle.graph import own_routines
 from treadle.lang.types import ValueType, resolve_value, scalar_type
-from treadle.runtime import calls, deferral, host_arrays, own_routines, queue
+from treadle.runtime import calls, deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, is_single, pattern_of
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.scalar_maths import apply
+from treadle.runtime.operands import Operands
+from treadle.runtime.scalar_maths import apply, fitted
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.settings import current, pinned_to
 from treadle.runtime.storage import Storage
@@ -239,14 +241,13 @@ class Resident:
                     return
                 element = resolve_value(np.dtype((self._dtype, _row_of(pattern, self))))
                 value = Scalar(element, _numbers_in(pattern, element))
-            from treadle.runtime.scalar_maths import fitted
 
             if self._shape[len(self._shape) - len(value.shape) :] != value.shape:
                 raise ValueError(f"a Scalar of {value._type} cannot fill a Resident of shape {self._shape}")
             element = resolve_value(np.dtype((self._dtype, value.shape)))
             value = fitted(value, element, "fill()")
-            operands = _operands(storage, self.nbytes // element.itemsize, *value._numbers)
-            operands.scalars, operands.clears = [value], True
+            numbers = [self.nbytes // element.itemsize, *value._numbers]
+            operands = Operands([storage], numbers, [value._mark], clears=True)
             routine = own_routines.putter if self.nbytes == element.itemsize else own_routines.filler
             calls.run(routine(element), operands, None, pinned_to(value._driver or storage.home))
 
@@ -258,9 +259,7 @@ class Resident:
         if not deferral.active():
             storage.copy_from(theirs)
             return
-        operands = _operands(theirs, self.size, self.size)
-        operands.arrays.append(storage)
-        operands.clears = True
+        operands = Operands([theirs, storage], [self.size, self.size], clears=True)
         calls.run(own_routines.copier(resolve_value(self._dtype)), operands, None, current())
 
     def reshape(self, *shape: Any) -> Resident:
@@ -302,10 +301,9 @@ class Resident:
             is_here = (storage.pattern is not None or HOST in storage.valid) and not deferral.active()
             if isinstance(flat, int) and is_here:
                 return Scalar(element, _peek(storage, flat, element), storage.mark)
-            count = self.nbytes // element.itemsize
-            operands = _operands(storage, count, *(flat._numbers if isinstance(flat, Scalar) else [flat]))
-            operands.scalars += [flat] if isinstance(flat, Scalar) else []
-            home = getattr(flat, "_driver", None) or storage.home
+            flat = flat if isinstance(flat, Scalar) else Scalar(_I32, (flat,))
+            operands = Operands([storage], [self.nbytes // element.itemsize, *flat._numbers], [flat._mark])
+            home = flat._driver or storage.home
             picked: Scalar = calls.run(own_routines.picker(element), operands, element, pinned_to(home))
             return picked
 
@@ -356,9 +354,3 @@ def _row_of(pattern: bytes, resident: Resident) -> tuple[int, ...]:
 
 def _numbers_in(data: bytes, element: ValueType) -> tuple[ir.Number, ...]:
     return tuple(np.frombuffer(data, leaf.dtype, 1, offset).item() for offset, leaf in element.leaves)
-
-
-def _operands(storage: Storage, length: int, *numbers: Any) -> calls.Operands:
-    operands = calls.Operands()
-    operands.arrays, operands.numbers, operands.is_queued = [storage], [length, *numbers], True
-    return operands

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from treadle import frontend, ir, lang
-from treadle.backends.base import Driver
 from treadle.backends.cpu.driver import HOST
+from treadle.compiler.passes.simplify import simplify
 from treadle.errors import CompileError
-from treadle.ir.primitives import fold
+from treadle.graph.routines import Routine
+from treadle.graph.symbols import folded
 from treadle.lang.types import F32_OVERFLOW, NumberType, SequenceType, ValueType, resolve_value, scalar_type
 from treadle.runtime import calls, deferral, queue, weak_scalars
 from treadle.runtime.deferral import Pending
-from treadle.runtime.routines import Routine
+from treadle.runtime.executor import home_of
+from treadle.runtime.operands import Operands
 from treadle.runtime.scalars import Scalar, as_snapshot, scalar
 from treadle.runtime.settings import pinned_to
 from treadle.runtime.weak_scalars import WeakScalar, Widening, is_literal, is_weak, widening_of
@@ -131,7 +133,7 @@ def _routine(name: str, types: tuple[ValueType, ...]) -> tuple[Routine, ValueTyp
         ) from None
     assert made.result
     made.function.name = name
-    return Routine(made.function, is_scalar=True), made.result
+    return Routine.of(simplify(made.function, forward_stores=False), is_scalar=True), made.result
 
 
 def convert(value: Scalar, target: ValueType) -> Scalar:
@@ -195,39 +197,15 @@ def _conversion(source: ir.ScalarType, target: ir.ScalarType, count: int, compla
         for param in (params if complaint else ())
         for condition in _conditions_to_fit(param, target)
     ]
-    return Routine(ir.Function("astype", (), params, checks, tuple(results)), is_scalar=True)
+    return Routine.of(ir.Function("astype", (), params, checks, tuple(results)), is_scalar=True)
 
 
 def apply(routine: Routine, result: ValueType, scalars: list[Scalar]) -> Any:
-    """Runs where the operands are, whatever the order of tiers: moving them would mean waiting."""
+    """Runs where the operands are, and with no compiler if that is the host."""
     with queue.LOCK:
-        operands = calls.Operands()
-        operands.is_queued, operands.scalars = True, scalars
-        operands.numbers = [number for each in scalars for number in each._numbers]
-        home: Driver = next((each._driver for each in scalars if each._driver), HOST)
-        is_here = home is HOST and not any(isinstance(each._mark, Pending) for each in scalars)
-        folded = _folded(routine.function, operands.numbers) if is_here else None
-        if folded is not None:
-            return calls.scalars_of(
-                result, folded, queue.mark_for(routine.name, (), 0, (each._mark for each in scalars))
-            )
+        operands = Operands((), [x for each in scalars for x in each._numbers], [x._mark for x in scalars])
+        home = home_of(operands.numbers)
+        is_here = home is HOST and Pending not in map(type, operands.marks)
+        if is_here and (numbers := folded(routine.function, operands.numbers)):
+            return calls.scalars_of(result, numbers, queue.mark_for(routine.name, (), 0, operands.marks))
         return calls.run(routine, operands, result, pinned_to(home))
-
-
-def _folded(function: ir.Function, numbers: Sequence[ir.Number]) -> tuple[ir.Number, ...] | None:
-    """The results, where they need no compiler."""
-    if function.body:
-        return None
-    known: dict[ir.Value, Any] = dict(zip(function.params, numbers, strict=True))
-    for value in ir.postorder(function.results, known):
-        if isinstance(value, ir.Op):
-            args = [known[arg] for arg in value.args]
-            if value.name == "select":
-                known[value] = args[1] if args[0] else args[2]
-            else:
-                known[value] = fold(value.name, value.type, value.args[0].type, args)
-        else:
-            known[value] = ir.number_of(value)
-        if known[value] is None:
-            return None
-    return tuple(known[result] for result in function.results)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Counters, DeviceNumber
+from treadle.backends.base import DeviceNumber
 from treadle.lang.types import (
     NumberType,
     RecordType,
@@ -21,17 +21,6 @@ from treadle.lang.types import (
 )
 from treadle.lang.vectors import swizzle
 from treadle.runtime import deferral, queue
-
-
-def on_host(numbers: Sequence[Any]) -> list[Any]:
-    """With every `DeviceNumber` read. The caller holds the queue's lock."""
-    found = list(numbers)
-    for driver in {each.driver for each in found if type(each) is DeviceNumber}:
-        places = [at for at, each in enumerate(found) if type(each) is DeviceNumber and each.driver is driver]
-        for at, number in zip(places, driver.read_numbers([found[at] for at in places]), strict=True):
-            found[at] = number
-        Counters.readbacks += 1
-    return found
 
 
 def _compute(name: str, *operands: Any) -> Scalar:
@@ -68,10 +57,6 @@ class Scalar:
         if mark.__class__ is deferral.Pending:
             mark.recorder.track(self)
 
-    def _require_settled(self) -> None:
-        if isinstance(self._mark, deferral.Pending):
-            raise TypeError("this Scalar belongs to a fuse scope that has not ended; use it after the scope")
-
     @property
     def dtype(self) -> np.dtype[Any]:
         return self._type.dtype
@@ -85,9 +70,9 @@ class Scalar:
         with queue.LOCK:
             if (self._driver or self._mark) and (recorder := deferral.active()):
                 return self._type.build(recorder.read(self))
-            self._require_settled()
+            deferral.require_settled([self._mark])
             if self._driver:
-                self._numbers, self._driver = tuple(on_host(self._numbers)), None
+                self._numbers, self._driver = tuple(queue.on_host(self._numbers)), None
             queue.raise_marked(self._mark)
         return self._type.build(self._numbers)
 

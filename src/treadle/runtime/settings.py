@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.backends.base import Driver
 from treadle.backends.cpu.driver import HOST
 from treadle.backends.registry import TIERS
+from treadle.compiler.schedule import CompileOptions
 from treadle.target import LOWERABLE, Limits
 
 if TYPE_CHECKING:
@@ -41,6 +42,11 @@ class Settings:
         self.peek = peek
         self.is_recording = is_recording
         """It makes these settings another object, under which no call has a short path."""
+        self.compile_options = CompileOptions(limits, fusion, peek)
+
+    def only(self, driver: Driver) -> Settings:
+        """The same settings, with no tier but this driver's."""
+        return settings_of((driver.name,), self.limits, driver, self.fusion, self.peek)
 
 
 settings_of = functools.lru_cache(maxsize=256)(Settings)

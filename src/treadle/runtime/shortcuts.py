@@ -1,60 +1,73 @@
-"""The short path of a repeated call: Python that is generated for one pattern of argument classes.
+"""The fast path of a repeated call: Python that is generated from its schedule and its arguments' classes.
 
-It does only what an earlier call with the same shapes, dtypes and settings has shown to be right, and gives
-`MISS` for anything else. The general path then does the work, or raises the error.
+It launches only where an earlier call has shown the same schedule to be right, and gives `MISS` for anything
+else. The general path then does the work, or raises the error.
 """
 
 from __future__ import annotations
 
+import functools
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.base import Driver
 from treadle.bounded import keep
 from treadle.frontend import Parameter
+from treadle.graph.routines import Routine
 from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
 from treadle.runtime import calls, queue, reports, settings
-from treadle.runtime.arguments import Composite
+from treadle.runtime.arguments import Binding, Composite
+from treadle.runtime.executor import executable_of, inputs_used
+from treadle.runtime.host_arrays import native
+from treadle.runtime.launches import LoadedLaunch
 from treadle.runtime.residents import Resident
-from treadle.runtime.routines import Plan, Routine
 from treadle.runtime.scalars import Scalar
+from treadle.runtime.settings import Settings
 from treadle.runtime.textures import Texture
+from treadle.symbolic import Guards
 
 MISS: Any = object()
 
 _DENSE = 0x101
 """NumPy's flags for a contiguous, aligned array."""
 _WRITEABLE = 0x400
+_MOST_GUARDED = 8
 _NUMBERS = (int, float, np.number)
 
 
-class Entry(NamedTuple):
-    """What a shortcut finds for its key. It unpacks the fields in this order."""
+class _Hit(NamedTuple):
+    """What a shortcut finds for its key. The generated code unpacks the fields in this order."""
 
     unchanged: Callable[[], bool]
     run: Callable[..., tuple[Any, ...]]
-    driver: Any
-    plan: Plan
+    driver: Driver
+    launch: LoadedLaunch
     result: ValueType | None
 
 
 class Shortcut:
-    def __init__(self, source: _Source, routine: Routine) -> None:
+    """A call is looked up by its settings and shapes, and by the other numbers that its schedule depends on.
+
+    If those numbers are new, the guards of the schedules for the same shapes are tried.
+    """
+
+    def __init__(self, source: _Source) -> None:
         self.text = source.text()
-        self._entries: dict[Hashable, Entry] = {}
+        self._exact: dict[Hashable, _Hit] = {}
+        self._guarded: dict[Hashable, list[tuple[Callable[..., bool], _Hit]]] = {}
         scope: dict[str, Any] = {
             **source.constants,
-            "name": routine.name,
-            "entries": self._entries,
+            "exact": self._exact,
+            "guarded": self._guarded,
             "current": settings.current,
             "MISS": MISS,
             "LOCK": queue.LOCK,
             "OPEN": reports.OPEN,
-            "account": calls.account,
+            "Unmarked": _Unmarked,
             "raise_marked": queue.raise_marked,
             "scalars_of": calls.scalars_of,
             "UNFIT": (struct.error, OverflowError, TypeError),
@@ -65,39 +78,78 @@ class Shortcut:
             scope |= {"WORD": WORD, "WORDS": WORDS}
         exec(compile(self.text, "<treadle shortcut>", "exec"), scope)
         self.call: Callable[..., Any] = scope["call"]
-        self._key: Callable[..., Hashable] = scope["key"]
+        self._keys: Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]] = scope["keys"]
 
-    def add(self, args: Sequence[Any], entry: Entry) -> None:
-        keep(self._entries, self._key(*args), entry)
+    def add(self, args: Sequence[Any], hit: _Hit, holds: Callable[..., bool] | None) -> None:
+        shapes, others = self._keys(*args)
+        keep(self._exact, (*shapes, *others), hit)
+        if holds:
+            earlier = [each for each in self._guarded.get(shapes, ()) if each[0] is not holds]
+            keep(self._guarded, shapes, [(holds, hit), *earlier[: _MOST_GUARDED - 1]])
 
 
-def shortcut_for(
-    existing: Shortcut | None,
-    parameters: Sequence[Parameter],
-    types: Sequence[Any],
-    args: Sequence[Any],
+class _Unmarked:
+    """Takes the place of a host array's storage, which the fast path does without."""
+
+    mark = None
+
+
+@functools.lru_cache(maxsize=1024)
+def _test_of(guards: Guards, count: int) -> Callable[..., bool]:
+    names = [f"n{at}" for at in range(count)]
+    test: Callable[..., bool] = eval(f"lambda {', '.join(names)}: {guards.python(names)}", {})
+    return test
+
+
+def add_shortcut(
+    shortcuts: dict[tuple[type, ...], Shortcut],
+    binding: Binding,
     routine: Routine,
-    plan: Plan,
-) -> Shortcut | None:
-    """One that could have made this call: the existing one if it fits. None if only the general path can."""
-    source = _Source(routine, [parameter.name for parameter in parameters])
-    for parameter, concrete, value in zip(parameters, types, args, strict=True):
-        if not source.take(parameter, concrete, value):
-            return None
-    if plan.variant.scratch or (plan.driver is not HOST and (source.host_arrays or not source.is_queued)):
-        return None
-    return existing if existing and existing.text == source.text() else Shortcut(source, routine)
+    unchanged: Callable[[], bool],
+    result: ValueType | None,
+    settings: Settings,
+) -> None:
+    """Lets calls like one that has just run take the fast path, if they need nothing moved or allocated."""
+    executable, args, count = (
+        executable_of(routine),
+        [value for _, value in binding.pairs],
+        len(binding.numbers),
+    )
+    choice = executable.choose(binding.numbers, settings)
+    if not choice or choice.runner.schedule.temporaries:
+        return
+    runner, source = choice.runner, _Source(routine, executable.relevant, [x.name for x, _ in binding.pairs])
+    if not all(
+        source.take(x, type, value) for (x, value), type in zip(binding.pairs, binding.types, strict=True)
+    ):
+        return
+    if not runner.driver.shares_host_memory and (source.host_arrays or not source.is_queued):
+        return
+    if any(native(each.dtype) != each.dtype for each in binding.arrays if isinstance(each, np.ndarray)):
+        return
+    classes = tuple(map(type, args))
+    if classes not in shortcuts or shortcuts[classes].text != source.text():
+        shortcuts[classes] = Shortcut(source)
+    (launch,) = runner.launches.values()
+    is_guarded = source.loose and set(source.loose).isdisjoint(inputs_used(runner.schedule, count))
+    hit = _Hit(unchanged, launch.launch.run, runner.driver, launch, result)
+    shortcuts[classes].add(args, hit, _test_of(choice.guards, count) if is_guarded else None)
 
 
 class _Source:
     """No text of the author's gets in here: arguments are numbered."""
 
-    def __init__(self, routine: Routine, parameters: Sequence[str]) -> None:
+    def __init__(self, routine: Routine, relevant: Collection[int], parameters: Sequence[str]) -> None:
         self._routine = routine
+        self._relevant = relevant
         self._parameters = parameters
         self._names: list[str] = []
         self._before: list[str] = []
         self._key = ["current()"]
+        self._loose_keys: list[str] = []
+        self.loose: list[int] = []
+        """The positions of the numbers that the schedule depends on, and that are no extents."""
+        self._arrays: list[str] = []
         self._guards: list[str] = []
         self._handles: list[str] = []
         self._numbers: list[str] = []
@@ -108,7 +160,7 @@ class _Source:
 
     @property
     def is_queued(self) -> bool:
-        return bool(self._marks)
+        return bool(self._marks or self._storages)
 
     def take(self, parameter: Parameter, concrete: Any, value: Any) -> bool:
         self._names.append(name := f"a{len(self._names)}")
@@ -124,10 +176,11 @@ class _Source:
         if not isinstance(concrete, ValueType) or (isinstance(value, Scalar) and type(value) is not Scalar):
             return False
         positions = range(len(self._numbers), len(self._numbers) + concrete.count)
-        is_relevant = any(position in self._routine.relevant for position in positions)
+        relevant = [position for position in positions if position in self._relevant]
+        self.loose += relevant
         if type(value) is Scalar:
             self._key += [f"{name}._type", f"{name}._driver"]
-            self._key += [f"{name}._driver or {name}._numbers"] if is_relevant else []
+            self._loose_keys += [f"{name}._driver or {name}._numbers"] if relevant else []
             self._numbers.append(f"({name}._numbers[0].address if {name}._driver else {name}._numbers[0])")
             self._marks.append(f"{name}._mark")
             return concrete.count == 1 and value._type == concrete
@@ -142,7 +195,10 @@ class _Source:
             self._numbers += (f"{name}[{leaf}]" for leaf in range(concrete.count))
         else:
             return False
-        self._key += [name] if is_relevant else []
+        if relevant and isinstance(value, np.number) and self._numbers[-1] == name:
+            # NumPy's arithmetic would wrap in a guard.
+            self._before.append(f"{name} = {name}.item()")
+        self._loose_keys += [name] if relevant else []
         return True
 
     def _structured(self, name: str, concrete: Any) -> bool:
@@ -172,7 +228,7 @@ class _Source:
                 *(f"c{name} is {storage}" for storage, is_written in self._storages if writes or is_written),
             ]
             self._handles.append(f"c{name}.valid[driver]")
-            self._marks.append(f"c{name}.mark")
+            self._arrays.append(f"c{name}")
             self._storages.append((f"c{name}", writes))
         elif kind is np.ndarray:
             flags = _DENSE | _WRITEABLE * writes
@@ -186,6 +242,7 @@ class _Source:
                 if writes or is_written
             )
             self._handles.append(f"p{name}")
+            self._arrays.append("Unmarked()")
             self.host_arrays.append((name, writes))
         self._numbers += (f"s{name}[{axis}]" for axis in range(ndim))
         return kind in (Resident, np.ndarray)
@@ -194,24 +251,27 @@ class _Source:
         def listed(items: Any) -> str:
             return "".join(f"{item}, " for item in items)
 
-        written = [storage for storage, writes in self._storages if writes]
         waits = not self.is_queued or any(writes for _, writes in self.host_arrays)
-        news = ["outcome[0]", "OPEN", *self._marks]
+        news = ["outcome[0]", "OPEN", *self._marks, *(f"{storage}.mark" for storage, _ in self._storages)]
         value = "scalars_of(result, outcome[1:], mark)" if self.is_queued else "result.build(outcome[1:])"
         before = "; ".join([*self._before, "pass"])
         return f"""
-def key({listed(self._names)}):
+def keys({listed(self._names)}):
     {before}
-    return ({listed(self._key)})
+    return ({listed(self._key)}), ({listed(self._loose_keys)})
 
 def call({listed(self._names)}):
     with LOCK:
         try:
             {before}
-            entry = entries.get(({listed(self._key)}))
-            if entry is None:
-                return MISS
-            unchanged, run, driver, plan, result = entry
+            hit = exact.get(({listed(self._key + self._loose_keys)}))
+            if hit is None:
+                for holds, hit in guarded.get(({listed(self._key)}), ()):
+                    if holds({listed(self._numbers)}):
+                        break
+                else:
+                    return MISS
+            unchanged, run, driver, launch, result = hit
             if {" or ".join([*self._guards, "not unchanged()"])}:
                 return MISS
             outcome = run({listed(self._handles + self._numbers)})
@@ -219,7 +279,7 @@ def call({listed(self._names)}):
             return MISS
         mark = None
         if {" or ".join(news)}:
-            mark = account(name, plan, outcome[0], ({listed(written)}), ({listed(self._marks)}))
+            mark, = launch.account(outcome, ({listed(self._arrays)}), [({listed(self._marks)})])
             {"raise_marked(mark)" if waits else "pass"}
         return result and {value}
 """

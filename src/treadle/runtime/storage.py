@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -10,22 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends.base import ON_LOSS, Allocation, Bytes, Counters, Download, Driver, Finished
-from treadle.backends.cpu.driver import HOST, data_of
+from treadle.backends.cpu.driver import HOST, HostAllocation, data_of
 from treadle.errors import DeviceError
-from treadle.runtime import queue
+from treadle.graph.nodes import ArrayName
+from treadle.runtime import host_arrays, queue
 
-_serials = itertools.count()
 _storages: weakref.WeakSet[Storage] = weakref.WeakSet()
 _anchors: dict[int, dict[Driver, Allocation]] = {}
 """Collecting a cycle finalises all that only the cycle reaches, but a storage's buffers are reused."""
 
 
-def next_serial() -> int:
-    """Every storage that is made from now on has a greater one."""
-    return next(_serials)
-
-
-class Storage:
+class Storage(ArrayName):
     """Shared by a Resident and its views."""
 
     _garbage, _anchors, serial = queue.garbage, _anchors, -1
@@ -34,17 +28,13 @@ class Storage:
     """It is tested when a call is made, so that one which was recorded earlier may still write it."""
 
     def __init__(self, nbytes: int, itemsize: int) -> None:
-        self.nbytes = nbytes
-        self.itemsize = itemsize
+        super().__init__(nbytes, itemsize)
         self.allocations: dict[Driver, Allocation] = {}
         """A device's allocation is kept while another tier has the contents, so that its buffer stays."""
         self.valid: dict[Driver, Any] = {}
         """The handle of each allocation that has the contents. A call that writes leaves only its own."""
         self.pattern: bytes | None = None
         """What the contents repeat, while no allocation has them."""
-        self.is_blank = False
-        """Whether nobody counts on the pattern, so that it need not be written."""
-        self.serial = next(_serials)
         self.mark: queue.Mark | None = None
         self.lent_on: Driver | None = None
         """The device whose buffer the user has and may write at any time, so that no other copy is valid."""
@@ -190,10 +180,25 @@ def _live_storages() -> list[Storage]:
     return [storage for reference in _storages.data.copy() if (storage := reference())]  # type: ignore[attr-defined]
 
 
-def blank_storage(nbytes: int, itemsize: int = 0) -> Storage:
-    """With unspecified contents. It takes no memory until a call uses it."""
+def new_storage(nbytes: int, itemsize: int = 0, *, is_blank: bool = True) -> Storage:
+    """Its contents are unspecified if it `is_blank`, and else zeros. It takes no memory until it is used."""
     storage = Storage(nbytes, itemsize)
-    storage.pattern, storage.is_blank = b"\0", True
+    storage.pattern, storage.is_blank = bytes(math.gcd(nbytes, 4)), is_blank
+    return storage
+
+
+class _Borrowed(HostAllocation):
+    def __init__(self, array: host_arrays.HostArray) -> None:
+        self.data = host_arrays.bytes_of(array)
+        self.nbytes = array.nbytes
+        self.handle = array.ctypes.data
+
+
+def borrowed_storage(array: host_arrays.HostArray) -> Storage:
+    """Its memory on the host is that of a dense NumPy array, with no copy."""
+    storage = Storage(array.nbytes, host_arrays.row_bytes(array))
+    storage.allocations[HOST] = _Borrowed(array)
+    storage.written_on(HOST)
     return storage
 
 

@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
+from treadle.graph.routines import Routine
 from treadle.lang.resources import CountedType, CountType, exceeds, header_buffer, header_load, saturated
 from treadle.lang.types import ArrayType, scalar_type
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, Composite, bind
 from treadle.runtime.creation import copy, zeros
 from treadle.runtime.host_arrays import HostArray
+from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
-from treadle.runtime.routines import Routine
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import pinned_to
 
@@ -35,7 +36,7 @@ def new_header() -> Resident:
 def _asking(question: _Question) -> Routine:
     header, maximum = header_buffer("list"), ir.Param("maximum", ir.I32)
     word = header_load(header)
-    return Routine(
+    return Routine.of(
         ir.Function("count", (header,), (maximum,), [word], (question(word, maximum),)), is_scalar=True
     )
 
@@ -44,8 +45,7 @@ def snapshot(header: Resident, maximum: int, question: _Question = saturated) ->
     """Answers a question about a header at this point in the queue, on the header's tier, without waiting."""
     with queue.LOCK:
         storage, routine = header._live_storage(), _asking(question)
-        operands = calls.Operands()
-        operands.arrays, operands.numbers, operands.is_queued = [storage], [maximum], True
+        operands = Operands([storage], [maximum])
         result = scalar_type(routine.function.results[0].type)
         made: Scalar = calls.run(routine, operands, result, pinned_to(storage.home))
         return made

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from treadle import ir
+from treadle.graph.routines import Routine
 from treadle.lang.resources import (
     AppendListType,
     AtomicsType,
@@ -27,8 +28,8 @@ from treadle.runtime.arguments import Binding, bind
 from treadle.runtime.contents import as_contents
 from treadle.runtime.creation import zeros
 from treadle.runtime.host_arrays import HostArray
+from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident, as_resident
-from treadle.runtime.routines import Routine
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import current
 from treadle.structured.counts import Count, Counted, Stored, count_of, has_overflowed, new_header
@@ -125,7 +126,7 @@ def _emptier() -> Routine:
     """Zeroes a list's header. It is declared to write the elements too, so that it removes their mark."""
     length, header = ir.Param("length", ir.I32), header_buffer("list")
     buffers = (ir.Buffer("list", (length,), 4, ir.U32), header)
-    made = Routine(ir.Function("reset", buffers, (length,), [header_reset(header)]))
+    made = Routine.of(ir.Function("reset", buffers, (length,), [header_reset(header)]))
     made.writes = (True, True)
     return made
 
@@ -154,9 +155,7 @@ class AppendList(_Resource, Counted, Generic[T]):
                 self._header.fill(0)
                 storages[0].mark = None
                 return
-            operands = calls.Operands()
-            operands.arrays += storages
-            operands.numbers, operands.is_queued, operands.clears = [self._elements.nbytes // 4], True, True
+            operands = Operands(storages, [self._elements.nbytes // 4], clears=True)
             calls.run(_emptier(), operands, None, current())
 
     def _first(self, asked: int, elements: HostArray) -> HostArray:

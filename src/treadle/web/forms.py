@@ -22,8 +22,9 @@ from treadle.recording.structures import parts_of
 from treadle.render.canvases import Canvas
 from treadle.runtime import queue
 from treadle.runtime.arguments import Composite
+from treadle.runtime.queue import on_host
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, on_host
+from treadle.runtime.scalars import Scalar
 from treadle.structured.counts import Count, Counted
 from treadle.structured.resources import Counter
 from treadle.web.memories import Memories

@@ -5,14 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.base import Known
-from treadle.bounded import keep
-from treadle.compiler.fusion.outlines import Outline, Reach, outline_of
-from treadle.graph.nodes import Call
-from treadle.graph.symbols import standardised
+from treadle.compiler.fusion.outlines import Reach, outline_of
+from treadle.compiler.proofs import ProvedCall
 
 _MOST_CALLS = 256
 """Each has a fault code of its own, and compilers slow down on longer shaders."""
@@ -21,12 +17,11 @@ _MOST_CALLS = 256
 class Member:
     """A call, with the memory that each of its arrays is."""
 
-    def __init__(self, call: Call, memories: Sequence[Hashable], outline: Outline | None = None) -> None:
+    def __init__(self, call: ProvedCall, memories: Sequence[Hashable]) -> None:
         self.call = call
         self.memories = memories
-        self.needs_numbers = call.variant.order_may_change and len(call.known) < len(call.routine.relevant)
-        self.outline = outline or outline_of(call.variant, call.known)
-        if self.needs_numbers:
+        self.outline = outline_of(call.variant, call.relevant_numbers)
+        if call.needs_numbers:
             self.outline = self.outline._replace(obstacle="has a proof that depends on a Scalar")
 
     def uses(self) -> Iterator[tuple[Hashable, Reach]]:
@@ -60,8 +55,10 @@ class Grouping:
         transient: Collection[Hashable],
         bindings: int | None,
         *,
+        fusion: bool,
         is_gated: bool = False,
     ) -> None:
+        self._fusion = fusion
         self._is_gated = is_gated
         self._transient = transient
         self._bindings = bindings
@@ -119,7 +116,7 @@ class Grouping:
 
     def _obstacle(self, taken: list[Member], member: Member, seen: _Seen) -> str | None:
         last, name = taken[-1], f"`{member.call.name}`"
-        if not member.call.settings.fusion:
+        if not self._fusion:
             return "fusion is switched off"
         for each in (last, member):
             if each.outline.obstacle:
@@ -128,8 +125,6 @@ class Grouping:
             return f"the reduction in `{last.call.name}` closed the group before"
         if last.outline.has_epilogue:
             return f"`{last.call.name}` has work to do after its loop"
-        if member.call.settings is not last.call.settings:
-            return f"{name} was called with other settings"
         for memory, reach in member.uses():
             for earlier, other in seen.get(memory, ()):
                 if hazard := _hazard(member, reach, earlier, other, memory):
@@ -183,62 +178,6 @@ class Grouping:
             for member in members
         )
         return len(views) + uses_scalars + members[-1].outline.reduces
-
-
-class _Remembered(NamedTuple):
-    """A group, by the positions of its calls and the numbers of its storages."""
-
-    members: list[tuple[int, Outline]]
-    why: str | None
-    registers: list[int]
-
-
-_decided: dict[Hashable, tuple[list[Known], list[_Remembered]]] = {}
-"""With the proofs that each key names by their address."""
-
-
-def grouped(calls: Sequence[Call], transient: Collection[Hashable], bindings: int | None) -> list[Group]:
-    """For calls under the same settings. A scope that is entered again and again is decided once."""
-    numbers: dict[Hashable, int] = {}
-    uses = [
-        (id(call.known), *[numbers.setdefault(storage, len(numbers)) for storage in call.storages])
-        for call in calls
-    ]
-    symbolic = [
-        (at, place, each)
-        for at, call in enumerate(calls)
-        for place, each in enumerate(call.numbers)
-        if isinstance(each, ir.Value)
-    ]
-    standard = standardised([each for _, _, each in symbolic])[0] if symbolic else ()
-    wiring = [(at, place, value) for (at, place, _), value in zip(symbolic, standard, strict=True)]
-    key = (
-        calls[0].settings,
-        bindings,
-        tuple(uses),
-        tuple(wiring),
-        tuple([storage in transient for storage in numbers]),
-    )
-    if key not in _decided:
-        groups = Grouping([Member(call, call.storages) for call in calls], transient, bindings).groups
-        kept = [
-            _Remembered(
-                [(calls.index(each.call), each.outline) for each in group.members],
-                group.why,
-                [numbers[storage] for storage in group.registers],
-            )
-            for group in groups
-        ]
-        keep(_decided, key, ([call.known for call in calls], kept), 256)
-    storages = list(numbers)
-    return [
-        Group(
-            [Member(calls[at], calls[at].storages, outline) for at, outline in members],
-            why,
-            {storages[at] for at in registers},
-        )
-        for members, why, registers in _decided[key][1]
-    ]
 
 
 def _hazard(member: Member, reach: Reach, earlier: Member, other: Reach, memory: Hashable) -> str | None:

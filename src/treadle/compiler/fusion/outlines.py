@@ -8,10 +8,9 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.base import Known
 from treadle.compiler.analysis.effects import Effects, holds, writes
 from treadle.compiler.passes.counting import flat_index
-from treadle.runtime.routines import Variant
+from treadle.compiler.proofs import Variant
 
 _COUNTERS = tuple(ir.Slot("counter", ir.I32) for _ in range(8))
 """In place of each loop's own, so that the indices of two calls can be compared."""
@@ -58,13 +57,12 @@ def statements_of(function: ir.Function) -> ir.Block:
     return [each for top in function.body for each in (top.body if isinstance(top, ir.Attempt) else [top])]
 
 
-def outline_of(variant: Variant, known: Known) -> Outline:
-    return _outline(variant, tuple(known.items()))
-
-
 @functools.lru_cache(maxsize=4096)
-def _outline(variant: Variant, known: tuple[tuple[ir.Value, ir.Value], ...]) -> Outline:
-    function, constants = variant.function, ir.Rewriter(dict(known))
+def outline_of(variant: Variant, numbers: tuple[ir.Number | None, ...]) -> Outline:
+    """`numbers` are those that the call was proved with."""
+    function = variant.function
+    pairs = zip(function.params, numbers, strict=False)
+    constants = ir.Rewriter({param: ir.const(param.type, x) for param, x in pairs if x is not None})
     body = statements_of(function)
     effects = Effects(body)
     reaches = [

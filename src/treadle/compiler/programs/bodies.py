@@ -7,20 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import ir
-from treadle.backends.base import size_of
 from treadle.compiler.fusion.groups import Group, Grouping, Member
 from treadle.compiler.fusion.outlines import View
 from treadle.compiler.fusion.splicing import Piece, splice
 from treadle.compiler.programs.places import Memory, Span, Temporary
 from treadle.compiler.programs.pools import Pool
-from treadle.graph.nodes import Allocate, Call, Held, Opaque, Step
-from treadle.graph.recorder import as_value
-from treadle.runtime import own_routines
-from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Storage
+from treadle.compiler.proofs import ProvedCall, proved
+from treadle.graph import own_routines
+from treadle.graph.nodes import Allocate, ArrayName, Call, Command, Held, Step, as_value
 
 Resolved = tuple[Allocate | Step, tuple[Memory, ...]]
-"""A node, with the memory of each storage that it mentions."""
+"""A node, with the memory of each array that it mentions."""
 
 
 @dataclass(eq=False)
@@ -28,15 +25,15 @@ class HostCommand(ir.Statement):
     """Where the host must queue a command that has no IR form."""
 
     inputs = ("values",)
-    node: Opaque
+    node: Command
     memories: tuple[Memory, ...]
     values: tuple[ir.Value, ...]
     """One for each of the node's numbers that is an IR value."""
 
 
 class Bodies:
-    def __init__(self, settings: Settings, bindings: int | None) -> None:
-        self._settings = settings
+    def __init__(self, bindings: int | None, fusion: bool) -> None:
+        self._fusion = fusion
         self._bindings = bindings
         self.buffers: dict[tuple[Any, View], ir.Buffer] = {}
         self.sites = [ir.CUT_SHORT]
@@ -46,7 +43,7 @@ class Bodies:
         self.clock = 0
         self.cleared: dict[Memory, bool] = {}
         """For each memory that is used, whether its first use replaces it and its mark."""
-        self._zeroers: dict[Hashable, Call] = {}
+        self._zeroers: dict[Hashable, ProvedCall] = {}
 
     def touch(self, memories: Iterable[Any], first: int) -> None:
         for memory in memories:
@@ -70,19 +67,19 @@ class Bodies:
         unzeroed: dict[Memory, tuple[Allocate, Member | None]] = {}
         needed = {
             *outliving,
-            *(each for node, memories in nodes if isinstance(node, Opaque) for each in memories),
+            *(each for node, memories in nodes if isinstance(node, Command) for each in memories),
         }
         new: set[Hashable] = set()
 
         def flush() -> None:
             for memory, (birth, previous) in reversed(unzeroed.items()):
-                if memory in needed or isinstance(memory, Storage):
+                if memory in needed or isinstance(memory, ArrayName):
                     members.insert(
                         members.index(previous) + 1 if previous else 0, self._zeroer(birth, memory, None)
                     )
             unzeroed.clear()
             # Even outside loops and branches, a failure stops what follows it.
-            grouping = Grouping(members, new - needed, self._bindings, is_gated=True)
+            grouping = Grouping(members, new - needed, self._bindings, fusion=self._fusion, is_gated=True)
             for position, group in enumerate(grouping.groups):
                 group.why = group.why if position else why
                 out.extend(self._group(group, is_sure))
@@ -93,10 +90,10 @@ class Bodies:
             if isinstance(node, Allocate):
                 new.update(memory for memory in memories if isinstance(memory, Temporary))
                 unzeroed.update(
-                    {} if node.storage.is_blank else {memories[0]: (node, next(reversed(members), None))}
+                    {} if node.array.is_blank else {memories[0]: (node, next(reversed(members), None))}
                 )
                 self.cleared.setdefault(memories[0], is_sure)
-            elif isinstance(node, Opaque):
+            elif isinstance(node, Command):
                 needed.update(each for _, later in nodes[at:] for each in later)
                 flush()
                 self.clock += 1
@@ -105,7 +102,7 @@ class Bodies:
                 out.append(HostCommand(node, memories, self.values(out, symbolic)))
                 why = f"it follows `{node.name}`, which is a draw"
             elif not _copies_onto_itself(node, memories):
-                assert isinstance(node, Call)
+                assert isinstance(node, ProvedCall)
                 member = self._member(node, memories)
                 for memory, reach in member.uses():
                     if (birth := unzeroed.pop(memory, None)) and not reach.overwrites:  # type: ignore[call-overload]
@@ -114,13 +111,10 @@ class Bodies:
         flush()
         return out
 
-    def _member(self, call: Call, memories: tuple[Memory, ...]) -> Member:
-        call.settings = self._settings
+    def _member(self, call: ProvedCall, memories: tuple[Memory, ...]) -> Member:
         written = {memory for memory, writes in zip(memories, call.routine.writes, strict=True) if writes}
         written -= {
-            memory
-            for storage, memory in zip(call.storages, memories, strict=True)
-            if isinstance(storage, Pool)
+            memory for array, memory in zip(call.arrays, memories, strict=True) if isinstance(array, Pool)
         }
         if any(memories.count(memory) > 1 for memory in written):
             raise TypeError(
@@ -129,18 +123,18 @@ class Bodies:
             )
         scratch = []
         for buffer in call.variant.scratch:
-            scratch.append(Temporary(Storage(size_of(buffer, {}), buffer.itemsize), 0))
+            scratch.append(Temporary(ArrayName(buffer.nbytes, buffer.itemsize), 0))
         return Member(call, (*memories, *scratch))
 
     def _zeroer(self, birth: Allocate, memory: Any, view: View | None) -> Member:
-        nbytes = birth.storage.nbytes
+        nbytes = birth.array.nbytes
         if view is None or view.unit is None or view.itemsize > 64 or not view.shape:
             unit = ir.U8 if nbytes % 4 else ir.U32
             view = View((nbytes // unit.size,), unit.size, unit)
         if (birth, view) not in self._zeroers:
             routine = own_routines.zeroer(len(view.shape), view.itemsize, view.unit)
-            self._zeroers[birth, view] = Call.own(
-                "zeros", routine, [birth.storage], list(view.shape), self._settings, clears=True
+            self._zeroers[birth, view] = proved(
+                Call.of(routine, [birth.array], list(view.shape), clears=True)
             )
         return Member(self._zeroers[birth, view], (memory,))
 
@@ -185,7 +179,7 @@ class Bodies:
         results = [held.var for held in call.results]
         return Piece(function, buffers, self.values(out, values), results, 0, self._renumbering(call))
 
-    def _renumbering(self, call: Call) -> Callable[[ir.Site], ir.Site]:
+    def _renumbering(self, call: ProvedCall) -> Callable[[ir.Site], ir.Site]:
         """Sites stay in the order of the calls, so that the earliest failure is the one that is raised."""
         base = len(self.sites) - 1
         self.sites += (
@@ -197,7 +191,7 @@ class Bodies:
 def _copies_onto_itself(step: Step, memories: tuple[Memory, ...]) -> bool:
     """As `x.write(u)` does where a loop has left `u` as `x`. A pool is many arrays in one memory."""
     is_copy = isinstance(step, Call) and step.clears and len(memories) == 2
-    return is_copy and memories[0] == memories[1] and not isinstance(step.storages[0], Pool)
+    return is_copy and memories[0] == memories[1] and not isinstance(step.arrays[0], Pool)
 
 
 class ArenaAccesses(ir.Rewriter):

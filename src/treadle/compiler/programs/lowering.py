@@ -14,9 +14,20 @@ from dataclasses import dataclass, field
 from treadle import ir
 from treadle.compiler.programs import places
 from treadle.compiler.programs.bodies import Bodies, Resolved
-from treadle.compiler.programs.places import AliasState, Memory, flattened, scene_of, unique
-from treadle.graph.nodes import Allocate, Branch, Carry, Jump, Loop, Node, Step, jumps, walk
-from treadle.runtime.storage import Storage
+from treadle.compiler.programs.places import AliasState, Memory, scene_of, unique
+from treadle.graph.nodes import (
+    Allocate,
+    ArrayName,
+    Branch,
+    Carry,
+    Jump,
+    Loop,
+    Node,
+    Step,
+    flattened,
+    jumps,
+    walk,
+)
 
 _MOST_SCENES = 24
 _MOST_COPIES = 5
@@ -39,14 +50,14 @@ class _Iteration:
 
 
 class Lowering:
-    """`lasting` storages are born in the program and stay. `same` are arguments that it also captured."""
+    """`lasting` arrays are born in the program and stay. `same` are arguments that it also captured."""
 
     def __init__(
         self,
         nodes: list[Node],
         bodies: Bodies,
-        lasting: Collection[Storage],
-        same: Mapping[Storage, Storage],
+        lasting: Collection[ArrayName],
+        same: Mapping[ArrayName, ArrayName],
         peek: bool,
     ) -> None:
         self._bodies = bodies
@@ -101,8 +112,8 @@ class Lowering:
     def _prune(self, node: Node, scenes: list[AliasState], *, for_good: bool = False) -> list[AliasState]:
         return self._move(scenes, [self._lifetimes.after(node, scene, for_good=for_good) for scene in scenes])
 
-    def _memory(self, names: Mapping[Storage, Memory], storage: Storage) -> Memory:
-        return names.get(storage) or self._same.get(storage, storage)
+    def _memory(self, names: Mapping[ArrayName, Memory], array: ArrayName) -> Memory:
+        return names.get(array) or self._same.get(array, array)
 
     def _block(self, nodes: list[Node], scenes: list[AliasState]) -> list[AliasState]:
         at = 0
@@ -132,9 +143,9 @@ class Lowering:
             names, resolved = dict(scene), []
             for node in nodes:
                 assert isinstance(node, (Allocate, Step))
-                if isinstance(node, Allocate) and node.storage not in self._lasting:
-                    names[node.storage] = places.born(node.storage, names)
-                resolved.append((node, tuple(self._memory(names, storage) for storage in node.mentions())))
+                if isinstance(node, Allocate) and node.array not in self._lasting:
+                    names[node.array] = places.born(node.array, names)
+                resolved.append((node, tuple(self._memory(names, array) for array in node.mentions())))
             cases.setdefault(tuple(resolved), []).append(
                 (scene, self._lifetimes.after(nodes[-1], scene_of(names)))
             )
@@ -151,9 +162,7 @@ class Lowering:
         values = self._bodies.values(self.out, [value for _, value in carry.numbers])
         self.out += (ir.Set(held.var, value) for (held, _), value in zip(carry.numbers, values, strict=True))
         after = [
-            scene_of(
-                dict(scene) | {name: self._memory(dict(scene), storage) for name, storage in carry.arrays}
-            )
+            scene_of(dict(scene) | {name: self._memory(dict(scene), array) for name, array in carry.arrays})
             for scene in scenes
         ]
         return self._move(scenes, [self._lifetimes.after(carry, scene) for scene in after])

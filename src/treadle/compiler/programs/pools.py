@@ -13,18 +13,29 @@ from dataclasses import replace
 from treadle import ir
 from treadle.compiler.fusion.outlines import outline_of
 from treadle.compiler.passes.specialise import Specialised
-from treadle.graph.nodes import Allocate, Branch, Call, Carry, Held, Loop, Node, Opaque, Section, walk
+from treadle.compiler.proofs import ProvedCall, Variant, proved
+from treadle.graph import own_routines
+from treadle.graph.nodes import (
+    Allocate,
+    ArrayName,
+    Branch,
+    Call,
+    Carry,
+    Command,
+    Held,
+    Loop,
+    Node,
+    Section,
+    walk,
+)
+from treadle.graph.routines import Routine
 from treadle.lang.types import scalar_type
-from treadle.runtime import own_routines
-from treadle.runtime.routines import Routine, Variant
-from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Storage, blank_storage
 
 
-class Pool(Storage):
+class Pool(ArrayName):
     """Its rows are arrays of their own, so a call may take it twice."""
 
-    def __init__(self, names: list[Storage]) -> None:
+    def __init__(self, names: list[ArrayName]) -> None:
         super().__init__(len(names) * names[0].nbytes, names[0].itemsize)
         self.is_blank = True
         self.rows = {name: Held("row", ir.I32) for name in names}
@@ -32,34 +43,23 @@ class Pool(Storage):
 
 class Pooling:
     def __init__(
-        self,
-        nodes: list[Node],
-        lasting: Collection[Storage],
-        same: Mapping[Storage, Storage],
-        settings: Settings,
+        self, nodes: list[Node], lasting: Collection[ArrayName], same: Mapping[ArrayName, ArrayName]
     ) -> None:
         self._same = same
-        self._settings = settings
         pairs = [pair for node in walk(nodes) if isinstance(node, Carry) for pair in node.arrays]
-        classes: dict[Storage, list[Storage]] = {}
+        classes: dict[ArrayName, list[ArrayName]] = {}
         for pair in pairs:
-            members = (classes.get(storage, [storage]) for storage in (same.get(each, each) for each in pair))
+            members = (classes.get(array, [array]) for array in (same.get(each, each) for each in pair))
             joined = list(dict.fromkeys(itertools.chain(*members)))
             classes.update(dict.fromkeys(joined, joined))
         pools = [Pool(names) for first, names in classes.items() if first is names[0]]
         self._pools = {name: pool for pool in pools for name in pool.rows}
-        born = {node.storage for node in walk(nodes) if isinstance(node, Allocate)}.difference(lasting)
+        born = {node.array for node in walk(nodes) if isinstance(node, Allocate)}.difference(lasting)
         self._fixed = [
             name for name in self._pools if name not in born and all(name is not each for each, _ in pairs)
         ]
         body = self._block(nodes)
-        written = {
-            storage
-            for node in walk(body)
-            if isinstance(node, Call)
-            for storage, writes in zip(node.storages, node.routine.writes, strict=True)
-            if writes
-        }
+        written = {array for node in walk(body) if isinstance(node, Call) for array in node.written()}
         first_rows = [
             (row, ir.const(ir.I32, at)) for pool in pools for at, row in enumerate(pool.rows.values())
         ]
@@ -71,31 +71,31 @@ class Pooling:
             *(self._copy(name, name, pooled=0) for name in self._fixed if self._pools[name] in written),
         ]
 
-    def _row(self, storage: Storage) -> Held:
-        name = self._same.get(storage, storage)
+    def _row(self, array: ArrayName) -> Held:
+        name = self._same.get(array, array)
         return self._pools[name].rows[name]
 
     def _block(self, nodes: list[Node]) -> list[Node]:
         return [made for node in nodes for made in self._node(node)]
 
     def _node(self, node: Node) -> Iterator[Node]:
-        if isinstance(node, Allocate) and node.storage in self._pools:
-            yield from self._birth(node.storage)
+        if isinstance(node, Allocate) and node.array in self._pools:
+            yield from self._birth(node.array)
         elif isinstance(node, Carry):
             yield Carry(
-                [*node.numbers, *((self._row(name), self._row(storage)) for name, storage in node.arrays)]
+                [*node.numbers, *((self._row(name), self._row(array)) for name, array in node.arrays)]
             )
-        elif isinstance(node, Call):
+        elif isinstance(node, ProvedCall):
             yield from self._recorded_call(node)
-        elif isinstance(node, Opaque):
+        elif isinstance(node, Command):
             copies = {
-                storage: blank_storage(storage.nbytes, storage.itemsize)
-                for storage in node.storages
-                if self._same.get(storage, storage) in self._pools
+                array: ArrayName.blank(array.nbytes, array.itemsize)
+                for array in node.arrays
+                if self._same.get(array, array) in self._pools
             }
-            for storage, copy in copies.items():
-                yield from (Allocate(copy), self._copy(storage, copy, pooled=0))
-            yield replace(node, storages=[copies.get(storage, storage) for storage in node.storages])
+            for array, copy in copies.items():
+                yield from (Allocate(copy), self._copy(array, copy, pooled=0))
+            yield replace(node, arrays=[copies.get(array, array) for array in node.arrays])
         elif isinstance(node, Branch):
             yield replace(node, then=self._block(node.then), otherwise=self._block(node.otherwise))
         elif isinstance(node, Loop):
@@ -103,66 +103,64 @@ class Pooling:
         else:
             yield replace(node, body=self._block(node.body)) if isinstance(node, Section) else node
 
-    def _birth(self, storage: Storage) -> Iterator[Node]:
+    def _birth(self, array: ArrayName) -> Iterator[Node]:
         """There are as many rows as names, so the other names always leave one free."""
-        rows = self._pools[storage].rows
-        if storage not in self._fixed:
+        rows = self._pools[array].rows
+        if array not in self._fixed:
             free = ir.ZERO
             for row in range(1, len(rows)):
                 is_taken = ir.FALSE
-                for other in (held for name, held in rows.items() if name is not storage):
+                for other in (held for name, held in rows.items() if name is not array):
                     is_taken |= ir.op("eq", other, row)
                 free = ir.select(is_taken, free, row)
-            yield Carry([(rows[storage], free)])
-        if not storage.is_blank:
-            unit = _unit(storage)
-            yield self._call(self._own(own_routines.zeroer(1, unit.size, unit), [storage]), [0])
+            yield Carry([(rows[array], free)])
+        if not array.is_blank:
+            unit = _unit(array)
+            yield self._call(self._own(own_routines.zeroer(1, unit.size, unit), [array]), [0])
 
-    def _copy(self, source: Storage, target: Storage, *, pooled: int) -> Call:
+    def _copy(self, source: ArrayName, target: ArrayName, *, pooled: int) -> ProvedCall:
         """`pooled` says which of the two is a row."""
         return self._call(
             self._own(own_routines.copier(scalar_type(_unit(source))), [source, target]), [pooled]
         )
 
-    def _own(self, routine: Routine, storages: list[Storage]) -> Call:
-        numbers = [storage.nbytes // _unit(storage).size for storage in storages]
-        return Call.own(routine.name, routine, storages, numbers, self._settings, clears=False)
+    def _own(self, routine: Routine, arrays: list[ArrayName]) -> ProvedCall:
+        numbers = [array.nbytes // _unit(array).size for array in arrays]
+        return proved(Call.of(routine, arrays, numbers))
 
-    def _recorded_call(self, call: Call) -> Iterator[Node]:
+    def _recorded_call(self, call: ProvedCall) -> Iterator[Node]:
         """A loop cannot write a pool that it sees with two shapes, so a row with another shape is copied."""
-        pools = {
-            at: self._pools.get(self._same.get(storage, storage)) for at, storage in enumerate(call.storages)
-        }
+        pools = {at: self._pools.get(self._same.get(array, array)) for at, array in enumerate(call.arrays)}
         pooled = [at for at, pool in pools.items() if pool]
-        reaches = outline_of(call.variant, call.known).reaches
+        reaches = outline_of(call.variant, call.relevant_numbers).reaches
         views = {pools[at]: reaches[at].view for at in pooled if reaches[at].writes}
         copies = {
-            at: blank_storage(call.storages[at].nbytes, call.storages[at].itemsize)
+            at: ArrayName.blank(call.arrays[at].nbytes, call.arrays[at].itemsize)
             for at in pooled
             if views.get(pools[at], reaches[at].view) != reaches[at].view
         }
         for at, copy in copies.items():
-            yield from (Allocate(copy), self._copy(call.storages[at], copy, pooled=0))
+            yield from (Allocate(copy), self._copy(call.arrays[at], copy, pooled=0))
         yield self._call(call, pooled, copies)
-        yield from (
-            self._copy(copies[at], call.storages[at], pooled=1) for at in copies if reaches[at].writes
-        )
+        yield from (self._copy(copies[at], call.arrays[at], pooled=1) for at in copies if reaches[at].writes)
 
-    def _call(self, call: Call, pooled: list[int], copies: Mapping[int, Storage] | None = None) -> Call:
+    def _call(
+        self, call: ProvedCall, pooled: list[int], copies: Mapping[int, ArrayName] | None = None
+    ) -> ProvedCall:
         """The arrays at the positions `pooled` become rows, unless `copies` has one in their place."""
         if not pooled:
             return call
         function, sites = call.variant.function, list(call.variant.sites)
-        storages, buffers, copies = list(call.storages), list(function.buffers), copies or {}
+        arrays, buffers, copies = list(call.arrays), list(function.buffers), copies or {}
         rows = {at: ir.Param("row", ir.I32) for at in pooled}
-        pools = {at: self._pools[self._same.get(storages[at], storages[at])] for at in pooled}
+        pools = {at: self._pools[self._same.get(arrays[at], arrays[at])] for at in pooled}
         for at, pool in pools.items():
-            storages[at] = copies.get(at, pool)
+            arrays[at] = copies.get(at, pool)
             if at not in copies:
                 shape = (ir.const(ir.I32, len(pool.rows)), *buffers[at].shape)
                 buffers[at] = replace(buffers[at], shape=shape)
         checks: ir.Block = []
-        reaches = outline_of(call.variant, call.known).reaches
+        reaches = outline_of(call.variant, call.relevant_numbers).reaches
         for a, b in itertools.combinations(pooled, 2):
             if pools[a] is pools[b] and (reaches[a].writes or reaches[b].writes):
                 sites.append(ir.Site(len(sites), TypeError, "the same Resident is passed twice", None))
@@ -174,12 +172,12 @@ class Pooling:
             body, buffers=tuple(buffers), params=(*function.params, *rows.values()), body=checks + body.body
         )
         variant = Variant(Specialised(made, tuple(sites), call.variant.scratch), call.variant.loops)
-        numbers = [*call.numbers, *(self._row(call.storages[at]) for at in pooled)]
-        return replace(call, storages=storages, numbers=numbers, variant=variant, clears=False)
+        numbers = [*call.numbers, *(self._row(call.arrays[at]) for at in pooled)]
+        return replace(call, arrays=arrays, numbers=numbers, variant=variant, clears=False)
 
 
-def _unit(storage: Storage) -> ir.ScalarType:
-    return ir.U8 if storage.nbytes % 4 else ir.U32
+def _unit(array: ArrayName) -> ir.ScalarType:
+    return ir.U8 if array.nbytes % 4 else ir.U32
 
 
 class _Rows(ir.Rewriter):

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 
 from treadle import ir
+from treadle.graph.routines import Routine
 from treadle.lang.types import ValueType
-from treadle.runtime.routines import Routine
 
 _Leaves = Sequence[tuple[int, ir.ScalarType]]
 
@@ -55,7 +55,7 @@ def picker(element: ValueType) -> Routine:
         index, length, ir.Site(0, IndexError, "the index is out of range for the Resident", None)
     )
     loads = _loads(buffer, bound, element.leaves)
-    return Routine(
+    return Routine.of(
         ir.Function("element", (buffer,), (length, index), [bound, *loads], tuple(loads)), is_scalar=True
     )
 
@@ -66,7 +66,7 @@ def index_checker(type: ir.ScalarType, axis: int) -> Routine:
     index, length = ir.Param("index", type), ir.Param("length", ir.I32)
     site = ir.Site(0, IndexError, f"the index is out of range for the Resident, on axis {axis}", None)
     bound = ir.Bound(index, length, site)
-    return Routine(ir.Function("element", (), (index, length), [bound], (bound,)), is_scalar=True)
+    return Routine.of(ir.Function("element", (), (index, length), [bound], (bound,)), is_scalar=True)
 
 
 @functools.lru_cache(maxsize=256)
@@ -76,7 +76,7 @@ def filler(element: ValueType) -> Routine:
     values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
     index = ir.Slot("index", ir.I32)
     body = _everywhere(buffer, [index], _stores(buffer, [index], element.leaves, values))
-    return Routine(ir.Function("fill", (buffer,), (length, *values), body))
+    return Routine.of(ir.Function("fill", (buffer,), (length, *values), body))
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,7 +85,7 @@ def putter(element: ValueType) -> Routine:
     buffer, length = _flat_buffer("resident", element)
     values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
     body = _stores(buffer, [ir.ZERO], element.leaves, values)
-    return Routine(ir.Function("fill", (buffer,), (length, *values), body), is_scalar=True)
+    return Routine.of(ir.Function("fill", (buffer,), (length, *values), body), is_scalar=True)
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,7 +95,7 @@ def copier(element: ValueType) -> Routine:
     index = ir.Slot("index", ir.I32)
     loads = _loads(source, index, element.leaves)
     body = _everywhere(target, [index], [*loads, *_stores(target, [index], element.leaves, loads)])
-    return Routine(ir.Function("copy", (source, target), (taken, length), body))
+    return Routine.of(ir.Function("copy", (source, target), (taken, length), body))
 
 
 @functools.lru_cache(maxsize=256)
@@ -106,4 +106,4 @@ def zeroer(ndim: int, itemsize: int, unit: ir.ScalarType) -> Routine:
     indices = [ir.Slot("index", ir.I32) for _ in extents]
     leaves = [(offset, unit) for offset in range(0, itemsize, unit.size)]
     stores = _stores(buffer, indices, leaves, [ir.const(unit.loaded, 0)] * len(leaves))
-    return Routine(ir.Function("zeros", (buffer,), extents, _everywhere(buffer, indices, stores)))
+    return Routine.of(ir.Function("zeros", (buffer,), extents, _everywhere(buffer, indices, stores)))

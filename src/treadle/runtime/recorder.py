@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from treadle import ir
-from treadle.backends.base import DeviceNumber, Known
-from treadle.graph.nodes import Call, Held, Input, Node, Opaque
+from treadle.backends.base import DeviceNumber
+from treadle.graph.nodes import Action, Call, Command, Held, Input, Node, Step, as_value
+from treadle.graph.routines import Routine
 from treadle.lang.types import ValueType
 from treadle.runtime import host_arrays, queue
-from treadle.runtime.calls import Operands, scalars_of
-from treadle.runtime.deferral import Command, Pending, Recorder
-from treadle.runtime.routines import Routine, Variant
+from treadle.runtime.calls import scalars_of
+from treadle.runtime.compiled import proofs_of
+from treadle.runtime.deferral import Pending, Recorder, require_settled
+from treadle.runtime.operands import Operands
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
-
-
-def as_value(number: Any, type: ir.ScalarType) -> ir.Value:
-    return number if isinstance(number, ir.Value) else ir.const(type, number)
 
 
 class NodeRecorder(Recorder):
@@ -53,60 +52,54 @@ class NodeRecorder(Recorder):
             self.inputs[number] = Input("scalar", number.type, number)
         return self.inputs[number]
 
-    def sources_of(self, scalars: Iterable[Scalar]) -> frozenset[Any]:
+    def sources_of(self, marks: Iterable[Any]) -> frozenset[Any]:
         found: frozenset[Any] = frozenset()
-        for scalar in scalars:
-            mark = scalar._mark
-            if isinstance(mark, Pending) and mark.recorder is not self:
-                scalar._require_settled()
-            if mark:
-                found |= mark.sources if isinstance(mark, Pending) else {mark}
+        for mark in filter(None, marks):
+            is_ours = isinstance(mark, Pending) and mark.recorder is self
+            require_settled(() if is_ours else [mark])
+            found |= mark.sources if is_ours else {mark}
         return found
 
     def call(self, routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
-        numbers, sources = self.symbolic(operands.numbers), self.sources_of(operands.scalars)
-        function = routine.function
-        if result and routine.is_scalar and not function.body:
-            given: dict[ir.Value, ir.Value] = {
-                param: as_value(each, param.type)
-                for param, each in zip(function.params, numbers, strict=True)
-            }
+        numbers, sources = self.symbolic(operands.numbers), self.sources_of(operands.marks)
+        if result and routine.is_scalar and not (function := routine.function).body:
+            pairs = zip(function.params, numbers, strict=True)
+            given: dict[ir.Value, ir.Value] = {param: as_value(each, param.type) for param, each in pairs}
             return scalars_of(result, ir.substitute(function.results, given), Pending(self, sources))
-        storages = self._storages(routine.name, operands, routine.writes)
-        known, variant = self.prove(routine, numbers)
-        results = _results(routine.name, result)
-        node = Call(
-            routine.name,
-            storages,
-            numbers,
-            result,
-            results,
-            sources,
-            routine,
-            variant,
-            known,
-            settings,
-            operands.clears,
-        )
-        return self._append(node)
+        arrays = self.storages_of(routine.name, operands, routine.writes)
+        self.prove(routine, numbers)
+        call = Call.of(routine, arrays, numbers, clears=operands.clears, sources=sources, settings=settings)
+        return self.append(call, result)
 
-    def prove(self, routine: Routine, numbers: list[Any]) -> tuple[Known, Variant]:
+    def prove(self, routine: Routine, numbers: list[Any]) -> None:
         """A conflict that may be due only to numbers that are not known yet is left for later."""
-        known, variant = routine.proof(numbers)
-        if variant.conflicts and len(known) == len(routine.relevant):
-            routine.report_conflicts(variant)
-        return known, variant
+        proofs = proofs_of(routine)
+        summary = proofs.find(numbers)[1]
+        if summary.conflicts and None not in proofs.key(numbers):
+            proofs.report_conflicts(summary)
 
-    def command(self, command: Command, operands: Operands, result: ValueType | None = None) -> Any:
-        storages = self._storages(command.name, operands, command.writes)
-        numbers, sources = self.symbolic(operands.numbers), self.sources_of(operands.scalars)
-        return self._append(
-            Opaque(command.name, storages, numbers, result, _results(command.name, result), sources, command)
-        )
+    def command(
+        self,
+        name: str,
+        action: Action,
+        operands: Operands,
+        writes: Sequence[bool],
+        result: ValueType | None = None,
+    ) -> Any:
+        for storage in itertools.compress(operands.arrays, writes):
+            if isinstance(storage, Storage):
+                storage.require_writable()
+        arrays, numbers = self.storages_of(name, operands, writes), self.symbolic(operands.numbers)
+        sources = self.sources_of(operands.marks)
+        return self.append(Command(name, arrays, writes, numbers, action, sources=sources), result)
 
-    def _append(self, node: Call | Opaque) -> Any:
-        self.block.append(node)
-        return node.result and scalars_of(node.result, node.results, Pending(self, self.source_for(node)))
+    def append(self, step: Step, result: ValueType | None) -> Any:
+        """Adds a step, and gives the Scalars that stand for its results."""
+        self.block.append(step)
+        if result:
+            step.results = tuple(Held(step.name, leaf.loaded) for _, leaf in result.leaves)
+            return scalars_of(result, step.results, Pending(self, self.source_for(step)))
+        return None
 
     def at_this_point(self, make: Callable[..., Scalar]) -> Callable[..., Scalar]:
         block, latest = self.block, self.block[-1]
@@ -122,10 +115,10 @@ class NodeRecorder(Recorder):
 
         return inserting
 
-    def source_for(self, node: Call | Opaque) -> frozenset[Any]:
-        return frozenset([node])
+    def source_for(self, step: Step) -> frozenset[Any]:
+        return frozenset([step])
 
-    def _storages(self, name: str, operands: Operands, writes: Sequence[bool]) -> list[Storage]:
+    def storages_of(self, name: str, operands: Operands, writes: Sequence[bool]) -> list[Storage]:
         """A host array is taken as it is now."""
         storages = []
         for array, is_written in zip(operands.arrays, writes, strict=True):
@@ -133,14 +126,8 @@ class NodeRecorder(Recorder):
                 if is_written:
                     self.refuse(f"writing a host array, as `{name}` does,")
                 array = _copy_of(array)
-            elif is_written and array.read_only_because is not None:
-                array.require_writable()
             storages.append(array)
         return storages
-
-
-def _results(name: str, result: ValueType | None) -> tuple[Held, ...]:
-    return tuple(Held(name, leaf.loaded) for _, leaf in result.leaves) if result else ()
 
 
 def _copy_of(array: host_arrays.HostArray) -> Storage:

@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from treadle.errors import TierError
-from treadle.graph.batches import Batch
-from treadle.graph.nodes import Allocate, Call, Carry, Node, Opaque, Section, Step, walk
-from treadle.graph.recorder import NodeRecorder
+from treadle.graph.nodes import Allocate, Carry, Node, Section, Step, next_serial, walk
+from treadle.graph.routines import Routine
 from treadle.lang.types import ValueType
+from treadle.recording.batches import Batch
 from treadle.runtime import deferral, queue, reports
-from treadle.runtime.calls import Operands
 from treadle.runtime.creation import zeros
+from treadle.runtime.operands import Operands
+from treadle.runtime.recorder import NodeRecorder
 from treadle.runtime.residents import Resident
-from treadle.runtime.routines import Routine
 from treadle.runtime.settings import Settings
-from treadle.runtime.storage import Storage, next_serial
+from treadle.runtime.storage import Storage
 
 _DID_NOT_RUN = "this Scalar comes from a fuse scope whose calls did not run"
 _RAISED = "this Scalar comes from a fuse scope that raised, so its calls did not run"
@@ -55,7 +55,7 @@ class Scope:
             if (old.nbytes, resident.dtype) != (new.nbytes, other.dtype):
                 raise ValueError(f"{other} cannot stand for {resident}; keep the array's size and dtype")
             if isinstance(node, Step):
-                node.storages = [new if storage is old else storage for storage in node.storages]
+                node.arrays = [new if storage is old else storage for storage in node.arrays]
             elif isinstance(node, Carry):
                 node.arrays = [(name, new if storage is old else storage) for name, storage in node.arrays]
 
@@ -149,10 +149,7 @@ def fuse() -> Iterator[Scope]:
 
 
 def _written_by(node: Node) -> list[Storage]:
-    if not isinstance(node, (Call, Opaque)):
-        return []
-    writes = node.routine.writes if isinstance(node, Call) else node.command.writes
-    return [storage for storage, is_written in zip(node.storages, writes, strict=True) if is_written]
+    return node.written() if isinstance(node, Step) else []
 
 
 def _results_among(node: Node, first: int, results: set[Storage]) -> Iterator[Storage]:

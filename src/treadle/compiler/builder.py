@@ -1,0 +1,73 @@
+"""Collects a schedule's temporaries, registers and guards while its steps are emitted."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any
+
+from treadle import ir
+from treadle.compiler.analysis.known import Known
+from treadle.compiler.proofs import CodeGenerator, Variant
+from treadle.compiler.schedule import CompileOptions, Schedule, TemporarySlot
+from treadle.graph.graphs import Graph
+from treadle.symbolic import Guards
+
+
+class ScheduleBuilder:
+    """`on_device` are the positions of the graph's inputs that lie on the tier's device."""
+
+    def __init__(
+        self, graph: Graph, tier: CodeGenerator, options: CompileOptions, on_device: Collection[int]
+    ) -> None:
+        self.graph, self.tier, self.options = graph, tier, options
+        self.slots: dict[Hashable, int] = {array: at for at, array in enumerate(graph.arrays)}
+        self.guards = Guards()
+        self._on_device = set(on_device)
+        self._places: dict[ir.Value, int] = {each: at for at, each in enumerate(graph.inputs)}
+        self._temporaries: list[TemporarySlot] = []
+        self._registers: list[Any] = []
+
+    def temporary(self, slot: TemporarySlot, names: Iterable[Hashable] = ()) -> int:
+        """Adds a temporary, for which the names stand from now on."""
+        place = len(self.graph.arrays) + len(self._temporaries)
+        self._temporaries.append(slot)
+        self.slots.update(dict.fromkeys(names, place))
+        return place
+
+    def _register(self, constant: Any = None) -> int:
+        self._registers.append(constant)
+        return len(self.graph.inputs) + len(self._registers) - 1
+
+    def results(self, names: Iterable[Any]) -> tuple[int, ...]:
+        """Adds a register for each of a launch's results."""
+        places = tuple([self._places.setdefault(name, self._register()) for name in names])
+        self._on_device.update(places if self.tier.keeps_numbers else ())
+        return places
+
+    def numbers(self, numbers: Iterable[Any]) -> tuple[int, ...]:
+        """The places of inputs, of earlier results and of Python numbers."""
+        plain = (each.value if isinstance(each, ir.Const) else each for each in numbers)
+        return tuple([self._places[x] if isinstance(x, ir.Value) else self._register(x) for x in plain])
+
+    def assume(self, guards: Guards, numbers: Sequence[Any]) -> None:
+        """Adds guards over the parameters of a function that is given these numbers."""
+        if guards.positions:
+            places = self._places
+            given = [("number", places.get(x, 0)) if isinstance(x, ir.Value) else x for x in numbers]
+            self.guards &= guards.substituted(given)
+
+    def emit(self, variant: Variant, numbers: Sequence[Any], known: Known) -> tuple[Any, tuple[int, ...]]:
+        """A function's code, and the places of the numbers that it is given. Raises `Declined`."""
+        places = self.numbers(numbers)
+        pairs = zip(variant.function.params, places, strict=True)
+        on_device = frozenset(param for param, place in pairs if place in self._on_device)
+        try:
+            return variant.emit(self.tier, on_device, self.options.limits, known), places
+        finally:
+            # A refusal is cached too, and holds for the sizes that led to it.
+            self.assume(known.guards(), numbers)
+
+    def finish(self, steps: Iterable[Any], results: tuple[int, ...], cleared: Iterable[int] = ()) -> Schedule:
+        return Schedule(
+            tuple(steps), tuple(self._temporaries), tuple(self._registers), results, tuple(cleared)
+        )

@@ -1,0 +1,79 @@
+"""Emits the schedule of a graph that is no program: one launch for each call or fused group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
+
+from treadle import ir, symbolic
+from treadle.compiler.analysis.known import Known
+from treadle.compiler.builder import ScheduleBuilder
+from treadle.compiler.fusion.composites import Composite
+from treadle.compiler.proofs import ProvedCall
+from treadle.compiler.schedule import CallSite, FreeStep, LaunchStep, Schedule, TemporarySlot
+from treadle.graph.nodes import Allocate, Fused, Node, flattened, walk
+
+
+def emit_calls(nodes: list[Node], plain: Mapping[ir.Value, Any], builder: ScheduleBuilder) -> Schedule:
+    for node in walk(nodes):
+        if isinstance(node, ProvedCall):
+            builder.assume(node.guards, node.numbers)
+    launches = []
+    for node in flattened(nodes):
+        if isinstance(node, Allocate):
+            _allocate(node, plain, builder)
+        else:
+            launches.append(_launch(node, builder))
+    return builder.finish(_with_frees(launches, builder), builder.numbers(builder.graph.results))
+
+
+def _allocate(node: Allocate, plain: Mapping[ir.Value, Any], builder: ScheduleBuilder) -> None:
+    array, inputs = node.array, builder.graph.inputs
+    nbytes: symbolic.Expr = array.nbytes
+    if node.nbytes is not None:
+        known = Known(inputs, [plain.get(each) for each in inputs])
+        nbytes = symbolic.expr_of(cast(int, known.number(node.nbytes)))
+        builder.assume(known.guards(), inputs)
+    builder.temporary(TemporarySlot(nbytes, array.itemsize, array.is_blank), [array])
+
+
+def _launch(node: Node, builder: ScheduleBuilder) -> LaunchStep:
+    fused = node if isinstance(node, Fused) else Fused([node], frozenset(), frozenset())
+    calls, slots = cast(list[ProvedCall], fused.calls), builder.slots
+    first, last = calls[0], calls[-1]
+    if node is fused or any(isinstance(number, ir.Op) for number in first.numbers):
+        composite = Composite(calls, fused.registers)
+        variant, arrays, numbers, known = (
+            composite.variant,
+            composite.arrays,
+            composite.numbers,
+            composite.known,
+        )
+    else:
+        variant, arrays, numbers, known = first.variant, first.arrays, first.numbers, first.known()
+    code, places = builder.emit(variant, numbers, known)
+    scratch = [builder.temporary(TemporarySlot(x.nbytes, x.itemsize)) for x in variant.scratch]
+    return LaunchStep(
+        code,
+        (*[slots[array] for array in arrays], *scratch),
+        places,
+        builder.results(last.results),
+        tuple([_site_of(call, slots) for call in calls]),
+        tuple(sorted(slots[array] for array in fused.overwritten)),
+    )
+
+
+def _site_of(call: ProvedCall, slots: Mapping[Any, int]) -> CallSite:
+    written = [slots[array] for array in call.written()]
+    takes = [slots[array] for array in call.arrays if not (call.clears and slots[array] in written)]
+    return CallSite(call.name, tuple(call.variant.sites), tuple(takes), tuple(written))
+
+
+def _with_frees(launches: Sequence[LaunchStep], builder: ScheduleBuilder) -> Iterator[Any]:
+    """Frees each temporary after its last use, so that the next can take its memory."""
+    first_temporary = len(builder.graph.arrays)
+    last_use = {slot: step for step in launches for slot in step.buffers if slot >= first_temporary}
+    for step in launches:
+        yield step
+        if freed := tuple([slot for slot, last in last_use.items() if last is step]):
+            yield FreeStep(freed)

@@ -1,0 +1,139 @@
+"""`Schedule`: a graph as one tier runs it. All of it is plain data, which the disk cache can store.
+
+Steps refer to arrays and numbers by their places in two lists. The arrays are those of `Graph.arrays` and
+then the schedule's temporaries. The numbers are the graph's inputs and then the schedule's registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from treadle import ir
+from treadle.errors import Span
+from treadle.symbolic import Expr
+
+
+class CompileOptions(NamedTuple):
+    """The settings that change what is compiled."""
+
+    limits: tuple[tuple[str, int], ...] = ()
+    fusion: bool = True
+    peek: bool = True
+
+
+class CallSite(NamedTuple):
+    """One of the calls that a launch runs: what it may raise, and how marks pass through it."""
+
+    name: str
+    sites: tuple[ir.Site, ...]
+    takes: tuple[int, ...]
+    """The arrays whose marks it inherits."""
+    writes: tuple[int, ...]
+    """The arrays that get its mark."""
+
+
+class GroupLabel(NamedTuple):
+    """A fusion group inside a program's launch, for reports."""
+
+    label: int
+    """That of the group's parallel loop."""
+    calls: tuple[str, ...]
+    why: str | None
+
+
+class LaunchStep(NamedTuple):
+    code: Any
+    """What the tier's driver loads."""
+    buffers: tuple[int, ...]
+    """The array for each of the code's buffers."""
+    numbers: tuple[int, ...]
+    results: tuple[int, ...]
+    calls: tuple[CallSite, ...]
+    overwritten: tuple[int, ...] = ()
+    """The arrays whose earlier contents need not be brought to the tier."""
+    groups: tuple[GroupLabel, ...] = ()
+
+
+class CommandStep(NamedTuple):
+    """Runs one of `Graph.commands`. Numbers that depend on the inputs alone are taken from that node."""
+
+    command: int
+    arrays: tuple[int, ...]
+    computed: tuple[tuple[int, int], ...]
+    """The position among the command's numbers, and the register, of each number that a launch computed."""
+    gate: int | None
+    """The register that says whether the command is to have any effect, unless it always is."""
+    state: int
+    """The array that carries the mark of everything that ran before."""
+
+
+class RepeatStep(NamedTuple):
+    """A loop that the host must run, because it holds a command. Other loops are inside a launch's code."""
+
+    trips: int
+    body: tuple[Any, ...]
+    running: int
+    """The register that says, after each trip, whether the loop goes on."""
+
+
+class FreeStep(NamedTuple):
+    arrays: tuple[int, ...]
+
+
+class TemporarySlot(NamedTuple):
+    nbytes: Expr
+    itemsize: int
+    is_blank: bool = True
+    is_retained: bool = False
+    """Whether it is kept from one run to the next, so that a program's replay allocates nothing."""
+
+
+class Schedule(NamedTuple):
+    steps: tuple[Any, ...]
+    temporaries: tuple[TemporarySlot, ...]
+    registers: tuple[Any, ...]
+    """Their first contents: a constant, or None where a launch leaves a result."""
+    results: tuple[int, ...]
+    cleared: tuple[int, ...] = ()
+    """The arrays that a run replaces whole, so that it starts by removing their marks."""
+
+
+def all_steps(steps: Iterable[Any]) -> Iterator[Any]:
+    """Each step once, those inside loops included."""
+    for step in steps:
+        yield from all_steps(step.body) if isinstance(step, RepeatStep) else [step]
+
+
+class LoopConflict(NamedTuple):
+    """Why a top-level loop cannot run in parallel."""
+
+    loop: Span | None
+    cause: str
+    span: Span | None
+    remedy: str
+    is_error: bool
+    """Whether the author declared the loop parallel, so that it may not run in order instead."""
+
+
+class ProofSummary(NamedTuple):
+    """What a caller must know of a routine's proof, before any tier is chosen."""
+
+    axes: tuple[int, ...]
+    """For each top-level loop, how many of its axes run in parallel."""
+    conflicts: tuple[LoopConflict, ...]
+    order_may_change: bool
+    """Whether a proof that knew more numbers might fold a reduction in another order."""
+
+
+class GroupPlan(NamedTuple):
+    """One group of a fuse scope's calls."""
+
+    calls: tuple[int, ...]
+    """Their positions in the scope."""
+    why: str | None
+    """Why it did not join the group before it."""
+    buffers: tuple[tuple[int, ...], ...] = ()
+    """For each array of each call, its buffer in the fused function. Empty if fusing would gain nothing."""
+    registers: frozenset[int] = frozenset()
+    overwritten: frozenset[int] = frozenset()

@@ -1,0 +1,274 @@
+"""The executor: chooses a graph's tier, gets its schedule, and runs that. Callers hold the queue's lock."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from treadle import ir, symbolic
+from treadle.backends.base import DeviceNumber, Driver
+from treadle.backends.cpu.driver import HOST
+from treadle.bounded import keep
+from treadle.compiler.schedule import CommandStep, FreeStep, LaunchStep, RepeatStep, Schedule, all_steps
+from treadle.errors import Declined, TierError
+from treadle.graph.graphs import Graph, call_graph, numbers_of
+from treadle.graph.nodes import Call, walk
+from treadle.graph.routines import Routine
+from treadle.graph.symbols import evaluator, folded, standardised
+from treadle.runtime import queue
+from treadle.runtime.compiled import proofs_of, schedules_for
+from treadle.runtime.launches import LoadedLaunch
+from treadle.runtime.operands import Operands, Staging
+from treadle.runtime.queue import Mark, on_host
+from treadle.runtime.settings import Settings, pinned_to
+from treadle.runtime.storage import new_storage
+from treadle.runtime.tiers import candidates
+from treadle.symbolic import Guards
+
+T = TypeVar("T")
+
+
+def on_first_tier(subject: str, settings: Settings, attempt: Callable[[Driver], T]) -> T:
+    """What `attempt` gives for the first tier that it does not decline. Raises `TierError`."""
+    reasons: dict[str, str] = {}
+    for tier, driver in candidates(settings):
+        try:
+            if isinstance(driver, str):
+                raise Declined(driver)
+            return attempt(driver)
+        except Declined as reason:
+            reasons[tier] = str(reason)
+    raise TierError(subject, reasons)
+
+
+class Choice(NamedTuple):
+    runner: Runner
+    guards: Guards
+    """Other numbers that satisfy them lead to the same tier and schedule."""
+
+
+class Executable:
+    """A graph, with the schedules that have been loaded for it."""
+
+    def __init__(self, graph: Graph, subject: str) -> None:
+        self.graph, self._subject = graph, subject
+        # A program's calls were proved as it was recorded, and rely on none of its inputs.
+        self._calls = [] if graph.is_program else [x for x in walk(graph.nodes) if isinstance(x, Call)]
+        self._choices: dict[Hashable, Choice | None] = {}
+        self._schedules: dict[Hashable, Callable[[Sequence[Any]], tuple[Guards, Schedule | str]]] = {}
+        self._runners: dict[Hashable, Runner] = {}
+
+    @functools.cached_property
+    def relevant(self) -> tuple[int, ...]:
+        """The positions of the inputs whose values the choice of a tier and schedule may depend on."""
+        values = [call.numbers[at] for call in self._calls for at in proofs_of(call.routine).relevant]
+        values += (
+            size for node in walk(self.graph.nodes) if (size := getattr(node, "nbytes", None)) is not None
+        )
+        leaves = set(ir.leaves(each for each in values if isinstance(each, ir.Value)))
+        return tuple(at for at, each in enumerate(self.graph.inputs) if each in leaves and each.is_plain)
+
+    def run(self, operands: Operands, settings: Settings) -> tuple[list[Any], Mark | None]:
+        """Gives the results and their mark. If it writes a host array, or nothing is resident, it waits."""
+        runner, numbers = self.prepare(operands.numbers, settings)
+        staging = Staging(operands.arrays)
+        try:
+            results, (*_, mark) = runner.run(staging.arrays, numbers, [operands.marks])
+            if staging.is_written(runner.written) or not operands.is_queued:
+                runner.driver.submit()
+                queue.raise_marked(mark)
+                staging.copy_back(runner.written)
+        finally:
+            staging.release()
+        return (results, mark) if operands.is_queued else (on_host(results), None)
+
+    def prepare(self, numbers: Sequence[Any], settings: Settings) -> tuple[Runner, Sequence[Any]]:
+        """The runner, and the numbers for it, which have been read from their device if they had to be."""
+        choice = self.choose(numbers, settings)
+        if choice is None:
+            choice = self.choose(numbers := on_host(numbers), settings)
+            assert choice
+        return choice.runner, numbers
+
+    def choose(self, numbers: Sequence[Any], settings: Settings) -> Choice | None:
+        """None if numbers must first be read from their device, for the proof or for another tier."""
+        places = tuple([(at, each.driver) for at, each in enumerate(numbers) if type(each) is DeviceNumber])
+        sizes = tuple([None if type(numbers[at]) is DeviceNumber else numbers[at] for at in self.relevant])
+        key = (settings, sizes, places)
+        if key not in self._choices:
+            known = dict(zip(self.relevant, sizes, strict=True))
+            keep(
+                self._choices, key, self._choose(list(map(known.get, range(len(numbers)))), places, settings)
+            )
+        return self._choices[key]
+
+    def _choose(
+        self, numbers: list[Any], places: Sequence[tuple[int, Driver]], settings: Settings
+    ) -> Choice | None:
+        plain = self.graph.plain_numbers(numbers)
+        for call in self._calls:
+            proofs, given = proofs_of(call.routine), numbers_of(call, plain)
+            summary = proofs.find(given)[1]
+            if places and (summary.conflicts or (summary.order_may_change and None in proofs.key(given))):
+                return None
+            proofs.report_conflicts(summary)
+        assumed, on_device = Guards(), tuple([at for at, _ in places])
+
+        def attempt(driver: Driver) -> Choice | None:
+            nonlocal assumed
+            if any(home is not driver for _, home in places):
+                return None
+            key = (driver, settings.compile_options, on_device)
+            if key not in self._schedules:
+                self._schedules[key] = schedules_for(self.graph, *key)
+            guards, schedule = self._schedules[key](numbers)
+            assumed &= guards
+            if isinstance(schedule, str):
+                raise Declined(schedule)
+            return Choice(self._runner(schedule, driver, numbers), assumed)
+
+        try:
+            return on_first_tier(self._subject, settings, attempt)
+        except TierError as error:
+            # The CPU tier declines only an entry's barrier or texture, which is documented as a TypeError.
+            if HOST.name in error.reasons and any(call.routine.kind == "entry" for call in self._calls):
+                raise TypeError(str(error)) from None
+            raise
+
+    def _runner(self, schedule: Schedule, driver: Driver, numbers: Sequence[Any]) -> Runner:
+        key = (id(schedule), driver, *[numbers[at] for at in inputs_used(schedule, len(numbers))])
+        return self._runners.get(key) or keep(
+            self._runners, key, Runner(self.graph, schedule, driver, numbers)
+        )
+
+
+def inputs_used(schedule: Schedule, count: int) -> list[int]:
+    """The positions of the inputs that loading a schedule reads, of `count` in all."""
+    launches = (step for step in all_steps(schedule.steps) if isinstance(step, LaunchStep))
+    return [at for step in launches for use in step.code.uses if (at := step.numbers[use]) < count]
+
+
+class Runner:
+    """A schedule that is loaded on a driver, with the temporaries that it retains. Raises `Declined`."""
+
+    def __init__(self, graph: Graph, schedule: Schedule, driver: Driver, numbers: Sequence[Any]) -> None:
+        self.graph, self.schedule, self.driver = graph, schedule, driver
+        slots = list(enumerate(schedule.temporaries, len(graph.arrays)))
+        retained = {
+            at: new_storage(symbolic.evaluate(x.nbytes, ()), x.itemsize) for at, x in slots if x.is_retained
+        }
+        self._retained = [retained.get(at) for at, _ in slots]
+        self._transient = [(at, slot) for at, slot in slots if not slot.is_retained]
+        steps, given = list(all_steps(schedule.steps)), [*numbers, *schedule.registers]
+        self.launches = {
+            id(step): LoadedLaunch(step, driver, given, retained)
+            for step in steps
+            if type(step) is LaunchStep
+        }
+        calls = [call for launch in self.launches.values() for call in launch.step.calls]
+        self.written = frozenset(slot for call in calls for slot in call.writes)
+        """The places of the arrays that its launches write."""
+        self.used = self.written.union(
+            *(call.takes for call in calls), *(step.arrays for step in steps if type(step) is CommandStep)
+        )
+
+    def run(
+        self, given: Sequence[Any], inputs: Sequence[Any], taken: Sequence[Iterable[Mark | None]]
+    ) -> tuple[list[Any], list[Mark | None]]:
+        """Gives the results, and the marks of the last launch's calls.
+
+        `given` has storage for the first of the graph's arrays, and the rest stand for themselves. `taken`
+        has the marks of the Scalars that the graph is given: one list, or one for each call of a fused group.
+        """
+        schedule = self.schedule
+        arrays: list[Any] = [*given, *self.graph.arrays[len(given) :], *self._retained]
+        numbers = [*inputs, *schedule.registers]
+        for at, (nbytes, itemsize, is_blank, _) in self._transient:
+            arrays[at] = new_storage(symbolic.evaluate(nbytes, numbers), itemsize, is_blank=is_blank)
+        for at in schedule.cleared:
+            arrays[at].mark = None
+        marks = self._run(schedule.steps, arrays, numbers, taken)
+        return [numbers[at] for at in schedule.results], marks
+
+    def _run(
+        self, steps: Sequence[Any], arrays: list[Any], numbers: list[Any], taken: Sequence[Iterable[Any]]
+    ) -> list[Mark | None]:
+        marks: list[Mark | None] = [None]
+        for step in steps:
+            if type(step) is LaunchStep:
+                marks = self.launches[id(step)].run(arrays, numbers, taken)
+                if step.results:
+                    taken = [marks]
+            elif type(step) is FreeStep:
+                for at in step.arrays:
+                    arrays[at].free()
+            elif type(step) is RepeatStep:
+                for _ in range(step.trips):
+                    (mark,) = self._run(step.body, arrays, numbers, taken)
+                    # A number on the device is true here, so such a loop goes on with its commands gated off.
+                    if (mark and mark.failure) or not numbers[step.running]:
+                        break
+            else:
+                self._command(step, arrays, numbers)
+        return marks
+
+    def _command(self, step: CommandStep, arrays: Sequence[Any], numbers: Sequence[Any]) -> None:
+        node = self.graph.commands[step.command]
+        inputs = dict(zip(self.graph.inputs, numbers, strict=False))
+        computed = {at: numbers[register] for at, register in step.computed}
+        given = [
+            computed[at] if at in computed else evaluate([each], inputs.__getitem__)[0]
+            for at, each in enumerate(node.numbers)
+        ]
+        if step.gate is not None:
+            given[node.action.gate] = _compute(_GATE, [numbers[step.gate], given[node.action.gate]])[0]
+        node.action.run(Operands([arrays[at] for at in step.arrays], given, [arrays[step.state].mark]))
+
+
+_IS_OPEN, _COUNT = ir.Param("is_open", ir.BOOL), ir.Param("count", ir.I32)
+_GATE = evaluator((ir.select(_IS_OPEN, _COUNT, 0),), (_IS_OPEN, _COUNT))
+
+
+def _call(routine: Routine, clears: bool = False) -> Executable:
+    return Executable(call_graph(routine, clears=clears), f"{routine.kind} `{routine.name}`")
+
+
+_clearing_call = functools.partial(_call, clears=True)
+
+
+def executable_of(routine: Routine, clears: bool = False) -> Executable:
+    """For one call of the routine. With `clears`, it replaces what it writes, and removes the marks there."""
+    return routine.derived(_clearing_call if clears else _call)
+
+
+def home_of(numbers: Iterable[Any]) -> Driver:
+    """Where to compute with some numbers, whatever the order of tiers: moving them would mean waiting."""
+    return next((each.driver for each in numbers if type(each) is DeviceNumber), HOST)
+
+
+def _compute(routine: Routine, numbers: list[Any]) -> Sequence[Any]:
+    home = home_of(numbers)
+    results = folded(routine.function, numbers) if home is HOST else None
+    return results or executable_of(routine).run(Operands([], numbers), pinned_to(home))[0]
+
+
+def evaluate(numbers: Sequence[Any], number_of: Callable[[Any], Any]) -> list[Any]:
+    """Computes the IR values among a recorded step's numbers, given a function that looks their leaves up."""
+    operations = list(dict.fromkeys(each for each in numbers if isinstance(each, ir.Op)))
+    computed: dict[ir.Value, Any] = {}
+    if operations:
+        standard, params, leaves = standardised(operations)
+        results = _compute(evaluator(standard, params), list(map(number_of, leaves)))
+        computed = dict(zip(operations, results, strict=True))
+
+    def number(value: ir.Value) -> Any:
+        return (
+            computed[value]
+            if value.args
+            else value.value
+            if isinstance(value, ir.Const)
+            else number_of(value)
+        )
+
+    return [number(each) if isinstance(each, ir.Value) else each for each in numbers]

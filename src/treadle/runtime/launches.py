@@ -1,0 +1,83 @@
+"""One launch of a schedule, loaded on a driver: it moves its arrays there, runs, and passes marks on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from treadle.backends.base import DeviceNumber, Driver
+from treadle.compiler.schedule import LaunchStep
+from treadle.runtime import queue, reports
+from treadle.runtime.queue import Mark
+from treadle.runtime.storage import Storage
+
+
+class LoadedLaunch:
+    """`retained` are the temporaries that the schedule keeps, by their places. Raises `Declined`."""
+
+    def __init__(
+        self, step: LaunchStep, driver: Driver, numbers: Sequence[Any], retained: Mapping[int, Storage]
+    ) -> None:
+        self.step, self.driver = step, driver
+        launch = reports.timed(driver, driver.load(step.code, [numbers[at] for at in step.numbers]))
+        shapes = launch.loops or {}
+        groups = [
+            reports.Group(list(calls), driver.name, workgroup, indirect, why)
+            for label, calls, why in step.groups
+            for workgroup, indirect in [shapes.get(label, (None, False))]
+        ]
+        self.launch = launch._replace(groups=groups, labels=[group.label for group in step.groups])
+        marked = {slot for call in step.calls for slot in (*call.takes, *call.writes)}
+        written = {slot for call in step.calls for slot in call.writes}
+        slots = dict.fromkeys(step.buffers)
+        # A training step has dozens of temporaries. They never move, so their handles are looked up once.
+        fixed = [slot for slot in slots if slot in retained and slot not in marked]
+        moving = [slot for slot in slots if slot not in fixed]
+        self._fixed = [retained[slot] for slot in fixed]
+        self._fixed_handles: list[Any] = []
+        self._moving = [(slot, slot in written, slot in step.overwritten) for slot in moving]
+        self._written = [slot for slot in moving if slot in written]
+        places = {slot: at for at, slot in enumerate(moving + fixed)}
+        order = [places[slot] for slot in step.buffers]
+        self._arrange = None if order == list(range(len(order))) else itemgetter(*order)
+
+    def run(self, arrays: Sequence[Any], numbers: list[Any], taken: Sequence[Iterable[Any]]) -> list[Any]:
+        """Leaves its results in `numbers`, and gives each call's mark. `taken` is as for `account`."""
+        driver, step = self.driver, self.step
+        queue.collect()
+        handles = []
+        for slot, writes, overwrites in self._moving:
+            valid = arrays[slot].valid
+            if len(valid) == 1 and driver in valid:
+                handles.append(valid[driver])
+            else:
+                handles.append(arrays[slot].handle_for(driver, writes, overwrites=overwrites))
+        if self._fixed:
+            self._fixed_handles = self._fixed_handles or [each.handle_on(driver) for each in self._fixed]
+            handles += self._fixed_handles
+        passed = [x.address if type(x := numbers[at]) is DeviceNumber else x for at in step.numbers]
+        outcome = self.launch.run(*(self._arrange(handles) if self._arrange else handles), *passed)
+        for slot in self._written:
+            storage = arrays[slot]
+            if len(storage.valid) != 1 or storage.lent_on or driver not in storage.valid:
+                storage.written_on(driver)
+        for at, number in zip(step.results, outcome[len(step.calls) :], strict=False):
+            numbers[at] = number
+        return self.account(outcome, arrays, taken)
+
+    def account(
+        self, faults: Sequence[Any], arrays: Sequence[Any], taken: Sequence[Iterable[Any]]
+    ) -> list[Any]:
+        """Marks what each call wrote, and gives the marks. `taken` has those of each call's Scalars."""
+        marks: list[Mark | None] = []
+        for (name, sites, takes, writes), fault, inherited in zip(
+            self.step.calls, faults, taken, strict=False
+        ):
+            parents = [mark for slot in takes if (mark := arrays[slot].mark)]
+            marks.append(mark := queue.mark_for(name, sites, fault, [*parents, *inherited]))
+            for slot in writes:
+                arrays[slot].mark = mark
+        if reports.OPEN:
+            reports.record([call.name for call in self.step.calls], self.driver.name, self.launch)
+        return marks
