@@ -1,6 +1,7 @@
 """The IR's interpreter in the place of a device, so that any call, operation or program can run on it."""
 
 import contextlib
+from unittest import mock
 
 import numpy as np
 
@@ -67,5 +68,6 @@ _DEVICE = _Device()
 @contextlib.contextmanager
 def interpreted():
     """Runs the block's calls on the interpreter. Like a GPU, it declines a loop that must run in order."""
-    with overriding({"prefer": ("webgpu",), "device": _DEVICE}):
+    # Its code is a live object, which the disk cache would refuse.
+    with overriding({"prefer": ("webgpu",), "device": _DEVICE}), mock.patch("treadle.cache.put"):
         yield
