@@ -1,10 +1,11 @@
-"""Derives the constants of Treadle's maths functions and writes `treadle/lang/maths/coefficients.py`.
+"""Derives the constants of Treadle's maths functions and writes `treadle/lang/maths/coefficients.json`.
 
 Run `python tools/coefficients.py` after changing a polynomial here. It prints the error of each fit.
 """
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,7 @@ from typing import NamedTuple
 import mpmath
 from mpmath import mpf
 
-OUTPUT = Path(__file__).resolve().parents[1] / "src/treadle/lang/maths/coefficients.py"
-HEADER = '''"""Constants written by `tools/coefficients.py`. Change that script, not this file.
-
-A polynomial lists its highest power first. The pieces of a split constant add up to it, largest first.
-"""
-'''
+OUTPUT = Path(__file__).resolve().parents[1] / "src/treadle/lang/maths/coefficients.json"
 NODES = 120
 REWEIGHTINGS = 12
 
@@ -152,26 +148,19 @@ def splits(double: bool, precision: int) -> dict[str, list[mpf]]:
     }
 
 
-def table(name: str, rows: dict[str, list[mpf]]) -> str:
-    lines = [f"{name}: dict[str, tuple[float, ...]] = {{"]
-    for key, values in rows.items():
-        lines += [f'    "{key}": (', *(f"        {float(value)!r}," for value in values), "    ),"]
-    return "\n".join([*lines, "}", ""])
-
-
 def main() -> None:
     mpmath.mp.prec = 400
-    sections = [HEADER]
-    for name, precision in (("SINGLE", 24), ("DOUBLE", 53)):
-        double = name == "DOUBLE"
+    tables = {}
+    for name, precision in (("float32", 24), ("float64", 53)):
+        double = name == "float64"
         fitted = {}
         for key, fit in polynomials(double).items():
             fitted[key], error = solve(fit, precision)
             print(
                 f"{name} {key}: {fit.terms} terms, error {float(error * 2**precision):.2g} * 2**-{precision}"
             )
-        sections += [table(f"{name}_POLYNOMIALS", fitted), table(f"{name}_SPLITS", splits(double, precision))]
-    OUTPUT.write_text("\n".join(sections))
+        tables[name] = {"polynomials": fitted, "splits": splits(double, precision)}
+    OUTPUT.write_text(json.dumps(tables, indent=1, default=float) + "\n")
 
 
 if __name__ == "__main__":

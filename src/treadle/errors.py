@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Span(NamedTuple):
-    """A stretch of one line of the author's source. Columns count characters from 0."""
+    """A range of columns on one line of the user's source. Columns count characters from 0."""
 
     file: str
     line: int
@@ -17,7 +17,7 @@ class Span(NamedTuple):
     source: str
     """The whole line, kept here because the file may have changed by the time an error shows it."""
     caller: Span | None = None
-    """The call through which a helper's line was reached."""
+    """If this line is in a helper function, the call that led to it."""
 
     @property
     def text(self) -> str:
@@ -25,11 +25,11 @@ class Span(NamedTuple):
 
     @property
     def outermost(self) -> Span:
-        """The line of the kernel itself that leads here."""
+        """The line of the kernel itself from which this one was reached, through any helpers."""
         return self.caller.outermost if self.caller else self
 
     def render(self) -> str:
-        """File, line, source and a caret, followed by the calls that lead here."""
+        """Formats the file, the line and carets under the range, followed by the calls that led here."""
         code = self.source.strip()
         indent = len(self.source) - len(self.source.lstrip())
         carets = " " * _width(self.source[indent : self.column]) + "^" * max(_width(self.text), 1)
@@ -42,7 +42,7 @@ def _width(text: str) -> int:
 
 
 def describe(message: str, span: Span | None, remedy: str | None = None) -> str:
-    """The text of every diagnostic: the cause, the place and what to do."""
+    """Joins the three parts that every diagnostic has: the cause, the place and what to do about it."""
     return "\n".join(part for part in (message, span and span.render(), remedy) if part)
 
 

@@ -12,7 +12,7 @@ import treadle as td
 from tests.tensor_cases import CASES, OURS, case, spread, weights_for, with_gradients
 from treadle import Array, f32, nn
 from treadle.nn import functional as F
-from treadle.nn import products
+from treadle.nn import matmul
 
 
 @pytest.fixture
@@ -193,9 +193,9 @@ def test_products_of_any_layout(tier, m, k, n):
     np.testing.assert_array_equal(x.int() @ y.int(), a[:, :, 1:] @ b)
 
 
-@pytest.mark.parametrize("tile", products._TILES, ids=str)
+@pytest.mark.parametrize("tile", matmul._TILES, ids=str)
 def test_every_tile_gives_the_bits_of_the_cpu(webgpu, tile, monkeypatch):
-    monkeypatch.setattr(products, "_TILES", (tile,))
+    monkeypatch.setattr(matmul, "_TILES", (tile,))
     a, b = spread(131, 21), spread(21, 135)
     on_gpu, on_cpu = (nn.Device(tier).tensor(a) @ b for tier in ("webgpu", "cpu"))
     assert on_gpu.data().tobytes() == on_cpu.data().tobytes()

@@ -1,4 +1,4 @@
-"""The left side of an assignment."""
+"""Translates the left side of an assignment."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from treadle.lang.types import VectorType
 
 
 class LValue:
-    """Something to store to, whose indices have been evaluated: memory, or a part of a local."""
+    """Something to store to, with its indices already evaluated: memory, or a part of a local."""
 
     def __init__(self, root: Any, name: str | None = None, path: tuple[access.Projection, ...] = ()) -> None:
         self.root = root
@@ -77,6 +77,7 @@ def _replaced(b: Builder, whole: Data, path: tuple[access.Projection, ...], valu
 
 
 def locate(b: Builder, node: ast.expr) -> LValue:
+    """Evaluates the indices in the target of an assignment, and neither loads nor stores it."""
     if not isinstance(node, (ast.Attribute, ast.Subscript)):
         is_local = isinstance(node, ast.Name) and b.frame.has_local(node.id)
         return LValue(

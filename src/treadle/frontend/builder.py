@@ -1,4 +1,4 @@
-"""The state of one pass over a kernel's source."""
+"""The `Builder`, which holds the state of one pass over a kernel's source and the IR emitted so far."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from treadle.errors import CompileError, Span
 from treadle.frontend import nesting
 from treadle.frontend.arrays.aliasing import AliasLog
 from treadle.frontend.captures import Captures
-from treadle.frontend.resources.uses import Uses
+from treadle.frontend.resources.rules import Uses
 from treadle.frontend.scalars.widths import WidthGraph
 
 if TYPE_CHECKING:
@@ -26,26 +26,26 @@ R = TypeVar("R")
 
 
 class Inference:
-    """What earlier passes learned. Passes repeat until one learns nothing."""
+    """What earlier passes have inferred. The source is translated again until a pass adds nothing to it."""
 
     def __init__(self) -> None:
         self.webs: dict[int, Web] = {}
-        """By binding: the storage of a local that is read where its value is not known."""
+        """For each binding's key, the variables that store it, if it is read where its value is not known."""
         self.unbound: set[int] = set()
-        """The bindings that are read and may not have been assigned."""
+        """The keys of the bindings that may be read before any assignment."""
         self.widened: frozenset[int] = frozenset()
-        """The weak numbers that are computed in 64 bits too."""
+        """The keys of the weak numbers that are computed in 64 bits as well as in 32."""
         self.not_counters: set[tuple[int, str]] = set()
-        """The locals, by frame and name, that were taken for counters but are changed in other ways too."""
+        """The locals, by frame and name, that looked like accumulators but are changed in other ways too."""
         self.elements: dict[int, Kind] = {}
-        """By local buffer that starts from literals: the join of the numbers that are stored in it."""
+        """For each local array that starts from literals, the common type of all that is stored in it."""
         self.stored: set[int] | None = None
-        """The bindings that keep their storage even if their value is known. Giving a local storage can
-        be what makes its value known, so passes may alternate; only then is this used."""
+        """The bindings that keep their variables even where their value is known. Giving a local a variable
+        can be what makes its value known, so passes may alternate for ever. This is None unless they do."""
         self._keys: dict[Hashable, int] = {}
 
     def key(self, *parts: Hashable) -> int:
-        """A number that names the same thing in every pass."""
+        """Interns the parts as a number, which then names the same thing in every pass."""
         return self._keys.setdefault(parts, len(self._keys))
 
     def state(self) -> object:
@@ -54,7 +54,10 @@ class Inference:
 
 
 class Builder:
+    """Nearly every function of the front end takes one of these as `b`. A new one is made for each pass."""
+
     frame: Frame
+    """The call that is being inlined."""
     node: ast.AST
     """The syntax that errors and new statements point to."""
 
@@ -63,12 +66,13 @@ class Builder:
         self.fast = fast
         self.captures = captures
         self.out: ir.Block = []
-        """Where the paths that are still running continue."""
+        """The block to which new statements are appended."""
         self.reads: dict[LocalBinding, None] = {}
+        """The bindings that are read from variables, because their values are not known there."""
         self.seen: list[LocalBinding] = []
         """Every binding that is read, whether or not its value is known."""
         self.changes: dict[tuple[str, Frame, ast.AST], list[LocalBinding]] = {}
-        """The bindings made by each store to a part of a local."""
+        """For each statement that stores to a part of a local, the bindings that it has made."""
         self.late_checks: list[tuple[LocalBinding, Layout, str, Frame, ast.AST]] = []
         self.results: set[int] = set()
         """The bindings that are the results of helpers."""
@@ -80,10 +84,11 @@ class Builder:
         self.wide_parameters: list[ir.Param] = []
         """The `int` and `float` parameters for which the call offers 64 bits."""
         self.counted: set[tuple[int, str]] = set()
+        """The locals that were treated as accumulators."""
         self.reassigned: set[tuple[int, str]] = set()
-        """The locals that were treated as counters, and those that were assigned as no counter may be."""
+        """The locals that were assigned in a way that no accumulator may be."""
         self.errors: list[CompileError] = []
-        """An error may be due to a type that a later statement corrects, so a pass carries on."""
+        """The errors so far. One may be due to a type that a later statement corrects, so a pass goes on."""
         self.uses = Uses()
         self.aliasing = AliasLog()
         self.clock = 0
@@ -92,7 +97,7 @@ class Builder:
         self._visits: Counter[Hashable] = Counter()
 
     def fresh_key(self, label: str = "") -> int:
-        """A key for this visit to the current node, which is visited again if a loop is unrolled."""
+        """Gives a key for this visit to the current node. An unrolled loop visits its nodes many times."""
         place = (self.frame.key, self.node, label)
         self._visits[place] += 1
         return self.inferred.key(place, self._visits[place])
@@ -117,7 +122,7 @@ class Builder:
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
-        """Around the translation of a branch's arms."""
+        """Counts one more level of nesting while a branch's arm is translated, and refuses too many."""
         nesting.require_room(self._depth + 1, self.span())
         self._depth += 1
         try:

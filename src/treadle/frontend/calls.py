@@ -1,10 +1,10 @@
-"""Calls: intrinsics and constructors are translated, and every other function is inlined."""
+"""Translates calls. Intrinsics and types have handlers, and every other function is inlined."""
 
 from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import FunctionType, GenericAlias
 from typing import Any, TypeVar
@@ -20,58 +20,58 @@ from treadle.frontend.refusals import unavailable, unsupported
 from treadle.frontend.registry import INTRINSICS, intrinsic
 from treadle.frontend.scalars import casts
 from treadle.frontend.signatures import annotation_of, bind_variables
+from treadle.frontend.source import Definition
 from treadle.frontend.values import (
     U8,
     ArrayView,
     Closure,
     Data,
-    Guarded,
     Keywords,
     Partial,
+    Restricted,
     is_literal,
     is_number,
     shown,
+    struct_class,
 )
 from treadle.frontend.variables import UNKNOWN
-from treadle.lang.types import ArrayType, FixedType, NumberType, StructType, ValueType, resolve
+from treadle.lang.types import ArrayType, FixedType, NumberType, ValueType, resolve
 
 _FOREIGN = ("numpy", "scipy", "math", "random", "statistics", "builtins", "time", "torch")
 _DEEPEST = 64
+Inlined = Closure | FunctionType
 
 
 @intrinsic(copy.copy, copy.deepcopy, np.copy)
 def _copy(b: Builder, value: Any, /) -> Any:
-    if isinstance(value, (ArrayView, Guarded)):
+    if isinstance(value, (ArrayView, Restricted)):
         raise b.error(f"{shown(value)} cannot be copied in a kernel", "Pass a second array, and fill it.")
     return tuple(_copy(b, item) for item in value) if type(value) is tuple else aliasing.copied(value)
 
 
 def takes_places(function: Any) -> bool:
+    """Whether a function wants arguments that lie in memory as `Place`s, before they are loaded."""
     function = function.function if isinstance(function, Partial) else function
     return id(function) in INTRINSICS and INTRINSICS[id(function)].places
 
 
 def defines(cls: type[Any], method: str) -> bool:
-    """Whether the author wrote this method."""
+    """Whether the user wrote this method of the class, as opposed to `@td.struct` or `object`."""
     found = getattr(cls, method, None)
     return isinstance(found, FunctionType) and not found.__module__.startswith("treadle.lang.")
 
 
 def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     if isinstance(function, Partial):
-        return call(
-            b, function.function, (*function.arguments, *arguments), {**function.keywords, **keywords}
-        )
+        keywords = {**function.keywords, **keywords}
+        return call(b, function.function, (*function.arguments, *arguments), keywords)
     name = getattr(function, "__name__", None)
     if id(function) in INTRINSICS:
         handler = INTRINSICS[id(function)].handler
         if numpy_calls.is_numpy(function):
             arguments, keywords = numpy_calls.bound(b, function, handler, arguments, keywords)
-        if (
-            keywords
-            or len(arguments) + 1 != handler.__code__.co_argcount
-            or handler.__code__.co_kwonlyargcount
-        ):
+        # Binding is slow, and most calls plainly match.
+        if keywords or len(arguments) + 1 != _positional_count(handler):
             try:
                 _signature(handler).bind(b, *arguments, **keywords)
             except TypeError as error:
@@ -88,11 +88,7 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     for wrapped in ("py_func", "__wrapped__"):
         if not is_foreign and isinstance(getattr(function, wrapped, None), FunctionType):
             return call(b, b.captures.attribute(function, wrapped), arguments, keywords)
-    cls = (
-        function.type.cls
-        if isinstance(function, Data) and isinstance(function.type, StructType)
-        else type(function)
-    )
+    cls = struct_class(function) or type(function)
     if not is_foreign and defines(cls, "__call__"):
         return call(b, b.captures.attribute(cls, "__call__"), (function, *arguments), keywords)
     if callable(function):
@@ -103,9 +99,12 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
 _signature = cache(inspect.signature)
 
 
-def _inline(
-    b: Builder, function: Closure | FunctionType, arguments: Sequence[Any], keywords: Mapping[str, Any]
-) -> Any:
+@cache
+def _positional_count(handler: Callable[..., Any]) -> int:
+    return sum(each.kind < each.VAR_POSITIONAL for each in _signature(handler).parameters.values())
+
+
+def _inline(b: Builder, function: Inlined, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     span = b.span()
     if isinstance(function, Closure):
         frame = Frame(b.fresh_key("call"), function.definition, function.frame)
@@ -114,8 +113,8 @@ def _inline(
         if not frame.is_library:
             b.captures.function(function, frame.definition.extent)
     frame.caller, frame.call = b.frame, span
-    values = _bind(b, frame, function, arguments, keywords)
-    frame.functions = [value for value in values.values() if isinstance(value, (Closure, FunctionType))]
+    values = _bind(b, frame.definition, function, arguments, keywords)
+    frame.functions = [value for value in values.values() if isinstance(value, Inlined)]
     _refuse_recursion(b, frame)
     if isinstance(function, FunctionType) and not frame.is_library:
         _apply_annotations(b, frame, function, values)
@@ -126,7 +125,7 @@ def _inline(
 
 
 def _refuse_recursion(b: Builder, frame: Frame) -> None:
-    """A function may be entered again only for other functions, as `twice` is in `twice(twice(f))`."""
+    """Refuses a function inside itself, unless it was given other functions, as in `twice(twice(f))`."""
     for depth, active in enumerate(b.frame.callers(), 1):
         same = active.definition is frame.definition and active.owner is frame.owner
         if (same and active.functions == frame.functions) or depth > _DEEPEST:
@@ -138,12 +137,12 @@ def _refuse_recursion(b: Builder, frame: Frame) -> None:
 
 def _bind(
     b: Builder,
-    frame: Frame,
-    function: Closure | FunctionType,
+    definition: Definition,
+    function: Inlined,
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
 ) -> dict[str, Any]:
-    definition = frame.definition
+    """Matches a call's arguments to a helper's parameters, as Python does."""
     listed = definition.node.args
     positional = [parameter.arg for parameter in (*listed.posonlyargs, *listed.args)]
     by_name = [parameter.arg for parameter in (*listed.args, *listed.kwonlyargs)]
@@ -174,13 +173,12 @@ def _bind(
     return {name: values[name] for name in definition.parameters}
 
 
-def _default(b: Builder, function: Closure | FunctionType, positional: list[str], name: str) -> Any:
+def _default(b: Builder, function: Inlined, positional: list[str], name: str) -> Any:
     if isinstance(function, Closure):
         return function.defaults.get(name, UNKNOWN)
     if name in positional:
-        defaults = dict(
-            zip(positional[::-1], (b.captures.attribute(function, "__defaults__") or ())[::-1], strict=False)
-        )
+        given = b.captures.attribute(function, "__defaults__") or ()
+        defaults = dict(zip(positional[::-1], given[::-1], strict=False))
     else:
         defaults = b.captures.attribute(function, "__kwdefaults__") or {}
         b.captures.entry(defaults, name)
@@ -188,7 +186,7 @@ def _default(b: Builder, function: Closure | FunctionType, positional: list[str]
 
 
 def _apply_annotations(b: Builder, frame: Frame, function: FunctionType, values: dict[str, Any]) -> None:
-    """A helper needs no annotations, so those that name no kernel type are passed over."""
+    """Converts a helper's arguments to their declared types. Annotations that name none are ignored."""
     annotations = {}
     for name in (*values, RESULT):
         try:
@@ -197,17 +195,14 @@ def _apply_annotations(b: Builder, frame: Frame, function: FunctionType, values:
             annotations[name] = inspect.Parameter.empty
     pairs: list[tuple[Any, ValueType | ArrayType]] = []
     for name, value in values.items():
-        declared = (
-            annotations[name] if isinstance(annotations[name], TypeVar) else _declared(annotations[name], {})
-        )
+        annotation, subject = annotations[name], f"parameter `{name}` of `{function.__name__}`"
+        declared = annotation if isinstance(annotation, TypeVar) else _declared(annotation, {})
         actual = (
             value.element if isinstance(value, ArrayView) else kind.type if (kind := kind_of(value)) else None
         )
         if actual is not None:
             pairs.insert(len(pairs) if is_literal(value) else 0, (declared, actual))
-        values[name] = _annotated(
-            b, value, annotations[name], {}, f"parameter `{name}` of `{function.__name__}`"
-        )
+        values[name] = _annotated(b, value, annotation, {}, subject)
     frame.bindings = {**b.frame.bindings, **bind_variables(pairs)}
     frame.result_annotation = annotations[RESULT]
 
@@ -224,7 +219,7 @@ def _declared(annotation: Any, bindings: Mapping[TypeVar, ValueType]) -> ValueTy
 def _annotated(
     b: Builder, value: Any, annotation: Any, bindings: Mapping[TypeVar, ValueType], subject: str
 ) -> Any:
-    """A helper's argument or result, in its declared type. `int` and `float` narrow nothing."""
+    """Converts a helper's argument or result to its declared type. `int` and `float` narrow nothing."""
     declared = _declared(annotation, bindings)
     kind = kind_of(value)
     if not isinstance(declared, ValueType) or (kind is None and not isinstance(value, tuple)):
@@ -239,7 +234,7 @@ def _annotated(
 
 
 def checked_result(b: Builder, value: Any) -> Any:
-    """What a `return` gives, after its function's annotation."""
+    """Checks the value of a `return` against the function's annotation and other returns, and converts it."""
     frame = b.frame
     annotation, subject = frame.result_annotation, f"the result of `{frame.definition.name}`"
     earlier = [scope[RESULT].assigned for scope, _ in frame.returns[:1]]
@@ -269,7 +264,7 @@ def checked_result(b: Builder, value: Any) -> Any:
 
 
 def run(b: Builder, frame: Frame, values: Mapping[str, Any]) -> Any:
-    """Translates a function's body where the builder stands, and gives its result."""
+    """Translates a function's body into the current block, and gives its result."""
     caller, call_node, out, start = b.frame, b.node, b.out, len(b.out)
     definition = frame.definition
     b.frame, b.node = frame, definition.node

@@ -1,4 +1,4 @@
-"""The rules of type: what two operands or two assignments have in common, and what converts to what."""
+"""The typing rules: the common type of two operands or assignments, and which conversions need a cast."""
 
 from __future__ import annotations
 
@@ -28,16 +28,16 @@ from treadle.lang.types import (
 
 
 class Kind(NamedTuple):
-    """A type, and whether it is still open to change."""
+    """The type of a value, with whether it is weak and so may still take another."""
 
     type: ValueType
     weak: Weak | None = None
     is_byte: bool = False
-    """As for `Data`. An unchanged u8 may be stored as one again."""
+    """As in `Data`. It lets an unchanged u8 be stored as one again with no cast."""
 
 
 def kind_of(value: Any) -> Kind | None:
-    """None for a value that exists only at compile time."""
+    """Gives the kind of a value, or None if the value exists only at compile time."""
     if isinstance(value, Data):
         return Kind(value.type, value.weak, value.is_byte)
     if type(value) is bool:
@@ -71,7 +71,7 @@ def with_scalar(type: ValueType, scalar: ir.ScalarType) -> ValueType:
 
 
 def natural_width(kind: Kind) -> Width:
-    """What a weak value of this kind asks of its operands. A large literal takes it beyond 32 bits."""
+    """The width that a weak value of this kind asks of its operands. A large literal needs 64 bits."""
     scalar = scalar_of(kind.type)
     if scalar is None or scalar.size < 8:
         return Width.NARROW
@@ -79,7 +79,7 @@ def natural_width(kind: Kind) -> Width:
 
 
 def join(a: Kind, b: Kind) -> Kind | None:
-    """The kind that holds both. A number goes with a vector or matrix as each of its components."""
+    """The least kind that holds both, or None. A number beside a vector stands for each of its components."""
     if a.type == b.type:
         is_byte = (a.is_byte or b.is_byte) and all(
             x.is_byte or x.type == BOOL or (x.weak and _fits_byte(x.weak)) for x in (a, b)
@@ -118,9 +118,8 @@ def _join_scalars(
     if a is b:
         return a, None
     a, b = sorted((a.loaded, b.loaded), key=lambda scalar: (scalar.is_float, scalar.size))
-    return (
-        b if b.is_float or a.is_signed == b.is_signed or (b.is_signed and a.size < b.size) else None
-    ), None
+    holds_both = b.is_float or a.is_signed == b.is_signed or (b.is_signed and a.size < b.size)
+    return b if holds_both else None, None
 
 
 def _join_weak(
@@ -141,7 +140,7 @@ def _join_weak(
 
 
 def _takes_type(scalar: ir.ScalarType, weak: Weak, target: ir.ScalarType) -> bool:
-    """Whether a weak integer converts with no cast. An index is as much an `i32` as to need one for `u32`."""
+    """Whether a weak integer converts with no cast. One that is computed needs a cast to change sign."""
     return weak.is_literal or target.size == 8 or target.is_signed == (scalar is not ir.U32)
 
 
@@ -150,7 +149,7 @@ def _fits_byte(weak: Weak) -> bool:
 
 
 def common(b: Builder, kinds: Sequence[Kind]) -> Kind:
-    """The join of several kinds, or an error."""
+    """Joins several kinds, and raises an error that suggests a cast if they have nothing in common."""
 
     def both(left: Kind, right: Kind) -> Kind:
         joined = join(left, right)
@@ -188,14 +187,15 @@ def _source(value: Data, scalar: ir.ScalarType) -> Data:
 
 
 def origin_of(value: Any, scalar: ir.ScalarType) -> int | None:
-    """The key of the weak number that converting a value to this type reads, if it has one."""
+    """The key of the weak number that is read when a value is converted to this type, if there is one."""
     return _source(value, scalar).origin if isinstance(value, Data) else None
 
 
 def cast_leaves(b: Builder, value: Any, scalar: ir.ScalarType, width: Width | None = None) -> Leaves:
-    """The leaves of a literal, or of a value made of numbers, as an explicit cast gives them.
+    """Casts a literal, or a value made of numbers, as an explicit cast does, and gives the leaves.
 
-    This is where a use chooses the version of a weak value: by the type that it reaches, or by `width`.
+    This is where a use chooses the narrow or the wide version of a weak value: by `width`, or else by the
+    type.
     """
     width = width or (Width.WIDE if scalar.size == 8 else Width.LONG if scalar.is_float else Width.NARROW)
     b.widths.use(origin_of(value, scalar), width)
@@ -203,7 +203,7 @@ def cast_leaves(b: Builder, value: Any, scalar: ir.ScalarType, width: Width | No
 
 
 def leaves_at(b: Builder, value: Any, scalar: ir.ScalarType, width: Width) -> Leaves:
-    """One version of a value, cast to a type. Until the inference knows of it, the narrow one stands in."""
+    """Casts one version of a value. The narrow one stands in until a later pass computes the wide one."""
     if is_literal(value):
         if isinstance(value, float) and scalar.is_int:
             return (_converted(ir.const(ir.F64, value), scalar),)
@@ -227,7 +227,7 @@ def _converted(leaf: ir.Value, scalar: ir.ScalarType) -> ir.Value:
 
 
 def _cast(leaf: ir.Value, scalar: ir.ScalarType) -> ir.Value:
-    """A choice of constants is made in the new type, so that `0xEDB88320 if c else 0` needs no i64."""
+    """Casts a choice of constants by casting each, so that `0xEDB88320 if c else 0` needs no i64."""
     if ir.is_op(leaf, "select") and all(isinstance(arg, ir.Const) for arg in leaf.args[1:]):
         return ir.select(leaf.args[0], *(ir.cast(arg, scalar) for arg in leaf.args[1:]))
     return ir.cast(leaf, scalar)
@@ -254,7 +254,7 @@ def _is_implicit(b: Builder, value: Any, kind: Kind, source: ir.ScalarType, targ
 
 
 def convert(b: Builder, value: Any, type: ValueType, subject: str, width: Width | None = None) -> Data:
-    """A value as it is stored in `subject`, which has this type. `width` is as for `cast_leaves`."""
+    """Converts a value implicitly, to store it in something of this type, which errors call `subject`."""
     if isinstance(value, Data) and value.type == type and value.weak is None:
         return value
     if isinstance(value, Data) and value.type == type and type.alignment < 8:
@@ -286,7 +286,7 @@ def convert(b: Builder, value: Any, type: ValueType, subject: str, width: Width 
 
 
 def materialise(b: Builder, value: Any, subject: str) -> Data:
-    """A value as run-time data, in its own type."""
+    """Makes run-time `Data` of a literal or a tuple, in the type that it has when nothing else says."""
     if isinstance(value, tuple) and value:
         items = [materialise(b, item, subject) for item in value]
         return Data(TupleType([item.type for item in items]), tuple(x for item in items for x in item.leaves))
@@ -300,18 +300,14 @@ def materialise(b: Builder, value: Any, subject: str) -> Data:
 
 
 def unpacked(value: Data) -> Any:
-    """A value as expressions see it: a tuple is a Python tuple, and u8 loads as i32."""
+    """Gives stored data as expressions see it: a tuple becomes a Python tuple, and a u8 an i32."""
     if not isinstance(value.type, TupleType):
         return Data(scalar_type(ir.I32), value.leaves, is_byte=True) if value.type == U8 else value
-    items, start = [], 0
-    for item in value.type.items:
-        items.append(unpacked(Data(item, value.leaves[start : start + item.count])))
-        start += item.count
-    return tuple(items)
+    return tuple(map(unpacked, elements(value)))
 
 
 def items_of(b: Builder, value: Any) -> Sequence[Any]:
-    """The items of something whose length is known at compile time."""
+    """Takes apart a tuple, vector, matrix or `Fixed`, whose length is known at compile time."""
     if isinstance(value, tuple):
         return value
     if isinstance(value, Data) and isinstance(value.type, SequenceType):

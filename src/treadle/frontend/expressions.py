@@ -1,4 +1,4 @@
-"""Evaluates expressions."""
+"""Translates expressions. `_HANDLERS`, at the end, lists the syntax that kernels may use."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ Thunk = Callable[[], Any]
 
 
 def reference(b: Builder, node: ast.expr) -> Any:
-    """An expression's value, or its `Place` if it lies in memory."""
+    """Evaluates an expression, but gives a `Place` and does not load it if it lies in memory."""
     outer, b.node = b.node, node
     handler = _HANDLERS.get(type(node))
     if handler is None:
@@ -61,7 +61,7 @@ def evaluate(b: Builder, node: ast.expr) -> Any:
 
 
 def condition(b: Builder, node: ast.expr) -> ir.Value:
-    """An expression's truth. Here the operands of `and` and `or` need no common type."""
+    """Evaluates an expression's truth. Here the operands of `and` and `or` need no common type."""
     outer, b.node = b.node, node
     if isinstance(node, ast.BoolOp):
         tests = [lambda test=test: number(condition(b, test)) for test in node.values]
@@ -78,7 +78,7 @@ def _boolean(leaf: ir.Value) -> Any:
 
 
 def choose(b: Builder, test: ir.Value, if_true: Thunk, if_false: Thunk) -> Any:
-    """The value of one of two expressions. The other is not evaluated, unless that cannot be seen."""
+    """Evaluates one of two expressions: by `select` if neither has an effect, and otherwise by a branch."""
     if isinstance(test, ir.Const):
         return if_true() if test.value else if_false()
     branch, scope = ir.If(test, [], []), dict(b.frame.scope)
@@ -139,7 +139,7 @@ def _compare(b: Builder, node: ast.Compare) -> Any:
     def link(operator: ast.cmpop, right: ast.expr) -> Any:
         is_membership = isinstance(operator, (ast.In, ast.NotIn))
         if is_membership and isinstance(right, (ast.List, ast.Set)):
-            seen.append(_spread(b, right.elts))
+            seen.append(spread(b, right.elts))
         else:
             seen.append(evaluate(b, right))
         if is_membership:
@@ -237,7 +237,8 @@ def _attribute(b: Builder, node: ast.Attribute) -> Any:
     return access.attribute(reference(b, node.value), b, node.attr)
 
 
-def _spread(b: Builder, nodes: Sequence[ast.expr], get: Callable[..., Any] = evaluate) -> tuple[Any, ...]:
+def spread(b: Builder, nodes: Sequence[ast.expr], get: Callable[..., Any] = evaluate) -> tuple[Any, ...]:
+    """Evaluates the items of a tuple or the arguments of a call, with each `*items` taken apart."""
     items: list[Any] = []
     for node in nodes:
         items += items_of(b, evaluate(b, node.value)) if isinstance(node, ast.Starred) else [get(b, node)]
@@ -246,7 +247,7 @@ def _spread(b: Builder, nodes: Sequence[ast.expr], get: Callable[..., Any] = eva
 
 def _call(b: Builder, node: ast.Call) -> Any:
     function = evaluate(b, node.func)
-    arguments = _spread(b, node.args, reference if calls.takes_places(function) else evaluate)
+    arguments = spread(b, node.args, reference if calls.takes_places(function) else evaluate)
     keywords: dict[str, Any] = {}
     for keyword in node.keywords:
         value = evaluate(b, keyword.value)
@@ -278,8 +279,8 @@ _HANDLERS: dict[type, Callable[[Builder, Any], Any]] = {
     ast.Name: lambda b, node: host.lookup(b, node.id),
     ast.Attribute: _attribute,
     ast.Subscript: _subscript,
-    ast.Tuple: lambda b, node: _spread(b, node.elts),
-    ast.List: lambda b, node: make_fixed(b, _spread(b, node.elts)),
+    ast.Tuple: lambda b, node: spread(b, node.elts),
+    ast.List: lambda b, node: make_fixed(b, spread(b, node.elts)),
     ast.BinOp: _binary,
     ast.UnaryOp: _unary,
     ast.BoolOp: _bool_op,

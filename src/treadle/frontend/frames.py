@@ -1,4 +1,4 @@
-"""One inlined call: its locals, and how they are assigned, merged and read."""
+"""The frame of one inlined call, and how its locals are assigned, read, and merged where paths meet."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, join, kind_of
 from treadle.frontend.scalars import accumulators
 from treadle.frontend.source import Definition, writes
-from treadle.frontend.values import Data, Guarded, identical, is_portable
+from treadle.frontend.values import Data, Restricted, identical, outlives_block
 from treadle.frontend.variables import UNKNOWN, LocalBinding, Web
 from treadle.lang.types import FixedType, ValueType
 
@@ -27,17 +27,21 @@ RESULT = "return"
 
 @dataclass
 class OpenLoop:
+    """A loop whose body is being translated, with the scopes at each `break` and `continue` so far."""
+
     heads: Scope
-    """The merges at the top of the body, for the names that it assigns."""
+    """For each name that the body assigns, the binding that merges its values at the top of the body."""
     own: Mapping[str, int]
-    """How often it assigns each name that is unbound before it."""
+    """For each name that is unbound before the loop, how many assignments to it the loop has."""
     stopped: ir.Var | None
-    """Set by a `break`, where more than the innermost loop needs to know."""
+    """A flag that `break` sets, if the loop has several axes or an `else` and so needs to know."""
     breaks: list[Scope] = field(default_factory=list)
     continues: list[Scope] = field(default_factory=list)
 
 
 class Frame:
+    """The state of one call of the kernel or of a helper, while its body is translated in place."""
+
     def __init__(self, key: int, definition: Definition, owner: FunctionType | Frame) -> None:
         self.key = key
         self.definition = definition
@@ -48,18 +52,19 @@ class Frame:
             if isinstance(owner, Frame)
             else str(owner.__globals__.get("__name__")).startswith(("treadle.lang.", "treadle.frontend."))
         )
+        """Whether the code is the language's own. Errors in it are reported at the user's call."""
         self.caller: Frame | None = None
         self.call: Span | None = None
         self.stage: object = None
-        """Of the outermost frame: what its code may ask about where it runs. None in a kernel."""
+        """In the outermost frame of an entry or a shader, what tells its code where it is running."""
         self.functions: list[object] = []
-        """The arguments that are functions."""
+        """The arguments that are functions, which tell recursion from nested use of one helper."""
         self.scope: Scope = {}
         self.is_live = True
-        """False after a jump, until another path is taken up."""
+        """Whether the current point can be reached. It is False after a jump."""
         self.loops: list[OpenLoop] = []
         self.declared: dict[str, Callable[[Any, str], Any]] = {}
-        """For each annotated local, what converts a value to its type, given words for it in an error."""
+        """For each annotated local, a function that converts a value to its type, or names it in an error."""
         self.bindings: dict[TypeVar, ValueType] = dict(owner.bindings) if isinstance(owner, Frame) else {}
         self.buffers: dict[tuple[str, ValueType], ir.Buffer] = {}
         self.result_annotation: Any = UNKNOWN
@@ -68,17 +73,17 @@ class Frame:
         self.returns: list[tuple[Scope, Span]] = []
         self.returned = ir.Var("returned", ir.BOOL)
         self.last_exit: ir.Block | None = None
-        """The block of the latest `return`."""
+        """The block that holds the latest `return`."""
         self.tests_returned = False
         self.stored: list[tuple[str, Web]] = []
-        """The webs that have been given variables."""
+        """The webs that have been given variables, each with its local's name."""
         self.prologue: ir.Block = []
 
     def span(self, node: ast.AST) -> Span:
         return self.call if self.is_library and self.call else self.definition.span(node, self.call)
 
     def callers(self) -> Iterator[Frame]:
-        """This frame, then those that it was called from."""
+        """Yields this frame, and then those that it was called from."""
         frame: Frame | None = self
         while frame is not None:
             yield frame
@@ -102,10 +107,10 @@ def _variables(b: Builder, frame: Frame, web: Web, name: str) -> tuple[ir.Var, .
 
 
 def cleared(b: Builder, scope: Scope, names: Container[str] | None = None) -> ir.Block:
-    """Zeroes the current frame's variables that hold nothing in `scope`.
+    """Gives statements that zero the current frame's variables which hold nothing in `scope`.
 
-    Where a flag keeps a path from a read, the analyses cannot see it. Without this they would take the
-    variable for one that is carried from an earlier iteration.
+    The analyses cannot see that a flag keeps a path from reading such a variable. Without these statements
+    they would take it to carry a value from an earlier iteration, and the loop would not be parallel.
     """
     return [
         ir.Set(variable, ir.const(variable.type, 0))
@@ -117,9 +122,9 @@ def cleared(b: Builder, scope: Scope, names: Container[str] | None = None) -> ir
 
 
 def without(frame: Frame, scope: Scope, skipped: Sequence[ast.AST]) -> Scope:
-    """The locals on a path that skips some code, where the kernel's arguments alone decide that it does.
+    """Gives the scope on a path that skips some code, if the kernel's arguments alone decide the skip.
 
-    Earlier iterations skipped it too, so they have left nothing in a name that only this code assigns.
+    Earlier iterations then skipped it too, so they have left nothing in a name that only this code assigns.
     """
     if not frame.loops:
         return scope
@@ -136,23 +141,23 @@ def _flag(b: Builder, frame: Frame, web: Web, name: str) -> ir.Var:
     return b.flags[web.key]
 
 
-def _guarded(b: Builder, name: str, value: Any, in_tuple: bool = False) -> Any:
-    """Resources and slots decide for themselves which names they may have."""
+def _restricted(b: Builder, name: str, value: Any, in_tuple: bool = False) -> Any:
+    """Lets a resource or a slot refuse the name, or say what the name will stand for."""
     if isinstance(value, tuple):
         for item in value:
-            _guarded(b, name, item, True)
-    if not isinstance(value, Guarded):
+            _restricted(b, name, item, True)
+    if not isinstance(value, Restricted):
         return value
     role = "parameter" if isinstance(b.node, ast.arg) else "item" if in_tuple else "local"
     return value.bound_to(b, name, "result" if name == RESULT else role)
 
 
 def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> None:
-    """Binds a local. `previous` is its old value, where only a part of it changes."""
+    """Binds a local to a value. If only a part of it changes, `previous` is its whole old value."""
     frame = b.frame
-    if name in frame.scope and isinstance(held := frame.scope[name].value, Guarded):
+    if name in frame.scope and isinstance(held := frame.scope[name].value, Restricted):
         held.replaced(b)
-    given = value = _guarded(b, name, value)
+    given = value = _restricted(b, name, value)
     accumulators.note_assignment(b, name, value)
     if name in frame.declared:
         value = frame.declared[name](value, _subject(name))
@@ -223,7 +228,7 @@ def _read(b: Builder, frame: Frame, name: str) -> Any:
 
 
 def check_reads(b: Builder) -> None:
-    """Now that loops are closed, checks that each read of a compile-time value had only one to choose."""
+    """Checks, once all loops are closed, that no read chooses between compile-time values at run time."""
     for binding, layout, subject, frame, node in b.late_checks:
         b.frame, b.node = frame, node
         leaves = [ir.const(scalar, 0) for scalar in variables.leaf_types(b, layout, binding.key)]
@@ -233,7 +238,7 @@ def check_reads(b: Builder) -> None:
 
 
 def check_changes(b: Builder) -> None:
-    """Refuses a change to a copy that is never read: its author meant to change the original."""
+    """Refuses a change to a copy that is never read, since its author meant to change the original."""
     seen = variables.sources_of(b.seen)[0] if b.changes else set()
     for (name, frame, node), bindings in b.changes.items():
         if seen.isdisjoint(bindings) and any(each.is_copy for each in variables.sources_of(bindings)[0]):
@@ -249,9 +254,9 @@ def lost_change(b: Builder, name: str) -> CompileError:
 
 
 def merge(b: Builder, scopes: Sequence[Scope], outer: Scope, condition: ir.Value | None = None) -> Scope:
-    """The locals where paths meet, having left blocks that began with the scope `outer`.
+    """Gives the scope where several paths meet, all of which began with the scope `outer`.
 
-    With a `condition`, there are two scopes, and it tells whether the path was the first.
+    If `condition` is given, there are two paths, and it is true on the first.
     """
     merged: Scope = {}
     junction = object()
@@ -266,9 +271,9 @@ def merge(b: Builder, scopes: Sequence[Scope], outer: Scope, condition: ir.Value
         if any(value is UNKNOWN for value in values):
             continue
         if all(identical(value, values[0]) for value in values):
-            if condition is not None or is_portable(values[0]):
+            if condition is not None or outlives_block(values[0]):
                 binding.value = variables.shared_value(b, values)
-        elif condition is not None and condition.static and all(map(is_portable, values)):
+        elif condition is not None and condition.static and all(map(outlives_block, values)):
             binding.value = _selected(b, binding.key, condition, values)
     return merged
 

@@ -1,4 +1,4 @@
-"""Names from outside a kernel, and the values that they stand for inside it."""
+"""Looks up the names that a kernel takes from outside, and turns the host's objects into its values."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from treadle.lang.vectors import Shaped
 
 
 def lookup(b: Builder, name: str) -> Any:
-    """A name, found as Python finds it."""
+    """Finds a name as Python would: among the locals, the closure, the globals and then the builtins."""
     owner: Any = b.frame
     while isinstance(owner, frames.Frame):
         if owner.has_local(name):
@@ -44,7 +44,7 @@ def lookup(b: Builder, name: str) -> Any:
 
 
 def capture(b: Builder, value: Any, name: str) -> Any:
-    """A host object as a kernel sees it."""
+    """Turns a host object into the value that a kernel sees, or refuses one that cannot be compiled in."""
     if is_literal(value) or isinstance(value, (type, ModuleType, np.dtype)):
         return value
     if isinstance(value, TypeVar):
@@ -108,7 +108,7 @@ def _struct(b: Builder, value: Any, layout: StructType, name: str) -> Data:
 
 
 def field_value(b: Builder, held: Any, type: ValueType, name: str) -> Data:
-    """What a struct holds on the host, where a plain array may stand for a vector."""
+    """Captures a field of a struct on the host, where a plain array may stand for a vector."""
     if isinstance(held, np.ndarray):
         return _constant(b, held, name, type)
     return convert(b, capture(b, held, name), type, f"`{name}`")
@@ -123,7 +123,7 @@ def attribute(b: Builder, owner: Any, name: str) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """A value with its constants as Python numbers, for use as a key or a size."""
+    """Replaces the constants in a value by Python numbers, for use as a key or a size."""
     if isinstance(value, tuple):
         return tuple(map(plain, value))
     return value if constant(value) is None else constant(value)

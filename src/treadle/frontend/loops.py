@@ -19,7 +19,7 @@ _LONGEST_UNROLLED = 32
 
 
 def leave(loop: OpenLoop, span: Span) -> ir.Block:
-    """The statements that end a loop, with all its axes."""
+    """Gives the statements that break out of a loop, and out of all its axes."""
     return [ir.Set(loop.stopped, ir.TRUE, span), ir.Break(span)] if loop.stopped else [ir.Break(span)]
 
 
@@ -37,7 +37,7 @@ def continue_loop(b: Builder) -> None:
 
 
 def _has_jump(body: Sequence[ast.stmt], kinds: tuple[type, ...]) -> bool:
-    """Whether a loop's body has one of its own jumps of these kinds."""
+    """Whether a loop's body has a jump of these kinds that belongs to it, and not to an inner loop."""
     return any(
         isinstance(node, kinds)
         or (isinstance(node, ast.If) and _has_jump(node.body, kinds))
@@ -47,7 +47,7 @@ def _has_jump(body: Sequence[ast.stmt], kinds: tuple[type, ...]) -> bool:
 
 
 def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], list[Scope]]) -> None:
-    """What all loops share. `emit` makes the loop, and gives the scopes in which it may run out."""
+    """Handles the locals, jumps and `else` of any loop. `emit` makes the loop, and gives its final scopes."""
     frame, outer, out, returns = b.frame, b.frame.scope, b.out, len(b.frame.returns)
     written = source.writes([node.target if isinstance(node, ast.For) else node.test, *node.body])
     changed = [name for name in written.mutated if frames.changes_in_place(outer.get(name))]
@@ -112,7 +112,7 @@ def while_loop(b: Builder, node: ast.While) -> None:
 
 
 def _unrolls(b: Builder, node: ast.For, items: tuple[object, ...]) -> bool:
-    """Whether the body is repeated for each item, which lets the items be functions or differ in type."""
+    """Whether to repeat the body for each item, which lets the items be functions or differ in type."""
     is_table = len(items) > _LONGEST_UNROLLED and all(map(is_number, items))
     if is_table and not b.frame.is_library and any(frame.loops for frame in b.frame.callers()):
         return False

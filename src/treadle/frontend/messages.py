@@ -20,7 +20,7 @@ from treadle.frontend.arrays import access
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
 from treadle.frontend.scalars import weak
-from treadle.frontend.values import ArrayView, Closure, Data, Guarded, NamedItems, Partial, shown
+from treadle.frontend.values import ArrayView, Closure, Data, NamedItems, Partial, Restricted, shown
 from treadle.lang.types import NumberType, StructType
 
 _USE_F_STRING = 'Write an f-string, as in `f"bad value at {i}"`.'
@@ -67,7 +67,7 @@ def check(b: Builder, condition: ir.Value, error: type[Exception], message: ast.
 
 @dataclass
 class _Text:
-    """The value of an expression that builds a string with run-time numbers in it."""
+    """A string that has run-time numbers in it."""
 
     pieces: _Pieces
 
@@ -82,7 +82,7 @@ def _joined(pieces: _Pieces) -> str | _Text:
 
 
 def _value(b: Builder, node: ast.expr) -> Any:
-    """What `expressions.evaluate` gives, for a language that also has the ways to build a string."""
+    """Evaluates as `expressions.evaluate` does, but also knows the ways of building a string."""
     match node:
         case ast.JoinedStr():
             return _joined([piece for part in node.values for piece in _text(b, part)])
@@ -121,14 +121,8 @@ def _binary(b: Builder, node: ast.BinOp) -> Any:
 
 
 def _with_braces(b: Builder, template: str, call: ast.Call) -> _Pieces:
-    """`template.format(...)`."""
-    positional = [
-        item
-        for each in call.args
-        for item in (
-            items_of(b, _value(b, each.value)) if isinstance(each, ast.Starred) else [_value(b, each)]
-        )
-    ]
+    """Translates `template.format(...)`."""
+    positional = expressions.spread(b, call.args, _value)
     named = {keyword.arg: _value(b, keyword.value) for keyword in call.keywords}
     following = iter(positional)
 
@@ -138,13 +132,10 @@ def _with_braces(b: Builder, template: str, call: ast.Call) -> _Pieces:
             pieces.append(literal)
             if name is not None:
                 first, *attributes = name.split(".")
-                value = (
-                    positional[int(first)]
-                    if first.isdecimal()
-                    else named[first]
-                    if first
-                    else next(following)
-                )
+                if first.isdecimal():
+                    value = positional[int(first)]
+                else:
+                    value = named[first] if first else next(following)
                 for attribute in attributes:
                     value = access.attribute(value, b, attribute)
                 pieces += _formatted(b, value, conversion or "", _joined(expanded(spec or "")), call)
@@ -157,7 +148,7 @@ def _with_braces(b: Builder, template: str, call: ast.Call) -> _Pieces:
 
 
 def _with_percents(b: Builder, template: str, given: Any, node: ast.expr) -> _Pieces:
-    """`template % given`."""
+    """Translates `template % given`."""
     values = list(given) if isinstance(given, tuple) else [given]
     fields = [field for field in _PERCENT.finditer(template) if field[0] != "%%"]
     if len(fields) != len(values):
@@ -173,7 +164,7 @@ def _with_percents(b: Builder, template: str, given: Any, node: ast.expr) -> _Pi
 
 
 def _percent_field(b: Builder, field: re.Match[str], value: Any, node: ast.expr) -> _Pieces:
-    """The same field in the mini-language of `format`."""
+    """Formats one `%` field, by spelling it in the mini-language of `format`."""
     flags, width, precision, kind = field["flags"], field["width"], field["precision"] or "", field["kind"]
     align = "<" if "-" in flags else ">" * bool(width)
     if kind in ("s", "r", "a"):
@@ -189,7 +180,7 @@ def _percent_field(b: Builder, field: re.Match[str], value: Any, node: ast.expr)
 
 
 def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node: ast.expr) -> _Pieces:
-    """What `format(value, spec)` gives, after the conversion of an f-string."""
+    """Translates `format(value, spec)`, after an f-string's conversion such as `!r`."""
     if not isinstance(spec, str):
         raise b.error("a format must be known at compile time", "Write its width and precision out.", node)
     try:
@@ -204,7 +195,7 @@ def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node:
             pieces = value.pieces
         elif isinstance(value, (Data, tuple)):
             pieces = list(_composite(b, value, node))
-        elif isinstance(value, (ArrayView, Guarded, Closure, Partial)):
+        elif isinstance(value, (ArrayView, Restricted, Closure, Partial)):
             raise b.error(f"a message cannot show {shown(value)}", "Show numbers, such as one element.", node)
         else:
             return [b.captures.formatted(value, conversion, spec)]
@@ -216,7 +207,7 @@ def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node:
 
 
 def _composite(b: Builder, value: Data | tuple[Any, ...], node: ast.expr) -> Iterator[str | _ShownNumber]:
-    """A tuple as Python shows it, a struct as a dataclass, and a vector, a matrix or a `Fixed` as a list."""
+    """Shows a tuple as Python does, a struct as a dataclass, and a vector, matrix or `Fixed` as a list."""
     names: Sequence[str] = ()
     if isinstance(value, NamedItems):
         items, names, ends = list(value), value.cls._fields, (f"{value.cls.__name__}(", ")")

@@ -14,7 +14,7 @@ from treadle.errors import CompileError, Span
 
 DEEPEST = 256
 _FRAMES_PER_LEVEL = 16
-"""More than any pass uses."""
+"""More Python frames than any pass uses for one level of nesting."""
 _ALWAYS_FITS = 32
 """Python's default limit has room for this many levels."""
 
@@ -29,7 +29,7 @@ def too_deep(span: Span | None) -> CompileError:
 
 
 def require_room(depth: int, span: Span) -> None:
-    """Python's recursion limit is raised for good, since passes may run again at any later call."""
+    """Refuses too deep a nest, or raises Python's recursion limit. It stays raised for later passes."""
     if depth > DEEPEST:
         raise too_deep(span)
     if depth > _ALWAYS_FITS:
@@ -37,7 +37,7 @@ def require_room(depth: int, span: Span) -> None:
 
 
 def depth_of(body: ir.Block) -> int:
-    """As it will be once each `continue` has become a branch around the rest of its loop."""
+    """The depth that the body will have once each `continue` is a branch around the rest of its loop."""
     blocks = [body]
     for block in blocks:
         blocks += (inner for statement in block for inner in ir.blocks(statement))

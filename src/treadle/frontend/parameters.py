@@ -1,4 +1,4 @@
-"""What each kind of parameter is in the IR, and what its name stands for inside the function."""
+"""Declares each kind of parameter: its buffers and numbers in the IR, and its value inside the function."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from treadle.lang.types import ArrayType, ValueType, WeakType, scalar_type
 
 
 class Declared(NamedTuple):
-    """A call passes an array for each buffer and a number for each `Param`, in this order."""
+    """A parameter's value, with the buffers and numbers that a call must pass for it, in this order."""
 
     value: Any
     buffers: tuple[ir.Buffer, ...] = ()
@@ -25,16 +25,16 @@ class Declared(NamedTuple):
 
 @dataclass(frozen=True)
 class Deferred:
-    """A parameter whose value is made as the function starts, given those of all the parameters."""
+    """A parameter whose value needs a `Builder` or the other parameters, and is made as each pass starts."""
 
     start: Callable[[Builder, Mapping[str, Any]], Any]
     count: Any = None
-    """Its count, for other parameters that have the same one."""
+    """Its count on the device, which other parameters may share."""
 
 
 @functools.singledispatch
 def declare(type: Any, name: str) -> Declared:
-    """Each kind of concrete type registers here. This is the one for a value that is compiled in."""
+    """Declares a parameter. Each kind of type registers a rule, and this one is for compiled-in values."""
     assert isinstance(type, Constant), type
     return Declared(type.value)
 
@@ -55,7 +55,7 @@ def declare_value(type: ValueType, name: str) -> Declared:
 
 @declare.register
 def _declare_weak(type: WeakType, name: str) -> Declared:
-    """If the call offers 64 bits and the function turns out not to take them, `translate` narrows it."""
+    """Declares an `int` or `float`. If its 64 bits turn out to be unused, `parameter_widths` narrows it."""
     param = ir.Param(name, type.scalar)
     narrow = ir.F32 if param.type.is_float else ir.I32
     value = Data(scalar_type(narrow), (ir.cast(param, narrow),), COMPUTED)

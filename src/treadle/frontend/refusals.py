@@ -45,7 +45,7 @@ _FUNCTIONS = {
 
 
 def unavailable(b: Builder, function: Any) -> CompileError:
-    """For a function that is not Python of the author's, nor part of the kernel language."""
+    """The error for calling a function that is neither the user's Python nor part of the kernel language."""
     name = getattr(function, "__name__", type(function).__name__)
     homes = (getattr(owner, "__module__", None) for owner in (function, getattr(function, "__self__", None)))
     if any("random" in str(home) for home in homes):

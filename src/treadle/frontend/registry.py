@@ -1,4 +1,4 @@
-"""The table of functions that the compiler translates itself, and does not inline."""
+"""The registry of intrinsics: the functions that the compiler translates itself, and does not inline."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ class Intrinsic(NamedTuple):
 
 
 INTRINSICS: dict[int, Intrinsic] = {}
-"""By the identity of the host function, since what a kernel calls need not be hashable."""
+"""Keyed by the `id` of the host function, since what a kernel calls need not be hashable."""
 
 
 def intrinsic(*functions: object, places: bool = False) -> Callable[[H], H]:
+    """Makes the decorated handler translate calls of the functions. With none, it stands for itself."""
+
     def register(handler: H) -> H:
-        for function in functions:
+        for function in functions or (handler,):
             INTRINSICS[id(function)] = Intrinsic(function, handler, places)
         return handler
 

@@ -1,4 +1,4 @@
-"""A kernel's parameters and result, from its annotations."""
+"""Reads a kernel's parameters and result type from its annotations."""
 
 from __future__ import annotations
 import __future__
@@ -44,7 +44,7 @@ class Parameter(NamedTuple):
 class Signature(NamedTuple):
     parameters: tuple[Parameter, ...]
     returns: ValueType | None
-    """None too where the result has no annotation, or one that depends on a `TypeVar`."""
+    """None if there is no result, if it has no annotation, or if its type depends on a `TypeVar`."""
 
 
 def remember(function: Callable[..., Any], frame_locals: Mapping[str, Any]) -> None:
@@ -61,7 +61,7 @@ def remember(function: Callable[..., Any], frame_locals: Mapping[str, Any]) -> N
 
 
 def _enclosing_locals(function: FunctionType) -> Iterator[dict[str, Any]]:
-    """Of the functions around this one that are still running, the innermost first."""
+    """Yields the locals of the still running functions around this one, the innermost first."""
     if function.__code__.co_flags & __future__.annotations.compiler_flag:
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
@@ -87,7 +87,7 @@ def _annotations(function: FunctionType) -> dict[str, Any]:
 
 
 def annotation_of(function: FunctionType, name: str) -> Any:
-    """An annotation as an object, or `inspect.Parameter.empty`. Evaluating a string may raise anything."""
+    """Gives an annotation as an object, or `inspect.Parameter.empty`. Evaluating it may raise anything."""
     annotation = _evaluated(function, name)
     # `-> (vec4, f32)` can only mean `tuple[vec4, f32]`.
     return GenericAlias(tuple, annotation) if type(annotation) is tuple else annotation
@@ -108,7 +108,7 @@ def _evaluated(function: FunctionType, name: str) -> Any:
         return annotation
     scope = dict(remembered(function))
     scope.update((variable.__name__, variable) for variable in getattr(function, "__type_params__", ()))
-    for free, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    for free, cell in source.cells_of(function).items():
         with contextlib.suppress(ValueError):
             scope.setdefault(free, cell.cell_contents)
     annotation = eval(annotation, function.__globals__, scope)
@@ -126,7 +126,7 @@ def plain_function(function: object) -> FunctionType:
 
 
 def declared_type(annotation: Any) -> Any:
-    """A marker class with a `__treadle_parameter__(*arguments)` is a kind of parameter of its own."""
+    """The type that an annotation declares. A class may supply its own, by `__treadle_parameter__`."""
     origin = get_origin(annotation) or annotation
     if origin is Callable:
         return CallableType()
@@ -141,7 +141,7 @@ def declared_type(annotation: Any) -> Any:
 
 
 def is_weak(annotation: Any) -> bool:
-    """Whether it is `int` or `float`, which give a number no width."""
+    """Whether an annotation is `int` or `float`, which give a number no width."""
     annotation = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
     if type(annotation).__name__ == "TypeAliasType":
         return is_weak(annotation.__value__)
@@ -201,7 +201,7 @@ def signature(function: Callable[..., Any]) -> Signature:
 
 
 def bind_variables(pairs: list[tuple[Any, ValueType | ArrayType]]) -> dict[TypeVar, ValueType]:
-    """What each `TypeVar` stands for, given pairs of a declared and an actual type."""
+    """Works out what each `TypeVar` stands for, from pairs of a declared and an actual type."""
     bindings: dict[TypeVar, ValueType] = {}
     for pair in pairs:
         holders = (GenericFixed, FixedType) if isinstance(pair[0], GenericFixed) else ArrayType

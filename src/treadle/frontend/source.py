@@ -11,7 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -26,7 +26,7 @@ _SENT = "<dynamic-code>"
 _ADOPTED = "__treadle_texts__"
 _REMEMBERED: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
 REWRITTEN: WeakSet[CodeType] = WeakSet()
-"""The functions inside programs, whose code is no longer that of their text."""
+"""The code of the functions inside programs, which was rewritten and no longer matches its text."""
 _FOUND: WeakKeyDictionary[FunctionType, tuple[CodeType, Definition]] = WeakKeyDictionary()
 
 
@@ -34,12 +34,12 @@ class Writes(NamedTuple):
     """The names that some code assigns, and those that it stores through, as `v` in `v.x = 0`."""
 
     assigned: Counter[str]
-    """How often each is. Ordered, so that the same source always gives the same IR."""
+    """How many assignments each name has. It is ordered, so that one source always gives the same IR."""
     mutated: Counter[str]
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Every node that is not inside a nested function."""
+    """Yields every node under these that is not inside a nested function."""
     stack = list(nodes)
     while stack:
         node = stack.pop()
@@ -48,10 +48,23 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             stack += ast.iter_child_nodes(node)
 
 
-def _root(node: ast.AST) -> ast.AST:
+def root_of(node: ast.AST | None) -> tuple[ast.AST | None, int]:
+    """What a chain of attributes and subscripts starts from, and its length: `a` and 2 for `a[i].x`."""
+    steps = 0
     while isinstance(node, (ast.Attribute, ast.Subscript)):
-        node = node.value
-    return node
+        node, steps = node.value, steps + 1
+    return node, steps
+
+
+def nested_in(code: CodeType) -> list[CodeType]:
+    """The code of the functions, lambdas, comprehensions and classes inside some code, at any depth."""
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [*inner, *(deeper for each in inner for deeper in nested_in(each))]
+
+
+def cells_of(function: Any) -> dict[str, CellType]:
+    """The cells of a function's closure, by the names of their variables."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def writes(nodes: Iterable[ast.AST]) -> Writes:
@@ -60,14 +73,14 @@ def writes(nodes: Iterable[ast.AST]) -> Writes:
         if isinstance(node, ast.FunctionDef):
             found.assigned[node.name] += 1
         elif isinstance(getattr(node, "ctx", None), ast.Store):
-            root = _root(node)
+            root, _ = root_of(node)
             if isinstance(root, ast.Name):
                 (found.assigned if root is node else found.mutated)[root.id] += 1
     return found
 
 
 class Definition:
-    """A `def` or a `lambda` in its file."""
+    """The syntax tree of a `def` or a `lambda`, with the file that it is in."""
 
     def __init__(self, node: FunctionNode, file: str, lines: list[str]) -> None:
         self.node = node
@@ -104,24 +117,24 @@ class Definition:
 
     @cached_property
     def only_stored(self) -> set[str]:
-        """The parameters whose contents reach nothing else, so that storing through them is their use."""
+        """The parameters that are never read, so that a store to a copy of one would be lost."""
         nodes = [node for statement in self.body for node in ast.walk(statement)]
         calls_or_results = (node.value for node in nodes if isinstance(node, (ast.Expr, ast.Return)))
         if len(self.writes.mutated) == 1 and all(
             isinstance(x, ast.Constant | None) for x in calls_or_results
         ):
             return self.parameters.keys() & self.writes.mutated
-        harmless: set[ast.AST] = set()
+        harmless: set[ast.AST | None] = set()
         for node in nodes:
             if isinstance(getattr(node, "ctx", None), ast.Store):
-                harmless.add(_root(node))
+                harmless.add(root_of(node)[0])
             elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "len":
                 harmless.update(node.args)
         used = {node.id for node in nodes if isinstance(node, ast.Name) and node not in harmless}
         return self.parameters.keys() - used
 
     def span(self, node: Any, caller: Span | None = None) -> Span:
-        """The first line of a node. Of a loop, the header."""
+        """The span of a node's first line, or of a loop's header."""
         source = self.lines[node.lineno - 1].rstrip("\r\n")
         last = node.iter if isinstance(node, ast.For) else node.test if isinstance(node, ast.While) else node
         encoded = source.encode(errors="replace")
@@ -139,7 +152,7 @@ def remember_text(function: FunctionType) -> None:
 
 
 def adopt_text(function: FunctionType, lines: list[str]) -> None:
-    """For a function from another process. Those that it defines find the text through their globals."""
+    """Sets the source of a function from another process. Those that it defines find it in their globals."""
     _REMEMBERED[function] = lines
     function.__globals__.setdefault(_ADOPTED, {})[function.__code__.co_filename] = lines
 
@@ -150,6 +163,7 @@ def _file_of(function: FunctionType) -> str:
 
 
 def definition(function: FunctionType, span: Span | None = None) -> Definition:
+    """Finds a function's syntax tree, and makes sure that it is the text that Python compiled."""
     code = function.__code__
     cached = _FOUND.get(function)
     if cached and cached[0] is code:
@@ -198,7 +212,7 @@ def excerpt(function: FunctionType, extent: int) -> tuple[str, str]:
 
 
 def _texts(function: FunctionType) -> Iterator[list[str]]:
-    """The texts that may hold the function, the likeliest first."""
+    """Yields the texts that may hold the function's source, the likeliest first."""
     file = function.__code__.co_filename
     if function in _REMEMBERED:
         yield _REMEMBERED[function]
@@ -238,9 +252,7 @@ def _parse(text: str) -> ast.Module:
 def _is_trusted(function: FunctionType) -> bool:
     """Whether the text may be taken as the function's without compiling it again to compare."""
     file = function.__code__.co_filename
-    if function.__code__ in REWRITTEN:
-        return True
-    if file in function.__globals__.get(_ADOPTED, ()):
+    if function.__code__ in REWRITTEN or file in function.__globals__.get(_ADOPTED, ()):
         return True
     if file in ("<string>", "<stdin>", _TIMED_CELL, _SENT):
         return False
@@ -252,16 +264,13 @@ def _is_trusted(function: FunctionType) -> bool:
 def _compiles_to(module: str | ast.Module, code: CodeType) -> bool:
     with warnings.catch_warnings(action="ignore"):
         try:
-            stack = [compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
+            compiled = compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         except SyntaxError:
             return False
-    wanted = _essence(code)
-    while stack:
-        made = stack.pop()
-        if made.co_firstlineno == code.co_firstlineno and _essence(made) == wanted:
-            return True
-        stack += [inner for inner in made.co_consts if isinstance(inner, CodeType)]
-    return False
+    candidates = (
+        each for each in (compiled, *nested_in(compiled)) if each.co_firstlineno == code.co_firstlineno
+    )
+    return _essence(code) in map(_essence, candidates)
 
 
 def _essence(code: CodeType) -> object:
@@ -270,6 +279,7 @@ def _essence(code: CodeType) -> object:
 
 
 def _locate(tree: ast.Module, code: CodeType) -> FunctionNode | None:
+    """Finds the node that some code was compiled from. Lambdas on one line differ by their columns."""
     line = code.co_firstlineno
     lambdas: list[ast.Lambda] = []
     stack: list[Any] = [tree]

@@ -1,4 +1,4 @@
-"""Translates statements, other than loops."""
+"""Translates statements. `_HANDLERS`, at the end, lists those that kernels may use."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from treadle.frontend.values import BOOL, ArrayView, Data, shown
 
 
 def block(b: Builder, nodes: Sequence[ast.stmt]) -> None:
+    """Translates statements up to the first jump. An error is noted, and the next is still tried."""
     frame = b.frame
     for node in nodes:
         if not frame.is_live:
@@ -39,14 +40,14 @@ def block(b: Builder, nodes: Sequence[ast.stmt]) -> None:
 class _BranchArm(NamedTuple):
     block: ir.Block
     end: ir.Block
-    """Where the paths that run to the arm's end are."""
+    """The block in which the paths that reach the arm's end continue."""
     scope: Scope
     is_live: bool
     returns: bool
 
 
 def branch(b: Builder, test: ir.Value, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
-    """Runs one of two pieces of code, and continues on the paths that do not jump."""
+    """Translates both arms of a branch, and then continues on the paths that do not jump."""
     if isinstance(test, ir.Const):
         (then if test.value else otherwise)()
         return
@@ -81,7 +82,7 @@ def branch(b: Builder, test: ir.Value, then: Callable[[], object], otherwise: Ca
 
 
 def skip_if_returned(b: Builder) -> None:
-    """Keeps the paths that have returned from what follows."""
+    """Makes the paths that have already returned skip the code that follows."""
     frame = b.frame
     frame.tests_returned = True
     span = frame.returns[-1][1]
@@ -133,7 +134,7 @@ def _assign(b: Builder, node: ast.Assign) -> None:
 
 
 def _logical_update(b: Builder, node: ast.Assign) -> bool:
-    """Translates `t = t and a[i]` as `if t: t = a[i]`, a shape that is known as a reduction."""
+    """Translates `t = t and a[i]` as `if t: t = a[i]`, which the proof recognises as a reduction."""
     target, value = node.targets[0], node.value
     if not (len(node.targets) == 1 and isinstance(target, ast.Name) and isinstance(value, ast.BoolOp)):
         return False
@@ -153,7 +154,7 @@ def _logical_update(b: Builder, node: ast.Assign) -> bool:
 
 @lru_cache(maxsize=1024)
 def _without_first(node: ast.BoolOp) -> ast.expr:
-    """The same node in every pass, since nodes are parts of keys."""
+    """Drops the first operand. It is cached because keys hold nodes, and must be equal in every pass."""
     return ast.copy_location(ast.BoolOp(node.op, node.values[1:]), node)
 
 

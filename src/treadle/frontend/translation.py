@@ -1,4 +1,9 @@
-"""From a Python function to an IR function."""
+"""The front end's driver: from a Python function and concrete parameter types to an IR function.
+
+The function's body is interpreted over symbolic values (`values.py`), which emits IR through a `Builder`. The
+types of locals and the widths of numbers are not known beforehand, so the body is translated repeatedly, each
+pass using what the last one inferred, until nothing changes.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +40,8 @@ _MOST_PASSES = 100
 
 
 class Translation(NamedTuple):
+    """A translated function, the type of its result, and the host values that were compiled into it."""
+
     function: ir.Function
     result: ValueType | None
     captures: Captures
@@ -43,7 +50,10 @@ class Translation(NamedTuple):
 def translate(
     function: Callable[..., Any], types: Sequence[Any], *, fast: bool = False, stage: object = None
 ) -> Translation:
-    """The IR of a kernel, given one concrete type for each parameter."""
+    """Translates a kernel, given one concrete type for each parameter.
+
+    For an entry or a shader, `stage` is the object that answers its questions about where it is running.
+    """
     plain = plain_function(function)
     parameters = signature(plain).parameters
 
@@ -62,9 +72,9 @@ def translate(
 def translate_entry(
     function: Callable[..., Any], types: Sequence[Any], size: tuple[int, int, int], target: Target, fast: bool
 ) -> Translation:
-    """The function's last three parameters are the counts of workgroups."""
-    invocation = EntryContext(size, target)
-    made = translate(function, types, fast=fast, stage=invocation)
+    """Translates a `@td.compute` entry. The IR function takes the three counts of workgroups last."""
+    context = EntryContext(size, target)
+    made = translate(function, types, fast=fast, stage=context)
     definition = source.definition(plain_function(function))
     span = definition.span(definition.node)
     if made.result is not None:
@@ -77,16 +87,16 @@ def translate_entry(
         if isinstance(statement, (ir.For, ir.Loop)):
             statement.mode = "plain"
     message = f"group counts must not be negative, nor make more than {ir.I32.highest:,} invocations"
-    fits = ir.Check(counts_fit(invocation.counts, math.prod(size)), ir.Site(0, ValueError, message, span))
+    fits = ir.Check(counts_fit(context.counts, math.prod(size)), ir.Site(0, ValueError, message, span))
     named = zip(definition.parameters, types, strict=True)
     sampled = tuple(name for name, type in named if isinstance(type, TextureType))
-    launch = replace(invocation.launch, body=[ir.Attempt(made.function.body)], span=span, textures=sampled)
-    params = (*made.function.params, *invocation.counts)
+    launch = replace(context.launch, body=[ir.Attempt(made.function.body)], span=span, textures=sampled)
+    params = (*made.function.params, *context.counts)
     return made._replace(function=replace(made.function, params=params, body=[fits, launch]))
 
 
 def translate_helper(function: Callable[..., Any], types: Sequence[Any]) -> Translation:
-    """As `translate`, for a function with no annotations."""
+    """Translates a function that has no annotations, such as one that combines Scalars."""
     plain = plain_function(function)
     names = source.definition(plain).parameters
     return _translate(plain, dict(zip(names, types, strict=True)), False, lambda frame: None)
@@ -119,7 +129,7 @@ def _translate(
 def template(
     function: Callable[..., Any], types: Sequence[ir.ScalarType]
 ) -> tuple[tuple[ir.Param, ...], tuple[ir.Value, ...]]:
-    """One of the compiler's own branch-free functions, as a pure graph over its parameters."""
+    """Translates one of the compiler's own branch-free functions to pure values over its parameters."""
     plain = plain_function(function)
     names = source.definition(plain).parameters
     params = tuple(ir.Param(name, type) for name, type in zip(names, types, strict=True))
@@ -140,7 +150,7 @@ def template(
 def _converge(
     function: FunctionType, values: dict[str, Any], fast: bool, prepare: Callable[[frames.Frame], None]
 ) -> tuple[Builder, Data | None]:
-    """Translates again and again, until the locals' types are those that the last pass assumed."""
+    """Repeats the translation until the types that a pass infers are those that it started from."""
     definition = source.definition(function)
     span = definition.span(definition.node)
     inferred, captures = Inference(), Captures()
@@ -195,7 +205,7 @@ def _one_pass(b: Builder, values: dict[str, Any]) -> Data | None:
 
 
 def _prune(body: ir.Block, results: Sequence[ir.Value]) -> None:
-    """Drops the reads that nothing uses, so that `q = p[j]` touches only the fields that `q` is asked for."""
+    """Drops unused reads, so that `q = p[j]` loads only the fields of `q` that are used later."""
     used = set(ir.postorder([*ir.roots(body), *results]))
     stack = [body]
     while stack:

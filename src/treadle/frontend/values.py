@@ -1,7 +1,7 @@
-"""What an expression evaluates to.
+"""The symbolic values that an expression in a kernel evaluates to while it is translated.
 
-Literals, tuples, functions, types and modules stay the Python objects that they are. The classes here
-stand for everything else.
+Literals, tuples, functions, types and modules stay the Python objects that they are. The classes here stand
+for everything else. A *leaf* is one scalar of a value: a `vec3` has three, and a struct has all its fields'.
 """
 
 from __future__ import annotations
@@ -9,12 +9,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from operator import itemgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import ir
-from treadle.lang.types import ArrayType, NumberType, SequenceType, ValueType, scalar_type
+from treadle.lang.types import ArrayType, NumberType, StructType, ValueType, scalar_type
 
 if TYPE_CHECKING:
     from treadle.frontend.arrays.aliasing import Mention
@@ -29,11 +30,11 @@ Leaves = tuple[ir.Value, ...]
 
 
 class Weak(NamedTuple):
-    """Marks a number whose author gave it no width."""
+    """Marks a number whose author gave it no width, such as a literal, a length or an `int` parameter."""
 
     low: int = 0
     high: int = 0
-    """The range of the integer literals that it is made of."""
+    """`low` and `high` bound the integer literals that the number was made from."""
     computed: bool = False
     """Whether arithmetic may have taken it out of that range."""
     is_literal: bool = True
@@ -41,7 +42,7 @@ class Weak(NamedTuple):
     keeps_width: bool = False
     """Whether it was made from a 64-bit value by `int()` or `float()`, and so always has 64 bits."""
     wraps: bool = False
-    """Of an integer that keeps its width: whether it wraps into 32 bits, as a hash must, or saturates."""
+    """If an integer keeps its width, whether it wraps into 32 bits, as a hash must, or saturates."""
 
     def union(self, other: Weak) -> Weak:
         return Weak(
@@ -65,24 +66,24 @@ class Data:
     leaves: Leaves
     weak: Weak | None = None
     origin: int | None = field(default=None, compare=False)
-    """Of a weak value: its key in the width inference. None if casting it to 64 bits loses nothing."""
+    """If it is weak, its key in the width inference. None if casting it to 64 bits loses nothing."""
     wide: Leaves | None = None
-    """Of a weak value: its leaves as computed in 64 bits, if the inference has asked for them."""
+    """If it is weak, its leaves as computed in 64 bits, once the inference has asked for them."""
     whole: Data | None = field(default=None, compare=False)
-    """Of an integer made by rounding: the same number as a float, which spares two conversions."""
+    """If it is an integer made by rounding, the same number as a float, which spares two conversions."""
     shared: tuple[Mention, ...] = field(default=(), compare=False)
-    """The locals or elements that Python would share it with."""
+    """The locals or elements that would be the same object in Python. See `arrays/aliasing.py`."""
     is_byte: bool = field(default=False, compare=False)
-    """Of an i32: whether it is an unchanged u8. Of a bool: whether it comes from an array, as NumPy's do."""
+    """For an i32, whether it is an unchanged u8. For a bool, whether it is from an array, and so NumPy's."""
     any_true: Data | None = field(default=None, compare=False)
-    """Of a count of true comparisons, `(a < b) + (c < d)`: the bool that NumPy makes of that sum."""
+    """If it counts true comparisons, as `(a < b) + (c < d)` does, the bool that NumPy makes of that sum."""
 
     @property
     def leaf(self) -> ir.Value:
         return self.leaves[0]
 
     def part(self, type: ValueType, select: Callable[[Leaves], Leaves]) -> Data:
-        """Another value that is made of this one's leaves, in both widths."""
+        """Makes a value of another type from some of this one's leaves, and from the same wide leaves."""
         return Data(type, select(self.leaves), self.weak, self.origin, self.wide and select(self.wide))
 
 
@@ -97,13 +98,13 @@ def zero(type: ValueType) -> Data:
 
 @dataclass(frozen=True, slots=True)
 class ArrayView:
-    """An array, or what is left of it after its first indices."""
+    """An array, or the rows of one that are left after its first few indices."""
 
     buffer: ir.Buffer
     element: ValueType
     indices: tuple[ir.Value, ...] = ()
     length: ir.Value | None = None
-    """Of a counted array: how much of the first axis exists."""
+    """If the array has a count on the device, how much of its first axis is in use."""
 
     @property
     def shape(self) -> tuple[ir.Value, ...]:
@@ -117,15 +118,15 @@ class Volatile(ABC):
     def load(self, b: Builder) -> Data: ...
 
 
-class Guarded(ABC):
-    """A structured resource or a slot, which has rules for the names that it is given."""
+class Restricted(ABC):
+    """A structured resource or a slot, which restricts the names that it may be bound to."""
 
     @abstractmethod
-    def bound_to(self, b: Builder, name: str, role: str) -> Guarded:
-        """What the name stands for. Its role is `local`, `parameter` or `result`, or `item` in a tuple."""
+    def bound_to(self, b: Builder, name: str, role: str) -> Restricted:
+        """Gives what the name stands for. `role` is `local`, `parameter`, `result` or a tuple's `item`."""
 
     def replaced(self, b: Builder) -> None:
-        """Its name is about to be given another value."""
+        """Is called before the name that holds it is given another value, and may refuse that."""
         return None
 
     def as_array(self, b: Builder) -> ArrayView:
@@ -144,14 +145,14 @@ class Place:
     type: ValueType
     offset: ir.Value = ir.ZERO
     scattered: tuple[int, ...] | None = None
-    """Of a swizzle: each component's distance from `offset`."""
+    """If it is a swizzle such as `v.zx`, each component's distance in bytes from `offset`."""
     shared: tuple[Mention, ...] = field(default=(), compare=False)
-    """The locals or elements that Python would share it with."""
+    """The locals or array elements that would be the same object in plain Python."""
 
 
 @dataclass(eq=False)
 class Closure:
-    """A `def` or `lambda` inside a kernel."""
+    """A `def` or `lambda` inside a kernel, with the frame whose locals it can read."""
 
     definition: Definition
     frame: Frame
@@ -160,7 +161,7 @@ class Closure:
 
 @dataclass(frozen=True)
 class Partial:
-    """A function with its first arguments given: a bound method, for one."""
+    """A function whose first arguments are already given, such as a bound method."""
 
     function: Any
     arguments: tuple[Any, ...]
@@ -168,7 +169,7 @@ class Partial:
 
 
 class NamedItems(tuple[Any, ...]):
-    """A named tuple of the class `cls`."""
+    """The items of a named tuple of the class `cls`."""
 
     cls: Any
 
@@ -180,7 +181,7 @@ class NamedItems(tuple[Any, ...]):
 
 
 class Keywords(dict[str, Any]):
-    """A helper's `**keywords`."""
+    """The `**keywords` of a helper function, which unlike a captured dict may hold run-time values."""
 
 
 def is_literal(value: object) -> bool:
@@ -191,35 +192,47 @@ def is_number(value: object) -> bool:
     return is_literal(value) or (isinstance(value, Data) and isinstance(value.type, NumberType))
 
 
+def is_float(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, Data) and value.leaf.type.is_float)
+
+
+def struct_class(value: object) -> type[Any] | None:
+    """The `@td.struct` class of a run-time value, or None if it is no struct."""
+    return value.type.cls if isinstance(value, Data) and isinstance(value.type, StructType) else None
+
+
 def constant(value: object) -> ir.Number | None:
-    """The number that a value is known to be."""
+    """Gives the number that a value is known to be at compile time, or else None."""
     if isinstance(value, Data):
         return ir.number_of(value.leaf) if isinstance(value.type, NumberType) else None
     return value if isinstance(value, (int, float)) else None
 
 
 def elements(value: Data) -> list[Data]:
-    """The components, rows or elements of a vector, matrix or `Fixed`."""
-    assert isinstance(value.type, SequenceType)
-    type, size = value.type.element, value.type.element.count
-    starts = range(0, len(value.leaves), size)
-    return [value.part(type, itemgetter(slice(start, start + size))) for start in starts]
+    """The components, rows, elements or fields of a value, in order."""
+    types = [type for _, type in value.type.parts()]
+    starts = accumulate((type.count for type in types), initial=0)
+    return [
+        value.part(type, itemgetter(slice(at, at + type.count)))
+        for type, at in zip(types, starts, strict=False)
+    ]
 
 
-def is_portable(value: object) -> bool:
-    """Whether a value may be used outside the block that made it."""
+def outlives_block(value: object) -> bool:
+    """Whether a value may be used outside the IR block that made it, as constants and parameters may."""
     if isinstance(value, Data):
         return all(leaf.static for leaf in value.leaves)
     if isinstance(value, (ArrayView, Place)):
         return not value.indices
     if isinstance(value, Partial):
-        return is_portable((*value.arguments, *value.keywords.values()))
+        return outlives_block((*value.arguments, *value.keywords.values()))
     if isinstance(value, (tuple, Keywords)):
-        return all(map(is_portable, value.values() if isinstance(value, Keywords) else value))
-    return getattr(type(value), "portable", True)
+        return all(map(outlives_block, value.values() if isinstance(value, Keywords) else value))
+    return getattr(type(value), "outlives_block", True)
 
 
 def identical(a: Any, b: Any) -> bool:
+    """Whether two values are certain to be the same at run time."""
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, tuple):
@@ -230,10 +243,10 @@ def identical(a: Any, b: Any) -> bool:
 
 
 def shown(value: Any) -> str:
-    """A value's type, for messages."""
+    """Describes a value for an error message, mostly by its type."""
     if isinstance(value, (Data, Place)):
         return str(value.type)
-    if isinstance(value, Guarded):
+    if isinstance(value, Restricted):
         return str(value)
     if isinstance(value, ArrayView):
         return f"the {ArrayType(value.element, len(value.shape))} `{value.buffer.name}`"

@@ -1,7 +1,8 @@
-"""Locals: which assignments must share storage, and in what type.
+"""Decides which assignments of a local must share IR variables, and what type those have.
 
-A local whose value is known where it is read needs no storage. Otherwise the assignments that reach the
-read form a web, which gets one `ir.Var` for each leaf. So a name may be reused with another type.
+A local whose value is known where it is read needs no variable. Otherwise the assignments that reach the
+read, with those that reach any read that they share, form a *web*, as in register allocation. A web gets one
+`ir.Var` for each leaf. A name may have several webs, and so may be reused with another type.
 """
 
 from __future__ import annotations
@@ -14,14 +15,15 @@ from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, join, kind_of, scalar_of
 from treadle.frontend.scalars import weak
-from treadle.frontend.values import ArrayView, Data, NamedItems, identical, is_portable, shown
+from treadle.frontend.values import ArrayView, Data, NamedItems, identical, outlives_block, shown
 from treadle.lang.types import ValueType
 
 UNKNOWN: Any = object()
+"""The value of a binding that depends on the path taken, and so must be read from its variables."""
 
 
 class RowLayout(NamedTuple):
-    """The layout of a view, whose indices are stored."""
+    """How a row of an array, such as `a[i]`, is stored: the array is fixed, and the indices are variables."""
 
     buffer: ir.Buffer
     element: ValueType
@@ -36,11 +38,11 @@ class Web(NamedTuple):
     key: int
     layout: Layout
     flagged: bool
-    """Whether some read must check that there has been an assignment."""
+    """Whether it has a flag that says if it was assigned, because some read may come before that."""
 
 
 class LocalBinding:
-    """What a name holds at some point: one assignment, or a merge of `sources`, where None is unbound."""
+    """What a name holds at some point: one assignment, or a merge of `sources`, where None means unbound."""
 
     def __init__(
         self,
@@ -57,18 +59,18 @@ class LocalBinding:
         """The value of an assignment, before it is converted to the web's type."""
         self.sources = list(sources)
         self.junction = junction
-        """Merges that have the same one list their sources in the same order of paths."""
+        """Identifies the point where paths meet. All merges there list their sources in the same order."""
         self.is_copy = False
-        """Whether it is an argument or an element, which in plain Python would be shared, not copied."""
+        """Whether it holds a copy of an argument or of an element, which plain Python would have shared."""
 
     def reaching(self) -> tuple[list[LocalBinding], bool]:
-        """This binding and all that it merges, in program order, and whether it may be unbound."""
+        """Gives this binding and all that it merges, in program order, and whether it may be unbound."""
         found, unbound = sources_of([self])
         return sorted(found, key=lambda binding: binding.time), unbound
 
 
 def sources_of(bindings: Sequence[LocalBinding]) -> tuple[set[LocalBinding], bool]:
-    """The bindings and all that they merge, and whether any may be unbound."""
+    """Gives the bindings with all that they merge, and whether any may be unbound."""
     found, stack, unbound = set(bindings), list(bindings), False
     while stack:
         for source in stack.pop().sources:
@@ -93,7 +95,7 @@ def layout_of(value: Any) -> Layout:
 
 
 def join_layouts(a: Layout, b: Layout, promote: bool) -> Layout:
-    """Where the two conflict, the first: storing the second in it then gives the error.
+    """Gives the layout that holds both. If none does it gives `a`, and storing `b` there reports the error.
 
     Unless `promote` is set, a local that holds a typed integer does not become a float.
     """
@@ -122,12 +124,12 @@ def shared_layout(values: Sequence[Any], promote: bool) -> Layout:
 
 
 def _keyed(b: Builder, layout: list[Layout], key: int) -> list[tuple[Layout, int]]:
-    """Each item of a tuple has its own key, so that its width is decided apart from the others'."""
+    """Gives each item of a tuple its own key, so that its width is inferred apart from the others'."""
     return [(item, b.inferred.key(key, position)) for position, item in enumerate(layout)]
 
 
 def leaf_types(b: Builder, layout: Layout, key: int) -> list[ir.ScalarType]:
-    """Here and below, `key` names the storage in the width inference. The wide leaves come last."""
+    """The types of a layout's variables, the wide ones last. `key` names them in the width inference."""
     if isinstance(layout, list):
         return [scalar for pair in _keyed(b, layout, key) for scalar in leaf_types(b, *pair)]
     if isinstance(layout, RowLayout):
@@ -139,7 +141,7 @@ def leaf_types(b: Builder, layout: Layout, key: int) -> list[ir.ScalarType]:
 
 
 def flatten(b: Builder, value: Any, layout: Layout, key: int, subject: str) -> list[ir.Value]:
-    """The leaves that store a value in a layout."""
+    """Converts a value to a layout, and gives the leaves to store in its variables."""
     if isinstance(layout, Kind):
         versions = (False, True) if weak.is_widened(b, layout, key) else (False,)
         leaves = [leaf for wide in versions for leaf in weak.leaves_of(b, value, layout, wide, subject)]
@@ -159,7 +161,7 @@ def flatten(b: Builder, value: Any, layout: Layout, key: int, subject: str) -> l
 def rebuild(
     b: Builder, layout: Layout, leaves: Iterator[ir.Value], key: int, values: Sequence[Any], subject: str
 ) -> Any:
-    """The value that has these leaves. What has none must be the same in all of `values`."""
+    """The inverse of `flatten`. A part that has no leaves must be the same in all the assigned `values`."""
     if isinstance(layout, Kind):
         count = layout.type.count
         return weak.assembled(b, layout, key, lambda wide: tuple(islice(leaves, count)))
@@ -173,13 +175,13 @@ def rebuild(
         )
         classes = {getattr(value, "cls", None) for value in tuples}
         return NamedItems.of(cls, items) if len(classes) == 1 and (cls := classes.pop()) else items
-    if not values or not all(identical(value, values[0]) and is_portable(value) for value in values):
+    if not values or not all(identical(value, values[0]) and outlives_block(value) for value in values):
         raise choice_error(b, subject, values[0] if values else None)
     return values[0]
 
 
 def shared_value(b: Builder, values: Sequence[Any]) -> Any:
-    """The first of some `identical` values. A width that is asked of it is asked of the others too."""
+    """Gives the first of some identical values, and notes that a width asked of it is asked of them all."""
     first = values[0]
     if isinstance(first, tuple):
         for items in zip(*values, strict=True):
@@ -198,7 +200,7 @@ def choice_error(b: Builder, subject: str, value: Any) -> Exception:
 
 
 def solve(b: Builder) -> None:
-    """Plans the next pass's storage from the reads of this one."""
+    """Groups this pass's bindings into webs, and updates the `Inference` for the next pass."""
     groups: dict[LocalBinding, list[LocalBinding]] = {}
     unbound: set[int] = set()
     for read in b.reads:

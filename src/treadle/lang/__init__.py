@@ -1,5 +1,8 @@
 """What a kernel's author imports: types, and the functions that the compiler knows."""
 
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from treadle.lang.intrinsics import (
     bitcast,
     clamp,
@@ -26,54 +29,3 @@ from treadle.lang.markers import Array, Array2D, Array3D, Array4D, Fixed, f32, f
 from treadle.lang.randomness import random, random_normal, random_u32
 from treadle.lang.structs import struct
 from treadle.lang.vectors import ivec2, ivec3, ivec4, mat2, mat3, mat4, uvec2, uvec3, uvec4, vec2, vec3, vec4
-
-__all__ = [
-    "Array",
-    "Array2D",
-    "Array3D",
-    "Array4D",
-    "Fixed",
-    "bitcast",
-    "clamp",
-    "cross",
-    "det",
-    "dot",
-    "eye",
-    "f32",
-    "f64",
-    "fma",
-    "fract",
-    "grid",
-    "i32",
-    "i64",
-    "inverse",
-    "ivec2",
-    "ivec3",
-    "ivec4",
-    "length",
-    "local",
-    "mat2",
-    "mat3",
-    "mat4",
-    "mix",
-    "normalize",
-    "outer",
-    "parallel",
-    "popcount",
-    "random",
-    "random_normal",
-    "random_u32",
-    "smoothstep",
-    "sqrt",
-    "struct",
-    "u8",
-    "u32",
-    "u64",
-    "unordered",
-    "uvec2",
-    "uvec3",
-    "uvec4",
-    "vec2",
-    "vec3",
-    "vec4",
-]

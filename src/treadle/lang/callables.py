@@ -17,7 +17,7 @@ class CallableType:
 
 
 class Constant:
-    """The type that has only one value, which the compiler therefore knows.
+    """The type of an argument that is compiled in, such as a function. It has only that one value.
 
     A lambda is a new object each time that its line runs. Those with the same code and captured values are
     equal here, so a call in a loop compiles once.
@@ -26,7 +26,7 @@ class Constant:
     def __init__(self, value: Any) -> None:
         self.value = value
         self._held: list[Any] = []
-        """Whatever the key names by its address."""
+        """The objects whose addresses are in the key, kept alive so that no other object gets one."""
         self._key = self._key_of(value)
         self._hash = hash(self._key)
 

@@ -93,9 +93,10 @@ def header_reset(header: ir.Buffer, span: Span | None = None) -> ir.Store:
 
 
 def saturated(word: ir.Value, maximum: ir.Value) -> ir.Value:
-    """The count that a header stands for. From this form the proof knows that it is in `0..maximum`."""
+    """Clamps a header word to the count that it stands for, in a form that the proof knows to be in range."""
     return ir.cast(ir.op("min", ir.cast(word, ir.U32), ir.cast(maximum, ir.U32)), ir.I32)
 
 
 def exceeds(word: ir.Value, maximum: ir.Value) -> ir.Value:
+    """Whether a header word says that more was asked for than fits."""
     return ir.cast(word, ir.U32) > ir.cast(maximum, ir.U32)

@@ -15,37 +15,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from treadle import ir
-from treadle.lang.markers import Array, ArrayND, Fixed, f32, f64, i32, i64, u8, u32, u64
+from treadle.lang.markers import Array, ArrayND, Fixed
 from treadle.lang.vectors import CLASSES, Shaped
-
-__all__ = [
-    "ArrayType",
-    "EnumType",
-    "FixedType",
-    "MatrixType",
-    "NumberType",
-    "StructType",
-    "TupleType",
-    "ValueType",
-    "VectorType",
-    "f32",
-    "f64",
-    "i32",
-    "i64",
-    "resolve",
-    "scalar_type",
-    "type_of",
-    "u8",
-    "u32",
-    "u64",
-]
 
 F32_OVERFLOW = 2.0**128 - 2.0**103
 """The least magnitude that rounds to infinity."""
 
 
 class ValueType:
-    """A type that is passed by value. Two are equal if they are spelled with the same parts."""
+    """A type that is passed by value. Two are equal if they are built from the same parts."""
 
     dtype: np.dtype[Any]
     """On the host, the dtype of an array of these."""
@@ -54,7 +32,7 @@ class ValueType:
     itemsize: int
     alignment: int
     count: int = 1
-    """The number of leaves."""
+    """The number of leaves, which are the scalars that a value consists of."""
     _key: tuple[object, ...]
 
     def __eq__(self, other: object) -> bool:
@@ -77,12 +55,12 @@ class ValueType:
 
     @cached_property
     def unit(self) -> ir.ScalarType | None:
-        """The type of every scalar, or None if they differ."""
+        """The type that all its leaves have, or None if they differ."""
         kinds = {leaf for _, leaf in self.leaves}
         return kinds.pop() if len(kinds) == 1 else None
 
     def flatten(self, value: Any) -> list[ir.Number]:
-        """A host value's leaves. Raises `TypeError` or `OverflowError` if it is not of this type."""
+        """Takes a host value apart into leaves. Raises `TypeError` or `OverflowError` if it does not fit."""
         parts = self.parts()
         is_array = isinstance(value, np.ndarray) and value.ndim > 0
         if not (is_array or isinstance(value, Sequence)) or len(value) != len(parts):
@@ -91,7 +69,7 @@ class ValueType:
 
     @abstractmethod
     def build(self, numbers: Sequence[ir.Number]) -> Any:
-        """The host value with these leaves."""
+        """Makes the host value that has these leaves."""
 
     def _build_parts(self, numbers: Sequence[ir.Number]) -> Iterator[Any]:
         start = 0
@@ -118,7 +96,7 @@ def _shown(value: object) -> str:
 
 
 class NumberType(ValueType):
-    """A scalar. Made by `scalar_type`."""
+    """A scalar type. Get one from `scalar_type`, which keeps one object for each."""
 
     def __init__(self, scalar: ir.ScalarType) -> None:
         self.scalar = scalar
@@ -194,7 +172,7 @@ class EnumType(NumberType):
         return numbers
 
     def build(self, numbers: Sequence[ir.Number]) -> Any:
-        """The member, or a plain number where memory holds one that the class does not name."""
+        """Gives the member, or a plain number if memory holds one that the class does not name."""
         try:
             return self.cls(int(numbers[0]))
         except ValueError:
@@ -249,7 +227,7 @@ class VectorType(ShapedType):
 
 
 class MatrixType(ShapedType):
-    """Square, and a sequence of its rows."""
+    """A square matrix, as a sequence of its rows."""
 
     def __init__(self, scalar: ir.ScalarType, length: int) -> None:
         super().__init__(VectorType(scalar, length), length)
@@ -257,7 +235,7 @@ class MatrixType(ShapedType):
 
 
 class RecordType(ValueType):
-    """Items of any types, each at a multiple of its alignment."""
+    """Items of any types, each laid out at a multiple of its alignment."""
 
     def __init__(self, names: Sequence[str], items: Sequence[ValueType]) -> None:
         self.names = tuple(names)
@@ -291,11 +269,11 @@ class TupleType(RecordType):
 
 
 _STRUCTS: WeakValueDictionary[np.dtype[Any], StructType] = WeakValueDictionary()
-"""The latest struct with each layout."""
+"""For each layout, the struct that was declared with it last, so that a dtype can name a struct."""
 
 
 class StructType(RecordType):
-    """Made once for each class, which keeps it as `__treadle_type__`."""
+    """The type of a `@td.struct` class, which keeps it as `__treadle_type__`."""
 
     def __init__(self, cls: type, fields: Mapping[str, ValueType]) -> None:
         super().__init__(list(fields), list(fields.values()))
@@ -355,7 +333,7 @@ _CHOICES = "use f32, f64, i32, u32, i64, u64, u8, bool, a vector, a matrix, an I
 
 
 def resolve(annotation: Any, bindings: Mapping[TypeVar, ValueType] | None = None) -> ValueType | ArrayType:
-    """The type that an annotation or a dtype names. A `TypeVar` is an array's element, or in `bindings`."""
+    """Gives the type that an annotation or a dtype names. A `TypeVar` must be bound, or be an element."""
     if isinstance(annotation, (ValueType, ArrayType)):
         return annotation
     if isinstance(annotation, TypeVar) and bindings and annotation in bindings:
@@ -392,7 +370,7 @@ def resolve(annotation: Any, bindings: Mapping[TypeVar, ValueType] | None = None
 
 
 def resolve_value(annotation: Any, bindings: Mapping[TypeVar, ValueType] | None = None) -> ValueType:
-    """As `resolve`, where an unsized array will not do."""
+    """As `resolve`, but refuses an array, which has no fixed size."""
     found = resolve(annotation, bindings)
     if isinstance(found, ArrayType):
         raise TypeError(f"{found} has no size, so it cannot be part of another type; use Fixed[T, n]")

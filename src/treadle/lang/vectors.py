@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 
+CLASSES: dict[tuple[str, tuple[int, ...]], type[Shaped]] = {}
+"""The vector and matrix classes, by the NumPy kind of their components and their shape."""
+
 if TYPE_CHECKING:
 
     class _Components:
@@ -61,10 +64,17 @@ def swizzle(name: str, size: int) -> list[int] | None:
 
 
 class Shaped(_Components):
-    """Built from nothing (zeros), from one number (repeated), or from parts that give every component."""
+    """A vector or matrix. It is built from nothing (zeros), one number (repeated), or all its components."""
 
     component: ClassVar[type[np.generic]] = np.float32
     extents: ClassVar[tuple[int, ...]]
+
+    def __init_subclass__(
+        cls, extents: tuple[int, ...] = (), component: type[np.generic] = np.float32
+    ) -> None:
+        if extents:
+            cls.extents, cls.component = extents, component
+            CLASSES[np.dtype(component).kind, extents] = cls
 
     def __new__(cls, *parts: Any) -> Self:
         made = np.zeros(cls.extents, cls.component)
@@ -91,86 +101,49 @@ class Vector(Shaped):
             self[chosen] = value
 
 
-class vec2(Vector):
+class vec2(Vector, extents=(2,)):
     """Two `f32` components."""
 
-    extents = (2,)
 
-
-class vec3(Vector):
+class vec3(Vector, extents=(3,)):
     """Three `f32` components."""
 
-    extents = (3,)
 
-
-class vec4(Vector):
+class vec4(Vector, extents=(4,)):
     """Four `f32` components."""
 
-    extents = (4,)
 
-
-class ivec2(Vector):
+class ivec2(Vector, extents=(2,), component=np.int32):
     """Two `i32` components."""
 
-    component = np.int32
-    extents = (2,)
 
-
-class ivec3(Vector):
+class ivec3(Vector, extents=(3,), component=np.int32):
     """Three `i32` components."""
 
-    component = np.int32
-    extents = (3,)
 
-
-class ivec4(Vector):
+class ivec4(Vector, extents=(4,), component=np.int32):
     """Four `i32` components."""
 
-    component = np.int32
-    extents = (4,)
 
-
-class uvec2(Vector):
+class uvec2(Vector, extents=(2,), component=np.uint32):
     """Two `u32` components."""
 
-    component = np.uint32
-    extents = (2,)
 
-
-class uvec3(Vector):
+class uvec3(Vector, extents=(3,), component=np.uint32):
     """Three `u32` components."""
 
-    component = np.uint32
-    extents = (3,)
 
-
-class uvec4(Vector):
+class uvec4(Vector, extents=(4,), component=np.uint32):
     """Four `u32` components."""
 
-    component = np.uint32
-    extents = (4,)
 
-
-class mat2(Shaped):
+class mat2(Shaped, extents=(2, 2)):
     """A row-major 2 by 2 matrix of `f32`."""
 
-    extents = (2, 2)
 
-
-class mat3(Shaped):
+class mat3(Shaped, extents=(3, 3)):
     """A row-major 3 by 3 matrix of `f32`."""
 
-    extents = (3, 3)
 
-
-class mat4(Shaped):
+class mat4(Shaped, extents=(4, 4)):
     """A row-major 4 by 4 matrix of `f32`."""
-
-    extents = (4, 4)
-
-
-CLASSES: dict[tuple[str, tuple[int, ...]], type[Shaped]] = {
-    (np.dtype(shaped.component).kind, shaped.extents): shaped
-    for shaped in (vec2, vec3, vec4, ivec2, ivec3, ivec4, uvec2, uvec3, uvec4, mat2, mat3, mat4)
-}
-"""By NumPy kind and shape."""

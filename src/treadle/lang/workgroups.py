@@ -14,6 +14,7 @@ LARGEST_SHARED = 1 << 24
 
 
 def counts_fit(counts: Sequence[ir.Value], size: int) -> ir.Value:
+    """Whether no count of workgroups is negative, and the invocations that they make fit an `i32`."""
     room: ir.Value = ir.const(ir.I32, ir.I32.highest // size)
     fits = ir.TRUE
     for count in reversed(counts):

@@ -1,9 +1,10 @@
 """Tensors with gradients, modules and optimisers, with PyTorch's names, on any tier."""
 
 from treadle.nn import functional, optim
+from treadle.nn.autograd import no_grad
 from treadle.nn.custom import op
+from treadle.nn.devices import manual_seed
 from treadle.nn.files import load, save
-from treadle.nn.gradients import no_grad
 from treadle.nn.layers import (
     GELU,
     AvgPool2d,
@@ -23,7 +24,6 @@ from treadle.nn.layers import (
     Tanh,
 )
 from treadle.nn.modules import Module, ModuleList, Parameter, Sequential
-from treadle.nn.places import manual_seed
 from treadle.nn.tensors import Device, Tensor, cat, where
 
 __all__ = [

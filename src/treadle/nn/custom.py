@@ -10,10 +10,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import treadle as td
-from treadle.nn import gradients
+from treadle.nn import autograd
+from treadle.nn.autograd import Outcome, Pullback
 from treadle.nn.elementwise import whole
-from treadle.nn.gradients import Outcome, Pullback
-from treadle.nn.graph import BOOL, F32, I32, DType, Value, Work, copy, deferred, evaluate, evaluating, stored
+from treadle.nn.graph import (
+    BOOL,
+    F32,
+    I32,
+    DType,
+    NodeView,
+    Work,
+    copy,
+    deferred,
+    evaluate,
+    evaluating,
+    stored,
+)
 from treadle.nn.layouts import Shape, dense
 from treadle.nn.purity import is_constant
 from treadle.nn.snapshots import Snapshot
@@ -22,7 +34,7 @@ from treadle.nn.variables import common_device
 
 
 class _Rehearsed(Exception):
-    """Leaves a fuse scope, so that none of its calls runs."""
+    """Raised to leave a fuse scope, so that none of its calls runs."""
 
 
 @td.kernel
@@ -32,14 +44,14 @@ def _append(part: td.Array[td.f32], out: td.Array[td.f32], start: td.i32) -> Non
 
 
 class _Arguments:
-    """Those of one call, with the shape in place of each tensor."""
+    """The arguments of one call of an operation, with only the shape kept of each tensor."""
 
     def __init__(self, given: Sequence[Any], options: dict[str, Any]) -> None:
-        self.shapes = {at: each.shape for at, each in enumerate(given) if isinstance(each, Value)}
-        self.others = [None if isinstance(each, Value) else each for each in given]
+        self.shapes = {at: each.shape for at, each in enumerate(given) if isinstance(each, NodeView)}
+        self.others = [None if isinstance(each, NodeView) else each for each in given]
         self.options = options
         self.snapshot: Snapshot | None = None
-        """What they and `backward` reach, as `forward` left it. None if nothing of that can change."""
+        """The state that they and `backward` can reach, as `forward` left it. None if it cannot change."""
 
     def around(self, arrays: Sequence[td.Resident]) -> list[Any]:
         shaped = {
@@ -60,7 +72,7 @@ class _Operation:
         if not tensors or any(isinstance(each, Tensor) for each in options.values()):
             raise TypeError(f"{self._name} takes at least one tensor, and all its tensors by position")
         tier = (common_device(list(tensors)) or tensors[0].device).tier
-        has_backward = gradients.is_enabled.get() and any(each.requires_grad for each in tensors)
+        has_backward = autograd.is_enabled.get() and any(each.requires_grad for each in tensors)
         result: Tensor = tensors[0]._call(functools.partial(self._rule, tier, has_backward, options), *args)
         return result
 
@@ -76,20 +88,21 @@ class _Operation:
             )
         return result
 
-    def _rehearse(self, arguments: _Arguments, inputs: Sequence[Value]) -> tuple[Shape, DType]:
+    def _rehearse(self, arguments: _Arguments, inputs: Sequence[NodeView]) -> tuple[Shape, DType]:
+        """Finds the result's shape and dtype, by running `forward` and discarding its calls."""
         with contextlib.suppress(_Rehearsed), td.fuse() as scope:
             result = self._result(arguments, [scope.scratch(each.size, each.dtype) for each in inputs])
             raise _Rehearsed
         return result.shape, result.dtype
 
-    def _later(self, arguments: _Arguments, inputs: Sequence[Value]) -> Value:
+    def _later(self, arguments: _Arguments, inputs: Sequence[NodeView]) -> NodeView:
         # Tensors and gradients share their arrays, so the user's functions get copies.
         def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
             copy(self._result(arguments, list(map(work.copy_of, arrays))).ravel(), out)
 
         return deferred(*self._rehearse(arguments, inputs), recipe, *inputs)
 
-    def _now(self, tier: str, arguments: _Arguments, inputs: Sequence[Value]) -> Value:
+    def _now(self, tier: str, arguments: _Arguments, inputs: Sequence[NodeView]) -> NodeView:
         with evaluating(tier, [each.node for each in inputs]) as work:
             result = self._result(arguments, [work.copy_of(work.storage_of(each.node)) for each in inputs])
             out = td.copy(result)
@@ -97,7 +110,7 @@ class _Operation:
 
     def _rule(self, tier: str, has_backward: bool, options: dict[str, Any], *given: Any) -> Outcome:
         arguments = _Arguments(given, options)
-        inputs = [whole(each) for each in given if isinstance(each, Value)]
+        inputs = [whole(each) for each in given if isinstance(each, NodeView)]
         # Only functions that reach nothing that can change do the same whenever they run.
         can_wait = is_constant((self._forward, self._backward, *arguments.others, *options.values()))
         result = self._later(arguments, inputs) if can_wait else self._now(tier, arguments, inputs)
@@ -110,14 +123,19 @@ class _Operation:
         )
 
     def _pullbacks(
-        self, at_once_on: str | None, arguments: _Arguments, inputs: Sequence[Value], shape: Shape, count: int
+        self,
+        at_once_on: str | None,
+        arguments: _Arguments,
+        inputs: Sequence[NodeView],
+        shape: Shape,
+        count: int,
     ) -> list[Pullback | None]:
         # All the gradients come from one call, so they lie side by side in one node.
         *starts, size = itertools.accumulate((each.size for each in inputs), initial=0)
         slots = {
             at: dense(each, start) for (at, each), start in zip(arguments.shapes.items(), starts, strict=True)
         }
-        made: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
+        made: weakref.WeakKeyDictionary[NodeView, NodeView] = weakref.WeakKeyDictionary()
 
         def all_gradients(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
             def differentiate() -> None:
@@ -131,7 +149,7 @@ class _Operation:
                 differentiate()
 
         def pullback(at: int) -> Pullback:
-            def part(g: Value) -> Value:
+            def part(g: NodeView) -> NodeView:
                 if g not in made:
                     made[g] = deferred((size,), F32, all_gradients, whole(g), *inputs)
                     if at_once_on:

@@ -15,12 +15,12 @@ import numpy as np
 
 import treadle as td
 from treadle import Array, i32, ivec4, vec4
-from treadle.nn.graph import BOOL, F32, I32, DType, Value, Work, deferred, zeros
+from treadle.nn.graph import BOOL, F32, I32, DType, NodeView, Work, deferred, zeros
 from treadle.nn.layouts import Layout, Shape, broadcast, merged
 
 Function = Callable[..., Any]
-Operand = Value | Layout | float
-"""A `Layout` stands for the positions that it gives."""
+Operand = NodeView | Layout | float
+"""A tensor's value, a number, or a `Layout`, which stands for the position that it gives each element."""
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -32,26 +32,26 @@ _SHORT_ROW, _LONG_ARRAY = 8, 4096
 CASTS: dict[DType, Any] = {F32: td.f32, I32: td.i32, BOOL: bool}
 
 
-class _Path(NamedTuple):
-    """What a kernel compiles in of a layout. The offset and the first extent stay open."""
+class _Addressing(NamedTuple):
+    """The part of a layout that is compiled into a kernel. The offset and the first extent are arguments."""
 
     has_offset: bool
     rows: tuple[tuple[int, int, int], ...] | None = None
-    """For each axis, what divides the row's number, its extent or 0, and its stride. None if it is dense."""
+    """For each outer axis: the row number's divisor, its extent or 0, and its stride. None if dense."""
     column_stride: int = 1
 
 
-class _Source(NamedTuple):
+class _OperandSource(NamedTuple):
     """Where a kernel finds an operand."""
 
     array: int | None = None
-    path: _Path | None = None
+    path: _Addressing | None = None
     is_float: bool = False
 
 
-def _path_of(layout: Layout) -> _Path:
+def _path_of(layout: Layout) -> _Addressing:
     if layout.is_dense:
-        return _Path(bool(layout.offset))
+        return _Addressing(bool(layout.offset))
     axes = [pair for pair in zip(layout.shape, layout.strides, strict=True) if pair[0] != 1]
     runs = merged(*zip(*axes[:-1], strict=True)) if axes[:-1] else []
     rows = tuple(
@@ -59,10 +59,10 @@ def _path_of(layout: Layout) -> _Path:
         for at, (extent, stride) in enumerate(runs)
         if stride
     )
-    return _Path(bool(layout.offset), rows, axes[-1][1])
+    return _Addressing(bool(layout.offset), rows, axes[-1][1])
 
 
-def _position(path: _Path) -> Function:
+def _position(path: _Addressing) -> Function:
     has_offset, rows, column_stride = path
 
     def position(i: int, j: int, columns: int, offset: int) -> int:
@@ -78,7 +78,7 @@ def _position(path: _Path) -> Function:
     return position
 
 
-def _reader(slot: int, source: _Source) -> Function:
+def _reader(slot: int, source: _OperandSource) -> Function:
     array, is_float = source.array, source.is_float
     if source.path is None:
         return lambda i, j, columns, arrays, floats, integers: floats[slot] if is_float else integers[slot]
@@ -91,7 +91,7 @@ def _reader(slot: int, source: _Source) -> Function:
 
 
 @functools.lru_cache(maxsize=2048)
-def _kernel(function: Function, sources: tuple[_Source, ...], dtype: DType, name: str) -> td.Kernel:
+def _kernel(function: Function, sources: tuple[_OperandSource, ...], dtype: DType, name: str) -> td.Kernel:
     readers, cast = tuple(_reader(*each) for each in enumerate(sources)), CASTS[dtype]
 
     def loop(out: Any, rows: int, columns: int, floats: Any, integers: Any, arrays: Any) -> None:
@@ -125,7 +125,7 @@ def _kernel(function: Function, sources: tuple[_Source, ...], dtype: DType, name
 
 
 _functions: dict[CodeType, Function] = {}
-"""A lambda is a new object each time that its line runs, so the first stands for all."""
+"""The first function seen for each code object. A lambda is a new object each time that its line runs."""
 
 
 def _space(shape: Shape, layouts: Sequence[Layout]) -> tuple[int, int]:
@@ -137,30 +137,30 @@ def _space(shape: Shape, layouts: Sequence[Layout]) -> tuple[int, int]:
     return size // columns, columns
 
 
-def apply(function: Function, *operands: Operand, dtype: DType = F32, name: str | None = None) -> Value:
-    """`function` of up to four operands, which broadcast. It may capture nothing but globals."""
+def apply(function: Function, *operands: Operand, dtype: DType = F32, name: str | None = None) -> NodeView:
+    """Defers `function` of up to four operands, which broadcast. It may capture nothing but globals."""
     name = name or function.__name__.strip("_<>")
     function = _functions.setdefault(function.__code__, function)
-    shape = broadcast([each.shape for each in operands if isinstance(each, (Value, Layout))], name)
+    shape = broadcast([each.shape for each in operands if isinstance(each, (NodeView, Layout))], name)
     if 0 in shape:
         return zeros(shape, dtype)
     layouts = {
-        slot: (each.layout if isinstance(each, Value) else each).expanded(shape)
+        slot: (each.layout if isinstance(each, NodeView) else each).expanded(shape)
         for slot, each in enumerate(operands)
-        if isinstance(each, (Value, Layout))
+        if isinstance(each, (NodeView, Layout))
     }
     rows, columns = _space(shape, list(layouts.values()))
-    inputs = {each.node: each for each in operands if isinstance(each, Value)}
+    inputs = {each.node: each for each in operands if isinstance(each, NodeView)}
     floats, integers, sources = np.zeros(4, F32), np.zeros(4, I32), []
     for slot, each in enumerate(operands):
-        if isinstance(each, (Value, Layout)):
+        if isinstance(each, (NodeView, Layout)):
             integers[slot] = layouts[slot].offset
-            array = list(inputs).index(each.node) if isinstance(each, Value) else None
-            sources.append(_Source(array, _path_of(layouts[slot])))
+            array = list(inputs).index(each.node) if isinstance(each, NodeView) else None
+            sources.append(_OperandSource(array, _path_of(layouts[slot])))
         else:
             with np.errstate(over="ignore"):
                 (floats if isinstance(each, float) else integers)[slot] = each
-            sources.append(_Source(is_float=isinstance(each, float)))
+            sources.append(_OperandSource(is_float=isinstance(each, float)))
     kernel = _kernel(function, tuple(sources), dtype, name)
 
     def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
@@ -173,29 +173,30 @@ def _copy(x: Any) -> Any:
     return x
 
 
-def copied(value: Value, dtype: DType | None = None) -> Value:
+def copied(value: NodeView, dtype: DType | None = None) -> NodeView:
     return apply(_copy, value, dtype=dtype or value.dtype)
 
 
-def converted(value: Value, dtype: DType) -> Value:
+def converted(value: NodeView, dtype: DType) -> NodeView:
     return value if value.dtype == dtype else copied(value, dtype)
 
 
-def whole(value: Value) -> Value:
+def whole(value: NodeView) -> NodeView:
+    """Gives the value as all of a node, in order, which takes a copy if it is a slice or a transpose."""
     return value if value.is_whole else copied(value)
 
 
-def reshaped(value: Value, shape: Shape) -> Value:
+def reshaped(value: NodeView, shape: Shape) -> NodeView:
     layout = value.layout.reshaped(shape)
     return reshaped(copied(value), shape) if layout is None else value.seen_as(layout)
 
 
-def full(shape: Shape, number: float, dtype: DType = F32) -> Value:
+def full(shape: Shape, number: float, dtype: DType = F32) -> NodeView:
     return apply(lambda _, x: x, Layout(shape, (0,) * len(shape)), number, dtype=dtype, name="full")
 
 
 @functools.lru_cache(maxsize=512)
-def _placer(source: _Path, target: _Path) -> td.Kernel:
+def _placer(source: _Addressing, target: _Addressing) -> td.Kernel:
     old, new = _position(source), _position(target)
 
     @td.kernel
@@ -213,8 +214,8 @@ def place(part: td.Resident, source: Layout, out: td.Resident, target: Layout) -
     _placer(_path_of(source), _path_of(target))(part, out, rows, columns, source.offset, target.offset)
 
 
-def assembled(shape: Shape, dtype: DType, parts: Sequence[tuple[Value, Layout]]) -> Value:
-    """Zeros, but for each part, which is put in its slice of them."""
+def assembled(shape: Shape, dtype: DType, parts: Sequence[tuple[NodeView, Layout]]) -> NodeView:
+    """Makes an array of zeros, with each part copied into its slice of it."""
     parts = [(converted(part, dtype), slot) for part, slot in parts if slot.size]
     moves = [(part.layout, slot) for part, slot in parts]
 
@@ -230,7 +231,7 @@ def _bits(x: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=512)
-def _change_writer(target: _Path, key: Function) -> td.Kernel:
+def _change_writer(target: _Addressing, key: Function) -> td.Kernel:
     position = _position(target)
 
     @td.kernel

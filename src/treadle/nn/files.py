@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from treadle.nn.hosting import refuse_masks, value_of
+from treadle.nn.conversion import refuse_masks, value_of
 from treadle.nn.tensors import Tensor
 
 _DTYPES = {

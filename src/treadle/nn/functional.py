@@ -6,7 +6,7 @@ import math
 import warnings
 from typing import Any
 
-from treadle.nn import folds, indexing, normalising, pointwise, rules, windows
+from treadle.nn import indexing, normalising, pointwise, reductions, rules, unfolding
 from treadle.nn.elementwise import apply, full
 from treadle.nn.graph import F32, I32
 from treadle.nn.layouts import integers, replaced
@@ -55,7 +55,7 @@ def tanh(input: Tensor) -> Tensor:
 
 
 class _Default(int):
-    """A number that the caller did not give."""
+    """Marks an integer as the default value, so that it can be told from one that the caller gave."""
 
 
 _LAST = _Default(-1)
@@ -134,7 +134,7 @@ def _images(input: Tensor, name: str) -> Tensor:
 
 
 def _like(input: Tensor, channels_first: Tensor) -> Tensor:
-    """From (channels, batch, height, width) to the axes of the input."""
+    """Turns a result of shape (channels, batch, height, width) to the order of the input's axes."""
     result = channels_first.transpose(0, 1) if input.ndim == 4 else channels_first.squeeze(1)
     result._base, result._may_be_strided = None, True
     return result
@@ -156,7 +156,7 @@ def conv2d(
             f"conv2d: an input of shape {input.shape} does not fit a weight of shape {filters} with "
             f"groups={groups}; the weight is (out_channels, in_channels / groups, height, width)"
         )
-    columns = images._then(windows.unfold, windows.sweeps_of(filters[2:], stride, padding, dilation), 0.0)
+    columns = images._then(unfolding.unfold, unfolding.sweeps_of(filters[2:], stride, padding, dilation), 0.0)
     places, depth = columns.shape[2:], math.prod(filters[1:])
     y = weight.reshape(groups, filters[0] // groups, depth) @ columns.reshape(
         groups, depth, math.prod(places)
@@ -166,15 +166,15 @@ def conv2d(
     return _like(input, y.reshape(filters[0], *places))
 
 
-def _pool_sweeps(size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[windows.Sweep, ...]:
-    sweeps = windows.sweeps_of(size, size if stride in (None, (), []) else stride, padding, dilation)
+def _pool_sweeps(size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[unfolding.Sweep, ...]:
+    sweeps = unfolding.sweeps_of(size, size if stride in (None, (), []) else stride, padding, dilation)
     if any(2 * sweep.before > sweep.size for sweep in sweeps):
         raise ValueError(f"a pool's padding, {padding}, may be at most half of its kernel_size, {size}")
     return sweeps
 
 
-def _rounded_up(sweeps: tuple[windows.Sweep, ...], images: Tensor) -> tuple[windows.Sweep, ...]:
-    return tuple(map(windows.Sweep.rounded_up, sweeps, images.shape[2:]))
+def _rounded_up(sweeps: tuple[unfolding.Sweep, ...], images: Tensor) -> tuple[unfolding.Sweep, ...]:
+    return tuple(map(unfolding.Sweep.rounded_up, sweeps, images.shape[2:]))
 
 
 def max_pool2d(
@@ -187,8 +187,8 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Tensor:
     images, sweeps = _images(input, "max_pool2d"), _pool_sweeps(kernel_size, stride, padding, dilation)
-    columns = images._then(windows.unfold, _rounded_up(sweeps, images) if ceil_mode else sweeps, -math.inf)
-    return _like(input, columns._then(rules.first_extreme, folds.larger, 1).squeeze(1))
+    columns = images._then(unfolding.unfold, _rounded_up(sweeps, images) if ceil_mode else sweeps, -math.inf)
+    return _like(input, columns._then(rules.first_extreme, reductions.larger, 1).squeeze(1))
 
 
 def avg_pool2d(
@@ -207,7 +207,7 @@ def avg_pool2d(
     if input.dtype == I32:
         options = ceil_mode, count_include_pad, divisor_override
         return avg_pool2d(input.float(), kernel_size, stride, padding, *options).int()
-    columns = images._then(windows.unfold, sweeps, 0.0)
+    columns = images._then(unfolding.unfold, sweeps, 0.0)
     if divisor_override or (count_include_pad and sweeps == plain):
         return _like(input, columns.sum(1) / (divisor_override or columns.shape[1]))
     extents = list(images.shape[2:])
@@ -219,7 +219,7 @@ def avg_pool2d(
             for each, old in zip(sweeps, plain, strict=True)
         )
     ones = input._derived(full((1, 1, *extents), 1.0))
-    return _like(input, columns.sum(1) / ones._then(windows.unfold, sweeps, 0.0).sum(1))
+    return _like(input, columns.sum(1) / ones._then(unfolding.unfold, sweeps, 0.0).sum(1))
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:

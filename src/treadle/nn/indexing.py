@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import treadle as td
 from treadle.nn import rules
+from treadle.nn.autograd import Outcome, Pullback
 from treadle.nn.elementwise import apply, reshaped, whole
-from treadle.nn.gradients import Outcome, Pullback
-from treadle.nn.graph import F32, I32, Value, Work, deferred, zeros
+from treadle.nn.graph import F32, I32, NodeView, Work, deferred, zeros
 from treadle.nn.layouts import Shape, broadcast
 
 T = TypeVar("T")
@@ -29,18 +29,18 @@ def _in_range(index: int, extent: int) -> int:
     return index
 
 
-def checked(index: Value, extent: int) -> Value:
+def checked(index: NodeView, extent: int) -> NodeView:
     require_integers(index, "indices")
     return apply(_in_range, index, extent, dtype=I32)
 
 
-def require_integers(index: Value, what: str) -> None:
+def require_integers(index: NodeView, what: str) -> None:
     if index.dtype != I32:
         raise TypeError(f"{what} must be integers, not {index.dtype}; convert them with .int()")
 
 
-def take(table: Value, index: Value, frozen: int | None = None) -> Outcome:
-    """Rows at indices that are `checked`. The row `frozen` gets no gradient."""
+def take(table: NodeView, index: NodeView, frozen: int | None = None) -> Outcome:
+    """Looks up rows at indices that have been `checked`. The row `frozen` gets no gradient."""
     shape, count, width = table.shape, index.size, math.prod(table.shape[1:])
     if count and not shape[0]:
         raise IndexError(f"a tensor of shape {shape} has no rows to index")
@@ -54,7 +54,7 @@ def take(table: Value, index: Value, frozen: int | None = None) -> Outcome:
         with td.using(prefer=["webgpu" if work.tier == "webgpu" else "cpu"]):
             td.scatter_add(out.reshape(-1, width), positions, rows.reshape(-1, width))
 
-    def pullback(g: Value) -> Value:
+    def pullback(g: NodeView) -> NodeView:
         g = reshaped(g, (count, width))
         if frozen is not None:
             g = apply(
@@ -66,9 +66,9 @@ def take(table: Value, index: Value, frozen: int | None = None) -> Outcome:
 
 
 class _Chain:
-    """Rules that are applied one after another."""
+    """Applies rules one after another, and composes their pullbacks."""
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: NodeView) -> None:
         self.value = value
         self._pullbacks: list[Pullback | None] = []
 
@@ -79,7 +79,7 @@ class _Chain:
     def outcome(self) -> Outcome:
         pullbacks = self._pullbacks
 
-        def pullback(g: Value) -> Value:
+        def pullback(g: NodeView) -> NodeView:
             for each in filter(None, reversed(pullbacks)):
                 g = each(g)
             return g
@@ -88,7 +88,7 @@ class _Chain:
 
 
 def _spelled_out(items: Sequence[Any], shape: Shape) -> list[Any]:
-    """With a slice for each axis that is left out."""
+    """Replaces `...`, or the axes that a subscript leaves out, by full slices."""
     used = sum(item is not None and item is not ... for item in items)
     gaps = [at for at, item in enumerate(items) if item is ...]
     if used > len(shape) or len(gaps) > 1:
@@ -105,16 +105,16 @@ def _position(item: Any, extent: int, shape: Shape) -> range:
     return range(extent)[item:][:1]
 
 
-def subscript(x: Value, *items: Any) -> Outcome:
+def subscript(x: NodeView, *items: Any) -> Outcome:
     picks: list[range] = []
     shape: list[int] = []
-    lookups: dict[int, Value] = {}
+    lookups: dict[int, NodeView] = {}
     for item in _spelled_out(items, x.shape):
         if item is None:
             shape.append(1)
             continue
         extent = x.shape[len(picks)]
-        if isinstance(item, Value):
+        if isinstance(item, NodeView):
             if item.dtype.kind == "b":
                 raise TypeError(
                     "a mask would make the shape depend on the data; use where() or masked_fill()"
@@ -132,7 +132,7 @@ def subscript(x: Value, *items: Any) -> Outcome:
     return chain.outcome()
 
 
-def _look_up(chain: _Chain, lookups: dict[int, Value]) -> None:
+def _look_up(chain: _Chain, lookups: dict[int, NodeView]) -> None:
     shape, axes = chain.value.shape, list(lookups)
     found = broadcast([index.shape for index in lookups.values()], "indexing")
     others = [axis for axis in range(len(shape)) if axis not in lookups]

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from treadle.nn import functional
+from treadle.nn.devices import host_generator
 from treadle.nn.layouts import Shape, integers
 from treadle.nn.modules import Module, Parameter
-from treadle.nn.places import host_generator
 from treadle.nn.tensors import Tensor, require_tensor
-from treadle.nn.windows import pair, sweeps_of
+from treadle.nn.unfolding import pair, sweeps_of
 
 
 def _require_sizes(shape: Shape) -> None:
@@ -23,7 +23,7 @@ def _require_sizes(shape: Shape) -> None:
 
 
 def _weight_and_bias(shape: Shape, has_bias: bool) -> tuple[Parameter, Parameter | None]:
-    """Uniform within one over the root of the number of inputs."""
+    """Draws both uniformly between plus and minus 1 / sqrt(fan-in), as PyTorch does."""
     _require_sizes(shape)
     bound = 1 / math.sqrt(max(math.prod(shape[1:]), 1))
 
@@ -123,8 +123,8 @@ class Flatten(Module):
         return require_tensor(input, "the input").flatten(self.start_dim, self.end_dim)
 
 
-class _Function(Module):
-    """Takes the options of a function, which follow its `_inputs` tensors, and keeps them as attributes."""
+class _FunctionalModule(Module):
+    """A module that calls a function of `functional`, and keeps that function's options as attributes."""
 
     _function: ClassVar[Callable[..., Tensor]]
     _inputs: ClassVar[int]
@@ -148,43 +148,43 @@ class _Function(Module):
         return type(self)._function(*inputs, **named, **{name: getattr(self, name) for name in self._options})
 
 
-class ReLU(_Function, function=functional.relu):
+class ReLU(_FunctionalModule, function=functional.relu):
     """`ReLU(inplace=False)`"""
 
 
-class GELU(_Function, function=functional.gelu):
+class GELU(_FunctionalModule, function=functional.gelu):
     """`GELU(approximate="none")`"""
 
 
-class Sigmoid(_Function, function=functional.sigmoid):
+class Sigmoid(_FunctionalModule, function=functional.sigmoid):
     """`Sigmoid()`"""
 
 
-class Tanh(_Function, function=functional.tanh):
+class Tanh(_FunctionalModule, function=functional.tanh):
     """`Tanh()`"""
 
 
-class Softmax(_Function, function=functional.softmax):
+class Softmax(_FunctionalModule, function=functional.softmax):
     """`Softmax(dim=-1)`"""
 
 
-class LogSoftmax(_Function, function=functional.log_softmax):
+class LogSoftmax(_FunctionalModule, function=functional.log_softmax):
     """`LogSoftmax(dim=-1)`"""
 
 
-class MaxPool2d(_Function, function=functional.max_pool2d):
+class MaxPool2d(_FunctionalModule, function=functional.max_pool2d):
     """`MaxPool2d(kernel_size, stride=None, padding=0, dilation=1, *, ceil_mode=False)`"""
 
     _lacking: ClassVar = {"return_indices": False}
 
 
-class AvgPool2d(_Function, function=functional.avg_pool2d):
+class AvgPool2d(_FunctionalModule, function=functional.avg_pool2d):
     """`AvgPool2d(kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, ...)`"""
 
 
-class CrossEntropyLoss(_Function, function=functional.cross_entropy, inputs=2):
+class CrossEntropyLoss(_FunctionalModule, function=functional.cross_entropy, inputs=2):
     """`CrossEntropyLoss(weight=None, *, ignore_index=-100, reduction="mean", label_smoothing=0.0)`"""
 
 
-class MSELoss(_Function, function=functional.mse_loss, inputs=2):
+class MSELoss(_FunctionalModule, function=functional.mse_loss, inputs=2):
     """`MSELoss(*, reduction="mean")`"""

@@ -52,7 +52,7 @@ class Layout(NamedTuple):
         )
 
     def reshaped(self, shape: Shape) -> Layout | None:
-        """None if the elements would have to move."""
+        """Gives the same elements another shape, or gives None if that would take a copy."""
         if self.is_dense:
             return dense(shape, self.offset)
         runs, strides = merged(self.shape, self.strides), []
@@ -118,7 +118,7 @@ def broadcast(shapes: Sequence[Shape], action: str) -> Shape:
 
 
 def integers(given: Any, what: str) -> Shape:
-    """One integer or a sequence of them, which may itself be the only item of a sequence."""
+    """Reads one integer or a sequence of them, which may itself be the only item of a sequence."""
     while isinstance(given, (tuple, list)) and len(given) == 1:
         given = given[0]
     try:
@@ -128,7 +128,7 @@ def integers(given: Any, what: str) -> Shape:
 
 
 def resolved(given: Any, old: Shape) -> Shape:
-    """A new shape for as many elements, with its -1 worked out."""
+    """Reads a new shape for as many elements as `old` has, and works out its -1."""
     shape, size = integers(given, "a shape"), math.prod(old)
     known = math.prod(extent for extent in shape if extent != -1)
     full = replaced(shape, shape.index(-1), size // known) if -1 in shape and known else shape
@@ -143,7 +143,7 @@ def _refuse_bool(dim: Any) -> None:
 
 
 def axis_of(dim: Any, shape: Shape, extra: int = 0) -> int:
-    """As in PyTorch, a tensor with no axes counts as having one."""
+    """Checks a dimension and makes it positive. As in PyTorch, a tensor with no axes counts as having one."""
     _refuse_bool(dim)
     count = max(len(shape) + extra, 1)
     if not -count <= operator.index(dim) < count:
@@ -152,7 +152,7 @@ def axis_of(dim: Any, shape: Shape, extra: int = 0) -> int:
 
 
 def axes_of(dims: Any, shape: Shape) -> Shape:
-    """Sorted. None and () mean all."""
+    """Checks some dimensions, and gives them positive and sorted. None and () mean all."""
     _refuse_bool(dims)
     given: Iterable[int] = () if dims is None else integers(dims, "`dim`")
     axes = sorted(axis_of(dim, shape) for dim in given)

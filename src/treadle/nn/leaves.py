@@ -1,4 +1,4 @@
-"""Where gradients end up, and whether a tensor has one."""
+"""The leaves of the backward graph, where gradients accumulate, and whether each has a gradient now."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import treadle as td
+from treadle.nn.autograd import GradFn, is_enabled
 from treadle.nn.elementwise import copied, whole
-from treadle.nn.gradients import Origin, is_enabled
-from treadle.nn.graph import I32, Value, copy, lasting, lasting_copy, stored, zeros
+from treadle.nn.graph import I32, NodeView, copy, lasting, lasting_copy, stored, zeros
+from treadle.nn.hazards import changing, latest, overwrite, protected
 from treadle.nn.layouts import Shape
-from treadle.nn.sharing import changing, latest, overwrite, protected
 
 
-class Leaf(Origin):
+class Leaf(GradFn):
     """The gradient of one tensor.
 
     A replay runs no Python. So once a program has captured the leaf, its gradient stays in one array, which
@@ -26,18 +26,18 @@ class Leaf(Origin):
         self.is_wanted = True
         """Whether its tensor requires a gradient now. One that stops keeps the gradient that it has."""
         self.flag: td.Resident | None = None
-        self._value: Value | None = None
+        self._value: NodeView | None = None
         self._is_present: bool | None = False
-        """None where only the flag knows."""
+        """Whether there is a gradient, or None if only the flag on the device knows."""
         self._is_recorded = False
         """Whether `_is_present` describes a point in a recording, rather than the calls that were queued."""
         self._is_shown = False
-        """Whether tensors may share `_value`."""
+        """Whether `grad` has handed out a tensor that may share `_value`."""
         self._is_borrowed = False
         """Whether `_value` is that of a tensor that was assigned to `grad`."""
         self._has_had_one = False
         self._was_missed = False
-        """Whether a recording relies on its never having had a gradient."""
+        """Whether a recording assumes that the leaf has never had a gradient."""
         self._last_known: bool | None = None
         """Whether there was a gradient when the host last knew, outside a recording."""
         self._replayed: set[bool] = set()
@@ -47,7 +47,7 @@ class Leaf(Origin):
         self._is_asked = False
         """Whether the Python of some recording has asked if there was a gradient when its program began."""
         self._answer: bool | None = None
-        """If so, the answer for the program that is about to run. It records anew for another."""
+        """If one has asked, the answer for the program that is about to run. Another answer records anew."""
 
     @property
     def is_present(self) -> bool | None:
@@ -57,21 +57,21 @@ class Leaf(Origin):
         return self._is_present
 
     @property
-    def value(self) -> Value:
+    def value(self) -> NodeView:
         """The gradient, which must not be known to be absent."""
         assert self._value
         self._value = latest(self._value)
         return self._value
 
     def may_be_present(self) -> bool:
-        """As `is_present`, where a doubt is left for the device to settle."""
+        """Whether there may be a gradient. If only the device knows, it is left for the device to decide."""
         if self.is_present is None and not self._has_had_one:
             self._was_missed |= td.is_recording()
             return False
         return self.is_present is not False
 
-    def shown(self) -> Value | None:
-        """The gradient for `tensor.grad`. After a replay it waits for the flag."""
+    def shown(self) -> NodeView | None:
+        """Gives the gradient for `tensor.grad`, or None. After a replay this waits for the flag."""
         if not self.may_be_present():
             return None
         if self.is_present is None:
@@ -83,7 +83,7 @@ class Leaf(Origin):
         return self.value
 
     def _queued(self) -> bool:
-        """The flag after the calls that are queued. It waits only if a replay may have changed it."""
+        """Gives the flag as the queued calls leave it, and waits only if a replay may have changed it."""
         if self._last_known is None or (not self._last_known) in self._replayed:
             assert self.flag is not None
             # Nothing is being recorded in an empty context, so reading is allowed there.
@@ -91,13 +91,14 @@ class Leaf(Origin):
         return self._last_known
 
     def _assumed(self) -> bool:
-        """`grad` is None or a tensor, and a recording cannot leave that open. So each replay checks it."""
+        """Decides, while recording, whether `grad` is None, and records a check of that for each replay."""
         self._is_asked |= self._last_noted is None
         is_present = self._queued() if self._last_noted is None else self._last_noted
         require_flag(self.flag, int(is_present))
         return is_present
 
     def note(self, is_present: bool) -> None:
+        """Records whether there is a gradient now, on the host and in the flag."""
         self._has_had_one |= is_present
         if self.flag is not None and self.is_present is not is_present:
             self.flag.fill(int(is_present))
@@ -121,8 +122,8 @@ class Leaf(Origin):
         if self.may_be_present():
             overwrite(tier, self.value, zeros(self.shape))
 
-    def assign(self, tier: str, gradient: Value) -> None:
-        """As in PyTorch it shares the given storage, unless a program needs the gradient to stay in place."""
+    def assign(self, tier: str, gradient: NodeView) -> None:
+        """Sets the gradient. As in PyTorch it shares the given storage, unless a program captured it."""
         is_same = self._value and gradient.node is self.value.node and gradient.is_whole
         if self.flag is None and not is_same:
             self._value, self._is_borrowed = whole(gradient), True
@@ -132,7 +133,7 @@ class Leaf(Origin):
             overwrite(tier, self.value, gradient)
         self.note(True)
 
-    def start(self, gradient: Value) -> bool:
+    def start(self, gradient: NodeView) -> bool:
         """Takes a first gradient without computing it, if it can."""
         if self._value:
             return False
@@ -141,21 +142,22 @@ class Leaf(Origin):
         return True
 
     def _unshare(self, tier: str) -> None:
-        """Tensors that show the present gradient get a copy, as they outlive `grad = None` in PyTorch."""
+        """Gives a copy to the tensors that show the gradient, since in PyTorch they outlive `grad = None`."""
         if not self._is_shown:
             return
         node = protected(tier, self.value).node
         assert node.storage is not None
         self._value, self._is_shown = stored(node.storage, self.shape), False
         self._value.node.lent_on, node.lent_on = node.lent_on, None
-        if node.claim():
+        if node.handle():
             node.storage = lasting_copy(node.storage)
 
     def watched(self, tensor: Any) -> tuple[Any, ...]:
-        """What a recording depends on. The tensor gives the device, should there be work to do.
+        """Gives what a recording assumes about the leaf. The tensor supplies the device, if there is work to
+        do.
 
-        A program asks before it records or replays, and at each end of a device loop or branch. Those are
-        the points past which the host does not know whether there is a gradient.
+        A program asks before it records or replays, and at each end of a device loop or branch. Past those
+        points the host does not know whether there is a gradient.
         """
         if self.flag is None:
             self._settle(tensor.device.tier)
@@ -192,9 +194,9 @@ def accumulate(gradient: td.Array[td.f32], total: td.Array[td.f32]) -> None:
         total[i] += gradient[i]
 
 
-def deliver(tier: str, gradients: Mapping[Origin, Value]) -> None:
+def deliver(tier: str, gradients: Mapping[GradFn, NodeView]) -> None:
     """Adds each gradient to that of its leaf: in place, as PyTorch does, if the leaf has one already."""
-    arriving: dict[Leaf, tuple[Value, Value]] = {}
+    arriving: dict[Leaf, tuple[NodeView, NodeView]] = {}
     wanted = {leaf: each for leaf, each in gradients.items() if isinstance(leaf, Leaf) and leaf.is_wanted}
     held = {leaf.value.node for leaf in wanted if leaf.is_present is not False}
     for leaf, gradient in wanted.items():

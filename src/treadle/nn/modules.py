@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple, Self
 
+from treadle.nn.conversion import host_array, refuse_masks, value_of
 from treadle.nn.elementwise import copied
 from treadle.nn.graph import F32
-from treadle.nn.hosting import host_array, refuse_masks, value_of
-from treadle.nn.sharing import upload
+from treadle.nn.hazards import upload
 from treadle.nn.tensors import Device, Tensor
 
 _MOST_NAMED = 8
@@ -72,7 +72,7 @@ class Module:
         return (member for name, value in vars(self).items() for member in _members(name, value))
 
     def _walk(self, name: str = "", around: tuple[Module, ...] = ()) -> Iterator[tuple[str, Any]]:
-        """Every path to a module or tensor, but for those that lead back to a module around."""
+        """Yields every path to a module or tensor, but for those that lead back to an enclosing module."""
         yield name, self
         around = (*around, self)
         for key, member in sorted(self._own(), key=lambda pair: isinstance(pair[1], Module)):
@@ -98,7 +98,7 @@ class Module:
         return _once(self._state().items())
 
     def parameters(self) -> Iterator[Tensor]:
-        """One that is shared comes once."""
+        """Yields the parameters, and each shared one only once."""
         return (parameter for _, parameter in self.named_parameters())
 
     def _state(self) -> dict[str, Tensor]:
@@ -173,13 +173,9 @@ class Module:
             parameter.grad = None
 
     def __repr__(self) -> str:
-        lines = [
-            f"\n({name}): {member if isinstance(member, Module) else member.shape}"
-            for name, member in self._own()
-        ]
-        return (
-            f"{type(self).__name__}({''.join(lines).replace(chr(10), chr(10) + '  ')}{chr(10) * bool(lines)})"
-        )
+        lines = "".join(f"\n({name}): {x if isinstance(x, Module) else x.shape}" for name, x in self._own())
+        inside = lines and lines.replace("\n", "\n  ") + "\n"
+        return f"{type(self).__name__}({inside})"
 
     def __treadle_watch__(self) -> tuple[Any, ...]:
         attributes = {"training": self.training} | vars(self)

@@ -16,10 +16,10 @@ import numpy as np
 
 import treadle as td
 from treadle import Array, f32, i32
+from treadle.nn.autograd import enabling
 from treadle.nn.elementwise import apply
-from treadle.nn.gradients import enabling
-from treadle.nn.graph import Value, Work, copy
-from treadle.nn.sharing import changing
+from treadle.nn.graph import NodeView, Work, copy
+from treadle.nn.hazards import changing
 from treadle.nn.tensors import Tensor, require_tensor
 
 __all__ = ["SGD", "Adam", "AdamW"]
@@ -34,7 +34,7 @@ _FORMS = ("momentum", "nesterov", "maximize")
 Floats = Array[f32]
 
 
-class _Due(NamedTuple):
+class _UpdateArrays(NamedTuple):
     """The arrays of one parameter's update."""
 
     gradient: td.Resident
@@ -126,25 +126,25 @@ def sgd_with_momentum(
         weights[i] -= settings[_RATE] * (ahead if nesterov else moment[i])
 
 
-class _Pending(NamedTuple):
+class _Candidate(NamedTuple):
     """A parameter that may have a gradient."""
 
-    weights: Value
-    gradient: Value
+    weights: NodeView
+    gradient: NodeView
     flag: td.Resident | None
-    """What says on the device whether it has one. None if it certainly has."""
+    """The flag on the device that says whether it has one, or None if it certainly has."""
 
 
-def _pending(parameter: Tensor, maximize: bool) -> _Pending | None:
+def _pending(parameter: Tensor, maximize: bool) -> _Candidate | None:
     leaf = parameter._leaf
     if not leaf or leaf.is_present is False or not (leaf.is_wanted or leaf.may_be_present()):
         return None
     gradient = apply(lambda g: -g, leaf.value, name="neg") if maximize else leaf.value
-    return _Pending(parameter._value, gradient, None if leaf.is_present else leaf.flag)
+    return _Candidate(parameter._value, gradient, None if leaf.is_present else leaf.flag)
 
 
-class _Group:
-    """The device's side of one of `param_groups`. A Resident takes no memory until a call uses it."""
+class _ParamGroup:
+    """The state on the device of one of `param_groups`. A Resident takes no memory until a call uses it."""
 
     def __init__(self, options: dict[str, Any], numbers: list[float]) -> None:
         self.options = options
@@ -167,9 +167,9 @@ class _Group:
             self._sent = self.numbers
 
     def count(self, flags: dict[int, td.Resident | None]) -> None:
-        """As in PyTorch, a parameter's steps are those in which it had a gradient.
+        """Counts a step for each parameter that has a gradient, as PyTorch does.
 
-        Each position has the flag that says so, or None if the host knows that it has one.
+        `flags` has, for each position, the flag that says so, or None if the host knows that it has one.
         """
         certain = [at for at, flag in flags.items() if flag is None]
         for _, run in itertools.groupby(enumerate(certain), lambda pair: pair[1] - pair[0]):
@@ -192,7 +192,7 @@ class _Optimiser(ABC):
             raise ValueError("the optimiser was given no parameters")
         self.defaults = defaults
         self._options: list[dict[str, Any]] = []
-        self._groups: list[_Group] = []
+        self._groups: list[_ParamGroup] = []
         self._is_inspected = False
         """Whether the Python of a recording has used `param_groups`. Each step then sends its settings."""
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
@@ -219,7 +219,7 @@ class _Optimiser(ABC):
         if len(set(map(id, every))) < len(every):
             raise ValueError("a parameter was given to the optimiser twice; give it once")
         options = self.defaults | param_group | {"params": parameters}
-        self._groups.append(_Group(options, self._checked_numbers(options)))
+        self._groups.append(_ParamGroup(options, self._checked_numbers(options)))
         self._options.append(options)
 
     def _parameters(self) -> list[Tensor]:
@@ -238,11 +238,11 @@ class _Optimiser(ABC):
     def _numbers(self, options: dict[str, Any]) -> list[float]: ...
 
     @abstractmethod
-    def _moments(self, group: _Group) -> int:
+    def _moments(self, group: _ParamGroup) -> int:
         """How many moments each parameter has. With none, its steps are not counted either."""
 
     @abstractmethod
-    def _update(self, group: _Group, due: dict[int, _Due]) -> None:
+    def _update(self, group: _ParamGroup, due: dict[int, _UpdateArrays]) -> None:
         """Makes the calls of one step, for the parameters at these positions."""
 
     def _read_options(self) -> None:
@@ -267,7 +267,7 @@ class _Optimiser(ABC):
         with enabling(True):
             loss = closure() if closure else None
         self._read_options()
-        by_tier: dict[str, dict[_Group, dict[int, _Pending]]] = {}
+        by_tier: dict[str, dict[_ParamGroup, dict[int, _Candidate]]] = {}
         for group in self._groups:
             group.send_settings(always=self._is_inspected)
             for at, each in enumerate(group.parameters):
@@ -280,8 +280,8 @@ class _Optimiser(ABC):
                     self._step_group(work, group, own)
         return loss
 
-    def _step_group(self, work: Work, group: _Group, pending: dict[int, _Pending]) -> None:
-        """Where only the device knows of a gradient, copies are updated, and kept if its flag is set."""
+    def _step_group(self, work: Work, group: _ParamGroup, pending: dict[int, _Candidate]) -> None:
+        """Updates a group. If only the device knows of a gradient, a copy is updated, and kept if so."""
         moments = self._moments(group)
         if moments:
             group.count({at: each.flag for at, each in pending.items()})
@@ -291,7 +291,7 @@ class _Optimiser(ABC):
             for k in range(0 if flag is None else 1 + moments):
                 trials.append((flag, trial := work.copy_of(state[k]), state[k]))
                 state[k] = trial
-            due[at] = _Due(work.storage_of(gradient.node), *state)
+            due[at] = _UpdateArrays(work.storage_of(gradient.node), *state)
         self._update(group, due)
         for each in trials:
             copy_if(*each)
@@ -325,25 +325,18 @@ class SGD(_Optimiser):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-        )
+        options = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, **options, nesterov=nesterov, maximize=maximize)
 
     def _numbers(self, options: dict[str, Any]) -> list[float]:
         if options["nesterov"] and (options["dampening"] or not options["momentum"]):
             raise ValueError("Nesterov's method needs a momentum, and no dampening")
         return [options["lr"], options["weight_decay"], 1, 0, options["momentum"], 1 - options["dampening"]]
 
-    def _moments(self, group: _Group) -> int:
+    def _moments(self, group: _ParamGroup) -> int:
         return 1 if group.options["momentum"] else 0
 
-    def _update(self, group: _Group, due: dict[int, _Due]) -> None:
+    def _update(self, group: _ParamGroup, due: dict[int, _UpdateArrays]) -> None:
         for at, (gradient, weights, moment, _) in due.items():
             if group.options["momentum"]:
                 momentum(group.settings, group.steps, at, gradient, weights, moment)
@@ -366,15 +359,8 @@ class Adam(_Optimiser):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            maximize=maximize,
-            decoupled_weight_decay=self._decouples,
-        )
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, **options, decoupled_weight_decay=self._decouples)
 
     def _numbers(self, options: dict[str, Any]) -> list[float]:
         first, second = betas = options["betas"]
@@ -386,10 +372,10 @@ class Adam(_Optimiser):
         logs = [math.log(beta) if beta else -math.inf for beta in betas]
         return [options["lr"], *decay, options["eps"], first, 1 - first, second, 1 - second, *logs]
 
-    def _moments(self, group: _Group) -> int:
+    def _moments(self, group: _ParamGroup) -> int:
         return 2
 
-    def _update(self, group: _Group, due: dict[int, _Due]) -> None:
+    def _update(self, group: _ParamGroup, due: dict[int, _UpdateArrays]) -> None:
         correct_bias(group.settings, group.steps, group.corrections)
         for at, (gradient, weights, first, second) in due.items():
             first_moment(group.settings, gradient, weights, first)

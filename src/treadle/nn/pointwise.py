@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from treadle.nn.autograd import Outcome, Pullback
 from treadle.nn.elementwise import Function, apply, converted
-from treadle.nn.gradients import Outcome, Pullback
-from treadle.nn.graph import BOOL, F32, I32, DType, Value
+from treadle.nn.graph import BOOL, F32, I32, DType, NodeView
 from treadle.nn.layouts import broadcast
 
 Kind = Literal["number", "logical", "float", "comparison", "bits", "choice"]
@@ -20,8 +20,10 @@ _ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715
 
 
-def common_type(operands: Sequence[Value | float]) -> DType:
-    kinds = {each.dtype.kind if isinstance(each, Value) else np.dtype(type(each)).kind for each in operands}
+def common_type(operands: Sequence[NodeView | float]) -> DType:
+    kinds = {
+        each.dtype.kind if isinstance(each, NodeView) else np.dtype(type(each)).kind for each in operands
+    }
     return F32 if "f" in kinds else I32 if "i" in kinds else BOOL
 
 
@@ -30,7 +32,11 @@ def unchanged(g: Any) -> Any:
 
 
 class Pointwise:
-    """A derivative names what it needs: `g`, the result's gradient; `y`, the result; operands `a` to `c`."""
+    """An elementwise operation, with a derivative for each operand.
+
+    A derivative names what it needs as its parameters: `g` is the result's gradient, `y` the result, and `a`
+    to `c` the operands. Only those values are kept for the backward pass.
+    """
 
     def __init__(self, name: str, kind: Kind, function: Function, *derivatives: Function | None) -> None:
         self._name = name
@@ -38,8 +44,8 @@ class Pointwise:
         self._function = function
         self._derivatives = derivatives
 
-    def __call__(self, *given: Value | float) -> Outcome:
-        broadcast([each.shape for each in given if isinstance(each, Value)], self._name)
+    def __call__(self, *given: NodeView | float) -> Outcome:
+        broadcast([each.shape for each in given if isinstance(each, NodeView)], self._name)
         conditions = int(self._kind == "choice")
         dtype = self._working_type(given[conditions:])
         operands = [*given[:conditions], *(_as(each, dtype) for each in given[conditions:])]
@@ -49,7 +55,7 @@ class Pointwise:
         known = dict(zip("yabc", [result, *operands], strict=False))
         return result, [each and self._pullback(each, known) for each in self._derivatives]
 
-    def _working_type(self, operands: Sequence[Value | float]) -> DType:
+    def _working_type(self, operands: Sequence[NodeView | float]) -> DType:
         dtype = common_type(operands)
         if self._kind == "bits" and dtype == F32:
             raise TypeError(f"{self._name} takes bool or integer tensors; compare floats first")
@@ -57,7 +63,7 @@ class Pointwise:
             return F32
         return I32 if dtype == BOOL and self._kind in ("number", "logical", "comparison") else dtype
 
-    def _pullback(self, derivative: Function, known: dict[str, Value | float]) -> Pullback:
+    def _pullback(self, derivative: Function, known: dict[str, NodeView | float]) -> Pullback:
         if derivative is unchanged:
             return unchanged
         code = derivative.__code__
@@ -65,14 +71,14 @@ class Pointwise:
         return lambda g: apply(derivative, g, *needed, name=f"{self._name}_backward")
 
 
-def _as(operand: Value | float, dtype: DType) -> Value | float:
-    if isinstance(operand, Value):
+def _as(operand: NodeView | float, dtype: DType) -> NodeView | float:
+    if isinstance(operand, NodeView):
         return converted(operand, dtype)
     return float(operand) if dtype == F32 else bool(operand) if dtype == BOOL else int(operand)
 
 
 def _share(g: float, ours: float, theirs: float) -> float:
-    """Of a maximum's gradient. Equals get half each."""
+    """One operand's share of the gradient of a maximum. Equal operands get half each."""
     return 0.0 if ours < theirs else 0.5 * g if ours == theirs else g
 
 
@@ -229,7 +235,7 @@ inverse_root = Pointwise(
 _PLAIN_POWERS = {2: square, 3: cube, 0.5: sqrt, -0.5: inverse_root, -1: reciprocal}
 
 
-def raised(base: Value | float, exponent: Value | float) -> Outcome:
-    if isinstance(base, Value) and base.dtype == F32 and exponent in _PLAIN_POWERS:
+def raised(base: NodeView | float, exponent: NodeView | float) -> Outcome:
+    if isinstance(base, NodeView) and base.dtype == F32 and exponent in _PLAIN_POWERS:
         return _PLAIN_POWERS[exponent](base)
     return power(base, exponent)

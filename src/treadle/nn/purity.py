@@ -23,7 +23,7 @@ def is_constant(value: Any) -> bool:
 
 
 def _is_fixed_code(value: Any, seen: set[int]) -> bool:
-    """A captured number does not count, since its name may be given another."""
+    """Whether it is code that captures only more such code. A captured number may be rebound."""
     if isinstance(value, ModuleType):
         return value.__name__ in _LIBRARIES
     value = value.py_func if isinstance(value, td.Kernel) else value

@@ -6,31 +6,31 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from treadle.nn import folds
+from treadle.nn import reductions
+from treadle.nn.autograd import Outcome, Pullback
 from treadle.nn.elementwise import apply, assembled, converted, copied, reshaped
-from treadle.nn.gradients import Outcome, Pullback
-from treadle.nn.graph import BOOL, F32, I32, DType, Value
+from treadle.nn.graph import BOOL, F32, I32, DType, NodeView
 from treadle.nn.layouts import Layout, Shape, along, axis_of, broadcast, dense, replaced
+from treadle.nn.matmul import product
 from treadle.nn.pointwise import add, common_type, neg, sub, unchanged
-from treadle.nn.products import product
 
 
-def clone(x: Value, dtype: DType | None = None) -> Outcome:
+def clone(x: NodeView, dtype: DType | None = None) -> Outcome:
     return copied(x, dtype), [unchanged]
 
 
-def reshape(x: Value, shape: Shape) -> Outcome:
+def reshape(x: NodeView, shape: Shape) -> Outcome:
     old = x.shape
     return reshaped(x, shape), [lambda g: reshaped(g, old)]
 
 
-def permute(x: Value, order: Shape) -> Outcome:
+def permute(x: NodeView, order: Shape) -> Outcome:
     if sorted(order) != list(range(len(x.shape))):
         raise ValueError(f"the dimensions {order} are not an order of the axes of shape {x.shape}")
     return x.permuted(*order), [lambda g: g.permuted(*map(order.index, range(len(order))))]
 
 
-def expand(x: Value, shape: Shape) -> Outcome:
+def expand(x: NodeView, shape: Shape) -> Outcome:
     own = (-1,) * (len(shape) - len(x.shape)) + x.shape
     full = tuple(old if new == -1 else new for old, new in zip(own, shape, strict=False))
     if min(full, default=0) < 0 or broadcast([x.shape, full], "expand") != full:
@@ -38,14 +38,14 @@ def expand(x: Value, shape: Shape) -> Outcome:
     return x.expanded(full), [unchanged]
 
 
-def narrow(x: Value, picks: Sequence[range]) -> Outcome:
+def narrow(x: NodeView, picks: Sequence[range]) -> Outcome:
     shape, slot = x.shape, dense(x.shape)
     for axis, each in enumerate(picks):
         x, slot = x.sliced(axis, each), slot.sliced(axis, each)
     return x, [lambda g: assembled(shape, F32, [(g, slot)])]
 
 
-def cat(*parts: Value, dim: int) -> Outcome:
+def cat(*parts: NodeView, dim: int) -> Outcome:
     first = parts[0].shape
     axis = axis_of(dim, first)
     for part in parts:
@@ -65,29 +65,29 @@ def cat(*parts: Value, dim: int) -> Outcome:
     return joined, list(map(pullback, spans))
 
 
-def _folded_anew(combine: folds.Combine, x: Value, axes: Shape) -> Value:
-    """Axes of one element leave nothing to fold, but the result must not follow later changes of `x`."""
-    result = folds.folded(combine, x, axes)
+def _folded_anew(combine: reductions.Combine, x: NodeView, axes: Shape) -> NodeView:
+    """Reduces into a new node even if there is nothing to fold, so that later changes of `x` do not show."""
+    result = reductions.folded(combine, x, axes)
     return copied(result) if result.node is x.node else result
 
 
-def total(x: Value, axes: Shape) -> Outcome:
+def total(x: NodeView, axes: Shape) -> Outcome:
     shape = x.shape
-    result = _folded_anew(folds.plus, converted(x, I32) if x.dtype == BOOL else x, axes)
+    result = _folded_anew(reductions.plus, converted(x, I32) if x.dtype == BOOL else x, axes)
     return result, [lambda g: g.expanded(shape)]
 
 
 def extreme(
-    x: Value, combine: folds.Combine, axes: Shape, are_equal: folds.Combine = folds.matches
+    x: NodeView, combine: reductions.Combine, axes: Shape, are_equal: reductions.Combine = reductions.matches
 ) -> Outcome:
-    """Equals share the gradient. In PyTorch NaNs count as equal for `max`, but not for `amax`."""
+    """Takes a maximum or minimum. Ties share the gradient. In PyTorch NaNs tie for `max`, but not `amax`."""
     if x.dtype == BOOL:
-        return converted(folds.folded(combine, converted(x, I32), axes), BOOL), []
+        return converted(reductions.folded(combine, converted(x, I32), axes), BOOL), []
     best = _folded_anew(combine, x, axes)
 
-    def pullback(g: Value) -> Value:
+    def pullback(g: NodeView) -> NodeView:
         is_best = apply(are_equal, x, best)
-        count = folds.summed(is_best, *axes)
+        count = reductions.summed(is_best, *axes)
         return apply(
             lambda g, is_best, count: g / count * is_best, g, is_best, count, name="extreme_backward"
         )
@@ -95,37 +95,39 @@ def extreme(
     return best, [pullback]
 
 
-def first_extreme(x: Value, combine: folds.Combine, axis: int) -> Outcome:
-    """The first of equals takes the gradient."""
+def first_extreme(x: NodeView, combine: reductions.Combine, axis: int) -> Outcome:
+    """Takes a maximum or minimum whose gradient all goes to the first of any ties."""
     best, _ = extreme(x, combine, (axis,))
-    index, shape = folds.position_of(best, x, axis), x.shape
+    index, shape = reductions.position_of(best, x, axis), x.shape
     return best, [lambda g: placed_at(g, index, shape, axis)]
 
 
-def arg_extreme(x: Value, combine: folds.Combine, axis: int) -> Outcome:
+def arg_extreme(x: NodeView, combine: reductions.Combine, axis: int) -> Outcome:
     x = converted(x, I32) if x.dtype == BOOL else x
-    return folds.position_of(folds.folded(combine, x, (axis,)), x, axis), []
+    return reductions.position_of(reductions.folded(combine, x, (axis,)), x, axis), []
 
 
-def placed_at(x: Value, index: Value, shape: Shape, axis: int) -> Value:
-    """Zeros, but for `x` where the position on the axis is `index`."""
+def placed_at(x: NodeView, index: NodeView, shape: Shape, axis: int) -> NodeView:
+    """Makes zeros, but for `x` where the position on the axis equals `index`."""
     return apply(lambda x, index, at: x if at == index else 0.0, x, index, along(shape, axis), name="select")
 
 
-def pick(x: Value, index: Value, axis: int) -> Outcome:
-    """One element along the axis, or 0 for an index that is not on it."""
+def pick(x: NodeView, index: NodeView, axis: int) -> Outcome:
+    """Takes one element along the axis, or 0 for an index that is out of range."""
     shape = x.shape
-    return folds.summed(placed_at(x, index, shape, axis), axis), [lambda g: placed_at(g, index, shape, axis)]
+    return reductions.summed(placed_at(x, index, shape, axis), axis), [
+        lambda g: placed_at(g, index, shape, axis)
+    ]
 
 
-def _product_like(model: Layout, a: Value, b: Value, batch: Shape) -> Value:
-    """Laid out as the model is, so that the gradient of a transposed weight needs no transposing."""
+def _product_like(model: Layout, a: NodeView, b: NodeView, batch: Shape) -> NodeView:
+    """Multiplies into the model's layout, so that the gradient of a transposed weight needs no copy."""
     if model.is_dense or model.strides[-2] != 1:
         return product(a, b, batch)
     return product(b.transposed(), a.transposed(), batch).transposed()
 
 
-def matmul(left: Value, right: Value) -> Outcome:
+def matmul(left: NodeView, right: NodeView) -> Outcome:
     shapes = left.shape, right.shape
     if not all(shapes) or left.shape[-1] != right.shape[-2:][0]:
         raise ValueError(
@@ -148,19 +150,19 @@ def matmul(left: Value, right: Value) -> Outcome:
     result = product(a, b, batch)
     shape, a_layout, b_layout = result.shape, a.layout, b.layout
 
-    def to_left(g: Value) -> Value:
+    def to_left(g: NodeView) -> NodeView:
         gradient = _product_like(a_layout, reshaped(g, shape), b.transposed(), batch)
-        return reshaped(folds.summed_to(gradient, a_layout.shape), shapes[0])
+        return reshaped(reductions.summed_to(gradient, a_layout.shape), shapes[0])
 
-    def to_right(g: Value) -> Value:
+    def to_right(g: NodeView) -> NodeView:
         gradient = _product_like(b_layout, a.transposed(), reshaped(g, shape), batch)
-        return reshaped(folds.summed_to(gradient, b_layout.shape), shapes[1])
+        return reshaped(reductions.summed_to(gradient, b_layout.shape), shapes[1])
 
     columns = right.shape[-1:] if len(right.shape) > 1 else ()
     return reshaped(result, (*outer, *left.shape[-2:-1], *columns)), [to_left, to_right]
 
 
 VIEWS = frozenset({reshape, permute, expand})
-"""Their results may share the operand's storage."""
+"""The rules whose results may share the operand's storage."""
 NEED_ONLY_SHAPES = VIEWS | {add, sub, neg, clone, cat, total}
-"""Their gradients use no values. So, as in PyTorch, a tied weight `w.T` serves any number of steps."""
+"""The rules whose gradients use no values. As in PyTorch, a tied weight `w.T` thus serves every step."""

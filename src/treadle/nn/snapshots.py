@@ -31,7 +31,7 @@ _IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__iter__", "__eq__", "__
 _REFLECTIVE = frozenset(["getattr", "vars", "asdict", "astuple", "__dict__"])
 
 
-class _Slot(NamedTuple):
+class _Location(NamedTuple):
     """A variable, attribute or item, or the contents of a list or of a host array."""
 
     read: Callable[[], Any]
@@ -39,8 +39,8 @@ class _Slot(NamedTuple):
     is_same: Callable[[Any, Any], bool] = operator.is_
 
 
-def _attribute(owner: Any, name: str) -> _Slot:
-    """Only the owner's own, and past any `__setattr__` of its class."""
+def _attribute(owner: Any, name: str) -> _Location:
+    """The location of an owner's own attribute, which is written past any `__setattr__` of its class."""
     kind: Any = type if isinstance(owner, type) else object
 
     def read() -> Any:
@@ -50,27 +50,29 @@ def _attribute(owner: Any, name: str) -> _Slot:
             return getattr(owner, name)
         return _ABSENT
 
-    return _Slot(
+    return _Location(
         read, lambda x: kind.__delattr__(owner, name) if x is _ABSENT else kind.__setattr__(owner, name, x)
     )
 
 
-def _item(owner: dict[Any, Any], key: Any) -> _Slot:
-    return _Slot(
+def _item(owner: dict[Any, Any], key: Any) -> _Location:
+    return _Location(
         lambda: owner.get(key, _ABSENT), lambda x: owner.pop(key) if x is _ABSENT else owner.update({key: x})
     )
 
 
-def _members(owner: Any) -> _Slot:
+def _members(owner: Any) -> _Location:
     def write(members: Iterable[Any]) -> None:
         owner.clear()
         (owner.update if isinstance(owner, set) else owner.extend)(members)
 
-    return _Slot(lambda: tuple(owner), write, lambda a, b: len(a) == len(b) and all(map(operator.is_, a, b)))
+    return _Location(
+        lambda: tuple(owner), write, lambda a, b: len(a) == len(b) and all(map(operator.is_, a, b))
+    )
 
 
-def _contents(view: Any) -> _Slot:
-    return _Slot(view.copy, functools.partial(np.copyto, view), lambda a, b: a.tobytes() == b.tobytes())
+def _contents(view: Any) -> _Location:
+    return _Location(view.copy, functools.partial(np.copyto, view), lambda a, b: a.tobytes() == b.tobytes())
 
 
 def _package(value: Any) -> str:
@@ -79,15 +81,15 @@ def _package(value: Any) -> str:
 
 
 class Snapshot:
-    """Of an object it covers the attributes that some function in it names."""
+    """Remembers all that the roots can reach. It covers only the attributes that some code there names."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        self._slots: dict[_Slot, Any] = {}
-        """Each with the value that it had."""
+        self._slots: dict[_Location, Any] = {}
+        """The value that each location had."""
         self._residents: dict[td.Resident, td.Resident] = {}
-        """Each with a copy."""
+        """A copy of each Resident."""
         self._names = set(_IMPLICIT)
-        self._unnamed: list[tuple[str, _Slot]] = []
+        self._unnamed: list[tuple[str, _Location]] = []
         self._pending = list(roots)
         seen: dict[int, Any] = {}
         while self._pending:
@@ -104,7 +106,7 @@ class Snapshot:
                     self._unnamed.append((name, slot))
         self._unnamed.clear()
 
-    def _keep(self, slot: _Slot) -> None:
+    def _keep(self, slot: _Location) -> None:
         self._slots[slot] = value = slot.read()
         self._pending.append(value)
 
@@ -169,7 +171,7 @@ class Snapshot:
             self._unnamed += slots
 
     def run_as_before(self, run: Callable[[], None]) -> None:
-        """Runs it on the old values. What it writes is meant for the caller, and so has its present one."""
+        """Runs a function on the old values. What it writes is for the caller, and is not rewound."""
         outdated = [slot for slot, then in self._slots.items() if not slot.is_same(slot.read(), then)]
         while True:
             try:
@@ -179,29 +181,29 @@ class Snapshot:
                         if not scope.writes(resident):
                             scope.substitute(resident, old)
                 return
-            except _Conflict as conflict:
+            except _SelfModified as conflict:
                 outdated = [slot for slot in outdated if slot not in conflict.args[0]]
 
     @contextlib.contextmanager
-    def _rewound(self, slots: Sequence[_Slot]) -> Iterator[None]:
+    def _rewound(self, slots: Sequence[_Location]) -> Iterator[None]:
         """In the block, these slots have their old values.
 
-        If the block changes one of them, all that it did is undone, and `_Conflict` is raised.
+        If the block changes one of them, all that it did is undone, and `_SelfModified` is raised.
         """
         now = {slot: slot.read() for slot in self._slots} if slots else {}
-        undone: Iterable[_Slot] = slots
+        undone: Iterable[_Location] = slots
         try:
             for slot in slots:
                 slot.write(self._slots[slot])
             yield
             if changed := [slot for slot in slots if not slot.is_same(slot.read(), self._slots[slot])]:
                 undone = now
-                raise _Conflict(changed)
+                raise _SelfModified(changed)
         finally:
             for slot in undone:
                 if not slot.is_same(slot.read(), now[slot]):
                     slot.write(now[slot])
 
 
-class _Conflict(Exception):
-    """Its argument lists slots that the function itself changes, such as a log. They must not be rewound."""
+class _SelfModified(Exception):
+    """Lists the locations that the function itself changes, such as a log, which must not be rewound."""

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 import treadle as td
-from treadle.nn import folds, indexing, normalising, pointwise, rules
+from treadle.nn import indexing, normalising, pointwise, reductions, rules
+from treadle.nn.autograd import Outcome
+from treadle.nn.conversion import tensor_type, value_of
+from treadle.nn.devices import DeviceBase
 from treadle.nn.elementwise import reshaped
-from treadle.nn.gradients import Outcome
 from treadle.nn.graph import BOOL, F32, I32, PREFERENCES
-from treadle.nn.hosting import tensor_type, value_of
 from treadle.nn.layouts import Shape, axes_of, axis_of, integers, resolved
-from treadle.nn.passing import Passable
-from treadle.nn.places import Place
+from treadle.nn.program_hooks import Passable
 from treadle.nn.variables import Variable
 
 Rule = Callable[..., Outcome]
@@ -34,7 +34,7 @@ def _binary(rule: Rule) -> Callable[[Tensor, Any], Tensor]:
 
 
 def _operators(rule: Rule) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
-    """Plain, reflected and augmented."""
+    """Makes the three methods of an operator, as `__add__`, `__radd__` and `__iadd__`."""
     plain = _binary(rule)
 
     def reflected(self: Tensor, other: Any) -> Any:
@@ -65,7 +65,7 @@ def _equality(rule: Rule) -> Callable[[Any, Any], Any]:
 
 
 def _reduction(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Gives it PyTorch's arguments, with NumPy's spellings beside them as there."""
+    """Gives a reduction PyTorch's arguments, with NumPy's `axis` and `keepdims` as other spellings."""
 
     def reduce(
         self: Tensor,
@@ -88,6 +88,7 @@ class Tensor(Passable):
     """An array whose operations are recorded, and computed when a result is read."""
 
     def _then(self, rule: Rule, *operands: Any, **options: Any) -> Tensor:
+        """Applies a rule to this tensor and some further operands."""
         result: Tensor = self._call(rule, self, *operands, **options)
         return result
 
@@ -240,44 +241,46 @@ class Tensor(Passable):
 
     @_reduction
     def amax(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._extreme(folds.larger, dim, keepdim, folds.equals)
+        return self._extreme(reductions.larger, dim, keepdim, reductions.equals)
 
     @_reduction
     def amin(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._extreme(folds.smaller, dim, keepdim, folds.equals)
+        return self._extreme(reductions.smaller, dim, keepdim, reductions.equals)
 
     @_reduction
     def max(self, dim: Any, keepdim: builtins.bool) -> Tensor:
         """Over one dimension, the result also has `values` and `indices`, and unpacks into those."""
-        return self.maximum(dim) if isinstance(dim, Tensor) else self._ranked(folds.larger, dim, keepdim)
+        return self.maximum(dim) if isinstance(dim, Tensor) else self._ranked(reductions.larger, dim, keepdim)
 
     @_reduction
     def min(self, dim: Any, keepdim: builtins.bool) -> Tensor:
         """As `max`."""
-        return self.minimum(dim) if isinstance(dim, Tensor) else self._ranked(folds.smaller, dim, keepdim)
+        return (
+            self.minimum(dim) if isinstance(dim, Tensor) else self._ranked(reductions.smaller, dim, keepdim)
+        )
 
     @_reduction
     def argmax(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._position(folds.larger, dim, keepdim)
+        return self._position(reductions.larger, dim, keepdim)
 
     @_reduction
     def argmin(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._position(folds.smaller, dim, keepdim)
+        return self._position(reductions.smaller, dim, keepdim)
 
     def _extreme(
-        self, combine: folds.Combine, dim: Any, keepdim: builtins.bool, are_equal: folds.Combine
+        self, combine: reductions.Combine, dim: Any, keepdim: builtins.bool, are_equal: reductions.Combine
     ) -> Tensor:
         axes = axes_of(dim, self.shape)
         return self._then(rules.extreme, combine, axes, are_equal)._without(axes, keepdim)
 
-    def _ranked(self, combine: folds.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
+    def _ranked(self, combine: reductions.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
         if dim is None or isinstance(dim, (tuple, list)):
-            return self._extreme(combine, dim, keepdim, folds.matches)
+            return self._extreme(combine, dim, keepdim, reductions.matches)
         axis = axis_of(dim, self.shape)
         best = self._then(rules.first_extreme, combine, axis) if self.shape else self.clone()
         return _Extremes(best._without((axis,), keepdim), self._position(combine, dim, keepdim))
 
-    def _position(self, combine: folds.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
+    def _position(self, combine: reductions.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
         if dim is None or not self.shape:
             return self.flatten()._position(combine, dim or 0, False).reshape([1] * self.ndim * keepdim)
         axis = axis_of(dim, self.shape)
@@ -366,10 +369,10 @@ class Tensor(Passable):
         return self if self._value.is_whole else self.clone()
 
     def to(self, target: Any) -> Tensor:
-        """On another device, with another dtype, or with both of another tensor's."""
+        """Gives the tensor on another device, with another dtype, or with both of another tensor's."""
         if isinstance(target, Tensor):
             return self.to(target.dtype).to(target._device) if target._device else self.to(target.dtype)
-        if not isinstance(target, Place):
+        if not isinstance(target, DeviceBase):
             return self._cast(target)
         if target is self._device:
             return self
@@ -405,10 +408,10 @@ class Tensor(Passable):
 
 
 class _Extremes(Tensor):
-    """The values as a tensor, which is also PyTorch's pair of values and indices."""
+    """The result of `max(dim)`: a tensor of the values, and also PyTorch's pair of values and indices."""
 
     def __init__(self, values: Tensor, indices: Tensor) -> None:
-        super().__init__(values._value, values._device, values._origin)
+        super().__init__(values._value, values._device, values._grad_fn)
         self._attach(values)
         self.values = values
         self.indices = indices
@@ -423,7 +426,7 @@ class _Extremes(Tensor):
     @classmethod
     def _from_parts(cls, parts: tuple[Any, ...]) -> Any:
         made = cls(values := super()._from_parts(parts), parts[-1])
-        made._header = values._header
+        made._spec = values._spec
         return made
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -436,7 +439,7 @@ class _Extremes(Tensor):
         return (self.values, self.indices)[index] if isinstance(index, int) else self.values[index]
 
 
-class _Data(Tensor):
+class _DataAlias(Tensor):
     """What `x.data` gives: PyTorch's alias without a gradient, which reads the tensor when it is called."""
 
     _reader: Callable[[], Any]
@@ -445,7 +448,7 @@ class _Data(Tensor):
         return self._reader()
 
 
-class Device(Place):
+class Device(DeviceBase):
     """Where tensors are computed: `"webgpu"`, `"webgl2"`, `"cpu"`, or by default WebGPU, else the CPU."""
 
     __slots__ = ()
@@ -473,7 +476,7 @@ class Device(Place):
         return Device, (self.tier,)
 
 
-Variable._tensor, Variable._data_class, Variable._device_class = Tensor, _Data, Device
+Variable._tensor, Variable._data_class, Variable._device_class = Tensor, _DataAlias, Device
 
 
 def require_tensor(given: Any, what: str) -> Tensor:

@@ -11,14 +11,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 import treadle as td
-from treadle.nn import gradients, indexing, rules, sharing
+from treadle.nn import autograd, hazards, indexing, rules
+from treadle.nn.autograd import Cut, Edge, GradFn, Outcome
+from treadle.nn.conversion import value_of
+from treadle.nn.devices import DeviceBase
 from treadle.nn.elementwise import converted, copied, full, whole
-from treadle.nn.gradients import Cut, Edge, Origin, Outcome
-from treadle.nn.graph import F32, DType, Value, evaluate
-from treadle.nn.hosting import value_of
+from treadle.nn.graph import F32, DType, NodeView, evaluate
 from treadle.nn.layouts import Shape
 from treadle.nn.leaves import Leaf, deliver
-from treadle.nn.places import Place
 
 
 class _DataAttribute:
@@ -36,7 +36,7 @@ class _DataAttribute:
 
 
 class Variable:
-    """Subclasses add changes in place, a part in programs, and the operations.
+    """The base of `Tensor`. `Mutable` adds changes in place, and `Passable` the hooks for programs.
 
     A tensor with no device, such as a new module's, goes with any.
     """
@@ -54,30 +54,30 @@ class Variable:
     """The tensors whose `_base` it is."""
     _may_be_strided = False
     """Whether it is a result, such as a convolution's, that may not be in order though it is no view."""
-    _dense: tuple[tuple[int, int], Value] | None = None
-    """A view's elements in order, with the serial and the version of the node that they come from."""
-    _window: td.Resident | None = None
+    _dense: tuple[tuple[int, int], NodeView] | None = None
+    """A dense copy of a view, with the serial and the version of the node that it was made from."""
+    _mirror: td.Resident | None = None
     """What `resident()` last gave for a view. Writes to it count for as long as anyone holds it."""
     _leaf: Leaf | None = None
     """Its gradient, once it has had one or has required one."""
     _gradient_of: Leaf | None = None
 
-    def __init__(self, value: Value, device: Place | None, origin: Origin | None = None) -> None:
-        if not isinstance(value, Value):
+    def __init__(self, value: NodeView, device: DeviceBase | None, grad_fn: GradFn | None = None) -> None:
+        if not isinstance(value, NodeView):
             raise TypeError("a tensor is made by device.tensor(values), where device = nn.Device()")
         self._held = value
         self._device = device
-        self._origin = origin
+        self._grad_fn = grad_fn
 
     @property
-    def _value(self) -> Value:
+    def _value(self) -> NodeView:
         value = self._held
-        if value.claim.successor or value.node.windows:
-            self._held = value = sharing.latest(value)
+        if value.handle.successor or value.node.mirrors:
+            self._held = value = hazards.latest(value)
         return value
 
     def _put_in_order(self) -> None:
-        """Before a result is shared. It is dense in PyTorch, so `view()` and `contiguous()` must not copy."""
+        """Makes a strided result dense before it is shared, as in PyTorch, where `view()` is no copy."""
         if self._may_be_strided:
             self._held, self._may_be_strided = whole(self._value), False
 
@@ -93,7 +93,7 @@ class Variable:
         return [view for view in views if view is not None and view._base is self]
 
     def _alias(self, kind: Any) -> Any:
-        """The same storage, with no graph."""
+        """Makes a tensor of the given class that has the same storage, and no backward graph."""
         self._put_in_order()
         alias = kind(self._value, self._device)
         if self._base is not None:
@@ -117,11 +117,11 @@ class Variable:
         return self._device or _default_device(self._device_class)
 
     def __repr__(self) -> str:
-        """It computes nothing."""
+        """Describes the tensor without computing it."""
         needs = ", requires_grad=True" * self.requires_grad
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self._device}{needs})"
 
-    def _evaluated(self) -> Value:
+    def _evaluated(self) -> NodeView:
         value = self._value
         if not value.is_whole:
             node = value.node
@@ -155,10 +155,10 @@ class Variable:
         value = self._matching(source, "`data`")
         if value.node is self._value.node and value.layout == self._held.layout:
             return
-        old = self._derived(self._value, self._origin)
+        old = self._derived(self._value, self._grad_fn)
         for view in self._live_views():
             view._attach(old)
-        self._held, self._base, self._dense, self._window = whole(value), None, None, None
+        self._held, self._base, self._dense, self._mirror = whole(value), None, None, None
         if self._gradient_of:
             self._gradient_of.assign(self.device.tier, self._held)
 
@@ -176,8 +176,8 @@ class Variable:
         device = self.device
         self._put_in_order()
         with td.trace() as device.last_report:
-            lent = sharing.lend(device.tier, self._value)
-        self._window = None if self._held.is_whole else lent
+            lent = hazards.lend(device.tier, self._value)
+        self._mirror = None if self._held.is_whole else lent
         return lent
 
     def item(self) -> Any:
@@ -205,18 +205,18 @@ class Variable:
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
-    def _derived(self, value: Value, origin: Origin | None = None) -> Any:
-        return self._tensor(value, self._device, origin)
+    def _derived(self, value: NodeView, grad_fn: GradFn | None = None) -> Any:
+        return self._tensor(value, self._device, grad_fn)
 
     def _call(self, rule: Callable[..., Outcome], *operands: Any, **options: Any) -> Any:
-        """Applies a rule to the values of the tensors among its operands, and notes how to go back."""
+        """Applies a rule to the values of the tensors among its operands, and extends the backward graph."""
         tensors = [each for each in operands if isinstance(each, Variable)]
         device = common_device(tensors)
         is_view = rule in rules.VIEWS or (rule is indexing.subscript and len(tensors) == 1)
         is_free = is_view or rule in rules.NEED_ONLY_SHAPES
         if is_view and self._may_be_strided:
             self._put_in_order()
-        has_graph = gradients.is_enabled.get() and any(each._origin for each in tensors)
+        has_graph = autograd.is_enabled.get() and any(each._grad_fn for each in tensors)
         given = [
             each._as_input(device, has_graph and not is_free) if isinstance(each, Variable) else each
             for each in operands
@@ -229,17 +229,17 @@ class Variable:
             made._attach(self)
         if has_graph and value.dtype == F32:
             edges = [
-                Edge(each._origin, pullback)
+                Edge(each._grad_fn, pullback)
                 for each, pullback in zip(operands, pullbacks, strict=False)
-                if isinstance(each, Variable) and each._origin and pullback
+                if isinstance(each, Variable) and each._grad_fn and pullback
             ]
-            nodes = [] if is_free else [each.node for each in given if isinstance(each, Value)]
+            nodes = [] if is_free else [each.node for each in given if isinstance(each, NodeView)]
             result = None if is_free or value.node in nodes else value.node
-            made._origin = gradients.linked(value.shape, edges, nodes, result)
+            made._grad_fn = autograd.linked(value.shape, edges, nodes, result)
         return made
 
-    def _as_input(self, device: Place | None, is_saved: bool) -> Value:
-        """A gradient rule reads what it saves much later, so of lent storage it gets a copy."""
+    def _as_input(self, device: DeviceBase | None, is_saved: bool) -> NodeView:
+        """Gives the value for a rule. If the rule saves it for a backward pass, lent storage is copied."""
         value = self._value
         if not value.node.lent_on:
             return value
@@ -247,11 +247,11 @@ class Variable:
         return copied(value) if is_saved else value
 
     def _lifted(self, other: Any) -> Any:
-        """As a tensor."""
+        """Makes a tensor of an operand, unless it is one."""
         return other if isinstance(other, Variable) else self._derived(value_of(other))
 
     def _operand(self, other: Any) -> Any:
-        """As a tensor or a Python number."""
+        """Makes a tensor or a Python number of an operand."""
         if isinstance(other, (bool, np.bool_)):
             return bool(other)
         if isinstance(other, numbers.Real):
@@ -260,7 +260,7 @@ class Variable:
 
     @property
     def requires_grad(self) -> bool:
-        return self._origin is not None and not isinstance(self._origin, Cut)
+        return self._grad_fn is not None and not isinstance(self._grad_fn, Cut)
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -270,12 +270,12 @@ class Variable:
             if not wanted:
                 raise RuntimeError("only a leaf can stop requiring a gradient; use detach()")
         elif wanted:
-            self._held, self._origin, self._is_state = whole(self._value), self._own_leaf(), True
+            self._held, self._grad_fn, self._is_state = whole(self._value), self._own_leaf(), True
             self._base = None
         elif self.requires_grad:
-            self._origin = None
+            self._grad_fn = None
         if self._leaf:
-            self._leaf.is_wanted = self._origin is self._leaf
+            self._leaf.is_wanted = self._grad_fn is self._leaf
 
     def _own_leaf(self) -> Leaf:
         if not self._leaf:
@@ -289,7 +289,7 @@ class Variable:
 
     @property
     def is_leaf(self) -> bool:
-        return self._origin is None or isinstance(self._origin, (Leaf, Cut))
+        return self._grad_fn is None or isinstance(self._grad_fn, (Leaf, Cut))
 
     @property
     def grad(self) -> Any:
@@ -316,7 +316,7 @@ class Variable:
                 self.device.tier, copied(value) if value.node is self._value.node else value
             )
 
-    def _matching(self, other: Any, what: str) -> Value:
+    def _matching(self, other: Any, what: str) -> NodeView:
         other = self._lifted(other)
         common_device([self, other])
         if other.shape != self.shape:
@@ -325,7 +325,7 @@ class Variable:
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
         """Adds this tensor's gradient to the `grad` of each leaf that it was computed from."""
-        if not self._origin:
+        if not self._grad_fn:
             raise RuntimeError(
                 "this tensor depends on none with requires_grad=True, or was computed under no_grad(), "
                 "so there is nothing to differentiate"
@@ -334,7 +334,7 @@ class Variable:
             raise ValueError(f"backward() of the shape {self.shape} needs a gradient; pass one, or use sum()")
         seed = full(self.shape, 1.0) if gradient is None else self._matching(gradient, "a gradient")
         seed = copied(seed) if seed.node.lent_on else seed
-        deliver(self.device.tier, gradients.backpropagate(self._origin, seed, retain=retain_graph))
+        deliver(self.device.tier, autograd.backpropagate(self._grad_fn, seed, retain=retain_graph))
 
     def detach(self) -> Any:
         """The same storage, with no gradient."""
@@ -345,7 +345,7 @@ class Variable:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the contents, and no graph."""
         kind = self._tensor if isinstance(self, self._data_class) else type(self)
-        return _restored, (kind, self._read(), self._device, isinstance(self._origin, Leaf))
+        return _restored, (kind, self._read(), self._device, isinstance(self._grad_fn, Leaf))
 
 
 @functools.cache
@@ -353,14 +353,14 @@ def _default_device(device_class: Any) -> Any:
     return device_class()
 
 
-def _restored(kind: type[Variable], array: Any, device: Place | None, requires_grad: bool) -> Variable:
+def _restored(kind: type[Variable], array: Any, device: DeviceBase | None, requires_grad: bool) -> Variable:
     made = object.__new__(kind)
     Variable.__init__(made, value_of(array), device)
     return made.requires_grad_(requires_grad)
 
 
-def common_device(tensors: list[Variable]) -> Place | None:
-    """A parameter that has no device yet takes the one that it first meets."""
+def common_device(tensors: list[Variable]) -> DeviceBase | None:
+    """Gives the one device of some tensors. A parameter that has none yet takes the first that it meets."""
     devices = list(dict.fromkeys(each._device for each in tensors if each._device))
     if len(devices) > 1:
         raise ValueError(

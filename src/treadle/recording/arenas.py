@@ -1,4 +1,4 @@
-"""The value arena: the one piece of memory that holds a program's scalars."""
+"""`td.arena()`: the memory that holds a program's scalars, in which the user can allocate named slots."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from treadle.runtime.scalars import Scalar, as_snapshot
 CAPACITY = 16384
 
 
-class Slot(Scalar):
+class ArenaSlot(Scalar):
     """A Scalar that changes by `assign`. Each use takes the value that it has at that point."""
 
     __slots__ = ("_array", "name", "offset")
@@ -29,7 +29,7 @@ class Slot(Scalar):
         self._type = type
         self.name = name
         self.offset = offset
-        """In bytes, from the start of the arena."""
+        """Its distance in bytes from the start of the arena."""
         self._array = array
 
     def __treadle_scalar__(self) -> Scalar:
@@ -40,7 +40,7 @@ class Slot(Scalar):
         return self._array[0]
 
     def __getattr__(self, name: str) -> Any:
-        """Only `_numbers`, `_mark` and `_driver` are missing, for code that has not taken a snapshot."""
+        """Takes a snapshot for code that reads a Scalar's private fields without having taken one."""
         if name not in ("_numbers", "_mark", "_driver"):
             raise AttributeError(name)
         return getattr(self.__treadle_scalar__(), name)
@@ -78,10 +78,10 @@ class Arena:
 
     def __init__(self) -> None:
         self.buffer = ArenaBuffer()
-        self._slots: list[Slot] = []
+        self._slots: list[ArenaSlot] = []
         self._end = 0
         self._names: list[set[str]] = []
-        """For each program that is running."""
+        """For each program that is running, the names of the slots that it has allocated."""
         self._reserved = 0
         """How far the scalars of the compiled program reach."""
 
@@ -93,7 +93,7 @@ class Arena:
     def available_byte_length(self) -> int:
         return CAPACITY - self.byte_length
 
-    def allocate(self, name: str, dtype: Any) -> Slot:
+    def allocate(self, name: str, dtype: Any) -> ArenaSlot:
         """A slot that is zero at the start of each replay."""
         if not self._names:
             raise TypeError("this arena's program has ended; allocate slots inside it, from td.arena()")
@@ -121,10 +121,10 @@ class Arena:
             array.fill(0)
         self._names[-1].add(name)
         self._end = offset + type.itemsize
-        self._slots.append(Slot(name, type, offset, array))
+        self._slots.append(ArenaSlot(name, type, offset, array))
         return self._slots[-1]
 
-    def view(self, slot: Slot) -> Resident:
+    def view(self, slot: ArenaSlot) -> Resident:
         """The slot as an array of one, which a kernel may write."""
         if not any(slot is each for each in self._slots):
             raise TypeError("view() takes a slot that this arena's allocate() gave")
@@ -151,7 +151,7 @@ def current_arena() -> Arena | None:
 
 @contextlib.contextmanager
 def within(chosen: Arena) -> Iterator[Arena]:
-    """For one call of a program."""
+    """Makes an arena the current one for one call of a program."""
     token = _current.set(chosen)
     chosen._names.append(set())
     try:

@@ -1,4 +1,4 @@
-"""What a function may read and change outside itself, as far as its bytecode shows."""
+"""Analyses a function's bytecode, to find what it may read and change outside itself."""
 
 from __future__ import annotations
 
@@ -23,22 +23,22 @@ _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class ItemKey:
     """A subscript with a constant key."""
 
     key: object
 
 
-Step = str | Item
-"""A string is an attribute's name."""
+Step = str | ItemKey
+"""One step of a path: an attribute, given by its name, or a subscript."""
 Steps = tuple[Step, ...]
 LENGTH = "__len__"
 """The last step of a path that is given to `len`."""
 WHOLE: frozenset[Steps] = frozenset([()])
-"""The uses of a value with which code may do anything."""
+"""The one path that has no steps. It says that code may do anything with a value."""
 
 
-class Path(NamedTuple):
+class AccessPath(NamedTuple):
     """A variable and the steps that are taken from it in turn, as in `self.options["scale"]`."""
 
     variable: str
@@ -47,12 +47,14 @@ class Path(NamedTuple):
 
 
 class Reads(NamedTuple):
-    paths: tuple[Path, ...]
-    """The code may do anything with the value at the end of each."""
-    names: Mapping[str, Collection[Steps]]
-    """Of all the attributes and globals that it mentions, with the steps taken from such an attribute.
+    """What one code object may read."""
 
-    Strings count, since they may be used as names.
+    paths: tuple[AccessPath, ...]
+    """The paths that it follows. It may do anything with the value at the end of each."""
+    names: Mapping[str, Collection[Steps]]
+    """The attributes and globals that it names, each with the steps that it takes from such an attribute.
+
+    String constants count too, since they may be used as names.
     """
     probed: frozenset[str]
     """The attributes that it asks for with a literal, as in `hasattr(x, "name")`, which may be absent."""
@@ -70,7 +72,7 @@ _known: weakref.WeakKeyDictionary[CodeType, Reads] = weakref.WeakKeyDictionary()
 
 
 def reads_of(code: CodeType) -> Reads:
-    """The functions that are defined inside it are not included."""
+    """Analyses some code, but not the functions that are defined inside it."""
     if code not in _known:
         _known[code] = _scan(code)
     return _known[code]
@@ -78,7 +80,7 @@ def reads_of(code: CodeType) -> Reads:
 
 def _scan(code: CodeType) -> Reads:
     listing = _listing(code)
-    paths: list[Path] = []
+    paths: list[AccessPath] = []
     probed: set[str] = set()
     probes: set[int] = set()
     for at, end, path in _paths_in(listing, code):
@@ -115,19 +117,19 @@ def _listing(code: CodeType) -> list[dis.Instruction]:
     return [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
 
 
-def _paths_in(listing: list[dis.Instruction], code: CodeType) -> Iterator[tuple[int, int, Path]]:
-    """Each with the positions of its first instruction and of the one after its last."""
+def _paths_in(listing: list[dis.Instruction], code: CodeType) -> Iterator[tuple[int, int, AccessPath]]:
+    """Yields each path, with the positions of its first instruction and of the one after its last."""
     for at, each in enumerate(listing):
         is_global = each.opname in _GLOBALS
         if not (is_global or "LOAD_FAST" in each.opname or each.opname.endswith("DEREF")):
             continue
         # From Python 3.13, one instruction may use two variables, and this one also builds closures.
         *others, variable = each.argval if isinstance(each.argval, tuple) else (each.argval,)
-        yield from ((at, at, Path(other, False, ())) for other in others)
+        yield from ((at, at, AccessPath(other, False, ())) for other in others)
         if "LOAD_FAST" in each.opname and variable in code.co_freevars:
             continue
         steps, end = _steps_from(listing, at + 1)
-        yield at, end, Path(variable, is_global, steps)
+        yield at, end, AccessPath(variable, is_global, steps)
 
 
 def _steps_from(listing: list[dis.Instruction], start: int) -> tuple[Steps, int]:
@@ -138,7 +140,7 @@ def _steps_from(listing: list[dis.Instruction], start: int) -> tuple[Steps, int]
         listing[end].opname in _CONSTANTS and _is_subscript(listing[end + 1])
     ):
         is_attribute = listing[end].opname in _LOADS
-        steps.append(listing[end].argval if is_attribute else Item(listing[end].argval))
+        steps.append(listing[end].argval if is_attribute else ItemKey(listing[end].argval))
         end += 1 if is_attribute else 2
     is_only_argument = listing[end].opname in ("PRECALL", "CALL") and listing[end].arg == 1
     return (*steps, *[LENGTH] * (is_only_argument and _follows_len(listing, start - 1))), end
@@ -173,18 +175,15 @@ def _names_in(listing: list[dis.Instruction], code: CodeType) -> dict[str, set[S
 def _computes_key(listing: list[dis.Instruction], at: int) -> bool:
     each = listing[at]
     if _is_subscript(each):
-        return each.is_jump_target or listing[at - 1].opname not in (
-            *_CONSTANTS,
-            "BUILD_SLICE",
-            "BUILD_TUPLE",
-        )
+        plain_keys = (*_CONSTANTS, "BUILD_SLICE", "BUILD_TUPLE")
+        return each.is_jump_target or listing[at - 1].opname not in plain_keys
     if each.opcode in dis.hasname and each.argval in _PICKING:
         return not _is_literal_name(listing, at + 1)
     return each.opname in ("DICT_MERGE", "MATCH_KEYS")
 
 
-def last_argument(code: CodeType, offset: int) -> Path | bool:
-    """The path that gives the last argument of the call there, or else whether that is plainly a number."""
+def last_argument(code: CodeType, offset: int) -> AccessPath | bool:
+    """Gives the path of the last argument of the call at an offset, or whether it is plainly a number."""
     listing = _listing(code)
     end = sum(each.offset <= offset for each in listing) - 1
     if listing[end].opname not in ("PRECALL", "CALL", "CALL_KW") or not listing[end].arg:
@@ -206,12 +205,6 @@ def _is_literal_name(listing: list[dis.Instruction], at: int) -> bool:
         return False
     following = listing[at + 1 + (listing[at + 1].opname in _CONSTANTS)]
     return following.opname in ("PRECALL", "CALL")
-
-
-def nested_in(code: CodeType) -> list[CodeType]:
-    """The functions, lambdas, comprehensions and classes inside it, at any depth."""
-    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return [*inner, *(deeper for each in inner for deeper in nested_in(each))]
 
 
 def stores_outside(code: CodeType, outside: Collection[str]) -> bool:

@@ -1,4 +1,4 @@
-"""The names that a device loop or branch rebinds: which type each has, and what holds it meanwhile."""
+"""Carried names, which a device loop or branch rebinds: the type of each, and what stands for it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from treadle.graph.nodes import Carry, Held, as_value
 from treadle.lang.types import NumberType, ValueType, scalar_type, type_of
 from treadle.lang.vectors import Shaped
 from treadle.recording.recorders import ProgramRecorder
-from treadle.recording.rewriting import Site
+from treadle.recording.rewriting import ControlSite
 from treadle.recording.structures import flatten, mapped, taken_apart, with_leaves
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
@@ -26,6 +26,8 @@ UNBOUND: Any = object()
 
 
 class Typing(NamedTuple):
+    """The type of a carried number, with whether it is weak, and whether only literals made it."""
+
     type: ValueType
     is_weak: bool = False
     is_literal: bool = False
@@ -40,7 +42,7 @@ def _type(value: Any) -> ValueType:
 
 
 def typing_of(first: Any, later: Sequence[Any]) -> Typing:
-    """As a kernel's local: one that starts from a weak number or nothing has the type of what is stored."""
+    """Types a carried number as a kernel's local: if it starts weak or unbound, by what is assigned later."""
     if is_number(first) and not is_weak(first):
         return Typing(_type(first))
     values = [each for each in (first, *later) if is_number(each)]
@@ -52,19 +54,14 @@ def typing_of(first: Any, later: Sequence[Any]) -> Typing:
 
 
 def converted(value: Any, typing: Typing) -> Scalar | None:
-    """None if the value would lose something."""
+    """Converts a number to a typing implicitly, or gives None if that would lose something."""
     own, wanted = _type(value), typing.type
     kinds = own.dtype.kind + wanted.dtype.kind
     widens = kinds in ("if", "uf", "bi", "bu", "bf") or (
         kinds[0] == kinds[1] and own.itemsize < wanted.itemsize
     )
-    if own != wanted and (
-        own.shape != wanted.shape
-        or not (
-            widens
-            or ((is_literal(value) or (is_weak(value) and wanted.itemsize == 8)) and kinds in ("iu", "ff"))
-        )
-    ):
+    adapts = kinds in ("iu", "ff") and (is_literal(value) or (is_weak(value) and wanted.itemsize == 8))
+    if own != wanted and not (own.shape == wanted.shape and (widens or adapts)):
         return None
     made = retyped(value, wanted)
     return _typed_as(made, typing, Widening(lambda wide: wide.astype(_wide_type(typing)), [value]))
@@ -80,7 +77,7 @@ def _typed_as(made: Scalar, typing: Typing, widening: Widening) -> Scalar:
     return WeakScalar(made, widening, is_literal=typing.is_literal, counts=True)
 
 
-class _Number:
+class _CarriedNumber:
     """A carried number. If it is weak, it is carried in 64 bits too from when a use first asks for that."""
 
     def __init__(self, recorder: ProgramRecorder, name: str, typing: Typing) -> None:
@@ -88,7 +85,7 @@ class _Number:
         self.held = tuple(Held(name, storage.loaded) for _, storage in typing.type.leaves)
         self._wide = Held(name, _wide_type(typing).scalar)
         self._given: list[tuple[Any, Carry]] | None = []
-        """What it has been given while no use has asked for 64 bits."""
+        """The values assigned so far, kept in case a use asks for 64 bits later. None once one has."""
         self._widening = Widening(self._widen)
 
     @property
@@ -110,7 +107,7 @@ class _Number:
         carry.numbers.append((self._wide, as_value(number, self._wide.type)))
 
     def give(self, value: Any, carry: Carry) -> bool:
-        """False if the value does not convert to its type."""
+        """Makes `carry` assign it a value. Gives False if the value does not convert to its type."""
         made = converted(value, self._typing) if is_number(value) else None
         if made is None:
             return False
@@ -124,7 +121,7 @@ class _Number:
 
 
 def as_it_is_now(first: Any, value: Any) -> Any:
-    """With snapshots of what is carried as a number: slots, and a count if the name was `first` a number."""
+    """Takes snapshots of the live numbers in a value: slots, and a count if the name was `first` a number."""
     if is_number(first):
         return as_snapshot(value)
     return mapped(value, as_snapshot)
@@ -138,7 +135,7 @@ def _shown(value: Any) -> str:
     )
 
 
-def refusal(name: str, site: Site, before: Any, after: Any) -> CompileError:
+def refusal(name: str, site: ControlSite, before: Any, after: Any) -> CompileError:
     remedy = "The device rebinds only numbers, and arrays of one type and shape. Use another name."
     if is_number(before) and is_number(after):
         remedy = "Convert it with astype(), or give it that type beforehand."
@@ -163,13 +160,13 @@ def _is_joinable(leaf: Any) -> bool:
 
 
 class Carrier:
-    """What stands for one name. `values` are what it may be given; the first may be `UNBOUND`."""
+    """Stands for one carried name. `values` are all that it may hold, the first perhaps `UNBOUND`."""
 
     def __init__(
         self,
         recorder: ProgramRecorder,
         name: str,
-        site: Site,
+        site: ControlSite,
         values: Sequence[Any],
         *,
         all_known: bool,
@@ -181,13 +178,13 @@ class Carrier:
         self._shape, leaves = taken_apart(self._model)
         self.typings: list[Typing | None] = []
         self._leaves: list[Any] = []
-        self._numbers: dict[int, _Number] = {}
+        self._numbers: dict[int, _CarriedNumber] = {}
         stand_ins: dict[tuple[int, ...], Resident] = {}
         columns = zip(*(self._flattened(value) or [UNBOUND] * len(leaves) for value in values), strict=True)
         for leaf, (first, *later) in zip(leaves, columns, strict=True):
             self.typings.append(typing := typing_of(first, later) if is_number(leaf) else None)
             if typing:
-                self._numbers[len(self._leaves)] = number = _Number(recorder, name, typing)
+                self._numbers[len(self._leaves)] = number = _CarriedNumber(recorder, name, typing)
                 self._leaves.append(number.scalar(typing))
             elif isinstance(leaf, Resident) and not (
                 all_known and leaf._storage not in moving and all(each is leaf for each in later)
@@ -214,7 +211,7 @@ class Carrier:
 
     @property
     def joined(self) -> list[Any]:
-        """Its leaves that stand for several host values."""
+        """The leaves that each stand for several host values, which `__treadle_join__` has merged."""
         return list(filter(_is_joinable, self._leaves))
 
     @property
@@ -228,20 +225,18 @@ class Carrier:
         return leaves
 
     def firm_up(self, typings: Sequence[Typing | None]) -> None:
-        """Takes typings that differ from its own only in being less weak."""
+        """Adopts the final typings, which differ from its own only in being less weak."""
         for at, typing in enumerate(typings):
             if typing:
                 self._leaves[at] = self._numbers[at].scalar(typing)
 
     def is_misled(self, typings: Sequence[Typing | None]) -> bool:
         """Whether a number was used in 64 bits as a weak one, and has turned out to be typed."""
-        return any(
-            number.is_widened and not (typing and typing.is_weak)
-            for at, number in self._numbers.items()
-            for typing in [typings[at]]
-        )
+        widened = (typings[at] for at, number in self._numbers.items() if number.is_widened)
+        return not all(typing and typing.is_weak for typing in widened)
 
     def take(self, value: Any, carry: Carry) -> None:
+        """Makes `carry` assign a value to the name, or refuses one of another structure, type or shape."""
         if value is UNBOUND:
             raise CompileError(
                 f"{self._name} is deleted in a device loop or branch", self._site.span, "Leave `del` out."
@@ -265,7 +260,7 @@ def _are_alike(ours: Any, theirs: Any) -> bool:
 
 
 def settled(first: Any, value: Any, hints: Sequence[Typing | None] | None) -> Any:
-    """For a program that runs eagerly: a value with its numbers as a recording would carry them."""
+    """Gives a value's numbers the types that a recording would carry them in, for an eager run."""
     shape, leaves = taken_apart(value)
     starts: list[Any] = []
     if first is UNBOUND or flatten(first, starts) != shape:

@@ -8,14 +8,15 @@ from typing import Any, Literal
 
 from treadle import ir
 from treadle.errors import CompileError
+from treadle.frontend.source import cells_of
 from treadle.graph.nodes import Branch, Carry, Held, Jump, Loop, Node, as_value
 from treadle.lang.types import scalar_type
 from treadle.recording.carrying import UNBOUND, Carrier, as_it_is_now, settled
 from treadle.recording.hints import hint_for, note_hint
 from treadle.recording.loops import BoundedLoop
-from treadle.recording.observers import Region
+from treadle.recording.observers import RegionGuards
 from treadle.recording.recorders import ProgramRecorder
-from treadle.recording.rewriting import Site
+from treadle.recording.rewriting import ControlSite
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
@@ -35,7 +36,8 @@ def condition_of(recorder: ProgramRecorder, value: Any) -> ir.Value:
     return as_value(recorder.numbers_of(value)[0] if isinstance(value, Scalar) else value, ir.BOOL)
 
 
-def require_unchanged(recorder: ProgramRecorder, region: Region, site: Site) -> None:
+def require_unchanged(recorder: ProgramRecorder, region: RegionGuards, site: ControlSite) -> None:
+    """Fails the recording if the Python of a device loop or branch has changed a host object."""
     if changed := recorder.observer.change_in(region):
         recorder.fail(
             CompileError(
@@ -48,10 +50,10 @@ def require_unchanged(recorder: ProgramRecorder, region: Region, site: Site) -> 
 
 
 class Locals:
-    """A function's locals, through the cells of a lambda that names them all."""
+    """Reads and rebinds a running function's locals, through the cells of a lambda that names them all."""
 
     def __init__(self, naming: Callable[[], Any]) -> None:
-        self.cells = dict(zip(naming.__code__.co_freevars, naming.__closure__ or (), strict=True))
+        self.cells = cells_of(naming)
         self.open: list[_Recorded] = []
         """The device loops and branches that are being recorded."""
 
@@ -61,7 +63,7 @@ class Locals:
         except ValueError:
             return UNBOUND
 
-    def values(self, site: Site) -> dict[str, Any]:
+    def values(self, site: ControlSite) -> dict[str, Any]:
         return {name: self.get(name) for name in site.assigned}
 
     def update(self, values: dict[str, Any]) -> None:
@@ -70,18 +72,18 @@ class Locals:
             if value is UNBOUND:
                 del self.cells[name].cell_contents
 
-    def settle(self, site: Site, first: dict[str, Any]) -> None:
-        now = self.values(site).items()
-        self.update(
-            {
-                name: settled(first[name], as_it_is_now(first[name], value), hint_for(site, name))
-                for name, value in now
-                if value is not UNBOUND
-            }
-        )
+    def settle(self, site: ControlSite, first: dict[str, Any]) -> None:
+        """Converts the names that a construct assigns to the types that a recording would give them."""
+        for name, value in self.values(site).items():
+            if value is not UNBOUND:
+                self.update(
+                    {name: settled(first[name], as_it_is_now(first[name], value), hint_for(site, name))}
+                )
 
 
 class HostBranch(contextlib.nullcontext[None]):
+    """An `if` on a host value, which runs as in Python."""
+
     def __init__(self, holds: bool) -> None:
         super().__init__()
         self._holds = holds
@@ -91,7 +93,9 @@ class HostBranch(contextlib.nullcontext[None]):
 
 
 class EagerBranch(HostBranch):
-    def __init__(self, frame: Locals, site: Site, holds: bool) -> None:
+    """An `if` on a device value that has been read, so that only one arm runs."""
+
+    def __init__(self, frame: Locals, site: ControlSite, holds: bool) -> None:
         super().__init__(holds)
         self._frame, self._site, self._first = frame, site, frame.values(site)
         self._is_last = False
@@ -106,7 +110,7 @@ class EagerBranch(HostBranch):
 
 
 @contextlib.contextmanager
-def eager_loop(frame: Locals, site: Site, loop: BoundedLoop) -> Iterator[Iterator[Scalar]]:
+def eager_loop(frame: Locals, site: ControlSite, loop: BoundedLoop) -> Iterator[Iterator[Scalar]]:
     first = frame.values(site) | dict.fromkeys(site.targets.intersection(site.assigned), UNBOUND)
 
     def iterations() -> Iterator[Scalar]:
@@ -124,11 +128,11 @@ class _Jumped(BaseException):
 
 
 _Exit = tuple[list[Node], Carry, dict[str, Any]]
-"""Where a path leaves a construct: its block, what carries the names out, and their values."""
+"""A path out of a loop or branch: its block, the node that carries the names out, and their values."""
 
 
 class _Recorded:
-    def __init__(self, frame: Locals, site: Site, recorder: ProgramRecorder) -> None:
+    def __init__(self, frame: Locals, site: ControlSite, recorder: ProgramRecorder) -> None:
         self.site = site
         self._frame = frame
         self._recorder = recorder
@@ -161,7 +165,7 @@ class _Recorded:
         self._exits.append((self._recorder.block, carry, values))
 
     def _merged(self, name: str, first: Any, moving: Collection[Storage] = ()) -> Any:
-        """A name's value afterwards. One that had none before has none then, unless all paths agree.
+        """Gives a name's value after the construct. A new name stays unbound unless all paths agree on it.
 
         The `moving` storages stand for other arrays once the paths have left.
         """
@@ -185,9 +189,11 @@ class _Recorded:
 
 
 class RecordedBranch(_Recorded):
-    """Its `with` is entered once for each arm."""
+    """An `if` on a device value. The rewritten code enters it once for each arm, and both are recorded."""
 
-    def __init__(self, frame: Locals, site: Site, recorder: ProgramRecorder, condition: Scalar) -> None:
+    def __init__(
+        self, frame: Locals, site: ControlSite, recorder: ProgramRecorder, condition: Scalar
+    ) -> None:
         self._node = Branch(site.text, condition_of(recorder, condition), [], [])
         super().__init__(frame, site, recorder)
         self._arms = list(self._node.blocks())
@@ -214,17 +220,19 @@ class RecordedBranch(_Recorded):
         return True
 
 
-def _keeps_index(site: Site, name: str, before: Any) -> bool:
-    """After no iterations, the loop's own index is what it was before."""
+def _keeps_index(site: ControlSite, name: str, before: Any) -> bool:
+    """Whether the name is the loop's index, and must keep its earlier value if no iteration runs."""
     return name == site.index and (
         type(before) is int or (isinstance(before, Scalar) and before._type == scalar_type(ir.I32))
     )
 
 
 class RecordedLoop(_Recorded):
-    """Its body runs once, or again if a name that starts from a literal turns out to have another type."""
+    """A `td.loop`. Its body is recorded once, or again if a carried name turns out to have another type."""
 
-    def __init__(self, frame: Locals, site: Site, recorder: ProgramRecorder, loop: BoundedLoop) -> None:
+    def __init__(
+        self, frame: Locals, site: ControlSite, recorder: ProgramRecorder, loop: BoundedLoop
+    ) -> None:
         super().__init__(frame, site, recorder)
         self._loop = loop
         self._carried = {
@@ -259,14 +267,8 @@ class RecordedLoop(_Recorded):
 
     def _begin(self) -> None:
         loop, recorder = self._loop, self._recorder
-        self._node = node = Loop(
-            loop.name,
-            self.site.text if loop.predicate else "True",
-            loop.most,
-            loop.fewest,
-            loop.lowering,
-            Held("iteration", ir.I32),
-        )
+        test, counter = self.site.text if loop.predicate else "True", Held("iteration", ir.I32)
+        self._node = node = Loop(loop.name, test, loop.most, loop.fewest, loop.lowering, counter)
         self._heads, self._exits, self._has_jumped = self._carriers(), [], False
         self._frame.update(
             dict.fromkeys(self._before, UNBOUND) | {name: each.value for name, each in self._heads.items()}

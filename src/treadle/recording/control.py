@@ -1,4 +1,4 @@
-"""What a rewritten program calls in place of its control flow. On host values all is as in Python."""
+"""What a rewritten program calls in place of control flow. On host values it all acts as in Python."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ from treadle.recording.constructs import Locals, truth
 from treadle.recording.hints import hint_for, note_hint
 from treadle.recording.loops import BoundedLoop
 from treadle.recording.recorders import recorder_now
-from treadle.recording.rewriting import Site
+from treadle.recording.rewriting import ControlSite
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
 from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum, where
 
 
-class Frame(Locals):
+class ProgramFrame(Locals):
     """One call of a rewritten function."""
 
-    def branch(self, condition: Any, site: Site) -> Any:
+    def branch(self, condition: Any, site: ControlSite) -> Any:
         condition = as_snapshot(condition)
         if not isinstance(condition, Scalar):
             return constructs.HostBranch(bool(condition))
@@ -43,7 +43,7 @@ class Frame(Locals):
             return constructs.EagerBranch(self, site, bool(known[0]))
         return constructs.RecordedBranch(self, site, recorder, condition)
 
-    def iterate(self, iterable: Any, site: Site) -> Any:
+    def iterate(self, iterable: Any, site: ControlSite) -> Any:
         if not isinstance(iterable, BoundedLoop):
             return contextlib.nullcontext(iterable)
         if site.has_else:
@@ -54,8 +54,8 @@ class Frame(Locals):
             return constructs.RecordedLoop(self, site, recorder, iterable)
         return constructs.eager_loop(self, site, iterable)
 
-    def jump(self, kind: Literal["break", "continue"], site: Site, loop: Site) -> bool:
-        """Whether Python should really jump. If not, it goes on to the end of the iteration."""
+    def jump(self, kind: Literal["break", "continue"], site: ControlSite, loop: ControlSite) -> bool:
+        """Records a `break` or `continue`. Gives True if the loop is the host's, so that Python must jump."""
         inside = [each for each in self.open if each.site.number >= loop.number]
         if not inside:
             return True
@@ -68,7 +68,8 @@ class Frame(Locals):
         inside[0].jump(kind, is_direct=len(inside) == 1)
         return False
 
-    def leave(self, kind: str, site: Site) -> None:
+    def leave(self, kind: str, site: ControlSite) -> None:
+        """Is called before a `return` or `raise`, which a device loop or branch cannot hold."""
         if self.open:
             raise CompileError(
                 f"`{kind}` cannot be recorded inside a device loop or branch",
@@ -77,7 +78,8 @@ class Frame(Locals):
             )
 
 
-def repeats(condition: Any, site: Site) -> bool:
+def repeats(condition: Any, site: ControlSite) -> bool:
+    """Evaluates the condition of a `while`, which the host must be able to decide."""
     condition, recorder = as_snapshot(condition), recorder_now()
     if recorder and isinstance(condition, Scalar) and recorder.pin(recorder.numbers_of(condition)) is None:
         recorder.fail(
@@ -90,8 +92,8 @@ def repeats(condition: Any, site: Site) -> bool:
     return bool(truth(condition))
 
 
-def asserted(condition: Any, site: Site, message: Callable[[], Iterable[Piece]]) -> Any:
-    """What is left for Python's `assert` to test. The device tests a Scalar, and a replay fails with it."""
+def asserted(condition: Any, site: ControlSite, message: Callable[[], Iterable[Piece]]) -> Any:
+    """Gives what Python's `assert` must still test. A Scalar is tested on the device, at each replay."""
     condition, recorder = as_snapshot(condition), recorder_now()
     if not (recorder and isinstance(condition, Scalar)):
         return condition
@@ -100,7 +102,7 @@ def asserted(condition: Any, site: Site, message: Callable[[], Iterable[Piece]])
 
 
 def contains(item: Any, container: Any) -> Any:
-    """Python's `in` would wait for each comparison with a Scalar."""
+    """Evaluates `item in container` on the device, where Python's would wait for each comparison."""
     if type(container) in (tuple, list, set, frozenset) and container:
         item = as_snapshot(item)
         if isinstance(item, Scalar) and all(map(is_number, container)):
@@ -108,7 +110,7 @@ def contains(item: Any, container: Any) -> Any:
     return item in container
 
 
-def identical(first: Any, second: Any, site: Site) -> bool:
+def identical(first: Any, second: Any, site: ControlSite) -> bool:
     recorder = recorder_now()
     if recorder and first is not second and type(first) is type(second):
         arrays = (leaf for leaf in leaves_of((first, second)) if isinstance(leaf, Resident))
@@ -132,7 +134,7 @@ def _truth_of(operand: Callable[[], Any]) -> Any:
     return truth(operand())
 
 
-def short_circuit(is_or: bool, left: Any, right: Callable[[], Any], site: Site) -> Any:
+def short_circuit(is_or: bool, left: Any, right: Callable[[], Any], site: ControlSite) -> Any:
     left = as_snapshot(left)
     if not isinstance(left, Scalar):
         return left if bool(left) is is_or else right()
@@ -140,7 +142,8 @@ def short_circuit(is_or: bool, left: Any, right: Callable[[], Any], site: Site) 
     return choose(left, lambda: left, other, site) if is_or else choose(left, other, lambda: left, site)
 
 
-def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], site: Site) -> Any:
+def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], site: ControlSite) -> Any:
+    """Evaluates `a if condition else b`. A condition on the device is recorded as a `where` or a branch."""
     condition, recorder = as_snapshot(condition), recorder_now()
     if not isinstance(condition, Scalar):
         return then() if condition else otherwise()
@@ -174,7 +177,7 @@ def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
 
 
 def extreme(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """Python's `min` and `max` would wait to compare Scalars."""
+    """Calls `min` or `max`, on the device if there are Scalars, which Python's would wait to compare."""
     if function in (min, max) and args and not options:
         if len(args) == 1 and not isinstance(args[0], (list, tuple, GeneratorType)):
             return function(*args)
@@ -186,7 +189,7 @@ def extreme(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
 
 
 def cast(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """NumPy's types, such as `td.f32`, would wait to convert a Scalar."""
+    """Calls a NumPy type such as `td.f32`, on the device for a Scalar, which NumPy would wait to read."""
     if isinstance(function, type) and issubclass(function, np.number) and len(args) == 1 and not options:
         value = as_snapshot(args[0])
         if isinstance(value, Scalar):

@@ -1,7 +1,7 @@
 """Guards: the assumptions about the host that a recording makes, each of which can be tested again.
 
-A recording is replayed only while all its guards hold. `reach.py` makes them. Each has a `name`, which says
-how the program came to the value, as `options.scale` does.
+A recording is replayed only while all its guards hold. `guard_builder.py` makes them. Each has a `name` for
+warnings, which says how the program came to the value, as `options.scale` does.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from treadle.frontend.captures import MISSING, Captures, same
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Entry:
+class EntryGuard:
     """A global, or an attribute in the `__dict__` of an object or class, has this value or is `MISSING`."""
 
     name: str
@@ -29,8 +29,8 @@ class Entry:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Attribute:
-    """An attribute that is in no `__dict__`, such as a slot or a storage's contents, has this value."""
+class AttributeGuard:
+    """An attribute that is in no `__dict__`, such as a slot or a closure cell's contents, has this value."""
 
     name: str
     owner: Any
@@ -42,7 +42,7 @@ class Attribute:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Members:
+class MembersGuard:
     """A container holds these objects, in this order. What is inside them has guards of its own."""
 
     name: str
@@ -55,7 +55,7 @@ class Members:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class State:
+class StateGuard:
     """An object's state, such as an array's bytes or a random generator's position, equals this copy."""
 
     name: str
@@ -67,8 +67,8 @@ class State:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Translation:
-    """What kernels have compiled in is unchanged."""
+class CapturesGuard:
+    """The host values that the program's kernels have compiled in are unchanged."""
 
     name: str
     captures: Captures
@@ -83,7 +83,7 @@ class Incomparable:
 
     name: str
     what: str
-    """For a warning, as in "a clock"."""
+    """What was read, in words for a warning, such as "a clock"."""
 
     def holds(self) -> bool:
         return False
@@ -91,7 +91,7 @@ class Incomparable:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Outdated:
-    """The recording changed something before that had a guard. This never holds, but the next one's will."""
+    """The recording changed something before it was guarded. This never holds, but the next one's will."""
 
     name: str
 
@@ -99,22 +99,22 @@ class Outdated:
         return False
 
 
-Guard = Entry | Attribute | Members | State | Translation | Incomparable | Outdated
+Guard = EntryGuard | AttributeGuard | MembersGuard | StateGuard | CapturesGuard | Incomparable | Outdated
 
 
 def attribute_of(owner: Any, key: str) -> Any:
     try:
         return getattr(owner, key, MISSING)
-    except ValueError:  # An empty storage raises this.
+    except ValueError:  # An empty closure cell raises this.
         return MISSING
 
 
 def identities(guards: Iterable[Guard]) -> Iterator[Guard]:
-    """An equal list usually does as well as the one that was read. These ask for the very same."""
+    """Yields guards that ask for the very same lists, for code that can tell equal lists apart with `is`."""
     for each in guards:
-        if isinstance(each, (Entry, Attribute)) and isinstance(each.value, list):
-            find = each.namespace.get if isinstance(each, Entry) else partial(attribute_of, each.owner)
-            yield State(each.name, partial(_address, find, each.key), id(each.value))
+        if isinstance(each, (EntryGuard, AttributeGuard)) and isinstance(each.value, list):
+            find = each.namespace.get if isinstance(each, EntryGuard) else partial(attribute_of, each.owner)
+            yield StateGuard(each.name, partial(_address, find, each.key), id(each.value))
 
 
 def _address(find: Callable[[Any], Any], key: Any) -> int:
@@ -122,7 +122,7 @@ def _address(find: Callable[[Any], Any], key: Any) -> int:
 
 
 def first_broken(guards: Iterable[Guard]) -> Guard | None:
-    """A guard that can no longer be read, as that of a closed memory map, is broken too."""
+    """Finds the first guard that fails. One that cannot be read, as a closed memory map's, fails too."""
     for guard in guards:
         try:
             if not guard.holds():
@@ -137,21 +137,21 @@ class Guards:
 
     def __init__(self, guards: Sequence[Guard]) -> None:
         self.all = tuple(guards)
-        self._entries = [(g.namespace, g.key, g.value, g) for g in guards if isinstance(g, Entry)]
-        self._attributes = [(g.owner, g.key, g.value, g) for g in guards if isinstance(g, Attribute)]
-        self._members = [(g.read, g.members, g) for g in guards if isinstance(g, Members)]
+        self._entries = [(g.namespace, g.key, g.value, g) for g in guards if isinstance(g, EntryGuard)]
+        self._attributes = [(g.owner, g.key, g.value, g) for g in guards if isinstance(g, AttributeGuard)]
+        self._members = [(g.read, g.members, g) for g in guards if isinstance(g, MembersGuard)]
         self._others = [
-            g.captures.unchanged if isinstance(g, Translation) else g.holds
+            g.captures.unchanged if isinstance(g, CapturesGuard) else g.holds
             for g in guards
-            if not isinstance(g, (Entry, Attribute, Members))
+            if not isinstance(g, (EntryGuard, AttributeGuard, MembersGuard))
         ]
 
     def changed(self) -> Guard | None:
-        """The first that is broken, among those that can hold at all."""
+        """Finds the first broken guard among those that can hold at all."""
         return first_broken(each for each in self.all if not isinstance(each, (Incomparable, Outdated)))
 
     def hold(self) -> bool:
-        """Nearly every value is still the very same object, which is tested here with no call."""
+        """Tests them all. Nearly every value is still the very same object, which takes no call to see."""
         try:
             for namespace, key, value, entry in self._entries:
                 if namespace.get(key, MISSING) is not value and not entry.holds():

@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from treadle.recording.bytecode import WHOLE, nested_in, reads_of, stores_outside
+from treadle.frontend.source import nested_in
+from treadle.recording.bytecode import WHOLE, reads_of, stores_outside
 from treadle.recording.carrying import Typing
+from treadle.recording.guard_builder import GuardBuilder
 from treadle.recording.guards import Incomparable, attribute_of
 from treadle.recording.libraries import is_library, package_of
-from treadle.recording.owners import Reached
-from treadle.recording.reach import Reach
-from treadle.recording.rewriting import Site
+from treadle.recording.name_tracking import Reached
+from treadle.recording.rewriting import ControlSite
 
 Typings = tuple[Typing | None, ...]
-Hints = dict[tuple[Site, str], set[Typings]]
+Hints = dict[tuple[ControlSite, str], set[Typings]]
 
 _current: ContextVar[Hints | None] = ContextVar("treadle_hints", default=None)
 
@@ -33,12 +34,12 @@ def using(hints: Hints) -> Iterator[None]:
         _current.reset(token)
 
 
-def note_hint(site: Site, name: str, typings: Sequence[Typing | None]) -> None:
+def note_hint(site: ControlSite, name: str, typings: Sequence[Typing | None]) -> None:
     if (hints := _current.get()) is not None:
         hints.setdefault((site, name), set()).add(tuple(typings))
 
 
-def hint_for(site: Site, name: str) -> Typings | None:
+def hint_for(site: ControlSite, name: str) -> Typings | None:
     found = (_current.get() or {}).get((site, name), ())
     return next(iter(found)) if len(found) == 1 else None
 
@@ -55,8 +56,8 @@ class _Noticeable(Exception):
     """Ends the search for a side effect at the first that is possible."""
 
 
-class _Audit(Reach):
-    """Nothing runs here, so every function that can be reached is taken to be called."""
+class _Audit(GuardBuilder):
+    """Looks for side effects. Nothing runs, so every function that can be reached is taken to be called."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -106,7 +107,7 @@ class _Audit(Reach):
 
 
 def is_quiet(program: Any, constants: Any) -> bool:
-    """Whether its Python may run once more unnoticed: it prints nothing, and changes no host state."""
+    """Whether a program's Python can run once more unnoticed: it prints nothing and changes no host state."""
     audit = _Audit()
     try:
         audit.run([program, constants])

@@ -1,4 +1,4 @@
-"""Looks into the host's objects without running any of the author's code."""
+"""Looks into the host's objects without running any of the user's code."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespac
 from typing import Any
 
 from treadle.frontend.captures import MISSING
-from treadle.recording import libraries, snapshots
-from treadle.recording.bytecode import LENGTH, Item, Step
+from treadle.recording import libraries, native_state
+from treadle.recording.bytecode import LENGTH, ItemKey, Step
 from treadle.recording.guards import attribute_of
 from treadle.recording.libraries import is_library, is_treadle
-from treadle.recording.snapshots import native_base
+from treadle.recording.native_state import native_base
 from treadle.recording.structures import parts_of
 
 NO_NAMESPACE: Mapping[str, Any] = {}
@@ -27,7 +27,7 @@ _METADATA = frozenset(
 
 
 def namespace_of(value: Any) -> Mapping[str, Any]:
-    """Its `__dict__`, or `NO_NAMESPACE`."""
+    """Gives an object's `__dict__`, or `NO_NAMESPACE`."""
     try:
         found: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -61,20 +61,22 @@ def is_resource(value: Any) -> bool:
 
 def _is_one_resource(value: Any) -> bool:
     kind = type(value)
-    if callable(value) or is_treadle(kind.__module__) or snapshots.is_immutable(kind):
+    if callable(value) or is_treadle(kind.__module__) or native_state.is_immutable(kind):
         return False
     if has_library_methods(kind) and not (hasattr(kind, LENGTH) or libraries.is_numerical(kind.__module__)):
         return True
-    state = snapshots.native_state(value)
-    return isinstance(state, snapshots.Opaque) or (isinstance(state, snapshots.Copied) and bool(state.stream))
+    state = native_state.state_of(value)
+    return isinstance(state, native_state.OpaqueState) or (
+        isinstance(state, native_state.CopiedState) and bool(state.stream)
+    )
 
 
 def metadata_reader(value: Any, step: Step) -> Callable[[], Any] | None:
-    """Reads all that a step depends on, if that is only the size or type of an array or a container."""
+    """If a step reads only the size or type of an array or container, gives a function that reads that."""
     kind = type(value)
     if step == LENGTH and kind in (list, dict, set):
         return functools.partial(len, value)
-    if isinstance(step, Item) or step not in _METADATA or not libraries.is_library_class(kind):
+    if isinstance(step, ItemKey) or step not in _METADATA or not libraries.is_library_class(kind):
         return None
     if not (libraries.is_numerical(kind.__module__) and hasattr(kind, "shape") and hasattr(kind, step)):
         return None
@@ -101,7 +103,7 @@ def is_plain_attribute(value: Any, key: str) -> bool:
 def end_of(value: Any, steps: Iterable[Step]) -> Any:
     """The value at the end of a path, or the last on it that can be found without running code."""
     for step in steps:
-        if isinstance(step, Item):
+        if isinstance(step, ItemKey):
             if type(value) is not dict:
                 break
             value = value.get(step.key)
@@ -119,26 +121,27 @@ def end_of(value: Any, steps: Iterable[Step]) -> Any:
 
 
 def holds_only_data(value: Any) -> bool:
-    """Code, and frames with the generators and exceptions that hold them, would lead to all that exists."""
+    """Whether it is safe to follow its referents. Code, frames and cells would lead to all that exists."""
     kind = type(value)
     if issubclass(kind, (type, ModuleType, FunctionType)) or is_treadle(kind.__module__):
         return False
-    return native_base(kind).__name__ not in ("frame", "traceback", "storage")
+    return native_base(kind).__name__ not in ("frame", "traceback", "cell")
 
 
 def steps_into(container: Any) -> dict[int, Step | None]:
     """The key or index of each member that has exactly one, by the member's address."""
     if isinstance(container, dict):
         return only_steps(
-            (Item(key) if type(key) in snapshots.PLAIN else None, each) for key, each in dict.items(container)
+            (ItemKey(key) if type(key) in native_state.PLAIN else None, each)
+            for key, each in dict.items(container)
         )
     if type(container) in (list, tuple):
-        return only_steps((Item(at), each) for at, each in enumerate(container))
+        return only_steps((ItemKey(at), each) for at, each in enumerate(container))
     return {}
 
 
 def only_steps(members: Iterable[tuple[Step | None, Any]]) -> dict[int, Step | None]:
-    """The step to each member, by its address. One that comes twice has none, since either may be taken."""
+    """Maps each member's address to its step. One that comes twice has None, since either may be taken."""
     found: dict[int, Step | None] = {}
     for step, each in members:
         found[id(each)] = None if id(each) in found else step

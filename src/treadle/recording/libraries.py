@@ -21,9 +21,9 @@ _NUMERICAL = frozenset(["numpy", "scipy", "torch", "pandas"])
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 OUTPUT_ONLY = frozenset(["logging", "warnings", "_warnings", "traceback", "importlib", "_frozen_importlib"])
-"""They use clocks, files and caches, but give a program nothing to compute with, other than a module."""
+"""Libraries that use clocks, files and caches, but give a program nothing to compute with but modules."""
 FORWARDING = frozenset(["contextlib", "functools", "typing", "abc", "enum"])
-"""They pass an object on, or look at its class, and read none of its attributes."""
+"""Libraries that pass an object on, or look at its class, and read none of its attributes."""
 
 _SYSTEM = {
     "time": "a clock",
@@ -41,7 +41,7 @@ _EXCEPTIONS = {
     **dict.fromkeys(["write", "writelines", "flush", "isatty", "getvalue", "text_encoding"]),
     "urandom": "a random generator",
 }
-"""The functions of those modules that give something else, or nothing that changes."""
+"""The functions of those modules whose results depend on something else, or (None) on nothing."""
 _ELSEWHERE = {
     **{
         (module, name): "a clock"
@@ -79,29 +79,29 @@ def is_library(module: object) -> bool:
 
 
 def is_library_class(kind: type) -> bool:
-    """A class that `make_dataclass` or `exec` has made for the author may name a library as its module."""
+    """Whether a library defines it. One made by `make_dataclass` or `exec` may only claim that module."""
     module = sys.modules.get(kind.__module__)
     return is_library(kind.__module__) and getattr(module, "__dict__", {}).get(kind.__name__) is kind
 
 
 def is_table(kind: type) -> bool:
-    """The attributes of a pandas table are full of caches, and its pickle has all that it means."""
+    """Whether it is a pandas table, whose attributes hold caches, and whose pickle is all its state."""
     return package_of(kind.__module__) == "pandas" and hasattr(kind, "shape")
 
 
 def is_table_storage(value: Any) -> bool:
-    """pandas keeps strings in Arrow's arrays. Arrow is no library, since its functions may read files."""
+    """Whether it is one of Arrow's arrays, in which pandas keeps strings. Arrow itself may read files."""
     return package_of(getattr(value, "__module__", type(value).__module__)) == "pyarrow"
 
 
 def is_consoles_write(code: CodeType) -> bool:
-    """IPython replaces the `write` of the console, for each storage, with a function that is no method."""
+    """Whether it is the plain function that IPython puts in place of the console's `write` in each cell."""
     writers = (getattr(each, "write", None) for each in (sys.stdout, sys.stderr))
     return any(getattr(each, "__code__", None) is code for each in writers)
 
 
 def is_console(value: Any) -> bool:
-    """In a notebook these are Python objects that use threads and sockets, but they only take output."""
+    """Whether it is stdout or stderr. In a notebook they use threads and sockets, but only take output."""
     return value is sys.stdout or value is sys.stderr
 
 
@@ -132,7 +132,7 @@ def outside_source(function: Any, *, caller_is_library: bool = False) -> str | N
 
 
 def unobservable_clock(reads: Reads, constants: Collection[object]) -> str | None:
-    """NumPy and pandas read the clock in native code that Python does not report, so the text must tell."""
+    """Finds a use of the clock by NumPy or pandas in the text, since the profiler does not report it."""
     for path in reads.paths:
         for owner, method in itertools.pairwise((path.variable, *path.steps)):
             if owner in _DATE_PARSERS and method in _PRESENT:
@@ -151,13 +151,13 @@ def generator_behind(function: Any) -> str | None:
 
 
 def numpy_generator() -> Any:
-    """The one behind `np.random.rand` and its like, or None if nothing has imported them yet."""
+    """Gives the generator behind `np.random.rand` and its like, or None if it is not imported yet."""
     draw = getattr(sys.modules.get("numpy.random"), "rand", None)
     return getattr(draw, "__self__", None)
 
 
 def may_draw_in_torch(function: Any) -> bool:
-    """PyTorch tags each of its operators that may use a random generator."""
+    """Whether it is one of the operators that PyTorch tags as using a random generator."""
     if package_of(origin_of(function)[0]) != "torch":
         return False
     torch = sys.modules["torch"]

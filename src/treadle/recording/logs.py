@@ -1,4 +1,4 @@
-"""The captured variables that a program only adds to, such as a list in which it counts its recordings.
+"""Finds a program's *logs*: captured variables that it only adds to, such as a list that counts its calls.
 
 They get no guards, or the program would record anew at every call. That is right only while nothing else
 reads them, which is known once the recording has ended.
@@ -6,50 +6,65 @@ reads them, which is known once the recording has ended.
 
 from __future__ import annotations
 
+import ast
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FunctionType
 from typing import Any
 
-from treadle.recording import rewriting
+from treadle.frontend import source
 from treadle.recording.guards import attribute_of
-from treadle.recording.snapshots import is_immutable
+from treadle.recording.native_state import is_immutable
+
+
+def _written_only(nodes: list[ast.AST]) -> dict[str, int]:
+    """The names that the code only adds to, as in `log.append(x)` or `calls[0] += 1`.
+
+    With each comes how many steps lead from the variable to the farthest object that is changed: 0 for
+    `count += 1`, 1 for the two above, and 2 for `rows[0].time += 1`.
+    """
+    calls = (node.value for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
+    changed: list[ast.AST] = [
+        call.func for call in calls if getattr(call.func, "attr", "") in ("append", "add")
+    ]
+    changed += (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
+    steps = dict(sorted(map(source.root_of, changed), key=lambda pair: pair[1]))
+    read = {node.id for node in nodes if isinstance(node, ast.Name) and node not in steps}
+    return {node.id: n for node, n in steps.items() if isinstance(node, ast.Name) and node.id not in read}
 
 
 class Logs:
     def __init__(self, function: FunctionType) -> None:
         self._globals = function.__globals__
-        self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        self._cells = source.cells_of(function)
+        nodes = list(ast.walk(source.definition(function).node))
         local = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
-        self.names = {
-            name: steps for name, steps in rewriting.written_only(function).items() if name not in local
-        }
-        self._augmented = rewriting.augmented(function)
+        self.names = {name: steps for name, steps in _written_only(nodes).items() if name not in local}
+        updated = (source.root_of(node.target)[0] for node in nodes if isinstance(node, ast.AugAssign))
+        self._augmented = {node.id for node in updated if isinstance(node, ast.Name)}
+        """The names that the target of a `+=` or its like starts with, which it may change in place."""
 
     def drop_those_watched(self) -> None:
-        """Before a recording. `w.grad = None` or `total += x` on a tensor is work that a replay repeats."""
-        for name, steps in list(self.names.items()):
-            changed = self._reached(name, steps + (name in self._augmented))
-            if any(hasattr(type(each), "__treadle_watch__") for each in changed):
-                del self.names[name]
+        """Drops, before a recording, those that change a tensor. A replay must repeat `w.grad = None`."""
+        self._drop(lambda name: self._leads_to("__treadle_watch__", name, name in self._augmented))
 
     def drop_those_deferring(self) -> bool:
-        """After a recording. A replay would overwrite a tensor that was stored in one, not make another."""
-        held = [
-            name
-            for name, steps in self.names.items()
-            if any(hasattr(type(each), "__treadle_flush__") for each in self._reached(name, steps + 1))
-        ]
-        for name in held:
-            del self.names[name]
-        return bool(held)
+        """Drops, after a recording, those that hold a tensor, which a replay would only overwrite."""
+        return self._drop(lambda name: self._leads_to("__treadle_flush__", name, 1))
 
     def drop_those_read(self, places: Collection[tuple[int, Any]], objects: Collection[int]) -> bool:
-        """Takes what a recording has read, by address. Gives whether any was not a log after all."""
-        read = [name for name in self.names if self._is_read(name, places, objects)]
-        for name in read:
+        """Drops those that a recording has read after all, given the addresses of all that it read."""
+        return self._drop(lambda name: self._is_read(name, places, objects))
+
+    def _drop(self, test: Callable[[str], bool]) -> bool:
+        """Stops treating the names that pass the test as logs, and gives whether there were any."""
+        dropped = list(filter(test, self.names))
+        for name in dropped:
             del self.names[name]
-        return bool(read)
+        return bool(dropped)
+
+    def _leads_to(self, method: str, name: str, further: int) -> bool:
+        return any(hasattr(type(each), method) for each in self._reached(name, self.names[name] + further))
 
     def _is_read(self, name: str, places: Collection[tuple[int, Any]], objects: Collection[int]) -> bool:
         cell = self._cells.get(name)
@@ -58,7 +73,7 @@ class Logs:
         return any(id(each) in objects for each in self._reached(name, self.names[name]))
 
     def _reached(self, name: str, steps: int) -> Iterator[Any]:
-        """The mutable objects that are fewer than so many steps from the variable."""
+        """Yields the mutable objects that are fewer than so many steps from the variable."""
         cell = self._cells.get(name)
         level = [attribute_of(cell, "cell_contents") if cell else self._globals.get(name)]
         for _ in range(steps):

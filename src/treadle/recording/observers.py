@@ -20,21 +20,22 @@ from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from treadle.frontend import Captures
-from treadle.recording import inspection, libraries, snapshots
-from treadle.recording.bytecode import Path, is_storing, last_argument, nested_in
+from treadle.frontend.source import cells_of, nested_in
+from treadle.recording import inspection, libraries, native_state
+from treadle.recording.bytecode import AccessPath, is_storing, last_argument
+from treadle.recording.guard_builder import GuardBuilder
 from treadle.recording.guards import (
+    CapturesGuard,
     Guard,
     Guards,
     Incomparable,
     Outdated,
-    State,
-    Translation,
+    StateGuard,
     first_broken,
     identities,
 )
 from treadle.recording.logs import Logs
-from treadle.recording.owners import Reached
-from treadle.recording.reach import Reach
+from treadle.recording.name_tracking import Reached
 from treadle.runtime import deferral
 
 _Result = TypeVar("_Result")
@@ -46,18 +47,18 @@ _IMPORTERS = ("_find_and_load", "import_module", "find_spec")
 
 
 class _Role(enum.Enum):
-    """Of a frame. Treadle's own frames, and those that they call, have none and are passed over."""
+    """Whose code a frame runs. Treadle's own frames, and those that they call, have none and are ignored."""
 
     AUTHOR = enum.auto()
     REFLECTIVE = enum.auto()
-    """The author's, and able to read attributes that it does not name."""
+    """The user's code, if it can read attributes that it does not name."""
     LIBRARY = enum.auto()
     FORWARDING = enum.auto()
-    """A library's, which only passes its arguments on."""
+    """A library's code, if it only passes its arguments on."""
 
 
-class _Captured(Reach):
-    """What the whole recording depends on."""
+class _Captured(GuardBuilder):
+    """Builds the guards that the whole recording depends on."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,17 +70,17 @@ class _Captured(Reach):
             each.__treadle_flush__()
 
     def _watched(self, value: Any) -> tuple[Any, ...]:
-        """A captured tensor is computed when it is first watched, which is no part of the program."""
+        """Pauses the recording, since watching a tensor computes it, and that is no part of the program."""
         if hasattr(type(value), "__treadle_flush__"):
             self.deferring.append(value)
         with deferral.recording(None):
             return super()._watched(value)
 
 
-class Region(Reach):
-    """What a device loop or branch must leave as it is, since its Python runs only once."""
+class RegionGuards(GuardBuilder):
+    """Guards what a device loop or branch must leave unchanged, because its Python runs only once."""
 
-    def __init__(self, captured: Reach, carried: Iterable[CellType]) -> None:
+    def __init__(self, captured: GuardBuilder, carried: Iterable[CellType]) -> None:
         super().__init__()
         self._captured = captured
         self._guarded.update((id(cell), "cell_contents") for cell in carried)
@@ -97,17 +98,17 @@ class Region(Reach):
         super()._function(function, name)
         if not self._captured.knows(function) and id(function.__code__) in self._functions:
             self._closure(function, ())
-            for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            for variable, cell in cells_of(function).items():
                 self._attribute(cell, "cell_contents", variable)
 
     def _guards_absence(self, inherited: Any) -> bool:
         return not isinstance(inherited, (property, functools.cached_property))
 
     def _guard_keys(self, owner: Any) -> None:
-        """An object may gain an attribute, since that is how many keep what they have worked out."""
+        """Lets an object gain attributes, since that is how many cache what they have worked out."""
 
     def _native_state(self, value: Any, name: str, *, is_new: bool, is_exposed: bool) -> None:
-        """A cached function may keep more results, for the same reason."""
+        """Lets a cached function keep more results."""
         if not hasattr(type(value), "cache_info"):
             super()._native_state(value, name, is_new=is_new, is_exposed=is_exposed)
 
@@ -117,20 +118,20 @@ class Observer:
 
     def __init__(self) -> None:
         self.captured = _Captured()
-        self._regions: list[Region] = []
+        self._regions: list[RegionGuards] = []
         self._roles: dict[FrameType, _Role] = {}
         self._seen: dict[int, CodeType] = {}
         """The code that has run, and the code inside it, whose closures the recording itself makes."""
         self._programs: dict[int, tuple[FunctionType, Logs]] = {}
-        """By the address of the rewritten code of each program, and of the functions inside it."""
+        """Each program with its logs, by the address of its rewritten code or of any code inside that."""
         self._misjudged_logs = False
         self._translations: dict[int, Captures] = {}
-        self._generators: dict[str, State] = {}
+        self._generators: dict[str, StateGuard] = {}
         """The global random generators that a library may have drawn from."""
         self._natives: set[tuple[Any, ...]] = set()
 
     def observe(self, function: Callable[[], _Result]) -> _Result:
-        """Another profiler keeps a stack, so it must get the hook back in the frame where it lost it."""
+        """Runs a function under the hook. Another profiler gets the hook back in the frame that lost it."""
         previous, hook = sys.getprofile(), self._event
         sys.setprofile(hook)
         try:
@@ -146,7 +147,7 @@ class Observer:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For long stretches of Treadle's own work, which the hook would only slow down."""
+        """Removes the hook for a long stretch of Treadle's own work, which it would only slow down."""
         previous = sys.getprofile()
         sys.setprofile(None)
         try:
@@ -155,7 +156,7 @@ class Observer:
             _set_profiler(previous)
 
     def expect(self, function: FunctionType, rewritten: CodeType, logs: Logs) -> None:
-        """A program is about to run as `rewritten`, with the closure of its function."""
+        """Notes that a program is about to run as the code `rewritten`, with the closure of `function`."""
         with self.paused():
             logs.drop_those_watched()
             for code in (rewritten, *nested_in(rewritten)):
@@ -166,10 +167,10 @@ class Observer:
 
     def region(
         self, values: Mapping[str, Any], cells: Mapping[str, CellType], carried: Iterable[CellType] = ()
-    ) -> Region:
-        """Starts from what the function that is running now can reach. The `carried` variables may change."""
+    ) -> RegionGuards:
+        """Guards all that the running function can reach now, but for the `carried` variables."""
         with self.paused():
-            region = Region(self.captured, carried)
+            region = RegionGuards(self.captured, carried)
             for name, value in values.items():
                 region.add(value, name)
             for name, cell in cells.items():
@@ -185,14 +186,14 @@ class Observer:
                 region.announce(frame.f_code, frame.f_globals, variables)
         return region
 
-    def enter(self, region: Region) -> None:
+    def enter(self, region: RegionGuards) -> None:
         self._regions.append(region)
 
-    def leave(self, region: Region) -> None:
+    def leave(self, region: RegionGuards) -> None:
         self._regions.remove(region)
 
-    def change_in(self, region: Region) -> Guard | None:
-        """The guard of something that has changed since the region began, if anything has."""
+    def change_in(self, region: RegionGuards) -> Guard | None:
+        """Gives the guard of something that has changed since the region began, if anything has."""
         with self.paused():
             return Guards(region.guards).changed()
 
@@ -200,7 +201,7 @@ class Observer:
         self._translations[id(captures)] = captures
 
     def guards(self) -> list[Guard]:
-        """Once the recording has ended."""
+        """Gives the recording's guards, once it has ended."""
         # An iterator or generator that the recording advanced would have to advance at each replay.
         streams = self.captured.streams | dict.fromkeys(self._generators.values(), "a random generator")
         found: list[Guard] = [
@@ -218,7 +219,7 @@ class Observer:
             found.append(Outdated("a variable that was taken for a log"))
         if self.captured.compares_identity:
             found += identities(self.captured.guards)
-        return [*found, *self.captured.guards, Translation("the kernels' captures", together)]
+        return [*found, *self.captured.guards, CapturesGuard("the kernels' captures", together)]
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         """Python calls this for every call and return, so it must be quick to pass over Treadle's own."""
@@ -247,7 +248,7 @@ class Observer:
             self._library_call(frame, _Role.FORWARDING if package in libraries.FORWARDING else _Role.LIBRARY)
 
     def _treadle_call(self, code: CodeType) -> None:
-        """Each of Treadle's functions that opens one of the author's files has a parameter `path`."""
+        """Notes a read of a file. Each of Treadle's functions that opens one has a parameter `path`."""
         if "path" in code.co_varnames[: code.co_argcount]:
             self.captured.guards.append(Incomparable(f"{code.co_qualname}(path)", "a file"))
 
@@ -265,7 +266,7 @@ class Observer:
         self._roles[frame] = _Role.REFLECTIVE if is_reflective else _Role.AUTHOR
 
     def _find_closures(self, code: CodeType) -> None:
-        """A library has called a function that only it holds, as `singledispatch` does. This is slow."""
+        """Searches the heap for a function that only a library holds, as `singledispatch` does."""
         for each in gc.get_referrers(code):
             if type(each) is FunctionType:
                 self._add(each, code.co_name)
@@ -310,7 +311,7 @@ class Observer:
         if is_import and value is None and frame.f_code.co_name in _IMPORTERS:
             if caller is not _Role.LIBRARY:
                 read = functools.partial(_availability, name := frame.f_locals.get("name"))
-                self.captured.guards.append(State(f"the module {name}", read, read()))
+                self.captured.guards.append(StateGuard(f"the module {name}", read, read()))
         elif is_import and isinstance(value, ModuleType):
             if caller is not _Role.LIBRARY:
                 self._add_module(value)
@@ -322,7 +323,7 @@ class Observer:
             self._expose([value])
 
     def _add_module(self, module: ModuleType) -> None:
-        """`import a.b` gives `a`, and `from a import b` may load `a.b`, so the packages around it count."""
+        """Adds a module and the packages around it, since `import a.b` gives `a`."""
         parts = module.__name__.split(".")
         for name in (".".join(parts[: at + 1]) for at in range(len(parts))):
             for reach in (self.captured, *self._regions):
@@ -350,11 +351,11 @@ class Observer:
         return name
 
     def _note_generator(self, name: str, generator: Any) -> None:
-        """Only for code that may draw from it, since another thread may do so at any time."""
+        """Notes a global generator's state. This waits for code that may draw, as other threads may too."""
         if name not in self._generators and isinstance(
-            state := snapshots.native_state(generator), snapshots.Copied
+            state := native_state.state_of(generator), native_state.CopiedState
         ):
-            self._generators[name] = State(name, state.read, state.read())
+            self._generators[name] = StateGuard(name, state.read, state.read())
 
     def _add_entry(self, namespace: Mapping[Any, Any], key: Any, name: str) -> None:
         for reach in (self.captured, *self._regions):
@@ -377,12 +378,12 @@ def _is_printing(frame: FrameType) -> bool:
 
 
 def _is_unused_entropy(frame: FrameType) -> bool:
-    """NumPy's `RandomState(seed)` seeds itself from the system first, and then overwrites all of that."""
+    """Whether this is `RandomState(seed)` reading the system's entropy, all of which it then overwrites."""
     caller = frame.f_back
     if frame.f_code is not _ENTROPY or not caller or "RandomState" not in caller.f_code.co_names:
         return False
     seed = last_argument(caller.f_code, caller.f_lasti)
-    if not isinstance(seed, Path):
+    if not isinstance(seed, AccessPath):
         return seed
     variables = caller.f_globals if seed.is_global else caller.f_locals
     return isinstance(inspection.end_of(variables.get(seed.variable), seed.steps), numbers.Integral)
@@ -397,7 +398,7 @@ def _availability(module: Any) -> tuple[Any, ...]:
 
 
 def _set_profiler(profiler: Any) -> None:
-    """Until Python 3.12, `cProfile` uses the same hook through an object that is not callable."""
+    """Gives the hook back. Until Python 3.12, `cProfile` holds it through an object that is not callable."""
     if profiler is None or callable(profiler):
         sys.setprofile(profiler)
     else:

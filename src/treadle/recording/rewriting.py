@@ -1,13 +1,12 @@
-"""Rewrites a program's control flow into calls of `control`, which tracing alone could not see."""
+"""Rewrites a program's syntax tree so that its control flow calls `control.py`, where it can be recorded."""
 
 from __future__ import annotations
 
 import ast
 import copy
 from collections.abc import Iterable
-from copy import deepcopy
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 from treadle.errors import CompileError, Span
@@ -15,35 +14,22 @@ from treadle.frontend import nesting, source
 
 CONTROL, SITES, FRAME = "_treadle_control", "_treadle_sites", "_treadle_frame"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_CASTS = (
-    "f32",
-    "f64",
-    "i32",
-    "u32",
-    "i64",
-    "u64",
-    "float32",
-    "float64",
-    "int32",
-    "uint32",
-    "int64",
-    "uint64",
-)
+_CASTS = {f"{kind}{bits}" for kind in ("f", "i", "u", "float", "int", "uint") for bits in (32, 64)}
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 @dataclass(eq=False)
-class Site:
-    """A place in the author's text."""
+class ControlSite:
+    """A loop, branch, jump or condition in the program's source."""
 
     number: int
-    """A construct has a higher one than those around it."""
+    """Its position among the sites, which is higher than that of any construct around it."""
     span: Span
     text: str
     assigned: tuple[str, ...] = ()
     """The names that a loop or branch binds."""
     targets: frozenset[str] = frozenset()
-    """Those among them that mean nothing before it binds them: indices and functions."""
+    """Those of the names whose earlier values do not matter: loop indices and nested functions."""
     has_else: bool = False
     index: str | None = None
     """The name that a `for` binds, if nothing else in it does."""
@@ -73,44 +59,8 @@ def _bound(nodes: Iterable[ast.AST]) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def written_only(function: FunctionType) -> dict[str, int]:
-    """The names that the function only adds to, as in `log.append(x)` or `calls[0] += 1`.
-
-    With each comes how many steps lead from the variable to the farthest object that is changed: 0 for
-    `count += 1`, 1 for the two above, and 2 for `rows[0].time += 1`.
-    """
-    nodes = list(ast.walk(source.definition(function).node))
-    steps: dict[ast.AST, int] = {}
-    for node in nodes:
-        place: Any = node if isinstance(getattr(node, "ctx", None), ast.Store) else None
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            place = node.value.func if getattr(node.value.func, "attr", "") in ("append", "add") else None
-        count = 0
-        while isinstance(place, (ast.Attribute, ast.Subscript)):
-            place, count = place.value, count + 1
-        steps[place] = count
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    read = {node.id for node in names if node not in steps}
-    return {
-        node.id: steps[node]
-        for node in sorted((each for each in names if each.id not in read), key=steps.__getitem__)
-    }
-
-
-def augmented(function: FunctionType) -> set[str]:
-    """The names that the target of a `+=` or its like starts with. Its old value may be changed in place."""
-    found = set()
-    for node in ast.walk(source.definition(function).node):
-        place: Any = node.target if isinstance(node, ast.AugAssign) else None
-        while isinstance(place, (ast.Attribute, ast.Subscript)):
-            place = place.value
-        if isinstance(place, ast.Name):
-            found.add(place.id)
-    return found
-
-
 def rewritten(function: FunctionType, control: object) -> FunctionType:
-    """A function with the same globals and closure."""
+    """Compiles the rewritten program, as a function with the same globals and closure."""
     definition, code = source.definition(function), function.__code__
     nesting.require_room(nesting.depth_of_syntax(definition.node), definition.span(definition.node))
     node = copy.deepcopy(definition.node)
@@ -120,10 +70,9 @@ def rewritten(function: FunctionType, control: object) -> FunctionType:
             definition.span(node),
             "Write it with `def`, and without `yield`.",
         )
-    rewriter = _Rewriter(definition)
+    rewriter = _ControlRewriter(definition)
     node.decorator_list, node.name = [], "_treadle_program"
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    cells |= {CONTROL: CellType(control), SITES: CellType(rewriter.sites)}
+    cells = source.cells_of(function) | {CONTROL: CellType(control), SITES: CellType(rewriter.sites)}
     module = ast.parse(f"def outer({', '.join(cells)}): pass")
     vars(module.body[0])["body"] = [rewriter.visit(node)]
     try:
@@ -133,19 +82,12 @@ def rewritten(function: FunctionType, control: object) -> FunctionType:
         raise CompileError(
             message, definition.span(definition.node), "Move some of it into another program."
         ) from None
-    (made,) = (each for each in _inner(_inner(compiled)[0]) if each.co_name == node.name)
-    stack = _inner(made)
-    while stack:
-        source.REWRITTEN.add(inner := stack.pop())
-        stack += _inner(inner)
+    made = next(each for each in source.nested_in(compiled) if each.co_name == node.name)
+    source.REWRITTEN.update(source.nested_in(made))
     made = made.replace(co_name=code.co_name, co_qualname=code.co_qualname)
     return FunctionType(
         made, function.__globals__, None, None, tuple(cells[name] for name in made.co_freevars)
     )
-
-
-def _inner(code: CodeType) -> list[CodeType]:
-    return [each for each in code.co_consts if isinstance(each, CodeType)]
 
 
 def _is_generator(function: ast.FunctionDef) -> bool:
@@ -165,7 +107,7 @@ class _Filler(ast.NodeTransformer):
 
 
 def _filled(template: str, at: ast.AST, **parts: Any) -> Any:
-    """The template's statements, with each capitalised name replaced, at the place of a node."""
+    """Parses a template, replaces its capitalised names by the parts, and places it at a node's position."""
     statements = ast.parse(template).body
     for node in (each for statement in statements for each in ast.walk(statement)):
         ast.copy_location(node, at)
@@ -176,10 +118,10 @@ def _expression(template: str, at: ast.AST, **parts: Any) -> Any:
     return _filled(template, at, **parts)[0].value
 
 
-class _Rewriter(ast.NodeTransformer):
+class _ControlRewriter(ast.NodeTransformer):
     def __init__(self, definition: source.Definition) -> None:
         self._definition = definition
-        self.sites: list[Site] = []
+        self.sites: list[ControlSite] = []
         self._loops: list[str] = []
         self._outside: set[str] = set()
 
@@ -190,7 +132,9 @@ class _Rewriter(ast.NodeTransformer):
         assigned = tuple(name for name in _bound(body) if name not in self._outside)
         has_else = isinstance(node, ast.For) and bool(node.orelse)
         span = self._definition.span(shown if shown and isinstance(node, ast.If) else node)
-        site = Site(len(self.sites), span, ast.unparse(shown) if shown else "", assigned, targets, has_else)
+        site = ControlSite(
+            len(self.sites), span, ast.unparse(shown) if shown else "", assigned, targets, has_else
+        )
         if isinstance(node, ast.For) and isinstance(node.target, ast.Name):
             site.index = None if node.target.id in ("_", *_bound(node.body)) else node.target.id
         site.leaves = any(isinstance(each, (ast.Return, ast.Raise)) for each in own)
@@ -212,7 +156,9 @@ class _Rewriter(ast.NodeTransformer):
             f"{name}, " for name in (*parameters, *_bound(node.body)) if name not in self._outside
         )
         # Naming the locals in a lambda makes them cells, which a loop or branch can then read and rebind.
-        node.body = _filled(f"{FRAME} = {CONTROL}.Frame(lambda: ({names}))", node) + self._block(node.body)
+        node.body = _filled(f"{FRAME} = {CONTROL}.ProgramFrame(lambda: ({names}))", node) + self._block(
+            node.body
+        )
         self._loops, self._outside = outer
         return node
 
@@ -243,11 +189,8 @@ with {name}:
         return made
 
     def visit_For(self, node: ast.For) -> Any:
-        given = (
-            [*node.iter.args[:1], *(each.value for each in node.iter.keywords if each.arg == "predicate")]
-            if isinstance(node.iter, ast.Call)
-            else []
-        )
+        call = node.iter if isinstance(node.iter, ast.Call) else ast.Call(node.iter, [], [])
+        given = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "predicate")]
         predicate = given[0].body if given and isinstance(given[0], ast.Lambda) else next(iter(given), None)
         site = self._site(node, predicate, [node])
         name, iterable = f"_treadle_loop{len(self.sites)}", self.visit(node.iter)
@@ -279,7 +222,7 @@ with {name}:
 
     def visit_Assert(self, node: ast.Assert) -> Any:
         """For a device to test, the message is taken apart into values, conversions and formats."""
-        message = deepcopy(node.msg) or ast.Constant("assertion failed")
+        message = copy.deepcopy(node.msg) or ast.Constant("assertion failed")
         pieces = [
             [self.visit(part.value), ast.Constant(part.conversion), part.format_spec or ast.Constant("")]
             if isinstance(part, ast.FormattedValue)
@@ -334,13 +277,8 @@ with {name}:
         rest = ast.copy_location(ast.Compare(middle, node.ops[1:], node.comparators[1:]), node)
         both = f"{CONTROL}.short_circuit(False, FIRST, lambda: REST, {site})"
         operands = {"A": self.visit(node.left), "B": self.visit(node.comparators[0])}
-        return _expression(
-            f"(lambda {left.id}, {middle.id}: {both})(A, B)",
-            node,
-            FIRST=first,
-            REST=self.visit(rest),
-            **operands,
-        )
+        template = f"(lambda {left.id}, {middle.id}: {both})(A, B)"
+        return _expression(template, node, FIRST=first, REST=self.visit(rest), **operands)
 
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)

@@ -1,4 +1,4 @@
-"""Takes the values that pass into, out of or through a program apart into arrays, numbers and the rest."""
+"""Takes nested values apart into leaves (arrays, numbers and the rest), and rebuilds them around others."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from treadle.structured.counts import Count
 from treadle.structured.resources import Counter
 
 _LEAVES = frozenset([Resident, Scalar, int, float, bool, str, type(None)])
-"""The common ones, which every replay takes apart."""
+"""The commonest types of leaves, which are tested first because every replay takes its arguments apart."""
 _RESOURCES = (Composite, Count, Counter)
 
 
@@ -26,7 +26,7 @@ def _field_names(value: Any) -> list[str]:
 
 
 def parts_of(value: Any) -> Sequence[Any] | None:
-    """None for a leaf. A class joins in with `__treadle_parts__()` and `__treadle_rebuild__(parts)`."""
+    """Gives a value's parts, or None for a leaf. See also `__treadle_parts__` and `__treadle_rebuild__`."""
     kind = type(value)
     if kind in _LEAVES:
         return None
@@ -56,9 +56,9 @@ def rebuilt(value: Any, parts: list[Any]) -> Any:
 
 
 def flatten(value: Any, leaves: list[Any], records: list[Any] | None = None) -> object:
-    """Adds the leaves to one list, and what holds them to the other if its class is not Python's own.
+    """Appends a value's leaves to `leaves`, and its containers of classes other than Python's to `records`.
 
-    Gives what is the same for all values that are built alike.
+    Gives a key that is equal for all values of the same structure.
     """
     parts = parts_of(value)
     if parts is None:
@@ -83,12 +83,12 @@ def leaves_of(value: Any) -> list[Any]:
 
 
 def with_leaves(value: Any, leaves: Iterator[Any]) -> Any:
-    """What holds only the leaves that it had stays the same object, and what was one object is still one."""
+    """Rebuilds a value with new leaves. Unchanged parts keep their identity, and shared parts stay shared."""
     return _refilled(value, leaves, {})
 
 
 def _refilled(old: Any, leaves: Iterator[Any], made: dict[tuple[int, ...], tuple[Any, Any]]) -> Any:
-    """As a closure it would be in a cycle, and keep each replay's results until the collector ran."""
+    """Is no closure, which would be in a cycle and keep each replay's results until the collector ran."""
     parts = parts_of(old)
     if parts is None:
         return next(leaves)

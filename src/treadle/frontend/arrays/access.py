@@ -1,4 +1,4 @@
-"""Attributes and subscripts. A new kind of value registers with `attribute` and `subscript`."""
+"""Translates attributes and subscripts. A new kind of value registers with `attribute` and `subscript`."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ from treadle.lang.vectors import swizzle
 _METHODS: dict[str, Any] = {
     name: getattr(np, name) for name in ("dot", "sum", "min", "max", "any", "all", "trace", "transpose")
 } | {"clip": np.ndarray.clip}
-"""Those of NumPy's methods that vectors and matrices have."""
+"""The methods that vectors and matrices share with NumPy's arrays."""
 _SPELLINGS = {
     "norm": "td.length(v)",
     "norm_sqr": "td.dot(v, v)",
@@ -59,16 +59,17 @@ _SPELLINGS = {
     "cast": "td.ivec3(v)",
     "astype": "td.ivec3(v)",
 }
-"""What to write for the methods that other libraries' vectors have."""
+"""For the methods that other libraries' vectors have, what an error tells the user to write instead."""
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Some leaves of an aggregate, by position. An `index` moves them all by that many elements."""
+    """Selects a field, component or element, as the positions of its leaves in the whole value."""
 
     type: ValueType
     positions: Sequence[int]
     index: ir.Value = ir.ZERO
+    """A run-time index, which moves all the positions by that many elements."""
 
 
 def extract(whole: Data | Place, part: Projection) -> Any:
@@ -89,7 +90,7 @@ def _extracted(whole: Data | Place, part: Projection) -> Any:
 
 
 def insert(b: Builder, whole: Data, part: Projection, value: Any) -> Data:
-    """A copy of an aggregate with one part replaced."""
+    """Gives a copy of an aggregate with one part replaced."""
     new = convert(b, value, part.type, f"this part of a {whole.type}").leaves
     leaves = list(whole.leaves)
     for position, leaf in zip(part.positions, new, strict=True):
@@ -104,7 +105,7 @@ def insert(b: Builder, whole: Data, part: Projection, value: Any) -> Data:
 
 
 def _updated(new: ir.Value, picked: ir.Value, component: ir.Value) -> ir.Value:
-    """In `v[k] += e` each component comes to depend on itself alone, as a reduction must."""
+    """Rewrites `v[k] += e` so that each component depends on itself alone, as a reduction must."""
     if not (isinstance(new, ir.Op) and new.name in ("add", "sub", "mul", "and", "or", "xor")):
         return new
     return ir.op(new.name, *(component if arg is picked else arg for arg in new.args), fast=new.fast)
@@ -125,7 +126,7 @@ def _narrow(place: Place, part: Projection) -> Place:
 
 
 def named_part(type: ValueType, name: str) -> Projection | None:
-    """A field or a swizzle."""
+    """Selects a struct's field or a vector's swizzle by name, or gives None."""
     if isinstance(type, StructType) and name in type.names:
         position = type.names.index(name)
         start = sum(item.count for item in type.items[:position])
@@ -172,7 +173,7 @@ def _index(b: Builder, index: Any) -> ir.Value:
 
 
 def indices_of(b: Builder, index: Any) -> Sequence[Any]:
-    """`a[i, j]` and `a[ivec]` as single indices."""
+    """Takes the subscript of `a[i, j]` or of `a[ivec]` apart into single indices."""
     items = index if isinstance(index, tuple) else (index,)
     spread = [
         items_of(b, x) if isinstance(x, Data) and isinstance(x.type, VectorType) else (x,) for x in items
@@ -181,7 +182,7 @@ def indices_of(b: Builder, index: Any) -> Sequence[Any]:
 
 
 def row(b: Builder, view: ArrayView, length: int) -> tuple[Any, ...]:
-    """The elements of an array that is used as if it had this many, as in `x, y, z = points[i]`."""
+    """Takes an array apart as in `x, y, z = points[i]`, with a run-time check that it has this length."""
     message = f"axis {len(view.indices)} of array `{view.buffer.name}` must have {length} elements here"
     b.check(ir.op("eq", view.shape[0], length), ValueError, message)
     return tuple(subscript(view, b, position) for position in range(length))
@@ -257,7 +258,7 @@ def _(owner: NamedItems, b: Builder, name: str) -> Any:
 
 
 def _member(b: Builder, value: Any, cls: type, name: str, fields: Sequence[str]) -> Any:
-    """A property, method or constant of a value's class."""
+    """Looks up a property, method or constant in a value's class."""
     member = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
     if member is MISSING:
         remedy = f"Its fields are {', '.join(fields)}." if fields else "Check the name."

@@ -1,8 +1,8 @@
-"""Refuses code that could tell a copy from a shared object.
+"""Refuses code that would behave differently in Python because a kernel copies what Python shares.
 
 A kernel copies a vector, matrix, struct or list where Python would give the same object a second name. The
-two agree until a part changes under one name and is then looked at under another. A pass records the reads
-and changes of such values here, and `check` looks for that pattern once all loops are closed.
+two agree until a part changes under one name and is then read under another. A pass logs the reads and
+changes of such values here, and `check` looks for that pattern once all loops are closed.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from treadle.frontend.variables import LocalBinding
 
 Step = frozenset[int] | ir.Value | None
-"""From a whole to a part: the positions of its leaves, None if they vary, or an index into an array."""
+"""One step from a whole to a part: the positions of its leaves, None if they vary, or an array index."""
 Path = tuple[Step, ...]
 Address = tuple["LocalBinding | ir.Buffer", Path]
 _DEEPEST_PATH = 16
@@ -42,6 +42,8 @@ class ControlRegion:
 
 
 class Moment(NamedTuple):
+    """A point in the source: a time that grows as the pass goes on, and the branches and loops around it."""
+
     time: int
     regions: tuple[ControlRegion, ...]
     frame: Frame
@@ -56,7 +58,7 @@ class Mention:
     path: Path
     at: Moment
     is_object: bool = True
-    """False for a number or a swizzle, which Python does not share either."""
+    """Whether Python would share it. It does not share a number or a swizzle."""
     parts: dict[Step, Mention] = field(default_factory=dict)
     names: list[LocalBinding] = field(default_factory=list)
     """The locals that it is assigned to."""
@@ -81,10 +83,10 @@ class AliasLog:
         self.mentions: list[Mention] = []
         self.changes: list[Change] = []
         self.sources: dict[LocalBinding, tuple[Mention, ...]] = {}
-        """For each assignment of a whole: what it gives another name to."""
+        """For each assignment of a whole value, the objects that it gives another name to."""
         self.assignments: dict[tuple[Frame, str], list[Moment]] = defaultdict(list)
         self.stores: list[tuple[Mention, tuple[Mention, ...], Moment]] = []
-        """Stores to arrays: where, and of what."""
+        """For each store to an array: the element, the stored objects, and the moment."""
 
 
 def _now(b: Builder) -> Moment:
@@ -107,7 +109,7 @@ def _has_parts(value: Any) -> bool:
 
 
 def mentioned(b: Builder, value: Any, root: LocalBinding | ir.Buffer, indices: Path = ()) -> Any:
-    """The value of a local or of an element, marked with where it comes from."""
+    """Logs a read of a local or of an element, and marks the value with where it came from."""
     if not _has_parts(value):
         return value
     path = tuple(index.index if isinstance(index, ir.Bound) else index for index in indices)
@@ -139,7 +141,7 @@ def note_assignment(b: Builder, name: str, binding: LocalBinding, value: Any) ->
 
 
 def note_store(b: Builder, target: Any, value: Any, name: str | None, is_swizzle: bool) -> None:
-    """A store to `target`, which is in an array or in the local `name`."""
+    """Logs a store to `target`, which is in an array or in the local `name`."""
     for mention in getattr(target, "shared", ()):
         mention.is_target = True
         if isinstance(mention.root, ir.Buffer):
@@ -155,7 +157,7 @@ def note_store(b: Builder, target: Any, value: Any, name: str | None, is_swizzle
 
 
 def _may_meet(a: Path, b: Path) -> bool:
-    """Whether one may lead to the other, or both to the same part."""
+    """Whether two paths may lead to the same part, or one to a part of the other's."""
     return not any(
         x.isdisjoint(y)
         if isinstance(x, frozenset) and isinstance(y, frozenset)
@@ -186,7 +188,7 @@ class _Checker:
                     self.readers[binding].append(mention)
 
     def elements(self, mention: Mention) -> Iterator[tuple[ir.Buffer, Path]]:
-        """The parts of arrays that Python may have here."""
+        """Yields the parts of arrays that the mentioned object may be in Python."""
         pending: list[Address] = [(mention.root, mention.path)]
         seen = set()
         while pending:
@@ -226,7 +228,7 @@ class _Checker:
         )
 
     def earlier(self, binding: LocalBinding, path: Path) -> list[Address]:
-        """Where the object that a binding holds was before. Nowhere, if the assignment made it."""
+        """Gives the places that a binding's object came from: none, if the assignment made a new one."""
         if binding in self.aliasing.sources:
             return [(each.root, each.path + path) for each in self.aliasing.sources[binding]]
         return [(source, path) for source in binding.sources if source]
@@ -276,6 +278,7 @@ class _Checker:
                     )
 
     def check_stored_back(self, change: Change, array: ir.Buffer, path: Path) -> None:
+        """Refuses a change to a copy of an element, unless the copy is stored back before anyone looks."""
         stores = [
             at
             for place, values, at in self.aliasing.stores

@@ -1,4 +1,4 @@
-"""Calling a type: casts, and the making of vectors, matrices, enums, structs and `Fixed` arrays."""
+"""Translates calls of types: casts, and new vectors, matrices, enums, structs and `Fixed` arrays."""
 
 from __future__ import annotations
 
@@ -16,7 +16,17 @@ from treadle.frontend.originals import dataclasses
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.scalars import arithmetic, casts
 from treadle.frontend.scalars.weak import make_fixed
-from treadle.frontend.values import ArrayView, Data, NamedItems, constant, is_literal, is_number, shown, zero
+from treadle.frontend.values import (
+    ArrayView,
+    Data,
+    NamedItems,
+    constant,
+    elements,
+    is_literal,
+    is_number,
+    shown,
+    zero,
+)
 from treadle.lang import intrinsics
 from treadle.lang.types import EnumType, NumberType, ShapedType, StructType, fixed_type
 
@@ -56,7 +66,7 @@ def construct(b: Builder, callee: Any, arguments: Sequence[Any], keywords: Mappi
 
 
 def _fold(callee: type, value: Any) -> Any:
-    """`float("inf")` and `int(2.5)` are literals still."""
+    """Converts a literal at compile time, so that `float("inf")` and `int(2.5)` are still literals."""
     try:
         return callee(value) if is_literal(value) or isinstance(value, str) else None
     except (ValueError, OverflowError):
@@ -83,7 +93,7 @@ def _components(b: Builder, value: Any, scalar: ir.ScalarType) -> list[ir.Value]
 
 
 def _loaded(b: Builder, value: Any, shape: tuple[int, ...]) -> Any:
-    """Part of an array as nested tuples, as in `vec3(points[i])`."""
+    """Loads part of an array as nested tuples, as `vec3(points[i])` needs."""
     if isinstance(value, ArrayView) and shape:
         return tuple(_loaded(b, item, shape[1:]) for item in access.row(b, value, shape[0]))
     return memory.load(b, value)
@@ -130,10 +140,7 @@ def _struct(b: Builder, made: StructType, arguments: Sequence[Any], keywords: Ma
 def _replace(b: Builder, value: Any, /, **changes: Any) -> Data:
     if not (isinstance(value, Data) and isinstance(value.type, StructType)):
         raise b.error(f"`replace` needs a struct, not {shown(value)}", "Pass a @td.struct value.")
-    fields, start = {}, 0
-    for name, item in zip(value.type.names, value.type.items, strict=True):
-        fields[name] = Data(item, value.leaves[start : start + item.count])
-        start += item.count
+    fields = dict(zip(value.type.names, elements(value), strict=True))
     return _struct(b, value.type, (), fields | changes)
 
 

@@ -1,4 +1,4 @@
-"""What a `for` can run over. Each is one or more ranges, and a way to make an item from their indices."""
+"""What a `for` can run over. Each iterable is one or more ranges, and a way to make an item from indices."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from treadle.frontend.values import (
     COMPUTED,
     ArrayView,
     Data,
-    Guarded,
     Place,
+    Restricted,
     constant,
     is_number,
     number,
@@ -36,7 +36,7 @@ class LoopAxis(NamedTuple):
     stop: ir.Value
     step: ir.Value
     number: Callable[[ir.Value], Data] = weak.weak_number
-    """Gives a value of the bounds' type as the author's code sees it."""
+    """Turns an IR value of the bounds' type into the number that the user's code sees, weak or typed."""
 
     @property
     def bounds(self) -> tuple[ir.Value, ir.Value, ir.Value]:
@@ -48,7 +48,7 @@ class LoopAxis(NamedTuple):
         return start is not None and stop is not None and step is not None and (stop - start) * step > 0
 
     def trips(self) -> ir.Value:
-        """How many values it takes, in its own type."""
+        """The number of iterations, in the bounds' type."""
         rising = self.step > 0
         low, high = ir.select(rising, self.start, self.stop), ir.select(rising, self.stop, self.start)
         if self.step is ir.const(self.step.type, 1):
@@ -62,10 +62,10 @@ class LoopAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class IterationSpace:
-    portable: ClassVar[bool] = False
+    outlives_block: ClassVar[bool] = False
     axes: tuple[LoopAxis, ...]
     item: Callable[..., Any] | None = None
-    """Makes the item from the indices. None where the item is the index, or the tuple of them."""
+    """Makes the item from the indices. If None, the item is the index, or the tuple of indices."""
     mode: ir.LoopMode = "range"
 
     def item_at(self, indices: Sequence[ir.Value]) -> Any:
@@ -82,7 +82,7 @@ def _counting(stop: ir.Value, seen_as: Callable[[ir.Value], Data] = weak.weak_nu
 def iteration(b: Builder, value: Any) -> IterationSpace:
     if isinstance(value, IterationSpace):
         return value
-    value = value.as_array(b) if isinstance(value, Guarded) else value
+    value = value.as_array(b) if isinstance(value, Restricted) else value
     if isinstance(value, range):
         return _range(b, value.start, value.stop, value.step)
     if isinstance(value, tuple):
@@ -102,7 +102,7 @@ def iteration(b: Builder, value: Any) -> IterationSpace:
 
 
 def members(b: Builder, value: Any) -> Any:
-    """An enum class as the tuple of its members. Anything else as it is."""
+    """Turns an enum class into the tuple of its members, and leaves anything else as it is."""
     return host.capture(b, tuple(value), value.__name__) if isinstance(value, EnumMeta) else value
 
 
@@ -129,7 +129,7 @@ def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> Iterat
 
 
 def _axis(b: Builder, kind: Kind, bounds: Sequence[Any]) -> LoopAxis:
-    """The index is computed from the bounds, so where it reaches a 64-bit type the loop runs in 64 bits."""
+    """Makes a range's axis. If its index reaches a 64-bit type, the whole loop counts in 64 bits."""
     wide = False
     seen_as: Callable[[ir.Value], Data] = weak.weak_number
     if kind.weak and kind.weak.keeps_width:
@@ -149,7 +149,7 @@ def _index(kind: Kind, origin: int | None, leaf: ir.Value) -> Data:
 
 
 def contains(b: Builder, items: range | IterationSpace, value: Any) -> ir.Value:
-    """`value in range(...)`."""
+    """Translates `value in range(...)`."""
     over = iteration(b, items)
     if over.item or len(over.axes) > 1 or not is_number(value):
         raise b.error(f"`in` cannot look for {shown(value)} here", "Test an integer against a plain `range`.")
@@ -196,7 +196,7 @@ def _ndindex(b: Builder, *axes: Any) -> IterationSpace:
 
 
 def _numbered(b: Builder, value: Any) -> IterationSpace:
-    """The same items, over one axis that counts from 0."""
+    """Gives the same items over one axis that counts from 0, as `zip` and `enumerate` need."""
     given = iteration(b, value)
     if len(given.axes) > 1:
         raise b.error("a grid of several axes cannot be wrapped", "Loop over the grid itself.")
@@ -262,7 +262,7 @@ def _len(b: Builder, items: Any, /) -> Any:
         return items.type.length
     if isinstance(items, ArrayView):
         return weak.weak_number(items.shape[0])
-    if isinstance(items, Guarded):
+    if isinstance(items, Restricted):
         return weak.weak_number(items.length(b))
     if isinstance(items, IterationSpace):
         (axis,) = _numbered(b, items).axes

@@ -20,7 +20,7 @@ Row = Sequence[ir.Value]
 
 
 def _operands(b: Builder, name: str, cls: type[ShapedType], *values: Any, floats: bool = False) -> list[Row]:
-    """The leaves of vectors or matrices of one size, in their common scalar type."""
+    """Gives the leaves of some vectors or matrices of one size, cast to their common scalar type."""
     types = [value.type for value in values if isinstance(value, Data) and isinstance(value.type, cls)]
     if len(types) < len(values) or len({type.length for type in types}) > 1:
         wanted = {VectorType: "vectors", MatrixType: "a matrix"}.get(cls, "vectors or matrices")
@@ -125,7 +125,7 @@ def _minor(rows: Sequence[Row], row: int, column: int) -> list[Row]:
 
 
 def _determinant(b: Builder, rows: Sequence[Row]) -> ir.Value:
-    """By cofactors along the first row."""
+    """Expands by cofactors along the first row."""
     if len(rows) == 1:
         return rows[0][0]
     terms = [

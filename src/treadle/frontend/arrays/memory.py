@@ -1,4 +1,4 @@
-"""Loads and stores, one for each leaf, and the buffers of `Fixed` locals."""
+"""Emits loads and stores, one for each leaf, and gives buffers to the `Fixed` locals that are changed."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _addresses(place: Place) -> Iterator[tuple[tuple[ir.Value, ...], ir.Value, i
 
 
 def load(b: Builder, value: Any) -> Any:
-    """The contents of a place. Any other value is already loaded."""
+    """Loads the contents of a `Place` or a `Volatile`, and leaves any other value as it is."""
     if not isinstance(value, Place):
         return value.load(b) if isinstance(value, Volatile) else value
     if value.buffer not in b.weak_buffers:
@@ -48,7 +48,7 @@ def _load_leaves(b: Builder, place: Place) -> Leaves:
 
 
 def _versions(b: Builder, place: Place) -> tuple[int, Kind, dict[bool, Place]]:
-    """For a place in a buffer that starts from weak numbers: its key, its kind, and where each width is."""
+    """For a place in a local array of weak numbers, gives its key, its kind, and its place in each width."""
     key, wide = b.weak_buffers[place.buffer]
     kind = Kind(place.type, b.inferred.elements[key].weak)
     places = {False: place}
@@ -77,7 +77,7 @@ def _store_leaves(b: Builder, place: Place, leaves: Leaves) -> None:
 
 
 def _learn_element(b: Builder, place: Place, value: Any) -> None:
-    """A list of literals takes the type of what is later stored in it, as any local does."""
+    """Widens the element type of a list of literals to hold what is stored in it, as for any local."""
     key, stored = b.weak_buffers[place.buffer][0], kind_of(value)
     scalar = scalar_of(stored.type) if stored else None
     if stored and scalar:
@@ -96,7 +96,7 @@ def _buffer(name: str, type: ValueType) -> ir.Buffer:
 
 
 def spill(b: Builder, name: str, value: Data) -> Place:
-    """Copies a `Fixed` to the buffer of a local that is stored through."""
+    """Copies a `Fixed` into a buffer, for a local whose elements are assigned."""
     type, scalar = value.type, scalar_of(value.type) if value.weak else None
     key = b.inferred.key(b.frame.key, name, type.shape, scalar and scalar.is_float)
     if scalar:

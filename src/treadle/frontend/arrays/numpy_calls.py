@@ -22,7 +22,7 @@ def _clip(self, min=None, max=None, out=None): ...  # type: ignore[no-untyped-de
 
 
 _WRITTEN_IN_C: dict[Any, Callable[..., Any]] = {np.dot: _dot, np.where: _where, np.ndarray.clip: _clip}
-"""Before NumPy 2.4, these and the ufuncs do not tell their signatures."""
+"""Stand-ins for the signatures that `inspect` cannot read before NumPy 2.4, as it cannot a ufunc's."""
 
 
 def is_numpy(function: Any) -> bool:
@@ -49,9 +49,9 @@ def bound(
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments for the handler: NumPy's required ones by position, and the others by NumPy's names.
+    """Gives the handler's arguments: NumPy's required ones by position, and the others by NumPy's names.
 
-    One that the handler does not take is refused, unless it is given its default.
+    An argument that the handler does not take is refused, unless it is given its default value.
     """
     name, signature, taken = f"np.{function.__name__}", _signature(function), _parameters(handler)
     # The handler knows the keywords of the newest NumPy, which the installed one may lack.
@@ -90,7 +90,7 @@ def _is_default(parameter: inspect.Parameter, value: Any) -> bool:
 
 
 def _as_array(b: Builder, name: str, value: Any) -> Any:
-    """To a ufunc a list or a tuple is an array, which `+` does not join and `*` does not repeat."""
+    """Makes a vector of a ufunc's list or tuple, which `np.add` must not join nor `np.multiply` repeat."""
     made = arithmetic.as_vector(b, value)
     if isinstance(made, tuple) or (isinstance(made, Data) and isinstance(made.type, FixedType)):
         raise b.error(

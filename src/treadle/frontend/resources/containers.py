@@ -1,4 +1,4 @@
-"""Workspaces, atomics, append lists and counters inside a kernel, and the IR of their operations."""
+"""Workspaces, atomics, append lists and counters inside a kernel, and the IR of their methods."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from treadle.frontend.registry import intrinsic
 from treadle.frontend.resources.counts import CountValue, declare_maximum, with_count
 from treadle.frontend.resources.slots import NamedSlot, Reservation
 from treadle.frontend.scalars.weak import weak_number
-from treadle.frontend.values import ArrayView, Data, Guarded, Partial, Place, number, shown, zero
+from treadle.frontend.values import ArrayView, Data, Partial, Place, Restricted, number, shown, zero
 from treadle.lang.resources import (
     AppendListType,
     AtomicsType,
@@ -29,7 +29,7 @@ H = TypeVar("H", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class ResourceValue(Guarded):
+class ResourceValue(Restricted):
     name: str
     kind: ClassVar[str]
     methods: ClassVar[dict[str, Callable[..., Any]]]
@@ -41,7 +41,7 @@ class ResourceValue(Guarded):
     def __str__(self) -> str:
         return f"the {self.kind} `{self.name}`"
 
-    def bound_to(self, b: Builder, name: str, role: str) -> Guarded:
+    def bound_to(self, b: Builder, name: str, role: str) -> Restricted:
         if role == "parameter":
             return self
         what = "returned" if role == "result" else f"given a second name, `{name}`"
@@ -50,7 +50,7 @@ class ResourceValue(Guarded):
         )
 
     def attribute(self, b: Builder, name: str) -> Any:
-        """One of `properties`."""
+        """Evaluates one of the resource's `properties`."""
         raise AssertionError(name)
 
 
@@ -114,7 +114,7 @@ class _CounterValue(ResourceValue):
 
 
 def atomic_view(value: Any) -> Any:
-    """Atomics or a workspace as the array that an entry's `td.atomic_add` and its like take."""
+    """Gives the array behind atomics or a workspace, for an entry's `td.atomic_add` and its like."""
     return value.view if isinstance(value, (_AtomicsValue, _WorkspaceValue)) else value
 
 
@@ -173,7 +173,7 @@ def _method(*owners: type[ResourceValue], places: bool = False) -> Callable[[H],
     def register(handler: H) -> H:
         for owner in owners:
             owner.methods[handler.__name__] = handler
-        return intrinsic(handler, places=places)(handler)
+        return intrinsic(places=places)(handler)
 
     return register
 
@@ -246,7 +246,7 @@ def claim(b: Builder, self: _WorkspaceValue, /, counter: Any) -> Reservation:
 
 @_method(_WorkspaceValue, places=True)
 def store(b: Builder, self: _WorkspaceValue, /, slot: Any, value: Any) -> None:
-    taken = slot.claim if isinstance(slot, NamedSlot) else slot
+    taken = slot.reservation if isinstance(slot, NamedSlot) else slot
     if not isinstance(taken, Reservation):
         raise b.error(
             f"`store` takes a slot, not {shown(slot)}",

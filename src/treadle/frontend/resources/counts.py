@@ -1,4 +1,4 @@
-"""Counts inside a kernel: each is a load from a header, cut down to its maximum."""
+"""Counts inside a kernel. Reading one loads its header word and clamps that to the maximum."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from treadle.lang.resources import CountedType, CountType, header_buffer, header
 
 @dataclass(frozen=True)
 class CountValue(Volatile):
-    """It is read again wherever it is used, so it follows the kernel's own appends."""
+    """A count on the device. It is loaded at each use, so it follows the kernel's own appends."""
 
     header: ir.Buffer
     maximum: ir.Value
     producer: str = ""
-    """The list or counter through which the kernel reaches it, if it does."""
+    """The name of the list or counter through which the kernel reaches it, if any."""
 
     def word(self, b: Builder) -> ir.Value:
         load = b.emit(header_load(self.header, b.span()))

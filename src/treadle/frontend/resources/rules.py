@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from treadle import ir
-from treadle.errors import CompileError, RaceError
-from treadle.frontend.resources.uses import Uses
+from treadle.errors import CompileError, RaceError, Span
 
 _FAMILIES = {"sub": "add", **{name: name for name in ("add", "min", "max", "and_", "or_", "xor")}}
 """The updates whose order cannot show, as long as a loop keeps to one family."""
@@ -19,8 +19,30 @@ _UNORDERED = (
 _Loop = ir.For | ir.Loop
 
 
+class Use(NamedTuple):
+    resource: str
+    operation: str
+    """The method that the author called, or `count`."""
+
+
+class Uses:
+    """A log of what a function does with its structured resources, which the rules below check."""
+
+    def __init__(self) -> None:
+        self.by_statement: dict[ir.Statement, Use] = {}
+        self.kinds: dict[ir.Buffer, str] = {}
+        """For the buffer of each resource, whether it is a `workspace`, `atomics` or an `append list`."""
+        self.slots: dict[ir.Statement, tuple[ir.Statement, Span]] = {}
+        """For each store through a slot: the claim that made the slot, and where the store is."""
+        self.strays: dict[str, str] = {}
+        """For each counter that claims slots of a workspace other than its target, that workspace."""
+
+    def note(self, statement: ir.Statement, resource: str, operation: str) -> None:
+        self.by_statement[statement] = Use(resource, operation)
+
+
 def check_function(function: ir.Function, uses: Uses) -> None:
-    """The rules that hold in every kind of function."""
+    """Checks the rules that hold in kernels, entries and shaders alike."""
     for counter, workspace in uses.strays.items():
         raise TypeError(
             f"`{function.name}`, parameter `{counter}`: it claims slots of `{workspace}`, which is not this "
@@ -45,7 +67,7 @@ def check_function(function: ir.Function, uses: Uses) -> None:
 def _spend_slots(
     block: ir.Block, uses: Uses, made: set[ir.Statement], spent: set[ir.Statement], outer: set[ir.Statement]
 ) -> set[ir.Statement]:
-    """Gives the claims that some path has used. Those of `outer` were made outside the innermost loop."""
+    """Refuses a second use of a slot, and gives those now used. `outer` were claimed outside this loop."""
     for statement in block:
         if statement in uses.slots:
             claim, span = uses.slots[statement]
@@ -84,7 +106,7 @@ def apply_to_loops(function: ir.Function, uses: Uses) -> ir.Function:
 
 
 def with_plain_loads(function: ir.Function) -> ir.Function:
-    """For an entry or a shader: atomics that it never updates are read as an ordinary array is.
+    """Makes an entry or a shader read the atomics that it never updates as an ordinary array.
 
     WebGPU binds atomics as writable, and the same Resident could then not be bound for another parameter.
     """
@@ -105,7 +127,7 @@ def _outermost_loops(block: ir.Block) -> Iterator[_Loop]:
 
 
 class _PlainLoads(ir.Rewriter):
-    """Where nothing updates an atomic, an ordinary load reads it, which may be shared or vectorised."""
+    """Turns atomic loads that race with no update into ordinary ones, which may be shared or vectorised."""
 
     def __init__(self, racing: set[ir.Statement]) -> None:
         super().__init__()
@@ -239,7 +261,7 @@ class _LoopRules:
         return isinstance(self._loop, ir.For) and index is self._loop.index
 
     def _unread_while_filled(self, accesses: list[ir.Access]) -> None:
-        """Indexing a list reads its count too, so looking at headers covers both."""
+        """Refuses reading a list in a loop that fills it. Any index reads the header, so that is enough."""
         fillers = [self._inside[each] for each in accesses if each in self._inside]
         for name, operation in (use for use in fillers if use.operation in _RESERVATIONS):
             for read in filter(_only_reads, accesses):

@@ -10,14 +10,14 @@ from treadle import ir
 from treadle.errors import Span
 from treadle.frontend.arrays import access
 from treadle.frontend.builder import Builder
-from treadle.frontend.values import ArrayView, Data, Guarded, Volatile, number
+from treadle.frontend.values import ArrayView, Data, Restricted, Volatile, number
 
 
 @dataclass(eq=False)
-class Reservation(Guarded):
-    """A slot that has no name yet."""
+class Reservation(Restricted):
+    """The result of `workspace.claim(counter)`: a slot that is not yet bound to a name."""
 
-    portable: ClassVar[bool] = False
+    outlives_block: ClassVar[bool] = False
     array: ArrayView
     index: ir.Atomic
     valid: ir.Value
@@ -32,7 +32,7 @@ class Reservation(Guarded):
             "value)`. For an index to compute with, use `fetch_add` on td.Atomics."
         )
 
-    def bound_to(self, b: Builder, name: str, role: str) -> Guarded:
+    def bound_to(self, b: Builder, name: str, role: str) -> Restricted:
         if role != "local" or self.is_named:
             problems = {"parameter": "passed to a helper", "result": "returned", "item": "put in a tuple"}
             raise b.error(f"{self} cannot be {problems.get(role, 'given a second name')}", self.remedy())
@@ -43,7 +43,7 @@ class Reservation(Guarded):
 
 
 def _captures(function: ast.AST, name: str) -> list[ast.Name]:
-    """Where the functions inside this one use its local."""
+    """Finds the places where the functions inside this one use its local."""
     found: list[ast.Name] = []
     for inner in ast.walk(function):
         if inner is not function and isinstance(inner, (ast.Lambda, ast.FunctionDef)):
@@ -57,11 +57,11 @@ def _captures(function: ast.AST, name: str) -> list[ast.Name]:
 
 
 @dataclass(eq=False)
-class NamedSlot(Guarded, Volatile):
-    """Only `.valid` and `store` take it without evaluating it, so every other use arrives at `load`."""
+class NamedSlot(Restricted, Volatile):
+    """A slot in a local. Only `.valid` and `store` take it unevaluated, so `load` refuses every other use."""
 
-    portable: ClassVar[bool] = False
-    claim: Reservation
+    outlives_block: ClassVar[bool] = False
+    reservation: Reservation
     name: str
     origin: Span
 
@@ -72,11 +72,11 @@ class NamedSlot(Guarded, Volatile):
         raise b.error(
             f"{self} is a right to store once, not a value: it allows no arithmetic, and cannot be given a "
             "second name, returned or passed to a helper",
-            self.claim.remedy(self.name),
+            self.reservation.remedy(self.name),
         )
 
-    def bound_to(self, b: Builder, name: str, role: str) -> Guarded:
-        return self.claim.bound_to(b, name, role)
+    def bound_to(self, b: Builder, name: str, role: str) -> Restricted:
+        return self.reservation.bound_to(b, name, role)
 
     def replaced(self, b: Builder) -> None:
         # A loop over a tuple is unrolled, and comes to the same assignment again.
@@ -87,7 +87,7 @@ class NamedSlot(Guarded, Volatile):
 @access.attribute.register(Reservation)
 @access.attribute.register(NamedSlot)
 def _(owner: Reservation | NamedSlot, b: Builder, name: str) -> Any:
-    claim = owner.claim if isinstance(owner, NamedSlot) else owner
+    reservation = owner.reservation if isinstance(owner, NamedSlot) else owner
     if name != "valid":
-        raise b.error(f"{owner} has no `{name}`, only `valid`", claim.remedy())
-    return number(claim.valid)
+        raise b.error(f"{owner} has no `{name}`, only `valid`", reservation.remedy())
+    return number(reservation.valid)

@@ -1,4 +1,4 @@
-"""A `TextureValue` parameter, in any kind of function."""
+"""Translates a `Texture` parameter and its methods, in a kernel, an entry or a shader."""
 
 from __future__ import annotations
 
@@ -42,20 +42,17 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and all(map(is_number, value))
 
 
+@intrinsic()
 def load(b: Builder, texels: ArrayView, x: Any, y: Any = None) -> Any:
     if not _is_pair(x if y is None else (x, y)):
         raise b.error("`load` takes a column and a row, or an ivec2", "Write `tex.load(x, y)`.")
     return calls.call(b, textures.load, [texels, x, y], {})
 
 
+@intrinsic()
 def sample(b: Builder, texels: ArrayView, uv: Any) -> Any:
     scalar = scalar_of(uv.type) if isinstance(uv, Data) else None
     if not _is_pair(uv) or (scalar and not scalar.is_float):
         remedy = "Give coordinates from 0 to 1, or use `load(x, y)` for a texel."
         raise b.error(f"`sample` takes a vec2, not {shown(uv)}", remedy)
     return calls.call(b, textures.sample, [texels, uv], {})
-
-
-# Each stands for itself, as the function of a bound method.
-intrinsic(load)(load)
-intrinsic(sample)(sample)

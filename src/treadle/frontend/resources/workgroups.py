@@ -1,9 +1,10 @@
-"""An entry's body as a `Workgroups` statement, and the intrinsics that only an entry has."""
+"""Translates the intrinsics that only an entry has: its indices, shared memory, barriers and atomics."""
 
 from __future__ import annotations
 
 import ast
 import math
+from functools import partial
 from typing import Any
 
 from treadle import ir
@@ -22,7 +23,7 @@ _IVEC3 = VectorType(ir.I32, 3)
 
 
 class EntryContext:
-    """What the code of an entry may ask about where it runs."""
+    """What tells the code of an entry where it runs: its launch, and the target that it is compiled for."""
 
     def __init__(self, size: tuple[int, int, int], target: Target) -> None:
         self.target = target
@@ -32,10 +33,9 @@ class EntryContext:
         self.launch = ir.Workgroups(counters, extents, [])
 
 
-def invocation_of(b: Builder, name: str) -> EntryContext:
-    frame = b.frame
-    while frame.caller:
-        frame = frame.caller
+def entry_context(b: Builder, name: str) -> EntryContext:
+    """Gives the context of the entry that is being translated, or refuses `td.<name>` outside one."""
+    *_, frame = b.frame.callers()
     if not isinstance(frame.stage, EntryContext):
         remedy = (
             "Write `a[k] += e`, which a kernel makes atomic where it must, or use @td.compute."
@@ -46,28 +46,25 @@ def invocation_of(b: Builder, name: str) -> EntryContext:
     return frame.stage
 
 
-intrinsic(workgroups.global_id)(lambda b: Data(_IVEC3, invocation_of(b, "global_id").launch.global_id))
-intrinsic(workgroups.local_id)(lambda b: Data(_IVEC3, invocation_of(b, "local_id").launch.local_id))
-intrinsic(workgroups.group_id)(lambda b: Data(_IVEC3, invocation_of(b, "group_id").launch.group_id))
-intrinsic(workgroups.num_groups)(lambda b: Data(_IVEC3, invocation_of(b, "num_groups").counts))
-intrinsic(workgroups.shared_bytes)(lambda b: invocation_of(b, "shared_bytes").target.shared_bytes)
+intrinsic(workgroups.global_id)(lambda b: Data(_IVEC3, entry_context(b, "global_id").launch.global_id))
+intrinsic(workgroups.local_id)(lambda b: Data(_IVEC3, entry_context(b, "local_id").launch.local_id))
+intrinsic(workgroups.group_id)(lambda b: Data(_IVEC3, entry_context(b, "group_id").launch.group_id))
+intrinsic(workgroups.num_groups)(lambda b: Data(_IVEC3, entry_context(b, "num_groups").counts))
+intrinsic(workgroups.shared_bytes)(lambda b: entry_context(b, "shared_bytes").target.shared_bytes)
 
 
-@intrinsic(workgroups.barrier)
-def _barrier(b: Builder) -> None:
-    invocation_of(b, "barrier")
-    b.emit(ir.Barrier(b.span()))
+def _barrier(shared_only: bool, b: Builder) -> None:
+    entry_context(b, "barrier")
+    b.emit(ir.Barrier(b.span(), shared_only=shared_only))
 
 
-@intrinsic(workgroups.shared_barrier)
-def _shared_barrier(b: Builder) -> None:
-    invocation_of(b, "barrier")
-    b.emit(ir.Barrier(b.span(), shared_only=True))
+intrinsic(workgroups.barrier)(partial(_barrier, False))
+intrinsic(workgroups.shared_barrier)(partial(_barrier, True))
 
 
 @intrinsic(workgroups.shared)
 def _shared(b: Builder, type: Any, n: Any, *, zeroed: Any = True) -> ArrayView:
-    launch = invocation_of(b, "shared").launch
+    launch = entry_context(b, "shared").launch
     if constant(zeroed) is None:
         raise b.error("`zeroed` must be known at compile time", "Write True or False.")
     element, given = host.as_type(b, type), host.plain(n)
@@ -87,7 +84,7 @@ def _shared(b: Builder, type: Any, n: Any, *, zeroed: Any = True) -> ArrayView:
 
 
 def _assigned_name(b: Builder) -> str:
-    """The local that the author binds the current call to, for messages."""
+    """Finds the local that the current call is assigned to, as a name for messages."""
     for node in ast.walk(b.frame.definition.node):
         if isinstance(node, ast.Assign):
             sides = (getattr(side, "elts", [side]) for side in (node.targets[0], node.value))
@@ -98,7 +95,7 @@ def _assigned_name(b: Builder) -> str:
 
 
 def _atomic(b: Builder, name: str, array: Any, index: Any, *values: Any) -> Data:
-    invocation_of(b, f"atomic_{name}")
+    entry_context(b, f"atomic_{name}")
     array = atomic_view(array)
     if not isinstance(array, ArrayView) or array.buffer.space == "local":
         raise b.error(
@@ -119,20 +116,14 @@ def _atomic(b: Builder, name: str, array: Any, index: Any, *values: Any) -> Data
     return number(b.emit(ir.Atomic(*address, operation, operands, span=b.span())))
 
 
-def _register_update(name: str) -> None:
-    intrinsic(getattr(workgroups, f"atomic_{name}"))(
-        lambda b, array, index, value: _atomic(b, name, array, index, value)
-    )
+def _update(name: str, b: Builder, array: Any, index: Any, value: Any) -> Data | None:
+    old = _atomic(b, name, array, index, value)
+    return None if name == "store" else old
 
 
-for _name in ("add", "sub", "min", "max", "and", "or", "xor", "exchange"):
-    _register_update(_name)
+for _name in ("add", "sub", "min", "max", "and", "or", "xor", "exchange", "store"):
+    intrinsic(getattr(workgroups, f"atomic_{_name}"))(partial(_update, _name))
 intrinsic(workgroups.atomic_load)(lambda b, array, index: _atomic(b, "load", array, index))
 intrinsic(workgroups.atomic_compare_exchange)(
     lambda b, array, index, expected, value: _atomic(b, "compare_exchange", array, index, expected, value)
 )
-
-
-@intrinsic(workgroups.atomic_store)
-def _atomic_store(b: Builder, array: Any, index: Any, value: Any) -> None:
-    _atomic(b, "store", array, index, value)

@@ -1,7 +1,8 @@
-"""Counters: integer locals that start from a literal, and only have values added or subtracted.
+"""Recognises accumulators: integer locals that start from a literal, and are only added to or subtracted
+from.
 
-A counter stays weak although its terms are typed, so that a sum of `i32` can reach an `i64` whole. A local
-that is changed in any other way, as a hash is, takes the type of its terms and wraps.
+An accumulator stays weak although its terms are typed, so that a sum of `i32` can reach an `i64` without
+overflow. A local that is changed in any other way, as a hash is, takes the type of its terms and wraps.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ def _is_name(node: ast.AST, name: str) -> bool:
 
 
 def _steps(name: str, value: ast.expr) -> dict[ast.AST, tuple[str, int]]:
-    """Empty unless the local is a term of this sum."""
+    """Gives the operators that lead from the local to this sum, or none if it is not one of its terms."""
     steps: dict[ast.AST, tuple[str, int]] = {}
     while isinstance(value, ast.BinOp) and isinstance(value.op, _SIGNS):
         if isinstance(value.op, ast.Add) and _is_name(value.right, name):
@@ -68,7 +69,7 @@ def _sums(definition: source.Definition) -> _Sums:
 
 
 def operands(b: Builder, left: Any, right: Any) -> tuple[Any, Any]:
-    """The operands of the current operator, where a counter's typed term is made weak."""
+    """Gives the operands of the current operator, with a typed term of an accumulator made weak."""
     step = _sums(b.frame.definition).steps.get(b.node)
     if step is None:
         return left, right

@@ -21,22 +21,24 @@ from treadle.frontend.values import (
     U8,
     ArrayView,
     Data,
-    Guarded,
     Leaves,
+    Restricted,
     Weak,
     constant,
+    is_float,
     is_literal,
     is_number,
     number,
     shown,
+    struct_class,
 )
 from treadle.ir.primitives import PRIMITIVES
+from treadle.lang import maths
 from treadle.lang.types import (
     EnumType,
     FixedType,
     NumberType,
     ShapedType,
-    StructType,
     VectorType,
     scalar_type,
 )
@@ -60,11 +62,11 @@ _LOGICAL = ("and", "or", "xor")
 _MIXING = (*_LOGICAL, "mul", "pow", "shl")
 """The operators that hashes are made of, whose results are meant to wrap."""
 _LARGEST_FOLD = 4096
-"""Of an exponent or a shift between literals: beyond it, no type holds the result."""
+"""The largest exponent or shift that is folded at compile time. No type holds a larger result."""
 
 
 def operand(b: Builder, value: Any, keep_bool: bool = False) -> Any:
-    """A value as arithmetic sees it: enums and u8 are i32, and a bool is an integer."""
+    """Promotes a value for arithmetic: enums and u8 become i32, and a bool becomes an integer."""
     if is_literal(value):
         return int(value) if isinstance(value, bool) and not keep_bool else value
     if isinstance(value, Data) and (is_number(value) or isinstance(value.type, ShapedType)):
@@ -86,7 +88,7 @@ def is_bool(value: Any) -> bool:
 
 
 def as_vector(b: Builder, value: Any) -> Any:
-    """Beside a vector, a tuple or a list of numbers is one too, as it is in NumPy."""
+    """Makes a vector of a tuple or list of two to four numbers, as NumPy does beside an array."""
     items = weak.make_fixed(b, value) if isinstance(value, tuple) and value else value
     if isinstance(items, Data) and isinstance(items.type, FixedType):
         element = items.type.element
@@ -134,7 +136,7 @@ def componentwise(
 
 
 def as_float(kind: Kind) -> Kind:
-    """The float that an integer becomes. It has no width, unless the integer is a typed one of 64 bits."""
+    """The float that an integer becomes. It is weak, unless the integer is a typed one of 64 bits."""
     if kind.weak is None and kind.type.alignment == 8:
         return Kind(with_scalar(kind.type, ir.F64))
     made = kind.weak or COMPUTED
@@ -148,23 +150,18 @@ def primitive(b: Builder, name: str, *values: Any, floats: bool = False, bools: 
 
 def require_integers(b: Builder, what: str, *values: Any) -> None:
     for value in values:
-        if isinstance(value, float) or (isinstance(value, Data) and value.leaf.type.is_float):
+        if is_float(value):
             raise b.error(
                 f"{what} needs integers, not {shown(value)}", "Use `int(x)`, or `td.bitcast` for the bits."
             )
 
 
 def overload(b: Builder, name: str, *values: Any) -> Any:
-    """The result of a struct's own operator, or NotImplemented."""
+    """Calls a struct's own method for an operator, or gives NotImplemented."""
     stem = _METHODS.get(name, name)
     for method, ordered in ((f"__{stem}__", values), (f"__r{stem}__", values[::-1])):
-        first = ordered[0]
-        if (
-            isinstance(first, Data)
-            and isinstance(first.type, StructType)
-            and calls.defines(first.type.cls, method)
-        ):
-            return calls.call(b, b.captures.attribute(first.type.cls, method), ordered, {})
+        if (cls := struct_class(ordered[0])) and calls.defines(cls, method):
+            return calls.call(b, b.captures.attribute(cls, method), ordered, {})
     return NotImplemented
 
 
@@ -195,20 +192,20 @@ def binary(b: Builder, name: str, left: Any, right: Any) -> Any:
 
 
 def as_exponent(b: Builder, base: Any, exponent: Any) -> Any:
-    """An exponent or a shift count says nothing about the width of a weak base."""
+    """Makes an exponent or a shift count weak if its base is, so that it does not decide the width."""
     kind = kind_of(operand(b, base))
     return weak.loosened(operand(b, exponent)) if kind and kind.weak else exponent
 
 
 def _signed(value: Any) -> Any:
-    """`int(x)` of a `u64` stays unsigned to keep its top bit, but a difference of such may be negative."""
+    """Makes `int(x)` of a `u64` signed, for a difference. Elsewhere it is unsigned to keep its top bit."""
     if isinstance(value, Data) and value.weak and value.weak.keeps_width and value.leaf.type is ir.U64:
         return value.part(with_scalar(value.type, ir.I64), lambda xs: tuple(ir.cast(x, ir.I64) for x in xs))
     return value
 
 
 def _fold(name: str, left: Any, right: Any) -> Any:
-    """Python's own result, or None where Python has none and the kernel language's rule applies."""
+    """Gives Python's result for literals, or None where Python has none and the language's rule applies."""
     if name in ("pow", "shl") and isinstance(right, int) and right > _LARGEST_FOLD:
         return None
     try:
@@ -239,9 +236,9 @@ def _sequences(b: Builder, name: str, left: Any, right: Any) -> Any:
 
 
 def _bools(b: Builder, name: str, left: Any, right: Any) -> Any:
-    """NumPy's product of bools is their `and`, and its sum their `or`, while Python's sum counts them.
+    """Adds or multiplies bools. NumPy's sum is `or` and its product `and`, while Python's sum counts them.
 
-    An array's bools are NumPy's. Comparisons are counted, and give NumPy's answer where a bool is wanted.
+    Bools from an array follow NumPy. Comparisons are counted, but give NumPy's answer where a bool is wanted.
     """
     if name == "mul" and is_bool(left) and is_bool(right):
         return primitive(b, "and", left, right, bools=True)
@@ -259,9 +256,7 @@ def _divide(b: Builder, name: str, left: ir.Value, right: ir.Value) -> ir.Value:
             return ir.op(name, left, right)
         floored = ir.op("mod", left, right)
         return ir.select(((left ^ right) < 0) & ir.op("ne", floored, 0), floored - right, floored)
-    from treadle.lang.maths import remainder
-
-    return _library(b, remainder.function(name, left.type.dtype), left, right)
+    return _library(b, maths.function(name, left.type.dtype), left, right)
 
 
 def _library(b: Builder, function: Callable[..., Any], *leaves: ir.Value) -> ir.Value:
@@ -282,12 +277,9 @@ def power(b: Builder, base: Any, exponent: Any, floats: bool = False) -> Data:
                 return product
             # The reciprocal goes last for accuracy, unless the product overflowed on the way.
             inverse = b.op("div", 1, product)
-            overflowed = ir.op("eq", inverse, 0)
-            return (
-                inverse
-                if known == -1
-                else ir.select(overflowed, _multiplied(b, b.op("div", 1, x), -int(known)), inverse)
-            )
+            if known == -1:
+                return inverse
+            return ir.select(ir.op("eq", inverse, 0), _multiplied(b, b.op("div", 1, x), -int(known)), inverse)
         if known is not None and known >= 0:
             return _multiplied(b, x, int(known))
         message = "an integer cannot be raised to a negative power"
@@ -301,7 +293,7 @@ def power(b: Builder, base: Any, exponent: Any, floats: bool = False) -> Data:
 
 
 def _half_power(b: Builder, x: ir.Value, exponent: float) -> ir.Value:
-    """By a square root, which is far cheaper than `pow`, but differs from it at -0 and minus infinity."""
+    """Uses a square root, which is far cheaper than `pow` but must be corrected at -0 and minus infinity."""
     size = ir.op("abs", x)
     root = b.op("sqrt", x if b.fast else ir.select((x < 0) & (size < math.inf), x, size))
     root = root if exponent > 0 else b.op("div", 1, root)
@@ -317,7 +309,7 @@ def _multiplied(b: Builder, x: ir.Value, times: int) -> ir.Value:
 
 
 def unary(b: Builder, name: str, value: Any) -> Any:
-    """`neg`, `pos` or `invert`."""
+    """Translates the operator `neg`, `pos` or `invert`."""
     result = overload(b, name, value)
     if result is not NotImplemented:
         return result
@@ -333,13 +325,13 @@ def unary(b: Builder, name: str, value: Any) -> Any:
 
 
 def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
-    """`eq`, `ne`, `lt`, `le`, `gt` or `ge`."""
+    """Translates the operator `eq`, `ne`, `lt`, `le`, `gt` or `ge`."""
     if is_literal(left) and is_literal(right):
         return getattr(operator, name)(left, right)
     result = overload(b, name, left, right)
     if result is not NotImplemented:
         return result
-    if name in ("eq", "ne") and isinstance(left, Data) and isinstance(left.type, StructType):
+    if name in ("eq", "ne") and struct_class(left):
         pairs = zip(left.leaves, convert(b, right, left.type, "the left side").leaves, strict=True)
         equal = reduce(operator.and_, (ir.op("eq", *pair) for pair in pairs))
         return number(equal if name == "eq" else ~equal)
@@ -359,7 +351,7 @@ def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
 def truth(b: Builder, value: Any) -> ir.Value:
     if isinstance(value, Data) and is_number(value):
         return ir.cast(weak.tested_leaves(b, value)[0], ir.BOOL)
-    if isinstance(value, (Data, ArrayView, Guarded)):
+    if isinstance(value, (Data, ArrayView, Restricted)):
         raise b.error(
             f"{shown(value)} is neither true nor false",
             "Test one number, or use `any(...)`, `all(...)` or `len(...)`.",

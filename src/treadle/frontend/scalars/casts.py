@@ -1,4 +1,4 @@
-"""`int()`, `float()` and `bool()`, and the annotations of those names. They give a number no width."""
+"""Translates `int()`, `float()` and `bool()`, and annotations of those names. They give a number no width."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _KEPT = Weak(computed=True, is_literal=False, keeps_width=True)
 
 
 def _as_data(b: Builder, value: Any) -> Any:
-    """Python has converted every literal but an infinity or a NaN. A constant enum becomes a literal here."""
+    """Promotes a cast's argument. The only literals left by now are infinities and NaN, which become data."""
     return number(ir.const(ir.F32, value)) if is_literal(value) else arithmetic.operand(b, value)
 
 
 def _to_integer(b: Builder, value: Data, as_float: Callable[[], Data]) -> Data:
-    """The float is rounded once, for both widths of the integer, so that those differ only by overflow."""
+    """Truncates a float. Both widths of the integer come from one float, so they differ only by overflow."""
     leaves = weak.tested_leaves(b, value)
     is_wide = value.leaf.type.size == 8
     kind = Kind(with_scalar(value.type, ir.I64 if is_wide else ir.I32), _KEPT if is_wide else COMPUTED)
@@ -36,7 +36,7 @@ def _to_integer(b: Builder, value: Data, as_float: Callable[[], Data]) -> Data:
 
 
 def from_whole(b: Builder, whole: Any) -> Data:
-    """The integer that `round` or `math.floor` gives. That of a typed `f64` is a typed `i64`."""
+    """Makes the integer that `round` or `math.floor` gives. That of a typed `f64` is a typed `i64`."""
     whole = _as_data(b, whole)
     # An integer has no -0, and adding 0 takes it away.
     made = _to_integer(b, whole, lambda: arithmetic.binary(b, "add", whole, 0.0))
@@ -44,7 +44,7 @@ def from_whole(b: Builder, whole: Any) -> Data:
 
 
 def _truncated(x: ir.Value) -> ir.Value:
-    """As a float, what conversion to an `i64` gives: it saturates, and has neither NaN nor -0."""
+    """Gives `float(i64(x))` without leaving floats: it saturates, and is neither NaN nor -0."""
     whole, limit = ir.op("trunc", x) + 0.0, -float(ir.I64.lowest)
     beyond = ir.select(x > 0, ir.const(x.type, limit), ir.select(x < 0, ir.const(x.type, -limit), 0))
     return ir.select(ir.op("abs", x) < limit, whole, beyond)
@@ -88,14 +88,14 @@ BUILTINS: dict[type, Callable[[Builder, Any], Any]] = {
 
 
 def as_float(b: Builder, value: Any) -> Any:
-    """A number where `float` is its annotation. A float stays as it is, whatever its width."""
+    """Converts a number that is annotated `float`. A float stays as it is, whatever its width."""
     if is_literal(value):
         return float(value)
     return value if value.leaf.type.is_float else _float(b, value)
 
 
 def declaration(b: Builder, annotation: Any, type: ValueType) -> Callable[[Any, str], Any]:
-    """What converts the values of a local that has this annotation."""
+    """Gives the function that converts each value assigned to a local with this annotation."""
 
     def converted(value: Any, subject: str) -> Any:
         kind = kind_of(value)

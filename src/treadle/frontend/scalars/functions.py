@@ -1,4 +1,4 @@
-"""The functions on numbers, from the builtins, `math`, NumPy and Treadle. Vectors go componentwise."""
+"""Translates the functions on numbers from the builtins, `math`, NumPy and Treadle."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from treadle.frontend.originals import math, np, operator
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.scalars import arithmetic, casts, routines, weak
 from treadle.frontend.scalars.arithmetic import binary, componentwise, operand, primitive
-from treadle.frontend.values import Data, Leaves, constant, is_literal, is_number, number, shown
+from treadle.frontend.values import Data, Leaves, constant, is_float, is_literal, is_number, number, shown
 from treadle.ir.primitives import MATHS
 from treadle.lang import intrinsics
 from treadle.lang.types import ShapedType, scalar_type
 
 
 def _folded(function: Callable[..., Any], *values: Any) -> Any:
-    """A function of literals is a literal, with Python's precision. None if there is no such result."""
+    """Evaluates a function of literals with Python's precision. Gives None if that is not possible."""
     try:
         return function(*values) if all(map(is_literal, values)) else None
     except (ValueError, OverflowError):
@@ -30,7 +30,7 @@ def _folded(function: Callable[..., Any], *values: Any) -> Any:
 
 
 def real(b: Builder, name: str, *values: Any) -> Any:
-    """`sqrt`, or one of the IR's maths functions."""
+    """Translates `sqrt`, or one of the IR's maths functions."""
     folded = _folded(getattr(math, name), *values)
     if folded is not None:
         return folded
@@ -41,21 +41,18 @@ def real(b: Builder, name: str, *values: Any) -> Any:
     return primitive(b, name, *values, floats=True)
 
 
-def _register_real(name: str, arity: int) -> None:
-    functions = [getattr(math, name), *([getattr(np, name)] if hasattr(np, name) and name != "pow" else [])]
-    if name == "hypot":
-        intrinsic(*functions)(lambda b, x, y, /, *rest: real(b, name, x, y, *rest))
-    elif arity == 2:
-        intrinsic(*functions)(lambda b, x, y, /: real(b, name, x, y))
+def _register(arity: int, compute: Callable[..., Any], name: str, *functions: Any) -> None:
+    """Translates a call of any of the functions, with one or two arguments, as `compute(b, name, ...)`."""
+    if arity == 1:
+        intrinsic(*functions)(lambda b, x, /: compute(b, name, x))
     else:
-        intrinsic(*functions)(lambda b, x, /: real(b, name, x))
+        intrinsic(*functions)(lambda b, x, y, /: compute(b, name, x, y))
 
 
 for _name, _arity in {**MATHS, "sqrt": 1}.items():
-    _register_real(_name, _arity)
+    _register(_arity, real, _name, *(getattr(home, _name) for home in (math, np) if hasattr(home, _name)))
+intrinsic(math.hypot, np.hypot)(lambda b, x, y, /, *rest: real(b, "hypot", x, y, *rest))
 intrinsic(intrinsics.sqrt)(lambda b, x: real(b, "sqrt", x))
-
-
 intrinsic(math.pow)(lambda b, x, y, /: real(b, "pow", x, arithmetic.as_exponent(b, x, y)))
 
 
@@ -64,45 +61,37 @@ def _log(b: Builder, x: Any, base: Any = None, /) -> Any:
     return real(b, "log", x) if base is None else binary(b, "div", real(b, "log", x), real(b, "log", base))
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, Data) and value.leaf.type.is_float)
-
-
 def rounded(b: Builder, name: str, value: Any) -> Any:
-    """NumPy's rounding, which keeps the type."""
+    """Rounds as NumPy does, which keeps the type."""
     value = operand(b, value)
     if is_literal(value):
-        return float(getattr(np, name)(value)) if _is_float(value) else value
-    return primitive(b, name, value) if _is_float(value) else value
+        return float(getattr(np, name)(value)) if is_float(value) else value
+    return primitive(b, name, value) if is_float(value) else value
 
 
 def _to_integer(b: Builder, name: str, value: Any) -> Any:
-    """Python's rounding, which gives an integer."""
+    """Rounds as Python does, which gives an integer."""
     whole = rounded(b, name, value)
     if is_literal(whole) and math.isfinite(whole):
         return int(whole)
-    return casts.from_whole(b, whole) if _is_float(whole) else whole
+    return casts.from_whole(b, whole) if is_float(whole) else whole
 
 
-def _register_rounding(name: str) -> None:
-    intrinsic(getattr(np, name))(lambda b, x, /: rounded(b, name, x))
-    if hasattr(math, name):
-        intrinsic(getattr(math, name))(lambda b, x, /: _to_integer(b, name, x))
-
-
-for _name in ("floor", "ceil", "trunc", "rint"):
-    _register_rounding(_name)
+for _name in ("floor", "ceil", "trunc"):
+    _register(1, _to_integer, _name, getattr(math, _name))
+    _register(1, rounded, _name, getattr(np, _name))
+_register(1, rounded, "rint", np.rint)
 
 
 @intrinsic(np.round, np.around)
 def _round_to(b: Builder, x: Any, /, decimals: Any = 0) -> Any:
     places = constant(decimals)
-    if not isinstance(places, int) or abs(places) > 30 or (places < 0 and not _is_float(x)):
+    if not isinstance(places, int) or abs(places) > 30 or (places < 0 and not is_float(x)):
         raise b.error(
             "the digits to round to must be a small constant, and not negative for an integer",
             "Scale the number yourself, as in `round(x * scale) / scale`.",
         )
-    if places == 0 or not _is_float(x):
+    if places == 0 or not is_float(x):
         return rounded(b, "rint", x)
     there, back = ("mul", "div") if places > 0 else ("div", "mul")
     scale = 10.0 ** abs(places)
@@ -132,7 +121,7 @@ def _fabs(b: Builder, x: Any, /) -> Any:
 def _extreme(b: Builder, name: str, x: Any, y: Any) -> Any:
     if is_literal(x) and is_literal(y):
         chosen = y if y != y or (y < x if name == "min" else y > x) else x
-        return float(chosen) if _is_float(x) or _is_float(y) else chosen
+        return float(chosen) if is_float(x) or is_float(y) else chosen
     logical = "and" if name == "min" else "or"
     return componentwise(
         b, lambda p, q: b.op(logical if p.type is ir.BOOL else name, p, q), (x, y), bools=True
@@ -147,7 +136,7 @@ def _register_extreme(name: str, builtin: Any, pairwise: Any, *whole: Any) -> No
         return reduce(lambda x, y: _extreme(b, name, x, y), items)
 
     intrinsic(builtin)(of_many)
-    intrinsic(pairwise)(lambda b, x, y, /: _extreme(b, name, x, y))
+    _register(2, _extreme, name, pairwise)
     intrinsic(*whole)(lambda b, items, /: of_many(b, tuple(_flattened(b, items))))
 
 
@@ -199,51 +188,39 @@ intrinsic(math.radians, np.radians, np.deg2rad)(lambda b, x, /: binary(b, "mul",
 intrinsic(math.degrees, np.degrees, np.rad2deg)(lambda b, x, /: binary(b, "mul", x, 180 / math.pi))
 
 
-def _register_operator(name: str, *functions: Any) -> None:
-    intrinsic(*functions)(lambda b, x, y, /: binary(b, name, x, y))
+_register(2, binary, "add", operator.add, np.add)
+_register(2, binary, "sub", operator.sub, np.subtract)
+_register(2, binary, "mul", operator.mul, np.multiply)
+_register(2, binary, "div", operator.truediv, np.divide)
+_register(2, binary, "floordiv", operator.floordiv, np.floor_divide)
+_register(2, binary, "mod", operator.mod, np.mod)
+_register(2, binary, "fmod", np.fmod)
+_register(2, binary, "shl", operator.lshift, np.left_shift)
+_register(2, binary, "shr", operator.rshift, np.right_shift)
+_register(2, binary, "pow", operator.pow, np.power, pow)
+_register(2, binary, "and", operator.and_, np.bitwise_and)
+_register(2, binary, "or", operator.or_, np.bitwise_or)
+_register(2, binary, "xor", operator.xor, np.bitwise_xor)
+_register(1, arithmetic.unary, "neg", operator.neg, np.negative)
 
 
-_register_operator("add", operator.add, np.add)
-_register_operator("sub", operator.sub, np.subtract)
-_register_operator("mul", operator.mul, np.multiply)
-_register_operator("div", operator.truediv, np.divide)
-_register_operator("floordiv", operator.floordiv, np.floor_divide)
-_register_operator("mod", operator.mod, np.mod)
-_register_operator("fmod", np.fmod)
-_register_operator("shl", operator.lshift, np.left_shift)
-_register_operator("shr", operator.rshift, np.right_shift)
-_register_operator("pow", operator.pow, np.power, pow)
-_register_operator("and", operator.and_, np.bitwise_and)
-_register_operator("or", operator.or_, np.bitwise_or)
-_register_operator("xor", operator.xor, np.bitwise_xor)
-intrinsic(operator.neg, np.negative)(lambda b, x, /: arithmetic.unary(b, "neg", x))
+def _logical(b: Builder, name: str, *values: Any) -> Any:
+    return primitive(b, name, *(arithmetic.compare(b, "ne", value, 0) for value in values), bools=True)
 
 
-def _register_logical(name: str, function: Any) -> None:
-    def handler(b: Builder, *values: Any) -> Any:
-        return primitive(b, name, *(arithmetic.compare(b, "ne", value, 0) for value in values), bools=True)
-
-    intrinsic(function)(
-        (lambda b, x, /: handler(b, x)) if name == "not" else lambda b, x, y, /: handler(b, x, y)
-    )
-
-
-def _register_limits(function: Any) -> None:
-    @intrinsic(function)
-    def handler(b: Builder, type: Any, /) -> Any:
-        try:
-            return function(host.as_type(b, type).dtype)
-        except ValueError:
-            raise b.error(
-                f"`{function.__name__}` cannot describe {host.as_type(b, type)}",
-                "Use `np.finfo` for a float type, and `np.iinfo` for an integer type.",
-            ) from None
+def _limits(b: Builder, name: str, type: Any) -> Any:
+    described = host.as_type(b, type)
+    try:
+        return getattr(np, name)(described.dtype)
+    except ValueError:
+        remedy = "Use `np.finfo` for a float type, and `np.iinfo` for an integer type."
+        raise b.error(f"`{name}` cannot describe {described}", remedy) from None
 
 
 for _name in ("and", "or", "xor", "not"):
-    _register_logical(_name, getattr(np, f"logical_{_name}"))
-_register_limits(np.finfo)
-_register_limits(np.iinfo)
+    _register(1 if _name == "not" else 2, _logical, _name, getattr(np, f"logical_{_name}"))
+_register(1, _limits, "finfo", np.finfo)
+_register(1, _limits, "iinfo", np.iinfo)
 
 
 @intrinsic(np.where)
@@ -269,21 +246,25 @@ def _magnitude(x: ir.Value) -> ir.Value:
     return _bits(x) & x.type.signed.highest
 
 
-def _register_test(name: str, test: Callable[[ir.Value, ir.Value], ir.Value]) -> None:
-    def handler(b: Builder, x: Any, /) -> Any:
-        folded = _folded(getattr(math, name), x)
-        if folded is not None:
-            return folded
-        return componentwise(
-            b, lambda y: test(_magnitude(y), _bits(ir.const(y.type, math.inf))), (x,), floats=True, tests=True
-        )
-
-    intrinsic(getattr(math, name), getattr(np, name))(handler)
+_AGAINST_INFINITY: dict[str, Callable[..., ir.Value]] = {
+    "isnan": operator.gt,
+    "isinf": partial(ir.op, "eq"),
+    "isfinite": operator.lt,
+}
 
 
-_register_test("isnan", operator.gt)
-_register_test("isinf", partial(ir.op, "eq"))
-_register_test("isfinite", operator.lt)
+def _classify(b: Builder, name: str, x: Any) -> Any:
+    """Compares a float's bits with those of infinity, since shader compilers assume that there is no NaN."""
+
+    def test(y: ir.Value) -> ir.Value:
+        return _AGAINST_INFINITY[name](_magnitude(y), _bits(ir.const(y.type, math.inf)))
+
+    folded = _folded(getattr(math, name), x)
+    return componentwise(b, test, (x,), floats=True, tests=True) if folded is None else folded
+
+
+for _name in _AGAINST_INFINITY:
+    _register(1, _classify, _name, getattr(math, _name), getattr(np, _name))
 
 
 @intrinsic(math.copysign, np.copysign)
@@ -367,7 +348,7 @@ def _bitcast(b: Builder, x: Any, type: Any) -> Any:
         unsigned = is_literal(x) and x > target.signed.highest
         wanted = target.unsigned if unsigned else target.signed
         x = convert(
-            b, x, scalar_type((ir.F64 if target.size == 8 else ir.F32) if _is_float(x) else wanted), "x"
+            b, x, scalar_type((ir.F64 if target.size == 8 else ir.F32) if is_float(x) else wanted), "x"
         )
     if target is None or target.size < 4 or x.leaf.type.size != target.size:
         raise b.error(
@@ -388,5 +369,5 @@ def _approximate(b: Builder, name: str, *values: Any) -> Any:
 
 intrinsic(intrinsics.popcount)(lambda b, x: _count_bits(b, "popcount", x))
 intrinsic(intrinsics.clz)(lambda b, x: _count_bits(b, "clz", x))
-intrinsic(intrinsics.approximate_divide)(lambda b, x, y, /: _approximate(b, "div", x, y))
-intrinsic(intrinsics.approximate_sqrt)(lambda b, x, /: _approximate(b, "sqrt", x))
+_register(2, _approximate, "div", intrinsics.approximate_divide)
+_register(1, _approximate, "sqrt", intrinsics.approximate_sqrt)

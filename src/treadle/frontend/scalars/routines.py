@@ -8,7 +8,7 @@ import numpy as np
 
 
 def integer_power(base: Any, exponent: Any) -> Any:
-    """By squaring, for an exponent that is not negative."""
+    """Raises to a power by squaring. The exponent must not be negative."""
     result = base * 0 + 1
     while exponent != 0:
         if exponent & 1:

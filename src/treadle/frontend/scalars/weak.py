@@ -1,4 +1,4 @@
-"""Makes weak numbers, with a wide version where the width inference has asked for one. See `widths`."""
+"""Makes weak numbers, with a 64-bit version where the width inference in `widths.py` has asked for one."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ from treadle.lang.types import FixedType, ValueType
 
 
 def weak_number(leaf: ir.Value) -> Data:
-    """A length or a loop's index. Only a 64-bit bound makes one that has 64 bits, and then it is typed."""
+    """Makes a length or a loop's index. It is weak, unless a 64-bit bound has given it that type."""
     made: Data = loosened(number(leaf))
     return made
 
 
 def loosened(value: Any) -> Any:
-    """A typed 32-bit number as a weak one of the same value. Anything else as it is."""
+    """Makes a typed 32-bit number weak, and leaves anything else as it is."""
     is_typed = isinstance(value, Data) and value.weak is None
     return replace(value, weak=COMPUTED) if is_typed and value.leaf.type.size == 4 else value
 
@@ -55,7 +55,7 @@ def is_widened(b: Builder, kind: Kind, key: int) -> bool:
 
 
 def leaves_of(b: Builder, value: Any, kind: Kind, wide: bool, subject: str = "an operand") -> Leaves:
-    """A value as an operand of something of this kind, or of that thing's wide version."""
+    """Converts a value to this kind, or to the kind's 64-bit version, and gives its leaves."""
     if not wide:
         return convert(b, value, kind.type, subject, natural_width(kind) if kind.weak else None).leaves
     scalar = ir.F64 if _scalar(kind).is_float else ir.I64
@@ -72,7 +72,7 @@ def _items(value: Any) -> Iterator[Any]:
 
 
 def note_sources(b: Builder, key: int, kind: Kind, values: Sequence[Any], role: Role) -> None:
-    """`role` is for a value made of integers."""
+    """Tells the width inference that `key` is computed from the values. `role` applies to integers only."""
     if _has_origin(kind):
         scalar = _scalar(kind)
         origins = [origin_of(item, scalar) for item in _items(tuple(values))]
@@ -80,7 +80,7 @@ def note_sources(b: Builder, key: int, kind: Kind, values: Sequence[Any], role: 
 
 
 def assembled(b: Builder, kind: Kind, key: int, make: Callable[[bool], Leaves]) -> Data:
-    """The value under a key. `make` gives its leaves, and then perhaps the wide ones."""
+    """Makes the weak value for a key. `make(False)` gives its leaves, and `make(True)` the wide ones."""
     leaves = make(False)
     if not _has_origin(kind):
         return Data(kind.type, leaves, kind.weak, is_byte=kind.is_byte)
@@ -91,7 +91,7 @@ def assembled(b: Builder, kind: Kind, key: int, make: Callable[[bool], Leaves]) 
 def derived(
     b: Builder, kind: Kind, sources: Sequence[Any], make: Callable[[bool], Leaves], role: Role = "integer"
 ) -> Data:
-    """A value that is computed from others."""
+    """Makes a value that is computed from `sources`, with a new key if it is weak."""
     if not _has_origin(kind):
         return Data(kind.type, make(False), kind.weak)
     key = b.fresh_key("weak")
@@ -112,13 +112,13 @@ def tests_wide(b: Builder, kind: Kind, values: Sequence[Any]) -> bool:
 
 
 def tested_leaves(b: Builder, value: Data) -> Leaves:
-    """The leaves of a value whose truth is asked, or which is rounded to an integer."""
+    """Gives the version of a value to use when its truth is tested or it is rounded to an integer."""
     kind = Kind(value.type, value.weak)
     return leaves_of(b, value, kind, True) if tests_wide(b, kind, [value]) else value.leaves
 
 
 def make_fixed(b: Builder, items: Sequence[Any]) -> Data:
-    """`[a, b, c]`."""
+    """Makes the `Fixed` array for a list such as `[a, b, c]`."""
     items = [make_fixed(b, item) if isinstance(item, tuple) else item for item in items]
     kinds = [kind for item in items if (kind := kind_of(item))]
     if not items or len(kinds) < len(items):

@@ -25,15 +25,15 @@ class Width(IntEnum):
 
 
 Role = Literal["float", "parameter", "integer", "choice", "rounded", "index", "test", "float test"]
-"""A computed float; a `float` parameter; integer arithmetic; one of several integers; an integer that is made
-from a float; the index of a loop with computed bounds; a comparison of integers; and a comparison or
-rounding of floats. The last two have no width of their own."""
+"""How a weak number arises. In order: float arithmetic; a `float` parameter; integer arithmetic; a choice
+among integers; an integer made from a float; the index of a loop with computed bounds; a comparison of
+integers; and a comparison or rounding of floats. The last two have no width of their own."""
 
 _INTEGERS: tuple[Role, ...] = ("integer", "choice", "rounded")
 
 
 class WidthGraph:
-    """The weak numbers of one pass, each under a key that is the same in every pass."""
+    """The data flow among the weak numbers of one pass. Each has a key that is the same in every pass."""
 
     def __init__(self) -> None:
         self._roles: dict[int, Role] = {}
@@ -44,7 +44,7 @@ class WidthGraph:
         self._equals: dict[int, list[int]] = {}
 
     def define(self, key: int, role: Role, sources: Iterable[int | None] = ()) -> None:
-        """A local is defined once for each assignment. A source of None is one that 32 bits hold exactly."""
+        """Adds edges from the sources to a key. A source of None is a number that 32 bits hold exactly."""
         self._roles.setdefault(key, role)
         for source in sources:
             if source is not None:
@@ -99,7 +99,7 @@ class WidthGraph:
         return {key for key, role in self._roles.items() if role in roles}
 
     def _downstream(self, keys: Iterable[int], through: Collection[Role] = ()) -> set[int]:
-        """The keys, their equals, and what is computed from those: everything, or what has these roles."""
+        """Gives the keys with their equals and what is computed from them, `through` these roles if any."""
         found = set(keys)
         stack = list(found)
         while stack:

@@ -19,11 +19,12 @@ _MODULES = {
     **dict.fromkeys(["sin", "cos", "tan", "asin", "acos", "atan", "atan2"], "trigonometry"),
     **dict.fromkeys(["pow", "hypot"], "power"),
     **dict.fromkeys(["div", "sqrt", "fma", "rint"], "soft"),
+    **dict.fromkeys(["mod", "floordiv", "fmod"], "remainder"),
 }
 
 
 def function(name: str, dtype: Any) -> Callable[..., Any]:
-    """The kernel-language definition of a maths function, or of correctly rounded div, sqrt or fma."""
+    """Gives the kernel-language definition of a maths function or float operator, for `f32` or `f64`."""
     if name not in _MODULES:
         raise ValueError(f"there is no maths function {name!r}; choose from {', '.join(_MODULES)}")
     return _specialised(name, np.dtype(dtype))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
+from importlib.resources import files
 from typing import Any, TypeAlias
 
 import numpy as np
-
-from treadle.lang.maths import coefficients
 
 # Kernel values: a float, a signed and an unsigned integer of the format's width, and a condition.
 Real: TypeAlias = Any
@@ -41,7 +41,7 @@ class Format:
         self.word: Any = np.uint64 if self.is_double else np.uint32
         self._describe_bits(8 * dtype.itemsize, int(np.finfo(dtype).nmant))
         self._describe_ranges()
-        self._load_coefficients()
+        self._load_coefficients(dtype.name)
 
     def _describe_bits(self, width: int, fraction_bits: int) -> None:
         self.width = width
@@ -79,12 +79,12 @@ class Format:
         self.exp2_saturation = real(self.bias + self.fraction_bits + 8)
         self.pow_saturation = real(2.0 ** (self.fraction_bits + 13))
 
-    def _load_coefficients(self) -> None:
-        if self.is_double:
-            tables = coefficients.DOUBLE_POLYNOMIALS | coefficients.DOUBLE_SPLITS
-        else:
-            tables = coefficients.SINGLE_POLYNOMIALS | coefficients.SINGLE_SPLITS
-        typed = {name: tuple(map(self.real, values)) for name, values in tables.items()}
+    def _load_coefficients(self, dtype: str) -> None:
+        """Reads what `tools/coefficients.py` has fitted. Highest powers and largest pieces come first."""
+        tables = json.loads(files(__package__).joinpath("coefficients.json").read_bytes())[dtype]
+        typed = {
+            name: tuple(map(self.real, each)) for table in tables.values() for name, each in table.items()
+        }
         self.exp = Polynomial(typed["exp"])
         self.exp2 = Polynomial(typed["exp2"])
         self.sinh = Polynomial(typed["sinh"])

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from treadle.lang.intrinsics import approximate_divide
 from treadle.lang.maths.blocks import is_regular, magnitude_bits, nearest, power_of_two, scale, unpack
-from treadle.lang.maths.formats import Format, Real, Signed, format_of
-
-Operator = Callable[[Real, Real], Real]
+from treadle.lang.maths.formats import Format, Real, Signed
 
 
 def _shift_modulo(fmt: Format, value: Signed, count: Signed, divisor: Signed) -> Signed:
@@ -26,7 +20,7 @@ def _shift_modulo(fmt: Format, value: Signed, count: Signed, divisor: Signed) ->
     return (value << count) - quotient * divisor
 
 
-def _fmod(fmt: Format, x: Real, y: Real) -> Real:
+def fmod(fmt: Format, x: Real, y: Real) -> Real:
     """The exact remainder of a division that truncates."""
     x_bits, y_bits = magnitude_bits(fmt, x), magnitude_bits(fmt, y)
     x_exponent, remainder = unpack(fmt, x_bits)
@@ -45,14 +39,14 @@ def _fmod(fmt: Format, x: Real, y: Real) -> Real:
     return fmt.nan if undefined else x if x_bits < y_bits else np.copysign(size, x)
 
 
-def _mod(fmt: Format, x: Real, y: Real) -> Real:
-    remainder = _fmod(fmt, x, y)
+def mod(fmt: Format, x: Real, y: Real) -> Real:
+    remainder = fmod(fmt, x, y)
     floored = remainder + y if (remainder < 0.0) != (y < 0.0) else remainder
     return np.copysign(fmt.zero, y) if remainder == 0.0 else floored
 
 
-def _floordiv(fmt: Format, x: Real, y: Real) -> Real:
-    remainder = _fmod(fmt, x, y)
+def floordiv(fmt: Format, x: Real, y: Real) -> Real:
+    remainder = fmod(fmt, x, y)
     quotient = (x if y == 0.0 else x - remainder) / y
     overshot = y != 0.0 and remainder != 0.0 and (remainder < 0.0) != (y < 0.0)
     quotient = quotient - 1.0 if overshot else quotient
@@ -60,14 +54,3 @@ def _floordiv(fmt: Format, x: Real, y: Real) -> Real:
     whole = np.floor(quotient)
     whole = whole + 1.0 if quotient - whole > 0.5 else whole
     return np.copysign(fmt.zero, x) * np.copysign(fmt.one, y) if quotient == 0.0 else whole
-
-
-@functools.cache
-def function(name: str, dtype: np.dtype[Any]) -> Operator:
-    """The kernel-language definition of `mod`, `floordiv` or `fmod` for a float type."""
-    fmt, generic = format_of(dtype), {"mod": _mod, "floordiv": _floordiv, "fmod": _fmod}[name]
-
-    def specialised(x: Real, y: Real) -> Real:
-        return generic(fmt, x, y)
-
-    return specialised

@@ -11,16 +11,16 @@ from contextvars import ContextVar, Token
 from typing import Any, NamedTuple
 
 from treadle.nn.elementwise import apply
-from treadle.nn.folds import plus, summed_to
-from treadle.nn.graph import Node, Value, in_order
+from treadle.nn.graph import LazyNode, NodeView, in_order
 from treadle.nn.layouts import Shape
+from treadle.nn.reductions import plus, summed_to
 
-Pullback = Callable[[Value], Value]
-"""From the gradient of a result to that of one operand, or of what the operand was broadcast to.
+Pullback = Callable[[NodeView], NodeView]
+"""Maps the gradient of a result to that of one operand, or of what the operand was broadcast to.
 
 What it captures is kept for the backward pass. It is dropped at once if its operand needs no gradient.
 """
-Outcome = tuple[Value, Sequence[Pullback | None]]
+Outcome = tuple[NodeView, Sequence[Pullback | None]]
 """What a rule gives: the result, and a pullback for each of its first operands."""
 
 is_enabled = ContextVar("treadle_gradients", default=True)
@@ -46,7 +46,7 @@ class _NoGrad:
         is_enabled.reset(self._tokens.pop())
 
     def __call__(self, function: Any) -> Any:
-        """A generator's body runs after its function has returned, so each of its steps is covered."""
+        """Decorates a function. A generator's body runs after the call returns, so each step is wrapped."""
         if not inspect.isgeneratorfunction(function):
             return enabling(False)(function)
 
@@ -74,24 +74,24 @@ def no_grad() -> _NoGrad:
 
 
 class Edge(NamedTuple):
-    source: Origin
+    source: GradFn
     pullback: Pullback
 
 
-class Origin:
-    """How a tensor depends on those that need gradients."""
+class GradFn:
+    """A node of the backward graph, like PyTorch's `grad_fn`: with an edge to each operand that has one."""
 
     def __init__(
         self,
         shape: Shape,
         edges: Sequence[Edge] = (),
-        operands: Sequence[Node] = (),
-        result: Node | None = None,
+        operands: Sequence[LazyNode] = (),
+        result: LazyNode | None = None,
     ) -> None:
-        """The nodes are those that the pullbacks may read: none, if shapes are all that they need."""
+        """`operands` and `result` are the arrays that the pullbacks read: none, if they need only shapes."""
         self.shape = shape
         self.edges: Sequence[Edge] | None = edges
-        """None once a backward pass has released them."""
+        """The edges, or None once a backward pass has released them."""
         self.versions = [(weakref.ref(node), node.version) for node in operands]
         self._savers = [node.savers for node in (*operands, result) if node]
         for node in (*operands, result):
@@ -99,7 +99,7 @@ class Origin:
                 node.savers[weakref.ref(self, node.savers.pop)] = node is result
 
     def release(self) -> None:
-        """Lets go of the values that the pullbacks hold. Pullbacks that hold none serve again."""
+        """Lets go of the values that the pullbacks hold. Pullbacks that hold none can be used again."""
         if self.versions:
             self.edges = None
             for savers in self._savers:
@@ -119,7 +119,7 @@ class Origin:
         return self.edges
 
 
-class Cut(Origin):
+class Cut(GradFn):
     """Stands for a graph that was left behind. A backward pass that reaches it would miss some gradient."""
 
     def __init__(self, problem: str) -> None:
@@ -141,28 +141,28 @@ CUT_BY_COPY = Cut(
 )
 
 
-def linked(shape: Shape, edges: Sequence[Edge], *saved: Any) -> Origin | None:
-    """An `Origin`, unless no edge leads to a leaf. `saved` are the remaining arguments of that class."""
+def linked(shape: Shape, edges: Sequence[Edge], *saved: Any) -> GradFn | None:
+    """Makes a `GradFn`, unless no edge leads to a leaf. `saved` are the remaining arguments of that class."""
     for edge in edges:
         if not isinstance(edge.source, Cut):
-            return Origin(shape, edges, *saved)
+            return GradFn(shape, edges, *saved)
     return edges[0].source if edges else None
 
 
-def ancestors(root: Origin) -> list[Origin]:
-    return in_order([root], lambda origin: [edge.source for edge in origin.edges or ()])
+def ancestors(root: GradFn) -> list[GradFn]:
+    return in_order([root], lambda grad_fn: [edge.source for edge in grad_fn.edges or ()])
 
 
-def backpropagate(root: Origin, seed: Value, *, retain: bool) -> dict[Origin, Value]:
-    """The gradient of each leaf."""
-    order = in_order([root], lambda origin: [edge.source for edge in origin.checked_edges()])
+def backpropagate(root: GradFn, seed: NodeView, *, retain: bool) -> dict[GradFn, NodeView]:
+    """Gives the gradient of each leaf, as nodes that are not computed yet."""
+    order = in_order([root], lambda grad_fn: [edge.source for edge in grad_fn.checked_edges()])
     gradients = {root: seed}
-    for origin in reversed(order):
-        if origin.edges:
-            gradient = gradients.pop(origin)
-            for source, pullback in origin.edges:
+    for grad_fn in reversed(order):
+        if grad_fn.edges:
+            gradient = gradients.pop(grad_fn)
+            for source, pullback in grad_fn.edges:
                 part = summed_to(pullback(gradient), source.shape)
                 gradients[source] = apply(plus, gradients[source], part) if source in gradients else part
             if not retain:
-                origin.release()
+                grad_fn.release()
     return gradients

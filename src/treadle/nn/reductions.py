@@ -12,7 +12,7 @@ import numpy as np
 import treadle as td
 from treadle import Array, i32
 from treadle.nn.elementwise import apply, reshaped, whole
-from treadle.nn.graph import I32, Value, Work, deferred, zeros
+from treadle.nn.graph import I32, NodeView, Work, deferred, zeros
 from treadle.nn.layouts import MOST_ELEMENTS, Shape, along, ceil_div
 
 T = TypeVar("T")
@@ -48,8 +48,8 @@ def fold(combine: Callable[..., Any], x: Array[T], out: Array[T], rows: i32, len
         out[i * width + j] = total
 
 
-def _folded_once(combine: Combine, value: Value, left: int) -> Value:
-    """The middle of three axes shrinks to `left`."""
+def _folded_once(combine: Combine, value: NodeView, left: int) -> NodeView:
+    """Makes one pass over a value of three axes, which shrinks the middle one to `left`."""
     rows, extent, inner = value.shape
 
     def recipe(work: Work, out: td.Resident, x: td.Resident) -> None:
@@ -58,8 +58,8 @@ def _folded_once(combine: Combine, value: Value, left: int) -> Value:
     return deferred((rows, left, inner), value.dtype, recipe, whole(value))
 
 
-def folded(combine: Combine, value: Value, axes: Shape) -> Value:
-    """The axes stay, with an extent of 1."""
+def folded(combine: Combine, value: NodeView, axes: Shape) -> NodeView:
+    """Reduces over the axes, which stay in the shape with an extent of 1."""
     if not value.size:
         if combine is not plus and any(value.shape[axis] == 0 for axis in axes):
             raise ValueError(f"an empty axis of shape {value.shape} has no largest or smallest element")
@@ -76,11 +76,11 @@ def folded(combine: Combine, value: Value, axes: Shape) -> Value:
     return value
 
 
-def summed(value: Value, *axes: int) -> Value:
+def summed(value: NodeView, *axes: int) -> NodeView:
     return folded(plus, value, axes)
 
 
-def summed_to(value: Value, shape: Shape) -> Value:
+def summed_to(value: NodeView, shape: Shape) -> NodeView:
     """Undoes broadcasting, as a gradient must."""
     if value.shape == shape:
         return value
@@ -93,11 +93,11 @@ def equals(x: Any, best: Any) -> Any:
 
 
 def matches(x: Any, best: Any) -> Any:
-    """An extreme is NaN if any element is."""
+    """Whether `x` may be the extreme `best`, which is NaN if any element is."""
     return x == best or np.isnan(x)
 
 
-def position_of(best: Value, value: Value, axis: int) -> Value:
+def position_of(best: NodeView, value: NodeView, axis: int) -> NodeView:
     """The first index on the axis where the value is its extreme."""
     candidates = apply(
         lambda x, best, index: index if matches(x, best) else MOST_ELEMENTS,

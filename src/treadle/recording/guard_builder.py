@@ -39,13 +39,14 @@ from typing import Any
 import numpy as np
 
 from treadle.frontend.captures import MISSING
-from treadle.recording import inspection, libraries, snapshots
-from treadle.recording.bytecode import WHOLE, Item, Path, Step, nested_in, reads_of
-from treadle.recording.guards import Guard, Incomparable, Members, State
+from treadle.frontend.source import cells_of, nested_in
+from treadle.recording import inspection, libraries, native_state
+from treadle.recording.bytecode import WHOLE, AccessPath, ItemKey, Step, reads_of
+from treadle.recording.guards import Guard, Incomparable, MembersGuard, StateGuard
 from treadle.recording.inspection import is_authors_function, namespace_of
 from treadle.recording.libraries import is_library, is_treadle
-from treadle.recording.owners import Owner, Owners, Reached, joined
-from treadle.recording.snapshots import PLAIN
+from treadle.recording.name_tracking import NameTracker, Owner, Reached, joined
+from treadle.recording.native_state import PLAIN
 from treadle.runtime.residents import Resident
 
 _REFLECTORS = frozenset(map(id, [getattr, hasattr, vars, pickle.dumps, pickle.dump, pickle.Pickler]))
@@ -54,15 +55,15 @@ _FROZEN = (tuple, frozenset, property, staticmethod, classmethod, slice)
 _WRAPPERS = (property, staticmethod, classmethod)
 
 
-class Reach(Owners):
-    """Takes the code and the values that a recording meets, and guards what the one may read of the other."""
+class GuardBuilder(NameTracker):
+    """Takes the code and the values that a recording meets, and guards all that the code may read of them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.streams: dict[Guard, str] = {}
-        """The guards of iterators and random generators, with what each is."""
+        """The guards of iterators and random generators, each with words for what it guards."""
         self.code: dict[int, CodeType] = {}
-        """By address, the author's functions that can be reached, whether or not they have run."""
+        """The code of the user's functions that can be reached, by address, whether or not they have run."""
         self.compares_identity = False
         self._has_reflected = False
         self._computes_names = False
@@ -75,9 +76,9 @@ class Reach(Owners):
         self._waiting: defaultdict[int, list[Reached]] = defaultdict(list)
         self._announced: set[int] = set()
         self._functions: defaultdict[int, list[FunctionType]] = defaultdict(list)
-        """By the address of their code, those that have been reached and have not run."""
+        """The functions that have been reached and have not run yet, by the address of their code."""
         self._method_names: defaultdict[int, set[str]] = defaultdict(set)
-        """Likewise, the names by which Python or Treadle may call them, as with `__len__` or `forward`."""
+        """For the code of each method, the names by which Python or Treadle may call it, as `__len__`."""
 
     def knows(self, value: Any) -> bool:
         return id(value) in self._reached or id(value) in self._passed
@@ -101,33 +102,33 @@ class Reach(Owners):
         self._drain()
 
     def add_module(self, module: ModuleType) -> None:
-        """One that has just been imported, or has gained a submodule."""
+        """Adds a module that has just been imported, or has gained a submodule."""
         self.add(module, module.__name__)
         if owner := self._owners.get(id(module)):
             self._guard_names(owner, self.names, ())
             self._drain()
 
     def add_attribute(self, owner_name: str, key: str, value: Any) -> None:
-        """For an attribute whose owner may be another object at the next call."""
+        """Adds the value of an attribute whose owner may be another object at the next call."""
         self._loose.append(Owner(owner_name, held := {key: value}, held))
         self._own(self._loose[-1])
         self._drain()
 
     def note_reflection(self) -> None:
-        """Some code may read attributes that it does not name, of objects that need not be known here."""
+        """Notes that some code may read attributes that it does not name, of any object."""
         self._has_reflected = True
         while self._loose:
             self._guard_all(self._loose.pop())
         self._drain()
 
     def note_library_code(self, code: CodeType) -> None:
-        """It may use the resources that it names, of the objects that are exposed."""
+        """Notes that a library's code runs, which may use the resources that it names."""
         if not self._library_names.issuperset(code.co_names):
             self._library_names.update(code.co_names)
             self._release()
 
     def attribute_test(self) -> Callable[[str], bool]:
-        """Tells whether the code so far may have read an attribute of a given name."""
+        """Gives a test of whether the code so far may have read an attribute of a given name."""
         return bool if self._has_reflected else frozenset(self.names).__contains__
 
     def is_new_object(self, value: Any) -> bool:
@@ -143,7 +144,7 @@ class Reach(Owners):
         variables: Mapping[str, Any],
         ignored: Collection[str] = (),
     ) -> bool:
-        """Guards what a call that is about to start may read. Gives whether it exposes whatever it gets."""
+        """Guards what a call that is about to start may read. Gives whether the code is reflective."""
         reads = reads_of(code)
         if id(code) not in self._announced:
             self._announced.add(id(code))
@@ -152,7 +153,7 @@ class Reach(Owners):
         self.enter_closures(code, ignored)
         ends = [self._start(path, globals, variables) for path in reads.paths if path.variable not in ignored]
         if not reads.names.keys().isdisjoint(["locals", "vars", "eval", "exec"]):
-            ends += [self._start(Path(name, False, ()), globals, variables) for name in variables]
+            ends += [self._start(AccessPath(name, False, ()), globals, variables) for name in variables]
         modules = [module for name, level in reads.imports for module in self._imported(name, level, globals)]
         self._drain()
         self._release()
@@ -190,7 +191,7 @@ class Reach(Owners):
             self._drain()
 
     def expose(self, values: Iterable[Any]) -> None:
-        """An object that the recording made needs no guards, but those inside it may."""
+        """Guards the values entirely. One that the recording made needs no guards, but its contents may."""
         stack, seen = list(values), set()
         while stack:
             value = stack.pop()
@@ -203,7 +204,7 @@ class Reach(Owners):
                 stack += gc.get_referents(value)
         self._drain()
 
-    def _start(self, path: Path, globals: dict[str, Any], variables: Mapping[str, Any]) -> Any:
+    def _start(self, path: AccessPath, globals: dict[str, Any], variables: Mapping[str, Any]) -> Any:
         """Follows a path, and gives the value at its end. Most locals hold what is new or already reached."""
         name = path.variable
         if not path.is_global:
@@ -218,7 +219,7 @@ class Reach(Owners):
         return inspection.end_of(value, path.steps)
 
     def _imported(self, name: str, level: int, globals: dict[str, Any]) -> list[Any]:
-        """A module that is not loaded yet is added once it is."""
+        """Guards the modules that an import statement names. One not yet loaded is added once it is."""
         if level and not globals.get("__package__"):
             return []
         parts = importlib.util.resolve_name("." * level + name, globals.get("__package__")).split(".")
@@ -226,6 +227,7 @@ class Reach(Owners):
         return [self._entry(sys.modules, each, each) for each in names if each in sys.modules]
 
     def _drain(self) -> None:
+        """Visits the pending values, and all that they lead to."""
         while self._pending:
             value, name, is_exposed, _ = reached = self._pending.pop()
             if type(value) in PLAIN or value is MISSING:
@@ -256,12 +258,12 @@ class Reach(Owners):
         step = reached.behind
         if step is None or self._computes_names or self._holds_reflector:
             return True
-        if isinstance(step, Item):
+        if isinstance(step, ItemKey):
             return self._computes_keys or not isinstance(step.key, str) or bool(self.names.get(step.key))
         return bool(self.names.get(step)) or (reached.is_exposed and step in self._library_names)
 
     def _is_always_exposed(self, value: Any) -> bool:
-        """A library's code is not announced, so nobody knows which attributes of its objects it reads."""
+        """Whether it has a library's methods, whose code is not analysed and may read any attribute."""
         return inspection.has_library_methods(type(value))
 
     def _visit(self, value: Any, name: str, *, is_new: bool, is_exposed: bool) -> None:
@@ -271,7 +273,7 @@ class Reach(Owners):
         )
         # The observer sees each variable that is read from the environment.
         if (
-            snapshots.is_immutable(kind)
+            native_state.is_immutable(kind)
             or kind in _GETTERS
             or libraries.is_console(value)
             or value is os.environ
@@ -297,10 +299,7 @@ class Reach(Owners):
             self._own(Owner(name, value, vars(value)))
         elif issubclass(kind, (MethodType, BuiltinFunctionType, MethodWrapperType)):
             owner = None if isinstance(value.__self__, ModuleType) else value.__self__
-            self._pending += [
-                Reached(owner, name, is_exposed),
-                Reached(getattr(value, "__func__", None), name),
-            ]
+            self._pending += Reached(owner, name, is_exposed), Reached(getattr(value, "__func__", None), name)
         elif issubclass(kind, (logging.Logger, logging.Handler)):
             self._logger(value, name)
         else:
@@ -311,7 +310,7 @@ class Reach(Owners):
     def _instance(self, value: Any, name: str, is_exposed: bool) -> None:
         kind = type(value)
         self._pending.append(Reached(kind, name, is_exposed))
-        classes = tuple(each for each in kind.__mro__ if not snapshots.is_native(each))
+        classes = tuple(each for each in kind.__mro__ if not native_state.is_native(each))
         if classes and not is_library(kind.__module__):
             self._attribute(value, "__class__", f"{name}.__class__", ())
         computed = frozenset(["base"] if issubclass(kind, np.ndarray) and value.base is not None else [])
@@ -320,7 +319,7 @@ class Reach(Owners):
 
     def _watch(self, value: Any, name: str) -> None:
         kind, namespace = type(value), namespace_of(value)
-        self.guards.append(Members(name, value.__treadle_watch__, things := self._watched(value)))
+        self.guards.append(MembersGuard(name, value.__treadle_watch__, things := self._watched(value)))
         keys = inspection.only_steps(namespace.items())
         for each in (kind, *things):
             self._pending.append(Reached(each, joined(name, key := keys.get(id(each))), False, key))
@@ -331,7 +330,7 @@ class Reach(Owners):
         return tuple(value.__treadle_watch__())
 
     def _treadle_object(self, value: Any, name: str) -> None:
-        """A kernel guards what it compiles in by itself, and a Resident's contents are read at the replay."""
+        """Guards little: a kernel guards its own captures, and a replay reads a Resident's contents anew."""
         if isinstance(value, Resident):
             self._attribute(value, "_key", name, ())
         elif isinstance(function := namespace_of(value).get("__wrapped__"), FunctionType):
@@ -349,14 +348,14 @@ class Reach(Owners):
             def read() -> tuple[Any, ...]:
                 return value.getEffectiveLevel(), value.disabled, value.manager.disable
 
-            self.guards.append(State(name, read, read()))
+            self.guards.append(StateGuard(name, read, read()))
 
     def _class(self, kind: type, name: str, is_exposed: bool) -> None:
-        if libraries.is_library_class(kind) or is_treadle(kind.__module__) or snapshots.is_native(kind):
+        if libraries.is_library_class(kind) or is_treadle(kind.__module__) or native_state.is_native(kind):
             return
         for key, member in vars(kind).items():
-            inner = snapshots.native_state(member) if isinstance(member, _WRAPPERS) else None
-            for function in inner.read() if isinstance(inner, snapshots.Holder) else [member]:
+            inner = native_state.state_of(member) if isinstance(member, _WRAPPERS) else None
+            for function in inner.read() if isinstance(inner, native_state.ContainerState) else [member]:
                 if isinstance(function, FunctionType):
                     self.code[id(function.__code__)] = function.__code__
                     self._method_names[id(function.__code__)].add(key)
@@ -364,10 +363,10 @@ class Reach(Owners):
             if key.startswith("__") and callable(member) and not is_authors_function(member):
                 self._entry(vars(kind), key, f"{kind.__name__}.{key}")
         self._own(Owner(kind.__name__, kind, vars(kind), kind.__mro__[1:]), is_exposed)
-        self._pending += [
+        self._pending += (
             Reached(type(kind), name),
             *(Reached(base, name, is_exposed) for base in kind.__bases__),
-        ]
+        )
 
     def _function(self, function: FunctionType, name: str) -> None:
         if is_authors_function(function):
@@ -377,12 +376,12 @@ class Reach(Owners):
             self._pending.append(Reached(vars(function).get("registry"), f"{name}.registry"))
 
     def _closure(self, function: FunctionType, ignored: Collection[str]) -> None:
-        """The paths from a variable are followed when code is announced, but a class body shows none."""
+        """Guards a function's closure and defaults. `announce` follows the paths that start from them."""
         code = function.__code__
         # The code that runs for a program has calls in place of `is`, so its own has to tell.
         self.compares_identity |= any(reads_of(each).compares_identity for each in (code, *nested_in(code)))
         has_class = not all(each.co_flags & inspect.CO_OPTIMIZED for each in nested_in(code))
-        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        for variable, cell in cells_of(function).items():
             if variable not in ignored:
                 value = self._attribute(cell, "cell_contents", variable, WHOLE if has_class else ())
                 self._pass(value, variable)
@@ -396,24 +395,24 @@ class Reach(Owners):
         self._pending += (Reached(each, name) for each in (function.__kwdefaults__ or {}).values())
 
     def _native_state(self, value: Any, name: str, *, is_new: bool, is_exposed: bool) -> None:
-        state = snapshots.native_state(value)
-        if isinstance(state, snapshots.Opaque):
+        state = native_state.state_of(value)
+        if isinstance(state, native_state.OpaqueState):
             self.guards += [Incomparable(name, state.what)] * is_new
             state = state.partly
         held: Iterable[Any] = ()
-        if isinstance(state, snapshots.Holder):
+        if isinstance(state, native_state.ContainerState):
             held = members = tuple(state.read())
-            self.guards += [Members(name, state.read, members)] * (is_new and type(value) not in _FROZEN)
+            self.guards += [MembersGuard(name, state.read, members)] * (is_new and type(value) not in _FROZEN)
         elif state:
             held = state.held
-            self.guards += [guard := State(name, state.read, state.read())] * is_new
+            self.guards += [guard := StateGuard(name, state.read, state.read())] * is_new
             self.streams.update({guard: state.stream} if state.stream and is_new else {})
         inner = [each for each in held if type(each) not in PLAIN]
         steps = inspection.steps_into(value) if inner else {}
         for each in inner:
             step = steps.get(id(each))
             self._pending.append(Reached(each, joined(name, step), is_exposed, None if is_exposed else step))
-        if callable(value) or isinstance(state, snapshots.Copied) or isinstance(value, defaultdict):
+        if callable(value) or isinstance(state, native_state.CopiedState) or isinstance(value, defaultdict):
             # Native code calls these, where the observer cannot see it.
             for each in inner:
                 if isinstance(each, BuiltinFunctionType) and (what := libraries.outside_source(each)):

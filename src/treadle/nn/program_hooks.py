@@ -1,7 +1,7 @@
 """How a tensor passes into or out of a program, or through one of its device loops or branches.
 
-A program takes a tensor apart into its storage, a `Header` and its extents, and puts another array in the
-place of the storage. The graph stays behind, and so the header says whether there was one.
+A program takes a tensor apart into its storage, a `TensorSpec` and its extents, and puts another array in the
+place of the storage. The backward graph stays behind, and so the spec says whether there was one.
 """
 
 from __future__ import annotations
@@ -12,16 +12,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import treadle as td
-from treadle.nn import aliasing, gradients, sharing
-from treadle.nn.gradients import Cut, Origin
+from treadle.nn import aliasing, autograd, hazards
+from treadle.nn.autograd import Cut, GradFn
+from treadle.nn.devices import DeviceBase
 from treadle.nn.graph import evaluate, serials, stored
 from treadle.nn.layouts import Shape, overlap
 from treadle.nn.leaves import Leaf
 from treadle.nn.mutation import Mutable
-from treadle.nn.places import Place
 
 Role = Literal["plain", "state", "trainable", "view", "carried view", "former view", "broadcast"]
-"""State is a parameter or a gradient, and a trainable tensor is a leaf.
+"""What a tensor is to a program. `state` is a parameter or a gradient, and `trainable` is a leaf.
 
 A view passes as a dense copy. That of an argument is written back after the replay, but nothing would write
 back that of a name that a loop or branch rebinds. A former view is such a name that only starts as a view.
@@ -32,40 +32,37 @@ _READ_ONLY = {
         "it is a copy of a slice or transpose that a td.loop or a device branch rebinds, so a change in "
         "place would not reach the whole tensor. Start from a clone(), or write x = x + y for x += y"
     ),
-    "broadcast": sharing.BROADCAST,
+    "broadcast": hazards.BROADCAST,
 }
 
 
-class Header:
-    """What a recording depends on of a tensor. Programs compare by identity, so equal ones are one object."""
+class TensorSpec:
+    """All that a recording assumes about a tensor. Programs compare by identity, so make one with `of`."""
 
     __slots__ = ("__weakref__", "device", "has_graph", "is_lent", "role", "shape", "views_leaf")
-    _known: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Header]] = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], TensorSpec]] = weakref.WeakValueDictionary()
 
-    device: Place | None
-    shape: Shape
-    has_graph: bool
-    is_lent: bool
-    views_leaf: bool
-    role: Role
+    def __init__(
+        self,
+        device: DeviceBase | None,
+        shape: Shape,
+        has_graph: bool,
+        is_lent: bool,
+        views_leaf: bool,
+        role: Role,
+    ) -> None:
+        self.device, self.shape, self.role = device, shape, role
+        self.has_graph, self.is_lent, self.views_leaf = has_graph, is_lent, views_leaf
 
     @classmethod
-    def of(
-        cls, device: Place | None, shape: Shape, has_graph: bool, is_lent: bool, views_leaf: bool, role: Role
-    ) -> Header:
-        key = device, shape, has_graph, is_lent, views_leaf, role
-        found = cls._known.get(key)
-        if found is None:
-            found = cls()
-            found.device, found.shape, found.has_graph, found.is_lent, found.views_leaf, found.role = key
-            found = cls._known.setdefault(key, found)
-        return found
+    def of(cls, *fields: Any) -> TensorSpec:
+        return cls._known.get(fields) or cls._known.setdefault(fields, cls(*fields))
 
     def __treadle_watch__(self) -> tuple[()]:
         return ()
 
-    def __treadle_join__(self, others: Sequence[Header]) -> Header:
-        """The header of a name that a device loop or branch rebinds to tensors with the other headers."""
+    def __treadle_join__(self, others: Sequence[TensorSpec]) -> TensorSpec:
+        """Gives the spec of a name that a device loop or branch rebinds to tensors with the other specs."""
         every = [self, *others]
         roles = {each.role for each in every}
         if "trainable" in roles and len(roles) > 1:
@@ -83,7 +80,7 @@ class Header:
             role = "former view"
         elif is_given_a_view or self.role in ("view", "carried view"):
             role = "carried view"
-        return Header.of(
+        return TensorSpec.of(
             devices[0] if devices else None,
             self.shape,
             any(each.has_graph for each in every),
@@ -119,7 +116,7 @@ class TrainableTensor:
         return self
 
 
-class Parcel:
+class TensorParts:
     """A tensor's parts, while a program has put something other than an array in the place of its storage."""
 
     def __init__(self, kind: Any, parts: tuple[Any, ...]) -> None:
@@ -130,21 +127,23 @@ class Parcel:
         return self._parts
 
     def __treadle_shape__(self) -> Shape | None:
-        """Of the array that stands for the tensor in a saved plan. None for one that is captured."""
-        header: Header = self._parts[1]
-        return None if header.role == "trainable" else header.shape or (1,)
+        """The shape of the array that stands for the tensor in a saved plan, or None if it is captured."""
+        spec: TensorSpec = self._parts[1]
+        return None if spec.role == "trainable" else spec.shape or (1,)
 
     def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
         return (
-            self._kind._from_parts(parts) if isinstance(parts[0], td.Resident) else Parcel(self._kind, parts)
+            self._kind._from_parts(parts)
+            if isinstance(parts[0], td.Resident)
+            else TensorParts(self._kind, parts)
         )
 
 
 class Passable(Mutable):
     """A tensor with the methods through which a program captures it, or takes it apart."""
 
-    _header: Header | None = None
-    """What it was made from, if it stands for another tensor in a recording."""
+    _spec: TensorSpec | None = None
+    """If it stands for another tensor in a recording, the spec of that one."""
     _seen: tuple[Any, ...] = (False, False)
     """Whether it was lent, whether its graph was cut, and its windows, before the last call of a program."""
     _has_recorded_graph = False
@@ -153,7 +152,7 @@ class Passable(Mutable):
     @functools.cached_property
     def _sources(self) -> list[Leaf]:
         """The leaves that a computed tensor came from."""
-        found = gradients.ancestors(self._origin) if self._origin and not self.is_leaf else []
+        found = autograd.ancestors(self._grad_fn) if self._grad_fn and not self.is_leaf else []
         return [each for each in found if isinstance(each, Leaf)]
 
     @functools.cached_property
@@ -162,28 +161,28 @@ class Passable(Mutable):
 
     @property
     def _is_fixed(self) -> bool:
-        header = self._header
-        if header and (header.role == "broadcast" or (header.views_leaf and gradients.is_enabled.get())):
+        spec = self._spec
+        if spec and (spec.role == "broadcast" or (spec.views_leaf and autograd.is_enabled.get())):
             return True
         return super()._is_fixed
 
-    def _set_origin(self, origin: Origin | None) -> None:
-        self._origin = origin
+    def _set_grad_fn(self, grad_fn: GradFn | None) -> None:
+        self._grad_fn = grad_fn
         if td.is_recording() and self._value.node.is_captured:
-            self._has_recorded_graph = origin is not None
+            self._has_recorded_graph = grad_fn is not None
         else:
             vars(self).pop("_sources", None)
 
     def _leave_graph_behind(self) -> None:
-        """The Python that made the graph ran once, however often the device repeats or skips the change."""
-        self._origin, self._has_recorded_graph = gradients.CUT_BY_PROGRAM, False
+        """Cuts the backward graph, whose Python ran once however often the device makes the change."""
+        self._grad_fn, self._has_recorded_graph = autograd.CUT_BY_PROGRAM, False
 
     def __treadle_watch__(self) -> tuple[Any, ...]:
-        """A program asks before it records or replays, which is the last moment to need the old contents."""
+        """Gives what a recording assumes. All that needs the old contents is computed before a replay."""
         if self._may_be_strided:
             self._put_in_order()
         if not self._held.is_settled:
-            self._held = sharing.protected(self.device.tier, self._value)
+            self._held = hazards.protected(self.device.tier, self._value)
         if self._has_recorded_graph:
             self._leave_graph_behind()
         node = self._held.node
@@ -191,7 +190,7 @@ class Passable(Mutable):
             node.is_captured = True
             aliasing.captured.add(node)
         aliasing.block_start = next(serials)
-        seen = bool(node.lent_on), isinstance(self._origin, Cut), *node.windows
+        seen = bool(node.lent_on), isinstance(self._grad_fn, Cut), *node.mirrors
         if seen != self._seen and not td.is_recording():
             self._seen = seen
         if self._leaf:
@@ -199,16 +198,20 @@ class Passable(Mutable):
         return node.storage, *self._seen, *(each for leaf in self._sources for each in leaf.watched(self))
 
     def __treadle_flush__(self) -> None:
-        """At the end of a recording, what the host still holds of it must be computed by the program."""
+        """Records the work that is still pending on this tensor, when a recording ends."""
         node = self._value.node
-        if node.making or node.readers:
+        if node.thunk or node.readers:
             evaluate(self.device.tier, (), [node])
         if self._has_recorded_graph:
             self._leave_graph_behind()
 
     def __treadle_parts__(self) -> tuple[Any, ...]:
-        if isinstance(self._origin, Leaf) and not (self._header and td.is_recording()):
-            return self._anchor, Header.of(None, self.shape, False, False, False, "trainable"), *self.shape
+        if isinstance(self._grad_fn, Leaf) and not (self._spec and td.is_recording()):
+            return (
+                self._anchor,
+                TensorSpec.of(None, self.shape, False, False, False, "trainable"),
+                *self.shape,
+            )
         if self._may_be_strided:
             self._put_in_order()
         value = self._held
@@ -217,26 +220,26 @@ class Passable(Mutable):
             value = self._evaluated()
             # The program may write an argument. A recording's own results need no such care.
             if value.node.readers or (value.node.savers and not td.is_recording()):
-                value = sharing.protected(self.device.tier, value)
-        has_graph = self._origin is not None and gradients.is_enabled.get()
-        if self._header and td.is_recording():
-            old = self._header
-            has_graph = old.has_graph or (has_graph and not isinstance(self._origin, Leaf))
-            header = Header.of(old.device, old.shape, has_graph, old.is_lent, old.views_leaf, old.role)
+                value = hazards.protected(self.device.tier, value)
+        has_graph = self._grad_fn is not None and autograd.is_enabled.get()
+        if self._spec and td.is_recording():
+            old = self._spec
+            has_graph = old.has_graph or (has_graph and not isinstance(self._grad_fn, Leaf))
+            spec = TensorSpec.of(old.device, old.shape, has_graph, old.is_lent, old.views_leaf, old.role)
         else:
             role: Role = "state" if self._is_state else "plain"
             if not is_whole:
                 role = "broadcast" if self._held.layout.repeats else "view"
-            views_leaf = self._base is not None and isinstance(self._base._origin, Leaf)
-            header = Header.of(
+            views_leaf = self._base is not None and isinstance(self._base._grad_fn, Leaf)
+            spec = TensorSpec.of(
                 self._device, value.shape, has_graph, bool(value.node.lent_on), views_leaf, role
             )
-        return value.storage, header, *value.shape
+        return value.storage, spec, *value.shape
 
     def __treadle_writing__(self, parts: tuple[Any, ...], others: Sequence[Any]) -> Callable[[], None]:
-        """A replay is about to write the storage that it was given for this argument."""
-        storage, header = parts[:2]
-        if header.role == "view" and any(map(self._overlaps, others)):
+        """Is called before a replay writes this argument, and gives a function to call afterwards."""
+        storage, spec = parts[:2]
+        if spec.role == "view" and any(map(self._overlaps, others)):
             raise ValueError(
                 "this program changes a slice or transpose in place, and also takes or captures a tensor "
                 "that overlaps it, which would not see the change. Pass the whole tensor, and slice it inside"
@@ -244,10 +247,10 @@ class Passable(Mutable):
 
         def finish() -> None:
             self._dense = None
-            if header.role == "view":
-                sharing.replace(self.device.tier, self._value, stored(storage, self.shape))
-            if header.has_graph and not (header.views_leaf or header.role == "broadcast"):
-                self._rebase(gradients.CUT_BY_PROGRAM)
+            if spec.role == "view":
+                hazards.replace(self.device.tier, self._value, stored(storage, self.shape))
+            if spec.has_graph and not (spec.views_leaf or spec.role == "broadcast"):
+                self._rebase(autograd.CUT_BY_PROGRAM)
 
         return finish
 
@@ -258,25 +261,25 @@ class Passable(Mutable):
         return ours.node is theirs.node and overlap(ours.layout, theirs.layout, ours.node.size)
 
     def __treadle_shape__(self) -> Shape | None:
-        return Parcel(self._tensor, self.__treadle_parts__()).__treadle_shape__()
+        return TensorParts(self._tensor, self.__treadle_parts__()).__treadle_shape__()
 
     def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
-        """A loop turns the extents into Scalars even where it leaves the tensor alone."""
+        """Ignores the extents among the parts, which a loop makes Scalars even if it leaves them alone."""
         if parts[1].role == "trainable" or (parts[0] is self._held.node.storage and self._held.is_whole):
             return self
-        return Parcel(type(self), parts).__treadle_rebuild__(parts)
+        return TensorParts(type(self), parts).__treadle_rebuild__(parts)
 
     @classmethod
     def _from_parts(cls, parts: tuple[Any, ...]) -> Any:
-        storage, header = parts[:2]
-        made = cls._tensor(stored(storage, header.shape), header.device)
-        made._origin = gradients.CUT_BY_PROGRAM if header.has_graph else None
-        if header.is_lent:
+        storage, spec = parts[:2]
+        made = cls._tensor(stored(storage, spec.shape), spec.device)
+        made._grad_fn = autograd.CUT_BY_PROGRAM if spec.has_graph else None
+        if spec.is_lent:
             made._held.node.lent_on = made.device.tier
         if td.is_recording():
-            made._header, made._is_state = header, header.role == "state"
+            made._spec, made._is_state = spec, spec.role == "state"
             aliasing.stand_ins.add(made._held.node)
             aliasing.block_start = next(serials)
-            if header.role in _READ_ONLY:
-                storage.make_read_only(_READ_ONLY[header.role])
+            if spec.role in _READ_ONLY:
+                storage.make_read_only(_READ_ONLY[spec.role])
         return made

@@ -35,7 +35,7 @@ def row_in_place(block: int, r: int, m: int, stride: int) -> int:
 
 
 def row_in_band(block: int, r: int, m: int, stride: int) -> int:
-    """For a left operand that is packed."""
+    """Finds a row of a left operand that has been packed into bands."""
     return block // (BAND // ROWS) * stride + block % (BAND // ROWS) * ROWS + r
 
 
@@ -105,7 +105,7 @@ def matmul_by_panel(
     offset: i32,
     strides: ivec4,
 ) -> None:
-    """For the CPU tier. If only one matrix is packed, it serves the whole batch."""
+    """The kernel for the CPU tier. If only one matrix is packed, it serves the whole batch."""
     batch, m, n = out.shape
     matrices, panels, depth, _ = packed.shape
     for z, panel, block, lane in td.grid(batch, panels, (m + ROWS - 1) // ROWS, LANES):
@@ -135,7 +135,7 @@ class Tile(NamedTuple):
 
     threads: tuple[int, int]
     quads: tuple[int, int]
-    """Each thread has four times as many rows, and columns."""
+    """Each thread computes four times this many rows and columns."""
     depth: int
     """How much of k is in shared memory at once."""
 
@@ -178,7 +178,7 @@ def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Callable[..., A
 
 @functools.cache
 def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
-    """The entry for a GPU. It fetches its operands' next slices while it multiplies the present ones."""
+    """Makes the entry for a GPU, which fetches the next slices while it multiplies the present ones."""
     (down, across), (row_quads, column_quads), depth = tile
     height, width = tile.extent(0), tile.extent(1)
     fetch_a, share_a, a_pitch = _staging(tile, 0, a_runs_along_k)

@@ -1,4 +1,4 @@
-"""What a device is below the level of tensors: a tier, the last report, and a source of random numbers."""
+"""The part of a device that does not depend on tensors: its tier, its last report and its random numbers."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import numpy as np
 
 import treadle as td
 from treadle.nn.elementwise import apply
-from treadle.nn.graph import I32, PREFERENCES, Value, Work, deferred, stored
+from treadle.nn.graph import I32, PREFERENCES, NodeView, Work, deferred, stored
+from treadle.nn.hazards import upload
 from treadle.nn.layouts import Shape, dense
-from treadle.nn.sharing import upload
 
 
 class _Seeds:
     seed = 0
     host = np.random.default_rng(0)
-    places: ClassVar[weakref.WeakSet[Place]] = weakref.WeakSet()
+    places: ClassVar[weakref.WeakSet[DeviceBase]] = weakref.WeakSet()
 
 
 def manual_seed(seed: int) -> None:
@@ -34,7 +34,7 @@ def host_generator() -> np.random.Generator:
 
 
 def _first_draw() -> Any:
-    """The seed, and how many draws there have been."""
+    """The state from which a device draws: the seed, and a count of draws that starts at 0."""
     return np.array([(_Seeds.seed ^ _Seeds.seed >> 32) % 2**32, 0], np.uint32).view(np.int32)
 
 
@@ -52,13 +52,13 @@ def _probe(x: td.f32) -> td.f32:
 
 
 def _first_tier() -> str:
-    """WebGPU if the settings put it first, which by default they do unless its adapter is software."""
+    """Gives WebGPU if the settings put it first, as by default they do unless its adapter is software."""
     with td.trace() as report:
         _probe(0.0)
     return "webgpu" if report.tier == "webgpu" else "cpu"
 
 
-class Place:
+class DeviceBase:
     __slots__ = ("__weakref__", "_draws", "_tier", "last_report")
 
     def __init__(self, tier: str = "auto") -> None:
@@ -80,8 +80,8 @@ class Place:
     def __treadle_watch__(self) -> tuple[()]:
         return ()
 
-    def _survivors(self, shape: Shape, share: float) -> Value:
-        """A mask that drops a share of the elements. The device counts the draws, so each replay differs."""
+    def _survivors(self, shape: Shape, share: float) -> NodeView:
+        """Makes dropout's mask. The device counts the draws, so that each replay has another one."""
 
         def recipe(work: Work, out: td.Resident, draws: td.Resident) -> None:
             draw(draws, out)

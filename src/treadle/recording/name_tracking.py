@@ -1,8 +1,8 @@
-"""Guards the attributes and items that code names, on the objects that own them.
+"""Tracks the names that code mentions, and guards the attributes and items of those names on their owners.
 
 Code that takes `options.table.shape` only *passes* `options` and `table`: each step gets a guard, and nothing
 else about them does. The value at the end of such a path is *reached*, since the code may do anything with
-it. `reach.py` decides what that takes for each kind of value.
+it. `guard_builder.py` decides which guards that takes for each kind of value.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from treadle.frontend.captures import MISSING
 from treadle.recording import inspection, libraries
-from treadle.recording.bytecode import WHOLE, Item, Step, Steps
-from treadle.recording.guards import Attribute, Entry, Guard, Members, State, attribute_of
+from treadle.recording.bytecode import WHOLE, ItemKey, Step, Steps
+from treadle.recording.guards import AttributeGuard, EntryGuard, Guard, MembersGuard, StateGuard, attribute_of
 from treadle.recording.inspection import NO_NAMESPACE, slots_among
-from treadle.recording.snapshots import PLAIN
+from treadle.recording.native_state import PLAIN
 
 _READ_BY_NATIVE_CODE = ("__array_interface__", "__match_args__", "__wrapped__", "_value_")
 """Python and its forwarding libraries read these for code that does not name them."""
@@ -36,23 +36,25 @@ class Owner(NamedTuple):
     value: Any
     namespace: Mapping[str, Any]
     classes: tuple[type, ...] = ()
-    """Where an attribute is looked for next."""
+    """The classes in which an attribute is looked for if the namespace lacks it."""
     is_public: bool = False
     """Whether only its public attributes count, since the others are Treadle's business."""
     computed: frozenset[str] = frozenset()
-    """Its attributes that are in no namespace, and that no announced code computes."""
+    """The attributes that are in no namespace, and are computed by code that the observer does not see."""
 
 
 class Reached(NamedTuple):
+    """A value that code may use in any way, which is waiting to be given its guards."""
+
     value: Any
     name: str
     is_exposed: bool = False
     behind: Step | None = None
-    """The attribute or item that it is, if it was reached only as part of its holder."""
+    """If it was reached only as a part of another object, the attribute or item that leads to it."""
 
 
-class Owners:
-    """The guards so far. Each takes its value when it is made, so code is announced before it runs."""
+class NameTracker:
+    """Collects guards. Each takes its value when it is made, so code must be announced before it runs."""
 
     def __init__(self) -> None:
         self.guards: list[Guard] = []
@@ -78,10 +80,10 @@ class Owners:
         for step in steps:
             self._pass(value, name)
             if read := inspection.metadata_reader(value, step):
-                self.guards += [State(name, read, read())] * self._is_first(value, (step,))
+                self.guards += [StateGuard(name, read, read())] * self._is_first(value, (step,))
                 return
             further = joined(name, step)
-            if isinstance(step, Item):
+            if isinstance(step, ItemKey):
                 if type(value) is not dict:
                     break
                 value = self._entry(value, step.key, further, ())
@@ -112,7 +114,7 @@ class Owners:
             self._guard_names(owner, new, newly_probed)
 
     def _guard_names(self, owner: Owner, names: Collection[str], probed: Collection[str]) -> None:
-        """An absent attribute matters if it would hide one of the class, or if the code asks for it."""
+        """Guards an owner's attributes of these names, and the absence of any that would change a lookup."""
         inherited = {
             key: vars(each)[key] for each in owner.classes[::-1] for key in vars(each).keys() & names
         }
@@ -131,7 +133,7 @@ class Owners:
             self._attribute(owner.value, key, f"{owner.name}.{key}", self.names[key])
         if "__subclasses__" in names and isinstance(kind := owner.value, type):
             derived: tuple[type, ...] = tuple(type.__subclasses__(kind))
-            self.guards.append(Members(owner.name, kind.__subclasses__, derived))
+            self.guards.append(MembersGuard(owner.name, kind.__subclasses__, derived))
             self._pending += (Reached(each, each.__name__) for each in derived)
 
     def _guards_absence(self, inherited: Any) -> bool:
@@ -159,7 +161,7 @@ class Owners:
         def read() -> list[Any]:
             return [key for key in owner.namespace if key not in _INTERNALS]
 
-        self.guards.append(State(owner.name, read, read()))
+        self.guards.append(StateGuard(owner.name, read, read()))
 
     def _is_first(self, owner: Any, key: Any) -> bool:
         is_first = (id(owner), key) not in self._guarded
@@ -169,7 +171,7 @@ class Owners:
     def _entry(self, namespace: Mapping[Any, Any], key: Any, name: str, uses: Iterable[Steps] = WHOLE) -> Any:
         value = namespace.get(key, MISSING)
         if self._is_first(namespace, key):
-            self.guards.append(Entry(name, namespace, key, value))
+            self.guards.append(EntryGuard(name, namespace, key, value))
         for steps in uses:
             self._follow(value, name, steps)
         return value
@@ -177,14 +179,14 @@ class Owners:
     def _attribute(self, owner: Any, key: str, name: str, uses: Iterable[Steps] = WHOLE) -> Any:
         value = attribute_of(owner, key)
         if self._is_first(owner, key):
-            self.guards.append(Attribute(name, owner, key, value))
+            self.guards.append(AttributeGuard(name, owner, key, value))
         for steps in uses:
             self._follow(value, name, steps)
         return value
 
 
 def joined(name: str, step: Step | None) -> str:
-    """How the author would write the step."""
+    """Appends a step to a name, as the user would write it."""
     if step is None:
         return name
-    return f"{name}[{step.key!r}]" if isinstance(step, Item) else f"{name}.{step}"
+    return f"{name}[{step.key!r}]" if isinstance(step, ItemKey) else f"{name}.{step}"

@@ -1,4 +1,4 @@
-"""The sliding windows of images, as columns. A convolution multiplies those, and a pool folds them."""
+"""Unfolds images' sliding windows into columns (im2col), for a convolution to multiply or a pool to fold."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import treadle as td
 from treadle import Array4D, f32
+from treadle.nn.autograd import Outcome
 from treadle.nn.elementwise import converted, whole
-from treadle.nn.gradients import Outcome
-from treadle.nn.graph import F32, Value, Work, deferred
+from treadle.nn.graph import F32, NodeView, Work, deferred
 from treadle.nn.layouts import Shape, integers
 
 
@@ -20,14 +20,14 @@ class Sweep(NamedTuple):
     stride: int
     before: int
     after: int
-    """The padding."""
+    """`before` and `after` are the padding at the two ends."""
     dilation: int
 
     def count(self, extent: int) -> int:
         return (self.before + extent + self.after - self.dilation * (self.size - 1) - 1) // self.stride + 1
 
     def rounded_up(self, extent: int) -> Sweep:
-        """With a last window that hangs over the end, if any is left over and that starts inside."""
+        """Adds a last window that hangs over the end, as `ceil_mode` asks, if that window starts inside."""
         wider = self._replace(after=self.after + self.stride - 1)
         count = wider.count(extent)
         return (
@@ -83,7 +83,7 @@ def _kernels(down: Sweep, across: Sweep) -> tuple[td.Kernel, td.Kernel]:
     return unfold, unfold_backward
 
 
-def unfold(x: Value, sweeps: tuple[Sweep, ...], outside: float) -> Outcome:
+def unfold(x: NodeView, sweeps: tuple[Sweep, ...], outside: float) -> Outcome:
     """From (batch, channels, height, width) to (channels, taps, batch, windows down, windows across)."""
     shape, (down, across) = x.shape, sweeps
     places = (shape[0], down.count(shape[2]), across.count(shape[3]))

@@ -1,4 +1,4 @@
-"""How to read the state that an object keeps outside its attributes, so that it can be compared later."""
+"""Reads the state that an object keeps outside its attributes, so that a guard can compare it later."""
 
 from __future__ import annotations
 
@@ -33,33 +33,35 @@ _IMMUTABLE = frozenset(
     | {"builtins.member_descriptor", "builtins.getset_descriptor", "builtins.wrapper_descriptor"}
     | {"builtins.method_descriptor", "builtins.classmethod_descriptor", "_collections._tuplegetter"}
 )
-"""Nothing that a program can compute with changes in these. They are named, so that none is imported."""
+"""Classes in which nothing that a program can use changes. They are named so as not to be imported."""
 _PYTHON_CLASS, _NATIVE_ONLY = 1 << 9, 1 << 7 | 1 << 8
 """CPython's type flags: allocated on the heap; immutable, or with no constructor."""
 _POINTER_FORMAT = re.compile("[&PzOX]|Z(?![efdg])")
 """The codes for pointers in the format of a buffer. With a letter for a float after it, `Z` is complex."""
 
 
-class Holder(NamedTuple):
-    """Its state is other objects, which are compared by identity."""
+class ContainerState(NamedTuple):
+    """The state of an object that only holds other objects, which are compared by identity."""
 
     read: Callable[[], Iterable[Any]]
 
 
-class Copied(NamedTuple):
-    """Its state can be copied, and the copies compared with `==`."""
+class CopiedState(NamedTuple):
+    """State that can be copied, and whose copies are compared with `==`."""
 
     read: Callable[[], Any]
     held: Iterable[Any] = ()
     """The objects that it refers to, which need guards of their own."""
     stream: str | None = None
-    """What kind of thing it is, if to read it is to advance it."""
+    """If using the object advances it, words for what it is, such as "an iterator"."""
 
 
-class Opaque(NamedTuple):
+class OpaqueState(NamedTuple):
+    """State that cannot be compared, with words for what it is."""
+
     what: str
-    partly: Copied | None = None
-    """What shows some of its changes, but not all."""
+    partly: CopiedState | None = None
+    """A copy that shows some of its changes, but not all."""
 
 
 def is_immutable(kind: type) -> bool:
@@ -85,25 +87,25 @@ def native_base(kind: type) -> type:
     return next(filter(is_native, kind.__mro__))
 
 
-def native_state(value: Any) -> Holder | Copied | Opaque | None:
-    """None if its attributes are all the state that it has."""
+def state_of(value: Any) -> ContainerState | CopiedState | OpaqueState | None:
+    """Says how to read an object's state, or gives None if its attributes are all the state that it has."""
     kind = type(value)
     base = kind if libraries.is_table(kind) else native_base(kind)
     if base in PLAIN or base in (object, types.SimpleNamespace) or is_immutable(base):
         return None
     if read := next((_HOLDERS[each] for each in base.__mro__ if each in _HOLDERS), None):
-        return Holder(functools.partial(read, value))
+        return ContainerState(functools.partial(read, value))
     if issubclass(base, (np.ndarray, np.generic)):
         return _array(value)
     if issubclass(base, io.IOBase):
-        return Opaque("a file") if value.closed or value.readable() else None
+        return OpaqueState("a file") if value.closed or value.readable() else None
     if issubclass(base, Iterator):
         return _iterator(value, base)
     if base is _CachedFunction:
         return _cache(value)
     if callable(value):
         what = libraries.hidden_state(getattr(value, "__module__", None) or base.__module__)
-        return Opaque(what) if what else None
+        return OpaqueState(what) if what else None
     for reader in (_torch_tensor, _torch_generator, _shared_array, _buffer, _pickled):
         # Each of these protocols has its own errors for an object that does not support it.
         try:
@@ -112,7 +114,7 @@ def native_state(value: Any) -> Holder | Copied | Opaque | None:
         except Exception:
             continue
         return found
-    return Opaque(f"an object of the native type {base.__module__}.{base.__qualname__}")
+    return OpaqueState(f"an object of the native type {base.__module__}.{base.__qualname__}")
 
 
 def _pairs(mapping: Any, kind: Any) -> tuple[Any, ...]:
@@ -139,24 +141,24 @@ _HOLDERS: dict[type, Callable[[Any], Iterable[Any]]] = {
 _CachedFunction = type(functools.cache(len))
 
 
-def _array(array: Any) -> Copied:
+def _array(array: Any) -> CopiedState:
     def read() -> tuple[Any, ...]:
         plain = np.asarray(array)
         return plain.shape, plain.dtype, plain.tobytes()
 
-    return Copied(read, np.asarray(array).ravel().tolist() if array.dtype.hasobject else ())
+    return CopiedState(read, np.asarray(array).ravel().tolist() if array.dtype.hasobject else ())
 
 
-def _torch_tensor(tensor: Any) -> Copied:
+def _torch_tensor(tensor: Any) -> CopiedState:
     def read() -> tuple[Any, ...]:
         gradient = tensor.grad if tensor.is_leaf else None
         return tensor.requires_grad, _torch_contents(tensor), gradient is None or _torch_contents(gradient)
 
-    return Copied(read)
+    return CopiedState(read)
 
 
 def _torch_contents(tensor: Any) -> tuple[Any, ...]:
-    """Its version counter is no use, since writes through `.data` and through NumPy's views pass it by."""
+    """Copies a tensor. Its version counter is no use, since writes through `.data` or NumPy bypass it."""
     if not tensor.is_cpu:
         raise TypeError("reading a tensor on a device would wait for that device at every call")
     parts = [plain := tensor.detach()]
@@ -168,20 +170,20 @@ def _torch_contents(tensor: Any) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, *(each.numpy(force=True).tobytes() for each in parts)
 
 
-def _torch_generator(generator: Any) -> Copied:
+def _torch_generator(generator: Any) -> CopiedState:
     if type(generator).__module__ != "torch._C":
         raise TypeError("another object's `get_state` may mean anything")
-    return Copied(lambda: generator.get_state().numpy().tobytes(), (), "a random generator")
+    return CopiedState(lambda: generator.get_state().numpy().tobytes(), (), "a random generator")
 
 
-def _shared_array(array: Any) -> Copied:
-    return Copied(lambda: _array(np.from_dlpack(array)).read())
+def _shared_array(array: Any) -> CopiedState:
+    return CopiedState(lambda: _array(np.from_dlpack(array)).read())
 
 
-def _buffer(value: Any) -> Copied:
+def _buffer(value: Any) -> CopiedState:
     if _POINTER_FORMAT.search(re.sub(":[^:]*:", "", memoryview(value).format)):
         raise TypeError("the bytes of a pointer do not show what it points to")
-    return Copied(lambda: memoryview(value).tobytes())
+    return CopiedState(lambda: memoryview(value).tobytes())
 
 
 class _Pickler(pickle.Pickler):
@@ -202,8 +204,8 @@ class _Pickler(pickle.Pickler):
         return id(value)
 
 
-def _pickled(value: Any) -> Copied:
-    """An object that can be pickled says itself what its whole state is."""
+def _pickled(value: Any) -> CopiedState:
+    """Takes an object's pickle for its state."""
     if hasattr(type(value), "__dlpack__"):
         raise TypeError("the pickle of an array on a device would wait for that device at every call")
 
@@ -217,21 +219,23 @@ def _pickled(value: Any) -> Copied:
     # With none of the author's objects to stop at, the native pickler does the same much faster.
     is_plain = all(callable(each) and libraries.is_library(each.__module__) for each in held)
     read = functools.partial(pickle.dumps, value) if is_plain else lambda: dump()[0]
-    return Copied(read, held, "a random generator" if is_generator else None)
+    return CopiedState(read, held, "a random generator" if is_generator else None)
 
 
-def _iterator(iterator: Any, base: type) -> Copied | Opaque:
+def _iterator(iterator: Any, base: type) -> CopiedState | OpaqueState:
     def position() -> list[Any]:
         frame = getattr(iterator, "gi_frame", None)
         count = repr(iterator) if base is itertools.count else operator.length_hint(iterator)
         return [count, frame and frame.f_lasti, *map(_Identity, _held_by(iterator))]
 
-    seen = Copied(position, _held_by(iterator), "an iterator")
-    return seen if base.__module__ == "builtins" or base is itertools.count else Opaque("an iterator", seen)
+    seen = CopiedState(position, _held_by(iterator), "an iterator")
+    return (
+        seen if base.__module__ == "builtins" or base is itertools.count else OpaqueState("an iterator", seen)
+    )
 
 
 def _held_by(iterator: Any) -> list[Any]:
-    """Such as the iterators inside a `zip`, or a generator's locals."""
+    """Gives the objects that an iterator uses, such as those inside a `zip`, or a generator's locals."""
     if not isinstance(iterator, types.GeneratorType):
         return gc.get_referents(iterator) if type(iterator).__module__ in ("builtins", "itertools") else []
     if iterator.gi_frame is None:
@@ -240,7 +244,7 @@ def _held_by(iterator: Any) -> list[Any]:
     return [*iterator.gi_frame.f_locals.values(), *inner]
 
 
-def _cache(function: Any) -> Copied | None:
+def _cache(function: Any) -> CopiedState | None:
     """A cached function does not run for what it has kept, so it must still have that at a replay.
 
     Numbers that it keeps later make no difference. Any other new result has to be found and guarded, by
@@ -261,7 +265,7 @@ def _cache(function: Any) -> Copied | None:
 
     before = kept()
     addresses = set(map(id, before))
-    return Copied(read, before)
+    return CopiedState(read, before)
 
 
 def _can_change(value: Any) -> bool:
@@ -271,7 +275,7 @@ def _can_change(value: Any) -> bool:
 
 
 class _Identity:
-    """Equal for the same object, and for equal numbers and strings."""
+    """Wraps a value so that `==` means the same object, or an equal number or string."""
 
     __slots__ = ("value",)
     __hash__ = None  # type: ignore[assignment]

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import treadle as td
 from treadle.nn import aliasing
 from treadle.nn.elementwise import copied, place, write_changes
-from treadle.nn.graph import Node, Value, Work, copy, evaluate, evaluating, lasting, lasting_copy
+from treadle.nn.graph import LazyNode, NodeView, Work, copy, evaluate, evaluating, lasting, lasting_copy
 
 BROADCAST = (
     "it holds a broadcast tensor, whose repeated elements are one and the same. Change the tensor that was "
@@ -27,10 +27,10 @@ _OUTSIDE = (
 )
 
 
-class Window:
-    """A dense array that is lent for a slice or transpose, since a Resident has no strides."""
+class DenseMirror:
+    """A dense copy of a slice or transpose, lent in its place because a Resident has no strides."""
 
-    def __init__(self, tier: str, view: Value, array: td.Resident, lent: td.Resident) -> None:
+    def __init__(self, tier: str, view: NodeView, array: td.Resident, lent: td.Resident) -> None:
         self.tier = tier
         self.layout = view.layout
         self.array = array
@@ -39,13 +39,13 @@ class Window:
         self.lent = weakref.ref(lent)
 
 
-def latest(value: Value) -> Value:
-    """What a tensor's value is now, with all that was written to windows on its node."""
+def latest(value: NodeView) -> NodeView:
+    """Gives a tensor's present value, which includes all that was written to its node's mirrors."""
     value = value.current()
-    return _reconciled(value) if value.node.windows else value
+    return _reconciled(value) if value.node.mirrors else value
 
 
-def protected(tier: str, value: Value) -> Value:
+def protected(tier: str, value: NodeView) -> NodeView:
     """Computes the value, and makes all that was recorded from it independent of its storage."""
     node = value.node
     if node.storage is None or node.readers:
@@ -57,8 +57,8 @@ def protected(tier: str, value: Value) -> Value:
     return value
 
 
-def lend(tier: str, value: Value) -> td.Resident:
-    """The value as a Resident that its user may write at any time."""
+def lend(tier: str, value: NodeView) -> td.Resident:
+    """Gives the value as a Resident that the user may write at any time."""
     if value.is_whole:
         value = protected(tier, value)
         value.node.lent_on = tier
@@ -70,31 +70,31 @@ def lend(tier: str, value: Value) -> td.Resident:
     elif value.node.is_captured and td.is_recording():
         lent.make_read_only(_OUTSIDE)
     elif value.size:
-        value.node.windows += (Window(tier, value, dense.storage, lent),)
+        value.node.mirrors += (DenseMirror(tier, value, dense.storage, lent),)
     return lent
 
 
-def _reconciled(value: Value) -> Value:
-    """Copies what was written to each window into the node, and then the node into each window."""
-    windows, value.node.windows = value.node.windows, ()
-    tier = windows[0].tier
+def _reconciled(value: NodeView) -> NodeView:
+    """Copies what was written to each mirror into the node, and then the node into each mirror."""
+    mirrors, value.node.mirrors = value.node.mirrors, ()
+    tier = mirrors[0].tier
     value = protected(tier, value)
-    kept = tuple(window for window in windows if window.lent() is not None)
+    kept = tuple(mirror for mirror in mirrors if mirror.lent() is not None)
     with lasting(), evaluating(tier, ()):
-        for window in windows:
-            write_changes(window.array, window.baseline, value.storage, window.layout)
-    views = [copied(value.seen_as(window.layout)) for window in kept]
+        for mirror in mirrors:
+            write_changes(mirror.array, mirror.baseline, value.storage, mirror.layout)
+    views = [copied(value.seen_as(mirror.layout)) for mirror in kept]
     with lasting(), evaluating(tier, [view.node for view in views]) as work:
-        for window, view in zip(kept, views, strict=True):
-            copy(work.storage_of(view.node), window.array)
-            copy(work.storage_of(view.node), window.baseline)
+        for mirror, view in zip(kept, views, strict=True):
+            copy(work.storage_of(view.node), mirror.array)
+            copy(work.storage_of(view.node), mirror.baseline)
     value.node.version += 1
-    value.node.windows = kept
+    value.node.mirrors = kept
     return value
 
 
 @contextlib.contextmanager
-def changing(tier: str, targets: Sequence[Value], sources: Sequence[Value] = ()) -> Iterator[Work]:
+def changing(tier: str, targets: Sequence[NodeView], sources: Sequence[NodeView] = ()) -> Iterator[Work]:
     """One fuse scope, which computes the sources and in which the block writes the targets in place.
 
     As in PyTorch, a graph that took a target as an operand can no longer be differentiated.
@@ -105,8 +105,8 @@ def changing(tier: str, targets: Sequence[Value], sources: Sequence[Value] = ())
         latest(target)
 
 
-def overwrite(tier: str, target: Value, source: Value) -> None:
-    """They have one shape and dtype. The target may be a slice or transpose, but repeats no element."""
+def overwrite(tier: str, target: NodeView, source: NodeView) -> None:
+    """Copies a source of the same shape and dtype into the target, which may be any view but a broadcast."""
     if not target.size or (target.node is source.node and target.layout == source.layout):
         return
     if target.node is source.node or not source.is_whole:
@@ -119,27 +119,27 @@ def overwrite(tier: str, target: Value, source: Value) -> None:
             place(part, source.layout, out, target.layout)
 
 
-def replace(tier: str, target: Value, result: Value) -> None:
+def replace(tier: str, target: NodeView, result: NodeView) -> None:
     """Gives the target and its views the contents of a new result. Gradient rules keep the old ones.
 
     Nothing runs unless someone else may use the target's storage, which must then be written.
     """
     node = target.node
-    is_private = not (node.lent_on or node.windows or node.is_captured)
-    if is_private and target.is_whole and (not td.is_recording() or (node.is_recorded and node.making)):
+    is_private = not (node.lent_on or node.mirrors or node.is_captured)
+    if is_private and target.is_whole and (not td.is_recording() or (node.is_recorded and node.thunk)):
         target.superseded(result)
     else:
         overwrite(tier, protected(tier, target) if node.savers else target, result)
 
 
-def upload(tier: str, target: Value, contents: object) -> None:
+def upload(tier: str, target: NodeView, contents: object) -> None:
     """Gives a whole value new contents from the host, which also removes the mark of a failed call."""
     evaluate(tier, (), _outdated(tier, [target]))
     target.current().storage.write(contents)
     latest(target)
 
 
-def _outdated(tier: str, targets: Sequence[Value]) -> list[Node]:
+def _outdated(tier: str, targets: Sequence[NodeView]) -> list[LazyNode]:
     """The nodes to write, and those that may read them under another name, which must be computed first.
 
     A gradient rule that uses its own result keeps the old contents.

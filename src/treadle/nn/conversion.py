@@ -1,4 +1,4 @@
-"""Turns what a user gives into the storage of a tensor."""
+"""Converts what a user gives (numbers, lists, arrays and Residents) into the storage of a tensor."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import numpy as np
 
 import treadle as td
 from treadle.nn.elementwise import CASTS, A, R
-from treadle.nn.graph import BOOL, F32, I32, DType, Value, lasting, lasting_copy, stored
+from treadle.nn.graph import BOOL, F32, I32, DType, NodeView, lasting, lasting_copy, stored
 
 _BY_KIND = {"f": F32, "i": I32, "u": I32, "b": BOOL}
 
 
 def tensor_type(dtype: Any) -> DType:
-    """Tensors hold `f32`, `i32` or `bool`, and other widths become those."""
+    """Gives the dtype in which a tensor holds numbers of a given one: `f32`, `i32` or `bool`."""
     found = _BY_KIND.get(np.dtype(dtype).kind)
     if found is None:
         raise TypeError(f"a tensor holds floats, integers or bools, not {np.dtype(dtype)}")
@@ -24,7 +24,7 @@ def tensor_type(dtype: Any) -> DType:
 
 
 def refuse_masks(values: Any) -> None:
-    """`np.asarray` would drop them, also from arrays in a list."""
+    """Refuses masked arrays, also inside lists, since `np.asarray` would silently drop their masks."""
     if isinstance(values, np.ndarray) and hasattr(values, "mask"):
         raise TypeError("a masked array's mask would be ignored; pass `a.filled(value)` or `a.data`")
     if isinstance(values, (list, tuple, deque)) and not {int, float, bool}.issuperset(map(type, values)):
@@ -58,12 +58,11 @@ def _exactly(number: Any) -> Any:
     return narrowed
 
 
-def value_of(values: Any, dtype: DType | None = None) -> Value:
-    """A private copy, so that later changes of `values` do not reach what is still pending."""
-    if isinstance(values, td.Scalar):
-        return stored(_resident_as(td.resident(values), dtype), values.shape)
-    if isinstance(values, td.Resident):
-        return stored(_resident_as(values, dtype), values.shape)
+def value_of(values: Any, dtype: DType | None = None) -> NodeView:
+    """Makes a private copy, so that later changes of `values` do not reach work that is still pending."""
+    if isinstance(values, (td.Scalar, td.Resident)):
+        resident = td.resident(values) if isinstance(values, td.Scalar) else values
+        return stored(_resident_as(resident, dtype), values.shape)
     array = host_array(values, dtype)
     return stored(td.resident(array.reshape(-1)), array.shape)
 
