@@ -13,16 +13,15 @@ from typing import Any, overload
 from treadle import frontend, ir
 from treadle.backends.base import Driver
 from treadle.bounded import keep
-from treadle.compiler.analysis.uniformity import require_uniform
-from treadle.compiler.passes.unroll import unroll
 from treadle.errors import Declined
 from treadle.graph.routines import Routine
 from treadle.lang.types import scalar_type
-from treadle.runtime.kernels import Instance, Kernel, Maths
+from treadle.runtime.kernels import Kernel, Maths
 from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.shortcuts import MISS
 from treadle.runtime.tiers import candidates
+from treadle.runtime.translations import Instance, translated
 from treadle.target import Target
 
 Size = tuple[int, int, int]
@@ -149,18 +148,27 @@ class Entry(Kernel):
         captures = _Retargeting()
 
         @functools.cache
-        def retarget(target: Target) -> EntryRoutine:
-            made = frontend.translate_entry(self.py_func, types[:-3], self.workgroup_size, target, self._fast)
-            function = unroll(made.function)
-            for statement in function.body:
-                if isinstance(statement, ir.Workgroups):
-                    require_uniform(statement)
-            captures.add(made.captures)
-            routine = EntryRoutine.of(function)
+        def retarget(target: Target) -> Routine:
+            options = self._kind, self._fast, self.workgroup_size, target
+            translate = functools.partial(self._translate_for, target, types[:-3])
+            routine, _, read = translated(self.py_func, types, options, translate, EntryRoutine)
+            assert isinstance(routine, EntryRoutine)
             routine.retarget = retarget
+            captures.add(read)
             return routine
 
         return Instance(retarget(first), None, captures)
+
+    def _translate_for(self, target: Target, types: tuple[Any, ...]) -> frontend.Translation:
+        from treadle.compiler.analysis.uniformity import require_uniform
+        from treadle.compiler.passes.unroll import unroll
+
+        made = frontend.translate_entry(self.py_func, types, self.workgroup_size, target, self._fast)
+        function = unroll(made.function)
+        for statement in function.body:
+            if isinstance(statement, ir.Workgroups):
+                require_uniform(statement)
+        return made._replace(function=function)
 
     def _example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Routine, list[Any] | None]:
         if args:

@@ -6,29 +6,21 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
 from treadle import frontend
 from treadle.bounded import keep
 from treadle.errors import Span
 from treadle.graph.routines import Routine
-from treadle.lang.types import ValueType
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
 from treadle.runtime.pickling import Decorated
 from treadle.runtime.residents import Resident
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.shortcuts import MISS, Shortcut, add_shortcut
+from treadle.runtime.translations import Instance, translated
 
 Maths = Literal["exact", "fast"]
-
-
-class Instance(NamedTuple):
-    """A kernel for one type of each parameter."""
-
-    routine: Routine
-    result: ValueType | None
-    captures: frontend.Captures
 
 
 class Compiled(Decorated):
@@ -75,9 +67,7 @@ class Compiled(Decorated):
     def _instance(self, types: tuple[Any, ...]) -> Instance:
         found = self._instances.get(types)
         if found is None or not found.captures.unchanged():
-            with deferral.unobserved():
-                made = self._translate(types)
-                found = Instance(Routine.of(made.function), made.result, made.captures)
+            found = translated(self.py_func, types, (self._kind, self._fast), lambda: self._translate(types))
             found.routine.warned = self._warned
             keep(self._instances, types, found, 256)
         return found

@@ -11,7 +11,6 @@ import numpy as np
 
 from treadle import frontend, ir, lang
 from treadle.backends.cpu.driver import HOST
-from treadle.compiler.passes.simplify import simplify
 from treadle.errors import CompileError
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import folded
@@ -22,6 +21,7 @@ from treadle.runtime.executor import home_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.scalars import Scalar, as_snapshot, scalar
 from treadle.runtime.settings import pinned_to
+from treadle.runtime.translations import translated
 from treadle.runtime.weak_scalars import WeakScalar, Widening, is_literal, is_weak, widening_of
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -124,6 +124,17 @@ def _version_for(value: Scalar, target: ValueType) -> Scalar:
 
 @functools.lru_cache(maxsize=1024)
 def _routine(name: str, types: tuple[ValueType, ...]) -> tuple[Routine, ValueType]:
+    routine, result, _ = translated(
+        _OPERATIONS[name], types, ("scalar", name), lambda: _translate(name, types)
+    )
+    assert result
+    routine.is_scalar = True
+    return routine, result
+
+
+def _translate(name: str, types: tuple[ValueType, ...]) -> frontend.Translation:
+    from treadle.compiler.passes.simplify import simplify
+
     try:
         made = frontend.translate_helper(_OPERATIONS[name], types)
     except CompileError as error:
@@ -131,9 +142,8 @@ def _routine(name: str, types: tuple[ValueType, ...]) -> tuple[Routine, ValueTyp
         raise TypeError(
             f"`{name}` does not apply to Scalars of {shown}: {error.message}. Convert one with astype()"
         ) from None
-    assert made.result
     made.function.name = name
-    return Routine.of(simplify(made.function, forward_stores=False), is_scalar=True), made.result
+    return made._replace(function=simplify(made.function, forward_stores=False))
 
 
 def convert(value: Scalar, target: ValueType) -> Scalar:

@@ -1,0 +1,67 @@
+"""Translations on disk, so that a function which an earlier process has called is not translated again.
+
+An entry is found by the function's code and its parameters' types. It holds a few alternatives, each with the
+trace of all that one translation read from the host, and the first whose trace can be replayed is used.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from treadle import cache, frontend
+from treadle.frontend.traces import Tracer
+from treadle.graph.routines import Routine
+from treadle.lang.types import ValueType
+from treadle.runtime import deferral
+
+_MOST_ALTERNATIVES = 16
+_MOST_OLDER_BYTES = 1 << 20
+"""How much IR an entry keeps beside its latest, since all of it is written again with each new one."""
+
+
+class Instance(NamedTuple):
+    """A function as it is translated for one type of each parameter."""
+
+    routine: Routine
+    result: ValueType | None
+    captures: frontend.Captures
+
+
+class _Alternative(NamedTuple):
+    trace: object
+    interface: tuple[Any, ...]
+    """The arguments of `Routine`."""
+    encoded: bytes
+    """The IR is kept too: a capture may have changed by the time that the compiler wants it."""
+
+
+def translated(
+    function: Callable[..., Any],
+    types: Sequence[Any],
+    options: object,
+    translate: Callable[[], frontend.Translation],
+    routine_class: type[Routine] = Routine,
+) -> Instance:
+    """What `translate` makes of a function, from the disk if nothing that it depends on has changed.
+
+    `options` is plain data that names all else that `translate` depends on, and tells it from other callers'.
+    """
+    with deferral.unobserved():
+        tracer = Tracer(function, types)
+        key = "translation", tracer.key, options
+        stored: list[_Alternative] = (tracer.key and cache.fetch(key)) or []
+        for trace, interface, encoded in stored:
+            if replayed := tracer.replay(trace):
+                routine = routine_class(*interface)
+                routine.encoded = encoded
+                return Instance(routine, *replayed)
+        made = translate()
+        routine = routine_class.of(made.function)
+        if tracer.key and (trace := tracer.record(made.captures, made.result)):
+            interface = routine.name, routine.writes, routine.param_types, routine.result_types
+            sizes = itertools.accumulate(len(each.encoded) for each in stored)
+            older = [each for each, size in zip(stored, sizes, strict=True) if size <= _MOST_OLDER_BYTES]
+            cache.put(key, [_Alternative(trace, interface, routine.encoded), *older][:_MOST_ALTERNATIVES])
+        return Instance(routine, made.result, made.captures)
