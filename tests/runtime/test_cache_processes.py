@@ -1,27 +1,137 @@
 """The disk cache as separate processes see it."""
 
+import json
+import os
+import pickletools
+import re
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from tests.processes import run_script
+from tests.conftest import TIERS, require
+from tests.processes import run_python, run_script
+from treadle import codec
 
 SCRIPT = """
     import os
-    from helpers import outer
 
     FACTOR = float(os.environ["FACTOR"])
+    exec(os.environ["START"])
 
     @td.kernel
     def total(x: Array[f32]) -> f32:
         result = 0.0
         for i in range(len(x)):
-            result += FACTOR * outer(x[i])
+            result += FACTOR * x[i]
         return result
 
     print(total(np.ones(10, np.float32)))
 """
+
+EVERYTHING = """
+    import json, os, sys, warnings
+    from treadle import nn
+
+    td.configure(prefer=list(dict.fromkeys([os.environ["TIER"], "cpu"])))
+
+    @td.kernel
+    def wave(x: Array[f32], a: f32) -> None:
+        for i in range(len(x)):
+            x[i] = np.sin(x[i]) * a
+
+    @td.kernel
+    def running(x: Array[f32]) -> None:
+        for i in range(1, len(x)):
+            x[i] += x[i - 1]
+
+    class Negative(ValueError):
+        pass
+
+    @td.kernel
+    def checked(x: Array[f32]) -> None:
+        for i in range(len(x)):
+            if x[i] < 1:
+                raise Negative(f"at {i}")
+
+    @td.compute(workgroup_size=8)
+    def mirror(x: Array[f32]) -> None:
+        tile, i = td.shared(f32, 8), td.local_id().x
+        tile[i] = x[i]
+        td.barrier()
+        x[i] = tile[7 - i]
+
+    @td.program
+    def settle(x: Array[f32], a: f32):
+        for _ in td.loop(max_iterations=3):
+            wave(x, a + 1)
+        return td.sum(td.inclusive_scan(x))
+
+    @td.fragment
+    def shade(at: td.vec2, x: Array[f32]):
+        return td.vec4(x[int(at.x)] / 8, 0, 0, 1)
+
+    @td.vertex
+    def place(at: td.vec2, instance: i32):
+        return td.vec4(at, 0, 1), at
+
+    @td.fragment
+    def tint(at: td.vec2):
+        return td.vec4(at, 0, 1)
+
+    def call(x):
+        wave(x, 2.0)
+        return x.read()
+
+    def warning(x):
+        with warnings.catch_warnings(record=True) as given:
+            running(x)
+        return [str(each.message) for each in given][0]
+
+    def failure(x):
+        try:
+            checked(x)
+            x.read()
+        except Negative as error:
+            return str(error)
+        raise AssertionError("nothing was raised")
+
+    def entry(x):
+        mirror.dispatch(1, x)
+        return x.read()
+
+    def scope(x):
+        with td.fuse():
+            wave(x, 2.0)
+            wave(x, 3.0)
+        return x.read()
+
+    def operations(x):
+        return (td.sum(td.sort_by(x, lambda v: -v)) * 2 + 1).read()
+
+    def program(x):
+        return settle(x, 0.5).read()
+
+    def draws(x):
+        shade.draw(canvas := td.Canvas(8, 2), x)
+        td.draw(canvas, place, tint, blend="add")
+        return canvas.read()
+
+    def tensors(x):
+        w = nn.Device(os.environ["TIER"]).tensor(x.read(), shape=(2, 4), requires_grad=True)
+        (w @ w.transpose(0, 1)).sum().backward()
+        return w.grad.data()
+
+    found = {}
+    for part in (call, warning, failure, entry, scope, operations, program, tensors, draws):
+        before = set(sys.modules) if found else set()
+        result = np.asarray(part(td.resident(np.arange(8, dtype=f32)))).tolist()
+        found[part.__name__] = result, sorted(set(sys.modules) - before)
+    print(json.dumps(found))
+"""
+COMPILER = re.compile(r"treadle\.(frontend\.(translation|calls)|compiler\.(?!schedule)|.*\.(emit|passes))")
 
 
 @pytest.fixture
@@ -29,13 +139,11 @@ def cache(tmp_path):
     return tmp_path / "cache"
 
 
-def result(folder, cache, *, offset=1, factor=1, start=""):
+def result(folder, cache, *, factor=1, start=""):
     folder.mkdir(exist_ok=True)
-    (folder / "helpers.py").write_text(
-        f"{start}def inner(v):\n    return v + {offset}\ndef outer(v):\n    return inner(v)\n"
+    done = run_script(
+        folder, SCRIPT, FACTOR=factor, START=start, TREADLE_CACHE_DIR=cache, TREADLE_PREFER="cpu"
     )
-    variables = {"TREADLE_CACHE_DIR": cache, "TREADLE_PREFER": "cpu", "PYTHONDONTWRITEBYTECODE": 1}
-    done = run_script(folder, SCRIPT, FACTOR=factor, **variables)
     assert done.stderr == ""
     return float(done.stdout)
 
@@ -45,37 +153,89 @@ def entries(cache):
     return {path: path.stat().st_ino for path in cache.rglob("*") if path.is_file()}
 
 
-def test_a_second_process_compiles_nothing_and_an_edit_is_never_missed(tmp_path, cache):
-    assert result(tmp_path, cache) == 20
+def contents(cache):
+    return {path: path.read_bytes() for path in entries(cache)}
+
+
+@pytest.mark.parametrize("name", TIERS)
+def test_a_second_process_gives_the_same_without_loading_the_compiler(name, tmp_path, cache):
+    require(name)
+
+    def run():
+        return json.loads(run_script(tmp_path, EVERYTHING, TIER=name, TREADLE_CACHE_DIR=cache).stdout)
+
+    cold, stored, warm = run(), entries(cache), run()
+    assert any(map(COMPILER.match, cold["call"][1]))
+    assert {part: each[0] for part, each in warm.items()} == {part: each[0] for part, each in cold.items()}
+    loaded = {part: list(filter(COMPILER.match, modules)) for part, (_, modules) in warm.items()}
+    assert loaded == {part: [] for part in warm}
+    assert entries(cache) == stored
+
+
+def test_every_entry_is_plain_data_or_machine_code(tmp_path, cache):
+    assert result(tmp_path, cache) == 10
+    payloads = [data[32:] for data in contents(cache).values()]
+    assert [codec.decode(data) for data in payloads if data.startswith(b"[")]
+    for data in payloads:
+        with pytest.raises(ValueError, match="opcode|pickle"):
+            list(pickletools.genops(data))
+
+
+def test_processes_share_it(tmp_path, cache):
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda n: result(tmp_path / str(n), cache, factor=n), [1, 2, 3])) == [10, 20, 30]
     stored = entries(cache)
-    assert result(tmp_path / "elsewhere", cache) == 20
-    assert stored and entries(cache) == stored
-    assert result(tmp_path, cache, offset=2) == 30
-    assert result(tmp_path, cache, offset=2, factor=3) == 90
+    assert result(tmp_path / "2", cache, factor=2) == 20
+    assert entries(cache) == stored
 
 
-def test_processes_share_it_and_mend_what_is_damaged(tmp_path, cache):
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(lambda name: result(tmp_path / name, cache), "ab")) == [20, 20]
-    sound = {path: path.read_bytes() for path in entries(cache)}
-    for path, data in sound.items():
-        path.write_bytes(data[: len(data) // 2])
-    assert result(tmp_path, cache) == 20
-    assert {path: path.read_bytes() for path in entries(cache)} == sound
+DAMAGES = {
+    "truncated": lambda data, other: data[: len(data) // 2],
+    "flipped": lambda data, other: data[:-3] + bytes([data[-3] ^ 1]) + data[-2:],
+    "swapped": lambda data, other: other,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_what_is_damaged_is_made_again(damage, tmp_path, cache):
+    assert result(tmp_path, cache) == 10
+    sound = contents(cache)
+    before = list(sound.values())
+    for at, path in enumerate(sound):
+        path.write_bytes(DAMAGES[damage](before[at], before[at - 1]))
+    assert result(tmp_path, cache) == 10
+    assert contents(cache) == sound
 
 
 def test_a_folder_that_cannot_be_made_costs_only_time(tmp_path, cache):
     cache.write_text("a file is in the way")
-    assert result(tmp_path, cache) == 20
+    assert result(tmp_path, cache) == 10
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX's permissions and limits")
 def test_a_cache_that_takes_no_writes_still_serves_what_it_has(tmp_path, cache):
-    assert result(tmp_path, cache) == 20
+    assert result(tmp_path, cache) == 10
     stored = entries(cache)
     for path in (cache, *cache.rglob("*")):
         path.chmod(0o500)
     # Permissions do not stop root, but a limit on the size of files does, as a full disk would.
-    full = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
-    assert [result(tmp_path, cache, factor=each, start=full) for each in (1, 2)] == [20, 40]
+    full = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    assert [result(tmp_path, cache, factor=each, start=full) for each in (1, 2)] == [10, 20]
     assert entries(cache) == stored
+
+
+def test_an_edit_of_treadle_itself_is_noticed(tmp_path, cache):
+    """The edit keeps the file's size and, where the system notes every change, its time of modification."""
+    shutil.copytree(Path(codec.__file__).parent, tmp_path / "treadle")
+    script = "from treadle import cache; print(cache.fetch('key')); cache.put('key', 1)"
+
+    def fetched():
+        return run_python("-c", script, cwd=tmp_path, TREADLE_CACHE_DIR=cache).stdout.strip()
+
+    assert [fetched(), fetched()] == ["None", "1"]
+    path = tmp_path / "treadle" / "compiler" / "pipeline.py"
+    status = path.stat()
+    path.write_bytes(path.read_bytes().replace(b"a", b"b", 1))
+    if sys.platform != "win32":
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert fetched() == "None"

@@ -61,4 +61,7 @@ U8 = ScalarType("u8", "u1")
 QUAD = ScalarType("quad", "V16")
 """Four u32 words that a GPU moves in one access. Only the memory lowering makes these."""
 
+MAX_ELEMENTS = I32.highest
+"""The most elements in an array, and the most iterations in a parallel loop."""
+
 BY_DTYPE = {scalar.dtype: scalar for scalar in (BOOL, I32, U32, I64, U64, F32, F64, U8)}

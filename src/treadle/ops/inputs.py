@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.compiler.analysis.proof import MAX_ELEMENTS
+from treadle.ir.types import MAX_ELEMENTS
 from treadle.lang import Array, i32, u8
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, NumberType, ValueType, WeakType, type_of

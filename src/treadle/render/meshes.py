@@ -9,8 +9,8 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.painting import Blend
-from treadle.compiler.analysis.proof import MAX_ELEMENTS
 from treadle.frontend import Parameter
+from treadle.ir.types import MAX_ELEMENTS
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit
 from treadle.render.pixels import pixels_from

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from treadle.backends.base import Bytes
-from treadle.compiler.analysis.proof import MAX_ELEMENTS
+from treadle.ir.types import MAX_ELEMENTS
 
 HostArray = np.ndarray[Any, Any]
 

@@ -22,8 +22,7 @@ from treadle.compiler.analysis.ranges import UNDERSTOOD, Facts, Interval, Linear
 from treadle.compiler.analysis.speculation import speculation_conflict
 from treadle.compiler.analysis.variables import Assignments
 from treadle.errors import describe
-
-MAX_ELEMENTS = ir.I32.highest
+from treadle.ir.types import MAX_ELEMENTS
 
 BoundsCheck = Literal["from_end", "any_sign", "too_high", "either"]
 """An index that is in range, and negative or of either sign; one that is not negative; and any other."""

@@ -10,12 +10,13 @@ from treadle import ir
 from treadle.compiler.analysis.effects import holds
 from treadle.compiler.analysis.folds import Scatter, identity
 from treadle.compiler.analysis.loops import TopLoop
-from treadle.compiler.analysis.proof import MAX_ELEMENTS, ParallelSchedule, ProofResult, Prover
+from treadle.compiler.analysis.proof import ParallelSchedule, ProofResult, Prover
 from treadle.compiler.passes.counting import trip_count
 from treadle.compiler.passes.hoisting import always_fits, hoistable
 from treadle.compiler.passes.reductions import with_reductions
 from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Span
+from treadle.ir.types import MAX_ELEMENTS
 
 
 class Specialised(NamedTuple):
