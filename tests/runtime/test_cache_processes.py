@@ -93,7 +93,7 @@ EVERYTHING = """
     def failure(x):
         try:
             checked(x)
-            x.read()
+            td.wait()
         except Negative as error:
             return str(error)
         raise AssertionError("nothing was raised")
@@ -177,7 +177,7 @@ def test_every_entry_is_plain_data_or_machine_code(tmp_path, cache):
     payloads = [data[32:] for data in contents(cache).values()]
     assert [codec.decode(data) for data in payloads if data.startswith(b"[")]
     for data in payloads:
-        with pytest.raises(ValueError, match="opcode|pickle"):
+        with pytest.raises(ValueError, match=r"opcode|pickle"):
             list(pickletools.genops(data))
 
 
