@@ -1,7 +1,7 @@
 """Verifies the IR after every pass. `conftest.py` switches it on, and so can any script: call `install()`.
 
-Every pass ends by making an `ir.Function`, or by replacing a field of one. So that is where the verifier is
-attached, and a new pass needs no line here. Users run none of this.
+Every pass ends by making an `ir.Function`. So that is where the verifier is attached, and a new pass needs no
+line here. Users run none of this.
 """
 
 import contextlib
@@ -65,13 +65,7 @@ def install():
         if sys._getframe(1).f_globals["__name__"] != "treadle.artifact.code":
             _made(function)
 
-    def assigned(function, field, value):
-        is_change = field in vars(function)
-        vars(function)[field] = value
-        if is_change:
-            _made(function)
-
-    ir.Function.__init__, ir.Function.__setattr__ = constructed, assigned
+    ir.Function.__init__ = constructed
     _check_argument(RoutineProver, lambda routine: _verify_but_for_bindings(routine.function))
     _check_argument(Module, verify)
     _check_argument(CLikeEmitter, _verify_but_for_bindings)

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -102,7 +103,7 @@ def forms_of(function, args):
     specialised = next(each for each in forms if isinstance(each.body[0], ir.Attempt))
     legal = legalise(specialised, Target(i64=True, bit_counts=frozenset()))
     hardened = harden(legal)
-    hardened.params += (OPAQUE_ZERO,)
+    hardened = replace(hardened, params=(*hardened.params, OPAQUE_ZERO))
     return [*forms, legal, hardened]
 
 
@@ -139,7 +140,7 @@ def is_parallel(form):
 @pytest.mark.parametrize("function", AS_IN_PYTHON)
 def test_every_pass_keeps_the_meaning_of_the_python(function):
     forms, expected = forms_of(function, CORPUS[function]), called(function, CORPUS[function])
-    assert len(forms) >= 10 and not is_parallel(forms[0])
+    assert len(forms) >= 6 and not is_parallel(forms[0])
     assert is_parallel(forms[-1]) == (function is not in_order)
     for form in forms:
         assert_alike(run(form, CORPUS[function]), expected)

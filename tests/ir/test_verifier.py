@@ -98,8 +98,6 @@ def test_a_faulty_pass_is_caught_where_it_ends():
     function = ir.Function("f", (ARRAY,), (N,), [load, store(load + 1)])
     with pytest.raises(MalformedError, match="out of scope"):
         DropsLoads().function(function)
-    with pytest.raises(MalformedError, match="out of scope"):
-        function.body = DropsLoads().block(function.body)
 
 
 def test_what_every_pass_returns_has_been_verified():

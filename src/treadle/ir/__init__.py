@@ -32,8 +32,10 @@ from treadle.ir.statements import (
     Workgroups,
 )
 from treadle.ir.traversal import (
+    Cloner,
     Rewriter,
     blocks,
+    changed,
     ends_in_jump,
     free_values,
     inputs,
@@ -97,6 +99,7 @@ __all__ = [
     "Buffer",
     "Builtin",
     "Check",
+    "Cloner",
     "Const",
     "Continue",
     "DeviceLoop",
@@ -131,6 +134,7 @@ __all__ = [
     "blocks",
     "builtin",
     "cast",
+    "changed",
     "const",
     "ends_in_jump",
     "free_values",

@@ -360,7 +360,7 @@ class Workgroups(Parallel):
         return (z * height + y) * width + x
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, frozen=True)
 class Function:
     """One call, or several that run as one. Buffers overlap only if they are aliases, or both only read."""
 

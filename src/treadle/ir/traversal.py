@@ -25,7 +25,7 @@ from treadle.ir.statements import (
     Var,
 )
 from treadle.ir.types import U8
-from treadle.ir.values import Op, Value, op
+from treadle.ir.values import Op, Slot, Value, op
 
 S = TypeVar("S", bound=Statement)
 
@@ -83,21 +83,18 @@ def postorder(values: Iterable[Value], known: Container[Value] = ()) -> list[Val
     """The values and all that they are computed from, operands first, stopping at `known` ones."""
     order: list[Value] = []
     seen: set[Value] = set()
-    stack = [(value, False) for value in values][::-1]
+    stack: list[tuple[Any, Iterator[Value]]] = [(None, iter(values))]
     while stack:
-        value, expanded = stack.pop()
-        if expanded:
-            order.append(value)
-        elif value not in seen and value not in known:
-            seen.add(value)
-            if value.args:
-                stack.append((value, True))
-                for arg in reversed(value.args):
-                    if arg not in known:
-                        stack.append((arg, False))
-            else:
+        for value in stack[-1][1]:
+            if value not in seen and value not in known:
+                seen.add(value)
+                if value.args:
+                    stack.append((value, iter(value.args)))
+                    break
                 order.append(value)
-    return order
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]
 
 
 def leaves(values: Iterable[Value]) -> list[Value]:
@@ -128,18 +125,27 @@ def ends_in_jump(block: Block) -> bool:
 
 
 class Rewriter:
-    """Copies IR, replacing the values in `mapping`. A pass overrides `statement` or `operation`."""
+    """Rebuilds IR, replacing the values in `mapping`. A pass overrides `statement` or `operation`.
+
+    What it does not change, it shares with the original: statements, their blocks and the function itself.
+    So no pass may modify its input or its result in place. To repeat code in a function, use a `Cloner`.
+    """
 
     def __init__(self, mapping: Mapping[Value, Value] | None = None) -> None:
         self.mapping: dict[Value, Value] = dict(mapping or {})
         self.out: Block = []
 
     def function(self, function: Function) -> Function:
-        body = self.block(function.body)
-        return replace(function, body=body, results=self.values(function.results))
+        body, results = self.block(function.body), self.values(function.results)
+        is_same = body == function.body and results == function.results
+        return function if is_same else replace(function, body=body, results=results)
 
     def block(self, block: Block) -> Block:
-        return self.collect(lambda: self.extend(block))
+        """The rewritten statements, in a new list."""
+        outer, self.out = self.out, []
+        self.extend(block)
+        made, self.out = self.out, outer
+        return made
 
     def collect(self, fill: Callable[[], object]) -> Block:
         """The statements that `fill` emits, as a block of their own."""
@@ -157,25 +163,37 @@ class Rewriter:
         return statement
 
     def statement(self, statement: Statement) -> None:
-        self.emit(self.copy(statement))
+        self.emit(self.rewritten(statement))
+
+    def rewritten(self, statement: S) -> S:
+        """The statement with its inputs and blocks rewritten. It is the same object if none has changed."""
+        changes = self._add_changes(statement, {})
+        return self._stands_for(statement, changed(statement, **changes) if changes else statement)
 
     def copy(self, statement: S, **changes: Any) -> S:
-        """A rewritten statement, to which later uses of the old one refer. `changes` are taken as given."""
+        """As `rewritten`, but always a new object. The fields in `changes` are taken as given."""
+        return self._stands_for(statement, changed(statement, **self._add_changes(statement, changes)))
+
+    def _add_changes(self, statement: Statement, changes: dict[str, Any]) -> dict[str, Any]:
+        new: object
         for name in statement.inputs:
             if name not in changes:
-                held = getattr(statement, name)
-                changes[name] = self.values(held) if isinstance(held, tuple) else self.value(held)
-        if isinstance(statement, Parallel) and "reductions" not in changes:
-            changes["reductions"] = tuple(map(self.reduction, statement.reductions))
-        for name in statement.nested:
-            if name not in changes:
-                changes[name] = self.block(getattr(statement, name))
-        made = object.__new__(type(statement))
-        made.__dict__.update(statement.__dict__, **changes)
-        if isinstance(statement, Value):
-            assert isinstance(made, Value)
-            self.mapping[statement] = made
-        return made
+                old = getattr(statement, name)
+                if (new := self.values(old) if type(old) is tuple else self.value(old)) != old:
+                    changes[name] = new
+        if statement.nested:
+            if isinstance(statement, Parallel) and "reductions" not in changes:
+                new = tuple(map(self.reduction, statement.reductions))
+                changes |= {"reductions": new} if new != statement.reductions else {}
+            for name in statement.nested:
+                if name not in changes and (new := self.block(old := getattr(statement, name))) != old:
+                    changes[name] = new
+        return changes
+
+    def _stands_for(self, old: Any, new: S) -> S:
+        if isinstance(new, Value):
+            self.mapping[old] = new
+        return new
 
     def redirect(self, statement: Access, var: Var) -> None:
         """Emits a load or store as a use of the variable that stands for its place in memory."""
@@ -187,17 +205,26 @@ class Rewriter:
             self.mapping[statement] = self.emit(Get(var))
 
     def reduction(self, reduction: Reduction) -> Reduction:
-        return replace(
-            reduction, merged=self.values(reduction.merged), initial=self.values(reduction.initial)
-        )
+        merged, initial = self.values(reduction.merged), self.values(reduction.initial)
+        is_same = merged == reduction.merged and initial == reduction.initial
+        return reduction if is_same else replace(reduction, merged=merged, initial=initial)
 
     def values(self, values: Iterable[Value]) -> tuple[Value, ...]:
         return tuple(map(self.value, values))
 
     def value(self, value: Value) -> Value:
         mapping = self.mapping
-        if value not in mapping:
-            for node in postorder([value], mapping):
+        if value in mapping:
+            return mapping[value]
+        pending = [value]
+        while pending:
+            node = pending[-1]
+            for arg in node.args:
+                if arg not in mapping:
+                    pending.append(arg)
+                    break
+            else:
+                pending.pop()
                 if isinstance(node, Op):
                     mapping[node] = self.operation(node, tuple(map(mapping.__getitem__, node.args)))
                 else:
@@ -209,6 +236,35 @@ class Rewriter:
 
     def operation(self, old: Op, args: tuple[Value, ...]) -> Value:
         return old if args == old.args else op(old.name, *args, type=old.type, fast=old.fast)
+
+
+class Cloner(Rewriter):
+    """Makes a copy that may stand beside the original, since they share no statement and no loop index."""
+
+    def statement(self, statement: Statement) -> None:
+        self.emit(self.clone(statement))
+
+    def clone(self, statement: S, **changes: Any) -> S:
+        if isinstance(statement, (For, Parallel)):
+            for slot in outputs(statement):
+                assert isinstance(slot, Slot)
+                self.mapping[slot] = Slot(slot.name, slot.type)
+            if isinstance(statement, For):
+                changes["index"] = self.mapping[statement.index]
+            else:
+                changes["counters"] = self.values(statement.counters)
+        return self.copy(statement, **changes)
+
+    def reduction(self, reduction: Reduction) -> Reduction:
+        slots: Any = {name: self.values(getattr(reduction, name)) for name in ("left", "right", "results")}
+        return replace(super().reduction(reduction), **slots)
+
+
+def changed(statement: S, **changes: Any) -> S:
+    """As `dataclasses.replace`, but several times as fast. A value keeps its type."""
+    made = object.__new__(type(statement))
+    made.__dict__ = statement.__dict__ | changes
+    return made
 
 
 def substitute(values: Iterable[Value], mapping: Mapping[Value, Value]) -> tuple[Value, ...]:

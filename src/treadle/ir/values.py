@@ -10,8 +10,8 @@ import functools
 import math
 import struct
 from collections.abc import Hashable
-from operator import attrgetter
-from weakref import WeakValueDictionary
+from typing import Any, TypeVar
+from weakref import ref
 
 import numpy as np
 
@@ -120,9 +120,6 @@ class Builtin(Value):
         self.type = type
 
 
-_is_static = attrgetter("static")
-
-
 class Op(Value):
     """Made by `op`. A `fast` float operation may be contracted, reordered or approximated."""
 
@@ -131,13 +128,38 @@ class Op(Value):
         self.type = type
         self.args = args
         self.fast = fast
-        self.static = all(map(_is_static, args))
+        self.static = args[0].static and args[-1].static and all(arg.static for arg in args[1:-1])
 
     def __repr__(self) -> str:
         return f"Op({self.name}: {self.type})"
 
 
-_interned: WeakValueDictionary[Hashable, Value] = WeakValueDictionary()
+V = TypeVar("V", bound=Value)
+
+
+class _Interned(dict[Hashable, "ref[Any]"]):
+    """Weak references to values, by what makes them equal.
+
+    Dead entries are removed in batches, which costs far less than the callbacks of a `WeakValueDictionary`.
+    """
+
+    _capacity = 0
+
+    def add(self, key: Hashable, value: V) -> V:
+        if len(self) > self._capacity:
+            for old, entry in self.copy().items():
+                if entry() is None and self.get(old) is entry:
+                    self.pop(old, None)
+            self._capacity = 2 * len(self) + 4096
+        self[key] = ref(value)
+        return value
+
+
+_interned = _Interned()
+
+
+def _absent() -> Any:
+    """Stands in for a dead reference."""
 
 
 def const(type: ScalarType, number: Number) -> Const:
@@ -150,9 +172,7 @@ def const(type: ScalarType, number: Number) -> Const:
         with np.errstate(over="ignore"):
             number = float(np.float32(number) if type is F32 else number)
         key = (type, struct.pack("d", number))
-    found = _interned.get(key) or _interned.setdefault(key, Const(type, number))
-    assert isinstance(found, Const)
-    return found
+    return _interned.get(key, _absent)() or _interned.add(key, Const(type, number))
 
 
 TRUE: Value = const(BOOL, True)
@@ -163,7 +183,7 @@ ONE: Value = const(I32, 1)
 
 def builtin(name: str, axis: int = 0, type: ScalarType = I32) -> Value:
     """`global_id`, `local_id`, `group_id`, or another that the shader's stage has."""
-    return _interned.setdefault((name, axis), Builtin(name, axis, type))
+    return _interned.get((name, axis), _absent)() or _interned.add((name, axis), Builtin(name, axis, type))
 
 
 def number_of(value: Value) -> Number | None:
@@ -174,27 +194,32 @@ def op(name: str, *operands: Operand, type: ScalarType | None = None, fast: bool
     """An operation, simplified in ways that change no bit. Only conversions need `type`."""
     primitive = PRIMITIVES[name]
     first = 1 if name in ("select", "pick") else 0
-    # Plain loops: this is where a third of a compilation's time goes.
+    # Plain loops, since this is the compiler's busiest function.
     for operand in operands[first:]:
         if isinstance(operand, Value):
             source = operand.type
             break
-    args = tuple([each if isinstance(each, Value) else const(source, each) for each in operands])
+    args: Any = operands
+    for operand in operands:
+        if not isinstance(operand, Value):
+            args = tuple([each if isinstance(each, Value) else const(source, each) for each in operands])
+            break
+    type = type or (BOOL if primitive.compares else _RESULTS.get(name, source))
+    fast = fast and source.is_float
+    # Identities, not the operands themselves: a key that held them would free a long chain recursively.
+    key = (name, type, fast, *map(id, args))
+    found: Value | None = _interned.get(key, _absent)()
+    if found:
+        return found
     assert source.dtype.kind in primitive.kinds and primitive.arity in (0, len(args)), (name, args)
     for arg in args[first:]:
         assert arg.type is source or name == "lane", (name, args)
-    type = type or (BOOL if primitive.compares else _RESULTS.get(name, source))
     if isinstance(args[0], Const):
         if all(isinstance(arg, Const) for arg in args) and (folded := _folded(name, type, source, args)):
             return folded
         if name in _COMMUTATIVE and not source.is_float:
-            args = args[::-1]
-    simpler = _simplify(name, type, args)
-    if simpler is not None:
-        return simpler
-    fast = fast and source.is_float
-    # Identities, not the operands themselves: a key that held them would free a long chain recursively.
-    return _interned.setdefault((name, type, fast, *map(id, args)), Op(name, type, args, fast))
+            return op(name, *args[::-1], type=type)
+    return _simplify(name, type, args) or _interned.add(key, Op(name, type, args, fast))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,8 +42,7 @@ def _routine_for(recipe: Recipe, function: Callable[..., Any], *types: Any) -> R
     made = simplify(frontend.translate_helper(function, types).function, forward_stores=False)
     loops = (each for each in ir.walk(made.body) if isinstance(each, ir.For) and each.mode != "plain")
     pixels = {drawing.COLUMN, drawing.ROW, *(loop.index for loop in loops if function is raster.cover)}
-    made.name = recipe.name
-    return Routine(WholePixels(pixels).function(made))
+    return Routine(WholePixels(pixels).function(replace(made, name=recipe.name)))
 
 
 class DrawPlan(NamedTuple):

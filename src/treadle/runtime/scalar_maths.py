@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -142,8 +143,7 @@ def _translate(name: str, types: tuple[ValueType, ...]) -> frontend.Translation:
         raise TypeError(
             f"`{name}` does not apply to Scalars of {shown}: {error.message}. Convert one with astype()"
         ) from None
-    made.function.name = name
-    return made._replace(function=simplify(made.function, forward_stores=False))
+    return made._replace(function=simplify(replace(made.function, name=name), forward_stores=False))
 
 
 def convert(value: Scalar, target: ValueType) -> Scalar:

@@ -94,7 +94,7 @@ def _unconditional(block: ir.Block) -> ir.Block:
     ]
 
 
-class IterationCopier(ir.Rewriter):
+class IterationCopier(ir.Cloner):
     """A fresh copy of a loop's body, as an invocation's `item`-th iteration."""
 
     def __init__(
@@ -109,8 +109,5 @@ class IterationCopier(ir.Rewriter):
             self.mapping[statement] = self._held[statement.buffer].load(self.out, self._item, statement)
         elif isinstance(statement, ir.Store) and statement.buffer in self._held:
             self._held[statement.buffer].store(self.out, self._item, statement, self.value(statement.value))
-        elif isinstance(statement, ir.For):
-            index = self.mapping[statement.index] = ir.Slot(statement.index.name, statement.index.type)
-            self.emit(self.copy(statement, index=index))
         else:
             super().statement(statement)

@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     renumber: Callable[[ir.Site], ir.Site] | None = None
 
 
-class _Copier(ir.Rewriter):
+class _Copier(ir.Cloner):
     """Nothing of the copy is shared with another copy of the same function."""
 
     def __init__(self, piece: Piece, label: int) -> None:
@@ -41,24 +41,16 @@ class _Copier(ir.Rewriter):
         changes = {
             name: self._fresh(each) for name, each in held.items() if isinstance(each, (ir.Var, ir.Buffer))
         }
-        for slot in ir.outputs(statement):
-            if isinstance(slot, ir.Slot):
-                self.mapping[slot] = ir.Slot(slot.name, slot.type)
-        if isinstance(statement, ir.For):
-            changes["index"] = self.mapping[statement.index]
-        elif isinstance(statement, ir.Parallel):
-            changes |= {"counters": self.values(statement.counters), "label": self._label}
+        if isinstance(statement, ir.Parallel):
+            changes["label"] = self._label
         elif isinstance(statement, ir.Attempt):
             changes["call"] = self._piece.call
         elif isinstance(statement, ir.Check) and self._piece.renumber:
             changes["site"] = self._piece.renumber(statement.site)
-        self.emit(self.copy(statement, **changes))
+        self.emit(self.clone(statement, **changes))
 
     def reduction(self, reduction: ir.Reduction) -> ir.Reduction:
-        slots: Any = {name: self.values(getattr(reduction, name)) for name in ("left", "right", "results")}
-        return replace(
-            super().reduction(reduction), partials=tuple(map(self._fresh, reduction.partials)), **slots
-        )
+        return replace(super().reduction(reduction), partials=tuple(map(self._fresh, reduction.partials)))
 
     def whole(self) -> ir.Block:
         body = self.block(statements_of(self._piece.function))

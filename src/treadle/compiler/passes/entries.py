@@ -34,7 +34,8 @@ class _Lowerer(ir.Rewriter):
     def statement(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Workgroups):
             _refuse_what_needs_a_gpu(statement)
-            launch = self.copy(statement, body=ir.Rewriter(self.mapping).block(statement.body))
+            self._private = {}
+            launch = self.rewritten(statement)
             shared = [buffer for buffer in Effects(launch.body).accesses if buffer.space == "shared"]
             loop = self._by_workgroup(launch, shared) if shared else _by_invocation(launch)
             self.emit(replace(loop, is_coarse=launch.size == (1, 1, 1) and holds(launch, ir.For)))
@@ -103,9 +104,8 @@ def _by_invocation(launch: ir.Workgroups) -> ir.Parallel:
 
 def _trimmed(loop: ir.Parallel) -> ir.Parallel:
     """A guard such as `if i < len(a)` around the whole body becomes the loop's extent, and needs no mask."""
-    block = loop.body
-    while len(block) == 1 and isinstance(block[0], ir.Attempt):
-        block = block[0].body
+    attempt = loop.body[0] if len(loop.body) == 1 and isinstance(loop.body[0], ir.Attempt) else None
+    block = attempt.body if attempt else loop.body
     guard = block[0] if len(block) == 1 else None
     if not isinstance(guard, ir.If) or (guard.then and guard.otherwise):
         return loop
@@ -121,9 +121,10 @@ def _trimmed(loop: ir.Parallel) -> ir.Parallel:
             extents[counter] = ir.op("min", extents[counter], ir.op("max", limit, 0))
         else:
             remaining &= part
-    trimmed = replace(loop, extents=tuple(extents.values()))
     body = guard.then or guard.otherwise
-    block[:] = body if remaining is ir.TRUE else [ir.If(remaining, body)]
+    body = body if remaining is ir.TRUE else [ir.If(remaining, body)]
+    body = [replace(attempt, body=body)] if attempt else body
+    trimmed = replace(loop, extents=tuple(extents.values()), body=body)
     return _trimmed(trimmed) if remaining is ir.TRUE else trimmed
 
 

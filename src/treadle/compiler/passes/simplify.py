@@ -1,43 +1,85 @@
-"""Forwards known values, and drops what is repeated, decided or never used."""
+"""Forwards known values, and drops the statements that are repeated, decided or never used."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import Any
 
 from treadle import ir
-from treadle.compiler.analysis.effects import Effects, writes
+from treadle.compiler.analysis.effects import writes
 from treadle.compiler.analysis.liveness import Liveness
-
-_Knowledge = tuple[dict[Hashable, ir.Value], dict[ir.Buffer, dict[Hashable, ir.Value]]]
 
 
 def simplify(function: ir.Function, *, forward_stores: bool = True) -> ir.Function:
     """Before the proof, stores are not forwarded: that would hide the shape of a scatter."""
-    forwarded = Forward(forward_stores).function(function)
-    return _Prune(Liveness(forwarded).kept).function(forwarded)
+    function = Forwarder(forward_stores).function(function)
+    body = _pruned(function.body, Liveness(function).kept)
+    return function if body == function.body else replace(function, body=body)
 
 
-def _place(access: ir.Access) -> Hashable:
-    return access.buffer, access.indices, access.offset, access.storage
+def _pruned(block: ir.Block, kept: set[ir.Statement]) -> ir.Block:
+    made = []
+    for statement in filter(kept.__contains__, block):
+        for name in statement.nested:
+            if (inner := _pruned(getattr(statement, name), kept)) != getattr(statement, name):
+                statement = ir.changed(statement, **{name: inner})
+        made.append(statement)
+    return made
 
 
-class _Prune(ir.Rewriter):
-    def __init__(self, kept: set[ir.Statement]) -> None:
-        super().__init__()
-        self._kept = kept
+def _target(statement: ir.Statement) -> Hashable:
+    """What a statement overwrites, if anything: a variable, a buffer, or all memory that others can see."""
+    if isinstance(statement, ir.Set):
+        return statement.var
+    if isinstance(statement, ir.Access):
+        return statement.buffer.memory if writes(statement) else None
+    return ir.Barrier if isinstance(statement, (ir.Barrier, ir.Subgroup)) else None
 
-    def statement(self, statement: ir.Statement) -> None:
-        if statement in self._kept:
-            super().statement(statement)
 
+class Forwarder(ir.Rewriter):
+    """Value numbering for statements: a read, a bound or a check that is already there is not made again."""
 
-class Forward(ir.Rewriter):
     def __init__(self, forward_stores: bool) -> None:
         super().__init__()
         self._forward_stores = forward_stores
-        self._known: dict[Hashable, ir.Value] = {}
-        """By variable, by the operands of a `Bound`, or by a condition that was checked."""
-        self._memory: dict[ir.Buffer, dict[Hashable, ir.Value]] = {}
+        self._known: dict[Hashable, Any] = {}
+        """The result of each read, bound and check, by its `_key`, and the version of each target."""
+        self._undo: list[tuple[Hashable, Any]] = []
+        """What each entry of `_known` replaced. Leaving a block costs no more than the block added."""
+        self._overwritten: set[Hashable] = set()
+        """The targets of the innermost compound statement so far."""
+
+    def _learn(self, key: Hashable, value: object) -> None:
+        self._undo.append((key, self._known.get(key)))
+        self._known[key] = value
+
+    def save(self) -> int:
+        return len(self._undo)
+
+    def restore(self, saved: int) -> None:
+        while len(self._undo) > saved:
+            key, self._known[key] = self._undo.pop()
+
+    def _overwrite(self, targets: Iterable[Hashable]) -> None:
+        """A new version of a target makes every key that holds the old one useless."""
+        for target in filter(None, targets):
+            self._overwritten.add(target)
+            self._learn(target, object())
+
+    def forget(self, compound: ir.Statement) -> None:
+        self._overwrite(set(map(_target, ir.walk([compound]))))
+
+    def _key(self, statement: ir.Get | ir.Set | ir.Bound | ir.Access) -> Hashable:
+        """Statements with equal keys have equal results. A write has the key of the read that it decides."""
+        version = self._known.get
+        if isinstance(statement, (ir.Get, ir.Set)):
+            return statement.var, version(statement.var)
+        if isinstance(statement, ir.Bound):
+            return statement.index, statement.extent
+        buffer = statement.buffer
+        versions = version(buffer.memory), buffer.space == "local" or version(ir.Barrier)
+        return buffer, statement.indices, statement.offset, statement.storage, versions
 
     def block(self, block: ir.Block) -> ir.Block:
         saved = self.save()
@@ -45,76 +87,50 @@ class Forward(ir.Rewriter):
         self.restore(saved)
         return made
 
-    def save(self) -> _Knowledge:
-        return dict(self._known), {buffer: dict(held) for buffer, held in self._memory.items()}
-
-    def restore(self, saved: _Knowledge) -> None:
-        self._known, self._memory = saved
-
     def statement(self, statement: ir.Statement) -> None:
         if self.out and isinstance(self.out[-1], (ir.Break, ir.Continue)):
             return
         if statement.nested:
             self._compound(statement)
-            return
-        made = self.copy(statement)
-        if isinstance(made, ir.Get):
-            self._once(statement, made, self._known, made.var)
-        elif isinstance(made, ir.Bound):
-            self._once(statement, made, self._known, (made.index, made.extent))
-        elif isinstance(made, ir.Load):
-            self._once(statement, made, self._memory.setdefault(made.buffer.memory, {}), _place(made))
-        elif isinstance(made, ir.Check):
-            if made.condition is not ir.TRUE and made.condition not in self._known:
-                self._known[self.emit(made).condition] = ir.TRUE
+        elif isinstance(statement, (ir.Get, ir.Bound, ir.Load)):
+            key = self._key(made := self.rewritten(statement))
+            if earlier := self._known.get(key):
+                self.mapping[statement] = earlier
+            else:
+                self._learn(key, self.emit(made))
+        elif isinstance(statement, ir.Check):
+            check = self.rewritten(statement)
+            if check.condition is not ir.TRUE and not self._known.get(check.condition):
+                self._learn(self.emit(check).condition, ir.TRUE)
         else:
-            self._remember(self.emit(made))
+            self._emit_write(self.rewritten(statement))
 
-    def _once(
-        self,
-        old: ir.Statement,
-        made: ir.Get | ir.Bound | ir.Load,
-        table: dict[Hashable, ir.Value],
-        key: Hashable,
-    ) -> None:
-        assert isinstance(old, ir.Value)
-        if key not in table:
-            self.emit(made)
-        self.mapping[old] = table.setdefault(key, made)
-
-    def _remember(self, made: ir.Statement) -> None:
-        if isinstance(made, ir.Set):
-            self._known[made.var] = made.value
-        elif isinstance(made, (ir.Barrier, ir.Subgroup)):
-            self._memory = {buffer: held for buffer, held in self._memory.items() if buffer.space == "local"}
-        elif isinstance(made, ir.Access) and writes(made):
-            self._memory[made.buffer.memory] = {}
-            if self._forward_stores and isinstance(made, ir.Store) and made.storage is not ir.U8:
-                self._memory[made.buffer.memory][_place(made)] = made.value
+    def _emit_write(self, made: ir.Statement) -> None:
+        self._overwrite([_target(self.emit(made))])
+        if isinstance(made, ir.Set) or (
+            self._forward_stores and isinstance(made, ir.Store) and made.storage is not ir.U8
+        ):
+            self._learn(self._key(made), made.value)
 
     def _compound(self, statement: ir.Statement) -> None:
-        if isinstance(statement, ir.If) and isinstance(
-            condition := self.value(statement.condition), ir.Const
-        ):
+        condition = self.value(statement.condition) if isinstance(statement, ir.If) else None
+        if isinstance(statement, ir.If) and isinstance(condition, ir.Const):
             self.extend(statement.then if condition.value else statement.otherwise)
-        elif isinstance(statement, ir.Attempt) and not Effects(statement.body).can_fail:
+        elif isinstance(statement, ir.Attempt) and not _can_fail(statement.body):
             self.extend(statement.body)
         else:
             # What a loop changes is unknown inside it too, since an earlier iteration may have run.
             if not isinstance(statement, (ir.If, ir.Attempt)):
                 self.forget(statement)
-            made = self.copy(statement)
-            self.forget(statement)
-            self._remember(self.emit(_as_selection(made) or made))
+            outer, self._overwritten = self._overwritten, set()
+            made = self.rewritten(statement)
+            inner, self._overwritten = self._overwritten, outer
+            self._overwrite(inner)
+            self._emit_write(_as_selection(made) or made)
 
-    def forget(self, compound: ir.Statement) -> None:
-        for inner in ir.walk([compound]):
-            if isinstance(inner, ir.Set):
-                self._known.pop(inner.var, None)
-            elif isinstance(inner, ir.Access) and writes(inner):
-                self._memory.pop(inner.buffer.memory, None)
-            elif isinstance(inner, (ir.Barrier, ir.Subgroup)):
-                self._remember(inner)
+
+def _can_fail(block: ir.Block) -> bool:
+    return any(isinstance(statement, (ir.Check, ir.Bound)) for statement in ir.walk(block))
 
 
 def _as_selection(statement: ir.Statement) -> ir.Set | None:

@@ -44,7 +44,7 @@ def specialise(prover: Prover, verdict: ProofResult) -> Specialised:
     return Specialised(simplify(made), tuple(rewriter.sites), scratch)
 
 
-class _Specialiser(ir.Rewriter):
+class _Specialiser(ir.Cloner):
     def __init__(self, prover: Prover, verdict: ProofResult) -> None:
         super().__init__()
         self._doubts = dict(verdict.doubts)
@@ -96,9 +96,8 @@ class _Specialiser(ir.Rewriter):
         versions = []
         for spared in ([], bounds):
             outer, self.mapping = self.mapping, dict(self.mapping)
-            index = self.mapping[loop.index] = ir.Slot(loop.index.name, loop.index.type)
             doubts = {bound: self._doubts.pop(bound) for bound in spared}
-            versions.append(self.copy(loop, index=index))
+            versions.append(self.clone(loop))
             self.mapping, self._doubts = outer, self._doubts | doubts
         self.emit(ir.If(fits, [versions[1]], [versions[0]]))
 

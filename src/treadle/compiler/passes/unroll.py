@@ -6,7 +6,7 @@ from functools import partial
 
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects, sources
-from treadle.compiler.passes.simplify import Forward, simplify
+from treadle.compiler.passes.simplify import Forwarder, simplify
 from treadle.compiler.passes.specialise import without_continue
 
 _MOST_SCALARS = 256
@@ -54,7 +54,7 @@ def _budget(loop: ir.For | ir.Loop) -> int:
     return _FOR_CONSTANTS if strides or not index.isdisjoint(sources(shifts, loop.body)) else 0
 
 
-class _Unroller(Forward):
+class _Unroller(Forwarder):
     """Knowing the variables' constants is what tells when a `while` ends."""
 
     def statement(self, statement: ir.Statement) -> None:
@@ -84,7 +84,7 @@ class _Unroller(Forward):
         saved = self.save()
         for trip in trips:
             index: dict[ir.Value, ir.Value] = {slot: ir.const(slot.type, trip) for slot in ir.outputs(loop)}
-            iteration = self.collect(partial(self.extend, _Fresh(index).block(body)))
+            iteration = self.collect(partial(self.extend, ir.Cloner(index).block(body)))
             ends = bool(iteration) and isinstance(iteration[-1], ir.Break)
             made += iteration[:-1] if ends else iteration
             size += _size(iteration) + 1
@@ -100,17 +100,6 @@ class _Unroller(Forward):
             made = [ir.For(ir.Slot("once", ir.I32), ir.ZERO, ir.ONE, ir.ONE, made, span=loop.span)]
         self.out += made
         return True
-
-
-class _Fresh(ir.Rewriter):
-    """A copy that shares no statement and no loop index with the original."""
-
-    def statement(self, statement: ir.Statement) -> None:
-        if isinstance(statement, ir.For):
-            index = self.mapping[statement.index] = ir.Slot(statement.index.name, statement.index.type)
-            self.emit(self.copy(statement, index=index))
-        else:
-            super().statement(statement)
 
 
 class _Registers(ir.Rewriter):

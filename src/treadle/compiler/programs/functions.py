@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from treadle import ir
@@ -105,5 +106,4 @@ class LoweredProgram:
         body = [ir.Attempt([*loads, *code.body, *stores]), *gets]
         function = simplify(ir.Function(self.graph.name, (), tuple(self.graph.inputs), body, gets))
         used = [buffer for buffer in Effects(function.body).accesses if buffer.space == "storage"]
-        function.buffers = tuple(dict.fromkeys([*(buffer.memory for buffer in used), *used]))
-        return function
+        return replace(function, buffers=tuple(dict.fromkeys([*(buffer.memory for buffer in used), *used])))

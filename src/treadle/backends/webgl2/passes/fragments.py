@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from treadle import ir
@@ -48,13 +49,13 @@ def finish_fragment(
     """
     function = simplify(function)
     views = {**own_views(), output: output}
-    function.body = lower_to_words(function.body, views)
+    function = replace(function, body=lower_to_words(function.body, views))
     if takes_wide_data(function) or ir.F64 in types_used(function):
         raise Declined("it computes with 64-bit numbers, which GLSL ES 3.00 lacks; use f32, i32 and u32")
-    function.body = lower_stores(_Texels(views).block(function.body), views)
+    function = replace(function, body=lower_stores(_Texels(views).block(function.body), views))
     function = simplify(function)
     if target.cuts_loops and may_run_long(function.body):
-        function.body += canary(function.calls)
+        function = replace(function, body=function.body + canary(function.calls))
     function = harden(split_integers(legalise(function, target), target))
 
     effects = Effects(function.body)

@@ -104,7 +104,7 @@ class Journal(ir.Rewriter):
             self.emit(ir.Set(word, ir.select(is_same, value, self.emit(ir.Get(word)))))
 
 
-class _Unroller(ir.Rewriter):
+class _Unroller(ir.Cloner):
     """An entry records one word, so a loop that stores to several is unrolled."""
 
     def statement(self, statement: ir.Statement) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from treadle import ir
@@ -66,11 +67,11 @@ def finish_shader(
     """Raises `Declined` if the device lacks something that the shader needs. `output` takes no binding."""
     function = simplify(function)
     if any(isinstance(each, (ir.Check, ir.Attempt)) for each in ir.walk(function.body)):
-        function.body = flatten_checks(function.body, faults)
+        function = replace(function, body=flatten_checks(function.body, faults))
         function = simplify(function)
-    function.body = lower_to_words(function.body, views)
+    function = replace(function, body=lower_to_words(function.body, views))
     if target.cuts_loops and may_run_long(function.body):
-        function.body += canary(function.calls)
+        function = replace(function, body=function.body + canary(function.calls))
     function = simplify(function)
     if takes_wide_data(function) or ir.F64 in types_used(function):
         _require_types(function, target)
