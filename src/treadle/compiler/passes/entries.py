@@ -34,8 +34,7 @@ class _Lowerer(ir.Rewriter):
     def statement(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Workgroups):
             _refuse_what_needs_a_gpu(statement)
-            self._private = {}
-            launch = self.rewritten(statement)
+            launch = ir.Rewriter(self.mapping).rewritten(statement)
             shared = [buffer for buffer in Effects(launch.body).accesses if buffer.space == "shared"]
             loop = self._by_workgroup(launch, shared) if shared else _by_invocation(launch)
             self.emit(replace(loop, is_coarse=launch.size == (1, 1, 1) and holds(launch, ir.For)))
