@@ -132,7 +132,7 @@ _LATER = {
     "treadle.ops.public": "argmax argmin argsort compact exclusive_scan group_by histogram inclusive_scan "
     "reduce scatter_add sort_by take max min sum",
     "treadle.recording.arenas": "arena",
-    "treadle.recording.loops": "loop",
+    "treadle.recording.control.loops": "loop",
     "treadle.recording.programs": "program",
     "treadle.render.canvases": "Canvas",
     "treadle.render.meshes": "Mesh draw quad",
@@ -161,7 +161,7 @@ if _typing.TYPE_CHECKING:
     from treadle.ops.public import min as min
     from treadle.ops.public import sum as sum
     from treadle.recording.arenas import arena
-    from treadle.recording.loops import loop
+    from treadle.recording.control.loops import loop
     from treadle.recording.programs import program
     from treadle.recording.scopes import fuse
     from treadle.render.canvases import Canvas

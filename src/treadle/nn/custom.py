@@ -18,8 +18,8 @@ from treadle.nn.graph import (
     F32,
     I32,
     DType,
+    Evaluation,
     NodeView,
-    Work,
     copy,
     deferred,
     evaluate,
@@ -60,7 +60,7 @@ class _Arguments:
         return [shaped.get(at, each) for at, each in enumerate(self.others)]
 
 
-class _Operation:
+class _CustomOperation:
     def __init__(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
         functools.update_wrapper(self, forward, updated=())
         self._forward = forward
@@ -97,7 +97,7 @@ class _Operation:
 
     def _later(self, arguments: _Arguments, inputs: Sequence[NodeView]) -> NodeView:
         # Tensors and gradients share their arrays, so the user's functions get copies.
-        def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
+        def recipe(work: Evaluation, out: td.Resident, *arrays: td.Resident) -> None:
             copy(self._result(arguments, list(map(work.copy_of, arrays))).ravel(), out)
 
         return deferred(*self._rehearse(arguments, inputs), recipe, *inputs)
@@ -137,7 +137,7 @@ class _Operation:
         }
         made: weakref.WeakKeyDictionary[NodeView, NodeView] = weakref.WeakKeyDictionary()
 
-        def all_gradients(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
+        def all_gradients(work: Evaluation, out: td.Resident, *arrays: td.Resident) -> None:
             def differentiate() -> None:
                 g, *own = map(work.copy_of, arrays)
                 for at, gradient in self._gradients(arguments, g.reshape(shape), own).items():
@@ -194,4 +194,4 @@ def op(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..
     """
     if not (callable(forward) and callable(backward)):
         raise TypeError("nn.op takes two functions: forward(*inputs) and backward(grad, *inputs)")
-    return _Operation(forward, backward)
+    return _CustomOperation(forward, backward)

@@ -10,7 +10,7 @@ import numpy as np
 
 import treadle as td
 from treadle.nn.elementwise import apply
-from treadle.nn.graph import I32, PREFERENCES, NodeView, Work, deferred, stored
+from treadle.nn.graph import I32, PREFERENCES, Evaluation, NodeView, deferred, stored
 from treadle.nn.hazards import upload
 from treadle.nn.layouts import Shape, dense
 
@@ -83,7 +83,7 @@ class DeviceBase:
     def _survivors(self, shape: Shape, share: float) -> NodeView:
         """Makes dropout's mask. The device counts the draws, so that each replay has another one."""
 
-        def recipe(work: Work, out: td.Resident, draws: td.Resident) -> None:
+        def recipe(work: Evaluation, out: td.Resident, draws: td.Resident) -> None:
             draw(draws, out)
 
         key = deferred((2,), I32, recipe, self._draws)

@@ -15,7 +15,7 @@ import numpy as np
 
 import treadle as td
 from treadle import Array, i32, ivec4, vec4
-from treadle.nn.graph import BOOL, F32, I32, DType, NodeView, Work, deferred, zeros
+from treadle.nn.graph import BOOL, F32, I32, DType, Evaluation, NodeView, deferred, zeros
 from treadle.nn.layouts import Layout, Shape, broadcast, merged
 
 Function = Callable[..., Any]
@@ -163,7 +163,7 @@ def apply(function: Function, *operands: Operand, dtype: DType = F32, name: str 
             sources.append(_OperandSource(is_float=isinstance(each, float)))
     kernel = _kernel(function, tuple(sources), dtype, name)
 
-    def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
+    def recipe(work: Evaluation, out: td.Resident, *arrays: td.Resident) -> None:
         kernel(out, rows, columns, floats, integers, *arrays)
 
     return deferred(shape, dtype, recipe, *inputs.values())
@@ -219,7 +219,7 @@ def assembled(shape: Shape, dtype: DType, parts: Sequence[tuple[NodeView, Layout
     parts = [(converted(part, dtype), slot) for part, slot in parts if slot.size]
     moves = [(part.layout, slot) for part, slot in parts]
 
-    def recipe(work: Work, out: td.Resident, *arrays: td.Resident) -> None:
+    def recipe(work: Evaluation, out: td.Resident, *arrays: td.Resident) -> None:
         for array, (source, target) in zip(arrays, moves, strict=True):
             place(array, source, out, target)
 

@@ -29,7 +29,7 @@ PREFERENCES = {"webgpu": ["webgpu"], "webgl2": ["webgl2", "cpu"], "cpu": ["cpu"]
 serials = itertools.count()
 
 
-class Work(NamedTuple):
+class Evaluation(NamedTuple):
     """The context of one evaluation: its tier, a source of scratch arrays, and the arrays computed so far."""
 
     tier: str
@@ -47,7 +47,7 @@ class Work(NamedTuple):
 
 
 Recipe = Callable[..., None]
-"""Computes a node, given the `Work`, a zeroed Resident to write, and a Resident for each input.
+"""Computes a node, given the `Evaluation`, a zeroed Resident to write, and a Resident for each input.
 
 It must not capture a `NodeView`, which would keep that node's memory alive.
 """
@@ -262,7 +262,9 @@ def _is_destroyed(storage: td.Resident | None) -> bool:
 
 
 @contextlib.contextmanager
-def evaluating(tier: str, ends: Iterable[LazyNode], changing: Sequence[LazyNode] = ()) -> Iterator[Work]:
+def evaluating(
+    tier: str, ends: Iterable[LazyNode], changing: Sequence[LazyNode] = ()
+) -> Iterator[Evaluation]:
     """Opens one fuse scope, which computes the ends and then holds the calls of the `with` block.
 
     The block may write the `changing` nodes in place, so whatever needs their old contents is computed too.
@@ -279,7 +281,7 @@ def evaluating(tier: str, ends: Iterable[LazyNode], changing: Sequence[LazyNode]
     kept = {node for node in plan if node.handle() or any(each not in thunks for each in node.live_readers())}
     is_nested = td.is_recording()
     with td.using(prefer=PREFERENCES[tier]), td.fuse() as scope:
-        work = Work(tier, scope.scratch, {})
+        work = Evaluation(tier, scope.scratch, {})
         for node in plan:
             recipe, inputs = thunks[node]
             work.made[node] = out = (td.zeros if node in kept else scope.scratch)(node.size, node.dtype)

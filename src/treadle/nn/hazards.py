@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import treadle as td
 from treadle.nn import aliasing
 from treadle.nn.elementwise import copied, place, write_changes
-from treadle.nn.graph import LazyNode, NodeView, Work, copy, evaluate, evaluating, lasting, lasting_copy
+from treadle.nn.graph import Evaluation, LazyNode, NodeView, copy, evaluate, evaluating, lasting, lasting_copy
 
 BROADCAST = (
     "it holds a broadcast tensor, whose repeated elements are one and the same. Change the tensor that was "
@@ -94,7 +94,9 @@ def _reconciled(value: NodeView) -> NodeView:
 
 
 @contextlib.contextmanager
-def changing(tier: str, targets: Sequence[NodeView], sources: Sequence[NodeView] = ()) -> Iterator[Work]:
+def changing(
+    tier: str, targets: Sequence[NodeView], sources: Sequence[NodeView] = ()
+) -> Iterator[Evaluation]:
     """One fuse scope, which computes the sources and in which the block writes the targets in place.
 
     As in PyTorch, a graph that took a target as an operand can no longer be differentiated.

@@ -11,7 +11,7 @@ import treadle as td
 from treadle.nn import rules
 from treadle.nn.autograd import Outcome, Pullback
 from treadle.nn.elementwise import apply, reshaped, whole
-from treadle.nn.graph import F32, I32, NodeView, Work, deferred, zeros
+from treadle.nn.graph import F32, I32, Evaluation, NodeView, deferred, zeros
 from treadle.nn.layouts import Shape, broadcast
 
 T = TypeVar("T")
@@ -46,10 +46,10 @@ def take(table: NodeView, index: NodeView, frozen: int | None = None) -> Outcome
         raise IndexError(f"a tensor of shape {shape} has no rows to index")
     index = whole(reshaped(index, (count,)))
 
-    def gather(work: Work, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
+    def gather(work: Evaluation, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
         take_rows(rows, positions, out, width)
 
-    def scatter(work: Work, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
+    def scatter(work: Evaluation, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
         # WebGL2 takes no operation whole.
         with td.using(prefer=["webgpu" if work.tier == "webgpu" else "cpu"]):
             td.scatter_add(out.reshape(-1, width), positions, rows.reshape(-1, width))

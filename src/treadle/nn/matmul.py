@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import treadle as td
 from treadle.nn import matmul_kernels as kernels
 from treadle.nn.elementwise import apply, reshaped
-from treadle.nn.graph import F32, NodeView, Work, deferred, zeros
+from treadle.nn.graph import F32, Evaluation, NodeView, deferred, zeros
 from treadle.nn.layouts import Shape, ceil_div
 from treadle.nn.matmul_kernels import Tile
 from treadle.nn.reductions import plus, summed
@@ -76,7 +76,7 @@ def _unsplit(a: NodeView, b: NodeView) -> NodeView:
     a, b = reshaped(a, (outer, inner, m, k)), reshaped(b, (outer, inner, n, k))
     left, right = (_Operand(each.layout.offset, each.layout.strides) for each in (a, b))
 
-    def recipe(work: Work, out: td.Resident, x: td.Resident, y: td.Resident) -> None:
+    def recipe(work: Evaluation, out: td.Resident, x: td.Resident, y: td.Resident) -> None:
         out, size = out.reshape(-1, m, n), (inner, m, n, k)
         operands = (x, y, out, size, (left.offset, right.offset), left.strides, right.strides)
         if out.dtype != F32:
@@ -103,7 +103,7 @@ def _tiling(batch: int, m: int, n: int) -> tuple[Tile, Shape]:
 
 
 def _packed(
-    work: Work, x: td.Resident, operand: _Operand, width: int, shape: Shape, inner: int
+    work: Evaluation, x: td.Resident, operand: _Operand, width: int, shape: Shape, inner: int
 ) -> td.Resident:
     batch, extent, k = shape
     packed = work.scratch((batch, ceil_div(extent, width), k, width), F32)
@@ -112,7 +112,13 @@ def _packed(
 
 
 def _by_panel(
-    work: Work, a: td.Resident, b: td.Resident, out: td.Resident, size: Shape, left: _Operand, right: _Operand
+    work: Evaluation,
+    a: td.Resident,
+    b: td.Resident,
+    out: td.Resident,
+    size: Shape,
+    left: _Operand,
+    right: _Operand,
 ) -> None:
     batch, (inner, m, n, k) = len(out), size
     packed = _packed(

@@ -18,7 +18,7 @@ import treadle as td
 from treadle import Array, f32, i32
 from treadle.nn.autograd import enabling
 from treadle.nn.elementwise import apply
-from treadle.nn.graph import NodeView, Work, copy
+from treadle.nn.graph import Evaluation, NodeView, copy
 from treadle.nn.hazards import changing
 from treadle.nn.tensors import Tensor, require_tensor
 
@@ -280,7 +280,7 @@ class _Optimiser(ABC):
                     self._step_group(work, group, own)
         return loss
 
-    def _step_group(self, work: Work, group: _ParamGroup, pending: dict[int, _Candidate]) -> None:
+    def _step_group(self, work: Evaluation, group: _ParamGroup, pending: dict[int, _Candidate]) -> None:
         """Updates a group. If only the device knows of a gradient, a copy is updated, and kept if so."""
         moments = self._moments(group)
         if moments:

@@ -12,7 +12,7 @@ import numpy as np
 import treadle as td
 from treadle import Array, i32
 from treadle.nn.elementwise import apply, reshaped, whole
-from treadle.nn.graph import I32, NodeView, Work, deferred, zeros
+from treadle.nn.graph import I32, Evaluation, NodeView, deferred, zeros
 from treadle.nn.layouts import MOST_ELEMENTS, Shape, along, ceil_div
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ def _folded_once(combine: Combine, value: NodeView, left: int) -> NodeView:
     """Makes one pass over a value of three axes, which shrinks the middle one to `left`."""
     rows, extent, inner = value.shape
 
-    def recipe(work: Work, out: td.Resident, x: td.Resident) -> None:
+    def recipe(work: Evaluation, out: td.Resident, x: td.Resident) -> None:
         fold(combine, x, out, rows, extent * inner, left * inner)
 
     return deferred((rows, left, inner), value.dtype, recipe, whole(value))

@@ -9,7 +9,7 @@ import treadle as td
 from treadle import Array4D, f32
 from treadle.nn.autograd import Outcome
 from treadle.nn.elementwise import converted, whole
-from treadle.nn.graph import F32, NodeView, Work, deferred
+from treadle.nn.graph import F32, Evaluation, NodeView, deferred
 from treadle.nn.layouts import Shape, integers
 
 
@@ -94,10 +94,10 @@ def unfold(x: NodeView, sweeps: tuple[Sweep, ...], outside: float) -> Outcome:
         )
     forward, backward = _kernels(down, across)
 
-    def gather(work: Work, out: td.Resident, images: td.Resident) -> None:
+    def gather(work: Evaluation, out: td.Resident, images: td.Resident) -> None:
         forward(images.reshape(shape), out.reshape(-1, *places), outside)
 
-    def add_up(work: Work, out: td.Resident, columns: td.Resident) -> None:
+    def add_up(work: Evaluation, out: td.Resident, columns: td.Resident) -> None:
         backward(columns.reshape(-1, *places), out.reshape(shape))
 
     result = deferred((shape[1], down.size * across.size, *places), F32, gather, whole(converted(x, F32)))

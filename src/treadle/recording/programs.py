@@ -20,10 +20,12 @@ from treadle.frontend.signatures import annotation_of, declared_type
 from treadle.graph.nodes import Section, next_serial
 from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import WeakType, scalar_type
-from treadle.recording import arenas, control, hints, rewriting
+from treadle.recording import arenas
+from treadle.recording.control import carried_types, hooks, rewriting
 from treadle.recording.deferred import defer
+from treadle.recording.guards.logs import Logs
+from treadle.recording.guards.side_effects import is_quiet
 from treadle.recording.invocations import Invocation, annotated, is_host_array, weakened
-from treadle.recording.logs import Logs
 from treadle.recording.plans import Plan
 from treadle.recording.recorders import ProgramRecorder, author_span, recorder_now
 from treadle.recording.recordings import Recording, detached, on_the_host
@@ -57,7 +59,7 @@ class Program(Decorated):
         kinds = {each.kind for each in self._signature.parameters.values()}
         is_simple = kinds <= {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD}
         self._arity = len(self._signature.parameters) if is_simple else -1
-        self._hints: dict[Hashable, hints.Hints] = {}
+        self._recorded_types: dict[Hashable, carried_types.RecordedTypes] = {}
         self._recordings: dict[Hashable, list[tuple[Recording, Driver]]] = {}
         self._warned: set[str] = set()
 
@@ -85,7 +87,7 @@ class Program(Decorated):
 
     @functools.cached_property
     def _rewritten(self) -> Callable[..., Any]:
-        return rewriting.rewritten(self.__wrapped__, control)
+        return rewriting.rewritten(self.__wrapped__, hooks)
 
     @functools.cached_property
     def _logs(self) -> Logs:
@@ -170,7 +172,7 @@ class Program(Decorated):
             [copies[id(leaf)][1] if id(leaf) in copies else leaf for leaf in invocation.leaves]
         )
         is_inner, first = bool(arenas.current_arena()), next_serial()
-        typed = contextlib.nullcontext() if is_inner else hints.using(self._hints_for(invocation))
+        typed = contextlib.nullcontext() if is_inner else carried_types.using(self._types_for(invocation))
         with typed, arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
             returned = self._run_text(args)
             slots = {slot._array._storage for slot in arena._slots}
@@ -183,19 +185,19 @@ class Program(Decorated):
         queue.wait()
         return on_the_host(result)
 
-    def _hints_for(self, invocation: Invocation) -> hints.Hints:
+    def _types_for(self, invocation: Invocation) -> carried_types.RecordedTypes:
         """From a recording made for the purpose, unless its side effects would show: then from the latest."""
         constants = [None if is_host_array(leaf) else leaf for leaf in invocation.leaves]
-        if hints.is_quiet(self, invocation.with_leaves(constants)):
+        if is_quiet(self, invocation.with_leaves(constants)):
             # What cannot be recorded may still run eagerly, or raises its error there.
             with contextlib.suppress(Exception), queue.LOCK:
-                return self._recording(invocation).hints
-        return self._hints.get(invocation.types, {})
+                return self._recording(invocation).carried_types
+        return self._recorded_types.get(invocation.types, {})
 
     def _recording(self, invocation: Invocation) -> Recording:
         definition = source.definition(self.__wrapped__)
         made = Recording(self, invocation, definition.span(definition.node), self._run_text)
-        keep(self._hints, invocation.types, made.hints, _MOST_RECORDINGS)
+        keep(self._recorded_types, invocation.types, made.carried_types, _MOST_RECORDINGS)
         return made
 
     def _inline(self, recorder: ProgramRecorder, args: tuple[Any, ...]) -> Any:

@@ -17,7 +17,7 @@ from treadle.frontend import Captures
 from treadle.graph.nodes import Allocate, Command, Input, Node, Section, Step
 from treadle.graph.routines import Routine
 from treadle.lang.types import ValueType
-from treadle.recording.observers import Observer
+from treadle.recording.guards.observer import Observer
 from treadle.runtime import deferral, host_arrays
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.creation import copy

@@ -19,10 +19,11 @@ from treadle.graph.graphs import Graph
 from treadle.graph.nodes import Allocate, Call, Input, as_value, substitute, walk
 from treadle.lang.callables import Constant
 from treadle.lang.types import ValueType, scalar_type
-from treadle.recording import arenas, hints
-from treadle.recording.carrying import is_number
-from treadle.recording.guards import Guards, Incomparable
-from treadle.recording.inspection import members_at_any_depth, only_steps
+from treadle.recording import arenas
+from treadle.recording.control import carried_types
+from treadle.recording.control.carrying import is_number
+from treadle.recording.guards.inspection import members_at_any_depth, only_steps
+from treadle.recording.guards.kinds import HostGuards, Incomparable
 from treadle.recording.invocations import Invocation, PlainFloat, is_host_array, is_plain
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.replays import Replay
@@ -126,7 +127,7 @@ class Recording:
         self.widened_scalars: list[int] = []
         """The positions, among a call's Scalars, of the `float` arguments that reach a 64-bit type."""
         self._wide_inputs: dict[Input, Input] = {}
-        self.hints: hints.Hints = {}
+        self.carried_types: carried_types.RecordedTypes = {}
         self.arena = arenas.Arena()
         self.graph = graph = Graph(program.__name__, [], [], [], [], is_program=True)
         recorder, choices = ProgramRecorder(program), Counters.choices
@@ -145,7 +146,11 @@ class Recording:
             observer.captured.flush()
 
         try:
-            with deferral.recording(recorder), arenas.within(self.arena), hints.using(self.hints):
+            with (
+                deferral.recording(recorder),
+                arenas.within(self.arena),
+                carried_types.using(self.carried_types),
+            ):
                 observer.observe(follow)
             if recorder.failure:
                 raise recorder.failure
@@ -166,7 +171,7 @@ class Recording:
         self._marks = list(recorder.marks)
         self._may_have_read = observer.captured.attribute_test()
         self._extras = self._read_among(extras)
-        self.guards = Guards(observer.guards())
+        self.guards = HostGuards(observer.guards())
         self._watched = observer.captured.deferring
         self._pass_unrounded(self._wide_inputs)
         pinned = (graph.inputs.index(self._wide_inputs.get(each, each)) for each in recorder.pinned)

@@ -15,7 +15,7 @@ from collections.abc import Collection
 from types import CodeType
 from typing import Any
 
-from treadle.recording.bytecode import Reads
+from treadle.recording.guards.bytecode import Reads
 
 _NUMERICAL = frozenset(["numpy", "scipy", "torch", "pandas"])
 _STANDARD_FOLDER = os.path.dirname(os.__file__)

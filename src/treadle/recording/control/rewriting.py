@@ -1,4 +1,4 @@
-"""Rewrites a program's syntax tree so that its control flow calls `control.py`, where it can be recorded."""
+"""Rewrites a program's syntax tree so that its control flow calls `hooks.py`, where it can be recorded."""
 
 from __future__ import annotations
 

@@ -21,21 +21,21 @@ from typing import Any, TypeVar
 
 from treadle.frontend import Captures
 from treadle.frontend.source import cells_of, nested_in
-from treadle.recording import inspection, libraries, native_state
-from treadle.recording.bytecode import AccessPath, is_storing, last_argument
-from treadle.recording.guard_builder import GuardBuilder
-from treadle.recording.guards import (
+from treadle.recording.guards import inspection, libraries, native_state
+from treadle.recording.guards.builder import GuardBuilder
+from treadle.recording.guards.bytecode import AccessPath, is_storing, last_argument
+from treadle.recording.guards.kinds import (
     CapturesGuard,
     Guard,
-    Guards,
+    HostGuards,
     Incomparable,
     Outdated,
     StateGuard,
     first_broken,
     identities,
 )
-from treadle.recording.logs import Logs
-from treadle.recording.name_tracking import Reached
+from treadle.recording.guards.logs import Logs
+from treadle.recording.guards.name_tracking import Reached
 from treadle.runtime import deferral
 
 _Result = TypeVar("_Result")
@@ -195,7 +195,7 @@ class Observer:
     def change_in(self, region: RegionGuards) -> Guard | None:
         """Gives the guard of something that has changed since the region began, if anything has."""
         with self.paused():
-            return Guards(region.guards).changed()
+            return HostGuards(region.guards).changed()
 
     def add_translation(self, captures: Captures) -> None:
         self._translations[id(captures)] = captures

@@ -13,8 +13,8 @@ from types import FunctionType
 from typing import Any
 
 from treadle.frontend import source
-from treadle.recording.guards import attribute_of
-from treadle.recording.native_state import is_immutable
+from treadle.recording.guards.kinds import attribute_of
+from treadle.recording.guards.native_state import is_immutable
 
 
 def _written_only(nodes: list[ast.AST]) -> dict[str, int]:

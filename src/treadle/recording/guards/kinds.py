@@ -1,6 +1,6 @@
 """Guards: the assumptions about the host that a recording makes, each of which can be tested again.
 
-A recording is replayed only while all its guards hold. `guard_builder.py` makes them. Each has a `name` for
+A recording is replayed only while all its guards hold. `builder.py` makes them. Each has a `name` for
 warnings, which says how the program came to the value, as `options.scale` does.
 """
 
@@ -132,7 +132,7 @@ def first_broken(guards: Iterable[Guard]) -> Guard | None:
     return None
 
 
-class Guards:
+class HostGuards:
     """A list of guards, arranged to be tested quickly before every replay."""
 
     def __init__(self, guards: Sequence[Guard]) -> None:

@@ -1,48 +1,19 @@
-"""The types that a recording gave to carried names. An eager run cannot tell them from its one path."""
+"""Tells, without running it, whether a program's Python can have a side effect on the host."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection, Iterator, Sequence
-from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from treadle.frontend.source import nested_in
-from treadle.recording.bytecode import WHOLE, reads_of, stores_outside
-from treadle.recording.carrying import Typing
-from treadle.recording.guard_builder import GuardBuilder
-from treadle.recording.guards import Incomparable, attribute_of
-from treadle.recording.libraries import is_library, package_of
-from treadle.recording.name_tracking import Reached
-from treadle.recording.rewriting import ControlSite
-
-Typings = tuple[Typing | None, ...]
-Hints = dict[tuple[ControlSite, str], set[Typings]]
-
-_current: ContextVar[Hints | None] = ContextVar("treadle_hints", default=None)
-
-
-@contextlib.contextmanager
-def using(hints: Hints) -> Iterator[None]:
-    token = _current.set(hints)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
-def note_hint(site: ControlSite, name: str, typings: Sequence[Typing | None]) -> None:
-    if (hints := _current.get()) is not None:
-        hints.setdefault((site, name), set()).add(tuple(typings))
-
-
-def hint_for(site: ControlSite, name: str) -> Typings | None:
-    found = (_current.get() or {}).get((site, name), ())
-    return next(iter(found)) if len(found) == 1 else None
-
+from treadle.recording.guards.builder import GuardBuilder
+from treadle.recording.guards.bytecode import WHOLE, reads_of, stores_outside
+from treadle.recording.guards.kinds import Incomparable, attribute_of
+from treadle.recording.guards.libraries import is_library, package_of
+from treadle.recording.guards.name_tracking import Reached
 
 _QUIET_LIBRARIES = ("treadle", "numpy", "math", "dataclasses", "typing", "enum")
 _NOISY_NAMES = frozenset(

@@ -12,8 +12,8 @@ from treadle.errors import CompileError
 from treadle.graph.nodes import Carry, Held, as_value
 from treadle.lang.types import NumberType, ValueType, scalar_type, type_of
 from treadle.lang.vectors import Shaped
+from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.recorders import ProgramRecorder
-from treadle.recording.rewriting import ControlSite
 from treadle.recording.structures import flatten, mapped, taken_apart, with_leaves
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
@@ -259,7 +259,7 @@ def _are_alike(ours: Any, theirs: Any) -> bool:
     return are_arrays and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
 
 
-def settled(first: Any, value: Any, hints: Sequence[Typing | None] | None) -> Any:
+def settled(first: Any, value: Any, recorded: Sequence[Typing | None] | None) -> Any:
     """Gives a value's numbers the types that a recording would carry them in, for an eager run."""
     shape, leaves = taken_apart(value)
     starts: list[Any] = []
@@ -267,10 +267,10 @@ def settled(first: Any, value: Any, hints: Sequence[Typing | None] | None) -> An
         starts = [UNBOUND] * len(leaves)
 
     def settle(at: int, leaf: Any) -> Any:
-        hint = hints[at] if hints and len(hints) == len(leaves) else None
-        typing = hint or typing_of(starts[at], [leaf])
+        known = recorded[at] if recorded and len(recorded) == len(leaves) else None
+        typing = known or typing_of(starts[at], [leaf])
         made = converted(leaf, typing)
-        if type(leaf) in (int, float) and isinstance(made, WeakScalar) and not hint:
+        if type(leaf) in (int, float) and isinstance(made, WeakScalar) and not known:
             made.literal = leaf
         return scalar(leaf) if made is None else made
 

@@ -2,7 +2,7 @@
 
 Code that takes `options.table.shape` only *passes* `options` and `table`: each step gets a guard, and nothing
 else about them does. The value at the end of such a path is *reached*, since the code may do anything with
-it. `guard_builder.py` decides which guards that takes for each kind of value.
+it. `builder.py` decides which guards that takes for each kind of value.
 """
 
 from __future__ import annotations
@@ -14,11 +14,18 @@ from types import MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from treadle.frontend.captures import MISSING
-from treadle.recording import inspection, libraries
-from treadle.recording.bytecode import WHOLE, ItemKey, Step, Steps
-from treadle.recording.guards import AttributeGuard, EntryGuard, Guard, MembersGuard, StateGuard, attribute_of
-from treadle.recording.inspection import NO_NAMESPACE, slots_among
-from treadle.recording.native_state import PLAIN
+from treadle.recording.guards import inspection, libraries
+from treadle.recording.guards.bytecode import WHOLE, ItemKey, Step, Steps
+from treadle.recording.guards.inspection import NO_NAMESPACE, slots_among
+from treadle.recording.guards.kinds import (
+    AttributeGuard,
+    EntryGuard,
+    Guard,
+    MembersGuard,
+    StateGuard,
+    attribute_of,
+)
+from treadle.recording.guards.native_state import PLAIN
 
 _READ_BY_NATIVE_CODE = ("__array_interface__", "__match_args__", "__wrapped__", "_value_")
 """Python and its forwarding libraries read these for code that does not name them."""

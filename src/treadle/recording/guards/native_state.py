@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.frontend.captures import MISSING
-from treadle.recording import libraries
+from treadle.recording.guards import libraries
 
 PLAIN = frozenset([int, float, bool, complex, str, bytes, range, type(None), type(...), type(NotImplemented)])
 """A value of exactly one of these types cannot change, and holds no other object."""

@@ -14,14 +14,14 @@ import numpy as np
 from treadle.errors import CompileError
 from treadle.graph.nodes import Branch, Carry, Node
 from treadle.lang.types import resolve_value
-from treadle.recording import constructs
-from treadle.recording.assertions import Piece, record_assertion
-from treadle.recording.carrying import UNBOUND, Carrier, converted, is_number, settled, typing_of
-from treadle.recording.constructs import Locals, truth
-from treadle.recording.hints import hint_for, note_hint
-from treadle.recording.loops import BoundedLoop
+from treadle.recording.control import constructs
+from treadle.recording.control.assertions import Piece, record_assertion
+from treadle.recording.control.carried_types import note_types, recorded_types
+from treadle.recording.control.carrying import UNBOUND, Carrier, converted, is_number, settled, typing_of
+from treadle.recording.control.constructs import Locals, truth
+from treadle.recording.control.loops import BoundedLoop
+from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.recorders import recorder_now
-from treadle.recording.rewriting import ControlSite
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalar_maths import retyped
@@ -148,7 +148,7 @@ def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
     if not isinstance(condition, Scalar):
         return then() if condition else otherwise()
     if not recorder:
-        return settled(UNBOUND, then() if condition else otherwise(), hint_for(site, ""))
+        return settled(UNBOUND, then() if condition else otherwise(), recorded_types(site, ""))
     blocks: tuple[list[Node], list[Node]] = ([], [])
     values = []
     region = recorder.observer.region({"this expression": (then, otherwise)}, {})
@@ -164,10 +164,10 @@ def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
         typing = typing_of(UNBOUND, values)
         first, second = (converted(value, typing) for value in values)
         if first is not None and second is not None:
-            note_hint(site, "", [typing])
+            note_types(site, "", [typing])
             return where(condition, first, second)
     carrier = Carrier(recorder, "this expression", site, [UNBOUND, *values], all_known=True)
-    note_hint(site, "", carrier.typings)
+    note_types(site, "", carrier.typings)
     for block, value in zip(blocks, values, strict=True):
         with recorder.into(block):
             carrier.take(value, carry := Carry())

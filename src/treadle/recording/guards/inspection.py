@@ -10,11 +10,11 @@ from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespac
 from typing import Any
 
 from treadle.frontend.captures import MISSING
-from treadle.recording import libraries, native_state
-from treadle.recording.bytecode import LENGTH, ItemKey, Step
-from treadle.recording.guards import attribute_of
-from treadle.recording.libraries import is_library, is_treadle
-from treadle.recording.native_state import native_base
+from treadle.recording.guards import libraries, native_state
+from treadle.recording.guards.bytecode import LENGTH, ItemKey, Step
+from treadle.recording.guards.kinds import attribute_of
+from treadle.recording.guards.libraries import is_library, is_treadle
+from treadle.recording.guards.native_state import native_base
 from treadle.recording.structures import parts_of
 
 NO_NAMESPACE: Mapping[str, Any] = {}

@@ -11,12 +11,12 @@ from treadle.errors import CompileError
 from treadle.frontend.source import cells_of
 from treadle.graph.nodes import Branch, Carry, Held, Jump, Loop, Node, as_value
 from treadle.lang.types import scalar_type
-from treadle.recording.carrying import UNBOUND, Carrier, as_it_is_now, settled
-from treadle.recording.hints import hint_for, note_hint
-from treadle.recording.loops import BoundedLoop
-from treadle.recording.observers import RegionGuards
+from treadle.recording.control.carried_types import note_types, recorded_types
+from treadle.recording.control.carrying import UNBOUND, Carrier, as_it_is_now, settled
+from treadle.recording.control.loops import BoundedLoop
+from treadle.recording.control.rewriting import ControlSite
+from treadle.recording.guards.observer import RegionGuards
 from treadle.recording.recorders import ProgramRecorder
-from treadle.recording.rewriting import ControlSite
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
@@ -77,7 +77,7 @@ class Locals:
         for name, value in self.values(site).items():
             if value is not UNBOUND:
                 self.update(
-                    {name: settled(first[name], as_it_is_now(first[name], value), hint_for(site, name))}
+                    {name: settled(first[name], as_it_is_now(first[name], value), recorded_types(site, name))}
                 )
 
 
@@ -184,7 +184,7 @@ class _Recorded:
             for (_, carry, _), (numbers, arrays) in zip(self._exits, sizes, strict=True):
                 del carry.numbers[numbers:], carry.arrays[arrays:]
             return UNBOUND
-        note_hint(self.site, name, carrier.typings)
+        note_types(self.site, name, carrier.typings)
         return carrier.value
 
 
@@ -319,7 +319,7 @@ class RecordedLoop(_Recorded):
             for _, carry, values in self._exits:
                 head.take(values[name], carry)
             head.firm_up(self._final[name].typings)
-            note_hint(self.site, name, self._final[name].typings)
+            note_types(self.site, name, self._final[name].typings)
             after[name] = head.value
         always_runs = loop.most and (loop.fewest or self._node.condition is ir.TRUE)
         for name in self._before.keys() - after.keys():

@@ -40,13 +40,13 @@ import numpy as np
 
 from treadle.frontend.captures import MISSING
 from treadle.frontend.source import cells_of, nested_in
-from treadle.recording import inspection, libraries, native_state
-from treadle.recording.bytecode import WHOLE, AccessPath, ItemKey, Step, reads_of
-from treadle.recording.guards import Guard, Incomparable, MembersGuard, StateGuard
-from treadle.recording.inspection import is_authors_function, namespace_of
-from treadle.recording.libraries import is_library, is_treadle
-from treadle.recording.name_tracking import NameTracker, Owner, Reached, joined
-from treadle.recording.native_state import PLAIN
+from treadle.recording.guards import inspection, libraries, native_state
+from treadle.recording.guards.bytecode import WHOLE, AccessPath, ItemKey, Step, reads_of
+from treadle.recording.guards.inspection import is_authors_function, namespace_of
+from treadle.recording.guards.kinds import Guard, Incomparable, MembersGuard, StateGuard
+from treadle.recording.guards.libraries import is_library, is_treadle
+from treadle.recording.guards.name_tracking import NameTracker, Owner, Reached, joined
+from treadle.recording.guards.native_state import PLAIN
 from treadle.runtime.residents import Resident
 
 _REFLECTORS = frozenset(map(id, [getattr, hasattr, vars, pickle.dumps, pickle.dump, pickle.Pickler]))
