@@ -40,6 +40,7 @@ class Target(NamedTuple):
     storage_buffers: int = 8
     binding_bytes: int = 128 << 20
     workgroup_size: int = 256
+    texture_side: int = 8192
     groups_per_axis: int = 65535
     shared_bytes: int = 16384
     subgroup_size: int = 1

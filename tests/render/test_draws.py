@@ -335,6 +335,7 @@ def test_the_rasteriser_on_other_processors(monkeypatch, lanes):
     points = np.random.default_rng(lanes).integers(-40, 300, (50, 3, 2)) / 4
     host = jit.host()._replace(machine=Machine(lanes, avx512=lanes == 16))
     monkeypatch.setattr(jit, "host", lambda: host)
+    monkeypatch.setattr(jit, "identity", jit.identity.__wrapped__)
     canvas, fresh = td.Canvas(67, 32, tier="cpu"), td.vertex(flat.py_func)
     td.draw(canvas, fresh, paint, td.Mesh(clip_of(points, 67, 32)), blend="add", args=ONE_LEVEL)
     assert (canvas.read()[..., 0] == sum(covered(each, 67, 32).astype(int) for each in points)).all()

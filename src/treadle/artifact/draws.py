@@ -10,28 +10,38 @@ from treadle.artifact import tags
 from treadle.artifact.code import read_function
 from treadle.artifact.fields import Fields, require
 from treadle.artifact.safety import check_views, made_safe
-from treadle.compiler.analysis.effects import Effects
 from treadle.errors import Span
+from treadle.graph.pipelines import (
+    FIRST_MESH_LENGTH,
+    HEIGHT,
+    INSTANCES,
+    VEC2,
+    VEC4,
+    WIDTH,
+    RenderPipeline,
+    ShaderStage,
+)
+from treadle.graph.routines import Routine
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import Drawing
 from treadle.render.pixels import Pixels
-from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
 from treadle.runtime.storage import Storage
+from treadle.symbolic import evaluate
 
 _I32 = scalar_type(ir.I32)
 _VECTORS = [VectorType(ir.F32, length) for length in (2, 3, 4)]
 _VARYINGS: list[ValueType] = [scalar_type(ir.F32), *_VECTORS]
 
 
-def _stage(fields: Fields, spans: Sequence[Span]) -> Stage:
-    function = made_safe(read_function(fields, spans))
-    require(Effects(function.body).written.isdisjoint(function.buffers), "a shader writes an array")
+def _stage(fields: Fields, spans: Sequence[Span]) -> ShaderStage:
+    routine = Routine.of(function := made_safe(read_function(fields, spans)))
+    require(not any(routine.writes), "a shader writes an array")
     require(not any(isinstance(each, ir.Workgroups) for each in function.body), "a shader is an entry")
-    return Stage(function, tuple(fields.each(Fields.type)), fields.type())
+    return ShaderStage(routine, tuple(fields.each(Fields.type)), fields.type())
 
 
-def _check_stage(stage: Stage) -> None:
-    function, inputs, result = stage
+def _check_stage(stage: ShaderStage) -> None:
+    function, inputs, result = stage.routine.function, stage.inputs, stage.result
     taken = [leaf for each in inputs for _, leaf in each.leaves]
     supplied = function.params[: len(taken)]
     require(
@@ -43,7 +53,7 @@ def _check_stage(stage: Stage) -> None:
 
 
 def read_drawing(fields: Fields, spans: Sequence[Span]) -> Drawing:
-    def stage(field: Fields) -> Stage:
+    def stage(field: Fields) -> ShaderStage:
         return field.record(lambda record: _stage(record, spans))
 
     name, fragment, vertex = fields.text(), stage(fields), fields.optional(stage)
@@ -66,29 +76,31 @@ def read_drawing(fields: Fields, spans: Sequence[Span]) -> Drawing:
         _check_stage(each)
     positions = ArrayType(VectorType(ir.F32, length), 1) if length else None
     indices = ArrayType(_I32, 1) if is_indexed else None
-    return Drawing(Recipe(name, fragment, vertex, positions, indices, None if blend == "none" else blend))
+    return Drawing(
+        RenderPipeline(name, fragment, vertex, positions, indices, None if blend == "none" else blend)
+    )
 
 
-def check_operands(recipe: Recipe | None, storages: Sequence[Storage], values: Sequence[ir.Value]) -> None:
-    """Of a draw, or with no recipe of a clear. The values have the right types."""
-    pixels = storages[0] if storages else None
-    size = [ir.number_of(value) for value in values[1:3]]
+def check_operands(pipeline: RenderPipeline, storages: Sequence[Storage], values: Sequence[ir.Value]) -> None:
+    """Checks what a draw or a clear is given. The values are known to have the right types."""
+    pixels, numbers = storages[0] if storages else None, [ir.number_of(value) for value in values]
     require(
-        isinstance(pixels, Pixels) and size == [pixels.height, pixels.width],
+        isinstance(pixels, Pixels) and (numbers[HEIGHT], numbers[WIDTH]) == (pixels.height, pixels.width),
         "a draw has no canvas, or one of another size",
     )
-    buffers: list[ir.Buffer] = []
-    remaining = iter(values[3:])
-    for mesh in filter(None, (recipe.positions, recipe.indices)) if recipe else ():
+    views, remaining = [], iter(values[FIRST_MESH_LENGTH:])
+    for mesh in filter(None, (pipeline.positions, pipeline.indices)):
         assert isinstance(mesh.element, ValueType)
-        buffers.append(ir.Buffer("mesh", (next(remaining),), mesh.element.itemsize, mesh.element.unit))
-    views = [(buffer, buffer.shape) for buffer in buffers]
-    for stage in filter(None, (recipe.vertex, recipe.fragment)) if recipe else ():
-        given: dict[ir.Value, ir.Value] = dict(zip(stage.further, remaining, strict=False))
-        views += ((buffer, ir.substitute(buffer.shape, given)) for buffer in stage.function.buffers)
+        buffer = ir.Buffer("mesh", (next(remaining),), mesh.element.itemsize, mesh.element.unit)
+        views.append((buffer, buffer.shape))
+    for stage in pipeline.stages:
+        function = stage.routine.function
+        given: dict[ir.Value, ir.Value] = dict(
+            zip(function.params[stage.supplied :], remaining, strict=False)
+        )
+        views += ((buffer, ir.substitute(buffer.shape, given)) for buffer in function.buffers)
     check_views(views, storages[1:])
-    corners = recipe.corners([ir.number_of(value) for value in values]) if recipe else 3
-    instances = ir.number_of(values[0]) or 0
+    corners, instances = evaluate(pipeline.corners, numbers), numbers[INSTANCES] or 0
     require(
         corners % 3 == 0 and 0 <= instances * max(corners, 1) <= ir.I32.highest,
         "a draw's count of corners is impossible",

@@ -23,7 +23,7 @@ from treadle.lang.types import scalar_type
 from treadle.recording.arenas import CAPACITY
 from treadle.recording.recordings import Recording, _Array, _Hole, _Number
 from treadle.recording.replays import Replay
-from treadle.render.drawings import Clearing, Drawing
+from treadle.render.drawings import CLEARING, Drawing
 from treadle.render.pixels import Pixels
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.scalars import Scalar
@@ -216,7 +216,7 @@ class _FormReader:
             case "call":
                 return self._call(f)
             case "draw" | "clear":
-                return self._draw(f, f.choice(self._document.drawings) if kind == "draw" else Clearing())
+                return self._draw(f, f.choice(self._document.drawings) if kind == "draw" else CLEARING)
             case "birth":
                 storage = f.choice(self._storages)
                 require(storage in self._temporaries, "an array from outside is born in the program")
@@ -275,12 +275,10 @@ class _FormReader:
             raise Damage(error.message) from None
         return nodes.Call.of(routine, storages, numbers, results=results, clears=clears)
 
-    def _draw(self, fields: Fields, command: Drawing | Clearing) -> nodes.Command:
-        recipe = command._recipe if isinstance(command, Drawing) else None
-        storages, values = self._operands(fields, recipe.number_types if recipe else Clearing.number_types)
-        draws.check_operands(recipe, storages, values)
-        writes = [at == 0 for at in range(len(storages))]
-        return nodes.Command(command.name, storages, writes, _numbers(values), nodes.Action(command.run))
+    def _draw(self, fields: Fields, drawing: Drawing) -> nodes.Command:
+        storages, values = self._operands(fields, drawing.pipeline.number_types)
+        draws.check_operands(drawing.pipeline, storages, values)
+        return nodes.Command(drawing.name, storages, drawing.writes, _numbers(values), nodes.Action(drawing))
 
 
 def _numbers(values: Sequence[ir.Value]) -> list[Any]:

@@ -18,15 +18,15 @@ from treadle.compiler.proofs import prover_of
 from treadle.errors import ArtifactError, TierError
 from treadle.graph import nodes
 from treadle.graph.nodes import as_value
+from treadle.graph.pipelines import ShaderStage
 from treadle.lang.types import VectorType, resolve_value
 from treadle.recording import portable
 from treadle.recording.invocations import is_host_array
 from treadle.recording.plans import Plan
 from treadle.recording.recordings import Recording, _Hole, _Number
 from treadle.render.canvases import Canvas
-from treadle.render.drawings import Clearing, Drawing
+from treadle.render.drawings import CLEARING, Drawing
 from treadle.render.pixels import Pixels
-from treadle.render.recipes import Stage
 from treadle.runtime import deferral, queue
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.queue import on_host
@@ -150,20 +150,20 @@ class _Writer:
     def _capture(self, storage: Storage) -> Record:
         return capture_record(storage, self.contents)
 
-    def _stage(self, stage: Stage) -> Record:
-        function = function_record(stage.function, self._spans)
+    def _stage(self, stage: ShaderStage) -> Record:
+        function = function_record(prover_of(stage.routine).function, self._spans)
         return [function, list(map(type_record, stage.inputs)), type_record(stage.result)]
 
     def _drawing(self, drawing: Drawing) -> Record:
-        recipe = drawing._recipe
-        position = recipe.positions and recipe.positions.element
+        pipeline = drawing.pipeline
+        position = pipeline.positions and pipeline.positions.element
         return [
-            recipe.name,
-            self._stage(recipe.fragment),
-            recipe.vertex and self._stage(recipe.vertex),
+            pipeline.name,
+            self._stage(pipeline.fragment),
+            pipeline.vertex and self._stage(pipeline.vertex),
             position.length if isinstance(position, VectorType) else None,
-            bool(recipe.indices),
-            tags.BLENDS.index(recipe.blend or "none"),
+            bool(pipeline.indices),
+            tags.BLENDS.index(pipeline.blend or "none"),
         ]
 
 
@@ -260,12 +260,10 @@ class _Form:
                 routine = self._writer.routines.number(node.routine)
                 return ["call", routine, *operands, self._numbers(node.results), node.clears]
             case nodes.Command():
-                command = getattr(node.action.run, "__self__", None)
-                if isinstance(command, Clearing):
-                    return ["clear", *self._operands(node, command.number_types)]
-                assert isinstance(command, Drawing), node.name
-                drawing = self._writer.drawings.number(command)
-                return ["draw", drawing, *self._operands(node, command._recipe.number_types)]
+                drawing = node.action.run
+                assert isinstance(drawing, Drawing), node.name
+                kind = ["clear"] if drawing is CLEARING else ["draw", self._writer.drawings.number(drawing)]
+                return [*kind, *self._operands(node, drawing.pipeline.number_types)]
             case nodes.Allocate():
                 return ["birth", *self._storages([node.array])]
             case nodes.Carry():

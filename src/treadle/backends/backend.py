@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle import ir
     from treadle.backends.base import Driver
-    from treadle.backends.painting import Painter
     from treadle.compiler.analysis.known import Known
     from treadle.target import Limits
 
@@ -25,8 +24,6 @@ class Backend(ABC):
     name: str
     library: str
     """The package to install if opening the tier fails with an `ImportError`."""
-    paints = True
-    """Whether a canvas can live on this tier."""
     survives_fork = False
     """Whether a forked child can use the tier although its parent has opened a GPU."""
 
@@ -40,10 +37,6 @@ class Backend(ABC):
 
         With None as the driver, this is the code for a device that has every feature.
         """
-
-    def painter(self, driver: Any) -> Painter | None:
-        """A new painter on the driver's device, or None if the tier draws with Treadle's own rasteriser."""
-        return None
 
     def may_have_hardware(self) -> bool:
         """False if the tier can at best be imitated in software here. It loads no library to find out."""

@@ -9,13 +9,18 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from treadle import ir
+from treadle.errors import Declined
 from treadle.locks import uninterrupted
 from treadle.target import Limits, Target
+
+if TYPE_CHECKING:
+    from treadle.backends.drawing.painter import Painter
+    from treadle.compiler.draws import DrawCompiler, DrawLaunch
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 """Flat and contiguous."""
@@ -229,6 +234,15 @@ class Driver(ABC):
         """
         assert isinstance(code, Prepared)
         return code.launch
+
+    def compile_draw(self, draw: DrawCompiler) -> list[DrawLaunch]:
+        """The draw's code, after that of a kernel of checks if it needs one. Raises `Declined`."""
+        raise Declined("it cannot draw")
+
+    @property
+    def painter(self) -> Painter | None:
+        """What holds the tier's canvases, unless they are arrays like any other."""
+        return None
 
     @abstractmethod
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:

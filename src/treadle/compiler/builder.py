@@ -22,7 +22,8 @@ class ScheduleBuilder:
         self.graph, self.tier, self.options = graph, tier, options
         self.slots: dict[Hashable, int] = {array: at for at, array in enumerate(graph.arrays)}
         self.guards = Guards()
-        self._on_device = set(on_device)
+        self.on_device = set(on_device)
+        """The places of the numbers that lie on the device."""
         self._places: dict[ir.Value, int] = {each: at for at, each in enumerate(graph.inputs)}
         self._temporaries: list[TemporarySlot] = []
         self._registers: list[Any] = []
@@ -41,7 +42,7 @@ class ScheduleBuilder:
     def results(self, names: Iterable[Any]) -> tuple[int, ...]:
         """Adds a register for each of a launch's results."""
         places = tuple([self._places.setdefault(name, self._register()) for name in names])
-        self._on_device.update(places if self.tier.keeps_numbers else ())
+        self.on_device.update(places if self.tier.keeps_numbers else ())
         return places
 
     def numbers(self, numbers: Iterable[Any]) -> tuple[int, ...]:
@@ -60,7 +61,7 @@ class ScheduleBuilder:
         """A function's code, and the places of the numbers that it is given. Raises `Declined`."""
         places = self.numbers(numbers)
         pairs = zip(variant.function.params, places, strict=True)
-        on_device = frozenset(param for param, place in pairs if place in self._on_device)
+        on_device = frozenset(param for param, place in pairs if place in self.on_device)
         try:
             return variant.emit(self.tier, on_device, self.options.limits, known), places
         finally:

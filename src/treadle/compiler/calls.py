@@ -8,10 +8,11 @@ from typing import Any, cast
 from treadle import ir, symbolic
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.builder import ScheduleBuilder
+from treadle.compiler.draws import DrawCompiler
 from treadle.compiler.fusion.composites import Composite
 from treadle.compiler.proofs import ProvedCall
 from treadle.compiler.schedule import CallSite, FreeStep, LaunchStep, Schedule, TemporarySlot
-from treadle.graph.nodes import Allocate, Fused, Node, flattened, walk
+from treadle.graph.nodes import Allocate, Draw, Fused, Node, flattened, walk
 
 
 def emit_calls(nodes: list[Node], plain: Mapping[ir.Value, Any], builder: ScheduleBuilder) -> Schedule:
@@ -22,6 +23,8 @@ def emit_calls(nodes: list[Node], plain: Mapping[ir.Value, Any], builder: Schedu
     for node in flattened(nodes):
         if isinstance(node, Allocate):
             _allocate(node, plain, builder)
+        elif isinstance(node, Draw):
+            launches += DrawCompiler(node, plain, builder).steps()
         else:
             launches.append(_launch(node, builder))
     return builder.finish(_with_frees(launches, builder), builder.numbers(builder.graph.results))

@@ -42,6 +42,8 @@ class CodeGenerator(Protocol):
 
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Any: ...
 
+    def compile_draw(self, draw: Any) -> list[Any]: ...
+
 
 class Variant:
     """A function that is specialised to one result of the proof. Most calls of a routine share one."""

@@ -53,6 +53,8 @@ class LaunchStep(NamedTuple):
     overwritten: tuple[int, ...] = ()
     """The arrays whose earlier contents need not be brought to the tier."""
     groups: tuple[GroupLabel, ...] = ()
+    is_auxiliary: bool = False
+    """Whether it only serves the next launch, so that reports show the two as one."""
 
 
 class CommandStep(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 
 from treadle import cache, ir
 from treadle.graph.nodes import Action, ArrayName, Call, Command, Held, Input, Node, walk
+from treadle.graph.pipelines import RenderPipeline
 from treadle.graph.routines import Routine
 from treadle.target import Target
 
@@ -86,6 +87,8 @@ class _Description:
             return ("again", self._numbers[thing]) if thing in self._numbers else self._first(thing)
         if isinstance(thing, Action):
             return thing.gate
+        if isinstance(thing, RenderPipeline):
+            return thing.description()
         if isinstance(thing, (Graph, Node)):
             names = [each.name for each in fields(thing) if each.name not in self._IGNORED]  # type: ignore[arg-type]
             held = vars(thing)

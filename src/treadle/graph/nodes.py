@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from treadle import ir
 from treadle.errors import Span
+from treadle.graph.pipelines import RenderPipeline
 from treadle.graph.routines import Routine
 from treadle.target import Target
 
@@ -114,6 +115,13 @@ class Operation(Step):
     """Plain data that, with the name and the operands, determines what `expand` gives."""
     expand: Callable[[Operation, Target | None], list[Node]]
     """Gives the calls and allocations that carry the operation out. Raises `Declined`."""
+
+
+@dataclass(eq=False)
+class Draw(Step):
+    """Shades the canvas that is its first array. In a larger graph it is the action of a `Command`."""
+
+    pipeline: RenderPipeline
 
 
 class Action(NamedTuple):

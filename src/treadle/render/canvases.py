@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from treadle.backends.registry import require_tier
 from treadle.errors import TierError
 from treadle.frontend import Parameter
-from treadle.render.drawings import Clearing, operands_for, submit
+from treadle.graph.pipelines import VEC4
+from treadle.render import windows
+from treadle.render.drawings import CLEARING, operands_for, submit
 from treadle.render.pixels import Pixels, levels_of
-from treadle.render.recipes import VEC4
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.settings import TIERS, current
+from treadle.runtime.settings import current
 from treadle.runtime.tiers import driver_for
-
-if TYPE_CHECKING:
-    from treadle.render.windows import Window
 
 LONGEST_SIDE = 32768
 _BLACK = (0.0, 0.0, 0.0, 1.0)
@@ -38,8 +38,7 @@ class Canvas:
             if not 0 < side <= LONGEST_SIDE:
                 raise ValueError(f"a canvas's {name} must be from 1 to {LONGEST_SIDE:,}, not {side}")
         if tier is not None:
-            if not isinstance(tier, str) or tier not in TIERS:
-                raise ValueError(f"there is no tier called {tier!r}; the tiers are {', '.join(TIERS)}")
+            require_tier(tier)
             if isinstance(reason := driver_for(tier, current()), str):
                 raise TierError(
                     "draws on this canvas", {tier: reason}, "Choose another tier, or leave it out."
@@ -50,8 +49,6 @@ class Canvas:
     @staticmethod
     def window(width: int, height: int, tier: str | None = None, *, title: str = "Treadle") -> Window:
         """A canvas that `present()` shows in a window. It needs the `window` extra."""
-        from treadle.render.windows import Window
-
         return Window(width, height, tier, title)
 
     @property
@@ -78,7 +75,7 @@ class Canvas:
         if isinstance(color, (Sequence, np.ndarray)) and np.shape(color) == (3,):
             color = (*color, 1.0)
         with queue.LOCK:
-            submit(Clearing(), operands_for(self._pixels, Binding("clear()", _COLOR, [color])))
+            submit(CLEARING, operands_for(self._pixels, Binding("clear()", _COLOR, [color])))
 
     def _blank(self) -> HostArray:
         deferral.refuse("reading a canvas")
@@ -117,6 +114,53 @@ class Canvas:
     def _repr_png_(self) -> bytes:
         self.save(file := io.BytesIO())
         return file.getvalue()
+
+
+class Window(Canvas):
+    """The picture is stretched over the window, whatever size the user gives that."""
+
+    _host_state = frozenset(["closed", "keys", "mouse"])
+    """A program that reads one of these is recorded anew when it changes."""
+
+    def __init__(self, width: int, height: int, tier: str | None, title: str) -> None:
+        super().__init__(width, height, tier)
+        self._surface = windows.open_window(self.width, self.height, title)
+        self._input = windows.InputState(self._surface)
+        self._show: Callable[[Canvas], None] | None = None
+        self._close = weakref.finalize(self, self._surface.close)
+
+    @property
+    def closed(self) -> bool:
+        return bool(self._surface.get_closed())
+
+    @property
+    def mouse(self) -> tuple[float, float]:
+        """Where the pointer was at the last `present()`, in the canvas's pixels, with row 0 on top."""
+        (x, y), (across, down) = self._input.pointer, self._surface.get_logical_size()
+        return x * self.width / max(across, 1), y * self.height / max(down, 1)
+
+    @property
+    def keys(self) -> frozenset[str]:
+        """Those held at the last `present()`, such as "a", "Escape", "ArrowUp" and the button "Mouse1"."""
+        return frozenset(self._input.held)
+
+    def close(self) -> None:
+        """The canvas can still be drawn on and read."""
+        self._close()
+
+    def present(self) -> None:
+        """Shows what has been drawn, and takes in the window's events. Raises the error of a failed draw."""
+        deferral.refuse("present()")
+        if self.closed:
+            return
+        # rendercanvas offers this step only to its own event loops, and here the loop is the user's.
+        self._surface._process_events()
+        if self.closed:
+            return
+        with queue.LOCK:
+            queue.raise_marked(self._pixels.mark)
+            show = self._show = self._show or windows.presenter(self._surface, self._pixels)
+        windows.draw_frame(self._surface, lambda: show(self))
 
 
 def _holding(picture: HostArray, tier: str | None) -> Canvas:

@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle import ir
-from treadle.backends.painting import Blend
 from treadle.frontend import Parameter
-from treadle.ir.types import MAX_ELEMENTS
+from treadle.graph.pipelines import INSTANCES, VEC2, Blend, RenderPipeline, ShaderStage
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit
 from treadle.render.pixels import pixels_from
-from treadle.render.recipes import VEC2, Recipe, Stage
 from treadle.render.shaders import Fragment, Shader, Vertex
 from treadle.runtime import host_arrays, queue
 from treadle.runtime.arguments import Binding
@@ -22,13 +20,14 @@ from treadle.runtime.creation import resident
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.structured.counts import is_resident, parts
+from treadle.symbolic import evaluate
 
 if TYPE_CHECKING:
     from treadle.render.canvases import Canvas
 
 _I32 = scalar_type(ir.I32)
 _INDICES = ArrayType(_I32, 1)
-_INSTANCES = (Parameter("instances", _I32),)
+_INSTANCE_COUNT = (Parameter("instances", _I32),)
 
 
 class Mesh:
@@ -92,7 +91,7 @@ class Mesh:
 
 
 def _on_host(given: Any) -> Any:
-    """Through `view_of`, which refuses a masked array."""
+    """Anything as a NumPy array. A masked array is refused."""
     return host_arrays.view_of(np.asanyarray(given))
 
 
@@ -160,19 +159,17 @@ def draw(
         (placing, placed), (shading, shaded) = _bind_functions(vertex, fragment, position, args or {})
         positions, indices, *_ = (*shape.types, None, None)
         name = f"{vertex.py_func.__name__} + {fragment.py_func.__name__}"
-        recipe = Recipe(name, shading, placing, positions, indices, blend)
+        pipeline = RenderPipeline(name, shading, placing, positions, indices, blend)
         operands = operands_for(pixels, shape, placed, shaded, instances=_bind_instances(instances))
-        if (
-            isinstance(count := operands.numbers[0], int)
-            and count * recipe.corners(operands.numbers) > MAX_ELEMENTS
-        ):
-            raise ValueError(f"a draw has at most {MAX_ELEMENTS:,} corners, over all its instances; split it")
-        submit(drawing_for(recipe), operands)
+        count, most = operands.numbers[INSTANCES], ir.I32.highest
+        if isinstance(count, int) and count * evaluate(pipeline.corners, operands.numbers) > most:
+            raise ValueError(f"a draw has at most {most:,} corners, over all its instances; split it")
+        submit(drawing_for(pipeline), operands)
 
 
 def _bind_functions(
     vertex: Vertex, fragment: Fragment, position: ValueType, args: Mapping[str, Any]
-) -> tuple[tuple[Stage, Binding], tuple[Stage, Binding]]:
+) -> tuple[tuple[ShaderStage, Binding], tuple[ShaderStage, Binding]]:
     inputs = vertex.input_types(position, _I32)
     if inputs[0].count < position.count:
         raise TypeError(
@@ -203,7 +200,7 @@ def _bind_functions(
 
 def _bind_instances(instances: Any) -> Binding:
     instances = as_snapshot(instances)
-    binding = Binding("td.draw()", _INSTANCES, [instances])
+    binding = Binding("td.draw()", _INSTANCE_COUNT, [instances])
     if not isinstance(instances, Scalar) and binding.numbers[0] < 0:
         raise ValueError(f"the number of instances cannot be negative, but it is {instances}")
     return binding

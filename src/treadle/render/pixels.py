@@ -1,28 +1,36 @@
-"""A canvas's storage, and the painter that holds it on each GPU tier."""
+"""A canvas's storage."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from weakref import WeakValueDictionary
+from typing import Any
 
 import numpy as np
 
 from treadle.backends.base import Driver
-from treadle.backends.painting import Painter
+from treadle.runtime.settings import Settings, current, settings_of
 from treadle.runtime.storage import Storage
-
-_painters: WeakValueDictionary[Driver, Painter] = WeakValueDictionary()
 
 
 class Pixels(Storage):
-    """RGBA bytes, top row first. On a GPU tier they belong to its painter, and not to its driver."""
+    """RGBA bytes, top row first. A tier that has a painter keeps them there, and not among its arrays."""
 
     def __init__(self, width: int, height: int, tier: str | None) -> None:
         super().__init__(4 * width * height, 4 * width)
-        self.width = width
-        self.height = height
+        self.width, self.height = width, height
         self.tier = tier
-        """Set by the first draw, if not before."""
+        """The first draw sets it, unless it was chosen before."""
+
+    def settings(self) -> Settings:
+        """Draws ignore `prefer`. They go to the canvas's tier, or else down the default order."""
+        settings = current()
+        return settings_of((self.tier,) if self.tier else None, settings.limits, settings.device)
+
+    def handle_for(self, driver: Driver, writes: bool, *, overwrites: bool = False) -> Any:
+        return super().handle_for(driver.painter or driver, writes, overwrites=overwrites)
+
+    def written_on(self, driver: Driver) -> None:
+        super().written_on(driver.painter or driver)
 
 
 def pixels_from(canvas: object, subject: str) -> Pixels:
@@ -36,27 +44,6 @@ def pixels_from(canvas: object, subject: str) -> Pixels:
 
 
 def levels_of(colour: Sequence[float]) -> bytes:
-    """As a draw would store it."""
+    """The bytes that a draw would store for a colour."""
     within = np.fmin(np.fmax(np.array(colour, np.float32), 0), 1)
     return np.rint(within * np.float32(255)).astype(np.uint8).tobytes()
-
-
-def painter_for(driver: Driver) -> Painter:
-    painter = _painters.get(driver)
-    if painter is None:
-        painter = _painters[driver] = _new_painter(driver)
-    return painter
-
-
-def _new_painter(driver: Driver) -> Painter:
-    if driver.name == "webgpu":
-        from treadle.backends.webgpu.driver import WebGpuDriver
-        from treadle.backends.webgpu.painter import WebGpuPainter
-
-        assert isinstance(driver, WebGpuDriver)
-        return WebGpuPainter(driver)
-    from treadle.backends.webgl2.driver import WebGl2Driver
-    from treadle.backends.webgl2.painter import WebGl2Painter
-
-    assert isinstance(driver, WebGl2Driver)
-    return WebGl2Painter(driver)

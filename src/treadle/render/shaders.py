@@ -9,13 +9,12 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 from treadle import frontend, ir
-from treadle.compiler.analysis.effects import writes
 from treadle.errors import CompileError
 from treadle.frontend import source
+from treadle.graph.pipelines import VEC2, VEC4, RenderPipeline, ShaderStage
 from treadle.lang.types import TupleType, ValueType, VectorType, WeakType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit
 from treadle.render.pixels import pixels_from
-from treadle.render.recipes import VEC2, VEC4, Recipe, Stage
 from treadle.runtime import deferral, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.kernels import Compiled, Maths
@@ -90,7 +89,7 @@ class Shader(Compiled):
 
     def bind(
         self, inputs: tuple[ValueType, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Stage, Binding]:
+    ) -> tuple[ShaderStage, Binding]:
         """The arguments are the further ones."""
         count = len(inputs)
         if kwargs or count + len(args) != len(self._parameters):
@@ -102,14 +101,14 @@ class Shader(Compiled):
         routine, result = instance.routine, instance.result
         binding.check_sharing(routine.writes)
         assert result
-        stage = Stage(routine.function, inputs, result)
-        binding.settle(stage.further)
+        stage = ShaderStage(routine, inputs, result)
+        binding.settle(stage.passed_types)
         return stage, binding
 
     def _translate(self, types: tuple[Any, ...]) -> frontend.Translation:
         made = super()._translate(types)
         for each in ir.walk(made.function.body):
-            if isinstance(each, ir.Access) and each.buffer.space != "local" and writes(each):
+            if isinstance(each, ir.Access) and each.buffer.space != "local" and each.writes:
                 raise CompileError(
                     f"{self._subject} writes `{each.buffer.name}`, and a draw writes only its canvas",
                     each.span,
@@ -151,7 +150,7 @@ class Fragment(Shader):
                     "annotate that parameter as td.vec2, or use td.draw() with a vertex function"
                 )
             stage, binding = self.bind(inputs, args, kwargs)
-            submit(drawing_for(Recipe(self.py_func.__name__, stage)), operands_for(pixels, binding))
+            submit(drawing_for(RenderPipeline(self.py_func.__name__, stage)), operands_for(pixels, binding))
 
 
 @overload

@@ -13,7 +13,7 @@ from treadle.bounded import keep
 from treadle.compiler.schedule import CommandStep, FreeStep, LaunchStep, RepeatStep, Schedule, all_steps
 from treadle.errors import Declined, TierError
 from treadle.graph.graphs import Graph, call_graph, numbers_of
-from treadle.graph.nodes import Call, walk
+from treadle.graph.nodes import Call, Draw, walk
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import evaluator, folded, standardised
 from treadle.runtime import queue
@@ -29,7 +29,9 @@ from treadle.symbolic import Guards
 T = TypeVar("T")
 
 
-def on_first_tier(subject: str, settings: Settings, attempt: Callable[[Driver], T]) -> T:
+def on_first_tier(
+    subject: str, settings: Settings, attempt: Callable[[Driver], T], remedy: str | None = None
+) -> T:
     """What `attempt` gives for the first tier that it does not decline. Raises `TierError`."""
     reasons: dict[str, str] = {}
     for tier, driver in candidates(settings):
@@ -39,7 +41,7 @@ def on_first_tier(subject: str, settings: Settings, attempt: Callable[[Driver], 
             return attempt(driver)
         except Declined as reason:
             reasons[tier] = str(reason)
-    raise TierError(subject, reasons)
+    raise TierError(subject, reasons, remedy)
 
 
 class Choice(NamedTuple):
@@ -51,8 +53,8 @@ class Choice(NamedTuple):
 class Executable:
     """A graph, with the schedules that have been loaded for it."""
 
-    def __init__(self, graph: Graph, subject: str) -> None:
-        self.graph, self._subject = graph, subject
+    def __init__(self, graph: Graph, subject: str, remedy: str | None = None) -> None:
+        self.graph, self._subject, self._remedy = graph, subject, remedy
         # A program's calls were proved as it was recorded, and rely on none of its inputs.
         self._calls = [] if graph.is_program else [x for x in walk(graph.nodes) if isinstance(x, Call)]
         self._choices: dict[Hashable, Choice | None] = {}
@@ -66,6 +68,8 @@ class Executable:
         values += (
             size for node in walk(self.graph.nodes) if (size := getattr(node, "nbytes", None)) is not None
         )
+        for draw in (node for node in self.graph.nodes if isinstance(node, Draw)):
+            values += (draw.numbers[at] for at in draw.pipeline.relevant(lambda x: proofs_of(x).relevant))
         leaves = set(ir.leaves(each for each in values if isinstance(each, ir.Value)))
         return tuple(at for at, each in enumerate(self.graph.inputs) if each in leaves and each.is_plain)
 
@@ -129,7 +133,7 @@ class Executable:
             return Choice(self._runner(schedule, driver, numbers), assumed)
 
         try:
-            return on_first_tier(self._subject, settings, attempt)
+            return on_first_tier(self._subject, settings, attempt, self._remedy)
         except TierError as error:
             # The CPU tier declines only an entry's barrier or texture, which is documented as a TypeError.
             if HOST.name in error.reasons and any(call.routine.kind == "entry" for call in self._calls):

@@ -79,5 +79,6 @@ class LoadedLaunch:
             for slot in writes:
                 arrays[slot].mark = mark
         if reports.OPEN:
-            reports.record([call.name for call in self.step.calls], self.driver.name, self.launch)
+            names = [] if self.step.is_auxiliary else [call.name for call in self.step.calls]
+            reports.record(names, self.driver.name, self.launch)
         return marks

@@ -37,8 +37,10 @@ class Report:
         """The tallies when it was opened."""
 
     def _add(self, names: list[str], tier: str, launch: Launch) -> None:
-        first, *rest = launch.groups or [Group(names, tier, launch.workgroup, launch.indirect, None)]
-        self.groups += [first._replace(why=_reasons[-1] if self.groups else None), *rest]
+        """A launch with no names belongs to the next one's group."""
+        if names:
+            first, *rest = launch.groups or [Group(names, tier, launch.workgroup, launch.indirect, None)]
+            self.groups += [first._replace(why=_reasons[-1] if self.groups else None), *rest]
         self._dispatches += launch.dispatches
 
     def _timed(self, driver: Driver, launch: Launch) -> Launch:

@@ -38,7 +38,10 @@ class Storage(ArrayName):
         self.mark: queue.Mark | None = None
         self.lent_on: Driver | None = None
         """The device whose buffer the user has and may write at any time, so that no other copy is valid."""
-        self._has_returned = False
+        self.keeps_host_copy = False
+        """Whether it is known to go back and forth, which makes a copy on the host worth its memory."""
+        self.drawn_on: str | None = None
+        """The tier of the last draw that read it."""
         _anchors[self.serial] = self.allocations
         _storages.add(self)
 
@@ -94,13 +97,12 @@ class Storage(ArrayName):
             self.pattern = None
         elif driver is HOST:
             self.read_into(data_of(self._allocation(HOST)))
-            self._has_returned = True
+            self.keeps_host_copy = True
         else:
             self.handle_on(HOST)
             driver.upload(self._allocation(driver, for_upload=True), data_of(self.allocations[HOST]))
             Counters.uploads += 1
-            # A second copy is worth its memory only to an array that is known to go back and forth.
-            if not self._has_returned:
+            if not self.keeps_host_copy:
                 del self.valid[HOST], self.allocations[HOST]
         self.valid[driver] = self.allocations[driver].handle
         return self.valid[driver]

@@ -55,9 +55,9 @@ class Timings(reports.Report):
         return launch._replace(run=run)
 
     def _add(self, names: list[str], tier: str, launch: Launch) -> None:
-        laps, self._laps = self._laps, []
-        if not laps:
+        if not (names and self._laps):
             return
+        laps, self._laps = self._laps, []
         clock, name = laps[0].clock, " + ".join(names)
         is_split = bool(launch.labels) and clock == "device"
         whole = Pass(

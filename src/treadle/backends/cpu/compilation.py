@@ -21,7 +21,8 @@ from treadle.target import Target
 class NativeCompilation(Compilation):
     """It compiles again only for a call in which an inner loop is long enough to have to look for Ctrl-C."""
 
-    def __init__(self, function: ir.Function, target: Target) -> None:
+    def __init__(self, function: ir.Function, target: Target, effort: jit.Effort | None = None) -> None:
+        self._effort = effort
         numbered = replace(function, body=number_iterations(function.body))
         self._function = legalise(as_parallel_loops(numbered), target)
         self._durations = Durations(self._function)
@@ -30,15 +31,23 @@ class NativeCompilation(Compilation):
     def code(self, known: Known) -> NativeCode:
         unpolled = self._durations.unpolled(known)
         if unpolled not in self._codes:
-            self._codes[unpolled] = compile_function(self._function, jit.host().machine, unpolled)
+            self._codes[unpolled] = compile_function(
+                self._function, jit.host().machine, unpolled, self._effort
+            )
         return self._codes[unpolled]
 
     def source(self, known: Known) -> str:
         return emit(self._function, jit.host().machine, self._durations.unpolled(known))[0]
 
 
-def compile_function(function: ir.Function, machine: Machine, unpolled: Loops = frozenset()) -> NativeCode:
+def compile_function(
+    function: ir.Function, machine: Machine, unpolled: Loops = frozenset(), effort: jit.Effort | None = None
+) -> NativeCode:
     """Takes a legalised function. Every loop but the `unpolled` ones looks for Ctrl-C."""
     text, layout = emit(function, machine, unpolled)
+    return NativeCode(jit.object_code(text, effort or effort_for(function)), layout)
+
+
+def effort_for(function: ir.Function) -> jit.Effort:
     has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in ir.walk(function.body))
-    return NativeCode(jit.object_code(text, jit.Effort.THOROUGH if has_loop else jit.Effort.QUICK), layout)
+    return jit.Effort.THOROUGH if has_loop else jit.Effort.QUICK

@@ -85,9 +85,16 @@ class HostDriver(Driver):
         return NativeCompilation(function, self.target)
 
     def load(self, code: Any, numbers: Sequence[Any]) -> Launch:
-        from treadle.backends.cpu import native
+        from treadle.backends.cpu import batches, native
 
+        if isinstance(code, batches.RasterCode):
+            return batches.load(code, numbers, self.allocate)
         return Launch(native.load(code).run)
+
+    def compile_draw(self, draw: Any) -> list[Any]:
+        from treadle.backends.cpu.drawing import compile_draw
+
+        return compile_draw(draw, self.target)
 
     def entry_target(self, limits: Limits) -> Target:
         return _TARGET.lowered(limits)

@@ -9,7 +9,6 @@ from treadle.backends.backend import Backend
 if TYPE_CHECKING:
     from treadle import ir
     from treadle.backends.base import Driver
-    from treadle.backends.painting import Painter
     from treadle.compiler.analysis.known import Known
     from treadle.target import Limits
 
@@ -31,11 +30,6 @@ class WebGl2Backend(Backend):
         target, row = (driver.target, driver.textures.row) if driver else (GLSL_ES, MOST_ROW)
         code = GlCompilation(function, target.lowered(limits), row).code(known)
         return "\n".join(draw.shader.source for draw in code.draws)
-
-    def painter(self, driver: Any) -> Painter:
-        from treadle.backends.webgl2.painter import WebGl2Painter
-
-        return WebGl2Painter(driver)
 
 
 WEBGL2 = WebGl2Backend()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.graph.pipelines import Blend
 from treadle.symbolic import Expr
 
 SCALARS_TEXTURE, COUNT_TEXTURE = -1, -2
@@ -62,6 +63,30 @@ class GlCode(NamedTuple):
     fault_words: int
     """The most words that the numbers of any one message take."""
     uses: tuple[int, ...] = ()
+
+
+class StageCode(NamedTuple):
+    """A fragment stage of a draw on a canvas."""
+
+    source: str
+    textures: tuple[int, ...]
+    """The array that each unit reads, with those of the vertex stage first."""
+
+
+class GlRenderCode(NamedTuple):
+    """A draw on a canvas. Its launch takes the picture, and then the arrays that its stages count."""
+
+    vertex: str
+    colours: StageCode
+    checks: StageCode | None
+    """A fragment function that can fail is drawn a second time, for its fault alone."""
+    uniforms: str
+    """The `struct` format of the draw's numbers, a query, and a zero."""
+    arrays: int
+    fault_words: int
+    blend: Blend
+    corners: Expr
+    uses: tuple[int, ...]
 
 
 def whole_fault(line_code: int, words: int, ask: Callable[[int], int]) -> int:

@@ -12,6 +12,8 @@ VERSION = "#version 300 es"
 MOST_ROW = 16384
 """Texels in a row, on a device that allows as many."""
 UNIFORM_BLOCK = "Params"
+LEAST = "least"
+"""The uniform of a draw's checking stage, which keeps only the fragments that report this code or more."""
 UNIFORM_BYTES = 16384
 """The size of the largest block of uniforms that every device takes."""
 

@@ -5,14 +5,17 @@ A call is queued for the context's thread. It waits only for a result, or to mov
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from treadle import ir
 from treadle.backends.base import Allocation, Bytes, Compilation, Driver, Launch
+from treadle.backends.webgl2.code import GlRenderCode
 from treadle.backends.webgl2.context import Context
 from treadle.backends.webgl2.dialect import GLSL_ES
 from treadle.backends.webgl2.launch import launch_of
+from treadle.backends.webgl2.painter import WebGl2Painter
 from treadle.backends.webgl2.textures import GlAllocation, Surface, Textures
 from treadle.errors import Declined
 from treadle.target import Limits
@@ -37,6 +40,7 @@ class WebGl2Driver(Driver):
         self.target = GLSL_ES._replace(
             cuts_loops="llvmpipe" in info["GL_RENDERER"],
             storage_buffers=info["GL_MAX_TEXTURE_IMAGE_UNITS"],
+            texture_side=min(info["GL_MAX_TEXTURE_SIZE"], *info["GL_MAX_VIEWPORT_DIMS"]),
             binding_bytes=min(4 * self.textures.most_words, ir.I32.highest),
         )
 
@@ -51,7 +55,18 @@ class WebGl2Driver(Driver):
 
     def load(self, code: Any, numbers: Sequence[Any]) -> Launch:
         self.require_context()
+        if isinstance(code, GlRenderCode):
+            return self.painter.load(code, numbers)
         return launch_of(self.context, self.textures, code)
+
+    def compile_draw(self, draw: Any) -> list[Any]:
+        from treadle.backends.webgl2.drawing import compile_draw
+
+        return compile_draw(draw, self.target.lowered(draw.limits), self.textures.row)
+
+    @functools.cached_property
+    def painter(self) -> WebGl2Painter:
+        return WebGl2Painter(self)
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         return GlAllocation(self.context.call(lambda: self.textures.take(-(-nbytes // 4))), nbytes)

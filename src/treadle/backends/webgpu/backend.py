@@ -10,7 +10,6 @@ from treadle.backends.backend import Backend
 if TYPE_CHECKING:
     from treadle import ir
     from treadle.backends.base import Driver
-    from treadle.backends.painting import Painter
     from treadle.compiler.analysis.known import Known
     from treadle.target import Limits
 
@@ -28,11 +27,6 @@ class WebGpuBackend(Backend):
         from treadle.backends.webgpu.source import webgpu_source
 
         return webgpu_source(function, known, driver, limits)
-
-    def painter(self, driver: Any) -> Painter:
-        from treadle.backends.webgpu.painter import WebGpuPainter
-
-        return WebGpuPainter(driver)
 
     def is_started(self) -> bool:
         return "wgpu.backends.wgpu_native" in sys.modules

@@ -12,6 +12,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.base import Launch
+from treadle.graph.pipelines import Blend
 from treadle.symbolic import Expr
 
 LAUNCH_FAULT_WORDS = 1 << 18
@@ -26,6 +27,8 @@ ARGUMENT_SLOTS = 64
 """How many indirect dispatches one earlier dispatch may size."""
 SLOT_BYTES = 12
 """The size of one indirect dispatch's arguments."""
+DRAW_WORDS = 5
+"""The size of an indirect draw's arguments."""
 
 OWN_SCALARS, OWN_PARTIALS, OWN_ARGUMENTS = -3, -2, -1
 """As the source of a binding, the device's own buffers. They index a list that ends with those three."""
@@ -116,6 +119,28 @@ class WebGpuCode(NamedTuple):
     """The room that each of its reductions needs in the partials' buffer."""
     work: tuple[Expr, ...]
     """Estimates of its cost in simple iterations, of which the greatest counts."""
+    uses: tuple[int, ...]
+
+
+class RenderCode(NamedTuple):
+    """A draw. Its launch takes the canvas's picture, and then the arrays that its bindings count."""
+
+    vertex: WgslModule
+    fragment: WgslModule
+    """Its bindings are numbered on from the vertex stage's."""
+    uniforms: str
+    """The `struct` format of the draw's numbers, the first of its fault words, and a zero."""
+    arrays: int
+    faults: FaultLayout | None
+    blend: Blend
+    indices: int | None
+    """The array from which the device takes each vertex's number, if there is one."""
+    corners: Expr
+    fetched: tuple[tuple[int, int, int], ...]
+    """The position, offset and size of each uniform that is copied from a number on the device, since a
+    vertex stage cannot bind those numbers' buffer."""
+    sizing: WebGpuCode | None
+    """If the number of instances is on the device, this writes the arguments of an indirect draw."""
     uses: tuple[int, ...]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -32,10 +33,12 @@ from treadle.backends.webgpu.code import (
     FAULT_WORDS,
     SLOT_BYTES,
     TEMPORARY_WORDS,
+    RenderCode,
     WebGpuCode,
     capacity_for,
 )
 from treadle.backends.webgpu.launch import LoadedCode
+from treadle.backends.webgpu.painter import WebGpuPainter
 from treadle.backends.webgpu.pipelines import Pipelines
 from treadle.backends.webgpu.routes import Route
 from treadle.backends.webgpu.self_tests import fma_is_fused, subgroup_size
@@ -134,6 +137,7 @@ class WebGpuDriver(Driver):
             workgroup_size=min(
                 limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
             ),
+            texture_side=limits["max-texture-dimension-2d"],
             shared_bytes=limits["max-compute-workgroup-storage-size"],
         )
         self._identity = repr(
@@ -184,9 +188,23 @@ class WebGpuDriver(Driver):
         return WgslCompilation(function, on_device, self.target_for(function, limits))
 
     def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
+        if isinstance(code, RenderCode):
+            return self.painter.load(code, numbers)
         assert isinstance(code, WebGpuCode)
         loaded = self._loaded.get(code) or self._loaded.setdefault(code, LoadedCode(self, code))
         return loaded.launch(numbers)
+
+    def compile_draw(self, draw: Any) -> list[Any]:
+        from treadle.backends.webgpu.drawing import compile_draw
+
+        self.stream.require_device()
+        # Either shader may call for a self-test, whose result is in every later target.
+        *_, target = (self.target_for(stage.routine.function, draw.limits) for stage in draw.pipeline.stages)
+        return compile_draw(draw, target)
+
+    @functools.cached_property
+    def painter(self) -> WebGpuPainter:
+        return WebGpuPainter(self)
 
     @uninterrupted
     def reserve_partials(self, nbytes: int) -> None:

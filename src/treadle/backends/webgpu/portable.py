@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 from treadle import ir
 from treadle.backends.base import Code, Compilation, Driver, Launch
 from treadle.backends.shaders.interface import HARDWARE_MATHS
-from treadle.backends.webgpu.code import WebGpuCode, described_launch
+from treadle.backends.webgpu.code import RenderCode, WebGpuCode, described_launch
 from treadle.backends.webgpu.compilation import WgslCompilation
+from treadle.backends.webgpu.drawing import compile_draw
 from treadle.backends.webgpu.emit.wgsl_agreement import emit_strict_wgsl
 from treadle.errors import Declined
 from treadle.symbolic import evaluate
@@ -44,6 +45,8 @@ class PortableDriver(Memoryless):
 
     def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
         """The launch says what the code would do, but cannot run."""
+        if isinstance(code, RenderCode):
+            return Launch(self._refuse)
         assert isinstance(code, WebGpuCode)
         if any(evaluate(each, numbers) > self.target.binding_bytes for each in code.partial_bytes):
             raise Declined("its reductions need a larger buffer than the device binds")
@@ -68,3 +71,6 @@ class BrowserDriver(PortableDriver):
         return WgslCompilation(
             function, on_device, target, functools.partial(emit_strict_wgsl, target=target)
         )
+
+    def compile_draw(self, draw: Any) -> list[Any]:
+        return compile_draw(draw, self.entry_target(draw.limits), for_browsers=True)

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.backends.base import Allocation
-from treadle.backends.webgpu.painter import WebGpuPainter
-
 _STRETCH = """
 @group(0) @binding(0) var picture: texture_2d<f32>;
 struct Passed { @builtin(position) place: vec4<f32>, @location(0) share: vec2<f32> }
@@ -22,12 +19,10 @@ struct Passed { @builtin(position) place: vec4<f32>, @location(0) share: vec2<f3
 
 
 class Screen:
-    """`context` is a window's, as rendercanvas gives it."""
+    """`context` is a window's WebGPU context, as rendercanvas gives it."""
 
-    def __init__(self, painter: WebGpuPainter, context: Any) -> None:
-        self.painter = painter
-        self._context = context
-        device = painter.driver.device
+    def __init__(self, device: Any, context: Any) -> None:
+        self._device, self._context = device, context
         # A picture's bytes are shown as they are, as they would be from a PNG.
         format = context.get_preferred_format(device.adapter).removesuffix("-srgb")
         context.configure(device=device, format=format)
@@ -37,21 +32,19 @@ class Screen:
             vertex={"module": module, "entry_point": "cover"},
             fragment={"module": module, "entry_point": "pick", "targets": [{"format": format}]},
         )
-        self._bound: tuple[Allocation, Any] | None = None
+        self._bound: tuple[Any, Any] | None = None
+        """The texture view that was last shown, and its bind group."""
 
-    def show(self, allocation: Allocation) -> None:
-        painter, picture = self.painter, self.painter.settled(allocation)
-        if not self._bound or self._bound[0] is not picture:
-            layout, entry = self._pipeline.get_bind_group_layout(0), {"binding": 0, "resource": picture.view}
-            self._bound = picture, painter.driver.device.create_bind_group(layout=layout, entries=[entry])
-        surface = {
-            "view": self._context.get_current_texture().create_view(),
-            "load_op": "clear",
-            "store_op": "store",
-        }
-        render = painter.encoder().begin_render_pass(color_attachments=[surface])
+    def encode(self, view: Any, encoder: Any) -> None:
+        """Encodes a pass that stretches a texture over the window."""
+        if not self._bound or self._bound[0] is not view:
+            layout, entry = self._pipeline.get_bind_group_layout(0), {"binding": 0, "resource": view}
+            self._bound = view, self._device.create_bind_group(layout=layout, entries=[entry])
+        surface = self._context.get_current_texture().create_view()
+        render = encoder.begin_render_pass(
+            color_attachments=[{"view": surface, "load_op": "clear", "store_op": "store"}]
+        )
         render.set_pipeline(self._pipeline)
         render.set_bind_group(0, self._bound[1])
         render.draw(3)
         render.end()
-        painter.driver.submit()

@@ -9,13 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle import ir
-from treadle.backends.webgl2.dialect import preamble, sampler_name
+from treadle.backends.drawing.stages import OUTPUTS
+from treadle.backends.webgl2.dialect import LEAST, preamble, sampler_name
 from treadle.backends.webgl2.emit.glsl import GlslEmitter
 from treadle.backends.webgl2.passes.fragments import Fragment
-from treadle.compiler.passes.drawing import OUTPUTS
 
-LEAST = "least"
-"""The uniform of a checking stage: it keeps only fragments that report this or more."""
 _FIRST = "uintBitsToFloat(uvec4(outputs[0], outputs[1], outputs[2], outputs[3]))"
 _SECOND = "uintBitsToFloat(uvec4(outputs[4], outputs[5], outputs[6], outputs[7]))"
 

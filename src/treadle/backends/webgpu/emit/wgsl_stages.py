@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from treadle import ir
+from treadle.backends.drawing.stages import OUTPUTS
 from treadle.backends.webgpu.emit.wgsl import WgslEmitter
 from treadle.backends.webgpu.passes.shader import LoweredShader
-from treadle.compiler.passes.drawing import OUTPUTS
 
 _PASSED = "struct Passed { @builtin(position) place: vec4<f32>, @location(0) carried: vec4<f32> }"
 _FIRST = "bitcast<vec4<f32>>(vec4(outputs[0], outputs[1], outputs[2], outputs[3]))"

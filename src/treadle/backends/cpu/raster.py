@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from treadle.backends.cpu.batches import BANDS, GROUP
+from treadle.backends.drawing.shading import (
+    centre_of,
+    components,
+    corner_count,
+    position_of,
+    unrounded_levels,
+)
 from treadle.lang import bitcast, f32, f64, i32, ivec4, parallel, popcount, struct, u32, vec4
-from treadle.render.splicing import centre_of, components
-from treadle.render.stages import corner_count, position_of, unrounded_levels
-
-BANDS = 64
-GROUP = 32
-"""Triangles that share one word of a band's list."""
 
 _PIXEL = 256
 """In the units of a snapped coordinate, which counts from the middle of the canvas."""
@@ -45,11 +47,6 @@ class Corner:
     varying: vec4
 
 
-FIELDS = 11
-"""A corner is stored as its outcode and the numbers of a `Corner`. Each has its own row in a group's array,
-so that whole vectors are stored."""
-
-
 def _corner(fields: Any, at: Any) -> Any:
     x, y, w, scale = fields[1, at], fields[2, at], fields[3, at], fields[4, at]
     varying = vec4(fields[7, at], fields[8, at], fields[9, at], fields[10, at])
@@ -62,10 +59,11 @@ def _packed(colour: Any, blend: Any) -> Any:
     return (bits.x - _EXPONENT) | bits.y << 8 | bits.z << 16 | bits.w << 24
 
 
-def cover(instances: Any, pixels: Any, fragment: Any) -> None:
+def cover(instances: Any, pixels: Any, draw: Any) -> None:
+    """A full-canvas draw, which needs no triangle."""
     if instances > 0:
         for row, column in parallel(pixels.shape[0], pixels.shape[1]):
-            pixels[row, column] = _packed(fragment(centre_of(column, row)), None)
+            pixels[row, column] = _packed(draw.fragment(centre_of(column, row)), None)
 
 
 def _saturated(pairs: Any) -> Any:
@@ -144,9 +142,7 @@ def _centre(pixel: Any, pixels: Any) -> Any:
     return f64(_PIXEL * i32(pixel) + _PIXEL // 2 * (1 - pixels))
 
 
-def _fill(
-    pixels: Any, box: Any, fields: Any, first: Any, fragment: Any, blend: Any, lane: Any, lanes: Any
-) -> None:
+def _fill(pixels: Any, box: Any, fields: Any, first: Any, lane: Any, lanes: Any, draw: Any) -> None:
     """Shades one lane's pixels, within a box, of the triangle whose corners start at `first`."""
     height, width = i32(pixels.shape[0]), i32(pixels.shape[1])
     a, b, c = _corner(fields, first), _corner(fields, first + 1), _corner(fields, first + 2)
@@ -184,27 +180,21 @@ def _fill(
                 if is_seen:
                     # From one corner, so that a varying which all three share arrives unchanged.
                     share = 1.0 / (of_a + of_b + of_c)
-                    word = _packed(fragment(start + to_b * (of_b * share) + to_c * (of_c * share)), blend)
-                    pixels[row, column] = _blended(word, pixels[row, column], blend) if blend else word
+                    colour = draw.fragment(start + to_b * (of_b * share) + to_c * (of_c * share))
+                    word = _packed(colour, draw.blend)
+                    pixels[row, column] = (
+                        _blended(word, pixels[row, column], draw.blend) if draw.blend else word
+                    )
 
 
 def rasterise(
-    instances: Any,
-    pixels: Any,
-    positions: Any,
-    indices: Any,
-    vertex: Any,
-    fragment: Any,
-    batch: Any,
-    corners: Any,
-    boxes: Any,
-    lists: Any,
-    blend: Any,
-    lanes: Any,
+    batch: Any, corners: Any, boxes: Any, lists: Any, instances: Any, pixels: Any, lanes: Any, draw: Any
 ) -> None:
-    """`batch` holds the first instance, its first corner, and the number of triangles.
+    """Draws one batch, given as its first instance, its first corner, and its number of triangles.
 
-    Those are in an array so that one proof serves every batch. The three arrays after it are working space.
+    For each group of triangles it fills three arrays. `corners` has a row for the outcodes and one for each
+    number of a `Corner`, so that whole vectors are stored. `boxes` has the triangles' bounds. `lists` has a
+    word for each band, with a bit for each triangle that meets it.
     """
     height, width = i32(pixels.shape[0]), i32(pixels.shape[1])
     band_rows = (height + BANDS - 1) // BANDS
@@ -213,9 +203,10 @@ def rasterise(
 
     for group, place in parallel(groups, 3 * GROUP):
         number = u32(min(3 * GROUP * group + place, 3 * triangles - 1))
-        instance, corner = divmod(first_corner + number, u32(corner_count(positions, indices)))
-        clip, carried = vertex(position_of(i32(corner), positions, indices), first_instance + i32(instance))
-        for field, value in enumerate((*_projected(clip, width, height), *components(carried))):
+        instance, corner = divmod(first_corner + number, u32(corner_count(draw)))
+        position = position_of(i32(corner), draw.positions, draw.indices)
+        clip, varying = draw.vertex(position, first_instance + i32(instance))
+        for field, value in enumerate((*_projected(clip, width, height), *components(varying))):
             corners[group, field, place] = value
 
     for group, member in parallel(groups, GROUP):
@@ -240,4 +231,4 @@ def rasterise(
                 waiting &= waiting - 1
                 rows = max(boxes[group, 2, member], top), min(boxes[group, 3, member], top + band_rows)
                 box = ivec4(boxes[group, 0, member], boxes[group, 1, member], *rows)
-                _fill(pixels, box, corners[group], 3 * member, fragment, blend, lane, lanes)
+                _fill(pixels, box, corners[group], 3 * member, lane, lanes, draw)

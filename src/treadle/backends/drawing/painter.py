@@ -1,0 +1,39 @@
+"""`Painter`: what holds a canvas's pixels on a tier that draws with a GPU's own rasteriser."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from treadle.backends.base import Allocation, Driver
+
+
+class Painter(Driver):
+    """Its allocations are textures of RGBA bytes, top row first, and their `itemsize` is that of a row.
+
+    It is a driver of its own so that a canvas's storage is moved, filled and read as any other is.
+    """
+
+    def __init__(self, driver: Driver) -> None:
+        self.name, self.description, self.is_software = driver.name, driver.description, driver.is_software
+        self._owner = driver
+
+    @property
+    def loss(self) -> str | None:
+        return self._owner.loss
+
+    def presenter(self, window: Any) -> Callable[[Any], None] | None:
+        """A function that shows a picture in a rendercanvas window with no readback, if the tier can."""
+        return None
+
+    def compile(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("a canvas's pixels can only be drawn on")
+
+    def release(self, allocation: Allocation) -> None:
+        """A picture is freed with its last reference, after the commands that use it."""
+
+    def copy(self, source: Allocation, target: Allocation) -> None:
+        self.download(source, data := np.empty(source.nbytes, np.uint8))
+        self.upload(target, data)

@@ -1,0 +1,58 @@
+"""Emits the launches of a draw. Each back end decides which functions to build around the user's shaders."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from treadle import ir
+from treadle.compiler.builder import ScheduleBuilder
+from treadle.compiler.proofs import ProvedCall, proved
+from treadle.compiler.schedule import CallSite, LaunchStep
+from treadle.graph.graphs import numbers_of
+from treadle.graph.nodes import Call, Draw
+from treadle.graph.routines import Routine
+from treadle.symbolic import Guards
+
+
+class DrawLaunch(NamedTuple):
+    code: Any
+    sites: tuple[ir.Site, ...]
+
+
+class DrawCompiler:
+    """What a driver's `compile_draw` works with. Every routine that it is given takes the draw's numbers."""
+
+    def __init__(self, node: Draw, plain: Mapping[ir.Value, Any], builder: ScheduleBuilder) -> None:
+        self.pipeline, self.limits = node.pipeline, builder.options.limits
+        self._node, self._plain, self._builder = node, plain, builder
+        self.numbers = numbers_of(node, plain)
+        """Those that compiling may rely on, with None for the others."""
+        self._places = builder.numbers(node.numbers)
+        self.on_device = frozenset(at for at, place in enumerate(self._places) if place in builder.on_device)
+        """The positions of the numbers that are passed by their addresses on the device."""
+
+    def prove(self, routine: Routine, *, for_any_numbers: bool = False) -> ProvedCall:
+        call = proved(Call.of(routine, [], self._node.numbers), {} if for_any_numbers else self._plain)
+        self.assume(call.guards)
+        return call
+
+    def assume(self, guards: Guards) -> None:
+        self._builder.assume(guards, self._node.numbers)
+
+    def kernel(self, call: ProvedCall) -> DrawLaunch:
+        """Compiles a call as any kernel's. Raises `Declined`."""
+        return DrawLaunch(self._builder.emit(call.variant, call.numbers, call.known())[0], call.variant.sites)
+
+    def steps(self) -> list[LaunchStep]:
+        """The last launch draws. One before it only checks, so it takes no canvas, but it marks that too."""
+        *checks, draw = self._builder.tier.compile_draw(self)
+        slots = tuple([self._builder.slots[array] for array in self._node.arrays])
+
+        def step(launch: DrawLaunch, buffers: tuple[int, ...]) -> LaunchStep:
+            site = CallSite(self._node.name, tuple(launch.sites), slots, slots[:1])
+            return LaunchStep(
+                launch.code, buffers, self._places, (), (site,), is_auxiliary=launch is not draw
+            )
+
+        return [*(step(each, slots[1:]) for each in checks), step(draw, slots)]
