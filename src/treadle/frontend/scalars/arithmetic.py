@@ -34,30 +34,10 @@ from treadle.frontend.values import (
 )
 from treadle.ir.primitives import PRIMITIVES
 from treadle.lang import maths
-from treadle.lang.types import (
-    EnumType,
-    FixedType,
-    NumberType,
-    ShapedType,
-    VectorType,
-    scalar_type,
-)
+from treadle.lang.types import EnumType, FixedType, NumberType, ShapedType, VectorType, scalar_type
 
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "pow": operator.pow,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "shl": operator.lshift,
-    "shr": operator.rshift,
-}
 _METHODS = {"div": "truediv", "shl": "lshift", "shr": "rshift"}
+"""The stems of Python's special methods, for the operators that the IR calls something else."""
 _LOGICAL = ("and", "or", "xor")
 _MIXING = (*_LOGICAL, "mul", "pow", "shl")
 """The operators that hashes are made of, whose results are meant to wrap."""
@@ -166,7 +146,7 @@ def overload(b: Builder, name: str, *values: Any) -> Any:
 
 
 def binary(b: Builder, name: str, left: Any, right: Any) -> Any:
-    if is_literal(left) and is_literal(right) and name in _FOLDS:
+    if is_literal(left) and is_literal(right) and name != "fmod":
         folded = _fold(name, left, right)
         if folded is not None:
             return folded
@@ -209,7 +189,7 @@ def _fold(name: str, left: Any, right: Any) -> Any:
     if name in ("pow", "shl") and isinstance(right, int) and right > _LARGEST_FOLD:
         return None
     try:
-        folded = _FOLDS[name](left, right)
+        folded = getattr(operator, f"__{_METHODS.get(name, name)}__")(left, right)
     except (ArithmeticError, TypeError, ValueError):
         return None
     return folded if is_literal(folded) else None
