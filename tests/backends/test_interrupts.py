@@ -25,6 +25,14 @@ def in_order(x: Array[i32], n: i32):
         x[0] = x[0] * x[0] + 1
 
 @td.kernel
+def searching(x: Array[i32], n: i32):
+    for _ in range(n):
+        for j in range(n):
+            x[0] = (x[0] + 1) % 50
+            if j > 5000 + x[1]:
+                break
+
+@td.kernel
 def nested(x: Array[i32], n: i32):
     for i in range(n):
         for j in range(n):
@@ -91,7 +99,7 @@ for work in map(globals().get, os.environ["WORK"].split()):
 @needs_signals
 @pytest.mark.parametrize(
     ("threads", "names"),
-    [(1, "endless in_order nested churn last_iteration flat rounds sized"), (2, "last_iteration rounds")],
+    [(1, "endless in_order searching nested churn last_iteration flat rounds sized"), (2, "last_iteration rounds")],
 )
 def test_ctrl_c_ends_any_long_call_within_a_second_and_later_calls_work(tmp_path, threads, names):
     done = run_script(
@@ -117,6 +125,22 @@ def test_a_loop_that_is_cut_into_strips_makes_each_trip_once(cpu, dtype, start):
     add_up(np.array([start, start + 3 * 10**6], dtype), out := np.zeros(2, np.int64))
     trips = np.arange(3 * 10**6)
     assert out.tolist() == [trips[(trips + start) % 4 != 1].sum() + i for i in range(2)]
+
+
+def test_a_loop_that_breaks_out_of_a_strip_stops_there(cpu):
+    @td.kernel
+    def add_up(stops: Array[i32], out: Array[i64]):
+        for i in range(len(out)):
+            total = i64(0)
+            for k in range(-5, stops[0]):
+                if k == stops[i]:
+                    break
+                total += k
+            out[i] = total
+
+    stops = [2**21, -5, 0, 2**20 + 3, *range(10**5, 2 * 10**6, 10**5), 2**21 - 1]
+    add_up(np.array(stops, i32), out := np.zeros(len(stops), np.int64))
+    assert out.tolist() == [stop * (stop - 1) // 2 - 15 for stop in stops]
 
 
 def test_a_parallel_loop_that_is_cut_into_blocks_makes_each_iteration_once(cpu):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.layouts import ARGUMENTS, ENTRY, FAULT_DATA, SLOT
+from treadle.backends.cpu.layouts import ARGUMENTS, ENTRY, FAULT_DATA, POLL, POOL, SLOT
 from treadle.backends.cpu.machine import Machine
 from treadle.ir.schedule import schedule
 
@@ -40,6 +40,8 @@ class Module:
         """The name of each function but the entry point, by the text that follows that name."""
         self.launcher = ""
         """The name of the function that starts a parallel loop, once there is one."""
+        self.poll_convention = "preserve_mostcc" if machine.avx2 else "ccc"
+        """x86 has few registers, so a poll keeps them all, and a loop need not spill any for it."""
         self.polls = False
         """Whether any of its code looks for Ctrl-C."""
 
@@ -52,6 +54,17 @@ class Module:
     def add_function(self, text: str) -> str:
         """Gives the function's name. Equal functions are compiled once, which spares a program much time."""
         return self.functions.setdefault(text, f"@function{len(self.functions)}")
+
+    def _poll(self) -> str:
+        """The function through which loops call the pool's watch for Ctrl-C."""
+        return f"""define internal {self.poll_convention} void @poll(ptr %frame, i32 %worker) #0 {{
+  %function.at = getelementptr i8, ptr %frame, i64 {POLL}
+  %function = load ptr, ptr %function.at
+  %pool.at = getelementptr i8, ptr %frame, i64 {POOL}
+  %pool = load ptr, ptr %pool.at
+  call i1 %function(ptr %pool, ptr %frame, i32 %worker)
+  ret void
+}}"""
 
     def text(self, main: str) -> str:
         functions = [f"define internal void {name}{text}" for text, name in self.functions.items()]
@@ -70,7 +83,17 @@ class Module:
         # LLVM's own estimates turn 0 and infinity into NaN.
         attributes = f'attributes #0 = {{ noinline nounwind {widths} "reciprocal-estimates"="none" }}'
         entry = f"define void @{ENTRY}{main}"
-        return "\n".join([entry, *functions, *self.declarations.values(), attributes, *metadata, ""])
+        return "\n".join(
+            [
+                entry,
+                *functions,
+                self._poll() * self.polls,
+                *self.declarations.values(),
+                attributes,
+                *metadata,
+                "",
+            ]
+        )
 
 
 def alias_scope(number: int) -> str:

@@ -15,7 +15,7 @@ from treadle.backends.cpu.emit.code import Cell, Term
 from treadle.backends.cpu.emit.durations import weight
 from treadle.backends.cpu.emit.module import TOUCHES_NO_BUFFER
 from treadle.backends.cpu.emit.scope import Scope
-from treadle.backends.cpu.layouts import NEXT_LOOK, POLL, POOL
+from treadle.backends.cpu.layouts import NEXT_LOOK
 
 BETWEEN_POLLS = 1 << 23
 """In operations. Even if every access misses the caches, that takes a fraction of a second."""
@@ -35,14 +35,15 @@ class Polls:
     def poll(self) -> None:
         code = self._code
         code.module.polls = True
-        function, pool = (code.name(f"load ptr, ptr {code.in_frame(slot)}") for slot in (POLL, POOL))
-        call = f"call i1 {function}(ptr {pool}, ptr %frame, i32 {code.worker}) cold{TOUCHES_NO_BUFFER}"
-        code.jump_unless(code.op("not", code.term(call, ir.BOOL)), self._stopped)
+        callee = f"{code.module.poll_convention} void @poll"
+        code.do(f"call {callee}(ptr %frame, i32 {code.worker}) cold{TOUCHES_NO_BUFFER}")
+        self.leave_if_stopped()
 
     def leave_if_stopped(self) -> None:
-        """A parallel loop that was stopped has no results, so nothing after it may run."""
+        """A parallel loop that was stopped has no results, so nothing after it may run either."""
         code = self._code
-        code.jump_unless(code.op("le", 0, code.load(code.in_frame(NEXT_LOOK), ir.I64)), self._stopped)
+        due = code.term(f"load atomic i64, ptr {code.in_frame(NEXT_LOOK)} monotonic, align 8", ir.I64)
+        code.jump_unless(code.op("le", 0, due), self._stopped)
 
     def period(self, body: ir.Block, runs: int = 1) -> ir.Value:
         """How many trips may pass between two polls, as a u32, if each runs the body so often."""
@@ -79,3 +80,20 @@ class Polls:
                 code.set(stop, code.op("add", start, code.op("cast", taken, type=counter.type)))
                 code.set(countdown, code.op("sub", period, taken))
             yield code.get(stop)
+
+    @contextmanager
+    def breakable_strips(self, counter: Cell, limit: Term, body: ir.Block) -> Iterator[Term]:
+        """As `strips`, for a loop that may break out of a strip. It is charged for the trips that ran."""
+        code, type = self._code, counter.type
+        countdown, period = self._countdown(ir.cast(self.period(body), type.unsigned))
+        with code.repeat() as end:
+            start, left = code.get(counter), code.get(countdown)
+            code.jump_unless(code.op("lt", start, limit), end)
+            trips = code.op("min", code.op("cast", code.op("sub", limit, start), type=type.unsigned), left)
+            yield (stop := code.op("add", start, code.op("cast", trips, type=type)))
+            reached = code.get(counter)
+            code.set(countdown, left := code.op("sub", left, code.op("sub", reached, start)))
+            code.jump_unless(code.op("eq", reached, stop), end)
+            with code.when(code.op("eq", left, 0), rarely=True):
+                self.poll()
+                code.set(countdown, period)

@@ -229,14 +229,16 @@ class Statements:
         code, outer, polls = self._code, self._exits, self._polls
         divergent, breaks = loop in self._divergence.divergent, any(ir.jumps(loop.body, ir.Break))
         broken = self._exit(divergent and breaks)
+        after = broken.label
         gone = [broken.departed, outer[ir.Check].departed if self._has_divergent_check(loop.body) else None]
         counter, limit = self._counter(loop) if isinstance(loop, ir.For) else (None, None)
         is_polled = loop not in code.module.unpolled
-        # A strip is charged in advance, which suits only a loop whose length is known as it starts.
         strips: AbstractContextManager[Term | None] = nullcontext()
-        if is_polled and counter and limit and limit.lanes == 1 and not breaks:
-            strips = polls.strips(counter, limit, loop.body)
+        if is_polled and counter and limit and limit.lanes == 1:
+            strips = (polls.breakable_strips if breaks else polls.strips)(counter, limit, loop.body)
         with strips as strip_end, code.repeat() as end:
+            if strip_end and breaks:
+                broken = broken._replace(label=end)  # The strip must be charged on the way out.
             mask = self._mask
             for departed in filter(None, gone):
                 mask = self._without(mask, departed)
@@ -261,7 +263,7 @@ class Statements:
                 code.jump_unless(code.op("lt", code.get(counter), strip_end), end)
             elif is_polled:
                 polls.count_trip(loop.body)
-        code.start(broken.label)
+        code.start(after)
         self._exits = outer
         self._taken = [cell for cell in self._taken if cell not in (broken.departed, continued.departed)]
 
