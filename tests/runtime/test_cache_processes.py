@@ -58,10 +58,7 @@ EVERYTHING = """
 
     @td.compute(workgroup_size=8)
     def mirror(x: Array[f32]) -> None:
-        tile, i = td.shared(f32, 8), td.local_id().x
-        tile[i] = x[i]
-        td.barrier()
-        x[i] = tile[7 - i]
+        x[td.global_id().x] = 7 - td.local_id().x
 
     @td.program
     def settle(x: Array[f32], a: f32):
