@@ -127,7 +127,7 @@ from treadle.structured.resources import (
 )
 
 _LATER = {
-    "treadle.artifact": "load",
+    "treadle.artifact.loaded": "load",
     "treadle.recording.scopes": "fuse",
     "treadle.ops.public": "argmax argmin argsort compact exclusive_scan group_by histogram inclusive_scan "
     "reduce scatter_add sort_by take max min sum",
@@ -142,7 +142,7 @@ _LATER = {
 
 if _typing.TYPE_CHECKING:
     from treadle import reference
-    from treadle.artifact import load
+    from treadle.artifact.loaded import load
     from treadle.ops.public import (
         argmax,
         argmin,

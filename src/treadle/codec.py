@@ -66,7 +66,7 @@ class Encoder:
         return found
 
     def convert(self, value: Any) -> int:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is str or kind is bool or value is None or (kind is int and value.bit_length() <= 64):
             return self.add(value, (kind, value))
         row: tuple[Any, ...]
@@ -173,7 +173,7 @@ def _maker(kind: Any) -> Callable[[Iterable[Any]], Any]:
     if names is None:
         raise TypeError(f"{kind!r} is no plain data")
     if issubclass(kind, tuple):
-        return kind._make  # type: ignore[attr-defined,no-any-return]
+        return kind._make  # type: ignore[no-any-return]
     return lambda values: kind(**dict(zip(names, values, strict=True)))
 
 
@@ -183,7 +183,7 @@ def _name(value: Any) -> tuple[str, str]:
     A constant is recognised as the `copy` module does it: its `__reduce__` gives its name.
     """
     kind = type(value)
-    if isinstance(value, type):
+    if issubclass(kind, type):
         if issubclass(value, Exception):
             return _error_name(value)
         if _fields(value) is not None and "." not in value.__qualname__:

@@ -1,4 +1,4 @@
-"""Functions of the IR as records, and back.
+"""Writes functions of the IR as a saved plan's records, and reads them back.
 
 Values are numbered as they are defined, and a block's numbers are free again when it ends. So a file has no
 way to name a value outside its block.
@@ -27,16 +27,13 @@ class Table(dict[Any, int]):
         return self.setdefault(thing, len(self))
 
 
-class Spans:
-    def __init__(self) -> None:
-        self._table = Table()
-
-    def number(self, span: Span | None) -> int | None:
+class SpanTable(Table):
+    def number(self, span: Span | None) -> Any:
         """Only the file's own name is kept: its folder means nothing on another machine."""
-        return span and self._table.number((ntpath.basename(span.file), *span[1:5], self.number(span.caller)))
+        return span and super().number((ntpath.basename(span.file), *span[1:5], self.number(span.caller)))
 
     def records(self) -> list[Record]:
-        return list(map(list, self._table))
+        return list(map(list, self))
 
 
 def read_spans(fields: Fields) -> list[Span]:
@@ -72,8 +69,8 @@ def read_pure(kind: str, fields: Fields, values: Sequence[ir.Value]) -> ir.Value
     return ir.cast(args[0], type) if name == "cast" and type is ir.BOOL else made
 
 
-class _Writer:
-    def __init__(self, function: ir.Function, spans: Spans) -> None:
+class _FunctionWriter:
+    def __init__(self, function: ir.Function, spans: SpanTable) -> None:
         self._span = spans.number
         self._values: dict[ir.Value, int] = {param: at for at, param in enumerate(function.params)}
         self._out: list[Record] = []
@@ -151,17 +148,14 @@ class _Writer:
             case ir.Barrier():
                 return ["barrier", self._span(s.span), s.shared_only]
         assert isinstance(s, ir.Workgroups) and s.subgroup_size == 1, s
-        body = self._block(s.body[0].body if _is_attempt(s.body) else s.body, s.counters)  # type: ignore[attr-defined]
+        only = s.body[0] if len(s.body) == 1 else None
+        body = self._block(only.body if isinstance(only, ir.Attempt) else s.body, s.counters)
         unset = [at for buffer, at in self.buffers.items() if buffer in s.unset]
         return ["workgroups", given, body, self._span(s.span), unset, list(s.textures)]
 
 
-def _is_attempt(block: ir.Block) -> bool:
-    return len(block) == 1 and isinstance(block[0], ir.Attempt)
-
-
-def function_record(function: ir.Function, spans: Spans) -> Record:
-    writer = _Writer(function, spans)
+def function_record(function: ir.Function, spans: SpanTable) -> Record:
+    writer = _FunctionWriter(function, spans)
     body, results = writer.body(function)
     params: dict[ir.Value, int] = {param: at for at, param in enumerate(function.params)}
 
@@ -182,8 +176,8 @@ def function_record(function: ir.Function, spans: Spans) -> Record:
     ]
 
 
-class _Reader:
-    """It checks the shape of each record, and the types of operations. `safety` checks the rest."""
+class _FunctionReader:
+    """Checks the shape of each record and the types of operations as it reads. `safety` checks the rest."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self._spans = spans
@@ -309,4 +303,4 @@ class _Reader:
 
 
 def read_function(fields: Fields, spans: Sequence[Span]) -> ir.Function:
-    return fields.record(_Reader(spans).function)
+    return fields.record(_FunctionReader(spans).function)

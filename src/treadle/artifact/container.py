@@ -33,7 +33,7 @@ def refusal(path: str, problem: object, revision: int | None = REVISION) -> Arti
     )
 
 
-def _digest(parts: Sequence[Any]) -> bytes:
+def _checksum(parts: Sequence[Any]) -> bytes:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
@@ -63,13 +63,13 @@ def decoded(text: bytes) -> Any:
 
 
 def write(path: str, text: bytes, contents: Sequence[Any]) -> None:
-    """Whoever opens the path finds the old file or the new one, whole."""
+    """Replaces the file in one step, so that a reader finds either the old one or the new one, whole."""
     header = _HEADER.pack(MAGIC, REVISION, len(text), sum(map(len, contents)))
     target = os.path.realpath(path)
     draft = os.path.join(os.path.dirname(target), f".{secrets.token_hex(8)}.trdl.part")
     try:
         with open(draft, "xb") as file:
-            file.writelines([header, _digest([header, text, *contents]), text, *contents])
+            file.writelines([header, _checksum([header, text, *contents]), text, *contents])
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
@@ -81,7 +81,7 @@ def write(path: str, text: bytes, contents: Sequence[Any]) -> None:
 
 
 def read(path: str) -> tuple[bytes, bytes]:
-    """The structure and the contents."""
+    """A file's JSON and its arrays' contents, once its header and checksum are found to be right."""
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise refusal(path, "it is not a regular file", None)
@@ -105,5 +105,5 @@ def _parts(file: BinaryIO, start: bytes, size: int) -> tuple[bytes, bytes]:
     expected = len(start) + structure + contents
     require(size == expected, f"it has {size:,} bytes, and its header says {expected:,}")
     parts = file.read(structure), file.read(contents)
-    require(_digest([header, *parts]) == digest, "its checksum is wrong, so it was damaged")
+    require(_checksum([header, *parts]) == digest, "its checksum is wrong, so it was damaged")
     return parts

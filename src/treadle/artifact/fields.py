@@ -29,7 +29,7 @@ T = TypeVar("T")
 Record = list[Any]
 
 MOST_BYTES = 1 << 40
-"""Of one array."""
+"""The largest array that a file may describe."""
 
 
 class Damage(Exception):
@@ -51,7 +51,7 @@ def number_field(type: ir.ScalarType, number: ir.Number) -> int:
 
 
 def type_record(type: ValueType) -> Record:
-    """An enum is its i32, and a struct is known by its fields."""
+    """An enum is written as an i32, and a struct as its fields, since a file holds none of their classes."""
     tag = tags.TYPES.index
     if isinstance(type, NumberType):
         return [tag("number"), scalar_tag(type.scalar)]

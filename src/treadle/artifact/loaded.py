@@ -1,8 +1,9 @@
-"""What `td.load` gives."""
+"""`td.load`, and the callable that it makes of a saved plan."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,16 @@ from treadle.runtime import deferral, queue
 from treadle.runtime.executor import on_first_tier
 from treadle.runtime.queue import on_host
 from treadle.runtime.settings import Settings, current
+
+
+def load(path: str | os.PathLike[str]) -> Loaded:
+    """The program that `plan.save` wrote, as a callable for the same shapes and types.
+
+    Nothing in the file is trusted: its IR is verified and proved again. Raises `ArtifactError`.
+    """
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"td.load takes the path of a saved plan, not a value of type {type(path).__name__}")
+    return Loaded(os.fspath(path), *container.read(os.fspath(path)))
 
 
 class Loaded:

@@ -42,7 +42,7 @@ class Part(NamedTuple):
     """A constant's value, a class's name, or the place of an array, a canvas or a Scalar's first number."""
     children: tuple[Part, ...] = ()
     names: tuple[Any, ...] = ()
-    """Of fields, or the parts that are a dict's keys."""
+    """The names of a class's fields, or the parts that are a dict's keys."""
     type: ValueType | None = None
     shape: tuple[int, ...] = ()
 
@@ -57,7 +57,7 @@ class Part(NamedTuple):
 
 
 class Named(NamedTuple):
-    """In place of a function, a class or the like that was a parameter's default."""
+    """Stands for a default, such as a function or a class, that a file knows only by its name."""
 
     name: str
 
@@ -67,7 +67,7 @@ def array_part(place: int, array: Any) -> Part:
 
 
 def constant_part(value: Any) -> Part | None:
-    """None for a value that a file has no way to recognise."""
+    """The part for a value that is compiled in, or None if a file could not recognise the value later."""
     if value is None:
         return Part("none")
     if isinstance(value, Named):
@@ -104,7 +104,7 @@ def _typed_part(value: Any) -> Part | None:
 
 
 def part_of(value: Any, leaf: Callable[[Any], Part]) -> Part:
-    """`leaf` is given whatever has no parts, from left to right."""
+    """Takes a value apart. `leaf` makes the part for each piece that is no container, from left to right."""
 
     def each(values: Any) -> tuple[Part, ...]:
         return tuple(part_of(item, leaf) for item in values)

@@ -13,7 +13,7 @@ from treadle.artifact.code import read_function, read_pure, read_spans
 from treadle.artifact.fields import MOST_BYTES, Damage, Fields, require
 from treadle.artifact.parts import Part, read_part, read_side, value_of
 from treadle.artifact.safety import check_views, made_safe, padded
-from treadle.artifact.signatures import Signature
+from treadle.artifact.signatures import SavedSignature
 from treadle.backends.base import Driver
 from treadle.errors import RaceError
 from treadle.graph import nodes
@@ -45,7 +45,7 @@ class Document:
     def _read(self, fields: Fields) -> None:
         self.name = fields.text()
         self._spans = read_spans(fields)
-        self.signature = Signature(fields, f"program `{self.name}`")
+        self.signature = SavedSignature(fields, f"program `{self.name}`")
         self.captured = fields.records(self._capture)
         self.routines = fields.records(self._routine)
         self.drawings = fields.records(lambda record: draws.read_drawing(record, self._spans))

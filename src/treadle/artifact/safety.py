@@ -1,4 +1,4 @@
-"""Holds a function from a file to what the front end would have made, so that the proof can be trusted.
+"""Checks that a function from a file keeps the rules that the front end keeps, so its proof can be trusted.
 
 The prover takes some things on the front end's word: that an index has passed a `Bound`, that a step is not
 0, and so on. Each of those is either checked here, or gets a check of its own, which the proof then drops.
@@ -21,12 +21,12 @@ _MOST_OFFSET_TERMS = 256
 
 
 def made_safe(function: ir.Function) -> ir.Function:
-    """Raises `Damage`."""
+    """The function with the run-time checks that it lacks. Raises `Damage` if no check can make it safe."""
     try:
         verify(function)
         for buffer in function.buffers:
             _check_buffer(buffer)
-        return _Guard(function).function(function)
+        return _CheckInserter(function).function(function)
     except (MalformedError, Damage) as problem:
         raise Damage(f"in `{function.name}`, {problem}") from None
 
@@ -123,7 +123,7 @@ def _is_ticket(index: ir.Value) -> bool:
     return isinstance(index, ir.Atomic) and index.operation == "add" and index.operands == (ir.ONE,)
 
 
-class _Guard(ir.Rewriter):
+class _CheckInserter(ir.Rewriter):
     def __init__(self, function: ir.Function) -> None:
         super().__init__()
         self._launch = _launch_of(function)

@@ -26,7 +26,7 @@ from treadle.runtime.storage import Storage
 from treadle.runtime.textures import Texture, texels_of, texture_of
 
 MOST_NUMBERS = 1 << 16
-"""In all the by-value arguments together."""
+"""The most numbers in all the by-value arguments together."""
 
 
 def _default_leaf(part: Part) -> Named:
@@ -34,13 +34,13 @@ def _default_leaf(part: Part) -> Named:
     return Named(part.detail)
 
 
-class Signature:
+class SavedSignature:
     def __init__(self, fields: Fields, subject: str) -> None:
         self.subject = subject
         self.arrays: list[Part] = []
         """Each distinct array or canvas, by its place."""
         self.numbers: list[tuple[str, ir.ScalarType]] = []
-        """With the name of the parameter that brings each."""
+        """The type of each by-value number, with the name of the parameter that it belongs to."""
         self._parts: list[Part] = []
         self.python = inspect.Signature(fields.records(self._parameter))
 
@@ -73,7 +73,7 @@ class Signature:
         ]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
-        """Its arrays and numbers are in the order of the file. The caller holds the queue's lock."""
+        """Checks a call's arguments, and puts them in the file's order. The caller holds the queue's lock."""
         values = in_order(self.subject, self.python, args, kwargs)
         matcher = _Matcher(self.subject)
         for name, value, part in zip(self.python.parameters, values, self._parts, strict=True):

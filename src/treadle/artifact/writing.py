@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.artifact import container, tags
-from treadle.artifact.code import Spans, Table, function_record, pure_record
+from treadle.artifact.code import SpanTable, Table, function_record, pure_record
 from treadle.artifact.fields import Damage, Record, number_field, require, scalar_tag, type_record
 from treadle.artifact.parts import Part, array_part, constant_part, part_of, part_record
 from treadle.artifact.reading import Document
@@ -86,7 +86,7 @@ class _Writer:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._spans = Spans()
+        self._spans = SpanTable()
         self.routines, self.drawings, self.captured = Table(), Table(), Table()
         self.places = Table()
         """Of the arguments' storages and host arrays, by their addresses."""

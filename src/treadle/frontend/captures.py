@@ -133,7 +133,7 @@ class Captures:
             else:
                 text = source.excerpt(function, extent)
             self._watch(function, "__code__")
-            self._is_new(function, (), (function.__code__, text, signatures.annotations(function)))
+            self._is_new(function, (), (function.__code__, text, signatures.evaluated_annotations(function)))
         return self._seen[id(function), ()]
 
     @_read

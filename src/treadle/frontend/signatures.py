@@ -93,7 +93,7 @@ def annotation_of(function: FunctionType, name: str) -> Any:
     return GenericAlias(tuple, annotation) if type(annotation) is tuple else annotation
 
 
-def annotations(function: FunctionType) -> tuple[tuple[str, Any], ...]:
+def evaluated_annotations(function: FunctionType) -> tuple[tuple[str, Any], ...]:
     """The name and the object of each annotation, leaving out those that cannot be evaluated."""
     found = []
     for name in _annotations(function):

@@ -111,5 +111,5 @@ class _Description:
         self._numbers[value] = len(self._numbers)
         if isinstance(value, ir.Op):
             return value.name, value.type.name, [self._numbers[arg] for arg in value.args]
-        detail = repr(value.value) if isinstance(value, ir.Const) else getattr(value, "is_plain", None)
+        detail = value.value if isinstance(value, ir.Const) else getattr(value, "is_plain", None)
         return type(value).__name__, value.type.name, detail
