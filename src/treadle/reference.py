@@ -13,8 +13,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from treadle.lang.types import NumberType, resolve_value
-from treadle.ops.inputs import LARGEST_VALUE, as_argument
+from treadle.lang.types import NumberType
+from treadle.ops.elements import element_of, is_passed_by_value
+from treadle.ops.functions import as_argument
 from treadle.runtime.contents import natural_dtype
 from treadle.runtime.host_arrays import view_of
 
@@ -50,9 +51,9 @@ def _loaded(values: Any) -> list[Any]:
     """The elements as a function sees them: vectors with swizzles, structs as their class, bytes as i32."""
     if values.dtype == np.uint8:
         return list(values.astype(np.int32))
-    if values.ndim > 1 and not 0 < values[:1].nbytes <= LARGEST_VALUE:
+    if not is_passed_by_value(values.dtype, values.shape[1:]):
         return list(values)
-    element = resolve_value(np.dtype((values.dtype, values.shape[1:])))
+    element = element_of(values.dtype, values.shape[1:])
     if isinstance(element, NumberType):
         return list(values)
     return [element.build(element.flatten(value)) for value in values]
@@ -145,7 +146,7 @@ def reduce(values: Any, initial: Any, combine: Any, *, args: Sequence[Any] = (),
     values = _array(values)
     items, given = _loaded(values), _given(args, values)
     dtype = np.dtype(np.int32) if values.dtype == np.uint8 else values.dtype
-    element = resolve_value(np.dtype((dtype, values.shape[1:])))
+    element = element_of(dtype, values.shape[1:])
 
     def typed(value: Any) -> Any:
         if not dtype.names:

@@ -5,7 +5,8 @@ import pytest
 
 import treadle as td
 from treadle import f32, i32, reference, vec3
-from treadle.ops import chains
+from treadle.ops.algorithms import lookback, passes
+from treadle.runtime import executor
 
 EDGES = (4, 16, 32, 256, 512, 1024, 2048, 4096, 8192, 16384)
 SIZES = (0, 1, 2, *(edge + step for edge in EDGES for step in (-1, 0, 1)), 70_001)
@@ -106,9 +107,13 @@ def test_a_device_with_no_subgroups_and_the_default_limits(webgpu):
         assert_same(td.argsort(x), stable_order(x))
 
 
-def test_tiles_that_never_report_are_summed_by_those_that_wait(webgpu, monkeypatch):
+def test_tiles_that_never_report_are_summed_by_those_that_wait(webgpu, monkeypatch, tmp_path):
     """As on a GPU that runs no other workgroup while one spins."""
-    monkeypatch.setattr(chains, "_publish", lambda chain, tile, flag, value: None)
+    monkeypatch.setattr(lookback, "_publish", lambda chain, tile, flag, value: None)
+    # No cache expects Treadle's own functions to change, so each one is set aside.
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(executor, "_operations", {})
+    monkeypatch.setattr(passes, "_entry", passes._entry.__wrapped__)
     check_integers(70_001)
 
 

@@ -49,31 +49,33 @@ def save(plan: Plan, path: str) -> None:
             text = container.encoded(writer.document())
             # What would not load is better refused now.
             for tier, form in Document(text, b"".join(writer.contents)).forms.items():
-                _require_same_loops(writer.recordings.get(tier) or writer.recordings["cpu"], form)
+                _require_same_loops(writer.bodies.get(tier) or writer.bodies["cpu"], form)
         except Damage as problem:
             raise ArtifactError(f"{plan._invocation.subject} cannot be saved: {problem}") from None
     container.write(path, text, writer.contents)
 
 
-def _require_same_loops(recording: Recording, loaded: Recording) -> None:
+def _require_same_loops(body: list[nodes.Node], loaded: Recording) -> None:
     """A loop that ran in another order could give other bits."""
 
     def axes(call: nodes.Call) -> tuple[int, ...]:
         return proofs_of(call.routine).find(call.numbers)[1].axes
 
-    for ours, theirs in zip(nodes.walk(recording.graph.nodes), nodes.walk(loaded.graph.nodes), strict=True):
+    for ours, theirs in zip(nodes.walk(body), nodes.walk(loaded.graph.nodes), strict=True):
         if isinstance(ours, nodes.Call) and isinstance(theirs, nodes.Call):
             require(axes(ours) == axes(theirs), f"the proof of `{ours.name}` would not hold after loading")
 
 
-def _recordings(plan: Plan) -> dict[str, Recording]:
-    if not plan._recording.is_for_one_tier:
-        return {"any": plan._recording}
-    found: dict[str, Recording] = {}
+def _bodies(plan: Plan) -> dict[str, list[nodes.Node]]:
+    """A file holds no operations, and each entry for one device, so such a plan has a form for each tier."""
+    recorded = plan._recording.graph.nodes
+    if not (plan._recording.has_entries or any(isinstance(x, nodes.Operation) for x in nodes.walk(recorded))):
+        return {"any": recorded}
+    found: dict[str, list[nodes.Node]] = {}
     reason = None
     for tier, record in _RECORDERS:
         try:
-            found[tier] = found.get(tier) or record(plan)._recording
+            found[tier] = found.get(tier) or record(plan)._replay.nodes
         except TierError as error:
             reason = error
     # A loaded plan declines a tier that has none, as its program does.
@@ -82,7 +84,7 @@ def _recordings(plan: Plan) -> dict[str, Recording]:
 
 
 class _Writer:
-    """What the recordings of one plan share."""
+    """What the forms of one plan share."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -97,8 +99,8 @@ class _Writer:
         plan = self._plan
         plan._replay.require_captured(plan._invocation.subject)
         parameters = self._parameters()
-        self.recordings = _recordings(plan)
-        forms = {tier: _Form(self, plan, recording).record() for tier, recording in self.recordings.items()}
+        self.bodies = _bodies(plan)
+        forms = {tier: _Form(self, plan, body).record() for tier, body in self.bodies.items()}
         if forms.get("webgpu") == forms.get("cpu", ()):
             forms = {"any": forms["cpu"]}
         routines = [
@@ -189,17 +191,17 @@ def _default(parameter: inspect.Parameter) -> Record | None:
 
 
 class _Form:
-    """One recording."""
+    """The recording as one tier runs it, or as all do."""
 
-    def __init__(self, writer: _Writer, plan: Plan, recording: Recording) -> None:
+    def __init__(self, writer: _Writer, plan: Plan, body: list[nodes.Node]) -> None:
         self._writer = writer
-        self._recording = recording
-        graph, invocation = recording.graph, plan._invocation
+        self._recording, self._body = plan._recording, body
+        graph, invocation = self._recording.graph, plan._invocation
         self._stand_ins = {
             storage: writer.places[id(array)]
             for storage, array in zip(graph.arguments, invocation.arrays, strict=True)
         }
-        self._born = {node.array for node in nodes.walk(graph.nodes) if isinstance(node, nodes.Allocate)}
+        self._born = {node.array for node in nodes.walk(body) if isinstance(node, nodes.Allocate)}
         self._memories = Table()
         self._values: dict[ir.Value, int] = {
             each: at for at, each in enumerate(graph.inputs[: len(invocation.numbers)])
@@ -210,7 +212,7 @@ class _Form:
         recording, graph = self._recording, self._recording.graph
         for mark in recording._marks:
             queue.raise_marked(mark)
-        body, results = self._block(graph.nodes), self._numbers(graph.results)
+        body, results = self._block(self._body), self._numbers(graph.results)
         outputs, result = self._storages(graph.outputs), part_record(part_of(recording._pattern, _result))
         pinned = [[at, number_field(graph.inputs[at].type, number)] for at, number in recording._pinned]
         memories = list(map(self._memory, self._memories))

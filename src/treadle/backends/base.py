@@ -37,8 +37,6 @@ class Counters:
     peeks = 0
     skipped = 0
     """Dispatches that a peek made needless."""
-    choices = 0
-    """Of a tier. A recording during which none was made is right for every tier."""
     is_timing = False
     """Whether a device that is opened now should time its passes."""
 

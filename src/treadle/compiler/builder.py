@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from treadle import ir
@@ -10,23 +10,38 @@ from treadle.compiler.analysis.known import Known
 from treadle.compiler.proofs import CodeGenerator, Variant
 from treadle.compiler.schedule import CompileOptions, Schedule, TemporarySlot
 from treadle.graph.graphs import Graph
-from treadle.symbolic import Guards
+from treadle.symbolic import Guards, SymInt
+
+
+def _plain(number: Any) -> Any:
+    return number.expr if isinstance(number, SymInt) else number
 
 
 class ScheduleBuilder:
     """`on_device` are the positions of the graph's inputs that lie on the tier's device."""
 
     def __init__(
-        self, graph: Graph, tier: CodeGenerator, options: CompileOptions, on_device: Collection[int]
+        self,
+        graph: Graph,
+        tier: CodeGenerator,
+        options: CompileOptions,
+        on_device: Collection[int],
+        plain: Mapping[ir.Value, Any],
     ) -> None:
         self.graph, self.tier, self.options = graph, tier, options
         self.slots: dict[Hashable, int] = {array: at for at, array in enumerate(graph.arrays)}
-        self.guards = Guards()
+        self.known = Known(graph.inputs, [plain.get(each) for each in graph.inputs])
+        """The inputs, for passes that compute sizes from them."""
+        self._assumed = Guards()
         self.on_device = set(on_device)
         """The places of the numbers that lie on the device."""
         self._places: dict[ir.Value, int] = {each: at for at, each in enumerate(graph.inputs)}
         self._temporaries: list[TemporarySlot] = []
         self._registers: list[Any] = []
+
+    @property
+    def guards(self) -> Guards:
+        return self._assumed & self.known.guards()
 
     def temporary(self, slot: TemporarySlot, names: Iterable[Hashable] = ()) -> int:
         """Adds a temporary, for which the names stand from now on."""
@@ -46,16 +61,16 @@ class ScheduleBuilder:
         return places
 
     def numbers(self, numbers: Iterable[Any]) -> tuple[int, ...]:
-        """The places of inputs, of earlier results and of Python numbers."""
-        plain = (each.value if isinstance(each, ir.Const) else each for each in numbers)
+        """The places of inputs, of earlier results, of Python numbers and of `SymInt`s over the inputs."""
+        plain = (each.value if isinstance(each, ir.Const) else _plain(each) for each in numbers)
         return tuple([self._places[x] if isinstance(x, ir.Value) else self._register(x) for x in plain])
 
     def assume(self, guards: Guards, numbers: Sequence[Any]) -> None:
         """Adds guards over the parameters of a function that is given these numbers."""
         if guards.positions:
             places = self._places
-            given = [("number", places.get(x, 0)) if isinstance(x, ir.Value) else x for x in numbers]
-            self.guards &= guards.substituted(given)
+            given = [("number", places.get(x, 0)) if isinstance(x, ir.Value) else _plain(x) for x in numbers]
+            self._assumed &= guards.substituted(given)
 
     def emit(self, variant: Variant, numbers: Sequence[Any], known: Known) -> tuple[Any, tuple[int, ...]]:
         """A function's code, and the places of the numbers that it is given. Raises `Declined`."""

@@ -6,23 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from treadle import ir, symbolic
-from treadle.compiler.analysis.known import Known
 from treadle.compiler.builder import ScheduleBuilder
 from treadle.compiler.draws import DrawCompiler
 from treadle.compiler.fusion.composites import Composite
 from treadle.compiler.proofs import ProvedCall
 from treadle.compiler.schedule import CallSite, FreeStep, LaunchStep, Schedule, TemporarySlot
-from treadle.graph.nodes import Allocate, Draw, Fused, Node, flattened, walk
+from treadle.graph.nodes import Allocate, Draw, Fused, Node, Section, flattened, walk
 
 
 def emit_calls(nodes: list[Node], plain: Mapping[ir.Value, Any], builder: ScheduleBuilder) -> Schedule:
     for node in walk(nodes):
         if isinstance(node, ProvedCall):
             builder.assume(node.guards, node.numbers)
+        elif isinstance(node, Section):
+            # Errors and reports name the operation that the user called.
+            for call in node.body:
+                if isinstance(call, ProvedCall):
+                    call.name = node.name
     launches = []
     for node in flattened(nodes):
         if isinstance(node, Allocate):
-            _allocate(node, plain, builder)
+            _allocate(node, builder)
         elif isinstance(node, Draw):
             launches += DrawCompiler(node, plain, builder).steps()
         else:
@@ -30,14 +34,10 @@ def emit_calls(nodes: list[Node], plain: Mapping[ir.Value, Any], builder: Schedu
     return builder.finish(_with_frees(launches, builder), builder.numbers(builder.graph.results))
 
 
-def _allocate(node: Allocate, plain: Mapping[ir.Value, Any], builder: ScheduleBuilder) -> None:
-    array, inputs = node.array, builder.graph.inputs
-    nbytes: symbolic.Expr = array.nbytes
-    if node.nbytes is not None:
-        known = Known(inputs, [plain.get(each) for each in inputs])
-        nbytes = symbolic.expr_of(cast(int, known.number(node.nbytes)))
-        builder.assume(known.guards(), inputs)
-    builder.temporary(TemporarySlot(nbytes, array.itemsize, array.is_blank), [array])
+def _allocate(node: Allocate, builder: ScheduleBuilder) -> None:
+    array = node.array
+    nbytes = array.nbytes if node.nbytes is None else cast(int, builder.known.number(node.nbytes))
+    builder.temporary(TemporarySlot(symbolic.expr_of(nbytes), array.itemsize, array.is_blank), [array])
 
 
 def _launch(node: Node, builder: ScheduleBuilder) -> LaunchStep:

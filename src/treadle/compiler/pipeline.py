@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from treadle import ir
+from treadle.compiler.analysis.known import Known
 from treadle.compiler.builder import ScheduleBuilder
 from treadle.compiler.calls import emit_calls
 from treadle.compiler.programs.functions import LoweredProgram
@@ -31,9 +32,10 @@ def compile_graph(
 
     `numbers` has the value of each input that the compiler may rely on, and None for the others.
     """
-    builder, plain = ScheduleBuilder(graph, tier, options, on_device), graph.plain_numbers(numbers)
+    plain = graph.plain_numbers(numbers)
+    builder = ScheduleBuilder(graph, tier, options, on_device, plain)
     try:
-        nodes = expand(graph.nodes, tier.entry_target(options.limits))
+        nodes = expand(graph.nodes, tier.entry_target(options.limits), builder.known)
         nodes = prove(nodes, plain)
         if graph.is_program:
             # This fuses the calls, lowers loops and branches to IR, and plans the memory.
@@ -46,12 +48,17 @@ def compile_graph(
     return builder.guards, schedule
 
 
-def expand(nodes: list[Node], target: Target | None) -> list[Node]:
-    """Replaces each operation by its passes, and each entry by its translation for the device."""
+def expand(nodes: list[Node], target: Target | None, known: Known | None = None) -> list[Node]:
+    """Replaces each operation by its passes, and each entry by its translation for the device.
+
+    `known` has the lengths that are inputs of the graph, and notes what the operations assume of them.
+    """
 
     def expanded(node: Node) -> list[Node]:
         if isinstance(node, Operation):
-            return [Section("call", node.name, expand(node.expand(node, target), target))]
+            given = node.numbers[: node.lengths]
+            lengths = [known.number(each) if known and isinstance(each, ir.Value) else each for each in given]
+            return [Section("call", node.name, node.expand(node, cast(list[int], lengths), target))]
         return [replace(node, routine=node.routine.for_target(target)) if isinstance(node, Call) else node]
 
     return transformed(nodes, expanded)

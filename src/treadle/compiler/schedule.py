@@ -95,7 +95,7 @@ class Schedule(NamedTuple):
     steps: tuple[Any, ...]
     temporaries: tuple[TemporarySlot, ...]
     registers: tuple[Any, ...]
-    """Their first contents: a constant, or None where a launch leaves a result."""
+    """Their first contents: a constant, an `Expr` over the inputs, or None where a launch leaves a result."""
     results: tuple[int, ...]
     cleared: tuple[int, ...] = ()
     """The arrays that a run replaces whole, so that it starts by removing their marks."""

@@ -33,6 +33,7 @@ from treadle.lang.workgroups import counts_fit
 from treadle.target import Target
 
 # Importing these enters their handlers in the tables of intrinsics and of parameters.
+from treadle.frontend import bundles  # noqa: F401  # isort: skip
 from treadle.frontend.resources import containers, subgroups, textures  # noqa: F401  # isort: skip
 from treadle.frontend.scalars import functions  # noqa: F401  # isort: skip
 

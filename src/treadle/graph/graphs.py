@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from treadle import cache, ir
-from treadle.graph.nodes import Action, ArrayName, Call, Command, Held, Input, Node, walk
+from treadle.graph.nodes import Action, ArrayName, Call, Command, Held, Input, Node, Operation, walk
 from treadle.graph.pipelines import RenderPipeline
 from treadle.graph.routines import Routine
+from treadle.symbolic import hint
 from treadle.target import Target
 
 
@@ -54,7 +55,7 @@ class Graph:
 
 def numbers_of(call: Call, plain: Mapping[ir.Value, Any]) -> list[Any]:
     """The call's numbers as far as the host has them, with None for the others."""
-    return [plain.get(each) if isinstance(each, ir.Value) else each for each in call.numbers]
+    return [plain.get(each) if isinstance(each, ir.Value) else hint(each) for each in call.numbers]
 
 
 def call_graph(routine: Routine, *, clears: bool = False) -> Graph:
@@ -64,6 +65,14 @@ def call_graph(routine: Routine, *, clears: bool = False) -> Graph:
     results = tuple(Held("result", type) for type in routine.result_types)
     call = Call.of(routine, arrays, [*inputs], results=results, clears=clears)
     return Graph(routine.name, [call], inputs, [*results], arrays)
+
+
+def operation_graph(node: Operation, result_types: Sequence[ir.ScalarType]) -> Graph:
+    """The graph of one operation like the given one, whose arrays and numbers are the graph's."""
+    inputs = [Input("number", type, is_plain=True) for type in node.number_types]
+    arrays, results = [ArrayName() for _ in node.arrays], tuple(Held("result", x) for x in result_types)
+    own = replace(node, arrays=arrays, numbers=[*inputs], results=results, sources=frozenset(), settings=None)
+    return Graph(node.name, [own], inputs, [*results], arrays)
 
 
 def digest_of(graph: Graph, target: Target | None) -> str:
@@ -81,7 +90,7 @@ class _Description:
         self._numbers: dict[Any, int] = {}
 
     def of(self, thing: Any) -> Any:
-        if thing is None or isinstance(thing, (int, float, str)):
+        if thing is None or isinstance(thing, (int, float, str, ir.ScalarType)):
             return thing
         if isinstance(thing, (ArrayName, ir.Value, Routine)):
             return ("again", self._numbers[thing]) if thing in self._numbers else self._first(thing)

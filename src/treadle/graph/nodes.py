@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -111,10 +111,17 @@ class Call(Step):
 class Operation(Step):
     """A sort, a scan or the like. It stays whole until the compiler knows the device."""
 
-    parameters: Any
-    """Plain data that, with the name and the operands, determines what `expand` gives."""
-    expand: Callable[[Operation, Target | None], list[Node]]
-    """Gives the calls and allocations that carry the operation out. Raises `Declined`."""
+    parameters: Hashable
+    """Plain data that, with the name, the functions and the lengths, determines what `expand` gives."""
+    functions: tuple[Routine, ...]
+    """The user's functions that it applies, such as a sort's key."""
+    number_types: Sequence[ir.ScalarType]
+    lengths: int
+    """How many of its numbers, from the first on, are lengths, which the host always has."""
+    expand: Callable[[Operation, Sequence[int], Target | None], list[Node]]
+    """Gives its calls and allocations, for lengths that may be `SymInt`s. Raises `Declined`."""
+    clears: bool = False
+    """Whether it gives new arrays their first contents."""
 
 
 @dataclass(eq=False)

@@ -1,50 +1,33 @@
-"""Checks what a user gives an operation, and describes it to kernels."""
+"""Checks what a user gives an operation, and brings its results to where the input was."""
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, TypeVar
 
 import numpy as np
 
-from treadle import ir
 from treadle.ir.types import MAX_ELEMENTS
-from treadle.lang import Array, i32, u8
-from treadle.lang.callables import Constant
-from treadle.lang.types import ArrayType, NumberType, ValueType, WeakType, type_of
-from treadle.ops.bundles import Typed, Viewed, element_of, flat, in_chunks, kernel
-from treadle.ops.sources import Source, key_at, unchanged
-from treadle.runtime import deferral, host_arrays
+from treadle.lang import Array, i32
+from treadle.lang.types import NumberType
+from treadle.ops.elements import element_of, is_passed_by_value
+from treadle.ops.functions import Translated, kernel, translated
+from treadle.runtime import host_arrays
 from treadle.runtime.contents import as_contents, is_single, natural_dtype
-from treadle.runtime.creation import blank, copy, resident
-from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.residents import Resident
+from treadle.runtime.creation import blank, borrowed, copy, handed_over
+from treadle.runtime.residents import Resident, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot
-from treadle.runtime.storage import Storage, borrowed_storage
-from treadle.structured.counts import Count, Counted, count_of, counted_like, is_resident, parts
+from treadle.structured.counts import Count, Counted, count_of, counted_like, header_of, is_resident, parts
 
 T = TypeVar("T")
 K = TypeVar("K")
 
-LARGEST_VALUE = 64
-"""In bytes. Larger elements are moved by their indices, and a function sees such a row as an array."""
-
-
-def _seen_as_resident(array: HostArray) -> Resident:
-    """With no copy, for passes that only read it before the operation returns."""
-    if deferral.active() or not array.size:
-        return resident(array)
-    return Resident(array.shape, array.dtype, borrowed_storage(array))
-
 
 def array_from(given: Any, name: str) -> Any:
-    """Anything resident as it is, and any other array as a Resident."""
+    """Returns anything resident as it is, and any other array as a Resident."""
     if is_resident(given):
-        parts(given)[0]._live_storage()
+        storage_of(parts(given)[0])
         return given
     array = host_arrays.view_of(given)
     if array is None and isinstance(given, (list, tuple, range)):
@@ -57,14 +40,31 @@ def array_from(given: Any, name: str) -> Any:
         element = element_of(array.dtype)
     except TypeError as error:
         raise TypeError(f"`{name}`: {error}; convert the array with astype()") from None
-    return _seen_as_resident(host_arrays.dense(array).view(element.dtype))
+    return borrowed(host_arrays.dense(array).view(element.dtype))
+
+
+def on_host(made: Any) -> Any:
+    """Turns an operation's results, which nobody else holds, into NumPy values."""
+    if isinstance(made, tuple):
+        return tuple(map(on_host, made))
+    if isinstance(made, Counted):
+        count, elements = len(made), on_host(parts(made)[0])
+        return elements[:count] if 4 * count > len(elements) else elements[:count].copy()
+    return (
+        handed_over(made) if isinstance(made, Resident) else made.read() if isinstance(made, Scalar) else made
+    )
 
 
 def apart_from(array: Any, *others: Any) -> Any:
-    """A copy if it shares its memory with another, since a recorded operation takes distinct inputs."""
+    """Copies the array if it shares its memory with one of the others, which a kernel might write."""
     elements, count = parts(array)
-    is_shared = any(is_resident(other) and parts(other)[0]._storage is elements._storage for other in others)
+    is_shared = any(is_resident(x) and storage_of(parts(x)[0]) is storage_of(elements) for x in others)
     return counted_like(copy(elements), count) if is_shared else array
+
+
+def with_count(elements: Resident, count: Count | None) -> Resident | Counted:
+    """For a kernel's `Array` parameter. Unlike an operation's result, it shares the count."""
+    return elements if count is None else Counted(elements, header_of(count))
 
 
 def size_from(given: Any, name: str) -> int:
@@ -79,97 +79,35 @@ def size_from(given: Any, name: str) -> int:
     return size
 
 
-def as_argument(given: Any, dtype: np.dtype[Any]) -> Any:
-    """A Python number takes the values' type if it is of their kind and fits, as a literal would."""
-    if type(given) is float:
-        return np.float64(given) if dtype == np.float64 else np.float32(given)
-    if type(given) is int:
-        own = [dtype] if dtype.kind in "iu" and dtype.itemsize >= 4 else []
-        for each in (*own, np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint64)):
-            if np.iinfo(each).min <= given <= np.iinfo(each).max:
-                return each.type(given)
-        raise OverflowError(f"{given} in `args` does not fit 64 bits")
-    return given
-
-
-def _bound_argument(given: Any) -> Any:
-    if not is_resident(given):
-        return given
-    array = parts(given)[0]
-    row = array.shape[1:]
-    is_vector = row and array.dtype.itemsize == 4 and row in ((2,), (3,), (4,), (2, 2), (3, 3), (4, 4))
-    element = element_of(array.dtype, row if is_vector else ())
-    return Typed(ArrayType(element, 1 if is_vector else array.ndim), given)
-
-
 def _common_length(values: Array[T], others: Array[K], header: Array[i32]) -> None:
     if len(values) != len(others):
         raise ValueError("the arrays given to an operation differ in their counts")
     header[0] = len(values)
 
 
-def _first_key(source: Source):  # type: ignore[no-untyped-def]
-    return key_at(source, 0)
-
-
 @dataclass(slots=True)
-class Items:
-    """The elements along the first axis of an array, each with a key."""
+class OperationInput:
+    """The first `capacity` elements along the first axis of an array, or as many as `count` says."""
 
     values: Resident
     capacity: int
-    count: Count | None = None
-    key: Callable[..., Any] | None = None
+    count: Count | None
+    is_resident: bool
+    """Whether the results are to stay resident."""
     keys: Resident | None = None
-    args: tuple[Any, ...] = ()
-    is_resident: bool = True
-    """Whether the results are to be."""
-
-    @property
-    def element(self) -> ValueType:
-        return element_of(self.values.dtype, self.values.shape[1:])
-
-    @property
-    def itemsize(self) -> int:
-        return self.values.dtype.itemsize * math.prod(self.values.shape[1:])
-
-    @property
-    def stored(self) -> Any:
-        """What makes a loaded value fit to be stored again."""
-        return u8 if self.values.dtype == np.uint8 and self.values.ndim == 1 else unchanged
-
-    @property
-    def widest(self) -> int:
-        """How many elements a GPU can load at once."""
-        sizes = (self.itemsize, 1 if self.keys is None else self.keys.dtype.itemsize)
-        return min(4 if size in (1, 4) else 2 if size == 8 else 1 for size in sizes)
-
-    def source(self, width: int = 1) -> Source:
-        values, keys, capacity = self.values, self.keys, self.capacity
-        if 0 < self.itemsize <= LARGEST_VALUE or values.ndim == 1:
-            viewed = in_chunks(values, self.element, capacity, width)
-        else:
-            viewed = Viewed(values, element_of(values.dtype), (capacity, *values.shape[1:]))
-        return Source(
-            viewed,
-            None if keys is None else in_chunks(keys, element_of(keys.dtype), capacity, width),
-            self.key,
-            tuple(map(_bound_argument, self.args)),
-            np.int32(capacity),
-            None if self.count is None else flat(self.count._header),
-            width,
-        )
+    function: Translated | None = None
 
     def key_dtype(self, name: str, kinds: str) -> np.dtype[Any]:
         """Raises `TypeError` unless a key is one number of these kinds."""
-        found: ValueType | None
-        if self.key is not None:
-            instance, _ = kernel(_first_key)._bind((self.source(),))
-            if recorder := deferral.active():
-                recorder.depends_on(instance.captures)
-            found = instance.result
+        found: Any
+        if self.function:
+            found = self.function.result
         else:
-            found = self.element if self.keys is None else element_of(self.keys.dtype)
+            array = self.values if self.keys is None else self.keys
+            is_value = is_passed_by_value(array.dtype, array.shape[1:])
+            found = (
+                element_of(array.dtype, array.shape[1:]) if is_value else f"a row of shape {array.shape[1:]}"
+            )
         if not isinstance(found, NumberType) or found.dtype.kind not in kinds:
             wanted = "one number" if "f" in kinds else "an integer"
             remedy = "that gives one" if "f" in kinds else "that gives one, such as `lambda v: int(v)`"
@@ -178,23 +116,8 @@ class Items:
             )
         return found.dtype
 
-    def blank_like(self) -> Resident:
-        return blank((self.capacity, *self.values.shape[1:]), self.values.dtype)
-
-    def result(self, elements: Resident) -> Resident | Counted:
-        """Counted in is counted out."""
-        return counted_like(elements, self.count)
-
-    def describe(self, storages: list[Storage]) -> Any:
-        """All that passes depend on but the arrays, which go to `storages`. None if a Scalar is among it."""
-        found: list[Any] = [self.capacity, self.key and Constant(self.key)]
-        header = None if self.count is None else self.count._header
-        for each in (self.values, self.keys, header, *self.args):
-            found.append(_description(each, storages))
-        return None if any(isinstance(each, Scalar) for each in self.args) else tuple(found)
-
     def pair_with(self, other: Any, name: str) -> Resident:
-        """Gives the elements of an array that must be as long. Counts are compared on the device."""
+        """Returns the elements of an array that must be as long. Counts are compared on the device."""
         elements, count = parts(other)
         if count is None and len(elements) == self.capacity:
             return elements
@@ -209,67 +132,35 @@ class Items:
         return elements
 
 
-def _description(given: Any, storages: list[Storage]) -> Any:
-    if type(given) is Resident:
-        storages.append(given._storage)
-        return given._key
-    if isinstance(given, Counted):
-        return _description(given._elements, storages), _description(given._header, storages)
-    if given is None or isinstance(given, Scalar):
-        return None
-    if callable(given):
-        return Constant(given)
-    if type(given) is Typed:
-        return given.declared, repr(given.value)
-    if isinstance(given, np.number):
-        return type(given), given.tobytes()
-    declared, value = given if type(given) is Typed else (type_of(given), given)
-    return declared, repr(declared.flatten(value))
-
-
-def with_count(elements: Resident, count: Count | None) -> Resident | Counted:
-    """For a kernel's `Array` parameter. Unlike a result, it shares the count."""
-    return elements if count is None else Counted(elements, count._header)
-
-
-def items_of(values: Any, key: Any = None, args: Any = (), name: str = "key") -> Items:
-    """`name` is what the operation calls its key."""
+def input_from(values: Any, key: Any = None, args: Any = (), name: str = "key") -> OperationInput:
+    """`name` is what the operation calls its key. The caller holds the queue's lock."""
     stays = is_resident(values) or is_resident(key)
-    values = array_from(values, "values")
-    elements, count = parts(values)
-    items = Items(elements, len(elements), count, is_resident=stays)
+    elements, count = parts(values := array_from(values, "values"))
+    made = OperationInput(elements, len(elements), count, stays)
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"`args` must be a tuple, not a {type(args).__name__}; write `args=(value,)`")
-    if args and not callable(key):
+    if callable(key):
+        given: list[Any] = []
+        for each in map(as_snapshot, args):
+            made.is_resident |= is_resident(each) or isinstance(each, Scalar)
+            given.append(_argument_from(each, elements, *given))
+        made.function = translated(name, key, given, elements)
+    elif args:
         raise TypeError(
             f"`args` go to a function, and `{name}` is not one; pass a function or leave them out"
         )
-    if callable(key):
-        items.key = key
-        for given in args:
-            _add_argument(items, given)
     elif key is not None:
-        key = apart_from(array_from(key, name), values)
+        key = array_from(key, name)
         if key.ndim != 1:
             raise ValueError(f"`{name}` must be a function or have one axis, but it has {key.ndim}")
-        items.keys = items.pair_with(key, name)
-    return items
+        made.keys = made.pair_with(key, name)
+    return made
 
 
-def _add_argument(items: Items, given: Any) -> None:
-    given = as_snapshot(given)
-    items.is_resident |= is_resident(given) or isinstance(given, Scalar)
+def _argument_from(given: Any, *others: Any) -> Any:
     if is_resident(given):
-        # With a count of its own, which no other operand then shares.
-        given = counted_like(*parts(apart_from(given, items.values, *items.args)))
-    elif isinstance(given, np.ndarray) and not is_single(given):
-        given = array_from(given, "args")
-    elif isinstance(given, np.ndarray) and not given.ndim:
-        given = given[()]
-    elif isinstance(given, (bool, IntEnum, tuple)):
-        given = Typed(type_of(given), given)
-    typed = as_argument(given, items.values.dtype)
-    if type(given) in (int, float) and typed.dtype in (np.int32, np.float32):
-        # It may yet meet a 64-bit array among the other arguments.
-        typed = Typed(WeakType(ir.BY_DTYPE[typed.dtype]), given)
-    items.args += (typed,)
+        # A counted array gets a count of its own, which no other operand then shares.
+        return counted_like(*parts(apart_from(given, *others)))
+    if isinstance(given, np.ndarray) and not is_single(given):
+        return array_from(given, "args")
+    return given[()] if isinstance(given, np.ndarray) and not given.ndim else given

@@ -12,16 +12,12 @@ from typing import Any
 import numpy as np
 
 from treadle.lang import Array, i32
-from treadle.ops import folds
-from treadle.ops.bundles import Typed, in_chunks, kernel
-from treadle.ops.compaction import compacted
-from treadle.ops.devices import Device, on_host, operate, run_passes
-from treadle.ops.gathers import gathered
-from treadle.ops.histograms import counted_keys
-from treadle.ops.inputs import LARGEST_VALUE, Items, apart_from, array_from, items_of, size_from
-from treadle.ops.scans import scanned
-from treadle.ops.scatters import add_into, row_for
-from treadle.ops.sorting import group_offsets, sorted_order, sorted_values
+from treadle.ops import reductions
+from treadle.ops.elements import LARGEST_VALUE, folded_type
+from treadle.ops.functions import kernel
+from treadle.ops.gathers import gatherer
+from treadle.ops.inputs import apart_from, array_from, input_from, on_host, size_from, with_count
+from treadle.ops.nodes import perform
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, is_single
 from treadle.runtime.creation import blank, full, resident
@@ -29,94 +25,94 @@ from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.structured.counts import Count, Counted, counted_like, is_resident, parts
 
 
-def _histogram(device: Device, items: Items, bins: int) -> Any:
-    return counted_keys(device, items, items.key_dtype("key", "iub"), bins)
+def _by_key(name: str, values: Any, key: Any, args: Any, kinds: str, size: int = 0) -> Any:
+    """Runs an operation whose elements have keys, which must be numbers of these kinds."""
+    called = "keep" if name == "compact" else "key"
+    with queue.LOCK:
+        given = input_from(values, key, args, called)
+        made = perform(name, given, given.key_dtype(called, kinds), size)
+    return made if given.is_resident else on_host(made)
 
 
 def histogram(values: Any, bins: int, key: Any = None, *, args: Any = ()) -> Any:
     """How many elements have each key, as `u32`. A key outside `range(bins)` is an `IndexError`."""
-    return operate("histogram", _histogram, items_of(values, key, args), size_from(bins, "bins"))
+    return _by_key("histogram", values, key, args, "iub", size_from(bins, "bins"))
 
 
-def _scan(device: Device, items: Items, is_inclusive: bool) -> Any:
-    if items.values.dtype.names:
-        raise TypeError("a scan adds numbers, vectors or rows, not structs; pass an array of one field")
-    return items.result(scanned(device, items, is_inclusive))
+def _scan(name: str, values: Any) -> Any:
+    with queue.LOCK:
+        given = input_from(values)
+        if given.values.dtype.names:
+            raise TypeError("a scan adds numbers, vectors or rows, not structs; pass an array of one field")
+        made = perform(name, given)
+    return made if given.is_resident else on_host(made)
 
 
 def exclusive_scan(values: Any) -> Any:
     """For each element, the sum of those before it. Floats give the same bits on every tier."""
-    return operate("exclusive_scan", _scan, items_of(values), False)
+    return _scan("exclusive_scan", values)
 
 
 def inclusive_scan(values: Any) -> Any:
     """For each element, the sum of it and those before it. Floats give the same bits on every tier."""
-    return operate("inclusive_scan", _scan, items_of(values), True)
+    return _scan("inclusive_scan", values)
 
 
 def compact(values: Any, keep: Any, *, args: Any = ()) -> Any:
     """The elements for which `keep` holds, in their order. A resident result has a `.count`."""
     if keep is None:
         raise TypeError("`keep` must be a function or an array of the same length, not None")
-    return operate("compact", compacted, items_of(values, keep, args, "keep"))
-
-
-def _group_by(device: Device, items: Items, groups: int) -> Any:
-    key = items.key_dtype("key", "iub")
-    offsets = group_offsets(device, items, key, groups)
-    return items.result(sorted_values(device, items, key, offsets)), offsets
+    return _by_key("compact", values, keep, args, "iubf")
 
 
 def group_by(values: Any, groups: int, key: Any = None, *, args: Any = ()) -> Any:
     """`(values, offsets)`, stably sorted by key: group g is `values[offsets[g]:offsets[g + 1]]`."""
-    return operate("group_by", _group_by, items_of(values, key, args), size_from(groups, "groups"))
-
-
-def _sort_by(device: Device, items: Items) -> Any:
-    return items.result(sorted_values(device, items, items.key_dtype("key", "iubf")))
+    return _by_key("group_by", values, key, args, "iub", size_from(groups, "groups"))
 
 
 def sort_by(values: Any, key: Any = None, *, args: Any = ()) -> Any:
     """The elements, stably sorted by key in NumPy's order: NaN last, and -0.0 equal to 0.0."""
-    return operate("sort_by", _sort_by, items_of(values, key, args))
-
-
-def _argsort(device: Device, items: Items) -> Any:
-    return items.result(sorted_order(device, items, items.key_dtype("key", "iubf")))
+    return _by_key("sort_by", values, key, args, "iubf")
 
 
 def argsort(values: Any, key: Any = None, *, args: Any = ()) -> Any:
     """The `i32` indices of the elements, in the order that `td.sort_by` gives them."""
-    return operate("argsort", _argsort, items_of(values, key, args))
+    return _by_key("argsort", values, key, args, "iubf")
 
 
 def reduce(values: Any, initial: Any, combine: Any, *, args: Any = ()) -> Any:
     """`combine(initial, rest)`, where the rest is the elements combined in tree order."""
     if not callable(combine):
         raise TypeError(f"`combine` must be a function of two values, not a {type(combine).__name__}")
-    items, initial = items_of(values, combine, args, "combine"), as_snapshot(initial)
-    if items.itemsize > LARGEST_VALUE and items.values.ndim > 1:
-        raise TypeError(
-            f"td.reduce combines rows of at most {LARGEST_VALUE} bytes, not {items.itemsize}; "
-            "reduce each column, or write a kernel"
-        )
-    element = folds.folded_type(items)
-    if isinstance(initial, (int, float)) and element.shape:
-        initial = np.full(element.shape, initial)
-    try:
-        isinstance(initial, Scalar) or element.flatten(initial)
-    except (TypeError, OverflowError) as error:
-        raise type(error)(f"`initial` must have the values' type: {error}") from None
-    with queue.LOCK, deferral.operation("reduce"):
-        folded = in_chunks(run_passes("reduce", folds.folded, items), element, 1)
-        made = kernel(folds.fold_ends)(items.source(), folds.Ends(Typed(element, initial), folded, element))
-    return made if items.is_resident or isinstance(initial, Scalar) else on_host(made)
+    with queue.LOCK:
+        array, initial = array_from(values, "values"), as_snapshot(initial)
+        dtype, row = array.dtype, parts(array)[0].shape[1:]
+        if row and (nbytes := dtype.itemsize * math.prod(row)) > LARGEST_VALUE:
+            raise TypeError(
+                f"td.reduce combines rows of at most {LARGEST_VALUE} bytes, not {nbytes}; "
+                "reduce each column, or write a kernel"
+            )
+        element = folded_type(dtype, row)
+        if isinstance(initial, (int, float)) and element.shape:
+            initial = np.full(element.shape, initial)
+        try:
+            isinstance(initial, Scalar) or element.flatten(initial)
+        except (TypeError, OverflowError) as error:
+            raise type(error)(f"`initial` must have the values' type: {error}") from None
+        given = input_from(array, combine, args, "combine")
+        made = perform("reduce", given, initial=initial)
+    stays = is_resident(values) or any(
+        is_resident(x) or isinstance(x, (Scalar, Count)) for x in (initial, *args)
+    )
+    return made if stays else on_host(made)
 
 
 def in_tree_order(values: Any, combine: Any, args: Any) -> Any:
     """What `reduce` combines with its initial value, for a host array that is not empty."""
     with queue.LOCK:
-        return run_passes("reduce", folds.folded, items_of(values, combine, args, "combine")).read()[0]
+        given = input_from(values, combine, args, "combine")
+        element = folded_type(given.values.dtype, given.values.shape[1:])
+        return element.pack(element.flatten(perform("reduce", given).read()))[()]
 
 
 def _scale_count(count: Count, factor: i32, header: Array[i32]) -> None:
@@ -146,27 +142,27 @@ def _over_all(name: str, values: Any, kernel_for: Any, *options: bool) -> Any:
 
 def sum(values: Any) -> Any:
     """Of the whole array: floats in tree order, and integers in 64 bits, as in NumPy."""
-    return _over_all("sum", values, folds.summing)
+    return _over_all("sum", values, reductions.summing)
 
 
 def min(values: Any) -> Any:
     """Of the whole array, or NaN if it holds one."""
-    return _over_all("min", values, folds.extreme, True)
+    return _over_all("min", values, reductions.extreme, True)
 
 
 def max(values: Any) -> Any:
     """Of the whole array, or NaN if it holds one."""
-    return _over_all("max", values, folds.extreme, False)
+    return _over_all("max", values, reductions.extreme, False)
 
 
 def argmin(values: Any) -> Any:
     """The flat `i32` index of the first least element, or of the first NaN."""
-    return _over_all("argmin", values, folds.locating, True)
+    return _over_all("argmin", values, reductions.locating, True)
 
 
 def argmax(values: Any) -> Any:
     """The flat `i32` index of the first greatest element, or of the first NaN."""
-    return _over_all("argmax", values, folds.locating, False)
+    return _over_all("argmax", values, reductions.locating, False)
 
 
 def _index_from(given: Any) -> Any:
@@ -175,6 +171,20 @@ def _index_from(given: Any) -> Any:
     if index.dtype.kind not in "iu":
         raise TypeError(f"`index` must hold integers, not {index.dtype}; to select by a mask use td.compact")
     return index
+
+
+def _as_matrix(array: Any) -> Any:
+    elements, count = parts(array)
+    return with_count(elements.reshape(len(elements), math.prod(elements.shape[1:])), count)
+
+
+def _gathered(values: Any, index: Any) -> Any:
+    """The rows of `values` at an index of one axis. Either may be counted."""
+    row = parts(values)[0].shape[1:]
+    out = blank((len(parts(index)[0]), *row), values.dtype)
+    function, is_by_row = gatherer(values.dtype, row)
+    kernel(function)(*((values, index, out) if is_by_row else (_as_matrix(values), index, _as_matrix(out))))
+    return out
 
 
 def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
@@ -186,9 +196,9 @@ def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
     is_one = isinstance(index, (int, np.integer, Scalar))
     with queue.LOCK, deferral.operation("take"):
         values = array_from(values, "values")
-        index = apart_from(_index_from(full(1, index) if is_one else index), values)
+        index = _index_from(full(1, index) if is_one else index)
         positions, count = parts(index)
-        out = gathered(_raveled(values) if axis is None else values, _raveled(index))
+        out = _gathered(_raveled(values) if axis is None else values, _raveled(index))
         if is_one:
             return out[0] if stays else on_host(out)[0]
         made = counted_like(
@@ -223,13 +233,11 @@ def scatter_add(out: Any, index: Any, values: Any) -> None:
         index = apart_from(_index_from(index), target)
         if index.ndim != 1:
             raise ValueError(f"`index` must have one axis, not {index.ndim}; use ravel()")
-        row = target.shape[1:]
-        items = items_of(index, row_for, (len(target),))
-        values = apart_from(
-            _addends(as_snapshot(values), (items.capacity, *row), target.dtype), target, index
-        )
-        if (given := parts(values)[0].shape[1:]) != row:
-            raise ValueError(f"the rows of `values` have shape {given} and those of `out` {row}; reshape one")
-        run_passes("scatter_add", add_into, items, target, items.pair_with(values, "values"))
+        row, given = target.shape[1:], input_from(index)
+        values = apart_from(_addends(as_snapshot(values), (given.capacity, *row), target.dtype), target)
+        if (other := parts(values)[0].shape[1:]) != row:
+            raise ValueError(f"the rows of `values` have shape {other} and those of `out` {row}; reshape one")
+        given.values, given.keys = given.pair_with(values, "values"), given.values
+        perform("scatter_add", given, index.dtype, len(target), out=target)
         if host is not None:
             np.copyto(host, on_host(target))

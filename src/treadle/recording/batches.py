@@ -15,14 +15,14 @@ from treadle.bounded import keep
 from treadle.compiler.schedule import GroupPlan
 from treadle.errors import TierError
 from treadle.graph.graphs import Graph
-from treadle.graph.nodes import ArrayName, Call, Command, Fused, Held, Input, Step
+from treadle.graph.nodes import ArrayName, Call, Command, Fused, Held, Input, Operation, Step
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import standardised
 from treadle.ir.encoding import describe
 from treadle.runtime import queue, reports
 from treadle.runtime.compiled import cached, proofs_of
 from treadle.runtime.deferral import Pending
-from treadle.runtime.executor import Executable, evaluate, executable_of
+from treadle.runtime.executor import Executable, evaluate, executable_for, executable_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.queue import on_host
 from treadle.runtime.recorder import NodeRecorder
@@ -55,22 +55,29 @@ class Batch:
         self._work = list(self._planned())
         for work in self._work:
             if not (work.fused and work.fused.is_accepted(work)):
-                for call in work.steps:
-                    if isinstance(call, Call) and not any(isinstance(x, ir.Value) for x in call.numbers):
-                        executable_of(call.routine, call.clears).choose(call.numbers, call.settings)
+                for step in work.steps:
+                    if not (isinstance(step, Command) or any(isinstance(x, ir.Value) for x in step.numbers)):
+                        _executable(step).choose(step.numbers, step.settings)
 
     def _planned(self) -> Iterator[_Work]:
-        runs = [list(run) for _, run in itertools.groupby(self._steps, lambda step: step.settings or step)]
+        runs = [
+            list(run)
+            for _, run in itertools.groupby(self._steps, lambda x: x.settings if isinstance(x, Call) else x)
+        ]
         transient = self._scratch
         if len(runs) > 1:
             users = Counter(array for run in runs for array in {x for step in run for x in step.arrays})
             transient = {array for array in transient if users[array] == 1}
         for run in runs:
             name, is_first = run[0].name, run is runs[0]
-            if isinstance(run[0], Command):
-                yield _Work(run, None if is_first else f"`{name}` is a draw or a program")
+            if not isinstance(run[0], Call):
+                yield _Work(run, None if is_first else f"`{name}` is an operation, a draw or a program")
                 continue
-            why = None if is_first else f"`{name}` follows a draw, a program or a change of settings"
+            why = (
+                None
+                if is_first
+                else f"`{name}` follows an operation, a draw, a program or a change of settings"
+            )
             for work in _grouped(cast(list[Call], run), transient):
                 yield work._replace(why=work.why or why)
 
@@ -111,10 +118,10 @@ class Batch:
 
     def _run_alone(self, step: Step) -> None:
         operands = Operands(step.arrays, evaluate(step.numbers, self._number), self._marks_of(step.sources))
-        if isinstance(step, Call):
-            outcome = executable_of(step.routine, step.clears).run(operands, step.settings)
+        if isinstance(step, Command):
+            outcome = step.action.run(operands)
         else:
-            outcome = cast(Command, step).action.run(operands)
+            outcome = _executable(step).run(operands, step.settings)
         results, self._marks[step] = outcome or ((), None)
         self._numbers.update(zip(step.results, results, strict=True))
 
@@ -134,6 +141,12 @@ class Batch:
             is_mixed = len({getattr(each, "driver", HOST) for each in own}) > 1
             Scalar.__init__(scalar, scalar._type, tuple(on_host(own) if is_mixed else own), mark)
         self._recorder.scalars.clear()
+
+
+def _executable(step: Step) -> Executable:
+    if isinstance(step, Call):
+        return executable_of(step.routine, step.clears)
+    return executable_for(cast(Operation, step), [each.type for each in step.results])
 
 
 def _operands_of(steps: Sequence[Step]) -> tuple[list[Any], list[ir.Value]]:

@@ -18,6 +18,7 @@ from treadle.recording.arenas import CAPACITY, Arena
 from treadle.recording.invocations import Invocation
 from treadle.recording.recordings import Recording
 from treadle.recording.replays import Replay
+from treadle.runtime import queue
 from treadle.target import Target
 
 _ANY_DEVICE = Target(f64=True, i64=True, workgroup_size=1024, shared_bytes=1 << 16, storage_buffers=1 << 10)
@@ -96,7 +97,11 @@ class Plan:
         self.name = recording.graph.name
         self.tier = replay.driver.name
         """The one that runs it."""
-        self.nodes = _nodes(recording.graph.nodes, itertools.count())
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        with queue.LOCK:
+            return _nodes(self._replay.nodes, itertools.count())
 
     def __repr__(self) -> str:
         return f"Plan({self.name!r}, tier={self.tier!r})"

@@ -1,16 +1,14 @@
-"""A plan for a machine that is not this one. No device is needed.
-
-Operations and entries ask the first tier what it can do, so a recording may hold for that device alone.
-"""
+"""A plan for a machine that is not this one. No device is needed."""
 
 from __future__ import annotations
 
 from treadle.backends.base import Driver
 from treadle.backends.cpu.driver import HOST
 from treadle.backends.webgpu.portable import PortableDriver
+from treadle.compiler.pipeline import expand
 from treadle.compiler.proofs import proved
 from treadle.errors import Declined, TierError
-from treadle.graph.nodes import Call, walk
+from treadle.graph.nodes import Call, Operation, walk
 from treadle.recording.plans import Plan
 from treadle.recording.recordings import Recording
 from treadle.runtime import queue
@@ -50,10 +48,13 @@ def refusal(subject: str, reason: object) -> TierError:
 
 
 def _for(plan: Plan, driver: Driver) -> Plan:
-    made_with, invocation = plan._replay.settings, plan._invocation
+    made_with, invocation, recording = plan._replay.settings, plan._invocation, plan._recording
+    if recording.has_entries and recording.guards.changed():
+        raise ValueError(
+            f"something that {invocation.subject} captures has changed since its plan was made; plan again"
+        )
     changes = {"prefer": (driver.name,), "device": driver, "limits": ()}
     with queue.LOCK, overriding(changes | {"fusion": made_with.fusion, "peek": made_with.peek}):
-        recording = _recording_for(plan)
         try:
             replay = recording.replay_for(invocation, driver, current())
         except Declined as reason:
@@ -61,26 +62,15 @@ def _for(plan: Plan, driver: Driver) -> Plan:
         return Plan(recording, replay, invocation, plan._parameters)
 
 
-def _recording_for(plan: Plan) -> Recording:
-    recording, subject = plan._recording, plan._invocation.subject
-    if not recording.is_for_one_tier:
-        return recording
-    if recording.guards.changed():
-        raise ValueError(f"something that {subject} captures has changed since its plan was made; plan again")
-    try:
-        return recording.again(plan._invocation)
-    except TierError as error:
-        raise TierError(f"{error._subject} in {subject}", error.reasons, _REMEDY) from None
-
-
 def _blamed(recording: Recording, driver: Driver) -> TierError | None:
-    """Names the first call that the driver declines by itself."""
-    for call in walk(recording.graph.nodes):
-        if isinstance(call, Call):
+    """Names the first call or operation that the driver declines by itself."""
+    for step in walk(recording.graph.nodes):
+        if isinstance(step, (Call, Operation)):
             try:
-                (own := proved(call)).variant.emit(driver, frozenset(), (), own.known())
+                for call in walk(expand([step], driver.entry_target(()))):
+                    if isinstance(call, Call):
+                        (own := proved(call)).variant.emit(driver, frozenset(), (), own.known())
             except Declined as reason:
-                return refusal(
-                    f"{call.routine.kind} `{call.name}` in program `{recording.graph.name}`", reason
-                )
+                name = f"{step.routine.kind} `{step.name}`" if isinstance(step, Call) else f"`td.{step.name}`"
+                return refusal(f"{name} in program `{recording.graph.name}`", reason)
     return None

@@ -255,13 +255,14 @@ class Program(Decorated):
             self._warned.update(incomparable)
 
     def _record(self, invocation: Invocation, settings: Settings) -> tuple[Recording, Replay]:
-        """For the first tier that accepts all of it. Operations and entries may differ from tier to tier."""
+        """Records the program, and compiles it for the first tier that accepts all of it."""
         recording = None
 
         def attempt(driver: Driver) -> tuple[Recording, Replay]:
             nonlocal recording
             try:
-                if recording is None or recording.is_for_one_tier:
+                # If it has changed what an entry captures, only a new recording can retarget that entry.
+                if recording is None or (recording.has_entries and not recording.is_current()):
                     with overriding({"prefer": (driver.name,)}):
                         recording = self._recording(invocation)
             except TierError as error:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Counters, Driver
+from treadle.backends.base import Driver
 from treadle.errors import CompileError, Declined, Span
 from treadle.graph.graphs import Graph
-from treadle.graph.nodes import Allocate, Call, Input, as_value, substitute, walk
+from treadle.graph.nodes import Allocate, Call, Input, Operation, as_value, substitute, walk
 from treadle.lang.callables import Constant
 from treadle.lang.types import ValueType, scalar_type
 from treadle.recording import arenas
@@ -122,7 +122,7 @@ class Recording:
     ) -> None:
         """`run` calls the program's rewritten function."""
         self._span = span
-        self._program, self._run = program, run
+        self._program = program
         self._replays: dict[Hashable, Replay] = {}
         self.widened_scalars: list[int] = []
         """The positions, among a call's Scalars, of the `float` arguments that reach a 64-bit type."""
@@ -130,7 +130,7 @@ class Recording:
         self.carried_types: carried_types.RecordedTypes = {}
         self.arena = arenas.Arena()
         self.graph = graph = Graph(program.__name__, [], [], [], [], is_program=True)
-        recorder, choices = ProgramRecorder(program), Counters.choices
+        recorder = ProgramRecorder(program)
         observer, keys = recorder.observer, only_steps(members_at_any_depth(invocation.args))
         times_given = collections.Counter(id(value) for _, value in invocation.constants)
         for name, value in [(program.__name__, program), *invocation.constants]:
@@ -161,10 +161,12 @@ class Recording:
             recorder.is_open = False
             graph.slots = {slot._array._storage: slot.offset for slot in self.arena._slots}
             self._release(recorder)
-        made_under = (node.settings.prefer for node in walk(recorder.nodes) if isinstance(node, Call))
+        steps = [node for node in walk(recorder.nodes) if isinstance(node, (Call, Operation))]
+        made_under = (step.settings.prefer for step in steps)
         self._demands = [each for each in dict.fromkeys(made_under) if each and each != current().prefer]
         """The lists of tiers that the program's own text set for some of its calls."""
-        self.is_for_one_tier = Counters.choices != choices
+        self.has_entries = any(isinstance(step, Call) and step.routine.kind == "entry" for step in steps)
+        """An entry is translated again for each device, with what it captures at that time."""
         graph.nodes, graph.arena_bytes = recorder.nodes, self.arena._end
         graph.inputs += recorder.inputs.values()
         self._captured = [Scalar(scalar_type(each.type), (each.number,)) for each in recorder.inputs.values()]
@@ -279,10 +281,6 @@ class Recording:
         recorder.abandon_scalars(
             "this Scalar was made while a program was being recorded; return it from there"
         )
-
-    def again(self, invocation: Invocation) -> Recording:
-        """Under the present settings."""
-        return Recording(self._program, invocation, self._span, self._run)
 
     def is_current(self) -> bool:
         """Whether what it captured is still the same."""

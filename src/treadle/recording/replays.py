@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.backends.base import DeviceNumber, Driver
 from treadle.errors import Declined, TierError
 from treadle.graph.graphs import Graph
+from treadle.graph.nodes import Node
 from treadle.runtime.executor import Executable
 from treadle.runtime.settings import Settings
 
@@ -38,11 +39,16 @@ class Replay:
             raise TypeError(f"{subject} uses a Resident that has since been destroyed or resized")
 
     @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """The graph's nodes as this tier runs them, with each operation as a section of its passes."""
+        from treadle.compiler.pipeline import expand
+
+        return expand(self.graph.nodes, self.driver.entry_target(self.settings.limits))
+
+    @functools.cached_property
     def lowered(self) -> LoweredProgram:
         """What the compiler makes of the graph on the way to a schedule, for `plan.explain()`."""
-        from treadle.compiler.pipeline import expand, prove
+        from treadle.compiler.pipeline import prove
         from treadle.compiler.programs.functions import LoweredProgram
 
-        options = self.settings.compile_options
-        nodes = prove(expand(self.graph.nodes, self.driver.entry_target(options.limits)), {})
-        return LoweredProgram(self.graph, nodes, self.driver, options)
+        return LoweredProgram(self.graph, prove(self.nodes, {}), self.driver, self.settings.compile_options)

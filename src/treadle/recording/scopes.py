@@ -80,8 +80,6 @@ class _ScopeRecorder(NodeRecorder):
     def __init__(self) -> None:
         super().__init__()
         self.scratch: set[Storage] = set()
-        self.results: set[Storage] = set()
-        """The arrays that operations made."""
         self.inner: list[tuple[reports.Report, list[Any]]] = []
         """The report and the nodes of each scope that has ended."""
 
@@ -89,14 +87,6 @@ class _ScopeRecorder(NodeRecorder):
         if result and not operands.is_queued:
             self.refuse(f"waiting for `{routine.name}`, which has nothing resident among its arguments,")
         return super().call(routine, operands, result, settings)
-
-    @contextlib.contextmanager
-    def operation(self, name: str) -> Iterator[None]:
-        start, first = len(self.block), next_serial()
-        yield
-        self.results.update(
-            storage for node in self.block[start:] for storage in node.mentions() if storage.serial > first
-        )
 
     def refuse(self, action: str) -> NoReturn:
         raise TypeError(
@@ -152,12 +142,10 @@ def _written_by(node: Node) -> list[Storage]:
     return node.written() if isinstance(node, Step) else []
 
 
-def _results_among(node: Node, first: int, results: set[Storage]) -> Iterator[Storage]:
+def _results_among(node: Node, first: int) -> Iterator[Storage]:
     """The arrays made since the storage `first` that this call was to give their first contents."""
     for storage in _written_by(node):
-        if storage.serial > first and (
-            storage.is_blank or storage in results or getattr(node, "clears", False)
-        ):
+        if storage.serial > first and (storage.is_blank or getattr(node, "clears", False)):
             yield storage
 
 
@@ -184,7 +172,7 @@ def _drop(recorder: _ScopeRecorder, start: int, first: int) -> None:
     dropped: set[Node] = set()
     for node in recorder.block[start:]:
         if node not in recorder.committed:
-            _mark_unwritten(_results_among(node, first, recorder.results))
+            _mark_unwritten(_results_among(node, first))
         elif isinstance(node, Step) and not dropped.isdisjoint(node.sources):
             _mark_unwritten(_written_by(node))
         else:

@@ -304,6 +304,11 @@ def _bind_generic_fixed(declared: GenericFixed, value: Any, into: Binding) -> Va
 
 
 @bind.register
+def _bind_constant(declared: Constant, value: Any, into: Binding) -> Constant:
+    return declared
+
+
+@bind.register
 def _bind_function(declared: CallableType, value: Any, into: Binding) -> Constant:
     if not callable(value):
         raise TypeError(f"expected a function or lambda, but got a value of type {type(value).__name__}")

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from treadle.backends.cpu.driver import HOST, data_of
 from treadle.lang.types import ValueType, resolve_value
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, element_type, natural_dtype
 from treadle.runtime.residents import Resident, as_resident
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.storage import borrowed_storage
 
 
 def resident(value: Any, dtype: Any = None) -> Resident:
@@ -55,11 +57,15 @@ def _shape_of(shape: Any) -> tuple[int, ...]:
     return extents or (1,)
 
 
-def _zeroed(shape: Any, element: ValueType) -> Resident:
-    """It takes no memory until a call uses it."""
-    made = Resident(_shape_of(shape) + element.shape, element.dtype)
-    made._storage.pattern = bytes(element.dtype.itemsize)
+def allocated(shape: tuple[int, ...], dtype: np.dtype[Any], is_blank: bool = False) -> Resident:
+    """A Resident of zeros, or a blank one with unspecified contents. It takes no memory until it is used."""
+    made = Resident(shape, dtype)
+    made._storage.pattern, made._storage.is_blank = bytes(dtype.itemsize), is_blank
     return made
+
+
+def _zeroed(shape: Any, element: ValueType) -> Resident:
+    return allocated(_shape_of(shape) + element.shape, element.dtype)
 
 
 def zeros(shape: Any, dtype: Any = np.float32) -> Resident:
@@ -72,6 +78,21 @@ def blank(shape: Any, dtype: Any) -> Resident:
     made = zeros(shape, dtype)
     made._storage.is_blank = True
     return made
+
+
+def borrowed(array: host_arrays.HostArray) -> Resident:
+    """A dense host array with no copy, for calls that only read it. A recorded call gets a copy."""
+    if deferral.active() or not array.size:
+        return resident(array)
+    return Resident(array.shape, array.dtype, borrowed_storage(array))
+
+
+def handed_over(made: Resident) -> host_arrays.HostArray:
+    """As `read()`, for a Resident that nobody else holds, so that its memory on the host needs no copy."""
+    if HOST not in made._storage.valid or deferral.active():
+        return made.read()
+    queue.raise_marked(made._storage.mark)
+    return data_of(made._storage.allocations[HOST]).view(made.dtype).reshape(made.shape)
 
 
 def _like(model: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:

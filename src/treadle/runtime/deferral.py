@@ -12,7 +12,7 @@ from treadle.runtime.settings import Settings, overriding
 
 if TYPE_CHECKING:
     from treadle.frontend import Captures
-    from treadle.graph.nodes import Action
+    from treadle.graph.nodes import Action, Operation
     from treadle.graph.routines import Routine
     from treadle.lang.types import ValueType
     from treadle.runtime.operands import Operands
@@ -41,6 +41,12 @@ class Recorder(ABC):
     @abstractmethod
     def call(self, routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
         """Gives what the call would: None, a Scalar or a tuple."""
+
+    @abstractmethod
+    def operate(
+        self, node: Operation, operands: Operands, result: ValueType | None, settings: Settings
+    ) -> Any:
+        """As `call`, for an operation."""
 
     @abstractmethod
     def command(
@@ -122,7 +128,7 @@ def refuse(action: str) -> None:
 
 
 def operation(name: str) -> contextlib.AbstractContextManager[None]:
-    """The calls in the block are the subpasses of one operation, as a program's plan shows them."""
+    """Names the calls in the block in a program's plan, for an operation whose kernels suit every tier."""
     recorder = active()
     return recorder.operation(name) if recorder else contextlib.nullcontext()
 

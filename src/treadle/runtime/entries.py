@@ -55,13 +55,33 @@ class EntryRoutine(Routine):
     """An entry as it is translated for one target. Its last three parameters are the workgroup counts."""
 
     kind = "entry"
-    retarget: Callable[[Target], Routine]
+    retarget: Callable[[Target], Routine] | None = None
+    """None for one of an operation's passes, which is made for the device that runs it."""
 
     def for_target(self, target: Target | None) -> Routine:
-        other = self.retarget(target) if target else self
+        other = self.retarget(target) if target and self.retarget else self
         if any(map(operator.gt, other.writes, self.writes)):
             raise Declined("which arrays it writes depends on the device; write the same ones on every path")
         return other
+
+
+def entry_for(
+    target: Target, function: Callable[..., Any], types: tuple[Any, ...], size: Size, fast: bool = False
+) -> Instance:
+    """Translates a function as an entry for one device. The workgroup counts are not among the `types`."""
+
+    def translate() -> frontend.Translation:
+        from treadle.compiler.analysis.uniformity import require_uniform
+        from treadle.compiler.passes.unroll import unroll
+
+        made = frontend.translate_entry(function, types, size, target, fast)
+        unrolled = unroll(made.function)
+        for statement in unrolled.body:
+            if isinstance(statement, ir.Workgroups):
+                require_uniform(statement)
+        return made._replace(function=unrolled)
+
+    return translated(function, types, ("entry", fast, size, target), translate, EntryRoutine)
 
 
 def _first_target(settings: Settings) -> Target:
@@ -149,26 +169,13 @@ class Entry(Kernel):
 
         @functools.cache
         def retarget(target: Target) -> Routine:
-            options = self._kind, self._fast, self.workgroup_size, target
-            translate = functools.partial(self._translate_for, target, types[:-3])
-            routine, _, read = translated(self.py_func, types, options, translate, EntryRoutine)
+            routine, _, read = entry_for(target, self.py_func, types[:-3], self.workgroup_size, self._fast)
             assert isinstance(routine, EntryRoutine)
             routine.retarget = retarget
             captures.add(read)
             return routine
 
         return Instance(retarget(first), None, captures)
-
-    def _translate_for(self, target: Target, types: tuple[Any, ...]) -> frontend.Translation:
-        from treadle.compiler.analysis.uniformity import require_uniform
-        from treadle.compiler.passes.unroll import unroll
-
-        made = frontend.translate_entry(self.py_func, types, self.workgroup_size, target, self._fast)
-        function = unroll(made.function)
-        for statement in function.body:
-            if isinstance(statement, ir.Workgroups):
-                require_uniform(statement)
-        return made._replace(function=function)
 
     def _example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Routine, list[Any] | None]:
         if args:

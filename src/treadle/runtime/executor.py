@@ -12,8 +12,8 @@ from treadle.backends.cpu.driver import HOST
 from treadle.bounded import keep
 from treadle.compiler.schedule import CommandStep, FreeStep, LaunchStep, RepeatStep, Schedule, all_steps
 from treadle.errors import Declined, TierError
-from treadle.graph.graphs import Graph, call_graph, numbers_of
-from treadle.graph.nodes import Call, Draw, walk
+from treadle.graph.graphs import Graph, call_graph, numbers_of, operation_graph
+from treadle.graph.nodes import Allocate, Call, Draw, Operation, walk
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import evaluator, folded, standardised
 from treadle.runtime import queue
@@ -65,11 +65,14 @@ class Executable:
     def relevant(self) -> tuple[int, ...]:
         """The positions of the inputs whose values the choice of a tier and schedule may depend on."""
         values = [call.numbers[at] for call in self._calls for at in proofs_of(call.routine).relevant]
-        values += (
-            size for node in walk(self.graph.nodes) if (size := getattr(node, "nbytes", None)) is not None
-        )
-        for draw in (node for node in self.graph.nodes if isinstance(node, Draw)):
-            values += (draw.numbers[at] for at in draw.pipeline.relevant(lambda x: proofs_of(x).relevant))
+        for node in () if self.graph.is_program else walk(self.graph.nodes):
+            if isinstance(node, Operation):
+                # Its passes are not known yet, and any integer may matter to them.
+                values += (x for x, type in zip(node.numbers, node.number_types, strict=True) if type.is_int)
+            elif isinstance(node, Allocate):
+                values.append(node.nbytes)
+            elif isinstance(node, Draw):
+                values += (node.numbers[at] for at in node.pipeline.relevant(lambda x: proofs_of(x).relevant))
         leaves = set(ir.leaves(each for each in values if isinstance(each, ir.Value)))
         return tuple(at for at, each in enumerate(self.graph.inputs) if each in leaves and each.is_plain)
 
@@ -150,7 +153,11 @@ class Executable:
 def inputs_used(schedule: Schedule, count: int) -> list[int]:
     """The positions of the inputs that loading a schedule reads, of `count` in all."""
     launches = (step for step in all_steps(schedule.steps) if isinstance(step, LaunchStep))
-    return [at for step in launches for use in step.code.uses if (at := step.numbers[use]) < count]
+    used = [at for step in launches for use in step.code.uses if (at := step.numbers[use]) < count]
+    computed = [*(slot.nbytes for slot in schedule.temporaries), *schedule.registers]
+    return used + sorted(
+        {at for each in computed if type(each) is tuple for at in symbolic.positions_in(each)}
+    )
 
 
 class Runner:
@@ -158,13 +165,17 @@ class Runner:
 
     def __init__(self, graph: Graph, schedule: Schedule, driver: Driver, numbers: Sequence[Any]) -> None:
         self.graph, self.schedule, self.driver = graph, schedule, driver
-        slots = list(enumerate(schedule.temporaries, len(graph.arrays)))
-        retained = {
-            at: new_storage(symbolic.evaluate(x.nbytes, ()), x.itemsize) for at, x in slots if x.is_retained
-        }
+        slots: list[tuple[int, Any]] = [
+            (at, slot._replace(nbytes=symbolic.evaluate(slot.nbytes, numbers)))
+            for at, slot in enumerate(schedule.temporaries, len(graph.arrays))
+        ]
+        retained = {at: new_storage(x.nbytes, x.itemsize) for at, x in slots if x.is_retained}
+        self._registers = [
+            symbolic.evaluate(x, numbers) if type(x) is tuple else x for x in schedule.registers
+        ]
         self._retained = [retained.get(at) for at, _ in slots]
         self._transient = [(at, slot) for at, slot in slots if not slot.is_retained]
-        steps, given = list(all_steps(schedule.steps)), [*numbers, *schedule.registers]
+        steps, given = list(all_steps(schedule.steps)), [*numbers, *self._registers]
         self.launches = {
             id(step): LoadedLaunch(step, driver, given, retained)
             for step in steps
@@ -187,9 +198,9 @@ class Runner:
         """
         schedule = self.schedule
         arrays: list[Any] = [*given, *self.graph.arrays[len(given) :], *self._retained]
-        numbers = [*inputs, *schedule.registers]
+        numbers = [*inputs, *self._registers]
         for at, (nbytes, itemsize, is_blank, _) in self._transient:
-            arrays[at] = new_storage(symbolic.evaluate(nbytes, numbers), itemsize, is_blank=is_blank)
+            arrays[at] = new_storage(nbytes, itemsize, is_blank=is_blank)
         for at in schedule.cleared:
             arrays[at].mark = None
         marks = self._run(schedule.steps, arrays, numbers, taken)
@@ -244,6 +255,17 @@ _clearing_call = functools.partial(_call, clears=True)
 def executable_of(routine: Routine, clears: bool = False) -> Executable:
     """For one call of the routine. With `clears`, it replaces what it writes, and removes the marks there."""
     return routine.derived(_clearing_call if clears else _call)
+
+
+_operations: dict[Hashable, Executable] = {}
+
+
+def executable_for(node: Operation, result_types: Sequence[ir.ScalarType]) -> Executable:
+    """For one operation like this one, on arrays of any length."""
+    key = (node.name, node.parameters, node.functions)
+    return _operations.get(key) or keep(
+        _operations, key, Executable(operation_graph(node, result_types), f"`td.{node.name}`"), 256
+    )
 
 
 def home_of(numbers: Iterable[Any]) -> Driver:

@@ -80,6 +80,11 @@ class Compiled(Decorated):
         return instance, binding
 
 
+def instance_of(kernel: Compiled, types: tuple[Any, ...]) -> Instance:
+    """A kernel's translation for parameters of these types, whatever their annotations say."""
+    return kernel._instance(types)
+
+
 class Kernel(Compiled):
     """What `@td.kernel` makes of a function. Call it as the function."""
 

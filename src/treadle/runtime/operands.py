@@ -36,6 +36,11 @@ class Operands:
         self.clears = clears
         """Whether the call replaces all of what it writes, and with that its mark."""
 
+    def extend(self, more: Operands) -> None:
+        self.arrays += more.arrays
+        self.numbers += more.numbers
+        self.marks += more.marks
+
 
 class Staging:
     """Gives each host array a `Storage` for one run, so that it moves between tiers as a Resident does."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle import ir
 from treadle.backends.base import DeviceNumber
-from treadle.graph.nodes import Action, Call, Command, Held, Input, Node, Step, as_value
+from treadle.graph.nodes import Action, Call, Command, Held, Input, Node, Operation, Step, as_value
 from treadle.graph.routines import Routine
 from treadle.lang.types import ValueType
 from treadle.runtime import host_arrays, queue
@@ -70,6 +70,13 @@ class NodeRecorder(Recorder):
         self.prove(routine, numbers)
         call = Call.of(routine, arrays, numbers, clears=operands.clears, sources=sources, settings=settings)
         return self.append(call, result)
+
+    def operate(
+        self, node: Operation, operands: Operands, result: ValueType | None, settings: Settings
+    ) -> Any:
+        node.numbers, node.sources = self.symbolic(node.numbers), self.sources_of(operands.marks)
+        node.settings = settings
+        return self.append(node, result)
 
     def prove(self, routine: Routine, numbers: list[Any]) -> None:
         """A conflict that may be due only to numbers that are not known yet is left for later."""

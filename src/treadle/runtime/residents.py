@@ -332,6 +332,11 @@ def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
     return flat
 
 
+def storage_of(resident: Resident) -> Storage:
+    """Raises `TypeError` if the Resident was destroyed."""
+    return resident._live_storage()
+
+
 def as_resident(value: Any) -> Any:
     """A workspace or atomics as the Resident that holds it. Anything else as it is."""
     return value.__treadle_resident__() if hasattr(type(value), "__treadle_resident__") else value

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.base import ON_LOSS, Counters, Driver, Known
+from treadle.backends.base import ON_LOSS, Driver, Known
 from treadle.backends.cpu.driver import HOST
 from treadle.backends.registry import BACKENDS, TIERS
 from treadle.errors import Declined, DeviceError
@@ -77,7 +77,6 @@ def driver_for(tier: str, settings: Settings) -> Driver | str:
 
 def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
     """Each tier's driver, or why it has none. A tier is opened only if those before it have declined."""
-    Counters.choices += 1
     postponed = []
     for tier in settings.prefer or _default_order(settings):
         if settings.prefer or _goes_first(tier, settings):

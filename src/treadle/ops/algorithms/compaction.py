@@ -8,13 +8,18 @@ import numpy as np
 
 from treadle.lang import Array, i32, local, popcount, u32
 from treadle.lang import workgroups as wg
-from treadle.ops.bundles import bundle, element_of, entry, flat, in_chunks
-from treadle.ops.chains import across_lanes, across_subgroups, across_tiles, new_chain, rows_for, take_tile
-from treadle.ops.devices import THREADS, Device, ceil_div, spans_for
-from treadle.ops.gathers import gathered
-from treadle.ops.inputs import LARGEST_VALUE, Items
-from treadle.ops.scans import span_of
-from treadle.ops.sources import (
+from treadle.lang.bundles import bundle
+from treadle.ops.algorithms.lookback import (
+    across_lanes,
+    across_subgroups,
+    across_tiles,
+    new_chain,
+    rows_for,
+    take_tile,
+)
+from treadle.ops.algorithms.passes import THREADS, Dense, Passes, ceil_div, passed, spans_for
+from treadle.ops.algorithms.sources import (
+    Items,
     Source,
     chunk_at,
     clamped,
@@ -22,10 +27,10 @@ from treadle.ops.sources import (
     key_from,
     keys_at,
     length_of,
+    span_of,
     upto,
 )
-from treadle.runtime.creation import blank
-from treadle.structured.counts import Counted, new_header
+from treadle.ops.elements import LARGEST_VALUE
 
 
 @bundle
@@ -49,7 +54,7 @@ def _flags(source: Source, chunk: Any, keys: Any, length: Any) -> Any:
 
 
 def _emit(source: Source, kept: _Kept, at: Any, index: Any) -> None:
-    """For a width of 1."""
+    """Stores an element or its index, from a source whose width is 1."""
     if kept.stored is None:
         kept.out[clamped(at, kept.out)] = index
     else:
@@ -123,21 +128,22 @@ def compact_spans(source: Source, kept: _Kept, counts: Array[i32]) -> None:
         kept.header[0] = end
 
 
-def compacted(device: Device, items: Items) -> Counted:
-    by_index = not 0 < items.itemsize <= LARGEST_VALUE
-    items.key_dtype("keep", "iubf")
-    out = blank(items.capacity, np.int32) if by_index else items.blank_like()
-    header = blank(1, np.int32) if items.capacity else new_header()
-    element = element_of(out.dtype, out.shape[1:])
-    kept = _Kept(in_chunks(out, element, len(out)), flat(header), None if by_index else items.stored)
-    if items.capacity and device.has_workgroups:
-        source, rows = items.source(items.widest), rows_for(items.capacity)
-        kept = kept._replace(chunk=source.values.element if source.width > 1 else None, rows=rows)
-        tiles = ceil_div(items.capacity, THREADS * rows * source.width)
-        entry(compact_tiles, THREADS).dispatch(tiles, source, kept, new_chain(tiles))
-    elif items.capacity:
-        spans, span = spans_for(items.capacity)
-        source, counts = items.source(), blank(spans, np.int32)
-        entry(count_kept, 1).dispatch(spans, source, span, counts)
-        entry(compact_spans, 1).dispatch(spans, source, kept._replace(span=np.int32(span)), counts)
-    return Counted(gathered(items.values, Counted(out, header)) if by_index else out, header)
+def compact(passes: Passes, items: Items, out: Dense, header: Dense) -> None:
+    """With no elements at all, `header` keeps the zero that it starts with."""
+    length, by_index = items.capacity, not 0 < items.itemsize <= LARGEST_VALUE
+    if not length:
+        return
+    to = passes.blank((length,), np.int32) if by_index else out
+    kept = _Kept(to.rows(), header, None if by_index else items.stored)
+    if passes.target.workgroups:
+        source, rows = items.source(items.widest), rows_for(length)
+        kept = kept._replace(chunk=source.values.type.element if source.width > 1 else None, rows=rows)
+        tiles = ceil_div(length, THREADS * rows * source.width)
+        passes.dispatch(compact_tiles, THREADS, tiles, source, kept, new_chain(passes, tiles))
+    else:
+        spans, span = spans_for(length)
+        source, counts = items.source(), passes.blank((spans,), np.int32)
+        passes.dispatch(count_kept, 1, spans, source, passed(span), counts)
+        passes.dispatch(compact_spans, 1, spans, source, kept._replace(span=passed(span)), counts)
+    if by_index:
+        passes.gather(items.values, to, header, out)

@@ -14,21 +14,14 @@ import numpy as np
 
 from treadle.lang import local
 from treadle.lang import workgroups as wg
-from treadle.ops.bundles import Viewed, bundle, element_of, entry, flat, kernel
-from treadle.ops.devices import THREADS, Device, ceil_div
-from treadle.ops.histograms import require_bin
-from treadle.ops.inputs import Items
-from treadle.ops.scans import FAN, FAN_BITS, paired
-from treadle.ops.sorting import group_offsets, sorted_order
-from treadle.ops.sources import Source, clamped, key_at, length_of
-from treadle.runtime.creation import blank
-from treadle.runtime.residents import Resident
-
-
-def row_for(index: Any, rows: Any) -> Any:
-    """A negative index counts from the end. One that is out of range stays as it is, for the message."""
-    row = index + rows if index < 0 else index
-    return index if row < 0 else row
+from treadle.lang.bundles import bundle
+from treadle.ops.algorithms.histograms import require_bin
+from treadle.ops.algorithms.passes import THREADS, Dense, Passes, ceil_div, passed
+from treadle.ops.algorithms.scans import FAN, FAN_BITS, paired
+from treadle.ops.algorithms.sorting import argsort, find_offsets
+from treadle.ops.algorithms.sources import Items, Source, clamped, key_at, length_of
+from treadle.ops.elements import element_of
+from treadle.symbolic import maximum
 
 
 @bundle
@@ -62,7 +55,7 @@ def _level_start(index: Source, level: Any) -> Any:
 def _block_sum(
     index: Source, segments: _Segments, level: Any, first: Any, count: Any, column: Any, rest: Any
 ) -> Any:
-    """Of `count` blocks of a level from a sorted position on, and then `rest` if there is room."""
+    """Sums `count` blocks of a level, from a sorted position on, followed by `rest` if there is room."""
     held = local(segments.number, FAN)
     start = _level_start(index, level) + (first >> FAN_BITS * level)
     for k in range(FAN):
@@ -93,7 +86,7 @@ def sum_windows(index: Source, segments: _Segments) -> None:
 
 
 def add_segments(index: Source, segments: _Segments) -> None:
-    """From the segment's end: what is left over at each level is the odd last node of the one above."""
+    """Works back from a segment's end, since what is left over at one level is the last node of the next."""
     row, column = wg.global_id().x // segments.columns, wg.global_id().x % segments.columns
     if row >= len(segments.out):
         return
@@ -110,31 +103,31 @@ def add_segments(index: Source, segments: _Segments) -> None:
     segments.out[row, column] += total
 
 
-def add_into(device: Device, index: Items, out: Resident, values: Resident) -> None:
-    """The key of `index` is the row."""
-    columns, number, length = math.prod(out.shape[1:]), element_of(out.dtype), index.capacity
+def scatter_add(passes: Passes, items: Items, out: Dense) -> None:
+    """The key of each value is the row of `out` that it is added to."""
+    columns, number, length = math.prod(out.shape[1:]), element_of(out.dtype), items.capacity
+    rows, target = out.shape[0], passes.target
     if not length or not columns:
         return
-    key, source = index.key_dtype("index", "iu"), index.source()
+    assert items.keys
+    key = items.key if items.key.itemsize > 1 else np.dtype(np.int32)
+    index = Items(items.keys, header=items.header, key=key, rows=passed(rows) if key.kind == "i" else None)
+    source = index.source()
     segments = _Segments(
-        Viewed(values, number, (length, columns)),
-        Viewed(out, number, (len(out), columns)),
+        items.values.matrix(),
+        out.matrix(),
         number,
-        1 if columns == 1 else np.int32(columns),
+        1 if columns == 1 else passed(columns),
     )
-    has_atomics = out.dtype.itemsize == 4 or device.target.i64_atomics or not device.has_workgroups
-    if out.dtype.kind != "f" and has_atomics:
-        kernel(add_atomically)(source, segments)
+    if out.dtype.kind != "f" and (out.dtype.itemsize == 4 or target.i64_atomics or not target.workgroups):
+        passes.call(add_atomically, source, segments)
         return
     windows = [length >> shift for shift in range(FAN_BITS, length.bit_length(), FAN_BITS)]
-    partials = blank((max(sum(windows), 1), columns), out.dtype)
-    offsets = group_offsets(device, index, key, len(out))
-    segments = segments._replace(
-        order=flat(sorted_order(device, index, key, offsets)),
-        offsets=flat(offsets),
-        partials=Viewed(partials, number, partials.shape),
-    )
+    find_offsets(passes, index, offsets := passes.blank((rows + 1,), np.int32))
+    argsort(passes, index, order := passes.blank((length,), np.int32), offsets)
+    partials = passes.blank((maximum(sum(windows), 1), columns), out.dtype)
+    segments = segments._replace(order=order, offsets=offsets, partials=partials.matrix())
     for level, count in enumerate(windows, 1):
-        described = segments._replace(out=None, level=np.int32(level))
-        entry(sum_windows, THREADS).dispatch(ceil_div(count * columns, THREADS), source, described)
-    entry(add_segments, THREADS).dispatch(max(ceil_div(out.size, THREADS), 1), source, segments)
+        described = segments._replace(out=None, level=passed(level))
+        passes.dispatch(sum_windows, THREADS, ceil_div(count * columns, THREADS), source, described)
+    passes.dispatch(add_segments, THREADS, maximum(ceil_div(out.size, THREADS), 1), source, segments)

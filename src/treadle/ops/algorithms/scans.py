@@ -1,21 +1,26 @@
-"""Prefix sums: one pass for integers on a GPU, spans on the CPU, and a tree wherever the order shows."""
+"""Prefix sums: in one pass for integers on a GPU, by spans on the CPU, and as a tree if the order matters."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, TypeVar
 
 from treadle.lang import Array, i32, local, u32
 from treadle.lang import workgroups as wg
-from treadle.ops.bundles import bundle, element_of, entry, flat
-from treadle.ops.chains import across_lanes, across_subgroups, across_tiles, new_chain, rows_for, take_tile
-from treadle.ops.devices import THREADS, Device, ceil_div, spans_for
-from treadle.ops.inputs import Items
-from treadle.ops.sources import Source, chunk_at, length_of, upto
-from treadle.runtime.creation import blank
-from treadle.runtime.residents import Resident
+from treadle.lang.bundles import bundle
+from treadle.ops.algorithms.lookback import (
+    across_lanes,
+    across_subgroups,
+    across_tiles,
+    new_chain,
+    rows_for,
+    take_tile,
+)
+from treadle.ops.algorithms.passes import THREADS, Dense, Passes, ceil_div, passed, spans_for
+from treadle.ops.algorithms.sources import Items, Source, chunk_at, length_of, span_of, upto
+from treadle.ops.elements import element_of
+
+T = TypeVar("T")
 
 FAN_BITS = 4
 FAN = 1 << FAN_BITS
@@ -79,62 +84,43 @@ def scan_tiles(source: Source, scan: _Chained, chain: Array[u32]) -> None:
             ]
 
 
-def _scan_chained(items: Items, out: Resident, is_inclusive: bool) -> None:
+def _scan_chained(passes: Passes, items: Items, out: Dense, is_inclusive: bool) -> None:
     rows = rows_for(items.capacity)
-    tiles, number = ceil_div(items.capacity, 4 * THREADS * rows), element_of(out.dtype)
-    scan = _Chained(flat(out, 4), number, is_inclusive, rows)
-    entry(scan_tiles, THREADS).dispatch(tiles, items.source(4), scan, new_chain(tiles))
+    tiles = ceil_div(items.capacity, 4 * THREADS * rows)
+    scan = _Chained(out.flat(4), element_of(out.dtype), is_inclusive, rows)
+    passes.dispatch(scan_tiles, THREADS, tiles, items.source(4), scan, new_chain(passes, tiles))
 
 
-@bundle
-class _Spans(NamedTuple):
-    sums: Any
-    out: Any
-    number: Any
-    span: Any
-    is_inclusive: bool
-
-
-def span_of(source: Source, span: Any) -> Any:
-    """Where this workgroup's elements start and stop."""
-    first, length = wg.group_id().x * span, length_of(source)
-    # The outer `min` changes nothing, but proves every index in range.
-    return first, min(first + min(length - first, span), length)
-
-
-def sum_spans(source: Source, scan: _Spans) -> None:
-    first, stop = span_of(source, scan.span)
-    total = scan.number(0)
+def sum_spans(source: Source, span: i32, sums: Array[T]) -> None:
+    first, stop = span_of(source, span)
+    total = T(0)  # type: ignore[misc]
     for i in range(first, stop):
-        total += scan.number(source.values[i])
-    scan.sums[wg.group_id().x] = total
+        total += T(source.values[i])  # type: ignore[misc]
+    sums[wg.group_id().x] = total
 
 
-def scan_spans(source: Source, scan: _Spans) -> None:
-    first, stop = span_of(source, scan.span)
-    running = scan.number(0)
+def scan_spans(source: Source, span: i32, is_inclusive: i32, sums: Array[T], out: Array[T]) -> None:
+    first, stop = span_of(source, span)
+    running = T(0)  # type: ignore[misc]
     for earlier in range(wg.group_id().x):
-        running += scan.sums[earlier]
+        running += sums[earlier]
     for i in range(first, stop):
-        after = running + scan.number(source.values[i])
-        scan.out[i] = after if scan.is_inclusive else running
+        after = running + T(source.values[i])  # type: ignore[misc]
+        out[i] = after if is_inclusive else running
         running = after
 
 
-def _scan_in_spans(items: Items, out: Resident, is_inclusive: bool) -> None:
+def _scan_in_spans(passes: Passes, items: Items, out: Dense, is_inclusive: bool) -> None:
     spans, span = spans_for(items.capacity)
-    source = items.source()
-    scan = _Spans(
-        flat(blank(spans, out.dtype)), flat(out), element_of(out.dtype), np.int32(span), is_inclusive
-    )
+    source, sums = items.source(), passes.blank((spans,), out.dtype)
     if spans > 1:
-        entry(sum_spans, 1).dispatch(spans - 1, source, scan._replace(out=None))
-    entry(scan_spans, 1).dispatch(spans, source, scan)
+        passes.dispatch(sum_spans, 1, spans - 1, source, passed(span), sums)
+    passes.dispatch(scan_spans, 1, spans, source, passed(span), passed(int(is_inclusive)), sums, out)
 
 
 @bundle
 class _Level(NamedTuple):
-    """Rows of `columns` numbers, in chunks of `width`, which is 1 unless there is one column."""
+    """One level of the tree: rows of `columns` numbers, in chunks of `width` if there is only one column."""
 
     values: Any
     above: Any
@@ -205,37 +191,29 @@ def scan_blocks(level: _Level) -> None:
                 level.out[at] = prefixes[m]
 
 
-def _scan_tree(device: Device, values: Any, out: Resident, is_inclusive: bool, is_last: bool = True) -> None:
-    """Each prefix depends on nothing after it, so a count and the padding need no care."""
-    rows, columns = len(out), math.prod(out.shape[1:])
-    width = 4 if device.has_workgroups and columns == 1 and out.dtype.itemsize == 4 else 1
-    sizes = np.int32(rows), 1 if columns == 1 else np.int32(columns)
-    level = _Level(flat(values, width), None, None, element_of(out.dtype), *sizes, width, False, False)
+def _scan_tree(passes: Passes, values: Dense, out: Dense, is_inclusive: bool, is_last: bool = True) -> None:
+    """A prefix depends on nothing after it, so elements past a count or in the padding do no harm."""
+    rows, columns = out.shape[0], math.prod(out.shape[1:])
+    width = 4 if passes.target.workgroups and columns == 1 and out.dtype.itemsize == 4 else 1
+    sizes = passed(rows), 1 if columns == 1 else passed(columns)
+    level = _Level(values.flat(width), None, None, element_of(out.dtype), *sizes, width, False, False)
     if rows > FAN:
-        sums, starts = (blank((rows // FAN + 1, columns), out.dtype) for _ in range(2))
-        entry(sum_blocks, THREADS).dispatch(ceil_div(sums.size, THREADS), level._replace(above=flat(sums)))
-        _scan_tree(device, sums, starts, is_inclusive=False, is_last=False)
-        level = level._replace(above=flat(starts))
-    level = level._replace(out=flat(out, width), is_inclusive=is_inclusive, is_last=is_last)
-    entry(scan_blocks, THREADS).dispatch(ceil_div(ceil_div(rows, FAN) * columns, THREADS), level)
+        sums, starts = (passes.blank((rows // FAN + 1, columns), out.dtype) for _ in range(2))
+        passes.dispatch(sum_blocks, THREADS, ceil_div(sums.size, THREADS), level._replace(above=sums))
+        _scan_tree(passes, sums, starts, is_inclusive=False, is_last=False)
+        level = level._replace(above=starts)
+    level = level._replace(out=out.flat(width), is_inclusive=is_inclusive, is_last=is_last)
+    passes.dispatch(scan_blocks, THREADS, ceil_div(ceil_div(rows, FAN) * columns, THREADS), level)
 
 
-def scanned(device: Device, items: Items, is_inclusive: bool = False, dtype: Any = None) -> Resident:
-    """Along the first axis. Bytes and booleans are summed as `i32`."""
-    values = items.values
-    dtype = dtype or (values.dtype if values.dtype.itemsize > 1 else np.int32)
-    out = blank((items.capacity, *values.shape[1:]), dtype)
+def scan(passes: Passes, items: Items, out: Dense, is_inclusive: bool = False) -> None:
+    """Sums along the first axis, in the type of `out`."""
     if not out.size:
-        return out
-    is_any_order = out.dtype.kind != "f" and values.ndim == 1
-    if is_any_order and not device.has_workgroups:
-        _scan_in_spans(items, out, is_inclusive)
+        return
+    is_any_order = out.dtype.kind != "f" and len(out.shape) == 1
+    if is_any_order and not passes.target.workgroups:
+        _scan_in_spans(passes, items, out, is_inclusive)
     elif is_any_order and out.dtype.itemsize == 4:
-        _scan_chained(items, out, is_inclusive)
+        _scan_chained(passes, items, out, is_inclusive)
     else:
-        _scan_tree(device, values, out, is_inclusive)
-    return out
-
-
-def offsets_from(device: Device, counts: Resident) -> Resident:
-    return scanned(device, Items(counts, len(counts)), dtype=np.int32)
+        _scan_tree(passes, items.values, out, is_inclusive)

@@ -11,10 +11,9 @@ from typing import Any
 
 from treadle.lang import Array, bitcast, i32, local, popcount, u32
 from treadle.lang import workgroups as wg
-from treadle.ops.chains import across_lanes, across_subgroups
-from treadle.ops.digits import BITS, RADIX, Pass, digit_of, fresh_digit_at, move
-from treadle.ops.scans import span_of
-from treadle.ops.sources import Source, clamped, upto, visit_keys
+from treadle.ops.algorithms.digits import BITS, RADIX, RadixPass, digit_of, fresh_digit_at, move
+from treadle.ops.algorithms.lookback import across_lanes, across_subgroups
+from treadle.ops.algorithms.sources import Source, clamped, span_of, upto, visit_keys
 
 TEAM = 32
 """How many invocations rank neighbouring elements together: a subgroup, where that has this size."""
@@ -25,7 +24,7 @@ OVERHEAD = 4 * RADIX * (_PAIRS + 2) + 64
 FEWEST_ROWS = RADIX // TEAM
 
 
-def count_tiles(source: Source, step: Pass, counts: Array[i32]) -> None:
+def count_tiles(source: Source, step: RadixPass, counts: Array[i32]) -> None:
     private, thread = wg.shared(i32, RADIX), wg.local_id().x
     first, stop = span_of(source, step.span)
     if step.digits is None:
@@ -45,21 +44,21 @@ def count_tiles(source: Source, step: Pass, counts: Array[i32]) -> None:
     counts[clamped(thread * wg.num_groups().x + wg.group_id().x, counts)] = private[thread]
 
 
-def _tally_of(digit: Any) -> Any:
-    """The word in which this invocation's team counts a digit, and where in it."""
+def _counter_of(digit: Any) -> Any:
+    """The word in which this invocation's team counts a digit, and the shift of its half of that word."""
     team = wg.local_id().x // TEAM
     return (team & (_PAIRS - 1)) * RADIX + digit, u32(team // _PAIRS * 16)
 
 
-def _rank_quickly(digit: Any, tallies: Any) -> Any:
-    tally, half = _tally_of(digit)
-    return wg.atomic_add(tallies, tally, u32(1) << half) >> half & 0xFFFF
+def _rank_quickly(digit: Any, counters: Any) -> Any:
+    counter, half = _counter_of(digit)
+    return wg.atomic_add(counters, counter, u32(1) << half) >> half & 0xFFFF
 
 
-def _rank(digit: Any, tallies: Any, masks: Any) -> Any:
+def _rank(digit: Any, counters: Any, masks: Any) -> Any:
     """How many of the team's elements so far have this digit. The first lane with each digit counts them."""
     team, lane = wg.local_id().x // TEAM, wg.local_id().x & (TEAM - 1)
-    (tally, half), own = _tally_of(digit), u32(1) << u32(lane)
+    (counter, half), own = _counter_of(digit), u32(1) << u32(lane)
     if wg.subgroup_size() == TEAM:
         peers = ~u32(0)
         for bit in range(BITS):
@@ -67,21 +66,21 @@ def _rank(digit: Any, tallies: Any, masks: Any) -> Any:
             peers &= wg.subgroup_ballot(is_set) ^ (u32(0) if is_set else ~u32(0))
         earlier = u32(0)
         if peers & (own - 1) == 0:
-            earlier = wg.atomic_add(tallies, tally, u32(popcount(peers)) << half)
+            earlier = wg.atomic_add(counters, counter, u32(popcount(peers)) << half)
         earlier = wg.subgroup_shuffle(earlier, i32(popcount(~peers & (peers - 1))))
     else:
         wg.atomic_or(masks, team * RADIX + digit, own)
         wg.shared_barrier()
-        peers, earlier = masks[team * RADIX + digit], tallies[tally]
+        peers, earlier = masks[team * RADIX + digit], counters[counter]
         wg.shared_barrier()
         if peers & (own - 1) == 0:
             masks[team * RADIX + digit] = 0
-            wg.atomic_add(tallies, tally, u32(popcount(peers)) << half)
+            wg.atomic_add(counters, counter, u32(popcount(peers)) << half)
         wg.shared_barrier()
     return (earlier >> half & 0xFFFF) + u32(popcount(peers & (own - 1)))
 
 
-def _word_at(source: Source, step: Pass, start: Any, offset: Any, stop: Any) -> Any:
+def _word_at(source: Source, step: RadixPass, start: Any, offset: Any, stop: Any) -> Any:
     """What stands for an element in shared memory: itself, or its digit and its place in the tile."""
     if step.word is not None:
         return bitcast(source.values[clamped(start + offset, source.values)], u32)
@@ -92,13 +91,13 @@ def _word_at(source: Source, step: Pass, start: Any, offset: Any, stop: Any) -> 
     return (packed >> u32(8 * (position & 3)) & 0xFF) << 16 | u32(offset)
 
 
-def _digit_in(step: Pass, word: Any) -> Any:
+def _digit_in(step: RadixPass, word: Any) -> Any:
     if step.word is None:
         return i32(word >> 16) & (RADIX - 1)
     return digit_of(step, bitcast(word, step.word))
 
 
-def _is_in_order(step: Pass, word: Any, following: Any) -> Any:
+def _is_in_order(step: RadixPass, word: Any, following: Any) -> Any:
     """Elements that are their own keys need only be in order by the digits so far, unless ties show."""
     if step.word is None:
         return word <= following
@@ -109,27 +108,27 @@ def _is_in_order(step: Pass, word: Any, following: Any) -> Any:
     return is_sorted
 
 
-def _lay_out(tallies: Any) -> Any:
+def _lay_out(counters: Any) -> Any:
     """Turns the teams' counts of this invocation's digit into their starts. Gives its start and its count."""
     digit = wg.local_id().x
     before, both = local(u32, _PAIRS), u32(0)
     for pair in range(_PAIRS):
         before[pair] = both
-        both += tallies[pair * RADIX + digit]
+        both += counters[pair * RADIX + digit]
     count = (both & 0xFFFF) + (both >> 16)
     start, total = across_lanes(count)
     start += across_subgroups(total)[0]
     for pair in range(_PAIRS):
-        tallies[pair * RADIX + digit] = before[pair] + start * 0x10001 + (both << 16)
+        counters[pair * RADIX + digit] = before[pair] + start * 0x10001 + (both << 16)
     return i32(start), i32(count)
 
 
-def _sort_tile(step: Pass, words: Any, length: Any, is_careful: Any, stage: Any) -> Any:
+def _sort_tile(step: RadixPass, words: Any, length: Any, is_careful: Any, stage: Any) -> Any:
     """Leaves the words in `stage`, by digit. Gives the start and count of this invocation's digit."""
     thread = wg.local_id().x
-    tallies, ranks = wg.shared(u32, _PAIRS * RADIX, zeroed=False), local(u32, step.rows)
+    counters, ranks = wg.shared(u32, _PAIRS * RADIX, zeroed=False), local(u32, step.rows)
     for pair in range(_PAIRS):
-        tallies[pair * RADIX + thread] = 0
+        counters[pair * RADIX + thread] = 0
     wg.shared_barrier()
     if is_careful:
         if wg.subgroup_size() != TEAM:
@@ -139,25 +138,25 @@ def _sort_tile(step: Pass, words: Any, length: Any, is_careful: Any, stage: Any)
         for row in range(step.rows):
             # What is past the end sorts last, and is never stored.
             digit = _digit_in(step, words[row]) if _offset_of(step, row) < length else RADIX - 1
-            ranks[row] = _rank(digit & (RADIX - 1), tallies, stage) << BITS | u32(digit)
+            ranks[row] = _rank(digit & (RADIX - 1), counters, stage) << BITS | u32(digit)
     else:
         for row in range(step.rows):
             digit = _digit_in(step, words[row])
-            ranks[row] = _rank_quickly(digit, tallies) << BITS | u32(digit)
+            ranks[row] = _rank_quickly(digit, counters) << BITS | u32(digit)
     wg.shared_barrier()
-    place, count = _lay_out(tallies)
+    place, count = _lay_out(counters)
     wg.shared_barrier()
     for row in range(step.rows):
-        tally, half = _tally_of(i32(ranks[row] & (RADIX - 1)))
-        stage[clamped((tallies[tally] >> half & 0xFFFF) + (ranks[row] >> BITS), stage)] = words[row]
+        counter, half = _counter_of(i32(ranks[row] & (RADIX - 1)))
+        stage[clamped((counters[counter] >> half & 0xFFFF) + (ranks[row] >> BITS), stage)] = words[row]
     return place, count
 
 
-def _offset_of(step: Pass, row: Any) -> Any:
+def _offset_of(step: RadixPass, row: Any) -> Any:
     return (wg.local_id().x // TEAM * step.rows + row) * TEAM + (wg.local_id().x & (TEAM - 1))
 
 
-def move_tiles(source: Source, step: Pass, starts: Array[i32]) -> None:
+def move_tiles(source: Source, step: RadixPass, starts: Array[i32]) -> None:
     """A tile is sorted in shared memory first, so that each digit's elements are stored side by side."""
     thread, size = wg.local_id().x, RADIX * step.rows
     stage, shifts = wg.shared(u32, size, zeroed=False), wg.shared(i32, RADIX, zeroed=False)

@@ -1,8 +1,8 @@
-"""Sums across a workgroup, and across the tiles of a dispatch in a single pass.
+"""Sums across a workgroup, and across the tiles of a dispatch in a single pass (decoupled look-back).
 
 Each tile publishes its total, looks back over earlier tiles until one has its whole prefix, and publishes its
 own. A GPU need not run the tile that is waited for, so after a while the waiting one sums that tile itself.
-Atomics order nothing else, so each half of a sum shares a word with its flag.
+Atomics do not order other accesses, so each half of a sum shares a word with the flag that describes it.
 """
 
 from __future__ import annotations
@@ -13,10 +13,8 @@ import numpy as np
 
 from treadle.lang import i32, popcount, u32
 from treadle.lang import workgroups as wg
-from treadle.ops.devices import THREADS
-from treadle.ops.sources import clamped
-from treadle.runtime.creation import zeros
-from treadle.runtime.residents import Resident
+from treadle.ops.algorithms.passes import THREADS, Dense, Passes
+from treadle.ops.algorithms.sources import clamped
 
 _TOTAL, _PREFIX = 1 << 16, 2 << 16
 _PATIENCE = 64
@@ -24,13 +22,13 @@ _PATIENCE = 64
 
 
 def rows_for(length: int) -> int:
-    """The chunks for each invocation: many keep the look-back short, and few fill a GPU with little input."""
+    """How many chunks an invocation takes. More shorten the look-back, and fewer fill a GPU sooner."""
     return 2 if length < 1 << 21 else 8
 
 
-def new_chain(tiles: int) -> Resident:
-    """Two words for each tile, then the number of the next tile to be taken."""
-    return zeros(2 * tiles + 1, np.uint32)
+def new_chain(passes: Passes, tiles: int) -> Dense:
+    """What the tiles publish: two words for each, followed by the number of the next tile to be taken."""
+    return passes.zeros((2 * tiles + 1,), np.uint32)
 
 
 def take_tile(chain: Any) -> Any:
@@ -70,7 +68,7 @@ def across_lanes(value: Any) -> Any:
 
 
 def _publish(chain: Any, tile: Any, flag: int, value: Any) -> None:
-    """A total that comes late leaves a prefix alone, since its flag is less."""
+    """Taking the maximum keeps a total that arrives late from replacing the prefix, whose flag is greater."""
     if wg.subgroup_lane() == 0:
         wg.atomic_max(chain, clamped(2 * tile, chain), flag | value & 0xFFFF)
         wg.atomic_max(chain, clamped(2 * tile + 1, chain), flag | value >> 16)

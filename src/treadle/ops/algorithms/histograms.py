@@ -8,13 +8,20 @@ import numpy as np
 
 from treadle.lang import Array, i32, u32
 from treadle.lang import workgroups as wg
-from treadle.ops.bundles import bundle, entry, kernel
-from treadle.ops.devices import THREADS, Device, ceil_div
-from treadle.ops.inputs import Items
-from treadle.ops.scans import span_of
-from treadle.ops.sources import Source, key_at, key_from, keys_at, length_of, upto, visit_keys
-from treadle.runtime.creation import zeros
-from treadle.runtime.residents import Resident
+from treadle.lang.bundles import bundle
+from treadle.ops.algorithms.passes import THREADS, Dense, Passes, ceil_div, passed
+from treadle.ops.algorithms.sources import (
+    Items,
+    Source,
+    key_at,
+    key_from,
+    keys_at,
+    length_of,
+    span_of,
+    upto,
+    visit_keys,
+)
+from treadle.symbolic import maximum
 
 _STEP = 16 * THREADS
 """A span is a multiple of this many elements, which is what `visit_keys` takes at a time."""
@@ -27,12 +34,12 @@ class _Bins(NamedTuple):
     number: Any
     """A type that holds both a key and `count`."""
     room: int = 0
-    """A power of two, for the private copy."""
+    """The length of a workgroup's private copy, which is a power of two."""
     span: Any = None
 
 
 def bin_type(key: np.dtype[Any]) -> Any:
-    """Seen as this type, a negative key is past every bin."""
+    """The unsigned type in which a negative key lies past every bin, so that one comparison checks it."""
     return np.uint64 if key.itemsize == 8 else np.uint32
 
 
@@ -80,20 +87,16 @@ def count_keys_privately(source: Source, bins: _Bins, counts: Array[u32]) -> Non
                     _require_key(key_from(source, keys[k]), bins)
 
 
-def counted_keys(device: Device, items: Items, key: np.dtype[Any], bins: int, spare: int = 0) -> Resident:
-    """With `spare` zeros after the counts."""
-    counts = zeros(bins + spare, np.uint32)
+def histogram(passes: Passes, items: Items, counts: Dense, bins: int | None = None) -> None:
+    """Adds to `counts`, which starts as zeros. With `bins`, only that many of its elements are bins."""
     if not items.capacity:
-        return counts
-    described = _Bins(np.int32(bins), bin_type(key))
-    room = max(THREADS, 1 << (bins - 1).bit_length())
-    if device.has_workgroups and 4 * (room + 1) <= device.target.shared_bytes:
-        span = _STEP * ceil_div(max(ceil_div(items.capacity, _MOST_GROUPS), 4 * room), _STEP)
-        described = described._replace(room=room, span=np.int32(span))
-        source = items.source(items.widest)
-        entry(count_keys_privately, THREADS).dispatch(
-            ceil_div(items.capacity, span), source, described, counts
-        )
+        return
+    bins = counts.size if bins is None else bins
+    described = _Bins(passed(bins), bin_type(items.key))
+    room = max(THREADS, 1 << (bins - 1).bit_length()) if passes.target.workgroups else None
+    if room and 4 * (room + 1) <= passes.target.shared_bytes:
+        span = _STEP * ceil_div(maximum(ceil_div(items.capacity, _MOST_GROUPS), 4 * room), _STEP)
+        described, groups = described._replace(room=room, span=passed(span)), ceil_div(items.capacity, span)
+        passes.dispatch(count_keys_privately, THREADS, groups, items.source(items.widest), described, counts)
     else:
-        kernel(count_keys)(items.source(), described, counts)
-    return counts
+        passes.call(count_keys, items.source(), described, counts)

@@ -1,0 +1,76 @@
+"""`td.reduce`: the values combined in tree order, level by level."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from treadle.lang import local
+from treadle.lang import workgroups as wg
+from treadle.lang.bundles import bundle
+from treadle.ops.algorithms.passes import THREADS, Argument, Passes, ceil_div, passed
+from treadle.ops.algorithms.sources import Items, Source, chunk_at, length_of, upto
+from treadle.ops.elements import folded_type
+from treadle.symbolic import maximum
+
+_FAN_BITS = 5
+_FAN = 1 << _FAN_BITS
+"""How many elements of one level make one of the next."""
+
+
+@bundle
+class _Fold(NamedTuple):
+    below: Any
+    """The results of the level below, or None for the values themselves."""
+    above: Any
+    element: Any
+    shift: Any
+    """Each element of this level stands for `1 << shift` values."""
+
+
+@bundle
+class _Ends(NamedTuple):
+    initial: Any
+    root: Any
+    """An array whose one element is all the values combined."""
+
+
+def fold_blocks(source: Source, fold: _Fold) -> None:
+    block, length = wg.global_id().x, length_of(source)
+    if length == 0 or block > (length - 1) >> fold.shift >> _FAN_BITS:
+        return
+    last = ((length - 1) >> fold.shift) - block * _FAN
+    width = source.width if fold.below is None else 1
+    held = local(fold.element, _FAN)
+    for chunk in range(_FAN // width):
+        loaded = chunk_at(
+            source.values if fold.below is None else fold.below, block * (_FAN // width) + chunk, width
+        )
+        for k in upto(width):
+            held[chunk * width + k] = loaded[k]
+    stride = 1
+    while stride < _FAN:
+        for left in range(0, _FAN, 2 * stride):
+            if left + stride <= last:
+                held[left] = source.function(held[left], held[left + stride])
+        stride *= 2
+    fold.above[block] = held[0]
+
+
+def fold_ends(source: Source, ends: _Ends):  # type: ignore[no-untyped-def]
+    if ends.initial is None:
+        return ends.root[0]
+    return source.function(ends.initial, ends.root[0]) if length_of(source) > 0 else ends.initial
+
+
+def reduce(passes: Passes, items: Items, initial: Argument | None = None) -> None:
+    element, length = folded_type(items.values.dtype, items.values.shape[1:]), items.capacity
+    source = items.source(items.widest if passes.target.workgroups else 1)
+    below, shift = None, 0
+    while below is None or length > 1:
+        length = maximum(ceil_div(length, _FAN), 1)
+        above = passes.blank((length, *element.shape), element.dtype).rows()
+        if items.capacity:
+            fold = _Fold(below, above, element, passed(shift))
+            passes.dispatch(fold_blocks, THREADS, ceil_div(length, THREADS), source, fold)
+        below, shift = above, shift + _FAN_BITS
+    passes.call(fold_ends, items.source(), _Ends(initial, below), gives_result=True)

@@ -1,0 +1,115 @@
+"""A stable radix sort from the lowest digit up. Each pass counts digits by span, scans, and moves."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from treadle.lang import Array, i32, u8
+from treadle.lang import workgroups as wg
+from treadle.ops.algorithms import ranking
+from treadle.ops.algorithms.digits import BITS, RADIX, RadixPass, fresh_digit_at, move
+from treadle.ops.algorithms.histograms import bin_type, histogram
+from treadle.ops.algorithms.passes import Dense, Passes, ceil_div, passed, spans_for
+from treadle.ops.algorithms.scans import scan
+from treadle.ops.algorithms.sources import Items, Source, span_of
+from treadle.ops.elements import element_of
+from treadle.ops.orders import order_for
+
+_LARGEST_MOVED = 16
+"""In bytes. Larger values move once, after their indices are sorted."""
+_ROWS = 16
+_GPU_SPAN = RADIX * _ROWS
+"""It is short, so that neighbouring spans run at the same time and their stores meet in the cache."""
+
+
+def count_spans(source: Source, step: RadixPass, counts: Array[i32]) -> None:
+    first, stop = span_of(source, step.span)
+    # A local array would do, but the compiler would unroll each loop over it to keep it in registers.
+    private = wg.shared(i32, RADIX)
+    if step.digits is None:
+        for i in range(first, stop):
+            private[fresh_digit_at(source, step, i)] += 1
+    else:
+        # With nothing that depends on them, many of these scattered loads are in flight at once.
+        for i in range(first, stop):
+            step.digits[i] = u8(fresh_digit_at(source, step, i))
+        for i in range(first, stop):
+            private[step.digits[i] & (RADIX - 1)] += 1
+    for digit in range(RADIX):
+        counts[digit * wg.num_groups().x + wg.group_id().x] = private[digit]
+
+
+def move_spans(source: Source, step: RadixPass, starts: Array[i32]) -> None:
+    first, stop = span_of(source, step.span)
+    cursors = wg.shared(i32, RADIX, zeroed=False)
+    for digit in range(RADIX):
+        cursors[digit] = starts[digit * wg.num_groups().x + wg.group_id().x]
+    for i in range(first, stop):
+        digit = fresh_digit_at(source, step, i) if step.digits is None else step.digits[i] & (RADIX - 1)
+        to = cursors[digit]
+        cursors[digit] = to + 1
+        move(source, step, i, to)
+
+
+def _sort(passes: Passes, items: Items, out: Dense, offsets: Dense | None, by_index: bool) -> None:
+    """Leaves the sorted values in `out`, or with `by_index` their indices.
+
+    With the `offsets` of the groups that the keys name, it sorts by only as many digits as those need.
+    """
+    length, key, target = items.capacity, items.key, passes.target
+    if not length:
+        return
+    bits = 8 * key.itemsize
+    if offsets:
+        bits = min(max(offsets.size - 2, 1).bit_length(), bits)
+    shifts = range(0, bits, BITS)
+    step = RadixPass(bin_type(key) if offsets else order_for(key), None, None, stored=items.stored)
+    if target.workgroups:
+        room = (target.shared_bytes - ranking.OVERHEAD) // (4 * RADIX)
+        is_roomy = room >= _ROWS and target.subgroup_size == ranking.TEAM
+        rows, spans, span = _ROWS if is_roomy else ranking.FEWEST_ROWS, ceil_div(length, _GPU_SPAN), _GPU_SPAN
+        count, place, threads = ranking.count_tiles, ranking.move_tiles, RADIX
+        is_own_key = not by_index and items.function is None and out.dtype.itemsize == 4
+        digits = passes.blank((ceil_div(length, 4),), np.uint32) if by_index else None
+        word = element_of(out.dtype) if is_own_key else None
+        step = step._replace(word=word, has_ties=key.kind == "f", rows=rows)
+    else:
+        (spans, span), count, place, threads = spans_for(length), count_spans, move_spans, 1
+        digits = passes.blank((length,), np.uint8) if by_index else None
+    step = step._replace(span=passed(span), digits=digits)
+    counts = passes.blank((RADIX * spans,), np.int32)
+    # Two arrays take turns to be the destination, in such a way that the last pass writes `out`.
+    turns = [out, passes.blank(out.shape, out.dtype)] if len(shifts) > 1 else [out]
+    for remaining, shift in zip(reversed(range(len(shifts))), shifts, strict=True):
+        to, step = turns[remaining % 2], step._replace(shift=passed(shift, np.uint32))
+        wide = items.source(items.widest if target.workgroups and not by_index else 1)
+        passes.dispatch(count, threads, spans, wide, step._replace(offsets=offsets), counts)
+        scan(passes, Items(counts), starts := passes.blank(counts.shape, np.int32))
+        passes.dispatch(place, threads, spans, items.source(), step._replace(out=to.rows()), starts)
+        if by_index:
+            step = step._replace(order=to)
+        else:
+            items = items._replace(values=to)
+
+
+def argsort(passes: Passes, items: Items, out: Dense, offsets: Dense | None = None) -> None:
+    _sort(passes, items, out, offsets, by_index=True)
+
+
+def sort_by(passes: Passes, items: Items, out: Dense, offsets: Dense | None = None) -> None:
+    if items.keys is None and 0 < items.itemsize <= _LARGEST_MOVED:
+        _sort(passes, items, out, offsets, by_index=False)
+    else:
+        argsort(passes, items, order := passes.blank((items.capacity,), np.int32), offsets)
+        passes.gather(items.values, order, items.header, out)
+
+
+def find_offsets(passes: Passes, items: Items, offsets: Dense) -> None:
+    """Stores where each group starts, and then where the last one ends."""
+    histogram(passes, items, counts := passes.zeros(offsets.shape, np.uint32), bins=offsets.size - 1)
+    scan(passes, Items(counts), offsets)
+
+
+def group_by(passes: Passes, items: Items, out: Dense, offsets: Dense) -> None:
+    find_offsets(passes, items, offsets)
+    sort_by(passes, items, out, offsets)

@@ -1,0 +1,117 @@
+"""Translates a user's `key`, `keep` or `combine` when the operation is called, and binds its `args`.
+
+The operation's kernels later inline that IR, and never see the Python function. So its errors are raised at
+the call, and what it captures is taken as it is then, however much later the operation is compiled.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from treadle import ir
+from treadle.frontend import Parameter
+from treadle.graph.routines import Routine
+from treadle.lang import i32, u32
+from treadle.lang.bundles import BundleType, as_element, bundle
+from treadle.lang.callables import Constant
+from treadle.lang.types import ArrayType, ValueType, WeakType, type_of
+from treadle.ops.elements import element_of, folded_type, is_passed_by_value
+from treadle.runtime import deferral
+from treadle.runtime.arguments import Binding
+from treadle.runtime.kernels import Kernel, instance_of
+from treadle.runtime.operands import Operands
+from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import Scalar
+from treadle.structured.counts import is_resident, parts
+
+T = TypeVar("T")
+
+_VECTOR_ROWS = ((2,), (3,), (4,), (2, 2), (3, 3), (4, 4))
+
+
+@bundle
+class _AnyType:
+    """The annotation of a parameter whose type `translated` decides."""
+
+
+def key(args: _AnyType, function: _AnyType, value: T):  # type: ignore[no-untyped-def]
+    return function(as_element(value), *args)  # type: ignore[operator,misc]
+
+
+def key_of_row(args: _AnyType, function: _AnyType, values: _AnyType, index: i32):  # type: ignore[no-untyped-def]
+    # The index is in range, and saying so spares a check.
+    return function(values[i32(min(u32(index), u32(len(values) - 1)))], *args)  # type: ignore[operator,misc,index,arg-type]
+
+
+def combine(args: _AnyType, function: _AnyType, left: T, right: T) -> T:
+    return function(as_element(left), as_element(right), *args)  # type: ignore[operator,misc,no-any-return]
+
+
+@functools.cache
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Makes one of the operations' own kernels at its first use, which keeps `import treadle` quick."""
+    return Kernel(function, "exact", {})
+
+
+class Translated(NamedTuple):
+    """A user's function, whose routine takes the operands of `args` first and then the values."""
+
+    routine: Routine
+    result: ValueType | None
+    operands: Operands
+
+
+def as_argument(given: Any, dtype: np.dtype[Any]) -> Any:
+    """A Python number takes the values' type if it is of their kind and fits, as a literal would."""
+    if type(given) is float:
+        return np.float64(given) if dtype == np.float64 else np.float32(given)
+    if type(given) is int:
+        own = [ir.BY_DTYPE[dtype]] if dtype.kind in "iu" and dtype.itemsize >= 4 else []
+        for each in (*own, ir.I32, ir.I64, ir.U64):
+            if each.lowest <= given <= each.highest:
+                return each.dtype.type(given)
+        raise OverflowError(f"{given} in `args` does not fit 64 bits")
+    return given
+
+
+def _declared(given: Any, dtype: np.dtype[Any]) -> Any:
+    """The type of the parameter that takes one of `args`."""
+    if is_resident(given):
+        array = parts(given)[0]
+        row = array.shape[1:] if array.dtype.itemsize == 4 and array.shape[1:] in _VECTOR_ROWS else ()
+        return ArrayType(element_of(array.dtype, row), array.ndim - len(row))
+    if isinstance(given, Scalar):
+        return given._type
+    if given is None or isinstance(given, ValueType) or callable(given):
+        return Constant(given)
+    if type(given) not in (int, float):
+        return type_of(given)
+    scalar = ir.BY_DTYPE[as_argument(given, dtype).dtype]
+    # A 32-bit number stays weak, since it may yet meet a 64-bit array among the other arguments.
+    return WeakType(scalar) if scalar in (ir.I32, ir.F32) else element_of(scalar.dtype)
+
+
+def translated(name: str, function: Any, args: Sequence[Any], values: Resident) -> Translated:
+    """`name` is what the operation calls the function. The caller holds the queue's lock."""
+    dtype, row = values.dtype, values.shape[1:]
+    types: tuple[Any, ...]
+    if name == "combine":
+        caller, types = kernel(combine), (folded_type(dtype, row),) * 2
+    elif is_passed_by_value(dtype, row):
+        caller, types = kernel(key), (element_of(dtype, row),)
+    else:
+        caller, types = (
+            kernel(key_of_row),
+            (ArrayType(element_of(dtype), values.ndim), element_of(np.dtype("i4"))),
+        )
+    parameters = [Parameter(f"args[{at}]", _declared(each, dtype)) for at, each in enumerate(args)]
+    binding = Binding(f"`{name}`", parameters, args)
+    instance = instance_of(caller, (BundleType(tuple(binding.types)), Constant(function), *types))
+    binding.settle(instance.routine.param_types)
+    if recorder := deferral.active():
+        recorder.depends_on(instance.captures)
+    return Translated(instance.routine, instance.result, binding)

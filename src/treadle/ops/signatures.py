@@ -1,0 +1,71 @@
+"""What an operation takes and gives, whichever tier runs it.
+
+Its node's arrays are the values, the keys and the count's header if there are any, the results, and the
+arrays among the function's `args`. Its numbers are the capacity, the number of bins, groups or rows, the
+numbers among `args`, and the initial value of `reduce`.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_I32, _U32 = np.dtype(np.int32), np.dtype(np.uint32)
+KEEP_COUNT = frozenset(["argsort", "exclusive_scan", "group_by", "inclusive_scan", "sort_by"])
+"""These give an element for each one that they take, so a counted input gives a counted result."""
+
+
+class OperandTypes(NamedTuple):
+    """An operation's `parameters`, which are the same for all lengths. The dtypes are given as text."""
+
+    dtype: str
+    row: tuple[int, ...]
+    keys: str | None
+    """The dtype of the array of keys, if there is one."""
+    is_counted: bool
+    key: str | None
+    """The dtype of a key, wherever it comes from."""
+    has_initial: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def dtype_text(dtype: np.dtype[Any] | None) -> Any:
+    return None if dtype is None else repr(np.lib.format.dtype_to_descr(dtype))
+
+
+def dtype_from(text: str | None) -> Any:
+    return text and np.lib.format.descr_to_dtype(ast.literal_eval(text))
+
+
+class ResultArray(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_blank: bool = True
+    """If not, the operation counts on it to start as zeros, or to hold what is to be added to."""
+
+
+def results_of(
+    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], size: int, is_counted: bool
+) -> list[ResultArray]:
+    """What an operation on such values writes. If the first is counted, the last is its header."""
+    match name:
+        case "histogram":
+            made = [ResultArray((size,), _U32, is_blank=False)]
+        case "exclusive_scan" | "inclusive_scan":
+            made = [ResultArray(shape, dtype if dtype.itemsize > 1 else _I32)]
+        case "compact":
+            made = [ResultArray(shape, dtype), ResultArray((1,), _I32, is_blank=shape[0] > 0)]
+        case "group_by":
+            made = [ResultArray(shape, dtype), ResultArray((size + 1,), _I32)]
+        case "sort_by":
+            made = [ResultArray(shape, dtype)]
+        case "argsort":
+            made = [ResultArray(shape[:1], _I32)]
+        case "scatter_add":
+            made = [ResultArray((size, *shape[1:]), dtype, is_blank=False)]
+        case _:
+            made = []
+    return [*made, ResultArray((1,), _I32)] if is_counted and name in KEEP_COUNT else made
