@@ -11,6 +11,7 @@ from tests.fuzzing.families import FAMILIES
 from treadle.compiler.analysis.fits import FitFinder
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.proof import Prover
+from treadle.compiler.proofs import prover_of
 
 HEADER = "def kernel(a: Array[i32], x: Array[i32], m: Array2D[i32], h: int, w: int, o: int):"
 EDGES = [0, 1, 2, 3, 255, 46340, 46341, 65535, 65536, 2**30, 2**31 - 2, 2**31 - 1]
@@ -27,7 +28,7 @@ class Concrete(Known):
 class Proofs:
     def __init__(self, kernel, arguments):
         instance, _ = kernel._bind(tuple(arguments))
-        self.function = instance.routine.function
+        self.function = prover_of(instance.routine).function
         self.extents = {extent for buffer in self.function.buffers for extent in buffer.shape}
         self.prover = Prover(self.function)
         self.finder = FitFinder(self.prover)

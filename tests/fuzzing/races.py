@@ -150,7 +150,7 @@ def verdict_for(kernel, arguments):
     verdict = routine.prover.prove(routine.known(binding.numbers))
     loops = zip(routine.prover.loops, verdict.loops, strict=True)
     outcome = next((outcome for top, outcome in loops if top.loop.index.name != "k"), None)
-    return routine.function, dict(verdict.doubts), outcome if isinstance(outcome, ParallelSchedule) else None
+    return routine.function, dict(verdict.checks), outcome if isinstance(outcome, ParallelSchedule) else None
 
 
 def assert_needed_checks_are_kept(function, doubts, run):

@@ -13,6 +13,7 @@ from treadle.backends.gpu import words
 from treadle.backends.gpu.failures import FaultState
 from treadle.backends.gpu.reporting import Reporter
 from treadle.compiler.analysis.effects import Effects, holds
+from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.proof import Prover
 from treadle.compiler.analysis.uniformity import uniform_loops
 
@@ -34,7 +35,7 @@ def _always_in_range(launch: ir.Workgroups) -> set[ir.Access]:
     earlier = (value for value in ir.free_values([launch]) if isinstance(value, ir.Statement))
     unchecked.mapping.update({value: ir.Slot("earlier", value.type) for value in earlier})
     function = ir.Function("", (), (), [unchecked.copy(launch)])
-    doubted = {statement for statement, _ in Prover(function).prove({}, trust_checks=False).doubts}
+    doubted = {statement for statement, _ in Prover(function).prove(Known(), trust_checks=False).checks}
     return {access for access, bounds in unchecked.bounds.items() if doubted.isdisjoint(bounds)}
 
 

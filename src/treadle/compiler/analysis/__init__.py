@@ -1,1 +1,1 @@
-"""What the IR means: effects, index ranges and the race proof."""
+"""Analyses of the IR: what a function reads and writes, the ranges of its integers, and the race proof."""

@@ -6,15 +6,15 @@ the author knows, or a result is rounded differently, the remedy says so.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Container, Iterable, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from treadle import ir
 from treadle.compiler.analysis.dependences import Dependences
 from treadle.compiler.analysis.effects import Effects, writes
 from treadle.compiler.analysis.folds import FoldFinder, dependents, is_chain
-from treadle.compiler.analysis.overlap import Footprint, collisions, may_precede
+from treadle.compiler.analysis.overlap import Footprint, Iterations
 from treadle.errors import Span
 
 _IN_ORDER = (
@@ -34,18 +34,8 @@ class Conflict(NamedTuple):
     """False if the iterations are independent. Then even a loop that is declared parallel runs in order."""
 
 
-class Region(NamedTuple):
-    """The accesses to one part of a buffer, of which some collide, as `overlap` compares them."""
-
-    footprints: Sequence[Footprint]
-    counters: Sequence[ir.Value]
-    uniform: Collection[ir.Value]
-    counters_rise: bool
-    """False if a step is known only at run time, so that the order of the iterations is not known."""
-
-
 class Diagnosis:
-    """Words one loop's conflicts. `carried` are the locals that it sets and that outlive an iteration."""
+    """Explains one loop's conflicts. `carried` are the locals that it sets and that outlive an iteration."""
 
     def __init__(
         self, loop: ir.For | ir.Loop, effects: Effects, carried: Collection[ir.Var], finder: FoldFinder
@@ -55,12 +45,12 @@ class Diagnosis:
         self._carried = carried
         self._finder = finder
 
-    @cached_property
+    @property
     def _dependences(self) -> Dependences:
-        return Dependences(self._loop.body, self._effects)
+        return self._finder.dependences
 
     def _is_self_contained(self, statements: Iterable[ir.Statement], but: Container[object] = ()) -> bool:
-        """Whether the statements could have a loop of their own: they read nothing that this one changes."""
+        """Returns whether the statements read nothing that the loop changes, so they could be split off."""
         return not any(
             read.var in self._carried if isinstance(read, ir.Get) else read.buffer in self._effects.written
             for read in self._dependences.reads(statements)
@@ -68,7 +58,7 @@ class Diagnosis:
         )
 
     def _extreme(self, which: str) -> str:
-        """The reduction that finds the index of the "first" or the "last" of some iterations."""
+        """Returns the reduction that finds the index of the "first" or the "last" of some iterations."""
         assert isinstance(self._loop, ir.For)
         falls = (ir.number_of(self._loop.step) or 0) < 0
         return "min" if falls == (which == "last") else "max"
@@ -78,7 +68,7 @@ class Diagnosis:
         return f"`{which}{place} = {self._extreme(which)}({which}{place}, {self._loop.index.name})`"
 
     def _in_order(self, unless: str = "") -> str:
-        """For a loop whose iterations need each other, except on the condition that `unless` states."""
+        """Returns the remedy for iterations that need each other, unless the given condition holds."""
         text = f"{unless} Otherwise {_IN_ORDER}" if unless else _IN_ORDER
         is_grid = isinstance(self._loop, ir.For) and self._loop.nest == "axis"
         if not is_grid and any(isinstance(each, ir.For) and each.mode != "plain" for each in self._loop.body):
@@ -97,7 +87,7 @@ class Diagnosis:
             ),
         )
 
-    def early_exit(self, breaks: Sequence[ir.Break]) -> Conflict:
+    def early_exit(self, breaks: Sequence[ir.Statement]) -> Conflict:
         remedy = self._in_order()
         if self._is_self_contained(breaks):
             remedy = self._in_order(
@@ -159,24 +149,24 @@ class Diagnosis:
         return self._in_order()
 
     def _keeps_last_best(self, update: ir.Set, gets: Sequence[ir.Get]) -> bool:
-        """Whether it is `if e <= best: best = e` or the same with `>=`, and nothing else reads `best`."""
+        """Recognises `if e <= best: best = e`, or the same with `>=`, where nothing else reads `best`."""
         around = self._dependences.around(update)
         if len(around) != 1 or not isinstance(branch := around[0], ir.If) or branch.otherwise:
             return False
-        running = dependents(ir.postorder(ir.roots(self._loop.body)), gets)
-        users = [each for each in ir.walk(self._loop.body) if not running.isdisjoint(ir.inputs(each))]
         arm = Effects(branch.then)
         return (
-            users == [branch]
+            self._dependences.users(self._dependences.dependents(gets)) == [branch]
             and ir.is_op(branch.condition, "le")
             and set(branch.condition.args) == {update.value, *gets}
             and not (arm.written or arm.assigned.keys() & self._effects.read.keys() - {update.var})
         )
 
-    def shared_memory(self, region: Region, mixed_signs: Container[ir.Value]) -> Conflict:
-        """`mixed_signs` are the indices that count from the end in only some iterations."""
-        pairs = list(collisions(region.footprints, region.counters, region.uniform))
-        write, other = (each.access for each in pairs[0])
+    def shared_memory(
+        self, region: list[Footprint], iterations: Iterations, mixed_signs: Container[ir.Value]
+    ) -> Conflict:
+        """Explains a race in `region`. `mixed_signs` are the indices that are only sometimes negative."""
+        stores = [each for each in region if writes(each.access)]
+        write, other = (each.access for each in next(iterations.collisions(stores, region)))
         name = write.buffer.name
         is_elsewhere = other.span and write.span and other.span.line != write.span.line
         line = f" (line {other.span.line})" if other.span and is_elsewhere else ""
@@ -188,7 +178,7 @@ class Diagnosis:
                 "Split the loop in two, at the iteration where the index changes its sign. A negative index "
                 "counts from the end; if that is not meant, leave those iterations out.",
             )
-        if self._finder.scatters([each.access for each in region.footprints], floats=True):
+        if self._finder.scatters([each.access for each in region], floats=True):
             return Conflict(
                 f"several iterations may add to the same element of `{name}` through {_quoted(write)}, and a "
                 "float sum depends on its order",
@@ -204,24 +194,16 @@ class Diagnosis:
             cause = (
                 f"one iteration writes {_quoted(write)}, which another may {verb} as {_quoted(other)}{line}"
             )
-        return Conflict(cause, write.span, self._memory_remedy(region, pairs))
+        return Conflict(cause, write.span, self._memory_remedy(region, stores, iterations))
 
-    def _memory_remedy(self, region: Region, pairs: Sequence[tuple[Footprint, Footprint]]) -> str:
-        stores = [each for each in region.footprints if writes(each.access)]
-        loads = [each for each in region.footprints if not writes(each.access)]
-        racing = list(dict.fromkeys(other for _, other in pairs))
+    def _memory_remedy(self, region: list[Footprint], stores: list[Footprint], iterations: Iterations) -> str:
+        loads = [each for each in region if not writes(each.access)]
+        racing = [each for each, _ in iterations.collisions(region, stores)]
         first = stores[0].access
         name = first.buffer.name
 
-        def precedes(earlier: Iterable[Footprint], later: Sequence[Footprint]) -> bool:
-            before = self._dependences.may_run_before
-            return not region.counters_rise or any(
-                may_precede(a, b, region.counters, region.uniform, or_tie=before(a.access, b.access))
-                for a in earlier
-                for b in later
-            )
-
-        if self._is_running_sum(region, stores, racing):
+        precedes = functools.partial(iterations.may_precede, runs_before=self._dependences.may_run_before)
+        if self._is_running_sum(iterations, region, stores, racing):
             return (
                 "This is a running sum. Use td.inclusive_scan, over the value that it starts from and then "
                 "what each iteration adds." + _ROUNDING * first.storage.is_float
@@ -239,12 +221,13 @@ class Diagnosis:
                     f"Split the loop in two: one that only writes `{name}`, and then one that does the rest."
                 )
         promise = ""
-        if not all(self._is_certain(region, each) for pair in pairs for each in pair):
+        involved = [*racing, *(each for each, _ in iterations.collisions(stores, racing))]
+        if not (iterations.counters_rise and all(map(self._is_certain, involved))):
             promise = (
                 "If you know that no iteration uses an element that another writes, say so with "
                 "`td.parallel(n, assume_independent=True)`; where that is untrue, the result is unspecified."
             )
-        if loads or not is_self_contained or len(region.counters) > 1:
+        if loads or not is_self_contained or len(iterations.counters) > 1:
             return self._in_order(promise)
         return (
             "The last iteration to write an element decides it. Find that one with a reduction in a loop of "
@@ -254,32 +237,36 @@ class Diagnosis:
             * bool(promise)
         )
 
-    def _is_certain(self, region: Region, footprint: Footprint) -> bool:
-        """Whether the proof has seen all that decides where an access goes, so that its collision is real."""
+    def _is_certain(self, footprint: Footprint) -> bool:
+        """Returns whether the proof saw all that decides where an access goes, so its collision is real."""
         unknowns = ir.leaves(unknown for form in footprint.forms for unknown in form.terms)
         is_guarded = any(isinstance(each, ir.If) for each in self._dependences.around(footprint.access))
         is_known = all(each.static or isinstance(each, ir.Slot) for each in unknowns)
-        return is_known and region.counters_rise and not is_guarded and not self._dependences.jumps
+        return is_known and not is_guarded and not self._dependences.jumps
 
     def _is_running_sum(
-        self, region: Region, stores: Sequence[Footprint], racing: Sequence[Footprint]
+        self,
+        iterations: Iterations,
+        region: list[Footprint],
+        stores: list[Footprint],
+        racing: list[Footprint],
     ) -> bool:
-        """Whether every iteration adds to what the one before it stored, as in `x[i] += x[i - 1]`."""
-        if not (len(stores) == len(racing) == len(region.counters) == 1 and region.counters_rise):
+        """Recognises a loop that adds to what the previous iteration stored, as in `x[i] += x[i - 1]`."""
+        if not (len(stores) == len(racing) == len(iterations.counters) == 1 and iterations.counters_rise):
             return False
         store, previous = stores[0].access, racing[0].access
         if not (isinstance(store, ir.Store) and isinstance(previous, ir.Load)):
             return False
         places = zip((*store.indices, store.offset), (*previous.indices, previous.offset), strict=True)
         for ours, theirs, place in zip(stores[0].forms, racing[0].forms, places, strict=True):
-            step, gap = ours.terms.get(region.counters[0], 0), ours.minus(theirs)
-            is_steady = all(each in region.uniform or each in region.counters for each in ours.terms)
+            step, gap = ours.terms.get(iterations.counters[0], 0), ours.minus(theirs)
+            is_steady = all(each in iterations.uniform or each in iterations.counters for each in ours.terms)
             # Where the first iteration reads `x[-1]`, the index has no linear form.
             written, read = (each.index if isinstance(each, ir.Bound) else None for each in place)
             is_one_back = written is not None and read is written - step
             if not (is_steady and (is_one_back or (not gap.terms and gap.constant == step))):
                 return False
-        own = [each.access for each in region.footprints if each.access is not store]
+        own = [each.access for each in region if each.access is not store]
         running = dependents(ir.postorder([store.value]), [previous])
         addends = [arg for value in running for arg in value.args if arg not in running]
         needed = self._dependences.reads(
@@ -296,7 +283,7 @@ class Diagnosis:
         )
 
     def _runs_over_a_range(self, store: ir.Store) -> bool:
-        """Whether consecutive iterations store, once each: all of them, or those that `if i > 0` picks."""
+        """Returns whether a run of consecutive iterations, as `if i > 0` picks, stores once in each."""
         around, index = self._dependences.around(store), getattr(self._loop, "index", None)
         if len(around) != 1 or not isinstance(branch := around[0], ir.If):
             return self._dependences.always_runs_once(store)
@@ -310,6 +297,6 @@ def _quoted(access: ir.Access) -> str:
 
 
 def _is_regular(bound: ir.Value) -> bool:
-    """Whether an index follows from loop indices and arguments, rather than from data."""
+    """Returns whether an index follows from loop indices and arguments, rather than from data."""
     assert isinstance(bound, ir.Bound)
     return all(leaf.static or isinstance(leaf, ir.Slot) for leaf in ir.leaves([bound.index]))

@@ -1,4 +1,4 @@
-"""Finds the atomic updates that a worker may collect in private, and hand over together."""
+"""Finds the atomic updates and appends that a worker may collect privately, and then apply in one go."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _FAMILIES = {"add": "add", "sub": "add", "min": "min", "max": "max", "and": "and
 
 
 def scatters(loop: ir.Parallel) -> dict[ir.Buffer, str]:
-    """The buffers that a loop only updates, with one family and never seeing the result, and that family."""
+    """Returns the buffers that a loop only updates, in one way and ignoring the old value, with that way."""
     accesses = [access for access in ir.walk(loop.body) if isinstance(access, ir.Access)]
     if not any(isinstance(access, ir.Atomic) for access in accesses):
         return {}
@@ -27,7 +27,7 @@ def scatters(loop: ir.Parallel) -> dict[ir.Buffer, str]:
 
 
 class Append(NamedTuple):
-    """A place is taken from a counter and filled at once. Nothing else depends on which place it is."""
+    """An atomic that takes a slot from a counter, and the stores that fill it. Nothing else uses the slot."""
 
     taken: ir.Atomic
     following: ir.Block
@@ -42,7 +42,7 @@ class Append(NamedTuple):
 
 
 def appends(body: ir.Block) -> list[Append]:
-    """Those whose header and elements the body uses for appends only."""
+    """Returns the appends to lists whose counter and elements the body uses for nothing else."""
     statements = list(ir.walk(body))
     if not any(isinstance(each, ir.Store) and each.reserved for each in statements):
         return []
@@ -73,7 +73,7 @@ def appends(body: ir.Block) -> list[Append]:
 
 
 def _append_at(taken: ir.Atomic, rest: ir.Block) -> Append | None:
-    """The front end's shape: the header's guard against wrapping, perhaps reads, then a guarded store."""
+    """Matches what the front end emits: a guard against wrapping, perhaps reads, then a guarded store."""
     if taken.operation != "add" or taken.operands != (ir.ONE,) or {*taken.indices, taken.offset} != {ir.ZERO}:
         return None
     first = rest[0] if rest else None

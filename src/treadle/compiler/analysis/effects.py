@@ -1,4 +1,4 @@
-"""What a block reads and writes. The race proof, bindings, marks and tier eligibility all start here."""
+"""Lists what a block reads and writes. The race proof, bindings and error marks all start from this."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from treadle import ir
 
 
 class Effects:
-    """The dictionaries keep the order of the source."""
+    """A block's accesses to buffers and variables, each in the order of the source."""
 
     def __init__(self, block: ir.Block) -> None:
         self.accesses: dict[ir.Buffer, list[ir.Access]] = {}
@@ -35,7 +35,7 @@ def writes(access: ir.Access) -> bool:
 
 
 def sources(values: list[ir.Value], block: ir.Block) -> set[ir.Value | ir.Var]:
-    """What the values are computed from, through the block's checks and variables."""
+    """Returns what the values are computed from, through the block's checks and variables."""
     assigned = Effects(block).assigned
     found: set[ir.Value | ir.Var] = set()
     while values:
@@ -49,7 +49,7 @@ def sources(values: list[ir.Value], block: ir.Block) -> set[ir.Value | ir.Var]:
 
 
 def holds(statement: ir.Statement, kind: type[ir.Statement]) -> bool:
-    """Whether a statement is of a kind, or has one inside it."""
+    """Returns whether a statement is of a kind, or has one inside it."""
     return any(isinstance(inner, kind) for inner in ir.walk([statement]))
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from treadle import ir
+from treadle.compiler.analysis.dependences import Dependences
 from treadle.compiler.analysis.effects import Effects
 
 _OPERATORS = ("add", "mul", "min", "max", "and", "or", "xor")
+_ATOMIC_OPERATORS = ("add", "min", "max", "and", "or", "xor")
 
 
 class Fold(NamedTuple):
@@ -32,7 +35,7 @@ class Fold(NamedTuple):
 
 
 class Scatter(NamedTuple):
-    """A store of `load` combined with values that do not depend on it."""
+    """A store that writes back what `load` read, combined with values that do not depend on it."""
 
     operator: str
     load: ir.Load
@@ -47,13 +50,13 @@ def identity(operator: str, type: ir.ScalarType) -> ir.Const:
 
 
 def _absorbing(operator: str, type: ir.ScalarType) -> ir.Const | None:
-    """The value that no operand changes. Assigning it is the same as combining with it."""
+    """Returns the value that no operand changes. Assigning it is the same as combining with it."""
     number = None if type.is_float else {"mul": 0, "and": 0, "or": -1}.get(operator)
     return None if number is None else ir.const(type, number)
 
 
 def dependents(graph: list[ir.Value], sources: Collection[ir.Value]) -> set[ir.Value]:
-    """The sources, and what is computed from them. `graph` lists operands before their users."""
+    """Returns the sources and what `graph` computes from them. It lists operands before their users."""
     found: set[ir.Value] = set(sources)
     for value in graph:
         if not found.isdisjoint(value.args):
@@ -62,7 +65,7 @@ def dependents(graph: list[ir.Value], sources: Collection[ir.Value]) -> set[ir.V
 
 
 def is_chain(running: set[ir.Value], operator: str) -> bool:
-    """Whether each running value is its source combined, by this one operator, with independent values."""
+    """Returns whether each running value is its source, combined by one operator with independent values."""
     for value in running:
         if isinstance(value, ir.Op):
             which = [arg in running for arg in value.args]
@@ -87,11 +90,10 @@ class FoldFinder:
         self._body = body
         self._effects = effects
         self._carried = carried
-        self._graph = ir.postorder(ir.roots(body))
-        self._statements = list(ir.walk(body))
 
-    def _users(self, values: set[ir.Value]) -> list[ir.Statement]:
-        return [statement for statement in self._statements if not values.isdisjoint(ir.inputs(statement))]
+    @cached_property
+    def dependences(self) -> Dependences:
+        return Dependences(self._body, self._effects)
 
     def folds(self) -> list[Fold]:
         found = [fold for var in self._carried if (fold := self._fold(var))]
@@ -102,14 +104,15 @@ class FoldFinder:
     def _fold(self, var: ir.Var) -> Fold | None:
         operators = ("and", "or", "xor") if var.type is ir.BOOL else _OPERATORS
         found = next((fold for name in operators if (fold := self._accumulation(var, name))), None)
-        return found or self._contest(var)
+        return found or self._selection(var)
 
     def _accumulation(self, var: ir.Var, operator: str) -> Fold | None:
+        """Recognises `total = total + e`, with any one operator, under any conditions."""
         # The running value may pass through locals of the iteration, such as a helper's result.
         holders = {var}
         while True:
-            running = dependents(self._graph, [get for v in holders for get in self._effects.read.get(v, ())])
-            users = self._users(running)
+            running = self.dependences.dependents(x for v in holders for x in self._effects.read.get(v, ()))
+            users = self.dependences.users(running)
             shortcuts = [user for user in users if isinstance(user, ir.If)]
             reached = {user.var for user in users if isinstance(user, ir.Set)}
             for shortcut in shortcuts:
@@ -132,7 +135,7 @@ class FoldFinder:
                 return None
             if not all(isinstance(inner, ir.Set) and inner.value in running for inner in decided_arm):
                 return None
-            if negated and all(user is shortcut for user in self._users({shortcut.condition})):
+            if negated and all(user is shortcut for user in self.dependences.users({shortcut.condition})):
                 running.discard(shortcut.condition)
             if tested not in running:
                 return None
@@ -153,7 +156,7 @@ class FoldFinder:
         return fold
 
     def _escaping(self, branch: ir.If) -> list[ir.Var]:
-        """The locals through which what follows a branch can tell whether it was taken."""
+        """Returns the locals through which what follows a branch can tell whether it was taken."""
         inside = Effects([branch])
         return [
             var
@@ -161,15 +164,15 @@ class FoldFinder:
             if var in self._carried or inside.read.get(var) != self._effects.read.get(var)
         ]
 
-    def _contest(self, best: ir.Var) -> Fold | None:
-        """`if e < best: best, arg = e, i`, or the same as a conditional expression."""
+    def _selection(self, best: ir.Var) -> Fold | None:
+        """Recognises `if e < best: best, arg = e, i`, and the same as a conditional expression."""
         gets: set[ir.Value] = set(self._effects.read.get(best, ()))
         forms: set[tuple[str, frozenset[ir.Var]]] = set()
         updates: set[ir.Statement] = set()
-        tainted = dependents(self._graph, gets)
+        tainted = self.dependences.dependents(gets)
         current: dict[ir.Statement, set[ir.Value]] = {}
         _note_current(self._body, best, set(), current)
-        for user in self._users(tainted):
+        for user in self.dependences.users(tainted):
             if isinstance(user, ir.Set) and ir.is_op(user.value, "select") and user.value.args[2] in gets:
                 condition, entry = user.value.args[:2]
                 sets, entries = [user], {user.var: entry}
@@ -183,9 +186,7 @@ class FoldFinder:
             if not ir.is_op(condition, "lt") or not tainted.isdisjoint(entries.values()):
                 return None
             low, high = condition.args
-            if not (
-                (low is entries.get(best) and high in gets) or (high is entries.get(best) and low in gets)
-            ):
+            if not any(new is entries.get(best) and old in gets for new, old in ((low, high), (high, low))):
                 return None
             if not current[user].issuperset(gets.intersection(ir.leaves(ir.inputs(user)))):
                 return None
@@ -202,24 +203,19 @@ class FoldFinder:
         return Fold(operator, (best, *followers), (best,))
 
     def scatters(self, accesses: Sequence[ir.Access], floats: bool) -> dict[ir.Store, Scatter] | None:
-        """Each store among the accesses as a scatter, if they are only updates with one operator."""
-        if len(accesses) % 2:
-            return None
-        # Outer loops come first, so the innermost has the last word.
-        loops = (each for each in self._statements if isinstance(each, (ir.For, ir.Loop)))
-        loop_of = {inner: loop for loop in loops for inner in ir.walk(loop.body)}
+        """Returns each store as a scatter, if the accesses are nothing but updates with one operator."""
+        loops_around = self.dependences.loops_around
         found: dict[ir.Store, Scatter] = {}
         for load, store in _pairs(accesses):
             if not (isinstance(load, ir.Load) and isinstance(store, ir.Store)):
                 return None
-            if loop_of.get(load) is not loop_of.get(store) or load.storage.size < 4:
+            if loops_around(load) != loops_around(store) or load.storage.size < 4:
                 return None
-            running = dependents(self._graph, [load])
-            if self._users(running) != [store] or not running.isdisjoint((*store.indices, store.offset)):
+            running = self.dependences.dependents([load])
+            place = (*store.indices, store.offset)
+            if self.dependences.users(running) != [store] or not running.isdisjoint(place):
                 return None
-            allowed = (
-                ("add",)[:floats] if load.storage.is_float else ("add", "min", "max", "and", "or", "xor")
-            )
+            allowed = ("add",)[:floats] if load.storage.is_float else _ATOMIC_OPERATORS
             operator = next((name for name in allowed if is_chain(running, name)), None)
             if operator is None:
                 return None
@@ -228,7 +224,7 @@ class FoldFinder:
 
 
 def _only_assignments(arm: ir.Block) -> list[ir.Set]:
-    """What an arm assigns, all under one condition. Nothing if it has any other effect."""
+    """Returns what an arm assigns, all under one condition, or nothing if it has any other effect."""
     effects = [statement for statement in arm if not isinstance(statement, (ir.Get, ir.Load, ir.Bound))]
     if len(effects) == 1 and isinstance(effects[0], ir.If) and not effects[0].otherwise:
         return _only_assignments(effects[0].then)
@@ -252,7 +248,7 @@ def _note_current(
 
 
 def _pairs(accesses: Sequence[ir.Access]) -> list[tuple[ir.Access | None, ir.Access | None]]:
-    """Each load with the next store to the same place. What has no partner is paired with None."""
+    """Pairs each load with the next store to the same place, and what has no partner with None."""
     waiting: dict[tuple[ir.Value, ...], ir.Access] = {}
     pairs: list[tuple[ir.Access | None, ir.Access | None]] = []
     for access in accesses:

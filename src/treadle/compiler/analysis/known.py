@@ -29,7 +29,7 @@ class Known(Mapping[ir.Value, ir.Value]):
     constant, and reading one makes the guards demand exactly that number.
     """
 
-    def __init__(self, params: Sequence[ir.Param], numbers: Sequence[Any]) -> None:
+    def __init__(self, params: Sequence[ir.Param] = (), numbers: Sequence[Any] = ()) -> None:
         self._given: dict[ir.Value, tuple[int, ir.Number]] = {
             param: (position, number)
             for position, (param, number) in enumerate(zip(params, numbers, strict=True))
@@ -37,15 +37,6 @@ class Known(Mapping[ir.Value, ir.Value]):
         }
         self._assumptions = Assumptions()
         self._numbers: dict[ir.Value, Any] = {}
-
-    @classmethod
-    def of(cls, constants: Mapping[ir.Value, ir.Value]) -> Known:
-        """Returns what a mapping from parameters to constants tells."""
-        if isinstance(constants, Known):
-            return constants
-        made = cls((), ())
-        made._numbers.update({param: ir.number_of(constant) for param, constant in constants.items()})
-        return made
 
     def guards(self) -> Guards:
         return self._assumptions.guards()

@@ -1,4 +1,4 @@
-"""Which statements matter, and which locals carry a value into a loop's next iteration or past its end."""
+"""Finds the statements that have an effect, and the locals that carry a value across or out of a loop."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ class Liveness:
 
     def __init__(self, function: ir.Function) -> None:
         self.kept: set[ir.Statement] = set()
+        """The statements that are not dead code."""
         self.at_head: dict[ir.Statement, Live] = {}
         """For each loop, what may be read before it is set again, from where an iteration starts."""
         self.after: dict[ir.Statement, Live] = {}
@@ -59,9 +60,7 @@ class Liveness:
 
     def _compound(self, statement: ir.Statement, live: Live, targets: tuple[Live, Live]) -> Live:
         if isinstance(statement, ir.If):
-            return self._block(statement.then, live, targets) | self._block(
-                statement.otherwise, live, targets
-            )
+            return set().union(*[self._block(arm, live, targets) for arm in ir.blocks(statement)])
         (body,) = ir.blocks(statement)
         if isinstance(statement, ir.Attempt):
             return self._block(body, live, targets)

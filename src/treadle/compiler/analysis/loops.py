@@ -23,7 +23,7 @@ def top_level_loops(block: ir.Block) -> Iterator[ir.For | ir.Loop]:
 
 
 def nest_of(loop: ir.For) -> list[ir.For]:
-    """The loop, and those inside it that could form one index space with it."""
+    """Returns the loop, and those inside it that could form one index space with it."""
     nest = [loop]
     while nest[-1].nest != "none" and len(nest[-1].body) == 1:
         (inner,) = nest[-1].body
@@ -45,9 +45,7 @@ class TopLoop:
         self.declared_axes = 1 + next((n for n, axis in enumerate(self.nest) if axis.nest != "axis"), 0)
         """How many axes must be parallel for the loop to count as parallel."""
         live = liveness.at_head[loop]
-        self.shared = [
-            buffer for buffer in self.effects.accesses if buffer.space != "local" or buffer in live
-        ]
+        self.shared = [each for each in self.effects.accesses if each.space != "local" or each in live]
         """The buffers that iterations have in common."""
         carried = [var for var in self.effects.assigned if var in live]
         self._finder = FoldFinder(loop.body, self.effects, carried)
@@ -58,20 +56,25 @@ class TopLoop:
 
     @cached_property
     def varying(self) -> set[ir.Value]:
-        """The values of its statements that may differ from one iteration to another."""
+        """The values in the loop that may differ from one iteration to another."""
         found: set[ir.Value] = set()
+        seen: set[ir.Value] = set()
         for statement in ir.walk([self.loop]):
+            seen.update(operands := ir.postorder(ir.inputs(statement), seen))
+            for value in operands:
+                if not found.isdisjoint(value.args):
+                    found.add(value)
             is_steady = (
                 isinstance(statement, ir.Bound)
                 or (isinstance(statement, ir.Get) and statement.var not in self.effects.assigned)
                 or (isinstance(statement, ir.Load) and statement.buffer not in self.effects.written)
             )
-            if not is_steady or not found.isdisjoint(ir.leaves(ir.inputs(statement))):
+            if not is_steady or not found.isdisjoint(ir.inputs(statement)):
                 found.update(ir.outputs(statement))
         return found
 
     def scatters(self, accesses: Sequence[ir.Access]) -> dict[ir.Store, Scatter] | None:
-        """Some accesses to one buffer as scatters, if that is all that they are."""
+        """Returns some accesses to one buffer as scatters, if that is all that they are."""
         key = tuple(accesses)
         if key not in self._scatters:
             self._scatters[key] = self._finder.scatters(accesses, floats=self.loop.mode == "unordered")
@@ -82,7 +85,7 @@ class TopLoop:
             return self.diagnosis.while_loop()
         loop = self.loop
         while True:
-            if breaks := [jump for jump in ir.jumps(loop.body) if isinstance(jump, ir.Break)]:
+            if breaks := list(ir.jumps(loop.body, ir.Break)):
                 return self.diagnosis.early_exit(breaks)
             inner = next((each for each in loop.body if isinstance(each, ir.For)), None)
             if loop.nest != "axis" or inner is None:

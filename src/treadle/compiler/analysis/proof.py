@@ -1,44 +1,44 @@
 """The proof for one call: which loops are parallel, and which indices and checks cannot fail.
 
-It runs on the call's actual extents and integers, so `a[i*w + j]` is a linear form with plain numbers.
-The verdict says which variant of the kernel is right, and most calls of a kernel share one.
+It runs on the call's actual extents and integers, so that `a[i*w + j]` is a linear form. Those numbers are
+`SymInt`s, and so the result holds for every call that satisfies the guards that `Known` has collected.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from treadle import ir
-from treadle.compiler.analysis.conflicts import Conflict, Region
-from treadle.compiler.analysis.effects import Effects, sources
+from treadle.compiler.analysis.conflicts import Conflict
+from treadle.compiler.analysis.effects import sources, writes
 from treadle.compiler.analysis.folds import Scatter
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.liveness import Liveness
 from treadle.compiler.analysis.loops import TopLoop, top_level_loops
-from treadle.compiler.analysis.overlap import Footprint, collisions, region_of
-from treadle.compiler.analysis.ranges import UNDERSTOOD, Facts, Interval, Linear
+from treadle.compiler.analysis.overlap import Footprint, Iterations, region_of
+from treadle.compiler.analysis.ranges import UNDERSTOOD, Facts, Interval, LinearForm
 from treadle.compiler.analysis.speculation import speculation_conflict
-from treadle.compiler.analysis.variables import Assignments
+from treadle.compiler.analysis.variables import Observer, assignments_in, invariant_ranges
 from treadle.errors import describe
 from treadle.ir.types import MAX_ELEMENTS
 
 BoundsCheck = Literal["from_end", "any_sign", "too_high", "either"]
-"""An index that is in range, and negative or of either sign; one that is not negative; and any other."""
-
-Observer = Callable[[ir.Statement | None, Facts], None]
-"""Is given a statement and what is known before it, and last None and what is known for the results."""
+"""What an index still needs. "from_end" is always negative and in range, and "any_sign" is in range but may
+have either sign. "too_high" is not negative but must be checked, and "either" may fail at both ends."""
 
 
 class ParallelSchedule(NamedTuple):
     """How a loop runs in parallel."""
 
     axes: int
+    """How many loops of its nest, from the outermost, form the index space."""
     scatters: frozenset[tuple[ir.Store, Scatter]] = frozenset()
     """The stores that must be atomic updates."""
     may_overflow: bool = False
-    """Its size is known only as it starts, and might exceed `MAX_ELEMENTS`."""
+    """Whether its size is known only as it starts, and might exceed `MAX_ELEMENTS`."""
 
     @property
     def scattered(self) -> set[ir.Buffer]:
@@ -48,82 +48,55 @@ class ParallelSchedule(NamedTuple):
 class ProofResult(NamedTuple):
     loops: tuple[ParallelSchedule | Conflict, ...]
     """One for each of `Prover.loops`."""
-    doubts: frozenset[tuple[ir.Statement, BoundsCheck]]
+    checks: frozenset[tuple[ir.Statement, BoundsCheck]]
     """The `Bound`s and `Check`s that are not proved needless."""
 
 
 class Prover:
+    """Holds the part of a function's proof that is the same for all its calls."""
+
     def __init__(self, function: ir.Function) -> None:
         self.function = function
-        liveness = Liveness(function)
-        self.loops = [TopLoop(loop, liveness) for loop in top_level_loops(function.body)]
-        self._indexing = _indexing_variables(function.body)
+        self.liveness = Liveness(function)
+        self.loops = [TopLoop(loop, self.liveness) for loop in top_level_loops(function.body)]
+        indices = [statement.index for statement in ir.walk(function.body) if isinstance(statement, ir.Bound)]
+        self.indexing = {
+            x for x in sources(indices, function.body) if isinstance(x, ir.Var) and x.type.is_int
+        }
+        """The variables whose ranges are worth following, because an index is computed from them."""
         self.relevant = _relevant(function)
-        """The parameters whose values a verdict, or the size of a loop, may depend on."""
+        """The parameters whose values a proof, or the size of a loop, may depend on."""
 
-    def prove(self, known: Mapping[ir.Value, ir.Value], *, trust_checks: bool = True) -> ProofResult:
-        """`known` has a constant for each relevant parameter whose value the host has.
-
-        Without `trust_checks`, what follows a `Bound` is proved even for an invocation that has failed it.
-        """
-        known = Known.of(known)
-        walk = self._walk(known, trust_checks, {})
-        outcomes = [walk.judge(top) for top in self.loops]
-        if any(
-            isinstance(each, Conflict) and not top.conflict
-            for top, each in zip(self.loops, outcomes, strict=True)
-        ):
-            # After a failure the locals hold anything, so no check may be dropped on account of their ranges.
-            wiser = self._walk(known, trust_checks, self._ranges(known, trust_checks))
-            wiser.trips = walk.trips
-            outcomes = [
-                each if isinstance(each, ParallelSchedule) else wiser.judge(top)
-                for top, each in zip(self.loops, outcomes, strict=True)
-            ]
-        return ProofResult(tuple(outcomes), frozenset(walk.doubts))
+    def prove(self, known: Known, *, trust_checks: bool = True) -> ProofResult:
+        """Without `trust_checks`, what follows a `Bound` is proved even for an invocation that failed it."""
+        walk = _Walk(self, known, {}, trust_checks=trust_checks)
+        outcomes = {top: walk.judge(top) for top in self.loops}
+        if failed := [top for top in self.loops if isinstance(outcomes[top], Conflict) and not top.conflict]:
+            # Knowing that a counter is never negative may settle a race. It must drop no check, because after
+            # a failure the variables hold anything.
+            loops = dict(assignments_in(self.function.body))
+            limits = {update.var: (0, update.var.type.highest) for update in loops if update.var.type.is_int}
+            observe = functools.partial(self.observe, known, trust_checks=trust_checks)
+            ranges = invariant_ranges(observe, limits, loops, lambda _, step: step[0] >= 0)
+            second = _Walk(self, known, ranges, trust_checks=trust_checks)
+            second.trips = walk.trips
+            outcomes.update({top: second.judge(top) for top in failed})
+        return ProofResult(tuple(outcomes.values()), frozenset(walk.checks.items()))
 
     def observe(
-        self, known: Mapping[ir.Value, ir.Value], ranges: Mapping[ir.Var, Interval], observer: Observer
-    ) -> dict[ir.Statement, int]:
-        """Shows the facts at each statement that can be reached, supposing these ranges of variables.
-
-        It gives the most trips that each `for` can make.
-        """
-        walk = self._walk(known, True, ranges, observer)
-        return {loop: most for loop, (_, most) in walk.trips.items()}
-
-    def _ranges(self, known: Mapping[ir.Value, ir.Value], trust_checks: bool) -> dict[ir.Var, Interval]:
-        candidates = [var for var in Effects(self.function.body).assigned if var.type.is_int]
-        while candidates:
-            walk = self._walk(known, trust_checks, {var: (0, var.type.highest) for var in candidates})
-            ranges = walk.assignments.ranges()
-            if len(ranges) == len(candidates):
-                return ranges
-            candidates = list(ranges)
-        return {}
-
-    def _walk(
         self,
-        known: Mapping[ir.Value, ir.Value],
-        trust_checks: bool,
+        known: Known,
         ranges: Mapping[ir.Var, Interval],
-        observer: Observer | None = None,
-    ) -> _Walk:
-        walk = _Walk(self.loops, self._indexing, trust_checks, Assignments(ranges))
-        walk.observer = observer
-        facts = Facts(known)
-        for buffer in self.function.buffers:
-            for extent in buffer.shape:
-                facts.confine(extent, 0, MAX_ELEMENTS)
-                walk.extents.append(facts.wrapping(extent).constant)
-        walk.block(self.function.body, facts)
-        if observer:
-            observer(None, facts)
-        return walk
+        observer: Observer,
+        *,
+        trust_checks: bool = True,
+    ) -> dict[ir.Statement, Interval]:
+        """Shows the observer every statement that can be reached, and returns the trips of each `for`."""
+        return _Walk(self, known, ranges, observer, trust_checks=trust_checks).trips
 
 
 def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
-    """Leaves out seeds, thresholds and the like, so that changing one needs no new proof."""
+    """Returns the parameters that indices, loop bounds and checks depend on, unlike a seed or a threshold."""
 
     def reach(start: list[ir.Value]) -> set[ir.Value]:
         seen: set[ir.Value] = set()
@@ -152,12 +125,6 @@ def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
     return tuple(param for param in function.params if param in found)
 
 
-def _indexing_variables(body: ir.Block) -> set[ir.Var]:
-    """The integer variables whose ranges are worth following, because an index is computed from them."""
-    bounds = [statement.index for statement in ir.walk(body) if isinstance(statement, ir.Bound)]
-    return {each for each in sources(bounds, body) if isinstance(each, ir.Var) and each.type.is_int}
-
-
 def _forget_assigned(compound: ir.Statement, facts: Facts) -> None:
     for statement in ir.walk([compound]) if facts.variables else ():
         if isinstance(statement, ir.Set):
@@ -170,47 +137,55 @@ def _is_transparent(value: ir.Op) -> bool:
 
 
 class _Walk:
+    """One pass over a function, which supposes that some variables lie in the given ranges."""
+
     def __init__(
-        self, loops: list[TopLoop], indexing: set[ir.Var], trust_checks: bool, assignments: Assignments
+        self,
+        prover: Prover,
+        known: Known,
+        ranges: Mapping[ir.Var, Interval],
+        observer: Observer = lambda statement, facts: None,
+        *,
+        trust_checks: bool,
     ) -> None:
-        self.assignments = assignments
-        self.observer: Observer | None = None
-        self._most_runs: float = 1
-        """Of the statement that is being looked at."""
-        self._indexing = indexing
-        self._trust_checks = trust_checks
-        self._tops = {top.loop: top for top in loops}
+        self._indexing, self._ranges = prover.indexing, ranges
+        self._observer, self._trust_checks = observer, trust_checks
+        self._tops = {top.loop: top for top in prover.loops}
         self._top: TopLoop | None = None
         self._counters: dict[ir.For, ir.Slot] = {}
-        self.trips: dict[ir.For, tuple[int, int]] = {}
-        self.extents: list[int] = []
         self._footprints: dict[ir.Access, Footprint] = {}
         self._mixed_signs: set[ir.Value] = set()
-        self.doubts: set[tuple[ir.Statement, BoundsCheck]] = set()
+        self.trips: dict[ir.Statement, Interval] = {}
+        self.checks: dict[ir.Statement, BoundsCheck] = {}
+        facts = Facts(known)
+        extents = [extent for buffer in prover.function.buffers for extent in buffer.shape]
+        self._extents = [number for number in map(known.number, extents) if number is not None]
+        for extent in extents:
+            facts.confine(extent, 0, MAX_ELEMENTS)
+        self.block(prover.function.body, facts)
+        observer(None, facts)
 
     def block(self, block: ir.Block, facts: Facts) -> None:
-        """What cannot be reached raises no doubt and has no footprint."""
+        """A statement that cannot be reached needs no check and has no footprint."""
         for statement in block:
             if not facts.reachable:
                 return
-            if self.observer:
-                self.observer(statement, facts)
+            self._observer(statement, facts)
             if isinstance(statement, ir.Bound):
                 self._bound(statement, facts if self._trust_checks else facts.fork())
             elif isinstance(statement, ir.Check):
                 if not facts.decide(statement.condition):
-                    self.doubts.add((statement, "either"))
+                    self.checks[statement] = "either"
                     facts.assume(statement.condition, True)
             elif isinstance(statement, ir.Access):
                 self._access(statement, facts)
             elif isinstance(statement, ir.Set):
-                self.assignments.write(statement, facts, self._most_runs)
                 if statement.var in self._indexing:
                     facts.variables[statement.var] = facts.span(statement.value)
             elif isinstance(statement, ir.Get):
-                self.assignments.read(statement, facts)
-                if statement.var in facts.variables:
-                    facts.confine(statement, *facts.variables[statement.var])
+                for ranges in (self._ranges, facts.variables):
+                    if statement.var in ranges:
+                        facts.confine(statement, *ranges[statement.var])
             elif isinstance(statement, ir.If):
                 self._branch(statement, facts)
             elif isinstance(statement, (ir.For, ir.Loop)):
@@ -224,13 +199,11 @@ class _Walk:
                 _forget_assigned(statement, facts)
 
     def _loop(self, loop: ir.For | ir.Loop, facts: Facts) -> None:
-        outer = self._top, self._most_runs
         if isinstance(loop, ir.For):
             self._enter(loop, facts)
-        self._top = self._top or self._tops.get(loop)
-        self._most_runs *= self.trips[loop][1] if isinstance(loop, ir.For) else math.inf
+        outer, self._top = self._top, self._top or self._tops.get(loop)
         self.block(loop.body, facts)
-        self._top, self._most_runs = outer
+        self._top = outer
 
     def _workgroups(self, launch: ir.Workgroups, facts: Facts) -> None:
         for counter, extent in zip(launch.counters, launch.extents, strict=True):
@@ -264,7 +237,7 @@ class _Walk:
         top = None if isinstance(access, ir.Store) and access.reserved else self._top
         if top and not top.conflict and access.buffer in top.effects.written:
             counters = [self._counters[axis] for axis in top.nest]
-            self._footprints[access] = Footprint(access, facts, counters)
+            self._footprints[access] = Footprint.of(access, facts, counters)
 
     def _bound(self, bound: ir.Bound, facts: Facts) -> None:
         index, extent = facts.exact(bound.index), facts.exact(bound.extent)
@@ -273,18 +246,19 @@ class _Walk:
             room = extent.minus(index, 1)
             facts.define(bound, index)
             if facts.bounds(room)[0] < 0:
-                self.doubts.add((bound, "too_high"))
+                self.checks[bound] = "too_high"
                 facts.require(room)
         elif high < 0:
             facts.define(bound, index.plus(extent))
-            self.doubts.add((bound, "from_end" if facts.bounds(index.plus(extent))[0] >= 0 else "either"))
+            self.checks[bound] = "from_end" if facts.bounds(index.plus(extent))[0] >= 0 else "either"
         else:
             fits = min(facts.bounds(index.plus(extent))[0], facts.bounds(extent.minus(index, 1))[0]) >= 0
-            self.doubts.add((bound, "any_sign" if fits else "either"))
+            self.checks[bound] = "any_sign" if fits else "either"
             self._mixed_signs.add(bound)
             facts.confine(bound, 0, facts.bounds(extent)[1] - 1)
 
     def _enter(self, loop: ir.For, facts: Facts) -> None:
+        """Defines a loop's index in terms of its trip number, and notes how many trips it can make."""
         start, step = facts.exact(loop.start), facts.exact(loop.step)
         counter = self._counters[loop] = ir.Slot("trip", ir.U64)
         if step.terms or not step.constant:
@@ -306,11 +280,12 @@ class _Walk:
         most = min(-(-facts.bounds(distance)[1] // stride) for distance in distances)
         self.trips[loop] = (max(fewest, 0), max(most, 0))
         facts.confine(counter, 0, most - 1)
-        facts.define(loop.index, start.plus(Linear(0, {counter: step.constant})))
+        facts.define(loop.index, start.plus(LinearForm(0, {counter: step.constant})))
         for distance in distances:
-            facts.require(distance.minus(Linear(1, {counter: stride})))
+            facts.require(distance.minus(LinearForm(1, {counter: stride})))
 
     def judge(self, top: TopLoop) -> ParallelSchedule | Conflict:
+        """Returns the schedule with the most axes that has no race, or the conflict that prevents one."""
         if top.conflict:
             return top.conflict
         deepest = top.declared_axes if top.loop.mode == "assumed" else len(top.nest)
@@ -324,9 +299,9 @@ class _Walk:
                     break
         if not outcomes:
             return outcome
-        if conflict := speculation_conflict(top, self.trips, self.extents):
+        if conflict := speculation_conflict(top, self.trips, self._extents):
             return conflict
-        best = min(outcomes, key=lambda spread: len(spread.scattered))
+        best = min(outcomes, key=lambda each: len(each.scattered))
         trips = [self.trips.get(axis, (0, 0)) for axis in top.nest[: best.axes]]
         if (size := math.prod(fewest for fewest, _ in trips)) > MAX_ELEMENTS:
             raise ValueError(
@@ -348,7 +323,7 @@ class _Walk:
         return ParallelSchedule(axes, frozenset(scatters.items()))
 
     def _scatters(self, top: TopLoop, buffer: ir.Buffer, axes: int) -> dict[ir.Store, Scatter] | Conflict:
-        """The stores to a buffer that must be atomic updates, if that is enough to avoid every race."""
+        """Returns the stores to a buffer that must be atomic updates, if that avoids every race."""
         accesses = top.effects.accesses[buffer]
         remaining = [self._footprints[each] for each in accesses if each in self._footprints]
         if not remaining:
@@ -361,15 +336,18 @@ class _Walk:
         is_declared = top.loop.mode != "range" and axes == top.declared_axes
         keeps_order = is_declared or all(fold.any_order for fold in top.folds)
         found: dict[ir.Store, Scatter] = {}
-        while collision := next(collisions(remaining, counters, uniform), None):
+        iterations = Iterations(
+            counters, uniform, all(x.index is not self._counters[x] for x in top.nest[:axes])
+        )
+        while collision := next(
+            iterations.collisions([x for x in remaining if writes(x.access)], remaining), None
+        ):
             # A buffer that is only updated, and in one way, lets each worker collect its updates in private.
             if whole := top.scatters(accesses):
                 return whole
-            region = region_of(collision[0], remaining)
+            region, remaining = region_of(collision[0], remaining)
             if keeps_order and (updates := top.scatters([each.access for each in region])):
                 found |= updates
             elif top.loop.mode != "assumed":
-                rise = all(self._counters[axis] is not axis.index for axis in top.nest[:axes])
-                return top.diagnosis.shared_memory(Region(region, counters, uniform, rise), self._mixed_signs)
-            remaining = [each for each in remaining if each not in region]
+                return top.diagnosis.shared_memory(region, iterations, self._mixed_signs)
         return found

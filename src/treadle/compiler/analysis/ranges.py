@@ -1,7 +1,11 @@
-"""Integer values as linear forms with bounds, given a call's arguments and the comparisons in force."""
+"""Describes integer values as linear forms with bounds, from a call's numbers and the comparisons in force.
+
+Any constant, coefficient or bound here may be a `SymInt`, so none of them may be hashed or given to `int`.
+"""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 
 from treadle import ir
@@ -10,35 +14,25 @@ from treadle.compiler.analysis.known import Known
 Interval = tuple[int, int]
 
 _MAX_DEPTH = 24
-"""Deeper values are unknowns. It bounds the work, and Python's recursion."""
+"""Deeper values are unknowns. This bounds the work and the depth of Python's recursion."""
 _MAX_RELATIONS = 12
+"""Older relations are forgotten, so that a statement costs the same however many branches precede it."""
 
-UNDERSTOOD = frozenset(
-    [
-        "add",
-        "sub",
-        "mul",
-        "neg",
-        "shl",
-        "shr",
-        "min",
-        "max",
-        "abs",
-        "floordiv",
-        "mod",
-        "and",
-        "or",
-        "xor",
-        "popcount",
-        "clz",
-        "select",
-        "cast",
-    ]
-)
+_LINEAR = ("add", "sub", "neg", "mul", "shl")
+_BITWISE = ("shr", "and", "or", "xor", "popcount", "clz")
+UNDERSTOOD = frozenset([*_LINEAR, *_BITWISE, "min", "max", "abs", "floordiv", "mod", "select", "cast"])
 """The integer operations whose operands say something about their result."""
 
 
-class Linear:
+def range_of(type: ir.ScalarType) -> Interval:
+    return type.lowest, type.highest
+
+
+def is_within(inner: Interval, outer: Interval) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+class LinearForm:
     """`constant + sum(coefficient * unknown)`. An unknown is a value, or a loop's trip number."""
 
     __slots__ = ("constant", "terms")
@@ -47,50 +41,44 @@ class Linear:
         self.constant = constant
         self.terms = terms or {}
 
-    def plus(self, other: Linear, times: int = 1) -> Linear:
+    def plus(self, other: LinearForm, times: int = 1) -> LinearForm:
         terms = dict(self.terms)
         for unknown, coefficient in other.terms.items():
             terms[unknown] = terms.get(unknown, 0) + times * coefficient
             if not terms[unknown]:
                 del terms[unknown]
-        return Linear(self.constant + times * other.constant, terms)
+        return LinearForm(self.constant + times * other.constant, terms)
 
-    def minus(self, other: Linear, less: int = 0) -> Linear:
-        return self.plus(other, -1).plus(Linear(-less))
+    def minus(self, other: LinearForm, less: int = 0) -> LinearForm:
+        return self.plus(other, -1).plus(LinearForm(-less))
 
-    def times(self, factor: int) -> Linear:
-        return Linear(0).plus(self, factor) if factor else Linear(0)
+    def times(self, factor: int) -> LinearForm:
+        return LinearForm(0).plus(self, factor) if factor else LinearForm(0)
 
 
 class Facts:
     """What is known at one point of a function. `fork` gives the facts for a nested block."""
 
-    def __init__(self, known: Mapping[ir.Value, ir.Value]) -> None:
-        self._known = Known.of(known)
-        self._forms: dict[ir.Value, Linear] = {}
+    def __init__(self, known: Known) -> None:
+        self._known = known
+        self._forms: dict[ir.Value, LinearForm] = {}
         self._intervals: dict[ir.Value, Interval] = {}
-        self._relations: list[Linear] = []
+        self._relations: tuple[LinearForm, ...] = ()
         """Forms with several unknowns that are not negative."""
-        self.not_zero: tuple[Linear, ...] = ()
-        self._origins: dict[ir.Value, tuple[Linear, int]] = {}
+        self.not_zero: tuple[LinearForm, ...] = ()
+        self._origins: dict[ir.Value, tuple[LinearForm, int]] = {}
         """For a quotient or a remainder: a form, between 0 and a limit, that ties it to its dividend."""
         self.variables: dict[ir.Var, Interval] = {}
         """What the integer variables hold here, for those of which something is known."""
         self.reachable = True
 
     def fork(self) -> Facts:
-        other = object.__new__(Facts)
-        other._known = self._known
-        other._forms = dict(self._forms)
-        other._intervals = dict(self._intervals)
-        other._relations = list(self._relations)
-        other.not_zero = self.not_zero
-        other._origins = dict(self._origins)
-        other.variables = dict(self.variables)
-        other.reachable = self.reachable
+        other = copy.copy(self)
+        other._forms, other._intervals = self._forms.copy(), self._intervals.copy()
+        other._origins, other.variables = self._origins.copy(), self.variables.copy()
         return other
 
-    def define(self, value: ir.Value, form: Linear) -> None:
+    def define(self, value: ir.Value, form: LinearForm) -> None:
         self._forms[value] = form
 
     def confine(self, unknown: ir.Value, low: int, high: int) -> None:
@@ -100,12 +88,12 @@ class Facts:
         self.reachable &= low <= high
 
     def interval(self, unknown: ir.Value) -> Interval:
-        return self._intervals.get(unknown) or (unknown.type.lowest, unknown.type.highest)
+        return self._intervals.get(unknown) or range_of(unknown.type)
 
-    def constraints_on(self, unknowns: Iterable[ir.Value]) -> list[tuple[Linear, int | None]]:
-        """Forms that lie between 0 and a limit, if they have one, and that tie these unknowns to others."""
+    def constraints_on(self, unknowns: Iterable[ir.Value]) -> list[tuple[LinearForm, int | None]]:
+        """Returns the forms that tie these unknowns to others. Each lies between 0 and its limit, if any."""
         given = dict.fromkeys(unknowns)
-        found: list[tuple[Linear, int | None]] = [
+        found: list[tuple[LinearForm, int | None]] = [
             (form, None) for form in self._relations if not given.keys().isdisjoint(form.terms)
         ]
         reached = list(given | dict.fromkeys(unknown for form, _ in found for unknown in form.terms))
@@ -115,10 +103,10 @@ class Facts:
                 reached += [other for other in found[-1][0].terms if other not in reached]
         return found
 
-    def bounds(self, form: Linear) -> Interval:
+    def bounds(self, form: LinearForm) -> Interval:
         return -self._highest(form.times(-1), 2), self._highest(form, 2)
 
-    def _highest(self, form: Linear, steps: int) -> int:
+    def _highest(self, form: LinearForm, steps: int) -> int:
         best = form.constant + sum(
             coefficient * self.interval(unknown)[coefficient > 0]
             for unknown, coefficient in form.terms.items()
@@ -135,28 +123,26 @@ class Facts:
                     best = min(best, self._highest(form.plus(relation, multiple), steps - 1))
         return best
 
-    def exact(self, value: ir.Value, depth: int = 0) -> Linear:
-        """A form that equals the value: one that cannot have wrapped."""
+    def exact(self, value: ir.Value, depth: int = 0) -> LinearForm:
+        """Returns a form that equals the value. If the arithmetic may wrap, that is the value itself."""
         form = self.wrapping(value, depth)
-        low, high = self.bounds(form)
-        return form if value.type.lowest <= low and high <= value.type.highest else Linear(0, {value: 1})
+        return form if is_within(self.bounds(form), range_of(value.type)) else LinearForm(0, {value: 1})
 
     def span(self, value: ir.Value, depth: int = 0) -> Interval:
         return self.bounds(self.exact(value, depth))
 
-    def wrapping(self, value: ir.Value, depth: int = 0) -> Linear:
-        """A form that equals the value modulo the size of its type."""
+    def wrapping(self, value: ir.Value, depth: int = 0) -> LinearForm:
+        """Returns a form that equals the value modulo the size of its type."""
         if value not in self._forms:
-            number = self._known.number(value)
-            if number is not None:
-                self._forms[value] = Linear(number + 0)
+            if (number := self._known.number(value)) is not None:
+                self._forms[value] = LinearForm(number)
             elif isinstance(value, ir.Op) and value.name in UNDERSTOOD and depth < _MAX_DEPTH:
                 self._forms[value] = self._combine(value, depth + 1) or self._estimate(value, depth + 1)
             else:
-                return Linear(0, {value: 1})
+                return LinearForm(0, {value: 1})
         return self._forms[value]
 
-    def _combine(self, value: ir.Op, depth: int) -> Linear | None:
+    def _combine(self, value: ir.Op, depth: int) -> LinearForm | None:
         if value.name == "cast":
             source = value.args[0]
             if not source.type.is_int:
@@ -165,7 +151,7 @@ class Facts:
         if value.name == "select":
             taken = self.decide(value.args[0], depth)
             return None if taken is None else self.wrapping(value.args[1 if taken else 2], depth)
-        if value.name not in ("add", "sub", "neg", "mul", "shl"):
+        if value.name not in _LINEAR:
             return None
         left, right = (self.wrapping(arg, depth) for arg in (value.args[0], value.args[-1]))
         if value.name in ("add", "sub"):
@@ -175,16 +161,12 @@ class Facts:
         if value.name == "shl":
             is_small = not right.terms and 0 <= right.constant < value.type.bits
             return left.times(1 << right.constant) if is_small else None
-        return (
-            left.times(right.constant)
-            if not right.terms
-            else None
-            if left.terms
-            else right.times(left.constant)
-        )
+        if not right.terms:
+            return left.times(right.constant)
+        return None if left.terms else right.times(left.constant)
 
-    def _estimate(self, value: ir.Op, depth: int) -> Linear:
-        """The value as an unknown, confined by what its operands allow."""
+    def _estimate(self, value: ir.Op, depth: int) -> LinearForm:
+        """Returns the value as an unknown, after confining it to what its operands allow."""
         found: Interval | None = None
         if value.name == "select":
             arms: list[int] = []
@@ -201,13 +183,13 @@ class Facts:
         else:
             found = _interval_of(value.name, [self.span(arg, depth) for arg in value.args])
             self._note_origin(value, depth)
-        if found and value.type.lowest <= found[0] and found[1] <= value.type.highest:
+        if found and is_within(found, range_of(value.type)):
             self.confine(value, *found)
-        return Linear(0, {value: 1})
+        return LinearForm(0, {value: 1})
 
     def _note_origin(self, value: ir.Op, depth: int) -> None:
         dividend, right = value.args[0], self.exact(value.args[-1], depth)
-        number, itself = right.constant, Linear(0, {value: 1})
+        number, itself = right.constant, LinearForm(0, {value: 1})
         if right.terms or number <= 0:
             return
         if value.name == "floordiv" or (value.name == "shr" and number < value.type.bits):
@@ -221,7 +203,7 @@ class Facts:
             whole = self.exact(quotient, depth).times(divisor)
             self._origins[value] = (self.exact(dividend, depth).minus(whole).minus(itself), 0)
 
-    def require(self, form: Linear) -> None:
+    def require(self, form: LinearForm) -> None:
         """Notes that a form is not negative."""
         low, high = self.bounds(form)
         if high < 0:
@@ -232,7 +214,7 @@ class Facts:
             edge = form.constant // abs(coefficient)
             self.confine(unknown, *((-edge, high) if coefficient > 0 else (low, edge)))
         elif low < 0:
-            self._relations = [*self._relations[1 - _MAX_RELATIONS :], form]
+            self._relations = (*self._relations[1 - _MAX_RELATIONS :], form)
 
     def assume(self, condition: ir.Value, holds: bool, depth: int = 0) -> None:
         if self.decide(condition, depth) is (not holds):
@@ -246,19 +228,18 @@ class Facts:
                 self.assume(arg, holds, depth + 1)
         elif (gap := self._gap(condition, depth)) is not None:
             if condition.name in ("lt", "le"):
-                self.require(gap if holds else Linear(-1).minus(gap))
+                self.require(gap if holds else LinearForm(-1).minus(gap))
             elif holds == (condition.name == "eq"):
                 self.require(gap)
                 self.require(gap.times(-1))
             elif 0 in (edges := self.bounds(gap)):
-                self.require(gap.times(1 if edges[0] == 0 else -1).plus(Linear(-1)))
+                self.require(gap.times(1 if edges[0] == 0 else -1).plus(LinearForm(-1)))
             else:
                 self.not_zero = (*self.not_zero[1 - _MAX_RELATIONS :], gap)
 
     def decide(self, condition: ir.Value, depth: int = 0) -> bool | None:
-        """Whether a condition holds, or None if it may go either way."""
-        number = self._known.number(condition)
-        if number is not None:
+        """Returns whether a condition holds, or None if it may go either way."""
+        if (number := self._known.number(condition)) is not None:
             return bool(number)
         if not isinstance(condition, ir.Op) or depth >= _MAX_DEPTH:
             return None
@@ -268,8 +249,7 @@ class Facts:
                 return None if parts[0] is None else not parts[0]
             decisive = condition.name == "or"
             return decisive if decisive in parts else None if None in parts else not decisive
-        gap = self._gap(condition, depth)
-        if gap is None:
+        if (gap := self._gap(condition, depth)) is None:
             return None
         low, high = self.bounds(gap)
         if condition.name in ("lt", "le"):
@@ -277,8 +257,8 @@ class Facts:
         equal = True if low == high == 0 else None if low <= 0 <= high else False
         return None if equal is None else equal == (condition.name == "eq")
 
-    def _gap(self, comparison: ir.Op, depth: int) -> Linear | None:
-        """For `<` and `<=`, a form that is not negative just when it holds. Otherwise the difference."""
+    def _gap(self, comparison: ir.Op, depth: int) -> LinearForm | None:
+        """Returns a form that is at least 0 just when a `<` or `<=` holds, or else the sides' difference."""
         if comparison.name not in ("lt", "le", "eq", "ne") or not comparison.args[0].type.is_int:
             return None
         left, right = (self.exact(arg, depth + 1) for arg in comparison.args)
@@ -293,9 +273,9 @@ def _interval_of(name: str, operands: list[Interval]) -> Interval | None:
     if name == "abs":
         return max(low, -high, 0), max(high, -low)
     if name == "mul":
-        return _hull(a * b for a in operands[0] for b in operands[1])
+        return hull(a * b for a in operands[0] for b in operands[1])
     if name == "floordiv" and right_low > 0:
-        return _hull(a // b for a in operands[0] for b in operands[1])
+        return hull(a // b for a in operands[0] for b in operands[1])
     if name == "mod" and right_low >= 0:
         return 0, min(max(right_high - 1, 0), high if low >= 0 else right_high)
     if name == "floordiv":
@@ -303,9 +283,9 @@ def _interval_of(name: str, operands: list[Interval]) -> Interval | None:
     if name == "mod":
         return right_low + 1, max(right_high - 1, 0)
     if name == "shr" and right_low >= 0:
-        return _hull(a >> min(b, 64) for a in operands[0] for b in operands[1])
+        return hull(a >> min(b, 64) for a in operands[0] for b in operands[1])
     if name == "shl" and right_low >= 0 and right_high < 32:
-        return _hull(a << b for a in operands[0] for b in operands[1])
+        return hull(a << b for a in operands[0] for b in operands[1])
     if name in ("or", "xor") and min(low, right_low) >= 0:
         return 0, min((1 << max(high, right_high).bit_length()) - 1, high + right_high)
     if name == "and" and max(low, right_low) >= 0:
@@ -313,6 +293,6 @@ def _interval_of(name: str, operands: list[Interval]) -> Interval | None:
     return None
 
 
-def _hull(numbers: Iterable[int]) -> Interval:
+def hull(numbers: Iterable[int]) -> Interval:
     listed = list(numbers)
     return min(listed), max(listed)

@@ -1,4 +1,4 @@
-"""Whether a parallel `and` or `or` may run what Python would skip once its result is decided.
+"""Decides whether a parallel `and` or `or` may run what Python would skip once its result is decided.
 
 Such code writes no memory, and `passes/speculation.py` holds its failures back. What remains to be shown is
 that it ends: an inner loop that Python never reaches may be endless, or take billions of trips.
@@ -7,6 +7,7 @@ that it ends: an inner loop that Python never reaches may be endless, or take bi
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from treadle import ir
 from treadle.compiler.analysis.conflicts import Conflict
@@ -19,7 +20,7 @@ _FEW_TRIPS = 1 << 16
 
 
 def speculation_conflict(
-    top: TopLoop, trips: Mapping[ir.For, Interval], extents: Sequence[int]
+    top: TopLoop, trips: Mapping[ir.Statement, Interval], extents: Sequence[int]
 ) -> Conflict | None:
     folds = [fold for fold in top.folds if fold.guarded]
     for statement in ir.walk(top.loop.body) if folds and top.loop.mode != "assumed" else ():
@@ -33,9 +34,8 @@ def speculation_conflict(
             )
         if not flags or not isinstance(statement, (ir.For, ir.Loop)):
             continue
-        if isinstance(statement, ir.For) and any(
-            trips.get(statement, (0, 0))[1] <= most for most in (_FEW_TRIPS, *extents)
-        ):
+        most = trips.get(statement, (0, 0))[1]
+        if isinstance(statement, ir.For) and any(most <= short for short in (_FEW_TRIPS, *extents)):
             continue
         if statement.mode != "plain" and not _Termination(top, statement).is_bounded():
             line = f" at line {statement.span.line}" if statement.span else ""
@@ -58,12 +58,8 @@ class _Termination:
         self._top = top
         self._loop = loop
         self._effects = Effects(loop.body)
-        self._every_trip: ir.Block = []
+        self._every_trip = list(takewhile(lambda each: not any(ir.jumps([each], ir.Continue)), loop.body))
         """The statements that no `continue` can skip."""
-        for statement in loop.body:
-            if any(ir.jumps([statement], ir.Continue)):
-                break
-            self._every_trip.append(statement)
         self._changing = {value for each in ir.walk([loop]) for value in ir.outputs(each)}
 
     def is_bounded(self) -> bool:
@@ -75,11 +71,11 @@ class _Termination:
         return any(self._counts(var) for var in self._effects.assigned if var.type.is_int)
 
     def _is_regular(self, value: ir.Value) -> bool:
-        """Whether it follows from indices, and from what is the same in all the parallel iterations."""
+        """Returns whether a value follows from indices and from what all parallel iterations share."""
         return all(isinstance(leaf, ir.Slot) or leaf not in self._top.varying for leaf in ir.leaves([value]))
 
     def _is_steady(self, value: ir.Value) -> bool:
-        """Whether it is the same on all the inner loop's trips."""
+        """Returns whether a value is the same on all the inner loop's trips."""
         return all(
             leaf not in self._changing
             or (isinstance(leaf, ir.Get) and leaf.var not in self._effects.assigned)
@@ -87,7 +83,7 @@ class _Termination:
         )
 
     def _follows(self, value: ir.Value, counter: set[ir.Value]) -> bool:
-        """Whether it is the counter, plus something that stays the same."""
+        """Returns whether a value is the counter, plus something that stays the same."""
         while value not in counter:
             changing = [arg for arg in value.args if not self._is_steady(arg)]
             is_shift = ir.is_op(value, "add") or (ir.is_op(value, "sub") and changing == [value.args[0]])
@@ -98,12 +94,12 @@ class _Termination:
         return True
 
     def _indexes(self, counter: set[ir.Value]) -> bool:
-        """Whether every trip indexes an array by the counter, which must fail at the array's end."""
+        """Returns whether every trip indexes an array by the counter, which must fail at the array's end."""
         bounds = (each for each in self._every_trip if isinstance(each, ir.Bound))
         return any(self._follows(bound.index, counter) for bound in bounds)
 
     def _counts(self, var: ir.Var) -> bool:
-        """Whether every trip moves a local towards a limit: by a constant, or by dividing it."""
+        """Returns whether every trip moves a local towards a limit: by a constant, or by dividing it."""
         updates = self._effects.assigned[var]
         gets: set[ir.Value] = set(self._effects.read.get(var, ()))
         moves = {_move(update.value, gets) for update in updates}
@@ -126,7 +122,7 @@ class _Termination:
         )
 
     def _comparisons(self) -> Iterator[tuple[ir.Value, ir.Value, bool]]:
-        """The `low <= high`, or strict `low < high`, that must hold for the loop to go on."""
+        """Yields each `low <= high`, or strict `low < high`, that must hold for the loop to go on."""
         waiting = [
             (each.condition, False)
             for each in self._every_trip
@@ -144,7 +140,7 @@ class _Termination:
 
 
 def _move(value: ir.Value, gets: set[ir.Value]) -> str | None:
-    """How a new value of a local differs from its old one, which `gets` read."""
+    """Returns how a new value of a local differs from its old one, which `gets` read."""
     if not isinstance(value, ir.Op) or len(value.args) != 2 or value.args[0] not in gets:
         return None
     number = ir.number_of(value.args[1]) or 0

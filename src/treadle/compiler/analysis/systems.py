@@ -17,7 +17,7 @@ _MAX_ROWS = 256
 
 
 def is_unsolvable(zero: Iterable[Row], not_negative: Iterable[Row]) -> bool:
-    """False also where the answer is not found."""
+    """Returns whether the rows provably cannot all be 0 and at least 0. It gives up on large systems."""
     equations, rows = list(zero), list(not_negative)
     while equations:
         equation = equations[-1]
@@ -81,7 +81,7 @@ def _eliminate_one(rows: list[Row]) -> list[Row]:
             sides.setdefault(unknown, ([], []))[coefficient < 0].append(row)
 
     def cost(unknown: Hashable) -> tuple[int, int]:
-        """With only coefficients of 1 on one side, nothing about the integers is lost."""
+        """Prefers an unknown whose coefficients on one side are all 1, since eliminating it is exact."""
         lower, upper = sides[unknown]
         coarseness = min(max((abs(row[unknown]) for row in side), default=0) for side in (lower, upper))
         return coarseness, len(lower) * len(upper)

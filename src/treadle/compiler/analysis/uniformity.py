@@ -1,4 +1,4 @@
-"""Whether all the invocations that must reach a barrier or a subgroup operation together do so."""
+"""Checks that all the invocations that must reach a barrier or a subgroup operation together do so."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from treadle.compiler.analysis.effects import Effects
 from treadle.errors import CompileError
 
 
-class Reach(IntEnum):
-    """Who is sure to agree on a value, from most to fewest."""
+class Divergence(IntEnum):
+    """The largest group of invocations that is sure to agree on a value. A higher level diverges more."""
 
     WORKGROUP = 0
     SUBGROUP = 1
@@ -19,58 +19,58 @@ class Reach(IntEnum):
 
 
 class _Control(NamedTuple):
-    reach: Reach
+    level: Divergence
     cause: str = ""
 
 
+_Holder = ir.Value | ir.Var | ir.Buffer
+_UNIFORM = _Control(Divergence.WORKGROUP)
 _PER_LANE = ("inclusive_add", "exclusive_add", "shuffle")
 
 
 def require_uniform(launch: ir.Workgroups) -> None:
-    """Raises `CompileError` for the first that only some of them may reach."""
+    """Raises `CompileError` for the first such statement that only some invocations may reach."""
     if any(isinstance(statement, (ir.Barrier, ir.Subgroup)) for statement in ir.walk(launch.body)):
-        for error in _Uniformity(launch).errors:
+        for error in _DivergenceAnalysis(launch).errors:
             raise error
 
 
 def uniform_loops(launch: ir.Workgroups) -> set[ir.Statement]:
-    """The loops whose every iteration the whole workgroup runs."""
-    return _Uniformity(launch).loops
+    """Returns the loops whose every iteration the whole workgroup runs."""
+    return _DivergenceAnalysis(launch).loops
 
 
-class _Uniformity:
-    """Walks the body until nothing more is found to differ."""
+class _DivergenceAnalysis:
+    """Walks the body again and again, until no value is found to diverge further."""
 
     def __init__(self, launch: ir.Workgroups) -> None:
         self._launch = launch
         self._written = Effects(launch.body).written
-        self._reach: dict[ir.Value | ir.Var | ir.Buffer, Reach] = dict.fromkeys(
-            launch.counters[3:], Reach.INVOCATION
-        )
+        self._levels: dict[_Holder, Divergence] = dict.fromkeys(launch.counters[3:], Divergence.INVOCATION)
         self._exits: dict[ir.Statement, _Control] = {}
-        """For a loop, who agrees on when to leave it or an iteration."""
-        self._operations: dict[ir.Value, Reach] = {}
+        """For each loop, how far its `break`s and `continue`s diverge."""
+        self._operations: dict[ir.Value, Divergence] = {}
         self.errors: list[CompileError] = []
         self.loops: set[ir.Statement] = set()
         before = None
-        while before != (before := (dict(self._reach), dict(self._exits))):
+        while before != (before := (dict(self._levels), dict(self._exits))):
             self._operations, self.errors, self.loops = {}, [], set()
-            self._block(self._launch.body, _Control(Reach.WORKGROUP), None, _Control(Reach.WORKGROUP))
+            self._block(self._launch.body, _UNIFORM, None, _UNIFORM)
 
-    def _of(self, *values: ir.Value) -> Reach:
+    def _of(self, *values: ir.Value) -> Divergence:
         found = self._operations
         for value in ir.postorder(values, found):
             if self._tells_subgroups_apart(value):
-                found[value] = Reach.SUBGROUP
+                found[value] = Divergence.SUBGROUP
             else:
                 found[value] = max((found[arg] for arg in value.args), default=self._held(value))
-        return max((found[value] for value in values), default=Reach.WORKGROUP)
+        return max((found[value] for value in values), default=Divergence.WORKGROUP)
 
-    def _held(self, thing: ir.Value | ir.Var | ir.Buffer) -> Reach:
-        return self._reach.get(thing, Reach.WORKGROUP)
+    def _held(self, thing: _Holder) -> Divergence:
+        return self._levels.get(thing, Divergence.WORKGROUP)
 
     def _tells_subgroups_apart(self, value: ir.Value) -> bool:
-        """`index >> 5`, `index // 32` or `index < 64`, for subgroups of up to 32 lanes."""
+        """Recognises `index >> 5`, `index // 32` and `index < 64`, for subgroups of up to 32 lanes."""
         if not isinstance(value, ir.Op) or len(value.args) != 2:
             return False
         index, lanes = self._launch.local_index, self._launch.subgroup_size
@@ -84,8 +84,8 @@ class _Uniformity:
             return edge >= lanes.bit_length() - 1
         return value.name in ("floordiv", "lt") and edge % lanes == 0
 
-    def _widen(self, thing: ir.Value | ir.Var | ir.Buffer, *reaches: Reach) -> None:
-        self._reach[thing] = max(self._held(thing), *reaches)
+    def _widen(self, thing: _Holder, *levels: Divergence) -> None:
+        self._levels[thing] = max(self._held(thing), *levels)
 
     def _block(self, block: ir.Block, control: _Control, loop: ir.Statement | None, within: _Control) -> None:
         """`within` is the part of `control` that is due to branches inside `loop`."""
@@ -97,13 +97,13 @@ class _Uniformity:
                     self._block(arm, max(control, branch), loop, max(within, branch))
             elif isinstance(statement, (ir.For, ir.Loop)):
                 line = f" at line {statement.span.line}" if statement.span else ""
-                leaving = max(given, self._exits.get(statement, _Control(Reach.WORKGROUP)).reach)
+                leaving = max(given, self._exits.get(statement, _UNIFORM).level)
                 trips = _Control(leaving, f"the loop{line}, whose iterations differ among them")
                 if isinstance(statement, ir.For):
                     self._widen(statement.index, given)
-                if max(control.reach, leaving) is Reach.WORKGROUP:
+                if max(control.level, leaving) is Divergence.WORKGROUP:
                     self.loops.add(statement)
-                self._block(statement.body, max(control, trips), statement, _Control(Reach.WORKGROUP))
+                self._block(statement.body, max(control, trips), statement, _UNIFORM)
             elif isinstance(statement, (ir.Break, ir.Continue)) and loop:
                 self._exits[loop] = max(self._exits.get(loop, within), within)
             elif isinstance(statement, ir.Attempt):
@@ -111,32 +111,34 @@ class _Uniformity:
             else:
                 self._simple(statement, given, control)
 
-    def _simple(self, statement: ir.Statement, given: Reach, control: _Control) -> None:
+    def _simple(self, statement: ir.Statement, given: Divergence, control: _Control) -> None:
         match statement:
             case ir.Set():
-                self._widen(statement.var, given, control.reach)
+                self._widen(statement.var, given, control.level)
             case ir.Get():
                 self._widen(statement, self._held(statement.var))
             case ir.Bound():
                 self._widen(statement, given)
             case ir.Store() if statement.buffer.space == "local":
-                self._widen(statement.buffer, given, control.reach)
+                self._widen(statement.buffer, given, control.level)
             case ir.Load() if statement.buffer.space != "storage" or statement.buffer not in self._written:
                 self._widen(statement, given, self._held(statement.buffer))
-            case ir.Barrier() if control.reach > Reach.WORKGROUP:
+            case ir.Barrier() if control.level > Divergence.WORKGROUP:
                 self._refuse(statement, "barrier", "workgroup", control.cause)
             case ir.Subgroup():
                 self._subgroup(statement, control)
             case ir.Value():
-                self._widen(statement, Reach.INVOCATION)
+                self._widen(statement, Divergence.INVOCATION)
 
     def _subgroup(self, statement: ir.Subgroup, control: _Control) -> None:
-        if control.reach > Reach.SUBGROUP:
+        if control.level > Divergence.SUBGROUP:
             self._refuse(statement, "subgroup operation", "subgroup", control.cause)
-        if statement.operation == "broadcast" and self._of(statement.operands[1]) > Reach.SUBGROUP:
+        if statement.operation == "broadcast" and self._of(statement.operands[1]) > Divergence.SUBGROUP:
             message = "the lane to broadcast from may differ among the lanes of a subgroup"
             self.errors.append(CompileError(message, statement.span, "Use `td.subgroup_shuffle`."))
-        self._widen(statement, Reach.INVOCATION if statement.operation in _PER_LANE else Reach.SUBGROUP)
+        self._widen(
+            statement, Divergence.INVOCATION if statement.operation in _PER_LANE else Divergence.SUBGROUP
+        )
 
     def _refuse(self, statement: ir.Barrier | ir.Subgroup, name: str, group: str, cause: str) -> None:
         self.errors.append(

@@ -1,47 +1,70 @@
-"""Ranges for the locals that are never negative, such as counters and the index of a best element."""
+"""Finds ranges that integer variables stay in for a whole run, such as a counter's, by induction."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from treadle import ir
-from treadle.compiler.analysis.ranges import Facts, Interval, Linear
+from treadle.compiler.analysis.ranges import Facts, Interval, LinearForm, is_within
+
+Observer = Callable[[ir.Statement | None, Facts], None]
+"""Is called with each statement and the facts before it, and last with None and the facts at the end."""
 
 
-class Assignments:
-    """What one walk sees stored in the locals, while it supposes that each lies in its range.
+def assignments_in(
+    block: ir.Block, loops: tuple[ir.Statement, ...] = ()
+) -> Iterator[tuple[ir.Set, tuple[ir.Statement, ...]]]:
+    """Yields each assignment with the loops around it."""
+    for statement in block:
+        if isinstance(statement, ir.Set):
+            yield statement, loops
+        for inner in ir.blocks(statement):
+            yield from assignments_in(
+                inner, (*loops, *[statement] * isinstance(statement, (ir.For, ir.Loop)))
+            )
 
-    If that keeps them all in their ranges, the supposition is true by induction over the run.
+
+def invariant_ranges(
+    walk: Callable[[Mapping[ir.Var, Interval], Observer], Mapping[ir.Statement, Interval]],
+    limits: Mapping[ir.Var, Interval],
+    loops: Mapping[ir.Set, tuple[ir.Statement, ...]],
+    accumulates: Callable[[Interval, Interval], bool],
+    initial: tuple[int, ...] = (),
+) -> dict[ir.Var, Interval]:
+    """Returns ranges for the variables that stay within their limits.
+
+    `walk` visits the function while supposing that they all do, and returns the trips of its loops. If no
+    assignment then leaves the limits, the supposition is true by induction. Otherwise it is tried again
+    without the offenders. Where `accumulates(span, step)` holds for an increment's result and for its step,
+    the step is charged once for each trip of its `loops`, in place of the result.
     """
+    seen: dict[ir.Set, tuple[Interval, Interval | None]] = {}
 
-    def __init__(self, supposed: Mapping[ir.Var, Interval]) -> None:
-        self._supposed = supposed
-        self._spans: dict[ir.Var, list[int]] = {var: [] for var in supposed}
-        self._growth = dict.fromkeys(supposed, 0)
+    def observe(update: ir.Statement | None, facts: Facts) -> None:
+        if isinstance(update, ir.Set) and update.var in limits:
+            form = facts.wrapping(update.value)
+            own = next((x for x in form.terms if isinstance(x, ir.Get) and x.var is update.var), None)
+            step = facts.bounds(form.minus(LinearForm(0, {own: 1}))) if own else None
+            seen[update] = facts.span(update.value), step
 
-    def read(self, get: ir.Get, facts: Facts) -> None:
-        if get.var in self._supposed:
-            facts.confine(get, *self._supposed[get.var])
-
-    def write(self, update: ir.Set, facts: Facts, most_runs: float) -> None:
-        var = update.var
-        if var not in self._supposed:
-            return
-        form = facts.wrapping(update.value)
-        own = next((each for each in form.terms if isinstance(each, ir.Get) and each.var is var), None)
-        least, most = facts.bounds(form.minus(Linear(0, {own: 1}))) if own else (-1, 0)
-        if least >= 0 and most_runs < math.inf:
-            self._growth[var] += most * most_runs
-        else:
-            self._spans[var] += facts.span(update.value)
-
-    def ranges(self) -> dict[ir.Var, Interval]:
-        """Of the locals that stay neither negative nor too large for their type."""
+    while limits:
+        seen.clear()
+        trips = walk(limits, observe)
+        ends, growth = {var: list(initial) for var in limits}, dict.fromkeys(limits, (0, 0))
+        for update, (span, step) in seen.items():
+            if step and all(loop in trips for loop in loops[update]) and accumulates(span, step):
+                runs = math.prod(trips[loop][1] for loop in loops[update])
+                down, up = growth[update.var]
+                growth[update.var] = down + runs * min(step[0], 0), up + runs * max(step[1], 0)
+            else:
+                ends[update.var] += span
         found = {
-            var: (min(ends, default=0), max(ends, default=0) + self._growth[var])
-            for var, ends in self._spans.items()
+            var: (min(ends[var], default=0) + down, max(ends[var], default=0) + up)
+            for var, (down, up) in growth.items()
         }
-        return {
-            var: (low, high) for var, (low, high) in found.items() if low >= 0 and high <= var.type.highest
-        }
+        kept = {var: limits[var] for var in limits if is_within(found[var], limits[var])}
+        if len(kept) == len(limits):
+            return found
+        limits = kept
+    return {}

@@ -6,7 +6,7 @@ from treadle import ir
 from treadle.compiler.analysis.fits import Fitting
 
 _MODULAR = ("add", "sub", "mul", "neg", "and", "or", "xor", "not", "select", "pick")
-"""The low half of their result follows from the low halves of their operands."""
+"""The low 32 bits of these operations' results follow from the low halves of their operands."""
 _MONOTONIC = ("min", "max", "select")
 """Saturating their operands saturates their result."""
 _OTHERS = ("shl", "shr", "min", "max", "abs")
@@ -90,7 +90,7 @@ class _Narrower(ir.Rewriter):
 
 
 def _exact(value: ir.Value) -> ir.Value | None:
-    """The `i32` that equals an `i64`, if its form shows one."""
+    """Returns the `i32` that equals an `i64`, if its form shows one."""
     if isinstance(value, ir.Const):
         return ir.cast(value, ir.I32) if ir.I32.lowest <= value.value <= ir.I32.highest else None
     is_extension = ir.is_op(value, "cast") and value.args[0].type in (ir.I32, ir.BOOL)
@@ -98,6 +98,6 @@ def _exact(value: ir.Value) -> ir.Value | None:
 
 
 def _applied(name: str, args: tuple[ir.Value, ...], stand_ins: dict[ir.Value, ir.Value]) -> ir.Value | None:
-    """The operation in 32 bits, if each `i64` operand fits or has a stand-in."""
+    """Returns the operation in 32 bits, if each `i64` operand fits or has a stand-in."""
     narrowed = [(_exact(arg) or stand_ins.get(arg)) if arg.type is ir.I64 else arg for arg in args]
     return ir.op(name, *filter(None, narrowed)) if all(narrowed) else None

@@ -1,4 +1,4 @@
-"""Applies a verdict: proved loops become `Parallel`, and indices keep only the checks that they need."""
+"""Applies a proof: proved loops become `Parallel`, and indices keep only the checks that they need."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from treadle.ir.types import MAX_ELEMENTS
 class Specialised(NamedTuple):
     function: ir.Function
     sites: tuple[ir.Site, ...]
-    """Indexed by their `order`."""
+    """The places that can fail, indexed by their `order`."""
     scratch: tuple[ir.Buffer, ...]
     """Local arrays that iterations share. The host passes them after the kernel's own buffers."""
 
 
-def specialise(prover: Prover, verdict: ProofResult) -> Specialised:
+def specialise(prover: Prover, proof: ProofResult) -> Specialised:
     function = prover.function
-    rewriter = _Specialiser(prover, verdict)
+    rewriter = _Specialiser(prover, proof)
     holders = [ir.Var("result", result.type) for result in function.results]
     body = rewriter.block(function.body)
     if not any(holds(statement, ir.Parallel) for statement in body):
@@ -45,17 +45,17 @@ def specialise(prover: Prover, verdict: ProofResult) -> Specialised:
 
 
 class _Specialiser(ir.Cloner):
-    def __init__(self, prover: Prover, verdict: ProofResult) -> None:
+    def __init__(self, prover: Prover, proof: ProofResult) -> None:
         super().__init__()
-        self._doubts = dict(verdict.doubts)
-        self._spreads = {
-            top.loop: (top, spread)
-            for top, spread in zip(prover.loops, verdict.loops, strict=True)
-            if isinstance(spread, ParallelSchedule)
+        self._checks = dict(proof.checks)
+        self._schedules = {
+            top.loop: (top, schedule)
+            for top, schedule in zip(prover.loops, proof.loops, strict=True)
+            if isinstance(schedule, ParallelSchedule)
         }
         self.scratch = {
             buffer: replace(buffer, space="storage")
-            for top, _ in self._spreads.values()
+            for top, _ in self._schedules.values()
             for buffer in top.shared
             if buffer.space == "local"
         }
@@ -70,14 +70,14 @@ class _Specialiser(ir.Cloner):
         if isinstance(statement, ir.Bound):
             self.mapping[statement] = self._bound(statement)
         elif isinstance(statement, ir.Check):
-            if statement in self._doubts:
+            if statement in self._checks:
                 values = self.values(statement.values)
                 self._check(self.value(statement.condition), statement.site, statement, values)
         elif isinstance(statement, ir.Workgroups):
             self.order_by_line(self.emit(self.copy(statement)).body)
-        elif isinstance(statement, ir.For) and statement in self._spreads:
-            self._parallel(*self._spreads[statement])
-        elif isinstance(statement, ir.For) and (bounds := hoistable(statement, self._doubts)):
+        elif isinstance(statement, ir.For) and statement in self._schedules:
+            self._parallel(*self._schedules[statement])
+        elif isinstance(statement, ir.For) and (bounds := hoistable(statement, self._checks)):
             self._in_two_versions(statement, bounds)
         elif isinstance(statement, ir.Get) and statement.var in self._outer:
             self.mapping[statement] = self._outer[statement.var]
@@ -89,16 +89,16 @@ class _Specialiser(ir.Cloner):
             super().statement(statement)
 
     def _in_two_versions(self, loop: ir.For, bounds: list[ir.Bound]) -> None:
-        """With all its checks, and without those that one test before it replaces."""
+        """Emits a loop twice: with all its checks, and without those that one test before it replaces."""
         fits = ir.TRUE
         for bound in bounds:
             fits &= self.value(always_fits(loop, bound))
         versions = []
         for spared in ([], bounds):
             outer, self.mapping = self.mapping, dict(self.mapping)
-            doubts = {bound: self._doubts.pop(bound) for bound in spared}
+            checks = {bound: self._checks.pop(bound) for bound in spared}
             versions.append(self.clone(loop))
-            self.mapping, self._doubts = outer, self._doubts | doubts
+            self.mapping, self._checks = outer, self._checks | checks
         self.emit(ir.If(fits, [versions[1]], [versions[0]]))
 
     def _check(
@@ -110,14 +110,14 @@ class _Specialiser(ir.Cloner):
         self.emit(ir.Check(condition, self._numbered[origin], values))
 
     def _bound(self, bound: ir.Bound) -> ir.Value:
-        doubt = self._doubts.get(bound)
+        needed = self._checks.get(bound)
         index, length = given = self.values((bound.index, bound.extent))
         extent = ir.cast(length, index.type)
-        if doubt == "from_end":
+        if needed == "from_end":
             index += extent
-        elif doubt in ("any_sign", "either") and index.type.is_signed:
+        elif needed in ("any_sign", "either") and index.type.is_signed:
             index = ir.select(index < 0, index + extent, index)
-        if doubt in ("too_high", "either"):
+        if needed in ("too_high", "either"):
             fits = ir.cast(index, index.type.unsigned) < ir.cast(extent, index.type.unsigned)
             self._check(fits, bound.site.with_index(index.type, length.type), bound, given)
         return ir.cast(index, ir.I32)
@@ -131,21 +131,21 @@ class _Specialiser(ir.Cloner):
         elif not (isinstance(access, ir.Load) and access in self.mapping):
             self.emit(self.copy(access, buffer=buffer))
 
-    def _parallel(self, top: TopLoop, spread: ParallelSchedule) -> None:
-        axes = top.nest[: spread.axes]
+    def _parallel(self, top: TopLoop, schedule: ParallelSchedule) -> None:
+        axes = top.nest[: schedule.axes]
         counters = tuple(ir.Slot(axis.index.name, ir.I32) for axis in axes)
         counts = []
         for axis, counter in zip(axes, counters, strict=True):
             start, stop, step = self.values(ir.inputs(axis))
             counts.append(trip_count(start, stop, step))
             self.mapping[axis.index] = start + ir.cast(counter, start.type) * step
-        if spread.may_overflow:
+        if schedule.may_overflow:
             self._limit_size(counts, top.loop.span)
 
         effects = top.effects
         self._private = {var: ir.Var(var.name, var.type) for var in effects.assigned}
         self._outer = {var: self.emit(ir.Get(var)) for var in effects.read if var not in effects.assigned}
-        self._scatters = dict(spread.scatters)
+        self._scatters = dict(schedule.scatters)
         # With the identity in place of the load, what would have been stored is the atomic's operand.
         self.mapping.update(
             {load: identity(operator, load.type) for operator, load in self._scatters.values()}
@@ -158,7 +158,7 @@ class _Specialiser(ir.Cloner):
         self._private, self._outer, self._scatters = {}, {}, {}
 
     def order_by_line(self, body: ir.Block) -> None:
-        """Of several iterations' failures the earliest line's is raised, wherever its check stands.
+        """Renumbers error sites so that, of several iterations' failures, the earliest line's is raised.
 
         The sites of one line are tied, so that among them the earliest iteration decides, as in Python.
         """
@@ -185,7 +185,7 @@ class _Specialiser(ir.Cloner):
 
 
 def _lines(span: Span | None) -> tuple[int, ...]:
-    """The kernel's own line, then those in the helpers that it leads to."""
+    """Returns the kernel's own line, then those in the helpers that it leads to."""
     return (*_lines(span.caller), span.line) if span else ()
 
 
@@ -195,7 +195,7 @@ def _as_extent(count: ir.Value) -> ir.Value:
 
 
 def without_continue(body: ir.Block) -> ir.Block:
-    """A loop's body with its `continue`s turned into branches."""
+    """Returns a loop's body with its `continue`s turned into branches."""
     if not any(ir.jumps(body, ir.Continue)):
         return body
     running = ir.Var("running", ir.BOOL)
