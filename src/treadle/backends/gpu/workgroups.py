@@ -9,7 +9,7 @@ from treadle import ir
 from treadle.backends.gpu.collecting import HostNumber
 from treadle.backends.gpu.reporting import Reporter
 from treadle.backends.gpu.survival import survive_failures
-from treadle.compiler.analysis.effects import Effects, holds, writes
+from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.passes.counting import ceil_div, product, unflatten
 from treadle.compiler.passes.entries import zero_element
 from treadle.errors import Declined
@@ -99,7 +99,7 @@ def _order_storage(body: ir.Block) -> None:
                 last[statement] = max(last[statement], position[inside[-1]] + 1)
     effects = Effects(body)
     spans = [
-        (min(first[each] for each in accesses if writes(each)), max(last[each] for each in accesses))
+        (min(first[each] for each in accesses if each.writes), max(last[each] for each in accesses))
         for buffer, accesses in effects.accesses.items()
         if buffer.space == "storage" and buffer in effects.written
     ]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.compiler.analysis.dependences import Dependences
-from treadle.compiler.analysis.effects import Effects, writes
+from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.folds import FoldFinder, dependents, is_chain
 from treadle.compiler.analysis.overlap import Footprint, Iterations
 from treadle.errors import Span
@@ -165,7 +165,7 @@ class Diagnosis:
         self, region: list[Footprint], iterations: Iterations, mixed_signs: Container[ir.Value]
     ) -> Conflict:
         """Explains a race in `region`. `mixed_signs` are the indices that are only sometimes negative."""
-        stores = [each for each in region if writes(each.access)]
+        stores = [each for each in region if each.access.writes]
         write, other = (each.access for each in next(iterations.collisions(stores, region)))
         name = write.buffer.name
         is_elsewhere = other.span and write.span and other.span.line != write.span.line
@@ -190,14 +190,14 @@ class Diagnosis:
         if _quoted(write) == _quoted(other) and not line:
             cause = f"several iterations may write the same element of `{name}` through {_quoted(write)}"
         else:
-            verb = "write" if writes(other) else "read"
+            verb = "write" if other.writes else "read"
             cause = (
                 f"one iteration writes {_quoted(write)}, which another may {verb} as {_quoted(other)}{line}"
             )
         return Conflict(cause, write.span, self._memory_remedy(region, stores, iterations))
 
     def _memory_remedy(self, region: list[Footprint], stores: list[Footprint], iterations: Iterations) -> str:
-        loads = [each for each in region if not writes(each.access)]
+        loads = [each for each in region if not each.access.writes]
         racing = [each for each, _ in iterations.collisions(region, stores)]
         first = stores[0].access
         name = first.buffer.name
@@ -209,7 +209,7 @@ class Diagnosis:
                 "what each iteration adds." + _ROUNDING * first.storage.is_float
             )
         is_self_contained = self._is_self_contained(each.access for each in stores)
-        if not any(writes(each.access) for each in racing):
+        if not any(each.access.writes for each in racing):
             if not precedes(stores, racing):
                 reads = " and ".join(dict.fromkeys(_quoted(each.access) for each in racing))
                 return (

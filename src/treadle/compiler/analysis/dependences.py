@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from treadle import ir
-from treadle.compiler.analysis.effects import Effects, writes
+from treadle.compiler.analysis.effects import Effects
 
 
 class Dependences:
@@ -74,5 +74,5 @@ class Dependences:
             if isinstance(statement, ir.Get):
                 waiting += self._effects.assigned.get(statement.var, ())
             elif isinstance(statement, ir.Load) and statement.buffer.space == "local":
-                waiting += (each for each in self._effects.accesses[statement.buffer] if writes(each))
+                waiting += (each for each in self._effects.accesses[statement.buffer] if each.writes)
         return {each for each in seen if isinstance(each, (ir.Get, ir.Load, ir.Atomic))}

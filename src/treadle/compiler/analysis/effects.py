@@ -18,7 +18,7 @@ class Effects:
         for statement in ir.walk(block):
             if isinstance(statement, ir.Access):
                 self.accesses.setdefault(statement.buffer, []).append(statement)
-                if writes(statement):
+                if statement.writes:
                     self.written.add(statement.buffer)
             elif isinstance(statement, ir.Set):
                 self.assigned.setdefault(statement.var, []).append(statement)
@@ -28,10 +28,6 @@ class Effects:
                 self.can_fail = True
             elif isinstance(statement, (ir.For, ir.Loop)):
                 self.loops = True
-
-
-def writes(access: ir.Access) -> bool:
-    return access.operation != "load" if isinstance(access, ir.Atomic) else isinstance(access, ir.Store)
 
 
 def sources(values: list[ir.Value], block: ir.Block) -> set[ir.Value | ir.Var]:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from treadle import ir
 from treadle.compiler.analysis.conflicts import Conflict
-from treadle.compiler.analysis.effects import sources, writes
+from treadle.compiler.analysis.effects import sources
 from treadle.compiler.analysis.folds import Scatter
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.liveness import Liveness
@@ -340,7 +340,7 @@ class _Walk:
             counters, uniform, all(x.index is not self._counters[x] for x in top.nest[:axes])
         )
         while collision := next(
-            iterations.collisions([x for x in remaining if writes(x.access)], remaining), None
+            iterations.collisions([x for x in remaining if x.access.writes], remaining), None
         ):
             # A buffer that is only updated, and in one way, lets each worker collect its updates in private.
             if whole := top.scatters(accesses):

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.compiler.analysis.effects import Effects, holds, writes
+from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.passes.counting import flat_index
 from treadle.compiler.proofs import Variant
 
@@ -101,7 +101,7 @@ def outline_of(variant: Variant, numbers: tuple[ir.Number | None, ...]) -> Outli
             owner=owner,
             element=element,
             overwrites=_covers(element, counters, extents, constants.values(buffer.shape))
-            and all(map(writes, effects.accesses[buffer]))
+            and all(each.writes for each in effects.accesses[buffer])
             and _bytes_always_stored(loop, buffer) == buffer.itemsize,
         )
     has_epilogue = places[0] + 1 < len(body) or bool(function.results)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from treadle import ir
-from treadle.compiler.analysis.effects import writes
 from treadle.compiler.analysis.liveness import Liveness
 
 
@@ -33,7 +32,7 @@ def _target(statement: ir.Statement) -> Hashable:
     if isinstance(statement, ir.Set):
         return statement.var
     if isinstance(statement, ir.Access):
-        return statement.buffer.memory if writes(statement) else None
+        return statement.buffer.memory if statement.writes else None
     return ir.Barrier if isinstance(statement, (ir.Barrier, ir.Subgroup)) else None
 
 

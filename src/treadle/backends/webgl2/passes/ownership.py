@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.webgl2.passes.polynomials import Polynomials
-from treadle.compiler.analysis.effects import writes
 from treadle.compiler.passes.counting import product, unflatten
 from treadle.errors import Declined, Span
 
@@ -52,7 +51,7 @@ def own_store(loop: ir.Parallel) -> ir.Store | None:
         raise _refuse(loop, f"reduces into `{reduction.partials[0].name}`", "reductions need another tier")
     accesses = (each for each in ir.walk(loop.body) if isinstance(each, ir.Access))
     stores: list[ir.Store] = []
-    for update in (each for each in accesses if each.buffer.space == "storage" and writes(each)):
+    for update in (each for each in accesses if each.buffer.space == "storage" and each.writes):
         if not isinstance(update, ir.Store):
             raise _refuse(loop, f"scatters into `{update.buffer.name}`", "scatters need another tier")
         stores.append(update)
