@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -35,16 +37,31 @@ class Pipelines:
         """Returns a pipeline for each module. Raises `Declined`."""
         found = {module.text: kept for module in modules if (kept := self._by_text.get(module.text))}
         missing = {module.text: module for module in modules if module.text not in found}
-        found.update(zip(missing, self._build_all(list(missing.values())), strict=True))
-        self._by_text.update(found)
+        self._build_side_by_side(deque(missing.values()), found)
+        for text, module in missing.items():
+            self._by_text[text] = found[text] = found.get(text) or self._build(module)
         return [found[module.text] for module in modules]
 
-    def _build_all(self, modules: Sequence[WgslModule]) -> Iterable[ComputePipeline]:
-        """The device's compiler does not hold the GIL, so several shaders are built side by side."""
-        if len(modules) < 3:
-            return map(self._build, modules)
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
-            return list(threads.map(self._build, modules))
+    def _build_side_by_side(self, waiting: deque[WgslModule], built: dict[str, ComputePipeline]) -> None:
+        """The device's compiler does not hold the GIL. What fails here is built again, to raise its error."""
+
+        def work() -> None:
+            with contextlib.suppress(IndexError, Declined, wgpu.GPUError):
+                while module := waiting.popleft():
+                    built[module.text] = self._build(module)
+
+        threads = []
+        try:
+            # Python starts no thread while it shuts down.
+            with contextlib.suppress(RuntimeError):
+                for _ in range(min(len(waiting) // 2, os.cpu_count() or 1, _MOST_THREADS) - 1):
+                    (thread := threading.Thread(target=work)).start()
+                    threads.append(thread)
+            work()
+        finally:
+            waiting.clear()
+            for thread in threads:
+                thread.join()
 
     def _build(self, module: WgslModule) -> ComputePipeline:
         device = self._route.device
