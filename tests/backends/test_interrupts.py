@@ -99,7 +99,10 @@ for work in map(globals().get, os.environ["WORK"].split()):
 @needs_signals
 @pytest.mark.parametrize(
     ("threads", "names"),
-    [(1, "endless in_order searching nested churn last_iteration flat rounds sized"), (2, "last_iteration rounds")],
+    [
+        (1, "endless in_order searching nested churn last_iteration flat rounds sized"),
+        (2, "last_iteration rounds"),
+    ],
 )
 def test_ctrl_c_ends_any_long_call_within_a_second_and_later_calls_work(tmp_path, threads, names):
     done = run_script(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle.backends.base import Driver
 from treadle.backends.cpu.driver import HOST
-from treadle.backends.webgpu.portable import PortableDriver
+from treadle.backends.webgpu.portable import BrowserDriver, PortableDriver
 from treadle.compiler.pipeline import expand
 from treadle.compiler.proofs import proved
 from treadle.errors import Declined, TierError
@@ -22,6 +22,11 @@ _REMEDY = (
 def for_webgpu(plan: Plan, *, is_wide: bool = False) -> Plan:
     """Within the default limits, and with 64-bit numbers only if `is_wide`. Raises `TierError`."""
     return _for(plan, PortableDriver(is_wide=is_wide))
+
+
+def for_browsers(plan: Plan) -> Plan:
+    """As `for_webgpu`, with shaders that browsers accept too. Raises `TierError`."""
+    return _for(plan, BrowserDriver())
 
 
 def for_large_webgpu(plan: Plan) -> Plan:

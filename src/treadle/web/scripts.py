@@ -1,17 +1,17 @@
-"""A plan as the commands that `treadle.js` encodes, and the shaders and errors that they refer to."""
+"""Translates a `Schedule` that was compiled for browsers into the commands that `treadle.js` encodes."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import struct
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.backends.base import DeviceNumber
-from treadle.backends.gpu import words
 from treadle.backends.webgpu.code import (
     ARGUMENT_SLOTS,
+    DRAW_WORDS,
     FAULT_WORDS,
     OWN_ARGUMENTS,
     OWN_PARTIALS,
@@ -21,60 +21,65 @@ from treadle.backends.webgpu.code import (
     Dispatch,
     DispatchLoop,
     FaultLayout,
+    RenderCode,
+    WebGpuCode,
     WgslModule,
 )
-from treadle.backends.webgpu.emit.wgsl_stages import emit_fragment, emit_vertex
-from treadle.backends.webgpu.portable import BrowserDriver, PortableDriver
 from treadle.compiler.analysis.known import Known
-from treadle.compiler.programs.bodies import HostCommand
+from treadle.compiler.pipeline import compile_graph
 from treadle.compiler.programs.lowering import PEEKS_PAST
-from treadle.compiler.programs.segments import Code, Repeat
+from treadle.compiler.schedule import CallSite, CommandStep, LaunchStep, RepeatStep, Schedule
 from treadle.errors import Declined, Span, describe
 from treadle.graph.nodes import Input
-from treadle.recording.plans import Plan
+from treadle.graph.pipelines import INSTANCES
 from treadle.recording.portable import refusal
-from treadle.render.drawings import Clearing, solid_drawing
+from treadle.recording.replays import Replay
+from treadle.render.drawings import CLEARING, Drawing
 from treadle.render.pixels import levels_of
-from treadle.render.plans import GpuPlanner
 from treadle.runtime import queue
-from treadle.runtime.storage import Storage, blank_storage
+from treadle.runtime.storage import new_storage
 from treadle.symbolic import evaluate
-from treadle.web.forms import word_of
 from treadle.web.memories import Memories
-from treadle.web.painters import Drawn, PortablePainter
 
-Command = dict[str, Any]
-_DRAW_WORDS = 5
-"""Of an indirect draw's arguments: the corners, the instances, and zeros."""
+Json = dict[str, Any]
+
+
+class _OnDevice(NamedTuple):
+    """A number in the scalars' buffer. A page's other numbers are `Input`s and constants."""
+
+    address: int
 
 
 class Script:
-    """Every launch reports its fault in the first words of the scalars' buffer."""
+    """Every launch reports its fault in the first words of the scalars' buffer. Raises `TierError`."""
 
-    def __init__(self, plan: Plan, memories: Memories) -> None:
-        self._replay = replay = plan._replay
-        assert isinstance(replay.driver, PortableDriver)
-        self._driver, self._painter = BrowserDriver(), PortablePainter(replay.driver)
-        self._subject = plan._invocation.subject
+    def __init__(self, replay: Replay, subject: str, memories: Memories) -> None:
+        self._graph, self._driver, self._options = (
+            replay.graph,
+            replay.driver,
+            replay.settings.compile_options,
+        )
+        self._subject = subject
         self._memories = memories
         self._own = {
-            OWN_SCALARS: memories.private(4 * (FAULT_WORDS + TEMPORARY_WORDS)),
+            OWN_SCALARS: memories.private(4 * _word(TEMPORARY_WORDS)),
             OWN_PARTIALS: memories.private(0),
             OWN_ARGUMENTS: memories.private(SLOT_BYTES * ARGUMENT_SLOTS),
         }
-        self._draw_arguments = blank_storage(4 * _DRAW_WORDS)
+        self._draw_arguments = new_storage(4 * DRAW_WORDS, 4)
         self._next_address = TEMPORARY_WORDS
         self._shaders: dict[str, int] = {}
-        self._errors: list[dict[str, Any]] = []
-        self._latest: list[DeviceNumber] = []
-        """The results of the last segment."""
+        self._errors: list[Json] = []
+        schedule = replay.runner.schedule
+        arrays, numbers = _operands(schedule, self._graph.arrays, self._graph.inputs)
         try:
-            self.commands = list(self._commands(replay.parts))
+            self.commands = list(self._commands(schedule.steps, arrays, numbers))
         except Declined as reason:
-            raise refusal(self._subject, reason) from None
-        self.results = [_word(each.address) for each in self._latest]
+            raise refusal(subject, reason) from None
+        self.results = [_word(numbers[at].address) for at in schedule.results]
 
-    def tables(self) -> dict[str, Any]:
+    def tables(self) -> Json:
+        """Returns what the commands refer to by number."""
         return {
             "scalars": self._own[OWN_SCALARS],
             "arguments": self._own[OWN_ARGUMENTS],
@@ -82,180 +87,170 @@ class Script:
             "errors": self._errors,
         }
 
-    def _commands(self, parts: Sequence[Code | Repeat]) -> Iterator[Command]:
-        replay = self._replay
-        for part in parts:
-            if isinstance(part, Repeat):
-                body = list(self._commands(part.body))
-                peeks = replay._settings.peek and part.trips > PEEKS_PAST
-                yield _repeat(part.trips, self._latest[0].address if peeks else None, body)
-                continue
-            variant = replay.segments[id(part)].variant
-            storages = [replay.storage_of[buffer] for buffer in variant.function.buffers]
-            self._latest = self._places(variant.function.results)
-            passed = (*storages, *replay.graph.inputs, *self._latest)
-            yield self._launch(variant.function, passed, replay.graph.name, variant.sites)
-            if part.halt:
+    def _commands(self, steps: Sequence[Any], arrays: Sequence[Any], numbers: list[Any]) -> Iterator[Json]:
+        for step in steps:
+            if isinstance(step, RepeatStep):
+                body = list(self._commands(step.body, arrays, numbers))
+                peeks = self._options.peek and step.trips > PEEKS_PAST
+                yield _repeat(step.trips, numbers[step.running].address if peeks else None, body)
+            elif isinstance(step, CommandStep):
                 try:
-                    yield from self._draw(part, part.halt)
+                    yield from self._command(step, [arrays[at] for at in step.arrays], numbers)
                 except Declined as reason:
-                    raise refusal(f"the draw of `{part.halt.node.name}` in {self._subject}", reason) from None
+                    name = self._graph.commands[step.command].name
+                    raise refusal(f"the draw of `{name}` in {self._subject}", reason) from None
+            elif isinstance(step, LaunchStep):
+                buffers, passed = [arrays[at] for at in step.buffers], [numbers[at] for at in step.numbers]
+                for at in step.results:
+                    numbers[at] = self._new_number()
+                if isinstance(step.code, RenderCode):
+                    yield from self._draw(step.code, buffers, passed, step.calls[0])
+                else:
+                    passed += (numbers[at] for at in step.results)
+                    yield self._launch(step.code, buffers, passed, step.calls[0])
 
-    def _places(self, values: Sequence[ir.Value]) -> list[DeviceNumber]:
-        first, self._next_address = self._next_address, self._next_address + 2 * len(values)
+    def _new_number(self) -> _OnDevice:
+        self._next_address += 2
         self._memories.reserve(self._own[OWN_SCALARS], 4 * _word(self._next_address))
-        return [DeviceNumber(self._driver, first + 2 * at, each.type, []) for at, each in enumerate(values)]
+        return _OnDevice(self._next_address - 2)
 
     def _launch(
-        self, function: ir.Function, passed: Sequence[Any], name: str, sites: Sequence[ir.Site]
-    ) -> Command:
-        count = len(function.buffers)
-        storages, numbers = passed[:count], passed[count : count + len(function.params)]
-        on_device = {
-            x for x, each in zip(function.params, numbers, strict=True) if type(each) is DeviceNumber
-        }
-        code = self._driver.compile(function, frozenset(on_device), ()).code(Known(function.params, numbers))
+        self, code: WebGpuCode, arrays: Sequence[Any], numbers: Sequence[Any], call: CallSite | None = None
+    ) -> Json:
+        """`numbers` are the function's, and then the places for its results."""
         for nbytes in code.partial_bytes:
             self._memories.reserve(self._own[OWN_PARTIALS], evaluate(nbytes, numbers))
-        address = ir.Param("address", ir.I32)
-        params = [
-            *(address if x in on_device else x for x in function.params),
-            *[address] * len(code.results),
-        ]
+
+        def command(step: Dispatch | DispatchLoop) -> Json:
+            if isinstance(step, DispatchLoop):
+                return _repeat(step.trips, step.flag, list(map(command, step.body)))
+            return {
+                "kind": "dispatch",
+                "compute": self._stage(step.module, arrays),
+                "groups": step.groups and [evaluate(each, numbers) for each in step.groups],
+                "offset": SLOT_BYTES * step.slot,
+            }
+
+        addressed = [each.address if isinstance(each, _OnDevice) else each for each in numbers]
         return {
             "kind": "launch",
-            "uniforms": self._uniforms(
-                params, [x.address if type(x) is DeviceNumber else x for x in passed[count:]]
-            ),
-            "body": [self._dispatch(each, storages, numbers) for each in code.steps],
-            "errors": self._errors_of(name, sites, code.faults),
+            "uniforms": self._uniforms(code.uniforms, addressed),
+            "body": list(map(command, code.steps)),
+            "errors": self._errors_of(call, code.faults),
         }
 
-    def _dispatch(
-        self, step: Dispatch | DispatchLoop, storages: Sequence[Storage], numbers: Sequence[Any]
-    ) -> Command:
-        if isinstance(step, DispatchLoop):
-            return _repeat(
-                step.trips, step.flag, [self._dispatch(each, storages, numbers) for each in step.body]
-            )
-        return {
-            "kind": "dispatch",
-            "compute": self._stage(step.module, storages),
-            "groups": step.groups and [evaluate(each, numbers) for each in step.groups],
-            "offset": SLOT_BYTES * step.slot,
+    def _draw(
+        self, code: RenderCode, buffers: Sequence[Any], numbers: Sequence[Any], call: CallSite
+    ) -> Iterator[Json]:
+        (canvas, *arrays), corners = buffers, evaluate(code.corners, numbers)
+        if code.sizing:
+            yield self._launch(code.sizing, [self._draw_arguments], [corners, numbers[INSTANCES]])
+        yield {
+            "kind": "draw",
+            "canvas": self._memories.number_of(canvas),
+            "uniforms": self._uniforms(code.uniforms, numbers),
+            "vertex": self._stage(code.vertex, arrays),
+            "fragment": self._stage(code.fragment, arrays),
+            "blend": code.blend,
+            "indices": None if code.indices is None else self._memories.number_of(arrays[code.indices]),
+            "counts": None if code.sizing else [corners, max(numbers[INSTANCES], 0)],
+            "arguments": self._memories.number_of(self._draw_arguments),
+            "errors": self._errors_of(call, code.faults),
         }
 
-    def _stage(self, module: WgslModule, storages: Sequence[Storage]) -> Command:
+    def _stage(self, module: WgslModule, arrays: Sequence[Any]) -> Json:
         bindings = [
-            [self._own[source] if source < 0 else self._memories.number_of(storages[source]), writable]
+            [self._own[source] if source < 0 else self._memories.number_of(arrays[source]), writable]
             for source, writable in module.bindings
         ]
         return {"shader": self._shaders.setdefault(module.text, len(self._shaders)), "bindings": bindings}
 
-    def _uniforms(self, params: Sequence[ir.Param], numbers: Sequence[Any]) -> list[Any]:
-        """For each word its bits, or where they come from. The last two, which the compiler adds, are 0."""
+    def _uniforms(self, format: str, numbers: Sequence[Any]) -> list[Any]:
+        """Returns each word's bits, or where the player finds them. The compiler's own two words are 0."""
         made: list[Any] = []
-        for param, number in zip(params, numbers, strict=True):
-            if param.type.size == 8:
-                raise Declined(f"`{param.name}` is an {param.type}, and the device has no 64-bit numbers")
+        for code, number in zip(format.strip("<").replace("x", ""), (*numbers, 0, 0), strict=True):
+            if struct.calcsize(f"<{code}") == 8:
+                subject = (
+                    f"`{number.name}` is an {number.type}"
+                    if isinstance(number, Input)
+                    else "it takes a 64-bit number"
+                )
+                raise Declined(f"{subject}, and the device has no 64-bit numbers")
             if isinstance(number, Input):
-                made.append({"input": self._replay.graph.inputs.index(number)})
-            elif isinstance(number, DeviceNumber):
+                made.append({"input": self._graph.inputs.index(number)})
+            elif isinstance(number, _OnDevice):
                 made.append({"scalar": _word(number.address)})
             else:
-                made.append(word_of(number, param.type))
-        return [*made, 0, 0]
+                made.append(int.from_bytes(struct.pack(f"<{code}", number), "little"))
+        return made
 
-    def _errors_of(self, name: str, sites: Sequence[ir.Site], faults: FaultLayout | None) -> int | None:
-        if not faults:
+    def _errors_of(self, call: CallSite | None, faults: FaultLayout | None) -> int | None:
+        if not (call and faults):
             return None
         described = {
-            order: _error(name, sites[order]) | {"record": record._asdict()}
+            order: _error(call.name, call.sites[order]) | {"record": record._asdict()}
             for _, order, record in faults.records
         }
         self._errors.append({"words": faults.words, "sites": described})
         return len(self._errors) - 1
 
-    def _draw(self, code: Code, halt: HostCommand) -> Iterator[Command]:
-        node = halt.node
-        pixels, *arrays = map(self._replay._home, halt.memories)
-        held = {ir.Param("number", each.type): each for each in self._latest}
-        results, values = iter(held), iter(halt.values)
-        gate = next(results) if code.is_gated else ir.TRUE
-        numbers: list[Any] = [next(values) if isinstance(each, ir.Value) else each for each in node.numbers]
-        numbers = [next(results) if isinstance(n, ir.Value) and not n.static else n for n in numbers]
-        numbers[node.command.gate] = ir.select(gate, _as_i32(numbers[node.command.gate]), 0)
-        numbers = [each.value if isinstance(each, ir.Const) else each for each in numbers]
-
-        drawing, canvas = node.command.run.__self__, self._memories.number_of(pixels)  # type: ignore[attr-defined]
-        if isinstance(drawing, Clearing):
-            if not any(isinstance(each, ir.Value) for each in numbers):
-                clear = {"kind": "clear", "canvas": canvas, "levels": list(levels_of(numbers[3:]))}
-                yield from [clear] if numbers[0] > 0 else []
-                return
-            drawing = solid_drawing()
-        # The instances size a launch, so they go to the device unless they are a constant.
+    def _command(self, step: CommandStep, arrays: Sequence[Any], registers: Sequence[Any]) -> Iterator[Json]:
+        """A draw has a graph of its own, whose schedule's steps take the command's place."""
+        node, held = self._graph.commands[step.command], {}
+        drawing, numbers = node.action.run, list(node.numbers)
+        assert isinstance(drawing, Drawing)
+        for at, register in step.computed:
+            numbers[at] = ir.Param("number", numbers[at].type)
+            held[numbers[at]] = registers[register]
+        if step.gate is not None:
+            held[is_open := ir.Param("is_open", ir.BOOL)] = registers[step.gate]
+            numbers[INSTANCES] = ir.select(is_open, numbers[INSTANCES], ir.ZERO)
+        # The instances size the draw, so the device needs them even if they are an argument.
         computed = {
             at: each
             for at, each in enumerate(numbers)
-            if isinstance(each, ir.Value) and (at == 0 or not isinstance(each, Input))
+            if isinstance(each, ir.Op) or (at == INSTANCES and isinstance(each, Input))
         }
-        places = dict(zip(computed, self._places(list(computed.values())), strict=True))
-        numbers = [places.get(at, each) for at, each in enumerate(numbers)]
-        _, draw, checks = GpuPlanner(drawing._recipe, self._driver, self._painter).plan(numbers, ())
-        drawn: Drawn = draw.launch.run()[0]
+        numbers = [x.value if isinstance(x, ir.Const) else held.get(x, x) for x in numbers]
         if computed:
-            yield self._compute(computed, places, held, drawn.corners)
-        if checks:
-            yield self._launch(checks.variant.function, (*arrays, *numbers), node.name, checks.variant.sites)
-        stages, vertex, fragment, corners = drawn
-        positions = {buffer: at for stage in stages[:2] for at, buffer in enumerate(stage.buffers)}
-        yield {
-            "kind": "draw",
-            "canvas": canvas,
-            "uniforms": self._uniforms(stages.vertex.params, numbers),
-            "vertex": self._stage(vertex.module(emit_vertex(vertex), positions), arrays),
-            "fragment": self._stage(
-                fragment.module(emit_fragment(fragment, 1 + len(vertex.bindings)), positions), arrays
-            ),
-            "blend": stages.blend,
-            "indices": None if stages.indices is None else self._memories.number_of(arrays[stages.indices]),
-            "counts": None if 0 in computed else [corners, max(numbers[0], 0)],
-            "arguments": self._memories.number_of(self._draw_arguments),
-            "errors": self._errors_of(node.name, draw.variant.sites, fragment.faults),
-        }
-
-    def _compute(
-        self,
-        values: Mapping[int, ir.Value],
-        places: Mapping[int, DeviceNumber],
-        held: Mapping[ir.Param, DeviceNumber],
-        corners: int,
-    ) -> Command:
-        """Leaves a draw's numbers in their places, and its arguments if it is indirect."""
-        arguments = ir.Buffer("arguments", (ir.const(ir.I32, _DRAW_WORDS),), 4, ir.I32)
-        sizes = (_as_i32(corners), ir.op("max", values[0], 0)) if 0 in values else ()
-        stores: ir.Block = [words.store(arguments, _as_i32(at), each) for at, each in enumerate(sizes)]
-        inputs = self._replay.graph.inputs
-        function = ir.Function("size_draw", (arguments,), (*inputs, *held), stores, tuple(values.values()))
-        return self._launch(
-            function, (self._draw_arguments, *inputs, *held.values(), *places.values()), "", ()
-        )
+            inputs, results = self._graph.inputs, [self._new_number() for _ in computed]
+            function = ir.Function("draw_numbers", (), (*inputs, *held), [], tuple(computed.values()))
+            code: Any = self._driver.compile(function, frozenset(held), ()).code(Known((), ()))
+            yield self._launch(code, (), [*inputs, *held.values(), *results])
+            for at, result in zip(computed, results, strict=True):
+                numbers[at] = result
+        known = [each if isinstance(each, (int, float)) else None for each in numbers]
+        if drawing is CLEARING and None not in known:
+            canvas, levels = self._memories.number_of(arrays[0]), list(levels_of(numbers[-4:]))
+            yield from (
+                [{"kind": "clear", "canvas": canvas, "levels": levels}] if numbers[INSTANCES] > 0 else []
+            )
+            return
+        on_device = [at for at, each in enumerate(numbers) if isinstance(each, _OnDevice)]
+        _, schedule = compile_graph(drawing.graph, self._driver, self._options, known, on_device)
+        if isinstance(schedule, str):
+            raise Declined(schedule)
+        yield from self._commands(schedule.steps, *_operands(schedule, arrays, numbers))
 
 
-def _as_i32(number: Any) -> ir.Value:
-    return number if isinstance(number, ir.Value) else ir.const(ir.I32, number)
+def _operands(
+    schedule: Schedule, arrays: Sequence[Any], inputs: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """Returns the two lists to which a schedule's steps refer."""
+    numbers = [*inputs, *schedule.registers]
+    own = (new_storage(evaluate(each.nbytes, numbers), each.itemsize) for each in schedule.temporaries)
+    return [*arrays, *own], numbers
 
 
 def _word(address: int) -> int:
     return FAULT_WORDS + address
 
 
-def _repeat(trips: int, flag: int | None, body: list[Command]) -> Command:
+def _repeat(trips: int, flag: int | None, body: list[Json]) -> Json:
     return {"kind": "repeat", "trips": trips, "flag": None if flag is None else _word(flag), "body": body}
 
 
-def _error(name: str, site: ir.Site) -> dict[str, Any]:
+def _error(name: str, site: ir.Site) -> Json:
     span = _without_folders(site.span)
     heading = queue.Failure(-1, name, site).heading
     text = describe(heading + site.message, span)

@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 from treadle.recording.plans import Plan
-from treadle.recording.portable import for_webgpu
+from treadle.recording.portable import for_browsers
 from treadle.runtime import deferral, queue
 from treadle.web.forms import Forms
 from treadle.web.memories import Memories
@@ -32,11 +32,11 @@ def build(plan: Plan, directory: str | os.PathLike[str]) -> Path:
         )
     deferral.refuse("building a page")
     with queue.LOCK:
-        portable = for_webgpu(plan)
+        portable = for_browsers(plan)
         memories = Memories(portable)
         forms = Forms(portable, memories)
         inputs, numbers = forms.inputs(), forms.numbers()
-        script = Script(portable, memories)
+        script = Script(portable._replay, portable._invocation.subject, memories)
         described = {
             "revision": _REVISION,
             "name": plan.name,
