@@ -502,8 +502,8 @@ def test_equal_loops_share_one_function_and_each_reports_its_own_failure():
         i = ir.Slot("i", I32)
         body = [old := load(x, i), ir.Check(old >= 0, site(call + 1)), store(x, i, old + 1)]
         loops.append(ir.Attempt([ir.Parallel((i,), (N,), [ir.Attempt(body, call)])], call))
-    text, _ = emit(ir.Function("f", tuple(arrays), (N,), loops, (), 3), machine_with(4), frozenset())
-    assert text.count("i32 %chunk, i32 %worker)") == 1
+    module, _ = emit(ir.Function("f", tuple(arrays), (N,), loops, (), 3), machine_with(4), frozenset())
+    assert module.text().count("i32 %chunk, i32 %worker)") == 1
     data = [np.full(9, each, np.int32) for each in (-1, 5, -1)]
     assert build(arrays, [N], loops, calls=3)(*data, 9) == (site(1).code, 0, site(3).code)
     assert (data[1] == 6).all()

@@ -37,17 +37,14 @@ class NativeCompilation(Compilation):
         return self._codes[unpolled]
 
     def source(self, known: Known) -> str:
-        return emit(self._function, jit.host().machine, self._durations.unpolled(known))[0]
+        return emit(self._function, jit.host().machine, self._durations.unpolled(known))[0].text()
 
 
 def compile_function(
     function: ir.Function, machine: Machine, unpolled: Loops = frozenset(), effort: jit.Effort | None = None
 ) -> NativeCode:
     """Takes a legalised function. Every loop but the `unpolled` ones looks for Ctrl-C."""
-    text, layout = emit(function, machine, unpolled)
-    return NativeCode(jit.object_code(text, effort or effort_for(function)), layout)
-
-
-def effort_for(function: ir.Function) -> jit.Effort:
-    has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in ir.walk(function.body))
-    return jit.Effort.THOROUGH if has_loop else jit.Effort.QUICK
+    module, layout = emit(function, machine, unpolled)
+    efforts = {True: jit.Effort.THOROUGH, False: jit.Effort.QUICK}
+    objects = (jit.object_code(text, efforts[has_loops]) for has_loops, text in module.parts().items())
+    return NativeCode(tuple(objects), layout)

@@ -6,7 +6,7 @@ Ctrl-C is held back during every use of llvmlite, whose objects cannot be freed 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -77,14 +77,15 @@ class Library:
     """Loaded machine code, which is freed when this object is collected."""
 
     @uninterrupted
-    def __init__(self, code: bytes, imports: Mapping[str, int | None] | None = None) -> None:
+    def __init__(self, objects: Iterable[bytes], imports: Mapping[str, int | None] | None = None) -> None:
         """`imports` has the functions that the code calls. LLVM ends the process if it cannot find one."""
         with LOCK:
             target = _target_machine(Effort.NONE)
             for name, address in (imports or {}).items():
                 llvm.add_symbol(name, address)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            for code in objects:
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
     @uninterrupted

@@ -21,7 +21,7 @@ _loaded: WeakValueDictionary[tuple[NativeCode, int], NativeFunction] = WeakValue
 
 
 class NativeCode(NamedTuple):
-    object_code: bytes
+    objects: tuple[bytes, ...]
     layout: FrameLayout
     uses: tuple[int, ...] = ()
 
@@ -37,7 +37,7 @@ class NativeFunction:
 
     def __init__(self, code: NativeCode, threads: int) -> None:
         layout = code.layout
-        self._library = jit.Library(code.object_code)
+        self._library = jit.Library(code.objects)
         # With no declared argument types, ctypes passes a prepared argument on without converting it.
         self._entry = _Entry(self._library.address(layouts.ENTRY))
         self._frame = _aligned(layout.frame_bytes, below=layout.loop_bytes)

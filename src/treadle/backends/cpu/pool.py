@@ -29,7 +29,7 @@ def _library() -> jit.Library:
         compiled = jit.object_code(pool.source(jit.host().triple), jit.Effort.NONE), watch.IMPORTS
         cache.put(key, compiled)
     code, imports = compiled
-    return jit.Library(code, {name: _python_function(name) for name in imports})
+    return jit.Library([code], {name: _python_function(name) for name in imports})
 
 
 def _python_function(name: str) -> int | None:

@@ -13,7 +13,7 @@ from treadle.backends.cpu.emit.module import Module
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.scope import Scope
 from treadle.backends.cpu.emit.statements import Statements
-from treadle.backends.cpu.layouts import FAULT_DATA, FAULT_KEY, FrameLayout
+from treadle.backends.cpu.layouts import ENTRY, FAULT_DATA, FAULT_KEY, FrameLayout
 from treadle.backends.cpu.machine import Machine
 
 _FORMATS = {
@@ -27,7 +27,7 @@ _FORMATS = {
 }
 
 
-def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[str, FrameLayout]:
+def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[Module, FrameLayout]:
     """Every loop but the `unpolled` ones looks for Ctrl-C."""
     module = Module(function, machine, unpolled)
     code = Scope(module)
@@ -46,14 +46,14 @@ def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[str,
     polls.finish()
     params = "".join("d" if param.type.is_float else _FORMATS[param.type] for param in function.params)
     results = "".join(_FORMATS[result.type] for result in function.results)
-    text = module.text(code.define("ptr %frame"))
-    return text, FrameLayout(
+    module.add_function(code.define("ptr %frame"), has_loops=statements.has_loops, name=ENTRY)
+    return module, FrameLayout(
         frame_bytes=module.frame_bytes,
         loop_bytes=module.loop_bytes,
         scratch_bytes=module.scratch_bytes,
         inputs="=" + "Q" * len(function.buffers) + params,
         outputs="=" + f"I{module.fault_bytes - 4}x" * function.calls + results,
-        parallel=bool(module.functions),
+        parallel=bool(module.launcher),
         polls=module.polls,
         fault_data=tuple((fault + FAULT_DATA, fault + module.fault_bytes) for fault in module.faults),
     )

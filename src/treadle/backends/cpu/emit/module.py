@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.layouts import ARGUMENTS, ENTRY, FAULT_DATA, POLL, POOL, SLOT
+from treadle.backends.cpu.layouts import ARGUMENTS, FAULT_DATA, POLL, POOL, SLOT
 from treadle.backends.cpu.machine import Machine
 from treadle.ir.schedule import schedule
 
@@ -36,8 +36,8 @@ class Module:
         self.alias_scopes = 0
         """The most buffers that any one function uses."""
         self.declarations: dict[str, str] = {}
-        self.functions: dict[str, str] = {}
-        """The name of each function but the entry point, by the text that follows that name."""
+        self._functions: dict[str, tuple[str, bool]] = {}
+        """Each function's name and whether it has loops of the user's, by the text that follows the name."""
         self.launcher = ""
         """The name of the function that starts a parallel loop, once there is one."""
         self.poll_convention = "preserve_mostcc" if machine.avx2 else "ccc"
@@ -51,9 +51,11 @@ class Module:
         self.frame_bytes = offset + size
         return offset
 
-    def add_function(self, text: str) -> str:
+    def add_function(self, text: str, *, has_loops: bool = False, name: str = "") -> str:
         """Gives the function's name. Equal functions are compiled once, which spares a program much time."""
-        return self.functions.setdefault(text, f"@function{len(self.functions)}")
+        return self._functions.setdefault(text, (f"@{name or f'function{len(self._functions)}'}", has_loops))[
+            0
+        ]
 
     def _poll(self) -> str:
         """The function through which loops call the pool's watch for Ctrl-C."""
@@ -66,8 +68,19 @@ class Module:
   ret void
 }}"""
 
-    def text(self, main: str) -> str:
-        functions = [f"define internal void {name}{text}" for text, name in self.functions.items()]
+    def parts(self) -> dict[bool, str]:
+        """Separate modules for the functions with loops and for those without, which need less optimising."""
+        kinds = dict.fromkeys(has_loops for _, has_loops in self._functions.values())
+        return {has_loops: self.text(leave_out=not has_loops) for has_loops in kinds}
+
+    def text(self, leave_out: bool | None = None) -> str:
+        """The functions whose `has_loops` equals `leave_out` are only declared."""
+        functions = [
+            f"declare void {name}{text[: text.index(')') + 1]}"
+            if has_loops is leave_out
+            else f"define void {name}{text}"
+            for text, (name, has_loops) in reversed(self._functions.items())
+        ]
         scopes = range(_FIRST_SCOPE, _FIRST_SCOPE + 3 * self.alias_scopes, 3)
         metadata = ["!0 = distinct !{!0}", f"!1 = !{{{', '.join(f'!{scope}' for scope in scopes)}}}"]
         for scope in scopes:
@@ -82,18 +95,8 @@ class Module:
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         # LLVM's own estimates turn 0 and infinity into NaN.
         attributes = f'attributes #0 = {{ noinline nounwind {widths} "reciprocal-estimates"="none" }}'
-        entry = f"define void @{ENTRY}{main}"
-        return "\n".join(
-            [
-                entry,
-                *functions,
-                self._poll() * self.polls,
-                *self.declarations.values(),
-                attributes,
-                *metadata,
-                "",
-            ]
-        )
+        declarations = [self._poll() * self.polls, *self.declarations.values()]
+        return "\n".join([*functions, *declarations, attributes, *metadata, ""])
 
 
 def alias_scope(number: int) -> str:

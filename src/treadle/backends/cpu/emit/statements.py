@@ -41,6 +41,7 @@ class Statements:
         self.scattered: set[ir.Statement] = set()
         """The accesses that became gathers or scatters."""
         self.step: Step | None = None
+        self.has_loops = False
         self._code = code
         self._divergence = divergence
         self._atomics = atomics
@@ -132,6 +133,7 @@ class Statements:
             case ir.If():
                 self._branch(statement)
             case ir.For() | ir.Loop():
+                self.has_loops = True
                 self._loops += 1
                 self._loop(statement)
                 self._loops -= 1

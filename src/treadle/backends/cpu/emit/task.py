@@ -76,7 +76,9 @@ class Task:
         code, module = self.code, self.code.module
         module.loop_bytes = max(module.loop_bytes, code.loop_bytes)
         module.scratch_bytes = max(module.scratch_bytes, code.scratch_bytes)
-        return module.add_function(code.define("ptr %frame, i32 %chunk, i32 %worker"))
+        return module.add_function(
+            code.define("ptr %frame, i32 %chunk, i32 %worker"), has_loops=self._statements.has_loops
+        )
 
     def _locate(self, flat: Term) -> list[Cell]:
         """The counters of the iteration with this number."""
