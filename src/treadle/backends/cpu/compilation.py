@@ -9,6 +9,7 @@ from treadle.backends.base import Compilation
 from treadle.backends.cpu import jit
 from treadle.backends.cpu.emit.durations import Durations, Loops
 from treadle.backends.cpu.emit.function import emit
+from treadle.backends.cpu.jit import Effort
 from treadle.backends.cpu.machine import Machine
 from treadle.backends.cpu.native import NativeCode
 from treadle.compiler.analysis.known import Known
@@ -21,7 +22,7 @@ from treadle.target import Target
 class NativeCompilation(Compilation):
     """It compiles again only for a call in which an inner loop is long enough to have to look for Ctrl-C."""
 
-    def __init__(self, function: ir.Function, target: Target, effort: jit.Effort | None = None) -> None:
+    def __init__(self, function: ir.Function, target: Target, effort: Effort = Effort.THOROUGH) -> None:
         self._effort = effort
         numbered = replace(function, body=number_iterations(function.body))
         self._function = legalise(as_parallel_loops(numbered), target)
@@ -41,10 +42,13 @@ class NativeCompilation(Compilation):
 
 
 def compile_function(
-    function: ir.Function, machine: Machine, unpolled: Loops = frozenset(), effort: jit.Effort | None = None
+    function: ir.Function, machine: Machine, unpolled: Loops = frozenset(), effort: Effort = Effort.THOROUGH
 ) -> NativeCode:
-    """Takes a legalised function. Every loop but the `unpolled` ones looks for Ctrl-C."""
+    """Takes a legalised function. Every loop but the `unpolled` ones looks for Ctrl-C.
+
+    `effort` is for the parts that have serial loops.
+    """
     module, layout = emit(function, machine, unpolled)
-    efforts = {True: jit.Effort.THOROUGH, False: jit.Effort.QUICK}
+    efforts = {True: effort, False: Effort.QUICK}
     objects = (jit.object_code(text, efforts[has_loops]) for has_loops, text in module.parts().items())
     return NativeCode(tuple(objects), layout)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from treadle import ir
 from treadle.backends.cpu import jit, raster
 from treadle.backends.cpu.batches import WORKING_SPACE, RasterCode, WorkingArray
-from treadle.backends.cpu.compilation import NativeCompilation, effort_for
+from treadle.backends.cpu.compilation import NativeCompilation
 from treadle.backends.drawing.shading import routine_around
 from treadle.compiler.draws import DrawCompiler, DrawLaunch
 from treadle.frontend.parameters import Declared, declare
@@ -34,7 +34,9 @@ def compile_draw(draw: DrawCompiler, target: Target) -> list[DrawLaunch]:
     # It takes so long to compile that one version serves all sizes of the canvas and of the user's arrays.
     call = draw.prove(routine, for_any_numbers=True)
     # The rasteriser's own loops gain nothing from LLVM's slower passes, so only the shaders' count.
-    effort = max(effort_for(stage.routine.function) for stage in pipeline.stages)
+    statements = (each for stage in pipeline.stages for each in ir.walk(stage.routine.function.body))
+    has_loop = any(isinstance(each, (ir.For, ir.Loop)) for each in statements)
+    effort = jit.Effort.THOROUGH if has_loop else jit.Effort.QUICK
     function = NativeCompilation(call.variant.function, target, effort).code(call.known())
     arrays, corners = len(routine.writes) - len(WORKING_SPACE), pipeline.corners
     return [
