@@ -134,6 +134,7 @@ CASES = {
     "type": returning("T(x)", "T = <<f32|f64>>"),
     "dtype": returning("T.type(x)", "T = np.dtype('<<f4|f8>>')"),
     "finfo": returning("np.finfo(T).eps", "T = <<f32|f64>>"),
+    "float_info": returning("sys.float_info.<<min|max>>"),
     "Fixed": returning("T()", "T = td.Fixed[f32, <<2|3>>]"),
     "__class_getitem__": returning("C[1]", "class C:\n    def __class_getitem__(cls, key): return <<2|3>>"),
     "struct's field type": returning("S(x).a", struct("", "a: <<f32|f64>>")),

@@ -30,7 +30,8 @@ from treadle.lang.types import (
 )
 
 _ATOMS = (type(None), bool, int, float, str)
-_VALUES = (np.dtype, np.finfo, np.iinfo, np.number, range)
+_VALUES = (np.dtype, np.finfo, np.iinfo, np.number, range, type(sys.float_info))
+"""Immutable, so that a read of one finds the same wherever its fingerprint is the same."""
 
 
 class Tracer:
