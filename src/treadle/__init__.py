@@ -103,8 +103,6 @@ from treadle.lang.workgroups import (
 )
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
 from treadle.runtime.deferral import is_recording
-from treadle.runtime.devices import Runtime
-from treadle.runtime.entries import compute
 from treadle.runtime.kernels import Kernel, kernel
 from treadle.runtime.queue import wait
 from treadle.runtime.reports import trace
@@ -114,17 +112,6 @@ from treadle.runtime.settings import configure, using
 from treadle.runtime.storage import memory
 from treadle.runtime.textures import Texture
 from treadle.runtime.tiers import adapters
-from treadle.structured.counts import Count
-from treadle.structured.resources import (
-    AppendList,
-    Atomics,
-    Counter,
-    Workspace,
-    append_list,
-    atomics,
-    counter,
-    workspace,
-)
 
 _LATER = {
     "treadle.artifact.loaded": "load",
@@ -137,6 +124,11 @@ _LATER = {
     "treadle.render.canvases": "Canvas",
     "treadle.render.meshes": "Mesh draw quad",
     "treadle.render.shaders": "fragment vertex",
+    "treadle.runtime.devices": "Runtime",
+    "treadle.runtime.entries": "compute",
+    "treadle.structured.counts": "Count",
+    "treadle.structured.resources": "AppendList Atomics Counter Workspace "
+    "append_list atomics counter workspace",
 }
 """Loaded at their first use, so that a program with only kernels starts sooner."""
 
@@ -167,6 +159,19 @@ if _typing.TYPE_CHECKING:
     from treadle.render.canvases import Canvas
     from treadle.render.meshes import Mesh, draw, quad
     from treadle.render.shaders import fragment, vertex
+    from treadle.runtime.devices import Runtime
+    from treadle.runtime.entries import compute
+    from treadle.structured.counts import Count
+    from treadle.structured.resources import (
+        AppendList,
+        Atomics,
+        Counter,
+        Workspace,
+        append_list,
+        atomics,
+        counter,
+        workspace,
+    )
 else:
 
     def __getattr__(name: str) -> object:

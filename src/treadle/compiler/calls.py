@@ -7,8 +7,6 @@ from typing import Any, cast
 
 from treadle import ir, symbolic
 from treadle.compiler.builder import ScheduleBuilder
-from treadle.compiler.draws import DrawCompiler
-from treadle.compiler.fusion.composites import Composite
 from treadle.compiler.proofs import ProvedCall
 from treadle.compiler.schedule import CallSite, FreeStep, LaunchStep, Schedule, TemporarySlot
 from treadle.graph.nodes import Allocate, Draw, Fused, Node, Section, flattened, walk
@@ -28,6 +26,8 @@ def emit_calls(nodes: list[Node], plain: Mapping[ir.Value, Any], builder: Schedu
         if isinstance(node, Allocate):
             _allocate(node, builder)
         elif isinstance(node, Draw):
+            from treadle.compiler.draws import DrawCompiler
+
             launches += DrawCompiler(node, plain, builder).steps()
         else:
             launches.append(_launch(node, builder))
@@ -45,6 +45,8 @@ def _launch(node: Node, builder: ScheduleBuilder) -> LaunchStep:
     calls, slots = cast(list[ProvedCall], fused.calls), builder.slots
     first, last = calls[0], calls[-1]
     if node is fused or any(isinstance(number, ir.Op) for number in first.numbers):
+        from treadle.compiler.fusion.composites import Composite
+
         composite = Composite(calls, fused.registers)
         variant, arrays, numbers, known = (
             composite.variant,

@@ -10,8 +10,6 @@ from treadle import ir
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.builder import ScheduleBuilder
 from treadle.compiler.calls import emit_calls
-from treadle.compiler.programs.functions import LoweredProgram
-from treadle.compiler.programs.steps import emit_program
 from treadle.compiler.proofs import CodeGenerator, proved
 from treadle.compiler.schedule import CompileOptions, Schedule
 from treadle.errors import Declined
@@ -38,6 +36,9 @@ def compile_graph(
         nodes = expand(graph.nodes, tier.entry_target(options.limits), builder.known)
         nodes = prove(nodes, plain)
         if graph.is_program:
+            from treadle.compiler.programs.functions import LoweredProgram
+            from treadle.compiler.programs.steps import emit_program
+
             # This fuses the calls, lowers loops and branches to IR, and plans the memory.
             program = LoweredProgram(graph, nodes, tier, options)
             schedule = emit_program(program, builder)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +56,8 @@ def _is_short_shift(a: Any, b: Any) -> bool:
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
+    from fractions import Fraction
+
     if not (np.isfinite(a) and np.isfinite(b) and a and b):
         # The product is zero, infinite or NaN, and so needs no rounding.
         return a * b + c

@@ -45,12 +45,10 @@ class ResourceType(ArrayType):
         return f"td.{name}[{getattr(self.element, '__name__', self.element)}]"
 
 
-@dataclass(frozen=True)
 class WorkspaceType(ResourceType):
     pass
 
 
-@dataclass(frozen=True)
 class AtomicsType(ResourceType):
     def require_element(self, element: ValueType) -> None:
         if type(element) is not NumberType or element.scalar not in (ir.I32, ir.U32):
