@@ -28,6 +28,7 @@ from treadle.ir.statements import (
     Statement,
     Store,
     Subgroup,
+    SubroutineCall,
     Var,
     Workgroups,
 )
@@ -45,8 +46,10 @@ from treadle.ir.traversal import (
     outputs,
     postorder,
     roots,
+    subroutines,
     substitute,
     walk,
+    walk_all,
 )
 from treadle.ir.types import BOOL, BY_DTYPE, F32, F64, I32, I64, QUAD, U8, U32, U64, Number, ScalarType
 from treadle.ir.values import (
@@ -127,6 +130,7 @@ __all__ = [
     "Statement",
     "Store",
     "Subgroup",
+    "SubroutineCall",
     "Value",
     "Var",
     "Workgroups",
@@ -149,6 +153,8 @@ __all__ = [
     "postorder",
     "roots",
     "select",
+    "subroutines",
     "substitute",
     "walk",
+    "walk_all",
 ]

@@ -234,6 +234,8 @@ class _Invocation:
                 yield s
             case ir.Subgroup():
                 values.known[s] = yield s
+            case ir.SubroutineCall():
+                self._subroutine_call(s)
             case ir.Workgroups():
                 self._workgroups(s)
             case ir.Parallel():
@@ -241,6 +243,20 @@ class _Invocation:
             case _:
                 raise NotImplementedError(f"the interpreter has no meaning for a {type(s).__name__}")
         return None
+
+    def _subroutine_call(self, call: ir.SubroutineCall) -> None:
+        callee, failures = call.function, list[tuple[int, Failure]]()
+        values = self._values.extended(zip(callee.params, self._values.of(call.arguments), strict=True))
+        memories = {
+            own: self._memories[given] for own, given in zip(callee.buffers, call.buffers, strict=True)
+        }
+        _run_alone(_Invocation(values, memories, failures).whole(callee.body))
+        for _, failure in failures:
+            site = failure.site._replace(order=failure.site.order + call.site_offset)
+            self._failures.append((self._call, failure._replace(site=site)))
+        if failures:
+            raise _Failed
+        self._values.known.update(zip(call.results, values.of(callee.results), strict=True))
 
     def _fail(self, site: ir.Site, reported: Sequence[ir.Value]) -> None:
         self._failures.append((self._call, Failure(site, self._values.of(reported), self._position)))

@@ -360,6 +360,25 @@ class Workgroups(Parallel):
         return (z * height + y) * width + x
 
 
+@dataclass(eq=False, repr=False)
+class SubroutineCall(Statement):
+    """Runs another function, so that code which a program repeats is compiled once. It is in no `Parallel`.
+
+    The callee makes no such calls itself. If it fails, so does the `Attempt` around this statement.
+    """
+
+    inputs = ("arguments",)
+    function: Function
+    buffers: tuple[Buffer, ...]
+    """They are distinct, though some may be aliases."""
+    arguments: tuple[Value, ...]
+    results: tuple[Slot, ...] = ()
+    site_offset: int = 0
+    """What is added to the order of the callee's sites, so that each call has sites of its own."""
+    label: int = 0
+    """Stands for the `label` of the callee's parallel loops."""
+
+
 @dataclass(eq=False, repr=False, frozen=True)
 class Function:
     """One call, or several that run as one. Buffers overlap only if they are aliases, or both only read."""

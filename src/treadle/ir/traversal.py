@@ -22,6 +22,7 @@ from treadle.ir.statements import (
     Set,
     Statement,
     Store,
+    SubroutineCall,
     Var,
 )
 from treadle.ir.types import U8
@@ -66,7 +67,21 @@ def outputs(statement: Statement) -> list[Value]:
     if isinstance(statement, Parallel):
         slots = (slot for fold in statement.reductions for slot in (*fold.left, *fold.right, *fold.results))
         return [*statement.counters, *slots]
+    if isinstance(statement, SubroutineCall):
+        return list(statement.results)
     return [statement] if isinstance(statement, Value) else []
+
+
+def subroutines(function: Function) -> list[Function]:
+    """The functions that it calls, each once."""
+    calls = (each for each in walk(function.body) if isinstance(each, SubroutineCall))
+    return list(dict.fromkeys(call.function for call in calls))
+
+
+def walk_all(function: Function) -> Iterator[Statement]:
+    """Every statement of a function, and then those of its subroutines."""
+    for each in (function, *subroutines(function)):
+        yield from walk(each.body)
 
 
 def roots(block: Block) -> list[Value]:

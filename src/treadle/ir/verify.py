@@ -30,6 +30,7 @@ from treadle.ir.statements import (
     Statement,
     Store,
     Subgroup,
+    SubroutineCall,
     Var,
     Workgroups,
 )
@@ -72,6 +73,7 @@ def verify_part(function: Function) -> list[Value | Buffer]:
 class _Verifier:
     def __init__(self, function: Function) -> None:
         self._function = function
+        self._buffers = set(function.buffers)
         self._seen: set[Statement] = set()
         self._scope: dict[Value, None] = dict.fromkeys(function.params)
         """In the order of definition, so that a block's own values can be dropped when it ends."""
@@ -83,7 +85,7 @@ class _Verifier:
     def run(self) -> list[Value | Buffer]:
         function = self._function
         _require(len(self._scope) == len(function.params), "a parameter is passed twice")
-        _require(len(set(function.buffers)) == len(function.buffers), "a buffer is passed twice")
+        _require(len(self._buffers) == len(function.buffers), "a buffer is passed twice")
         self._extend(function.body, in_loop=False)
         self._use(function.results)
         for slot in self._slots.intersection(self._undefined):
@@ -133,6 +135,10 @@ class _Verifier:
                 self._touch(statement.var)
             case Access():
                 self._access(statement)
+            case SubroutineCall():
+                _require(not self._parallel, "a subroutine is called in a parallel loop")
+                self._undefined |= {each: None for each in statement.buffers if each not in self._buffers}
+                self._define(statement.results)
             case Fresh():
                 _require(statement.buffer.space == "local", "only a local array can be made fresh")
             case Break() | Continue():
@@ -179,7 +185,7 @@ class _Verifier:
         # Iterations may read a table that was filled before their loop.
         if buffer.space == "local" and not (self._parallel and isinstance(access, Load)):
             self._touch(buffer)
-        elif buffer.space == "storage" and buffer not in self._function.buffers:
+        elif buffer.space == "storage" and buffer not in self._buffers:
             self._undefined[buffer] = None
         if buffer.unit not in (None, storage):
             raise MalformedError(f"`{buffer.name}` is used as another type than it has")
@@ -259,6 +265,10 @@ def _is_well_typed(statement: Statement) -> bool:
                 and all(value.type is I32 for value in (*statement.extents, *statement.counters))
                 and not (isinstance(statement, Workgroups) and statement.reductions)
             )
+        case SubroutineCall(function=callee):
+            given, taken = (*statement.arguments, *statement.results), (*callee.params, *callee.results)
+            is_whole = len(statement.buffers) == len(callee.buffers)
+            return is_whole and [each.type for each in given] == [each.type for each in taken]
         case Subgroup():
             return (
                 tuple(value.type for value in statement.operands) in _SUBGROUP_OPERANDS[statement.operation]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from treadle import cache
@@ -14,6 +16,7 @@ from treadle.compiler.schedule import CompileOptions, LoopConflict, ProofSummary
 from treadle.errors import RaceError, SequentialWarning, Span, describe
 from treadle.graph.graphs import Graph, digest_of
 from treadle.graph.routines import Routine
+from treadle.runtime import deferral
 from treadle.symbolic import Guards
 
 T = TypeVar("T")
@@ -21,11 +24,28 @@ _MOST_IN_MEMORY = 64
 _MOST_ON_DISK = 16
 
 
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Pauses the garbage collector, which would walk the growing IR again and again and free next to nothing.
+
+    A program that is being recorded need not follow the compiler's Python either.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with deferral.unobserved():
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def cached(key: object, make: Callable[[], T]) -> T:
     """The plain data that `make` gives, which depends on the key alone."""
     found: T | None = cache.fetch(key)
     if found is None:
-        cache.put(key, found := make())
+        with compiling():
+            cache.put(key, found := make())
     return found
 
 
@@ -41,7 +61,8 @@ class Alternatives(Generic[T]):
         for entry in self._found:
             if entry[0].hold(numbers):
                 return entry
-        self._found = [entry := make(), *self._found[: _MOST_IN_MEMORY - 1]]
+        with compiling():
+            self._found = [entry := make(), *self._found[: _MOST_IN_MEMORY - 1]]
         self._added += 1
         # A caller whose every call needs a new result should not pay for a write each time.
         if self._added <= _MOST_ON_DISK:

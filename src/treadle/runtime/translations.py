@@ -14,7 +14,7 @@ from treadle import cache, frontend
 from treadle.frontend.traces import Tracer
 from treadle.graph.routines import Routine
 from treadle.lang.types import ValueType
-from treadle.runtime import deferral
+from treadle.runtime.compiled import compiling
 
 _MOST_ALTERNATIVES = 16
 _MOST_OLDER_BYTES = 1 << 20
@@ -48,7 +48,7 @@ def translated(
 
     `options` is plain data that names all else that `translate` depends on, and tells it from other callers'.
     """
-    with deferral.unobserved():
+    with compiling():
         tracer = Tracer(function, types)
         key = "translation", tracer.key, options
         stored: list[_Alternative] = (tracer.key and cache.fetch(key)) or []

@@ -163,7 +163,11 @@ class Script:
             [self._own[source] if source < 0 else self._memories.number_of(arrays[source]), writable]
             for source, writable in module.bindings
         ]
-        return {"shader": self._shaders.setdefault(module.text, len(self._shaders)), "bindings": bindings}
+        return {
+            "shader": self._shaders.setdefault(module.text, len(self._shaders)),
+            "bindings": bindings,
+            "constants": memoryview(module.constants).cast("I").tolist(),
+        }
 
     def _uniforms(self, format: str, numbers: Sequence[Any]) -> list[Any]:
         """Returns each word's bits, or where the player finds them. The compiler's own two words are 0."""

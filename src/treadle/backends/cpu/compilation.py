@@ -16,6 +16,7 @@ from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.numbering import number_iterations
+from treadle.compiler.passes.subroutines import with_subroutines
 from treadle.target import Target
 
 
@@ -24,8 +25,11 @@ class NativeCompilation(Compilation):
 
     def __init__(self, function: ir.Function, target: Target, effort: Effort = Effort.THOROUGH) -> None:
         self._effort = effort
-        numbered = replace(function, body=number_iterations(function.body))
-        self._function = legalise(as_parallel_loops(numbered), target)
+
+        def lowered(each: ir.Function) -> ir.Function:
+            return legalise(as_parallel_loops(replace(each, body=number_iterations(each.body))), target)
+
+        self._function = with_subroutines(function, lowered)
         self._durations = Durations(self._function)
         self._codes: dict[Loops, NativeCode] = {}
 

@@ -6,15 +6,42 @@ from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
 from treadle import ir
+from treadle.compiler.passes.subroutines import CallRewriter
 
 _IGNORED = frozenset(["span", "label"])
 
 
+class DispatchConstant(ir.Param):
+    """A constant in which copies of the same code may differ, so that one shader can serve them all."""
+
+    def __init__(self, constant: ir.Const) -> None:
+        super().__init__("constant", constant.type)
+        self.constant = constant
+
+
+class ConstantFolder(ir.Rewriter):
+    """Puts each `DispatchConstant`'s value in its place."""
+
+    def leaf(self, value: ir.Value) -> ir.Value:
+        return value.constant if isinstance(value, DispatchConstant) else value
+
+
+class Inliner(CallRewriter):
+    """A GPU has no calls among its dispatches. The constants that the calls pass are those that vary."""
+
+    def inline(self, call: ir.SubroutineCall) -> None:
+        arguments = (DispatchConstant(x) if isinstance(x, ir.Const) else x for x in call.arguments)
+        super().inline(ir.changed(call, arguments=tuple(arguments)))
+
+
 class Fingerprint(NamedTuple):
     key: Hashable
-    """It is equal for two blocks of one function that differ only in their variables and arrays."""
+    """It is equal for two blocks of one function that differ only in their variables and in what follows."""
     buffers: tuple[ir.Buffer, ...]
-    """The block's arrays, in an order that makes those of two such blocks correspond."""
+    constants: tuple[DispatchConstant, ...]
+    """Both are in an order that makes those of two such blocks correspond."""
+    first_site: int
+    """The order of the first check's site, from which the key counts the others."""
 
 
 def fingerprint(block: ir.Block, fixed: Container[ir.Buffer]) -> Fingerprint:
@@ -25,7 +52,8 @@ def fingerprint(block: ir.Block, fixed: Container[ir.Buffer]) -> Fingerprint:
         walker.rows.append((type(statement), *walker.fields(statement, statement.nested), *lengths))
         walker.numbers.setdefault(statement, len(walker.rows))
     buffers = tuple(each for each in walker.numbers if isinstance(each, ir.Buffer))
-    return Fingerprint(tuple(walker.rows), buffers)
+    constants = tuple(each for each in walker.numbers if isinstance(each, DispatchConstant))
+    return Fingerprint(tuple(walker.rows), buffers, constants, walker.first_site)
 
 
 class _Fingerprinter:
@@ -35,6 +63,7 @@ class _Fingerprinter:
         self._fixed = fixed
         self.rows: list[Hashable] = []
         self.numbers: dict[Any, int] = {}
+        self.first_site = 0
 
     def fields(self, thing: object, skipped: tuple[str, ...] = ()) -> list[Hashable]:
         held = vars(thing).items()
@@ -50,7 +79,14 @@ class _Fingerprinter:
         if isinstance(thing, ir.Var):
             return self.numbers.get(thing) or self._add(thing, thing.type)
         if isinstance(thing, ir.Buffer) and thing not in self._fixed:
-            return self.numbers.get(thing) or self._add(thing, tuple(self.fields(thing, ("name",))))
+            # What it aliases matters only if the block uses that too.
+            memory = self.numbers.setdefault((thing.memory,), len(self.rows))
+            return self.numbers.get(thing) or self._add(
+                thing, (memory, *self.fields(thing, ("name", "alias_of")))
+            )
+        if isinstance(thing, ir.Site):
+            self.first_site = self.first_site or thing.order
+            return thing.order - self.first_site, thing.tied, thing.packing.format
         if isinstance(thing, ir.Reduction):
             return tuple(self.fields(thing))
         if isinstance(thing, frozenset):
@@ -58,14 +94,11 @@ class _Fingerprinter:
         return tuple(map(self._key, thing)) if type(thing) is tuple else thing
 
     def _value(self, value: ir.Value) -> Hashable:
-        """Equal static values are one object already, and so stand for themselves."""
-        if value.static:
-            return value
         for each in ir.postorder([value], self.numbers):
-            if each.static or isinstance(each, ir.Builtin):
+            if isinstance(each, (ir.Const, ir.Builtin, ir.Param)) and not isinstance(each, DispatchConstant):
                 self._add(each, each)
             elif isinstance(each, ir.Op):
                 self._add(each, (each.name, each.type, each.fast, *[self.numbers[arg] for arg in each.args]))
             else:
-                self._add(each, each.type)
+                self._add(each, (type(each), each.type))
         return self.numbers[value]

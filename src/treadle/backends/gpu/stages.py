@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from treadle import ir
 from treadle.backends.gpu import memory
 from treadle.backends.gpu.failures import flatten_checks
+from treadle.backends.gpu.fingerprints import ConstantFolder
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.reporting import Reporter
 from treadle.backends.gpu.sequence import Enter, FlatSequence, Leave
@@ -56,6 +57,7 @@ class StagedFunction:
         on_device: Collection[ir.Param] = (),
         storage_buffers: int = 1 << 16,
         move_arena: Callable[[ir.Block, ir.Buffer], ir.Block] | None = None,
+        as_address: Callable[[ir.Const], ir.Value] = lambda constant: constant,
     ) -> None:
         self._storage_buffers = storage_buffers
         self._bindings = bindings = max(storage_buffers - _OWN_BINDINGS, 1)
@@ -88,7 +90,7 @@ class StagedFunction:
         """By the last run."""
         for item in sequence.items:
             self._place(*item)
-        self._assign_homes()
+        self._assign_homes(as_address)
 
     def _place(self, condition: ir.Value, statement: ir.Statement) -> None:
         statement = self._within_bindings(condition, statement)
@@ -191,7 +193,7 @@ class StagedFunction:
             leaf.static and leaf not in self._homes for leaf in needs
         )
 
-    def _assign_homes(self) -> None:
+    def _assign_homes(self, as_address: Callable[[ir.Const], ir.Value]) -> None:
         runs: list[ir.Block] = [
             [ir.If(condition, block)] for stage in self.stages for condition, block in stage.runs
         ]
@@ -222,11 +224,11 @@ class StagedFunction:
                 and thing not in self._repeated
                 and not getattr(thing, "static", False)
             ):
-                self._homes[thing] = ir.const(ir.I32, self.words)
+                self._homes[thing] = as_address(ir.const(ir.I32, self.words))
                 self.words += word_count(thing.type)
 
     def address_of(self, var: ir.Var) -> int:
-        return int(ir.number_of(self._homes[var]) or 0)
+        return int(ir.number_of(ConstantFolder().value(self._homes[var])) or 0)
 
     def is_on_host(self, value: ir.Value) -> bool:
         return value.static and self._homes.keys().isdisjoint(ir.leaves([value]))

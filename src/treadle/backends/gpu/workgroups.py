@@ -65,7 +65,7 @@ def entry_code(launch: ir.Workgroups, grid: EntryGeometry, number: ir.Value, rep
         group = [*unflatten(number, launch.counts[: grid.folded_axes][::-1])[::-1], ir.ZERO, ir.ZERO][:3]
     mapping.update(zip(launch.counters[::-1], (*local, *group), strict=True))
     body = survive_failures(launch, reporter)
-    body = ir.Rewriter(mapping).block(_zeroing(launch, body) + body)
+    body = ir.Cloner(mapping).block(_zeroing(launch, body) + body)
     _order_storage(body)
     return [ir.If(exists, body)]
 

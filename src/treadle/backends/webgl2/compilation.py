@@ -38,6 +38,7 @@ from treadle.backends.webgl2.passes.queries import QUERY, Answerer, most_words
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.counting import flat_index, product, unflatten
+from treadle.compiler.passes.subroutines import CallRewriter
 from treadle.errors import Declined
 from treadle.symbolic import expr_of
 from treadle.target import Target
@@ -64,7 +65,7 @@ class GlCompilation(Compilation):
                 f"`{name}` is passed by value, which here only numbers and vectors are; "
                 "pass its parts, or an Array of it"
             )
-        self._function = function
+        self._function = function = CallRewriter().function(function)
         self._target = target
         self._row = row
         self._stages = StagedFunction(function, Answerer(), move_arena=arena_in_scalars)

@@ -45,6 +45,8 @@ class WgslModule(NamedTuple):
 
     text: str
     bindings: tuple[StorageBinding, ...]
+    constants: bytes = b""
+    """If there are any, a last binding is a block of uniforms that always holds these bytes."""
 
 
 class Dispatch(NamedTuple):

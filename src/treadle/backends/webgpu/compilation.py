@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.backends.base import Compilation
 from treadle.backends.gpu import memory, words
-from treadle.backends.gpu.fingerprints import fingerprint
+from treadle.backends.gpu.fingerprints import DispatchConstant, Fingerprint, fingerprint
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.invocations import invocation_code
 from treadle.backends.gpu.workgroups import EntryGeometry, entry_code
@@ -34,6 +34,7 @@ from treadle.backends.webgpu.passes.dispatches import (
     StagedLowering,
     plan_dispatches,
 )
+from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.backends.webgpu.passes.folding import group_counts, group_number
 from treadle.backends.webgpu.passes.shader import LoweredShader, finish_shader, require_uniforms
 from treadle.compiler.analysis.known import Known
@@ -44,6 +45,26 @@ from treadle.target import Target
 
 _WORK_PER_DISPATCH = 1 << 17
 """What a dispatch costs the device however small it is, in simple iterations."""
+
+
+_MOST_VERSIONS = 3
+"""Up to this many copies of some code that differ in their constants, each has a shader of its own."""
+_SITE_OFFSET = DispatchConstant(ir.const(ir.U32, 0))
+"""How far a loop's sites follow those of the model from which its shader was made."""
+_Built = tuple[ir.Block, tuple[int, int, int], words.Views]
+
+
+class _Source(NamedTuple):
+    """The code of one dispatch."""
+
+    key: Hashable
+    """It is equal for the dispatches that one shader can serve."""
+    buffers: tuple[ir.Buffer, ...]
+    constants: tuple[ir.Const, ...]
+    """What this dispatch has in place of the model's arrays and constants, and then `_SITE_OFFSET`."""
+    model: Fingerprint
+    build: Callable[[FaultReporter], _Built]
+    """Returns the model's code for one invocation, its workgroup's shape and its views."""
 
 
 class _Emitted(NamedTuple):
@@ -64,9 +85,9 @@ class WgslCompilation(Compilation):
         target: Target,
         emit: Callable[[LoweredShader], str] = emit_wgsl,
     ) -> None:
-        self._function = function
         self._emit = emit
         self._lowering = StagedLowering(function, on_device, target)
+        self._function = self._lowering.function
         self._stages = self._lowering.stages
         self._params = (*self._stages.params, memory.FAULT_BASE, OPAQUE_ZERO)
         self._uniforms = uniform_layout(self._params)
@@ -81,7 +102,8 @@ class WgslCompilation(Compilation):
         function = self._function
         sizes = [self._size_of(buffer, known) for buffer in function.buffers]
         planned = plan_dispatches(self._lowering, known)
-        plans = [(each, self._module(each)[0]) for each in dispatches_in(planned)]
+        self._make_modules({_key(x): x for x in dispatches_in(planned) if _key(x) not in self._modules})
+        plans = [(each, self._modules[_key(each)][0]) for each in dispatches_in(planned)]
         work = [sum(_work(plan, emitted.has_loops) for plan, emitted in plans)]
         if any(isinstance(each, ir.Workgroups) for each in function.body):
             # An entry's invocation may take any number of elements, so the arrays say more than the grid.
@@ -119,7 +141,7 @@ class WgslCompilation(Compilation):
         )
 
     def _dispatch(self, plan: SerialPlan | ParallelPlan) -> Dispatch:
-        emitted, module = self._module(plan)
+        emitted, module = self._modules[_key(plan)]
         workgroup = math.prod(emitted.shader.workgroup)
         if isinstance(plan, SerialPlan):
             return Dispatch(module, workgroup)
@@ -127,36 +149,55 @@ class WgslCompilation(Compilation):
         assert loop
         return Dispatch(module, workgroup, groups and tuple(map(expr_of, groups)), plan.slot, loop.label)
 
-    def _module(self, plan: SerialPlan | ParallelPlan) -> tuple[_Emitted, WgslModule]:
-        key = (plan.stage, plan.reduced, *plan.sized) if isinstance(plan, SerialPlan) else plan.loop
-        if key not in self._modules:
-            emitted, buffers = (
-                self._serial(plan) if isinstance(plan, SerialPlan) else self._parallel(plan.loop)
-            )
-            pairs = zip(emitted.buffers, buffers, strict=True)
-            positions = {theirs: self._positions[ours] for theirs, ours in pairs if ours in self._positions}
-            self._modules[key] = emitted, emitted.shader.module(emitted.text, positions)
-        return self._modules[key]
+    def _make_modules(self, plans: Mapping[Hashable, SerialPlan | ParallelPlan]) -> None:
+        """Copies of the same code share a shader, which reads the constants in which they differ."""
+        copies: dict[Hashable, dict[Hashable, _Source]] = {}
+        for key, plan in plans.items():
+            source = self._serial(plan) if isinstance(plan, SerialPlan) else self._parallel(plan.loop)
+            copies.setdefault(source.key, {})[key] = source
+        for sources in copies.values():
+            versions = {source.constants for source in sources.values()}
+            columns = zip(*versions, strict=True) if len(versions) > _MOST_VERSIONS else ()
+            varying = [at for at, column in enumerate(columns) if len(set(column)) > 1]
+            self._modules.update({key: self._module(source, varying) for key, source in sources.items()})
 
-    def _parallel(self, dealt: DealtLoop) -> tuple[_Emitted, tuple[ir.Buffer, ...]]:
-        """Returns the shader, and the arrays that this loop uses in place of those that it names."""
-        fingerprints = self._lowering.fingerprints
-        original, geometry = key = self._lowering.originals[dealt.stage], dealt.geometry
+    def _module(self, source: _Source, varying: list[int]) -> tuple[_Emitted, WgslModule]:
+        names = [*source.model.constants, _SITE_OFFSET]
+        fixed = {at: constant for at, constant in enumerate(source.constants) if at not in varying}
+        key, params = (source.key, *fixed.items()), [names[at] for at in varying]
         if key not in self._emitted:
+            folder = ir.Rewriter({names[at]: constant for at, constant in fixed.items()})
+            faults = self._lowering.faults.shifted(folder.value(_SITE_OFFSET))
+            body, workgroup, views = source.build(faults)
+            function = replace(
+                self._function, params=(*self._params, *params), body=folder.block(body), results=()
+            )
+            shader = finish_shader(function, workgroup, views, self._lowering.target, faults)
+            loops = (each for each in ir.walk(shader.function.body) if isinstance(each, (ir.For, ir.Loop)))
+            has_loops = not all(map(is_report, loops))
+            self._emitted[key] = _Emitted(shader, self._emit(shader), source.model.buffers, has_loops)
+        emitted = self._emitted[key]
+        pairs = zip(emitted.buffers, source.buffers, strict=True)
+        positions = {theirs: self._positions[ours] for theirs, ours in pairs if ours in self._positions}
+        constants = uniform_layout(params).pack(*(source.constants[at].value for at in varying))
+        return emitted, emitted.shader.module(emitted.text, positions)._replace(constants=constants)
+
+    def _parallel(self, dealt: DealtLoop) -> _Source:
+        original, geometry = key = self._lowering.originals[dealt.stage], dealt.geometry
+
+        def build(faults: FaultReporter) -> _Built:
             loop, views = numbered(self._stages.stages[original].gated_loop), own_views()
             if isinstance(geometry, EntryGeometry):
                 assert isinstance(loop, ir.Workgroups)
-                code = entry_code(loop, geometry, group_number(geometry), self._lowering.faults)
-                shape = geometry.shape
-            else:
-                code = invocation_code(loop, geometry, views, group_number(geometry))
-                shape = (geometry.workgroup, 1, 1)
-            self._emitted[key] = self._finish(
-                self._stages.fetch(code), shape, views, fingerprints[original].buffers
-            )
-        return self._emitted[key], fingerprints[dealt.stage].buffers
+                code = entry_code(loop, geometry, group_number(geometry), faults)
+                return self._stages.fetch(code), geometry.shape, views
+            code = invocation_code(loop, geometry, views, group_number(geometry))
+            return self._stages.fetch(code), (geometry.workgroup, 1, 1), views
 
-    def _serial(self, plan: SerialPlan) -> tuple[_Emitted, tuple[ir.Buffer, ...]]:
+        own, model = (self._lowering.fingerprints[stage] for stage in (dealt.stage, original))
+        return _Source(key, own.buffers, _constants(own, model), model, build)
+
+    def _serial(self, plan: SerialPlan) -> _Source:
         stages, workgroup = self._stages.stages, 1
         code = self._stages.serial_code(stages[plan.stage])
         for slot, (position, geometry) in enumerate(plan.sized):
@@ -171,23 +212,18 @@ class WgslCompilation(Compilation):
                 self._stages.after_reductions(stages[position], geometry, code),
                 geometry.workgroup,
             )
-        found, buffers = fingerprint(code, own_views())
-        key = (found, workgroup)
-        if key not in self._emitted:
-            self._emitted[key] = self._finish(code, (workgroup, 1, 1), own_views(), buffers)
-        return self._emitted[key], buffers
+        own, shape = fingerprint(code, own_views()), (workgroup, 1, 1)
+        return _Source(
+            (own.key, shape), own.buffers, _constants(own, own), own, lambda _: (code, shape, own_views())
+        )
 
-    def _finish(
-        self,
-        body: ir.Block,
-        workgroup: tuple[int, int, int],
-        views: words.Views,
-        buffers: tuple[ir.Buffer, ...],
-    ) -> _Emitted:
-        function = replace(self._function, params=self._params, body=body, results=())
-        shader = finish_shader(function, workgroup, views, self._lowering.target, self._lowering.faults)
-        loops = (each for each in ir.walk(shader.function.body) if isinstance(each, (ir.For, ir.Loop)))
-        return _Emitted(shader, self._emit(shader), buffers, not all(map(is_report, loops)))
+
+def _key(plan: SerialPlan | ParallelPlan) -> Hashable:
+    return (plan.stage, plan.reduced, *plan.sized) if isinstance(plan, SerialPlan) else plan.loop
+
+
+def _constants(own: Fingerprint, model: Fingerprint) -> tuple[ir.Const, ...]:
+    return *(each.constant for each in own.constants), ir.const(ir.U32, own.first_site - model.first_site)
 
 
 def _work(plan: SerialPlan | ParallelPlan, has_loops: bool) -> int:

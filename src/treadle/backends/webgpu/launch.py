@@ -40,6 +40,8 @@ class LoadedCode:
         """Each has one bind group, and this is its number."""
         driver.stream.require_device()
         self._pipelines = driver.pipelines.get(list(modules))
+        create = functools.partial(driver.route.device.create_buffer_with_data, usage="UNIFORM")
+        self._constants = {each: [create(data=each.constants)] for each in modules if each.constants}
 
     def launch(self, numbers: Sequence[Any]) -> Launch:
         """Raises `Declined`."""
@@ -86,7 +88,9 @@ class LoadedCode:
         buffers = [*(each.buffer for each in handles), stream.state, driver.partials, driver.arguments]
         groups = [
             stream.bind(
-                pipeline.layout, self._uniforms.size, [buffers[each.source] for each in module.bindings]
+                pipeline.layout,
+                self._uniforms.size,
+                [buffers[each.source] for each in module.bindings] + self._constants.get(module, []),
             )
             for module, pipeline in zip(self._modules, self._pipelines, strict=True)
         ]

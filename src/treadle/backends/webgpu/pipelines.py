@@ -67,6 +67,7 @@ class Pipelines:
         device = self._route.device
         kinds = [{"type": "uniform", "has_dynamic_offset": True}]
         kinds += ({"type": "storage" if each.writable else "read-only-storage"} for each in module.bindings)
+        kinds += [{"type": "uniform"}] * bool(module.constants)
         entries = [
             {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
             for number, kind in enumerate(kinds)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from treadle import ir
 
 
@@ -28,6 +30,30 @@ class Effects:
                 self.can_fail = True
             elif isinstance(statement, (ir.For, ir.Loop)):
                 self.loops = True
+            elif isinstance(statement, ir.SubroutineCall):
+                callee = effects_of(statement.function)
+                given = dict(zip(statement.function.buffers, statement.buffers, strict=True))
+                self.accesses |= {
+                    x: [] for x in map(given.get, callee.accesses) if x and x not in self.accesses
+                }
+                self.written.update(filter(None, map(given.get, callee.written)))
+                self.can_fail |= callee.can_fail
+
+
+@functools.lru_cache(maxsize=256)
+def effects_of(function: ir.Function) -> Effects:
+    """A function never changes, so its effects are found once. They must not be modified."""
+    return Effects(function.body)
+
+
+def can_fail(block: ir.Block) -> bool:
+    """As `Effects(block).can_fail`, but it stops at the first check."""
+    return any(
+        effects_of(each.function).can_fail
+        if isinstance(each, ir.SubroutineCall)
+        else isinstance(each, (ir.Check, ir.Bound))
+        for each in ir.walk(block)
+    )
 
 
 def sources(values: list[ir.Value], block: ir.Block) -> set[ir.Value | ir.Var]:
@@ -44,7 +70,7 @@ def sources(values: list[ir.Value], block: ir.Block) -> set[ir.Value | ir.Var]:
     return found
 
 
-def holds(statement: ir.Statement, kind: type[ir.Statement]) -> bool:
+def holds(statement: ir.Statement, kind: type | tuple[type, ...]) -> bool:
     """Returns whether a statement is of a kind, or has one inside it."""
     return any(isinstance(inner, kind) for inner in ir.walk([statement]))
 

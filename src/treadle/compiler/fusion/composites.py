@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from treadle import ir
 from treadle.compiler.analysis.known import Known
-from treadle.compiler.fusion.splicing import Piece, splice
+from treadle.compiler.fusion.splicing import SplicedCall, splice
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.passes.specialise import Specialised
 from treadle.compiler.proofs import ProvedCall, Variant
 from treadle.graph.nodes import ArrayName
 from treadle.graph.symbols import standardised
-
-
-class _Member(NamedTuple):
-    variant: Variant
-    buffers: tuple[int, ...]
-    numbers: tuple[ir.Value | None, ...]
-    """Arithmetic that the function does itself, or None for a number that it is given as it is."""
 
 
 class Composite:
@@ -32,14 +25,16 @@ class Composite:
         remaining = iter(standard)
         places: dict[ArrayName, int] = {}
         members = tuple(
-            _Member(
-                call.variant,
+            SplicedCall(
+                call.variant.function,
                 tuple([places.setdefault(array, len(places)) for array in call.arrays]),
                 tuple([next(remaining) if _is_computed(number) else None for number in call.numbers]),
             )
             for call in calls
         )
-        self.variant = _fused(members, frozenset(places[array] for array in registers), params)
+        self.variant = _variant(
+            splice(members, frozenset(places[array] for array in registers), params, True)
+        )
         self.arrays = [array for array in places if array not in registers]
         given = [pair for pair in pairs if not _is_computed(pair[0])] + [(leaf, None) for leaf in leaves]
         self.numbers = [number for number, _ in given]
@@ -51,25 +46,5 @@ def _is_computed(number: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _fused(members: tuple[_Member, ...], registers: frozenset[int], leaves: tuple[ir.Param, ...]) -> Variant:
-    params: list[ir.Param] = []
-    buffers: dict[int, ir.Buffer] = {}
-    pieces = []
-    for position, member in enumerate(members):
-        function = member.variant.function
-        values: dict[ir.Value, ir.Value] = {}
-        for param, given in zip(function.params, member.numbers, strict=True):
-            if given is None:
-                params.append(given := ir.Param(param.name, param.type))
-            values[param] = given
-        for place, own in zip(member.buffers, function.buffers, strict=True):
-            shape = ir.substitute(own.shape, values)
-            buffers.setdefault(place, ir.Buffer(own.name, shape, own.itemsize, own.unit))
-        results = [ir.Var("result", result.type) for result in function.results]
-        used = [buffers[place] for place in member.buffers]
-        pieces.append(Piece(function, used, list(values.values()), results, position))
-    gets, in_registers = tuple(map(ir.Get, results)), {buffers[place] for place in registers}
-    body = [*splice(pieces, in_registers, fails_alone=True), *gets]
-    stored = tuple(buffer for buffer in buffers.values() if buffer not in in_registers)
-    made = ir.Function("fused", stored, (*params, *leaves), body, gets, len(pieces))
-    return Variant(Specialised(simplify(made), (), ()))
+def _variant(function: ir.Function) -> Variant:
+    return Variant(Specialised(simplify(function), (), ()))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.passes.counting import flat_index
+from treadle.compiler.passes.subroutines import statements_of
 from treadle.compiler.proofs import Variant
 
 _COUNTERS = tuple(ir.Slot("counter", ir.I32) for _ in range(8))
@@ -52,12 +53,6 @@ class Outline(NamedTuple):
     has_epilogue: bool = False
 
 
-def statements_of(function: ir.Function) -> ir.Block:
-    """A specialised function's body without the `Attempt` around it."""
-    return [each for top in function.body for each in (top.body if isinstance(top, ir.Attempt) else [top])]
-
-
-@functools.lru_cache(maxsize=4096)
 def outline_of(variant: Variant, numbers: tuple[ir.Number | None, ...]) -> Outline:
     """`numbers` are those that the call was proved with."""
     function = variant.function

@@ -1,76 +1,67 @@
-"""Copies the functions of several calls into one, and merges the loops of a group."""
+"""Makes one function of a fused group, whose calls share a parallel loop. Sizes stay parameters."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle import ir
-from treadle.compiler.fusion.outlines import statements_of
+from treadle.compiler.passes.subroutines import attempted, inlined
 
 
-class Piece(NamedTuple):
-    """A call's specialised function, and what its buffers and parameters are in the larger one."""
-
+class SplicedCall(NamedTuple):
     function: ir.Function
-    buffers: Sequence[ir.Buffer]
-    values: Sequence[ir.Value]
-    results: Sequence[ir.Var]
-    """Where to leave them."""
-    call: int = 0
-    renumber: Callable[[ir.Site], ir.Site] | None = None
+    """A kernel's specialised function."""
+    places: tuple[int, ...]
+    """For each of its buffers, the number of that array among the group's, in order of first use."""
+    numbers: tuple[ir.Value | None, ...]
+    """For each of its parameters, arithmetic that the group does itself, or None if the group is given it."""
+    site_offset: int = 0
 
 
-class _Copier(ir.Cloner):
-    """Nothing of the copy is shared with another copy of the same function."""
-
-    def __init__(self, piece: Piece, label: int) -> None:
-        super().__init__(dict(zip(piece.function.params, piece.values, strict=True)))
-        self._piece = piece
-        self._label = label
-        self._own: dict[Any, Any] = dict(zip(piece.function.buffers, piece.buffers, strict=True))
-
-    def _fresh(self, old: Any) -> Any:
-        if old not in self._own:
-            self._own[old] = ir.Var(old.name, old.type) if isinstance(old, ir.Var) else replace(old)
-        return self._own[old]
-
-    def statement(self, statement: ir.Statement) -> None:
-        held = vars(statement)
-        changes = {
-            name: self._fresh(each) for name, each in held.items() if isinstance(each, (ir.Var, ir.Buffer))
-        }
-        if isinstance(statement, ir.Parallel):
-            changes["label"] = self._label
-        elif isinstance(statement, ir.Attempt):
-            changes["call"] = self._piece.call
-        elif isinstance(statement, ir.Check) and self._piece.renumber:
-            changes["site"] = self._piece.renumber(statement.site)
-        self.emit(self.clone(statement, **changes))
-
-    def reduction(self, reduction: ir.Reduction) -> ir.Reduction:
-        return replace(super().reduction(reduction), partials=tuple(map(self._fresh, reduction.partials)))
-
-    def whole(self) -> ir.Block:
-        body = self.block(statements_of(self._piece.function))
-        return body + list(map(ir.Set, self._piece.results, self.values(self._piece.function.results)))
-
-
+@functools.lru_cache(maxsize=1024)
 def splice(
-    pieces: Sequence[Piece], registers: Collection[ir.Buffer], *, label: int = 0, fails_alone: bool
-) -> ir.Block:
-    """One group. With `fails_alone`, a failure ends only its own call, else the `Attempt` around it."""
+    calls: tuple[SplicedCall, ...], registers: frozenset[int], leaves: tuple[ir.Param, ...], fail_alone: bool
+) -> ir.Function:
+    """The function takes the arrays that are not in `registers`, the given numbers, and then the `leaves`.
 
-    def own(piece: Piece, block: ir.Block) -> ir.Block:
-        return [ir.Attempt(block, piece.call)] if fails_alone else block
+    It gives the last call's results. A failure ends the whole function, unless the calls `fail_alone`.
+    """
+    params: list[ir.Param] = []
+    buffers: dict[int, ir.Buffer] = {}
+    blocks = []
+    for position, (function, places, numbers, site_offset) in enumerate(calls):
+        values: dict[ir.Value, ir.Value] = {}
+        for param, given in zip(function.params, numbers, strict=True):
+            if given is None:
+                params.append(given := ir.Param(param.name, param.type))
+            values[param] = given
+        for place, own in zip(places, function.buffers, strict=True):
+            buffers.setdefault(place, replace(own, shape=ir.substitute(own.shape, values)))
+        used = tuple(buffers[place] for place in places)
+        call = ir.SubroutineCall(function, used, tuple(values.values()), site_offset=site_offset)
+        block, results = inlined(call, position if fail_alone else 0)
+        blocks.append(block)
+    shared: ir.Block = []
+    if len(blocks) > 1 or registers:
+        shared, block = _merged(blocks, {buffers[place] for place in registers})
+    stored = [buffer for place, buffer in buffers.items() if place not in registers]
+    if not fail_alone:
+        return attempted("fused", stored, [*params, *leaves], shared + block, results)
+    # The shared loop stands outside every attempt, so that the other calls finish if one of them fails.
+    holders = [ir.Var("result", result.type) for result in results]
+    gets = tuple(map(ir.Get, holders))
+    body = [*shared, ir.Attempt([*block, *map(ir.Set, holders, results)], len(calls) - 1), *gets]
+    return ir.Function("fused", tuple(stored), (*params, *leaves), body, gets, len(calls))
 
-    if len(pieces) == 1 and not registers:
-        return own(pieces[0], _Copier(pieces[0], label).whole())
+
+def _merged(blocks: list[ir.Block], registers: Collection[ir.Buffer]) -> tuple[ir.Block, ir.Block]:
+    """Returns all that comes before the blocks' loops and then those as one, and what follows the last."""
     prologue: ir.Block = []
     loops: list[ir.Parallel] = []
-    for piece in pieces:
-        block = _Copier(piece, label).whole()
+    for block in blocks:
         at, loop = next((at, each) for at, each in enumerate(block) if isinstance(each, ir.Parallel))
         prologue += block[:at]
         loops.append(loop)
@@ -82,10 +73,12 @@ def splice(
     body = merger.block([statement for each in loops for statement in each.body])
     zeros = [ir.Set(var, ir.const(var.type, 0)) for var in merger.variables.values()]
     merged = replace(loop, counters=counters, extents=loops[0].extents, body=[*zeros, *body])
-    return [*prologue, merged, *own(piece, block[at + 1 :])]
+    return [*prologue, merged], block[at + 1 :]
 
 
 class _Merger(ir.Rewriter):
+    """Gives the loops' bodies the same counters, and turns the elements of `registers` into variables."""
+
     def __init__(self, registers: Collection[ir.Buffer], counters: dict[ir.Value, ir.Value]) -> None:
         super().__init__(counters)
         self._registers = registers

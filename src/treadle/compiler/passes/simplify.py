@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle import ir
+from treadle.compiler.analysis.effects import can_fail
 from treadle.compiler.analysis.liveness import Liveness
 
 
@@ -33,7 +34,7 @@ def _target(statement: ir.Statement) -> Hashable:
         return statement.var
     if isinstance(statement, ir.Access):
         return statement.buffer.memory if statement.writes else None
-    return ir.Barrier if isinstance(statement, (ir.Barrier, ir.Subgroup)) else None
+    return ir.Barrier if isinstance(statement, (ir.Barrier, ir.Subgroup, ir.SubroutineCall)) else None
 
 
 class Forwarder(ir.Rewriter):
@@ -115,7 +116,7 @@ class Forwarder(ir.Rewriter):
         condition = self.value(statement.condition) if isinstance(statement, ir.If) else None
         if isinstance(statement, ir.If) and isinstance(condition, ir.Const):
             self.extend(statement.then if condition.value else statement.otherwise)
-        elif isinstance(statement, ir.Attempt) and not _can_fail(statement.body):
+        elif isinstance(statement, ir.Attempt) and not can_fail(statement.body):
             self.extend(statement.body)
         else:
             # What a loop changes is unknown inside it too, since an earlier iteration may have run.
@@ -126,10 +127,6 @@ class Forwarder(ir.Rewriter):
             inner, self._overwritten = self._overwritten, outer
             self._overwrite(inner)
             self._emit_write(_as_selection(made) or made)
-
-
-def _can_fail(block: ir.Block) -> bool:
-    return any(isinstance(statement, (ir.Check, ir.Bound)) for statement in ir.walk(block))
 
 
 def _as_selection(statement: ir.Statement) -> ir.Set | None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import ir
 from treadle.compiler.fusion.groups import Group, Grouping, Member
 from treadle.compiler.fusion.outlines import View
-from treadle.compiler.fusion.splicing import Piece, splice
+from treadle.compiler.fusion.splicing import SplicedCall, splice
 from treadle.compiler.programs.places import Memory, Span, Temporary
 from treadle.compiler.programs.pools import Pool
 from treadle.compiler.proofs import ProvedCall, proved
@@ -139,53 +139,38 @@ class Bodies:
         return Member(self._zeroers[birth, view], (memory,))
 
     def _group(self, group: Group, is_sure: bool) -> ir.Block:
-        out: ir.Block = []
-        pieces = [self._piece(out, member, is_sure) for member in group.members]
+        """Returns a call of the group's function. Its sites follow all earlier ones, as its failures do."""
         self.clock += 1
-        self.touch(
-            (
-                memory
-                for member in group.members
-                for memory, _ in member.uses()
-                if memory not in group.registers
-            ),
-            self.clock,
-        )
-        label, _ = self.groups.setdefault(
-            tuple(member.call for member in group.members), (len(self.groups), group)
-        )
-        registers = {
-            self.buffers[memory, reach.view]
-            for member in group.members
-            for memory, reach in member.uses()
-            if memory in group.registers
-        }
-        return out + splice(pieces, registers, label=label, fails_alone=False)
-
-    def _piece(self, out: ir.Block, member: Member, is_sure: bool) -> Piece:
-        call, function = member.call, member.call.variant.function
-        buffers = []
-        for own, memory, reach in zip(function.buffers, member.memories, member.outline.reaches, strict=True):
-            shape = tuple(ir.const(ir.I32, extent) for extent in reach.view.shape)
-            buffers.append(
-                self.buffers.setdefault(
-                    (memory, reach.view), ir.Buffer(own.name, shape, own.itemsize, own.unit)
-                )
+        label, _ = self.groups.setdefault(tuple(x.call for x in group.members), (len(self.groups), group))
+        site_offset, places, spliced, numbers = len(self.sites) - 1, {}, [], []
+        for member in group.members:
+            call, function = member.call, member.call.variant.function
+            uses = zip(function.buffers, member.memories, member.outline.reaches, strict=True)
+            own = []
+            for buffer, memory, reach in uses:
+                if (key := (memory, reach.view)) not in self.buffers:
+                    shape = tuple(ir.const(ir.I32, extent) for extent in reach.view.shape)
+                    self.buffers[key] = replace(buffer, shape=shape)
+                own.append(places.setdefault(key, len(places)))
+                self.cleared.setdefault(memory, is_sure and call.clears and reach.writes)
+            self.touch((memory for memory, _ in member.uses() if memory not in group.registers), self.clock)
+            before = len(self.sites) - 1
+            self.sites += (
+                x._replace(order=before + x.order, kernel=call.name) for x in call.variant.sites[1:]
             )
-            self.cleared.setdefault(memory, is_sure and call.clears and reach.writes)  # type: ignore[arg-type]
-        values = [
-            as_value(number, param.type) for param, number in zip(function.params, call.numbers, strict=True)
-        ]
-        results = [held.var for held in call.results]
-        return Piece(function, buffers, self.values(out, values), results, 0, self._renumbering(call))
-
-    def _renumbering(self, call: ProvedCall) -> Callable[[ir.Site], ir.Site]:
-        """Sites stay in the order of the calls, so that the earliest failure is the one that is raised."""
-        base = len(self.sites) - 1
-        self.sites += (
-            site._replace(order=base + site.order, kernel=call.name) for site in call.variant.sites[1:]
-        )
-        return lambda site: self.sites[base + site.order]
+            spliced.append(
+                SplicedCall(function, tuple(own), (None,) * len(call.numbers), before - site_offset)
+            )
+            numbers += map(as_value, call.numbers, (param.type for param in function.params))
+        registers = frozenset(place for (memory, _), place in places.items() if memory in group.registers)
+        keys = [key for key, place in places.items() if place not in registers]
+        if len(spliced) > 1 or registers or len(keys) < len(own):
+            function = splice(tuple(spliced), registers, (), False)
+        out: ir.Block = []
+        results = tuple(ir.Slot("result", result.type) for result in function.results)
+        buffers, arguments = tuple(self.buffers[key] for key in keys), self.values(out, numbers)
+        out.append(ir.SubroutineCall(function, buffers, arguments, results, site_offset, label))
+        return out + [ir.Set(held.var, result) for held, result in zip(call.results, results, strict=False)]
 
 
 def _copies_onto_itself(step: Step, memories: tuple[Memory, ...]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.subroutines import CallRewriter, specialise_subroutines
 from treadle.compiler.programs import places, segments
 from treadle.compiler.programs.bodies import ArenaAccesses, Bodies, HostCommand
 from treadle.compiler.programs.lowering import Lowering, TooManyScenes
@@ -92,6 +93,9 @@ class LoweredProgram:
             for offset, buffer in {offset: buffer for buffer, offset in offsets.items()}.items()
             if buffer.unit
         ]
+        body = CallRewriter(lambda call: call if offsets.keys().isdisjoint(call.buffers) else None).block(
+            body
+        )
         return zeros + ArenaAccesses(arena, offsets).block(body)
 
     def _function(self, code: segments.Code, offsets: Mapping[ir.Var, int]) -> ir.Function:
@@ -104,6 +108,7 @@ class LoweredProgram:
                 stores += [read := ir.Get(var), ir.Store(*place, ir.cast(read, stored))]
         gets = tuple(map(ir.Get, code.results))
         body = [ir.Attempt([*loads, *code.body, *stores]), *gets]
-        function = simplify(ir.Function(self.graph.name, (), tuple(self.graph.inputs), body, gets))
+        function = ir.Function(self.graph.name, (), tuple(self.graph.inputs), body, gets)
+        function = simplify(specialise_subroutines(function))
         used = [buffer for buffer in Effects(function.body).accesses if buffer.space == "storage"]
         return replace(function, buffers=tuple(dict.fromkeys([*(buffer.memory for buffer in used), *used])))

@@ -284,8 +284,7 @@ class Lowering:
         may_end = _may_end_early(loop)
         if may_end:
             body += [still := ir.Get(goes_on), ir.If(~still, [ir.Break()])]
-        sizes = (each.extents for each in ir.walk(body) if isinstance(each, ir.Parallel))
-        work = sum(math.prod(ir.number_of(extent) or 1 for extent in extents) for extents in sizes)
+        work = sum(_iterations(each) for each in ir.walk(body) if isinstance(each, ir.SubroutineCall))
         is_dynamic = loop.lowering == "dynamic" or (
             loop.lowering == "auto" and may_end and work >= _WORTH_GATING
         )
@@ -295,6 +294,13 @@ class Lowering:
         return ir.DeviceLoop(
             ir.Slot("round", ir.I32), ir.ZERO, stop, ir.ONE, body, indirect=is_dynamic, may_peek=peeks
         )
+
+
+def _iterations(call: ir.SubroutineCall) -> int:
+    """Counts the iterations of a call's parallel loops, as far as their extents are constants."""
+    given = ir.Rewriter(dict(zip(call.function.params, call.arguments, strict=True)))
+    loops = (each for each in ir.walk(call.function.body) if isinstance(each, ir.Parallel))
+    return sum(math.prod(int(ir.number_of(x) or 1) for x in given.values(loop.extents)) for loop in loops)
 
 
 def _may_end_early(loop: Loop) -> bool:

@@ -67,7 +67,9 @@ def _launch(program: LoweredProgram, function: ir.Function, builder: ScheduleBui
 
 
 def _labels(program: LoweredProgram, function: ir.Function) -> Iterator[GroupLabel]:
-    present = {each.label for each in ir.walk(function.body) if isinstance(each, ir.Parallel)}
+    present = {
+        each.label for each in ir.walk(function.body) if isinstance(each, (ir.Parallel, ir.SubroutineCall))
+    }
     for label, group in program.bodies.groups.values():
         names = [member.call.name for member in group.members if not member.call.routine.is_scalar]
         if names and (label in present or not program.state):

@@ -162,6 +162,7 @@ class Machine {
       block,
       ...names.flatMap((name) => command[name].bindings.map(([memory]) => this.memories[memory])),
     ];
+    if (command.compute?.constants.length) buffers.push(this.#block(command.compute.constants));
     const entries = buffers.map((buffer, binding) => ({ binding, resource: { buffer } }));
     return { pipeline, group: this.device.createBindGroup({ layout, entries }) };
   }
@@ -179,6 +180,7 @@ class Machine {
       for (const [, writes] of command[name].bindings) {
         kinds.push({ visibility, buffer: { type: writes ? "storage" : "read-only-storage" } });
       }
+      if (command[name].constants.length) kinds.push({ visibility, buffer: { type: "uniform" } });
     }
     const layout = device.createBindGroupLayout({
       entries: kinds.map((kind, binding) => ({ binding, ...kind })),

@@ -25,7 +25,7 @@ def _trip(body: ir.Block, placed: Placed, unpolled: Container[ir.Statement]) -> 
     while waiting:
         statement = waiting.pop()
         total += 1 + len(placed.get(statement, ())) + _ACCESS * isinstance(statement, ir.Access)
-        if isinstance(statement, ir.Parallel):
+        if isinstance(statement, (ir.Parallel, ir.SubroutineCall)):
             total += SHORT
         elif isinstance(statement, ir.For) and statement in unpolled:
             loops.append(statement)
@@ -48,15 +48,16 @@ class Durations:
     """Of a legalised function. A loop that is entered often and ends soon would feel even a rare poll."""
 
     def __init__(self, function: ir.Function) -> None:
-        loops = [each for each in ir.walk(function.body) if isinstance(each, (ir.For, ir.Loop, ir.Parallel))]
+        loops = [each for each in ir.walk_all(function) if isinstance(each, (ir.For, ir.Loop, ir.Parallel))]
         self._inner = {inner for loop in loops for inner in ir.walk(loop.body)}
         self._counted = [
             loop
             for loop in reversed(loops)
             if isinstance(loop, ir.For) and loop.start.static and loop.stop.static
-            if not holds(loop, ir.Parallel)
+            if not holds(loop, (ir.Parallel, ir.SubroutineCall))
         ]
-        self._placed = schedule(function.body, function.results) if self._counted else {}
+        functions = [function, *ir.subroutines(function)] if self._counted else []
+        self._placed = {at: ops for x in functions for at, ops in schedule(x.body, x.results).items()}
 
     def unpolled(self, known: Known) -> Loops:
         """The loops that are sure to end soon in a call with these numbers. Most calls agree on them."""

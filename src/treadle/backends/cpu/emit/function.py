@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.cpu.emit.atomics import Atomics
-from treadle.backends.cpu.emit.code import constant
+from treadle.backends.cpu.emit.code import Term, constant
 from treadle.backends.cpu.emit.divergence import Divergence
 from treadle.backends.cpu.emit.durations import Loops
 from treadle.backends.cpu.emit.failures import Failures
@@ -13,8 +13,9 @@ from treadle.backends.cpu.emit.module import Module
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.scope import Scope
 from treadle.backends.cpu.emit.statements import Statements
-from treadle.backends.cpu.layouts import ENTRY, FAULT_DATA, FAULT_KEY, FrameLayout
+from treadle.backends.cpu.layouts import ENTRY, FAULT_DATA, FAULT_KEY, SLOT, FrameLayout
 from treadle.backends.cpu.machine import Machine
+from treadle.ir.schedule import schedule
 
 _FORMATS = {
     ir.BOOL: "?7x",
@@ -34,19 +35,11 @@ def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[Modu
     for fault in module.faults:
         code.store(code.in_frame(fault), constant(ir.U32, 0))
         code.store(code.in_frame(fault + FAULT_KEY), constant(ir.U64, 0))
-
-    def store_results() -> None:
-        code.place(None)
-        for offset, result in zip(module.results, function.results, strict=True):
-            code.store(code.in_frame(offset), code.value(result))
-
-    atomics, polls = Atomics(code, alone=constant(ir.BOOL, True)), Polls(code)
-    statements = Statements(code, Divergence(), atomics, Failures(code), polls, launch)
-    statements.run(function.body, None, 0, then=store_results)
-    polls.finish()
+    for callee in ir.subroutines(function):
+        module.subroutines[callee] = _subroutine(module, callee)
+    _define(code, function, module.results, "ptr %frame", ENTRY)
     params = "".join("d" if param.type.is_float else _FORMATS[param.type] for param in function.params)
     results = "".join(_FORMATS[result.type] for result in function.results)
-    module.add_function(code.define("ptr %frame"), has_loops=statements.has_loops, name=ENTRY)
     return module, FrameLayout(
         frame_bytes=module.frame_bytes,
         loop_bytes=module.loop_bytes,
@@ -57,3 +50,27 @@ def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[Modu
         polls=module.polls,
         fault_data=tuple((fault + FAULT_DATA, fault + module.fault_bytes) for fault in module.faults),
     )
+
+
+def _define(code: Scope, function: ir.Function, results: list[int], parameters: str, name: str = "") -> str:
+    """Adds the function to the module, and gives its name. `results` are places in the frame."""
+    code.module.placed = schedule(function.body, function.results)
+
+    def store_results() -> None:
+        code.place(None)
+        for offset, result in zip(results, function.results, strict=True):
+            code.store(code.in_frame(offset), code.value(result))
+
+    atomics, polls = Atomics(code, alone=constant(ir.BOOL, True)), Polls(code)
+    statements = Statements(code, Divergence(), atomics, Failures(code), polls, launch)
+    statements.run(function.body, None, 0, then=store_results)
+    polls.finish()
+    return code.module.add_function(code.define(parameters), has_loops=statements.has_loops, name=name)
+
+
+def _subroutine(module: Module, function: ir.Function) -> tuple[str, list[int]]:
+    code, results = Scope(module), [module.reserve(SLOT) for _ in function.results]
+    code.bases = {buffer: f"%buffer{at}" for at, buffer in enumerate(function.buffers)}
+    code.terms = {param: Term(f"%param{at}", param.type) for at, param in enumerate(function.params)}
+    parameters = ["ptr %frame", *(f"ptr {base}" for base in code.bases.values()), *code.terms.values()]
+    return _define(code, function, results, ", ".join(map(str, parameters))), results

@@ -5,7 +5,6 @@ from __future__ import annotations
 from treadle import ir
 from treadle.backends.cpu.layouts import ARGUMENTS, FAULT_DATA, POLL, POOL, SLOT
 from treadle.backends.cpu.machine import Machine
-from treadle.ir.schedule import schedule
 
 TOUCHES_NO_BUFFER = ", !noalias !1"
 """The suffix of a call, which lets LLVM move accesses to the buffers past it."""
@@ -19,14 +18,15 @@ class Module:
     def __init__(self, function: ir.Function, machine: Machine, unpolled: frozenset[ir.Statement]) -> None:
         self.unpolled = unpolled
         self.machine = machine
-        self.placed = schedule(function.body, function.results)
+        self.placed: dict[ir.Statement | None, list[ir.Op]] = {}
+        """The schedule of the IR function that is being emitted."""
         self.frame_bytes = ARGUMENTS
         self.arguments: dict[ir.Buffer | ir.Value, int] = {}
         for buffer in function.buffers:
             self.arguments[buffer] = self.reserve(SLOT)
         for param in function.params:
             self.arguments[param] = self.reserve(SLOT)
-        checks = (each for each in ir.walk(function.body) if isinstance(each, ir.Check))
+        checks = (each for each in ir.walk_all(function) if isinstance(each, ir.Check))
         data_bytes = max((check.site.packing.size for check in checks), default=0)
         self.fault_bytes = FAULT_DATA + data_bytes + -data_bytes % SLOT
         self.faults = [self.reserve(self.fault_bytes) for _ in range(function.calls)]
@@ -38,6 +38,8 @@ class Module:
         self.declarations: dict[str, str] = {}
         self._functions: dict[str, tuple[str, bool]] = {}
         """Each function's name and whether it has loops of the user's, by the text that follows the name."""
+        self.subroutines: dict[ir.Function, tuple[str, list[int]]] = {}
+        """The name of each, and where in the frame it leaves its results."""
         self.launcher = ""
         """The name of the function that starts a parallel loop, once there is one."""
         self.poll_convention = "preserve_mostcc" if machine.avx2 else "ccc"

@@ -18,6 +18,7 @@ from treadle.backends.cpu.emit.failures import Failures
 from treadle.backends.cpu.emit.memory import Step, Transfer
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.scope import Scope
+from treadle.compiler.analysis.effects import effects_of
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.ir.verify import MalformedError
 
@@ -150,10 +151,31 @@ class Statements:
                 if self._attempts:
                     fault = code.load(code.in_frame(code.module.faults[self._call]), ir.U32)
                     code.jump_unless(code.op("eq", fault, 0), self._exits[ir.Check].label)
+            case ir.SubroutineCall():
+                self._subroutine_call(statement)
             case ir.Fresh():
                 pass
             case _:
                 raise MalformedError(f"{type(statement).__name__} must be lowered before LLVM IR is emitted")
+
+    def _subroutine_call(self, call: ir.SubroutineCall) -> None:
+        code = self._code
+        name, results = code.module.subroutines[call.function]
+        arguments = [
+            "ptr %frame",
+            *(f"ptr {code.base(x)}" for x in call.buffers),
+            *code.values(call.arguments),
+        ]
+        code.do(f"call void {name}({', '.join(map(str, arguments))})")
+        self._polls.leave_if_stopped()
+        if effects_of(call.function).can_fail:
+            place = code.in_frame(code.module.faults[self._call])
+            with code.when(code.op("ne", fault := code.load(place, ir.U32), 0), rarely=True):
+                # The callee counts its sites from its own first one.
+                code.store(place, code.op("sub", fault, call.site_offset))
+                code.jump(self._exits[ir.Check].label)
+        for result, offset in zip(call.results, results, strict=True):
+            code.terms[result] = code.load(code.in_frame(offset), result.type)
 
     def _set(self, statement: ir.Set) -> None:
         code = self._code

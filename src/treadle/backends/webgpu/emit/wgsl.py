@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from treadle import ir
+from treadle.backends.gpu.fingerprints import DispatchConstant
 from treadle.backends.gpu.memory import FAULTS
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.webgpu.code import FAULT_WORDS
@@ -46,6 +47,8 @@ class WgslEmitter(CLikeEmitter):
         self._uniforms()
         for number, binding in enumerate(self._shader.bindings, 1):
             self._binding(number, binding)
+        if constants := [each for each in self.function.params if isinstance(each, DispatchConstant)]:
+            self._block_of(constants, "constants", 1 + len(self._shader.bindings))
         for buffer in self._shared:
             self.line(f"var<workgroup> {self.name(buffer, 'b')}: {self._array(buffer)};")
         used = dict.fromkeys(leaf.name for leaf in self._leaves if isinstance(leaf, ir.Builtin))
@@ -57,9 +60,12 @@ class WgslEmitter(CLikeEmitter):
         return "\n".join(self.lines) + "\n"
 
     def _uniforms(self) -> None:
-        self.line("struct Params {")
+        self._block_of([x for x in self.function.params if not isinstance(x, DispatchConstant)], "params", 0)
+
+    def _block_of(self, params: list[ir.Param], name: str, binding: int) -> None:
+        self.line(f"struct {name.title()} {{")
         used = set(self._leaves)
-        for param in self.function.params:
+        for param in params:
             # An unused 64-bit number keeps its place without asking the device for the type.
             unused = "vec2<u32>" if param.type.size == 8 else "u32"
             self.line(
@@ -67,7 +73,7 @@ class WgslEmitter(CLikeEmitter):
                 f"{param.type if param in used and param.type is not ir.BOOL else unused},"
             )
         self.line("}")
-        self.line("@group(0) @binding(0) var<uniform> params: Params;")
+        self.line(f"@group(0) @binding({binding}) var<uniform> {name}: {name.title()};")
 
     def _binding(self, number: int, binding: BoundViews) -> None:
         opening = f"@group(0) @binding({number}) var<storage, {'read_write' if binding.writable else 'read'}>"
@@ -101,7 +107,7 @@ class WgslEmitter(CLikeEmitter):
         return f"({text})" if number < 0 else text
 
     def param(self, param: ir.Param) -> str:
-        field = f"params.{self.name(param)}"
+        field = f"{'constants' if isinstance(param, DispatchConstant) else 'params'}.{self.name(param)}"
         return f"({field} != 0u)" if param.type is ir.BOOL else field
 
     def builtin(self, builtin: ir.Builtin) -> str:

@@ -8,7 +8,13 @@ from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.backends.gpu.fingerprints import Fingerprint, fingerprint
+from treadle.backends.gpu.fingerprints import (
+    ConstantFolder,
+    DispatchConstant,
+    Fingerprint,
+    Inliner,
+    fingerprint,
+)
 from treadle.backends.gpu.geometry import Geometry, choose_geometry
 from treadle.backends.gpu.sequence import Enter
 from treadle.backends.gpu.stages import StagedFunction
@@ -57,14 +63,15 @@ class StagedLowering:
 
     def __init__(self, function: ir.Function, on_device: Collection[ir.Param], target: Target) -> None:
         self.target = target
+        self.function = function = Inliner().function(function)
         self.faults = FaultReporter(function)
         self.stages = StagedFunction(
-            function, self.faults, on_device, target.storage_buffers, arena_in_scalars
+            function, self.faults, on_device, target.storage_buffers, arena_in_scalars, DispatchConstant
         )
         if self.stages.words > TEMPORARY_WORDS:
             raise Declined(f"more than {TEMPORARY_WORDS:,} numbers and slots pass between its loops")
         self.originals: dict[int, int] = {}
-        """For each stage with a loop, the first stage that has the same loop but for its arrays."""
+        """For each stage with a loop, the first stage that has the same loop but for arrays and constants."""
         self.fingerprints: dict[int, Fingerprint] = {}
         first: dict[Hashable, int] = {}
         for position, stage in enumerate(self.stages.stages):
@@ -134,6 +141,7 @@ class _Sizer:
     def __init__(self, lowering: StagedLowering, known: Known) -> None:
         self._lowering = lowering
         self._known = known
+        self._folder = ConstantFolder()
         self._plans: dict[Hashable, ParallelPlan] = {}
 
     @functools.cached_property
@@ -141,15 +149,19 @@ class _Sizer:
         return Facts(self._known)
 
     def number(self, value: ir.Value) -> int | None:
+        return self._shared_number(self._folder.value(value))
+
+    def _shared_number(self, value: ir.Value) -> int | None:
+        """Returns a number only if it is the same for all the copies of a loop."""
         return self._known.number(value) if self._lowering.stages.is_on_host(value) else None
 
     def plan(self, position: int, *, indirect: bool) -> ParallelPlan:
         original = self._lowering.originals[position]
         loop, model = (self._lowering.stages.stages[at].loop for at in (position, original))
         assert loop and model
-        key = (original, loop.extents, indirect)
+        key = (original, extents := self._folder.values(loop.extents), indirect)
         if key not in self._plans:
-            self._plans[key] = self._plan(model, loop.extents, indirect)
+            self._plans[key] = self._plan(model, extents, indirect)
         found = self._plans[key]
         return found._replace(loop=found.loop._replace(stage=position))
 
@@ -158,9 +170,9 @@ class _Sizer:
         limits = (self._facts.span(x)[1] if n is None else n for x, n in zip(extents, numbers, strict=True))
         most = min(math.prod(max(limit, 0) for limit in limits), ir.I32.highest)
         geometry = (
-            choose_entry_geometry(loop, target, self.number)
+            choose_entry_geometry(loop, target, self._shared_number)
             if isinstance(loop, ir.Workgroups)
-            else choose_geometry(loop, target, self.number, most)
+            else choose_geometry(loop, target, self._shared_number, most)
         )
         groups = None
         if not indirect and None not in numbers:

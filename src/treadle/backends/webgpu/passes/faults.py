@@ -8,6 +8,7 @@ every word. Each line has such a record, and one more word takes the code of the
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -28,6 +29,8 @@ _Sites = dict[int, dict[ir.Parallel | None, list[ir.Site]]]
 class FaultReporter(Reporter):
     """Lays out a function's fault words, and writes the code that fills them. Raises `Declined`."""
 
+    _site_offset = NO_WORD
+
     def __init__(self, function: ir.Function, *, runs_once: bool = True) -> None:
         """Code that runs once can fail only once, so its lines share a record. A draw's stage does not."""
         self._records: dict[tuple[int, int], FaultRecord] = {}
@@ -42,6 +45,12 @@ class FaultReporter(Reporter):
         if end > LAUNCH_FAULT_WORDS:
             raise Declined("one loop has too many lines that can fail; split it into several")
         self.layout = FaultLayout(end, tuple((*key, record) for key, record in self._records.items()))
+
+    def shifted(self, site_offset: ir.Value) -> FaultReporter:
+        """Returns a reporter for a copy of a loop whose sites come so much later than the loop's own."""
+        made = copy.copy(self)
+        made._site_offset = site_offset
+        return made
 
     def _place(self, call: int, sites: Iterable[ir.Site], start: int, *, share: bool) -> int:
         """Gives the end of the records."""
@@ -58,7 +67,7 @@ class FaultReporter(Reporter):
         return end
 
     def report(self, attempt: ir.Attempt, code: ir.Value, payloads: Payloads) -> ir.Block:
-        earlier = memory.report_code(attempt.call, code)
+        earlier = memory.report_code(attempt.call, code - self._site_offset)
         records = {site: self._records[attempt.call, site.order] for site in payloads}
         if not any(record.bits for record in records.values()):
             return [earlier]
@@ -79,7 +88,8 @@ class FaultReporter(Reporter):
         spread = words.atomic(memory.FAULTS, start + 1 + ir.cast(bit, ir.I32), "max", marked)
         best = words.atomic(memory.FAULTS, start, "max", key)
         recording: ir.Block = [best, ir.If(best <= key, [ir.For(bit, NO_WORD, count, word(1), [spread])])]
-        return [earlier, ir.If(earlier <= max(each.first_code for each in records.values()), recording)]
+        first_code = word(max(each.first_code for each in records.values())) - self._site_offset
+        return [earlier, ir.If(earlier <= first_code, recording)]
 
 
 def _find_sites(block: ir.Block, call: int, loop: ir.Parallel | None, found: _Sites) -> None:
