@@ -152,7 +152,7 @@ def test_the_cpu_tiers_code_compiles_for_other_systems(triple, tmp_path):
             llvm.Target.from_triple({triple!r})
         except RuntimeError:
             raise SystemExit(print("absent"))
-        for text in (varied.source("cpu"), pool.source({triple!r})):
+        for text in (varied.source("cpu"), pool.source({triple!r}, Machine(4))[0]):
             assert jit._compile(text, jit.Effort.THOROUGH)
         print("compiled")
     """

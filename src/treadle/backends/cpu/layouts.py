@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 CACHE_LINE = 64
 ENTRY = "treadle_run"
@@ -41,38 +43,17 @@ class FrameLayout(NamedTuple):
     """Where in the frame the numbers of each call's message start and end, if it fails."""
 
 
-_Pointer, _Count = ctypes.c_void_p, ctypes.c_int32
 POOL_LINE = 128
 """Fields of the pool that different threads write are kept this many bytes apart."""
+# The pool's first line is filled once, but for the job's fields. `GENERATION` counts the jobs.
+HANDLER_NOW, RAISING_HANDLER, MAIN_THREAD, SEATS, GENERATION, JOB_TASK, JOB_FRAME = range(0, 7 * SLOT, SLOT)
+UNFINISHED, BUSY = POOL_LINE, POOL_LINE + SLOT
+# Then each thread has a line, its seat. These are the fields of the first, which is the caller's.
+SEAT_LOCK, SEAT_UNCLAIMED, SEAT_END, SEAT_ASLEEP = range(2 * POOL_LINE, 2 * POOL_LINE + 4 * SLOT, SLOT)
 
 
-class Seat(ctypes.Structure):
-    """One thread's part of the pool. Seat 0 is the caller's."""
-
-    _fields_ = (
-        ("lock", _Pointer),
-        ("unclaimed", _Count),
-        ("end", _Count),
-        ("asleep", _Count),
-        ("padding", ctypes.c_byte * (POOL_LINE - 20)),
-    )
-
-
-class PoolHeader(ctypes.Structure):
-    """The pool's shared state, which the seats follow. `acquire` and `release` work on the seats' locks."""
-
-    _fields_ = (
-        ("acquire", _Pointer),
-        ("release", _Pointer),
-        ("task", _Pointer),
-        ("frame", _Pointer),
-        ("handler_now", _Pointer),
-        ("raising_handler", _Pointer),
-        ("threads", _Count),
-        ("generation", _Count),
-        ("main_thread", ctypes.c_ulong),
-        ("padding", ctypes.c_byte * (POOL_LINE - 56 - ctypes.sizeof(ctypes.c_ulong))),
-        ("unfinished", _Count),
-        ("busy", _Count),
-        ("more_padding", ctypes.c_byte * (POOL_LINE - 8)),
-    )
+def aligned(size: int, below: int = 0) -> Any:
+    """Zeroed memory that starts a line, with room for `below` more bytes before it."""
+    memory = np.zeros(below + POOL_LINE + size, np.uint8)
+    start = below + -(memory.ctypes.data + below) % POOL_LINE
+    return (ctypes.c_char * size).from_buffer(memory.data, start)

@@ -17,6 +17,11 @@ class Machine(NamedTuple):
     """Whether a masked access costs no more than a plain one."""
     avx2: bool = False
 
+    @property
+    def poll_convention(self) -> str:
+        """x86 has few registers, so a poll for Ctrl-C keeps them all, and a loop spills none for it."""
+        return "preserve_mostcc" if self.avx2 else "ccc"
+
 
 def thread_count() -> int:
     """How many threads run a loop, the caller included."""

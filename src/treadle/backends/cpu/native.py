@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.cpu import jit, layouts
-from treadle.backends.cpu.layouts import ARGUMENTS, CACHE_LINE, NEXT_LOOK, FrameLayout
+from treadle.backends.cpu.layouts import ARGUMENTS, NEXT_LOOK, FrameLayout
 from treadle.backends.cpu.machine import thread_count
 from treadle.backends.cpu.pool import pool_of
 
@@ -40,7 +40,7 @@ class NativeFunction:
         self._library = jit.Library(code.objects)
         # With no declared argument types, ctypes passes a prepared argument on without converting it.
         self._entry = _Entry(self._library.address(layouts.ENTRY))
-        self._frame = _aligned(layout.frame_bytes, below=layout.loop_bytes)
+        self._frame = layouts.aligned(layout.frame_bytes, below=layout.loop_bytes)
         self._frame_argument = ctypes.byref(self._frame)
         inputs = struct.Struct(layout.inputs.replace("=", f"={ARGUMENTS - NEXT_LOOK}x"))
         self._pack = inputs.pack_into
@@ -52,7 +52,7 @@ class NativeFunction:
         threads = threads if layout.parallel else 1
         self._pool = pool_of(threads) if threads > 1 else None
         watcher = self._pool or (pool_of(1) if layout.polls else None)
-        self._scratch = _aligned(threads * layout.scratch_bytes)
+        self._scratch = layouts.aligned(threads * layout.scratch_bytes)
         fixed = {
             layouts.SCRATCH: ctypes.addressof(self._scratch),
             layouts.SCRATCH_STRIDE: layout.scratch_bytes,
@@ -85,13 +85,6 @@ class NativeFunction:
         pairs = zip(outcome, self._fault_data, strict=False)
         faults = [code and ir.Fault(code, self._frame[start:end]) for code, (start, end) in pairs]
         return (*faults, *outcome[len(faults) :])
-
-
-def _aligned(size: int, below: int = 0) -> Any:
-    """Zeroed memory that starts a cache line, with room for `below` more bytes before it."""
-    memory = np.zeros(below + CACHE_LINE + size, np.uint8)
-    start = below + -(address_of(memory) + below) % CACHE_LINE
-    return (ctypes.c_char * size).from_buffer(memory.data, start)
 
 
 def describe() -> str:

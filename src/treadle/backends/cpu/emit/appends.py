@@ -46,9 +46,9 @@ class Batch:
         count = code.get(self._filled)._replace(type=ir.U32)
         capacity = code.op("cast", code.value(self._elements.shape[0]), type=ir.U32)
         with code.when(code.op("ne", count, 0)):
-            start = code.term(f"atomicrmw add ptr {self._header}, {count} monotonic", ir.U32)
+            start = code.update("add", self._header, count)
             with code.when(code.op("le", ir.FAR_PAST_FULL, start), rarely=True):
-                code.name(f"atomicrmw xchg ptr {self._header}, {code.op('add', capacity, 1)} monotonic")
+                code.update("xchg", self._header, code.op("add", capacity, 1))
             with code.when(code.op("lt", start, capacity)):
                 kept = code.op("min", count, code.op("sub", capacity, start))
                 ends = (f"ptr {code.advance(self._list, start, size)}", f"ptr {self._private}")

@@ -128,7 +128,7 @@ class Atomics:
     def _indivisible(self, operation: str, pointer: str, type: ir.ScalarType, operands: list[Term]) -> Term:
         code = self._code
         if operation == "load":
-            return code.term(f"load atomic {spell(type)}, ptr {pointer} monotonic, align {type.size}", type)
+            return code.load_atomic(pointer, type)
         if operation == "compare_exchange":
             pair = code.name(f"cmpxchg ptr {pointer}, {operands[0]}, {operands[1]} monotonic monotonic")
             return code.term(f"extractvalue {{{spell(type)}, i1}} {pair}, 0", type)
@@ -138,4 +138,4 @@ class Atomics:
             operation = f"f{operation}"
         elif operation in ("min", "max") and not type.is_signed:
             operation = f"u{operation}"
-        return code.term(f"atomicrmw {operation} ptr {pointer}, {operands[0]} monotonic", type)
+        return code.update(operation, pointer, operands[0])

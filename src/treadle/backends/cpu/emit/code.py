@@ -107,12 +107,15 @@ class Code:
     def term(self, instruction: str, type: ScalarType, lanes: int = 1) -> Term:
         return Term(self.name(instruction), type, lanes)
 
-    def intrinsic(self, name: str, result: str, *arguments: Term | str, flags: str = "") -> str:
+    def call(self, name: str, result: str, *arguments: Term | str, flags: str = "") -> str:
         """The text of a call. An argument that is text is a type, a space and a name."""
         if name not in self.module.declarations:
             types = (a.spelled if isinstance(a, Term) else a.rpartition(" ")[0] for a in arguments)
-            self.module.declarations[name] = f"declare {result} @llvm.{name}({', '.join(types)})"
-        return f"call {flags}{result} @llvm.{name}({', '.join(map(str, arguments))})"
+            self.module.declarations[name] = f"declare {result} @{name}({', '.join(types)})"
+        return f"call {flags}{result} @{name}({', '.join(map(str, arguments))})"
+
+    def intrinsic(self, name: str, result: str, *arguments: Term | str, flags: str = "") -> str:
+        return self.call(f"llvm.{name}", result, *arguments, flags=flags)
 
     def label(self) -> str:
         self._names += 1
@@ -188,6 +191,16 @@ class Code:
 
     def store(self, pointer: str, value: Term, suffix: str = "") -> None:
         self.do(f"store {self.storable(value)}, ptr {pointer}, align {value.type.size}{suffix}")
+
+    def load_atomic(self, pointer: str, type: ScalarType, order: str = "monotonic") -> Term:
+        return self.term(f"load atomic {spell(type)}, ptr {pointer} {order}, align {type.size}", type)
+
+    def store_atomic(self, pointer: str, value: Term, order: str = "monotonic") -> None:
+        self.do(f"store atomic {value}, ptr {pointer} {order}, align {value.type.size}")
+
+    def update(self, operation: str, pointer: str, value: Term, order: str = "monotonic") -> Term:
+        """An atomic read-modify-write. Gives the old value."""
+        return self.term(f"atomicrmw {operation} ptr {pointer}, {value} {order}", value.type)
 
     def truth(self, byte: Term) -> Term:
         return self.term(f"icmp ne {byte}, zeroinitializer", BOOL, byte.lanes)

@@ -87,11 +87,11 @@ class ChunkFailures(Failures):
                 key = code.op("sub", key, code.op("lsh", code.op("cast", first, type=ir.U64), 32))
                 lock = code.advance(shared, FAULT_LOCK)
                 with code.repeat() as locked:
-                    held = code.term(f"atomicrmw xchg ptr {lock}, i32 1 acquire", ir.U32)
+                    held = code.update("xchg", lock, constant(ir.U32, 1), "acquire")
                     code.jump_unless(code.op("ne", held, 0), locked)
                 with code.when(code.op("lt", self._key(shared), key)):
                     self._write(shared, FAULT_KEY, key)
                     for offset in (0, *range(FAULT_DATA, code.module.fault_bytes, 4)):
                         word = code.term(f"load volatile i32, ptr {code.advance(own, offset)}", ir.U32)
                         self._write(shared, offset, word if offset else code.op("sub", word, first))
-                code.do(f"store atomic i32 0, ptr {lock} release, align 4")
+                code.store_atomic(lock, constant(ir.U32, 0), "release")

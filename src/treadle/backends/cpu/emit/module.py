@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.layouts import ARGUMENTS, FAULT_DATA, POLL, POOL, SLOT
+from treadle.backends.cpu.layouts import ARGUMENTS, FAULT_DATA, SLOT
 from treadle.backends.cpu.machine import Machine
 
 TOUCHES_NO_BUFFER = ", !noalias !1"
@@ -42,8 +42,6 @@ class Module:
         """The name of each, and where in the frame it leaves its results."""
         self.launcher = ""
         """The name of the function that starts a parallel loop, once there is one."""
-        self.poll_convention = "preserve_mostcc" if machine.avx2 else "ccc"
-        """x86 has few registers, so a poll keeps them all, and a loop need not spill any for it."""
         self.polls = False
         """Whether any of its code looks for Ctrl-C."""
 
@@ -58,17 +56,6 @@ class Module:
         return self._functions.setdefault(text, (f"@{name or f'function{len(self._functions)}'}", has_loops))[
             0
         ]
-
-    def _poll(self) -> str:
-        """The function through which loops call the pool's watch for Ctrl-C."""
-        return f"""define internal {self.poll_convention} void @poll(ptr %frame, i32 %worker) #0 {{
-  %function.at = getelementptr i8, ptr %frame, i64 {POLL}
-  %function = load ptr, ptr %function.at
-  %pool.at = getelementptr i8, ptr %frame, i64 {POOL}
-  %pool = load ptr, ptr %pool.at
-  call i1 %function(ptr %pool, ptr %frame, i32 %worker)
-  ret void
-}}"""
 
     def parts(self) -> dict[bool, str]:
         """Separate modules for the functions with loops and for those without, which need less optimising."""
@@ -97,8 +84,7 @@ class Module:
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         # LLVM's own estimates turn 0 and infinity into NaN.
         attributes = f'attributes #0 = {{ noinline nounwind {widths} "reciprocal-estimates"="none" }}'
-        declarations = [self._poll() * self.polls, *self.declarations.values()]
-        return "\n".join([*functions, *declarations, attributes, *metadata, ""])
+        return "\n".join([*functions, *self.declarations.values(), attributes, *metadata, ""])
 
 
 def alias_scope(number: int) -> str:

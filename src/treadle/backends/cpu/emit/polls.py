@@ -15,7 +15,7 @@ from treadle.backends.cpu.emit.code import Cell, Term
 from treadle.backends.cpu.emit.durations import weight
 from treadle.backends.cpu.emit.module import TOUCHES_NO_BUFFER
 from treadle.backends.cpu.emit.scope import Scope
-from treadle.backends.cpu.layouts import NEXT_LOOK
+from treadle.backends.cpu.layouts import NEXT_LOOK, POLL, POOL
 
 BETWEEN_POLLS = 1 << 23
 """In operations. Even if every access misses the caches, that takes a fraction of a second."""
@@ -35,15 +35,15 @@ class Polls:
     def poll(self) -> None:
         code = self._code
         code.module.polls = True
-        callee = f"{code.module.poll_convention} void @poll"
-        code.do(f"call {callee}(ptr %frame, i32 {code.worker}) cold{TOUCHES_NO_BUFFER}")
+        function, pool = (code.name(f"load ptr, ptr {code.in_frame(slot)}") for slot in (POLL, POOL))
+        call = f"void {function}(ptr {pool}, ptr %frame, i32 {code.worker}) cold{TOUCHES_NO_BUFFER}"
+        code.do(f"call {code.module.machine.poll_convention} {call}")
         self.leave_if_stopped()
 
     def leave_if_stopped(self) -> None:
         """A parallel loop that was stopped has no results, so nothing after it may run either."""
         code = self._code
-        due = code.term(f"load atomic i64, ptr {code.in_frame(NEXT_LOOK)} monotonic, align 8", ir.I64)
-        code.jump_unless(code.op("le", 0, due), self._stopped)
+        code.jump_unless(code.op("le", 0, code.load_atomic(code.in_frame(NEXT_LOOK), ir.I64)), self._stopped)
 
     def period(self, body: ir.Block, runs: int = 1) -> ir.Value:
         """How many trips may pass between two polls, as a u32, if each runs the body so often."""

@@ -1,4 +1,4 @@
-"""The thread pool's native half, as LLVM IR.
+"""The native half of the thread pool, and the watch that lets Ctrl-C end a long call.
 
 A loop's chunks are dealt out in one run of neighbours for each thread, so that a thread meets the same
 data in loop after loop. A thread that has finished its own run takes from the others'. A job's fields are
@@ -8,223 +8,189 @@ read only after one of its chunks has been claimed, and the job cannot end until
 from __future__ import annotations
 
 import ctypes
+import sys
 
-from treadle.backends.cpu.emit import watch
-from treadle.backends.cpu.layouts import PoolHeader, Seat
+from treadle import ir
+from treadle.backends.cpu import layouts
+from treadle.backends.cpu.emit.code import Term, constant, spell
+from treadle.backends.cpu.emit.module import Module
+from treadle.backends.cpu.emit.operations import Builder
+from treadle.backends.cpu.machine import Machine
 
 _SPINS = 4000
 """How often a thread looks for news before it sleeps: some tens of microseconds to a few hundred."""
 _NAP_MICROSECONDS = 50
+_FIRST_LOOK, _BETWEEN_LOOKS = 4 * 10**8, 10**8
+"""In nanoseconds. A call that ends before the first look for Ctrl-C always runs to its end."""
+_WORKER, _CHUNKS = Term("%worker", ir.I32), Term("%chunks", ir.I32)
+_OFF, _ON = constant(ir.I32, 0), constant(ir.I32, 1)
 
 
-def _fields(*names: str) -> str:
-    return "\n  ".join(
-        f"%{n}.at = getelementptr i8, ptr %pool, i64 {getattr(PoolHeader, n).offset}" for n in names
-    )
+def source(triple: str, machine: Machine) -> tuple[str, list[str]]:
+    """The LLVM IR, and the names of the functions of CPython's that it calls."""
+    module = Module(ir.Function("pool", (), (), []), machine, frozenset())
+    functions = []
+    for header, parameters, body in [
+        (f"{machine.poll_convention} void @treadle_poll", "ptr %frame, i32 %worker", _PoolCode.watch),
+        ("internal void @drain", "i32 %worker", _PoolCode.drain),
+        ("void @treadle_work", "i32 %worker", _PoolCode.work),
+        ("void @treadle_launch", "ptr %task, ptr %frame, i32 %chunks", _PoolCode.launch),
+    ]:
+        body(code := _PoolCode(module, triple))
+        code.start(code.done)
+        functions.append(f"define {header}{code.define(f'ptr %pool, {parameters}')}")
+    return "\n".join([*functions, module.text()]), [name for name in module.declarations if "Py" in name]
 
 
-def _seat(number: str, *names: str) -> str:
-    lines = [f"%seat = getelementptr [{ctypes.sizeof(Seat)} x i8], ptr %pool, i32 {number}"]
-    for name in names:
-        offset = ctypes.sizeof(PoolHeader) + getattr(Seat, name).offset
-        lines.append(f"%{name}.at = getelementptr i8, ptr %seat, i64 {offset}")
-    return "\n  ".join(lines)
+class _PoolCode(Builder):
+    """Builds one of the pool's functions, whose first argument is `%pool`."""
 
+    def __init__(self, module: Module, triple: str) -> None:
+        super().__init__(module)
+        self._triple = triple
+        self.done = self.label()
 
-def _pause(triple: str) -> tuple[str, str]:
-    """The declaration and the call of the processor's hint that a thread is spinning."""
-    if triple.startswith("x86_64"):
-        return "declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"
-    if triple.startswith(("aarch64", "arm64")):
-        return "declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"
-    return "", ""
+    def _field(self, offset: int, seat: Term | int = 0) -> str:
+        return self.advance(self.advance("%pool", offset), seat, layouts.POOL_LINE)
 
+    def _pointer(self, offset: int, seat: Term | int = 0) -> str:
+        return self.name(f"load ptr, ptr {self._field(offset, seat)}")
 
-def source(triple: str) -> str:
-    declaration, pause = _pause(triple)
-    return f"""
-{declaration}
-{watch.source(_fields("main_thread", "handler_now", "raising_handler"))}
-; Runs chunks until none is left to claim, starting with the thread's own.
-define internal void @drain(ptr %pool, i32 %worker) noinline nounwind {{
-entry:
-  {_fields("task", "frame", "threads", "unfinished")}
-  %threads = load i32, ptr %threads.at
-  br label %visit
-visit:
-  %owner = phi i32 [%worker, %entry], [%next, %leave]
-  {_seat("%owner", "unclaimed", "end")}
-  br label %look
-look:
-  %ran = phi i32 [0, %visit], [%ran.more, %count]
-  %seen = load atomic i32, ptr %unclaimed.at monotonic, align 4
-  %some = icmp sgt i32 %seen, 0
-  br i1 %some, label %claim, label %spent
-claim:
-  %left = atomicrmw sub ptr %unclaimed.at, i32 1 acquire
-  %won = icmp sgt i32 %left, 0
-  br i1 %won, label %run, label %spent
-run:
-  %end = load i32, ptr %end.at
-  %chunk = sub i32 %end, %left
-  %task = load ptr, ptr %task.at
-  %frame = load ptr, ptr %frame.at
-  %skips = call i1 @treadle_poll(ptr %pool, ptr %frame, i32 %worker)
-  br i1 %skips, label %count, label %perform
-perform:
-  call void %task(ptr %frame, i32 %chunk, i32 %worker)
-  br label %count
-count:
-  %ran.more = add i32 %ran, 1
-  br label %look
-spent:
-  %idle = icmp eq i32 %ran, 0
-  br i1 %idle, label %leave, label %report
-report:
-  atomicrmw sub ptr %unfinished.at, i32 %ran release
-  br label %leave
-leave:
-  %after = add i32 %owner, 1
-  %wraps = icmp eq i32 %after, %threads
-  %next = select i1 %wraps, i32 0, i32 %after
-  %round = icmp eq i32 %next, %worker
-  br i1 %round, label %done, label %visit
-done:
-  ret void
-}}
+    def _python(self, result: ir.ScalarType, name: str, *arguments: Term | str) -> Term:
+        return self.term(self.call(name, spell(result), *arguments), result)
 
-; A worker's whole life. Whoever clears `asleep` for it owes it one release of its lock.
-define void @treadle_work(ptr %pool, i32 %worker) nounwind {{
-entry:
-  {_fields("acquire", "generation")}
-  {_seat("%worker", "lock", "asleep")}
-  br label %work
-work:
-  %served = load atomic i32, ptr %generation.at acquire, align 4
-  call void @drain(ptr %pool, i32 %worker)
-  br label %spin
-spin:
-  %spins = phi i32 [0, %work], [%spins.more, %rest]
-  %now = load atomic i32, ptr %generation.at monotonic, align 4
-  %quiet = icmp eq i32 %now, %served
-  br i1 %quiet, label %rest, label %work
-rest:
-  {pause}
-  %spins.more = add i32 %spins, 1
-  %patient = icmp ult i32 %spins, {_SPINS}
-  br i1 %patient, label %spin, label %announce
-announce:
-  store atomic i32 1, ptr %asleep.at seq_cst, align 4
-  %last = load atomic i32, ptr %generation.at seq_cst, align 4
-  %still = icmp eq i32 %last, %served
-  br i1 %still, label %sleep, label %retract
-retract:
-  %flag = atomicrmw xchg ptr %asleep.at, i32 0 seq_cst
-  %owed = icmp eq i32 %flag, 0
-  br i1 %owed, label %sleep, label %work
-sleep:
-  %acquire = load ptr, ptr %acquire.at
-  %lock = load ptr, ptr %lock.at
-  call i32 %acquire(ptr %lock, i64 -1, i32 0)
-  br label %work
-}}
+    def _poll(self, frame: str, worker: Term) -> None:
+        self.do(
+            f"call {self.module.machine.poll_convention} void @treadle_poll(ptr %pool, ptr {frame}, {worker})"
+        )
 
-define internal void @deal(ptr %pool, i32 %chunks) nounwind {{
-entry:
-  {_fields("threads")}
-  %threads = load i32, ptr %threads.at
-  br label %deal
-deal:
-  %owner = phi i32 [0, %entry], [%next, %deal]
-  %begin = phi i32 [0, %entry], [%end, %deal]
-  {_seat("%owner", "unclaimed", "end")}
-  %next = add i32 %owner, 1
-  %scaled = mul i32 %next, %chunks
-  %end = udiv i32 %scaled, %threads
-  %share = sub i32 %end, %begin
-  store i32 %end, ptr %end.at
-  store atomic i32 %share, ptr %unclaimed.at release, align 4
-  %more = icmp ult i32 %next, %threads
-  br i1 %more, label %deal, label %done
-done:
-  ret void
-}}
+    def _pause(self) -> None:
+        """Hints to the processor that the thread is spinning."""
+        if self._triple.startswith("x86_64"):
+            self.do(self.intrinsic("x86.sse2.pause", "void"))
+        elif self._triple.startswith(("aarch64", "arm64")):
+            self.do(self.intrinsic("aarch64.isb", "void", "i32 15"))
 
-; Wakes no more workers than there are chunks for.
-define internal void @wake(ptr %pool, i32 %chunks) nounwind {{
-entry:
-  {_fields("release", "threads")}
-  %threads = load i32, ptr %threads.at
-  br label %next
-next:
-  %previous = phi i32 [0, %entry], [%worker, %look], [%worker, %claim], [%worker, %rouse]
-  %worker = add i32 %previous, 1
-  %exists = icmp ult i32 %worker, %threads
-  %needed = icmp ult i32 %worker, %chunks
-  %more = and i1 %exists, %needed
-  br i1 %more, label %look, label %done
-look:
-  {_seat("%worker", "lock", "asleep")}
-  %seen = load atomic i32, ptr %asleep.at seq_cst, align 4
-  %awake = icmp eq i32 %seen, 0
-  br i1 %awake, label %next, label %claim
-claim:
-  %flag = atomicrmw xchg ptr %asleep.at, i32 0 seq_cst
-  %retracted = icmp eq i32 %flag, 0
-  br i1 %retracted, label %next, label %rouse
-rouse:
-  %release = load ptr, ptr %release.at
-  %lock = load ptr, ptr %lock.at
-  call void %release(ptr %lock)
-  br label %next
-done:
-  ret void
-}}
+    def _sleep(self, seat: Term, microseconds: int) -> None:
+        lock = f"ptr {self._pointer(layouts.SEAT_LOCK, seat)}"
+        self._python(ir.I32, "PyThread_acquire_lock_timed", lock, f"i64 {microseconds}", _OFF)
 
-; Runs every chunk of a task. The caller's lock is never released, so waiting for it is a nap.
-define void @treadle_launch(ptr %pool, ptr %task, ptr %frame, i32 %chunks) nounwind {{
-entry:
-  {_fields("acquire", "task", "frame", "generation", "unfinished", "busy")}
-  {_seat("0", "lock")}
-  %taken = atomicrmw xchg ptr %busy.at, i32 1 acquire
-  %free = icmp eq i32 %taken, 0
-  br i1 %free, label %publish, label %alone
-alone:
-  %chunk = phi i32 [0, %entry], [%chunk.next, %alone]
-  call void %task(ptr %frame, i32 %chunk, i32 0)
-  %chunk.next = add i32 %chunk, 1
-  %more = icmp ult i32 %chunk.next, %chunks
-  br i1 %more, label %alone, label %done
-publish:
-  store ptr %task, ptr %task.at
-  store ptr %frame, ptr %frame.at
-  store atomic i32 %chunks, ptr %unfinished.at monotonic, align 4
-  call void @deal(ptr %pool, i32 %chunks)
-  atomicrmw add ptr %generation.at, i32 1 seq_cst
-  call void @wake(ptr %pool, i32 %chunks)
-  call void @drain(ptr %pool, i32 0)
-  br label %wait
-wait:
-  %spins = phi i32 [0, %publish], [%spins.more, %rest], [%spins, %nap]
-  %unfinished = load atomic i32, ptr %unfinished.at acquire, align 4
-  %finished = icmp eq i32 %unfinished, 0
-  br i1 %finished, label %leave, label %rest
-rest:
-  {pause}
-  %spins.more = add i32 %spins, 1
-  %patient = icmp ult i32 %spins, {_SPINS}
-  br i1 %patient, label %wait, label %nap
-nap:
-  %acquire = load ptr, ptr %acquire.at
-  %lock = load ptr, ptr %lock.at
-  call i32 %acquire(ptr %lock, i64 {_NAP_MICROSECONDS}, i32 0)
-  ; A worker may be in a loop that never ends, and only this thread can learn of Ctrl-C.
-  call i1 @treadle_poll(ptr %pool, ptr %frame, i32 0)
-  br label %wait
-leave:
-  store atomic i32 0, ptr %busy.at release, align 4
-  br label %done
-done:
-  ret void
-}}
-"""
+    def drain(self) -> None:
+        """Runs chunks until none is left to claim, starting with the thread's own."""
+        threads = self.load(self._field(layouts.SEATS), ir.I32)
+        with self.count(0, threads) as visit:
+            owner = self.op("rem", self.op("add", _WORKER, visit), threads)
+            unclaimed, ran = self._field(layouts.SEAT_UNCLAIMED, owner), self.cell_of(_OFF)
+            with self.repeat() as spent:
+                self.jump_unless(self.op("lt", 0, self.load_atomic(unclaimed, ir.I32)), spent)
+                left = self.update("sub", unclaimed, _ON, "acquire")
+                self.jump_unless(self.op("lt", 0, left), spent)
+                chunk = self.op("sub", self.load(self._field(layouts.SEAT_END, owner), ir.I32), left)
+                self._poll(frame := self._pointer(layouts.JOB_FRAME), _WORKER)
+                with self.when(
+                    self.op("le", 0, self.load_atomic(self.advance(frame, layouts.NEXT_LOOK), ir.I64))
+                ):
+                    self.do(f"call void {self._pointer(layouts.JOB_TASK)}(ptr {frame}, {chunk}, {_WORKER})")
+                self.set(ran, self.op("add", self.get(ran), 1))
+            with self.when(self.op("ne", self.get(ran), 0)):
+                self.update("sub", self._field(layouts.UNFINISHED), self.get(ran), "release")
+
+    def work(self) -> None:
+        """A worker's whole life. Whoever clears its `SEAT_ASLEEP` owes it one release of its lock."""
+        generation, asleep = self._field(layouts.GENERATION), self._field(layouts.SEAT_ASLEEP, _WORKER)
+        with self.repeat():
+            served, news = self.load_atomic(generation, ir.I32, "acquire"), self.label()
+            self.do(f"call void @drain(ptr %pool, {_WORKER})")
+            with self.count(0, _SPINS):
+                self.jump_unless(self.op("eq", self.load_atomic(generation, ir.I32), served), news)
+                self._pause()
+            self.store_atomic(asleep, _ON, "seq_cst")
+            with self.when(self.op("ne", self.load_atomic(generation, ir.I32, "seq_cst"), served)):
+                self.jump_unless(self.op("eq", self.update("xchg", asleep, _OFF, "seq_cst"), 0), news)
+            self._sleep(_WORKER, -1)
+            self.start(news)
+
+    def launch(self) -> None:
+        """Runs every chunk of a task, alone if another thread has the pool."""
+        busy, unfinished = self._field(layouts.BUSY), self._field(layouts.UNFINISHED)
+        with self.when(self.op("ne", self.update("xchg", busy, _ON, "acquire"), 0)):
+            with self.count(0, _CHUNKS) as chunk:
+                self.do(f"call void %task(ptr %frame, {chunk}, i32 0)")
+            self.jump(self.done)
+        self.do(f"store ptr %task, ptr {self._field(layouts.JOB_TASK)}")
+        self.do(f"store ptr %frame, ptr {self._field(layouts.JOB_FRAME)}")
+        self.store_atomic(unfinished, _CHUNKS)
+        self._deal()
+        self.do("call void @drain(ptr %pool, i32 0)")
+        spins = self.cell_of(_OFF)
+        with self.repeat() as finished:
+            self.jump_unless(self.op("ne", self.load_atomic(unfinished, ir.I32, "acquire"), 0), finished)
+            self._pause()
+            self.set(spins, self.op("min", self.op("add", self.get(spins), 1), _SPINS))
+            with self.when(self.op("eq", self.get(spins), _SPINS)):
+                # The caller's lock is never released, so waiting for it is a nap.
+                self._sleep(_OFF, _NAP_MICROSECONDS)
+                # A worker may be in a loop that never ends, and only this thread can learn of Ctrl-C.
+                self._poll("%frame", _OFF)
+        self.store_atomic(busy, _OFF, "release")
+
+    def _deal(self) -> None:
+        """Gives each thread its run of chunks, and wakes no more workers than there are chunks for."""
+        threads, start = self.load(self._field(layouts.SEATS), ir.I32), self.cell_of(_OFF)
+        with self.count(0, threads) as owner:
+            end = self.op("quot", self.op("mul", self.op("add", owner, 1), _CHUNKS), threads)
+            self.store(self._field(layouts.SEAT_END, owner), end)
+            share = self.op("sub", end, self.get(start))
+            self.store_atomic(self._field(layouts.SEAT_UNCLAIMED, owner), share, "release")
+            self.set(start, end)
+        self.update("add", self._field(layouts.GENERATION), _ON, "seq_cst")
+        with self.count(1, self.op("min", threads, _CHUNKS)) as worker:
+            asleep = self._field(layouts.SEAT_ASLEEP, worker)
+            with (
+                self.when(self.op("ne", self.load_atomic(asleep, ir.I32, "seq_cst"), 0)),
+                self.when(self.op("ne", self.update("xchg", asleep, _OFF, "seq_cst"), 0)),
+            ):
+                self.do(
+                    self.call(
+                        "PyThread_release_lock", "void", f"ptr {self._pointer(layouts.SEAT_LOCK, worker)}"
+                    )
+                )
+
+    def watch(self) -> None:
+        """Sets the frame's `NEXT_LOOK` to -1, which stops every thread, if Ctrl-C is to end the call.
+
+        It runs no signal handler, which might use the arrays that are being written. It only looks whether
+        Python's own handler is about to raise `KeyboardInterrupt`.
+        """
+        next_look = self.in_frame(layouts.NEXT_LOOK)
+        due = self.load_atomic(next_look, ir.I64)
+        self.jump_unless(self.op("and", self.op("eq", _WORKER, 0), self.op("le", 0, due)), self.done)
+        now = self._now()
+        with self.when(self.op("eq", due, 0)):
+            self.store_atomic(next_look, self.op("add", now, _FIRST_LOOK))
+            self.jump(self.done)
+        self.jump_unless(self.op("le", due, now), self.done)
+        thread = self._python(
+            ir.U64 if ctypes.sizeof(ctypes.c_ulong) == 8 else ir.U32, "PyThread_get_thread_ident"
+        )
+        main = self.load(self._field(layouts.MAIN_THREAD), ir.U64)
+        self.jump_unless(self.op("eq", self.op("cast", thread, type=ir.U64), main), self.done)
+        self.store_atomic(next_look, self.op("add", now, _BETWEEN_LOOKS))
+        gil = self._python(ir.I32, "PyGILState_Ensure")
+        handler = self.name(
+            self.call("PyObject_CallNoArgs", "ptr", f"ptr {self._pointer(layouts.HANDLER_NOW)}")
+        )
+        self.do(self.call("Py_DecRef", "void", f"ptr {handler}"))
+        with (
+            self.when(self.term(f"icmp eq ptr {handler}, {self._pointer(layouts.RAISING_HANDLER)}", ir.BOOL)),
+            self.when(self.op("ne", self._python(ir.I32, "PyOS_InterruptOccurred"), 0)),
+        ):
+            self.do(self.call("PyErr_SetInterrupt", "void"))
+            self.store_atomic(next_look, constant(ir.I64, -1))
+        self.do(self.call("PyGILState_Release", "void", gil))
+
+    def _now(self) -> Term:
+        if sys.version_info >= (3, 13):
+            self._python(ir.I32, "PyTime_MonotonicRaw", f"ptr {(time := self.cell(ir.I64)).pointer}")
+            return self.get(time)
+        return self._python(ir.I64, "_PyTime_GetMonotonicClock")
