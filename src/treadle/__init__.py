@@ -101,10 +101,10 @@ from treadle.lang.workgroups import (
     subgroup_size,
     subgroup_xor,
 )
+from treadle.runtime.calls import wait
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
 from treadle.runtime.deferral import is_recording
 from treadle.runtime.kernels import Kernel, kernel
-from treadle.runtime.queue import wait
 from treadle.runtime.reports import trace
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, maximum, minimum, scalar, where

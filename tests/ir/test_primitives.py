@@ -129,7 +129,7 @@ def routine_for(forms, count, is_parallel):
 def launch(routine, emitter, arrays, numbers):
     passed = Operands(arrays, numbers, is_queued=False)
     with td.using(prefer=[EMITTERS[emitter]]), queue.LOCK:
-        calls.run(routine, passed, None, current())
+        calls.submit(routine, passed, current())
 
 
 def computed(forms, emitter):

@@ -18,6 +18,7 @@ from treadle.runtime.arguments import Binding
 from treadle.runtime.creation import allocated
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.scalars import scalars_of
 from treadle.structured.counts import Counted, header_of
 from treadle.target import Target
 
@@ -67,7 +68,8 @@ def perform(
         expand=_expand,
         clears=out is None,
     )
-    scalar = calls.run_operation(node, operands, result)
+    outcome = calls.submit_operation(node, operands, [x.loaded for _, x in result.leaves] if result else ())
+    scalar = result and scalars_of(result, *outcome)
     made: list[Any] = results
     if name == "compact" or (is_counted and name in KEEP_COUNT):
         made = [Counted(results[0], results[-1]), *results[1:-1]]

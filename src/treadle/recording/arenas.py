@@ -14,8 +14,7 @@ from treadle.lang.types import NumberType, resolve_value
 from treadle.recording.recorders import author_span, recorder_now
 from treadle.runtime.creation import zeros
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalar_maths import retyped
-from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.scalars import Scalar, as_snapshot, retyped
 
 CAPACITY = 16384
 

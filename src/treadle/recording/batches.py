@@ -21,11 +21,10 @@ from treadle.graph.symbols import standardised
 from treadle.ir.encoding import describe
 from treadle.runtime import queue, reports
 from treadle.runtime.compiled import cached, proofs_of
-from treadle.runtime.deferral import Pending
+from treadle.runtime.deferral import Pending, Recorder
 from treadle.runtime.executor import Executable, evaluate, executable_for, executable_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.queue import on_host
-from treadle.runtime.recorder import NodeRecorder
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
@@ -46,7 +45,7 @@ class _Work(NamedTuple):
 class Batch:
     """Whatever no tier can run is found as it is made, before anything has run. The queue's lock is held."""
 
-    def __init__(self, recorder: NodeRecorder, scratch: Collection[Storage]) -> None:
+    def __init__(self, recorder: Recorder, scratch: Collection[Storage]) -> None:
         self._recorder = recorder
         self._steps = [node for node in recorder.block if isinstance(node, Step)]
         self._scratch = scratch

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.graph.nodes import Action
-from treadle.lang.types import TupleType, scalar_type
 from treadle.recording.invocations import Invocation
 from treadle.recording.recordings import Recording
 from treadle.recording.replays import Replay
@@ -29,10 +28,6 @@ def defer(recorder: Recorder, recording: Recording, replay: Replay, invocation: 
     operands = Operands(
         [*invocation.arrays, *outputs, *replay.captured], invocation.numbers, invocation.marks
     )
-    result = TupleType([scalar_type(value.type) for value in graph.results])
-    writes = [array in replay.written for array in names]
-    scalars = (
-        recorder.command(graph.name, Action(run), operands, writes, result if graph.results else None) or ()
-    )
-    mark = scalars[0]._mark if scalars else None
-    return recording.result([each._numbers[0] for each in scalars], mark, outputs, invocation)
+    writes, types = [array in replay.written for array in names], [value.type for value in graph.results]
+    outcome = recorder.command(graph.name, Action(run), operands, writes, types)
+    return recording.result(*outcome, outputs, invocation)

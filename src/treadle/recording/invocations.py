@@ -18,11 +18,18 @@ from treadle.runtime import host_arrays
 from treadle.runtime.arguments import Binding, Composite, widest_type
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalar_maths import retyped
-from treadle.runtime.scalars import Scalar, as_snapshot, scalar
+from treadle.runtime.scalars import (
+    Scalar,
+    WeakScalar,
+    Widening,
+    as_snapshot,
+    retyped,
+    scalar,
+    wide_type,
+    widened,
+)
 from treadle.runtime.storage import Storage
 from treadle.runtime.textures import Texture, texels_of, texture_of
-from treadle.runtime.weak_scalars import WeakScalar, Widening, wide_type, widened
 
 
 class Plain(Scalar):

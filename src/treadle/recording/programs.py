@@ -30,11 +30,12 @@ from treadle.recording.plans import Plan
 from treadle.recording.recorders import ProgramRecorder, author_span, recorder_now
 from treadle.recording.recordings import Recording, detached, on_the_host
 from treadle.recording.replays import Replay
-from treadle.runtime import deferral, queue, weak_scalars
+from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, in_order
 from treadle.runtime.creation import resident
+from treadle.runtime.decorated import Decorated
 from treadle.runtime.executor import on_first_tier
-from treadle.runtime.pickling import Decorated
+from treadle.runtime.scalars import weak_arithmetic
 from treadle.runtime.settings import Settings, current, overriding
 from treadle.runtime.tiers import driver_for
 
@@ -111,7 +112,7 @@ class Program(Decorated):
             with recorder.unobserved():
                 recorder.observer.expect(self.__wrapped__, self._rewritten.__code__, self._logs)
         try:
-            with weak_scalars.in_program():
+            with weak_arithmetic():
                 return self._rewritten(*bound.args, **bound.kwargs)
         except NameError as error:
             if not recorder or "not associated with a value" not in str(error):
@@ -182,7 +183,7 @@ class Program(Decorated):
                 host[...] = now
         if invocation.is_queued or is_inner:
             return result
-        queue.wait()
+        calls.wait()
         return on_the_host(result)
 
     def _types_for(self, invocation: Invocation) -> carried_types.RecordedTypes:

@@ -21,10 +21,9 @@ from treadle.recording.guards.observer import Observer
 from treadle.runtime import deferral, host_arrays
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.creation import copy
-from treadle.runtime.deferral import Pending
+from treadle.runtime.deferral import Pending, Recorder
 from treadle.runtime.executor import evaluate
 from treadle.runtime.operands import Operands
-from treadle.runtime.recorder import NodeRecorder
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import Settings
@@ -57,7 +56,7 @@ def author_span(frame: Any = None, instruction: int | None = None) -> Span | Non
     return Span(code.co_filename, line, column, end_column, text)
 
 
-class ProgramRecorder(NodeRecorder):
+class ProgramRecorder(Recorder):
     def __init__(self, function: Any) -> None:
         super().__init__()
         self.functions = [function]
@@ -122,14 +121,14 @@ class ProgramRecorder(NodeRecorder):
         with self.unobserved():
             return evaluate(values, lambda leaf: leaf.number)
 
-    def call(self, routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
+    def call(self, routine: Routine, operands: Operands, settings: Settings) -> deferral.Outcome:
         with self.unobserved():
-            return super().call(routine, operands, result, settings)
+            return super().call(routine, operands, settings)
 
-    def append(self, step: Step, result: ValueType | None) -> Any:
+    def append(self, step: Step, result_types: Sequence[ir.ScalarType]) -> deferral.Outcome:
         if isinstance(step, Command):
             step.span = author_span()
-        return super().append(step, result)
+        return super().append(step, result_types)
 
     def prove(self, routine: Routine, numbers: list[Any]) -> None:
         """A proof that needs the value of an argument takes it, and holds for that value alone."""

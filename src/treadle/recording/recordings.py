@@ -28,13 +28,12 @@ from treadle.recording.invocations import Invocation, PlainFloat, is_host_array,
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.replays import Replay
 from treadle.recording.structures import flatten, leaves_of, mapped, parts_of, rebuilt, taken_apart
-from treadle.runtime import deferral, weak_scalars
+from treadle.runtime import deferral
 from treadle.runtime.creation import copy
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, scalar
+from treadle.runtime.scalars import Scalar, WeakScalar, Widening, is_weak, makes_weak_scalars, scalar
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.storage import Storage, new_storage
-from treadle.runtime.weak_scalars import WeakScalar, Widening, is_weak
 from treadle.structured.counts import Count, Stored
 from treadle.structured.resources import Counter
 
@@ -76,7 +75,7 @@ def detached(result: Any, is_own: Callable[[Storage], bool]) -> Any:
     def detach(leaf: Any) -> Any:
         if is_number(leaf) and not isinstance(leaf, Enum):
             made = scalar(leaf)
-            if is_weak(leaf) and weak_scalars.are_made():
+            if is_weak(leaf) and makes_weak_scalars():
                 # Another program called this one, and may yet take the number in 64 bits.
                 return WeakScalar(made, Widening(lambda wide: wide, [leaf]))
             return Scalar(made._type, made._numbers, made._mark)

@@ -11,12 +11,11 @@ import numpy as np
 from treadle.errors import TierError
 from treadle.graph.nodes import Allocate, Carry, Node, Section, Step, next_serial, walk
 from treadle.graph.routines import Routine
-from treadle.lang.types import ValueType
 from treadle.recording.batches import Batch
 from treadle.runtime import deferral, queue, reports
 from treadle.runtime.creation import zeros
+from treadle.runtime.deferral import Recorder
 from treadle.runtime.operands import Operands
-from treadle.runtime.recorder import NodeRecorder
 from treadle.runtime.residents import Resident
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
@@ -63,7 +62,7 @@ class Scope:
         """The calls that the open scope has recorded so far run even if it, or a scope around it, raises."""
         self._committed.update(self._nodes())
 
-    def _begin(self, recorder: NodeRecorder) -> None:
+    def _begin(self, recorder: Recorder) -> None:
         block, start = recorder.block, len(recorder.block)
         self._nodes, self._committed = lambda: block[start:], recorder.committed
 
@@ -76,17 +75,17 @@ class Scope:
         return [resident._storage for resident in made]
 
 
-class _ScopeRecorder(NodeRecorder):
+class _ScopeRecorder(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self.scratch: set[Storage] = set()
         self.inner: list[tuple[reports.Report, list[Any]]] = []
         """The report and the nodes of each scope that has ended."""
 
-    def call(self, routine: Routine, operands: Operands, result: ValueType | None, settings: Settings) -> Any:
-        if result and not operands.is_queued:
+    def call(self, routine: Routine, operands: Operands, settings: Settings) -> deferral.Outcome:
+        if routine.result_types and not operands.is_queued:
             self.refuse(f"waiting for `{routine.name}`, which has nothing resident among its arguments,")
-        return super().call(routine, operands, result, settings)
+        return super().call(routine, operands, settings)
 
     def refuse(self, action: str) -> NoReturn:
         raise TypeError(
@@ -104,7 +103,7 @@ def fuse() -> Iterator[Scope]:
     scope, outer = Scope(), deferral.active()
     if isinstance(outer, _ScopeRecorder):
         yield from _collect(outer, scope)
-    elif isinstance(outer, NodeRecorder):
+    elif outer:
         # A program fuses all its calls anyway.
         block, nodes, scalars = outer.block, len(outer.block), len(outer.scalars)
         scope._begin(outer)

@@ -26,9 +26,8 @@ from treadle.lang.types import (
 from treadle.runtime import host_arrays
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.scalars import Scalar, as_snapshot, fitted, widening_of
 from treadle.runtime.storage import Storage
-from treadle.runtime.weak_scalars import widening_of
 
 
 class Composite:
@@ -283,8 +282,6 @@ def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
         into.numbers += declared.flatten(value)
         return declared
     if value._type != declared:
-        from treadle.runtime.scalar_maths import fitted
-
         value = fitted(value, declared, f"parameter `{into._parameter.name}` of {into._subject}")
     into.numbers += value._numbers
     into.marks.append(value._mark)

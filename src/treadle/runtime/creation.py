@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from typing import Any
 
@@ -10,9 +9,9 @@ import numpy as np
 
 from treadle.backends.cpu.driver import HOST, data_of
 from treadle.lang.types import ValueType, resolve_value
-from treadle.runtime import deferral, host_arrays, queue
+from treadle.runtime import host_arrays
 from treadle.runtime.contents import as_contents, element_type, natural_dtype
-from treadle.runtime.residents import Resident, as_resident
+from treadle.runtime.residents import Resident, as_resident, holding
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.storage import borrowed_storage
 
@@ -38,11 +37,7 @@ def resident(value: Any, dtype: Any = None) -> Resident:
         raise ValueError(
             f"an array of {element} must end in the axes {element.shape}, but this one is {data.shape}"
         )
-    recorder = deferral.active()
-    with queue.LOCK, deferral.recording(None) if recorder else contextlib.nullcontext():
-        made = Resident(data.shape, element.dtype)
-        made._storage.write(host_arrays.bytes_of(data))
-    return recorder.constant(made) if recorder else made
+    return holding(data)
 
 
 def _shape_of(shape: Any) -> tuple[int, ...]:
@@ -130,9 +125,4 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Re
 
 def copy(source: Any) -> Resident:
     """A new Resident with the contents of a Resident or array. It does not wait."""
-    if not isinstance(source, Resident):
-        return resident(source)
-    made = blank(*_like(source))
-    with queue.LOCK:
-        made._copy_from(source)
-    return made
+    return source.__deepcopy__(None) if isinstance(source, Resident) else resident(source)

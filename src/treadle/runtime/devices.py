@@ -10,6 +10,7 @@ from treadle.errors import Declined, TierError
 from treadle.runtime import deferral, queue, tiers
 from treadle.runtime.arguments import Composite
 from treadle.runtime.residents import Resident
+from treadle.runtime.settings import SharedDevice
 from treadle.runtime.textures import Texture, texture_on
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _drivers: weakref.WeakValueDictionary[int, WebGpuDriver] = weakref.WeakValueDict
 """By the identity of the device. Two runtimes on one device must gather their commands in one order."""
 
 
-class Runtime:
+class Runtime(SharedDevice):
     """Runs calls on a `wgpu.GPUDevice`, the caller's or its own, after `td.configure(runtime=rt)`."""
 
     def __init__(self, device: Any = None) -> None:

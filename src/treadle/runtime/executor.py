@@ -200,7 +200,7 @@ class Runner:
         arrays: list[Any] = [*given, *self.graph.arrays[len(given) :], *self._retained]
         numbers = [*inputs, *self._registers]
         for at, (nbytes, itemsize, is_blank, _) in self._transient:
-            arrays[at] = new_storage(nbytes, itemsize, is_blank=is_blank)
+            arrays[at] = new_storage(nbytes, itemsize, is_blank=is_blank, is_transient=True)
         for at in schedule.cleared:
             arrays[at].mark = None
         marks = self._run(schedule.steps, arrays, numbers, taken)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from treadle import ir
 from treadle.backends.base import Known
+from treadle.backends.registry import TIERS
 from treadle.compiler.analysis.conflicts import Conflict
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.loops import TopLoop
@@ -21,7 +22,7 @@ from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, resolve_value
 from treadle.runtime.arguments import widest_type
 from treadle.runtime.compiled import proofs_of
-from treadle.runtime.settings import TIERS, current
+from treadle.runtime.settings import current
 from treadle.runtime.tiers import driver_for, source_for
 
 _OPERATORS = {

@@ -14,8 +14,9 @@ from treadle.errors import Span
 from treadle.graph.routines import Routine
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
-from treadle.runtime.pickling import Decorated
+from treadle.runtime.decorated import Decorated
 from treadle.runtime.residents import Resident
+from treadle.runtime.scalars import scalars_of
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.shortcuts import MISS, Shortcut, add_shortcut
 from treadle.runtime.translations import Instance, translated
@@ -119,7 +120,8 @@ class Kernel(Compiled):
         )
         if recorder := deferral.active():
             recorder.depends_on(instance.captures)
-        return calls.run(instance.routine, operands, instance.result, settings)
+        outcome = calls.submit(instance.routine, operands, settings)
+        return instance.result and scalars_of(instance.result, *outcome)
 
     def _call_generally(self, args: tuple[Any, ...]) -> Any:
         with queue.LOCK:
@@ -132,11 +134,13 @@ class Kernel(Compiled):
                 instance,
                 [each if isinstance(each, (int, float)) else None for each in binding.numbers],
             )
-            result = calls.run(routine, binding, instance.result, settings)
+            result, (numbers, mark) = instance.result, calls.submit(routine, binding, settings)
             add_shortcut(
                 self._shortcuts, binding, routine, instance.captures.unchanged, instance.result, settings
             )
-            return result
+            return result and (
+                scalars_of(result, numbers, mark) if binding.is_queued else result.build(numbers)
+            )
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """What each loop became, each array's role, and which tiers can run it.

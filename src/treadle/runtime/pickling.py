@@ -1,35 +1,121 @@
-"""Pickles kernels and programs: by name where another process can import them, and else with their source."""
+"""Pickles kernels and programs: by name where another process can import them, and else with their source.
+
+Functions go by value, as cloudpickle sends them, with what the compiler needs beside their bytecode.
+"""
 
 from __future__ import annotations
 
+import ast
 import functools
 import io
+import marshal
 import pickle
+import re
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from types import CodeType, FunctionType
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+
+from treadle.errors import CompileError
+from treadle.frontend import signatures, source
+from treadle.runtime.residents import Resident
+
+_FUNCTIONS_FIRST, _DECORATED_LAST = range(2)
 
 
-class Decorated(ABC):
-    """What a decorator made of a function. Like a function, it is its own copy."""
+def _lookup(module: str, name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
 
-    __qualname__: str
 
-    @abstractmethod
-    def _made_from(self) -> tuple[Any, ...]:
-        """The function and then the options, which `__init__` takes before the scope."""
+def is_importable(value: Any) -> bool:
+    module = value.__module__ or "__main__"
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    if module in ("__main__", "__mp_main__") or any(f"{module}.".startswith(f"{each}.") for each in by_value):
+        return False
+    has_origin = getattr(sys.modules.get(module), "__spec__", None) is not None
+    return has_origin and _lookup(module, value.__qualname__) is value
 
-    def __copy__(self) -> Self:
-        return self
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self
+def _script() -> str | None:
+    return getattr(sys.modules.get("__main__"), "__file__", None)
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        from treadle.runtime.parcels import is_importable
 
-        return self.__qualname__ if is_importable(self) else packed(self)
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Functions may refer to each other in circles, so each is finished only after all have been made."""
+
+    def __init__(self, file: IO[bytes], *, is_inner: bool = False) -> None:
+        file.write(bytes(sys.version_info[:2]))
+        super().__init__(file)
+        self._is_inner = is_inner
+        self._steps: list[tuple[Any, ...]] = []
+        self.holds_arrays = False
+        """If so, calls may change what was unpacked, and so it cannot be shared."""
+
+    def pack(self, value: Any) -> None:
+        self.dump(value)
+        while self._steps:
+            steps, self._steps = self._steps, []
+            self.dump(steps)
+        self.dump([])
+
+    def reducer_override(self, value: Any) -> Any:
+        self.holds_arrays |= type(value) is np.ndarray or isinstance(value, Resident)
+        if isinstance(value, CodeType):
+            # cloudpickle would give every notebook cell one file name. Version 2 always gives equal bytes.
+            return marshal.loads, (marshal.dumps(value, 2),)
+        if hasattr(type(value), "_made_from") and not is_importable(value):
+            function, *options = value._made_from()
+            scope = dict(signatures.remembered(function))
+            self._steps.append((_DECORATED_LAST, type(value).__init__, value, function, *options, scope))
+            return object.__new__, (type(value),)
+        if self._is_type_of_script(value):
+            Packer(file := io.BytesIO(), is_inner=True).pack(value)
+            return _type_of_script, (_script(), value.__qualname__, file.getvalue())
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            self._add_source(value)
+        return reduced
+
+    def _is_type_of_script(self, value: Any) -> bool:
+        return (
+            isinstance(value, type)
+            and not self._is_inner
+            and _script() is not None
+            and _lookup("__main__", value.__qualname__) is value
+            and not is_importable(value)
+        )
+
+    def _add_source(self, function: FunctionType) -> None:
+        try:
+            written = source.definition(function)
+        except CompileError:
+            return  # If it is ever compiled, it gives the same error there as here.
+        scope = function.__globals__
+        named = {name: scope[name] for name in _annotated_with(written.node) if name in scope}
+        self._steps.append((_FUNCTIONS_FIRST, _restore, function, written.lines, named))
+
+
+def _annotated_with(node: ast.AST) -> list[str]:
+    """The names in annotations, which bytecode need not mention."""
+    places = (getattr(each, field, None) for each in ast.walk(node) for field in ("annotation", "returns"))
+    return re.findall(r"(?<![.\w])\w+", " ".join(ast.unparse(place) for place in places if place))
+
+
+def _restore(function: FunctionType, lines: list[str], named: Mapping[str, Any]) -> None:
+    function.__globals__.update(named)
+    source.adopt_text(function, lines)
+
+
+def _type_of_script(script: str, name: str, data: bytes) -> Any:
+    """A process of the same script has its own class, which is that of the arguments that it receives."""
+    own = _lookup("__main__", name) if script == _script() else None
+    return own if isinstance(own, type) else unpack(data)
 
 
 class WithSource:
@@ -48,8 +134,6 @@ def _with_source(load: Callable[[bytes], Any], data: bytes) -> WithSource:
 
 
 def packed(value: Any) -> tuple[Callable[[bytes], Any], tuple[bytes]]:
-    from treadle.runtime.parcels import Packer
-
     packer = Packer(file := io.BytesIO())
     packer.pack(value)
     return (unpack if packer.holds_arrays else unpack_once), (file.getvalue(),)

@@ -22,7 +22,6 @@ from treadle.backends.base import ON_LOSS, Allocation, Counters, DeviceNumber, D
 from treadle.backends.cpu.driver import HOST
 from treadle.errors import DeviceError, describe
 from treadle.locks import LOCK as LOCK
-from treadle.runtime import deferral
 
 T = TypeVar("T")
 
@@ -211,9 +210,8 @@ def submit() -> None:
             driver.submit()
 
 
-def wait() -> None:
+def drain() -> None:
     """Waits for everything queued, and raises the earliest error that has not been raised yet."""
-    deferral.refuse("td.wait()")
     with LOCK:
         collect()
         for driver in list(_drivers):
@@ -231,7 +229,7 @@ def _print_unraised() -> None:
         try:
             if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
                 abandon_devices("Ctrl-C ended the program")
-            wait()
+            drain()
         except Exception as error:
             more = f" (and {len(_unraised)} more)" if _unraised else ""
             print(f"Treadle: a queued call failed, and nothing read its results{more}:", file=sys.stderr)

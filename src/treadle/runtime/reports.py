@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.backends.base import Counters, Driver, Launch
+from treadle.backends.registry import TIERS
 from treadle.runtime import queue
-from treadle.runtime.settings import TIERS
 
 _TALLIED = ("submissions", "uploads", "readbacks", "peeks", "skipped")
 

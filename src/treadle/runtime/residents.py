@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -18,8 +19,7 @@ from treadle.runtime import calls, deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, is_single, pattern_of
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.operands import Operands
-from treadle.runtime.scalar_maths import apply, fitted
-from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.scalars import Scalar, apply, as_snapshot, fitted
 from treadle.runtime.settings import current, pinned_to
 from treadle.runtime.storage import Storage
 
@@ -155,15 +155,16 @@ class Resident:
         return iter(self.read())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from treadle.runtime.creation import resident
-
-        return resident, (self.read(),)
+        return holding, (self.read(),)
 
     def __deepcopy__(self, memo: Any) -> Resident:
         """It takes its turn in the queue, and does not wait."""
-        from treadle.runtime.creation import copy
-
-        return copy(self)
+        with queue.LOCK:
+            self._live_storage()
+            made = Resident(self._shape, self._dtype)
+            made._storage.pattern, made._storage.is_blank = bytes(self._dtype.itemsize), True
+            made._copy_from(self)
+        return made
 
     def write(self, value: Any) -> None:
         """Sets new contents, from the host or from another Resident. The shape follows theirs."""
@@ -189,9 +190,7 @@ class Resident:
                 raise ValueError("write() takes a whole array; to set every element to one value, use fill()")
             self._take_shape(self._shape if is_single(value) and self.size == data.size else data.shape)
             if recorder:
-                from treadle.runtime.creation import resident
-
-                self._copy_from(resident(data))
+                self._copy_from(holding(data))
             else:
                 storage.write(host_arrays.bytes_of(data))
 
@@ -249,7 +248,7 @@ class Resident:
             numbers = [self.nbytes // element.itemsize, *value._numbers]
             operands = Operands([storage], numbers, [value._mark], clears=True)
             routine = own_routines.putter if self.nbytes == element.itemsize else own_routines.filler
-            calls.run(routine(element), operands, None, pinned_to(value._driver or storage.home))
+            calls.submit(routine(element), operands, pinned_to(value._driver or storage.home))
 
     def _copy_from(self, source: Resident) -> None:
         """Of the same dtype and size."""
@@ -260,7 +259,7 @@ class Resident:
             storage.copy_from(theirs)
             return
         operands = Operands([theirs, storage], [self.size, self.size], clears=True)
-        calls.run(own_routines.copier(resolve_value(self._dtype)), operands, None, current())
+        calls.submit(own_routines.copier(resolve_value(self._dtype)), operands, current())
 
     def reshape(self, *shape: Any) -> Resident:
         """A view with another shape, of which one extent may be -1. It counts as the same Resident."""
@@ -304,13 +303,22 @@ class Resident:
             flat = flat if isinstance(flat, Scalar) else Scalar(_I32, (flat,))
             operands = Operands([storage], [self.nbytes // element.itemsize, *flat._numbers], [flat._mark])
             home = flat._driver or storage.home
-            picked: Scalar = calls.run(own_routines.picker(element), operands, element, pinned_to(home))
-            return picked
+            numbers, mark = calls.submit(own_routines.picker(element), operands, pinned_to(home))
+            return Scalar(element, tuple(numbers), mark)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError(
             "a Resident's elements cannot be assigned from the host; use write(), fill() or a kernel"
         )
+
+
+def holding(data: HostArray) -> Resident:
+    """A new Resident with a copy of a dense array."""
+    recorder = deferral.active()
+    with queue.LOCK, deferral.recording(None) if recorder else contextlib.nullcontext():
+        made = Resident(data.shape, data.dtype)
+        made._storage.write(host_arrays.bytes_of(data))
+    return recorder.constant(made) if recorder else made
 
 
 def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:

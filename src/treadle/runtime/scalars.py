@@ -1,32 +1,38 @@
-"""`Scalar`: a number or vector that stays where a call left it."""
+"""`Scalar`: a number or vector that stays where a call left it, and its arithmetic."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from treadle import ir
 from treadle.backends.base import DeviceNumber
+from treadle.backends.cpu.driver import HOST
+from treadle.graph.routines import Routine
+from treadle.graph.symbols import folded
 from treadle.lang.types import (
     NumberType,
     RecordType,
     SequenceType,
+    TupleType,
     ValueType,
     VectorType,
     resolve_value,
+    scalar_type,
     type_of,
 )
 from treadle.lang.vectors import swizzle
-from treadle.runtime import deferral, queue
-
-
-def _compute(name: str, *operands: Any) -> Scalar:
-    from treadle.runtime.scalar_maths import compute
-
-    return compute(name, operands)
+from treadle.runtime import calls, deferral, queue, scalar_routines
+from treadle.runtime.deferral import Pending
+from treadle.runtime.executor import home_of
+from treadle.runtime.operands import Operands
+from treadle.runtime.settings import pinned_to
 
 
 def _binary(name: str, *, reflected: bool = False) -> Callable[[Scalar, Any], Scalar]:
@@ -54,7 +60,7 @@ class Scalar:
         self._numbers = numbers
         self._mark = mark
         self._driver = numbers[0].driver if numbers[0].__class__ is DeviceNumber else None
-        if mark.__class__ is deferral.Pending:
+        if mark.__class__ is Pending:
             mark.recorder.track(self)
 
     @property
@@ -78,9 +84,7 @@ class Scalar:
 
     def astype(self, dtype: Any) -> Scalar:
         """Converts as a kernel does: a float truncates and saturates, and an integer wraps."""
-        from treadle.runtime.scalar_maths import convert
-
-        return convert(self, resolve_value(dtype))
+        return _convert(self, resolve_value(dtype))
 
     def __getitem__(self, index: int) -> Scalar:
         if not isinstance(self._type, (SequenceType, RecordType)):
@@ -205,3 +209,221 @@ def maximum(a: Any, b: Any) -> Scalar:
 def where(condition: Any, a: Any, b: Any) -> Scalar:
     """`a if condition else b` for Scalars or numbers. It does not wait."""
     return _compute("where", scalar(condition).astype(bool), a, b)
+
+
+def scalars_of(type: ValueType, numbers: Sequence[Any], mark: queue.Mark | Pending | None) -> Any:
+    """A Scalar, or a tuple of them."""
+    if not isinstance(type, TupleType):
+        return Scalar(type, tuple(numbers), mark)
+    remaining = iter(numbers)
+    return tuple(scalars_of(item, [next(remaining) for _ in range(item.count)], mark) for item in type.items)
+
+
+def _compute(name: str, *given: Any) -> Scalar:
+    operands = [as_snapshot(each) for each in given]
+    if name == "power" and type(operands[1]) is int and operands[1] == 2:
+        name, operands = "square", operands[:1]
+    mixed = operands[1:] if name == "where" else operands
+    scalars = _typed(mixed, becomes_float=name in ("divide", "square_root"))
+    scalars = [operands[0], *scalars] if name == "where" else scalars
+    routine, result = scalar_routines.operation(name, tuple(each._type for each in scalars))
+    made: Scalar = apply(routine, result, scalars)
+    if not (makes_weak_scalars() and isinstance(result, NumberType) and result.itemsize == 4):
+        return made
+    kinds = [scalar(each).dtype.kind for each in mixed if not is_weak(each)]
+    is_sum = name in ("add", "subtract") and result.scalar is ir.I32
+    counts = is_sum and any(getattr(each, "counts", False) for each in mixed[: 1 + (name == "add")])
+    has_weak_base = name in ("power", "left_shift", "right_shift") and is_weak(mixed[0])
+    if not (counts or has_weak_base or set(kinds) <= set("iub" if result.scalar.is_float else "b")):
+        return made
+    make: Callable[..., Scalar] = functools.partial(_compute, name)
+    if routine.function.body and (recorder := deferral.active()):
+        make = recorder.at_this_point(make)
+    are_literals = WeakScalar in map(type, mixed) and all(map(is_literal, mixed))
+    return WeakScalar(made, Widening(make, operands), is_literal=are_literals, counts=counts)
+
+
+def _is_float(operand: Any) -> bool:
+    return type(operand) is float or (
+        isinstance(operand, (Scalar, np.generic, np.ndarray)) and operand.dtype.kind == "f"
+    )
+
+
+def _typed(operands: Sequence[Any], *, becomes_float: bool) -> list[Scalar]:
+    """A Python number takes the other operand's type, as a literal does, and a weak Scalar its width."""
+    made = [each if is_weak(each) else scalar(each) for each in operands]
+    scalars = [each for each in made if isinstance(each, Scalar)]
+    scalars.sort(key=lambda each: is_weak(each) + is_literal(each))
+    has_float = any(map(_is_float, made))
+    other = scalars[0]._type.unit if scalars else None
+    if other is None or other is ir.BOOL:
+        other = ir.F32 if has_float else ir.I32
+
+    def typed(given: Any) -> Scalar:
+        if not is_weak(given):
+            assert isinstance(given, Scalar)
+            return given
+        is_rounded = (has_float or becomes_float) and widening_of(given)
+        if _is_float(given) or other.is_float or (is_rounded and other.size < 8):
+            return retyped(given, scalar_type(ir.F64 if other.size == 8 else ir.F32))
+        return retyped(given, scalar_type(other.loaded)) if is_literal(given) or other.size == 8 else given
+
+    return list(map(typed, made))
+
+
+def retyped(value: Any, type: ValueType) -> Scalar:
+    """A number or a Scalar as a Scalar of a type. A literal is rounded only once."""
+    is_plain = isinstance(value, WeakScalar) and value.literal is not None
+    return scalar(value.literal if is_plain else value, type)
+
+
+def _version_for(value: Scalar, target: ValueType) -> Scalar:
+    """A weak Scalar has 64 bits for a 64-bit type, and so has a weak integer that becomes a float."""
+    widening = widening_of(value)
+    becomes_float = target.dtype.kind == "f" and value.dtype.kind != "f"
+    return widening.result() if widening and (target.dtype.itemsize == 8 or becomes_float) else value
+
+
+def _convert(value: Scalar, target: ValueType) -> Scalar:
+    if isinstance(target, NumberType):
+        target = _shaped_like(value._type, target)
+    value = _version_for(value, target)
+    if target == value._type:
+        return value
+    if target.shape != value.shape or not (target.unit and value._type.unit):
+        raise TypeError(f"a Scalar of {value._type} cannot be converted to {target}")
+    made: Scalar = apply(
+        scalar_routines.conversion(value._type.unit, target.unit, target.count), target, [value]
+    )
+    return made
+
+
+def fitted(value: Scalar, target: ValueType, use: str) -> Scalar:
+    """Converts as an argument is: a number that does not fit is an `OverflowError`, or marks the result."""
+    value = _version_for(value, target)
+    if value._type == target:
+        return value
+    source, unit = value._type.unit, target.unit
+    kinds = value.dtype.kind + target.dtype.kind
+    loses_kind = "V" in kinds or kinds in ("fi", "fu", "fb", "ib", "ub")
+    if value.shape != target.shape or loses_kind or not (source and unit):
+        remedy = "; convert it with astype()" * isinstance(value._type, NumberType)
+        raise TypeError(f"expected {target}, but got a Scalar of {value._type}{remedy}")
+    if not value._driver and not value._mark:
+        target.flatten(value._type.build(value._numbers))
+        return _convert(value, target)
+    message = f"the Scalar of {value._type} for {use} does not fit {target}"
+    made: Scalar = apply(scalar_routines.conversion(source, unit, target.count, message), target, [value])
+    return made
+
+
+def _shaped_like(model: ValueType, number: NumberType) -> ValueType:
+    if not isinstance(model, SequenceType):
+        return number
+    return resolve_value(np.dtype((number.dtype, model.shape)))
+
+
+def apply(routine: Routine, result: ValueType, scalars: list[Scalar]) -> Any:
+    """Runs where the operands are, and with no compiler if that is the host."""
+    with queue.LOCK:
+        operands = Operands((), [x for each in scalars for x in each._numbers], [x._mark for x in scalars])
+        home = home_of(operands.numbers)
+        is_here = home is HOST and Pending not in map(type, operands.marks)
+        if is_here and (numbers := folded(routine.function, operands.numbers)):
+            return scalars_of(result, numbers, queue.mark_for(routine.name, (), 0, operands.marks))
+        return scalars_of(result, *calls.submit(routine, operands, pinned_to(home)))
+
+
+_in_program: ContextVar[bool] = ContextVar("treadle_weak_scalars", default=False)
+
+
+@contextlib.contextmanager
+def weak_arithmetic() -> Iterator[None]:
+    """Only here does arithmetic give weak Scalars. Each holds its operands, so a long run would leak."""
+    token = _in_program.set(True)
+    try:
+        yield
+    finally:
+        _in_program.reset(token)
+
+
+def makes_weak_scalars() -> bool:
+    return _in_program.get()
+
+
+class Widening:
+    """How to compute a weak Scalar in 64 bits, given its sources in 64 bits."""
+
+    def __init__(self, make: Callable[..., Scalar], sources: Sequence[Any] = ()) -> None:
+        self._make, self._sources = make, sources
+        self._made: Scalar | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self._made is not None
+
+    def result(self) -> Scalar:
+        # A loop that ran eagerly leaves a chain as long as itself, which recursion could not follow.
+        stack = [self]
+        while stack:
+            top = stack[-1]
+            waiting = [found for each in top._sources if (found := widening_of(each)) and not found.is_done]
+            stack += waiting
+            if not waiting and not stack.pop().is_done:
+                top._made, top._sources = top._make(*map(widened, top._sources)), ()
+        assert self._made is not None
+        return self._made
+
+
+class WeakScalar(Scalar):
+    """A program's number that has no width: Python's own, an `int` or `float` argument, or a result of those.
+
+    It has 32 bits. Where it reaches a 64-bit type it is computed again in 64 bits, from its sources on, as in
+    a kernel. That happens only on demand, so other programs need no 64-bit device.
+    """
+
+    __slots__ = ("counts", "is_literal", "literal", "widening")
+
+    def __init__(
+        self,
+        made: Scalar,
+        widening: Widening | None = None,
+        *,
+        is_literal: bool = False,
+        counts: bool = False,
+    ) -> None:
+        super().__init__(made._type, made._numbers, made._mark)
+        self.widening = widening
+        """None if the 32-bit number is exact."""
+        self.is_literal = is_literal
+        """Whether it is made only of literals, so that it takes any type that it meets, `u32` for one."""
+        self.counts = counts
+        """Whether it is a carried integer or a sum of one, which stays weak when an `i32` is added."""
+        self.literal: ir.Number | None = None
+        """The Python number that it still is, if it is one."""
+
+
+def widening_of(value: Any) -> Widening | None:
+    return value.widening if isinstance(value, WeakScalar) else None
+
+
+def is_weak(value: Any) -> bool:
+    return type(value) in (int, float) or isinstance(value, WeakScalar)
+
+
+def is_literal(value: Any) -> bool:
+    return type(value) in (int, float) or (isinstance(value, WeakScalar) and value.is_literal)
+
+
+def wide_type(is_float: bool) -> NumberType:
+    return scalar_type(ir.F64 if is_float else ir.I64)
+
+
+def widened(value: Any) -> Scalar:
+    """A number or a Scalar in 64 bits. A bool stays as it is."""
+    if widening := widening_of(value):
+        return widening.result()
+    if type(value) in (int, float):
+        return scalar(value, wide_type(type(value) is float))
+    made = scalar(value)
+    return made if made.dtype.kind == "b" else made.astype(wide_type(made.dtype.kind == "f"))

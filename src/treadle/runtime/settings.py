@@ -115,10 +115,14 @@ def _ceilings(limits: Mapping[str, int]) -> Limits:
     return tuple(sorted(limits.items()))
 
 
-def _driver_of(runtime: Runtime) -> Driver:
-    from treadle.runtime.devices import Runtime
+class SharedDevice:
+    """What `configure(runtime=...)` takes: something that brings a driver of its own."""
 
-    if not isinstance(runtime, Runtime):
+    _driver: Any
+
+
+def _driver_of(runtime: SharedDevice) -> Any:
+    if not isinstance(runtime, SharedDevice):
         raise TypeError(f"runtime must be a td.Runtime, such as td.Runtime(device), not {runtime!r}")
     return runtime._driver
 

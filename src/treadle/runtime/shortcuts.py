@@ -14,18 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends.base import Driver
+from treadle.backends.cpu.addresses import WORD, WORDS
 from treadle.bounded import keep
 from treadle.frontend import Parameter
 from treadle.graph.routines import Routine
 from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
-from treadle.runtime import calls, queue, reports, settings
+from treadle.runtime import queue, reports, settings
 from treadle.runtime.arguments import Binding, Composite
 from treadle.runtime.executor import executable_of, inputs_used
 from treadle.runtime.host_arrays import native
 from treadle.runtime.launches import LoadedLaunch
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar
+from treadle.runtime.scalars import Scalar, scalars_of
 from treadle.runtime.settings import Settings
 from treadle.runtime.textures import Texture
 from treadle.symbolic import Guards
@@ -65,17 +66,15 @@ class Shortcut:
             "guarded": self._guarded,
             "current": settings.current,
             "MISS": MISS,
+            "WORD": WORD,
+            "WORDS": WORDS,
             "LOCK": queue.LOCK,
             "OPEN": reports.OPEN,
             "Unmarked": _Unmarked,
             "raise_marked": queue.raise_marked,
-            "scalars_of": calls.scalars_of,
+            "scalars_of": scalars_of,
             "UNFIT": (struct.error, OverflowError, TypeError),
         }
-        if source.host_arrays:
-            from treadle.backends.cpu.native import WORD, WORDS
-
-            scope |= {"WORD": WORD, "WORDS": WORDS}
         exec(compile(self.text, "<treadle shortcut>", "exec"), scope)
         self.call: Callable[..., Any] = scope["call"]
         self._keys: Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]] = scope["keys"]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends.base import ON_LOSS, Allocation, Bytes, Counters, Download, Driver, Finished
+from treadle.backends.cpu.addresses import address_of
 from treadle.backends.cpu.driver import HOST, HostAllocation, data_of
 from treadle.errors import DeviceError
 from treadle.graph.nodes import ArrayName
@@ -27,7 +28,8 @@ class Storage(ArrayName):
     read_only_because: str | None = None
     """It is tested when a call is made, so that one which was recorded earlier may still write it."""
 
-    def __init__(self, nbytes: int, itemsize: int) -> None:
+    def __init__(self, nbytes: int, itemsize: int, *, is_transient: bool = False) -> None:
+        """One that `is_transient` lasts for a single run, and so `td.memory()` need not know of it."""
         super().__init__(nbytes, itemsize)
         self.allocations: dict[Driver, Allocation] = {}
         """A device's allocation is kept while another tier has the contents, so that its buffer stays."""
@@ -42,11 +44,12 @@ class Storage(ArrayName):
         """Whether it is known to go back and forth, which makes a copy on the host worth its memory."""
         self.drawn_on: str | None = None
         """The tier of the last draw that read it."""
-        _anchors[self.serial] = self.allocations
-        _storages.add(self)
+        if not is_transient:
+            _storages.add(self)
 
     def __del__(self) -> None:
-        self._garbage += (held for held in self._anchors.pop(self.serial, {}).items() if held[0] is not HOST)
+        if allocations := self._anchors.pop(self.serial, None):
+            self._garbage += (held for held in allocations.items() if not held[0].shares_host_memory)
 
     def require_writable(self) -> None:
         if self.read_only_because is not None:
@@ -79,6 +82,8 @@ class Storage(ArrayName):
     def _allocation(self, driver: Driver, *, for_upload: bool = False) -> Allocation:
         if driver not in self.allocations:
             queue.collect()
+            if driver is not HOST:
+                _anchors[self.serial] = self.allocations
             self.allocations[driver] = queue.with_room(
                 lambda: driver.allocate(self.nbytes, self.itemsize, for_upload=for_upload)
             )
@@ -182,9 +187,11 @@ def _live_storages() -> list[Storage]:
     return [storage for reference in _storages.data.copy() if (storage := reference())]  # type: ignore[attr-defined]
 
 
-def new_storage(nbytes: int, itemsize: int = 0, *, is_blank: bool = True) -> Storage:
+def new_storage(
+    nbytes: int, itemsize: int = 0, *, is_blank: bool = True, is_transient: bool = False
+) -> Storage:
     """Its contents are unspecified if it `is_blank`, and else zeros. It takes no memory until it is used."""
-    storage = Storage(nbytes, itemsize)
+    storage = Storage(nbytes, itemsize, is_transient=is_transient)
     storage.pattern, storage.is_blank = bytes(math.gcd(nbytes, 4)), is_blank
     return storage
 
@@ -193,14 +200,14 @@ class _Borrowed(HostAllocation):
     def __init__(self, array: host_arrays.HostArray) -> None:
         self.data = host_arrays.bytes_of(array)
         self.nbytes = array.nbytes
-        self.handle = array.ctypes.data
+        self.handle = address_of(array)
 
 
 def borrowed_storage(array: host_arrays.HostArray) -> Storage:
     """Its memory on the host is that of a dense NumPy array, with no copy."""
-    storage = Storage(array.nbytes, host_arrays.row_bytes(array))
-    storage.allocations[HOST] = _Borrowed(array)
-    storage.written_on(HOST)
+    storage = Storage(array.nbytes, host_arrays.row_bytes(array), is_transient=True)
+    storage.allocations[HOST] = allocation = _Borrowed(array)
+    storage.valid[HOST], storage.keeps_host_copy = allocation.handle, True
     return storage
 
 

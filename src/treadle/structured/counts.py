@@ -46,9 +46,8 @@ def snapshot(header: Resident, maximum: int, question: _Question = saturated) ->
     with queue.LOCK:
         storage, routine = header._live_storage(), _asking(question)
         operands = Operands([storage], [maximum])
-        result = scalar_type(routine.function.results[0].type)
-        made: Scalar = calls.run(routine, operands, result, pinned_to(storage.home))
-        return made
+        numbers, mark = calls.submit(routine, operands, pinned_to(storage.home))
+        return Scalar(scalar_type(*routine.result_types), tuple(numbers), mark)
 
 
 def has_overflowed(header: Resident, maximum: int) -> Scalar:

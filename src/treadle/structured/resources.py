@@ -156,7 +156,7 @@ class AppendList(_Resource, Counted, Generic[T]):
                 storages[0].mark = None
                 return
             operands = Operands(storages, [self._elements.nbytes // 4], clears=True)
-            calls.run(_emptier(), operands, None, current())
+            calls.submit(_emptier(), operands, current())
 
     def _first(self, asked: int, elements: HostArray) -> HostArray:
         if asked > len(elements):

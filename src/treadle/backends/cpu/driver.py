@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.base import Allocation, Bytes, Compilation, Driver, Launch
+from treadle.backends.cpu.addresses import address_of
 from treadle.backends.cpu.copying import copy_bytes
 from treadle.target import Limits, Target
 
@@ -49,7 +50,7 @@ def _block(nbytes: int) -> Bytes:
 class HostAllocation(Allocation):
     def __init__(self, nbytes: int) -> None:
         memory = _block(nbytes + _ALIGNMENT)
-        start = memory.ctypes.data
+        start = address_of(memory)
         self.data: Bytes = memory[-start % _ALIGNMENT :][:nbytes]
         self.nbytes = nbytes
         self.handle = start + -start % _ALIGNMENT

@@ -9,8 +9,7 @@ from treadle import ir
 from treadle.errors import CompileError, Span
 from treadle.graph.routines import Routine
 from treadle.lang.types import scalar_type
-from treadle.runtime.scalar_maths import apply
-from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.scalars import Scalar, apply, as_snapshot
 
 Piece = tuple[Any, int, str]
 """A part of an f-string: its value, its conversion as `ast` numbers them, and its format."""

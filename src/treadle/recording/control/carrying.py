@@ -16,10 +16,19 @@ from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import flatten, mapped, taken_apart, with_leaves
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalar_maths import retyped
-from treadle.runtime.scalars import Scalar, as_snapshot, scalar
+from treadle.runtime.scalars import (
+    Scalar,
+    WeakScalar,
+    Widening,
+    as_snapshot,
+    is_literal,
+    is_weak,
+    retyped,
+    scalar,
+    wide_type,
+    widened,
+)
 from treadle.runtime.storage import Storage
-from treadle.runtime.weak_scalars import WeakScalar, Widening, is_literal, is_weak, wide_type, widened
 from treadle.structured.counts import Count
 
 UNBOUND: Any = object()

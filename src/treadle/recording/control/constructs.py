@@ -19,9 +19,8 @@ from treadle.recording.guards.observer import RegionGuards
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.scalars import Scalar, WeakScalar, as_snapshot
 from treadle.runtime.storage import Storage
-from treadle.runtime.weak_scalars import WeakScalar
 
 
 def truth(value: Any) -> Any:

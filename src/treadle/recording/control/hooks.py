@@ -24,8 +24,7 @@ from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.recorders import recorder_now
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalar_maths import retyped
-from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum, where
+from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum, retyped, where
 
 
 class ProgramFrame(Locals):
