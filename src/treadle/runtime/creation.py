@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.backends.cpu.driver import HOST, data_of
 from treadle.lang.types import ValueType, resolve_value
-from treadle.runtime import host_arrays
+from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, element_type, natural_dtype
 from treadle.runtime.residents import Resident, as_resident, holding
 from treadle.runtime.scalars import Scalar, as_snapshot
