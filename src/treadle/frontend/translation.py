@@ -27,14 +27,15 @@ from treadle.frontend.resources.workgroups import EntryContext
 from treadle.frontend.scalars.parameter_widths import with_narrowest_parameters
 from treadle.frontend.signatures import annotation_of, bind_variables, plain_function, signature
 from treadle.frontend.values import Data, number
+from treadle.lang.callables import Constant
 from treadle.lang.textures import TextureType
-from treadle.lang.types import NumberType, ValueType, VectorType
+from treadle.lang.types import ArrayType, NumberType, ValueType, VectorType
 from treadle.lang.workgroups import counts_fit
 from treadle.target import Target
 
 # Importing these enters their handlers in the tables of intrinsics and of parameters.
 from treadle.frontend import bundles  # noqa: F401  # isort: skip
-from treadle.frontend.resources import containers, subgroups, textures  # noqa: F401  # isort: skip
+from treadle.frontend.resources import subgroups  # noqa: F401  # isort: skip
 from treadle.frontend.scalars import functions  # noqa: F401  # isort: skip
 
 _MOST_PASSES = 100
@@ -110,6 +111,9 @@ def _translate(
     prepare: Callable[[frames.Frame], None],
     parallel_loops: bool = True,
 ) -> Translation:
+    if not all(isinstance(each, (ValueType, Constant)) or type(each) is ArrayType for each in types.values()):
+        # These register the other kinds of parameter, which most kernels have no need to load.
+        from treadle.frontend.resources import containers, textures  # noqa: F401
     declared = {name: declare(type, name) for name, type in types.items()}
     b, result = _converge(function, {name: each.value for name, each in declared.items()}, fast, prepare)
     results = result.leaves if result else ()

@@ -13,8 +13,7 @@ from treadle.frontend.arrays import access
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import convert
 from treadle.frontend.registry import intrinsic
-from treadle.frontend.resources.containers import atomic_view
-from treadle.frontend.values import ArrayView, Data, Place, constant, number, shown
+from treadle.frontend.values import ArrayView, Data, Place, Restricted, constant, number, shown
 from treadle.lang import workgroups
 from treadle.lang.types import NumberType, VectorType
 from treadle.target import Target
@@ -96,7 +95,10 @@ def _assigned_name(b: Builder) -> str:
 
 def _atomic(b: Builder, name: str, array: Any, index: Any, *values: Any) -> Data:
     entry_context(b, f"atomic_{name}")
-    array = atomic_view(array)
+    if isinstance(array, Restricted):
+        from treadle.frontend.resources.containers import atomic_view
+
+        array = atomic_view(array)
     if not isinstance(array, ArrayView) or array.buffer.space == "local":
         raise b.error(
             f"`td.atomic_{name}` takes an array parameter or a shared array, not {shown(array)}",
