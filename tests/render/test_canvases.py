@@ -105,6 +105,24 @@ def test_clear_takes_a_colour_from_the_device(canvas_on, compute_tier):
     assert (canvas.read() == 51).all()
 
 
+def test_a_clear_in_a_program_draws_nothing_but_takes_its_mark(compute_tier):
+    @td.kernel
+    def poke(field: Array2D[f32], row: td.i32) -> None:
+        field[row, 0] = 1.0
+
+    @td.program
+    def frame(canvas, field, row: td.i32):
+        poke(field, row)
+        canvas.clear((0.2, 0.2, 0.2, 0.2))
+
+    canvas = td.Canvas(2, 2)
+    frame(canvas, td.zeros((2, 2)), 2)
+    with pytest.raises(IndexError, match="field"):
+        canvas.read()
+    frame(canvas, td.zeros((2, 2)), 1)
+    assert (canvas.read() == 51).all() and canvas.tier is None
+
+
 def test_the_first_draw_fixes_the_tier_whatever_is_preferred():
     canvas = td.Canvas(4, 4)
     canvas.clear()

@@ -297,6 +297,50 @@ def test_an_index_error_in_a_vertex_function(canvas_on, compute_tier, mesh, on_d
         canvas.read()
 
 
+def test_the_earliest_line_wins_however_late_its_instance(canvas_on):
+    """On the CPU tier the two failures lie in different batches."""
+
+    @td.vertex
+    def picky(position: vec2, instance: i32) -> tuple[vec4, vec4]:
+        assert instance != 9000, "late"
+        assert instance != 3, "early"
+        return vec4(0.0), vec4(0.0)
+
+    td.draw(canvas := canvas_on(2, 2), picky, paint, instances=9001)
+    with pytest.raises(AssertionError, match="late"):
+        canvas.read()
+
+
+def test_the_vertex_checks_are_reported_with_their_draw(canvas_on):
+    canvas, reports = canvas_on(8, 8), []
+    for count in (4, 5):
+        with td.trace() as report:
+            td.draw(canvas, marker, paint, instances=count, args={"places": td.full(4, vec2(9.0))})
+        reports.append(report)
+    with pytest.raises(IndexError):
+        canvas.read()
+    assert [group.calls for each in reports for group in each.groups] == [["marker + paint"]] * 2
+    assert reports[1].dispatches - reports[0].dispatches == (canvas.tier != "cpu")
+
+
+def test_other_counts_and_sizes_compile_nothing(canvas_on, monkeypatch):
+    def draw(side, count):
+        places = td.full(count + 1, vec2(1 / 64, 0))
+        td.draw(
+            canvas := canvas_on(64, side),
+            marker,
+            paint,
+            instances=count,
+            blend="add",
+            args={"places": places},
+        )
+        return canvas.read()[:, 32, 0].tolist()
+
+    assert draw(3, 20) == [20] * 3
+    monkeypatch.delattr("treadle.compiler.pipeline.compile_graph")
+    assert draw(5, 31) == [31] * 5
+
+
 def test_an_index_error_that_a_later_triangle_covers(canvas_on):
     @td.vertex
     def backwards(position: vec4, instance: i32) -> tuple[vec4, f32]:

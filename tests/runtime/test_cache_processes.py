@@ -71,8 +71,8 @@ EVERYTHING = """
         return td.vec4(x[int(at.x)] / 8, 0, 0, 1)
 
     @td.vertex
-    def place(at: td.vec2, instance: i32):
-        return td.vec4(at, 0, 1), at
+    def place(at: td.vec2, instance: i32, x: Array[f32]):
+        return td.vec4(at, 0, 1), at / x[instance + 1]
 
     @td.fragment
     def tint(at: td.vec2):
@@ -112,8 +112,8 @@ EVERYTHING = """
         return settle(x, 0.5).read()
 
     def draws(x):
-        shade.draw(canvas := td.Canvas(8, 2), x)
-        td.draw(canvas, place, tint, blend="add")
+        shade.draw(canvas := td.Canvas(8, 2, os.environ["TIER"]), x)
+        td.draw(canvas, place, tint, instances=td.sum(td.resident([1, 1])), blend="add", args={"x": x})
         return canvas.read()
 
     def tensors(x):

@@ -18,7 +18,7 @@ from treadle.recording.deferred import defer
 from treadle.recording.invocations import Invocation
 from treadle.recording.recorders import recorder_now
 from treadle.recording.replays import Replay
-from treadle.render.canvases import Canvas
+from treadle.render.canvases import canvas_of
 from treadle.render.pixels import Pixels
 from treadle.runtime import deferral, queue
 from treadle.runtime.executor import on_first_tier
@@ -53,7 +53,7 @@ class Loaded:
         self.__name__ = self._document.name
         self.__signature__ = self._document.signature.python
         self.canvases = tuple(
-            _canvas(storage) for storage in self._document.captured if isinstance(storage, Pixels)
+            canvas_of(storage) for storage in self._document.captured if isinstance(storage, Pixels)
         )
         """Its own copies of the canvases that the program captured, in the order of their first draws."""
 
@@ -120,9 +120,3 @@ class Loaded:
             if recorder := deferral.active():
                 return defer(recorder, form, replay, invocation)
             return form.run(replay, invocation)
-
-
-def _canvas(pixels: Pixels) -> Canvas:
-    made = Canvas(pixels.width, pixels.height)
-    made._pixels = pixels
-    return made

@@ -17,7 +17,7 @@ from treadle.lang.types import StructType, ValueType
 from treadle.recording.invocations import Invocation, is_host_array
 from treadle.recording.structures import parts_of
 from treadle.render.canvases import Canvas
-from treadle.render.pixels import Pixels
+from treadle.render.pixels import Pixels, pixels_of
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import in_order
 from treadle.runtime.residents import Resident
@@ -125,7 +125,7 @@ class _Matcher:
         elif part.kind == "canvas":
             fits = isinstance(value, Canvas) and (value.height, value.width) == part.shape
             self._require(fits, path, f"a canvas of {part.shape[1]} x {part.shape[0]}", value)
-            self._place(part.detail, value._pixels, value._pixels, path)
+            self._place(part.detail, pixels_of(value), pixels_of(value), path)
         else:
             for child, (step, item) in zip(part.children, self._items(part, value, path), strict=True):
                 self.match(child, item, path + step)

@@ -26,7 +26,7 @@ from treadle.recording.plans import Plan
 from treadle.recording.recordings import Recording, _Hole, _Number
 from treadle.render.canvases import Canvas
 from treadle.render.drawings import CLEARING, Drawing
-from treadle.render.pixels import Pixels
+from treadle.render.pixels import Pixels, pixels_of
 from treadle.runtime import deferral, queue
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.queue import on_host
@@ -137,7 +137,7 @@ class _Writer:
         if isinstance(leaf, Resident) or is_host_array(leaf):
             return array_part(self.places.number(id(getattr(leaf, "_storage", leaf))), leaf)
         if isinstance(leaf, Canvas):
-            return Part("canvas", self.places.number(id(leaf._pixels)), shape=(leaf.height, leaf.width))
+            return Part("canvas", self.places.number(id(pixels_of(leaf))), shape=(leaf.height, leaf.width))
         if isinstance(leaf, Scalar):
             held = as_snapshot(leaf)._type
             self._numbers += held.count

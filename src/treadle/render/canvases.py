@@ -163,7 +163,14 @@ class Window(Canvas):
         windows.draw_frame(self._surface, lambda: show(self))
 
 
+def canvas_of(pixels: Pixels) -> Canvas:
+    made = Canvas(pixels.width, pixels.height)
+    made._pixels = pixels
+    return made
+
+
 def _holding(picture: HostArray, tier: str | None) -> Canvas:
+    """Pickles name this function."""
     made = Canvas(picture.shape[1], picture.shape[0], tier)
     with queue.LOCK:
         made._pixels.write(host_arrays.bytes_of(picture))

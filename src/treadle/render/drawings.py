@@ -11,18 +11,12 @@ from treadle.graph.nodes import Action, ArrayName, Draw, Input
 from treadle.graph.pipelines import INSTANCES, VEC2, VEC4, RenderPipeline, ShaderStage
 from treadle.graph.routines import Routine
 from treadle.render.pixels import Pixels, levels_of
-from treadle.runtime import deferral
+from treadle.runtime import deferral, queue
 from treadle.runtime.executor import Executable
 from treadle.runtime.operands import Operands
 from treadle.runtime.storage import Storage
 
 _REMEDY = "Remove the cause, or draw on a canvas of another tier: td.Canvas(width, height, tier=...)."
-
-
-def _pixels_of(operands: Operands) -> Pixels:
-    pixels = operands.arrays[0]
-    assert isinstance(pixels, Pixels)
-    return pixels
 
 
 class Drawing:
@@ -39,8 +33,8 @@ class Drawing:
         self._executable = Executable(self.graph, f"the draw of `{self.name}`", _REMEDY)
 
     def __call__(self, operands: Operands) -> None:
-        pixels = _pixels_of(operands)
-        storages = [each for each in operands.arrays[1:] if isinstance(each, Storage)]
+        pixels, *storages = [each for each in operands.arrays if isinstance(each, Storage)]
+        assert isinstance(pixels, Pixels)
         for storage in storages:
             # Draws ignore `prefer`, so the calls that write it may well go on running on the CPU tier.
             storage.keeps_host_copy = True
@@ -65,17 +59,20 @@ class _Clearing(Drawing):
         super().__init__(RenderPipeline("clear", ShaderStage(shader, (VEC2,), VEC4)))
 
     def __call__(self, operands: Operands) -> None:
-        pixels, numbers = _pixels_of(operands), operands.numbers
-        if DeviceNumber in map(type, numbers) or any(operands.marks):
+        pixels, numbers = operands.arrays[0], operands.numbers
+        assert isinstance(pixels, Pixels)
+        if DeviceNumber in map(type, numbers):
             before, pixels.mark = pixels.mark, None
             try:
                 super().__call__(operands)
             except BaseException:
                 pixels.mark = before
                 raise
-        elif numbers[INSTANCES] > 0:
-            # No shader need run for a colour that the host has.
+            return
+        # No shader need run for a colour that the host has.
+        if numbers[INSTANCES] > 0:
             pixels.fill(levels_of(numbers[-4:]))
+        pixels.mark = queue.mark_for(self.name, (), 0, [pixels.mark, *operands.marks])
 
 
 CLEARING = _Clearing()

@@ -12,11 +12,12 @@ from treadle.frontend import Parameter
 from treadle.graph.pipelines import INSTANCES, VEC2, Blend, RenderPipeline, ShaderStage
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit
-from treadle.render.pixels import pixels_from
+from treadle.render.pixels import pixels_of
 from treadle.render.shaders import Fragment, Shader, Vertex
 from treadle.runtime import host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.creation import resident
+from treadle.runtime.kernels import subject_of
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.structured.counts import is_resident, parts
@@ -83,7 +84,7 @@ class Mesh:
         return VectorType(ir.F32, shape[1])
 
     def _bind(self) -> tuple[ValueType, Binding]:
-        """The type of a position, and the mesh's arrays."""
+        """The type of a position, and the mesh's arrays as operands."""
         position = self._position_type(has_indices=self._indices is not None)
         parameters = [Parameter("positions", ArrayType(position, 1)), Parameter("indices", _INDICES)]
         arrays = [self._positions] if self._indices is None else [self._positions, self._indices]
@@ -142,7 +143,7 @@ def draw(
 
     `instances` is an integer, an integer Scalar or a `td.Count`. `blend` is None, `"alpha"` or `"add"`.
     """
-    pixels = pixels_from(canvas, "the first argument of td.draw()")
+    pixels = pixels_of(canvas, "the first argument of td.draw()")
     for name, given, kind, remedy in (
         ("vertex", vertex, Vertex, "a function marked @td.vertex"),
         ("fragment", fragment, Fragment, "a function marked @td.fragment"),
@@ -150,7 +151,9 @@ def draw(
         ("args", {} if args is None else args, Mapping, "a dict of the functions' parameters by name"),
     ):
         if not isinstance(given, kind):
-            shown = given._subject if isinstance(given, Shader) else f"a value of type {type(given).__name__}"
+            shown = (
+                subject_of(given) if isinstance(given, Shader) else f"a value of type {type(given).__name__}"
+            )
             raise TypeError(f"td.draw(), parameter `{name}`: expected {remedy}, but got {shown}")
     if not (blend is None or (isinstance(blend, str) and blend in ("alpha", "add"))):
         raise ValueError(f'blend must be None, "alpha" or "add", not {blend!r}')
@@ -173,29 +176,32 @@ def _bind_functions(
     inputs = vertex.input_types(position, _I32)
     if inputs[0].count < position.count:
         raise TypeError(
-            f"{vertex._subject} takes its position as {inputs[0]}, but the mesh's are {position}; "
+            f"{subject_of(vertex)} takes its position as {inputs[0]}, but the mesh's are {position}; "
             "change the annotation"
         )
     names = dict.fromkeys(vertex.further_names + fragment.further_names)
     for name in args:
         if name not in names:
             raise TypeError(
-                f"td.draw(): `args` has {name!r}, which neither {vertex._subject} nor {fragment._subject} "
-                f"takes; their further parameters are ({', '.join(names)})"
+                f"td.draw(): `args` has {name!r}, which neither {subject_of(vertex)} nor "
+                f"{subject_of(fragment)} takes; their further parameters are ({', '.join(names)})"
             )
 
-    def own(shader: Shader) -> dict[str, Any]:
-        return {name: args[name] for name in shader.further_names if name in args}
+    def bind(shader: Shader, inputs: tuple[ValueType, ...]) -> tuple[ShaderStage, Binding]:
+        own = {name: args[name] for name in shader.further_names if name in args}
+        # Arguments that are complete and in order need no slow matching with the signature.
+        is_complete = len(own) == len(shader.further_names)
+        return shader.bind(inputs, tuple(own.values()), {}) if is_complete else shader.bind(inputs, (), own)
 
-    placing, placed = vertex.bind(inputs, (), own(vertex))
+    placing, placed = bind(vertex, inputs)
     assert isinstance(placing.result, TupleType)
     varying = placing.result.items[1]
     if (taken := fragment.input_types(varying)) != (varying,):
         raise TypeError(
-            f"{vertex._subject} gives the varying as {varying}, but {fragment._subject} takes {taken[0]} "
-            "first; make them the same"
+            f"{subject_of(vertex)} gives the varying as {varying}, but {subject_of(fragment)} takes "
+            f"{taken[0]} first; make them the same"
         )
-    return (placing, placed), fragment.bind(taken, (), own(fragment))
+    return (placing, placed), bind(fragment, taken)
 
 
 def _bind_instances(instances: Any) -> Binding:

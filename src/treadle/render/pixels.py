@@ -33,7 +33,7 @@ class Pixels(Storage):
         super().written_on(driver.painter or driver)
 
 
-def pixels_from(canvas: object, subject: str) -> Pixels:
+def pixels_of(canvas: object, subject: str = "a canvas") -> Pixels:
     pixels = getattr(canvas, "_pixels", None)
     if not isinstance(pixels, Pixels):
         raise TypeError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -14,10 +15,10 @@ from treadle.frontend import source
 from treadle.graph.pipelines import VEC2, VEC4, RenderPipeline, ShaderStage
 from treadle.lang.types import TupleType, ValueType, VectorType, WeakType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit
-from treadle.render.pixels import pixels_from
+from treadle.render.pixels import pixels_of
 from treadle.runtime import deferral, queue
 from treadle.runtime.arguments import Binding
-from treadle.runtime.kernels import Compiled, Maths
+from treadle.runtime.kernels import Compiled, Maths, bound_after, subject_of
 
 if TYPE_CHECKING:
     from treadle.render.canvases import Canvas
@@ -41,76 +42,72 @@ def _with_first_open(function: FunctionType) -> FunctionType:
 
 
 class Shader(Compiled):
-    """A function of a draw. The draw supplies its first parameters."""
+    """A function of a draw. The draw supplies its first parameters, and the caller the further ones."""
 
     _inputs: tuple[tuple[str, tuple[ValueType, ...]], ...]
-    """What each of those is, and the types that it may have."""
+    """What each of the first parameters is, and the types that it may have."""
     _result: str
+    """What it must return, in words."""
 
     def __init__(self, function: Callable[..., Any], math: Maths, scope: Mapping[str, Any]) -> None:
-        super().__init__(
-            _with_first_open(function) if isinstance(function, FunctionType) else function, math, scope
-        )
+        opened = _with_first_open(function) if isinstance(function, FunctionType) else function
+        super().__init__(opened, math, scope)
+        self._checked_inputs: dict[tuple[ValueType, ...], tuple[ValueType, ...]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
-            f"{self._subject} runs only in a draw; pass it to td.draw(), call a fragment function's "
+            f"{subject_of(self)} runs only in a draw; pass it to td.draw(), call a fragment function's "
             "`.draw(canvas, ...)`, or debug it with `.py_func`"
         )
 
     def _refusal(self, problem: str, remedy: str, parameter: str | None = None) -> CompileError:
         written = source.definition(self.py_func)
         node = written.parameters[parameter] if parameter else getattr(written.node, "returns", None)
-        return CompileError(f"{self._subject} {problem}", written.span(node or written.node), remedy)
+        return CompileError(f"{subject_of(self)} {problem}", written.span(node or written.node), remedy)
 
     def input_types(self, *offered: ValueType) -> tuple[ValueType, ...]:
-        """Those that it declares. One that it leaves open is the offered one."""
-        if len(self._parameters) < len(self._inputs):
+        """The types of its first parameters. One that has no annotation takes the type that is offered."""
+        return self._checked_inputs.get(offered) or self._checked_inputs.setdefault(
+            offered, self._check(offered)
+        )
+
+    def _check(self, offered: tuple[ValueType, ...]) -> tuple[ValueType, ...]:
+        parameters, found = frontend.signature(self.py_func).parameters, []
+        if len(parameters) < len(self._inputs):
             wanted = " and ".join(role for role, _ in self._inputs)
             raise self._refusal(
                 f"must take {wanted} first", "Add the parameters, even if it does not use them."
             )
-        found = []
-        for parameter, (role, allowed), given in zip(self._parameters, self._inputs, offered, strict=False):
-            found.append(given if isinstance(parameter.type, TypeVar) else parameter.type)
-            if (
-                scalar_type(found[-1].scalar) if isinstance(found[-1], WeakType) else found[-1]
-            ) not in allowed:
+        for parameter, (role, allowed), given in zip(parameters, self._inputs, offered, strict=False):
+            found.append(type := given if isinstance(parameter.type, TypeVar) else parameter.type)
+            if (scalar_type(type.scalar) if isinstance(type, WeakType) else type) not in allowed:
                 raise self._refusal(
-                    f"takes {role} as `{parameter.name}`, which cannot be {found[-1]}",
+                    f"takes {role} as `{parameter.name}`, which cannot be {type}",
                     f"Annotate it as {' or '.join(map(str, allowed))}, and put further parameters after it.",
                     parameter.name,
                 )
         return tuple(found)
 
-    @property
+    @functools.cached_property
     def further_names(self) -> list[str]:
-        return [each.name for each in self._parameters[len(self._inputs) :]]
+        return [each.name for each in frontend.signature(self.py_func).parameters[len(self._inputs) :]]
 
     def bind(
         self, inputs: tuple[ValueType, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[ShaderStage, Binding]:
-        """The arguments are the further ones."""
-        count = len(inputs)
-        if kwargs or count + len(args) != len(self._parameters):
-            args = self._in_order((None,) * count + args, kwargs)[count:]
-        binding = Binding(self._subject, self._parameters[count:], args)
-        instance = self._instance((*inputs, *binding.types))
+        """Takes the types of the first parameters, and the arguments of the further ones."""
+        (routine, result, captures), binding = bound_after(self, inputs, args, kwargs)
         if recorder := deferral.active():
-            recorder.depends_on(instance.captures)
-        routine, result = instance.routine, instance.result
-        binding.check_sharing(routine.writes)
+            recorder.depends_on(captures)
         assert result
-        stage = ShaderStage(routine, inputs, result)
-        binding.settle(stage.passed_types)
-        return stage, binding
+        return ShaderStage(routine, inputs, result), binding
 
     def _translate(self, types: tuple[Any, ...]) -> frontend.Translation:
         made = super()._translate(types)
         for each in ir.walk(made.function.body):
             if isinstance(each, ir.Access) and each.buffer.space != "local" and each.writes:
                 raise CompileError(
-                    f"{self._subject} writes `{each.buffer.name}`, and a draw writes only its canvas",
+                    f"{subject_of(self)} writes `{each.buffer.name}`, and a draw writes only its canvas",
                     each.span,
                     "Write the array in a kernel, before or after the draw.",
                 )
@@ -143,10 +140,10 @@ class Fragment(Shader):
     def draw(self, canvas: Canvas, /, *args: Any, **kwargs: Any) -> None:
         """Shades every pixel. The function gets the pixel's centre, with row 0 on top, and the arguments."""
         with queue.LOCK:
-            pixels = pixels_from(canvas, f"{self._subject}: the first argument of draw()")
+            pixels = pixels_of(canvas, f"{subject_of(self)}: the first argument of draw()")
             if (inputs := self.input_types(VEC2)) != (VEC2,):
                 raise TypeError(
-                    f"{self._subject} takes {inputs[0]} first, but draw() gives it the pixel's centre; "
+                    f"{subject_of(self)} takes {inputs[0]} first, but draw() gives it the pixel's centre; "
                     "annotate that parameter as td.vec2, or use td.draw() with a vertex function"
                 )
             stage, binding = self.bind(inputs, args, kwargs)

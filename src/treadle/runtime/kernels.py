@@ -73,12 +73,26 @@ class Compiled(Decorated):
             keep(self._instances, types, found, 256)
         return found
 
-    def _bind(self, args: tuple[Any, ...]) -> tuple[Instance, Binding]:
-        binding = Binding(self._subject, self._parameters, args)
-        instance = self._instance(tuple(binding.types))
-        binding.settle(instance.routine.param_types)
+    def _bind(self, args: tuple[Any, ...], supplied: tuple[Any, ...] = ()) -> tuple[Instance, Binding]:
+        binding = Binding(self._subject, self._parameters[len(supplied) :], args)
+        instance = self._instance((*supplied, *binding.types))
+        binding.settle(instance.routine.param_types[sum([each.count for each in supplied]) :])
         binding.check_sharing(instance.routine.writes)
         return instance, binding
+
+
+def subject_of(function: Compiled) -> str:
+    """What messages call a function."""
+    return function._subject
+
+
+def bound_after(
+    function: Compiled, supplied: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Instance, Binding]:
+    """Binds a function whose first parameters have the `supplied` types, and take no arguments."""
+    if kwargs or len(supplied) + len(args) != len(function._parameters):
+        args = function._in_order((*supplied, *args), kwargs)[len(supplied) :]
+    return function._bind(args, supplied)
 
 
 def instance_of(kernel: Compiled, types: tuple[Any, ...]) -> Instance:

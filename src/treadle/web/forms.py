@@ -20,6 +20,7 @@ from treadle.recording.portable import refusal
 from treadle.recording.recordings import _Array, _Hole
 from treadle.recording.structures import parts_of
 from treadle.render.canvases import Canvas
+from treadle.render.pixels import pixels_of
 from treadle.runtime import queue
 from treadle.runtime.arguments import Composite
 from treadle.runtime.queue import on_host
@@ -120,7 +121,7 @@ class Forms:
 
     def _constant(self, value: Any) -> Form:
         if isinstance(value, Canvas):
-            return {"kind": "canvas", "memory": self._memories.number_of(value._pixels)}
+            return {"kind": "canvas", "memory": self._memories.number_of(pixels_of(value))}
         value = value.value if isinstance(value, Enum) else value
         value = value.item() if isinstance(value, np.generic) else value
         is_plain = isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value))

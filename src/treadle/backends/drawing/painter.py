@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import numpy as np
-
 from treadle.backends.base import Allocation, Driver
 
 
@@ -28,12 +26,10 @@ class Painter(Driver):
         """A function that shows a picture in a rendercanvas window with no readback, if the tier can."""
         return None
 
-    def compile(self, *arguments: Any, **keywords: Any) -> NoReturn:
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise TypeError("a canvas's pixels can only be drawn on")
+
+    compile = copy = _refuse
 
     def release(self, allocation: Allocation) -> None:
         """A picture is freed with its last reference, after the commands that use it."""
-
-    def copy(self, source: Allocation, target: Allocation) -> None:
-        self.download(source, data := np.empty(source.nbytes, np.uint8))
-        self.upload(target, data)

@@ -21,11 +21,12 @@ from treadle.frontend.conversions import materialise, unpacked
 from treadle.frontend.parameters import Declared, declare
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.values import Data, NamedItems, Partial, number
-from treadle.graph.pipelines import QUAD_CORNERS, VEC2, RenderPipeline, ShaderStage
+from treadle.graph.pipelines import QUAD_CORNERS, RenderPipeline, ShaderStage
 from treadle.graph.routines import Routine
-from treadle.lang import vec4
+from treadle.lang import f32, i32, vec2, vec4
 from treadle.lang.callables import Constant
 
+COLUMN, ROW = ir.builtin("pixel", 0), ir.builtin("pixel", 1)
 _QUAD_RIGHT, _QUAD_TOP = 0b010110, 0b110100
 """Each has a bit for each corner of a quad."""
 
@@ -89,15 +90,7 @@ intrinsic(components)(lambda b, value: tuple(map(number, value.leaves)))
 
 
 def centre_of(column: Any, row: Any) -> Any:
-    """The `vec2` in the middle of a pixel."""
-
-
-@intrinsic(centre_of)
-def _centre_of(b: Builder, column: Data, row: Data) -> Data:
-    return Data(VEC2, tuple(ir.cast(each.leaf, ir.F32) + 0.5 for each in (column, row)))
-
-
-COLUMN, ROW = ir.builtin("pixel", 0), ir.builtin("pixel", 1)
+    return vec2(f32(i32(column)) + 0.5, f32(i32(row)) + 0.5)
 
 
 class _WholePixels(ir.Rewriter):

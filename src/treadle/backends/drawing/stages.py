@@ -7,7 +7,6 @@ so its checks only keep it inside its arrays, and the kernel, which runs first, 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,6 +26,7 @@ from treadle.backends.drawing.shading import (
 from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.failures import flatten_checks
 from treadle.backends.gpu.reporting import Reporter
+from treadle.backends.shaders.addressing import bound_bytes
 from treadle.backends.shaders.cutoffs import may_run_long
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.compiler.analysis.effects import Effects
@@ -48,6 +48,7 @@ from treadle.target import Target
 
 OUTPUTS = ir.Buffer("outputs", (ir.const(ir.I32, 8),), 4, ir.U32)
 """The bits of a vertex's clip position and then its varying, or of a fragment's colour."""
+_VERTEX, _INSTANCE = ir.builtin("vertex"), ir.builtin("instance")
 _VARYING = tuple(ir.builtin("varying", axis, ir.F32) for axis in range(4))
 _WIDEST = ir.const(ir.I32, 1 << 15)
 """No device has a canvas with longer rows."""
@@ -79,7 +80,10 @@ def compile_stages(
     function = vertex.variant.function
     known = Known(function.params, draw.numbers)
     try:
-        _require_room(function, known, target)
+        if any((known.number(function.params[side]) or 0) > target.texture_side for side in (HEIGHT, WIDTH)):
+            raise Declined(f"the device's canvases have at most {target.texture_side:,} pixels a side")
+        for buffer in function.buffers:
+            bound_bytes(buffer, known, target)
     finally:
         draw.assume(known.guards())
     indices = 1 if is_indexed else None
@@ -91,20 +95,9 @@ def compile_stages(
     return launches
 
 
-def _require_room(function: ir.Function, known: Known, target: Target) -> None:
-    def product(*values: ir.Value) -> int:
-        return math.prod(each for each in map(known.number, values) if each is not None)
-
-    if any(product(function.params[side]) > target.texture_side for side in (HEIGHT, WIDTH)):
-        raise Declined(f"the device's canvases have at most {target.texture_side:,} pixels a side")
-    for buffer in function.buffers:
-        if (nbytes := buffer.itemsize * product(*buffer.shape)) > (limit := target.binding_bytes) & ~15:
-            raise Declined(f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most {limit:,}")
-
-
 def _vertex_stage(instances: Any, height: Any, width: Any, is_indexed: Any, draw: Any) -> None:
     """If the draw `is_indexed`, the device has turned the corner into its index already."""
-    corner, instance = _invocation()
+    corner, instance = _read(_VERTEX), _read(_INSTANCE)
     if draw.vertex is None:
         _give(vec4(3.0 if corner == 1 else -1.0, 3.0 if corner == 2 else -1.0, 0.0, 1.0))
     elif 0 <= instance < instances:
@@ -122,24 +115,16 @@ def _vertex_checks(instances: Any, height: Any, width: Any, may_be_cut: Any, dra
 
 
 def _fragment_stage(instances: Any, height: Any, width: Any, draw: Any) -> None:
-    column, row = _pixel()
+    column, row = _read(COLUMN), _read(ROW)
     # A device also runs the stage beside a triangle, perhaps outside the canvas, and drops the result.
     if 0 <= column < width and 0 <= row < height:
-        colour = draw.fragment(centre_of(column, row) if draw.vertex is None else _varying())
+        colour = draw.fragment(centre_of(column, row) if draw.vertex is None else _read(*_VARYING))
         # Devices differ in how they round, but not where the colour is on a level already.
         _give(np.rint(unrounded_levels(colour, draw.blend)) * (1 / 255))
 
 
-def _invocation() -> Any:
-    """In a vertex stage, the numbers of the vertex and of its instance."""
-
-
-def _pixel() -> Any:
-    """In a fragment stage, the column and the row."""
-
-
-def _varying() -> Any:
-    """In a fragment stage, what the vertices gave, as a `vec4`."""
+def _read(*builtins: Any) -> Any:
+    """One number, or a `vec4`, that the device gives a stage."""
 
 
 def _give(outputs: Any) -> None:
@@ -150,9 +135,7 @@ def _keep(outputs: Any) -> None:
     """Makes a GPU compute values that nothing uses."""
 
 
-intrinsic(_invocation)(lambda b: (number(ir.builtin("vertex")), number(ir.builtin("instance"))))
-intrinsic(_pixel)(lambda b: (number(COLUMN), number(ROW)))
-intrinsic(_varying)(lambda b: Data(VEC4, _VARYING))
+intrinsic(_read)(lambda b, *builtins: Data(VEC4, builtins) if builtins[1:] else number(*builtins))
 
 
 @intrinsic(_give)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from treadle import ir
 from treadle.backends.gpu import memory
 from treadle.backends.gpu.words import (
@@ -16,8 +18,10 @@ from treadle.backends.gpu.words import (
     word_count,
 )
 from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.counting import flat_index
 from treadle.errors import Declined
+from treadle.target import Target
 
 ARGUMENTS = memory.word_array("arguments")
 """Where a shader leaves the size of a later launch, when the host does not know it."""
@@ -162,3 +166,11 @@ class _WordLowerer(ir.Rewriter):
             ir.Loop([expected, found, ir.If(ir.op("eq", found, expected), [ir.Break()]), ir.Set(seen, found)])
         )
         return ir.bitcast(self.emit(ir.Get(seen)), type)
+
+
+def bound_bytes(buffer: ir.Buffer, known: Known, target: Target) -> int:
+    """Returns an array's size. Raises `Declined` if the device cannot bind it, in whole quads."""
+    nbytes = buffer.itemsize * math.prod(n for n in map(known.number, buffer.shape) if n is not None)
+    if nbytes > (limit := target.binding_bytes) & ~15 or limit < 16:
+        raise Declined(f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most {limit:,}")
+    return nbytes

@@ -31,7 +31,7 @@ from treadle.backends.webgl2.code import (
 )
 from treadle.backends.webgl2.dialect import UNIFORM_BYTES
 from treadle.backends.webgl2.emit.glsl import emit_glsl
-from treadle.backends.webgl2.passes.fragments import PLACE, TEXEL, Fragment, finish_fragment, give
+from treadle.backends.webgl2.passes.fragments import PLACE, TEXEL, LoweredFragment, finish_fragment, give
 from treadle.backends.webgl2.passes.journal import Journal
 from treadle.backends.webgl2.passes.ownership import Inverse, invert, own_store, owner_of
 from treadle.backends.webgl2.passes.queries import QUERY, Answerer, most_words
@@ -108,7 +108,7 @@ class GlCompilation(Compilation):
             most_words(function),
         )
 
-    def _emit(self, fragment: Fragment) -> FragmentCode:
+    def _emit(self, fragment: LoweredFragment) -> FragmentCode:
         textures = tuple(self._textures[buffer] for buffer in fragment.textures.values())
         outputs = fragment.outputs
         return FragmentCode(emit_glsl(fragment, self._row), textures, TEXEL in outputs, FAULTS in outputs)

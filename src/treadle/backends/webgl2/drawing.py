@@ -19,7 +19,7 @@ from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgl2.code import GlRenderCode, StageCode
 from treadle.backends.webgl2.dialect import UNIFORM_BYTES
 from treadle.backends.webgl2.emit.glsl_stages import emit_checks, emit_fragment, emit_vertex
-from treadle.backends.webgl2.passes.fragments import Fragment, finish_fragment
+from treadle.backends.webgl2.passes.fragments import LoweredFragment, finish_fragment
 from treadle.backends.webgl2.passes.queries import Answerer, most_words
 from treadle.compiler.draws import DrawCompiler, DrawLaunch
 from treadle.errors import Declined
@@ -43,7 +43,7 @@ def _link(stages: DrawStages, target: Target, row: int) -> GlRenderCode:
         raise Declined(f"its by-value arguments take over {UNIFORM_BYTES:,} bytes; pass an Array instead")
     checks, first_unit = _checks(stages.fragment, target), len(vertex.textures)
 
-    def stage_code(stage: Fragment, source: str) -> StageCode:
+    def stage_code(stage: LoweredFragment, source: str) -> StageCode:
         units = [each.function.buffers.index(x) for each in (vertex, stage) for x in each.textures.values()]
         if len(units) > target.storage_buffers:
             raise Declined(f"it reads {len(units)} arrays, and the limit is {target.storage_buffers}")
@@ -62,7 +62,7 @@ def _link(stages: DrawStages, target: Target, row: int) -> GlRenderCode:
     )
 
 
-def _checks(fragment: ir.Function, target: Target) -> Fragment | None:
+def _checks(fragment: ir.Function, target: Target) -> LoweredFragment | None:
     """A fragment stage that gives only its fault, or None if it cannot fail."""
     fragment, target = flattened(with_ordered_failures(fragment), target, Answerer())
     may_be_cut = target.cuts_loops and may_run_long(fragment.body)

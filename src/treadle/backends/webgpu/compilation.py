@@ -14,7 +14,7 @@ from treadle.backends.gpu.fingerprints import DispatchConstant, Fingerprint, fin
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.invocations import invocation_code
 from treadle.backends.gpu.workgroups import EntryGeometry, entry_code
-from treadle.backends.shaders.addressing import ARGUMENTS, own_views
+from treadle.backends.shaders.addressing import ARGUMENTS, bound_bytes, own_views
 from treadle.backends.shaders.cutoffs import is_report
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.shaders.interface import uniform_layout
@@ -23,7 +23,6 @@ from treadle.backends.webgpu.code import (
     DispatchLoop,
     WebGpuCode,
     WgslModule,
-    capacity_for,
     dispatches_in,
 )
 from treadle.backends.webgpu.emit.wgsl import emit_wgsl
@@ -39,7 +38,6 @@ from treadle.backends.webgpu.passes.folding import group_counts, group_number
 from treadle.backends.webgpu.passes.shader import LoweredShader, finish_shader, require_uniforms
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.numbering import numbered
-from treadle.errors import Declined
 from treadle.symbolic import expr_of, positions_in
 from treadle.target import Target
 
@@ -100,7 +98,7 @@ class WgslCompilation(Compilation):
 
     def code(self, known: Known) -> WebGpuCode:
         function = self._function
-        sizes = [self._size_of(buffer, known) for buffer in function.buffers]
+        sizes = [bound_bytes(buffer, known, self._lowering.target) for buffer in function.buffers]
         planned = plan_dispatches(self._lowering, known)
         self._make_modules({_key(x): x for x in dispatches_in(planned) if _key(x) not in self._modules})
         plans = [(each, self._modules[_key(each)][0]) for each in dispatches_in(planned)]
@@ -123,14 +121,6 @@ class WgslCompilation(Compilation):
         counts = [count for each in dispatches_in(code.steps) for count in each.groups or ()]
         used = {at for expr in (*counts, *code.partial_bytes, *code.work) for at in positions_in(expr)}
         return code._replace(uses=tuple(sorted(used)))
-
-    def _size_of(self, buffer: ir.Buffer, known: Known) -> int:
-        """Raises `Declined` if the device cannot bind it."""
-        nbytes = buffer.itemsize * math.prod(0 if n is None else n for n in map(known.number, buffer.shape))
-        limit = self._lowering.target.binding_bytes
-        if nbytes > limit & ~15 or capacity_for(0) > limit:
-            raise Declined(f"`{buffer.name}` takes {nbytes:,} bytes, and the device binds at most {limit:,}")
-        return nbytes
 
     def _steps(self, planned: Sequence[Any]) -> tuple[Dispatch | DispatchLoop, ...]:
         return tuple(

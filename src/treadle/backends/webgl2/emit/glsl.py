@@ -6,7 +6,7 @@ from treadle import ir
 from treadle.backends.gpu.memory import FAULTS
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.webgl2.dialect import PLACE, UNIFORM_BLOCK, preamble, sampler_name
-from treadle.backends.webgl2.passes.fragments import TEXEL, Fragment
+from treadle.backends.webgl2.passes.fragments import TEXEL, LoweredFragment
 
 _TYPES = {ir.BOOL: "bool", ir.I32: "int", ir.U32: "uint", ir.F32: "float", ir.QUAD: "uvec4"}
 _OUTPUTS = {TEXEL: "texel", FAULTS: "fault"}
@@ -18,7 +18,7 @@ _BITCASTS = {
 }
 
 
-def emit_glsl(fragment: Fragment, row: int) -> str:
+def emit_glsl(fragment: LoweredFragment, row: int) -> str:
     return preamble(row) + GlslEmitter(fragment).module()
 
 
@@ -32,7 +32,7 @@ def _bisect(index: str, choices: list[str], first: int) -> str:
 
 
 class GlslEmitter(CLikeEmitter):
-    def __init__(self, fragment: Fragment) -> None:
+    def __init__(self, fragment: LoweredFragment) -> None:
         super().__init__(fragment.function)
         self._outputs = [_OUTPUTS[output] for output in fragment.outputs]
         self._samplers = {view: sampler_name(unit) for unit, view in enumerate(fragment.textures)}

@@ -24,7 +24,7 @@ TEXEL = ir.Buffer("texel", (ir.ONE,), 4, ir.U32)
 """What the fragment leaves in its texel. If it neither stores here nor reports a fault, it is discarded."""
 
 
-class Fragment(NamedTuple):
+class LoweredFragment(NamedTuple):
     function: ir.Function
     """Its parameters are the block of uniforms, in order."""
     textures: dict[ir.Buffer, ir.Buffer]
@@ -42,7 +42,7 @@ def finish_fragment(
     target: Target,
     lower_stores: Callable[[ir.Block, words.Views], ir.Block] = lambda block, views: block,
     output: ir.Buffer = TEXEL,
-) -> Fragment | None:
+) -> LoweredFragment | None:
     """The function has no `Check`, and after `lower_stores` it stores to no texture. Raises `Declined`.
 
     None if it turns out to do nothing.
@@ -68,7 +68,7 @@ def finish_fragment(
             f"it reads {len(textures)} arrays in one shader, and the limit is {target.storage_buffers}; "
             "split the loop, or keep several in one Array2D"
         )
-    return Fragment(function, textures, outputs) if outputs else None
+    return LoweredFragment(function, textures, outputs) if outputs else None
 
 
 class _Texels(ir.Rewriter):
