@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from treadle import cache, ir
-from treadle.graph.nodes import Action, ArrayName, Call, Command, Held, Input, Node, Operation, walk
+from treadle.graph.nodes import Action, ArrayName, Call, Command, Held, Input, Node, Operation, Step, walk
 from treadle.graph.pipelines import RenderPipeline
 from treadle.graph.routines import Routine
 from treadle.symbolic import hint
@@ -53,7 +53,7 @@ class Graph:
         return {each: number for each, number in pairs if each.is_plain and number is not None}
 
 
-def numbers_of(call: Call, plain: Mapping[ir.Value, Any]) -> list[Any]:
+def numbers_of(call: Step, plain: Mapping[ir.Value, Any]) -> list[Any]:
     """The call's numbers as far as the host has them, with None for the others."""
     return [plain.get(each) if isinstance(each, ir.Value) else hint(each) for each in call.numbers]
 
