@@ -61,7 +61,7 @@ class Canvas:
 
     @property
     def tier(self) -> str | None:
-        """None until the first draw, unless one was chosen."""
+        """The tier that draws on it. It is None until the first draw, unless a tier was chosen."""
         return self._pixels.tier
 
     def __repr__(self) -> str:
@@ -100,7 +100,7 @@ class Canvas:
         return np.asarray(self.read(), dtype)
 
     def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
-        """In the format that the name's ending gives. An open file gets a PNG."""
+        """Writes the picture in the format that the name's ending gives. An open file gets a PNG."""
         from PIL import Image
 
         image = Image.fromarray(self.read())
@@ -117,7 +117,7 @@ class Canvas:
 
 
 class Window(Canvas):
-    """The picture is stretched over the window, whatever size the user gives that."""
+    """A canvas on the screen. Its picture is stretched over the window, whatever size that is given."""
 
     _host_state = frozenset(["closed", "keys", "mouse"])
     """A program that reads one of these is recorded anew when it changes."""
@@ -141,11 +141,11 @@ class Window(Canvas):
 
     @property
     def keys(self) -> frozenset[str]:
-        """Those held at the last `present()`, such as "a", "Escape", "ArrowUp" and the button "Mouse1"."""
+        """The keys and buttons held at the last `present()`, such as "a", "ArrowUp" and "Mouse1"."""
         return frozenset(self._input.held)
 
     def close(self) -> None:
-        """The canvas can still be drawn on and read."""
+        """Closes the window. Its canvas can still be drawn on and read."""
         self._close()
 
     def present(self) -> None:

@@ -28,7 +28,7 @@ _Given = TypeVar("_Given")
 
 
 def _with_first_open(function: FunctionType) -> FunctionType:
-    """A copy whose first parameter, if it has no annotation, takes the type of whatever the draw gives."""
+    """Gives an unannotated first parameter a type variable, in a copy, so that it takes what a draw gives."""
     first = next(iter(inspect.signature(function, follow_wrapped=False).parameters.values()), None)
     if first is None or first.annotation is not first.empty:
         return function

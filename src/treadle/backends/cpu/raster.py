@@ -24,7 +24,7 @@ from treadle.backends.drawing.shading import (
 from treadle.lang import bitcast, f32, f64, i32, ivec4, parallel, popcount, struct, u32, vec4
 
 _PIXEL = 256
-"""In the units of a snapped coordinate, which counts from the middle of the canvas."""
+"""A pixel's side in the units of snapped coordinates, which count from the middle of the canvas."""
 _REACH = 2.0**24
 """The greatest snapped coordinate. Sums of products of two stay below 2**53."""
 _JUST_BELOW_ZERO = -1e-300
@@ -38,7 +38,7 @@ class Corner:
     x: f32
     y: f32
     w: f32
-    """1 for a corner that is snapped."""
+    """It is 1 for a corner that is snapped."""
     scale: f32
     """What the clip position was multiplied by to give `x`, `y` and `w`."""
     near: f32
@@ -54,7 +54,7 @@ def _corner(fields: Any, at: Any) -> Any:
 
 
 def _packed(colour: Any, blend: Any) -> Any:
-    """Adding 2**23 rounds each channel and leaves it in the float's lowest byte."""
+    """A colour as one word. Adding 2**23 rounds each channel and leaves it in the float's lowest byte."""
     bits = bitcast(unrounded_levels(colour, blend) + 2.0**23, u32)
     return (bits.x - _EXPONENT) | bits.y << 8 | bits.z << 16 | bits.w << 24
 
@@ -71,13 +71,13 @@ def _saturated(pairs: Any) -> Any:
 
 
 def _faded(pairs: Any, level: Any) -> Any:
-    """Times `level / 255`, rounded to the nearest."""
+    """Multiplies two channels by `level / 255`, and rounds each to the nearest level."""
     product = pairs * level + 128 * _PAIR_OF_ONES
     return (product + (product >> 8 & _PAIR)) >> 8 & _PAIR
 
 
 def _blended(source: Any, below: Any, blend: Any) -> Any:
-    """Two channels at a time, each in sixteen bits."""
+    """Blends two pixels. It works on two channels at a time, each in sixteen bits of one word."""
     even, odd = below & _PAIR, below >> 8 & _PAIR
     if blend == "add":
         return _saturated(even + (source & _PAIR)) | _saturated(odd + (source >> 8 & _PAIR)) << 8
@@ -126,13 +126,13 @@ def _edge(p: Any, q: Any) -> Any:
 
 
 def _inward(edge: Any, sign: Any) -> Any:
-    """With the inside positive, and then what a pixel must exceed: a top or a left edge owns its pixels."""
+    """The edge function, positive inside, and the value to exceed: top and left edges own their pixels."""
     a, b, c = edge[0] * sign, edge[1] * sign, edge[2] * sign
     return a, b, c, f64(_JUST_BELOW_ZERO) if (a > 0.0) | ((a == 0.0) & (b > 0.0)) else f64(0.0)
 
 
 def _narrowed(edge: Any, y: Any, width: Any, left: Any, right: Any) -> Any:
-    """The columns of a row that one edge may leave, with one to spare."""
+    """Narrows a row's range of columns to those that may be inside an edge, with one column to spare."""
     a, b, c, _ = edge
     crossing = i32(min(max((b * y + c) / (a * -_PIXEL) + 0.5 * f64(width - 1), -2.0), f64(width)))
     return max(left, crossing - 1) if a > 0.0 else left, min(right, crossing + 2) if a < 0.0 else right
@@ -178,7 +178,7 @@ def _fill(pixels: Any, box: Any, fields: Any, first: Any, lane: Any, lanes: Any,
                     near = of_a * a.near + of_b * b.near + of_c * c.near
                     is_seen = (near >= 0.0) & (of_a * a.far + of_b * b.far + of_c * c.far >= 0.0)
                 if is_seen:
-                    # From one corner, so that a varying which all three share arrives unchanged.
+                    # Interpolating from one corner lets a varying that all three share arrive unchanged.
                     share = 1.0 / (of_a + of_b + of_c)
                     colour = draw.fragment(start + to_b * (of_b * share) + to_c * (of_c * share))
                     word = _packed(colour, draw.blend)
