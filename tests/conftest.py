@@ -40,6 +40,14 @@ def on_tiers(*names):
     return fixture
 
 
+@pytest.fixture(autouse=True)
+def own_cache_if_patched(request):
+    """No key of the disk cache covers a patch of Treadle, so such a test must neither read nor feed it."""
+    if "monkeypatch" in request.fixturenames:
+        folder = request.getfixturevalue("tmp_path_factory").mktemp("cache")
+        request.getfixturevalue("monkeypatch").setenv("TREADLE_CACHE_DIR", str(folder))
+
+
 tier = on_tiers(*TIERS)
 compute_tier = on_tiers("webgpu", "cpu")
 """The tiers that take every parallel kernel."""

@@ -236,3 +236,65 @@ def test_an_edit_of_treadle_itself_is_noticed(tmp_path, cache):
     if sys.platform != "win32":
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert fetched() == "None"
+
+
+def twice(folder, cache, script, tier="cpu", **second):
+    """What a script prints with an empty cache, and then with the same cache and some variables set."""
+    variables = {"TREADLE_CACHE_DIR": cache, "TREADLE_PREFER": tier}
+    return [run_script(folder, script, **variables | more).stdout.split() for more in ({}, second)]
+
+
+def test_a_loaded_translation_watches_its_captures_and_brings_its_own_ir(tmp_path, cache):
+    script = """
+        import os, sys
+        FACTORS = [2]
+
+        @td.kernel
+        def scale(x: Array[i32]) -> None:
+            for i in range(len(x)):
+                x[i] *= FACTORS[0]
+
+        x = td.resident(np.ones(1, i32))
+        scale(x)
+        if "AGAIN" in os.environ:
+            # Nothing has compiled this group yet, and the capture changes before anything does.
+            with td.fuse():
+                scale(x)
+                scale(x)
+                FACTORS[0] = 5
+            print(x.read()[0], "treadle.frontend.translation" in sys.modules)
+            scale(x)
+        print(x.read()[0])
+    """
+    assert twice(tmp_path, cache, script, AGAIN=1) == [["2"], ["8", "False", "40"]]
+
+
+def test_a_function_that_replaces_one_of_maths_before_the_first_call_is_compiled(tmp_path, cache):
+    script = """
+        import math, os
+        if "REPLACE" in os.environ:
+            math.sqrt = lambda v: -v
+
+        @td.kernel
+        def root(x: f32) -> f32:
+            return math.sqrt(x) + np.sqrt(9.0)
+
+        print(root(4.0))
+    """
+    assert twice(tmp_path, cache, script, REPLACE=1) == [["5.0"], ["-1.0"]]
+
+
+def test_an_entry_is_translated_again_for_other_limits(tmp_path, cache):
+    require("webgpu")
+    script = """
+        import os
+        td.configure(limits={"shared_bytes": int(os.environ.get("BYTES", 4096))})
+
+        @td.compute(workgroup_size=1)
+        def room(out: Array[i32]) -> None:
+            out[0] = td.shared_bytes()
+
+        room.dispatch(1, out := np.zeros(1, i32))
+        print(out[0])
+    """
+    assert twice(tmp_path, cache, script, "webgpu", BYTES=1024) == [["4096"], ["1024"]]
