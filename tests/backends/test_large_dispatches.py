@@ -10,7 +10,6 @@ import pytest
 
 import treadle as td
 from treadle import Array, Array2D, f32, i32
-from treadle.backends.webgpu.code import dispatches_in
 from treadle.backends.webgpu.driver import WebGpuDriver
 from treadle.web import build
 
@@ -22,7 +21,7 @@ def blind(webgpu, monkeypatch):
     """Workgroups have four invocations, so that many of them are little work."""
 
     def noting(driver, code, numbers):
-        shaders.extend(each.module.text for each in dispatches_in(code.steps))
+        shaders.extend(each.module.text for each in code.dispatches())
         return load(driver, code, numbers)
 
     shaders, load = [], WebGpuDriver.load

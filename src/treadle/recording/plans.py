@@ -9,9 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.backends.webgpu.passes.dispatches import StagedLowering
+from treadle.backends.webgpu.portable import webgpu_cost
 from treadle.compiler.schedule import LaunchStep, RepeatStep
-from treadle.errors import Declined
 from treadle.frontend import Parameter
 from treadle.graph import nodes as recorded
 from treadle.recording.arenas import CAPACITY, Arena
@@ -19,9 +18,6 @@ from treadle.recording.invocations import Invocation
 from treadle.recording.recordings import Recording
 from treadle.recording.replays import Replay
 from treadle.runtime import queue
-from treadle.target import Target
-
-_ANY_DEVICE = Target(f64=True, i64=True, workgroup_size=1024, shared_bytes=1 << 16, storage_buffers=1 << 10)
 
 
 class Predicate(NamedTuple):
@@ -113,21 +109,12 @@ class Plan:
         )
 
     @functools.cached_property
-    def _lowerings(self) -> dict[int, StagedLowering]:
-        """For WebGPU, whichever tier runs the plan. A function that has no form there is left out."""
-        target = getattr(self._replay.driver, "target", None) if self.tier == "webgpu" else None
-        found = {}
-        for key, function in self._replay.lowered.functions.items():
-            try:
-                found[key] = StagedLowering(function, (), target or _ANY_DEVICE)
-                found[key].most_dispatches()
-            except Declined:
-                found.pop(key, None)
-        return found
+    def _webgpu_costs(self) -> list[tuple[int, int]]:
+        return [webgpu_cost(each, self._replay.driver) for each in self._replay.lowered.functions.values()]
 
     @property
     def arena(self) -> Arena:
-        words = max((each.stages.words for each in self._lowerings.values()), default=0)
+        words = max((words for _, words in self._webgpu_costs), default=0)
         self._recording.arena._reserved = min(4 * words, CAPACITY)
         return self._recording.arena
 
@@ -137,8 +124,7 @@ class Plan:
 
         runner = self._replay.runner
         if runner.driver.shares_host_memory:
-            counts = (self._lowerings.get(key) for key in self._replay.lowered.functions)
-            dispatches = (each.most_dispatches() if each else 0 for each in counts)
+            dispatches = (count for count, _ in self._webgpu_costs)
         else:
             dispatches = (each.launch.dispatches for each in runner.launches.values())
 

@@ -36,11 +36,13 @@ def for_large_webgpu(plan: Plan) -> Plan:
 
 def large_webgpu() -> PortableDriver:
     """A device with 64-bit numbers and high limits, but still no subgroups."""
-    driver = PortableDriver(is_wide=True)
-    driver.target = driver.target._replace(
-        storage_buffers=1 << 10, binding_bytes=(1 << 31) - 1, workgroup_size=1024, shared_bytes=48 << 10
+    return PortableDriver(
+        is_wide=True,
+        storage_buffers=1 << 10,
+        binding_bytes=(1 << 31) - 1,
+        workgroup_size=1024,
+        shared_bytes=48 << 10,
     )
-    return driver
 
 
 def for_cpu(plan: Plan) -> Plan:

@@ -15,7 +15,7 @@ from treadle.runtime.storage import Storage
 
 
 class Memories:
-    """Each has a number, which is its place in `described`."""
+    """Commands refer to each by a number, which is its place in `described`."""
 
     def __init__(self, plan: Plan) -> None:
         graph = plan._recording.graph
@@ -26,7 +26,7 @@ class Memories:
         self.contents = bytearray()
 
     def private(self, nbytes: int) -> int:
-        """A buffer of the player's own, which starts as zeros."""
+        """Adds a buffer of the player's own, which starts as zeros."""
         self.described.append({"bytes": capacity_for(nbytes)})
         return len(self.described) - 1
 
@@ -34,7 +34,7 @@ class Memories:
         self.described[number]["bytes"] = max(self.described[number]["bytes"], capacity_for(nbytes))
 
     def number_of(self, array: Storage | host_arrays.HostArray) -> int:
-        """An argument and its stand-in have the same."""
+        """An argument has the same number as the array that stood in for it while recording."""
         array = self._given.get(array, array) if isinstance(array, Storage) else array
         if id(array) not in self._numbers:
             itemsize = array.itemsize if isinstance(array, Storage) else host_arrays.row_bytes(array)
@@ -57,7 +57,7 @@ class Memories:
         return data
 
     def _stored(self, data: Bytes) -> dict[str, Any]:
-        """One word that repeats takes no room in the file."""
+        """Adds the data to `contents` and says where it is, unless it is one word over and over."""
         words = np.concatenate([data, np.zeros(-len(data) % 4, np.uint8)]).view("<u4")
         if not words.any():
             return {}

@@ -9,22 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.backends.webgpu.code import (
-    ARGUMENT_SLOTS,
-    DRAW_WORDS,
-    FAULT_WORDS,
-    OWN_ARGUMENTS,
-    OWN_PARTIALS,
-    OWN_SCALARS,
-    SLOT_BYTES,
-    TEMPORARY_WORDS,
-    Dispatch,
-    DispatchLoop,
-    FaultLayout,
-    RenderCode,
-    WebGpuCode,
-    WgslModule,
-)
+from treadle.backends.webgpu import code as webgpu
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.pipeline import compile_graph
 from treadle.compiler.programs.lowering import PEEKS_PAST
@@ -62,12 +47,12 @@ class Script:
         self._subject = subject
         self._memories = memories
         self._own = {
-            OWN_SCALARS: memories.private(4 * _word(TEMPORARY_WORDS)),
-            OWN_PARTIALS: memories.private(0),
-            OWN_ARGUMENTS: memories.private(SLOT_BYTES * ARGUMENT_SLOTS),
+            webgpu.OWN_SCALARS: memories.private(4 * _word(webgpu.TEMPORARY_WORDS)),
+            webgpu.OWN_PARTIALS: memories.private(0),
+            webgpu.OWN_ARGUMENTS: memories.private(webgpu.ARGUMENT_BYTES),
         }
-        self._draw_arguments = new_storage(4 * DRAW_WORDS, 4)
-        self._next_address = TEMPORARY_WORDS
+        self._draw_arguments = new_storage(4 * webgpu.DRAW_WORDS, 4)
+        self._next_address = webgpu.TEMPORARY_WORDS
         self._shaders: dict[str, int] = {}
         self._errors: list[Json] = []
         schedule = replay.runner.schedule
@@ -81,8 +66,8 @@ class Script:
     def tables(self) -> Json:
         """Returns what the commands refer to by number."""
         return {
-            "scalars": self._own[OWN_SCALARS],
-            "arguments": self._own[OWN_ARGUMENTS],
+            "scalars": self._own[webgpu.OWN_SCALARS],
+            "arguments": self._own[webgpu.OWN_ARGUMENTS],
             "shaders": list(self._shaders),
             "errors": self._errors,
         }
@@ -103,7 +88,7 @@ class Script:
                 buffers, passed = [arrays[at] for at in step.buffers], [numbers[at] for at in step.numbers]
                 for at in step.results:
                     numbers[at] = self._new_number()
-                if isinstance(step.code, RenderCode):
+                if isinstance(step.code, webgpu.RenderCode):
                     yield from self._draw(step.code, buffers, passed, step.calls[0])
                 else:
                     passed += (numbers[at] for at in step.results)
@@ -111,24 +96,28 @@ class Script:
 
     def _new_number(self) -> _OnDevice:
         self._next_address += 2
-        self._memories.reserve(self._own[OWN_SCALARS], 4 * _word(self._next_address))
+        self._memories.reserve(self._own[webgpu.OWN_SCALARS], 4 * _word(self._next_address))
         return _OnDevice(self._next_address - 2)
 
     def _launch(
-        self, code: WebGpuCode, arrays: Sequence[Any], numbers: Sequence[Any], call: CallSite | None = None
+        self,
+        code: webgpu.WebGpuCode,
+        arrays: Sequence[Any],
+        numbers: Sequence[Any],
+        call: CallSite | None = None,
     ) -> Json:
         """`numbers` are the function's, and then the places for its results."""
         for nbytes in code.partial_bytes:
-            self._memories.reserve(self._own[OWN_PARTIALS], evaluate(nbytes, numbers))
+            self._memories.reserve(self._own[webgpu.OWN_PARTIALS], evaluate(nbytes, numbers))
 
-        def command(step: Dispatch | DispatchLoop) -> Json:
-            if isinstance(step, DispatchLoop):
+        def command(step: webgpu.Dispatch | webgpu.DispatchLoop) -> Json:
+            if isinstance(step, webgpu.DispatchLoop):
                 return _repeat(step.trips, step.flag, list(map(command, step.body)))
             return {
                 "kind": "dispatch",
                 "compute": self._stage(step.module, arrays),
                 "groups": step.groups and [evaluate(each, numbers) for each in step.groups],
-                "offset": SLOT_BYTES * step.slot,
+                "offset": webgpu.SLOT_BYTES * step.slot,
             }
 
         addressed = [each.address if isinstance(each, _OnDevice) else each for each in numbers]
@@ -140,7 +129,7 @@ class Script:
         }
 
     def _draw(
-        self, code: RenderCode, buffers: Sequence[Any], numbers: Sequence[Any], call: CallSite
+        self, code: webgpu.RenderCode, buffers: Sequence[Any], numbers: Sequence[Any], call: CallSite
     ) -> Iterator[Json]:
         (canvas, *arrays), corners = buffers, evaluate(code.corners, numbers)
         if code.sizing:
@@ -158,7 +147,7 @@ class Script:
             "errors": self._errors_of(call, code.faults),
         }
 
-    def _stage(self, module: WgslModule, arrays: Sequence[Any]) -> Json:
+    def _stage(self, module: webgpu.WgslModule, arrays: Sequence[Any]) -> Json:
         bindings = [
             [self._own[source] if source < 0 else self._memories.number_of(arrays[source]), writable]
             for source, writable in module.bindings
@@ -188,7 +177,7 @@ class Script:
                 made.append(int.from_bytes(struct.pack(f"<{code}", number), "little"))
         return made
 
-    def _errors_of(self, call: CallSite | None, faults: FaultLayout | None) -> int | None:
+    def _errors_of(self, call: CallSite | None, faults: webgpu.FaultLayout | None) -> int | None:
         if not (call and faults):
             return None
         described = {
@@ -247,7 +236,7 @@ def _operands(
 
 
 def _word(address: int) -> int:
-    return FAULT_WORDS + address
+    return webgpu.FAULT_WORDS + address
 
 
 def _repeat(trips: int, flag: int | None, body: list[Json]) -> Json:

@@ -24,8 +24,7 @@ from treadle.backends.drawing.shading import (
     unrounded_levels,
 )
 from treadle.backends.gpu import memory, words
-from treadle.backends.gpu.failures import flatten_checks
-from treadle.backends.gpu.reporting import Reporter
+from treadle.backends.gpu.failures import Reporter, flatten_checks
 from treadle.backends.shaders.addressing import bound_bytes
 from treadle.backends.shaders.cutoffs import may_run_long
 from treadle.backends.shaders.harden import OPAQUE_ZERO

@@ -6,7 +6,8 @@ within a workgroup.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from treadle import ir
@@ -31,13 +32,13 @@ class Collected(NamedTuple):
 
     buffer: ir.Buffer
     size: int
-    """Of the stand-in: in words for a scatter, and in elements for a list."""
+    """The stand-in's length: in words for a scatter, and in elements for a list."""
     family: str | None
-    """Of a scatter. None for a list."""
+    """The operation of a scatter, such as `add`, or None for a list."""
 
 
 def choose_collected(loop: ir.Parallel, tile: int, room: int, known: HostNumber) -> tuple[Collected, ...]:
-    """What pays, for workgroups of `tile` iterations that have `room` bytes of shared memory left."""
+    """Returns what pays for workgroups of `tile` iterations with `room` bytes of shared memory left."""
     room = min(room, _MOST_BYTES)
     chosen = []
     for buffer, family in scatters(loop).items():
@@ -59,7 +60,7 @@ def choose_collected(loop: ir.Parallel, tile: int, room: int, known: HostNumber)
 
 
 def collect(code: ir.Block, collected: Sequence[Collected], workgroup: int) -> ir.Block:
-    """An invocation's code, with the stand-ins in use."""
+    """Rewrites an invocation's code to use the stand-ins."""
     scattered = {each.buffer: _SharedScatter(each, workgroup) for each in collected if each.family}
     sizes = {each.buffer: each.size for each in collected if not each.family}
     found = [append for append in appends(code) if append.elements in sizes]
@@ -83,22 +84,20 @@ def _shared_out(size: int, workgroup: int, limit: ir.Value, work: Callable[[ir.V
 
 
 class _SharedScatter:
+    """A private copy of a small array, which starts as the operation's identity and is merged at the end."""
+
     def __init__(self, collected: Collected, workgroup: int) -> None:
         self._buffer, self._size, family = collected
         assert family and self._buffer.unit
-        self._family, self._type, self._workgroup = family, self._buffer.unit, workgroup
+        self._family, self._type = family, self._buffer.unit
         self._width = self._buffer.itemsize // 4
-        self._used = product(self._buffer.shape) * self._width
+        used = product(self._buffer.shape) * self._width
+        self._for_each_word = functools.partial(_shared_out, self._size, workgroup, used)
         self._identity = identity(family, self._type)
-        self._shared = ir.Buffer(self._buffer.name, (ir.const(ir.I32, self._size),), 4, self._type, "shared")
+        self._shared = words.shared_array(self._buffer.name, self._size, self._type)
 
     def start(self) -> ir.Block:
-        return _shared_out(
-            self._size,
-            self._workgroup,
-            self._used,
-            lambda at: [words.store(self._shared, at, self._identity)],
-        )
+        return self._for_each_word(lambda at: [words.store(self._shared, at, self._identity)])
 
     def update(self, atomic: ir.Atomic) -> ir.Atomic:
         word = flat_index(atomic.indices, self._buffer.shape) * self._width + (atomic.offset >> 2)
@@ -112,36 +111,29 @@ class _SharedScatter:
             is_touched = ir.op("ne", ir.bitcast(total, ir.U32), ir.bitcast(self._identity, ir.U32))
             return [total, ir.If(is_touched, [update])]
 
-        return _shared_out(self._size, self._workgroup, self._used, merge)
+        return self._for_each_word(merge)
 
 
 class _SharedList:
-    """What does not fit the stand-in is appended directly."""
+    """A workgroup's appended elements, for which it reserves room once. Any excess is appended directly."""
 
     def __init__(self, first: Append, size: int, workgroup: int) -> None:
         self._first, self._size, self._workgroup = first, size, workgroup
         elements = self._first.elements
-        self._shared = ir.Buffer(
-            elements.name, (ir.const(ir.I32, size),), elements.itemsize, elements.unit, "shared"
-        )
-        self._asked, self._start = (
-            ir.Buffer(name, (ir.ONE,), 4, ir.U32, "shared") for name in ("asked", "start")
-        )
+        shape = (ir.const(ir.I32, size),)
+        self._shared = ir.Buffer(elements.name, shape, elements.itemsize, elements.unit, "shared")
+        self._asked, self._start = words.shared_array("asked", 1), words.shared_array("start", 1)
 
     def start(self) -> ir.Block:
-        return [ir.If(ir.op("eq", _LOCAL_ID, 0), [words.store(self._asked, ir.ZERO, ir.const(ir.U32, 0))])]
+        return [ir.If(ir.op("eq", _LOCAL_ID, 0), [words.store(self._asked, ir.ZERO, words.word(0))])]
 
-    def append(self, stores: list[ir.Store], directly: Callable[[], ir.Block]) -> ir.Block:
-        place = words.atomic(self._asked, ir.ZERO, "add", ir.const(ir.U32, 1))
+    def append(self, stores: list[ir.Store], directly: ir.Block) -> ir.Block:
+        place = words.atomic(self._asked, ir.ZERO, "add", words.word(1))
         index = (ir.cast(place, ir.I32),)
-        kept: ir.Block = [
-            ir.Store(self._shared, index, each.offset, each.storage, each.value) for each in stores
-        ]
-        pulled_back = words.atomic(self._asked, ir.ZERO, "min", ir.const(ir.U32, self._size))
-        return [
-            place,
-            ir.If(place < self._size, kept, [ir.If(place >= ir.FAR_PAST_FULL, [pulled_back]), *directly()]),
-        ]
+        kept: ir.Block = [ir.Store(self._shared, index, x.offset, x.storage, x.value) for x in stores]
+        pulled_back = words.atomic(self._asked, ir.ZERO, "min", words.word(self._size))
+        excess = [ir.If(place >= ir.FAR_PAST_FULL, [pulled_back]), *directly]
+        return [place, ir.If(place < self._size, kept, excess)]
 
     def _count(self, out: ir.Block) -> ir.Value:
         out.append(asked := words.load(self._asked, ir.ZERO))
@@ -193,19 +185,18 @@ class _Redirector(ir.Rewriter):
 
     def _append(self, append: Append) -> None:
         self.out += map(self.copy, append.reads)
-        original = [append.taken, *append.following]
-        self.out += self._lists[append.elements].append(
-            list(map(self.copy, append.stores)), lambda: _Without(self.mapping, append.reads).block(original)
-        )
+        stores = list(map(self.copy, append.stores))
+        directly = Omitter(self.mapping, append.reads).block([append.taken, *append.following])
+        self.out += self._lists[append.elements].append(stores, directly)
 
 
-class _Without(ir.Rewriter):
-    """Leaves out reads that have been made already."""
+class Omitter(ir.Rewriter):
+    """Leaves out some reads, for which its mapping already has a value."""
 
-    def __init__(self, mapping: dict[ir.Value, ir.Value], made: ir.Block) -> None:
+    def __init__(self, mapping: Mapping[ir.Value, ir.Value], omitted: Container[object]) -> None:
         super().__init__(mapping)
-        self._made = made
+        self._omitted = omitted
 
     def statement(self, statement: ir.Statement) -> None:
-        if statement not in self._made:
+        if statement not in self._omitted:
             super().statement(statement)

@@ -1,17 +1,55 @@
-"""Turns checks into plain data flow, since a shader cannot jump out of an iteration.
+"""Turns checks into plain data flow, since GPU code cannot jump out of an iteration.
 
 After a failure the invocation runs on, harmlessly: it loads element 0, stores nothing and leaves its loops.
+A tier's `Reporter` then hands the failure to the host.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 
 from treadle import ir
 from treadle.backends.gpu import words
-from treadle.backends.gpu.reporting import NO_WORD, Reporter
 from treadle.compiler.analysis.effects import holds
+
+Payloads = Mapping[ir.Site, Sequence[ir.Value]]
+"""For each site of an attempt, the u32 words of its numbers, supposing that it is the one that failed."""
+
+NO_WORD: ir.Value = ir.const(ir.U32, 0)
+
+
+def by_site(code: ir.Value, choices: Mapping[ir.Site, ir.Value]) -> ir.Value:
+    """Selects the value for the site with this code. Neighbouring sites mostly agree, which costs nothing."""
+    (_, chosen), *later = sorted(choices.items(), key=lambda choice: choice[0].order)
+    previous = chosen
+    for site, value in later:
+        if value is not previous:
+            chosen, previous = ir.select(code <= site.code, value, chosen), value
+    return chosen
+
+
+def columns(code: ir.Value, payloads: Payloads) -> list[ir.Value]:
+    """Selects the words of the site that has this code, padded to the longest payload."""
+    return [
+        by_site(code, {site: held[at] for site, held in payloads.items() if at < len(held)})
+        for at in range(max(map(len, payloads.values())))
+    ]
+
+
+def word_at(position: ir.Value, choices: Sequence[ir.Value]) -> ir.Value:
+    """Unlike `pick`, this needs no array, which would cost the shader memory on paths that do not fail."""
+    chosen = choices[0]
+    for at, choice in enumerate(choices[1:], 1):
+        chosen = ir.select(ir.op("eq", position, at), choice, chosen)
+    return chosen
+
+
+class Reporter(ABC):
+    @abstractmethod
+    def report(self, attempt: ir.Attempt, code: ir.Value, payloads: Payloads) -> ir.Block:
+        """Returns the code that runs once the attempt has failed at the site with this u32 code."""
 
 
 class FaultState:
@@ -53,7 +91,7 @@ class FaultState:
             out += [held := ir.Get(var), ir.Set(var, ir.select(fails, value, held))]
 
     def around(self, body: ir.Block, attempt: ir.Attempt, reporter: Reporter | None) -> ir.Block:
-        """The attempt's flattened body, between the start of these variables and the report."""
+        """Puts the attempt's flattened body between the start of these variables and the report."""
         made: ir.Block = [*(ir.Set(var, NO_WORD) for var in (self._code, *self._words)), *body]
         if reporter and self._payloads:
             code, held = ir.Get(self._code), {var: ir.Get(var) for var in self._words}
@@ -61,16 +99,13 @@ class FaultState:
                 site: [held[each] if isinstance(each, ir.Var) else each for each in payload]
                 for site, payload in self._payloads.items()
             }
-            made += [
-                code,
-                *held.values(),
-                ir.If(ir.op("ne", code, 0), reporter.report(attempt, code, payloads)),
-            ]
+            report = ir.If(ir.op("ne", code, 0), reporter.report(attempt, code, payloads))
+            made += [code, *held.values(), report]
         return made
 
 
 def flatten_checks(block: ir.Block, reporter: Reporter | None) -> ir.Block:
-    """Leaves the bodies of parallel loops as they are."""
+    """Replaces the checks and attempts, but for those in the bodies of parallel loops."""
     return _Flattener(reporter).block(block)
 
 
@@ -85,37 +120,36 @@ class _Flattener(ir.Rewriter):
         super().__init__()
         self._reporter = reporter
         self._fault: FaultState | None = None
-        """None where nothing can have failed."""
+        """It is None where nothing can have failed."""
 
     def _alive(self) -> ir.Value:
         return self._fault.alive(self.out) if self._fault else ir.TRUE
 
-    def _with_fault(self, fault: FaultState | None, fill: Callable[[], object]) -> None:
+    def _block_with(self, fault: FaultState | None, block: ir.Block) -> ir.Block:
         outer, self._fault = self._fault, fault
-        fill()
-        self._fault = outer
+        made, self._fault = self.block(block), outer
+        return made
 
     def statement(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Parallel):
             first, *rest = self.values(statement.extents)
-            body = ir.Rewriter(self.mapping).block(statement.body)
+            (plain := ir.Rewriter()).mapping = self.mapping
+            body = plain.block(statement.body)
             self.emit(self.copy(statement, extents=(ir.select(self._alive(), first, 0), *rest), body=body))
         elif isinstance(statement, ir.Attempt):
             self._attempt(statement)
-        elif self._fault is None:
-            super().statement(statement)
-        elif isinstance(statement, ir.Check):
+        elif self._fault and isinstance(statement, ir.Check):
             self._fault.check(self.out, self.copy(statement))
-        elif isinstance(statement, ir.Access):
+        elif self._fault and isinstance(statement, ir.Access):
             self._access(statement)
-        elif statement.nested:
+        elif self._fault and statement.nested:
             self._compound(statement)
         else:
             super().statement(statement)
 
     def _attempt(self, attempt: ir.Attempt) -> None:
         fault = FaultState(attempt)
-        body = self.collect(lambda: self._with_fault(fault, lambda: self.extend(attempt.body)))
+        body = self._block_with(fault, attempt.body)
         self.out += fault.around(body, self.copy(attempt, body=[]), self._reporter)
 
     def _access(self, access: ir.Access) -> None:
@@ -123,13 +157,8 @@ class _Flattener(ir.Rewriter):
         if isinstance(access, ir.Load):
             indices = tuple(ir.select(alive, index, 0) for index in self.values(access.indices))
             offset = self.value(access.offset)
-            self.emit(
-                self.copy(
-                    access,
-                    indices=indices,
-                    offset=offset if isinstance(offset, ir.Const) else ir.select(alive, offset, 0),
-                )
-            )
+            offset = offset if isinstance(offset, ir.Const) else ir.select(alive, offset, 0)
+            self.emit(self.copy(access, indices=indices, offset=offset))
         elif isinstance(access, ir.Atomic):
             old = ir.Var("old", access.type)
             made = self.copy(access)
@@ -143,10 +172,7 @@ class _Flattener(ir.Rewriter):
             # Every invocation must reach the barrier, failed or not.
             super().statement(compound)
         elif not _has_own_check(compound):
-            alive = self._alive()
-            self.emit(
-                ir.If(alive, self.collect(lambda: self._with_fault(None, lambda: self.statement(compound))))
-            )
+            self.emit(ir.If(self._alive(), self._block_with(None, [compound])))
         elif isinstance(compound, (ir.For, ir.Loop)):
             leave = self.collect(lambda: self.emit(ir.If(~self._alive(), [ir.Break()])))
             self.emit(self.copy(compound, body=leave + self.block(compound.body)))

@@ -22,16 +22,15 @@ _WORTH_COLLECTING = 1 << 14
 _ENOUGH_GROUPS = 1024
 _ALIGNMENT_SLACK = 64
 _MOST_ITEMS = 64
-_LIGHT = 600
-_VERY_LIGHT = 48
+_LIGHT, _VERY_LIGHT = 600, 48
+"""Weights up to which memory, not arithmetic, bounds a loop, so that an invocation should take more."""
 _WIDEST_HELD = 32
 """The largest element, in bytes, of which an invocation holds several in registers."""
 
 
 class Geometry(NamedTuple):
-    """`neighbours`: an invocation takes `items` consecutive iterations, as reductions and wide accesses need.
-    `strided`: it takes iterations a workgroup apart. `rows`: it takes one column of consecutive rows.
-    """
+    """In the `neighbours` layout an invocation takes `items` consecutive iterations, as reductions and wide
+    accesses need. In `strided` they lie a workgroup apart, and in `rows` down one column."""
 
     layout: Literal["neighbours", "strided", "rows"]
     workgroup: int
@@ -47,12 +46,16 @@ class Geometry(NamedTuple):
         """How many iterations one workgroup takes."""
         return self.workgroup * self.items
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.workgroup, 1, 1
+
     def tiles(self, extents: Sequence[ir.Value]) -> ir.Value:
         return ceil_div(product(extents), self.tile)
 
 
 def _weight(body: ir.Block) -> int:
-    """Roughly, instructions for one iteration that has no loop."""
+    """Estimates the instructions of one iteration that has no loop."""
     operations = [value for value in ir.postorder(ir.roots(body)) if isinstance(value, ir.Op)]
     dear = [each for each in operations if each.name in (*MATHS, "div", "sqrt", "fma") and not each.fast]
     return len(operations) + 50 * len(dear) + sum(1 for _ in ir.walk(body))
@@ -102,34 +105,24 @@ def _plain_geometry(loop: ir.Parallel, target: Target, known: HostNumber, is_lar
 
     def is_held(buffer: ir.Buffer) -> bool:
         inner = [known(extent) for extent in buffer.shape[1:]]
-        return (
-            buffer.space == "storage"
-            and buffer.itemsize <= _WIDEST_HELD
-            and inner == extents[1:]
-            and None not in inner
-            and all(
-                not isinstance(access, ir.Atomic)
-                and access.indices == loop.counters
-                and isinstance(access.offset, ir.Const)
-                for access in effects.accesses[buffer]
-            )
+        is_own = all(
+            not isinstance(x, ir.Atomic) and x.indices == loop.counters and isinstance(x.offset, ir.Const)
+            for x in arrays[buffer]
         )
+        return is_own and buffer.itemsize <= _WIDEST_HELD and None not in inner and inner == extents[1:]
 
-    held = frozenset(filter(is_held, effects.accesses))
+    arrays = {buffer: accesses for buffer, accesses in effects.accesses.items() if buffer.space == "storage"}
+    held = frozenset(filter(is_held, arrays))
     stored = {
-        buffer
-        for buffer, accesses in effects.accesses.items()
-        if buffer.space == "storage"
-        and any(isinstance(each, ir.Store) and not each.reserved for each in accesses)
+        x.buffer for each in arrays.values() for x in each if isinstance(x, ir.Store) and not x.reserved
     }
     if weight <= _LIGHT and stored <= held and any(buffer.itemsize % 16 for buffer in held):
         narrow = sum(buffer.itemsize for buffer in held) <= 16
         streams = loop.reductions and is_large and narrow and not stored and weight <= _VERY_LIGHT
         return Geometry("neighbours", workgroup, 16 if streams else 4, held)
     if loop.reductions or not is_large:
-        return Geometry(
-            "neighbours", workgroup if loop.reductions or not effects.loops else min(workgroup, 64), 1
-        )
+        is_uneven = effects.loops and not loop.reductions
+        return Geometry("neighbours", min(workgroup, 64) if is_uneven else workgroup, 1)
     # Several iterations in a row pay by overlapping their loads, which cannot pass a store to the same array.
     is_in_place = any(isinstance(each, ir.Load) for buffer in stored for each in effects.accesses[buffer])
     is_wide = any(buffer.itemsize > 16 for buffer in stored)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 from treadle import ir
 from treadle.backends.gpu.collecting import collect
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.registers import HeldElements, IterationCopier
 from treadle.backends.gpu.trees import Node, Tree
 from treadle.backends.gpu.words import Views
+from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.counting import product, unflatten
 
 _LOCAL_ID = ir.cast(ir.builtin("local_id"), ir.U32)
@@ -33,35 +32,23 @@ def _one_round(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.Va
     if geometry.layout == "neighbours":
         return _neighbours(loop, geometry, views, group)
     if geometry.layout == "strided":
-        first = group * (size * items) + _LOCAL_ID
-        return _spaced(loop, first, size, items, product(extents), lambda flat: unflatten(flat, extents))
+        return _spaced(loop, group * (size * items) + _LOCAL_ID, size, items, [])
     column = ir.builtin("global_id")
-    rows = _spaced(
-        loop,
-        group * items,
-        1,
-        items,
-        product(extents[:-1]),
-        lambda row: [*unflatten(row, extents[:-1]), column],
-    )
-    return [ir.If(column < extents[-1], rows)]
+    return [ir.If(column < extents[-1], _spaced(loop, group * items, 1, items, [column]))]
 
 
-def _spaced(
-    loop: ir.Parallel,
-    first: ir.Value,
-    spacing: int,
-    items: int,
-    count: ir.Value,
-    counters_at: Callable[[ir.Value], Sequence[ir.Value]],
-) -> ir.Block:
-    """Away from the end the iterations stand in a row with no branch between, so their loads overlap."""
+def _spaced(loop: ir.Parallel, first: ir.Value, spacing: int, items: int, fixed: list[ir.Value]) -> ir.Block:
+    """Runs `items` iterations that lie `spacing` apart along all axes but the last few, which are `fixed`.
+
+    Away from the end they stand in a row with no branch between, so that their loads overlap.
+    """
+    extents = loop.extents[: len(loop.extents) - len(fixed)]
 
     def iteration(item: ir.Value | int) -> ir.Block:
-        counters = counters_at(ir.cast(first, ir.I32) + item * spacing)
+        counters = unflatten(ir.cast(first, ir.I32) + item * spacing, extents) + fixed
         return IterationCopier(dict(zip(loop.counters, counters, strict=True)), {}, 0).block(loop.body)
 
-    limit = ir.cast(count, ir.U32)
+    limit = ir.cast(product(extents), ir.U32)
     whole = [statement for item in range(items) for statement in iteration(item)]
     rest: ir.Block = []
     if items > 1:
@@ -74,12 +61,8 @@ def _spaced(
 def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.Value) -> ir.Block:
     count = ir.cast(product(loop.extents), ir.U32)
     first = (group * geometry.workgroup + _LOCAL_ID) * geometry.items
-    used = dict.fromkeys(each.buffer for each in ir.walk(loop.body) if isinstance(each, ir.Access))
-    held = {
-        buffer: HeldElements(buffer, loop, geometry.items, first, count)
-        for buffer in used
-        if buffer in geometry.held
-    }
+    used = Effects(loop.body).accesses
+    held = {x: HeldElements(x, loop, geometry.items, first, count) for x in used if x in geometry.held}
     views.update({each.view: buffer for buffer, each in held.items()})
     tree = Tree(loop.reductions)
 

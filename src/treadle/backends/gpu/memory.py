@@ -25,7 +25,7 @@ FAULT_BASE = ir.Param("fault_base", ir.I32)
 
 
 def report_code(call: int, code: ir.Value) -> ir.Atomic:
-    """Its value is the greatest code that was reported before."""
+    """Reports a site's code. The result's value is the greatest code that was reported before."""
     return words.atomic(FAULTS, FAULT_BASE + call, "max", code)
 
 

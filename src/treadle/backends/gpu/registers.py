@@ -50,12 +50,7 @@ class HeldElements:
         for unit in self._units:
             # A load that needs no branch can be in flight together with the others.
             loaded = words.load(self.view, ir.select(self._exists(unit), self._start + unit, 0))
-            lanes = (
-                [loaded]
-                if self._lanes == 1
-                else [ir.op("lane", loaded, ir.const(ir.I32, k)) for k in range(4)]
-            )
-            code += [loaded, *map(ir.Set, self._variables(unit), lanes)]
+            code += [loaded, *map(ir.Set, self._variables(unit), words.lanes(loaded))]
         return [ir.If(self._needs_old, code)]
 
     def write_back(self) -> ir.Block:
@@ -88,7 +83,7 @@ class HeldElements:
 
 
 def _unconditional(block: ir.Block) -> ir.Block:
-    """A failure does not count as a condition: what a failed call writes is unspecified."""
+    """Returns the statements that always run. A failed call's writes are unspecified anyway."""
     return [
         each for top in block for each in (_unconditional(top.body) if isinstance(top, ir.Attempt) else [top])
     ]

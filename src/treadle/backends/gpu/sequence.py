@@ -12,11 +12,11 @@ from treadle.compiler.analysis.effects import Effects, holds
 
 @dataclass(eq=False)
 class Enter(ir.Statement):
-    """What follows, up to the matching `Leave`, is encoded `count` times."""
+    """What follows, up to the matching `Leave`, is repeated `count` times."""
 
     count: int
     running: ir.Var | None
-    """The condition of everything inside, unless the loop always runs to its end."""
+    """Everything inside runs only while this is true. It is None if the loop always runs to its end."""
     indirect: bool
     may_peek: bool
     assigned: frozenset[ir.Var]
@@ -27,6 +27,8 @@ class Leave(ir.Statement):
 
 
 class Guarded(NamedTuple):
+    """A statement that runs only if its condition holds."""
+
     condition: ir.Value
     statement: ir.Statement
 
@@ -42,7 +44,7 @@ class FlatSequence:
         self._bindings = bindings
         self.items: list[Guarded] = []
         self.direct: set[ir.Get] = set()
-        """Reads that are no items: each user reads the variable for itself, which has not changed by then."""
+        """Reads that are left out of `items`. Each user reads the variable itself, which has not changed."""
         self._running: ir.Var | None = None
         self._alive = ir.TRUE
         self._flatten(body, ir.TRUE)
@@ -54,7 +56,7 @@ class FlatSequence:
         self.items.append(Guarded(self._alive & condition, statement))
 
     def _spans_dispatches(self, statement: ir.Statement) -> bool:
-        """Also code for one invocation whose arrays cannot be bound together: too many, or one twice."""
+        """Even serial code does, if it has too many arrays to bind together, or two in one memory."""
         if holds(statement, ir.Parallel):
             return True
         arrays = Effects([statement]).accesses.keys() - memory.OWN_VIEWS.keys()
@@ -116,26 +118,29 @@ class FlatSequence:
             else:
                 chunks[-1].append(item)
 
-        def is_dispatched(position: int) -> bool:
-            reduces = position > 0 and getattr(boundaries[position - 1].statement, "reductions", False)
-            return bool(reduces) or any(not isinstance(item.statement, ir.Get) for item in chunks[position])
-
-        for position in range(1, len(chunks)):
-            effects = Effects([item.statement for item in chunks[position]])
-            for earlier in reversed(range(position)) if is_dispatched(position) else ():
-                if not _may_cross(effects, boundaries[earlier].statement):
-                    break
-                if is_dispatched(earlier):
-                    for between in range(earlier + 1, position + 1):
-                        chunks[earlier] += chunks[between]
-                        chunks[between] = []
-                    break
+        host: list[Guarded] | None = None  # The last chunk that is dispatched, if code may still join it.
+        waiting: list[list[Guarded]] = []
+        loops = _Footprint()  # That of the loops since then.
+        for chunk, before in zip(chunks, [None, *(each.statement for each in boundaries)], strict=True):
+            reduces = isinstance(before, ir.Parallel) and before.reductions
+            if isinstance(before, ir.Parallel) and not reduces:
+                loops.add(before.body)
+            else:
+                host = None
+            waiting.append(chunk)
+            if reduces or any(not isinstance(item.statement, ir.Get) for item in chunk):
+                if host is None or loops.conflicts_with([item.statement for item in chunk]):
+                    host, loops, waiting = chunk, _Footprint(), []
+                for each in waiting:
+                    host += each
+                    each.clear()
+                waiting = []
         self.items = [item for at, chunk in enumerate(chunks) for item in (*chunk, *boundaries[at : at + 1])]
 
     def _defer_reads(self) -> None:
         """A read is really made only just before its variable changes, where code is running anyway."""
         items, self.items = self.items, []
-        renamer = ir.Rewriter()
+        renamer = _Renamer()
         waiting: dict[ir.Var, list[ir.Get]] = {}
         outer: list[dict[ir.Var, list[ir.Get]]] = []
         for condition, statement in items:
@@ -146,8 +151,7 @@ class FlatSequence:
             changed = statement.assigned if isinstance(statement, Enter) else Effects([statement]).assigned
             for var in [var for var in waiting if var in changed]:
                 self.items.append(Guarded(ir.TRUE, kept := ir.Get(var)))
-                leaves = {old: new for old, new in renamer.mapping.items() if not old.args}
-                renamer = ir.Rewriter(leaves | dict.fromkeys(waiting.pop(var), kept))
+                renamer.rename(waiting.pop(var), kept)
             if isinstance(statement, Enter):
                 outer.append(waiting)
                 waiting = {}
@@ -156,13 +160,36 @@ class FlatSequence:
             self.items.append(Guarded(renamer.value(condition), renamer.copy(statement)))
 
 
-def _may_cross(code: Effects, boundary: ir.Statement) -> bool:
-    if not isinstance(boundary, ir.Parallel) or boundary.reductions:
-        return False
-    loop = Effects(boundary.body)
-    if loop.can_fail and memory.FAULTS in code.accesses:
-        return False
-    return all(
-        {buffer.memory for buffer in one.written}.isdisjoint(buffer.memory for buffer in other.accesses)
-        for one, other in ((code, loop), (loop, code))
-    )
+class _Footprint:
+    """The memory that some parallel loops use."""
+
+    def __init__(self) -> None:
+        self._used: set[ir.Buffer] = set()
+        self._written: set[ir.Buffer] = set()
+
+    def add(self, body: ir.Block) -> None:
+        effects = Effects(body)
+        faults = [memory.FAULTS] if effects.can_fail else []
+        self._used.update(buffer.memory for buffer in (*effects.accesses, *faults))
+        self._written.update(buffer.memory for buffer in (*effects.written, *faults))
+
+    def conflicts_with(self, code: ir.Block) -> bool:
+        effects = Effects(code)
+        return any(
+            x.memory in (self._used if x in effects.written else self._written) for x in effects.accesses
+        )
+
+
+class _Renamer(ir.Rewriter):
+    """Its replacements can change on the way, at a cost in line with the work since the last change."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._leaves: dict[ir.Value, ir.Value] = {}
+
+    def leaf(self, value: ir.Value) -> ir.Value:
+        return self._leaves.get(value, value)
+
+    def rename(self, olds: list[ir.Get], new: ir.Value) -> None:
+        self._leaves |= {old: x for old, x in self.mapping.items() if not old.args} | dict.fromkeys(olds, new)
+        self.mapping.clear()

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from treadle import ir
 from treadle.backends.gpu import memory
-from treadle.backends.gpu.failures import flatten_checks
+from treadle.backends.gpu.collecting import Omitter
+from treadle.backends.gpu.failures import Reporter, flatten_checks
 from treadle.backends.gpu.fingerprints import ConstantFolder
 from treadle.backends.gpu.geometry import Geometry
-from treadle.backends.gpu.reporting import Reporter
 from treadle.backends.gpu.sequence import Enter, FlatSequence, Leave
 from treadle.backends.gpu.trees import Node, Tree
 from treadle.backends.gpu.words import word_count
@@ -146,7 +146,7 @@ class StagedFunction:
             if load.buffer.memory not in written:
                 earlier[load] = moved = replace(load)
                 self._add_to_run(condition, moved)
-        return _WithoutLoads(earlier).block([statement])[0]
+        return Omitter(earlier, earlier).block([statement])[0]
 
     def _late_reads(self, statement: ir.Statement, run: ir.Block) -> list[ir.Get]:
         """A run makes its direct reads as it starts, which is too early for a variable that it has set."""
@@ -278,14 +278,6 @@ def _is_single(load: ir.Load) -> bool:
     """Whether it reads a fixed place in an array of one element, which is safe on any path."""
     is_fixed = all(isinstance(each, ir.Const) for each in ir.inputs(load))
     return is_fixed and load.buffer.space == "storage" and load.buffer.shape == (ir.ONE,)
-
-
-class _WithoutLoads(ir.Rewriter):
-    """Leaves out the loads for which its mapping already has a value."""
-
-    def statement(self, statement: ir.Statement) -> None:
-        if not (isinstance(statement, ir.Load) and statement in self.mapping):
-            super().statement(statement)
 
 
 class _Router(ir.Rewriter):

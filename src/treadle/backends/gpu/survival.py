@@ -6,12 +6,9 @@ it takes the branches that they take; its indices are clamped, and it no longer 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from treadle import ir
 from treadle.backends.gpu import words
-from treadle.backends.gpu.failures import FaultState
-from treadle.backends.gpu.reporting import Reporter
+from treadle.backends.gpu.failures import FaultState, Reporter
 from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.proof import Prover
@@ -21,7 +18,7 @@ _NO_SITE = ir.Site(0, IndexError, "", None)
 
 
 def survive_failures(launch: ir.Workgroups, reporter: Reporter) -> ir.Block:
-    """The launch's body, with no `Check` or `Attempt`."""
+    """Returns the launch's body, with no `Check` or `Attempt`."""
     if not Effects(launch.body).can_fail:
         return launch.body
     in_step = uniform_loops(launch) if holds(launch, ir.Barrier) else set()
@@ -29,7 +26,7 @@ def survive_failures(launch: ir.Workgroups, reporter: Reporter) -> ir.Block:
 
 
 def _always_in_range(launch: ir.Workgroups) -> set[ir.Access]:
-    """The accesses to shared and local arrays whose proof rests on no check."""
+    """Returns the accesses to shared and local arrays whose proof rests on no check."""
     unchecked = _Unchecked()
     # In a program the launch may use what earlier stages computed, of which this proof knows nothing.
     earlier = (value for value in ir.free_values([launch]) if isinstance(value, ir.Statement))
@@ -58,7 +55,7 @@ def _clamped(value: ir.Value, highest: ir.Value) -> ir.Value:
 
 class _Survivor(ir.Rewriter):
     _fault: FaultState
-    """Of the attempt that is the whole of an entry's body."""
+    """An entry's whole body is one attempt, and this is its state."""
 
     def __init__(self, in_range: set[ir.Access], in_step: set[ir.Statement], reporter: Reporter) -> None:
         super().__init__()
@@ -68,7 +65,7 @@ class _Survivor(ir.Rewriter):
         """The loops that a barrier may stand in or depend on, which no invocation may leave alone."""
         self._guard: ir.If | None = None
         self._may_have_failed = False
-        self._alarm = ir.Buffer("failed", (ir.ONE,), 4, ir.U32, "shared")
+        self._alarm = words.shared_array("failed", 1)
 
     def _alive(self) -> ir.Value:
         return self._fault.alive(self.out)
@@ -84,18 +81,16 @@ class _Survivor(ir.Rewriter):
         elif isinstance(statement, (ir.For, ir.Loop)):
             self._loop(statement)
         elif isinstance(statement, ir.Access) and self._may_have_failed:
-            self._access(statement)
+            is_write = statement.buffer.space == "storage" and not isinstance(statement, ir.Load)
+            (self._while_alive if is_write else self._clamp)(statement)
         else:
             super().statement(statement)
 
-    def _access(self, access: ir.Access) -> None:
+    def _clamp(self, access: ir.Access) -> None:
         buffer, indices, offset = access.buffer, self.values(access.indices), self.value(access.offset)
         if not isinstance(offset, ir.Const):
             size = access.storage.size
             offset = _clamped(offset & -size, ir.const(ir.I32, buffer.itemsize - size))
-        if buffer.space == "storage" and not isinstance(access, ir.Load):
-            self._while_alive(access)
-            return
         if access not in self._in_range:
             tops = (ir.op("max", extent, 1) - 1 for extent in self.values(buffer.shape))
             indices = tuple(map(_clamped, indices, tops))
@@ -116,22 +111,20 @@ class _Survivor(ir.Rewriter):
         has_check = Effects(loop.body).can_fail
         if not (has_check or self._may_have_failed):
             super().statement(loop)
-        elif loop in self._in_step:
+        elif has_check or loop in self._in_step:
             self._may_have_failed = True
-            self._with_exit(loop, self._leave_together if isinstance(loop, ir.Loop) else lambda: None)
-        elif has_check:
-            self._may_have_failed = True
-            self._with_exit(loop, lambda: self.emit(ir.If(~self._alive(), [ir.Break()])))
+            leave = self.collect(lambda: self._leave(loop))
+            self.emit(self.copy(loop, body=leave + self.block(loop.body)))
         else:
             alive, self._may_have_failed = self._alive(), False
             self.emit(ir.If(alive, [self.copy(loop)]))
             self._may_have_failed = True
 
-    def _with_exit(self, loop: ir.For | ir.Loop, leave: Callable[[], object]) -> None:
-        self.emit(self.copy(loop, body=self.collect(leave) + self.block(loop.body)))
-
-    def _leave_together(self) -> None:
-        """With unspecified values a `while` may never end, so one failure ends it for the whole workgroup."""
-        self.emit(ir.If(~self._alive(), [words.atomic(self._alarm, ir.ZERO, "or", ir.const(ir.U32, 1))]))
-        raised = words.atomic(self._alarm, ir.ZERO, "load")
-        self.out += [ir.Barrier(), raised, ir.Barrier(), ir.If(ir.op("ne", raised, 0), [ir.Break()])]
+    def _leave(self, loop: ir.For | ir.Loop) -> None:
+        if loop not in self._in_step:
+            self.emit(ir.If(~self._alive(), [ir.Break()]))
+        elif isinstance(loop, ir.Loop):
+            # With unspecified values a `while` may never end, so one failure ends it for the whole workgroup.
+            self.emit(ir.If(~self._alive(), [words.atomic(self._alarm, ir.ZERO, "or", words.word(1))]))
+            raised = words.atomic(self._alarm, ir.ZERO, "load")
+            self.out += [ir.Barrier(), raised, ir.Barrier(), ir.If(ir.op("ne", raised, 0), [ir.Break()])]

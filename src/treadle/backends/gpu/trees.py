@@ -20,11 +20,14 @@ _LOCAL_ID = ir.builtin("local_id")
 
 
 class Tree:
+    """Writes the code that folds all of one loop's reductions together."""
+
     def __init__(self, reductions: Sequence[ir.Reduction]) -> None:
         self._reductions = reductions
         self.partials = [var for reduction in reductions for var in reduction.partials]
         self.identity: Node = tuple(value for reduction in reductions for value in reduction.identity)
         self.width = sum(words.word_count(var.type) for var in self.partials)
+        """The number of words in a node."""
 
     def merge(self, left: Node, right: Node) -> Node:
         merged: list[ir.Value] = []
@@ -34,7 +37,7 @@ class Tree:
         return tuple(merged)
 
     def fold(self, nodes: Sequence[Node]) -> Node:
-        """Of a number of nodes that is a power of two."""
+        """Folds a number of nodes that is a power of two."""
         half = len(nodes) // 2
         return self.merge(self.fold(nodes[:half]), self.fold(nodes[half:])) if half else nodes[0]
 
@@ -54,9 +57,7 @@ class Tree:
 
     def _put(self, array: ir.Buffer, index: ir.Value, node: Node) -> ir.Block:
         length = ir.op("floordiv", array.shape[0], self.width)
-        return [
-            words.store(array, index + length * part, word) for part, word in enumerate(self._to_words(node))
-        ]
+        return [words.store(array, index + length * at, x) for at, x in enumerate(self._to_words(node))]
 
     def _take(self, out: ir.Block, array: ir.Buffer, index: ir.Value) -> Node:
         length = ir.op("floordiv", array.shape[0], self.width)
@@ -81,12 +82,9 @@ class Tree:
         return code
 
     def leave_partial(self, tile: ir.Value, node: Node) -> ir.Block:
-        """Each word of four neighbouring tiles fills one quad."""
+        """Stores a tile's root. Word by word, four neighbouring tiles share a quad, to be read at once."""
         start = (tile >> 2) * (4 * self.width) + (tile & 3)
-        return [
-            words.store(memory.PARTIALS, start + 4 * part, word)
-            for part, word in enumerate(self._to_words(node))
-        ]
+        return [words.store(memory.PARTIALS, start + 4 * at, x) for at, x in enumerate(self._to_words(node))]
 
     def partial_bytes(self, tiles: int) -> int:
         return 16 * self.width * (tiles // 4 + 1)
@@ -94,17 +92,15 @@ class Tree:
     def gather_partials(self, code: ir.Block, tiles: ir.Value, workgroup: int) -> Node:
         """Each invocation of one workgroup folds its share of the tiles' partials, in runs that it stacks."""
         run = _RADIX if self.width <= 4 else 4
-        needed = ceil_div(tiles, run * workgroup)
-        runs = ir.ONE << _ceil_log2(needed)
+        needed = ir.op("max", ceil_div(tiles, run * workgroup), 1)
+        runs = ir.ONE << ir.op("sub", 32, ir.op("clz", needed - 1))  # The next power of two.
         stack = self._array(32, "local")
         top = [ir.Var("folded", var.type) for var in self.partials]
         number, level = ir.Slot("run", ir.I32), ir.Slot("level", ir.I32)
 
         body: ir.Block = []
         first = (_LOCAL_ID * runs + number) * run
-        nodes = [
-            node for quad in range(run // 4) for node in self._four_partials(body, first + 4 * quad, tiles)
-        ]
+        nodes = [node for at in range(0, run, 4) for node in self._four_partials(body, first + at, tiles)]
         body += map(ir.Set, top, self.fold(nodes))
         # As in counting in binary: each trailing one of the run's number is a finished subtree to its left.
         carries = ir.op("popcount", number & ~(number + 1))
@@ -120,15 +116,10 @@ class Tree:
         quads = [words.load(memory.PARTIAL_QUADS, start + part) for part in range(self.width)]
         out += quads
         nodes = []
-        for lane in range(4):
-            node = self._from_words([ir.op("lane", quad, ir.const(ir.I32, lane)) for quad in quads])
-            exists = first + lane < tiles
+        for lane, flat in enumerate(zip(*map(words.lanes, quads), strict=True)):
+            node, exists = self._from_words(flat), first + lane < tiles
             nodes.append(tuple(ir.select(exists, *pair) for pair in zip(node, self.identity, strict=True)))
         return nodes
-
-
-def _ceil_log2(value: ir.Value) -> ir.Value:
-    return ir.op("sub", 32, ir.op("clz", ir.op("max", value, 1) - 1))
 
 
 def _read(out: ir.Block, variables: Sequence[ir.Var]) -> Node:

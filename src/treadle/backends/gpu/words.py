@@ -33,25 +33,33 @@ def from_words(words: Sequence[ir.Value], type: ir.ScalarType) -> ir.Value:
     return ir.bitcast(bits | ir.cast(words[1], ir.U64) << 32 if type.size == 8 else bits, type)
 
 
+def lanes(value: ir.Value) -> list[ir.Value]:
+    """Returns a quad's four words, or else the value itself."""
+    return [ir.op("lane", value, ir.const(ir.I32, k)) for k in range(4)] if value.type is ir.QUAD else [value]
+
+
 def extract(words: Sequence[ir.Value], byte: ir.Value, storage: ir.ScalarType) -> ir.Value:
-    """The scalar that starts at a byte of the first word."""
+    """Returns the scalar that starts at a byte of the first word."""
     if storage.size > 1:
         return from_words(words, storage)
     return ir.cast(words[0] >> ir.cast(byte * 8, ir.U32) & 0xFF, storage.loaded)
 
 
 def byte_fields(value: ir.Value, byte: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """The mask that clears one byte of a word, and the bits that then put the value there."""
+    """Returns the mask that clears one byte of a word, and the bits that then put the value there."""
     shift = ir.cast(byte * 8, ir.U32)
     return ~(ir.const(ir.U32, 0xFF) << shift), (ir.cast(value, ir.U32) & 0xFF) << shift
 
 
 def flat_view(buffer: ir.Buffer, word: ir.ScalarType) -> ir.Buffer:
-    """The size counts only where the shader declares it, which a storage buffer's is not."""
+    """Returns the buffer as a flat array. A storage buffer's view has no length, since none is declared."""
     count = product(buffer.shape) * buffer.itemsize if buffer.space != "storage" else ir.ZERO
-    return ir.Buffer(
-        buffer.name, (ir.op("floordiv", count + (word.size - 1), word.size),), word.size, word, buffer.space
-    )
+    length = ir.op("floordiv", count + (word.size - 1), word.size)
+    return ir.Buffer(buffer.name, (length,), word.size, word, buffer.space)
+
+
+def shared_array(name: str, length: int, type: ir.ScalarType = ir.U32) -> ir.Buffer:
+    return ir.Buffer(name, (ir.const(ir.I32, length),), type.size, type, "shared")
 
 
 def load(view: ir.Buffer, index: ir.Value) -> ir.Load:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.gpu.collecting import HostNumber
-from treadle.backends.gpu.reporting import Reporter
+from treadle.backends.gpu.failures import Reporter
 from treadle.backends.gpu.survival import survive_failures
 from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.passes.counting import ceil_div, product, unflatten
@@ -20,27 +20,23 @@ _EVERYWHERE = (256, 256, 64)
 
 
 class EntryGeometry(NamedTuple):
-    """Stands where a `Geometry` does for a parallel loop."""
+    """How an entry's workgroups are launched. It is to an entry what a `Geometry` is to a parallel loop."""
 
     shape: tuple[int, int, int]
-    """Of the shader's workgroup: the author's, or all its invocations in one row."""
+    """The workgroup's shape: either the author's, or all its invocations in one row."""
     folded_axes: int
     """If not 0, the workgroups of this many axes are numbered in a row, which is folded to fit a dispatch."""
 
     @property
-    def workgroup(self) -> int:
+    def tile(self) -> int:
         return math.prod(self.shape)
-
-    tile = workgroup
 
 
 def choose_entry_geometry(launch: ir.Workgroups, target: Target, known: HostNumber) -> EntryGeometry:
-    """`known` gives a value's number, if the host has it. Raises `Declined`."""
+    """Raises `Declined`."""
     invocations = math.prod(launch.size)
-    if invocations > target.workgroup_size:
-        raise Declined(
-            f"its workgroup has {invocations:,} invocations, and the limit is {target.workgroup_size:,}"
-        )
+    if invocations > (limit := target.workgroup_size):
+        raise Declined(f"its workgroup has {invocations:,} invocations, and the limit is {limit:,}")
     if launch.subgroup_size not in (1, target.subgroup_size):
         raise Declined(f"it was compiled for subgroups of {launch.subgroup_size} lanes")
     # Devices agree on which invocations form a subgroup only in a workgroup of one row.
@@ -71,7 +67,7 @@ def entry_code(launch: ir.Workgroups, grid: EntryGeometry, number: ir.Value, rep
 
 
 def _zeroing(launch: ir.Workgroups, body: ir.Block) -> ir.Block:
-    """Not every device zeroes shared memory, whatever WebGPU says."""
+    """Returns code that zeroes shared memory, which not every device does by itself."""
     code: ir.Block = []
     invocations = math.prod(launch.size)
     for buffer in Effects(body).accesses:

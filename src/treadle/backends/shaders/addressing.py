@@ -5,18 +5,8 @@ from __future__ import annotations
 import math
 
 from treadle import ir
-from treadle.backends.gpu import memory
-from treadle.backends.gpu.words import (
-    Views,
-    atomic,
-    byte_fields,
-    extract,
-    flat_view,
-    load,
-    store,
-    to_words,
-    word_count,
-)
+from treadle.backends.gpu import memory, words
+from treadle.backends.gpu.words import Views, atomic, load, store
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.counting import flat_index
@@ -28,7 +18,7 @@ ARGUMENTS = memory.word_array("arguments")
 
 
 def own_views() -> Views:
-    """The views of the device's own buffers, with which the views of every shader start."""
+    """Returns the views of the device's own buffers, with which the views of every shader start."""
     return {**memory.OWN_VIEWS, ARGUMENTS: ARGUMENTS}
 
 
@@ -44,7 +34,7 @@ def arena_in_scalars(block: ir.Block, arena: ir.Buffer) -> ir.Block:
 
 
 def _quad_at(block: ir.Block, position: int) -> list[ir.Store] | None:
-    """The four stores that start here, if together they fill 16 aligned bytes."""
+    """Returns the four stores that start here, if together they fill 16 aligned bytes."""
     run = [each for each in block[position : position + 4] if isinstance(each, ir.Store)]
     if len(run) < 4 or (start := ir.number_of(run[0].offset)) is None or start % 16:
         return None
@@ -72,7 +62,7 @@ class _WordLowerer(ir.Rewriter):
         # A binding has one type, so a load beside the accesses that are already lowered shares their view.
         earlier = {buffer: view for view, buffer in views.items()}
         self._views = {
-            buffer: earlier.get(buffer) or flat_view(buffer, self._word_for(buffer, accesses))
+            buffer: earlier.get(buffer) or words.flat_view(buffer, self._word_for(buffer, accesses))
             for buffer, accesses in Effects(body).accesses.items()
             if buffer not in views
         }
@@ -122,11 +112,13 @@ class _WordLowerer(ir.Rewriter):
         first = self.emit(load(view, index))
         if first.type.size == storage.size:
             return ir.bitcast(first, storage)
-        parts = range(word_count(storage))
+        parts = range(words.word_count(storage))
         if first.type is ir.QUAD:
-            lanes = [ir.op("lane", first, ir.const(ir.I32, lane)) for lane in range(4)]
-            return extract([ir.op("pick", (byte >> 2) + part, *lanes) for part in parts], byte & 3, storage)
-        return extract([first, *(self.emit(load(view, index + part)) for part in parts[1:])], byte, storage)
+            picked = [ir.op("pick", (byte >> 2) + part, *words.lanes(first)) for part in parts]
+            return words.extract(picked, byte & 3, storage)
+        return words.extract(
+            [first, *(self.emit(load(view, index + part)) for part in parts[1:])], byte, storage
+        )
 
     def _store(
         self, view: ir.Buffer, index: ir.Value, byte: ir.Value, storage: ir.ScalarType, value: ir.Value
@@ -135,36 +127,33 @@ class _WordLowerer(ir.Rewriter):
         if view.unit.size == storage.size:
             self.emit(store(view, index, ir.bitcast(value, view.unit)))
         elif storage.size == 8:
-            self.out += (store(view, index + part, word) for part, word in enumerate(to_words(value)))
+            self.out += (store(view, index + part, word) for part, word in enumerate(words.to_words(value)))
         elif view.space == "local":
-            mask, bits = byte_fields(value, byte)
+            mask, bits = words.byte_fields(value, byte)
             self.emit(store(view, index, self.emit(load(view, index)) & mask | bits))
         else:
             # Other invocations may be storing to the word's other bytes.
-            mask, bits = byte_fields(value, byte)
+            mask, bits = words.byte_fields(value, byte)
             self.out += [atomic(view, index, "and", mask), atomic(view, index, "or", bits)]
 
     def _atomic(self, view: ir.Buffer, index: ir.Value, update: ir.Atomic) -> ir.Value:
         word, type = view.unit, update.storage
         assert word
         if word.size != type.size:
-            raise Declined(
-                f"it scatters into a 64-bit field of `{view.name}`, whose other fields differ in type"
-            )
+            field = f"a 64-bit field of `{view.name}`"
+            raise Declined(f"it scatters into {field}, whose other fields differ in type")
         operands = self.values(update.operands)
-        if type is word or not (
-            update.operation in ("min", "max") or (type.is_float and update.operation == "add")
-        ):
+        if type is word or update.operation not in ("min", "max", "add" if type.is_float else None):
             as_words = (ir.bitcast(operand, word) for operand in operands)
             return ir.bitcast(self.emit(atomic(view, index, update.operation, *as_words)), type)
+        # The word's own atomics would misread the number, so it is updated by compare-and-swap.
         seen = ir.Var("seen", word)
         self.emit(ir.Set(seen, self.emit(atomic(view, index, "load"))))
         expected = ir.Get(seen)
         wanted = ir.bitcast(ir.op(update.operation, ir.bitcast(expected, type), *operands), word)
         found = atomic(view, index, "compare_exchange", expected, wanted)
-        self.emit(
-            ir.Loop([expected, found, ir.If(ir.op("eq", found, expected), [ir.Break()]), ir.Set(seen, found)])
-        )
+        leave = ir.If(ir.op("eq", found, expected), [ir.Break()])
+        self.emit(ir.Loop([expected, found, leave, ir.Set(seen, found)]))
         return ir.bitcast(self.emit(ir.Get(seen)), type)
 
 

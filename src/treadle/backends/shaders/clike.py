@@ -32,8 +32,8 @@ INFIX = {
 }
 CALLS = frozenset(["abs", "min", "max", "sqrt", "floor", "ceil", "trunc"])
 _MOST_LEVELS = 60
-"""Of branches and loops. Chromium refuses more than 62, and an atomic may add two. Mesa's software drivers
-silently ignore the conditions that are nested over 80 deep."""
+"""How deep branches and loops may nest. Chromium refuses more than 62, and an atomic may add two. Mesa's
+software drivers silently ignore the conditions that are nested over 80 deep."""
 
 
 class CLikeEmitter(ABC):
@@ -65,7 +65,7 @@ class CLikeEmitter(ABC):
         return self.builtin(value) if isinstance(value, ir.Builtin) else self.name(value)
 
     def body(self) -> None:
-        """The inside of the entry point."""
+        """Prints the inside of the entry point."""
         self._depth += 1
         statements = list(ir.walk(self.function.body))
         for var in dict.fromkeys(each.var for each in statements if isinstance(each, (ir.Get, ir.Set))):
@@ -126,7 +126,7 @@ class CLikeEmitter(ABC):
                 self.effect(statement)
 
     def operation(self, operation: ir.Op, args: list[str]) -> str:
-        """The spellings that the languages share. A subclass tries its own first."""
+        """Spells the operations that the languages share. A subclass tries its own spellings first."""
         name = operation.name
         if name == "not":
             return f"{'!' if operation.type is ir.BOOL else '~'}{args[0]}"
@@ -144,7 +144,7 @@ class CLikeEmitter(ABC):
 
     @abstractmethod
     def declaration(self, name: str, type: ir.ScalarType) -> str:
-        """Of a variable, up to its initialiser."""
+        """Returns a variable's declaration, up to its initialiser."""
 
     @abstractmethod
     def define(self, value: ir.Value, expression: str) -> None:
@@ -155,7 +155,7 @@ class CLikeEmitter(ABC):
 
     @abstractmethod
     def literal(self, constant: ir.Const) -> str:
-        """Of a finite number. It is in brackets if it is negative."""
+        """Spells a finite number, in brackets if it is negative."""
 
     @abstractmethod
     def param(self, param: ir.Param) -> str: ...

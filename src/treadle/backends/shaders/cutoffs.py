@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import filterfalse
 
 from treadle import ir
@@ -11,17 +12,13 @@ from treadle.backends.shaders.harden import OPAQUE_ZERO
 
 
 def canary(calls: int) -> ir.Block:
-    """For the end of a shader. Once a driver has cut one loop short, it ends every later one after a trip."""
-    trips = ir.Var("trips", ir.U32)
-    zero, one = ir.const(ir.U32, 0), ir.const(ir.U32, 1)
-    trip = ir.Slot("trip", ir.U32)
-    made = ir.Get(trips)
-    code = word(ir.CUT_SHORT.code)
+    """Returns a test for a shader's end. Once it has cut a loop, a driver ends later ones after a trip."""
+    trips, trip = ir.Var("trips", ir.U32), ir.Slot("trip", ir.U32)
     return [
-        ir.Set(trips, zero),
-        ir.For(trip, zero, OPAQUE_ZERO + 2, one, [ir.Set(trips, trip + 1)]),
-        made,
-        ir.If(made < 2, [memory.report_code(call, code) for call in range(calls)]),
+        ir.Set(trips, word(0)),
+        ir.For(trip, word(0), OPAQUE_ZERO + 2, word(1), [ir.Set(trips, trip + 1)]),
+        made := ir.Get(trips),
+        ir.If(made < 2, [memory.report_code(call, word(ir.CUT_SHORT.code)) for call in range(calls)]),
     ]
 
 
@@ -35,9 +32,9 @@ def _most_trips(block: ir.Block) -> float:
         inner = sum(map(_most_trips, ir.blocks(statement)))
         if isinstance(statement, ir.For):
             start, stop = ir.number_of(statement.start), ir.number_of(statement.stop)
-            trips += float("inf") if start is None or stop is None else (abs(stop - start) + 1) * (1 + inner)
+            trips += math.inf if start is None or stop is None else (abs(stop - start) + 1) * (1 + inner)
         else:
-            trips += float("inf") if isinstance(statement, ir.Loop) else inner
+            trips += math.inf if isinstance(statement, ir.Loop) else inner
     return trips
 
 

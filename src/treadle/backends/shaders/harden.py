@@ -44,12 +44,12 @@ def _sign(type: ir.ScalarType) -> int:
 
 
 def _fenced(value: ir.Value) -> ir.Value:
-    """`|`, since two fences of `^` would cancel."""
+    """Hides where a value came from. This uses `|`, since two fences of `^` would cancel."""
     return ir.bitcast(_bits(value) | _zero(value.type), value.type)
 
 
 def _flipped(value: ir.Value, mask: int) -> ir.Value:
-    """The value with some bits flipped, or none, and no visible relation to the original."""
+    """Flips the bits of a mask, which may be 0, so that the result has no visible relation to the value."""
     return ir.bitcast(_bits(value) ^ (_zero(value.type) | mask), value.type)
 
 
@@ -68,7 +68,7 @@ def _compare(name: str, left: ir.Value, right: ir.Value) -> ir.Value:
 
 
 def _whole(value: ir.Value, type: ir.ScalarType) -> ir.Value:
-    """The integer part of a float that is in the type's range."""
+    """Returns the integer part of a float that is in the type's range."""
     if type is ir.U64:
         # NVIDIA's compiler takes the low word of this conversion from one to u32, which saturates.
         # A fence does not stop it, but the signed conversion is right.
@@ -170,7 +170,7 @@ class _Hardener(ir.Rewriter):
 
 
 def _rounded(name: str, value: ir.Value) -> ir.Value:
-    """But for its sign. llvmpipe's `trunc` and `round` leave an f64 beyond 2**24 as it is."""
+    """The result's sign may be wrong. llvmpipe's `trunc` and `round` leave an f64 beyond 2**24 as it is."""
     if value.type is ir.F32 or name in ("floor", "ceil"):
         return ir.op(name, value)
     size = _exact("abs", (value,))
@@ -181,6 +181,7 @@ def _rounded(name: str, value: ir.Value) -> ir.Value:
 
 
 def _exact(name: str, args: tuple[ir.Value, ...]) -> ir.Value:
+    """Returns a float operation in a form that keeps IEEE 754's meaning."""
     first, last = args[0], args[-1]
     sign = _sign(first.type)
     if name in ("eq", "ne", "lt", "le"):

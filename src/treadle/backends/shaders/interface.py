@@ -12,7 +12,7 @@ HARDWARE_MATHS = frozenset(["exp", "log", "log2", "sin", "cos", "tan"])
 
 
 def uniform_layout(params: Sequence[ir.Param]) -> struct.Struct:
-    """How the host packs the block of uniforms: as WGSL lays it out, with a `bool` as a `u32`."""
+    """Returns how the host packs a block of uniforms: each number aligned, and a `bool` as a `u32`."""
     codes = {ir.BOOL: "I", ir.I32: "i", ir.U32: "I", ir.I64: "q", ir.U64: "Q", ir.F32: "f", ir.F64: "d"}
     layout, size = "<", 0
     for param in params:

@@ -24,9 +24,13 @@ class WebGpuBackend(Backend):
         return WebGpuDriver(open_device())
 
     def source(self, function: ir.Function, known: Known, driver: Any, limits: Limits) -> str:
-        from treadle.backends.webgpu.source import webgpu_source
+        """Each dispatch's module follows a comment that starts with `// dispatch`."""
+        from treadle.backends.webgpu.portable import PortableDriver
 
-        return webgpu_source(function, known, driver, limits)
+        driver = driver or PortableDriver(is_wide=True, storage_buffers=32)
+        code = driver.compile(function, frozenset(), limits).code(known)
+        texts = [each.module.text for each in code.dispatches()]
+        return "\n".join(f"// dispatch {at} of {len(texts)}\n{text}" for at, text in enumerate(texts, 1))
 
     def is_started(self) -> bool:
         return "wgpu.backends.wgpu_native" in sys.modules

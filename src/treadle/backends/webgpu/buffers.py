@@ -15,34 +15,35 @@ _MAX_BINDINGS = 8192
 class GpuAllocation(Allocation):
     def __init__(self, buffer: Any) -> None:
         self.buffer = buffer
-        self.handle = Handle(buffer)
+        self.keys: set[_BindingKey] = set()
+        """The keys of the bind groups that use it."""
         self.released_in = -1
-        self.is_idle = True
-        """No command that is still to be submitted uses it, so a write may go ahead of those."""
+        """The number of the submission that was being gathered when it was last released."""
+        self.is_idle = False
+        """Whether no command that is still to be submitted uses it, so that a write may go ahead of those."""
         self.is_exposed = False
-        """The user has the buffer, so it must never serve another array."""
+        """Whether the user has the buffer, so that it must never serve another array."""
+
+    @property
+    def handle(self) -> GpuAllocation:
+        return self
 
 
-class Handle:
-    __slots__ = ("buffer", "keys")
-
-    def __init__(self, buffer: Any) -> None:
-        self.buffer = buffer
-        self.keys: set[tuple[Hashable, tuple[Handle, ...]]] = set()
+_BindingKey = tuple[Hashable, tuple[GpuAllocation, ...]]
 
 
 class BufferPool:
-    """Reusing a buffer saves making it, and making its bind groups again."""
+    """Keeps up to `limit` bytes of released buffers. Reusing one saves making it and its bind groups."""
 
     def __init__(self, stream: Stream, limit: int) -> None:
         self._stream = stream
         self._limit = limit
         self._free: dict[int, deque[GpuAllocation]] = {}
-        """By size, with the size that was last released at the end."""
+        """They are grouped by size, with the size that was last released at the end."""
         self._free_bytes = 0
-        self.bindings: dict[tuple[Hashable, tuple[Handle, ...]], Any] = {}
+        self.bindings: dict[_BindingKey, Any] = {}
 
-    def remember(self, key: tuple[Hashable, tuple[Handle, ...]], groups: Any) -> None:
+    def remember(self, key: _BindingKey, groups: Any) -> None:
         if len(self.bindings) >= _MAX_BINDINGS:
             self.forget_bindings()
         self.bindings[key] = groups
@@ -53,26 +54,22 @@ class BufferPool:
         for key in list(self.bindings):
             self._forget(key)
 
-    def _forget(self, key: tuple[Hashable, tuple[Handle, ...]]) -> None:
+    def _forget(self, key: _BindingKey) -> None:
         self.bindings.pop(key, None)
         for handle in key[1]:
             handle.keys.discard(key)
 
     def take(self, capacity: int, *, for_upload: bool) -> GpuAllocation:
+        """An upload overtakes the commands being gathered, so it takes no buffer that those may use."""
         free = self._free.get(capacity)
         if free and not (for_upload and free[0].released_in == self._stream.number):
-            allocation = self._pop(capacity)
-            allocation.is_idle = for_upload
-            return allocation
+            return self._pop(capacity)
         try:
-            buffer = self._stream.create(capacity)
+            return GpuAllocation(self._stream.create(capacity))
         except MemoryError:
             self.trim(0)
             self._stream.wait()
-            buffer = self._stream.create(capacity)
-        allocation = GpuAllocation(buffer)
-        allocation.is_idle = for_upload
-        return allocation
+            return GpuAllocation(self._stream.create(capacity))
 
     def _pop(self, capacity: int) -> GpuAllocation:
         """Ctrl-C strikes after a call, so here and in `give` the one call comes last."""
@@ -102,7 +99,7 @@ class BufferPool:
 
     def _drop(self, allocation: GpuAllocation) -> None:
         """Never `destroy()`: submitting a destroyed buffer aborts. wgpu frees it after its last command."""
-        for key in list(allocation.handle.keys):
+        for key in list(allocation.keys):
             self._forget(key)
 
 

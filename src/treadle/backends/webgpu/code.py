@@ -27,6 +27,7 @@ ARGUMENT_SLOTS = 64
 """How many indirect dispatches one earlier dispatch may size."""
 SLOT_BYTES = 12
 """The size of one indirect dispatch's arguments."""
+ARGUMENT_BYTES = SLOT_BYTES * ARGUMENT_SLOTS
 DRAW_WORDS = 5
 """The size of an indirect draw's arguments."""
 
@@ -123,6 +124,21 @@ class WebGpuCode(NamedTuple):
     """Estimates of its cost in simple iterations, of which the greatest counts."""
     uses: tuple[int, ...]
 
+    def dispatches(self) -> list[Dispatch]:
+        return list(dispatches_in(self.steps))
+
+    def launch(self, run: Callable[..., tuple[Any, ...]]) -> Launch:
+        """Returns a launch with what reports say about this code."""
+        loops: dict[int, tuple[int, bool]] = {}
+        for each in (dispatches := self.dispatches()):
+            if each.label is not None:
+                size, indirect = loops.get(each.label, (0, False))
+                loops[each.label] = max(size, each.workgroup), indirect or not each.groups
+        workgroup = max((each.workgroup for each in dispatches), default=None)
+        return Launch(
+            run, count_dispatches(self.steps), workgroup, not all(x.groups for x in dispatches), loops
+        )
+
 
 class RenderCode(NamedTuple):
     """A draw. Its launch takes the canvas's picture, and then the arrays that its bindings count."""
@@ -157,18 +173,6 @@ def dispatches_in(steps: Sequence[Any]) -> Iterator[Any]:
     """Yields the dispatches in order, those in a loop only once."""
     for each in steps:
         yield from dispatches_in(each.body) if isinstance(each, DispatchLoop) else [each]
-
-
-def described_launch(code: WebGpuCode, run: Callable[..., tuple[Any, ...]]) -> Launch:
-    """Returns a launch with what reports say about the code."""
-    dispatches = list(dispatches_in(code.steps))
-    loops: dict[int, tuple[int, bool]] = {}
-    for each in dispatches:
-        if each.label is not None:
-            size, indirect = loops.get(each.label, (0, False))
-            loops[each.label] = max(size, each.workgroup), indirect or each.groups is None
-    workgroup = max((each.workgroup for each in dispatches), default=None)
-    return Launch(run, count_dispatches(code.steps), workgroup, any(not x.groups for x in dispatches), loops)
 
 
 def capacity_for(nbytes: int, itemsize: int = 0) -> int:

@@ -18,7 +18,7 @@ from treadle.backends.shaders.addressing import own_views
 from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgpu.code import DRAW_WORDS, RenderCode, WebGpuCode
 from treadle.backends.webgpu.compilation import WgslCompilation
-from treadle.backends.webgpu.emit.wgsl_limits import require_browser_sizes
+from treadle.backends.webgpu.emit.browsers import require_browser_sizes
 from treadle.backends.webgpu.emit.wgsl_stages import emit_fragment, emit_vertex
 from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.backends.webgpu.passes.shader import LoweredShader, finish_shader, require_uniforms

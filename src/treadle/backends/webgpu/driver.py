@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import warnings
@@ -12,16 +13,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 import wgpu
 
-from treadle import ir
+from treadle import cache, ir
 from treadle.backends.base import (
-    Allocation,
     Bytes,
     Code,
-    Compilation,
     Counters,
     DeviceNumber,
     Download,
-    Driver,
     Finished,
     Launch,
     quiet_probing,
@@ -29,25 +27,24 @@ from treadle.backends.base import (
 from treadle.backends.shaders.interface import HARDWARE_MATHS
 from treadle.backends.webgpu.buffers import BufferPool, GpuAllocation
 from treadle.backends.webgpu.code import (
-    ARGUMENT_SLOTS,
+    ARGUMENT_BYTES,
     FAULT_WORDS,
-    SLOT_BYTES,
     TEMPORARY_WORDS,
-    RenderCode,
     WebGpuCode,
     capacity_for,
 )
 from treadle.backends.webgpu.launch import LoadedCode
 from treadle.backends.webgpu.painter import WebGpuPainter
 from treadle.backends.webgpu.pipelines import Pipelines
+from treadle.backends.webgpu.portable import WgslDriver
 from treadle.backends.webgpu.routes import Route
-from treadle.backends.webgpu.self_tests import fma_is_fused, subgroup_size
+from treadle.backends.webgpu.self_tests import run_self_tests
 from treadle.backends.webgpu.stream import STAGING_BYTES, Stream
 from treadle.errors import Declined, DeviceError
 from treadle.locks import uninterrupted
-from treadle.target import Limits, Target
+from treadle.target import Target
 
-_FEATURES = ("shader-f64", "shader-int64", "shader-int64-atomic-all-ops", "subgroup", "timestamp-query")
+_FEATURES = {"shader-f64", "shader-int64", "shader-int64-atomic-all-ops", "subgroup", "timestamp-query"}
 _MAX_UNSENT_BYTES = 64 << 20
 """wgpu keeps a copy of each upload until it has run."""
 _WORTH_STAGING = 2 << 20
@@ -55,23 +52,18 @@ _WORTH_STAGING = 2 << 20
 
 
 def open_device() -> Any:
-    """The fastest adapter's device, with all its limits. Raises `Declined`."""
+    """Returns the fastest adapter's device, with all its limits. Raises `Declined`."""
     try:
         with quiet_probing():
-            try:
+            with contextlib.suppress(ImportError):  # `_route_for` warns of it.
                 from treadle.backends.webgpu.native import tune_instance
 
                 tune_instance()
-            except ImportError:
-                pass  # `_route_for` says so.
             adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
-            return adapter.request_device_sync(
-                required_features=[f for f in _FEATURES if f in adapter.features]
-            )
+            return adapter.request_device_sync(required_features=[*_FEATURES & adapter.features])
     except (RuntimeError, OSError, wgpu.GPUError) as error:
-        raise Declined(
-            f"no adapter was found; install a Vulkan, Metal or Direct3D 12 driver ({str(error).strip()})"
-        ) from None
+        remedy = "install a Vulkan, Metal or Direct3D 12 driver"
+        raise Declined(f"no adapter was found; {remedy} ({str(error).strip()})") from None
 
 
 def _route_for(device: Any) -> Route:
@@ -84,123 +76,71 @@ def _route_for(device: Any) -> Route:
             return TimedRoute(device)
         return NativeRoute(device)
     except (ImportError, AttributeError) as error:
-        message = (
-            f"wgpu {wgpu.__version__} is not the release that Treadle was tuned for, so calls cost "
-            f"more: {error}"
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        message = f"wgpu {wgpu.__version__} is not the release that Treadle was tuned for, so calls cost more"
+        warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=2)
         return Route(device)
 
 
-def _gpu(allocation: Allocation) -> GpuAllocation:
-    assert isinstance(allocation, GpuAllocation)
-    return allocation
-
-
-def _words(nbytes: int) -> int:
+def _padded(nbytes: int) -> int:
+    """Copies move whole words."""
     return nbytes + 3 & ~3
 
 
-class WebGpuDriver(Driver):
-    name = "webgpu"
-    fuses = keeps_numbers = True
+def _target_of(device: Any) -> Target:
+    """The self-tests run only the first time that this machine's cache meets the device and its driver."""
+    info, limits, features = device.adapter.info, device.limits, device.features
+    largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], ir.I32.highest)
+    target = Target(
+        f64="shader-f64" in features,
+        i64="shader-int64" in features,
+        i64_atomics="shader-int64-atomic-all-ops" in features,
+        fast_maths=HARDWARE_MATHS,
+        cuts_loops="llvmpipe" in info["device"],
+        storage_buffers=limits["max-storage-buffers-per-shader-stage"],
+        binding_bytes=largest,
+        workgroup_size=min(
+            limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+        ),
+        texture_side=limits["max-texture-dimension-2d"],
+        shared_bytes=limits["max-compute-workgroup-storage-size"],
+    )
+    key = ("self-tests", wgpu.__version__, str(dict(info)), sorted(features))
+    if not (found := cache.fetch(key)):
+        cache.put(key, found := run_self_tests(device, target))
+    return target._replace(subgroup_size=found[0], fused_fma=found[1])
 
-    def __init__(self, device: Any, route: Route | None = None) -> None:
-        info, limits, features = device.adapter.info, device.limits, device.features
+
+class WebGpuDriver(WgslDriver):
+    def __init__(self, device: Any) -> None:
+        info = device.adapter.info
         self.device = device
         self.description = f"{info['device']} ({info['backend_type']}, {info['description']})"
         self.is_software = info["adapter_type"] == "CPU"
-        self.has_timestamps = "timestamp-query" in features
+        self.has_timestamps = "timestamp-query" in device.features
         try:
-            self.route = route or _route_for(device)
+            self.route, self.target = _route_for(device), _target_of(device)
         except wgpu.GPUError as error:
             raise DeviceError(f"the WebGPU device is lost or full; request another ({error})") from None
         self.laps = getattr(self.route, "laps", None)
         self.stream = Stream(self, self.route)
         self.pool = BufferPool(self.stream, (128 if self.is_software else 1024) << 20)
         self.pipelines = Pipelines(self.route)
-        self._loaded: WeakValueDictionary[WebGpuCode, LoadedCode] = WeakValueDictionary()
         self.partials = self.stream.create(1 << 16)
-        self.arguments = self.stream.create(
-            SLOT_BYTES * ARGUMENT_SLOTS, wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDIRECT
-        )
-        self.target = Target(
-            f64="shader-f64" in features,
-            i64="shader-int64" in features,
-            i64_atomics="shader-int64-atomic-all-ops" in features,
-            fast_maths=HARDWARE_MATHS,
-            cuts_loops="llvmpipe" in info["device"],
-            storage_buffers=limits["max-storage-buffers-per-shader-stage"],
-            binding_bytes=min(
-                limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], ir.I32.highest
-            ),
-            workgroup_size=min(
-                limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
-            ),
-            texture_side=limits["max-texture-dimension-2d"],
-            shared_bytes=limits["max-compute-workgroup-storage-size"],
-        )
-        self._identity = repr(
-            (self.name, wgpu.__version__, dict(info), sorted(features), sorted(limits.items()))
-        )
-        self._fma_tested = self._lanes_counted = False
+        self.arguments = self.stream.create(ARGUMENT_BYTES, "STORAGE | INDIRECT")
+        self._loaded: WeakValueDictionary[WebGpuCode, LoadedCode] = WeakValueDictionary()
         self._free_numbers: list[int] = []
         self._next_number = TEMPORARY_WORDS
         self._unsent_bytes = 0
 
     @property
-    def identity(self) -> str:
-        """It leaves out the self-tests, whose results follow from the adapter and its driver."""
-        return self._identity
-
-    def target_for(self, function: ir.Function, limits: Limits) -> Target:
-        if not self._fma_tested and any(
-            ir.is_op(value, "fma") for value in ir.postorder([*ir.roots(function.body), *function.results])
-        ):
-            self._fma_tested = True
-            wide = [ir.F64] if self.target.f64 and self.target.i64 else []
-            with self.stream.checked():
-                fused = frozenset(type.name for type in (ir.F32, *wide) if fma_is_fused(self.device, type))
-            self.target = self.target._replace(fused_fma=fused)
-        if any(isinstance(statement, ir.Workgroups) for statement in ir.walk(function.body)):
-            self.entry_target(limits)
-        return self.target.lowered(limits)
-
-    def entry_target(self, limits: Limits) -> Target:
-        if not self._lanes_counted:
-            self._lanes_counted = True
-            self.target = self.target._replace(subgroup_size=subgroup_size(self.device))
-        # The fma test changes nothing that an entry can ask, so it must not call for another translation.
-        return self.target.lowered(limits)._replace(fused_fma=frozenset())
-
-    @property
     def is_gathering(self) -> bool:
         return self.stream.is_gathering
 
-    def storage_bindings(self, limits: Limits) -> int:
-        return (self.target.lowered(limits) if limits else self.target).storage_buffers
-
-    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
-        # A process that finds all its code in the cache never imports the compiler.
-        from treadle.backends.webgpu.compilation import WgslCompilation
-
-        self.stream.require_device()
-        return WgslCompilation(function, on_device, self.target_for(function, limits))
-
     def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
-        if isinstance(code, RenderCode):
+        if not isinstance(code, WebGpuCode):
             return self.painter.load(code, numbers)
-        assert isinstance(code, WebGpuCode)
         loaded = self._loaded.get(code) or self._loaded.setdefault(code, LoadedCode(self, code))
         return loaded.launch(numbers)
-
-    def compile_draw(self, draw: Any) -> list[Any]:
-        from treadle.backends.webgpu.drawing import compile_draw
-
-        self.stream.require_device()
-        # Either shader may call for a self-test, whose result is in every later target.
-        *_, target = (self.target_for(stage.routine.function, draw.limits) for stage in draw.pipeline.stages)
-        return compile_draw(draw, target)
 
     @functools.cached_property
     def painter(self) -> WebGpuPainter:
@@ -211,9 +151,8 @@ class WebGpuDriver(Driver):
         if nbytes > self.partials.size:
             if nbytes > self.target.binding_bytes:
                 raise Declined("its reductions need a larger buffer than the device binds")
-            self.partials = self.stream.create(
-                min(1 << (nbytes - 1).bit_length(), self.target.binding_bytes & ~15)
-            )
+            capacity = min(1 << (nbytes - 1).bit_length(), self.target.binding_bytes & ~15)
+            self.partials = self.stream.create(capacity)
             self.pool.forget_bindings()
 
     def new_number(self, type: ir.ScalarType) -> DeviceNumber:
@@ -235,75 +174,70 @@ class WebGpuDriver(Driver):
 
     def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:
         data = np.empty(8 * len(numbers), np.uint8)
-        self.stream.read(
-            [(self.stream.state, 4 * (FAULT_WORDS + number.address), 8) for number in numbers]
-        ).finish(data)
-        return [
-            np.frombuffer(data, each.type.dtype, 1, 8 * position).item()
-            for position, each in enumerate(numbers)
-        ]
+        self.stream.read([(self.stream.state, 4 * (FAULT_WORDS + x.address), 8) for x in numbers]).finish(
+            data
+        )
+        return [np.frombuffer(data, each.type.dtype, 1, 8 * at).item() for at, each in enumerate(numbers)]
 
-    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
+    def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> GpuAllocation:
         allocation = self.pool.take(capacity_for(nbytes, itemsize), for_upload=for_upload)
-        allocation.nbytes = nbytes
+        allocation.nbytes, allocation.is_idle = nbytes, for_upload
         return allocation
 
-    def expose(self, allocation: Allocation) -> Allocation:
+    def expose(self, allocation: Any) -> GpuAllocation:
         """Moves the contents to a buffer that the user may put to any use, and releases the old one."""
-        usage = wgpu.BufferUsage
+        usage, old = wgpu.BufferUsage, allocation.buffer
         drawing = usage.VERTEX | usage.INDEX | usage.INDIRECT | usage.UNIFORM
-        old = _gpu(allocation).buffer
         exposed = GpuAllocation(self.stream.create(old.size, old.usage | drawing))
-        exposed.nbytes, exposed.is_idle, exposed.is_exposed = allocation.nbytes, False, True
+        exposed.nbytes, exposed.is_exposed = allocation.nbytes, True
         self.stream.copy(old, 0, exposed.buffer, 0, old.size)
         self.release(allocation)
         return exposed
 
-    def release(self, allocation: Allocation) -> None:
-        self.pool.give(_gpu(allocation))
+    def release(self, allocation: Any) -> None:
+        self.pool.give(allocation)
 
-    def upload(self, allocation: Allocation, data: Bytes) -> None:
-        target = _gpu(allocation)
-        if not target.is_idle:
+    def upload(self, allocation: Any, data: Bytes) -> None:
+        if not allocation.is_idle:
             self.stream.submit()
-        target.is_idle = False
+        allocation.is_idle = False
         for start in range(0, len(data), STAGING_BYTES):
             piece = data[start : start + STAGING_BYTES]
             if len(piece) % 4:
                 piece = np.concatenate([piece, np.zeros(-len(piece) % 4, np.uint8)])
             if len(data) >= _WORTH_STAGING:
-                self.stream.send(target.buffer, start, piece)
+                self.stream.send(allocation.buffer, start, piece)
                 continue
-            self.stream.write(target.buffer, start, piece)
+            self.stream.write(allocation.buffer, start, piece)
             self._unsent_bytes += max(len(piece), 1 << 16)
             if self._unsent_bytes > _MAX_UNSENT_BYTES:
                 self._unsent_bytes = 0
                 self.stream.submit(writes_only=True)
                 self.stream.wait()
 
-    def download(self, allocation: Allocation, out: Bytes) -> None:
-        buffer = _gpu(allocation).buffer
+    def download(self, allocation: Any, out: Bytes) -> None:
+        """The device copies each piece to a staging buffer while the host empties the one before."""
         previous: tuple[Download, Bytes] | None = None
         for start in range(0, len(out), STAGING_BYTES):
             piece = out[start : start + STAGING_BYTES]
-            reading = self.stream.read([(buffer, start, _words(len(piece)))])
+            reading = self.stream.read([(allocation.buffer, start, _padded(len(piece)))])
             if previous:
                 previous[0].finish(previous[1])
             previous = reading, piece
         if previous:
             previous[0].finish(previous[1])
 
-    def begin_download(self, allocation: Allocation) -> Download:
+    def begin_download(self, allocation: Any) -> Download:
         if not allocation.nbytes:
             return Finished(np.empty(0, np.uint8))
-        return self.stream.read([(_gpu(allocation).buffer, 0, _words(allocation.nbytes))])
+        return self.stream.read([(allocation.buffer, 0, _padded(allocation.nbytes))])
 
-    def copy(self, source: Allocation, target: Allocation) -> None:
-        self.stream.copy(_gpu(source).buffer, 0, _gpu(target).buffer, 0, _words(source.nbytes))
+    def copy(self, source: Any, target: Any) -> None:
+        self.stream.copy(source.buffer, 0, target.buffer, 0, _padded(source.nbytes))
         self.stream.spend(source.nbytes // 4)
 
-    def fill(self, allocation: Allocation, pattern: bytes) -> None:
-        buffer, nbytes = _gpu(allocation).buffer, _words(allocation.nbytes)
+    def fill(self, allocation: Any, pattern: bytes) -> None:
+        buffer, nbytes = allocation.buffer, _padded(allocation.nbytes)
         if nbytes and not any(pattern):
             self.route.clear(self.stream.encoder(), buffer, 0, nbytes)
         elif nbytes:
@@ -313,7 +247,7 @@ class WebGpuDriver(Driver):
             seed = self.allocate(block, 4, for_upload=True)
             self.upload(seed, np.frombuffer(pattern * (block // len(pattern)), np.uint8))
             for start in range(0, nbytes, block):
-                self.stream.copy(_gpu(seed).buffer, 0, buffer, start, min(block, nbytes - start))
+                self.stream.copy(seed.buffer, 0, buffer, start, min(block, nbytes - start))
             self.release(seed)
         self.stream.spend(nbytes // 4)
 

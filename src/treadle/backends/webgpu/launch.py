@@ -9,16 +9,13 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from treadle.backends.base import Launch, PendingFault
-from treadle.backends.webgpu.buffers import Handle
+from treadle.backends.webgpu.buffers import GpuAllocation
 from treadle.backends.webgpu.code import (
     LAUNCH_FAULT_WORDS,
     SLOT_BYTES,
     Dispatch,
-    DispatchLoop,
     WebGpuCode,
     count_dispatches,
-    described_launch,
-    dispatches_in,
 )
 from treadle.backends.webgpu.rounds import EncodedLoop, LoopingCall
 from treadle.backends.webgpu.stream import FIRST_BUDGET, UNIFORM_SLOT, UNIFORM_SLOTS, Encodable
@@ -35,7 +32,7 @@ class LoadedCode:
         self._driver = driver
         self._code = code
         self._uniforms = struct.Struct(code.uniforms)
-        modules = dict.fromkeys(each.module for each in dispatches_in(code.steps))
+        modules = dict.fromkeys(each.module for each in code.dispatches())
         self._modules = {module: number for number, module in enumerate(modules)}
         """Each has one bind group, and this is its number."""
         driver.stream.require_device()
@@ -49,13 +46,13 @@ class LoadedCode:
         self._driver.reserve_partials(
             max((evaluate(each, numbers) for each in code.partial_bytes), default=0)
         )
-        if any(isinstance(each, DispatchLoop) for each in code.steps):
+        if not all(isinstance(each, Dispatch) for each in code.steps):
             self._driver.reserve_partials(4 * code.faults.words if code.faults else 0)
             return described_launch(
                 code, functools.partial(self._run_loops, self._parts(code.steps, numbers))
             )
-        steps = [self._encodable(each, numbers) for each in dispatches_in(code.steps)]
-        return described_launch(code, self._runner(steps, max(evaluate(each, numbers) for each in code.work)))
+        steps = [self._encodable(each, numbers) for each in code.dispatches()]
+        return code.launch(self._runner(steps, max(evaluate(each, numbers) for each in code.work)))
 
     def _encodable(self, dispatch: Dispatch, numbers: Sequence[Any]) -> Encodable:
         route, number = self._driver.route, self._modules[dispatch.module]
@@ -82,7 +79,7 @@ class LoadedCode:
                 )
         return parts
 
-    def _bind(self, handles: tuple[Handle, ...]) -> list[Any]:
+    def _bind(self, handles: tuple[GpuAllocation, ...]) -> list[Any]:
         """Returns the handle of each module's bind group."""
         driver, stream = self._driver, self._driver.stream
         buffers = [*(each.buffer for each in handles), stream.state, driver.partials, driver.arguments]

@@ -23,7 +23,7 @@ _tickets = itertools.count(1)
 _statuses: dict[int, int] = {}
 _interruptions: list[BaseException] = []
 _counters: list[Any] = []
-"""Never freed, since a callback may write to one after its route is gone."""
+"""They are never freed, since a callback may write to one after its route is gone."""
 
 
 def _note_mapped(status: int, message: Any, ticket: Any, unused: Any) -> None:
@@ -129,7 +129,6 @@ class NativeRoute(Route):
 
     @property
     def seconds_per_tick(self) -> float:
-        """Of the device's timestamps."""
         return 1e-9 * float(lib.wgpuQueueGetTimestampPeriod(self._queue))
 
     def handle(self, wgpu_object: Any) -> Any:
@@ -139,7 +138,7 @@ class NativeRoute(Route):
         return ffi.new("uint32_t[1]", [offset])
 
     def shader_module(self, code: str) -> Any:
-        """Without wgpu's own bounds checks and loop counters: every access is proved or checked already."""
+        """Leaves out wgpu's own bounds checks and loop counters, since every access is proved or checked."""
         encoded = code.encode()
         text = ffi.new("char[]", encoded)
         source = ffi.new("WGPUShaderSourceWGSL *")
@@ -187,7 +186,7 @@ class NativeRoute(Route):
         self.submitted += 1
 
     def require_device(self) -> None:
-        """An empty write, since wgpu never frees a command buffer that was not submitted."""
+        """Asks by an empty write, since wgpu never frees a command buffer that was not submitted."""
         libf.wgpuQueueWriteBuffer(self._queue, self._probe._internal, 0, self._finished, 0)
 
     def fence(self) -> None:

@@ -14,7 +14,7 @@ import wgpu
 
 from treadle.backends.base import Allocation, Bytes, Download, Launch, PendingFault
 from treadle.backends.drawing.painter import Painter
-from treadle.backends.webgpu.buffers import Handle
+from treadle.backends.webgpu.buffers import GpuAllocation
 from treadle.backends.webgpu.code import FAULT_WORDS, LAUNCH_FAULT_WORDS, OWN_SCALARS, RenderCode
 from treadle.backends.webgpu.screens import Screen
 from treadle.backends.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS
@@ -159,7 +159,7 @@ class _LoadedDraw:
         self._painter, self._driver, self._code = painter, (driver := painter.driver), code
         self._uniforms = struct.Struct(code.uniforms)
         self._size_draw = code.sizing and driver.load(code.sizing, (None, None)).run
-        self._arguments = Handle(driver.arguments)
+        self._arguments = GpuAllocation(driver.arguments)
         driver.stream.require_device()
         vertex, fragment = wgpu.ShaderStage.VERTEX, wgpu.ShaderStage.FRAGMENT
         kinds = [(vertex | fragment, {"type": "uniform", "has_dynamic_offset": True})]
@@ -186,7 +186,7 @@ class _LoadedDraw:
         except wgpu.GPUError as error:
             raise Declined(f"the device's shader compiler could not build it: {error}") from None
 
-    def _bind(self, handles: tuple[Handle, ...]) -> Any:
+    def _bind(self, handles: tuple[GpuAllocation, ...]) -> Any:
         stream, bindings = self._driver.stream, self._code.vertex.bindings + self._code.fragment.bindings
         buffers = [stream.state if at == OWN_SCALARS else handles[at].buffer for at, _ in bindings]
         group = stream.bind(self._layout, self._uniforms.size, buffers)

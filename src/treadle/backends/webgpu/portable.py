@@ -1,76 +1,92 @@
-"""The WebGPU device that every conforming one can stand in for. It makes shaders, and runs none."""
+"""Compiling for WebGPU, which needs no device, and the stand-ins for a device that is somewhere else."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from treadle import ir
-from treadle.backends.base import Code, Compilation, Driver, Launch
+from treadle import cache, ir
+from treadle.backends.base import Code, Driver, Launch
 from treadle.backends.shaders.interface import HARDWARE_MATHS
-from treadle.backends.webgpu.code import RenderCode, WebGpuCode, described_launch
-from treadle.backends.webgpu.compilation import WgslCompilation
-from treadle.backends.webgpu.drawing import compile_draw
-from treadle.backends.webgpu.emit.wgsl_agreement import emit_strict_wgsl
+from treadle.backends.webgpu.code import WebGpuCode, count_dispatches
 from treadle.errors import Declined
 from treadle.symbolic import evaluate
 from treadle.target import Limits, Target
 
+if TYPE_CHECKING:
+    from treadle.backends.webgpu.compilation import WgslCompilation
 
-class Memoryless(Driver):
+_LARGE = Target(f64=True, i64=True, workgroup_size=1024, shared_bytes=1 << 16, storage_buffers=1 << 10)
+
+
+class WgslDriver(Driver):
+    """It imports the compiler only on use, so that a process whose code is all cached never does."""
+
+    name = "webgpu"
+    fuses = keeps_numbers = True
+    for_browsers = False
+    """Whether its shaders must also pass the checks that browsers make and native drivers do not."""
+
+    @property
+    def identity(self) -> str:
+        return cache.digest(self.name, self.description, self.target)
+
+    def entry_target(self, limits: Limits) -> Target:
+        return self.target.lowered(limits) if limits else self.target
+
+    def storage_bindings(self, limits: Limits) -> int:
+        return self.entry_target(limits).storage_buffers
+
+    def compile(
+        self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits
+    ) -> WgslCompilation:
+        from treadle.backends.webgpu.compilation import WgslCompilation
+
+        return WgslCompilation(function, on_device, self.entry_target(limits), for_browsers=self.for_browsers)
+
+    def compile_draw(self, draw: Any) -> list[Any]:
+        from treadle.backends.webgpu.drawing import compile_draw
+
+        return compile_draw(draw, self.entry_target(draw.limits), for_browsers=self.for_browsers)
+
+
+def webgpu_cost(function: ir.Function, driver: Driver) -> tuple[int, int]:
+    """Returns the dispatches and the words of scalars that a program's function takes, or zeros if WebGPU
+    declines it. Given another tier's driver, it answers for a large WebGPU device. It makes no shader."""
+    from treadle.backends.webgpu.passes.dispatches import StagedLowering
+    from treadle.compiler.analysis.known import Known
+
+    try:
+        lowering = StagedLowering(function, (), driver.target if isinstance(driver, WgslDriver) else _LARGE)
+        return count_dispatches(lowering.plan(Known((), ()))), lowering.stages.words
+    except Declined:
+        return 0, 0
+
+
+class PortableDriver(WgslDriver):
+    """The device that every conforming one can stand in for, unless `features` add to its target."""
+
+    description = "any WebGPU device"
+
+    def __init__(self, *, is_wide: bool = False, **features: Any) -> None:
+        self.target = Target(
+            f64=is_wide, i64=is_wide, i64_atomics=is_wide, fast_maths=HARDWARE_MATHS, **features
+        )
+
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise TypeError("a plan that was recorded for any WebGPU device has none to run on; call its program")
 
     allocate = release = upload = download = copy = fill = _refuse
 
-
-class PortableDriver(Memoryless):
-    """Default limits, no subgroups, no fused `fma`, and 64-bit numbers only if it `is_wide`."""
-
-    name = "webgpu"
-    description = "any WebGPU device"
-    fuses = keeps_numbers = True
-
-    def __init__(self, *, is_wide: bool = False) -> None:
-        self.target = Target(f64=is_wide, i64=is_wide, i64_atomics=is_wide, fast_maths=HARDWARE_MATHS)
-
-    @property
-    def identity(self) -> str:
-        target = self.target._replace(fast_maths=frozenset())  # A set prints differently in each process.
-        return f"{self.name} {self.description} {target}"
-
-    def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
-        return WgslCompilation(function, on_device, self.entry_target(limits))
-
     def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
         """The launch says what the code would do, but cannot run."""
-        if isinstance(code, RenderCode):
+        if not isinstance(code, WebGpuCode):
             return Launch(self._refuse)
-        assert isinstance(code, WebGpuCode)
         if any(evaluate(each, numbers) > self.target.binding_bytes for each in code.partial_bytes):
             raise Declined("its reductions need a larger buffer than the device binds")
-        return described_launch(code, self._refuse)
-
-    def entry_target(self, limits: Limits) -> Target:
-        return self.target.lowered(limits)
-
-    def storage_bindings(self, limits: Limits) -> int:
-        return self.entry_target(limits).storage_buffers
+        return code.launch(self._refuse)
 
 
 class BrowserDriver(PortableDriver):
-    """Its shaders also pass the checks that browsers make and native drivers do not."""
-
     description = "any browser's WebGPU device"
-
-    def compile(
-        self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits
-    ) -> WgslCompilation:
-        target = self.entry_target(limits)
-        return WgslCompilation(
-            function, on_device, target, functools.partial(emit_strict_wgsl, target=target)
-        )
-
-    def compile_draw(self, draw: Any) -> list[Any]:
-        return compile_draw(draw, self.entry_target(draw.limits), for_browsers=True)
+    for_browsers = True

@@ -1,4 +1,4 @@
-"""Encodes a program whose dispatches repeat. It may take many submissions, and peek at its loops."""
+"""Encodes a program that has loops. It may take many submissions, and look whether a loop has ended."""
 
 from __future__ import annotations
 
@@ -17,23 +17,23 @@ if TYPE_CHECKING:
     from treadle.backends.webgpu.driver import WebGpuDriver
 
 _FIRST_CHUNK, _LAST_CHUNK = 32, 128
-"""Rounds between two looks. Each look costs a submission, and the rounds past the end are wasted."""
+"""The trips between two looks. Each look costs a submission, and the trips past the end are wasted."""
 _MOST_LOOKS = 4
-"""Unanswered ones. The host then lets the device catch up, which has that many chunks still to run."""
+"""With this many looks unanswered, the host lets the device catch up."""
 _DISPATCHES_PER_SUBMISSION = 160
 
 
 class EncodedLoop(NamedTuple):
+    """A `DispatchLoop` that is ready to be encoded."""
+
     trips: int
     flag: int | None
-    """The address of the number that says whether it is still running, if the host may look."""
     parts: Sequence[list[Encodable] | EncodedLoop]
-    dispatches: int
-    """Of one trip."""
+    dispatches_per_trip: int
 
 
 class LoopingCall:
-    """One call. Its faults gather in words of their own, since the others last for one submission."""
+    """One call. Its faults gather in words of their own, since each submission clears the ordinary ones."""
 
     def __init__(
         self, driver: WebGpuDriver, uniforms: struct.Struct, numbers: Sequence[Any], groups: Sequence[Any]
@@ -57,7 +57,7 @@ class LoopingCall:
         if faults:
             if stream.fault_words + faults.words > LAUNCH_FAULT_WORDS:
                 stream.submit()
-            # A copy needs two buffers.
+            # A buffer cannot be copied onto itself, so the words go through another.
             between, nbytes, start = self._driver.partials, 4 * faults.words, 4 * stream.fault_words
             stream.expect([fault := PendingFault(self._driver)], faults)
             stream.copy(stream.state, 4 * LASTING_FAULT, between, 0, nbytes)
@@ -101,7 +101,7 @@ class LoopingCall:
                 # The device starts on these while the host encodes the rest.
                 stream.submit()
             if looks and done % 8 == 0 and self._has_ended(looks):
-                Counters.skipped += (loop.trips - done) * loop.dispatches
+                Counters.skipped += (loop.trips - done) * loop.dispatches_per_trip
                 break
         stream.abandon(looks)
 

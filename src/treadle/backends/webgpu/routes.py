@@ -17,14 +17,14 @@ class Mapping:
         self.buffer = buffer
         self.nbytes = nbytes
         self.is_stale = True
-        """Unless the wait for it has only just ended."""
+        """Whether the device may have been lost since it became ready. It cannot if the wait just ended."""
 
     def ready(self) -> bool:
         """The public classes can only wait, which `bytes` does."""
         return True
 
     def bytes(self) -> Bytes:
-        """Valid until `close`."""
+        """Returns the contents, which are valid until `close`."""
         self.buffer.map_sync("READ_NOSYNC", 0, self.nbytes)
         return np.frombuffer(self.buffer.read_mapped(copy=True), np.uint8)
 
@@ -42,7 +42,7 @@ class Route:
     def __init__(self, device: Any) -> None:
         self.device = device
         self.submitted = 0
-        # Attributes, so that the native route can put its C functions here with nothing in between.
+        # These are attributes, so that the native route can put its C functions here directly.
         self.set_pipeline: Callable[..., None] = lambda compute, pipeline: compute.set_pipeline(pipeline)
         self.set_bind_group: Callable[..., None] = lambda compute, index, group, _, offsets: (
             compute.set_bind_group(index, group, offsets)
@@ -69,7 +69,7 @@ class Route:
         return self.device.create_command_encoder()
 
     def public_encoder(self, encoder: Any) -> Any:
-        """For the rarer commands, which only wgpu's own class has."""
+        """Returns the encoder as wgpu's own class, which has the rarer commands too."""
         return encoder
 
     def begin_compute(self, encoder: Any) -> Any:
@@ -100,12 +100,12 @@ class Route:
         """Asks to be told when the submissions so far have finished. Only then does `poll` count them."""
 
     def poll(self) -> int:
-        """How many submissions have not finished. The public classes can only wait until all have."""
+        """Returns how many submissions have not finished. The public classes can only wait until all have."""
         self.device.queue.on_submitted_work_done_sync()
         return 0
 
     def abandon(self) -> None:
-        """From now on nothing is freed on any device. The public classes offer no way to that."""
+        """Stops wgpu from freeing anything on any device. The public classes offer no way to do that."""
 
     def map(self, buffer: Any, nbytes: int, *, writes: bool = False) -> Mapping:
         return Mapping(buffer, nbytes)

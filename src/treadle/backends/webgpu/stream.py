@@ -25,20 +25,18 @@ STAGING_BYTES = 8 << 20
 """The most that one kept staging buffer holds. Larger transfers take turns through two."""
 
 FIRST_BUDGET = 1 << 23
-"""A submission costs about 50 µs, and so does this much work. An idle device should get that much soon."""
+"""This many iterations take about 50 µs, as a submission does. An idle device should get that much soon."""
 _LAST_BUDGET = 1 << 31
 _LONGEST_GATHERING = 5e-4
-"""Seconds. A host nearly as slow as the device would leave it idle while a large submission fills."""
+"""Heavy work waits at most this many seconds, or the device would idle while a large submission fills."""
 _MAX_IN_FLIGHT = 64
 _OUTBOXES = 3
 _PATIENT_SECONDS = 0.5
-"""After so long a wait asks whether the device is still there."""
-_SMALLEST_STAGING = 4096
+"""A wait that has lasted this long asks whether the device is still there."""
+_LEAST_STAGING = 4096
 _LARGEST_REPORT = 256 << 10
 """Every submission in flight may hold a staging buffer for its faults, so many small ones are kept."""
-_STORAGE = (
-    wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.INDEX | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-)
+_STORAGE = "STORAGE | INDEX | COPY_SRC | COPY_DST"
 
 Region = tuple[Any, int, int]
 """A buffer, an offset and a size, all in whole words."""
@@ -49,6 +47,8 @@ _Expected = tuple[Sequence[PendingFault], int, FaultLayout]
 
 
 class Reading(Download):
+    """Bytes that a submission copies to a staging buffer."""
+
     def __init__(self, stream: Stream, mapping: Mapping) -> None:
         self._stream = stream
         self._mapping = mapping
@@ -63,7 +63,7 @@ class Reading(Download):
         self.take(out)
 
     def take(self, out: Bytes) -> None:
-        """Once it is ready."""
+        """Copies the bytes out and frees the staging buffer. The reading must be ready."""
         try:
             copy_bytes(out, self._mapping.bytes()[: len(out)])
         except wgpu.GPUError as error:
@@ -74,7 +74,8 @@ class Reading(Download):
 
 
 class Stream:
-    """A launch encodes straight into `compute` and `uniforms`, since that is the hottest path there is."""
+    """The commands that are being gathered, and the submissions in flight. Launches use its fields directly,
+    since theirs is the hottest path there is."""
 
     def __init__(self, owner: Driver, route: Route) -> None:
         self._owner = owner
@@ -84,22 +85,21 @@ class Stream:
         self._encoder: Any = None
         self.compute: Any = None
         self.pipeline: Any = None
-        """The one that `compute` has now."""
+        """The pipeline that the open compute pass has now."""
         self.number = 0
-        """Of the submission that is being gathered."""
+        """The number of the submission that is being gathered."""
 
         self.uniforms = bytearray(UNIFORM_SLOT * UNIFORM_SLOTS)
         self._uniform_bytes = np.frombuffer(self.uniforms, np.uint8)
         self._sent_uniforms = bytearray()
         self.slot = 0
         self.offsets = [route.offsets(UNIFORM_SLOT * slot) for slot in range(UNIFORM_SLOTS)]
-        self.uniform_buffer = self.create(
-            len(self.uniforms), wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
-        )
+        self.uniform_buffer = self.create(len(self.uniforms), "UNIFORM | COPY_DST")
         self._expected: list[_Expected] = []
         self.fault_words = 0
-        """How many the launches of this submission have taken."""
+        """How many fault words the launches of this submission have taken."""
         self.state = self.create(4 * FAULT_WORDS + 4 * TEMPORARY_WORDS * 4)
+        """The buffer of the faults and the scalars."""
         self.budget = self._allowance = FIRST_BUDGET
         """Work that may still be added before the next submission."""
 
@@ -110,7 +110,7 @@ class Stream:
         self._outboxes: deque[Mapping] = deque()
         self._staging: dict[int, list[Any]] = {}
 
-    def create(self, nbytes: int, usage: int = _STORAGE) -> Any:
+    def create(self, nbytes: int, usage: int | str = _STORAGE) -> Any:
         self._refuse_if_lost()
         try:
             return self.route.device.create_buffer(size=nbytes, usage=usage)
@@ -133,7 +133,7 @@ class Stream:
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
-        """Around calls of wgpu that only a lost device refuses."""
+        """Wraps calls of wgpu that only a lost device refuses."""
         self._refuse_if_lost()
         try:
             yield
@@ -183,7 +183,7 @@ class Stream:
             return self.route.device.create_bind_group(layout=layout, entries=entries)
 
     def encoder(self) -> Any:
-        """For commands outside a compute pass."""
+        """Returns the command encoder, with no compute pass open."""
         self._refuse_if_lost()
         if self.compute is not None:
             self._end_compute()
@@ -253,6 +253,7 @@ class Stream:
         self._sent_at = time.perf_counter()
 
     def _keep_pace(self) -> None:
+        """Keeps the host from running too far ahead of the device."""
         if self._in_flight >= 8 and self.number % 8 == 0:
             self.route.fence()
             self.poll()
@@ -283,9 +284,9 @@ class Stream:
         self._in_flight = min(self._in_flight, self.number - number)
 
     def send(self, buffer: Any, offset: int, data: Bytes) -> None:
-        """Up to `STAGING_BYTES`, in whole words. Kept buffers take turns, so that copies overlap."""
+        """Uploads up to `STAGING_BYTES`, in whole words. Kept buffers take turns, so that copies overlap."""
         if len(self._outboxes) < _OUTBOXES:
-            staging = self.create(STAGING_BYTES, wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC)
+            staging = self.create(STAGING_BYTES, "MAP_WRITE | COPY_SRC")
             self._outboxes.appendleft(self.route.map(staging, STAGING_BYTES, writes=True))
         self.wait_until(self._outboxes[0].ready)
         self._post(buffer, offset, data)
@@ -302,7 +303,7 @@ class Stream:
         self._outboxes.append(self.route.map(outbox.buffer, STAGING_BYTES, writes=True))
 
     def abandon(self, readings: Iterable[Reading]) -> None:
-        """Their staging buffers are taken back once they have arrived."""
+        """Gives up on some readings. Their staging buffers are taken back once they have arrived."""
         self._abandoned += readings
 
     def wait_until(self, done: Callable[[], bool]) -> None:
@@ -325,16 +326,11 @@ class Stream:
         self.wait_until(lambda: not self._in_flight and not self._reports)
 
     def _stage(self, regions: Sequence[Region]) -> tuple[Any, int]:
+        """Copies the regions to a staging buffer, and returns it with their total size."""
         nbytes = sum(size for _, _, size in regions)
-        capacity = (
-            nbytes if nbytes > STAGING_BYTES else max(1 << (nbytes - 1).bit_length(), _SMALLEST_STAGING)
-        )
+        capacity = nbytes if nbytes > STAGING_BYTES else max(1 << (nbytes - 1).bit_length(), _LEAST_STAGING)
         kept = self._staging.get(capacity)
-        staging = (
-            kept.pop()
-            if kept
-            else self.create(capacity, wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST)
-        )
+        staging = kept.pop() if kept else self.create(capacity, "MAP_READ | COPY_DST")
         offset = 0
         for buffer, start, size in regions:
             self.copy(buffer, start, staging, offset, size)
@@ -348,7 +344,7 @@ class Stream:
                 kept.append(staging)
 
     def read(self, regions: Sequence[Region]) -> Reading:
-        """The regions, one after another, as they are after every command so far."""
+        """Starts to read the regions, one after another, as they are after every command so far."""
         self._await_turn()
         reading = self._begin_read(regions)
         self._keep_pace()

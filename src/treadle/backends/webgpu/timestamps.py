@@ -17,7 +17,7 @@ _LAPS_PER_SET = 2048
 
 
 class _Compute:
-    """In place of a compute pass: what the next dispatch's own pass is to be given."""
+    """Stands in for a compute pass, and holds what the next dispatch's own pass is to be given."""
 
     def __init__(self, encoder: Any) -> None:
         self.encoder = encoder

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.gpu import memory
-from treadle.backends.gpu.reporting import Payloads, Reporter, by_site, columns, word_at
+from treadle.backends.gpu.failures import Payloads, Reporter, by_site, columns, word_at
 from treadle.backends.gpu.words import word
 from treadle.backends.webgl2.code import POSITION_BITS
 

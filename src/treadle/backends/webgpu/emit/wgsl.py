@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.gpu.fingerprints import DispatchConstant
-from treadle.backends.gpu.memory import FAULTS
+from treadle.backends.gpu.memory import FAULTS, SCALARS
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.webgpu.code import FAULT_WORDS
-from treadle.backends.webgpu.passes.shader import BoundViews, LoweredShader
+from treadle.backends.webgpu.passes.shader import BoundView, LoweredShader
 
 _SUFFIXES = {ir.I32: "i", ir.U32: "u", ir.I64: "li", ir.U64: "lu", ir.F32: "f", ir.F64: "lf"}
 _CALLS = {
@@ -40,13 +40,11 @@ class WgslEmitter(CLikeEmitter):
         accesses = [each for each in ir.walk(self.function.body) if isinstance(each, ir.Access)]
         self._atomic = {each.buffer for each in accesses if isinstance(each, ir.Atomic)}
         self._shared = dict.fromkeys(each.buffer for each in accesses if each.buffer.space == "shared")
-        self._leaves = ir.leaves(ir.roots(self.function.body))
-        self._paths: dict[ir.Buffer, str] = {}
+        self._leaves = dict.fromkeys(ir.leaves(ir.roots(self.function.body)))
+        self._paths = {FAULTS: "state.faults", SCALARS: "state.scalars"}
 
     def module(self) -> str:
-        self._uniforms()
-        for number, binding in enumerate(self._shader.bindings, 1):
-            self._binding(number, binding)
+        self._resources(1)
         if constants := [each for each in self.function.params if isinstance(each, DispatchConstant)]:
             self._block_of(constants, "constants", 1 + len(self._shader.bindings))
         for buffer in self._shared:
@@ -59,31 +57,28 @@ class WgslEmitter(CLikeEmitter):
         self.line("}")
         return "\n".join(self.lines) + "\n"
 
-    def _uniforms(self) -> None:
+    def _resources(self, first_binding: int) -> None:
         self._block_of([x for x in self.function.params if not isinstance(x, DispatchConstant)], "params", 0)
+        for number, binding in enumerate(self._shader.bindings, first_binding):
+            self._binding(number, binding)
 
     def _block_of(self, params: list[ir.Param], name: str, binding: int) -> None:
         self.line(f"struct {name.title()} {{")
-        used = set(self._leaves)
         for param in params:
             # An unused 64-bit number keeps its place without asking the device for the type.
             unused = "vec2<u32>" if param.type.size == 8 else "u32"
-            self.line(
-                f"  {self.name(param, 'p')}: "
-                f"{param.type if param in used and param.type is not ir.BOOL else unused},"
-            )
+            is_typed = param in self._leaves and param.type is not ir.BOOL
+            self.line(f"  {self.name(param, 'p')}: {param.type if is_typed else unused},")
         self.line("}")
         self.line(f"@group(0) @binding({binding}) var<uniform> {name}: {name.title()};")
 
-    def _binding(self, number: int, binding: BoundViews) -> None:
+    def _binding(self, number: int, binding: BoundView) -> None:
         opening = f"@group(0) @binding({number}) var<storage, {'read_write' if binding.writable else 'read'}>"
-        if len(binding.views) == 1:
-            self.line(f"{opening} {self.name(binding.views[0], 'b')}: {self._array(binding.views[0])};")
+        if binding.source is not SCALARS:
+            self.line(f"{opening} {self.name(binding.view, 'b')}: {self._array(binding.view)};")
             return
-        fields = ", ".join(f"{self.name(view, 'b')}: {self._array(view)}" for view in binding.views)
-        self.line(f"struct Binding{number} {{ {fields} }}")
-        self.line(f"{opening} binding{number}: Binding{number};")
-        self._paths.update({view: f"binding{number}.{self.name(view)}" for view in binding.views})
+        self.line(f"struct State {{ faults: {self._array(FAULTS)}, scalars: {self._array(SCALARS)} }}")
+        self.line(f"{opening} state: State;")
 
     def _array(self, buffer: ir.Buffer) -> str:
         element = f"atomic<{_type(buffer.unit)}>" if buffer in self._atomic else _type(buffer.unit)
@@ -131,9 +126,7 @@ class WgslEmitter(CLikeEmitter):
         if name in ("lsh", "rsh"):
             # naga cannot convert a 64-bit literal.
             count = ir.number_of(operation.args[1])
-            return super().operation(
-                operation, [args[0], f"u32({args[1]})" if count is None else f"{count}u"]
-            )
+            args = [args[0], f"u32({args[1]})" if count is None else f"{count}u"]
         if name == "div" and ir.is_op(root := operation.args[1], "sqrt") and type is ir.F32:
             return f"{args[0]} * inverseSqrt({self.value(root.args[0])})"
         if name in _CALLS:

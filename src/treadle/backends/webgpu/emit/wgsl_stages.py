@@ -27,9 +27,7 @@ def emit_fragment(shader: LoweredShader, first_binding: int) -> str:
 
 class _WgslStageEmitter(WgslEmitter):
     def stage(self, first_binding: int, opening: str, result: str) -> str:
-        self._uniforms()
-        for number, binding in enumerate(self._shader.bindings, first_binding):
-            self._binding(number, binding)
+        self._resources(first_binding)
         self._paths[OUTPUTS] = "outputs"
         self.line(_PASSED)
         self.line(f"{opening} {{")

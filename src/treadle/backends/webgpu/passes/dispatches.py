@@ -8,20 +8,14 @@ from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.backends.gpu.fingerprints import (
-    ConstantFolder,
-    DispatchConstant,
-    Fingerprint,
-    Inliner,
-    fingerprint,
-)
+from treadle.backends.gpu.fingerprints import ConstantFolder, DispatchConstant, Inliner, fingerprint
 from treadle.backends.gpu.geometry import Geometry, choose_geometry
 from treadle.backends.gpu.sequence import Enter
 from treadle.backends.gpu.stages import StagedFunction
 from treadle.backends.gpu.trees import Tree
 from treadle.backends.gpu.workgroups import EntryGeometry, choose_entry_geometry
 from treadle.backends.shaders.addressing import arena_in_scalars, own_views
-from treadle.backends.webgpu.code import ARGUMENT_SLOTS, TEMPORARY_WORDS, DispatchLoop, count_dispatches
+from treadle.backends.webgpu.code import ARGUMENT_SLOTS, TEMPORARY_WORDS, DispatchLoop
 from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.backends.webgpu.passes.folding import group_counts
 from treadle.compiler.analysis.known import Known
@@ -46,6 +40,11 @@ class SerialPlan(NamedTuple):
     sized: list[DealtLoop]
     only_sizes: bool
 
+    @property
+    def key(self) -> Hashable:
+        """What its shader depends on."""
+        return self.stage, self.reduced, *self.sized
+
 
 class ParallelPlan(NamedTuple):
     """The dispatch of a parallel loop. Its numbers may be `SymInt`s."""
@@ -55,7 +54,12 @@ class ParallelPlan(NamedTuple):
     """None if a `SerialPlan` before it leaves them in its `slot` of the arguments' buffer."""
     iterations: int
     partial_bytes: int
+    label: int = 0
     slot: int = 0
+
+    @property
+    def key(self) -> Hashable:
+        return self.loop
 
 
 class StagedLowering:
@@ -72,7 +76,7 @@ class StagedLowering:
             raise Declined(f"more than {TEMPORARY_WORDS:,} numbers and slots pass between its loops")
         self.originals: dict[int, int] = {}
         """For each stage with a loop, the first stage that has the same loop but for arrays and constants."""
-        self.fingerprints: dict[int, Fingerprint] = {}
+        self.fingerprints: dict[int, Any] = {}
         first: dict[Hashable, int] = {}
         for position, stage in enumerate(self.stages.stages):
             if stage.loop:
@@ -80,45 +84,40 @@ class StagedLowering:
                 self.fingerprints[position] = found
                 self.originals[position] = first.setdefault(found.key, position)
 
-    def most_dispatches(self) -> int:
-        """Counts the dispatches of a function whose sizes are constants."""
-        return count_dispatches(plan_dispatches(self, Known((), ())))
-
-
-def plan_dispatches(lowering: StagedLowering, known: Known) -> list[Any]:
-    """Returns `SerialPlan`s, `ParallelPlan`s, and `DispatchLoop`s of them. Raises `Declined`."""
-    sizer = _Sizer(lowering, known)
-    number, stages = sizer.number, lowering.stages
-    nest: list[tuple[Enter | None, list[Any]]] = [(None, [])]
-    reduced: DealtLoop | None = None
-    serial: SerialPlan | None = None
-    for position, stage in enumerate(stages.stages):
-        around, made = nest[-1]
-        parallel = None
-        if stage.loop and number(stage.condition) != 0:
-            # A loop whose condition only the device knows mostly runs, and lets each invocation test it.
-            is_gated = isinstance(stage.loop, ir.Workgroups) or bool(around and around.indirect)
-            parallel = sizer.plan(position, indirect=is_gated and number(stage.condition) is None)
-        is_indirect = bool(parallel and parallel.groups is None)
-        # Until other code runs, nothing that sizes a loop changes, so one dispatch sizes several.
-        needs_sizing = is_indirect and (not serial or len(serial.sized) == ARGUMENT_SLOTS)
-        has_work = bool(reduced) or any(number(condition) != 0 for condition, _ in stage.runs)
-        if has_work or needs_sizing:
-            made.append(serial := SerialPlan(position, reduced, [], only_sizes=not has_work))
-        reduced = parallel.loop if parallel and stage.loop and stage.loop.reductions else None
-        if parallel and serial and is_indirect:
-            parallel = parallel._replace(slot=len(serial.sized))
-            serial.sized.append(parallel.loop)
-        if parallel and (parallel.groups is None or all(parallel.groups)):
-            made.append(parallel)
-        elif isinstance(stage.bracket, Enter):
-            nest.append((stage.bracket, []))
-        elif stage.bracket and around:
-            flag = stages.address_of(around.running) if around.running and around.may_peek else None
-            before, body = _rotated(nest.pop()[1])
-            nest[-1][1].extend([*before, DispatchLoop(around.count, flag, body)])
-        serial = None if stage.bracket else serial
-    return nest[0][1]
+    def plan(self, known: Known) -> list[Any]:
+        """Returns `SerialPlan`s, `ParallelPlan`s, and `DispatchLoop`s of them. Raises `Declined`."""
+        sizer, stages = _Sizer(self, known), self.stages
+        number = sizer.number
+        nest: list[tuple[Enter | None, list[Any]]] = [(None, [])]
+        reduced: DealtLoop | None = None
+        serial: SerialPlan | None = None
+        for position, stage in enumerate(stages.stages):
+            around, made = nest[-1]
+            parallel = None
+            if stage.loop and number(stage.condition) != 0:
+                # A loop whose condition only the device knows mostly runs, and lets each invocation test it.
+                is_gated = isinstance(stage.loop, ir.Workgroups) or bool(around and around.indirect)
+                parallel = sizer.plan(position, indirect=is_gated and number(stage.condition) is None)
+            is_indirect = bool(parallel and parallel.groups is None)
+            # Until other code runs, nothing that sizes a loop changes, so one dispatch sizes several.
+            needs_sizing = is_indirect and (not serial or len(serial.sized) == ARGUMENT_SLOTS)
+            has_work = bool(reduced) or any(number(condition) != 0 for condition, _ in stage.runs)
+            if has_work or needs_sizing:
+                made.append(serial := SerialPlan(position, reduced, [], only_sizes=not has_work))
+            reduced = parallel.loop if parallel and stage.loop and stage.loop.reductions else None
+            if parallel and serial and is_indirect:
+                parallel = parallel._replace(slot=len(serial.sized))
+                serial.sized.append(parallel.loop)
+            if parallel and (parallel.groups is None or all(parallel.groups)):
+                made.append(parallel)
+            elif isinstance(stage.bracket, Enter):
+                nest.append((stage.bracket, []))
+            elif stage.bracket and around:
+                flag = stages.address_of(around.running) if around.running and around.may_peek else None
+                before, body = _rotated(nest.pop()[1])
+                nest[-1][1].extend([*before, DispatchLoop(around.count, flag, body)])
+            serial = None if stage.bracket else serial
+        return nest[0][1]
 
 
 def _rotated(body: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -163,7 +162,7 @@ class _Sizer:
         if key not in self._plans:
             self._plans[key] = self._plan(model, extents, indirect)
         found = self._plans[key]
-        return found._replace(loop=found.loop._replace(stage=position))
+        return found._replace(loop=found.loop._replace(stage=position), label=loop.label)
 
     def _plan(self, loop: ir.Parallel, extents: tuple[ir.Value, ...], indirect: bool) -> ParallelPlan:
         numbers, target = list(map(self.number, extents)), self._lowering.target

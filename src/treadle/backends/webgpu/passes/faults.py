@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 
 from treadle import ir
 from treadle.backends.gpu import memory, words
-from treadle.backends.gpu.reporting import NO_WORD, Payloads, Reporter, by_site, columns, word_at
+from treadle.backends.gpu.failures import NO_WORD, Payloads, Reporter, by_site, columns, word_at
 from treadle.backends.gpu.words import word
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.webgpu.code import LAUNCH_FAULT_WORDS, FaultLayout, FaultRecord

@@ -11,16 +11,9 @@ from treadle.backends.gpu import memory
 from treadle.backends.gpu.failures import flatten_checks
 from treadle.backends.gpu.words import Views
 from treadle.backends.shaders.addressing import ARGUMENTS, lower_to_words
-from treadle.backends.shaders.cutoffs import canary, may_run_long
+from treadle.backends.shaders.cutoffs import canary, is_report, may_run_long
 from treadle.backends.shaders.harden import harden
-from treadle.backends.webgpu.code import (
-    OWN_ARGUMENTS,
-    OWN_PARTIALS,
-    OWN_SCALARS,
-    FaultLayout,
-    StorageBinding,
-    WgslModule,
-)
+from treadle.backends.webgpu import code
 from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.compiler.analysis.effects import Effects, types_used
 from treadle.compiler.passes.legalise import legalise
@@ -29,15 +22,14 @@ from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Declined
 from treadle.target import Target
 
-_MAX_UNIFORM_BYTES = 65536
-_OWN = {memory.SCALARS: OWN_SCALARS, memory.PARTIALS: OWN_PARTIALS, ARGUMENTS: OWN_ARGUMENTS}
+_OWN = {memory.SCALARS: code.OWN_SCALARS, memory.PARTIALS: code.OWN_PARTIALS, ARGUMENTS: code.OWN_ARGUMENTS}
 
 
-class BoundViews(NamedTuple):
+class BoundView(NamedTuple):
     source: ir.Buffer
     """One of the call's buffers, or of the device's own."""
-    views: tuple[ir.Buffer, ...]
-    """The flat arrays that lie in it, one after another. All but the last have a size."""
+    view: ir.Buffer
+    """The flat array through which the shader reaches it. The buffer of `SCALARS` starts with `FAULTS`."""
     writable: bool
 
 
@@ -45,15 +37,17 @@ class LoweredShader(NamedTuple):
     function: ir.Function
     """Its parameters are the block of uniforms, in order."""
     workgroup: tuple[int, int, int]
-    bindings: tuple[BoundViews, ...]
-    faults: FaultLayout | None
+    bindings: tuple[BoundView, ...]
+    faults: code.FaultLayout | None
     """Where its launch reports, if the shader can fail."""
+    has_loops: bool
+    """Whether it has any loop but those that report a failure."""
 
-    def module(self, text: str, positions: Mapping[ir.Buffer, int]) -> WgslModule:
+    def module(self, text: str, positions: Mapping[ir.Buffer, int]) -> code.WgslModule:
         """Returns the shader as plain data, given its WGSL and the position of each array that it binds."""
         sources = {**positions, **_OWN}
-        bindings = (StorageBinding(sources[each.source], each.writable) for each in self.bindings)
-        return WgslModule(text, tuple(bindings))
+        bindings = (code.StorageBinding(sources[each.source], each.writable) for each in self.bindings)
+        return code.WgslModule(text, tuple(bindings))
 
 
 def finish_shader(
@@ -67,8 +61,7 @@ def finish_shader(
     """Raises `Declined` if the device lacks something that the shader needs. `output` takes no binding."""
     function = simplify(function)
     if any(isinstance(each, (ir.Check, ir.Attempt)) for each in ir.walk(function.body)):
-        function = replace(function, body=flatten_checks(function.body, faults))
-        function = simplify(function)
+        function = simplify(replace(function, body=flatten_checks(function.body, faults)))
     function = replace(function, body=lower_to_words(function.body, views))
     if target.cuts_loops and may_run_long(function.body):
         function = replace(function, body=function.body + canary(function.calls))
@@ -80,44 +73,28 @@ def finish_shader(
 
     effects = Effects(function.body)
     used = {views[view]: view for view in effects.accesses if view.space == "storage" and view is not output}
-    bindings = tuple(
-        BoundViews(source, (memory.FAULTS, source), True)
-        if source is memory.SCALARS
-        else BoundViews(source, (view,), view in effects.written or _is_atomic(view, effects))
-        for source, view in used.items()
-    )
-    if len(bindings) > target.storage_buffers:
-        raise Declined(
-            f"it needs {len(bindings)} storage buffers in one shader, and the limit is "
-            f"{target.storage_buffers}"
-        )
+    atomic = {x.buffer for each in effects.accesses.values() for x in each if isinstance(x, ir.Atomic)}
+    writable = {*effects.written, *atomic, memory.SCALARS, memory.FAULTS}
+    bindings = tuple(BoundView(source, view, view in writable) for source, view in used.items())
+    if len(bindings) > (limit := target.storage_buffers):
+        raise Declined(f"it needs {len(bindings)} storage buffers in one shader, and the limit is {limit}")
     require_shared([view for view in effects.accesses if view.space == "shared"], target)
-    if not target.i64_atomics and any(
-        view.itemsize == 8 and _is_atomic(view, effects) for view in effects.accesses
-    ):
+    if not target.i64_atomics and any(view.itemsize == 8 for view in atomic):
         raise Declined("it scatters 64-bit numbers, and the device has no 64-bit atomics")
-    return LoweredShader(
-        function, workgroup, bindings, faults.layout if memory.FAULTS in effects.accesses else None
-    )
+    loops = (each for each in ir.walk(function.body) if isinstance(each, (ir.For, ir.Loop)))
+    layout = faults.layout if memory.FAULTS in effects.accesses else None
+    return LoweredShader(function, workgroup, bindings, layout, not all(map(is_report, loops)))
 
 
 def require_uniforms(nbytes: int) -> None:
-    if nbytes > _MAX_UNIFORM_BYTES:
-        raise Declined(
-            f"its by-value arguments take over {_MAX_UNIFORM_BYTES:,} bytes; pass an Array instead"
-        )
+    if nbytes > (limit := 1 << 16):
+        raise Declined(f"its by-value arguments take over {limit:,} bytes; pass an Array instead")
 
 
 def require_shared(shared: list[ir.Buffer], target: Target) -> None:
     nbytes = sum(int(ir.number_of(view.shape[0]) or 0) * view.itemsize + 15 & ~15 for view in shared)
-    if nbytes > target.shared_bytes:
-        raise Declined(
-            f"it needs {nbytes:,} bytes of shared memory, and the limit is {target.shared_bytes:,}"
-        )
-
-
-def _is_atomic(view: ir.Buffer, effects: Effects) -> bool:
-    return any(isinstance(access, ir.Atomic) for access in effects.accesses[view])
+    if nbytes > (limit := target.shared_bytes):
+        raise Declined(f"it needs {nbytes:,} bytes of shared memory, and the limit is {limit:,}")
 
 
 def _require_types(function: ir.Function, target: Target) -> None:

@@ -1,4 +1,4 @@
-"""WGSL that passes the standard's uniformity analysis, which browsers apply in full.
+"""WGSL for browsers, which limit a shader's sizes and apply the standard's uniformity analysis in full.
 
 That analysis takes whatever is loaded from writable memory to differ among invocations. The compiler has
 proved that they agree wherever a barrier depends on it, so the first of them tells the others.
@@ -9,45 +9,75 @@ from __future__ import annotations
 from dataclasses import replace
 
 from treadle import ir
+from treadle.backends.gpu.words import shared_array
 from treadle.backends.webgpu.emit.wgsl import WgslEmitter
-from treadle.backends.webgpu.emit.wgsl_limits import require_browser_sizes
 from treadle.backends.webgpu.passes.shader import LoweredShader, require_shared
 from treadle.compiler.analysis.effects import holds
+from treadle.errors import Declined
 from treadle.target import Target
 
+_MOST_PRIVATE_BYTES = 1 << 16
+"""Chromium's limit for one array that belongs to an invocation. WGSL itself guarantees only 8,192."""
+_MOST_MEMBERS = 16383
+"""The limit for a struct, such as the block of uniforms."""
 _AGREE = """var<workgroup> told: u32;
 fn agree(word: u32, local_id: vec3<u32>) -> u32 {
   if (all(local_id == vec3(0u))) { told = word; }
   return workgroupUniformLoad(&told);
 }
 """
-_TOLD = ir.Buffer("told", (ir.ONE,), 4, ir.U32, "shared")
+_TOLD = shared_array("told", 1)
 
 
-def emit_strict_wgsl(shader: LoweredShader, target: Target) -> str:
+def emit_browser_wgsl(shader: LoweredShader, target: Target) -> str:
     """Raises `Declined` if a browser would refuse it, or has no room for one more word of shared memory."""
     require_browser_sizes(shader)
     emitter = _AgreeingEmitter(shader)
-    if not emitter.doubts:
-        return emitter.module()
-    require_shared([*emitter._shared, _TOLD], target)
-    return emitter.module() + _AGREE
+    require_shared([*emitter._shared, _TOLD] if emitter.doubts else [], target)
+    return emitter.module() + (_AGREE if emitter.doubts else "")
+
+
+def require_browser_sizes(shader: LoweredShader) -> None:
+    """Raises `Declined`, so that the build fails and not the page."""
+    function = shader.function
+    for access in ir.walk(function.body):
+        if isinstance(access, ir.Access) and access.buffer.space == "local":
+            nbytes = int(ir.number_of(access.buffer.shape[0]) or 0) * access.buffer.itemsize
+            line = f" at line {access.span.line}" if access.span else ""
+            _require_private(f"the local array `{access.buffer.name}`{line}", nbytes)
+    for value in ir.postorder(ir.roots(function.body)):
+        if ir.is_op(value, "pick"):
+            length = len(value.args) - 1
+            _require_private(f"a table of {length:,} numbers", length * max(value.type.size, 4))
+    if len(function.params) > _MOST_MEMBERS:
+        raise Declined(
+            f"it takes {len(function.params):,} numbers by value, and a browser allows {_MOST_MEMBERS:,}; "
+            "pass an Array instead"
+        )
+
+
+def _require_private(subject: str, nbytes: int) -> None:
+    if nbytes > _MOST_PRIVATE_BYTES:
+        raise Declined(
+            f"{subject} takes {nbytes:,} bytes, and a browser allows {_MOST_PRIVATE_BYTES:,}; "
+            "make it smaller, or pass an Array in its place"
+        )
 
 
 class _AgreeingEmitter(WgslEmitter):
     def __init__(self, shader: LoweredShader) -> None:
         super().__init__(shader)
-        self._constant = {view for each in shader.bindings if not each.writable for view in each.views}
+        self._constant = {each.view for each in shader.bindings if not each.writable}
         self._in_step: set[ir.Value] = set()
         """The indices of the loops that hold a barrier."""
         self.doubts: dict[ir.Statement, list[str]] = {}
         """For a branch or loop that a barrier depends on, the fields that a browser cannot see to agree."""
         self._find_doubts(self.function.body, has_barrier=False)
         if self.doubts:
-            self._leaves = [*self._leaves, ir.builtin("local_id")]
+            self._leaves[ir.builtin("local_id")] = None
 
     def _find_doubts(self, block: ir.Block, *, has_barrier: bool) -> None:
-        """`has_barrier` is about the loop around the block."""
+        """`has_barrier` says whether the loop around the block holds a barrier."""
         for statement in block:
             if not statement.nested or not (
                 holds(statement, ir.Barrier) or (has_barrier and any(ir.jumps([statement])))
