@@ -81,9 +81,8 @@ class _Fingerprinter:
         if isinstance(thing, ir.Buffer) and thing not in self._fixed:
             # What it aliases matters only if the block uses that too.
             memory = self.numbers.setdefault((thing.memory,), len(self.rows))
-            return self.numbers.get(thing) or self._add(
-                thing, (memory, *self.fields(thing, ("name", "alias_of")))
-            )
+            row = (memory, *self.fields(thing, ("name", "alias_of")))
+            return self.numbers.get(thing) or self._add(thing, row)
         if isinstance(thing, ir.Site):
             self.first_site = self.first_site or thing.order
             return thing.order - self.first_site, thing.tied, thing.packing.format
@@ -100,5 +99,5 @@ class _Fingerprinter:
             elif isinstance(each, ir.Op):
                 self._add(each, (each.name, each.type, each.fast, *[self.numbers[arg] for arg in each.args]))
             else:
-                self._add(each, (type(each), each.type))
+                self._add(each, (type(each).__name__, each.type))
         return self.numbers[value]

@@ -48,9 +48,7 @@ class LoadedCode:
         )
         if not all(isinstance(each, Dispatch) for each in code.steps):
             self._driver.reserve_partials(4 * code.faults.words if code.faults else 0)
-            return described_launch(
-                code, functools.partial(self._run_loops, self._parts(code.steps, numbers))
-            )
+            return code.launch(functools.partial(self._run_loops, self._parts(code.steps, numbers)))
         steps = [self._encodable(each, numbers) for each in code.dispatches()]
         return code.launch(self._runner(steps, max(evaluate(each, numbers) for each in code.work)))
 

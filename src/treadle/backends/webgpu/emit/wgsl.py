@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from treadle import ir
 from treadle.backends.gpu.fingerprints import DispatchConstant
 from treadle.backends.gpu.memory import FAULTS, SCALARS
@@ -62,7 +64,7 @@ class WgslEmitter(CLikeEmitter):
         for number, binding in enumerate(self._shader.bindings, first_binding):
             self._binding(number, binding)
 
-    def _block_of(self, params: list[ir.Param], name: str, binding: int) -> None:
+    def _block_of(self, params: Sequence[ir.Param], name: str, binding: int) -> None:
         self.line(f"struct {name.title()} {{")
         for param in params:
             # An unused 64-bit number keeps its place without asking the device for the type.
