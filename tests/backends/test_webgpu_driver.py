@@ -71,8 +71,7 @@ def test_equal_shaders_share_a_pipeline(runtime, built):
     assert 0 < count == len(built) and out.tolist() == [2] * 5 + [1] * 3
 
 
-@pytest.mark.parametrize("limits", [{}, {"i64": False}])
-def test_many_calls_of_a_kernel_that_can_fail_take_one_shader(runtime, built, limits):
+def test_many_calls_of_a_kernel_that_can_fail_take_one_shader(runtime, built):
     @td.kernel
     def gather(x: Array[i32], keys: Array[i32], step: i32, out: Array[i32]) -> None:
         for i in range(len(out)):
@@ -84,10 +83,24 @@ def test_many_calls_of_a_kernel_that_can_fail_take_one_shader(runtime, built, li
             gather(a, keys, step, b)
             gather(b, keys, step + 1, a)
 
-    with runtime(), td.using(limits=limits):
+    with runtime():
         chain(a := td.zeros(8, i32), td.zeros(8, i32), td.zeros(8, i32))
         assert a.read().tolist() == [sum(range(2, 42))] * 8
     assert len(built) == 1
+
+
+def test_calls_that_differ_in_a_wide_constant_need_no_64_bit_numbers(webgpu):
+    gather = fresh_gather()
+
+    @td.program
+    def chain(a: Array[i32], b: Array[i32], keys: Array[i32]):
+        for step in range(8):
+            gather(a, keys, step << 32, b)
+            gather(b, keys, 0, a)
+
+    with td.using(limits={"i64": False}):
+        chain(a := td.zeros(8, i32), td.zeros(8, i32), td.zeros(8, i32))
+        assert a.read().tolist() == [28] * 8
 
 
 def test_the_self_tests_run_once_and_find_what_is_known_of_the_device(webgpu, monkeypatch):

@@ -118,10 +118,14 @@ class WgslCompilation(Compilation):
         for plan in plans:
             copy = self._serial(plan) if isinstance(plan, SerialPlan) else self._parallel(plan.loop)
             alike.setdefault(copy.key, {})[plan.key] = copy
+        # A wide constant may fold away, whereas a wide uniform needs a device with 64-bit numbers.
+        widest = 8 if self._lowering.target.f64 and self._lowering.target.i64 else 4
         for copies in alike.values():
             versions = {copy.constants for copy in copies.values()}
             columns = zip(*versions, strict=True) if len(versions) > _MOST_VERSIONS else ()
-            varying = [at for at, column in enumerate(columns) if len(set(column)) > 1]
+            varying = [
+                at for at, each in enumerate(columns) if len(set(each)) > 1 and each[0].type.size <= widest
+            ]
             self._modules.update({key: self._module(copy, varying) for key, copy in copies.items()})
 
     def _module(self, copy: _Copy, varying: list[int]) -> tuple[LoweredShader, WgslModule]:
