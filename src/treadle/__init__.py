@@ -120,7 +120,7 @@ _LATER = {
     "reduce scatter_add sort_by take max min sum",
     "treadle.recording.arenas": "arena",
     "treadle.recording.control.loops": "loop",
-    "treadle.recording.programs": "program",
+    "treadle.programs.decorator": "program",
     "treadle.render.canvases": "Canvas",
     "treadle.render.meshes": "Mesh draw quad",
     "treadle.render.shaders": "fragment vertex",
@@ -152,9 +152,9 @@ if _typing.TYPE_CHECKING:
     from treadle.ops.public import max as max
     from treadle.ops.public import min as min
     from treadle.ops.public import sum as sum
+    from treadle.programs.decorator import program
     from treadle.recording.arenas import arena
     from treadle.recording.control.loops import loop
-    from treadle.recording.programs import program
     from treadle.recording.scopes import fuse
     from treadle.render.canvases import Canvas
     from treadle.render.meshes import Mesh, draw, quad

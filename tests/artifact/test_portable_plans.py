@@ -5,7 +5,9 @@ import pytest
 
 import treadle as td
 from treadle import Array, f32, f64, i32, ir
-from treadle.recording.portable import for_cpu, for_webgpu
+from treadle.backends.cpu.driver import HOST
+from treadle.backends.webgpu.portable import PortableDriver
+from treadle.programs.plans import Plan, planned_call
 
 
 @td.compute(workgroup_size=64)
@@ -30,6 +32,10 @@ def wide(x):
     halve(x)
 
 
+def for_webgpu(plan, **options):
+    return Plan(planned_call(plan).on(PortableDriver(**options)))
+
+
 def statements(plan):
     return [each for part in plan._replay.lowered.functions.values() for each in ir.walk(part.body)]
 
@@ -42,7 +48,7 @@ def test_the_result_does_not_depend_on_the_first_tier(first):
     launches = [each for each in statements(portable) if isinstance(each, ir.Workgroups)]
     assert len(launches) > 1
     assert {each.subgroup_size for each in launches} == {1}
-    assert (portable.tier, for_cpu(plan).tier) == ("webgpu", "cpu")
+    assert (portable.tier, planned_call(plan).on(HOST).replay.driver.name) == ("webgpu", "cpu")
 
 
 def test_wide_numbers_are_refused_by_name_unless_asked_for():

@@ -9,19 +9,19 @@ from typing import Any
 
 from treadle.artifact import container
 from treadle.artifact.fields import Damage
-from treadle.artifact.reading import Document, Form
+from treadle.artifact.reading import Document
 from treadle.artifact.tags import REVISION
 from treadle.backends.base import Driver
 from treadle.bounded import keep
 from treadle.errors import Declined, DeviceError, TierError
-from treadle.recording.deferred import defer
 from treadle.recording.invocations import Invocation
 from treadle.recording.recorders import recorder_now
-from treadle.recording.replays import Replay
+from treadle.recording.replays import Replay, Replayable
 from treadle.render.canvases import canvas_of
 from treadle.render.pixels import Pixels
 from treadle.runtime import deferral, queue
 from treadle.runtime.executor import on_first_tier
+from treadle.runtime.operands import Operands
 from treadle.runtime.queue import on_host
 from treadle.runtime.settings import Settings, current
 
@@ -46,7 +46,7 @@ class Loaded:
         with queue.LOCK, deferral.recording(None):
             with self._blaming_the_file():
                 self._document = Document(text, contents)
-            self._chosen: dict[Settings, tuple[Form, Replay]] = {}
+            self._chosen: dict[Settings, tuple[Replayable, Replay]] = {}
             # The call may be made with other tiers allowed, and raises this if it is not.
             with contextlib.suppress(TierError):
                 self._choose()
@@ -85,23 +85,28 @@ class Loaded:
             cause = f"it is not a valid plan ({type(error).__name__}: {error})"
             raise container.refusal(self._path, cause) from error
 
-    def _choose(self) -> tuple[Form, Replay]:
+    def _choose(self) -> tuple[Replayable, Replay]:
         settings, forms = current(), self._document.forms
         if settings in self._chosen:
             return self._chosen[settings]
 
-        def attempt(driver: Driver) -> tuple[Form, Replay]:
+        def attempt(driver: Driver) -> tuple[Replayable, Replay]:
             form = forms.get("any") or forms.get(driver.name)
             if form is None:
                 raise Declined("the plan's operations or entries had no form for it when it was saved")
             with self._blaming_the_file():
-                return form, form.replay_on(driver, settings)
+                replay = form.replay_for(Operands(), driver, settings)
+            for storage in replay.captured:
+                if storage.pattern is None and not storage.valid:
+                    # A file may use a temporary on a path that never allocates it.
+                    storage.pattern = b"\0"
+            return form, replay
 
         return keep(
             self._chosen, settings, on_first_tier(self._document.signature.subject, settings, attempt), 8
         )
 
-    def _check_pinned(self, form: Form, invocation: Invocation) -> None:
+    def _check_pinned(self, form: Replayable, invocation: Invocation) -> None:
         for at, saved in form.pinned:
             if (given := on_host([invocation.numbers[at]])[0]) != saved:
                 raise TypeError(
@@ -117,6 +122,4 @@ class Loaded:
             invocation = self._document.signature.bind(args, kwargs)
             form, replay = self._choose()
             self._check_pinned(form, invocation)
-            if recorder := deferral.active():
-                return defer(recorder, form, replay, invocation)
-            return form.run(replay, invocation)
+            return form.call(replay, invocation)

@@ -14,20 +14,16 @@ from treadle.artifact.fields import MOST_BYTES, Damage, Fields, require
 from treadle.artifact.parts import Part, read_part, read_side, value_of
 from treadle.artifact.safety import check_views, made_safe, padded
 from treadle.artifact.signatures import SavedSignature
-from treadle.backends.base import Driver
 from treadle.errors import RaceError
 from treadle.graph import nodes
 from treadle.graph.graphs import Graph
 from treadle.graph.routines import Routine
-from treadle.lang.types import scalar_type
 from treadle.recording.arenas import CAPACITY
-from treadle.recording.recordings import Recording, _Array, _Hole, _Number
-from treadle.recording.replays import Replay
+from treadle.recording.replays import Replayable
+from treadle.recording.results import ArrayHole, ScalarHole
 from treadle.render.drawings import CLEARING, Drawing
 from treadle.render.pixels import Pixels
 from treadle.runtime.compiled import proofs_of
-from treadle.runtime.scalars import Scalar
-from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
 
 MOST_REBINDING_LOOPS = 4
@@ -56,7 +52,7 @@ class Document:
             "it does not have one recording for each tier",
         )
 
-    def _form(self, fields: Fields) -> tuple[str, Form]:
+    def _form(self, fields: Fields) -> tuple[str, Replayable]:
         tier = fields.choice(tags.TIERS)
         return tier, _FormReader(self, is_padded=tier == "webgpu").form(fields)
 
@@ -91,25 +87,6 @@ class Document:
         return routine
 
 
-class Form(Recording):
-    """A recording that came from a file. It has no program to run or to watch."""
-
-    def __init__(
-        self, graph: Graph, pattern: Any, captured: list[Scalar], pinned: list[tuple[int, Any]]
-    ) -> None:
-        self.graph, self._marks = graph, []
-        self._pattern, self._captured, self.pinned = pattern, captured, pinned
-
-    def replay_on(self, driver: Driver, settings: Settings) -> Replay:
-        """Raises `Declined`. No argument can be an array that it captured, since nobody else has those."""
-        replay = Replay(self.graph, driver, settings, [each.number for each in self.graph.inputs])
-        for storage in replay.captured:
-            if storage.pattern is None and not storage.valid:
-                # A temporary that is used where it was never born.
-                storage.pattern = b"\0"
-        return replay
-
-
 class _FormReader:
     def __init__(self, document: Document, *, is_padded: bool) -> None:
         self._is_padded = is_padded
@@ -120,9 +97,8 @@ class _FormReader:
         self._values: list[ir.Value] = list(inputs)
         self._storages: list[Storage] = []
         self._temporaries: set[Storage] = set()
-        self._captured: list[Scalar] = []
 
-    def form(self, fields: Fields) -> Form:
+    def form(self, fields: Fields) -> Replayable:
         graph = self._graph
         arguments = list(graph.inputs)
         graph.arena_bytes = fields.integer(0, CAPACITY)
@@ -144,23 +120,25 @@ class _FormReader:
             len(self._temporaries.intersection(graph.outputs)) == len(graph.outputs),
             "a result is not an array of the program's own",
         )
-        holes: dict[Part, _Hole] = {}
+        holes: dict[Part, ScalarHole | ArrayHole] = {}
         pattern = value_of(fields.record(read_part), lambda part: holes.setdefault(part, self._hole(part)))
-        return Form(graph, pattern, self._captured, pinned)
+        form = Replayable(graph)
+        form.pattern, form.pinned = pattern, pinned
+        return form
 
-    def _hole(self, part: Part) -> _Hole:
+    def _hole(self, part: Part) -> ScalarHole | ArrayHole:
         graph, held, at = self._graph, part.type, part.detail
         if part.kind == "array" and held:
             require(
                 at < len(graph.outputs) and graph.outputs[at].nbytes == part.nbytes,
                 "a result has the wrong size",
             )
-            return _Hole(_Array(at, part.shape, held.dtype))
+            return ArrayHole(at, part.shape, held.dtype)
         if part.kind == "scalar" and held:
             given = [value.type for value in graph.results[at : at + held.count]]
             is_typed = len(given) == held.count and given == [leaf.loaded for _, leaf in held.leaves]
             require(is_typed, "a result has the wrong type")
-            return _Hole(_Number(held, at))
+            return ScalarHole(held, at)
         name = part.detail if part.kind == "object" else part.kind
         raise Damage(f"it returns a {name}, which a loaded plan cannot make. Return its arrays and numbers")
 
@@ -188,7 +166,6 @@ class _FormReader:
         if kind == "held":
             return nodes.Held(fields.text(), type)
         self._graph.inputs.append(made := nodes.Input("scalar", type, fields.number(type)))
-        self._captured.append(Scalar(scalar_type(type), (made.number,)))
         return made
 
     def _typed(self, fields: Fields, type: ir.ScalarType) -> ir.Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,18 @@ from treadle.artifact.code import SpanTable, Table, function_record, pure_record
 from treadle.artifact.fields import Damage, Record, number_field, require, scalar_tag, type_record
 from treadle.artifact.parts import Part, array_part, constant_part, part_of, part_record
 from treadle.artifact.reading import Document
+from treadle.backends.cpu.driver import HOST
+from treadle.backends.webgpu.portable import PortableDriver
 from treadle.compiler.proofs import prover_of
 from treadle.errors import ArtifactError, TierError
 from treadle.graph import nodes
 from treadle.graph.nodes import as_value
 from treadle.graph.pipelines import ShaderStage
 from treadle.lang.types import VectorType, resolve_value
-from treadle.recording import portable
 from treadle.recording.invocations import is_host_array
-from treadle.recording.plans import Plan
-from treadle.recording.recordings import Recording, _Hole, _Number
+from treadle.recording.portable import PlannedCall, large_webgpu
+from treadle.recording.replays import Replayable
+from treadle.recording.results import ArrayHole, ScalarHole
 from treadle.render.canvases import Canvas
 from treadle.render.drawings import CLEARING, Drawing
 from treadle.render.pixels import Pixels, pixels_of
@@ -34,14 +36,8 @@ from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.storage import Storage
 
-_RECORDERS: list[tuple[str, Callable[[Plan], Plan]]] = [
-    ("cpu", portable.for_cpu),
-    ("webgpu", portable.for_webgpu),
-    ("webgpu", portable.for_large_webgpu),
-]
 
-
-def save(plan: Plan, path: str) -> None:
+def save(plan: PlannedCall, path: str) -> None:
     deferral.refuse("saving a plan")
     with queue.LOCK:
         writer = _Writer(plan)
@@ -49,13 +45,13 @@ def save(plan: Plan, path: str) -> None:
             text = container.encoded(writer.document())
             # What would not load is better refused now.
             for tier, form in Document(text, b"".join(writer.contents)).forms.items():
-                _require_same_loops(writer.bodies.get(tier) or writer.bodies["cpu"], form)
+                _require_same_loops(writer.bodies.get(tier) or writer.bodies[HOST.name], form)
         except Damage as problem:
-            raise ArtifactError(f"{plan._invocation.subject} cannot be saved: {problem}") from None
+            raise ArtifactError(f"{plan.invocation.subject} cannot be saved: {problem}") from None
     container.write(path, text, writer.contents)
 
 
-def _require_same_loops(body: list[nodes.Node], loaded: Recording) -> None:
+def _require_same_loops(body: list[nodes.Node], loaded: Replayable) -> None:
     """A loop that ran in another order could give other bits."""
 
     def axes(call: nodes.Call) -> tuple[int, ...]:
@@ -66,16 +62,16 @@ def _require_same_loops(body: list[nodes.Node], loaded: Recording) -> None:
             require(axes(ours) == axes(theirs), f"the proof of `{ours.name}` would not hold after loading")
 
 
-def _bodies(plan: Plan) -> dict[str, list[nodes.Node]]:
+def _bodies(plan: PlannedCall) -> dict[str, list[nodes.Node]]:
     """A file holds no operations, and each entry for one device, so such a plan has a form for each tier."""
-    recorded = plan._recording.graph.nodes
-    if not (plan._recording.has_entries or any(isinstance(x, nodes.Operation) for x in nodes.walk(recorded))):
+    recorded = plan.recording.graph.nodes
+    if not (plan.recording.has_entries or any(isinstance(x, nodes.Operation) for x in nodes.walk(recorded))):
         return {"any": recorded}
     found: dict[str, list[nodes.Node]] = {}
     reason = None
-    for tier, record in _RECORDERS:
+    for driver in (HOST, PortableDriver(), large_webgpu()):
         try:
-            found[tier] = found.get(tier) or record(plan)._replay.nodes
+            found[driver.name] = found.get(driver.name) or plan.on(driver).replay.nodes
         except TierError as error:
             reason = error
     # A loaded plan declines a tier that has none, as its program does.
@@ -86,7 +82,7 @@ def _bodies(plan: Plan) -> dict[str, list[nodes.Node]]:
 class _Writer:
     """What the forms of one plan share."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PlannedCall) -> None:
         self._plan = plan
         self._spans = SpanTable()
         self.routines, self.drawings, self.captured = Table(), Table(), Table()
@@ -97,25 +93,33 @@ class _Writer:
 
     def document(self) -> Record:
         plan = self._plan
-        plan._replay.require_captured(plan._invocation.subject)
+        plan.replay.require_captured(plan.invocation.subject)
         parameters = self._parameters()
         self.bodies = _bodies(plan)
         forms = {tier: _Form(self, plan, body).record() for tier, body in self.bodies.items()}
-        if forms.get("webgpu") == forms.get("cpu", ()):
-            forms = {"any": forms["cpu"]}
+        if forms.get(PortableDriver.name) == forms.get(HOST.name, ()):
+            forms = {"any": forms[HOST.name]}
         routines = [
             [function_record(prover_of(each).function, self._spans), each.is_scalar, list(each.writes)]
             for each in self.routines
         ]
         drawings, captured = list(map(self._drawing, self.drawings)), list(map(self._capture, self.captured))
         tiers = [[tags.TIERS.index(tier), *form] for tier, form in forms.items()]
-        return [plan.name, self._spans.records(), parameters, captured, routines, drawings, tiers]
+        return [
+            plan.replay.graph.name,
+            self._spans.records(),
+            parameters,
+            captured,
+            routines,
+            drawings,
+            tiers,
+        ]
 
     def _parameters(self) -> list[Record]:
-        program = self._plan._recording._program
+        program = self._plan.recording.program
         # An object may have other parts by now, as a view of a tensor does.
-        args = self._plan._invocation.with_leaves(self._plan._invocation.leaves)
-        pairs = list(zip(program._signature.parameters.values(), args, strict=True))
+        args = self._plan.invocation.with_leaves(self._plan.invocation.leaves)
+        pairs = list(zip(self._plan.signature.parameters.values(), args, strict=True))
         is_method = (
             bool(pairs) and inspect.getattr_static(type(pairs[0][1]), program.__name__, None) is program
         )
@@ -193,10 +197,10 @@ def _default(parameter: inspect.Parameter) -> Record | None:
 class _Form:
     """The recording as one tier runs it, or as all do."""
 
-    def __init__(self, writer: _Writer, plan: Plan, body: list[nodes.Node]) -> None:
+    def __init__(self, writer: _Writer, plan: PlannedCall, body: list[nodes.Node]) -> None:
         self._writer = writer
-        self._recording, self._body = plan._recording, body
-        graph, invocation = self._recording.graph, plan._invocation
+        self._recording, self._body = plan.recording, body
+        graph, invocation = self._recording.graph, plan.invocation
         self._stand_ins = {
             storage: writer.places[id(array)]
             for storage, array in zip(graph.arguments, invocation.arrays, strict=True)
@@ -210,11 +214,11 @@ class _Form:
 
     def record(self) -> Record:
         recording, graph = self._recording, self._recording.graph
-        for mark in recording._marks:
+        for mark in recording.marks:
             queue.raise_marked(mark)
         body, results = self._block(self._body), self._numbers(graph.results)
-        outputs, result = self._storages(graph.outputs), part_record(part_of(recording._pattern, _result))
-        pinned = [[at, number_field(graph.inputs[at].type, number)] for at, number in recording._pinned]
+        outputs, result = self._storages(graph.outputs), part_record(part_of(recording.pattern, _result))
+        pinned = [[at, number_field(graph.inputs[at].type, number)] for at, number in recording.pinned]
         memories = list(map(self._memory, self._memories))
         return [graph.arena_bytes, memories, self._definitions, pinned, body, results, outputs, result]
 
@@ -299,11 +303,10 @@ class _Form:
 
 
 def _result(leaf: Any) -> Part:
-    if isinstance(leaf, _Hole):
-        filling = leaf.filling
-        if isinstance(filling, _Number):
-            return Part("scalar", filling.start, type=filling.type)
-        return Part("array", filling.output, type=resolve_value(filling.dtype), shape=filling.shape)
+    if isinstance(leaf, ScalarHole):
+        return Part("scalar", leaf.start, type=leaf.type)
+    if isinstance(leaf, ArrayHole):
+        return Part("array", leaf.output, type=resolve_value(leaf.dtype), shape=leaf.shape)
     part = constant_part(leaf)
     if part is None or part.kind == "named":
         raise Damage(

@@ -12,8 +12,8 @@ import treadle as td
 from treadle.backends.webgpu.backend import WEBGPU
 from treadle.cli import scripts, streams, tables
 from treadle.cli.scripts import Mistake, reporting_mistakes
-from treadle.recording.plans import Plan
-from treadle.recording.programs import Program
+from treadle.programs.decorator import Program
+from treadle.programs.plans import Plan
 from treadle.runtime.settings import current
 from treadle.runtime.timings import Timings, timing
 

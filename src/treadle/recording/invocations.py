@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -118,7 +118,6 @@ class Invocation(Operands):
     """`arrays` has each distinct array once."""
 
     __slots__ = (
-        "afterwards",
         "args",
         "constants",
         "key",
@@ -143,8 +142,6 @@ class Invocation(Operands):
         """The leaves that are neither arrays nor Scalars, each with the name of its parameter."""
         self.records: list[Any] = []
         """The dataclasses and other objects that were taken apart."""
-        self.afterwards: list[Callable[[], None]] = []
-        """What those want done once the replay is queued."""
         key: list[object] = []
         for parameter, value in zip(parameters, self.args, strict=True):
             start = len(self.leaves)

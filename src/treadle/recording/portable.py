@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from treadle.backends.base import Driver
-from treadle.backends.cpu.driver import HOST
-from treadle.backends.webgpu.portable import BrowserDriver, PortableDriver
-from treadle.compiler.pipeline import expand
-from treadle.compiler.proofs import proved
+from treadle.backends.webgpu.backend import WEBGPU
+from treadle.backends.webgpu.portable import PortableDriver
 from treadle.errors import Declined, TierError
+from treadle.frontend import Parameter
 from treadle.graph.nodes import Call, Operation, walk
-from treadle.recording.plans import Plan
+from treadle.recording.invocations import Invocation
 from treadle.recording.recordings import Recording
+from treadle.recording.replays import Replay
 from treadle.runtime import queue
 from treadle.runtime.settings import current, overriding
 
@@ -19,19 +23,28 @@ _REMEDY = (
 )
 
 
-def for_webgpu(plan: Plan, *, is_wide: bool = False) -> Plan:
-    """Within the default limits, and with 64-bit numbers only if `is_wide`. Raises `TierError`."""
-    return _for(plan, PortableDriver(is_wide=is_wide))
+class PlannedCall(NamedTuple):
+    """What a `Plan` holds: a call that was recorded and compiled, and has not run."""
 
+    recording: Recording
+    replay: Replay
+    invocation: Invocation
+    parameters: Sequence[Parameter]
+    signature: inspect.Signature
 
-def for_browsers(plan: Plan) -> Plan:
-    """As `for_webgpu`, with shaders that browsers accept too. Raises `TierError`."""
-    return _for(plan, BrowserDriver())
-
-
-def for_large_webgpu(plan: Plan) -> Plan:
-    """Raises `TierError`."""
-    return _for(plan, large_webgpu())
+    def on(self, driver: Driver) -> PlannedCall:
+        """The same call, compiled for another device with its default limits. Raises `TierError`."""
+        recording, subject, made_with = self.recording, self.invocation.subject, self.replay.settings
+        if recording.has_entries and recording.guards.changed():
+            raise ValueError(
+                f"something that {subject} captures has changed since its plan was made; plan again"
+            )
+        changes = {"prefer": (driver.name,), "device": driver, "limits": ()}
+        with queue.LOCK, overriding(changes | {"fusion": made_with.fusion, "peek": made_with.peek}):
+            try:
+                return self._replace(replay=recording.replay_for(self.invocation, driver, current()))
+            except Declined as reason:
+                raise _blamed(recording, driver) or refusal(subject, reason) from None
 
 
 def large_webgpu() -> PortableDriver:
@@ -45,32 +58,16 @@ def large_webgpu() -> PortableDriver:
     )
 
 
-def for_cpu(plan: Plan) -> Plan:
-    return _for(plan, HOST)
-
-
 def refusal(subject: str, reason: object) -> TierError:
     """For what has no form on every WebGPU device."""
-    return TierError(subject, {"webgpu": str(reason)}, _REMEDY)
-
-
-def _for(plan: Plan, driver: Driver) -> Plan:
-    made_with, invocation, recording = plan._replay.settings, plan._invocation, plan._recording
-    if recording.has_entries and recording.guards.changed():
-        raise ValueError(
-            f"something that {invocation.subject} captures has changed since its plan was made; plan again"
-        )
-    changes = {"prefer": (driver.name,), "device": driver, "limits": ()}
-    with queue.LOCK, overriding(changes | {"fusion": made_with.fusion, "peek": made_with.peek}):
-        try:
-            replay = recording.replay_for(invocation, driver, current())
-        except Declined as reason:
-            raise _blamed(recording, driver) or refusal(invocation.subject, reason) from None
-        return Plan(recording, replay, invocation, plan._parameters)
+    return TierError(subject, {WEBGPU.name: str(reason)}, _REMEDY)
 
 
 def _blamed(recording: Recording, driver: Driver) -> TierError | None:
     """Names the first call or operation that the driver declines by itself."""
+    from treadle.compiler.pipeline import expand
+    from treadle.compiler.proofs import proved
+
     for step in walk(recording.graph.nodes):
         if isinstance(step, (Call, Operation)):
             try:

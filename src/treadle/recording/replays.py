@@ -1,24 +1,110 @@
-"""A program's graph on the tier that accepted it."""
+"""Runs a program's graph again for each call, whether it was recorded here or loaded from a file."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.backends.base import DeviceNumber, Driver
 from treadle.errors import Declined, TierError
 from treadle.graph.graphs import Graph
-from treadle.graph.nodes import Node
+from treadle.graph.nodes import Action, Allocate, Node, walk
+from treadle.recording.invocations import Invocation
+from treadle.recording.results import filled, on_the_host
+from treadle.runtime import deferral
 from treadle.runtime.executor import Executable
+from treadle.runtime.operands import Operands
 from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Storage, new_storage
 
 if TYPE_CHECKING:
     from treadle.compiler.programs.functions import LoweredProgram
 
 
+class WriteHook(NamedTuple):
+    """An argument that wants to know when a replay writes it."""
+
+    place: int
+    """Among the records of an invocation."""
+    storages: list[Storage]
+    parts: list[Any]
+    """Those that its stand-in ended with."""
+    arrays: dict[int, int]
+    """For each of those that is an array, where the caller's own is among the leaves of an invocation."""
+
+
+class Replayable:
+    """A program's graph, with what a call needs beside it. Callers hold the queue's lock."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.pattern: Any = None
+        """What the program returned, with a hole for each Scalar and array."""
+        self.pinned: list[tuple[int, Any]] = []
+        """The inputs whose values the graph relies on, by position."""
+        self.marks: list[Any] = []
+        """Those of the Scalars that the program captured, whose numbers are the graph's last inputs."""
+        self.demands: list[tuple[str, ...]] = []
+        """The lists of tiers that the program's own text set for some of its calls."""
+        self.write_hooks: list[WriteHook] = []
+        self.watched: Sequence[Any] = ()
+        """Captured objects that the write hooks must be shown too."""
+        self._replays: dict[Hashable, Replay] = {}
+
+    def numbers_for(self, given: Sequence[Any]) -> list[Any]:
+        """The graph's inputs: a call's numbers, and then those of the captured Scalars."""
+        return [*given, *(each.number for each in self.graph.inputs[len(given) :])]
+
+    def replay_for(self, operands: Operands, driver: Driver, settings: Settings) -> Replay:
+        """Raises `Declined`."""
+        for tiers in self.demands:
+            if driver.name not in tiers:
+                raise Declined(f"a td.using block or an nn.Device in it asks for {' or '.join(tiers)}")
+        plain = self._replay((), operands, driver, settings)
+        pairs = zip(self.graph.arguments, operands.arrays, strict=False)
+        aliases = tuple(
+            [pair for pair in pairs if isinstance(pair[1], Storage) and pair[1] in plain.captured]
+        )
+        return self._replay(aliases, operands, driver, settings) if aliases else plain
+
+    def _replay(
+        self, aliases: tuple[Any, ...], operands: Operands, driver: Driver, settings: Settings
+    ) -> Replay:
+        key = (aliases, driver, settings.compile_options)
+        if key not in self._replays:
+            graph = replace(self.graph, aliases=dict(aliases))
+            self._replays[key] = Replay(graph, driver, settings, self.numbers_for(operands.numbers))
+        return self._replays[key]
+
+    def call(self, replay: Replay, invocation: Invocation) -> Any:
+        """Runs a replay, or gives it its turn in the fuse scope that is open."""
+        graph, recorder = replay.graph, deferral.active()
+        if recorder and not invocation.is_queued and (graph.results or graph.outputs):
+            recorder.refuse(
+                f"waiting for {invocation.subject}, which has nothing resident among its arguments,"
+            )
+        replay.check(invocation)
+        afterwards = []
+        for place, storages, parts, arrays in self.write_hooks:
+            if not replay.written.isdisjoint(storages):
+                own = (invocation.leaves[arrays[at]] if at in arrays else x for at, x in enumerate(parts))
+                others = [*invocation.records, *self.watched]
+                afterwards.append(invocation.records[place].__treadle_writing__(tuple(own), others))
+        outputs = [new_storage(storage.nbytes, storage.itemsize) for storage in graph.outputs]
+        invocation.arrays += outputs
+        invocation.numbers = self.numbers_for(invocation.numbers)
+        invocation.marks += self.marks
+        numbers, mark = replay.defer(recorder, invocation) if recorder else replay.run(invocation)
+        for finish in afterwards:
+            finish()
+        result = filled(self.pattern, numbers, mark, outputs)
+        return result if invocation.is_queued or recorder else on_the_host(result)
+
+
 class Replay:
-    """`numbers` are those of a first call. Raises `Declined`. Callers hold the queue's lock."""
+    """A program's graph on the tier that accepted it. `numbers` are a first call's. Raises `Declined`."""
 
     def __init__(self, graph: Graph, driver: Driver, settings: Settings, numbers: Sequence[Any]) -> None:
         self.graph, self.driver, self.settings = graph, driver, settings.only(driver)
@@ -33,10 +119,40 @@ class Replay:
         self.written = {array for at, array in enumerate(arrays) if at in self.runner.written}
         self.captured = {x: x.nbytes for at, x in enumerate(arrays) if at >= first and at in self.runner.used}
         """The Residents' storage that it uses without being given it, with the size that it relies on."""
+        # A carried name hides from the recorder which array a call writes, so it could not check this.
+        allocated = {node.array for node in walk(graph.nodes) if isinstance(node, Allocate)}
+        for storage in self.written.intersection(self.captured) - allocated:
+            storage.require_writable()
 
     def require_captured(self, subject: str) -> None:
         if any(storage.nbytes != nbytes for storage, nbytes in self.captured.items()):
             raise TypeError(f"{subject} uses a Resident that has since been destroyed or resized")
+
+    def check(self, invocation: Invocation) -> None:
+        self.require_captured(invocation.subject)
+        if not all(type(array) is Storage for array in invocation.arrays):
+            invocation.check_host_arrays([name in self.written for name in self.graph.arguments])
+        for name, array in zip(self.graph.arguments, invocation.arrays, strict=True):
+            if type(array) is Storage and array.read_only_because is not None and name in self.written:
+                array.require_writable()
+
+    def run(self, operands: Operands) -> deferral.Outcome:
+        deferral.require_settled(operands.marks)
+        return self.executable.run(operands, self.settings)
+
+    def defer(self, recorder: deferral.Recorder, operands: Operands) -> deferral.Outcome:
+        """The captured arrays become operands too, so that the scope can see and substitute them."""
+        graph = self.graph
+        names = [*graph.arguments, *graph.outputs, *self.captured]
+
+        def run(later: Operands) -> deferral.Outcome:
+            given = dict(zip(names, later.arrays, strict=True))
+            later.arrays = [given.get(array, array) for array in graph.arrays]
+            return self.run(later)
+
+        operands.arrays += self.captured
+        writes, types = [name in self.written for name in names], [value.type for value in graph.results]
+        return recorder.command(graph.name, Action(run), operands, writes, types)
 
     @functools.cached_property
     def nodes(self) -> list[Node]:

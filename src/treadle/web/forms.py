@@ -15,9 +15,8 @@ import numpy as np
 from treadle import ir
 from treadle.lang.types import StructType, ValueType
 from treadle.recording.invocations import is_host_array
-from treadle.recording.plans import Plan
-from treadle.recording.portable import refusal
-from treadle.recording.recordings import _Array, _Hole
+from treadle.recording.portable import PlannedCall, refusal
+from treadle.recording.results import ArrayHole, ScalarHole
 from treadle.recording.structures import parts_of
 from treadle.render.canvases import Canvas
 from treadle.render.pixels import pixels_of
@@ -39,16 +38,16 @@ def word_of(number: ir.Number, type: ir.ScalarType) -> int:
 
 
 class Forms:
-    def __init__(self, plan: Plan, memories: Memories) -> None:
+    def __init__(self, plan: PlannedCall, memories: Memories) -> None:
         self._plan = plan
         self._memories = memories
 
     def inputs(self) -> Form:
         """A number is `at` its place among `numbers`."""
         positions = itertools.count()
-        fixed = {position for position, _ in self._plan._recording._pinned}
+        fixed = {position for position, _ in self._plan.recording.pinned}
         places = ({"at": at, "fixed": at in fixed} for at in positions)
-        pairs = zip(self._plan._parameters, self._plan._invocation.args, strict=True)
+        pairs = zip(self._plan.parameters, self._plan.invocation.args, strict=True)
         fields = [
             [parameter.name, self._form(value, functools.partial(self._argument, parameter.name, places))]
             for parameter, value in pairs
@@ -57,23 +56,23 @@ class Forms:
 
     def numbers(self) -> list[int]:
         """The arguments', then those of the Scalars that the program captured."""
-        recording, invocation = self._plan._recording, self._plan._invocation
+        recording, invocation = self._plan.recording, self._plan.invocation
         if any(each.type.size == 8 for each in recording.graph.inputs):
             raise refusal(invocation.subject, "it captures a 64-bit Scalar")
-        numbers = on_host([*invocation.numbers, *(each._numbers[0] for each in recording._captured)])
-        for mark in (*recording._marks, *(each._mark for each in invocation.scalars)):
+        numbers = on_host(recording.numbers_for(invocation.numbers))
+        for mark in (*recording.marks, *invocation.marks):
             queue.raise_marked(mark)
         pairs = zip(numbers, recording.graph.inputs, strict=True)
         return [word_of(number, each.type) for number, each in pairs]
 
     def result(self, words: Sequence[int]) -> Form:
         """A number is `at` one of these words of the device's scalars."""
-        return self._form(self._plan._recording._pattern, functools.partial(self._result, words))
+        return self._form(self._plan.recording.pattern, functools.partial(self._result, words))
 
     def _argument(self, name: str, places: Iterator[Form], leaf: Any) -> Form | None:
         if isinstance(leaf, Scalar):
             if any(storage.size == 8 for _, storage in leaf._type.leaves):
-                subject = f"the parameter `{name}` of {self._plan._invocation.subject}"
+                subject = f"the parameter `{name}` of {self._plan.invocation.subject}"
                 raise refusal(subject, f"its type is {leaf._type}, and the device has no 64-bit numbers")
             return _number(leaf._type, places)
         if isinstance(leaf, Resident):
@@ -81,13 +80,11 @@ class Forms:
         return self._array(leaf, leaf.shape, leaf.dtype) if is_host_array(leaf) else None
 
     def _result(self, words: Sequence[int], leaf: Any) -> Form | None:
-        if not isinstance(leaf, _Hole):
-            return None
-        filling = leaf.filling
-        if isinstance(filling, _Array):
-            storage = self._plan._recording.graph.outputs[filling.output]
-            return self._array(storage, filling.shape, filling.dtype)
-        return _number(filling.type, ({"at": word, "on_device": True} for word in words[filling.start :]))
+        if isinstance(leaf, ArrayHole):
+            return self._array(self._plan.recording.graph.outputs[leaf.output], leaf.shape, leaf.dtype)
+        if isinstance(leaf, ScalarHole):
+            return _number(leaf.type, ({"at": word, "on_device": True} for word in words[leaf.start :]))
+        return None
 
     def _array(self, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Form:
         """One of structs is bytes."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.backends.base import Bytes
 from treadle.backends.webgpu.code import capacity_for
-from treadle.recording.plans import Plan
+from treadle.recording.portable import PlannedCall
 from treadle.render.pixels import Pixels
 from treadle.runtime import host_arrays, queue
 from treadle.runtime.storage import Storage
@@ -17,9 +17,9 @@ from treadle.runtime.storage import Storage
 class Memories:
     """Commands refer to each by a number, which is its place in `described`."""
 
-    def __init__(self, plan: Plan) -> None:
-        graph = plan._recording.graph
-        self._given = dict(zip(graph.arguments, plan._invocation.arrays, strict=True))
+    def __init__(self, plan: PlannedCall) -> None:
+        graph = plan.recording.graph
+        self._given = dict(zip(graph.arguments, plan.invocation.arrays, strict=True))
         self._outputs = set(graph.outputs)
         self._numbers: dict[int, int] = {}
         self.described: list[dict[str, Any]] = []

@@ -7,8 +7,8 @@ import os
 from importlib import resources
 from pathlib import Path
 
-from treadle.recording.plans import Plan
-from treadle.recording.portable import for_browsers
+from treadle.backends.webgpu.portable import BrowserDriver
+from treadle.programs.plans import Plan, planned_call
 from treadle.runtime import deferral, queue
 from treadle.web.forms import Forms
 from treadle.web.memories import Memories
@@ -32,11 +32,11 @@ def build(plan: Plan, directory: str | os.PathLike[str]) -> Path:
         )
     deferral.refuse("building a page")
     with queue.LOCK:
-        portable = for_browsers(plan)
+        portable = planned_call(plan).on(BrowserDriver())
         memories = Memories(portable)
         forms = Forms(portable, memories)
         inputs, numbers = forms.inputs(), forms.numbers()
-        script = Script(portable._replay, portable._invocation.subject, memories)
+        script = Script(portable.replay, portable.invocation.subject, memories)
         described = {
             "revision": _REVISION,
             "name": plan.name,

@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 from treadle import ir
 from treadle.backends.webgpu.portable import webgpu_cost
 from treadle.compiler.schedule import LaunchStep, RepeatStep
-from treadle.frontend import Parameter
 from treadle.graph import nodes as recorded
+from treadle.programs.explanations import explain
 from treadle.recording.arenas import CAPACITY, Arena
-from treadle.recording.invocations import Invocation
-from treadle.recording.recordings import Recording
-from treadle.recording.replays import Replay
+from treadle.recording.portable import PlannedCall
 from treadle.runtime import queue
 
 
@@ -27,11 +25,11 @@ class Predicate(NamedTuple):
     expression: str
 
 
-class Node(NamedTuple):
+class PlanNode(NamedTuple):
     kind: str
     """`"call"`, `"loop"`, `"branch"` or `"program"`."""
     name: str
-    children: list[Node]
+    children: list[PlanNode]
     """Of a branch, both arms. Of an operation, its subpasses."""
     predicate: Predicate | None = None
     otherwise: int | None = None
@@ -39,7 +37,7 @@ class Node(NamedTuple):
     max_iterations: int | None = None
 
 
-def _nodes(nodes: Sequence[recorded.Node], numbers: Iterator[int]) -> list[Node]:
+def _nodes(nodes: Sequence[recorded.Node], numbers: Iterator[int]) -> list[PlanNode]:
     def predicate(node: recorded.Loop | recorded.Branch) -> Predicate:
         leaves = ir.leaves([node.condition])
         is_plain = all(isinstance(leaf, ir.Const) or getattr(leaf, "is_plain", False) for leaf in leaves)
@@ -50,21 +48,21 @@ def _nodes(nodes: Sequence[recorded.Node], numbers: Iterator[int]) -> list[Node]
         if isinstance(node, recorded.Loop):
             test = predicate(node)
             made.append(
-                Node("loop", node.name, _nodes(node.test + node.body, numbers), test, None, node.most)
+                PlanNode("loop", node.name, _nodes(node.test + node.body, numbers), test, None, node.most)
             )
         elif isinstance(node, recorded.Branch):
             test, then = predicate(node), _nodes(node.then, numbers)
-            made.append(Node("branch", "if", then + _nodes(node.otherwise, numbers), test, len(then)))
+            made.append(PlanNode("branch", "if", then + _nodes(node.otherwise, numbers), test, len(then)))
         elif isinstance(node, recorded.Section):
-            made.append(Node(node.kind, node.name, _nodes(node.body, numbers)))
+            made.append(PlanNode(node.kind, node.name, _nodes(node.body, numbers)))
         elif isinstance(node, recorded.Step) and not (
             isinstance(node, recorded.Call) and node.routine.is_scalar
         ):
-            made.append(Node("call", node.name, []))
+            made.append(PlanNode("call", node.name, []))
     return made
 
 
-def _lines(nodes: Sequence[Node], indent: str) -> Iterator[str]:
+def _lines(nodes: Sequence[PlanNode], indent: str) -> Iterator[str]:
     for node in nodes:
         test = node.predicate
         if test is None:
@@ -83,19 +81,14 @@ def _lines(nodes: Sequence[Node], indent: str) -> Iterator[str]:
 class Plan:
     """What `program.plan(*args)` gives."""
 
-    def __init__(
-        self, recording: Recording, replay: Replay, invocation: Invocation, parameters: Sequence[Parameter]
-    ) -> None:
-        self._recording = recording
-        self._replay = replay
-        self._invocation = invocation
-        self._parameters = parameters
-        self.name = recording.graph.name
-        self.tier = replay.driver.name
+    def __init__(self, call: PlannedCall) -> None:
+        self._call, self._recording, self._replay = call, call.recording, call.replay
+        self.name = call.recording.graph.name
+        self.tier = call.replay.driver.name
         """The one that runs it."""
 
     @functools.cached_property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[PlanNode]:
         with queue.LOCK:
             return _nodes(self._replay.nodes, itertools.count())
 
@@ -141,15 +134,17 @@ class Plan:
 
     def explain(self) -> str:
         """Access roles, operations' subpasses, fusion groups, buffers and indirect plans, as text."""
-        from treadle.recording.accounts import account
-
-        return account(self)
+        return explain(self._call, self.arena, self.max_dispatches)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `td.load` runs on any tier, with what the program has captured as it is now."""
         from treadle.artifact.writing import save
 
-        save(self, os.fspath(path))
+        save(self._call, os.fspath(path))
+
+
+def planned_call(plan: Plan) -> PlannedCall:
+    return plan._call
 
 
 _PER_DRAW = 4

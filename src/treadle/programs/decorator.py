@@ -8,11 +8,12 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle import frontend, ir
 from treadle.backends.base import Driver
 from treadle.backends.cpu.driver import HOST
+from treadle.backends.webgpu.backend import WEBGPU
 from treadle.bounded import keep
 from treadle.errors import CompileError, Declined, RecordingWarning, TierError
 from treadle.frontend import Parameter, source
@@ -22,14 +23,13 @@ from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import WeakType, scalar_type
 from treadle.recording import arenas
 from treadle.recording.control import carried_types, hooks, rewriting
-from treadle.recording.deferred import defer
 from treadle.recording.guards.logs import Logs
 from treadle.recording.guards.side_effects import is_quiet
 from treadle.recording.invocations import Invocation, annotated, is_host_array, weakened
-from treadle.recording.plans import Plan
 from treadle.recording.recorders import ProgramRecorder, author_span, recorder_now
-from treadle.recording.recordings import Recording, detached, on_the_host
+from treadle.recording.recordings import Recording
 from treadle.recording.replays import Replay
+from treadle.recording.results import detached, on_the_host
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, in_order
 from treadle.runtime.creation import resident
@@ -38,6 +38,9 @@ from treadle.runtime.executor import on_first_tier
 from treadle.runtime.scalars import weak_arithmetic
 from treadle.runtime.settings import Settings, current, overriding
 from treadle.runtime.tiers import driver_for
+
+if TYPE_CHECKING:
+    from treadle.programs.plans import Plan
 
 _MOST_RECORDINGS = 32
 """Each owns its temporaries, so the oldest make way."""
@@ -128,11 +131,7 @@ class Program(Decorated):
         with queue.LOCK:
             invocation = Invocation(self._subject, self._parameters, args)
             recording, replay = self._choose(invocation)
-            return (
-                defer(recorder, recording, replay, invocation)
-                if recorder
-                else recording.run(replay, invocation)
-            )
+            return recording.call(replay, invocation)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Records and compiles the program for these arguments, without running it.
@@ -140,16 +139,17 @@ class Program(Decorated):
         A program that needs WebGPU is planned on a machine that has no such device too, since the plan can
         still be saved or built into a page.
         """
+        from treadle.programs.plans import Plan
+        from treadle.recording.portable import PlannedCall, large_webgpu
+
         with queue.LOCK:
             invocation = Invocation(self._subject, self._parameters, self._in_order(args, kwargs))
             try:
                 chosen = self._choose(invocation)
             except _NeedsWebGPU as error:
-                if "webgpu" not in error.reasons or isinstance(driver_for("webgpu", current()), Driver):
+                if WEBGPU.name not in error.reasons or isinstance(driver_for(WEBGPU.name, current()), Driver):
                     raise
-                from treadle.recording.portable import large_webgpu
-
-                with overriding({"prefer": ("webgpu",), "device": large_webgpu()}):
+                with overriding({"prefer": (WEBGPU.name,), "device": large_webgpu()}):
                     chosen = self._record(invocation, current())
             # A saved plan takes a `float` argument in the width in which the recording uses it.
             wide = {id(invocation.scalars[at]) for at in chosen[0].widened_scalars}
@@ -159,7 +159,7 @@ class Program(Decorated):
             ]
             if wide:
                 invocation = Invocation(self._subject, parameters, self._in_order(args, kwargs))
-            return Plan(*chosen, invocation, parameters)
+            return Plan(PlannedCall(*chosen, invocation, parameters, self._signature))
 
     def py_func(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the same text eagerly, call by call, with the same types and the same bits."""

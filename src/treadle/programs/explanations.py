@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle import ir
 from treadle.compiler.programs.places import Temporary
 from treadle.graph import nodes
+from treadle.recording.arenas import Arena
+from treadle.recording.portable import PlannedCall
 from treadle.recording.replays import Replay
 
-if TYPE_CHECKING:
-    from treadle.recording.plans import Plan
 
-
-def account(plan: Plan) -> str:
-    replay, arena = plan._replay, plan.arena
+def explain(plan: PlannedCall, arena: Arena, max_dispatches: int) -> str:
+    replay = plan.replay
     names = _names(plan)
     sections = {
         "Access roles": list(_roles(replay, names)),
@@ -28,23 +27,24 @@ def account(plan: Plan) -> str:
         "Loops and indirect plans": list(_launches(replay)),
     }
     lines = [
-        f"program {plan.name}, on the {plan.tier} tier; at most {plan.max_dispatches:,} dispatches on WebGPU"
+        f"program {replay.graph.name}, on the {replay.driver.name} tier; "
+        f"at most {max_dispatches:,} dispatches on WebGPU"
     ]
     for title, entries in sections.items():
         lines += [f"  {title}", *(f"    {entry}" for entry in entries or ["none"])]
     return "\n".join(lines)
 
 
-def _names(plan: Plan) -> dict[Any, str]:
-    graph, given = plan._recording.graph, plan._invocation.names
+def _names(plan: PlannedCall) -> dict[Any, str]:
+    graph, given = plan.recording.graph, plan.invocation.names
     names: dict[Any, str] = {
         storage: name if given.count(name) == 1 else f"{name}[{given[:at].count(name)}]"
         for at, (storage, name) in enumerate(zip(graph.arguments, given, strict=True))
     }
     names |= {storage: f"result {at}" for at, storage in enumerate(graph.outputs)}
-    names |= {slot._array._storage: f"slot {slot.name}" for slot in plan._recording.arena._slots}
+    names |= {slot._array._storage: f"slot {slot.name}" for slot in plan.recording.arena._slots}
     counts = {"temporary": 0, "captured": 0}
-    for memory, _ in plan._replay.lowered.bodies.buffers:
+    for memory, _ in plan.replay.lowered.bodies.buffers:
         if memory not in names:
             kind = "temporary" if isinstance(memory, Temporary) else "captured"
             names[memory] = f"{kind} {counts[kind]}"
@@ -96,7 +96,7 @@ def _launches(replay: Replay) -> Iterator[str]:
             if is_dynamic
             else "unroll: direct dispatches test the predicate"
         )
-        yield f"loop {loop.name}: {'a native loop here; on WebGPU, ' * (replay.driver.name == 'cpu')}{how}"
+        yield f"loop {loop.name}: {'a native loop here; on WebGPU, ' * (replay.driver.runs_in_order)}{how}"
     for _, group in replay.lowered.bodies.groups.values():
         member = group.members[0]
         if any(not isinstance(extent, ir.Const) for extent in member.outline.extents):

@@ -1,0 +1,1 @@
+"""`@td.program`, and the plans that show what it recorded."""
