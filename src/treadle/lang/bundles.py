@@ -5,7 +5,7 @@ A bundle lets one kernel serve inputs with and without a count, a key array or a
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from treadle.lang.types import ValueType
 
@@ -21,9 +21,18 @@ class BundleType(NamedTuple):
 
 
 def bundle(cls: type[T]) -> type[T]:
-    """Makes a class usable as the annotation of a parameter whose type each call decides."""
+    """Makes a named tuple usable as the annotation of a parameter, whose type each call decides."""
     cls.__treadle_parameter__ = BundleType  # type: ignore[attr-defined]
     return cls
+
+
+if TYPE_CHECKING:
+    AnyType = Any
+else:
+
+    @bundle
+    class AnyType:
+        """The annotation of any other parameter whose type each call decides."""
 
 
 def as_element(value: T) -> T:

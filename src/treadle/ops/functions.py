@@ -16,7 +16,7 @@ from treadle import ir
 from treadle.frontend import Parameter
 from treadle.graph.routines import Routine
 from treadle.lang import i32, u32
-from treadle.lang.bundles import BundleType, as_element, bundle
+from treadle.lang.bundles import AnyType, BundleType, as_element
 from treadle.lang.callables import Constant
 from treadle.lang.types import ArrayType, ValueType, WeakType, type_of
 from treadle.ops.elements import element_of, folded_type, is_passed_by_value
@@ -33,22 +33,17 @@ T = TypeVar("T")
 _VECTOR_ROWS = ((2,), (3,), (4,), (2, 2), (3, 3), (4, 4))
 
 
-@bundle
-class _AnyType:
-    """The annotation of a parameter whose type `translated` decides."""
+def key(args: AnyType, function: AnyType, value: T):  # type: ignore[no-untyped-def]
+    return function(as_element(value), *args)
 
 
-def key(args: _AnyType, function: _AnyType, value: T):  # type: ignore[no-untyped-def]
-    return function(as_element(value), *args)  # type: ignore[operator,misc]
-
-
-def key_of_row(args: _AnyType, function: _AnyType, values: _AnyType, index: i32):  # type: ignore[no-untyped-def]
+def key_of_row(args: AnyType, function: AnyType, values: AnyType, index: i32):  # type: ignore[no-untyped-def]
     # The index is in range, and saying so spares a check.
-    return function(values[i32(min(u32(index), u32(len(values) - 1)))], *args)  # type: ignore[operator,misc,index,arg-type]
+    return function(values[i32(min(u32(index), u32(len(values) - 1)))], *args)
 
 
-def combine(args: _AnyType, function: _AnyType, left: T, right: T) -> T:
-    return function(as_element(left), as_element(right), *args)  # type: ignore[operator,misc,no-any-return]
+def combine(args: AnyType, function: AnyType, left: T, right: T) -> T:
+    return function(as_element(left), as_element(right), *args)  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -62,7 +57,7 @@ class Translated(NamedTuple):
 
     routine: Routine
     result: ValueType | None
-    operands: Operands
+    operands: Operands | None
 
 
 def as_argument(given: Any, dtype: np.dtype[Any]) -> Any:
@@ -108,10 +103,14 @@ def translated(name: str, function: Any, args: Sequence[Any], values: Resident) 
             kernel(key_of_row),
             (ArrayType(element_of(dtype), values.ndim), element_of(np.dtype("i4"))),
         )
-    parameters = [Parameter(f"args[{at}]", _declared(each, dtype)) for at, each in enumerate(args)]
-    binding = Binding(f"`{name}`", parameters, args)
-    instance = instance_of(caller, (BundleType(tuple(binding.types)), Constant(function), *types))
-    binding.settle(instance.routine.param_types)
+    binding = None
+    if args:
+        parameters = [Parameter(f"args[{at}]", _declared(each, dtype)) for at, each in enumerate(args)]
+        binding = Binding(f"`{name}`", parameters, args)
+    given = BundleType(tuple(binding.types) if binding else ())
+    instance = instance_of(caller, (given, Constant(function), *types))
+    if binding:
+        binding.settle(instance.routine.param_types)
     if recorder := deferral.active():
         recorder.depends_on(instance.captures)
     return Translated(instance.routine, instance.result, binding)

@@ -47,7 +47,7 @@ def perform(
     results = [allocated(*each) for each in wanted] if out is None else [out]
     operands = Operands(map(storage_of, arrays + results), (given.capacity, size))
     writes, types = [False] * len(arrays) + [True] * len(results), [ir.I32, ir.I32]
-    if function:
+    if function and function.operands:
         operands.extend(function.operands)
         writes += function.routine.writes[: len(function.operands.arrays)]
         types += function.routine.param_types[: len(function.operands.numbers)]

@@ -56,7 +56,9 @@ class LoadedLaunch:
         if self._fixed:
             self._fixed_handles = self._fixed_handles or [each.handle_on(driver) for each in self._fixed]
             handles += self._fixed_handles
-        passed = [x.address if type(x := numbers[at]) is DeviceNumber else x for at in step.numbers]
+        passed = [*map(numbers.__getitem__, step.numbers)]
+        if DeviceNumber in map(type, passed):
+            passed = [each.address if type(each) is DeviceNumber else each for each in passed]
         outcome = self.launch.run(*(self._arrange(handles) if self._arrange else handles), *passed)
         for slot in self._written:
             storage = arrays[slot]

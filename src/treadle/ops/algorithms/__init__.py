@@ -61,14 +61,12 @@ def expand(node: Operation, lengths: Sequence[int], target: Target | None) -> li
         results.append(Argument(result, (), initial))
     for function in node.functions:
         given = list(arrays)
-        items = items._replace(
-            function=Argument(InlinedType(function, len(given), len(numbers), result), given, numbers)
-        )
+        inlined = InlinedType(function, len(given), len(numbers), result)
+        items = items._replace(function=Argument(inlined, given, numbers))
     passes = Passes(target, node.results)
     if header and node.name in KEEP_COUNT:
-        passes.nodes.append(
-            Call.of(copier(element_of(header.dtype)), [header.name, results.pop().name], [1, 1])
-        )
+        headers = [header.name, results.pop().name]
+        passes.nodes.append(Call.of(copier(element_of(header.dtype)), headers, [1, 1]))
     _ALGORITHMS[node.name](passes, items, *results)
     return passes.nodes
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.lang import Array, i32, local, popcount, u32
 from treadle.lang import workgroups as wg
-from treadle.lang.bundles import bundle
+from treadle.lang.bundles import AnyType, bundle
 from treadle.ops.algorithms.lookback import (
     across_lanes,
     across_subgroups,
@@ -18,6 +18,7 @@ from treadle.ops.algorithms.lookback import (
     take_tile,
 )
 from treadle.ops.algorithms.passes import THREADS, Dense, Passes, ceil_div, passed, spans_for
+from treadle.ops.algorithms.scans import sum_before, sum_spans
 from treadle.ops.algorithms.sources import (
     Items,
     Source,
@@ -104,28 +105,22 @@ def compact_tiles(source: Source, kept: _Kept, chain: Array[u32]) -> None:
         kept.header[0] = i32(start + total)
 
 
-def count_kept(source: Source, span: i32, counts: Array[i32]) -> None:
-    first, stop = span_of(source, span)
-    count = 0
-    for i in range(first, stop):
-        count += i32(bool(key_at(source, i)))
-    counts[wg.group_id().x] = count
+def _as_count(key: Any) -> Any:
+    return i32(bool(key))
 
 
-def compact_spans(source: Source, kept: _Kept, counts: Array[i32]) -> None:
-    """Every element is stored, and the next overwrites one that is not kept: no branch to mispredict."""
+def compact_spans(source: Source, kept: _Kept, counts: AnyType) -> None:
+    """Stores every element, and lets the next overwrite one that is not kept, which needs no branch."""
     first, stop = span_of(source, kept.span)
-    at = 0
-    for earlier in range(wg.group_id().x):
-        at += counts[earlier]
-    end = at + counts[wg.group_id().x]
+    at = sum_before(counts, 0)
+    end = stop if counts is None else at + counts[wg.group_id().x]
     for i in range(first, stop):
         if at >= end:
             break
         _emit(source, kept, at, i)
-        at += i32(bool(key_at(source, i)))
+        at += _as_count(key_at(source, i))
     if wg.group_id().x == wg.num_groups().x - 1:
-        kept.header[0] = end
+        kept.header[0] = at
 
 
 def compact(passes: Passes, items: Items, out: Dense, header: Dense) -> None:
@@ -141,9 +136,10 @@ def compact(passes: Passes, items: Items, out: Dense, header: Dense) -> None:
         tiles = ceil_div(length, THREADS * rows * source.width)
         passes.dispatch(compact_tiles, THREADS, tiles, source, kept, new_chain(passes, tiles))
     else:
-        spans, span = spans_for(length)
-        source, counts = items.source(), passes.blank((spans,), np.int32)
-        passes.dispatch(count_kept, 1, spans, source, passed(span), counts)
+        (spans, span), source, counts = spans_for(length), items.source(), None
+        if spans > 1:
+            counts = passes.blank((spans,), np.int32)
+            passes.dispatch(sum_spans, 1, spans, source, passed(span), _as_count, counts)
         passes.dispatch(compact_spans, 1, spans, source, kept._replace(span=passed(span)), counts)
     if by_index:
         passes.gather(items.values, to, header, out)

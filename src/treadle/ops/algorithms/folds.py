@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from treadle.lang import local
 from treadle.lang import workgroups as wg
-from treadle.lang.bundles import bundle
+from treadle.lang.bundles import AnyType, bundle
 from treadle.ops.algorithms.passes import THREADS, Argument, Passes, ceil_div, passed
 from treadle.ops.algorithms.sources import Items, Source, chunk_at, length_of, upto
 from treadle.ops.elements import folded_type
@@ -18,7 +18,7 @@ _FAN = 1 << _FAN_BITS
 
 
 @bundle
-class _Fold(NamedTuple):
+class _FoldLevel(NamedTuple):
     below: Any
     """The results of the level below, or None for the values themselves."""
     above: Any
@@ -27,14 +27,7 @@ class _Fold(NamedTuple):
     """Each element of this level stands for `1 << shift` values."""
 
 
-@bundle
-class _Ends(NamedTuple):
-    initial: Any
-    root: Any
-    """An array whose one element is all the values combined."""
-
-
-def fold_blocks(source: Source, fold: _Fold) -> None:
+def fold_blocks(source: Source, fold: _FoldLevel) -> None:
     block, length = wg.global_id().x, length_of(source)
     if length == 0 or block > (length - 1) >> fold.shift >> _FAN_BITS:
         return
@@ -56,10 +49,11 @@ def fold_blocks(source: Source, fold: _Fold) -> None:
     fold.above[block] = held[0]
 
 
-def fold_ends(source: Source, ends: _Ends):  # type: ignore[no-untyped-def]
-    if ends.initial is None:
-        return ends.root[0]
-    return source.function(ends.initial, ends.root[0]) if length_of(source) > 0 else ends.initial
+def fold_ends(source: Source, initial: AnyType, root: AnyType):  # type: ignore[no-untyped-def]
+    """The one element of `root` is all the values combined."""
+    if initial is None:
+        return root[0]
+    return source.function(initial, root[0]) if length_of(source) > 0 else initial
 
 
 def reduce(passes: Passes, items: Items, initial: Argument | None = None) -> None:
@@ -70,7 +64,7 @@ def reduce(passes: Passes, items: Items, initial: Argument | None = None) -> Non
         length = maximum(ceil_div(length, _FAN), 1)
         above = passes.blank((length, *element.shape), element.dtype).rows()
         if items.capacity:
-            fold = _Fold(below, above, element, passed(shift))
+            fold = _FoldLevel(below, above, element, passed(shift))
             passes.dispatch(fold_blocks, THREADS, ceil_div(length, THREADS), source, fold)
         below, shift = above, shift + _FAN_BITS
-    passes.call(fold_ends, items.source(), _Ends(initial, below), gives_result=True)
+    passes.call(fold_ends, items.source(), initial, below, gives_result=True)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from treadle.lang import Array, i32, local, u32
 from treadle.lang import workgroups as wg
-from treadle.lang.bundles import bundle
+from treadle.lang.bundles import AnyType, bundle
 from treadle.ops.algorithms.lookback import (
     across_lanes,
     across_subgroups,
@@ -17,7 +18,7 @@ from treadle.ops.algorithms.lookback import (
     take_tile,
 )
 from treadle.ops.algorithms.passes import THREADS, Dense, Passes, ceil_div, passed, spans_for
-from treadle.ops.algorithms.sources import Items, Source, chunk_at, length_of, span_of, upto
+from treadle.ops.algorithms.sources import Items, Source, chunk_at, key_at, length_of, span_of, upto
 from treadle.ops.elements import element_of
 
 T = TypeVar("T")
@@ -27,40 +28,33 @@ FAN = 1 << FAN_BITS
 """How many neighbours one invocation takes at each level of a tree."""
 
 
-@bundle
-class _Chained(NamedTuple):
-    out: Any
-    number: Any
-    is_inclusive: bool
-    rows: int
-    """How many chunks each invocation holds."""
-
-
 def _sum_of(chunk: Any) -> Any:
     return u32(chunk[0]) + u32(chunk[1]) + u32(chunk[2]) + u32(chunk[3])
 
 
-def scan_tiles(source: Source, scan: _Chained, chain: Array[u32]) -> None:
-    """What lies past the count is summed too, which changes nothing before it."""
-    lanes, lane, chunks = wg.subgroup_size(), wg.subgroup_lane(), THREADS * scan.rows
+def scan_tiles(
+    source: Source, out: AnyType, number: AnyType, is_inclusive: AnyType, rows: AnyType, chain: Array[u32]
+) -> None:
+    """An invocation holds `rows` chunks. What lies past the count is summed too, which does no harm."""
+    lanes, lane, chunks = wg.subgroup_size(), wg.subgroup_lane(), THREADS * rows
     tile = take_tile(chain)
     if tile * chunks * 4 >= length_of(source):
         return
-    first = tile * chunks + wg.subgroup_id() * lanes * scan.rows + lane
-    held = local(u32, 4 * scan.rows)
-    for row in range(scan.rows):
+    first = tile * chunks + wg.subgroup_id() * lanes * rows + lane
+    held = local(u32, 4 * rows)
+    for row in range(rows):
         loaded = chunk_at(source.values, first + row * lanes, 4)
         for k in upto(4):
             held[4 * row + k] = u32(loaded[k])
     carry = u32(0)
-    for row in range(scan.rows):
+    for row in range(rows):
         before, total = across_lanes(
             held[4 * row] + held[4 * row + 1] + held[4 * row + 2] + held[4 * row + 3]
         )
         running = carry + before
         for k in upto(4):
             after = running + held[4 * row + k]
-            held[4 * row + k] = after if scan.is_inclusive else running
+            held[4 * row + k] = after if is_inclusive else running
             running = after
         carry += total
 
@@ -72,38 +66,39 @@ def scan_tiles(source: Source, scan: _Chained, chain: Array[u32]) -> None:
 
     before, total = across_subgroups(carry)
     before += across_tiles(chain, tile, total, share_of)
-    for row in range(scan.rows):
-        if 0 <= first + row * lanes < len(scan.out):
+    for row in range(rows):
+        if 0 <= first + row * lanes < len(out):
             a, b, c, d = held[4 * row], held[4 * row + 1], held[4 * row + 2], held[4 * row + 3]
-            number = scan.number
-            scan.out[first + row * lanes] = [
-                number(before + a),
-                number(before + b),
-                number(before + c),
-                number(before + d),
-            ]
+            chunk = [number(before + a), number(before + b), number(before + c), number(before + d)]
+            out[first + row * lanes] = chunk
 
 
 def _scan_chained(passes: Passes, items: Items, out: Dense, is_inclusive: bool) -> None:
     rows = rows_for(items.capacity)
     tiles = ceil_div(items.capacity, 4 * THREADS * rows)
-    scan = _Chained(out.flat(4), element_of(out.dtype), is_inclusive, rows)
-    passes.dispatch(scan_tiles, THREADS, tiles, items.source(4), scan, new_chain(passes, tiles))
+    output = out.flat(4), element_of(out.dtype), is_inclusive
+    passes.dispatch(scan_tiles, THREADS, tiles, items.source(4), *output, rows, new_chain(passes, tiles))
 
 
-def sum_spans(source: Source, span: i32, sums: Array[T]) -> None:
+def sum_spans(source: Source, span: i32, term: Callable[[Any], Any], sums: Array[T]) -> None:
     first, stop = span_of(source, span)
     total = T(0)  # type: ignore[misc]
     for i in range(first, stop):
-        total += T(source.values[i])  # type: ignore[misc]
+        total += term(key_at(source, i))
     sums[wg.group_id().x] = total
 
 
-def scan_spans(source: Source, span: i32, is_inclusive: i32, sums: Array[T], out: Array[T]) -> None:
+def sum_before(sums: Any, total: Any) -> Any:
+    """Adds the sums of the spans before this workgroup's. `sums` is None if there is only one span."""
+    if sums is not None:
+        for earlier in range(wg.group_id().x):
+            total += sums[earlier]
+    return total
+
+
+def scan_spans(source: Source, span: i32, is_inclusive: i32, sums: AnyType, out: Array[T]) -> None:
     first, stop = span_of(source, span)
-    running = T(0)  # type: ignore[misc]
-    for earlier in range(wg.group_id().x):
-        running += sums[earlier]
+    running = sum_before(sums, T(0))  # type: ignore[misc]
     for i in range(first, stop):
         after = running + T(source.values[i])  # type: ignore[misc]
         out[i] = after if is_inclusive else running
@@ -111,10 +106,10 @@ def scan_spans(source: Source, span: i32, is_inclusive: i32, sums: Array[T], out
 
 
 def _scan_in_spans(passes: Passes, items: Items, out: Dense, is_inclusive: bool) -> None:
-    spans, span = spans_for(items.capacity)
-    source, sums = items.source(), passes.blank((spans,), out.dtype)
+    (spans, span), source, sums = spans_for(items.capacity), items.source(), None
     if spans > 1:
-        passes.dispatch(sum_spans, 1, spans - 1, source, passed(span), sums)
+        sums = passes.blank((spans,), out.dtype)
+        passes.dispatch(sum_spans, 1, spans - 1, source, passed(span), element_of(out.dtype), sums)
     passes.dispatch(scan_spans, 1, spans, source, passed(span), passed(int(is_inclusive)), sums, out)
 
 
