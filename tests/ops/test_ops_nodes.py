@@ -14,7 +14,7 @@ X = np.random.default_rng(0).integers(-200, 200, 9001, np.int32)
 def above_each_limit(x):
     results = []
     for limit in (-100, 0, 100):
-        results.append(td.compact(x, lambda v: v > limit))  # noqa: B023, PERF401 - the change is the point
+        results.append(td.compact(x, lambda v: v > limit))
     return results
 
 
