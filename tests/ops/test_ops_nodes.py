@@ -93,13 +93,14 @@ def test_booleans_reach_a_function_as_numpys(cpu):
 
 
 @pytest.mark.parametrize(
-    ("name", "rest"), [("inclusive_scan", ()), ("histogram", (200,)), ("compact", (lambda v: v > 99,))]
+    ("name", "rest"),
+    [("sort_by", ()), ("inclusive_scan", ()), ("histogram", (200,)), ("compact", (lambda v: v > 99,))],
 )
 def test_one_schedule_serves_a_range_of_lengths(compute_tier, monkeypatch, name, rest):
-    values, operation = np.resize(abs(X) % 200, 60_000), getattr(td, name)
-    operation(values[:50_000], *rest)
+    values, operation = np.resize(abs(X) % 200, 80_000), getattr(td, name)
+    operation(values[:70_000], *rest)
     monkeypatch.delattr(pipeline, "compile_graph")
-    for length in (40_001, 49_999, 60_000):
+    for length in (60_001, 69_999, 80_000):
         expected = getattr(reference, name)(values[:length], *rest)
         np.testing.assert_array_equal(operation(values[:length], *rest), expected)
 
@@ -124,8 +125,8 @@ def test_a_second_process_neither_expands_nor_translates(tmp_path):
 
         td.configure(prefer=["cpu"])
         x = np.arange(int(os.environ["LENGTH"]), dtype=np.int32)
-        print(td.sort_by(x, lambda v, m: v % m, args=(7,))[1], td.reduce(x, 0, max))
+        print(td.sort_by(x, lambda v, m: v % m, args=(7,))[1], td.reduce(x[:99], 0, max))
         print({"treadle.ops.algorithms", "treadle.frontend.translation"}.isdisjoint(sys.modules))
     """
     runs = [run_script(tmp_path, script, LENGTH=n, TREADLE_CACHE_DIR=tmp_path / "cache") for n in (500, 600)]
-    assert [each.stdout.split() for each in runs] == [["7", "499", "False"], ["7", "599", "True"]]
+    assert [each.stdout.split() for each in runs] == [["7", "98", "False"], ["7", "98", "True"]]

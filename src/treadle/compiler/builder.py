@@ -10,10 +10,12 @@ from treadle.compiler.analysis.known import Known
 from treadle.compiler.proofs import CodeGenerator, Variant
 from treadle.compiler.schedule import CompileOptions, Schedule, TemporarySlot
 from treadle.graph.graphs import Graph
+from treadle.graph.nodes import Unproved
 from treadle.symbolic import Guards, SymInt
 
 
 def _plain(number: Any) -> Any:
+    number = number.number if type(number) is Unproved else number
     return number.expr if isinstance(number, SymInt) else number
 
 

@@ -8,7 +8,19 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from treadle import cache, ir
-from treadle.graph.nodes import Action, ArrayName, Call, Command, Held, Input, Node, Operation, Step, walk
+from treadle.graph.nodes import (
+    Action,
+    ArrayName,
+    Call,
+    Command,
+    Held,
+    Input,
+    Node,
+    Operation,
+    Step,
+    Unproved,
+    walk,
+)
 from treadle.graph.pipelines import RenderPipeline
 from treadle.graph.routines import Routine
 from treadle.symbolic import hint
@@ -55,7 +67,8 @@ class Graph:
 
 def numbers_of(call: Step, plain: Mapping[ir.Value, Any]) -> list[Any]:
     """The call's numbers as far as the host has them, with None for the others."""
-    return [plain.get(each) if isinstance(each, ir.Value) else hint(each) for each in call.numbers]
+    given = (None if type(each) is Unproved else hint(each) for each in call.numbers)
+    return [plain.get(each) if isinstance(each, ir.Value) else each for each in given]
 
 
 def call_graph(routine: Routine, *, clears: bool = False) -> Graph:

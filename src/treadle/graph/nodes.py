@@ -58,6 +58,12 @@ class Input(ir.Param):
         """Whether the caller gives it as a plain number, as opposed to an earlier call's result."""
 
 
+class Unproved(NamedTuple):
+    """Among a call's numbers, a `SymInt` that the proof is not told, so that it assumes nothing of it."""
+
+    number: Any
+
+
 def as_value(number: Any, type: ir.ScalarType) -> ir.Value:
     return number if isinstance(number, ir.Value) else ir.const(type, number)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from treadle.lang import local
 from treadle.lang import workgroups as wg
 from treadle.lang.bundles import AnyType, bundle
-from treadle.ops.algorithms.passes import THREADS, Argument, Passes, ceil_div, passed
-from treadle.ops.algorithms.sources import Items, Source, chunk_at, length_of, upto
+from treadle.ops.algorithms.passes import THREADS, Argument, Passes, ceil_div, passed, unproved
+from treadle.ops.algorithms.sources import Items, Source, chunk_at, clamped, length_of, upto
 from treadle.ops.elements import folded_type
 from treadle.symbolic import maximum
 
@@ -46,7 +46,7 @@ def fold_blocks(source: Source, fold: _FoldLevel) -> None:
             if left + stride <= last:
                 held[left] = source.function(held[left], held[left + stride])
         stride *= 2
-    fold.above[block] = held[0]
+    fold.above[clamped(block, fold.above)] = held[0]
 
 
 def fold_ends(source: Source, initial: AnyType, root: AnyType):  # type: ignore[no-untyped-def]
@@ -59,6 +59,7 @@ def fold_ends(source: Source, initial: AnyType, root: AnyType):  # type: ignore[
 def reduce(passes: Passes, items: Items, initial: Argument | None = None) -> None:
     element, length = folded_type(items.values.dtype, items.values.shape[1:]), items.capacity
     source = items.source(items.widest if passes.target.workgroups else 1)
+    source = source._replace(capacity=unproved(length))
     below, shift = None, 0
     while below is None or length > 1:
         length = maximum(ceil_div(length, _FAN), 1)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.graph.nodes import Allocate, ArrayName, Call, Held, Node
+from treadle.graph.nodes import Allocate, ArrayName, Call, Held, Node, Unproved
 from treadle.graph.routines import Routine
 from treadle.lang.bundles import BundleType
 from treadle.lang.callables import Constant
@@ -24,7 +24,7 @@ from treadle.ops.functions import kernel
 from treadle.ops.gathers import gatherer
 from treadle.runtime.entries import entry_for
 from treadle.runtime.kernels import instance_of
-from treadle.symbolic import maximum
+from treadle.symbolic import SymInt, maximum
 from treadle.target import Target
 
 THREADS = 256
@@ -51,8 +51,13 @@ class Argument(NamedTuple):
     numbers: Sequence[Any]
 
 
-def passed(number: int, dtype: Any = np.int32) -> Argument:
+def passed(number: Any, dtype: Any = np.int32) -> Argument:
     return Argument(element_of(np.dtype(dtype)), (), (number,))
+
+
+def unproved(length: int) -> Argument:
+    """For a length that unrolled code compares with each position, so that a proof would fix its low bits."""
+    return passed(Unproved(length) if isinstance(length, SymInt) else length)
 
 
 def view(name: ArrayName, element: ValueType, extents: Sequence[int], width: int = 1) -> Argument:

@@ -17,8 +17,8 @@ from treadle.ops.algorithms.lookback import (
     rows_for,
     take_tile,
 )
-from treadle.ops.algorithms.passes import THREADS, Dense, Passes, ceil_div, passed, spans_for
-from treadle.ops.algorithms.sources import Items, Source, chunk_at, key_at, length_of, span_of, upto
+from treadle.ops.algorithms.passes import THREADS, Dense, Passes, ceil_div, passed, spans_for, unproved
+from treadle.ops.algorithms.sources import Items, Source, chunk_at, clamped, key_at, length_of, span_of, upto
 from treadle.ops.elements import element_of
 
 T = TypeVar("T")
@@ -154,8 +154,9 @@ def _paired_block(level: _Level, block: Any, column: Any) -> Any:
 
 def sum_blocks(level: _Level) -> None:
     i = wg.global_id().x
-    if i < len(level.above):
-        level.above[i] = _paired_block(level, i // level.columns, i % level.columns)[FAN - 1]
+    if i < (level.rows // FAN + 1) * level.columns:
+        total = _paired_block(level, i // level.columns, i % level.columns)[FAN - 1]
+        level.above[clamped(i, level.above)] = total
 
 
 def scan_blocks(level: _Level) -> None:
@@ -190,7 +191,7 @@ def _scan_tree(passes: Passes, values: Dense, out: Dense, is_inclusive: bool, is
     """A prefix depends on nothing after it, so elements past a count or in the padding do no harm."""
     rows, columns = out.shape[0], math.prod(out.shape[1:])
     width = 4 if passes.target.workgroups and columns == 1 and out.dtype.itemsize == 4 else 1
-    sizes = passed(rows), 1 if columns == 1 else passed(columns)
+    sizes = unproved(rows), 1 if columns == 1 else passed(columns)
     level = _Level(values.flat(width), None, None, element_of(out.dtype), *sizes, width, False, False)
     if rows > FAN:
         sums, starts = (passes.blank((rows // FAN + 1, columns), out.dtype) for _ in range(2))
