@@ -7,7 +7,8 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.base import Compilation, Launch
-from treadle.backends.cpu.driver import HostAllocation, HostDriver
+from treadle.backends.cpu.driver import HostDriver
+from treadle.backends.host import HostAllocation
 from treadle.compiler.passes.legalise import library
 from treadle.ir.interpreter import interpret
 from treadle.runtime.settings import overriding

@@ -13,7 +13,7 @@ import treadle as td
 from tests.conftest import TIERS, require
 from tests.samples import add, add_2d, placed, ramp, same, saxpy, shift
 from treadle import Array, f32, f64, i32, i64, u8, u32, u64
-from treadle.backends.cpu.driver import HostAllocation
+from treadle.backends.host import HostAllocation
 
 T = TypeVar("T")
 DTYPES = [np.float32, np.float64, np.int32, np.uint32, np.int64, np.uint64, np.uint8, np.bool_]

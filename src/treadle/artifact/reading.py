@@ -48,13 +48,13 @@ class Document:
         forms = fields.records(self._form)
         self.forms = dict(forms)
         require(
-            [tier for tier, _ in forms] in (["any"], ["cpu"], ["webgpu"], ["cpu", "webgpu"]),
+            [tier for tier, _ in forms] in ([tags.ANY], [tags.CPU], [tags.WEBGPU], [tags.CPU, tags.WEBGPU]),
             "it does not have one recording for each tier",
         )
 
     def _form(self, fields: Fields) -> tuple[str, Replayable]:
         tier = fields.choice(tags.TIERS)
-        return tier, _FormReader(self, is_padded=tier == "webgpu").form(fields)
+        return tier, _FormReader(self, is_padded=tier == tags.WEBGPU).form(fields)
 
     def _capture(self, fields: Fields) -> Storage:
         storage: Storage

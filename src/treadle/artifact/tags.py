@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from treadle import ir
+from treadle.backends.registry import HOST
+from treadle.backends.webgpu.backend import WebGpuBackend
 
 REVISION = 1
 
@@ -34,7 +36,8 @@ NODES = (
 )
 LOWERINGS = ("auto", "unroll", "dynamic")
 BLENDS = ("none", "alpha", "add")
-TIERS = ("any", "cpu", "webgpu")
+TIERS = ANY, CPU, WEBGPU = "any", HOST.name, WebGpuBackend.name
+"""A file has one form of a plan for any tier, or one each for these two."""
 PARAMETERS = ("positional_only", "positional_or_keyword", "var_positional", "keyword_only", "var_keyword")
 PARTS = (
     *("none", "bool", "int", "float", "str", "value", "named", "array", "scalar", "tuple"),

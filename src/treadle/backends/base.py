@@ -1,9 +1,9 @@
-"""What the runtime asks of every tier. It holds the queue's lock whenever it calls a driver."""
+"""The interface between the runtime and a tier. The runtime holds its lock whenever it calls a driver."""
 
 from __future__ import annotations
 
 import contextlib
-import math
+import functools
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -20,12 +20,13 @@ from treadle.target import Limits, Target
 
 if TYPE_CHECKING:
     from treadle.backends.drawing.painter import Painter
+    from treadle.compiler.analysis.known import Known
     from treadle.compiler.draws import DrawCompiler, DrawLaunch
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 """Flat and contiguous."""
-Known = Mapping[ir.Value, ir.Value]
-"""A constant for each parameter that the sizes of a call's loops depend on, and whose value the host has."""
+_GPU_NODES = ("dri", "nvidia", "dxg", "mali", "kgsl")
+"""How the names in /dev start through which Linux reaches a GPU. `dxg` is the one under Windows."""
 
 
 class Counters:
@@ -36,7 +37,7 @@ class Counters:
     readbacks = 0
     peeks = 0
     skipped = 0
-    """Dispatches that a peek made needless."""
+    """Dispatches that were left out because a peek showed that their loop had ended."""
     is_timing = False
     """Whether a device that is opened now should time its passes."""
 
@@ -46,7 +47,7 @@ class Lap:
     """The time that one pass took."""
 
     label: int | None
-    """Of its loop, in a program."""
+    """In a program, the label of the loop that ran."""
     clock: str
     seconds: float | None = None
     """None until the device has reported."""
@@ -88,7 +89,7 @@ class DeviceNumber:
 
 
 class Launch(NamedTuple):
-    """A function that is ready to run on arrays of particular sizes."""
+    """Loaded code, and what a report says about it."""
 
     run: Callable[..., tuple[Any, ...]]
     """Takes a handle for each buffer, then a number for each parameter (an address, for one on the device).
@@ -102,9 +103,9 @@ class Launch(NamedTuple):
     loops: Mapping[int, tuple[int, bool]] | None = None
     """The workgroup size of each labelled loop, and whether it is launched indirectly."""
     groups: Sequence[Any] = ()
-    """Of a program: what a report lists for it."""
+    """For a program, the groups of calls that a report lists."""
     labels: Sequence[int] = ()
-    """Of those groups."""
+    """The label of each of those groups' loops."""
 
 
 class Code(Protocol):
@@ -119,34 +120,8 @@ class Compilation(ABC):
     """A function on its way to one tier's code. It holds IR, and so lives in memory only."""
 
     @abstractmethod
-    def code(self, known: Any) -> Code:
+    def code(self, known: Known) -> Code:
         """Records in `known` what it assumes about the call's numbers. Raises `Declined`."""
-
-
-def size_of(buffer: ir.Buffer, known: Known) -> int:
-    """The buffer's size in bytes."""
-    extents = (ir.number_of(known.get(extent, extent)) or 0 for extent in buffer.shape)
-    return buffer.itemsize * math.prod(map(int, extents))
-
-
-class Prepared(NamedTuple):
-    """The code of an `Executable`. It is not plain data."""
-
-    launch: Launch
-    uses: tuple[int, ...] = ()
-
-
-class Executable(Compilation):
-    """A compilation whose code is already loaded, for the drivers that do not yet keep the two apart."""
-
-    _function: ir.Function
-
-    @abstractmethod
-    def prepare(self, known: Known, sizes: Sequence[int]) -> Launch:
-        """`sizes` are the buffers' in bytes. Raises `Declined`."""
-
-    def code(self, known: Any) -> Code:
-        return Prepared(self.prepare(known, [size_of(buffer, known) for buffer in self._function.buffers]))
 
 
 class Download(ABC):
@@ -176,7 +151,7 @@ ON_LOSS: list[Callable[[], None]] = []
 
 
 class Driver(ABC):
-    """Everything takes effect in the order of the calls, though perhaps later."""
+    """An open device of one tier. Its methods take effect in the order of the calls, perhaps later."""
 
     name: str
     description: str
@@ -225,13 +200,12 @@ class Driver(ABC):
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
         """Raises `Declined`. Only a driver that `keeps_numbers` is given any parameter `on_device`."""
 
+    @abstractmethod
     def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
         """Makes the code ready to run, with no use of the compiler. Raises `Declined`.
 
         `numbers` has an entry for each parameter, of which only those at `code.uses` are read.
         """
-        assert isinstance(code, Prepared)
-        return code.launch
 
     def compile_draw(self, draw: DrawCompiler) -> list[DrawLaunch]:
         """The draw's code, after that of a kernel of checks if it needs one. Raises `Declined`."""
@@ -244,7 +218,7 @@ class Driver(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
-        """With unspecified contents. Raises `MemoryError`."""
+        """The contents are unspecified. Raises `MemoryError`."""
 
     @abstractmethod
     def release(self, allocation: Allocation) -> None:
@@ -270,6 +244,7 @@ class Driver(ABC):
 
     @property
     def is_gathering(self) -> bool:
+        """Whether it holds commands that only `submit` would start."""
         return False
 
     def storage_bindings(self, limits: Limits) -> int | None:
@@ -294,7 +269,44 @@ class Driver(ABC):
         """Takes note, without waiting, of what has finished."""
 
     def wait(self) -> None:  # noqa: B027 - likewise
-        """Until whatever is queued has run, and every `PendingFault` has its code."""
+        """Returns once all that is queued has run, and every `PendingFault` has its code."""
+
+
+class Backend(ABC):
+    """One tier's entry in the registry. Its methods import the rest of the tier only when they need it."""
+
+    name: str
+    library: str
+    """The package to install if opening the tier fails with an `ImportError`."""
+    survives_fork = False
+    """Whether a forked child can use the tier although its parent has opened a GPU."""
+
+    @abstractmethod
+    def open(self) -> Driver:
+        """Loads the tier's libraries and opens its best device. Raises `Declined` if there is none."""
+
+    @abstractmethod
+    def source(self, function: ir.Function, known: Known, driver: Any, limits: Limits) -> str:
+        """The text of the function's code, for people to read. Raises `Declined`.
+
+        With None as the driver, this is the code for a device that has every feature.
+        """
+
+    def may_have_hardware(self) -> bool:
+        """False if the tier can at best be imitated in software here. It loads no library to find out."""
+        return _may_have_gpu()
+
+    def is_started(self) -> bool:
+        """Whether the tier's library may have started threads, perhaps for other code than Treadle."""
+        return False
+
+
+@functools.cache
+def _may_have_gpu() -> bool:
+    try:
+        return sys.platform != "linux" or any(name.startswith(_GPU_NODES) for name in os.listdir("/dev"))
+    except OSError:
+        return True
 
 
 @contextlib.contextmanager

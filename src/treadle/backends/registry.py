@@ -1,12 +1,13 @@
 """The list of tiers. A new tier needs a folder with a `Backend`, and a place in this list."""
 
-from treadle.backends.cpu.backend import CPU
+from treadle.backends.cpu.driver import CPU
+from treadle.backends.cpu.driver import HOST as HOST
 from treadle.backends.webgl2.backend import WEBGL2
 from treadle.backends.webgpu.backend import WEBGPU
 
 BACKENDS = {backend.name: backend for backend in (WEBGPU, WEBGL2, CPU)}
 """In the order in which tiers are tried by default."""
-TIERS = tuple(BACKENDS)
+TIERS = list(BACKENDS)
 
 
 def require_tier(name: object) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import treadle as td
 from treadle import Array, cache, f32, i32
 from treadle.backends.base import Driver
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import HOST
 from treadle.cli import tables
 from treadle.runtime.settings import current
 from treadle.runtime.tiers import Adapter, driver_for, first_driver

@@ -14,7 +14,7 @@ import numpy as np
 from dask import delayed
 
 import treadle as td
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import HOST
 from treadle.dask import trees
 from treadle.ops.public import in_tree_order
 from treadle.runtime.pickling import WithSource

@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from treadle import ir
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import HOST
 from treadle.bounded import keep
 from treadle.compiler.schedule import GroupPlan
 from treadle.errors import TierError

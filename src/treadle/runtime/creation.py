@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.backends.cpu.driver import HOST, data_of
+from treadle.backends.host import data_of
+from treadle.backends.registry import HOST
 from treadle.lang.types import ValueType, resolve_value
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, element_type, natural_dtype

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from treadle import ir, symbolic
 from treadle.backends.base import DeviceNumber, Driver
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import HOST
 from treadle.bounded import keep
 from treadle.compiler.schedule import CommandStep, FreeStep, LaunchStep, RepeatStep, Schedule, all_steps
 from treadle.errors import Declined, TierError

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import HOST
 from treadle.runtime import host_arrays
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.storage import Storage, borrowed_storage

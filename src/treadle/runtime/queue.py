@@ -19,7 +19,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.base import ON_LOSS, Allocation, Counters, DeviceNumber, Download, Driver, PendingFault
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import HOST
 from treadle.errors import DeviceError, describe
 from treadle.locks import LOCK as LOCK
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.backends.cpu.driver import HOST, data_of
+from treadle.backends.host import data_of
+from treadle.backends.registry import HOST
 from treadle.graph import own_routines
 from treadle.lang.types import ValueType, resolve_value, scalar_type
 from treadle.runtime import calls, deferral, host_arrays, queue

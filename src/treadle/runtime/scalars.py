@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.base import DeviceNumber
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import HOST
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import folded
 from treadle.lang.types import (

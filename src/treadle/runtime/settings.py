@@ -10,8 +10,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from treadle.backends.base import Driver
-from treadle.backends.cpu.driver import HOST
-from treadle.backends.registry import TIERS
+from treadle.backends.registry import HOST, TIERS
 from treadle.compiler.schedule import CompileOptions
 from treadle.target import LOWERABLE, Limits
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends.base import Driver
-from treadle.backends.cpu.addresses import WORD, WORDS
+from treadle.backends.host import WORD, WORDS
 from treadle.bounded import keep
 from treadle.frontend import Parameter
 from treadle.graph.routines import Routine

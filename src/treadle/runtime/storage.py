@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends.base import ON_LOSS, Allocation, Bytes, Counters, Download, Driver, Finished
-from treadle.backends.cpu.addresses import address_of
-from treadle.backends.cpu.driver import HOST, HostAllocation, data_of
+from treadle.backends.host import HostAllocation, address_of, data_of
+from treadle.backends.registry import HOST
 from treadle.errors import DeviceError
 from treadle.graph.nodes import ArrayName
 from treadle.runtime import host_arrays, queue

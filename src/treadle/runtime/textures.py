@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class _TextureCell(Storage):
     def handle_on(self, driver: Driver, *, overwrites: bool = False) -> Any:
-        if driver.name == "webgl2":
+        if driver not in self.valid and not driver.entry_target(()):
             raise TypeError(
                 "a runtime's Texture lives on its WebGPU device, where WebGL2 cannot reach it; pass the "
                 'NumPy image instead, or use a canvas with tier="webgpu"'

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.base import ON_LOSS, Driver, Known
-from treadle.backends.cpu.driver import HOST
-from treadle.backends.registry import BACKENDS, TIERS
+from treadle.backends.registry import BACKENDS, HOST, TIERS
 from treadle.errors import Declined, DeviceError
 from treadle.runtime import queue
 from treadle.runtime.settings import Settings, current, invalidate

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import weakref
-from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from treadle import ir
-from treadle.backends.base import Allocation, Bytes, Compilation, Driver, Launch
-from treadle.backends.cpu.addresses import address_of
-from treadle.backends.cpu.copying import copy_bytes
+from treadle.backends.base import Allocation, Backend, Bytes, Compilation, Driver, Launch
+from treadle.backends.host import HostAllocation, copy_bytes, data_of, forget_spare_blocks
 from treadle.target import Limits, Target
+
+if TYPE_CHECKING:
+    from treadle.compiler.analysis.known import Known
 
 _TARGET = Target(
     f64=True,
@@ -23,42 +23,6 @@ _TARGET = Target(
     bit_counts=frozenset([4, 8]),
     workgroups=False,
 )
-_ALIGNMENT = 64
-"""A vector access that straddles two cache lines costs two."""
-_RECYCLED_SIZES = range(1 << 17, 17 << 20)
-"""Such a block goes back to the system when it is freed, and its page faults cost more than most loops."""
-_spare_blocks: deque[Bytes] = deque(maxlen=12)
-"""The garbage collector appends to it, at any time and from any thread."""
-
-
-def _block(nbytes: int) -> Bytes:
-    if nbytes not in _RECYCLED_SIZES:
-        return np.empty(nbytes, np.uint8)
-    for _ in range(len(_spare_blocks)):
-        block = _spare_blocks.pop()
-        if len(block) == nbytes:
-            break
-        _spare_blocks.appendleft(block)
-    else:
-        block = np.empty(nbytes, np.uint8)
-    # A view keeps the nearest array alive that is not itself a view of an array, so this outlives them all.
-    lease = np.frombuffer(block.data, np.uint8)
-    weakref.finalize(lease, _spare_blocks.append, block).atexit = False
-    return lease
-
-
-class HostAllocation(Allocation):
-    def __init__(self, nbytes: int) -> None:
-        memory = _block(nbytes + _ALIGNMENT)
-        start = address_of(memory)
-        self.data: Bytes = memory[-start % _ALIGNMENT :][:nbytes]
-        self.nbytes = nbytes
-        self.handle = start + -start % _ALIGNMENT
-
-
-def data_of(allocation: Allocation) -> Bytes:
-    assert isinstance(allocation, HostAllocation)
-    return allocation.data
 
 
 class HostDriver(Driver):
@@ -107,7 +71,7 @@ class HostDriver(Driver):
         """NumPy frees the memory with the last reference."""
 
     def trim(self) -> None:
-        _spare_blocks.clear()
+        forget_spare_blocks()
 
     def upload(self, allocation: Allocation, data: Bytes) -> None:
         copy_bytes(data_of(allocation), data)
@@ -120,9 +84,24 @@ class HostDriver(Driver):
 
     def fill(self, allocation: Allocation, pattern: bytes) -> None:
         word = np.dtype(f"u{next(size for size in (8, 4, 1) if len(pattern) % size == 0)}")
-        data_of(allocation).view(word).reshape(-1, len(pattern) // word.itemsize)[:] = np.frombuffer(
-            pattern, word
-        )
+        words = np.frombuffer(pattern, word)
+        data_of(allocation).view(word).reshape(-1, len(words))[:] = words
 
 
-HOST = HostDriver()
+class CpuBackend(Backend):
+    name = HostDriver.name
+    library = "llvmlite"
+    survives_fork = True
+
+    def open(self) -> Driver:
+        return HOST
+
+    def source(self, function: ir.Function, known: Known, driver: Any, limits: Limits) -> str:
+        text: str = driver.compile(function, frozenset(), limits).source(known)
+        return text
+
+    def may_have_hardware(self) -> bool:
+        return True
+
+
+HOST, CPU = HostDriver(), CpuBackend()

@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 from treadle import ir
 from treadle.backends.cpu import jit, layouts
 from treadle.backends.cpu.layouts import ARGUMENTS, NEXT_LOOK, FrameLayout
-from treadle.backends.cpu.machine import thread_count
 from treadle.backends.cpu.pool import pool_of
+from treadle.backends.host import thread_count
 
 _Entry = ctypes.CFUNCTYPE(None)
 _loaded: WeakValueDictionary[tuple[NativeCode, int], NativeFunction] = WeakValueDictionary()

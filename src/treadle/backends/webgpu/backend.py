@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from treadle.backends.backend import Backend
+from treadle.backends.base import Backend
 
 if TYPE_CHECKING:
     from treadle import ir

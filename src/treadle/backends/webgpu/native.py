@@ -16,7 +16,7 @@ from wgpu.backends.wgpu_native._ffi import ffi, lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from treadle.backends.base import Bytes
-from treadle.backends.cpu.copying import copy_bytes
+from treadle.backends.host import copy_bytes
 from treadle.backends.webgpu.routes import Mapping, Route
 
 _tickets = itertools.count(1)

@@ -12,7 +12,7 @@ import numpy as np
 import wgpu
 
 from treadle.backends.base import Bytes, Counters, Download, Driver, PendingFault
-from treadle.backends.cpu.copying import copy_bytes
+from treadle.backends.host import copy_bytes
 from treadle.backends.webgpu.code import FAULT_WORDS, TEMPORARY_WORDS, FaultLayout
 from treadle.backends.webgpu.routes import Mapping, Route
 from treadle.errors import DeviceError

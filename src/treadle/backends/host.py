@@ -1,0 +1,118 @@
+"""The host's own memory and cores, which every tier uses: addresses, allocations and large copies."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.base import Allocation, Bytes
+
+_MAX_THREADS, _MOST_COPYING_THREADS = 1024, 8
+_PIECE_BYTES = 1 << 20
+_ALIGNMENT = 64
+"""A vector access that straddles two cache lines costs two."""
+_RECYCLED_SIZES = range(1 << 17, 17 << 20)
+"""Such a block goes back to the system when it is freed, and its page faults cost more than most loops."""
+_spare_blocks: deque[Bytes] = deque(maxlen=12)
+"""The garbage collector appends to it, at any time and from any thread."""
+
+# NumPy's C interface fixes the data pointer as the first field after an array's object header. Reading it
+# through one view of the address space, as words, makes no object on the way.
+WORD = ctypes.sizeof(ctypes.c_size_t)
+_DATA_FIELD = object.__basicsize__
+WORDS = (ctypes.c_size_t * (sys.maxsize // WORD)).from_address(_DATA_FIELD)
+
+
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    """Where the first element is. This is many times faster than `array.ctypes.data`."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"only a NumPy array has an address, not a {type(array).__name__}")
+    address: int = WORDS[id(array) // WORD]
+    return address
+
+
+def _block(nbytes: int) -> Bytes:
+    if nbytes not in _RECYCLED_SIZES:
+        return np.empty(nbytes, np.uint8)
+    for _ in range(len(_spare_blocks)):
+        block = _spare_blocks.pop()
+        if len(block) == nbytes:
+            break
+        _spare_blocks.appendleft(block)
+    else:
+        block = np.empty(nbytes, np.uint8)
+    # A view keeps the nearest array alive that is not itself a view of an array, so this outlives them all.
+    lease = np.frombuffer(block.data, np.uint8)
+    weakref.finalize(lease, _spare_blocks.append, block).atexit = False
+    return lease
+
+
+class HostAllocation(Allocation):
+    def __init__(self, nbytes: int) -> None:
+        memory = _block(nbytes + _ALIGNMENT)
+        start = address_of(memory)
+        self.data: Bytes = memory[-start % _ALIGNMENT :][:nbytes]
+        self.nbytes = nbytes
+        self.handle = start + -start % _ALIGNMENT
+
+
+def data_of(allocation: Allocation) -> Bytes:
+    assert isinstance(allocation, HostAllocation)
+    return allocation.data
+
+
+def thread_count() -> int:
+    """How many threads run a loop, the caller included."""
+    chosen = os.environ.get("TREADLE_NUM_THREADS", "").strip()
+    if not chosen:
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(usable or 1, _MAX_THREADS)
+    if not (chosen.isdecimal() and 1 <= int(chosen) <= _MAX_THREADS):
+        raise ValueError(
+            f"TREADLE_NUM_THREADS is {chosen!r}, which is not a number of threads. "
+            f"Set it to a whole number from 1 to {_MAX_THREADS}, or unset it to use every core."
+        )
+    return int(chosen)
+
+
+@functools.cache
+def _helpers(process: int) -> tuple[Any, int]:
+    """Threads that copy, and their number. They are by process, since a forked child inherits none."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    count = min(thread_count(), _MOST_COPYING_THREADS)
+    return ThreadPoolExecutor(max(count - 1, 1), "treadle-copy"), count
+
+
+def copy_bytes(target: Bytes, source: Bytes) -> None:
+    """Copies on several threads, since one core moves a fraction of what memory can."""
+    if len(source) < 2 * _PIECE_BYTES:
+        target[:] = source
+        return
+    pool, count = _helpers(os.getpid())
+    size = max(-(-len(source) // count), _PIECE_BYTES)
+    started = []
+    try:
+        for start in reversed(range(0, len(source), size)):
+            piece = slice(start, start + size)
+            try:
+                started += [pool.submit(target.__setitem__, piece, source[piece])] if start else []
+            except RuntimeError:
+                start = 0  # No thread can start: memory is short, or the interpreter is ending.
+            if not start:
+                target[piece] = source[piece]
+    finally:
+        # Even after Ctrl-C, since the caller may unmap either side.
+        for each in started:
+            each.result()
+
+
+def forget_spare_blocks() -> None:
+    _spare_blocks.clear()
