@@ -9,7 +9,7 @@ import functools
 import sys
 
 from treadle import ir
-from treadle.backends.cpu.emit.module import Module
+from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.gpu.memory import FAULT_BASE
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.shaders.harden import OPAQUE_ZERO
@@ -67,5 +67,5 @@ def install():
 
     ir.Function.__init__ = constructed
     _check_argument(RoutineProver, lambda routine: _verify_but_for_bindings(routine.function))
-    _check_argument(Module, verify)
+    _check_argument(LlvmModule, verify)
     _check_argument(CLikeEmitter, _verify_but_for_bindings)

@@ -29,7 +29,7 @@ def _postpone(*details: Any) -> None:
 
 
 def uninterrupted(step: Callable[P, T]) -> Callable[P, T]:
-    """For a step that never waits and must not stop halfway. Ctrl-C takes effect once it has ended."""
+    """Holds Ctrl-C back until the step has ended. It suits one that never waits and must not stop halfway."""
 
     @functools.wraps(step)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -18,7 +18,7 @@ Limits = tuple[tuple[str, int], ...]
 
 
 class Target(NamedTuple):
-    """The defaults describe core WebGPU with no optional feature."""
+    """The defaults are the least that any tier with compute shaders offers."""
 
     f64: bool = False
     i64: bool = False

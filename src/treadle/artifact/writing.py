@@ -14,7 +14,7 @@ from treadle.artifact.code import SpanTable, Table, function_record, pure_record
 from treadle.artifact.fields import Damage, Record, number_field, require, scalar_tag, type_record
 from treadle.artifact.parts import Part, array_part, constant_part, part_of, part_record
 from treadle.artifact.reading import Document
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import HOST
 from treadle.backends.webgpu.portable import PortableDriver
 from treadle.compiler.proofs import prover_of
 from treadle.errors import ArtifactError, TierError
@@ -66,7 +66,7 @@ def _bodies(plan: PlannedCall) -> dict[str, list[nodes.Node]]:
     """A file holds no operations, and each entry for one device, so such a plan has a form for each tier."""
     recorded = plan.recording.graph.nodes
     if not (plan.recording.has_entries or any(isinstance(x, nodes.Operation) for x in nodes.walk(recorded))):
-        return {"any": recorded}
+        return {tags.ANY: recorded}
     found: dict[str, list[nodes.Node]] = {}
     reason = None
     for driver in (HOST, PortableDriver(), large_webgpu()):
@@ -98,7 +98,7 @@ class _Writer:
         self.bodies = _bodies(plan)
         forms = {tier: _Form(self, plan, body).record() for tier, body in self.bodies.items()}
         if forms.get(PortableDriver.name) == forms.get(HOST.name, ()):
-            forms = {"any": forms[HOST.name]}
+            forms = {tags.ANY: forms[HOST.name]}
         routines = [
             [function_record(prover_of(each).function, self._spans), each.is_scalar, list(each.writes)]
             for each in self.routines

@@ -40,7 +40,6 @@ def _options(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Runs before each command."""
     # A script that is run keeps the streams that Python would give it.
     if context.invoked_subcommand != "run":
         streams.use_utf8_in_pipes()
@@ -72,9 +71,9 @@ def explain(file: File) -> None:
                 print(kernel.explain(), end="\n\n")
             except td.CompileError as error:
                 failures += 1
-                print(f"{kernel._subject} does not compile: {error}", end="\n\n")
+                print(f"{subject_of(kernel)} does not compile: {error}", end="\n\n")
             except TypeError as error:
-                print(f"{kernel._subject} depends on its call: {error}", end="\n\n")
+                print(f"{subject_of(kernel)} depends on its call: {error}", end="\n\n")
         if failures:
             raise Mistake(f"{failures} of the {len(kernels)} kernels in {file} cannot be compiled")
 

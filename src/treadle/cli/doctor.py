@@ -49,15 +49,8 @@ def _filled(kernel: td.Kernel, *inputs: Any) -> Any:
     return out
 
 
-def _tree(values: Any) -> Any:
-    while len(values) > 1:
-        even = len(values) & ~1
-        values = np.concatenate([values[0:even:2] + values[1:even:2], values[even:]])
-    return values[0]
-
-
 def _trials(driver: Driver) -> Iterator[tuple[str, Any, Any]]:
-    """What the tier gives, and what it should."""
+    """Yields each trial's name, what the tier gives, and what it should give."""
     random = np.random.default_rng(0)
     x, y = random.uniform(-8, 8, (2, _LENGTH)).astype(np.float32)
     m, n = random.integers(-(1 << 31), 1 << 31, _LENGTH, np.int32), random.integers(-99, 0, _LENGTH, np.int32)
@@ -70,7 +63,7 @@ def _trials(driver: Driver) -> Iterator[tuple[str, Any, Any]]:
             yield "maths functions", _filled(_functions, x), functions
         # A tier without compute shaders has no reductions.
         if driver.entry_target(()):
-            yield "a reduction", _total(x), _tree(x)
+            yield "a reduction", _total(x), td.reference.sum(x)
 
 
 def _verdict(driver: Driver) -> tuple[bool, str]:

@@ -16,11 +16,11 @@ _OURS = (str(Path(__file__).parent.parent) + os.sep, "<")
 
 
 class Mistake(Exception):
-    """In what the command was given. The text names a remedy."""
+    """Something is wrong with what the command was given. The text names a remedy."""
 
 
 def execute(path: Path, name: str, arguments: Sequence[str] = ()) -> types.ModuleType:
-    """As `python path` would, in a module of the given name."""
+    """Runs a file as `python path` would, in a module of the given name."""
     if not path.is_file():
         raise Mistake(f"there is no file {path}; give the path of a Python file")
     module = sys.modules[name] = types.ModuleType(name)
@@ -32,7 +32,7 @@ def execute(path: Path, name: str, arguments: Sequence[str] = ()) -> types.Modul
 
 
 def imported(path: Path) -> types.ModuleType:
-    """What stands under `if __name__ == "__main__"` does not run."""
+    """Runs a file as a module, so what stands under `if __name__ == "__main__"` does not run."""
     try:
         return execute(path, "__treadle_app__" if path.stem in sys.modules else path.stem)
     except SystemExit:
@@ -42,7 +42,7 @@ def imported(path: Path) -> types.ModuleType:
 
 
 def message_for(error: BaseException) -> str:
-    """With the last line of the user's own that led to it, unless the text shows one already."""
+    """Describes an error, with the last line of the user's that led to it unless it shows one already."""
     if isinstance(error, Mistake):
         return str(error)
     if isinstance(error, SyntaxError):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle import frontend, ir
 from treadle.backends.base import Driver
-from treadle.backends.cpu.driver import HOST
+from treadle.backends.registry import HOST
 from treadle.backends.webgpu.backend import WEBGPU
 from treadle.bounded import keep
 from treadle.errors import CompileError, Declined, RecordingWarning, TierError

@@ -36,9 +36,8 @@ class NativeCompilation(Compilation):
     def code(self, known: Known) -> NativeCode:
         unpolled = self._durations.unpolled(known)
         if unpolled not in self._codes:
-            self._codes[unpolled] = compile_function(
-                self._function, jit.host().machine, unpolled, self._effort
-            )
+            machine = jit.host().machine
+            self._codes[unpolled] = compile_function(self._function, machine, unpolled, self._effort)
         return self._codes[unpolled]
 
     def source(self, known: Known) -> str:

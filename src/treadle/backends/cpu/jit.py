@@ -101,7 +101,7 @@ def _target_machine(effort: Effort) -> Any:
 
 
 def _new_context() -> Any:
-    """One for each module, since a context keeps every constant and type that it has ever seen."""
+    """Each module gets its own, since a context keeps every constant and type that it has ever seen."""
     if llvm.llvm_version_info < (16,):
         # llvmlite 0.44 offers opaque pointers only for the whole process, which would change Numba too.
         return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))

@@ -50,19 +50,9 @@ class NativeFunction:
         self._pool = pool_of(threads) if threads > 1 else None
         watcher = self._pool or (pool_of(1) if layout.polls else None)
         self._scratch = layouts.aligned(threads * layout.scratch_bytes)
-        fixed = {
-            layouts.SCRATCH: ctypes.addressof(self._scratch),
-            layouts.SCRATCH_STRIDE: layout.scratch_bytes,
-        }
-        if watcher:
-            fixed |= {
-                layouts.POOL: watcher.address,
-                layouts.LAUNCH: watcher.launch,
-                layouts.POLL: watcher.poll,
-            }
-        for offset, number in fixed.items():
-            struct.pack_into("=Q", self._frame, offset, number)
-        struct.pack_into("=i", self._frame, layouts.THREADS, threads)
+        pool = (watcher.address, watcher.launch, watcher.poll) if watcher else (0, 0, 0)
+        scratch = ctypes.addressof(self._scratch), layout.scratch_bytes
+        struct.pack_into("=QQQi4xQQ", self._frame, layouts.POOL, *pool, threads, *scratch)
 
     def run(self, *arguments: Any) -> tuple[Any, ...]:
         """Takes an address for each buffer, then the parameters. Gives each call's fault, then the results.

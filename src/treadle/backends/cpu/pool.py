@@ -39,7 +39,7 @@ def _library() -> jit.Library:
     return library
 
 
-class Pool:
+class ThreadPool:
     """The caller of a loop runs any chunk that no worker claims, so it never depends on one."""
 
     def __init__(self, threads: int) -> None:
@@ -79,4 +79,4 @@ class Pool:
                 _thread.start_new_thread(work, (self.address, worker))
 
 
-pool_of = functools.cache(Pool)
+pool_of = functools.cache(ThreadPool)

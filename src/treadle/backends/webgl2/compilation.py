@@ -138,19 +138,19 @@ class GlCompilation(Compilation):
         iteration = FIRST + PLACE
         indices = unflatten(iteration, loop.extents)
         counters: dict[ir.Value, ir.Value] = dict(zip(loop.counters, indices, strict=True))
-        body = flatten_checks(_Iteration(counters, store, stores=False).run(loop.body), Answerer())
+        body = flatten_checks(_OwnElement(counters, store, stores=False).run(loop.body), Answerer())
         exists = ir.cast(iteration, ir.U32) < ir.cast(product(loop.extents), ir.U32)
         fragment = finish_fragment(self._with_body(self._stages.fetch([ir.If(exists, body)])), self._target)
         return fragment and CheckDraw(self._emit(fragment), None)
 
     def _array(self, loop: ir.Parallel, store: ir.Store, inverse: Inverse) -> GlDraw | None:
         owned, counters = owner_of(PLACE, store.buffer, loop, inverse)
-        body = _Iteration(counters, store, stores=True).run(loop.body)
+        body = _OwnElement(counters, store, stores=True).run(loop.body)
         fragment = finish_fragment(self._with_body(self._stages.fetch([ir.If(owned, body)])), self._target)
         return fragment and ArrayDraw(self._emit(fragment), self._textures[store.buffer])
 
 
-class _Iteration(ir.Rewriter):
+class _OwnElement(ir.Rewriter):
     """A loop's body with its own element in a variable, and with either its stores or its checks."""
 
     def __init__(

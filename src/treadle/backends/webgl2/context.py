@@ -35,7 +35,7 @@ class _Lost(Exception):
     """After a GL error no texture can be trusted."""
 
 
-class Program:
+class GlProgram:
     """Its uniform block has binding 0, and its samplers have the units that their names give."""
 
     def __init__(self, gl: Any, vertex: str, fragment: str) -> None:
@@ -65,7 +65,7 @@ class Context:
         self._owner = owner
         self._lost: str | None = None
         self.thread = GlThread()
-        self._programs: WeakValueDictionary[tuple[str, str], Program] = WeakValueDictionary()
+        self._programs: WeakValueDictionary[tuple[str, str], GlProgram] = WeakValueDictionary()
         try:
             self.thread.call(self._start)
         except Declined:
@@ -146,14 +146,14 @@ class Context:
         if error != "GL_NO_ERROR":
             raise _Lost(f"the GL device was lost with all that it held: its driver reported {error}")
 
-    def program(self, fragment: str, vertex: str = _COVER) -> Program:
-        """From GLSL ES 3.00. It is shared for as long as anyone holds it. Raises `Declined`."""
+    def program(self, fragment: str, vertex: str = _COVER) -> GlProgram:
+        """Compiles GLSL ES 3.00. A program is shared for as long as anyone holds it. Raises `Declined`."""
         found = self._programs.get((vertex, fragment))
         if found is None:
             self.check()
             sources = (source.replace(VERSION, self.version, 1) for source in (vertex, fragment))
             try:
-                found = self._programs[vertex, fragment] = Program(self.gl, *sources)
+                found = self._programs[vertex, fragment] = GlProgram(self.gl, *sources)
             except moderngl.Error as error:
                 raise Declined(f"the device's shader compiler could not build it: {error}") from None
             finally:

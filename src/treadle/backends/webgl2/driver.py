@@ -16,14 +16,9 @@ from treadle.backends.webgl2.context import Context
 from treadle.backends.webgl2.dialect import GLSL_ES
 from treadle.backends.webgl2.launch import launch_of
 from treadle.backends.webgl2.painter import WebGl2Painter
-from treadle.backends.webgl2.textures import GlAllocation, Surface, Textures
+from treadle.backends.webgl2.textures import GlAllocation, Textures
 from treadle.errors import Declined
 from treadle.target import Limits
-
-
-def _surface(allocation: Allocation) -> Surface:
-    assert isinstance(allocation, GlAllocation)
-    return allocation.surface
 
 
 class WebGl2Driver(Driver):
@@ -74,20 +69,20 @@ class WebGl2Driver(Driver):
     def release(self, allocation: Allocation) -> None:
         # Waiting here would hold up a call that Ctrl-C has ended until its draws have.
         if not self.loss:
-            self.context.thread.post(lambda: self.textures.give(_surface(allocation)))
+            self.context.thread.post(lambda: self.textures.give(allocation.handle.surface))
 
     def upload(self, allocation: Allocation, data: Bytes) -> None:
-        self.context.call(lambda: self.textures.write(_surface(allocation), data))
+        self.context.call(lambda: self.textures.write(allocation.handle.surface, data))
 
     def download(self, allocation: Allocation, out: Bytes) -> None:
-        self.context.call(lambda: self.textures.read(_surface(allocation), out))
+        self.context.call(lambda: self.textures.read(allocation.handle.surface, out))
 
     def copy(self, source: Allocation, target: Allocation) -> None:
         if source is not target:
-            self.context.call(lambda: self.textures.copy(_surface(source), _surface(target)))
+            self.context.call(lambda: self.textures.copy(source.handle.surface, target.handle.surface))
 
     def fill(self, allocation: Allocation, pattern: bytes) -> None:
-        self.context.call(lambda: self.textures.fill(_surface(allocation), pattern))
+        self.context.call(lambda: self.textures.fill(allocation.handle.surface, pattern))
 
     def trim(self) -> None:
         self.context.call(self.textures.trim)

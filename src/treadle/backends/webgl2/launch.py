@@ -20,7 +20,7 @@ from treadle.backends.webgl2.code import (
     SerialDraw,
     whole_fault,
 )
-from treadle.backends.webgl2.context import Context, Program
+from treadle.backends.webgl2.context import Context, GlProgram
 from treadle.backends.webgl2.textures import GlAllocation, Surface, Textures
 from treadle.symbolic import evaluate
 
@@ -37,7 +37,7 @@ def launch_of(context: Context, textures: Textures, code: GlCode) -> Launch:
 
     def run(*passed: Any) -> tuple[Any, ...]:
         uniforms = pack(0, 0, 0, *passed[code.arrays :], *addresses)
-        call = _Call(context, textures, code, passed)
+        call = _RunningCall(context, textures, code, passed)
         Counters.submissions += bool(programs)
         if not addresses:
             return (context.queue(lambda: call.run(programs, uniforms)[0]),)
@@ -51,7 +51,7 @@ def launch_of(context: Context, textures: Textures, code: GlCode) -> Launch:
     return Launch(run, len(programs))
 
 
-class _Call:
+class _RunningCall:
     """Each draw gives its fault, or 0. The first that fails ends the call."""
 
     def __init__(self, context: Context, textures: Textures, code: GlCode, passed: Sequence[Any]) -> None:
@@ -63,7 +63,7 @@ class _Call:
         self._scalar_words = code.first_result + len(code.results)
         self._borrowed: list[Surface] = []
 
-    def run(self, programs: list[Program], uniforms: bytes) -> tuple[int, Any]:
+    def run(self, programs: list[GlProgram], uniforms: bytes) -> tuple[int, Any]:
         """Gives the fault, and a word for each result."""
         self._context.uniforms.write(uniforms)
         code, fault = self._code, 0
@@ -94,7 +94,7 @@ class _Call:
             self._arrays[texture] = GlAllocation(self._borrow(words), 4 * words)
         return self._arrays[texture].surface
 
-    def _cover(self, shader: FragmentCode, program: Program, framebuffer: Any) -> None:
+    def _cover(self, shader: FragmentCode, program: GlProgram, framebuffer: Any) -> None:
         # Making a texture binds it, so all are made before any is bound.
         for unit, surface in enumerate(list(map(self._surface, shader.textures))):
             surface.texture.use(unit)
@@ -104,7 +104,7 @@ class _Call:
             # Otherwise the next command may wait for this one while it holds the GIL.
             self._context.finish()
 
-    def _shade(self, shader: FragmentCode, program: Program, target: Surface) -> _Words:
+    def _shade(self, shader: FragmentCode, program: GlProgram, target: Surface) -> _Words:
         """Covers the target with the shader's first output. Gives what each fragment reported."""
         if not shader.gives_fault:
             self._cover(shader, program, target.framebuffer)
@@ -119,7 +119,7 @@ class _Call:
         return self._textures.read_words(faults, faults.words) if survivors.samples else _NO_WORDS
 
     def _fault(
-        self, shader: FragmentCode, program: Program, target: Surface, codes: _Words, first: int = 0
+        self, shader: FragmentCode, program: GlProgram, target: Surface, codes: _Words, first: int = 0
     ) -> int:
         """The fault of the first fragment with the greatest of the codes, for which the draw is repeated."""
         place = int(codes.argmax())
@@ -130,14 +130,14 @@ class _Call:
 
         return whole_fault(int(codes[place]), self._code.fault_words, ask)
 
-    def _serial(self, draw: SerialDraw, program: Program) -> int:
+    def _serial(self, draw: SerialDraw, program: GlProgram) -> int:
         journal = self._borrow(2 * sum(stop - start for _, start, stop in draw.sections))
         fault = self._fault(draw.shader, program, journal, self._shade(draw.shader, program, journal))
         for texture, start, stop in () if fault else draw.sections:
             self._textures.apply(journal, range(start, stop), self._surface(texture))
         return fault
 
-    def _checks(self, draw: CheckDraw, program: Program) -> int:
+    def _checks(self, draw: CheckDraw, program: GlProgram) -> int:
         if draw.iterations is None:
             iterations = int(self._textures.read_words(self._surface(COUNT_TEXTURE), 1)[0])
         else:
@@ -150,7 +150,7 @@ class _Call:
                 earliest = codes, first
         return self._fault(draw.shader, program, faults, *earliest)
 
-    def _array(self, draw: ArrayDraw, program: Program) -> int:
+    def _array(self, draw: ArrayDraw, program: GlProgram) -> int:
         """It has no checks, so it can only report a loop that was cut short."""
         allocation = self._arrays[draw.texture]
         if draw.texture not in draw.shader.textures:

@@ -71,7 +71,7 @@ class Textures:
         self._context = context
         self._rows: int = min(context.info["GL_MAX_TEXTURE_SIZE"], *context.info["GL_MAX_VIEWPORT_DIMS"])
         self.row = min(1 << self._rows.bit_length() - 1, MOST_ROW)
-        """Texels in a row. Only a texture of one row is narrower."""
+        """The number of texels in a row. Only a texture of one row is narrower."""
         self.most_words = self.row * self._rows
         self._spares: deque[Surface] = deque()
         start = preamble(self.row)
@@ -79,7 +79,7 @@ class Textures:
         self._points = context.program(start + _POINT, start + _ENTRY_AS_POINT)
 
     def take(self, words: int) -> Surface:
-        """With unspecified contents. Raises `MemoryError`."""
+        """Gives a surface with unspecified contents. Raises `MemoryError`."""
         if words > self.most_words:
             raise MemoryError(
                 f"{4 * words:,} bytes do not fit in a texture of the GL device; use another tier"

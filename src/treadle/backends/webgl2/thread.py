@@ -44,7 +44,7 @@ class GlThread:
         return result
 
     def post(self, job: Callable[[], None]) -> None:
-        """For a job that cannot fail. It is not waited for."""
+        """Queues a job that cannot fail, and does not wait for it."""
         self._jobs.put(job)
 
     def stop(self) -> None:

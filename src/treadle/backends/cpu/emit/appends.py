@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.emit.code import Term, constant, zeros
-from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.emit.emitters import Emitter
+from treadle.backends.cpu.emit.instructions import Term, constant, zeros
 from treadle.compiler.analysis.contention import Append
 
 _BATCH_BYTES = 16 << 10
 
 
-def running_sums(code: Scope, amounts: Term, mask: Term | None) -> tuple[Term, Term]:
+def running_sums(code: Emitter, amounts: Term, mask: Term | None) -> tuple[Term, Term]:
     """For each lane, the sum over the earlier lanes that are on. Then the sum over all of them."""
     lanes = code.lanes
     own = sums = code.spread(amounts if mask is None else code.op("select", mask, amounts, 0), lanes)
@@ -20,10 +20,10 @@ def running_sums(code: Scope, amounts: Term, mask: Term | None) -> tuple[Term, T
     return code.op("sub", sums, own), code.lane(sums, lanes - 1)
 
 
-class Batch:
+class AppendBatch:
     """Stands in for one list during a chunk: the loop's stores go to it, at the places that it hands out."""
 
-    def __init__(self, code: Scope, append: Append) -> None:
+    def __init__(self, code: Emitter, append: Append) -> None:
         self._code = code
         self._elements = elements = append.elements
         self._room = max(_BATCH_BYTES // elements.itemsize, 4 * code.lanes)

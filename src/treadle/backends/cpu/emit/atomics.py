@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.cpu.emit.appends import Batch, running_sums
-from treadle.backends.cpu.emit.code import Term, constant, spell
+from treadle.backends.cpu.emit.appends import AppendBatch, running_sums
+from treadle.backends.cpu.emit.emitters import Emitter
+from treadle.backends.cpu.emit.instructions import Term, constant, spell
 from treadle.backends.cpu.emit.memory import address, flat_index
-from treadle.backends.cpu.emit.scope import Scope
 from treadle.compiler.analysis.contention import Append
 from treadle.compiler.analysis.folds import identity
 
@@ -26,22 +26,22 @@ class _Copy(NamedTuple):
     in_use: Term
 
 
-class Atomics:
+class AtomicEmitter:
     """Updates are plain loads and stores wherever no other thread can reach the memory."""
 
-    def __init__(self, code: Scope, alone: Term) -> None:
+    def __init__(self, code: Emitter, alone: Term) -> None:
         self._code = code
         self._alone = alone
         self._copies: dict[ir.Buffer, _Copy] = {}
-        self._appends: dict[ir.Atomic, Batch] = {}
-        self.batches: dict[ir.Buffer, Batch] = {}
+        self._appends: dict[ir.Atomic, AppendBatch] = {}
+        self.batches: dict[ir.Buffer, AppendBatch] = {}
         self.one_by_one: set[ir.Statement] = set()
         """The updates that each lane makes for itself."""
 
     def batch(self, append: Append) -> None:
         """Collects a chunk's appends, to hand them over many at a time."""
         if append.elements not in self.batches:
-            self.batches[append.elements] = Batch(self._code, append)
+            self.batches[append.elements] = AppendBatch(self._code, append)
         self._appends[append.taken] = self.batches[append.elements]
 
     def privatise(self, buffer: ir.Buffer, family: str, iterations: Term) -> None:

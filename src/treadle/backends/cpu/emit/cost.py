@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Container
 
 from treadle import ir
-from treadle.backends.cpu.emit.module import Module
+from treadle.backends.cpu.emit.module import LlvmModule
 
 _SLOW_OPERATIONS = {"div": 8, "sqrt": 8, "quot": 8, "rem": 8}
 _VECTOR_OPERATION, _VECTOR_ACCESS = 1.5, 6.0
@@ -30,7 +30,7 @@ class Cost:
 
     def __init__(
         self,
-        module: Module,
+        module: LlvmModule,
         body: ir.Block,
         lanes: int = 1,
         scattered: Container[ir.Statement] = (),
@@ -68,11 +68,11 @@ class Cost:
         return 0.0 if isinstance(statement, (ir.Get, ir.Set, ir.Attempt)) else self._operation
 
     def typical(self) -> float:
-        """For comparing two forms of one body."""
+        """Gives the cost with typical trip counts, by which the vector and the scalar form are compared."""
         return sum(cost * math.prod(map(_typical_trips, nest)) for nest, cost in self._by_nest.items())
 
     def expected(self) -> ir.Value:
-        """An f32 in terms of the parameters, for deciding whether to share the loop among threads."""
+        """Gives the cost as an f32 in terms of the parameters, which decides if threads share the loop."""
         total: ir.Value = ir.const(ir.F32, self._operation)
         for nest, cost in self._by_nest.items():
             product: ir.Value = ir.const(ir.F32, cost)

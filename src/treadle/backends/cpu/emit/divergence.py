@@ -8,7 +8,7 @@ _Path = tuple[tuple[ir.Statement, int], ...]
 """The statements around a place, outermost first, each with the number of the block that leads there."""
 
 
-class Divergence:
+class LaneDivergence:
     """Without a loop, it describes code that runs one iteration at a time, where nothing differs."""
 
     def __init__(self, loop: ir.Parallel | None = None) -> None:

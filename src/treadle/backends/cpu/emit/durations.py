@@ -45,7 +45,7 @@ def weight(body: ir.Block, placed: Placed, unpolled: Container[ir.Statement]) ->
 
 
 class Durations:
-    """Of a legalised function. A loop that is entered often and ends soon would feel even a rare poll."""
+    """Finds a function's short loops. One that is entered often and ends soon would feel even a rare poll."""
 
     def __init__(self, function: ir.Function) -> None:
         loops = [each for each in ir.walk_all(function) if isinstance(each, (ir.For, ir.Loop, ir.Parallel))]

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from treadle import ir
-from treadle.backends.cpu.emit.code import Term, spell, zeros
-from treadle.backends.cpu.emit.operations import Builder
+from treadle.backends.cpu.emit.instructions import Term, spell, zeros
+from treadle.backends.cpu.emit.operations import OperationWriter
 
 
-def divide_by_root(code: Builder, operation: ir.Op, term_of: Callable[[ir.Value], Term]) -> Term | None:
+def divide_by_root(
+    code: OperationWriter, operation: ir.Op, term_of: Callable[[ir.Value], Term]
+) -> Term | None:
     """A fast `a / sqrt(x)` or `a / (b * sqrt(x))` on vectors of f32. None for anything else."""
     machine = code.module.machine
     if not (operation.name == "div" and operation.fast and operation.type is ir.F32 and machine.avx2):
@@ -35,7 +37,7 @@ def _is_fast(value: ir.Value, name: str) -> bool:
     return isinstance(value, ir.Op) and value.name == name and value.fast
 
 
-def _inverse_root(code: Builder, x: Term, width: int) -> Term:
+def _inverse_root(code: OperationWriter, x: Term, width: int) -> Term:
     parts = []
     for start in range(0, x.lanes, width):
         part = code.shuffle(x, x, range(start, start + width))

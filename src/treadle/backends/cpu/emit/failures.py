@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle import ir
-from treadle.backends.cpu.emit.code import Term, constant
-from treadle.backends.cpu.emit.scope import Scope, TaskScope
+from treadle.backends.cpu.emit.emitters import Emitter, TaskEmitter
+from treadle.backends.cpu.emit.instructions import Term, constant
 from treadle.backends.cpu.layouts import FAULT_DATA, FAULT_KEY, FAULT_LOCK
 
 
@@ -20,7 +20,7 @@ class Failures:
     _first = 0
     """The number from which the sites are counted."""
 
-    def __init__(self, code: Scope) -> None:
+    def __init__(self, code: Emitter) -> None:
         self._code = code
 
     def _record(self, call: int) -> str:
@@ -58,9 +58,9 @@ class Failures:
 class ChunkFailures(Failures):
     """Its records count sites from the loop's first, so that equal loops of a program have equal code."""
 
-    _code: TaskScope
+    _code: TaskEmitter
 
-    def __init__(self, code: TaskScope, loop: ir.Parallel) -> None:
+    def __init__(self, code: TaskEmitter, loop: ir.Parallel) -> None:
         super().__init__(code)
         checks = (each for each in ir.walk(loop.body) if isinstance(each, ir.Check))
         self._first = min((check.site.rank for check in checks), default=0)
@@ -75,7 +75,7 @@ class ChunkFailures(Failures):
         return self._own[call]
 
     def hand_over(self) -> None:
-        """For the end of a chunk. Whoever holds the lock waits for nothing, so spinning for it is safe."""
+        """Passes the chunk's failures on. Whoever holds the lock waits for nothing, so spinning is safe."""
         code = self._code
         for call, own in self._own.items():
             key = self._key(own)

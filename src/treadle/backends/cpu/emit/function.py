@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.emit.atomics import Atomics
-from treadle.backends.cpu.emit.code import Term, constant
-from treadle.backends.cpu.emit.divergence import Divergence
+from treadle.backends.cpu.emit.atomics import AtomicEmitter
+from treadle.backends.cpu.emit.divergence import LaneDivergence
 from treadle.backends.cpu.emit.durations import Loops
+from treadle.backends.cpu.emit.emitters import Emitter
 from treadle.backends.cpu.emit.failures import Failures
+from treadle.backends.cpu.emit.instructions import Term, constant
 from treadle.backends.cpu.emit.launch import launch
-from treadle.backends.cpu.emit.module import Module
+from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.polls import Polls
-from treadle.backends.cpu.emit.scope import Scope
-from treadle.backends.cpu.emit.statements import Statements
+from treadle.backends.cpu.emit.statements import StatementEmitter
 from treadle.backends.cpu.layouts import ENTRY, FAULT_DATA, FAULT_KEY, SLOT, FrameLayout
 from treadle.backends.cpu.machine import Machine
 from treadle.ir.schedule import schedule
 
-_FORMATS = {
-    ir.BOOL: "?7x",
-    ir.I32: "i4x",
-    ir.U32: "I4x",
-    ir.I64: "q",
-    ir.U64: "Q",
-    ir.F32: "f4x",
-    ir.F64: "d",
-}
+_FORMATS = {"bool": "?7x", "i32": "i4x", "u32": "I4x", "i64": "q", "u64": "Q", "f32": "f4x", "f64": "d"}
+"""For `struct`, each number in a slot of its own."""
 
 
-def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[Module, FrameLayout]:
+def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[LlvmModule, FrameLayout]:
     """Every loop but the `unpolled` ones looks for Ctrl-C."""
-    module = Module(function, machine, unpolled)
-    code = Scope(module)
+    module = LlvmModule(function, machine, unpolled)
+    code = Emitter(module)
     for fault in module.faults:
         code.store(code.in_frame(fault), constant(ir.U32, 0))
         code.store(code.in_frame(fault + FAULT_KEY), constant(ir.U64, 0))
     for callee in ir.subroutines(function):
         module.subroutines[callee] = _subroutine(module, callee)
     _define(code, function, module.results, "ptr %frame", ENTRY)
-    params = "".join("d" if param.type.is_float else _FORMATS[param.type] for param in function.params)
-    results = "".join(_FORMATS[result.type] for result in function.results)
+    params = "".join("d" if param.type.is_float else _FORMATS[param.type.name] for param in function.params)
+    results = "".join(_FORMATS[result.type.name] for result in function.results)
     return module, FrameLayout(
         frame_bytes=module.frame_bytes,
         loop_bytes=module.loop_bytes,
@@ -52,7 +45,7 @@ def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[Modu
     )
 
 
-def _define(code: Scope, function: ir.Function, results: list[int], parameters: str, name: str = "") -> str:
+def _define(code: Emitter, function: ir.Function, results: list[int], parameters: str, name: str = "") -> str:
     """Adds the function to the module, and gives its name. `results` are places in the frame."""
     code.module.placed = schedule(function.body, function.results)
 
@@ -61,15 +54,15 @@ def _define(code: Scope, function: ir.Function, results: list[int], parameters: 
         for offset, result in zip(results, function.results, strict=True):
             code.store(code.in_frame(offset), code.value(result))
 
-    atomics, polls = Atomics(code, alone=constant(ir.BOOL, True)), Polls(code)
-    statements = Statements(code, Divergence(), atomics, Failures(code), polls, launch)
+    atomics, polls = AtomicEmitter(code, alone=constant(ir.BOOL, True)), Polls(code)
+    statements = StatementEmitter(code, LaneDivergence(), atomics, Failures(code), polls, launch)
     statements.run(function.body, None, 0, then=store_results)
     polls.finish()
     return code.module.add_function(code.define(parameters), has_loops=statements.has_loops, name=name)
 
 
-def _subroutine(module: Module, function: ir.Function) -> tuple[str, list[int]]:
-    code, results = Scope(module), [module.reserve(SLOT) for _ in function.results]
+def _subroutine(module: LlvmModule, function: ir.Function) -> tuple[str, list[int]]:
+    code, results = Emitter(module), [module.reserve(SLOT) for _ in function.results]
     code.bases = {buffer: f"%buffer{at}" for at, buffer in enumerate(function.buffers)}
     code.terms = {param: Term(f"%param{at}", param.type) for at, param in enumerate(function.params)}
     parameters = ["ptr %frame", *(f"ptr {base}" for base in code.bases.values()), *code.terms.values()]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.emit.code import Term, constant
 from treadle.backends.cpu.emit.cost import Cost
 from treadle.backends.cpu.emit.divergence import private_buffers
 from treadle.backends.cpu.emit.durations import SHORT
-from treadle.backends.cpu.emit.module import Module
+from treadle.backends.cpu.emit.emitters import STACK_BYTES, Emitter, local_bytes
+from treadle.backends.cpu.emit.instructions import Term, constant
+from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.reductions import MAX_CHUNKS
-from treadle.backends.cpu.emit.scope import STACK_BYTES, Scope, local_bytes
 from treadle.backends.cpu.emit.task import Task, body_size
 from treadle.backends.cpu.layouts import CHUNK_SIZE, CHUNKS, ITERATIONS, LAUNCH, POOL, THREADS
 
@@ -23,7 +23,7 @@ _SHORT_ROW = 4
 _SHORT_BODY = 160
 
 
-def launch(code: Scope, polls: Polls, loop: ir.Parallel, call: int) -> None:
+def launch(code: Emitter, polls: Polls, loop: ir.Parallel, call: int) -> None:
     module = code.module
     lanes = _lanes(module, loop)
     task = Task(module, loop, call, lanes)
@@ -47,12 +47,12 @@ def launch(code: Scope, polls: Polls, loop: ir.Parallel, call: int) -> None:
         root.finish(code, code.load(code.in_frame(CHUNKS), ir.I32))
 
 
-def _launcher(module: Module) -> str:
+def _launcher(module: LlvmModule) -> str:
     """Defines the function that cuts any loop into chunks and runs them, and gives its name.
 
     `%each` is the cost of one iteration, as a share of the least that is worth handing to another thread.
     """
-    code = Scope(module)
+    code = Emitter(module)
     total, lanes, per_thread = (Term(name, ir.I32) for name in ("%total", "%lanes", "%per_thread"))
     worthwhile = code.op("mul", code.op("cast", total, type=ir.F32), Term("%each", ir.F32))
     size, chunks = _divide(code, total, worthwhile, lanes, per_thread)
@@ -74,7 +74,7 @@ def _launcher(module: Module) -> str:
     )
 
 
-def _lanes(module: Module, loop: ir.Parallel) -> int:
+def _lanes(module: LlvmModule, loop: ir.Parallel) -> int:
     """How many iterations share a vector, if vectors turn out to pay."""
     lanes = module.machine.lanes
     private = sum(map(local_bytes, private_buffers(loop)))
@@ -91,7 +91,7 @@ def _lanes(module: Module, loop: ir.Parallel) -> int:
     return 2 * lanes if lanes > 1 and has_loop and fits else lanes
 
 
-def _divide(code: Scope, total: Term, worthwhile: Term, lanes: Term, per_thread: Term) -> tuple[Term, Term]:
+def _divide(code: Emitter, total: Term, worthwhile: Term, lanes: Term, per_thread: Term) -> tuple[Term, Term]:
     """The size of a chunk and their number, which is at least 1. Several have a power of two as size.
 
     `worthwhile` is the number of chunks that the loop has work for.

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.cpu.emit.code import Term, constant, mangle, spell, stored, vector, zeros
-from treadle.backends.cpu.emit.scope import Scope
+from treadle.backends.cpu.emit.emitters import Emitter
+from treadle.backends.cpu.emit.instructions import Term, constant, mangle, spell, stored, vector, zeros
 from treadle.backends.cpu.layouts import CACHE_LINE
 
 _WIDEST_SPACING = 4
@@ -15,7 +15,7 @@ _WIDEST_SPACING = 4
 _PREFETCH_BYTES = 2048
 
 
-def flat_index(code: Scope, access: ir.Access) -> Term:
+def flat_index(code: Emitter, access: ir.Access) -> Term:
     """The number of the element, which fits an i32 because no buffer has more."""
     index, *inner = code.values(access.indices) or [constant(ir.I32, 0)]
     for extent, position in zip(access.buffer.shape[1:], inner, strict=True):
@@ -29,12 +29,12 @@ def flat_index(code: Scope, access: ir.Access) -> Term:
     return index
 
 
-def address(code: Scope, buffer: ir.Buffer, index: Term, offset: Term) -> str:
+def address(code: Emitter, buffer: ir.Buffer, index: Term, offset: Term) -> str:
     return code.advance(code.advance(code.base(buffer), index, buffer.itemsize), offset)
 
 
-class Step(NamedTuple):
-    """Where a vector is in its row. The next run of lanes is likely to follow this one in memory."""
+class RowPosition(NamedTuple):
+    """Says how far a vector is along its row. The next run of lanes is likely to follow this one in memory."""
 
     done: Term
     prefetches: bool
@@ -46,7 +46,7 @@ class Transfer:
     A private buffer interleaves the lanes: the scalar at byte `b` becomes a vector at byte `b * lanes`.
     """
 
-    def __init__(self, code: Scope, access: ir.Access, mask: Term | None, step: Step | None) -> None:
+    def __init__(self, code: Emitter, access: ir.Access, mask: Term | None, step: RowPosition | None) -> None:
         self.code = code
         self.mask = mask
         self.step = None if mask else step

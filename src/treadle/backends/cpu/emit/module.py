@@ -12,7 +12,7 @@ _FIRST_SCOPE = 2
 """From here on, each buffer has three items of metadata: its scope, and lists of it and of the others."""
 
 
-class Module:
+class LlvmModule:
     """After its fixed slots the frame has addresses, parameters, faults, results and large local arrays."""
 
     def __init__(self, function: ir.Function, machine: Machine, unpolled: frozenset[ir.Statement]) -> None:
@@ -21,11 +21,7 @@ class Module:
         self.placed: dict[ir.Statement | None, list[ir.Op]] = {}
         """The schedule of the IR function that is being emitted."""
         self.frame_bytes = ARGUMENTS
-        self.arguments: dict[ir.Buffer | ir.Value, int] = {}
-        for buffer in function.buffers:
-            self.arguments[buffer] = self.reserve(SLOT)
-        for param in function.params:
-            self.arguments[param] = self.reserve(SLOT)
+        self.arguments = {each: self.reserve(SLOT) for each in (*function.buffers, *function.params)}
         checks = (each for each in ir.walk_all(function) if isinstance(each, ir.Check))
         data_bytes = max((check.site.packing.size for check in checks), default=0)
         self.fault_bytes = FAULT_DATA + data_bytes + -data_bytes % SLOT
@@ -53,9 +49,8 @@ class Module:
 
     def add_function(self, text: str, *, has_loops: bool = False, name: str = "") -> str:
         """Gives the function's name. Equal functions are compiled once, which spares a program much time."""
-        return self._functions.setdefault(text, (f"@{name or f'function{len(self._functions)}'}", has_loops))[
-            0
-        ]
+        name, _ = self._functions.setdefault(text, (name or f"function{len(self._functions)}", has_loops))
+        return f"@{name}"
 
     def parts(self) -> dict[bool, str]:
         """Separate modules for the functions with loops and for those without, which need less optimising."""
@@ -65,9 +60,9 @@ class Module:
     def text(self, leave_out: bool | None = None) -> str:
         """The functions whose `has_loops` equals `leave_out` are only declared."""
         functions = [
-            f"declare void {name}{text[: text.index(')') + 1]}"
+            f"declare void @{name}{text[: text.index(')') + 1]}"
             if has_loops is leave_out
-            else f"define void {name}{text}"
+            else f"define void @{name}{text}"
             for text, (name, has_loops) in reversed(self._functions.items())
         ]
         scopes = range(_FIRST_SCOPE, _FIRST_SCOPE + 3 * self.alias_scopes, 3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle.backends.cpu.emit.code import Code, Term, constant, mangle, spell, vector
+from treadle.backends.cpu.emit.instructions import InstructionWriter, Term, constant, mangle, spell, vector
 from treadle.ir import BOOL, F64, I32, Number, ScalarType
 from treadle.ir.verify import MalformedError
 
@@ -17,7 +17,7 @@ _FLOAT_INTRINSICS = {"abs": "fabs", **{n: n for n in ("sqrt", "fma", "floor", "c
 _FALSE = constant(BOOL, False)
 
 
-class Builder(Code):
+class OperationWriter(InstructionWriter):
     """No operation traps or gives poison, since lanes that are switched off compute on anything."""
 
     def op(

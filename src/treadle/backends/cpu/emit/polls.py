@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from treadle import ir
-from treadle.backends.cpu.emit.code import Cell, Term
 from treadle.backends.cpu.emit.durations import weight
+from treadle.backends.cpu.emit.emitters import Emitter
+from treadle.backends.cpu.emit.instructions import StackSlot, Term
 from treadle.backends.cpu.emit.module import TOUCHES_NO_BUFFER
-from treadle.backends.cpu.emit.scope import Scope
 from treadle.backends.cpu.layouts import NEXT_LOOK, POLL, POOL
 
 BETWEEN_POLLS = 1 << 23
@@ -24,12 +24,12 @@ BETWEEN_POLLS = 1 << 23
 class Polls:
     """Once the call has been stopped, the function returns from wherever it is."""
 
-    def __init__(self, code: Scope) -> None:
+    def __init__(self, code: Emitter) -> None:
         self._code = code
         self._stopped = code.label()
 
     def finish(self) -> None:
-        """For the end of the function."""
+        """Ends the function with the block that a stopped call jumps to."""
         self._code.start(self._stopped)
 
     def poll(self) -> None:
@@ -51,7 +51,7 @@ class Polls:
         trips = ir.op("div", BETWEEN_POLLS / runs, weight(body, module.placed, module.unpolled))
         return ir.op("max", ir.cast(trips, ir.U32), 1)
 
-    def _countdown(self, period: ir.Value) -> tuple[Cell, Term]:
+    def _countdown(self, period: ir.Value) -> tuple[StackSlot, Term]:
         with self._code.prologue():
             (start,) = self._code.evaluate([period], {})
             return self._code.cell_of(start), start
@@ -65,7 +65,7 @@ class Polls:
             code.set(countdown, period)
 
     @contextmanager
-    def strips(self, counter: Cell, limit: Term, body: ir.Block) -> Iterator[Term]:
+    def strips(self, counter: StackSlot, limit: Term, body: ir.Block) -> Iterator[Term]:
         """Repeats until the counter is at its limit. Gives where each strip ends, which is past its start."""
         code, unsigned = self._code, counter.type.unsigned
         countdown, period = self._countdown(ir.cast(self.period(body), unsigned))
@@ -82,7 +82,7 @@ class Polls:
             yield code.get(stop)
 
     @contextmanager
-    def breakable_strips(self, counter: Cell, limit: Term, body: ir.Block) -> Iterator[Term]:
+    def breakable_strips(self, counter: StackSlot, limit: Term, body: ir.Block) -> Iterator[Term]:
         """As `strips`, for a loop that may break out of a strip. It is charged for the trips that ran."""
         code, type = self._code, counter.type
         countdown, period = self._countdown(ir.cast(self.period(body), type.unsigned))

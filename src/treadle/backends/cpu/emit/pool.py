@@ -12,9 +12,9 @@ import sys
 
 from treadle import ir
 from treadle.backends.cpu import layouts
-from treadle.backends.cpu.emit.code import Term, constant, spell
-from treadle.backends.cpu.emit.module import Module
-from treadle.backends.cpu.emit.operations import Builder
+from treadle.backends.cpu.emit.instructions import Term, constant, spell
+from treadle.backends.cpu.emit.module import LlvmModule
+from treadle.backends.cpu.emit.operations import OperationWriter
 from treadle.backends.cpu.machine import Machine
 
 _SPINS = 4000
@@ -28,7 +28,7 @@ _OFF, _ON = constant(ir.I32, 0), constant(ir.I32, 1)
 
 def source(triple: str, machine: Machine) -> tuple[str, list[str]]:
     """The LLVM IR, and the names of the functions of CPython's that it calls."""
-    module = Module(ir.Function("pool", (), (), []), machine, frozenset())
+    module = LlvmModule(ir.Function("pool", (), (), []), machine, frozenset())
     functions = []
     for header, parameters, body in [
         (f"{machine.poll_convention} void @treadle_poll", "ptr %frame, i32 %worker", _PoolCode.watch),
@@ -42,10 +42,10 @@ def source(triple: str, machine: Machine) -> tuple[str, list[str]]:
     return "\n".join([*functions, module.text()]), [name for name in module.declarations if "Py" in name]
 
 
-class _PoolCode(Builder):
+class _PoolCode(OperationWriter):
     """Builds one of the pool's functions, whose first argument is `%pool`."""
 
-    def __init__(self, module: Module, triple: str) -> None:
+    def __init__(self, module: LlvmModule, triple: str) -> None:
         super().__init__(module)
         self._triple = triple
         self.done = self.label()

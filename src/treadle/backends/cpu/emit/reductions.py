@@ -7,8 +7,8 @@ the even with the odd lanes of two vectors of nodes gives one vector of the node
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.emit.code import Cell, Term, constant
-from treadle.backends.cpu.emit.scope import Scope, TaskScope
+from treadle.backends.cpu.emit.emitters import Emitter, TaskEmitter
+from treadle.backends.cpu.emit.instructions import StackSlot, Term, constant
 from treadle.backends.cpu.layouts import SLOT
 
 MAX_CHUNKS = 512
@@ -22,7 +22,7 @@ Node = list[Term]
 """One term for each scalar of a reduction."""
 
 
-def _merge(code: Scope, reduction: ir.Reduction, left: Node, right: Node) -> Node:
+def _merge(code: Emitter, reduction: ir.Reduction, left: Node, right: Node) -> Node:
     slots: tuple[ir.Value, ...] = (*reduction.left, *reduction.right)
     merged = code.evaluate(reduction.merged, dict(zip(slots, left + right, strict=True)))
     return [code.spread(term, left[0].lanes) for term in merged]
@@ -31,7 +31,7 @@ def _merge(code: Scope, reduction: ir.Reduction, left: Node, right: Node) -> Nod
 class _Nodes:
     """An array of nodes in memory, with a column for each scalar."""
 
-    def __init__(self, code: Scope, reduction: ir.Reduction, columns: list[str], lanes: int) -> None:
+    def __init__(self, code: Emitter, reduction: ir.Reduction, columns: list[str], lanes: int) -> None:
         self._code = code
         self._columns = [(column, var.type) for column, var in zip(columns, reduction.partials, strict=True)]
         self._lanes = lanes
@@ -52,14 +52,14 @@ class _Nodes:
 class Roots:
     """Each chunk's result, below the frame."""
 
-    def __init__(self, task: TaskScope, reduction: ir.Reduction) -> None:
+    def __init__(self, task: TaskEmitter, reduction: ir.Reduction) -> None:
         self.reduction = reduction
         self._offsets = [task.reserve(SLOT * MAX_CHUNKS) for _ in reduction.partials]
 
-    def nodes(self, code: Scope) -> _Nodes:
+    def nodes(self, code: Emitter) -> _Nodes:
         return _Nodes(code, self.reduction, [code.in_frame(offset) for offset in self._offsets], 1)
 
-    def finish(self, code: Scope, chunks: Term) -> None:
+    def finish(self, code: Emitter, chunks: Term) -> None:
         """Folds the chunks, of which there is at least one, and defines the reduction's results."""
         reduction, nodes = self.reduction, self.nodes(code)
         gap = code.cell_of(constant(ir.I32, 1))
@@ -75,15 +75,15 @@ class Roots:
         code.terms.update(zip(reduction.results, results, strict=True))
 
 
-class Fold:
+class LaneFold:
     """A chunk's part of a reduction whose order does not matter: each lane keeps a running total."""
 
-    def __init__(self, code: Scope, roots: Roots) -> None:
+    def __init__(self, code: Emitter, roots: Roots) -> None:
         self.reduction = roots.reduction
         self._code = code
         self._roots = roots
         self._identity = [code.spread(term, code.lanes) for term in code.values(self.reduction.identity)]
-        self._carry: list[Cell] = [code.cell_of(term) for term in self._identity]
+        self._carry: list[StackSlot] = [code.cell_of(term) for term in self._identity]
 
     def add(self, partials: Node, mask: Term | None, position: Term) -> None:
         """Takes a vector of iterations, the first of which is at `position` in its block."""
@@ -121,14 +121,14 @@ class Fold:
         return _merge(code, self.reduction, left, right)
 
 
-class TreeFold(Fold):
+class TreeFold(LaneFold):
     """A chunk's part of a reduction in tree order.
 
     Iterations are collected by their flat number, so rows of any length fill a block without gaps. Each
     block folds to one vector, which joins a stack that carries like a binary counter.
     """
 
-    def __init__(self, code: Scope, roots: Roots) -> None:
+    def __init__(self, code: Emitter, roots: Roots) -> None:
         super().__init__(code, roots)
         self._block = self._vectors(BLOCK_VECTORS + _ANCESTORS)
         self._stack = self._vectors(_LEVELS)

@@ -11,13 +11,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.backends.cpu.emit.atomics import Atomics
-from treadle.backends.cpu.emit.code import Cell, Term, constant, zeros
-from treadle.backends.cpu.emit.divergence import Divergence
+from treadle.backends.cpu.emit.atomics import AtomicEmitter
+from treadle.backends.cpu.emit.divergence import LaneDivergence
+from treadle.backends.cpu.emit.emitters import Emitter
 from treadle.backends.cpu.emit.failures import Failures
-from treadle.backends.cpu.emit.memory import Step, Transfer
+from treadle.backends.cpu.emit.instructions import StackSlot, Term, constant, zeros
+from treadle.backends.cpu.emit.memory import RowPosition, Transfer
 from treadle.backends.cpu.emit.polls import Polls
-from treadle.backends.cpu.emit.scope import Scope
 from treadle.compiler.analysis.effects import effects_of
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.ir.verify import MalformedError
@@ -25,23 +25,23 @@ from treadle.ir.verify import MalformedError
 
 class _Exit(NamedTuple):
     label: str
-    departed: Cell | None
+    departed: StackSlot | None
     """The lanes that have taken it, or None if all lanes take it together."""
 
 
-class Statements:
+class StatementEmitter:
     def __init__(
         self,
-        code: Scope,
-        divergence: Divergence,
-        atomics: Atomics,
+        code: Emitter,
+        divergence: LaneDivergence,
+        atomics: AtomicEmitter,
         failures: Failures,
         polls: Polls,
-        launch: Callable[[Scope, Polls, ir.Parallel, int], None] | None = None,
+        launch: Callable[[Emitter, Polls, ir.Parallel, int], None] | None = None,
     ) -> None:
         self.scattered: set[ir.Statement] = set()
         """The accesses that became gathers or scatters."""
-        self.step: Step | None = None
+        self.step: RowPosition | None = None
         self.has_loops = False
         self._code = code
         self._divergence = divergence
@@ -49,11 +49,11 @@ class Statements:
         self._failures = failures
         self._polls = polls
         self._launch = launch
-        self._cells: dict[ir.Var, Cell] = {}
+        self._cells: dict[ir.Var, StackSlot] = {}
         self._strides: dict[ir.Var, int | None] = {}
         self._mask: Term | None = None
         self._exits: dict[type[ir.Statement], _Exit] = {}
-        self._taken: list[Cell] = []
+        self._taken: list[StackSlot] = []
         """The exits that some lanes may have taken during the statement being emitted."""
         self._call = 0
         self._attempts: list[ir.Attempt] = []
@@ -74,7 +74,7 @@ class Statements:
         self._exits, self._call, self._mask = outer
         self._taken = [cell for cell in self._taken if cell != failure.departed]
 
-    def variable(self, var: ir.Var) -> Cell:
+    def variable(self, var: ir.Var) -> StackSlot:
         if var not in self._cells:
             lanes = self._code.lanes if var in self._divergence.varying else 1
             self._cells[var] = self._code.cell(var.type, lanes)
@@ -88,10 +88,10 @@ class Statements:
         code = self._code
         return _Exit(code.label(), code.cell_of(zeros(ir.BOOL, code.lanes)) if divergent else None)
 
-    def _without(self, mask: Term | None, departed: Cell) -> Term:
+    def _without(self, mask: Term | None, departed: StackSlot) -> Term:
         return self._code.both(mask, self._code.op("not", self._code.get(departed)))
 
-    def _depart(self, departed: Cell, lanes: Term | None) -> None:
+    def _depart(self, departed: StackSlot, lanes: Term | None) -> None:
         code = self._code
         code.set(departed, code.op("or", code.get(departed), lanes or True))
 
@@ -197,7 +197,7 @@ class Statements:
         else:
             transfer.store(code.value(access.value), access in self._divergence.blended)
 
-    def _check(self, check: ir.Check, block_end: str) -> list[Cell]:
+    def _check(self, check: ir.Check, block_end: str) -> list[StackSlot]:
         """Gives the exit that some lanes may have taken, if they can fail apart."""
         code = self._code
         label, departed = self._exits[ir.Check]
@@ -291,7 +291,7 @@ class Statements:
         self._exits = outer
         self._taken = [cell for cell in self._taken if cell not in (broken.departed, continued.departed)]
 
-    def _counter(self, loop: ir.For) -> tuple[Cell, Term]:
+    def _counter(self, loop: ir.For) -> tuple[StackSlot, Term]:
         """A counter that all lanes share, and its limit. It counts trips if the lanes start apart."""
         code = self._code
         start, stop = code.value(loop.start), code.value(loop.stop)

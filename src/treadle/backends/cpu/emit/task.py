@@ -6,17 +6,17 @@ import math
 from itertools import takewhile
 
 from treadle import ir
-from treadle.backends.cpu.emit.atomics import Atomics
-from treadle.backends.cpu.emit.code import Cell, Term, constant, vector
+from treadle.backends.cpu.emit.atomics import AtomicEmitter
 from treadle.backends.cpu.emit.cost import Cost
-from treadle.backends.cpu.emit.divergence import Divergence, private_buffers
+from treadle.backends.cpu.emit.divergence import LaneDivergence, private_buffers
+from treadle.backends.cpu.emit.emitters import TaskEmitter
 from treadle.backends.cpu.emit.failures import ChunkFailures
-from treadle.backends.cpu.emit.memory import Step
-from treadle.backends.cpu.emit.module import Module
+from treadle.backends.cpu.emit.instructions import StackSlot, Term, constant, vector
+from treadle.backends.cpu.emit.memory import RowPosition
+from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.polls import Polls
-from treadle.backends.cpu.emit.reductions import BLOCK_VECTORS, Fold, Node, Roots, TreeFold
-from treadle.backends.cpu.emit.scope import TaskScope
-from treadle.backends.cpu.emit.statements import Statements
+from treadle.backends.cpu.emit.reductions import BLOCK_VECTORS, LaneFold, Node, Roots, TreeFold
+from treadle.backends.cpu.emit.statements import StatementEmitter
 from treadle.backends.cpu.layouts import CHUNK_SIZE, ITERATIONS
 from treadle.compiler.analysis.contention import appends, scatters
 
@@ -28,15 +28,15 @@ _SHORT_MAP = 40
 """Up to this many, a body of plain loads and stores waits mostly for memory."""
 
 
-def body_size(module: Module, loop: ir.Parallel) -> int:
+def body_size(module: LlvmModule, loop: ir.Parallel) -> int:
     return sum(1 + len(module.placed.get(statement, ())) for statement in ir.walk(loop.body))
 
 
 class Task:
     """Neighbouring iterations along the last axis share a vector. A row's last vector is masked."""
 
-    def __init__(self, module: Module, loop: ir.Parallel, call: int, lanes: int) -> None:
-        self.code = code = TaskScope(module, lanes, private_buffers(loop))
+    def __init__(self, module: LlvmModule, loop: ir.Parallel, call: int, lanes: int) -> None:
+        self.code = code = TaskEmitter(module, lanes, private_buffers(loop))
         self.roots = [Roots(code, reduction) for reduction in loop.reductions]
         self._loop = loop
         self._call = call
@@ -45,16 +45,18 @@ class Task:
         begin = code.op("mul", chunk, size)
         count = code.op("min", size, code.op("sub", total, begin))
 
-        atomics = Atomics(code, alone=code.op("le", total, size))
+        atomics = AtomicEmitter(code, alone=code.op("le", total, size))
         self.scatters = scatters(loop)
         for buffer, family in self.scatters.items():
             atomics.privatise(buffer, family, count)
         for append in appends(loop.body):
             atomics.batch(append)
-        divergence = Divergence(loop if lanes > 1 else None)
+        divergence = LaneDivergence(loop if lanes > 1 else None)
         failures, self._polls = ChunkFailures(code, loop), Polls(code)
-        self._statements = Statements(code, divergence, atomics, failures, self._polls)
-        self._folds = [(Fold if each.reduction.any_order else TreeFold)(code, each) for each in self.roots]
+        self._statements = StatementEmitter(code, divergence, atomics, failures, self._polls)
+        self._folds = [
+            (LaneFold if each.reduction.any_order else TreeFold)(code, each) for each in self.roots
+        ]
         self._trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
         # With narrow vectors, prefetching takes the lightest loops as long as all their work on cached data.
         self._prefetches = module.machine.avx512 or bool(self._trees) or body_size(module, loop) > _SHORT_BODY
@@ -80,7 +82,7 @@ class Task:
             code.define("ptr %frame, i32 %chunk, i32 %worker"), has_loops=self._statements.has_loops
         )
 
-    def _locate(self, flat: Term) -> list[Cell]:
+    def _locate(self, flat: Term) -> list[StackSlot]:
         """The counters of the iteration with this number."""
         code = self.code
         inner = []
@@ -202,24 +204,24 @@ class Task:
         with code.count(0, end, 2 * lanes) as done:
             loaded = []
             for at in (done, code.op("add", done, lanes)):
-                self._run(loads, start, Step(at, prefetches=False), None)
+                self._run(loads, start, RowPosition(at, prefetches=False), None)
                 loaded.append((at, dict(code.terms)))
             for at, terms in loaded:
                 code.terms.update(terms)
-                self._run(stores, start, Step(at, prefetches=False), None)
+                self._run(stores, start, RowPosition(at, prefetches=False), None)
         return end
 
     def _vector(self, start: Term, done: Term, mask: Term | None) -> list[Node]:
         """Runs one vector of iterations. Gives what they add to each reduction."""
         code, statements = self.code, self._statements
-        self._run(self._loop.body, start, Step(done, self._prefetches), mask)
+        self._run(self._loop.body, start, RowPosition(done, self._prefetches), mask)
         if self._polls_each_vector:
             self._polls.count_trip(self._loop.body)
         return [
             [code.get(statements.variable(var)) for var in fold.reduction.partials] for fold in self._folds
         ]
 
-    def _run(self, block: ir.Block, start: Term, step: Step, mask: Term | None) -> None:
+    def _run(self, block: ir.Block, start: Term, step: RowPosition, mask: Term | None) -> None:
         code = self.code
         first = code.term(f"add nuw nsw {start}, {step.done.text}", ir.I32)
         code.terms[self._loop.counters[-1]] = code.consecutive(first, code.lanes)

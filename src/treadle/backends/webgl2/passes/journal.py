@@ -18,14 +18,14 @@ _MOST_ENTRIES = 512
 """With many more, a driver takes tens of seconds to compile the shader."""
 
 
-class Section(NamedTuple):
+class JournalSection(NamedTuple):
     """The consecutive entries that belong to one buffer."""
 
     buffer: ir.Buffer
     entries: range
 
 
-class _Entry(NamedTuple):
+class _JournalEntry(NamedTuple):
     address: ir.Var
     word: ir.Var
 
@@ -45,21 +45,21 @@ class Journal(ir.Rewriter):
 
     def __init__(self) -> None:
         super().__init__()
-        self.sections: list[Section] = []
-        self._entries: dict[ir.Buffer, dict[ir.Value, _Entry]] = {}
+        self.sections: list[JournalSection] = []
+        self._entries: dict[ir.Buffer, dict[ir.Value, _JournalEntry]] = {}
 
     def lower(self, block: ir.Block, views: words.Views) -> ir.Block:
-        block = _Unroller().block(block)
+        block = _StoreUnroller().block(block)
         effects = Effects(block)
         for view, accesses in effects.accesses.items():
             if view in effects.written and _is_texture(view):
                 indices = (each.indices[0] for each in accesses if not isinstance(each, ir.Load))
                 self._entries[view] = {
-                    i: _Entry(ir.Var("address", ir.I32), ir.Var("word", ir.U32)) for i in indices
+                    i: _JournalEntry(ir.Var("address", ir.I32), ir.Var("word", ir.U32)) for i in indices
                 }
-        entries: list[_Entry] = []
+        entries: list[_JournalEntry] = []
         for view, own in self._entries.items():
-            self.sections.append(Section(views[view], range(len(entries), len(entries) + len(own))))
+            self.sections.append(JournalSection(views[view], range(len(entries), len(entries) + len(own))))
             entries += own.values()
         if len(entries) > _MOST_ENTRIES:
             raise _too_many()
@@ -104,7 +104,7 @@ class Journal(ir.Rewriter):
             self.emit(ir.Set(word, ir.select(is_same, value, self.emit(ir.Get(word)))))
 
 
-class _Unroller(ir.Cloner):
+class _StoreUnroller(ir.Cloner):
     """An entry records one word, so a loop that stores to several is unrolled."""
 
     def statement(self, statement: ir.Statement) -> None:
@@ -119,7 +119,7 @@ class _Unroller(ir.Cloner):
             raise _too_many()
         for trip in trips:
             index = ir.const(statement.index.type, trip)
-            self.out += _Unroller({**self.mapping, statement.index: index}).block(statement.body)
+            self.out += _StoreUnroller({**self.mapping, statement.index: index}).block(statement.body)
 
 
 def _stores_widely(loop: ir.Statement) -> bool:

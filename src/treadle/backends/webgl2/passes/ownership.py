@@ -73,7 +73,7 @@ def own_store(loop: ir.Parallel) -> ir.Store | None:
 
 
 def invert(loop: ir.Parallel, store: ir.Store, number: Numbers) -> Inverse:
-    """For one call's sizes. Raises `Declined`."""
+    """Solves the store's indices for the loop's counters, at one call's sizes. Raises `Declined`."""
     refusal = _refuse(
         loop,
         f"stores to {_quoted(store)}{_line(store.span)}, which does not follow from its indices alone",

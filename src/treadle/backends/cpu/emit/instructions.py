@@ -1,4 +1,4 @@
-"""The text of one LLVM function: typed operands, instructions, blocks and stack cells."""
+"""The text of one LLVM function: typed operands, instructions, blocks and variables on the stack."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from treadle.backends.cpu.emit.module import Module
+from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.layouts import CACHE_LINE
 from treadle.ir import BOOL, F32, F64, I32, U8, Number, ScalarType
 
@@ -66,7 +66,7 @@ def zeros(type: ScalarType, lanes: int) -> Term:
     return Term("zeroinitializer", type, lanes)
 
 
-class Cell(NamedTuple):
+class StackSlot(NamedTuple):
     """A variable on the stack, which LLVM turns into registers."""
 
     pointer: str
@@ -74,10 +74,10 @@ class Cell(NamedTuple):
     lanes: int
 
 
-class Code:
+class InstructionWriter:
     """Builds the text of one function. Every function has the argument `%frame`."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: LlvmModule) -> None:
         self.module = module
         self._prologue: list[str] = []
         self._lines: list[str] = []
@@ -147,7 +147,7 @@ class Code:
 
     @contextmanager
     def repeat(self) -> Iterator[str]:
-        """An endless loop. Gives the label that leaves it."""
+        """An endless loop. It gives the label that leaves it."""
         head, end = self.label(), self.label()
         self.start(head)
         yield end
@@ -158,22 +158,22 @@ class Code:
         with self.prologue():
             return self.name(f"alloca [{size} x i8], align {CACHE_LINE}")
 
-    def cell(self, type: ScalarType, lanes: int = 1) -> Cell:
+    def cell(self, type: ScalarType, lanes: int = 1) -> StackSlot:
         # Starting from zero keeps a read of an unset variable from being undefined behaviour.
         with self.prologue():
-            made = Cell(self.name(f"alloca {spell(type, lanes)}"), type, lanes)
+            made = StackSlot(self.name(f"alloca {spell(type, lanes)}"), type, lanes)
             self.set(made, zeros(type, lanes))
         return made
 
-    def cell_of(self, initial: Term) -> Cell:
+    def cell_of(self, initial: Term) -> StackSlot:
         made = self.cell(initial.type, initial.lanes)
         self.set(made, initial)
         return made
 
-    def get(self, cell: Cell) -> Term:
+    def get(self, cell: StackSlot) -> Term:
         return self.term(f"load {spell(cell.type, cell.lanes)}, ptr {cell.pointer}", cell.type, cell.lanes)
 
-    def set(self, cell: Cell, value: Term) -> None:
+    def set(self, cell: StackSlot, value: Term) -> None:
         self.do(f"store {self.spread(value, cell.lanes)}, ptr {cell.pointer}")
 
     def advance(self, pointer: str, count: Term | int, size: int = 1) -> str:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterable, Mapping
 
 from treadle import ir
-from treadle.backends.cpu.emit.code import Term, constant
 from treadle.backends.cpu.emit.estimates import divide_by_root
-from treadle.backends.cpu.emit.module import Module, alias_scope
-from treadle.backends.cpu.emit.operations import Builder
+from treadle.backends.cpu.emit.instructions import Term, constant
+from treadle.backends.cpu.emit.module import LlvmModule, alias_scope
+from treadle.backends.cpu.emit.operations import OperationWriter
 from treadle.backends.cpu.layouts import CACHE_LINE, CHUNKS, SCRATCH, SCRATCH_STRIDE, SLOT
 
 STACK_BYTES = 64 << 10
@@ -20,13 +20,13 @@ def local_bytes(buffer: ir.Buffer) -> int:
     return buffer.itemsize * math.prod(int(ir.number_of(extent) or 0) for extent in buffer.shape)
 
 
-class Scope(Builder):
-    """The entry point's function, which finds parameters and buffers in the frame."""
+class Emitter(OperationWriter):
+    """Emits a serial function, whose parameters and buffers are in the frame."""
 
     worker = "0"
     """The number of the thread that runs it."""
 
-    def __init__(self, module: Module, lanes: int = 1) -> None:
+    def __init__(self, module: LlvmModule, lanes: int = 1) -> None:
         super().__init__(module)
         self.lanes = lanes
         self.terms: dict[ir.Value, Term] = {}
@@ -112,15 +112,15 @@ class Scope(Builder):
         return self.in_frame(self.module.reserve(size, CACHE_LINE))
 
 
-class TaskScope(Scope):
-    """A parallel loop's function. Its caller leaves all that it needs below the frame.
+class TaskEmitter(Emitter):
+    """Emits a parallel loop's function, whose caller leaves all that it needs below the frame.
 
     So its text depends only on the loop, and a loop that a program has in many places is compiled once.
     """
 
     worker = "%worker"
 
-    def __init__(self, module: Module, lanes: int, private: set[ir.Buffer]) -> None:
+    def __init__(self, module: LlvmModule, lanes: int, private: set[ir.Buffer]) -> None:
         super().__init__(module, lanes)
         self.captures: dict[ir.Value | ir.Buffer, int] = {}
         """What the caller must pass, and where."""
