@@ -19,6 +19,7 @@ from treadle.backends.cpu import jit, native
 from treadle.backends.cpu.compilation import compile_function
 from treadle.backends.cpu.emit.function import emit
 from treadle.backends.cpu.machine import Machine
+from treadle.backends.host import address_of
 from treadle.ir import BOOL, F32, F64, I32, I64, ONE, U8, U32, U64, ZERO
 from treadle.ir.verify import verify
 
@@ -55,7 +56,7 @@ def build(buffers, params, body, results=(), lanes=16, threads=2, calls=1):
     verify(function)
     executable = native.NativeFunction(compile_function(function, machine_with(lanes)), threads)
     return lambda *args: executable.run(
-        *(native.address_of(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
+        *(address_of(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
     )
 
 
@@ -406,9 +407,9 @@ def test_every_type_passes_in_and_out():
 def test_addresses_of_views_and_read_only_arrays():
     data = np.arange(10.0)
     for view in (data, data[3:], data[::-1], np.frombuffer(b"12345678"), np.zeros(0)):
-        assert native.address_of(view) == view.ctypes.data
+        assert address_of(view) == view.ctypes.data
     with pytest.raises(TypeError, match="bytearray"):
-        native.address_of(bytearray(8))
+        address_of(bytearray(8))
 
 
 @pytest.mark.parametrize("setting", ["0", "-1", "many", "1.5", "99999"])

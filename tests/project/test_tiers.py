@@ -21,22 +21,22 @@ USES_WEBGPU = (
 """Saved plans, pages and `td.Runtime` are WebGPU's by contract."""
 
 
-def nodes_outside(tier):
-    for path in SOURCE.rglob("*.py"):
-        name = path.relative_to(SOURCE).as_posix()
-        if not name.startswith((f"backends/{tier}/", "backends/registry.py")):
-            yield from ((name, node) for node in ast.walk(ast.parse(path.read_bytes())))
+def tier_known_by(node, file):
+    if isinstance(node, ast.ImportFrom):
+        tier = node.module.removeprefix("treadle.backends.").partition(".")[0]
+        return None if tier == "webgpu" and file.startswith(USES_WEBGPU) else tier
+    # `nn.Device` takes a tier's name from its user, and is built on the public names alone.
+    return node.value if isinstance(node, ast.Constant) and not file.startswith("nn/") else None
 
 
 def test_no_tier_is_named_or_imported_outside_its_folder():
-    found = set()
-    for tier in TIERS:
-        for name, node in nodes_outside(tier):
-            # `nn.Device` takes a tier's name from its user, and is built on the public names alone.
-            is_named = isinstance(node, ast.Constant) and node.value == tier and not name.startswith("nn/")
-            is_imported = isinstance(node, ast.ImportFrom) and f"backends.{tier}" in node.module
-            if is_named or (is_imported and not (tier == "webgpu" and name.startswith(USES_WEBGPU))):
-                found.add(f"{name}:{node.lineno} knows {tier}")
+    found = []
+    for path in SOURCE.rglob("*.py"):
+        file = path.relative_to(SOURCE).as_posix()
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            tier = tier_known_by(node, file)
+            if tier in TIERS and not file.startswith((f"backends/{tier}/", "backends/registry.py")):
+                found.append(f"{file}:{node.lineno} knows {tier}")
     assert not found
 
 

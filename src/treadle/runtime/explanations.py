@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from treadle import ir
-from treadle.backends.base import Known
-from treadle.backends.registry import TIERS
+from treadle.backends.registry import HOST, TIERS
 from treadle.compiler.analysis.conflicts import Conflict
 from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.loops import TopLoop
 from treadle.compiler.analysis.proof import ParallelSchedule
 from treadle.compiler.passes.entries import as_parallel_loops
@@ -89,7 +89,7 @@ def _on_tier(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> tupl
 
 def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
     variant, known = _on_tier(tier, routine, numbers)
-    if tier != "cpu":
+    if tier != HOST.name:
         variant.require_parallel()
     return source_for(tier, variant.function, known)
 
@@ -151,7 +151,7 @@ def _roles(routine: Routine, variant: Variant) -> Iterator[str]:
 
 def _acceptance(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
     try:
-        if tier == "cpu":
+        if tier == HOST.name:
             as_parallel_loops(_on_tier(tier, routine, numbers)[0].function)
         else:
             _source(tier, routine, numbers)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.backends.base import ON_LOSS, Driver, Known
+from treadle.backends.base import ON_LOSS, Driver
 from treadle.backends.registry import BACKENDS, HOST, TIERS
 from treadle.errors import Declined, DeviceError
 from treadle.runtime import queue
@@ -104,7 +104,7 @@ def first_driver(settings: Settings) -> Driver | None:
     return next((driver for _, driver in candidates(settings) if isinstance(driver, Driver)), None)
 
 
-def source_for(tier: str, function: ir.Function, known: Known) -> str:
+def source_for(tier: str, function: ir.Function, known: Any) -> str:
     """Where a tier has no device, this is the code for one with every feature. Raises `Declined`."""
     from treadle.compiler.analysis.known import Known as CallNumbers
 

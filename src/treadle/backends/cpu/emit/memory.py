@@ -34,7 +34,7 @@ def address(code: Emitter, buffer: ir.Buffer, index: Term, offset: Term) -> str:
 
 
 class RowPosition(NamedTuple):
-    """Says how far a vector is along its row. The next run of lanes is likely to follow this one in memory."""
+    """Says how far a vector is along its row. The next vector is likely to follow this one in memory."""
 
     done: Term
     prefetches: bool
