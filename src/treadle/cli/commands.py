@@ -14,6 +14,7 @@ from treadle.cli import scripts, streams, tables
 from treadle.cli.scripts import Mistake, reporting_mistakes
 from treadle.programs.decorator import Program
 from treadle.programs.plans import Plan
+from treadle.runtime.kernels import subject_of
 from treadle.runtime.settings import current
 from treadle.runtime.timings import Timings, timing
 
