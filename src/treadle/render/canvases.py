@@ -44,7 +44,7 @@ class Canvas:
                     "draws on this canvas", {tier: reason}, "Choose another tier, or leave it out."
                 )
         self._pixels = Pixels(int(width), int(height), tier)
-        self._pixels.pattern = levels_of(_BLACK)
+        self._pixels.pattern = levels_of(*_BLACK)
 
     @staticmethod
     def window(width: int, height: int, tier: str | None = None, *, title: str = "Treadle") -> Window:

@@ -47,6 +47,11 @@ class Drawing:
 drawing_for = functools.lru_cache(maxsize=512)(Drawing)
 
 
+def covering(shader: Routine) -> Drawing:
+    """The full-canvas draw of a fragment function."""
+    return Drawing(RenderPipeline(shader.name, ShaderStage(shader, (VEC2,), VEC4)))
+
+
 class _Clearing(Drawing):
     """A full-canvas draw of the colour in its last four numbers, which also removes the canvas's mark."""
 
@@ -71,7 +76,7 @@ class _Clearing(Drawing):
             return
         # No shader need run for a colour that the host has.
         if numbers[INSTANCES] > 0:
-            pixels.fill(levels_of(numbers[-4:]))
+            pixels.fill(levels_of(*numbers[-4:]))
         pixels.mark = queue.mark_for(self.name, (), 0, [pixels.mark, *operands.marks])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,8 @@ def pixels_of(canvas: object, subject: str = "a canvas") -> Pixels:
     return pixels
 
 
-def levels_of(colour: Sequence[float]) -> bytes:
+@functools.lru_cache(maxsize=64)
+def levels_of(*colour: float) -> bytes:
     """The bytes that a draw would store for a colour."""
     within = np.fmin(np.fmax(np.array(colour, np.float32), 0), 1)
     return np.rint(within * np.float32(255)).astype(np.uint8).tobytes()

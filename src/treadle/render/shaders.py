@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 from treadle import frontend, ir
 from treadle.errors import CompileError
 from treadle.frontend import source
-from treadle.graph.pipelines import VEC2, VEC4, RenderPipeline, ShaderStage
+from treadle.graph.pipelines import VEC2, VEC4, ShaderStage
 from treadle.lang.types import TupleType, ValueType, VectorType, WeakType, scalar_type
-from treadle.render.drawings import drawing_for, operands_for, submit
+from treadle.render.drawings import covering, operands_for, submit
 from treadle.render.pixels import pixels_of
 from treadle.runtime import deferral, queue
 from treadle.runtime.arguments import Binding
@@ -147,7 +147,7 @@ class Fragment(Shader):
                     "annotate that parameter as td.vec2, or use td.draw() with a vertex function"
                 )
             stage, binding = self.bind(inputs, args, kwargs)
-            submit(drawing_for(RenderPipeline(self.py_func.__name__, stage)), operands_for(pixels, binding))
+            submit(stage.routine.derived(covering), operands_for(pixels, binding))
 
 
 @overload

@@ -214,7 +214,7 @@ class Script:
                 numbers[at] = result
         known = [each if isinstance(each, (int, float)) else None for each in numbers]
         if drawing is CLEARING and None not in known:
-            canvas, levels = self._memories.number_of(arrays[0]), list(levels_of(numbers[-4:]))
+            canvas, levels = self._memories.number_of(arrays[0]), list(levels_of(*numbers[-4:]))
             yield from (
                 [{"kind": "clear", "canvas": canvas, "levels": levels}] if numbers[INSTANCES] > 0 else []
             )
