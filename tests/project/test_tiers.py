@@ -10,7 +10,7 @@ from treadle.backends.cpu.driver import HostDriver
 from treadle.backends.registry import TIERS
 
 SOURCE = Path(td.__file__).parent
-USES_WEBGPU = ("artifact/", "cli/commands.py", "programs/", "recording/portable.py", "runtime/devices.py", "web/")
+USES_WEBGPU = (
     "artifact/",
     "cli/commands.py",
     "programs/",
