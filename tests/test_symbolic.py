@@ -63,7 +63,7 @@ def test_guards_combine_and_are_substituted():
 def test_a_float_is_pinned_by_its_bits(number):
     known = Known([param := ir.Param("x", ir.F32)], [number])
     assert known.guards() == Guards()
-    assert known[param] is ir.const(ir.F32, number)
+    assert repr(known.number(param)) == repr(number)
     assert [known.guards().hold([each]) for each in (number, -number, 1.0)] == [True, False, False]
 
 

@@ -12,7 +12,7 @@ import functools
 import math
 import operator
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, cast
@@ -131,6 +131,11 @@ class Guards:
         ranges = [(substituted(expr, numbers), low, high) for expr, low, high in self.ranges]
         floats = [(numbers[at][1], bits) for at, bits in self.floats if isinstance(numbers[at], tuple)]
         return Guards() & Guards(tuple([each for each in ranges if positions_in(each[0])]), tuple(floats))
+
+    def about(self, positions: Collection[int]) -> Guards:
+        """Returns the conditions that read any of these positions."""
+        ranges = tuple([each for each in self.ranges if not positions_in(each[0]).isdisjoint(positions)])
+        return Guards(ranges, tuple([each for each in self.floats if each[0] in positions]))
 
     def __and__(self, other: Guards) -> Guards:
         merged: dict[Expr, _Range] = {}

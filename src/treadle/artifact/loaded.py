@@ -49,7 +49,7 @@ class Loaded:
             self._chosen: dict[Settings, tuple[Replayable, Replay]] = {}
             # The call may be made with other tiers allowed, and raises this if it is not.
             with contextlib.suppress(TierError):
-                self._choose()
+                self._choose(Operands())
         self.__name__ = self._document.name
         self.__signature__ = self._document.signature.python
         self.canvases = tuple(
@@ -85,8 +85,11 @@ class Loaded:
             cause = f"it is not a valid plan ({type(error).__name__}: {error})"
             raise container.refusal(self._path, cause) from error
 
-    def _choose(self) -> tuple[Replayable, Replay]:
+    def _choose(self, operands: Operands) -> tuple[Replayable, Replay]:
         settings, forms = current(), self._document.forms
+        if not settings.prefer:
+            with self._blaming_the_file():
+                settings = next(iter(forms.values())).placer.place(operands, settings).take()
         if settings in self._chosen:
             return self._chosen[settings]
 
@@ -120,6 +123,6 @@ class Loaded:
             outer.refuse("calling a loaded plan")
         with queue.LOCK:
             invocation = self._document.signature.bind(args, kwargs)
-            form, replay = self._choose()
+            form, replay = self._choose(invocation)
             self._check_pinned(form, invocation)
             return form.call(replay, invocation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from treadle.compiler.analysis.fits import FitFinder, Fitting
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.loops import TopLoop
 from treadle.compiler.analysis.proof import ParallelSchedule, ProofResult, Prover
+from treadle.compiler.analysis.work import estimate_work
 from treadle.compiler.passes.conditions import nest_conjunctions
 from treadle.compiler.passes.narrow import narrow
 from treadle.compiler.passes.nests import lift_inner_bounds
@@ -56,6 +58,7 @@ class Variant:
         self.conflicts = [(top, outcome) for top, outcome in loops if isinstance(outcome, Conflict)]
         self._compilations: dict[tuple[Any, ...], Any] = {}
 
+    @functools.cached_property
     def summary(self) -> ProofSummary:
         axes = tuple(0 if isinstance(outcome, Conflict) else outcome.axes for _, outcome in self.loops)
         conflicts = tuple(
@@ -66,7 +69,12 @@ class Variant:
             not top.conflict and not all(fold.any_order for fold in top.folds) and count < len(top.nest)
             for (top, _), count in zip(self.loops, axes, strict=True)
         )
-        return ProofSummary(axes, conflicts, order_may_change)
+        work, span = estimate_work(
+            self.function.params, zip([top for top, _ in self.loops], axes, strict=True)
+        )
+        values = ir.postorder([*ir.roots(self.function.body), *self.function.results])
+        is_fast = any(isinstance(value, ir.Op) and value.fast for value in values)
+        return ProofSummary(axes, conflicts, order_may_change, work, span, is_fast)
 
     def require_parallel(self) -> None:
         for top, conflict in self.conflicts:
@@ -74,7 +82,7 @@ class Variant:
             raise Declined(f"the loop{line} must run in order, because {conflict.cause}")
 
     def emit(self, tier: CodeGenerator, on_device: frozenset[ir.Param], limits: Limits, known: Known) -> Any:
-        """The tier's code for it. Raises `Declined`."""
+        """Returns the tier's code for it. Raises `Declined`."""
         if not tier.runs_in_order:
             self.require_parallel()
         key = (tier, on_device, limits)
@@ -120,7 +128,7 @@ class RoutineProver:
         return self._proofs[0][1:]
 
     def _narrowed(self, known: Known) -> Prover:
-        """For the function in which the 64-bit integers that these numbers keep small have 32 bits."""
+        """Returns a prover for the function with 32 bits wherever these numbers keep an `i64` small."""
         fitting = self._fit_finder.find(known)
         if fitting not in self._provers:
             self._provers[fitting] = Prover(simplify(narrow(self.function, fitting), forward_stores=False))
@@ -150,7 +158,7 @@ def proved(call: Call, plain: Mapping[ir.Value, Any] | None = None) -> ProvedCal
     prover, given = prover_of(call.routine), numbers_of(call, plain or {})
     numbers = tuple([number if at in prover.relevant else None for at, number in enumerate(given)])
     guards, variant = prover.prove(numbers)
-    needs_numbers = any(numbers[at] is None for at in prover.relevant) and variant.summary().order_may_change
+    needs_numbers = any(numbers[at] is None for at in prover.relevant) and variant.summary.order_may_change
     return ProvedCall(
         **vars(call), variant=variant, guards=guards, relevant_numbers=numbers, needs_numbers=needs_numbers
     )

@@ -126,6 +126,12 @@ class ProofSummary(NamedTuple):
     conflicts: tuple[LoopConflict, ...]
     order_may_change: bool
     """Whether a proof that knew more numbers might fold a reduction in another order."""
+    work: Expr
+    """An estimate of the operations in all its iterations, over the routine's parameters."""
+    span: Expr
+    """The same for one iteration of each loop."""
+    is_fast: bool
+    """Whether it has operations of `math="fast"`, whose results differ between tiers."""
 
 
 class GroupPlan(NamedTuple):

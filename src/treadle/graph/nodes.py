@@ -128,6 +128,8 @@ class Operation(Step):
     """Gives its calls and allocations, for lengths that may be `SymInt`s. Raises `Declined`."""
     clears: bool = False
     """Whether it gives new arrays their first contents."""
+    work: int = 0
+    """For placement, an estimate of the simple operations for each element of its first length."""
 
 
 @dataclass(eq=False)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -13,15 +15,20 @@ from treadle.lang import Array, i32
 from treadle.lang.types import NumberType
 from treadle.ops.elements import element_of, is_passed_by_value
 from treadle.ops.functions import Translated, kernel, translated
-from treadle.runtime import host_arrays
+from treadle.runtime import deferral, host_arrays
 from treadle.runtime.contents import as_contents, is_single, natural_dtype
 from treadle.runtime.creation import blank, borrowed, copy, handed_over
+from treadle.runtime.placement import may_have_gpu
 from treadle.runtime.residents import Resident, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.settings import current, overriding
 from treadle.structured.counts import Count, Counted, count_of, counted_like, header_of, is_resident, parts
 
 T = TypeVar("T")
 K = TypeVar("K")
+P = ParamSpec("P")
+_MOST_ARGS = 64
+"""A longer list is data, and need not be searched for Residents."""
 
 
 def array_from(given: Any, name: str) -> Any:
@@ -53,6 +60,25 @@ def on_host(made: Any) -> Any:
     return (
         handed_over(made) if isinstance(made, Resident) else made.read() if isinstance(made, Scalar) else made
     )
+
+
+def placed_by_arguments(operation: Callable[P, T]) -> Callable[P, T]:
+    """Lets an operation that is given nothing resident be placed as a call on host arrays is."""
+
+    @functools.wraps(operation)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        is_placed = not (settings := current()).prefer and may_have_gpu(settings) and not deferral.active()
+        if not is_placed or _has_residents((*args, *kwargs.values())):
+            return operation(*args, **kwargs)
+        with overriding({"is_on_host": True}):
+            return operation(*args, **kwargs)
+
+    return run
+
+
+def _has_residents(args: tuple[Any, ...]) -> bool:
+    given = [item for arg in args for item in (arg[:_MOST_ARGS] if isinstance(arg, (tuple, list)) else [arg])]
+    return any(is_resident(each) or isinstance(each, (Scalar, Count)) for each in given)
 
 
 def apart_from(array: Any, *others: Any) -> Any:

@@ -22,6 +22,10 @@ from treadle.runtime.scalars import scalars_of
 from treadle.structured.counts import Counted, header_of
 from treadle.target import Target
 
+_STREAMING = 50
+_WORK = {"compact": 90, "group_by": 400, "sort_by": 650, "scatter_add": 1000, "argsort": 1750}
+"""What an element costs a core, in simple operations, going by the CPU's rows in docs/performance.md."""
+
 
 def _expand(node: Operation, lengths: Sequence[int], target: Target | None) -> list[Node]:
     from treadle.ops.algorithms import expand
@@ -67,6 +71,7 @@ def perform(
         lengths=2,
         expand=_expand,
         clears=out is None,
+        work=_WORK.get(name, _STREAMING),
     )
     outcome = calls.submit_operation(node, operands, [x.loaded for _, x in result.leaves] if result else ())
     scalar = result and scalars_of(result, *outcome)

@@ -16,7 +16,15 @@ from treadle.ops import reductions
 from treadle.ops.elements import LARGEST_VALUE, folded_type
 from treadle.ops.functions import kernel
 from treadle.ops.gathers import gatherer
-from treadle.ops.inputs import apart_from, array_from, input_from, on_host, size_from, with_count
+from treadle.ops.inputs import (
+    apart_from,
+    array_from,
+    input_from,
+    on_host,
+    placed_by_arguments,
+    size_from,
+    with_count,
+)
 from treadle.ops.nodes import perform
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, is_single
@@ -25,6 +33,7 @@ from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.structured.counts import Count, Counted, counted_like, is_resident, parts
 
 
+@placed_by_arguments
 def _by_key(name: str, values: Any, key: Any, args: Any, kinds: str, size: int = 0) -> Any:
     """Runs an operation whose elements have keys, which must be numbers of these kinds."""
     called = "keep" if name == "compact" else "key"
@@ -39,6 +48,7 @@ def histogram(values: Any, bins: int, key: Any = None, *, args: Any = ()) -> Any
     return _by_key("histogram", values, key, args, "iub", size_from(bins, "bins"))
 
 
+@placed_by_arguments
 def _scan(name: str, values: Any) -> Any:
     with queue.LOCK:
         given = input_from(values)
@@ -80,6 +90,7 @@ def argsort(values: Any, key: Any = None, *, args: Any = ()) -> Any:
     return _by_key("argsort", values, key, args, "iubf")
 
 
+@placed_by_arguments
 def reduce(values: Any, initial: Any, combine: Any, *, args: Any = ()) -> Any:
     """`combine(initial, rest)`, where the rest is the elements combined in tree order."""
     if not callable(combine):
@@ -107,6 +118,7 @@ def reduce(values: Any, initial: Any, combine: Any, *, args: Any = ()) -> Any:
     return made if stays else on_host(made)
 
 
+@placed_by_arguments
 def in_tree_order(values: Any, combine: Any, args: Any) -> Any:
     """What `reduce` combines with its initial value, for a host array that is not empty."""
     with queue.LOCK:
@@ -129,6 +141,7 @@ def _raveled(values: Any) -> Any:
     return Counted(elements.ravel(), header)
 
 
+@placed_by_arguments
 def _over_all(name: str, values: Any, kernel_for: Any, *options: bool) -> Any:
     array = array_from(np.asarray(values)[None] if isinstance(values, np.generic) else values, "values")
     if array.dtype.names:
@@ -187,6 +200,7 @@ def _gathered(values: Any, index: Any) -> Any:
     return out
 
 
+@placed_by_arguments
 def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
     """As `np.take`: elements of the flattened array, or with `axis=0` its rows."""
     if axis not in (None, 0):
@@ -217,6 +231,7 @@ def _addends(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     return array_from(as_contents(values, dtype), "values")
 
 
+@placed_by_arguments
 def scatter_add(out: Any, index: Any, values: Any) -> None:
     """Adds to each `out[k]`, element or row, the tree-order sum of its values in their order, in place."""
     host = None if is_resident(out) else host_arrays.view_of(out)

@@ -37,7 +37,7 @@ from treadle.runtime.decorated import Decorated
 from treadle.runtime.executor import on_first_tier
 from treadle.runtime.scalars import weak_arithmetic
 from treadle.runtime.settings import Settings, current, overriding
-from treadle.runtime.tiers import driver_for
+from treadle.runtime.tiers import driver_for, first_driver
 
 if TYPE_CHECKING:
     from treadle.programs.plans import Plan
@@ -64,7 +64,7 @@ class Program(Decorated):
         is_simple = kinds <= {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD}
         self._arity = len(self._signature.parameters) if is_simple else -1
         self._recorded_types: dict[Hashable, carried_types.RecordedTypes] = {}
-        self._recordings: dict[Hashable, list[tuple[Recording, Driver]]] = {}
+        self._recordings: dict[Hashable, list[Recording]] = {}
         self._warned: set[str] = set()
 
     def __repr__(self) -> str:
@@ -225,16 +225,16 @@ class Program(Decorated):
         settings = current()
         key = (settings, invocation.key)
         known = self._recordings.get(key) or keep(self._recordings, key, [], _MOST_RECORDINGS)
-        for recording, driver in reversed(known):
+        for recording in reversed(known):
             if recording.is_valid(invocation):
-                return recording, recording.replay_for(invocation, driver, settings)
+                return self._record(invocation, settings, recording)
         # One that is out of date stays, for a program that alternates, as between training and testing.
-        outdated = [each for each in known if not each[0].is_current()]
+        outdated = [each for each in known if not each.is_current()]
         known[:] = [each for each in known if each not in outdated[:-1]][1 - _MOST_ALTERNATIVES :]
         recording, replay = self._record(invocation, settings)
         # If it has changed what it read, a replay would leave that out, even from the same state.
         if recording.is_current():
-            known.append((recording, replay.driver))
+            known.append(recording)
         self._warn_of(recording.incomparable())
         return recording, replay
 
@@ -255,20 +255,34 @@ class Program(Decorated):
             )
             self._warned.update(incomparable)
 
-    def _record(self, invocation: Invocation, settings: Settings) -> tuple[Recording, Replay]:
-        """Records the program, and compiles it for the first tier that accepts all of it."""
-        recording = None
+    def _record(
+        self, invocation: Invocation, settings: Settings, recording: Recording | None = None
+    ) -> tuple[Recording, Replay]:
+        """Compiles the program for the first tier that accepts all of it, after recording it if need be."""
+        recorded_for = None
+        if not settings.prefer:
+            # Placement needs the graph, so this recording comes before any tier is opened.
+            if recording is None:
+                recording = self._recording(invocation)
+                recorded_for = first_driver(settings, entries=True) if recording.has_entries else None
+            settings = recording.placer.place(invocation, settings).take()
+        if recording and settings in recording.drivers:
+            return recording, recording.replay_for(invocation, recording.drivers[settings], settings)
 
         def attempt(driver: Driver) -> tuple[Recording, Replay]:
             nonlocal recording
             try:
                 # If it has changed what an entry captures, only a new recording can retarget that entry.
-                if recording is None or (recording.has_entries and not recording.is_current()):
+                if recording is None or (
+                    recording.has_entries and driver is not recorded_for and not recording.is_current()
+                ):
                     with overriding({"prefer": (driver.name,)}):
                         recording = self._recording(invocation)
             except TierError as error:
                 raise Declined(error.reasons.get(driver.name) or str(error)) from None
-            return recording, recording.replay_for(invocation, driver, settings)
+            replay = recording.replay_for(invocation, driver, settings)
+            recording.drivers[settings] = driver
+            return recording, replay
 
         try:
             return on_first_tier(self._subject, settings, attempt)

@@ -24,9 +24,9 @@ from treadle.runtime.compiled import cached, proofs_of
 from treadle.runtime.deferral import Pending, Recorder
 from treadle.runtime.executor import Executable, evaluate, executable_for, executable_of
 from treadle.runtime.operands import Operands
+from treadle.runtime.placement import place_residents
 from treadle.runtime.queue import on_host
 from treadle.runtime.scalars import Scalar
-from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
 from treadle.runtime.tiers import first_driver
 
@@ -56,7 +56,8 @@ class Batch:
             if not (work.fused and work.fused.is_accepted(work)):
                 for step in work.steps:
                     if not (isinstance(step, Command) or any(isinstance(x, ir.Value) for x in step.numbers)):
-                        _executable(step).choose(step.numbers, step.settings)
+                        settings = place_residents(step.arrays, step.settings).settings
+                        _executable(step).choose(step.numbers, settings)
 
     def _planned(self) -> Iterator[_Work]:
         runs = [
@@ -170,7 +171,7 @@ _decided: dict[Hashable, list[tuple[GroupPlan, _FusedGroup | None]]] = {}
 
 def _grouped(calls: Sequence[Call], transient: Collection[Storage]) -> Iterator[_Work]:
     """For calls under the same settings. A scope that is entered again and again is decided once."""
-    settings: Settings = calls[0].settings
+    settings = place_residents((array for call in calls for array in call.arrays), calls[0].settings).take()
     driver = first_driver(settings)
     if not (driver and driver.fuses):
         yield from (_Work([x], "this tier takes calls singly" if at else None) for at, x in enumerate(calls))

@@ -16,6 +16,7 @@ from treadle.recording.results import filled, on_the_host
 from treadle.runtime import deferral
 from treadle.runtime.executor import Executable
 from treadle.runtime.operands import Operands
+from treadle.runtime.placement import Placer
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage, new_storage
 
@@ -51,7 +52,13 @@ class Replayable:
         self.write_hooks: list[WriteHook] = []
         self.watched: Sequence[Any] = ()
         """Captured objects that the write hooks must be shown too."""
+        self.drivers: dict[Settings, Driver] = {}
+        """The tier that accepted it, for each order in which tiers were tried."""
         self._replays: dict[Hashable, Replay] = {}
+
+    @functools.cached_property
+    def placer(self) -> Placer:
+        return Placer(self.graph)
 
     def numbers_for(self, given: Sequence[Any]) -> list[Any]:
         """The graph's inputs: a call's numbers, and then those of the captured Scalars."""

@@ -116,7 +116,7 @@ class Proofs:
 
         def prove() -> tuple[Guards, ProofSummary]:
             guards, variant = self._prover().prove(numbers)
-            return guards, variant.summary()
+            return guards, variant.summary
 
         if missing not in self._by_missing:
             self._by_missing[missing] = Alternatives(("proof", self._routine.digest, missing))

@@ -184,6 +184,7 @@ class Recorder(ABC):
 def _copy_of(array: host_arrays.HostArray) -> Storage:
     storage = Storage(array.nbytes, host_arrays.row_bytes(array))
     storage.write(host_arrays.bytes_of(host_arrays.dense(array)))
+    storage.is_snapshot = True
     return storage
 
 

@@ -177,10 +177,12 @@ class Entry(Kernel):
 
         return Instance(retarget(first), None, captures)
 
-    def _example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Routine, list[Any] | None]:
+    def _example(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Routine, list[Any] | None, Any]:
         if args:
             instance, binding = self._bind(self._in_order(args[1:], kwargs) + self._counts(args[0]))
-            return instance.routine, binding.numbers
+            return instance.routine, binding.numbers, binding
         return super()._example(args, kwargs)
 
 

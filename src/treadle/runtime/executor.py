@@ -20,6 +20,7 @@ from treadle.runtime import queue
 from treadle.runtime.compiled import proofs_of, schedules_for
 from treadle.runtime.launches import LoadedLaunch
 from treadle.runtime.operands import Operands, Staging
+from treadle.runtime.placement import Placer
 from treadle.runtime.queue import Mark, on_host
 from treadle.runtime.settings import Settings, pinned_to
 from treadle.runtime.storage import new_storage
@@ -76,9 +77,17 @@ class Executable:
         leaves = set(ir.leaves(each for each in values if isinstance(each, ir.Value)))
         return tuple(at for at, each in enumerate(self.graph.inputs) if each in leaves and each.is_plain)
 
+    @functools.cached_property
+    def placer(self) -> Placer:
+        return Placer(self.graph)
+
+    def place(self, operands: Operands, settings: Settings) -> Settings:
+        """The settings under which a run with these operands goes down the tiers."""
+        return settings if settings.prefer else self.placer.place(operands, settings).take()
+
     def run(self, operands: Operands, settings: Settings) -> tuple[list[Any], Mark | None]:
         """Gives the results and their mark. If it writes a host array, or nothing is resident, it waits."""
-        runner, numbers = self.prepare(operands.numbers, settings)
+        runner, numbers = self.prepare(operands.numbers, self.place(operands, settings))
         staging = Staging(operands.arrays)
         try:
             results, (*_, mark) = runner.run(staging.arrays, numbers, [operands.marks])

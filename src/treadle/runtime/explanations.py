@@ -1,13 +1,13 @@
-"""What the compiler made of a kernel, for people to read."""
+"""Writes the texts of `kernel.explain` and `kernel.source`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from treadle import ir
-from treadle.backends.registry import HOST, TIERS
+from treadle.backends.registry import BACKENDS, TIERS, require_tier
 from treadle.compiler.analysis.conflicts import Conflict
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
@@ -22,8 +22,10 @@ from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, resolve_value
 from treadle.runtime.arguments import widest_type
 from treadle.runtime.compiled import proofs_of
+from treadle.runtime.executor import executable_of
+from treadle.runtime.operands import Operands
 from treadle.runtime.settings import current
-from treadle.runtime.tiers import driver_for, source_for
+from treadle.runtime.tiers import candidates, driver_for
 
 _OPERATORS = {
     "add": "sum",
@@ -36,7 +38,7 @@ _OPERATORS = {
 
 
 def typical_types(subject: str, parameters: Sequence[Parameter]) -> tuple[Any, ...]:
-    """A type variable stands for its first constraint, or for `f32`."""
+    """Returns the parameters' types, with a type variable as its first constraint or as `f32`."""
 
     def concrete(declared: Any) -> Any:
         if isinstance(declared, ArrayType):
@@ -57,7 +59,7 @@ def typical_types(subject: str, parameters: Sequence[Parameter]) -> tuple[Any, .
 
 
 def _proved(routine: Routine, numbers: Sequence[Any] | None) -> tuple[Variant, Known]:
-    """For the numbers of a call, or else for typical sizes."""
+    """Proves a routine for the numbers of a call, or else for typical sizes."""
     prover = prover_of(routine)
     if numbers is None:
         typical: dict[ir.Value, int] = {param: 16 for param in prover.function.params if param.type.is_int}
@@ -69,46 +71,58 @@ def _proved(routine: Routine, numbers: Sequence[Any] | None) -> tuple[Variant, K
 
 
 def source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
-    if tier not in TIERS:
-        raise ValueError(f"there is no tier called {tier!r}; the tiers are {', '.join(TIERS)}")
-    variant = _proved(routine, numbers)[0]
-    proofs_of(routine).refuse_races(variant.summary())
+    require_tier(tier)
+    proofs_of(routine).refuse_races(_proved(routine, numbers)[0].summary)
     try:
         return _source(tier, routine, numbers)
     except Declined as reason:
         raise TierError(f"{routine.kind} `{routine.name}`", {tier: str(reason)}) from None
 
 
-def _on_tier(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> tuple[Variant, Known]:
-    driver = driver_for(tier, current())
-    routine = (
-        routine if isinstance(driver, str) else routine.for_target(driver.entry_target(current().limits))
-    )
-    return _proved(routine, numbers)
-
-
-def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
-    variant, known = _on_tier(tier, routine, numbers)
-    if tier != HOST.name:
+def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None, *, only_checks: bool = False) -> str:
+    """Where a tier has no device, this is the code for one with every feature. Raises `Declined`."""
+    found, limits = driver_for(tier, current()), current().limits
+    driver = None if isinstance(found, str) else found
+    variant, known = _proved(routine.for_target(driver.entry_target(limits)) if driver else routine, numbers)
+    if not (driver and driver.runs_in_order):
         variant.require_parallel()
-    return source_for(tier, variant.function, known)
+    elif only_checks:
+        # Such a tier declines only some entries, and finding that out needs no code.
+        as_parallel_loops(variant.function)
+        return ""
+    return BACKENDS[tier].source(variant.function, known, driver, limits)
 
 
-def explain(routine: Routine, numbers: Sequence[Any] | None) -> str:
+def explain(routine: Routine, numbers: Sequence[Any] | None, operands: Operands | None = None) -> str:
     variant = _proved(routine, numbers)[0]
-    proofs_of(routine).refuse_races(variant.summary())
+    proofs_of(routine).refuse_races(variant.summary)
     checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
+    answers = {tier: _acceptance(tier, routine, numbers) for tier in TIERS}
     sections = {
         "Loops": [line for top, outcome in variant.loops for line in _loop(top, outcome)]
         or [_launch(routine)],
         "Arrays": list(_roles(routine, variant)) or ["none"],
         "Checked as it runs": list(dict.fromkeys(checks)) or ["nothing: every index is proved in range"],
-        "Tiers": [f"{tier}: {_acceptance(tier, routine, numbers)}" for tier in TIERS],
+        "Tiers": [f"{tier}: {answer}" for tier, answer in answers.items()],
     }
+    if operands:
+        sections["Placement"] = [_placement(routine, operands, answers)]
     lines = [f"{routine.kind} {routine.name}" + (", for typical sizes" if numbers is None else "")]
     for title, entries in sections.items():
         lines += [f"  {title}", *(f"    {entry}" for entry in entries)]
     return "\n".join(lines)
+
+
+def _placement(routine: Routine, operands: Operands, answers: Mapping[str, str]) -> str:
+    placement = executable_of(routine).placer.place(operands, current())
+    order = [tier for tier, _ in candidates(placement.settings)]
+    chosen = next((tier for tier in order if answers[tier] == "yes"), None)
+    if chosen is None:
+        return "no tier would take this call"
+    skipped = " or ".join(order[: order.index(chosen)])
+    return f"this call would run on {chosen}: {placement.reason}" + f"; it cannot run on {skipped}" * bool(
+        skipped
+    )
 
 
 def _loop(top: TopLoop, outcome: ParallelSchedule | Conflict) -> Iterator[str]:
@@ -151,10 +165,7 @@ def _roles(routine: Routine, variant: Variant) -> Iterator[str]:
 
 def _acceptance(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
     try:
-        if tier == HOST.name:
-            as_parallel_loops(_on_tier(tier, routine, numbers)[0].function)
-        else:
-            _source(tier, routine, numbers)
+        _source(tier, routine, numbers, only_checks=True)
     except Declined as reason:
         return f"no: {reason}"
     found = driver_for(tier, current())

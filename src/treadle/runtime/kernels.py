@@ -157,7 +157,7 @@ class Kernel(Compiled):
             )
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """What each loop became, each array's role, and which tiers can run it.
+        """What each loop became, each array's role, which tiers can run it, and where such a call would go.
 
         The proof depends on sizes. It uses the arguments given here, or else those of an earlier call,
         or else typical ones.
@@ -172,17 +172,19 @@ class Kernel(Compiled):
         from treadle.runtime.explanations import source
 
         with queue.LOCK:
-            return source(tier, *self._example(args, kwargs))
+            return source(tier, *self._example(args, kwargs)[:2])
 
-    def _example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Routine, list[Any] | None]:
+    def _example(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Routine, list[Any] | None, Binding | None]:
         from treadle.runtime.explanations import typical_types
 
         if args or kwargs:
             instance, binding = self._bind(self._in_order(args, kwargs))
-            return instance.routine, binding.numbers
+            return instance.routine, binding.numbers, binding
         if self._latest and self._latest[0].captures.unchanged():
-            return self._latest[0].routine, self._latest[1]
-        return self._instance(typical_types(self._subject, self._parameters)).routine, None
+            return self._latest[0].routine, self._latest[1], None
+        return self._instance(typical_types(self._subject, self._parameters)).routine, None, None
 
 
 @overload

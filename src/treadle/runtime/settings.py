@@ -31,6 +31,8 @@ class Settings:
         fusion: bool = True,
         peek: bool = True,
         is_recording: bool = False,
+        is_on_host: bool = False,
+        first: str | None = None,
     ) -> None:
         self.prefer = prefer
         """None for the default order, in which software adapters come last."""
@@ -41,7 +43,15 @@ class Settings:
         self.peek = peek
         self.is_recording = is_recording
         """It makes these settings another object, under which no call has a short path."""
+        self.is_on_host = is_on_host
+        """Whether Residents only stand for host arrays, as in an operation that was given NumPy's."""
+        self.first = first
+        """The tier that placement has put ahead of the default order."""
         self.compile_options = CompileOptions(limits, fusion, peek)
+
+    def led_by(self, tier: str, device: Driver | None = None) -> Settings:
+        """The same settings, with this tier ahead of the default order."""
+        return settings_of(None, self.limits, device or self.device, self.fusion, self.peek, first=tier)
 
     def only(self, driver: Driver) -> Settings:
         """The same settings, with no tier but this driver's."""

@@ -114,7 +114,8 @@ def add_shortcut(
         [value for _, value in binding.pairs],
         len(binding.numbers),
     )
-    choice = executable.choose(binding.numbers, settings)
+    placement = executable.placer.place(binding, settings)
+    choice = executable.choose(binding.numbers, placement.settings)
     if not choice or choice.runner.schedule.temporaries:
         return
     runner, source = choice.runner, _Source(routine, executable.relevant, [x.name for x, _ in binding.pairs])
@@ -132,7 +133,9 @@ def add_shortcut(
     (launch,) = runner.launches.values()
     is_guarded = source.loose and set(source.loose).isdisjoint(inputs_used(runner.schedule, count))
     hit = _Hit(unchanged, launch.launch.run, runner.driver, launch, result)
-    shortcuts[classes].add(args, hit, _test_of(choice.guards, count) if is_guarded else None)
+    # The key holds the shapes, so guards on those alone need no test.
+    guards = (choice.guards & placement.guards).about(source.loose)
+    shortcuts[classes].add(args, hit, _test_of(guards, count) if is_guarded else None)
 
 
 class _Source:
@@ -221,7 +224,7 @@ class _Source:
         writes = self._routine.writes[len(self._handles)]
         if kind is Resident:
             self._before += [f"c{name} = {name}._storage", f"s{name} = {name}._shape"]
-            self._key.append(f"{name}._key")
+            self._key += [f"{name}._key", f"c{name}.drawn_on"]
             self._guards += [
                 f"driver not in c{name}.valid" + f" or len(c{name}.valid) > 1" * writes,
                 *(f"c{name} is {storage}" for storage, is_written in self._storages if writes or is_written),

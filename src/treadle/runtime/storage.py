@@ -25,6 +25,8 @@ class Storage(ArrayName):
 
     _garbage, _anchors, serial = queue.garbage, _anchors, -1
     """For `__del__`, which also runs at exit, and after Ctrl-C has ended `__init__`."""
+    is_snapshot = False
+    """Whether it is no Resident's, but holds a host array as that was when a call was recorded."""
     read_only_because: str | None = None
     """It is tested when a call is made, so that one which was recorded earlier may still write it."""
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from treadle import ir
 from treadle.backends.base import ON_LOSS, Driver
 from treadle.backends.registry import BACKENDS, HOST, TIERS
 from treadle.errors import Declined, DeviceError
@@ -86,12 +85,14 @@ def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
 
 
 def _default_order(settings: Settings) -> Iterable[str]:
-    return dict.fromkeys([settings.device.name, *TIERS]) if settings.device else TIERS
+    return dict.fromkeys(
+        filter(None, [settings.first, settings.device.name if settings.device else None, *TIERS])
+    )
 
 
 def _goes_first(tier: str, settings: Settings) -> bool:
-    """By default a software adapter comes last, unless it is the device that the user has configured."""
-    if settings.device and settings.device.name == tier:
+    """By default a software adapter comes last, unless the user or placement has put it first."""
+    if tier == settings.first or (settings.device and settings.device.name == tier):
         return True
     if not BACKENDS[tier].may_have_hardware():
         return False
@@ -102,17 +103,6 @@ def _goes_first(tier: str, settings: Settings) -> bool:
 def first_driver(settings: Settings) -> Driver | None:
     """The tier that a call is offered to first."""
     return next((driver for _, driver in candidates(settings) if isinstance(driver, Driver)), None)
-
-
-def source_for(tier: str, function: ir.Function, known: Any) -> str:
-    """Where a tier has no device, this is the code for one with every feature. Raises `Declined`."""
-    from treadle.compiler.analysis.known import Known as CallNumbers
-
-    numbers = CallNumbers(function.params, [ir.number_of(known.get(each, each)) for each in function.params])
-    found = driver_for(tier, current())
-    return BACKENDS[tier].source(
-        function, numbers, None if isinstance(found, str) else found, current().limits
-    )
 
 
 class Adapter(NamedTuple):

@@ -87,7 +87,7 @@ class Diagnosis:
             ),
         )
 
-    def early_exit(self, breaks: Sequence[ir.Statement]) -> Conflict:
+    def early_exit(self, breaks: Sequence[ir.Break]) -> Conflict:
         remedy = self._in_order()
         if self._is_self_contained(breaks):
             remedy = self._in_order(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import ir
@@ -21,12 +21,11 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
 """The integer primitives that mean what Python's do, until the result wraps."""
 
 
-class Known(Mapping[ir.Value, ir.Value]):
+class Known:
     """The numbers of a call, one for each parameter, with None for any that the compiler may not use.
 
     `number` gives integers as `SymInt`s, so whatever is decided from them is recorded, and holds for every
-    call that satisfies `guards()` and lacks the same numbers. As a mapping it gives each parameter's
-    constant, and reading one makes the guards demand exactly that number.
+    call that satisfies `guards()` and lacks the same numbers.
     """
 
     def __init__(self, params: Sequence[ir.Param] = (), numbers: Sequence[Any] = ()) -> None:
@@ -81,21 +80,6 @@ class Known(Mapping[ir.Value, ir.Value]):
             if name == "and":
                 return left & right
         return fold(name, type, source, [int(arg) if isinstance(arg, SymInt) else arg for arg in args])
-
-    def __getitem__(self, param: ir.Value) -> ir.Value:
-        if param not in self._given:
-            raise KeyError(param)
-        number: Any = self.number(param)
-        return ir.const(param.type, number)
-
-    def __contains__(self, param: object) -> bool:
-        return param in self._given
-
-    def __iter__(self) -> Iterator[ir.Value]:
-        return iter(self._given)
-
-    def __len__(self) -> int:
-        return len(self._given)
 
 
 def _wrapped(number: int, type: ir.ScalarType) -> int:

@@ -85,7 +85,7 @@ class TopLoop:
             return self.diagnosis.while_loop()
         loop = self.loop
         while True:
-            if breaks := list(ir.jumps(loop.body, ir.Break)):
+            if breaks := [jump for jump in ir.jumps(loop.body) if isinstance(jump, ir.Break)]:
                 return self.diagnosis.early_exit(breaks)
             inner = next((each for each in loop.body if isinstance(each, ir.For)), None)
             if loop.nest != "axis" or inner is None:

@@ -1,0 +1,172 @@
+"""Decides which tier a call tries first when the user gives no `prefer` list. It opens no device.
+
+The choice follows from the code, the arguments, where they lie and the number of cores. It depends on no
+timing and not on whether a GPU is already open, so the same call goes the same way every time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any, NamedTuple
+
+from treadle.backends.base import DeviceNumber
+from treadle.backends.host import thread_count
+from treadle.backends.registry import BACKENDS, HOST
+from treadle.bounded import keep
+from treadle.graph.graphs import Graph, numbers_of
+from treadle.graph.nodes import Allocate, Call, Carry, Draw, Loop, Node, Operation, Step, walk
+from treadle.runtime.compiled import proofs_of
+from treadle.runtime.operands import Operands
+from treadle.runtime.settings import Settings
+from treadle.runtime.storage import Storage
+from treadle.symbolic import Expr, Guards, evaluate
+
+# The figures were measured on an H100 and on server cores; docs/runtime.md lists them.
+_CORE_RATE = 25e9
+_GPU_RATE = 6e12
+"""Operations a second, as `compiler/analysis/work.py` counts them."""
+_GPU_LATENCY = 3e-9
+"""Seconds for each operation of one iteration, which no number of lanes can shorten."""
+_UPLOAD_RATE, _DOWNLOAD_RATE = 10.6e9, 5.8e9
+_LAUNCH_SECONDS, _READ_SECONDS = 5e-6, 110e-6
+_OPENING_SECONDS = 0.4 / 400
+"""Each call bears a share of opening the device, as if there were 400 such calls."""
+_PASSES = 8
+"""The launches of an operation such as a sort."""
+_UNKNOWN = 64
+"""Stands for a number that the host lacks, and for the trips of a program's loop that may end early."""
+_GPUS = [backend for tier, backend in BACKENDS.items() if tier != HOST.name]
+
+
+class Placement(NamedTuple):
+    settings: Settings
+    reason: str
+    followers: Sequence[Storage] = ()
+    """The arrays that the call uses beside one that is drawn on a device."""
+    guards: Guards = Guards()
+    """A single call goes the same way with the same arrays and any numbers that satisfy these."""
+
+    def take(self) -> Settings:
+        """Returns the settings for a call that is about to run."""
+        # A software adapter keeps no array just because it lies there, so these would go back and forth.
+        for storage in self.followers:
+            storage.drawn_on = self.settings.first
+        return self.settings
+
+
+def may_have_gpu(settings: Settings) -> bool:
+    return bool(settings.device) or any(each.may_have_hardware() for each in _GPUS)
+
+
+def place_residents(arrays: Iterable[Any], settings: Settings) -> Placement:
+    """Keeps a call where its Residents are in use or lie, and otherwise leaves it to the default order."""
+    if settings.prefer:
+        return Placement(settings, "it is the first in `prefer` that accepts the call")
+    storages = [each for each in arrays if isinstance(each, Storage)]
+    drawn_on, held = None, dict[str, int]()
+    for storage in storages:
+        if lender := storage.lent_on:
+            return Placement(settings.led_by(lender.name, lender), "`rt.buffer` has used one of its arrays")
+        drawn_on = drawn_on or storage.drawn_on
+        for driver in storage.valid:
+            if not (driver.shares_host_memory or driver.is_software):
+                held[driver.name] = held.get(driver.name, 0) + storage.nbytes
+    if drawn_on:
+        followers = [each for each in storages if not each.drawn_on and drawn_on != HOST.name]
+        return Placement(settings.led_by(drawn_on), "a draw has used one of its arrays", followers)
+    if held:
+        home = max(filter(held.__contains__, BACKENDS), key=held.__getitem__)
+        return Placement(settings.led_by(home), "its Residents lie there")
+    return Placement(settings, "its Residents lie on no GPU, so the default order decides")
+
+
+@dataclass
+class _Work:
+    """The sum of the estimates for some nodes."""
+
+    total: int = 0
+    span: int = 0
+    """The operations that must run one after another."""
+    launches: int = 0
+    runs_in_order: bool = False
+    may_differ: bool = False
+    """Whether its results may tell the tiers apart, as those of entries and `math="fast"` do."""
+    expr: Expr = 0
+    """The last call's total, over that call's numbers."""
+
+    def add(self, nodes: Iterable[Node], plain: Mapping[Any, Any], times: int = 1) -> _Work:
+        for node in nodes:
+            if isinstance(node, Call) and node.routine.kind != "entry":
+                summary = proofs_of(node.routine).find(numbers := numbers_of(node, plain))[1]
+                numbers = [_UNKNOWN if each is None else each for each in numbers]
+                self.expr = summary.work
+                self.total += times * evaluate(summary.work, numbers)
+                self.span += times * evaluate(summary.span, numbers)
+                self.launches += times * len(summary.axes)
+                self.runs_in_order |= bool(summary.conflicts)
+                self.may_differ |= summary.is_fast
+            elif isinstance(node, Operation):
+                self.total += times * node.work * plain.get(node.numbers[0], node.numbers[0])
+                self.launches += times * _PASSES
+            else:
+                self.may_differ |= isinstance(node, Step)
+            trips = max(node.fewest, min(node.most, _UNKNOWN)) if isinstance(node, Loop) else 1
+            for block in node.blocks():
+                self.add(block, plain, times * trips)
+        return self
+
+
+class Placer:
+    """Places the runs of one graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        nodes = list(walk(graph.nodes))
+        allocated = [node.array for node in nodes if isinstance(node, Allocate)]
+        carried = [name for node in nodes if isinstance(node, Carry) for name, _ in node.arrays]
+        own = {*graph.arguments, *graph.outputs, *graph.slots, *allocated, *carried}
+        self._captured = [x for x in graph.arrays if x not in own and not x.is_snapshot]
+        written = {array for node in nodes if isinstance(node, Step) for array in node.written()}
+        self._writes = [array in written for array in graph.arguments]
+        self._is_draw = any(isinstance(node, Draw) for node in nodes)
+        self._by_work: dict[Hashable, Placement] = {}
+
+    def place(self, operands: Operands, settings: Settings) -> Placement:
+        arrays = operands.arrays
+        if self._is_draw:
+            return Placement(settings, "a draw goes to its canvas's tier")
+        has_residents = self._captured or any(isinstance(each, Storage) for each in arrays)
+        if settings.prefer or (has_residents and not settings.is_on_host):
+            return place_residents([*arrays, *self._captured], settings)
+        if not may_have_gpu(settings):
+            return Placement(settings, "this machine has no GPU")
+        numbers = tuple([None if type(each) is DeviceNumber else each for each in operands.numbers])
+        if not arrays and None in numbers:
+            return Placement(settings, "its Scalars lie on a device")
+        up = sum([each.nbytes for each in arrays if not isinstance(each, Storage) or HOST in each.valid])
+        down = sum([each.nbytes for each in (*compress(arrays, self._writes), *self._graph.outputs)])
+        # A program's sizes are constants, so none of its numbers changes its work.
+        key = (settings, () if self._graph.is_program else numbers, up, down)
+        return self._by_work.get(key) or keep(self._by_work, key, self._weigh(*key))
+
+    def _weigh(self, settings: Settings, numbers: Sequence[Any], up: int, down: int) -> Placement:
+        """Places a run on host arrays, of which a GPU would need so many bytes to go up and come down."""
+        work = _Work().add(self._graph.nodes, self._graph.plain_numbers(numbers))
+        if work.may_differ:
+            return Placement(settings, "its bits may depend on the tier, so the default order decides")
+        if work.runs_in_order:
+            return Placement(settings.led_by(HOST.name), "a loop of it must run in order")
+        overhead = _OPENING_SECONDS + _READ_SECONDS + up / _UPLOAD_RATE + down / _DOWNLOAD_RATE
+        gpu = (
+            overhead + work.launches * _LAUNCH_SECONDS + max(work.total / _GPU_RATE, work.span * _GPU_LATENCY)
+        )
+        cpu = work.total / (rate := _CORE_RATE * thread_count())
+        reason = (
+            f"it should take {cpu * 1e3:.3g} ms on the CPU, and {gpu * 1e3:.3g} ms on a GPU with transfers"
+        )
+        if gpu < cpu:
+            return Placement(settings, reason)
+        cheap = Guards(((work.expr, None, int(overhead * rate)),))
+        return Placement(settings.led_by(HOST.name), reason, guards=cheap)
