@@ -111,9 +111,9 @@ class LoadedCode:
         sound, is_heavy = (0,) * code.calls, work >= FIRST_BUDGET
 
         def run(*passed: Any) -> tuple[Any, ...]:
-            if stream.slot > last_slot or stream.fault_words > last_start:
+            if stream.slot > last_slot or (faults and stream.fault_words > last_start):
                 stream.submit()
-            outcome: tuple[Any, ...] = tuple([PendingFault(driver) for _ in sound]) if faults else sound
+            outcome: tuple[Any, ...] = sound
             if result_types:
                 results = [driver.new_number(type) for type in result_types]
                 passed += tuple([result.address for result in results])
@@ -125,7 +125,8 @@ class LoadedCode:
             # Each note comes before its command, so that no later call is misled if Ctrl-C falls between.
             stream.slot = slot + slots
             if faults:
-                stream.expect(outcome[: len(sound)], faults)
+                stream.expect(pending := tuple([PendingFault(driver) for _ in sound]), faults)
+                outcome = pending + outcome[len(sound) :]
             encode(compute, steps, groups, offsets[slot])
             stream.budget -= work
             if stream.budget <= 0 or (is_heavy and stream.is_overdue):
