@@ -179,6 +179,10 @@ class Scalar:
         return _compute("square_root", self)
 
 
+def value_type(value: Scalar) -> ValueType:
+    return value._type
+
+
 def as_snapshot(value: Any) -> Any:
     """A count as the Scalar that it is now. Anything else as it is."""
     return value.__treadle_scalar__() if hasattr(type(value), "__treadle_scalar__") else value

@@ -139,7 +139,7 @@ class Count:
     __hash__ = None  # type: ignore[assignment]
 
 
-def header_of(count: Count) -> Resident:
+def header_of(count: Count | Counted) -> Resident:
     return count._header
 
 
@@ -251,6 +251,10 @@ class Counted(Stored):
 
     def _as_array(self, concrete: ArrayType, into: Binding) -> ArrayType:
         return CountedType(concrete.element, concrete.ndim, into.add_header(self._header, self.capacity))
+
+
+def elements_of(stored: Stored) -> Resident:
+    return stored._elements
 
 
 def counted_like(elements: Resident, count: Count | None) -> Resident | Counted:

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ir
 from treadle.lang.types import StructType, ValueType
 from treadle.recording.invocations import is_host_array
 from treadle.recording.portable import PlannedCall, refusal
@@ -21,29 +20,25 @@ from treadle.recording.structures import parts_of
 from treadle.render.canvases import Canvas
 from treadle.render.pixels import pixels_of
 from treadle.runtime import queue
-from treadle.runtime.arguments import Composite
-from treadle.runtime.queue import on_host
-from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar
-from treadle.structured.counts import Count, Counted
+from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.scalars import Scalar, value_type
+from treadle.structured import counts
+from treadle.structured.counts import Count, Counted, Stored
 from treadle.structured.resources import Counter
 from treadle.web.memories import Memories
 
 Form = dict[str, Any]
 
 
-def word_of(number: ir.Number, type: ir.ScalarType) -> int:
-    """The bits of a number of at most four bytes, as a uniform has them."""
-    return int(number) if type is ir.BOOL else int(np.array(number, type.dtype).view(np.uint32))
-
-
 class Forms:
+    """A form is JSON that tells the player where each part of a value lies. `forms.js` reads it."""
+
     def __init__(self, plan: PlannedCall, memories: Memories) -> None:
         self._plan = plan
         self._memories = memories
 
     def inputs(self) -> Form:
-        """A number is `at` its place among `numbers`."""
+        """Returns the arguments' form, in which a number is `at` its place among `numbers`."""
         positions = itertools.count()
         fixed = {position for position, _ in self._plan.recording.pinned}
         places = ({"at": at, "fixed": at in fixed} for at in positions)
@@ -55,28 +50,31 @@ class Forms:
         return {"kind": "record", "fields": fields}
 
     def numbers(self) -> list[int]:
-        """The arguments', then those of the Scalars that the program captured."""
+        """Returns the bits of the arguments' numbers, and then of the Scalars that the program captured."""
         recording, invocation = self._plan.recording, self._plan.invocation
         if any(each.type.size == 8 for each in recording.graph.inputs):
             raise refusal(invocation.subject, "it captures a 64-bit Scalar")
-        numbers = on_host(recording.numbers_for(invocation.numbers))
+        numbers = queue.on_host(recording.numbers_for(invocation.numbers))
         for mark in (*recording.marks, *invocation.marks):
             queue.raise_marked(mark)
         pairs = zip(numbers, recording.graph.inputs, strict=True)
-        return [word_of(number, each.type) for number, each in pairs]
+        return [
+            int.from_bytes(np.array(number, each.type.dtype).tobytes(), "little") for number, each in pairs
+        ]
 
     def result(self, words: Sequence[int]) -> Form:
-        """A number is `at` one of these words of the device's scalars."""
+        """Returns the result's form, in which a number is `at` one of these words of the device's scalars."""
         return self._form(self._plan.recording.pattern, functools.partial(self._result, words))
 
     def _argument(self, name: str, places: Iterator[Form], leaf: Any) -> Form | None:
         if isinstance(leaf, Scalar):
-            if any(storage.size == 8 for _, storage in leaf._type.leaves):
+            type = value_type(leaf)
+            if any(storage.size == 8 for _, storage in type.leaves):
                 subject = f"the parameter `{name}` of {self._plan.invocation.subject}"
-                raise refusal(subject, f"its type is {leaf._type}, and the device has no 64-bit numbers")
-            return _number(leaf._type, places)
+                raise refusal(subject, f"its type is {type}, and the device has no 64-bit numbers")
+            return _number(type, places)
         if isinstance(leaf, Resident):
-            return self._array(leaf._storage, leaf.shape, leaf.dtype)
+            return self._array(storage_of(leaf), leaf.shape, leaf.dtype)
         return self._array(leaf, leaf.shape, leaf.dtype) if is_host_array(leaf) else None
 
     def _result(self, words: Sequence[int], leaf: Any) -> Form | None:
@@ -87,7 +85,7 @@ class Forms:
         return None
 
     def _array(self, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Form:
-        """One of structs is bytes."""
+        """JavaScript gets an array of structs as bytes."""
         form = {"kind": "array", "memory": self._memories.number_of(array), "shape": shape}
         if dtype.names:
             offsets = {name: offset for name, (_, offset, *_) in (dtype.fields or {}).items()}
@@ -102,15 +100,14 @@ class Forms:
         parts = parts_of(value)
         if parts is None:
             return of_leaf(value) or self._constant(value)
-        if isinstance(value, (Count, Counter, Composite)):
-            # Every part is visited, in order, since the numbers among them are counted.
-            found = {id(part): inner(part) for part in parts}
-            if not isinstance(value, Composite):
-                return _count(found[id(value._header)], value._maximum)
-            elements = found[id(value._elements)]
-            if not isinstance(value, Counted):
-                return elements
-            return elements | {"count": _count(found[id(value._header)], elements["shape"][0])}
+        if isinstance(value, (Count, Counter)):
+            count = value if isinstance(value, Count) else value.count
+            return _count(inner(counts.header_of(count)), count.maximum)
+        if isinstance(value, Stored):
+            form = inner(counts.elements_of(value))
+            if isinstance(value, Counted):
+                form["count"] = _count(inner(counts.header_of(value)), form["shape"][0])
+            return form
         names = _names(value, parts)
         if names is None:
             return {"kind": "list", "items": list(map(inner, parts))}
@@ -139,7 +136,7 @@ def _number(type: ValueType, places: Iterator[Form]) -> Form:
 
 
 def _names(value: Any, parts: Sequence[Any]) -> list[str] | None:
-    """None for a sequence."""
+    """Returns the names of a record's parts, or None for a sequence."""
     if isinstance(value, dict):
         return list(map(str, value))
     if hasattr(value, "_fields"):

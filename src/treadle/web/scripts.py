@@ -39,13 +39,8 @@ class Script:
     """Every launch reports its fault in the first words of the scalars' buffer. Raises `TierError`."""
 
     def __init__(self, replay: Replay, subject: str, memories: Memories) -> None:
-        self._graph, self._driver, self._options = (
-            replay.graph,
-            replay.driver,
-            replay.settings.compile_options,
-        )
-        self._subject = subject
-        self._memories = memories
+        self._graph, self._driver, self._subject = replay.graph, replay.driver, subject
+        self._options, self._memories = replay.settings.compile_options, memories
         self._own = {
             webgpu.OWN_SCALARS: memories.private(4 * _word(webgpu.TEMPORARY_WORDS)),
             webgpu.OWN_PARTIALS: memories.private(0),

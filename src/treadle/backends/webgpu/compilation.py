@@ -38,7 +38,7 @@ _SITE_OFFSET = DispatchConstant(ir.const(ir.U32, 0))
 """How far a loop's sites follow those of the model from which its shader was made."""
 
 
-class _Copy(NamedTuple):
+class _DispatchSource(NamedTuple):
     """The code of one dispatch, as a copy of a model whose shader it may share."""
 
     key: Hashable
@@ -114,7 +114,7 @@ class WgslCompilation(Compilation):
 
     def _make_modules(self, plans: Iterable[SerialPlan | ParallelPlan]) -> None:
         """Copies of the same code share a shader, which reads the constants in which they differ."""
-        alike: dict[Hashable, dict[Hashable, _Copy]] = {}
+        alike: dict[Hashable, dict[Hashable, _DispatchSource]] = {}
         for plan in plans:
             copy = self._serial(plan) if isinstance(plan, SerialPlan) else self._parallel(plan.loop)
             alike.setdefault(copy.key, {})[plan.key] = copy
@@ -128,7 +128,7 @@ class WgslCompilation(Compilation):
             ]
             self._modules.update({key: self._module(copy, varying) for key, copy in copies.items()})
 
-    def _module(self, copy: _Copy, varying: list[int]) -> tuple[LoweredShader, WgslModule]:
+    def _module(self, copy: _DispatchSource, varying: list[int]) -> tuple[LoweredShader, WgslModule]:
         names, values = [*copy.model.constants, _SITE_OFFSET], copy.constants
         fixed = {at: constant for at, constant in enumerate(values) if at not in varying}
         key, params = (copy.key, *fixed.items()), [names[at] for at in varying]
@@ -145,7 +145,7 @@ class WgslCompilation(Compilation):
         constants = uniform_layout(params).pack(*(values[at].value for at in varying))
         return shader, shader.module(text, positions)._replace(constants=constants)
 
-    def _parallel(self, dealt: DealtLoop) -> _Copy:
+    def _parallel(self, dealt: DealtLoop) -> _DispatchSource:
         original, geometry = key = self._lowering.originals[dealt.stage], dealt.geometry
 
         def build(faults: FaultReporter, views: words.Views) -> ir.Block:
@@ -156,9 +156,9 @@ class WgslCompilation(Compilation):
             return self._stages.fetch(entry_code(loop, geometry, number, faults))
 
         found = self._lowering.fingerprints
-        return _Copy(key, found[dealt.stage], found[original], geometry.shape, build)
+        return _DispatchSource(key, found[dealt.stage], found[original], geometry.shape, build)
 
-    def _serial(self, plan: SerialPlan) -> _Copy:
+    def _serial(self, plan: SerialPlan) -> _DispatchSource:
         stages, shape = self._stages.stages, (1, 1, 1)
         code = self._stages.serial_code(stages[plan.stage])
         for slot, (position, geometry) in enumerate(plan.sized):
@@ -170,7 +170,7 @@ class WgslCompilation(Compilation):
             assert isinstance(geometry, Geometry)
             code, shape = self._stages.after_reductions(stages[position], geometry, code), geometry.shape
         own = fingerprint(code, own_views())
-        return _Copy((own.key, shape), own, own, shape, lambda faults, views: code)
+        return _DispatchSource((own.key, shape), own, own, shape, lambda faults, views: code)
 
 
 def _work(plan: SerialPlan | ParallelPlan, shader: LoweredShader) -> int:

@@ -15,10 +15,10 @@ import wgpu
 from treadle.backends.base import Allocation, Bytes, Download, Launch, PendingFault
 from treadle.backends.drawing.painter import Painter
 from treadle.backends.webgpu.buffers import GpuAllocation
-from treadle.backends.webgpu.code import FAULT_WORDS, LAUNCH_FAULT_WORDS, OWN_SCALARS, RenderCode
+from treadle.backends.webgpu.code import FAULT_WORDS, OWN_SCALARS, RenderCode
+from treadle.backends.webgpu.pipelines import GpuPipeline
 from treadle.backends.webgpu.screens import Screen
-from treadle.backends.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS
-from treadle.errors import Declined
+from treadle.backends.webgpu.stream import UNIFORM_SLOT
 from treadle.locks import uninterrupted
 from treadle.symbolic import evaluate
 
@@ -161,35 +161,15 @@ class _LoadedDraw:
         self._size_draw = code.sizing and driver.load(code.sizing, (None, None)).run
         self._arguments = GpuAllocation(driver.arguments)
         driver.stream.require_device()
-        vertex, fragment = wgpu.ShaderStage.VERTEX, wgpu.ShaderStage.FRAGMENT
-        kinds = [(vertex | fragment, {"type": "uniform", "has_dynamic_offset": True})]
-        for stage, module in ((vertex, code.vertex), (fragment, code.fragment)):
-            kinds += (
-                (stage, {"type": "storage" if x.writable else "read-only-storage"}) for x in module.bindings
-            )
-        entries = [
-            {"binding": at, "visibility": stage, "buffer": kind} for at, (stage, kind) in enumerate(kinds)
-        ]
-        device, compiled = driver.device, driver.route.shader_module
-        try:
-            self._layout = device.create_bind_group_layout(entries=entries)
-            self._pipeline = device.create_render_pipeline(
-                layout=device.create_pipeline_layout(bind_group_layouts=[self._layout]),
-                vertex={"module": compiled(code.vertex.text), "entry_point": "main"},
-                primitive={"topology": "triangle-list"},
-                fragment={
-                    "module": compiled(code.fragment.text),
-                    "entry_point": "main",
-                    "targets": [{"format": _FORMAT, "blend": _BLENDS[code.blend]}],
-                },
-            )
-        except wgpu.GPUError as error:
-            raise Declined(f"the device's shader compiler could not build it: {error}") from None
+        options = {"targets": [{"format": _FORMAT, "blend": _BLENDS[code.blend]}]}
+        self._built = GpuPipeline(
+            driver.route, {"vertex": code.vertex, "fragment": code.fragment}, fragment=options
+        )
 
     def _bind(self, handles: tuple[GpuAllocation, ...]) -> Any:
         stream, bindings = self._driver.stream, self._code.vertex.bindings + self._code.fragment.bindings
         buffers = [stream.state if at == OWN_SCALARS else handles[at].buffer for at, _ in bindings]
-        group = stream.bind(self._layout, self._uniforms.size, buffers)
+        group = stream.bind(self._built.layout, self._uniforms.size, buffers)
         self._driver.pool.remember((self, handles), group)
         return group
 
@@ -198,13 +178,8 @@ class _LoadedDraw:
         handles, numbers = passed[: code.arrays], passed[code.arrays :]
         if self._size_draw:
             self._size_draw(self._arguments, corners, numbers[0])
-        slots = -(-self._uniforms.size // UNIFORM_SLOT)
-        fault_end = stream.fault_words + (code.faults.words if code.faults else 0)
-        if stream.slot + slots > UNIFORM_SLOTS or fault_end > LAUNCH_FAULT_WORDS:
-            stream.submit()
-        start = stream.slot * UNIFORM_SLOT
+        start = UNIFORM_SLOT * stream.take_slots(self._uniforms.size, code.faults.words if code.faults else 0)
         self._uniforms.pack_into(stream.uniforms, start, *numbers, stream.fault_words, 0)
-        stream.slot += slots
         for position, offset, nbytes in code.fetched:
             address = 4 * (FAULT_WORDS + numbers[position])
             stream.copy(stream.state, address, stream.uniform_buffer, start + offset, nbytes)
@@ -225,7 +200,7 @@ class _LoadedDraw:
         """`counts` are the corners and the instances, or None if the draw is indirect."""
         render = picture.begin_pass(self._painter.encoder())
         try:
-            render.set_pipeline(self._pipeline)
+            render.set_pipeline(self._built.pipeline)
             render.set_bind_group(0, group, [start])
             if indices is not None:
                 render.set_index_buffer(indices, "uint32")

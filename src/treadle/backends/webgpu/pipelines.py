@@ -1,4 +1,4 @@
-"""Compute pipelines. Every function on a device that has the same shader text shares one."""
+"""Builds pipelines. All the functions on a device that have the same compute shader share one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,11 +19,34 @@ from treadle.errors import Declined
 _MOST_THREADS = 8
 
 
-class ComputePipeline:
-    def __init__(self, pipeline: Any, layout: Any) -> None:
-        self.pipeline = pipeline
-        self.layout = layout
-        """The layout of its one bind group."""
+class GpuPipeline:
+    """`modules` and `options` are by stage: compute, or else vertex and fragment. Raises `Declined`."""
+
+    def __init__(self, route: Route, modules: Mapping[str, WgslModule], **options: Mapping[str, Any]) -> None:
+        device = route.device
+        kinds = [(" | ".join(modules), {"type": "uniform", "has_dynamic_offset": True})]
+        for stage, module in modules.items():
+            types = ["storage" if each.writable else "read-only-storage" for each in module.bindings]
+            kinds += ((stage, {"type": type}) for type in types + ["uniform"] * bool(module.constants))
+        entries = [
+            {"binding": at, "visibility": x.upper(), "buffer": kind} for at, (x, kind) in enumerate(kinds)
+        ]
+        create = device.create_compute_pipeline if "compute" in modules else device.create_render_pipeline
+        try:
+            self.layout = device.create_bind_group_layout(entries=entries)
+            stages = {
+                stage: {
+                    "module": route.shader_module(x.text),
+                    "entry_point": "main",
+                    **options.get(stage, {}),
+                }
+                for stage, x in modules.items()
+            }
+            self.pipeline = create(
+                layout=device.create_pipeline_layout(bind_group_layouts=[self.layout]), **stages
+            )
+        except wgpu.GPUError as error:
+            raise Declined(f"the device's shader compiler could not build it: {error}") from None
 
 
 class Pipelines:
@@ -31,9 +54,9 @@ class Pipelines:
 
     def __init__(self, route: Route) -> None:
         self._route = route
-        self._by_text: WeakValueDictionary[str, ComputePipeline] = WeakValueDictionary()
+        self._by_text: WeakValueDictionary[str, GpuPipeline] = WeakValueDictionary()
 
-    def get(self, modules: Sequence[WgslModule]) -> list[ComputePipeline]:
+    def get(self, modules: Sequence[WgslModule]) -> list[GpuPipeline]:
         """Returns a pipeline for each module. Raises `Declined`."""
         found = {module.text: kept for module in modules if (kept := self._by_text.get(module.text))}
         missing = {module.text: module for module in modules if module.text not in found}
@@ -42,11 +65,11 @@ class Pipelines:
             self._by_text[text] = found[text] = found.get(text) or self._build(module)
         return [found[module.text] for module in modules]
 
-    def _build_side_by_side(self, waiting: deque[WgslModule], built: dict[str, ComputePipeline]) -> None:
+    def _build_side_by_side(self, waiting: deque[WgslModule], built: dict[str, GpuPipeline]) -> None:
         """The device's compiler does not hold the GIL. What fails here is built again, to raise its error."""
 
         def work() -> None:
-            with contextlib.suppress(IndexError, Declined, wgpu.GPUError):
+            with contextlib.suppress(IndexError, Declined):
                 while module := waiting.popleft():
                     built[module.text] = self._build(module)
 
@@ -63,21 +86,5 @@ class Pipelines:
             for thread in threads:
                 thread.join()
 
-    def _build(self, module: WgslModule) -> ComputePipeline:
-        device = self._route.device
-        kinds = [{"type": "uniform", "has_dynamic_offset": True}]
-        kinds += ({"type": "storage" if each.writable else "read-only-storage"} for each in module.bindings)
-        kinds += [{"type": "uniform"}] * bool(module.constants)
-        entries = [
-            {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
-            for number, kind in enumerate(kinds)
-        ]
-        layout = device.create_bind_group_layout(entries=entries)
-        try:
-            pipeline = device.create_compute_pipeline(
-                layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
-                compute={"module": self._route.shader_module(module.text), "entry_point": "main"},
-            )
-        except wgpu.GPUError as error:
-            raise Declined(f"the device's shader compiler could not build it: {error}") from None
-        return ComputePipeline(pipeline, layout)
+    def _build(self, module: WgslModule) -> GpuPipeline:
+        return GpuPipeline(self._route, {"compute": module})

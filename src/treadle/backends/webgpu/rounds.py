@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from treadle.backends.base import Counters, PendingFault
-from treadle.backends.webgpu.code import FAULT_WORDS, LASTING_FAULT, LAUNCH_FAULT_WORDS, FaultLayout
-from treadle.backends.webgpu.stream import UNIFORM_SLOT, UNIFORM_SLOTS, Encodable, Reading
+from treadle.backends.webgpu.code import FAULT_WORDS, LASTING_FAULT, FaultLayout
+from treadle.backends.webgpu.stream import UNIFORM_SLOT, Encodable, Reading
 
 if TYPE_CHECKING:
     from treadle.backends.webgpu.driver import WebGpuDriver
@@ -55,8 +55,7 @@ class LoopingCall:
         self._encode(parts)
         fault: int | PendingFault = 0
         if faults:
-            if stream.fault_words + faults.words > LAUNCH_FAULT_WORDS:
-                stream.submit()
+            stream.take_slots(0, faults.words)
             # A buffer cannot be copied onto itself, so the words go through another.
             between, nbytes, start = self._driver.partials, 4 * faults.words, 4 * stream.fault_words
             stream.expect([fault := PendingFault(self._driver)], faults)
@@ -67,13 +66,9 @@ class LoopingCall:
 
     def _send_uniforms(self) -> None:
         """Each submission needs its own copy of them."""
-        stream, slots = self._stream, -(-len(self._packed) // UNIFORM_SLOT)
-        if stream.slot + slots > UNIFORM_SLOTS:
-            stream.submit()
-        start = stream.slot * UNIFORM_SLOT
-        stream.uniforms[start : start + len(self._packed)] = self._packed
-        self._offsets, self._submission, self._encoded = stream.offsets[stream.slot], stream.number, 0
-        stream.slot += slots
+        stream, slot = self._stream, self._stream.take_slots(len(self._packed))
+        stream.uniforms[slot * UNIFORM_SLOT : slot * UNIFORM_SLOT + len(self._packed)] = self._packed
+        self._offsets, self._submission, self._encoded = stream.offsets[slot], stream.number, 0
 
     def _encode(self, parts: Sequence[list[Encodable] | EncodedLoop]) -> None:
         stream = self._stream

@@ -13,7 +13,7 @@ import wgpu
 
 from treadle.backends.base import Bytes, Counters, Download, Driver, PendingFault
 from treadle.backends.host import copy_bytes
-from treadle.backends.webgpu.code import FAULT_WORDS, TEMPORARY_WORDS, FaultLayout
+from treadle.backends.webgpu.code import FAULT_WORDS, LAUNCH_FAULT_WORDS, TEMPORARY_WORDS, FaultLayout
 from treadle.backends.webgpu.routes import Mapping, Route
 from treadle.errors import DeviceError
 from treadle.locks import uninterrupted
@@ -198,6 +198,14 @@ class Stream:
 
     def copy(self, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
         self.route.copy(self.encoder(), source, start, target, offset, nbytes)
+
+    def take_slots(self, nbytes: int, fault_words: int = 0) -> int:
+        """Makes room for uniforms and faults in this submission, and returns the first uniform slot."""
+        slots = -(-nbytes // UNIFORM_SLOT)
+        if self.slot + slots > UNIFORM_SLOTS or self.fault_words + fault_words > LAUNCH_FAULT_WORDS:
+            self.submit()
+        self.slot += slots
+        return self.slot - slots
 
     def expect(self, faults: Sequence[PendingFault], layout: FaultLayout) -> None:
         """A launch reports from `fault_words` on. Its caller has made sure that there is room."""
