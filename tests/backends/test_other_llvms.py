@@ -24,5 +24,7 @@ SCRIPT = """
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Mesa is opened through EGL only there")
 def test_mesas_llvm_stays_out_of_the_global_symbols(webgl2, tmp_path):
-    names = [name for name in ("triton", "numba", "llvmlite.binding") if importlib.util.find_spec(name)]
+    names = [
+        name for name in ("torch", "triton", "numba", "llvmlite.binding") if importlib.util.find_spec(name)
+    ]
     assert run_with_samples(tmp_path, SCRIPT.replace("NAMES", repr(names))).stdout == "False\n12.0\n"
