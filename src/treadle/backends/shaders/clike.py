@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from treadle import ir
 from treadle.backends.shaders.interface import HARDWARE_MATHS
-from treadle.compiler.passes.nesting import limit_nesting
+from treadle.backends.shaders.nesting import limit_nesting
 from treadle.ir.schedule import schedule
 
 INFIX = {

@@ -11,9 +11,9 @@ from treadle.backends.gpu import memory, words
 from treadle.backends.shaders.addressing import lower_to_words, own_views
 from treadle.backends.shaders.cutoffs import canary, may_run_long
 from treadle.backends.shaders.harden import harden
+from treadle.backends.shaders.pairs import split_integers, takes_wide_data
 from treadle.compiler.analysis.effects import Effects, types_used
 from treadle.compiler.passes.legalise import legalise
-from treadle.compiler.passes.pairs import split_integers, takes_wide_data
 from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Declined
 from treadle.target import Target

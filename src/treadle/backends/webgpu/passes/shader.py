@@ -13,11 +13,11 @@ from treadle.backends.gpu.words import Views
 from treadle.backends.shaders.addressing import ARGUMENTS, lower_to_words
 from treadle.backends.shaders.cutoffs import canary, is_report, may_run_long
 from treadle.backends.shaders.harden import harden
+from treadle.backends.shaders.pairs import split_integers, takes_wide_data
 from treadle.backends.webgpu import code
 from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.compiler.analysis.effects import Effects, types_used
 from treadle.compiler.passes.legalise import legalise
-from treadle.compiler.passes.pairs import split_integers, takes_wide_data
 from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Declined
 from treadle.target import Target
