@@ -647,3 +647,18 @@ def test_a_changed_capture_is_seen(compute_tier):
     for step in (1, 1, 1, 10):  # noqa: B007 - the entry reads it
         bump.dispatch(1, x)
     assert x.read()[0] == 13
+
+
+def test_new_counts_of_workgroups_are_checked_after_calls_with_other_counts(compute_tier):
+    @td.compute(workgroup_size=64)
+    def count(total: Array[i32]) -> None:
+        if td.global_id().x == 0:
+            total[0] += td.num_groups().x
+
+    total = td.zeros(1, i32)
+    for groups in (5, 6, 7, (8, 1)):
+        count.dispatch(groups, total)
+    for groups, cause in ((-1, "negative"), (2**25, "invocations"), ((2**13, 2**12), "invocations")):
+        with pytest.raises(ValueError, match=cause):
+            count.dispatch(groups, total)
+    assert total.read()[0] == 26

@@ -48,7 +48,7 @@ def _everywhere(buffer: ir.Buffer, indices: Sequence[ir.Slot], body: ir.Block) -
 
 @functools.lru_cache(maxsize=256)
 def picker(element: ValueType) -> Routine:
-    """Takes the length and an index."""
+    """Returns a routine that reads one element, given the array's length and an index."""
     buffer, length = _flat_buffer("resident", element)
     index = ir.Param("index", ir.I32)
     bound = ir.Bound(
@@ -62,7 +62,7 @@ def picker(element: ValueType) -> Routine:
 
 @functools.lru_cache(maxsize=256)
 def index_checker(type: ir.ScalarType, axis: int) -> Routine:
-    """Takes an index of this type and the axis's length, and gives the i32 position that it stands for."""
+    """Returns a routine that checks an index against an axis's length, and gives its position."""
     index, length = ir.Param("index", type), ir.Param("length", ir.I32)
     site = ir.Site(0, IndexError, f"the index is out of range for the Resident, on axis {axis}", None)
     bound = ir.Bound(index, length, site)
@@ -71,7 +71,7 @@ def index_checker(type: ir.ScalarType, axis: int) -> Routine:
 
 @functools.lru_cache(maxsize=256)
 def filler(element: ValueType) -> Routine:
-    """Takes the length and the numbers of an element."""
+    """Returns a routine that sets every element, given the length and the numbers of one element."""
     buffer, length = _flat_buffer("resident", element)
     values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
     index = ir.Slot("index", ir.I32)
@@ -81,7 +81,7 @@ def filler(element: ValueType) -> Routine:
 
 @functools.lru_cache(maxsize=256)
 def putter(element: ValueType) -> Routine:
-    """As `filler` for an array of one, which needs no loop."""
+    """Is like `filler`, for an array of one element, which needs no loop."""
     buffer, length = _flat_buffer("resident", element)
     values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
     body = _stores(buffer, [ir.ZERO], element.leaves, values)
@@ -90,7 +90,7 @@ def putter(element: ValueType) -> Routine:
 
 @functools.lru_cache(maxsize=256)
 def copier(element: ValueType) -> Routine:
-    """Takes the source and then the target, each with its length."""
+    """Returns a routine that copies a source to a target, given the length of each."""
     (source, taken), (target, length) = (_flat_buffer(name, element) for name in ("source", "target"))
     index = ir.Slot("index", ir.I32)
     loads = _loads(source, index, element.leaves)
@@ -100,7 +100,7 @@ def copier(element: ValueType) -> Routine:
 
 @functools.lru_cache(maxsize=256)
 def zeroer(ndim: int, itemsize: int, unit: ir.ScalarType) -> Routine:
-    """Takes the extents. It sees the array as another call does, so that the two can fuse."""
+    """Returns a routine that zeroes an array. It takes the shape that another call sees, so the two fuse."""
     extents = tuple(ir.Param("extent", ir.I32) for _ in range(ndim))
     buffer = ir.Buffer("resident", extents, itemsize, unit)
     indices = [ir.Slot("index", ir.I32) for _ in extents]

@@ -19,7 +19,7 @@ def _stand_in(position: int, type: ir.ScalarType) -> ir.Param:
 def standardised(
     values: Sequence[ir.Value],
 ) -> tuple[tuple[ir.Value, ...], tuple[ir.Param, ...], list[ir.Value]]:
-    """The values over parameters that all scopes share, those parameters, and what each stands for."""
+    """Returns the values over parameters that all scopes share, those parameters, and their meanings."""
     leaves = [leaf for leaf in ir.leaves(values) if not isinstance(leaf, ir.Const)]
     params = tuple(_stand_in(position, leaf.type) for position, leaf in enumerate(leaves))
     return ir.substitute(values, dict(zip(leaves, params, strict=True))), params, leaves
@@ -31,7 +31,7 @@ def evaluator(values: tuple[ir.Value, ...], params: tuple[ir.Param, ...]) -> Rou
 
 
 def folded(function: ir.Function, numbers: Sequence[ir.Number]) -> tuple[ir.Number, ...] | None:
-    """The results, where they need no compiler."""
+    """Computes a function's results on the host, or returns None if that would need the compiler."""
     if function.body:
         return None
     known: dict[ir.Value, Any] = dict(zip(function.params, numbers, strict=True))

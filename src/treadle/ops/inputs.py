@@ -17,7 +17,7 @@ from treadle.ops.elements import element_of, is_passed_by_value
 from treadle.ops.functions import Translated, kernel, translated
 from treadle.runtime import deferral, host_arrays
 from treadle.runtime.contents import as_contents, is_single, natural_dtype
-from treadle.runtime.creation import blank, borrowed, copy, handed_over
+from treadle.runtime.creation import allocated, borrowed, copy, handed_over
 from treadle.runtime.placement import may_have_gpu
 from treadle.runtime.residents import Resident, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot
@@ -152,7 +152,7 @@ class OperationInput:
                 f"`{name}` has {len(elements):,} elements where {self.capacity:,} are needed; "
                 "give it one for each"
             )
-        header, capacity = blank(1, np.int32), min(self.capacity, len(elements))
+        header, capacity = allocated((1,), np.dtype(np.int32), True), min(self.capacity, len(elements))
         kernel(_common_length)(with_count(self.values, self.count), other, header)
         self.capacity, self.count = capacity, count_of(header, capacity)
         return elements

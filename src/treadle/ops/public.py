@@ -28,7 +28,7 @@ from treadle.ops.inputs import (
 from treadle.ops.nodes import perform
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, is_single
-from treadle.runtime.creation import blank, full, resident
+from treadle.runtime.creation import allocated, full, resident
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.structured.counts import Count, Counted, counted_like, is_resident, parts
 
@@ -137,7 +137,9 @@ def _raveled(values: Any) -> Any:
     elements, count = parts(values)
     if count is None:
         return elements.ravel()
-    kernel(_scale_count)(count, math.prod(elements.shape[1:]), header := blank(1, np.int32))
+    kernel(_scale_count)(
+        count, math.prod(elements.shape[1:]), header := allocated((1,), np.dtype(np.int32), True)
+    )
     return Counted(elements.ravel(), header)
 
 
@@ -194,7 +196,7 @@ def _as_matrix(array: Any) -> Any:
 def _gathered(values: Any, index: Any) -> Any:
     """The rows of `values` at an index of one axis. Either may be counted."""
     row = parts(values)[0].shape[1:]
-    out = blank((len(parts(index)[0]), *row), values.dtype)
+    out = allocated((len(parts(index)[0]), *row), values.dtype, True)
     function, is_by_row = gatherer(values.dtype, row)
     kernel(function)(*((values, index, out) if is_by_row else (_as_matrix(values), index, _as_matrix(out))))
     return out

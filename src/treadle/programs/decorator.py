@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from treadle.programs.plans import Plan
 
 _MOST_RECORDINGS = 32
-"""Each owns its temporaries, so the oldest make way."""
+"""Each recording owns memory for its temporaries, so the oldest are dropped beyond this many."""
 _MOST_ALTERNATIVES = 8
 _MOST_NAMED = 4
 
@@ -81,7 +81,7 @@ class Program(Decorated):
         return [Parameter(name, self._declared(each)) for name, each in self._signature.parameters.items()]
 
     def _declared(self, parameter: inspect.Parameter) -> Any:
-        """None where the annotation is no kernel type, and so says nothing about what may change."""
+        """Returns a parameter's type, or None if its annotation is no type of Treadle's."""
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             return None
         try:
@@ -187,7 +187,7 @@ class Program(Decorated):
         return on_the_host(result)
 
     def _types_for(self, invocation: Invocation) -> carried_types.RecordedTypes:
-        """From a recording made for the purpose, unless its side effects would show: then from the latest."""
+        """Finds the carried names' types by recording, or from the last one if that has side effects."""
         constants = [None if is_host_array(leaf) else leaf for leaf in invocation.leaves]
         if is_quiet(self, invocation.with_leaves(constants)):
             # What cannot be recorded may still run eagerly, or raises its error there.
@@ -239,7 +239,7 @@ class Program(Decorated):
         return recording, replay
 
     def _warn_of(self, incomparable: dict[str, str]) -> None:
-        """Once for each cause, however many recordings have it."""
+        """Warns that each call records anew, once for each cause however many recordings have it."""
         if incomparable and self._warned.isdisjoint(incomparable):
             new = [f"`{name}` ({what})" for name, what in incomparable.items()]
             more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""

@@ -30,10 +30,10 @@ class PlanNode(NamedTuple):
     """`"call"`, `"loop"`, `"branch"` or `"program"`."""
     name: str
     children: list[PlanNode]
-    """Of a branch, both arms. Of an operation, its subpasses."""
+    """A loop's body, both arms of a branch, or an operation's subpasses."""
     predicate: Predicate | None = None
     otherwise: int | None = None
-    """Of a branch: where in `children` its `else` starts."""
+    """For a branch, the position in `children` at which its `else` starts."""
     max_iterations: int | None = None
 
 
@@ -85,7 +85,7 @@ class Plan:
         self._call, self._recording, self._replay = call, call.recording, call.replay
         self.name = call.recording.graph.name
         self.tier = call.replay.driver.name
-        """The one that runs it."""
+        """The tier that runs it."""
 
     @functools.cached_property
     def nodes(self) -> list[PlanNode]:
@@ -113,7 +113,7 @@ class Plan:
 
     @property
     def max_dispatches(self) -> int:
-        """The most that one replay encodes on WebGPU."""
+        """The most dispatches that one replay encodes on WebGPU."""
 
         runner = self._replay.runner
         if runner.driver.shares_host_memory:
@@ -148,4 +148,4 @@ def planned_call(plan: Plan) -> PlannedCall:
 
 
 _PER_DRAW = 4
-"""The gate, the vertex checks, the indirect arguments and the draw."""
+"""A draw's dispatches: its gate, its vertex checks, its indirect arguments and the draw itself."""

@@ -63,15 +63,15 @@ class ProgramRecorder(Recorder):
         """The program, and those inside it that are being recorded."""
         self.nodes = self.block
         self.depth = 0
-        """Of device loops and branches."""
+        """How many device loops and branches enclose the next node."""
         self.marks: set[Any] = set()
         self.observer = Observer()
         self.pinned: dict[Input, Any] = {}
         """The arguments whose present values the recording relies on."""
         self.births: dict[Storage, int] = {}
-        """With the depth of each."""
+        """The arrays that the program allocates, each with the depth at which it does."""
         self.own: set[Storage] = set()
-        """Those that are born in it, and the stand-ins."""
+        """The arrays that exist only inside the program: those that it allocates, and the stand-ins."""
         self.carried: set[Storage] = set()
         """The stand-ins of carried names."""
         self.residents: list[weakref.ref[Resident]] = []
@@ -97,7 +97,7 @@ class ProgramRecorder(Recorder):
         raise error
 
     def allow_write(self) -> None:
-        """It is recorded as a copy."""
+        """Permits `write()`, which a program records as a copy."""
 
     def read(self, scalar: Scalar) -> Sequence[Any]:
         """Only an annotated argument that is no float can be read, and another value of it records anew."""
@@ -181,7 +181,7 @@ class ProgramRecorder(Recorder):
             self.block.append(Allocate(resident._storage))
 
     def constant(self, resident: Resident) -> Resident:
-        """The program may write it, and each replay must start from the host's data."""
+        """Copies it at each replay, since the program may write it and must start from the host's data."""
         return copy(resident)
 
     def depends_on(self, captures: Captures) -> None:

@@ -78,7 +78,7 @@ class Recording(Replayable):
         made_under = (step.settings.prefer for step in steps)
         self.demands = [each for each in dict.fromkeys(made_under) if each and each != current().prefer]
         self.has_entries = any(isinstance(step, Call) and step.routine.kind == "entry" for step in steps)
-        """An entry is translated again for each device, with what it captures at that time."""
+        """Whether it calls an entry, which is translated again for each device with its captures then."""
         graph.nodes, graph.arena_bytes = recorder.nodes, self.arena._end
         graph.inputs += recorder.inputs.values()
         self.marks = list(recorder.marks)
@@ -91,7 +91,7 @@ class Recording(Replayable):
         self.pinned = [(at, invocation.numbers[at]) for at in pinned]
 
     def _pass_unrounded(self, wide: Mapping[Input, Input]) -> None:
-        """Each argument is passed once, so the graph rounds those that it uses in both widths."""
+        """Makes the arguments that are used in both widths 64-bit inputs, which the graph rounds."""
         if wide:
             graph = self.graph
             rewriter = ir.Rewriter({narrow: ir.cast(each, narrow.type) for narrow, each in wide.items()})
@@ -172,7 +172,7 @@ class Recording(Replayable):
         return holes.get(id(leaf), leaf)
 
     def _release(self, recorder: ProgramRecorder) -> None:
-        """An array that the host still holds stays, and each replay writes it. Stand-ins mean nothing now."""
+        """Keeps the arrays that the host still holds, for each replay to write, and retires all others."""
 
         def held() -> Iterator[Resident]:
             return (resident for each in recorder.residents if (resident := each()) is not None)
@@ -198,7 +198,7 @@ class Recording(Replayable):
         return self.guards.hold()
 
     def incomparable(self) -> dict[str, str]:
-        """What it read that makes every call record anew, by name."""
+        """Describes, by name, whatever it read that cannot be compared, so that each call records anew."""
         return {each.name: each.what for each in self.guards.all if isinstance(each, Incomparable)}
 
     def _read_among(self, extras: dict[tuple[int, str], Any]) -> dict[tuple[int, str], Constant]:

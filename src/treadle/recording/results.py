@@ -33,7 +33,7 @@ class ArrayHole:
 
 
 def filled(pattern: Any, numbers: Sequence[Any], mark: Any, outputs: Sequence[Storage]) -> Any:
-    """A hole that stands in several places gives one object, and holes over one output give views."""
+    """Fills a pattern. One hole in several places gives one object, and holes over one output give views."""
     made: dict[Any, Any] = {}
     owners: dict[int, Resident] = {}
 
@@ -54,7 +54,7 @@ def filled(pattern: Any, numbers: Sequence[Any], mark: Any, outputs: Sequence[St
 
 
 def detached(result: Any, is_own: Callable[[Storage], bool]) -> Any:
-    """With Scalars for numbers, and copies of the arrays that a later call could change."""
+    """Returns the result with Scalars for numbers, and copies of arrays that a later call could change."""
     copies: dict[int, Resident] = {}
 
     def detach(leaf: Any) -> Any:
@@ -87,7 +87,7 @@ def on_the_host(result: Any) -> Any:
 
 
 def _outside_resources(value: Any, leaf: Callable[[Any], Any], resource: Callable[[Any], Any]) -> Any:
-    """The numbers inside a resource, or an object with parts of its own, are no results."""
+    """Maps a result's leaves. A resource, or an object with its own parts, goes to `resource` whole."""
     if isinstance(value, (Stored, Count, Counter)) or hasattr(type(value), "__treadle_parts__"):
         return resource(value)
     parts = parts_of(value)

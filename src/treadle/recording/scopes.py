@@ -29,7 +29,7 @@ class Scope:
 
     def __init__(self) -> None:
         self.report = reports.Report()
-        """Complete once the outermost scope has ended."""
+        """What the scope's calls did. It is complete once the outermost scope has ended."""
         self._scratch: list[Resident] | None = []
         self._nodes: Callable[[], list[Node]] = list
         self._committed: set[Node] = set()
@@ -46,7 +46,7 @@ class Scope:
         return any(resident._storage in _written_by(node) for node in walk(self._nodes()))
 
     def substitute(self, resident: Resident, other: Resident) -> None:
-        """The calls that the open scope has recorded so far take `other` for the Resident and its views."""
+        """Makes the calls that the open scope has recorded so far take `other` for the Resident."""
         old, new = resident._storage, other._live_storage()
         for node in walk(self._nodes()):
             if old not in node.mentions():
@@ -59,7 +59,7 @@ class Scope:
                 node.arrays = [(name, new if storage is old else storage) for name, storage in node.arrays]
 
     def commit(self) -> None:
-        """The calls that the open scope has recorded so far run even if it, or a scope around it, raises."""
+        """Makes the calls recorded so far run even if this scope, or one around it, raises."""
         self._committed.update(self._nodes())
 
     def _begin(self, recorder: Recorder) -> None:
@@ -142,7 +142,7 @@ def _written_by(node: Node) -> list[Storage]:
 
 
 def _results_among(node: Node, first: int) -> Iterator[Storage]:
-    """The arrays made since the storage `first` that this call was to give their first contents."""
+    """Yields the arrays, newer than the serial `first`, whose first contents this call was to give."""
     for storage in _written_by(node):
         if storage.serial > first and (storage.is_blank or getattr(node, "clears", False)):
             yield storage
@@ -181,7 +181,7 @@ def _drop(recorder: _ScopeRecorder, start: int, first: int) -> None:
 
 
 def _run_committed(recorder: _ScopeRecorder, first: int) -> None:
-    """After the outermost block has raised, or has turned out to hold a call that no tier can run."""
+    """Runs the committed calls after the block has raised, or has held a call that no tier can run."""
     with queue.LOCK:
         _drop(recorder, 0, first)
         recorder.abandon_scalars(_DID_NOT_RUN)

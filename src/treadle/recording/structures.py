@@ -88,7 +88,7 @@ def with_leaves(value: Any, leaves: Iterator[Any]) -> Any:
 
 
 def _refilled(old: Any, leaves: Iterator[Any], made: dict[tuple[int, ...], tuple[Any, Any]]) -> Any:
-    """Is no closure, which would be in a cycle and keep each replay's results until the collector ran."""
+    """Does the work of `with_leaves`. A closure would be in a cycle, and keep results alive too long."""
     parts = parts_of(old)
     if parts is None:
         return next(leaves)

@@ -87,9 +87,7 @@ def operands_for(pixels: Pixels, *parts: Operands, instances: Operands | None = 
     made = Operands([pixels], instances.numbers if instances else [1], instances.marks if instances else ())
     made.numbers += pixels.height, pixels.width
     for part in parts:
-        made.arrays += part.arrays
-        made.numbers += part.numbers
-        made.marks += part.marks
+        made.extend(part)
     return made
 
 

@@ -132,7 +132,7 @@ class Binding(Operands):
         self._read_only[self._parameter.name] = problem
 
     def check_sharing(self, writes: Sequence[bool]) -> None:
-        """The race proof takes a written array to share nothing with any other."""
+        """Refuses a written array that overlaps another, since the race proof assumes that none does."""
         arrays = list(zip(self._names, self.arrays, writes, strict=True))
         for name, array, is_written in arrays:
             if is_written and name in self._read_only:
@@ -171,7 +171,7 @@ def _element(declared: Any) -> Any:
 def in_order(
     subject: str, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
-    """One argument for each parameter."""
+    """Returns one argument for each parameter, in their order, with the defaults filled in."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -191,7 +191,7 @@ def is_repeatable(types: Sequence[Any], args: Sequence[Any]) -> bool:
 
 
 def bound_again(types: Sequence[Any], args: Sequence[Any]) -> Operands | None:
-    """For repeatable arguments like those that gave `types`. None if a `Binding` must check them."""
+    """Binds arguments like those that gave `types`, quickly. Returns None if they need a full check."""
     made = Operands()
     for concrete, value in zip(types, args, strict=True):
         if type(value) is Resident:
@@ -207,7 +207,7 @@ def bound_again(types: Sequence[Any], args: Sequence[Any]) -> Operands | None:
 
 
 def widest_type(declared: WeakType, value: Any) -> WeakType:
-    """For an `int` or `float` parameter: 64 bits, unless 32 are sure to hold the argument."""
+    """Returns an `int` or `float` parameter's type: 64 bits, unless 32 surely hold the argument."""
     scalar = declared.scalar
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]

@@ -39,7 +39,7 @@ def natural_dtype(value: Any) -> np.dtype[Any]:
 
 
 def _refuse_masks(value: Any) -> None:
-    """`np.asarray` would drop the masks of arrays in a list."""
+    """Refuses masked arrays inside a list, whose masks `np.asarray` would silently drop."""
     if isinstance(value, np.ndarray):
         host_arrays.view_of(value)
     elif isinstance(value, (list, tuple, deque)) and not {int, float, bool}.issuperset(map(type, value)):
@@ -119,7 +119,7 @@ def pattern_of(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> byte
 
 
 def element_type(value: Any, dtype: Any) -> ValueType:
-    """That of a fill value."""
+    """Returns the element type of an array that is filled with the value."""
     if dtype is not None:
         return resolve_value(dtype)
     return type_of(value) if is_single(value) else resolve_value(natural_dtype(value))

@@ -69,13 +69,6 @@ def zeros(shape: Any, dtype: Any = np.float32) -> Resident:
     return _zeroed(shape, resolve_value(dtype))
 
 
-def blank(shape: Any, dtype: Any) -> Resident:
-    """As `zeros`, with unspecified contents: for a temporary that is written before it is read."""
-    made = zeros(shape, dtype)
-    made._storage.is_blank = True
-    return made
-
-
 def borrowed(array: host_arrays.HostArray) -> Resident:
     """A dense host array with no copy, for calls that only read it. A recorded call gets a copy."""
     if deferral.active() or not array.size:

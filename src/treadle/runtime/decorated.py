@@ -13,7 +13,7 @@ class Decorated(ABC):
 
     @abstractmethod
     def _made_from(self) -> tuple[Any, ...]:
-        """The function and then the options, which `__init__` takes before the scope."""
+        """Returns the function and the options with which a pickled copy calls `__init__`."""
 
     def __copy__(self) -> Self:
         return self

@@ -30,7 +30,7 @@ Outcome = tuple[Sequence[Any], Any]
 
 
 class Pending(NamedTuple):
-    """In place of a mark, on a Scalar whose numbers are still IR values."""
+    """Stands in place of a mark on a Scalar that was only recorded, whose numbers are still IR values."""
 
     recorder: Recorder
     sources: frozenset[Any]
@@ -62,13 +62,13 @@ class Recorder(ABC):
         return [scalar for held in self.scalars[start:] if (scalar := held()) is not None]
 
     def abandon_scalars(self, problem: str, start: int = 0) -> None:
-        """Whoever still holds one of them gets a `TypeError` from it."""
+        """Gives up the pending Scalars from `start` on. Using one then raises `TypeError`."""
         for scalar in self.live_scalars(start):
             scalar._numbers, scalar._mark = (0,) * scalar._type.count, queue.failed_mark(TypeError, problem)
         del self.scalars[start:]
 
     def symbolic(self, numbers: Iterable[Any]) -> list[Any]:
-        """With an `Input` for each number that is on a device."""
+        """Returns the numbers with a graph input in place of each one that lies on a device."""
         return [self._input(each) if type(each) is DeviceNumber else each for each in numbers]
 
     def _input(self, number: DeviceNumber) -> Input:
@@ -96,7 +96,7 @@ class Recorder(ABC):
         return self.append(call, routine.result_types)
 
     def prove(self, routine: Routine, numbers: list[Any]) -> None:
-        """A conflict that may be due only to numbers that are not known yet is left for later."""
+        """Reports a call's conflicts now, unless they may be due to numbers that are not known yet."""
         proofs = proofs_of(routine)
         summary = proofs.find(numbers)[1]
         if summary.conflicts and None not in proofs.key(numbers):
@@ -124,7 +124,7 @@ class Recorder(ABC):
         return step.results, Pending(self, self.source_for(step)) if result_types else None
 
     def at_this_point(self, make: Callable[..., Scalar]) -> Callable[..., Scalar]:
-        """A function that records its calls after the latest one, however much later it is called."""
+        """Wraps `make` so that its calls are recorded here in the graph, however late it is called."""
         block, latest = self.block, self.block[-1]
 
         def inserting(*operands: Any) -> Scalar:
@@ -142,7 +142,7 @@ class Recorder(ABC):
         return frozenset([step])
 
     def storages_of(self, name: str, operands: Operands, writes: Sequence[bool]) -> list[Storage]:
-        """A host array is taken as it is now."""
+        """Returns the storage of each array. A host array is copied, since the call runs later."""
         storages = []
         for array, is_written in zip(operands.arrays, writes, strict=True):
             if not isinstance(array, Storage):
@@ -157,7 +157,7 @@ class Recorder(ABC):
         """Raises for something that cannot be put off, such as "reading a Resident"."""
 
     def read(self, scalar: Scalar) -> Sequence[Any]:
-        """The numbers of a Scalar that the host does not have."""
+        """Returns the numbers of a Scalar that is pending or on a device, if the recorder can know them."""
         self.refuse("reading a Scalar")
 
     def allow_write(self) -> None:
@@ -171,7 +171,7 @@ class Recorder(ABC):
         return resident
 
     def depends_on(self, captures: Captures) -> None:  # noqa: B027 - likewise
-        """What a kernel that is called has compiled in."""
+        """Is told what each kernel that is called has captured."""
 
     def unobserved(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -192,7 +192,7 @@ _recorder: ContextVar[Recorder | None] = ContextVar("treadle_recorder", default=
 
 
 def active() -> Recorder | None:
-    """A task that was started inside a scope may outlive it, and then runs its calls at once."""
+    """Returns the recorder that is open. A task that outlives its fuse scope runs its calls at once."""
     recorder = _recorder.get()
     return recorder if recorder and recorder.is_open else None
 
@@ -204,7 +204,7 @@ def is_recording() -> bool:
 
 @contextlib.contextmanager
 def recording(recorder: Recorder | None) -> Iterator[None]:
-    """With None, calls in the block run at once, whatever is being recorded around it."""
+    """Sends the block's calls to a recorder. With None they run at once, even inside a recording."""
     token = _recorder.set(recorder)
     try:
         with overriding({"is_recording": recorder is not None}):
@@ -226,6 +226,6 @@ def operation(name: str) -> contextlib.AbstractContextManager[None]:
 
 
 def unobserved() -> contextlib.AbstractContextManager[None]:
-    """For a block that compiles, so that a program need not follow the Python that runs in it."""
+    """Marks a block that only compiles, so that a program need not trace the Python that runs in it."""
     recorder = active()
     return recorder.unobserved() if recorder else contextlib.nullcontext()

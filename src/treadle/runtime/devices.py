@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from treadle.backends.webgpu.driver import WebGpuDriver
 
 _drivers: weakref.WeakValueDictionary[int, WebGpuDriver] = weakref.WeakValueDictionary()
-"""By the identity of the device. Two runtimes on one device must gather their commands in one order."""
+"""One driver for each device, by its `id`, since two runtimes on it must keep their commands in order."""
 
 
 class Runtime(SharedDevice):

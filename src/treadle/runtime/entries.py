@@ -30,7 +30,7 @@ _GROUPS = (frontend.Parameter("groups", scalar_type(ir.I32)),) * 3
 
 
 class _Retargeting(frontend.Captures):
-    """What all the translations of one instance have read."""
+    """The captures of all of an entry's translations, of which there is one for each kind of device."""
 
     def __init__(self) -> None:
         self._parts: list[frontend.Captures] = []
@@ -101,6 +101,7 @@ class Entry(Kernel):
     ) -> None:
         super().__init__(function, math, scope)
         self.workgroup_size = size
+        self._most_groups = ir.I32.highest // (size[0] * size[1] * size[2])
 
     def _made_from(self) -> tuple[Any, ...]:
         function, math = super()._made_from()
@@ -115,17 +116,21 @@ class Entry(Kernel):
         """Runs `groups` workgroups: an integer, an integer `Scalar`, a count, or a tuple of up to three."""
         if kwargs or len(args) != self._arity:
             args = self._in_order(args, kwargs)
-        args += (groups, 1, 1) if type(groups) is int else self._counts(groups)
+        if type(groups) is int and 0 <= groups <= self._most_groups:
+            args += (groups, 1, 1)
+        else:
+            args += self._counts(groups)
         shortcut = self._shortcuts.get(tuple(map(type, args)))
         if shortcut is None or shortcut.call(*args) is MISS:
-            self._require_fit(args[-3:])
             self._call_generally(args)
 
     def _counts(self, groups: Any) -> tuple[Any, ...]:
         given = tuple(groups) if isinstance(groups, (tuple, list)) else (groups,)
         if not 1 <= len(given) <= 3:
             raise ValueError(f"{self._subject}: `groups` takes one to three counts, not {len(given)}")
-        return (*[each if type(each) is int else self._count(each) for each in given], 1, 1)[:3]
+        counts = (*[each if type(each) is int else self._count(each) for each in given], 1, 1)[:3]
+        self._require_fit(counts)
+        return counts
 
     def _count(self, given: Any) -> Any:
         count = as_snapshot(given)

@@ -240,11 +240,11 @@ class Runner:
     def _command(self, step: CommandStep, arrays: Sequence[Any], numbers: Sequence[Any]) -> None:
         node = self.graph.commands[step.command]
         inputs = dict(zip(self.graph.inputs, numbers, strict=False))
-        computed = {at: numbers[register] for at, register in step.computed}
-        given = [
-            computed[at] if at in computed else evaluate([each], inputs.__getitem__)[0]
-            for at, each in enumerate(node.numbers)
-        ]
+        given = list(node.numbers)
+        for at, register in step.computed:
+            given[at] = numbers[register]
+        # Each is computed by itself, so that one which the host can compute stays on the host.
+        given = [evaluate([x], inputs.__getitem__)[0] if isinstance(x, ir.Value) else x for x in given]
         if step.gate is not None:
             given[node.action.gate] = _compute(_GATE, [numbers[step.gate], given[node.action.gate]])[0]
         node.action.run(Operands([arrays[at] for at in step.arrays], given, [arrays[step.state].mark]))
@@ -297,13 +297,9 @@ def evaluate(numbers: Sequence[Any], number_of: Callable[[Any], Any]) -> list[An
         results = _compute(evaluator(standard, params), list(map(number_of, leaves)))
         computed = dict(zip(operations, results, strict=True))
 
-    def number(value: ir.Value) -> Any:
-        return (
-            computed[value]
-            if value.args
-            else value.value
-            if isinstance(value, ir.Const)
-            else number_of(value)
-        )
+    def number(given: Any) -> Any:
+        if isinstance(given, ir.Const):
+            return given.value
+        return (computed[given] if given.args else number_of(given)) if isinstance(given, ir.Value) else given
 
-    return [number(each) if isinstance(each, ir.Value) else each for each in numbers]
+    return list(map(number, numbers))

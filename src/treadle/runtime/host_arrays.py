@@ -59,7 +59,7 @@ def _from_dlpack(value: Any) -> HostArray:
 
 
 def why_no_array(value: Any) -> str:
-    """Ends a refusal of something that `view_of` does not take, or that has no axes."""
+    """Describes a value that is no array, with a remedy, to complete the words "but got"."""
     kind = type(value)
     if kind.__module__.startswith("dask."):
         return "a Dask collection; compute() it, call this in map_blocks, or use treadle.dask"
@@ -87,7 +87,7 @@ def bytes_of(contiguous: HostArray) -> Bytes:
 
 
 def row_bytes(array: Shaped) -> int:
-    """Enough for one element, whichever trailing axes a kernel takes as part of it."""
+    """Returns an upper bound on an element's size, whichever trailing axes a kernel counts in it."""
     return min(
         array.dtype.itemsize * math.prod(max(extent, 1) for extent in array.shape[1:]), _LARGEST_ELEMENT
     )

@@ -15,6 +15,7 @@ from treadle.graph.routines import Routine
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
 from treadle.runtime.decorated import Decorated
+from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import scalars_of
 from treadle.runtime.settings import Settings, current
@@ -58,7 +59,7 @@ class Compiled(Decorated):
         return inspect.signature(self.py_func, follow_wrapped=False)
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """One argument for each parameter."""
+        """Returns one argument for each parameter."""
         self._parameters  # noqa: B018 - a parameter that no kernel may have is the error to show first
         return in_order(self._subject, self._signature, args, kwargs)
 
@@ -120,41 +121,30 @@ class Kernel(Compiled):
             return self._call_generally(args)
         return result
 
-    def _record(self, args: tuple[Any, ...], settings: Settings) -> Any:
-        key = (settings, *[each._key if type(each) is Resident else type(each) for each in args])
-        instance, types = self._bound_before.get(key) or (None, ())
-        operands = bound_again(types, args) if instance and instance.captures.unchanged() else None
-        if not (instance and operands):
-            instance, operands = self._bind(args)
-            if is_repeatable(operands.types, args):
-                keep(self._bound_before, key, (instance, operands.types))
-        self._latest = (
-            instance,
-            [each if isinstance(each, (int, float)) else None for each in operands.numbers],
-        )
-        if recorder := deferral.active():
-            recorder.depends_on(instance.captures)
-        outcome = calls.submit(instance.routine, operands, settings)
-        return instance.result and scalars_of(instance.result, *outcome)
-
     def _call_generally(self, args: tuple[Any, ...]) -> Any:
         with queue.LOCK:
-            settings = current()
-            if settings.is_recording:
-                return self._record(args, settings)
-            instance, binding = self._bind(args)
-            routine = instance.routine
-            self._latest = (
-                instance,
-                [each if isinstance(each, (int, float)) else None for each in binding.numbers],
-            )
-            result, (numbers, mark) = instance.result, calls.submit(routine, binding, settings)
-            add_shortcut(
-                self._shortcuts, binding, routine, instance.captures.unchanged, instance.result, settings
-            )
-            return result and (
-                scalars_of(result, numbers, mark) if binding.is_queued else result.build(numbers)
-            )
+            settings, recorder = current(), deferral.active()
+            instance, operands = self._bind_recorded(args, settings) if recorder else self._bind(args)
+            routine, result, captures = instance
+            self._latest = instance, [x if isinstance(x, (int, float)) else None for x in operands.numbers]
+            if recorder:
+                recorder.depends_on(captures)
+            numbers, mark = calls.submit(routine, operands, settings)
+            if isinstance(operands, Binding) and not settings.is_recording:
+                add_shortcut(self._shortcuts, operands, routine, captures.unchanged, result, settings)
+            is_scalar = recorder or operands.is_queued
+            return result and (scalars_of(result, numbers, mark) if is_scalar else result.build(numbers))
+
+    def _bind_recorded(self, args: tuple[Any, ...], settings: Settings) -> tuple[Instance, Operands]:
+        """A recorded call has no fast path, so it at least remembers how such arguments were bound."""
+        key = (settings, *[each._key if type(each) is Resident else type(each) for each in args])
+        instance, types = self._bound_before.get(key) or (None, ())
+        if instance and instance.captures.unchanged() and (operands := bound_again(types, args)):
+            return instance, operands
+        instance, binding = self._bind(args)
+        if is_repeatable(binding.types, args):
+            keep(self._bound_before, key, (instance, binding.types))
+        return instance, binding
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """What each loop became, each array's role, which tiers can run it, and where such a call would go.

@@ -47,7 +47,7 @@ def _script() -> str | None:
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Functions may refer to each other in circles, so each is finished only after all have been made."""
+    """Pickles functions in two rounds, made and then finished, since they may refer to each other."""
 
     def __init__(self, file: IO[bytes], *, is_inner: bool = False) -> None:
         file.write(bytes(sys.version_info[:2]))
@@ -55,7 +55,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._is_inner = is_inner
         self._steps: list[tuple[Any, ...]] = []
         self.holds_arrays = False
-        """If so, calls may change what was unpacked, and so it cannot be shared."""
+        """Whether the pickle holds arrays. Calls may change those, so its copies cannot be shared."""
 
     def pack(self, value: Any) -> None:
         self.dump(value)
@@ -102,7 +102,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _annotated_with(node: ast.AST) -> list[str]:
-    """The names in annotations, which bytecode need not mention."""
+    """Returns the names that annotations use, which the function's bytecode need not mention."""
     places = (getattr(each, field, None) for each in ast.walk(node) for field in ("annotation", "returns"))
     return re.findall(r"(?<![.\w])\w+", " ".join(ast.unparse(place) for place in places if place))
 
@@ -113,7 +113,7 @@ def _restore(function: FunctionType, lines: list[str], named: Mapping[str, Any])
 
 
 def _type_of_script(script: str, name: str, data: bytes) -> Any:
-    """A process of the same script has its own class, which is that of the arguments that it receives."""
+    """Returns this process's own class if it runs the same script, so that its arguments match."""
     own = _lookup("__main__", name) if script == _script() else None
     return own if isinstance(own, type) else unpack(data)
 
@@ -156,5 +156,5 @@ def unpack(data: bytes) -> Any:
 
 @functools.lru_cache(maxsize=128)
 def unpack_once(data: bytes) -> Any:
-    """A worker receives the same kernel with each task, and should compile it once."""
+    """Unpacks equal bytes once, so that a worker compiles a kernel once for all its tasks."""
     return unpack(data)

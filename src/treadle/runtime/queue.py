@@ -32,7 +32,7 @@ _serials = itertools.count()
 _unsettled: deque[Mark] = deque()
 _unraised: dict[int, Failure] = {}
 garbage: list[tuple[Driver, Allocation]] = []
-"""Left by the garbage collector, which may run in the middle of a call, for `collect` to release."""
+"""Allocations for `collect` to release. The garbage collector may not, as it can interrupt a call."""
 
 
 def enlist(driver: Driver) -> Driver:
@@ -46,7 +46,7 @@ def _dismiss_lost() -> None:
 
 
 def abandon_devices(reason: str) -> bool:
-    """Leaves them all, with their queued calls and the errors not yet raised. False if there were none."""
+    """Gives up every device, with its queued calls and errors. Returns whether there were any."""
     drivers = list(_drivers)
     for driver in drivers:
         driver.abandon(reason)
@@ -61,7 +61,7 @@ def collect() -> None:
 
 
 def with_room(allocate: Callable[[], T]) -> T:
-    """If memory has run out, it frees what is unused on all tiers, which may share it, and tries again."""
+    """Allocates. If memory has run out, it frees what no tier is using, and tries once more."""
     try:
         return allocate()
     except MemoryError:
@@ -85,14 +85,14 @@ def on_host(numbers: Sequence[Any]) -> list[Any]:
 
 class Failure(NamedTuple):
     serial: int
-    """Earlier calls have lower ones."""
+    """The call's place in the queue."""
     kernel: str
     site: ir.Site
     numbers: Sequence[ir.Number] = ()
-    """For the fields of the site's message."""
+    """The values that the site's message shows."""
 
     def error(self) -> Exception:
-        """Which counts as raised from now on."""
+        """Returns the exception, which from now on counts as raised."""
         _unraised.pop(self.serial, None)
         site = self.site
         return site.error(describe(self.heading + site.text(self.numbers), site.span))
@@ -120,7 +120,7 @@ class Mark:
         self.failure: Failure | None = None
 
     def try_to_settle(self) -> bool:
-        """Marks settle in the order of their calls, so this one's parents have."""
+        """Finds the outcome if the device has reported. Marks settle in call order, so parents have."""
         code = self._fault if isinstance(self._fault, int) else self._fault.code
         loss = self._fault.driver.loss if isinstance(self._fault, PendingFault) and code is None else None
         if code is None and not loss:
@@ -161,7 +161,7 @@ def mark_for(
 
 
 def failed_mark(error: type[Exception], message: str) -> Mark:
-    """For a value that no call will ever compute."""
+    """Returns the mark for a value that no call will ever compute."""
     mark = Mark("", (), 0, ())
     mark.settled, mark.failure = True, Failure(-1, "", ir.Site(0, error, message, None))
     return mark
@@ -174,7 +174,7 @@ def _settle_next() -> None:
 
 
 def raise_marked(mark: Mark | None) -> None:
-    """Waits until the mark is settled."""
+    """Waits until the mark's call has run, and raises its error if there is one."""
     while mark and not mark.settled:
         _settle_next()
     if mark and mark.failure:
@@ -182,7 +182,7 @@ def raise_marked(mark: Mark | None) -> None:
 
 
 async def awaited(download: Download, driver: Driver, mark: Mark | None, out: np.ndarray[Any, Any]) -> Any:
-    """Lets other tasks run until the bytes have arrived."""
+    """Finishes a download, and lets other tasks run until its bytes have arrived."""
     import asyncio
 
     pause = 0.0

@@ -27,17 +27,17 @@ class Group(NamedTuple):
 
 
 class Report:
-    """It covers every thread, since they share one queue, and it can be read while it is still open."""
+    """What the calls in a block did. It covers every thread, and can be read while it is still open."""
 
     def __init__(self) -> None:
         self.groups: list[Group] = []
         self._counts = dict.fromkeys(_TALLIED, 0)
         self._dispatches = 0
         self._since: dict[str, int] | None = None
-        """The tallies when it was opened."""
+        """What the process's counters were when the report was opened."""
 
     def _add(self, names: list[str], tier: str, launch: Launch) -> None:
-        """A launch with no names belongs to the next one's group."""
+        """Notes a launch. One with no names only prepares for the next, and counts towards its group."""
         if names:
             first, *rest = launch.groups or [Group(names, tier, launch.workgroup, launch.indirect, None)]
             self.groups += [first._replace(why=_reasons[-1] if self.groups else None), *rest]
@@ -95,7 +95,7 @@ def expect_submissions(report: Report) -> None:
 
 
 def timed(driver: Driver, launch: Launch) -> Launch:
-    """Every launch passes through here as it is made."""
+    """Lets an open report wrap a launch that is being loaded, in order to time it."""
     for report in OPEN:
         launch = report._timed(driver, launch)
     return launch

@@ -50,15 +50,15 @@ class Resident:
         self._shape = shape
         self._dtype = dtype
         self._key: object = _layout(shape, dtype)
-        """None once it is destroyed."""
+        """Stands for its shape and dtype in fast paths' keys. It is None once the Resident is destroyed."""
         if storage and storage.read_only_because is not None:
             self._key = _layout(shape, dtype, True)
         self._storage = storage or Storage(math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self))
         self._views: weakref.WeakSet[Resident] | None = None
-        """All that share the storage, this one included, once there are several."""
+        """The Residents that share the storage, this one included, or None while it has no view."""
         self._is_view = False
         self._first_view: Resident | None = None
-        """For a view of a view, the first in that chain. Whoever lent that one can tell that it is in use."""
+        """A view of a view keeps the first in its chain alive, so that its maker can tell it is in use."""
         if recorder := deferral.active():
             recorder.made(self, is_view=storage is not None)
 
@@ -91,7 +91,7 @@ class Resident:
         return bool(self.read())
 
     def __eq__(self, other: object) -> bool:
-        """Python's own answer would be a False that says nothing about the elements."""
+        """Refuses to compare with numbers, where Python's own False would say nothing of the elements."""
         if isinstance(other, (int, float, np.generic, np.ndarray)):
             raise TypeError("a Resident's elements are compared in a kernel, or after read()")
         return self is other
@@ -135,7 +135,7 @@ class Resident:
         return np.asarray(self.read(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """`np.sum(r)` asks for the contents, as `np.mean(r)` does. `array * r` looks like device work."""
+        """Lets `np.sum(r)` read it, but refuses `array * r`, which looks like work on the device."""
         if len(inputs) > 1 or any(value is self for value in (*options.get("out", ()), options.get("where"))):
             raise TypeError(
                 f"NumPy's `{ufunc.__name__}` works on the host, so it takes no Resident here; call read() "
@@ -152,14 +152,14 @@ class Resident:
         return np.empty(0).__dlpack_device__()
 
     def __iter__(self) -> Any:
-        """One read, where indexing would make one for each element."""
+        """Reads the array once, where Python's fallback to indexing would wait for each element."""
         return iter(self.read())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return holding, (self.read(),)
 
     def __deepcopy__(self, memo: Any) -> Resident:
-        """It takes its turn in the queue, and does not wait."""
+        """Copies on the device, in its turn in the queue, without waiting."""
         with queue.LOCK:
             self._live_storage()
             made = Resident(self._shape, self._dtype)
@@ -212,7 +212,7 @@ class Resident:
         self._storage.nbytes, self._storage.itemsize = self.nbytes, host_arrays.row_bytes(self)
 
     def _disown(self) -> None:
-        """It and its views count as destroyed, though recorded calls may still use the storage."""
+        """Makes it and its views count as destroyed, though recorded calls may still use the storage."""
         for view in self._views or (self,):
             view._key = None
         self._views = None
@@ -252,7 +252,7 @@ class Resident:
             calls.submit(routine(element), operands, pinned_to(value._driver or storage.home))
 
     def _copy_from(self, source: Resident) -> None:
-        """Of the same dtype and size."""
+        """Copies the contents of a Resident that has the same dtype and size."""
         storage, theirs = self._storage, source._live_storage()
         if theirs is storage:
             return
@@ -323,7 +323,7 @@ def holding(data: HostArray) -> Resident:
 
 
 def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-    """Counts rows from the start. A Scalar that is out of range marks the result."""
+    """Returns the position of an element in row-major order. A Scalar out of range marks the result."""
     flat: Any = 0
     for axis, (index, extent) in enumerate(zip(indices, shape, strict=False)):
         if isinstance(index, Scalar):
@@ -342,12 +342,12 @@ def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
 
 
 def storage_of(resident: Resident) -> Storage:
-    """Raises `TypeError` if the Resident was destroyed."""
+    """Returns a Resident's storage, or raises `TypeError` if it was destroyed."""
     return resident._live_storage()
 
 
 def as_resident(value: Any) -> Any:
-    """A workspace or atomics as the Resident that holds it. Anything else as it is."""
+    """Returns the Resident that holds a workspace or atomics, and any other value unchanged."""
     return value.__treadle_resident__() if hasattr(type(value), "__treadle_resident__") else value
 
 
@@ -361,7 +361,7 @@ def _peek(storage: Storage, index: int, element: ValueType) -> tuple[ir.Number, 
 
 
 def _row_of(pattern: bytes, resident: Resident) -> tuple[int, ...]:
-    """The last axes, which the pattern spans."""
+    """Returns the extents of the last axes that one repetition of the pattern covers."""
     rows = (resident.shape[axis:] for axis in range(resident.ndim, -1, -1))
     return next(row for row in rows if math.prod(row) * resident.dtype.itemsize == len(pattern))
 

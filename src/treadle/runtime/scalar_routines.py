@@ -80,7 +80,7 @@ def _conditions_to_fit(number: ir.Value, target: ir.ScalarType) -> Iterator[ir.V
 
 @functools.lru_cache(maxsize=1024)
 def conversion(source: ir.ScalarType, target: ir.ScalarType, count: int, complaint: str = "") -> Routine:
-    """With a complaint, it fails for a number that does not fit."""
+    """Returns a routine that casts. Given a `complaint`, it raises that for a number that does not fit."""
     params = tuple(ir.Param("value", source.loaded) for _ in range(count))
     results = [ir.cast(param, target.loaded) for param in params]
     results = [result & 0xFF for result in results] if target is ir.U8 else results

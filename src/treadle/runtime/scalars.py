@@ -184,7 +184,7 @@ def value_type(value: Scalar) -> ValueType:
 
 
 def as_snapshot(value: Any) -> Any:
-    """A count as the Scalar that it is now. Anything else as it is."""
+    """Returns a count's present value as a Scalar, and any other value unchanged."""
     return value.__treadle_scalar__() if hasattr(type(value), "__treadle_scalar__") else value
 
 
@@ -282,7 +282,7 @@ def retyped(value: Any, type: ValueType) -> Scalar:
 
 
 def _version_for(value: Scalar, target: ValueType) -> Scalar:
-    """A weak Scalar has 64 bits for a 64-bit type, and so has a weak integer that becomes a float."""
+    """Returns a weak Scalar's 64-bit version if it meets a 64-bit type or turns from int to float."""
     widening = widening_of(value)
     becomes_float = target.dtype.kind == "f" and value.dtype.kind != "f"
     return widening.result() if widening and (target.dtype.itemsize == 8 or becomes_float) else value
@@ -343,7 +343,7 @@ _in_program: ContextVar[bool] = ContextVar("treadle_weak_scalars", default=False
 
 @contextlib.contextmanager
 def weak_arithmetic() -> Iterator[None]:
-    """Only here does arithmetic give weak Scalars. Each holds its operands, so a long run would leak."""
+    """Makes the block's arithmetic give weak Scalars. Each holds its operands, so only programs ask."""
     token = _in_program.set(True)
     try:
         yield

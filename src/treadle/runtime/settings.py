@@ -21,7 +21,7 @@ _UNCHANGED: Any = object()
 
 
 class Settings:
-    """Immutable. Equal settings are one object, so that a call can look its plan up by identity."""
+    """Immutable settings. Equal ones are the same object, so that a fast path can compare by identity."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Settings:
         self.fusion = fusion
         self.peek = peek
         self.is_recording = is_recording
-        """It makes these settings another object, under which no call has a short path."""
+        """Whether calls are being recorded. No fast path is registered under such settings."""
         self.is_on_host = is_on_host
         """Whether Residents only stand for host arrays, as in an operation that was given NumPy's."""
         self.first = first
@@ -62,12 +62,12 @@ settings_of = functools.lru_cache(maxsize=256)(Settings)
 
 
 def pinned_to(driver: Driver) -> Settings:
-    """For the runtime's own small kernels, which run where their data is if they can."""
+    """Returns settings for the runtime's own small kernels, which run where their data lies if they can."""
     return settings_of(tuple(dict.fromkeys([driver.name, HOST.name])), (), driver)
 
 
 class _Scope:
-    """A thread's or task's overrides, and what they come to while the process has the settings `base`."""
+    """A thread's or task's overrides, with the settings that result while the process's own are `base`."""
 
     def __init__(self, changes: dict[str, Any]) -> None:
         self.changes = changes

@@ -17,11 +17,11 @@ from treadle.runtime import host_arrays, queue
 
 _storages: weakref.WeakSet[Storage] = weakref.WeakSet()
 _anchors: dict[int, dict[Driver, Allocation]] = {}
-"""Collecting a cycle finalises all that only the cycle reaches, but a storage's buffers are reused."""
+"""Keeps device allocations reachable, so that collecting a cycle cannot finalise ones to be reused."""
 
 
 class Storage(ArrayName):
-    """Shared by a Resident and its views."""
+    """An array's contents, on the tiers that have them now. A Resident and its views share one."""
 
     _garbage, _anchors, serial = queue.garbage, _anchors, -1
     """For `__del__`, which also runs at exit, and after Ctrl-C has ended `__init__`."""
@@ -65,7 +65,7 @@ class Storage(ArrayName):
         self.lent_on = None
 
     def forget(self, driver: Driver) -> None:
-        """Of a lost driver. Contents that only it had become a mark, which new contents remove."""
+        """Drops a lost driver's copy. If it was the only one, the array is marked until it is written."""
         del self.allocations[driver]
         if self.lent_on is driver:
             self.lent_on = None
@@ -78,7 +78,7 @@ class Storage(ArrayName):
 
     @property
     def home(self) -> Driver:
-        """A tier that has the contents, a device rather than the host."""
+        """A tier that has the contents: a device if one does, and otherwise the host."""
         return next((driver for driver in self.valid if driver is not HOST), HOST)
 
     def _allocation(self, driver: Driver, *, for_upload: bool = False) -> Allocation:
@@ -115,7 +115,7 @@ class Storage(ArrayName):
         return self.valid[driver]
 
     def handle_for(self, driver: Driver, writes: bool, *, overwrites: bool = False) -> Any:
-        """For a call. Other tiers' copies are dropped before it writes, since Ctrl-C may end it halfway."""
+        """Readies it for a call. A write first drops other tiers' copies, since Ctrl-C may end it halfway."""
         handle = self.handle_on(driver, overwrites=overwrites)
         if writes and len(self.valid) > 1:
             self.valid = {driver: handle}
@@ -185,7 +185,7 @@ def _forget_lost() -> None:
 
 
 def _live_storages() -> list[Storage]:
-    """Other threads make storages without the lock, and only copying the references is one step."""
+    """Lists them in one step, since other threads make storages without holding the lock."""
     return [storage for reference in _storages.data.copy() if (storage := reference())]  # type: ignore[attr-defined]
 
 

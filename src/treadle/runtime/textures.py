@@ -66,7 +66,7 @@ class Texture:
 
 
 def texture_of(texels: Any) -> Texture:
-    """A program's argument may hold them on the host."""
+    """Wraps texels, which are a Resident, or a host array in a program's argument."""
     made = object.__new__(Texture)
     made._texels = texels
     return made

@@ -23,7 +23,7 @@ FORKED = (
 
 @ON_LOSS.append
 def _close_lost() -> None:
-    """The next call opens the tier anew."""
+    """Forgets the drivers that are lost, so that the next call opens their tiers anew."""
     for tier in [tier for tier, found in _opened.items() if isinstance(found, Driver) and found.loss]:
         del _opened[tier]
     invalidate()

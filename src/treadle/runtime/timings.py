@@ -29,13 +29,13 @@ class Total:
 
 
 class Timings(reports.Report):
-    """It times only what is compiled while it is open, so it suits a whole process."""
+    """A report of how long each pass takes. It times only the launches that are loaded while it is open."""
 
     def __init__(self) -> None:
         super().__init__()
         self.passes: dict[Pass, Total] = {}
         self._laps: list[Lap] = []
-        """Of the launches since the last call was recorded."""
+        """The times of the launches since the last call was noted."""
         self._unfinished: deque[tuple[Total, Lap]] = deque()
 
     def _timed(self, driver: Driver, launch: Launch) -> Launch:
@@ -87,7 +87,7 @@ class Timings(reports.Report):
 
 @contextlib.contextmanager
 def timing(timings: Timings) -> Iterator[None]:
-    """A WebGPU device takes timestamps only if it is opened in the block."""
+    """Times the block's passes. A GPU takes its own timestamps only if it is first opened in the block."""
     Counters.is_timing = True
     try:
         with reports.including([timings]):
