@@ -89,6 +89,23 @@ def test_many_calls_of_a_kernel_that_can_fail_take_one_shader(runtime, built):
     assert len(built) == 1
 
 
+def test_many_reductions_share_their_shaders_and_keep_their_own_results(runtime, built):
+    @td.kernel
+    def total(x: Array[i32], start: i32) -> i32:
+        for i in range(len(x)):
+            start += x[i]
+        return start
+
+    @td.program
+    def totals(x: Array[i32]):
+        return [total(x, 7 * step) for step in range(1, 21)]
+
+    with runtime():
+        found = totals(td.resident(np.arange(3000, dtype=np.int32)))
+        assert list(map(int, found)) == [7 * step + sum(range(3000)) for step in range(1, 21)]
+    assert len(built) <= 4
+
+
 def test_calls_that_differ_in_a_wide_constant_need_no_64_bit_numbers(webgpu):
     gather = fresh_gather()
 

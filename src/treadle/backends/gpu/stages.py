@@ -22,22 +22,22 @@ from treadle.ir.primitives import MATHS
 
 _SLOW = frozenset(["div", "sqrt", *MATHS])
 _OWN_BINDINGS = 3
-"""For `SCALARS`, `PARTIALS` and `ARGUMENTS`."""
+"""Serial code may need the scalars, the partials, and a buffer in which to size later launches."""
 
 
 @dataclass
 class Stage:
-    """Code for one invocation, then perhaps a parallel loop."""
+    """Serial code, which one invocation runs, and then perhaps a parallel loop."""
 
     runs: list[tuple[ir.Value, ir.Block]] = field(default_factory=list)
-    """Blocks, each with the condition under which it runs."""
+    """The serial code, as blocks that each run under a condition."""
     loop: ir.Parallel | None = None
     condition: ir.Value = ir.TRUE
-    """Under which the loop runs."""
+    """The loop runs only if this holds."""
     bracket: Enter | Leave | None = None
-    """In place of a loop: the start or the end of stages that repeat."""
+    """A stage may end not with a loop, but with the start or the end of stages that repeat."""
     buffers: set[ir.Buffer] = field(default_factory=set)
-    """Those that `runs` use."""
+    """The arrays that the serial code uses."""
 
     @property
     def gated_loop(self) -> ir.Parallel:
@@ -48,7 +48,11 @@ class Stage:
 
 
 class StagedFunction:
-    """`on_device` are the parameters whose values are in `SCALARS`. The host passes their addresses."""
+    """A function as a list of stages. Raises `Declined`.
+
+    A number that crosses from stage to stage has a home in `SCALARS`, whose address `as_address` may wrap.
+    So have the parameters `on_device`, whose addresses the host passes. `move_arena` puts an arena there too.
+    """
 
     def __init__(
         self,
@@ -62,9 +66,7 @@ class StagedFunction:
         self._storage_buffers = storage_buffers
         self._bindings = bindings = max(storage_buffers - _OWN_BINDINGS, 1)
         """How many of the call's arrays one shader can be sure to bind."""
-        self._homes: dict[ir.Value | ir.Var, ir.Value] = {
-            param: ir.Param(param.name, ir.I32) for param in on_device
-        }
+        self._homes: dict[ir.Value | ir.Var, ir.Value] = {x: ir.Param(x.name, ir.I32) for x in on_device}
         addresses = tuple(ir.Param("result", ir.I32) for _ in function.results)
         passed = [self._homes.get(param, param) for param in function.params]
         self.params = (*(param for param in passed if isinstance(param, ir.Param)), *addresses)
@@ -74,7 +76,7 @@ class StagedFunction:
             body += memory.store_scalar(address, result)
         body = simplify(replace(function, body=flatten_checks(body, reporter), results=())).body
         self.words = 0
-        """How many of `SCALARS` it needs for itself."""
+        """How many words of `SCALARS` it needs for itself."""
         for buffer in function.buffers:
             if buffer.is_arena and move_arena:
                 body, self.words = move_arena(body, buffer), buffer.itemsize // 4
@@ -83,11 +85,11 @@ class StagedFunction:
         written = {buffer.memory for buffer in Effects(body).written}
         self._constant = {buffer for buffer in function.buffers if buffer.memory not in written}
         self._repeated: set[ir.Load] = set()
-        """Loads that each dispatch makes for itself, which saves one to make them first."""
+        """Loads that each dispatch repeats for itself, which saves a dispatch that would make them first."""
         sequence = FlatSequence(body, bindings)
         self._direct = sequence.direct
         self._changed: set[ir.Var] = set()
-        """By the last run."""
+        """The variables that the last block of serial code has set."""
         for item in sequence.items:
             self._place(*item)
         self._assign_homes(as_address)
@@ -154,13 +156,13 @@ class StagedFunction:
             leaf
             for leaf in (ir.free_values([statement]) if self._direct and self._changed else ())
             if isinstance(leaf, ir.Get) and leaf in self._direct and leaf.var in self._changed
-            if not any(leaf is each for each in run)
+            if leaf not in run
         ]
 
     def _without_slow_invariants(self, loop: ir.Parallel) -> ir.Parallel:
-        """The code before the loop computes them once, in place of every invocation.
+        """Moves slow operations that no iteration changes into the serial code, which must run anyway.
 
-        Only for a stage that is dispatched anyway. An exact division takes over a hundred instructions.
+        An exact division, for one, takes over a hundred instructions.
         """
         invariant = set(ir.free_values([loop])) - self._repeated
         slow: set[ir.Value] = set()
@@ -188,42 +190,23 @@ class StagedFunction:
         return len(both) <= self._bindings and len({buffer.memory for buffer in both}) == len(both)
 
     def _is_repeatable(self, load: ir.Load) -> bool:
-        needs = ir.leaves(ir.inputs(load))
-        return load.buffer in self._constant and all(
-            leaf.static and leaf not in self._homes for leaf in needs
-        )
+        return load.buffer in self._constant and all(map(self.is_on_host, ir.inputs(load)))
 
     def _assign_homes(self, as_address: Callable[[ir.Const], ir.Value]) -> None:
-        runs: list[ir.Block] = [
-            [ir.If(condition, block)] for stage in self.stages for condition, block in stage.runs
-        ]
-        loops: list[ir.Block] = [
-            [ir.If(stage.condition, [stage.loop])] for stage in self.stages if stage.loop
-        ]
-        crossing: list[ir.Value | ir.Var] = [leaf for block in runs + loops for leaf in ir.free_values(block)]
-        crossing = [
-            thing.var if isinstance(thing, ir.Get) and thing in self._direct else thing for thing in crossing
-        ]
-        crossing += (
-            each.bracket.running
-            for each in self.stages
-            if isinstance(each.bracket, Enter) and each.bracket.running
-        )
-        effects = list(map(Effects, runs))
+        runs = [ir.If(condition, block) for stage in self.stages for condition, block in stage.runs]
+        loops = [ir.If(stage.condition, [stage.loop]) for stage in self.stages if stage.loop]
+        free = (leaf for each in runs + loops for leaf in ir.free_values([each]) if not leaf.static)
+        crossing = [x.var if isinstance(x, ir.Get) and x in self._direct else x for x in free]
+        brackets = (stage.bracket for stage in self.stages)
+        crossing += (each.running for each in brackets if isinstance(each, Enter) and each.running)
+        effects = [Effects([each]) for each in runs]
         users = Counter(var for each in effects for var in {**each.read, **each.assigned})
         crossing += (var for var, count in users.items() if count > 1)
-        local_users = Counter(
-            buffer for each in effects for buffer in each.accesses if buffer.space == "local"
-        )
-        for buffer, count in local_users.items():
-            if count > 1:
+        for buffer, count in Counter(buffer for each in effects for buffer in each.accesses).items():
+            if count > 1 and buffer.space == "local":
                 raise Declined(f"the local array `{buffer.name}` is used on both sides of a parallel loop")
         for thing in crossing:
-            if (
-                thing not in self._homes
-                and thing not in self._repeated
-                and not getattr(thing, "static", False)
-            ):
+            if thing not in self._homes and thing not in self._repeated:
                 self._homes[thing] = as_address(ir.const(ir.I32, self.words))
                 self.words += word_count(thing.type)
 
@@ -238,7 +221,7 @@ class StagedFunction:
         return memory.store_scalar(self._homes[value], computed) if value in self._homes else []
 
     def fetch(self, block: ir.Block) -> ir.Block:
-        """The block, after loads of whatever it uses from other dispatches."""
+        """Returns the block, after loads of whatever it uses from other dispatches."""
         rewriter = _Router(self._homes)
         for leaf in ir.free_values(block):
             if leaf in self._homes:
@@ -253,14 +236,17 @@ class StagedFunction:
     def serial_code(self, stage: Stage) -> ir.Block:
         code: ir.Block = []
         for condition, block in stage.runs:
-            spills = [
-                spill for each in block if isinstance(each, ir.Value) for spill in self._spill(each, each)
-            ]
+            spills = [spill for x in block if isinstance(x, ir.Value) for spill in self._spill(x, x)]
             code += self.fetch([ir.If(condition, block + spills)])
         return code
 
+    def outline_of_reductions(self, stage: Stage) -> ir.Block:
+        """Returns all that `after_reductions` takes from the stage, in a form that is quick to compare."""
+        loop = replace(stage.gated_loop, body=[])
+        return self.fetch([loop, *(spill for each in ir.outputs(loop) for spill in self._spill(each, each))])
+
     def after_reductions(self, stage: Stage, geometry: Geometry, then: ir.Block) -> ir.Block:
-        """Code for one workgroup, which folds what the stage's tiles have left. One invocation goes on."""
+        """Returns code in which a workgroup folds the roots of the stage's tiles, then runs `then` once."""
         loop, code = stage.gated_loop, ir.Block()
         tree = Tree(loop.reductions)
 
@@ -281,6 +267,8 @@ def _is_single(load: ir.Load) -> bool:
 
 
 class _Router(ir.Rewriter):
+    """Turns the uses of variables that have homes into accesses to memory."""
+
     def __init__(self, homes: dict[ir.Value | ir.Var, ir.Value]) -> None:
         super().__init__()
         self._homes = homes

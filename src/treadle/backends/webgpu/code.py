@@ -135,9 +135,8 @@ class WebGpuCode(NamedTuple):
                 size, indirect = loops.get(each.label, (0, False))
                 loops[each.label] = max(size, each.workgroup), indirect or not each.groups
         workgroup = max((each.workgroup for each in dispatches), default=None)
-        return Launch(
-            run, count_dispatches(self.steps), workgroup, not all(x.groups for x in dispatches), loops
-        )
+        is_indirect = not all(each.groups for each in dispatches)
+        return Launch(run, count_dispatches(self.steps), workgroup, is_indirect, loops)
 
 
 class RenderCode(NamedTuple):
@@ -164,9 +163,7 @@ class RenderCode(NamedTuple):
 
 def count_dispatches(steps: Sequence[Any]) -> int:
     """Returns how many dispatches the host encodes if it sees no loop end early."""
-    return sum(
-        each.trips * count_dispatches(each.body) if isinstance(each, DispatchLoop) else 1 for each in steps
-    )
+    return sum(x.trips * count_dispatches(x.body) if isinstance(x, DispatchLoop) else 1 for x in steps)
 
 
 def dispatches_in(steps: Sequence[Any]) -> Iterator[Any]:

@@ -159,18 +159,21 @@ class WgslCompilation(Compilation):
         return _DispatchSource(key, found[dealt.stage], found[original], geometry.shape, build)
 
     def _serial(self, plan: SerialPlan) -> _DispatchSource:
-        stages, shape = self._stages.stages, (1, 1, 1)
+        stages = self._stages.stages
         code = self._stages.serial_code(stages[plan.stage])
         for slot, (position, geometry) in enumerate(plan.sized):
             counts = enumerate(group_counts(geometry, stages[position].gated_loop.extents), 3 * slot)
             stores = (words.store(ARGUMENTS, ir.const(ir.I32, at), ir.cast(n, ir.U32)) for at, n in counts)
             code += self._stages.fetch([*stores])
-        if plan.reduced:
-            position, geometry = plan.reduced
-            assert isinstance(geometry, Geometry)
-            code, shape = self._stages.after_reductions(stages[position], geometry, code), geometry.shape
-        own = fingerprint(code, own_views())
-        return _DispatchSource((own.key, shape), own, own, shape, lambda faults, views: code)
+        if not plan.reduced:
+            own = fingerprint(code, own_views())
+            return _DispatchSource(own.key, own, own, (1, 1, 1), lambda *_: code)
+        stage, geometry = stages[plan.reduced.stage], plan.reduced.geometry
+        assert isinstance(geometry, Geometry)
+        own = fingerprint(self._stages.outline_of_reductions(stage) + code, own_views())
+        build = functools.partial(self._stages.after_reductions, stage, geometry, code)
+        key = (own.key, geometry.workgroup, geometry.items)
+        return _DispatchSource(key, own, own, geometry.shape, lambda *_: build())
 
 
 def _work(plan: SerialPlan | ParallelPlan, shader: LoweredShader) -> int:

@@ -1,1 +1,1 @@
-"""From a function with parallel loops to a sequence of shaders."""
+"""The passes that only WebGPU needs: planning and folding dispatches, its fault words, and its limits."""

@@ -53,7 +53,7 @@ class FaultReporter(Reporter):
         return made
 
     def _place(self, call: int, sites: Iterable[ir.Site], start: int, *, share: bool) -> int:
-        """Gives the end of the records."""
+        """Places the records of these sites' lines from `start` on, and returns where they end."""
         lines: dict[int, list[ir.Site]] = defaultdict(list)
         for site in sites:
             lines[site.rank].append(site)
@@ -102,7 +102,7 @@ def _find_sites(block: ir.Block, call: int, loop: ir.Parallel | None, found: _Si
 
 
 def _key(attempt: ir.Attempt, payload: Sequence[ir.Value]) -> ir.Value:
-    """31 bits, greatest for the failure that is wanted.
+    """Returns 31 bits that are greatest for the failure that the host wants.
 
     A mesh's fragments have no order, and several may share a pixel, so a hash of the numbers stands in.
     """
