@@ -8,10 +8,10 @@ import pytest
 
 from treadle import ir
 from treadle.compiler.analysis.known import Known
-from treadle.symbolic import Assumptions, Guards, evaluate, expr_of, maximum, minimum
+from treadle.symbolic import Assumptions, Guards, evaluate, expr_of, maximum
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.and_]
-CHOICES = [min, max, minimum, maximum, operator.xor, lambda a, b: abs(a).bit_length(), lambda a, b: a >> 2]
+CHOICES = [min, max, maximum, operator.xor, lambda a, b: abs(a).bit_length(), lambda a, b: a >> 2]
 COMPARISONS = [operator.lt, operator.le, operator.eq, operator.ne, operator.gt, lambda a, b: a < 2.5]
 
 

@@ -30,7 +30,7 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 }
 
 _Monomial = tuple[int, ...]
-"""A product of atoms, by their indices in `Assumptions`. An atom is a number, a quotient, a min or a max."""
+"""A product of atoms, by their indices in `Assumptions`. An atom is a number, a quotient or a maximum."""
 _Terms = tuple[tuple[_Monomial, int], ...]
 """A polynomial without its constant: monomials in order, each with a coefficient that is not 0."""
 _Range = tuple[float, float]
@@ -74,10 +74,9 @@ def python(expr: Expr, names: Sequence[str]) -> str:
     operands = [python(operand, names) for operand in expr[1:]]
     if expr[0] == "//":
         return f"({operands[0]} // {operands[1] if isinstance(expr[2], int) else f'({operands[1]} or 1)'})"
-    opening, separator = {"+": ("(", " + "), "*": ("(", " * "), "min": ("min(", ", "), "max": ("max(", ", ")}[
-        expr[0]
-    ]
-    return f"{opening}{separator.join(operands)})"
+    if expr[0] in ("min", "max"):
+        return f"{expr[0]}({', '.join(operands)})"
+    return f"({(' + ' if expr[0] == '+' else ' * ').join(operands)})"
 
 
 @dataclass(frozen=True)
@@ -295,9 +294,8 @@ class SymInt:
 
     def _confine(self, low: int | None, high: int | None) -> None:
         least = -math.inf if low is None else low - self._constant
-        _narrow(
-            self._assumptions._ranges, self._terms, least, math.inf if high is None else high - self._constant
-        )
+        most = math.inf if high is None else high - self._constant
+        _narrow(self._assumptions._ranges, self._terms, least, most)
 
     def _exceeds(self, other: Any, margin: int) -> bool:
         """Returns whether `self - other >= margin`, for a margin of 0 or 1."""
@@ -348,16 +346,13 @@ class SymInt:
 
     def _plus(self, other: Any, times: int) -> Any:
         if type(other) is SymInt:
+            assert other._assumptions is self._assumptions, "the numbers belong to different calls"
             value, constant = self._value + times * other._value, self._constant + times * other._constant
             return _make(self._assumptions, value, constant, _sum(self._terms, other._terms, times))
         if isinstance(other, float):
             return (int(self) if math.isfinite(other) else 0) + times * other
         step = times * operator.index(other)
-        return (
-            SymInt(self._assumptions, self._value + step, self._constant + step, self._terms)
-            if step
-            else self
-        )
+        return SymInt(self._assumptions, self._value + step, self._constant + step, self._terms)
 
     def __add__(self, other: Any) -> Any:
         return self._plus(other, 1)
@@ -382,6 +377,7 @@ class SymInt:
                 return self
             terms = _scaled(self._terms, factor) if factor else ()
             return _make(self._assumptions, self._value * factor, self._constant * factor, terms)
+        assert other._assumptions is self._assumptions, "the numbers belong to different calls"
         terms = _sum(_scaled(self._terms, other._constant), other._terms, self._constant)
         for ours, coefficient in self._terms:
             products = tuple([(tuple(sorted(ours + theirs)), each) for theirs, each in other._terms])
@@ -420,9 +416,8 @@ class SymInt:
                 factors = list(monomial)
                 for atom in highest:
                     factors.remove(atom)
-                quotient += math.prod([self._assumptions._integers[x] for x in factors]) * (
-                    coefficient // leading
-                )
+                product = math.prod([self._assumptions._integers[atom] for atom in factors])
+                quotient += product * (coefficient // leading)
         rest = dividend - quotient * self
         for small in (0, -1):
             if hint(rest) // self._value == small and small * self <= rest < (small + 1) * self:
@@ -493,19 +488,8 @@ def gcd(*numbers: int) -> int:
     return divisor
 
 
-def minimum(left: int, right: int) -> int:
-    """Is like `min`, but leaves the choice to the expression, so that it needs no guard."""
-    return _extreme("min", left, right)
-
-
-def maximum(left: int, right: int) -> int:
+def maximum(left: Any, right: Any) -> int:
     """Is like `max`, but leaves the choice to the expression, so that it needs no guard."""
-    return _extreme("max", left, right)
-
-
-def _extreme(name: str, left: Any, right: Any) -> int:
     if not isinstance(gap := left - right, SymInt):
-        return cast("int", right + _OPERATORS[name](gap, 0))
-    return gap._assumptions._atom(
-        (name, expr_of(left), expr_of(right)), _OPERATORS[name](hint(left), hint(right))
-    )
+        return cast("int", right + max(gap, 0))
+    return gap._assumptions._atom(("max", expr_of(left), expr_of(right)), max(hint(left), hint(right)))

@@ -1,5 +1,7 @@
 """A proof holds for all the numbers that satisfy its guards, and those are few and wide."""
 
+import cProfile
+import pstats
 import random
 
 import numpy as np
@@ -75,7 +77,11 @@ class Proofs:
 
 def proofs_of(body):
     lines = [f"{'    ' * depth}{text}" for depth, text in enumerate(body.replace(": ", ":\n").split("\n"), 1)]
-    kernel = td.kernel(load("\n".join([HEADER, *lines]), races.NAMES | {"td": td})["kernel"])
+    return proofs_for([HEADER, *lines])
+
+
+def proofs_for(lines):
+    kernel = td.kernel(load("\n".join(lines), races.NAMES | {"td": td})["kernel"])
     return Proofs(kernel, [np.zeros(4, np.int32), np.zeros(4, np.int32), np.zeros((2, 2), np.int32), 1, 1, 1])
 
 
@@ -133,3 +139,17 @@ def compare_generated(seeds):
 @pytest.mark.parametrize("first", range(0, 60, 15))
 def test_generated_loops_agree_with_fresh_proofs(first):
     assert compare_generated(range(first, first + 15)) > 75
+
+
+@pytest.mark.parametrize(
+    "line", ["a[i] += x[i + {k}]", "a[i * 1000 + {k}] = 1", "a[x[i] + {k}] += 1", "a[i + 1] += a[i]"]
+)
+def test_the_work_of_a_proof_grows_in_line_with_the_accesses(line):
+    def calls(count):
+        rules = [f"        if x[i] > {k}: {line.format(k=k)}" for k in range(count)]
+        proofs = proofs_for([HEADER, "    for i in range(w):", *rules])
+        profile = cProfile.Profile()
+        profile.runcall(proofs.prove, [10**6 if x in proofs.extents else 9 for x in proofs.function.params])
+        return pstats.Stats(profile).total_calls
+
+    assert calls(80) < 4.8 * calls(20)

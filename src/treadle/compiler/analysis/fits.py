@@ -11,9 +11,9 @@ import functools
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
-from treadle.compiler.analysis.proof import Prover
+from treadle.compiler.analysis.proof import Prover, RangeWalk
 from treadle.compiler.analysis.ranges import Facts, is_within, range_of
-from treadle.compiler.analysis.variables import assignments_in, invariant_ranges
+from treadle.compiler.analysis.variables import invariant_ranges
 
 Fitting = frozenset[ir.Value | ir.Var]
 """The values that fit an `i32` wherever they are used, and the variables that always do."""
@@ -21,12 +21,11 @@ Fitting = frozenset[ir.Value | ir.Var]
 _ANY_I32 = range_of(ir.I32)
 
 
-def _candidates(function: ir.Function) -> tuple[set[ir.Value], list[ir.Var]]:
+def _candidates(function: ir.Function, effects: Effects) -> tuple[set[ir.Value], list[ir.Var]]:
     """Returns the `i64` values and variables that do not depend on a 64-bit number from the caller."""
     graph = ir.postorder([*ir.roots(function.body), *function.results])
     values = [value for value in graph if value.type is ir.I64]
-    assigned = Effects(function.body).assigned
-    variables = {var: updates for var, updates in assigned.items() if var.type is ir.I64}
+    variables = {var: updates for var, updates in effects.assigned.items() if var.type is ir.I64}
     given: set[ir.Value] = set()
     while True:
         for value in values:
@@ -43,24 +42,24 @@ def _candidates(function: ir.Function) -> tuple[set[ir.Value], list[ir.Var]]:
 class FitFinder:
     def __init__(self, prover: Prover) -> None:
         self._prover = prover
-        self._values, variables = _candidates(prover.function)
+        self._values, variables = _candidates(prover.function, prover.effects)
         # Reductions other than sums must keep their shape, which narrowing some of their operands would hide.
         folds = [fold for top in prover.loops for fold in top.folds if fold.operator != "add"]
         kept = {var for fold in folds for var in fold.vars}
         self._limits = {var: _ANY_I32 for var in variables if var not in kept}
         self._is_computed = any(value.args and not ir.is_op(value, "cast") for value in self._values)
-        self._loops = {
-            update: tuple(loop for loop in loops if update.var in prover.liveness.at_head[loop])
-            for update, loops in (assignments_in(prover.function.body) if self._limits else ())
-        }
-        """For each assignment, the loops through whose iterations its variable can go on growing."""
+
+    def _growing_loops(self, update: ir.Set) -> list[ir.Statement]:
+        """Returns the loops through whose iterations an assignment's variable can go on growing."""
+        live = self._prover.liveness.at_head
+        return [loop for loop in self._prover.loops_around(update) if update.var in live[loop]]
 
     def find(self, known: Known) -> Fitting:
         if not (self._is_computed or self._limits):
             return frozenset()
-        walk = functools.partial(self._prover.observe, known)
+        walk = functools.partial(RangeWalk, self._prover, known)
         ranges = invariant_ranges(
-            walk, self._limits, self._loops, lambda span, _: not is_within(span, _ANY_I32), initial=(0,)
+            walk, self._limits, self._growing_loops, lambda span, _: not is_within(span, _ANY_I32), (0,)
         )
         fitting = set(self._values)
         unrelated: set[ir.Value] = set()

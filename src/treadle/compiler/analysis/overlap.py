@@ -83,6 +83,9 @@ class Iterations(NamedTuple):
                     yield a, b
                     break
 
+    def first_collision(self, footprints: Sequence[Footprint]) -> tuple[Footprint, Footprint] | None:
+        return next(self.collisions([each for each in footprints if each.access.writes], footprints), None)
+
     def may_precede(
         self, earlier: Sequence[Footprint], later: Sequence[Footprint], runs_before: Callable[..., bool]
     ) -> bool:
@@ -129,9 +132,8 @@ class Iterations(NamedTuple):
             intervals.update({(unknown, side): interval for unknown, interval in footprint.intervals.items()})
         for unknown in a.intervals.keys() & b.intervals.keys():
             (low, high), (other_low, other_high) = a.intervals[unknown], b.intervals[unknown]
-            intervals[unknown, "a-b"] = (
-                (0, 0) if unknown in self.uniform else (low - other_high, high - other_low)
-            )
+            is_uniform = unknown in self.uniform
+            intervals[unknown, "a-b"] = (0, 0) if is_uniform else (low - other_high, high - other_low)
 
         equations = [_equation(left, right, intervals) for left, right in zip(a.forms, b.forms, strict=True)]
         for _ in range(1 + sum(len(terms) for _, terms in equations)):
@@ -234,10 +236,8 @@ def _narrow(constant: int, terms: _Terms, intervals: dict[tuple[ir.Value, str], 
         high = -constant - sum(c * interval[c < 0] for c, interval in others)
         if coefficient < 0:
             low, high, coefficient = -high, -low, -coefficient
-        low, high = (
-            max(-(-low // coefficient), intervals[key][0]),
-            min(high // coefficient, intervals[key][1]),
-        )
+        low = max(-(-low // coefficient), intervals[key][0])
+        high = min(high // coefficient, intervals[key][1])
         if low > high:
             return False
         intervals[key] = (low, high)

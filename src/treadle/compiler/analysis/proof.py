@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from treadle import ir
 from treadle.compiler.analysis.conflicts import Conflict
-from treadle.compiler.analysis.effects import sources
+from treadle.compiler.analysis.dependences import Dependences
+from treadle.compiler.analysis.effects import Effects, sources
 from treadle.compiler.analysis.folds import Scatter
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.liveness import Liveness
@@ -21,7 +22,7 @@ from treadle.compiler.analysis.loops import TopLoop, top_level_loops
 from treadle.compiler.analysis.overlap import Footprint, Iterations, region_of
 from treadle.compiler.analysis.ranges import UNDERSTOOD, Facts, Interval, LinearForm
 from treadle.compiler.analysis.speculation import speculation_conflict
-from treadle.compiler.analysis.variables import Observer, assignments_in, invariant_ranges
+from treadle.compiler.analysis.variables import Observer, invariant_ranges
 from treadle.errors import describe
 from treadle.ir.types import MAX_ELEMENTS
 
@@ -57,42 +58,32 @@ class Prover:
 
     def __init__(self, function: ir.Function) -> None:
         self.function = function
-        self.liveness = Liveness(function)
+        self.liveness, self.effects = Liveness(function), Effects(function.body)
         self.loops = [TopLoop(loop, self.liveness) for loop in top_level_loops(function.body)]
         indices = [statement.index for statement in ir.walk(function.body) if isinstance(statement, ir.Bound)]
-        self.indexing = {
-            x for x in sources(indices, function.body) if isinstance(x, ir.Var) and x.type.is_int
-        }
-        """The variables whose ranges are worth following, because an index is computed from them."""
+        self.indexing = sources(indices, function.body)
+        """What indices are computed from. Only for these variables is the range followed through the code."""
         self.relevant = _relevant(function)
         """The parameters whose values a proof, or the size of a loop, may depend on."""
 
     def prove(self, known: Known, *, trust_checks: bool = True) -> ProofResult:
         """Without `trust_checks`, what follows a `Bound` is proved even for an invocation that failed it."""
-        walk = _Walk(self, known, {}, trust_checks=trust_checks)
+        walk_with = functools.partial(RangeWalk, self, known, trust_checks=trust_checks)
+        walk = walk_with({})
         outcomes = {top: walk.judge(top) for top in self.loops}
         if failed := [top for top in self.loops if isinstance(outcomes[top], Conflict) and not top.conflict]:
             # Knowing that a counter is never negative may settle a race. It must drop no check, because after
             # a failure the variables hold anything.
-            loops = dict(assignments_in(self.function.body))
-            limits = {update.var: (0, update.var.type.highest) for update in loops if update.var.type.is_int}
-            observe = functools.partial(self.observe, known, trust_checks=trust_checks)
-            ranges = invariant_ranges(observe, limits, loops, lambda _, step: step[0] >= 0)
-            second = _Walk(self, known, ranges, trust_checks=trust_checks)
+            limits = {var: (0, var.type.highest) for var in self.effects.assigned if var.type.is_int}
+            ranges = invariant_ranges(walk_with, limits, self.loops_around, lambda _, step: step[0] >= 0)
+            second = walk_with(ranges)
             second.trips = walk.trips
             outcomes.update({top: second.judge(top) for top in failed})
         return ProofResult(tuple(outcomes.values()), frozenset(walk.checks.items()))
 
-    def observe(
-        self,
-        known: Known,
-        ranges: Mapping[ir.Var, Interval],
-        observer: Observer,
-        *,
-        trust_checks: bool = True,
-    ) -> dict[ir.Statement, Interval]:
-        """Shows the observer every statement that can be reached, and returns the trips of each `for`."""
-        return _Walk(self, known, ranges, observer, trust_checks=trust_checks).trips
+    @functools.cached_property
+    def loops_around(self) -> Callable[[ir.Statement], list[ir.Statement]]:
+        return Dependences(self.function.body, self.effects).loops_around
 
 
 def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
@@ -109,14 +100,9 @@ def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
         return seen
 
     statements = list(ir.walk(function.body))
-    found = reach(
-        [
-            v
-            for s in statements
-            if isinstance(s, (ir.Bound, ir.For, ir.Check, ir.Parallel))
-            for v in ([s.condition] if isinstance(s, ir.Check) else ir.inputs(s))
-        ]
-    )
+    sized = [each for each in statements if isinstance(each, (ir.Bound, ir.For, ir.Parallel))]
+    checked = [each.condition for each in statements if isinstance(each, ir.Check)]
+    found = reach([*checked, *(value for each in sized for value in ir.inputs(each))])
     indexing = {value for value in found if not value.args and not value.static}
     for statement in statements:
         if isinstance(statement, ir.If) and not indexing.isdisjoint(compared := reach([statement.condition])):
@@ -136,8 +122,11 @@ def _is_transparent(value: ir.Op) -> bool:
     return understood and not any(arg.type.is_float for arg in value.args)
 
 
-class _Walk:
-    """One pass over a function, which supposes that some variables lie in the given ranges."""
+class RangeWalk:
+    """One pass over a function, which supposes that some variables lie in the given ranges.
+
+    It shows the observer each statement that can be reached, with the facts there.
+    """
 
     def __init__(
         self,
@@ -146,7 +135,7 @@ class _Walk:
         ranges: Mapping[ir.Var, Interval],
         observer: Observer = lambda statement, facts: None,
         *,
-        trust_checks: bool,
+        trust_checks: bool = True,
     ) -> None:
         self._indexing, self._ranges = prover.indexing, ranges
         self._observer, self._trust_checks = observer, trust_checks
@@ -180,7 +169,7 @@ class _Walk:
             elif isinstance(statement, ir.Access):
                 self._access(statement, facts)
             elif isinstance(statement, ir.Set):
-                if statement.var in self._indexing:
+                if statement.var in self._indexing and statement.var.type.is_int:
                     facts.variables[statement.var] = facts.span(statement.value)
             elif isinstance(statement, ir.Get):
                 for ranges in (self._ranges, facts.variables):
@@ -304,13 +293,9 @@ class _Walk:
         best = min(outcomes, key=lambda each: len(each.scattered))
         trips = [self.trips.get(axis, (0, 0)) for axis in top.nest[: best.axes]]
         if (size := math.prod(fewest for fewest, _ in trips)) > MAX_ELEMENTS:
-            raise ValueError(
-                describe(
-                    f"this loop has {size:,} iterations, and an index space holds at most {MAX_ELEMENTS:,}",
-                    top.loop.span,
-                    "Split the work over several calls, or give each iteration an inner loop.",
-                )
-            )
+            message = f"this loop has {size:,} iterations, and an index space holds at most {MAX_ELEMENTS:,}"
+            remedy = "Split the work over several calls, or give each iteration an inner loop."
+            raise ValueError(describe(message, top.loop.span, remedy))
         return best._replace(may_overflow=math.prod(most for _, most in trips) > MAX_ELEMENTS)
 
     def _try(self, top: TopLoop, axes: int) -> ParallelSchedule | Conflict:
@@ -336,12 +321,9 @@ class _Walk:
         is_declared = top.loop.mode != "range" and axes == top.declared_axes
         keeps_order = is_declared or all(fold.any_order for fold in top.folds)
         found: dict[ir.Store, Scatter] = {}
-        iterations = Iterations(
-            counters, uniform, all(x.index is not self._counters[x] for x in top.nest[:axes])
-        )
-        while collision := next(
-            iterations.collisions([x for x in remaining if x.access.writes], remaining), None
-        ):
+        rise = all(axis.index is not self._counters[axis] for axis in top.nest[:axes])
+        iterations = Iterations(counters, uniform, rise)
+        while collision := iterations.first_collision(remaining):
             # A buffer that is only updated, and in one way, lets each worker collect its updates in private.
             if whole := top.scatters(accesses):
                 return whole

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from treadle import ir
 from treadle.compiler.analysis.ranges import Facts, Interval, LinearForm, is_within
@@ -12,29 +13,16 @@ Observer = Callable[[ir.Statement | None, Facts], None]
 """Is called with each statement and the facts before it, and last with None and the facts at the end."""
 
 
-def assignments_in(
-    block: ir.Block, loops: tuple[ir.Statement, ...] = ()
-) -> Iterator[tuple[ir.Set, tuple[ir.Statement, ...]]]:
-    """Yields each assignment with the loops around it."""
-    for statement in block:
-        if isinstance(statement, ir.Set):
-            yield statement, loops
-        for inner in ir.blocks(statement):
-            yield from assignments_in(
-                inner, (*loops, *[statement] * isinstance(statement, (ir.For, ir.Loop)))
-            )
-
-
 def invariant_ranges(
-    walk: Callable[[Mapping[ir.Var, Interval], Observer], Mapping[ir.Statement, Interval]],
+    walk: Callable[[Mapping[ir.Var, Interval], Observer], Any],
     limits: Mapping[ir.Var, Interval],
-    loops: Mapping[ir.Set, tuple[ir.Statement, ...]],
+    loops: Callable[[ir.Set], Sequence[ir.Statement]],
     accumulates: Callable[[Interval, Interval], bool],
     initial: tuple[int, ...] = (),
 ) -> dict[ir.Var, Interval]:
     """Returns ranges for the variables that stay within their limits.
 
-    `walk` visits the function while supposing that they all do, and returns the trips of its loops. If no
+    `walk` makes a `RangeWalk`, which visits the function while supposing that they all do. If no
     assignment then leaves the limits, the supposition is true by induction. Otherwise it is tried again
     without the offenders. Where `accumulates(span, step)` holds for an increment's result and for its step,
     the step is charged once for each trip of its `loops`, in place of the result.
@@ -50,11 +38,11 @@ def invariant_ranges(
 
     while limits:
         seen.clear()
-        trips = walk(limits, observe)
+        trips = walk(limits, observe).trips
         ends, growth = {var: list(initial) for var in limits}, dict.fromkeys(limits, (0, 0))
         for update, (span, step) in seen.items():
-            if step and all(loop in trips for loop in loops[update]) and accumulates(span, step):
-                runs = math.prod(trips[loop][1] for loop in loops[update])
+            if step and all(loop in trips for loop in loops(update)) and accumulates(span, step):
+                runs = math.prod(trips[loop][1] for loop in loops(update))
                 down, up = growth[update.var]
                 growth[update.var] = down + runs * min(step[0], 0), up + runs * max(step[1], 0)
             else:
