@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from treadle.backends.cpu.emit.module import LlvmModule
+from treadle.backends.cpu.emit.module import STARTS_A_LINE, LlvmModule
 from treadle.backends.cpu.layouts import CACHE_LINE
 from treadle.ir import BOOL, F32, F64, I32, U8, Number, ScalarType
 
@@ -146,12 +146,12 @@ class InstructionWriter:
         self.start(end)
 
     @contextmanager
-    def repeat(self) -> Iterator[str]:
+    def repeat(self, *, aligned: bool = False) -> Iterator[str]:
         """An endless loop. It gives the label that leaves it."""
         head, end = self.label(), self.label()
         self.start(head)
         yield end
-        self.do(f"br label %{head}")
+        self.do(f"br label %{head}{STARTS_A_LINE * aligned}")
         self._lines.append(f"{end}:")
 
     def stack(self, size: int) -> str:

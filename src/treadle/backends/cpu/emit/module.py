@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.layouts import ARGUMENTS, FAULT_DATA, SLOT
+from treadle.backends.cpu.layouts import ARGUMENTS, CACHE_LINE, FAULT_DATA, SLOT
 from treadle.backends.cpu.machine import Machine
 
 TOUCHES_NO_BUFFER = ", !noalias !1"
 """The suffix of a call, which lets LLVM move accesses to the buffers past it."""
-_FIRST_SCOPE = 2
+STARTS_A_LINE = ", !llvm.loop !2"
+"""The suffix of a loop's back edge that aligns the loop, since a short one is slower across more lines."""
+_FIRST_SCOPE = 3
 """From here on, each buffer has three items of metadata: its scope, and lists of it and of the others."""
 
 
@@ -67,6 +69,7 @@ class LlvmModule:
         ]
         scopes = range(_FIRST_SCOPE, _FIRST_SCOPE + 3 * self.alias_scopes, 3)
         metadata = ["!0 = distinct !{!0}", f"!1 = !{{{', '.join(f'!{scope}' for scope in scopes)}}}"]
+        metadata.append(f'!2 = distinct !{{!2, !{{!"llvm.loop.align", i32 {CACHE_LINE}}}}}')
         for scope in scopes:
             others = ", ".join(f"!{other}" for other in scopes if other != scope)
             metadata += [

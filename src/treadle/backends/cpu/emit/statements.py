@@ -260,7 +260,7 @@ class StatementEmitter:
         strips: AbstractContextManager[Term | None] = nullcontext()
         if is_polled and counter and limit and limit.lanes == 1:
             strips = (polls.breakable_strips if breaks else polls.strips)(counter, limit, loop.body)
-        with strips as strip_end, code.repeat() as end:
+        with strips as strip_end, code.repeat(aligned=code.lanes == 1) as end:
             if strip_end and breaks:
                 broken = broken._replace(label=end)  # The strip must be charged on the way out.
             mask = self._mask
