@@ -214,7 +214,7 @@ class _FormReader:
                 counter, condition = self._held(f), self._typed(f, ir.BOOL)
                 require(counter.type is ir.I32, "a loop's counter is no i32")
                 before = self._block(f, may_jump=False)
-                return nodes.Loop(*head, counter, before, condition, self._block(f, may_jump=True))
+                return nodes.LoopNode(*head, counter, before, condition, self._block(f, may_jump=True))
         return nodes.Section(
             "program" if kind == "program" else "call", f.text(), self._block(f, may_jump=False)
         )
@@ -268,5 +268,7 @@ def _rebinding_depth(block: list[nodes.Node]) -> int:
     for node in block:
         inner = max(map(_rebinding_depth, node.blocks()), default=-1)
         is_rebinding = isinstance(node, nodes.Carry) and node.arrays
-        deepest = max(deepest, 0 if is_rebinding else inner + (isinstance(node, nodes.Loop) and inner >= 0))
+        deepest = max(
+            deepest, 0 if is_rebinding else inner + (isinstance(node, nodes.LoopNode) and inner >= 0)
+        )
     return deepest

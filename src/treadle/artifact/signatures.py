@@ -12,7 +12,7 @@ from treadle import ir
 from treadle.artifact import tags
 from treadle.artifact.fields import Fields, require
 from treadle.artifact.parts import CONSTANTS, HOLDERS, Named, Part, constant_part, read_part, value_of
-from treadle.frontend import Parameter
+from treadle.frontend import ParameterSpec
 from treadle.lang.types import StructType, ValueType
 from treadle.recording.invocations import Invocation, is_host_array
 from treadle.recording.structures import parts_of
@@ -20,8 +20,8 @@ from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels, pixels_of
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import in_order
-from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.residents import Resident, live_storage
+from treadle.runtime.scalars import Scalar, as_snapshot, seen_as, value_type
 from treadle.runtime.storage import Storage
 from treadle.runtime.textures import Texture, texels_of, texture_of
 
@@ -95,7 +95,7 @@ def _shown(value: Any) -> str:
 class _Matcher:
     def __init__(self, subject: str) -> None:
         self._subject = subject
-        self.parameters: list[Parameter] = []
+        self.parameters: list[ParameterSpec] = []
         self.leaves: list[Any] = []
         self.arrays: list[Any] = []
         self.names: list[str] = []
@@ -120,7 +120,7 @@ class _Matcher:
             self._array(part, value, path)
         elif part.kind == "scalar":
             assert part.type
-            self.parameters.append(Parameter(path, part.type))
+            self.parameters.append(ParameterSpec(path, part.type))
             self.leaves.append(_as_type(as_snapshot(value), part.type))
         elif part.kind == "canvas":
             fits = isinstance(value, Canvas) and (value.height, value.width) == part.shape
@@ -166,9 +166,9 @@ class _Matcher:
             part.type.dtype,
         )
         self._require(fits, path, f"an array of {part.type.dtype} with shape {part.shape}", value)
-        self.parameters.append(Parameter(path, None))
+        self.parameters.append(ParameterSpec(path, None))
         self.leaves.append(array)
-        operand = array._live_storage() if isinstance(array, Resident) else array
+        operand = live_storage(array) if isinstance(array, Resident) else array
         self._place(part.detail, operand if isinstance(array, Resident) else value, operand, path)
 
     def _place(self, place: int, identity: object, operand: Any, path: str) -> None:
@@ -190,8 +190,8 @@ class _Matcher:
 def _as_type(value: Any, wanted: ValueType) -> Any:
     """A struct or an enum of the caller's own class, as the file's type with the same layout."""
     if isinstance(value, Scalar):
-        is_like = value._type != wanted and (value.dtype, value.shape) == (wanted.dtype, wanted.shape)
-        return Scalar(wanted, value._numbers, value._mark) if is_like else value
+        is_like = value_type(value) != wanted and (value.dtype, value.shape) == (wanted.dtype, wanted.shape)
+        return seen_as(value, wanted) if is_like else value
     if isinstance(getattr(type(value), "__treadle_type__", None), StructType):
         return np.asarray(value)
     if isinstance(value, (tuple, list)) and len(value) == len(parts := wanted.parts()):

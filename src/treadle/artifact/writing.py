@@ -32,8 +32,8 @@ from treadle.render.pixels import Pixels, pixels_of
 from treadle.runtime import deferral, queue
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.queue import on_host
-from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, as_snapshot
+from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.scalars import Scalar, as_snapshot, value_type
 from treadle.runtime.storage import Storage
 
 
@@ -139,11 +139,13 @@ class _Writer:
 
     def _argument(self, name: str, leaf: Any) -> Part:
         if isinstance(leaf, Resident) or is_host_array(leaf):
-            return array_part(self.places.number(id(getattr(leaf, "_storage", leaf))), leaf)
+            return array_part(
+                self.places.number(id(storage_of(leaf) if isinstance(leaf, Resident) else leaf)), leaf
+            )
         if isinstance(leaf, Canvas):
             return Part("canvas", self.places.number(id(pixels_of(leaf))), shape=(leaf.height, leaf.width))
         if isinstance(leaf, Scalar):
-            held = as_snapshot(leaf)._type
+            held = value_type(as_snapshot(leaf))
             self._numbers += held.count
             return Part("scalar", self._numbers - held.count, type=held)
         if part := constant_part(leaf):
@@ -287,7 +289,7 @@ class _Form:
                     *self._numbers([node.condition]),
                     *map(self._block, node.blocks()),
                 ]
-            case nodes.Loop():
+            case nodes.LoopNode():
                 bounds = int(node.most), int(node.fewest), tags.LOWERINGS.index(node.lowering)
                 values = self._numbers([node.counter, node.condition])
                 return [

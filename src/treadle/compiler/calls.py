@@ -45,9 +45,9 @@ def _launch(node: Node, builder: ScheduleBuilder) -> LaunchStep:
     calls, slots = cast(list[ProvedCall], fused.calls), builder.slots
     first, last = calls[0], calls[-1]
     if node is fused or any(isinstance(number, ir.Op) for number in first.numbers):
-        from treadle.compiler.fusion.composites import Composite
+        from treadle.compiler.fusion.composites import FusedFunction
 
-        composite = Composite(calls, fused.registers)
+        composite = FusedFunction(calls, fused.registers)
         variant, arrays, numbers, known = (
             composite.variant,
             composite.arrays,

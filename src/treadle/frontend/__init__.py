@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.frontend import originals  # noqa: F401 - it copies modules as they are now
 from treadle.frontend.captures import Captures
-from treadle.frontend.signatures import Parameter, Signature, remember, signature
+from treadle.frontend.signatures import ParameterSpec, Signature, remember, signature
 
-__all__ = ["Captures", "Parameter", "Signature", "remember", "signature"]
+__all__ = ["Captures", "ParameterSpec", "Signature", "remember", "signature"]
 __all__ += ["Translation", "template", "translate", "translate_entry", "translate_helper"]
 
 if TYPE_CHECKING:

@@ -68,13 +68,13 @@ def _call_inlined(b: Builder, inlined: _Inlined, /, *arguments: Any) -> Any:
         else:
             values += materialise(b, argument, "an argument").leaves
     function = inlined.function
-    copier = _Inliner(b, dict(zip(function.params, [*inlined.params, *values], strict=True)))
+    copier = _BodyCopier(b, dict(zip(function.params, [*inlined.params, *values], strict=True)))
     copier.own.update(zip(function.buffers, [*inlined.buffers, *buffers], strict=True))
     b.out += copier.block(function.body)
     return unpacked(Data(inlined.result, copier.values(function.results)))
 
 
-class _Inliner(ir.Cloner):
+class _BodyCopier(ir.Cloner):
     """Gives each copy its own variables and local arrays, and numbers its sites anew."""
 
     def __init__(self, b: Builder, params: Mapping[ir.Value, ir.Value]) -> None:

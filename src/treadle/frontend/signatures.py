@@ -34,7 +34,7 @@ _SCOPES: WeakKeyDictionary[FunctionType, dict[str, Any]] = WeakKeyDictionary()
 _TYPE_LIKE = (type, np.dtype, TypeVar, GenericAlias)
 
 
-class Parameter(NamedTuple):
+class ParameterSpec(NamedTuple):
     name: str
     type: Any
     """A `ValueType`, an `ArrayType`, a `TypeVar`, or another kind of parameter that `declared_type` gives."""
@@ -42,7 +42,7 @@ class Parameter(NamedTuple):
 
 
 class Signature(NamedTuple):
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[ParameterSpec, ...]
     returns: ValueType | None
     """None if there is no result, if it has no annotation, or if its type depends on a `TypeVar`."""
 
@@ -184,7 +184,7 @@ def signature(function: Callable[..., Any]) -> Signature:
             declared = declared_type(annotation)
         except TypeError as error:
             raise refuse(name, f"{subject}: {error}", remedy) from None
-        parameters.append(Parameter(name, declared, given.default))
+        parameters.append(ParameterSpec(name, declared, given.default))
 
     subject = f"the result of kernel `{plain.__name__}`"
     annotation = evaluated("return", subject)

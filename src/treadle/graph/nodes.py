@@ -207,7 +207,7 @@ class Branch(Node):
 
 
 @dataclass(eq=False)
-class Loop(Node):
+class LoopNode(Node):
     name: str
     expression: str
     most: int
@@ -270,5 +270,5 @@ def substitute(nodes: list[Node], rewriter: ir.Rewriter) -> None:
             node.numbers = [rewriter.value(x) if isinstance(x, ir.Value) else x for x in node.numbers]
         elif isinstance(node, Carry):
             node.numbers = [(held, rewriter.value(value)) for held, value in node.numbers]
-        elif isinstance(node, (Branch, Loop)):
+        elif isinstance(node, (Branch, LoopNode)):
             node.condition = rewriter.value(node.condition)

@@ -29,7 +29,7 @@ _JUNK = 0xCD
 """Fills the bytes of an unspecified number, so that they match no expected result."""
 
 
-class Failure(NamedTuple):
+class FailedCheck(NamedTuple):
     site: ir.Site
     numbers: tuple[Any, ...]
     """One for each of the site's fields."""
@@ -43,7 +43,7 @@ class Failure(NamedTuple):
 class Outcome(NamedTuple):
     results: tuple[Any, ...]
     """NumPy scalars, or None for what is unspecified."""
-    failures: tuple[Failure | None, ...]
+    failures: tuple[FailedCheck | None, ...]
     """For each of the function's calls, the one failure that is to be raised."""
 
 
@@ -58,11 +58,11 @@ def interpret(
         given = zip(function.params, numbers, strict=True)
         values = _Values({param: param.type.dtype.type(number) for param, number in given}, library)
         memories = {
-            buffer: _Memory(array.reshape(-1).view(np.uint8), is_set=True)
+            buffer: _BufferContents(array.reshape(-1).view(np.uint8), is_set=True)
             for buffer, array in zip(function.buffers, arrays, strict=True)
         }
-        failures: list[tuple[int, Failure]] = []
-        top = _Invocation(values, memories, failures)
+        failures: list[tuple[int, FailedCheck]] = []
+        top = _Activation(values, memories, failures)
         _run_alone(top.whole(function.body))
         earliest = tuple(
             min(
@@ -122,16 +122,16 @@ class _Values:
         return apply(name, type, operands) if is_specified(name, type, operands) else None
 
 
-class _Memory:
+class _BufferContents:
     def __init__(self, data: np.ndarray[Any, Any], *, is_set: bool) -> None:
         self._data = data
         self._is_set = np.full(len(data), is_set)
 
     @staticmethod
-    def of(buffer: ir.Buffer, *, is_zeroed: bool = False) -> _Memory:
+    def of(buffer: ir.Buffer, *, is_zeroed: bool = False) -> _BufferContents:
         """For a local or shared buffer."""
         count = math.prod(int(ir.number_of(extent) or 0) for extent in buffer.shape)
-        return _Memory(np.zeros(count * buffer.itemsize, np.uint8), is_set=is_zeroed)
+        return _BufferContents(np.zeros(count * buffer.itemsize, np.uint8), is_set=is_zeroed)
 
     def _span(self, address: int, storage: ir.ScalarType) -> slice:
         if address + storage.size > len(self._data):
@@ -156,14 +156,14 @@ class _Failed(Exception):
     """Leaves the innermost `Attempt`."""
 
 
-class _Invocation:
+class _Activation:
     """The function's own code, one iteration of a parallel loop, or one invocation of an entry."""
 
     def __init__(
         self,
         values: _Values,
-        memories: dict[ir.Buffer, _Memory],
-        failures: list[tuple[int, Failure]],
+        memories: dict[ir.Buffer, _BufferContents],
+        failures: list[tuple[int, FailedCheck]],
         position: tuple[int, ...] = (),
         call: int = 0,
     ) -> None:
@@ -245,12 +245,12 @@ class _Invocation:
         return None
 
     def _subroutine_call(self, call: ir.SubroutineCall) -> None:
-        callee, failures = call.function, list[tuple[int, Failure]]()
+        callee, failures = call.function, list[tuple[int, FailedCheck]]()
         values = self._values.extended(zip(callee.params, self._values.of(call.arguments), strict=True))
         memories = {
             own: self._memories[given] for own, given in zip(callee.buffers, call.buffers, strict=True)
         }
-        _run_alone(_Invocation(values, memories, failures).whole(callee.body))
+        _run_alone(_Activation(values, memories, failures).whole(callee.body))
         for _, failure in failures:
             site = failure.site._replace(order=failure.site.order + call.site_offset)
             self._failures.append((self._call, failure._replace(site=site)))
@@ -259,7 +259,7 @@ class _Invocation:
         self._values.known.update(zip(call.results, values.of(callee.results), strict=True))
 
     def _fail(self, site: ir.Site, reported: Sequence[ir.Value]) -> None:
-        self._failures.append((self._call, Failure(site, self._values.of(reported), self._position)))
+        self._failures.append((self._call, FailedCheck(site, self._values.of(reported), self._position)))
         raise _Failed
 
     def _attempt(self, attempt: ir.Attempt) -> _Steps:
@@ -294,7 +294,7 @@ class _Invocation:
         if not 0 <= offset <= buffer.itemsize - storage.size:
             raise MalformedError(f"an offset is past its element of `{buffer.name}`")
         if buffer.space == "local" and buffer not in self._memories:
-            self._memories[buffer] = _Memory.of(buffer)
+            self._memories[buffer] = _BufferContents.of(buffer)
         memory, address = self._memories[buffer], element * buffer.itemsize + offset
         if isinstance(access, ir.Store):
             memory.store(address, storage, *values.of([access.value]))
@@ -309,10 +309,10 @@ class _Invocation:
         loop: ir.Parallel,
         counters: Sequence[int],
         position: Sequence[int],
-        shared: dict[ir.Buffer, _Memory],
-    ) -> _Invocation:
+        shared: dict[ir.Buffer, _BufferContents],
+    ) -> _Activation:
         values = self._values.extended(zip(loop.counters, map(np.int32, counters), strict=True))
-        return _Invocation(values, self._memories | shared, self._failures, tuple(position), self._call)
+        return _Activation(values, self._memories | shared, self._failures, tuple(position), self._call)
 
     def _extents(self, loop: ir.Parallel) -> list[int]:
         extents = self._values.integers(loop.extents, "an extent")
@@ -344,7 +344,7 @@ class _Invocation:
         accessed = {each.buffer for each in ir.walk(launch.body) if isinstance(each, ir.Access)}
         for group in np.ndindex(*counts):
             shared = {
-                buffer: _Memory.of(buffer, is_zeroed=buffer not in launch.unset)
+                buffer: _BufferContents.of(buffer, is_zeroed=buffer not in launch.unset)
                 for buffer in accessed
                 if buffer.space == "shared"
             }
@@ -383,7 +383,7 @@ class _Invocation:
 
 
 class _Lane:
-    def __init__(self, invocation: _Invocation, body: ir.Block) -> None:
+    def __init__(self, invocation: _Activation, body: ir.Block) -> None:
         self._steps = invocation.whole(body)
         self.operands = invocation.operands
         self.waits_at: ir.Statement | None = None

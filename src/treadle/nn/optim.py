@@ -180,6 +180,10 @@ class _ParamGroup:
                 count_step_if(flag, self.steps, at)
 
 
+_Group = _ParamGroup
+"""Its name in optimisers that version 0.1 pickled."""
+
+
 class _Optimiser(ABC):
     _lacking: ClassVar[tuple[str, ...]] = ("differentiable",)
     """PyTorch's options that would change the result, and are refused if a group turns them on."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import Parameter
+from treadle.frontend import ParameterSpec
 from treadle.graph.routines import Routine
 from treadle.lang import i32, u32
 from treadle.lang.bundles import AnyType, BundleType, as_element
@@ -25,7 +25,7 @@ from treadle.runtime.arguments import Binding
 from treadle.runtime.kernels import Kernel, instance_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar
+from treadle.runtime.scalars import Scalar, value_type
 from treadle.structured.counts import is_resident, parts
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ def _declared(given: Any, dtype: np.dtype[Any]) -> Any:
         row = array.shape[1:] if array.dtype.itemsize == 4 and array.shape[1:] in _VECTOR_ROWS else ()
         return ArrayType(element_of(array.dtype, row), array.ndim - len(row))
     if isinstance(given, Scalar):
-        return given._type
+        return value_type(given)
     if given is None or isinstance(given, ValueType) or callable(given):
         return Constant(given)
     if type(given) not in (int, float):
@@ -105,7 +105,7 @@ def translated(name: str, function: Any, args: Sequence[Any], values: Resident) 
         )
     binding = None
     if args:
-        parameters = [Parameter(f"args[{at}]", _declared(each, dtype)) for at, each in enumerate(args)]
+        parameters = [ParameterSpec(f"args[{at}]", _declared(each, dtype)) for at, each in enumerate(args)]
         binding = Binding(f"`{name}`", parameters, args)
     given = BundleType(tuple(binding.types) if binding else ())
     instance = instance_of(caller, (given, Constant(function), *types))

@@ -16,7 +16,7 @@ from treadle.backends.registry import HOST
 from treadle.backends.webgpu.backend import WEBGPU
 from treadle.bounded import keep
 from treadle.errors import CompileError, Declined, RecordingWarning, TierError
-from treadle.frontend import Parameter, source
+from treadle.frontend import ParameterSpec, source
 from treadle.frontend.signatures import annotation_of, declared_type
 from treadle.graph.nodes import Section, next_serial
 from treadle.lang.resources import CounterType, CountType
@@ -52,6 +52,8 @@ class Program(Decorated):
     """What `@td.program` makes of a function. Call it as the function."""
 
     __wrapped__: Any
+    __treadle_program__ = True
+    """Tells the guards of a calling program that this function's Python runs as part of its own."""
 
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         if not inspect.isfunction(function):
@@ -77,8 +79,10 @@ class Program(Decorated):
         return self if instance is None else _Method(self, instance)
 
     @functools.cached_property
-    def _parameters(self) -> list[Parameter]:
-        return [Parameter(name, self._declared(each)) for name, each in self._signature.parameters.items()]
+    def _parameters(self) -> list[ParameterSpec]:
+        return [
+            ParameterSpec(name, self._declared(each)) for name, each in self._signature.parameters.items()
+        ]
 
     def _declared(self, parameter: inspect.Parameter) -> Any:
         """Returns a parameter's type, or None if its annotation is no type of Treadle's."""
@@ -176,7 +180,7 @@ class Program(Decorated):
         typed = contextlib.nullcontext() if is_inner else carried_types.using(self._types_for(invocation))
         with typed, arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
             returned = self._run_text(args)
-            slots = {slot._array._storage for slot in arena._slots}
+            slots = set(arenas.slots_of(arena))
             result = detached(returned, lambda storage: storage.serial > first and storage not in slots)
         for host, stand_in in copies.values():
             if (now := stand_in.read()).tobytes() != host.astype(now.dtype).tobytes():

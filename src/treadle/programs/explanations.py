@@ -8,7 +8,7 @@ from typing import Any
 from treadle import ir
 from treadle.compiler.programs.places import Temporary
 from treadle.graph import nodes
-from treadle.recording.arenas import Arena
+from treadle.recording.arenas import Arena, slots_of
 from treadle.recording.portable import PlannedCall
 from treadle.recording.replays import Replay
 
@@ -42,7 +42,7 @@ def _names(plan: PlannedCall) -> dict[Any, str]:
         for at, (storage, name) in enumerate(zip(graph.arguments, given, strict=True))
     }
     names |= {storage: f"result {at}" for at, storage in enumerate(graph.outputs)}
-    names |= {slot._array._storage: f"slot {slot.name}" for slot in plan.recording.arena._slots}
+    names |= {storage: f"slot {slot.name}" for storage, slot in slots_of(plan.recording.arena).items()}
     counts = {"temporary": 0, "captured": 0}
     for memory, _ in plan.replay.lowered.bodies.buffers:
         if memory not in names:

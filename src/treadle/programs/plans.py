@@ -13,7 +13,7 @@ from treadle.backends.webgpu.portable import webgpu_cost
 from treadle.compiler.schedule import LaunchStep, RepeatStep
 from treadle.graph import nodes as recorded
 from treadle.programs.explanations import explain
-from treadle.recording.arenas import CAPACITY, Arena
+from treadle.recording.arenas import Arena, reserve
 from treadle.recording.portable import PlannedCall
 from treadle.runtime import queue
 
@@ -108,7 +108,7 @@ class Plan:
     @property
     def arena(self) -> Arena:
         words = max((words for _, words in self._webgpu_costs), default=0)
-        self._recording.arena._reserved = min(4 * words, CAPACITY)
+        reserve(self._recording.arena, 4 * words)
         return self._recording.arena
 
     @property

@@ -13,8 +13,9 @@ from treadle.errors import CompileError
 from treadle.lang.types import NumberType, resolve_value
 from treadle.recording.recorders import author_span, recorder_now
 from treadle.runtime.creation import zeros
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import Resident, layout_of, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot, retyped
+from treadle.runtime.storage import Storage
 
 CAPACITY = 16384
 
@@ -32,7 +33,7 @@ class ArenaSlot(Scalar):
         self._array = array
 
     def __treadle_scalar__(self) -> Scalar:
-        if self._array._key is None:
+        if layout_of(self._array) is None:
             raise TypeError(
                 f"the slot {self.name!r} exists only while its program runs; return it from there"
             )
@@ -131,6 +132,16 @@ class Arena:
 
     def __repr__(self) -> str:
         return f"Arena({self.byte_length} of {CAPACITY} bytes)"
+
+
+def slots_of(arena: Arena) -> dict[Storage, ArenaSlot]:
+    """The slots that were allocated, by the storage that holds each."""
+    return {storage_of(slot._array): slot for slot in arena._slots}
+
+
+def reserve(arena: Arena, nbytes: int) -> None:
+    """Notes how much of the arena the compiled program uses for its own scalars."""
+    arena._reserved = min(nbytes, CAPACITY)
 
 
 _current: ContextVar[Arena | None] = ContextVar("treadle_arena", default=None)

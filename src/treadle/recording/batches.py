@@ -26,7 +26,7 @@ from treadle.runtime.executor import Executable, evaluate, executable_for, execu
 from treadle.runtime.operands import Operands
 from treadle.runtime.placement import place_residents
 from treadle.runtime.queue import on_host
-from treadle.runtime.scalars import Scalar
+from treadle.runtime.scalars import Scalar, mark_of, raw_numbers, value_type
 from treadle.runtime.storage import Storage
 from treadle.runtime.tiers import first_driver
 
@@ -134,12 +134,12 @@ class Batch:
     def _settle_scalars(self) -> None:
         """Those that are still held become ordinary ones."""
         scalars = self._recorder.live_scalars()
-        numbers = iter(evaluate([each for scalar in scalars for each in scalar._numbers], self._number))
+        numbers = iter(evaluate([each for scalar in scalars for each in raw_numbers(scalar)], self._number))
         for scalar in scalars:
-            mark = queue.mark_for("arithmetic", (), 0, self._marks_of(cast(Pending, scalar._mark).sources))
-            own = [next(numbers) for _ in scalar._numbers]
+            mark = queue.mark_for("arithmetic", (), 0, self._marks_of(cast(Pending, mark_of(scalar)).sources))
+            own = [next(numbers) for _ in raw_numbers(scalar)]
             is_mixed = len({getattr(each, "driver", HOST) for each in own}) > 1
-            Scalar.__init__(scalar, scalar._type, tuple(on_host(own) if is_mixed else own), mark)
+            Scalar.__init__(scalar, value_type(scalar), tuple(on_host(own) if is_mixed else own), mark)
         self._recorder.scalars.clear()
 
 

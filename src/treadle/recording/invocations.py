@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.frontend import Parameter
+from treadle.frontend import ParameterSpec
 from treadle.lang.callables import Constant
 from treadle.lang.textures import TextureType
 from treadle.lang.types import ArrayType, ValueType, WeakType, resolve_value, scalar_type
@@ -17,14 +17,17 @@ from treadle.recording.structures import flatten, with_leaves
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import Binding, Composite, widest_type
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import Resident, layout_of, live_storage, storage_of
 from treadle.runtime.scalars import (
     Scalar,
     WeakScalar,
     Widening,
     as_snapshot,
+    mark_of,
+    raw_numbers,
     retyped,
     scalar,
+    value_type,
     wide_type,
     widened,
 )
@@ -55,17 +58,17 @@ def is_plain(leaf: Scalar) -> bool:
 def weakened(value: Scalar, declared: WeakType) -> Scalar:
     """The annotated argument of an `int` or `float` parameter, as the program's text sees it."""
     narrow = scalar_type(declared.scalar)
-    is_too_large = value.dtype.kind != "f" and value._type != narrow
+    is_too_large = value.dtype.kind != "f" and value_type(value) != narrow
     if isinstance(value, WeakScalar) or is_too_large:
         return value
-    return WeakScalar(value.astype(narrow), None if value._type == narrow else Widening(lambda: value))
+    return WeakScalar(value.astype(narrow), None if value_type(value) == narrow else Widening(lambda: value))
 
 
-def _weak_argument(subject: str, parameter: Parameter, value: Any) -> Any:
+def _weak_argument(subject: str, parameter: ParameterSpec, value: Any) -> Any:
     """A host integer that 32 bits cannot hold is an `i64`, which fails where a kernel asks for an `i32`."""
     widest, narrow = widest_type(parameter.type, value), scalar_type(parameter.type.scalar)
     if isinstance(value, Scalar):
-        is_ready = is_plain(value) or value._type in (
+        is_ready = is_plain(value) or value_type(value) in (
             narrow,
             wide_type(True) if narrow.scalar.is_float else None,
         )
@@ -78,7 +81,7 @@ def _weak_argument(subject: str, parameter: Parameter, value: Any) -> Any:
     return PlainFloat(number) if narrow.scalar.is_float else Plain(narrow, (number,))
 
 
-def annotated(subject: str, parameter: Parameter, value: Any) -> Any:
+def annotated(subject: str, parameter: ParameterSpec, value: Any) -> Any:
     """A number as a Scalar of its parameter's type, an array as NumPy sees it, and an image as a Texture."""
     declared = parameter.type
     if isinstance(declared, WeakType):
@@ -87,9 +90,9 @@ def annotated(subject: str, parameter: Parameter, value: Any) -> Any:
         value = as_snapshot(value)
         binding = Binding(subject, [parameter], [value])
         if isinstance(value, Scalar):
-            is_ready = value._type == declared and not isinstance(value, WeakScalar)
+            is_ready = value_type(value) == declared and not isinstance(value, WeakScalar)
             return value if is_ready else Scalar(declared, tuple(binding.numbers), *binding.marks)
-        return Plain(declared, retyped(value, declared)._numbers)
+        return Plain(declared, raw_numbers(retyped(value, declared)))
     if isinstance(declared, TextureType) and not isinstance(value, Texture):
         Binding(subject, [parameter], [value])
         return texture_of(texels_of(value))
@@ -129,7 +132,7 @@ class Invocation(Operands):
         "subject",
     )
 
-    def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
+    def __init__(self, subject: str, parameters: Sequence[ParameterSpec], args: Sequence[Any]) -> None:
         super().__init__(is_queued=False)
         self.scalars: list[Scalar] = []
         self.subject = subject
@@ -164,14 +167,14 @@ class Invocation(Operands):
     def _take(self, name: str, leaf: Any) -> object:
         if isinstance(leaf, Resident):
             self.is_queued = True
-            return self._place(name, leaf._live_storage()), leaf._key
+            return self._place(name, live_storage(leaf)), layout_of(leaf)
         if isinstance(leaf, Scalar):
             leaf = as_snapshot(leaf)
             self.is_queued |= not is_plain(leaf)
-            self.numbers += (leaf.literal,) if isinstance(leaf, PlainFloat) else leaf._numbers
+            self.numbers += (leaf.literal,) if isinstance(leaf, PlainFloat) else raw_numbers(leaf)
             self.scalars.append(leaf)
-            self.marks.append(leaf._mark)
-            return leaf._type, is_plain(leaf)
+            self.marks.append(mark_of(leaf))
+            return value_type(leaf), is_plain(leaf)
         if leaf is None or type(leaf) in (int, bool, str):
             return type(leaf), leaf
         if isinstance(leaf, np.ndarray):
@@ -203,7 +206,7 @@ class Invocation(Operands):
         )
 
     def place_of(self, leaf: Any) -> int:
-        return self.places[id(leaf._storage if isinstance(leaf, Resident) else leaf)]
+        return self.places[id(storage_of(leaf) if isinstance(leaf, Resident) else leaf)]
 
     def with_leaves(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         args: tuple[Any, ...] = with_leaves(self.args, iter(leaves))
@@ -211,5 +214,5 @@ class Invocation(Operands):
 
     def check_host_arrays(self, writes: Sequence[bool]) -> None:
         binding = Binding(self.subject, (), ())
-        binding.arrays, binding._names = self.arrays, self.names
+        binding.arrays, binding.names = self.arrays, self.names
         binding.check_sharing(writes)

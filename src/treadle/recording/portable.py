@@ -10,7 +10,7 @@ from treadle.backends.base import Driver
 from treadle.backends.webgpu.backend import WEBGPU
 from treadle.backends.webgpu.portable import PortableDriver
 from treadle.errors import Declined, TierError
-from treadle.frontend import Parameter
+from treadle.frontend import ParameterSpec
 from treadle.graph.nodes import Call, Operation, walk
 from treadle.recording.invocations import Invocation
 from treadle.recording.recordings import Recording
@@ -29,7 +29,7 @@ class PlannedCall(NamedTuple):
     recording: Recording
     replay: Replay
     invocation: Invocation
-    parameters: Sequence[Parameter]
+    parameters: Sequence[ParameterSpec]
     signature: inspect.Signature
 
     def on(self, driver: Driver) -> PlannedCall:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from treadle import ir
+from treadle.backends.base import DeviceNumber
 from treadle.errors import CompileError, Span
 from treadle.frontend import Captures
 from treadle.graph.nodes import Allocate, Command, Input, Node, Section, Step
@@ -24,8 +25,8 @@ from treadle.runtime.creation import copy
 from treadle.runtime.deferral import Pending, Recorder
 from treadle.runtime.executor import evaluate
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar
+from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.scalars import Scalar, mark_of, raw_numbers
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
 
@@ -101,8 +102,9 @@ class ProgramRecorder(Recorder):
 
     def read(self, scalar: Scalar) -> Sequence[Any]:
         """Only an annotated argument that is no float can be read, and another value of it records anew."""
-        numbers = None if scalar.dtype.kind == "f" or scalar._driver else self.pin(scalar._numbers)
-        if numbers is None or not isinstance(scalar._mark, Pending):
+        is_on_device = isinstance(raw_numbers(scalar)[0], DeviceNumber)
+        numbers = None if scalar.dtype.kind == "f" or is_on_device else self.pin(raw_numbers(scalar))
+        if numbers is None or not isinstance(mark_of(scalar), Pending):
             self.refuse("reading a Scalar")
         return numbers
 
@@ -164,10 +166,10 @@ class ProgramRecorder(Recorder):
         return Scalar(type, tuple(numbers), Pending(self, frozenset()))
 
     def numbers_of(self, scalar: Scalar) -> list[Any]:
-        self.sources_of([scalar._mark])
-        return self.symbolic(scalar._numbers)
+        self.sources_of([mark_of(scalar)])
+        return self.symbolic(raw_numbers(scalar))
 
-    def stand_in(self, model: host_arrays.Shaped, storage: Storage | None = None) -> Resident:
+    def stand_in(self, model: host_arrays.ArrayLike, storage: Storage | None = None) -> Resident:
         """A Resident that has no contents, and stands for an argument or a carried name."""
         nbytes = model.dtype.itemsize * math.prod(model.shape)
         self.own.add(storage := storage or Storage(nbytes, host_arrays.row_bytes(model)))
@@ -176,9 +178,9 @@ class ProgramRecorder(Recorder):
     def made(self, resident: Resident, *, is_view: bool) -> None:
         self.residents.append(weakref.ref(resident))
         if not is_view:
-            self.births[resident._storage] = self.depth
-            self.own.add(resident._storage)
-            self.block.append(Allocate(resident._storage))
+            self.births[storage_of(resident)] = self.depth
+            self.own.add(storage_of(resident))
+            self.block.append(Allocate(storage_of(resident)))
 
     def constant(self, resident: Resident) -> Resident:
         """Copies it at each replay, since the program may write it and must start from the host's data."""

@@ -24,8 +24,8 @@ from treadle.recording.replays import Replayable, WriteHook
 from treadle.recording.results import ArrayHole, ScalarHole, detached
 from treadle.recording.structures import flatten, leaves_of, mapped, taken_apart
 from treadle.runtime import deferral
-from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, WeakScalar, Widening
+from treadle.runtime.residents import LAYOUT, Resident, storage_of
+from treadle.runtime.scalars import Scalar, WeakScalar, Widening, raw_numbers, value_type
 from treadle.runtime.settings import current
 from treadle.runtime.storage import Storage
 
@@ -72,7 +72,7 @@ class Recording(Replayable):
             raise
         finally:
             recorder.is_open = False
-            graph.slots = {slot._array._storage: slot.offset for slot in self.arena._slots}
+            graph.slots = {storage: slot.offset for storage, slot in arenas.slots_of(self.arena).items()}
             self._release(recorder)
         steps = [node for node in walk(recorder.nodes) if isinstance(node, (Call, Operation))]
         made_under = (step.settings.prefer for step in steps)
@@ -117,13 +117,13 @@ class Recording(Replayable):
         def stand_in(leaf: Any) -> Any:
             if isinstance(leaf, Scalar):
                 position, given = next(scalars)
-                pairs = zip(given._type.leaves, given._numbers, strict=True)
+                pairs = zip(value_type(given).leaves, raw_numbers(given), strict=True)
                 inputs = [
                     Input("argument", kind.loaded, number, is_plain=is_plain(given))
                     for (_, kind), number in pairs
                 ]
                 graph.inputs += inputs
-                number = recorder.scalar_of(given._type, inputs)
+                number = recorder.scalar_of(value_type(given), inputs)
                 if not isinstance(given, PlainFloat):
                     return number
                 return WeakScalar(
@@ -157,12 +157,12 @@ class Recording(Replayable):
     def _hole(self, recorder: ProgramRecorder, leaf: Any, holes: dict[int, Any]) -> Any:
         graph = self.graph
         if isinstance(leaf, Scalar):
-            holes[id(leaf)] = ScalarHole(leaf._type, len(graph.results))
-            pairs = zip(recorder.numbers_of(leaf), leaf._type.leaves, strict=True)
+            holes[id(leaf)] = ScalarHole(value_type(leaf), len(graph.results))
+            pairs = zip(recorder.numbers_of(leaf), value_type(leaf).leaves, strict=True)
             graph.results += (as_value(number, kind.loaded) for number, (_, kind) in pairs)
         elif isinstance(leaf, Resident):
-            graph.outputs += [] if leaf._storage in graph.outputs else [leaf._storage]
-            holes[id(leaf)] = ArrayHole(graph.outputs.index(leaf._storage), leaf.shape, leaf.dtype)
+            graph.outputs += [] if storage_of(leaf) in graph.outputs else [storage_of(leaf)]
+            holes[id(leaf)] = ArrayHole(graph.outputs.index(storage_of(leaf)), leaf.shape, leaf.dtype)
         elif recorder.observer.captured.is_new_object(leaf):
             raise CompileError(
                 f"a program cannot return a {type(leaf).__name__} that it made, since a replay makes none",
@@ -178,14 +178,17 @@ class Recording(Replayable):
             return (resident for each in recorder.residents if (resident := each()) is not None)
 
         def is_keepable(resident: Resident) -> bool:
-            return recorder.births.get(resident._storage) == 0 and resident._storage not in self.graph.outputs
+            return (
+                recorder.births.get(storage_of(resident)) == 0
+                and storage_of(resident) not in self.graph.outputs
+            )
 
         if any(map(is_keepable, held())):
             gc.collect()
-        self.graph.kept = list(dict.fromkeys(each._storage for each in held() if is_keepable(each)))
+        self.graph.kept = list(dict.fromkeys(storage_of(each) for each in held() if is_keepable(each)))
         for resident in held():
-            if resident._storage in recorder.own and not is_keepable(resident):
-                resident._key = None
+            if storage_of(resident) in recorder.own and not is_keepable(resident):
+                setattr(resident, LAYOUT, None)
         # Nothing was ever stored in the others, and `td.memory()` should not count them.
         for storage in recorder.births.keys() - self.graph.kept:
             storage.pattern = None
@@ -219,4 +222,4 @@ def _write_hooks(args: tuple[Any, ...]) -> Iterator[WriteHook]:
         if hasattr(type(record), "__treadle_writing__"):
             parts = list(record.__treadle_parts__())
             arrays = {at: places[id(each)] for at, each in enumerate(parts) if isinstance(each, Resident)}
-            yield WriteHook(place, [parts[at]._storage for at in arrays], parts, arrays)
+            yield WriteHook(place, [storage_of(parts[at]) for at in arrays], parts, arrays)

@@ -13,8 +13,8 @@ from treadle.recording.control.carrying import is_number
 from treadle.recording.invocations import is_host_array
 from treadle.recording.structures import mapped, parts_of, rebuilt
 from treadle.runtime.creation import copy
-from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, WeakScalar, Widening, is_weak, makes_weak_scalars, scalar
+from treadle.runtime.residents import Resident, live_storage
+from treadle.runtime.scalars import Scalar, WeakScalar, Widening, is_weak, makes_weak_scalars, scalar, seen_as
 from treadle.runtime.storage import Storage
 from treadle.structured.counts import Count, Stored
 from treadle.structured.resources import Counter
@@ -63,8 +63,8 @@ def detached(result: Any, is_own: Callable[[Storage], bool]) -> Any:
             if is_weak(leaf) and makes_weak_scalars():
                 # Another program called this one, and may yet take the number in 64 bits.
                 return WeakScalar(made, Widening(lambda wide: wide, [leaf]))
-            return Scalar(made._type, made._numbers, made._mark)
-        if is_host_array(leaf) or (isinstance(leaf, Resident) and not is_own(leaf._live_storage())):
+            return seen_as(made)
+        if is_host_array(leaf) or (isinstance(leaf, Resident) and not is_own(live_storage(leaf))):
             if id(leaf) not in copies:
                 copies[id(leaf)] = copy(leaf)
             return copies[id(leaf)]

@@ -13,10 +13,11 @@ from treadle.graph.nodes import Allocate, Carry, Node, Section, Step, next_seria
 from treadle.graph.routines import Routine
 from treadle.recording.batches import Batch
 from treadle.runtime import deferral, queue, reports
+from treadle.runtime.compiled import proofs_of
 from treadle.runtime.creation import zeros
 from treadle.runtime.deferral import Recorder
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import Resident, disown, live_storage, storage_of
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
 
@@ -43,11 +44,11 @@ class Scope:
 
     def writes(self, resident: Resident) -> bool:
         """Whether a call that the open scope has recorded so far writes the Resident."""
-        return any(resident._storage in _written_by(node) for node in walk(self._nodes()))
+        return any(storage_of(resident) in _written_by(node) for node in walk(self._nodes()))
 
     def substitute(self, resident: Resident, other: Resident) -> None:
         """Makes the calls that the open scope has recorded so far take `other` for the Resident."""
-        old, new = resident._storage, other._live_storage()
+        old, new = storage_of(resident), live_storage(other)
         for node in walk(self._nodes()):
             if old not in node.mentions():
                 continue
@@ -71,8 +72,8 @@ class Scope:
         made, self._scratch, self._nodes = self._scratch or [], None, list
         self._committed = set()
         for resident in made:
-            resident._disown()
-        return [resident._storage for resident in made]
+            disown(resident)
+        return [storage_of(resident) for resident in made]
 
 
 class _ScopeRecorder(Recorder):
@@ -86,6 +87,13 @@ class _ScopeRecorder(Recorder):
         if routine.result_types and not operands.is_queued:
             self.refuse(f"waiting for `{routine.name}`, which has nothing resident among its arguments,")
         return super().call(routine, operands, settings)
+
+    def prove(self, routine: Routine, numbers: list[Any]) -> None:
+        """A conflict that may be due only to numbers that are not known yet is left for later."""
+        proofs = proofs_of(routine)
+        summary = proofs.find(numbers)[1]
+        if summary.conflicts and None not in proofs.key(numbers):
+            proofs.report_conflicts(summary)
 
     def refuse(self, action: str) -> NoReturn:
         raise TypeError(

@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle.backends.registry import require_tier
 from treadle.errors import TierError
-from treadle.frontend import Parameter
+from treadle.frontend import ParameterSpec
 from treadle.graph.pipelines import VEC4
 from treadle.render import windows
 from treadle.render.drawings import CLEARING, operands_for, submit
@@ -25,7 +25,7 @@ from treadle.runtime.tiers import driver_for
 
 LONGEST_SIDE = 32768
 _BLACK = (0.0, 0.0, 0.0, 1.0)
-_COLOR = (Parameter("color", VEC4),)
+_COLOR = (ParameterSpec("color", VEC4),)
 
 
 class Canvas:
@@ -119,7 +119,7 @@ class Canvas:
 class Window(Canvas):
     """A canvas on the screen. Its picture is stretched over the window, whatever size that is given."""
 
-    _host_state = frozenset(["closed", "keys", "mouse"])
+    __treadle_host_state__ = frozenset(["closed", "keys", "mouse"])
     """A program that reads one of these is recorded anew when it changes."""
 
     def __init__(self, width: int, height: int, tier: str | None, title: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import Parameter
+from treadle.frontend import ParameterSpec
 from treadle.graph.pipelines import INSTANCES, VEC2, Blend, RenderPipeline, ShaderStage
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import drawing_for, operands_for, submit
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _I32 = scalar_type(ir.I32)
 _INDICES = ArrayType(_I32, 1)
-_INSTANCE_COUNT = (Parameter("instances", _I32),)
+_INSTANCE_COUNT = (ParameterSpec("instances", _I32),)
 
 
 class Mesh:
@@ -86,7 +86,7 @@ class Mesh:
     def _bind(self) -> tuple[ValueType, Binding]:
         """The type of a position, and the mesh's arrays as operands."""
         position = self._position_type(has_indices=self._indices is not None)
-        parameters = [Parameter("positions", ArrayType(position, 1)), Parameter("indices", _INDICES)]
+        parameters = [ParameterSpec("positions", ArrayType(position, 1)), ParameterSpec("indices", _INDICES)]
         arrays = [self._positions] if self._indices is None else [self._positions, self._indices]
         return position, Binding("the mesh", parameters[: len(arrays)], arrays)
 

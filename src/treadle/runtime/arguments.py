@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import Parameter
+from treadle.frontend import ParameterSpec
 from treadle.lang.callables import CallableType, Constant
 from treadle.lang.types import (
     ArrayType,
@@ -46,25 +46,25 @@ class Binding(Operands):
 
     __slots__ = (
         "_headers",
-        "_names",
         "_offers",
         "_parameter",
         "_read_only",
         "_subject",
+        "names",
         "pairs",
         "types",
         "variables",
     )
 
-    def __init__(self, subject: str, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
+    def __init__(self, subject: str, parameters: Sequence[ParameterSpec], args: Sequence[Any]) -> None:
         super().__init__(is_queued=False)
         self._subject = subject
-        self._names: list[str] = []
+        self.names: list[str] = []
         self.variables: dict[TypeVar, ValueType] = {}
         self.types: list[Any] = []
         self._headers: dict[tuple[Storage, int], str] = {}
         self._read_only: dict[str, str] = {}
-        self._offers: list[tuple[int, int, Parameter, Any]] = []
+        self._offers: list[tuple[int, int, ParameterSpec, Any]] = []
         self.pairs = pairs = list(zip(parameters, args, strict=True))
         try:
             for self._parameter, value in sorted(filter(_is_generic, pairs), key=_precedence):
@@ -115,7 +115,7 @@ class Binding(Operands):
 
     def add_array(self, array: Storage | host_arrays.HostArray, extents: Sequence[int] = ()) -> None:
         self.arrays.append(array)
-        self._names.append(self._parameter.name)
+        self.names.append(self._parameter.name)
         self.numbers += extents
         self.is_queued |= isinstance(array, Storage)
 
@@ -133,7 +133,7 @@ class Binding(Operands):
 
     def check_sharing(self, writes: Sequence[bool]) -> None:
         """Refuses a written array that overlaps another, since the race proof assumes that none does."""
-        arrays = list(zip(self._names, self.arrays, writes, strict=True))
+        arrays = list(zip(self.names, self.arrays, writes, strict=True))
         for name, array, is_written in arrays:
             if is_written and name in self._read_only:
                 raise self._refusal(name, self._read_only[name])
@@ -222,11 +222,11 @@ def widest_type(declared: WeakType, value: Any) -> WeakType:
     return WeakType(ir.U64 if value > ir.I64.highest else ir.I64)
 
 
-def _is_generic(pair: tuple[Parameter, Any]) -> bool:
+def _is_generic(pair: tuple[ParameterSpec, Any]) -> bool:
     return isinstance(_element(pair[0].type), TypeVar)
 
 
-def _precedence(pair: tuple[Parameter, Any]) -> int:
+def _precedence(pair: tuple[ParameterSpec, Any]) -> int:
     """Arrays fix a type variable first, and Python's numbers last, as literals would."""
     return 0 if isinstance(pair[0].type, ArrayType) else {float: 2, int: 3}.get(type(pair[1]), 1)
 

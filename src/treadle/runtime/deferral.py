@@ -15,7 +15,6 @@ from treadle.backends.base import DeviceNumber
 from treadle.graph.nodes import Action, Call, Command, Held, Input, Node, Step, as_value
 from treadle.graph.routines import Routine
 from treadle.runtime import host_arrays, queue
-from treadle.runtime.compiled import proofs_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.settings import Settings, overriding
 from treadle.runtime.storage import Storage
@@ -95,12 +94,9 @@ class Recorder(ABC):
         call = Call.of(routine, arrays, numbers, clears=operands.clears, sources=sources, settings=settings)
         return self.append(call, routine.result_types)
 
+    @abstractmethod
     def prove(self, routine: Routine, numbers: list[Any]) -> None:
-        """Reports a call's conflicts now, unless they may be due to numbers that are not known yet."""
-        proofs = proofs_of(routine)
-        summary = proofs.find(numbers)[1]
-        if summary.conflicts and None not in proofs.key(numbers):
-            proofs.report_conflicts(summary)
+        """Reports the races of a call as it is recorded, so that the error points at its line."""
 
     def command(
         self,

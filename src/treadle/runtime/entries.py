@@ -26,7 +26,7 @@ from treadle.target import Target
 
 Size = tuple[int, int, int]
 
-_GROUPS = (frontend.Parameter("groups", scalar_type(ir.I32)),) * 3
+_GROUPS = (frontend.ParameterSpec("groups", scalar_type(ir.I32)),) * 3
 
 
 class _Retargeting(frontend.Captures):
@@ -159,7 +159,7 @@ class Entry(Kernel):
             )
 
     @functools.cached_property
-    def _parameters(self) -> tuple[frontend.Parameter, ...]:
+    def _parameters(self) -> tuple[frontend.ParameterSpec, ...]:
         return frontend.signature(self.py_func).parameters + _GROUPS
 
     def _instance(self, types: tuple[Any, ...]) -> Instance:

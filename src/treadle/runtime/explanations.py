@@ -16,7 +16,7 @@ from treadle.compiler.analysis.proof import ParallelSchedule
 from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.compiler.proofs import Variant, prover_of
 from treadle.errors import Declined, TierError
-from treadle.frontend import Parameter
+from treadle.frontend import ParameterSpec
 from treadle.graph.routines import Routine
 from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, resolve_value
@@ -37,7 +37,7 @@ _OPERATORS = {
 }
 
 
-def typical_types(subject: str, parameters: Sequence[Parameter]) -> tuple[Any, ...]:
+def typical_types(subject: str, parameters: Sequence[ParameterSpec]) -> tuple[Any, ...]:
     """Returns the parameters' types, with a type variable as its first constraint or as `f32`."""
 
     def concrete(declared: Any) -> Any:

@@ -17,7 +17,7 @@ _DLPACK_HOST = (1, 3, 11)
 _LARGEST_ELEMENT = 1 << 16
 
 
-class Shaped(Protocol):
+class ArrayLike(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
@@ -86,7 +86,7 @@ def bytes_of(contiguous: HostArray) -> Bytes:
     return contiguous.reshape(-1).view(np.uint8)
 
 
-def row_bytes(array: Shaped) -> int:
+def row_bytes(array: ArrayLike) -> int:
     """Returns an upper bound on an element's size, whichever trailing axes a kernel counts in it."""
     return min(
         array.dtype.itemsize * math.prod(max(extent, 1) for extent in array.shape[1:]), _LARGEST_ELEMENT

@@ -51,7 +51,7 @@ class Compiled(Decorated):
         return self.py_func, "fast" if self._fast else "exact"
 
     @functools.cached_property
-    def _parameters(self) -> tuple[frontend.Parameter, ...]:
+    def _parameters(self) -> tuple[frontend.ParameterSpec, ...]:
         return frontend.signature(self.py_func).parameters
 
     @functools.cached_property

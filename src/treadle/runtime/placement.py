@@ -16,7 +16,7 @@ from treadle.backends.host import thread_count
 from treadle.backends.registry import BACKENDS, HOST
 from treadle.bounded import keep
 from treadle.graph.graphs import Graph, numbers_of
-from treadle.graph.nodes import Allocate, Call, Carry, Draw, Loop, Node, Operation, Step, walk
+from treadle.graph.nodes import Allocate, Call, Carry, Draw, LoopNode, Node, Operation, Step, walk
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.settings import Settings
@@ -112,7 +112,7 @@ class _Work:
                 self.launches += times * _PASSES
             else:
                 self.may_differ |= isinstance(node, Step)
-            trips = max(node.fewest, min(node.most, _UNKNOWN)) if isinstance(node, Loop) else 1
+            trips = max(node.fewest, min(node.most, _UNKNOWN)) if isinstance(node, LoopNode) else 1
             for block in node.blocks():
                 self.add(block, plain, times * trips)
         return self

@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -322,6 +323,16 @@ def holding(data: HostArray) -> Resident:
     return recorder.constant(made) if recorder else made
 
 
+# Other packages use these, since a public class must not gain public attributes.
+storage_of: Callable[[Resident], Storage] = operator.attrgetter("_storage")
+live_storage = Resident._live_storage
+"""As `storage_of`, but raises `TypeError` if the Resident was destroyed."""
+disown = Resident._disown
+LAYOUT = "_key"
+"""The attribute that holds one object for each shape and dtype, or None once the Resident is destroyed."""
+layout_of: Callable[[Resident], object] = operator.attrgetter(LAYOUT)
+
+
 def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
     """Returns the position of an element in row-major order. A Scalar out of range marks the result."""
     flat: Any = 0
@@ -339,11 +350,6 @@ def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
             )
         flat = flat * extent + position if axis else position
     return flat
-
-
-def storage_of(resident: Resident) -> Storage:
-    """Returns a Resident's storage, or raises `TypeError` if it was destroyed."""
-    return resident._live_storage()
 
 
 def as_resident(value: Any) -> Any:

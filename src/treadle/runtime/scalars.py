@@ -179,8 +179,15 @@ class Scalar:
         return _compute("square_root", self)
 
 
-def value_type(value: Scalar) -> ValueType:
-    return value._type
+# Other packages use these, since a public class must not gain public attributes.
+value_type: Callable[[Scalar], ValueType] = operator.attrgetter("_type")
+raw_numbers: Callable[[Scalar], tuple[Any, ...]] = operator.attrgetter("_numbers")
+mark_of: Callable[[Scalar], Any] = operator.attrgetter("_mark")
+
+
+def seen_as(value: Scalar, type: ValueType | None = None) -> Scalar:
+    """Gives the same numbers as a Scalar that is not weak, of its own type or one with equal leaves."""
+    return Scalar(type or value._type, value._numbers, value._mark)
 
 
 def as_snapshot(value: Any) -> Any:

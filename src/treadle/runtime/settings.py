@@ -66,7 +66,7 @@ def pinned_to(driver: Driver) -> Settings:
     return settings_of(tuple(dict.fromkeys([driver.name, HOST.name])), (), driver)
 
 
-class _Scope:
+class _Overrides:
     """A thread's or task's overrides, with the settings that result while the process's own are `base`."""
 
     def __init__(self, changes: dict[str, Any]) -> None:
@@ -76,7 +76,7 @@ class _Scope:
 
 
 _process: dict[str, Any] = {"prefer": None, "limits": (), "device": None, "fusion": True, "peek": True}
-_scope = ContextVar("treadle_scope", default=_Scope({}))  # noqa: B039 - shared on purpose
+_scope = ContextVar("treadle_scope", default=_Overrides({}))  # noqa: B039 - shared on purpose
 
 
 def current() -> Settings:
@@ -192,7 +192,7 @@ def overriding(changes: dict[str, Any]) -> Iterator[None]:
     # The token is taken before anything changes, so that Ctrl-C cannot leave the block's settings in force.
     token = _scope.set(outer := _scope.get())
     try:
-        _scope.set(_Scope(outer.changes | changes))
+        _scope.set(_Overrides(outer.changes | changes))
         yield
     finally:
         _scope.reset(token)

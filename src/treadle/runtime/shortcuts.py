@@ -16,7 +16,7 @@ import numpy as np
 from treadle.backends.base import Driver
 from treadle.backends.host import WORD, WORDS
 from treadle.bounded import keep
-from treadle.frontend import Parameter
+from treadle.frontend import ParameterSpec
 from treadle.graph.routines import Routine
 from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
@@ -56,7 +56,7 @@ class Shortcut:
     If those numbers are new, the guards of the schedules for the same shapes are tried.
     """
 
-    def __init__(self, source: _Source) -> None:
+    def __init__(self, source: _ShortcutSource) -> None:
         self.text = source.text()
         self._exact: dict[Hashable, _Hit] = {}
         self._guarded: dict[Hashable, list[tuple[Callable[..., bool], _Hit]]] = {}
@@ -118,7 +118,10 @@ def add_shortcut(
     choice = executable.choose(binding.numbers, placement.settings)
     if not choice or choice.runner.schedule.temporaries:
         return
-    runner, source = choice.runner, _Source(routine, executable.relevant, [x.name for x, _ in binding.pairs])
+    runner, source = (
+        choice.runner,
+        _ShortcutSource(routine, executable.relevant, [x.name for x, _ in binding.pairs]),
+    )
     if not all(
         source.take(x, type, value) for (x, value), type in zip(binding.pairs, binding.types, strict=True)
     ):
@@ -138,7 +141,7 @@ def add_shortcut(
     shortcuts[classes].add(args, hit, _test_of(guards, count) if is_guarded else None)
 
 
-class _Source:
+class _ShortcutSource:
     """No text of the author's gets in here: arguments are numbered."""
 
     def __init__(self, routine: Routine, relevant: Collection[int], parameters: Sequence[str]) -> None:
@@ -164,7 +167,7 @@ class _Source:
     def is_queued(self) -> bool:
         return bool(self._marks or self._storages)
 
-    def take(self, parameter: Parameter, concrete: Any, value: Any) -> bool:
+    def take(self, parameter: ParameterSpec, concrete: Any, value: Any) -> bool:
         self._names.append(name := f"a{len(self._names)}")
         if isinstance(value, Composite) or isinstance(concrete, (CountType, CounterType)):
             return self._structured(name, concrete)

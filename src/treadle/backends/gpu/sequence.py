@@ -120,7 +120,7 @@ class FlatSequence:
 
         host: list[Guarded] | None = None  # The last chunk that is dispatched, if code may still join it.
         waiting: list[list[Guarded]] = []
-        loops = _Footprint()  # That of the loops since then.
+        loops = _MemoryUse()  # That of the loops since then.
         for chunk, before in zip(chunks, [None, *(each.statement for each in boundaries)], strict=True):
             reduces = isinstance(before, ir.Parallel) and before.reductions
             if isinstance(before, ir.Parallel) and not reduces:
@@ -130,7 +130,7 @@ class FlatSequence:
             waiting.append(chunk)
             if reduces or any(not isinstance(item.statement, ir.Get) for item in chunk):
                 if host is None or loops.conflicts_with([item.statement for item in chunk]):
-                    host, loops, waiting = chunk, _Footprint(), []
+                    host, loops, waiting = chunk, _MemoryUse(), []
                 for each in waiting:
                     host += each
                     each.clear()
@@ -160,7 +160,7 @@ class FlatSequence:
             self.items.append(Guarded(renamer.value(condition), renamer.copy(statement)))
 
 
-class _Footprint:
+class _MemoryUse:
     """The memory that some parallel loops use."""
 
     def __init__(self) -> None:

@@ -42,7 +42,7 @@ def split_integers(function: ir.Function, target: Target) -> ir.Function:
     """For a legal function whose memory is flat words. It stays as it is if that is not enough for it."""
     if target.i64 or types_used(function).isdisjoint(_WIDE) or takes_wide_data(function):
         return function
-    return legalise(_Splitter().function(function), target)
+    return legalise(_WordSplitter().function(function), target)
 
 
 def _word(number: int) -> ir.Value:
@@ -172,7 +172,7 @@ _PLAIN: dict[str, Callable[..., Pair]] = {
 """The operations that are the same for both signs."""
 
 
-class _Splitter(ir.Rewriter):
+class _WordSplitter(ir.Rewriter):
     """A 64-bit value is mapped to itself, and its words are kept beside the mapping."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from treadle.graph.nodes import ArrayName
 from treadle.graph.symbols import standardised
 
 
-class Composite:
+class FusedFunction:
     """The function for some calls, and the arrays and numbers to give it."""
 
     def __init__(self, calls: Sequence[ProvedCall], registers: Collection[ArrayName]) -> None:

@@ -35,7 +35,7 @@ _Seen = dict[Hashable, list[tuple[Member, Reach]]]
 
 
 @dataclass
-class Group:
+class FusionGroup:
     members: list[Member]
     why: str | None = None
     """Why it did not join the group before it."""
@@ -66,7 +66,7 @@ class Grouping:
             memory for member in members for memory in {memory for memory, _ in member.uses()}
         )
         self._stand_ins: dict[Hashable, ir.Slot] = {}
-        self.groups: list[Group] = []
+        self.groups: list[FusionGroup] = []
         pending, why = list(members), None
         while pending:
             pending, why = self._take_group(pending, why)
@@ -91,9 +91,9 @@ class Grouping:
         last = members.index(taken[-1])
         overtaking = [member for member in overtaking if members.index(member) < last]
         self.groups += (
-            Group([member], f"`{member.call.name}` {member.outline.obstacle}") for member in overtaking
+            FusionGroup([member], f"`{member.call.name}` {member.outline.obstacle}") for member in overtaking
         )
-        self.groups.append(Group(taken, why, self._registers(taken)))
+        self.groups.append(FusionGroup(taken, why, self._registers(taken)))
         rest = members[last + 1 :]
         return (
             rest,

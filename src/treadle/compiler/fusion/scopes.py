@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from treadle import ir
-from treadle.compiler.fusion.groups import Group, Grouping, Member
+from treadle.compiler.fusion.groups import FusionGroup, Grouping, Member
 from treadle.compiler.proofs import proved
 from treadle.compiler.schedule import GroupPlan
 from treadle.graph.nodes import ArrayName, Call
@@ -24,7 +24,7 @@ def partition(
     return tuple(plans)
 
 
-def _gains(group: Group) -> bool:
+def _gains(group: FusionGroup) -> bool:
     """Whether running it as a function of its own saves a dispatch or memory."""
     first, *others = group.members
     if first.call.variant.conflicts or first.call.variant.scratch or first.call.needs_numbers:
@@ -33,7 +33,7 @@ def _gains(group: Group) -> bool:
     return bool(others or group.registers or (has_arithmetic and not first.outline.obstacle))
 
 
-def _with_buffers(plan: GroupPlan, group: Group) -> GroupPlan:
+def _with_buffers(plan: GroupPlan, group: FusionGroup) -> GroupPlan:
     """An array has one buffer for each shape and element type with which the calls see it."""
     places: dict[tuple[Any, Any], int] = {}
     buffers = tuple(

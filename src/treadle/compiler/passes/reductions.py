@@ -30,7 +30,7 @@ def with_reductions(loop: ir.Parallel, folds: Sequence[Fold], private: Mapping[i
         starts += map(ir.Set, reduction.partials, initial if has_loops else reduction.identity)
         results: Sequence[ir.Value] = reduction.results
         if fold.keeps == "either":
-            splitter = _Splitter(own)
+            splitter = _FoldSplitter(own)
             body = splitter.block(body)
             leading = own._replace(vars=(splitter.leading[own.vars[0]],), keeps="last")
             reductions.append(ahead := _reduction(leading, reduction.identity))
@@ -64,7 +64,7 @@ def _reduction(fold: Fold, initial: tuple[ir.Value, ...]) -> ir.Reduction:
     )
 
 
-class _Splitter(ir.Rewriter):
+class _FoldSplitter(ir.Rewriter):
     """Splits a `max` or `min` that has operands on both sides of its running value into two folds.
 
     After many steps of `hi = max(a, hi, b)`, the result is the first greatest of the `a`s in reverse order,

@@ -57,7 +57,7 @@ def defer_failures(loop: ir.Parallel, folds: Mapping[ir.Reduction, Fold]) -> ir.
         own = slice(len(ledger.base.partials), None)
         starts += map(ir.Set, extended.partials[own], extended.identity[own])
         raises += ledger.raises(extended.results[own])
-    body = starts + _Recorder(regions).block([attempt])
+    body = starts + _FailureRecorder(regions).block([attempt])
     raises.sort(key=lambda check: check.site.order)
     return [replace(loop, body=body, reductions=tuple(reductions.values())), *raises]
 
@@ -213,7 +213,7 @@ class _UnguardedLedger(_Ledger):
         return (*record, ir.const(ir.I32, check.site.rank))
 
 
-class _Recorder(ir.Rewriter):
+class _FailureRecorder(ir.Rewriter):
     """Turns each deferred check into a branch that notes the failure, and leaves the check's region."""
 
     def __init__(self, regions: Mapping[ir.Statement, _Ledger]) -> None:

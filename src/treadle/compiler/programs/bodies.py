@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import ir
-from treadle.compiler.fusion.groups import Group, Grouping, Member
+from treadle.compiler.fusion.groups import FusionGroup, Grouping, Member
 from treadle.compiler.fusion.outlines import View
 from treadle.compiler.fusion.splicing import SplicedCall, splice
-from treadle.compiler.programs.places import Memory, Span, Temporary
+from treadle.compiler.programs.places import Lifetime, Memory, Temporary
 from treadle.compiler.programs.pools import Pool
 from treadle.compiler.proofs import ProvedCall, proved
 from treadle.graph import own_routines
@@ -37,9 +37,9 @@ class Bodies:
         self._bindings = bindings
         self.buffers: dict[tuple[Any, View], ir.Buffer] = {}
         self.sites = [ir.CUT_SHORT]
-        self.groups: dict[Hashable, tuple[int, Group]] = {}
+        self.groups: dict[Hashable, tuple[int, FusionGroup]] = {}
         """With their labels. The copies that lowering makes of one count once."""
-        self.spans: dict[Temporary, Span] = {}
+        self.spans: dict[Temporary, Lifetime] = {}
         self.clock = 0
         self.cleared: dict[Memory, bool] = {}
         """For each memory that is used, whether its first use replaces it and its mark."""
@@ -48,7 +48,7 @@ class Bodies:
     def touch(self, memories: Iterable[Any], first: int) -> None:
         for memory in memories:
             if isinstance(memory, Temporary):
-                self.spans[memory] = Span(min(first, self.spans.get(memory, (first,))[0]), self.clock)
+                self.spans[memory] = Lifetime(min(first, self.spans.get(memory, (first,))[0]), self.clock)
 
     def values(self, out: ir.Block, values: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
         """In terms of what the graph holds now."""
@@ -138,7 +138,7 @@ class Bodies:
             )
         return Member(self._zeroers[birth, view], (memory,))
 
-    def _group(self, group: Group, is_sure: bool) -> ir.Block:
+    def _group(self, group: FusionGroup, is_sure: bool) -> ir.Block:
         """Returns a call of the group's function. Its sites follow all earlier ones, as its failures do."""
         self.clock += 1
         label, _ = self.groups.setdefault(tuple(x.call for x in group.members), (len(self.groups), group))

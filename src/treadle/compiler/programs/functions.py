@@ -18,7 +18,7 @@ from treadle.compiler.proofs import CodeGenerator, ProvedCall
 from treadle.compiler.schedule import CompileOptions
 from treadle.errors import CompileError, Declined
 from treadle.graph.graphs import Graph
-from treadle.graph.nodes import ArrayName, Loop, Node, walk
+from treadle.graph.nodes import ArrayName, LoopNode, Node, walk
 
 _STATE_SLOT = 8
 
@@ -28,7 +28,7 @@ class LoweredProgram:
 
     def __init__(self, graph: Graph, nodes: list[Node], tier: CodeGenerator, options: CompileOptions) -> None:
         self.graph, self.nodes = graph, nodes
-        if not tier.fuses and any(isinstance(node, Loop) for node in walk(nodes)):
+        if not tier.fuses and any(isinstance(node, LoopNode) for node in walk(nodes)):
             raise Declined("it has no loops on the device, which td.loop needs")
         self.conflicts = [x for n in walk(nodes) if isinstance(n, ProvedCall) for x in n.variant.conflicts]
         lasting = {*graph.outputs, *graph.kept}
@@ -51,8 +51,8 @@ class LoweredProgram:
         """The memory that no command sees, and that therefore needs no mark."""
         self._plan_memory({memory for command in commands for memory in command.memories})
         body = self._with_arena(body, commands)
-        self.parts: list[segments.Code | segments.Repeat] = (
-            segments.cut(body, holders) if commands else [segments.Code(body, holders)]
+        self.parts: list[segments.CodeSegment | segments.Repeat] = (
+            segments.cut(body, holders) if commands else [segments.CodeSegment(body, holders)]
         )
         offsets = {var: _STATE_SLOT * at for at, var in enumerate(segments.shared_variables(self.parts))}
         self._state = ir.Buffer("state", (ir.ONE,), _STATE_SLOT * max(len(offsets), 1), None)
@@ -98,7 +98,7 @@ class LoweredProgram:
         )
         return zeros + ArenaAccesses(arena, offsets).block(body)
 
-    def _function(self, code: segments.Code, offsets: Mapping[ir.Var, int]) -> ir.Function:
+    def _function(self, code: segments.CodeSegment, offsets: Mapping[ir.Var, int]) -> ir.Function:
         loads, stores, assigned = [], [], Effects(code.body).assigned if offsets else {}
         for var, offset in offsets.items():
             stored = ir.U32 if var.type is ir.BOOL else var.type

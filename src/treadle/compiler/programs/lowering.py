@@ -21,7 +21,7 @@ from treadle.graph.nodes import (
     Branch,
     Carry,
     Jump,
-    Loop,
+    LoopNode,
     Node,
     Step,
     flattened,
@@ -42,7 +42,7 @@ class TooManyScenes(Exception):
 
 @dataclass
 class _Iteration:
-    loop: Loop
+    loop: LoopNode
     goes_on: ir.Var
     is_active: ir.Var = field(default_factory=lambda: ir.Var("active", ir.BOOL))
     continued: list[AliasState] = field(default_factory=list)
@@ -72,7 +72,7 @@ class Lowering:
         self._depth = 0
         self._is_dry = False
         self._why: str | None = None
-        self.dynamic: dict[Loop, bool] = {}
+        self.dynamic: dict[LoopNode, bool] = {}
         self.out: ir.Block = [ir.Set(self._state, ir.ZERO)]
         self._block(list(flattened(nodes)), [()])
 
@@ -126,7 +126,7 @@ class Lowering:
                 scenes = self._carry(node, scenes)
             elif isinstance(node, Jump):
                 scenes = self._jump(node, scenes)
-            elif isinstance(node, Loop):
+            elif isinstance(node, LoopNode):
                 scenes = self._prune(node, self._loop(node, scenes), for_good=True)
                 self._why = f"it follows the loop `{node.name}`"
             else:
@@ -188,7 +188,7 @@ class Lowering:
         self.out.append(ir.If(condition, then, otherwise))
         return unique(first + second)
 
-    def _test(self, loop: Loop, goes_on: ir.Var, scenes: list[AliasState]) -> None:
+    def _test(self, loop: LoopNode, goes_on: ir.Var, scenes: list[AliasState]) -> None:
         """It leaves the scenes as they are, since a predicate rebinds nothing."""
 
         def test() -> list[AliasState]:
@@ -206,7 +206,7 @@ class Lowering:
             self.out.append(ir.Set(goes_on, is_open & (~is_due | self._value(loop.condition))))
 
     def _iterate(
-        self, loop: Loop, goes_on: ir.Var, scenes: list[AliasState]
+        self, loop: LoopNode, goes_on: ir.Var, scenes: list[AliasState]
     ) -> tuple[list[AliasState], list[AliasState]]:
         """One iteration and the test for the next. Gives the scenes of that, and those after a `break`."""
         self._iterations.append(iteration := _Iteration(loop, goes_on))
@@ -220,7 +220,7 @@ class Lowering:
             self._test(loop, goes_on, following)
         return following, iteration.broken
 
-    def _heads(self, loop: Loop, scenes: list[AliasState]) -> tuple[list[list[AliasState]], int]:
+    def _heads(self, loop: LoopNode, scenes: list[AliasState]) -> tuple[list[list[AliasState]], int]:
         """The scenes in which each copy of the body starts, and the copy that follows the last."""
         if not any(isinstance(node, Carry) and node.arrays for node in walk([loop])):
             return [scenes], 0
@@ -241,7 +241,7 @@ class Lowering:
             return [every], 0
         return heads, list(map(set, heads)).index(set(following))
 
-    def _loop(self, loop: Loop, scenes: list[AliasState]) -> list[AliasState]:
+    def _loop(self, loop: LoopNode, scenes: list[AliasState]) -> list[AliasState]:
         if not loop.most:
             return scenes
         goes_on, may_end = ir.Var("running", ir.BOOL), _may_end_early(loop)
@@ -280,7 +280,7 @@ class Lowering:
             last = copies(heads[back:][: left % period])
         return unique(exits) if may_end else last
 
-    def _rounds(self, loop: Loop, count: int, body: ir.Block, goes_on: ir.Var) -> ir.DeviceLoop:
+    def _rounds(self, loop: LoopNode, count: int, body: ir.Block, goes_on: ir.Var) -> ir.DeviceLoop:
         may_end = _may_end_early(loop)
         if may_end:
             body += [still := ir.Get(goes_on), ir.If(~still, [ir.Break()])]
@@ -303,7 +303,7 @@ def _iterations(call: ir.SubroutineCall) -> int:
     return sum(math.prod(int(ir.number_of(x) or 1) for x in given.values(loop.extents)) for loop in loops)
 
 
-def _may_end_early(loop: Loop) -> bool:
+def _may_end_early(loop: LoopNode) -> bool:
     return (
         loop.condition is not ir.TRUE
         or bool(loop.test)

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from treadle.graph.nodes import ArrayName, Carry, Loop, Node, walk
+from treadle.graph.nodes import ArrayName, Carry, LoopNode, Node, walk
 
 
 class Temporary(NamedTuple):
@@ -63,7 +63,7 @@ class Lifetimes:
         for at, loop in enumerate(order):
             for array in (
                 {array for node in walk([loop]) for array in node.mentions()}
-                if isinstance(loop, Loop)
+                if isinstance(loop, LoopNode)
                 else ()
             ):
                 if first[array] < at:
@@ -75,12 +75,12 @@ class Lifetimes:
         return tuple(pair for pair in scene if self._last[pair[0]] > end)
 
 
-class Span(NamedTuple):
+class Lifetime(NamedTuple):
     first: int
     last: int
 
 
-def share(spans: Mapping[Temporary, Span], apart: Collection[Temporary]) -> list[list[Temporary]]:
+def share(spans: Mapping[Temporary, Lifetime], apart: Collection[Temporary]) -> list[list[Temporary]]:
     """Sets of temporaries that can take turns in one allocation."""
     allocations: list[list[Temporary]] = []
     sizes: list[int] = []

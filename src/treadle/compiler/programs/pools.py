@@ -23,7 +23,7 @@ from treadle.graph.nodes import (
     Carry,
     Command,
     Held,
-    Loop,
+    LoopNode,
     Node,
     Section,
     walk,
@@ -98,7 +98,7 @@ class Pooling:
             yield replace(node, arrays=[copies.get(array, array) for array in node.arrays])
         elif isinstance(node, Branch):
             yield replace(node, then=self._block(node.then), otherwise=self._block(node.otherwise))
-        elif isinstance(node, Loop):
+        elif isinstance(node, LoopNode):
             yield replace(node, test=self._block(node.test), body=self._block(node.body))
         else:
             yield replace(node, body=self._block(node.body)) if isinstance(node, Section) else node

@@ -9,7 +9,7 @@ from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.programs.bodies import HostCommand
 
 
-class Code(NamedTuple):
+class CodeSegment(NamedTuple):
     body: ir.Block
     results: tuple[ir.Var, ...] = ()
     halt: HostCommand | None = None
@@ -21,10 +21,10 @@ class Repeat(NamedTuple):
     """The last code of its body gives whether it is still running."""
 
     trips: int
-    body: list[Code | Repeat]
+    body: list[CodeSegment | Repeat]
 
 
-def cut(body: ir.Block, results: tuple[ir.Var, ...]) -> list[Code | Repeat]:
+def cut(body: ir.Block, results: tuple[ir.Var, ...]) -> list[CodeSegment | Repeat]:
     cutter = _Cutter()
     cutter.block(body, None)
     return cutter.finish(results)
@@ -34,13 +34,13 @@ class _Cutter:
     """No value is used across a draw, or a loop or branch around one: the lowering goes through variables."""
 
     def __init__(self) -> None:
-        self._done: list[Code | Repeat] = []
+        self._done: list[CodeSegment | Repeat] = []
         self._code: ir.Block = []
 
-    def finish(self, results: tuple[ir.Var, ...]) -> list[Code | Repeat]:
-        return [*self._done, Code(self._code, results)]
+    def finish(self, results: tuple[ir.Var, ...]) -> list[CodeSegment | Repeat]:
+        return [*self._done, CodeSegment(self._code, results)]
 
-    def _end(self, code: Code) -> None:
+    def _end(self, code: CodeSegment) -> None:
         self._done.append(code)
         self._code = []
 
@@ -58,7 +58,7 @@ class _Cutter:
                 holders = [ir.Var("number", value.type) for value in statement.values if not value.static]
                 self._code += (ir.Set(holder, ir.const(holder.type, 0)) for holder in holders)
                 flush(*map(ir.Set, holders, (value for value in statement.values if not value.static)))
-                self._end(Code(self._code, (*filter(None, [gate]), *holders), statement, bool(gate)))
+                self._end(CodeSegment(self._code, (*filter(None, [gate]), *holders), statement, bool(gate)))
             elif isinstance(statement, ir.If) and holds(statement, HostCommand):
                 flags = _flag(), _flag()
                 self._code += (ir.Set(flag, ir.FALSE) for flag in flags)
@@ -70,7 +70,7 @@ class _Cutter:
             elif isinstance(statement, ir.DeviceLoop) and holds(statement, HostCommand):
                 self._code.append(ir.Set(running := _flag(), ir.FALSE))
                 flush(ir.Set(running, ir.TRUE))
-                self._end(Code(self._code))
+                self._end(CodeSegment(self._code))
                 inner = _Cutter()
                 inner.block(_stopping(statement.body, running), running)
                 self._done.append(Repeat(int(ir.number_of(statement.stop) or 0), inner.finish((running,))))
@@ -91,11 +91,11 @@ def _stopping(body: ir.Block, running: ir.Var) -> ir.Block:
     return body
 
 
-def codes(parts: list[Code | Repeat]) -> list[Code]:
+def codes(parts: list[CodeSegment | Repeat]) -> list[CodeSegment]:
     return [code for part in parts for code in (codes(part.body) if isinstance(part, Repeat) else [part])]
 
 
-def shared_variables(parts: list[Code | Repeat]) -> list[ir.Var]:
+def shared_variables(parts: list[CodeSegment | Repeat]) -> list[ir.Var]:
     """Those that more than one code uses."""
     seen: dict[ir.Var, int] = {}
     for code in codes(parts):

@@ -36,7 +36,7 @@ def emit_program(program: LoweredProgram, builder: ScheduleBuilder) -> Schedule:
 
 
 def _steps(
-    program: LoweredProgram, parts: Sequence[segments.Code | segments.Repeat], builder: ScheduleBuilder
+    program: LoweredProgram, parts: Sequence[segments.CodeSegment | segments.Repeat], builder: ScheduleBuilder
 ) -> Iterator[Any]:
     for part in parts:
         if isinstance(part, segments.Repeat):

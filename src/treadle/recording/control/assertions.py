@@ -9,7 +9,7 @@ from treadle import ir
 from treadle.errors import CompileError, Span
 from treadle.graph.routines import Routine
 from treadle.lang.types import scalar_type
-from treadle.runtime.scalars import Scalar, apply, as_snapshot
+from treadle.runtime.scalars import Scalar, apply, as_snapshot, value_type
 
 Piece = tuple[Any, int, str]
 """A part of an f-string: its value, its conversion as `ast` numbers them, and its format."""
@@ -23,7 +23,7 @@ def record_assertion(program: str, holds: Scalar, pieces: Iterable[Piece], span:
         if not isinstance(value, Scalar):
             text += format(convert(value) if convert else value, spec)
             continue
-        fields.append(ir.Field(len(text), value._type.leaves[0][1].loaded, spec, bool(convert)))
+        fields.append(ir.Field(len(text), value_type(value).leaves[0][1].loaded, spec, bool(convert)))
         shown.append(value)
         if value.shape or len(fields) > ir.MOST_FIELDS:
             problem = f"a program's message can show only single numbers, and {ir.MOST_FIELDS} at most"

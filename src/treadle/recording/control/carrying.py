@@ -15,7 +15,7 @@ from treadle.lang.vectors import Shaped
 from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import flatten, mapped, taken_apart, with_leaves
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import Resident, live_storage, storage_of
 from treadle.runtime.scalars import (
     Scalar,
     WeakScalar,
@@ -25,6 +25,8 @@ from treadle.runtime.scalars import (
     is_weak,
     retyped,
     scalar,
+    seen_as,
+    value_type,
     wide_type,
     widened,
 )
@@ -47,7 +49,7 @@ def is_number(value: Any) -> bool:
 
 
 def _type(value: Any) -> ValueType:
-    return value._type if isinstance(value, Scalar) else type_of(value)
+    return value_type(value) if isinstance(value, Scalar) else type_of(value)
 
 
 def typing_of(first: Any, later: Sequence[Any]) -> Typing:
@@ -82,7 +84,7 @@ def _wide_type(typing: Typing) -> NumberType:
 
 def _typed_as(made: Scalar, typing: Typing, widening: Widening) -> Scalar:
     if not typing.is_weak:
-        return Scalar(typing.type, made._numbers, made._mark)
+        return seen_as(made, typing.type)
     return WeakScalar(made, widening, is_literal=typing.is_literal, counts=True)
 
 
@@ -196,12 +198,12 @@ class Carrier:
                 self._numbers[len(self._leaves)] = number = _CarriedNumber(recorder, name, typing)
                 self._leaves.append(number.scalar(typing))
             elif isinstance(leaf, Resident) and not (
-                all_known and leaf._storage not in moving and all(each is leaf for each in later)
+                all_known and storage_of(leaf) not in moving and all(each is leaf for each in later)
             ):
                 key = tuple(map(id, later)) if all_known else (len(stand_ins),)
                 if key not in stand_ins:
                     stand_ins[key] = recorder.stand_in(leaf)
-                    recorder.carried.add(stand_ins[key]._storage)
+                    recorder.carried.add(storage_of(stand_ins[key]))
                 self._leaves.append(stand_ins[key])
             elif _is_joinable(leaf):
                 self._leaves.append(self._join(leaf, [each for each in later if each is not UNBOUND]))
@@ -256,7 +258,7 @@ class Carrier:
                 continue
             if _are_alike(ours, theirs):
                 if ours is not theirs:
-                    carry.arrays.append((ours._storage, theirs._live_storage()))
+                    carry.arrays.append((storage_of(ours), live_storage(theirs)))
             elif _is_joinable(ours) and self._join(ours, [theirs]) is ours:
                 continue
             elif typing or not (ours is theirs or (isinstance(ours, str) and ours == theirs)):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from treadle import ir
 from treadle.errors import CompileError
 from treadle.frontend.source import cells_of
-from treadle.graph.nodes import Branch, Carry, Held, Jump, Loop, Node, as_value
+from treadle.graph.nodes import Branch, Carry, Held, Jump, LoopNode, Node, as_value
 from treadle.lang.types import scalar_type
 from treadle.recording.control.carried_types import note_types, recorded_types
 from treadle.recording.control.carrying import UNBOUND, Carrier, as_it_is_now, settled
@@ -18,15 +18,15 @@ from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.guards.observer import RegionGuards
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import leaves_of
-from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, WeakScalar, as_snapshot
+from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.scalars import Scalar, WeakScalar, as_snapshot, value_type
 from treadle.runtime.storage import Storage
 
 
 def truth(value: Any) -> Any:
     value = as_snapshot(value)
     if isinstance(value, Scalar) and value.shape:
-        raise TypeError(f"a Scalar of {value._type} is neither true nor false; test one component")
+        raise TypeError(f"a Scalar of {value_type(value)} is neither true nor false; test one component")
     return value.astype(bool) if isinstance(value, Scalar) else bool(value)
 
 
@@ -222,7 +222,7 @@ class RecordedBranch(_Recorded):
 def _keeps_index(site: ControlSite, name: str, before: Any) -> bool:
     """Whether the name is the loop's index, and must keep its earlier value if no iteration runs."""
     return name == site.index and (
-        type(before) is int or (isinstance(before, Scalar) and before._type == scalar_type(ir.I32))
+        type(before) is int or (isinstance(before, Scalar) and value_type(before) == scalar_type(ir.I32))
     )
 
 
@@ -267,7 +267,7 @@ class RecordedLoop(_Recorded):
     def _begin(self) -> None:
         loop, recorder = self._loop, self._recorder
         test, counter = self.site.text if loop.predicate else "True", Held("iteration", ir.I32)
-        self._node = node = Loop(loop.name, test, loop.most, loop.fewest, loop.lowering, counter)
+        self._node = node = LoopNode(loop.name, test, loop.most, loop.fewest, loop.lowering, counter)
         self._heads, self._exits, self._has_jumped = self._carriers(), [], False
         self._frame.update(
             dict.fromkeys(self._before, UNBOUND) | {name: each.value for name, each in self._heads.items()}
@@ -324,7 +324,7 @@ class RecordedLoop(_Recorded):
         for name in self._before.keys() - after.keys():
             after[name] = UNBOUND
         heads = leaves_of([head.value for head in self._heads.values()])
-        moving = {leaf._storage for leaf in heads if isinstance(leaf, Resident)}
+        moving = {storage_of(leaf) for leaf in heads if isinstance(leaf, Resident)}
         for name in (name for name in self._before if name not in self._heads and always_runs):
             value = self._merged(name, UNBOUND, moving)
             # What another object holds is not carried, so it would see the names as the loop left them.

@@ -47,7 +47,7 @@ from treadle.recording.guards.kinds import Guard, Incomparable, MembersGuard, St
 from treadle.recording.guards.libraries import is_library, is_treadle
 from treadle.recording.guards.name_tracking import NameTracker, Owner, Reached, joined
 from treadle.recording.guards.native_state import PLAIN
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import LAYOUT, Resident
 
 _REFLECTORS = frozenset(map(id, [getattr, hasattr, vars, pickle.dumps, pickle.dump, pickle.Pickler]))
 _GETTERS = (operator.attrgetter, operator.methodcaller)
@@ -332,9 +332,9 @@ class GuardBuilder(NameTracker):
     def _treadle_object(self, value: Any, name: str) -> None:
         """Guards little: a kernel guards its own captures, and a replay reads a Resident's contents anew."""
         if isinstance(value, Resident):
-            self._attribute(value, "_key", name, ())
+            self._attribute(value, LAYOUT, name, ())
         elif isinstance(function := namespace_of(value).get("__wrapped__"), FunctionType):
-            is_program = hasattr(type(value), "_logs")
+            is_program = hasattr(type(value), "__treadle_program__")
             parts = (function.__defaults__, function.__kwdefaults__, function if is_program else None)
             self._pending += (
                 Reached(each, name) for each in (*parts, *(function.__kwdefaults__ or {}).values())
@@ -423,4 +423,4 @@ class GuardBuilder(NameTracker):
 
 def _host_state(kind: type) -> frozenset[str]:
     """The properties of one of Treadle's classes that give what the host may change."""
-    return getattr(kind, "_host_state", frozenset())
+    return getattr(kind, "__treadle_host_state__", frozenset())

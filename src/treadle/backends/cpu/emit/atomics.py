@@ -17,7 +17,7 @@ _UPDATES_PER_SCALAR = 4
 """A private copy pays for its clearing and merging once a chunk has this many iterations per scalar."""
 
 
-class _Copy(NamedTuple):
+class _PrivateCopy(NamedTuple):
     family: str
     identity: Term
     shared: str
@@ -32,7 +32,7 @@ class AtomicEmitter:
     def __init__(self, code: Emitter, alone: Term) -> None:
         self._code = code
         self._alone = alone
-        self._copies: dict[ir.Buffer, _Copy] = {}
+        self._copies: dict[ir.Buffer, _PrivateCopy] = {}
         self._appends: dict[ir.Atomic, AppendBatch] = {}
         self.batches: dict[ir.Buffer, AppendBatch] = {}
         self.one_by_one: set[ir.Statement] = set()
@@ -56,7 +56,7 @@ class AtomicEmitter:
         in_use = code.op("and", small, code.op("not", self._alone))
         scalars = code.op("select", in_use, code.op("cast", size, type=ir.I32), 0)
         neutral = code.value(identity(family, type))
-        copy = _Copy(family, neutral, code.base(buffer), code.scratch(_COPY_BYTES), scalars, in_use)
+        copy = _PrivateCopy(family, neutral, code.base(buffer), code.scratch(_COPY_BYTES), scalars, in_use)
         with code.count(0, scalars) as position:
             code.store(code.advance(copy.private, position, type.size), neutral)
         code.bases[buffer] = code.name(f"select {in_use}, ptr {copy.private}, ptr {copy.shared}")
