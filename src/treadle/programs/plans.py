@@ -38,14 +38,14 @@ class PlanNode(NamedTuple):
 
 
 def _nodes(nodes: Sequence[recorded.Node], numbers: Iterator[int]) -> list[PlanNode]:
-    def predicate(node: recorded.Loop | recorded.Branch) -> Predicate:
+    def predicate(node: recorded.LoopNode | recorded.Branch) -> Predicate:
         leaves = ir.leaves([node.condition])
         is_plain = all(isinstance(leaf, ir.Const) or getattr(leaf, "is_plain", False) for leaf in leaves)
         return Predicate(f"p{next(numbers)}", "host" if is_plain else "device", node.expression)
 
     made = []
     for node in nodes:
-        if isinstance(node, recorded.Loop):
+        if isinstance(node, recorded.LoopNode):
             test = predicate(node)
             made.append(
                 PlanNode("loop", node.name, _nodes(node.test + node.body, numbers), test, None, node.most)

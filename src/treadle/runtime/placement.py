@@ -83,7 +83,7 @@ def place_residents(arrays: Iterable[Any], settings: Settings) -> Placement:
 
 
 @dataclass
-class _Work:
+class _WorkEstimate:
     """The sum of the estimates for some nodes."""
 
     total: int = 0
@@ -96,7 +96,7 @@ class _Work:
     expr: Expr = 0
     """The last call's total, over that call's numbers."""
 
-    def add(self, nodes: Iterable[Node], plain: Mapping[Any, Any], times: int = 1) -> _Work:
+    def add(self, nodes: Iterable[Node], plain: Mapping[Any, Any], times: int = 1) -> _WorkEstimate:
         for node in nodes:
             if isinstance(node, Call) and node.routine.kind != "entry":
                 summary = proofs_of(node.routine).find(numbers := numbers_of(node, plain))[1]
@@ -153,7 +153,7 @@ class Placer:
 
     def _weigh(self, settings: Settings, numbers: Sequence[Any], up: int, down: int) -> Placement:
         """Places a run on host arrays, of which a GPU would need so many bytes to go up and come down."""
-        work = _Work().add(self._graph.nodes, self._graph.plain_numbers(numbers))
+        work = _WorkEstimate().add(self._graph.nodes, self._graph.plain_numbers(numbers))
         if work.may_differ:
             return Placement(settings, "its bits may depend on the tier, so the default order decides")
         if work.runs_in_order:
