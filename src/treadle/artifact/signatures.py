@@ -20,7 +20,7 @@ from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels, pixels_of
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import in_order
-from treadle.runtime.residents import Resident, live_storage
+from treadle.runtime.residents import Resident, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot, seen_as, value_type
 from treadle.runtime.storage import Storage
 from treadle.runtime.textures import Texture, texels_of, texture_of
@@ -168,7 +168,7 @@ class _Matcher:
         self._require(fits, path, f"an array of {part.type.dtype} with shape {part.shape}", value)
         self.parameters.append(ParameterSpec(path, None))
         self.leaves.append(array)
-        operand = live_storage(array) if isinstance(array, Resident) else array
+        operand = storage_of(array) if isinstance(array, Resident) else array
         self._place(part.detail, operand if isinstance(array, Resident) else value, operand, path)
 
     def _place(self, place: int, identity: object, operand: Any, path: str) -> None:

@@ -32,7 +32,7 @@ from treadle.render.pixels import Pixels, pixels_of
 from treadle.runtime import deferral, queue
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.queue import on_host
-from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.residents import Resident, raw_storage
 from treadle.runtime.scalars import Scalar, as_snapshot, value_type
 from treadle.runtime.storage import Storage
 
@@ -140,7 +140,7 @@ class _Writer:
     def _argument(self, name: str, leaf: Any) -> Part:
         if isinstance(leaf, Resident) or is_host_array(leaf):
             return array_part(
-                self.places.number(id(storage_of(leaf) if isinstance(leaf, Resident) else leaf)), leaf
+                self.places.number(id(raw_storage(leaf) if isinstance(leaf, Resident) else leaf)), leaf
             )
         if isinstance(leaf, Canvas):
             return Part("canvas", self.places.number(id(pixels_of(leaf))), shape=(leaf.height, leaf.width))

@@ -19,7 +19,7 @@ from treadle.runtime import deferral, host_arrays
 from treadle.runtime.contents import as_contents, is_single, natural_dtype
 from treadle.runtime.creation import allocated, borrowed, copy, handed_over
 from treadle.runtime.placement import may_have_gpu
-from treadle.runtime.residents import Resident, live_storage
+from treadle.runtime.residents import Resident, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.settings import current, overriding
 from treadle.structured.counts import Count, Counted, count_of, counted_like, header_of, is_resident, parts
@@ -34,7 +34,7 @@ _MOST_ARGS = 64
 def array_from(given: Any, name: str) -> Any:
     """Returns anything resident as it is, and any other array as a Resident."""
     if is_resident(given):
-        live_storage(parts(given)[0])
+        storage_of(parts(given)[0])
         return given
     array = host_arrays.view_of(given)
     if array is None and isinstance(given, (list, tuple, range)):
@@ -84,7 +84,7 @@ def _has_residents(args: tuple[Any, ...]) -> bool:
 def apart_from(array: Any, *others: Any) -> Any:
     """Copies the array if it shares its memory with one of the others, which a kernel might write."""
     elements, count = parts(array)
-    is_shared = any(is_resident(x) and live_storage(parts(x)[0]) is live_storage(elements) for x in others)
+    is_shared = any(is_resident(x) and storage_of(parts(x)[0]) is storage_of(elements) for x in others)
     return counted_like(copy(elements), count) if is_shared else array
 
 

@@ -17,7 +17,7 @@ from treadle.runtime import calls
 from treadle.runtime.arguments import Binding
 from treadle.runtime.creation import allocated
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, live_storage
+from treadle.runtime.residents import Resident, storage_of
 from treadle.runtime.scalars import scalars_of
 from treadle.structured.counts import Counted, header_of
 from treadle.target import Target
@@ -49,7 +49,7 @@ def perform(
     arrays += [] if count is None else [header_of(count)]
     wanted = results_of(name, (given.capacity, *row), dtype, size, is_counted)
     results = [allocated(*each) for each in wanted] if out is None else [out]
-    operands = Operands(map(live_storage, arrays + results), (given.capacity, size))
+    operands = Operands(map(storage_of, arrays + results), (given.capacity, size))
     writes, types = [False] * len(arrays) + [True] * len(results), [ir.I32, ir.I32]
     if function and function.operands:
         operands.extend(function.operands)

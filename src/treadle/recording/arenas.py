@@ -13,7 +13,7 @@ from treadle.errors import CompileError
 from treadle.lang.types import NumberType, resolve_value
 from treadle.recording.recorders import author_span, recorder_now
 from treadle.runtime.creation import zeros
-from treadle.runtime.residents import Resident, layout_of, storage_of
+from treadle.runtime.residents import Resident, layout_of, raw_storage
 from treadle.runtime.scalars import Scalar, as_snapshot, retyped
 from treadle.runtime.storage import Storage
 
@@ -136,7 +136,7 @@ class Arena:
 
 def slots_of(arena: Arena) -> dict[Storage, ArenaSlot]:
     """The slots that were allocated, by the storage that holds each."""
-    return {storage_of(slot._array): slot for slot in arena._slots}
+    return {raw_storage(slot._array): slot for slot in arena._slots}
 
 
 def reserve(arena: Arena, nbytes: int) -> None:

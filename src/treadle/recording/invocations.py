@@ -17,7 +17,7 @@ from treadle.recording.structures import flatten, with_leaves
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import Binding, Composite, widest_type
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, layout_of, live_storage, storage_of
+from treadle.runtime.residents import Resident, layout_of, raw_storage, storage_of
 from treadle.runtime.scalars import (
     Scalar,
     WeakScalar,
@@ -167,7 +167,7 @@ class Invocation(Operands):
     def _take(self, name: str, leaf: Any) -> object:
         if isinstance(leaf, Resident):
             self.is_queued = True
-            return self._place(name, live_storage(leaf)), layout_of(leaf)
+            return self._place(name, storage_of(leaf)), layout_of(leaf)
         if isinstance(leaf, Scalar):
             leaf = as_snapshot(leaf)
             self.is_queued |= not is_plain(leaf)
@@ -206,7 +206,7 @@ class Invocation(Operands):
         )
 
     def place_of(self, leaf: Any) -> int:
-        return self.places[id(storage_of(leaf) if isinstance(leaf, Resident) else leaf)]
+        return self.places[id(raw_storage(leaf) if isinstance(leaf, Resident) else leaf)]
 
     def with_leaves(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         args: tuple[Any, ...] = with_leaves(self.args, iter(leaves))

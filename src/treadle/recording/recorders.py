@@ -25,7 +25,7 @@ from treadle.runtime.creation import copy
 from treadle.runtime.deferral import Pending, Recorder
 from treadle.runtime.executor import evaluate
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.residents import Resident, raw_storage
 from treadle.runtime.scalars import Scalar, mark_of, raw_numbers
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
@@ -178,9 +178,9 @@ class ProgramRecorder(Recorder):
     def made(self, resident: Resident, *, is_view: bool) -> None:
         self.residents.append(weakref.ref(resident))
         if not is_view:
-            self.births[storage_of(resident)] = self.depth
-            self.own.add(storage_of(resident))
-            self.block.append(Allocate(storage_of(resident)))
+            self.births[raw_storage(resident)] = self.depth
+            self.own.add(raw_storage(resident))
+            self.block.append(Allocate(raw_storage(resident)))
 
     def constant(self, resident: Resident) -> Resident:
         """Copies it at each replay, since the program may write it and must start from the host's data."""

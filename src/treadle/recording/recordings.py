@@ -24,7 +24,7 @@ from treadle.recording.replays import Replayable, WriteHook
 from treadle.recording.results import ArrayHole, ScalarHole, detached
 from treadle.recording.structures import flatten, leaves_of, mapped, taken_apart
 from treadle.runtime import deferral
-from treadle.runtime.residents import LAYOUT, Resident, storage_of
+from treadle.runtime.residents import LAYOUT, Resident, raw_storage
 from treadle.runtime.scalars import Scalar, WeakScalar, Widening, raw_numbers, value_type
 from treadle.runtime.settings import current
 from treadle.runtime.storage import Storage
@@ -161,8 +161,8 @@ class Recording(Replayable):
             pairs = zip(recorder.numbers_of(leaf), value_type(leaf).leaves, strict=True)
             graph.results += (as_value(number, kind.loaded) for number, (_, kind) in pairs)
         elif isinstance(leaf, Resident):
-            graph.outputs += [] if storage_of(leaf) in graph.outputs else [storage_of(leaf)]
-            holes[id(leaf)] = ArrayHole(graph.outputs.index(storage_of(leaf)), leaf.shape, leaf.dtype)
+            graph.outputs += [] if raw_storage(leaf) in graph.outputs else [raw_storage(leaf)]
+            holes[id(leaf)] = ArrayHole(graph.outputs.index(raw_storage(leaf)), leaf.shape, leaf.dtype)
         elif recorder.observer.captured.is_new_object(leaf):
             raise CompileError(
                 f"a program cannot return a {type(leaf).__name__} that it made, since a replay makes none",
@@ -179,15 +179,15 @@ class Recording(Replayable):
 
         def is_keepable(resident: Resident) -> bool:
             return (
-                recorder.births.get(storage_of(resident)) == 0
-                and storage_of(resident) not in self.graph.outputs
+                recorder.births.get(raw_storage(resident)) == 0
+                and raw_storage(resident) not in self.graph.outputs
             )
 
         if any(map(is_keepable, held())):
             gc.collect()
-        self.graph.kept = list(dict.fromkeys(storage_of(each) for each in held() if is_keepable(each)))
+        self.graph.kept = list(dict.fromkeys(raw_storage(each) for each in held() if is_keepable(each)))
         for resident in held():
-            if storage_of(resident) in recorder.own and not is_keepable(resident):
+            if raw_storage(resident) in recorder.own and not is_keepable(resident):
                 setattr(resident, LAYOUT, None)
         # Nothing was ever stored in the others, and `td.memory()` should not count them.
         for storage in recorder.births.keys() - self.graph.kept:
@@ -222,4 +222,4 @@ def _write_hooks(args: tuple[Any, ...]) -> Iterator[WriteHook]:
         if hasattr(type(record), "__treadle_writing__"):
             parts = list(record.__treadle_parts__())
             arrays = {at: places[id(each)] for at, each in enumerate(parts) if isinstance(each, Resident)}
-            yield WriteHook(place, [storage_of(parts[at]) for at in arrays], parts, arrays)
+            yield WriteHook(place, [raw_storage(parts[at]) for at in arrays], parts, arrays)

@@ -17,7 +17,7 @@ from treadle.runtime.compiled import proofs_of
 from treadle.runtime.creation import zeros
 from treadle.runtime.deferral import Recorder
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, disown, live_storage, storage_of
+from treadle.runtime.residents import Resident, disown, raw_storage, storage_of
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
 
@@ -44,11 +44,11 @@ class Scope:
 
     def writes(self, resident: Resident) -> bool:
         """Whether a call that the open scope has recorded so far writes the Resident."""
-        return any(storage_of(resident) in _written_by(node) for node in walk(self._nodes()))
+        return any(raw_storage(resident) in _written_by(node) for node in walk(self._nodes()))
 
     def substitute(self, resident: Resident, other: Resident) -> None:
         """Makes the calls that the open scope has recorded so far take `other` for the Resident."""
-        old, new = storage_of(resident), live_storage(other)
+        old, new = raw_storage(resident), storage_of(other)
         for node in walk(self._nodes()):
             if old not in node.mentions():
                 continue
@@ -73,7 +73,7 @@ class Scope:
         self._committed = set()
         for resident in made:
             disown(resident)
-        return [storage_of(resident) for resident in made]
+        return [raw_storage(resident) for resident in made]
 
 
 class _ScopeRecorder(Recorder):
@@ -89,7 +89,7 @@ class _ScopeRecorder(Recorder):
         return super().call(routine, operands, settings)
 
     def prove(self, routine: Routine, numbers: list[Any]) -> None:
-        """A conflict that may be due only to numbers that are not known yet is left for later."""
+        """Reports a call's conflicts now, unless they may be due to numbers that are not known yet."""
         proofs = proofs_of(routine)
         summary = proofs.find(numbers)[1]
         if summary.conflicts and None not in proofs.key(numbers):

@@ -324,9 +324,9 @@ def holding(data: HostArray) -> Resident:
 
 
 # Other packages use these, since a public class must not gain public attributes.
-storage_of: Callable[[Resident], Storage] = operator.attrgetter("_storage")
-live_storage = Resident._live_storage
-"""As `storage_of`, but raises `TypeError` if the Resident was destroyed."""
+raw_storage: Callable[[Resident], Storage] = operator.attrgetter("_storage")
+storage_of = Resident._live_storage
+"""As `raw_storage`, but raises `TypeError` if the Resident was destroyed."""
 disown = Resident._disown
 LAYOUT = "_key"
 """The attribute that holds one object for each shape and dtype, or None once the Resident is destroyed."""

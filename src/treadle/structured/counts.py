@@ -21,7 +21,7 @@ from treadle.runtime.arguments import Binding, Composite, bind
 from treadle.runtime.creation import copy, zeros
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, live_storage
+from treadle.runtime.residents import Resident, storage_of
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import pinned_to
 
@@ -44,7 +44,7 @@ def _asking(question: _Question) -> Routine:
 def snapshot(header: Resident, maximum: int, question: _Question = saturated) -> Scalar:
     """Answers a question about a header at this point in the queue, on the header's tier, without waiting."""
     with queue.LOCK:
-        storage, routine = live_storage(header), _asking(question)
+        storage, routine = storage_of(header), _asking(question)
         operands = Operands([storage], [maximum])
         numbers, mark = calls.submit(routine, operands, pinned_to(storage.home))
         return Scalar(scalar_type(*routine.result_types), tuple(numbers), mark)

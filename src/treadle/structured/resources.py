@@ -29,7 +29,7 @@ from treadle.runtime.contents import as_contents
 from treadle.runtime.creation import zeros
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, as_resident, live_storage
+from treadle.runtime.residents import Resident, as_resident, storage_of
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import current
 from treadle.structured.counts import Count, Counted, Stored, count_of, has_overflowed, new_header
@@ -150,7 +150,7 @@ class AppendList(_Resource, Counted, Generic[T]):
     def reset(self) -> None:
         """Empties it, lowers its flag, and removes the mark of a failed call."""
         with queue.LOCK:
-            storages = [live_storage(self._elements), live_storage(self._header)]
+            storages = [storage_of(self._elements), storage_of(self._header)]
             if not deferral.active():
                 self._header.fill(0)
                 storages[0].mark = None
@@ -180,7 +180,7 @@ class Counter:
                 f"the target of a counter is a workspace, not a value of type {type(target).__name__}; make "
                 "one with td.workspace(T, size)"
             )
-        live_storage(target._elements)
+        storage_of(target._elements)
         self._target = target
         self._maximum = target.capacity
         self._header = new_header()
@@ -258,7 +258,7 @@ def _bind_resource(declared: ResourceType, value: Any, into: Binding) -> Resourc
             f"expected {concrete}, but this one holds {held}; make it with {kind._maker}({element}, size), "
             "or change the annotation"
         )
-    into.add_array(live_storage(elements), [len(elements)])
+    into.add_array(storage_of(elements), [len(elements)])
     if isinstance(value, AppendList):
         return AppendListType(element, 1, into.add_header(value._header, value.capacity))
     return concrete

@@ -20,7 +20,7 @@ from treadle.recording.structures import parts_of
 from treadle.render.canvases import Canvas
 from treadle.render.pixels import pixels_of
 from treadle.runtime import queue
-from treadle.runtime.residents import Resident, live_storage
+from treadle.runtime.residents import Resident, storage_of
 from treadle.runtime.scalars import Scalar, value_type
 from treadle.structured import counts
 from treadle.structured.counts import Count, Counted, Stored
@@ -74,7 +74,7 @@ class Forms:
                 raise refusal(subject, f"its type is {type}, and the device has no 64-bit numbers")
             return _number(type, places)
         if isinstance(leaf, Resident):
-            return self._array(live_storage(leaf), leaf.shape, leaf.dtype)
+            return self._array(storage_of(leaf), leaf.shape, leaf.dtype)
         return self._array(leaf, leaf.shape, leaf.dtype) if is_host_array(leaf) else None
 
     def _result(self, words: Sequence[int], leaf: Any) -> Form | None:

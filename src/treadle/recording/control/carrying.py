@@ -15,7 +15,7 @@ from treadle.lang.vectors import Shaped
 from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import flatten, mapped, taken_apart, with_leaves
-from treadle.runtime.residents import Resident, live_storage, storage_of
+from treadle.runtime.residents import Resident, raw_storage, storage_of
 from treadle.runtime.scalars import (
     Scalar,
     WeakScalar,
@@ -198,12 +198,12 @@ class Carrier:
                 self._numbers[len(self._leaves)] = number = _CarriedNumber(recorder, name, typing)
                 self._leaves.append(number.scalar(typing))
             elif isinstance(leaf, Resident) and not (
-                all_known and storage_of(leaf) not in moving and all(each is leaf for each in later)
+                all_known and raw_storage(leaf) not in moving and all(each is leaf for each in later)
             ):
                 key = tuple(map(id, later)) if all_known else (len(stand_ins),)
                 if key not in stand_ins:
                     stand_ins[key] = recorder.stand_in(leaf)
-                    recorder.carried.add(storage_of(stand_ins[key]))
+                    recorder.carried.add(raw_storage(stand_ins[key]))
                 self._leaves.append(stand_ins[key])
             elif _is_joinable(leaf):
                 self._leaves.append(self._join(leaf, [each for each in later if each is not UNBOUND]))
@@ -258,7 +258,7 @@ class Carrier:
                 continue
             if _are_alike(ours, theirs):
                 if ours is not theirs:
-                    carry.arrays.append((storage_of(ours), live_storage(theirs)))
+                    carry.arrays.append((raw_storage(ours), storage_of(theirs)))
             elif _is_joinable(ours) and self._join(ours, [theirs]) is ours:
                 continue
             elif typing or not (ours is theirs or (isinstance(ours, str) and ours == theirs)):

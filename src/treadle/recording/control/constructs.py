@@ -18,7 +18,7 @@ from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.guards.observer import RegionGuards
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import leaves_of
-from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.residents import Resident, raw_storage
 from treadle.runtime.scalars import Scalar, WeakScalar, as_snapshot, value_type
 from treadle.runtime.storage import Storage
 
@@ -324,7 +324,7 @@ class RecordedLoop(_Recorded):
         for name in self._before.keys() - after.keys():
             after[name] = UNBOUND
         heads = leaves_of([head.value for head in self._heads.values()])
-        moving = {storage_of(leaf) for leaf in heads if isinstance(leaf, Resident)}
+        moving = {raw_storage(leaf) for leaf in heads if isinstance(leaf, Resident)}
         for name in (name for name in self._before if name not in self._heads and always_runs):
             value = self._merged(name, UNBOUND, moving)
             # What another object holds is not carried, so it would see the names as the loop left them.

@@ -23,7 +23,7 @@ from treadle.recording.control.loops import BoundedLoop
 from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.recorders import recorder_now
 from treadle.recording.structures import leaves_of
-from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.residents import Resident, raw_storage
 from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum, retyped, seen_as, where
 
 
@@ -113,7 +113,7 @@ def identical(first: Any, second: Any, site: ControlSite) -> bool:
     recorder = recorder_now()
     if recorder and first is not second and type(first) is type(second):
         arrays = (leaf for leaf in leaves_of((first, second)) if isinstance(leaf, Resident))
-        if any(storage_of(array) in recorder.carried for array in arrays):
+        if any(raw_storage(array) in recorder.carried for array in arrays):
             recorder.fail(
                 CompileError(
                     "which array a carried name holds is decided on the device, so `is` cannot tell",
