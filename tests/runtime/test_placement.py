@@ -138,6 +138,12 @@ def test_the_tier_of_an_entry_or_of_fast_maths_does_not_depend_on_size(gpu):
 
     assert tier_of(fast_saxpy, 2.0, zeros(4), zeros(4)) == tier_of(mark.dispatch, 1, zeros(4)) == "webgpu"
 
+    @td.program
+    def marking(x: Array[f32]):
+        mark.dispatch(1, x)
+
+    assert tier_of(marking, zeros(4)) == "webgpu"
+
 
 def test_a_prefer_list_is_followed_whatever_the_size(gpu):
     with td.using(prefer=["webgl2", "cpu"]):

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from treadle import frontend, ir
-from treadle.backends.base import Driver
 from treadle.bounded import keep
 from treadle.errors import Declined
 from treadle.graph.routines import Routine
@@ -20,7 +19,7 @@ from treadle.runtime.kernels import Kernel, Maths
 from treadle.runtime.scalars import Scalar, as_snapshot, maximum, minimum
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.shortcuts import MISS
-from treadle.runtime.tiers import candidates
+from treadle.runtime.tiers import first_driver
 from treadle.runtime.translations import Instance, translated
 from treadle.target import Target
 
@@ -85,10 +84,8 @@ def entry_for(
 
 
 def _first_target(settings: Settings) -> Target:
-    for _, driver in candidates(settings):
-        if isinstance(driver, Driver) and (target := driver.entry_target(settings.limits)):
-            return target
-    return Target()
+    driver = first_driver(settings, entries=True)
+    return (driver and driver.entry_target(settings.limits)) or Target()
 
 
 class Entry(Kernel):

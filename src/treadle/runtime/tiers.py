@@ -100,9 +100,10 @@ def _goes_first(tier: str, settings: Settings) -> bool:
     return isinstance(found, str) or not found.is_software
 
 
-def first_driver(settings: Settings) -> Driver | None:
-    """The tier that a call is offered to first."""
-    return next((driver for _, driver in candidates(settings) if isinstance(driver, Driver)), None)
+def first_driver(settings: Settings, *, entries: bool = False) -> Driver | None:
+    """The tier that a call is offered to first. With `entries`, the first that runs those."""
+    drivers = (driver for _, driver in candidates(settings) if isinstance(driver, Driver))
+    return next((driver for driver in drivers if not entries or driver.entry_target(settings.limits)), None)
 
 
 class Adapter(NamedTuple):
