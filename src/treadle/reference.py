@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
@@ -22,18 +22,8 @@ from treadle.runtime.host_arrays import view_of
 __all__ = ["argmax", "argmin", "argsort", "compact", "exclusive_scan", "group_by", "histogram"]
 __all__ += ["inclusive_scan", "max", "min", "reduce", "scatter_add", "sort_by", "sum", "take"]
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def _quiet(function: _Function) -> _Function:
-    """Integers wrap and floats overflow with no warning, as in a kernel."""
-
-    @functools.wraps(function)
-    def quietly(*args: Any, **kwargs: Any) -> Any:
-        with np.errstate(all="ignore"):
-            return function(*args, **kwargs)
-
-    return cast(_Function, quietly)
+_quiet = np.errstate(all="ignore")
+"""As a decorator, it lets integers wrap and floats overflow with no warning, as they do in a kernel."""
 
 
 def _array(values: Any) -> Any:

@@ -207,7 +207,7 @@ def test_no_unknowns(compute_tier):
 def test_repeated_solves_record_once_and_read_nothing_back(compute_tier, monkeypatch):
     a, b = linalg.csr(poisson()), td.resident(values())
     first = linalg.cg(a, b, maxiter=60)
-    monkeypatch.setattr(solvers._conjugate_gradient, "_record", None)
+    monkeypatch.setattr(solvers._conjugate_gradient, "_recording", None)
     a.data.write(2 * poisson().data)
     with td.trace() as report:
         second = linalg.cg(a, b, maxiter=60)

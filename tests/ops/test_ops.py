@@ -107,6 +107,12 @@ def test_a_device_with_no_subgroups_and_the_default_limits(webgpu):
         assert_same(td.argsort(x), stable_order(x))
 
 
+def test_sorting_only_moves_bits_and_so_needs_no_f64(webgpu):
+    x = numbers(np.float64, 5000)
+    with td.using(limits={"f64": False}):
+        assert_same(td.sort_by(x), x[stable_order(x)])
+
+
 def test_tiles_that_never_report_are_summed_by_those_that_wait(webgpu, monkeypatch, tmp_path):
     """As on a GPU that runs no other workgroup while one spins."""
     monkeypatch.setattr(lookback, "_publish", lambda chain, tile, flag, value: None)

@@ -111,6 +111,13 @@ def test_one_resident_may_be_given_twice(compute_tier):
     np.testing.assert_array_equal(td.compact(x, x), abs(X[X != 0]))
     np.testing.assert_array_equal(td.take(x, x), abs(X)[abs(X)])
 
+    @td.program
+    def twice(x):
+        x = td.copy(x)
+        return td.compact(x, x), td.take(x, x)
+
+    assert_results(twice(x), (abs(X[X != 0]), abs(X)[abs(X)]))
+
 
 def test_host_arrays_of_any_layout_give_arrays_of_their_own(compute_tier):
     for x in (X[::-3], X.astype(">i4"), X.tolist(), np.frombuffer(X.tobytes(), np.int32)):
@@ -197,3 +204,19 @@ def test_a_sort_needs_at_most_two_and_a_half_times_its_input(cpu, sort):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert x.nbytes <= peak <= 2.5 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    ("limits", "dtype"),
+    [
+        ({"f64": False}, "f8"),
+        ({"i64": False}, "i8"),
+        ({"binding_bytes": 4096}, "i4"),
+        ({"workgroup_size": 64}, "i4"),
+    ],
+)
+def test_what_is_past_a_devices_limits_goes_down_the_list(webgpu, limits, dtype):
+    x = X.astype(dtype)
+    with td.using(prefer=["webgpu", "cpu"], limits=limits), td.trace() as report:
+        np.testing.assert_array_equal(td.inclusive_scan(x), np.cumsum(x))
+    assert report.tier == "cpu"

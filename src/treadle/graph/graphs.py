@@ -114,7 +114,7 @@ class _Description:
         if isinstance(thing, (Graph, Node)):
             names = [each.name for each in fields(thing) if each.name not in self._IGNORED]  # type: ignore[arg-type]
             held = vars(thing)
-            return type(thing).__name__, [held[n] if n == "parameters" else self.of(held[n]) for n in names]
+            return type(thing).__name__, [(repr if n == "parameters" else self.of)(held[n]) for n in names]
         if isinstance(thing, frozenset):
             return sorted(self._numbers[each] for each in thing)
         items: Iterable[Any] = thing.items() if isinstance(thing, Mapping) else thing

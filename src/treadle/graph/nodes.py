@@ -118,7 +118,7 @@ class Operation(Step):
     """A sort, a scan or the like. It stays whole until the compiler knows the device."""
 
     parameters: Hashable
-    """Plain data that, with the name, the functions and the lengths, determines what `expand` gives."""
+    """What else determines its expansion, besides the name and the operands. Its `repr` says all of it."""
     functions: tuple[Routine, ...]
     """The user's functions that it applies, such as a sort's key."""
     number_types: Sequence[ir.ScalarType]

@@ -11,7 +11,6 @@ import numpy as np
 
 import treadle as td
 from treadle.linalg import products
-from treadle.linalg.inputs import as_array, real_type, require_shape, require_unmasked
 from treadle.linalg.products import LANES
 
 Operator = Callable[[Any, Any], Any]
@@ -56,6 +55,31 @@ class Matrix:
         return f"<treadle csr matrix, {self.shape[0]} x {self.shape[1]}, {self.nnz} entries of {self.dtype}>"
 
 
+def real_type(subject: str, dtype: Any) -> np.dtype[Any]:
+    """The type to compute in. As in SciPy, integers count as `f64`."""
+    given = np.dtype(dtype)
+    if given.kind not in "biuf" or given.itemsize > 8:
+        raise TypeError(f"{subject} must hold real numbers of at most 64 bits, not {given}")
+    return np.dtype(np.float32 if given.kind == "f" and given.itemsize <= 4 else np.float64)
+
+
+def as_array(subject: str, value: Any) -> Any:
+    _require_unmasked(subject, value)
+    return value if isinstance(value, td.Resident) else np.asarray(value)
+
+
+def _require_unmasked(subject: str, value: Any) -> None:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{subject}: a masked array's mask would be ignored; pass `a.filled(value)` or `a.data`"
+        )
+
+
+def require_shape(subject: str, vector: Any, length: int, reason: str) -> None:
+    if vector.shape != (length,):
+        raise ValueError(f"{subject} has the shape {vector.shape}, but must have {(length,)}, since {reason}")
+
+
 def csr(matrix: Any) -> Matrix:
     """A resident copy of a SciPy sparse matrix of any format, or of a dense one. Duplicates are added up."""
     if isinstance(matrix, Matrix):
@@ -79,7 +103,7 @@ def _canonical(matrix: Any) -> Any:
     """A checked SciPy CSR array. The caller's matrix is left as it is."""
     if not isinstance(matrix, np.ndarray) and not hasattr(matrix, "tocsr"):
         raise TypeError(f"expected a SciPy sparse matrix or a NumPy matrix, not {type(matrix).__name__}")
-    require_unmasked("the matrix", matrix)
+    _require_unmasked("the matrix", matrix)
     if len(matrix.shape) != 2:
         raise ValueError(f"a matrix has two axes, but this one has the shape {matrix.shape}")
     if max(*matrix.shape, getattr(matrix, "nnz", 0)) >= _MOST_ELEMENTS - _BLOCK:

@@ -13,8 +13,15 @@ import numpy as np
 
 import treadle as td
 from treadle.linalg import products, vectors
-from treadle.linalg.inputs import as_array, real_type, require_finite, require_shape
-from treadle.linalg.matrices import Matrix, Operator, csr, for_many_products
+from treadle.linalg.matrices import (
+    Matrix,
+    Operator,
+    as_array,
+    csr,
+    for_many_products,
+    real_type,
+    require_shape,
+)
 
 _MOST_ITERATIONS = int(np.iinfo(np.int32).max)
 
@@ -114,7 +121,10 @@ def _check_system(a: Any, b: Any, x0: Any) -> np.dtype[Any]:
 def _vector(subject: str, given: Any, real: np.dtype[Any]) -> td.Resident:
     if not isinstance(given, td.Resident):
         with np.errstate(over="ignore"):
-            require_finite(subject, given := given.astype(real, copy=False))
+            given = given.astype(real, copy=False)
+        if not (is_finite := np.isfinite(given)).all():
+            at = int(np.argmin(is_finite))
+            raise ValueError(f"{subject} must be finite, but its element {at} is {given[at]}")
         return td.resident(given)
     if given.dtype == real:
         return given
@@ -162,7 +172,7 @@ def _apply(function: Operator, x: td.Resident, out: td.Resident) -> None:
 def _precondition(preconditioner: Operator | None, r: td.Resident, z: td.Resident) -> tuple[Any, Any]:
     """Gives `r @ r` and `r @ z`."""
     if preconditioner is None:
-        squares = vectors.norm2(r)
+        squares = vectors.inner(r, r)
         return squares, squares
     _apply(preconditioner, r, z)
     squares, weighted = vectors.norm2_and_inner(r, z)

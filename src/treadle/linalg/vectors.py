@@ -69,14 +69,6 @@ def inner(x: Array[Real], y: Array[Real]) -> Real:
 
 
 @td.kernel
-def norm2(x: Array[Real]) -> Real:
-    total = 0.0
-    for i in range(len(x)):
-        total += x[i] * x[i]
-    return total
-
-
-@td.kernel
 def norm2_and_inner(x: Array[Real], y: Array[Real]) -> tuple[Real, Real]:
     squares, total = 0.0, 0.0
     for i in range(len(x)):

@@ -6,8 +6,7 @@ the call, and what it captures is taken as it is then, however much later the op
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,14 +17,14 @@ from treadle.graph.routines import Routine
 from treadle.lang import i32, u32
 from treadle.lang.bundles import AnyType, BundleType, as_element
 from treadle.lang.callables import Constant
-from treadle.lang.types import ArrayType, ValueType, WeakType, type_of
+from treadle.lang.types import ArrayType, ValueType, WeakType, scalar_type
 from treadle.ops.elements import element_of, folded_type, is_passed_by_value
+from treadle.ops.kernels import kernel
 from treadle.runtime import deferral
 from treadle.runtime.arguments import Binding
-from treadle.runtime.kernels import Kernel, instance_of
+from treadle.runtime.kernels import instance_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
-from treadle.runtime.scalars import Scalar, value_type
 from treadle.structured.counts import is_resident, parts
 
 T = TypeVar("T")
@@ -46,18 +45,12 @@ def combine(args: AnyType, function: AnyType, left: T, right: T) -> T:
     return function(as_element(left), as_element(right), *args)  # type: ignore[no-any-return]
 
 
-@functools.cache
-def kernel(function: Callable[..., Any]) -> Kernel:
-    """Makes one of the operations' own kernels at its first use, which keeps `import treadle` quick."""
-    return Kernel(function, "exact", {})
-
-
 class Translated(NamedTuple):
     """A user's function, whose routine takes the operands of `args` first and then the values."""
 
     routine: Routine
     result: ValueType | None
-    operands: Operands | None
+    operands: Operands
 
 
 def as_argument(given: Any, dtype: np.dtype[Any]) -> Any:
@@ -79,38 +72,37 @@ def _declared(given: Any, dtype: np.dtype[Any]) -> Any:
         array = parts(given)[0]
         row = array.shape[1:] if array.dtype.itemsize == 4 and array.shape[1:] in _VECTOR_ROWS else ()
         return ArrayType(element_of(array.dtype, row), array.ndim - len(row))
-    if isinstance(given, Scalar):
-        return value_type(given)
     if given is None or isinstance(given, ValueType) or callable(given):
         return Constant(given)
     if type(given) not in (int, float):
-        return type_of(given)
+        return TypeVar("OwnType")
     scalar = ir.BY_DTYPE[as_argument(given, dtype).dtype]
     # A 32-bit number stays weak, since it may yet meet a 64-bit array among the other arguments.
-    return WeakType(scalar) if scalar in (ir.I32, ir.F32) else element_of(scalar.dtype)
+    return WeakType(scalar) if scalar in (ir.I32, ir.F32) else scalar_type(scalar)
 
 
-def translated(name: str, function: Any, args: Sequence[Any], values: Resident) -> Translated:
-    """`name` is what the operation calls the function. The caller holds the queue's lock."""
+def translated(
+    name: str, function: Any, args: Sequence[Any], values: Resident, initial: Sequence[Any]
+) -> Translated:
+    """`name` is what the operation calls the function. An `initial` value is bound after the `args`."""
     dtype, row = values.dtype, values.shape[1:]
-    types: tuple[Any, ...]
+    parameters = [ParameterSpec(f"args[{at}]", _declared(each, dtype)) for at, each in enumerate(args)]
+    caller: Any
+    types: list[Any]
     if name == "combine":
-        caller, types = kernel(combine), (folded_type(dtype, row),) * 2
+        caller, types = combine, [element := folded_type(dtype, row), element]
+        parameters += [ParameterSpec("initial", element)] * len(initial)
+        initial = [
+            np.full(element.shape, x) if element.shape and isinstance(x, (int, float)) else x for x in initial
+        ]
     elif is_passed_by_value(dtype, row):
-        caller, types = kernel(key), (element_of(dtype, row),)
+        caller, types = key, [element_of(dtype, row)]
     else:
-        caller, types = (
-            kernel(key_of_row),
-            (ArrayType(element_of(dtype), values.ndim), element_of(np.dtype("i4"))),
-        )
-    binding = None
-    if args:
-        parameters = [ParameterSpec(f"args[{at}]", _declared(each, dtype)) for at, each in enumerate(args)]
-        binding = Binding(f"`{name}`", parameters, args)
-    given = BundleType(tuple(binding.types) if binding else ())
-    instance = instance_of(caller, (given, Constant(function), *types))
-    if binding:
-        binding.settle(instance.routine.param_types)
+        caller, types = key_of_row, [ArrayType(element_of(dtype), values.ndim), scalar_type(ir.I32)]
+    binding = Binding("the operation", parameters, [*args, *initial])
+    given = BundleType(tuple(binding.types[: len(args)]))
+    instance = instance_of(kernel(caller), (given, Constant(function), *types))
+    binding.settle(instance.routine.param_types)
     if recorder := deferral.active():
         recorder.depends_on(instance.captures)
     return Translated(instance.routine, instance.result, binding)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
 from treadle.ir.types import MAX_ELEMENTS
-from treadle.lang import Array, i32
 from treadle.lang.types import NumberType
-from treadle.ops.elements import element_of, is_passed_by_value
-from treadle.ops.functions import Translated, kernel, translated
+from treadle.ops.elements import element_of
+from treadle.ops.functions import Translated, translated
+from treadle.ops.kernels import common_length, kernel
 from treadle.runtime import deferral, host_arrays
 from treadle.runtime.contents import as_contents, is_single, natural_dtype
 from treadle.runtime.creation import allocated, borrowed, copy, handed_over
@@ -23,12 +22,6 @@ from treadle.runtime.residents import Resident, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.settings import current, overriding
 from treadle.structured.counts import Count, Counted, count_of, counted_like, header_of, is_resident, parts
-
-T = TypeVar("T")
-K = TypeVar("K")
-P = ParamSpec("P")
-_MOST_ARGS = 64
-"""A longer list is data, and need not be searched for Residents."""
 
 
 def array_from(given: Any, name: str) -> Any:
@@ -57,28 +50,16 @@ def on_host(made: Any) -> Any:
     if isinstance(made, Counted):
         count, elements = len(made), on_host(parts(made)[0])
         return elements[:count] if 4 * count > len(elements) else elements[:count].copy()
-    return (
-        handed_over(made) if isinstance(made, Resident) else made.read() if isinstance(made, Scalar) else made
-    )
+    if isinstance(made, Resident):
+        return handed_over(made)
+    return made.read() if isinstance(made, Scalar) else made
 
 
-def placed_by_arguments(operation: Callable[P, T]) -> Callable[P, T]:
-    """Lets an operation that is given nothing resident be placed as a call on host arrays is."""
-
-    @functools.wraps(operation)
-    def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        is_placed = not (settings := current()).prefer and may_have_gpu(settings) and not deferral.active()
-        if not is_placed or _has_residents((*args, *kwargs.values())):
-            return operation(*args, **kwargs)
-        with overriding({"is_on_host": True}):
-            return operation(*args, **kwargs)
-
-    return run
-
-
-def _has_residents(args: tuple[Any, ...]) -> bool:
-    given = [item for arg in args for item in (arg[:_MOST_ARGS] if isinstance(arg, (tuple, list)) else [arg])]
-    return any(is_resident(each) or isinstance(each, (Scalar, Count)) for each in given)
+def placed(stays: bool) -> contextlib.AbstractContextManager[Any]:
+    """Unless the results stay resident, the calls in the block are placed as calls on host arrays are."""
+    if stays or (settings := current()).prefer or deferral.active() or not may_have_gpu(settings):
+        return contextlib.nullcontext()
+    return overriding({"is_on_host": True})
 
 
 def apart_from(array: Any, *others: Any) -> Any:
@@ -105,12 +86,6 @@ def size_from(given: Any, name: str) -> int:
     return size
 
 
-def _common_length(values: Array[T], others: Array[K], header: Array[i32]) -> None:
-    if len(values) != len(others):
-        raise ValueError("the arrays given to an operation differ in their counts")
-    header[0] = len(values)
-
-
 @dataclass(slots=True)
 class OperationInput:
     """The first `capacity` elements along the first axis of an array, or as many as `count` says."""
@@ -125,15 +100,10 @@ class OperationInput:
 
     def key_dtype(self, name: str, kinds: str) -> np.dtype[Any]:
         """Raises `TypeError` unless a key is one number of these kinds."""
-        found: Any
-        if self.function:
-            found = self.function.result
-        else:
-            array = self.values if self.keys is None else self.keys
-            is_value = is_passed_by_value(array.dtype, array.shape[1:])
-            found = (
-                element_of(array.dtype, array.shape[1:]) if is_value else f"a row of shape {array.shape[1:]}"
-            )
+        array = self.values if self.keys is None else self.keys
+        found: Any = self.function.result if self.function else element_of(array.dtype)
+        if array.ndim > 1 and not self.function:
+            found = f"a row of shape {array.shape[1:]}"
         if not isinstance(found, NumberType) or found.dtype.kind not in kinds:
             wanted = "one number" if "f" in kinds else "an integer"
             remedy = "that gives one" if "f" in kinds else "that gives one, such as `lambda v: int(v)`"
@@ -153,14 +123,16 @@ class OperationInput:
                 "give it one for each"
             )
         header, capacity = allocated((1,), np.dtype(np.int32), True), min(self.capacity, len(elements))
-        kernel(_common_length)(with_count(self.values, self.count), other, header)
+        kernel(common_length)(with_count(self.values, self.count), other, header)
         self.capacity, self.count = capacity, count_of(header, capacity)
         return elements
 
 
-def input_from(values: Any, key: Any = None, args: Any = (), name: str = "key") -> OperationInput:
+def input_from(
+    values: Any, key: Any = None, args: Any = (), name: str = "key", *initial: Any
+) -> OperationInput:
     """`name` is what the operation calls its key. The caller holds the queue's lock."""
-    stays = is_resident(values) or is_resident(key)
+    stays = is_resident(values) or is_resident(key) or any(isinstance(each, Scalar) for each in initial)
     elements, count = parts(values := array_from(values, "values"))
     made = OperationInput(elements, len(elements), count, stays)
     if not isinstance(args, (tuple, list)):
@@ -170,7 +142,7 @@ def input_from(values: Any, key: Any = None, args: Any = (), name: str = "key") 
         for each in map(as_snapshot, args):
             made.is_resident |= is_resident(each) or isinstance(each, Scalar)
             given.append(_argument_from(each, elements, *given))
-        made.function = translated(name, key, given, elements)
+        made.function = translated(name, key, given, elements, initial)
     elif args:
         raise TypeError(
             f"`args` go to a function, and `{name}` is not one; pass a function or leave them out"

@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import ParameterSpec
 from treadle.graph.nodes import Node, Operation
 from treadle.ops.elements import folded_type
 from treadle.ops.inputs import OperationInput
-from treadle.ops.signatures import KEEP_COUNT, OperandTypes, dtype_text, results_of
+from treadle.ops.signatures import KEEP_COUNT, OperandTypes, results_of
 from treadle.runtime import calls
-from treadle.runtime.arguments import Binding
 from treadle.runtime.creation import allocated
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.residents import storage_of
 from treadle.runtime.scalars import scalars_of
 from treadle.structured.counts import Counted, header_of
 from treadle.target import Target
@@ -34,13 +32,7 @@ def _expand(node: Operation, lengths: Sequence[int], target: Target | None) -> l
 
 
 def perform(
-    name: str,
-    given: OperationInput,
-    key: np.dtype[Any] | None = None,
-    size: int = 0,
-    *,
-    out: Resident | None = None,
-    initial: Any = None,
+    name: str, given: OperationInput, key: np.dtype[Any] | None = None, size: int = 0, out: Any = None
 ) -> Any:
     """Runs or records an operation, and returns its results. The caller holds the queue's lock."""
     values, keys, count, function = given.values, given.keys, given.count, given.function
@@ -51,31 +43,19 @@ def perform(
     results = [allocated(*each) for each in wanted] if out is None else [out]
     operands = Operands(map(storage_of, arrays + results), (given.capacity, size))
     writes, types = [False] * len(arrays) + [True] * len(results), [ir.I32, ir.I32]
-    if function and function.operands:
+    if function:
         operands.extend(function.operands)
         writes += function.routine.writes[: len(function.operands.arrays)]
         types += function.routine.param_types[: len(function.operands.numbers)]
-    result = folded_type(dtype, row) if name == "reduce" else None
-    if result and initial is not None:
-        operands.extend(Binding("`td.reduce`", [ParameterSpec("initial", result)], [initial]))
-        types += (leaf.loaded for _, leaf in result.leaves)
-    of_keys = None if keys is None else dtype_text(keys.dtype)
-    node = Operation(
-        name,
-        operands.arrays,
-        writes,
-        operands.numbers,
-        OperandTypes(dtype_text(dtype), row, of_keys, is_counted, dtype_text(key), initial is not None),
-        (function.routine,) if function else (),
-        types,
-        lengths=2,
-        expand=_expand,
-        clears=out is None,
-        work=_WORK.get(name, _STREAMING),
-    )
-    outcome = calls.submit_operation(node, operands, [x.loaded for _, x in result.leaves] if result else ())
-    scalar = result and scalars_of(result, *outcome)
-    made: list[Any] = results
+    parameters = OperandTypes(dtype, row, None if keys is None else keys.dtype, is_counted, key)
+    functions = (function.routine,) if function else ()
+    storages, numbers = operands.arrays, operands.numbers
+    node = Operation(name, storages, writes, numbers, parameters, functions, types, 2, _expand)
+    node.clears, node.work = out is None, _WORK.get(name, _STREAMING)
+    if name == "reduce":
+        outcome = calls.submit_operation(node, operands, functions[0].result_types)
+        return scalars_of(folded_type(dtype, row), *outcome)
+    calls.submit_operation(node, operands, ())
     if name == "compact" or (is_counted and name in KEEP_COUNT):
-        made = [Counted(results[0], results[-1]), *results[1:-1]]
-    return scalar if result else made[0] if len(made) == 1 else tuple(made)
+        results = [Counted(results[0], results[-1]), *results[1:-1]]
+    return results[0] if len(results) == 1 else tuple(results)

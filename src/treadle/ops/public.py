@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 
 from treadle.lang import Array, i32
-from treadle.ops import reductions
-from treadle.ops.elements import LARGEST_VALUE, folded_type
-from treadle.ops.functions import kernel
-from treadle.ops.gathers import gatherer
+from treadle.ops import kernels
+from treadle.ops.elements import folded_type
 from treadle.ops.inputs import (
+    OperationInput,
     apart_from,
     array_from,
     input_from,
     on_host,
-    placed_by_arguments,
+    placed,
     size_from,
     with_count,
 )
@@ -33,14 +32,20 @@ from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.structured.counts import Count, Counted, counted_like, is_resident, parts
 
 
-@placed_by_arguments
+def _result(name: str, given: OperationInput, *options: Any) -> Any:
+    """Performs an operation, and brings its results to where its input was."""
+    if given.is_resident:
+        return perform(name, given, *options)
+    with placed(False):
+        return on_host(perform(name, given, *options))
+
+
 def _by_key(name: str, values: Any, key: Any, args: Any, kinds: str, size: int = 0) -> Any:
-    """Runs an operation whose elements have keys, which must be numbers of these kinds."""
+    """For an operation whose elements have keys, which must be numbers of these kinds."""
     called = "keep" if name == "compact" else "key"
     with queue.LOCK:
         given = input_from(values, key, args, called)
-        made = perform(name, given, given.key_dtype(called, kinds), size)
-    return made if given.is_resident else on_host(made)
+        return _result(name, given, given.key_dtype(called, kinds), size)
 
 
 def histogram(values: Any, bins: int, key: Any = None, *, args: Any = ()) -> Any:
@@ -48,14 +53,12 @@ def histogram(values: Any, bins: int, key: Any = None, *, args: Any = ()) -> Any
     return _by_key("histogram", values, key, args, "iub", size_from(bins, "bins"))
 
 
-@placed_by_arguments
 def _scan(name: str, values: Any) -> Any:
     with queue.LOCK:
         given = input_from(values)
         if given.values.dtype.names:
             raise TypeError("a scan adds numbers, vectors or rows, not structs; pass an array of one field")
-        made = perform(name, given)
-    return made if given.is_resident else on_host(made)
+        return _result(name, given)
 
 
 def exclusive_scan(values: Any) -> Any:
@@ -90,41 +93,20 @@ def argsort(values: Any, key: Any = None, *, args: Any = ()) -> Any:
     return _by_key("argsort", values, key, args, "iubf")
 
 
-@placed_by_arguments
 def reduce(values: Any, initial: Any, combine: Any, *, args: Any = ()) -> Any:
     """`combine(initial, rest)`, where the rest is the elements combined in tree order."""
     if not callable(combine):
         raise TypeError(f"`combine` must be a function of two values, not a {type(combine).__name__}")
     with queue.LOCK:
-        array, initial = array_from(values, "values"), as_snapshot(initial)
-        dtype, row = array.dtype, parts(array)[0].shape[1:]
-        if row and (nbytes := dtype.itemsize * math.prod(row)) > LARGEST_VALUE:
-            raise TypeError(
-                f"td.reduce combines rows of at most {LARGEST_VALUE} bytes, not {nbytes}; "
-                "reduce each column, or write a kernel"
-            )
-        element = folded_type(dtype, row)
-        if isinstance(initial, (int, float)) and element.shape:
-            initial = np.full(element.shape, initial)
-        try:
-            isinstance(initial, Scalar) or element.flatten(initial)
-        except (TypeError, OverflowError) as error:
-            raise type(error)(f"`initial` must have the values' type: {error}") from None
-        given = input_from(array, combine, args, "combine")
-        made = perform("reduce", given, initial=initial)
-    stays = is_resident(values) or any(
-        is_resident(x) or isinstance(x, (Scalar, Count)) for x in (initial, *args)
-    )
-    return made if stays else on_host(made)
+        return _result("reduce", input_from(values, combine, args, "combine", as_snapshot(initial)))
 
 
-@placed_by_arguments
 def in_tree_order(values: Any, combine: Any, args: Any) -> Any:
     """What `reduce` combines with its initial value, for a host array that is not empty."""
     with queue.LOCK:
         given = input_from(values, combine, args, "combine")
         element = folded_type(given.values.dtype, given.values.shape[1:])
-        return element.pack(element.flatten(perform("reduce", given).read()))[()]
+        return element.pack(element.flatten(on_host(_result("reduce", given))))[()]
 
 
 def _scale_count(count: Count, factor: i32, header: Array[i32]) -> None:
@@ -137,47 +119,45 @@ def _raveled(values: Any) -> Any:
     elements, count = parts(values)
     if count is None:
         return elements.ravel()
-    kernel(_scale_count)(
-        count, math.prod(elements.shape[1:]), header := allocated((1,), np.dtype(np.int32), True)
-    )
+    header = allocated((1,), np.dtype(np.int32), is_blank=True)
+    kernels.kernel(_scale_count)(count, math.prod(elements.shape[1:]), header)
     return Counted(elements.ravel(), header)
 
 
-@placed_by_arguments
 def _over_all(name: str, values: Any, kernel_for: Any, *options: bool) -> Any:
     array = array_from(np.asarray(values)[None] if isinstance(values, np.generic) else values, "values")
     if array.dtype.names:
         raise TypeError(f"td.{name} takes numbers, not structs; use td.reduce, or pass an array of one field")
     if options and not parts(array)[0].size:
         raise ValueError(f"td.{name} needs at least one element; use td.reduce, which has an initial value")
-    with deferral.operation(name):
+    with deferral.operation(name), placed(is_resident(values)):
         made = kernel_for(array.dtype, *options)(_raveled(array))
     return made if is_resident(values) else on_host(made)
 
 
 def sum(values: Any) -> Any:
     """Of the whole array: floats in tree order, and integers in 64 bits, as in NumPy."""
-    return _over_all("sum", values, reductions.summing)
+    return _over_all("sum", values, kernels.summing)
 
 
 def min(values: Any) -> Any:
     """Of the whole array, or NaN if it holds one."""
-    return _over_all("min", values, reductions.extreme, True)
+    return _over_all("min", values, kernels.extreme, True)
 
 
 def max(values: Any) -> Any:
     """Of the whole array, or NaN if it holds one."""
-    return _over_all("max", values, reductions.extreme, False)
+    return _over_all("max", values, kernels.extreme, False)
 
 
 def argmin(values: Any) -> Any:
     """The flat `i32` index of the first least element, or of the first NaN."""
-    return _over_all("argmin", values, reductions.locating, True)
+    return _over_all("argmin", values, kernels.locating, True)
 
 
 def argmax(values: Any) -> Any:
     """The flat `i32` index of the first greatest element, or of the first NaN."""
-    return _over_all("argmax", values, reductions.locating, False)
+    return _over_all("argmax", values, kernels.locating, False)
 
 
 def _index_from(given: Any) -> Any:
@@ -196,13 +176,13 @@ def _as_matrix(array: Any) -> Any:
 def _gathered(values: Any, index: Any) -> Any:
     """The rows of `values` at an index of one axis. Either may be counted."""
     row = parts(values)[0].shape[1:]
-    out = allocated((len(parts(index)[0]), *row), values.dtype, True)
-    function, is_by_row = gatherer(values.dtype, row)
-    kernel(function)(*((values, index, out) if is_by_row else (_as_matrix(values), index, _as_matrix(out))))
+    out = allocated((len(parts(index)[0]), *row), values.dtype, is_blank=True)
+    function = kernels.gatherer(values.dtype, row)
+    values, rows = (values, out) if function is kernels.take else (_as_matrix(values), _as_matrix(out))
+    kernels.kernel(function)(values, index, rows)
     return out
 
 
-@placed_by_arguments
 def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
     """As `np.take`: elements of the flattened array, or with `axis=0` its rows."""
     if axis not in (None, 0):
@@ -210,7 +190,7 @@ def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
     index = index[()] if isinstance(index, np.ndarray) and not index.ndim else as_snapshot(index)
     stays = is_resident(values) or is_resident(index) or isinstance(index, Scalar)
     is_one = isinstance(index, (int, np.integer, Scalar))
-    with queue.LOCK, deferral.operation("take"):
+    with queue.LOCK, deferral.operation("take"), placed(stays):
         values = array_from(values, "values")
         index = _index_from(full(1, index) if is_one else index)
         positions, count = parts(index)
@@ -233,7 +213,6 @@ def _addends(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     return array_from(as_contents(values, dtype), "values")
 
 
-@placed_by_arguments
 def scatter_add(out: Any, index: Any, values: Any) -> None:
     """Adds to each `out[k]`, element or row, the tree-order sum of its values in their order, in place."""
     host = None if is_resident(out) else host_arrays.view_of(out)
@@ -246,7 +225,8 @@ def scatter_add(out: Any, index: Any, values: Any) -> None:
         raise TypeError("`out` must have a fixed length, so it cannot be a counted result or an append list")
     if target.dtype.kind not in "iuf" or target.dtype.itemsize < 4:
         raise TypeError(f"`out` must hold numbers of 32 or 64 bits, not {target.dtype}; convert it first")
-    with queue.LOCK:
+    stays = host is None or any(is_resident(x) or isinstance(x, (Scalar, Count)) for x in (index, values))
+    with queue.LOCK, placed(stays):
         index = apart_from(_index_from(index), target)
         if index.ndim != 1:
             raise ValueError(f"`index` must have one axis, not {index.ndim}; use ravel()")
@@ -255,6 +235,6 @@ def scatter_add(out: Any, index: Any, values: Any) -> None:
         if (other := parts(values)[0].shape[1:]) != row:
             raise ValueError(f"the rows of `values` have shape {other} and those of `out` {row}; reshape one")
         given.values, given.keys = given.pair_with(values, "values"), given.values
-        perform("scatter_add", given, index.dtype, len(target), out=target)
+        perform("scatter_add", given, index.dtype, len(target), target)
         if host is not None:
             np.copyto(host, on_host(target))

@@ -7,8 +7,6 @@ numbers among `args`, and the initial value of `reduce`.
 
 from __future__ import annotations
 
-import ast
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,25 +17,15 @@ KEEP_COUNT = frozenset(["argsort", "exclusive_scan", "group_by", "inclusive_scan
 
 
 class OperandTypes(NamedTuple):
-    """An operation's `parameters`, which are the same for all lengths. The dtypes are given as text."""
+    """An operation's `parameters`, which are the same for all lengths."""
 
-    dtype: str
+    dtype: np.dtype[Any]
     row: tuple[int, ...]
-    keys: str | None
+    keys: np.dtype[Any] | None
     """The dtype of the array of keys, if there is one."""
     is_counted: bool
-    key: str | None
+    key: np.dtype[Any] | None
     """The dtype of a key, wherever it comes from."""
-    has_initial: bool
-
-
-@functools.lru_cache(maxsize=1024)
-def dtype_text(dtype: np.dtype[Any] | None) -> Any:
-    return None if dtype is None else repr(np.lib.format.dtype_to_descr(dtype))
-
-
-def dtype_from(text: str | None) -> Any:
-    return text and np.lib.format.descr_to_dtype(ast.literal_eval(text))
 
 
 class ResultArray(NamedTuple):

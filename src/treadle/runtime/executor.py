@@ -271,7 +271,7 @@ _operations: dict[Hashable, Executable] = {}
 
 def executable_for(node: Operation, result_types: Sequence[ir.ScalarType]) -> Executable:
     """For one operation like this one, on arrays of any length."""
-    key = (node.name, node.parameters, node.functions)
+    key = (node.name, node.parameters, node.functions, len(node.numbers))
     return _operations.get(key) or keep(
         _operations, key, Executable(operation_graph(node, result_types), f"`td.{node.name}`"), 256
     )

@@ -14,11 +14,11 @@ import numpy as np
 
 from treadle import ir
 from treadle.graph.routines import Routine
-from treadle.lang.resources import CountedType, CountType, exceeds, header_buffer, header_load, saturated
+from treadle.lang.resources import CountedType, CountType, header_buffer, header_load, saturated
 from treadle.lang.types import ArrayType, scalar_type
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, Composite, bind
-from treadle.runtime.creation import copy, zeros
+from treadle.runtime.creation import copy
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident, storage_of
@@ -26,10 +26,6 @@ from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import pinned_to
 
 _Question = Callable[[ir.Value, ir.Value], ir.Value]
-
-
-def new_header() -> Resident:
-    return zeros(1, np.int32)
 
 
 @functools.cache
@@ -48,10 +44,6 @@ def snapshot(header: Resident, maximum: int, question: _Question = saturated) ->
         operands = Operands([storage], [maximum])
         numbers, mark = calls.submit(routine, operands, pinned_to(storage.home))
         return Scalar(scalar_type(*routine.result_types), tuple(numbers), mark)
-
-
-def has_overflowed(header: Resident, maximum: int) -> Scalar:
-    return snapshot(header, maximum, exceeds)
 
 
 def asked_for(word: HostArray) -> int:

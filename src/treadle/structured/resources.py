@@ -19,6 +19,7 @@ from treadle.lang.resources import (
     CounterType,
     ResourceType,
     WorkspaceType,
+    exceeds,
     header_buffer,
     header_reset,
 )
@@ -32,7 +33,7 @@ from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident, as_resident, storage_of
 from treadle.runtime.scalars import Scalar
 from treadle.runtime.settings import current
-from treadle.structured.counts import Count, Counted, Stored, count_of, has_overflowed, new_header
+from treadle.structured.counts import Count, Counted, Stored, count_of, snapshot
 
 T = TypeVar("T")
 
@@ -140,12 +141,12 @@ class AppendList(_Resource, Counted, Generic[T]):
 
     def __init__(self, dtype: Any, capacity: int) -> None:
         super().__init__(dtype, capacity)
-        self._header = new_header()
+        self._header = zeros(1, np.int32)
 
     @property
     def overflowed(self) -> Scalar:
         """Whether an append has been dropped, at this point in the queue. It does not wait."""
-        return has_overflowed(self._header, self.capacity)
+        return snapshot(self._header, self.capacity, exceeds)
 
     def reset(self) -> None:
         """Empties it, lowers its flag, and removes the mark of a failed call."""
@@ -183,7 +184,7 @@ class Counter:
         storage_of(target._elements)
         self._target = target
         self._maximum = target.capacity
-        self._header = new_header()
+        self._header = zeros(1, np.int32)
 
     @classmethod
     def __treadle_parameter__(cls) -> CounterType:
@@ -197,7 +198,7 @@ class Counter:
     @property
     def overflowed(self) -> Scalar:
         """Whether a claim has found the workspace full, at this point in the queue. It does not wait."""
-        return has_overflowed(self._header, self._maximum)
+        return snapshot(self._header, self._maximum, exceeds)
 
     def read(self) -> int:
         """Waits, and gives the count."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,13 +19,13 @@ from treadle.lang.bundles import InlinedType
 from treadle.ops.algorithms.compaction import compact
 from treadle.ops.algorithms.folds import reduce
 from treadle.ops.algorithms.histograms import histogram
-from treadle.ops.algorithms.passes import THREADS, Argument, Dense, Passes
+from treadle.ops.algorithms.passes import Argument, Dense, Passes
 from treadle.ops.algorithms.scans import scan
 from treadle.ops.algorithms.scatters import scatter_add
 from treadle.ops.algorithms.sorting import argsort, group_by, sort_by
 from treadle.ops.algorithms.sources import Items
 from treadle.ops.elements import element_of, folded_type
-from treadle.ops.signatures import KEEP_COUNT, dtype_from, results_of
+from treadle.ops.signatures import KEEP_COUNT, OperandTypes, results_of
 from treadle.target import Target
 
 _ALGORITHMS: dict[str, Callable[..., None]] = {
@@ -45,40 +45,22 @@ def expand(node: Operation, lengths: Sequence[int], target: Target | None) -> li
     """The calls and allocations that carry an operation out. Raises `Declined`."""
     if target is None:
         raise Declined("it runs no compute shaders; add webgpu or cpu to `prefer`")
-    types, (capacity, size) = node.parameters, lengths
-    arrays, numbers = iter(node.arrays), node.numbers[len(lengths) :]
-    values = Dense(next(arrays), (capacity, *types.row), dtype_from(types.dtype))
-    keys = Dense(next(arrays), (capacity,), dtype_from(types.keys)) if types.keys else None
-    header = Dense(next(arrays), (1,), np.dtype(np.int32)) if types.is_counted else None
-    items = Items(values, keys, header, key=dtype_from(types.key))
-    if target.workgroups:
-        _require_fit(items, target)
-    wanted = results_of(node.name, values.shape, values.dtype, size, types.is_counted)
-    results: list[Any] = [Dense(next(arrays), each.shape, each.dtype) for each in wanted]
-    result = folded_type(values.dtype, types.row) if node.results else types.key and element_of(items.key)
-    if types.has_initial:
-        numbers, initial = numbers[: -result.count], numbers[-result.count :]
-        results.append(Argument(result, (), initial))
-    for function in node.functions:
-        given = list(arrays)
-        inlined = InlinedType(function, len(given), len(numbers), result)
-        items = items._replace(function=Argument(inlined, given, numbers))
-    passes = Passes(target, node.results)
+    (dtype, row, of_keys, is_counted, key), (capacity, size) = cast(OperandTypes, node.parameters), lengths
+    arrays, numbers, passes = iter(node.arrays), node.numbers[len(lengths) :], Passes(target, node.results)
+    values = Dense(next(arrays), (capacity, *row), dtype)
+    keys = None if of_keys is None else Dense(next(arrays), (capacity,), of_keys)
+    header = Dense(next(arrays), (1,), np.dtype(np.int32)) if is_counted else None
+    wanted = results_of(node.name, values.shape, dtype, size, is_counted)
+    rest: list[Any] = [Dense(next(arrays), each.shape, each.dtype) for each in wanted]
     if header and node.name in KEEP_COUNT:
-        headers = [header.name, results.pop().name]
-        passes.nodes.append(Call.of(copier(element_of(header.dtype)), headers, [1, 1]))
-    _ALGORITHMS[node.name](passes, items, *results)
+        passes.nodes.append(Call.of(copier(element_of(header.dtype)), [header.name, rest.pop().name], [1, 1]))
+    function = None
+    for routine in node.functions:
+        result = folded_type(dtype, row) if key is None else element_of(key)
+        # `combine` takes two values after its `args`. Any further numbers are the initial value.
+        if key is None and len(numbers) > (count := len(routine.param_types) - 2 * result.count):
+            numbers, rest = numbers[:count], [Argument(result, (), numbers[count:])]
+        given = list(arrays)
+        function = Argument(InlinedType(routine, len(given), len(numbers), result), given, numbers)
+    _ALGORITHMS[node.name](passes, Items(values, keys, header, function, key), *rest)
     return passes.nodes
-
-
-def _require_fit(items: Items, target: Target) -> None:
-    """Declines what is sure to be declined, before seconds are spent on translating a GPU's passes."""
-    for array in filter(None, (items.values, items.keys)):
-        if (nbytes := array.size * array.dtype.itemsize) > target.binding_bytes:
-            raise Declined(f"an array has {nbytes:,} bytes, and a binding at most {target.binding_bytes:,}")
-        if {"f8": not target.f64, "i8": not target.i64, "u8": not target.i64}.get(array.dtype.str[1:]):
-            raise Declined(f"the device has no {array.dtype}")
-    if target.workgroup_size < THREADS:
-        raise Declined(
-            f"it needs workgroups of {THREADS} invocations, and the limit is {target.workgroup_size}"
-        )

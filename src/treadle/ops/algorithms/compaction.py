@@ -38,8 +38,8 @@ from treadle.ops.elements import LARGEST_VALUE
 class _Kept(NamedTuple):
     out: Any
     header: Any
-    stored: Any
-    """None if `out` takes the indices."""
+    by_index: bool
+    """Whether `out` takes the elements' indices."""
     span: Any = None
     chunk: Any = None
     """The type of a chunk of values, if it is short enough to be held while the tile looks back."""
@@ -56,10 +56,7 @@ def _flags(source: Source, chunk: Any, keys: Any, length: Any) -> Any:
 
 def _emit(source: Source, kept: _Kept, at: Any, index: Any) -> None:
     """Stores an element or its index, from a source whose width is 1."""
-    if kept.stored is None:
-        kept.out[clamped(at, kept.out)] = index
-    else:
-        kept.out[clamped(at, kept.out)] = kept.stored(source.values[clamped(index, source.values)])
+    kept.out[clamped(at, kept.out)] = index if kept.by_index else source.values[clamped(index, source.values)]
 
 
 def compact_tiles(source: Source, kept: _Kept, chain: Array[u32]) -> None:
@@ -99,7 +96,7 @@ def compact_tiles(source: Source, kept: _Kept, chain: Array[u32]) -> None:
                 if held is None:
                     _emit(source, kept, at, first + row * lanes)
                 else:
-                    kept.out[clamped(at, kept.out)] = kept.stored(held[row][k])
+                    kept.out[clamped(at, kept.out)] = held[row][k]
                 at += 1
     if wg.local_id().x == 0 and length - tile * chunks * width <= chunks * width:
         kept.header[0] = i32(start + total)
@@ -129,7 +126,7 @@ def compact(passes: Passes, items: Items, out: Dense, header: Dense) -> None:
     if not length:
         return
     to = passes.blank((length,), np.int32) if by_index else out
-    kept = _Kept(to.rows(), header, None if by_index else items.stored)
+    kept = _Kept(to.rows(), header, by_index)
     if passes.target.workgroups:
         source, rows = items.source(items.widest), rows_for(length)
         kept = kept._replace(chunk=source.values.type.element if source.width > 1 else None, rows=rows)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
-from treadle.lang import local
+from treadle.lang import i32, local
 from treadle.lang import workgroups as wg
-from treadle.lang.bundles import AnyType, bundle
+from treadle.lang.bundles import AnyType
 from treadle.ops.algorithms.passes import THREADS, Argument, Passes, ceil_div, passed, unproved
 from treadle.ops.algorithms.sources import Items, Source, chunk_at, clamped, length_of, upto
 from treadle.ops.elements import folded_type
@@ -17,27 +15,16 @@ _FAN = 1 << _FAN_BITS
 """How many elements of one level make one of the next."""
 
 
-@bundle
-class _FoldLevel(NamedTuple):
-    below: Any
-    """The results of the level below, or None for the values themselves."""
-    above: Any
-    element: Any
-    shift: Any
-    """Each element of this level stands for `1 << shift` values."""
-
-
-def fold_blocks(source: Source, fold: _FoldLevel) -> None:
+def fold_blocks(source: Source, below: AnyType, above: AnyType, element: AnyType, shift: i32) -> None:
+    """Each element of `below` stands for `1 << shift` values. It is None for the values themselves."""
     block, length = wg.global_id().x, length_of(source)
-    if length == 0 or block > (length - 1) >> fold.shift >> _FAN_BITS:
+    if length == 0 or block > (length - 1) >> shift >> _FAN_BITS:
         return
-    last = ((length - 1) >> fold.shift) - block * _FAN
-    width = source.width if fold.below is None else 1
-    held = local(fold.element, _FAN)
+    last = ((length - 1) >> shift) - block * _FAN
+    width = source.width if below is None else 1
+    held = local(element, _FAN)
     for chunk in range(_FAN // width):
-        loaded = chunk_at(
-            source.values if fold.below is None else fold.below, block * (_FAN // width) + chunk, width
-        )
+        loaded = chunk_at(source.values if below is None else below, block * (_FAN // width) + chunk, width)
         for k in upto(width):
             held[chunk * width + k] = loaded[k]
     stride = 1
@@ -46,7 +33,7 @@ def fold_blocks(source: Source, fold: _FoldLevel) -> None:
             if left + stride <= last:
                 held[left] = source.function(held[left], held[left + stride])
         stride *= 2
-    fold.above[clamped(block, fold.above)] = held[0]
+    above[clamped(block, above)] = held[0]
 
 
 def fold_ends(source: Source, initial: AnyType, root: AnyType):  # type: ignore[no-untyped-def]
@@ -65,7 +52,7 @@ def reduce(passes: Passes, items: Items, initial: Argument | None = None) -> Non
         length = maximum(ceil_div(length, _FAN), 1)
         above = passes.blank((length, *element.shape), element.dtype).rows()
         if items.capacity:
-            fold = _FoldLevel(below, above, element, passed(shift))
-            passes.dispatch(fold_blocks, THREADS, ceil_div(length, THREADS), source, fold)
+            level = below, above, element, passed(shift)
+            passes.dispatch(fold_blocks, THREADS, ceil_div(length, THREADS), source, *level)
         below, shift = above, shift + _FAN_BITS
     passes.call(fold_ends, items.source(), initial, below, gives_result=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +21,7 @@ from treadle.lang.callables import Constant
 from treadle.lang.resources import CountedType
 from treadle.lang.types import ArrayType, ValueType, fixed_type
 from treadle.ops.elements import element_of
-from treadle.ops.functions import kernel
-from treadle.ops.gathers import gatherer
+from treadle.ops.kernels import gatherer, kernel, take
 from treadle.runtime.entries import entry_for
 from treadle.runtime.kernels import instance_of
 from treadle.symbolic import SymInt, maximum
@@ -47,8 +47,8 @@ class Argument(NamedTuple):
     """What a kernel is given at run time for one parameter. All other arguments are compiled in."""
 
     type: Any
-    arrays: Sequence[ArrayName]
-    numbers: Sequence[Any]
+    arrays: Any
+    numbers: Any
 
 
 def passed(number: Any, dtype: Any = np.int32) -> Argument:
@@ -95,16 +95,15 @@ class Dense(NamedTuple):
 _constant = functools.lru_cache(maxsize=1024, typed=True)(Constant)
 
 
-def _bind(value: Any, arrays: list[ArrayName], numbers: list[Any]) -> Any:
-    """Adds an argument's operands to the lists, and returns its type."""
-    value = value.flat() if type(value) is Dense else value
+def _bound(value: Any) -> Argument:
     if type(value) is Argument:
-        arrays += value.arrays
-        numbers += value.numbers
-        return value.type
-    if isinstance(value, tuple):
-        return BundleType(tuple([_bind(item, arrays, numbers) for item in value]), type(value))
-    return _constant(value)
+        return value
+    if type(value) is Dense:
+        return value.flat()
+    if not isinstance(value, tuple):
+        return Argument(_constant(value), (), ())
+    types, arrays, numbers = zip(*map(_bound, value), strict=True)
+    return Argument(BundleType(types, type(value)), [*chain(*arrays)], [*chain(*numbers)])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,25 +130,20 @@ class Passes:
 
     def dispatch(self, entry: Callable[..., None], threads: int, groups: int, *args: Any) -> None:
         """Runs a function as an entry, in `groups` workgroups of `threads` invocations."""
-        arrays: list[ArrayName] = []
-        numbers: list[Any] = []
-        types = tuple([_bind(each, arrays, numbers) for each in args])
-        routine = _entry(entry, types, threads, self.target)
+        types, arrays, numbers = _bound(args)
+        routine = _entry(entry, types.items, threads, self.target)
         self.nodes.append(Call.of(routine, arrays, [*numbers, groups, 1, 1]))
 
     def call(self, function: Callable[..., Any], *args: Any, gives_result: bool = False) -> None:
         """Runs a function as a kernel. With `gives_result`, what it returns is the operation's result."""
-        arrays: list[ArrayName] = []
-        numbers: list[Any] = []
-        routine = instance_of(
-            kernel(function), tuple([_bind(each, arrays, numbers) for each in args])
-        ).routine
+        types, arrays, numbers = _bound(args)
+        routine = instance_of(kernel(function), types.items).routine
         self.nodes.append(Call.of(routine, arrays, numbers, results=self._results if gives_result else ()))
 
     def gather(self, values: Dense, index: Dense, header: Dense | None, out: Dense) -> None:
         """Stores the rows of `values` that `index` names, or only as many as `header` counts."""
-        function, is_by_row = gatherer(values.dtype, values.shape[1:])
-        seen, indices = Dense.rows if is_by_row else Dense.matrix, index.flat()
+        function, indices = gatherer(values.dtype, values.shape[1:]), index.flat()
+        seen = Dense.rows if function is take else Dense.matrix
         if header:
             indices = Argument(CountedType(indices.type.element, 1), (index.name, header.name), index.shape)
         self.call(function, seen(values), indices, seen(out))

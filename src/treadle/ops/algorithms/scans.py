@@ -96,7 +96,7 @@ def sum_before(sums: Any, total: Any) -> Any:
     return total
 
 
-def scan_spans(source: Source, span: i32, is_inclusive: i32, sums: AnyType, out: Array[T]) -> None:
+def scan_spans(source: Source, span: i32, is_inclusive: AnyType, sums: AnyType, out: Array[T]) -> None:
     first, stop = span_of(source, span)
     running = sum_before(sums, T(0))  # type: ignore[misc]
     for i in range(first, stop):
@@ -110,7 +110,7 @@ def _scan_in_spans(passes: Passes, items: Items, out: Dense, is_inclusive: bool)
     if spans > 1:
         sums = passes.blank((spans,), out.dtype)
         passes.dispatch(sum_spans, 1, spans - 1, source, passed(span), element_of(out.dtype), sums)
-    passes.dispatch(scan_spans, 1, spans, source, passed(span), passed(int(is_inclusive)), sums, out)
+    passes.dispatch(scan_spans, 1, spans, source, passed(span), is_inclusive, sums, out)
 
 
 @bundle

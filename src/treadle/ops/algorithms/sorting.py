@@ -4,51 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from treadle.lang import Array, i32, u8
-from treadle.lang import workgroups as wg
-from treadle.ops.algorithms import ranking
-from treadle.ops.algorithms.digits import BITS, RADIX, RadixPass, fresh_digit_at, move
+from treadle.ops.algorithms import radix
 from treadle.ops.algorithms.histograms import bin_type, histogram
 from treadle.ops.algorithms.passes import Dense, Passes, ceil_div, passed, spans_for
+from treadle.ops.algorithms.radix import BITS, RADIX, RadixPass
 from treadle.ops.algorithms.scans import scan
-from treadle.ops.algorithms.sources import Items, Source, span_of
-from treadle.ops.elements import element_of
-from treadle.ops.orders import order_for
+from treadle.ops.algorithms.sources import Items
+from treadle.ops.elements import element_of, order_for
 
 _LARGEST_MOVED = 16
 """In bytes. Larger values move once, after their indices are sorted."""
 _ROWS = 16
 _GPU_SPAN = RADIX * _ROWS
 """It is short, so that neighbouring spans run at the same time and their stores meet in the cache."""
-
-
-def count_spans(source: Source, step: RadixPass, counts: Array[i32]) -> None:
-    first, stop = span_of(source, step.span)
-    # A local array would do, but the compiler would unroll each loop over it to keep it in registers.
-    private = wg.shared(i32, RADIX)
-    if step.digits is None:
-        for i in range(first, stop):
-            private[fresh_digit_at(source, step, i)] += 1
-    else:
-        # With nothing that depends on them, many of these scattered loads are in flight at once.
-        for i in range(first, stop):
-            step.digits[i] = u8(fresh_digit_at(source, step, i))
-        for i in range(first, stop):
-            private[step.digits[i] & (RADIX - 1)] += 1
-    for digit in range(RADIX):
-        counts[digit * wg.num_groups().x + wg.group_id().x] = private[digit]
-
-
-def move_spans(source: Source, step: RadixPass, starts: Array[i32]) -> None:
-    first, stop = span_of(source, step.span)
-    cursors = wg.shared(i32, RADIX, zeroed=False)
-    for digit in range(RADIX):
-        cursors[digit] = starts[digit * wg.num_groups().x + wg.group_id().x]
-    for i in range(first, stop):
-        digit = fresh_digit_at(source, step, i) if step.digits is None else step.digits[i] & (RADIX - 1)
-        to = cursors[digit]
-        cursors[digit] = to + 1
-        move(source, step, i, to)
 
 
 def _sort(passes: Passes, items: Items, out: Dense, offsets: Dense | None, by_index: bool) -> None:
@@ -63,18 +31,18 @@ def _sort(passes: Passes, items: Items, out: Dense, offsets: Dense | None, by_in
     if offsets:
         bits = min(max(offsets.size - 2, 1).bit_length(), bits)
     shifts = range(0, bits, BITS)
-    step = RadixPass(bin_type(key) if offsets else order_for(key), None, None, stored=items.stored)
+    step = RadixPass(bin_type(key) if offsets else order_for(key), None, None)
     if target.workgroups:
-        room = (target.shared_bytes - ranking.OVERHEAD) // (4 * RADIX)
-        is_roomy = room >= _ROWS and target.subgroup_size == ranking.TEAM
-        rows, spans, span = _ROWS if is_roomy else ranking.FEWEST_ROWS, ceil_div(length, _GPU_SPAN), _GPU_SPAN
-        count, place, threads = ranking.count_tiles, ranking.move_tiles, RADIX
+        room = (target.shared_bytes - radix.OVERHEAD) // (4 * RADIX)
+        is_roomy = room >= _ROWS and target.subgroup_size == radix.TEAM
+        rows, spans, span = _ROWS if is_roomy else radix.FEWEST_ROWS, ceil_div(length, _GPU_SPAN), _GPU_SPAN
+        count, place, threads = radix.count_tiles, radix.move_tiles, RADIX
         is_own_key = not by_index and items.function is None and out.dtype.itemsize == 4
         digits = passes.blank((ceil_div(length, 4),), np.uint32) if by_index else None
         word = element_of(out.dtype) if is_own_key else None
         step = step._replace(word=word, has_ties=key.kind == "f", rows=rows)
     else:
-        (spans, span), count, place, threads = spans_for(length), count_spans, move_spans, 1
+        (spans, span), count, place, threads = spans_for(length), radix.count_spans, radix.move_spans, 1
         digits = passes.blank((length,), np.uint8) if by_index else None
     step = step._replace(span=passed(span), digits=digits)
     counts = passes.blank((RADIX * spans,), np.int32)

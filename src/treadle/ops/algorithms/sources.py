@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from treadle.lang import i32, u8, u32
+from treadle.lang import i32, u32
 from treadle.lang import workgroups as wg
 from treadle.lang.bundles import bundle
 from treadle.ops.algorithms.passes import Argument, Dense, passed, view
@@ -51,11 +49,6 @@ class Items(NamedTuple):
         return self.values.dtype.itemsize * math.prod(self.values.shape[1:])
 
     @property
-    def stored(self) -> Any:
-        """The function that makes a loaded value fit to be stored again. Bytes load as `i32`."""
-        return u8 if self.values.dtype == np.uint8 and len(self.values.shape) == 1 else _unchanged
-
-    @property
     def widest(self) -> int:
         """How many elements a GPU can load at once."""
         sizes = (self.itemsize, 1 if self.keys is None else self.keys.dtype.itemsize)
@@ -67,10 +60,6 @@ class Items(NamedTuple):
         viewed = values.rows(width) if by_value else view(name, element_of(dtype), shape)
         keys = self.keys and self.keys.rows(width)
         return Source(viewed, keys, self.function, passed(self.capacity), self.header, width, self.rows)
-
-
-def _unchanged(value: Any) -> Any:
-    return value
 
 
 def length_of(source: Source) -> Any:

@@ -1,5 +1,6 @@
-"""A pass of the radix sort on a GPU. A workgroup takes a span, tile by tile, with an invocation per digit.
+"""The kernels of one pass of the radix sort, which count each span's digits and then move its elements.
 
+On the CPU a thread takes a span. On a GPU a workgroup does, tile by tile, with an invocation for each digit.
 The quick way to rank a tile is an atomic increment for each element. That is stable only where a GPU serves
 lanes in their order, which none promises. So the sorted tile is checked, and a workgroup that finds it out of
 order ranks with care from then on.
@@ -7,14 +8,16 @@ order ranks with care from then on.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from treadle.lang import Array, bitcast, i32, local, popcount, u32
+from treadle.lang import Array, bitcast, i32, local, popcount, u8, u32
 from treadle.lang import workgroups as wg
-from treadle.ops.algorithms.digits import BITS, RADIX, RadixPass, digit_of, fresh_digit_at, move
+from treadle.lang.bundles import bundle
 from treadle.ops.algorithms.lookback import across_lanes, across_subgroups
-from treadle.ops.algorithms.sources import Source, clamped, span_of, upto, visit_keys
+from treadle.ops.algorithms.sources import Source, clamped, key_at, span_of, upto, visit_keys
 
+BITS = 8
+RADIX = 1 << BITS
 TEAM = 32
 """How many invocations rank neighbouring elements together: a subgroup, where that has this size."""
 _PAIRS = RADIX // TEAM // 2
@@ -22,6 +25,78 @@ _PAIRS = RADIX // TEAM // 2
 OVERHEAD = 4 * RADIX * (_PAIRS + 2) + 64
 """The bytes of shared memory beside a tile."""
 FEWEST_ROWS = RADIX // TEAM
+
+
+@bundle
+class RadixPass(NamedTuple):
+    """A pass moves either the values or their indices. For indices, counting saves the digits for moving."""
+
+    ordered: Any
+    """The function that turns a key into an unsigned integer."""
+    shift: Any
+    span: Any
+    offsets: Any = None
+    """The groups' offsets, if the keys name groups. Through it, a key out of range marks the result."""
+    order: Any = None
+    """The indices so far. None before the first pass."""
+    digits: Any = None
+    """None if the values move."""
+    out: Any = None
+    word: Any = None
+    """The values' type, if they are their own keys and have 32 bits."""
+    has_ties: bool = False
+    """Whether values with different bits may have equal keys, as zeros and NaNs do."""
+    rows: int = 1
+
+
+def digit_of(step: RadixPass, key: Any) -> Any:
+    return i32(step.ordered(key) >> step.shift) & (RADIX - 1)
+
+
+def index_at(step: RadixPass, position: Any) -> Any:
+    if step.order is None:
+        return position
+    return step.order[clamped(position, step.order)]
+
+
+def fresh_digit_at(source: Source, step: RadixPass, position: Any) -> Any:
+    return digit_of(step, key_at(source, clamped(index_at(step, position), source.values)))
+
+
+def move(source: Source, step: RadixPass, position: Any, to: Any) -> None:
+    if step.digits is None:
+        step.out[clamped(to, step.out)] = source.values[clamped(position, source.values)]
+    else:
+        step.out[clamped(to, step.out)] = index_at(step, position)
+
+
+def count_spans(source: Source, step: RadixPass, counts: Array[i32]) -> None:
+    first, stop = span_of(source, step.span)
+    # A local array would do, but the compiler would unroll each loop over it to keep it in registers.
+    private = wg.shared(i32, RADIX)
+    if step.digits is None:
+        for i in range(first, stop):
+            private[fresh_digit_at(source, step, i)] += 1
+    else:
+        # With nothing that depends on them, many of these scattered loads are in flight at once.
+        for i in range(first, stop):
+            step.digits[i] = u8(fresh_digit_at(source, step, i))
+        for i in range(first, stop):
+            private[step.digits[i] & (RADIX - 1)] += 1
+    for digit in range(RADIX):
+        counts[digit * wg.num_groups().x + wg.group_id().x] = private[digit]
+
+
+def move_spans(source: Source, step: RadixPass, starts: Array[i32]) -> None:
+    first, stop = span_of(source, step.span)
+    cursors = wg.shared(i32, RADIX, zeroed=False)
+    for digit in range(RADIX):
+        cursors[digit] = starts[digit * wg.num_groups().x + wg.group_id().x]
+    for i in range(first, stop):
+        digit = fresh_digit_at(source, step, i) if step.digits is None else step.digits[i] & (RADIX - 1)
+        to = cursors[digit]
+        cursors[digit] = to + 1
+        move(source, step, i, to)
 
 
 def count_tiles(source: Source, step: RadixPass, counts: Array[i32]) -> None:

@@ -1,17 +1,46 @@
-"""The kernels of `td.sum`, `td.min`, `td.max`, `td.argmin` and `td.argmax`, which suit every tier."""
+"""The operations' kernels that suit every tier, and so are called as any kernel is."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from treadle.lang import Array, i32
-from treadle.ops.orders import order_for
+from treadle.lang import Array, Array2D, i32
+from treadle.ops.elements import is_passed_by_value, order_for
 from treadle.runtime.kernels import Kernel
 
 T = TypeVar("T")
+K = TypeVar("K")
+
+
+@functools.cache
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Makes a kernel at its first use, which keeps `import treadle` quick."""
+    return Kernel(function, "exact", {})
+
+
+def take(values: Array[T], index: Array[K], out: Array[T]) -> None:
+    for i in range(len(index)):
+        out[i] = values[index[i]]
+
+
+def take_rows(values: Array2D[T], index: Array[K], out: Array2D[T]) -> None:
+    for i in range(len(index)):
+        for j in range(out.shape[1]):
+            out[i, j] = values[index[i], j]
+
+
+def gatherer(dtype: np.dtype[Any], row: tuple[int, ...]) -> Callable[..., None]:
+    return take if dtype != np.uint8 and is_passed_by_value(dtype, row) else take_rows
+
+
+def common_length(values: Array[T], others: Array[K], header: Array[i32]) -> None:
+    if len(values) != len(others):
+        raise ValueError("the arrays given to an operation differ in their counts")
+    header[0] = len(values)
 
 
 def _require_some(values: Any) -> None:
