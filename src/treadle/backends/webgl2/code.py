@@ -21,9 +21,9 @@ POSITION_BITS = 8
 class FragmentCode(NamedTuple):
     source: str
     textures: tuple[int, ...]
-    """The texture that each unit reads."""
-    gives_texel: bool
-    gives_fault: bool
+    """The texture that each unit reads. In a draw on a canvas, the vertex stage's come first."""
+    gives_texel: bool = False
+    gives_fault: bool = False
 
 
 class SerialDraw(NamedTuple):
@@ -65,20 +65,12 @@ class GlCode(NamedTuple):
     uses: tuple[int, ...] = ()
 
 
-class StageCode(NamedTuple):
-    """A fragment stage of a draw on a canvas."""
-
-    source: str
-    textures: tuple[int, ...]
-    """The array that each unit reads, with those of the vertex stage first."""
-
-
 class GlRenderCode(NamedTuple):
     """A draw on a canvas. Its launch takes the picture, and then the arrays that its stages count."""
 
     vertex: str
-    colours: StageCode
-    checks: StageCode | None
+    colours: FragmentCode
+    checks: FragmentCode | None
     """A fragment function that can fail is drawn a second time, for its fault alone."""
     uniforms: str
     """The `struct` format of the draw's numbers, a query, and a zero."""

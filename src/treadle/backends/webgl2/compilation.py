@@ -18,7 +18,6 @@ from treadle.backends.gpu.memory import FAULTS, SCALARS
 from treadle.backends.gpu.stages import Stage, StagedFunction
 from treadle.backends.shaders.addressing import ARGUMENTS, arena_in_scalars
 from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgl2.code import (
     COUNT_TEXTURE,
     SCALARS_TEXTURE,
@@ -29,12 +28,20 @@ from treadle.backends.webgl2.code import (
     GlDraw,
     SerialDraw,
 )
-from treadle.backends.webgl2.dialect import UNIFORM_BYTES
+from treadle.backends.webgl2.dialect import uniforms_format
 from treadle.backends.webgl2.emit.glsl import emit_glsl
-from treadle.backends.webgl2.passes.fragments import PLACE, TEXEL, LoweredFragment, finish_fragment, give
+from treadle.backends.webgl2.passes.fragments import (
+    PLACE,
+    QUERY,
+    TEXEL,
+    Answerer,
+    LoweredFragment,
+    finish_fragment,
+    give,
+    most_words,
+)
 from treadle.backends.webgl2.passes.journal import Journal
 from treadle.backends.webgl2.passes.ownership import Inverse, invert, own_store, owner_of
-from treadle.backends.webgl2.passes.queries import QUERY, Answerer, most_words
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.counting import flat_index, product, unflatten
@@ -72,9 +79,7 @@ class GlCompilation(Compilation):
         self._loops = [stage.gated_loop if stage.loop else None for stage in self._stages.stages]
         self._stores = [own_store(loop) if loop else None for loop in self._loops]
         self._params = (FIRST, QUERY, OPAQUE_ZERO, *self._stages.params)
-        self._uniforms = uniform_layout(self._params)
-        if self._uniforms.size > UNIFORM_BYTES:
-            raise Declined(f"its by-value arguments take over {UNIFORM_BYTES:,} bytes; pass an Array instead")
+        self._uniforms = uniforms_format(self._params)
         self._textures = {buffer: position for position, buffer in enumerate(function.buffers)}
         self._textures |= {SCALARS: SCALARS_TEXTURE, ARGUMENTS: COUNT_TEXTURE}
         self._draws: dict[Hashable, GlDraw | None] = {}
@@ -102,7 +107,7 @@ class GlCompilation(Compilation):
         return GlCode(
             draws,
             len(function.buffers),
-            self._uniforms.format,
+            self._uniforms,
             results,
             self._stages.words,
             most_words(function),

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
+import queue
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,7 +17,6 @@ import moderngl
 from treadle.backends.base import Driver, PendingFault, quiet_probing
 from treadle.backends.shaders.mesa import loading_drivers_locally
 from treadle.backends.webgl2.dialect import UNIFORM_BLOCK, UNIFORM_BYTES, VERSION, sampler_name
-from treadle.backends.webgl2.thread import GlThread
 from treadle.errors import Declined, DeviceError
 
 T = TypeVar("T")
@@ -35,27 +36,75 @@ class _Lost(Exception):
     """After a GL error no texture can be trusted."""
 
 
+class GlThread:
+    """The thread on which a context is current. An executor's would be gone before `atexit` waits for it."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="treadle-webgl2", daemon=True).start()
+
+    @property
+    def backlog(self) -> int:
+        return self._jobs.qsize()
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Waits for the job. Ctrl-C ends the wait, and the job still runs before any later one."""
+        outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+        def job() -> None:
+            try:
+                outcomes.put((work(), None))
+            except BaseException as error:
+                outcomes.put((None, error))
+
+        self._jobs.put(job)
+        result: T
+        result, error = outcomes.get()
+        if error:
+            raise error
+        return result
+
+    def post(self, job: Callable[[], None]) -> None:
+        """Queues a job that cannot fail, and does not wait for it."""
+        self._jobs.put(job)
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+
 class GlProgram:
     """Its uniform block has binding 0, and its samplers have the units that their names give."""
 
     def __init__(self, gl: Any, vertex: str, fragment: str) -> None:
-        self.uniforms = gl.program(vertex, fragment)
-        self._vertices = gl.vertex_array(self.uniforms, [])
-        if UNIFORM_BLOCK in self.uniforms:
-            self.uniforms[UNIFORM_BLOCK].binding = 0
+        self._program = gl.program(vertex, fragment)
+        self._vertices = gl.vertex_array(self._program, [])
+        if UNIFORM_BLOCK in self._program:
+            self._program[UNIFORM_BLOCK].binding = 0
         for unit in range(gl.info["GL_MAX_TEXTURE_IMAGE_UNITS"]):
-            if sampler_name(unit) in self.uniforms:
-                self.uniforms[sampler_name(unit)].value = unit
+            if sampler_name(unit) in self._program:
+                self._program[sampler_name(unit)].value = unit
 
-    def cover(self) -> None:
-        """Shades every texel of the viewport."""
-        self._vertices.render(moderngl.TRIANGLE_STRIP, 4)
-
-    def triangles(self, corners: int, instances: int) -> None:
-        self._vertices.render(moderngl.TRIANGLES, corners, instances=instances)
-
-    def points(self, numbers: range) -> None:
-        self._vertices.render(moderngl.POINTS, len(numbers), numbers.start)
+    def draw(
+        self,
+        framebuffer: Any,
+        textures: Sequence[Any],
+        mode: int = moderngl.TRIANGLE_STRIP,
+        vertices: range = range(4),
+        instances: int = 1,
+        **uniforms: Any,
+    ) -> None:
+        """By default it shades every texel of the framebuffer."""
+        for name, value in uniforms.items():
+            self._program[name].value = value
+        for unit, texture in enumerate(textures):
+            texture.use(unit)
+        framebuffer.use()
+        self._vertices.render(mode, len(vertices), vertices.start, instances)
 
 
 class Context:
@@ -133,6 +182,11 @@ class Context:
             self._owner.lose(str(error))
             self.thread.stop()
             raise DeviceError(self._owner.loss) from None
+
+    def settle(self) -> None:
+        """Follows a user's shader. A software driver's next command may wait for it, holding the GIL."""
+        if self.is_software:
+            self.finish()
 
     def collect(self) -> None:
         """Frees what nothing holds. moderngl keeps binding a framebuffer that is freed while bound."""

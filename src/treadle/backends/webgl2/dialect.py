@@ -1,7 +1,10 @@
 """The conventions that the driver shares with the GLSL that Treadle generates."""
 
+from collections.abc import Sequence
+
 from treadle import ir
-from treadle.backends.shaders.interface import HARDWARE_MATHS
+from treadle.backends.shaders.interface import HARDWARE_MATHS, uniform_layout
+from treadle.errors import Declined
 from treadle.target import Target
 
 GLSL_ES = Target(
@@ -12,8 +15,6 @@ VERSION = "#version 300 es"
 MOST_ROW = 16384
 """Texels in a row, on a device that allows as many."""
 UNIFORM_BLOCK = "Params"
-LEAST = "least"
-"""The uniform of a draw's checking stage, which keeps only the fragments that report this code or more."""
 UNIFORM_BYTES = 16384
 """The size of the largest block of uniforms that every device takes."""
 
@@ -34,3 +35,10 @@ PLACE = "int place = int(gl_FragCoord.y) * ROW + int(gl_FragCoord.x);"
 
 def sampler_name(unit: int) -> str:
     return f"array{unit}"
+
+
+def uniforms_format(params: Sequence[ir.Param]) -> str:
+    """How `struct` packs the block of uniforms. Raises `Declined`."""
+    if (layout := uniform_layout(params)).size > UNIFORM_BYTES:
+        raise Declined(f"its by-value arguments take over {UNIFORM_BYTES:,} bytes; pass an Array instead")
+    return layout.format

@@ -15,16 +15,30 @@ from treadle.backends.drawing.stages import (
 )
 from treadle.backends.gpu import memory
 from treadle.backends.shaders.cutoffs import may_run_long
-from treadle.backends.shaders.interface import uniform_layout
-from treadle.backends.webgl2.code import GlRenderCode, StageCode
-from treadle.backends.webgl2.dialect import UNIFORM_BYTES
-from treadle.backends.webgl2.emit.glsl_stages import emit_checks, emit_fragment, emit_vertex
-from treadle.backends.webgl2.passes.fragments import LoweredFragment, finish_fragment
-from treadle.backends.webgl2.passes.queries import Answerer, most_words
+from treadle.backends.webgl2.code import FragmentCode, GlRenderCode
+from treadle.backends.webgl2.dialect import uniforms_format
+from treadle.backends.webgl2.emit.glsl import GlslEmitter
+from treadle.backends.webgl2.passes.fragments import Answerer, LoweredFragment, finish_fragment, most_words
 from treadle.compiler.draws import DrawCompiler, DrawLaunch
 from treadle.errors import Declined
 from treadle.symbolic import positions_in
 from treadle.target import Target
+
+_NO_OUTPUTS = f"uint outputs[8] = uint[8]({', '.join(['0u'] * 8)});"
+_FIRST = "uintBitsToFloat(uvec4(outputs[0], outputs[1], outputs[2], outputs[3]))"
+# The picture is drawn upside down, as GL sees it. That puts its top row first in memory, and gives the fill
+# rule the same direction as WebGPU's.
+_VERTEX_ENDING = [
+    f"vec4 clip = {_FIRST};",
+    "gl_Position = vec4(clip.x, -clip.y, 2.0 * clip.z - clip.w, clip.w);",
+    "carried = uintBitsToFloat(uvec4(outputs[4], outputs[5], outputs[6], outputs[7]));",
+]
+_CHECKING = (
+    ["uniform uint least;", "layout(location = 0) out uint fault;"],
+    ["bool kept = false;", "fault = 0u;"],
+    "if (!kept || fault < least) { discard; }",
+)
+"""A stage that gives only its fault keeps just the fragments whose code is `least` or more."""
 
 
 def compile_draw(draw: DrawCompiler, target: Target, row: int) -> list[DrawLaunch]:
@@ -38,22 +52,24 @@ def _link(stages: DrawStages, target: Target, row: int) -> GlRenderCode:
         finish_fragment(*flattened(each, target, None), output=OUTPUTS) for each in stages[:2]
     )
     assert vertex and fragment
-    layout = uniform_layout(vertex.function.params)
-    if layout.size > UNIFORM_BYTES:
-        raise Declined(f"its by-value arguments take over {UNIFORM_BYTES:,} bytes; pass an Array instead")
-    checks, first_unit = _checks(stages.fragment, target), len(vertex.textures)
+    checks = _checks(stages.fragment, target)
 
-    def stage_code(stage: LoweredFragment, source: str) -> StageCode:
+    def shader(stage: LoweredFragment, outputs: list[str], start: list[str], ending: str) -> FragmentCode:
         units = [each.function.buffers.index(x) for each in (vertex, stage) for x in each.textures.values()]
         if len(units) > target.storage_buffers:
             raise Declined(f"it reads {len(units)} arrays, and the limit is {target.storage_buffers}")
-        return StageCode(source, tuple(units))
+        emitter = GlslEmitter(stage, len(vertex.textures))
+        return FragmentCode(
+            emitter.module(row, ["in vec4 carried;", *outputs], start, [ending]), tuple(units)
+        )
 
     return GlRenderCode(
-        vertex=emit_vertex(vertex, row),
-        colours=stage_code(fragment, emit_fragment(fragment, row, first_unit)),
-        checks=checks and stage_code(checks, emit_checks(checks, row, first_unit)),
-        uniforms=layout.format,
+        uniforms=uniforms_format(vertex.function.params),
+        vertex=GlslEmitter(vertex).module(row, ["out vec4 carried;"], [_NO_OUTPUTS], _VERTEX_ENDING),
+        colours=shader(
+            fragment, ["layout(location = 0) out vec4 colour;"], [_NO_OUTPUTS], f"colour = {_FIRST};"
+        ),
+        checks=checks and shader(checks, *_CHECKING),
         arrays=len(stages.vertex.buffers),
         fault_words=most_words(stages.fragment),
         blend=stages.blend,

@@ -61,7 +61,7 @@ class WebGl2Driver(Driver):
 
     @functools.cached_property
     def painter(self) -> WebGl2Painter:
-        return WebGl2Painter(self)
+        return WebGl2Painter(self, self.context, self.textures)
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         return GlAllocation(self.context.call(lambda: self.textures.take(-(-nbytes // 4))), nbytes)

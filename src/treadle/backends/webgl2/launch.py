@@ -21,12 +21,10 @@ from treadle.backends.webgl2.code import (
     whole_fault,
 )
 from treadle.backends.webgl2.context import Context, GlProgram
-from treadle.backends.webgl2.textures import GlAllocation, Surface, Textures
+from treadle.backends.webgl2.textures import NO_FAULTS, GlAllocation, Surface, Textures, Words
 from treadle.symbolic import evaluate
 
 _CHECKS_AT_ONCE = 1 << 22
-_Words = np.ndarray[Any, np.dtype[np.uint32]]
-_NO_WORDS: _Words = np.zeros(1, np.uint32)
 
 
 def launch_of(context: Context, textures: Textures, code: GlCode) -> Launch:
@@ -94,32 +92,19 @@ class _RunningCall:
             self._arrays[texture] = GlAllocation(self._borrow(words), 4 * words)
         return self._arrays[texture].surface
 
-    def _cover(self, shader: FragmentCode, program: GlProgram, framebuffer: Any) -> None:
-        # Making a texture binds it, so all are made before any is bound.
-        for unit, surface in enumerate(list(map(self._surface, shader.textures))):
-            surface.texture.use(unit)
-        framebuffer.use()
-        program.cover()
-        if self._context.is_software:
-            # Otherwise the next command may wait for this one while it holds the GIL.
-            self._context.finish()
-
-    def _shade(self, shader: FragmentCode, program: GlProgram, target: Surface) -> _Words:
+    def _shade(self, shader: FragmentCode, program: GlProgram, target: Surface) -> Words:
         """Covers the target with the shader's first output. Gives what each fragment reported."""
+        textures = [self._surface(each).texture for each in shader.textures]
         if not shader.gives_fault:
-            self._cover(shader, program, target.framebuffer)
-            return _NO_WORDS
+            program.draw(target.framebuffer, textures)
+            self._context.settle()
+            return NO_FAULTS
         faults = self._borrow(target.words) if shader.gives_texel else target
-        self._textures.fill(faults, bytes(4))
         framebuffer = self._context.gl.framebuffer([each.texture for each in dict.fromkeys([target, faults])])
-        with (survivors := self._context.survivors):
-            self._cover(shader, program, framebuffer)
-        self._context.finish()
-        # Where every fragment was discarded none has a fault, so a sound check reads no texture.
-        return self._textures.read_words(faults, faults.words) if survivors.samples else _NO_WORDS
+        return self._textures.reported(faults, lambda: program.draw(framebuffer, textures))
 
     def _fault(
-        self, shader: FragmentCode, program: GlProgram, target: Surface, codes: _Words, first: int = 0
+        self, shader: FragmentCode, program: GlProgram, target: Surface, codes: Words, first: int = 0
     ) -> int:
         """The fault of the first fragment with the greatest of the codes, for which the draw is repeated."""
         place = int(codes.argmax())
@@ -142,11 +127,11 @@ class _RunningCall:
             iterations = int(self._textures.read_words(self._surface(COUNT_TEXTURE), 1)[0])
         else:
             iterations = evaluate(draw.iterations, self._numbers)
-        faults, earliest = self._borrow(min(iterations, _CHECKS_AT_ONCE)), (_NO_WORDS, 0)
+        faults, earliest = self._borrow(min(iterations, _CHECKS_AT_ONCE)), (NO_FAULTS, 0)
         for first in range(0, iterations, _CHECKS_AT_ONCE):
             self._context.uniforms.write(struct.pack("<i", first))
             codes = self._shade(draw.shader, program, faults)
-            if codes is not _NO_WORDS and codes.max() > earliest[0].max():
+            if codes is not NO_FAULTS and codes.max() > earliest[0].max():
                 earliest = codes, first
         return self._fault(draw.shader, program, faults, *earliest)
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import moderngl
 import numpy as np
 
 from treadle.backends.base import Allocation, Bytes
 from treadle.backends.webgl2.context import Context
 from treadle.backends.webgl2.dialect import MOST_ROW, PLACE, preamble, sampler_name
 
+Words = np.ndarray[Any, np.dtype[np.uint32]]
+NO_FAULTS: Words = np.zeros(1, np.uint32)
 _MOST_SPARES = 64
 _MOST_SPARE_WORDS = 64 << 20
 
@@ -46,10 +49,12 @@ void main() { texel = word; }
 class Surface:
     """A texture, and the framebuffer that draws on it. Both are freed with the last reference."""
 
-    def __init__(self, context: Context, size: tuple[int, int]) -> None:
+    def __init__(self, context: Context, size: tuple[int, int], *, is_picture: bool = False) -> None:
         self.size = size
         self.words = size[0] * size[1]
-        self.texture: Any = context.gl.texture(size, 1, dtype="u4")
+        self.texture: Any = (
+            context.gl.texture(size, 4) if is_picture else context.gl.texture(size, 1, dtype="u4")
+        )
         context.check()
         self.framebuffer: Any = context.gl.framebuffer([self.texture])
 
@@ -128,17 +133,14 @@ class Textures:
             if whole is not piece:
                 piece[:] = whole[: len(piece)]
 
-    def read_words(self, surface: Surface, count: int) -> np.ndarray[Any, np.dtype[np.uint32]]:
+    def read_words(self, surface: Surface, count: int) -> Words:
         found = np.empty(count, np.uint32)
         self.read(surface, found.view(np.uint8))
         return found
 
     def copy(self, source: Surface, target: Surface, period: int | None = None) -> None:
         """With a period, the source's first words are repeated."""
-        target.framebuffer.use()
-        source.texture.use(0)
-        self._repeat.uniforms["period"].value = period or source.words
-        self._repeat.cover()
+        self._repeat.draw(target.framebuffer, [source.texture], period=period or source.words)
 
     def fill(self, surface: Surface, pattern: bytes) -> None:
         data = np.frombuffer(pattern * (4 if len(pattern) % 4 else 1), np.uint8)
@@ -149,7 +151,12 @@ class Textures:
 
     def apply(self, journal: Surface, entries: range, target: Surface) -> None:
         """Makes the stores that a journal records."""
-        target.framebuffer.use()
-        journal.texture.use(0)
-        self._points.uniforms["size"].value = target.size
-        self._points.points(entries)
+        self._points.draw(target.framebuffer, [journal.texture], moderngl.POINTS, entries, size=target.size)
+
+    def reported(self, faults: Surface, draw: Callable[[], None]) -> Words:
+        """The word that each fragment of a draw left in `faults`, or `NO_FAULTS` if all were discarded."""
+        self.fill(faults, bytes(4))
+        with (survivors := self._context.survivors):
+            draw()
+        self._context.finish()
+        return np.frombuffer(faults.texture.read(), np.uint32) if survivors.samples else NO_FAULTS

@@ -10,6 +10,13 @@ from treadle.backends.webgl2.passes.fragments import TEXEL, LoweredFragment
 
 _TYPES = {ir.BOOL: "bool", ir.I32: "int", ir.U32: "uint", ir.F32: "float", ir.QUAD: "uvec4"}
 _OUTPUTS = {TEXEL: "texel", FAULTS: "fault"}
+_BUILTINS = {
+    "place": "place",
+    "vertex": "gl_VertexID",
+    "instance": "gl_InstanceID",
+    "pixel": "int(gl_FragCoord.{})",
+    "varying": "carried.{}",
+}
 _BITCASTS = {
     (ir.F32, ir.I32): "floatBitsToInt",
     (ir.F32, ir.U32): "floatBitsToUint",
@@ -19,7 +26,14 @@ _BITCASTS = {
 
 
 def emit_glsl(fragment: LoweredFragment, row: int) -> str:
-    return preamble(row) + GlslEmitter(fragment).module()
+    """A shader that covers a texture of words, whose rows have `row` texels."""
+    outputs = [_OUTPUTS[output] for output in fragment.outputs]
+    return GlslEmitter(fragment).module(
+        row,
+        [f"layout(location = {location}) out uint {output};" for location, output in enumerate(outputs)],
+        [PLACE, "bool kept = false;", *(f"{output} = 0u;" for output in outputs)],
+        ["if (!kept) { discard; }"],
+    )
 
 
 def _bisect(index: str, choices: list[str], first: int) -> str:
@@ -32,12 +46,13 @@ def _bisect(index: str, choices: list[str], first: int) -> str:
 
 
 class GlslEmitter(CLikeEmitter):
-    def __init__(self, fragment: LoweredFragment) -> None:
+    def __init__(self, fragment: LoweredFragment, first_unit: int = 0) -> None:
         super().__init__(fragment.function)
-        self._outputs = [_OUTPUTS[output] for output in fragment.outputs]
-        self._samplers = {view: sampler_name(unit) for unit, view in enumerate(fragment.textures)}
+        self._samplers = {view: sampler_name(unit) for unit, view in enumerate(fragment.textures, first_unit)}
+        self._names |= {output: output.name for output in fragment.outputs}
 
-    def inputs(self) -> None:
+    def module(self, row: int, declarations: list[str], start: list[str], ending: list[str]) -> str:
+        """The whole shader, in which `start` and `ending` surround the function's body."""
         self.line(f"layout(std140) uniform {UNIFORM_BLOCK} {{")
         for param in self.function.params:
             # A 64-bit number is never used, and only keeps its place.
@@ -48,20 +63,9 @@ class GlslEmitter(CLikeEmitter):
         self.line("};")
         for view, sampler in self._samplers.items():
             self.line(f"uniform usampler2D {sampler}; // {self.name(view, 'b')}")
-
-    def module(self) -> str:
-        self.inputs()
-        for location, output in enumerate(self._outputs):
-            self.line(f"layout(location = {location}) out uint {output};")
-        self.line("void main() {")
-        self.line(f"  {PLACE}")
-        self.line("  bool kept = false;")
-        for output in self._outputs:
-            self.line(f"  {output} = 0u;")
+        self.lines += [*declarations, "void main() {", *(f"  {line}" for line in start)]
         self.body()
-        self.line("  if (!kept) { discard; }")
-        self.line("}")
-        return "\n".join(self.lines) + "\n"
+        return preamble(row) + "\n".join([*self.lines, *(f"  {line}" for line in ending), "}", ""])
 
     def declaration(self, name: str, type: ir.ScalarType) -> str:
         return f"{_TYPES[type]} {name}"
@@ -86,7 +90,7 @@ class GlslEmitter(CLikeEmitter):
         return f"({self.name(param)} != 0u)" if param.type is ir.BOOL else self.name(param)
 
     def builtin(self, builtin: ir.Builtin) -> str:
-        return builtin.name
+        return _BUILTINS[builtin.name].format("xyzw"[builtin.axis])
 
     def operation(self, operation: ir.Op, args: list[str]) -> str:
         name, type, source = operation.name, operation.type, operation.args[0].type

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.gpu import memory, words
+from treadle.backends.gpu.failures import Payloads, Reporter, by_site, columns, word_at
 from treadle.backends.shaders.addressing import lower_to_words, own_views
 from treadle.backends.shaders.cutoffs import canary, may_run_long
 from treadle.backends.shaders.harden import harden
 from treadle.backends.shaders.pairs import split_integers, takes_wide_data
+from treadle.backends.webgl2.code import POSITION_BITS
 from treadle.compiler.analysis.effects import Effects, types_used
 from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.simplify import simplify
@@ -22,6 +24,8 @@ PLACE = ir.builtin("place")
 """The number of the fragment's texel, counted row by row."""
 TEXEL = ir.Buffer("texel", (ir.ONE,), 4, ir.U32)
 """What the fragment leaves in its texel. If it neither stores here nor reports a fault, it is discarded."""
+QUERY = memory.FAULT_BASE
+"""0 asks each failing fragment for the code of its line. Anything else is a rank and a word's position."""
 
 
 class LoweredFragment(NamedTuple):
@@ -95,3 +99,23 @@ class _Texels(ir.Rewriter):
         for lane, index in enumerate(indices):
             word = ir.op("lane", value, ir.const(ir.I32, lane)) if count > 1 else ir.bitcast(value, ir.U32)
             self.emit(words.store(texture, index, word))
+
+
+class Answerer(Reporter):
+    """Hands a failure, with the numbers of its message, to the host one word at a time.
+
+    The draws that check change no array, so after a failure the host draws again for each word that it wants.
+    """
+
+    def report(self, attempt: ir.Attempt, code: ir.Value, payloads: Payloads) -> ir.Block:
+        query = ir.cast(QUERY, ir.U32)
+        rank = by_site(code, {site: words.word(site.rank) for site in payloads})
+        answer = word_at(query & (1 << POSITION_BITS) - 1, [~rank, code, *columns(code, payloads)])
+        is_asked = ir.op("eq", query, 0) | ir.op("eq", query >> POSITION_BITS, rank)
+        return [ir.If(is_asked, [memory.report_code(0, answer)])]
+
+
+def most_words(function: ir.Function) -> int:
+    """The most words that the numbers of any one message take."""
+    checks = (each for each in ir.walk(function.body) if isinstance(each, ir.Check))
+    return max((check.site.packing.size // 4 for check in checks), default=0)
