@@ -70,22 +70,15 @@ def index_checker(type: ir.ScalarType, axis: int) -> Routine:
 
 
 @functools.lru_cache(maxsize=256)
-def filler(element: ValueType) -> Routine:
+def filler(element: ValueType, is_single: bool) -> Routine:
     """Returns a routine that sets every element, given the length and the numbers of one element."""
     buffer, length = _flat_buffer("resident", element)
     values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
     index = ir.Slot("index", ir.I32)
-    body = _everywhere(buffer, [index], _stores(buffer, [index], element.leaves, values))
-    return Routine.of(ir.Function("fill", (buffer,), (length, *values), body))
-
-
-@functools.lru_cache(maxsize=256)
-def putter(element: ValueType) -> Routine:
-    """Is like `filler`, for an array of one element, which needs no loop."""
-    buffer, length = _flat_buffer("resident", element)
-    values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
-    body = _stores(buffer, [ir.ZERO], element.leaves, values)
-    return Routine.of(ir.Function("fill", (buffer,), (length, *values), body), is_scalar=True)
+    # An array of one element needs no loop, so that its store can ride in a neighbouring dispatch.
+    stores = _stores(buffer, [ir.ZERO if is_single else index], element.leaves, values)
+    body = stores if is_single else _everywhere(buffer, [index], stores)
+    return Routine.of(ir.Function("fill", (buffer,), (length, *values), body), is_scalar=is_single)
 
 
 @functools.lru_cache(maxsize=256)

@@ -249,8 +249,8 @@ class Resident:
             value = fitted(value, element, "fill()")
             numbers = [self.nbytes // element.itemsize, *value._numbers]
             operands = Operands([storage], numbers, [value._mark], clears=True)
-            routine = own_routines.putter if self.nbytes == element.itemsize else own_routines.filler
-            calls.submit(routine(element), operands, pinned_to(value._driver or storage.home))
+            routine = own_routines.filler(element, self.nbytes == element.itemsize)
+            calls.submit(routine, operands, pinned_to(value._driver or storage.home))
 
     def _copy_from(self, source: Resident) -> None:
         """Copies the contents of a Resident that has the same dtype and size."""

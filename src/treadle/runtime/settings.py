@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from treadle.backends.base import Driver
@@ -20,34 +21,27 @@ if TYPE_CHECKING:
 _UNCHANGED: Any = object()
 
 
+@dataclass(frozen=True, eq=False)
 class Settings:
-    """Immutable settings. Equal ones are the same object, so that a fast path can compare by identity."""
+    """Equal settings are one object, made by `settings_of`, so that a fast path can compare by identity."""
 
-    def __init__(
-        self,
-        prefer: tuple[str, ...] | None,
-        limits: Limits,
-        device: Driver | None,
-        fusion: bool = True,
-        peek: bool = True,
-        is_recording: bool = False,
-        is_on_host: bool = False,
-        first: str | None = None,
-    ) -> None:
-        self.prefer = prefer
-        """None for the default order, in which software adapters come last."""
-        self.limits = limits
-        self.device = device
-        """The driver that serves its tier, in place of the one that the process opens."""
-        self.fusion = fusion
-        self.peek = peek
-        self.is_recording = is_recording
-        """Whether calls are being recorded. No fast path is registered under such settings."""
-        self.is_on_host = is_on_host
-        """Whether Residents only stand for host arrays, as in an operation that was given NumPy's."""
-        self.first = first
-        """The tier that placement has put ahead of the default order."""
-        self.compile_options = CompileOptions(limits, fusion, peek)
+    prefer: tuple[str, ...] | None
+    """None for the default order, in which software adapters come last."""
+    limits: Limits
+    device: Driver | None
+    """The driver that serves its tier, in place of the one that the process opens."""
+    fusion: bool = True
+    peek: bool = True
+    is_recording: bool = False
+    """Whether calls are being recorded. No fast path is registered under such settings."""
+    is_on_host: bool = False
+    """Whether Residents only stand for host arrays, as in an operation that was given NumPy's."""
+    first: str | None = None
+    """The tier that placement has put ahead of the default order."""
+
+    @functools.cached_property
+    def compile_options(self) -> CompileOptions:
+        return CompileOptions(self.limits, self.fusion, self.peek)
 
     def led_by(self, tier: str, device: Driver | None = None) -> Settings:
         """The same settings, with this tier ahead of the default order."""
