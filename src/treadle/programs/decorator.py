@@ -15,7 +15,7 @@ from treadle.backends.base import Driver
 from treadle.backends.registry import HOST
 from treadle.backends.webgpu.backend import WEBGPU
 from treadle.bounded import keep
-from treadle.errors import CompileError, Declined, RecordingWarning, TierError
+from treadle.errors import CompileError, RecordingWarning, TierError
 from treadle.frontend import ParameterSpec, source
 from treadle.frontend.signatures import annotation_of, declared_type
 from treadle.graph.nodes import Section, next_serial
@@ -154,7 +154,7 @@ class Program(Decorated):
                 if WEBGPU.name not in error.reasons or isinstance(driver_for(WEBGPU.name, current()), Driver):
                     raise
                 with overriding({"prefer": (WEBGPU.name,), "device": large_webgpu()}):
-                    chosen = self._record(invocation, current())
+                    chosen = self._compiled(self._recording(invocation), invocation, current())
             # A saved plan takes a `float` argument in the width in which the recording uses it.
             wide = {id(invocation.scalars[at]) for at in chosen[0].widened_scalars}
             pairs = zip(self._parameters, invocation.args, strict=True)
@@ -231,11 +231,11 @@ class Program(Decorated):
         known = self._recordings.get(key) or keep(self._recordings, key, [], _MOST_RECORDINGS)
         for recording in reversed(known):
             if recording.is_valid(invocation):
-                return self._record(invocation, settings, recording)
+                return self._compiled(recording, invocation, settings)
         # One that is out of date stays, for a program that alternates, as between training and testing.
         outdated = [each for each in known if not each.is_current()]
         known[:] = [each for each in known if each not in outdated[:-1]][1 - _MOST_ALTERNATIVES :]
-        recording, replay = self._record(invocation, settings)
+        recording, replay = self._compiled(self._recording(invocation), invocation, settings)
         # If it has changed what it read, a replay would leave that out, even from the same state.
         if recording.is_current():
             known.append(recording)
@@ -259,37 +259,30 @@ class Program(Decorated):
             )
             self._warned.update(incomparable)
 
-    def _record(
-        self, invocation: Invocation, settings: Settings, recording: Recording | None = None
+    def _compiled(
+        self, recording: Recording, invocation: Invocation, settings: Settings
     ) -> tuple[Recording, Replay]:
-        """Compiles the program for the first tier that accepts all of it, after recording it if need be."""
-        recorded_for = None
-        if not settings.prefer:
-            # Placement needs the graph, so this recording comes before any tier is opened.
-            if recording is None:
-                recording = self._recording(invocation)
-                recorded_for = first_driver(settings, entries=True) if recording.has_entries else None
-            settings = recording.placer.place(invocation, settings).take()
-        if recording and settings in recording.drivers:
-            return recording, recording.replay_for(invocation, recording.drivers[settings], settings)
+        """Finds the replay on the first tier that accepts all of the program."""
+        placed = settings if settings.prefer else recording.placer.place(invocation, settings).take()
+        if placed in recording.drivers:
+            return recording, recording.replay_for(invocation, recording.drivers[placed], placed)
 
         def attempt(driver: Driver) -> tuple[Recording, Replay]:
-            nonlocal recording
-            try:
-                # If it has changed what an entry captures, only a new recording can retarget that entry.
-                if recording is None or (
-                    recording.has_entries and driver is not recorded_for and not recording.is_current()
-                ):
-                    with overriding({"prefer": (driver.name,)}):
-                        recording = self._recording(invocation)
-            except TierError as error:
-                raise Declined(error.reasons.get(driver.name) or str(error)) from None
-            replay = recording.replay_for(invocation, driver, settings)
-            recording.drivers[settings] = driver
-            return recording, replay
+            own = recording
+            # If the program has changed what an entry captures, only a new recording can retarget that entry.
+            if (
+                own.has_entries
+                and driver is not first_driver(settings, entries=True)
+                and not own.is_current()
+            ):
+                with overriding({"prefer": (driver.name,)}):
+                    own = self._recording(invocation)
+            replay = own.replay_for(invocation, driver, placed)
+            own.drivers[placed] = driver
+            return own, replay
 
         try:
-            return on_first_tier(self._subject, settings, attempt)
+            return on_first_tier(self._subject, placed, attempt)
         except TierError as error:
             raise (
                 _NeedsWebGPU(self._subject, error.reasons) if HOST.name in error.reasons else error
