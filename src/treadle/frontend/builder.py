@@ -67,6 +67,7 @@ class Builder:
         self.captures = captures
         self.out: ir.Block = []
         """The block to which new statements are appended."""
+        self.bindings: list[LocalBinding] = []
         self.reads: dict[LocalBinding, None] = {}
         """The bindings that are read from variables, because their values are not known there."""
         self.seen: list[LocalBinding] = []

@@ -167,8 +167,7 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
         and isinstance(value.type, FixedType)
     ):
         value = memory.spill(b, name, value)
-    binding = LocalBinding(b, name, value, [frame.scope[name]] if previous else [])
-    binding.assigned = value
+    binding = LocalBinding(b, name, value, [frame.scope[name]] if previous else [], assigned=value)
     frame.scope[name] = binding
     if previous:
         b.changes.setdefault((name, frame, b.node), []).append(binding)
@@ -210,12 +209,12 @@ def _read(b: Builder, frame: Frame, name: str) -> Any:
             b.reads[binding] = None
         if binding.value is not UNKNOWN:
             return binding.value
-    values = variables.assignments(binding.reaching()[0]) if binding else []
     web = b.inferred.webs.get(binding.key) if binding else None
-    if binding is None or (web is None and not values):
+    if binding and binding.guess and not web:
+        # With no plan yet, a guess lets this pass go on to find the other assignments.
+        web = Web(b.fresh_key(), binding.guess[1], False)
+    if not (binding and web):
         raise b.error(f"{_subject(name)} is read before it is assigned", "Give it a value before this line.")
-    # With no plan yet, a guess lets this pass go on to find the other assignments.
-    web = web or Web(b.fresh_key(), variables.shared_layout(values, promote=True), False)
     if name == RESULT:
         b.results.add(binding.key)
     span = b.span()
@@ -224,6 +223,7 @@ def _read(b: Builder, frame: Frame, name: str) -> Any:
         b.check(assigned, UnboundLocalError, f"local `{name}` is read before it is assigned")
     leaves = [b.emit(ir.Get(variable, span)) for variable in _variables(b, frame, web, name)]
     b.late_checks.append((binding, web.layout, _subject(name), b.frame, b.node))
+    values = variables.values_for(binding, web.layout)
     return variables.rebuild(b, web.layout, iter(leaves), web.key, values, _subject(name))
 
 
@@ -233,15 +233,15 @@ def check_reads(b: Builder) -> None:
         b.frame, b.node = frame, node
         leaves = [ir.const(scalar, 0) for scalar in variables.leaf_types(b, layout, binding.key)]
         variables.rebuild(
-            b, layout, iter(leaves), binding.key, variables.assignments(binding.reaching()[0]), subject
+            b, layout, iter(leaves), binding.key, variables.values_for(binding, layout), subject
         )
 
 
 def check_changes(b: Builder) -> None:
     """Refuses a change to a copy that is never read, since its author meant to change the original."""
-    seen = variables.sources_of(b.seen)[0] if b.changes else set()
+    seen = variables.sources_of(b.seen) if b.changes else set()
     for (name, frame, node), bindings in b.changes.items():
-        if seen.isdisjoint(bindings) and any(each.is_copy for each in variables.sources_of(bindings)[0]):
+        if seen.isdisjoint(bindings) and any(each.is_copy for each in variables.sources_of(bindings)):
             b.frame, b.node = frame, node
             raise lost_change(b, name)
 
@@ -259,13 +259,13 @@ def merge(b: Builder, scopes: Sequence[Scope], outer: Scope, condition: ir.Value
     If `condition` is given, there are two paths, and it is true on the first.
     """
     merged: Scope = {}
+    changed: set[str] = set()
+    for scope in scopes:
+        merged |= scope
+        changed.update(name for name, _ in scope.items() ^ outer.items())
     junction = object()
-    for name in {name: None for scope in scopes for name in scope}:
+    for name in filter(changed.__contains__, merged):
         sources = [scope.get(name) for scope in scopes]
-        before = outer.get(name)
-        if before is not None and all(source is before for source in sources):
-            merged[name] = before
-            continue
         merged[name] = binding = LocalBinding(b, name, UNKNOWN, sources, junction)
         values = [source.value if source else UNKNOWN for source in sources]
         if any(value is UNKNOWN for value in values):
@@ -297,5 +297,5 @@ def changes_in_place(binding: LocalBinding | None) -> bool:
     """Whether storing through a name changes the local itself, and not memory that it refers to."""
     if binding is None:
         return False
-    values = variables.assignments(binding.reaching()[0]) if binding.value is UNKNOWN else [binding.value]
+    values = variables.assignments(binding.reaching()) if binding.value is UNKNOWN else [binding.value]
     return any(isinstance(value, Data) for value in values)

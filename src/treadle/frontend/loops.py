@@ -52,6 +52,7 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
     written = source.writes([node.target if isinstance(node, ast.For) else node.test, *node.body])
     changed = [name for name in written.mutated if frames.changes_in_place(outer.get(name))]
     region = aliasing.ControlRegion(b.clock)
+    first_binding = len(b.bindings)
     heads = {
         name: LocalBinding(b, name, UNKNOWN, [outer.get(name)], region)
         for name in (*written.assigned, *changed)
@@ -71,6 +72,8 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
     b.out, b.node = out, node
     for name, head in heads.items():
         head.sources += [scope.get(name) for scope in loop.continues]
+    for binding in b.bindings[first_binding:]:
+        binding.update_guess()
     if len(frame.returns) > returns and (ends or loop.breaks):
         statements.skip_if_returned(b)
     elif len(frame.returns) > returns and frame.loops:

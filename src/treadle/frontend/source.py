@@ -8,8 +8,10 @@ import os
 import sys
 import time
 import warnings
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -262,15 +264,17 @@ def _is_trusted(function: FunctionType) -> bool:
 
 
 def _compiles_to(module: str | ast.Module, code: CodeType) -> bool:
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            compiled = compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-        except SyntaxError:
-            return False
-    candidates = (
-        each for each in (compiled, *nested_in(compiled)) if each.co_firstlineno == code.co_firstlineno
-    )
-    return _essence(code) in map(_essence, candidates)
+    return _essence(code) in map(_essence, _code_by_line(module).get(code.co_firstlineno, ()))
+
+
+@lru_cache(maxsize=4)
+def _code_by_line(module: str | ast.Module) -> dict[int, list[CodeType]]:
+    found: dict[int, list[CodeType]] = {}
+    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError):
+        compiled = compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        for each in (compiled, *nested_in(compiled)):
+            found.setdefault(each.co_firstlineno, []).append(each)
+    return found
 
 
 def _essence(code: CodeType) -> object:
@@ -282,7 +286,10 @@ def _locate(tree: ast.Module, code: CodeType) -> FunctionNode | None:
     """Finds the node that some code was compiled from. Lambdas on one line differ by their columns."""
     line = code.co_firstlineno
     lambdas: list[ast.Lambda] = []
-    stack: list[Any] = [tree]
+    start, stop = (
+        bisect_left(tree.body, at, key=lambda node: node.end_lineno or 0) for at in (line, line + 1)
+    )
+    stack: list[Any] = tree.body[start : stop + 1]
     while stack:
         node = stack.pop()
         decorators = getattr(node, "decorator_list", None)

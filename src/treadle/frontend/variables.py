@@ -7,8 +7,8 @@ read, with those that reach any read that they share, form a *web*, as in regist
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import filterfalse, islice
 from typing import Any, NamedTuple
 
 from treadle import ir
@@ -51,39 +51,61 @@ class LocalBinding:
         value: Any,
         sources: Sequence[LocalBinding | None] = (),
         junction: object = None,
+        assigned: Any = UNKNOWN,
     ) -> None:
         self.key = b.fresh_key(name)
         self.time = b.clock = b.clock + 1
         self.value = value
-        self.assigned = UNKNOWN
+        self.assigned = assigned
         """The value of an assignment, before it is converted to the web's type."""
         self.sources = list(sources)
         self.junction = junction
         """Identifies the point where paths meet. All merges there list their sources in the same order."""
         self.is_copy = False
         """Whether it holds a copy of an argument or of an element, which plain Python would have shared."""
+        self.guess: tuple[int, Layout] | None = None
+        """The time of the first assignment that reaches it, and a layout that holds all of them."""
+        self.update_guess()
+        b.bindings.append(self)
 
-    def reaching(self) -> tuple[list[LocalBinding], bool]:
-        """Gives this binding and all that it merges, in program order, and whether it may be unbound."""
-        found, unbound = sources_of([self])
-        return sorted(found, key=lambda binding: binding.time), unbound
+    def update_guess(self) -> None:
+        guesses = [source.guess for source in self.sources if source and source.guess]
+        guesses += [] if self.assigned is UNKNOWN else [(self.time, layout_of(self.assigned))]
+        if guesses:
+            (time, layout), *later = sorted(guesses, key=lambda guess: guess[0])
+            for _, other in later:
+                layout = join_layouts(layout, other, promote=True)
+            self.guess = time, layout
+
+    def reaching(self) -> list[LocalBinding]:
+        """Gives this binding and all that it merges, in program order."""
+        return sorted(sources_of([self]), key=lambda binding: binding.time)
 
 
-def sources_of(bindings: Sequence[LocalBinding]) -> tuple[set[LocalBinding], bool]:
-    """Gives the bindings with all that they merge, and whether any may be unbound."""
-    found, stack, unbound = set(bindings), list(bindings), False
+def sources_of(bindings: Iterable[LocalBinding]) -> set[LocalBinding]:
+    """Gives the bindings with all that they merge."""
+    return _closure(bindings, lambda binding: binding.sources)
+
+
+def _closure(
+    bindings: Iterable[LocalBinding], neighbours: Callable[[LocalBinding], Iterable[LocalBinding | None]]
+) -> set[LocalBinding]:
+    stack = list(found := set(bindings))
     while stack:
-        for source in stack.pop().sources:
-            if source is None:
-                unbound = True
-            elif source not in found:
-                found.add(source)
-                stack.append(source)
-    return found, unbound
+        for other in neighbours(stack.pop()):
+            if other and other not in found:
+                found.add(other)
+                stack.append(other)
+    return found
 
 
 def assignments(bindings: Sequence[LocalBinding]) -> list[Any]:
     return [binding.assigned for binding in bindings if binding.assigned is not UNKNOWN]
+
+
+def values_for(binding: LocalBinding, layout: Layout) -> list[Any]:
+    """Gives the assigned values that `rebuild` needs for a read. A number or a row needs none."""
+    return [] if isinstance(layout, (Kind, RowLayout)) else assignments(binding.reaching())
 
 
 def layout_of(value: Any) -> Layout:
@@ -201,21 +223,17 @@ def choice_error(b: Builder, subject: str, value: Any) -> Exception:
 
 def solve(b: Builder) -> None:
     """Groups this pass's bindings into webs, and updates the `Inference` for the next pass."""
-    groups: dict[LocalBinding, list[LocalBinding]] = {}
-    unbound: set[int] = set()
-    for read in b.reads:
-        members, may_be_unbound = read.reaching()
-        if may_be_unbound:
-            unbound.add(read.key)
-        group = groups.setdefault(read, [read])
-        for member in members:
-            other = groups.setdefault(member, [member])
-            if other is not group:
-                group += other
-                groups.update(dict.fromkeys(other, group))
+    users: dict[LocalBinding, list[LocalBinding]] = {binding: [] for binding in sources_of(b.reads)}
+    for binding in users:
+        for source in filter(None, binding.sources):
+            users[source].append(binding)
+    doubtful = _closure((binding for binding in users if None in binding.sources), users.__getitem__)
+    unbound = {read.key for read in b.reads if read in doubtful}
     webs: dict[int, Web] = {}
-    for group in {id(group): group for group in groups.values()}.values():
-        group.sort(key=lambda binding: binding.time)
+    grouped: set[LocalBinding] = set()
+    for read in filterfalse(grouped.__contains__, b.reads):
+        group = sorted(_closure([read], lambda each: each.sources + users[each]), key=lambda each: each.time)
+        grouped.update(group)
         keys = [binding.key for binding in group]
         values = assignments(group)
         if values:

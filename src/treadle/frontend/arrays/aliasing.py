@@ -184,7 +184,7 @@ class _Checker:
         self.readers: dict[LocalBinding, list[Mention]] = defaultdict(list)
         for mention in aliasing.mentions:
             if not isinstance(mention.root, ir.Buffer):
-                for binding in mention.root.reaching()[0]:
+                for binding in mention.root.reaching():
                     self.readers[binding].append(mention)
 
     def elements(self, mention: Mention) -> Iterator[tuple[ir.Buffer, Path]]:
