@@ -251,6 +251,13 @@ class InstructionWriter:
         position = constant(I32, index) if isinstance(index, int) else index
         return self.term(f"extractelement {value}, {position}", value.type)
 
+    def opaque(self, mask: Term) -> Term:
+        """The same mask, about which LLVM knows nothing."""
+        bits = self.name(f"zext i{mask.lanes} {self.name(f'bitcast {mask} to i{mask.lanes}')} to i64")
+        hidden = self.name(f'call i64 asm "", "=r,0"(i64 {bits}) readnone')
+        narrow = self.name(f"trunc i64 {hidden} to i{mask.lanes}")
+        return self.term(f"bitcast i{mask.lanes} {narrow} to {mask.spelled}", BOOL, mask.lanes)
+
     def any(self, mask: Term) -> Term:
         if mask.lanes == 1:
             return mask

@@ -57,7 +57,7 @@ class StatementEmitter:
         """The exits that some lanes may have taken during the statement being emitted."""
         self._call = 0
         self._attempts: list[ir.Attempt] = []
-        self._loops = 0
+        self._loops = self._branches = 0
 
     def run(
         self, body: ir.Block, mask: Term | None, call: int, then: Callable[[], None] | None = None
@@ -235,13 +235,18 @@ class StatementEmitter:
             self._block(branch.otherwise, self._mask)
             code.start(end)
             return
+        self._branches += 1
         for block, chosen in ((branch.then, condition), (branch.otherwise, code.op("not", condition))):
             mask = code.both(self._mask, chosen)
+            if self._branches % 8 == 0:
+                # LLVM takes cubic time to reason about the masks of a long `elif` chain.
+                mask = code.opaque(mask)
             if self._is_harmless(block):
                 self._block(block, mask)
             else:
                 with code.when(code.any(mask)):
                     self._block(block, mask)
+        self._branches -= 1
 
     def _is_harmless(self, block: ir.Block) -> bool:
         """Whether running it with every lane off does nothing, and costs less than a wrong prediction."""
