@@ -135,6 +135,9 @@ CASES = {
     "dtype": returning("T.type(x)", "T = np.dtype('<<f4|f8>>')"),
     "finfo": returning("np.finfo(T).eps", "T = <<f32|f64>>"),
     "float_info": returning("sys.float_info.<<min|max>>"),
+    "parts of the result": returning(
+        "x, C, (td.ivec2(1), td.mat2(x) > 1), E.A", "C = <<1|True>>\nE = enum.IntEnum('E', 'A')"
+    ),
     "Fixed": returning("T()", "T = td.Fixed[f32, <<2|3>>]"),
     "__class_getitem__": returning("C[1]", "class C:\n    def __class_getitem__(cls, key): return <<2|3>>"),
     "struct's field type": returning("S(x).a", struct("", "a: <<f32|f64>>")),
@@ -292,7 +295,7 @@ RUNNER = """
         translated = []
         try:
             outcome = importlib.import_module(f"case_{{number}}").run()
-            outcome = type(outcome), np.asarray(outcome).dtype, outcome
+            outcome = type(outcome), getattr(outcome, "dtype", None), outcome
         except Exception as error:
             outcome = type(error).__mro__, str(error)
         outcomes.append([repr(outcome), translated])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from treadle import ir
 from treadle.artifact import tags
@@ -11,16 +11,8 @@ from treadle.artifact.code import read_function
 from treadle.artifact.fields import Fields, require
 from treadle.artifact.safety import check_views, made_safe
 from treadle.errors import Span
-from treadle.graph.pipelines import (
-    FIRST_MESH_LENGTH,
-    HEIGHT,
-    INSTANCES,
-    VEC2,
-    VEC4,
-    WIDTH,
-    RenderPipeline,
-    ShaderStage,
-)
+from treadle.graph import pipelines
+from treadle.graph.pipelines import VEC2, VEC4, RenderPipeline, ShaderStage
 from treadle.graph.routines import Routine
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import Drawing
@@ -37,11 +29,7 @@ def _stage(fields: Fields, spans: Sequence[Span]) -> ShaderStage:
     routine = Routine.of(function := made_safe(read_function(fields, spans)))
     require(not any(routine.writes), "a shader writes an array")
     require(not any(isinstance(each, ir.Workgroups) for each in function.body), "a shader is an entry")
-    return ShaderStage(routine, tuple(fields.each(Fields.type)), fields.type())
-
-
-def _check_stage(stage: ShaderStage) -> None:
-    function, inputs, result = stage.routine.function, stage.inputs, stage.result
+    inputs, result = tuple(fields.each(Fields.type)), fields.type()
     taken = [leaf for each in inputs for _, leaf in each.leaves]
     supplied = function.params[: len(taken)]
     require(
@@ -50,6 +38,7 @@ def _check_stage(stage: ShaderStage) -> None:
         and all(set(buffer.shape).isdisjoint(supplied) for buffer in function.buffers),
         f"the shader `{function.name}` does not have the types that its draw says",
     )
+    return ShaderStage(routine, inputs, result)
 
 
 def read_drawing(fields: Fields, spans: Sequence[Span]) -> Drawing:
@@ -58,7 +47,7 @@ def read_drawing(fields: Fields, spans: Sequence[Span]) -> Drawing:
 
     name, fragment, vertex = fields.text(), stage(fields), fields.optional(stage)
     length, is_indexed = fields.optional(lambda field: field.integer(2, 4)), fields.flag()
-    blend = cast(Any, fields.choice(tags.BLENDS))
+    blend: Any = fields.choice((None, *tags.BLENDS[1:]))
     if vertex:
         fits = any(
             (vertex.inputs, vertex.result, fragment.inputs)
@@ -67,40 +56,35 @@ def read_drawing(fields: Fields, spans: Sequence[Span]) -> Drawing:
             for varying in _VARYINGS
         )
     else:
-        fits = fragment.inputs == (VEC2,) and length is None and blend == "none"
+        fits = fragment.inputs == (VEC2,) and length is None and blend is None
     require(
         fits and fragment.result == VEC4 and (length or not is_indexed),
         f"the shaders of the draw `{name}` do not fit one another",
     )
-    for each in filter(None, (vertex, fragment)):
-        _check_stage(each)
     positions = ArrayType(VectorType(ir.F32, length), 1) if length else None
     indices = ArrayType(_I32, 1) if is_indexed else None
-    return Drawing(
-        RenderPipeline(name, fragment, vertex, positions, indices, None if blend == "none" else blend)
-    )
+    return Drawing(RenderPipeline(name, fragment, vertex, positions, indices, blend))
 
 
 def check_operands(pipeline: RenderPipeline, storages: Sequence[Storage], values: Sequence[ir.Value]) -> None:
     """Checks what a draw or a clear is given. The values are known to have the right types."""
     pixels, numbers = storages[0] if storages else None, [ir.number_of(value) for value in values]
+    size = numbers[pipelines.HEIGHT], numbers[pipelines.WIDTH]
     require(
-        isinstance(pixels, Pixels) and (numbers[HEIGHT], numbers[WIDTH]) == (pixels.height, pixels.width),
+        isinstance(pixels, Pixels) and size == (pixels.height, pixels.width),
         "a draw has no canvas, or one of another size",
     )
-    views, remaining = [], iter(values[FIRST_MESH_LENGTH:])
+    views, remaining = [], iter(values[pipelines.FIRST_MESH_LENGTH :])
     for mesh in filter(None, (pipeline.positions, pipeline.indices)):
         assert isinstance(mesh.element, ValueType)
         buffer = ir.Buffer("mesh", (next(remaining),), mesh.element.itemsize, mesh.element.unit)
         views.append((buffer, buffer.shape))
     for stage in pipeline.stages:
         function = stage.routine.function
-        given: dict[ir.Value, ir.Value] = dict(
-            zip(function.params[stage.supplied :], remaining, strict=False)
-        )
+        given: dict[Any, ir.Value] = dict(zip(function.params[stage.supplied :], remaining, strict=False))
         views += ((buffer, ir.substitute(buffer.shape, given)) for buffer in function.buffers)
     check_views(views, storages[1:])
-    corners, instances = evaluate(pipeline.corners, numbers), numbers[INSTANCES] or 0
+    corners, instances = evaluate(pipeline.corners, numbers), numbers[pipelines.INSTANCES] or 0
     require(
         corners % 3 == 0 and 0 <= instances * max(corners, 1) <= ir.I32.highest,
         "a draw's count of corners is impossible",

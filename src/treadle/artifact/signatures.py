@@ -174,14 +174,10 @@ class _Matcher:
     def _place(self, place: int, identity: object, operand: Any, path: str) -> None:
         """What was proved holds only while the same arguments are one array."""
         found = self._places.setdefault(id(identity), len(self.arrays))
-        if found < len(self.arrays) and found != place:
-            raise self._refusal(
-                path, f"it is the same object as `{self.names[found]}`, and was saved as another"
-            )
         if found != place:
-            raise self._refusal(
-                path, f"it was saved as the same object as `{self.names[place]}`, and is another"
-            )
+            one, other = ("is", "was saved as") if found < len(self.arrays) else ("was saved as", "is")
+            name = self.names[found if found < len(self.arrays) else place]
+            raise self._refusal(path, f"it {one} the same object as `{name}`, and {other} another")
         if place == len(self.arrays):
             self.arrays.append(operand)
             self.names.append(path)

@@ -139,9 +139,8 @@ class _Writer:
 
     def _argument(self, name: str, leaf: Any) -> Part:
         if isinstance(leaf, Resident) or is_host_array(leaf):
-            return array_part(
-                self.places.number(id(raw_storage(leaf) if isinstance(leaf, Resident) else leaf)), leaf
-            )
+            memory = raw_storage(leaf) if isinstance(leaf, Resident) else leaf
+            return array_part(self.places.number(id(memory)), leaf)
         if isinstance(leaf, Canvas):
             return Part("canvas", self.places.number(id(pixels_of(leaf))), shape=(leaf.height, leaf.width))
         if isinstance(leaf, Scalar):
@@ -262,6 +261,7 @@ class _Form:
         return [[tags.NODES.index(kind), *fields] for kind, *fields in map(self._node, block)]
 
     def _node(self, node: nodes.Node) -> Record:
+        blocks = map(self._block, node.blocks())
         match node:
             case nodes.Call():
                 operands = self._operands(node, node.routine.param_types)
@@ -275,33 +275,17 @@ class _Form:
             case nodes.Allocate():
                 return ["birth", *self._storages([node.array])]
             case nodes.Carry():
-                return [
-                    "carry",
-                    list(map(self._numbers, node.numbers)),
-                    list(map(self._storages, node.arrays)),
-                ]
+                return ["carry", [*map(self._numbers, node.numbers)], [*map(self._storages, node.arrays)]]
             case nodes.Jump():
                 return [node.kind]
             case nodes.Branch():
-                return [
-                    "branch",
-                    node.expression,
-                    *self._numbers([node.condition]),
-                    *map(self._block, node.blocks()),
-                ]
+                return ["branch", node.expression, *self._numbers([node.condition]), *blocks]
             case nodes.LoopNode():
                 bounds = int(node.most), int(node.fewest), tags.LOWERINGS.index(node.lowering)
                 values = self._numbers([node.counter, node.condition])
-                return [
-                    "loop",
-                    node.name,
-                    node.expression,
-                    *bounds,
-                    *values,
-                    *map(self._block, node.blocks()),
-                ]
+                return ["loop", node.name, node.expression, *bounds, *values, *blocks]
         assert isinstance(node, nodes.Section), node
-        return ["operation" if node.kind == "call" else "program", node.name, self._block(node.body)]
+        return ["operation" if node.kind == "call" else "program", node.name, *blocks]
 
 
 def _result(leaf: Any) -> Part:

@@ -17,17 +17,9 @@ import numpy as np
 from treadle import ir
 from treadle.frontend.captures import READS, Captures, is_ours
 from treadle.frontend.fingerprints import Fingerprints, Untraceable, fields_of
+from treadle.lang import types
 from treadle.lang.callables import Constant
-from treadle.lang.types import (
-    FixedType,
-    MatrixType,
-    NumberType,
-    SequenceType,
-    TupleType,
-    ValueType,
-    VectorType,
-    scalar_type,
-)
+from treadle.lang.types import ValueType
 
 _ATOMS = (type(None), bool, int, float, str)
 _VALUES = (np.dtype, np.finfo, np.iinfo, np.number, range, type(sys.float_info))
@@ -37,13 +29,13 @@ _VALUES = (np.dtype, np.finfo, np.iinfo, np.number, range, type(sys.float_info))
 class Tracer:
     """Records and replays the traces of one function with one type for each parameter."""
 
-    def __init__(self, function: object, types: Sequence[Any]) -> None:
+    def __init__(self, function: object, parameters: Sequence[Any]) -> None:
         self._roots = Fingerprints()
         self.key: str | None
         """The fingerprint of both, or None if they have none."""
         try:
-            _require_types(types)
-            self.key = self._roots.of((function, *types))
+            _require_types(parameters)
+            self.key = self._roots.of((function, *parameters))
         except Exception:  # A user's object may raise anything when it is inspected.
             self.key = None
 
@@ -75,9 +67,9 @@ class Tracer:
         return result and _named_type(result, seen), captures
 
 
-def _require_types(types: Sequence[Any]) -> None:
+def _require_types(given: Sequence[Any]) -> None:
     """The translator takes a parameter's type apart freely, so all of one must be in its fingerprint."""
-    for each in types:
+    for each in given:
         if (parts := each if isinstance(each, tuple) else fields_of(each)) is not None:
             _require_types(parts)
         elif not isinstance(each, (ValueType, ir.ScalarType, Constant, type, *_ATOMS)):
@@ -123,27 +115,22 @@ def _named(name: Any, seen: Fingerprints) -> Any:
     return tuple(_named(each, seen) for each in name) if type(name) is tuple else name
 
 
-def _type_name(value_type: Any, seen: Fingerprints) -> tuple[Any, ...]:
-    kind = type(value_type)
-    if kind is NumberType:
-        return "number", value_type.scalar
-    if kind is TupleType:
-        return "tuple", *[_type_name(item, seen) for item in value_type.items]
-    if kind is FixedType:
-        return "fixed", _type_name(value_type.element, seen), value_type.length
-    if isinstance(value_type, SequenceType):
-        return "vector" if kind is VectorType else "matrix", value_type.unit, value_type.length
-    return "declared", seen.declared.index(value_type)
+def _type_name(value_type: Any, seen: Fingerprints) -> Any:
+    """A struct or an enum by its number, and any other type as its class's name and arguments."""
+    if isinstance(value_type, (types.StructType, types.EnumType)):
+        return "declared", seen.declared.index(value_type)
+    kind = type(value_type).__name__
+    if isinstance(value_type, types.TupleType):
+        return kind, [_type_name(item, seen) for item in value_type.items]
+    if isinstance(value_type, types.FixedType):
+        return kind, _type_name(value_type.element, seen), value_type.length
+    return kind, value_type.scalar, *value_type.shape[:1]
 
 
-def _named_type(name: tuple[Any, ...], seen: Fingerprints) -> ValueType:
-    kind, *parts = name
-    if kind == "number":
-        return scalar_type(parts[0])
-    if kind == "tuple":
-        return TupleType([_named_type(item, seen) for item in parts])
-    if kind == "fixed":
-        return FixedType(_named_type(parts[0], seen), parts[1])
+def _named_type(name: Any, seen: Fingerprints) -> Any:
+    if type(name) is not tuple:
+        return [_named_type(item, seen) for item in name] if type(name) is list else name
+    kind, *arguments = name
     if kind == "declared":
-        return seen.declared[int(parts[0])]
-    return (VectorType if kind == "vector" else MatrixType)(*parts)
+        return seen.declared[arguments[0]]
+    return vars(types)[kind](*[_named_type(each, seen) for each in arguments])
