@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.base import Bytes
-from treadle.backends.webgpu.code import capacity_for
+from treadle.backends.webgpu.code import (
+    ARGUMENT_BYTES,
+    FAULT_WORDS,
+    OWN_SCALARS,
+    TEMPORARY_WORDS,
+    capacity_for,
+)
 from treadle.recording.portable import PlannedCall
 from treadle.render.pixels import Pixels
 from treadle.runtime import host_arrays, queue
@@ -22,19 +28,19 @@ class Memories:
         self._given = dict(zip(graph.arguments, plan.invocation.arrays, strict=True))
         self._outputs = set(graph.outputs)
         self._numbers: dict[int, int] = {}
-        self.described: list[dict[str, Any]] = []
+        own = (4 * (FAULT_WORDS + TEMPORARY_WORDS), 0, ARGUMENT_BYTES)
+        self.described: list[dict[str, Any]] = [{"bytes": capacity_for(nbytes)} for nbytes in own]
+        """The first three are the device's own buffers, in the order of the `OWN_` constants."""
         self.contents = bytearray()
 
-    def private(self, nbytes: int) -> int:
-        """Adds a buffer of the player's own, which starts as zeros."""
-        self.described.append({"bytes": capacity_for(nbytes)})
-        return len(self.described) - 1
+    def reserve(self, own: int, nbytes: int) -> None:
+        described = self.described[self.number_of(own)]
+        described["bytes"] = max(described["bytes"], capacity_for(nbytes))
 
-    def reserve(self, number: int, nbytes: int) -> None:
-        self.described[number]["bytes"] = max(self.described[number]["bytes"], capacity_for(nbytes))
-
-    def number_of(self, array: Storage | host_arrays.HostArray) -> int:
+    def number_of(self, array: Storage | host_arrays.HostArray | int) -> int:
         """An argument has the same number as the array that stood in for it while recording."""
+        if isinstance(array, int):
+            return array - OWN_SCALARS
         array = self._given.get(array, array) if isinstance(array, Storage) else array
         if id(array) not in self._numbers:
             itemsize = array.itemsize if isinstance(array, Storage) else host_arrays.row_bytes(array)

@@ -41,15 +41,10 @@ class Script:
     def __init__(self, replay: Replay, subject: str, memories: Memories) -> None:
         self._graph, self._driver, self._subject = replay.graph, replay.driver, subject
         self._options, self._memories = replay.settings.compile_options, memories
-        self._own = {
-            webgpu.OWN_SCALARS: memories.private(4 * _word(webgpu.TEMPORARY_WORDS)),
-            webgpu.OWN_PARTIALS: memories.private(0),
-            webgpu.OWN_ARGUMENTS: memories.private(webgpu.ARGUMENT_BYTES),
-        }
-        self._draw_arguments = new_storage(4 * webgpu.DRAW_WORDS, 4)
         self._next_address = webgpu.TEMPORARY_WORDS
-        self._shaders: dict[str, int] = {}
-        self._errors: list[Json] = []
+        self.shaders: dict[str, int] = {}
+        self.errors: list[Json] = []
+        """Commands refer to both by number."""
         schedule = replay.runner.schedule
         arrays, numbers = _operands(schedule, self._graph.arrays, self._graph.inputs)
         try:
@@ -57,15 +52,6 @@ class Script:
         except Declined as reason:
             raise refusal(subject, reason) from None
         self.results = [_word(numbers[at].address) for at in schedule.results]
-
-    def tables(self) -> Json:
-        """Returns what the commands refer to by number."""
-        return {
-            "scalars": self._own[webgpu.OWN_SCALARS],
-            "arguments": self._own[webgpu.OWN_ARGUMENTS],
-            "shaders": list(self._shaders),
-            "errors": self._errors,
-        }
 
     def _commands(self, steps: Sequence[Any], arrays: Sequence[Any], numbers: list[Any]) -> Iterator[Json]:
         for step in steps:
@@ -91,19 +77,15 @@ class Script:
 
     def _new_number(self) -> _OnDevice:
         self._next_address += 2
-        self._memories.reserve(self._own[webgpu.OWN_SCALARS], 4 * _word(self._next_address))
+        self._memories.reserve(webgpu.OWN_SCALARS, 4 * _word(self._next_address))
         return _OnDevice(self._next_address - 2)
 
     def _launch(
-        self,
-        code: webgpu.WebGpuCode,
-        arrays: Sequence[Any],
-        numbers: Sequence[Any],
-        call: CallSite | None = None,
+        self, code: webgpu.WebGpuCode, arrays: list[Any], numbers: list[Any], call: CallSite | None = None
     ) -> Json:
         """`numbers` are the function's, and then the places for its results."""
         for nbytes in code.partial_bytes:
-            self._memories.reserve(self._own[webgpu.OWN_PARTIALS], evaluate(nbytes, numbers))
+            self._memories.reserve(webgpu.OWN_PARTIALS, evaluate(nbytes, numbers))
 
         def command(step: webgpu.Dispatch | webgpu.DispatchLoop) -> Json:
             if isinstance(step, webgpu.DispatchLoop):
@@ -128,7 +110,7 @@ class Script:
     ) -> Iterator[Json]:
         (canvas, *arrays), corners = buffers, evaluate(code.corners, numbers)
         if code.sizing:
-            yield self._launch(code.sizing, [self._draw_arguments], [corners, numbers[INSTANCES]])
+            yield self._launch(code.sizing, [webgpu.OWN_ARGUMENTS], [corners, numbers[INSTANCES]])
         yield {
             "kind": "draw",
             "canvas": self._memories.number_of(canvas),
@@ -138,18 +120,14 @@ class Script:
             "blend": code.blend,
             "indices": None if code.indices is None else self._memories.number_of(arrays[code.indices]),
             "counts": None if code.sizing else [corners, max(numbers[INSTANCES], 0)],
-            "arguments": self._memories.number_of(self._draw_arguments),
             "errors": self._errors_of(call, code.faults),
         }
 
     def _stage(self, module: webgpu.WgslModule, arrays: Sequence[Any]) -> Json:
-        bindings = [
-            [self._own[source] if source < 0 else self._memories.number_of(arrays[source]), writable]
-            for source, writable in module.bindings
-        ]
+        number_of = self._memories.number_of
         return {
-            "shader": self._shaders.setdefault(module.text, len(self._shaders)),
-            "bindings": bindings,
+            "shader": self.shaders.setdefault(module.text, len(self.shaders)),
+            "bindings": [[number_of(at if at < 0 else arrays[at]), writes] for at, writes in module.bindings],
             "constants": memoryview(module.constants).cast("I").tolist(),
         }
 
@@ -158,12 +136,7 @@ class Script:
         made: list[Any] = []
         for code, number in zip(format.strip("<").replace("x", ""), (*numbers, 0, 0), strict=True):
             if struct.calcsize(f"<{code}") == 8:
-                subject = (
-                    f"`{number.name}` is an {number.type}"
-                    if isinstance(number, Input)
-                    else "it takes a 64-bit number"
-                )
-                raise Declined(f"{subject}, and the device has no 64-bit numbers")
+                raise Declined("it takes a 64-bit number, and the device has no 64-bit numbers")
             if isinstance(number, Input):
                 made.append({"input": self._graph.inputs.index(number)})
             elif isinstance(number, _OnDevice):
@@ -179,8 +152,8 @@ class Script:
             order: _error(call.name, call.sites[order]) | {"record": record._asdict()}
             for _, order, record in faults.records
         }
-        self._errors.append({"words": faults.words, "sites": described})
-        return len(self._errors) - 1
+        self.errors.append({"words": faults.words, "sites": described})
+        return len(self.errors) - 1
 
     def _command(self, step: CommandStep, arrays: Sequence[Any], registers: Sequence[Any]) -> Iterator[Json]:
         """A draw has a graph of its own, whose schedule's steps take the command's place."""
@@ -204,15 +177,14 @@ class Script:
             inputs, results = self._graph.inputs, [self._new_number() for _ in computed]
             function = ir.Function("draw_numbers", (), (*inputs, *held), [], tuple(computed.values()))
             code: Any = self._driver.compile(function, frozenset(held), ()).code(Known((), ()))
-            yield self._launch(code, (), [*inputs, *held.values(), *results])
+            yield self._launch(code, [], [*inputs, *held.values(), *results])
             for at, result in zip(computed, results, strict=True):
                 numbers[at] = result
         known = [each if isinstance(each, (int, float)) else None for each in numbers]
         if drawing is CLEARING and None not in known:
             canvas, levels = self._memories.number_of(arrays[0]), list(levels_of(*numbers[-4:]))
-            yield from (
-                [{"kind": "clear", "canvas": canvas, "levels": levels}] if numbers[INSTANCES] > 0 else []
-            )
+            if numbers[INSTANCES] > 0:
+                yield {"kind": "clear", "canvas": canvas, "levels": levels}
             return
         on_device = [at for at, each in enumerate(numbers) if isinstance(each, _OnDevice)]
         _, schedule = compile_graph(drawing.graph, self._driver, self._options, known, on_device)
@@ -221,9 +193,7 @@ class Script:
         yield from self._commands(schedule.steps, *_operands(schedule, arrays, numbers))
 
 
-def _operands(
-    schedule: Schedule, arrays: Sequence[Any], inputs: Sequence[Any]
-) -> tuple[list[Any], list[Any]]:
+def _operands(schedule: Schedule, arrays: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
     """Returns the two lists to which a schedule's steps refer."""
     numbers = [*inputs, *schedule.registers]
     own = (new_storage(evaluate(each.nbytes, numbers), each.itemsize) for each in schedule.temporaries)

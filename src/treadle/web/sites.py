@@ -14,7 +14,7 @@ from treadle.web.forms import Forms
 from treadle.web.memories import Memories
 from treadle.web.scripts import Script
 
-_REVISION = 2
+_REVISION = 3
 """The revision of `plan.json`. `treadle.js` accepts only its own."""
 _MODULE_PARTS = ("plans.js", "forms.js", "failures.js", "machines.js")
 """They share one scope, so that a site has a single module to copy."""
@@ -44,7 +44,8 @@ def build(plan: Plan, directory: str | os.PathLike[str]) -> Path:
             "numbers": numbers,
             "result": forms.result(script.results),
             "commands": script.commands,
-            **script.tables(),
+            "shaders": list(script.shaders),
+            "errors": script.errors,
             "memories": memories.described,
             "bytes": len(memories.contents),
         }

@@ -30,6 +30,7 @@ class Painter(Driver):
         raise TypeError("a canvas's pixels can only be drawn on")
 
     compile = copy = _refuse
+    load: Callable[..., Any] = _refuse
 
     def release(self, allocation: Allocation) -> None:
         """A picture is freed with its last reference, after the commands that use it."""

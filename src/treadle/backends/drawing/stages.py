@@ -26,7 +26,7 @@ from treadle.backends.drawing.shading import (
 from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.failures import Reporter, flatten_checks
 from treadle.backends.shaders.addressing import bound_bytes
-from treadle.backends.shaders.cutoffs import may_run_long
+from treadle.backends.shaders.finishing import may_run_long
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known

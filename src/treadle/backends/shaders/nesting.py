@@ -35,13 +35,13 @@ class _Segment:
 
 class _Extent(NamedTuple):
     levels: int
-    """Of the branches and loops in a statement."""
+    """How deep the branches and loops in a statement go."""
     continues: int
-    """Those that leave it. Compilers put what follows each into an `else`, which is one more level."""
+    """How many `continue`s leave it. Compilers put what follows each into an `else`, which is a level too."""
 
 
 def limit_nesting(block: ir.Block, levels: int) -> ir.Block:
-    """The same code within so many levels of branches and loops. What fits already is left as it is.
+    """Returns the same code within so many levels of branches and loops. What fits already is left as it is.
 
     Raises `Declined` if the loops, which cannot be flattened, leave no room.
     """
@@ -121,7 +121,7 @@ def _flattened(root: ir.If, extents: Mapping[ir.Statement, _Extent], levels: int
 
 
 def _through_variables(blocks: list[ir.Block]) -> list[ir.Block]:
-    """The blocks, changed so that a value that one defines and another uses passes through a variable."""
+    """Changes the blocks so that a value that one defines and another uses passes through a variable."""
     defined = {statement for block in blocks for statement in block if isinstance(statement, ir.Value)}
     needs = [[leaf for leaf in ir.free_values(block) if leaf in defined] for block in blocks]
     homes = {leaf: ir.Var("held", leaf.type) for needed in needs for leaf in needed}

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.backends.gpu import words
+from treadle.backends.gpu.words import word
 from treadle.compiler.analysis.effects import types_used
 from treadle.compiler.passes.legalise import legalise
 from treadle.target import Target
@@ -45,10 +47,6 @@ def split_integers(function: ir.Function, target: Target) -> ir.Function:
     return legalise(_WordSplitter().function(function), target)
 
 
-def _word(number: int) -> ir.Value:
-    return ir.const(ir.U32, number)
-
-
 def _bit(condition: ir.Value) -> ir.Value:
     return ir.cast(condition, ir.U32)
 
@@ -71,11 +69,11 @@ def _subtract(a: Pair, b: Pair) -> Pair:
 
 
 def _negate(a: Pair) -> Pair:
-    return _subtract(Pair(_word(0), _word(0)), a)
+    return _subtract(Pair(word(0), word(0)), a)
 
 
 def _multiply(a: Pair, b: Pair) -> Pair:
-    (a0, a1), (b0, b1) = ((word & 0xFFFF, word >> 16) for word in (a.low, b.low))
+    (a0, a1), (b0, b1) = ((x & 0xFFFF, x >> 16) for x in (a.low, b.low))
     middle = a1 * b0 + (a0 * b0 >> 16)
     carried = a1 * b1 + (middle >> 16) + (a0 * b1 + (middle & 0xFFFF) >> 16)
     return Pair(a.low * b.low, carried + a.low * b.high + a.high * b.low)
@@ -88,14 +86,14 @@ def _is_less(a: Pair, b: Pair, signed: bool) -> ir.Value:
 
 def _shift_left(a: Pair, count: ir.Value) -> Pair:
     """A word shifted by 32 or more is 0, and so is one whose count has wrapped below 0."""
-    return Pair(a.low << count, a.high << count | a.low >> (_word(32) - count) | a.low << (count - 32))
+    return Pair(a.low << count, a.high << count | a.low >> (word(32) - count) | a.low << (count - 32))
 
 
 def _shift_right(a: Pair, count: ir.Value, signed: bool = False) -> Pair:
-    sign = -_bit(_is_negative(a)) if signed else _word(0)
+    sign = -_bit(_is_negative(a)) if signed else word(0)
     low, high = a.low ^ sign, a.high ^ sign
     return Pair(
-        (low >> count | high << (_word(32) - count) | high >> (count - 32)) ^ sign, high >> count ^ sign
+        (low >> count | high << (word(32) - count) | high >> (count - 32)) ^ sign, high >> count ^ sign
     )
 
 
@@ -104,7 +102,7 @@ def _divide_to_word(dividend: Pair, divisor: ir.Value) -> ir.Value:
     shift = ir.op("clz", divisor)
     divisor <<= shift
     low, rest = _shift_left(dividend, shift)
-    top, bottom, quotient = divisor >> 16, divisor & 0xFFFF, _word(0)
+    top, bottom, quotient = divisor >> 16, divisor & 0xFFFF, word(0)
     for next_digit in (low >> 16, low & 0xFFFF):
         digit = ir.op("quot", rest, top)
         spare = rest - digit * top
@@ -122,11 +120,11 @@ def _divide(a: Pair, b: Pair) -> Pair:
     zeros = ir.op("clz", b.high | 1)
     divisor = ir.select(is_short, b.low, _shift_left(b, zeros).high)
     upper = ir.select(is_short, ir.op("quot", a.high, divisor), 0)
-    halved = _shift_right(a, _word(1))
-    word = _divide_to_word(_choose(is_short, Pair(a.low, a.high - upper * divisor), halved), divisor)
-    estimate = ir.op("max", word >> (_word(31) - zeros), 1) - 1
-    is_exact = _is_less(_subtract(a, _multiply(Pair(estimate, _word(0)), b)), b, False)
-    return Pair(ir.select(is_short, word, estimate + _bit(~is_exact)), upper)
+    halved = _shift_right(a, word(1))
+    rough = _divide_to_word(_choose(is_short, Pair(a.low, a.high - upper * divisor), halved), divisor)
+    estimate = ir.op("max", rough >> (word(31) - zeros), 1) - 1
+    is_exact = _is_less(_subtract(a, _multiply(Pair(estimate, word(0)), b)), b, False)
+    return Pair(ir.select(is_short, rough, estimate + _bit(~is_exact)), upper)
 
 
 def _to_float(a: Pair, signed: bool, type: ir.ScalarType) -> ir.Value:
@@ -136,8 +134,8 @@ def _to_float(a: Pair, signed: bool, type: ir.ScalarType) -> ir.Value:
         made = ir.cast(size.high, type) * _HALF + ir.cast(size.low, type)
     else:
         # The leading 32 bits, with the lowest set if any further bit is, round as the whole number does.
-        shift = _word(32) - ir.op("clz", size.high)
-        leading = _shift_right(size, shift).low | _bit(ir.op("ne", size.low << (_word(32) - shift), 0))
+        shift = word(32) - ir.op("clz", size.high)
+        leading = _shift_right(size, shift).low | _bit(ir.op("ne", size.low << (word(32) - shift), 0))
         made = ir.cast(leading, type) * ir.bitcast(shift + 127 << 23, type)
     return ir.select(is_negative, -made, made)
 
@@ -146,13 +144,13 @@ def _from_float(x: ir.Value, type: ir.ScalarType) -> Pair:
     size = ir.op("abs", x)
     high = ir.op("floor", size * (1 / _HALF))
     made = Pair(ir.cast(size - high * _HALF, ir.U32), ir.cast(high, ir.U32))
-    lowest, highest = (Pair(_word(end), _word(end >> 32)) for end in (type.lowest, type.highest))
+    lowest, highest = (Pair(word(end), word(end >> 32)) for end in (type.lowest, type.highest))
     made = _choose(x < 0, _negate(made), made)
     return _choose(x <= type.lowest, lowest, _choose(x >= type.highest + 1, highest, made))
 
 
 def _wordwise(name: str) -> Callable[..., Pair]:
-    return lambda *pairs: Pair(*(ir.op(name, *words) for words in zip(*pairs, strict=True)))
+    return lambda *pairs: Pair(*(ir.op(name, *each) for each in zip(*pairs, strict=True)))
 
 
 _PLAIN: dict[str, Callable[..., Pair]] = {
@@ -163,9 +161,9 @@ _PLAIN: dict[str, Callable[..., Pair]] = {
     "quot": _divide,
     "rem": lambda a, b: _subtract(a, _multiply(_divide(a, b), b)),
     "lsh": lambda a, count: _shift_left(a, count.low),
-    "popcount": lambda a: Pair(ir.op("popcount", a.low) + ir.op("popcount", a.high), _word(0)),
+    "popcount": lambda a: Pair(ir.op("popcount", a.low) + ir.op("popcount", a.high), word(0)),
     "clz": lambda a: Pair(
-        ir.op("clz", a.high) + ir.select(ir.op("eq", a.high, 0), ir.op("clz", a.low), 0), _word(0)
+        ir.op("clz", a.high) + ir.select(ir.op("eq", a.high, 0), ir.op("clz", a.low), 0), word(0)
     ),
     **{name: _wordwise(name) for name in ("and", "or", "xor", "not")},
 }
@@ -184,7 +182,7 @@ class _WordSplitter(ir.Rewriter):
     def _pair(self, value: ir.Value) -> Pair:
         self.value(value)
         if isinstance(value, ir.Const):
-            return Pair(_word(int(value.value)), _word(int(value.value) >> 32))
+            return Pair(word(int(value.value)), word(int(value.value) >> 32))
         return self._pairs[value]
 
     def _halves(self, var: ir.Var) -> tuple[ir.Var, ir.Var]:
@@ -211,13 +209,11 @@ class _WordSplitter(ir.Rewriter):
     def _access(self, access: ir.Load | ir.Store) -> None:
         old = access.buffer
         buffer = self._buffers.setdefault(old, ir.Buffer(old.name, (old.shape[0] * 2,), 4, ir.U32, old.space))
-        places = [(buffer, (self.value(access.indices[0]) * 2 + half,), ir.ZERO, ir.U32) for half in (0, 1)]
+        places = [self.value(access.indices[0]) * 2 + half for half in (0, 1)]
         if isinstance(access, ir.Load):
-            self._pairs[access] = Pair(*(self.emit(ir.Load(*place)) for place in places))
+            self._pairs[access] = Pair(*(self.emit(words.load(buffer, place)) for place in places))
         else:
-            self.out += (
-                ir.Store(*place, word) for place, word in zip(places, self._pair(access.value), strict=True)
-            )
+            self.out += map(words.store, (buffer, buffer), places, self._pair(access.value))
 
     def _loop(self, loop: ir.For) -> None:
         """The index is advanced before the body, so that a `continue` cannot skip that."""
@@ -227,7 +223,7 @@ class _WordSplitter(ir.Rewriter):
         def fill() -> None:
             index = self._pairs[loop.index] = self._get(upcoming)
             self.emit(ir.If(~_is_less(index, stop, loop.index.type.is_signed), [ir.Break()]))
-            self._set(upcoming, _add(index, Pair(_word(1), _word(0))))
+            self._set(upcoming, _add(index, Pair(word(1), word(0))))
             self.extend(loop.body)
 
         self.emit(ir.Loop(self.collect(fill)))
@@ -252,10 +248,10 @@ class _WordSplitter(ir.Rewriter):
                 return self._pair(first)
             if first.type.is_float:
                 return _from_float(first, old.type)
-            return Pair(ir.cast(first, ir.U32), -_bit(first < 0) if first.type.is_signed else _word(0))
+            return Pair(ir.cast(first, ir.U32), -_bit(first < 0) if first.type.is_signed else word(0))
         pairs = [self._pair(arg) for arg in args if arg.type in _WIDE]
         if name in ("select", "pick"):
-            return Pair(*(ir.op(name, first, *words) for words in zip(*pairs, strict=True)))
+            return Pair(*(ir.op(name, first, *each) for each in zip(*pairs, strict=True)))
         if name in ("min", "max"):
             return _choose(_is_less(pairs[0], pairs[1], signed), *pairs[:: 1 if name == "min" else -1])
         if name == "abs":

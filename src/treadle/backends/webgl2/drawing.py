@@ -14,7 +14,7 @@ from treadle.backends.drawing.stages import (
     zero_from,
 )
 from treadle.backends.gpu import memory
-from treadle.backends.shaders.cutoffs import may_run_long
+from treadle.backends.shaders.finishing import may_run_long
 from treadle.backends.webgl2.code import FragmentCode, GlRenderCode
 from treadle.backends.webgl2.dialect import uniforms_format
 from treadle.backends.webgl2.emit.glsl import GlslEmitter

@@ -19,8 +19,8 @@ from treadle.backends.shaders.addressing import ARGUMENTS, bound_bytes, own_view
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgpu.code import Dispatch, DispatchLoop, WebGpuCode, WgslModule, dispatches_in
-from treadle.backends.webgpu.emit.browsers import emit_browser_wgsl
-from treadle.backends.webgpu.emit.wgsl import emit_wgsl
+from treadle.backends.webgpu.emit.browsers import BrowserEmitter
+from treadle.backends.webgpu.emit.wgsl import WgslEmitter
 from treadle.backends.webgpu.passes.dispatches import DealtLoop, ParallelPlan, SerialPlan, StagedLowering
 from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.backends.webgpu.passes.folding import group_counts, group_number
@@ -67,7 +67,7 @@ class WgslCompilation(Compilation):
         *,
         for_browsers: bool = False,
     ) -> None:
-        self._emit = functools.partial(emit_browser_wgsl, target=target) if for_browsers else emit_wgsl
+        self._for_browsers = for_browsers
         self._lowering = lowering = StagedLowering(function, on_device, target)
         self._function, self._stages = lowering.function, lowering.stages
         self._params = (*self._stages.params, memory.FAULT_BASE, OPAQUE_ZERO)
@@ -137,8 +137,9 @@ class WgslCompilation(Compilation):
             faults = self._lowering.faults.shifted(folder.value(_SITE_OFFSET))
             body = folder.block(copy.build(faults, views))
             function = replace(self._function, params=(*self._params, *params), body=body, results=())
-            shader = finish_shader(function, copy.workgroup, views, self._lowering.target, faults)
-            self._emitted[key] = shader, self._emit(shader), copy.model
+            shader = finish_shader(function, copy.workgroup, views, target := self._lowering.target, faults)
+            emitter = BrowserEmitter(shader, target) if self._for_browsers else WgslEmitter(shader)
+            self._emitted[key] = shader, emitter.module(), copy.model
         shader, text, model = self._emitted[key]
         pairs = zip(model.buffers, copy.own.buffers, strict=True)
         positions = {theirs: self._positions[ours] for theirs, ours in pairs if ours in self._positions}

@@ -19,7 +19,7 @@ from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgpu.code import DRAW_WORDS, RenderCode, WebGpuCode
 from treadle.backends.webgpu.compilation import WgslCompilation
 from treadle.backends.webgpu.emit.browsers import require_browser_sizes
-from treadle.backends.webgpu.emit.wgsl_stages import emit_fragment, emit_vertex
+from treadle.backends.webgpu.emit.wgsl import WgslEmitter
 from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.backends.webgpu.passes.shader import LoweredShader, finish_shader, require_uniforms
 from treadle.compiler.analysis.known import Known
@@ -27,6 +27,14 @@ from treadle.compiler.draws import DrawCompiler, DrawLaunch
 from treadle.graph.pipelines import INSTANCES
 from treadle.symbolic import positions_in
 from treadle.target import Target
+
+_PASSED = "struct Passed { @builtin(position) place: vec4<f32>, @location(0) carried: vec4<f32> }"
+_FIRST = "bitcast<vec4<f32>>(vec4(outputs[0], outputs[1], outputs[2], outputs[3]))"
+_SECOND = "bitcast<vec4<f32>>(vec4(outputs[4], outputs[5], outputs[6], outputs[7]))"
+_CORNER = "@builtin(vertex_index) vertex: u32, @builtin(instance_index) instance: u32"
+_VERTEX = f"@vertex fn main({_CORNER}) -> Passed", f"Passed({_FIRST}, {_SECOND})"
+_FRAGMENT = "@fragment fn main(passed: Passed) -> @location(0) vec4<f32>", _FIRST
+"""Each stage's signature, and what it returns."""
 
 
 def compile_draw(draw: DrawCompiler, target: Target, *, for_browsers: bool = False) -> list[DrawLaunch]:
@@ -45,8 +53,10 @@ def _link(stages: DrawStages, on_device: frozenset[int], target: Target, for_bro
         require_browser_sizes(fragment)
     positions = {buffer: at for stage in stages[:2] for at, buffer in enumerate(stage.buffers)}
     return RenderCode(
-        vertex=vertex.module(emit_vertex(vertex), positions),
-        fragment=fragment.module(emit_fragment(fragment, 1 + len(vertex.bindings)), positions),
+        vertex=vertex.module(_DrawEmitter(vertex).stage(1, *_VERTEX), positions),
+        fragment=fragment.module(
+            _DrawEmitter(fragment).stage(1 + len(vertex.bindings), *_FRAGMENT), positions
+        ),
         uniforms=layout.format,
         arrays=len(stages.vertex.buffers),
         faults=fragment.faults,
@@ -79,3 +89,18 @@ def _sizing(target: Target) -> WebGpuCode:
     stores: ir.Block = [words.store(arguments, ir.const(ir.I32, at), each) for at, each in enumerate(values)]
     function = ir.Function("size_draw", (arguments,), (corners, instances), stores)
     return WgslCompilation(function, [instances], target).code(Known((), ()))
+
+
+class _DrawEmitter(WgslEmitter):
+    def stage(self, first_binding: int, signature: str, result: str) -> str:
+        """The stages share binding 0, the uniforms. The fragment stage's other bindings come last."""
+        self._resources(first_binding)
+        self._paths[OUTPUTS] = "outputs"
+        self.lines += _PASSED, f"{signature} {{", f"  var outputs = {self._array(OUTPUTS)}();"
+        self.body()
+        return "\n".join([*self.lines, f"  return {result};", "}\n"])
+
+    def builtin(self, builtin: ir.Builtin) -> str:
+        axis = "xyzw"[builtin.axis]
+        spellings = {"pixel": f"i32(passed.place.{axis})", "varying": f"passed.carried.{axis}"}
+        return spellings.get(builtin.name, f"i32({builtin.name})")

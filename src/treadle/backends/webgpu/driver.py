@@ -34,7 +34,7 @@ from treadle.backends.webgpu.code import (
     capacity_for,
 )
 from treadle.backends.webgpu.launch import LoadedCode
-from treadle.backends.webgpu.painter import WebGpuPainter
+from treadle.backends.webgpu.painter import LoadedDraw, WebGpuPainter
 from treadle.backends.webgpu.pipelines import Pipelines
 from treadle.backends.webgpu.portable import WgslDriver
 from treadle.backends.webgpu.routes import Route
@@ -90,6 +90,7 @@ def _target_of(device: Any) -> Target:
     """The self-tests run only the first time that this machine's cache meets the device and its driver."""
     info, limits, features = device.adapter.info, device.limits, device.features
     largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], ir.I32.highest)
+    widest = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
     target = Target(
         f64="shader-f64" in features,
         i64="shader-int64" in features,
@@ -98,9 +99,7 @@ def _target_of(device: Any) -> Target:
         cuts_loops="llvmpipe" in info["device"],
         storage_buffers=limits["max-storage-buffers-per-shader-stage"],
         binding_bytes=largest,
-        workgroup_size=min(
-            limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
-        ),
+        workgroup_size=widest,
         texture_side=limits["max-texture-dimension-2d"],
         shared_bytes=limits["max-compute-workgroup-storage-size"],
     )
@@ -127,7 +126,7 @@ class WebGpuDriver(WgslDriver):
         self.pipelines = Pipelines(self.route)
         self.partials = self.stream.create(1 << 16)
         self.arguments = self.stream.create(ARGUMENT_BYTES, "STORAGE | INDIRECT")
-        self._loaded: WeakValueDictionary[WebGpuCode, LoadedCode] = WeakValueDictionary()
+        self._loaded: WeakValueDictionary[Code, LoadedCode | LoadedDraw] = WeakValueDictionary()
         self._free_numbers: list[int] = []
         self._next_number = TEMPORARY_WORDS
         self._unsent_bytes = 0
@@ -137,9 +136,10 @@ class WebGpuDriver(WgslDriver):
         return self.stream.is_gathering
 
     def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
-        if not isinstance(code, WebGpuCode):
-            return self.painter.load(code, numbers)
-        loaded = self._loaded.get(code) or self._loaded.setdefault(code, LoadedCode(self, code))
+        if (loaded := self._loaded.get(code)) is None:
+            self.stream.require_device()
+            kind: Any = LoadedCode if isinstance(code, WebGpuCode) else LoadedDraw
+            loaded = self._loaded[code] = kind(self, code)
         return loaded.launch(numbers)
 
     @functools.cached_property
@@ -154,6 +154,19 @@ class WebGpuDriver(WgslDriver):
             capacity = min(1 << (nbytes - 1).bit_length(), self.target.binding_bytes & ~15)
             self.partials = self.stream.create(capacity)
             self.pool.forget_bindings()
+
+    def bind(self, layout: Any, uniform_bytes: int, modules: Sequence[Any], arrays: Sequence[Any]) -> Any:
+        """Returns the bind group of a pipeline whose stages are these `WgslModule`s."""
+        own = (self.stream.state, self.partials, self.arguments)
+        buffers = [own[at] if at < 0 else arrays[at].buffer for each in modules for at, _ in each.bindings]
+        with self.stream.checked():
+            if constants := modules[0].constants:
+                buffers.append(self.device.create_buffer_with_data(data=constants, usage="UNIFORM"))
+            entries = [
+                {"binding": 0, "resource": {"buffer": self.stream.uniform_buffer, "size": uniform_bytes}}
+            ]
+            entries += ({"binding": at, "resource": {"buffer": each}} for at, each in enumerate(buffers, 1))
+            return self.device.create_bind_group(layout=layout, entries=entries)
 
     def new_number(self, type: ir.ScalarType) -> DeviceNumber:
         if self._free_numbers:
@@ -174,9 +187,8 @@ class WebGpuDriver(WgslDriver):
 
     def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:
         data = np.empty(8 * len(numbers), np.uint8)
-        self.stream.read([(self.stream.state, 4 * (FAULT_WORDS + x.address), 8) for x in numbers]).finish(
-            data
-        )
+        regions = [(self.stream.state, 4 * (FAULT_WORDS + each.address), 8) for each in numbers]
+        self.stream.read(regions).finish(data)
         return [np.frombuffer(data, each.type.dtype, 1, 8 * at).item() for at, each in enumerate(numbers)]
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> GpuAllocation:

@@ -112,16 +112,14 @@ class NativeRoute(Route):
         self._device = device._internal
         self._queue = device.queue._internal
         self._commands = ffi.new("WGPUCommandBuffer[1]")
-        self.map_request = ffi.new("WGPUBufferMapCallbackInfo *")
-        self.map_request.mode = lib.WGPUCallbackMode_AllowProcessEvents
-        self.map_request.callback = _on_mapped
+        on_poll = {"mode": lib.WGPUCallbackMode_AllowProcessEvents}
+        self.map_request = ffi.new("WGPUBufferMapCallbackInfo *", on_poll | {"callback": _on_mapped})
         _counters.append(ffi.new("uint64_t *"))
         self._finished = _counters[-1]
-        self.known_finished = 0
+        self.submitted = self.known_finished = 0
         self._probe = device.create_buffer(size=4, usage="COPY_DST")
-        self._fence = ffi.new("WGPUQueueWorkDoneCallbackInfo *")
-        self._fence.mode = lib.WGPUCallbackMode_AllowProcessEvents
-        self._fence.callback, self._fence.userdata1 = _on_finished, self._finished
+        self._fence = ffi.new("WGPUQueueWorkDoneCallbackInfo *", on_poll | {"callback": _on_finished})
+        self._fence.userdata1 = self._finished
         self.set_pipeline = lib.wgpuComputePassEncoderSetPipeline
         self.set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
         self.dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
@@ -146,9 +144,8 @@ class NativeRoute(Route):
         source.code.data, source.code.length = text, len(encoded)
         descriptor = ffi.new("WGPUShaderModuleDescriptor *")
         descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", source)
-        return GPUShaderModule(
-            "", libf.wgpuDeviceCreateShaderModuleTrusted(self._device, descriptor, 0), self.device
-        )
+        module = libf.wgpuDeviceCreateShaderModuleTrusted(self._device, descriptor, 0)
+        return GPUShaderModule("", module, self.device)
 
     def begin(self) -> Any:
         return lib.wgpuDeviceCreateCommandEncoder(self._device, ffi.NULL)

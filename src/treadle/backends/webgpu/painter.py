@@ -7,7 +7,6 @@ import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import wgpu
@@ -15,9 +14,8 @@ import wgpu
 from treadle.backends.base import Allocation, Bytes, Download, Launch, PendingFault
 from treadle.backends.drawing.painter import Painter
 from treadle.backends.webgpu.buffers import GpuAllocation
-from treadle.backends.webgpu.code import FAULT_WORDS, OWN_SCALARS, RenderCode
+from treadle.backends.webgpu.code import FAULT_WORDS, RenderCode
 from treadle.backends.webgpu.pipelines import GpuPipeline
-from treadle.backends.webgpu.screens import Screen
 from treadle.backends.webgpu.stream import UNIFORM_SLOT
 from treadle.locks import uninterrupted
 from treadle.symbolic import evaluate
@@ -28,16 +26,23 @@ if TYPE_CHECKING:
 _FORMAT = "rgba8unorm"
 _ROW_ALIGNMENT = 256
 """When a texture is copied to a buffer, each row takes a multiple of this many bytes."""
-_USAGE = (
-    wgpu.TextureUsage.RENDER_ATTACHMENT
-    | wgpu.TextureUsage.TEXTURE_BINDING
-    | wgpu.TextureUsage.COPY_SRC
-    | wgpu.TextureUsage.COPY_DST
-)
+_USAGE = "RENDER_ATTACHMENT | TEXTURE_BINDING | COPY_SRC | COPY_DST"
 _OVER = {"src_factor": "one", "dst_factor": "one-minus-src-alpha", "operation": "add"}
 _SUM = {"src_factor": "one", "dst_factor": "one", "operation": "add"}
 _BLENDS = {None: None, "alpha": {"color": _OVER, "alpha": _OVER}, "add": {"color": _SUM, "alpha": _SUM}}
 """The fragment stage has multiplied its colour by its alpha."""
+_STRETCH = """
+@group(0) @binding(0) var picture: texture_2d<f32>;
+struct Passed { @builtin(position) place: vec4<f32>, @location(0) share: vec2<f32> }
+@vertex fn cover(@builtin(vertex_index) corner: u32) -> Passed {
+  let share = 2.0 * vec2(f32(corner & 1u), f32(corner >> 1u));
+  return Passed(vec4(2.0 * share.x - 1.0, 1.0 - 2.0 * share.y, 0.0, 1.0), share);
+}
+@fragment fn pick(passed: Passed) -> @location(0) vec4<f32> {
+  let size = textureDimensions(picture);
+  return vec4(textureLoad(picture, min(vec2<u32>(passed.share * vec2<f32>(size)), size - 1u), 0).rgb, 1.0);
+}
+"""
 
 
 class GpuPicture(Allocation):
@@ -57,11 +62,6 @@ class GpuPicture(Allocation):
     @property
     def handle(self) -> GpuPicture:
         return self
-
-    def begin_pass(self, encoder: Any) -> Any:
-        background, self.background = self.background, None
-        load = {"load_op": "clear", "clear_value": background} if background else {"load_op": "load"}
-        return encoder.begin_render_pass(color_attachments=[{"view": self.view, "store_op": "store", **load}])
 
 
 def _unpad(fetch: Callable[[Bytes], None], nbytes: int, height: int, out: Bytes) -> None:
@@ -86,25 +86,52 @@ class WebGpuPainter(Painter):
     def __init__(self, driver: WebGpuDriver) -> None:
         super().__init__(driver)
         self.driver = driver
-        self._pipelines: WeakValueDictionary[RenderCode, _LoadedDraw] = WeakValueDictionary()
-
-    def load(self, code: Any, numbers: Sequence[Any]) -> Launch:
-        loaded = self._pipelines.get(code) or self._pipelines.setdefault(code, _LoadedDraw(self, code))
-        run, is_indirect = functools.partial(loaded.draw, evaluate(code.corners, numbers)), bool(code.sizing)
-        return Launch(run, 1 + is_indirect, None, is_indirect)
 
     def presenter(self, window: Any) -> Callable[[GpuPicture], None]:
-        screen = Screen(self.driver.device, window.get_context("wgpu"))
+        """Its function stretches a picture over the window, without leaving the device."""
+        device, context = self.driver.device, window.get_context("wgpu")
+        # A picture's bytes are shown as they are, as they would be from a PNG.
+        format = context.get_preferred_format(device.adapter).removesuffix("-srgb")
+        context.configure(device=device, format=format)
+        module = device.create_shader_module(code=_STRETCH)
+        pipeline = device.create_render_pipeline(
+            layout="auto",
+            vertex={"module": module, "entry_point": "cover"},
+            fragment={"module": module, "entry_point": "pick", "targets": [{"format": format}]},
+        )
+
+        @functools.lru_cache(maxsize=1)
+        def bound(view: Any) -> Any:
+            entries = [{"binding": 0, "resource": view}]
+            return device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
 
         def show(picture: GpuPicture) -> None:
-            screen.encode(self._settled(picture).view, self.encoder())
+            group = bound(self._settled(picture).view)
+            render = self._begin_pass(context.get_current_texture().create_view(), load_op="clear")
+            render.set_pipeline(pipeline)
+            render.set_bind_group(0, group)
+            render.draw(3)
+            render.end()
             self.driver.submit()
 
         return show
 
-    def encoder(self) -> Any:
-        """The stream's command encoder, as one of wgpu's own objects. It must not be kept."""
+    def _encoder(self) -> Any:
+        """Returns the stream's command encoder as one of wgpu's own objects, which must not be kept."""
         return self.driver.route.public_encoder(self.driver.stream.encoder())
+
+    def _begin_pass(self, view: Any, **load: Any) -> Any:
+        attachments, writes = (
+            [{"view": view, "store_op": "store", **load}],
+            self.driver.route.timestamp_writes,
+        )
+        return self._encoder().begin_render_pass(color_attachments=attachments, timestamp_writes=writes())
+
+    def begin_drawing(self, picture: GpuPicture) -> Any:
+        """Begins a render pass on the picture, which also clears it if that is still to be done."""
+        background, picture.background = picture.background, None
+        load = {"load_op": "clear", "clear_value": background} if background else {"load_op": "load"}
+        return self._begin_pass(picture.view, **load)
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         self.driver.stream.require_device()
@@ -119,20 +146,20 @@ class WebGpuPainter(Painter):
 
     @uninterrupted
     def _settled(self, picture: GpuPicture) -> GpuPicture:
-        """The picture, with every command for it encoded."""
+        """Returns the picture, once every command for it is encoded."""
         if picture.background:
-            picture.begin_pass(self.encoder()).end()
+            self.begin_drawing(picture).end()
         return picture
 
     @contextlib.contextmanager
-    def _rows_of(self, picture: GpuPicture) -> Iterator[Allocation]:
-        """A copy of the picture in a buffer, with each row padded."""
+    def _rows_of(self, picture: GpuPicture) -> Iterator[GpuAllocation]:
+        """Gives a copy of the picture in a buffer, with each row padded."""
         width, height, _ = self._settled(picture).size
         row = 4 * width + -4 * width % _ROW_ALIGNMENT
         rows = self.driver.allocate(row * height, 4)
         try:
-            place = {"buffer": rows.handle.buffer, "bytes_per_row": row}
-            self.encoder().copy_texture_to_buffer({"texture": picture.texture}, place, picture.size)
+            place = {"buffer": rows.buffer, "bytes_per_row": row}
+            self._encoder().copy_texture_to_buffer({"texture": picture.texture}, place, picture.size)
             yield rows
         finally:
             self.driver.release(rows)
@@ -152,28 +179,29 @@ class WebGpuPainter(Painter):
         picture.background = tuple(level / 255 for level in pattern)
 
 
-class _LoadedDraw:
+class LoadedDraw:
     """The render pipeline of one `RenderCode`, which draws of all sizes share. Raises `Declined`."""
 
-    def __init__(self, painter: WebGpuPainter, code: RenderCode) -> None:
-        self._painter, self._driver, self._code = painter, (driver := painter.driver), code
+    def __init__(self, driver: WebGpuDriver, code: RenderCode) -> None:
+        self._driver, self._code = driver, code
         self._uniforms = struct.Struct(code.uniforms)
         self._size_draw = code.sizing and driver.load(code.sizing, (None, None)).run
         self._arguments = GpuAllocation(driver.arguments)
-        driver.stream.require_device()
-        options = {"targets": [{"format": _FORMAT, "blend": _BLENDS[code.blend]}]}
-        self._built = GpuPipeline(
-            driver.route, {"vertex": code.vertex, "fragment": code.fragment}, fragment=options
-        )
+        stages = {"vertex": code.vertex, "fragment": code.fragment}
+        targets = [{"format": _FORMAT, "blend": _BLENDS[code.blend]}]
+        self._built = GpuPipeline(driver.route, stages, fragment={"targets": targets})
+
+    def launch(self, numbers: Sequence[Any]) -> Launch:
+        corners, is_indirect = evaluate(self._code.corners, numbers), bool(self._code.sizing)
+        return Launch(functools.partial(self._draw, corners), 1 + is_indirect, None, is_indirect)
 
     def _bind(self, handles: tuple[GpuAllocation, ...]) -> Any:
-        stream, bindings = self._driver.stream, self._code.vertex.bindings + self._code.fragment.bindings
-        buffers = [stream.state if at == OWN_SCALARS else handles[at].buffer for at, _ in bindings]
-        group = stream.bind(self._built.layout, self._uniforms.size, buffers)
+        modules = self._code.vertex, self._code.fragment
+        group = self._driver.bind(self._built.layout, self._uniforms.size, modules, handles)
         self._driver.pool.remember((self, handles), group)
         return group
 
-    def draw(self, corners: int, picture: GpuPicture, *passed: Any) -> tuple[int | PendingFault]:
+    def _draw(self, corners: int, picture: GpuPicture, *passed: Any) -> tuple[int | PendingFault]:
         driver, stream, code = self._driver, self._driver.stream, self._code
         handles, numbers = passed[: code.arrays], passed[code.arrays :]
         if self._size_draw:
@@ -198,7 +226,7 @@ class _LoadedDraw:
     @uninterrupted
     def _encode(self, picture: GpuPicture, group: Any, start: int, indices: Any, counts: Any) -> None:
         """`counts` are the corners and the instances, or None if the draw is indirect."""
-        render = picture.begin_pass(self._painter.encoder())
+        render = self._driver.painter.begin_drawing(picture)
         try:
             render.set_pipeline(self._built.pipeline)
             render.set_bind_group(0, group, [start])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -41,16 +40,11 @@ class Route:
 
     def __init__(self, device: Any) -> None:
         self.device = device
-        self.submitted = 0
         # These are attributes, so that the native route can put its C functions here directly.
-        self.set_pipeline: Callable[..., None] = lambda compute, pipeline: compute.set_pipeline(pipeline)
-        self.set_bind_group: Callable[..., None] = lambda compute, index, group, _, offsets: (
-            compute.set_bind_group(index, group, offsets)
-        )
-        self.dispatch: Callable[..., None] = lambda compute, *groups: compute.dispatch_workgroups(*groups)
-        self.dispatch_indirect: Callable[..., None] = lambda compute, *place: (
-            compute.dispatch_workgroups_indirect(*place)
-        )
+        self.set_pipeline: Any = lambda compute, pipeline: compute.set_pipeline(pipeline)
+        self.set_bind_group: Any = lambda compute, at, group, _, x: compute.set_bind_group(at, group, x)
+        self.dispatch: Any = lambda compute, *groups: compute.dispatch_workgroups(*groups)
+        self.dispatch_indirect: Any = lambda compute, *place: compute.dispatch_workgroups_indirect(*place)
 
     def handle(self, wgpu_object: Any) -> Any:
         return wgpu_object
@@ -58,6 +52,10 @@ class Route:
     def labelled(self, pipeline: Any, label: int | None) -> Any:
         """Returns what `set_pipeline` takes for a program's loop. Only a timed route heeds the label."""
         return self.handle(pipeline)
+
+    def timestamp_writes(self) -> dict[str, Any] | None:
+        """Returns that option for a pass that is about to begin."""
+        return None
 
     def offsets(self, offset: int) -> Any:
         return [offset]
@@ -90,7 +88,6 @@ class Route:
 
     def submit(self, encoder: Any) -> None:
         self.device.queue.submit([encoder.finish()])
-        self.submitted += 1
 
     def require_device(self) -> None:
         """wgpu only logs a loss, so this asks the device for something that cannot fail otherwise."""

@@ -172,16 +172,6 @@ class Stream:
             self._set_bind_group(compute, 0, groups[number], 1, offsets)
             dispatch(compute, *size)
 
-    def bind(self, layout: Any, uniform_bytes: int, buffers: Sequence[Any]) -> Any:
-        """Returns a bind group of one block of uniforms, followed by the buffers."""
-        sized = [(self.uniform_buffer, uniform_bytes), *((buffer, buffer.size) for buffer in buffers)]
-        entries = [
-            {"binding": number, "resource": {"buffer": buffer, "offset": 0, "size": size}}
-            for number, (buffer, size) in enumerate(sized)
-        ]
-        with self.checked():
-            return self.route.device.create_bind_group(layout=layout, entries=entries)
-
     def encoder(self) -> Any:
         """Returns the command encoder, with no compute pass open."""
         self._refuse_if_lost()

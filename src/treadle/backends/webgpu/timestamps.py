@@ -4,37 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import wgpu
 
 from treadle.backends.base import Lap
 from treadle.backends.webgpu.native import NativeRoute
 
 _LAPS_PER_SET = 2048
 """A query set holds at most 4,096 timestamps."""
-
-
-class _Compute:
-    """Stands in for a compute pass, and holds what the next dispatch's own pass is to be given."""
-
-    def __init__(self, encoder: Any) -> None:
-        self.encoder = encoder
-        self.pipeline: Any = None
-        self.group: tuple[Any, ...] = ()
-
-
-class _TimedEncoder:
-    def __init__(self, encoder: Any, begin_lap: Callable[[], dict[str, Any]]) -> None:
-        self._encoder = encoder
-        self._begin_lap = begin_lap
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._encoder, name)
-
-    def begin_render_pass(self, **options: Any) -> Any:
-        return self._encoder.begin_render_pass(**options, timestamp_writes=self._begin_lap())
 
 
 class TimedRoute(NativeRoute):
@@ -54,11 +33,11 @@ class TimedRoute(NativeRoute):
     def labelled(self, pipeline: Any, label: int | None) -> Any:
         return self.handle(pipeline), label
 
-    def _begin_lap(self, label: int | None = None) -> dict[str, Any]:
+    def timestamp_writes(self, label: int | None = None) -> dict[str, Any]:
         number, place = divmod(len(self._unresolved), _LAPS_PER_SET)
         if number == len(self._sets):
             queries = self.device.create_query_set(type="timestamp", count=2 * _LAPS_PER_SET)
-            usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
+            usage = "QUERY_RESOLVE | COPY_SRC"
             self._sets.append((queries, self.device.create_buffer(size=16 * _LAPS_PER_SET, usage=usage)))
         self.laps.append(lap := Lap(label, "device"))
         self._unresolved.append(lap)
@@ -68,19 +47,17 @@ class TimedRoute(NativeRoute):
             "end_of_pass_write_index": 2 * place + 1,
         }
 
-    def _dispatch(self, dispatch: Callable[..., None], compute: _Compute, *size: Any) -> None:
+    def _dispatch(self, dispatch: Callable[..., None], compute: Any, *size: Any) -> None:
         pipeline, label = compute.pipeline
-        own = compute.encoder.begin_compute_pass(timestamp_writes=self._begin_lap(label))
+        own = compute.encoder.begin_compute_pass(timestamp_writes=self.timestamp_writes(label))
         self._set_pipeline(self.handle(own), pipeline)
         self._set_bind_group(self.handle(own), *compute.group)
         dispatch(self.handle(own), *size)
         own.end()
 
-    def public_encoder(self, encoder: Any) -> Any:
-        return _TimedEncoder(super().public_encoder(encoder), self._begin_lap)
-
     def begin_compute(self, encoder: Any) -> Any:
-        return _Compute(self.public_encoder(encoder))
+        """Returns a stand-in for a pass, which holds what the next dispatch's own pass is to be given."""
+        return SimpleNamespace(encoder=self.public_encoder(encoder))
 
     def end_compute(self, compute: Any) -> None:
         """Each dispatch has ended its own pass."""

@@ -71,7 +71,8 @@ class Machine {
           }),
     );
     this.canvases = this.memories.filter((memory) => memory.width);
-    this.scalars = this.memories[script.scalars];
+    // The first three are the device's own: the scalars, the partials and the indirect arguments.
+    [this.scalars, , this.arguments] = this.memories;
     this.reset();
     this.#commands = await this.#prepared(script.commands);
   }
@@ -137,8 +138,7 @@ class Machine {
       commands.map(async (command) => {
         const made = { ...command, errors: this.#script.errors[command.errors] };
         made.block = command.uniforms ? this.#block(command.uniforms) : block;
-        for (const key of ["canvas", "indices", "arguments"]) made[key] = this.memories[command[key]];
-        if (command.kind === "dispatch") made.arguments = this.memories[this.#script.arguments];
+        for (const key of ["canvas", "indices"]) made[key] = this.memories[command[key]];
         if (command.body) made.body = await this.#prepared(command.body, made.block);
         else if (command.kind !== "clear") Object.assign(made, await this.#bound(command, made.block));
         return made;
@@ -307,12 +307,12 @@ class Encoding {
     }
   }
 
-  #dispatch({ pipeline, group, groups, offset, arguments: indirect }) {
+  #dispatch({ pipeline, group, groups, offset }) {
     const pass = (this.#pass ??= this.outside().beginComputePass());
     pass.setPipeline(pipeline);
     pass.setBindGroup(0, group);
     if (groups) pass.dispatchWorkgroups(...groups);
-    else pass.dispatchWorkgroupsIndirect(indirect, offset);
+    else pass.dispatchWorkgroupsIndirect(this.#machine.arguments, offset);
   }
 
   #render(texture, load) {
@@ -321,7 +321,7 @@ class Encoding {
     });
   }
 
-  #draw({ pipeline, group, canvas, uniforms, block, indices, counts, arguments: indirect }) {
+  #draw({ pipeline, group, canvas, uniforms, block, indices, counts }) {
     // A vertex stage cannot bind the scalars' buffer, so its numbers are copied over their uniforms.
     uniforms.forEach(({ scalar }, at) => {
       if (scalar) this.outside().copyBufferToBuffer(this.#machine.scalars, 4 * scalar, block, 4 * at, 4);
@@ -331,7 +331,7 @@ class Encoding {
     pass.setBindGroup(0, group);
     if (indices) pass.setIndexBuffer(indices, "uint32");
     if (counts) pass[indices ? "drawIndexed" : "draw"](...counts);
-    else pass[indices ? "drawIndexedIndirect" : "drawIndirect"](indirect, 0);
+    else pass[indices ? "drawIndexedIndirect" : "drawIndirect"](this.#machine.arguments, 0);
     pass.end();
   }
 

@@ -10,12 +10,10 @@ from treadle import ir
 from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.failures import Payloads, Reporter, by_site, columns, word_at
 from treadle.backends.shaders.addressing import lower_to_words, own_views
-from treadle.backends.shaders.cutoffs import canary, may_run_long
-from treadle.backends.shaders.harden import harden
-from treadle.backends.shaders.pairs import split_integers, takes_wide_data
+from treadle.backends.shaders.finishing import finish_function
+from treadle.backends.shaders.pairs import takes_wide_data
 from treadle.backends.webgl2.code import POSITION_BITS
 from treadle.compiler.analysis.effects import Effects, types_used
-from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Declined
 from treadle.target import Target
@@ -57,10 +55,7 @@ def finish_fragment(
     if takes_wide_data(function) or ir.F64 in types_used(function):
         raise Declined("it computes with 64-bit numbers, which GLSL ES 3.00 lacks; use f32, i32 and u32")
     function = replace(function, body=lower_stores(_Texels(views).block(function.body), views))
-    function = simplify(function)
-    if target.cuts_loops and may_run_long(function.body):
-        function = replace(function, body=function.body + canary(function.calls))
-    function = harden(split_integers(legalise(function, target), target))
+    function = finish_function(simplify(function), target)
 
     effects = Effects(function.body)
     outputs = tuple(each for each in (output, memory.FAULTS) if each in effects.written)

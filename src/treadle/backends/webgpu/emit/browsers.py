@@ -24,17 +24,7 @@ _AGREE = """var<workgroup> told: u32;
 fn agree(word: u32, local_id: vec3<u32>) -> u32 {
   if (all(local_id == vec3(0u))) { told = word; }
   return workgroupUniformLoad(&told);
-}
-"""
-_TOLD = shared_array("told", 1)
-
-
-def emit_browser_wgsl(shader: LoweredShader, target: Target) -> str:
-    """Raises `Declined` if a browser would refuse it, or has no room for one more word of shared memory."""
-    require_browser_sizes(shader)
-    emitter = _AgreeingEmitter(shader)
-    require_shared([*emitter._shared, _TOLD] if emitter.doubts else [], target)
-    return emitter.module() + (_AGREE if emitter.doubts else "")
+}"""
 
 
 def require_browser_sizes(shader: LoweredShader) -> None:
@@ -64,27 +54,30 @@ def _require_private(subject: str, nbytes: int) -> None:
         )
 
 
-class _AgreeingEmitter(WgslEmitter):
-    def __init__(self, shader: LoweredShader) -> None:
+class BrowserEmitter(WgslEmitter):
+    def __init__(self, shader: LoweredShader, target: Target) -> None:
+        """Raises `Declined` if a browser would refuse the shader."""
+        require_browser_sizes(shader)
         super().__init__(shader)
         self._constant = {each.view for each in shader.bindings if not each.writable}
         self._in_step: set[ir.Value] = set()
         """The indices of the loops that hold a barrier."""
-        self.doubts: dict[ir.Statement, list[str]] = {}
+        self._doubts: dict[ir.Statement, list[str]] = {}
         """For a branch or loop that a barrier depends on, the fields that a browser cannot see to agree."""
         self._find_doubts(self.function.body, has_barrier=False)
-        if self.doubts:
+        if self._doubts:
+            require_shared([*self._shared, shared_array("told", 1)], target)
             self._leaves[ir.builtin("local_id")] = None
+            self.line(_AGREE)
 
     def _find_doubts(self, block: ir.Block, *, has_barrier: bool) -> None:
         """`has_barrier` says whether the loop around the block holds a barrier."""
         for statement in block:
-            if not statement.nested or not (
-                holds(statement, ir.Barrier) or (has_barrier and any(ir.jumps([statement])))
-            ):
+            leaves_loop = has_barrier and any(ir.jumps([statement]))
+            if not (statement.nested and (leaves_loop or holds(statement, ir.Barrier))):
                 continue
             if fields := [name for name in statement.inputs if not self._is_plain(getattr(statement, name))]:
-                self.doubts[statement] = fields
+                self._doubts[statement] = fields
             if isinstance(statement, ir.For):
                 self._in_step.add(statement.index)
             for inner in ir.blocks(statement):
@@ -95,16 +88,12 @@ class _AgreeingEmitter(WgslEmitter):
             isinstance(leaf, (ir.Const, ir.Param))
             or leaf in self._in_step
             or (isinstance(leaf, ir.Builtin) and leaf.name == "group_id")
-            or (
-                isinstance(leaf, ir.Load)
-                and leaf.buffer in self._constant
-                and self._is_plain(leaf.indices[0])
-            )
+            or (isinstance(leaf, ir.Load) and leaf.buffer in self._constant and self._is_plain(*leaf.indices))
             for leaf in ir.leaves([value])
         )
 
     def statement(self, statement: ir.Statement) -> None:
-        agreed = {name: self._agreed(getattr(statement, name)) for name in self.doubts.get(statement, ())}
+        agreed = {name: self._agreed(getattr(statement, name)) for name in self._doubts.get(statement, ())}
         super().statement(replace(statement, **agreed) if agreed else statement)  # type: ignore[type-var]
 
     def _agreed(self, value: ir.Value) -> ir.Value:

@@ -12,22 +12,12 @@ from treadle.backends.webgpu.code import FAULT_WORDS
 from treadle.backends.webgpu.passes.shader import BoundView, LoweredShader
 
 _SUFFIXES = {ir.I32: "i", ir.U32: "u", ir.I64: "li", ir.U64: "lu", ir.F32: "f", ir.F64: "lf"}
-_CALLS = {
-    "rint": "round",
-    "fma": "fma",
-    "popcount": "countOneBits",
-    "clz": "countLeadingZeros",
-    "quad": "vec4<u32>",
-}
+_CALLS = {"rint": "round", "fma": "fma", "popcount": "countOneBits", "clz": "countLeadingZeros"}
 _BUILTINS = {
     "global_id": "global_invocation_id",
     "local_id": "local_invocation_id",
     "group_id": "workgroup_id",
 }
-
-
-def emit_wgsl(shader: LoweredShader) -> str:
-    return WgslEmitter(shader).module()
 
 
 def _type(type: ir.ScalarType | None) -> str:
@@ -56,8 +46,7 @@ class WgslEmitter(CLikeEmitter):
         self.line(f"@compute @workgroup_size{self._shader.workgroup}")
         self.line(f"fn main({inputs}) {{")
         self.body()
-        self.line("}")
-        return "\n".join(self.lines) + "\n"
+        return "\n".join([*self.lines, "}\n"])
 
     def _resources(self, first_binding: int) -> None:
         self._block_of([x for x in self.function.params if not isinstance(x, DispatchConstant)], "params", 0)
@@ -123,8 +112,8 @@ class WgslEmitter(CLikeEmitter):
             resized = type.signed if source.is_signed else type.unsigned
             text = args[0] if resized is source else f"{resized}({args[0]})"
             return text if resized is type else f"bitcast<{type}>({text})"
-        if name in ("cast", "convert"):
-            return f"{type}({args[0]})"
+        if name in ("cast", "convert", "quad"):
+            return f"{_type(type)}({', '.join(args)})"
         if name in ("lsh", "rsh"):
             # naga cannot convert a 64-bit literal.
             count = ir.number_of(operation.args[1])

@@ -11,13 +11,11 @@ from treadle.backends.gpu import memory
 from treadle.backends.gpu.failures import flatten_checks
 from treadle.backends.gpu.words import Views
 from treadle.backends.shaders.addressing import ARGUMENTS, lower_to_words
-from treadle.backends.shaders.cutoffs import canary, is_report, may_run_long
-from treadle.backends.shaders.harden import harden
-from treadle.backends.shaders.pairs import split_integers, takes_wide_data
+from treadle.backends.shaders.finishing import finish_function, is_report
+from treadle.backends.shaders.pairs import takes_wide_data
 from treadle.backends.webgpu import code
 from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.compiler.analysis.effects import Effects, types_used
-from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Declined
 from treadle.target import Target
@@ -62,13 +60,10 @@ def finish_shader(
     function = simplify(function)
     if any(isinstance(each, (ir.Check, ir.Attempt)) for each in ir.walk(function.body)):
         function = simplify(replace(function, body=flatten_checks(function.body, faults)))
-    function = replace(function, body=lower_to_words(function.body, views))
-    if target.cuts_loops and may_run_long(function.body):
-        function = replace(function, body=function.body + canary(function.calls))
-    function = simplify(function)
+    function = simplify(replace(function, body=lower_to_words(function.body, views)))
     if takes_wide_data(function) or ir.F64 in types_used(function):
         _require_types(function, target)
-    function = harden(split_integers(legalise(function, target), target))
+    function = finish_function(function, target)
     _require_types(function, target)
 
     effects = Effects(function.body)

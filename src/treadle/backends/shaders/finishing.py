@@ -1,17 +1,28 @@
-"""Detects that a driver has cut a loop short, as Mesa's software drivers do after 65,535 trips."""
+"""The last passes of every shader. One detects that Mesa's software drivers have cut a long loop short."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from itertools import filterfalse
 
 from treadle import ir
 from treadle.backends.gpu import memory
 from treadle.backends.gpu.words import word
-from treadle.backends.shaders.harden import OPAQUE_ZERO
+from treadle.backends.shaders.harden import OPAQUE_ZERO, harden
+from treadle.backends.shaders.pairs import split_integers
+from treadle.compiler.passes.legalise import legalise
+from treadle.target import Target
 
 
-def canary(calls: int) -> ir.Block:
+def finish_function(function: ir.Function, target: Target) -> ir.Function:
+    """Makes a function whose memory is flat words fit for an emitter."""
+    if target.cuts_loops and may_run_long(function.body):
+        function = replace(function, body=function.body + _canary(function.calls))
+    return harden(split_integers(legalise(function, target), target))
+
+
+def _canary(calls: int) -> ir.Block:
     """Returns a test for a shader's end. Once it has cut a loop, a driver ends later ones after a trip."""
     trips, trip = ir.Var("trips", ir.U32), ir.Slot("trip", ir.U32)
     return [
