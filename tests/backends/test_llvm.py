@@ -18,7 +18,7 @@ from treadle import codec, ir
 from treadle.backends.cpu import jit, native
 from treadle.backends.cpu.compilation import compile_function
 from treadle.backends.cpu.emit.function import emit
-from treadle.backends.cpu.machine import Machine
+from treadle.backends.cpu.layouts import Machine
 from treadle.backends.host import address_of
 from treadle.ir import BOOL, F32, F64, I32, I64, ONE, U8, U32, U64, ZERO
 from treadle.ir.verify import verify
@@ -416,7 +416,7 @@ def test_addresses_of_views_and_read_only_arrays():
 def test_a_bad_thread_count_is_named(setting, monkeypatch):
     monkeypatch.setenv("TREADLE_NUM_THREADS", setting)
     with pytest.raises(ValueError, match="TREADLE_NUM_THREADS"):
-        native.describe()
+        td.adapters()
 
 
 def test_code_comes_from_the_cache_and_is_freed(tmp_path, monkeypatch):
@@ -428,7 +428,7 @@ def test_code_comes_from_the_cache_and_is_freed(tmp_path, monkeypatch):
     executable = native.load(code)
     assert native.load(codec.decode(codec.encode(code))) is executable
     assert executable.run(5) == (0, 15)
-    engine = weakref.ref(executable._library._engine)
+    engine = weakref.ref(executable._engine)
     del executable
     gc.collect()
     assert engine() is None

@@ -135,7 +135,7 @@ def test_the_cpu_tiers_code_compiles_for_other_systems(triple, tmp_path):
         import llvmlite.binding as llvm
         from treadle.backends.cpu import jit
         from treadle.backends.cpu.emit import pool
-        from treadle.backends.cpu.machine import Machine
+        from treadle.backends.cpu.layouts import Machine
 
         @td.kernel
         def varied(x: Array[f32], bins: Array[i32]) -> f32:

@@ -374,7 +374,7 @@ def test_a_long_loop_in_a_vertex_function_is_right_or_an_error(canvas_on):
 @pytest.mark.parametrize("lanes", [1, 4, 16])
 def test_the_rasteriser_on_other_processors(monkeypatch, lanes):
     from treadle.backends.cpu import jit
-    from treadle.backends.cpu.machine import Machine
+    from treadle.backends.cpu.layouts import Machine
 
     points = np.random.default_rng(lanes).integers(-40, 300, (50, 3, 2)) / 4
     host = jit.host()._replace(machine=Machine(lanes, avx512=lanes == 16))

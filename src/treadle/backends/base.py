@@ -124,18 +124,9 @@ class Compilation(ABC):
         """Records in `known` what it assumes about the call's numbers. Raises `Declined`."""
 
 
-class Download(ABC):
-    """Bytes on their way to the host, as they were when it began."""
+class Download:
+    """Bytes on their way to the host, as they were when it began. In this class they have arrived."""
 
-    @abstractmethod
-    def ready(self) -> bool: ...
-
-    @abstractmethod
-    def finish(self, out: Bytes) -> None:
-        """Waits, and may be called once."""
-
-
-class Finished(Download):
     def __init__(self, data: Bytes) -> None:
         self._data = data
 
@@ -143,6 +134,7 @@ class Finished(Download):
         return True
 
     def finish(self, out: Bytes) -> None:
+        """Waits, and may be called once."""
         out[:] = self._data
 
 
@@ -254,7 +246,7 @@ class Driver(ABC):
     def begin_download(self, allocation: Allocation) -> Download:
         data = np.empty(allocation.nbytes, np.uint8)
         self.download(allocation, data)
-        return Finished(data)
+        return Download(data)
 
     def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:
         raise TypeError(f"the {self.name} tier keeps no numbers on its device")

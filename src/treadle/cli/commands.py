@@ -10,7 +10,7 @@ import typer
 
 import treadle as td
 from treadle.backends.webgpu.backend import WEBGPU
-from treadle.cli import scripts, streams, tables
+from treadle.cli import scripts, tables
 from treadle.cli.scripts import Mistake, reporting_mistakes
 from treadle.programs.decorator import Program
 from treadle.programs.plans import Plan
@@ -43,7 +43,7 @@ def _options(
 ) -> None:
     # A script that is run keeps the streams that Python would give it.
     if context.invoked_subcommand != "run":
-        streams.use_utf8_in_pipes()
+        scripts.use_utf8_in_pipes()
 
 
 @app.command()
@@ -159,7 +159,7 @@ def run(
     with reporting_mistakes(), contextlib.ExitStack() as stack:
         if trace_passes and file.is_file():
             stack.callback(tables.show_passes, timings := Timings())
-            stack.callback(streams.escape_unencodable)
+            stack.callback(scripts.escape_unencodable)
             stack.enter_context(timing(timings))
         scripts.execute(file, "__main__", arguments or ())
         td.wait()

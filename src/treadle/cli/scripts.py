@@ -1,8 +1,9 @@
-"""Runs a user's file, and turns whatever goes wrong there into one message."""
+"""Runs a user's file, turns whatever goes wrong there into one message, and can print any name in it."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 import traceback
@@ -67,3 +68,16 @@ def reporting_mistakes() -> Iterator[None]:
         sys.stdout.flush()
         print(f"error: {message_for(error)}", file=sys.stderr)
         raise SystemExit(1) from None
+
+
+def escape_unencodable() -> None:
+    """From now on, a character that standard output cannot encode is printed as its escape sequence."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def use_utf8_in_pipes() -> None:
+    """Windows gives pipes and files a legacy code page, which lacks most letters that a name may have."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.backends.base import ON_LOSS, Allocation, Bytes, Counters, Download, Driver, Finished
+from treadle.backends.base import ON_LOSS, Allocation, Bytes, Counters, Download, Driver
 from treadle.backends.host import HostAllocation, address_of, data_of
 from treadle.backends.registry import HOST
 from treadle.errors import DeviceError
@@ -145,7 +145,7 @@ class Storage(ArrayName):
     def begin_read(self) -> Download:
         if self.pattern is not None or HOST in self.valid:
             self.read_into(data := np.empty(self.nbytes, np.uint8))
-            return Finished(data)
+            return Download(data)
         Counters.readbacks += 1
         return self.home.begin_download(self.allocations[self.home])
 

@@ -10,7 +10,7 @@ from treadle.backends.cpu import jit
 from treadle.backends.cpu.emit.durations import Durations, Loops
 from treadle.backends.cpu.emit.function import emit
 from treadle.backends.cpu.jit import Effort
-from treadle.backends.cpu.machine import Machine
+from treadle.backends.cpu.layouts import Machine
 from treadle.backends.cpu.native import NativeCode
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.entries import as_parallel_loops

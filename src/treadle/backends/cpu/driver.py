@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.backends.base import Allocation, Backend, Bytes, Compilation, Driver, Launch
-from treadle.backends.host import HostAllocation, copy_bytes, data_of, forget_spare_blocks
+from treadle.backends.host import HostAllocation, copy_bytes, data_of, forget_spare_blocks, thread_count
 from treadle.target import Limits, Target
 
 if TYPE_CHECKING:
@@ -34,9 +34,10 @@ class HostDriver(Driver):
 
     @property
     def description(self) -> str:  # type: ignore[override]
-        from treadle.backends.cpu import native
+        from treadle.backends.cpu import jit
 
-        return native.describe()
+        host, threads = jit.host(), thread_count()
+        return f"{host.cpu}, {host.machine.lanes} lanes, {threads} thread{'s' * (threads != 1)}"
 
     @property
     def identity(self) -> str:

@@ -6,7 +6,7 @@ Ctrl-C is held back during every use of llvmlite, whose objects cannot be freed 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from treadle import cache
-from treadle.backends.cpu.machine import Machine
+from treadle.backends.cpu.layouts import Machine
 from treadle.locks import LOCK, uninterrupted
 
 _QUICK_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
@@ -73,25 +73,23 @@ def object_code(source: str, effort: Effort) -> bytes:
     return code
 
 
-class Library:
-    """Loaded machine code, which is freed when this object is collected."""
+@uninterrupted
+def load(
+    objects: Iterable[bytes], names: Iterable[str], imports: Iterable[tuple[str, int | None]] = ()
+) -> tuple[object, list[int]]:
+    """Gives an object that keeps the code alive, and the addresses of the named functions.
 
-    @uninterrupted
-    def __init__(self, objects: Iterable[bytes], imports: Mapping[str, int | None] | None = None) -> None:
-        """`imports` has the functions that the code calls. LLVM ends the process if it cannot find one."""
-        with LOCK:
-            target = _target_machine(Effort.NONE)
-            for name, address in (imports or {}).items():
-                llvm.add_symbol(name, address)
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
-            for code in objects:
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
-
-    @uninterrupted
-    def address(self, name: str) -> int:
-        with LOCK:
-            return int(self._engine.get_function_address(name))
+    `imports` has the functions that the code calls. LLVM would end the process if it could not find one.
+    """
+    with LOCK:
+        target = _target_machine(Effort.NONE)
+        for name, address in imports:
+            llvm.add_symbol(name, address)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
+        for code in objects:
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine, list(map(engine.get_function_address, names))
 
 
 def _target_machine(effort: Effort) -> Any:

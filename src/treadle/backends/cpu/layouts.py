@@ -1,4 +1,4 @@
-"""The memory that Python shares with native code: a function's frame, and the state of the thread pool."""
+"""What Python and native code agree on: the processor, a function's frame, and the thread pool's memory."""
 
 from __future__ import annotations
 
@@ -22,6 +22,21 @@ ITERATIONS, CHUNK_SIZE, CHUNKS = -SLOT, -2 * SLOT, -3 * SLOT
 
 # A call's fault is a site's code, a lock, a key that is greatest for the earliest failure, and its numbers.
 FAULT_LOCK, FAULT_KEY, FAULT_DATA = 4, SLOT, 2 * SLOT
+
+
+class Machine(NamedTuple):
+    """What the emitter needs to know about a processor."""
+
+    lanes: int
+    """How many 32-bit numbers a vector register holds: a power of two."""
+    avx512: bool = False
+    """Whether a masked access costs no more than a plain one."""
+    avx2: bool = False
+
+    @property
+    def poll_convention(self) -> str:
+        """x86 has few registers, so a poll for Ctrl-C keeps them all, and a loop spills none for it."""
+        return "preserve_mostcc" if self.avx2 else "ccc"
 
 
 class FrameLayout(NamedTuple):

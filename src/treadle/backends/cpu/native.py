@@ -34,9 +34,9 @@ class NativeFunction:
 
     def __init__(self, code: NativeCode, threads: int) -> None:
         layout = code.layout
-        self._library = jit.Library(code.objects)
+        self._engine, (address,) = jit.load(code.objects, [layouts.ENTRY])
         # With no declared argument types, ctypes passes a prepared argument on without converting it.
-        self._entry = _Entry(self._library.address(layouts.ENTRY))
+        self._entry = _Entry(address)
         self._frame = layouts.aligned(layout.frame_bytes, below=layout.loop_bytes)
         self._frame_argument = ctypes.byref(self._frame)
         inputs = struct.Struct(layout.inputs.replace("=", f"={ARGUMENTS - NEXT_LOOK}x"))
@@ -72,8 +72,3 @@ class NativeFunction:
         pairs = zip(outcome, self._fault_data, strict=False)
         faults = [code and ir.Fault(code, self._frame[start:end]) for code, (start, end) in pairs]
         return (*faults, *outcome[len(faults) :])
-
-
-def describe() -> str:
-    host, threads = jit.host(), thread_count()
-    return f"{host.cpu}, {host.machine.lanes} lanes, {threads} thread{'s' * (threads != 1)}"

@@ -23,8 +23,8 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 
 
 @functools.cache
-def _library() -> jit.Library:
-    """The native half of every pool. Its workers run it until the process ends, so it is never freed."""
+def _functions() -> list[int]:
+    """Loads the native half of every pool. Workers run it until the process ends, so it is never freed."""
     compiled = cache.fetch(key := ("thread pool", jit.identity()))
     if compiled is None:
         from treadle.backends.cpu.emit import pool
@@ -32,11 +32,10 @@ def _library() -> jit.Library:
         text, imports = pool.source(jit.host().triple, jit.host().machine)
         cache.put(key, compiled := (jit.object_code(text, jit.Effort.NONE), imports))
     code, imports = compiled
-    addresses = {
-        name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in imports
-    }
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library := jit.Library([code], addresses)))
-    return library
+    found = ((name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value) for name in imports)
+    engine, addresses = jit.load([code], ["treadle_launch", "treadle_poll", "treadle_work"], found)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return addresses
 
 
 class ThreadPool:
@@ -44,8 +43,7 @@ class ThreadPool:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        names = "treadle_launch", "treadle_poll", "treadle_work"
-        self.launch, self.poll, self._work = map(_library().address, names)
+        self.launch, self.poll, self._work = _functions()
         self._memory = layouts.aligned(layouts.SEAT_LOCK + threads * layouts.POOL_LINE)
         self.address = ctypes.addressof(self._memory)
         # Workers use this memory until the process ends, even while the interpreter shuts down.

@@ -20,7 +20,6 @@ from treadle.backends.base import (
     Counters,
     DeviceNumber,
     Download,
-    Finished,
     Launch,
     quiet_probing,
 )
@@ -241,7 +240,7 @@ class WebGpuDriver(WgslDriver):
 
     def begin_download(self, allocation: Any) -> Download:
         if not allocation.nbytes:
-            return Finished(np.empty(0, np.uint8))
+            return Download(np.empty(0, np.uint8))
         return self.stream.read([(allocation.buffer, 0, _padded(allocation.nbytes))])
 
     def copy(self, source: Any, target: Any) -> None:

@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterable, Mapping
 
 from treadle import ir
-from treadle.backends.cpu.emit.estimates import divide_by_root
 from treadle.backends.cpu.emit.instructions import Term, constant
 from treadle.backends.cpu.emit.module import LlvmModule, alias_scope
-from treadle.backends.cpu.emit.operations import OperationWriter
+from treadle.backends.cpu.emit.operations import OperationWriter, divide_by_root
 from treadle.backends.cpu.layouts import CACHE_LINE, CHUNKS, SCRATCH, SCRATCH_STRIDE, SLOT
 
 STACK_BYTES = 64 << 10

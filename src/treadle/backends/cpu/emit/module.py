@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from treadle import ir
-from treadle.backends.cpu.layouts import ARGUMENTS, CACHE_LINE, FAULT_DATA, SLOT
-from treadle.backends.cpu.machine import Machine
+from treadle.backends.cpu.layouts import ARGUMENTS, CACHE_LINE, FAULT_DATA, SLOT, Machine
 
 TOUCHES_NO_BUFFER = ", !noalias !1"
 """The suffix of a call, which lets LLVM move accesses to the buffers past it."""

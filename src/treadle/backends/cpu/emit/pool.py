@@ -15,7 +15,7 @@ from treadle.backends.cpu import layouts
 from treadle.backends.cpu.emit.instructions import Term, constant, spell
 from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.operations import OperationWriter
-from treadle.backends.cpu.machine import Machine
+from treadle.backends.cpu.layouts import Machine
 
 _SPINS = 4000
 """How often a thread looks for news before it sleeps: some tens of microseconds to a few hundred."""
