@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle.backends.base import ON_LOSS, Driver
@@ -75,25 +75,18 @@ def driver_for(tier: str, settings: Settings) -> Driver | str:
 
 def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
     """Each tier's driver, or why it has none. A tier is opened only if those before it have declined."""
+    chosen = [settings.first, settings.device.name if settings.device else None]
     postponed = []
-    for tier in settings.prefer or _default_order(settings):
-        if settings.prefer or _goes_first(tier, settings):
+    for tier in settings.prefer or dict.fromkeys(filter(None, [*chosen, *TIERS])):
+        # A software adapter comes last, unless the user or placement has chosen it.
+        if settings.prefer or tier in chosen or _may_be_hardware(tier, settings):
             yield tier, driver_for(tier, settings)
         else:
             postponed.append(tier)
     yield from ((tier, driver_for(tier, settings)) for tier in postponed)
 
 
-def _default_order(settings: Settings) -> Iterable[str]:
-    return dict.fromkeys(
-        filter(None, [settings.first, settings.device.name if settings.device else None, *TIERS])
-    )
-
-
-def _goes_first(tier: str, settings: Settings) -> bool:
-    """By default a software adapter comes last, unless the user or placement has put it first."""
-    if tier == settings.first or (settings.device and settings.device.name == tier):
-        return True
+def _may_be_hardware(tier: str, settings: Settings) -> bool:
     if not BACKENDS[tier].may_have_hardware():
         return False
     found = driver_for(tier, settings)
