@@ -8,7 +8,7 @@ import pytest
 import treadle as td
 from tests.conftest import require
 from tests.processes import run_script
-from treadle import Array, Array2D, f32, i32
+from treadle import Array, Array2D, f32, i32, nn
 from treadle.backends import base
 from treadle.backends.registry import TIERS
 from treadle.runtime import placement, settings, tiers
@@ -267,3 +267,7 @@ def test_no_driver_is_loaded_for_calls_that_cannot_gain(tmp_path):
         assert not {"wgpu", "moderngl"} & sys.modules.keys()
         """,
     )
+
+
+def test_a_default_device_for_tensors_is_the_gpu(gpu):
+    assert nn.Device().tier == "webgpu"

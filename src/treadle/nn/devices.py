@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
 from typing import Any, ClassVar
@@ -46,9 +47,10 @@ def draw(draws: td.Array[td.i32], key: td.Array[td.i32]) -> None:
         draws[i] += i
 
 
-@td.kernel
+@td.kernel(math="fast")
 def _probe(x: td.f32) -> td.f32:
-    return x
+    """Its bits may depend on the tier, so it follows the default order however little work it is."""
+    return math.sin(x)
 
 
 def _first_tier() -> str:
