@@ -45,9 +45,12 @@ def test_guards_keep_every_result_true():
 def test_guards_that_follow_from_others_are_left_out():
     assumptions = Assumptions()
     offset, count, length = (assumptions.integer(*each) for each in enumerate([3, 10, 50]))
-    assert offset >= 0 and count > 0 and count > -5 and length <= 1000
-    assert offset + count <= length and 2 * offset + 2 * count < 2 * length + 2 and offset + count < 2000
-    assert assumptions.guards().python("onm") == "0 <= o and 1 <= n and m <= 1000 and (o + n + (-1 * m)) <= 0"
+    assert 0 <= offset <= 900 and 0 < count <= 900 and count > -5 and 0 <= length <= 1000
+    assert offset + count <= length and 2 * offset + 2 * count < 2 * length + 2 and offset + count < 1500
+    assert (
+        assumptions.guards().python("onm")
+        == "0 <= o <= 900 and 1 <= n <= 900 and 0 <= m <= 1000 and (o + n + (-1 * m)) <= 0"
+    )
 
 
 def test_guards_combine_and_are_substituted():

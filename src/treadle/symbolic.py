@@ -207,18 +207,21 @@ class Assumptions:
                 high // divisor if isinstance(high, int) else high,
             )
         box = {terms[0][0][0]: each for terms, each in ranges.items() if len(terms) == len(terms[0][0]) == 1}
+        closed = {
+            atom: (low, high) for atom, (low, high) in box.items() if -math.inf < low <= high < math.inf
+        }
         # Each end of a range says that a polynomial is at least some number.
         floors = {
             _scaled(terms, sign): sign * end
             for terms, ends in ranges.items()
             if len(terms) > 1 or len(terms[0][0]) > 1
             for sign, end in zip((1, -1), ends, strict=True)
-            if _least(_scaled(terms, sign), box) < sign * end
+            if _least(_scaled(terms, sign), closed) < sign * end
         }
         for terms in sorted(floors, key=len, reverse=True):
             floor, monomials = floors.pop(terms), set(terms)
             if not any(
-                _least(_sum(terms, other, -1), box) >= floor - other_floor
+                _least(_sum(terms, other, -1), closed) >= floor - other_floor
                 for other, other_floor in floors.items()
                 if not monomials.isdisjoint(other)
             ):
@@ -242,18 +245,11 @@ def _least(terms: _Terms, box: dict[int, _Range]) -> float:
     for monomial, coefficient in terms:
         ends: Sequence[float] = (coefficient,)
         for atom in monomial:
-            ends = [_product(a, b) for a in (min(ends), max(ends)) for b in box.get(atom, _UNBOUNDED)]
-        if min(ends) == -math.inf:
-            return -math.inf
+            if atom not in box:
+                return -math.inf
+            ends = [a * b for a in (min(ends), max(ends)) for b in box[atom]]
         total += min(ends)
     return total
-
-
-def _product(a: float, b: float) -> float:
-    """Multiplies ends of ranges. Python's own product would fail on an integer too large for a float."""
-    if isinstance(a, int) and isinstance(b, int):
-        return a * b
-    return 0 if not (a and b) else math.inf if (a > 0) == (b > 0) else -math.inf
 
 
 def _scaled(terms: _Terms, factor: int) -> _Terms:
@@ -303,7 +299,7 @@ class SymInt:
             return bool(self - other >= margin)
         if not isinstance(other, float):
             bound = operator.index(other) + margin
-        elif math.isfinite(other):
+        elif not math.isinf(other):
             bound = math.floor(other) + 1 if margin else math.ceil(other)
         else:
             return other < 0
@@ -320,10 +316,10 @@ class SymInt:
         return self._exceeds(other, 1)
 
     def __le__(self, other: Any) -> bool:
-        return not self._exceeds(other, 1) and not _is_nan(other)
+        return not self._exceeds(other, 1)
 
     def __lt__(self, other: Any) -> bool:
-        return not self._exceeds(other, 0) and not _is_nan(other)
+        return not self._exceeds(other, 0)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, (int, float, SymInt, Integral)) and self <= other and self >= other
@@ -350,7 +346,7 @@ class SymInt:
             value, constant = self._value + times * other._value, self._constant + times * other._constant
             return _make(self._assumptions, value, constant, _sum(self._terms, other._terms, times))
         if isinstance(other, float):
-            return (int(self) if math.isfinite(other) else 0) + times * other
+            return int(self) + times * other
         step = times * operator.index(other)
         return SymInt(self._assumptions, self._value + step, self._constant + step, self._terms)
 
@@ -371,7 +367,7 @@ class SymInt:
 
     def __mul__(self, other: Any) -> Any:
         if isinstance(other, float):
-            return (int(self) if math.isfinite(other) else 1 if self > 0 else -1 if self < 0 else 0) * other
+            return int(self) * other
         if type(other) is not SymInt:
             if (factor := operator.index(other)) == 1:
                 return self
@@ -430,9 +426,6 @@ class SymInt:
     def __rmod__(self, dividend: Any) -> Any:
         return dividend - dividend // self * self
 
-    def __divmod__(self, divisor: Any) -> Any:
-        return self // divisor, self % divisor
-
     def __lshift__(self, places: Any) -> Any:
         return self * (1 << int(places))
 
@@ -451,21 +444,15 @@ class SymInt:
         return length
 
 
-def _is_nan(number: object) -> bool:
-    return isinstance(number, float) and math.isnan(number)
+def _pinned(self: SymInt, method: str, other: Any) -> Any:
+    if isinstance(other, float):
+        return getattr(float(self), method)(other)
+    return getattr(int(self), method)(int(other))
 
 
-def _pinning(operation: Callable[[Any, Any], Any], *, reflected: bool) -> Callable[[SymInt, Any], Any]:
-    def method(self: SymInt, other: Any) -> Any:
-        return operation(other, int(self)) if reflected else operation(int(self), other)
-
-    return method
-
-
-for _name in ("truediv", "pow", "lshift", "rshift", "and", "or", "xor"):
-    for _prefix in ("", "r"):
-        if (_method := f"__{_prefix}{_name}__") not in vars(SymInt):
-            setattr(SymInt, _method, _pinning(getattr(operator, f"__{_name}__"), reflected=bool(_prefix)))
+for _name in ("truediv", "pow", "divmod", "lshift", "rshift", "and", "or", "xor"):
+    for _method in {f"__{_name}__", f"__r{_name}__"} - vars(SymInt).keys():
+        setattr(SymInt, _method, functools.partialmethod(_pinned, _method))
 
 
 def expr_of(number: int | SymInt) -> Expr:

@@ -69,9 +69,7 @@ class Variant:
             not top.conflict and not all(fold.any_order for fold in top.folds) and count < len(top.nest)
             for (top, _), count in zip(self.loops, axes, strict=True)
         )
-        work, span = estimate_work(
-            self.function.params, zip([top for top, _ in self.loops], axes, strict=True)
-        )
+        work, span = estimate_work(self.function.params, [top for top, _ in self.loops], axes)
         values = ir.postorder([*ir.roots(self.function.body), *self.function.results])
         is_fast = any(isinstance(value, ir.Op) and value.fast for value in values)
         return ProofSummary(axes, conflicts, order_may_change, work, span, is_fast)

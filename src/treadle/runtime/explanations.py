@@ -120,9 +120,8 @@ def _placement(routine: Routine, operands: Operands, answers: Mapping[str, str])
     if chosen is None:
         return "no tier would take this call"
     skipped = " or ".join(order[: order.index(chosen)])
-    return f"this call would run on {chosen}: {placement.reason}" + f"; it cannot run on {skipped}" * bool(
-        skipped
-    )
+    caveat = f"; it cannot run on {skipped}" if skipped else ""
+    return f"this call would run on {chosen}: {placement.reason}{caveat}"
 
 
 def _loop(top: TopLoop, outcome: ParallelSchedule | Conflict) -> Iterator[str]:

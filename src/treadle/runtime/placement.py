@@ -159,13 +159,10 @@ class Placer:
         if work.runs_in_order:
             return Placement(settings.led_by(HOST.name), "a loop of it must run in order")
         overhead = _OPENING_SECONDS + _READ_SECONDS + up / _UPLOAD_RATE + down / _DOWNLOAD_RATE
-        gpu = (
-            overhead + work.launches * _LAUNCH_SECONDS + max(work.total / _GPU_RATE, work.span * _GPU_LATENCY)
-        )
+        on_device = max(work.total / _GPU_RATE, work.span * _GPU_LATENCY)
+        gpu = overhead + work.launches * _LAUNCH_SECONDS + on_device
         cpu = work.total / (rate := _CORE_RATE * thread_count())
-        reason = (
-            f"it should take {cpu * 1e3:.3g} ms on the CPU, and {gpu * 1e3:.3g} ms on a GPU with transfers"
-        )
+        reason = f"it should take {cpu * 1e3:.3g} ms on the CPU, and {gpu * 1e3:.3g} ms on a GPU with copies"
         if gpu < cpu:
             return Placement(settings, reason)
         cheap = Guards(((work.expr, None, int(overhead * rate)),))

@@ -85,11 +85,7 @@ class Known:
 def _wrapped(number: int, type: ir.ScalarType) -> int:
     if type is ir.BOOL:
         return bool(number)
-    return (
-        number
-        if type.lowest <= number <= type.highest
-        else (number - type.lowest) % 2**type.bits + type.lowest
-    )
+    return number if type.lowest <= number <= type.highest else type.wrap(number)
 
 
 def _decided_by_one(value: ir.Op, args: list[Any]) -> Any:

@@ -5,7 +5,7 @@ The unit is one simple operation of one iteration. No result depends on it, so a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from treadle import ir
 from treadle.compiler.analysis.loops import TopLoop
@@ -20,10 +20,12 @@ _OPERATORS = {"add": "+", "mul": "*", "floordiv": "//", "min": "min", "max": "ma
 _MAX_DEPTH = 8
 
 
-def estimate_work(params: Sequence[ir.Param], loops: Iterable[tuple[TopLoop, int]]) -> tuple[Expr, Expr]:
-    """Returns the work of all iterations, and that of one, given each loop with its parallel axes."""
+def estimate_work(
+    params: Sequence[ir.Param], loops: Sequence[TopLoop], parallel: Sequence[int]
+) -> tuple[Expr, Expr]:
+    """Returns the work of all iterations, and that of one, given each loop's number of parallel axes."""
     estimator, totals, spans = _Estimator(params), [], []
-    for top, axes in loops:
+    for top, axes in zip(loops, parallel, strict=True):
         trips = [estimator.trips(axis) for axis in top.nest[:axes]]
         spans.append(estimator.block(top.nest[axes - 1].body if axes else [top.loop]))
         totals.append(("*", spans[-1], *trips))
