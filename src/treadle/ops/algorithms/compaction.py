@@ -114,8 +114,10 @@ def compact_spans(source: Source, kept: _Kept, counts: AnyType) -> None:
     for i in range(first, stop):
         if at >= end:
             break
+        # A load after the store might have to wait for the store's address.
+        count = _as_count(key_at(source, i))
         _emit(source, kept, at, i)
-        at += _as_count(key_at(source, i))
+        at += count
     if wg.group_id().x == wg.num_groups().x - 1:
         kept.header[0] = at
 
