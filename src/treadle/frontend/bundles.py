@@ -47,9 +47,11 @@ class _Inlined:
 @declare.register
 def _declare_inlined(type: InlinedType, name: str) -> Declared:
     function: ir.Function = type.routine.function
-    params = {param: ir.Param(param.name, param.type) for param in function.params[: type.params]}
+    params: dict[Any, Any] = {
+        param: ir.Param(param.name, param.type) for param in function.params[: type.params]
+    }
     buffers = tuple(
-        replace(buffer, shape=ir.substitute(buffer.shape, {**params}))
+        replace(buffer, shape=ir.substitute(buffer.shape, params))
         for buffer in function.buffers[: type.buffers]
     )
     inlined = _Inlined(function, buffers, tuple(params.values()), type.result)

@@ -52,8 +52,8 @@ def perform(
     storages, numbers = operands.arrays, operands.numbers
     node = Operation(name, storages, writes, numbers, parameters, functions, types, 2, _expand)
     node.clears, node.work = out is None, _WORK.get(name, _STREAMING)
-    if name == "reduce":
-        outcome = calls.submit_operation(node, operands, functions[0].result_types)
+    if function and name == "reduce":
+        outcome = calls.submit_operation(node, operands, function.routine.result_types)
         return scalars_of(folded_type(dtype, row), *outcome)
     calls.submit_operation(node, operands, ())
     if name == "compact" or (is_counted and name in KEEP_COUNT):

@@ -100,7 +100,7 @@ def scan_spans(source: Source, span: i32, is_inclusive: AnyType, sums: AnyType, 
     first, stop = span_of(source, span)
     running = sum_before(sums, T(0))  # type: ignore[misc]
     for i in range(first, stop):
-        after = running + T(source.values[i])  # type: ignore[misc]
+        after = running + T(source.values[i])  # type: ignore[operator]
         out[i] = after if is_inclusive else running
         running = after
 
