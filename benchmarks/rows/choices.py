@@ -76,10 +76,13 @@ def placement_row(machine):
         )
     bodies = nbody.random_bodies(machine)
 
-    def pull():
-        out = np.zeros((len(bodies), 3), f32)
-        return sides.on_treadle(nbody.pull, bodies, out, output=out)
+    # With math="fast" a call's tier does not depend on its size, so only the default maths needs a choice.
+    exact = td.kernel(nbody.pull.py_func)
 
-    yield nbody.nbody_contest(
-        bodies, work=f"{len(bodies):,} bodies in NumPy arrays, with no prefer", **placements(pull)
-    )
+    def pull(bodies):
+        out = np.zeros((len(bodies), 3), f32)
+        return sides.on_treadle(exact, bodies, out, output=out)
+
+    for chosen in [bodies] if machine.is_small else [bodies[:1024], bodies[:8192], bodies]:
+        work = f"{len(chosen):,} bodies in NumPy arrays, with no prefer"
+        yield nbody.nbody_contest(chosen, work=work, **placements(functools.partial(pull, chosen)))

@@ -114,5 +114,6 @@ def examine() -> bool:
     print(f"cache: {cache.directory()}")
     outcomes = list(map(_examine_tier, td.adapters()))
     first = first_driver(current())
-    print(f"\nCalls go to {first.name} first." if first else "\nNo tier in TREADLE_PREFER is present.")
+    subject = "Calls" if current().prefer else "Calls on Residents"
+    print(f"\n{subject} go to {first.name} first." if first else "\nNo tier in TREADLE_PREFER is present.")
     return all(outcomes) and first is not None
