@@ -3,51 +3,40 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 from treadle.frontend import expressions, frames
 from treadle.frontend.arrays import access, aliasing, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
-from treadle.frontend.values import ArrayView, Data, Place, is_number, shown
+from treadle.frontend.values import ArrayView, Data, Place, is_number, is_of, shown
 from treadle.lang.types import VectorType
 
 
-class LValue:
+class LValue(NamedTuple):
     """Something to store to, with its indices already evaluated: memory, or a part of a local."""
 
-    def __init__(self, root: Any, name: str | None = None, path: tuple[access.Projection, ...] = ()) -> None:
-        self.root = root
-        self.name = name
-        self.path = path
+    root: Any
+    name: str | None = None
+    path: tuple[access.Projection, ...] = ()
 
     def reference(self) -> Any:
-        value = self.root
-        for part in self.path:
-            value = access.extract(value, part)
-        return value
+        return reduce(access.extract, self.path, self.root)
 
     def narrowed(self, part: access.Projection) -> LValue:
         return LValue(self.root, self.name, (*self.path, part))
 
     def store(self, b: Builder, value: Any) -> None:
         # A row of a NumPy array has no `.x`, so in Python this change could not have reached the array.
-        is_swizzle = (
-            isinstance(b.node, ast.Attribute)
-            and isinstance(self.root, Data)
-            and isinstance(self.root.type, VectorType)
-        )
+        is_swizzle = isinstance(b.node, ast.Attribute) and is_of(self.root, VectorType)
+        has_items = isinstance(value, (tuple, Data)) and not is_number(value)
         aliasing.note_store(b, self.reference(), value, self.name, is_swizzle)
         if isinstance(self.root, Place):
             if not self.root.indices and self.name in b.frame.definition.only_stored:
                 raise frames.lost_change(b, str(self.name))
             memory.store(b, self.reference(), value)
-        elif (
-            isinstance(self.root, ArrayView)
-            and self.root.indices
-            and isinstance(value, (tuple, Data))
-            and not is_number(value)
-        ):
+        elif isinstance(self.root, ArrayView) and self.root.indices and has_items:
             items = items_of(b, value)
             for place, item in zip(access.row(b, self.root, len(items)), items, strict=True):
                 LValue(place).store(b, item)
@@ -79,10 +68,8 @@ def _replaced(b: Builder, whole: Data, path: tuple[access.Projection, ...], valu
 def locate(b: Builder, node: ast.expr) -> LValue:
     """Evaluates the indices in the target of an assignment, and neither loads nor stores it."""
     if not isinstance(node, (ast.Attribute, ast.Subscript)):
-        is_local = isinstance(node, ast.Name) and b.frame.has_local(node.id)
-        return LValue(
-            expressions.reference(b, node), node.id if isinstance(node, ast.Name) and is_local else None
-        )
+        name = node.id if isinstance(node, ast.Name) and b.frame.has_local(node.id) else None
+        return LValue(expressions.reference(b, node), name)
     target = locate(b, node.value)
     b.node, owner = node, target.reference()
     is_aggregate = isinstance(owner, (Data, Place))

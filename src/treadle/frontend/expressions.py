@@ -165,10 +165,8 @@ def _comparison(b: Builder, operator: ast.cmpop, left: Any, right: Any) -> Any:
     wants_equal = isinstance(operator, (ast.Is, ast.Eq))
     if is_identity or isinstance(operator, (ast.Eq, ast.NotEq)):
         if isinstance(left, tuple) and isinstance(right, tuple) and not is_identity:
-            equal = [
-                arithmetic.truth(b, _comparison(b, ast.Eq(), *pair))
-                for pair in zip(left, right, strict=False)
-            ]
+            pairs = zip(left, right, strict=False)
+            equal = [arithmetic.truth(b, _comparison(b, ast.Eq(), *pair)) for pair in pairs]
             same = reduce(and_, equal, ir.const(ir.BOOL, len(left) == len(right)))
             return _boolean(same if wants_equal else ~same)
         is_runtime = [kind_of(side) is not None or isinstance(side, ArrayView) for side in (left, right)]
@@ -224,10 +222,8 @@ def _constant(b: Builder, node: ast.Constant) -> Any:
 def _subscript(b: Builder, node: ast.Subscript) -> Any:
     owner = reference(b, node.value)
     if isinstance(owner, tuple) and isinstance(node.slice, ast.Slice):
-        ends: list[Any] = [
-            end and host.plain(evaluate(b, end))
-            for end in (node.slice.lower, node.slice.upper, node.slice.step)
-        ]
+        parts = (node.slice.lower, node.slice.upper, node.slice.step)
+        ends: list[Any] = [end and host.plain(evaluate(b, end)) for end in parts]
         if all(isinstance(end, int | None) for end in ends) and ends[2] != 0:
             return owner[slice(*ends)]
     return access.subscript(owner, b, evaluate(b, node.slice))

@@ -16,7 +16,7 @@ from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, join, kind_of
 from treadle.frontend.scalars import accumulators
 from treadle.frontend.source import Definition, writes
-from treadle.frontend.values import Data, Restricted, identical, outlives_block
+from treadle.frontend.values import Data, Restricted, identical, is_of, outlives_block
 from treadle.frontend.variables import UNKNOWN, LocalBinding, Web
 from treadle.lang.types import FixedType, ValueType
 
@@ -47,10 +47,9 @@ class Frame:
         self.definition = definition
         self.owner = owner
         """Where other names are found: a host function's closure and globals, or the enclosing frame."""
+        module = "" if isinstance(owner, Frame) else str(owner.__globals__.get("__name__"))
         self.is_library: bool = (
-            owner.is_library
-            if isinstance(owner, Frame)
-            else str(owner.__globals__.get("__name__")).startswith(("treadle.lang.", "treadle.frontend."))
+            owner.is_library if isinstance(owner, Frame) else module.startswith("treadle.lang.")
         )
         """Whether the code is the language's own. Errors in it are reported at the user's call."""
         self.caller: Frame | None = None
@@ -161,11 +160,7 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
     accumulators.note_assignment(b, name, value)
     if name in frame.declared:
         value = frame.declared[name](value, _subject(name))
-    if (
-        name in frame.definition.writes.mutated
-        and isinstance(value, Data)
-        and isinstance(value.type, FixedType)
-    ):
+    if name in frame.definition.writes.mutated and is_of(value, FixedType):
         value = memory.spill(b, name, value)
     binding = LocalBinding(b, name, value, [frame.scope[name]] if previous else [], assigned=value)
     frame.scope[name] = binding
@@ -197,21 +192,16 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
 
 
 def read(b: Builder, frame: Frame, name: str) -> Any:
-    value = _read(b, frame, name)
-    return aliasing.mentioned(b, value, frame.scope[name])
-
-
-def _read(b: Builder, frame: Frame, name: str) -> Any:
     binding = frame.scope.get(name)
     if binding is not None:
         b.seen.append(binding)
         if binding.value is UNKNOWN or binding.key in (b.inferred.stored or ()):
             b.reads[binding] = None
         if binding.value is not UNKNOWN:
-            return binding.value
+            return aliasing.mentioned(b, binding.value, binding)
     web = b.inferred.webs.get(binding.key) if binding else None
     if binding and binding.guess and not web:
-        # With no plan yet, a guess lets this pass go on to find the other assignments.
+        # With nothing inferred yet, a guess lets this pass go on to find the other assignments.
         web = Web(b.fresh_key(), binding.guess[1], False)
     if not (binding and web):
         raise b.error(f"{_subject(name)} is read before it is assigned", "Give it a value before this line.")
@@ -224,7 +214,8 @@ def _read(b: Builder, frame: Frame, name: str) -> Any:
     leaves = [b.emit(ir.Get(variable, span)) for variable in _variables(b, frame, web, name)]
     b.late_checks.append((binding, web.layout, _subject(name), b.frame, b.node))
     values = variables.values_for(binding, web.layout)
-    return variables.rebuild(b, web.layout, iter(leaves), web.key, values, _subject(name))
+    value = variables.rebuild(b, web.layout, iter(leaves), web.key, values, _subject(name))
+    return aliasing.mentioned(b, value, binding)
 
 
 def check_reads(b: Builder) -> None:

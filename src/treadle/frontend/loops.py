@@ -23,16 +23,10 @@ def leave(loop: OpenLoop, span: Span) -> ir.Block:
     return [ir.Set(loop.stopped, ir.TRUE, span), ir.Break(span)] if loop.stopped else [ir.Break(span)]
 
 
-def break_loop(b: Builder) -> None:
-    loop = b.frame.loops[-1]
-    b.out += leave(loop, b.span())
-    loop.breaks.append(dict(b.frame.scope))
-    b.frame.is_live = False
-
-
-def continue_loop(b: Builder) -> None:
-    b.emit(ir.Continue())
-    b.frame.loops[-1].continues.append(dict(b.frame.scope))
+def jump(b: Builder, node: ast.Break | ast.Continue) -> None:
+    loop, is_break = b.frame.loops[-1], isinstance(node, ast.Break)
+    b.out += leave(loop, b.span()) if is_break else [ir.Continue()]
+    (loop.breaks if is_break else loop.continues).append(dict(b.frame.scope))
     b.frame.is_live = False
 
 
@@ -154,9 +148,7 @@ def for_loop(b: Builder, node: ast.For) -> None:
         if all(axis.never_empty for axis in over.axes):
             return list(loop.continues)
         is_fixed = all(bound.static for axis in over.axes for bound in axis.bounds) and len(b.frame.loops) > 1
-        return [
-            *loop.continues,
-            frames.without(b.frame, outer, [node.target, *node.body]) if is_fixed else outer,
-        ]
+        skipped = frames.without(b.frame, outer, [node.target, *node.body]) if is_fixed else outer
+        return [*loop.continues, skipped]
 
     _repeat(b, node, len(over.axes), emit)

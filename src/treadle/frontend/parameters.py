@@ -55,7 +55,7 @@ def declare_value(type: ValueType, name: str) -> Declared:
 
 @declare.register
 def _declare_weak(type: WeakType, name: str) -> Declared:
-    """Declares an `int` or `float`. If its 64 bits turn out to be unused, `parameter_widths` narrows it."""
+    """Declares an `int` or `float`. If its 64 bits turn out to be unused, `translate` narrows it."""
     param = ir.Param(name, type.scalar)
     narrow = ir.F32 if param.type.is_float else ir.I32
     value = Data(scalar_type(narrow), (ir.cast(param, narrow),), COMPUTED)

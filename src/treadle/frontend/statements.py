@@ -108,11 +108,6 @@ def _if(b: Builder, node: ast.If) -> None:
         out[start:start] = frames.cleared(b, outer, source.writes([node]).assigned)
 
 
-def _return(b: Builder, node: ast.Return) -> None:
-    value = expressions.evaluate(b, node.value) if node.value else None
-    finish(b, value)
-
-
 def finish(b: Builder, value: Any) -> None:
     """Returns from the current frame."""
     frame, span = b.frame, b.span()
@@ -177,19 +172,14 @@ def _augmented(b: Builder, node: ast.AugAssign) -> None:
 def _annotated(b: Builder, node: ast.AnnAssign) -> None:
     value = expressions.evaluate(b, node.value) if node.value else None
     if isinstance(node.target, ast.Name) and not isinstance(value, ArrayView):
-        annotation = _local_annotation(b, node.annotation)
+        annotation = expressions.evaluate(b, node.annotation)
+        if isinstance(annotation, str) and annotation.isidentifier():
+            annotation = host.lookup(b, annotation)
         if annotation is not Any:
             b.node = node.annotation
             b.frame.declared[node.target.id] = casts.declaration(b, annotation, host.as_type(b, annotation))
     if node.value:
         assignments.assign(b, node.target, value)
-
-
-def _local_annotation(b: Builder, node: ast.expr) -> Any:
-    annotation = expressions.evaluate(b, node)
-    if isinstance(annotation, str) and annotation.isidentifier():
-        return host.lookup(b, annotation)
-    return annotation
 
 
 def _assert(b: Builder, node: ast.Assert) -> None:
@@ -228,12 +218,12 @@ _HANDLERS: dict[type, Callable[[Builder, Any], object]] = {
     ast.Expr: lambda b, node: expressions.evaluate(b, node.value),
     ast.Pass: lambda b, node: None,
     ast.If: _if,
-    ast.Return: _return,
+    ast.Return: lambda b, node: finish(b, node.value and expressions.evaluate(b, node.value)),
     ast.Assert: _assert,
     ast.Raise: _raise,
     ast.FunctionDef: _define,
     ast.For: lambda b, node: loops.for_loop(b, node),
     ast.While: lambda b, node: loops.while_loop(b, node),
-    ast.Break: lambda b, node: loops.break_loop(b),
-    ast.Continue: lambda b, node: loops.continue_loop(b),
+    ast.Break: lambda b, node: loops.jump(b, node),
+    ast.Continue: lambda b, node: loops.jump(b, node),
 }

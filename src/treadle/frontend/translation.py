@@ -24,7 +24,6 @@ from treadle.frontend.conversions import materialise
 from treadle.frontend.parameters import Deferred, declare
 from treadle.frontend.resources import rules
 from treadle.frontend.resources.workgroups import EntryContext
-from treadle.frontend.scalars.parameter_widths import with_narrowest_parameters
 from treadle.frontend.signatures import annotation_of, bind_variables, plain_function, signature
 from treadle.frontend.values import Data, number
 from treadle.lang.callables import Constant
@@ -127,7 +126,7 @@ def _translate(
     made = ir.Function(function.__name__, buffers, params, b.out, results, aggregates=aggregates)
     rules.check_function(made, b.uses)
     made = rules.apply_to_loops(made, b.uses) if parallel_loops else rules.with_plain_loads(made)
-    made = with_narrowest_parameters(made, b.wide_parameters)
+    made = _narrow_parameters(made, b.wide_parameters)
     return Translation(made, result.type if result else None, b.captures)
 
 
@@ -217,3 +216,47 @@ def _prune(body: ir.Block, results: Sequence[ir.Value]) -> None:
         block = stack.pop()
         block[:] = [each for each in block if not isinstance(each, (ir.Get, ir.Load)) or each in used]
         stack += [inner for statement in block for inner in ir.blocks(statement)]
+
+
+def _narrow_parameters(function: ir.Function, offered: Sequence[ir.Param]) -> ir.Function:
+    """Narrows the offered parameters whose 64 bits are unused, so that no 64-bit device is needed.
+
+    An integer that is also used in 32 bits is passed in 32, so that a number that does not fit is refused.
+    """
+    if not offered:
+        return function
+    live, direct = _live_values(function)
+    mapping: dict[ir.Value, ir.Value] = {}
+    passed: dict[ir.Param, ir.Param] = {}
+    for param in offered:
+        narrow = ir.Param(param.name, ir.F32 if param.type.is_float else ir.I32)
+        narrowed = ir.cast(param, narrow.type)
+        takes_all = param in direct or any(param in x.args and x is not narrowed for x in live)
+        if not takes_all or (param.type.is_int and narrowed in live):
+            mapping |= {narrowed: narrow, param: ir.cast(narrow, param.type)}
+            passed[param] = narrow
+    params = tuple(passed.get(param, param) for param in function.params)
+    return replace(ir.Rewriter(mapping).function(function), params=params) if passed else function
+
+
+def _live_values(function: ir.Function) -> tuple[set[ir.Value], set[ir.Value]]:
+    """Gives all the values that effects and results depend on, and those that a statement uses directly."""
+    stored: dict[ir.Var | ir.Buffer, list[ir.Value]] = {}
+    pending = list(function.results)
+    for statement in ir.walk(function.body):
+        if isinstance(statement, ir.Set):
+            stored.setdefault(statement.var, []).append(statement.value)
+        elif isinstance(statement, ir.Store) and statement.buffer.space == "local":
+            stored.setdefault(statement.buffer, []).extend(ir.inputs(statement))
+        else:
+            pending += ir.inputs(statement)
+    live: set[ir.Value] = set()
+    direct: set[ir.Value] = set()
+    while pending:
+        direct.update(pending)
+        found, pending = ir.postorder(pending, live), []
+        live.update(found)
+        for value in found:
+            if isinstance(value, (ir.Get, ir.Load)):
+                pending += stored.pop(value.var if isinstance(value, ir.Get) else value.buffer, ())
+    return live, direct

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import itemgetter
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from treadle import ir
 from treadle.lang.types import ArrayType, NumberType, StructType, ValueType, scalar_type
@@ -186,6 +186,11 @@ class Keywords(dict[str, Any]):
 
 def is_literal(value: object) -> bool:
     return type(value) in (int, float, bool)
+
+
+def is_of(value: object, types: type[ValueType]) -> TypeGuard[Data]:
+    """Whether a value is run-time data of one class of types, such as `VectorType`."""
+    return isinstance(value, Data) and isinstance(value.type, types)
 
 
 def is_number(value: object) -> bool:

@@ -8,6 +8,7 @@ read, with those that reach any read that they share, form a *web*, as in regist
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import filterfalse, islice
 from typing import Any, NamedTuple
 
@@ -126,23 +127,17 @@ def join_layouts(a: Layout, b: Layout, promote: bool) -> Layout:
     if not (isinstance(a, Kind) and isinstance(b, Kind)):
         return a
     joined = join(a, b)
-    if joined is None or (not promote and is_float_into_integer(a, joined)):
-        return a
-    return joined
+    return joined if joined and (promote or not is_float_into_integer(a, joined)) else a
 
 
 def is_float_into_integer(held: Kind, stored: Kind) -> bool:
     before, after = scalar_of(held.type), scalar_of(stored.type)
-    return not (held.weak and held.weak.is_literal) and bool(
-        before and after and before.is_int and after.is_float
-    )
+    is_typed = not (held.weak and held.weak.is_literal)
+    return is_typed and bool(before and after and before.is_int and after.is_float)
 
 
 def shared_layout(values: Sequence[Any], promote: bool) -> Layout:
-    layout = layout_of(values[0])
-    for value in values[1:]:
-        layout = join_layouts(layout, layout_of(value), promote)
-    return layout
+    return reduce(lambda a, b: join_layouts(a, b, promote), map(layout_of, values))
 
 
 def _keyed(b: Builder, layout: list[Layout], key: int) -> list[tuple[Layout, int]]:
@@ -198,7 +193,11 @@ def rebuild(
         classes = {getattr(value, "cls", None) for value in tuples}
         return NamedItems.of(cls, items) if len(classes) == 1 and (cls := classes.pop()) else items
     if not values or not all(identical(value, values[0]) and outlives_block(value) for value in values):
-        raise choice_error(b, subject, values[0] if values else None)
+        raise b.error(
+            f"{subject} is {shown(values[0] if values else None)} on one path and something else on another",
+            "Only numbers, vectors, matrices and structs can be chosen at run time. "
+            "Use each array or function in a branch of its own, or swap them between calls.",
+        )
     return values[0]
 
 
@@ -211,14 +210,6 @@ def shared_value(b: Builder, values: Sequence[Any]) -> Any:
     elif isinstance(first, Data) and first.origin is not None:
         b.widths.define(first.origin, "choice", [value.origin for value in values])
     return first
-
-
-def choice_error(b: Builder, subject: str, value: Any) -> Exception:
-    return b.error(
-        f"{subject} is {shown(value)} on one path and something else on another",
-        "Only numbers, vectors, matrices and structs can be chosen at run time. "
-        "Use each array or function in a branch of its own, or swap them between calls.",
-    )
 
 
 def solve(b: Builder) -> None:

@@ -202,7 +202,9 @@ class Recording(Replayable):
 
     def incomparable(self) -> dict[str, str]:
         """Describes, by name, whatever it read that cannot be compared, so that each call records anew."""
-        return {each.name: each.what for each in self.guards.all if isinstance(each, Incomparable)}
+        return {
+            each.name: each.what for each in self.guards.all if isinstance(each, Incomparable) and each.what
+        }
 
     def _read_among(self, extras: dict[tuple[int, str], Any]) -> dict[tuple[int, str], Constant]:
         return {place: Constant(value) for place, value in extras.items() if self._may_have_read(place[1])}

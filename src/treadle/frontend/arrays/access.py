@@ -30,6 +30,7 @@ from treadle.frontend.values import (
     Place,
     constant,
     is_number,
+    is_of,
     shown,
 )
 from treadle.lang.types import (
@@ -175,10 +176,7 @@ def _index(b: Builder, index: Any) -> ir.Value:
 def indices_of(b: Builder, index: Any) -> Sequence[Any]:
     """Takes the subscript of `a[i, j]` or of `a[ivec]` apart into single indices."""
     items = index if isinstance(index, tuple) else (index,)
-    spread = [
-        items_of(b, x) if isinstance(x, Data) and isinstance(x.type, VectorType) else (x,) for x in items
-    ]
-    return [single for group in spread for single in group]
+    return [single for x in items for single in (items_of(b, x) if is_of(x, VectorType) else (x,))]
 
 
 def row(b: Builder, view: ArrayView, length: int) -> tuple[Any, ...]:

@@ -111,13 +111,13 @@ def _eye(b: Builder, n: Any) -> Data:
     return _made(MatrixType, size, [ir.const(ir.F32, r == c) for r in range(size) for c in range(size)])
 
 
-def _outer(builder: Builder, a: Any, b: Any, floats: bool) -> Data:
+def _outer(floats: bool, builder: Builder, a: Any, b: Any) -> Data:
     left, right = _operands(builder, "outer", VectorType, a, b, floats=floats)
     return _made(MatrixType, len(left), [builder.op("mul", p, q) for p in left for q in right])
 
 
-intrinsic(intrinsics.outer)(lambda builder, a, b: _outer(builder, a, b, floats=True))
-intrinsic(np.outer)(lambda builder, a, b: _outer(builder, a, b, floats=False))
+intrinsic(intrinsics.outer)(partial(_outer, True))
+intrinsic(np.outer)(partial(_outer, False))
 
 
 def _minor(rows: Sequence[Row], row: int, column: int) -> list[Row]:
@@ -128,11 +128,8 @@ def _determinant(b: Builder, rows: Sequence[Row]) -> ir.Value:
     """Expands by cofactors along the first row."""
     if len(rows) == 1:
         return rows[0][0]
-    terms = [
-        b.op("mul", leaf, _determinant(b, _minor(rows, 0, column))) for column, leaf in enumerate(rows[0])
-    ]
-    total = terms[0]
-    for column, term in enumerate(terms[1:], 1):
+    total, *terms = (b.op("mul", x, _determinant(b, _minor(rows, 0, at))) for at, x in enumerate(rows[0]))
+    for column, term in enumerate(terms, 1):
         total = b.op("sub" if column % 2 else "add", total, term)
     return total
 

@@ -23,11 +23,8 @@ def _addresses(place: Place) -> Iterator[tuple[tuple[ir.Value, ...], ir.Value, i
             yield from _addresses(Place(place.buffer, (ir.const(ir.I32, position),), place.type.element))
         return
     for position, (offset, storage) in enumerate(place.type.leaves):
-        yield (
-            place.indices,
-            place.offset + (place.scattered[position] if place.scattered else offset),
-            storage,
-        )
+        distance = place.scattered[position] if place.scattered else offset
+        yield place.indices, place.offset + distance, storage
 
 
 def load(b: Builder, value: Any) -> Any:
@@ -63,7 +60,9 @@ def store(b: Builder, place: Place, value: Any) -> None:
     if place.buffer not in b.weak_buffers:
         _store_leaves(b, place, convert(b, value, place.type, subject).leaves)
         return
-    _learn_element(b, place, value)
+    # A list of literals takes the type of what is later stored in it, as any local does.
+    if (stored := kind_of(value)) and (scalar := scalar_of(stored.type)):
+        _learn(b, b.weak_buffers[place.buffer][0], Kind(scalar_type(scalar), stored.weak))
     key, kind, places = _versions(b, place)
     for wide, version in places.items():
         _store_leaves(b, version, weak.leaves_of(b, value, kind, wide, subject))
@@ -74,14 +73,6 @@ def _store_leaves(b: Builder, place: Place, leaves: Leaves) -> None:
     span = b.span()
     for address, leaf in zip(_addresses(place), leaves, strict=True):
         b.emit(ir.Store(place.buffer, *address, leaf, span=span))
-
-
-def _learn_element(b: Builder, place: Place, value: Any) -> None:
-    """Widens the element type of a list of literals to hold what is stored in it, as for any local."""
-    key, stored = b.weak_buffers[place.buffer][0], kind_of(value)
-    scalar = scalar_of(stored.type) if stored else None
-    if stored and scalar:
-        _learn(b, key, Kind(scalar_type(scalar), stored.weak))
 
 
 def _learn(b: Builder, key: int, kind: Kind) -> Kind:

@@ -31,11 +31,6 @@ def is_numpy(function: Any) -> bool:
 
 
 @cache
-def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(function).parameters
-
-
-@cache
 def _signature(function: Any) -> inspect.Signature:
     if isinstance(function, np.ufunc):
         return inspect.signature(_unary if function.nin == 1 else _binary)
@@ -53,7 +48,7 @@ def bound(
 
     An argument that the handler does not take is refused, unless it is given its default value.
     """
-    name, signature, taken = f"np.{function.__name__}", _signature(function), _parameters(handler)
+    name, signature, taken = f"np.{function.__name__}", _signature(function), _signature(handler).parameters
     # The handler knows the keywords of the newest NumPy, which the installed one may lack.
     options = {key: x for key, x in keywords.items() if key in taken and key not in signature.parameters}
     options = {key: x for key, x in options.items() if taken[key].kind is inspect.Parameter.KEYWORD_ONLY}

@@ -49,10 +49,6 @@ class ResourceValue(Restricted):
             f"{self} cannot be {what}", f"Use `{self.name}` itself, or pass it to a helper as an argument."
         )
 
-    def attribute(self, b: Builder, name: str) -> Any:
-        """Evaluates one of the resource's `properties`."""
-        raise AssertionError(name)
-
 
 @dataclass(frozen=True)
 class _Elements(ResourceValue):
@@ -64,11 +60,6 @@ class _Elements(ResourceValue):
 
     def length(self, b: Builder) -> ir.Value:
         return self.view.shape[0]
-
-    def attribute(self, b: Builder, name: str) -> Any:
-        if name == "capacity":
-            return weak_number(self.view.shape[0])
-        return access.attribute(replace(self.view, length=self.length(b)), b, name)
 
 
 class _WorkspaceValue(_Elements):
@@ -98,9 +89,6 @@ class _AppendListValue(_Elements):
     def length(self, b: Builder) -> ir.Value:
         return self.count.load(b).leaf
 
-    def attribute(self, b: Builder, name: str) -> Any:
-        return super().attribute(b, name) if name in _Elements.properties else _status(b, self.count, name)
-
 
 @dataclass(frozen=True)
 class _CounterValue(ResourceValue):
@@ -109,17 +97,10 @@ class _CounterValue(ResourceValue):
     kind = "counter"
     properties = ("count", "overflowed")
 
-    def attribute(self, b: Builder, name: str) -> Any:
-        return _status(b, self.count, name)
-
 
 def atomic_view(value: Any) -> Any:
     """Gives the array behind atomics or a workspace, for an entry's `td.atomic_add` and its like."""
     return value.view if isinstance(value, (_AtomicsValue, _WorkspaceValue)) else value
-
-
-def _status(b: Builder, count: CountValue, name: str) -> Any:
-    return count if name == "count" else number(exceeds(count.word(b), count.maximum))
 
 
 @declare.register(WorkspaceType)
@@ -159,14 +140,18 @@ def _(owner: ResourceValue, b: Builder, index: Any) -> Any:
     return access.subscript(owner.as_array(b), b, index)
 
 
-@access.attribute.register
-def _(owner: ResourceValue, b: Builder, name: str) -> Any:
+@access.attribute.register(ResourceValue)
+def _(owner: Any, b: Builder, name: str) -> Any:
     if name in owner.methods:
         return Partial(owner.methods[name], (owner,))
-    if name in owner.properties:
-        return owner.attribute(b, name)
-    listed = ", ".join([*(f"{method}()" for method in owner.methods), *owner.properties])
-    raise b.error(f"{owner} has no `{name}` in a kernel", f"It has {listed}.")
+    if name not in owner.properties:
+        listed = ", ".join([*(f"{method}()" for method in owner.methods), *owner.properties])
+        raise b.error(f"{owner} has no `{name}` in a kernel", f"It has {listed}.")
+    if name in ("count", "overflowed"):
+        return owner.count if name == "count" else number(exceeds(owner.count.word(b), owner.count.maximum))
+    if name == "capacity":
+        return weak_number(owner.view.shape[0])
+    return access.attribute(replace(owner.view, length=owner.length(b)), b, name)
 
 
 def _method(*owners: type[ResourceValue], places: bool = False) -> Callable[[H], H]:

@@ -48,10 +48,8 @@ def _captures(function: ast.AST, name: str) -> list[ast.Name]:
     for inner in ast.walk(function):
         if inner is not function and isinstance(inner, (ast.Lambda, ast.FunctionDef)):
             uses = [node for node in ast.walk(inner) if isinstance(node, ast.Name) and node.id == name]
-            is_parameter = any(
-                isinstance(node, ast.arg) and node.arg == name for node in ast.walk(inner.args)
-            )
-            if not is_parameter and all(isinstance(use.ctx, ast.Load) for use in uses):
+            parameters = (node.arg for node in ast.walk(inner.args) if isinstance(node, ast.arg))
+            if name not in parameters and all(isinstance(use.ctx, ast.Load) for use in uses):
                 found += uses
     return found
 

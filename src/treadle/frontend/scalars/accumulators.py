@@ -9,16 +9,14 @@ from __future__ import annotations
 
 import ast
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.frontend import source
+from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import kind_of
 from treadle.frontend.scalars.weak import loosened
 from treadle.frontend.values import I32, Data, is_literal
-
-if TYPE_CHECKING:
-    from treadle.frontend.builder import Builder
 
 _SIGNS = (ast.Add, ast.Sub)
 
@@ -50,15 +48,12 @@ def _sums(definition: source.Definition) -> _Sums:
     found = _Sums({}, set())
     pairs: list[tuple[ast.expr, ast.expr]] = []
     for node in source.own_nodes(definition.body):
-        if isinstance(node, ast.Assign):
-            pairs += ((target, node.value) for target in node.targets)
-        elif (
-            isinstance(node, ast.AugAssign)
-            and isinstance(node.op, _SIGNS)
-            and isinstance(node.target, ast.Name)
-        ):
-            found.steps[node] = (node.target.id, 0)
-            found.targets.add(node.target)
+        match node:
+            case ast.Assign():
+                pairs += ((target, node.value) for target in node.targets)
+            case ast.AugAssign(target=ast.Name(id=name), op=ast.Add() | ast.Sub()):
+                found.steps[node] = (name, 0)
+                found.targets.add(node.target)
     for target, value in pairs:
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
             pairs += zip(target.elts, value.elts, strict=False)

@@ -14,7 +14,7 @@ from treadle import ir
 from treadle.frontend import calls
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, common, convert, kind_of, scalar_of, with_scalar
-from treadle.frontend.scalars import routines, weak
+from treadle.frontend.scalars import weak
 from treadle.frontend.values import (
     COMPUTED,
     I32,
@@ -34,6 +34,7 @@ from treadle.frontend.values import (
 )
 from treadle.ir.primitives import PRIMITIVES
 from treadle.lang import maths
+from treadle.lang.maths.power import integer_power
 from treadle.lang.types import EnumType, FixedType, NumberType, ShapedType, VectorType, scalar_type
 
 _METHODS = {"div": "truediv", "shl": "lshift", "shr": "rshift"}
@@ -267,7 +268,7 @@ def power(b: Builder, base: Any, exponent: Any, floats: bool = False) -> Data:
             raise b.error(message, "Make the base a float, as in `float(x) ** -1`.")
         if y.type.is_signed:
             b.check(y >= 0, ValueError, message)
-        return _library(b, routines.integer_power, x, y)
+        return _library(b, integer_power, x, y)
 
     return componentwise(b, compute, (base, exponent), floats=floats)
 

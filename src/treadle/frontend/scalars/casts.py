@@ -61,11 +61,9 @@ def _int(b: Builder, given: Any) -> Any:
     if value.leaf.type is ir.I32:
         return replace(value, weak=COMPUTED)
     kind = Kind(I32, COMPUTED)
+    narrow = (ir.cast(value.leaf, ir.I32),)
     return weak.derived(
-        b,
-        kind,
-        [value],
-        lambda wide: weak.leaves_of(b, value, kind, wide) if wide else (ir.cast(value.leaf, ir.I32),),
+        b, kind, [value], lambda wide: weak.leaves_of(b, value, kind, True) if wide else narrow
     )
 
 

@@ -13,11 +13,12 @@ from treadle.frontend.captures import MISSING
 from treadle.frontend.conversions import Kind, convert, items_of, materialise, scalar_of, with_scalar
 from treadle.frontend.originals import math, np, operator
 from treadle.frontend.registry import intrinsic
-from treadle.frontend.scalars import arithmetic, casts, routines, weak
+from treadle.frontend.scalars import arithmetic, casts, weak
 from treadle.frontend.scalars.arithmetic import binary, componentwise, operand, primitive
 from treadle.frontend.values import Data, Leaves, constant, is_float, is_literal, is_number, number, shown
 from treadle.ir.primitives import MATHS
 from treadle.lang import intrinsics
+from treadle.lang.maths.power import cube_root
 from treadle.lang.types import ShapedType, scalar_type
 
 
@@ -182,7 +183,7 @@ intrinsic(np.all)(lambda b, items, /: _all(b, tuple(_flattened(b, items))))
 intrinsic(divmod)(lambda b, x, y, /: (binary(b, "floordiv", x, y), binary(b, "mod", x, y)))
 intrinsic(math.fmod)(lambda b, x, y, /: binary(b, "fmod", binary(b, "mul", x, 1.0), y))
 intrinsic(math.exp2, np.exp2)(lambda b, x, /: real(b, "pow", 2.0, x))
-intrinsic(math.cbrt, np.cbrt)(lambda b, x, /: calls.call(b, routines.cube_root, [x], {}))
+intrinsic(math.cbrt, np.cbrt)(lambda b, x, /: calls.call(b, cube_root, [x], {}))
 intrinsic(np.square)(lambda b, x, /: binary(b, "mul", x, operand(b, x) if arithmetic.is_bool(x) else x))
 intrinsic(math.radians, np.radians, np.deg2rad)(lambda b, x, /: binary(b, "mul", x, math.pi / 180))
 intrinsic(math.degrees, np.degrees, np.rad2deg)(lambda b, x, /: binary(b, "mul", x, 180 / math.pi))

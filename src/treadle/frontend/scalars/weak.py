@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,14 +20,13 @@ from treadle.frontend.conversions import (
     with_scalar,
 )
 from treadle.frontend.scalars.widths import Role, Width
-from treadle.frontend.values import COMPUTED, Data, Leaves, is_number, number
-from treadle.lang.types import FixedType, ValueType
+from treadle.frontend.values import COMPUTED, Data, Leaves, is_number
+from treadle.lang.types import FixedType, ValueType, scalar_type
 
 
 def weak_number(leaf: ir.Value) -> Data:
     """Makes a length or a loop's index. It is weak, unless a 64-bit bound has given it that type."""
-    made: Data = loosened(number(leaf))
-    return made
+    return Data(scalar_type(leaf.type), (leaf,), COMPUTED if leaf.type.size == 4 else None)
 
 
 def loosened(value: Any) -> Any:
@@ -63,12 +62,8 @@ def leaves_of(b: Builder, value: Any, kind: Kind, wide: bool, subject: str = "an
     return leaves * kind.type.count if is_number(value) else leaves
 
 
-def _items(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _items(item)
-    else:
-        yield value
+def _items(value: Any) -> list[Any]:
+    return [item for part in value for item in _items(part)] if isinstance(value, tuple) else [value]
 
 
 def note_sources(b: Builder, key: int, kind: Kind, values: Sequence[Any], role: Role) -> None:
@@ -127,9 +122,8 @@ def make_fixed(b: Builder, items: Sequence[Any]) -> Data:
             "Use numbers, vectors or structs, or `td.local(T, n)` for a zeroed array.",
         )
     kind = common(b, kinds)
-    return derived(
-        b,
-        Kind(FixedType(kind.type, len(items)), kind.weak),
-        items,
-        lambda wide: tuple(leaf for item in items for leaf in leaves_of(b, item, kind, wide, "an element")),
-    )
+
+    def make(wide: bool) -> Leaves:
+        return tuple(leaf for item in items for leaf in leaves_of(b, item, kind, wide, "an element"))
+
+    return derived(b, Kind(FixedType(kind.type, len(items)), kind.weak), items, make)

@@ -37,14 +37,9 @@ def _specialised(name: str, dtype: np.dtype[Any]) -> Callable[..., Any]:
     fmt = format_of(dtype)
     generic = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
-    def unary(x: Any) -> Any:
-        return generic(fmt, x)
-
-    def binary(x: Any, y: Any) -> Any:
-        return generic(fmt, x, y)
-
-    def ternary(x: Any, y: Any, z: Any) -> Any:
-        return generic(fmt, x, y, z)
-
-    by_parameter_count: dict[int, Callable[..., Any]] = {2: unary, 3: binary, 4: ternary}
+    by_parameter_count: dict[int, Callable[..., Any]] = {
+        2: lambda x: generic(fmt, x),
+        3: lambda x, y: generic(fmt, x, y),
+        4: lambda x, y, z: generic(fmt, x, y, z),
+    }
     return by_parameter_count[generic.__code__.co_argcount]

@@ -7,8 +7,8 @@ from treadle.lang.maths.formats import Format, Polynomial, Real, Signed, Truth
 
 
 def horner(polynomial: Polynomial, x: Real) -> Real:
-    total = polynomial.leading
-    for coefficient in polynomial.rest:
+    total = polynomial[0]
+    for coefficient in polynomial[1:]:
         total = total * x + coefficient
     return total
 

@@ -6,7 +6,7 @@ import functools
 import json
 import math
 from importlib.resources import files
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -15,14 +15,8 @@ Real: TypeAlias = Any
 Signed: TypeAlias = Any
 Word: TypeAlias = Any
 Truth: TypeAlias = Any
-
-
-class Polynomial:
-    """Coefficients in the order of Horner's rule."""
-
-    def __init__(self, values: tuple[Real, ...]) -> None:
-        self.leading = values[0]
-        self.rest = values[1:]
+Polynomial: TypeAlias = tuple[Real, ...]
+"""Coefficients in the order of Horner's rule."""
 
 
 class Split:
@@ -34,6 +28,12 @@ class Split:
 
 
 class Format:
+    """The constants of one float type. Each polynomial or split constant is an attribute too, by its name."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.is_double = dtype == np.float64
         self.real: Any = dtype.type
@@ -82,28 +82,10 @@ class Format:
     def _load_coefficients(self, dtype: str) -> None:
         """Reads what `tools/coefficients.py` has fitted. Highest powers and largest pieces come first."""
         tables = json.loads(files(__package__).joinpath("coefficients.json").read_bytes())[dtype]
-        typed = {
-            name: tuple(map(self.real, each)) for table in tables.values() for name, each in table.items()
-        }
-        self.exp = Polynomial(typed["exp"])
-        self.exp2 = Polynomial(typed["exp2"])
-        self.sinh = Polynomial(typed["sinh"])
-        self.cosh = Polynomial(typed["cosh"])
-        self.log = Polynomial(typed["log"])
-        self.pow = Polynomial(typed["pow"])
-        self.sin = Polynomial(typed["sin"])
-        self.cos = Polynomial(typed["cos"])
-        self.asin = Polynomial(typed["asin"])
-        self.atan = Polynomial(typed["atan"])
-        self.erf_near = Polynomial(typed["erf_near"])
-        self.erf_far = Polynomial(typed["erf_far"])
-        self.ln2 = Split(typed["ln2"])
-        self.ln2_halves = Split(typed["ln2_halves"])
-        self.log10_2 = Split(typed["log10_2"])
-        self.pow_factor = Split(typed["pow_factor"])
-        self.half_pi = Split(typed["half_pi"])
-        self.half_pi_pieces = typed["half_pi_pieces"]
-        finer = typed["half_pi_finer"]
+        for name, values in (tables["polynomials"] | tables["splits"]).items():
+            typed = tuple(map(self.real, values))
+            setattr(self, name, Split(typed) if name in tables["splits"] and len(typed) == 2 else typed)
+        finer = self.half_pi_finer
         self.half_pi_leading, self.half_pi_middle, self.half_pi_last = finer[:2], finer[2:-1], finer[-1]
         self.log2_e = self.real(math.log2(math.e))
         self.log10_e = self.real(math.log10(math.e))

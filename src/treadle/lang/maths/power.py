@@ -1,10 +1,12 @@
-"""pow and hypot.
+"""pow, hypot, cube roots and powers of integers.
 
 pow magnifies the error of its logarithm by as much as the largest exponent, so it carries values as a short
 head, whose products are exact, plus a tail. A result that a float can hold comes out exactly.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
@@ -90,3 +92,22 @@ def hypot(fmt: Format, x: Real, y: Real) -> Real:
     a, b = x * shrink, y * shrink
     length = np.sqrt(a * a + b * b) * bitcast(exponent, fmt.real)
     return fmt.infinity if x_bits == fmt.infinity_bits or y_bits == fmt.infinity_bits else length
+
+
+def integer_power(base: Any, exponent: Any) -> Any:
+    """Raises to a power by squaring. The exponent must not be negative."""
+    result = base * 0 + 1
+    while exponent != 0:
+        if exponent & 1:
+            result *= base
+        base *= base
+        exponent >>= 1
+    return result
+
+
+def cube_root(x: Any) -> Any:
+    size = np.fabs(x)
+    rough = size ** (1 / 3)
+    # The exponent is rounded, and one step of Newton's method makes up for it.
+    root = rough - (rough - size / (rough * rough)) / 3
+    return np.copysign(np.where(np.isnan(root), size, root), x)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal
 
 from treadle import ir
-from treadle.errors import CompileError
+from treadle.errors import CompileError, Span
 from treadle.frontend.source import cells_of
 from treadle.graph.nodes import Branch, Carry, Held, Jump, LoopNode, Node, as_value
+from treadle.graph.routines import Routine
 from treadle.lang.types import scalar_type
 from treadle.recording.control.carried_types import note_types, recorded_types
 from treadle.recording.control.carrying import UNBOUND, Carrier, as_it_is_now, settled
@@ -19,7 +20,7 @@ from treadle.recording.guards.observer import RegionGuards
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import leaves_of
 from treadle.runtime.residents import Resident, raw_storage
-from treadle.runtime.scalars import Scalar, WeakScalar, as_snapshot, value_type
+from treadle.runtime.scalars import Scalar, WeakScalar, apply, as_snapshot, value_type
 from treadle.runtime.storage import Storage
 
 
@@ -46,6 +47,36 @@ def require_unchanged(recorder: ProgramRecorder, region: RegionGuards, site: Con
                 "Change it outside, or keep the value in a local number or in a Resident.",
             )
         )
+
+
+Piece = tuple[Any, int, str]
+"""A part of an f-string: its value, its conversion as `ast` numbers them, and its format."""
+_CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+def record_assertion(program: str, holds: Scalar, pieces: Iterable[Piece], span: Span) -> None:
+    """Records an `assert` on a device value, with the Scalars that its message shows."""
+    text, fields, shown = "", [], []
+    for given, conversion, spec in pieces:
+        value, convert = as_snapshot(given), _CONVERSIONS.get(conversion)
+        if not isinstance(value, Scalar):
+            text += format(convert(value) if convert else value, spec)
+            continue
+        fields.append(ir.Field(len(text), value_type(value).leaves[0][1].loaded, spec, bool(convert)))
+        shown.append(value)
+        if value.shape or len(fields) > ir.MOST_FIELDS:
+            problem = f"a program's message can show only single numbers, and {ir.MOST_FIELDS} at most"
+            raise CompileError(problem, span, "Show the components that matter, as in `{v[0]}`.")
+        try:
+            fields[-1].validate()
+        except ValueError as error:
+            raise CompileError(
+                f"this value cannot be formatted: {error}", span, "Correct its format."
+            ) from None
+    condition, values = ir.Param("holds", ir.BOOL), tuple(ir.Param("shown", field.type) for field in fields)
+    check = ir.Check(condition, ir.Site(0, AssertionError, text, span, fields=tuple(fields)), values)
+    function = ir.Function(program, (), (condition, *values), [check], (condition,))
+    apply(Routine.of(function, is_scalar=True), scalar_type(ir.BOOL), [holds, *shown])
 
 
 class Locals:
@@ -81,31 +112,19 @@ class Locals:
 
 
 class HostBranch(contextlib.nullcontext[None]):
-    """An `if` on a host value, which runs as in Python."""
+    """An `if` whose condition the host knows, so that only one arm runs. `then` is called after it."""
 
-    def __init__(self, holds: bool) -> None:
+    def __init__(self, holds: bool, then: Callable[[], None] = lambda: None) -> None:
         super().__init__()
-        self._holds = holds
-
-    def takes(self, arm: bool) -> bool:
-        return arm is self._holds
-
-
-class EagerBranch(HostBranch):
-    """An `if` on a device value that has been read, so that only one arm runs."""
-
-    def __init__(self, frame: Locals, site: ControlSite, holds: bool) -> None:
-        super().__init__(holds)
-        self._frame, self._site, self._first = frame, site, frame.values(site)
-        self._is_last = False
+        self._holds, self._then, self._is_last = holds, then, False
 
     def takes(self, arm: bool) -> bool:
         self._is_last = not arm
-        return super().takes(arm)
+        return arm is self._holds
 
     def __exit__(self, *error: Any) -> None:
         if self._is_last:
-            self._frame.settle(self._site, self._first)
+            self._then()
 
 
 @contextlib.contextmanager
@@ -143,13 +162,13 @@ class _Recorded:
 
     def _open(self, block: list[Node]) -> None:
         self._frame.open.append(self)
-        self._recorder.observer.enter(self._region)
+        self._recorder.observer.builders.append(self._region)
         self._recorder.block = block
         self._recorder.depth += 1
 
     def _close(self, error: BaseException | None) -> None:
         self._frame.open.pop()
-        self._recorder.observer.leave(self._region)
+        self._recorder.observer.builders.remove(self._region)
         self._recorder.block = self._outer
         self._recorder.depth -= 1
         if error and not isinstance(error, _Jumped):

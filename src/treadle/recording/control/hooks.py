@@ -15,10 +15,9 @@ from treadle.errors import CompileError
 from treadle.graph.nodes import Branch, Carry, Node
 from treadle.lang.types import resolve_value
 from treadle.recording.control import constructs
-from treadle.recording.control.assertions import Piece, record_assertion
 from treadle.recording.control.carried_types import note_types, recorded_types
 from treadle.recording.control.carrying import UNBOUND, Carrier, converted, is_number, settled, typing_of
-from treadle.recording.control.constructs import Locals, truth
+from treadle.recording.control.constructs import Locals, Piece, record_assertion, truth
 from treadle.recording.control.loops import BoundedLoop
 from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.recorders import recorder_now
@@ -34,12 +33,12 @@ class ProgramFrame(Locals):
         condition = as_snapshot(condition)
         if not isinstance(condition, Scalar):
             return constructs.HostBranch(bool(condition))
-        recorder = recorder_now()
+        recorder, settle = recorder_now(), functools.partial(self.settle, site, self.values(site))
         if not recorder:
-            return constructs.EagerBranch(self, site, bool(condition))
+            return constructs.HostBranch(bool(condition), settle)
         # The device cannot leave a program early, but the host can decide what follows from the arguments.
         if site.leaves and not self.open and (known := recorder.pin(recorder.numbers_of(truth(condition)))):
-            return constructs.EagerBranch(self, site, bool(known[0]))
+            return constructs.HostBranch(bool(known[0]), settle)
         return constructs.RecordedBranch(self, site, recorder, condition)
 
     def iterate(self, iterable: Any, site: ControlSite) -> Any:
@@ -129,15 +128,11 @@ def negate(value: Any) -> Any:
     return ~truth(value) if isinstance(value, Scalar) else not value
 
 
-def _truth_of(operand: Callable[[], Any]) -> Any:
-    return truth(operand())
-
-
 def short_circuit(is_or: bool, left: Any, right: Callable[[], Any], site: ControlSite) -> Any:
     left = as_snapshot(left)
     if not isinstance(left, Scalar):
         return left if bool(left) is is_or else right()
-    other = functools.partial(_truth_of, right) if left.dtype.kind == "b" else right
+    other = (lambda: truth(right())) if left.dtype.kind == "b" else right
     return choose(left, lambda: left, other, site) if is_or else choose(left, other, lambda: left, site)
 
 
@@ -151,13 +146,13 @@ def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
     blocks: tuple[list[Node], list[Node]] = ([], [])
     values = []
     region = recorder.observer.region({"this expression": (then, otherwise)}, {})
-    recorder.observer.enter(region)
+    recorder.observer.builders.append(region)
     try:
         for block, arm in zip(blocks, (then, otherwise), strict=True):
             with recorder.into(block, 1):
                 values.append(as_snapshot(value) if is_number(value := arm()) else value)
     finally:
-        recorder.observer.leave(region)
+        recorder.observer.builders.remove(region)
     constructs.require_unchanged(recorder, region, site)
     if not any(blocks) and all(map(is_number, values)):
         typing = typing_of(UNBOUND, values)

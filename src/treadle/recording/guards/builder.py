@@ -222,8 +222,9 @@ class GuardBuilder(NameTracker):
         """Guards the modules that an import statement names. One not yet loaded is added once it is."""
         if level and not globals.get("__package__"):
             return []
-        parts = importlib.util.resolve_name("." * level + name, globals.get("__package__")).split(".")
-        names = (".".join(parts[: at + 1]) for at in range(len(parts)))
+        names = libraries.packages_around(
+            importlib.util.resolve_name("." * level + name, globals.get("__package__"))
+        )
         return [self._entry(sys.modules, each, each) for each in names if each in sys.modules]
 
     def _drain(self) -> None:
@@ -300,9 +301,10 @@ class GuardBuilder(NameTracker):
         elif issubclass(kind, (MethodType, BuiltinFunctionType, MethodWrapperType)):
             owner = None if isinstance(value.__self__, ModuleType) else value.__self__
             self._pending += Reached(owner, name, is_exposed), Reached(getattr(value, "__func__", None), name)
-        elif issubclass(kind, (logging.Logger, logging.Handler)):
-            self._logger(value, name)
-        else:
+        elif issubclass(kind, logging.Logger):
+            read = functools.partial(libraries.logger_state, value)
+            self.guards.append(StateGuard(name, read, read()))
+        elif not issubclass(kind, logging.Handler):
             self._native_state(value, name, is_new=is_new, is_exposed=is_exposed)
             if not libraries.is_table(kind):
                 self._instance(value, name, is_exposed)
@@ -341,14 +343,6 @@ class GuardBuilder(NameTracker):
             )
         elif computed := _host_state(type(value)):
             self._own(Owner(name, value, {}, computed=computed))
-
-    def _logger(self, value: Any, name: str) -> None:
-        if isinstance(value, logging.Logger):
-
-            def read() -> tuple[Any, ...]:
-                return value.getEffectiveLevel(), value.disabled, value.manager.disable
-
-            self.guards.append(StateGuard(name, read, read()))
 
     def _class(self, kind: type, name: str, is_exposed: bool) -> None:
         if libraries.is_library_class(kind) or is_treadle(kind.__module__) or native_state.is_native(kind):

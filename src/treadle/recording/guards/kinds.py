@@ -12,7 +12,7 @@ from functools import partial
 from operator import is_
 from typing import Any
 
-from treadle.frontend.captures import MISSING, Captures, same
+from treadle.frontend.captures import MISSING, same
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -67,39 +67,18 @@ class StateGuard:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class CapturesGuard:
-    """The host values that the program's kernels have compiled in are unchanged."""
-
-    name: str
-    captures: Captures
-
-    def holds(self) -> bool:
-        return self.captures.unchanged()
-
-
-@dataclass(frozen=True, eq=False, slots=True)
 class Incomparable:
     """The recording read something of which nobody can tell whether it has changed, so this never holds."""
 
     name: str
-    what: str
-    """What was read, in words for a warning, such as "a clock"."""
+    what: str | None
+    """What was read, in words for a warning, such as "a clock". None if the next recording will guard it."""
 
     def holds(self) -> bool:
         return False
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Outdated:
-    """The recording changed something before it was guarded. This never holds, but the next one's will."""
-
-    name: str
-
-    def holds(self) -> bool:
-        return False
-
-
-Guard = EntryGuard | AttributeGuard | MembersGuard | StateGuard | CapturesGuard | Incomparable | Outdated
+Guard = EntryGuard | AttributeGuard | MembersGuard | StateGuard | Incomparable
 
 
 def attribute_of(owner: Any, key: str) -> Any:
@@ -114,11 +93,9 @@ def identities(guards: Iterable[Guard]) -> Iterator[Guard]:
     for each in guards:
         if isinstance(each, (EntryGuard, AttributeGuard)) and isinstance(each.value, list):
             find = each.namespace.get if isinstance(each, EntryGuard) else partial(attribute_of, each.owner)
-            yield StateGuard(each.name, partial(_address, find, each.key), id(each.value))
-
-
-def _address(find: Callable[[Any], Any], key: Any) -> int:
-    return id(find(key))
+            yield StateGuard(
+                each.name, partial(lambda find, key: id(find(key)), find, each.key), id(each.value)
+            )
 
 
 def first_broken(guards: Iterable[Guard]) -> Guard | None:
@@ -140,15 +117,12 @@ class HostGuards:
         self._entries = [(g.namespace, g.key, g.value, g) for g in guards if isinstance(g, EntryGuard)]
         self._attributes = [(g.owner, g.key, g.value, g) for g in guards if isinstance(g, AttributeGuard)]
         self._members = [(g.read, g.members, g) for g in guards if isinstance(g, MembersGuard)]
-        self._others = [
-            g.captures.unchanged if isinstance(g, CapturesGuard) else g.holds
-            for g in guards
-            if not isinstance(g, (EntryGuard, AttributeGuard, MembersGuard))
-        ]
+        self._states = [(g.read, g.copy) for g in guards if isinstance(g, StateGuard)]
+        self._can_hold = not any(isinstance(g, Incomparable) for g in guards)
 
     def changed(self) -> Guard | None:
         """Finds the first broken guard among those that can hold at all."""
-        return first_broken(each for each in self.all if not isinstance(each, (Incomparable, Outdated)))
+        return first_broken(each for each in self.all if not isinstance(each, Incomparable))
 
     def hold(self) -> bool:
         """Tests them all. Nearly every value is still the very same object, which takes no call to see."""
@@ -163,9 +137,9 @@ class HostGuards:
                 now = tuple(read())
                 if not ((len(now) == len(members) and all(map(is_, now, members))) or container.holds()):
                     return False
-            for holds in self._others:
-                if not holds():
+            for read, copy in self._states:
+                if read() != copy:
                     return False
         except Exception:
             return first_broken(self.all) is None
-        return True
+        return self._can_hold

@@ -11,7 +11,7 @@ import itertools
 import os
 import random
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import Any
 
@@ -61,6 +61,11 @@ def package_of(module: object) -> str:
     return module.partition(".")[0] if isinstance(module, str) else ""
 
 
+def packages_around(module: str) -> Iterator[str]:
+    """Yields `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    return itertools.accumulate(module.split("."), "{}.{}".format)
+
+
 def is_treadle(module: object) -> bool:
     return package_of(module) == "treadle"
 
@@ -98,6 +103,11 @@ def is_consoles_write(code: CodeType) -> bool:
     """Whether it is the plain function that IPython puts in place of the console's `write` in each cell."""
     writers = (getattr(each, "write", None) for each in (sys.stdout, sys.stderr))
     return any(getattr(each, "__code__", None) is code for each in writers)
+
+
+def logger_state(logger: Any) -> tuple[Any, ...]:
+    """Gives all that decides which messages a logger lets through."""
+    return logger.getEffectiveLevel(), logger.disabled, logger.manager.disable
 
 
 def is_console(value: Any) -> bool:

@@ -25,11 +25,9 @@ from treadle.recording.guards import inspection, libraries, native_state
 from treadle.recording.guards.builder import GuardBuilder
 from treadle.recording.guards.bytecode import AccessPath, is_storing, last_argument
 from treadle.recording.guards.kinds import (
-    CapturesGuard,
     Guard,
     HostGuards,
     Incomparable,
-    Outdated,
     StateGuard,
     first_broken,
     identities,
@@ -118,7 +116,8 @@ class Observer:
 
     def __init__(self) -> None:
         self.captured = _Captured()
-        self._regions: list[RegionGuards] = []
+        self.builders: list[GuardBuilder] = [self.captured]
+        """The recording's own builder, and then one for each device loop or branch that is open."""
         self._roles: dict[FrameType, _Role] = {}
         self._seen: dict[int, CodeType] = {}
         """The code that has run, and the code inside it, whose closures the recording itself makes."""
@@ -162,7 +161,7 @@ class Observer:
             for code in (rewritten, *nested_in(rewritten)):
                 self._seen[id(code)], self._programs[id(code)] = code, (function, logs)
             self.captured.enter_closures(function.__code__, logs.names)
-            for region in self._regions:
+            for region in self.builders[1:]:
                 region.enter_closures(function.__code__)
 
     def region(
@@ -185,12 +184,6 @@ class Observer:
                     region.add(value, name)
                 region.announce(frame.f_code, frame.f_globals, variables)
         return region
-
-    def enter(self, region: RegionGuards) -> None:
-        self._regions.append(region)
-
-    def leave(self, region: RegionGuards) -> None:
-        self._regions.remove(region)
 
     def change_in(self, region: RegionGuards) -> Guard | None:
         """Gives the guard of something that has changed since the region began, if anything has."""
@@ -216,10 +209,10 @@ class Observer:
             self._misjudged_logs |= logs.drop_those_read(places, objects)
             self._misjudged_logs |= logs.drop_those_deferring()
         if self._misjudged_logs:
-            found.append(Outdated("a variable that was taken for a log"))
+            found.append(Incomparable("a variable that was taken for a log", None))
         if self.captured.compares_identity:
             found += identities(self.captured.guards)
-        return [*found, *self.captured.guards, CapturesGuard("the kernels' captures", together)]
+        return [*found, *self.captured.guards, StateGuard("the kernels' captures", together.unchanged, True)]
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         """Python calls this for every call and return, so it must be quick to pass over Treadle's own."""
@@ -261,7 +254,7 @@ class Observer:
         self._check_logs(frame)
         ignored = self._programs[id(code)][1].names if id(code) in self._programs else ()
         is_reflective = self.captured.announce(code, frame.f_globals, variables, ignored)
-        for region in self._regions:
+        for region in self.builders[1:]:
             region.announce(code, frame.f_globals, variables)
         self._roles[frame] = _Role.REFLECTIVE if is_reflective else _Role.AUTHOR
 
@@ -289,15 +282,16 @@ class Observer:
             self.captured.note_reflection()
             self._expose(list(frame.f_locals.values()))
         code = frame.f_code
-        for reach in (self.captured, *self._regions):
-            reach.note_library_code(code)
+        for builder in self.builders:
+            builder.note_library_code(code)
         if any("random" in name for name in code.co_names):
             importlib.import_module("numpy.random")
             self._note_generator("numpy.random", libraries.numpy_generator())
         if "argv" in code.co_names:
             self.captured.add_entry(vars(sys), "argv", "sys.argv")
         if code is _ONE_VARIABLE and isinstance(key := frame.f_locals["key"], (str, bytes)):
-            self._add_entry(frame.f_locals["self"], key, f"os.environ[{key!r}]")
+            for builder in self.builders:
+                builder.add_entry(frame.f_locals["self"], key, f"os.environ[{key!r}]")
         elif any(code is each for each in _ALL_VARIABLES):
             self._add(vars(os.environ)["_data"], "os.environ")
         elif code is _SEED and frame.f_locals["a"] is None:
@@ -324,10 +318,9 @@ class Observer:
 
     def _add_module(self, module: ModuleType) -> None:
         """Adds a module and the packages around it, since `import a.b` gives `a`."""
-        parts = module.__name__.split(".")
-        for name in (".".join(parts[: at + 1]) for at in range(len(parts))):
-            for reach in (self.captured, *self._regions):
-                reach.add_module(sys.modules.get(name, module))
+        for name in libraries.packages_around(module.__name__):
+            for builder in self.builders:
+                builder.add_module(sys.modules.get(name, module))
 
     def _native_call(self, frame: FrameType, function: Any) -> None:
         is_inside = self._roles[frame] in (_Role.LIBRARY, _Role.FORWARDING)
@@ -357,17 +350,13 @@ class Observer:
         ):
             self._generators[name] = StateGuard(name, state.read, state.read())
 
-    def _add_entry(self, namespace: Mapping[Any, Any], key: Any, name: str) -> None:
-        for reach in (self.captured, *self._regions):
-            reach.add_entry(namespace, key, name)
-
     def _add(self, value: Any, name: str) -> None:
-        for reach in (self.captured, *self._regions):
-            reach.add(value, name)
+        for builder in self.builders:
+            builder.add(value, name)
 
     def _expose(self, values: list[Any]) -> None:
-        for reach in (self.captured, *self._regions):
-            reach.expose(values)
+        for builder in self.builders:
+            builder.expose(values)
 
 
 def _is_printing(frame: FrameType) -> bool:
