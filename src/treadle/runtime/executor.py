@@ -109,8 +109,11 @@ class Executable:
 
     def choose(self, numbers: Sequence[Any], settings: Settings) -> Choice | None:
         """None if numbers must first be read from their device, for the proof or for another tier."""
-        places = tuple([(at, each.driver) for at, each in enumerate(numbers) if type(each) is DeviceNumber])
-        sizes = tuple([None if type(numbers[at]) is DeviceNumber else numbers[at] for at in self.relevant])
+        places: tuple[tuple[int, Driver], ...] = ()
+        if DeviceNumber in map(type, numbers):
+            places = tuple([(at, x.driver) for at, x in enumerate(numbers) if type(x) is DeviceNumber])
+            numbers = [None if type(each) is DeviceNumber else each for each in numbers]
+        sizes = tuple(map(numbers.__getitem__, self.relevant))
         key = (settings, sizes, places)
         if key not in self._choices:
             known = dict(zip(self.relevant, sizes, strict=True))

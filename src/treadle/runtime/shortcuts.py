@@ -79,6 +79,10 @@ class Shortcut:
         self.call: Callable[..., Any] = scope["call"]
         self._keys: Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]] = scope["keys"]
 
+    def has(self, args: Sequence[Any], hit: _Hit) -> bool:
+        shapes, others = self._keys(*args)
+        return self._exact.get((*shapes, *others)) == hit
+
     def add(self, args: Sequence[Any], hit: _Hit, holds: Callable[..., bool] | None) -> None:
         shapes, others = self._keys(*args)
         keep(self._exact, (*shapes, *others), hit)
@@ -109,33 +113,29 @@ def add_shortcut(
     settings: Settings,
 ) -> None:
     """Lets calls like one that has just run take the fast path, if they need nothing moved or allocated."""
-    executable, args, count = (
-        executable_of(routine),
-        [value for _, value in binding.pairs],
-        len(binding.numbers),
-    )
+    executable, args = executable_of(routine), [value for _, value in binding.pairs]
     placement = executable.placer.place(binding, settings)
     choice = executable.choose(binding.numbers, placement.settings)
     if not choice or choice.runner.schedule.temporaries:
         return
-    runner, source = (
-        choice.runner,
-        _ShortcutSource(routine, executable.relevant, [x.name for x, _ in binding.pairs]),
-    )
-    if not all(
-        source.take(x, type, value) for (x, value), type in zip(binding.pairs, binding.types, strict=True)
-    ):
+    runner, on_host = choice.runner, [each for each in binding.arrays if isinstance(each, np.ndarray)]
+    if (on_host or not binding.is_queued) and not runner.driver.shares_host_memory:
         return
-    if not runner.driver.shares_host_memory and (source.host_arrays or not source.is_queued):
+    if not all(each.flags.c_contiguous and native(each.dtype) == each.dtype for each in on_host):
         return
-    if any(native(each.dtype) != each.dtype for each in binding.arrays if isinstance(each, np.ndarray)):
+    (launch,) = runner.launches.values()
+    hit = _Hit(unchanged, launch.launch.run, runner.driver, launch, result)
+    classes, count = tuple(map(type, args)), len(binding.numbers)
+    # A call also misses if an array has no memory on the tier yet, and then there is nothing new to learn.
+    if classes in shortcuts and shortcuts[classes].has(args, hit):
         return
-    classes = tuple(map(type, args))
+    source = _ShortcutSource(routine, executable.relevant, [each.name for each, _ in binding.pairs])
+    for (parameter, value), concrete in zip(binding.pairs, binding.types, strict=True):
+        if not source.take(parameter, concrete, value):
+            return
     if classes not in shortcuts or shortcuts[classes].text != source.text():
         shortcuts[classes] = Shortcut(source)
-    (launch,) = runner.launches.values()
     is_guarded = source.loose and set(source.loose).isdisjoint(inputs_used(runner.schedule, count))
-    hit = _Hit(unchanged, launch.launch.run, runner.driver, launch, result)
     # The key holds the shapes, so guards on those alone need no test.
     guards = (choice.guards & placement.guards).about(source.loose)
     shortcuts[classes].add(args, hit, _test_of(guards, count) if is_guarded else None)
