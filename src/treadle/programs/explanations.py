@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from treadle import ir
-from treadle.compiler.programs.places import Temporary
+from treadle.compiler.programs.aliases import Temporary
 from treadle.graph import nodes
 from treadle.recording.arenas import Arena, slots_of
 from treadle.recording.portable import PlannedCall
@@ -44,7 +44,7 @@ def _names(plan: PlannedCall) -> dict[Any, str]:
     names |= {storage: f"result {at}" for at, storage in enumerate(graph.outputs)}
     names |= {storage: f"slot {slot.name}" for storage, slot in slots_of(plan.recording.arena).items()}
     counts = {"temporary": 0, "captured": 0}
-    for memory, _ in plan.replay.lowered.bodies.buffers:
+    for memory, _ in plan.replay.lowered.runs.buffers:
         if memory not in names:
             kind = "temporary" if isinstance(memory, Temporary) else "captured"
             names[memory] = f"{kind} {counts[kind]}"
@@ -53,7 +53,7 @@ def _names(plan: PlannedCall) -> dict[Any, str]:
 
 
 def _roles(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
-    for _, group in replay.lowered.bodies.groups.values():
+    for _, group in replay.lowered.runs.groups.values():
         for member in group.members:
             roles = [
                 f"{'writes' if reach.writes else 'reads' if reach.owner else 'gathers from'} {names[memory]}"
@@ -71,7 +71,7 @@ def _subpasses(replay: Replay) -> Iterator[str]:
 
 
 def _groups(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
-    for _, group in replay.lowered.bodies.groups.values():
+    for _, group in replay.lowered.runs.groups.values():
         if calls := [member.call.name for member in group.members if not member.call.routine.is_scalar]:
             held = sorted(names[memory] for memory in group.registers)
             yield " + ".join(calls) + f", with {', '.join(held)} in registers" * bool(held)
@@ -90,14 +90,14 @@ def _buffers(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
 
 
 def _launches(replay: Replay) -> Iterator[str]:
-    for loop, is_dynamic in replay.lowered.lowering.dynamic.items():
+    for loop, is_dynamic in replay.lowered.dynamic_loops.items():
         how = (
             "dynamic: each child's indirect dispatch is gated"
             if is_dynamic
             else "unroll: direct dispatches test the predicate"
         )
         yield f"loop {loop.name}: {'a native loop here; on WebGPU, ' * (replay.driver.runs_in_order)}{how}"
-    for _, group in replay.lowered.bodies.groups.values():
+    for _, group in replay.lowered.runs.groups.values():
         member = group.members[0]
         if any(not isinstance(extent, ir.Const) for extent in member.outline.extents):
             yield f"{member.call.name}: indirect, sized on the device, with 12 bytes of private arguments"

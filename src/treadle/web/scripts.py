@@ -12,7 +12,7 @@ from treadle import ir
 from treadle.backends.webgpu import code as webgpu
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.pipeline import compile_graph
-from treadle.compiler.programs.lowering import PEEKS_PAST
+from treadle.compiler.programs.control_flow import PEEKS_PAST
 from treadle.compiler.schedule import CallSite, CommandStep, LaunchStep, RepeatStep, Schedule
 from treadle.errors import Declined, Span, describe
 from treadle.graph.nodes import Input

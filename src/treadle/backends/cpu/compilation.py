@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from treadle import ir
 from treadle.backends.base import Compilation
 from treadle.backends.cpu import jit
@@ -27,7 +25,7 @@ class NativeCompilation(Compilation):
         self._effort = effort
 
         def lowered(each: ir.Function) -> ir.Function:
-            return legalise(as_parallel_loops(replace(each, body=number_iterations(each.body))), target)
+            return legalise(as_parallel_loops(number_iterations(each)), target)
 
         self._function = with_subroutines(function, lowered)
         self._durations = Durations(self._function)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -23,6 +23,11 @@ class Member:
         self.outline = outline_of(call.variant, call.relevant_numbers)
         if call.needs_numbers:
             self.outline = self.outline._replace(obstacle="has a proof that depends on a Scalar")
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it fuses with nothing, if that is so."""
+        return self.outline.obstacle and f"`{self.call.name}` {self.outline.obstacle}"
 
     def uses(self) -> Iterator[tuple[Hashable, Reach]]:
         return (pair for pair in zip(self.memories, self.outline.reaches, strict=False) if pair[1].is_used)
@@ -67,38 +72,30 @@ class Grouping:
         )
         self._stand_ins: dict[Hashable, ir.Slot] = {}
         self.groups: list[FusionGroup] = []
-        pending, why = list(members), None
+        pending, why = deque(members), None
         while pending:
-            pending, why = self._take_group(pending, why)
+            why = self._take_group(pending, why)
 
-    def _take_group(self, members: list[Member], why: str | None) -> tuple[list[Member], str | None]:
-        """Gives the members that are left, and why the first of them is."""
+    def _take_group(self, pending: deque[Member], why: str | None) -> str | None:
+        """Takes a group, and the calls that overtake it, off the front. Returns why the next is left."""
         taken: list[Member] = []
-        overtaking: list[Member] = []
         seen: _Seen = {}
         following = None
-        for member in members:
+        for member in pending:
             if taken and self._may_overtake(member, taken[-1], seen):
-                overtaking.append(member)
-            elif taken and (following := self._obstacle(taken, member, seen)):
+                continue
+            if taken and (following := self._obstacle(taken, member, seen)):
                 break
-            else:
-                taken.append(member)
-                for memory, reach in member.uses():
-                    seen.setdefault(memory, []).append((member, reach))
+            taken.append(member)
+            for memory, reach in member.uses():
+                seen.setdefault(memory, []).append((member, reach))
         while len(taken) > 1 and self._bindings and self._bindings_needed(taken) > self._bindings:
             following = f"with `{taken.pop().call.name}` it would need over {self._bindings} storage bindings"
-        last = members.index(taken[-1])
-        overtaking = [member for member in overtaking if members.index(member) < last]
-        self.groups += (
-            FusionGroup([member], f"`{member.call.name}` {member.outline.obstacle}") for member in overtaking
-        )
+        for member in taken:
+            while (overtaking := pending.popleft()) is not member:
+                self.groups.append(FusionGroup([overtaking], overtaking.obstacle))
         self.groups.append(FusionGroup(taken, why, self._registers(taken)))
-        rest = members[last + 1 :]
-        return (
-            rest,
-            f"`{rest[0].call.name}` {rest[0].outline.obstacle}" if rest and not following else following,
-        )
+        return following or (pending[0].obstacle if pending else None)
 
     def _may_overtake(self, member: Member, last: Member, seen: _Seen) -> bool:
         """Fetching a number from an array that the group leaves alone is no reason to end the group."""
@@ -118,9 +115,8 @@ class Grouping:
         last, name = taken[-1], f"`{member.call.name}`"
         if not self._fusion:
             return "fusion is switched off"
-        for each in (last, member):
-            if each.outline.obstacle:
-                return f"`{each.call.name}` {each.outline.obstacle}"
+        if obstacle := last.obstacle or member.obstacle:
+            return obstacle
         if last.outline.reduces:
             return f"the reduction in `{last.call.name}` closed the group before"
         if last.outline.has_epilogue:

@@ -53,6 +53,7 @@ class Outline(NamedTuple):
     has_epilogue: bool = False
 
 
+@functools.lru_cache(maxsize=4096)
 def outline_of(variant: Variant, numbers: tuple[ir.Number | None, ...]) -> Outline:
     """`numbers` are those that the call was proved with."""
     function = variant.function

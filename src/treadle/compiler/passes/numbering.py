@@ -29,16 +29,13 @@ def numbered(loop: P) -> P:
     return replace(loop, body=positioned(loop.body, position, shape[1:]))
 
 
-def number_iterations(block: ir.Block) -> ir.Block:
-    """The block, with every parallel loop in it numbered."""
+def number_iterations(function: ir.Function) -> ir.Function:
+    return _Numberer().function(function)
 
-    def visit(statement: ir.Statement) -> ir.Statement:
-        if isinstance(statement, ir.Parallel):
-            return numbered(statement)
-        inner = {name: number_iterations(getattr(statement, name)) for name in statement.nested}
-        return replace(statement, **inner) if inner else statement  # type: ignore[type-var]
 
-    return list(map(visit, block))
+class _Numberer(ir.Rewriter):
+    def statement(self, statement: ir.Statement) -> None:
+        self.emit(numbered(statement) if isinstance(statement, ir.Parallel) else self.rewritten(statement))
 
 
 def iteration_of(attempt: ir.Attempt) -> ir.Value:

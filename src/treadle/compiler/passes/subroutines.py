@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle import ir
-from treadle.compiler.analysis.effects import effects_of, holds, sources
+from treadle.compiler.analysis.effects import Effects, holds, sources
 from treadle.compiler.passes.simplify import simplify
 
 _MOST_VERSIONS = 3
@@ -154,19 +154,18 @@ def _specialised(calls: list[ir.SubroutineCall]) -> Iterator[ir.SubroutineCall]:
         else ir.Param(param.name, param.type)
         for param, *given in zip(callee.params, *(call.arguments for call in calls), strict=True)
     ]
-    own: dict[ir.Buffer, ir.Buffer] = {}
+    own: list[ir.Buffer] = []
     by_memory: dict[ir.Buffer, ir.Buffer] = {}
-    for buffer, inner in zip(first.buffers, callee.buffers, strict=True):
-        if inner in effects_of(callee).accesses:
-            own[buffer] = replace(buffer, alias_of=by_memory.get(buffer.memory))
-            by_memory.setdefault(buffer.memory, own[buffer])
-    body, results = inlined(
-        ir.SubroutineCall(callee, tuple(own.get(each, each) for each in first.buffers), tuple(values))
-    )
-    passed = [at for at, value in enumerate(values) if isinstance(value, ir.Param)]
-    params = [value for value in values if isinstance(value, ir.Param)]
-    made = simplify(attempted(callee.name, list(own.values()), params, body, results))
-    positions = [first.buffers.index(buffer) for buffer in own]
+    for buffer in first.buffers:
+        own.append(replace(buffer, alias_of=by_memory.get(buffer.memory)))
+        by_memory.setdefault(buffer.memory, own[-1])
+    body, results = inlined(ir.SubroutineCall(callee, tuple(own), tuple(values)))
+    passed = {at: value for at, value in enumerate(values) if isinstance(value, ir.Param)}
+    made = simplify(attempted(callee.name, own, list(passed.values()), body, results))
+    # An array that nothing touches may have no memory at all.
+    used = Effects(made.body).accesses
+    positions = [at for at, buffer in enumerate(own) if buffer in used]
+    made = replace(made, buffers=tuple(own[at] for at in positions))
     for call in calls:
         buffers, arguments = [call.buffers[at] for at in positions], [call.arguments[at] for at in passed]
         yield ir.changed(call, function=made, buffers=tuple(buffers), arguments=tuple(arguments))

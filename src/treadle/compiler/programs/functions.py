@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.passes.subroutines import CallRewriter, specialise_subroutines
-from treadle.compiler.programs import places, segments
-from treadle.compiler.programs.bodies import ArenaAccesses, Bodies, HostCommand
-from treadle.compiler.programs.lowering import Lowering, TooManyScenes
-from treadle.compiler.programs.pools import Pooling
+from treadle.compiler.programs.aliases import Temporary
+from treadle.compiler.programs.control_flow import ControlFlowLowering, TooManyAliasStates
+from treadle.compiler.programs.pooling import Pooling, Relocator
+from treadle.compiler.programs.runs import HostCommand, RunLowering, current_values
+from treadle.compiler.programs.segments import Segment, cut, segments_in, shared_variables
 from treadle.compiler.proofs import CodeGenerator, ProvedCall
 from treadle.compiler.schedule import CompileOptions
 from treadle.errors import CompileError, Declined
@@ -31,18 +31,18 @@ class LoweredProgram:
         if not tier.fuses and any(isinstance(node, LoopNode) for node in walk(nodes)):
             raise Declined("it has no loops on the device, which td.loop needs")
         self.conflicts = [x for n in walk(nodes) if isinstance(n, ProvedCall) for x in n.variant.conflicts]
-        lasting = {*graph.outputs, *graph.kept}
 
-        def lower(nodes: list[Node]) -> None:
-            self.bodies = Bodies(tier.storage_bindings(options.limits), options.fusion and tier.fuses)
-            self.lowering = Lowering(nodes, self.bodies, lasting, graph.aliases, options.peek)
+        def lower(nodes: list[Node]) -> ControlFlowLowering:
+            self.runs = RunLowering(tier.storage_bindings(options.limits), options.fusion and tier.fuses)
+            return ControlFlowLowering(graph, nodes, self.runs, options.peek)
 
         try:
-            lower(nodes)
-        except TooManyScenes:
-            lower(Pooling(nodes, lasting, graph.aliases).nodes)
-        body, holders = self.lowering.out, tuple(ir.Var("result", value.type) for value in graph.results)
-        body += map(ir.Set, holders, self.bodies.values(body, graph.results))
+            lowering = lower(nodes)
+        except TooManyAliasStates:
+            lowering = lower(Pooling(graph, nodes).nodes)
+        self.dynamic_loops, body = lowering.dynamic, lowering.out
+        holders = tuple(ir.Var("result", value.type) for value in graph.results)
+        body += map(ir.Set, holders, current_values(body, graph.results))
         commands = [each for each in ir.walk(body) if isinstance(each, HostCommand)]
         self.homes: dict[Hashable, ArrayName] = {}
         """The memory in which each temporary lives."""
@@ -50,26 +50,24 @@ class LoweredProgram:
         self.private: set[ArrayName] = set()
         """The memory that no command sees, and that therefore needs no mark."""
         self._plan_memory({memory for command in commands for memory in command.memories})
-        body = self._with_arena(body, commands)
-        self.parts: list[segments.CodeSegment | segments.Repeat] = (
-            segments.cut(body, holders) if commands else [segments.CodeSegment(body, holders)]
-        )
-        offsets = {var: _STATE_SLOT * at for at, var in enumerate(segments.shared_variables(self.parts))}
+        self.parts = cut(self._with_arena(body, commands), holders)
+        segments = segments_in(self.parts)
+        offsets = {var: _STATE_SLOT * at for at, var in enumerate(shared_variables(segments))}
         self._state = ir.Buffer("state", (ir.ONE,), _STATE_SLOT * max(len(offsets), 1), None)
         self.state = ArrayName.blank(self._state.itemsize) if commands else None
         """Holds the variables that live across a command, and passes marks from function to function."""
         if self.state:
             self.array_of[self._state] = self.state
-        self.functions = {id(code): self._function(code, offsets) for code in segments.codes(self.parts)}
+        self.functions = {segment: self._function(segment, offsets) for segment in segments}
 
-    def _plan_memory(self, drawn: set[Any]) -> None:
-        self.allocations = places.share(self.bodies.spans, drawn)
+    def _plan_memory(self, drawn: Collection[Hashable]) -> None:
+        self.allocations = _allocations(self.runs.lifetimes, drawn)
         for users in self.allocations:
             nbytes, itemsize = max(x.array.nbytes for x in users), max(x.array.itemsize for x in users)
             self.homes.update(dict.fromkeys(users, home := ArrayName.blank(nbytes, itemsize)))
             self.private.update([] if users[0] in drawn else [home])
         first: dict[ArrayName, ir.Buffer] = {}
-        for (memory, _), buffer in self.bodies.buffers.items():
+        for (memory, _), buffer in self.runs.buffers.items():
             if isinstance(memory, ArrayName) or memory in self.homes:
                 array = self.array_of[buffer] = self.homes.get(memory, memory)
                 buffer.alias_of = first.get(array)
@@ -93,22 +91,40 @@ class LoweredProgram:
             for offset, buffer in {offset: buffer for buffer, offset in offsets.items()}.items()
             if buffer.unit
         ]
-        body = CallRewriter(lambda call: call if offsets.keys().isdisjoint(call.buffers) else None).block(
-            body
-        )
-        return zeros + ArenaAccesses(arena, offsets).block(body)
+        inliner = CallRewriter(lambda call: call if offsets.keys().isdisjoint(call.buffers) else None)
+        places = {buffer: (arena, ir.ZERO, offset) for buffer, offset in offsets.items()}
+        return zeros + Relocator(places).block(inliner.block(body))
 
-    def _function(self, code: segments.CodeSegment, offsets: Mapping[ir.Var, int]) -> ir.Function:
-        loads, stores, assigned = [], [], Effects(code.body).assigned if offsets else {}
+    def _function(self, segment: Segment, offsets: Mapping[ir.Var, int]) -> ir.Function:
+        """The variables in `offsets` are loaded from the state as it starts, and stored there as it ends."""
+        loads, stores, assigned = [], [], Effects(segment.body).assigned
         for var, offset in offsets.items():
             stored = ir.U32 if var.type is ir.BOOL else var.type
             place = (self._state, (ir.ZERO,), ir.const(ir.I32, offset), stored)
             loads += [load := ir.Load(*place), ir.Set(var, ir.cast(load, var.type))]
             if var in assigned:
                 stores += [read := ir.Get(var), ir.Store(*place, ir.cast(read, stored))]
-        gets = tuple(map(ir.Get, code.results))
-        body = [ir.Attempt([*loads, *code.body, *stores]), *gets]
+        gets = tuple(map(ir.Get, segment.results))
+        body = [ir.Attempt([*loads, *segment.body, *stores]), *gets]
         function = ir.Function(self.graph.name, (), tuple(self.graph.inputs), body, gets)
         function = simplify(specialise_subroutines(function))
         used = [buffer for buffer in Effects(function.body).accesses if buffer.space == "storage"]
         return replace(function, buffers=tuple(dict.fromkeys([*(buffer.memory for buffer in used), *used])))
+
+
+def _allocations(
+    lifetimes: Mapping[Temporary, tuple[int, int]], apart: Collection[Hashable]
+) -> list[list[Temporary]]:
+    """Returns sets of temporaries that can take turns in one allocation. Those `apart` share none."""
+    sizes: dict[Temporary, int] = {}
+    users: dict[Temporary, list[Temporary]] = {}
+    for each in sorted(lifetimes, key=lambda each: lifetimes[each][0]):
+        need, start = each.array.nbytes, lifetimes[each][0]
+        free = (
+            x for x in users if lifetimes[users[x][-1]][1] < start and each not in apart and x not in apart
+        )
+        # The smallest that is large enough, or else the one that must grow least. Its first user names it.
+        best = min(free, key=lambda x: (sizes[x] < need, abs(sizes[x] - need)), default=each)
+        users.setdefault(best, []).append(each)
+        sizes[best] = max(sizes.get(best, 0), need)
+    return list(users.values())

@@ -2,104 +2,100 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections import Counter
+from dataclasses import dataclass
 
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects, holds
-from treadle.compiler.programs.bodies import HostCommand
+from treadle.compiler.programs.runs import HostCommand
 
 
-class CodeSegment(NamedTuple):
+@dataclass(eq=False)
+class Segment:
+    """Code that becomes one function."""
+
     body: ir.Block
     results: tuple[ir.Var, ...] = ()
-    halt: HostCommand | None = None
-    """What follows it. The results are then whether it is to run, unless it always is, and its values."""
+    command: HostCommand | None = None
+    """What follows it. The results are then its gate, if it `is_gated`, and its values that are computed."""
     is_gated: bool = False
 
 
-class Repeat(NamedTuple):
-    """The last code of its body gives whether it is still running."""
+@dataclass
+class SegmentLoop:
+    """A loop that the host runs. The result of its last segment says whether it is still running."""
 
     trips: int
-    body: list[CodeSegment | Repeat]
+    body: list[Segment | SegmentLoop]
 
 
-def cut(body: ir.Block, results: tuple[ir.Var, ...]) -> list[CodeSegment | Repeat]:
+def cut(
+    body: ir.Block, results: tuple[ir.Var, ...], gate: ir.Var | None = None
+) -> list[Segment | SegmentLoop]:
+    """No value may be used across a draw, or across a loop or branch around one, except through a variable.
+
+    If there is a `gate`, the code runs only while that is true.
+    """
     cutter = _Cutter()
-    cutter.block(body, None)
-    return cutter.finish(results)
+    cutter.block(body, gate)
+    return [*cutter.done, Segment(cutter.code, results)]
 
 
 class _Cutter:
-    """No value is used across a draw, or a loop or branch around one: the lowering goes through variables."""
+    """A branch around a draw is flattened: its arms stand in a row, each under a variable as its gate."""
 
     def __init__(self) -> None:
-        self._done: list[CodeSegment | Repeat] = []
-        self._code: ir.Block = []
+        self.done: list[Segment | SegmentLoop] = []
+        self.code: ir.Block = []
 
-    def finish(self, results: tuple[ir.Var, ...]) -> list[CodeSegment | Repeat]:
-        return [*self._done, CodeSegment(self._code, results)]
-
-    def _end(self, code: CodeSegment) -> None:
-        self._done.append(code)
-        self._code = []
+    def _end(self, segment: Segment) -> None:
+        self.done.append(segment)
+        self.code = []
 
     def block(self, block: ir.Block, gate: ir.Var | None) -> None:
         pending: ir.Block = []
 
-        def flush(*more: ir.Statement) -> None:
-            is_open = ir.Get(gate) if gate else ir.TRUE
-            self._code += [is_open] if isinstance(is_open, ir.Get) else []
-            self._code.append(ir.If(is_open, [*pending, *more]))
+        def flush(*values: ir.Value) -> list[ir.Var]:
+            """Emits the pending code. Gives a variable for each value, which is 0 if the gate is shut."""
+            holders = [ir.Var("held", value.type) for value in values]
+            self.code += (ir.Set(holder, ir.const(holder.type, 0)) for holder in holders)
+            gated = [*pending, *map(ir.Set, holders, values)]
+            self.code += [is_open := ir.Get(gate), ir.If(is_open, gated)] if gate else gated
             pending.clear()
+            return holders
 
         for statement in block:
             if isinstance(statement, HostCommand):
-                holders = [ir.Var("number", value.type) for value in statement.values if not value.static]
-                self._code += (ir.Set(holder, ir.const(holder.type, 0)) for holder in holders)
-                flush(*map(ir.Set, holders, (value for value in statement.values if not value.static)))
-                self._end(CodeSegment(self._code, (*filter(None, [gate]), *holders), statement, bool(gate)))
+                holders = flush(*(value for value in statement.values if not value.static))
+                self._end(Segment(self.code, (*filter(None, [gate]), *holders), statement, bool(gate)))
             elif isinstance(statement, ir.If) and holds(statement, HostCommand):
-                flags = _flag(), _flag()
-                self._code += (ir.Set(flag, ir.FALSE) for flag in flags)
-                flush(*map(ir.Set, flags, (statement.condition, ~statement.condition)))
-                for arm, flag in zip(ir.blocks(statement), flags, strict=True):
-                    self.block(
-                        arm, gate if arm is statement.then and statement.condition is ir.TRUE else flag
-                    )
+                taken, skipped = flush(statement.condition, ~statement.condition)
+                self.block(statement.then, gate if statement.condition is ir.TRUE else taken)
+                self.block(statement.otherwise, skipped)
             elif isinstance(statement, ir.DeviceLoop) and holds(statement, HostCommand):
-                self._code.append(ir.Set(running := _flag(), ir.FALSE))
-                flush(ir.Set(running, ir.TRUE))
-                self._end(CodeSegment(self._code))
-                inner = _Cutter()
-                inner.block(_stopping(statement.body, running), running)
-                self._done.append(Repeat(int(ir.number_of(statement.stop) or 0), inner.finish((running,))))
+                (running,) = flush(ir.TRUE)
+                self._end(Segment(self.code))
+                *body, last = statement.body
+                # The loop's only `Break` is in its last statement.
+                if isinstance(last, ir.If) and any(ir.jumps([last])):
+                    last = ir.If(last.condition, [ir.Set(running, ir.FALSE)])
+                trips = int(ir.number_of(statement.stop) or 0)
+                self.done.append(SegmentLoop(trips, cut([*body, last], (running,), running)))
             else:
                 pending.append(statement)
         flush()
 
 
-def _flag() -> ir.Var:
-    return ir.Var("gate", ir.BOOL)
+def segments_in(parts: list[Segment | SegmentLoop]) -> list[Segment]:
+    return [
+        x for part in parts for x in (segments_in(part.body) if isinstance(part, SegmentLoop) else [part])
+    ]
 
 
-def _stopping(body: ir.Block, running: ir.Var) -> ir.Block:
-    """A round's only `Break` is in its last statement."""
-    *rest, last = body
-    if isinstance(last, ir.If) and any(ir.jumps([last])):
-        return [*rest, ir.If(last.condition, [ir.Set(running, ir.FALSE)])]
-    return body
-
-
-def codes(parts: list[CodeSegment | Repeat]) -> list[CodeSegment]:
-    return [code for part in parts for code in (codes(part.body) if isinstance(part, Repeat) else [part])]
-
-
-def shared_variables(parts: list[CodeSegment | Repeat]) -> list[ir.Var]:
-    """Those that more than one code uses."""
-    seen: dict[ir.Var, int] = {}
-    for code in codes(parts):
-        effects = Effects(code.body)
-        for var in dict.fromkeys([*effects.read, *effects.assigned, *code.results]):
-            seen[var] = seen.get(var, 0) + 1
-    return [var for var, count in seen.items() if count > 1]
+def shared_variables(segments: list[Segment]) -> list[ir.Var]:
+    """Returns those that more than one segment uses."""
+    users: Counter[ir.Var] = Counter()
+    for segment in segments:
+        effects = Effects(segment.body)
+        users.update(dict.fromkeys([*effects.read, *effects.assigned, *segment.results], 1))
+    return [var for var, count in users.items() if count > 1]

@@ -10,9 +10,8 @@ from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.builder import ScheduleBuilder
 from treadle.compiler.passes.specialise import Specialised
-from treadle.compiler.programs import segments
-from treadle.compiler.programs.bodies import HostCommand
 from treadle.compiler.programs.functions import LoweredProgram
+from treadle.compiler.programs.segments import Segment, SegmentLoop
 from treadle.compiler.proofs import Variant
 from treadle.compiler.schedule import (
     CallSite,
@@ -30,26 +29,26 @@ def emit_program(program: LoweredProgram, builder: ScheduleBuilder) -> Schedule:
     for array in dict.fromkeys(own):
         builder.temporary(TemporarySlot(array.nbytes, array.itemsize, is_retained=True), [array])
     steps = list(_steps(program, program.parts, builder))
-    replaced = [array for array in builder.graph.arrays if program.bodies.cleared.get(array)]
+    replaced = [array for array in builder.graph.arrays if program.runs.cleared.get(array)]
     cleared = {builder.slots[array] for array in (*replaced, *own) if array not in program.private}
     return builder.finish(steps, steps[-1].results, sorted(cleared))
 
 
 def _steps(
-    program: LoweredProgram, parts: Sequence[segments.CodeSegment | segments.Repeat], builder: ScheduleBuilder
+    program: LoweredProgram, parts: Sequence[Segment | SegmentLoop], builder: ScheduleBuilder
 ) -> Iterator[Any]:
     for part in parts:
-        if isinstance(part, segments.Repeat):
+        if isinstance(part, SegmentLoop):
             body = tuple(_steps(program, part.body, builder))
             yield RepeatStep(part.trips, body, body[-1].results[0])
             continue
-        yield (launch := _launch(program, program.functions[id(part)], builder))
-        if part.halt:
-            yield _command(program, part.halt, part.is_gated, launch.results, builder)
+        yield (launch := _launch(program, program.functions[part], builder))
+        if part.command:
+            yield _command(program, part, launch.results, builder)
 
 
 def _launch(program: LoweredProgram, function: ir.Function, builder: ScheduleBuilder) -> LaunchStep:
-    sites, inputs = tuple(program.bodies.sites), program.graph.inputs
+    sites, inputs = tuple(program.runs.sites), program.graph.inputs
     variant = Variant(Specialised(function, sites, ()), program.conflicts)
     code, numbers = builder.emit(variant, inputs, Known(inputs, [None] * len(inputs)))
     arrays = [program.array_of[buffer] for buffer in function.buffers]
@@ -70,20 +69,18 @@ def _labels(program: LoweredProgram, function: ir.Function) -> Iterator[GroupLab
     present = {
         each.label for each in ir.walk(function.body) if isinstance(each, (ir.Parallel, ir.SubroutineCall))
     }
-    for label, group in program.bodies.groups.values():
+    for label, group in program.runs.groups.values():
         names = [member.call.name for member in group.members if not member.call.routine.is_scalar]
         if names and (label in present or not program.state):
             yield GroupLabel(label, tuple(names), group.why)
 
 
 def _command(
-    program: LoweredProgram,
-    command: HostCommand,
-    is_gated: bool,
-    results: Sequence[int],
-    builder: ScheduleBuilder,
+    program: LoweredProgram, segment: Segment, results: Sequence[int], builder: ScheduleBuilder
 ) -> CommandStep:
-    """`results` are those of the launch before it: the gate, if any, and then the computed numbers."""
+    """`results` are those of the segment's launch: the gate, if any, and then the computed numbers."""
+    command, is_gated = segment.command, segment.is_gated
+    assert command
     node = command.node
     symbolic = [at for at, number in enumerate(node.numbers) if isinstance(number, ir.Value)]
     computed = [at for at, value in zip(symbolic, command.values, strict=True) if not value.static]
