@@ -1,6 +1,8 @@
 """Generated code: long sums compile, and long chains of branches compile up to a stated limit."""
 
+import itertools
 import runpy
+import sys
 import time
 
 import numpy as np
@@ -76,3 +78,36 @@ def test_a_program_has_the_same_limit(cpu, tmp_path):
     assert out[0] == 480
     with pytest.raises(td.CompileError, match="the limit is 256 levels"):
         defined(tmp_path, CHAINS["elif"](1000), "program")(c, x, out)
+
+
+SHAPES = {
+    "ifs": lambda n: [
+        "t = 0.0",
+        *(line for k in range(n) for line in (f"if x[i] > {k}.5:", f"    t += x[(i + {k}) % 7]")),
+        "out[i] = t",
+    ],
+    "inner loops": lambda n: [
+        "t = 0.0",
+        *(line for k in range(n // 4) for line in ("for j in range(c[i] % 3):", f"    t += x[i] * {k}")),
+        "out[i] = t",
+    ],
+}
+
+
+def calls_made_by(function, *args):
+    """Counts the calls of Python functions and built-ins, which unlike a time is the same in every run."""
+    events = itertools.count()
+    sys.setprofile(lambda *event: next(events))
+    try:
+        function(*args)
+    finally:
+        sys.setprofile(None)
+    return next(events)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_compilers_work_grows_in_line_with_a_kernel(cpu, tmp_path, shape):
+    _, short, long = (
+        calls_made_by(defined(tmp_path, SHAPES[shape](n)).source, "cpu", *arguments()) for n in (4, 40, 320)
+    )
+    assert 4 * short < long < 9 * short

@@ -38,7 +38,9 @@ from treadle.ir.statements import (
 )
 from treadle.ir.traversal import (
     Cloner,
+    Promoter,
     Rewriter,
+    attempted,
     blocks,
     changed,
     ends_in_jump,
@@ -46,7 +48,6 @@ from treadle.ir.traversal import (
     inputs,
     jumps,
     leaves,
-    merge,
     outputs,
     postorder,
     roots,
@@ -54,6 +55,7 @@ from treadle.ir.traversal import (
     substitute,
     walk,
     walk_all,
+    without_attempts,
 )
 from treadle.ir.types import BOOL, BY_DTYPE, F32, F64, I32, I64, QUAD, U8, U32, U64, Number, ScalarType
 from treadle.ir.values import (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,8 +11,10 @@ from treadle.ir.statements import (
     Attempt,
     Block,
     Break,
+    Buffer,
     Continue,
     For,
+    Fresh,
     Function,
     Get,
     If,
@@ -132,6 +134,18 @@ def jumps(block: Block, kinds: type | tuple[type, ...] = (Break, Continue)) -> I
                 yield from jumps(inner, kinds)
 
 
+def without_attempts(block: Block) -> Block:
+    """The statements that run unless something fails, with each `Attempt` replaced by its body."""
+    return [x for top in block for x in (without_attempts(top.body) if isinstance(top, Attempt) else [top])]
+
+
+def attempted(body: Block, results: Iterable[Value], call: int = 0) -> tuple[Block, tuple[Value, ...]]:
+    """A block that runs the body as an `Attempt`, and the values that its results have after that."""
+    sets = [Set(Var("result", result.type), result) for result in results]
+    gets = tuple(Get(each.var) for each in sets)
+    return [Attempt([*body, *sets], call), *gets], gets
+
+
 def ends_in_jump(block: Block) -> bool:
     last = block[-1] if block else None
     if isinstance(last, If):
@@ -210,15 +224,6 @@ class Rewriter:
             self.mapping[old] = new
         return new
 
-    def redirect(self, statement: Access, var: Var) -> None:
-        """Emits a load or store as a use of the variable that stands for its place in memory."""
-        if isinstance(statement, Store):
-            value = self.value(statement.value)
-            self.emit(Set(var, value & 0xFF if statement.storage is U8 else value))
-        else:
-            assert isinstance(statement, Load)
-            self.mapping[statement] = self.emit(Get(var))
-
     def reduction(self, reduction: Reduction) -> Reduction:
         merged, initial = self.values(reduction.merged), self.values(reduction.initial)
         is_same = merged == reduction.merged and initial == reduction.initial
@@ -275,6 +280,32 @@ class Cloner(Rewriter):
         return replace(super().reduction(reduction), **slots)
 
 
+class Promoter(Rewriter):
+    """Turns the scalars of some buffers into variables, since each is only ever used at fixed places."""
+
+    def __init__(self, buffers: Container[Buffer], mapping: Mapping[Value, Value] | None = None) -> None:
+        super().__init__(mapping)
+        self._buffers = buffers
+        self.variables: dict[Hashable, Var] = {}
+
+    def statement(self, statement: Statement) -> None:
+        if not isinstance(statement, (Access, Fresh)) or statement.buffer not in self._buffers:
+            super().statement(statement)
+        elif isinstance(statement, (Load, Store)):
+            # An iteration uses only its own element of a storage buffer, however it spells the index.
+            place = (
+                statement.buffer,
+                statement.buffer.space == "storage" or statement.indices,
+                statement.offset,
+            )
+            var = self.variables.setdefault(place, Var(statement.buffer.name, statement.storage.loaded))
+            if isinstance(statement, Load):
+                self.mapping[statement] = self.emit(Get(var))
+            else:
+                value = self.value(statement.value)
+                self.emit(Set(var, value & 0xFF if statement.storage is U8 else value))
+
+
 def changed(statement: S, **changes: Any) -> S:
     """As `dataclasses.replace`, but several times as fast. A value keeps its type."""
     made = object.__new__(type(statement))
@@ -284,9 +315,3 @@ def changed(statement: S, **changes: Any) -> S:
 
 def substitute(values: Iterable[Value], mapping: Mapping[Value, Value]) -> tuple[Value, ...]:
     return Rewriter(mapping).values(values)
-
-
-def merge(reduction: Reduction, left: Iterable[Value], right: Iterable[Value]) -> tuple[Value, ...]:
-    """Two neighbours of a reduction's tree as one."""
-    operands = zip((*reduction.left, *reduction.right), (*left, *right), strict=True)
-    return substitute(reduction.merged, dict(operands))

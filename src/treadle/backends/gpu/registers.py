@@ -31,7 +31,7 @@ class HeldElements:
         self._changed: set[int] = set()
         always = {
             int(ir.number_of(store.offset) or 0) + byte
-            for store in _unconditional(loop.body)
+            for store in ir.without_attempts(loop.body)
             if isinstance(store, ir.Store) and store.buffer is buffer
             for byte in range(store.storage.size)
         }
@@ -80,13 +80,6 @@ class HeldElements:
             out.append(old := ir.Get(self._words[positions[0]]))
             parts = [old & mask | bits]
         out += (ir.Set(self._words[position], part) for position, part in zip(positions, parts, strict=True))
-
-
-def _unconditional(block: ir.Block) -> ir.Block:
-    """Returns the statements that always run. A failed call's writes are unspecified anyway."""
-    return [
-        each for top in block for each in (_unconditional(top.body) if isinstance(top, ir.Attempt) else [top])
-    ]
 
 
 class IterationCopier(ir.Cloner):

@@ -33,7 +33,8 @@ class Tree:
         merged: list[ir.Value] = []
         for reduction in self._reductions:
             mine = slice(len(merged), len(merged) + len(reduction.partials))
-            merged += ir.merge(reduction, left[mine], right[mine])
+            operands = zip((*reduction.left, *reduction.right), (*left[mine], *right[mine]), strict=True)
+            merged += ir.substitute(reduction.merged, dict(operands))
         return tuple(merged)
 
     def fold(self, nodes: Sequence[Node]) -> Node:

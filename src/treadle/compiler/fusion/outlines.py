@@ -10,7 +10,6 @@ from typing import NamedTuple
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.passes.counting import flat_index
-from treadle.compiler.passes.subroutines import statements_of
 from treadle.compiler.proofs import Variant
 
 _COUNTERS = tuple(ir.Slot("counter", ir.I32) for _ in range(8))
@@ -59,7 +58,7 @@ def outline_of(variant: Variant, numbers: tuple[ir.Number | None, ...]) -> Outli
     function = variant.function
     pairs = zip(function.params, numbers, strict=False)
     constants = ir.Rewriter({param: ir.const(param.type, x) for param, x in pairs if x is not None})
-    body = statements_of(function)
+    body = ir.without_attempts(function.body)
     effects = Effects(body)
     reaches = [
         Reach(
@@ -151,10 +150,9 @@ def _follows(index: ir.Value, counter: ir.Slot) -> bool:
 
 def _bytes_always_stored(loop: ir.Parallel, buffer: ir.Buffer) -> int:
     """A failure does not count as a condition: what a failed call writes is unspecified."""
-    always = [each for top in loop.body for each in (top.body if isinstance(top, ir.Attempt) else [top])]
     stores = {
         each.offset: each.storage.size
-        for each in always
+        for each in ir.without_attempts(loop.body)
         if isinstance(each, ir.Store) and each.buffer is buffer
     }
     return sum(stores.values())

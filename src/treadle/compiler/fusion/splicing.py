@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.compiler.passes.subroutines import attempted, inlined
+from treadle.compiler.passes.subroutines import inlined
 
 
 class SplicedCall(NamedTuple):
@@ -47,14 +47,12 @@ def splice(
     shared: ir.Block = []
     if len(blocks) > 1 or registers:
         shared, block = _merged(blocks, {buffers[place] for place in registers})
-    stored = [buffer for place, buffer in buffers.items() if place not in registers]
+    stored = tuple(buffer for place, buffer in buffers.items() if place not in registers)
     if not fail_alone:
-        return attempted("fused", stored, [*params, *leaves], shared + block, results)
+        return ir.Function("fused", stored, (*params, *leaves), *ir.attempted(shared + block, results))
     # The shared loop stands outside every attempt, so that the other calls finish if one of them fails.
-    holders = [ir.Var("result", result.type) for result in results]
-    gets = tuple(map(ir.Get, holders))
-    body = [*shared, ir.Attempt([*block, *map(ir.Set, holders, results)], len(calls) - 1), *gets]
-    return ir.Function("fused", tuple(stored), (*params, *leaves), body, gets, len(calls))
+    block, results = ir.attempted(block, results, len(calls) - 1)
+    return ir.Function("fused", stored, (*params, *leaves), shared + block, results, len(calls))
 
 
 def _merged(blocks: list[ir.Block], registers: Collection[ir.Buffer]) -> tuple[ir.Block, ir.Block]:
@@ -66,28 +64,9 @@ def _merged(blocks: list[ir.Block], registers: Collection[ir.Buffer]) -> tuple[i
         prologue += block[:at]
         loops.append(loop)
     counters = loops[0].counters
-    merger = _Merger(
-        registers,
-        {own: shared for each in loops for own, shared in zip(each.counters, counters, strict=True)},
-    )
+    same = {own: shared for each in loops for own, shared in zip(each.counters, counters, strict=True)}
+    merger = ir.Promoter(registers, same)
     body = merger.block([statement for each in loops for statement in each.body])
     zeros = [ir.Set(var, ir.const(var.type, 0)) for var in merger.variables.values()]
     merged = replace(loop, counters=counters, extents=loops[0].extents, body=[*zeros, *body])
     return [*prologue, merged], block[at + 1 :]
-
-
-class _Merger(ir.Rewriter):
-    """Gives the loops' bodies the same counters, and turns the elements of `registers` into variables."""
-
-    def __init__(self, registers: Collection[ir.Buffer], counters: dict[ir.Value, ir.Value]) -> None:
-        super().__init__(counters)
-        self._registers = registers
-        self.variables: dict[tuple[ir.Buffer, ir.Value], ir.Var] = {}
-
-    def statement(self, statement: ir.Statement) -> None:
-        if not isinstance(statement, ir.Access) or statement.buffer not in self._registers:
-            super().statement(statement)
-            return
-        fresh = ir.Var(statement.buffer.name, statement.storage.loaded)
-        var = self.variables.setdefault((statement.buffer, statement.offset), fresh)
-        self.redirect(statement, var)

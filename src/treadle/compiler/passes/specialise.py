@@ -30,17 +30,13 @@ class Specialised(NamedTuple):
 def specialise(prover: Prover, proof: ProofResult) -> Specialised:
     function = prover.function
     rewriter = _Specialiser(prover, proof)
-    holders = [ir.Var("result", result.type) for result in function.results]
     body = rewriter.block(function.body)
     if not any(holds(statement, ir.Parallel) for statement in body):
         # A device may run such a function many times at once, as it does a draw's fragment stage.
         rewriter.order_by_line(body)
-    body += map(ir.Set, holders, rewriter.values(function.results))
-    results = tuple(map(ir.Get, holders))
+    body, results = ir.attempted(body, rewriter.values(function.results))
     scratch = tuple(rewriter.scratch.values())
-    made = replace(
-        function, buffers=function.buffers + scratch, body=[ir.Attempt(body), *results], results=results
-    )
+    made = replace(function, buffers=function.buffers + scratch, body=body, results=results)
     return Specialised(simplify(made), tuple(rewriter.sites), scratch)
 
 

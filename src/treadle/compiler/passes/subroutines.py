@@ -21,11 +21,6 @@ _MOST_FOR_SPEED = 32
 """The same for constants that make code much faster: divisors, exponents and the lengths of inner loops."""
 
 
-def statements_of(function: ir.Function) -> ir.Block:
-    """Returns a specialised function's body without the `Attempt` around it."""
-    return [each for top in function.body for each in (top.body if isinstance(top, ir.Attempt) else [top])]
-
-
 class _CalleeCloner(ir.Cloner):
     """Copies a callee's code for one call, with variables and local arrays of its own."""
 
@@ -61,7 +56,7 @@ class _CalleeCloner(ir.Cloner):
 def inlined(call: ir.SubroutineCall, number: int = 0) -> tuple[ir.Block, tuple[ir.Value, ...]]:
     """Returns the callee's code for this call, and its results. `number` is the `call` of its attempts."""
     cloner = _CalleeCloner(call, number)
-    return cloner.block(statements_of(call.function)), cloner.values(call.function.results)
+    return cloner.block(ir.without_attempts(call.function.body)), cloner.values(call.function.results)
 
 
 class CallRewriter(ir.Rewriter):
@@ -90,11 +85,8 @@ class CallRewriter(ir.Rewriter):
 def with_subroutines(function: ir.Function, run_pass: Callable[[ir.Function], ir.Function]) -> ir.Function:
     """Runs a pass on a function, and once on each of its subroutines."""
     made = {callee: run_pass(callee) for callee in ir.subroutines(function)}
-    if made:
-        function = CallRewriter(lambda call: ir.changed(call, function=made[call.function])).function(
-            function
-        )
-    return run_pass(function)
+    rewriter = CallRewriter(lambda call: ir.changed(call, function=made[call.function]))
+    return run_pass(rewriter.function(function) if made else function)
 
 
 def specialise_subroutines(function: ir.Function) -> ir.Function:
@@ -159,9 +151,9 @@ def _specialised(calls: list[ir.SubroutineCall]) -> Iterator[ir.SubroutineCall]:
     for buffer in first.buffers:
         own.append(replace(buffer, alias_of=by_memory.get(buffer.memory)))
         by_memory.setdefault(buffer.memory, own[-1])
-    body, results = inlined(ir.SubroutineCall(callee, tuple(own), tuple(values)))
+    body, results = ir.attempted(*inlined(ir.SubroutineCall(callee, tuple(own), tuple(values))))
     passed = {at: value for at, value in enumerate(values) if isinstance(value, ir.Param)}
-    made = simplify(attempted(callee.name, own, list(passed.values()), body, results))
+    made = simplify(ir.Function(callee.name, tuple(own), tuple(passed.values()), body, results))
     # An array that nothing touches may have no memory at all.
     used = Effects(made.body).accesses
     positions = [at for at, buffer in enumerate(own) if buffer in used]
@@ -169,17 +161,3 @@ def _specialised(calls: list[ir.SubroutineCall]) -> Iterator[ir.SubroutineCall]:
     for call in calls:
         buffers, arguments = [call.buffers[at] for at in positions], [call.arguments[at] for at in passed]
         yield ir.changed(call, function=made, buffers=tuple(buffers), arguments=tuple(arguments))
-
-
-def attempted(
-    name: str,
-    buffers: Sequence[ir.Buffer],
-    params: Sequence[ir.Param],
-    body: ir.Block,
-    results: Sequence[ir.Value],
-) -> ir.Function:
-    """Returns a function that runs the body as one `Attempt`, and passes its results out of that."""
-    holders = [ir.Var("result", result.type) for result in results]
-    gets = tuple(map(ir.Get, holders))
-    attempt = ir.Attempt([*body, *map(ir.Set, holders, results)])
-    return ir.Function(name, tuple(buffers), tuple(params), [attempt, *gets], gets)

@@ -19,11 +19,13 @@ _FOR_CONSTANTS = 320
 
 def unroll(function: ir.Function) -> ir.Function:
     unrolled = _Unroller(forward_stores=False).function(function)
-    return simplify(_Registers(unrolled.body).function(unrolled), forward_stores=False)
-
-
-def _size(block: ir.Block) -> int:
-    return sum(1 for _ in ir.walk(block))
+    fixed = {
+        buffer
+        for buffer, accesses in Effects(unrolled.body).accesses.items()
+        if _is_small_local(buffer)
+        and all(isinstance(x, ir.Const) for each in accesses for x in (*each.indices, each.offset))
+    }
+    return simplify(ir.Promoter(fixed).function(unrolled), forward_stores=False)
 
 
 def _is_small_local(buffer: ir.Buffer) -> bool:
@@ -87,7 +89,7 @@ class _Unroller(Forwarder):
             iteration = self.collect(partial(self.extend, ir.Cloner(index).block(body)))
             ends = bool(iteration) and isinstance(iteration[-1], ir.Break)
             made += iteration[:-1] if ends else iteration
-            size += _size(iteration) + 1
+            size += len(list(ir.walk(iteration))) + 1
             if size > budget or (not bounds and not ends and any(ir.jumps(iteration))):
                 self.restore(saved)
                 return False
@@ -100,25 +102,3 @@ class _Unroller(Forwarder):
             made = [ir.For(ir.Slot("once", ir.I32), ir.ZERO, ir.ONE, ir.ONE, made, span=loop.span)]
         self.out += made
         return True
-
-
-class _Registers(ir.Rewriter):
-    """Makes a variable of each scalar of a local array that only constants index."""
-
-    def __init__(self, body: ir.Block) -> None:
-        super().__init__()
-        self._held = {
-            buffer
-            for buffer, accesses in Effects(body).accesses.items()
-            if _is_small_local(buffer)
-            and all(isinstance(x, ir.Const) for each in accesses for x in (*each.indices, each.offset))
-        }
-        self._variables: dict[tuple[object, ...], ir.Var] = {}
-
-    def statement(self, statement: ir.Statement) -> None:
-        if not isinstance(statement, (ir.Access, ir.Fresh)) or statement.buffer not in self._held:
-            super().statement(statement)
-        elif isinstance(statement, ir.Access):
-            place = (statement.buffer, statement.indices, statement.offset)
-            var = self._variables.setdefault(place, ir.Var(statement.buffer.name, statement.storage.loaded))
-            self.redirect(statement, var)

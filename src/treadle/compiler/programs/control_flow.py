@@ -194,7 +194,8 @@ class ControlFlowLowering:
 
         def test() -> States:
             self._block(loop.test, states)
-            self.out.append(ir.Set(running, *current_values(self.out, [loop.condition])))
+            (holds,) = current_values(self.out, [loop.condition])
+            self.out.append(ir.Set(running, holds))
             return states
 
         done = self._get(loop.counter.var)
