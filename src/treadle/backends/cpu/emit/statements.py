@@ -18,7 +18,7 @@ from treadle.backends.cpu.emit.failures import Failures
 from treadle.backends.cpu.emit.instructions import StackSlot, Term, constant, zeros
 from treadle.backends.cpu.emit.memory import RowPosition, Transfer
 from treadle.backends.cpu.emit.polls import Polls
-from treadle.compiler.analysis.effects import effects_of
+from treadle.compiler.analysis.effects import effects_of, holds
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.ir.verify import MalformedError
 
@@ -134,7 +134,8 @@ class StatementEmitter:
             case ir.If():
                 self._branch(statement)
             case ir.For() | ir.Loop():
-                self.has_loops = True
+                # A program's loop around launches gains nothing from being optimised.
+                self.has_loops |= not (self._launch and holds(statement, (ir.Parallel, ir.SubroutineCall)))
                 self._loops += 1
                 self._loop(statement)
                 self._loops -= 1
@@ -201,19 +202,19 @@ class StatementEmitter:
         """Gives the exit that some lanes may have taken, if they can fail apart."""
         code = self._code
         label, departed = self._exits[ir.Check]
-        holds = code.value(check.condition)
+        is_met = code.value(check.condition)
         if departed is None or check not in self._divergence.divergent:
-            with code.when(code.op("not", holds), rarely=True):
+            with code.when(code.op("not", is_met), rarely=True):
                 self._report(check, self._mask)
                 code.jump(label)
             return []
-        failing = code.both(self._mask, code.op("not", holds))
-        if holds.lanes > 1:
-            self._mask = code.both(self._mask, holds)
+        failing = code.both(self._mask, code.op("not", is_met))
+        if is_met.lanes > 1:
+            self._mask = code.both(self._mask, is_met)
         with code.when(code.any(failing), rarely=True):
             self._report(check, failing)
             self._depart(departed, failing)
-            code.jump_unless(code.any(code.both(self._mask, holds)), block_end)
+            code.jump_unless(code.any(code.both(self._mask, is_met)), block_end)
         return [departed]
 
     def _report(self, check: ir.Check, failing: Term | None) -> None:
