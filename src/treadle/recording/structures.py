@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -83,23 +84,19 @@ def leaves_of(value: Any) -> list[Any]:
 
 
 def with_leaves(value: Any, leaves: Iterator[Any]) -> Any:
-    """Rebuilds a value with new leaves. Unchanged parts keep their identity, and shared parts stay shared."""
-    return _refilled(value, leaves, {})
+    return mapped(value, lambda _: next(leaves))
 
 
-def _refilled(old: Any, leaves: Iterator[Any], made: dict[tuple[int, ...], tuple[Any, Any]]) -> Any:
-    """Does the work of `with_leaves`. A closure would be in a cycle, and keep results alive too long."""
+def mapped(old: Any, change: Callable[[Any], Any], made: dict[Any, tuple[Any, Any]] | None = None) -> Any:
+    """Rebuilds a value with changed leaves. Other parts keep their identity, and shared parts stay shared."""
     parts = parts_of(old)
     if parts is None:
-        return next(leaves)
-    new = [_refilled(part, leaves, made) for part in parts]
-    if all(ours is theirs for ours, theirs in zip(new, parts, strict=True)):
+        return change(old)
+    made = {} if made is None else made
+    new = [mapped(part, change, made) for part in parts]
+    if all(map(operator.is_, new, parts)):
         return old
     key = (id(old), *map(id, new))
     if key not in made:
         made[key] = (old, new), rebuilt(old, new)
     return made[key][1]
-
-
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    return with_leaves(value, map(change, leaves_of(value)))
