@@ -303,3 +303,22 @@ def test_a_saved_model_takes_and_gives_arrays(compute_tier, tmp_path):
     for given in (values, device.tensor(values.T).T):
         scores, total = td.load(path)(given)
         assert np.array_equal(scores, expected[0]) and np.array_equal(total, [expected[1]])
+
+
+@pytest.mark.parametrize("kind", [nn.optim.Adam, nn.optim.AdamW])
+def test_an_optimiser_that_the_first_release_pickled_goes_on(cpu, kind):
+    def step(optimiser):
+        (weight,) = optimiser.param_groups[0]["params"]
+        optimiser.zero_grad()
+        (weight * weight).sum().backward()
+        optimiser.step()
+        return weight.tolist()
+
+    step(optimiser := kind([nn.Parameter([1.0, -2.0])], lr=0.1))
+    # Give a copy the attributes that it had in that release.
+    state = vars(old := copy.deepcopy(optimiser))
+    state["param_groups"], (group,) = state.pop("_options"), state["_groups"]
+    del state["_is_inspected"], group._sent, group.options["maximize"]
+    del group.options["decoupled_weight_decay"]
+    group.steps = td.resident(group.steps.read()[::2])
+    assert step(pickle.loads(pickle.dumps(old))) == step(optimiser)

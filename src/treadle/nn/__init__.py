@@ -1,4 +1,10 @@
-"""Tensors with gradients, modules and optimisers, with PyTorch's names, on any tier."""
+"""Tensors with gradients, modules and optimisers, with PyTorch's names, on any tier.
+
+From the bottom up: `graph` defers kernel calls on flat arrays, which tensors see through `layouts`. A rule,
+as in `pointwise` and `rules`, adds an operation's nodes and says how to differentiate it, and `autograd`
+joins those into a backward pass. `hazards` keeps the deferred work in order with changes in place. `Tensor`
+is built in three steps: `variables`, `program_hooks` and `tensors`.
+"""
 
 from treadle.nn import functional, optim
 from treadle.nn.autograd import no_grad

@@ -8,7 +8,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar, Token
-from typing import Any, NamedTuple
+from typing import Any
 
 from treadle.nn.elementwise import apply
 from treadle.nn.graph import LazyNode, NodeView, in_order
@@ -22,6 +22,8 @@ What it captures is kept for the backward pass. It is dropped at once if its ope
 """
 Outcome = tuple[NodeView, Sequence[Pullback | None]]
 """What a rule gives: the result, and a pullback for each of its first operands."""
+Edge = tuple["GradFn", Pullback]
+"""Leads from a result to the backward graph of one operand."""
 
 is_enabled = ContextVar("treadle_gradients", default=True)
 
@@ -35,7 +37,9 @@ def enabling(enabled: bool) -> Iterator[None]:
         is_enabled.reset(token)
 
 
-class _NoGrad:
+class no_grad:
+    """Operations in the block, or in the decorated function or generator, record no gradient rules."""
+
     def __init__(self) -> None:
         self._tokens: list[Token[bool]] = []
 
@@ -68,16 +72,6 @@ class _NoGrad:
         return generate
 
 
-def no_grad() -> _NoGrad:
-    """Operations in the block, or in the decorated function or generator, record no gradient rules."""
-    return _NoGrad()
-
-
-class Edge(NamedTuple):
-    source: GradFn
-    pullback: Pullback
-
-
 class GradFn:
     """A node of the backward graph, like PyTorch's `grad_fn`: with an edge to each operand that has one."""
 
@@ -93,10 +87,10 @@ class GradFn:
         self.edges: Sequence[Edge] | None = edges
         """The edges, or None once a backward pass has released them."""
         self.versions = [(weakref.ref(node), node.version) for node in operands]
-        self._savers = [node.savers for node in (*operands, result) if node]
-        for node in (*operands, result):
-            if node:
-                node.savers[weakref.ref(self, node.savers.pop)] = node is result
+        self._savers = []
+        for node in filter(None, (*operands, result)):
+            node.savers[weakref.ref(self, node.savers.pop)] = node is result
+            self._savers.append(node.savers)
 
     def release(self) -> None:
         """Lets go of the values that the pullbacks hold. Pullbacks that hold none can be used again."""
@@ -143,19 +137,14 @@ CUT_BY_COPY = Cut(
 
 def linked(shape: Shape, edges: Sequence[Edge], *saved: Any) -> GradFn | None:
     """Makes a `GradFn`, unless no edge leads to a leaf. `saved` are the remaining arguments of that class."""
-    for edge in edges:
-        if not isinstance(edge.source, Cut):
-            return GradFn(shape, edges, *saved)
-    return edges[0].source if edges else None
-
-
-def ancestors(root: GradFn) -> list[GradFn]:
-    return in_order([root], lambda grad_fn: [edge.source for edge in grad_fn.edges or ()])
+    if any(not isinstance(source, Cut) for source, _ in edges):
+        return GradFn(shape, edges, *saved)
+    return edges[0][0] if edges else None
 
 
 def backpropagate(root: GradFn, seed: NodeView, *, retain: bool) -> dict[GradFn, NodeView]:
     """Gives the gradient of each leaf, as nodes that are not computed yet."""
-    order = in_order([root], lambda grad_fn: [edge.source for edge in grad_fn.checked_edges()])
+    order = in_order([root], lambda grad_fn: [source for source, _ in grad_fn.checked_edges()])
     gradients = {root: seed}
     for grad_fn in reversed(order):
         if grad_fn.edges:

@@ -6,29 +6,16 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import treadle as td
-from treadle.nn import autograd
-from treadle.nn.autograd import Outcome, Pullback
-from treadle.nn.elementwise import whole
-from treadle.nn.graph import (
-    BOOL,
-    F32,
-    I32,
-    DType,
-    Evaluation,
-    NodeView,
-    copy,
-    deferred,
-    evaluate,
-    evaluating,
-    stored,
-)
-from treadle.nn.layouts import Shape, dense
-from treadle.nn.purity import is_constant
-from treadle.nn.snapshots import Snapshot
+from treadle.nn import autograd, graph
+from treadle.nn.autograd import Outcome
+from treadle.nn.elementwise import place, whole
+from treadle.nn.graph import BOOL, F32, I32, Evaluation, NodeView
+from treadle.nn.layouts import Layout, Shape, dense
+from treadle.nn.snapshots import Snapshot, is_constant
 from treadle.nn.tensors import Tensor
 from treadle.nn.variables import common_device
 
@@ -37,34 +24,10 @@ class _Rehearsed(Exception):
     """Raised to leave a fuse scope, so that none of its calls runs."""
 
 
-@td.kernel
-def _append(part: td.Array[td.f32], out: td.Array[td.f32], start: td.i32) -> None:
-    for i in range(len(part)):
-        out[start + i] = part[i]
-
-
-class _Arguments:
-    """The arguments of one call of an operation, with only the shape kept of each tensor."""
-
-    def __init__(self, given: Sequence[Any], options: dict[str, Any]) -> None:
-        self.shapes = {at: each.shape for at, each in enumerate(given) if isinstance(each, NodeView)}
-        self.others = [None if isinstance(each, NodeView) else each for each in given]
-        self.options = options
-        self.snapshot: Snapshot | None = None
-        """The state that they and `backward` can reach, as `forward` left it. None if it cannot change."""
-
-    def around(self, arrays: Sequence[td.Resident]) -> list[Any]:
-        shaped = {
-            at: each.reshape(shape) for (at, shape), each in zip(self.shapes.items(), arrays, strict=True)
-        }
-        return [shaped.get(at, each) for at, each in enumerate(self.others)]
-
-
 class _CustomOperation:
     def __init__(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
         functools.update_wrapper(self, forward, updated=())
-        self._forward = forward
-        self._backward = backward
+        self._forward, self._backward = forward, backward
         self._name = f"the operation `{getattr(forward, '__name__', 'op')}`"
 
     def __call__(self, *args: Any, **options: Any) -> Tensor:
@@ -73,14 +36,55 @@ class _CustomOperation:
             raise TypeError(f"{self._name} takes at least one tensor, and all its tensors by position")
         tier = (common_device(list(tensors)) or tensors[0].device).tier
         has_backward = autograd.is_enabled.get() and any(each.requires_grad for each in tensors)
-        result: Tensor = tensors[0]._call(functools.partial(self._rule, tier, has_backward, options), *args)
-        return result
+        rule = functools.partial(_CustomCall(self, args, options).rule, tier, has_backward)
+        return tensors[0]._then(rule, *tensors[1:])
 
     def __treadle_watch__(self) -> tuple[Any, ...]:
         return self._forward, self._backward
 
-    def _result(self, arguments: _Arguments, arrays: Sequence[td.Resident]) -> td.Resident:
-        result = self._forward(*arguments.around(arrays), **arguments.options)
+
+class _CustomCall:
+    """One call of an operation. Its nodes hold it, so it keeps only the shape of each tensor."""
+
+    def __init__(self, operation: _CustomOperation, args: Sequence[Any], options: dict[str, Any]) -> None:
+        self._forward, self._backward, self._name = operation._forward, operation._backward, operation._name
+        self._shapes = {at: each.shape for at, each in enumerate(args) if isinstance(each, Tensor)}
+        self._others = [None if at in self._shapes else each for at, each in enumerate(args)]
+        self._options = options
+        self._snapshot: Snapshot | None = None
+        """The state that `backward` can reach, as `forward` left it. None if it cannot change."""
+
+    def rule(self, tier: str, has_backward: bool, *tensors: NodeView) -> Outcome:
+        inputs = list(map(whole, tensors))
+        reached = self._backward, *self._others, *self._options.values()
+        # Only functions that reach nothing that can change do the same whenever they run.
+        can_wait = is_constant((self._forward, *reached))
+        result = self._later(inputs) if can_wait else self._now(tier, inputs)
+        if result.shape == (1,) and not any(self._shapes.values()):
+            result = result.seen_as(dense(()))
+        if has_backward and not can_wait:
+            self._snapshot = Snapshot(reached)
+        # All the gradients come from one call, so they lie side by side in one node.
+        *starts, size = itertools.accumulate((each.size for each in inputs), initial=0)
+        slots = dict(zip(self._shapes, map(dense, self._shapes.values(), starts), strict=True))
+        recipe = functools.partial(self._all_gradients, result.shape, slots)
+        made: weakref.WeakKeyDictionary[NodeView, NodeView] = weakref.WeakKeyDictionary()
+
+        def pullback(slot: Layout, g: NodeView) -> NodeView:
+            if g not in made:
+                made[g] = graph.deferred((size,), F32, recipe, whole(g), *inputs)
+                if not can_wait:
+                    graph.evaluate(tier, [made[g].node])
+            return made[g].seen_as(slot)
+
+        return result, [functools.partial(pullback, slot) for slot in slots.values()]
+
+    def _arguments(self, arrays: Iterable[td.Resident]) -> list[Any]:
+        shaped = {at: x.reshape(shape) for (at, shape), x in zip(self._shapes.items(), arrays, strict=True)}
+        return [shaped.get(at, each) for at, each in enumerate(self._others)]
+
+    def _result(self, arrays: Iterable[td.Resident]) -> td.Resident:
+        result = self._forward(*self._arguments(arrays), **self._options)
         if not isinstance(result, td.Resident) or result.dtype not in (F32, I32, BOOL):
             raise TypeError(
                 f"{self._name} must return a Resident of f32, i32 or bool, not {result!r}; make one with "
@@ -88,100 +92,53 @@ class _CustomOperation:
             )
         return result
 
-    def _rehearse(self, arguments: _Arguments, inputs: Sequence[NodeView]) -> tuple[Shape, DType]:
-        """Finds the result's shape and dtype, by running `forward` and discarding its calls."""
+    def _later(self, inputs: Sequence[NodeView]) -> NodeView:
+        """Finds the result's shape and dtype by running `forward` and discarding its calls, and defers it."""
         with contextlib.suppress(_Rehearsed), td.fuse() as scope:
-            result = self._result(arguments, [scope.scratch(each.size, each.dtype) for each in inputs])
+            result = self._result([scope.scratch(each.size, each.dtype) for each in inputs])
             raise _Rehearsed
-        return result.shape, result.dtype
 
-    def _later(self, arguments: _Arguments, inputs: Sequence[NodeView]) -> NodeView:
         # Tensors and gradients share their arrays, so the user's functions get copies.
         def recipe(work: Evaluation, out: td.Resident, *arrays: td.Resident) -> None:
-            copy(self._result(arguments, list(map(work.copy_of, arrays))).ravel(), out)
+            graph.copy(self._result(map(work.copy_of, arrays)).ravel(), out)
 
-        return deferred(*self._rehearse(arguments, inputs), recipe, *inputs)
+        return graph.deferred(result.shape, result.dtype, recipe, *inputs)
 
-    def _now(self, tier: str, arguments: _Arguments, inputs: Sequence[NodeView]) -> NodeView:
-        with evaluating(tier, [each.node for each in inputs]) as work:
-            result = self._result(arguments, [work.copy_of(work.storage_of(each.node)) for each in inputs])
-            out = td.copy(result)
-        return stored(out, result.shape)
+    def _now(self, tier: str, inputs: Sequence[NodeView]) -> NodeView:
+        with graph.evaluating(tier, [each.node for each in inputs]) as work:
+            out = td.copy(self._result([work.copy_of(work.storage_of(each.node)) for each in inputs]))
+        return graph.stored(out, out.shape)
 
-    def _rule(self, tier: str, has_backward: bool, options: dict[str, Any], *given: Any) -> Outcome:
-        arguments = _Arguments(given, options)
-        inputs = [whole(each) for each in given if isinstance(each, NodeView)]
-        # Only functions that reach nothing that can change do the same whenever they run.
-        can_wait = is_constant((self._forward, self._backward, *arguments.others, *options.values()))
-        result = self._later(arguments, inputs) if can_wait else self._now(tier, arguments, inputs)
-        if result.shape == (1,) and not any(arguments.shapes.values()):
-            result = result.seen_as(dense(()))
-        if has_backward and not can_wait:
-            arguments.snapshot = Snapshot([self._backward, *arguments.others, *options.values()])
-        return result, self._pullbacks(
-            None if can_wait else tier, arguments, inputs, result.shape, len(given)
-        )
+    def _all_gradients(
+        self, shape: Shape, slots: dict[int, Layout], work: Evaluation, out: td.Resident, *arrays: td.Resident
+    ) -> None:
+        def differentiate() -> None:
+            g, *own = map(work.copy_of, arrays)
+            for at, gradient in self._gradients(g.reshape(shape), self._arguments(own)).items():
+                if gradient.size:
+                    place(gradient.ravel(), dense(slots[at].shape), out, slots[at])
 
-    def _pullbacks(
-        self,
-        at_once_on: str | None,
-        arguments: _Arguments,
-        inputs: Sequence[NodeView],
-        shape: Shape,
-        count: int,
-    ) -> list[Pullback | None]:
-        # All the gradients come from one call, so they lie side by side in one node.
-        *starts, size = itertools.accumulate((each.size for each in inputs), initial=0)
-        slots = {
-            at: dense(each, start) for (at, each), start in zip(arguments.shapes.items(), starts, strict=True)
-        }
-        made: weakref.WeakKeyDictionary[NodeView, NodeView] = weakref.WeakKeyDictionary()
+        if self._snapshot:
+            self._snapshot.run_as_before(differentiate)
+        else:
+            differentiate()
 
-        def all_gradients(work: Evaluation, out: td.Resident, *arrays: td.Resident) -> None:
-            def differentiate() -> None:
-                g, *own = map(work.copy_of, arrays)
-                for at, gradient in self._gradients(arguments, g.reshape(shape), own).items():
-                    _append(gradient.ravel(), out, slots[at].offset)
-
-            if arguments.snapshot:
-                arguments.snapshot.run_as_before(differentiate)
-            else:
-                differentiate()
-
-        def pullback(at: int) -> Pullback:
-            def part(g: NodeView) -> NodeView:
-                if g not in made:
-                    made[g] = deferred((size,), F32, all_gradients, whole(g), *inputs)
-                    if at_once_on:
-                        evaluate(at_once_on, [made[g].node])
-                return made[g].seen_as(slots[at])
-
-            return part
-
-        return [pullback(at) if at in slots else None for at in range(count)]
-
-    def _gradients(
-        self, arguments: _Arguments, g: td.Resident, arrays: Sequence[td.Resident]
-    ) -> dict[int, Any]:
-        inputs = arguments.around(arrays)
-        returned = self._backward(g, *inputs, **arguments.options)
+    def _gradients(self, g: td.Resident, inputs: Sequence[Any]) -> dict[int, td.Resident]:
+        returned = self._backward(g, *inputs, **self._options)
         found = list(returned) if isinstance(returned, (tuple, list)) else [returned]
-        if len(found) not in (len(inputs), len(arrays)):
+        if len(found) not in (len(inputs), len(self._shapes)):
             raise TypeError(
-                f"the backward function of {self._name} gave {len(found)} gradients for {len(arrays)} "
+                f"the backward function of {self._name} gave {len(found)} gradients for {len(self._shapes)} "
                 "tensors; return a Resident or None for each"
             )
-        places = range(len(inputs)) if len(found) == len(inputs) else arguments.shapes
+        places = range(len(inputs)) if len(found) == len(inputs) else self._shapes
         gradients = {at: each for at, each in zip(places, found, strict=True) if each is not None}
         for at, each in gradients.items():
-            if at not in arguments.shapes or not isinstance(each, td.Resident) or each.dtype != F32:
-                raise TypeError(
-                    f"{self._name}: gradient {at} must be None, or for a tensor a Resident of f32"
-                )
+            subject = f"{self._name}: gradient {at}"
+            if at not in self._shapes or not isinstance(each, td.Resident) or each.dtype != F32:
+                raise TypeError(f"{subject} must be None, or for a tensor a Resident of f32")
             if each.shape != inputs[at].shape:
-                raise ValueError(
-                    f"{self._name}: gradient {at} has the shape {each.shape}, not {inputs[at].shape}"
-                )
+                raise ValueError(f"{subject} has the shape {each.shape}, not {inputs[at].shape}")
         return gradients
 
 

@@ -11,32 +11,30 @@ import numpy as np
 
 import treadle as td
 from treadle.nn.elementwise import apply
-from treadle.nn.graph import I32, PREFERENCES, Evaluation, NodeView, deferred, stored
+from treadle.nn.graph import BOOL, I32, PREFERENCES, NodeView, deferred, stored
 from treadle.nn.hazards import upload
 from treadle.nn.layouts import Shape, dense
 
 
-class _Seeds:
+class Seeds:
+    """The last seed, the generator of new modules' weights, and the devices that draw for dropout."""
+
     seed = 0
     host = np.random.default_rng(0)
-    places: ClassVar[weakref.WeakSet[DeviceBase]] = weakref.WeakSet()
+    devices: ClassVar[weakref.WeakSet[DeviceBase]] = weakref.WeakSet()
 
 
 def manual_seed(seed: int) -> None:
     """Restarts the numbers that new modules start from, and those of dropout on every device."""
-    _Seeds.seed = operator.index(seed) % 2**64
-    _Seeds.host = np.random.default_rng(_Seeds.seed)
-    for place in _Seeds.places:
-        upload(place.tier, place._draws, _first_draw())
-
-
-def host_generator() -> np.random.Generator:
-    return _Seeds.host
+    Seeds.seed = operator.index(seed) % 2**64
+    Seeds.host = np.random.default_rng(Seeds.seed)
+    for device in Seeds.devices:
+        upload(device.tier, device._draws, _first_draw())
 
 
 def _first_draw() -> Any:
     """The state from which a device draws: the seed, and a count of draws that starts at 0."""
-    return np.array([(_Seeds.seed ^ _Seeds.seed >> 32) % 2**32, 0], np.uint32).view(np.int32)
+    return np.array([(Seeds.seed ^ Seeds.seed >> 32) % 2**32, 0], np.uint32).view(np.int32)
 
 
 @td.kernel
@@ -70,7 +68,7 @@ class DeviceBase:
         self.last_report: Any = None
         """The report of the last read of one of its tensors."""
         self._draws = stored(td.resident(_first_draw()), (2,))
-        _Seeds.places.add(self)
+        Seeds.devices.add(self)
 
     @property
     def tier(self) -> str:
@@ -84,15 +82,11 @@ class DeviceBase:
 
     def _survivors(self, shape: Shape, share: float) -> NodeView:
         """Makes dropout's mask. The device counts the draws, so that each replay has another one."""
-
-        def recipe(work: Evaluation, out: td.Resident, draws: td.Resident) -> None:
-            draw(draws, out)
-
-        key = deferred((2,), I32, recipe, self._draws)
+        key = deferred((2,), I32, lambda work, out, draws: draw(draws, out), self._draws)
         seed, stream = (key.seen_as(dense((), at)) for at in range(2))
         return apply(
             lambda seed, index, stream, share: td.random(seed, index, stream) >= share,
             *(seed, dense(shape), stream, share),
-            dtype=np.dtype(bool),
+            dtype=BOOL,
             name="dropout_mask",
         )

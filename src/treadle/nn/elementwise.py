@@ -49,6 +49,7 @@ class _OperandSource(NamedTuple):
     is_float: bool = False
 
 
+@functools.lru_cache(maxsize=2048)
 def _path_of(layout: Layout) -> _Addressing:
     if layout.is_dense:
         return _Addressing(bool(layout.offset))
@@ -144,37 +145,25 @@ def apply(function: Function, *operands: Operand, dtype: DType = F32, name: str 
     shape = broadcast([each.shape for each in operands if isinstance(each, (NodeView, Layout))], name)
     if 0 in shape:
         return zeros(shape, dtype)
-    layouts = {
-        slot: (each.layout if isinstance(each, NodeView) else each).expanded(shape)
-        for slot, each in enumerate(operands)
-        if isinstance(each, (NodeView, Layout))
-    }
-    rows, columns = _space(shape, list(layouts.values()))
     inputs = {each.node: each for each in operands if isinstance(each, NodeView)}
-    floats, integers, sources = np.zeros(4, F32), np.zeros(4, I32), []
+    floats, integers, sources, layouts = np.zeros(4, F32), np.zeros(4, I32), [], []
     for slot, each in enumerate(operands):
         if isinstance(each, (NodeView, Layout)):
-            integers[slot] = layouts[slot].offset
             array = list(inputs).index(each.node) if isinstance(each, NodeView) else None
-            sources.append(_OperandSource(array, _path_of(layouts[slot])))
+            layouts.append(layout := (each.layout if isinstance(each, NodeView) else each).expanded(shape))
+            integers[slot] = layout.offset
+            sources.append(_OperandSource(array, _path_of(layout)))
         else:
             with np.errstate(over="ignore"):
                 (floats if isinstance(each, float) else integers)[slot] = each
             sources.append(_OperandSource(is_float=isinstance(each, float)))
     kernel = _kernel(function, tuple(sources), dtype, name)
-
-    def recipe(work: Evaluation, out: td.Resident, *arrays: td.Resident) -> None:
-        kernel(out, rows, columns, floats, integers, *arrays)
-
-    return deferred(shape, dtype, recipe, *inputs.values())
-
-
-def _copy(x: Any) -> Any:
-    return x
+    numbers = *_space(shape, layouts), floats, integers
+    return deferred(shape, dtype, lambda work, out, *arrays: kernel(out, *numbers, *arrays), *inputs.values())
 
 
 def copied(value: NodeView, dtype: DType | None = None) -> NodeView:
-    return apply(_copy, value, dtype=dtype or value.dtype)
+    return apply(lambda x: x, value, dtype=dtype or value.dtype, name="copy")
 
 
 def converted(value: NodeView, dtype: DType) -> NodeView:
@@ -224,28 +213,3 @@ def assembled(shape: Shape, dtype: DType, parts: Sequence[tuple[NodeView, Layout
             place(array, source, out, target)
 
     return deferred(shape, dtype, recipe, *(part for part, _ in parts))
-
-
-def _bits(x: Any) -> Any:
-    return td.bitcast(x, td.u32)
-
-
-@functools.lru_cache(maxsize=512)
-def _change_writer(target: _Addressing, key: Function) -> td.Kernel:
-    position = _position(target)
-
-    @td.kernel
-    def write_changes(
-        part: Array[A], baseline: Array[A], out: Array[A], rows: i32, columns: i32, offset: i32
-    ) -> None:
-        for i, j in td.grid(rows, columns, assume_independent=True):
-            if key(part[i * columns + j]) != key(baseline[i * columns + j]):
-                out[position(i, j, columns, offset)] = part[i * columns + j]
-
-    return write_changes
-
-
-def write_changes(part: td.Resident, baseline: td.Resident, out: td.Resident, slot: Layout) -> None:
-    """Puts the elements of `part` that differ from the baseline in a slice of `out`, which repeats none."""
-    kernel = _change_writer(_path_of(slot), _bits if out.dtype == F32 else _copy)
-    kernel(part, baseline, out, *_space(slot.shape, [slot]), slot.offset)

@@ -21,6 +21,7 @@ _DTYPES = {
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_READABLE = _DTYPES | {"BF16": _DTYPES["U16"]}
 _UNSUPPORTED = ("C64", "F4", "F6_", "F8_")
 """How the names of the format's other types begin."""
 _OTHER_KINDS = {
@@ -104,16 +105,12 @@ def _header(file: BinaryIO, size: int) -> dict[str, Any]:
     return {key: entry for key, entry in header.items() if key != _METADATA}
 
 
-def _stored_type(name: Any) -> Any:
-    return _DTYPES.get("U16" if name == "BF16" else str(name))
-
-
 def _span(key: str, entry: Any) -> tuple[int, int]:
     match entry:
         case {"dtype": name, "shape": [*shape], "data_offsets": [int(start), int(stop)]}:
             if str(name).startswith(_UNSUPPORTED) and start <= stop:
                 return start, stop
-            if (dtype := _stored_type(name)) is None:
+            if (dtype := _READABLE.get(str(name))) is None:
                 raise ValueError(f"`{key}` has the type {name}, which is none of the format's")
             is_shape = all(type(extent) is int and extent >= 0 for extent in shape)
             if not is_shape or math.prod(shape) * dtype.itemsize != stop - start:
@@ -137,16 +134,14 @@ def _require_tiling(spans: dict[str, tuple[int, int]], size: int) -> None:
 
 
 def _tensor(key: str, entry: dict[str, Any], file: BinaryIO, base: int) -> Tensor:
-    if _stored_type(entry["dtype"]) is None:
-        raise _Unsupported(
-            f"`{key}` has the type {entry['dtype']}; convert it to one of {', '.join(_DTYPES)} and BF16"
-        )
+    if (dtype := _READABLE.get(name := entry["dtype"])) is None:
+        raise _Unsupported(f"`{key}` has the type {name}; convert it to one of {', '.join(_DTYPES)} and BF16")
     start, stop = entry["data_offsets"]
     file.seek(base + start)
-    array = np.frombuffer(file.read(stop - start), _stored_type(entry["dtype"]))
-    if entry["dtype"] == "BF16":
+    array = np.frombuffer(file.read(stop - start), dtype)
+    if name == "BF16":
         array = (array.astype(np.uint32) << 16).view(np.float32)
-    elif entry["dtype"] == "BOOL":
+    elif name == "BOOL":
         array = array.view(np.uint8) != 0
     try:
         with np.errstate(over="raise"):

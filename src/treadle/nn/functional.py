@@ -6,7 +6,7 @@ import math
 import warnings
 from typing import Any
 
-from treadle.nn import indexing, normalising, pointwise, reductions, rules, unfolding
+from treadle.nn import indexing, pointwise, rules, unfolding
 from treadle.nn.elementwise import apply, full
 from treadle.nn.graph import F32, I32
 from treadle.nn.layouts import integers, replaced
@@ -98,7 +98,7 @@ def layer_norm(
     first = _input(input).ndim - len(shape)
     if not shape or first < 0 or input.shape[first:] != shape:
         raise ValueError(f"layer_norm: the input's shape {input.shape} does not end in {shape}")
-    y = input._then(normalising.standardise, tuple(range(first, input.ndim)), float(eps))
+    y = input._then(rules.standardise, tuple(range(first, input.ndim)), float(eps))
     y = y if weight is None else y * _require_shape(weight, shape, "the weight of layer_norm")
     return y if bias is None else y + _require_shape(bias, shape, "the bias of layer_norm")
 
@@ -158,9 +158,8 @@ def conv2d(
         )
     columns = images._then(unfolding.unfold, unfolding.sweeps_of(filters[2:], stride, padding, dilation), 0.0)
     places, depth = columns.shape[2:], math.prod(filters[1:])
-    y = weight.reshape(groups, filters[0] // groups, depth) @ columns.reshape(
-        groups, depth, math.prod(places)
-    )
+    matrices = weight.reshape(groups, filters[0] // groups, depth)
+    y = matrices @ columns.reshape(groups, depth, math.prod(places))
     if bias is not None:
         y = y + _require_shape(bias, filters[:1], "the bias of conv2d").reshape(*y.shape[:2], 1)
     return _like(input, y.reshape(filters[0], *places))
@@ -188,7 +187,7 @@ def max_pool2d(
 ) -> Tensor:
     images, sweeps = _images(input, "max_pool2d"), _pool_sweeps(kernel_size, stride, padding, dilation)
     columns = images._then(unfolding.unfold, _rounded_up(sweeps, images) if ceil_mode else sweeps, -math.inf)
-    return _like(input, columns._then(rules.first_extreme, reductions.larger, 1).squeeze(1))
+    return _like(input, columns._then(rules.first_extreme, max, 1).squeeze(1))
 
 
 def avg_pool2d(
@@ -277,15 +276,13 @@ def cross_entropy(
         smoothed = target * (1 - label_smoothing) + label_smoothing / max(classes, 1)
         return _reduced(-(scores * smoothed).sum(axis), reduction)
     indexing.require_integers(target._value, "labels")
-    labels = target._derived(apply(_label, target._value, classes, int(ignore_index), dtype=I32)).unsqueeze(
-        axis
-    )
+    checked = apply(_label, target._value, classes, int(ignore_index), dtype=I32)
+    labels = target._derived(checked).unsqueeze(axis)
     is_counted = labels >= 0
     losses = -scores._then(rules.pick, labels, axis)
     if label_smoothing:
-        losses = (
-            losses * (1 - label_smoothing) - where(is_counted, scores.mean(axis, True), 0) * label_smoothing
-        )
+        kept = losses * (1 - label_smoothing)
+        losses = kept - where(is_counted, scores.mean(axis, True), 0) * label_smoothing
     weights = is_counted if weight is None else weight._then(rules.pick, labels, axis)
     return _reduced(losses.squeeze(axis), reduction, weights)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -21,8 +22,7 @@ DType = np.dtype[Any]
 F32: DType = np.dtype(np.float32)
 I32: DType = np.dtype(np.int32)
 BOOL: DType = np.dtype(np.bool_)
-
-Item = TypeVar("Item")
+T = TypeVar("T")
 
 PREFERENCES = {"webgpu": ["webgpu"], "webgl2": ["webgl2", "cpu"], "cpu": ["cpu"]}
 
@@ -51,11 +51,8 @@ Recipe = Callable[..., None]
 
 It must not capture a `NodeView`, which would keep that node's memory alive.
 """
-
-
-class _Thunk(NamedTuple):
-    recipe: Recipe
-    inputs: Sequence[LazyNode]
+_Thunk = tuple[Recipe, Sequence["LazyNode"]]
+"""What computes a pending node: its recipe and its inputs."""
 
 
 class LazyNode:
@@ -65,29 +62,30 @@ class LazyNode:
     two threads both compute it.
     """
 
+    storage: td.Resident | None = None
+    version = 0
+    """How often it was changed in place."""
+    is_captured = False
+    """Whether a program has captured it, so that replays may change it without `nn` seeing."""
+    lent_on: str | None = None
+    """Once a user may write its storage unseen, the tier that computes its readers at once."""
+    mirrors: tuple[Any, ...] = ()
+    """The `hazards.DenseMirror`s through which a user may write parts of it."""
+    handle: weakref.ref[NodeHandle]
+
     def __init__(self, size: int, dtype: DType, thunk: _Thunk | None) -> None:
-        self.serial = next(serials)
-        self.size = size
-        self.dtype = dtype
-        self.thunk = thunk
-        self.storage: td.Resident | None = None
-        self.readers: set[weakref.ref[LazyNode]] = set()
-        """The pending nodes that have it as an input."""
-        self.version = 0
-        """How often it was changed in place."""
+        self.serial, self.size, self.dtype, self.thunk = next(serials), size, dtype, thunk
         self.is_recorded = td.is_recording()
         """Whether it was made in a program or a fuse scope, whose arrays may be gone by now."""
-        self.is_captured = False
-        """Whether a program has captured it, so that replays may change it without `nn` seeing."""
+        self.readers: set[weakref.ref[LazyNode]] = set()
+        """The pending nodes that have it as an input."""
         self.savers: dict[weakref.ref[Any], bool] = {}
         """The `GradFn`s that may read it in a backward pass, each with whether it is their own result."""
-        self.lent_on: str | None = None
-        """Once a user may write its storage unseen, the tier that computes its readers at once."""
-        self.mirrors: tuple[Any, ...] = ()
-        """The `hazards.DenseMirror`s through which a user may write parts of it."""
-        self.handle: Callable[[], NodeHandle | None] = lambda: None
-        for each in thunk.inputs if thunk else ():
+        for each in self.inputs():
             each.readers.add(weakref.ref(self, each.readers.discard))
+
+    def inputs(self) -> Sequence[LazyNode]:
+        return thunk[1] if (thunk := self.thunk) else ()
 
     def live_readers(self) -> list[LazyNode]:
         return [reader for each in list(self.readers) if (reader := each())]
@@ -96,35 +94,22 @@ class LazyNode:
 class NodeHandle:
     """All the views of a node share one handle, which lives just as long as the node can be asked for."""
 
-    __slots__ = ("__weakref__", "node", "predecessors", "successor")
+    __slots__ = ("__weakref__", "node")
 
     def __init__(self, node: LazyNode) -> None:
-        self.node = node
-        self.successor: _Successor | None = None
-        """Once another node has replaced this one, the link to the latest replacement."""
-        self.predecessors: weakref.ref[_Successor] | None = None
-        """The link through which earlier handles lead to this one, while any of them lives."""
-        node.handle = weakref.ref(self)
-
-
-class _Successor:
-    """The link that all of a tensor's earlier handles share, so that none keeps those in between alive."""
-
-    __slots__ = ("__weakref__", "handle")
-    handle: NodeHandle
+        self.node, node.handle = node, weakref.ref(self)
 
 
 class NodeView:
     """The value of a tensor: the elements of a node, seen through a shape, strides and an offset."""
 
-    __slots__ = ("__weakref__", "_is_whole", "dtype", "handle", "layout", "node", "shape")
+    __slots__ = ("__weakref__", "_is_whole", "dtype", "handle", "layout", "newest", "node", "shape", "size")
 
-    def __init__(self, handle: NodeHandle, layout: Layout) -> None:
-        self.handle = handle
-        self.node = handle.node
-        self.dtype = self.node.dtype
-        self.layout = layout
-        self.shape = layout.shape
+    def __init__(self, handle: NodeHandle, layout: Layout, newest: list[NodeHandle]) -> None:
+        self.handle, self.node, self.dtype = handle, handle.node, handle.node.dtype
+        self.layout, self.shape, self.size = layout, layout.shape, math.prod(layout.shape)
+        self.newest = newest
+        """All the views of one tensor share this list, which holds the handle of its present contents."""
         self._is_whole: bool | None = None
 
     def superseded(self, new: NodeView) -> NodeView:
@@ -132,27 +117,11 @@ class NodeView:
 
         Tensors follow, by `current`. Pending nodes and gradient rules do not, and so keep the old contents.
         """
-        handle = self.handle
-        handle.successor = successor = (handle.predecessors and handle.predecessors()) or _Successor()
-        successor.handle, new.handle.predecessors = new.handle, weakref.ref(successor)
+        self.newest[0] = new.handle
         return self.current()
 
-    def forked(self) -> NodeView:
-        """Moves the storage to a node that supersedes this one, which is left with a copy."""
-        old, new = self.node, LazyNode(self.node.size, self.dtype, None)
-        new.storage, old.storage = old.storage, lasting_copy(self.storage)
-        new.version, new.is_captured = old.version, old.is_captured
-        new.lent_on, old.lent_on = old.lent_on, None
-        new.mirrors, old.mirrors = old.mirrors, ()
-        return self.superseded(NodeView(NodeHandle(new), self.layout))
-
     def current(self) -> NodeView:
-        successor = self.handle.successor
-        return NodeView(successor.handle, self.layout) if successor else self
-
-    @property
-    def size(self) -> int:
-        return self.layout.size
+        return self if self.newest[0] is self.handle else NodeView(self.newest[0], self.layout, self.newest)
 
     @property
     def is_whole(self) -> bool:
@@ -164,8 +133,8 @@ class NodeView:
     @property
     def is_settled(self) -> bool:
         """Whether it is current and computed, and nothing else depends on its storage."""
-        node = self.node
-        return not (self.handle.successor or node.thunk or node.readers or node.savers or node.mirrors)
+        node, is_current = self.node, self.newest[0] is self.handle
+        return is_current and not (node.thunk or node.readers or node.savers or node.mirrors)
 
     @property
     def storage(self) -> td.Resident:
@@ -173,13 +142,14 @@ class NodeView:
         return self.node.storage
 
     def seen_as(self, layout: Layout) -> NodeView:
-        return NodeView(self.handle, layout)
+        return NodeView(self.handle, layout, self.newest)
 
     def expanded(self, shape: Shape) -> NodeView:
         return self.seen_as(self.layout.expanded(shape))
 
     def permuted(self, *order: int) -> NodeView:
-        return self.seen_as(self.layout.permuted(order))
+        shape, strides = (tuple(each[axis] for axis in order) for each in self.layout[:2])
+        return self.seen_as(Layout(shape, strides, self.layout.offset))
 
     def transposed(self) -> NodeView:
         """Swaps the last two axes."""
@@ -189,38 +159,38 @@ class NodeView:
         return self.seen_as(self.layout.sliced(axis, picks))
 
 
+def _new_node(shape: Shape, dtype: DType, thunk: _Thunk | None) -> NodeView:
+    handle = NodeHandle(LazyNode(math.prod(shape), dtype, thunk))
+    return NodeView(handle, dense(shape), [handle])
+
+
 def deferred(shape: Shape, dtype: DType, recipe: Recipe, *inputs: NodeView) -> NodeView:
     """Makes a pending node. It is computed at once if an input is lent, since that may change at any time."""
-    layout = dense(shape)
-    if layout.size > MOST_ELEMENTS:
+    if math.prod(shape) > MOST_ELEMENTS:
         raise ValueError(f"a result of shape {shape} has over {MOST_ELEMENTS:,} elements; work in batches")
-    if not layout.size:
+    if 0 in shape:
         return zeros(shape, dtype)
-    nodes = [each.node for each in inputs]
-    value = NodeView(NodeHandle(LazyNode(layout.size, dtype, _Thunk(recipe, nodes))), layout)
-    for node in nodes:
-        if node.lent_on:
-            evaluate(node.lent_on, [value.node])
-            break
+    value = _new_node(shape, dtype, (recipe, [each.node for each in inputs]))
+    if tiers := [each.node.lent_on for each in inputs if each.node.lent_on]:
+        evaluate(tiers[0], [value.node])
     return value
 
 
 def zeros(shape: Shape, dtype: DType = F32) -> NodeView:
-    layout = dense(shape)
-    return NodeView(NodeHandle(LazyNode(layout.size, dtype, _Thunk(lambda work, out: None, ()))), layout)
+    return _new_node(shape, dtype, (lambda work, out: None, ()))
 
 
 def stored(storage: td.Resident, shape: Shape) -> NodeView:
-    node = LazyNode(storage.size, storage.dtype, None)
-    node.storage = storage if storage.ndim == 1 else storage.ravel()
-    return NodeView(NodeHandle(node), dense(shape))
+    value = _new_node(shape, storage.dtype, None)
+    value.node.storage = storage if storage.ndim == 1 else storage.ravel()
+    return value
 
 
-def in_order(ends: Iterable[Item], before: Callable[[Item], Iterable[Item]]) -> list[Item]:
+def in_order(ends: Iterable[T], before: Callable[[T], Iterable[T]]) -> list[T]:
     """Sorts all that leads to the ends topologically. It does not recurse, since graphs are too deep."""
-    order: list[Item] = []
-    seen: set[Item] = set()
-    path: list[Item] = []
+    order: list[T] = []
+    seen: set[T] = set()
+    path: list[T] = []
     waiting = [iter(ends)]
     while waiting:
         for item in waiting[-1]:
@@ -240,25 +210,14 @@ def _computable(nodes: list[LazyNode]) -> list[LazyNode]:
     """Drops the nodes that need an array of a recording that has ended, which a traceback may still hold."""
     if not any(node.is_recorded and node.thunk for node in nodes):
         return nodes
-
-    def inputs(node: LazyNode) -> Sequence[LazyNode]:
-        thunk = node.thunk
-        return thunk.inputs if thunk else ()
-
-    lost: set[LazyNode] = set()
-    for node in in_order(nodes, inputs):
-        if _is_destroyed(node.storage) or not lost.isdisjoint(inputs(node)):
-            lost.add(node)
-    return [node for node in nodes if node not in lost]
-
-
-def _is_destroyed(storage: td.Resident | None) -> bool:
-    try:
-        if storage is not None:
-            storage.ravel()
-    except TypeError:
-        return True
-    return False
+    usable: set[LazyNode] = set()
+    for node in in_order(nodes, LazyNode.inputs):
+        with contextlib.suppress(TypeError):
+            if node.storage is not None:
+                node.storage.ravel()  # This raises if the Resident was destroyed.
+            if usable.issuperset(node.inputs()):
+                usable.add(node)
+    return [node for node in nodes if node in usable]
 
 
 @contextlib.contextmanager
@@ -273,8 +232,7 @@ def evaluating(
     thunks: dict[LazyNode, _Thunk] = {}
 
     def pending_inputs(node: LazyNode) -> Sequence[LazyNode]:
-        thunk = node.thunk
-        return thunks.setdefault(node, thunk).inputs if thunk else ()
+        return thunks.setdefault(node, thunk)[1] if (thunk := node.thunk) else ()
 
     wanted = [*ends, *changing, *_computable([node for node in dependants if node.handle()])]
     plan = [node for node in in_order(wanted, pending_inputs) if node in thunks]
@@ -293,7 +251,7 @@ def evaluating(
     for node in plan:
         if node in kept and node.storage is None:
             node.storage, node.thunk = work.made[node], None
-        for each in thunks[node].inputs:
+        for each in thunks[node][1]:
             each.readers.discard(weakref.ref(node))
 
 
@@ -319,6 +277,6 @@ def lasting_copy(array: td.Resident) -> td.Resident:
 
 
 @td.kernel
-def copy(source: td.Array[Item], out: td.Array[Item]) -> None:
+def copy(source: td.Array[T], out: td.Array[T]) -> None:
     for i in range(len(out)):
         out[i] = source[i]

@@ -3,6 +3,9 @@
 Pending nodes and gradient rules read their inputs late, so they must be served before an input changes.
 `nn` cannot see when a kernel writes a Resident that it has lent. So it serves them when it lends one, and
 from then on reads that array at once.
+
+In a recording, a program's arguments and carried names are stand-ins. At a replay each may be the same array
+as another stand-in, or as a captured tensor, although the graph has a separate node for each.
 """
 
 from __future__ import annotations
@@ -10,11 +13,13 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import treadle as td
-from treadle.nn import aliasing
-from treadle.nn.elementwise import copied, place, write_changes
-from treadle.nn.graph import Evaluation, LazyNode, NodeView, copy, evaluate, evaluating, lasting, lasting_copy
+from treadle.nn import graph
+from treadle.nn.elementwise import apply, copied, place
+from treadle.nn.graph import F32, Evaluation, LazyNode, NodeView, copy, evaluate, evaluating
+from treadle.nn.layouts import Layout
 
 BROADCAST = (
     "it holds a broadcast tensor, whose repeated elements are one and the same. Change the tensor that was "
@@ -26,35 +31,71 @@ _OUTSIDE = (
     "write a new array and give that to the slice's copy_()"
 )
 
+captured: weakref.WeakSet[LazyNode] = weakref.WeakSet()
+stand_ins: weakref.WeakSet[LazyNode] = weakref.WeakSet()
+block_start = 0
+"""The serial number at which a program, or one of its device loops or branches, last began or ended.
 
-class DenseMirror:
+An earlier node must not be computed after that, since the device may skip or repeat what follows.
+"""
+
+
+class DenseMirror(NamedTuple):
     """A dense copy of a slice or transpose, lent in its place because a Resident has no strides."""
 
-    def __init__(self, tier: str, view: NodeView, array: td.Resident, lent: td.Resident) -> None:
-        self.tier = tier
-        self.layout = view.layout
-        self.array = array
-        self.baseline = lasting_copy(array)
-        """What `array` held when it last agreed with the tensor. A difference is a write by the user."""
-        self.lent = weakref.ref(lent)
+    tier: str
+    layout: Layout
+    array: NodeView
+    baseline: NodeView
+    """What `array` held when it last agreed with the tensor. A difference is a write by the user."""
+    lent: weakref.ref[td.Resident]
 
 
 def latest(value: NodeView) -> NodeView:
     """Gives a tensor's present value, which includes all that was written to its node's mirrors."""
     value = value.current()
-    return _reconciled(value) if value.node.mirrors else value
+    if not (mirrors := value.node.mirrors):
+        return value
+    value.node.mirrors = ()
+    value = protected(tier := mirrors[0].tier, value)
+    kept = tuple(mirror for mirror in mirrors if mirror.lent() is not None)
+    merge = _merged_floats if value.dtype == F32 else lambda new, old, own: own if new == old else new
+    with td.using(prefer=graph.PREFERENCES[tier]), graph.lasting():
+        for _, layout, array, baseline, _ in mirrors:
+            merged = apply(merge, array, baseline, value.seen_as(layout), dtype=value.dtype, name="merge")
+            evaluate(tier, [merged.node])
+            place(merged.storage, merged.layout, value.storage, layout)
+        for _, layout, array, baseline, _ in kept:
+            place(value.storage, layout, array.storage, array.layout)
+            copy(array.storage, baseline.storage)
+    value.node.version += 1
+    value.node.mirrors = kept
+    return value
+
+
+def _merged_floats(new: float, old: float, own: float) -> float:
+    return own if td.bitcast(new, td.u32) == td.bitcast(old, td.u32) else new
 
 
 def protected(tier: str, value: NodeView) -> NodeView:
-    """Computes the value, and makes all that was recorded from it independent of its storage."""
-    node = value.node
-    if node.storage is None or node.readers:
-        evaluate(tier, (), [node])
-    if not node.savers:
+    """Computes the value, and makes all that was recorded from it independent of its storage.
+
+    If gradient rules have saved its node, they keep that one with a copy, and the storage gets a new node.
+    """
+    old = value.node
+    if old.storage is None or old.readers:
+        evaluate(tier, (), [old])
+    if not old.savers:
         return value
-    value = value.forked()
-    aliasing.move(node, value.node)
-    return value
+    moved = graph.stored(value.storage, (old.size,))
+    new, old.storage = moved.node, graph.lasting_copy(value.storage)
+    new.version, new.is_captured = old.version, old.is_captured
+    new.lent_on, new.mirrors, old.lent_on, old.mirrors = old.lent_on, old.mirrors, None, ()
+    for group in (captured, stand_ins):
+        if old in group:
+            group.remove(old)
+            group.add(new)
+    return value.superseded(moved)
 
 
 def lend(tier: str, value: NodeView) -> td.Resident:
@@ -70,27 +111,9 @@ def lend(tier: str, value: NodeView) -> td.Resident:
     elif value.node.is_captured and td.is_recording():
         lent.make_read_only(_OUTSIDE)
     elif value.size:
-        value.node.mirrors += (DenseMirror(tier, value, dense.storage, lent),)
+        baseline = graph.stored(graph.lasting_copy(dense.storage), value.shape)
+        value.node.mirrors += (DenseMirror(tier, value.layout, dense, baseline, weakref.ref(lent)),)
     return lent
-
-
-def _reconciled(value: NodeView) -> NodeView:
-    """Copies what was written to each mirror into the node, and then the node into each mirror."""
-    mirrors, value.node.mirrors = value.node.mirrors, ()
-    tier = mirrors[0].tier
-    value = protected(tier, value)
-    kept = tuple(mirror for mirror in mirrors if mirror.lent() is not None)
-    with lasting(), evaluating(tier, ()):
-        for mirror in mirrors:
-            write_changes(mirror.array, mirror.baseline, value.storage, mirror.layout)
-    views = [copied(value.seen_as(mirror.layout)) for mirror in kept]
-    with lasting(), evaluating(tier, [view.node for view in views]) as work:
-        for mirror, view in zip(kept, views, strict=True):
-            copy(work.storage_of(view.node), mirror.array)
-            copy(work.storage_of(view.node), mirror.baseline)
-    value.node.version += 1
-    value.node.mirrors = kept
-    return value
 
 
 @contextlib.contextmanager
@@ -151,4 +174,13 @@ def _outdated(tier: str, targets: Sequence[NodeView]) -> list[LazyNode]:
         if True in list(target.node.savers.values()):
             protected(tier, target)
     nodes = [target.current().node for target in targets]
-    return [*nodes, *aliasing.exposed_by(nodes)] if td.is_recording() else nodes
+    return [*nodes, *_exposed_by(nodes)] if td.is_recording() else nodes
+
+
+def _exposed_by(written: Sequence[LazyNode]) -> Iterator[LazyNode]:
+    """Yields the pending nodes of a recording that may read one of the written nodes through a stand-in."""
+    for node in written:
+        others = [*stand_ins, *captured] if node in stand_ins else [*stand_ins] if node.is_captured else []
+        for other in others:
+            if other is not node and (other.size, other.dtype) == (node.size, node.dtype):
+                yield from (x for x in other.live_readers() if x.is_recorded and x.serial > block_start)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import treadle as td
 from treadle.nn import rules
-from treadle.nn.autograd import Outcome, Pullback
+from treadle.nn.autograd import Outcome
 from treadle.nn.elementwise import apply, reshaped, whole
-from treadle.nn.graph import F32, I32, Evaluation, NodeView, deferred, zeros
+from treadle.nn.graph import F32, I32, Evaluation, NodeView, T, deferred, zeros
 from treadle.nn.layouts import Shape, broadcast
-
-T = TypeVar("T")
 
 
 @td.kernel
@@ -50,41 +49,25 @@ def take(table: NodeView, index: NodeView, frozen: int | None = None) -> Outcome
         take_rows(rows, positions, out, width)
 
     def scatter(work: Evaluation, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
-        # WebGL2 takes no operation whole.
-        with td.using(prefer=["webgpu" if work.tier == "webgpu" else "cpu"]):
-            td.scatter_add(out.reshape(-1, width), positions, rows.reshape(-1, width))
+        td.scatter_add(out.reshape(-1, width), positions, rows.reshape(-1, width))
 
     def pullback(g: NodeView) -> NodeView:
         g = reshaped(g, (count, width))
         if frozen is not None:
-            g = apply(
-                lambda g, row, frozen: 0.0 if row == frozen else g, g, reshaped(index, (count, 1)), frozen
-            )
+            rows = reshaped(index, (count, 1))
+            g = apply(lambda g, row, frozen: 0.0 if row == frozen else g, g, rows, frozen)
         return deferred(shape, F32, scatter, whole(g), index) if count else zeros(shape)
 
     return deferred((count, *shape[1:]), table.dtype, gather, whole(table), index), [pullback]
 
 
-class _Chain:
-    """Applies rules one after another, and composes their pullbacks."""
-
-    def __init__(self, value: NodeView) -> None:
-        self.value = value
-        self._pullbacks: list[Pullback | None] = []
-
-    def then(self, rule: Any, *args: Any) -> None:
-        self.value, (pullback,) = rule(self.value, *args)
-        self._pullbacks.append(pullback)
-
-    def outcome(self) -> Outcome:
-        pullbacks = self._pullbacks
-
-        def pullback(g: NodeView) -> NodeView:
-            for each in filter(None, reversed(pullbacks)):
-                g = each(g)
-            return g
-
-        return self.value, [pullback]
+def _chained(x: NodeView, steps: Sequence[tuple[Any, Any]]) -> Outcome:
+    """Applies rules one after another, each with its argument, and composes their pullbacks."""
+    pullbacks = []
+    for rule, argument in steps:
+        x, (pullback,) = rule(x, argument)
+        pullbacks.append(pullback)
+    return x, [lambda g: functools.reduce(lambda g, pullback: pullback(g), reversed(pullbacks), g)]
 
 
 def _spelled_out(items: Sequence[Any], shape: Shape) -> list[Any]:
@@ -123,17 +106,14 @@ def subscript(x: NodeView, *items: Any) -> Outcome:
             lookups[len(shape)], item = item, slice(None)
         picks.append(range(extent)[item] if isinstance(item, slice) else _position(item, extent, x.shape))
         shape += [len(picks[-1])] if isinstance(item, slice) else []
-    chain = _Chain(x)
-    if tuple(picks) != tuple(map(range, x.shape)):
-        chain.then(rules.narrow, picks)
-    chain.then(rules.reshape, tuple(shape))
-    if lookups:
-        _look_up(chain, lookups)
-    return chain.outcome()
+    steps: list[tuple[Any, Any]] = [] if picks == list(map(range, x.shape)) else [(rules.narrow, picks)]
+    steps.append((rules.reshape, tuple(shape)))
+    return _chained(x, steps + _look_up(shape, lookups) if lookups else steps)
 
 
-def _look_up(chain: _Chain, lookups: dict[int, NodeView]) -> None:
-    shape, axes = chain.value.shape, list(lookups)
+def _look_up(shape: Sequence[int], lookups: dict[int, NodeView]) -> list[tuple[Any, Any]]:
+    """The steps that index some axes by tensors: those axes become one, whose rows are taken."""
+    axes = list(lookups)
     found = broadcast([index.shape for index in lookups.values()], "indexing")
     others = [axis for axis in range(len(shape)) if axis not in lookups]
     rest = tuple(shape[axis] for axis in others)
@@ -145,13 +125,15 @@ def _look_up(chain: _Chain, lookups: dict[int, NodeView]) -> None:
             dtype=I32,
             name="in_range",
         )
-    chain.then(rules.permute, (*axes, *others))
-    chain.then(rules.reshape, (math.prod(shape[axis] for axis in axes), *rest))
-    chain.then(take, row)
     # The new axes stand where the indexed ones did, if those were neighbours, and otherwise in front.
     # As in PyTorch, an index with no axes counts as an integer, whose axis is gone by then.
     single = [axis for axis, index in lookups.items() if not index.shape]
     wide = [axis - sum(each < axis for each in single) for axis in axes if axis not in single] or [0]
     before = wide[0] if wide[-1] - wide[0] == len(wide) - 1 else 0
-    chain.then(rules.permute, (*range(1, before + 1), 0, *range(before + 1, len(rest) + 1)))
-    chain.then(rules.reshape, (*rest[:before], *found, *rest[before:]))
+    return [
+        (rules.permute, (*axes, *others)),
+        (rules.reshape, (math.prod(shape[axis] for axis in axes), *rest)),
+        (take, row),
+        (rules.permute, (*range(1, before + 1), 0, *range(before + 1, len(rest) + 1))),
+        (rules.reshape, (*rest[:before], *found, *rest[before:])),
+    ]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from treadle.nn import functional
-from treadle.nn.devices import host_generator
+from treadle.nn.devices import Seeds
 from treadle.nn.layouts import Shape, integers
 from treadle.nn.modules import Module, Parameter
 from treadle.nn.tensors import Tensor, require_tensor
@@ -28,7 +28,7 @@ def _weight_and_bias(shape: Shape, has_bias: bool) -> tuple[Parameter, Parameter
     bound = 1 / math.sqrt(max(math.prod(shape[1:]), 1))
 
     def drawn(shape: Shape) -> Parameter:
-        return Parameter((2 * host_generator().random(shape, np.float32) - 1) * bound)
+        return Parameter((2 * Seeds.host.random(shape, np.float32) - 1) * bound)
 
     return drawn(shape), drawn(shape[:1]) if has_bias else None
 
@@ -65,9 +65,8 @@ class Conv2d(Module):
         self.kernel_size = pair(kernel_size, "kernel_size")
         self.stride, self.dilation, self.groups = pair(stride, "stride"), pair(dilation, "dilation"), groups
         self.padding = padding if isinstance(padding, str) else pair(padding, "padding", 0)
-        self.weight, self.bias = _weight_and_bias(
-            (out_channels, in_channels // groups, *self.kernel_size), bias
-        )
+        shape = out_channels, in_channels // groups, *self.kernel_size
+        self.weight, self.bias = _weight_and_bias(shape, bias)
 
     def forward(self, input: Tensor) -> Tensor:
         geometry = self.stride, self.padding, self.dilation, self.groups
@@ -82,7 +81,7 @@ class Embedding(Module):
         _require_sizes((num_embeddings, embedding_dim))
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"`padding_idx` {padding_idx} is none of the {num_embeddings} rows")
-        rows = host_generator().standard_normal((num_embeddings, embedding_dim), np.float32)
+        rows = Seeds.host.standard_normal((num_embeddings, embedding_dim), np.float32)
         if padding_idx is not None:
             self.padding_idx = padding_idx % num_embeddings
             rows[padding_idx] = 0

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,10 +33,6 @@ class Layout(NamedTuple):
     def repeats(self) -> bool:
         """Whether it visits some element more than once, as a broadcast does."""
         return any(extent > 1 and not stride for extent, stride in zip(self.shape, self.strides, strict=True))
-
-    def permuted(self, order: Sequence[int]) -> Layout:
-        shape, strides = (tuple(each[axis] for axis in order) for each in self[:2])
-        return Layout(shape, strides, self.offset)
 
     def expanded(self, shape: Shape) -> Layout:
         if shape == self.shape:
@@ -67,6 +64,7 @@ class Layout(NamedTuple):
         return Layout(shape, tuple(reversed(strides)), self.offset)
 
 
+@functools.lru_cache(maxsize=1024)
 def dense(shape: Shape, offset: int = 0) -> Layout:
     return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), offset)
 
@@ -154,8 +152,7 @@ def axis_of(dim: Any, shape: Shape, extra: int = 0) -> int:
 def axes_of(dims: Any, shape: Shape) -> Shape:
     """Checks some dimensions, and gives them positive and sorted. None and () mean all."""
     _refuse_bool(dims)
-    given: Iterable[int] = () if dims is None else integers(dims, "`dim`")
-    axes = sorted(axis_of(dim, shape) for dim in given)
+    axes = [] if dims is None else sorted(axis_of(dim, shape) for dim in integers(dims, "`dim`"))
     if len(set(axes)) < len(axes):
         raise ValueError(f"the dimensions {dims} name an axis of shape {shape} twice")
     return tuple(axes if axes and shape else range(len(shape)))

@@ -23,7 +23,7 @@ class Leaf(GradFn):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.is_wanted = True
+        self.is_wanted = False
         """Whether its tensor requires a gradient now. One that stops keeps the gradient that it has."""
         self.flag: td.Resident | None = None
         self._value: NodeView | None = None
@@ -133,14 +133,6 @@ class Leaf(GradFn):
             overwrite(tier, self.value, gradient)
         self.note(True)
 
-    def start(self, gradient: NodeView) -> bool:
-        """Takes a first gradient without computing it, if it can."""
-        if self._value:
-            return False
-        self._value, self._is_shown = copied(gradient), False
-        self.note(True)
-        return True
-
     def _unshare(self, tier: str) -> None:
         """Gives a copy to the tensors that show the gradient, since in PyTorch they outlive `grad = None`."""
         if not self._is_shown:
@@ -153,8 +145,7 @@ class Leaf(GradFn):
             node.storage = lasting_copy(node.storage)
 
     def watched(self, tensor: Any) -> tuple[Any, ...]:
-        """Gives what a recording assumes about the leaf. The tensor supplies the device, if there is work to
-        do.
+        """Gives what a recording assumes about the leaf. The tensor supplies the tier for any work.
 
         A program asks before it records or replays, and at each end of a device loop or branch. Past those
         points the host does not know whether there is a gradient.
@@ -200,17 +191,20 @@ def deliver(tier: str, gradients: Mapping[GradFn, NodeView]) -> None:
     wanted = {leaf: each for leaf, each in gradients.items() if isinstance(leaf, Leaf) and leaf.is_wanted}
     held = {leaf.value.node for leaf in wanted if leaf.is_present is not False}
     for leaf, gradient in wanted.items():
-        if not leaf.start(gradient):
+        if not leaf._value:
+            # A first gradient need not be computed yet.
+            leaf._value, leaf._is_shown = copied(gradient), False
+            leaf.note(True)
+        else:
             # A gradient may be one that is about to change, as in `y.backward(x.grad)`.
             is_usable = gradient.is_whole and gradient.node not in held
             arriving[leaf] = leaf.value, gradient if is_usable else copied(gradient)
     if not arriving:
         return
     totals, parts = zip(*arriving.values(), strict=True)
-    is_first = [leaf.is_present is False for leaf in arriving]
     with changing(tier, totals, parts) as work:
-        for total, part, replaces in zip(totals, parts, is_first, strict=True):
-            add = copy if replaces else accumulate
+        for leaf, (total, part) in arriving.items():
+            add = copy if leaf._is_present is False else accumulate
             add(work.storage_of(part.node), work.storage_of(total.current().node))
     for leaf in arriving:
         leaf.note(True)

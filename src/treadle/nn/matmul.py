@@ -1,20 +1,27 @@
-"""Batched matrix products of views: which kernel runs, and how a long sum is cut up."""
+"""Batched matrix products of views: how a long sum is cut up, which kernel runs, and the kernels.
+
+In each kernel, an element is a chain of `td.fma` from zero, with k ascending. An operand is a flat array with
+an offset and four strides: two for the batch, then its own axis, then k. `size` is the inner extent of the
+batch, then m, n and k.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import treadle as td
-from treadle.nn import matmul_kernels as kernels
-from treadle.nn.elementwise import apply, reshaped
-from treadle.nn.graph import F32, Evaluation, NodeView, deferred, zeros
+from treadle import Array, Array3D, Array4D, f32, i32, ivec2, ivec4, vec4
+from treadle.nn.elementwise import Function, apply, reshaped
+from treadle.nn.graph import F32, Evaluation, NodeView, T, deferred, zeros
 from treadle.nn.layouts import Shape, ceil_div
-from treadle.nn.matmul_kernels import Tile
 from treadle.nn.reductions import plus, summed
 
-_TILES = (Tile((16, 16), (2, 2), 16), Tile((16, 16), (1, 1), 16), Tile((8, 8), (1, 1), 16))
-"""The tiles that the GPU kernel can use, the largest first."""
+ROWS, LANES = 6, 16
+"""Twelve accumulators fill the sixteen registers of AVX2, and hide the latency of wider processors too."""
+PANEL, BAND = 2 * LANES, 4 * ROWS
+_EACH_ROW = tuple(range(ROWS))
 _ENOUGH_WORKGROUPS = 192
 _SMALL_RESULT = 1 << 17
 """A result with fewer elements leaves a GPU's cores idle, unless the sum over k is split up too."""
@@ -23,14 +30,31 @@ _FEW_ROWS = 3
 _FEW_PANELS = 2
 
 
+class Tile(NamedTuple):
+    """The part of the result that one workgroup computes."""
+
+    threads: tuple[int, int]
+    quads: tuple[int, int]
+    """Each thread computes four times this many rows and columns."""
+    depth: int
+    """How much of k is in shared memory at once."""
+
+    def extent(self, side: int) -> int:
+        return 4 * self.threads[side] * self.quads[side]
+
+
+_TILES = (Tile((16, 16), (2, 2), 16), Tile((16, 16), (1, 1), 16), Tile((8, 8), (1, 1), 16))
+"""The tiles that the GPU kernel can use, the largest first."""
+
+
 class _Operand(NamedTuple):
+    array: td.Resident
     offset: int
     strides: Shape
-    """Two strides for the batch, then one for its own axis, and one for k."""
 
     @property
     def step(self) -> Any:
-        return kernels.adjacent if self.strides[2] == 1 else kernels.spaced
+        return adjacent if self.strides[2] == 1 else spaced
 
     @property
     def runs_along_k(self) -> bool:
@@ -69,25 +93,26 @@ def _pieces(size: int, k: int) -> int:
 def _unsplit(a: NodeView, b: NodeView) -> NodeView:
     """Multiplies with one sum over k. Both operands have the whole batch, and k as their last axis."""
     batch, (m, k), n = a.shape[:-2], a.shape[-2:], b.shape[-2]
-    if n < min(m, kernels.LANES // 2):
+    if n < min(m, LANES // 2):
         # Lanes run along n. The bits are the same either way round.
         return _unsplit(b, a).transposed()
     outer, inner = math.prod(batch[:-1]), batch[-1] if batch else 1
     a, b = reshaped(a, (outer, inner, m, k)), reshaped(b, (outer, inner, n, k))
-    left, right = (_Operand(each.layout.offset, each.layout.strides) for each in (a, b))
+    first, second = a.layout, b.layout
 
     def recipe(work: Evaluation, out: td.Resident, x: td.Resident, y: td.Resident) -> None:
+        left, right = _Operand(x, first.offset, first.strides), _Operand(y, second.offset, second.strides)
         out, size = out.reshape(-1, m, n), (inner, m, n, k)
         operands = (x, y, out, size, (left.offset, right.offset), left.strides, right.strides)
         if out.dtype != F32:
-            kernels.matmul_by_element(kernels.wrapping_fma, right.step, *operands)
+            matmul_by_element(wrapping_fma, right.step, *operands)
         elif work.tier == "webgpu":
             tile, groups = _tiling(*out.shape)
-            kernels.tiled(tile, left.runs_along_k, right.runs_along_k).dispatch(groups, *operands)
+            tiled(tile, left.runs_along_k, right.runs_along_k).dispatch(groups, *operands)
         elif work.tier == "cpu" and m >= _FEW_ROWS:
-            _by_panel(work, x, y, out, size, left, right)
+            _by_panel(work, left, right, out, size)
         else:
-            kernels.matmul_by_element(td.fma, right.step, *operands)
+            matmul_by_element(td.fma, right.step, *operands)
 
     return deferred((*batch, m, n), a.dtype, recipe, a, b)
 
@@ -102,32 +127,213 @@ def _tiling(batch: int, m: int, n: int) -> tuple[Tile, Shape]:
     return tile, groups
 
 
-def _packed(
-    work: Evaluation, x: td.Resident, operand: _Operand, width: int, shape: Shape, inner: int
-) -> td.Resident:
-    batch, extent, k = shape
-    packed = work.scratch((batch, ceil_div(extent, width), k, width), F32)
-    kernels.packer(width)(operand.step, x, packed, inner, extent, *operand)
-    return packed
-
-
-def _by_panel(
-    work: Evaluation,
-    a: td.Resident,
-    b: td.Resident,
-    out: td.Resident,
-    size: Shape,
-    left: _Operand,
-    right: _Operand,
-) -> None:
+def _by_panel(work: Evaluation, left: _Operand, right: _Operand, out: td.Resident, size: Shape) -> None:
     batch, (inner, m, n, k) = len(out), size
-    packed = _packed(
-        work, b, right, kernels.PANEL, (1 if right.strides[:2] == (0, 0) else batch, n, k), inner
-    )
-    if left.runs_along_k or n <= _FEW_PANELS * kernels.PANEL:
-        kernels.matmul_by_panel(kernels.row_in_place, a, packed, out, inner, *left)
+
+    def pack(x: _Operand, width: int, matrices: int, extent: int) -> td.Resident:
+        packed = work.scratch((matrices, ceil_div(extent, width), k, width), F32)
+        packer(width)(x.step, x.array, packed, inner, extent, x.offset, x.strides)
+        return packed
+
+    packed = pack(right, PANEL, 1 if right.strides[:2] == (0, 0) else batch, n)
+    if left.runs_along_k or n <= _FEW_PANELS * PANEL:
+        matmul_by_panel(row_in_place, left.array, packed, out, inner, *left[1:])
         return
     # Each panel would walk down the columns of `a` again, a cache line a step.
-    bands = _packed(work, a, left, kernels.BAND, (batch, m, k), inner)
-    strides = (bands.size // batch, 0, k * kernels.BAND, kernels.BAND)
-    kernels.matmul_by_panel(kernels.row_in_band, bands.ravel(), packed, out, 1, 0, strides)
+    bands = pack(left, BAND, batch, m)
+    strides = (bands.size // batch, 0, k * BAND, BAND)
+    matmul_by_panel(row_in_band, bands.ravel(), packed, out, 1, 0, strides)
+
+
+def adjacent(index: int, stride: int) -> int:
+    """Stands for `spaced` where the stride is 1, so that the CPU tier loads whole vectors."""
+    return index
+
+
+def spaced(index: int, stride: int) -> int:
+    return index * stride
+
+
+def row_in_place(block: int, r: int, m: int, stride: int) -> int:
+    return min(block * ROWS + r, m - 1) * stride
+
+
+def row_in_band(block: int, r: int, m: int, stride: int) -> int:
+    """Finds a row of a left operand that has been packed into bands."""
+    return block // (BAND // ROWS) * stride + block % (BAND // ROWS) * ROWS + r
+
+
+def wrapping_fma(a: int, b: int, c: int) -> int:
+    return a * b + c
+
+
+def _start(matrix: int, inner: int, offset: int, strides: Any) -> Any:
+    return offset + matrix // inner * strides.x + matrix % inner * strides.y
+
+
+@td.kernel
+def matmul_by_element(
+    fma: Function,
+    step: Function,
+    a: Array[T],
+    b: Array[T],
+    out: Array3D[T],
+    size: ivec4,
+    offsets: ivec2,
+    a_strides: ivec4,
+    b_strides: ivec4,
+) -> None:
+    batch, m, n = out.shape
+    for z, i, j in td.grid(batch, m, n):
+        row = _start(z, size.x, offsets.x, a_strides) + i * a_strides.z
+        column = _start(z, size.x, offsets.y, b_strides) + step(j, b_strides.z)
+        total: Any = 0
+        for k in range(size.w):
+            total = fma(a[row + k * a_strides.w], b[column + k * b_strides.w], total)
+        out[z, i, j] = total
+
+
+@functools.cache
+def packer(width: int) -> td.Kernel:
+    """Lays an operand out in panels of this width, in the order in which `matmul_by_panel` reads them."""
+
+    @td.kernel
+    def pack(
+        step: Function,
+        x: Array[f32],
+        packed: Array4D[f32],
+        inner: i32,
+        extent: i32,
+        offset: i32,
+        strides: ivec4,
+    ) -> None:
+        batch, panels, depth, _ = packed.shape
+        for z, panel, k, lane in td.grid(batch, panels, depth, width):
+            j, start = panel * width + lane, _start(z, inner, offset, strides) + k * strides.w
+            if panel * width + width <= extent:
+                number = x[start + step(j, strides.z)]
+            else:
+                number = x[start + min(j, extent - 1) * strides.z]
+            packed[z, panel, k, lane] = number
+
+    return pack
+
+
+@td.kernel
+def matmul_by_panel(
+    row: Function,
+    a: Array[f32],
+    packed: Array4D[f32],
+    out: Array3D[f32],
+    inner: i32,
+    offset: i32,
+    strides: ivec4,
+) -> None:
+    """The kernel for the CPU tier. If only one matrix is packed, it serves the whole batch."""
+    batch, m, n = out.shape
+    matrices, panels, depth, _ = packed.shape
+    for z, panel, block, lane in td.grid(batch, panels, (m + ROWS - 1) // ROWS, LANES):
+        top, j, matrix = block * ROWS, panel * PANEL + lane, min(z, matrices - 1)
+        start = _start(z, inner, offset, strides)
+        lefts, rights = td.local(f32, ROWS), td.local(f32, ROWS)
+        for k in range(depth):
+            left, right = packed[matrix, panel, k, lane], packed[matrix, panel, k, LANES + lane]
+            for r in _EACH_ROW:
+                x = a[start + row(block, r, m, strides.z) + k * strides.w]
+                lefts[r], rights[r] = td.fma(x, left, lefts[r]), td.fma(x, right, rights[r])
+        # Some processors are slow to store under a mask, so whole panels have a path without one.
+        if panel * PANEL + PANEL <= n:
+            for r in _EACH_ROW:
+                if top + r < m:
+                    out[z, top + r, j], out[z, top + r, j + LANES] = lefts[r], rights[r]
+        else:
+            for r in _EACH_ROW:
+                if top + r < m and j < n:
+                    out[z, top + r, j] = lefts[r]
+                if top + r < m and j + LANES < n:
+                    out[z, top + r, j + LANES] = rights[r]
+
+
+def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Function, Function, int]:
+    """How an operand gets from memory to registers, and from there to shared memory.
+
+    A `vec4` holds rows that are a quarter of the tile apart. Neighbouring threads then touch neighbouring
+    numbers, whichever way the operand is laid out and however it is aligned.
+    """
+    width, depth, threads = tile.extent(side) // 4, tile.depth, tile.threads[0] * tile.threads[1]
+    count = width * depth // threads
+    # One more than the width, so that a column of it lies in all the banks.
+    pitch = width + 1
+
+    def spot(turn: int) -> tuple[int, int]:
+        number = turn * threads + td.local_id().x
+        return (number % depth, number // depth) if runs_along_k else (number // width, number % width)
+
+    def fetch(x: Any, start: int, strides: Any, first: int, extent: int, done: int, length: int) -> Any:
+        held = td.local(vec4, count)
+        for turn in range(count):
+            k, quad = spot(turn)
+            for c in range(4):
+                row = min(first + quad + c * width, extent - 1)
+                held[turn][c] = x[start + row * strides.z + min(done + k, length - 1) * strides.w]
+        return held
+
+    def share(held: Any, shared: Any, left: int) -> None:
+        """What lies past the end of k is zeroed only now, so that nothing waits for a fetch."""
+        for turn in range(count):
+            k, quad = spot(turn)
+            shared[k * pitch + quad] = held[turn] if k < left else vec4(0.0)
+
+    return fetch, share, pitch
+
+
+@functools.cache
+def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
+    """Makes the entry for a GPU, which fetches the next slices while it multiplies the present ones."""
+    (down, across), (row_quads, column_quads), depth = tile
+    height, width = tile.extent(0), tile.extent(1)
+    fetch_a, share_a, a_pitch = _staging(tile, 0, a_runs_along_k)
+    fetch_b, share_b, b_pitch = _staging(tile, 1, b_runs_along_k)
+
+    @td.compute(workgroup_size=down * across)
+    def matmul_by_tile(
+        a: Array[f32],
+        b: Array[f32],
+        out: Array3D[f32],
+        size: ivec4,
+        offsets: ivec2,
+        a_strides: ivec4,
+        b_strides: ivec4,
+    ) -> None:
+        a_tile = td.shared(vec4, depth * a_pitch, zeroed=False)
+        b_tile = td.shared(vec4, depth * b_pitch, zeroed=False)
+        y, x = td.local_id().x // across, td.local_id().x % across
+        left, top, z = td.group_id().x * width, td.group_id().y * height, td.group_id().z
+        (_, m, n), length = out.shape, size.w
+        a_start, b_start = _start(z, size.x, offsets.x, a_strides), _start(z, size.x, offsets.y, b_strides)
+        totals = td.local(f32, 16 * row_quads * column_quads)
+        a_next = fetch_a(a, a_start, a_strides, top, m, 0, length)
+        b_next = fetch_b(b, b_start, b_strides, left, n, 0, length)
+        for step in range((length + depth - 1) // depth):
+            share_a(a_next, a_tile, length - step * depth)
+            share_b(b_next, b_tile, length - step * depth)
+            td.barrier()
+            a_next = fetch_a(a, a_start, a_strides, top, m, (step + 1) * depth, length)
+            b_next = fetch_b(b, b_start, b_strides, left, n, (step + 1) * depth, length)
+            for k in range(depth):
+                for p in range(row_quads):
+                    rows = a_tile[k * a_pitch + p * down + y]
+                    for q in range(column_quads):
+                        columns = b_tile[k * b_pitch + q * across + x]
+                        for r in range(4):
+                            for c in range(4):
+                                at = ((p * column_quads + q) * 4 + r) * 4 + c
+                                totals[at] = td.fma(rows[r], columns[c], totals[at])
+            td.barrier()
+        for at in range(len(totals)):
+            i = top + at // 4 % 4 * (height // 4) + at // 16 // column_quads * down + y
+            j = left + at % 4 * (width // 4) + at // 16 % column_quads * across + x
+            if i < m and j < n:
+                out[z, i, j] = totals[at]
+
+    return matmul_by_tile

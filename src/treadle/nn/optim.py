@@ -32,15 +32,8 @@ _FORMS = ("momentum", "nesterov", "maximize")
 """The options that decide which calls a step makes."""
 
 Floats = Array[f32]
-
-
-class _UpdateArrays(NamedTuple):
-    """The arrays of one parameter's update."""
-
-    gradient: td.Resident
-    weights: td.Resident
-    first: td.Resident
-    second: td.Resident
+_Due = dict[int, list[td.Resident]]
+"""For the position of each parameter to update: its gradient, its weights and its two moments."""
 
 
 @td.kernel
@@ -202,6 +195,16 @@ class _Optimiser(ABC):
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also takes the state of version 0.1, which had fewer options and kept each count of steps once."""
+        vars(self).update(state)
+        if groups := vars(self).pop("param_groups", None):
+            self._options, self._is_inspected = groups, False
+            for options in (self.defaults, *groups):
+                options |= {"maximize": False, "decoupled_weight_decay": isinstance(self, AdamW)}
+            for group in self._groups:
+                group.steps, group._sent = td.resident(group.steps.read().repeat(2)), group.numbers
+
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Each has `params` and the options. A change, such as of `lr`, applies from the next step."""
@@ -246,7 +249,7 @@ class _Optimiser(ABC):
         """How many moments each parameter has. With none, its steps are not counted either."""
 
     @abstractmethod
-    def _update(self, group: _ParamGroup, due: dict[int, _UpdateArrays]) -> None:
+    def _update(self, group: _ParamGroup, due: _Due) -> None:
         """Makes the calls of one step, for the parameters at these positions."""
 
     def _read_options(self) -> None:
@@ -295,7 +298,7 @@ class _Optimiser(ABC):
             for k in range(0 if flag is None else 1 + moments):
                 trials.append((flag, trial := work.copy_of(state[k]), state[k]))
                 state[k] = trial
-            due[at] = _UpdateArrays(work.storage_of(gradient.node), *state)
+            due[at] = [work.storage_of(gradient.node), *state]
         self._update(group, due)
         for each in trials:
             copy_if(*each)
@@ -340,7 +343,7 @@ class SGD(_Optimiser):
     def _moments(self, group: _ParamGroup) -> int:
         return 1 if group.options["momentum"] else 0
 
-    def _update(self, group: _ParamGroup, due: dict[int, _UpdateArrays]) -> None:
+    def _update(self, group: _ParamGroup, due: _Due) -> None:
         for at, (gradient, weights, moment, _) in due.items():
             if group.options["momentum"]:
                 momentum(group.settings, group.steps, at, gradient, weights, moment)
@@ -351,7 +354,6 @@ class SGD(_Optimiser):
 
 class Adam(_Optimiser):
     _lacking = ("differentiable", "amsgrad")
-    _decouples = False
 
     def __init__(
         self,
@@ -364,7 +366,7 @@ class Adam(_Optimiser):
         maximize: bool = False,
     ) -> None:
         options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
-        super().__init__(params, **options, decoupled_weight_decay=self._decouples)
+        super().__init__(params, **options, decoupled_weight_decay=isinstance(self, AdamW))
 
     def _numbers(self, options: dict[str, Any]) -> list[float]:
         first, second = betas = options["betas"]
@@ -379,7 +381,7 @@ class Adam(_Optimiser):
     def _moments(self, group: _ParamGroup) -> int:
         return 2
 
-    def _update(self, group: _ParamGroup, due: dict[int, _UpdateArrays]) -> None:
+    def _update(self, group: _ParamGroup, due: _Due) -> None:
         correct_bias(group.settings, group.steps, group.corrections)
         for at, (gradient, weights, first, second) in due.items():
             first_moment(group.settings, gradient, weights, first)
@@ -389,8 +391,6 @@ class Adam(_Optimiser):
 
 class AdamW(Adam):
     """Adam whose weight decay shrinks the weights directly."""
-
-    _decouples = True
 
     def __init__(
         self,

@@ -39,10 +39,7 @@ class Pointwise:
     """
 
     def __init__(self, name: str, kind: Kind, function: Function, *derivatives: Function | None) -> None:
-        self._name = name
-        self._kind = kind
-        self._function = function
-        self._derivatives = derivatives
+        self._name, self._kind, self._function, self._derivatives = name, kind, function, derivatives
 
     def __call__(self, *given: NodeView | float) -> Outcome:
         broadcast([each.shape for each in given if isinstance(each, NodeView)], self._name)

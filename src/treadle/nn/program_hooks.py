@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import treadle as td
-from treadle.nn import aliasing, autograd, hazards
+from treadle.nn import autograd, hazards
 from treadle.nn.autograd import Cut, GradFn
 from treadle.nn.devices import DeviceBase
-from treadle.nn.graph import evaluate, serials, stored
+from treadle.nn.graph import evaluate, in_order, serials, stored
 from treadle.nn.layouts import Shape, overlap
 from treadle.nn.leaves import Leaf
-from treadle.nn.mutation import Mutable
+from treadle.nn.variables import Variable
 
 Role = Literal["plain", "state", "trainable", "view", "carried view", "former view", "broadcast"]
 """What a tensor is to a program. `state` is a parameter or a gradient, and `trainable` is a leaf.
@@ -34,25 +34,21 @@ _READ_ONLY = {
     ),
     "broadcast": hazards.BROADCAST,
 }
+_TRAINABLE_REBOUND = (
+    "it is a tensor that requires a gradient, and gradients do not pass through device loops and branches",
+    "Start from its detach(), or loop over range(), which is unrolled and keeps the gradient.",
+)
 
 
 class TensorSpec:
     """All that a recording assumes about a tensor. Programs compare by identity, so make one with `of`."""
 
-    __slots__ = ("__weakref__", "device", "has_graph", "is_lent", "role", "shape", "views_leaf")
+    __slots__ = ("__weakref__", "device", "flags", "has_graph", "is_lent", "role", "shape", "views_leaf")
     _known: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], TensorSpec]] = weakref.WeakValueDictionary()
 
-    def __init__(
-        self,
-        device: DeviceBase | None,
-        shape: Shape,
-        has_graph: bool,
-        is_lent: bool,
-        views_leaf: bool,
-        role: Role,
-    ) -> None:
-        self.device, self.shape, self.role = device, shape, role
-        self.has_graph, self.is_lent, self.views_leaf = has_graph, is_lent, views_leaf
+    def __init__(self, device: DeviceBase | None, shape: Shape, role: Role, *flags: bool) -> None:
+        self.device, self.shape, self.role, self.flags = device, shape, role, flags
+        self.has_graph, self.is_lent, self.views_leaf = flags
 
     @classmethod
     def of(cls, *fields: Any) -> TensorSpec:
@@ -66,7 +62,7 @@ class TensorSpec:
         every = [self, *others]
         roles = {each.role for each in every}
         if "trainable" in roles and len(roles) > 1:
-            raise ValueError(*TRAINABLE_REBOUND)
+            raise ValueError(*_TRAINABLE_REBOUND)
         devices = list(dict.fromkeys(each.device for each in every if each.device))
         shapes = list(dict.fromkeys(each.shape for each in every))
         for kind, found in (("devices", devices), ("shapes", shapes)):
@@ -80,20 +76,8 @@ class TensorSpec:
             role = "former view"
         elif is_given_a_view or self.role in ("view", "carried view"):
             role = "carried view"
-        return TensorSpec.of(
-            devices[0] if devices else None,
-            self.shape,
-            any(each.has_graph for each in every),
-            any(each.is_lent for each in every),
-            any(each.views_leaf for each in every),
-            role,
-        )
-
-
-TRAINABLE_REBOUND = (
-    "it is a tensor that requires a gradient, and gradients do not pass through device loops and branches",
-    "Start from its detach(), or loop over range(), which is unrolled and keeps the gradient.",
-)
+        flags = map(any, zip(*(each.flags for each in every), strict=True))
+        return TensorSpec.of(devices[0] if devices else None, self.shape, role, *flags)
 
 
 class TrainableTensor:
@@ -112,7 +96,7 @@ class TrainableTensor:
 
     def __treadle_join__(self, others: Sequence[Any]) -> TrainableTensor:
         if any(each is not self for each in others):
-            raise ValueError(*TRAINABLE_REBOUND)
+            raise ValueError(*_TRAINABLE_REBOUND)
         return self
 
 
@@ -120,8 +104,7 @@ class TensorParts:
     """A tensor's parts, while a program has put something other than an array in the place of its storage."""
 
     def __init__(self, kind: Any, parts: tuple[Any, ...]) -> None:
-        self._kind = kind
-        self._parts = parts
+        self._kind, self._parts = kind, parts
 
     def __treadle_parts__(self) -> tuple[Any, ...]:
         return self._parts
@@ -132,14 +115,11 @@ class TensorParts:
         return None if spec.role == "trainable" else spec.shape or (1,)
 
     def __treadle_rebuild__(self, parts: tuple[Any, ...]) -> Any:
-        return (
-            self._kind._from_parts(parts)
-            if isinstance(parts[0], td.Resident)
-            else TensorParts(self._kind, parts)
-        )
+        is_array = isinstance(parts[0], td.Resident)
+        return self._kind._from_parts(parts) if is_array else TensorParts(self._kind, parts)
 
 
-class Passable(Mutable):
+class Passable(Variable):
     """A tensor with the methods through which a program captures it, or takes it apart."""
 
     _spec: TensorSpec | None = None
@@ -152,7 +132,8 @@ class Passable(Mutable):
     @functools.cached_property
     def _sources(self) -> list[Leaf]:
         """The leaves that a computed tensor came from."""
-        found = autograd.ancestors(self._grad_fn) if self._grad_fn and not self.is_leaf else []
+        ends = [self._grad_fn] if self._grad_fn and not self.is_leaf else []
+        found = in_order(ends, lambda grad_fn: [source for source, _ in grad_fn.edges or ()])
         return [each for each in found if isinstance(each, Leaf)]
 
     @functools.cached_property
@@ -188,8 +169,8 @@ class Passable(Mutable):
         node = self._held.node
         if not node.is_captured:
             node.is_captured = True
-            aliasing.captured.add(node)
-        aliasing.block_start = next(serials)
+            hazards.captured.add(node)
+        hazards.block_start = next(serials)
         seen = bool(node.lent_on), isinstance(self._grad_fn, Cut), *node.mirrors
         if seen != self._seen and not td.is_recording():
             self._seen = seen
@@ -207,11 +188,8 @@ class Passable(Mutable):
 
     def __treadle_parts__(self) -> tuple[Any, ...]:
         if isinstance(self._grad_fn, Leaf) and not (self._spec and td.is_recording()):
-            return (
-                self._anchor,
-                TensorSpec.of(None, self.shape, False, False, False, "trainable"),
-                *self.shape,
-            )
+            spec = TensorSpec.of(None, self.shape, "trainable", False, False, False)
+            return self._anchor, spec, *self.shape
         if self._may_be_strided:
             self._put_in_order()
         value = self._held
@@ -225,14 +203,14 @@ class Passable(Mutable):
         if self._spec and td.is_recording():
             old = self._spec
             has_graph = old.has_graph or (has_graph and not isinstance(self._grad_fn, Leaf))
-            spec = TensorSpec.of(old.device, old.shape, has_graph, old.is_lent, old.views_leaf, old.role)
+            spec = TensorSpec.of(old.device, old.shape, old.role, has_graph, old.is_lent, old.views_leaf)
         else:
             role: Role = "state" if self._is_state else "plain"
             if not is_whole:
                 role = "broadcast" if self._held.layout.repeats else "view"
-            views_leaf = self._base is not None and isinstance(self._base._grad_fn, Leaf)
+            of_leaf = self._base is not None and isinstance(self._base._grad_fn, Leaf)
             spec = TensorSpec.of(
-                self._device, value.shape, has_graph, bool(value.node.lent_on), views_leaf, role
+                self._device, value.shape, role, has_graph, bool(value.node.lent_on), of_leaf
             )
         return value.storage, spec, *value.shape
 
@@ -278,8 +256,8 @@ class Passable(Mutable):
             made._held.node.lent_on = made.device.tier
         if td.is_recording():
             made._spec, made._is_state = spec, spec.role == "state"
-            aliasing.stand_ins.add(made._held.node)
-            aliasing.block_start = next(serials)
+            hazards.stand_ins.add(made._held.node)
+            hazards.block_start = next(serials)
             if spec.role in _READ_ONLY:
                 storage.make_read_only(_READ_ONLY[spec.role])
         return made

@@ -5,18 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any
 
 import treadle as td
 from treadle import Array, i32
-from treadle.nn.elementwise import apply, reshaped, whole
-from treadle.nn.graph import I32, Evaluation, NodeView, deferred, zeros
-from treadle.nn.layouts import MOST_ELEMENTS, Shape, along, ceil_div
+from treadle.nn.elementwise import reshaped, whole
+from treadle.nn.graph import NodeView, T, deferred, zeros
+from treadle.nn.layouts import Shape, ceil_div
 
-T = TypeVar("T")
 Combine = Callable[[Any, Any], Any]
+"""`plus`, `max` or `min`."""
 
 _RUN = 32
 """The most values that one iteration folds. Short runs keep a GPU busy and a sum's rounding error small."""
@@ -25,14 +23,6 @@ _LANES = 16
 
 def plus(a: Any, b: Any) -> Any:
     return a + b
-
-
-def larger(a: Any, b: Any) -> Any:
-    return max(a, b)
-
-
-def smaller(a: Any, b: Any) -> Any:
-    return min(a, b)
 
 
 @td.kernel
@@ -48,14 +38,11 @@ def fold(combine: Callable[..., Any], x: Array[T], out: Array[T], rows: i32, len
         out[i * width + j] = total
 
 
-def _folded_once(combine: Combine, value: NodeView, left: int) -> NodeView:
+def _folded_once(combine: Combine, x: NodeView, left: int) -> NodeView:
     """Makes one pass over a value of three axes, which shrinks the middle one to `left`."""
-    rows, extent, inner = value.shape
-
-    def recipe(work: Evaluation, out: td.Resident, x: td.Resident) -> None:
-        fold(combine, x, out, rows, extent * inner, left * inner)
-
-    return deferred((rows, left, inner), value.dtype, recipe, whole(value))
+    rows, extent, inner = x.shape
+    sizes = rows, extent * inner, left * inner
+    return deferred((rows, left, inner), x.dtype, lambda _, out, a: fold(combine, a, out, *sizes), whole(x))
 
 
 def folded(combine: Combine, value: NodeView, axes: Shape) -> NodeView:
@@ -86,25 +73,3 @@ def summed_to(value: NodeView, shape: Shape) -> NodeView:
         return value
     padded = (1,) * (len(value.shape) - len(shape)) + shape
     return reshaped(summed(value, *(axis for axis, extent in enumerate(padded) if extent == 1)), shape)
-
-
-def equals(x: Any, best: Any) -> Any:
-    return x == best
-
-
-def matches(x: Any, best: Any) -> Any:
-    """Whether `x` may be the extreme `best`, which is NaN if any element is."""
-    return x == best or np.isnan(x)
-
-
-def position_of(best: NodeView, value: NodeView, axis: int) -> NodeView:
-    """The first index on the axis where the value is its extreme."""
-    candidates = apply(
-        lambda x, best, index: index if matches(x, best) else MOST_ELEMENTS,
-        value,
-        best,
-        along(value.shape, axis),
-        dtype=I32,
-        name="candidates",
-    )
-    return folded(smaller, candidates, (axis,))

@@ -1,18 +1,22 @@
-"""The operations that rearrange, fold or multiply, each beside its gradient."""
+"""The operations that rearrange, fold, normalise or multiply, each beside its gradient."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
-from treadle.nn import reductions
-from treadle.nn.autograd import Outcome, Pullback
+import numpy as np
+
+from treadle.nn.autograd import Outcome
 from treadle.nn.elementwise import apply, assembled, converted, copied, reshaped
 from treadle.nn.graph import BOOL, F32, I32, DType, NodeView
-from treadle.nn.layouts import Layout, Shape, along, axis_of, broadcast, dense, replaced
+from treadle.nn.layouts import MOST_ELEMENTS, Layout, Shape, along, axis_of, broadcast, dense, replaced
 from treadle.nn.matmul import product
 from treadle.nn.pointwise import add, common_type, neg, sub, unchanged
+from treadle.nn.reductions import Combine, folded, plus, summed, summed_to
 
 
 def clone(x: NodeView, dtype: DType | None = None) -> Outcome:
@@ -57,54 +61,62 @@ def cat(*parts: NodeView, dim: int) -> Outcome:
     spans = [range(*pair) for pair in itertools.pairwise(ends)]
     shape = replaced(first, axis, ends[-1])
     slots = [dense(shape).sliced(axis, span) for span in spans]
-
-    def pullback(span: range) -> Pullback:
-        return lambda g: g.sliced(axis, span)
-
     joined = assembled(shape, common_type(parts), list(zip(parts, slots, strict=True)))
-    return joined, list(map(pullback, spans))
+    return joined, [operator.methodcaller("sliced", axis, span) for span in spans]
 
 
-def _folded_anew(combine: reductions.Combine, x: NodeView, axes: Shape) -> NodeView:
+def _folded_anew(combine: Combine, x: NodeView, axes: Shape) -> NodeView:
     """Reduces into a new node even if there is nothing to fold, so that later changes of `x` do not show."""
-    result = reductions.folded(combine, x, axes)
+    result = folded(combine, x, axes)
     return copied(result) if result.node is x.node else result
 
 
 def total(x: NodeView, axes: Shape) -> Outcome:
     shape = x.shape
-    result = _folded_anew(reductions.plus, converted(x, I32) if x.dtype == BOOL else x, axes)
+    result = _folded_anew(plus, converted(x, I32) if x.dtype == BOOL else x, axes)
     return result, [lambda g: g.expanded(shape)]
 
 
-def extreme(
-    x: NodeView, combine: reductions.Combine, axes: Shape, are_equal: reductions.Combine = reductions.matches
-) -> Outcome:
+def _matches(x: Any, best: Any) -> Any:
+    """Whether `x` may be the extreme `best`, which is NaN if any element is."""
+    return x == best or np.isnan(x)
+
+
+def _position_of(best: NodeView, x: NodeView, axis: int) -> NodeView:
+    """The first index on the axis where `x` is its extreme."""
+    candidates = apply(
+        lambda x, best, index: index if _matches(x, best) else MOST_ELEMENTS,
+        *(x, best, along(x.shape, axis)),
+        dtype=I32,
+        name="candidates",
+    )
+    return folded(min, candidates, (axis,))
+
+
+def extreme(x: NodeView, combine: Combine, axes: Shape, nans_tie: bool = True) -> Outcome:
     """Takes a maximum or minimum. Ties share the gradient. In PyTorch NaNs tie for `max`, but not `amax`."""
     if x.dtype == BOOL:
-        return converted(reductions.folded(combine, converted(x, I32), axes), BOOL), []
+        return converted(folded(combine, converted(x, I32), axes), BOOL), []
     best = _folded_anew(combine, x, axes)
 
     def pullback(g: NodeView) -> NodeView:
-        is_best = apply(are_equal, x, best)
-        count = reductions.summed(is_best, *axes)
-        return apply(
-            lambda g, is_best, count: g / count * is_best, g, is_best, count, name="extreme_backward"
-        )
+        is_best = apply(_matches, x, best) if nans_tie else apply(lambda x, y: x == y, x, best, name="equals")
+        count = summed(is_best, *axes)
+        return apply(lambda g, is_best, n: g / n * is_best, g, is_best, count, name="extreme_backward")
 
     return best, [pullback]
 
 
-def first_extreme(x: NodeView, combine: reductions.Combine, axis: int) -> Outcome:
+def first_extreme(x: NodeView, combine: Combine, axis: int) -> Outcome:
     """Takes a maximum or minimum whose gradient all goes to the first of any ties."""
     best, _ = extreme(x, combine, (axis,))
-    index, shape = reductions.position_of(best, x, axis), x.shape
+    index, shape = _position_of(best, x, axis), x.shape
     return best, [lambda g: placed_at(g, index, shape, axis)]
 
 
-def arg_extreme(x: NodeView, combine: reductions.Combine, axis: int) -> Outcome:
+def arg_extreme(x: NodeView, combine: Combine, axis: int) -> Outcome:
     x = converted(x, I32) if x.dtype == BOOL else x
-    return reductions.position_of(reductions.folded(combine, x, (axis,)), x, axis), []
+    return _position_of(folded(combine, x, (axis,)), x, axis), []
 
 
 def placed_at(x: NodeView, index: NodeView, shape: Shape, axis: int) -> NodeView:
@@ -115,9 +127,60 @@ def placed_at(x: NodeView, index: NodeView, shape: Shape, axis: int) -> NodeView
 def pick(x: NodeView, index: NodeView, axis: int) -> Outcome:
     """Takes one element along the axis, or 0 for an index that is out of range."""
     shape = x.shape
-    return reductions.summed(placed_at(x, index, shape, axis), axis), [
-        lambda g: placed_at(g, index, shape, axis)
-    ]
+    return summed(placed_at(x, index, shape, axis), axis), [lambda g: placed_at(g, index, shape, axis)]
+
+
+def _exponentials(x: NodeView, axes: Shape) -> tuple[NodeView, NodeView]:
+    """Gives the largest elements along the axes, and `exp(x - largest)`, which cannot overflow."""
+    top = folded(max, converted(x, F32), axes)
+    return top, apply(lambda x, top: math.exp(x - top), x, top, name="exp")
+
+
+def softmax(x: NodeView, axes: Shape) -> Outcome:
+    if not x.size:
+        return converted(x, F32), [unchanged]
+    _, weights = _exponentials(x, axes)
+    y = apply(lambda weight, total: weight / total, weights, summed(weights, *axes), name="softmax")
+
+    def pullback(g: NodeView) -> NodeView:
+        mean = summed(apply(lambda g, y: g * y, g, y, name="mul"), *axes)
+        return apply(lambda g, y, mean: (g - mean) * y, g, y, mean, name="softmax_backward")
+
+    return y, [pullback]
+
+
+def log_softmax(x: NodeView, axes: Shape) -> Outcome:
+    if not x.size:
+        return converted(x, F32), [unchanged]
+    top, weights = _exponentials(x, axes)
+    level = apply(lambda total: math.log(total), summed(weights, *axes), name="log")
+    y = apply(lambda x, top, level: x - top - level, x, top, level, name="log_softmax")
+
+    def pullback(g: NodeView) -> NodeView:
+        total = summed(g, *axes)
+        return apply(lambda g, y, total: g - math.exp(y) * total, g, y, total, name="log_softmax_backward")
+
+    return y, [pullback]
+
+
+def _mean(x: NodeView, axes: Shape) -> NodeView:
+    count = float(math.prod(x.shape[axis] for axis in axes))
+    return apply(lambda total, count: total / count, summed(x, *axes), count, name="mean")
+
+
+def standardise(x: NodeView, axes: Shape, eps: float) -> Outcome:
+    """Subtracts the mean first, so that the variance of large inputs does not cancel."""
+    centred = apply(lambda x, mean: x - mean, x, _mean(converted(x, F32), axes), name="centre")
+    variance = _mean(apply(lambda x: x * x, centred, name="square"), axes)
+    scale = apply(lambda variance, eps: 1.0 / math.sqrt(variance + eps), variance, eps, name="rsqrt")
+    y = apply(lambda x, scale: x * scale, centred, scale, name="layer_norm")
+
+    def pullback(g: NodeView) -> NodeView:
+        shift, slope = _mean(g, axes), _mean(apply(lambda g, y: g * y, g, y, name="mul"), axes)
+        rest = apply(lambda g, y, shift, slope: g - shift - y * slope, g, y, shift, slope, name="residue")
+        return apply(lambda rest, scale: rest * scale, rest, scale, name="layer_norm_backward")
+
+    return y, [pullback]
 
 
 def _product_like(model: Layout, a: NodeView, b: NodeView, batch: Shape) -> NodeView:
@@ -152,11 +215,11 @@ def matmul(left: NodeView, right: NodeView) -> Outcome:
 
     def to_left(g: NodeView) -> NodeView:
         gradient = _product_like(a_layout, reshaped(g, shape), b.transposed(), batch)
-        return reshaped(reductions.summed_to(gradient, a_layout.shape), shapes[0])
+        return reshaped(summed_to(gradient, a_layout.shape), shapes[0])
 
     def to_right(g: NodeView) -> NodeView:
         gradient = _product_like(b_layout, a.transposed(), reshaped(g, shape), batch)
-        return reshaped(reductions.summed_to(gradient, b_layout.shape), shapes[1])
+        return reshaped(summed_to(gradient, b_layout.shape), shapes[1])
 
     columns = right.shape[-1:] if len(right.shape) > 1 else ()
     return reshaped(result, (*outer, *left.shape[-2:-1], *columns)), [to_left, to_right]

@@ -1,7 +1,8 @@
 """What a user's function can reach, as it was at one moment, so that the function can be run as of then.
 
-The objects are not copied, so they keep their identity and may hold locks or files. Instead, each place that
-has changed gets its old value back while the function runs.
+`is_constant` tells that none of it can change. Otherwise a `Snapshot` remembers it, but copies no objects, so
+they keep their identity and may hold locks or files. Instead, each place that has changed gets its old value
+back while the function runs.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from enum import Enum
+from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +23,58 @@ import numpy as np
 import treadle as td
 from treadle.nn.graph import lasting_copy
 from treadle.nn.modules import Module
-from treadle.nn.purity import IMMUTABLE, names_in
 from treadle.nn.tensors import Tensor
 
 _ABSENT: Any = object()
+_IMMUTABLE = (int, float, complex, str, bytes, range, type(None), np.number, np.bool_, np.dtype, Enum)
+_STATELESS = ("treadle", "numpy", "math", "builtins", "typing")
+"""The libraries that have no state, but for `np.random`."""
 _LIBRARIES = sys.stdlib_module_names | {"treadle", "numpy", "scipy", "torch"}
 _IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__iter__", "__eq__", "__float__", "__bool__")
 """The methods that code may run without naming them."""
 _REFLECTIVE = frozenset(["getattr", "vars", "asdict", "astuple", "__dict__"])
+
+
+def is_constant(value: Any) -> bool:
+    """Whether nothing that it holds or names can change. Where that cannot be told, the answer is no."""
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    return isinstance(value, _IMMUTABLE) or type(value) is td.Scalar or _is_fixed_code(value, set())
+
+
+def _is_fixed_code(value: Any, seen: set[int]) -> bool:
+    """Whether it is code that captures only more such code. A captured number may be rebound."""
+    if isinstance(value, ModuleType):
+        return value.__name__ in _STATELESS
+    value = value.py_func if isinstance(value, td.Kernel) else value
+    if isinstance(value, (FunctionType, BuiltinFunctionType, type)) and _package(value) in _STATELESS:
+        is_method = not isinstance(getattr(value, "__self__", None), ModuleType | None)
+        if not is_method and "random" not in value.__module__:
+            return True
+    if not isinstance(value, FunctionType) or vars(value):
+        return False
+    if id(value) in seen:
+        return True
+    seen.add(id(value))
+    names = _names_in(value.__code__)
+    try:
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+    except ValueError:
+        return False
+    captured += (value.__globals__[name] for name in names if name in value.__globals__)
+    defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    return "random" not in names and is_constant(defaults) and all(_is_fixed_code(x, seen) for x in captured)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> frozenset[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def _package(value: Any) -> str:
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return str(name).partition(".")[0]
 
 
 class _Location(NamedTuple):
@@ -75,11 +121,6 @@ def _contents(view: Any) -> _Location:
     return _Location(view.copy, functools.partial(np.copyto, view), lambda a, b: a.tobytes() == b.tobytes())
 
 
-def _package(value: Any) -> str:
-    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    return str(name).partition(".")[0]
-
-
 class Snapshot:
     """Remembers all that the roots can reach. It covers only the attributes that some code there names."""
 
@@ -95,7 +136,7 @@ class Snapshot:
         while self._pending:
             while self._pending:
                 value = self._pending.pop()
-                if id(value) not in seen and not isinstance(value, IMMUTABLE):
+                if id(value) not in seen and not isinstance(value, _IMMUTABLE):
                     seen[id(value)] = value
                     self._visit(value)
             waiting, self._unnamed = self._unnamed, []
@@ -135,12 +176,13 @@ class Snapshot:
             self._pending += value.func, value.args, value.keywords
         elif isinstance(value, property):
             self._pending.append(value.fget)
-        elif hasattr(value, "__wrapped__") and not isinstance(value, (FunctionType, type, ModuleType)):
+        elif isinstance(value, (FunctionType, type, ModuleType)):
+            if _package(value) not in _LIBRARIES:
+                self._definition(value)
+        elif hasattr(value, "__wrapped__"):
             self._pending.append(value.__wrapped__)
-        elif not isinstance(value, (FunctionType, type, ModuleType)):
+        else:
             self._instance(value)
-        elif _package(value) not in _LIBRARIES:
-            self._definition(value)
 
     def _definition(self, value: Any) -> None:
         if isinstance(value, type):
@@ -149,7 +191,7 @@ class Snapshot:
             return
         self._unnamed += ((name, _item(vars(value), name)) for name in vars(value))
         if isinstance(value, FunctionType):
-            self._names |= (names := names_in(value.__code__))
+            self._names |= (names := _names_in(value.__code__))
             self._pending += value.__defaults__, value.__kwdefaults__
             for name in names.intersection(value.__globals__):
                 self._keep(_item(value.__globals__, name))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import treadle as td
-from treadle.nn import indexing, normalising, pointwise, reductions, rules
+from treadle.nn import indexing, pointwise, reductions, rules
 from treadle.nn.autograd import Outcome
 from treadle.nn.conversion import tensor_type, value_of
 from treadle.nn.devices import DeviceBase
@@ -36,21 +36,17 @@ def _binary(rule: Rule) -> Callable[[Tensor, Any], Tensor]:
 def _operators(rule: Rule) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     """Makes the three methods of an operator, as `__add__`, `__radd__` and `__iadd__`."""
     plain = _binary(rule)
-
-    def reflected(self: Tensor, other: Any) -> Any:
-        return self._call(rule, self._operand(other), self)
-
-    def augmented(self: Tensor, other: Any) -> Any:
-        return self._augmented(plain(self, other))
-
-    return plain, reflected, augmented
+    return (
+        plain,
+        lambda self, other: self._call(rule, self._operand(other), self),
+        lambda self, other: self._augmented(plain(self, other)),
+    )
 
 
-def _in_place(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _in_place(name: str) -> Callable[..., Tensor]:
     def change(self: Tensor, *args: Any, **options: Any) -> Tensor:
-        result = method(self, *args, **options)
+        result = getattr(Tensor, name)(self, *args, **options)
         if result.requires_grad or (result.dtype == F32 and self.dtype != F32):
-            name = method.__name__
             raise RuntimeError(f"{name}_() would lose a gradient or a fraction; write x = x.{name}(...)")
         return self.copy_(result)
 
@@ -64,24 +60,46 @@ def _equality(rule: Rule) -> Callable[[Any, Any], Any]:
     )
 
 
-def _reduction(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _reduction(method: Callable[..., Tensor], name: str = "") -> Callable[..., Tensor]:
     """Gives a reduction PyTorch's arguments, with NumPy's `axis` and `keepdims` as other spellings."""
 
     def reduce(
-        self: Tensor,
-        dim: Any = None,
-        keepdim: bool = False,
-        *,
-        axis: Any = None,
-        keepdims: bool = False,
-        **more: Any,
+        self: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False
     ) -> Tensor:
         if axis is not None and dim is not None:
-            raise TypeError(f"{method.__name__}() takes `dim` or `axis`, not both")
-        return method(self, axis if dim is None else dim, keepdim or keepdims, **more)
+            raise TypeError(f"{reduce.__name__}() takes `dim` or `axis`, not both")
+        return method(self, axis if dim is None else dim, keepdim or keepdims)
 
-    reduce.__name__, reduce.__doc__ = method.__name__, method.__doc__
+    reduce.__name__, reduce.__doc__ = name or method.__name__, method.__doc__
+    reduce.__qualname__ = f"Tensor.{reduce.__name__}"
     return reduce
+
+
+def _extremes(combine: reductions.Combine, pairwise: Rule) -> tuple[Callable[..., Tensor], ...]:
+    """Makes the three reductions to one end of the range, as `amax`, `max` and `argmax`."""
+
+    def plain(x: Tensor, dim: Any, keepdim: bool, nans_tie: bool = False) -> Tensor:
+        axes = axes_of(dim, x.shape)
+        return x._then(rules.extreme, combine, axes, nans_tie)._without(axes, keepdim)
+
+    def ranked(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
+        """Over one dimension, the result also has `values` and `indices`, and unpacks into those."""
+        if isinstance(dim, Tensor):
+            return x._then(pairwise, dim)
+        if dim is None or isinstance(dim, (tuple, list)):
+            return plain(x, dim, keepdim, True)
+        axis = axis_of(dim, x.shape)
+        best = x._then(rules.first_extreme, combine, axis) if x.shape else x.clone()
+        return _Extremes(best._without((axis,), keepdim), position(x, dim, keepdim))
+
+    def position(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
+        if dim is None or not x.shape:
+            return position(x.flatten(), dim or 0, False).reshape([1] * x.ndim * keepdim)
+        axis = axis_of(dim, x.shape)
+        return x._then(rules.arg_extreme, combine, axis)._without((axis,), keepdim)
+
+    name = combine.__name__
+    return _reduction(plain, f"a{name}"), _reduction(ranked, name), _reduction(position, f"arg{name}")
 
 
 class Tensor(Passable):
@@ -102,7 +120,7 @@ class Tensor(Passable):
     __and__, __rand__, __iand__ = _operators(pointwise.both)
     __or__, __ror__, __ior__ = _operators(pointwise.either)
     __xor__, __rxor__, __ixor__ = _operators(pointwise.differing)
-    remainder = __mod__
+    mul, remainder = __mul__, __mod__
     eq = __eq__ = _equality(pointwise.eq)
     ne = __ne__ = _equality(pointwise.ne)
     lt = __lt__ = _binary(pointwise.lt)
@@ -139,16 +157,12 @@ class Tensor(Passable):
     def sub(self, other: Any, *, alpha: Any = 1) -> Tensor:
         return self._then(pointwise.sub, self._times(other, alpha))
 
-    def mul(self, other: Any) -> Tensor:
-        return self._then(pointwise.mul, self._operand(other))
-
     def div(self, other: Any, *, rounding_mode: str | None = None) -> Tensor:
         if rounding_mode not in (None, "floor", "trunc"):
             raise ValueError(f'`rounding_mode` must be None, "floor" or "trunc", not {rounding_mode!r}')
-        if rounding_mode == "floor":
-            return self._then(pointwise.floor_divide, self._operand(other))
-        if rounding_mode is None:
-            return self._then(pointwise.div, self._operand(other))
+        if rounding_mode != "trunc":
+            rule = pointwise.floor_divide if rounding_mode else pointwise.div
+            return self._then(rule, self._operand(other))
         if (floored := self.div(other, rounding_mode="floor")).dtype == F32:
             return self.div(other).trunc()
         return floored.add((floored < 0) & (self % other != 0))
@@ -171,8 +185,7 @@ class Tensor(Passable):
             return self._then(pointwise.at_least, self._operand(min))
         return self._then(pointwise.between, self._operand(min), self._operand(max))
 
-    add_, sub_, clamp_ = _in_place(add), _in_place(sub), _in_place(clamp)
-    mul_, div_ = _in_place(mul), _in_place(div)
+    add_, sub_, mul_, div_, clamp_ = map(_in_place, ("add", "sub", "mul", "div", "clamp"))
 
     def where(self, condition: Any, other: Any) -> Tensor:
         """This tensor where the condition holds, and `other` elsewhere."""
@@ -187,10 +200,10 @@ class Tensor(Passable):
         return where(self._lifted(mask), value, self)
 
     def softmax(self, dim: builtins.int) -> Tensor:
-        return self._then(normalising.softmax, axes_of(dim, self.shape))
+        return self._then(rules.softmax, axes_of(dim, self.shape))
 
     def log_softmax(self, dim: builtins.int) -> Tensor:
-        return self._then(normalising.log_softmax, axes_of(dim, self.shape))
+        return self._then(rules.log_softmax, axes_of(dim, self.shape))
 
     def matmul(self, other: Any) -> Tensor:
         return self._then(rules.matmul, self._lifted(other))
@@ -228,63 +241,18 @@ class Tensor(Passable):
         if isinstance(dim, builtins.bool) and unbiased is None:
             dim, unbiased = None, dim
         lost = 0 if unbiased is not None and not unbiased else 1 if correction is None else correction
-        return self._var(dim, keepdim, lost=lost, **spellings)
 
-    @_reduction
-    def _var(self, dim: Any, keepdim: builtins.bool, *, lost: builtins.float) -> Tensor:
-        squares = (self - self.mean(dim, True)).square()
-        return squares.sum(dim, keepdim) / builtins.max(self._count(dim) - lost, 0)
+        def var(x: Tensor, dim: Any, keepdim: builtins.bool) -> Tensor:
+            return (x - x.mean(dim, True)).square().sum(dim, keepdim) / builtins.max(x._count(dim) - lost, 0)
+
+        return _reduction(var)(self, dim, keepdim, **spellings)
 
     def std(self, *args: Any, **options: Any) -> Tensor:
         """It takes the arguments of `var`."""
         return self.var(*args, **options)._then(pointwise.deviation)
 
-    @_reduction
-    def amax(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._extreme(reductions.larger, dim, keepdim, reductions.equals)
-
-    @_reduction
-    def amin(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._extreme(reductions.smaller, dim, keepdim, reductions.equals)
-
-    @_reduction
-    def max(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        """Over one dimension, the result also has `values` and `indices`, and unpacks into those."""
-        return self.maximum(dim) if isinstance(dim, Tensor) else self._ranked(reductions.larger, dim, keepdim)
-
-    @_reduction
-    def min(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        """As `max`."""
-        return (
-            self.minimum(dim) if isinstance(dim, Tensor) else self._ranked(reductions.smaller, dim, keepdim)
-        )
-
-    @_reduction
-    def argmax(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._position(reductions.larger, dim, keepdim)
-
-    @_reduction
-    def argmin(self, dim: Any, keepdim: builtins.bool) -> Tensor:
-        return self._position(reductions.smaller, dim, keepdim)
-
-    def _extreme(
-        self, combine: reductions.Combine, dim: Any, keepdim: builtins.bool, are_equal: reductions.Combine
-    ) -> Tensor:
-        axes = axes_of(dim, self.shape)
-        return self._then(rules.extreme, combine, axes, are_equal)._without(axes, keepdim)
-
-    def _ranked(self, combine: reductions.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
-        if dim is None or isinstance(dim, (tuple, list)):
-            return self._extreme(combine, dim, keepdim, reductions.matches)
-        axis = axis_of(dim, self.shape)
-        best = self._then(rules.first_extreme, combine, axis) if self.shape else self.clone()
-        return _Extremes(best._without((axis,), keepdim), self._position(combine, dim, keepdim))
-
-    def _position(self, combine: reductions.Combine, dim: Any, keepdim: builtins.bool) -> Tensor:
-        if dim is None or not self.shape:
-            return self.flatten()._position(combine, dim or 0, False).reshape([1] * self.ndim * keepdim)
-        axis = axis_of(dim, self.shape)
-        return self._then(rules.arg_extreme, combine, axis)._without((axis,), keepdim)
+    amax, max, argmax = _extremes(builtins.max, pointwise.maximum)
+    amin, min, argmin = _extremes(builtins.min, pointwise.minimum)
 
     def size(self, dim: builtins.int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -413,8 +381,7 @@ class _Extremes(Tensor):
     def __init__(self, values: Tensor, indices: Tensor) -> None:
         super().__init__(values._value, values._device, values._grad_fn)
         self._attach(values)
-        self.values = values
-        self.indices = indices
+        self.values, self.indices = values, indices
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Extremes, (self.values, self.indices)

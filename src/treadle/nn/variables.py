@@ -1,8 +1,12 @@
-"""A tensor's state: its value, device and gradient, and which tensor it is a view of."""
+"""A tensor's state, and how it changes: its value, device and gradient, and which tensor it is a view of.
+
+As in PyTorch, every name and every view of a tensor sees a change in place, and so do their backward graphs.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 import weakref
 from collections.abc import Awaitable, Callable
@@ -15,10 +19,16 @@ from treadle.nn import autograd, hazards, indexing, rules
 from treadle.nn.autograd import Cut, Edge, GradFn, Outcome
 from treadle.nn.conversion import value_of
 from treadle.nn.devices import DeviceBase
-from treadle.nn.elementwise import converted, copied, full, whole
+from treadle.nn.elementwise import apply, assembled, converted, copied, full, whole
 from treadle.nn.graph import F32, DType, NodeView, evaluate
-from treadle.nn.layouts import Shape
+from treadle.nn.layouts import Layout, Shape
 from treadle.nn.leaves import Leaf, deliver
+from treadle.nn.reductions import summed_to
+
+_FIXED = (
+    "a broadcast cannot be changed in place, nor can a leaf that requires a gradient, or a view of one, "
+    "except under no_grad(); change a clone(), or leave `inplace` out"
+)
 
 
 class _DataAttribute:
@@ -36,7 +46,7 @@ class _DataAttribute:
 
 
 class Variable:
-    """The base of `Tensor`. `Mutable` adds changes in place, and `Passable` the hooks for programs.
+    """The base of `Tensor`. `Passable` adds the hooks for programs.
 
     A tensor with no device, such as a new module's, goes with any.
     """
@@ -65,14 +75,12 @@ class Variable:
     def __init__(self, value: NodeView, device: DeviceBase | None, grad_fn: GradFn | None = None) -> None:
         if not isinstance(value, NodeView):
             raise TypeError("a tensor is made by device.tensor(values), where device = nn.Device()")
-        self._held = value
-        self._device = device
-        self._grad_fn = grad_fn
+        self._held, self._device, self._grad_fn = value, device, grad_fn
 
     @property
     def _value(self) -> NodeView:
         value = self._held
-        if value.handle.successor or value.node.mirrors:
+        if value.newest[0] is not value.handle or value.node.mirrors:
             self._held = value = hazards.latest(value)
         return value
 
@@ -229,7 +237,7 @@ class Variable:
             made._attach(self)
         if has_graph and value.dtype == F32:
             edges = [
-                Edge(each._grad_fn, pullback)
+                (each._grad_fn, pullback)
                 for each, pullback in zip(operands, pullbacks, strict=False)
                 if isinstance(each, Variable) and each._grad_fn and pullback
             ]
@@ -270,18 +278,12 @@ class Variable:
             if not wanted:
                 raise RuntimeError("only a leaf can stop requiring a gradient; use detach()")
         elif wanted:
-            self._held, self._grad_fn, self._is_state = whole(self._value), self._own_leaf(), True
-            self._base = None
+            self._grad_fn = self._leaf = self._leaf or Leaf(self.shape)
+            self._held, self._base, self._is_state = whole(self._value), None, True
         elif self.requires_grad:
             self._grad_fn = None
         if self._leaf:
             self._leaf.is_wanted = self._grad_fn is self._leaf
-
-    def _own_leaf(self) -> Leaf:
-        if not self._leaf:
-            self._leaf = Leaf(self.shape)
-            self._leaf.is_wanted = False
-        return self._leaf
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -312,9 +314,8 @@ class Variable:
             value = self._matching(gradient, "a gradient")
             if not self._held.is_whole:
                 self._held, self._base = whole(self._value), None
-            self._own_leaf().assign(
-                self.device.tier, copied(value) if value.node is self._value.node else value
-            )
+            self._leaf = self._leaf or Leaf(self.shape)
+            self._leaf.assign(self.device.tier, copied(value) if value.node is self._value.node else value)
 
     def _matching(self, other: Any, what: str) -> NodeView:
         other = self._lifted(other)
@@ -342,10 +343,98 @@ class Variable:
         detached._is_state = self._is_state
         return detached
 
+    def copy_(self, source: Any) -> Self:
+        """Overwrites the tensor now. What was computed from it earlier keeps the old contents."""
+        if self.requires_grad and (autograd.is_enabled.get() or not self.is_leaf):
+            raise RuntimeError(
+                "a tensor that requires a gradient is changed in place only as a leaf, under no_grad()"
+            )
+        if self._is_fixed:
+            raise RuntimeError(_FIXED)
+        source = self._lifted(source)
+        device = common_device([self, source]) or self.device
+        new, _ = rules.expand(converted(source._value, self.dtype), self.shape)
+        hazards.overwrite(device.tier, self._value, new)
+        if source._grad_fn and self.dtype == F32 and autograd.is_enabled.get():
+            self._rebase(autograd.CUT_BY_COPY)
+        elif isinstance(self._grad_fn, Cut) and self._base is None:
+            self._rebase(None)
+        return self
+
+    def zero_(self) -> Self:
+        return self.copy_(self._derived(full(self.shape, 0)))
+
+    def fill_(self, value: Any) -> Self:
+        return self.copy_(value)
+
+    @property
+    def _is_fixed(self) -> bool:
+        """Whether PyTorch refuses any change in place: it is a broadcast, or a leaf or a view of one."""
+        base = self if self._base is None else self._base
+        return (isinstance(base._grad_fn, Leaf) and autograd.is_enabled.get()) or self._held.layout.repeats
+
+    def _augmented(self, result: Any) -> Any:
+        """Stores the result of `+=` or its like. Where PyTorch would refuse, only the name is rebound."""
+        if self._is_state:
+            if result.dtype == F32 != self.dtype:
+                raise RuntimeError(f"a tensor of {self.dtype} would lose the fraction; write x = x + y")
+            return self.copy_(result)
+        if self._is_fixed or (result.shape, result.dtype) != (self.shape, self.dtype):
+            return result
+        return self._become(result)
+
+    def _become(self, result: Any) -> Self:
+        """Stores a result computed from this tensor. Unlike `copy_`, it is lazy and keeps gradients."""
+        if self._is_fixed:
+            raise RuntimeError(_FIXED)
+        if self._is_state:
+            return self.copy_(result)
+        self._put_in_order()
+        self._device = result._device
+        hazards.replace(self.device.tier, self._value, result._value)
+        if result._grad_fn:
+            self._rebase(result._grad_fn)
+        return self
+
+    def _rebase(self, grad_fn: GradFn | None) -> None:
+        """Gives it the graph of its new contents, and passes that on to its base and to the other views."""
+        base = self if self._base is None else self._base
+        if grad_fn and base is not self:
+            base._set_grad_fn(_patched(base.shape, base._grad_fn, self._held.layout, grad_fn))
+        self._set_grad_fn(grad_fn)
+        for view in base._live_views():
+            if view is not self:
+                view._set_grad_fn(base._grad_fn and _viewed(base.shape, base._grad_fn, view._held.layout))
+
+    def _set_grad_fn(self, grad_fn: GradFn | None) -> None:
+        self._grad_fn = grad_fn
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the contents, and no graph."""
         kind = self._tensor if isinstance(self, self._data_class) else type(self)
         return _restored, (kind, self._read(), self._device, isinstance(self._grad_fn, Leaf))
+
+
+def _patched(shape: Shape, old: GradFn | None, slot: Layout, new: GradFn) -> GradFn | None:
+    """Makes the backward graph of a tensor of which one slice has new contents."""
+
+    def outside(g: NodeView) -> NodeView:
+        is_inside = assembled(shape, F32, [(full(slot.shape, 1.0), slot)])
+        return apply(lambda g, is_inside: 0.0 if is_inside > 0.0 else g, g, is_inside, name="select")
+
+    edges: list[Edge] = [(new, lambda g: whole(g).seen_as(slot))]
+    if old and slot.size < math.prod(shape):
+        edges.append((old, outside))
+    return autograd.linked(shape, edges)
+
+
+def _viewed(shape: Shape, base: GradFn, view: Layout) -> GradFn | None:
+    """Makes the backward graph of a view of a tensor that has this shape and graph."""
+    once = tuple(extent if stride else min(extent, 1) for extent, stride in zip(*view[:2], strict=True))
+    slot = view._replace(shape=once)
+    return autograd.linked(
+        view.shape, [(base, lambda g: assembled(shape, F32, [(summed_to(g, once), slot)]))]
+    )
 
 
 @functools.cache
