@@ -30,3 +30,26 @@ def test_a_page_gives_the_numbers_of_the_earliest_iteration(site):  # noqa: F811
     ]:
         run = f"plan.run({{keys: Int32Array.from({{length: 5000}}, (_, i) => ({changes})[i] ?? 0)}})"
         assert text in site.failure(run)["message"]
+
+
+@td.kernel
+def shifted(x: Array[f32], keys: Array[i32], shift: i32, out: Array[f32]):
+    for i in range(len(out)):
+        out[i] = x[keys[i] + shift]
+
+
+@td.program
+def shifted_often(x: Array[f32], keys: Array[i32]):
+    for shift in range(1, 9):
+        shifted(x, keys, shift, out := td.zeros_like(x))
+        x = out
+    return x
+
+
+def test_calls_that_share_a_shader_keep_their_own_constants_and_sites(site):  # noqa: F811
+    x, keys = np.arange(20, dtype=np.float32), np.arange(20, dtype=np.int32) // 2
+    site.load(shifted_often, x, keys)
+    for shift in range(1, 9):
+        x = x[keys + shift]
+    assert site.value("plan.run()") == x.tolist()
+    assert "(index 20, length 20)" in site.failure("plan.run({keys: new Int32Array(20).fill(15)})")["message"]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from treadle import ir
 from treadle.backends.cpu.emit.emitters import Emitter
 from treadle.backends.cpu.emit.instructions import Term, constant, mangle, spell, stored, vector, zeros
 from treadle.backends.cpu.layouts import CACHE_LINE
 
+T = TypeVar("T")
 _WIDEST_SPACING = 4
 """Lanes up to this many scalars apart are moved in one wide access and shuffled."""
 _PREFETCH_BYTES = 2048
@@ -78,12 +79,7 @@ class Transfer:
             lanes = code.lanes if self.interleaved else 1
             raw = code.load(self._shared_address(), self.type, lanes, self.suffix)
         else:
-            result = code.cell(self.type, code.lanes)
-            self._choose(
-                lambda first: code.set(result, self._load_run(first)),
-                lambda: code.set(result, self._gather()),
-            )
-            raw = code.get(result)
+            raw = self._choose(self._load_run, self._gather)
         if self.buffer.space != "storage":
             # It may never have been stored, and an undefined index would pass its check and stray.
             raw = code.term(f"freeze {raw}", raw.type, raw.lanes)
@@ -111,22 +107,25 @@ class Transfer:
         element = code.advance(code.base(self.buffer), self.index, self.buffer.itemsize * scale)
         return code.advance(element, self.offset, scale)
 
-    def _choose(self, run: Callable[[Term], None], apart: Callable[[], None]) -> None:
+    def _choose(self, run: Callable[[Term], T], apart: Callable[[], T]) -> T:
         """Emits the access for evenly spaced lanes, for any lanes, or both behind a test."""
         code, index = self.code, self.index
         if not self.spacing or index.stride is None:
-            apart()
-        elif index.first:
-            run(index.first)
-        else:
-            first = code.lane(index, 0)
-            strays = code.op("ne", index, code.consecutive(first, code.lanes, index.stride))
-            end = code.label()
-            with code.when(code.any(code.both(self.mask, strays)), rarely=True):
-                apart()
-                code.jump(end)
-            run(first)
-            code.start(end)
+            return apart()
+        if index.first:
+            return run(index.first)
+        first = code.lane(index, 0)
+        strays = code.op("ne", index, code.consecutive(first, code.lanes, index.stride))
+        end = code.label()
+        with code.when(code.any(code.both(self.mask, strays)), rarely=True):
+            # Only here does a load need a cell. LLVM's time grows with their number times that of the blocks.
+            loaded: Any = apart()
+            result = loaded and code.cell_of(loaded)
+            code.jump(end)
+        if loaded := run(first):
+            code.set(result, loaded)
+        code.start(end)
+        return cast(T, result and code.get(result))
 
     def _run_address(self, first: Term, offset: Term) -> str:
         """An i32 index could wrap for all that LLVM knows, so it would widen each one anew in every step.
