@@ -64,7 +64,9 @@ def _merged(blocks: list[ir.Block], registers: Collection[ir.Buffer]) -> tuple[i
         prologue += block[:at]
         loops.append(loop)
     counters = loops[0].counters
-    same = {own: shared for each in loops for own, shared in zip(each.counters, counters, strict=True)}
+    same: dict[ir.Value, ir.Value] = {
+        own: shared for each in loops for own, shared in zip(each.counters, counters, strict=True)
+    }
     merger = ir.Promoter(registers, same)
     body = merger.block([statement for each in loops for statement in each.body])
     zeros = [ir.Set(var, ir.const(var.type, 0)) for var in merger.variables.values()]

@@ -13,7 +13,7 @@ from treadle.compiler.programs.aliases import Temporary
 from treadle.compiler.programs.control_flow import ControlFlowLowering, TooManyAliasStates
 from treadle.compiler.programs.pooling import Pooling, Relocator
 from treadle.compiler.programs.runs import HostCommand, RunLowering, current_values
-from treadle.compiler.programs.segments import Segment, cut, segments_in, shared_variables
+from treadle.compiler.programs.segments import CodeSegment, cut, segments_in, shared_variables
 from treadle.compiler.proofs import CodeGenerator, ProvedCall
 from treadle.compiler.schedule import CompileOptions
 from treadle.errors import CompileError, Declined
@@ -95,7 +95,7 @@ class LoweredProgram:
         places = {buffer: (arena, ir.ZERO, offset) for buffer, offset in offsets.items()}
         return zeros + Relocator(places).block(inliner.block(body))
 
-    def _function(self, segment: Segment, offsets: Mapping[ir.Var, int]) -> ir.Function:
+    def _function(self, segment: CodeSegment, offsets: Mapping[ir.Var, int]) -> ir.Function:
         """The variables in `offsets` are loaded from the state as it starts, and stored there as it ends."""
         loads, stores, assigned = [], [], Effects(segment.body).assigned
         for var, offset in offsets.items():

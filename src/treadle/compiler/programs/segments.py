@@ -11,7 +11,7 @@ from treadle.compiler.programs.runs import HostCommand
 
 
 @dataclass(eq=False)
-class Segment:
+class CodeSegment:
     """Code that becomes one function."""
 
     body: ir.Block
@@ -26,29 +26,29 @@ class SegmentLoop:
     """A loop that the host runs. The result of its last segment says whether it is still running."""
 
     trips: int
-    body: list[Segment | SegmentLoop]
+    body: list[CodeSegment | SegmentLoop]
 
 
 def cut(
     body: ir.Block, results: tuple[ir.Var, ...], gate: ir.Var | None = None
-) -> list[Segment | SegmentLoop]:
+) -> list[CodeSegment | SegmentLoop]:
     """No value may be used across a draw, or across a loop or branch around one, except through a variable.
 
     If there is a `gate`, the code runs only while that is true.
     """
     cutter = _Cutter()
     cutter.block(body, gate)
-    return [*cutter.done, Segment(cutter.code, results)]
+    return [*cutter.done, CodeSegment(cutter.code, results)]
 
 
 class _Cutter:
     """A branch around a draw is flattened: its arms stand in a row, each under a variable as its gate."""
 
     def __init__(self) -> None:
-        self.done: list[Segment | SegmentLoop] = []
+        self.done: list[CodeSegment | SegmentLoop] = []
         self.code: ir.Block = []
 
-    def _end(self, segment: Segment) -> None:
+    def _end(self, segment: CodeSegment) -> None:
         self.done.append(segment)
         self.code = []
 
@@ -67,14 +67,14 @@ class _Cutter:
         for statement in block:
             if isinstance(statement, HostCommand):
                 holders = flush(*(value for value in statement.values if not value.static))
-                self._end(Segment(self.code, (*filter(None, [gate]), *holders), statement, bool(gate)))
+                self._end(CodeSegment(self.code, (*filter(None, [gate]), *holders), statement, bool(gate)))
             elif isinstance(statement, ir.If) and holds(statement, HostCommand):
                 taken, skipped = flush(statement.condition, ~statement.condition)
                 self.block(statement.then, gate if statement.condition is ir.TRUE else taken)
                 self.block(statement.otherwise, skipped)
             elif isinstance(statement, ir.DeviceLoop) and holds(statement, HostCommand):
                 (running,) = flush(ir.TRUE)
-                self._end(Segment(self.code))
+                self._end(CodeSegment(self.code))
                 *body, last = statement.body
                 # The loop's only `Break` is in its last statement.
                 if isinstance(last, ir.If) and any(ir.jumps([last])):
@@ -86,13 +86,13 @@ class _Cutter:
         flush()
 
 
-def segments_in(parts: list[Segment | SegmentLoop]) -> list[Segment]:
+def segments_in(parts: list[CodeSegment | SegmentLoop]) -> list[CodeSegment]:
     return [
         x for part in parts for x in (segments_in(part.body) if isinstance(part, SegmentLoop) else [part])
     ]
 
 
-def shared_variables(segments: list[Segment]) -> list[ir.Var]:
+def shared_variables(segments: list[CodeSegment]) -> list[ir.Var]:
     """Returns those that more than one segment uses."""
     users: Counter[ir.Var] = Counter()
     for segment in segments:

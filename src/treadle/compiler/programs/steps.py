@@ -11,7 +11,7 @@ from treadle.compiler.analysis.known import Known
 from treadle.compiler.builder import ScheduleBuilder
 from treadle.compiler.passes.specialise import Specialised
 from treadle.compiler.programs.functions import LoweredProgram
-from treadle.compiler.programs.segments import Segment, SegmentLoop
+from treadle.compiler.programs.segments import CodeSegment, SegmentLoop
 from treadle.compiler.proofs import Variant
 from treadle.compiler.schedule import (
     CallSite,
@@ -35,7 +35,7 @@ def emit_program(program: LoweredProgram, builder: ScheduleBuilder) -> Schedule:
 
 
 def _steps(
-    program: LoweredProgram, parts: Sequence[Segment | SegmentLoop], builder: ScheduleBuilder
+    program: LoweredProgram, parts: Sequence[CodeSegment | SegmentLoop], builder: ScheduleBuilder
 ) -> Iterator[Any]:
     for part in parts:
         if isinstance(part, SegmentLoop):
@@ -76,7 +76,7 @@ def _labels(program: LoweredProgram, function: ir.Function) -> Iterator[GroupLab
 
 
 def _command(
-    program: LoweredProgram, segment: Segment, results: Sequence[int], builder: ScheduleBuilder
+    program: LoweredProgram, segment: CodeSegment, results: Sequence[int], builder: ScheduleBuilder
 ) -> CommandStep:
     """`results` are those of the segment's launch: the gate, if any, and then the computed numbers."""
     command, is_gated = segment.command, segment.is_gated

@@ -122,7 +122,8 @@ class Transfer:
             loaded: Any = apart()
             result = loaded and code.cell_of(loaded)
             code.jump(end)
-        if loaded := run(first):
+        loaded = run(first)
+        if result:
             code.set(result, loaded)
         code.start(end)
         return cast(T, result and code.get(result))
