@@ -29,7 +29,7 @@ class Table(dict[Any, int]):
 
 class SpanTable(Table):
     def number(self, span: Span | None) -> Any:
-        """Only the file's own name is kept: its folder means nothing on another machine."""
+        """Numbers a span. Its file's folder is dropped, since that means nothing on another machine."""
         return span and super().number((ntpath.basename(span.file), *span[1:5], self.number(span.caller)))
 
     def records(self) -> list[Record]:
@@ -52,7 +52,7 @@ def read_spans(fields: Fields) -> list[Span]:
 
 
 def pure_record(value: ir.Value, numbers: dict[ir.Value, int]) -> Record:
-    """A constant or an operation. The two have the same tags among statements and among a graph's values."""
+    """Returns the record of a constant or an operation, which is the same in a function and in a graph."""
     if isinstance(value, ir.Const):
         return [tags.VALUES.index("constant"), scalar_tag(value.type), number_field(value.type, value.value)]
     assert isinstance(value, ir.Op), value

@@ -81,7 +81,7 @@ def write(path: str, text: bytes, contents: Sequence[Any]) -> None:
 
 
 def read(path: str) -> tuple[bytes, bytes]:
-    """A file's JSON and its arrays' contents, once its header and checksum are found to be right."""
+    """Returns a file's JSON and its arrays' contents, after checking its header and checksum."""
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise refusal(path, "it is not a regular file", None)

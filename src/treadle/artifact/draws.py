@@ -1,4 +1,4 @@
-"""Draws from a file: their shaders, and whether a draw's operands suit them."""
+"""Reads a saved plan's draws, and checks that their shaders and operands fit one another."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from treadle.artifact.fields import Fields, require
 from treadle.artifact.safety import check_views, made_safe
 from treadle.errors import Span
 from treadle.graph import pipelines
-from treadle.graph.pipelines import VEC2, VEC4, RenderPipeline, ShaderStage
+from treadle.graph.pipelines import VARYINGS, VEC2, VEC4, RenderPipeline, ShaderStage
 from treadle.graph.routines import Routine
 from treadle.lang.types import ArrayType, TupleType, ValueType, VectorType, scalar_type
 from treadle.render.drawings import Drawing
@@ -21,8 +21,6 @@ from treadle.runtime.storage import Storage
 from treadle.symbolic import evaluate
 
 _I32 = scalar_type(ir.I32)
-_VECTORS = [VectorType(ir.F32, length) for length in (2, 3, 4)]
-_VARYINGS: list[ValueType] = [scalar_type(ir.F32), *_VECTORS]
 
 
 def _stage(fields: Fields, spans: Sequence[Span]) -> ShaderStage:
@@ -52,8 +50,8 @@ def read_drawing(fields: Fields, spans: Sequence[Span]) -> Drawing:
         fits = any(
             (vertex.inputs, vertex.result, fragment.inputs)
             == ((position, _I32), TupleType([VEC4, varying]), (varying,))
-            for position in _VECTORS[(length or 2) - 2 :]
-            for varying in _VARYINGS
+            for position in VARYINGS[(length or 2) - 1 :]
+            for varying in VARYINGS
         )
     else:
         fits = fragment.inputs == (VEC2,) and length is None and blend is None

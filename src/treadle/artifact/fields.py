@@ -46,7 +46,7 @@ def scalar_tag(scalar: ir.ScalarType) -> int:
 
 
 def number_field(type: ir.ScalarType, number: ir.Number) -> int:
-    """A float is the bits of a binary64, which keeps -0.0, infinities and NaN."""
+    """Returns a number's field. A float is the bits of a binary64, which keeps -0.0, infinities and NaN."""
     return int.from_bytes(struct.pack("<d", number), "little") if type.is_float else int(number)
 
 
@@ -98,7 +98,7 @@ class Fields:
         return found
 
     def choice(self, table: Sequence[T]) -> T:
-        """A tag, or a reference to something that was defined earlier."""
+        """Reads an index into the table: a tag, or a reference to something that was defined earlier."""
         found = self._next(int)
         require(0 <= found < len(table), "it has an unknown tag, or refers to something that is not in scope")
         return table[found]
@@ -110,7 +110,7 @@ class Fields:
         return read(self)
 
     def record(self, read: Callable[[Fields], T]) -> T:
-        """An array, all of which `read` must take."""
+        """Reads an array with `read`, which must take all of it."""
         inner = Fields(self._next(list))
         made = read(inner)
         require(inner._at == len(inner._items), "a record has too many fields")
@@ -122,7 +122,7 @@ class Fields:
             yield inner
 
     def each(self, read: Callable[[Fields], T]) -> list[T]:
-        """An array of single fields."""
+        """Reads an array, calling `read` for each of its fields."""
         return [read(inner) for inner in self._items_of()]
 
     def records(self, read: Callable[[Fields], T]) -> list[T]:

@@ -47,7 +47,7 @@ class Loaded:
             with self._blaming_the_file():
                 self._document = Document(text, contents)
             self._chosen: dict[Settings, tuple[Replayable, Replay]] = {}
-            # The call may be made with other tiers allowed, and raises this if it is not.
+            # A later call may allow other tiers. If it does not, it raises this error itself.
             with contextlib.suppress(TierError):
                 self._choose(Operands())
         self.__name__ = self._document.name
@@ -61,7 +61,7 @@ class Loaded:
         return f"<treadle program {self.__name__}, loaded from {self._path}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """With its captured arrays as they are now. The receiver needs no file, and checks it all again."""
+        """Pickles the plan with its captured arrays as they are now. The receiver checks it all again."""
         from treadle.artifact.writing import capture_record
 
         deferral.refuse("pickling a loaded plan")
@@ -74,7 +74,7 @@ class Loaded:
 
     @contextlib.contextmanager
     def _blaming_the_file(self) -> Iterator[None]:
-        """Saving has checked that the compiler takes it, so whatever else is raised shows a change."""
+        """Turns errors into `ArtifactError`: what was saved did compile, so the file must have changed."""
         try:
             yield
         except (Declined, DeviceError, MemoryError):

@@ -67,7 +67,7 @@ def array_part(place: int, array: Any) -> Part:
 
 
 def constant_part(value: Any) -> Part | None:
-    """The part for a value that is compiled in, or None if a file could not recognise the value later."""
+    """Returns the part for a compiled-in value, or None if a loaded plan could not recognise the value."""
     if value is None:
         return Part("none")
     if isinstance(value, Named):
@@ -195,7 +195,7 @@ def read_part(fields: Fields) -> Part:
 
 
 def _check_holder(kind: str, children: tuple[Part, ...]) -> None:
-    """Kernels rely on a resource's parts to fit one another."""
+    """Checks that a resource's parts fit one another, since kernels rely on that."""
     attributes = HOLDERS[kind][1]
     require(len(children) == len(attributes), f"a {kind} has the wrong number of parts")
     for name, part in zip(attributes, children, strict=True):
@@ -211,7 +211,7 @@ def _check_holder(kind: str, children: tuple[Part, ...]) -> None:
 
 
 def value_of(part: Part, leaf: Callable[[Part], Any]) -> Any:
-    """`leaf` makes what is neither a constant nor a container. A class is made anew, with the same fields."""
+    """Rebuilds a value, with new classes of the same fields. `leaf` makes the arrays and Scalars."""
     items = [value_of(child, leaf) for child in part.children]
     match part.kind:
         case "none" | "bool" | "int" | "str":

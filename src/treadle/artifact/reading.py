@@ -1,4 +1,4 @@
-"""A file's structure as recordings. Every call is verified, and goes through the proof again."""
+"""Reads a file's structure as graphs. Every call is verified, and goes through the proof again."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ from treadle.runtime.compiled import proofs_of
 from treadle.runtime.storage import Storage
 
 MOST_REBINDING_LOOPS = 4
-"""Nested loops that rebind arrays. Each multiplies the work of compiling those inside it."""
+"""The limit on nested loops that rebind arrays, as each multiplies the work of compiling those inside."""
 
 
 class Document:
-    """Raises `Damage`. The caller holds the queue's lock."""
+    """All that a file holds, read and checked. Raises `Damage`. The caller holds the queue's lock."""
 
     def __init__(self, text: bytes, contents: bytes) -> None:
         self._contents = memoryview(contents)
@@ -263,7 +263,7 @@ def _numbers(values: Sequence[ir.Value]) -> list[Any]:
 
 
 def _rebinding_depth(block: list[nodes.Node]) -> int:
-    """The most loops that stand around one rebinding of an array, or -1 if there is none."""
+    """Returns the most loops that stand around one rebinding of an array, or -1 if there is none."""
     deepest = -1
     for node in block:
         inner = max(map(_rebinding_depth, node.blocks()), default=-1)

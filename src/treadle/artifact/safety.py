@@ -21,7 +21,7 @@ _MOST_OFFSET_TERMS = 256
 
 
 def made_safe(function: ir.Function) -> ir.Function:
-    """The function with the run-time checks that it lacks. Raises `Damage` if no check can make it safe."""
+    """Adds the run-time checks that a function lacks. Raises `Damage` if no check can make it safe."""
     try:
         verify(function)
         for buffer in function.buffers:
@@ -32,7 +32,7 @@ def made_safe(function: ir.Function) -> ir.Function:
 
 
 def padded(nbytes: int) -> int:
-    """A WebGPU buffer has whole quads, and operations read the last one whole."""
+    """Rounds a size up to 16 bytes, as WebGPU buffers are, since operations read the last 16 whole."""
     return max(nbytes, 1) + 15 & ~15
 
 
@@ -76,7 +76,7 @@ def _check_buffer(buffer: ir.Buffer) -> None:
 
 
 def _launch_of(function: ir.Function) -> ir.Workgroups | None:
-    """An entry is some checks and then its workgroups."""
+    """Returns an entry's workgroups, which only checks may precede, or None for any other function."""
     launches = [each for each in ir.walk(function.body) if isinstance(each, ir.Workgroups)]
     if not launches:
         return None
@@ -94,7 +94,7 @@ def _launch_of(function: ir.Function) -> ir.Workgroups | None:
 
 
 def _offsets(offset: ir.Value) -> tuple[int, int, int]:
-    """The least and the greatest that an offset can be, and a number that divides all that it can be."""
+    """Returns an offset's least and greatest values, and a number that divides all its values."""
     found: dict[ir.Value, tuple[int, int, int]] = {}
     terms = ir.postorder([offset])
     require(len(terms) <= _MOST_OFFSET_TERMS, "an offset has too many terms")
@@ -130,7 +130,7 @@ class _CheckInserter(ir.Rewriter):
         self._extents = {extent for buffer in function.buffers for extent in buffer.shape}
 
     def _is_length(self, value: ir.Value) -> bool:
-        """An extent, or a count that saturates at one. A needless check could hide a loop's reduction."""
+        """Whether it is an extent or a count capped at one. A needless check of it could hide a reduction."""
         if ir.is_op(value, "cast") and ir.is_op(least := value.args[0], "min") and least.type is ir.U32:
             return any(ir.cast(extent, ir.U32) is least.args[1] for extent in self._extents)
         return value in self._extents

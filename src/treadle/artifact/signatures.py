@@ -172,7 +172,7 @@ class _Matcher:
         self._place(part.detail, operand if isinstance(array, Resident) else value, operand, path)
 
     def _place(self, place: int, identity: object, operand: Any, path: str) -> None:
-        """What was proved holds only while the same arguments are one array."""
+        """Checks that the same arguments share an array as when the plan was saved, as its proofs assume."""
         found = self._places.setdefault(id(identity), len(self.arrays))
         if found != place:
             one, other = ("is", "was saved as") if found < len(self.arrays) else ("was saved as", "is")
@@ -184,7 +184,7 @@ class _Matcher:
 
 
 def _as_type(value: Any, wanted: ValueType) -> Any:
-    """A struct or an enum of the caller's own class, as the file's type with the same layout."""
+    """Converts a struct or an enum of the caller's own class to the file's type with the same layout."""
     if isinstance(value, Scalar):
         is_like = value_type(value) != wanted and (value.dtype, value.shape) == (wanted.dtype, wanted.shape)
         return seen_as(value, wanted) if is_like else value

@@ -1,4 +1,4 @@
-"""`plan.save`: a plan's recordings as records."""
+"""`plan.save`: writes a plan's graph and routines as the records of a `.trdl` file."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def save(plan: PlannedCall, path: str) -> None:
 
 
 def _require_same_loops(body: list[nodes.Node], loaded: Replayable) -> None:
-    """A loop that ran in another order could give other bits."""
+    """Checks that the loaded plan's loops are as parallel as ours, since another order could change bits."""
 
     def axes(call: nodes.Call) -> tuple[int, ...]:
         return proofs_of(call.routine).find(call.numbers)[1].axes
@@ -63,7 +63,7 @@ def _require_same_loops(body: list[nodes.Node], loaded: Replayable) -> None:
 
 
 def _bodies(plan: PlannedCall) -> dict[str, list[nodes.Node]]:
-    """A file holds no operations, and each entry for one device, so such a plan has a form for each tier."""
+    """Returns the nodes to save for each tier. Operations and entries are saved as one device runs them."""
     recorded = plan.recording.graph.nodes
     if not (plan.recording.has_entries or any(isinstance(x, nodes.Operation) for x in nodes.walk(recorded))):
         return {tags.ANY: recorded}
@@ -80,14 +80,14 @@ def _bodies(plan: PlannedCall) -> dict[str, list[nodes.Node]]:
 
 
 class _Writer:
-    """What the forms of one plan share."""
+    """Writes a whole file, and numbers the routines, draws and captured arrays that its forms share."""
 
     def __init__(self, plan: PlannedCall) -> None:
         self._plan = plan
         self._spans = SpanTable()
         self.routines, self.drawings, self.captured = Table(), Table(), Table()
         self.places = Table()
-        """Of the arguments' storages and host arrays, by their addresses."""
+        """Numbers the arguments' storages and host arrays by their `id`."""
         self._numbers = 0
         self.contents: list[Any] = []
 
@@ -103,17 +103,11 @@ class _Writer:
             [function_record(prover_of(each).function, self._spans), each.is_scalar, list(each.writes)]
             for each in self.routines
         ]
-        drawings, captured = list(map(self._drawing, self.drawings)), list(map(self._capture, self.captured))
+        drawings = list(map(self._drawing, self.drawings))
+        captured = [capture_record(storage, self.contents) for storage in self.captured]
         tiers = [[tags.TIERS.index(tier), *form] for tier, form in forms.items()]
-        return [
-            plan.replay.graph.name,
-            self._spans.records(),
-            parameters,
-            captured,
-            routines,
-            drawings,
-            tiers,
-        ]
+        name, spans = plan.replay.graph.name, self._spans.records()
+        return [name, spans, parameters, captured, routines, drawings, tiers]
 
     def _parameters(self) -> list[Record]:
         program = self._plan.recording.program
@@ -154,9 +148,6 @@ class _Writer:
             "another. Let the program capture it, or pass its arrays and numbers in a tuple or a dataclass"
         )
 
-    def _capture(self, storage: Storage) -> Record:
-        return capture_record(storage, self.contents)
-
     def _stage(self, stage: ShaderStage) -> Record:
         function = function_record(prover_of(stage.routine).function, self._spans)
         return [function, list(map(type_record, stage.inputs)), type_record(stage.result)]
@@ -196,7 +187,7 @@ def _default(parameter: inspect.Parameter) -> Record | None:
 
 
 class _Form:
-    """The recording as one tier runs it, or as all do."""
+    """Writes one form of a plan: its graph as one tier runs it, or as all do."""
 
     def __init__(self, writer: _Writer, plan: PlannedCall, body: list[nodes.Node]) -> None:
         self._writer = writer
@@ -206,7 +197,7 @@ class _Form:
             storage: writer.places[id(array)]
             for storage, array in zip(graph.arguments, invocation.arrays, strict=True)
         }
-        self._born = {node.array for node in nodes.walk(body) if isinstance(node, nodes.Allocate)}
+        self._allocated = {node.array for node in nodes.walk(body) if isinstance(node, nodes.Allocate)}
         self._memories = Table()
         self._values: dict[ir.Value, int] = {
             each: at for at, each in enumerate(graph.inputs[: len(invocation.numbers)])
@@ -232,7 +223,7 @@ class _Form:
             return [tag("argument"), writer.places[id(storage)]]
         if storage in self._recording.graph.slots:
             return [tag("slot"), storage.nbytes, self._recording.graph.slots[storage]]
-        if storage in self._born or (storage.pattern is None and not storage.valid):
+        if storage in self._allocated or (storage.pattern is None and not storage.valid):
             return [tag("temporary"), storage.nbytes, storage.itemsize, storage.is_blank]
         return [tag("captured"), writer.captured.number(storage)]
 

@@ -20,7 +20,7 @@ def _plain(number: Any) -> Any:
 
 
 class ScheduleBuilder:
-    """`on_device` are the positions of the graph's inputs that lie on the tier's device."""
+    """A schedule under construction. `on_device` has the positions of the inputs that lie on the device."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class ScheduleBuilder:
         self.graph, self.tier, self.options = graph, tier, options
         self.slots: dict[Hashable, int] = {array: at for at, array in enumerate(graph.arrays)}
         self.known = Known(graph.inputs, [plain.get(each) for each in graph.inputs])
-        """The inputs, for passes that compute sizes from them."""
+        """The inputs as `SymInt`s, for passes that compute sizes from them."""
         self._assumed = Guards()
         self.on_device = set(on_device)
         """The places of the numbers that lie on the device."""
@@ -63,7 +63,7 @@ class ScheduleBuilder:
         return places
 
     def numbers(self, numbers: Iterable[Any]) -> tuple[int, ...]:
-        """The places of inputs, of earlier results, of Python numbers and of `SymInt`s over the inputs."""
+        """Returns each number's place. A Python number or a `SymInt` over the inputs gets a new register."""
         plain = (each.value if isinstance(each, ir.Const) else _plain(each) for each in numbers)
         return tuple([self._places[x] if isinstance(x, ir.Value) else self._register(x) for x in plain])
 
@@ -75,7 +75,7 @@ class ScheduleBuilder:
             self._assumed &= guards.substituted(given)
 
     def emit(self, variant: Variant, numbers: Sequence[Any], known: Known) -> tuple[Any, tuple[int, ...]]:
-        """A function's code, and the places of the numbers that it is given. Raises `Declined`."""
+        """Returns a function's code and the places of the numbers that it is given. Raises `Declined`."""
         places = self.numbers(numbers)
         pairs = zip(variant.function.params, places, strict=True)
         on_device = frozenset(param for param, place in pairs if place in self.on_device)

@@ -27,7 +27,7 @@ class DrawCompiler:
         self.pipeline, self.limits = node.pipeline, builder.options.limits
         self._node, self._plain, self._builder = node, plain, builder
         self.numbers = numbers_of(node, plain)
-        """Those that compiling may rely on, with None for the others."""
+        """The draw's numbers that compiling may rely on, with None for the others."""
         self._places = builder.numbers(node.numbers)
         self.on_device = frozenset(at for at, place in enumerate(self._places) if place in builder.on_device)
         """The positions of the numbers that are passed by their addresses on the device."""
@@ -45,7 +45,7 @@ class DrawCompiler:
         return DrawLaunch(self._builder.emit(call.variant, call.numbers, call.known())[0], call.variant.sites)
 
     def steps(self) -> list[LaunchStep]:
-        """The last launch draws. One before it only checks, so it takes no canvas, but it marks that too."""
+        """Returns the launches. The last draws; one before it only checks, but may mark the canvas."""
         *checks, draw = self._builder.tier.compile_draw(self)
         slots = tuple([self._builder.slots[array] for array in self._node.arrays])
 

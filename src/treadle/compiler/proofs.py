@@ -141,7 +141,7 @@ def prover_of(routine: Routine) -> RoutineProver:
 class ProvedCall(Call):
     variant: Variant = field(kw_only=True)
     guards: Guards = field(kw_only=True)
-    """Over the routine's parameters."""
+    """The guards under which the proof holds, over the routine's parameters."""
     relevant_numbers: tuple[Any, ...] = field(kw_only=True)
     """The numbers that the proof was given, with None for all others."""
     needs_numbers: bool = field(kw_only=True)
@@ -152,7 +152,7 @@ class ProvedCall(Call):
 
 
 def proved(call: Call, plain: Mapping[ir.Value, Any] | None = None) -> ProvedCall:
-    """`plain` has the values of the graph's inputs that the proof may rely on."""
+    """Returns the call with its proof. `plain` has the values of the inputs that the proof may rely on."""
     prover, given = prover_of(call.routine), numbers_of(call, plain or {})
     numbers = tuple([number if at in prover.relevant else None for at, number in enumerate(given)])
     guards, variant = prover.prove(numbers)

@@ -37,14 +37,14 @@ class GroupLabel(NamedTuple):
     """A fusion group inside a program's launch, for reports."""
 
     label: int
-    """That of the group's parallel loop."""
+    """The label of the group's parallel loop."""
     calls: tuple[str, ...]
     why: str | None
 
 
 class LaunchStep(NamedTuple):
     code: Any
-    """What the tier's driver loads."""
+    """The plain data that the tier's driver loads: object code or shader text, with launch sizes."""
     buffers: tuple[int, ...]
     """The array for each of the code's buffers."""
     numbers: tuple[int, ...]
@@ -95,14 +95,14 @@ class Schedule(NamedTuple):
     steps: tuple[Any, ...]
     temporaries: tuple[TemporarySlot, ...]
     registers: tuple[Any, ...]
-    """Their first contents: a constant, an `Expr` over the inputs, or None where a launch leaves a result."""
+    """Each register's first value: a constant, an `Expr` over the inputs, or None for a launch's result."""
     results: tuple[int, ...]
     cleared: tuple[int, ...] = ()
     """The arrays that a run replaces whole, so that it starts by removing their marks."""
 
 
 def all_steps(steps: Iterable[Any]) -> Iterator[Any]:
-    """Each step once, those inside loops included."""
+    """Yields each step once, those inside loops included."""
     for step in steps:
         yield from all_steps(step.body) if isinstance(step, RepeatStep) else [step]
 
@@ -129,7 +129,7 @@ class ProofSummary(NamedTuple):
     work: Expr
     """An estimate of the operations in all its iterations, over the routine's parameters."""
     span: Expr
-    """The same for one iteration of each loop."""
+    """The same estimate for one iteration of each loop, which no number of lanes can shorten."""
     is_fast: bool
     """Whether it has operations of `math="fast"`, whose results differ between tiers."""
 
@@ -138,7 +138,7 @@ class GroupPlan(NamedTuple):
     """One group of a fuse scope's calls."""
 
     calls: tuple[int, ...]
-    """Their positions in the scope."""
+    """The calls' positions in the scope."""
     why: str | None
     """Why it did not join the group before it."""
     buffers: tuple[tuple[int, ...], ...] = ()

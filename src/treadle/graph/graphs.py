@@ -44,7 +44,7 @@ class Graph:
     kept: list[Any] = field(default_factory=list)
     """The arrays that a program allocated, and that the host still holds."""
     aliases: Mapping[Any, Any] = field(default_factory=dict)
-    """The arguments that are the same arrays as ones that the program captured."""
+    """Maps each argument that is an array which the program also captured to that array."""
     slots: dict[Any, int] = field(default_factory=dict)
     """The arrays of one number that lie in a program's arena, with their offsets."""
     arena_bytes: int = 0
@@ -60,19 +60,19 @@ class Graph:
         return [node for node in walk(self.nodes) if isinstance(node, Command)]
 
     def plain_numbers(self, numbers: Sequence[Any]) -> dict[ir.Value, Any]:
-        """The values that the compiler may rely on, given a run's numbers with None for unknown ones."""
+        """Returns the inputs' values that the compiler may rely on. None in `numbers` is an unknown one."""
         pairs = () if self.is_program else zip(self.inputs, numbers, strict=True)
         return {each: number for each, number in pairs if each.is_plain and number is not None}
 
 
 def numbers_of(call: Step, plain: Mapping[ir.Value, Any]) -> list[Any]:
-    """The call's numbers as far as the host has them, with None for the others."""
+    """Returns the call's numbers as far as the host has them, with None for the others."""
     given = (None if type(each) is Unproved else hint(each) for each in call.numbers)
     return [plain.get(each) if isinstance(each, ir.Value) else each for each in given]
 
 
 def call_graph(routine: Routine, *, clears: bool = False) -> Graph:
-    """The graph of one call, whose inputs are the routine's parameters."""
+    """Returns the graph of one call, whose inputs are the routine's parameters."""
     inputs = [Input("number", type, is_plain=True) for type in routine.param_types]
     arrays = [ArrayName() for _ in routine.writes]
     results = tuple(Held("result", type) for type in routine.result_types)
@@ -81,7 +81,7 @@ def call_graph(routine: Routine, *, clears: bool = False) -> Graph:
 
 
 def operation_graph(node: Operation, result_types: Sequence[ir.ScalarType]) -> Graph:
-    """The graph of one operation like the given one, whose arrays and numbers are the graph's."""
+    """Returns the graph of one operation like the given one, with its arrays and numbers as inputs."""
     inputs = [Input("number", type, is_plain=True) for type in node.number_types]
     arrays, results = [ArrayName() for _ in node.arrays], tuple(Held("result", x) for x in result_types)
     own = replace(node, arrays=arrays, numbers=[*inputs], results=results, sources=frozenset(), settings=None)

@@ -17,7 +17,7 @@ _serials = itertools.count()
 
 
 def next_serial() -> int:
-    """Every array that is named from now on has a greater one."""
+    """Returns a serial number that is less than that of every array which is made from now on."""
     return next(_serials)
 
 
@@ -59,7 +59,7 @@ class Input(ir.Param):
 
 
 class Unproved(NamedTuple):
-    """Among a call's numbers, a `SymInt` that the proof is not told, so that it assumes nothing of it."""
+    """Wraps a `SymInt` among a call's numbers to hide it from the proof, which then assumes nothing of it."""
 
     number: Any
 
@@ -86,14 +86,14 @@ class Step(Node):
     name: str
     arrays: list[Any]
     writes: Sequence[bool]
-    """For each of the arrays."""
+    """For each of the arrays, whether the step may write it."""
     numbers: list[Any]
     """Python numbers, and IR values over the graph's `Input`s and `Held`s."""
     results: tuple[Held, ...] = field(default=(), kw_only=True)
     sources: frozenset[Any] = field(default=frozenset(), kw_only=True)
     """In a fuse scope, the earlier steps and the marks whose failures its numbers would inherit."""
     settings: Any = field(default=None, kw_only=True)
-    """Those under which it was recorded. The runtime reads them, and the compiler does not."""
+    """The settings under which it was recorded. The runtime reads them, and the compiler does not."""
 
     def mentions(self) -> list[ArrayName]:
         return self.arrays
@@ -106,7 +106,7 @@ class Step(Node):
 class Call(Step):
     routine: Routine
     clears: bool = False
-    """Whether it replaces all of what it writes, and with that the mark of an earlier failure."""
+    """Whether it overwrites its outputs entirely, which removes their marks of earlier failures."""
 
     @classmethod
     def of(cls, routine: Routine, arrays: list[Any], numbers: list[Any], **options: Any) -> Call:
@@ -118,7 +118,7 @@ class Operation(Step):
     """A sort, a scan or the like. It stays whole until the compiler knows the device."""
 
     parameters: Hashable
-    """What else determines its expansion, besides the name and the operands. Its `repr` says all of it."""
+    """The options that decide its expansion. Their `repr` must show them all, as it keys the disk cache."""
     functions: tuple[Routine, ...]
     """The user's functions that it applies, such as a sort's key."""
     number_types: Sequence[ir.ScalarType]
@@ -152,7 +152,7 @@ class Action(NamedTuple):
 class Command(Step):
     action: Action
     span: Span | None = None
-    """The line that gave it, in a program."""
+    """The line of the program that recorded it."""
 
 
 @dataclass(eq=False)
@@ -181,7 +181,7 @@ class Allocate(Node):
 
 @dataclass(eq=False)
 class Carry(Node):
-    """Gives carried names their values, all at once. Each pair is a name and what it now stands for."""
+    """Assigns the names that a loop or branch carries, all at once. Each pair is a name and its new value."""
 
     numbers: list[tuple[Held, ir.Value]] = field(default_factory=list)
     arrays: list[tuple[Any, Any]] = field(default_factory=list)
@@ -215,7 +215,7 @@ class LoopNode(Node):
     lowering: str
     counter: Held
     test: list[Node] = field(default_factory=list)
-    """What `condition` is computed from, before each iteration."""
+    """The nodes that compute `condition` before each iteration."""
     condition: ir.Value = ir.TRUE
     body: list[Node] = field(default_factory=list)
     block_fields = ("test", "body")
@@ -232,7 +232,7 @@ class Section(Node):
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Every node, before its children."""
+    """Yields every node, each before its children."""
     for node in nodes:
         yield node
         for block in node.blocks():
@@ -240,13 +240,13 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def flattened(nodes: Iterable[Node]) -> Iterator[Node]:
-    """The nodes, with each section replaced by its body."""
+    """Yields the nodes, with each section replaced by its body."""
     for node in nodes:
         yield from flattened(node.body) if isinstance(node, Section) else [node]
 
 
 def transformed(nodes: Iterable[Node], change: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    """A copy in which `change` has replaced each node that has no children."""
+    """Returns a copy in which `change` has replaced each node that has no children."""
     made: list[Node] = []
     for node in nodes:
         blocks = {name: transformed(getattr(node, name), change) for name in node.block_fields}
@@ -255,7 +255,7 @@ def transformed(nodes: Iterable[Node], change: Callable[[Node], Iterable[Node]])
 
 
 def jumps(nodes: list[Node]) -> Iterator[Jump]:
-    """The jumps that belong to the loop around the nodes."""
+    """Yields the jumps that belong to the loop around the nodes."""
     for node in nodes:
         if isinstance(node, Jump):
             yield node

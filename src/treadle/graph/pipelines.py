@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from treadle import ir
 from treadle.graph.routines import Routine
-from treadle.lang.types import ArrayType, ValueType, VectorType
+from treadle.lang.types import ArrayType, ValueType, VectorType, scalar_type
 from treadle.symbolic import Expr
 
 Blend = Literal["alpha", "add"] | None
@@ -20,6 +20,8 @@ INSTANCES, HEIGHT, WIDTH, FIRST_MESH_LENGTH = range(4)
 """Positions among a draw's numbers."""
 QUAD_CORNERS = 6
 VEC2, VEC4 = VectorType(ir.F32, 2), VectorType(ir.F32, 4)
+VARYINGS = (scalar_type(ir.F32), VEC2, VectorType(ir.F32, 3), VEC4)
+"""What a vertex function may pass to a fragment function. All but the first may be a mesh's positions."""
 
 
 class ShaderStage(NamedTuple):
@@ -41,7 +43,7 @@ class ShaderStage(NamedTuple):
 
 
 class RenderPipeline(NamedTuple):
-    """With no vertex stage it covers the canvas, and with no positions it draws quads."""
+    """A draw's shaders and state. With no vertex stage it covers the canvas; with no positions, quads."""
 
     name: str
     fragment: ShaderStage

@@ -67,14 +67,14 @@ class Routine:
         return cache.digest(self.encoded, self.writes, self.kind, self.is_scalar)
 
     def for_target(self, target: Target | None) -> Routine:
-        """The routine that runs in this one's place on a device, with the same operands. Raises `Declined`.
+        """Returns the routine that a device runs in its place, on the same operands. Raises `Declined`.
 
         Only an entry has another, since it may ask what the device can do.
         """
         return self
 
     def derived(self, make: Callable[[Routine], T]) -> T:
-        """`make(self)`, which is computed once and lives as long as the routine does."""
+        """Returns `make(self)`, which is computed once and lives as long as the routine does."""
         if make not in self._derived:
             self._derived[make] = make(self)
         found: T = self._derived[make]

@@ -1,4 +1,4 @@
-"""`@td.program`."""
+"""`@td.program`: finds or makes the recording for a call's arguments, and replays it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from treadle import frontend, ir
+from treadle import ir
 from treadle.backends.base import Driver
 from treadle.backends.registry import HOST
 from treadle.backends.webgpu.backend import WEBGPU
@@ -33,8 +33,8 @@ from treadle.recording.results import detached, on_the_host
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, in_order
 from treadle.runtime.creation import resident
-from treadle.runtime.decorated import Decorated
 from treadle.runtime.executor import on_first_tier
+from treadle.runtime.kernels import Decorated
 from treadle.runtime.scalars import weak_arithmetic
 from treadle.runtime.settings import Settings, current, overriding
 from treadle.runtime.tiers import driver_for, first_driver
@@ -51,29 +51,20 @@ _MOST_NAMED = 4
 class Program(Decorated):
     """What `@td.program` makes of a function. Call it as the function."""
 
-    __wrapped__: Any
+    _kind = "program"
     __treadle_program__ = True
     """Tells the guards of a calling program that this function's Python runs as part of its own."""
 
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         if not inspect.isfunction(function):
             raise TypeError(f"@td.program goes on a function written with `def`, not on {function!r}")
-        functools.update_wrapper(self, function)  # type: ignore[arg-type, unused-ignore]
-        frontend.remember(function, scope)
-        self._subject = f"program `{function.__name__}`"
-        self._signature = inspect.signature(function, follow_wrapped=False)
+        super().__init__(function, scope)
         kinds = {each.kind for each in self._signature.parameters.values()}
         is_simple = kinds <= {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD}
         self._arity = len(self._signature.parameters) if is_simple else -1
         self._recorded_types: dict[Hashable, carried_types.RecordedTypes] = {}
         self._recordings: dict[Hashable, list[Recording]] = {}
         self._warned: set[str] = set()
-
-    def __repr__(self) -> str:
-        return f"<treadle program {self.__wrapped__.__qualname__}>"
-
-    def _made_from(self) -> tuple[Any, ...]:
-        return (self.__wrapped__,)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -106,7 +97,7 @@ class Program(Decorated):
             return args
         return in_order(self._subject, self._signature, args, kwargs)
 
-    def _run_text(self, args: tuple[Any, ...]) -> Any:
+    def _run_function(self, args: tuple[Any, ...]) -> Any:
         for parameter, value in zip(self._parameters, args, strict=True):
             if hasattr(parameter.type, "element") or isinstance(parameter.type, (CountType, CounterType)):
                 Binding(self._subject, [parameter], [value])
@@ -166,7 +157,7 @@ class Program(Decorated):
             return Plan(PlannedCall(*chosen, invocation, parameters, self._signature))
 
     def py_func(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the same text eagerly, call by call, with the same types and the same bits."""
+        """Runs the same function eagerly, call by call, with the same types and the same bits."""
         args, recorder = self._in_order(args, kwargs), recorder_now()
         return self._inline(recorder, args) if recorder else self._eagerly(args)
 
@@ -179,7 +170,7 @@ class Program(Decorated):
         is_inner, first = bool(arenas.current_arena()), next_serial()
         typed = contextlib.nullcontext() if is_inner else carried_types.using(self._types_for(invocation))
         with typed, arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
-            returned = self._run_text(args)
+            returned = self._run_function(args)
             slots = set(arenas.slots_of(arena))
             result = detached(returned, lambda storage: storage.serial > first and storage not in slots)
         for host, stand_in in copies.values():
@@ -191,7 +182,7 @@ class Program(Decorated):
         return on_the_host(result)
 
     def _types_for(self, invocation: Invocation) -> carried_types.RecordedTypes:
-        """Finds the carried names' types by recording, or from the last one if that has side effects."""
+        """Finds loop-carried names' types by recording, or by the last recording if that has side effects."""
         constants = [None if is_host_array(leaf) else leaf for leaf in invocation.leaves]
         if is_quiet(self, invocation.with_leaves(constants)):
             # What cannot be recorded may still run eagerly, or raises its error there.
@@ -201,7 +192,7 @@ class Program(Decorated):
 
     def _recording(self, invocation: Invocation) -> Recording:
         definition = source.definition(self.__wrapped__)
-        made = Recording(self, invocation, definition.span(definition.node), self._run_text)
+        made = Recording(self, invocation, definition.span(definition.node), self._run_function)
         keep(self._recorded_types, invocation.types, made.carried_types, _MOST_RECORDINGS)
         return made
 
@@ -218,8 +209,8 @@ class Program(Decorated):
         try:
             with recorder.into(section.body), arenas.within(arenas.arena()):
                 return detached(
-                    self._run_text(args),
-                    lambda storage: storage.serial > first and recorder.births.get(storage) == depth,
+                    self._run_function(args),
+                    lambda storage: storage.serial > first and recorder.allocated.get(storage) == depth,
                 )
         finally:
             recorder.functions.pop()
@@ -232,11 +223,11 @@ class Program(Decorated):
         for recording in reversed(known):
             if recording.is_valid(invocation):
                 return self._compiled(recording, invocation, settings)
-        # One that is out of date stays, for a program that alternates, as between training and testing.
+        # The latest outdated recording stays, for a program that alternates, as in training and testing.
         outdated = [each for each in known if not each.is_current()]
         known[:] = [each for each in known if each not in outdated[:-1]][1 - _MOST_ALTERNATIVES :]
         recording, replay = self._compiled(self._recording(invocation), invocation, settings)
-        # If it has changed what it read, a replay would leave that out, even from the same state.
+        # A program that changes what it reads is not kept, since a replay would leave the change out.
         if recording.is_current():
             known.append(recording)
         self._warn_of(recording.incomparable())

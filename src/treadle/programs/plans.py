@@ -85,7 +85,7 @@ class Plan:
         self._call, self._recording, self._replay = call, call.recording, call.replay
         self.name = call.recording.graph.name
         self.tier = call.replay.driver.name
-        """The tier that runs it."""
+        """The name of the tier that runs the plan."""
 
     @functools.cached_property
     def nodes(self) -> list[PlanNode]:

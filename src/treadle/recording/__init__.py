@@ -1,1 +1,1 @@
-"""`@td.program`: a Python function, recorded once as a graph and replayed at every call."""
+"""Records the calls of fuse scopes and programs as graphs, and replays them."""

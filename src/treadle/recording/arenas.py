@@ -83,7 +83,7 @@ class Arena:
         self._names: list[set[str]] = []
         """For each program that is running, the names of the slots that it has allocated."""
         self._reserved = 0
-        """How far the scalars of the compiled program reach."""
+        """The bytes that the compiled program's own scalars take."""
 
     @property
     def byte_length(self) -> int:
@@ -135,7 +135,7 @@ class Arena:
 
 
 def slots_of(arena: Arena) -> dict[Storage, ArenaSlot]:
-    """The slots that were allocated, by the storage that holds each."""
+    """Returns the allocated slots, by the storage that holds each."""
     return {raw_storage(slot._array): slot for slot in arena._slots}
 
 

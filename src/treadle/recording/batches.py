@@ -39,11 +39,11 @@ class _Work(NamedTuple):
     """Why they did not join the steps before them."""
     fused: _FusedGroup | None = None
     settings: Any = None
-    """Those that offer the fused group to its tier alone."""
+    """The settings that offer the fused group to the tier for which it was formed, and to no other."""
 
 
 class Batch:
-    """Whatever no tier can run is found as it is made, before anything has run. The queue's lock is held."""
+    """A scope's steps in groups. Making it raises `TierError` before anything runs. The lock is held."""
 
     def __init__(self, recorder: Recorder, scratch: Collection[Storage]) -> None:
         self._recorder = recorder
@@ -82,7 +82,7 @@ class Batch:
                 yield work._replace(why=work.why or why)
 
     def run(self, report: reports.Report, inner: Sequence[tuple[reports.Report, list[Any]]]) -> None:
-        """`inner` has the reports of nested scopes, each with its nodes."""
+        """Runs the groups in order. `inner` has the report of each nested scope, with that scope's nodes."""
         last_use = {
             x: work for work in self._work for s in work.steps for x in s.arrays if x in self._scratch
         }
@@ -104,7 +104,7 @@ class Batch:
             reports.expect_submissions(each)
 
     def _run_fused(self, work: _Work, group: _FusedGroup) -> bool:
-        """False if the tier declines, in which case each call goes down the list by itself."""
+        """Runs a group as one launch. Returns False if the tier declines, so the calls must run singly."""
         numbers, leaves = _operands_of(work.steps)
         try:
             runner, given = group.executable.prepare([*numbers, *map(self._number, leaves)], work.settings)
@@ -132,7 +132,7 @@ class Batch:
         return leaf.number if isinstance(leaf, Input) else self._numbers[leaf]
 
     def _settle_scalars(self) -> None:
-        """Those that are still held become ordinary ones."""
+        """Gives the pending Scalars that the user still holds their real numbers and marks."""
         scalars = self._recorder.live_scalars()
         numbers = iter(evaluate([each for scalar in scalars for each in raw_numbers(scalar)], self._number))
         for scalar in scalars:
@@ -150,7 +150,7 @@ def _executable(step: Step) -> Executable:
 
 
 def _operands_of(steps: Sequence[Step]) -> tuple[list[Any], list[ir.Value]]:
-    """A fused group's inputs: its calls' Python numbers, and then what their other numbers are made of."""
+    """Returns a fused group's inputs: its calls' Python numbers, and the leaves of their IR values."""
     numbers = [each for step in steps for each in step.numbers]
     plain = [each for each in numbers if not isinstance(each, ir.Value)]
     if len(plain) == len(numbers):
@@ -160,7 +160,7 @@ def _operands_of(steps: Sequence[Step]) -> tuple[list[Any], list[ir.Value]]:
 
 
 def _wiring(calls: Sequence[Call]) -> tuple[tuple[int, ...], tuple[ir.Value, ...], tuple[ir.Param, ...]]:
-    """Which of the calls' numbers are IR values, and those over parameters that all scopes share."""
+    """Returns where the calls' numbers are IR values, those values in standard form, and its parameters."""
     numbers = [each for call in calls for each in call.numbers]
     places = tuple([at for at, each in enumerate(numbers) if isinstance(each, ir.Value)])
     return (places, *standardised([numbers[at] for at in places])[:2]) if places else ((), (), ())
@@ -170,7 +170,7 @@ _decided: dict[Hashable, list[tuple[GroupPlan, _FusedGroup | None]]] = {}
 
 
 def _grouped(calls: Sequence[Call], transient: Collection[Storage]) -> Iterator[_Work]:
-    """For calls under the same settings. A scope that is entered again and again is decided once."""
+    """Divides calls with equal settings into groups. The answer is kept for scopes of the same form."""
     settings = place_residents((array for call in calls for array in call.arrays), calls[0].settings).take()
     driver = first_driver(settings)
     if not (driver and driver.fuses):
@@ -248,7 +248,7 @@ class _FusedGroup:
         self.executable = Executable(graph, "a fused group")
 
     def is_accepted(self, work: _Work) -> bool:
-        """As far as can be told before the numbers that earlier groups compute have a place."""
+        """Whether the tier takes the group. One that needs an earlier group's results is assumed to pass."""
         numbers, leaves = _operands_of(work.steps)
         try:
             return bool(leaves or self.executable.choose(numbers, work.settings))

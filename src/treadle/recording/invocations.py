@@ -36,7 +36,7 @@ from treadle.runtime.textures import Texture, texels_of, texture_of
 
 
 class Plain(Scalar):
-    """An annotated number that the host gave."""
+    """A Scalar made of a plain number that the host passed for an annotated parameter."""
 
     __slots__ = ()
 
@@ -56,7 +56,7 @@ def is_plain(leaf: Scalar) -> bool:
 
 
 def weakened(value: Scalar, declared: WeakType) -> Scalar:
-    """The annotated argument of an `int` or `float` parameter, as the program's text sees it."""
+    """Returns the argument of an `int` or `float` parameter as the weak Scalar that the program sees."""
     narrow = scalar_type(declared.scalar)
     is_too_large = value.dtype.kind != "f" and value_type(value) != narrow
     if isinstance(value, WeakScalar) or is_too_large:
@@ -68,10 +68,8 @@ def _weak_argument(subject: str, parameter: ParameterSpec, value: Any) -> Any:
     """A host integer that 32 bits cannot hold is an `i64`, which fails where a kernel asks for an `i32`."""
     widest, narrow = widest_type(parameter.type, value), scalar_type(parameter.type.scalar)
     if isinstance(value, Scalar):
-        is_ready = is_plain(value) or value_type(value) in (
-            narrow,
-            wide_type(True) if narrow.scalar.is_float else None,
-        )
+        wide = wide_type(True) if narrow.scalar.is_float else None
+        is_ready = is_plain(value) or value_type(value) in (narrow, wide)
         return value if is_ready else annotated(subject, parameter._replace(type=narrow), value)
     try:
         (number,) = narrow.flatten(value)
@@ -82,7 +80,7 @@ def _weak_argument(subject: str, parameter: ParameterSpec, value: Any) -> Any:
 
 
 def annotated(subject: str, parameter: ParameterSpec, value: Any) -> Any:
-    """A number as a Scalar of its parameter's type, an array as NumPy sees it, and an image as a Texture."""
+    """Converts an annotated argument: a number to a Scalar, an array to NumPy's, an image to a Texture."""
     declared = parameter.type
     if isinstance(declared, WeakType):
         return _weak_argument(subject, parameter, as_snapshot(value))
@@ -107,7 +105,7 @@ def is_host_array(value: Any) -> bool:
 
 
 def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, host_arrays.HostArray]:
-    """NumPy's views of other libraries' arrays, by address. As constants, their contents would go stale."""
+    """Returns NumPy views of other libraries' arrays, by `id`. As constants, those would go stale."""
     views = {}
     for _, value in constants:
         is_plain = value is None or isinstance(value, (int, float, str, bytes, dict)) or callable(value)
@@ -118,19 +116,7 @@ def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, host_arra
 
 
 class Invocation(Operands):
-    """`arrays` has each distinct array once."""
-
-    __slots__ = (
-        "args",
-        "constants",
-        "key",
-        "leaves",
-        "names",
-        "places",
-        "records",
-        "scalars",
-        "subject",
-    )
+    """A program's arguments as operands, with each distinct array once, and the key of their recording."""
 
     def __init__(self, subject: str, parameters: Sequence[ParameterSpec], args: Sequence[Any]) -> None:
         super().__init__(is_queued=False)
@@ -139,7 +125,7 @@ class Invocation(Operands):
         self.args = tuple([annotated(subject, *pair) for pair in zip(parameters, args, strict=True)])
         self.leaves: list[Any] = []
         self.places: dict[int, int] = {}
-        """In `arrays`, by the address of a storage or of a host array."""
+        """The position in `arrays` of each storage or host array, by its `id`."""
         self.names: list[str] = []
         self.constants: list[tuple[str, Any]] = []
         """The leaves that are neither arrays nor Scalars, each with the name of its parameter."""
@@ -156,7 +142,7 @@ class Invocation(Operands):
             Invocation.__init__(self, subject, parameters, args)
 
     def extras(self) -> dict[tuple[int, str], Any]:
-        """The attributes of dataclasses that are no fields, by the place in `records` and their names."""
+        """Returns the dataclasses' attributes that are not fields, by position in `records` and name."""
         return {
             (at, key): vars(record)[key]
             for at, record in enumerate(self.records)

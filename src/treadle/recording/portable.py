@@ -1,4 +1,4 @@
-"""A plan for a machine that is not this one. No device is needed."""
+"""Compiles a plan for another machine's device, which need not exist here."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class PlannedCall(NamedTuple):
     signature: inspect.Signature
 
     def on(self, driver: Driver) -> PlannedCall:
-        """The same call, compiled for another device with its default limits. Raises `TierError`."""
+        """Returns the same call, compiled for another device with its default limits. Raises `TierError`."""
         recording, subject, made_with = self.recording, self.invocation.subject, self.replay.settings
         if recording.has_entries and recording.guards.changed():
             raise ValueError(
@@ -48,7 +48,7 @@ class PlannedCall(NamedTuple):
 
 
 def large_webgpu() -> PortableDriver:
-    """A device with 64-bit numbers and high limits, but still no subgroups."""
+    """Returns an imaginary device with 64-bit numbers and high limits, but no subgroups."""
     return PortableDriver(
         is_wide=True,
         storage_buffers=1 << 10,
@@ -59,7 +59,7 @@ def large_webgpu() -> PortableDriver:
 
 
 def refusal(subject: str, reason: object) -> TierError:
-    """For what has no form on every WebGPU device."""
+    """Returns the error for a plan that not every WebGPU device could run."""
     return TierError(subject, {WEBGPU.name: str(reason)}, _REMEDY)
 
 

@@ -38,13 +38,10 @@ _ON_THE_DEVICE = (
 
 
 def author_span(frame: Any = None, instruction: int | None = None) -> Span | None:
-    """What the innermost function that is not Treadle's or NumPy's is doing now."""
+    """Returns the span that is running in the innermost function that is not Treadle's or NumPy's."""
     frame = frame or sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (
-        "treadle",
-        "numpy",
-        "contextlib",
-    ):
+    libraries = ("treadle", "numpy", "contextlib")
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in libraries:
         frame = frame.f_back
     if not frame:
         return None
@@ -69,7 +66,7 @@ class ProgramRecorder(Recorder):
         self.observer = Observer()
         self.pinned: dict[Input, Any] = {}
         """The arguments whose present values the recording relies on."""
-        self.births: dict[Storage, int] = {}
+        self.allocated: dict[Storage, int] = {}
         """The arrays that the program allocates, each with the depth at which it does."""
         self.own: set[Storage] = set()
         """The arrays that exist only inside the program: those that it allocates, and the stand-ins."""
@@ -77,7 +74,7 @@ class ProgramRecorder(Recorder):
         """The stand-ins of carried names."""
         self.residents: list[weakref.ref[Resident]] = []
         self.failure: BaseException | None = None
-        """A refusal, or what ended a loop or branch halfway, even if the program caught it."""
+        """The first refusal, or error inside a loop or branch. It is raised even if the program caught it."""
         self.entry_depth = 0
         """The depth at which the innermost program was called."""
 
@@ -93,7 +90,7 @@ class ProgramRecorder(Recorder):
         self.fail(CompileError(f"{action} cannot be recorded in a program", author_span(), remedy))
 
     def fail(self, error: CompileError) -> NoReturn:
-        """An `except` in the program cannot put this right, since the eager run raises nothing there."""
+        """Raises the error and remembers it, so that an `except` in the program cannot hide it."""
         self.failure = self.failure or error
         raise error
 
@@ -101,7 +98,7 @@ class ProgramRecorder(Recorder):
         """Permits `write()`, which a program records as a copy."""
 
     def read(self, scalar: Scalar) -> Sequence[Any]:
-        """Only an annotated argument that is no float can be read, and another value of it records anew."""
+        """Reads an integer or bool that follows from plain arguments, and pins the recording to those."""
         is_on_device = isinstance(raw_numbers(scalar)[0], DeviceNumber)
         numbers = None if scalar.dtype.kind == "f" or is_on_device else self.pin(raw_numbers(scalar))
         if numbers is None or not isinstance(mark_of(scalar), Pending):
@@ -109,7 +106,7 @@ class ProgramRecorder(Recorder):
         return numbers
 
     def pin(self, values: Sequence[Any]) -> list[Any] | None:
-        """The values as numbers, if they follow from plain arguments alone."""
+        """Computes values that follow from plain arguments alone, and pins those. Otherwise returns None."""
         numbers = self._evaluated(values)
         if numbers is not None:
             leaves = ir.leaves(each for each in values if isinstance(each, ir.Value))
@@ -133,7 +130,7 @@ class ProgramRecorder(Recorder):
         return super().append(step, result_types)
 
     def prove(self, routine: Routine, numbers: list[Any]) -> None:
-        """A proof that needs the value of an argument takes it, and holds for that value alone."""
+        """Reports a call's races. If the proof needs an argument's value, the recording is pinned to it."""
         numbers[:] = [each.value if isinstance(each, ir.Const) else each for each in numbers]
         proofs = proofs_of(routine)
         summary = proofs.find(numbers)[1]
@@ -170,7 +167,7 @@ class ProgramRecorder(Recorder):
         return self.symbolic(raw_numbers(scalar))
 
     def stand_in(self, model: host_arrays.ArrayLike, storage: Storage | None = None) -> Resident:
-        """A Resident that has no contents, and stands for an argument or a carried name."""
+        """Returns a Resident with no contents, which stands for an argument or a loop-carried name."""
         nbytes = model.dtype.itemsize * math.prod(model.shape)
         self.own.add(storage := storage or Storage(nbytes, host_arrays.row_bytes(model)))
         return Resident(model.shape, host_arrays.native(model.dtype), storage)
@@ -178,7 +175,7 @@ class ProgramRecorder(Recorder):
     def made(self, resident: Resident, *, is_view: bool) -> None:
         self.residents.append(weakref.ref(resident))
         if not is_view:
-            self.births[raw_storage(resident)] = self.depth
+            self.allocated[raw_storage(resident)] = self.depth
             self.own.add(raw_storage(resident))
             self.block.append(Allocate(raw_storage(resident)))
 

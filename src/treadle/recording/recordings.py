@@ -34,7 +34,7 @@ class Recording(Replayable):
     def __init__(
         self, program: Any, invocation: Invocation, span: Span, run: Callable[[tuple[Any, ...]], Any]
     ) -> None:
-        """`run` calls the program's rewritten function."""
+        """Records the program by calling `run`, which is its rewritten function, on stand-ins."""
         self._span = span
         self.program = program
         self.widened_scalars: list[int] = []
@@ -68,7 +68,7 @@ class Recording(Replayable):
             if recorder.failure:
                 raise recorder.failure
         except BaseException:
-            recorder.births.clear()
+            recorder.allocated.clear()
             raise
         finally:
             recorder.is_open = False
@@ -138,7 +138,7 @@ class Recording(Replayable):
             each for each in args if any(isinstance(leaf, (Resident, Scalar)) for leaf in leaves_of(each))
         ]
         shape, before = taken_apart(holders)
-        result = detached(run(args), lambda storage: recorder.births.get(storage) == 0)
+        result = detached(run(args), lambda storage: recorder.allocated.get(storage) == 0)
         shape_after, after = taken_apart(holders)
         if shape_after != shape or any(
             a is not b and not hasattr(type(a), "__treadle_join__")
@@ -179,7 +179,7 @@ class Recording(Replayable):
 
         def is_keepable(resident: Resident) -> bool:
             return (
-                recorder.births.get(raw_storage(resident)) == 0
+                recorder.allocated.get(raw_storage(resident)) == 0
                 and raw_storage(resident) not in self.graph.outputs
             )
 
@@ -189,8 +189,8 @@ class Recording(Replayable):
         for resident in held():
             if raw_storage(resident) in recorder.own and not is_keepable(resident):
                 setattr(resident, LAYOUT, None)
-        # Nothing was ever stored in the others, and `td.memory()` should not count them.
-        for storage in recorder.births.keys() - self.graph.kept:
+        # The arrays that are not kept never held anything, and `td.memory()` should not count them.
+        for storage in recorder.allocated.keys() - self.graph.kept:
             storage.pattern = None
         recorder.abandon_scalars(
             "this Scalar was made while a program was being recorded; return it from there"

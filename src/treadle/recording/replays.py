@@ -28,12 +28,12 @@ class WriteHook(NamedTuple):
     """An argument that wants to know when a replay writes it."""
 
     place: int
-    """Among the records of an invocation."""
+    """The argument's position in `Invocation.records`."""
     storages: list[Storage]
     parts: list[Any]
-    """Those that its stand-in ended with."""
+    """The parts that its stand-in had when the recording ended."""
     arrays: dict[int, int]
-    """For each of those that is an array, where the caller's own is among the leaves of an invocation."""
+    """For each part that is an array, the position of the caller's own in `Invocation.leaves`."""
 
 
 class Replayable:
@@ -46,12 +46,12 @@ class Replayable:
         self.pinned: list[tuple[int, Any]] = []
         """The inputs whose values the graph relies on, by position."""
         self.marks: list[Any] = []
-        """Those of the Scalars that the program captured, whose numbers are the graph's last inputs."""
+        """The marks of the Scalars that the program captured, whose numbers are the graph's last inputs."""
         self.demands: list[tuple[str, ...]] = []
-        """The lists of tiers that the program's own text set for some of its calls."""
+        """The `prefer` lists that the program itself set for some of its calls, as with `td.using`."""
         self.write_hooks: list[WriteHook] = []
         self.watched: Sequence[Any] = ()
-        """Captured objects that the write hooks must be shown too."""
+        """The captured objects that are passed to each write hook, beside the arguments."""
         self.drivers: dict[Settings, Driver] = {}
         """The tier that accepted it, for each order in which tiers were tried."""
         self._replays: dict[Hashable, Replay] = {}
@@ -61,11 +61,11 @@ class Replayable:
         return Placer(self.graph)
 
     def numbers_for(self, given: Sequence[Any]) -> list[Any]:
-        """The graph's inputs: a call's numbers, and then those of the captured Scalars."""
+        """Returns the graph's inputs: a call's numbers, and then those of the captured Scalars."""
         return [*given, *(each.number for each in self.graph.inputs[len(given) :])]
 
     def replay_for(self, operands: Operands, driver: Driver, settings: Settings) -> Replay:
-        """Raises `Declined`."""
+        """Returns the replay on one driver, given which arguments are also captured. Raises `Declined`."""
         for tiers in self.demands:
             if driver.name not in tiers:
                 raise Declined(f"a td.using block or an nn.Device in it asks for {' or '.join(tiers)}")
@@ -125,7 +125,7 @@ class Replay:
         arrays, first = graph.arrays, len(graph.arguments) + len(graph.outputs)
         self.written = {array for at, array in enumerate(arrays) if at in self.runner.written}
         self.captured = {x: x.nbytes for at, x in enumerate(arrays) if at >= first and at in self.runner.used}
-        """The Residents' storage that it uses without being given it, with the size that it relies on."""
+        """The storages that it uses without being given them, each with the size that it relies on."""
         # A carried name hides from the recorder which array a call writes, so it could not check this.
         allocated = {node.array for node in walk(graph.nodes) if isinstance(node, Allocate)}
         for storage in self.written.intersection(self.captured) - allocated:
@@ -148,7 +148,7 @@ class Replay:
         return self.executable.run(operands, self.settings)
 
     def defer(self, recorder: deferral.Recorder, operands: Operands) -> deferral.Outcome:
-        """The captured arrays become operands too, so that the scope can see and substitute them."""
+        """Records the replay in a fuse scope. Captured arrays become operands, so the scope can swap them."""
         graph = self.graph
         names = [*graph.arguments, *graph.outputs, *self.captured]
 

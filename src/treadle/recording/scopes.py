@@ -157,7 +157,7 @@ def _results_among(node: Node, first: int) -> Iterator[Storage]:
 
 
 def _surviving(nodes: list[Node], committed: set[Node]) -> Iterator[Node]:
-    """What a program keeps of a scope that raised: the committed calls, and the arrays that were made."""
+    """Yields what a program keeps of a scope that raised: the committed calls and the allocations."""
     for node in nodes:
         if node in committed:
             yield node

@@ -170,7 +170,7 @@ def canvas_of(pixels: Pixels) -> Canvas:
 
 
 def _holding(picture: HostArray, tier: str | None) -> Canvas:
-    """Pickles name this function."""
+    """Returns a canvas with this picture. Pickles name this function, so it cannot be renamed."""
     made = Canvas(picture.shape[1], picture.shape[0], tier)
     with queue.LOCK:
         made._pixels.write(host_arrays.bytes_of(picture))

@@ -27,9 +27,8 @@ class Drawing:
         inputs = [Input("number", type, is_plain=True) for type in pipeline.number_types]
         count = pipeline.mesh_arrays + sum(len(stage.routine.writes) for stage in pipeline.stages)
         arrays, self.writes = [ArrayName() for _ in range(1 + count)], [True, *[False] * count]
-        self.graph = Graph(
-            self.name, [Draw(self.name, arrays, self.writes, [*inputs], pipeline)], inputs, [], arrays
-        )
+        draw = Draw(self.name, arrays, self.writes, [*inputs], pipeline)
+        self.graph = Graph(self.name, [draw], inputs, [], arrays)
         self._executable = Executable(self.graph, f"the draw of `{self.name}`", _REMEDY)
 
     def __call__(self, operands: Operands) -> None:
@@ -48,7 +47,7 @@ drawing_for = functools.lru_cache(maxsize=512)(Drawing)
 
 
 def covering(shader: Routine) -> Drawing:
-    """The full-canvas draw of a fragment function."""
+    """Returns the full-canvas draw of a fragment function."""
     return Drawing(RenderPipeline(shader.name, ShaderStage(shader, (VEC2,), VEC4)))
 
 
@@ -56,10 +55,8 @@ class _Clearing(Drawing):
     """A full-canvas draw of the colour in its last four numbers, which also removes the canvas's mark."""
 
     def __init__(self) -> None:
-        centre, colour = (
-            [ir.Param("centre", ir.F32) for _ in "xy"],
-            [ir.Param("colour", ir.F32) for _ in "rgba"],
-        )
+        centre = [ir.Param("centre", ir.F32) for _ in "xy"]
+        colour = [ir.Param("colour", ir.F32) for _ in "rgba"]
         shader = Routine.of(ir.Function("clear", (), (*centre, *colour), [], tuple(colour)))
         super().__init__(RenderPipeline("clear", ShaderStage(shader, (VEC2,), VEC4)))
 

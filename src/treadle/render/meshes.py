@@ -84,7 +84,7 @@ class Mesh:
         return VectorType(ir.F32, shape[1])
 
     def _bind(self) -> tuple[ValueType, Binding]:
-        """The type of a position, and the mesh's arrays as operands."""
+        """Returns the type of a position, and the mesh's arrays as operands."""
         position = self._position_type(has_indices=self._indices is not None)
         parameters = [ParameterSpec("positions", ArrayType(position, 1)), ParameterSpec("indices", _INDICES)]
         arrays = [self._positions] if self._indices is None else [self._positions, self._indices]
@@ -92,7 +92,7 @@ class Mesh:
 
 
 def _on_host(given: Any) -> Any:
-    """Anything as a NumPy array. A masked array is refused."""
+    """Converts anything to a NumPy array, but refuses a masked one."""
     return host_arrays.view_of(np.asanyarray(given))
 
 
@@ -111,7 +111,7 @@ def _positions_of(given: Any) -> Resident:
 
 
 class _Quad(Mesh):
-    """The vertex stage computes its corners, so it needs no memory."""
+    """The class of `td.quad`. The vertex stage computes its corners, so it needs no memory."""
 
     def __init__(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""A canvas's storage."""
+"""`Pixels`: the storage of a canvas."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Pixels(Storage):
         super().__init__(4 * width * height, 4 * width)
         self.width, self.height = width, height
         self.tier = tier
-        """The first draw sets it, unless it was chosen before."""
+        """The tier that draws on it. The first draw sets this, unless the user has chosen one."""
 
     def settings(self) -> Settings:
         """Draws ignore `prefer`. They go to the canvas's tier, or else down the default order."""
@@ -45,6 +45,6 @@ def pixels_of(canvas: object, subject: str = "a canvas") -> Pixels:
 
 @functools.lru_cache(maxsize=64)
 def levels_of(*colour: float) -> bytes:
-    """The bytes that a draw would store for a colour."""
+    """Returns the bytes that a draw would store for a colour."""
     within = np.fmin(np.fmax(np.array(colour, np.float32), 0), 1)
     return np.rint(within * np.float32(255)).astype(np.uint8).tobytes()

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 from treadle import frontend, ir
 from treadle.errors import CompileError
 from treadle.frontend import source
-from treadle.graph.pipelines import VEC2, VEC4, ShaderStage
-from treadle.lang.types import TupleType, ValueType, VectorType, WeakType, scalar_type
+from treadle.graph.pipelines import VARYINGS, VEC2, VEC4, ShaderStage
+from treadle.lang.types import TupleType, ValueType, WeakType, scalar_type
 from treadle.render.drawings import covering, operands_for, submit
 from treadle.render.pixels import pixels_of
 from treadle.runtime import deferral, queue
@@ -23,7 +23,7 @@ from treadle.runtime.kernels import Compiled, Maths, bound_after, subject_of
 if TYPE_CHECKING:
     from treadle.render.canvases import Canvas
 
-_VARYINGS = (scalar_type(ir.F32), VEC2, VectorType(ir.F32, 3), VEC4)
+
 _Given = TypeVar("_Given")
 
 
@@ -67,9 +67,8 @@ class Shader(Compiled):
 
     def input_types(self, *offered: ValueType) -> tuple[ValueType, ...]:
         """The types of its first parameters. One that has no annotation takes the type that is offered."""
-        return self._checked_inputs.get(offered) or self._checked_inputs.setdefault(
-            offered, self._check(offered)
-        )
+        checked = self._checked_inputs
+        return checked.get(offered) or checked.setdefault(offered, self._check(offered))
 
     def _check(self, offered: tuple[ValueType, ...]) -> tuple[ValueType, ...]:
         parameters, found = frontend.signature(self.py_func).parameters, []
@@ -95,7 +94,7 @@ class Shader(Compiled):
     def bind(
         self, inputs: tuple[ValueType, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[ShaderStage, Binding]:
-        """Takes the types of the first parameters, and the arguments of the further ones."""
+        """Translates the shader for its first parameters' types, and binds the further arguments."""
         (routine, result, captures), binding = bound_after(self, inputs, args, kwargs)
         if recorder := deferral.active():
             recorder.depends_on(captures)
@@ -123,18 +122,18 @@ class Vertex(Shader):
     """What `@td.vertex` makes of a function. Pass it to `td.draw`."""
 
     _kind = "vertex function"
-    _inputs = (("the mesh's position", _VARYINGS[1:]), ("the instance's number", (scalar_type(ir.I32),)))
+    _inputs = (("the mesh's position", VARYINGS[1:]), ("the instance's number", (scalar_type(ir.I32),)))
     _result = "a vec4 in clip space and then a float or float vector for the fragment function, as a tuple"
 
     def _is_result(self, result: ValueType | None) -> bool:
-        return any(result == TupleType([VEC4, each]) for each in _VARYINGS)
+        return any(result == TupleType([VEC4, each]) for each in VARYINGS)
 
 
 class Fragment(Shader):
     """What `@td.fragment` makes of a function. Call its `draw`, or pass it to `td.draw`."""
 
     _kind = "fragment function"
-    _inputs = (("the pixel's centre or the vertex function's varying", _VARYINGS),)
+    _inputs = (("the pixel's centre or the vertex function's varying", VARYINGS),)
     _result = "a td.vec4 of red, green, blue and alpha, each from 0 to 1"
 
     def draw(self, canvas: Canvas, /, *args: Any, **kwargs: Any) -> None:

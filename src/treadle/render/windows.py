@@ -52,7 +52,7 @@ class InputState:
 
 
 def presenter(surface: Any, pixels: Pixels) -> Callable[[Any], None]:
-    """A function that shows a canvas: straight from its device where it can, or else through the host.
+    """Returns a function that shows a canvas, straight from its device if it can, or else through the host.
 
     A surface cannot change its way later, so a canvas with no tier yet goes by the one that it will get.
     """

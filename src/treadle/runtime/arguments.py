@@ -37,24 +37,12 @@ class Composite:
     _elements: Resident
 
     def _as_array(self, concrete: ArrayType, into: Binding) -> ArrayType:
-        """Adds whatever goes with the elements for an `Array` parameter, and gives its concrete type."""
+        """Binds what accompanies the elements, such as a count, and returns the parameter's concrete type."""
         return concrete
 
 
 class Binding(Operands):
     """The operands of one call, and the concrete type of each parameter."""
-
-    __slots__ = (
-        "_headers",
-        "_offers",
-        "_parameter",
-        "_read_only",
-        "_subject",
-        "names",
-        "pairs",
-        "types",
-        "variables",
-    )
 
     def __init__(self, subject: str, parameters: Sequence[ParameterSpec], args: Sequence[Any]) -> None:
         super().__init__(is_queued=False)
@@ -72,13 +60,10 @@ class Binding(Operands):
             for self._parameter, value in pairs:
                 self.types.append(bind(self._parameter.type, value, self))
         except (TypeError, OverflowError, ValueError) as error:
-            raise self._named(error) from None
-
-    def _named(self, error: Exception) -> Exception:
-        return type(error)(f"{self._subject}, parameter `{self._parameter.name}`: {error}")
+            raise self._refusal(self._parameter.name, error, type(error)) from None
 
     def offer(self, value: Any) -> None:
-        """Keeps a place for the argument of an `int` or `float` parameter, whose type is not known yet."""
+        """Reserves a place for an `int` or `float` argument, whose width the translation will decide."""
         self._offers.append((len(self.numbers), len(self.types), self._parameter, value))
         self.numbers.append(None)
 
@@ -89,7 +74,7 @@ class Binding(Operands):
             try:
                 _bind_value(taken, value, self)
             except (TypeError, OverflowError) as error:
-                raise self._named(error) from None
+                raise self._refusal(parameter.name, error, type(error)) from None
             self.numbers[position] = self.numbers.pop()
             if isinstance(self.types[index], WeakType):
                 self.types[index] = taken
@@ -160,8 +145,8 @@ class Binding(Operands):
                     written, f"the kernel writes it, but it overlaps `{other}`; pass a copy of one"
                 )
 
-    def _refusal(self, name: str, problem: str) -> TypeError:
-        return TypeError(f"{self._subject}, parameter `{name}`: {problem}")
+    def _refusal(self, name: str, problem: object, error: type[Exception] = TypeError) -> Exception:
+        return error(f"{self._subject}, parameter `{name}`: {problem}")
 
 
 def _element(declared: Any) -> Any:

@@ -15,7 +15,7 @@ from treadle.runtime.storage import Storage
 
 
 def submit(routine: Routine, operands: Operands, settings: Settings) -> deferral.Outcome:
-    """The caller holds the queue's lock."""
+    """Records the call if a recorder is open, and otherwise runs it. The caller holds the queue's lock."""
     for array, writes in zip(operands.arrays, routine.writes, strict=True):
         if writes and type(array) is Storage and array.read_only_because is not None:
             array.require_writable()
@@ -28,7 +28,7 @@ def submit(routine: Routine, operands: Operands, settings: Settings) -> deferral
 def submit_operation(
     node: Operation, operands: Operands, result_types: Sequence[ir.ScalarType]
 ) -> deferral.Outcome:
-    """As `submit`, for a new node whose arrays and numbers are the operands, which are all resident."""
+    """Does the same for an operation's new node, whose operands are all resident."""
     for storage in node.written():
         storage.require_writable()
     if recorder := deferral.active():

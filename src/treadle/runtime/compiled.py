@@ -41,7 +41,7 @@ def compiling() -> Iterator[None]:
 
 
 def cached(key: object, make: Callable[[], T]) -> T:
-    """The plain data that `make` gives, which depends on the key alone."""
+    """Returns what `make` gives, from the disk if it is there. That must depend on the key alone."""
     found: T | None = cache.fetch(key)
     if found is None:
         with compiling():
@@ -73,7 +73,7 @@ class Alternatives(Generic[T]):
 def schedules_for(
     graph: Graph, driver: Driver, options: CompileOptions, on_device: tuple[int, ...]
 ) -> Callable[[Sequence[Any]], tuple[Guards, Schedule | str]]:
-    """A function from a run's numbers to its schedule, or to the reason why the tier declines."""
+    """Returns a function from a run's numbers to its schedule, or to the reason why the tier declines."""
     digest = digest_of(graph, driver.entry_target(options.limits))
     known: Alternatives[Schedule | str] = Alternatives(
         ("schedule", digest, driver.identity, options, on_device)
@@ -88,7 +88,7 @@ def schedules_for(
 
 
 class Proofs:
-    """What the runtime knows of a routine's proofs. Whatever is no Python number counts as unknown."""
+    """The summaries of a routine's proofs. A number that is not a Python number counts as unknown."""
 
     def __init__(self, routine: Routine) -> None:
         self._routine = routine
@@ -103,7 +103,7 @@ class Proofs:
         return prover_of(self._routine)
 
     def key(self, numbers: Sequence[Any]) -> tuple[Any, ...]:
-        """The relevant numbers, with None for each unknown one."""
+        """Returns the relevant numbers, with None for each unknown one."""
         return tuple([numbers[at] if isinstance(numbers[at], (int, float)) else None for at in self.relevant])
 
     def find(self, numbers: Sequence[Any]) -> tuple[Guards, ProofSummary]:

@@ -64,7 +64,7 @@ def _as_array(value: Any) -> HostArray:
 
 
 def as_contents(value: Any, dtype: np.dtype[Any], *, any_kind: bool = False) -> HostArray:
-    """A dense array of at least one axis, perhaps the value itself. A single value gives an array of one.
+    """Returns a dense array of at least one axis, perhaps the value itself. One value becomes an array.
 
     Floats become integers only with `any_kind`. A number that does not fit is an `OverflowError`.
     """
@@ -103,7 +103,7 @@ def _converted(array: HostArray, dtype: np.dtype[Any], any_kind: bool) -> HostAr
 
 
 def pattern_of(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    """The bytes that repeat in an array that is filled with the value."""
+    """Returns the bytes that repeat in an array that is filled with the value."""
     if isinstance(value, float) and dtype.kind in "iu" and value.is_integer():
         value = int(value)
     if dtype.names and isinstance(value, int) and value == 0:

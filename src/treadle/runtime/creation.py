@@ -70,14 +70,14 @@ def zeros(shape: Any, dtype: Any = np.float32) -> Resident:
 
 
 def borrowed(array: host_arrays.HostArray) -> Resident:
-    """A dense host array with no copy, for calls that only read it. A recorded call gets a copy."""
+    """Wraps a dense host array without copying it, for calls that only read it. Recording takes a copy."""
     if deferral.active() or not array.size:
         return resident(array)
     return Resident(array.shape, array.dtype, borrowed_storage(array))
 
 
 def handed_over(made: Resident) -> host_arrays.HostArray:
-    """As `read()`, for a Resident that nobody else holds, so that its memory on the host needs no copy."""
+    """Reads a Resident that nobody else holds, so that its memory on the host need not be copied."""
     if HOST not in made._storage.valid or deferral.active():
         return made.read()
     queue.raise_marked(made._storage.mark)

@@ -33,7 +33,7 @@ class Pending(NamedTuple):
 
     recorder: Recorder
     sources: frozenset[Any]
-    """The recorded calls, and the marks, whose failures it would inherit."""
+    """The recorded calls and the earlier marks from which the Scalar would inherit a failure."""
 
 
 def require_settled(marks: Iterable[Any]) -> None:
@@ -54,7 +54,7 @@ class Recorder(ABC):
         """The nodes that stay even if a fuse scope around them raises."""
 
     def track(self, scalar: Scalar) -> None:
-        """Every pending Scalar is announced here."""
+        """Notes a pending Scalar, which must get its numbers or be abandoned when the recording ends."""
         self.scalars.append(weakref.ref(scalar))
 
     def live_scalars(self, start: int = 0) -> list[Scalar]:
@@ -150,7 +150,7 @@ class Recorder(ABC):
 
     @abstractmethod
     def refuse(self, action: str) -> NoReturn:
-        """Raises for something that cannot be put off, such as "reading a Resident"."""
+        """Raises the error for an action that cannot be recorded, such as "reading a Resident"."""
 
     def read(self, scalar: Scalar) -> Sequence[Any]:
         """Returns the numbers of a Scalar that is pending or on a device, if the recorder can know them."""
@@ -160,14 +160,14 @@ class Recorder(ABC):
         self.refuse("write()")
 
     def made(self, resident: Resident, *, is_view: bool) -> None:  # noqa: B027 - only a program cares
-        """Every new Resident is announced here."""
+        """Is called for every Resident that is made during the recording."""
 
     def constant(self, resident: Resident) -> Resident:
         """Takes a new Resident that holds the host's data, and gives the one to use."""
         return resident
 
     def depends_on(self, captures: Captures) -> None:  # noqa: B027 - likewise
-        """Is told what each kernel that is called has captured."""
+        """Is called with the captures of each kernel that the recording calls."""
 
     def unobserved(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -216,7 +216,7 @@ def refuse(action: str) -> None:
 
 
 def operation(name: str) -> contextlib.AbstractContextManager[None]:
-    """Names the calls in the block in a program's plan, for an operation whose kernels suit every tier."""
+    """Makes the block's calls one named operation in a program's plan."""
     recorder = active()
     return recorder.operation(name) if recorder else contextlib.nullcontext()
 

@@ -36,7 +36,7 @@ class _Retargeting(frontend.Captures):
         self._programs: weakref.WeakSet[frontend.Captures] = weakref.WeakSet()
 
     def add(self, part: frontend.Captures) -> None:
-        """A translation for another tier may come after a program has taken the earlier ones."""
+        """Adds a translation's captures, also to the programs that were recorded before it was made."""
         self._parts.append(part)
         for together in self._programs:
             part.add_to(together)
@@ -55,7 +55,7 @@ class EntryRoutine(Routine):
 
     kind = "entry"
     retarget: Callable[[Target], Routine] | None = None
-    """None for one of an operation's passes, which is made for the device that runs it."""
+    """Translates it for another target. An operation's passes need none, being made for their device."""
 
     def for_target(self, target: Target | None) -> Routine:
         other = self.retarget(target) if target and self.retarget else self

@@ -33,7 +33,7 @@ T = TypeVar("T")
 def on_first_tier(
     subject: str, settings: Settings, attempt: Callable[[Driver], T], remedy: str | None = None
 ) -> T:
-    """What `attempt` gives for the first tier that it does not decline. Raises `TierError`."""
+    """Returns what `attempt` gives for the first tier that does not decline. Raises `TierError`."""
     reasons: dict[str, str] = {}
     for tier, driver in candidates(settings):
         try:
@@ -48,7 +48,7 @@ def on_first_tier(
 class Choice(NamedTuple):
     runner: Runner
     guards: Guards
-    """Other numbers that satisfy them lead to the same tier and schedule."""
+    """Any numbers that satisfy these guards lead to the same tier and schedule."""
 
 
 class Executable:
@@ -81,13 +81,11 @@ class Executable:
     def placer(self) -> Placer:
         return Placer(self.graph)
 
-    def place(self, operands: Operands, settings: Settings) -> Settings:
-        """The settings under which a run with these operands goes down the tiers."""
-        return settings if settings.prefer else self.placer.place(operands, settings).take()
-
     def run(self, operands: Operands, settings: Settings) -> tuple[list[Any], Mark | None]:
-        """Gives the results and their mark. If it writes a host array, or nothing is resident, it waits."""
-        runner, numbers = self.prepare(operands.numbers, self.place(operands, settings))
+        """Returns the results and their mark. It waits if it writes a host array or nothing is resident."""
+        if not settings.prefer:
+            settings = self.placer.place(operands, settings).take()
+        runner, numbers = self.prepare(operands.numbers, settings)
         staging = Staging(operands.arrays)
         try:
             results, (*_, mark) = runner.run(staging.arrays, numbers, [operands.marks])
@@ -100,7 +98,7 @@ class Executable:
         return (results, mark) if operands.is_queued else (on_host(results), None)
 
     def prepare(self, numbers: Sequence[Any], settings: Settings) -> tuple[Runner, Sequence[Any]]:
-        """The runner, and the numbers for it, which have been read from their device if they had to be."""
+        """Returns the runner and its numbers, which are read from their device if the choice needs them."""
         choice = self.choose(numbers, settings)
         if choice is None:
             choice = self.choose(numbers := on_host(numbers), settings)
@@ -108,7 +106,7 @@ class Executable:
         return choice.runner, numbers
 
     def choose(self, numbers: Sequence[Any], settings: Settings) -> Choice | None:
-        """None if numbers must first be read from their device, for the proof or for another tier."""
+        """Picks a tier and a schedule, or returns None if numbers must first be read from their device."""
         places: tuple[tuple[int, Driver], ...] = ()
         if DeviceNumber in map(type, numbers):
             places = tuple([(at, x.driver) for at, x in enumerate(numbers) if type(x) is DeviceNumber])
@@ -117,9 +115,8 @@ class Executable:
         key = (settings, sizes, places)
         if key not in self._choices:
             known = dict(zip(self.relevant, sizes, strict=True))
-            keep(
-                self._choices, key, self._choose(list(map(known.get, range(len(numbers)))), places, settings)
-            )
+            given = list(map(known.get, range(len(numbers))))
+            keep(self._choices, key, self._choose(given, places, settings))
         return self._choices[key]
 
     def _choose(
@@ -157,19 +154,17 @@ class Executable:
 
     def _runner(self, schedule: Schedule, driver: Driver, numbers: Sequence[Any]) -> Runner:
         key = (id(schedule), driver, *[numbers[at] for at in inputs_used(schedule, len(numbers))])
-        return self._runners.get(key) or keep(
-            self._runners, key, Runner(self.graph, schedule, driver, numbers)
-        )
+        runners = self._runners
+        return runners.get(key) or keep(runners, key, Runner(self.graph, schedule, driver, numbers))
 
 
 def inputs_used(schedule: Schedule, count: int) -> list[int]:
-    """The positions of the inputs that loading a schedule reads, of `count` in all."""
+    """Returns the positions, among `count` inputs, of those that loading a schedule reads."""
     launches = (step for step in all_steps(schedule.steps) if isinstance(step, LaunchStep))
     used = [at for step in launches for use in step.code.uses if (at := step.numbers[use]) < count]
     computed = [*(slot.nbytes for slot in schedule.temporaries), *schedule.registers]
-    return used + sorted(
-        {at for each in computed if type(each) is tuple for at in symbolic.positions_in(each)}
-    )
+    expressions = [each for each in computed if type(each) is tuple]
+    return used + sorted({at for each in expressions for at in symbolic.positions_in(each)})
 
 
 class Runner:
@@ -233,7 +228,7 @@ class Runner:
             elif type(step) is RepeatStep:
                 for _ in range(step.trips):
                     (mark,) = self._run(step.body, arrays, numbers, taken)
-                    # A number on the device is true here, so such a loop goes on with its commands gated off.
+                    # A `DeviceNumber` is truthy, so on a GPU the loop goes on, with its commands gated off.
                     if (mark and mark.failure) or not numbers[step.running]:
                         break
             else:
@@ -265,7 +260,7 @@ _clearing_call = functools.partial(_call, clears=True)
 
 
 def executable_of(routine: Routine, clears: bool = False) -> Executable:
-    """For one call of the routine. With `clears`, it replaces what it writes, and removes the marks there."""
+    """Returns the executable of one call. With `clears`, the call removes the marks of what it writes."""
     return routine.derived(_clearing_call if clears else _call)
 
 
@@ -273,7 +268,7 @@ _operations: dict[Hashable, Executable] = {}
 
 
 def executable_for(node: Operation, result_types: Sequence[ir.ScalarType]) -> Executable:
-    """For one operation like this one, on arrays of any length."""
+    """Returns the executable that runs operations like this one, on arrays of any length."""
     key = (node.name, node.parameters, node.functions, len(node.numbers))
     return _operations.get(key) or keep(
         _operations, key, Executable(operation_graph(node, result_types), f"`td.{node.name}`"), 256
@@ -281,7 +276,7 @@ def executable_for(node: Operation, result_types: Sequence[ir.ScalarType]) -> Ex
 
 
 def home_of(numbers: Iterable[Any]) -> Driver:
-    """Where to compute with some numbers, whatever the order of tiers: moving them would mean waiting."""
+    """Returns the driver that holds some numbers. Computing with them elsewhere would mean waiting."""
     return next((each.driver for each in numbers if type(each) is DeviceNumber), HOST)
 
 

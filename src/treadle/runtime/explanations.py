@@ -80,7 +80,7 @@ def source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
 
 
 def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None, *, only_checks: bool = False) -> str:
-    """Where a tier has no device, this is the code for one with every feature. Raises `Declined`."""
+    """Returns a tier's code, for an ideal device if the machine has none. Raises `Declined`."""
     found, limits = driver_for(tier, current()), current().limits
     driver = None if isinstance(found, str) else found
     variant, known = _proved(routine.for_target(driver.entry_target(limits)) if driver else routine, numbers)

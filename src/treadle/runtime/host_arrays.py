@@ -25,7 +25,7 @@ class ArrayLike(Protocol):
 
 
 def view_of(value: Any) -> HostArray | None:
-    """The same memory as a plain NumPy array, or None if the value is no array. Raises `TypeError`."""
+    """Returns a NumPy view of the value's memory, or None if it is no array. Raises `TypeError`."""
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and hasattr(value, "mask"):
             raise TypeError("a masked array's mask would be ignored; pass `a.filled(value)` or `a.data`")
@@ -75,7 +75,7 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def dense(array: HostArray) -> HostArray:
-    """The array itself if it is contiguous, aligned and in the machine's byte order, or else such a copy."""
+    """Returns the array if it is contiguous, aligned and in native byte order, and otherwise such a copy."""
     flags, dtype = array.flags, native(array.dtype)
     if flags.c_contiguous and flags.aligned and dtype == array.dtype:
         return array

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, Self, overload
 
 from treadle import frontend
 from treadle.bounded import keep
@@ -14,7 +14,6 @@ from treadle.errors import Span
 from treadle.graph.routines import Routine
 from treadle.runtime import calls, deferral, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
-from treadle.runtime.decorated import Decorated
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import scalars_of
@@ -25,27 +24,57 @@ from treadle.runtime.translations import Instance, translated
 Maths = Literal["exact", "fast"]
 
 
+class Decorated:
+    """The base of kernels, entries, shaders and programs. Like a function, each is its own copy."""
+
+    __qualname__: str
+    __wrapped__: Any
+    _kind = "kernel"
+
+    def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
+        functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type, unused-ignore]
+        # Under `functools.wraps(other)`, the function's attributes include what `other` has cached of itself.
+        vars(self).update({name: value for name, value in vars(function).items() if name not in dir(self)})
+        frontend.remember(function, scope)
+        self._subject = f"{self._kind} `{function.__name__}`"
+
+    def __repr__(self) -> str:
+        return f"<treadle {self._kind} {self.__wrapped__.__qualname__}>"
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__, follow_wrapped=False)
+
+    def _made_from(self) -> tuple[Any, ...]:
+        """Returns the function and the options with which a pickled copy calls `__init__`."""
+        return (self.__wrapped__,)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        from treadle.runtime.pickling import is_importable, packed
+
+        return self.__qualname__ if is_importable(self) else packed(self)
+
+
 class Compiled(Decorated):
     """A Python function with a translation for each combination of its parameters' types."""
-
-    _kind = "kernel"
 
     def __init__(self, function: Callable[..., Any], math: Maths, scope: Mapping[str, Any]) -> None:
         if not inspect.isfunction(function):
             raise TypeError(f"expected a function written with `def`, not {function!r}; pass options by name")
         if math not in ("exact", "fast"):
             raise ValueError(f'math must be "exact" or "fast", not {math!r}')
-        functools.update_wrapper(self, function)  # type: ignore[arg-type, unused-ignore]
-        frontend.remember(function, scope)
+        super().__init__(function, scope)
         self.py_func = function
         """The plain function, with Python's own arithmetic."""
         self._fast = math == "fast"
-        self._subject = f"{self._kind} `{function.__name__}`"
         self._instances: dict[Hashable, Instance] = {}
         self._warned: set[Span | None] = set()
-
-    def __repr__(self) -> str:
-        return f"<treadle {self._kind} {self.py_func.__qualname__}>"
 
     def _made_from(self) -> tuple[Any, ...]:
         return self.py_func, "fast" if self._fast else "exact"
@@ -53,10 +82,6 @@ class Compiled(Decorated):
     @functools.cached_property
     def _parameters(self) -> tuple[frontend.ParameterSpec, ...]:
         return frontend.signature(self.py_func).parameters
-
-    @functools.cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self.py_func, follow_wrapped=False)
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Returns one argument for each parameter."""
@@ -83,7 +108,7 @@ class Compiled(Decorated):
 
 
 def subject_of(function: Compiled) -> str:
-    """What messages call a function."""
+    """Returns the words by which messages name a function, such as "kernel `saxpy`"."""
     return function._subject
 
 
@@ -97,7 +122,7 @@ def bound_after(
 
 
 def instance_of(kernel: Compiled, types: tuple[Any, ...]) -> Instance:
-    """A kernel's translation for parameters of these types, whatever their annotations say."""
+    """Returns a kernel's translation for parameters of these types, whatever their annotations say."""
     return kernel._instance(types)
 
 

@@ -14,7 +14,7 @@ from treadle.runtime.storage import Storage
 
 
 class LoadedLaunch:
-    """`retained` are the temporaries that the schedule keeps, by their places. Raises `Declined`."""
+    """A loaded `LaunchStep`. `retained` has the schedule's own arrays by place. Raises `Declined`."""
 
     def __init__(
         self, step: LaunchStep, driver: Driver, numbers: Sequence[Any], retained: Mapping[int, Storage]
@@ -43,7 +43,7 @@ class LoadedLaunch:
         self._arrange = None if order == list(range(len(order))) else itemgetter(*order)
 
     def run(self, arrays: Sequence[Any], numbers: list[Any], taken: Sequence[Iterable[Any]]) -> list[Any]:
-        """Leaves its results in `numbers`, and gives each call's mark. `taken` is as for `account`."""
+        """Launches, stores the results in `numbers`, and returns each call's mark, as `account` does."""
         driver, step = self.driver, self.step
         queue.collect()
         handles = []
@@ -71,7 +71,7 @@ class LoadedLaunch:
     def account(
         self, faults: Sequence[Any], arrays: Sequence[Any], taken: Sequence[Iterable[Any]]
     ) -> list[Any]:
-        """Marks what each call wrote, and gives the marks. `taken` has those of each call's Scalars."""
+        """Marks what each call wrote, and returns the marks. `taken` has the marks of each call's Scalars."""
         marks: list[Mark | None] = []
         for (name, sites, takes, writes), fault, inherited in zip(
             self.step.calls, faults, taken, strict=False

@@ -26,15 +26,15 @@ class Operands:
         clears: bool = False,
     ) -> None:
         self.arrays = list(arrays)
-        """One for each buffer."""
+        """One array for each of the routine's buffers."""
         self.numbers = list(numbers)
-        """One for each parameter: a number, or a `DeviceNumber`."""
+        """One Python number or `DeviceNumber` for each of the routine's parameters."""
         self.marks = list(marks)
-        """Those of the Scalars that the numbers came from."""
+        """The marks of the Scalars that the numbers came from."""
         self.is_queued = is_queued
         """Whether anything resident is among them, so that the call need not wait."""
         self.clears = clears
-        """Whether the call replaces all of what it writes, and with that its mark."""
+        """Whether the call overwrites its outputs entirely, which removes their marks of earlier failures."""
 
     def extend(self, more: Operands) -> None:
         self.arrays += more.arrays

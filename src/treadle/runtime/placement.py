@@ -34,9 +34,9 @@ _LAUNCH_SECONDS, _READ_SECONDS = 5e-6, 110e-6
 _OPENING_SECONDS = 0.4 / 400
 """Each call bears a share of opening the device, as if there were 400 such calls."""
 _PASSES = 8
-"""The launches of an operation such as a sort."""
+"""The guess for how many launches an operation such as a sort takes."""
 _UNKNOWN = 64
-"""Stands for a number that the host lacks, and for the trips of a program's loop that may end early."""
+"""The guess for a number that the host lacks, and for the trips of a loop that may end early."""
 _GPUS = [backend for tier, backend in BACKENDS.items() if tier != HOST.name]
 
 
@@ -44,9 +44,9 @@ class Placement(NamedTuple):
     settings: Settings
     reason: str
     followers: Sequence[Storage] = ()
-    """The arrays that the call uses beside one that is drawn on a device."""
+    """The call's other arrays, if one is drawn on a device. They should stay on that device too."""
     guards: Guards = Guards()
-    """A single call goes the same way with the same arrays and any numbers that satisfy these."""
+    """The placement of a kernel call holds for the same arrays and any numbers that satisfy these."""
 
     def take(self) -> Settings:
         """Returns the settings for a call that is about to run."""
@@ -94,7 +94,7 @@ class _WorkEstimate:
     may_differ: bool = False
     """Whether its results may tell the tiers apart, as those of entries and `math="fast"` do."""
     expr: Expr = 0
-    """The last call's total, over that call's numbers."""
+    """The last call's work as an expression over its numbers, from which a guard is made."""
 
     def add(self, nodes: Iterable[Node], plain: Mapping[Any, Any], times: int = 1) -> _WorkEstimate:
         for node in nodes:
@@ -152,7 +152,7 @@ class Placer:
         return self._by_work.get(key) or keep(self._by_work, key, self._weigh(*key))
 
     def _weigh(self, settings: Settings, numbers: Sequence[Any], up: int, down: int) -> Placement:
-        """Places a run on host arrays, of which a GPU would need so many bytes to go up and come down."""
+        """Compares the estimated times on the CPU and on a GPU, which must copy `up` and `down` bytes."""
         work = _WorkEstimate().add(self._graph.nodes, self._graph.plain_numbers(numbers))
         if work.may_differ:
             return Placement(settings, "its bits may depend on the tier, so the default order decides")

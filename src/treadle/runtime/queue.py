@@ -73,7 +73,7 @@ def with_room(allocate: Callable[[], T]) -> T:
 
 
 def on_host(numbers: Sequence[Any]) -> list[Any]:
-    """The numbers, with every `DeviceNumber` among them read. The caller holds the lock."""
+    """Returns the numbers with every `DeviceNumber` among them read. The caller holds the lock."""
     found = list(numbers)
     for driver in {each.driver for each in found if type(each) is DeviceNumber}:
         places = [at for at, each in enumerate(found) if type(each) is DeviceNumber and each.driver is driver]
@@ -150,7 +150,7 @@ class Mark:
 def mark_for(
     kernel: str, sites: Sequence[ir.Site], fault: int | PendingFault, taken: Iterable[Mark | None]
 ) -> Mark | None:
-    """The mark for whatever a call writes or returns, given those of the values that it took."""
+    """Returns the mark for what a call writes or returns, given the marks of the values that it took."""
     parents = {mark for mark in taken if mark and (mark.failure or not mark.settled)}
     if not fault and len(parents) < 2:
         return parents.pop() if parents else None
@@ -200,7 +200,7 @@ async def awaited(download: Download, driver: Driver, mark: Mark | None, out: np
 
 
 def unsubmitted() -> int:
-    """How many drivers have gathered commands for a submission that is still to come."""
+    """Returns how many drivers have gathered commands that they have not submitted yet."""
     return sum(driver.is_gathering for driver in _drivers)
 
 

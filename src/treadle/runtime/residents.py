@@ -32,9 +32,9 @@ _LARGEST_ROW = 16
 
 @functools.lru_cache(maxsize=4096)
 def _layout(shape: tuple[int, ...], dtype: np.dtype[Any], is_read_only: bool = False) -> object:
-    """One object for each shape and dtype, which a call can look up faster than the pair.
+    """Returns one token for each shape and dtype, which a fast path can hash faster than the pair.
 
-    Read-only arrays have objects of their own, so that no shortcut of a call that writes finds them.
+    Read-only arrays have tokens of their own, so that the fast path of a call that writes misses them.
     """
     return object()
 
@@ -59,7 +59,7 @@ class Resident:
         """The Residents that share the storage, this one included, or None while it has no view."""
         self._is_view = False
         self._first_view: Resident | None = None
-        """A view of a view keeps the first in its chain alive, so that its maker can tell it is in use."""
+        """A view of a view keeps the first view alive, so that whoever made that one sees it is in use."""
         if recorder := deferral.active():
             recorder.made(self, is_view=storage is not None)
 
@@ -233,8 +233,7 @@ class Resident:
         """Sets every element to one number, vector or struct, which may be a Scalar."""
         with queue.LOCK:
             storage, value = self._live_storage(), as_snapshot(value)
-            if storage.read_only_because is not None:
-                storage.require_writable()
+            storage.require_writable()
             if not isinstance(value, Scalar):
                 pattern = pattern_of(value, self._dtype, self._shape)
                 if not deferral.active():
@@ -315,7 +314,7 @@ class Resident:
 
 
 def holding(data: HostArray) -> Resident:
-    """A new Resident with a copy of a dense array."""
+    """Returns a new Resident with a copy of a dense array. Pickles name this function."""
     recorder = deferral.active()
     with queue.LOCK, deferral.recording(None) if recorder else contextlib.nullcontext():
         made = Resident(data.shape, data.dtype)

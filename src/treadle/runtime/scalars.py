@@ -134,7 +134,7 @@ class Scalar:
         return str(self.read())
 
     def __repr__(self) -> str:
-        """It never waits, so a debugger may show it."""
+        """Shows the value only if that needs no waiting, so that a debugger may call it."""
         is_known = not self._mark and all(isinstance(each, (int, float)) for each in self._numbers)
         return f"Scalar({self._type.build(self._numbers) if is_known else '...'}, {self._type})"
 
@@ -223,7 +223,7 @@ def where(condition: Any, a: Any, b: Any) -> Scalar:
 
 
 def scalars_of(type: ValueType, numbers: Sequence[Any], mark: queue.Mark | Pending | None) -> Any:
-    """A Scalar, or a tuple of them."""
+    """Wraps a call's result numbers as a Scalar, or as a tuple of Scalars for a tuple type."""
     if not isinstance(type, TupleType):
         return Scalar(type, tuple(numbers), mark)
     remaining = iter(numbers)
@@ -283,7 +283,7 @@ def _typed(operands: Sequence[Any], *, becomes_float: bool) -> list[Scalar]:
 
 
 def retyped(value: Any, type: ValueType) -> Scalar:
-    """A number or a Scalar as a Scalar of a type. A literal is rounded only once."""
+    """Converts a number or a Scalar to a Scalar of the type. A literal is rounded only once."""
     is_plain = isinstance(value, WeakScalar) and value.literal is not None
     return scalar(value.literal if is_plain else value, type)
 
@@ -335,7 +335,7 @@ def _shaped_like(model: ValueType, number: NumberType) -> ValueType:
 
 
 def apply(routine: Routine, result: ValueType, scalars: list[Scalar]) -> Any:
-    """Runs where the operands are, and with no compiler if that is the host."""
+    """Runs a scalar routine where its operands lie. On the host it is folded, with no compiler."""
     with queue.LOCK:
         operands = Operands((), [x for each in scalars for x in each._numbers], [x._mark for x in scalars])
         home = home_of(operands.numbers)
@@ -350,7 +350,7 @@ _in_program: ContextVar[bool] = ContextVar("treadle_weak_scalars", default=False
 
 @contextlib.contextmanager
 def weak_arithmetic() -> Iterator[None]:
-    """Makes the block's arithmetic give weak Scalars. Each holds its operands, so only programs ask."""
+    """Makes the block's arithmetic give weak Scalars. They keep their operands alive, so only programs do."""
     token = _in_program.set(True)
     try:
         yield
@@ -405,13 +405,13 @@ class WeakScalar(Scalar):
     ) -> None:
         super().__init__(made._type, made._numbers, made._mark)
         self.widening = widening
-        """None if the 32-bit number is exact."""
+        """How to compute it in 64 bits, or None if the 32-bit number is exact."""
         self.is_literal = is_literal
         """Whether it is made only of literals, so that it takes any type that it meets, `u32` for one."""
         self.counts = counts
-        """Whether it is a carried integer or a sum of one, which stays weak when an `i32` is added."""
+        """Whether it is a loop-carried integer or a sum with one, which stays weak when an `i32` is added."""
         self.literal: ir.Number | None = None
-        """The Python number that it still is, if it is one."""
+        """The Python number that it was made from, if no arithmetic has been done on it."""
 
 
 def widening_of(value: Any) -> Widening | None:
@@ -431,7 +431,7 @@ def wide_type(is_float: bool) -> NumberType:
 
 
 def widened(value: Any) -> Scalar:
-    """A number or a Scalar in 64 bits. A bool stays as it is."""
+    """Returns a number or a Scalar as a 64-bit Scalar. A bool stays as it is."""
     if widening := widening_of(value):
         return widening.result()
     if type(value) in (int, float):

@@ -26,7 +26,7 @@ class Settings:
     """Equal settings are one object, made by `settings_of`, so that a fast path can compare by identity."""
 
     prefer: tuple[str, ...] | None
-    """None for the default order, in which software adapters come last."""
+    """The tiers to try, or None for the default order, in which software adapters come last."""
     limits: Limits
     device: Driver | None
     """The driver that serves its tier, in place of the one that the process opens."""
@@ -44,11 +44,11 @@ class Settings:
         return CompileOptions(self.limits, self.fusion, self.peek)
 
     def led_by(self, tier: str, device: Driver | None = None) -> Settings:
-        """The same settings, with this tier ahead of the default order."""
+        """Returns the same settings, with this tier ahead of the default order."""
         return settings_of(None, self.limits, device or self.device, self.fusion, self.peek, first=tier)
 
     def only(self, driver: Driver) -> Settings:
-        """The same settings, with no tier but this driver's."""
+        """Returns the same settings, with no tier but this driver's."""
         return settings_of((driver.name,), self.limits, driver, self.fusion, self.peek)
 
 

@@ -142,7 +142,7 @@ def add_shortcut(
 
 
 class _ShortcutSource:
-    """No text of the author's gets in here: arguments are numbered."""
+    """Writes a shortcut's Python. Arguments are numbered, so that none of the author's text gets in."""
 
     def __init__(self, routine: Routine, relevant: Collection[int], parameters: Sequence[str]) -> None:
         self._routine = routine
@@ -168,6 +168,7 @@ class _ShortcutSource:
         return bool(self._marks or self._storages)
 
     def take(self, parameter: ParameterSpec, concrete: Any, value: Any) -> bool:
+        """Adds the lines for the next argument. Returns False if no fast path can take such a value."""
         self._names.append(name := f"a{len(self._names)}")
         if isinstance(value, Composite) or isinstance(concrete, (CountType, CounterType)):
             return self._structured(name, concrete)
@@ -207,7 +208,7 @@ class _ShortcutSource:
         return True
 
     def _structured(self, name: str, concrete: Any) -> bool:
-        """A resource, a counted array or a count: elements or a maximum, then perhaps a header."""
+        """Takes a resource, counted array or count, which is elements or a maximum and perhaps a header."""
         if isinstance(concrete, ArrayType):
             self._before.append(f"{name}e = {name}._elements")
             self._array(f"{name}e", concrete.ndim, Resident)
@@ -237,7 +238,7 @@ class _ShortcutSource:
             self._storages.append((f"c{name}", writes))
         elif kind is np.ndarray:
             flags = _DENSE | _WRITEABLE * writes
-            # What `address_of` does, without the call: the class is known.
+            # This is `address_of`, inlined, which is safe since the class is known.
             self._before += [f"p{name} = WORDS[id({name}) // WORD]", f"s{name} = {name}.shape"]
             self._key += [f"{name}.dtype", f"s{name}"]
             self._guards.append(f"{name}.flags.num & {flags} != {flags}")

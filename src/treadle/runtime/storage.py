@@ -24,24 +24,24 @@ class Storage(ArrayName):
     """An array's contents, on the tiers that have them now. A Resident and its views share one."""
 
     _garbage, _anchors, serial = queue.garbage, _anchors, -1
-    """For `__del__`, which also runs at exit, and after Ctrl-C has ended `__init__`."""
+    """`__del__` needs these on the class: it also runs at exit, and after Ctrl-C has ended `__init__`."""
     is_snapshot = False
-    """Whether it is no Resident's, but holds a host array as that was when a call was recorded."""
+    """Whether it belongs to no Resident, but holds the copy of a host array that a recorded call took."""
     read_only_because: str | None = None
-    """It is tested when a call is made, so that one which was recorded earlier may still write it."""
+    """Why it may not be written. Only new calls test this, so one recorded earlier may still write it."""
 
     def __init__(self, nbytes: int, itemsize: int, *, is_transient: bool = False) -> None:
-        """One that `is_transient` lasts for a single run, and so `td.memory()` need not know of it."""
+        """A transient storage lasts for a single run, so `td.memory()` does not count it."""
         super().__init__(nbytes, itemsize)
         self.allocations: dict[Driver, Allocation] = {}
         """A device's allocation is kept while another tier has the contents, so that its buffer stays."""
         self.valid: dict[Driver, Any] = {}
         """The handle of each allocation that has the contents. A call that writes leaves only its own."""
         self.pattern: bytes | None = None
-        """What the contents repeat, while no allocation has them."""
+        """The bytes that the contents repeat, as after a fill, as long as no allocation holds them."""
         self.mark: queue.Mark | None = None
         self.lent_on: Driver | None = None
-        """The device whose buffer the user has and may write at any time, so that no other copy is valid."""
+        """The driver whose buffer `rt.buffer` gave out. The user may write it, so no other copy is valid."""
         self.keeps_host_copy = False
         """Whether it is known to go back and forth, which makes a copy on the host worth its memory."""
         self.drawn_on: str | None = None
@@ -115,7 +115,7 @@ class Storage(ArrayName):
         return self.valid[driver]
 
     def handle_for(self, driver: Driver, writes: bool, *, overwrites: bool = False) -> Any:
-        """Readies it for a call. A write first drops other tiers' copies, since Ctrl-C may end it halfway."""
+        """Returns the handle for a call. A write first drops other tiers' copies, as Ctrl-C may halt it."""
         handle = self.handle_on(driver, overwrites=overwrites)
         if writes and len(self.valid) > 1:
             self.valid = {driver: handle}
@@ -185,14 +185,14 @@ def _forget_lost() -> None:
 
 
 def _live_storages() -> list[Storage]:
-    """Lists them in one step, since other threads make storages without holding the lock."""
+    """Copies the set in one step, since other threads make storages without holding the lock."""
     return [storage for reference in _storages.data.copy() if (storage := reference())]  # type: ignore[attr-defined]
 
 
 def new_storage(
     nbytes: int, itemsize: int = 0, *, is_blank: bool = True, is_transient: bool = False
 ) -> Storage:
-    """Its contents are unspecified if it `is_blank`, and else zeros. It takes no memory until it is used."""
+    """Returns a storage of zeros, or a blank one of unspecified contents. It takes no memory until used."""
     storage = Storage(nbytes, itemsize, is_transient=is_transient)
     storage.pattern, storage.is_blank = bytes(math.gcd(nbytes, 4)), is_blank
     return storage
@@ -206,7 +206,7 @@ class _Borrowed(HostAllocation):
 
 
 def borrowed_storage(array: host_arrays.HostArray) -> Storage:
-    """Its memory on the host is that of a dense NumPy array, with no copy."""
+    """Returns a storage whose memory on the host is that of a dense NumPy array, with no copy."""
     storage = Storage(array.nbytes, host_arrays.row_bytes(array), is_transient=True)
     storage.allocations[HOST] = allocation = _Borrowed(array)
     storage.valid[HOST], storage.keeps_host_copy = allocation.handle, True

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from treadle.lang.vectors import ivec2, vec2, vec4
 
 
-class _TextureCell(Storage):
+class _TextureStorage(Storage):
     def handle_on(self, driver: Driver, *, overwrites: bool = False) -> Any:
         if driver not in self.valid and not driver.entry_target(()):
             raise TypeError(
@@ -75,7 +75,7 @@ def texture_of(texels: Any) -> Texture:
 def texture_on(driver: Driver, image: Any) -> Texture:
     texels = np.ascontiguousarray(texels_of(np.asarray(image) if isinstance(image, Resident) else image))
     with queue.LOCK:
-        storage = _TextureCell(texels.nbytes, host_arrays.row_bytes(texels))
+        storage = _TextureStorage(texels.nbytes, host_arrays.row_bytes(texels))
         made = texture_of(Resident(texels.shape, texels.dtype, storage))
         storage.write(host_arrays.bytes_of(texels))
         storage.handle_on(driver)
@@ -83,7 +83,7 @@ def texture_on(driver: Driver, image: Any) -> Texture:
 
 
 def texels_of(value: Any) -> HostArray:
-    """An image in one of the layouts of `TextureType`, with no copy if it has one already."""
+    """Returns an image in one of the layouts of `TextureType`, with no copy if it has one already."""
     image = host_arrays.view_of(np.asanyarray(value) if hasattr(value, "__array_interface__") else value)
     if image is None:
         raise TypeError(f"expected a td.Texture or a NumPy image, but got a {type(value).__name__}")

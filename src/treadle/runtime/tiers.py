@@ -74,7 +74,7 @@ def driver_for(tier: str, settings: Settings) -> Driver | str:
 
 
 def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
-    """Each tier's driver, or why it has none. A tier is opened only if those before it have declined."""
+    """Yields each tier with its driver or why it has none. A tier is opened only when it is reached."""
     chosen = [settings.first, settings.device.name if settings.device else None]
     postponed = []
     for tier in settings.prefer or dict.fromkeys(filter(None, [*chosen, *TIERS])):
@@ -94,13 +94,13 @@ def _may_be_hardware(tier: str, settings: Settings) -> bool:
 
 
 def first_driver(settings: Settings, *, entries: bool = False) -> Driver | None:
-    """The tier that a call is offered to first. With `entries`, the first that runs those."""
+    """Returns the driver that a call is offered to first, or with `entries` the first that runs entries."""
     drivers = (driver for _, driver in candidates(settings) if isinstance(driver, Driver))
     return next((driver for driver in drivers if not entries or driver.entry_target(settings.limits)), None)
 
 
 class Adapter(NamedTuple):
-    """What a tier found."""
+    """The device that a tier has found on this machine, or the reason why it has none."""
 
     tier: str
     available: bool

@@ -44,7 +44,7 @@ def translated(
     translate: Callable[[], frontend.Translation],
     routine_class: type[Routine] = Routine,
 ) -> Instance:
-    """What `translate` makes of a function, from the disk if nothing that it depends on has changed.
+    """Returns what `translate` makes of a function, from the disk if nothing that it read has changed.
 
     `options` is plain data that names all else that `translate` depends on, and tells it from other callers'.
     """

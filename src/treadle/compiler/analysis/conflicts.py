@@ -31,7 +31,7 @@ class Conflict(NamedTuple):
     span: Span | None
     remedy: str
     is_race: bool = True
-    """False if the iterations are independent. Then even a loop that is declared parallel runs in order."""
+    """Whether iterations depend on each other. If not, even a loop declared parallel runs in order."""
 
 
 class Diagnosis:

@@ -33,7 +33,7 @@ class Append(NamedTuple):
     following: ir.Block
     """The statements after `taken` in its block, up to the one that holds the stores."""
     reads: ir.Block
-    """Those among them, at any depth, that make the value. They may run even if there is no room."""
+    """The reads in `following`, at any depth, that make the value. They may run even if there is no room."""
     stores: list[ir.Store]
 
     @property

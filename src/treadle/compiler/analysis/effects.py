@@ -42,7 +42,7 @@ class Effects:
 
 @functools.lru_cache(maxsize=256)
 def effects_of(function: ir.Function) -> Effects:
-    """A function never changes, so its effects are found once. They must not be modified."""
+    """Returns a function's effects, which are found only once. The caller must not modify them."""
     return Effects(function.body)
 
 

@@ -16,7 +16,7 @@ class Liveness:
         self.kept: set[ir.Statement] = set()
         """The statements that are not dead code."""
         self.at_head: dict[ir.Statement, Live] = {}
-        """For each loop, what may be read before it is set again, from where an iteration starts."""
+        """For each loop, the locals that are live where an iteration starts."""
         self.after: dict[ir.Statement, Live] = {}
         self.needed: set[ir.Value] = set()
         self._need(function.results)

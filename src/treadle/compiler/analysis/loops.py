@@ -95,7 +95,7 @@ class TopLoop:
     def _local_conflict(self, carried: list[ir.Var], liveness: Liveness) -> Conflict | None:
         folded = {var for fold in self.folds for var in fold.vars}
         others = [var for var in carried if var not in folded]
-        # One that the loop reads comes first, since it is often the reason why the rest are no reduction.
+        # A local that the loop reads is named first, as it is often why the others are no reductions.
         for var in others:
             if var in self.effects.read or var not in liveness.after[self.loop]:
                 return self.diagnosis.carried_local(var)

@@ -21,10 +21,10 @@ class Footprint:
 
     access: ir.Access
     forms: list[LinearForm]
-    """One for each axis, and one for the offset within the element."""
+    """The address as linear forms: one for each axis, and one for the offset within the element."""
     spans: list[Interval]
     intervals: dict[ir.Value, Interval]
-    """For each unknown, the loops' counters among them."""
+    """The range of each unknown, the loops' counters among them."""
     constraints: Sequence[tuple[LinearForm, int | None]] = ()
     not_zero: Sequence[LinearForm] = ()
 
@@ -146,7 +146,7 @@ class Iterations(NamedTuple):
 
 
 def region_of(seed: Footprint, footprints: list[Footprint]) -> tuple[list[Footprint], list[Footprint]]:
-    """Returns those that overlap the seed, even through others, and those in other fields or columns."""
+    """Splits footprints into those that overlap the seed, even through others, and those that do not."""
     reached, rest = [seed], [each for each in footprints if each is not seed]
     for each in reached:
         if near := dict.fromkeys(other for other in rest if not _are_apart(each, other)):

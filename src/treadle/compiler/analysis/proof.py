@@ -48,7 +48,7 @@ class ParallelSchedule(NamedTuple):
 
 class ProofResult(NamedTuple):
     loops: tuple[ParallelSchedule | Conflict, ...]
-    """One for each of `Prover.loops`."""
+    """The outcome for each of `Prover.loops`."""
     checks: frozenset[tuple[ir.Statement, BoundsCheck]]
     """The `Bound`s and `Check`s that are not proved needless."""
 
@@ -67,7 +67,7 @@ class Prover:
         """The parameters whose values a proof, or the size of a loop, may depend on."""
 
     def prove(self, known: Known, *, trust_checks: bool = True) -> ProofResult:
-        """Without `trust_checks`, what follows a `Bound` is proved even for an invocation that failed it."""
+        """Proves one call. Without `trust_checks`, the result holds even after a `Bound` has failed."""
         walk_with = functools.partial(RangeWalk, self, known, trust_checks=trust_checks)
         walk = walk_with({})
         outcomes = {top: walk.judge(top) for top in self.loops}
