@@ -1,6 +1,7 @@
 """Programs against their own eager form and against NumPy, under both lowerings."""
 
 import dataclasses
+import functools
 import gc
 
 import numpy as np
@@ -616,3 +617,19 @@ def test_a_number_that_a_branch_of_arithmetic_alone_changes(compute_tier, loweri
         return above
 
     assert program(td.zeros(3)).read() == 2
+
+
+def test_a_program_under_wraps_of_another_runs_its_own_body():
+    @td.program
+    def first(x):
+        x.fill(1.0)
+
+    first(x := td.zeros(3))
+
+    @td.program
+    @functools.wraps(first)
+    def second(x):
+        x.fill(2.0)
+
+    second(x)
+    assert x.read().tolist() == [2.0, 2.0, 2.0]

@@ -72,10 +72,8 @@ def _verdict(driver: Driver) -> tuple[bool, str]:
     except (td.TierError, td.DeviceError) as error:
         return False, f"FAILED to run: {error}"
     if wrong := [name for name, agrees in agreed.items() if not agrees]:
-        return (
-            False,
-            f"FAILED: {', '.join(wrong)}. Update the driver, or leave the tier out of TREADLE_PREFER",
-        )
+        remedy = "Update the driver, or leave the tier out of TREADLE_PREFER"
+        return False, f"FAILED: {', '.join(wrong)}. {remedy}"
     return True, f"ok: {', '.join(agreed)}"
 
 

@@ -14,7 +14,7 @@ _ENDLESS = 1 << 14
 
 
 def show(rows: Iterable[Sequence[str]], headings: Sequence[str], *, numbers: Sequence[str] = ()) -> None:
-    """The columns whose headings are among `numbers` are aligned to the right."""
+    """Prints a table. The columns whose headings are among `numbers` are aligned to the right."""
     table = Table(box=None, pad_edge=False, show_header=any(headings))
     for heading in headings:
         table.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")

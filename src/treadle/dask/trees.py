@@ -23,7 +23,7 @@ class Subtree(NamedTuple):
 
 
 def nodes_of(chunk: np.ndarray[Any, Any], offset: int, fold: Fold) -> list[Subtree]:
-    """The largest nodes within a chunk whose first element has the index `offset`."""
+    """Returns the largest nodes of the tree within a chunk whose first element has the index `offset`."""
     nodes, done = [], 0
     while done < len(chunk):
         start, length = offset + done, 1 << (len(chunk) - done).bit_length() - 1

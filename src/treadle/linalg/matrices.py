@@ -20,7 +20,7 @@ _LONGEST_SUM = 128
 """The most terms that one iteration adds up. Longer rows are cut into blocks."""
 _BLOCK = 64 * LANES
 _MOST_PADDING = 1.5
-"""Padded entries for each stored one, beyond which reading the zeros costs more than even rows gain."""
+"""The most padded entries for each stored one. Beyond it, the zeros cost more than even rows gain."""
 _MOST_PADDED_BYTES = 1 << 27
 """Every WebGPU device can bind an array of this size."""
 _MOST_ELEMENTS = np.iinfo(np.int32).max
@@ -56,7 +56,7 @@ class Matrix:
 
 
 def real_type(subject: str, dtype: Any) -> np.dtype[Any]:
-    """The type to compute in. As in SciPy, integers count as `f64`."""
+    """Returns the type to compute in. As in SciPy, integers count as `f64`."""
     given = np.dtype(dtype)
     if given.kind not in "biuf" or given.itemsize > 8:
         raise TypeError(f"{subject} must hold real numbers of at most 64 bits, not {given}")
@@ -100,7 +100,7 @@ def csr(matrix: Any) -> Matrix:
 
 
 def _canonical(matrix: Any) -> Any:
-    """A checked SciPy CSR array. The caller's matrix is left as it is."""
+    """Returns a checked SciPy CSR array with no duplicates. The caller's matrix is left as it is."""
     if not isinstance(matrix, np.ndarray) and not hasattr(matrix, "tocsr"):
         raise TypeError(f"expected a SciPy sparse matrix or a NumPy matrix, not {type(matrix).__name__}")
     _require_unmasked("the matrix", matrix)
@@ -173,7 +173,7 @@ def spmv(a: Any, x: Any, out: Any) -> None:
 
 
 def for_many_products(a: Matrix) -> Operator:
-    """A faster `spmv` with the same bits, for a square matrix and finite vectors, at the price of a copy.
+    """Returns a faster `spmv` with the same bits, for a square matrix and finite vectors. It makes a copy.
 
     Rows of about one length are first padded and transposed, so that neighbouring rows are read together.
     Full diagonals need no column numbers then, which halves what a product reads of the matrix.

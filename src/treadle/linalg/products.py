@@ -116,7 +116,7 @@ def multiply_diagonals(offsets: Array[i32], values: Array2D[Entry], x: Array[Rea
 
 @td.kernel
 def invert_diagonal(indptr: Array[i32], indices: Array[i32], data: Array[Entry], out: Array[Real]) -> bool:
-    """Gives whether the whole diagonal is positive."""
+    """Stores the reciprocals of the diagonal, and gives whether all of it is positive."""
     is_positive = True
     for i in range(len(out)):
         low, high = indptr[i], indptr[i + 1]

@@ -41,7 +41,7 @@ def choose_scale(
 
 @td.kernel
 def scale_down(factor: Real, is_zero: bool, b: Array[Real], x: Array[Real], r: Array[Real]) -> Real:
-    """Gives the squared norm of `b`, scaled likewise."""
+    """Scales `x` and `r`, and gives the squared norm of `b` scaled likewise."""
     total = 0.0
     for i in range(len(b)):
         x[i] = 0.0 if is_zero else factor * x[i]
@@ -52,7 +52,7 @@ def scale_down(factor: Real, is_zero: bool, b: Array[Real], x: Array[Real], r: A
 
 @td.kernel
 def scale_up(factor: Real, x: Array[Real]) -> bool:
-    """Gives whether the result is finite."""
+    """Scales `x` back, and gives whether the result is finite."""
     is_finite = True
     for i in range(len(x)):
         x[i] *= factor

@@ -12,7 +12,7 @@ from treadle.lang import bitcast, u32, u64
 from treadle.lang.types import ValueType, resolve_value
 
 LARGEST_VALUE = 64
-"""In bytes. Larger elements are moved by their indices, and a function sees such a row as an array."""
+"""The most bytes of an element that is passed by value. A function sees a larger row as an array."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -25,7 +25,7 @@ def is_passed_by_value(dtype: np.dtype[Any], row: tuple[int, ...]) -> bool:
 
 
 def folded_type(dtype: np.dtype[Any], row: tuple[int, ...]) -> ValueType:
-    """The type of what `td.reduce` combines and gives. Bytes load as `i32`, and stay so."""
+    """Returns the type that `td.reduce` combines and gives. Bytes load as `i32`, and stay so."""
     if row and (nbytes := dtype.itemsize * math.prod(row)) > LARGEST_VALUE:
         raise TypeError(
             f"td.reduce combines rows of at most {LARGEST_VALUE} bytes, not {nbytes}; "
@@ -35,7 +35,7 @@ def folded_type(dtype: np.dtype[Any], row: tuple[int, ...]) -> ValueType:
 
 
 def _float_order(bits: Any, sign: Any, infinity: Any) -> Any:
-    """Uses only the bits, since a GPU may take a subnormal for zero. Every NaN gets all bits set."""
+    """Maps a float's bits to an integer of the same order, NaN last. A GPU's `<` might flush subnormals."""
     size = bits & ~sign
     return sign | ~sign if size > infinity else sign - size if bits >= sign else sign + size
 
@@ -60,5 +60,5 @@ _ORDERS = {"f4": _order_f32, "f8": _order_f64, "i4": _order_i32, "i8": _order_i6
 
 
 def order_for(key: np.dtype[Any]) -> Any:
-    """A function that gives keys as unsigned integers with the same order, and the same ties."""
+    """Returns a function that turns keys into unsigned integers with the same order and the same ties."""
     return _ORDERS.get(f"{key.kind}{key.itemsize}", u32)

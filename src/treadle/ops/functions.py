@@ -67,7 +67,7 @@ def as_argument(given: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _declared(given: Any, dtype: np.dtype[Any]) -> Any:
-    """The type of the parameter that takes one of `args`."""
+    """Returns the type of the parameter that takes one of `args`."""
     if is_resident(given):
         array = parts(given)[0]
         row = array.shape[1:] if array.dtype.itemsize == 4 and array.shape[1:] in _VECTOR_ROWS else ()
@@ -84,7 +84,7 @@ def _declared(given: Any, dtype: np.dtype[Any]) -> Any:
 def translated(
     name: str, function: Any, args: Sequence[Any], values: Resident, initial: Sequence[Any]
 ) -> Translated:
-    """`name` is what the operation calls the function. An `initial` value is bound after the `args`."""
+    """Translates the function that the operation calls `name`. Any `initial` is bound after `args`."""
     dtype, row = values.dtype, values.shape[1:]
     parameters = [ParameterSpec(f"args[{at}]", _declared(each, dtype)) for at, each in enumerate(args)]
     caller: Any

@@ -70,7 +70,7 @@ def apart_from(array: Any, *others: Any) -> Any:
 
 
 def with_count(elements: Resident, count: Count | None) -> Resident | Counted:
-    """For a kernel's `Array` parameter. Unlike an operation's result, it shares the count."""
+    """Pairs elements with a count, for a kernel's `Array` parameter. The count is shared, not copied."""
     return elements if count is None else Counted(elements, header_of(count))
 
 
@@ -99,7 +99,7 @@ class OperationInput:
     function: Translated | None = None
 
     def key_dtype(self, name: str, kinds: str) -> np.dtype[Any]:
-        """Raises `TypeError` unless a key is one number of these kinds."""
+        """Returns the keys' dtype. Raises `TypeError` unless a key is one number of these kinds."""
         array = self.values if self.keys is None else self.keys
         found: Any = self.function.result if self.function else element_of(array.dtype)
         if array.ndim > 1 and not self.function:
@@ -131,7 +131,7 @@ class OperationInput:
 def input_from(
     values: Any, key: Any = None, args: Any = (), name: str = "key", *initial: Any
 ) -> OperationInput:
-    """`name` is what the operation calls its key. The caller holds the queue's lock."""
+    """Checks the values and the key, which messages call `name`. The caller holds the queue's lock."""
     stays = is_resident(values) or is_resident(key) or any(isinstance(each, Scalar) for each in initial)
     elements, count = parts(values := array_from(values, "values"))
     made = OperationInput(elements, len(elements), count, stays)

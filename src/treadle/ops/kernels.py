@@ -50,7 +50,7 @@ def _require_some(values: Any) -> None:
 
 @functools.cache
 def summing(dtype: np.dtype[Any]) -> Kernel:
-    """As NumPy does, it sums integers in 64 bits."""
+    """Returns the kernel of `td.sum`, which adds integers in 64 bits, as NumPy does."""
     wide: Any = {"f": dtype.type, "u": np.uint64}.get(dtype.kind, np.int64)
 
     def sum(values: Array[T]):  # type: ignore[no-untyped-def]
@@ -80,7 +80,7 @@ def extreme(dtype: np.dtype[Any], is_least: bool) -> Kernel:
 
 @functools.cache
 def locating(dtype: np.dtype[Any], is_least: bool) -> Kernel:
-    """As in NumPy, the first NaN is both the least and the greatest."""
+    """Returns the kernel of `td.argmin` or `td.argmax`. As in NumPy, the first NaN wins in both."""
     ordered, is_float = order_for(dtype), dtype.kind == "f"
     top = (np.uint64 if dtype.itemsize == 8 else np.uint32)((1 << 8 * max(dtype.itemsize, 4)) - 1)
 

@@ -41,7 +41,7 @@ def _result(name: str, given: OperationInput, *options: Any) -> Any:
 
 
 def _by_key(name: str, values: Any, key: Any, args: Any, kinds: str, size: int = 0) -> Any:
-    """For an operation whose elements have keys, which must be numbers of these kinds."""
+    """Performs an operation whose elements have keys, which must be numbers of these kinds."""
     called = "keep" if name == "compact" else "key"
     with queue.LOCK:
         given = input_from(values, key, args, called)
@@ -102,7 +102,7 @@ def reduce(values: Any, initial: Any, combine: Any, *, args: Any = ()) -> Any:
 
 
 def in_tree_order(values: Any, combine: Any, args: Any) -> Any:
-    """What `reduce` combines with its initial value, for a host array that is not empty."""
+    """Combines the elements of a host array that is not empty, as `reduce` does but with no initial value."""
     with queue.LOCK:
         given = input_from(values, combine, args, "combine")
         element = folded_type(given.values.dtype, given.values.shape[1:])
@@ -136,17 +136,17 @@ def _over_all(name: str, values: Any, kernel_for: Any, *options: bool) -> Any:
 
 
 def sum(values: Any) -> Any:
-    """Of the whole array: floats in tree order, and integers in 64 bits, as in NumPy."""
+    """The sum of the whole array: floats in tree order, and integers in 64 bits, as in NumPy."""
     return _over_all("sum", values, kernels.summing)
 
 
 def min(values: Any) -> Any:
-    """Of the whole array, or NaN if it holds one."""
+    """The least element of the whole array, or NaN if it holds one."""
     return _over_all("min", values, kernels.extreme, True)
 
 
 def max(values: Any) -> Any:
-    """Of the whole array, or NaN if it holds one."""
+    """The greatest element of the whole array, or NaN if it holds one."""
     return _over_all("max", values, kernels.extreme, False)
 
 
@@ -174,7 +174,7 @@ def _as_matrix(array: Any) -> Any:
 
 
 def _gathered(values: Any, index: Any) -> Any:
-    """The rows of `values` at an index of one axis. Either may be counted."""
+    """Returns the rows of `values` at an index of one axis. Either may be counted."""
     row = parts(values)[0].shape[1:]
     out = allocated((len(parts(index)[0]), *row), values.dtype, is_blank=True)
     function = kernels.gatherer(values.dtype, row)

@@ -13,7 +13,7 @@ import numpy as np
 
 _I32, _U32 = np.dtype(np.int32), np.dtype(np.uint32)
 KEEP_COUNT = frozenset(["argsort", "exclusive_scan", "group_by", "inclusive_scan", "sort_by"])
-"""These give an element for each one that they take, so a counted input gives a counted result."""
+"""The operations that give one element for each that they take, and so keep their input's count."""
 
 
 class OperandTypes(NamedTuple):
@@ -32,13 +32,13 @@ class ResultArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     is_blank: bool = True
-    """If not, the operation counts on it to start as zeros, or to hold what is to be added to."""
+    """Whether its first contents are ignored. If not, they are zeros, or what is to be added to."""
 
 
 def results_of(
     name: str, shape: tuple[int, ...], dtype: np.dtype[Any], size: int, is_counted: bool
 ) -> list[ResultArray]:
-    """What an operation on such values writes. If the first is counted, the last is its header."""
+    """Returns the arrays that an operation writes. If the first is counted, the last is its header."""
     match name:
         case "histogram":
             made = [ResultArray((size,), _U32, is_blank=False)]

@@ -47,7 +47,7 @@ def snapshot(header: Resident, maximum: int, question: _Question = saturated) ->
 
 
 def asked_for(word: HostArray) -> int:
-    """How many elements a header's producer was asked to hold, those that it dropped included."""
+    """Returns how many elements a header's producer was asked to hold, those that it dropped included."""
     return int(word.view(np.uint32)[0])
 
 
@@ -250,7 +250,7 @@ def elements_of(stored: Stored) -> Resident:
 
 
 def counted_like(elements: Resident, count: Count | None) -> Resident | Counted:
-    """The elements with a copy of a count, which later changes of its producer leave alone.
+    """Returns the elements with a copy of a count, which later changes of its producer leave alone.
 
     There must be `count.maximum` of them. With no count, they are given back as they are.
     """
@@ -258,7 +258,7 @@ def counted_like(elements: Resident, count: Count | None) -> Resident | Counted:
 
 
 def parts(thing: Resident | Stored) -> tuple[Resident, Count | None]:
-    """Any resident array as a plain Resident of its full capacity, and its count if it has one."""
+    """Splits any resident array into a plain Resident of its full capacity, and its count if it has one."""
     if isinstance(thing, Resident):
         return thing, None
     return thing._elements, thing.count if isinstance(thing, Counted) else None

@@ -42,7 +42,7 @@ _ALGORITHMS: dict[str, Callable[..., None]] = {
 
 
 def expand(node: Operation, lengths: Sequence[int], target: Target | None) -> list[Node]:
-    """The calls and allocations that carry an operation out. Raises `Declined`."""
+    """Returns the calls and allocations that carry an operation out. Raises `Declined`."""
     if target is None:
         raise Declined("it runs no compute shaders; add webgpu or cpu to `prefer`")
     (dtype, row, of_keys, is_counted, key), (capacity, size) = cast(OperandTypes, node.parameters), lengths

@@ -1,4 +1,4 @@
-"""Keeping some elements, in their order."""
+"""`td.compact`: keeps some elements in their order, by tiles on a GPU and by spans on the CPU."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ def compact_spans(source: Source, kept: _Kept, counts: AnyType) -> None:
 
 
 def compact(passes: Passes, items: Items, out: Dense, header: Dense) -> None:
-    """With no elements at all, `header` keeps the zero that it starts with."""
+    """Adds the passes of a compaction. With no elements at all, `header` keeps its first zero."""
     length, by_index = items.capacity, not 0 < items.itemsize <= LARGEST_VALUE
     if not length:
         return

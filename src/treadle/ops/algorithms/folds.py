@@ -16,7 +16,7 @@ _FAN = 1 << _FAN_BITS
 
 
 def fold_blocks(source: Source, below: AnyType, above: AnyType, element: AnyType, shift: i32) -> None:
-    """Each element of `below` stands for `1 << shift` values. It is None for the values themselves."""
+    """Folds a level into the next. `below` is None for the values, or has one for `1 << shift` of them."""
     block, length = wg.global_id().x, length_of(source)
     if length == 0 or block > (length - 1) >> shift >> _FAN_BITS:
         return
@@ -37,7 +37,7 @@ def fold_blocks(source: Source, below: AnyType, above: AnyType, element: AnyType
 
 
 def fold_ends(source: Source, initial: AnyType, root: AnyType):  # type: ignore[no-untyped-def]
-    """The one element of `root` is all the values combined."""
+    """Combines the initial value with `root[0]`, which is all the values combined."""
     if initial is None:
         return root[0]
     return source.function(initial, root[0]) if length_of(source) > 0 else initial

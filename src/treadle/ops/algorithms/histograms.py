@@ -1,4 +1,4 @@
-"""Counting keys, in a private copy of the bins for each workgroup or thread."""
+"""`td.histogram`: counts keys, in a private copy of the bins for each workgroup or thread."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class _Bins(NamedTuple):
 
 
 def bin_type(key: np.dtype[Any]) -> Any:
-    """The unsigned type in which a negative key lies past every bin, so that one comparison checks it."""
+    """Returns an unsigned type, in which a negative key lies past every bin, so one comparison checks it."""
     return np.uint64 if key.itemsize == 8 else np.uint32
 
 

@@ -27,12 +27,12 @@ def rows_for(length: int) -> int:
 
 
 def new_chain(passes: Passes, tiles: int) -> Dense:
-    """What the tiles publish: two words for each, followed by the number of the next tile to be taken."""
+    """Allocates what the tiles publish: two words for each, and then the number of the next tile to take."""
     return passes.zeros((2 * tiles + 1,), np.uint32)
 
 
 def take_tile(chain: Any) -> Any:
-    """Tiles are numbered as they start, so every earlier one has started too."""
+    """Returns this workgroup's tile. Tiles are numbered as they start, so all earlier ones have started."""
     taken = wg.shared(u32, 1, zeroed=False)
     if wg.local_id().x == 0:
         taken[0] = wg.atomic_add(chain, len(chain) - 1, 1)
@@ -41,7 +41,7 @@ def take_tile(chain: Any) -> Any:
 
 
 def across_subgroups(total: Any) -> Any:
-    """Given each subgroup's `u32` total, the sum over earlier subgroups, and over all."""
+    """Given each subgroup's `u32` total, returns the sum over earlier subgroups and the sum over all."""
     count, own, lane = THREADS // wg.subgroup_size(), wg.subgroup_id(), wg.subgroup_lane()
     totals = wg.shared(u32, count, zeroed=False)
     if lane == 0:
@@ -62,7 +62,7 @@ def across_subgroups(total: Any) -> Any:
 
 
 def across_lanes(value: Any) -> Any:
-    """The sum over lower lanes, and over all."""
+    """Returns the sum over the subgroup's lower lanes, and the sum over all its lanes."""
     through = wg.subgroup_inclusive_add(value)
     return through - value, wg.subgroup_broadcast(through, wg.subgroup_size() - 1)
 
@@ -100,7 +100,7 @@ def _look_back(chain: Any, tile: Any, share_of: Any) -> Any:
 
 
 def across_tiles(chain: Any, tile: Any, total: Any, share_of: Any) -> Any:
-    """The sum over earlier tiles. `share_of(tile)` is a lane's part of a total that one subgroup computes."""
+    """Returns the sum over earlier tiles. `share_of(tile)` recomputes this lane's part of a tile's total."""
     found = wg.shared(u32, 1, zeroed=False)
     if wg.subgroup_id() == 0:
         _publish(chain, tile, _TOTAL, total)

@@ -38,7 +38,7 @@ def ceil_div(length: int, size: int) -> int:
 
 
 def spans_for(length: int) -> tuple[int, int]:
-    """Into how many spans an array is cut for a device with few threads, and how long each is."""
+    """Returns into how many spans an array is cut for a device with few threads, and how long each is."""
     span = maximum(_SHORTEST_SPAN, ceil_div(length, _MOST_SPANS))
     return ceil_div(length, span), span
 
@@ -61,7 +61,7 @@ def unproved(length: int) -> Argument:
 
 
 def view(name: ArrayName, element: ValueType, extents: Sequence[int], width: int = 1) -> Argument:
-    """An array's memory as elements of any type, or along one axis as chunks of `width` of them.
+    """Views an array's memory as elements of any type, or along one axis as chunks of `width` of them.
 
     The last chunk may reach into the padding that brings a GPU's buffer to a multiple of 16 bytes.
     """
@@ -85,7 +85,7 @@ class Dense(NamedTuple):
         return view(self.name, element_of(self.dtype), (self.size,), width)
 
     def rows(self, width: int = 1) -> Argument:
-        """With each row as one element, such as a vector."""
+        """Views the array with each row as one element, such as a vector."""
         return view(self.name, element_of(self.dtype, self.shape[1:]), self.shape[:1], width)
 
     def matrix(self) -> Argument:
@@ -118,7 +118,7 @@ class Passes:
         self._results = results
 
     def blank(self, shape: tuple[int, ...], dtype: Any) -> Dense:
-        """A temporary with unspecified contents."""
+        """Allocates a temporary with unspecified contents."""
         made = self.zeros(shape, dtype)
         made.name.is_blank = True
         return made

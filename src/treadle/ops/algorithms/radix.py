@@ -38,9 +38,9 @@ class RadixPass(NamedTuple):
     offsets: Any = None
     """The groups' offsets, if the keys name groups. Through it, a key out of range marks the result."""
     order: Any = None
-    """The indices so far. None before the first pass."""
+    """The indices as the earlier passes have sorted them, or None in the first pass."""
     digits: Any = None
-    """None if the values move."""
+    """The digits that counting saves for moving the indices, or None if the values themselves move."""
     out: Any = None
     word: Any = None
     """The values' type, if they are their own keys and have 32 bits."""
@@ -120,7 +120,7 @@ def count_tiles(source: Source, step: RadixPass, counts: Array[i32]) -> None:
 
 
 def _counter_of(digit: Any) -> Any:
-    """The word in which this invocation's team counts a digit, and the shift of its half of that word."""
+    """Returns the word in which this invocation's team counts a digit, and the shift of the team's half."""
     team = wg.local_id().x // TEAM
     return (team & (_PAIRS - 1)) * RADIX + digit, u32(team // _PAIRS * 16)
 
@@ -131,7 +131,7 @@ def _rank_quickly(digit: Any, counters: Any) -> Any:
 
 
 def _rank(digit: Any, counters: Any, masks: Any) -> Any:
-    """How many of the team's elements so far have this digit. The first lane with each digit counts them."""
+    """Returns how many of the team's earlier elements have this digit. Its first lane updates the count."""
     team, lane = wg.local_id().x // TEAM, wg.local_id().x & (TEAM - 1)
     (counter, half), own = _counter_of(digit), u32(1) << u32(lane)
     if wg.subgroup_size() == TEAM:
@@ -156,7 +156,7 @@ def _rank(digit: Any, counters: Any, masks: Any) -> Any:
 
 
 def _word_at(source: Source, step: RadixPass, start: Any, offset: Any, stop: Any) -> Any:
-    """What stands for an element in shared memory: itself, or its digit and its place in the tile."""
+    """Returns what stands for an element in shared memory: itself, or its digit and its place in the tile."""
     if step.word is not None:
         return bitcast(source.values[clamped(start + offset, source.values)], u32)
     position = start + min(offset, stop - 1 - start)

@@ -35,7 +35,7 @@ def _sum_of(chunk: Any) -> Any:
 def scan_tiles(
     source: Source, out: AnyType, number: AnyType, is_inclusive: AnyType, rows: AnyType, chain: Array[u32]
 ) -> None:
-    """An invocation holds `rows` chunks. What lies past the count is summed too, which does no harm."""
+    """Scans one tile, `rows` chunks to an invocation. It sums past the count too, which does no harm."""
     lanes, lane, chunks = wg.subgroup_size(), wg.subgroup_lane(), THREADS * rows
     tile = take_tile(chain)
     if tile * chunks * 4 >= length_of(source):
@@ -130,7 +130,7 @@ class _Level(NamedTuple):
 
 
 def paired(number: Any, held: Any) -> Any:
-    """At each of `FAN` positions, the tree-order sum of the largest aligned block that ends there."""
+    """Returns, for each of `FAN` positions, the tree-order sum of the largest aligned block ending there."""
     sums = local(number, FAN)
     for k in range(FAN):
         sums[k] = held[k]
@@ -188,7 +188,7 @@ def scan_blocks(level: _Level) -> None:
 
 
 def _scan_tree(passes: Passes, values: Dense, out: Dense, is_inclusive: bool, is_last: bool = True) -> None:
-    """A prefix depends on nothing after it, so elements past a count or in the padding do no harm."""
+    """Scans in tree order. A prefix depends on nothing after it, so padding and a count do no harm."""
     rows, columns = out.shape[0], math.prod(out.shape[1:])
     width = 4 if passes.target.workgroups and columns == 1 and out.dtype.itemsize == 4 else 1
     sizes = unproved(rows), 1 if columns == 1 else passed(columns)

@@ -1,4 +1,4 @@
-"""Adding values into rows by index: atomically where the order cannot show, and else by sorting first.
+"""`td.scatter_add`: adds atomically where the order cannot show, and otherwise sorts by row first.
 
 After sorting, each row's values are a segment. Its tree is summed in blocks of `FAN ** level` values, counted
 from its start. No two whole blocks of one level start in the same window of that length, so each is kept

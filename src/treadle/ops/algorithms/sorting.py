@@ -13,10 +13,10 @@ from treadle.ops.algorithms.sources import Items
 from treadle.ops.elements import element_of, order_for
 
 _LARGEST_MOVED = 16
-"""In bytes. Larger values move once, after their indices are sorted."""
+"""The most bytes of a value that moves in each pass. Larger ones move once, after their indices."""
 _ROWS = 16
 _GPU_SPAN = RADIX * _ROWS
-"""It is short, so that neighbouring spans run at the same time and their stores meet in the cache."""
+"""A GPU's span is short, so that neighbouring spans run together and their stores meet in the cache."""
 
 
 def _sort(passes: Passes, items: Items, out: Dense, offsets: Dense | None, by_index: bool) -> None:

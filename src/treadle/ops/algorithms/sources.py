@@ -69,24 +69,24 @@ def length_of(source: Source) -> Any:
 
 
 def span_of(source: Source, span: Any) -> Any:
-    """Where this workgroup's elements start and stop, if each workgroup takes `span` of them."""
+    """Returns where this workgroup's elements start and stop, if each workgroup takes `span` of them."""
     first, length = wg.group_id().x * span, length_of(source)
     # The outer `min` changes nothing, but proves every index in range.
     return first, min(first + min(length - first, span), length)
 
 
 def clamped(index: Any, array: Any) -> Any:
-    """An index that needs no check. It is for one that is known to be in range, or whose load is unused."""
+    """Clamps an index so that it needs no check. It must be in range anyway, or its load must be unused."""
     return i32(min(u32(index), u32(len(array) - 1)))
 
 
 def upto(width: int) -> Any:
-    """`range(width)` as a tuple, over which a loop is always unrolled."""
+    """Returns `range(width)` as a tuple, over which a loop is always unrolled."""
     return (0, 1, 2, 3) if width == 4 else (0, 1) if width == 2 else (0,)
 
 
 def chunk_at(array: Any, chunk: Any, width: int) -> Any:
-    """The elements of a chunk, or those of the last chunk if this one lies past the end."""
+    """Loads the elements of a chunk, or those of the last chunk if this one lies past the end."""
     if width == 1:
         return (array[clamped(chunk, array)],)
     return array[clamped(chunk, array)]
@@ -98,7 +98,7 @@ def keys_at(source: Source, chunk: Any) -> Any:
 
 
 def key_from(source: Source, fetched: Any) -> Any:
-    """It must not be asked about an element past the count, on which a user's function might fail."""
+    """Returns a loaded element's key. Never pass one past the count, on which a user's function may fail."""
     if source.rows is not None:
         # An index that is out of range stays as it is, for the error message.
         row = fetched + source.rows if fetched < 0 else fetched
@@ -107,7 +107,7 @@ def key_from(source: Source, fetched: Any) -> Any:
 
 
 def key_at(source: Source, index: Any) -> Any:
-    """The key of one element, in a source whose width is 1."""
+    """Returns the key of one element, in a source whose width is 1."""
     return key_from(source, (source.values if source.keys is None else source.keys)[index])
 
 
