@@ -9,7 +9,7 @@ V = TypeVar("V")
 
 
 def keep(cache: dict[K, V], key: K, value: V, capacity: int = 1024) -> V:
-    """Drops the oldest entry of a full cache. Lookups stay those of a plain dict, which a hot path needs."""
+    """Stores and returns a value, first dropping the oldest if full. Lookups stay those of a plain dict."""
     if len(cache) >= capacity:
         del cache[next(iter(cache))]
     cache[key] = value

@@ -26,7 +26,7 @@ _SUFFIX = ".treadle"
 
 
 def _stamps(folder: str) -> Iterator[str]:
-    """A line for each file under a folder, which any write to the file changes."""
+    """Yields a line for each file under a folder, which any write to the file changes."""
     with suppress(OSError), os.scandir(folder) as listing:
         for entry in listing:
             if not entry.is_dir():
@@ -44,7 +44,7 @@ def _build() -> str:
 
 
 _BUILD = _build()
-"""Taken on import: code that was loaded before an edit must not store its work under the edit's name."""
+"""It is taken on import, so that code loaded before an edit cannot store its work as the edit's."""
 
 
 def directory() -> str:
@@ -57,7 +57,7 @@ def directory() -> str:
 
 
 def fetch(key: object) -> Any:
-    """The plain data that this build of Treadle put under a key, or None if it is missing or damaged."""
+    """Returns the plain data that this build of Treadle put under a key, or None if missing or damaged."""
     data = load(digest(_BUILD, key))
     try:
         return None if data is None else codec.decode(data)
@@ -71,7 +71,7 @@ def put(key: object, value: object) -> None:
 
 
 def load(key: str | bytes) -> bytes | None:
-    """What was stored under the key, or None if it is missing or damaged."""
+    """Returns the bytes that were stored under the key, or None if they are missing or damaged."""
     name, path = _locate(key)
     try:
         with open(path, "rb") as file:
@@ -111,7 +111,7 @@ def _locate(key: str | bytes) -> tuple[str, str]:
 
 
 def _checksum(name: str, data: bytes) -> bytes:
-    """Covers the name too, so that a sound entry in the wrong place is not believed."""
+    """Hashes an entry with its name, so that a sound entry in the wrong place is not believed."""
     return hashlib.sha256(name.encode() + data).digest()
 
 

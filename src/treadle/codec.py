@@ -50,7 +50,7 @@ class Encoder:
         return b"".join([text.encode(errors="surrogatepass"), b"\n", *self._blobs])
 
     def number(self, value: object) -> int:
-        """The row that holds a value, which is added if the value is new."""
+        """Returns the number of the row that holds a value, which is added if the value is new."""
         found = self._by_address.get(id(value))
         if found is None:
             found = self._by_address[id(value)] = self.convert(value)
@@ -93,12 +93,12 @@ class Encoder:
         return self.add(row, row)
 
     def ordered(self, items: frozenset[Any]) -> Iterable[Any]:
-        """The items of a set in an order that every process agrees on."""
+        """Returns the items of a set in an order that every process agrees on."""
         return sorted(items, key=digest)
 
 
 def encode(value: object) -> bytes:
-    """Raises `TypeError` for a value that is no plain data."""
+    """Returns a value's bytes. Raises `TypeError` for one that is not plain data."""
     return Encoder().encode(value)
 
 
@@ -109,7 +109,7 @@ def digest(*values: object) -> str:
 
 
 def decode(data: bytes, makers: Sequence[Callable[..., Any]] = ()) -> Any:
-    """Raises `ValueError` for damaged data. `makers` builds the rows with tags from `FIRST_FREE_TAG` on."""
+    """Returns the value, or raises `ValueError`. `makers` build the rows tagged from `FIRST_FREE_TAG` on."""
     try:
         return _decode(data, makers)
     except Exception as error:
@@ -195,7 +195,7 @@ def _name(value: Any) -> tuple[str, str]:
 
 
 def _error_name(error: type) -> tuple[str, str]:
-    """A user's class is numbered among its namesakes. Only a process that has named it can decode it."""
+    """Names an exception class. A user's gets a number too, and only a process that named it decodes it."""
     module, name = error.__module__, error.__qualname__
     if (module == "builtins" or _is_ours(module)) and getattr(sys.modules.get(module), name, None) is error:
         return module, name

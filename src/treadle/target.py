@@ -18,7 +18,7 @@ Limits = tuple[tuple[str, int], ...]
 
 
 class Target(NamedTuple):
-    """The defaults are the least that any tier with compute shaders offers."""
+    """A device's features and limits. The defaults are the least that any tier with compute shaders has."""
 
     f64: bool = False
     i64: bool = False

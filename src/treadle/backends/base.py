@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from treadle.compiler.draws import DrawCompiler, DrawLaunch
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
-"""Flat and contiguous."""
+"""A flat, contiguous array of bytes."""
 _GPU_NODES = ("dri", "nvidia", "dxg", "mali", "kgsl")
-"""How the names in /dev start through which Linux reaches a GPU. `dxg` is the one under Windows."""
+"""The prefixes of the names in /dev through which Linux reaches a GPU. `dxg` is the one under Windows."""
 
 
 class Counters:
@@ -50,7 +50,7 @@ class Lap:
     """In a program, the label of the loop that ran."""
     clock: str
     seconds: float | None = None
-    """None until the device has reported."""
+    """The duration, which is None until the device has reported."""
 
 
 class Allocation:
@@ -58,7 +58,7 @@ class Allocation:
 
     nbytes: int
     handle: Any
-    """What a launch takes for it."""
+    """What a launch is passed for this memory, such as its address."""
 
 
 class PendingFault:
@@ -121,11 +121,11 @@ class Compilation(ABC):
 
     @abstractmethod
     def code(self, known: Known) -> Code:
-        """Records in `known` what it assumes about the call's numbers. Raises `Declined`."""
+        """Returns the code for a call's numbers, and notes in `known` what it assumed. Raises `Declined`."""
 
 
 class Download:
-    """Bytes on their way to the host, as they were when it began. In this class they have arrived."""
+    """A read of an array as it was when the read began. This base class is one that has finished."""
 
     def __init__(self, data: Bytes) -> None:
         self._data = data
@@ -134,7 +134,7 @@ class Download:
         return True
 
     def finish(self, out: Bytes) -> None:
-        """Waits, and may be called once."""
+        """Waits for the bytes and copies them to `out`. It may be called only once."""
         out[:] = self._data
 
 
@@ -185,12 +185,12 @@ class Driver(ABC):
                 react()
 
     def abandon(self, reason: str) -> None:
-        """As `lose`, where even freeing something on the device might block."""
+        """Gives the device up as `lose` does, but frees nothing on it, since that might block."""
         self.lose(reason)
 
     @abstractmethod
     def compile(self, function: ir.Function, on_device: frozenset[ir.Param], limits: Limits) -> Compilation:
-        """Raises `Declined`. Only a driver that `keeps_numbers` is given any parameter `on_device`."""
+        """Starts to compile, or raises `Declined`. `on_device` is empty unless the driver `keeps_numbers`."""
 
     @abstractmethod
     def load(self, code: Code, numbers: Sequence[Any]) -> Launch:
@@ -200,7 +200,7 @@ class Driver(ABC):
         """
 
     def compile_draw(self, draw: DrawCompiler) -> list[DrawLaunch]:
-        """The draw's code, after that of a kernel of checks if it needs one. Raises `Declined`."""
+        """Returns the draw's code, after that of a kernel of checks if it needs one. Raises `Declined`."""
         raise Declined("it cannot draw")
 
     @property
@@ -210,15 +210,15 @@ class Driver(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
-        """The contents are unspecified. Raises `MemoryError`."""
+        """Returns new memory with unspecified contents. Raises `MemoryError`."""
 
     @abstractmethod
     def release(self, allocation: Allocation) -> None:
-        """Calls that are already queued may still use it."""
+        """Frees the memory once the calls that are already queued no longer need it."""
 
     @abstractmethod
     def upload(self, allocation: Allocation, data: Bytes) -> None:
-        """The caller may change `data` as soon as this returns."""
+        """Copies the bytes to the device. The caller may change `data` as soon as this returns."""
 
     @abstractmethod
     def download(self, allocation: Allocation, out: Bytes) -> None: ...
@@ -231,7 +231,7 @@ class Driver(ABC):
         """Repeats the pattern, whose length divides the allocation's."""
 
     def entry_target(self, limits: Limits) -> Target | None:
-        """What an entry is told about the device, or None if the tier runs no entries."""
+        """Returns what an entry is told about the device, or None if the tier runs no entries."""
         return None
 
     @property
@@ -240,7 +240,7 @@ class Driver(ABC):
         return False
 
     def storage_bindings(self, limits: Limits) -> int | None:
-        """How many arrays one dispatch may use, if there is a limit."""
+        """Returns how many arrays one dispatch may use, or None if there is no limit."""
         return None
 
     def begin_download(self, allocation: Allocation) -> Download:
@@ -279,7 +279,7 @@ class Backend(ABC):
 
     @abstractmethod
     def source(self, function: ir.Function, known: Known, driver: Any, limits: Limits) -> str:
-        """The text of the function's code, for people to read. Raises `Declined`.
+        """Returns the text of the function's code, for people to read. Raises `Declined`.
 
         With None as the driver, this is the code for a device that has every feature.
         """
@@ -303,7 +303,7 @@ def _may_have_gpu() -> bool:
 
 @contextlib.contextmanager
 def quiet_probing() -> Iterator[None]:
-    """Graphics libraries print complaints about displays that a headless machine lacks and does not need."""
+    """Silences stderr, where graphics libraries complain of displays that a headless machine lacks."""
     try:
         sys.stderr.flush()
         saved = os.dup(2)

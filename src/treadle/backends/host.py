@@ -17,11 +17,11 @@ from treadle.backends.base import Allocation, Bytes
 _MAX_THREADS, _MOST_COPYING_THREADS = 1024, 8
 _PIECE_BYTES = 1 << 20
 _ALIGNMENT = 64
-"""A vector access that straddles two cache lines costs two."""
+"""Allocations start on a cache line, since a vector access that straddles two costs twice as much."""
 _RECYCLED_SIZES = range(1 << 17, 17 << 20)
-"""Such a block goes back to the system when it is freed, and its page faults cost more than most loops."""
+"""Blocks of these sizes are reused. Freed ones go back to the system, and cost page faults anew."""
 _spare_blocks: deque[Bytes] = deque(maxlen=12)
-"""The garbage collector appends to it, at any time and from any thread."""
+"""The blocks that are free for reuse. The garbage collector appends at any time, from any thread."""
 
 # NumPy's C interface fixes the data pointer as the first field after an array's object header. Reading it
 # through one view of the address space, as words, makes no object on the way.
@@ -31,7 +31,7 @@ WORDS = (ctypes.c_size_t * (sys.maxsize // WORD)).from_address(_DATA_FIELD)
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
-    """Where the first element is. This is many times faster than `array.ctypes.data`."""
+    """Returns the address of the first element, many times faster than `array.ctypes.data`."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"only a NumPy array has an address, not a {type(array).__name__}")
     address: int = WORDS[id(array) // WORD]
@@ -69,7 +69,7 @@ def data_of(allocation: Allocation) -> Bytes:
 
 
 def thread_count() -> int:
-    """How many threads run a loop, the caller included."""
+    """Returns how many threads run a loop, the caller included."""
     chosen = os.environ.get("TREADLE_NUM_THREADS", "").strip()
     if not chosen:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -84,7 +84,7 @@ def thread_count() -> int:
 
 @functools.cache
 def _helpers(process: int) -> tuple[Any, int]:
-    """Threads that copy, and their number. They are by process, since a forked child inherits none."""
+    """Returns the threads that copy, and their number, for one process: a forked child inherits none."""
     from concurrent.futures import ThreadPoolExecutor
 
     count = min(thread_count(), _MOST_COPYING_THREADS)

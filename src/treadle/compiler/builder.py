@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from treadle import ir
@@ -20,19 +20,21 @@ def _plain(number: Any) -> Any:
 
 
 class ScheduleBuilder:
-    """A schedule under construction. `on_device` has the positions of the inputs that lie on the device."""
+    """A schedule under construction. The arguments are those of `compile_graph`."""
 
     def __init__(
         self,
         graph: Graph,
         tier: CodeGenerator,
         options: CompileOptions,
+        numbers: Sequence[Any],
         on_device: Collection[int],
-        plain: Mapping[ir.Value, Any],
     ) -> None:
         self.graph, self.tier, self.options = graph, tier, options
+        self.plain = graph.plain_numbers(numbers)
+        """The values of the inputs that the compiler may rely on."""
         self.slots: dict[Hashable, int] = {array: at for at, array in enumerate(graph.arrays)}
-        self.known = Known(graph.inputs, [plain.get(each) for each in graph.inputs])
+        self.known = Known(graph.inputs, [self.plain.get(each) for each in graph.inputs])
         """The inputs as `SymInt`s, for passes that compute sizes from them."""
         self._assumed = Guards()
         self.on_device = set(on_device)

@@ -12,7 +12,7 @@ from treadle.compiler.schedule import CallSite, FreeStep, LaunchStep, Schedule, 
 from treadle.graph.nodes import Allocate, Draw, Fused, Node, Section, flattened, walk
 
 
-def emit_calls(nodes: list[Node], plain: Mapping[ir.Value, Any], builder: ScheduleBuilder) -> Schedule:
+def emit_calls(nodes: list[Node], builder: ScheduleBuilder) -> Schedule:
     for node in walk(nodes):
         if isinstance(node, ProvedCall):
             builder.assume(node.guards, node.numbers)
@@ -28,7 +28,7 @@ def emit_calls(nodes: list[Node], plain: Mapping[ir.Value, Any], builder: Schedu
         elif isinstance(node, Draw):
             from treadle.compiler.draws import DrawCompiler
 
-            launches += DrawCompiler(node, plain, builder).steps()
+            launches += DrawCompiler(node, builder).steps()
         else:
             launches.append(_launch(node, builder))
     return builder.finish(_with_frees(launches, builder), builder.numbers(builder.graph.results))

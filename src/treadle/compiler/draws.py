@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from treadle import ir
@@ -23,17 +22,18 @@ class DrawLaunch(NamedTuple):
 class DrawCompiler:
     """What a driver's `compile_draw` works with. Every routine that it is given takes the draw's numbers."""
 
-    def __init__(self, node: Draw, plain: Mapping[ir.Value, Any], builder: ScheduleBuilder) -> None:
+    def __init__(self, node: Draw, builder: ScheduleBuilder) -> None:
         self.pipeline, self.limits = node.pipeline, builder.options.limits
-        self._node, self._plain, self._builder = node, plain, builder
-        self.numbers = numbers_of(node, plain)
+        self._node, self._builder = node, builder
+        self.numbers = numbers_of(node, builder.plain)
         """The draw's numbers that compiling may rely on, with None for the others."""
         self._places = builder.numbers(node.numbers)
         self.on_device = frozenset(at for at, place in enumerate(self._places) if place in builder.on_device)
         """The positions of the numbers that are passed by their addresses on the device."""
 
     def prove(self, routine: Routine, *, for_any_numbers: bool = False) -> ProvedCall:
-        call = proved(Call.of(routine, [], self._node.numbers), {} if for_any_numbers else self._plain)
+        plain = {} if for_any_numbers else self._builder.plain
+        call = proved(Call.of(routine, [], self._node.numbers), plain)
         self.assume(call.guards)
         return call
 

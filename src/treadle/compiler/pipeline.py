@@ -26,27 +26,35 @@ def compile_graph(
     numbers: Sequence[Any],
     on_device: Collection[int],
 ) -> tuple[Guards, Schedule | str]:
-    """The schedule, or why the tier declines, with the guards on the graph's inputs under which that holds.
+    """Returns the schedule or why the tier declines, and the guards on the inputs under which that holds.
 
     `numbers` has the value of each input that the compiler may rely on, and None for the others.
+    `on_device` has the positions of the inputs that lie on the tier's device.
     """
-    plain = graph.plain_numbers(numbers)
-    builder = ScheduleBuilder(graph, tier, options, on_device, plain)
+    builder = ScheduleBuilder(graph, tier, options, numbers, on_device)
     try:
-        nodes = expand(graph.nodes, tier.entry_target(options.limits), builder.known)
-        nodes = prove(nodes, plain)
-        if graph.is_program:
-            from treadle.compiler.programs.functions import LoweredProgram
-            from treadle.compiler.programs.steps import emit_program
-
-            # This fuses the calls, lowers loops and branches to IR, and plans the memory.
-            program = LoweredProgram(graph, nodes, tier, options)
-            schedule = emit_program(program, builder)
-        else:
-            schedule = emit_calls(nodes, plain, builder)
+        schedule = run_passes(builder)
     except Declined as reason:
         return builder.guards, str(reason)
     return builder.guards, schedule
+
+
+def run_passes(builder: ScheduleBuilder, *, emits: bool = True) -> Any:
+    """Runs every pass, in order. Unless it `emits`, it returns the `LoweredProgram` before the last."""
+    graph, tier, options = builder.graph, builder.tier, builder.options
+    nodes = expand(graph.nodes, tier.entry_target(options.limits), builder.known)
+    nodes = prove(nodes, builder.plain)
+    if not graph.is_program:
+        # Such a graph has no control flow, and a fuse scope has chosen its group already.
+        return emit_calls(nodes, builder)
+    from treadle.compiler.programs.functions import LoweredProgram
+    from treadle.compiler.programs.steps import emit_program
+
+    program = LoweredProgram(graph, nodes)
+    program.fuse(tier, options)
+    program.plan_memory()
+    program.lower()
+    return emit_program(program, builder) if emits else program
 
 
 def expand(nodes: list[Node], target: Target | None, known: Known | None = None) -> list[Node]:

@@ -69,7 +69,7 @@ def _by_rows(values: Any, name: str) -> da.Array:
 
 
 def _tried(operation: Callable[[Chunk], Any], values: da.Array) -> Chunk:
-    """Runs it on no elements, which gives the result's type and raises now what every task would."""
+    """Runs an operation on no elements, which gives its result's type and raises what any task would."""
     with td.using(prefer=[HOST.name]):
         return np.asarray(operation(np.empty((0, *values.shape[1:]), values.dtype)))
 

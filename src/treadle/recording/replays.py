@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from treadle.backends.base import DeviceNumber, Driver
 from treadle.errors import Declined, TierError
@@ -171,7 +171,8 @@ class Replay:
     @functools.cached_property
     def lowered(self) -> LoweredProgram:
         """What the compiler makes of the graph on the way to a schedule, for `plan.explain()`."""
-        from treadle.compiler.pipeline import prove
-        from treadle.compiler.programs.functions import LoweredProgram
+        from treadle.compiler.builder import ScheduleBuilder
+        from treadle.compiler.pipeline import run_passes
 
-        return LoweredProgram(self.graph, prove(self.nodes, {}), self.driver, self.settings.compile_options)
+        builder = ScheduleBuilder(self.graph, self.driver, self.settings.compile_options, (), ())
+        return cast("LoweredProgram", run_passes(builder, emits=False))

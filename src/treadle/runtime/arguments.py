@@ -246,8 +246,7 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
         axes = [*"ijkl"[: declared.ndim], *map(str, element.shape)]
         raise TypeError(
             f"expected {concrete}, of shape ({', '.join(axes)}{',' * (len(axes) == 1)}), but the "
-            "array has shape "
-            f"{array.shape}; reshape it, or change the annotation"
+            f"array has shape {array.shape}; reshape it, or change the annotation"
         )
     host_arrays.require_size(array.shape)
     into.add_array(operand, array.shape[: declared.ndim])
@@ -259,8 +258,7 @@ def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
     if isinstance(value, Resident):
         raise TypeError(
             f"expected {declared}, which is passed by value, but got a Resident; pass one element "
-            "as `r[0]`, or "
-            "declare the parameter as an Array"
+            "as `r[0]`, or declare the parameter as an Array"
         )
     value = as_snapshot(value)
     if not isinstance(value, Scalar):

@@ -181,8 +181,7 @@ class Resident:
                 if value._dtype != self._dtype:
                     raise TypeError(
                         f"cannot write a Resident of {value._dtype} into one of {self._dtype}; "
-                        "convert it in a "
-                        "kernel, or with td.resident(value, dtype)"
+                        "convert it in a kernel, or with td.resident(value, dtype)"
                     )
                 self._take_shape(value._shape)
                 self._copy_from(value)

@@ -124,7 +124,7 @@ class Atomics(_FixedSize, Generic[T]):
 
 @functools.cache
 def _emptier() -> Routine:
-    """Zeroes a list's header. It is declared to write the elements too, so that it removes their mark."""
+    """Returns the routine that zeroes a list's header. It claims to write the elements, to unmark them."""
     length, header = ir.Param("length", ir.I32), header_buffer("list")
     buffers = (ir.Buffer("list", (length,), 4, ir.U32), header)
     made = Routine.of(ir.Function("reset", buffers, (length,), [header_reset(header)]))

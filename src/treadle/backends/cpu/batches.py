@@ -18,7 +18,7 @@ BANDS = 64
 GROUP = 32
 """The triangles that share one word of a band's list."""
 _BATCH = 1 << 14
-"""The working space of so many triangles stays in a processor's caches."""
+"""The triangles in a batch, few enough for their working space to stay in a processor's caches."""
 _GROUPS = _BATCH // GROUP
 
 
@@ -46,7 +46,7 @@ class RasterCode(NamedTuple):
 
 @functools.cache
 def _working_space(allocate: Callable[[int, int], Any]) -> list[Any]:
-    """The queue's lock lets all draws share it."""
+    """Allocates the rasteriser's arrays, once. The queue's lock lets all draws share them."""
     return [allocate(4 * int(np.prod(each.shape)), 4) for each in WORKING_SPACE]
 
 

@@ -19,7 +19,7 @@ from treadle.target import Target
 
 
 class NativeCompilation(Compilation):
-    """It compiles again only for a call in which an inner loop is long enough to have to look for Ctrl-C."""
+    """A function for the CPU. It is compiled again only if a call makes a loop long enough to poll."""
 
     def __init__(self, function: ir.Function, target: Target, effort: Effort = Effort.THOROUGH) -> None:
         self._effort = effort
@@ -45,7 +45,7 @@ class NativeCompilation(Compilation):
 def compile_function(
     function: ir.Function, machine: Machine, unpolled: Loops = frozenset(), effort: Effort = Effort.THOROUGH
 ) -> NativeCode:
-    """Takes a legalised function. Every loop but the `unpolled` ones looks for Ctrl-C.
+    """Compiles a legalised function. Every loop but the `unpolled` ones looks for Ctrl-C.
 
     `effort` is for the parts that have serial loops.
     """

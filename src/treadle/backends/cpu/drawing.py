@@ -20,7 +20,7 @@ _INSTANCES_AND_PIXELS = scalar_type(ir.I32), ArrayType(scalar_type(ir.U32), 2)
 
 @declare.register
 def _declare_working_array(type: WorkingArray, name: str) -> Declared:
-    """Its extents are compiled in, which makes the code both shorter and faster."""
+    """Declares an array of the rasteriser's with constant extents, which make the code shorter and faster."""
     buffer = ir.Buffer(name, tuple(ir.const(ir.I32, each) for each in type.shape), 4, type.type)
     return Declared(ArrayView(buffer, scalar_type(type.type)), (buffer,))
 
@@ -31,7 +31,7 @@ def compile_draw(draw: DrawCompiler, target: Target) -> list[DrawLaunch]:
         return [draw.kernel(draw.prove(routine_around(pipeline, raster.cover, *_INSTANCES_AND_PIXELS)))]
     lanes = Constant(jit.host().machine.lanes)
     routine = routine_around(pipeline, raster.rasterise, *WORKING_SPACE, *_INSTANCES_AND_PIXELS, lanes)
-    # It takes so long to compile that one version serves all sizes of the canvas and of the user's arrays.
+    # The rasteriser is slow to compile, so one version serves all sizes of canvases and arrays.
     call = draw.prove(routine, for_any_numbers=True)
     # The rasteriser's own loops gain nothing from LLVM's slower passes, so only the shaders' count.
     statements = (each for stage in pipeline.stages for each in ir.walk(stage.routine.function.body))

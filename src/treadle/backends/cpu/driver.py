@@ -26,7 +26,7 @@ _TARGET = Target(
 
 
 class HostDriver(Driver):
-    """It runs each call at once, which keeps the queue's order with no queue."""
+    """The CPU tier's driver. It runs each call at once, so it needs no queue to keep them in order."""
 
     name = "cpu"
     target = _TARGET

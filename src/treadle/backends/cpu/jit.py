@@ -59,12 +59,12 @@ def host() -> Host:
 
 @functools.cache
 def identity() -> str:
-    """Everything beside its source that object code depends on."""
+    """Names everything beside its source that object code depends on."""
     return f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}, {host()}"
 
 
 def object_code(source: str, effort: Effort) -> bytes:
-    """It is cached by its source, which calls with different sizes or captures often share."""
+    """Compiles LLVM IR. The result is cached by the text, which calls with other sizes often share."""
     key = f"{identity()} {_QUICK_PASSES} {effort}\n{source}"
     with LOCK:
         code = cache.load(key)
@@ -99,7 +99,7 @@ def _target_machine(effort: Effort) -> Any:
 
 
 def _new_context() -> Any:
-    """Each module gets its own, since a context keeps every constant and type that it has ever seen."""
+    """Returns a context for one module, since a context keeps every constant and type that it has seen."""
     if llvm.llvm_version_info < (16,):
         # llvmlite 0.44 offers opaque pointers only for the whole process, which would change Numba too.
         return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))

@@ -68,7 +68,7 @@ SEAT_LOCK, SEAT_UNCLAIMED, SEAT_END, SEAT_ASLEEP = range(2 * POOL_LINE, 2 * POOL
 
 
 def aligned(size: int, below: int = 0) -> Any:
-    """Zeroed memory that starts a line, with room for `below` more bytes before it."""
+    """Returns zeroed memory that starts at a line, with room for `below` more bytes before it."""
     memory = np.zeros(below + POOL_LINE + size, np.uint8)
     start = below + -(memory.ctypes.data + below) % POOL_LINE
     return (ctypes.c_char * size).from_buffer(memory.data, start)

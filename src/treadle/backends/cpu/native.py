@@ -24,13 +24,13 @@ class NativeCode(NamedTuple):
 
 
 def load(code: NativeCode) -> NativeFunction:
-    """Equal code is shared for as long as anything holds it."""
+    """Loads machine code. Equal code is loaded once, for as long as anything holds it."""
     key = code, thread_count()
     return _loaded.get(key) or _loaded.setdefault(key, NativeFunction(*key))
 
 
 class NativeFunction:
-    """It keeps one frame, so two threads must not run the same one at once."""
+    """Loaded machine code. It has one frame, so two threads must not run it at once."""
 
     def __init__(self, code: NativeCode, threads: int) -> None:
         layout = code.layout

@@ -39,7 +39,7 @@ def _functions() -> list[int]:
 
 
 class ThreadPool:
-    """The caller of a loop runs any chunk that no worker claims, so it never depends on one."""
+    """Workers that share a loop's chunks. The caller runs any that none claims, so it never needs them."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads

@@ -38,7 +38,7 @@ class Corner:
     x: f32
     y: f32
     w: f32
-    """It is 1 for a corner that is snapped."""
+    """The homogeneous coordinate, which is 1 for a corner that is snapped."""
     scale: f32
     """What the clip position was multiplied by to give `x`, `y` and `w`."""
     near: f32
@@ -86,7 +86,7 @@ def _blended(source: Any, below: Any, blend: Any) -> Any:
 
 
 def _projected(clip: Any, width: Any, height: Any) -> Any:
-    """A corner's fields before its varying.
+    """Returns a corner's outcode, and then its fields up to the varying.
 
     The outcode has bit 0 set if the corner is snapped, and a further bit for each plane that it lies beyond.
     """

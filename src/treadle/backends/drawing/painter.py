@@ -9,7 +9,7 @@ from treadle.backends.base import Allocation, Driver
 
 
 class Painter(Driver):
-    """Its allocations are textures of RGBA bytes, top row first, and their `itemsize` is that of a row.
+    """A driver whose allocations are RGBA textures, top row first. Their `itemsize` is that of a row.
 
     It is a driver of its own so that a canvas's storage is moved, filled and read as any other is.
     """
@@ -23,7 +23,7 @@ class Painter(Driver):
         return self._owner.loss
 
     def presenter(self, window: Any) -> Callable[[Any], None] | None:
-        """A function that shows a picture in a rendercanvas window with no readback, if the tier can."""
+        """Returns a function that shows a picture in a rendercanvas window with no readback, or None."""
         return None
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:

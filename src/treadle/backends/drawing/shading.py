@@ -28,7 +28,7 @@ from treadle.lang.callables import Constant
 
 COLUMN, ROW = ir.builtin("pixel", 0), ir.builtin("pixel", 1)
 _QUAD_RIGHT, _QUAD_TOP = 0b010110, 0b110100
-"""Each has a bit for each corner of a quad."""
+"""Masks of the corners of a quad that lie on its right, and of those on its top."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,7 +41,7 @@ def routine_around(pipeline: RenderPipeline, function: Callable[..., Any], *type
 
 
 class _InOrder(ir.Rewriter):
-    """A shader's loops run inside one invocation."""
+    """Makes a shader's loops plain, since they run inside one invocation."""
 
     def statement(self, statement: ir.Statement) -> None:
         is_loop = isinstance(statement, (ir.For, ir.Loop))
@@ -83,7 +83,7 @@ def _declare_pipeline(type: RenderPipeline, name: str) -> Declared:
 
 
 def components(value: Any) -> Any:
-    """A float or a vector, as a tuple of numbers."""
+    """In the kernel language, gives a float or a vector as a tuple of numbers."""
 
 
 intrinsic(components)(lambda b, value: tuple(map(number, value.leaves)))

@@ -50,7 +50,7 @@ OUTPUTS = ir.Buffer("outputs", (ir.const(ir.I32, 8),), 4, ir.U32)
 _VERTEX, _INSTANCE = ir.builtin("vertex"), ir.builtin("instance")
 _VARYING = tuple(ir.builtin("varying", axis, ir.F32) for axis in range(4))
 _WIDEST = ir.const(ir.I32, 1 << 15)
-"""No device has a canvas with longer rows."""
+"""A bound on a canvas's width, which no device exceeds."""
 
 
 class DrawStages(NamedTuple):
@@ -67,7 +67,7 @@ class DrawStages(NamedTuple):
 def compile_stages(
     draw: DrawCompiler, target: Target, link: Callable[[DrawStages], Any], *, takes_indices: bool
 ) -> list[DrawLaunch]:
-    """`link` makes the tier's code of the stages. Raises `Declined`."""
+    """Proves a draw's stages, and has `link` make the tier's code of them. Raises `Declined`."""
     pipeline, is_indexed = draw.pipeline, bool(draw.pipeline.indices) and takes_indices
 
     def prove(function: Callable[..., None], *options: bool) -> ProvedCall:
@@ -95,7 +95,7 @@ def compile_stages(
 
 
 def _vertex_stage(instances: Any, height: Any, width: Any, is_indexed: Any, draw: Any) -> None:
-    """If the draw `is_indexed`, the device has turned the corner into its index already."""
+    """Places a corner. If the draw `is_indexed`, the device has turned the corner into its index already."""
     corner, instance = _read(_VERTEX), _read(_INSTANCE)
     if draw.vertex is None:
         _give(vec4(3.0 if corner == 1 else -1.0, 3.0 if corner == 2 else -1.0, 0.0, 1.0))
@@ -123,7 +123,7 @@ def _fragment_stage(instances: Any, height: Any, width: Any, draw: Any) -> None:
 
 
 def _read(*builtins: Any) -> Any:
-    """One number, or a `vec4`, that the device gives a stage."""
+    """Reads one number, or a `vec4`, that the device gives a stage."""
 
 
 def _give(outputs: Any) -> None:
@@ -150,7 +150,7 @@ def _check_outputs(b: Builder, outputs: Any) -> None:
 
 
 def zero_from(value: ir.Value) -> ir.Value:
-    """A u32 zero for which a shader must still compute the value."""
+    """Returns a u32 zero for which a shader must still compute the value."""
     return ir.bitcast(value, ir.U32) * OPAQUE_ZERO
 
 
@@ -170,7 +170,7 @@ class _Untied(ir.Rewriter):
 
 
 def flattened(stage: ir.Function, target: Target, reporter: Reporter | None) -> tuple[ir.Function, Target]:
-    """The stage with the driver's uniforms and with branches for its checks, and the target to finish it for.
+    """Returns the stage with the driver's uniforms and its checks as branches, and the target for it.
 
     A stage with no reporter cannot report a loop that was cut short either.
     """

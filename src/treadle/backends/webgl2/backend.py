@@ -23,7 +23,7 @@ class WebGl2Backend(Backend):
         return WebGl2Driver()
 
     def source(self, function: ir.Function, known: Known, driver: Any, limits: Limits) -> str:
-        """One fragment shader for each draw. Each starts with its `#version` line, as GLSL ES demands."""
+        """Returns one fragment shader for each draw, each starting with its `#version` line."""
         from treadle.backends.webgl2.compilation import GlCompilation
         from treadle.backends.webgl2.dialect import GLSL_ES, MOST_ROW
 

@@ -13,7 +13,7 @@ from treadle.graph.pipelines import Blend
 from treadle.symbolic import Expr
 
 SCALARS_TEXTURE, COUNT_TEXTURE = -1, -2
-"""They hold the numbers that pass between draws, and the size of a loop that the host cannot count."""
+"""The driver's textures for the numbers that pass between draws, and for a loop's uncounted size."""
 POSITION_BITS = 8
 """A query has the position of the word that it asks for in these low bits, and a site's rank above them."""
 
@@ -39,7 +39,7 @@ class CheckDraw(NamedTuple):
 
     shader: FragmentCode
     iterations: Expr | None
-    """None if the draw before it leaves their number in `COUNT_TEXTURE`."""
+    """The number of iterations, or None if the draw before it leaves that in `COUNT_TEXTURE`."""
 
 
 class ArrayDraw(NamedTuple):
@@ -71,7 +71,7 @@ class GlRenderCode(NamedTuple):
     vertex: str
     colours: FragmentCode
     checks: FragmentCode | None
-    """A fragment function that can fail is drawn a second time, for its fault alone."""
+    """The shader that draws a fragment function a second time, for its fault alone, if it can fail."""
     uniforms: str
     """The `struct` format of the draw's numbers, a query, and a zero."""
     arrays: int

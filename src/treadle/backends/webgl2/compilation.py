@@ -55,7 +55,7 @@ FIRST = ir.Param("first", ir.I32)
 
 
 class GlCompilation(Compilation):
-    """It keeps the shaders that it has made, since calls of other sizes mostly need the same ones.
+    """A function for WebGL2. It keeps its shaders, since calls of other sizes mostly need the same.
 
     `row` is the number of texels in a row of the device's textures. Raises `Declined`.
     """
@@ -104,14 +104,8 @@ class GlCompilation(Compilation):
             if loop and store and iterations != 0:
                 made.append(self._once(self._array, loop, store, invert(loop, store, known.number)))
         draws, results = tuple(filter(None, made)), tuple(result.type for result in function.results)
-        return GlCode(
-            draws,
-            len(function.buffers),
-            self._uniforms,
-            results,
-            self._stages.words,
-            most_words(function),
-        )
+        arrays, first_result = len(function.buffers), self._stages.words
+        return GlCode(draws, arrays, self._uniforms, results, first_result, most_words(function))
 
     def _emit(self, fragment: LoweredFragment) -> FragmentCode:
         textures = tuple(self._textures[buffer] for buffer in fragment.textures.values())
@@ -169,7 +163,7 @@ class _OwnElement(ir.Rewriter):
         """The flat index of the own element once it has been stored, and -1 until then."""
         self._may_have_stored = False
         self._has_stored = False
-        """On every path that leads here. Then the array need not be read, which spares the driver a copy."""
+        """Whether every path to here has stored, so that the array need be neither read nor copied."""
 
     def run(self, body: ir.Block) -> ir.Block:
         unset = [ir.Set(self._place, ir.const(ir.I32, -1)), ir.Set(self._word, ir.const(ir.U32, 0))]

@@ -33,7 +33,7 @@ void main() {{ gl_Position = vec4(vec2(gl_VertexID & 1, gl_VertexID >> 1) * 2.0 
 
 
 class _Lost(Exception):
-    """After a GL error no texture can be trusted."""
+    """Raised after a GL error, which leaves no texture that can be trusted."""
 
 
 class GlThread:
@@ -78,7 +78,7 @@ class GlThread:
 
 
 class GlProgram:
-    """Its uniform block has binding 0, and its samplers have the units that their names give."""
+    """A linked pair of shaders. Its uniforms have binding 0, and its samplers the units in their names."""
 
     def __init__(self, gl: Any, vertex: str, fragment: str) -> None:
         self._program = gl.program(vertex, fragment)
@@ -98,7 +98,7 @@ class GlProgram:
         instances: int = 1,
         **uniforms: Any,
     ) -> None:
-        """By default it shades every texel of the framebuffer."""
+        """Draws on a framebuffer. By default that shades every texel of it."""
         for name, value in uniforms.items():
             self._program[name].value = value
         for unit, texture in enumerate(textures):
@@ -108,7 +108,7 @@ class GlProgram:
 
 
 class Context:
-    """Raises `Declined` if the machine has none to give."""
+    """An OpenGL context and its thread. Raises `Declined` if the machine has none to give."""
 
     def __init__(self, owner: Driver) -> None:
         self._owner = owner
@@ -155,7 +155,7 @@ class Context:
             self.check()
 
     def queue(self, work: Callable[[], int]) -> PendingFault:
-        """Does not wait for the work, which gives a fault code, unless the thread is far behind."""
+        """Queues work that gives a fault code. It waits only if the thread is far behind."""
         fault = PendingFault(self._owner)
 
         def job() -> None:
@@ -184,7 +184,7 @@ class Context:
             raise DeviceError(self._owner.loss) from None
 
     def settle(self) -> None:
-        """Follows a user's shader. A software driver's next command may wait for it, holding the GIL."""
+        """Waits for a user's shader on a software driver, whose next command would wait holding the GIL."""
         if self.is_software:
             self.finish()
 
@@ -220,7 +220,7 @@ def _is_software(info: dict[str, Any]) -> bool:
 
 
 def _create(**settings: Any) -> tuple[Any, Any]:
-    """The platform's context, and moderngl's over it. With a `device_index` it is EGL's."""
+    """Returns the platform's context, and moderngl's over it. With a `device_index` it is EGL's."""
     backend = glcontext.get_backend_by_name("egl") if settings else glcontext.default_backend()
     native = backend(mode="standalone", glversion=_GL_VERSION, **settings)
     # moderngl makes its latest context the default, which belongs to the user's own code and thread.
@@ -239,7 +239,7 @@ def _create_egl(device: int) -> tuple[Any, Any]:
 
 
 def _open_egl() -> tuple[Any, Any]:
-    """The first hardware device that opens, or else the first that does."""
+    """Opens the first hardware device that works, or else the first software one."""
     if os.environ.get("GLCONTEXT_DEVICE_INDEX"):
         return _create_egl(0)
     software = []

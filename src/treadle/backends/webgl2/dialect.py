@@ -20,7 +20,7 @@ UNIFORM_BYTES = 16384
 
 
 def preamble(row: int) -> str:
-    """The start of every shader, for textures whose rows hold `row` texels, a power of two."""
+    """Returns the start of every shader, for textures whose rows hold `row` texels, a power of two."""
     return f"""{VERSION}
 precision highp float;
 precision highp int;
@@ -38,7 +38,7 @@ def sampler_name(unit: int) -> str:
 
 
 def uniforms_format(params: Sequence[ir.Param]) -> str:
-    """How `struct` packs the block of uniforms. Raises `Declined`."""
+    """Returns the `struct` format of the block of uniforms. Raises `Declined`."""
     if (layout := uniform_layout(params)).size > UNIFORM_BYTES:
         raise Declined(f"its by-value arguments take over {UNIFORM_BYTES:,} bytes; pass an Array instead")
     return layout.format

@@ -42,7 +42,7 @@ _CHECKING = (
 
 
 def compile_draw(draw: DrawCompiler, target: Target, row: int) -> list[DrawLaunch]:
-    """`row` is the number of texels in a row of the textures that hold arrays."""
+    """Compiles a draw. `row` is the number of texels in a row of the textures that hold arrays."""
     return compile_stages(draw, target, functools.partial(_link, target=target, row=row), takes_indices=False)
 
 
@@ -79,14 +79,14 @@ def _link(stages: DrawStages, target: Target, row: int) -> GlRenderCode:
 
 
 def _checks(fragment: ir.Function, target: Target) -> LoweredFragment | None:
-    """A fragment stage that gives only its fault, or None if it cannot fail."""
+    """Returns a fragment stage that gives only its fault, or None if it cannot fail."""
     fragment, target = flattened(with_ordered_failures(fragment), target, Answerer())
     may_be_cut = target.cuts_loops and may_run_long(fragment.body)
     return finish_fragment(_WithoutOutputs(keep_work=may_be_cut).function(fragment), target)
 
 
 class _WithoutOutputs(ir.Rewriter):
-    """Only a loop that still runs can be seen to be cut short, which is what `keep_work` is for."""
+    """Drops a stage's outputs. `keep_work` still computes them, so that a loop that is cut short shows."""
 
     def __init__(self, *, keep_work: bool) -> None:
         super().__init__()

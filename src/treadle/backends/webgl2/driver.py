@@ -22,7 +22,7 @@ from treadle.target import Limits
 
 
 class WebGl2Driver(Driver):
-    """Raises `Declined` if the machine has no GL."""
+    """The WebGL2 tier's driver. Making one raises `Declined` if the machine has no GL."""
 
     name = "webgl2"
 

@@ -50,7 +50,7 @@ def launch_of(context: Context, textures: Textures, code: GlCode) -> Launch:
 
 
 class _RunningCall:
-    """Each draw gives its fault, or 0. The first that fails ends the call."""
+    """One call on the context's thread. Each draw gives its fault or 0, and the first fault ends it."""
 
     def __init__(self, context: Context, textures: Textures, code: GlCode, passed: Sequence[Any]) -> None:
         self._context = context
@@ -106,7 +106,7 @@ class _RunningCall:
     def _fault(
         self, shader: FragmentCode, program: GlProgram, target: Surface, codes: Words, first: int = 0
     ) -> int:
-        """The fault of the first fragment with the greatest of the codes, for which the draw is repeated."""
+        """Returns the fault of the first fragment with the greatest code, by repeating the draw."""
         place = int(codes.argmax())
 
         def ask(query: int) -> int:
@@ -136,7 +136,7 @@ class _RunningCall:
         return self._fault(draw.shader, program, faults, *earliest)
 
     def _array(self, draw: ArrayDraw, program: GlProgram) -> int:
-        """It has no checks, so it can only report a loop that was cut short."""
+        """Draws an array's elements. That has no checks, so it can only report a loop that was cut short."""
         allocation = self._arrays[draw.texture]
         if draw.texture not in draw.shader.textures:
             return int(self._shade(draw.shader, program, allocation.surface).max())

@@ -18,7 +18,7 @@ from treadle.backends.webgl2.textures import NO_FAULTS, GlAllocation, Surface, T
 from treadle.symbolic import evaluate
 
 _BLENDS = {"alpha": (moderngl.ONE, moderngl.ONE_MINUS_SRC_ALPHA), "add": (moderngl.ONE, moderngl.ONE)}
-"""The fragment stage has multiplied its colour by its alpha."""
+"""The blend factors, for a fragment stage that has already multiplied its colour by its alpha."""
 
 
 class WebGl2Painter(Painter):
@@ -43,11 +43,8 @@ class WebGl2Painter(Painter):
         self._context.call(lambda: picture.surface.framebuffer.clear(*(level / 255 for level in pattern)))
 
     def load(self, code: Any, numbers: Sequence[Any]) -> Launch:
-        context, corners, pack = (
-            self._context,
-            evaluate(code.corners, numbers),
-            struct.Struct(code.uniforms).pack,
-        )
+        context, corners = self._context, evaluate(code.corners, numbers)
+        pack = struct.Struct(code.uniforms).pack
         stages = filter(None, (code.colours, code.checks))
         programs = context.call(lambda: {each: context.program(each.source, code.vertex) for each in stages})
 

@@ -60,7 +60,7 @@ class Surface:
 
 
 class GlAllocation(Allocation):
-    """A draw cannot read its own target, so one that must exchanges the surface for a copy."""
+    """An array's texture. A draw cannot read its own target, so one that must swaps it for a copy."""
 
     def __init__(self, surface: Surface, nbytes: int) -> None:
         self.surface = surface
@@ -114,7 +114,7 @@ class Textures:
         self._context.collect()
 
     def _pieces(self, data: Bytes) -> Iterator[tuple[tuple[int, int, int, int], Bytes]]:
-        """The whole rows and then the rest, each with its rectangle."""
+        """Yields the whole rows and then the rest, each with its rectangle."""
         rows, rest = divmod(len(data), 4 * self.row)
         if rows:
             yield (0, 0, self.row, rows), data[: len(data) - rest]
@@ -139,7 +139,7 @@ class Textures:
         return found
 
     def copy(self, source: Surface, target: Surface, period: int | None = None) -> None:
-        """With a period, the source's first words are repeated."""
+        """Copies one surface to another. With a `period`, the source's first words are repeated."""
         self._repeat.draw(target.framebuffer, [source.texture], period=period or source.words)
 
     def fill(self, surface: Surface, pattern: bytes) -> None:
@@ -154,7 +154,7 @@ class Textures:
         self._points.draw(target.framebuffer, [journal.texture], moderngl.POINTS, entries, size=target.size)
 
     def reported(self, faults: Surface, draw: Callable[[], None]) -> Words:
-        """The word that each fragment of a draw left in `faults`, or `NO_FAULTS` if all were discarded."""
+        """Draws, and returns each fragment's word in `faults`, or `NO_FAULTS` if all were discarded."""
         self.fill(faults, bytes(4))
         with (survivors := self._context.survivors):
             draw()

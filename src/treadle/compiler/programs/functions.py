@@ -24,43 +24,39 @@ _STATE_SLOT = 8
 
 
 class LoweredProgram:
-    """`nodes` are the graph's, expanded and proved. Raises `Declined`."""
+    """A program on its way to IR. `compiler/pipeline.py` calls its three passes, which raise `Declined`."""
 
-    def __init__(self, graph: Graph, nodes: list[Node], tier: CodeGenerator, options: CompileOptions) -> None:
+    def __init__(self, graph: Graph, nodes: list[Node]) -> None:
         self.graph, self.nodes = graph, nodes
-        if not tier.fuses and any(isinstance(node, LoopNode) for node in walk(nodes)):
-            raise Declined("it has no loops on the device, which td.loop needs")
         self.conflicts = [x for n in walk(nodes) if isinstance(n, ProvedCall) for x in n.variant.conflicts]
-
-        def lower(nodes: list[Node]) -> ControlFlowLowering:
-            self.runs = RunLowering(tier.storage_bindings(options.limits), options.fusion and tier.fuses)
-            return ControlFlowLowering(graph, nodes, self.runs, options.peek)
-
-        try:
-            lowering = lower(nodes)
-        except TooManyAliasStates:
-            lowering = lower(Pooling(graph, nodes).nodes)
-        self.dynamic_loops, body = lowering.dynamic, lowering.out
-        holders = tuple(ir.Var("result", value.type) for value in graph.results)
-        body += map(ir.Set, holders, current_values(body, graph.results))
-        commands = [each for each in ir.walk(body) if isinstance(each, HostCommand)]
         self.homes: dict[Hashable, ArrayName] = {}
         """The memory in which each temporary lives."""
         self.array_of: dict[ir.Buffer, ArrayName] = {}
         self.private: set[ArrayName] = set()
         """The memory that no command sees, and that therefore needs no mark."""
-        self._plan_memory({memory for command in commands for memory in command.memories})
-        self.parts = cut(self._with_arena(body, commands), holders)
-        segments = segments_in(self.parts)
-        offsets = {var: _STATE_SLOT * at for at, var in enumerate(shared_variables(segments))}
-        self._state = ir.Buffer("state", (ir.ONE,), _STATE_SLOT * max(len(offsets), 1), None)
-        self.state = ArrayName.blank(self._state.itemsize) if commands else None
-        """Holds the variables that live across a command, and passes marks from function to function."""
-        if self.state:
-            self.array_of[self._state] = self.state
-        self.functions = {segment: self._function(segment, offsets) for segment in segments}
 
-    def _plan_memory(self, drawn: Collection[Hashable]) -> None:
+    def fuse(self, tier: CodeGenerator, options: CompileOptions) -> None:
+        """Makes one block of IR: the program's loops and branches around a call of each fusion group."""
+        graph = self.graph
+        if not tier.fuses and any(isinstance(node, LoopNode) for node in walk(self.nodes)):
+            raise Declined("it has no loops on the device, which td.loop needs")
+
+        def follow(nodes: list[Node]) -> ControlFlowLowering:
+            self.runs = RunLowering(tier.storage_bindings(options.limits), options.fusion and tier.fuses)
+            return ControlFlowLowering(graph, nodes, self.runs, options.peek)
+
+        try:
+            lowering = follow(self.nodes)
+        except TooManyAliasStates:
+            lowering = follow(Pooling(graph, self.nodes).nodes)
+        self.dynamic_loops, self._body = lowering.dynamic, lowering.out
+        self._results = tuple(ir.Var("result", value.type) for value in graph.results)
+        self._body += map(ir.Set, self._results, current_values(self._body, graph.results))
+        self._commands = [each for each in ir.walk(self._body) if isinstance(each, HostCommand)]
+
+    def plan_memory(self) -> None:
+        """Gives each temporary an allocation, which it shares with those whose lifetimes are apart."""
+        drawn = {memory for command in self._commands for memory in command.memories}
         self.allocations = _allocations(self.runs.lifetimes, drawn)
         for users in self.allocations:
             nbytes, itemsize = max(x.array.nbytes for x in users), max(x.array.itemsize for x in users)
@@ -72,6 +68,18 @@ class LoweredProgram:
                 array = self.array_of[buffer] = self.homes.get(memory, memory)
                 buffer.alias_of = first.get(array)
                 first.setdefault(array, buffer)
+
+    def lower(self) -> None:
+        """Cuts the block at its commands, and makes a function of each segment."""
+        self.parts = cut(self._with_arena(self._body, self._commands), self._results)
+        segments = segments_in(self.parts)
+        offsets = {var: _STATE_SLOT * at for at, var in enumerate(shared_variables(segments))}
+        self._state = ir.Buffer("state", (ir.ONE,), _STATE_SLOT * max(len(offsets), 1), None)
+        self.state = ArrayName.blank(self._state.itemsize) if self._commands else None
+        """Holds the variables that live across a command, and passes marks from function to function."""
+        if self.state:
+            self.array_of[self._state] = self.state
+        self.functions = {segment: self._function(segment, offsets) for segment in segments}
 
     def _with_arena(self, body: ir.Block, commands: Sequence[HostCommand]) -> ir.Block:
         slots = self.graph.slots

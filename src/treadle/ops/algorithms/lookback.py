@@ -22,7 +22,7 @@ _PATIENCE = 64
 
 
 def rows_for(length: int) -> int:
-    """How many chunks an invocation takes. More shorten the look-back, and fewer fill a GPU sooner."""
+    """Returns the chunks that an invocation takes. More shorten the look-back; fewer fill a GPU sooner."""
     return 2 if length < 1 << 21 else 8
 
 

@@ -56,7 +56,7 @@ def passed(number: Any, dtype: Any = np.int32) -> Argument:
 
 
 def unproved(length: int) -> Argument:
-    """For a length that unrolled code compares with each position, so that a proof would fix its low bits."""
+    """Passes a length but hides it from the proof, where unrolled comparisons would pin its low bits."""
     return passed(Unproved(length) if isinstance(length, SymInt) else length)
 
 

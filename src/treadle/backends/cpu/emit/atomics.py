@@ -27,7 +27,7 @@ class _PrivateCopy(NamedTuple):
 
 
 class AtomicEmitter:
-    """Updates are plain loads and stores wherever no other thread can reach the memory."""
+    """Emits atomic updates, as plain loads and stores wherever no other thread can reach the memory."""
 
     def __init__(self, code: Emitter, alone: Term) -> None:
         self._code = code
@@ -92,10 +92,7 @@ class AtomicEmitter:
             return code.op("select", code.op("eq", ranks, 0), self._update(atomic, *terms), terms[2])
         self.one_by_one.add(atomic)
         results = code.cell(atomic.type, code.lanes)
-        with (
-            code.count(0, code.lanes) as lane,
-            code.when(code.lane(mask or constant(ir.BOOL, True), lane)),
-        ):
+        with code.count(0, code.lanes) as lane, code.when(code.lane(mask or constant(ir.BOOL, True), lane)):
             old = self._update(atomic, *(code.lane(term, lane) for term in terms))
             inserted = f"insertelement {code.get(results)}, {old}, {lane}"
             code.set(results, code.term(inserted, atomic.type, code.lanes))
@@ -142,7 +139,7 @@ class AtomicEmitter:
 
 
 def running_sums(code: Emitter, amounts: Term, mask: Term | None) -> tuple[Term, Term]:
-    """For each lane, the sum over the earlier lanes that are on. Then the sum over all of them."""
+    """Returns each lane's sum over the earlier lanes that are on, and the sum over all that are."""
     lanes = code.lanes
     own = sums = code.spread(amounts if mask is None else code.op("select", mask, amounts, 0), lanes)
     for step in (1 << level for level in range(lanes.bit_length() - 1)):
@@ -166,7 +163,7 @@ class AppendBatch:
         self._filled = code.cell_of(constant(ir.I32, 0))
 
     def take(self, mask: Term | None) -> Term:
-        """A lane that is off gets the place of the next that is on, or a free one, so it may store too."""
+        """Gives each lane a slot. One that is off gets the next lane's or a free one, so it may store too."""
         code = self._code
         with code.when(code.op("lt", self._room - code.lanes, code.get(self._filled)), rarely=True):
             self.hand_over()

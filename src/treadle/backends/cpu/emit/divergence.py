@@ -9,7 +9,7 @@ _Path = tuple[tuple[ir.Statement, int], ...]
 
 
 class LaneDivergence:
-    """Without a loop, it describes code that runs one iteration at a time, where nothing differs."""
+    """What differs between a loop's lanes. With no loop it describes scalar code, where nothing does."""
 
     def __init__(self, loop: ir.Parallel | None = None) -> None:
         self.varying: set[ir.Value | ir.Var] = set()
@@ -41,7 +41,7 @@ class LaneDivergence:
                 self._locate(inner, (*path, (statement, number)))
 
     def _find_homes(self) -> dict[ir.Var, int]:
-        """For a variable that one block sets first and alone uses, the depth of that block.
+        """Finds the variables that one block sets first and alone uses, each with the depth of that block.
 
         Lanes that do not enter the block never read the variable, so branches further out do not matter.
         """
@@ -92,6 +92,6 @@ def _innermost(path: _Path, kinds: tuple[type, ...]) -> int:
 
 
 def private_buffers(loop: ir.Parallel) -> set[ir.Buffer]:
-    """The local buffers of which each iteration has its own."""
+    """Returns the local buffers of which each iteration has its own."""
     writes = (access for access in ir.walk(loop.body) if isinstance(access, (ir.Store, ir.Atomic)))
     return {access.buffer for access in writes if access.buffer.space != "storage"}

@@ -13,13 +13,13 @@ Loops = frozenset[ir.Statement]
 Placed = Mapping[ir.Statement | None, Sequence[ir.Op]]
 
 SHORT = 1 << 17
-"""In operations: some tens of microseconds, beside which a poll costs nothing."""
+"""The operations of a short loop: some tens of microseconds, beside which a poll costs nothing."""
 _LONGEST_UNPOLLED = 1 << 25
 _ACCESS = 4
 
 
 def _trip(body: ir.Block, placed: Placed, unpolled: Container[ir.Statement]) -> tuple[int, list[ir.For]]:
-    """The operations of one trip outside its inner loops, and those of the inner loops that do not poll."""
+    """Returns the operations of one trip outside its inner loops, and the inner loops that do not poll."""
     total, loops = 1, []
     waiting = list(body)
     while waiting:
@@ -35,7 +35,7 @@ def _trip(body: ir.Block, placed: Placed, unpolled: Container[ir.Statement]) -> 
 
 
 def weight(body: ir.Block, placed: Placed, unpolled: Container[ir.Statement]) -> ir.Value:
-    """The operations of one trip, as an f32 in terms of the parameters. Loops that poll count for nothing."""
+    """Returns one trip's operations as an f32 over the parameters. Loops that poll count for nothing."""
     own, loops = _trip(body, placed, unpolled)
     total: ir.Value = ir.const(ir.F32, own)
     for loop in loops:
@@ -60,7 +60,7 @@ class Durations:
         self._placed = {at: ops for x in functions for at, ops in schedule(x.body, x.results).items()}
 
     def unpolled(self, known: Known) -> Loops:
-        """The loops that are sure to end soon in a call with these numbers. Most calls agree on them."""
+        """Returns the loops that are sure to end soon in a call with these numbers. Most calls agree."""
         found: set[ir.Statement] = set()
         for loop in self._counted:
             # The bound of a loop that can end early may be far too high to charge to the loop around it.
@@ -73,7 +73,7 @@ class Durations:
         return frozenset(found)
 
     def _work(self, loop: ir.For, unpolled: Container[ir.Statement], known: Known) -> int | None:
-        """The operations of a whole loop, or None if they depend on a number that is not known."""
+        """Returns the operations of a whole loop, or None if they depend on a number that is not known."""
         start, stop = known.number(loop.start), known.number(loop.stop)
         if start is None or stop is None:
             return None

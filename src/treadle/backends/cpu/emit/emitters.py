@@ -89,11 +89,11 @@ class Emitter(OperationWriter):
         return self.bases[buffer]
 
     def _offset(self, passed: ir.Value | ir.Buffer) -> int:
-        """Where the frame has a value or an address that the caller passes."""
+        """Returns where the frame has a value or an address that the caller passes."""
         return self.module.arguments[passed]
 
     def aliasing(self, buffer: ir.Buffer) -> str:
-        """The suffix of an access which says that it touches no other buffer."""
+        """Returns the metadata that tells LLVM that an access touches no other buffer."""
         if buffer.space != "storage":
             return ""
         number = self._scopes.setdefault(buffer.memory, len(self._scopes))
@@ -107,7 +107,7 @@ class Emitter(OperationWriter):
         return self.stack(size)
 
     def scratch(self, size: int) -> str:
-        """Memory that belongs to the thread that runs this function."""
+        """Reserves memory that belongs to the thread that runs this function."""
         return self.in_frame(self.module.reserve(size, CACHE_LINE))
 
 
@@ -127,7 +127,7 @@ class TaskEmitter(Emitter):
         self._private = private
 
     def reserve(self, size: int) -> int:
-        """The offset of new space below the frame."""
+        """Reserves space below the frame, and returns its offset."""
         self.loop_bytes += size
         return -self.loop_bytes
 

@@ -15,7 +15,7 @@ from treadle.backends.cpu.layouts import FAULT_DATA, FAULT_KEY, FAULT_LOCK
 
 
 class Failures:
-    """Accesses to a record are volatile, which keeps LLVM from holding it in the loop's registers."""
+    """Emits writes to a fault record. They are volatile, to keep it out of the loop's registers."""
 
     _first = 0
     """The number from which the sites are counted."""
@@ -36,7 +36,7 @@ class Failures:
     def note(
         self, call: int, site: ir.Site, values: Sequence[Term], iteration: Term, failing: Term | None
     ) -> None:
-        """`failing` has the lanes that failed, of which the first is the earliest. None stands for all."""
+        """Records a failure if it is the earliest so far. `failing` masks the lanes, and None means all."""
         code, record = self._code, self._record(call)
         lane: Term | int = 0
         if failing and failing.lanes > 1:
@@ -56,7 +56,7 @@ class Failures:
 
 
 class ChunkFailures(Failures):
-    """Its records count sites from the loop's first, so that equal loops of a program have equal code."""
+    """A chunk's own records. They count sites from the loop's first, so equal loops have equal code."""
 
     _code: TaskEmitter
 
@@ -80,10 +80,8 @@ class ChunkFailures(Failures):
         for call, own in self._own.items():
             key = self._key(own)
             with code.when(code.op("ne", key, 0), rarely=True):
-                first, shared = (
-                    code.passed(self._first),
-                    code.advance("%frame", code.passed(code.module.faults[call])),
-                )
+                first = code.passed(self._first)
+                shared = code.advance("%frame", code.passed(code.module.faults[call]))
                 key = code.op("sub", key, code.op("lsh", code.op("cast", first, type=ir.U64), 32))
                 lock = code.advance(shared, FAULT_LOCK)
                 with code.repeat() as locked:

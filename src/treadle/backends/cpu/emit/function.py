@@ -17,11 +17,11 @@ from treadle.backends.cpu.layouts import ENTRY, FAULT_DATA, FAULT_KEY, SLOT, Fra
 from treadle.ir.schedule import schedule
 
 _FORMATS = {"bool": "?7x", "i32": "i4x", "u32": "I4x", "i64": "q", "u64": "Q", "f32": "f4x", "f64": "d"}
-"""For `struct`, each number in a slot of its own."""
+"""The `struct` format of each type, padded to a slot."""
 
 
 def emit(function: ir.Function, machine: Machine, unpolled: Loops) -> tuple[LlvmModule, FrameLayout]:
-    """Every loop but the `unpolled` ones looks for Ctrl-C."""
+    """Returns a function's module and its frame's layout. All loops but the `unpolled` look for Ctrl-C."""
     module = LlvmModule(function, machine, unpolled)
     code = Emitter(module)
     for fault in module.faults:

@@ -18,13 +18,13 @@ def spell(type: ScalarType, lanes: int = 1) -> str:
 
 
 def mangle(type: ScalarType, lanes: int) -> str:
-    """A type as part of an intrinsic's name."""
+    """Spells a type as part of an intrinsic's name."""
     name = f"{'f' if type.is_float else 'i'}{type.bits}"
     return name if lanes == 1 else f"v{lanes}{name}"
 
 
 def stored(type: ScalarType) -> ScalarType:
-    """The type that stands for this one in memory."""
+    """Returns the type that stands for this one in memory."""
     return U8 if type is BOOL else type
 
 
@@ -85,7 +85,7 @@ class InstructionWriter:
         self._in_frame: dict[int, str] = {}
 
     def define(self, parameters: str) -> str:
-        """The function's text from its parameters on."""
+        """Returns the function's text from its parameters on."""
         lines = "\n".join([*self._prologue, *self._lines])
         return f"({parameters}) #0 {{\n{lines}\n  ret void\n}}"
 
@@ -108,7 +108,7 @@ class InstructionWriter:
         return Term(self.name(instruction), type, lanes)
 
     def call(self, name: str, result: str, *arguments: Term | str, flags: str = "") -> str:
-        """The text of a call. An argument that is text is a type, a space and a name."""
+        """Declares a function, and returns a call's text. An argument that is text is a type and a name."""
         if name not in self.module.declarations:
             types = (a.spelled if isinstance(a, Term) else a.rpartition(" ")[0] for a in arguments)
             self.module.declarations[name] = f"declare {result} @{name}({', '.join(types)})"
@@ -147,7 +147,7 @@ class InstructionWriter:
 
     @contextmanager
     def repeat(self, *, aligned: bool = False) -> Iterator[str]:
-        """An endless loop. It gives the label that leaves it."""
+        """Emits an endless loop around the block, and gives the label that leaves it."""
         head, end = self.label(), self.label()
         self.start(head)
         yield end
@@ -177,7 +177,7 @@ class InstructionWriter:
         self.do(f"store {self.spread(value, cell.lanes)}, ptr {cell.pointer}")
 
     def advance(self, pointer: str, count: Term | int, size: int = 1) -> str:
-        """The address `count` items of `size` bytes further on. An i32 count is signed."""
+        """Returns the address `count` items of `size` bytes further on. An i32 count is signed."""
         if (count if isinstance(count, int) else count.number) == 0:
             return pointer
         steps = f"i64 {count}" if isinstance(count, int) else count
@@ -215,7 +215,7 @@ class InstructionWriter:
         return self._in_frame[offset]
 
     def frame_number(self, offset: int, type: ScalarType) -> Term:
-        """A number in the frame that does not change while this function runs."""
+        """Loads a number in the frame that does not change while this function runs."""
         with self.prologue():
             return self.load(self.in_frame(offset), type)
 
@@ -229,9 +229,8 @@ class InstructionWriter:
     def spread(self, value: Term, lanes: int) -> Term:
         if value.lanes == lanes:
             return value
-        single = self.term(
-            f"insertelement {spell(value.type, lanes)} poison, {value}, i32 0", value.type, lanes
-        )
+        inserted = f"insertelement {spell(value.type, lanes)} poison, {value}, i32 0"
+        single = self.term(inserted, value.type, lanes)
         return self.term(f"shufflevector {single}, {single}, {zeros(I32, lanes)}", value.type, lanes)
 
     def shuffle(self, left: Term, right: Term, picks: Iterable[int]) -> Term:
@@ -239,7 +238,7 @@ class InstructionWriter:
         return self.term(f"shufflevector {left}, {right}, {order}", left.type, order.lanes)
 
     def join(self, parts: list[Term]) -> Term:
-        """One vector from a power of two of equally long ones."""
+        """Concatenates equally long vectors, whose number is a power of two."""
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [self.shuffle(low, high, range(2 * low.lanes)) for low, high in pairs]
@@ -252,7 +251,7 @@ class InstructionWriter:
         return self.term(f"extractelement {value}, {position}", value.type)
 
     def opaque(self, mask: Term) -> Term:
-        """The same mask, about which LLVM knows nothing."""
+        """Returns the same mask in a form about which LLVM knows nothing."""
         bits = self.name(f"zext i{mask.lanes} {self.name(f'bitcast {mask} to i{mask.lanes}')} to i64")
         hidden = self.name(f'call i64 asm "", "=r,0"(i64 {bits}) readnone')
         narrow = self.name(f"trunc i64 {hidden} to i{mask.lanes}")

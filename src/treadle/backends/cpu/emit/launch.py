@@ -18,7 +18,7 @@ _CHUNK_COST = 8192.0
 """The least work that is worth handing to another thread: a few microseconds."""
 _CHUNKS_PER_THREAD = 32
 _SCATTER_CHUNKS_PER_THREAD = 4
-"""Fewer, since each chunk of a scatter clears and merges a private copy."""
+"""A scatter gets fewer chunks, since each one clears and merges a private copy."""
 _SHORT_ROW = 4
 _SHORT_BODY = 160
 
@@ -75,7 +75,7 @@ def _launcher(module: LlvmModule) -> str:
 
 
 def _lanes(module: LlvmModule, loop: ir.Parallel) -> int:
-    """How many iterations share a vector, if vectors turn out to pay."""
+    """Returns how many iterations share a vector, if vectors turn out to pay."""
     lanes = module.machine.lanes
     private = sum(map(local_bytes, private_buffers(loop)))
     row = ir.number_of(loop.extents[-1])
@@ -92,7 +92,7 @@ def _lanes(module: LlvmModule, loop: ir.Parallel) -> int:
 
 
 def _divide(code: Emitter, total: Term, worthwhile: Term, lanes: Term, per_thread: Term) -> tuple[Term, Term]:
-    """The size of a chunk and their number, which is at least 1. Several have a power of two as size.
+    """Returns the size of a chunk and their number, at least 1. With several, the size is a power of two.
 
     `worthwhile` is the number of chunks that the loop has work for.
     """

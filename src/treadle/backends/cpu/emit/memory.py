@@ -17,7 +17,7 @@ _PREFETCH_BYTES = 2048
 
 
 def flat_index(code: Emitter, access: ir.Access) -> Term:
-    """The number of the element, which fits an i32 because no buffer has more."""
+    """Returns the element's flat index, which fits an i32 because no buffer has more elements."""
     index, *inner = code.values(access.indices) or [constant(ir.I32, 0)]
     for extent, position in zip(access.buffer.shape[1:], inner, strict=True):
         width = code.value(extent)
@@ -67,7 +67,7 @@ class Transfer:
         return not self.uniform and not self.spacing
 
     def _spacing(self) -> int:
-        """How many scalars apart the lanes are likely to be, or 0 if not few."""
+        """Returns how many scalars apart the lanes are likely to be, or 0 if that is not a few."""
         if self.interleaved or self.offset.lanes > 1 or self.index.stride is None:
             return 0
         spacing, uneven = divmod(self.index.stride * self.buffer.itemsize, self.type.size)
@@ -129,7 +129,7 @@ class Transfer:
         return cast(T, result and code.get(result))
 
     def _run_address(self, first: Term, offset: Term) -> str:
-        """An i32 index could wrap for all that LLVM knows, so it would widen each one anew in every step.
+        """Returns a run's address in a form that spares LLVM from widening an i32 index in every step.
 
         The index less the row's progress is mostly the same along the row, and cannot wrap, since neither
         is negative. LLVM then steps through memory with one register.
@@ -167,7 +167,7 @@ class Transfer:
             code.do(code.intrinsic("prefetch.p0", "void", f"ptr {ahead}", "i32 0", "i32 3", "i32 1"))
 
     def _thin(self, pieces: list[Term], field: int) -> Term:
-        """One scalar in every few, from as many vectors."""
+        """Gathers every nth scalar of n vectors, from `field` on, into one vector."""
         result, *rest = pieces
         width = result.lanes
         slots = range(field, width * len(pieces), len(pieces))
@@ -189,9 +189,8 @@ class Transfer:
         for slot in range(0, code.lanes * spacing, width):
             piece = code.shuffle(value, value, (at // spacing for at in range(slot, slot + width)))
             pointer = f"ptr {code.advance(start, slot, self.type.size)}"
-            self._masked_write(
-                f"store.{mangle(self.type, width)}.p0", piece, pointer, self._piece_mask(slot, width)
-            )
+            mask = self._piece_mask(slot, width)
+            self._masked_write(f"store.{mangle(self.type, width)}.p0", piece, pointer, mask)
 
     def _piece_lanes(self) -> int:
         """Spaced runs move a register at a time, since LLVM takes wider shuffles apart lane by lane."""
@@ -199,7 +198,7 @@ class Transfer:
         return self.code.lanes if self.spacing == 1 else min(self.code.lanes, register)
 
     def _piece_mask(self, slot: int, width: int) -> Term:
-        """Part of the mask, with a gap for each scalar that lies between two lanes."""
+        """Returns part of the mask, with a gap for each scalar that lies between two lanes."""
         lanes, spacing = self.code.lanes, self.spacing
         picks = (lanes if at % spacing else at // spacing for at in range(slot, slot + width))
         return self.code.shuffle(self._lane_mask(), zeros(ir.BOOL, lanes), picks)
@@ -240,6 +239,5 @@ class Transfer:
 
     def _masked_write(self, name: str, value: Term, where: str, mask: Term) -> None:
         alignment = constant(ir.I32, self.type.size)
-        self.code.do(
-            self.code.intrinsic(f"masked.{name}", "void", value, where, alignment, mask) + self.suffix
-        )
+        call = self.code.intrinsic(f"masked.{name}", "void", value, where, alignment, mask)
+        self.code.do(call + self.suffix)

@@ -14,7 +14,7 @@ _FIRST_SCOPE = 3
 
 
 class LlvmModule:
-    """After its fixed slots the frame has addresses, parameters, faults, results and large local arrays."""
+    """One module. Its frame has fixed slots, then addresses, parameters, faults, results and large locals."""
 
     def __init__(self, function: ir.Function, machine: Machine, unpolled: frozenset[ir.Statement]) -> None:
         self.unpolled = unpolled
@@ -36,14 +36,14 @@ class LlvmModule:
         self._functions: dict[str, tuple[str, bool]] = {}
         """Each function's name and whether it has loops of the user's, by the text that follows the name."""
         self.subroutines: dict[ir.Function, tuple[str, list[int]]] = {}
-        """The name of each, and where in the frame it leaves its results."""
+        """Each subroutine's name, and where in the frame it leaves its results."""
         self.launcher = ""
         """The name of the function that starts a parallel loop, once there is one."""
         self.polls = False
         """Whether any of its code looks for Ctrl-C."""
 
     def reserve(self, size: int, alignment: int = SLOT) -> int:
-        """The offset of new space in the frame."""
+        """Reserves space in the frame, and returns its offset."""
         offset = self.frame_bytes + -self.frame_bytes % alignment
         self.frame_bytes = offset + size
         return offset
@@ -54,12 +54,12 @@ class LlvmModule:
         return f"@{name}"
 
     def parts(self) -> dict[bool, str]:
-        """Separate modules for the functions with loops and for those without, which need less optimising."""
+        """Returns a module for the functions with loops and one for the rest, which need less optimising."""
         kinds = dict.fromkeys(has_loops for _, has_loops in self._functions.values())
         return {has_loops: self.text(leave_out=not has_loops) for has_loops in kinds}
 
     def text(self, leave_out: bool | None = None) -> str:
-        """The functions whose `has_loops` equals `leave_out` are only declared."""
+        """Returns the module's text. The functions whose `has_loops` equals `leave_out` are only declared."""
         functions = [
             f"declare void @{name}{text[: text.index(')') + 1]}"
             if has_loops is leave_out
@@ -85,6 +85,6 @@ class LlvmModule:
 
 
 def alias_scope(number: int) -> str:
-    """The suffix of an access which says that it touches only this one of its function's buffers."""
+    """Returns the metadata which says that an access touches only this one of its function's buffers."""
     scope = _FIRST_SCOPE + 3 * number
     return f", !alias.scope !{scope + 1}, !noalias !{scope + 2}"

@@ -27,7 +27,7 @@ _FALSE = constant(BOOL, False)
 
 
 class OperationWriter(InstructionWriter):
-    """No operation traps or gives poison, since lanes that are switched off compute on anything."""
+    """Emits pure operations. None traps or gives poison, since lanes that are off compute on anything."""
 
     def op(
         self, name: str, *operands: Term | Number, type: ScalarType | None = None, fast: bool = False
@@ -58,7 +58,7 @@ class OperationWriter(InstructionWriter):
 
     @contextmanager
     def count(self, start: Term | int, stop: Term | int, step: Term | int = 1) -> Iterator[Term]:
-        """A loop over i32 numbers that are not negative."""
+        """Emits a loop over i32 numbers that are not negative, and gives its index."""
         counter = self.cell_of(constant(I32, start) if isinstance(start, int) else start)
         with self.repeat() as end:
             index = self.get(counter)
@@ -178,7 +178,7 @@ class OperationWriter(InstructionWriter):
 
 
 def _stride(name: str, args: list[Term]) -> int | None:
-    """The likely stride of an integer operation's result."""
+    """Returns the likely stride of an integer operation's result."""
     if name in ("select", "min", "max"):
         # Wrapping or clamping an index leaves most runs of lanes as they were.
         return next((arg.stride for arg in args[-2:] if arg.stride), None)
@@ -206,7 +206,7 @@ def _stride(name: str, args: list[Term]) -> int | None:
 def divide_by_root(
     code: OperationWriter, operation: ir.Op, term_of: Callable[[ir.Value], Term]
 ) -> Term | None:
-    """A fast `a / sqrt(x)` or `a / (b * sqrt(x))` on vectors of f32, or None for anything else.
+    """Emits a fast `a / sqrt(x)` or `a / (b * sqrt(x))` on vectors of f32, or else returns None.
 
     It takes the processor's estimate of the inverse root, and one step of Newton's method.
     """

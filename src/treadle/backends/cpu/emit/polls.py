@@ -18,11 +18,11 @@ from treadle.backends.cpu.emit.module import TOUCHES_NO_BUFFER
 from treadle.backends.cpu.layouts import NEXT_LOOK, POLL, POOL
 
 BETWEEN_POLLS = 1 << 23
-"""In operations. Even if every access misses the caches, that takes a fraction of a second."""
+"""The operations between two polls. Even if every access misses the caches, that is under a second."""
 
 
 class Polls:
-    """Once the call has been stopped, the function returns from wherever it is."""
+    """Emits one function's polls. Once the call has been stopped, the function returns from where it is."""
 
     def __init__(self, code: Emitter) -> None:
         self._code = code
@@ -46,7 +46,7 @@ class Polls:
         code.jump_unless(code.op("le", 0, code.load_atomic(code.in_frame(NEXT_LOOK), ir.I64)), self._stopped)
 
     def period(self, body: ir.Block, runs: int = 1) -> ir.Value:
-        """How many trips may pass between two polls, as a u32, if each runs the body so often."""
+        """Returns how many trips may pass between two polls, as a u32, if each runs the body `runs` times."""
         module = self._code.module
         trips = ir.op("div", BETWEEN_POLLS / runs, weight(body, module.placed, module.unpolled))
         return ir.op("max", ir.cast(trips, ir.U32), 1)

@@ -21,13 +21,13 @@ _SPINS = 4000
 """How often a thread looks for news before it sleeps: some tens of microseconds to a few hundred."""
 _NAP_MICROSECONDS = 50
 _FIRST_LOOK, _BETWEEN_LOOKS = 4 * 10**8, 10**8
-"""In nanoseconds. A call that ends before the first look for Ctrl-C always runs to its end."""
+"""The nanoseconds before the first look for Ctrl-C, and between later ones."""
 _WORKER, _CHUNKS = Term("%worker", ir.I32), Term("%chunks", ir.I32)
 _OFF, _ON = constant(ir.I32, 0), constant(ir.I32, 1)
 
 
 def source(triple: str, machine: Machine) -> tuple[str, list[str]]:
-    """The LLVM IR, and the names of the functions of CPython's that it calls."""
+    """Returns the pool's LLVM IR, and the names of CPython's functions that it calls."""
     module = LlvmModule(ir.Function("pool", (), (), []), machine, frozenset())
     functions = []
     for header, parameters, body in [
@@ -87,9 +87,8 @@ class _PoolCode(OperationWriter):
                 self.jump_unless(self.op("lt", 0, left), spent)
                 chunk = self.op("sub", self.load(self._field(layouts.SEAT_END, owner), ir.I32), left)
                 self._poll(frame := self._pointer(layouts.JOB_FRAME), _WORKER)
-                with self.when(
-                    self.op("le", 0, self.load_atomic(self.advance(frame, layouts.NEXT_LOOK), ir.I64))
-                ):
+                next_look = self.load_atomic(self.advance(frame, layouts.NEXT_LOOK), ir.I64)
+                with self.when(self.op("le", 0, next_look)):
                     self.do(f"call void {self._pointer(layouts.JOB_TASK)}(ptr {frame}, {chunk}, {_WORKER})")
                 self.set(ran, self.op("add", self.get(ran), 1))
             with self.when(self.op("ne", self.get(ran), 0)):
@@ -150,11 +149,8 @@ class _PoolCode(OperationWriter):
                 self.when(self.op("ne", self.load_atomic(asleep, ir.I32, "seq_cst"), 0)),
                 self.when(self.op("ne", self.update("xchg", asleep, _OFF, "seq_cst"), 0)),
             ):
-                self.do(
-                    self.call(
-                        "PyThread_release_lock", "void", f"ptr {self._pointer(layouts.SEAT_LOCK, worker)}"
-                    )
-                )
+                lock = self._pointer(layouts.SEAT_LOCK, worker)
+                self.do(self.call("PyThread_release_lock", "void", f"ptr {lock}"))
 
     def watch(self) -> None:
         """Sets the frame's `NEXT_LOOK` to -1, which stops every thread, if Ctrl-C is to end the call.
@@ -170,16 +166,14 @@ class _PoolCode(OperationWriter):
             self.store_atomic(next_look, self.op("add", now, _FIRST_LOOK))
             self.jump(self.done)
         self.jump_unless(self.op("le", due, now), self.done)
-        thread = self._python(
-            ir.U64 if ctypes.sizeof(ctypes.c_ulong) == 8 else ir.U32, "PyThread_get_thread_ident"
-        )
+        unsigned_long = ir.U64 if ctypes.sizeof(ctypes.c_ulong) == 8 else ir.U32
+        thread = self._python(unsigned_long, "PyThread_get_thread_ident")
         main = self.load(self._field(layouts.MAIN_THREAD), ir.U64)
         self.jump_unless(self.op("eq", self.op("cast", thread, type=ir.U64), main), self.done)
         self.store_atomic(next_look, self.op("add", now, _BETWEEN_LOOKS))
         gil = self._python(ir.I32, "PyGILState_Ensure")
-        handler = self.name(
-            self.call("PyObject_CallNoArgs", "ptr", f"ptr {self._pointer(layouts.HANDLER_NOW)}")
-        )
+        handler_now = self._pointer(layouts.HANDLER_NOW)
+        handler = self.name(self.call("PyObject_CallNoArgs", "ptr", f"ptr {handler_now}"))
         self.do(self.call("Py_DecRef", "void", f"ptr {handler}"))
         with (
             self.when(self.term(f"icmp eq ptr {handler}, {self._pointer(layouts.RAISING_HANDLER)}", ir.BOOL)),

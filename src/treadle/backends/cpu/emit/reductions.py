@@ -152,7 +152,7 @@ class TreeFold(LaneFold):
         code.set(self._appended, code.op("add", appended, lanes))
 
     def _grandparent(self, a: Node, b: Node, c: Node, d: Node) -> Node:
-        """With eight lanes, a shuffle between a vector's halves is slow, so there is only one, at the end."""
+        """Folds four vectors into one. Eight lanes are shuffled across halves only once, as that is slow."""
         code = self._code
         if code.lanes != 8 or any(term.type.size != 4 for term in a):
             return self._pair(self._pair(a, b), self._pair(c, d))

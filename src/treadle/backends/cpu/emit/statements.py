@@ -162,11 +162,8 @@ class StatementEmitter:
     def _subroutine_call(self, call: ir.SubroutineCall) -> None:
         code = self._code
         name, results = code.module.subroutines[call.function]
-        arguments = [
-            "ptr %frame",
-            *(f"ptr {code.base(x)}" for x in call.buffers),
-            *code.values(call.arguments),
-        ]
+        bases = [f"ptr {code.base(buffer)}" for buffer in call.buffers]
+        arguments = ["ptr %frame", *bases, *code.values(call.arguments)]
         code.do(f"call void {name}({', '.join(map(str, arguments))})")
         self._polls.leave_if_stopped()
         if effects_of(call.function).can_fail:
@@ -298,7 +295,7 @@ class StatementEmitter:
         self._taken = [cell for cell in self._taken if cell not in (broken.departed, continued.departed)]
 
     def _counter(self, loop: ir.For) -> tuple[StackSlot, Term]:
-        """A counter that all lanes share, and its limit. It counts trips if the lanes start apart."""
+        """Returns a counter that all lanes share, and its limit. It counts trips if the lanes start apart."""
         code = self._code
         start, stop = code.value(loop.start), code.value(loop.stop)
         if start.lanes == 1:

@@ -23,9 +23,9 @@ from treadle.compiler.analysis.contention import appends, scatters
 _LONG_BODY = 100
 """Past this many statements and operations, a second copy of the body is not worth compiling."""
 _SHORT_BODY = 12
-"""Up to this many, a reduction spends much of its time on folding."""
+"""In a body of up to this size, a reduction spends much of its time on folding."""
 _SHORT_MAP = 40
-"""Up to this many, a body of plain loads and stores waits mostly for memory."""
+"""A body of plain loads and stores of up to this size waits mostly for memory."""
 
 
 def body_size(module: LlvmModule, loop: ir.Parallel) -> int:
@@ -33,7 +33,7 @@ def body_size(module: LlvmModule, loop: ir.Parallel) -> int:
 
 
 class Task:
-    """Neighbouring iterations along the last axis share a vector. A row's last vector is masked."""
+    """Emits a chunk's function. Neighbours along the last axis share a vector; a row's last is masked."""
 
     def __init__(self, module: LlvmModule, loop: ir.Parallel, call: int, lanes: int) -> None:
         self.code = code = TaskEmitter(module, lanes, private_buffers(loop))
@@ -62,7 +62,7 @@ class Task:
         self._prefetches = module.machine.avx512 or bool(self._trees) or body_size(module, loop) > _SHORT_BODY
         self._period = self._polls.period(loop.body)
         self._polls_each_vector = bool(self._trees) and (ir.number_of(self._period) or 0) < BLOCK_VECTORS
-        """A tree's block has a fixed size, which inner loops can make too long to wait for."""
+        """Whether it must poll inside a tree's block, whose fixed size inner loops can make too slow."""
         self._counters = self._locate(begin)
         self._blocks(count)
         for fold in self._folds:
@@ -83,7 +83,7 @@ class Task:
         )
 
     def _locate(self, flat: Term) -> list[StackSlot]:
-        """The counters of the iteration with this number."""
+        """Returns the counters of the iteration with this flat number."""
         code = self.code
         inner = []
         for extent in reversed(code.values(self._loop.extents[1:])):

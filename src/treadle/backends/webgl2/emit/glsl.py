@@ -26,7 +26,7 @@ _BITCASTS = {
 
 
 def emit_glsl(fragment: LoweredFragment, row: int) -> str:
-    """A shader that covers a texture of words, whose rows have `row` texels."""
+    """Returns a shader that covers a texture of words, whose rows have `row` texels."""
     outputs = [_OUTPUTS[output] for output in fragment.outputs]
     return GlslEmitter(fragment).module(
         row,
@@ -37,7 +37,7 @@ def emit_glsl(fragment: LoweredFragment, row: int) -> str:
 
 
 def _bisect(index: str, choices: list[str], first: int) -> str:
-    """Mesa takes many seconds to compile an indexed array of a few hundred variables."""
+    """Picks by nested conditions, since Mesa takes seconds to compile a large indexed array."""
     if len(set(choices)) == 1:
         return choices[0]
     half = len(choices) // 2
@@ -52,7 +52,7 @@ class GlslEmitter(CLikeEmitter):
         self._names |= {output: output.name for output in fragment.outputs}
 
     def module(self, row: int, declarations: list[str], start: list[str], ending: list[str]) -> str:
-        """The whole shader, in which `start` and `ending` surround the function's body."""
+        """Returns the whole shader, in which `start` and `ending` surround the function's body."""
         self.line(f"layout(std140) uniform {UNIFORM_BLOCK} {{")
         for param in self.function.params:
             # A 64-bit number is never used, and only keeps its place.

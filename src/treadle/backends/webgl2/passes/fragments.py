@@ -45,9 +45,9 @@ def finish_fragment(
     lower_stores: Callable[[ir.Block, words.Views], ir.Block] = lambda block, views: block,
     output: ir.Buffer = TEXEL,
 ) -> LoweredFragment | None:
-    """The function has no `Check`, and after `lower_stores` it stores to no texture. Raises `Declined`.
+    """Lowers a function that has no `Check`, nor stores once `lower_stores` has run. Raises `Declined`.
 
-    None if it turns out to do nothing.
+    Returns None if it turns out to do nothing.
     """
     function = simplify(function)
     views = {**own_views(), output: output}
@@ -71,7 +71,7 @@ def finish_fragment(
 
 
 class _Texels(ir.Rewriter):
-    """A texture holds single u32 words, whatever a storage buffer's best word would be."""
+    """Splits accesses into single u32 words, which are all that a texture holds."""
 
     def __init__(self, views: words.Views) -> None:
         super().__init__()
@@ -111,6 +111,6 @@ class Answerer(Reporter):
 
 
 def most_words(function: ir.Function) -> int:
-    """The most words that the numbers of any one message take."""
+    """Returns the most words that the numbers of any one message take."""
     checks = (each for each in ir.walk(function.body) if isinstance(each, ir.Check))
     return max((check.site.packing.size // 4 for check in checks), default=0)

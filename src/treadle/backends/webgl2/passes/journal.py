@@ -15,7 +15,7 @@ from treadle.compiler.analysis.effects import Effects
 from treadle.errors import Declined
 
 _MOST_ENTRIES = 512
-"""With many more, a driver takes tens of seconds to compile the shader."""
+"""The limit on a journal's entries. With many more, a shader takes tens of seconds to compile."""
 
 
 class JournalSection(NamedTuple):
@@ -41,7 +41,7 @@ def _too_many() -> Declined:
 
 
 class Journal(ir.Rewriter):
-    """Entries for the same word always hold the same value, so their order does not matter."""
+    """Turns stores into entries. Those for one word hold the same value, so their order does not matter."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -83,7 +83,7 @@ class Journal(ir.Rewriter):
             self.mapping[statement] = self._load(statement)
 
     def _aliases(self, access: ir.Access) -> list[tuple[ir.Value, ir.Var]]:
-        """For each entry that may be for the same word: whether it is, and its word."""
+        """Returns, for each entry that may be for the same word, the test of whether it is, and its word."""
         index = access.indices[0]
         return [
             (ir.op("eq", self.emit(ir.Get(entry.address)), self.value(index)), entry.word)
@@ -105,7 +105,7 @@ class Journal(ir.Rewriter):
 
 
 class _StoreUnroller(ir.Cloner):
-    """An entry records one word, so a loop that stores to several is unrolled."""
+    """Unrolls a loop that stores to several words, since an entry records only one."""
 
     def statement(self, statement: ir.Statement) -> None:
         if not isinstance(statement, (ir.For, ir.Loop)) or not _stores_widely(statement):

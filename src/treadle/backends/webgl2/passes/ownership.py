@@ -46,7 +46,7 @@ def _refuse(loop: ir.Parallel, cause: str, remedy: str) -> Declined:
 
 
 def own_store(loop: ir.Parallel) -> ir.Store | None:
-    """One of the loop's stores, which all go to one element; None if it has none. Raises `Declined`."""
+    """Returns one of the loop's stores, if any, which must all go to one element. Raises `Declined`."""
     for reduction in loop.reductions:
         raise _refuse(loop, f"reduces into `{reduction.partials[0].name}`", "reductions need another tier")
     accesses = (each for each in ir.walk(loop.body) if isinstance(each, ir.Access))
@@ -121,7 +121,7 @@ def invert(loop: ir.Parallel, store: ir.Store, number: Numbers) -> Inverse:
 
 
 def _at_most(extent: ir.Value, number: Numbers) -> int | None:
-    """A condition or an earlier failure can only empty a loop."""
+    """Returns an upper bound on an extent, which a condition or an earlier failure can only make 0."""
     while (found := number(extent)) is None and ir.is_op(extent, "select") and extent.args[2] is ir.ZERO:
         extent = extent.args[1]
     return found

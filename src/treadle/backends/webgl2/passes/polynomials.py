@@ -15,7 +15,7 @@ _MOST_TERMS = 64
 
 
 class Polynomials:
-    """Wrapping arithmetic is exact modulo 2**32, so i32 and u32 are alike here."""
+    """Some values as polynomials. Wrapping is exact modulo 2**32, so i32 and u32 are alike here."""
 
     def __init__(self, values: Iterable[ir.Value]) -> None:
         self._atoms: list[ir.Value] = []
@@ -51,7 +51,7 @@ class Polynomials:
     def affine(
         self, value: ir.Value, unknowns: Collection[ir.Value]
     ) -> tuple[ir.Value, dict[ir.Value, ir.Value]] | None:
-        """A base and the stride of each unknown that occurs, all free of the unknowns, if there are such."""
+        """Returns a value as a base and a stride for each unknown, or None if it is not affine in them."""
         base: ir.Value = ir.ZERO
         strides: dict[ir.Value, ir.Value] = {}
         for term, coefficient in self._forms[value].items():
