@@ -70,9 +70,8 @@ def _check_buffer(buffer: ir.Buffer) -> None:
         f"the elements of `{buffer.name}` are not aligned",
     )
     if buffer.space != "storage":
-        nbytes = buffer.itemsize * math.prod(int(ir.number_of(extent) or 0) for extent in buffer.shape)
         most = LARGEST_SHARED if buffer.space == "shared" else ir.I32.highest
-        require(0 < nbytes <= most, f"the {buffer.space} array `{buffer.name}` has an impossible size")
+        require(0 < buffer.nbytes <= most, f"the {buffer.space} array `{buffer.name}` has an impossible size")
 
 
 def _launch_of(function: ir.Function) -> ir.Workgroups | None:

@@ -11,12 +11,10 @@ from treadle import cache, ir
 from treadle.graph.nodes import (
     Action,
     ArrayName,
-    Call,
     Command,
     Held,
     Input,
     Node,
-    Operation,
     Step,
     Unproved,
     walk,
@@ -71,19 +69,10 @@ def numbers_of(call: Step, plain: Mapping[ir.Value, Any]) -> list[Any]:
     return [plain.get(each) if isinstance(each, ir.Value) else each for each in given]
 
 
-def call_graph(routine: Routine, *, clears: bool = False) -> Graph:
-    """Returns the graph of one call, whose inputs are the routine's parameters."""
-    inputs = [Input("number", type, is_plain=True) for type in routine.param_types]
-    arrays = [ArrayName() for _ in routine.writes]
-    results = tuple(Held("result", type) for type in routine.result_types)
-    call = Call.of(routine, arrays, [*inputs], results=results, clears=clears)
-    return Graph(routine.name, [call], inputs, [*results], arrays)
-
-
-def operation_graph(node: Operation, result_types: Sequence[ir.ScalarType]) -> Graph:
-    """Returns the graph of one operation like the given one, with its arrays and numbers as inputs."""
-    inputs = [Input("number", type, is_plain=True) for type in node.number_types]
-    arrays, results = [ArrayName() for _ in node.arrays], tuple(Held("result", x) for x in result_types)
+def graph_of(node: Step, types: Sequence[ir.ScalarType], result_types: Sequence[ir.ScalarType] = ()) -> Graph:
+    """Returns the graph of one step like this one, whose arrays and numbers are given at each run."""
+    inputs = [Input("number", type, is_plain=True) for type in types]
+    arrays, results = [ArrayName() for _ in node.writes], tuple(Held("result", x) for x in result_types)
     own = replace(node, arrays=arrays, numbers=[*inputs], results=results, sources=frozenset(), settings=None)
     return Graph(node.name, [own], inputs, [*results], arrays)
 

@@ -110,7 +110,7 @@ def in_tree_order(values: Any, combine: Any, args: Any) -> Any:
 
 
 def _scale_count(count: Count, factor: i32, header: Array[i32]) -> None:
-    header[0] = count * factor
+    header[0] = count * factor  # type: ignore[assignment]
 
 
 def _raveled(values: Any) -> Any:

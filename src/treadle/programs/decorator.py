@@ -59,6 +59,8 @@ class Program(Decorated):
         if not inspect.isfunction(function):
             raise TypeError(f"@td.program goes on a function written with `def`, not on {function!r}")
         super().__init__(function, scope)
+        self._subject = f"program `{function.__name__}`"
+        self._signature = inspect.signature(function, follow_wrapped=False)
         kinds = {each.kind for each in self._signature.parameters.values()}
         is_simple = kinds <= {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD}
         self._arity = len(self._signature.parameters) if is_simple else -1

@@ -11,6 +11,7 @@ from treadle.graph import nodes
 from treadle.recording.arenas import Arena, slots_of
 from treadle.recording.portable import PlannedCall
 from treadle.recording.replays import Replay
+from treadle.runtime.explanations import in_sections
 
 
 def explain(plan: PlannedCall, arena: Arena, max_dispatches: int) -> str:
@@ -26,13 +27,8 @@ def explain(plan: PlannedCall, arena: Arena, max_dispatches: int) -> str:
         ],
         "Loops and indirect plans": list(_launches(replay)),
     }
-    lines = [
-        f"program {replay.graph.name}, on the {replay.driver.name} tier; "
-        f"at most {max_dispatches:,} dispatches on WebGPU"
-    ]
-    for title, entries in sections.items():
-        lines += [f"  {title}", *(f"    {entry}" for entry in entries or ["none"])]
-    return "\n".join(lines)
+    heading = f"program {replay.graph.name}, on the {replay.driver.name} tier"
+    return in_sections(f"{heading}; at most {max_dispatches:,} dispatches on WebGPU", sections)
 
 
 def _names(plan: PlannedCall) -> dict[Any, str]:

@@ -48,12 +48,6 @@ class ArenaSlot(Scalar):
     def read(self) -> Any:
         return self.__treadle_scalar__().read()
 
-    def astype(self, dtype: Any) -> Scalar:
-        return self.__treadle_scalar__().astype(dtype)
-
-    def __pos__(self) -> Scalar:
-        return self.__treadle_scalar__()
-
     def assign(self, value: Any) -> None:
         value = as_snapshot(value)
         if isinstance(value, Scalar) and value.dtype.kind == "f" and self.dtype.kind != "f":

@@ -6,8 +6,8 @@ import functools
 
 from treadle import ir
 from treadle.backends.base import DeviceNumber
-from treadle.graph.graphs import Graph
-from treadle.graph.nodes import Action, ArrayName, Draw, Input
+from treadle.graph.graphs import graph_of
+from treadle.graph.nodes import Action, Draw
 from treadle.graph.pipelines import INSTANCES, VEC2, VEC4, RenderPipeline, ShaderStage
 from treadle.graph.routines import Routine
 from treadle.render.pixels import Pixels, levels_of
@@ -24,11 +24,9 @@ class Drawing:
 
     def __init__(self, pipeline: RenderPipeline) -> None:
         self.name, self.pipeline = pipeline.name, pipeline
-        inputs = [Input("number", type, is_plain=True) for type in pipeline.number_types]
         count = pipeline.mesh_arrays + sum(len(stage.routine.writes) for stage in pipeline.stages)
-        arrays, self.writes = [ArrayName() for _ in range(1 + count)], [True, *[False] * count]
-        draw = Draw(self.name, arrays, self.writes, [*inputs], pipeline)
-        self.graph = Graph(self.name, [draw], inputs, [], arrays)
+        self.writes = [True, *[False] * count]
+        self.graph = graph_of(Draw(self.name, [], self.writes, [], pipeline), pipeline.number_types)
         self._executable = Executable(self.graph, f"the draw of `{self.name}`", _REMEDY)
 
     def __call__(self, operands: Operands) -> None:

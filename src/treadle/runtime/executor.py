@@ -12,7 +12,7 @@ from treadle.backends.registry import HOST
 from treadle.bounded import keep
 from treadle.compiler.schedule import CommandStep, FreeStep, LaunchStep, RepeatStep, Schedule, all_steps
 from treadle.errors import Declined, TierError
-from treadle.graph.graphs import Graph, call_graph, numbers_of, operation_graph
+from treadle.graph.graphs import Graph, graph_of, numbers_of
 from treadle.graph.nodes import Allocate, Call, Draw, Operation, walk
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import evaluator, folded, standardised
@@ -253,7 +253,8 @@ _GATE = evaluator((ir.select(_IS_OPEN, _COUNT, 0),), (_IS_OPEN, _COUNT))
 
 
 def _call(routine: Routine, clears: bool = False) -> Executable:
-    return Executable(call_graph(routine, clears=clears), f"{routine.kind} `{routine.name}`")
+    graph = graph_of(Call.of(routine, [], [], clears=clears), routine.param_types, routine.result_types)
+    return Executable(graph, f"{routine.kind} `{routine.name}`")
 
 
 _clearing_call = functools.partial(_call, clears=True)
@@ -270,9 +271,10 @@ _operations: dict[Hashable, Executable] = {}
 def executable_for(node: Operation, result_types: Sequence[ir.ScalarType]) -> Executable:
     """Returns the executable that runs operations like this one, on arrays of any length."""
     key = (node.name, node.parameters, node.functions, len(node.numbers))
-    return _operations.get(key) or keep(
-        _operations, key, Executable(operation_graph(node, result_types), f"`td.{node.name}`"), 256
-    )
+    if found := _operations.get(key):
+        return found
+    graph = graph_of(node, node.number_types, result_types)
+    return keep(_operations, key, Executable(graph, f"`td.{node.name}`"), 256)
 
 
 def home_of(numbers: Iterable[Any]) -> Driver:

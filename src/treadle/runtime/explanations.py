@@ -98,18 +98,22 @@ def explain(routine: Routine, numbers: Sequence[Any] | None, operands: Operands 
     proofs_of(routine).refuse_races(variant.summary)
     checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
     answers = {tier: _acceptance(tier, routine, numbers) for tier in TIERS}
+    loops = [line for top, outcome in variant.loops for line in _loop(top, outcome)]
     sections = {
-        "Loops": [line for top, outcome in variant.loops for line in _loop(top, outcome)]
-        or [_launch(routine)],
-        "Arrays": list(_roles(routine, variant)) or ["none"],
+        "Loops": loops or [_launch(routine)],
+        "Arrays": list(_roles(routine, variant)),
         "Checked as it runs": list(dict.fromkeys(checks)) or ["nothing: every index is proved in range"],
         "Tiers": [f"{tier}: {answer}" for tier, answer in answers.items()],
     }
     if operands:
         sections["Placement"] = [_placement(routine, operands, answers)]
-    lines = [f"{routine.kind} {routine.name}" + (", for typical sizes" if numbers is None else "")]
+    return in_sections(f"{routine.kind} {routine.name}{', for typical sizes' * (numbers is None)}", sections)
+
+
+def in_sections(heading: str, sections: Mapping[str, Sequence[str]]) -> str:
+    lines = [heading]
     for title, entries in sections.items():
-        lines += [f"  {title}", *(f"    {entry}" for entry in entries)]
+        lines += [f"  {title}", *(f"    {entry}" for entry in entries or ["none"])]
     return "\n".join(lines)
 
 

@@ -36,14 +36,9 @@ class Decorated:
         # Under `functools.wraps(other)`, the function's attributes include what `other` has cached of itself.
         vars(self).update({name: value for name, value in vars(function).items() if name not in dir(self)})
         frontend.remember(function, scope)
-        self._subject = f"{self._kind} `{function.__name__}`"
 
     def __repr__(self) -> str:
         return f"<treadle {self._kind} {self.__wrapped__.__qualname__}>"
-
-    @functools.cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__, follow_wrapped=False)
 
     def _made_from(self) -> tuple[Any, ...]:
         """Returns the function and the options with which a pickled copy calls `__init__`."""
@@ -73,6 +68,7 @@ class Compiled(Decorated):
         self.py_func = function
         """The plain function, with Python's own arithmetic."""
         self._fast = math == "fast"
+        self._subject = f"{self._kind} `{function.__name__}`"
         self._instances: dict[Hashable, Instance] = {}
         self._warned: set[Span | None] = set()
 
@@ -82,6 +78,10 @@ class Compiled(Decorated):
     @functools.cached_property
     def _parameters(self) -> tuple[frontend.ParameterSpec, ...]:
         return frontend.signature(self.py_func).parameters
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.py_func, follow_wrapped=False)
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Returns one argument for each parameter."""

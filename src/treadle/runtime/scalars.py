@@ -35,23 +35,66 @@ from treadle.runtime.operands import Operands
 from treadle.runtime.settings import pinned_to
 
 
-def _binary(name: str, *, reflected: bool = False) -> Callable[[Scalar, Any], Scalar]:
-    def method(self: Scalar, other: Any) -> Any:
-        if not isinstance(other, (Scalar, int, float, np.generic, np.ndarray)):
+def _binary(name: str, *, reflected: bool = False) -> Callable[[Arithmetic, Any], Scalar]:
+    def method(self: Arithmetic, other: Any) -> Any:
+        if not isinstance(other, (Arithmetic, int, float, np.generic, np.ndarray)):
             return NotImplemented
         return _compute(name, other, self) if reflected else _compute(name, self, other)
 
     return method
 
 
-class Scalar:
+class Arithmetic:
+    """The operators of a Scalar, and of whatever stands for one through `__treadle_scalar__`."""
+
+    __slots__ = ()
+    __array_ufunc__ = None
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", reflected=True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", reflected=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", reflected=True)
+    __pow__, __rpow__ = _binary("power"), _binary("power", reflected=True)
+    __and__, __rand__ = _binary("bitwise_and"), _binary("bitwise_and", reflected=True)
+    __or__, __ror__ = _binary("bitwise_or"), _binary("bitwise_or", reflected=True)
+    __xor__, __rxor__ = _binary("bitwise_xor"), _binary("bitwise_xor", reflected=True)
+    __lshift__, __rlshift__ = _binary("left_shift"), _binary("left_shift", reflected=True)
+    __rshift__, __rrshift__ = _binary("right_shift"), _binary("right_shift", reflected=True)
+    __lt__, __gt__ = _binary("less"), _binary("less", reflected=True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", reflected=True)
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Scalar:
+        return _compute("negative", self)
+
+    def __pos__(self) -> Scalar:
+        return as_snapshot(self)  # type: ignore[no-any-return]
+
+    def __abs__(self) -> Scalar:
+        return _compute("absolute", self)
+
+    def __invert__(self) -> Scalar:
+        value = as_snapshot(self)
+        return _compute("logical_not" if value.dtype.kind == "b" else "invert", value)
+
+    def __treadle_sqrt__(self) -> Scalar:
+        return _compute("square_root", self)
+
+    def astype(self, dtype: Any) -> Scalar:
+        """Converts as a kernel does: a float truncates and saturates, and an integer wraps."""
+        return _convert(as_snapshot(self), resolve_value(dtype))
+
+
+class Scalar(Arithmetic):
     """An immutable number or vector on the device. Kernels return them, and `td.scalar` makes one.
 
     Arithmetic and comparisons give Scalars without waiting. `read()`, `float()`, `int()` and `bool()` wait.
     """
 
     __slots__ = ("__weakref__", "_driver", "_mark", "_numbers", "_type")
-    __array_ufunc__ = None
 
     def __init__(self, type: ValueType, numbers: tuple[Any, ...], mark: Any = None) -> None:
         if not isinstance(type, ValueType):
@@ -81,10 +124,6 @@ class Scalar:
                 self._numbers, self._driver = tuple(queue.on_host(self._numbers)), None
             queue.raise_marked(self._mark)
         return self._type.build(self._numbers)
-
-    def astype(self, dtype: Any) -> Scalar:
-        """Converts as a kernel does: a float truncates and saturates, and an integer wraps."""
-        return _convert(self, resolve_value(dtype))
 
     def __getitem__(self, index: int) -> Scalar:
         if not isinstance(self._type, (SequenceType, RecordType)):
@@ -145,38 +184,6 @@ class Scalar:
         """A snapshot is immutable, so a copy need not wait for its value."""
         snapshot: Scalar = as_snapshot(self)
         return snapshot
-
-    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
-    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", reflected=True)
-    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", reflected=True)
-    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", reflected=True)
-    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", reflected=True)
-    __pow__, __rpow__ = _binary("power"), _binary("power", reflected=True)
-    __and__, __rand__ = _binary("bitwise_and"), _binary("bitwise_and", reflected=True)
-    __or__, __ror__ = _binary("bitwise_or"), _binary("bitwise_or", reflected=True)
-    __xor__, __rxor__ = _binary("bitwise_xor"), _binary("bitwise_xor", reflected=True)
-    __lshift__, __rlshift__ = _binary("left_shift"), _binary("left_shift", reflected=True)
-    __rshift__, __rrshift__ = _binary("right_shift"), _binary("right_shift", reflected=True)
-    __lt__, __gt__ = _binary("less"), _binary("less", reflected=True)
-    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", reflected=True)
-    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
-    __hash__ = None  # type: ignore[assignment]
-
-    def __neg__(self) -> Scalar:
-        return _compute("negative", self)
-
-    def __pos__(self) -> Scalar:
-        return self
-
-    def __abs__(self) -> Scalar:
-        return _compute("absolute", self)
-
-    def __invert__(self) -> Scalar:
-        return _compute("logical_not" if self.dtype.kind == "b" else "invert", self)
-
-    def __treadle_sqrt__(self) -> Scalar:
-        return _compute("square_root", self)
 
 
 # Other packages use these, since a public class must not gain public attributes.

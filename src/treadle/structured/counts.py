@@ -22,7 +22,7 @@ from treadle.runtime.creation import copy
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident, storage_of
-from treadle.runtime.scalars import Scalar
+from treadle.runtime.scalars import Arithmetic, Scalar
 from treadle.runtime.settings import pinned_to
 
 _Question = Callable[[ir.Value, ir.Value], ir.Value]
@@ -51,15 +51,7 @@ def asked_for(word: HostArray) -> int:
     return int(word.view(np.uint32)[0])
 
 
-def _on_snapshot(name: str) -> Callable[..., Any]:
-    def method(self: Count, *others: Any) -> Any:
-        operands = (each.__treadle_scalar__() if isinstance(each, Count) else each for each in others)
-        return getattr(self.__treadle_scalar__(), name)(*operands)
-
-    return method
-
-
-class Count:
+class Count(Arithmetic):
     """How many elements one producer holds: a live view, which never exceeds `maximum`.
 
     It serves as a loop bound, for a parameter of type `td.Count`, and as `instances=` of a draw. Comparing it
@@ -67,7 +59,6 @@ class Count:
     """
 
     __slots__ = ("_header", "_maximum")
-    __array_ufunc__ = None
 
     _header: Resident
     _maximum: int
@@ -109,26 +100,6 @@ class Count:
 
     def __repr__(self) -> str:
         return f"Count(maximum={self._maximum})"
-
-    __add__, __radd__ = _on_snapshot("__add__"), _on_snapshot("__radd__")
-    __sub__, __rsub__ = _on_snapshot("__sub__"), _on_snapshot("__rsub__")
-    __mul__, __rmul__ = _on_snapshot("__mul__"), _on_snapshot("__rmul__")
-    __truediv__, __rtruediv__ = _on_snapshot("__truediv__"), _on_snapshot("__rtruediv__")
-    __floordiv__, __rfloordiv__ = _on_snapshot("__floordiv__"), _on_snapshot("__rfloordiv__")
-    __mod__, __rmod__ = _on_snapshot("__mod__"), _on_snapshot("__rmod__")
-    __pow__, __rpow__ = _on_snapshot("__pow__"), _on_snapshot("__rpow__")
-    __and__, __rand__ = _on_snapshot("__and__"), _on_snapshot("__rand__")
-    __or__, __ror__ = _on_snapshot("__or__"), _on_snapshot("__ror__")
-    __xor__, __rxor__ = _on_snapshot("__xor__"), _on_snapshot("__rxor__")
-    __lshift__, __rlshift__ = _on_snapshot("__lshift__"), _on_snapshot("__rlshift__")
-    __rshift__, __rrshift__ = _on_snapshot("__rshift__"), _on_snapshot("__rrshift__")
-    __lt__, __gt__ = _on_snapshot("__lt__"), _on_snapshot("__gt__")
-    __le__, __ge__ = _on_snapshot("__le__"), _on_snapshot("__ge__")
-    __eq__, __ne__ = _on_snapshot("__eq__"), _on_snapshot("__ne__")
-    __neg__, __pos__ = _on_snapshot("__neg__"), _on_snapshot("__pos__")
-    __abs__, __invert__ = _on_snapshot("__abs__"), _on_snapshot("__invert__")
-    astype, __treadle_sqrt__ = _on_snapshot("astype"), _on_snapshot("__treadle_sqrt__")
-    __hash__ = None  # type: ignore[assignment]
 
 
 def header_of(count: Count | Counted) -> Resident:

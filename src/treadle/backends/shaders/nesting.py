@@ -24,7 +24,7 @@ class _Arm:
 
 
 @dataclass
-class _Segment:
+class _ArmPiece:
     """Consecutive statements of one arm, up to its end or to a branch that is flattened too."""
 
     arm: _Arm
@@ -75,7 +75,7 @@ def _extents(block: ir.Block) -> dict[ir.Statement, _Extent]:
     return extents
 
 
-def _segments(root: ir.If, is_cut: Callable[[ir.If], bool]) -> Iterator[_Segment]:
+def _segments(root: ir.If, is_cut: Callable[[ir.If], bool]) -> Iterator[_ArmPiece]:
     """Cuts the code at the root and at the chosen branches. Arms have their numbers once it has ended."""
     pending: list[tuple[_Arm, Iterator[ir.Statement]]] = [(_Arm(), iter([root]))]
     count = 0
@@ -83,7 +83,7 @@ def _segments(root: ir.If, is_cut: Callable[[ir.If], bool]) -> Iterator[_Segment
         arm, statements = pending[-1]
         if not arm.first:
             arm.first = count = count + 1
-        segment = _Segment(arm)
+        segment = _ArmPiece(arm)
         for statement in statements:
             if isinstance(statement, ir.If) and (statement is root or is_cut(statement)):
                 segment.choice = statement.condition, (then := _Arm()), (otherwise := _Arm())

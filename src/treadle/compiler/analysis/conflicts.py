@@ -172,7 +172,7 @@ class Diagnosis:
         line = f" (line {other.span.line})" if other.span and is_elsewhere else ""
         if any(index in mixed_signs and _is_regular(index) for index in write.indices):
             return Conflict(
-                f"the index in {_quoted(write)} may be negative in some iterations and not in others, "
+                f"the index in {quoted(write)} may be negative in some iterations and not in others, "
                 f"so two of them may write the same element of `{name}`",
                 write.span,
                 "Split the loop in two, at the iteration where the index changes its sign. A negative index "
@@ -180,20 +180,18 @@ class Diagnosis:
             )
         if self._finder.scatters([each.access for each in region], floats=True):
             return Conflict(
-                f"several iterations may add to the same element of `{name}` through {_quoted(write)}, and a "
+                f"several iterations may add to the same element of `{name}` through {quoted(write)}, and a "
                 "float sum depends on its order",
                 write.span,
                 "If any order will do, write the loop as `for i in td.unordered(n)`; the sums' last bits "
                 "then vary from run to run. For the same bits in every run, in tree order, use "
                 "td.scatter_add, or a reduction into a local if there is one element.",
             )
-        if _quoted(write) == _quoted(other) and not line:
-            cause = f"several iterations may write the same element of `{name}` through {_quoted(write)}"
+        if quoted(write) == quoted(other) and not line:
+            cause = f"several iterations may write the same element of `{name}` through {quoted(write)}"
         else:
             verb = "write" if other.writes else "read"
-            cause = (
-                f"one iteration writes {_quoted(write)}, which another may {verb} as {_quoted(other)}{line}"
-            )
+            cause = f"one iteration writes {quoted(write)}, which another may {verb} as {quoted(other)}{line}"
         return Conflict(cause, write.span, self._memory_remedy(region, stores, iterations))
 
     def _memory_remedy(self, region: list[Footprint], stores: list[Footprint], iterations: Iterations) -> str:
@@ -211,7 +209,7 @@ class Diagnosis:
         is_self_contained = self._is_self_contained(each.access for each in stores)
         if not any(each.access.writes for each in racing):
             if not precedes(stores, racing):
-                reads = " and ".join(dict.fromkeys(_quoted(each.access) for each in racing))
+                reads = " and ".join(dict.fromkeys(quoted(each.access) for each in racing))
                 return (
                     f"No iteration needs what an earlier one wrote. Copy `{name}` to a second array before "
                     f"the loop, and read {reads} from the copy."
@@ -292,7 +290,7 @@ class Diagnosis:
         return is_bound and is_plain and self._dependences.always_runs_once(branch)
 
 
-def _quoted(access: ir.Access) -> str:
+def quoted(access: ir.Access) -> str:
     return f"`{access.span.text if access.span else access.buffer.name}`"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 
 from treadle import ir
@@ -13,10 +12,6 @@ from treadle.backends.cpu.layouts import CACHE_LINE, CHUNKS, SCRATCH, SCRATCH_ST
 
 STACK_BYTES = 64 << 10
 """How much of a thread's stack one function's local buffers may take. The rest go in scratch memory."""
-
-
-def local_bytes(buffer: ir.Buffer) -> int:
-    return buffer.itemsize * math.prod(int(ir.number_of(extent) or 0) for extent in buffer.shape)
 
 
 class Emitter(OperationWriter):
@@ -83,7 +78,7 @@ class Emitter(OperationWriter):
     def base(self, buffer: ir.Buffer) -> str:
         if buffer not in self.bases:
             if self.is_private(buffer):
-                self.bases[buffer] = self.allocate(local_bytes(buffer) * self.lanes)
+                self.bases[buffer] = self.allocate(buffer.nbytes * self.lanes)
             else:
                 self.bases[buffer] = self.frame_pointer(self._offset(buffer))
         return self.bases[buffer]

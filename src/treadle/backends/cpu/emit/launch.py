@@ -6,7 +6,7 @@ from treadle import ir
 from treadle.backends.cpu.emit.cost import Cost
 from treadle.backends.cpu.emit.divergence import private_buffers
 from treadle.backends.cpu.emit.durations import SHORT
-from treadle.backends.cpu.emit.emitters import STACK_BYTES, Emitter, local_bytes
+from treadle.backends.cpu.emit.emitters import STACK_BYTES, Emitter
 from treadle.backends.cpu.emit.instructions import Term, constant
 from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.polls import Polls
@@ -77,7 +77,7 @@ def _launcher(module: LlvmModule) -> str:
 def _lanes(module: LlvmModule, loop: ir.Parallel) -> int:
     """Returns how many iterations share a vector, if vectors turn out to pay."""
     lanes = module.machine.lanes
-    private = sum(map(local_bytes, private_buffers(loop)))
+    private = sum(buffer.nbytes for buffer in private_buffers(loop))
     row = ir.number_of(loop.extents[-1])
     short_row = row is not None and row < _SHORT_ROW
     statements = list(ir.walk(loop.body))

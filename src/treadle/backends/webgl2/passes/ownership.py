@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.webgl2.passes.polynomials import Polynomials
+from treadle.compiler.analysis.conflicts import quoted
 from treadle.compiler.passes.counting import product, unflatten
 from treadle.errors import Declined, Span
 
@@ -32,10 +33,6 @@ Inverse = tuple[Axis, ...]
 
 def _line(span: Span | None) -> str:
     return f" on line {span.line}" if span else ""
-
-
-def _quoted(access: ir.Access) -> str:
-    return f"`{access.span.text if access.span else access.buffer.name}`"
 
 
 def _refuse(loop: ir.Parallel, cause: str, remedy: str) -> Declined:
@@ -67,7 +64,7 @@ def own_store(loop: ir.Parallel) -> ir.Store | None:
             remedy = "pass vectors as an Array2D, and loop over both axes"
             raise _refuse(loop, f"stores to `{name}`, whose elements are of another type", remedy)
         if not all(map(forms.are_equal, store.indices, first.indices)):
-            cause = f"stores to both {_quoted(first)} and {_quoted(store)}"
+            cause = f"stores to both {quoted(first)} and {quoted(store)}"
             raise _refuse(loop, cause, "give each store a loop of its own")
     return first
 
@@ -76,7 +73,7 @@ def invert(loop: ir.Parallel, store: ir.Store, number: Numbers) -> Inverse:
     """Solves the store's indices for the loop's counters, at one call's sizes. Raises `Declined`."""
     refusal = _refuse(
         loop,
-        f"stores to {_quoted(store)}{_line(store.span)}, which does not follow from its indices alone",
+        f"stores to {quoted(store)}{_line(store.span)}, which does not follow from its indices alone",
         "index the store as `a[i]`, `a[i, j]` or `a[i*w + j]`, with a nest that is only loops",
     )
     inside = {value for statement in ir.walk(loop.body) for value in ir.outputs(statement)}
