@@ -186,6 +186,18 @@ def test_empty_arrays(compute_tier):
         assert float(total(make(ramp(0)))) == 0
 
 
+def test_an_empty_host_array_may_be_both_read_and_written(compute_tier):
+    @td.kernel
+    def copy_some(x: Array[f32], y: Array[f32], seen: Array[f32]) -> None:
+        for i in range(len(seen)):
+            seen[i] = 1
+            if i < len(y):
+                y[i] = x[i]
+
+    copy_some(empty := ramp(0), empty, seen := ramp(3))
+    assert seen.tolist() == [1, 1, 1]
+
+
 def test_an_array_that_is_too_large(tier):
     with pytest.raises(ValueError, match=r"`x`.*2,147,483,647"):
         saxpy(1.0, np.broadcast_to(np.float32(0), 2**31), ramp(4))

@@ -51,8 +51,9 @@ class Staging:
         storages: dict[int, Storage] = {}
         for at, array in enumerate(arrays):
             if isinstance(array, np.ndarray):
-                # An array that is passed twice is uploaded once.
-                if id(array) not in storages:
+                # An array that is passed twice is only read, and is uploaded once. But an empty one
+                # overlaps nothing, so it may be written too, and a GPU cannot bind one buffer both ways.
+                if id(array) not in storages or not array.size:
                     self._staged[at] = array, (dense := host_arrays.dense(array))
                     storages[id(array)] = borrowed_storage(dense)
                 self.arrays[at] = storages[id(array)]
