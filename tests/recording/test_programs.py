@@ -294,6 +294,16 @@ def test_peeks_stop_a_long_loop(webgpu):
         assert (report.peeks > 0, report.dispatches < 3000) == (peek, peek)
 
 
+def test_a_loop_with_nothing_to_dispatch(compute_tier):
+    @td.program
+    def twice(x):
+        for _ in td.loop(max_iterations=2):
+            add(x, 1.0)
+        return x
+
+    assert twice(td.zeros(0)).read().shape == (0,)
+
+
 def test_programs_inside_programs(compute_tier):
     @td.program
     def normalise(x: Array[f32], to: f32):

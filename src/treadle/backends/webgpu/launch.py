@@ -154,7 +154,7 @@ class _LoopEncoder:
 
     def __init__(self, stream: Stream, uniforms: bytes, groups: Sequence[Any]) -> None:
         self._stream, self._packed, self._groups = stream, uniforms, groups
-        self._submission = -1
+        self._submission, self._encoded = -1, 0
 
     def _send_uniforms(self) -> None:
         """Each submission needs its own copy of them."""
