@@ -271,3 +271,14 @@ def test_no_driver_is_loaded_for_calls_that_cannot_gain(tmp_path):
 
 def test_a_default_device_for_tensors_is_the_gpu(gpu):
     assert nn.Device().tier == "webgpu"
+
+
+def test_a_program_of_tensors_starts_on_their_tier(gpu, monkeypatch):
+    x = nn.Device("cpu").tensor([1.0, 2.0])
+
+    @td.program
+    def double():
+        return x * 2
+
+    monkeypatch.setattr(placement.Placer, "place", lambda *args: pytest.fail("it needs no placement"))
+    assert double().tolist() == double().tolist() == [2, 4]

@@ -256,7 +256,7 @@ class Program(Decorated):
         self, recording: Recording, invocation: Invocation, settings: Settings
     ) -> tuple[Recording, Replay]:
         """Finds the replay on the first tier that accepts all of the program."""
-        placed = settings if settings.prefer else recording.placer.place(invocation, settings).take()
+        placed = settings if settings.prefer else recording.place(invocation, settings)
         if placed in recording.drivers:
             return recording, recording.replay_for(invocation, recording.drivers[placed], placed)
 

@@ -60,6 +60,13 @@ class Replayable:
     def placer(self) -> Placer:
         return Placer(self.graph)
 
+    def place(self, operands: Operands, settings: Settings) -> Settings:
+        """Chooses the first tier to try. If its own text insists on one, as tensors do, it is that one."""
+        for tiers in self.demands:
+            if len(tiers) == 1:
+                return settings.led_by(tiers[0])
+        return self.placer.place(operands, settings).take()
+
     def numbers_for(self, given: Sequence[Any]) -> list[Any]:
         """Returns the graph's inputs: a call's numbers, and then those of the captured Scalars."""
         return [*given, *(each.number for each in self.graph.inputs[len(given) :])]
@@ -132,7 +139,7 @@ class Replay:
             storage.require_writable()
 
     def require_captured(self, subject: str) -> None:
-        if any(storage.nbytes != nbytes for storage, nbytes in self.captured.items()):
+        if [storage.nbytes for storage in self.captured] != [*self.captured.values()]:
             raise TypeError(f"{subject} uses a Resident that has since been destroyed or resized")
 
     def check(self, invocation: Invocation) -> None:
