@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import textwrap
 
 import cloudpickle
@@ -12,6 +13,7 @@ import treadle as td
 from tests.processes import PREAMBLE, run_python, run_script
 from tests.samples import failed, ramp, same, shift, total
 from treadle import Array, f32
+from treadle.runtime import pickling
 
 SENDER = """
     import enum, pickle
@@ -277,3 +279,27 @@ def test_a_task_that_cloudpickle_sent_finds_its_lambdas_in_the_script(tmp_path):
         """,
         TREADLE_PREFER="cpu",
     )
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("runtime.parcels", "_restore"),
+        ("runtime.parcels", "_type_of_script"),
+        ("runtime.kernels", "Kernel.__init__"),
+        ("recording.programs", "Program"),
+        ("recording.programs", "Program.__init__"),
+        ("recording.programs", "program"),
+        ("recording.loops", "loop"),
+        ("graph.scopes", "fuse"),
+        ("artifact", "load"),
+        ("runtime.cells", "memory"),
+        ("runtime.queue", "wait"),
+        ("nn.gradients", "no_grad"),
+        ("nn.places", "manual_seed"),
+    ],
+)
+def test_the_names_in_a_pickle_of_the_first_release_are_found(module, name):
+    named = pickle.PROTO + b"\4" + pickle.GLOBAL + f"treadle.{module}\n{name}\n".encode() + pickle.STOP
+    found = pickling.unpack(bytes(sys.version_info[:2]) + named + pickle.dumps([]))
+    assert found.__name__ == name.split(".")[-1]

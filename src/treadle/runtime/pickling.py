@@ -24,6 +24,21 @@ from treadle.frontend import signatures, source
 from treadle.runtime.residents import Resident
 
 _FUNCTIONS_FIRST, _DECORATED_LAST = range(2)
+_MOVED = {
+    "treadle.runtime.parcels._restore": __name__,
+    "treadle.runtime.parcels._type_of_script": __name__,
+    "treadle.recording.programs.Program": "treadle.programs.decorator",
+    "treadle.recording.programs.Program.__init__": "treadle.programs.decorator",
+    "treadle.recording.programs.program": "treadle",
+    "treadle.recording.loops.loop": "treadle",
+    "treadle.graph.scopes.fuse": "treadle",
+    "treadle.artifact.load": "treadle",
+    "treadle.runtime.cells.memory": "treadle",
+    "treadle.runtime.queue.wait": "treadle",
+    "treadle.nn.gradients.no_grad": "treadle.nn",
+    "treadle.nn.places.manual_seed": "treadle.nn",
+}
+"""The names in pickles of version 0.1 that other modules hold now."""
 
 
 def _lookup(module: str, name: str) -> Any:
@@ -139,6 +154,11 @@ def packed(value: Any) -> tuple[Callable[[bytes], Any], tuple[bytes]]:
     return (unpack if packer.holds_arrays else unpack_once), (file.getvalue(),)
 
 
+class _Unpacker(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED.get(f"{module}.{name}", module), name)
+
+
 def unpack(data: bytes) -> Any:
     file = io.BytesIO(data)
     if (version := tuple(file.read(2))) != sys.version_info[:2]:
@@ -146,7 +166,7 @@ def unpack(data: bytes) -> Any:
             f"this kernel or program was pickled by Python {version[0]}.{version[1]}, whose bytecode no "
             "other version runs; use that version, or define it in a module that both can import"
         )
-    unpickler = pickle.Unpickler(file)
+    unpickler = _Unpacker(file)
     value = unpickler.load()
     steps = [step for batch in iter(unpickler.load, []) for step in batch]
     for _, finish, *arguments in sorted(steps, key=lambda step: step[0]):
