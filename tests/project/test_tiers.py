@@ -25,8 +25,7 @@ def tier_known_by(node, file):
     if isinstance(node, ast.ImportFrom):
         tier = node.module.removeprefix("treadle.backends.").partition(".")[0]
         return None if tier == "webgpu" and file.startswith(USES_WEBGPU) else tier
-    # `nn.Device` takes a tier's name from its user, and is built on the public names alone.
-    return node.value if isinstance(node, ast.Constant) and not file.startswith("nn/") else None
+    return node.value if isinstance(node, ast.Constant) else None
 
 
 def test_no_tier_is_named_or_imported_outside_its_folder():

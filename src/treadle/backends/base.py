@@ -272,6 +272,8 @@ class Backend(ABC):
     """The package to install if opening the tier fails with an `ImportError`."""
     survives_fork = False
     """Whether a forked child can use the tier although its parent has opened a GPU."""
+    has_workgroups = False
+    """Whether it runs entries with shared memory and barriers."""
 
     @abstractmethod
     def open(self) -> Driver:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import treadle as td
+from treadle.backends.registry import BACKENDS, HOST
 from treadle.nn.elementwise import apply
 from treadle.nn.graph import BOOL, I32, PREFERENCES, NodeView, deferred, stored
 from treadle.nn.hazards import upload
@@ -52,10 +53,10 @@ def _probe(x: td.f32) -> td.f32:
 
 
 def _first_tier() -> str:
-    """Gives WebGPU if the settings put it first, as by default they do unless its adapter is software."""
+    """Returns the tier that the settings put first if it is a full GPU tier, and otherwise the CPU's."""
     with td.trace() as report:
         _probe(0.0)
-    return "webgpu" if report.tier == "webgpu" else "cpu"
+    return report.tier if report.tier and BACKENDS[report.tier].has_workgroups else HOST.name
 
 
 class DeviceBase:
@@ -63,7 +64,8 @@ class DeviceBase:
 
     def __init__(self, tier: str = "auto") -> None:
         if tier not in ("auto", *PREFERENCES):
-            raise ValueError(f'a device\'s tier is "auto", "webgpu", "webgl2" or "cpu", not {tier!r}')
+            names = ", ".join(f'"{each}"' for each in PREFERENCES)
+            raise ValueError(f'a device\'s tier is "auto" or one of {names}, not {tier!r}')
         self._tier = _first_tier() if tier == "auto" else tier
         self.last_report: Any = None
         """The report of the last read of one of its tensors."""

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 import treadle as td
+from treadle.backends.registry import BACKENDS, HOST
 from treadle.nn.layouts import MOST_ELEMENTS, Layout, Shape, dense
 
 DType = np.dtype[Any]
@@ -24,7 +25,8 @@ I32: DType = np.dtype(np.int32)
 BOOL: DType = np.dtype(np.bool_)
 T = TypeVar("T")
 
-PREFERENCES = {"webgpu": ["webgpu"], "webgl2": ["webgl2", "cpu"], "cpu": ["cpu"]}
+PREFERENCES = {x: [x] if BACKENDS[x].has_workgroups else [x, HOST.name] for x in BACKENDS}
+"""For each tier of a device, the tiers that its calls go to. A limited one hands the rest to the host."""
 
 serials = itertools.count()
 

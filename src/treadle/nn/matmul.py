@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import treadle as td
 from treadle import Array, Array3D, Array4D, f32, i32, ivec2, ivec4, vec4
+from treadle.backends.registry import BACKENDS, HOST
 from treadle.nn.elementwise import Function, apply, reshaped
 from treadle.nn.graph import F32, Evaluation, NodeView, T, deferred, zeros
 from treadle.nn.layouts import Shape, ceil_div
@@ -106,10 +107,10 @@ def _unsplit(a: NodeView, b: NodeView) -> NodeView:
         operands = (x, y, out, size, (left.offset, right.offset), left.strides, right.strides)
         if out.dtype != F32:
             matmul_by_element(wrapping_fma, right.step, *operands)
-        elif work.tier == "webgpu":
+        elif BACKENDS[work.tier].has_workgroups:
             tile, groups = _tiling(*out.shape)
             tiled(tile, left.runs_along_k, right.runs_along_k).dispatch(groups, *operands)
-        elif work.tier == "cpu" and m >= _FEW_ROWS:
+        elif work.tier == HOST.name and m >= _FEW_ROWS:
             _by_panel(work, left, right, out, size)
         else:
             matmul_by_element(td.fma, right.step, *operands)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class WebGpuBackend(Backend):
     name = "webgpu"
     library = "wgpu"
+    has_workgroups = True
 
     def open(self) -> Driver:
         from treadle.backends.webgpu.driver import WebGpuDriver, open_device
