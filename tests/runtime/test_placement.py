@@ -178,6 +178,19 @@ def test_a_program_on_host_arrays_goes_by_the_work_of_all_its_trips(slow_cpu):
     assert tier_of(steps, td.zeros(500), 2) == "webgpu"
 
 
+def test_a_program_goes_by_the_work_that_its_numbers_ask_for(slow_cpu, tmp_path):
+    @td.program
+    def step(x: Array[f32], out: Array[f32], pairs: i32, gain: f32):
+        pull(x, out, 2 * pairs)
+        saxpy(gain, x, out)
+
+    step.plan(zeros(500), zeros(500), 1, 1.0).save(tmp_path / "step.trdl")
+    for run in (step, td.load(tmp_path / "step.trdl")):
+        for pairs, tier in ((1, "cpu"), (250, "webgpu"), (2, "cpu")):
+            assert tier_of(run, zeros(500), out := zeros(500), pairs, 0.5) == tier
+            assert (out == 2 * pairs).all()
+
+
 def test_a_resident_moves_to_the_first_gpu_and_stays_on_any(gpu):
     x, y, bins = td.zeros(8), td.zeros(8), td.zeros(2, np.int32)
     with td.using(prefer=["cpu"]):
@@ -186,7 +199,7 @@ def test_a_resident_moves_to_the_first_gpu_and_stays_on_any(gpu):
     x, y = td.zeros(8), td.zeros(8)
     with td.using(prefer=["webgl2"]):
         saxpy(1.0, x, y)
-    assert explained(saxpy, 1.0, x, y) == "webgl2: its Residents lie there"
+    assert explained(saxpy, 1.0, x, y) == "webgl2: its Residents lie on webgl2"
     assert tier_of(saxpy, 1.0, x, y) == "webgl2"
     assert tier_of(count, y, bins) == "webgpu"
 

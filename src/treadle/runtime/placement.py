@@ -6,22 +6,25 @@ timing and not on whether a GPU is already open, so the same call goes the same 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
 
+from treadle import ir
 from treadle.backends.base import DeviceNumber
 from treadle.backends.host import thread_count
 from treadle.backends.registry import BACKENDS, HOST
 from treadle.bounded import keep
 from treadle.graph.graphs import Graph, numbers_of
 from treadle.graph.nodes import Allocate, Call, Carry, Draw, LoopNode, Node, Operation, Step, walk
+from treadle.graph.symbols import evaluator, folded, standardised
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
-from treadle.symbolic import Expr, Guards, evaluate
+from treadle.symbolic import Expr, Guards, evaluate, positions_in
 
 # The figures were measured on an H100 and on server cores; docs/runtime.md lists them.
 _CORE_RATE = 25e9
@@ -78,7 +81,7 @@ def place_residents(arrays: Iterable[Any], settings: Settings) -> Placement:
         return Placement(settings.led_by(drawn_on), "a draw has used one of its arrays", followers)
     if held:
         home = max(filter(held.__contains__, BACKENDS), key=held.__getitem__)
-        return Placement(settings.led_by(home), "its Residents lie there")
+        return Placement(settings.led_by(home), f"its Residents lie on {home}")
     return Placement(settings, "its Residents lie on no GPU, so the default order decides")
 
 
@@ -86,6 +89,8 @@ def place_residents(arrays: Iterable[Any], settings: Settings) -> Placement:
 class _WorkEstimate:
     """The sum of the estimates for some nodes."""
 
+    sizes: Mapping[ir.Value, Any]
+    """A program's inputs that bound its loops. Its proofs may not rely on them, but an estimate may."""
     total: int = 0
     span: int = 0
     """The operations that must run one after another."""
@@ -100,7 +105,8 @@ class _WorkEstimate:
         for node in nodes:
             if isinstance(node, Call) and node.routine.kind != "entry":
                 summary = proofs_of(node.routine).find(numbers := numbers_of(node, plain))[1]
-                numbers = [_UNKNOWN if each is None else each for each in numbers]
+                pairs = zip(node.numbers, numbers, strict=True)
+                numbers = [self._guess(value) if number is None else number for value, number in pairs]
                 self.expr = summary.work
                 self.total += times * evaluate(summary.work, numbers)
                 self.span += times * evaluate(summary.span, numbers)
@@ -116,6 +122,14 @@ class _WorkEstimate:
             for block in node.blocks():
                 self.add(block, plain, times * trips)
         return self
+
+    def _guess(self, value: Any) -> Any:
+        if not (self.sizes and isinstance(value, ir.Value)):
+            return _UNKNOWN
+        values, params, leaves = standardised([value])
+        given: list[Any] = [self.sizes.get(each) for each in leaves]
+        computed = None not in given and folded(evaluator(values, params).function, given)
+        return computed[0] if computed else _UNKNOWN
 
 
 class Placer:
@@ -133,6 +147,17 @@ class Placer:
         self._is_draw = any(isinstance(node, Draw) for node in nodes)
         self._by_work: dict[Hashable, Placement] = {}
 
+    @functools.cached_property
+    def _sizes(self) -> list[int]:
+        """The positions of the inputs that a program's work depends on."""
+        values: list[Any] = []
+        for node in walk(self._graph.nodes):
+            if isinstance(node, Call) and node.routine.kind != "entry":
+                summary = proofs_of(node.routine).find(numbers_of(node, {}))[1]
+                values += (node.numbers[at] for at in positions_in(summary.work))
+        leaves = set(ir.leaves(each for each in values if isinstance(each, ir.Value)))
+        return [at for at, each in enumerate(self._graph.inputs) if each in leaves]
+
     def place(self, operands: Operands, settings: Settings) -> Placement:
         arrays = operands.arrays
         if self._is_draw:
@@ -147,13 +172,18 @@ class Placer:
             return Placement(settings, "its Scalars lie on a device")
         up = sum([each.nbytes for each in arrays if not isinstance(each, Storage) or HOST in each.valid])
         down = sum([each.nbytes for each in (*compress(arrays, self._writes), *self._graph.outputs)])
-        # A program's sizes are constants, so none of its numbers changes its work.
-        key = (settings, () if self._graph.is_program else numbers, up, down)
+        if self._graph.is_program:
+            # Its captured Scalars come after the call's own numbers.
+            numbers = tuple([numbers[at] for at in self._sizes if at < len(numbers)])
+        key = (settings, numbers, up, down)
         return self._by_work.get(key) or keep(self._by_work, key, self._weigh(*key))
 
     def _weigh(self, settings: Settings, numbers: Sequence[Any], up: int, down: int) -> Placement:
         """Compares the estimated times on the CPU and on a GPU, which must copy `up` and `down` bytes."""
-        work = _WorkEstimate().add(self._graph.nodes, self._graph.plain_numbers(numbers))
+        graph = self._graph
+        inputs = [graph.inputs[at] for at in self._sizes] if graph.is_program else []
+        work = _WorkEstimate(dict(zip(inputs, numbers, strict=False)))
+        work.add(graph.nodes, graph.plain_numbers(numbers))
         if work.may_differ:
             return Placement(settings, "its bits may depend on the tier, so the default order decides")
         if work.runs_in_order:
