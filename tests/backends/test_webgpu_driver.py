@@ -1,5 +1,6 @@
 """What the WebGPU driver promises the runtime."""
 
+import gc
 import sys
 
 import numpy as np
@@ -138,3 +139,19 @@ def test_wgpus_public_classes_can_do_all_the_work(runtime, monkeypatch):
         assert out.read().tolist() == x[::-1].tolist()
         with pytest.raises(IndexError, match="index 8"):
             gather(x, x + 1, 0, x.copy())
+
+
+def test_bind_groups_keep_no_pipeline_alive(runtime):
+    @td.program
+    def twice(values):
+        churn(values)
+        churn(values)
+
+    with runtime():
+        twice(values := td.zeros(4))
+        pipelines = next(iter(values._storage.valid)).pipelines._by_text
+        assert pipelines
+        del twice
+        gc.collect()
+        assert not pipelines
+        assert values.read().tolist() == [2] * 4

@@ -55,6 +55,8 @@ class LoadedCode:
         self._modules = {module: number for number, module in enumerate(modules)}
         """Each has one bind group, and this is its number."""
         self._pipelines = driver.pipelines.get(list(modules))
+        self._key = object()
+        """Stands for it among the pool's bind groups, which must not keep its pipelines alive."""
 
     def launch(self, numbers: Sequence[Any]) -> Launch:
         """Raises `Declined`."""
@@ -90,7 +92,7 @@ class LoadedCode:
         pairs = zip(self._modules, self._pipelines, strict=True)
         groups = [driver.bind(each.layout, size, [module], handles) for module, each in pairs]
         # The groups themselves come last, since their handles live only as long as they do.
-        driver.pool.remember((self, handles), bound := [*map(driver.route.handle, groups), groups])
+        driver.pool.remember((self._key, handles), bound := [*map(driver.route.handle, groups), groups])
         return bound
 
     def _run_loops(self, parts: _Parts, *passed: Any) -> tuple[Any, ...]:
@@ -98,7 +100,7 @@ class LoadedCode:
         driver, stream, code, faults = self._driver, self._driver.stream, self._code, self._code.faults
         results = [driver.new_number(type) for type in code.results]
         handles, numbers = passed[: code.arrays], [*passed[code.arrays :], *(x.address for x in results)]
-        groups = driver.pool.bindings.get((self, handles)) or self._bind(handles)
+        groups = driver.pool.bindings.get((self._key, handles)) or self._bind(handles)
         fault: int | PendingFault = 0
         if faults:
             stream.route.clear(stream.encoder(), stream.state, 4 * LASTING_FAULT, 4 * faults.words)
@@ -133,7 +135,7 @@ class LoadedCode:
                 outcome += tuple(results)
             slot = stream.slot
             pack(uniforms, slot * UNIFORM_SLOT, *passed[arrays:], stream.fault_words, 0)
-            groups = bindings.get((self, passed[:arrays])) or self._bind(passed[:arrays])
+            groups = bindings.get((self._key, passed[:arrays])) or self._bind(passed[:arrays])
             compute = stream.compute or stream.open_compute()
             # Each note comes before its command, so that no later call is misled if Ctrl-C falls between.
             stream.slot = slot + slots

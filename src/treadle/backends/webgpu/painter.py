@@ -190,6 +190,7 @@ class LoadedDraw:
         stages = {"vertex": code.vertex, "fragment": code.fragment}
         targets = [{"format": _FORMAT, "blend": _BLENDS[code.blend]}]
         self._built = GpuPipeline(driver.route, stages, fragment={"targets": targets})
+        self._key = object()
 
     def launch(self, numbers: Sequence[Any]) -> Launch:
         corners, is_indirect = evaluate(self._code.corners, numbers), bool(self._code.sizing)
@@ -198,7 +199,7 @@ class LoadedDraw:
     def _bind(self, handles: tuple[GpuAllocation, ...]) -> Any:
         modules = self._code.vertex, self._code.fragment
         group = self._driver.bind(self._built.layout, self._uniforms.size, modules, handles)
-        self._driver.pool.remember((self, handles), group)
+        self._driver.pool.remember((self._key, handles), group)
         return group
 
     def _draw(self, corners: int, picture: GpuPicture, *passed: Any) -> tuple[int | PendingFault]:
@@ -211,7 +212,7 @@ class LoadedDraw:
         for position, offset, nbytes in code.fetched:
             address = 4 * (FAULT_WORDS + numbers[position])
             stream.copy(stream.state, address, stream.uniform_buffer, start + offset, nbytes)
-        group = driver.pool.bindings.get((self, handles)) or self._bind(handles)
+        group = driver.pool.bindings.get((self._key, handles)) or self._bind(handles)
 
         fault: int | PendingFault = 0
         if code.faults:
