@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import weakref
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -434,7 +435,7 @@ def test_code_comes_from_the_cache_and_is_freed(tmp_path, monkeypatch):
     assert engine() is None
 
 
-def test_ctrl_c_leaves_no_object_of_llvms_half_built(tmp_path, monkeypatch):
+def test_ctrl_c_leaves_no_object_of_llvms_half_built(tmp_path, monkeypatch, request):
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(sys, "unraisablehook", (ignored := []).append)
     function, construct = ir.Function("f", (), (N,), [], (N * 5,)), ObjectRef.__init__
@@ -444,6 +445,10 @@ def test_ctrl_c_leaves_no_object_of_llvms_half_built(tmp_path, monkeypatch):
         construct(self, pointer)
 
     code = compile_function(function, machine_with(1))
+    # A shell starts a background job with SIGINT ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     with monkeypatch.context() as patch:
         patch.setattr(ObjectRef, "__init__", interrupted)
         for step in (lambda: compile_function(function, machine_with(4)), lambda: native.load(code)):

@@ -489,7 +489,7 @@ def wide_number(scale: f64):
         (calling, (wide, np.ones(4)), "kernel `wide`.*f64"),
         (calling, (running, np.ones(4, np.float32)), "kernel `running`.*must run in order"),
         (calling, (crowded, *np.ones((9, 4), np.float32)), "kernel `crowded`.*9 storage buffers"),
-        (calling, (td.inclusive_scan, np.ones(4)), "inclusive_scan.*float64"),
+        (calling, (td.inclusive_scan, np.ones(4)), "inclusive_scan.*f64"),
         (wide_number, (2.0,), "program `wide_number`.*f64"),
         (fade, (td.Canvas(9000, 1), np.ones(4, np.float32), 1.0), "draw of `shade`.*8,192"),
     ],
