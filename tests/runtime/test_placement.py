@@ -218,7 +218,7 @@ def shade(position: td.vec2, levels: Array[f32]) -> td.vec4:
 
 
 @pytest.mark.parametrize("how", ["calls", "fused", "program"])
-@pytest.mark.parametrize("tier", TIERS[:-1])
+@pytest.mark.parametrize("tier", TIERS)
 def test_a_loop_of_kernels_and_draws_settles(any_adapter, tier, how):
     canvas, (force, speed, place) = td.Canvas(4, 4, tier=tier), (td.full(8, 1.0) for _ in range(3))
 

@@ -47,13 +47,13 @@ class Placement(NamedTuple):
     settings: Settings
     reason: str
     followers: Sequence[Storage] = ()
-    """The call's other arrays, if one is drawn on a device. They should stay on that device too."""
+    """The call's other arrays, if one of them is drawn. They follow it to that tier, and stay there."""
     guards: Guards = Guards()
     """The placement of a kernel call holds for the same arrays and any numbers that satisfy these."""
 
     def take(self) -> Settings:
         """Returns the settings for a call that is about to run."""
-        # A software adapter keeps no array just because it lies there, so these would go back and forth.
+        # Neither the CPU nor a software adapter keeps an array that lies there, so these would not settle.
         for storage in self.followers:
             storage.drawn_on = self.settings.first
         return self.settings
@@ -77,7 +77,7 @@ def place_residents(arrays: Iterable[Any], settings: Settings) -> Placement:
             if not (driver.shares_host_memory or driver.is_software):
                 held[driver.name] = held.get(driver.name, 0) + storage.nbytes
     if drawn_on:
-        followers = [each for each in storages if not each.drawn_on and drawn_on != HOST.name]
+        followers = [each for each in storages if not each.drawn_on]
         return Placement(settings.led_by(drawn_on), "a draw has used one of its arrays", followers)
     if held:
         home = max(filter(held.__contains__, BACKENDS), key=held.__getitem__)

@@ -11,6 +11,8 @@ STARTS_A_LINE = ", !llvm.loop !2"
 """The suffix of a loop's back edge that aligns the loop, since a short one is slower across more lines."""
 _FIRST_SCOPE = 3
 """From here on, each buffer has three items of metadata: its scope, and lists of it and of the others."""
+_LONGEST_OPTIMISED = 400_000
+"""LLVM's loop passes take quadratic time, so a function with more text than this goes without them."""
 
 
 class LlvmModule:
@@ -50,6 +52,7 @@ class LlvmModule:
 
     def add_function(self, text: str, *, has_loops: bool = False, name: str = "") -> str:
         """Gives the function's name. Equal functions are compiled once, which spares a program much time."""
+        has_loops = has_loops and len(text) <= _LONGEST_OPTIMISED
         name, _ = self._functions.setdefault(text, (name or f"function{len(self._functions)}", has_loops))
         return f"@{name}"
 
