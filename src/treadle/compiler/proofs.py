@@ -137,7 +137,7 @@ def prover_of(routine: Routine) -> RoutineProver:
     return routine.derived(RoutineProver)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ProvedCall(Call):
     variant: Variant = field(kw_only=True)
     guards: Guards = field(kw_only=True)

@@ -25,7 +25,7 @@ from treadle.symbolic import hint
 from treadle.target import Target
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Graph:
     """A kernel call, a fused group, an operation or a whole program. It runs on one tier."""
 

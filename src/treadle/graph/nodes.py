@@ -79,7 +79,7 @@ class Node:
         return []
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Step(Node):
     """A node that does work: it takes arrays and numbers, writes some of the arrays, and gives numbers."""
 
@@ -102,7 +102,7 @@ class Step(Node):
         return list(itertools.compress(self.arrays, self.writes))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Call(Step):
     routine: Routine
     clears: bool = False
@@ -113,7 +113,7 @@ class Call(Step):
         return cls(routine.name, arrays, routine.writes, numbers, routine, **options)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Operation(Step):
     """A sort, a scan or the like. It stays whole until the compiler knows the device."""
 
@@ -132,7 +132,7 @@ class Operation(Step):
     """For placement, an estimate of the simple operations for each element of its first length."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Draw(Step):
     """Shades the canvas that is its first array. In a larger graph it is the action of a `Command`."""
 
@@ -148,14 +148,14 @@ class Action(NamedTuple):
     """The position of an i32 among the numbers which, if it is 0, makes the action do nothing."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Command(Step):
     action: Action
     span: Span | None = None
     """The line of the program that recorded it."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Fused(Node):
     """Calls that fusion has found to be able to share one loop. Each can still fail alone."""
 
@@ -167,7 +167,7 @@ class Fused(Node):
     block_fields = ("calls",)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Allocate(Node):
     """Makes a new array each time that it is reached."""
 
@@ -179,7 +179,7 @@ class Allocate(Node):
         return [self.array]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Carry(Node):
     """Assigns the names that a loop or branch carries, all at once. Each pair is a name and its new value."""
 
@@ -190,14 +190,14 @@ class Carry(Node):
         return [array for pair in self.arrays for array in pair]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Jump(Node):
     """Ends the innermost loop's iteration."""
 
     kind: Literal["break", "continue"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Branch(Node):
     expression: str
     condition: ir.Value
@@ -206,7 +206,7 @@ class Branch(Node):
     block_fields = ("then", "otherwise")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LoopNode(Node):
     name: str
     expression: str
@@ -221,7 +221,7 @@ class LoopNode(Node):
     block_fields = ("test", "body")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Section(Node):
     """An inner program, or an operation that has been expanded."""
 

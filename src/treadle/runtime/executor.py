@@ -17,7 +17,7 @@ from treadle.graph.nodes import Allocate, Call, Draw, Operation, walk
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import evaluator, folded, standardised
 from treadle.runtime import queue
-from treadle.runtime.compiled import proofs_of, schedules_for
+from treadle.runtime.compiled import compiling, proofs_of, schedules_for
 from treadle.runtime.launches import LoadedLaunch
 from treadle.runtime.operands import Operands, Staging
 from treadle.runtime.placement import Placer
@@ -116,7 +116,8 @@ class Executable:
         if key not in self._choices:
             known = dict(zip(self.relevant, sizes, strict=True))
             given = list(map(known.get, range(len(numbers))))
-            keep(self._choices, key, self._choose(given, places, settings))
+            with compiling():
+                keep(self._choices, key, self._choose(given, places, settings))
         return self._choices[key]
 
     def _choose(

@@ -18,7 +18,6 @@ from treadle.backends.host import WORD, WORDS
 from treadle.bounded import keep
 from treadle.frontend import ParameterSpec
 from treadle.graph.routines import Routine
-from treadle.lang.resources import CounterType, CountType
 from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
 from treadle.runtime import queue, reports, settings
 from treadle.runtime.arguments import Binding, Composite
@@ -170,7 +169,7 @@ class _ShortcutSource:
     def take(self, parameter: ParameterSpec, concrete: Any, value: Any) -> bool:
         """Adds the lines for the next argument. Returns False if no fast path can take such a value."""
         self._names.append(name := f"a{len(self._names)}")
-        if isinstance(value, Composite) or isinstance(concrete, (CountType, CounterType)):
+        if isinstance(value, Composite) or hasattr(concrete, "shares"):
             return self._structured(name, concrete)
         if hasattr(value, "__treadle_scalar__"):
             return False

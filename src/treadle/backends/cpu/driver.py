@@ -51,11 +51,13 @@ class HostDriver(Driver):
         return NativeCompilation(function, self.target)
 
     def load(self, code: Any, numbers: Sequence[Any]) -> Launch:
-        from treadle.backends.cpu import batches, native
+        from treadle.backends.cpu import native
 
-        if isinstance(code, batches.RasterCode):
-            return batches.load(code, numbers, self.allocate)
-        return Launch(native.load(code).run)
+        if isinstance(code, native.NativeCode):
+            return Launch(native.load(code).run)
+        from treadle.backends.cpu import batches
+
+        return batches.load(code, numbers, self.allocate)
 
     def compile_draw(self, draw: Any) -> list[Any]:
         from treadle.backends.cpu.drawing import compile_draw
