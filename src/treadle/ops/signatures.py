@@ -7,6 +7,8 @@ numbers among `args`, and the initial value of `reduce`.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +37,10 @@ class ResultArray(NamedTuple):
     """Whether its first contents are ignored. If not, they are zeros, or what is to be added to."""
 
 
+@functools.lru_cache(maxsize=1024)
 def results_of(
     name: str, shape: tuple[int, ...], dtype: np.dtype[Any], size: int, is_counted: bool
-) -> list[ResultArray]:
+) -> Sequence[ResultArray]:
     """Returns the arrays that an operation writes. If the first is counted, the last is its header."""
     match name:
         case "histogram":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
 from treadle import ir, symbolic
@@ -23,7 +24,7 @@ from treadle.runtime.operands import Operands, Staging
 from treadle.runtime.placement import Placer
 from treadle.runtime.queue import Mark, on_host
 from treadle.runtime.settings import Settings, pinned_to
-from treadle.runtime.storage import new_storage
+from treadle.runtime.storage import Storage, new_storage
 from treadle.runtime.tiers import candidates
 from treadle.symbolic import Guards
 
@@ -86,6 +87,9 @@ class Executable:
         if not settings.prefer:
             settings = self.placer.place(operands, settings).take()
         runner, numbers = self.prepare(operands.numbers, settings)
+        if operands.is_queued and all(map(isinstance, operands.arrays, repeat(Storage))):
+            results, marks = runner.run(operands.arrays, numbers, [operands.marks])
+            return results, marks[-1]
         staging = Staging(operands.arrays)
         try:
             results, (*_, mark) = runner.run(staging.arrays, numbers, [operands.marks])

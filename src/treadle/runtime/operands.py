@@ -59,7 +59,7 @@ class Staging:
                 self.arrays[at] = storages[id(array)]
 
     def is_written(self, written: Collection[int]) -> bool:
-        return any(at in written for at in self._staged) if self._staged else False
+        return any(at in written for at in self._staged)
 
     def copy_back(self, written: Collection[int]) -> None:
         for at, (array, dense) in self._staged.items():

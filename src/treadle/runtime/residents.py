@@ -30,13 +30,19 @@ _LARGEST_ROW = 16
 """The most numbers that an index may pick as one Scalar: those of a `mat4`."""
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(shape: tuple[int, ...], dtype: np.dtype[Any], is_read_only: bool = False) -> object:
-    """Returns one token for each shape and dtype, which a fast path can hash faster than the pair.
+class _Layout:
+    """What follows from a shape and a dtype. There is one for each, which fast paths hash in their place.
 
-    Read-only arrays have tokens of their own, so that the fast path of a call that writes misses them.
+    Read-only arrays have their own, so that the fast path of a call that writes misses them.
     """
-    return object()
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], is_read_only: bool = False) -> None:
+        host_arrays.require_size(shape)
+        self.shape, self.dtype = shape, dtype
+        self.nbytes, self.row_bytes = math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self)
+
+
+_layout = functools.lru_cache(maxsize=4096)(_Layout)
 
 
 class Resident:
@@ -47,14 +53,14 @@ class Resident:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], storage: Storage | None = None) -> None:
         if not isinstance(dtype, np.dtype):
             raise TypeError("a Resident is made by td.resident(value), td.zeros(shape) and their like")
-        host_arrays.require_size(shape)
+        layout = _layout(shape, dtype)
         self._shape = shape
         self._dtype = dtype
-        self._key: object = _layout(shape, dtype)
+        self._key: object = layout
         """Stands for its shape and dtype in fast paths' keys. It is None once the Resident is destroyed."""
         if storage and storage.read_only_because is not None:
             self._key = _layout(shape, dtype, True)
-        self._storage = storage or Storage(math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self))
+        self._storage = storage or Storage(layout.nbytes, layout.row_bytes)
         self._views: weakref.WeakSet[Resident] | None = None
         """The Residents that share the storage, this one included, or None while it has no view."""
         self._is_view = False

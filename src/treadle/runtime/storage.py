@@ -15,7 +15,8 @@ from treadle.errors import DeviceError
 from treadle.graph.nodes import ArrayName
 from treadle.runtime import host_arrays, queue
 
-_storages: weakref.WeakSet[Storage] = weakref.WeakSet()
+_storages: dict[int, weakref.ref[Storage]] = {}
+"""By serial. A `WeakSet` would run Python code twice for each array that a call makes."""
 _anchors: dict[int, dict[Driver, Allocation]] = {}
 """Keeps device allocations reachable, so that collecting a cycle cannot finalise ones to be reused."""
 
@@ -23,7 +24,7 @@ _anchors: dict[int, dict[Driver, Allocation]] = {}
 class Storage(ArrayName):
     """An array's contents, on the tiers that have them now. A Resident and its views share one."""
 
-    _garbage, _anchors, serial = queue.garbage, _anchors, -1
+    _garbage, _storages, _anchors, serial = queue.garbage, _storages, _anchors, -1
     """`__del__` needs these on the class: it also runs at exit, and after Ctrl-C has ended `__init__`."""
     is_snapshot = False
     """Whether it belongs to no Resident, but holds the copy of a host array that a recorded call took."""
@@ -47,11 +48,13 @@ class Storage(ArrayName):
         self.drawn_on: str | None = None
         """The tier of the last draw that read it."""
         if not is_transient:
-            _storages.add(self)
+            _storages[self.serial] = weakref.ref(self)
 
     def __del__(self) -> None:
-        if allocations := self._anchors.pop(self.serial, None):
-            self._garbage += (held for held in allocations.items() if not held[0].shares_host_memory)
+        self._storages.pop(self.serial, None)
+        for held in self._anchors.pop(self.serial, {}).items():
+            if not held[0].shares_host_memory:
+                self._garbage.append(held)
 
     def require_writable(self) -> None:
         if self.read_only_because is not None:
@@ -185,8 +188,8 @@ def _forget_lost() -> None:
 
 
 def _live_storages() -> list[Storage]:
-    """Copies the set in one step, since other threads make storages without holding the lock."""
-    return [storage for reference in _storages.data.copy() if (storage := reference())]  # type: ignore[attr-defined]
+    """Copies the table in one step, since other threads make storages without holding the lock."""
+    return [storage for reference in _storages.copy().values() if (storage := reference())]
 
 
 def new_storage(
