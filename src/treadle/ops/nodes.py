@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from treadle.target import Target
 _STREAMING = 50
 _WORK = {"compact": 90, "group_by": 400, "sort_by": 650, "scatter_add": 1000, "argsort": 1750}
 """What an element costs a core, in simple operations, going by the CPU's rows in docs/performance.md."""
+_results_of = functools.lru_cache(maxsize=1024)(results_of)
+"""Only a call may use this. The compiler's lengths are symbolic, and hashing one pins it to its value."""
 
 
 def _expand(node: Operation, lengths: Sequence[int], target: Target | None) -> list[Node]:
@@ -39,7 +42,7 @@ def perform(
     dtype, row, is_counted = values.dtype, values.shape[1:], count is not None
     arrays = [values] if keys is None else [values, keys]
     arrays += [] if count is None else [header_of(count)]
-    wanted = results_of(name, (given.capacity, *row), dtype, size, is_counted)
+    wanted = _results_of(name, (given.capacity, *row), dtype, size, is_counted)
     results = [allocated(*each) for each in wanted] if out is None else [out]
     operands = Operands(map(storage_of, arrays + results), (given.capacity, size))
     writes, types = [False] * len(arrays) + [True] * len(results), [ir.I32, ir.I32]

@@ -7,7 +7,6 @@ numbers among `args`, and the initial value of `reduce`.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -37,7 +36,6 @@ class ResultArray(NamedTuple):
     """Whether its first contents are ignored. If not, they are zeros, or what is to be added to."""
 
 
-@functools.lru_cache(maxsize=1024)
 def results_of(
     name: str, shape: tuple[int, ...], dtype: np.dtype[Any], size: int, is_counted: bool
 ) -> Sequence[ResultArray]:

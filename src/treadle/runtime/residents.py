@@ -30,7 +30,7 @@ _LARGEST_ROW = 16
 """The most numbers that an index may pick as one Scalar: those of a `mat4`."""
 
 
-class _Layout:
+class _ArrayFormat:
     """What follows from a shape and a dtype. There is one for each, which fast paths hash in their place.
 
     Read-only arrays have their own, so that the fast path of a call that writes misses them.
@@ -42,7 +42,7 @@ class _Layout:
         self.nbytes, self.row_bytes = math.prod(shape) * dtype.itemsize, host_arrays.row_bytes(self)
 
 
-_layout = functools.lru_cache(maxsize=4096)(_Layout)
+_format_of = functools.lru_cache(maxsize=4096)(_ArrayFormat)
 
 
 class Resident:
@@ -53,14 +53,14 @@ class Resident:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], storage: Storage | None = None) -> None:
         if not isinstance(dtype, np.dtype):
             raise TypeError("a Resident is made by td.resident(value), td.zeros(shape) and their like")
-        layout = _layout(shape, dtype)
+        known = _format_of(shape, dtype)
         self._shape = shape
         self._dtype = dtype
-        self._key: object = layout
+        self._key: object = known
         """Stands for its shape and dtype in fast paths' keys. It is None once the Resident is destroyed."""
         if storage and storage.read_only_because is not None:
-            self._key = _layout(shape, dtype, True)
-        self._storage = storage or Storage(layout.nbytes, layout.row_bytes)
+            self._key = _format_of(shape, dtype, True)
+        self._storage = storage or Storage(known.nbytes, known.row_bytes)
         self._views: weakref.WeakSet[Resident] | None = None
         """The Residents that share the storage, this one included, or None while it has no view."""
         self._is_view = False
@@ -206,7 +206,7 @@ class Resident:
         with queue.LOCK:
             self._live_storage().read_only_because = reason
             for view in self._views or (self,):
-                view._key = _layout(view._shape, view._dtype, True)
+                view._key = _format_of(view._shape, view._dtype, True)
 
     def _take_shape(self, shape: tuple[int, ...]) -> None:
         host_arrays.require_size(shape)
@@ -214,7 +214,7 @@ class Resident:
             deferral.refuse("changing a Resident's shape with write()")
         if math.prod(shape) != self.size:
             self._discard()
-        self._shape, self._key = shape, _layout(shape, self._dtype)
+        self._shape, self._key = shape, _format_of(shape, self._dtype)
         self._storage.nbytes, self._storage.itemsize = self.nbytes, host_arrays.row_bytes(self)
 
     def _disown(self) -> None:
