@@ -152,8 +152,9 @@ def test_ctrl_c_ends_one_long_cpu_call_unless_a_handler_takes_it(tmp_path):
             took = time.perf_counter() - start
         rounds = int(rounds / took)
 
+        # The call must have begun when the interrupt comes, even on a busy machine.
         x.fill(0)
-        interrupt_in(0.1)
+        interrupt_in(0.5)
         try:
             churn(x, 16 * rounds)
         except KeyboardInterrupt:
@@ -161,8 +162,8 @@ def test_ctrl_c_ends_one_long_cpu_call_unless_a_handler_takes_it(tmp_path):
 
         x.fill(0)
         signal.signal(signal.SIGINT, lambda *_: print(x.read().all()))
-        interrupt_in(0.1)
-        churn(x, 2 * rounds)
+        interrupt_in(0.5)
+        churn(x, 5 * rounds)
     """
     done = run_with_samples(tmp_path, SLOW + script, TREADLE_PREFER="cpu", TREADLE_NUM_THREADS=2)
     assert (done.stdout, done.stderr) == ("True False\nTrue\n", "")
