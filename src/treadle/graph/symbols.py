@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from treadle import ir
 from treadle.graph.routines import Routine
 from treadle.ir.primitives import fold
+
+
+def leaves_among(numbers: Iterable[Any]) -> list[ir.Value]:
+    """Returns the leaves of the IR values among a step's numbers. The others are plain, and have none."""
+    return ir.leaves(each for each in numbers if isinstance(each, ir.Value))
 
 
 @functools.cache

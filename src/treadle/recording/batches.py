@@ -17,7 +17,7 @@ from treadle.errors import TierError
 from treadle.graph.graphs import Graph
 from treadle.graph.nodes import ArrayName, Call, Command, Fused, Held, Input, Operation, Step
 from treadle.graph.routines import Routine
-from treadle.graph.symbols import standardised
+from treadle.graph.symbols import leaves_among, standardised
 from treadle.ir.encoding import describe
 from treadle.runtime import queue, reports
 from treadle.runtime.compiled import cached, proofs_of
@@ -155,7 +155,7 @@ def _operands_of(steps: Sequence[Step]) -> tuple[list[Any], list[ir.Value]]:
     plain = [each for each in numbers if not isinstance(each, ir.Value)]
     if len(plain) == len(numbers):
         return plain, []
-    leaves = ir.leaves([each for each in numbers if isinstance(each, ir.Value)])
+    leaves = leaves_among(numbers)
     return plain, [leaf for leaf in leaves if not isinstance(leaf, ir.Const)]
 
 

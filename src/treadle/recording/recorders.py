@@ -17,6 +17,7 @@ from treadle.errors import CompileError, Span
 from treadle.frontend import Captures
 from treadle.graph.nodes import Allocate, Command, Input, Node, Section, Step
 from treadle.graph.routines import Routine
+from treadle.graph.symbols import leaves_among
 from treadle.lang.types import ValueType
 from treadle.recording.guards.observer import Observer
 from treadle.runtime import deferral, host_arrays
@@ -109,12 +110,12 @@ class ProgramRecorder(Recorder):
         """Computes values that follow from plain arguments alone, and pins those. Otherwise returns None."""
         numbers = self._evaluated(values)
         if numbers is not None:
-            leaves = ir.leaves(each for each in values if isinstance(each, ir.Value))
+            leaves = leaves_among(values)
             self.pinned.update((leaf, leaf.number) for leaf in leaves if isinstance(leaf, Input))
         return numbers
 
     def _evaluated(self, values: Sequence[Any]) -> list[Any] | None:
-        leaves = ir.leaves(each for each in values if isinstance(each, ir.Value))
+        leaves = leaves_among(values)
         if not all(isinstance(leaf, ir.Const) or getattr(leaf, "is_plain", False) for leaf in leaves):
             return None
         with self.unobserved():

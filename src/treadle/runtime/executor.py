@@ -16,7 +16,7 @@ from treadle.errors import Declined, TierError
 from treadle.graph.graphs import Graph, graph_of, numbers_of
 from treadle.graph.nodes import Allocate, Call, Draw, Operation, walk
 from treadle.graph.routines import Routine
-from treadle.graph.symbols import evaluator, folded, standardised
+from treadle.graph.symbols import evaluator, folded, leaves_among, standardised
 from treadle.runtime import queue
 from treadle.runtime.compiled import compiling, proofs_of, schedules_for
 from treadle.runtime.launches import LoadedLaunch
@@ -75,7 +75,7 @@ class Executable:
                 values.append(node.nbytes)
             elif isinstance(node, Draw):
                 values += (node.numbers[at] for at in node.pipeline.relevant(lambda x: proofs_of(x).relevant))
-        leaves = set(ir.leaves(each for each in values if isinstance(each, ir.Value)))
+        leaves = set(leaves_among(values))
         return tuple(at for at, each in enumerate(self.graph.inputs) if each in leaves and each.is_plain)
 
     @functools.cached_property

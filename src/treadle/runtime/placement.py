@@ -19,7 +19,7 @@ from treadle.backends.registry import BACKENDS, HOST
 from treadle.bounded import keep
 from treadle.graph.graphs import Graph, numbers_of
 from treadle.graph.nodes import Allocate, Call, Carry, Draw, LoopNode, Node, Operation, Step, walk
-from treadle.graph.symbols import evaluator, folded, standardised
+from treadle.graph.symbols import evaluator, folded, leaves_among, standardised
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.settings import Settings
@@ -155,7 +155,7 @@ class Placer:
             if isinstance(node, Call) and node.routine.kind != "entry":
                 summary = proofs_of(node.routine).find(numbers_of(node, {}))[1]
                 values += (node.numbers[at] for at in positions_in(summary.work))
-        leaves = set(ir.leaves(each for each in values if isinstance(each, ir.Value)))
+        leaves = set(leaves_among(values))
         return [at for at, each in enumerate(self._graph.inputs) if each in leaves]
 
     def place(self, operands: Operands, settings: Settings) -> Placement:
