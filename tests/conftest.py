@@ -16,7 +16,8 @@ from tests import verification
 
 verification.install()
 
-TIERS = ("webgpu", "webgl2", "cpu")
+DRAWING_TIERS = ("webgpu", "webgl2", "cpu")
+TIERS = ("cuda", *DRAWING_TIERS)
 
 
 def missing_tiers():
@@ -24,10 +25,11 @@ def missing_tiers():
 
 
 def require(name):
-    """With TREADLE_REQUIRE_TIERS=1, as in CI, a tier that is absent fails its tests."""
+    """With TREADLE_REQUIRE_TIERS=1, as in CI, a tier that software can provide fails its tests if absent."""
     reason = missing_tiers().get(name)
     if reason:
-        (pytest.fail if os.environ.get("TREADLE_REQUIRE_TIERS") else pytest.skip)(f"{name}: {reason}")
+        is_required = os.environ.get("TREADLE_REQUIRE_TIERS") and name != "cuda"
+        (pytest.fail if is_required else pytest.skip)(f"{name}: {reason}")
 
 
 def on_tiers(*names):
@@ -49,14 +51,17 @@ def own_cache_if_patched(request):
 
 
 tier = on_tiers(*TIERS)
-compute_tier = on_tiers("webgpu", "cpu")
+compute_tier = on_tiers("cuda", "webgpu", "cpu")
 """The tiers that take every parallel kernel."""
-webgpu = on_tiers("webgpu")
+compute_gpu = on_tiers("cuda", "webgpu")
+"""The tiers that take every entry too, and keep their Scalars on a device."""
+cuda = on_tiers("cuda")
+webgpu = on_tiers("cuda" if os.environ.get("SWAP") else "webgpu")
 webgl2 = on_tiers("webgl2")
 cpu = on_tiers("cpu")
 
 
-@pytest.fixture(params=TIERS)
+@pytest.fixture(params=DRAWING_TIERS)
 def canvas_on(request):
     """Makes canvases on each tier in turn. Unlike under `tier`, WebGL2 may decline nothing."""
     require(request.param)

@@ -102,6 +102,7 @@ _LATER = {
     "treadle.render.shaders": "fragment vertex",
     "treadle.runtime.devices": "Runtime",
     "treadle.runtime.entries": "compute",
+    "treadle.runtime.sharing": "share",
     "treadle.structured.counts": "Count",
     "treadle.structured.resources": "AppendList Atomics Counter Workspace "
     "append_list atomics counter workspace",
@@ -137,6 +138,7 @@ if _typing.TYPE_CHECKING:
     from treadle.render.shaders import fragment, vertex
     from treadle.runtime.devices import Runtime
     from treadle.runtime.entries import compute
+    from treadle.runtime.sharing import share
     from treadle.structured.counts import Count
     from treadle.structured.resources import (
         AppendList,
@@ -271,6 +273,7 @@ __all__ = [
     "resident",
     "scalar",
     "scatter_add",
+    "share",
     "shared",
     "shared_bytes",
     "smoothstep",

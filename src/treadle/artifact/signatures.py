@@ -20,7 +20,7 @@ from treadle.render.canvases import Canvas
 from treadle.render.pixels import Pixels, pixels_of
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import in_order
-from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.residents import Resident, array_view, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot, seen_as, value_type
 from treadle.runtime.storage import Storage
 from treadle.runtime.textures import Texture, texels_of, texture_of
@@ -160,7 +160,7 @@ class _Matcher:
     def _array(self, part: Part, value: Any, path: str) -> None:
         assert part.type
         value = value.resident() if hasattr(type(value), "__treadle_shape__") else value
-        array = value if isinstance(value, Resident) or is_host_array(value) else host_arrays.view_of(value)
+        array = value if is_host_array(value) else array_view(value)
         fits = array is not None and (array.shape, host_arrays.native(array.dtype)) == (
             part.shape,
             part.type.dtype,

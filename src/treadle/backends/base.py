@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 """A flat, contiguous array of bytes."""
+OtherStreams = Callable[[], Iterable[int | None]]
+"""Gives the streams in which another library now works, and None if it may use one that it does not tell."""
 _GPU_NODES = ("dri", "nvidia", "dxg", "mali", "kgsl")
 """The prefixes of the names in /dev through which Linux reaches a GPU. `dxg` is the one under Windows."""
 
@@ -165,6 +167,8 @@ class Driver(ABC):
     """Whether its device can time each pass by its own clock."""
     laps: list[Lap] | None = None
     """If its device times passes, where it notes each one that it queues."""
+    dlpack_device: tuple[int, int] | None = None
+    """How DLPack names its device, if it can share memory there with other libraries."""
     _loss: str | None = None
 
     @property
@@ -251,6 +255,24 @@ class Driver(ABC):
     def read_numbers(self, numbers: Sequence[DeviceNumber]) -> list[ir.Number]:
         raise TypeError(f"the {self.name} tier keeps no numbers on its device")
 
+    def borrow(self, address: int, nbytes: int, owner: object, layout: Sequence[int]) -> Allocation:
+        """Wraps another library's memory. Releasing it keeps `owner` alive until what is queued has run.
+
+        `layout` is empty, or has the extents and then the strides of a buffer with `ir.Strides`.
+        """
+        raise TypeError(f"the {self.name} tier cannot use another library's memory")
+
+    def keep_order(self, allocation: Allocation, streams: OtherStreams) -> None:  # noqa: B027
+        """Until the memory is released, orders the work on it with that of another library that uses it."""
+
+    def hand_over(self, stream: int | None) -> None:  # noqa: B027 - a tier may have no streams
+        """Makes another library's stream, as DLPack numbers those, wait for all that is queued."""
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether it keeps another library's memory alive, which only `poll` or `wait` lets go of."""
+        return False
+
     def trim(self) -> None:  # noqa: B027 - a tier may keep nothing
         """Gives back the free memory that it keeps for reuse."""
 
@@ -264,6 +286,16 @@ class Driver(ABC):
         """Returns once all that is queued has run, and every `PendingFault` has its code."""
 
 
+class TransferCosts(NamedTuple):
+    """What placement reckons with for a GPU. docs/runtime.md says how it was measured."""
+
+    upload_rate: float = 10.6e9
+    download_rate: float = 5.8e9
+    """Both are in bytes a second, from and to ordinary memory."""
+    launch_seconds: float = 5e-6
+    read_seconds: float = 110e-6
+
+
 class Backend(ABC):
     """One tier's entry in the registry. Its methods import the rest of the tier only when they need it."""
 
@@ -274,10 +306,25 @@ class Backend(ABC):
     """Whether a forked child can use the tier although its parent has opened a GPU."""
     has_workgroups = False
     """Whether it runs entries with shared memory and barriers."""
+    has_ordinals = False
+    """Whether the user chooses among its devices by number."""
+    draws = True
+    dlpack_types: tuple[int, ...] = ()
+    """DLPack's kinds of device whose memory it uses in place."""
+    costs = TransferCosts()
 
     @abstractmethod
     def open(self) -> Driver:
         """Loads the tier's libraries and opens its best device. Raises `Declined` if there is none."""
+
+    def open_at(self, ordinal: int) -> Driver:
+        """As `open`, for the device of this number if the tier `has_ordinals`."""
+        return self.open()
+
+    def look(self, ordinal: int) -> Driver | None:
+        """Returns a driver that describes the device and compiles for it, if there is a way to find that out
+        which spares the process the effects of opening it. Raises `Declined`."""
+        return None
 
     @abstractmethod
     def source(self, function: ir.Function, known: Known, driver: Any, limits: Limits) -> str:

@@ -2,10 +2,11 @@
 
 from treadle.backends.cpu.driver import CPU
 from treadle.backends.cpu.driver import HOST as HOST
+from treadle.backends.cuda.backend import CUDA
 from treadle.backends.webgl2.backend import WEBGL2
 from treadle.backends.webgpu.backend import WEBGPU
 
-BACKENDS = {backend.name: backend for backend in (WEBGPU, WEBGL2, CPU)}
+BACKENDS = {backend.name: backend for backend in (CUDA, WEBGPU, WEBGL2, CPU)}
 """In the order in which tiers are tried by default."""
 TIERS = list(BACKENDS)
 

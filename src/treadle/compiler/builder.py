@@ -29,7 +29,9 @@ class ScheduleBuilder:
         options: CompileOptions,
         numbers: Sequence[Any],
         on_device: Collection[int],
+        strides: Iterable[tuple[int, ir.Strides]] = (),
     ) -> None:
+        self._strides = dict(strides)
         self.graph, self.tier, self.options = graph, tier, options
         self.plain = graph.plain_numbers(numbers)
         """The values of the inputs that the compiler may rely on."""
@@ -76,13 +78,16 @@ class ScheduleBuilder:
             given = [("number", places.get(x, 0)) if isinstance(x, ir.Value) else _plain(x) for x in numbers]
             self._assumed &= guards.substituted(given)
 
-    def emit(self, variant: Variant, numbers: Sequence[Any], known: Known) -> tuple[Any, tuple[int, ...]]:
-        """Returns a function's code and the places of the numbers that it is given. Raises `Declined`."""
+    def emit(
+        self, variant: Variant, numbers: Sequence[Any], known: Known, buffers: Sequence[int] = ()
+    ) -> tuple[Any, tuple[int, ...]]:
+        """Returns a function's code and the places of its numbers, given its buffers'. Raises `Declined`."""
+        strides = () if self._strides.keys().isdisjoint(buffers) else tuple(map(self._strides.get, buffers))
         places = self.numbers(numbers)
         pairs = zip(variant.function.params, places, strict=True)
         on_device = frozenset(param for param, place in pairs if place in self.on_device)
         try:
-            return variant.emit(self.tier, on_device, self.options.limits, known), places
+            return variant.emit(self.tier, on_device, self.options.limits, known, strides), places
         finally:
             # A refusal is cached too, and holds for the sizes that led to it.
             self.assume(known.guards(), numbers)

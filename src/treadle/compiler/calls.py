@@ -56,11 +56,12 @@ def _launch(node: Node, builder: ScheduleBuilder) -> LaunchStep:
         )
     else:
         variant, arrays, numbers, known = first.variant, first.arrays, first.numbers, first.known()
-    code, places = builder.emit(variant, numbers, known)
     scratch = [builder.temporary(TemporarySlot(x.nbytes, x.itemsize)) for x in variant.scratch]
+    buffers = (*[slots[array] for array in arrays], *scratch)
+    code, places = builder.emit(variant, numbers, known, buffers)
     return LaunchStep(
         code,
-        (*[slots[array] for array in arrays], *scratch),
+        buffers,
         places,
         builder.results(last.results),
         tuple([_site_of(call, slots) for call in calls]),

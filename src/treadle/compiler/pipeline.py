@@ -25,13 +25,15 @@ def compile_graph(
     options: CompileOptions,
     numbers: Sequence[Any],
     on_device: Collection[int],
+    strides: Collection[tuple[int, ir.Strides]] = (),
 ) -> tuple[Guards, Schedule | str]:
     """Returns the schedule or why the tier declines, and the guards on the inputs under which that holds.
 
     `numbers` has the value of each input that the compiler may rely on, and None for the others.
-    `on_device` has the positions of the inputs that lie on the tier's device.
+    `on_device` has the positions of the inputs that lie on the tier's device, and `strides` those of the
+    arrays that are strided.
     """
-    builder = ScheduleBuilder(graph, tier, options, numbers, on_device)
+    builder = ScheduleBuilder(graph, tier, options, numbers, on_device, strides)
     try:
         schedule = run_passes(builder)
     except Declined as reason:

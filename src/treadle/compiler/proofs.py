@@ -20,6 +20,7 @@ from treadle.compiler.passes.narrow import narrow
 from treadle.compiler.passes.nests import lift_inner_bounds
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.passes.specialise import Specialised, specialise
+from treadle.compiler.passes.strides import with_strides
 from treadle.compiler.schedule import LoopConflict, ProofSummary
 from treadle.errors import Declined
 from treadle.graph.graphs import numbers_of
@@ -79,13 +80,21 @@ class Variant:
             line = f" at line {top.loop.span.line}" if top.loop.span else ""
             raise Declined(f"the loop{line} must run in order, because {conflict.cause}")
 
-    def emit(self, tier: CodeGenerator, on_device: frozenset[ir.Param], limits: Limits, known: Known) -> Any:
-        """Returns the tier's code for it. Raises `Declined`."""
+    def emit(
+        self,
+        tier: CodeGenerator,
+        on_device: frozenset[ir.Param],
+        limits: Limits,
+        known: Known,
+        strides: tuple[ir.Strides | None, ...] = (),
+    ) -> Any:
+        """Returns the tier's code for it. `strides` is empty or has each buffer's. Raises `Declined`."""
         if not tier.runs_in_order:
             self.require_parallel()
-        key = (tier, on_device, limits)
+        key = (tier, on_device, limits, strides)
         if key not in self._compilations:
-            self._compilations[key] = tier.compile(self.function, on_device, limits)
+            function = with_strides(self.function, strides) if strides else self.function
+            self._compilations[key] = tier.compile(function, on_device, limits)
         return self._compilations[key].code(known)
 
 

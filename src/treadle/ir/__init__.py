@@ -31,12 +31,14 @@ from treadle.ir.statements import (
     Set,
     Statement,
     Store,
+    Strides,
     Subgroup,
     SubroutineCall,
     Var,
     Workgroups,
 )
 from treadle.ir.traversal import (
+    BufferRenamer,
     Cloner,
     Promoter,
     Rewriter,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from treadle.errors import Span
 from treadle.ir.sites import Site
@@ -23,6 +23,17 @@ class Var:
         self.name = name
         """The author's name for the local that it is part of, for messages."""
         self.type = type
+
+
+class Strides(NamedTuple):
+    """The kind of memory behind a buffer that is not simply aligned, dense and padded to 16 bytes.
+
+    The buffer's bytes are those of an array of `rank` axes with numbers of `unit` bytes, read row by row.
+    That array's extents and strides come with its address.
+    """
+
+    rank: int
+    unit: int
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +52,8 @@ class Buffer:
     """Another of the function's buffers, in the same memory. No parallel loop writes one and uses both."""
     is_arena: bool = False
     """Whether it holds a program's scalars, which a device keeps with its other ones."""
+    strides: Strides | None = None
+    """Set only as a function is handed to a back end, since no proof depends on it."""
 
     @property
     def memory(self) -> Buffer:

@@ -280,6 +280,22 @@ class Cloner(Rewriter):
         return replace(super().reduction(reduction), **slots)
 
 
+class BufferRenamer(Rewriter):
+    """Makes accesses and calls use other buffers in place of some."""
+
+    def __init__(self, buffers: Mapping[Buffer, Buffer]) -> None:
+        super().__init__()
+        self._buffers = buffers
+
+    def statement(self, statement: Statement) -> None:
+        if isinstance(statement, Access) and statement.buffer in self._buffers:
+            self.emit(self.copy(statement, buffer=self._buffers[statement.buffer]))
+        elif isinstance(statement, SubroutineCall):
+            self.emit(self.copy(statement, buffers=tuple(self._buffers.get(x, x) for x in statement.buffers)))
+        else:
+            super().statement(statement)
+
+
 class Promoter(Rewriter):
     """Turns the scalars of some buffers into variables, since each is only ever used at fixed places."""
 

@@ -12,6 +12,7 @@ import numpy as np
 import treadle as td
 from treadle.linalg import products
 from treadle.linalg.products import LANES
+from treadle.runtime.residents import adopted
 
 Operator = Callable[[Any, Any], Any]
 """`operator(x, out)` stores its product with `x` in `out`."""
@@ -65,7 +66,7 @@ def real_type(subject: str, dtype: Any) -> np.dtype[Any]:
 
 def as_array(subject: str, value: Any) -> Any:
     _require_unmasked(subject, value)
-    return value if isinstance(value, td.Resident) else np.asarray(value)
+    return value if isinstance(value := adopted(value), td.Resident) else np.asarray(value)
 
 
 def _require_unmasked(subject: str, value: Any) -> None:
@@ -150,7 +151,7 @@ def _cut_long_rows(starts: Any, lengths: Any) -> tuple[list[Any], Any]:
 
 def spmv(a: Any, x: Any, out: Any) -> None:
     """Stores `a @ x` in `out`. The vectors have one type, which is at least as wide as the matrix's."""
-    a, x = csr(a), as_array("`x` of spmv", x)
+    a, x, out = csr(a), as_array("`x` of spmv", x), adopted(out)
     if not isinstance(out, (td.Resident, np.ndarray)):
         raise TypeError(f"`out` of spmv must be a Resident or a NumPy array, not {type(out).__name__}")
     require_shape("`x` of spmv", x, a.shape[1], f"the matrix is {a.shape[0]} x {a.shape[1]}")

@@ -18,7 +18,7 @@ from treadle.runtime import deferral, host_arrays
 from treadle.runtime.contents import as_contents, is_single, natural_dtype
 from treadle.runtime.creation import allocated, borrowed, copy, handed_over
 from treadle.runtime.placement import may_have_gpu
-from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.residents import Resident, adopted, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.runtime.settings import current, overriding
 from treadle.structured.counts import Count, Counted, count_of, counted_like, header_of, is_resident, parts
@@ -26,7 +26,7 @@ from treadle.structured.counts import Count, Counted, count_of, counted_like, he
 
 def array_from(given: Any, name: str) -> Any:
     """Returns anything resident as it is, and any other array as a Resident."""
-    if is_resident(given):
+    if is_resident(given := adopted(given)):
         storage_of(parts(given)[0])
         return given
     array = host_arrays.view_of(given)
@@ -65,7 +65,7 @@ def placed(stays: bool) -> contextlib.AbstractContextManager[Any]:
 def apart_from(array: Any, *others: Any) -> Any:
     """Copies the array if it shares its memory with one of the others, which a kernel might write."""
     elements, count = parts(array)
-    is_shared = any(is_resident(x) and storage_of(parts(x)[0]) is storage_of(elements) for x in others)
+    is_shared = any(is_resident(x) and storage_of(parts(x)[0]).overlaps(storage_of(elements)) for x in others)
     return counted_like(copy(elements), count) if is_shared else array
 
 
@@ -132,6 +132,7 @@ def input_from(
     values: Any, key: Any = None, args: Any = (), name: str = "key", *initial: Any
 ) -> OperationInput:
     """Checks the values and the key, which messages call `name`. The caller holds the queue's lock."""
+    values, key = adopted(values), adopted(key)
     stays = is_resident(values) or is_resident(key) or any(isinstance(each, Scalar) for each in initial)
     elements, count = parts(values := array_from(values, "values"))
     made = OperationInput(elements, len(elements), count, stays)
@@ -139,7 +140,7 @@ def input_from(
         raise TypeError(f"`args` must be a tuple, not a {type(args).__name__}; write `args=(value,)`")
     if callable(key):
         given: list[Any] = []
-        for each in map(as_snapshot, args):
+        for each in map(as_snapshot, map(adopted, args)):
             made.is_resident |= is_resident(each) or isinstance(each, Scalar)
             given.append(_argument_from(each, elements, *given))
         made.function = translated(name, key, given, elements, initial)

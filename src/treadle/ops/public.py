@@ -28,6 +28,7 @@ from treadle.ops.nodes import perform
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.contents import as_contents, is_single
 from treadle.runtime.creation import allocated, full, resident
+from treadle.runtime.residents import adopted, storage_of
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.structured.counts import Count, Counted, counted_like, is_resident, parts
 
@@ -125,6 +126,7 @@ def _raveled(values: Any) -> Any:
 
 
 def _over_all(name: str, values: Any, kernel_for: Any, *options: bool) -> Any:
+    values = adopted(values)
     array = array_from(np.asarray(values)[None] if isinstance(values, np.generic) else values, "values")
     if array.dtype.names:
         raise TypeError(f"td.{name} takes numbers, not structs; use td.reduce, or pass an array of one field")
@@ -187,6 +189,7 @@ def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
     """As `np.take`: elements of the flattened array, or with `axis=0` its rows."""
     if axis not in (None, 0):
         raise ValueError(f"`axis` must be None or 0, not {axis!r}")
+    values, index = adopted(values), adopted(index)
     index = index[()] if isinstance(index, np.ndarray) and not index.ndim else as_snapshot(index)
     stays = is_resident(values) or is_resident(index) or isinstance(index, Scalar)
     is_one = isinstance(index, (int, np.integer, Scalar))
@@ -215,12 +218,18 @@ def _addends(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
 
 def scatter_add(out: Any, index: Any, values: Any) -> None:
     """Adds to each `out[k]`, element or row, the tree-order sum of its values in their order, in place."""
+    out, index, values = map(adopted, (out, index, values))
     host = None if is_resident(out) else host_arrays.view_of(out)
     if host is None and not is_resident(out):
         raise TypeError(f"`out` is changed in place, so it must be an array, not a {type(out).__name__}")
     if host is not None and not host.flags.writeable:
         raise TypeError("`out` is changed in place, but it is read-only; pass a copy, `np.array(out)`")
     target, count = parts(out if host is None else resident(host))
+    memory = storage_of(target).exposed
+    if memory is not None and (not memory.flags.writeable or host_arrays.overlaps_itself(memory)):
+        raise TypeError(
+            "`out` is changed in place, but it is read-only or a broadcast; pass `td.resident(out)`"
+        )
     if count is not None:
         raise TypeError("`out` must have a fixed length, so it cannot be a counted result or an append list")
     if target.dtype.kind not in "iuf" or target.dtype.itemsize < 4:

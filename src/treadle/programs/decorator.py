@@ -30,7 +30,7 @@ from treadle.recording.recorders import ProgramRecorder, author_span, recorder_n
 from treadle.recording.recordings import Recording
 from treadle.recording.replays import Replay
 from treadle.recording.results import detached, on_the_host
-from treadle.runtime import calls, deferral, queue
+from treadle.runtime import calls, deferral, foreign, queue
 from treadle.runtime.arguments import Binding, in_order
 from treadle.runtime.creation import resident
 from treadle.runtime.executor import on_first_tier
@@ -256,7 +256,7 @@ class Program(Decorated):
         self, recording: Recording, invocation: Invocation, settings: Settings
     ) -> tuple[Recording, Replay]:
         """Finds the replay on the first tier that accepts all of the program."""
-        placed = settings if settings.prefer else recording.place(invocation, settings)
+        placed = settings if settings.prefer and not foreign.LIVE else recording.place(invocation, settings)
         if placed in recording.drivers:
             return recording, recording.replay_for(invocation, recording.drivers[placed], placed)
 

@@ -57,7 +57,7 @@ class Batch:
                 for step in work.steps:
                     if not (isinstance(step, Command) or any(isinstance(x, ir.Value) for x in step.numbers)):
                         settings = place_residents(step.arrays, step.settings).settings
-                        _executable(step).choose(step.numbers, settings)
+                        _executable(step).choose(step.numbers, settings, step.arrays)
 
     def _planned(self) -> Iterator[_Work]:
         runs = [
@@ -106,11 +106,11 @@ class Batch:
     def _run_fused(self, work: _Work, group: _FusedGroup) -> bool:
         """Runs a group as one launch. Returns False if the tier declines, so the calls must run singly."""
         numbers, leaves = _operands_of(work.steps)
+        numbers, arrays = [*numbers, *map(self._number, leaves)], group.arrays_of(work)
         try:
-            runner, given = group.executable.prepare([*numbers, *map(self._number, leaves)], work.settings)
+            runner, given = group.executable.prepare(numbers, work.settings, arrays)
         except TierError:
             return False
-        arrays = [work.steps[call].arrays[at] for call, at in group.arguments]
         results, marks = runner.run(arrays, given, [self._marks_of(step.sources) for step in work.steps])
         self._marks.update(zip(work.steps, marks, strict=True))
         self._numbers.update(zip(work.steps[-1].results, results, strict=True))
@@ -185,6 +185,11 @@ def _grouped(calls: Sequence[Call], transient: Collection[Storage]) -> Iterator[
         )
         for call in calls
     ]
+    exposed = [array for array in slots if array.exposed is not None]
+    if len(exposed) > 1 and any(itertools.starmap(Storage.overlaps, itertools.combinations(exposed, 2))):
+        why = "some arrays in the scope are different views of the same memory"
+        yield from (_Work([call], why if at else None) for at, call in enumerate(calls))
+        return
     places, values, params = _wiring(calls)
     options = driver.storage_bindings(settings.limits), settings.fusion
     form = (tuple(shapes), tuple([array in transient for array in slots]), places, options)
@@ -247,11 +252,14 @@ class _FusedGroup:
         graph = Graph("fused", [Fused([*calls], registers, overwritten)], inputs, [*results], arrays)
         self.executable = Executable(graph, "a fused group")
 
+    def arrays_of(self, work: _Work) -> list[Storage]:
+        return [work.steps[call].arrays[at] for call, at in self.arguments]
+
     def is_accepted(self, work: _Work) -> bool:
         """Whether the tier takes the group. One that needs an earlier group's results is assumed to pass."""
         numbers, leaves = _operands_of(work.steps)
         try:
-            return bool(leaves or self.executable.choose(numbers, work.settings))
+            return bool(leaves or self.executable.choose(numbers, work.settings, self.arrays_of(work)))
         except TierError:
             return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from treadle.recording.structures import flatten, with_leaves
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import Binding, Composite, widest_type
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, layout_of, raw_storage, storage_of
+from treadle.runtime.residents import Resident, array_view, layout_of, raw_storage, storage_of
 from treadle.runtime.scalars import (
     Scalar,
     WeakScalar,
@@ -95,7 +95,7 @@ def annotated(subject: str, parameter: ParameterSpec, value: Any) -> Any:
         Binding(subject, [parameter], [value])
         return texture_of(texels_of(value))
     if isinstance(declared, ArrayType) and not isinstance(value, (Resident, Composite)):
-        view = host_arrays.view_of(value)
+        view = array_view(value)
         return value if view is None else view
     return value
 
@@ -104,13 +104,13 @@ def is_host_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim > 0 and not isinstance(value, Shaped)
 
 
-def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, host_arrays.HostArray]:
-    """Returns NumPy views of other libraries' arrays, by `id`. As constants, those would go stale."""
+def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, Resident | host_arrays.HostArray]:
+    """Returns views of other libraries' arrays, by `id`. As constants, those would go stale."""
     views = {}
     for _, value in constants:
         is_plain = value is None or isinstance(value, (int, float, str, bytes, dict)) or callable(value)
         is_foreign = not (is_plain or type(value).__module__.startswith("treadle."))
-        if is_foreign and (view := host_arrays.view_of(value)) is not None and view.ndim:
+        if is_foreign and (view := array_view(value)) is not None and view.ndim:
             views[id(value)] = view
     return views
 
@@ -198,7 +198,8 @@ class Invocation(Operands):
         args: tuple[Any, ...] = with_leaves(self.args, iter(leaves))
         return args
 
-    def check_host_arrays(self, writes: Sequence[bool]) -> None:
-        binding = Binding(self.subject, (), ())
-        binding.arrays, binding.names = self.arrays, self.names
-        binding.check_sharing(writes)
+    def check_sharing(self, writes: Sequence[bool], captured: Mapping[Storage, bool]) -> None:
+        """`captured` says, for some other arrays of the program, whether it writes them."""
+        binding, others = Binding(self.subject, (), ()), [x for x in captured if id(x) not in self.places]
+        binding.arrays, binding.names = self.arrays + others, self.names + ["a captured array"] * len(others)
+        binding.check_sharing([*writes, *map(captured.__getitem__, others)])

@@ -13,7 +13,7 @@ from treadle.graph.graphs import Graph
 from treadle.graph.nodes import Action, Allocate, Node, walk
 from treadle.recording.invocations import Invocation
 from treadle.recording.results import filled, on_the_host
-from treadle.runtime import deferral
+from treadle.runtime import deferral, queue
 from treadle.runtime.executor import Executable
 from treadle.runtime.operands import Operands
 from treadle.runtime.placement import Placer
@@ -62,10 +62,11 @@ class Replayable:
 
     def place(self, operands: Operands, settings: Settings) -> Settings:
         """Chooses the first tier to try. If its own text insists on one, as tensors do, it is that one."""
-        for tiers in self.demands:
+        placement = self.placer.place(operands, settings)
+        for tiers in () if placement.settings.prefer else self.demands:
             if len(tiers) == 1:
                 return settings.led_by(tiers[0])
-        return self.placer.place(operands, settings).take()
+        return placement.take()
 
     def numbers_for(self, given: Sequence[Any]) -> list[Any]:
         """Returns the graph's inputs: a call's numbers, and then those of the captured Scalars."""
@@ -100,6 +101,8 @@ class Replayable:
                 f"waiting for {invocation.subject}, which has nothing resident among its arguments,"
             )
         replay.check(invocation)
+        if queue.attended and not recorder:
+            queue.attend()
         afterwards = []
         for place, storages, parts, arrays in self.write_hooks:
             if not replay.written.isdisjoint(storages):
@@ -133,6 +136,7 @@ class Replay:
         self.written = {array for at, array in enumerate(arrays) if at in self.runner.written}
         self.captured = {x: x.nbytes for at, x in enumerate(arrays) if at >= first and at in self.runner.used}
         """The storages that it uses without being given them, each with the size that it relies on."""
+        self._exposed = any(storage.exposed is not None for storage in self.captured)
         # A carried name hides from the recorder which array a call writes, so it could not check this.
         allocated = {node.array for node in walk(graph.nodes) if isinstance(node, Allocate)}
         for storage in self.written.intersection(self.captured) - allocated:
@@ -144,8 +148,9 @@ class Replay:
 
     def check(self, invocation: Invocation) -> None:
         self.require_captured(invocation.subject)
-        if not all(type(array) is Storage for array in invocation.arrays):
-            invocation.check_host_arrays([name in self.written for name in self.graph.arguments])
+        if self._exposed or not all(type(x) is Storage and x.exposed is None for x in invocation.arrays):
+            captured = {x: x in self.written for x in self.captured if x.exposed is not None}
+            invocation.check_sharing([name in self.written for name in self.graph.arguments], captured)
         for name, array in zip(self.graph.arguments, invocation.arrays, strict=True):
             if type(array) is Storage and array.read_only_because is not None and name in self.written:
                 array.require_writable()

@@ -124,6 +124,9 @@ def fuse() -> Iterator[Scope]:
         finally:
             scope._end()
     else:
+        if queue.attended:
+            with queue.LOCK:
+                queue.attend()
         recorder, batch, first = _ScopeRecorder(), None, next_serial()
         try:
             with deferral.recording(recorder):

@@ -20,7 +20,6 @@ from treadle.render.pixels import Pixels, levels_of
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.settings import current
 from treadle.runtime.tiers import driver_for
 
 LONGEST_SIDE = 32768
@@ -37,13 +36,13 @@ class Canvas:
                 raise TypeError(f"a canvas's {name} must be an integer, not {side!r}")
             if not 0 < side <= LONGEST_SIDE:
                 raise ValueError(f"a canvas's {name} must be from 1 to {LONGEST_SIDE:,}, not {side}")
+        self._pixels = Pixels(int(width), int(height), tier)
         if tier is not None:
             require_tier(tier)
-            if isinstance(reason := driver_for(tier, current()), str):
+            if isinstance(reason := driver_for(tier, self._pixels.settings()), str):
                 raise TierError(
                     "draws on this canvas", {tier: reason}, "Choose another tier, or leave it out."
                 )
-        self._pixels = Pixels(int(width), int(height), tier)
         self._pixels.pattern = levels_of(*_BLACK)
 
     @staticmethod

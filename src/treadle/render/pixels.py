@@ -24,7 +24,9 @@ class Pixels(Storage):
     def settings(self) -> Settings:
         """Draws ignore `prefer`. They go to the canvas's tier, or else down the default order."""
         settings = current()
-        return settings_of((self.tier,) if self.tier else None, settings.limits, settings.device)
+        return settings_of(
+            (self.tier,) if self.tier else None, settings.limits, settings.device, is_drawing=True
+        )
 
     def handle_for(self, driver: Driver, writes: bool, *, overwrites: bool = False) -> Any:
         return super().handle_for(driver.painter or driver, writes, overwrites=overwrites)

@@ -24,8 +24,9 @@ from treadle.lang.types import (
     type_of,
 )
 from treadle.runtime import host_arrays
+from treadle.runtime.foreign import ForeignStorage
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import Resident, array_view
 from treadle.runtime.scalars import Scalar, as_snapshot, fitted, widening_of
 from treadle.runtime.storage import Storage
 
@@ -122,31 +123,40 @@ class Binding(Operands):
         for name, array, is_written in arrays:
             if is_written and name in self._read_only:
                 raise self._refusal(name, self._read_only[name])
-            if is_written and not isinstance(array, Storage):
-                if not array.flags.writeable:
+            if is_written and type(array) is not Storage and (memory := _memory_of(array)) is not None:
+                if not memory.flags.writeable:
+                    copy = "np.array(a)" if memory is array else "td.resident(a)"
                     raise self._refusal(
-                        name, "the kernel writes it, but it is read-only; pass a copy, `np.array(a)`"
+                        name, f"the kernel writes it, but it is read-only; pass a copy, `{copy}`"
                     )
-                if host_arrays.overlaps_itself(array):
+                if host_arrays.overlaps_itself(memory):
                     raise self._refusal(name, "the kernel writes it, but its elements overlap; pass a copy")
         for (first, a, writes_a), (second, b, writes_b) in itertools.combinations(arrays, 2):
             if not (writes_a or writes_b):
                 continue
             written, other = (first, second) if writes_a else (second, first)
-            if isinstance(a, Storage) or isinstance(b, Storage):
-                if a is b:
-                    raise self._refusal(
-                        second,
-                        f"the same Resident is passed for `{first}` too, and the kernel writes `{written}`; "
-                        f"pass td.copy() of it for `{other}`, or give the kernel one parameter for both",
-                    )
-            elif host_arrays.overlap(a, b):
+            if a is b and type(a) is Storage:
+                raise self._refusal(
+                    second,
+                    f"the same Resident is passed for `{first}` too, and the kernel writes `{written}`; "
+                    f"pass td.copy() of it for `{other}`, or give the kernel one parameter for both",
+                )
+            if (
+                (x := _memory_of(a)) is not None
+                and (y := _memory_of(b)) is not None
+                and host_arrays.overlap(x, y)
+            ):
                 raise self._refusal(
                     written, f"the kernel writes it, but it overlaps `{other}`; pass a copy of one"
                 )
 
     def _refusal(self, name: str, problem: object, error: type[Exception] = TypeError) -> Exception:
         return error(f"{self._subject}, parameter `{name}`: {problem}")
+
+
+def _memory_of(array: Storage | host_arrays.HostArray) -> host_arrays.HostArray | None:
+    """Returns an array with the address of this one's memory, unless only Treadle can reach that."""
+    return array.exposed if isinstance(array, Storage) else array
 
 
 def _element(declared: Any) -> Any:
@@ -218,8 +228,7 @@ def _precedence(pair: tuple[ParameterSpec, Any]) -> int:
 
 def array_of(value: Any, declared: ArrayType) -> Resident | host_arrays.HostArray:
     value = value._elements if isinstance(value, Composite) else value
-    array = value if isinstance(value, Resident) else host_arrays.view_of(value)
-    if array is None:
+    if (array := array_view(value)) is None:
         raise TypeError(f"expected {declared}, but got {host_arrays.why_no_array(value)}")
     return array
 
@@ -238,9 +247,18 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
     operand = array._live_storage() if isinstance(array, Resident) else array
     if host_arrays.native(array.dtype) != element.dtype:
         wanted = f"{element}.dtype" if element.dtype.names else f"np.{element.dtype}"
-        fix = f"td.resident(a, {wanted})" if isinstance(array, Resident) else f"a.astype({wanted})"
+        fix = (
+            f"pass `td.resident(a, {wanted})`"
+            if isinstance(array, Resident)
+            else f"pass `a.astype({wanted})`"
+        )
+        fix = (
+            f"convert it to {element.dtype} in its own library"
+            if isinstance(operand, ForeignStorage)
+            else fix
+        )
         raise TypeError(
-            f"expected {concrete}, but the array holds {array.dtype}; pass `{fix}`, or change the annotation"
+            f"expected {concrete}, but the array holds {array.dtype}; {fix}, or change the annotation"
         )
     if array.ndim != declared.ndim + len(element.shape) or array.shape[declared.ndim :] != element.shape:
         axes = [*"ijkl"[: declared.ndim], *map(str, element.shape)]

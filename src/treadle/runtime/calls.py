@@ -22,6 +22,8 @@ def submit(routine: Routine, operands: Operands, settings: Settings) -> deferral
     if recorder := deferral.active():
         return recorder.call(routine, operands, current())
     deferral.require_settled(operands.marks)
+    if queue.attended:
+        queue.attend()
     return executable_of(routine, operands.clears).run(operands, settings)
 
 
@@ -36,6 +38,8 @@ def submit_operation(
         node.settings = current()
         return recorder.append(node, result_types)
     deferral.require_settled(operands.marks)
+    if queue.attended:
+        queue.attend()
     return executable_for(node, result_types).run(operands, current())
 
 

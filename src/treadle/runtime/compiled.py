@@ -71,18 +71,22 @@ class Alternatives(Generic[T]):
 
 
 def schedules_for(
-    graph: Graph, driver: Driver, options: CompileOptions, on_device: tuple[int, ...]
+    graph: Graph,
+    driver: Driver,
+    options: CompileOptions,
+    on_device: tuple[int, ...],
+    strides: tuple[Any, ...],
 ) -> Callable[[Sequence[Any]], tuple[Guards, Schedule | str]]:
     """Returns a function from a run's numbers to its schedule, or to the reason why the tier declines."""
     digest = digest_of(graph, driver.entry_target(options.limits))
     known: Alternatives[Schedule | str] = Alternatives(
-        ("schedule", digest, driver.identity, options, on_device)
+        ("schedule", digest, driver.identity, options, on_device, strides)
     )
 
     def compile(numbers: Sequence[Any]) -> tuple[Guards, Schedule | str]:
         from treadle.compiler.pipeline import compile_graph
 
-        return compile_graph(graph, driver, options, numbers, on_device)
+        return compile_graph(graph, driver, options, numbers, on_device, strides)
 
     return lambda numbers: known.get(numbers, functools.partial(compile, numbers))
 

@@ -27,7 +27,7 @@ def resident(value: Any, dtype: Any = None) -> Resident:
     if isinstance(value, Scalar):
         return full(1, value, dtype)
     if isinstance(value, Resident):
-        if element is None or element.dtype == value.dtype:
+        if (element or resolve_value(value.dtype)).dtype == value.dtype:
             return copy(value)
         value = value.read()
     element = element or resolve_value(natural_dtype(value))

@@ -17,7 +17,7 @@ from treadle.graph.graphs import Graph, graph_of, numbers_of
 from treadle.graph.nodes import Allocate, Call, Draw, Operation, walk
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import evaluator, folded, leaves_among, standardised
-from treadle.runtime import queue
+from treadle.runtime import foreign, queue
 from treadle.runtime.compiled import compiling, proofs_of, schedules_for
 from treadle.runtime.launches import LoadedLaunch
 from treadle.runtime.operands import Operands, Staging
@@ -43,7 +43,7 @@ def on_first_tier(
             return attempt(driver)
         except Declined as reason:
             reasons[tier] = str(reason)
-    raise TierError(subject, reasons, remedy)
+    raise TierError(subject, reasons, foreign.REMEDY if settings.is_confined else remedy)
 
 
 class Choice(NamedTuple):
@@ -84,9 +84,9 @@ class Executable:
 
     def run(self, operands: Operands, settings: Settings) -> tuple[list[Any], Mark | None]:
         """Returns the results and their mark. It waits if it writes a host array or nothing is resident."""
-        if not settings.prefer:
+        if not settings.prefer or foreign.LIVE:
             settings = self.placer.place(operands, settings).take()
-        runner, numbers = self.prepare(operands.numbers, settings)
+        runner, numbers = self.prepare(operands.numbers, settings, operands.arrays)
         if operands.is_queued and all(map(isinstance, operands.arrays, repeat(Storage))):
             results, marks = runner.run(operands.arrays, numbers, [operands.marks])
             return results, marks[-1]
@@ -101,31 +101,42 @@ class Executable:
             staging.release()
         return (results, mark) if operands.is_queued else (on_host(results), None)
 
-    def prepare(self, numbers: Sequence[Any], settings: Settings) -> tuple[Runner, Sequence[Any]]:
+    def prepare(
+        self, numbers: Sequence[Any], settings: Settings, arrays: Sequence[Any] = ()
+    ) -> tuple[Runner, Sequence[Any]]:
         """Returns the runner and its numbers, which are read from their device if the choice needs them."""
-        choice = self.choose(numbers, settings)
+        choice = self.choose(numbers, settings, arrays)
         if choice is None:
-            choice = self.choose(numbers := on_host(numbers), settings)
+            choice = self.choose(numbers := on_host(numbers), settings, arrays)
             assert choice
         return choice.runner, numbers
 
-    def choose(self, numbers: Sequence[Any], settings: Settings) -> Choice | None:
+    def choose(self, numbers: Sequence[Any], settings: Settings, arrays: Sequence[Any] = ()) -> Choice | None:
         """Picks a tier and a schedule, or returns None if numbers must first be read from their device."""
         places: tuple[tuple[int, Driver], ...] = ()
         if DeviceNumber in map(type, numbers):
             places = tuple([(at, x.driver) for at, x in enumerate(numbers) if type(x) is DeviceNumber])
             numbers = [None if type(each) is DeviceNumber else each for each in numbers]
         sizes = tuple(map(numbers.__getitem__, self.relevant))
-        key = (settings, sizes, places)
+        strides = self._strides(arrays) if foreign.LIVE else ()
+        key = (settings, sizes, places, strides)
         if key not in self._choices:
             known = dict(zip(self.relevant, sizes, strict=True))
             given = list(map(known.get, range(len(numbers))))
             with compiling():
-                keep(self._choices, key, self._choose(given, places, settings))
+                keep(self._choices, key, self._choose(given, places, settings, strides))
         return self._choices[key]
 
+    def _strides(self, given: Sequence[Any]) -> tuple[tuple[int, ir.Strides], ...]:
+        arrays = enumerate([*given, *self.graph.arrays[len(given) :]])
+        return tuple([(at, x.strides) for at, x in arrays if isinstance(x, Storage) and x.strides])
+
     def _choose(
-        self, numbers: list[Any], places: Sequence[tuple[int, Driver]], settings: Settings
+        self,
+        numbers: list[Any],
+        places: Sequence[tuple[int, Driver]],
+        settings: Settings,
+        strides: tuple[Any, ...],
     ) -> Choice | None:
         plain = self.graph.plain_numbers(numbers)
         for call in self._calls:
@@ -140,7 +151,7 @@ class Executable:
             nonlocal assumed
             if any(home is not driver for _, home in places):
                 return None
-            key = (driver, settings.compile_options, on_device)
+            key = (driver, settings.compile_options, on_device, strides)
             if key not in self._schedules:
                 self._schedules[key] = schedules_for(self.graph, *key)
             guards, schedule = self._schedules[key](numbers)

@@ -81,7 +81,7 @@ def source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
 
 def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None, *, only_checks: bool = False) -> str:
     """Returns a tier's code, for an ideal device if the machine has none. Raises `Declined`."""
-    found, limits = driver_for(tier, current()), current().limits
+    found, limits = driver_for(tier, current(), opens=False), current().limits
     driver = None if isinstance(found, str) else found
     variant, known = _proved(routine.for_target(driver.entry_target(limits)) if driver else routine, numbers)
     if not (driver and driver.runs_in_order):
@@ -119,7 +119,7 @@ def in_sections(heading: str, sections: Mapping[str, Sequence[str]]) -> str:
 
 def _placement(routine: Routine, operands: Operands, answers: Mapping[str, str]) -> str:
     placement = executable_of(routine).placer.place(operands, current())
-    order = [tier for tier, _ in candidates(placement.settings)]
+    order = [tier for tier, _ in candidates(placement.settings, opens=False)]
     chosen = next((tier for tier in order if answers[tier] == "yes"), None)
     if chosen is None:
         return "no tier would take this call"
@@ -171,5 +171,5 @@ def _acceptance(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> s
         _source(tier, routine, numbers, only_checks=True)
     except Declined as reason:
         return f"no: {reason}"
-    found = driver_for(tier, current())
+    found = driver_for(tier, current(), opens=False)
     return f"yes, but not on this machine: {found}" if isinstance(found, str) else "yes"

@@ -13,13 +13,15 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.backends.base import DeviceNumber
+from treadle.backends.base import Backend, DeviceNumber, Driver
 from treadle.backends.host import thread_count
 from treadle.backends.registry import BACKENDS, HOST
 from treadle.bounded import keep
+from treadle.errors import TierError
 from treadle.graph.graphs import Graph, numbers_of
 from treadle.graph.nodes import Allocate, Call, Carry, Draw, LoopNode, Node, Operation, Step, walk
 from treadle.graph.symbols import evaluator, folded, leaves_among, standardised
+from treadle.runtime import foreign
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.settings import Settings
@@ -32,8 +34,6 @@ _GPU_RATE = 6e12
 """Operations a second, as `compiler/analysis/work.py` counts them."""
 _GPU_LATENCY = 3e-9
 """Seconds for each operation of one iteration, which no number of lanes can shorten."""
-_UPLOAD_RATE, _DOWNLOAD_RATE = 10.6e9, 5.8e9
-_LAUNCH_SECONDS, _READ_SECONDS = 5e-6, 110e-6
 _OPENING_SECONDS = 0.4 / 400
 """Each call bears a share of opening the device, as if there were 400 such calls."""
 _PASSES = 8
@@ -63,15 +63,26 @@ def may_have_gpu(settings: Settings) -> bool:
     return bool(settings.device) or any(each.may_have_hardware() for each in _GPUS)
 
 
+def _first_gpu(settings: Settings) -> Backend:
+    return (
+        BACKENDS[settings.device.name] if settings.device else next(x for x in _GPUS if x.may_have_hardware())
+    )
+
+
 def place_residents(arrays: Iterable[Any], settings: Settings) -> Placement:
     """Keeps a call where its Residents are in use or lie, and otherwise leaves it to the default order."""
+    storages = [each for each in arrays if isinstance(each, Storage)]
+    if foreign.LIVE and (
+        homes := {each.driver for each in storages if isinstance(each, foreign.ForeignStorage)}
+    ):
+        return _confined(homes, settings)
     if settings.prefer:
         return Placement(settings, "it is the first in `prefer` that accepts the call")
-    storages = [each for each in arrays if isinstance(each, Storage)]
     drawn_on, held = None, dict[str, int]()
     for storage in storages:
         if lender := storage.lent_on:
-            return Placement(settings.led_by(lender.name, lender), "`rt.buffer` has used one of its arrays")
+            user = "`rt.buffer`" if storage.exposed is None else "`td.share`"
+            return Placement(settings.led_by(lender.name, lender), f"{user} has used one of its arrays")
         drawn_on = drawn_on or storage.drawn_on
         for driver in storage.valid:
             if not (driver.shares_host_memory or driver.is_software):
@@ -83,6 +94,17 @@ def place_residents(arrays: Iterable[Any], settings: Settings) -> Placement:
         home = max(filter(held.__contains__, BACKENDS), key=held.__getitem__)
         return Placement(settings.led_by(home), f"its Residents lie on {home}")
     return Placement(settings, "its Residents lie on no GPU, so the default order decides")
+
+
+def _confined(homes: set[Driver], settings: Settings) -> Placement:
+    """Keeps a call to the device on which other libraries' arrays lie. Raises `TierError`."""
+    home, *others = homes
+    if others:
+        raise TypeError("the arrays are on different GPUs; move them to one")
+    if home.name not in (settings.prefer or [home.name]):
+        reason = f"an array lies in another library's {home.name} memory, and `prefer` leaves that tier out"
+        raise TierError("this call", dict.fromkeys(settings.prefer or (), reason), foreign.REMEDY)
+    return Placement(settings.only(home, is_confined=True), "another library's array lies there")
 
 
 @dataclass
@@ -188,9 +210,10 @@ class Placer:
             return Placement(settings, "its bits may depend on the tier, so the default order decides")
         if work.runs_in_order:
             return Placement(settings.led_by(HOST.name), "a loop of it must run in order")
-        overhead = _OPENING_SECONDS + _READ_SECONDS + up / _UPLOAD_RATE + down / _DOWNLOAD_RATE
+        costs = _first_gpu(settings).costs
+        overhead = _OPENING_SECONDS + costs.read_seconds + up / costs.upload_rate + down / costs.download_rate
         on_device = max(work.total / _GPU_RATE, work.span * _GPU_LATENCY)
-        gpu = overhead + work.launches * _LAUNCH_SECONDS + on_device
+        gpu = overhead + work.launches * costs.launch_seconds + on_device
         cpu = work.total / (rate := _CORE_RATE * thread_count())
         reason = f"it should take {cpu * 1e3:.3g} ms on the CPU, and {gpu * 1e3:.3g} ms on a GPU with copies"
         if gpu < cpu:

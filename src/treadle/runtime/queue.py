@@ -33,6 +33,9 @@ _unsettled: deque[Mark] = deque()
 _unraised: dict[int, Failure] = {}
 garbage: list[tuple[Driver, Allocation]] = []
 """Allocations for `collect` to release. The garbage collector may not, as it can interrupt a call."""
+attended: set[Driver] = set()
+"""The drivers that `attend` must look at. While there are any, each call starts with that."""
+_watched: deque[Mark] = deque()
 
 
 def enlist(driver: Driver) -> Driver:
@@ -167,6 +170,28 @@ def failed_mark(error: type[Exception], message: str) -> Mark:
     return mark
 
 
+def watch(mark: Mark, driver: Driver) -> None:
+    """Has a later call raise the mark's error, since it falls on an array that cannot carry it."""
+    _watched.append(mark)
+    attended.add(driver)
+    if failure := mark.failure or next((each.failure for each in mark._parents if each.failure), None):
+        _unraised[failure.serial] = failure
+
+
+def attend() -> None:
+    """Lets go of other libraries' arrays that no queued call needs, and raises an error that fell on one."""
+    collect()
+    for driver in list(attended):
+        driver.poll()
+    while _unsettled and _unsettled[0].try_to_settle():
+        _unsettled.popleft()
+    while _watched and _watched[0].settled:
+        if (failure := _watched.popleft().failure) and failure.serial in _unraised:
+            raise failure.error()
+    if not (_watched or garbage):
+        attended.difference_update([driver for driver in list(attended) if not driver.is_holding])
+
+
 def _settle_next() -> None:
     while not _unsettled[0].try_to_settle():
         _unsettled[0].wait_for_device()
@@ -216,8 +241,10 @@ def drain() -> None:
         collect()
         for driver in list(_drivers):
             driver.wait()
+        collect()
         while _unsettled:
             _settle_next()
+        _watched.clear()
         if _unraised:
             raise _unraised[min(_unraised)].error()
 

@@ -17,7 +17,7 @@ from treadle.backends.host import data_of
 from treadle.backends.registry import HOST
 from treadle.graph import own_routines
 from treadle.lang.types import ValueType, resolve_value, scalar_type
-from treadle.runtime import calls, deferral, host_arrays, queue
+from treadle.runtime import calls, deferral, foreign, host_arrays, queue
 from treadle.runtime.contents import as_contents, is_single, pattern_of
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.operands import Operands
@@ -261,7 +261,9 @@ class Resident:
         storage, theirs = self._storage, source._live_storage()
         if theirs is storage:
             return
-        if not deferral.active():
+        if theirs.overlaps(storage):
+            theirs = source.__deepcopy__(None)._storage
+        if not (deferral.active() or theirs.strides):
             storage.copy_from(theirs)
             return
         operands = Operands([theirs, storage], [self.size, self.size], clears=True)
@@ -357,8 +359,22 @@ def _flat_index(indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
 
 
 def as_resident(value: Any) -> Any:
-    """Returns the Resident that holds a workspace or atomics, and any other value unchanged."""
-    return value.__treadle_resident__() if hasattr(type(value), "__treadle_resident__") else value
+    """Returns the Resident that holds a workspace or atomics, or else what `adopted` does."""
+    return value.__treadle_resident__() if hasattr(type(value), "__treadle_resident__") else adopted(value)
+
+
+def adopted(value: Any) -> Any:
+    """Returns another library's GPU array as a Resident in its memory, and any other value unchanged."""
+    if isinstance(value, Resident) or not (storage := foreign.storage_for(value)):
+        return value
+    with deferral.recording(None):
+        return Resident(storage.exposed.shape or (1,), storage.exposed.dtype, storage)
+
+
+def array_view(value: Any) -> Resident | HostArray | None:
+    """Returns any array as a Resident or a NumPy array, with no copy, or None if the value is no array."""
+    value = adopted(value)
+    return value if isinstance(value, Resident) else host_arrays.view_of(value)
 
 
 def _peek(storage: Storage, index: int, element: ValueType) -> tuple[ir.Number, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -38,6 +39,12 @@ class Settings:
     """Whether Residents only stand for host arrays, as in an operation that was given NumPy's."""
     first: str | None = None
     """The tier that placement has put ahead of the default order."""
+    ordinal: int = 0
+    """The number of the device, on a tier that numbers its devices."""
+    is_drawing: bool = False
+    """Whether the call draws, so that a tier which cannot is not even opened."""
+    is_confined: bool = False
+    """Whether the call has another library's GPU array, which keeps it to the one tier in `prefer`."""
 
     @functools.cached_property
     def compile_options(self) -> CompileOptions:
@@ -45,11 +52,17 @@ class Settings:
 
     def led_by(self, tier: str, device: Driver | None = None) -> Settings:
         """Returns the same settings, with this tier ahead of the default order."""
-        return settings_of(None, self.limits, device or self.device, self.fusion, self.peek, first=tier)
+        device = device or self.device
+        return settings_of(
+            None, self.limits, device, self.fusion, self.peek, first=tier, ordinal=self.ordinal
+        )
 
-    def only(self, driver: Driver) -> Settings:
+    def only(self, driver: Driver, *, is_confined: bool = False) -> Settings:
         """Returns the same settings, with no tier but this driver's."""
-        return settings_of((driver.name,), self.limits, driver, self.fusion, self.peek)
+        is_confined |= self.is_confined
+        return settings_of(
+            (driver.name,), self.limits, driver, self.fusion, self.peek, is_confined=is_confined
+        )
 
 
 settings_of = functools.lru_cache(maxsize=256)(Settings)
@@ -118,6 +131,14 @@ def _ceilings(limits: Mapping[str, int]) -> Limits:
     return tuple(sorted(limits.items()))
 
 
+def _ordinal(given: Any) -> int:
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise TypeError(f"cuda_device must be the number of a visible GPU, such as 0, not {given!r}")
+    if (number := operator.index(given)) < 0:
+        raise ValueError(f"cuda_device must be the number of a visible GPU, counted from 0, not {number}")
+    return number
+
+
 class SharedDevice:
     """What `configure(runtime=...)` takes: something that brings a driver of its own."""
 
@@ -134,6 +155,7 @@ def _changes(
     prefer: Sequence[str] | None,
     limits: Mapping[str, int] | None,
     runtime: Runtime | None,
+    ordinal: int | None,
     **switches: bool | None,
 ) -> dict[str, Any]:
     changes: dict[str, Any] = {}
@@ -142,6 +164,8 @@ def _changes(
             if not isinstance(is_on, bool | None):
                 raise TypeError(f"{name} must be True or False, not {is_on!r}")
             changes[name] = is_on is not False
+    if ordinal is not _UNCHANGED:
+        changes["ordinal"] = 0 if ordinal is None else _ordinal(ordinal)
     if prefer is not _UNCHANGED:
         changes["prefer"] = None if prefer is None else _tier_list(prefer, "prefer")
     if limits is not _UNCHANGED:
@@ -158,15 +182,17 @@ def configure(
     runtime: Runtime | None = _UNCHANGED,
     fusion: bool | None = _UNCHANGED,
     peek: bool | None = _UNCHANGED,
+    cuda_device: int | None = _UNCHANGED,
 ) -> None:
     """Changes settings for the process. One that is left out stays as it is, and None restores its default.
 
     `prefer` lists the tiers to try, in order. `limits` lowers limits of the WebGPU device. `fusion=False`
     gives each call a group of its own, and `peek=False` forbids looking whether a program's loop has ended.
-    With a `runtime`, the WebGPU tier is that runtime's device.
+    With a `runtime`, the WebGPU tier is that runtime's device. `cuda_device` is the number of the CUDA tier's
+    GPU among the visible ones.
     """
     global _process
-    _process = _process | _changes(prefer, limits, runtime, fusion=fusion, peek=peek)
+    _process = _process | _changes(prefer, limits, runtime, cuda_device, fusion=fusion, peek=peek)
 
 
 def using(
@@ -176,9 +202,10 @@ def using(
     runtime: Runtime | None = _UNCHANGED,
     fusion: bool | None = _UNCHANGED,
     peek: bool | None = _UNCHANGED,
+    cuda_device: int | None = _UNCHANGED,
 ) -> contextlib.AbstractContextManager[None]:
     """As `configure`, but for a `with` block in this thread or task."""
-    return overriding(_changes(prefer, limits, runtime, fusion=fusion, peek=peek))
+    return overriding(_changes(prefer, limits, runtime, cuda_device, fusion=fusion, peek=peek))
 
 
 @contextlib.contextmanager

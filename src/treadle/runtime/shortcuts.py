@@ -22,6 +22,7 @@ from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
 from treadle.runtime import queue, reports, settings
 from treadle.runtime.arguments import Binding, Composite
 from treadle.runtime.executor import executable_of, inputs_used
+from treadle.runtime.foreign import ForeignStorage
 from treadle.runtime.host_arrays import native
 from treadle.runtime.launches import LoadedLaunch
 from treadle.runtime.residents import Resident
@@ -69,6 +70,8 @@ class Shortcut:
             "WORDS": WORDS,
             "LOCK": queue.LOCK,
             "OPEN": reports.OPEN,
+            "attended": queue.attended,
+            "attend": queue.attend,
             "Unmarked": _Unmarked,
             "raise_marked": queue.raise_marked,
             "scalars_of": scalars_of,
@@ -112,6 +115,8 @@ def add_shortcut(
     settings: Settings,
 ) -> None:
     """Lets calls like one that has just run take the fast path, if they need nothing moved or allocated."""
+    if ForeignStorage in map(type, binding.arrays):
+        return
     executable, args = executable_of(routine), [value for _, value in binding.pairs]
     placement = executable.placer.place(binding, settings)
     choice = executable.choose(binding.numbers, placement.settings)
@@ -259,6 +264,8 @@ class _ShortcutSource:
         waits = not self.is_queued or any(writes for _, writes in self.host_arrays)
         news = ["outcome[0]", "OPEN", *self._marks, *(f"{storage}.mark" for storage, _ in self._storages)]
         value = "scalars_of(result, outcome[1:], mark)" if self.is_queued else "result.build(outcome[1:])"
+        # A host array may be the memory that `td.share` has given out.
+        exposed = [f"{storage}.exposed is not None" for storage, _ in self._storages if self.host_arrays]
         before = "; ".join([*self._before, "pass"])
         return f"""
 def keys({listed(self._names)}):
@@ -267,6 +274,8 @@ def keys({listed(self._names)}):
 
 def call({listed(self._names)}):
     with LOCK:
+        if attended:
+            attend()
         try:
             {before}
             hit = exact.get(({listed(self._key + self._loose_keys)}))
@@ -277,7 +286,7 @@ def call({listed(self._names)}):
                 else:
                     return MISS
             unchanged, run, driver, launch, result = hit
-            if {" or ".join([*self._guards, "not unchanged()"])}:
+            if {" or ".join([*self._guards, *exposed, "not unchanged()"])}:
                 return MISS
             outcome = run({listed(self._handles + self._numbers)})
         except UNFIT:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle import ir
 from treadle.backends.base import ON_LOSS, Allocation, Bytes, Counters, Download, Driver
 from treadle.backends.host import HostAllocation, address_of, data_of
 from treadle.backends.registry import HOST
@@ -30,6 +31,10 @@ class Storage(ArrayName):
     """Whether it belongs to no Resident, but holds the copy of a host array that a recorded call took."""
     read_only_because: str | None = None
     """Why it may not be written. Only new calls test this, so one recorded earlier may still write it."""
+    exposed: host_arrays.HostArray | None = None
+    """If another library can reach its memory, an array with that address, which may be a device's."""
+    strides: ir.Strides | None = None
+    """None unless it is another library's array, and is not laid out as ours are."""
 
     def __init__(self, nbytes: int, itemsize: int, *, is_transient: bool = False) -> None:
         """A transient storage lasts for a single run, so `td.memory()` does not count it."""
@@ -42,7 +47,7 @@ class Storage(ArrayName):
         """The bytes that the contents repeat, as after a fill, as long as no allocation holds them."""
         self.mark: queue.Mark | None = None
         self.lent_on: Driver | None = None
-        """The driver whose buffer `rt.buffer` gave out. The user may write it, so no other copy is valid."""
+        """The driver whose memory was given out. The user may write that, so no other copy is valid."""
         self.keeps_host_copy = False
         """Whether it is known to go back and forth, which makes a copy on the host worth its memory."""
         self.drawn_on: str | None = None
@@ -60,18 +65,24 @@ class Storage(ArrayName):
         if self.read_only_because is not None:
             raise ValueError(f"this Resident is read-only: {self.read_only_because}")
 
+    def overlaps(self, other: Storage) -> bool:
+        ours, theirs = self.exposed, other.exposed
+        return self is other or (
+            ours is not None and theirs is not None and host_arrays.overlap(ours, theirs)
+        )
+
     def free(self) -> None:
         for driver, allocation in self.allocations.items():
             driver.release(allocation)
         self.allocations.clear()
         self.valid, self.pattern, self.mark, self.nbytes = {}, None, None, 0
-        self.lent_on = None
+        self.lent_on = self.exposed = None
 
     def forget(self, driver: Driver) -> None:
         """Drops a lost driver's copy. If it was the only one, the array is marked until it is written."""
         del self.allocations[driver]
         if self.lent_on is driver:
-            self.lent_on = None
+            self.lent_on = self.exposed = None
         if driver in self.valid:
             del self.valid[driver]
             if not self.valid:

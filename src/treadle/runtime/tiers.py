@@ -13,7 +13,7 @@ from treadle.runtime import queue
 from treadle.runtime.settings import Settings, current, invalidate
 
 _opened: dict[str, Driver | str] = {HOST.name: HOST}
-"""Each tier's driver, or the reason why there is none."""
+"""Each tier's driver, or the reason why there is none. A device other than the first adds its number."""
 
 FORKED = (
     "a GPU that was opened before a fork cannot be used in the child; use the CPU tier and NumPy arrays "
@@ -56,40 +56,48 @@ def is_forked() -> bool:
     return FORKED in _opened.values()
 
 
-def driver_for(tier: str, settings: Settings) -> Driver | str:
+def driver_for(tier: str, settings: Settings, *, opens: bool = True) -> Driver | str:
+    """Unless it `opens`, the driver may be one that only describes the device and compiles for it."""
     if settings.device and settings.device.name == tier:
         return settings.device.loss or settings.device
+    backend = BACKENDS[tier]
+    if settings.is_drawing and not backend.draws:
+        return "it cannot draw"
+    ordinal = settings.ordinal if backend.has_ordinals and _opened.get(tier) is not FORKED else 0
+    key = f"{tier} {ordinal}" if ordinal else tier
     with queue.LOCK:
-        if tier not in _opened:
+        if key not in _opened:
             try:
-                _opened[tier] = queue.enlist(BACKENDS[tier].open())
+                if not opens and (described := backend.look(ordinal)):
+                    return described
+                _opened[key] = queue.enlist(backend.open_at(ordinal))
             except (Declined, DeviceError) as reason:
-                _opened[tier] = str(reason)
+                _opened[key] = str(reason)
             except (ImportError, OSError) as error:
-                _opened[tier] = (
-                    f"its library cannot be loaded ({error}); install `{BACKENDS[tier].library}`, which "
+                _opened[key] = (
+                    f"its library cannot be loaded ({error}); install `{backend.library}`, which "
                     "Treadle leaves out on platforms where it has no wheel and must be compiled"
                 )
-        return _opened[tier]
+        return _opened[key]
 
 
-def candidates(settings: Settings) -> Iterator[tuple[str, Driver | str]]:
+def candidates(settings: Settings, *, opens: bool = True) -> Iterator[tuple[str, Driver | str]]:
     """Yields each tier with its driver or why it has none. A tier is opened only when it is reached."""
     chosen = [settings.first, settings.device.name if settings.device else None]
     postponed = []
     for tier in settings.prefer or dict.fromkeys(filter(None, [*chosen, *TIERS])):
         # A software adapter comes last, unless the user or placement has chosen it.
-        if settings.prefer or tier in chosen or _may_be_hardware(tier, settings):
-            yield tier, driver_for(tier, settings)
+        if settings.prefer or tier in chosen or _may_be_hardware(tier, settings, opens):
+            yield tier, driver_for(tier, settings, opens=opens)
         else:
             postponed.append(tier)
-    yield from ((tier, driver_for(tier, settings)) for tier in postponed)
+    yield from ((tier, driver_for(tier, settings, opens=opens)) for tier in postponed)
 
 
-def _may_be_hardware(tier: str, settings: Settings) -> bool:
+def _may_be_hardware(tier: str, settings: Settings, opens: bool) -> bool:
     if not BACKENDS[tier].may_have_hardware():
         return False
-    found = driver_for(tier, settings)
+    found = driver_for(tier, settings, opens=opens)
     return isinstance(found, str) or not found.is_software
 
 
@@ -116,7 +124,7 @@ class Adapter(NamedTuple):
 
 def adapters() -> list[Adapter]:
     """What each tier found, or why it found nothing."""
-    found = ((tier, driver_for(tier, current())) for tier in TIERS)
+    found = ((tier, driver_for(tier, current(), opens=False)) for tier in TIERS)
     return [
         Adapter(tier, False, None, False, driver)
         if isinstance(driver, str)

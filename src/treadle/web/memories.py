@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.base import Bytes
+from treadle.backends.gpu.interface import capacity_for
 from treadle.backends.webgpu.code import (
     ARGUMENT_BYTES,
     FAULT_WORDS,
     OWN_SCALARS,
     TEMPORARY_WORDS,
-    capacity_for,
 )
 from treadle.recording.portable import PlannedCall
 from treadle.render.pixels import Pixels

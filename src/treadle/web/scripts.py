@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from treadle import ir
+from treadle.backends.gpu.fault_words import FaultLayout
 from treadle.backends.webgpu import code as webgpu
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.pipeline import compile_graph
@@ -145,7 +146,7 @@ class Script:
                 made.append(int.from_bytes(struct.pack(f"<{code}", number), "little"))
         return made
 
-    def _errors_of(self, call: CallSite | None, faults: webgpu.FaultLayout | None) -> int | None:
+    def _errors_of(self, call: CallSite | None, faults: FaultLayout | None) -> int | None:
         if not (call and faults):
             return None
         described = {

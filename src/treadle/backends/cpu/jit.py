@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from treadle import cache
 from treadle.backends.cpu.layouts import Machine
+from treadle.backends.llvm import modules
 from treadle.locks import LOCK, uninterrupted
 
 _QUICK_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
@@ -41,7 +41,7 @@ class Host(NamedTuple):
 @uninterrupted
 def host() -> Host:
     with LOCK:
-        if llvm.llvm_version_info < (16,):
+        if modules.IS_OLD:
             llvm.initialize()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -60,7 +60,7 @@ def host() -> Host:
 @functools.cache
 def identity() -> str:
     """Names everything beside its source that object code depends on."""
-    return f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}, {host()}"
+    return f"{modules.VERSIONS}, {host()}"
 
 
 def object_code(source: str, effort: Effort) -> bytes:
@@ -98,37 +98,12 @@ def _target_machine(effort: Effort) -> Any:
     return target.create_target_machine(cpu=cpu, features=features, opt=int(effort), jit=True)
 
 
-def _new_context() -> Any:
-    """Returns a context for one module, since a context keeps every constant and type that it has seen."""
-    if llvm.llvm_version_info < (16,):
-        # llvmlite 0.44 offers opaque pointers only for the whole process, which would change Numba too.
-        return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
-    return llvm.create_context()
-
-
 @uninterrupted
 def _compile(source: str, effort: Effort) -> bytes:
     target = _target_machine(effort)
-    with _new_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple = target.triple
-        module.data_layout = str(target.target_data)
-        module.verify()
-        _optimise(module, target, effort)
+    with modules.parsed(source, target) as module:
+        if effort is not Effort.NONE:
+            is_thorough = effort is Effort.THOROUGH
+            only = () if is_thorough else _QUICK_PASSES
+            modules.optimise(module, target, int(effort), vectorise=is_thorough, only=only)
         return bytes(target.emit_object(module))
-
-
-def _optimise(module: Any, target: Any, effort: Effort) -> None:
-    if effort is Effort.NONE:
-        return
-    options = llvm.create_pipeline_tuning_options(speed_level=int(effort))
-    options.loop_vectorization = options.slp_vectorization = effort is Effort.THOROUGH
-    builder = llvm.create_pass_builder(target, options)
-    passes = llvm.create_new_module_pass_manager()
-    steps = [f"add_{name}_pass" for name in _QUICK_PASSES]
-    # llvmlite 0.44 lacks some of the single passes, and runs a whole pipeline instead.
-    if effort is Effort.QUICK and all(hasattr(passes, step) for step in steps):
-        for step in steps:
-            getattr(passes, step)()
-    else:
-        passes = builder.getModulePassManager()
-    passes.run(module, builder)

@@ -40,6 +40,8 @@ class Geometry(NamedTuple):
     rounds: int = 1
     """A workgroup takes its iterations in this many turns, each laid out as if it were a workgroup."""
     collected: tuple[Collected, ...] = ()
+    lanes: int = 1
+    """If more than 1, reductions are folded by shuffles within subgroups of this size."""
 
     @property
     def tile(self) -> int:
@@ -109,7 +111,8 @@ def _plain_geometry(loop: ir.Parallel, target: Target, known: HostNumber, is_lar
             not isinstance(x, ir.Atomic) and x.indices == loop.counters and isinstance(x.offset, ir.Const)
             for x in arrays[buffer]
         )
-        return is_own and buffer.itemsize <= _WIDEST_HELD and None not in inner and inner == extents[1:]
+        is_plain = buffer.itemsize <= _WIDEST_HELD and not buffer.strides
+        return is_own and is_plain and None not in inner and inner == extents[1:]
 
     arrays = {buffer: accesses for buffer, accesses in effects.accesses.items() if buffer.space == "storage"}
     held = frozenset(filter(is_held, arrays))

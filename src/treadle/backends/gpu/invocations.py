@@ -64,7 +64,7 @@ def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.V
     used = Effects(loop.body).accesses
     held = {x: HeldElements(x, loop, geometry.items, first, count) for x in used if x in geometry.held}
     views.update({each.view: buffer for buffer, each in held.items()})
-    tree = Tree(loop.reductions)
+    tree = Tree(loop.reductions, geometry.lanes)
 
     code = [statement for each in held.values() for statement in each.fill()]
     leaves: list[Node] = []

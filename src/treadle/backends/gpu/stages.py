@@ -52,6 +52,7 @@ class StagedFunction:
 
     A number that crosses from stage to stage has a home in `SCALARS`, whose address `as_address` may wrap.
     So have the parameters `on_device`, whose addresses the host passes. `move_arena` puts an arena there too.
+    `deliver` leaves a result at the address that the host has passed for it.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class StagedFunction:
         storage_buffers: int = 1 << 16,
         move_arena: Callable[[ir.Block, ir.Buffer], ir.Block] | None = None,
         as_address: Callable[[ir.Const], ir.Value] = lambda constant: constant,
+        deliver: Callable[[ir.Value, ir.Value], ir.Block] = memory.store_scalar,
     ) -> None:
         self._storage_buffers = storage_buffers
         self._bindings = bindings = max(storage_buffers - _OWN_BINDINGS, 1)
@@ -73,7 +75,7 @@ class StagedFunction:
         """What the host passes: the function's parameters, then where to leave each result."""
         body = list(function.body)
         for address, result in zip(addresses, function.results, strict=True):
-            body += memory.store_scalar(address, result)
+            body += deliver(address, result)
         body = simplify(replace(function, body=flatten_checks(body, reporter), results=())).body
         self.words = 0
         """How many words of `SCALARS` it needs for itself."""
@@ -245,19 +247,23 @@ class StagedFunction:
         loop = replace(stage.gated_loop, body=[])
         return self.fetch([loop, *(spill for each in ir.outputs(loop) for spill in self._spill(each, each))])
 
+    def store_reductions(self, stage: Stage, root: Node) -> ir.Block:
+        """Returns code that leaves the results of the stage's reductions, given the root of their tree."""
+        reductions = stage.gated_loop.reductions
+        initial = tuple(value for reduction in reductions for value in reduction.initial)
+        results = [slot for reduction in reductions for slot in reduction.results]
+        pairs = zip(results, Tree(reductions).merge(initial, root), strict=True)
+        return [each for pair in pairs for each in self._spill(*pair)]
+
     def after_reductions(self, stage: Stage, geometry: Geometry, then: ir.Block) -> ir.Block:
         """Returns code in which a workgroup folds the roots of the stage's tiles, then runs `then` once."""
         loop, code = stage.gated_loop, ir.Block()
-        tree = Tree(loop.reductions)
-
-        def deliver(root: Node) -> ir.Block:
-            initial = tuple(value for reduction in loop.reductions for value in reduction.initial)
-            results = [slot for reduction in loop.reductions for slot in reduction.results]
-            pairs = zip(results, tree.merge(initial, root), strict=True)
-            return [each for pair in pairs for each in self._spill(*pair)] + then
-
+        tree = Tree(loop.reductions, geometry.lanes)
         node = tree.gather_partials(code, geometry.tiles(loop.extents), geometry.workgroup)
-        return self.fetch(code + tree.across_workgroup(node, geometry.workgroup, deliver))
+        code += tree.across_workgroup(
+            node, geometry.workgroup, lambda x: self.store_reductions(stage, x) + then
+        )
+        return self.fetch(code)
 
 
 def _is_single(load: ir.Load) -> bool:

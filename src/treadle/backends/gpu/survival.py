@@ -12,7 +12,7 @@ from treadle.backends.gpu.failures import FaultState, Reporter
 from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.proof import Prover
-from treadle.compiler.analysis.uniformity import uniform_loops
+from treadle.compiler.analysis.uniformity import Divergence, uniform_loops
 
 _NO_SITE = ir.Site(0, IndexError, "", None)
 
@@ -21,8 +21,18 @@ def survive_failures(launch: ir.Workgroups, reporter: Reporter) -> ir.Block:
     """Returns the launch's body, with no `Check` or `Attempt`."""
     if not Effects(launch.body).can_fail:
         return launch.body
-    in_step = uniform_loops(launch) if holds(launch, ir.Barrier) else set()
-    return _Survivor(_always_in_range(launch), in_step, reporter).block(launch.body)
+    return _Survivor(_always_in_range(launch), _loops_in_step(launch), reporter).block(launch.body)
+
+
+def _loops_in_step(launch: ir.Workgroups) -> dict[ir.Statement, Divergence]:
+    """Returns the loops that no invocation may leave alone, and the group that must leave each together.
+
+    They are those that a barrier or a subgroup operation may stand in or depend on.
+    """
+    kinds = {Divergence.WORKGROUP: ir.Barrier, Divergence.SUBGROUP: ir.Subgroup}
+    groups = [group for group, kind in kinds.items() if holds(launch, kind)]
+    loops = uniform_loops(launch) if groups else {}
+    return {loop: max(level, min(groups)) for loop, level in loops.items() if level <= max(groups)}
 
 
 def _always_in_range(launch: ir.Workgroups) -> set[ir.Access]:
@@ -57,12 +67,13 @@ class _Survivor(ir.Rewriter):
     _fault: FaultState
     """An entry's whole body is one attempt, and this is its state."""
 
-    def __init__(self, in_range: set[ir.Access], in_step: set[ir.Statement], reporter: Reporter) -> None:
+    def __init__(
+        self, in_range: set[ir.Access], in_step: dict[ir.Statement, Divergence], reporter: Reporter
+    ) -> None:
         super().__init__()
         self._reporter = reporter
         self._in_range = in_range
         self._in_step = in_step
-        """The loops that a barrier may stand in or depend on, which no invocation may leave alone."""
         self._guard: ir.If | None = None
         self._may_have_failed = False
         self._alarm = words.shared_array("failed", 1)
@@ -123,6 +134,8 @@ class _Survivor(ir.Rewriter):
     def _leave(self, loop: ir.For | ir.Loop) -> None:
         if loop not in self._in_step:
             self.emit(ir.If(~self._alive(), [ir.Break()]))
+        elif isinstance(loop, ir.Loop) and self._in_step[loop] is Divergence.SUBGROUP:
+            self.emit(ir.If(self.emit(ir.Subgroup("any", (~self._alive(),))), [ir.Break()]))
         elif isinstance(loop, ir.Loop):
             # With unspecified values a `while` may never end, so one failure ends it for the whole workgroup.
             self.emit(ir.If(~self._alive(), [words.atomic(self._alarm, ir.ZERO, "or", words.word(1))]))

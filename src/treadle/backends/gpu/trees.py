@@ -22,8 +22,9 @@ _LOCAL_ID = ir.builtin("local_id")
 class Tree:
     """Writes the code that folds all of one loop's reductions together."""
 
-    def __init__(self, reductions: Sequence[ir.Reduction]) -> None:
-        self._reductions = reductions
+    def __init__(self, reductions: Sequence[ir.Reduction], lanes: int = 1) -> None:
+        """With more than one lane to a subgroup, it folds a workgroup by shuffles."""
+        self._reductions, self._lanes = reductions, lanes
         self.partials = [var for reduction in reductions for var in reduction.partials]
         self.identity: Node = tuple(value for reduction in reductions for value in reduction.identity)
         self.width = sum(words.word_count(var.type) for var in self.partials)
@@ -68,6 +69,8 @@ class Tree:
 
     def across_workgroup(self, node: Node, size: int, finish: Callable[[Node], ir.Block]) -> ir.Block:
         """Folds each invocation's node. The first invocation then runs what `finish` makes of the root."""
+        if self._lanes > 1:
+            return self._by_shuffles(node, size, finish)
         code: ir.Block = []
         active = code
         while size > 1:
@@ -82,6 +85,31 @@ class Tree:
         active += finish(node)
         return code
 
+    def _by_shuffles(self, node: Node, size: int, finish: Callable[[Node], ir.Block]) -> ir.Block:
+        code: ir.Block = []
+        lanes, count = self._lanes, size // self._lanes
+        node, first = self.across_lanes(code, node, lanes), code
+        if count > 1:
+            roots, first = self._array(count, "shared"), []
+            put = self._put(roots, ir.op("floordiv", _LOCAL_ID, lanes), node)
+            code += [ir.If(ir.op("eq", _LOCAL_ID & lanes - 1, 0), put), ir.Barrier()]
+            code.append(ir.If(lanes > _LOCAL_ID, first))
+            node = self.across_lanes(first, self._take(first, roots, _LOCAL_ID & count - 1), count)
+        first.append(ir.If(ir.op("eq", _LOCAL_ID, 0), finish(node)))
+        return code
+
+    def across_lanes(self, out: ir.Block, node: Node, count: int) -> Node:
+        """Folds the nodes of a subgroup's first `count` lanes. The root is right in the first lane only."""
+        lane = _LOCAL_ID & self._lanes - 1
+        for level in range(count.bit_length() - 1):
+            node = self.merge(node, self.from_lane(out, node, lane ^ 1 << level))
+        return node
+
+    def from_lane(self, out: ir.Block, node: Node, lane: ir.Value) -> Node:
+        moved = [ir.Subgroup("shuffle", (word, ir.cast(lane, ir.U32))) for word in self._to_words(node)]
+        out += moved
+        return self._from_words(moved)
+
     def leave_partial(self, tile: ir.Value, node: Node) -> ir.Block:
         """Stores a tile's root. Word by word, four neighbouring tiles share a quad, to be read at once."""
         start = (tile >> 2) * (4 * self.width) + (tile & 3)
@@ -90,17 +118,17 @@ class Tree:
     def partial_bytes(self, tiles: int) -> int:
         return 16 * self.width * (tiles // 4 + 1)
 
-    def gather_partials(self, code: ir.Block, tiles: ir.Value, workgroup: int) -> Node:
-        """Each invocation of one workgroup folds its share of the tiles' partials, in runs that it stacks."""
+    def gather_partials(self, code: ir.Block, tiles: ir.Value, size: int) -> Node:
+        """Each of `size` neighbouring invocations folds its share of the partials, in runs that it stacks."""
         run = _RADIX if self.width <= 4 else 4
-        needed = ir.op("max", ceil_div(tiles, run * workgroup), 1)
+        needed = ir.op("max", ceil_div(tiles, run * size), 1)
         runs = ir.ONE << ir.op("sub", 32, ir.op("clz", needed - 1))  # The next power of two.
         stack = self._array(32, "local")
         top = [ir.Var("folded", var.type) for var in self.partials]
         number, level = ir.Slot("run", ir.I32), ir.Slot("level", ir.I32)
 
         body: ir.Block = []
-        first = (_LOCAL_ID * runs + number) * run
+        first = ((_LOCAL_ID & size - 1) * runs + number) * run
         nodes = [node for at in range(0, run, 4) for node in self._four_partials(body, first + at, tiles)]
         body += map(ir.Set, top, self.fold(nodes))
         # As in counting in binary: each trailing one of the run's number is a finished subtree to its left.

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from treadle import ir
-from treadle.backends.shaders.interface import HARDWARE_MATHS
+from treadle.backends.gpu.interface import HARDWARE_MATHS
 from treadle.backends.shaders.nesting import limit_nesting
 from treadle.ir.schedule import schedule
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from treadle import ir
-from treadle.backends.shaders.interface import HARDWARE_MATHS, uniform_layout
+from treadle.backends.gpu.interface import HARDWARE_MATHS, uniform_layout
 from treadle.errors import Declined
 from treadle.target import Target
 

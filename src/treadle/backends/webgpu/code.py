@@ -8,17 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from treadle import ir
 from treadle.backends.base import Launch
+from treadle.backends.gpu.fault_words import LAUNCH_FAULT_WORDS, FaultLayout
 from treadle.graph.pipelines import Blend
 from treadle.symbolic import Expr
 
-LAUNCH_FAULT_WORDS = 1 << 18
-"""The words in which all the launches of one submission report, and so the most that one may need."""
 LASTING_FAULT = LAUNCH_FAULT_WORDS
-"""Where a program with loops reports. Those words are not cleared with each submission as the others are."""
+"""Where a program with loops reports. The words before it serve all of a submission's launches."""
 FAULT_WORDS = 2 * LAUNCH_FAULT_WORDS
 """The faults share a buffer with the scalars, which start after this many words."""
 TEMPORARY_WORDS = 2 * 4096
@@ -69,41 +66,6 @@ class DispatchLoop(NamedTuple):
     flag: int | None
     """The address of the scalar that says whether it is still running, if the host may look."""
     body: Sequence[Any]
-
-
-class FaultRecord(NamedTuple):
-    """The words of one line that can fail: one for its earliest iteration, then one for each bit that it
-    reports. Those are the bits of the message's numbers, and then those of `Site.tied`."""
-
-    start: int
-    rank: int
-    value_bits: int
-    tie_bits: int
-    first_code: int
-    """The code of the loop's first site. Loops reuse the same words, which the first to fail takes."""
-
-    @property
-    def bits(self) -> int:
-        return self.value_bits + self.tie_bits
-
-
-class FaultLayout(NamedTuple):
-    """The words in which a launch reports: a code for each call, and then their records."""
-
-    words: int
-    records: tuple[tuple[int, int, FaultRecord], ...]
-    """A call, the order of one of its sites, and that site's record."""
-
-    def read(self, found: np.ndarray[Any, Any], call: int) -> int:
-        """Returns a call's fault, given the launch's words."""
-        if not (code := int(found[call])):
-            return 0
-        record = next((each[2] for each in self.records if each[:2] == (call, ir.U32.highest - code)), None)
-        if not record or not record.bits:
-            return code
-        data = np.packbits(found[record.start + 1 :][: record.bits] & 1, bitorder="little").tobytes()
-        tied = int.from_bytes(data[record.value_bits // 8 :], "little")
-        return ir.Fault(ir.U32.highest - record.rank - tied, data)
 
 
 class WebGpuCode(NamedTuple):
@@ -170,9 +132,3 @@ def dispatches_in(steps: Sequence[Any]) -> Iterator[Any]:
     """Yields the dispatches in order, those in a loop only once."""
     for each in steps:
         yield from dispatches_in(each.body) if isinstance(each, DispatchLoop) else [each]
-
-
-def capacity_for(nbytes: int, itemsize: int = 0) -> int:
-    """Returns the size of an array's buffer: whole quads, and at least one element, since an iteration that
-    has failed loads element 0."""
-    return max(nbytes, itemsize, 1) + 15 & ~15

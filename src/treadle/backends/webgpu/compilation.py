@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from treadle import ir
 from treadle.backends.base import Compilation
 from treadle.backends.gpu import memory, words
-from treadle.backends.gpu.fingerprints import DispatchConstant, Fingerprint, fingerprint
+from treadle.backends.gpu.faults import FaultReporter
+from treadle.backends.gpu.fingerprints import fingerprint
+from treadle.backends.gpu.folding import group_counts, group_number
 from treadle.backends.gpu.geometry import Geometry
+from treadle.backends.gpu.interface import uniform_layout
 from treadle.backends.gpu.invocations import invocation_code
+from treadle.backends.gpu.lowering import DealtLoop, ParallelPlan
+from treadle.backends.gpu.sharing import CodeCopy, ModelCode, SharedCode
 from treadle.backends.gpu.workgroups import entry_code
 from treadle.backends.shaders.addressing import ARGUMENTS, bound_bytes, own_views
 from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.shaders.interface import uniform_layout
 from treadle.backends.webgpu.code import Dispatch, DispatchLoop, WebGpuCode, WgslModule, dispatches_in
 from treadle.backends.webgpu.emit.browsers import BrowserEmitter
 from treadle.backends.webgpu.emit.wgsl import WgslEmitter
-from treadle.backends.webgpu.passes.dispatches import DealtLoop, ParallelPlan, SerialPlan, StagedLowering
-from treadle.backends.webgpu.passes.faults import FaultReporter
-from treadle.backends.webgpu.passes.folding import group_counts, group_number
+from treadle.backends.webgpu.passes.dispatches import DispatchLowering, SerialPlan
 from treadle.backends.webgpu.passes.shader import LoweredShader, finish_shader, require_uniforms
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.numbering import numbered
@@ -32,28 +34,6 @@ from treadle.target import Target
 
 _WORK_PER_DISPATCH = 1 << 17
 """What a dispatch costs the device however small it is, in simple iterations."""
-_MOST_VERSIONS = 3
-"""Up to this many copies of some code that differ in their constants, each has a shader of its own."""
-_SITE_OFFSET = DispatchConstant(ir.const(ir.U32, 0))
-"""How far a loop's sites follow those of the model from which its shader was made."""
-
-
-class _DispatchSource(NamedTuple):
-    """The code of one dispatch, as a copy of a model whose shader it may share."""
-
-    key: Hashable
-    """It is equal for the dispatches that one shader can serve."""
-    own: Fingerprint
-    model: Fingerprint
-    workgroup: tuple[int, int, int]
-    build: Callable[[FaultReporter, words.Views], ir.Block]
-    """Returns the model's code for one invocation."""
-
-    @property
-    def constants(self) -> tuple[ir.Const, ...]:
-        """What it has in place of the model's constants, and then in place of `_SITE_OFFSET`."""
-        offset = ir.const(ir.U32, self.own.first_site - self.model.first_site)
-        return *(each.constant for each in self.own.constants), offset
 
 
 class WgslCompilation(Compilation):
@@ -68,14 +48,12 @@ class WgslCompilation(Compilation):
         for_browsers: bool = False,
     ) -> None:
         self._for_browsers = for_browsers
-        self._lowering = lowering = StagedLowering(function, on_device, target)
+        self._lowering = lowering = DispatchLowering(function, on_device, target)
         self._function, self._stages = lowering.function, lowering.stages
         self._params = (*self._stages.params, memory.FAULT_BASE, OPAQUE_ZERO)
         self._uniforms = uniform_layout(self._params)
         require_uniforms(self._uniforms.size)
-        self._positions = {buffer: position for position, buffer in enumerate(function.buffers)}
-        self._emitted: dict[Hashable, tuple[LoweredShader, str, Fingerprint]] = {}
-        """The shaders and their models, by what the code is, whichever stage it stands in."""
+        self._shared = SharedCode(lowering, self._finish)
         self._modules: dict[Hashable, tuple[LoweredShader, WgslModule]] = {}
         """What each dispatch runs, by the key of its plan."""
 
@@ -113,40 +91,22 @@ class WgslCompilation(Compilation):
         return Dispatch(module, math.prod(shader.workgroup), groups, plan.slot, plan.label)
 
     def _make_modules(self, plans: Iterable[SerialPlan | ParallelPlan]) -> None:
-        """Copies of the same code share a shader, which reads the constants in which they differ."""
-        alike: dict[Hashable, dict[Hashable, _DispatchSource]] = {}
-        for plan in plans:
-            copy = self._serial(plan) if isinstance(plan, SerialPlan) else self._parallel(plan.loop)
-            alike.setdefault(copy.key, {})[plan.key] = copy
-        # A wide constant may fold away, whereas a wide uniform needs a device with 64-bit numbers.
-        widest = 8 if self._lowering.target.f64 and self._lowering.target.i64 else 4
-        for copies in alike.values():
-            versions = {copy.constants for copy in copies.values()}
-            columns = zip(*versions, strict=True) if len(versions) > _MOST_VERSIONS else ()
-            varying = [
-                at for at, each in enumerate(columns) if len(set(each)) > 1 and each[0].type.size <= widest
-            ]
-            self._modules.update({key: self._module(copy, varying) for key, copy in copies.items()})
+        copies = {
+            x.key: self._serial(x) if isinstance(x, SerialPlan) else self._parallel(x.loop) for x in plans
+        }
+        for key, ((shader, text), positions, constants) in self._shared.compile(copies).items():
+            packed = uniform_layout(list(constants)).pack(*constants.values())
+            self._modules[key] = shader, shader.module(text, positions)._replace(constants=packed)
 
-    def _module(self, copy: _DispatchSource, varying: list[int]) -> tuple[LoweredShader, WgslModule]:
-        names, values = [*copy.model.constants, _SITE_OFFSET], copy.constants
-        fixed = {at: constant for at, constant in enumerate(values) if at not in varying}
-        key, params = (copy.key, *fixed.items()), [names[at] for at in varying]
-        if key not in self._emitted:
-            folder, views = ir.Rewriter({names[at]: each for at, each in fixed.items()}), own_views()
-            faults = self._lowering.faults.shifted(folder.value(_SITE_OFFSET))
-            body = folder.block(copy.build(faults, views))
-            function = replace(self._function, params=(*self._params, *params), body=body, results=())
-            shader = finish_shader(function, copy.workgroup, views, target := self._lowering.target, faults)
-            emitter = BrowserEmitter(shader, target) if self._for_browsers else WgslEmitter(shader)
-            self._emitted[key] = shader, emitter.module(), copy.model
-        shader, text, model = self._emitted[key]
-        pairs = zip(model.buffers, copy.own.buffers, strict=True)
-        positions = {theirs: self._positions[ours] for theirs, ours in pairs if ours in self._positions}
-        constants = uniform_layout(params).pack(*(values[at].value for at in varying))
-        return shader, shader.module(text, positions)._replace(constants=constants)
+    def _finish(self, model: ModelCode) -> tuple[LoweredShader, str]:
+        params, target = (*self._params, *model.constants), self._lowering.target
+        function = replace(self._function, params=params, body=model.body, results=())
+        shader = finish_shader(function, model.workgroup, own_views() | model.views, target, model.faults)
+        return shader, (
+            BrowserEmitter(shader, target) if self._for_browsers else WgslEmitter(shader)
+        ).module()
 
-    def _parallel(self, dealt: DealtLoop) -> _DispatchSource:
+    def _parallel(self, dealt: DealtLoop) -> CodeCopy:
         original, geometry = key = self._lowering.originals[dealt.stage], dealt.geometry
 
         def build(faults: FaultReporter, views: words.Views) -> ir.Block:
@@ -157,9 +117,9 @@ class WgslCompilation(Compilation):
             return self._stages.fetch(entry_code(loop, geometry, number, faults))
 
         found = self._lowering.fingerprints
-        return _DispatchSource(key, found[dealt.stage], found[original], geometry.shape, build)
+        return CodeCopy(key, found[dealt.stage], found[original], geometry.shape, build)
 
-    def _serial(self, plan: SerialPlan) -> _DispatchSource:
+    def _serial(self, plan: SerialPlan) -> CodeCopy:
         stages = self._stages.stages
         code = self._stages.serial_code(stages[plan.stage])
         for slot, (position, geometry) in enumerate(plan.sized):
@@ -168,13 +128,13 @@ class WgslCompilation(Compilation):
             code += self._stages.fetch([*stores])
         if not plan.reduced:
             own = fingerprint(code, own_views())
-            return _DispatchSource(own.key, own, own, (1, 1, 1), lambda *_: code)
+            return CodeCopy(own.key, own, own, (1, 1, 1), lambda *_: code)
         stage, geometry = stages[plan.reduced.stage], plan.reduced.geometry
         assert isinstance(geometry, Geometry)
         own = fingerprint(self._stages.outline_of_reductions(stage) + code, own_views())
         build = functools.partial(self._stages.after_reductions, stage, geometry, code)
         key = (own.key, geometry.workgroup, geometry.items)
-        return _DispatchSource(key, own, own, geometry.shape, lambda *_: build())
+        return CodeCopy(key, own, own, geometry.shape, lambda *_: build())
 
 
 def _work(plan: SerialPlan | ParallelPlan, shader: LoweredShader) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import struct
 
 from treadle import ir
 from treadle.backends.drawing.stages import (
@@ -14,13 +13,14 @@ from treadle.backends.drawing.stages import (
     with_ordered_failures,
 )
 from treadle.backends.gpu import words
+from treadle.backends.gpu.faults import FaultReporter
+from treadle.backends.gpu.interface import fields_of, uniform_layout
 from treadle.backends.shaders.addressing import own_views
-from treadle.backends.shaders.interface import uniform_layout
+from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.webgpu.code import DRAW_WORDS, RenderCode, WebGpuCode
 from treadle.backends.webgpu.compilation import WgslCompilation
 from treadle.backends.webgpu.emit.browsers import require_browser_sizes
 from treadle.backends.webgpu.emit.wgsl import WgslEmitter
-from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.backends.webgpu.passes.shader import LoweredShader, finish_shader, require_uniforms
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.draws import DrawCompiler, DrawLaunch
@@ -63,22 +63,16 @@ def _link(stages: DrawStages, on_device: frozenset[int], target: Target, for_bro
         blend=stages.blend,
         indices=stages.indices,
         corners=stages.corners,
-        fetched=tuple((at, *field) for at, field in enumerate(_fields(layout.format)) if at in on_device),
+        fetched=tuple((at, *field) for at, field in enumerate(fields_of(layout.format)) if at in on_device),
         sizing=_sizing(target) if INSTANCES in on_device else None,
         uses=tuple(positions_in(stages.corners)),
     )
 
 
 def _finished(stage: ir.Function, target: Target, *, reports: bool) -> LoweredShader:
-    faults = FaultReporter(stage, runs_once=False)
+    faults = FaultReporter(stage, OPAQUE_ZERO, runs_once=False)
     stage, target = flattened(stage, target, faults if reports else None)
     return finish_shader(stage, (1, 1, 1), {**own_views(), OUTPUTS: OUTPUTS}, target, faults, OUTPUTS)
-
-
-def _fields(format: str) -> list[tuple[int, int]]:
-    """The offset and the size of each number in a block of uniforms."""
-    codes = ((at, code) for at, code in enumerate(format) if code not in "<x")
-    return [(struct.calcsize(format[:at]), struct.calcsize(f"<{code}")) for at, code in codes]
 
 
 def _sizing(target: Target) -> WebGpuCode:

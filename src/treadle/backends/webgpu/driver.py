@@ -23,14 +23,13 @@ from treadle.backends.base import (
     Launch,
     quiet_probing,
 )
-from treadle.backends.shaders.interface import HARDWARE_MATHS
+from treadle.backends.gpu.interface import HARDWARE_MATHS, capacity_for
 from treadle.backends.webgpu.buffers import BufferPool, GpuAllocation
 from treadle.backends.webgpu.code import (
     ARGUMENT_BYTES,
     FAULT_WORDS,
     TEMPORARY_WORDS,
     WebGpuCode,
-    capacity_for,
 )
 from treadle.backends.webgpu.launch import LoadedCode
 from treadle.backends.webgpu.painter import LoadedDraw, WebGpuPainter

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.backends.base import Counters, Launch, PendingFault
+from treadle.backends.gpu.fault_words import LAUNCH_FAULT_WORDS
 from treadle.backends.webgpu.buffers import GpuAllocation
 from treadle.backends.webgpu.code import (
     FAULT_WORDS,
     LASTING_FAULT,
-    LAUNCH_FAULT_WORDS,
     SLOT_BYTES,
     Dispatch,
     DispatchLoop,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from treadle import cache, ir
 from treadle.backends.base import Code, Driver, Launch
-from treadle.backends.shaders.interface import HARDWARE_MATHS
+from treadle.backends.gpu.interface import HARDWARE_MATHS
 from treadle.backends.webgpu.code import WebGpuCode, count_dispatches
 from treadle.errors import Declined
 from treadle.symbolic import evaluate
@@ -53,11 +53,11 @@ class WgslDriver(Driver):
 def webgpu_cost(function: ir.Function, driver: Driver) -> tuple[int, int]:
     """Returns the dispatches and the words of scalars that a program's function takes, or zeros if WebGPU
     declines it. Given another tier's driver, it answers for a large WebGPU device. It makes no shader."""
-    from treadle.backends.webgpu.passes.dispatches import StagedLowering
+    from treadle.backends.webgpu.passes.dispatches import DispatchLowering
     from treadle.compiler.analysis.known import Known
 
     try:
-        lowering = StagedLowering(function, (), driver.target if isinstance(driver, WgslDriver) else _LARGE)
+        lowering = DispatchLowering(function, (), driver.target if isinstance(driver, WgslDriver) else _LARGE)
         return count_dispatches(lowering.plan(Known((), ()))), lowering.stages.words
     except Declined:
         return 0, 0

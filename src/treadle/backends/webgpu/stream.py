@@ -12,8 +12,9 @@ import numpy as np
 import wgpu
 
 from treadle.backends.base import Bytes, Counters, Download, Driver, PendingFault
+from treadle.backends.gpu.fault_words import LAUNCH_FAULT_WORDS, FaultLayout
 from treadle.backends.host import copy_bytes
-from treadle.backends.webgpu.code import FAULT_WORDS, LAUNCH_FAULT_WORDS, TEMPORARY_WORDS, FaultLayout
+from treadle.backends.webgpu.code import FAULT_WORDS, TEMPORARY_WORDS
 from treadle.backends.webgpu.routes import Mapping, Route
 from treadle.errors import DeviceError
 from treadle.locks import uninterrupted

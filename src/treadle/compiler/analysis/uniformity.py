@@ -35,8 +35,8 @@ def require_uniform(launch: ir.Workgroups) -> None:
             raise error
 
 
-def uniform_loops(launch: ir.Workgroups) -> set[ir.Statement]:
-    """Returns the loops whose every iteration the whole workgroup runs."""
+def uniform_loops(launch: ir.Workgroups) -> dict[ir.Statement, Divergence]:
+    """Returns the loops whose every iteration a whole workgroup or subgroup runs, and which of the two."""
     return _DivergenceAnalysis(launch).loops
 
 
@@ -51,10 +51,10 @@ class _DivergenceAnalysis:
         """For each loop, how far its `break`s and `continue`s diverge."""
         self._operations: dict[ir.Value, Divergence] = {}
         self.errors: list[CompileError] = []
-        self.loops: set[ir.Statement] = set()
+        self.loops: dict[ir.Statement, Divergence] = {}
         before = None
         while before != (before := (dict(self._levels), dict(self._exits))):
-            self._operations, self.errors, self.loops = {}, [], set()
+            self._operations, self.errors, self.loops = {}, [], {}
             self._block(self._launch.body, _UNIFORM, None, _UNIFORM)
 
     def _of(self, *values: ir.Value) -> Divergence:
@@ -101,8 +101,8 @@ class _DivergenceAnalysis:
                 trips = _Control(leaving, f"the loop{line}, whose iterations differ among them")
                 if isinstance(statement, ir.For):
                     self._widen(statement.index, given)
-                if max(control.level, leaving) is Divergence.WORKGROUP:
-                    self.loops.add(statement)
+                if (level := max(control.level, leaving)) < Divergence.INVOCATION:
+                    self.loops[statement] = level
                 self._block(statement.body, max(control, trips), statement, _UNIFORM)
             elif isinstance(statement, (ir.Break, ir.Continue)) and loop:
                 self._exits[loop] = max(self._exits.get(loop, within), within)

@@ -50,7 +50,6 @@ def _steps(
 def _launch(program: LoweredProgram, function: ir.Function, builder: ScheduleBuilder) -> LaunchStep:
     sites, inputs = tuple(program.runs.sites), program.graph.inputs
     variant = Variant(Specialised(function, sites, ()), program.conflicts)
-    code, numbers = builder.emit(variant, inputs, Known(inputs, [None] * len(inputs)))
     arrays = [program.array_of[buffer] for buffer in function.buffers]
     written = {program.array_of[x] for x in Effects(function.body).written if x.space == "storage"}
     marked = [x for x in dict.fromkeys([*arrays, program.state]) if x and x not in program.private]
@@ -61,6 +60,7 @@ def _launch(program: LoweredProgram, function: ir.Function, builder: ScheduleBui
         tuple([builder.slots[array] for array in marked if array in written or array is program.state]),
     )
     buffers = tuple([builder.slots[array] for array in arrays])
+    code, numbers = builder.emit(variant, inputs, Known(inputs, [None] * len(inputs)), buffers)
     results = builder.results(object() for _ in function.results)
     return LaunchStep(code, buffers, numbers, results, (site,), groups=tuple(_labels(program, function)))
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.cpu.emit.emitters import Emitter
-from treadle.backends.cpu.emit.instructions import Term, constant, spell, zeros
 from treadle.backends.cpu.emit.memory import address, flat_index
+from treadle.backends.llvm.instructions import Term, constant, spell, zeros
 from treadle.compiler.analysis.contention import Append
 from treadle.compiler.analysis.folds import identity
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from treadle import ir
-from treadle.backends.cpu.emit.instructions import Term, constant
+from treadle.backends.cpu.emit.frames import FrameWriter
 from treadle.backends.cpu.emit.module import LlvmModule, alias_scope
-from treadle.backends.cpu.emit.operations import OperationWriter, divide_by_root
+from treadle.backends.cpu.emit.roots import inverse_root
 from treadle.backends.cpu.layouts import CACHE_LINE, CHUNKS, SCRATCH, SCRATCH_STRIDE, SLOT
+from treadle.backends.llvm.instructions import Term, constant
+from treadle.backends.llvm.operations import divide_by_root
 
 STACK_BYTES = 64 << 10
 """How much of a thread's stack one function's local buffers may take. The rest go in scratch memory."""
 
 
-class Emitter(OperationWriter):
+class Emitter(FrameWriter):
     """Emits a serial function, whose parameters and buffers are in the frame."""
 
     worker = "0"
@@ -55,7 +57,7 @@ class Emitter(OperationWriter):
     def place(self, before: ir.Statement | None) -> None:
         """Emits the operations that are scheduled before a statement."""
         for operation in self.module.placed.get(before, ()):
-            estimated = divide_by_root(self, operation, self.value)
+            estimated = divide_by_root(self, operation, self.value, lambda x: inverse_root(self, x))
             self.terms[operation] = estimated or self._operation(operation, self.values(operation.args))
 
     def evaluate(self, values: Iterable[ir.Value], given: Mapping[ir.Value, Term]) -> list[Term]:

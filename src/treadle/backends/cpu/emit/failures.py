@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from treadle import ir
 from treadle.backends.cpu.emit.emitters import Emitter, TaskEmitter
-from treadle.backends.cpu.emit.instructions import Term, constant
 from treadle.backends.cpu.layouts import FAULT_DATA, FAULT_KEY, FAULT_LOCK
+from treadle.backends.llvm.instructions import Term, constant
 
 
 class Failures:

@@ -8,12 +8,12 @@ from treadle.backends.cpu.emit.divergence import LaneDivergence
 from treadle.backends.cpu.emit.durations import Loops
 from treadle.backends.cpu.emit.emitters import Emitter
 from treadle.backends.cpu.emit.failures import Failures
-from treadle.backends.cpu.emit.instructions import Term, constant
 from treadle.backends.cpu.emit.launch import launch
 from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.statements import StatementEmitter
 from treadle.backends.cpu.layouts import ENTRY, FAULT_DATA, FAULT_KEY, SLOT, FrameLayout, Machine
+from treadle.backends.llvm.instructions import Term, constant
 from treadle.ir.schedule import schedule
 
 _FORMATS = {"bool": "?7x", "i32": "i4x", "u32": "I4x", "i64": "q", "u64": "Q", "f32": "f4x", "f64": "d"}

@@ -7,12 +7,12 @@ from treadle.backends.cpu.emit.cost import Cost
 from treadle.backends.cpu.emit.divergence import private_buffers
 from treadle.backends.cpu.emit.durations import SHORT
 from treadle.backends.cpu.emit.emitters import STACK_BYTES, Emitter
-from treadle.backends.cpu.emit.instructions import Term, constant
 from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.reductions import MAX_CHUNKS
 from treadle.backends.cpu.emit.task import Task, body_size
 from treadle.backends.cpu.layouts import CHUNK_SIZE, CHUNKS, ITERATIONS, LAUNCH, POOL, THREADS
+from treadle.backends.llvm.instructions import Term, constant
 
 _CHUNK_COST = 8192.0
 """The least work that is worth handing to another thread: a few microseconds."""

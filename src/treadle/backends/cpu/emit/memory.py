@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from treadle import ir
 from treadle.backends.cpu.emit.emitters import Emitter
-from treadle.backends.cpu.emit.instructions import Term, constant, mangle, spell, stored, vector, zeros
 from treadle.backends.cpu.layouts import CACHE_LINE
+from treadle.backends.llvm.instructions import Term, constant, mangle, spell, stored, vector, zeros
 
 T = TypeVar("T")
 _WIDEST_SPACING = 4

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from treadle import ir
 from treadle.backends.cpu.emit.durations import weight
 from treadle.backends.cpu.emit.emitters import Emitter
-from treadle.backends.cpu.emit.instructions import StackSlot, Term
 from treadle.backends.cpu.emit.module import TOUCHES_NO_BUFFER
 from treadle.backends.cpu.layouts import NEXT_LOOK, POLL, POOL
+from treadle.backends.llvm.instructions import StackSlot, Term
 
 BETWEEN_POLLS = 1 << 23
 """The operations between two polls. Even if every access misses the caches, that is under a second."""

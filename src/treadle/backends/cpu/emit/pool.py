@@ -12,10 +12,10 @@ import sys
 
 from treadle import ir
 from treadle.backends.cpu import layouts
-from treadle.backends.cpu.emit.instructions import Term, constant, spell
+from treadle.backends.cpu.emit.frames import FrameWriter
 from treadle.backends.cpu.emit.module import LlvmModule
-from treadle.backends.cpu.emit.operations import OperationWriter
 from treadle.backends.cpu.layouts import Machine
+from treadle.backends.llvm.instructions import Term, constant, spell
 
 _SPINS = 4000
 """How often a thread looks for news before it sleeps: some tens of microseconds to a few hundred."""
@@ -42,7 +42,7 @@ def source(triple: str, machine: Machine) -> tuple[str, list[str]]:
     return "\n".join([*functions, module.text()]), [name for name in module.declarations if "Py" in name]
 
 
-class _PoolCode(OperationWriter):
+class _PoolCode(FrameWriter):
     """Builds one of the pool's functions, whose first argument is `%pool`."""
 
     def __init__(self, module: LlvmModule, triple: str) -> None:

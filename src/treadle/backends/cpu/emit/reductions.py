@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.cpu.emit.emitters import Emitter, TaskEmitter
-from treadle.backends.cpu.emit.instructions import StackSlot, Term, constant
 from treadle.backends.cpu.layouts import SLOT
+from treadle.backends.llvm.instructions import StackSlot, Term, constant
 
 MAX_CHUNKS = 512
 BLOCK_VECTORS = 64

@@ -15,9 +15,10 @@ from treadle.backends.cpu.emit.atomics import AtomicEmitter
 from treadle.backends.cpu.emit.divergence import LaneDivergence
 from treadle.backends.cpu.emit.emitters import Emitter
 from treadle.backends.cpu.emit.failures import Failures
-from treadle.backends.cpu.emit.instructions import StackSlot, Term, constant, zeros
 from treadle.backends.cpu.emit.memory import RowPosition, Transfer
+from treadle.backends.cpu.emit.module import STARTS_A_LINE
 from treadle.backends.cpu.emit.polls import Polls
+from treadle.backends.llvm.instructions import StackSlot, Term, constant, zeros
 from treadle.compiler.analysis.effects import effects_of, holds
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.ir.verify import MalformedError
@@ -263,7 +264,7 @@ class StatementEmitter:
         strips: AbstractContextManager[Term | None] = nullcontext()
         if is_polled and counter and limit and limit.lanes == 1:
             strips = (polls.breakable_strips if breaks else polls.strips)(counter, limit, loop.body)
-        with strips as strip_end, code.repeat(aligned=code.lanes == 1) as end:
+        with strips as strip_end, code.repeat(STARTS_A_LINE * (code.lanes == 1)) as end:
             if strip_end and breaks:
                 broken = broken._replace(label=end)  # The strip must be charged on the way out.
             mask = self._mask

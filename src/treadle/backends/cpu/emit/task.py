@@ -11,13 +11,13 @@ from treadle.backends.cpu.emit.cost import Cost
 from treadle.backends.cpu.emit.divergence import LaneDivergence, private_buffers
 from treadle.backends.cpu.emit.emitters import TaskEmitter
 from treadle.backends.cpu.emit.failures import ChunkFailures
-from treadle.backends.cpu.emit.instructions import StackSlot, Term, constant, vector
 from treadle.backends.cpu.emit.memory import RowPosition
 from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.reductions import BLOCK_VECTORS, LaneFold, Node, Roots, TreeFold
 from treadle.backends.cpu.emit.statements import StatementEmitter
 from treadle.backends.cpu.layouts import CHUNK_SIZE, ITERATIONS
+from treadle.backends.llvm.instructions import StackSlot, Term, constant, vector
 from treadle.compiler.analysis.contention import appends, scatters
 
 _LONG_BODY = 100

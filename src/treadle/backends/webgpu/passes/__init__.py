@@ -1,1 +1,1 @@
-"""The passes that only WebGPU needs: planning and folding dispatches, its fault words, and its limits."""
+"""The passes that only WebGPU needs: planning dispatches, and fitting a shader to a device's limits."""

@@ -2,34 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 from treadle import ir
-from treadle.backends.gpu.fingerprints import ConstantFolder, DispatchConstant, Inliner, fingerprint
-from treadle.backends.gpu.geometry import Geometry, choose_geometry
+from treadle.backends.gpu.faults import FaultReporter
+from treadle.backends.gpu.fingerprints import Inliner
+from treadle.backends.gpu.lowering import DealtLoop, LoopSizer, ParallelPlan, StagedLowering
 from treadle.backends.gpu.sequence import Enter
-from treadle.backends.gpu.stages import StagedFunction
-from treadle.backends.gpu.trees import Tree
-from treadle.backends.gpu.workgroups import EntryGeometry, choose_entry_geometry
-from treadle.backends.shaders.addressing import arena_in_scalars, own_views
+from treadle.backends.shaders.addressing import arena_in_scalars
+from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.webgpu.code import ARGUMENT_SLOTS, TEMPORARY_WORDS, DispatchLoop
-from treadle.backends.webgpu.passes.faults import FaultReporter
-from treadle.backends.webgpu.passes.folding import group_counts
 from treadle.compiler.analysis.known import Known
-from treadle.compiler.analysis.ranges import Facts
-from treadle.errors import Declined
 from treadle.target import Target
-
-
-class DealtLoop(NamedTuple):
-    """A stage's loop, and how its iterations are dealt out."""
-
-    stage: int
-    geometry: Geometry | EntryGeometry
-    """It names the arrays of the loop's original: see `StagedLowering.originals`."""
 
 
 class SerialPlan(NamedTuple):
@@ -46,47 +31,15 @@ class SerialPlan(NamedTuple):
         return self.stage, self.reduced, *self.sized
 
 
-class ParallelPlan(NamedTuple):
-    """The dispatch of a parallel loop. Its numbers may be `SymInt`s."""
-
-    loop: DealtLoop
-    groups: tuple[int, ...] | None
-    """None if a `SerialPlan` before it leaves them in its `slot` of the arguments' buffer."""
-    iterations: int
-    partial_bytes: int
-    label: int = 0
-    slot: int = 0
-
-    @property
-    def key(self) -> Hashable:
-        return self.loop
-
-
-class StagedLowering:
-    """What is known of a function before a call's sizes are. Raises `Declined`."""
-
+class DispatchLowering(StagedLowering):
     def __init__(self, function: ir.Function, on_device: Collection[ir.Param], target: Target) -> None:
-        self.target = target
-        self.function = function = Inliner().function(function)
-        self.faults = FaultReporter(function)
-        self.stages = StagedFunction(
-            function, self.faults, on_device, target.storage_buffers, arena_in_scalars, DispatchConstant
-        )
-        if self.stages.words > TEMPORARY_WORDS:
-            raise Declined(f"more than {TEMPORARY_WORDS:,} numbers and slots pass between its loops")
-        self.originals: dict[int, int] = {}
-        """For each stage with a loop, the first stage that has the same loop but for arrays and constants."""
-        self.fingerprints: dict[int, Any] = {}
-        first: dict[Hashable, int] = {}
-        for position, stage in enumerate(self.stages.stages):
-            if stage.loop:
-                found = fingerprint(self.stages.fetch([stage.gated_loop]), own_views())
-                self.fingerprints[position] = found
-                self.originals[position] = first.setdefault(found.key, position)
+        function = Inliner().function(function)
+        faults = FaultReporter(function, OPAQUE_ZERO)
+        super().__init__(function, on_device, target, faults, TEMPORARY_WORDS, arena_in_scalars)
 
     def plan(self, known: Known) -> list[Any]:
         """Returns `SerialPlan`s, `ParallelPlan`s, and `DispatchLoop`s of them. Raises `Declined`."""
-        sizer, stages = _Sizer(self, known), self.stages
+        sizer, stages = LoopSizer(self, known), self.stages
         number = sizer.number
         nest: list[tuple[Enter | None, list[Any]]] = [(None, [])]
         reduced: DealtLoop | None = None
@@ -132,50 +85,3 @@ def _rotated(body: list[Any]) -> tuple[list[Any], list[Any]]:
         return [], body
     rest = [each._replace(slot=each.slot + len(first.sized)) for each in body[at + 1 :]]
     return [first], [*body[1:at], last._replace(sized=sized), *rest]
-
-
-class _Sizer:
-    """Sizes the loops for one call. Each comparison of its numbers leaves a guard in `known`."""
-
-    def __init__(self, lowering: StagedLowering, known: Known) -> None:
-        self._lowering = lowering
-        self._known = known
-        self._folder = ConstantFolder()
-        self._plans: dict[Hashable, ParallelPlan] = {}
-
-    @functools.cached_property
-    def _facts(self) -> Facts:
-        return Facts(self._known)
-
-    def number(self, value: ir.Value) -> int | None:
-        return self._shared_number(self._folder.value(value))
-
-    def _shared_number(self, value: ir.Value) -> int | None:
-        """Returns a number only if it is the same for all the copies of a loop."""
-        return self._known.number(value) if self._lowering.stages.is_on_host(value) else None
-
-    def plan(self, position: int, *, indirect: bool) -> ParallelPlan:
-        original = self._lowering.originals[position]
-        loop, model = (self._lowering.stages.stages[at].loop for at in (position, original))
-        assert loop and model
-        key = (original, extents := self._folder.values(loop.extents), indirect)
-        if key not in self._plans:
-            self._plans[key] = self._plan(model, extents, indirect)
-        found = self._plans[key]
-        return found._replace(loop=found.loop._replace(stage=position), label=loop.label)
-
-    def _plan(self, loop: ir.Parallel, extents: tuple[ir.Value, ...], indirect: bool) -> ParallelPlan:
-        numbers, target = list(map(self.number, extents)), self._lowering.target
-        limits = (self._facts.span(x)[1] if n is None else n for x, n in zip(extents, numbers, strict=True))
-        most = min(math.prod(max(limit, 0) for limit in limits), ir.I32.highest)
-        geometry = (
-            choose_entry_geometry(loop, target, self._shared_number)
-            if isinstance(loop, ir.Workgroups)
-            else choose_geometry(loop, target, self._shared_number, most)
-        )
-        groups = None
-        if not indirect and None not in numbers:
-            groups = tuple(self.number(count) or 0 for count in group_counts(geometry, extents))
-        tiles = -(-most // geometry.tile) if groups is None else math.prod(groups)
-        partial_bytes = Tree(loop.reductions).partial_bytes(tiles)
-        return ParallelPlan(DealtLoop(0, geometry), groups, tiles * geometry.tile, partial_bytes)

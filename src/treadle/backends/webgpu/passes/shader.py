@@ -9,12 +9,13 @@ from typing import NamedTuple
 from treadle import ir
 from treadle.backends.gpu import memory
 from treadle.backends.gpu.failures import flatten_checks
+from treadle.backends.gpu.fault_words import FaultLayout
+from treadle.backends.gpu.faults import FaultReporter
 from treadle.backends.gpu.words import Views
 from treadle.backends.shaders.addressing import ARGUMENTS, lower_to_words
 from treadle.backends.shaders.finishing import finish_function, is_report
 from treadle.backends.shaders.pairs import takes_wide_data
 from treadle.backends.webgpu import code
-from treadle.backends.webgpu.passes.faults import FaultReporter
 from treadle.compiler.analysis.effects import Effects, types_used
 from treadle.compiler.passes.simplify import simplify
 from treadle.errors import Declined
@@ -36,7 +37,7 @@ class LoweredShader(NamedTuple):
     """Its parameters are the block of uniforms, in order."""
     workgroup: tuple[int, int, int]
     bindings: tuple[BoundView, ...]
-    faults: code.FaultLayout | None
+    faults: FaultLayout | None
     """Where its launch reports, if the shader can fail."""
     has_loops: bool
     """Whether it has any loop but those that report a failure."""

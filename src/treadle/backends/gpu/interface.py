@@ -1,4 +1,4 @@
-"""What a driver must know about shaders even when it compiles none. Importing it loads no pass."""
+"""What a driver must know about GPU code even when it compiles none. Importing it loads no pass."""
 
 from __future__ import annotations
 
@@ -20,3 +20,19 @@ def uniform_layout(params: Sequence[ir.Param]) -> struct.Struct:
         layout += "x" * (-size % width) + codes[param.type]
         size += -size % width + width
     return struct.Struct(layout + "x" * (-size % 16))
+
+
+def fields_of(format: str) -> list[tuple[int, int]]:
+    """Returns the offset and the size of each number in a block of uniforms."""
+    fields, offset = [], 0
+    for code in format[1:]:
+        size = struct.calcsize(f"<{code}")
+        fields += [(offset, size)] if code != "x" else []
+        offset += size
+    return fields
+
+
+def capacity_for(nbytes: int, itemsize: int = 0) -> int:
+    """Returns the size of an array's memory: whole quads, and at least one element, since an iteration that
+    has failed loads element 0."""
+    return max(nbytes, itemsize, 1) + 15 & ~15

@@ -1,4 +1,4 @@
-"""How a shader hands a failure, with the numbers of its message, to the host.
+"""How a GPU hands a failure, with the numbers of its message, to the host.
 
 Many invocations may fail at once, and the host wants all the numbers of one of them: the earliest. Core
 WebGPU has only 32-bit atomics, and a lock could hang it. So each bit of the numbers gets a word of its own,
@@ -15,9 +15,8 @@ from collections.abc import Iterable, Sequence
 from treadle import ir
 from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.failures import NO_WORD, Payloads, Reporter, by_site, columns, word_at
+from treadle.backends.gpu.fault_words import LAUNCH_FAULT_WORDS, FaultLayout, FaultRecord
 from treadle.backends.gpu.words import word
-from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.webgpu.code import LAUNCH_FAULT_WORDS, FaultLayout, FaultRecord
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.errors import Declined
 
@@ -31,8 +30,12 @@ class FaultReporter(Reporter):
 
     _site_offset = NO_WORD
 
-    def __init__(self, function: ir.Function, *, runs_once: bool = True) -> None:
-        """Code that runs once can fail only once, so its lines share a record. A draw's stage does not."""
+    def __init__(self, function: ir.Function, zero: ir.Value, *, runs_once: bool = True) -> None:
+        """`zero` is a u32 zero whose value the tier's compiler cannot see.
+
+        Code that runs once can fail only once, so its lines share a record. A draw's stage does not.
+        """
+        self._zero = zero
         self._records: dict[tuple[int, int], FaultRecord] = {}
         """By call, and by the order of a site."""
         end = function.calls
@@ -81,8 +84,8 @@ class FaultReporter(Reporter):
         start = memory.FAULT_BASE + by_site(
             code, {site: ir.const(ir.I32, record.start) for site, record in records.items()}
         )
-        # A shader compiler would unroll a loop whose length it can see, at a cost to every first call.
-        count = by_site(code, {site: word(record.bits) for site, record in records.items()}) + OPAQUE_ZERO
+        # A compiler would unroll a loop whose length it can see, at a cost to every first call.
+        count = by_site(code, {site: word(record.bits) for site, record in records.items()}) + self._zero
         bit = ir.Slot("bit", ir.U32)
         marked = key << 1 | ir.op("rsh", word_at(bit >> 5, payload), bit & 31) & 1
         spread = words.atomic(memory.FAULTS, start + 1 + ir.cast(bit, ir.I32), "max", marked)

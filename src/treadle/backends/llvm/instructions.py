@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from treadle.backends.cpu.emit.module import STARTS_A_LINE, LlvmModule
-from treadle.backends.cpu.layouts import CACHE_LINE
 from treadle.ir import BOOL, F32, F64, I32, U8, Number, ScalarType
 
 
@@ -75,14 +73,13 @@ class StackSlot(NamedTuple):
 
 
 class InstructionWriter:
-    """Builds the text of one function. Every function has the argument `%frame`."""
+    """Builds the text of one function. It adds what that calls to its module's `declarations`."""
 
-    def __init__(self, module: LlvmModule) -> None:
-        self.module = module
+    def __init__(self, declarations: dict[str, str]) -> None:
+        self._declarations = declarations
         self._prologue: list[str] = []
         self._lines: list[str] = []
         self._names = 0
-        self._in_frame: dict[int, str] = {}
 
     def define(self, parameters: str) -> str:
         """Returns the function's text from its parameters on."""
@@ -109,9 +106,9 @@ class InstructionWriter:
 
     def call(self, name: str, result: str, *arguments: Term | str, flags: str = "") -> str:
         """Declares a function, and returns a call's text. An argument that is text is a type and a name."""
-        if name not in self.module.declarations:
+        if name not in self._declarations:
             types = (a.spelled if isinstance(a, Term) else a.rpartition(" ")[0] for a in arguments)
-            self.module.declarations[name] = f"declare {result} @{name}({', '.join(types)})"
+            self._declarations[name] = f"declare {result} @{name}({', '.join(types)})"
         return f"call {flags}{result} @{name}({', '.join(map(str, arguments))})"
 
     def intrinsic(self, name: str, result: str, *arguments: Term | str, flags: str = "") -> str:
@@ -146,17 +143,17 @@ class InstructionWriter:
         self.start(end)
 
     @contextmanager
-    def repeat(self, *, aligned: bool = False) -> Iterator[str]:
+    def repeat(self, metadata: str = "") -> Iterator[str]:
         """Emits an endless loop around the block, and gives the label that leaves it."""
         head, end = self.label(), self.label()
         self.start(head)
         yield end
-        self.do(f"br label %{head}{STARTS_A_LINE * aligned}")
+        self.do(f"br label %{head}{metadata}")
         self._lines.append(f"{end}:")
 
-    def stack(self, size: int) -> str:
+    def array(self, size: int, alignment: int) -> str:
         with self.prologue():
-            return self.name(f"alloca [{size} x i8], align {CACHE_LINE}")
+            return self.name(f"alloca [{size} x i8], align {alignment}")
 
     def cell(self, type: ScalarType, lanes: int = 1) -> StackSlot:
         # Starting from zero keeps a read of an unset variable from being undefined behaviour.
@@ -207,21 +204,6 @@ class InstructionWriter:
 
     def storable(self, value: Term) -> Term:
         return self.convert("zext", value, U8) if value.type is BOOL else value
-
-    def in_frame(self, offset: int) -> str:
-        if offset not in self._in_frame:
-            with self.prologue():
-                self._in_frame[offset] = self.advance("%frame", offset)
-        return self._in_frame[offset]
-
-    def frame_number(self, offset: int, type: ScalarType) -> Term:
-        """Loads a number in the frame that does not change while this function runs."""
-        with self.prologue():
-            return self.load(self.in_frame(offset), type)
-
-    def frame_pointer(self, offset: int) -> str:
-        with self.prologue():
-            return self.name(f"load ptr, ptr {self.in_frame(offset)}")
 
     def convert(self, instruction: str, value: Term, type: ScalarType) -> Term:
         return self.term(f"{instruction} {value} to {spell(type, value.lanes)}", type, value.lanes)

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from treadle import ir
-from treadle.backends.cpu.emit.instructions import (
+from treadle.backends.llvm.instructions import (
     InstructionWriter,
     Term,
     constant,
     mangle,
     spell,
     vector,
-    zeros,
 )
 from treadle.ir import BOOL, F64, I32, Number, ScalarType
 from treadle.ir.verify import MalformedError
@@ -204,23 +203,20 @@ def _stride(name: str, args: list[Term]) -> int | None:
 
 
 def divide_by_root(
-    code: OperationWriter, operation: ir.Op, term_of: Callable[[ir.Value], Term]
+    code: OperationWriter,
+    operation: ir.Op,
+    term_of: Callable[[ir.Value], Term],
+    inverse_root: Callable[[Term], Term | None],
 ) -> Term | None:
-    """Emits a fast `a / sqrt(x)` or `a / (b * sqrt(x))` on vectors of f32, or else returns None.
-
-    It takes the processor's estimate of the inverse root, and one step of Newton's method.
-    """
-    machine = code.module.machine
-    if not (operation.name == "div" and operation.fast and operation.type is ir.F32 and machine.avx2):
+    """Emits a fast `a / sqrt(x)` or `a / (b * sqrt(x))` of f32 by `inverse_root`, or else returns None."""
+    if not (_is_fast(operation, "div") and operation.type is ir.F32):
         return None
     dividend, divisor = operation.args
     factors = list(divisor.args) if _is_fast(divisor, "mul") else [divisor]
     root = next((factor for factor in factors if _is_fast(factor, "sqrt")), None)
-    width = 16 if machine.avx512 else 8
-    if root is None or term_of(root.args[0]).lanes < width:
+    if root is None or (inverse := inverse_root(term_of(root.args[0]))) is None:
         return None
     factors.remove(root)
-    inverse = _inverse_root(code, term_of(root.args[0]), width)
     result = code.op("mul", term_of(dividend), inverse, fast=True)
     for factor in factors:
         if factor is root.args[0]:
@@ -232,21 +228,3 @@ def divide_by_root(
 
 def _is_fast(value: ir.Value, name: str) -> bool:
     return isinstance(value, ir.Op) and value.name == name and value.fast
-
-
-def _inverse_root(code: OperationWriter, x: Term, width: int) -> Term:
-    parts = []
-    for start in range(0, x.lanes, width):
-        part = code.shuffle(x, x, range(start, start + width))
-        if width == 16:
-            call = code.intrinsic(
-                "x86.avx512.rsqrt14.ps.512", spell(ir.F32, width), part, zeros(ir.F32, width), "i16 -1"
-            )
-        else:
-            call = code.intrinsic("x86.avx.rsqrt.ps.256", spell(ir.F32, width), part)
-        parts.append(code.term(call, ir.F32, width))
-    estimate = code.join(parts)
-    excess = code.op("fma", code.op("mul", x, estimate), estimate, -1.0)
-    refined = code.op("fma", code.op("mul", estimate, -0.5), excess, estimate)
-    # At 0 and at infinity the estimate is exact, and the step would spoil it.
-    return code.op("select", code.op("lt", excess, 1.0), refined, estimate)

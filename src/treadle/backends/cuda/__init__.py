@@ -1,0 +1,1 @@
+"""The CUDA tier: PTX from LLVM, run through NVIDIA's driver alone."""

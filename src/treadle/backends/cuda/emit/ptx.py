@@ -1,0 +1,42 @@
+"""Turns a kernel's LLVM IR into PTX. It needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from treadle import cache
+from treadle.backends.llvm import modules
+from treadle.locks import LOCK, uninterrupted
+
+_LEVEL = 2
+
+
+def ptx_of(source: str, architecture: int) -> str:
+    """The result is cached by the text, which functions and calls of other sizes often share."""
+    key = f"PTX {modules.VERSIONS} {architecture} {_LEVEL}\n{source}"
+    with LOCK:
+        if (text := cache.load(key)) is None:
+            cache.store(key, text := _compile(source, architecture).encode())
+    return text.decode()
+
+
+@functools.cache
+def _machine(architecture: int) -> Any:
+    if modules.IS_OLD:
+        llvm.initialize()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
+    # Every driver that Treadle accepts reads this version of PTX, and compiles it for any later GPU too.
+    return target.create_target_machine(f"sm_{architecture}", "+ptx70", _LEVEL, codemodel="default")
+
+
+@uninterrupted
+def _compile(source: str, architecture: int) -> str:
+    machine = _machine(architecture)
+    with modules.parsed(source, machine) as module:
+        modules.optimise(module, machine, _LEVEL, vectorise=False)
+        return str(machine.emit_assembly(module))

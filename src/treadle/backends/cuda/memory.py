@@ -1,0 +1,62 @@
+"""Device memory, which is taken and given back in the stream's order, and pinned host memory."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from treadle.backends.base import Bytes
+from treadle.backends.cuda.api import STREAM, DeviceContext, ffi
+
+_RELEASE_THRESHOLD = 4
+_KEPT_SHARE = 16
+"""The pool keeps up to this fraction of the device for reuse. The rest goes back, for other libraries."""
+_PORTABLE_AND_MAPPED = 3
+
+
+class DevicePool:
+    """Freed memory can serve the next launch at once, since that runs after the last one to use it."""
+
+    def __init__(self, context: DeviceContext) -> None:
+        self._context, self._pool = context, 0
+        # Some virtual GPUs, and Windows' TCC mode, have no pools. Freeing then waits for the device.
+        if context.has_pools:
+            properties = ffi.new(
+                "pool_properties *", {"type": 1, "location_type": 1, "device": context.device}
+            )
+            self._pool = context.make("cuMemPoolCreate", properties)
+            kept = ffi.new("uint64_t *", context.memory_bytes // _KEPT_SHARE)
+            context.call("cuMemPoolSetAttribute", self._pool, _RELEASE_THRESHOLD, kept)
+
+    def take(self, nbytes: int) -> int:
+        """Raises `MemoryError`."""
+        context = self._context
+        if nbytes > context.memory_bytes:
+            raise MemoryError(
+                f"{nbytes:,} bytes are more than the {context.memory_bytes:,} of {context.name}"
+            )
+        if self._pool:
+            return context.make("cuMemAllocFromPoolAsync", nbytes, self._pool, STREAM)
+        return context.make("cuMemAlloc_v2", nbytes)
+
+    def give(self, address: int) -> None:
+        if self._pool:
+            self._context.call("cuMemFreeAsync", address, STREAM)
+        else:
+            self._context.call("cuMemFree_v2", address)
+
+    def trim(self) -> None:
+        if self._pool:
+            self._context.call("cuMemPoolTrimTo", self._pool, 0)
+
+
+class PinnedBlock:
+    """Host memory that the device can reach directly."""
+
+    def __init__(self, context: DeviceContext, nbytes: int) -> None:
+        self._context = context
+        self.address = context.make("cuMemHostAlloc", nbytes, _PORTABLE_AND_MAPPED)
+        self.on_device = context.make("cuMemHostGetDevicePointer_v2", self.address, 0)
+        self.data: Bytes = np.frombuffer(ffi.buffer(ffi.cast("char *", self.address), nbytes), np.uint8)
+
+    def free(self) -> None:
+        self._context.call("cuMemFreeHost", self.address)
