@@ -17,14 +17,16 @@ from benchmarks.contests import Machine, rows_for
 from benchmarks.measure import measure
 from benchmarks.report import HEADING, lines_of, record_of
 
-TIERS = ("webgpu", "webgl2", "cpu")
+TIERS = ("cuda", "webgpu", "webgl2", "cpu")
 LIBRARIES = ("treadle", "numpy", "scipy", "numba", "torch", "cupy", "jax", "wgpu", "llvmlite")
 
 
 def choose(parser, options):
     adapters = {adapter.tier: adapter for adapter in td.adapters()}
-    gpu = adapters["webgpu"]
-    adapter = adapters[options.tier or ("webgpu" if gpu.available and not gpu.software else "cpu")]
+    real = (
+        tier for tier in ("cuda", "webgpu", "cpu") if adapters[tier].available and not adapters[tier].software
+    )
+    adapter = adapters[options.tier or next(real)]
     if not adapter.available:
         parser.error(f"this machine cannot run {adapter}")
     rows = rows_for(adapter.tier)
@@ -44,7 +46,7 @@ def versions():
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--tier", choices=TIERS, help="default: webgpu if there is a real GPU, else cpu")
+    parser.add_argument("--tier", choices=TIERS, help="default: the first of cuda, webgpu and cpu")
     parser.add_argument("--only", nargs="+", action="extend", metavar="NAME", help="the rows to run")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample there")
     parser.add_argument("--small", action="store_true", help="use small sizes, to try the rows quickly")

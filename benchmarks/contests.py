@@ -23,10 +23,12 @@ class Machine:
     def is_gpu(self) -> bool:
         return self.tier != "cpu"
 
-    def pick(self, *, gpu, cpu, small=None):
-        """A size, a target or a set of peers."""
+    def pick(self, *, gpu, cpu, small=None, cuda=None):
+        """A size, a target or a set of peers. CUDA takes `gpu` unless it has its own."""
         if self.is_small and small is not None:
             return small
+        if self.tier == "cuda" and cuda is not None:
+            return cuda
         return gpu if self.is_gpu else cpu
 
     def array(self, values):
@@ -104,14 +106,14 @@ class Contest:
     min_ratio: float | None = None
     max_seconds: float | None = None
     min_bandwidth: float | None = None
-    """The target is one of these three, or there is none."""
+    """The target is the first of these three that is given, if any is."""
 
 
 Row = Callable[[Machine], Iterator[Contest]]
 _rows: dict[str, tuple[Row, tuple[str, ...]]] = {}
 
 
-def row(name: str, *, tiers: tuple[str, ...] = ("webgpu", "webgl2", "cpu")) -> Callable[[Row], Row]:
+def row(name: str, *, tiers: tuple[str, ...] = ("cuda", "webgpu", "webgl2", "cpu")) -> Callable[[Row], Row]:
     def register(function: Row) -> Row:
         _rows[name] = function, tiers
         return function

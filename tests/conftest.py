@@ -12,12 +12,14 @@ os.environ.setdefault(
 os.environ.pop("TREADLE_PREFER", None)
 
 import treadle as td
-from tests import verification
+from tests import assembly, verification
 
 verification.install()
 
 DRAWING_TIERS = ("webgpu", "webgl2", "cpu")
 TIERS = ("cuda", *DRAWING_TIERS)
+COMPUTE_GPUS = ("cuda", "webgpu")
+"""The tiers that take every entry, and keep their Scalars on a device."""
 
 
 def missing_tiers():
@@ -50,13 +52,23 @@ def own_cache_if_patched(request):
         request.getfixturevalue("monkeypatch").setenv("TREADLE_CACHE_DIR", str(folder))
 
 
+@pytest.fixture(autouse=True)
+def ptx_assembles_without_a_gpu():
+    """Where CUDA cannot run, whatever a test compiles for WebGPU is compiled for CUDA too, and assembled."""
+    if "cuda" not in missing_tiers() or not assembly.is_possible():
+        yield
+        return
+    with assembly.graphs_for_webgpu() as compiled:
+        yield
+    assembly.assemble_all(compiled)
+
+
 tier = on_tiers(*TIERS)
 compute_tier = on_tiers("cuda", "webgpu", "cpu")
 """The tiers that take every parallel kernel."""
-compute_gpu = on_tiers("cuda", "webgpu")
-"""The tiers that take every entry too, and keep their Scalars on a device."""
+compute_gpu = on_tiers(*COMPUTE_GPUS)
 cuda = on_tiers("cuda")
-webgpu = on_tiers("cuda" if os.environ.get("SWAP") else "webgpu")
+webgpu = on_tiers("webgpu")
 webgl2 = on_tiers("webgl2")
 cpu = on_tiers("cpu")
 

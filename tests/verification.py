@@ -10,6 +10,7 @@ import sys
 
 from treadle import ir
 from treadle.backends.cpu.emit.module import LlvmModule
+from treadle.backends.cuda.emit.kernel import KernelEmitter
 from treadle.backends.gpu.memory import FAULT_BASE
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.shaders.harden import OPAQUE_ZERO
@@ -69,3 +70,4 @@ def install():
     _check_argument(RoutineProver, lambda routine: _verify_but_for_bindings(routine.function))
     _check_argument(LlvmModule, verify)
     _check_argument(CLikeEmitter, _verify_but_for_bindings)
+    _check_argument(KernelEmitter, _verify_but_for_bindings)

@@ -2,6 +2,9 @@
 
 from benchmarks.loops.ours import DIFFUSION, DT, MOST_ESCAPES, RATE, VOLATILITY
 
+OPTIONS = {"fast": ("--use_fast_math",), "exact": ("--fmad=false",)}
+"""How CUDA C is compiled to compute as Treadle does in each of its maths."""
+
 SOURCE = f"""
 #define RATE {RATE}f
 #define VOLATILITY {VOLATILITY}f

@@ -53,26 +53,26 @@ def preferring(tiers, make_side):
     return made
 
 
-def placements(make_side):
+def placements(machine, make_side):
     """The fields of a contest between Treadle's own choice of a tier and each tier by name."""
     return {
         "ours": lambda: preferring(None, make_side),
         "peers": {
             f"Treadle on {tier}": functools.partial(preferring, [tier], make_side)
-            for tier in ("cpu", "webgpu")
+            for tier in ("cpu", machine.tier)
         },
         "min_ratio": 1 / 1.2,
     }
 
 
-@row("placement", tiers=("webgpu",))
+@row("placement", tiers=("cuda", "webgpu"))
 def placement_row(machine):
     for n in [1000] if machine.is_small else [1000, 10**6, 5 * 10**7]:
         x, y = uniform(n), uniform(n, seed=1)
         yield Contest(
             work=f"saxpy on NumPy arrays of {n:,} f32, with no prefer",
             expected=y + f32(streaming.FACTOR) * x,
-            **placements(lambda: streaming.our_saxpy(x, y.copy())),
+            **placements(machine, lambda: streaming.our_saxpy(x, y.copy())),
         )
     bodies = nbody.random_bodies(machine)
 
@@ -85,4 +85,4 @@ def placement_row(machine):
 
     for chosen in [bodies] if machine.is_small else [bodies[:1024], bodies[:8192], bodies]:
         work = f"{len(chosen):,} bodies in NumPy arrays, with no prefer"
-        yield nbody.nbody_contest(chosen, work=work, **placements(functools.partial(pull, chosen)))
+        yield nbody.nbody_contest(chosen, work=work, **placements(machine, functools.partial(pull, chosen)))

@@ -62,7 +62,7 @@ def roots_and_divisions(machine):
     )
 
 
-@row("exactness", tiers=("webgpu", "cpu"))
+@row("exactness", tiers=("cuda", "webgpu", "cpu"))
 def exactness_row(machine):
     yield memory_bound(machine)
     yield multiplications(machine)

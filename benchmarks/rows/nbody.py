@@ -7,6 +7,7 @@ import numpy as np
 import treadle as td
 from benchmarks import sides
 from benchmarks.contests import Contest, row, uniform
+from benchmarks.loops.cuda_peers import OPTIONS
 from treadle import Array, vec3, vec4
 
 SOFTENING = 0.01
@@ -14,6 +15,7 @@ FLOPS_PER_PAIR = 20
 """The customary count."""
 CHECKED_BODIES = 32
 CUDA_BLOCK = 128
+INVERSE_ROOTS = {"fast": "rsqrtf(x)", "exact": "(1.0f / sqrtf(x))"}
 
 CUDA_SOURCE = r"""
 extern "C" __global__ void pull(
@@ -26,7 +28,7 @@ extern "C" __global__ void pull(
     for (int j = 0; j < n; j++) {
         float4 other = bodies[j];
         float dx = other.x - own.x, dy = other.y - own.y, dz = other.z - own.z;
-        float inverse = rsqrtf(softening + dx * dx + dy * dy + dz * dz);
+        float inverse = INVERSE_ROOT(softening + dx * dx + dy * dy + dz * dz);
         float weight = other.w * inverse * inverse * inverse;
         ax += dx * weight; ay += dy * weight; az += dz * weight;
     }
@@ -54,11 +56,13 @@ def our_pull(machine, bodies, kernel=pull):
     return sides.on_treadle(kernel, machine.array(bodies), out, output=out)
 
 
-def cuda_pull(bodies):
+def cuda_pull(bodies, maths):
     import cupy
 
     n = len(bodies)
-    peer = cupy.RawKernel(CUDA_SOURCE, "pull", options=("--use_fast_math",))
+    peer = cupy.RawKernel(
+        f"#define INVERSE_ROOT(x) {INVERSE_ROOTS[maths]}{CUDA_SOURCE}", "pull", options=OPTIONS[maths]
+    )
     out = cupy.zeros((n, 3), cupy.float32)
     args = (cupy.asarray(bodies), out, np.int32(n), np.float32(SOFTENING))
     return sides.on_cupy(peer, (math.ceil(n / CUDA_BLOCK),), (CUDA_BLOCK,), args, output=out)
@@ -102,7 +106,7 @@ def random_bodies(machine):
     return uniform(machine.pick(gpu=65536, cpu=4096, small=256), 4)
 
 
-@row("nbody", tiers=("webgpu", "cpu"))
+@row("nbody", tiers=("cuda", "webgpu", "cpu"))
 def nbody_row(machine):
     bodies = random_bodies(machine)
     yield nbody_contest(
@@ -110,7 +114,16 @@ def nbody_row(machine):
         work=f'{len(bodies):,} bodies, math="fast"',
         ours=lambda: our_pull(machine, bodies),
         peers=machine.pick(
-            gpu={"CUDA C through CuPy": lambda: cuda_pull(bodies)}, cpu={"Numba": lambda: numba_pull(bodies)}
+            gpu={"CUDA C through CuPy": lambda: cuda_pull(bodies, "fast")},
+            cpu={"Numba": lambda: numba_pull(bodies)},
         ),
-        min_ratio=machine.pick(gpu=0.85, cpu=0.95),
+        min_ratio=machine.pick(cuda=0.95, gpu=0.85, cpu=0.95),
     )
+    if machine.tier == "cuda":
+        yield nbody_contest(
+            bodies,
+            work=f"{len(bodies):,} bodies, in the default maths",
+            ours=lambda: our_pull(machine, bodies, td.kernel(pull.py_func)),
+            peers={"CUDA C, --fmad=false": lambda: cuda_pull(bodies, "exact")},
+            min_ratio=0.9,
+        )

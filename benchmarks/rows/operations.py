@@ -9,7 +9,7 @@ from benchmarks import sides
 from benchmarks.contests import Contest, row
 from benchmarks.rows.streaming import stream_length
 
-TIERS = ("webgpu", "cpu")
+TIERS = ("cuda", "webgpu", "cpu")
 BINS = 256
 
 
@@ -72,7 +72,7 @@ def scan_row(machine):
         peers=peers_for(machine, cumulative, x),
         expected=cumulative(np, x),
         bytes=2 * x.nbytes,
-        min_ratio=machine.pick(gpu=0.9, cpu=1.5),
+        min_ratio=machine.pick(cuda=1.25, gpu=0.9, cpu=1.5),
     )
 
 
@@ -86,7 +86,7 @@ def histogram_row(machine):
         peers=peers_for(machine, counting, x, gpu=histc),
         expected=counting(np, x),
         bytes=x.nbytes,
-        min_ratio=machine.pick(gpu=4, cpu=1.5),
+        min_ratio=machine.pick(cuda=2.9, gpu=4, cpu=1.5),
     )
 
 
@@ -100,7 +100,7 @@ def compact_row(machine):
         peers=peers_for(machine, masking, x, cpu=compress),
         expected=np.compress(x > 0, x),
         bytes=1.5 * x.nbytes,
-        min_ratio=machine.pick(gpu=2, cpu=1.5),
+        min_ratio=machine.pick(cuda=3.3, gpu=2, cpu=1.5),
     )
 
 
@@ -121,5 +121,5 @@ def sort_row(machine):
         ours=lambda: sides.on_treadle(td.sort_by, machine.array(x)),
         peers=peers_for(machine, sorting, x, gpu=with_indices),
         expected=np.sort(x),
-        min_ratio=machine.pick(gpu=0.6, cpu=None),
+        min_ratio=machine.pick(cuda=0.95, gpu=0.6, cpu=None),
     )

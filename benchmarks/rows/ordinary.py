@@ -1,4 +1,4 @@
-"""Six ordinary loops in `math="fast"`, with the default mode beside them."""
+"""Six ordinary loops in `math="fast"`, and in the default maths."""
 
 import functools
 from math import erf
@@ -10,16 +10,16 @@ from benchmarks import sides
 from benchmarks.contests import Contest, row, uniform
 from benchmarks.loops import cuda_peers, ours
 
-TIERS = ("webgpu", "cpu")
+TIERS = ("cuda", "webgpu", "cpu")
 CHECKED = 4096
 BLOCKS = {1: (256,), 2: (32, 8), 3: (128, 2, 1)}
 
 
 @functools.cache
-def cuda_module():
+def cuda_module(math):
     import cupy
 
-    return cupy.RawModule(code=cuda_peers.SOURCE, options=("--use_fast_math",))
+    return cupy.RawModule(code=cuda_peers.SOURCE, options=cuda_peers.OPTIONS[math])
 
 
 def plain(array):
@@ -27,7 +27,7 @@ def plain(array):
     return array.view(np.float32).reshape(len(array), -1) if array.dtype.names else array
 
 
-def contest(machine, name, arrays, space, more=(), **fields):
+def contests(machine, name, arrays, space, more=(), **fields):
     """The last array is the result. `space` is the index space, and CUDA's kernel takes `more` after it."""
     fresh = machine.arrays(*arrays)
 
@@ -43,21 +43,29 @@ def contest(machine, name, arrays, space, more=(), **fields):
         given = list(map(plain, fresh()))
         return sides.on_host(sides.numba_parallel(getattr(numba_peers, name)), *given, output=given[-1])
 
-    def cuda():
+    def cuda(math):
         import cupy
 
         given, block = [cupy.asarray(plain(each)) for each in arrays], BLOCKS[len(space)]
         grid = tuple(-(-extent // size) for extent, size in zip(space[::-1], block, strict=True))
         args = (*given, *map(np.int32, (*space, *more)))
-        return sides.on_cupy(cuda_module().get_function(name), grid, block, args, output=given[-1])
+        return sides.on_cupy(cuda_module(math).get_function(name), grid, block, args, output=given[-1])
 
-    return Contest(
+    fields = {"tolerance": 1e-4, "sample": lambda result: result[:CHECKED]} | fields
+    yield Contest(
         ours=lambda: treadle("fast"),
-        peers=machine.pick(gpu={"CUDA C through CuPy": cuda}, cpu={"Numba": numba}),
-        also={"Treadle, default maths": lambda: treadle("exact")},
-        min_ratio=0.85,
-        **{"tolerance": 1e-4, "sample": lambda result: result[:CHECKED]} | fields,
+        peers=machine.pick(gpu={"CUDA C through CuPy": lambda: cuda("fast")}, cpu={"Numba": numba}),
+        also={} if machine.tier == "cuda" else {"Treadle, default maths": lambda: treadle("exact")},
+        min_ratio=machine.pick(cuda=0.95, gpu=0.85, cpu=0.85),
+        **fields,
     )
+    if machine.tier == "cuda":
+        yield Contest(
+            ours=lambda: treadle("exact"),
+            peers={"CUDA C, --fmad=false": lambda: cuda("exact")},
+            min_ratio=0.9,
+            **fields | {"work": f"{fields['work']}, in the default maths"},
+        )
 
 
 @row("black-scholes", tiers=TIERS)
@@ -69,7 +77,7 @@ def black_scholes_row(machine):
     d1 = (np.log(s / k) + (ours.RATE + 0.5 * ours.VOLATILITY**2) * t) / spread
     expected = s * cdf(d1) - k * np.exp(-ours.RATE * t) * cdf(d1 - spread)
     arrays = price, strike, years, np.zeros(n, np.float32)
-    yield contest(
+    yield from contests(
         machine, "black_scholes", arrays, (n,), work=f"{n:,} options", expected=expected, bytes=16 * n
     )
 
@@ -83,7 +91,7 @@ def mandelbrot_row(machine):
     for _ in range(ours.MOST_ESCAPES):
         escapes += (inside := abs(z) <= 2)
         z = np.where(inside, z * z + c, z)
-    yield contest(
+    yield from contests(
         machine,
         "mandelbrot",
         [np.zeros((n, n), np.int32)],
@@ -109,7 +117,7 @@ def heat_row(machine):
         + u[1, 1:-1, :-2]
         + u[1, 1:-1, 2:]
     )
-    yield contest(
+    yield from contests(
         machine,
         "heat",
         (u, np.zeros(shape, np.float32)),
@@ -131,7 +139,7 @@ def csr_row(machine):
     )
     columns, values, x = near % n, uniform(len(near)), uniform(n, seed=1)
     end = starts[CHECKED]
-    yield contest(
+    yield from contests(
         machine,
         "csr",
         (starts, columns, values, x, np.zeros(n, np.float32)),
@@ -146,7 +154,7 @@ def csr_row(machine):
 def pairwise_row(machine):
     n, dimensions = machine.pick(gpu=8192, cpu=2048, small=64), 16
     points = uniform(n, dimensions)
-    yield contest(
+    yield from contests(
         machine,
         "pairwise",
         (points, np.zeros((n, n), np.float32)),
@@ -165,7 +173,7 @@ def particles_row(machine):
     fields = uniform(n, 8) + np.float32(0.5)
     position, velocity, mass, age = np.split(fields[:CHECKED], [3, 6, 7], axis=1)
     velocity = velocity - position * (ours.DT / mass)
-    yield contest(
+    yield from contests(
         machine,
         "particles",
         [fields.view(ours.Particle.dtype).reshape(n)],

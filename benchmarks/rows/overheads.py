@@ -19,11 +19,11 @@ def call_row(machine):
             gpu={}, cpu={"Numba, not parallel": lambda: streaming.numba_saxpy(x, y, parallel=False)}
         ),
         bytes=None,
-        min_ratio=machine.pick(gpu=0.7, cpu=0.6),
+        min_ratio=machine.pick(cuda=1.2, gpu=0.7, cpu=0.6),
     )
 
 
-@row("read", tiers=("webgpu",))
+@row("read", tiers=("cuda", "webgpu"))
 def read_row(machine):
     x = uniform(TINY)
     yield Contest(
@@ -32,6 +32,7 @@ def read_row(machine):
         peers={"PyTorch": lambda: sides.on_host(lambda x: x.sum().item(), sides.torch_array(x))},
         expected=streaming.tree_sum(x),
         is_exact=True,
+        min_ratio=machine.pick(cuda=1.0, gpu=None, cpu=None),
         max_seconds=100e-6,
     )
 
@@ -43,7 +44,7 @@ def on_device(values):
     return made
 
 
-@row("transfer", tiers=("webgpu", "webgl2"))
+@row("transfer", tiers=("cuda", "webgpu", "webgl2"))
 def transfer_row(machine):
     x = uniform(streaming.stream_length(machine))
     size = f"{x.nbytes / 2**20:g} MiB"
@@ -69,7 +70,7 @@ def transfer_row(machine):
         expected=x,
         is_exact=True,
         bytes=x.nbytes,
-        min_bandwidth=3e9,
+        min_bandwidth=machine.pick(cuda=12e9, gpu=3e9, cpu=None),
     )
     yield Contest(
         work=f"{size} down, into a new array",
@@ -78,5 +79,5 @@ def transfer_row(machine):
         expected=x,
         is_exact=True,
         bytes=x.nbytes,
-        min_bandwidth=5e9,
+        min_bandwidth=machine.pick(cuda=12e9, gpu=5e9, cpu=None),
     )

@@ -8,7 +8,7 @@ from benchmarks.contests import Contest, row, uniform
 from benchmarks.rows.streaming import stream_length
 from treadle import Array, f32, linalg
 
-TIERS = ("webgpu", "cpu")
+TIERS = ("cuda", "webgpu", "cpu")
 
 
 @td.kernel
@@ -66,7 +66,9 @@ def chain_row(machine):
 
     expected = numpy_chain(*inputs, np.empty(n, f32))
     for name, peer, ratio in machine.pick(
-        gpu=[("PyTorch", with_torch, 1.8), ("jax.jit", with_jax, 0.95)], cpu=[("NumPy", with_numpy, 3)]
+        cuda=[("PyTorch", with_torch, 1.8), ("jax.jit", with_jax, 0.98)],
+        gpu=[("PyTorch", with_torch, 1.8), ("jax.jit", with_jax, 0.95)],
+        cpu=[("NumPy", with_numpy, 3)],
     ):
         yield Contest(
             work=f"relu((a+b)*c) on {n:,} f32, as three calls",
@@ -127,7 +129,7 @@ def jax_cg(a, b, iterations, *, cusparse):
     return sides.on_jax(solve, *map(sides.jax_array, (b, a.data, a.indices, rows)))
 
 
-def cg_contest(machine, side, *, gpu_ratio):
+def cg_contest(machine, side, *, cuda_ratio, gpu_ratio):
     # The CPU takes fewer iterations of the largest problem, of which SciPy needs seconds for 200.
     iterations = machine.pick(gpu=200, cpu=200 if side < 1024 else 40, small=10)
     a, b = poisson(side), uniform(side * side).copy()
@@ -149,16 +151,16 @@ def cg_contest(machine, side, *, gpu_ratio):
         expected=scipy_cg(a, b, iterations),
         tolerance=1e-2,
         units=iterations,
-        min_ratio=machine.pick(gpu=gpu_ratio, cpu=2),
+        min_ratio=machine.pick(cuda=cuda_ratio, gpu=gpu_ratio, cpu=2),
     )
 
 
 @row("cg-small", tiers=TIERS)
 def cg_small_row(machine):
-    for side, ratio in [(16, 2)] if machine.is_small else [(128, 2), (512, 3)]:
-        yield cg_contest(machine, side, gpu_ratio=ratio)
+    for side, on_cuda, on_gpu in [(16, 3, 2)] if machine.is_small else [(128, 3, 2), (512, 4.5, 3)]:
+        yield cg_contest(machine, side, cuda_ratio=on_cuda, gpu_ratio=on_gpu)
 
 
 @row("cg-large", tiers=TIERS)
 def cg_large_row(machine):
-    yield cg_contest(machine, machine.pick(gpu=2048, cpu=2048, small=64), gpu_ratio=2)
+    yield cg_contest(machine, machine.pick(gpu=2048, cpu=2048, small=64), cuda_ratio=1.2, gpu_ratio=2)

@@ -14,7 +14,7 @@ from benchmarks.contests import Contest, Side, row
 from benchmarks.measure import WrongResult
 
 SCRIPTS = Path(__file__).parent.parent / "scripts"
-TIERS = ("webgpu", "cpu")
+TIERS = ("cuda", "webgpu", "cpu")
 
 
 @functools.cache
@@ -48,7 +48,9 @@ class Process(Side):
             "PYTHONDONTWRITEBYTECODE": "",
             "TREADLE_PREFER": self._tier,
             # The drivers of GPUs keep compiled shaders too.
-            **dict.fromkeys(["MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH"], cache),
+            **dict.fromkeys(
+                ["MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "CUDA_CACHE_PATH"], cache
+            ),
             **dict.fromkeys(["TREADLE_CACHE_DIR", "NUMBA_CACHE_DIR"], cache),
         }
         done = subprocess.run(self._command, env=environment, capture_output=True, text=True)

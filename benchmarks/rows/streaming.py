@@ -69,7 +69,9 @@ def saxpy_contest(machine, n, *, rivals=None, **rest):
 
 @row("saxpy")
 def saxpy_row(machine):
-    yield saxpy_contest(machine, stream_length(machine), min_ratio=0.95)
+    yield saxpy_contest(
+        machine, stream_length(machine), min_ratio=machine.pick(cuda=0.98, gpu=0.95, cpu=0.95)
+    )
 
 
 def tree_sum(values):
@@ -79,7 +81,7 @@ def tree_sum(values):
     return values[0]
 
 
-@row("sum", tiers=("webgpu", "cpu"))
+@row("sum", tiers=("cuda", "webgpu", "cpu"))
 def sum_row(machine):
     x = uniform(stream_length(machine))
     arrays = machine.arrays(x)
@@ -112,7 +114,7 @@ def sum_row(machine):
         is_exact=True,
         tolerance=1e-2,
         bytes=x.nbytes,
-        min_ratio=machine.pick(gpu=0.90, cpu=0.95),
+        min_ratio=machine.pick(cuda=0.98, gpu=0.90, cpu=0.95),
     )
 
 
@@ -159,5 +161,5 @@ def stencil_row(machine):
         sample=lambda out: out[1:-1, 1:-1] if out.shape == u.shape else out,
         is_exact=True,
         bytes=2 * u.nbytes,
-        min_ratio=machine.pick(gpu=0.90, cpu=0.95),
+        min_ratio=machine.pick(cuda=0.98, gpu=0.90, cpu=0.95),
     )

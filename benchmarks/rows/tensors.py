@@ -45,15 +45,17 @@ def product_contest(machine, work, a, b, min_ratio=None):
     )
 
 
-@row("matmul", tiers=("webgpu", "cpu"))
+@row("matmul", tiers=("cuda", "webgpu", "cpu"))
 def matmul_row(machine):
     n = machine.pick(gpu=4096, cpu=1024, small=64)
     a, b = np.array(uniform(n, n)), np.array(uniform(n, n, seed=1))
-    yield product_contest(machine, f"{n}³ f32", a, b, min_ratio=0.6)
+    yield product_contest(machine, f"{n}³ f32", a, b, machine.pick(cuda=0.85, gpu=0.6, cpu=0.6))
     yield product_contest(machine, f"{n}³, a @ b.T", a, b.T)
     yield product_contest(machine, f"{n}³, a.T @ b", a.T, b)
     small = np.array(uniform(n // 8, n // 8))
-    yield product_contest(machine, f"{n // 8}³", small, small.copy())
+    yield product_contest(
+        machine, f"{n // 8}³", small, small.copy(), machine.pick(cuda=0.6, gpu=None, cpu=None)
+    )
 
 
 def network(library, weights):
@@ -124,7 +126,7 @@ def jax_training(weights, x, labels):
     return sides.on_jax(step)
 
 
-@row("mlp", tiers=("webgpu", "cpu"))
+@row("mlp", tiers=("cuda", "webgpu", "cpu"))
 def mlp_row(machine):
     inputs, hidden = machine.pick(gpu=(784, 256), cpu=(784, 256), small=(20, 16))
     random = np.random.default_rng(0)
@@ -136,11 +138,13 @@ def mlp_row(machine):
     }
     weights = {name: np.float32(random.uniform(-0.05, 0.05, shape)) for name, shape in shapes.items()}
     data = weights, uniform(BATCH, inputs), random.integers(CLASSES, size=BATCH)
+    eager = {"PyTorch eager": lambda: torch_training(machine, *data)}
+    compiled = {"jax.jit": lambda: jax_training(*data)}
     yield Contest(
         work=f"{inputs}-{hidden}-{CLASSES}, batch {BATCH}, Adam",
         ours=lambda: our_training(machine, *data),
-        peers={"PyTorch eager": lambda: torch_training(machine, *data)},
-        also=machine.pick(gpu={"jax.jit": lambda: jax_training(*data)}, cpu={}),
+        peers=machine.pick(cuda=eager | compiled, gpu=eager, cpu=eager),
+        also=machine.pick(cuda={}, gpu=compiled, cpu={}),
         expected=loss_of(np, *data),
-        min_ratio=machine.pick(gpu=4, cpu=1.0),
+        min_ratio=machine.pick(cuda=1.2, gpu=4, cpu=1.0),
     )

@@ -48,7 +48,7 @@ def test_a_loaded_plan_gives_the_bits_of_its_program(name, saved, compute_tier):
         assert contents(ours) == contents(theirs)
 
 
-def test_it_takes_as_many_dispatches_as_its_program(saved, webgpu):
+def test_it_takes_as_many_dispatches_as_its_program(saved, compute_gpu):
     for name in ("relax", "resources", "nested"):
         program, make = CORPUS[name]
         counts = []
@@ -65,7 +65,7 @@ def test_it_runs_on_every_tier_that_takes_the_program(saved, tier):
     assert np.array_equal(td.load(saved / "weighed.trdl")(x, index), expected)
 
 
-def test_an_entry_with_a_barrier_needs_webgpu_as_before(through, webgpu):
+def test_an_entry_with_a_barrier_needs_a_gpu_as_before(through, compute_gpu):
     loaded = through(saved_programs.mirrored, floats(0))
     assert np.array_equal(loaded(floats(1)), floats(1).reshape(-1, 16)[:, ::-1].ravel())
     with td.using(prefer=["cpu"]), pytest.raises(td.TierError, match="no form"):
@@ -80,7 +80,7 @@ def test_draws_go_to_the_tier_of_the_canvas(saved, canvas_on):
     assert np.array_equal(ours.read(), theirs.read())
 
 
-def test_a_file_is_the_same_whichever_tier_planned_it(saved, tmp_path, webgpu):
+def test_a_file_is_the_same_whichever_tier_planned_it(saved, tmp_path, compute_gpu):
     program, make = CORPUS["operations"]
     program.plan(*make(0)).save(tmp_path / "a.trdl")
     assert (tmp_path / "a.trdl").read_bytes() == (saved / "operations.trdl").read_bytes()
@@ -204,7 +204,7 @@ def test_wide_numbers_survive(through, compute_tier):
     assert contents(through(total, x)(x)) == contents(total(x))
 
 
-def test_a_reduction_under_two_conditions_stays_parallel(through, webgpu):
+def test_a_reduction_under_two_conditions_stays_parallel(through, compute_gpu):
     @td.kernel
     def least(x: Array[f32], mask: Array[f32]) -> i32:
         best, at = 9.0, -1

@@ -214,7 +214,7 @@ def test_an_index_without_a_check_gets_one(files, tmp_path, compute_tier):
         td.load(path)(x, index + (1 << 28))
 
 
-def test_a_barrier_that_only_some_invocations_reach_is_refused(tmp_path, webgpu):
+def test_a_barrier_that_only_some_invocations_reach_is_refused(tmp_path, compute_gpu):
     mirrored.plan(floats(0)).save(path := tmp_path / "a.trdl")
     file = Editable(path.read_bytes())
     launch, (barrier,) = file.statements("mirror", "workgroups")[0], file.statements("mirror", "barrier")

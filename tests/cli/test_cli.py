@@ -46,7 +46,7 @@ if __name__ == "__main__":
     print("sum", positive(x), sys.argv[1:])
     for _ in range(3):
         Sums.total(x)
-    shade.draw(td.Canvas(4, 4, sys.argv[-1]))
+    shade.draw(td.Canvas(4, 4, sys.argv[-1].replace("cuda", "cpu")))
 """
 
 BROKEN = """
@@ -126,12 +126,14 @@ def test_run_times_each_pass(treadle, compute_tier):
     tier, workgroup, launch, runs, _, total, clock = rows["total"]
     assert (tier, launch, runs) == (compute_tier, "direct", "3")
     assert float(total.removesuffix(" ms").replace(",", "")) > 0
-    assert rows["shade"][0] == compute_tier
+    assert rows["shade"][0] == compute_tier.replace("cuda", "cpu")
     if compute_tier == "webgpu":
         has_timestamps = "timestamp-query" in td.Runtime().device.features
         assert clock == rows["shade"][-1] == ("device" if has_timestamps else "host")
         assert workgroup.isdigit()
         assert rows["positive: total"][2] == "indirect"
+    elif compute_tier == "cuda":
+        assert (clock, workgroup.isdigit(), rows["positive: total"][2]) == ("device", True, "indirect")
     else:
         assert (clock, workgroup) == ("host", "-")
 

@@ -72,7 +72,7 @@ def test_a_sum_is_in_tree_order_at_every_size(compute_tier, sizes):
 
 
 @pytest.mark.parametrize("limits", [{"workgroup_size": 32}, {"workgroup_size": 100}, {"shared_bytes": 64}])
-def test_the_workgroups_size_changes_no_bit(webgpu, limits):
+def test_the_workgroups_size_changes_no_bit(compute_gpu, limits):
     with td.using(limits=limits):
         for n in (1, 33, 5000, 140_001):
             assert_same_bits(reversed_total(floats(n), -0.0), tree(floats(n)[::-1]))

@@ -222,7 +222,7 @@ def test_a_counter_is_weak(compute_tier):
     assert mean_of(np.full(9_000_000, 255, u8)) == 255
 
 
-def test_a_counter_needs_no_64_bit_device(webgpu):
+def test_a_counter_needs_no_64_bit_device(compute_gpu):
     with td.using(limits={"i64": False, "f64": False}):
         assert mean_of(np.full(9_000_000, 255, u8)) == 255
 

@@ -23,7 +23,7 @@ from treadle.runtime.operands import Operands
 from treadle.runtime.settings import current
 
 TYPES = (ir.BOOL, ir.I32, ir.U32, ir.I64, ir.U64, ir.F32, ir.F64)
-EMITTERS = {"llvm": "cpu", "llvm scalars": "cpu", "wgsl": "webgpu", "glsl": "webgl2"}
+EMITTERS = {"llvm": "cpu", "llvm scalars": "cpu", "ptx": "cuda", "wgsl": "webgpu", "glsl": "webgl2"}
 MOST_OPERANDS = 4
 
 
@@ -168,7 +168,8 @@ def assert_right(forms, results, emitter):
         for form, actuals in zip(forms, results, strict=True)
         for (row, wanted), actual in zip(trials(form), actuals, strict=True)
         if not is_right(form, actual, wanted)
-        if ("llvm" in emitter and form.name not in MATHS) or not any(map(is_near_underflow, (*row, wanted)))
+        if (EMITTERS[emitter] in ("cpu", "cuda") and form.name not in MATHS)
+        or not any(map(is_near_underflow, (*row, wanted)))
     ]
     assert not wrong, f"{len(wrong)} are wrong, such as:\n" + "\n".join(wrong[:: len(wrong) // 12 + 1])
 

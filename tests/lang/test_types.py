@@ -464,7 +464,7 @@ def test_a_fixed_is_passed_by_value(tier):
 def test_a_device_without_a_64_bit_feature_declines(tier, dtype, feature):
     x = np.ones(3, dtype)
     with td.using(limits={feature: False}):
-        if tier == "cpu":
+        if tier in ("cuda", "cpu"):
             agrees(scale, 2, x, x.copy())
         else:
             with pytest.raises(td.TierError, match="64" if tier == "webgpu" else "f32"):

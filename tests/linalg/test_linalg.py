@@ -64,7 +64,7 @@ def test_short_rows_are_added_left_to_right(compute_tier, real):
     np.testing.assert_array_equal(product(a, x), sums, strict=True)
 
 
-def test_skewed_rows_give_the_same_bits_on_every_tier(webgpu):
+def test_skewed_rows_give_the_same_bits_on_every_tier(compute_gpu):
     a = with_rows([3, 129, 0, 1024, 1025, 128, 70_000, 8192, 8193, 1], 70_000, f32)
     x = values(70_000, seed=1)
     with td.using(prefer=["cpu"]):
@@ -123,7 +123,7 @@ def test_a_function_for_the_matrix(compute_tier):
     np.testing.assert_allclose(result.x, x, atol=2e-5)
 
 
-def test_the_same_bits_on_every_tier_with_a_dense_row(webgpu):
+def test_the_same_bits_on_every_tier_with_a_dense_row(compute_gpu):
     a = poisson().tolil()
     a[0, 1:] = a[1:, 0] = 0.01
     result = linalg.cg(a, values(), preconditioner="jacobi")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.conftest import COMPUTE_GPUS
 from tests.tensor_cases import CASES, OURS, case, spread, weights_for, with_gradients
 from treadle import Array, f32, nn
 from treadle.nn import functional as F
@@ -122,7 +123,7 @@ def test_a_chain_runs_only_when_read_and_as_one_dispatch(compute_tier):
         out, unrelated = a.add(b).mul(c).relu(), a.exp()
     assert not report.groups
     np.testing.assert_array_equal(out.data(), np.maximum((arrays[0] + arrays[1]) * arrays[2], 0))
-    report, on_gpu = device.last_report, compute_tier == "webgpu"
+    report, on_gpu = device.last_report, compute_tier in COMPUTE_GPUS
     assert [group.calls for group in report.groups] == [["add", "mul", "relu"]]
     assert (report.tier, report.dispatches, report.readbacks) == (compute_tier, on_gpu, on_gpu)
     np.testing.assert_array_equal(asyncio.run(out.data_async()), out.resident().read())
@@ -194,10 +195,10 @@ def test_products_of_any_layout(tier, m, k, n):
 
 
 @pytest.mark.parametrize("tile", matmul._TILES, ids=str)
-def test_every_tile_gives_the_bits_of_the_cpu(webgpu, tile, monkeypatch):
+def test_every_tile_gives_the_bits_of_the_cpu(compute_gpu, tile, monkeypatch):
     monkeypatch.setattr(matmul, "_TILES", (tile,))
     a, b = spread(131, 21), spread(21, 135)
-    on_gpu, on_cpu = (nn.Device(tier).tensor(a) @ b for tier in ("webgpu", "cpu"))
+    on_gpu, on_cpu = (nn.Device(tier).tensor(a) @ b for tier in (compute_gpu, "cpu"))
     assert on_gpu.data().tobytes() == on_cpu.data().tobytes()
 
 
@@ -228,7 +229,7 @@ def test_a_shape_mistake_shows_both_shapes_at_once(device, mistake):
     ("mistake", "error", "text"),
     [
         (lambda x: x + nn.Device("cpu").tensor(1.0), ValueError, "different devices"),
-        (lambda x: nn.Device("cuda"), ValueError, "webgpu"),
+        (lambda x: nn.Device("metal"), ValueError, "webgpu"),
         (lambda x: x.sum(2), ValueError, "dimension 2"),
         (lambda x: x[:0].max(), ValueError, "empty"),
         (lambda x: x.item(), ValueError, "not one number"),

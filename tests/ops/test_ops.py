@@ -98,7 +98,7 @@ def test_rare_zeros_and_nans_keep_their_order(compute_tier):
     assert_same(td.sort_by(x), x[stable_order(x)])
 
 
-def test_a_device_with_no_subgroups_and_the_default_limits(webgpu):
+def test_a_device_with_no_subgroups_and_the_default_limits(compute_gpu):
     limits = {"subgroup_size": 1, "shared_bytes": 16384, "workgroup_size": 256, "storage_buffers": 8}
     with td.using(limits=limits):
         for n in (5, 70_001):
@@ -107,13 +107,13 @@ def test_a_device_with_no_subgroups_and_the_default_limits(webgpu):
         assert_same(td.argsort(x), stable_order(x))
 
 
-def test_sorting_only_moves_bits_and_so_needs_no_f64(webgpu):
+def test_sorting_only_moves_bits_and_so_needs_no_f64(compute_gpu):
     x = numbers(np.float64, 5000)
     with td.using(limits={"f64": False}):
         assert_same(td.sort_by(x), x[stable_order(x)])
 
 
-def test_tiles_that_never_report_are_summed_by_those_that_wait(webgpu, monkeypatch, tmp_path):
+def test_tiles_that_never_report_are_summed_by_those_that_wait(compute_gpu, monkeypatch, tmp_path):
     """As on a GPU that runs no other workgroup while one spins."""
     monkeypatch.setattr(lookback, "_publish", lambda chain, tile, flag, value: None)
     # No cache expects Treadle's own functions to change, so each one is set aside.
@@ -238,7 +238,7 @@ def test_scatter_add_sums_each_row_in_tree_order(compute_tier, dtype, row):
         assert_same(out, expected)
 
 
-def test_float_sums_give_one_result_in_twenty_runs_and_it_is_the_cpus(webgpu):
+def test_float_sums_give_one_result_in_twenty_runs_and_it_is_the_cpus(compute_gpu):
     x, index = td.resident(finite(100_003)), td.resident(skewed(100_003, 200))
 
     def results():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.conftest import COMPUTE_GPUS
 from treadle import Array, Array2D, f32, i32
 
 N = 1000
@@ -72,7 +73,7 @@ def test_a_chain_is_one_group_and_its_scratch_takes_no_memory(compute_tier):
         add(u, t, out)
     assert calls_of(scope.report) == [["add", "scale", "add"]]
     assert scope.report.tier == compute_tier
-    assert (scope.report.dispatches, scope.report.submissions) == (compute_tier == "webgpu",) * 2
+    assert (scope.report.dispatches, scope.report.submissions) == (compute_tier in COMPUTE_GPUS,) * 2
     assert not t._storage.allocations
     np.testing.assert_array_equal(out.read(), (a + b) * f32(0.3) + (a + b))
     with pytest.raises(TypeError, match="scratch"):
@@ -117,7 +118,7 @@ def test_a_reduction_closes_its_group(compute_tier):
     assert (top.read(), twice.read()) == (3, 6)
 
 
-def test_the_binding_limit_splits_a_chain(webgpu):
+def test_the_binding_limit_splits_a_chain(compute_gpu):
     hosts, residents = data(12)
     out = td.zeros(N)
     with td.using(limits={"storage_buffers": 8}), td.fuse() as scope:

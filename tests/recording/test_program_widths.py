@@ -124,7 +124,7 @@ def test_a_carried_name_that_turns_out_typed_is_never_widened(compute_tier):
         assert out[0] == (f32(0.7) + f32(0.7)) * f32(0.1)
 
 
-def test_a_program_that_stays_in_32_bits_needs_no_64_bit_device(webgpu):
+def test_a_program_that_stays_in_32_bits_needs_no_64_bit_device(compute_gpu):
     @td.program
     def ramp(dt: float, n: int, out: Array[f32]):
         steps = 0

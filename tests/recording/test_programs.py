@@ -483,7 +483,7 @@ def test_draws_inside_loops_and_branches(compute_tier):
                 shade.draw(canvas, td.copy(x), green)
         return total_of(x)
 
-    canvas = td.Canvas(2, 2, tier=compute_tier)
+    canvas = td.Canvas(2, 2, tier=compute_tier.replace("cuda", "webgpu"))
     for stop, red in [(0, None), (2, 2), (4, 3), (9, 6)]:
         with td.trace() as report:
             total = program(canvas, td.zeros(1), stop, 1.0)
@@ -563,7 +563,7 @@ def test_the_arena(compute_tier):
     assert arena.byte_length + arena.available_byte_length == arena.capacity_byte_length == 16384
 
 
-def test_many_scalars_cost_one_binding(webgpu):
+def test_many_scalars_cost_one_binding(compute_gpu):
     @td.program
     def program(x):
         slots = [td.arena().allocate(f"s{k}", f32) for k in range(300)]

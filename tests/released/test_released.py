@@ -9,9 +9,13 @@ from tests.released.survey import TAGS, Survey
 FROZEN = frozen()
 
 
-@pytest.mark.parametrize(
-    ("name", "taker"), [(name, tier) for name in FROZEN for tier in FROZEN[name]["tiers"]]
-)
+def takers(name):
+    """CUDA takes all that WebGPU does, though another tier makes its draws."""
+    tiers = FROZEN[name]["tiers"]
+    return [*tiers, *["cuda"] * ("webgpu" in tiers)]
+
+
+@pytest.mark.parametrize(("name", "taker"), [(name, tier) for name in FROZEN for tier in takers(name)])
 def test_the_same_bits(name, taker):
     """A tier that took the case must still take it, so a `TierError` fails, from WebGL2 too."""
     require(taker)

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import treadle as td
-from tests.conftest import TIERS, missing_tiers, require
+from tests.conftest import DRAWING_TIERS, missing_tiers, require
 from tests.rasters import centres, distance, levels
 from treadle import Array, Array2D, f32, i32, vec2, vec3, vec4
 
@@ -72,7 +72,7 @@ def test_tiers_give_the_same_bytes_and_agree_with_numpy():
     total = sum(np.sin(np.hypot(x - 20, y - 10) / (2 + k)) / 3 for k in range(3))
     expected = levels(np.stack([0.5 + 0.5 * total, x / 50, y / 40, np.where(total > 0.3, 1, 0.5)], axis=-1))
     pictures = []
-    for tier in set(TIERS) - set(missing_tiers()):
+    for tier in set(DRAWING_TIERS) - set(missing_tiers()):
         rings.draw(canvas := td.Canvas(50, 40, tier=tier), vec2(20, 10), waves=3)
         pictures.append(canvas.read())
         assert distance(pictures[-1], expected).max() <= 1
@@ -351,7 +351,8 @@ def test_a_dropped_canvas_frees_its_memory(canvas_on):
         ((0, 4), ValueError, "width"),
         ((4, 10**6), ValueError, "height"),
         ((4.0, 4), TypeError, "width"),
-        ((4, 4, "cuda"), ValueError, "cuda"),
+        ((4, 4, "metal"), ValueError, "metal"),
+        ((4, 4, "cuda"), td.TierError, "cannot draw"),
     ],
 )
 def test_bad_canvases(arguments, error, text):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.conftest import TIERS, require
+from tests.conftest import DRAWING_TIERS, require
 from tests.processes import ROOT, run_python, run_script
 
 EXAMPLE = ROOT / "examples" / "reaction_diffusion.py"
@@ -80,7 +80,7 @@ SHOW = """
 """
 
 
-@pytest.mark.parametrize("name", TIERS)
+@pytest.mark.parametrize("name", DRAWING_TIERS)
 def test_a_window_shows_its_canvas_and_follows_its_user(display, name, tmp_path):
     require(name)
     require("webgpu")

@@ -112,7 +112,7 @@ EVERYTHING = """
         return settle(x, 0.5).read()
 
     def draws(x):
-        shade.draw(canvas := td.Canvas(8, 2, os.environ["TIER"]), x)
+        shade.draw(canvas := td.Canvas(8, 2, os.environ["TIER"].replace("cuda", "cpu")), x)
         td.draw(canvas, place, tint, instances=td.sum(td.resident([1, 1])), blend="add", args={"x": x})
         return canvas.read()
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.conftest import COMPUTE_GPUS
 from treadle import Array, Array2D, Array3D, f32, i32, u32
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ def test_an_entry_runs_on_host_arrays(compute_tier, n):
     assert report.tier == compute_tier
 
 
-def test_with_residents_a_dispatch_only_queues(webgpu):
+def test_with_residents_a_dispatch_only_queues(compute_gpu):
     a, b = td.resident(np.ones(100, np.float32)), td.zeros(100)
     with td.trace() as report:
         for _ in range(5):
@@ -106,7 +107,7 @@ def test_a_scalar_gives_the_groups_with_no_readback(compute_tier, count, dtype):
     with td.trace() as report:
         count_visits.dispatch(total(td.resident(np.int32([count, 0]))).astype(dtype), visits)
     assert report.readbacks == 0
-    assert report.groups[-1].indirect == (compute_tier == "webgpu")
+    assert report.groups[-1].indirect == (compute_tier in COMPUTE_GPUS)
     assert np.array_equal(visits.read()[0], np.where(np.arange(65_540) < count, 2 * count, 0))
 
 
@@ -118,7 +119,7 @@ def test_a_scalar_that_is_no_count_of_groups_marks_the_result(compute_tier, coun
         visits.read()
 
 
-def test_a_tree_in_shared_memory(webgpu):
+def test_a_tree_in_shared_memory(compute_gpu):
     x = RNG.integers(-99, 99, 1000, np.int32)
     sums = np.zeros(16, np.int32)
     block_sums.dispatch(16, x, sums)
@@ -145,7 +146,7 @@ def matmul(a: Array2D[f32], b: Array2D[td.vec4], c: Array2D[td.vec4]) -> None:
         c[row + r, column] = sums[r]
 
 
-def test_a_tiled_product_is_right_and_reads_as_if_written_by_hand(webgpu):
+def test_a_tiled_product_is_right_and_reads_as_if_written_by_hand(compute_gpu):
     a, b = (RNG.integers(-4, 5, shape).astype(np.float32) for shape in [(64, 24), (24, 96)])
     c = np.zeros((64, 96), np.float32)
     args = ((3, 2), a, b.reshape(24, 24, 4), c.reshape(64, 24, 4))
@@ -159,7 +160,7 @@ def test_a_tiled_product_is_right_and_reads_as_if_written_by_hand(webgpu):
     assert "storageBarrier" not in text
 
 
-def test_a_barrier_orders_writes_to_an_array(webgpu):
+def test_a_barrier_orders_writes_to_an_array(compute_gpu):
     @td.compute(workgroup_size=128)
     def reverse(x: Array[i32], y: Array[i32]) -> None:
         t = td.local_id().x
@@ -271,7 +272,7 @@ def test_subgroup_operations(compute_tier, dtype, limits):
         assert (row.reshape(v.shape) == wanted).all(), k
 
 
-def test_a_scan_over_subgroups_sized_by_the_device(webgpu):
+def test_a_scan_over_subgroups_sized_by_the_device(compute_gpu):
     @td.compute(workgroup_size=64)
     def scan(x: Array[td.ivec2]) -> None:
         totals = td.shared(td.ivec2, 64 // td.subgroup_size())
@@ -333,7 +334,7 @@ def test_atomics(compute_tier, dtype):
     assert ((olds[2] == 77).sum(), cells[8], cells[10]) == (1, 78, 5)
 
 
-def test_a_histogram_in_shared_memory(webgpu):
+def test_a_histogram_in_shared_memory(compute_gpu):
     @td.compute(workgroup_size=128)
     def histogram(x: Array[u32], bins: Array[u32]) -> None:
         mine = td.shared(u32, 128)
@@ -360,7 +361,7 @@ def test_an_index_out_of_range_is_an_error_and_touches_nothing_else(compute_tier
     assert not whole[100:].any()
 
 
-def test_a_failure_neither_splits_a_workgroup_nor_spins_it(webgpu):
+def test_a_failure_neither_splits_a_workgroup_nor_spins_it(compute_gpu):
     @td.compute(workgroup_size=64)
     def chase(where: Array[i32], rounds: Array[i32], out: Array[i32]) -> None:
         tile, done = td.shared(i32, 64), td.shared(i32, 1)
@@ -439,7 +440,7 @@ def test_a_barrier_that_only_some_reach_is_refused_at_its_line(compute_tier, fun
     assert caught.value.span.text == "td.barrier()"
 
 
-def test_uniform_control_flow_may_hold_a_barrier(webgpu):
+def test_uniform_control_flow_may_hold_a_barrier(compute_gpu):
     @td.compute(workgroup_size=8)
     def rotate(turns: Array[i32], limit: i32, out: Array2D[i32]) -> None:
         g, t = td.group_id().x, td.local_id().x
@@ -458,7 +459,7 @@ def test_uniform_control_flow_may_hold_a_barrier(webgpu):
     assert np.array_equal(out, (np.arange(8) + np.c_[[0, 3, 9]]) % 8)
 
 
-def test_a_subgroup_operation_that_only_some_lanes_reach_is_refused(webgpu):
+def test_a_subgroup_operation_that_only_some_lanes_reach_is_refused(compute_gpu):
     @td.compute
     def lanes(out: Array[i32]) -> None:
         out[0] = td.subgroup_size()
@@ -577,7 +578,7 @@ def test_explain_and_source_follow_each_tier(webgpu):
         double.source("webgl2")
 
 
-def test_a_local_that_a_branch_chooses_keeps_its_range(webgpu):
+def test_a_local_that_a_branch_chooses_keeps_its_range(compute_gpu):
     @td.compute
     def digits(keys: Array[u32], shift: u32, counts: Array[u32]) -> None:
         i, digit = td.global_id().x, 15
@@ -608,7 +609,7 @@ def test_a_guard_by_early_return(compute_tier, limit):
 
 
 @pytest.mark.parametrize("limits", [None, {"workgroup_size": 16}])
-def test_entries_keep_their_order_in_a_fuse_scope(webgpu, limits):
+def test_entries_keep_their_order_in_a_fuse_scope(compute_gpu, limits):
     @td.compute(workgroup_size=32)
     def tally(count: Array[i32]) -> None:
         lanes = td.subgroup_add(1)
@@ -616,7 +617,7 @@ def test_entries_keep_their_order_in_a_fuse_scope(webgpu, limits):
             td.atomic_add(count, 0, lanes)
 
     count = td.full(1, 2, i32)
-    with td.using(prefer=["webgpu", "cpu"], limits=limits), td.fuse():
+    with td.using(prefer=[compute_gpu, "cpu"], limits=limits), td.fuse():
         tally.dispatch(1, count)
         tally.dispatch(total(count), count)
     assert count.read()[0] == 34 * 33

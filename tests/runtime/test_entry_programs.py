@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.conftest import COMPUTE_GPUS
 
 INVOCATIONS, ROW = 24, 6
 
@@ -73,7 +74,7 @@ class Writer:
 @pytest.mark.parametrize("seed", range(24))
 def test_an_entry_means_what_its_python_means(compute_tier, seed, tmp_path):
     path = tmp_path / "entry.py"
-    path.write_text(Writer(seed).text("barrier()" if compute_tier == "webgpu" else "pass"))
+    path.write_text(Writer(seed).text("barrier()" if compute_tier in COMPUTE_GPUS else "pass"))
     x = np.random.default_rng(seed).integers(-2, 7, (INVOCATIONS, ROW), np.int32)
     expected, out = np.zeros((2, INVOCATIONS, ROW), np.int32)
     ids = iter(np.ndindex(INVOCATIONS))

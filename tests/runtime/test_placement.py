@@ -6,18 +6,21 @@ import numpy as np
 import pytest
 
 import treadle as td
-from tests.conftest import require
+from tests.conftest import DRAWING_TIERS, missing_tiers, require
 from tests.processes import run_script
 from treadle import Array, Array2D, f32, i32, nn
 from treadle.backends import base
-from treadle.backends.registry import TIERS
+from treadle.backends.cuda.backend import CUDA
 from treadle.runtime import placement, settings, tiers
+
+FIRST = "webgpu" if "cuda" in missing_tiers() else "cuda"
 
 
 def pretend(monkeypatch, *, has_gpu):
     monkeypatch.setattr(base, "_may_have_gpu", lambda: has_gpu)
     monkeypatch.setattr(placement, "thread_count", lambda: 16)
-    for tier in TIERS[:-1]:
+    monkeypatch.setattr(CUDA, "may_have_hardware", lambda: has_gpu and FIRST == "cuda")
+    for tier in DRAWING_TIERS[:-1]:
         require(tier)
         monkeypatch.setattr(tiers.driver_for(tier, settings.current()), "is_software", not has_gpu)
     settings.invalidate()
@@ -111,10 +114,10 @@ def test_saxpy_on_host_arrays_goes_to_the_cpu_at_any_size(gpu, monkeypatch, n, c
 
 
 def test_much_work_on_little_data_goes_to_the_gpu(gpu):
-    for n, tier in ((256, "cpu"), (65536, "webgpu")):
+    for n, tier in ((256, "cpu"), (65536, FIRST)):
         assert explained(pull, zeros(n), zeros(n), n).startswith(tier)
         assert explained(pull_of_later_ones, zeros(n), zeros(n)).startswith(tier)
-    for n, tier in ((64, "cpu"), (2048, "webgpu")):
+    for n, tier in ((64, "cpu"), (2048, FIRST)):
         assert explained(product, zeros(n, n), zeros(n, n), zeros(n, n)).startswith(tier)
 
 
@@ -125,9 +128,7 @@ def test_work_that_is_not_parallel_stays_on_the_cpu(gpu):
 
 def test_the_fast_path_leaves_the_cpu_when_a_number_makes_the_work_large(slow_cpu):
     x, out = zeros(500), zeros(500)
-    assert [tier_of(pull, x, out, n) for n in (2, 2, 3, 500, 500, 4)] == ["cpu"] * 3 + ["webgpu"] * 2 + [
-        "cpu"
-    ]
+    assert [tier_of(pull, x, out, n) for n in (2, 2, 3, 500, 500, 4)] == ["cpu"] * 3 + [FIRST] * 2 + ["cpu"]
     assert (out == 4).all()
 
 
@@ -136,13 +137,13 @@ def test_the_tier_of_an_entry_or_of_fast_maths_does_not_depend_on_size(gpu):
     def mark(x: Array[f32]):
         x[td.global_id().x] = 1.0
 
-    assert tier_of(fast_saxpy, 2.0, zeros(4), zeros(4)) == tier_of(mark.dispatch, 1, zeros(4)) == "webgpu"
+    assert tier_of(fast_saxpy, 2.0, zeros(4), zeros(4)) == tier_of(mark.dispatch, 1, zeros(4)) == FIRST
 
     @td.program
     def marking(x: Array[f32]):
         mark.dispatch(1, x)
 
-    assert tier_of(marking, zeros(4)) == "webgpu"
+    assert tier_of(marking, zeros(4)) == FIRST
 
 
 def test_a_prefer_list_is_followed_whatever_the_size(gpu):
@@ -155,10 +156,10 @@ def test_operations_on_host_arrays_go_by_their_work(gpu, monkeypatch):
     x = np.arange(3000, dtype=np.int32)
     operations = [td.sum, td.inclusive_scan, lambda x: td.take(x, x), lambda x: td.scatter_add(x * 0, x, 1)]
     assert {tier_of(operation, x) for operation in operations} == {"cpu"}
-    assert tier_of(td.sum, td.resident(x)) == "webgpu"
+    assert tier_of(td.sum, td.resident(x)) == FIRST
     monkeypatch.setattr(placement, "_CORE_RATE", 1e5)
     settings.invalidate()
-    assert tier_of(td.inclusive_scan, x) == "webgpu"
+    assert tier_of(td.inclusive_scan, x) == FIRST
 
 
 def test_a_program_on_host_arrays_goes_by_the_work_of_all_its_trips(slow_cpu):
@@ -172,10 +173,10 @@ def test_a_program_on_host_arrays_goes_by_the_work_of_all_its_trips(slow_cpu):
             scratch = td.copy(scratch)
         saxpy(1.0, scratch, x)
 
-    for trips, tier in ((2, "cpu"), (60, "webgpu")):
+    for trips, tier in ((2, "cpu"), (60, FIRST)):
         assert tier_of(steps, x := zeros(500), trips) == tier
         assert (x == trips).all()
-    assert tier_of(steps, td.zeros(500), 2) == "webgpu"
+    assert tier_of(steps, td.zeros(500), 2) == FIRST
 
 
 def test_a_program_goes_by_the_work_that_its_numbers_ask_for(slow_cpu, tmp_path):
@@ -186,7 +187,7 @@ def test_a_program_goes_by_the_work_that_its_numbers_ask_for(slow_cpu, tmp_path)
 
     step.plan(zeros(500), zeros(500), 1, 1.0).save(tmp_path / "step.trdl")
     for run in (step, td.load(tmp_path / "step.trdl")):
-        for pairs, tier in ((1, "cpu"), (250, "webgpu"), (2, "cpu")):
+        for pairs, tier in ((1, "cpu"), (250, FIRST), (2, "cpu")):
             assert tier_of(run, zeros(500), out := zeros(500), pairs, 0.5) == tier
             assert (out == 2 * pairs).all()
 
@@ -195,13 +196,13 @@ def test_a_resident_moves_to_the_first_gpu_and_stays_on_any(gpu):
     x, y, bins = td.zeros(8), td.zeros(8), td.zeros(2, np.int32)
     with td.using(prefer=["cpu"]):
         saxpy(1.0, x, y)
-    assert tier_of(saxpy, 1.0, x, y) == "webgpu"
+    assert tier_of(saxpy, 1.0, x, y) == FIRST
     x, y = td.zeros(8), td.zeros(8)
     with td.using(prefer=["webgl2"]):
         saxpy(1.0, x, y)
     assert explained(saxpy, 1.0, x, y) == "webgl2: its Residents lie on webgl2"
     assert tier_of(saxpy, 1.0, x, y) == "webgl2"
-    assert tier_of(count, y, bins) == "webgpu"
+    assert tier_of(count, y, bins) == FIRST
 
 
 def test_a_software_adapter_keeps_no_resident(monkeypatch):
@@ -218,7 +219,7 @@ def shade(position: td.vec2, levels: Array[f32]) -> td.vec4:
 
 
 @pytest.mark.parametrize("how", ["calls", "fused", "program"])
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("tier", DRAWING_TIERS)
 def test_a_loop_of_kernels_and_draws_settles(any_adapter, tier, how):
     canvas, (force, speed, place) = td.Canvas(4, 4, tier=tier), (td.full(8, 1.0) for _ in range(3))
 
@@ -277,13 +278,13 @@ def test_no_driver_is_loaded_for_calls_that_cannot_gain(tmp_path):
         x = np.ones(10**6, np.float32)
         double(x), twice(x)
         assert td.sum(x) == 8 * len(x) and len(td.inclusive_scan(x[:0])) == 0
-        assert not {"wgpu", "moderngl"} & sys.modules.keys()
+        assert not {"wgpu", "moderngl", "cffi"} & sys.modules.keys()
         """,
     )
 
 
 def test_a_default_device_for_tensors_is_the_gpu(gpu):
-    assert nn.Device().tier == "webgpu"
+    assert nn.Device().tier == FIRST
 
 
 def test_a_program_of_tensors_starts_on_their_tier(gpu, monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from tests.conftest import TIERS
+from tests.conftest import COMPUTE_GPUS, TIERS
 from tests.samples import failed, gather, placed, ramp, saxpy, shift, total
 from treadle import Array, f32, i32
 
@@ -37,7 +37,7 @@ def test_a_trace_lists_the_calls_in_its_block(tier):
     assert [group.calls for group in report.groups] == [["saxpy"], ["shift"]] * 2
     assert [bool(group.why) for group in report.groups] == [False, True, True, True]
     for group in report.groups:
-        assert (group.tier, group.indirect, bool(group.workgroup)) == (tier, False, tier == "webgpu")
+        assert (group.tier, group.indirect, bool(group.workgroup)) == (tier, False, tier in COMPUTE_GPUS)
     if tier == "cpu":
         assert before == (0, 0, 0, 0, 0)
     else:
@@ -53,7 +53,7 @@ def test_calls_are_batched_into_submissions(webgpu):
     assert report.dispatches == 200 and 1 <= report.submissions <= 4
 
 
-def test_host_arrays_and_scalars_count_as_transfers(webgpu):
+def test_host_arrays_and_scalars_count_as_transfers(compute_gpu):
     with td.trace() as report:
         saxpy(1.0, ramp(4), ramp(4))
     assert (report.uploads, report.readbacks) == (2, 1)
@@ -166,4 +166,4 @@ def test_source_of_a_tier_that_declines_or_does_not_exist():
         total.source("webgl2")
     assert list(caught.value.reasons) == ["webgl2"]
     with pytest.raises(ValueError, match="webgpu, webgl2, cpu"):
-        total.source("cuda")
+        total.source("metal")

@@ -205,7 +205,7 @@ def test_it_is_uploaded_once_and_never_read_back(tier):
     same(duplicate, 5 * ramp(100))
 
 
-@pytest.mark.parametrize("order", list(itertools.permutations(TIERS)), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(TIERS, 3)), ids="-".join)
 def test_it_moves_between_tiers(order):
     x, y = td.resident(ramp(9)), td.zeros(9)
     for name in order * 2:
@@ -302,7 +302,7 @@ def test_an_element_is_a_snapshot(tier):
     assert row.read().tolist() == [6, 7, 8]
 
 
-def test_indexing_does_not_wait(webgpu):
+def test_indexing_does_not_wait(compute_gpu):
     r, index = placed(ramp(12).reshape(4, 3)), td.arange(3)
     touch(index)
     with td.trace() as report:

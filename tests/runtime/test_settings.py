@@ -147,7 +147,7 @@ def test_a_lowered_limit_makes_webgpu_decline(webgpu, limits, kernel, make, reas
 
 
 @pytest.mark.parametrize("size", [1, 24, 32, 100])
-def test_the_workgroup_size_changes_no_bit(webgpu, size):
+def test_the_workgroup_size_changes_no_bit(compute_gpu, size):
     x = np.random.default_rng(0).random(10_001, np.float32)
     with td.using(limits={"workgroup_size": size}), td.trace() as report:
         limited = total(x)
@@ -159,7 +159,9 @@ def test_the_workgroup_size_changes_no_bit(webgpu, size):
 @pytest.mark.parametrize(
     ("settings", "error", "text"),
     [
-        ({"prefer": ["cuda"]}, ValueError, "webgpu, webgl2, cpu"),
+        ({"prefer": ["metal"]}, ValueError, "cuda, webgpu, webgl2, cpu"),
+        ({"cuda_device": -1}, ValueError, "counted from 0"),
+        ({"cuda_device": "cuda:0"}, TypeError, "such as 0"),
         ({"prefer": []}, ValueError, "None"),
         ({"prefer": 3}, TypeError, "list"),
         ({"prefer": {"cpu", "webgpu"}}, TypeError, "list"),
@@ -196,7 +198,11 @@ def test_the_cpu_tier_loads_no_graphics_library(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="it hides the drivers as Linux's loaders allow")
 def test_a_machine_with_no_graphics_driver_quietly_uses_the_cpu(tmp_path):
     loaders = ["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_FILENAMES"]
-    hidden = dict.fromkeys(loaders, tmp_path / "none.json") | {"DISPLAY": "", "WAYLAND_DISPLAY": ""}
+    hidden = dict.fromkeys(loaders, tmp_path / "none.json") | {
+        "DISPLAY": "",
+        "WAYLAND_DISPLAY": "",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     script = PRINT_TIER + '    td.configure(prefer=["webgpu", "webgl2"]); show(); print(*td.adapters())'
     done = run_script(tmp_path, script, **hidden)
     assert done.stdout.startswith("cpu\nTierError")

@@ -49,14 +49,14 @@ def runtime(webgpu):
 
 @pytest.mark.parametrize("channels", [(), (1,), (2,), (3,), (4,)])
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, ">f8"])
-def test_every_layout_loads_exactly(webgpu, channels, dtype):
+def test_every_layout_loads_exactly(compute_gpu, channels, dtype):
     image = np.resize(RNG.permutation(256), (25, 13, *channels)).astype(dtype).swapaxes(0, 1)[::-1]
     assert np.array_equal(unpacked(image, image.shape), as_rgba(image))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 4), (1, 7), (5, 9, 3)])
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
-def test_sampling_is_bilinear_and_repeats_the_edge(webgpu, shape, dtype):
+def test_sampling_is_bilinear_and_repeats_the_edge(compute_gpu, shape, dtype):
     image = RNG.integers(0, 256, shape).astype(dtype)
     places = np.float32([*RNG.uniform(-0.3, 1.3, (200, 2)), (np.inf, -np.inf), (1e30, 0), (np.nan, 1)])
     out = np.zeros((len(places), 4), np.float32)
@@ -92,7 +92,7 @@ def test_a_texture_keeps_the_image_as_it_was(runtime):
     assert (unpacked(texture, (2, 2)) == 1).all()
 
 
-def test_a_load_out_of_range_is_an_index_error(webgpu):
+def test_a_load_out_of_range_is_an_index_error(compute_gpu):
     @td.compute(workgroup_size=1)
     def beyond(tex: td.Texture, out: Array[vec4]) -> None:
         out[0] = tex.load(tex.size.x, 0)
@@ -106,8 +106,8 @@ def stretch(pos: vec2, tex: td.Texture) -> vec4:
     return tex.sample(pos / vec2(tex.size))
 
 
-def test_a_draw_takes_an_image_on_every_tier(tier):
-    image, canvas = RNG.integers(0, 256, (4, 8, 4), np.uint8), td.Canvas(8, 4, tier=tier)
+def test_a_draw_takes_an_image_on_every_tier(canvas_on):
+    image, canvas = RNG.integers(0, 256, (4, 8, 4), np.uint8), canvas_on(8, 4)
     stretch.draw(canvas, image)
     assert np.array_equal(canvas.read(), image)
 
@@ -141,7 +141,7 @@ def test_other_tiers_decline_an_entry_with_a_texture():
         (lambda: np.zeros((0, 2), np.uint8), ValueError, "one texel"),
     ],
 )
-def test_what_is_no_image_is_refused(webgpu, make, error, text):
+def test_what_is_no_image_is_refused(compute_gpu, make, error, text):
     with pytest.raises(error, match=f"`tex`.*{text}"):
         unpacked(make(), (2, 2))
 
@@ -156,7 +156,7 @@ def test_what_is_no_image_is_refused(webgpu, make, error, text):
         (lambda tex: tex[0, 0], "cannot be indexed"),
     ],
 )
-def test_misuse_is_a_compile_error(webgpu, use, text):
+def test_misuse_is_a_compile_error(compute_gpu, use, text):
     @td.compute
     def misuse(tex: td.Texture, out: Array[vec4]) -> None:
         out[0] = use(tex)

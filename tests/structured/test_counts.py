@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.conftest import COMPUTE_GPUS
 from treadle import Array, Array2D, f32, i32
 from treadle.structured.counts import Counted, counted_like, parts
 
@@ -54,7 +55,7 @@ def test_a_count_bounds_later_loops_without_a_readback(compute_tier, n):
         stamp(items.count, outs[0])
         visit(items, outs[1])
     assert report.readbacks == 0
-    assert [group.indirect for group in report.groups] == [False, *[compute_tier == "webgpu"] * 2]
+    assert [group.indirect for group in report.groups] == [False, *[compute_tier in COMPUTE_GPUS] * 2]
     np.testing.assert_array_equal(outs[0].read(), np.arange(7000) < min(n, 5000))
     assert outs[1].read().sum() == min(n, 5000) and outs[1].read().max() <= 1
 
@@ -207,7 +208,7 @@ def test_repeated_calls_tell_producers_apart(compute_tier):
         assert int(both(lists[first], lists[second].count)) == 100 * len(lists[first]) + len(lists[second])
 
 
-def test_a_launch_is_prepared_for_the_maximum(webgpu):
+def test_a_launch_is_prepared_for_the_maximum(compute_gpu):
     values = counted(np.ones(5000, np.float32), 3)
     with td.using(limits={"binding_bytes": 1 << 15}), td.trace() as report:
         assert float(total(values)) == 3.0

@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from treadle.artifact import container
+from treadle.artifact import container, tags
 from treadle.artifact.fields import Damage
 from treadle.artifact.reading import Document
 from treadle.artifact.tags import REVISION
 from treadle.backends.base import Driver
+from treadle.backends.registry import BACKENDS
 from treadle.bounded import keep
 from treadle.errors import Declined, DeviceError, TierError
 from treadle.recording.invocations import Invocation
@@ -19,7 +20,7 @@ from treadle.recording.recorders import recorder_now
 from treadle.recording.replays import Replay, Replayable
 from treadle.render.canvases import canvas_of
 from treadle.render.pixels import Pixels
-from treadle.runtime import deferral, queue
+from treadle.runtime import deferral, foreign, queue
 from treadle.runtime.executor import on_first_tier
 from treadle.runtime.operands import Operands
 from treadle.runtime.queue import on_host
@@ -87,14 +88,16 @@ class Loaded:
 
     def _choose(self, operands: Operands) -> tuple[Replayable, Replay]:
         settings, forms = current(), self._document.forms
-        if not settings.prefer:
+        if not settings.prefer or foreign.LIVE:
             with self._blaming_the_file():
                 settings = next(iter(forms.values())).placer.place(operands, settings).take()
         if settings in self._chosen:
             return self._chosen[settings]
 
         def attempt(driver: Driver) -> tuple[Replayable, Replay]:
-            form = forms.get("any") or forms.get(driver.name)
+            form = forms.get(tags.ANY) or forms.get(driver.name)
+            # WebGPU's form asks for no more than workgroups, so it serves every tier that has those.
+            form = form or (forms.get(tags.WEBGPU) if BACKENDS[driver.name].has_workgroups else None)
             if form is None:
                 raise Declined("the plan's operations or entries had no form for it when it was saved")
             with self._blaming_the_file():

@@ -44,6 +44,10 @@ class Counters:
     """Whether a device that is opened now should time its passes."""
 
 
+WHOLE_LOOP = -1
+"""The label of a lap that covers all the trips of a program's loop."""
+
+
 @dataclass
 class Lap:
     """The time that one pass took."""
@@ -156,6 +160,8 @@ class Driver(ABC):
     """Whether it compiles several calls as one function."""
     runs_in_order = False
     """Whether it takes a loop whose iterations must run one after another."""
+    loops_natively = False
+    """Whether a program's loop costs only the iterations that run, with no help from the host."""
     keeps_numbers = False
     """Whether a launch leaves its results on the device, as `DeviceNumber`s."""
     shares_host_memory = False

@@ -89,6 +89,7 @@ def _abilities(driver: Driver) -> Iterator[tuple[str, str]]:
     yield "features", ", ".join(name for name, has in features.items() if has) or "32-bit numbers only"
     limits = [f"{target.storage_buffers:,} arrays a pass", f"{target.binding_bytes:,} bytes an array"]
     if driver.entry_target(()):
+        limits = limits if driver.storage_bindings(()) else ["the device's memory"]
         limits += [f"workgroups of {target.workgroup_size:,}", f"{target.shared_bytes:,} shared bytes"]
     yield "limits", "the machine's memory" if driver.shares_host_memory else ", ".join(limits)
 

@@ -92,7 +92,7 @@ def _launches(replay: Replay) -> Iterator[str]:
             if is_dynamic
             else "unroll: direct dispatches test the predicate"
         )
-        yield f"loop {loop.name}: {'a native loop here; on WebGPU, ' * (replay.driver.runs_in_order)}{how}"
+        yield f"loop {loop.name}: {'a native loop here; on WebGPU, ' * replay.driver.loops_natively}{how}"
     for _, group in replay.lowered.runs.groups.values():
         member = group.members[0]
         if any(not isinstance(extent, ir.Const) for extent in member.outline.extents):

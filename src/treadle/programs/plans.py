@@ -116,7 +116,7 @@ class Plan:
         """The most dispatches that one replay encodes on WebGPU."""
 
         runner = self._replay.runner
-        if runner.driver.shares_host_memory:
+        if runner.driver.loops_natively:
             dispatches = (count for count, _ in self._webgpu_costs)
         else:
             dispatches = (each.launch.dispatches for each in runner.launches.values())

@@ -62,11 +62,10 @@ class Replayable:
 
     def place(self, operands: Operands, settings: Settings) -> Settings:
         """Chooses the first tier to try. If its own text insists on one, as tensors do, it is that one."""
-        placement = self.placer.place(operands, settings)
-        for tiers in () if placement.settings.prefer else self.demands:
+        for tiers in () if settings.prefer else self.demands:
             if len(tiers) == 1:
                 return settings.led_by(tiers[0])
-        return placement.take()
+        return self.placer.place(operands, settings).take()
 
     def numbers_for(self, given: Sequence[Any]) -> list[Any]:
         """Returns the graph's inputs: a call's numbers, and then those of the captured Scalars."""

@@ -19,7 +19,7 @@ from treadle.backends.registry import BACKENDS, HOST
 from treadle.bounded import keep
 from treadle.errors import TierError
 from treadle.graph.graphs import Graph, numbers_of
-from treadle.graph.nodes import Allocate, Call, Carry, Draw, LoopNode, Node, Operation, Step, walk
+from treadle.graph.nodes import Allocate, Call, Carry, Command, Draw, LoopNode, Node, Operation, Step, walk
 from treadle.graph.symbols import evaluator, folded, leaves_among, standardised
 from treadle.runtime import foreign
 from treadle.runtime.compiled import proofs_of
@@ -167,6 +167,7 @@ class Placer:
         written = {array for node in nodes if isinstance(node, Step) for array in node.written()}
         self._writes = [array in written for array in graph.arguments]
         self._is_draw = any(isinstance(node, Draw) for node in nodes)
+        self._has_draws = any(isinstance(node, Command) for node in nodes)
         self._by_work: dict[Hashable, Placement] = {}
 
     @functools.cached_property
@@ -184,6 +185,9 @@ class Placer:
         arrays = operands.arrays
         if self._is_draw:
             return Placement(settings, "a draw goes to its canvas's tier")
+        if self._has_draws and not settings.prefer:
+            # On a tier that cannot draw, what it draws would pass through the host.
+            settings = settings.drawing()
         has_residents = self._captured or any(isinstance(each, Storage) for each in arrays)
         if settings.prefer or (has_residents and not settings.is_on_host):
             return place_residents([*arrays, *self._captured], settings)

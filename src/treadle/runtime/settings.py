@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from treadle.backends.base import Driver
@@ -52,10 +52,10 @@ class Settings:
 
     def led_by(self, tier: str, device: Driver | None = None) -> Settings:
         """Returns the same settings, with this tier ahead of the default order."""
-        device = device or self.device
-        return settings_of(
-            None, self.limits, device, self.fusion, self.peek, first=tier, ordinal=self.ordinal
-        )
+        return _changed(self, prefer=None, device=device or self.device, first=tier)
+
+    def drawing(self) -> Settings:
+        return _changed(self, is_drawing=True)
 
     def only(self, driver: Driver, *, is_confined: bool = False) -> Settings:
         """Returns the same settings, with no tier but this driver's."""
@@ -66,6 +66,11 @@ class Settings:
 
 
 settings_of = functools.lru_cache(maxsize=256)(Settings)
+
+
+@functools.lru_cache(maxsize=256)
+def _changed(settings: Settings, **changes: Any) -> Settings:
+    return replace(settings, is_recording=False, is_on_host=False, **changes)
 
 
 def pinned_to(driver: Driver) -> Settings:
@@ -223,4 +228,5 @@ def invalidate() -> None:
     """Makes every call choose its tier again."""
     global _process
     settings_of.cache_clear()
+    _changed.cache_clear()
     _process = dict(_process)

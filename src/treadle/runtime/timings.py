@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from treadle.backends.base import Counters, Driver, Lap, Launch
+from treadle.backends.base import WHOLE_LOOP, Counters, Driver, Lap, Launch
 from treadle.runtime import queue, reports
 
 
@@ -59,7 +59,7 @@ class Timings(reports.Report):
             return
         laps, self._laps = self._laps, []
         clock, name = laps[0].clock, " + ".join(names)
-        is_split = bool(launch.labels) and clock == "device"
+        is_split = bool(launch.labels) and clock == "device" and all(x.label != WHOLE_LOOP for x in laps)
         whole = Pass(
             name + " (scalars and control)" * is_split, tier, launch.workgroup, launch.indirect, clock
         )

@@ -30,7 +30,7 @@ class HostDriver(Driver):
 
     name = "cpu"
     target = _TARGET
-    fuses = runs_in_order = shares_host_memory = True
+    fuses = runs_in_order = loops_natively = shares_host_memory = True
 
     @property
     def description(self) -> str:  # type: ignore[override]

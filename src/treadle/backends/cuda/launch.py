@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.backends.base import Counters, Launch
+from treadle.backends.base import WHOLE_LOOP, Counters, Launch
 from treadle.backends.cuda.api import COOPERATIVE, STREAM, address_of, ffi
 from treadle.backends.cuda.code import CudaCode, KernelLaunch, WhileNode
 from treadle.backends.cuda.graphs import ExecutableGraph, SizedKernel
@@ -41,7 +41,7 @@ class LoadedKernels:
         parts: list[tuple[int | None, Callable[[], None]]]
         if code.is_graph:
             graph = ExecutableGraph(driver, steps, self._layout.size, conditions)
-            parts = [(None, functools.partial(graph.launch, address_of(self._frame)))]
+            parts = [(WHOLE_LOOP, functools.partial(graph.launch, address_of(self._frame)))]
             if driver.timer and WhileNode not in map(type, steps):
                 parts = [(None, functools.partial(graph.send, address_of(self._frame)))]
                 parts += ((each.label, self._launcher(each, graph.arguments(each))) for each in steps)
@@ -68,7 +68,7 @@ class LoadedKernels:
                 raise Declined("the device, as it is shared, cannot launch cooperative kernels")
             most = min(capacity, _COOPERATING_PER_MULTIPROCESSOR * context.multiprocessors)
             groups[0] = min(groups[0], most if step.is_cooperative else _WAVES * capacity)
-        label = step.labels[0][0] if len(step.labels) == 1 else None
+        label = WHOLE_LOOP if step.is_cooperative else next((label for label, _ in step.labels), None)
         cooperates = step.is_cooperative and groups[0] > 1
         return SizedKernel(kernel, groups, step.workgroup, cooperates, step.table, label)
 

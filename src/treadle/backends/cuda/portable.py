@@ -36,7 +36,7 @@ class PtxDriver(Driver):
 
     name = "cuda"
     target = _TARGET
-    fuses = keeps_numbers = has_timestamps = True
+    fuses = keeps_numbers = loops_natively = has_timestamps = True
 
     def __init__(self, description: str = "any CUDA device", capability: int = OLDEST_ARCHITECTURE) -> None:
         self.description = description

@@ -56,8 +56,9 @@ def webgpu_cost(function: ir.Function, driver: Driver) -> tuple[int, int]:
     from treadle.backends.webgpu.passes.dispatches import DispatchLowering
     from treadle.compiler.analysis.known import Known
 
+    large = _LARGE._replace(subgroup_size=driver.target.subgroup_size)
     try:
-        lowering = DispatchLowering(function, (), driver.target if isinstance(driver, WgslDriver) else _LARGE)
+        lowering = DispatchLowering(function, (), driver.target if isinstance(driver, WgslDriver) else large)
         return count_dispatches(lowering.plan(Known((), ()))), lowering.stages.words
     except Declined:
         return 0, 0
