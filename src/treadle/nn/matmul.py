@@ -39,6 +39,8 @@ class Tile(NamedTuple):
     """Each thread computes four times this many rows and columns."""
     depth: int
     """How much of k is in shared memory at once."""
+    stages: int = 1
+    """With room for two slices, the next is shared while the present one is read, which saves a barrier."""
 
     def extent(self, side: int) -> int:
         return 4 * self.threads[side] * self.quads[side]
@@ -279,11 +281,11 @@ def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Function, Funct
                 held[turn][c] = x[start + row * strides.z + min(done + k, length - 1) * strides.w]
         return held
 
-    def share(held: Any, shared: Any, left: int) -> None:
+    def share(held: Any, shared: Any, stage: int, left: int) -> None:
         """What lies past the end of k is zeroed only now, so that nothing waits for a fetch."""
         for turn in range(count):
             k, quad = spot(turn)
-            shared[k * pitch + quad] = held[turn] if k < left else vec4(0.0)
+            shared[(stage * depth + k) * pitch + quad] = held[turn] if k < left else vec4(0.0)
 
     return fetch, share, pitch
 
@@ -291,7 +293,7 @@ def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Function, Funct
 @functools.cache
 def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
     """Makes the entry for a GPU, which fetches the next slices while it multiplies the present ones."""
-    (down, across), (row_quads, column_quads), depth = tile
+    (down, across), (row_quads, column_quads), depth, stages = tile
     height, width = tile.extent(0), tile.extent(1)
     fetch_a, share_a, a_pitch = _staging(tile, 0, a_runs_along_k)
     fetch_b, share_b, b_pitch = _staging(tile, 1, b_runs_along_k)
@@ -306,31 +308,34 @@ def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
         a_strides: ivec4,
         b_strides: ivec4,
     ) -> None:
-        a_tile = td.shared(vec4, depth * a_pitch, zeroed=False)
-        b_tile = td.shared(vec4, depth * b_pitch, zeroed=False)
+        a_tile = td.shared(vec4, stages * depth * a_pitch, zeroed=False)
+        b_tile = td.shared(vec4, stages * depth * b_pitch, zeroed=False)
         y, x = td.local_id().x // across, td.local_id().x % across
         left, top, z = td.group_id().x * width, td.group_id().y * height, td.group_id().z
         (_, m, n), length = out.shape, size.w
         a_start, b_start = _start(z, size.x, offsets.x, a_strides), _start(z, size.x, offsets.y, b_strides)
         totals = td.local(f32, 16 * row_quads * column_quads)
-        a_next = fetch_a(a, a_start, a_strides, top, m, 0, length)
-        b_next = fetch_b(b, b_start, b_strides, left, n, 0, length)
+        share_a(fetch_a(a, a_start, a_strides, top, m, 0, length), a_tile, 0, length)
+        share_b(fetch_b(b, b_start, b_strides, left, n, 0, length), b_tile, 0, length)
         for step in range((length + depth - 1) // depth):
-            share_a(a_next, a_tile, length - step * depth)
-            share_b(b_next, b_tile, length - step * depth)
-            td.barrier()
+            stage = step & stages - 1
             a_next = fetch_a(a, a_start, a_strides, top, m, (step + 1) * depth, length)
             b_next = fetch_b(b, b_start, b_strides, left, n, (step + 1) * depth, length)
+            # A compiler would put the fetches off to save registers, but cannot move them past this.
+            td.barrier()
             for k in range(depth):
                 for p in range(row_quads):
-                    rows = a_tile[k * a_pitch + p * down + y]
+                    rows = a_tile[(stage * depth + k) * a_pitch + p * down + y]
                     for q in range(column_quads):
-                        columns = b_tile[k * b_pitch + q * across + x]
+                        columns = b_tile[(stage * depth + k) * b_pitch + q * across + x]
                         for r in range(4):
                             for c in range(4):
                                 at = ((p * column_quads + q) * 4 + r) * 4 + c
                                 totals[at] = td.fma(rows[r], columns[c], totals[at])
-            td.barrier()
+            if stages == 1:
+                td.barrier()
+            share_a(a_next, a_tile, stages - 1 - stage, length - (step + 1) * depth)
+            share_b(b_next, b_tile, stages - 1 - stage, length - (step + 1) * depth)
         for at in range(len(totals)):
             i = top + at // 4 % 4 * (height // 4) + at // 16 // column_quads * down + y
             j = left + at % 4 * (width // 4) + at // 16 % column_quads * across + x

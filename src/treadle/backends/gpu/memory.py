@@ -37,3 +37,11 @@ def load_scalar(out: ir.Block, address: ir.Value, type: ir.ScalarType) -> ir.Val
 
 def store_scalar(address: ir.Value, value: ir.Value) -> ir.Block:
     return [words.store(SCALARS, address + part, word) for part, word in enumerate(words.to_words(value))]
+
+
+def is_report(loop: ir.Statement) -> bool:
+    """Whether a loop only records a failure, so that it counts for nothing in an estimate of work."""
+    match loop:
+        case ir.For(body=[ir.Atomic(buffer=buffer)]):
+            return buffer is FAULTS
+    return False

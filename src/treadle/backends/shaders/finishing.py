@@ -39,7 +39,7 @@ def may_run_long(block: ir.Block) -> bool:
 
 def _most_trips(block: ir.Block) -> float:
     trips = 0.0
-    for statement in filterfalse(is_report, block):
+    for statement in filterfalse(memory.is_report, block):
         inner = sum(map(_most_trips, ir.blocks(statement)))
         if isinstance(statement, ir.For):
             start, stop = ir.number_of(statement.start), ir.number_of(statement.stop)
@@ -47,11 +47,3 @@ def _most_trips(block: ir.Block) -> float:
         else:
             trips += math.inf if isinstance(statement, ir.Loop) else inner
     return trips
-
-
-def is_report(loop: ir.Statement) -> bool:
-    """Whether a loop only records a failure, so that it counts for nothing in an estimate of work."""
-    match loop:
-        case ir.For(body=[ir.Atomic(buffer=memory.FAULTS)]):
-            return True
-    return False

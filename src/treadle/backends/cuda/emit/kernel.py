@@ -12,15 +12,16 @@ from treadle.backends.cuda.emit.memory import DeviceMemoryEmitter
 from treadle.backends.cuda.emit.warps import WarpEmitter
 from treadle.backends.cuda.emit.writer import PtxWriter
 from treadle.backends.cuda.passes.primitives import Region, SetCondition
+from treadle.backends.gpu.memory import is_report
 from treadle.backends.gpu.words import Views
 from treadle.backends.llvm.instructions import StackSlot, Term, constant
 from treadle.backends.llvm.operations import divide_by_root
-from treadle.compiler.analysis.effects import Effects
 from treadle.ir.schedule import schedule
 
 _REGISTERS = {"local_id": "tid", "group_id": "ctaid", "group_count": "nctaid"}
-_MOST_UNROLLED = 4096
-"""The most statements to which a loop is unrolled so that a local array can live in registers."""
+_MOST_UNROLLED = 16384
+"""The most statements to which a loop is unrolled so that a local array can live in registers, and a
+shared one be reached with no arithmetic."""
 
 
 class KernelModule(NamedTuple):
@@ -45,14 +46,14 @@ class KernelEmitter:
         self._declarations: dict[str, str] = {}
         self._code = code = PtxWriter(self._declarations)
         self._arguments = ArgumentReader(code, interface)
-        self._memory = DeviceMemoryEmitter(code, self._arguments, Effects(function.body), views, regions)
+        self._memory = DeviceMemoryEmitter(code, self._arguments, function.body, views, regions)
         self._warps = WarpEmitter(code, math.prod(workgroup), architecture)
         self._placed = schedule(function.body)
         self._terms: dict[ir.Value, Term] = {}
         self._cells: dict[ir.Var, StackSlot] = {}
         self._jumps: list[tuple[str, str]] = []
         """For each enclosing loop, the labels at which it ends and goes on."""
-        self._unrolled: list[str] = []
+        self._unrolling: dict[str, str] = {}
 
     def module(self) -> KernelModule:
         self._block(self._function.body)
@@ -72,7 +73,10 @@ class KernelEmitter:
         lines.append("attributes #0 = { convergent nounwind }")
         kinds = (f'!{{!"memory {tag}", !{{!"any"}}, i64 0}}' for tag in memory.tags.values())
         lines += (f"!{tag} = !{{{kind}, {kind}, i64 0}}" for tag, kind in enumerate(kinds))
-        lines += (f'{loop} = distinct !{{{loop}, !{{!"llvm.loop.unroll.full"}}}}' for loop in self._unrolled)
+        lines += (
+            f'{loop} = distinct !{{{loop}, !{{!"llvm.loop.unroll.{how}"}}}}'
+            for loop, how in self._unrolling.items()
+        )
         bound = f"!{len(memory.tags)}"
         lines.append(f'{bound} = !{{ptr {name}, !"maxntidx", i32 {math.prod(self._workgroup)}}}')
         lines.append(f"!nvvm.annotations = !{{{bound}}}\n")
@@ -157,10 +161,11 @@ class KernelEmitter:
 
     def _loop(self, loop: ir.For | ir.Loop, bounds: list[Term]) -> None:
         code, metadata = self._code, ""
-        if _unrolled_size(loop) <= _MOST_UNROLLED and _indexes_a_local(loop):
+        if is_report(loop) or (_unrolled_size(loop) <= _MOST_UNROLLED and _indexes_on_chip(loop)):
             # These are numbered far past the memories' metadata, whose count is not known yet.
-            self._unrolled.append(f"!{1_000_000 + len(self._unrolled)}")
-            metadata = f", !llvm.loop {self._unrolled[-1]}"
+            name = f"!{1_000_000 + len(self._unrolling)}"
+            self._unrolling[name] = "disable" if is_report(loop) else "full"
+            metadata = f", !llvm.loop {name}"
         counter, onward = code.cell_of(bounds[0]) if bounds else None, code.label()
         with code.repeat(metadata) as end:
             if counter and isinstance(loop, ir.For):
@@ -183,7 +188,7 @@ def _unrolled_size(statement: ir.Statement) -> float:
     return math.inf if start is None or stop is None else size * max(stop - start, 1)
 
 
-def _indexes_a_local(loop: ir.Statement) -> bool:
-    accesses = (x for x in ir.walk([loop]) if isinstance(x, ir.Access) and x.buffer.space == "local")
+def _indexes_on_chip(loop: ir.Statement) -> bool:
+    accesses = (x for x in ir.walk([loop]) if isinstance(x, ir.Access) and x.buffer.space != "storage")
     places = ir.leaves(value for access in accesses for value in (*access.indices, access.offset))
     return isinstance(loop, ir.For) and loop.index in places

@@ -12,7 +12,7 @@ from treadle.backends.cuda.emit.writer import PtxWriter
 from treadle.backends.cuda.passes.primitives import Acquiring, Region, Releasing, memory_of
 from treadle.backends.gpu.words import Views
 from treadle.backends.llvm.instructions import Term, constant, spell, stored
-from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.analysis.effects import Effects, holds
 
 _ALIGNMENT = 16
 _ONE = constant(ir.U32, 1)
@@ -27,12 +27,20 @@ class DeviceMemoryEmitter:
         self,
         code: PtxWriter,
         arguments: ArgumentReader,
-        effects: Effects,
+        body: ir.Block,
         views: Views,
         regions: Mapping[ir.Buffer, Region],
     ) -> None:
         self._code, self._arguments, self._views, self._regions = code, arguments, views, regions
-        self._written = {memory_of(buffer, views) for buffer in effects.written}
+        effects = Effects(body)
+        self._constant = {memory_of(x, views) for x in effects.accesses if x.space == "storage"}
+        """The memory whose loads may be moved anywhere, and go through the cache for read-only data."""
+        self._constant -= {memory_of(buffer, views) for buffer in effects.written}
+        for loop in (each for each in ir.walk(body) if isinstance(each, ir.For)):
+            # Beside a workgroup's barrier in a loop, a load is a prefetch, which must stay where it is.
+            if ir.Barrier in map(type, loop.body) and not holds(loop, Acquiring):
+                loads = (each for each in ir.walk(loop.body) if isinstance(each, ir.Load))
+                self._constant -= {memory_of(load.buffer, views) for load in loads}
         self._bases: dict[ir.Buffer, str] = {}
         self._handle = functools.cache(arguments.handle)
         self.shared_bytes = self.local_bytes = 0
@@ -66,7 +74,7 @@ class DeviceMemoryEmitter:
             for pointer, part in zip(pointers, self._split(value, parts, len(pointers)), strict=True):
                 code.do(f"store {parts} {part}, ptr {pointer}{suffix}")
             return None
-        suffix += ", !invariant.load !{}" * (buffer.space == "storage" and memory not in self._written)
+        suffix += ", !invariant.load !{}" * (memory in self._constant)
         loads = [code.name(f"load {parts}, ptr {pointer}{suffix}") for pointer in pointers]
         loaded = Term(self._joined(loads, parts, spell(type, lanes)), type, lanes)
         if access.storage is ir.BOOL:

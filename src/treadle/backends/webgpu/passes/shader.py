@@ -13,7 +13,7 @@ from treadle.backends.gpu.fault_words import FaultLayout
 from treadle.backends.gpu.faults import FaultReporter
 from treadle.backends.gpu.words import Views
 from treadle.backends.shaders.addressing import ARGUMENTS, lower_to_words
-from treadle.backends.shaders.finishing import finish_function, is_report
+from treadle.backends.shaders.finishing import finish_function
 from treadle.backends.shaders.pairs import takes_wide_data
 from treadle.backends.webgpu import code
 from treadle.compiler.analysis.effects import Effects, types_used
@@ -79,7 +79,7 @@ def finish_shader(
         raise Declined("it scatters 64-bit numbers, and the device has no 64-bit atomics")
     loops = (each for each in ir.walk(function.body) if isinstance(each, (ir.For, ir.Loop)))
     layout = faults.layout if memory.FAULTS in effects.accesses else None
-    return LoweredShader(function, workgroup, bindings, layout, not all(map(is_report, loops)))
+    return LoweredShader(function, workgroup, bindings, layout, not all(map(memory.is_report, loops)))
 
 
 def require_uniforms(nbytes: int) -> None:
