@@ -67,8 +67,8 @@ def test_a_local_array_that_loops_index_lives_in_registers():
 
 @td.kernel
 def difference(p: Array[f32], q: Array[f32]):
-    for i in range(1, len(q) - 1):
-        q[i] = 2.0 * p[i] - p[i - 1] - p[i + 1]
+    for i in range(len(q)):
+        q[i] = 2.5 * p[i] - p[i - 1] - p[(i + 1) % len(p)]
 
 
 @td.program

@@ -469,6 +469,7 @@ def test_counts_and_entries_inside_a_loop(compute_tier, lowering):
     assert both(program, np.arange(N, dtype=f32), np.zeros(1, i32)) == [299 + 199 + 99, [48]]
 
 
+@pytest.mark.parametrize("compute_tier", ["webgpu", "cpu"], indirect=True)
 def test_draws_inside_loops_and_branches(compute_tier):
     @td.fragment
     def shade(pos: td.vec2, x: Array[f32], green: f32) -> td.vec4:
@@ -483,7 +484,7 @@ def test_draws_inside_loops_and_branches(compute_tier):
                 shade.draw(canvas, td.copy(x), green)
         return total_of(x)
 
-    canvas = td.Canvas(2, 2, tier=compute_tier.replace("cuda", "webgpu"))
+    canvas = td.Canvas(2, 2, tier=compute_tier)
     for stop, red in [(0, None), (2, 2), (4, 3), (9, 6)]:
         with td.trace() as report:
             total = program(canvas, td.zeros(1), stop, 1.0)

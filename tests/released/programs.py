@@ -208,6 +208,7 @@ def _scene(tier):
     corners = np.array([[-1, -1], [1, -1], [-1, 1], [1, 1]], f32)
     meshes = td.Mesh(corners * 2, [0, 1, 2, 1, 2, 3]), td.Mesh(corners[[0, 1, 2, 1, 2, 3]] / 2)
     centres = np.array([[-0.5, -0.5], [0.25, 0.5], [0.5, -0.25]], f32)
+    tier = tier.replace("cuda", "webgpu")
     canvases = td.Canvas(16, 16, tier), td.Canvas(16, 16, tier)
     return *canvases, *meshes, integers(1, 16, 16, low=0, high=100), centres
 

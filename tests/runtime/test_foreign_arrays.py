@@ -9,9 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treadle as td
-from tests.samples import add, add_2d, failed, gather, ramp, same, saxpy, shift, total
+from tests.samples import add, add_2d, failed, gather, placed, ramp, same, saxpy, shift, total
 from treadle import Array, Array2D, f32, i32, linalg, mat2, vec3
-from treadle.runtime import dlpack
+from treadle.backends.cuda.stream import until
+from treadle.runtime import dlpack, libraries
+from treadle.runtime.settings import current
+from treadle.runtime.tiers import driver_for
 
 
 class Exported:
@@ -161,17 +164,51 @@ def test_a_program_takes_any_layout_at_each_call(cuda, tmp_path):
             assert found[0].read() == right[0] and np.array_equal(found[1], right[1])
 
 
-def test_a_program_sees_the_present_contents_of_one_that_it_captures(cuda):
-    owner, weights = exported(ramp(8), lambda a: a[::2])
+class Described(Exported):
+    """An array of a library that can be asked, so that its calls have a fast path."""
 
-    @td.program
-    def weigh(y):
-        saxpy(1.0, weights, y)
+    __module__ = "described"
+    nbytes, itemsize = property(lambda self: self.ghost.nbytes), property(lambda self: self.ghost.itemsize)
 
-    weigh(y := td.zeros(4))
-    owner.fill(1.0)
-    weigh(y)
-    same(y, ramp(8)[::2] + 1)
+
+@pytest.fixture
+def described(cuda, monkeypatch):
+    def describe(array):
+        return array.ghost.ctypes.data, array.ghost.shape, (array.ghost.dtype, array.ghost.flags.c_contiguous)
+
+    monkeypatch.setitem(libraries.LIBRARIES, "described", libraries.ArrayLibrary(lambda device: 0, describe))
+    return lambda x: Described(x.ghost)
+
+
+def test_repeated_calls_need_no_export_and_still_check_their_arrays(described, monkeypatch):
+    (owner, x), expected, exports = exported(ramp(64)), ramp(64), []
+    export, axpy = Exported.__dlpack__, td.kernel(saxpy.py_func)
+    monkeypatch.setattr(
+        Exported, "__dlpack__", lambda *args, **more: exports.append(1) or export(*args, **more)
+    )
+    for _ in range(3):
+        exports.clear()
+        for first, second in [(0, 32), (4, 48), (1, 33), (2, 35)]:
+            for length in (8, 7):
+                axpy(1.0, described(x[first:][:length]), described(x[second:][:length]))
+                expected[second:][:length] += expected[first:][:length]
+    assert not exports
+    axpy(1.0, described(x[:16:2]), described(x[32:40]))
+    expected[32:40] += expected[:16:2]
+    with pytest.raises(TypeError, match="overlaps"):
+        axpy(1.0, described(x[:8]), described(x[4:12]))
+    same(owner, expected)
+
+
+def test_a_repeated_call_holds_its_array_and_reports_its_failure(described):
+    (_, x), values, index = exported(np.zeros(4, f32)), placed(ramp(4)), td.full(4, 9)
+    for _ in range(3):
+        gather(values, index, out := described(x))
+        held = weakref.ref(out)
+        del out
+        with pytest.raises(IndexError):
+            td.wait()
+        assert held() is None
 
 
 def test_solvers_take_them(cuda):
@@ -255,6 +292,7 @@ def test_a_failure_is_raised_once_by_a_wait_or_by_the_next_call(cuda):
         lambda: relax(other, td.zeros(2)),
     ):
         gather(ramp(4), np.int32([1, 9]), out)
+        until(driver_for("cuda", current()).stream.is_idle)
         with pytest.raises(IndexError, match="index 9"):
             notice()
         shift(out, 1.0)

@@ -252,3 +252,18 @@ def test_jax_arrays_are_read_only(cuda):
     with pytest.raises(TypeError, match="read-only"):
         shift(x, 1.0)
     same(np.asarray(jax.numpy.from_dlpack(td.share(y))), 2 * ramp(1000) + 2)
+
+
+@pytest.mark.filterwarnings("ignore::treadle.RecordingWarning")
+def test_a_program_sees_the_present_contents_of_an_array_that_it_captures(library):
+    weights = library.array(ramp(8))
+
+    @td.program
+    def weigh(y):
+        saxpy(1.0, weights[::2] * 2, y)
+        saxpy(1.0, weights[1::2], y)
+
+    weigh(y := td.zeros(4))
+    weights.fill_(1.0) if isinstance(library, Torch) else weights.fill(1.0)
+    weigh(y)
+    same(y, 2 * ramp(8)[::2] + ramp(8)[1::2] + 3)

@@ -112,6 +112,8 @@ class Launch(NamedTuple):
     """For a program, the groups of calls that a report lists."""
     labels: Sequence[int] = ()
     """The label of each of those groups' loops."""
+    submissions: int = 0
+    """On a tier that starts each launch at once, and so does not count submissions as it makes them."""
 
 
 class Code(Protocol):
@@ -274,6 +276,9 @@ class Driver(ABC):
     def hand_over(self, stream: int | None) -> None:  # noqa: B027 - a tier may have no streams
         """Makes another library's stream, as DLPack numbers those, wait for all that is queued."""
 
+    def hold(self, owner: object) -> None:  # noqa: B027 - a tier that runs each call at once need not
+        """Keeps an object alive until what is queued has run."""
+
     @property
     def is_holding(self) -> bool:
         """Whether it keeps another library's memory alive, which only `poll` or `wait` lets go of."""
@@ -312,6 +317,8 @@ class Backend(ABC):
     """Whether a forked child can use the tier although its parent has opened a GPU."""
     has_workgroups = False
     """Whether it runs entries with shared memory and barriers."""
+    registers = 128
+    """How many 32-bit registers an invocation can count on, on any of the tier's devices."""
     has_ordinals = False
     """Whether the user chooses among its devices by number."""
     draws = True

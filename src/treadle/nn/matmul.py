@@ -45,8 +45,18 @@ class Tile(NamedTuple):
     def extent(self, side: int) -> int:
         return 4 * self.threads[side] * self.quads[side]
 
+    @property
+    def totals(self) -> int:
+        """How many elements each thread computes."""
+        return 16 * self.quads[0] * self.quads[1]
 
-_TILES = (Tile((16, 16), (2, 2), 16), Tile((16, 16), (1, 1), 16), Tile((8, 8), (1, 1), 16))
+
+_TILES = (
+    Tile((8, 16), (4, 2), 8, 2),
+    Tile((16, 16), (2, 2), 16),
+    Tile((16, 16), (1, 1), 16),
+    Tile((8, 8), (1, 1), 16),
+)
 """The tiles that the GPU kernel can use, the largest first."""
 
 
@@ -110,7 +120,7 @@ def _unsplit(a: NodeView, b: NodeView) -> NodeView:
         if out.dtype != F32:
             matmul_by_element(wrapping_fma, right.step, *operands)
         elif BACKENDS[work.tier].has_workgroups:
-            tile, groups = _tiling(*out.shape)
+            tile, groups = _tiling(BACKENDS[work.tier].registers, *out.shape)
             tiled(tile, left.runs_along_k, right.runs_along_k).dispatch(groups, *operands)
         elif work.tier == HOST.name and m >= _FEW_ROWS:
             _by_panel(work, left, right, out, size)
@@ -120,12 +130,12 @@ def _unsplit(a: NodeView, b: NodeView) -> NodeView:
     return deferred((*batch, m, n), a.dtype, recipe, a, b)
 
 
-def _tiling(batch: int, m: int, n: int) -> tuple[Tile, Shape]:
-    """Picks the largest tile that the result half fills. The first also needs enough work for a large GPU."""
+def _tiling(registers: int, batch: int, m: int, n: int) -> tuple[Tile, Shape]:
+    """Picks the largest tile that the result half fills. A large one also needs enough work for a GPU."""
     for tile in _TILES:
         groups = (ceil_div(n, tile.extent(1)), ceil_div(m, tile.extent(0)), batch)
-        is_enough = tile is not _TILES[0] or math.prod(groups) >= _ENOUGH_WORKGROUPS
-        if is_enough and 2 * m > tile.extent(0) and 2 * n > tile.extent(1):
+        is_enough = tile.quads == (1, 1) or math.prod(groups) >= _ENOUGH_WORKGROUPS
+        if is_enough and tile.totals < registers and 2 * m > tile.extent(0) and 2 * n > tile.extent(1):
             break
     return tile, groups
 
@@ -294,7 +304,7 @@ def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Function, Funct
 def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
     """Makes the entry for a GPU, which fetches the next slices while it multiplies the present ones."""
     (down, across), (row_quads, column_quads), depth, stages = tile
-    height, width = tile.extent(0), tile.extent(1)
+    height, width, count = tile.extent(0), tile.extent(1), tile.totals
     fetch_a, share_a, a_pitch = _staging(tile, 0, a_runs_along_k)
     fetch_b, share_b, b_pitch = _staging(tile, 1, b_runs_along_k)
 
@@ -314,7 +324,7 @@ def tiled(tile: Tile, a_runs_along_k: bool, b_runs_along_k: bool) -> Any:
         left, top, z = td.group_id().x * width, td.group_id().y * height, td.group_id().z
         (_, m, n), length = out.shape, size.w
         a_start, b_start = _start(z, size.x, offsets.x, a_strides), _start(z, size.x, offsets.y, b_strides)
-        totals = td.local(f32, 16 * row_quads * column_quads)
+        totals = td.local(f32, count)
         share_a(fetch_a(a, a_start, a_strides, top, m, 0, length), a_tile, 0, length)
         share_b(fetch_b(b, b_start, b_strides, left, n, 0, length), b_tile, 0, length)
         for step in range((length + depth - 1) // depth):

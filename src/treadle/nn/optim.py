@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -136,8 +136,15 @@ def _pending(parameter: Tensor, maximize: bool) -> _Candidate | None:
     return _Candidate(parameter._value, gradient, None if leaf.is_present else leaf.flag)
 
 
+def _is_immutable(value: Any) -> bool:
+    return all(map(_is_immutable, value)) if type(value) is tuple else isinstance(value, (int, float, str))
+
+
 class _ParamGroup:
     """The state on the device of one of `param_groups`. A Resident takes no memory until a call uses it."""
+
+    checked: Sequence[Any] = ()
+    """The names and values of the options that gave `numbers`, unless one of those can change in place."""
 
     def __init__(self, options: dict[str, Any], numbers: list[float]) -> None:
         self.options = options
@@ -260,7 +267,12 @@ class _Optimiser(ABC):
             if len(listed) != len(group.parameters) or not all(map(operator.is_, listed, group.parameters)):
                 raise ValueError("a group's `params` have changed; use add_param_group(), or a new optimiser")
             group.options = options
-            group.numbers = self._checked_numbers(options)
+            # A program asks before every replay, and mostly the options are the very same numbers.
+            values = [*options, *options.values()]
+            if not (len(values) == len(group.checked) and all(map(operator.is_, values, group.checked))):
+                group.numbers = self._checked_numbers(options)
+                is_fixed = all(each is listed or _is_immutable(each) for each in values)
+                group.checked = values if is_fixed else ()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self._parameters():

@@ -176,6 +176,8 @@ class Passable(Variable):
             self._seen = seen
         if self._leaf:
             return node.storage, *self._seen, *self._leaf.watched(self)
+        if not self._sources:
+            return node.storage, *self._seen
         return node.storage, *self._seen, *(each for leaf in self._sources for each in leaf.watched(self))
 
     def __treadle_flush__(self) -> None:

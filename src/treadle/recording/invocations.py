@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from treadle.lang.callables import Constant
 from treadle.lang.textures import TextureType
 from treadle.lang.types import ArrayType, ValueType, WeakType, resolve_value, scalar_type
 from treadle.lang.vectors import Shaped
-from treadle.recording.structures import flatten, with_leaves
+from treadle.recording.structures import flatten, per_class, with_leaves
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import Binding, Composite, widest_type
 from treadle.runtime.operands import Operands
@@ -81,7 +82,8 @@ def _weak_argument(subject: str, parameter: ParameterSpec, value: Any) -> Any:
 
 def annotated(subject: str, parameter: ParameterSpec, value: Any) -> Any:
     """Converts an annotated argument: a number to a Scalar, an array to NumPy's, an image to a Texture."""
-    declared = parameter.type
+    if (declared := parameter.type) is None:
+        return value
     if isinstance(declared, WeakType):
         return _weak_argument(subject, parameter, as_snapshot(value))
     if isinstance(declared, ValueType):
@@ -104,13 +106,25 @@ def is_host_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim > 0 and not isinstance(value, Shaped)
 
 
+@per_class
+def _is_its_own_key(kind: Any) -> bool:
+    """Whether it is one of Treadle's classes whose objects are no arrays, and are compared by identity."""
+    is_by_identity = kind.__eq__ is object.__eq__ and kind.__hash__ is object.__hash__
+    return is_by_identity and kind.__module__.startswith("treadle.") and not hasattr(kind, "__dlpack__")
+
+
 def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, Resident | host_arrays.HostArray]:
     """Returns views of other libraries' arrays, by `id`. As constants, those would go stale."""
     views = {}
     for _, value in constants:
-        is_plain = value is None or isinstance(value, (int, float, str, bytes, dict)) or callable(value)
-        is_foreign = not (is_plain or type(value).__module__.startswith("treadle."))
-        if is_foreign and (view := array_view(value)) is not None and view.ndim:
+        if (
+            _is_its_own_key(type(value))
+            or isinstance(value, (int, float, str, bytes, dict))
+            or callable(value)
+        ):
+            continue
+        is_ours = type(value).__module__.startswith("treadle.") and not hasattr(value, "__dlpack__")
+        if not is_ours and (view := array_view(value)) is not None and view.ndim:
             views[id(value)] = view
     return views
 
@@ -122,22 +136,27 @@ class Invocation(Operands):
         super().__init__(is_queued=False)
         self.scalars: list[Scalar] = []
         self.subject = subject
-        self.args = tuple([annotated(subject, *pair) for pair in zip(parameters, args, strict=True)])
+        self.args = tuple(map(annotated, repeat(subject), parameters, args))
         self.leaves: list[Any] = []
         self.places: dict[int, int] = {}
         """The position in `arrays` of each storage or host array, by its `id`."""
         self.names: list[str] = []
         self.constants: list[tuple[str, Any]] = []
         """The leaves that are neither arrays nor Scalars, each with the name of its parameter."""
+        self._may_have_arrays = False
+        """Whether some of those may be other libraries' arrays."""
         self.records: list[Any] = []
         """The dataclasses and other objects that were taken apart."""
         key: list[object] = []
+        leaves = self.leaves
         for parameter, value in zip(parameters, self.args, strict=True):
-            start = len(self.leaves)
-            key.append(flatten(value, self.leaves, self.records))
-            key += [self._take(parameter.name, leaf) for leaf in self.leaves[start:]]
+            start = len(leaves)
+            key.append(flatten(value, leaves, self.records))
+            for leaf in leaves[start:]:
+                # An integer is the commonest leaf, as each extent of a tensor is one.
+                key.append(leaf if type(leaf) is int else self._take(parameter.name, leaf))
         self.key = tuple(key)
-        if self.constants and (views := _foreign_arrays(self.constants)):
+        if self._may_have_arrays and (views := _foreign_arrays(self.constants)):
             args = self.with_leaves([views.get(id(leaf), leaf) for leaf in self.leaves])
             Invocation.__init__(self, subject, parameters, args)
 
@@ -154,6 +173,8 @@ class Invocation(Operands):
         if isinstance(leaf, Resident):
             self.is_queued = True
             return self._place(name, storage_of(leaf)), layout_of(leaf)
+        if leaf is None or type(leaf) in (bool, str):
+            return type(leaf), leaf
         if isinstance(leaf, Scalar):
             leaf = as_snapshot(leaf)
             self.is_queued |= not is_plain(leaf)
@@ -161,8 +182,6 @@ class Invocation(Operands):
             self.scalars.append(leaf)
             self.marks.append(mark_of(leaf))
             return value_type(leaf), is_plain(leaf)
-        if leaf is None or type(leaf) in (int, bool, str):
-            return type(leaf), leaf
         if isinstance(leaf, np.ndarray):
             try:
                 host_arrays.view_of(leaf)
@@ -174,6 +193,9 @@ class Invocation(Operands):
                 raise type(error)(f"{self.subject}, parameter `{name}`: {error}") from None
             return self._place(name, leaf), leaf.shape, host_arrays.native(leaf.dtype)
         self.constants.append((name, leaf))
+        if _is_its_own_key(type(leaf)):
+            return leaf
+        self._may_have_arrays = True
         return Constant(leaf)
 
     def _place(self, name: str, array: Storage | host_arrays.HostArray) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping
@@ -83,6 +84,7 @@ class Recording(Replayable):
         graph.inputs += recorder.inputs.values()
         self.marks = list(recorder.marks)
         self._may_have_read = observer.captured.attribute_test()
+        self._has_dataclasses = any(map(dataclasses.is_dataclass, invocation.records))
         self._extras = self._read_among(extras)
         self.guards = HostGuards(observer.guards())
         self.watched = observer.captured.deferring
@@ -210,9 +212,12 @@ class Recording(Replayable):
         return {place: Constant(value) for place, value in extras.items() if self._may_have_read(place[1])}
 
     def is_valid(self, invocation: Invocation) -> bool:
-        if invocation.records and self._read_among(invocation.extras()) != self._extras:
+        if self._has_dataclasses and self._read_among(invocation.extras()) != self._extras:
             return False
-        return all(invocation.numbers[at] == number for at, number in self.pinned) and self.is_current()
+        for at, number in self.pinned:
+            if invocation.numbers[at] != number:
+                return False
+        return self.guards.hold()
 
 
 def _write_hooks(args: tuple[Any, ...]) -> Iterator[WriteHook]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from treadle.backends.base import DeviceNumber, Driver
@@ -12,7 +13,7 @@ from treadle.errors import Declined, TierError
 from treadle.graph.graphs import Graph
 from treadle.graph.nodes import Action, Allocate, Node, walk
 from treadle.recording.invocations import Invocation
-from treadle.recording.results import filled, on_the_host
+from treadle.recording.results import ResultMaker, on_the_host
 from treadle.runtime import deferral, queue
 from treadle.runtime.executor import Executable
 from treadle.runtime.operands import Operands
@@ -22,6 +23,8 @@ from treadle.runtime.storage import Storage, new_storage
 
 if TYPE_CHECKING:
     from treadle.compiler.programs.functions import LoweredProgram
+
+_NUMBER, _NBYTES = attrgetter("number"), attrgetter("nbytes")
 
 
 class WriteHook(NamedTuple):
@@ -60,6 +63,10 @@ class Replayable:
     def placer(self) -> Placer:
         return Placer(self.graph)
 
+    @functools.cached_property
+    def _results(self) -> ResultMaker:
+        return ResultMaker(self.pattern)
+
     def place(self, operands: Operands, settings: Settings) -> Settings:
         """Chooses the first tier to try. If its own text insists on one, as tensors do, it is that one."""
         for tiers in () if settings.prefer else self.demands:
@@ -69,7 +76,7 @@ class Replayable:
 
     def numbers_for(self, given: Sequence[Any]) -> list[Any]:
         """Returns the graph's inputs: a call's numbers, and then those of the captured Scalars."""
-        return [*given, *(each.number for each in self.graph.inputs[len(given) :])]
+        return [*given, *map(_NUMBER, self.graph.inputs[len(given) :])]
 
     def replay_for(self, operands: Operands, driver: Driver, settings: Settings) -> Replay:
         """Returns the replay on one driver, given which arguments are also captured. Raises `Declined`."""
@@ -77,19 +84,20 @@ class Replayable:
             if driver.name not in tiers:
                 raise Declined(f"a td.using block or an nn.Device in it asks for {' or '.join(tiers)}")
         plain = self._replay((), operands, driver, settings)
+        if plain.captured_ids.isdisjoint(map(id, operands.arrays)):
+            return plain
         pairs = zip(self.graph.arguments, operands.arrays, strict=False)
-        aliases = tuple(
-            [pair for pair in pairs if isinstance(pair[1], Storage) and pair[1] in plain.captured]
-        )
-        return self._replay(aliases, operands, driver, settings) if aliases else plain
+        aliases = tuple([pair for pair in pairs if id(pair[1]) in plain.captured_ids])
+        return self._replay(aliases, operands, driver, settings)
 
     def _replay(
         self, aliases: tuple[Any, ...], operands: Operands, driver: Driver, settings: Settings
     ) -> Replay:
         key = (aliases, driver, settings.compile_options)
-        if key not in self._replays:
-            graph = replace(self.graph, aliases=dict(aliases))
-            self._replays[key] = Replay(graph, driver, settings, self.numbers_for(operands.numbers))
+        if found := self._replays.get(key):
+            return found
+        graph = replace(self.graph, aliases=dict(aliases))
+        self._replays[key] = Replay(graph, driver, settings, self.numbers_for(operands.numbers))
         return self._replays[key]
 
     def call(self, replay: Replay, invocation: Invocation) -> Any:
@@ -115,7 +123,7 @@ class Replayable:
         numbers, mark = replay.defer(recorder, invocation) if recorder else replay.run(invocation)
         for finish in afterwards:
             finish()
-        result = filled(self.pattern, numbers, mark, outputs)
+        result = self._results.filled(numbers, mark, outputs)
         return result if invocation.is_queued or recorder else on_the_host(result)
 
 
@@ -135,6 +143,8 @@ class Replay:
         self.written = {array for at, array in enumerate(arrays) if at in self.runner.written}
         self.captured = {x: x.nbytes for at, x in enumerate(arrays) if at >= first and at in self.runner.used}
         """The storages that it uses without being given them, each with the size that it relies on."""
+        self.captured_ids, self._sizes = frozenset(map(id, self.captured)), [*self.captured.values()]
+        self._writes = [name in self.written for name in graph.arguments]
         self._exposed = any(storage.exposed is not None for storage in self.captured)
         # A carried name hides from the recorder which array a call writes, so it could not check this.
         allocated = {node.array for node in walk(graph.nodes) if isinstance(node, Allocate)}
@@ -142,17 +152,20 @@ class Replay:
             storage.require_writable()
 
     def require_captured(self, subject: str) -> None:
-        if [storage.nbytes for storage in self.captured] != [*self.captured.values()]:
+        if [*map(_NBYTES, self.captured)] != self._sizes:
             raise TypeError(f"{subject} uses a Resident that has since been destroyed or resized")
 
     def check(self, invocation: Invocation) -> None:
         self.require_captured(invocation.subject)
-        if self._exposed or not all(type(x) is Storage and x.exposed is None for x in invocation.arrays):
-            captured = {x: x in self.written for x in self.captured if x.exposed is not None}
-            invocation.check_sharing([name in self.written for name in self.graph.arguments], captured)
-        for name, array in zip(self.graph.arguments, invocation.arrays, strict=True):
-            if type(array) is Storage and array.read_only_because is not None and name in self.written:
+        may_overlap = self._exposed
+        for array, is_written in zip(invocation.arrays, self._writes, strict=True):
+            if type(array) is not Storage or array.exposed is not None:
+                may_overlap = True
+            elif is_written and array.read_only_because is not None:
                 array.require_writable()
+        if may_overlap:
+            captured = {x: x in self.written for x in self.captured if x.exposed is not None}
+            invocation.check_sharing(self._writes, captured)
 
     def run(self, operands: Operands) -> deferral.Outcome:
         deferral.require_settled(operands.marks)

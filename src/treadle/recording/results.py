@@ -32,25 +32,49 @@ class ArrayHole:
         self.output, self.shape, self.dtype = output, shape, dtype
 
 
-def filled(pattern: Any, numbers: Sequence[Any], mark: Any, outputs: Sequence[Storage]) -> Any:
+class ResultMaker:
     """Fills a pattern. One hole in several places gives one object, and holes over one output give views."""
-    made: dict[Any, Any] = {}
-    owners: dict[int, Resident] = {}
 
-    def fill(leaf: Any) -> Any:
-        if type(leaf) not in (ScalarHole, ArrayHole):
-            return leaf
-        if leaf in made:
-            return made[leaf]
-        if type(leaf) is ScalarHole:
-            made[leaf] = Scalar(leaf.type, tuple(numbers[leaf.start : leaf.start + leaf.type.count]), mark)
-        elif leaf.output in owners:
-            made[leaf] = owners[leaf.output].reshape(leaf.shape)
+    def __init__(self, pattern: Any) -> None:
+        self._parts: list[Any] = []
+        """Every part of the pattern. The lists below say which of them each replay replaces, and how."""
+        self._places: dict[int, int] = {}
+        self._scalars: list[tuple[int, ValueType, slice]] = []
+        self._arrays: list[tuple[int, ArrayHole, int]] = []
+        self._containers: list[tuple[int, Any, list[int]]] = []
+        self._owners: dict[int, int] = {}
+        self._replaced: set[int] = set()
+        self._root = self._add(pattern)
+
+    def _add(self, part: Any) -> int:
+        if id(part) in self._places:
+            return self._places[id(part)]
+        inner = [self._add(each) for each in parts_of(part) or ()]
+        self._places[id(part)] = at = len(self._parts)
+        self._parts.append(part)
+        if type(part) is ScalarHole:
+            self._scalars.append((at, part.type, slice(part.start, part.start + part.type.count)))
+        elif type(part) is ArrayHole:
+            self._arrays.append((at, part, self._owners.setdefault(part.output, at)))
+        elif self._replaced.isdisjoint(inner):
+            return at
         else:
-            made[leaf] = owners[leaf.output] = Resident(leaf.shape, leaf.dtype, outputs[leaf.output])
-        return made[leaf]
+            self._containers.append((at, part, inner))
+        self._replaced.add(at)
+        return at
 
-    return mapped(pattern, fill)
+    def filled(self, numbers: Sequence[Any], mark: Any, outputs: Sequence[Storage]) -> Any:
+        made = self._parts.copy()
+        for at, type, span in self._scalars:
+            made[at] = Scalar(type, tuple(numbers[span]), mark)
+        for at, hole, owner in self._arrays:
+            if owner == at:
+                made[at] = Resident(hole.shape, hole.dtype, outputs[hole.output])
+            else:
+                made[at] = made[owner].reshape(hole.shape)
+        for at, old, inner in self._containers:
+            made[at] = rebuilt(old, [made[each] for each in inner])
+        return made[self._root]
 
 
 def detached(result: Any, is_own: Callable[[Storage], bool]) -> Any:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.runtime.arguments import Composite
 from treadle.runtime.residents import Resident
@@ -16,7 +17,14 @@ from treadle.structured.resources import Counter
 
 _LEAVES = frozenset([Resident, Scalar, int, float, bool, str, type(None)])
 """The commonest types of leaves, which are tested first because every replay takes its arguments apart."""
+T = TypeVar("T")
+
 _RESOURCES = (Composite, Count, Counter)
+
+
+def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Remembers what a function says of the classes that it has lately been given."""
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def _field_names(value: Any) -> list[str]:
@@ -29,17 +37,21 @@ def _field_names(value: Any) -> list[str]:
 def parts_of(value: Any) -> Sequence[Any] | None:
     """Gives a value's parts, or None for a leaf. See also `__treadle_parts__` and `__treadle_rebuild__`."""
     kind = type(value)
-    if kind in _LEAVES:
-        return None
-    if isinstance(value, tuple) or kind is list:
-        return list(value)
+    take_apart = None if kind in _LEAVES else _way_apart(kind)
+    return take_apart(value) if take_apart else None
+
+
+@per_class
+def _way_apart(kind: Any) -> Callable[[Any], Sequence[Any]] | None:
+    if issubclass(kind, tuple) or kind is list:
+        return list
     if hasattr(kind, "__treadle_parts__"):
-        return tuple(value.__treadle_parts__())
+        return lambda value: tuple(value.__treadle_parts__())
     if kind is dict:
-        return list(value.values())
+        return lambda value: list(value.values())
     is_record = hasattr(kind, "__dataclass_fields__") and not hasattr(kind, "__treadle_type__")
-    if is_record or isinstance(value, _RESOURCES):
-        return [getattr(value, name) for name in _field_names(value)]
+    if is_record or issubclass(kind, _RESOURCES):
+        return lambda value: [getattr(value, name) for name in _field_names(value)]
     return None
 
 
@@ -67,11 +79,14 @@ def flatten(value: Any, leaves: list[Any], records: list[Any] | None = None) -> 
         return None
     if records is not None and type(value) not in (tuple, list, dict):
         records.append(value)
-    return (
-        type(value),
-        tuple(value) if type(value) is dict else (),
-        *[flatten(part, leaves, records) for part in parts],
-    )
+    key: list[object] = [type(value), tuple(value) if type(value) is dict else ()]
+    for part in parts:
+        if type(part) in _LEAVES:
+            leaves.append(part)
+            key.append(None)
+        else:
+            key.append(flatten(part, leaves, records))
+    return tuple(key)
 
 
 def taken_apart(value: Any) -> tuple[object, list[Any]]:

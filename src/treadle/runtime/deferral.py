@@ -195,7 +195,8 @@ def active() -> Recorder | None:
 
 def is_recording() -> bool:
     """Whether a fuse scope or a program is recording calls now, so that nothing can be read."""
-    return active() is not None
+    recorder = _recorder.get()
+    return recorder is not None and recorder.is_open
 
 
 @contextlib.contextmanager

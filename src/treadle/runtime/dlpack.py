@@ -62,7 +62,7 @@ def _opened(capsule: object) -> tuple[_DlTensor, int]:
     return versioned.tensor, versioned.flags
 
 
-class _Memory:
+class _Described:
     def __init__(self, interface: dict[str, Any], owner: object) -> None:
         self.__array_interface__, self.owner = interface, owner
 
@@ -85,7 +85,7 @@ def ghost(
         "typestr": dtype.str,
         "version": 3,
     }
-    return np.asarray(_Memory(interface, owner))
+    return np.asarray(_Described(interface, owner))
 
 
 def ghost_of(capsule: object, *, is_read_only: bool) -> HostArray:

@@ -87,19 +87,14 @@ class Executable:
         if not settings.prefer or foreign.LIVE:
             settings = self.placer.place(operands, settings).take()
         runner, numbers = self.prepare(operands.numbers, settings, operands.arrays)
-        if operands.is_queued and all(map(isinstance, operands.arrays, repeat(Storage))):
+        if all(map(isinstance, operands.arrays, repeat(Storage))):
             results, marks = runner.run(operands.arrays, numbers, [operands.marks])
-            return results, marks[-1]
-        staging = Staging(operands.arrays)
-        try:
-            results, (*_, mark) = runner.run(staging.arrays, numbers, [operands.marks])
-            if staging.is_written(runner.written) or not operands.is_queued:
+            if not operands.is_queued:
                 runner.driver.submit()
-                queue.raise_marked(mark)
-                staging.copy_back(runner.written)
-        finally:
-            staging.release()
-        return (results, mark) if operands.is_queued else (on_host(results), None)
+                queue.raise_marked(marks[-1])
+        else:
+            results, marks = _run_staged(runner, operands, numbers)
+        return (results, marks[-1]) if operands.is_queued else (on_host(results), None)
 
     def prepare(
         self, numbers: Sequence[Any], settings: Settings, arrays: Sequence[Any] = ()
@@ -120,12 +115,12 @@ class Executable:
         sizes = tuple(map(numbers.__getitem__, self.relevant))
         strides = self._strides(arrays) if foreign.LIVE else ()
         key = (settings, sizes, places, strides)
-        if key not in self._choices:
+        if (choice := self._choices.get(key)) is None and key not in self._choices:
             known = dict(zip(self.relevant, sizes, strict=True))
             given = list(map(known.get, range(len(numbers))))
             with compiling():
-                keep(self._choices, key, self._choose(given, places, settings, strides))
-        return self._choices[key]
+                choice = keep(self._choices, key, self._choose(given, places, settings, strides))
+        return choice
 
     def _strides(self, given: Sequence[Any]) -> tuple[tuple[int, ir.Strides], ...]:
         arrays = enumerate([*given, *self.graph.arrays[len(given) :]])
@@ -172,6 +167,19 @@ class Executable:
         key = (id(schedule), driver, *[numbers[at] for at in inputs_used(schedule, len(numbers))])
         runners = self._runners
         return runners.get(key) or keep(runners, key, Runner(self.graph, schedule, driver, numbers))
+
+
+def _run_staged(runner: Runner, operands: Operands, numbers: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    staging = Staging(operands.arrays)
+    try:
+        results, marks = runner.run(staging.arrays, numbers, [operands.marks])
+        if staging.is_written(runner.written) or not operands.is_queued:
+            runner.driver.submit()
+            queue.raise_marked(marks[-1])
+            staging.copy_back(runner.written)
+    finally:
+        staging.release()
+    return results, marks
 
 
 def inputs_used(schedule: Schedule, count: int) -> list[int]:
@@ -227,7 +235,7 @@ class Runner:
         for at in schedule.cleared:
             arrays[at].mark = None
         marks = self._run(schedule.steps, arrays, numbers, taken)
-        return [numbers[at] for at in schedule.results], marks
+        return [*map(numbers.__getitem__, schedule.results)], marks
 
     def _run(
         self, steps: Sequence[Any], arrays: list[Any], numbers: list[Any], taken: Sequence[Iterable[Any]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -14,18 +13,19 @@ from treadle.backends.base import Bytes, Counters, Driver
 from treadle.backends.host import address_of
 from treadle.backends.registry import BACKENDS
 from treadle.errors import TierError
-from treadle.runtime import dlpack, host_arrays, queue
+from treadle.runtime import deferral, dlpack, host_arrays, queue
 from treadle.runtime.host_arrays import HostArray
+from treadle.runtime.libraries import ArrayLibrary, is_immutable, library_of
 from treadle.runtime.settings import current
 from treadle.runtime.storage import Storage
 from treadle.runtime.tiers import driver_for
 
 REMEDY = "Another library's GPU array is never copied. To let it move, pass td.resident() of it."
-_QUAD = 16
-_DEFAULT_STREAM, _NO_ORDERING = 1, -1
+QUAD = 16
+DEFAULT_STREAM, _NO_ORDERING = 1, -1
 """As DLPack numbers streams."""
 
-LIVE: weakref.WeakValueDictionary[Hashable, ForeignStorage] = weakref.WeakValueDictionary()
+LIVE: dict[Hashable, weakref.ref[ForeignStorage]] = {}
 """An array that is passed twice has one storage, so that fused calls see that they depend on each other."""
 
 
@@ -33,45 +33,25 @@ class _NoDevice(TierError, TypeError):
     """On a machine without the tier, such an array has always been a `TypeError`."""
 
 
-def _torch_stream(ordinal: int) -> int | None:
-    torch = sys.modules.get("torch")
-    if not (torch and torch.cuda.is_initialized()):
-        return None
-    return int(torch.cuda.current_stream(ordinal).cuda_stream)
-
-
-def _cupy_stream(ordinal: int) -> int | None:
-    cupy = sys.modules.get("cupy")
-    return int(cupy.cuda.get_current_stream(ordinal).ptr) if cupy else None
-
-
-_STREAM_FINDERS = {"torch": _torch_stream, "cupy": _cupy_stream}
-"""The libraries that can be asked for their current stream."""
-_IMMUTABLE = ("jax", "jaxlib")
-
-
-def current_streams(ordinal: int) -> Iterator[int]:
-    """Yields the current stream of each library that is in use and can be asked."""
-    return (stream for find in _STREAM_FINDERS.values() if (stream := find(ordinal)) is not None)
-
-
 class ForeignStorage(Storage):
     """It lasts while calls that take the array are being made. The queue watches the marks that it gets."""
 
     exposed: HostArray
-    _attended = queue.attended
+    _attended, _live = queue.attended, LIVE
+    key: Hashable = None
 
     def __init__(self, driver: Driver, array: HostArray) -> None:
         super().__init__(array.nbytes, host_arrays.row_bytes(array), is_transient=True)
         self.driver, self.exposed = driver, array
-        self.libraries: set[str | None] = set()
+        self.libraries: set[ArrayLibrary | None] = set()
+        """Those of the objects that it was passed as, with None for one that cannot be asked."""
         self.streams: set[int] = set()
         """Those that were current when a call was given the array."""
         if not array.flags.writeable:
             self.read_only_because = "it is another library's array, and that does not let it be written"
         address, layout = address_of(array), list[int]()
         # A call may use whole quads of an array of our own, beyond its end too.
-        if array.size and (not array.flags.c_contiguous or address % _QUAD or array.nbytes % _QUAD):
+        if array.size and (not array.flags.c_contiguous or address % QUAD or array.nbytes % QUAD):
             axes = array.reshape(-1) if array.flags.c_contiguous else array
             self.strides, layout = ir.Strides(axes.ndim, array.itemsize), [*axes.shape, *axes.strides]
         if array.size:
@@ -85,6 +65,8 @@ class ForeignStorage(Storage):
     def __del__(self) -> None:
         super().__del__()
         self._attended.add(self.driver)
+        if (entry := self._live.get(self.key)) and entry() in (None, self):
+            del self._live[self.key]
 
     @property
     def mark(self) -> queue.Mark | None:
@@ -121,14 +103,14 @@ class ForeignStorage(Storage):
 class _StreamsOf:
     """Finds the streams of an array's libraries. The driver holds it, so it must not hold the storage."""
 
-    def __init__(self, driver: Driver, libraries: set[str | None], streams: set[int]) -> None:
+    def __init__(self, driver: Driver, libraries: set[ArrayLibrary | None], streams: set[int]) -> None:
         assert driver.dlpack_device
         self._ordinal, self._libraries, self._streams = driver.dlpack_device[1], libraries, streams
 
     def __call__(self) -> Iterator[int | None]:
         yield from self._streams
         for library in self._libraries:
-            yield _STREAM_FINDERS[library](self._ordinal) if library else None
+            yield library.stream(self._ordinal) if library else None
 
 
 def storage_for(value: Any) -> ForeignStorage | None:
@@ -136,9 +118,10 @@ def storage_for(value: Any) -> ForeignStorage | None:
     if not callable(getattr(type(value), "__dlpack_device__", None)) or isinstance(value, np.ndarray):
         return None
     try:
-        kind, ordinal = map(int, value.__dlpack_device__())
-        tier = next((tier for tier, backend in BACKENDS.items() if kind in backend.dlpack_types), None)
-        return _storage_on(tier, ordinal, value) if tier else None
+        with deferral.unobserved():
+            kind, ordinal = map(int, value.__dlpack_device__())
+            tier = next((tier for tier, backend in BACKENDS.items() if kind in backend.dlpack_types), None)
+            return _storage_on(tier, ordinal, value) if tier else None
     except (BufferError, RuntimeError, ValueError) as error:
         if isinstance(error, TierError):
             raise
@@ -156,28 +139,29 @@ def _storage_on(tier: str, ordinal: int, value: Any) -> ForeignStorage:
             f"the array is on GPU {ordinal}, and Treadle uses GPU {driver.dlpack_device[1]}; move the array, "
             f"or call td.configure({tier}_device={ordinal})"
         )
-    packages = [each.__module__.partition(".")[0] for each in type(value).__mro__]
-    library = next((each for each in packages if each in _STREAM_FINDERS), None)
+    library = library_of(type(value))
     if hasattr(value, "resolve_neg") and (value.is_neg() or value.is_conj()):
         raise TypeError(
             "the tensor's memory does not hold its values; pass its resolve_neg() or resolve_conj()"
         )
     # A library that cannot be asked for its stream makes ours wait for the array.
-    stream = _NO_ORDERING if library else _DEFAULT_STREAM
+    stream = _NO_ORDERING if library else DEFAULT_STREAM
     try:
         capsule = value.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:
         capsule = value.__dlpack__(stream=stream)
-    array = dlpack.ghost_of(capsule, is_read_only=any(each in _IMMUTABLE for each in packages))
+    array = dlpack.ghost_of(capsule, is_read_only=is_immutable(type(value)))
     host_arrays.require_size(array.shape)
     if not array.flags.aligned:
         raise TypeError("the array's numbers do not lie at multiples of their size; pass a copy")
     key = (driver, address_of(array), array.shape, array.strides, array.dtype, array.flags.writeable)
     with queue.LOCK:
-        if not array.size or (storage := LIVE.get(key)) is None:
+        if not (entry := LIVE.get(key)) or not (storage := entry()):
             storage = ForeignStorage(driver, array)
-            LIVE[key if array.size else storage.serial] = storage
+            # An empty array overlaps nothing, not even itself.
+            storage.key = key if array.size else storage.serial
+            LIVE[storage.key] = weakref.ref(storage)
         storage.libraries.add(library)
         storage.streams.clear()
-        storage.streams.update([_STREAM_FINDERS[library](ordinal) or 0] if library else [])
+        storage.streams.update([library.stream(ordinal) or 0] if library else [])
     return storage

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from treadle.backends.base import DeviceNumber, Driver
@@ -11,6 +11,15 @@ from treadle.compiler.schedule import LaunchStep
 from treadle.runtime import queue, reports
 from treadle.runtime.queue import Mark
 from treadle.runtime.storage import Storage
+
+_MARK = attrgetter("mark")
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Returns a function that gives a list's items at these places."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 class LoadedLaunch:
@@ -38,6 +47,8 @@ class LoadedLaunch:
         self._fixed_handles: list[Any] = []
         self._moving = [(slot, slot in written, slot in step.overwritten) for slot in moving]
         self._written = [slot for slot in moving if slot in written]
+        self._calls = [(name, sites, _picker(takes), writes) for name, sites, takes, writes in step.calls]
+        self._numbers = _picker(step.numbers)
         places = {slot: at for at, slot in enumerate(moving + fixed)}
         order = [places[slot] for slot in step.buffers]
         self._arrange = None if order == list(range(len(order))) else itemgetter(*order)
@@ -45,18 +56,18 @@ class LoadedLaunch:
     def run(self, arrays: Sequence[Any], numbers: list[Any], taken: Sequence[Iterable[Any]]) -> list[Any]:
         """Launches, stores the results in `numbers`, and returns each call's mark, as `account` does."""
         driver, step = self.driver, self.step
-        queue.collect()
-        handles = []
-        for slot, writes, overwrites in self._moving:
-            valid = arrays[slot].valid
-            if len(valid) == 1 and driver in valid:
-                handles.append(valid[driver])
-            else:
-                handles.append(arrays[slot].handle_for(driver, writes, overwrites=overwrites))
+        if queue.garbage:
+            queue.collect()
+        handles = [
+            valid[driver]
+            if len(valid := arrays[slot].valid) == 1 and driver in valid
+            else arrays[slot].handle_for(driver, writes, overwrites=overwrites)
+            for slot, writes, overwrites in self._moving
+        ]
         if self._fixed:
             self._fixed_handles = self._fixed_handles or [each.handle_on(driver) for each in self._fixed]
             handles += self._fixed_handles
-        passed = [*map(numbers.__getitem__, step.numbers)]
+        passed = self._numbers(numbers)
         if DeviceNumber in map(type, passed):
             passed = [each.address if type(each) is DeviceNumber else each for each in passed]
         outcome = self.launch.run(*(self._arrange(handles) if self._arrange else handles), *passed)
@@ -73,11 +84,8 @@ class LoadedLaunch:
     ) -> list[Any]:
         """Marks what each call wrote, and returns the marks. `taken` has the marks of each call's Scalars."""
         marks: list[Mark | None] = []
-        for (name, sites, takes, writes), fault, inherited in zip(
-            self.step.calls, faults, taken, strict=False
-        ):
-            parents = [mark for slot in takes if (mark := arrays[slot].mark)]
-            marks.append(mark := queue.mark_for(name, sites, fault, [*parents, *inherited]))
+        for (name, sites, takes, writes), fault, inherited in zip(self._calls, faults, taken, strict=False):
+            marks.append(mark := queue.mark_for(name, sites, fault, {*map(_MARK, takes(arrays)), *inherited}))
             for slot in writes:
                 arrays[slot].mark = mark
         if reports.OPEN:

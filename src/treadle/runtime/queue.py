@@ -35,7 +35,11 @@ garbage: list[tuple[Driver, Allocation]] = []
 """Allocations for `collect` to release. The garbage collector may not, as it can interrupt a call."""
 attended: set[Driver] = set()
 """The drivers that `attend` must look at. While there are any, each call starts with that."""
-_watched: deque[Mark] = deque()
+watched: deque[Mark] = deque()
+"""The marks that fell on arrays which cannot carry them."""
+lent: dict[int, object] = {}
+"""By `id`, the other libraries' arrays that fast paths have taken since the drivers were last told to hold
+them. A loop that passes the same ones again and again so pays nothing for that."""
 
 
 def enlist(driver: Driver) -> Driver:
@@ -58,6 +62,10 @@ def abandon_devices(reason: str) -> bool:
 
 
 def collect() -> None:
+    if lent:
+        for driver in list(attended):
+            driver.hold(list(lent.values()))
+        lent.clear()
     while garbage:
         driver, allocation = garbage.pop()
         driver.release(allocation)
@@ -77,7 +85,8 @@ def with_room(allocate: Callable[[], T]) -> T:
 
 def on_host(numbers: Sequence[Any]) -> list[Any]:
     """Returns the numbers with every `DeviceNumber` among them read. The caller holds the lock."""
-    found = list(numbers)
+    if DeviceNumber not in map(type, found := list(numbers)):
+        return found
     for driver in {each.driver for each in found if type(each) is DeviceNumber}:
         places = [at for at, each in enumerate(found) if type(each) is DeviceNumber and each.driver is driver]
         for at, number in zip(places, driver.read_numbers([found[at] for at in places]), strict=True):
@@ -172,7 +181,7 @@ def failed_mark(error: type[Exception], message: str) -> Mark:
 
 def watch(mark: Mark, driver: Driver) -> None:
     """Has a later call raise the mark's error, since it falls on an array that cannot carry it."""
-    _watched.append(mark)
+    watched.append(mark)
     attended.add(driver)
     if failure := mark.failure or next((each.failure for each in mark._parents if each.failure), None):
         _unraised[failure.serial] = failure
@@ -185,10 +194,10 @@ def attend() -> None:
         driver.poll()
     while _unsettled and _unsettled[0].try_to_settle():
         _unsettled.popleft()
-    while _watched and _watched[0].settled:
-        if (failure := _watched.popleft().failure) and failure.serial in _unraised:
+    while watched and watched[0].settled:
+        if (failure := watched.popleft().failure) and failure.serial in _unraised:
             raise failure.error()
-    if not (_watched or garbage):
+    if not (watched or garbage):
         attended.difference_update([driver for driver in list(attended) if not driver.is_holding])
 
 
@@ -244,7 +253,7 @@ def drain() -> None:
         collect()
         while _unsettled:
             _settle_next()
-        _watched.clear()
+        watched.clear()
         if _unraised:
             raise _unraised[min(_unraised)].error()
 

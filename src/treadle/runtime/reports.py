@@ -42,6 +42,7 @@ class Report:
             first, *rest = launch.groups or [Group(names, tier, launch.workgroup, launch.indirect, None)]
             self.groups += [first._replace(why=_reasons[-1] if self.groups else None), *rest]
         self._dispatches += launch.dispatches
+        self._counts["submissions"] += launch.submissions
 
     def _timed(self, driver: Driver, launch: Launch) -> Launch:
         return launch

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.backends.base import Allocation, Driver
 from treadle.backends.host import data_of
 from treadle.backends.registry import BACKENDS, HOST
-from treadle.runtime import deferral, dlpack, foreign, queue
+from treadle.runtime import deferral, dlpack, libraries, queue
 from treadle.runtime.arguments import Composite
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.residents import Resident, storage_of
@@ -105,7 +105,7 @@ def _expose(storage: Storage, driver: Driver) -> None:
     if driver.dlpack_device:
         lease, streams = (
             _Lease(driver, own),
-            functools.partial(foreign.current_streams, driver.dlpack_device[1]),
+            functools.partial(libraries.current_streams, driver.dlpack_device[1]),
         )
         storage.allocations[driver] = borrowed = driver.borrow(own.handle, own.nbytes, lease, ())
         for each in (own, borrowed):

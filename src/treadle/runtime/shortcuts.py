@@ -22,9 +22,10 @@ from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
 from treadle.runtime import queue, reports, settings
 from treadle.runtime.arguments import Binding, Composite
 from treadle.runtime.executor import executable_of, inputs_used
-from treadle.runtime.foreign import ForeignStorage
+from treadle.runtime.foreign import DEFAULT_STREAM, QUAD, ForeignStorage
 from treadle.runtime.host_arrays import native
 from treadle.runtime.launches import LoadedLaunch
+from treadle.runtime.libraries import library_of
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, scalars_of
 from treadle.runtime.settings import Settings
@@ -72,6 +73,9 @@ class Shortcut:
             "OPEN": reports.OPEN,
             "attended": queue.attended,
             "attend": queue.attend,
+            "watch": queue.watch,
+            "watched": queue.watched,
+            "lent": queue.lent,
             "Unmarked": _Unmarked,
             "raise_marked": queue.raise_marked,
             "scalars_of": scalars_of,
@@ -115,11 +119,12 @@ def add_shortcut(
     settings: Settings,
 ) -> None:
     """Lets calls like one that has just run take the fast path, if they need nothing moved or allocated."""
-    if ForeignStorage in map(type, binding.arrays):
+    borrowed = [each for each in binding.arrays if isinstance(each, ForeignStorage)]
+    if not all(x.nbytes and x.exposed.flags.c_contiguous and None not in x.libraries for x in borrowed):
         return
     executable, args = executable_of(routine), [value for _, value in binding.pairs]
     placement = executable.placer.place(binding, settings)
-    choice = executable.choose(binding.numbers, placement.settings)
+    choice = executable.choose(binding.numbers, placement.settings, binding.arrays)
     if not choice or choice.runner.schedule.temporaries:
         return
     runner, on_host = choice.runner, [each for each in binding.arrays if isinstance(each, np.ndarray)]
@@ -133,7 +138,8 @@ def add_shortcut(
     # A call also misses if an array has no memory on the tier yet, and then there is nothing new to learn.
     if classes in shortcuts and shortcuts[classes].has(args, hit):
         return
-    source = _ShortcutSource(routine, executable.relevant, [each.name for each, _ in binding.pairs])
+    parameters = [each.name for each, _ in binding.pairs]
+    source = _ShortcutSource(routine, executable.relevant, parameters, binding.arrays)
     for (parameter, value), concrete in zip(binding.pairs, binding.types, strict=True):
         if not source.take(parameter, concrete, value):
             return
@@ -145,10 +151,23 @@ def add_shortcut(
     shortcuts[classes].add(args, hit, _test_of(guards, count) if is_guarded else None)
 
 
+def _overlaps(name: str, writes: bool, others: Sequence[tuple[str, bool]]) -> list[str]:
+    """Returns tests of whether a dense array overlaps one of the others, where either is written."""
+    return [
+        f"(p{name} < p{other} + {other}.nbytes and p{other} < p{name} + {name}.nbytes)"
+        for other, is_written in others
+        if writes or is_written
+    ]
+
+
 class _ShortcutSource:
     """Writes a shortcut's Python. Arguments are numbered, so that none of the author's text gets in."""
 
-    def __init__(self, routine: Routine, relevant: Collection[int], parameters: Sequence[str]) -> None:
+    def __init__(
+        self, routine: Routine, relevant: Collection[int], parameters: Sequence[str], arrays: Sequence[Any]
+    ) -> None:
+        self._bound = arrays
+        self._kinds: set[type] = set()
         self._routine = routine
         self._relevant = relevant
         self._parameters = parameters
@@ -165,11 +184,12 @@ class _ShortcutSource:
         self._marks: list[str] = []
         self._storages: list[tuple[str, bool]] = []
         self.host_arrays: list[tuple[str, bool]] = []
+        self._borrowed: list[tuple[str, bool]] = []
         self.constants: dict[str, Any] = {}
 
     @property
     def is_queued(self) -> bool:
-        return bool(self._marks or self._storages)
+        return bool(self._marks or self._storages or self._borrowed)
 
     def take(self, parameter: ParameterSpec, concrete: Any, value: Any) -> bool:
         """Adds the lines for the next argument. Returns False if no fast path can take such a value."""
@@ -246,16 +266,33 @@ class _ShortcutSource:
             self._before += [f"p{name} = WORDS[id({name}) // WORD]", f"s{name} = {name}.shape"]
             self._key += [f"{name}.dtype", f"s{name}"]
             self._guards.append(f"{name}.flags.num & {flags} != {flags}")
-            self._guards += (
-                f"(p{name} < p{other} + {other}.nbytes and p{other} < p{name} + {name}.nbytes)"
-                for other, is_written in self.host_arrays
-                if writes or is_written
-            )
+            self._guards += _overlaps(name, writes, self.host_arrays)
             self._handles.append(f"p{name}")
             self._arrays.append("Unmarked()")
             self.host_arrays.append((name, writes))
+        elif isinstance(self._bound[len(self._handles)], ForeignStorage) and library_of(kind):
+            self._other_librarys(name, kind, writes)
+        else:
+            return False
         self._numbers += (f"s{name}[{axis}]" for axis in range(ndim))
-        return kind in (Resident, np.ndarray)
+        return True
+
+    def _other_librarys(self, name: str, kind: type, writes: bool) -> None:
+        """Takes a dense array on the device, while its library works in the stream that the driver does."""
+        library = library_of(kind)
+        assert library
+        self.constants |= {f"describe_{name}": library.describe, f"stream_{name}": library.stream}
+        self._before.append(f"p{name}, s{name}, f{name} = describe_{name}({name})")
+        self._key += [f"f{name}", f"s{name}", f"p{name} % {QUAD}"]
+        if kind not in self._kinds:
+            self._guards.append(f"stream_{name}(driver.dlpack_device[1]) > {DEFAULT_STREAM}")
+        self._guards += _overlaps(name, writes, self._borrowed)
+        size = f"{name}.itemsize"
+        layout = f"(p{name}, {name}.nbytes // {size}, {size})"
+        self._handles.append(f"(p{name} if not (p{name} | {name}.nbytes) % {QUAD} else {layout})")
+        self._arrays.append("Unmarked()")
+        self._borrowed.append((name, writes))
+        self._kinds.add(kind)
 
     def text(self) -> str:
         def listed(items: Any) -> str:
@@ -264,8 +301,17 @@ class _ShortcutSource:
         waits = not self.is_queued or any(writes for _, writes in self.host_arrays)
         news = ["outcome[0]", "OPEN", *self._marks, *(f"{storage}.mark" for storage, _ in self._storages)]
         value = "scalars_of(result, outcome[1:], mark)" if self.is_queued else "result.build(outcome[1:])"
-        # A host array may be the memory that `td.share` has given out.
-        exposed = [f"{storage}.exposed is not None" for storage, _ in self._storages if self.host_arrays]
+        # Any array but a Resident may be the memory that `td.share` has given out.
+        exposed = [
+            f"{storage}.exposed is not None"
+            for storage, _ in self._storages
+            if self.host_arrays or self._borrowed
+        ]
+        new = " or ".join(f"id({name}) not in lent" for name, _ in self._borrowed)
+        lend = "; ".join(
+            [*(f"lent[id({name})] = {name}" for name, _ in self._borrowed), "attended.add(driver)"]
+            * bool(new)
+        )
         before = "; ".join([*self._before, "pass"])
         return f"""
 def keys({listed(self._names)}):
@@ -274,7 +320,7 @@ def keys({listed(self._names)}):
 
 def call({listed(self._names)}):
     with LOCK:
-        if attended:
+        if attended{f" and (watched or {new})" if new else ""}:
             attend()
         try:
             {before}
@@ -288,6 +334,7 @@ def call({listed(self._names)}):
             unchanged, run, driver, launch, result = hit
             if {" or ".join([*self._guards, *exposed, "not unchanged()"])}:
                 return MISS
+            {lend}
             outcome = run({listed(self._handles + self._numbers)})
         except UNFIT:
             return MISS
@@ -295,5 +342,6 @@ def call({listed(self._names)}):
         if {" or ".join(news)}:
             mark, = launch.account(outcome, ({listed(self._arrays)}), [({listed(self._marks)})])
             {"raise_marked(mark)" if waits else "pass"}
+            {"mark and watch(mark, driver)" if any(writes for _, writes in self._borrowed) else "pass"}
         return result and {value}
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -97,11 +98,12 @@ class Storage(ArrayName):
 
     def _allocation(self, driver: Driver, *, for_upload: bool = False) -> Allocation:
         if driver not in self.allocations:
-            queue.collect()
+            if queue.garbage:
+                queue.collect()
             if driver is not HOST:
                 _anchors[self.serial] = self.allocations
             self.allocations[driver] = queue.with_room(
-                lambda: driver.allocate(self.nbytes, self.itemsize, for_upload=for_upload)
+                functools.partial(driver.allocate, self.nbytes, self.itemsize, for_upload=for_upload)
             )
         return self.allocations[driver]
 

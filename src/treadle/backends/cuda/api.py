@@ -91,6 +91,7 @@ ffi.cdef("""
     int cuGraphConditionalHandleCreate(handle *, handle, handle, unsigned, unsigned);
     int cuGraphInstantiateWithFlags(handle *, handle, uint64_t);
     int cuGraphExecDestroy(handle);
+    int cuGraphExecKernelNodeSetParams_v2(handle, handle, kernel_node *);
     int cuGraphLaunch(handle, handle);
 """)
 
@@ -137,6 +138,7 @@ class DeviceContext:
         self._require(status)
         if ordinal >= (count := self._ask("int", "cuDeviceGetCount")):
             raise Declined(f"there is no CUDA device {ordinal}, since the number of visible ones is {count}")
+        self._is_alone, self._current = count == 1, ffi.new("handle *")
         self.device = device = self._ask("int", "cuDeviceGet", ordinal)
         self._require(library.cuDeviceGetName(name := ffi.new("char[256]"), len(name), device))
         self.name, self.version = ffi.string(name).decode(errors="replace"), version
@@ -167,14 +169,26 @@ class DeviceContext:
         """Calls a function in this context. A thread that had another context gets that back."""
         self.require_device()
         library = self.library
-        library.cuCtxGetCurrent(current := ffi.new("handle *"))
-        if current[0] == self.handle:
-            return int(getattr(library, name)(*arguments))
+        library.cuCtxGetCurrent(self._current)
+        if (current := self._current[0]) == self.handle:
+            status: int = getattr(library, name)(*arguments)
+            return status
         try:
             return int(library.cuCtxSetCurrent(self.handle) or getattr(library, name)(*arguments))
         finally:
-            if current[0]:
-                library.cuCtxSetCurrent(current[0])
+            if current:
+                library.cuCtxSetCurrent(current)
+
+    def hopeful(self, name: str) -> Callable[..., int]:
+        """Returns the quickest way to call a function. If that gives an error, `call` must try again.
+
+        With one device, a thread has either this context or none, and then the call fails with no harm done.
+        """
+        return getattr(self.library, name) if self._is_alone else functools.partial(self.status, name)
+
+    def enter(self) -> None:
+        """Makes it the context of a thread of our own, which may then call while the lock's holder waits."""
+        self.library.cuCtxSetCurrent(self.handle)
 
     def call(self, name: str, *arguments: Any) -> None:
         """Raises `MemoryError` or `DeviceError`."""

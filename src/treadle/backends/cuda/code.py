@@ -40,10 +40,12 @@ class KernelLaunch(NamedTuple):
     """Whether each workgroup takes tile after tile, so that `groups` is only the most that are of use."""
     is_cooperative: bool = False
     """Whether its workgroups wait for one another, and so must all fit on the device at once."""
-    table: bytes = b""
+    table: bytes | None = None
     """In a graph, its arguments after the frame's address: where its arrays are, and some constants."""
     labels: tuple[tuple[int, bool], ...] = ()
     """The label of each parallel loop that it runs, and whether the device decides that loop's size."""
+    after: tuple[int, ...] = ()
+    """The positions of the steps beside it for which it must wait."""
 
 
 class WhileNode(NamedTuple):
@@ -51,6 +53,7 @@ class WhileNode(NamedTuple):
 
     condition: int
     body: Sequence[Any]
+    after: tuple[int, ...] = ()
 
 
 class CudaCode(NamedTuple):
@@ -84,7 +87,9 @@ class CudaCode(NamedTuple):
                 largest, was_indirect = loops.get(label, (0, False))
                 loops[label] = max(largest, size), was_indirect or is_indirect
         is_indirect = any(indirect for _, indirect in loops.values())
-        return Launch(run, len(kernels), max(sizes, default=None), is_indirect, loops)
+        return Launch(
+            run, len(kernels), max(sizes, default=None), is_indirect, loops, submissions=min(len(kernels), 1)
+        )
 
 
 def kernels_in(steps: Sequence[Any]) -> Iterator[Any]:

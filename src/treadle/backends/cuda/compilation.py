@@ -15,8 +15,10 @@ from treadle.backends.cuda.emit.kernel import KernelEmitter
 from treadle.backends.cuda.emit.ptx import ptx_of
 from treadle.backends.cuda.passes import primitives
 from treadle.backends.cuda.passes.cooperative import CooperativeKernel
+from treadle.backends.cuda.passes.dependences import FENCE, MemoryUse, memory_use_of, predecessors
 from treadle.backends.cuda.passes.kernels import in_last_workgroup, loop_code, test_code
 from treadle.backends.cuda.passes.planning import CooperativePlan, KernelLowering, KernelPlan, KernelPlanner
+from treadle.backends.cuda.passes.quads import store_quads
 from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.failures import flatten_checks
 from treadle.backends.gpu.faults import FaultReporter
@@ -35,7 +37,7 @@ from treadle.symbolic import expr_of, positions_in
 from treadle.target import Target
 
 _MOST_LAUNCHES = 3
-"""Up to this many kernels cost the host less one by one than as a graph."""
+"""Up to this many kernels cost the host less if each takes the frame by value."""
 _LOCAL_BYTES = 256 << 10
 _FRAME = ir.Param("frame", ir.U64)
 
@@ -112,11 +114,22 @@ class PtxCompilation(Compilation):
                 tuple(map(expr_of, _groups(plan))),
                 strides=any(each.groups is None for each in loops),
                 is_cooperative=is_cooperative,
-                table=table[_FRAME.type.size :] if is_graph else b"",
+                table=table[_FRAME.type.size :] if is_graph else None,
                 labels=tuple((each.label, self._is_sized_on_device(each)) for each in loops),
             )
 
-        return tuple(map(step, plans))
+        orders = predecessors(map(self._memory_use, plans))
+        return tuple(step(plan)._replace(after=after) for plan, after in zip(plans, orders, strict=True))
+
+    def _memory_use(self, plan: Any) -> MemoryUse:
+        if not isinstance(plan, KernelPlan):
+            return FENCE
+        code = [x for test in plan.tests for x in test_code(test, self._conditions[test.condition])]
+        if plan.parallel:
+            code += self._lowering.outline(plan.parallel.loop.stage)
+        elif plan.serial is not None:
+            code += self._stages.serial_code(self._stages.stages[plan.serial])
+        return memory_use_of(code, {})
 
     def _is_sized_on_device(self, plan: ParallelPlan) -> bool:
         loop = self._stages.stages[plan.loop.stage].loop
@@ -173,7 +186,7 @@ class PtxCompilation(Compilation):
         function = simplify(replace(self._function, params=params, body=model.body, results=()))
         if any(isinstance(each, (ir.Check, ir.Attempt)) for each in ir.walk(function.body)):
             function = simplify(replace(function, body=flatten_checks(function.body, model.faults)))
-        function = legalise(function, target)
+        function = legalise(replace(function, body=store_quads(function.body, model.views)), target)
         used = Effects(function.body).accesses
         sources = (model.views.get(x, x) for x in used if x.space == "storage" and x not in self._regions)
         arrays = tuple(dict.fromkeys(sources))

@@ -29,8 +29,8 @@ _SEED_BYTES = 64 << 10
 
 
 class CudaAllocation(Allocation):
-    def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
-        self.address, self.nbytes = address, nbytes
+    def __init__(self, address: int, nbytes: int, capacity: int, owner: object = None) -> None:
+        self.address, self.nbytes, self.capacity = address, nbytes, capacity
         self.handle = address
         self.owner = owner
         """What keeps the memory alive, if it is another library's."""
@@ -45,7 +45,7 @@ class CudaDriver(PtxDriver):
             str(DeviceModel(context.name, context.capability, context.version)), context.capability
         )
         self.dlpack_device = (_DLPACK_CUDA, ordinal)
-        self.garbage: list[int] = []
+        self.garbage: list[tuple[int, int]] = []
         """Memory that finalisers have let go of. They may not free it, as they can interrupt a call."""
         self.dead_code: list[tuple[str, int]] = []
         """The calls that free code which is no longer used. They would block while the device is busy."""
@@ -78,16 +78,19 @@ class CudaDriver(PtxDriver):
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> CudaAllocation:
         while self.garbage:
-            self.pool.give(self.garbage.pop())
-        return CudaAllocation(self.pool.take(capacity_for(nbytes, itemsize)), nbytes)
+            self.pool.give(*self.garbage.pop())
+        capacity = capacity_for(nbytes, itemsize)
+        return CudaAllocation(self.pool.take(capacity), nbytes, capacity)
 
     def release(self, allocation: Any) -> None:
-        if self.loss:
+        if self.context.loss:
             return
-        if allocation.owner is None:
-            self.stream.among([allocation.address], self.pool.give, allocation.address)
-        else:
+        if allocation.owner is not None:
             self.stream.hold(allocation.owner)
+        elif allocation.address in self.stream.partners:
+            self.stream.among([allocation.address], self.pool.give, allocation.address, allocation.capacity)
+        else:
+            self.pool.give(allocation.address, allocation.capacity)
         if (
             (users := self.stream.partners.get(allocation.address))
             and users.pop(allocation, None)
@@ -96,7 +99,7 @@ class CudaDriver(PtxDriver):
             del self.stream.partners[allocation.address]
 
     def borrow(self, address: int, nbytes: int, owner: object, layout: Sequence[int]) -> CudaAllocation:
-        allocation = CudaAllocation(address, nbytes, owner)
+        allocation = CudaAllocation(address, nbytes, nbytes, owner)
         allocation.handle = (address, *layout) if layout else address
         return allocation
 
@@ -106,6 +109,10 @@ class CudaDriver(PtxDriver):
     def hand_over(self, stream: int | None) -> None:
         if stream is not None and stream > STREAM:
             self.stream.order(STREAM, stream)
+
+    def hold(self, owner: object) -> None:
+        if not self.loss:
+            self.stream.hold(owner)
 
     @property
     def is_holding(self) -> bool:
@@ -121,7 +128,9 @@ class CudaDriver(PtxDriver):
 
     def begin_download(self, allocation: Allocation) -> Download:
         self.copy(allocation, snapshot := self.allocate(allocation.nbytes, 0))
-        return self.transfers.later(snapshot.address, lambda: self.garbage.append(snapshot.address))
+        return self.transfers.later(
+            snapshot.address, lambda: self.garbage.append((snapshot.address, snapshot.capacity))
+        )
 
     def copy(self, source: Any, target: Any) -> None:
         if source.nbytes:
@@ -155,8 +164,6 @@ class CudaDriver(PtxDriver):
 
     def trim(self) -> None:
         self.wait()
-        # The pool learns only from this that what was freed is no longer in use.
-        self.context.call("cuStreamSynchronize", STREAM)
         self.pool.trim()
 
     def poll(self) -> None:
@@ -168,7 +175,7 @@ class CudaDriver(PtxDriver):
 
     def wait(self) -> None:
         while self.garbage:
-            self.pool.give(self.garbage.pop())
+            self.pool.give(*self.garbage.pop())
         until(self.stream.is_idle)
         self.state.settle()
         self.stream.let_go()

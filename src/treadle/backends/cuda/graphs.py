@@ -1,11 +1,11 @@
-"""A sequence of kernels and loops as a CUDA graph, which the device runs with no help from the host."""
+"""Kernels and loops as a CUDA graph, which the device runs with no help from the host."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.backends.cuda.api import COOPERATIVE, STREAM, ffi
+from treadle.backends.cuda.api import COOPERATIVE, STREAM, address_of, ffi
 from treadle.backends.cuda.code import WhileNode
 from treadle.backends.cuda.modules import LoadedKernel
 from treadle.locks import uninterrupted
@@ -21,68 +21,84 @@ class SizedKernel(NamedTuple):
     groups: Sequence[int]
     workgroup: Sequence[int]
     cooperates: bool
-    table: bytes
+    table: bytes | None
+    after: tuple[int, ...]
     label: int | None
 
 
 class ExecutableGraph:
-    """Its kernels read their arguments from a frame in device memory, so a launch changes no node.
+    """`frame` is the host's copy of the arguments. Each loop's handle is put in `conditions`, for that.
 
-    It puts the handle of each loop's condition in `conditions`, for the frame.
+    Kernels that have tables read the frame from device memory, so that a launch changes no node.
     """
 
-    _frame = _executable = 0
+    _address = _root = _executable = 0
 
-    def __init__(
-        self, driver: CudaDriver, steps: Sequence[Any], frame_bytes: int, conditions: list[int]
-    ) -> None:
+    def __init__(self, driver: CudaDriver, steps: Sequence[Any], frame: Any, conditions: list[int]) -> None:
         self._driver, self._context, self._steps = driver, driver.context, steps
-        self._frame_bytes, self._conditions = frame_bytes, conditions
+        self._frame, self._conditions = frame, conditions
+        self._bytes, self._sent, self._on_host = ffi.buffer(frame), b"", address_of(frame)
         self._tables: dict[bytes, Any] = {}
+        self._copies: list[tuple[int, Any, Any]] = []
+        """The nodes that take the frame by value, each with its description and what keeps that alive."""
+        names = ("cuMemcpyHtoDAsync_v2", "cuGraphExecKernelNodeSetParams_v2", "cuGraphLaunch")
+        self._upload, self._update, self._launch = map(self._context.hopeful, names)
         self._instantiate()
 
     def __del__(self) -> None:
-        self._driver.garbage += [self._frame] * bool(self._frame)
-        self._driver.dead_code += [("cuGraphExecDestroy", self._executable)] * bool(self._executable)
+        made = {"cuGraphExecDestroy": self._executable, "cuGraphDestroy": self._root}
+        self._driver.dead_code += [pair for pair in made.items() if pair[1]]
+        self._driver.garbage += [(self._address, len(self._frame))] * bool(self._address)
 
     @uninterrupted
     def _instantiate(self) -> None:
-        self._frame = self._driver.pool.take(self._frame_bytes)
-        root = self._context.make("cuGraphCreate", 0)
-        try:
-            self._add(root, root, self._steps)
-            self._executable = self._context.make("cuGraphInstantiateWithFlags", root, 0)
-        finally:
-            self._context.status("cuGraphDestroy", root)
+        self._root = self._context.make("cuGraphCreate", 0)
+        self._add(self._root, self._steps)
+        self._executable = self._context.make("cuGraphInstantiateWithFlags", self._root, 0)
 
-    def arguments(self, step: SizedKernel) -> Any:
+    def argument(self, step: SizedKernel) -> Any:
         """Returns what a kernel takes by value, which lives as long as the graph does."""
+        if step.table is None:
+            return self._frame
+        self._address = self._address or self._driver.pool.take(len(self._frame))
         if step.table not in self._tables:
-            self._tables[step.table] = ffi.new("char[]", self._frame.to_bytes(8, "little") + step.table)
+            self._tables[step.table] = ffi.new("char[]", self._address.to_bytes(8, "little") + step.table)
         return self._tables[step.table]
 
-    def _add(self, root: int, graph: int, steps: Sequence[Any]) -> None:
-        context, previous = self._context, list[int]()
+    def _add(self, graph: int, steps: Sequence[Any]) -> None:
+        context, nodes = self._context, list[int]()
         for step in steps:
             if isinstance(step, WhileNode):
-                condition = context.make("cuGraphConditionalHandleCreate", root, context.handle, 0, 0)
+                condition = context.make("cuGraphConditionalHandleCreate", self._root, context.handle, 0, 0)
                 self._conditions[step.condition] = condition
                 loop = {"condition": condition, "type": _WHILE, "size": 1, "context": context.handle}
                 node = ffi.new("graph_node *", {"type": _CONDITIONAL_NODE, "loop": loop})
             else:
-                arguments = ffi.new("void *[1]", [self.arguments(step)])
+                arguments = ffi.new("void *[1]", [self.argument(step)])
                 kernel = [step.kernel.function, step.groups, step.workgroup, 0, arguments]
                 node = ffi.new("graph_node *", {"type": _KERNEL_NODE, "kernel": kernel})
-            previous = [context.make("cuGraphAddNode", graph, previous or ffi.NULL, len(previous), node)]
+            after = [nodes[at] for at in step.after]
+            nodes.append(context.make("cuGraphAddNode", graph, after or ffi.NULL, len(after), node))
             if isinstance(step, WhileNode):
-                self._add(root, node.loop.bodies[0], step.body)
-            elif step.cooperates:
-                context.call("cuGraphKernelNodeSetAttribute", *previous, COOPERATIVE, ffi.new("int[16]", [1]))
+                self._add(node.loop.bodies[0], step.body)
+                continue
+            if step.cooperates:
+                context.call("cuGraphKernelNodeSetAttribute", nodes[-1], COOPERATIVE, ffi.new("int[16]", [1]))
+            if step.table is None:
+                self._copies.append((nodes[-1], ffi.addressof(node.kernel), (node, arguments)))
 
-    def send(self, frame: int) -> None:
-        """Copies the frame at this address of the host to the device."""
-        self._context.call("cuMemcpyHtoDAsync_v2", self._frame, frame, self._frame_bytes, STREAM)
+    def send(self) -> None:
+        """Hands the frame to the kernels."""
+        executable, now, self._sent = self._executable, self._bytes[:], b""
+        if self._address and self._upload(self._address, self._on_host, len(now), STREAM):
+            self._context.call("cuMemcpyHtoDAsync_v2", self._address, self._on_host, len(now), STREAM)
+        for node, description, _ in self._copies:
+            if self._update(executable, node, description):
+                self._context.call("cuGraphExecKernelNodeSetParams_v2", executable, node, description)
+        self._sent = now
 
-    def launch(self, frame: int) -> None:
-        self.send(frame)
-        self._context.call("cuGraphLaunch", self._executable, STREAM)
+    def launch(self) -> None:
+        if self._bytes[:] != self._sent:
+            self.send()
+        if self._launch(self._executable, STREAM):
+            self._context.call("cuGraphLaunch", self._executable, STREAM)

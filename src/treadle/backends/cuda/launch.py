@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.backends.base import WHOLE_LOOP, Counters, Launch
-from treadle.backends.cuda.api import COOPERATIVE, STREAM, address_of, ffi
+from treadle.backends.base import WHOLE_LOOP, Launch
+from treadle.backends.cuda.api import COOPERATIVE, STREAM, ffi
 from treadle.backends.cuda.code import CudaCode, KernelLaunch, WhileNode
 from treadle.backends.cuda.graphs import ExecutableGraph, SizedKernel
 from treadle.errors import Declined
@@ -17,7 +19,11 @@ from treadle.symbolic import evaluate
 
 if TYPE_CHECKING:
     from treadle.backends.cuda.driver import CudaDriver
+    from treadle.backends.cuda.timestamps import EventTimer
 
+_ADDRESS = operator.attrgetter("address")
+_WARM = 32
+"""After this many runs, kernels that were launched one by one become a graph, which costs the host less."""
 _WAVES = 4
 """A striding kernel gets this many times the workgroups that run at once, which evens uneven tiles out."""
 _COOPERATING_PER_MULTIPROCESSOR = 2
@@ -38,17 +44,21 @@ class LoadedKernels:
             max((evaluate(each, numbers) for each in code.partial_bytes), default=0)
         )
         steps, conditions = self._sized(code.steps, numbers), [0] * code.conditions
-        parts: list[tuple[int | None, Callable[[], None]]]
+        if driver.timer:
+            return code.launch(self._runner(self._timed(driver.timer, steps, conditions), conditions))
         if code.is_graph:
-            graph = ExecutableGraph(driver, steps, self._layout.size, conditions)
-            parts = [(WHOLE_LOOP, functools.partial(graph.launch, address_of(self._frame)))]
-            if driver.timer and WhileNode not in map(type, steps):
-                parts = [(None, functools.partial(graph.send, address_of(self._frame)))]
-                parts += ((each.label, self._launcher(each, graph.arguments(each))) for each in steps)
-        else:
-            parts = [(each.label, self._launcher(each, self._frame)) for each in steps]
-        enqueuers = [driver.timer.timed(*part) if driver.timer else part[1] for part in parts]
-        return code.launch(self._runner(enqueuers, conditions))
+            graph = ExecutableGraph(driver, steps, self._frame, conditions)
+            return code.launch(self._runner(graph.launch, conditions))
+        one_by_one = _in_turn([self._launcher(each, self._frame) for each in steps])
+        as_graph = functools.partial(ExecutableGraph, driver, steps, self._frame, conditions)
+        return code.launch(self._runner(one_by_one, conditions, as_graph if steps else None))
+
+    def _timed(self, timer: EventTimer, steps: list[Any], conditions: list[int]) -> Callable[[], None]:
+        graph = ExecutableGraph(self._driver, steps, self._frame, conditions)
+        if WhileNode in map(type, steps):
+            return timer.timed(WHOLE_LOOP, graph.launch)
+        kernels = (timer.timed(each.label, self._launcher(each, graph.argument(each))) for each in steps)
+        return _in_turn([graph.send, *kernels])
 
     def _sized(self, steps: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
         return [
@@ -70,7 +80,7 @@ class LoadedKernels:
             groups[0] = min(groups[0], most if step.is_cooperative else _WAVES * capacity)
         label = WHOLE_LOOP if step.is_cooperative else next((label for label, _ in step.labels), None)
         cooperates = step.is_cooperative and groups[0] > 1
-        return SizedKernel(kernel, groups, step.workgroup, cooperates, step.table, label)
+        return SizedKernel(kernel, groups, step.workgroup, cooperates, step.table, step.after, label)
 
     def _launcher(self, step: SizedKernel, argument: Any) -> Callable[[], None]:
         context, function = self._driver.context, step.kernel.function
@@ -78,45 +88,54 @@ class LoadedKernels:
         config = ffi.new(
             "launch_config *", [step.groups, step.workgroup, 0, STREAM, attribute, step.cooperates]
         )
-        arguments, launch, null = ffi.new("void *[1]", [argument]), context.library.cuLaunchKernelEx, ffi.NULL
+        arguments, launch, null = (
+            ffi.new("void *[1]", [argument]),
+            context.hopeful("cuLaunchKernelEx"),
+            ffi.NULL,
+        )
 
         def enqueue(kept: object = (attribute, argument, step)) -> None:
-            # The thread mostly has the right context. If not, the launch fails with no harm done.
             if launch(config, function, arguments, null):
                 context.call("cuLaunchKernelEx", config, function, arguments, null)
 
         return enqueue
 
-    def _runner(self, enqueuers: Sequence[Callable[[], None]], conditions: list[int]) -> Callable[..., Any]:
+    def _runner(
+        self,
+        enqueue: Callable[[], None],
+        conditions: list[int],
+        as_graph: Callable[[], ExecutableGraph] | None = None,
+    ) -> Callable[..., Any]:
         """This is the hottest path there is, so whatever can be is looked up beforehand."""
         code, stream, state = self._code, self._driver.stream, self._driver.state
-        pack, frame, own = self._layout.pack_into, ffi.buffer(self._frame), state.addresses
+        pack, own = functools.partial(self._layout.pack_into, ffi.buffer(self._frame), 0), state.addresses
         faults, result_types, sound, partners = code.faults, code.results, (0,) * code.calls, stream.partners
+        is_plain, cold_runs, one_by_one = not (faults or result_types), itertools.count(), enqueue
 
-        def enqueue_all() -> None:
-            for enqueue in enqueuers:
-                enqueue()
+        def warm_up() -> None:
+            nonlocal enqueue
+            if as_graph and next(cold_runs) >= _WARM:
+                enqueue = as_graph().launch
+            one_by_one()
 
-        enqueue = enqueuers[0] if len(enqueuers) == 1 else enqueue_all
+        enqueue = warm_up if as_graph else enqueue
 
-        def run(*passed: Any, kept: object = self) -> tuple[Any, ...]:
-            outcome: tuple[Any, ...] = sound
-            tag = 0
-            if result_types:
-                results, tag = state.new_numbers(result_types)
-                passed += tuple([result.address for result in results])
-                outcome += tuple(results)
+        def prepare(passed: tuple[Any, ...]) -> tuple[Any, ...]:
+            results, tag = state.new_numbers(result_types) if result_types else ((), 0)
             if faults:
                 state.make_room(faults)
-            pack(frame, 0, *passed, state.next_fault, tag, *own, *conditions)
-            if faults:
-                # The note comes before the launch, so that no later call is misled if Ctrl-C falls between.
-                outcome = state.expect(len(sound), faults) + outcome[len(sound) :]
+            pack(*passed, *map(_ADDRESS, results), state.next_fault if faults else 0, tag, *own, *conditions)
+            # The note comes before the launch, so that no later call is misled if Ctrl-C falls between.
+            return *(state.expect(len(sound), faults) if faults else sound), *results
+
+        def run(*passed: Any, kept: object = self) -> tuple[Any, ...]:
+            if is_plain:
+                pack(*passed, 0, 0, *own, *conditions)
+            outcome = sound if is_plain else prepare(passed)
             if partners:
                 stream.among(passed, enqueue)
             else:
                 enqueue()
-            Counters.submissions += 1
             return outcome
 
         def run_strided(*passed: Any) -> tuple[Any, ...]:
@@ -125,3 +144,11 @@ class LoadedKernels:
             )
 
         return run_strided if code.strided else run
+
+
+def _in_turn(enqueuers: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    def enqueue_all() -> None:
+        for enqueue in enqueuers:
+            enqueue()
+
+    return enqueuers[0] if len(enqueuers) == 1 else enqueue_all

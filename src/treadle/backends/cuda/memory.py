@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from treadle.backends.base import Bytes
@@ -10,6 +12,7 @@ from treadle.backends.cuda.api import STREAM, DeviceContext, ffi
 _RELEASE_THRESHOLD = 4
 _KEPT_SHARE = 16
 """The pool keeps up to this fraction of the device for reuse. The rest goes back, for other libraries."""
+_SPARE_BYTES, _LARGEST_SPARE, _SMALLEST_CHARGE = 128 << 20, 16 << 20, 32 << 10
 _PORTABLE_AND_MAPPED = 3
 
 
@@ -18,6 +21,9 @@ class DevicePool:
 
     def __init__(self, context: DeviceContext) -> None:
         self._context, self._pool = context, 0
+        self._spare: dict[int, list[int]] = {}
+        """Small blocks by their size. The driver's own pool takes as long for one as a launch does."""
+        self._spare_bytes = 0
         # Some virtual GPUs, and Windows' TCC mode, have no pools. Freeing then waits for the device.
         if context.has_pools:
             properties = ffi.new(
@@ -30,6 +36,9 @@ class DevicePool:
     def take(self, nbytes: int) -> int:
         """Raises `MemoryError`."""
         context = self._context
+        if spare := self._spare.get(nbytes):
+            self._spare_bytes -= max(nbytes, _SMALLEST_CHARGE)
+            return spare.pop()
         if nbytes > context.memory_bytes:
             raise MemoryError(
                 f"{nbytes:,} bytes are more than the {context.memory_bytes:,} of {context.name}"
@@ -38,14 +47,32 @@ class DevicePool:
             return context.make("cuMemAllocFromPoolAsync", nbytes, self._pool, STREAM)
         return context.make("cuMemAlloc_v2", nbytes)
 
-    def give(self, address: int) -> None:
+    def give(self, address: int, nbytes: int) -> None:
+        if nbytes > _LARGEST_SPARE:
+            self._free(address)
+            return
+        if self._spare_bytes > _SPARE_BYTES:
+            self._free_spare()
+        self._spare_bytes += max(nbytes, _SMALLEST_CHARGE)
+        self._spare.setdefault(nbytes, []).append(address)
+
+    def _free(self, address: int) -> None:
         if self._pool:
             self._context.call("cuMemFreeAsync", address, STREAM)
         else:
             self._context.call("cuMemFree_v2", address)
 
+    def _free_spare(self) -> None:
+        spare, self._spare, self._spare_bytes = self._spare, {}, 0
+        for address in itertools.chain.from_iterable(spare.values()):
+            self._free(address)
+
     def trim(self) -> None:
+        """Gives all free memory back to the device, which must be idle."""
+        self._free_spare()
         if self._pool:
+            # The pool learns only from this that what was freed is no longer in use.
+            self._context.call("cuStreamSynchronize", STREAM)
             self._context.call("cuMemPoolTrimTo", self._pool, 0)
 
 

@@ -63,7 +63,7 @@ class KernelLoader:
             return list(map(self._compile, modules))
         from concurrent.futures import ThreadPoolExecutor
 
-        with ThreadPoolExecutor(thread_count(), "treadle-compile") as pool:
+        with ThreadPoolExecutor(thread_count(), "treadle-compile", self._context.enter) as pool:
             return list(pool.map(self._compile, modules))
 
     def _compile(self, ptx: str) -> bytes:

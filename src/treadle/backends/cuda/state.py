@@ -65,7 +65,7 @@ class DeviceState:
             pinned.data[: len(old.data)] = old.data
             nbytes = 4 * (before + self._number_words)
             driver.context.call("cuMemcpyDtoDAsync_v2", state, self.addresses[0], nbytes, STREAM)
-            driver.pool.give(self.addresses[0])
+            driver.pool.give(self.addresses[0], nbytes)
             old.free()
         self._pinned, self._number_words, self._mirror = pinned, number_words, pinned.data.data.cast("Q")
         self.addresses[::2] = state, pinned.on_device
@@ -73,9 +73,9 @@ class DeviceState:
     @uninterrupted
     def reserve_partials(self, nbytes: int) -> None:
         if nbytes > self._partial_bytes:
-            old, capacity = self.addresses[1], 1 << (nbytes - 1).bit_length()
+            old, capacity = (self.addresses[1], self._partial_bytes), 1 << (nbytes - 1).bit_length()
             self.addresses[1], self._partial_bytes = self._driver.pool.take(capacity), capacity
-            self._driver.pool.give(old)
+            self._driver.pool.give(*old)
 
     def new_numbers(self, types: Sequence[ir.ScalarType]) -> tuple[list[DeviceNumber], int]:
         """Returns places for a launch's results, and the tag with which it must write them."""
@@ -118,7 +118,7 @@ class DeviceState:
             self._driver.wait()
 
     def expect(self, calls: int, layout: FaultLayout) -> tuple[PendingFault, ...]:
-        faults, start = tuple([PendingFault(self._driver) for _ in range(calls)]), self.next_fault
+        faults, start = tuple(map(PendingFault, [self._driver] * calls)), self.next_fault
         self.next_fault = start + max(layout.words, _FEWEST_FAULT_WORDS)
         self._expected.append((faults, start, layout))
         return faults

@@ -74,3 +74,24 @@ def store(view: ir.Buffer, index: ir.Value, value: ir.Value) -> ir.Store:
 def atomic(view: ir.Buffer, index: ir.Value, operation: str, *operands: ir.Value) -> ir.Atomic:
     assert view.unit
     return ir.Atomic(view, (index,), ir.ZERO, view.unit, operation, operands)
+
+
+def quads_in(body: ir.Block) -> dict[ir.Store, list[ir.Store]]:
+    """Returns each run of four stores that together fill 16 aligned bytes of an element, by its first."""
+    blocks = (body, *(inner for statement in ir.walk(body) for inner in ir.blocks(statement)))
+    return {run[0]: run for block in blocks for at in range(len(block)) if (run := _quad_at(block, at))}
+
+
+def _quad_at(block: ir.Block, position: int) -> list[ir.Store] | None:
+    """Returns the four stores that start here, if together they fill 16 aligned bytes."""
+    run = [each for each in block[position : position + 4] if isinstance(each, ir.Store)]
+    if len(run) < 4 or (start := ir.number_of(run[0].offset)) is None or start % 16:
+        return None
+    place = (run[0].buffer, run[0].indices)
+    fills = all(
+        (each.buffer, each.indices) == place
+        and each.storage.size == 4
+        and ir.number_of(each.offset) == start + 4 * lane
+        for lane, each in enumerate(run)
+    )
+    return run if fills else None

@@ -33,30 +33,10 @@ def arena_in_scalars(block: ir.Block, arena: ir.Buffer) -> ir.Block:
     return _WordLowerer(block, {**others, memory.SCALARS: arena}).block(block)
 
 
-def _quad_at(block: ir.Block, position: int) -> list[ir.Store] | None:
-    """Returns the four stores that start here, if together they fill 16 aligned bytes."""
-    run = [each for each in block[position : position + 4] if isinstance(each, ir.Store)]
-    if len(run) < 4 or (start := ir.number_of(run[0].offset)) is None or start % 16:
-        return None
-    place = (run[0].buffer, run[0].indices)
-    fills = all(
-        (each.buffer, each.indices) == place
-        and each.storage.size == 4
-        and ir.number_of(each.offset) == start + 4 * lane
-        for lane, each in enumerate(run)
-    )
-    return run if fills else None
-
-
 class _WordLowerer(ir.Rewriter):
     def __init__(self, body: ir.Block, views: Views) -> None:
         super().__init__()
-        self._quads = {
-            run[0]: run
-            for block in (body, *(inner for statement in ir.walk(body) for inner in ir.blocks(statement)))
-            for position in range(len(block))
-            if (run := _quad_at(block, position))
-        }
+        self._quads = words.quads_in(body)
         self._in_quads = {each for run in self._quads.values() for each in run}
         self._left_alone = set(views)
         # A binding has one type, so a load beside the accesses that are already lowered shares their view.

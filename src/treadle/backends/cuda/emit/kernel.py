@@ -19,6 +19,7 @@ from treadle.backends.llvm.operations import divide_by_root
 from treadle.ir.schedule import schedule
 
 _REGISTERS = {"local_id": "tid", "group_id": "ctaid", "group_count": "nctaid"}
+_LONG_LOOP = 32
 _MOST_UNROLLED = 16384
 """The most statements to which a loop is unrolled so that a local array can live in registers, and a
 shared one be reached with no arithmetic."""
@@ -73,10 +74,7 @@ class KernelEmitter:
         lines.append("attributes #0 = { convergent nounwind }")
         kinds = (f'!{{!"memory {tag}", !{{!"any"}}, i64 0}}' for tag in memory.tags.values())
         lines += (f"!{tag} = !{{{kind}, {kind}, i64 0}}" for tag, kind in enumerate(kinds))
-        lines += (
-            f'{loop} = distinct !{{{loop}, !{{!"llvm.loop.unroll.{how}"}}}}'
-            for loop, how in self._unrolling.items()
-        )
+        lines += (f"{loop} = distinct !{{{loop}, !{{{how}}}}}" for loop, how in self._unrolling.items())
         bound = f"!{len(memory.tags)}"
         lines.append(f'{bound} = !{{ptr {name}, !"maxntidx", i32 {math.prod(self._workgroup)}}}')
         lines.append(f"!nvvm.annotations = !{{{bound}}}\n")
@@ -161,10 +159,9 @@ class KernelEmitter:
 
     def _loop(self, loop: ir.For | ir.Loop, bounds: list[Term]) -> None:
         code, metadata = self._code, ""
-        if is_report(loop) or (_unrolled_size(loop) <= _MOST_UNROLLED and _indexes_on_chip(loop)):
+        if unrolling := _unrolling(loop):
             # These are numbered far past the memories' metadata, whose count is not known yet.
-            name = f"!{1_000_000 + len(self._unrolling)}"
-            self._unrolling[name] = "disable" if is_report(loop) else "full"
+            self._unrolling[name := f"!{1_000_000 + len(self._unrolling)}"] = unrolling
             metadata = f", !llvm.loop {name}"
         counter, onward = code.cell_of(bounds[0]) if bounds else None, code.label()
         with code.repeat(metadata) as end:
@@ -177,6 +174,18 @@ class KernelEmitter:
             code.start(onward)
             if counter:
                 code.set(counter, code.op("add", index, 1))
+
+
+def _unrolling(loop: ir.For | ir.Loop) -> str | None:
+    """Returns the metadata that overrides LLVM's own choice, if any should."""
+    if is_report(loop):
+        return '!"llvm.loop.unroll.disable"'
+    if (size := _unrolled_size(loop)) <= _MOST_UNROLLED and _indexes_on_chip(loop):
+        return '!"llvm.loop.unroll.full"'
+    loads = sum(isinstance(x, ir.Load) and x.buffer.space == "storage" for x in loop.body)
+    # With every load of a long loop under way at once, few workgroups would find room for their registers.
+    is_long = size < math.inf and loads and size > _LONG_LOOP * _unrolled_size(ir.If(ir.TRUE, loop.body))
+    return '!"llvm.loop.unroll.count", i32 4' if is_long else None
 
 
 def _unrolled_size(statement: ir.Statement) -> float:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.cuda.code import ARRIVALS
+from treadle.backends.cuda.passes.dependences import MemoryUse, memory_use_of
 from treadle.backends.cuda.passes.kernels import loop_code
 from treadle.backends.cuda.passes.planning import WARP
 from treadle.backends.cuda.passes.primitives import (
@@ -25,7 +26,6 @@ from treadle.backends.cuda.passes.primitives import (
     Region,
     Releasing,
     counter,
-    memory_of,
 )
 from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.failures import Reporter
@@ -40,24 +40,11 @@ from treadle.compiler.analysis.effects import Effects
 _IS_LEADER = IS_FIRST_INVOCATION & ir.op("eq", GROUP_ID, 0)
 
 
-class _Uses(NamedTuple):
-    """The device memory that some code reads and writes."""
-
-    read: frozenset[ir.Buffer] = frozenset()
-    written: frozenset[ir.Buffer] = frozenset()
-
-    def joined(self, other: _Uses) -> _Uses:
-        return _Uses(self.read | other.read, self.written | other.written)
-
-    def conflicts_with(self, later: _Uses) -> bool:
-        return bool(self.written & (later.read | later.written) or self.read & later.written)
-
-
 class _Phase(NamedTuple):
     """Code that needs no barrier within it."""
 
     code: ir.Block
-    uses: _Uses
+    uses: MemoryUse
 
 
 class _Repetition(NamedTuple):
@@ -84,7 +71,7 @@ class CooperativeKernel:
         """Returns the code for the loop that starts at the end of this stage."""
         loop = self._repetition(first, iter(range(first + 1, len(self._stages.stages))))
         variables, assigned = self._registers.variables, self._registers.assigned
-        return self._with_barriers([self._fetch(variables), loop, self._publish(assigned)], _Uses())[0]
+        return self._with_barriers([self._fetch(variables), loop, self._publish(assigned)], MemoryUse())[0]
 
     def _repetition(self, first: int, following: Iterator[int]) -> _Repetition:
         body: list[_Phase | _Repetition] = []
@@ -103,13 +90,8 @@ class CooperativeKernel:
         return _Repetition(enter.count, running, body)
 
     def _phase(self, code: ir.Block) -> _Phase:
-        effects = Effects(code := self._registers.block(code))
-        shared = {x: memory_of(x, self._views) for x in effects.accesses if x.space == "storage"}
-        # What is left in `SCALARS` are arguments, which nothing writes.
-        shared.pop(memory.SCALARS, None)
-        written = {shared[x] for x in effects.written if x in shared}
-        written |= {memory.FAULTS} if effects.can_fail else set()
-        return _Phase(code, _Uses(frozenset(shared.values()), frozenset(written)))
+        code = self._registers.block(code)
+        return _Phase(code, memory_use_of(code, self._views))
 
     def _serial(self, code: ir.Block) -> list[_Phase]:
         """Code that writes memory must run only once. The others then get the numbers that it has changed."""
@@ -148,7 +130,9 @@ class CooperativeKernel:
         ending = self._stages.fetch(ending + self._stages.store_reductions(stage, root))
         return [self._phase(moved.block(code)), self._phase(moved.block(ending))]
 
-    def _with_barriers(self, items: Sequence[_Phase | _Repetition], since: _Uses) -> tuple[ir.Block, _Uses]:
+    def _with_barriers(
+        self, items: Sequence[_Phase | _Repetition], since: MemoryUse
+    ) -> tuple[ir.Block, MemoryUse]:
         """`since` is what may have been used since the last barrier. The same is returned for the end."""
         code: ir.Block = []
         for item in items:
@@ -162,7 +146,7 @@ class CooperativeKernel:
                 code.append(ir.For(ir.Slot("trip", ir.I32), ir.ZERO, trips, ir.ONE, test + body))
                 continue
             if since.conflicts_with(item.uses):
-                code, since = code + _grid_barrier(), _Uses()
+                code, since = code + _grid_barrier(), MemoryUse()
             code, since = code + item.code, since.joined(item.uses)
         return code, since
 
