@@ -43,6 +43,8 @@ class Target(NamedTuple):
     texture_side: int = 8192
     groups_per_axis: int = 65535
     shared_bytes: int = 16384
+    registers: int = 128
+    """How many 32-bit registers an invocation can count on."""
     subgroup_size: int = 1
     """1 where there are no subgroup operations, or where the size may differ between shaders."""
 

@@ -42,6 +42,25 @@ def test_a_reduction_ends_in_the_kernel_that_makes_it():
     assert total.source("cuda").startswith("// kernel 1 of 1\n")
 
 
+def test_no_store_takes_the_low_bits_of_a_wider_register():
+    @td.kernel
+    def low_bits(x: Array[td.f64], words: Array[td.u32], octets: Array[td.u8]):
+        words[0] = td.u32(td.bitcast(x[0] + 1.0, td.u64))
+        octets[0] = td.u8(td.bitcast(f32(x[1]) + 1.0, td.u32))
+
+    text = low_bits.source("cuda")
+    assert len(re.findall(r"st\.global\.[bu](8|32)", text)) >= 2
+    assert not re.search(r"st\.\S+(32\s+\[.*\], %rd|8\s+\[.*\], %rd?)\d", text)
+
+
+def test_a_negation_is_hidden_from_the_assembler():
+    @td.kernel
+    def largest(x: Array[td.i32]):
+        x[0] = max(x[1], -x[2], x[3] * -4096)
+
+    assert "max.s32" in (text := largest.source("cuda")) and "neg.s32" not in text
+
+
 def test_an_authors_name_stays_out_of_the_code():
     def θ(x: Array[f32]):
         x[0] = 1.0

@@ -332,6 +332,18 @@ def test_a_negation_survives_a_chain_of_extremes(tier, dtype):
     assert_same(apply_all(functions, dtype, x, y), np.array(expected, dtype))
 
 
+def test_a_narrow_store_takes_the_low_bits_of_a_float(compute_tier):
+    @td.kernel
+    def low_bits(x: Array[f64], words: Array[u32], octets: Array[td.u8]) -> None:
+        for i in range(len(x) // 2):
+            words[2 * i] = u32(td.bitcast(x[i] + 0.1, u64))
+            octets[2 * i] = td.u8(td.bitcast(f32(x[i]) + 0.1, u32))
+
+    low_bits(x := np.arange(8.0), words := np.zeros(8, u32), octets := np.zeros(8, np.uint8))
+    assert words[::2].tolist() == (x[:4] + 0.1).view(u64).astype(u32).tolist()
+    assert octets[::2].tolist() == (f32(x[:4]) + f32(0.1)).view(u32).astype(np.uint8).tolist()
+
+
 @pytest.mark.parametrize("whole", [int, i64])
 def test_a_local_array_survives_a_64_bit_division(compute_tier, whole):
     @td.kernel

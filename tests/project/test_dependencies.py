@@ -68,8 +68,7 @@ def test_what_is_imported_is_declared(folder, extras, optional):
 
 
 def test_what_every_user_installs_is_used():
-    # drivers/webgpu/native.py reaches cffi through wgpu's objects.
-    assert declared() - imported("src") == {"cffi"}
+    assert declared() <= imported("src")
 
 
 def test_every_dependency_has_one_floor():

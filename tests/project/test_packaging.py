@@ -76,6 +76,7 @@ def test_with_no_gpu_libraries_the_cpu_tier_works_in_silence(absent, tmp_path):
     nothing = str(tmp_path / "absent.json")
     hidden = dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_FILENAMES"], nothing)
     hidden |= {"WGPU_LIB_PATH": nothing} if absent == "wgpu's library" else {}
+    hidden["CUDA_VISIBLE_DEVICES"] = ""
     packages = ["wgpu", "moderngl", "glcontext"] if absent == "packages" else []
     done = run_script(tmp_path, BARE.replace("ABSENT", str(packages)), **hidden)
     assert (done.stdout, done.stderr) == ("6.0 cpu\n", "")

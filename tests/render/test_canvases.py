@@ -128,6 +128,7 @@ def test_the_first_draw_fixes_the_tier_whatever_is_preferred():
     canvas.clear()
     assert canvas.tier is None
     hardware = [each.tier for each in td.adapters() if each.available and not each.software]
+    hardware = [tier for tier in hardware if tier != "cuda"]
     with td.using(prefer=["webgl2"]), td.trace() as report:
         solid.draw(canvas, vec4(1.0))
     assert canvas.tier == report.tier == hardware[0]

@@ -317,8 +317,8 @@ class Backend(ABC):
     """Whether a forked child can use the tier although its parent has opened a GPU."""
     has_workgroups = False
     """Whether it runs entries with shared memory and barriers."""
-    registers = 128
-    """How many 32-bit registers an invocation can count on, on any of the tier's devices."""
+    registers = Target().registers
+    """That of the target of each of its devices."""
     has_ordinals = False
     """Whether the user chooses among its devices by number."""
     draws = True

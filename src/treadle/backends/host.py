@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
 import weakref
@@ -14,8 +15,9 @@ import numpy as np
 
 from treadle.backends.base import Allocation, Bytes
 
-_MAX_THREADS, _MOST_COPYING_THREADS = 1024, 8
-_PIECE_BYTES = 1 << 20
+_MAX_THREADS, _MOST_COPYING_THREADS = 1024, 16
+_PIECE_BYTES = 2 << 20
+"""The size of a huge page. Threads that touch a new one together must wait for each other."""
 _ALIGNMENT = 64
 """Allocations start on a cache line, since a vector access that straddles two costs twice as much."""
 _RECYCLED_SIZES = range(1 << 17, 17 << 20)
@@ -97,11 +99,12 @@ def copy_bytes(target: Bytes, source: Bytes) -> None:
         target[:] = source
         return
     pool, count = _helpers(os.getpid())
-    size = max(-(-len(source) // count), _PIECE_BYTES)
+    size = -(-len(source) // (count * _PIECE_BYTES)) * _PIECE_BYTES
+    cuts = [0, *range(size - address_of(target) % _PIECE_BYTES, len(source), size), len(source)]
     started = []
     try:
-        for start in reversed(range(0, len(source), size)):
-            piece = slice(start, start + size)
+        for start, stop in reversed(list(itertools.pairwise(cuts))):
+            piece = slice(start, stop)
             try:
                 started += [pool.submit(target.__setitem__, piece, source[piece])] if start else []
             except RuntimeError:

@@ -81,6 +81,7 @@ ffi.cdef("""
     int cuModuleLoadData(handle *, const char *);
     int cuModuleUnload(handle);
     int cuModuleGetFunction(handle *, handle, const char *);
+    int cuFuncGetAttribute(int *, int, handle);
     int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *, handle, int, size_t);
     int cuLaunchKernelEx(launch_config *, handle, void **, void **);
 

@@ -15,7 +15,7 @@ from treadle.backends.cuda.emit.kernel import KernelEmitter
 from treadle.backends.cuda.emit.ptx import ptx_of
 from treadle.backends.cuda.passes import primitives
 from treadle.backends.cuda.passes.cooperative import CooperativeKernel
-from treadle.backends.cuda.passes.dependences import FENCE, MemoryUse, memory_use_of, predecessors
+from treadle.backends.cuda.passes.dependences import FENCE, ReadsAndWrites, predecessors, reads_and_writes_of
 from treadle.backends.cuda.passes.kernels import in_last_workgroup, loop_code, test_code
 from treadle.backends.cuda.passes.planning import CooperativePlan, KernelLowering, KernelPlan, KernelPlanner
 from treadle.backends.cuda.passes.quads import store_quads
@@ -118,10 +118,10 @@ class PtxCompilation(Compilation):
                 labels=tuple((each.label, self._is_sized_on_device(each)) for each in loops),
             )
 
-        orders = predecessors(map(self._memory_use, plans))
+        orders = predecessors(map(self._reads_and_writes, plans))
         return tuple(step(plan)._replace(after=after) for plan, after in zip(plans, orders, strict=True))
 
-    def _memory_use(self, plan: Any) -> MemoryUse:
+    def _reads_and_writes(self, plan: Any) -> ReadsAndWrites:
         if not isinstance(plan, KernelPlan):
             return FENCE
         code = [x for test in plan.tests for x in test_code(test, self._conditions[test.condition])]
@@ -129,7 +129,7 @@ class PtxCompilation(Compilation):
             code += self._lowering.outline(plan.parallel.loop.stage)
         elif plan.serial is not None:
             code += self._stages.serial_code(self._stages.stages[plan.serial])
-        return memory_use_of(code, {})
+        return reads_and_writes_of(code, {})
 
     def _is_sized_on_device(self, plan: ParallelPlan) -> bool:
         loop = self._stages.stages[plan.loop.stage].loop

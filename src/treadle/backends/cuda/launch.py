@@ -73,7 +73,7 @@ class LoadedKernels:
         # A reduction over nothing has its result to leave all the same.
         groups = [max(evaluate(each, numbers), 1) for each in step.groups]
         if step.strides and groups[0] > 1:
-            capacity = kernel.capacity(math.prod(step.workgroup))
+            capacity = kernel.resident(math.prod(step.workgroup)) * context.multiprocessors
             if step.is_cooperative and not context.can_cooperate:
                 raise Declined("the device, as it is shared, cannot launch cooperative kernels")
             most = min(capacity, _COOPERATING_PER_MULTIPROCESSOR * context.multiprocessors)

@@ -12,29 +12,37 @@ from treadle.backends.host import thread_count
 from treadle.errors import Declined
 
 _ERROR_LOG, _ERROR_LOG_BYTES, _PTX = 5, 6, 1
+_LOCAL_BYTES = 3
+_ENTRY = re.compile(r"^\.visible \.entry (\w+)", re.MULTILINE)
+_BOUND = re.compile(r"^\.maxntid (\d+).*", re.MULTILINE)
+_SHORTEST_CROWDED = 30_000
+"""A kernel whose PTX is shorter does not use enough registers to crowd other workgroups out."""
+_ENOUGH_INVOCATIONS, _BEARABLE_SPILL = 768, 128
 
 
 class LoadedKernel:
     """A module's one entry. `dead_code` gets the call that unloads it, to make when no launch is running."""
 
     def __init__(
-        self, context: DeviceContext, image: bytes, name: str, dead_code: list[tuple[str, int]]
+        self, context: DeviceContext, image: bytes, ptx: str, dead_code: list[tuple[str, int]]
     ) -> None:
         self._context, self._dead_code = context, dead_code
         self._module = context.make("cuModuleLoadData", image)
-        self.function = context.make("cuModuleGetFunction", self._module, name.encode())
+        self.function = context.make("cuModuleGetFunction", self._module, _ENTRY.findall(ptx)[0].encode())
 
     def __del__(self) -> None:
         if hasattr(self, "_module"):
             self._dead_code.append(("cuModuleUnload", self._module))
 
-    def capacity(self, invocations: int) -> int:
-        """Returns how many workgroups of this size the device can run at once."""
-        count = ffi.new("int *")
-        self._context.call(
-            "cuOccupancyMaxActiveBlocksPerMultiprocessor", count, self.function, invocations, 0
-        )
-        return int(count[0]) * self._context.multiprocessors
+    def resident(self, invocations: int) -> int:
+        """Returns how many workgroups of this size a multiprocessor can run at once."""
+        name = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+        self._context.call(name, count := ffi.new("int *"), self.function, invocations, 0)
+        return int(count[0])
+
+    def local_bytes(self) -> int:
+        self._context.call("cuFuncGetAttribute", size := ffi.new("int *"), _LOCAL_BYTES, self.function)
+        return int(size[0])
 
 
 class KernelLoader:
@@ -51,8 +59,7 @@ class KernelLoader:
             cache.store(self._key(ptx), made)
             images[ptx] = made
         for ptx, image in images.items():
-            (name,) = re.findall(r"^\.visible \.entry (\w+)", ptx, re.MULTILINE)
-            found[ptx] = self._loaded[ptx] = LoadedKernel(self._context, image or b"", name, self._dead_code)
+            found[ptx] = self._loaded[ptx] = LoadedKernel(self._context, image or b"", ptx, self._dead_code)
         return [self._loaded[ptx] for ptx in modules]
 
     def _key(self, ptx: str) -> str:
@@ -67,6 +74,23 @@ class KernelLoader:
             return list(pool.map(self._compile, modules))
 
     def _compile(self, ptx: str) -> bytes:
+        """While one workgroup waits at a barrier, only another can keep the multiprocessor busy.
+
+        Left alone, the assembler takes so many registers that few fit. So it is asked to make room for one
+        more, and that is kept unless it spills much.
+        """
+        image, bound = self._assemble(ptx), _BOUND.search(ptx)
+        if len(ptx) < _SHORTEST_CROWDED or "bar.sync" not in ptx or not bound:
+            return image
+        free, size = LoadedKernel(self._context, image, ptx, self._dead_code), int(bound[1])
+        if (wanted := free.resident(size) + 1) * size > _ENOUGH_INVOCATIONS:
+            return image
+        other = self._assemble(_BOUND.sub(rf"\g<0>\n.minnctapersm {wanted}", ptx))
+        tight = LoadedKernel(self._context, other, ptx, self._dead_code)
+        is_bearable = tight.local_bytes() <= free.local_bytes() + _BEARABLE_SPILL
+        return other if is_bearable and tight.resident(size) >= wanted else image
+
+    def _assemble(self, ptx: str) -> bytes:
         context, log, text = self._context, ffi.new("char[4096]"), ptx.encode()
         options = ffi.new("int[]", [_ERROR_LOG, _ERROR_LOG_BYTES])
         values = ffi.new("handle[]", [address_of(log), len(log)])

@@ -14,7 +14,7 @@ from treadle.locks import uninterrupted
 
 _INLINE_BYTES = 64 << 10
 """The driver puts an upload of up to this size among its commands, and does not wait."""
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES = 32 << 20
 _SMALLEST_RING = 1 << 20
 _NON_BLOCKING = 1
 

@@ -11,14 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.lang import i32, local, popcount, u32
+from treadle.lang import i32, popcount, u32
 from treadle.lang import workgroups as wg
 from treadle.ops.algorithms.passes import THREADS, Dense, Passes
 from treadle.ops.algorithms.sources import clamped
 
 _TOTAL, _PREFIX = 1 << 16, 2 << 16
-_WINDOWS = 4
-"""How many earlier tiles each lane asks at once. No more tiles can end than are asked in the same time."""
 _PATIENCE = 64
 """How often a tile is asked for its total before that is computed again."""
 
@@ -79,25 +77,17 @@ def _publish(chain: Any, tile: Any, flag: int, value: Any) -> None:
 def _look_back(chain: Any, tile: Any, share_of: Any) -> Any:
     lane, lanes = wg.subgroup_lane(), wg.subgroup_size()
     prefix, nearest, tries = u32(0), tile - 1, 0
-    lows, highs = local(u32, _WINDOWS), local(u32, _WINDOWS)
     while nearest >= 0:
-        for window in range(_WINDOWS):
-            lows[window], highs[window], earlier = u32(_PREFIX), u32(_PREFIX), nearest - window * lanes - lane
-            if earlier >= 0:
-                lows[window] = wg.atomic_load(chain, clamped(2 * earlier, chain))
-                highs[window] = wg.atomic_load(chain, clamped(2 * earlier + 1, chain))
-        totals, is_whole, share = 0, False, u32(0)
-        for window in range(_WINDOWS):
-            if totals == window * lanes and not is_whole:
-                low, high = lows[window], highs[window]
-                flag = low & high & (_TOTAL | _PREFIX)
-                stops = u32(wg.subgroup_ballot(flag != _TOTAL))
-                first_stop = stops & (~stops + 1)
-                more = min(i32(popcount(first_stop - 1)), lanes)
-                is_whole = (wg.subgroup_ballot(flag == _PREFIX) & first_stop) != 0
-                share += low & 0xFFFF | high << 16 if lane < more + i32(is_whole) else u32(0)
-                totals += more
-        prefix += wg.subgroup_add(share)
+        low, high = u32(_PREFIX), u32(_PREFIX)
+        if lane <= nearest:
+            low = wg.atomic_load(chain, clamped(2 * (nearest - lane), chain))
+            high = wg.atomic_load(chain, clamped(2 * (nearest - lane) + 1, chain))
+        flag = low & high & (_TOTAL | _PREFIX)
+        stops = u32(wg.subgroup_ballot(flag != _TOTAL))
+        first_stop = stops & (~stops + 1)
+        totals = min(i32(popcount(first_stop - 1)), lanes)
+        is_whole = (wg.subgroup_ballot(flag == _PREFIX) & first_stop) != 0
+        prefix += wg.subgroup_add(low & 0xFFFF | high << 16 if lane < totals + i32(is_whole) else u32(0))
         if is_whole:
             break
         nearest -= totals

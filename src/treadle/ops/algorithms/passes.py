@@ -31,10 +31,16 @@ THREADS = 256
 """The size of a workgroup, which is the most that every GPU takes."""
 _SHORTEST_SPAN = 1 << 14
 _MOST_SPANS = 256
+_USUAL_REGISTERS, _FEWEST_FOR_LARGE_TILES = Target().registers, 1 << 23
 
 
 def ceil_div(length: int, size: int) -> int:
     return (length + size - 1) // size
+
+
+def takes_large_tiles(length: int, target: Target) -> bool:
+    """Whether a GPU has the registers for tiles of twice the usual size, and those would fill it."""
+    return target.registers > _USUAL_REGISTERS and length >= _FEWEST_FOR_LARGE_TILES
 
 
 def spans_for(length: int) -> tuple[int, int]:

@@ -17,7 +17,16 @@ from treadle.ops.algorithms.lookback import (
     rows_for,
     take_tile,
 )
-from treadle.ops.algorithms.passes import THREADS, Dense, Passes, ceil_div, passed, spans_for, unproved
+from treadle.ops.algorithms.passes import (
+    THREADS,
+    Dense,
+    Passes,
+    ceil_div,
+    passed,
+    spans_for,
+    takes_large_tiles,
+    unproved,
+)
 from treadle.ops.algorithms.sources import Items, Source, chunk_at, clamped, key_at, length_of, span_of, upto
 from treadle.ops.elements import element_of
 
@@ -74,7 +83,7 @@ def scan_tiles(
 
 
 def _scan_chained(passes: Passes, items: Items, out: Dense, is_inclusive: bool) -> None:
-    rows = rows_for(items.capacity)
+    rows = rows_for(items.capacity) * (2 if takes_large_tiles(items.capacity, passes.target) else 1)
     tiles = ceil_div(items.capacity, 4 * THREADS * rows)
     output = out.flat(4), element_of(out.dtype), is_inclusive
     passes.dispatch(scan_tiles, THREADS, tiles, items.source(4), *output, rows, new_chain(passes, tiles))

@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle.ops.algorithms import radix
 from treadle.ops.algorithms.histograms import bin_type, histogram
-from treadle.ops.algorithms.passes import Dense, Passes, ceil_div, passed, spans_for
+from treadle.ops.algorithms.passes import Dense, Passes, ceil_div, passed, spans_for, takes_large_tiles
 from treadle.ops.algorithms.radix import BITS, RADIX, RadixPass
 from treadle.ops.algorithms.scans import scan
 from treadle.ops.algorithms.sources import Items
@@ -15,8 +15,8 @@ from treadle.ops.elements import element_of, order_for
 _LARGEST_MOVED = 16
 """The most bytes of a value that moves in each pass. Larger ones move once, after their indices."""
 _ROWS = 16
-_GPU_SPAN = RADIX * _ROWS
-"""A GPU's span is short, so that neighbouring spans run together and their stores meet in the cache."""
+"""A GPU's span has this many elements for each invocation. It is short, so that neighbouring spans run
+together and their stores meet in the cache."""
 
 
 def _sort(passes: Passes, items: Items, out: Dense, offsets: Dense | None, by_index: bool) -> None:
@@ -34,8 +34,9 @@ def _sort(passes: Passes, items: Items, out: Dense, offsets: Dense | None, by_in
     step = RadixPass(bin_type(key) if offsets else order_for(key), None, None)
     if target.workgroups:
         room = (target.shared_bytes - radix.OVERHEAD) // (4 * RADIX)
-        is_roomy = room >= _ROWS and target.subgroup_size == radix.TEAM
-        rows, spans, span = _ROWS if is_roomy else radix.FEWEST_ROWS, ceil_div(length, _GPU_SPAN), _GPU_SPAN
+        most = 2 * _ROWS if room >= 2 * _ROWS and takes_large_tiles(length, target) else _ROWS
+        rows = most if room >= most and target.subgroup_size == radix.TEAM else radix.FEWEST_ROWS
+        spans, span = ceil_div(length, RADIX * most), RADIX * most
         count, place, threads = radix.count_tiles, radix.move_tiles, RADIX
         is_own_key = not by_index and items.function is None and out.dtype.itemsize == 4
         digits = passes.blank((ceil_div(length, 4),), np.uint32) if by_index else None

@@ -16,6 +16,12 @@ from treadle.compiler.analysis.effects import Effects, holds
 
 _ALIGNMENT = 16
 _ONE = constant(ir.U32, 1)
+_ORDERS: dict[type, str] = {Acquiring: "acquire", Releasing: "release"}
+_ORDERED = {
+    "load": "ld.{}.gpu.b{} $0, [$1];",
+    "add": "atom.{}.gpu.add.u{} $0, [$1], $2;",
+    "exchange": "atom.{}.gpu.exch.b{} $0, [$1], $2;",
+}
 _NEVER_FLUSHED = 2.0**-100
 """The hardware's atomic sum of f32 flushes subnormals. With a term this large, that cannot change a bit."""
 
@@ -185,12 +191,10 @@ class DeviceMemoryEmitter:
 
     def _atomic(self, update: ir.Atomic, pointer: str, *operands: Term) -> Term:
         code, name, type = self._code, update.operation, update.storage
-        if name == "load" or isinstance(update, Releasing):
+        order = _ORDERS.get(update.__class__, "relaxed")
+        if name == "load" or order != "relaxed":
             address = code.term(f"ptrtoint ptr {pointer} to i64", ir.U64)
-            if isinstance(update, Releasing):
-                return code.ordered("atom.release.gpu.add.u32 $0, [$1], $2;", type, address, *operands)
-            order = "acquire" if isinstance(update, Acquiring) else "relaxed"
-            return code.ordered(f"ld.{order}.gpu.b{type.bits} $0, [$1];", type, address)
+            return code.ordered(_ORDERED[name].format(order, type.bits), type, address, *operands)
         if name == "compare_exchange":
             return self._swap(pointer, *operands)
         if type is ir.F32 and update.buffer.space == "storage":

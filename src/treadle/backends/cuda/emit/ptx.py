@@ -8,6 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from treadle import cache
+from treadle.backends.cuda.emit.harden import hardened
 from treadle.backends.llvm import modules
 from treadle.locks import LOCK, uninterrupted
 
@@ -20,7 +21,7 @@ def ptx_of(source: str, architecture: int) -> str:
     with LOCK:
         if (text := cache.load(key)) is None:
             cache.store(key, text := _compile(source, architecture).encode())
-    return text.decode()
+    return hardened(text.decode())
 
 
 @functools.cache

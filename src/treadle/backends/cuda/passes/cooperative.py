@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.backends.cuda.code import ARRIVALS
-from treadle.backends.cuda.passes.dependences import MemoryUse, memory_use_of
+from treadle.backends.cuda.passes.dependences import ReadsAndWrites, reads_and_writes_of
 from treadle.backends.cuda.passes.kernels import loop_code
 from treadle.backends.cuda.passes.planning import WARP
 from treadle.backends.cuda.passes.primitives import (
@@ -44,7 +44,7 @@ class _Phase(NamedTuple):
     """Code that needs no barrier within it."""
 
     code: ir.Block
-    uses: MemoryUse
+    uses: ReadsAndWrites
 
 
 class _Repetition(NamedTuple):
@@ -71,7 +71,9 @@ class CooperativeKernel:
         """Returns the code for the loop that starts at the end of this stage."""
         loop = self._repetition(first, iter(range(first + 1, len(self._stages.stages))))
         variables, assigned = self._registers.variables, self._registers.assigned
-        return self._with_barriers([self._fetch(variables), loop, self._publish(assigned)], MemoryUse())[0]
+        return self._with_barriers([self._fetch(variables), loop, self._publish(assigned)], ReadsAndWrites())[
+            0
+        ]
 
     def _repetition(self, first: int, following: Iterator[int]) -> _Repetition:
         body: list[_Phase | _Repetition] = []
@@ -91,7 +93,7 @@ class CooperativeKernel:
 
     def _phase(self, code: ir.Block) -> _Phase:
         code = self._registers.block(code)
-        return _Phase(code, memory_use_of(code, self._views))
+        return _Phase(code, reads_and_writes_of(code, self._views))
 
     def _serial(self, code: ir.Block) -> list[_Phase]:
         """Code that writes memory must run only once. The others then get the numbers that it has changed."""
@@ -131,8 +133,8 @@ class CooperativeKernel:
         return [self._phase(moved.block(code)), self._phase(moved.block(ending))]
 
     def _with_barriers(
-        self, items: Sequence[_Phase | _Repetition], since: MemoryUse
-    ) -> tuple[ir.Block, MemoryUse]:
+        self, items: Sequence[_Phase | _Repetition], since: ReadsAndWrites
+    ) -> tuple[ir.Block, ReadsAndWrites]:
         """`since` is what may have been used since the last barrier. The same is returned for the end."""
         code: ir.Block = []
         for item in items:
@@ -146,7 +148,7 @@ class CooperativeKernel:
                 code.append(ir.For(ir.Slot("trip", ir.I32), ir.ZERO, trips, ir.ONE, test + body))
                 continue
             if since.conflicts_with(item.uses):
-                code, since = code + _grid_barrier(), MemoryUse()
+                code, since = code + _grid_barrier(), ReadsAndWrites()
             code, since = code + item.code, since.joined(item.uses)
         return code, since
 

@@ -15,24 +15,24 @@ from treadle.compiler.analysis.effects import Effects
 _EVERYTHING = "everything"
 
 
-class MemoryUse(NamedTuple):
+class ReadsAndWrites(NamedTuple):
     """The device memory that some code reads and writes: buffers, and the addresses of scalars."""
 
     read: frozenset[Hashable] = frozenset()
     written: frozenset[Hashable] = frozenset()
 
-    def joined(self, other: MemoryUse) -> MemoryUse:
-        return MemoryUse(self.read | other.read, self.written | other.written)
+    def joined(self, other: ReadsAndWrites) -> ReadsAndWrites:
+        return ReadsAndWrites(self.read | other.read, self.written | other.written)
 
-    def conflicts_with(self, later: MemoryUse) -> bool:
+    def conflicts_with(self, later: ReadsAndWrites) -> bool:
         return bool(self.written & (later.read | later.written) or self.read & later.written)
 
 
-FENCE = MemoryUse(written=frozenset([_EVERYTHING]))
+FENCE = ReadsAndWrites(written=frozenset([_EVERYTHING]))
 """That of a step which nothing may pass."""
 
 
-def memory_use_of(code: ir.Block, views: Views) -> MemoryUse:
+def reads_and_writes_of(code: ir.Block, views: Views) -> ReadsAndWrites:
     """A scalar whose address the host passes is left out: it is an argument or a result, and never both."""
     effects, folder = Effects(code), ConstantFolder()
     read: set[Hashable] = set()
@@ -46,10 +46,10 @@ def memory_use_of(code: ir.Block, views: Views) -> MemoryUse:
                     (written if access.writes else read).add(address)
         elif buffer.space == "storage":
             (written if buffer in effects.written else read).add(memory_of(buffer, views))
-    return MemoryUse(frozenset(read), frozenset(written))
+    return ReadsAndWrites(frozenset(read), frozenset(written))
 
 
-def predecessors(uses: Iterable[MemoryUse]) -> list[tuple[int, ...]]:
+def predecessors(uses: Iterable[ReadsAndWrites]) -> list[tuple[int, ...]]:
     """Returns, for each step, the earlier ones that it must follow, but for those that it follows anyway."""
     writer: dict[Hashable, int] = {}
     readers: dict[Hashable, list[int]] = {}

@@ -77,10 +77,7 @@ def in_last_workgroup(code: ir.Block) -> ir.Block:
     shared, is_last = words.shared_array("is_last", 1), ir.Var("is_last", ir.BOOL)
     ticket = counter(Releasing, TICKETS, words.word(1))
     ends = ir.op("eq", ticket, groups - 1)
-    reset: ir.Block = [
-        counter(Acquiring, TICKETS),
-        words.store(COUNTERS, ir.const(ir.I32, TICKETS), words.word(0)),
-    ]
+    reset: ir.Block = [counter(Acquiring, TICKETS, words.word(0))]
     draw = [ticket, ir.If(ends, reset), words.store(shared, ir.ZERO, ir.cast(ends, ir.U32))]
     told, read = words.load(shared, ir.ZERO), ir.Get(is_last)
     several = [ir.If(IS_FIRST_INVOCATION, draw), ir.Barrier(), told, ir.Set(is_last, ir.op("ne", told, 0))]

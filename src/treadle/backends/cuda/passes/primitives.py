@@ -46,7 +46,8 @@ class Releasing(ir.Atomic):
 
 
 class Acquiring(ir.Atomic):
-    """A load. After the next barrier, the workgroup sees all that was released with what it has read."""
+    """A load or an exchange. After the next barrier, the workgroup sees all that was released with what it
+    has read. A load's result must be used, or NVIDIA's assembler loses the condition under which it runs."""
 
 
 @dataclass(eq=False, repr=False)
@@ -73,9 +74,10 @@ def deliver(address: ir.Value, value: ir.Value) -> ir.Block:
     return [*memory.store_scalar(address, value), *mirrored]
 
 
-def counter(kind: type[ir.Atomic], word: int, *added: ir.Value) -> ir.Atomic:
-    """Returns an access to one of the counters: an addition if anything is added, and otherwise a load."""
-    return kind(COUNTERS, (ir.const(ir.I32, word),), ir.ZERO, ir.U32, "add" if added else "load", added)
+def counter(kind: type[ir.Atomic], word: int, *given: ir.Value) -> ir.Atomic:
+    """Returns an access to one of the counters, which is a load if it is given nothing."""
+    operation = "add" if kind is Releasing else "exchange" if given else "load"
+    return kind(COUNTERS, (ir.const(ir.I32, word),), ir.ZERO, ir.U32, operation, given)
 
 
 def memory_of(buffer: ir.Buffer, views: words.Views) -> ir.Buffer:
