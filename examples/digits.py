@@ -71,7 +71,7 @@ def plot(losses, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--tier", default="auto", choices=["auto", "webgpu", "webgl2", "cpu"])
+    parser.add_argument("--tier", default="auto", choices=["auto", "cuda", "webgpu", "webgl2", "cpu"])
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--plot", default="treadle-digits.png", help="where the plot of the loss goes")
     parser.add_argument("--save", help="a safetensors file for the weights")

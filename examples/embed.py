@@ -163,7 +163,7 @@ def main():
     parser.add_argument("query", nargs="?", default=QUERY)
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--tier", default="auto", choices=["auto", "webgpu", "webgl2", "cpu"])
+    parser.add_argument("--tier", default="auto", choices=["auto", "cuda", "webgpu", "webgl2", "cpu"])
     options = parser.parse_args()
     try:
         embed = Embedder(fetch(options.model), nn.Device(options.tier))

@@ -416,7 +416,7 @@ class _DataAlias(Tensor):
 
 
 class Device(DeviceBase):
-    """Where tensors are computed: `"webgpu"`, `"webgl2"`, `"cpu"`, or by default WebGPU, else the CPU."""
+    """Where tensors are computed: the name of a tier, or by default CUDA or WebGPU, else the CPU."""
 
     __slots__ = ()
 

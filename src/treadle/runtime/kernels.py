@@ -183,7 +183,7 @@ class Kernel(Compiled):
             return explain(*self._example(args, kwargs))
 
     def source(self, tier: str, /, *args: Any, **kwargs: Any) -> str:
-        """The generated code: WGSL, GLSL or LLVM IR. Sizes are chosen as for `explain`."""
+        """The generated code: PTX, WGSL, GLSL or LLVM IR. Sizes are chosen as for `explain`."""
         from treadle.runtime.explanations import source
 
         with queue.LOCK:

@@ -191,7 +191,7 @@ def configure(
 ) -> None:
     """Changes settings for the process. One that is left out stays as it is, and None restores its default.
 
-    `prefer` lists the tiers to try, in order. `limits` lowers limits of the WebGPU device. `fusion=False`
+    `prefer` lists the tiers to try, in order. `limits` lowers limits of a GPU. `fusion=False`
     gives each call a group of its own, and `peek=False` forbids looking whether a program's loop has ended.
     With a `runtime`, the WebGPU tier is that runtime's device. `cuda_device` is the number of the CUDA tier's
     GPU among the visible ones.

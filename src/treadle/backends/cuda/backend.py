@@ -22,7 +22,7 @@ class CudaBackend(Backend):
     registers = 255
     draws = False
     dlpack_types = (2, 13)
-    costs = TransferCosts(upload_rate=20e9, download_rate=12e9, launch_seconds=3e-6, read_seconds=20e-6)
+    costs = TransferCosts(upload_rate=14e9, download_rate=12e9, launch_seconds=5e-6, read_seconds=17e-6)
 
     def open(self) -> Driver:
         return self.open_at(0)

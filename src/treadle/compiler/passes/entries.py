@@ -19,7 +19,7 @@ def _refuse_what_needs_a_gpu(launch: ir.Workgroups) -> None:
     for statement in ir.walk(launch.body):
         if isinstance(statement, ir.Barrier):
             line = f" at line {statement.span.line}" if statement.span else ""
-            raise Declined(f"it uses a barrier, `td.barrier()`{line}, which needs WebGPU")
+            raise Declined(f"it uses a barrier, `td.barrier()`{line}, which needs WebGPU or CUDA")
     for name in launch.textures:
         raise Declined(f"it uses a texture, `{name}`, which needs WebGPU; an Array2D works on every tier")
     if launch.subgroup_size > 1:

@@ -44,7 +44,7 @@ _ALGORITHMS: dict[str, Callable[..., None]] = {
 def expand(node: Operation, lengths: Sequence[int], target: Target | None) -> list[Node]:
     """Returns the calls and allocations that carry an operation out. Raises `Declined`."""
     if target is None:
-        raise Declined("it runs no compute shaders; add webgpu or cpu to `prefer`")
+        raise Declined("it runs no compute shaders; add cuda, webgpu or cpu to `prefer`")
     (dtype, row, of_keys, is_counted, key), (capacity, size) = cast(OperandTypes, node.parameters), lengths
     arrays, numbers, passes = iter(node.arrays), node.numbers[len(lengths) :], Passes(target, node.results)
     values = Dense(next(arrays), (capacity, *row), dtype)
