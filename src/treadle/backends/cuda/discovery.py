@@ -18,6 +18,8 @@ _DEVICE_FILES = ("/dev/nvidiactl", "/dev/nvgpu", "/usr/lib/wsl/lib/libcuda.so.1"
 """One of these exists where Linux can reach such a GPU: on a PC, on a Jetson, and under Windows."""
 _OLDEST_VERSION = 12040
 """The version of CUDA in driver 550, the first whose graphs have loops."""
+REGISTERS = 255
+"""How many an invocation may have, on every GPU that is new enough."""
 
 ABSENT = "no NVIDIA GPU was found; it needs one with NVIDIA's driver, version 550 or later"
 HIDDEN = "NVIDIA's driver shows no GPU to this process; check CUDA_VISIBLE_DEVICES and `nvidia-smi`"

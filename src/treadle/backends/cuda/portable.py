@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from treadle import ir
 from treadle.backends.base import Driver
-from treadle.backends.cuda.backend import CUDA
+from treadle.backends.cuda.discovery import REGISTERS
 from treadle.backends.gpu.interface import HARDWARE_MATHS
 from treadle.target import Limits, Target
 
@@ -26,7 +26,7 @@ _TARGET = Target(
     binding_bytes=1 << 48,
     workgroup_size=1024,
     shared_bytes=48 << 10,
-    registers=CUDA.registers,
+    registers=REGISTERS,
     subgroup_size=32,
 )
 _SHAPING = ("workgroup_size", "shared_bytes", "subgroup_size")
