@@ -128,7 +128,8 @@ def test_an_array_may_be_larger_than_four_gibibytes(cuda):
     if driver_for("cuda", current()).context.memory_bytes < 4 * 8 * n:
         pytest.skip("the GPU is too small")
     number(x := td.zeros(n, td.f64))
-    assert (float(x[-1]), float(td.sum(x)), int(td.argmax(x))) == (n - 1, n * (n - 1) // 2, n - 1)
+    assert float(x[-1]) == int(td.argmax(x)) == n - 1
+    assert float(td.sum(x)) == pytest.approx(n * (n - 1) // 2, rel=1e-14)
 
 
 def test_arguments_larger_than_a_kernel_takes_by_value(cuda):

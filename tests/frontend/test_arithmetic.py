@@ -332,6 +332,20 @@ def test_a_negation_survives_a_chain_of_extremes(tier, dtype):
     assert_same(apply_all(functions, dtype, x, y), np.array(expected, dtype))
 
 
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_a_choice_against_zero_keeps_the_sign_of_a_zero(tier, dtype):
+    functions = [
+        lambda a, b: a if a < 0 else 0.0,
+        lambda a, b: a if a > 0 else -0.0,
+        lambda a, b: 0.0 if a > 0 else a,
+        lambda a, b: a if a <= 0 else 0.0,
+        lambda a, b: 0.0 if a >= 0 else a,
+    ]
+    x = np.array([-1, -0.0, 0.0, 1, np.nan], dtype)
+    expected = [list(map(function, x, x)) for function in functions]
+    assert_same(apply_all(functions, dtype, x, x), np.array(expected, dtype))
+
+
 def test_a_narrow_store_takes_the_low_bits_of_a_float(compute_tier):
     @td.kernel
     def low_bits(x: Array[f64], words: Array[u32], octets: Array[td.u8]) -> None:

@@ -19,6 +19,7 @@ from treadle.render.pixels import pixels_of
 from treadle.runtime import deferral, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.kernels import Compiled, Maths, bound_after, subject_of
+from treadle.runtime.tiers import expect_draws
 
 if TYPE_CHECKING:
     from treadle.render.canvases import Canvas
@@ -52,6 +53,7 @@ class Shader(Compiled):
     def __init__(self, function: Callable[..., Any], math: Maths, scope: Mapping[str, Any]) -> None:
         opened = _with_first_open(function) if isinstance(function, FunctionType) else function
         super().__init__(opened, math, scope)
+        expect_draws()
         self._checked_inputs: dict[tuple[ValueType, ...], tuple[ValueType, ...]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:

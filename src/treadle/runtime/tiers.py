@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from treadle.backends.base import ON_LOSS, Driver
+from treadle.backends.base import ON_LOSS, Backend, Driver
 from treadle.backends.registry import BACKENDS, HOST, TIERS
 from treadle.errors import Declined, DeviceError
 from treadle.runtime import queue
@@ -14,6 +14,8 @@ from treadle.runtime.settings import Settings, current, invalidate
 
 _opened: dict[str, Driver | str] = {HOST.name: HOST}
 """Each tier's driver, or the reason why there is none. A device other than the first adds its number."""
+_may_draw = False
+"""Whether the process has defined a shader."""
 
 FORKED = (
     "a GPU that was opened before a fork cannot be used in the child; use the CPU tier and NumPy arrays "
@@ -70,7 +72,7 @@ def driver_for(tier: str, settings: Settings, *, opens: bool = True) -> Driver |
             try:
                 if not opens and (described := backend.look(ordinal)):
                     return described
-                _opened[key] = queue.enlist(backend.open_at(ordinal))
+                _opened[key] = queue.enlist(_open(backend, ordinal, settings))
             except (Declined, DeviceError) as reason:
                 _opened[key] = str(reason)
             except (ImportError, OSError) as error:
@@ -79,6 +81,23 @@ def driver_for(tier: str, settings: Settings, *, opens: bool = True) -> Driver |
                     "Treadle leaves out on platforms where it has no wheel and must be compiled"
                 )
         return _opened[key]
+
+
+def expect_draws() -> None:
+    global _may_draw
+    _may_draw = True
+
+
+def _open(backend: Backend, ordinal: int, settings: Settings) -> Driver:
+    """A process that draws needs a second device beside one that cannot. Opening both at once saves time."""
+    if backend.draws or settings.prefer or not (_may_draw and backend.may_have_hardware()):
+        return backend.open_at(ordinal)
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1, "treadle-open") as pool:
+        opening = pool.submit(backend.open_at, ordinal)
+        first_driver(settings.drawing())
+    return opening.result()
 
 
 def candidates(settings: Settings, *, opens: bool = True) -> Iterator[tuple[str, Driver | str]]:

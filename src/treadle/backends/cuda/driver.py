@@ -178,7 +178,7 @@ class CudaDriver(PtxDriver):
             self.pool.give(*self.garbage.pop())
         until(self.stream.is_idle)
         self.state.settle()
-        self.stream.let_go()
+        self.stream.let_go(is_idle=True)
         if self.timer:
             self.timer.collect()
         while self.dead_code:

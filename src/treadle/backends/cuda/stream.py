@@ -64,8 +64,8 @@ class CudaStream:
         """Keeps a reference until all that is queued has run."""
         self._held.append((self.fence(), thing))
 
-    def let_go(self) -> None:
-        while self._held and self.has_passed(self._held[0][0]):
+    def let_go(self, *, is_idle: bool = False) -> None:
+        while self._held and (is_idle or self.has_passed(self._held[0][0])):
             self.retire(self._held.popleft()[0])
 
     def order(self, earlier: int, later: int) -> None:

@@ -1,6 +1,6 @@
-"""Rewrites the PTX that NVIDIA's assembler is known to get wrong.
+"""Rewrites the code that LLVM's last stage or NVIDIA's assembler is known to get wrong.
 
-It works on the text, because LLVM makes these forms at its very last step, from code that had none.
+It works on text, because LLVM makes these forms itself, from code that had none.
 """
 
 from __future__ import annotations
@@ -14,6 +14,21 @@ _NEGATION = re.compile(r"^\t(?:neg\.s32 \t(%r\d+),|sub\.s32 \t(%r\d+), 0,) (%r\d
 _NEGATIVE_MULTIPLE = re.compile(r"^\tmul\.lo\.s32 \t(%r\d+, %r\d+, -\d+);$", re.MULTILINE)
 _WITH_ZERO = "\t{{ .reg .b32 %zero; mov.u32 %zero, %dynamic_smem_size; {}; }}"
 """No launch has dynamic shared memory, which the assembler cannot know."""
+_TEST_AGAINST_ZERO = re.compile(
+    r"fcmp ([ou][lg])t (float|double) (%[\w.]+), -?0\.0+(?:e\+00)?$", re.MULTILINE
+)
+_LEAST = {"float": 0x36A0 << 48, "double": 1}
+"""The least positive numbers, as the bits of a double, which is how LLVM spells both."""
+
+
+def without_tests_against_zero(optimised: str) -> str:
+    """Takes LLVM IR. `x if x < 0 else 0` would become a minimum, which is wrong for a negative zero."""
+
+    def against_least(test: re.Match[str]) -> str:
+        order, type, operand = test.groups()
+        return f"fcmp {order}e {type} {operand}, 0x{_LEAST[type] | order.endswith('l') << 63:016X}"
+
+    return _TEST_AGAINST_ZERO.sub(against_least, optimised)
 
 
 def hardened(ptx: str) -> str:

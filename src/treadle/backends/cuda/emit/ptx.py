@@ -8,7 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from treadle import cache
-from treadle.backends.cuda.emit.harden import hardened
+from treadle.backends.cuda.emit.harden import hardened, without_tests_against_zero
 from treadle.backends.llvm import modules
 from treadle.locks import LOCK, uninterrupted
 
@@ -40,4 +40,7 @@ def _compile(source: str, architecture: int) -> str:
     machine = _machine(architecture)
     with modules.parsed(source, machine) as module:
         modules.optimise(module, machine, _LEVEL, vectorise=False)
+        if (text := str(module)) == (guarded := without_tests_against_zero(text)):
+            return str(machine.emit_assembly(module))
+    with modules.parsed(guarded, machine) as module:
         return str(machine.emit_assembly(module))

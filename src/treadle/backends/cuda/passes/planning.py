@@ -120,9 +120,9 @@ class KernelPlanner(LoopSizer):
         if geometry.items > 4 and loop.reductions and not geometry.collected and geometry.workgroup == 256:
             # Each workgroup ends with a fence and a ticket, which a loop that only streams would notice.
             geometry = geometry._replace(workgroup=self._widest)
-        elif geometry.workgroup == 64 and not loop.reductions and most >= _LARGEST_COOPERATIVE:
-            # Workgroups this narrow end faster than the device can start others.
-            geometry = geometry._replace(workgroup=min(128, self._widest))
+        elif geometry.layout == "strided" and not geometry.collected and Effects(loop.body).loops:
+            # A workgroup keeps its place until its longest iteration ends.
+            geometry = geometry._replace(workgroup=min(128, geometry.workgroup))
         if self._has_warps and loop.reductions:
             geometry = geometry._replace(workgroup=max(geometry.workgroup, WARP), lanes=WARP)
         return geometry
