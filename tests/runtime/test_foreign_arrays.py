@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import treadle as td
 from tests.samples import add, add_2d, failed, gather, placed, ramp, same, saxpy, shift, total
-from treadle import Array, Array2D, f32, i32, linalg, mat2, vec3
+from treadle import Array, Array2D, f32, i32, linalg, mat2, nn, vec3
 from treadle.backends.cuda.stream import until
 from treadle.runtime import dlpack, libraries
 from treadle.runtime.settings import current
@@ -225,6 +225,26 @@ def test_a_resident_may_be_made_of_one(cuda):
     written.write(x)
     owner.fill(0.0)
     same(made, values.T), same(converted, values.T.astype(i32)), same(written, values.T)
+
+
+def test_it_may_be_copied_where_cuda_is_not_preferred(cuda):
+    x = exported(ramp(7))[1]
+    with td.using(prefer=["cpu"]):
+        same(td.resident(x[::2]), ramp(7)[::2])
+
+
+def test_tensors_and_meshes_take_a_copy(cuda):
+    x = exported(values := ramp(6).reshape(3, 2))[1]
+    (layer := nn.Linear(2, 3, bias=False)).load_state_dict({"weight": x})
+    same((nn.Device().tensor(x) + x).data(), 2 * values)
+    same(layer.weight.data(), values)
+    assert repr(td.Mesh(x)) == "Mesh(1 triangles)"
+
+
+@pytest.mark.parametrize("call", [lambda x: shift(x, 1.0), td.sum, lambda x: relax(x, td.zeros(4))])
+def test_without_the_tier_the_error_says_why(call):
+    with td.using(cuda_device=99), pytest.raises(td.TierError, match=r"(?s)cuda: .*copy it to the CPU"):
+        call(Exported(ramp(4)))
 
 
 def read_only(array):

@@ -41,6 +41,12 @@ def test_what_cannot_be_shared_is_refused(cpu):
         td.share(ramp(4))
     with pytest.raises(TypeError, match="structs"):
         td.share(td.zeros(2, np.dtype([("a", f32), ("b", i32)])))
+    with pytest.raises(TypeError, match="counts"):
+        td.share(td.append_list(f32, 4))
+    with pytest.raises(TypeError, match="from_dlpack"):
+        np.asarray(td.share(shared := td.zeros(2)))
+    with pytest.raises(ValueError, match="keep 2 elements"):
+        shared.write(ramp(3))
     with pytest.raises(IndexError):
         td.share(failed())
     with pytest.raises(BufferError, match="read"):

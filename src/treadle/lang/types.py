@@ -92,6 +92,8 @@ def _shown(value: object) -> str:
         return f"a {type(value).__name__} of {len(value)}"
     if isinstance(value, (float, np.number)):
         return f"the {type(value).__name__} {value}"
+    if hasattr(type(value), "__dlpack__") and getattr(value, "ndim", None) == 0:
+        return f"a {type(value).__name__} with no axes (pass its item(), or td.resident(value)[0])"
     return f"a value of type {type(value).__name__}"
 
 

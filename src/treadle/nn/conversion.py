@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import treadle as td
+from treadle.backends.registry import BACKENDS
 from treadle.nn.elementwise import CASTS, A, R
 from treadle.nn.graph import BOOL, F32, I32, DType, NodeView, lasting, lasting_copy, stored
 
@@ -32,8 +33,16 @@ def refuse_masks(values: Any) -> None:
             refuse_masks(each)
 
 
+def _is_on_a_gpu(values: Any) -> bool:
+    """Whether it is another library's array, in memory that a tier can use."""
+    find = getattr(type(values), "__dlpack_device__", None)
+    return bool(find and any(find(values)[0] in each.dlpack_types for each in BACKENDS.values()))
+
+
 def host_array(values: Any, dtype: DType | None = None) -> Any:
     refuse_masks(values)
+    if _is_on_a_gpu(values):
+        values = np.reshape(copy := td.resident(values).read(), getattr(values, "shape", copy.shape))
     # PyTorch may hold a tensor's sign apart from its elements.
     array = np.asarray(values.resolve_neg() if hasattr(values, "resolve_neg") else values)
     natural = tensor_type(array.dtype)
@@ -60,9 +69,9 @@ def _exactly(number: Any) -> Any:
 
 def value_of(values: Any, dtype: DType | None = None) -> NodeView:
     """Makes a private copy, so that later changes of `values` do not reach work that is still pending."""
-    if isinstance(values, (td.Scalar, td.Resident)):
-        resident = td.resident(values) if isinstance(values, td.Scalar) else values
-        return stored(_resident_as(resident, dtype), values.shape)
+    if isinstance(values, (td.Scalar, td.Resident)) or _is_on_a_gpu(values):
+        resident = values if isinstance(values, td.Resident) else td.resident(values)
+        return stored(_resident_as(resident, dtype), tuple(getattr(values, "shape", resident.shape)))
     array = host_array(values, dtype)
     return stored(td.resident(array.reshape(-1)), array.shape)
 

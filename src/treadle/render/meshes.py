@@ -18,7 +18,7 @@ from treadle.runtime import host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.creation import resident
 from treadle.runtime.kernels import subject_of
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import Resident, adopted
 from treadle.runtime.scalars import Scalar, as_snapshot
 from treadle.structured.counts import is_resident, parts
 from treadle.symbolic import evaluate
@@ -93,7 +93,7 @@ class Mesh:
 
 def _on_host(given: Any) -> Any:
     """Converts anything to a NumPy array, but refuses a masked one."""
-    return host_arrays.view_of(np.asanyarray(given))
+    return host_arrays.view_of(np.asanyarray(adopted(given)))
 
 
 def _positions_of(given: Any) -> Resident:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle import ir
+from treadle.errors import TierError
 from treadle.frontend import ParameterSpec
 from treadle.lang.callables import CallableType, Constant
 from treadle.lang.types import (
@@ -60,6 +61,8 @@ class Binding(Operands):
                 self._infer(self._parameter.type, value)
             for self._parameter, value in pairs:
                 self.types.append(bind(self._parameter.type, value, self))
+        except TierError:
+            raise
         except (TypeError, OverflowError, ValueError) as error:
             raise self._refusal(self._parameter.name, error, type(error)) from None
 

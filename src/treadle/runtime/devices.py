@@ -74,9 +74,8 @@ class Runtime(SharedDevice):
                 storage.written_on(driver)
                 storage.lent_on = driver
             elif storage.lent_on is not driver:
-                raise TypeError(
-                    "another runtime has given out this Resident's buffer, on its own device; use td.copy()"
-                )
+                lender = "another runtime" if storage.exposed is None else "td.share()"
+                raise TypeError(f"{lender} has given out this Resident's memory, elsewhere; use td.copy()")
             queue.submit()
             return storage.allocations[driver].handle.buffer
 

@@ -131,7 +131,7 @@ def storage_for(value: Any) -> ForeignStorage | None:
 def _storage_on(tier: str, ordinal: int, value: Any) -> ForeignStorage:
     driver = driver_for(tier, current())
     if isinstance(driver, str):
-        remedy = "The array is on another library's device; copy it to the CPU first."
+        remedy = "The array is on another library's device. Remove the cause, or copy it to the CPU first."
         raise _NoDevice("a call on this array", {tier: driver}, remedy)
     assert driver.dlpack_device
     if ordinal != driver.dlpack_device[1]:

@@ -65,6 +65,8 @@ def why_no_array(value: Any) -> str:
         return "a Dask collection; compute() it, call this in map_blocks, or use treadle.dask"
     if hasattr(kind, "resident"):
         return f"a {kind.__name__}; pass its resident()"
+    if hasattr(kind, "__cuda_array_interface__") and not hasattr(kind, "__dlpack__"):
+        return f"a {kind.__name__}, which has no DLPack; pass cupy.asarray() or torch.as_tensor() of it"
     if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic):
         return "a single value with no axes; give it one, as np.reshape(value, 1) does"
     return f"a value of type {kind.__name__}; make it an array with np.asarray() or td.resident()"

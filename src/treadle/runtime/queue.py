@@ -196,7 +196,9 @@ def attend() -> None:
         _unsettled.popleft()
     while watched and watched[0].settled:
         if (failure := watched.popleft().failure) and failure.serial in _unraised:
-            raise failure.error()
+            error = failure.error()
+            error.add_note("It comes from an earlier call. The call that raised it has not run.")
+            raise error
     if not (watched or garbage):
         attended.difference_update([driver for driver in list(attended) if not driver.is_holding])
 

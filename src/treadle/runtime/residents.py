@@ -213,6 +213,11 @@ class Resident:
         if shape != self._shape:
             deferral.refuse("changing a Resident's shape with write()")
         if math.prod(shape) != self.size:
+            if self._storage.exposed is not None:
+                raise ValueError(
+                    f"td.share() has given out this Resident's memory, so it must keep {self.size} elements; "
+                    "make a new one with td.resident()"
+                )
             self._discard()
         self._shape, self._key = shape, _format_of(shape, self._dtype)
         self._storage.nbytes, self._storage.itemsize = self.nbytes, host_arrays.row_bytes(self)
@@ -267,7 +272,8 @@ class Resident:
             storage.copy_from(theirs)
             return
         operands = Operands([theirs, storage], [self.size, self.size], clears=True)
-        calls.submit(own_routines.copier(resolve_value(self._dtype)), operands, current())
+        settings = pinned_to(theirs.home) if theirs.strides else current()
+        calls.submit(own_routines.copier(resolve_value(self._dtype)), operands, settings)
 
     def reshape(self, *shape: Any) -> Resident:
         """A view with another shape, of which one extent may be -1. It counts as the same Resident."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 from treadle.backends.base import Allocation, Driver
 from treadle.backends.host import data_of
@@ -25,6 +25,9 @@ class SharedArray:
 
     def __repr__(self) -> str:
         return f"<shared {self._array.dtype} array of shape {self._array.shape} on {self._driver.name}>"
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("what td.share gives is for a library's from_dlpack(); for a NumPy copy, use read()")
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._driver.dlpack_device or self._array.__dlpack_device__()
@@ -66,11 +69,12 @@ def share(resident: Resident) -> SharedArray:
     The Resident moves to CUDA, or without that tier to the CPU, and stays there. Each side sees what the
     other writes, and the memory lasts while either holds it.
     """
-    given = resident._elements if isinstance(resident, Composite) else resident
+    given = resident.__treadle_resident__() if hasattr(resident, "__treadle_resident__") else resident
+    if isinstance(given, Composite):
+        raise TypeError("DLPack has no counts; share a Resident that a kernel has filled from the list")
     if not isinstance(given, Resident):
-        raise TypeError(
-            f"td.share takes a Resident, not a {type(resident).__name__}; make one with td.resident()"
-        )
+        remedy = "pass its resident()" if hasattr(given, "resident") else "make one with td.resident()"
+        raise TypeError(f"td.share takes a Resident, not a {type(resident).__name__}; {remedy}")
     if given.dtype.names:
         raise TypeError("DLPack has no structs; copy the field that you need to a Resident of its own")
     deferral.refuse("td.share()")

@@ -138,7 +138,7 @@ class DeviceContext:
             raise Declined('CUDA was started before a fork; start processes with the "spawn" method')
         self._require(status)
         if ordinal >= (count := self._ask("int", "cuDeviceGetCount")):
-            raise Declined(f"there is no CUDA device {ordinal}, since the number of visible ones is {count}")
+            raise Declined(f"there is no CUDA device {ordinal}; set `cuda_device` below {count}")
         self._is_alone, self._current = count == 1, ffi.new("handle *")
         self.device = device = self._ask("int", "cuDeviceGet", ordinal)
         self._require(library.cuDeviceGetName(name := ffi.new("char[256]"), len(name), device))
