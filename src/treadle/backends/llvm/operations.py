@@ -45,6 +45,14 @@ class OperationWriter(InstructionWriter):
             first = self._apply(name, [arg.first or arg for arg in args], result.type, fast)
         return result._replace(stride=stride, first=first)
 
+    def literal(self, value: ir.Const) -> Term:
+        number = constant(value.type, value.value)
+        if value.type.is_float and value is ir.const(value.type, -0.0):
+            # LLVM 15 makes `-0.0 if x < 0.0 else x` a maximum, as if the zeros were one.
+            with self.prologue():
+                return self._call("arithmetic.fence", number)
+        return number
+
     def consecutive(self, first: Term, lanes: int, stride: int = 1) -> Term:
         """`first`, `first + stride` and so on, across the lanes."""
         if lanes == 1:

@@ -9,7 +9,7 @@ from treadle.backends.cpu.emit.frames import FrameWriter
 from treadle.backends.cpu.emit.module import LlvmModule, alias_scope
 from treadle.backends.cpu.emit.roots import inverse_root
 from treadle.backends.cpu.layouts import CACHE_LINE, CHUNKS, SCRATCH, SCRATCH_STRIDE, SLOT
-from treadle.backends.llvm.instructions import Term, constant
+from treadle.backends.llvm.instructions import Term
 from treadle.backends.llvm.operations import divide_by_root
 
 STACK_BYTES = 64 << 10
@@ -39,14 +39,7 @@ class Emitter(FrameWriter):
         return [self.value(value) for value in values]
 
     def _from_outside(self, value: ir.Value) -> Term:
-        if isinstance(value, ir.Const):
-            number = constant(value.type, value.value)
-            if value.type.is_float and value is ir.const(value.type, -0.0):
-                # LLVM 15 makes `-0.0 if x < 0.0 else x` the processor's maximum, as if the zeros were one.
-                with self.prologue():
-                    return self._call("arithmetic.fence", number)
-            return number
-        return self._argument(value)
+        return self.literal(value) if isinstance(value, ir.Const) else self._argument(value)
 
     def _argument(self, value: ir.Value) -> Term:
         # The host passes every float as an f64.

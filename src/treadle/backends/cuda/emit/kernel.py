@@ -15,6 +15,7 @@ from treadle.backends.cuda.emit.writer import PtxWriter
 from treadle.backends.cuda.passes.primitives import Region, SetCondition
 from treadle.backends.gpu.words import Views
 from treadle.backends.llvm.instructions import StackSlot, Term, constant
+from treadle.backends.llvm.modules import IS_OLD
 from treadle.backends.llvm.operations import divide_by_root
 from treadle.ir.schedule import schedule
 
@@ -79,7 +80,9 @@ class KernelEmitter:
     def _term(self, value: ir.Value) -> Term:
         if value not in self._terms:
             if isinstance(value, ir.Const):
-                self._terms[value] = constant(value.type, value.value)
+                # Reductions start from -0.0, and a later LLVM may be left to drop that from their sums.
+                plain = constant(value.type, value.value)
+                self._terms[value] = self._code.literal(value) if IS_OLD else plain
             elif isinstance(value, ir.Param):
                 self._terms[value] = self._arguments.number(value)
             else:
