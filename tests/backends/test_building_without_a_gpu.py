@@ -38,7 +38,7 @@ except TypeError as error:
 def test_an_entry_with_a_barrier_is_built_and_saved(webgpu, prefer, tmp_path):
     (tmp_path / "app.py").write_text(PREAMBLE + APP)
     loaders = ["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_FILENAMES"]
-    hidden = dict.fromkeys(loaders, tmp_path / "absent.json")
+    hidden = dict.fromkeys(loaders, tmp_path / "absent.json") | {"CUDA_VISIBLE_DEVICES": ""}
     command = ["-m", "treadle", "build", "app.py:plan", "--web", "site", "-o", "a.trdl", "--explain-passes"]
     printed = run_python(*command, cwd=tmp_path, TREADLE_PREFER=prefer, **hidden).stdout
     assert "which needs WebGPU" in printed

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import types
 
 import numpy as np
 import pytest
@@ -467,6 +468,26 @@ def test_counts_and_entries_inside_a_loop(compute_tier, lowering):
         return total, calls
 
     assert both(program, np.arange(N, dtype=f32), np.zeros(1, i32)) == [299 + 199 + 99, [48]]
+
+
+def test_a_change_is_seen_after_many_replays(cpu):
+    options, steps, x = types.SimpleNamespace(scale=2.0), [1.0, 2.0], td.zeros(2)
+
+    @td.program
+    def advance(x):
+        for step in steps:
+            shift(x, step * options.scale)
+
+    expected = 0
+    for change in (lambda: steps.append(4.0), lambda: setattr(options, "scale", 3.0), steps.pop, tuple):
+        for _ in range(8):
+            advance(x)
+            expected += sum(steps) * options.scale
+        change()
+    assert x.read().tolist() == [expected] * 2
+    del options.scale
+    with pytest.raises(AttributeError):
+        advance(x)
 
 
 @pytest.mark.parametrize("compute_tier", ["webgpu", "cpu"], indirect=True)

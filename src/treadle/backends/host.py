@@ -16,8 +16,7 @@ import numpy as np
 from treadle.backends.base import Allocation, Bytes
 
 _MAX_THREADS, _MOST_COPYING_THREADS = 1024, 16
-_PIECE_BYTES = 2 << 20
-"""The size of a huge page. Threads that touch a new one together must wait for each other."""
+_PIECE_BYTES, _HUGE_PAGE = 1 << 20, 2 << 20
 _ALIGNMENT = 64
 """Allocations start on a cache line, since a vector access that straddles two costs twice as much."""
 _RECYCLED_SIZES = range(1 << 17, 17 << 20)
@@ -99,8 +98,11 @@ def copy_bytes(target: Bytes, source: Bytes) -> None:
         target[:] = source
         return
     pool, count = _helpers(os.getpid())
-    size = -(-len(source) // (count * _PIECE_BYTES)) * _PIECE_BYTES
-    cuts = [0, *range(size - address_of(target) % _PIECE_BYTES, len(source), size), len(source)]
+    size, skew = max(-(-len(source) // count), _PIECE_BYTES), 0
+    if size > _PIECE_BYTES:
+        # Threads that are the first to touch one huge page must wait for each other.
+        size, skew = size + -size % _HUGE_PAGE, address_of(target) % _HUGE_PAGE
+    cuts = [0, *range(size - skew, len(source), size), len(source)]
     started = []
     try:
         for start, stop in reversed(list(itertools.pairwise(cuts))):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from operator import is_, itemgetter, methodcaller
 from string import Formatter
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from treadle.conjunctions import Test, conjunction
 from treadle.frontend import signatures, source
 from treadle.lang.vectors import Shaped
 
@@ -221,8 +223,22 @@ class Captures:
         """The translator has run a user's code on values of its own, which no other process can repeat."""
         self.log[None] = "unrepeatable", (), None
 
+    @functools.cached_property
+    def quickly_unchanged(self) -> Callable[[], bool]:
+        """As `unchanged`, for fast paths, once nothing more is read. Mostly each value is the same object."""
+        if self._results or self._lists:
+            return self.unchanged
+        tests: list[Test] = [("{1} not in {0}", mapping, key) for mapping, key, _ in self._absent]
+        tests += (
+            ("(x := {0}.get({1}, {3})) is {2} or {4}(x, {2})", *each, MISSING, same) for each in self._entries
+        )
+        tests += (
+            ("(x := getattr({0}, {1})) is {2} or {3}(x, {2})", *each, same) for each in self._attributes
+        )
+        return conjunction(tests, self.unchanged)
+
     def unchanged(self) -> bool:
-        """Whether translating again would give the same function. This runs at every call."""
+        """Whether translating again would give the same function."""
         for mapping, key, _ in self._absent:
             if key in mapping:
                 return False

@@ -178,8 +178,10 @@ class Module:
         return f"{type(self).__name__}({inside})"
 
     def __treadle_watch__(self) -> tuple[Any, ...]:
-        attributes = {"training": self.training} | vars(self)
-        return type(self), getattr(type(self), "forward", None), *attributes.values()
+        kind, attributes = type(self), vars(self)
+        if "training" in attributes:
+            del (attributes := attributes.copy())["training"]
+        return kind, getattr(kind, "forward", None), self.training, *attributes.values()
 
 
 def _once(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

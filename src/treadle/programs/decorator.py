@@ -121,7 +121,7 @@ class Program(Decorated):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args, recorder = self._in_order(args, kwargs), deferral.active()
-        if isinstance(recorder, ProgramRecorder):
+        if recorder and isinstance(recorder, ProgramRecorder):
             return self._inline(recorder, args)
         if arenas.current_arena():
             return self._eagerly(args)

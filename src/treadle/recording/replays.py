@@ -144,6 +144,7 @@ class Replay:
         self.captured = {x: x.nbytes for at, x in enumerate(arrays) if at >= first and at in self.runner.used}
         """The storages that it uses without being given them, each with the size that it relies on."""
         self.captured_ids, self._sizes = frozenset(map(id, self.captured)), [*self.captured.values()]
+        self._frees_seen: list[int] = []
         self._writes = [name in self.written for name in graph.arguments]
         self._exposed = any(storage.exposed is not None for storage in self.captured)
         # A carried name hides from the recorder which array a call writes, so it could not check this.
@@ -156,7 +157,9 @@ class Replay:
             raise TypeError(f"{subject} uses a Resident that has since been destroyed or resized")
 
     def check(self, invocation: Invocation) -> None:
-        self.require_captured(invocation.subject)
+        if self._frees_seen != Storage.frees:
+            self.require_captured(invocation.subject)
+            self._frees_seen = Storage.frees.copy()
         may_overlap = self._exposed
         for array, is_written in zip(invocation.arrays, self._writes, strict=True):
             if type(array) is not Storage or array.exposed is not None:

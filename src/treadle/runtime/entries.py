@@ -46,6 +46,11 @@ class _Retargeting(frontend.Captures):
         for part in self._parts:
             part.add_to(together)
 
+    @functools.cached_property
+    def quickly_unchanged(self) -> Callable[[], bool]:
+        """More translations may come, so no test can be compiled for good."""
+        return self.unchanged
+
     def unchanged(self) -> bool:
         return all(map(frontend.Captures.unchanged, self._parts))
 
@@ -117,8 +122,7 @@ class Entry(Kernel):
             args += (groups, 1, 1)
         else:
             args += self._counts(groups)
-        shortcut = self._shortcuts.get(tuple(map(type, args)))
-        if shortcut is None or shortcut.call(*args) is MISS:
+        if self._shortcuts.latest(*args) is MISS and self._shortcuts.other(args) is MISS:
             self._call_generally(args)
 
     def _counts(self, groups: Any) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import scalars_of
 from treadle.runtime.settings import Settings, current
-from treadle.runtime.shortcuts import MISS, Shortcut, add_shortcut
+from treadle.runtime.shortcuts import MISS, Shortcuts, add_shortcut
 from treadle.runtime.translations import Instance, translated
 
 Maths = Literal["exact", "fast"]
@@ -133,7 +133,7 @@ class Kernel(Compiled):
         super().__init__(function, math, scope)
         code = function.__code__
         self._arity = -1 if code.co_kwonlyargcount else code.co_argcount
-        self._shortcuts: dict[tuple[type, ...], Shortcut] = {}
+        self._shortcuts = Shortcuts()
         self._bound_before: dict[Hashable, tuple[Instance, Sequence[Any]]] = {}
         self._latest: tuple[Instance, list[Any]] | None = None
         """The last call that took the general path, with its relevant numbers, for `explain` and `source`."""
@@ -141,8 +141,9 @@ class Kernel(Compiled):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity:
             args = self._in_order(args, kwargs)
-        shortcut = self._shortcuts.get(tuple(map(type, args)))
-        if shortcut is None or (result := shortcut.call(*args)) is MISS:
+        if (result := self._shortcuts.latest(*args)) is MISS and (
+            result := self._shortcuts.other(args)
+        ) is MISS:
             return self._call_generally(args)
         return result
 
@@ -156,7 +157,7 @@ class Kernel(Compiled):
                 recorder.depends_on(captures)
             numbers, mark = calls.submit(routine, operands, settings)
             if isinstance(operands, Binding) and not settings.is_recording:
-                add_shortcut(self._shortcuts, operands, routine, captures.unchanged, result, settings)
+                add_shortcut(self._shortcuts, operands, routine, captures.quickly_unchanged, result, settings)
             is_scalar = recorder or operands.is_queued
             return result and (scalars_of(result, numbers, mark) if is_scalar else result.build(numbers))
 

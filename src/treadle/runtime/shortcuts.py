@@ -97,6 +97,22 @@ class Shortcut:
             keep(self._guarded, shapes, [(holds, hit), *earlier[: _MOST_GUARDED - 1]])
 
 
+class Shortcuts(dict[tuple[type, ...], Shortcut]):
+    """A function's shortcuts, by the classes of their arguments."""
+
+    def __init__(self) -> None:
+        self.latest: Callable[..., Any] = lambda *args: MISS
+        """The call of the last one that was looked up. It misses if its arguments are of other classes."""
+
+    def other(self, args: Sequence[Any]) -> Any:
+        """Tries the one for these arguments, after `latest` has missed."""
+        shortcut = self.get(tuple(map(type, args)))
+        if shortcut is None or shortcut.call is self.latest:
+            return MISS
+        self.latest = shortcut.call
+        return shortcut.call(*args)
+
+
 class _Unmarked:
     """Takes the place of a host array's storage, which the fast path does without."""
 
@@ -111,7 +127,7 @@ def _test_of(guards: Guards, count: int) -> Callable[..., bool]:
 
 
 def add_shortcut(
-    shortcuts: dict[tuple[type, ...], Shortcut],
+    shortcuts: Shortcuts,
     binding: Binding,
     routine: Routine,
     unchanged: Callable[[], bool],
@@ -194,6 +210,7 @@ class _ShortcutSource:
     def take(self, parameter: ParameterSpec, concrete: Any, value: Any) -> bool:
         """Adds the lines for the next argument. Returns False if no fast path can take such a value."""
         self._names.append(name := f"a{len(self._names)}")
+        self.constants[f"class_{name}"] = type(value)
         if isinstance(value, Composite) or hasattr(concrete, "shares"):
             return self._structured(name, concrete)
         if hasattr(value, "__treadle_scalar__"):
@@ -319,6 +336,8 @@ def keys({listed(self._names)}):
     return ({listed(self._key)}), ({listed(self._loose_keys)})
 
 def call({listed(self._names)}):
+    if {" or ".join(f"type({name}) is not class_{name}" for name in self._names) or "False"}:
+        return MISS
     with LOCK:
         if attended{f" and (watched or {new})" if new else ""}:
             attend()

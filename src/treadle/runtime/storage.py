@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class Storage(ArrayName):
 
     _garbage, _storages, _anchors, serial = queue.garbage, _storages, _anchors, -1
     """`__del__` needs these on the class: it also runs at exit, and after Ctrl-C has ended `__init__`."""
+    frees: ClassVar[list[int]] = [0]
+    """How many have been freed, as is one whose size changes. A list spares the class a change each time."""
     is_snapshot = False
     """Whether it belongs to no Resident, but holds the copy of a host array that a recorded call took."""
     read_only_because: str | None = None
@@ -73,6 +75,7 @@ class Storage(ArrayName):
         )
 
     def free(self) -> None:
+        self.frees[0] += 1
         for driver, allocation in self.allocations.items():
             driver.release(allocation)
         self.allocations.clear()

@@ -34,10 +34,12 @@ class ExecutableGraph:
 
     _address = _root = _executable = 0
 
-    def __init__(self, driver: CudaDriver, steps: Sequence[Any], frame: Any, conditions: list[int]) -> None:
+    def __init__(
+        self, driver: CudaDriver, steps: Sequence[Any], frame: bytearray, conditions: list[int]
+    ) -> None:
         self._driver, self._context, self._steps = driver, driver.context, steps
-        self._frame, self._conditions = frame, conditions
-        self._bytes, self._sent, self._on_host = ffi.buffer(frame), b"", address_of(frame)
+        self._frame, self._conditions = ffi.from_buffer(frame), conditions
+        self._bytes, self._sent, self._on_host = frame, b"", address_of(self._frame)
         self._tables: dict[bytes, Any] = {}
         self._copies: list[tuple[int, Any, Any]] = []
         """The nodes that take the frame by value, each with its description and what keeps that alive."""
@@ -89,7 +91,7 @@ class ExecutableGraph:
 
     def send(self) -> None:
         """Hands the frame to the kernels."""
-        executable, now, self._sent = self._executable, self._bytes[:], b""
+        executable, now, self._sent = self._executable, bytes(self._bytes), b""
         if self._address and self._upload(self._address, self._on_host, len(now), STREAM):
             self._context.call("cuMemcpyHtoDAsync_v2", self._address, self._on_host, len(now), STREAM)
         for node, description, _ in self._copies:
@@ -98,7 +100,7 @@ class ExecutableGraph:
         self._sent = now
 
     def launch(self) -> None:
-        if self._bytes[:] != self._sent:
+        if self._bytes != self._sent:
             self.send()
         if self._launch(self._executable, STREAM):
             self._context.call("cuGraphLaunch", self._executable, STREAM)

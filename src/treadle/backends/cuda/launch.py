@@ -36,7 +36,7 @@ class LoadedKernels:
         self._driver, self._code = driver, code
         self._kernels = driver.loader.load(code.modules)
         self._layout = struct.Struct(code.frame)
-        self._frame = ffi.new("char[]", self._layout.size)
+        self._frame = bytearray(self._layout.size)
 
     def launch(self, numbers: Sequence[Any]) -> Launch:
         driver, code = self._driver, self._code
@@ -49,7 +49,7 @@ class LoadedKernels:
         if code.is_graph:
             graph = ExecutableGraph(driver, steps, self._frame, conditions)
             return code.launch(self._runner(graph.launch, conditions))
-        one_by_one = _in_turn([self._launcher(each, self._frame) for each in steps])
+        one_by_one = _in_turn([self._launcher(each, ffi.from_buffer(self._frame)) for each in steps])
         as_graph = functools.partial(ExecutableGraph, driver, steps, self._frame, conditions)
         return code.launch(self._runner(one_by_one, conditions, as_graph if steps else None))
 
@@ -108,9 +108,9 @@ class LoadedKernels:
     ) -> Callable[..., Any]:
         """This is the hottest path there is, so whatever can be is looked up beforehand."""
         code, stream, state = self._code, self._driver.stream, self._driver.state
-        pack, own = functools.partial(self._layout.pack_into, ffi.buffer(self._frame), 0), state.addresses
+        pack, frame, own = self._layout.pack_into, self._frame, state.addresses
         faults, result_types, sound, partners = code.faults, code.results, (0,) * code.calls, stream.partners
-        is_plain, cold_runs, one_by_one = not (faults or result_types), itertools.count(), enqueue
+        cold_runs, one_by_one = itertools.count(), enqueue
 
         def warm_up() -> None:
             nonlocal enqueue
@@ -120,23 +120,27 @@ class LoadedKernels:
 
         enqueue = warm_up if as_graph else enqueue
 
-        def prepare(passed: tuple[Any, ...]) -> tuple[Any, ...]:
-            results, tag = state.new_numbers(result_types) if result_types else ((), 0)
-            if faults:
-                state.make_room(faults)
-            pack(*passed, *map(_ADDRESS, results), state.next_fault if faults else 0, tag, *own, *conditions)
-            # The note comes before the launch, so that no later call is misled if Ctrl-C falls between.
-            return *(state.expect(len(sound), faults) if faults else sound), *results
-
-        def run(*passed: Any, kept: object = self) -> tuple[Any, ...]:
-            if is_plain:
-                pack(*passed, 0, 0, *own, *conditions)
-            outcome = sound if is_plain else prepare(passed)
+        def run_plain(*passed: Any, kept: object = self) -> tuple[Any, ...]:
+            pack(frame, 0, *passed, 0, 0, *own, *conditions)
             if partners:
                 stream.among(passed, enqueue)
             else:
                 enqueue()
-            return outcome
+            return sound
+
+        def run_with_outcome(*passed: Any, kept: object = self) -> tuple[Any, ...]:
+            results, tag = state.new_numbers(result_types) if result_types else ((), 0)
+            first_fault = state.make_room(faults) if faults else 0
+            pack(frame, 0, *passed, *map(_ADDRESS, results), first_fault, tag, *own, *conditions)
+            # The note comes before the launch, so that no later call is misled if Ctrl-C falls between.
+            outcome = state.expect(len(sound), faults) if faults else sound
+            if partners:
+                stream.among(passed, enqueue)
+            else:
+                enqueue()
+            return *outcome, *results
+
+        run = run_with_outcome if faults or result_types else run_plain
 
         def run_strided(*passed: Any) -> tuple[Any, ...]:
             return run(

@@ -50,7 +50,7 @@ class DeviceState:
         self._tag = 0
         self._tags: dict[int, int] = {}
         """By a number's address, the tag of the launch that computes it."""
-        self.next_fault = 0
+        self._next_fault = 0
         self._expected: list[tuple[Sequence[PendingFault], int, FaultLayout]] = []
 
     @uninterrupted
@@ -112,14 +112,15 @@ class DeviceState:
             until(lambda: mirror[place] >> 32 == tag or self._driver.stream.is_idle())
         return mirror[place] & ir.U32.highest
 
-    def make_room(self, layout: FaultLayout) -> None:
-        """Sees to it that a launch can report from `next_fault` on."""
-        if self.next_fault + layout.words > FAULT_WORDS:
+    def make_room(self, layout: FaultLayout) -> int:
+        """Returns the word from which the next launch can report."""
+        if self._next_fault + layout.words > FAULT_WORDS:
             self._driver.wait()
+        return self._next_fault
 
     def expect(self, calls: int, layout: FaultLayout) -> tuple[PendingFault, ...]:
-        faults, start = tuple(map(PendingFault, [self._driver] * calls)), self.next_fault
-        self.next_fault = start + max(layout.words, _FEWEST_FAULT_WORDS)
+        faults, start = tuple(map(PendingFault, [self._driver] * calls)), self._next_fault
+        self._next_fault = start + max(layout.words, _FEWEST_FAULT_WORDS)
         self._expected.append((faults, start, layout))
         return faults
 
@@ -136,7 +137,7 @@ class DeviceState:
         """Gives every launch its outcome. The stream must be idle."""
         found = None
         if self.is_alarmed:
-            found = np.empty(min(self.next_fault, FAULT_WORDS), np.uint32)
+            found = np.empty(min(self._next_fault, FAULT_WORDS), np.uint32)
             self._driver.transfers.download(self.addresses[0] + 4 * COUNTER_WORDS, found.view(np.uint8))
         for faults, start, layout in self._expected:
             for call, fault in enumerate(faults):
@@ -146,4 +147,4 @@ class DeviceState:
             self._driver.context.call(
                 "cuMemsetD32Async", self.addresses[0] + 4 * COUNTER_WORDS, 0, len(found), STREAM
             )
-        self._expected, self.next_fault, self._mirror[0] = [], 0, 0
+        self._expected, self._next_fault, self._mirror[0] = [], 0, 0

@@ -12,7 +12,10 @@ from functools import partial
 from operator import is_
 from typing import Any
 
+from treadle.conjunctions import Test, conjunction
 from treadle.frontend.captures import MISSING, same
+
+_WORTH_COMPILING, _MOST_SPELLED_OUT = 3, 32
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -109,37 +112,39 @@ def first_broken(guards: Iterable[Guard]) -> Guard | None:
     return None
 
 
+def _test_of(guard: Guard) -> Test:
+    """Nearly every value is still the very same object, which takes no call to see."""
+    match guard:
+        case EntryGuard(_, namespace, key, value):
+            return "{0}.get({1}, {2}) is {3} or {4}()", namespace, key, MISSING, value, guard.holds
+        case AttributeGuard(_, owner, key, value):
+            return "getattr({0}, {1}, {2}) is {3} or {4}()", owner, key, MISSING, value, guard.holds
+        case MembersGuard(_, read, members) if len(members) <= _MOST_SPELLED_OUT:
+            each = "".join(f" and x[{at}] is {{{at + 2}}}" for at in range(len(members)))
+            return f"len(x := tuple({{0}}())) == {len(members)}{each} or {{1}}()", read, guard.holds, *members
+    return "{0}()", guard.holds
+
+
 class HostGuards:
-    """A list of guards, arranged to be tested quickly before every replay."""
+    """A list of guards, which is tested before every replay."""
 
     def __init__(self, guards: Sequence[Guard]) -> None:
         self.all = tuple(guards)
-        self._entries = [(g.namespace, g.key, g.value, g) for g in guards if isinstance(g, EntryGuard)]
-        self._attributes = [(g.owner, g.key, g.value, g) for g in guards if isinstance(g, AttributeGuard)]
-        self._members = [(g.read, g.members, g) for g in guards if isinstance(g, MembersGuard)]
-        self._states = [(g.read, g.copy) for g in guards if isinstance(g, StateGuard)]
-        self._can_hold = not any(isinstance(g, Incomparable) for g in guards)
+        self._tests = 0
+        self._hold: Callable[[], bool] | None = None
 
     def changed(self) -> Guard | None:
         """Finds the first broken guard among those that can hold at all."""
         return first_broken(each for each in self.all if not isinstance(each, Incomparable))
 
     def hold(self) -> bool:
-        """Tests them all. Nearly every value is still the very same object, which takes no call to see."""
-        try:
-            for namespace, key, value, entry in self._entries:
-                if namespace.get(key, MISSING) is not value and not entry.holds():
-                    return False
-            for owner, key, value, attribute in self._attributes:
-                if getattr(owner, key, MISSING) is not value and not attribute.holds():
-                    return False
-            for read, members, container in self._members:
-                now = tuple(read())
-                if not ((len(now) == len(members) and all(map(is_, now, members))) or container.holds()):
-                    return False
-            for read, copy in self._states:
-                if read() != copy:
-                    return False
-        except Exception:
-            return first_broken(self.all) is None
-        return self._can_hold
+        if self._hold:
+            return self._hold()
+        self._tests += 1
+        if self._tests == _WORTH_COMPILING:
+            self._hold = conjunction(map(_test_of, self.all), partial(_all_hold, self.all))
+        return _all_hold(self.all)
+
+
+def _all_hold(guards: Iterable[Guard]) -> bool:
+    return first_broken(guards) is None
