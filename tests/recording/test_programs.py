@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from tests.samples import inner, norm2, saxpy, xpby
+from tests.samples import inner, norm2, saxpy, shift, xpby
 from treadle import Array, Array2D, f32, f64, i32
 
 N = 300

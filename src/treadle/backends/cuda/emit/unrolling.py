@@ -7,7 +7,7 @@ import math
 from treadle import ir
 from treadle.backends.gpu.memory import is_report
 
-_LONG_LOOP = 32
+_LONG_LOOP, _TINY_BODY = 32, 16
 _MOST_UNROLLED = 16384
 """The most statements to which a loop is unrolled so that a local array can live in registers, and a
 shared one be reached with no arithmetic."""
@@ -19,10 +19,19 @@ def unrolling_of(loop: ir.For | ir.Loop) -> str | None:
         return '!"llvm.loop.unroll.disable"'
     if (size := _unrolled_size(loop)) <= _MOST_UNROLLED and _indexes_on_chip(loop):
         return '!"llvm.loop.unroll.full"'
-    loads = sum(isinstance(x, ir.Load) and x.buffer.space == "storage" for x in loop.body)
-    # With every load of a long loop under way at once, few workgroups would find room for their registers.
-    is_long = size < math.inf and loads and size > _LONG_LOOP * _unrolled_size(ir.If(ir.TRUE, loop.body))
-    return '!"llvm.loop.unroll.count", i32 4' if is_long else None
+    is_long = _LONG_LOOP * _unrolled_size(ir.If(ir.TRUE, loop.body)) < size < math.inf
+    if not is_long:
+        return None
+    loads = (x for x in loop.body if isinstance(x, ir.Load) and x.buffer.space == "storage")
+    own = {value for statement in ir.walk([loop]) for value in ir.outputs(statement)}
+    if not own.isdisjoint(ir.leaves(index for load in loads for index in load.indices)):
+        # With all its loads under way at once, few workgroups would find room for their registers.
+        return '!"llvm.loop.unroll.count", i32 4'
+    for value in ir.postorder(ir.roots(loop.body)):
+        own.update([] if own.isdisjoint(value.args) else [value])
+    # Counting the trips of so small a body would take a good share of the time.
+    is_tiny = not any(map(ir.blocks, loop.body)) and len(own) <= _TINY_BODY
+    return '!"llvm.loop.unroll.count", i32 16' if is_tiny else None
 
 
 def _unrolled_size(statement: ir.Statement) -> float:
