@@ -92,13 +92,13 @@ def _helpers(process: int) -> tuple[Any, int]:
     return ThreadPoolExecutor(max(count - 1, 1), "treadle-copy"), count
 
 
-def copy_bytes(target: Bytes, source: Bytes) -> None:
-    """Copies on several threads, since one core moves a fraction of what memory can."""
+def copy_bytes(target: Bytes, source: Bytes, threads: int = 8) -> None:
+    """Copies on up to so many threads, since one core moves a fraction of what memory can."""
     if len(source) < 2 * _PIECE_BYTES:
         target[:] = source
         return
     pool, count = _helpers(os.getpid())
-    size, skew = max(-(-len(source) // count), _PIECE_BYTES), 0
+    size, skew = max(-(-len(source) // min(count, threads)), _PIECE_BYTES), 0
     if size > _PIECE_BYTES:
         # Threads that are the first to touch one huge page must wait for each other.
         size, skew = size + -size % _HUGE_PAGE, address_of(target) % _HUGE_PAGE

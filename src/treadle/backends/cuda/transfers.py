@@ -14,7 +14,8 @@ from treadle.locks import uninterrupted
 
 _INLINE_BYTES = 64 << 10
 """The driver puts an upload of up to this size among its commands, and does not wait."""
-_PIECE_BYTES = 32 << 20
+_PIECE_BYTES, _FIRST_TOUCHERS = 64 << 20, 16
+"""A download mostly waits for the pages of a new array, which many threads can fault in at once."""
 _SMALLEST_RING = 1 << 20
 _NON_BLOCKING = 1
 
@@ -83,7 +84,7 @@ class Transfers:
 
     def _collect(self, event: int, piece: Bytes, staged: Bytes) -> None:
         until(lambda: self._stream.has_passed(event))
-        copy_bytes(piece, staged)
+        copy_bytes(piece, staged, _FIRST_TOUCHERS)
         while self._busy and self._stream.has_passed(self._busy[0][2]):
             self._stream.retire(self._busy.popleft()[2])
 
