@@ -80,7 +80,7 @@ from treadle.lang.workgroups import (
 from treadle.runtime.calls import wait
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
 from treadle.runtime.deferral import is_recording
-from treadle.runtime.kernels import Kernel, kernel
+from treadle.runtime.kernels import Kernel, jit, kernel
 from treadle.runtime.reports import trace
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, maximum, minimum, scalar, where
@@ -164,6 +164,9 @@ else:
         return sorted({*globals(), "reference", *" ".join(_LATER.values()).split()})
 
 
+prange = range
+"""Numba's name for a loop that may run in parallel, as any loop over `range` may here."""
+
 __version__ = "0.1.0"
 
 # `min`, `max` and `sum` are left out: after `from treadle import *`, kernels still need Python's own.
@@ -245,6 +248,7 @@ __all__ = [
     "ivec2",
     "ivec3",
     "ivec4",
+    "jit",
     "kernel",
     "length",
     "load",
@@ -263,6 +267,7 @@ __all__ = [
     "outer",
     "parallel",
     "popcount",
+    "prange",
     "program",
     "quad",
     "random",

@@ -26,6 +26,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 _TUPLE, _LIST, _DICT, _FROZENSET, _RECORD, _NAMED, _FLOAT, _LONG, _BYTES, FIRST_FREE_TAG = range(10)
 _DOUBLE = struct.Struct(">d")
 
+_HOMES_OF_ERRORS = ("builtins", "numpy.exceptions", "numpy.linalg")
 _ERROR_NAMES: WeakKeyDictionary[type, tuple[str, str]] = WeakKeyDictionary()
 _ERRORS: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
 _NAMESAKES: Counter[tuple[str, str]] = Counter()
@@ -197,7 +198,9 @@ def _name(value: Any) -> tuple[str, str]:
 def _error_name(error: type) -> tuple[str, str]:
     """Names an exception class. A user's gets a number too, and only a process that named it decodes it."""
     module, name = error.__module__, error.__qualname__
-    if (module == "builtins" or _is_ours(module)) and getattr(sys.modules.get(module), name, None) is error:
+    if (module in _HOMES_OF_ERRORS or _is_ours(module)) and getattr(
+        sys.modules.get(module), name, None
+    ) is error:
         return module, name
     if error not in _ERROR_NAMES:
         _NAMESAKES[module, name] += 1
@@ -209,7 +212,7 @@ def _error_name(error: type) -> tuple[str, str]:
 def _find(module: str, name: str) -> Any:
     if (module, name) in _ERRORS:
         return _ERRORS[module, name]
-    if module == "builtins" or _is_ours(module):
+    if module in _HOMES_OF_ERRORS or _is_ours(module):
         found = vars(importlib.import_module(module))[name]
         if _name(found) == (module, name):
             return found

@@ -63,6 +63,10 @@ class RaceError(CompileError):
     """A loop that was declared parallel cannot be proved free of races."""
 
 
+class CapacityError(MemoryError):
+    """An array outgrew the room that it was given. The runtime catches this, and repeats the call."""
+
+
 class SequentialWarning(UserWarning):
     """A loop cannot be proved free of races, so it runs in order on the CPU tier."""
 

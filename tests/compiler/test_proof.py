@@ -299,10 +299,10 @@ def test_a_range_loop_falls_back_only_for_the_arguments_that_need_it(webgpu):
     def rows(a: Array[i32], h: int, w: int, pitch: int):
         for i in range(h):
             for j in range(w):
-                a[i * pitch + j] = i
+                a[i * pitch + j] += a[i * pitch]
 
     def tier_for(pitch):
-        a, expected = np.zeros(40, np.int32), np.zeros(40, np.int32)
+        a, expected = np.arange(40, dtype=np.int32), np.arange(40, dtype=np.int32)
         with td.using(prefer=["webgpu", "cpu"]), td.trace() as report:
             rows(a, 4, 5, pitch)
         rows.py_func(expected, 4, 5, pitch)

@@ -32,8 +32,8 @@ def clear(items):
     for k in range(len(items)):
         items[k] = 0
 
-def prints(x):
-    print(x)
+def prompt(x):
+    input(x)
 
 @td.kernel
 def refused(x: Array[f32], n: Array[i32], u: u32, raw: Array2D[td.u8], points: Array[Point]):
@@ -44,10 +44,9 @@ def refused(x: Array[f32], n: Array[i32], u: u32, raw: Array2D[td.u8], points: A
 REFUSALS = [
     ("x[i] = sum([k for k in range(3)])", "[k for k in range(3)]", "comprehension", "`for` loop"),
     ("x[i] = sum(k for k in range(3))", "(k for k in range(3))", "generator", "`for` loop"),
-    ("y = x[1:3]", "1:3", "slice", "before the call"),
     ("y = {1: 2}", "{1: 2}", "dict", "struct"),
     ("y = f'{i}'", "f'{i}'", "f-string", "plain string"),
-    ("x[i] = 1j", "1j", "complex", "vec2"),
+    ("x[i] = 1j", "x[i]", "complex", ".real"),
     ("yield i", "yield i", "yield", "array"),
     ("try:\n    pass\nfinally:\n    pass", "try:", "try", "`if`"),
     ("with open('f'):\n    pass", "with open('f'):", "with", "outside"),
@@ -56,9 +55,6 @@ REFUSALS = [
     ("import os", "import os", "import", "top of the file"),
     ("class C:\n    pass", "class C:", "class", "struct"),
     ("del i", "del i", "del", "Remove"),
-    ("print(i)", "print(i)", "print", "py_func"),
-    ("y = np.zeros(3)", "np.zeros(3)", "zeros", "td.local"),
-    ("y = np.array([1, 2])", "np.array([1, 2])", "array", "vec3"),
     ("x[i] = np.random.rand()", "np.random.rand()", "rand", "td.random"),
     ("x[i] = random.random()", "random.random()", "random", "td.random"),
     ("x[i] = random.uniform(0, 1)", "random.uniform(0, 1)", "uniform", "td.random"),
@@ -79,11 +75,7 @@ REFUSALS = [
     ("n[i] += 1 << 40", "n[i] += 1 << 40", "does not fit i32", "Cast"),
     ("x[i] = x[i / 2]", "x[i / 2]", "must be an integer", "//"),
     ("x[i] = x[i, 0]", "x[i, 0]", "too many", "Give it 1"),
-    ("raw[i] = 0", "raw[i]", "one element", "indices"),
     ("x[i] = x[i] << 1", "x[i] << 1", "integers", "bitcast"),
-    ("y = x * 2", "x * 2", "no arithmetic", "loop"),
-    ("x[i] = x.sum()", "x.sum", "no `sum`", "loop"),
-    ("x[i] = np.sum(x)", "np.sum(x)", "taken apart", "`for` loop"),
     ("y = [1.0]\ny.append(2.0)", "y.append", "append", "td.local"),
     ("x[i] = vec3(1, 2)", "vec3(1, 2)", "3 components", "swizzle"),
     ("x[i] = vec3(1)", "x[i]", "cannot hold vec3", "f32"),
@@ -106,8 +98,7 @@ REFUSALS = [
     ("for k in i:\n    pass", "i", "cannot run over", "range(n)"),
     ("a, b = x.shape", "a, b", "unpacked", "Give it 1"),
     ("y = 1.0\nif x[i] > 0:\n    y = 'a'\nx[i] = y", "y", "cannot hold", "f32"),
-    ("y = x if x[i] > 0 else n", "x if x[i] > 0 else n", "one path", "branch"),
-    ("return x", "return x", "cannot return", "in place"),
+    ("y = x if x[i] > 0 else n", "x if x[i] > 0 else n", "another rank or dtype", "astype"),
 ]
 
 
@@ -145,16 +136,16 @@ def test_refusals(tmp_path, body, marked, cause, remedy):
 
 
 def test_the_whole_text_of_an_error_in_a_helper(tmp_path):
-    assert str(refusal(tmp_path, in_a_loop("größe = prints(i)"))).splitlines() == [
-        "`print` is not available in a kernel",
+    assert str(refusal(tmp_path, in_a_loop("größe = prompt(i)"))).splitlines() == [
+        "`input` is not available in a kernel",
         f'  File "{tmp_path / "author.py"}", line 23',
-        "    print(x)",
+        "    input(x)",
         "    ^^^^^^^^",
         "  called from",
         f'  File "{tmp_path / "author.py"}", line 28',
-        "    größe = prints(i)",
+        "    größe = prompt(i)",
         "            ^^^^^^^^^",
-        "Store the value in an array, or debug with `kernel.py_func`.",
+        "Use a function of the kernel language, such as `math.sqrt`, or write it in plain Python.",
     ]
 
 
@@ -163,12 +154,11 @@ def test_very_deep_nesting_is_refused(tmp_path):
     assert "too deeply" in error.message
 
 
-def untyped(x): ...
 def method(self, x: f32): ...
 def unknown(x: str): ...
 def bare(x: Array): ...
 def numpy_array(x: np.ndarray): ...
-def half(x: Array[np.float16]): ...
+def half(x: Array[np.str_]): ...
 def undefined(x: "Missing"): ...  # noqa: F821
 def variadic(*x: f32): ...
 def returns_nothing(x: f32) -> f32: ...
@@ -190,14 +180,12 @@ def returns_sometimes(x: f32):
 @pytest.mark.parametrize(
     ("function", "text"),
     [
-        (untyped, "no type annotation"),
-        (untyped, "x: Callable"),
         (method, "staticmethod"),
         (functools.wraps(half)(lambda *args: None), "below its other decorators"),
         (unknown, "str is not a kernel type"),
         (bare, "needs an element type"),
         (numpy_array, r"Array\[f32\]"),
-        (half, "float16"),
+        (half, "U"),
         (undefined, "Missing"),
         (variadic, "any number"),
         (returns_nothing, "returns nothing"),

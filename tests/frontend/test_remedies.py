@@ -118,7 +118,7 @@ def test_a_rewritten_kernel_has_the_same_result(cpu, name):
 
 
 def steps_from_python(a, x, p, t, n):
-    step = td.kernel(function_with("for i in range(n): t[i] = a[p[i]] + 1\nfor i in range(n): a[i] = t[i]"))
+    step = td.kernel(function_with("s = 0.0\nfor i in range(n): s += a[i]\na[0] = int(s) % 7"))
     for _ in range(3):
         step(a, x, p, t, n)
 
@@ -160,7 +160,7 @@ OPERATIONS = {
         function_with("kept = td.compact(x, x > 9)\na[np.arange(len(kept))] = kept"),
     ),
     "steps in time": (
-        "for _ in range(3):\n    for i in range(n): t[i] = a[p[i]] + 1\n    for i in range(n): a[i] = t[i]",
+        "for _ in range(3):\n    s = 0.0\n    for i in range(n): s += a[i]\n    a[0] = int(s) % 7",
         "make its body a kernel, and call that from a Python loop",
         steps_from_python,
     ),

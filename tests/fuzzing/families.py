@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from . import comparison, guards, kernels, patterns, programs, races
+from . import arrays, comparison, guards, kernels, patterns, programs, races
 
 
 class Family(NamedTuple):
@@ -34,5 +34,6 @@ FAMILIES = {
     "indices": Family(patterns.Indices, 7, races.check_indices),
     "folds": Family(patterns.Folds, 5, races.check_folds),
     "guards": Family(guards.Guards, 7),
+    "arrays": Family(arrays.Arrays, 15, arrays.check),
     "widths": Family(partial(kernels.Kernel, has_weak=True), 26),
 }

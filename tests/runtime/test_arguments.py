@@ -354,8 +354,8 @@ def test_a_type_variable_must_agree_with_itself_and_its_constraints(tier):
         scale(ramp(3, np.int32), 0.5, ramp(3, np.int32))
     with pytest.raises(TypeError, match=r"`x`.*Real must be one of f32, f64"):
         halve(ramp(3, np.int32))
-    with pytest.raises(TypeError, match=r"`x`.*float16"):
-        scale(ramp(3, np.float16), 1, ramp(3, np.float16))
+    with pytest.raises(TypeError, match=r"`x`.*object"):
+        scale(ramp(3, object), 1, ramp(3, object))
 
 
 def test_a_type_variable_for_numbers_alone(compute_tier):

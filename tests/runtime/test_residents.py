@@ -102,7 +102,7 @@ def test_what_a_value_becomes(value, dtype, expected):
         (lambda: td.resident(None), TypeError),
         (lambda: td.resident({1: 2}), TypeError),
         (lambda: td.resident([1j]), TypeError),
-        (lambda: td.resident(np.zeros(2, np.float16)), TypeError),
+        (lambda: td.resident(np.zeros(2, "datetime64[s]")), TypeError),
         (lambda: td.resident(np.zeros(2, np.complex64), f32), TypeError),
         (lambda: td.resident(np.ma.masked_equal(ramp(3), 1)), TypeError),
         (lambda: td.resident([[1], [2, 3]]), ValueError),
@@ -269,7 +269,7 @@ def test_write_may_change_the_size(tier, source):
         (lambda r: r.fill(2**31), OverflowError),
         (lambda r: r.fill([1, 2, 3]), ValueError),
         (lambda r: r.fill(None), TypeError),
-        (lambda r: r.__setitem__(0, 1), TypeError),
+        (lambda r: r.__setitem__(0, 0.5), TypeError),
     ],
 )
 def test_a_refused_change_leaves_the_contents(change, error):
@@ -321,7 +321,7 @@ def test_an_index_out_of_range(tier, index):
     same(r, ramp(12).reshape(4, 3))
 
 
-@pytest.mark.parametrize("index", [slice(1, 3), ..., None, 1.0, [0, 1], (), True, td.scalar(1.0)], ids=repr)
+@pytest.mark.parametrize("index", [slice(1.0, 3), 1.0, [0, 1], (), True, td.scalar(1.0)], ids=repr)
 def test_what_is_no_index(index):
     with pytest.raises(TypeError):
         td.zeros(4)[index]

@@ -21,7 +21,7 @@ OPERATIONS = (
     "pow",
 )
 ATOMICS = ("add", "sub", "min", "max", "and", "or", "xor", "exchange", "load", "compare_exchange")
-MODES = ("range", "parallel", "unordered", "assumed", "plain")
+MODES = ("range", "parallel", "unordered", "assumed", "plain", "quiet", "array", "tree", "steps")
 NESTS = ("none", "syntax", "axis")
 STATEMENTS = (
     *("constant", "operation", "get", "set", "load", "store", "atomic", "fresh", "bound", "check"),

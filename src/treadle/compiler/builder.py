@@ -87,7 +87,10 @@ class ScheduleBuilder:
         pairs = zip(variant.function.params, places, strict=True)
         on_device = frozenset(param for param, place in pairs if place in self.on_device)
         try:
-            return variant.emit(self.tier, on_device, self.options.limits, known, strides), places
+            code = variant.emit(self.tier, on_device, self.options.limits, known, strides)
+            return code if self.options.peek or not hasattr(
+                code, "without_peeks"
+            ) else code.without_peeks(), places
         finally:
             # A refusal is cached too, and holds for the sizes that led to it.
             self.assume(known.guards(), numbers)

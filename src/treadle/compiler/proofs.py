@@ -30,6 +30,7 @@ from treadle.symbolic import Guards
 from treadle.target import Limits, Target
 
 _MOST_PROOFS = 64
+_OWN_MODES = ("array", "tree", "steps")
 
 
 class CodeGenerator(Protocol):
@@ -56,21 +57,45 @@ class Variant:
     ) -> None:
         self.function, self.sites, self.scratch = made
         self.loops = loops
-        self.conflicts = [(top, outcome) for top, outcome in loops if isinstance(outcome, Conflict)]
+        self.time_loops = {
+            x for top, outcome in loops if isinstance(outcome, ParallelSchedule) for x in top.around
+        }
+        """The loops that run in order, but have parallel ones inside them."""
+        self.conflicts = [
+            (top, outcome)
+            for top, outcome in loops
+            if isinstance(outcome, Conflict)
+            and not (top.outer or top in self.time_loops or top.loop.mode in _OWN_MODES)
+        ]
+        """The top-level loops that only a tier which runs in order can take."""
         self._compilations: dict[tuple[Any, ...], Any] = {}
 
     @functools.cached_property
     def summary(self) -> ProofSummary:
-        axes = tuple(0 if isinstance(outcome, Conflict) else outcome.axes for _, outcome in self.loops)
+        counts = {top: 0 if isinstance(outcome, Conflict) else outcome.axes for top, outcome in self.loops}
+        axes = tuple(count for top, count in counts.items() if not top.outer)
         conflicts = tuple(
-            LoopConflict(top.loop.span, x.cause, x.span, x.remedy, x.is_race and top.loop.mode != "range")
-            for top, x in self.conflicts
+            LoopConflict(
+                top.loop.span,
+                x.cause,
+                x.span,
+                x.remedy,
+                is_declared and not top.outer,
+                is_alone,
+                top.loop.mode != "quiet",
+            )
+            for top, x in self.loops
+            if isinstance(x, Conflict)
+            for is_declared in [x.is_race and top.loop.mode not in ("range", "quiet", *_OWN_MODES)]
+            if (is_alone := (top, x) in self.conflicts) or is_declared
         )
         order_may_change = any(
-            not top.conflict and not all(fold.any_order for fold in top.folds) and count < len(top.nest)
-            for (top, _), count in zip(self.loops, axes, strict=True)
+            not (top.conflict or top.outer)
+            and not all(fold.any_order for fold in top.folds)
+            and count < len(top.nest)
+            for top, count in counts.items()
         )
-        work, span = estimate_work(self.function.params, [top for top, _ in self.loops], axes)
+        work, span = estimate_work(self.function.params, counts)
         values = ir.postorder([*ir.roots(self.function.body), *self.function.results])
         is_fast = any(isinstance(value, ir.Op) and value.fast for value in values)
         return ProofSummary(axes, conflicts, order_may_change, work, span, is_fast)
@@ -129,8 +154,7 @@ class RoutineProver:
         prover = self._narrowed(known)
         result = prover.prove(known)
         if (prover, result) not in self._variants:
-            loops = list(zip(prover.loops, result.loops, strict=True))
-            self._variants[prover, result] = Variant(specialise(prover, result), loops)
+            self._variants[prover, result] = Variant(specialise(prover, result), result.loops)
         self._proofs.appendleft((missing, known.guards(), self._variants[prover, result]))
         return self._proofs[0][1:]
 

@@ -108,7 +108,7 @@ def all_steps(steps: Iterable[Any]) -> Iterator[Any]:
 
 
 class LoopConflict(NamedTuple):
-    """Why a top-level loop cannot run in parallel."""
+    """Why a loop cannot run in parallel."""
 
     loop: Span | None
     cause: str
@@ -116,6 +116,9 @@ class LoopConflict(NamedTuple):
     remedy: str
     is_error: bool
     """Whether the author declared the loop parallel, so that it may not run in order instead."""
+    is_alone: bool
+    """Whether it is at the top level and holds no parallel loop, so that only the CPU can run it."""
+    warns: bool
 
 
 class ProofSummary(NamedTuple):

@@ -10,8 +10,8 @@ from treadle.frontend import expressions, frames
 from treadle.frontend.arrays import access, aliasing, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
-from treadle.frontend.values import ArrayView, Data, Place, is_number, is_of, shown
-from treadle.lang.types import VectorType
+from treadle.frontend.values import ArrayView, Data, Place, Selection, is_of, is_scalar, shown
+from treadle.lang.types import SequenceType, VectorType
 
 
 class LValue(NamedTuple):
@@ -30,21 +30,19 @@ class LValue(NamedTuple):
     def store(self, b: Builder, value: Any) -> None:
         # A row of a NumPy array has no `.x`, so in Python this change could not have reached the array.
         is_swizzle = isinstance(b.node, ast.Attribute) and is_of(self.root, VectorType)
-        has_items = isinstance(value, (tuple, Data)) and not is_number(value)
         aliasing.note_store(b, self.reference(), value, self.name, is_swizzle)
         if isinstance(self.root, Place):
+            if isinstance(value, ArrayView) and not self.root.type.shape:
+                from treadle.frontend.ndarrays import views
+
+                value = views.only_element(b, value, ValueError, "setting an array element with a sequence.")
             if not self.root.indices and self.name in b.frame.definition.only_stored:
                 raise frames.lost_change(b, str(self.name))
             memory.store(b, self.reference(), value)
-        elif isinstance(self.root, ArrayView) and self.root.indices and has_items:
-            items = items_of(b, value)
-            for place, item in zip(access.row(b, self.root, len(items)), items, strict=True):
-                LValue(place).store(b, item)
+        elif isinstance(self.root, Selection):
+            self.root.store(b, value)
         elif isinstance(self.root, ArrayView):
-            raise b.error(
-                f"only one element of {shown(self.root)} can be stored at a time",
-                f"Give all {len(self.root.buffer.shape)} of its indices, in a loop if need be.",
-            )
+            _store_in_view(b, self.root, value)
         elif self.name is None or not self.path:
             raise b.error(
                 "this cannot be changed: it is not part of an array or of one of this function's locals",
@@ -57,6 +55,22 @@ class LValue(NamedTuple):
             )
         else:
             frames.assign(b, self.name, _replaced(b, self.root, self.path, value), self.root)
+
+
+def _store_in_view(b: Builder, view: ArrayView, value: Any) -> None:
+    """A row that is given its items one by one, as in `points[i] = x, y, z`, needs no loop."""
+    has_items = isinstance(value, tuple) or is_of(value, SequenceType)
+    items = items_of(b, value) if has_items and not view.is_read_only else ()
+    is_spelled_out = len(view.shape) == 1 or (view.fixed and not any(map(is_scalar, items)))
+    is_element = isinstance(value, Data) and value.type.shape == view.element.shape
+    has_arrays = any(isinstance(item, ArrayView) for item in items)
+    if len(items) > 1 and is_spelled_out and not (is_element or has_arrays):
+        for place, item in zip(access.row(b, view, len(items)), items, strict=True):
+            LValue(place).store(b, item)
+        return
+    from treadle.frontend.ndarrays import stores
+
+    stores.store(b, view, value)
 
 
 def _replaced(b: Builder, whole: Data, path: tuple[access.Projection, ...], value: Any) -> Data:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from treadle import ir
@@ -13,12 +13,16 @@ from treadle.errors import CompileError, Span
 from treadle.frontend import nesting
 from treadle.frontend.arrays.aliasing import AliasLog
 from treadle.frontend.captures import Captures
+from treadle.frontend.interface import Print
 from treadle.frontend.resources.rules import Uses
 from treadle.frontend.scalars.widths import WidthGraph
+from treadle.frontend.sizes import Sizes
 
 if TYPE_CHECKING:
     from treadle.frontend.conversions import Kind
     from treadle.frontend.frames import Frame
+    from treadle.frontend.ndarrays.fusion import Computed
+    from treadle.frontend.values import ArrayView
     from treadle.frontend.variables import Layout, LocalBinding, Web
 
 S = TypeVar("S", bound=ir.Statement)
@@ -42,6 +46,17 @@ class Inference:
         self.stored: set[int] | None = None
         """The bindings that keep their variables even where their value is known. Giving a local a variable
         can be what makes its value known, so passes may alternate for ever. This is None unless they do."""
+        self.captured: dict[int, ArrayView] = {}
+        """The parameter for each captured array, by its address, in the order of `Captures.arrays`."""
+        self.prints = False
+        """Whether the function prints, for which each `while` loop must count its trips."""
+        self.planned: set[int] = set()
+        self.materialised: set[int] = set()
+        """The keys of the array expressions that an earlier pass has seen, and of those that need memory."""
+        self.row_major: set[int] = set()
+        """The keys of the arrays that are laid out row by row, whatever order NumPy would give them."""
+        self.varying: set[tuple[int, str, int]] = set()
+        """For the webs that hold arrays, the starts and extents that were found to differ between paths."""
         self._keys: dict[Hashable, int] = {}
 
     def key(self, *parts: Hashable) -> int:
@@ -49,8 +64,56 @@ class Inference:
         return self._keys.setdefault(parts, len(self._keys))
 
     def state(self) -> object:
-        sizes = len(self.not_counters), len(self.stored or ())
-        return self.webs, self.unbound, self.widened, dict(self.elements), sizes
+        growing = (
+            self.not_counters,
+            self.stored or (),
+            self.planned,
+            self.materialised,
+            self.row_major,
+            self.varying,
+        )
+        sizes = tuple(map(len, growing))
+        return self.webs, self.unbound, self.widened, dict(self.elements), sizes, self.prints
+
+
+class ArrayState:
+    """What one pass knows of the function's arrays. The modules of `ndarrays` say how each part is used."""
+
+    def __init__(self, can_allocate: bool) -> None:
+        self.can_allocate = can_allocate
+        """Whether the caller provides temporary arrays, as only that of a kernel does."""
+        self.arguments: dict[Any, list[ArrayView]] = {}
+        """The parameters that lie in each buffer."""
+        self.extents: set[ir.Value] = set()
+        """The parameters that are lengths of arrays."""
+        self.captured: dict[int, ArrayView] = {}
+        self.varying: frozenset[tuple[int, str, int]] = frozenset()
+        """As the `Inference` had it when the pass began, since a web keeps its variables for a whole pass."""
+        self.row_major: frozenset[int] = frozenset()
+        self.log: ir.Buffer | None = None
+        self.prints: list[Print] = []
+        self.has_references = False
+        self.numbers: dict[ir.Buffer, int] = {}
+        """The number by which pointers name each buffer that the function does not allocate."""
+        self.capacities: list[ir.Param] = []
+        self.sources: dict[Any, set[Any]] = {}
+        """For each web, the arrays that are assigned to it."""
+        self.stores: list[tuple[int, Any]] = []
+        """The time and the buffer of each store."""
+        self.copies: list[tuple[Any, Any, int, int, Any, CompileError]] = []
+        self.expressions: list[Computed] = []
+        self.evaluated: dict[Hashable, Any] = {}
+        self.probed: Computed | None = None
+        self.is_logging = True
+        self.open_indices: tuple[ir.Value, ...] = ()
+        """The indices of the array statement whose body is being emitted."""
+        self.masks: dict[ArrayView, Any] = {}
+        self.updated: set[object] = set()
+        """The loads by which `ufunc.at` reads what it is about to replace."""
+
+    def note_argument(self, view: ArrayView) -> None:
+        self.arguments.setdefault(view.buffer, []).append(view)
+        self.extents.update(view.shape)
 
 
 class Builder:
@@ -61,8 +124,17 @@ class Builder:
     node: ast.AST
     """The syntax that errors and new statements point to."""
 
-    def __init__(self, inferred: Inference, fast: bool, captures: Captures) -> None:
-        self.inferred = inferred
+    def __init__(
+        self,
+        inferred: Inference,
+        fast: bool,
+        captures: Captures,
+        numbers: Mapping[ir.Value, Any] | None = None,
+    ) -> None:
+        """`numbers` are those of the present call. Only a kernel has them, and only it can allocate."""
+        self.sizes, self.arrays = Sizes(numbers or {}), ArrayState(numbers is not None)
+        self.inferred, self.arrays.varying = inferred, frozenset(inferred.varying)
+        self.arrays.row_major = frozenset(inferred.row_major)
         self.fast = fast
         self.captures = captures
         self.out: ir.Block = []
@@ -93,13 +165,32 @@ class Builder:
         self.uses = Uses()
         self.aliasing = AliasLog()
         self.clock = 0
+        self.namespace: Hashable = None
+        """Keeps apart the keys of code that one pass may translate more often than another."""
         self._sites = 0
         self._depth = 0
         self._visits: Counter[Hashable] = Counter()
 
+    @property
+    def numpy_rules(self) -> bool:
+        return self.frame.numpy_rules
+
+    @contextlib.contextmanager
+    def under_rules(self, *, numpy: bool) -> Iterator[None]:
+        frame = self.frame
+        outer, frame.numpy_rules = frame.numpy_rules, numpy
+        try:
+            yield
+        finally:
+            frame.numpy_rules = outer
+
+    @property
+    def is_in_loop(self) -> bool:
+        return any(region.branch is None for region in self.aliasing.regions)
+
     def fresh_key(self, label: str = "") -> int:
         """Gives a key for this visit to the current node. An unrolled loop visits its nodes many times."""
-        place = (self.frame.key, self.node, label)
+        place = (self.frame.key, self.node, label, self.namespace)
         self._visits[place] += 1
         return self.inferred.key(place, self._visits[place])
 

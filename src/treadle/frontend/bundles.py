@@ -65,8 +65,9 @@ def _call_inlined(b: Builder, inlined: _Inlined, /, *arguments: Any) -> Any:
     values: list[ir.Value] = []
     for argument in arguments:
         if isinstance(argument, ArrayView):
+            assert isinstance(argument.buffer, ir.Buffer)
             buffers.append(argument.buffer)
-            values += [*argument.buffer.shape, *argument.indices]
+            values += [*argument.buffer.shape, *argument.fixed]
         else:
             values += materialise(b, argument, "an argument").leaves
     function = inlined.function

@@ -13,13 +13,14 @@ from treadle import ir
 from treadle.frontend import frames, host, source, statements
 from treadle.frontend.arrays import aliasing, constructors, numpy_calls
 from treadle.frontend.builder import Builder
+from treadle.frontend.captures import is_ours
 from treadle.frontend.conversions import convert, kind_of, unpacked
 from treadle.frontend.frames import RESULT, Frame
 from treadle.frontend.originals import copy, np
 from treadle.frontend.refusals import unavailable, unsupported
 from treadle.frontend.registry import INTRINSICS, intrinsic
 from treadle.frontend.scalars import casts
-from treadle.frontend.signatures import annotation_of, bind_variables
+from treadle.frontend.signatures import annotation_of, bind_variables, is_ignored
 from treadle.frontend.source import Definition
 from treadle.frontend.values import (
     U8,
@@ -44,7 +45,9 @@ Inlined = Closure | FunctionType
 
 @intrinsic(copy.copy, copy.deepcopy, np.copy)
 def _copy(b: Builder, value: Any, /) -> Any:
-    if isinstance(value, (ArrayView, Restricted)):
+    if isinstance(value, ArrayView):
+        return call(b, np.copy, [value], {})
+    if isinstance(value, Restricted):
         raise b.error(f"{shown(value)} cannot be copied in a kernel", "Pass a second array, and fill it.")
     return tuple(_copy(b, item) for item in value) if type(value) is tuple else aliasing.copied(value)
 
@@ -65,7 +68,14 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     if isinstance(function, Partial):
         keywords = {**function.keywords, **keywords}
         return call(b, function.function, (*function.arguments, *arguments), keywords)
-    name = getattr(function, "__name__", None)
+    name, module = getattr(function, "__name__", None), str(getattr(function, "__module__", ""))
+    if numpy_calls.is_for_arrays(b, function, arguments, keywords):
+        from treadle.frontend.ndarrays import table
+
+        if module == "builtins":
+            return table.call_builtin(b, function, *arguments, **keywords)
+        if table.is_listed(function):
+            return table.call(b, function, arguments, keywords)
     if id(function) in INTRINSICS:
         handler = INTRINSICS[id(function)].handler
         if numpy_calls.is_numpy(function):
@@ -73,18 +83,23 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
         # Binding is slow, and most calls plainly match.
         if keywords or len(arguments) + 1 != _positional_count(handler):
             try:
-                _signature(handler).bind(b, *arguments, **keywords)
+                signature_of(handler).bind(b, *arguments, **keywords)
             except TypeError as error:
                 raise b.error(f"`{name}` in a kernel: {error}", "Check the arguments of the call.") from None
+        if b.numpy_rules and (module == "math" or function is round):
+            from treadle.frontend.scalars import python_calls
+
+            return python_calls.call(b, str(name), handler, arguments, keywords)
         return handler(b, *arguments, **keywords)
-    module = str(getattr(function, "__module__", ""))
     if name == "prange" and module.startswith("numba."):
         return call(b, range, arguments, keywords)
     if isinstance(function, (type, np.dtype, ValueType, GenericAlias, TypeVar)):
         return constructors.construct(b, function, arguments, keywords)
     is_foreign = module.partition(".")[0] in _FOREIGN
     if isinstance(function, Closure) or (isinstance(function, FunctionType) and not is_foreign):
-        return _inline(b, function, arguments, keywords)
+        return _inline(b, function, arguments, keywords, b.frame.has_wide_defaults)
+    if isinstance(is_jit := getattr(type(function), "has_numpy_rules", None), bool):
+        return _inline(b, b.captures.attribute(function, "py_func"), arguments, keywords, is_jit)
     for wrapped in ("py_func", "__wrapped__"):
         if not is_foreign and isinstance(getattr(function, wrapped, None), FunctionType):
             return call(b, b.captures.attribute(function, wrapped), arguments, keywords)
@@ -96,21 +111,28 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     raise b.error(f"{shown(function)} cannot be called", "Call a function or a type.")
 
 
-_signature = cache(inspect.signature)
+signature_of = cache(inspect.signature)
 
 
 @cache
 def _positional_count(handler: Callable[..., Any]) -> int:
-    return sum(each.kind < each.VAR_POSITIONAL for each in _signature(handler).parameters.values())
+    return sum(each.kind < each.VAR_POSITIONAL for each in signature_of(handler).parameters.values())
 
 
-def _inline(b: Builder, function: Inlined, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def _inline(
+    b: Builder, function: Inlined, arguments: Sequence[Any], keywords: Mapping[str, Any], is_jit: bool
+) -> Any:
+    """`is_jit` says whose rules a user's function follows: its own decorator's, or else its caller's."""
     span = b.span()
     if isinstance(function, Closure):
         frame = Frame(b.fresh_key("call"), function.definition, function.frame)
     else:
         frame = Frame(b.fresh_key("call"), source.definition(function, span), function)
-        if not frame.is_library:
+        frame.has_wide_defaults = is_jit and (frame.is_array_library or not frame.is_library)
+        if frame.is_array_library:
+            from treadle.frontend.ndarrays import table  # noqa: F401 - it registers what the library calls
+        elif not frame.is_library:
+            frame.numpy_rules = is_jit
             b.captures.function(function, frame.definition.extent)
     frame.caller, frame.call = b.frame, span
     values = _bind(b, frame.definition, function, arguments, keywords)
@@ -176,7 +198,10 @@ def _bind(
 def _default(b: Builder, function: Inlined, positional: list[str], name: str) -> Any:
     if isinstance(function, Closure):
         return function.defaults.get(name, UNKNOWN)
-    if name in positional:
+    if is_ours(function):
+        defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
+        defaults |= function.__kwdefaults__ or {}
+    elif name in positional:
         given = b.captures.attribute(function, "__defaults__") or ()
         defaults = dict(zip(positional[::-1], given[::-1], strict=False))
     else:
@@ -202,9 +227,15 @@ def _apply_annotations(b: Builder, frame: Frame, function: FunctionType, values:
         )
         if actual is not None:
             pairs.insert(len(pairs) if is_literal(value) else 0, (declared, actual))
-        values[name] = _annotated(b, value, annotation, {}, subject)
+        values[name] = (
+            value
+            if is_ignored(annotation, frame.numpy_rules)
+            else _annotated(b, value, annotation, {}, subject)
+        )
     frame.bindings = {**b.frame.bindings, **bind_variables(pairs)}
-    frame.result_annotation = annotations[RESULT]
+    frame.result_annotation = (
+        UNKNOWN if is_ignored(annotations[RESULT], frame.numpy_rules) else annotations[RESULT]
+    )
 
 
 def _declared(annotation: Any, bindings: Mapping[TypeVar, ValueType]) -> ValueType | ArrayType | None:
@@ -256,10 +287,6 @@ def checked_result(b: Builder, value: Any) -> Any:
                 f"{subject} is {declared}, but this path returns nothing", "End every path with a `return`."
             )
         return convert(b, value, declared, subject)
-    if isinstance(value, ArrayView):
-        raise b.error(
-            f"a kernel cannot return {shown(value)}", "Write to the array in place, and return nothing."
-        )
     return value
 
 

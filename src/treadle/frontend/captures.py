@@ -21,6 +21,11 @@ MISSING: Any = object()
 _BYTES = methodcaller("tobytes")
 
 
+def _form(array: Any) -> tuple[Any, int]:
+    dtype = array.dtype if isinstance(array.dtype, np.dtype) else np.asarray(array).dtype
+    return dtype if dtype.isnative else dtype.newbyteorder("="), array.ndim
+
+
 def same(new: Any, old: Any) -> bool:
     """Whether two values compile alike: they are one object, or equal numbers, strings or sequences."""
     if new is old:
@@ -84,6 +89,7 @@ class Captures:
     def __init__(self) -> None:
         self.log: dict[object, tuple[str, tuple[Any, ...], Any]] = {}
         """The name, arguments and result of each read, in order and without repetitions."""
+        self.arrays: list[Any] = []
         self._seen: dict[tuple[int, object], Any] = {}
         self._entries: list[tuple[dict[Any, Any], Any, Any]] = []
         self._absent: list[tuple[dict[Any, Any], Any, Any]] = []
@@ -179,6 +185,13 @@ class Captures:
     def components(self, array: Any) -> Any:
         """The bytes of a vector, a matrix or a record."""
         return self._result(_BYTES, array)
+
+    @_read
+    def array(self, array: Any) -> Any:
+        """The dtype and the rank of an array, which each call passes after its arguments."""
+        if not any(array is each for each in self.arrays):
+            self.arrays.append(array)
+        return self._result(_form, array)
 
     @_read
     def truth(self, value: object) -> Any:

@@ -7,12 +7,28 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from treadle import ir
 from treadle.frontend.builder import Builder
+from treadle.frontend.scalars import promotion
 from treadle.frontend.scalars.widths import Width
-from treadle.frontend.values import BOOL, U8, Data, Leaves, Weak, elements, is_literal, is_number, shown
+from treadle.frontend.values import (
+    BOOL,
+    U8,
+    Data,
+    Leaves,
+    Weak,
+    elements,
+    is_encoded,
+    is_literal,
+    is_number,
+    is_scalar,
+    shown,
+)
 from treadle.lang.types import (
     F32_OVERFLOW,
+    EncodedType,
     EnumType,
     FixedType,
     MatrixType,
@@ -23,6 +39,7 @@ from treadle.lang.types import (
     TupleType,
     ValueType,
     VectorType,
+    resolve_value,
     scalar_type,
 )
 
@@ -73,6 +90,8 @@ def with_scalar(type: ValueType, scalar: ir.ScalarType) -> ValueType:
 def natural_width(kind: Kind) -> Width:
     """The width that a weak value of this kind asks of its operands. A large literal needs 64 bits."""
     scalar = scalar_of(kind.type)
+    if isinstance(kind.type, EncodedType):
+        return Width.WIDE
     if scalar is None or scalar.size < 8:
         return Width.NARROW
     return Width.LONG if scalar.is_int and kind.weak and not kind.weak.keeps_width else Width.WIDE
@@ -80,6 +99,11 @@ def natural_width(kind: Kind) -> Width:
 
 def join(a: Kind, b: Kind) -> Kind | None:
     """The least kind that holds both, or None. A number beside a vector stands for each of its components."""
+    if any(isinstance(x.type, EncodedType) or (x.weak and x.weak.is_python) for x in (a, b)):
+        types = [each for x in (a, b) if (each := promotion.promotable(*x)) is not None]
+        if len(types) == 2:
+            is_weak = all(x.weak or (x.type == BOOL and not x.is_byte) for x in (a, b))
+            return Kind(*promotion.kind_for(promotion.result_type(*types), is_weak))
     if a.type == b.type:
         is_byte = (a.is_byte or b.is_byte) and all(
             x.is_byte or x.type == BOOL or (x.weak and _fits_byte(x.weak)) for x in (a, b)
@@ -257,6 +281,14 @@ def convert(b: Builder, value: Any, type: ValueType, subject: str, width: Width 
     """Converts a value implicitly, to store it in something of this type, which errors call `subject`."""
     if isinstance(value, Data) and value.type == type and value.weak is None:
         return value
+    is_numpys = is_encoded(value) or isinstance(type, EncodedType) or (b.numpy_rules and width is None)
+    if is_numpys and is_scalar(value) and isinstance(promotion.promotable(type), np.dtype):
+        from treadle.frontend.scalars import dtypes
+
+        if promotion.type_of(value) is complex and type.dtype.kind not in "cb":
+            remedy = "Take its `.real` or its `abs`, or store it in a complex array."
+            raise b.error(f"{subject} is {type}, which cannot hold a complex number", remedy)
+        return Data(type, dtypes.cast(b, value, type.dtype).leaves)
     if isinstance(value, Data) and value.type == type and type.alignment < 8:
         return Data(type, value.leaves)
     if isinstance(value, Data) and value.any_true is not None and type == BOOL:
@@ -285,10 +317,12 @@ def convert(b: Builder, value: Any, type: ValueType, subject: str, width: Width 
     )
 
 
-def materialise(b: Builder, value: Any, subject: str) -> Data:
+def materialise(b: Builder, value: Any, subject: str, *, as_result: bool = False) -> Data:
     """Makes run-time `Data` of a literal or a tuple, in the type that it has when nothing else says."""
+    if as_result and b.numpy_rules and is_scalar(value):
+        return convert(b, value, resolve_value(promotion.result_type(promotion.type_of(value))), subject)
     if isinstance(value, tuple) and value:
-        items = [materialise(b, item, subject) for item in value]
+        items = [materialise(b, item, subject, as_result=as_result) for item in value]
         return Data(TupleType([item.type for item in items]), tuple(x for item in items for x in item.leaves))
     kind = kind_of(value)
     if kind is None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,17 @@ from treadle.frontend.conversions import items_of, kind_of
 from treadle.frontend.refusals import unsupported
 from treadle.frontend.scalars import accumulators, arithmetic
 from treadle.frontend.scalars.weak import make_fixed
-from treadle.frontend.values import BOOL, ArrayView, Closure, Data, Keywords, identical, number, shown
+from treadle.frontend.values import (
+    BOOL,
+    ArrayView,
+    Closure,
+    Data,
+    Keywords,
+    identical,
+    is_number,
+    number,
+    shown,
+)
 from treadle.lang.types import EnumType, ValueType, resolve
 
 _BINARY = {
@@ -56,8 +67,24 @@ def reference(b: Builder, node: ast.expr) -> Any:
 def evaluate(b: Builder, node: ast.expr) -> Any:
     outer, b.node = b.node, node
     value = memory.load(b, reference(b, node))
+    if (
+        b.numpy_rules
+        and isinstance(value, Data)
+        and value.weak
+        and not value.weak.is_python
+        and is_number(value)
+    ):
+        # Lengths, indices and locals that start from a literal are Python's numbers, and so have 64 bits.
+        value = _dtypes().as_python(b, value)
     b.node = outer
     return value
+
+
+def _dtypes() -> ModuleType:
+    """A kernel that uses none of NumPy's rules starts sooner without them."""
+    from treadle.frontend.scalars import dtypes
+
+    return dtypes
 
 
 def condition(b: Builder, node: ast.expr) -> ir.Value:
@@ -88,7 +115,9 @@ def choose(b: Builder, test: ir.Value, if_true: Thunk, if_false: Thunk) -> Any:
         raise b.error("`:=` cannot stand where it may be skipped", "Assign in an `if` statement instead.")
     key, subject = b.fresh_key(), "this expression"
     layout = variables.shared_layout(values, promote=True)
-    pairs = list(zip(*(variables.flatten(b, value, layout, key, subject) for value in values), strict=True))
+    arms = zip((branch.then, branch.otherwise), values, strict=True)
+    sides = [b.within(arm, partial(variables.flatten, b, value, layout, key, subject)) for arm, value in arms]
+    pairs = list(zip(*sides, strict=True))
     if all(isinstance(statement, ir.Get) for statement in (*branch.then, *branch.otherwise)):
         b.out += branch.then + branch.otherwise
         leaves = [ir.select(test, *pair) for pair in pairs]
@@ -170,7 +199,8 @@ def _comparison(b: Builder, operator: ast.cmpop, left: Any, right: Any) -> Any:
             same = reduce(and_, equal, ir.const(ir.BOOL, len(left) == len(right)))
             return _boolean(same if wants_equal else ~same)
         is_runtime = [kind_of(side) is not None or isinstance(side, ArrayView) for side in (left, right)]
-        if not any(is_runtime) or left is None or right is None or (is_identity and not all(is_runtime)):
+        is_option = any(side is None or isinstance(side, str) for side in (left, right))
+        if not any(is_runtime) or is_option or (is_identity and not all(is_runtime)):
             return _same_object(b, left, right, is_identity) == wants_equal
     if is_identity:
         kinds = [kind_of(side) for side in (left, right)]
@@ -183,7 +213,7 @@ def _comparison(b: Builder, operator: ast.cmpop, left: Any, right: Any) -> Any:
 def _same_object(b: Builder, left: Any, right: Any, is_identity: bool) -> bool:
     if isinstance(left, (ValueType, np.dtype)) or isinstance(right, (ValueType, np.dtype)):
         try:
-            return resolve(left) == resolve(right)
+            return resolve(host.defaulted(b, left)) == resolve(host.defaulted(b, right))
         except TypeError:
             return False
     return identical(left, right) or (not is_identity and b.captures.equal(left, right))
@@ -191,6 +221,8 @@ def _same_object(b: Builder, left: Any, right: Any, is_identity: bool) -> bool:
 
 def apply(b: Builder, operator: ast.operator, left: Any, right: Any) -> Any:
     if isinstance(operator, ast.MatMult):
+        if isinstance(left, ArrayView) or isinstance(right, ArrayView):
+            return calls.call(b, np.matmul, [left, right], {})
         return linalg.matmul(b, left, right)
     return arithmetic.binary(b, _BINARY[type(operator)], *accumulators.operands(b, left, right))
 
@@ -214,19 +246,25 @@ def _unary(b: Builder, node: ast.UnaryOp) -> Any:
 
 
 def _constant(b: Builder, node: ast.Constant) -> Any:
-    if isinstance(node.value, complex):
-        raise b.error("kernels have no complex numbers", "Keep the two parts in a vec2.")
-    return node.value
+    return host.capture(b, node.value, "the literal") if isinstance(node.value, complex) else node.value
 
 
 def _subscript(b: Builder, node: ast.Subscript) -> Any:
-    owner = reference(b, node.value)
-    if isinstance(owner, tuple) and isinstance(node.slice, ast.Slice):
-        parts = (node.slice.lower, node.slice.upper, node.slice.step)
-        ends: list[Any] = [end and host.plain(evaluate(b, end)) for end in parts]
-        if all(isinstance(end, int | None) for end in ends) and ends[2] != 0:
-            return owner[slice(*ends)]
-    return access.subscript(owner, b, evaluate(b, node.slice))
+    return access.subscript(reference(b, node.value), b, evaluate(b, node.slice))
+
+
+def _slice(b: Builder, node: ast.Slice) -> slice:
+    return slice(*(part and evaluate(b, part) for part in (node.lower, node.upper, node.step)))
+
+
+def _list(b: Builder, node: ast.List) -> Any:
+    """A list that holds arrays can only be handed to a function, for which a tuple does as well."""
+    items = spread(b, node.elts)
+    return make_fixed(b, items) if _is_plain(items) else items
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else not isinstance(value, ArrayView)
 
 
 def _attribute(b: Builder, node: ast.Attribute) -> Any:
@@ -243,6 +281,11 @@ def spread(b: Builder, nodes: Sequence[ast.expr], get: Callable[..., Any] = eval
 
 def _call(b: Builder, node: ast.Call) -> Any:
     function = evaluate(b, node.func)
+    if function is print:
+        from treadle.frontend import printing
+
+        printing.translate(b, node)
+        return None
     arguments = spread(b, node.args, reference if calls.takes_places(function) else evaluate)
     keywords: dict[str, Any] = {}
     for keyword in node.keywords:
@@ -276,7 +319,8 @@ _HANDLERS: dict[type, Callable[[Builder, Any], Any]] = {
     ast.Attribute: _attribute,
     ast.Subscript: _subscript,
     ast.Tuple: lambda b, node: spread(b, node.elts),
-    ast.List: lambda b, node: make_fixed(b, spread(b, node.elts)),
+    ast.List: _list,
+    ast.Slice: _slice,
     ast.BinOp: _binary,
     ast.UnaryOp: _unary,
     ast.BoolOp: _bool_op,

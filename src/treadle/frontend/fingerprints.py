@@ -23,7 +23,16 @@ from treadle import codec, ir
 from treadle.frontend.captures import MISSING, contents, is_ours
 from treadle.frontend.originals import NAMES
 from treadle.lang.callables import Constant
-from treadle.lang.types import EnumType, NumberType, RecordType, SequenceType, StructType, ValueType, resolve
+from treadle.lang.types import (
+    EncodedType,
+    EnumType,
+    NumberType,
+    RecordType,
+    SequenceType,
+    StructType,
+    ValueType,
+    resolve,
+)
 
 _IMMUTABLE_CLASS = 1 << 8
 """The flag of a class that is written in C, and whose attributes therefore cannot be set."""
@@ -135,6 +144,8 @@ class Fingerprints:
             return self._all([type.cls, getattr(type, "names", ()), getattr(type, "items", ())])
         if isinstance(type, SequenceType):
             return self._describe(type.element), type.length
+        if isinstance(type, EncodedType):
+            return type.dtype.str
         assert isinstance(type, (RecordType, NumberType)), type
         return self._all(type.items) if isinstance(type, RecordType) else type.scalar.name
 

@@ -16,7 +16,7 @@ from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, join, kind_of
 from treadle.frontend.scalars import accumulators
 from treadle.frontend.source import Definition, writes
-from treadle.frontend.values import Data, Restricted, identical, is_of, outlives_block
+from treadle.frontend.values import UNNAMED, ArrayView, Data, Restricted, identical, is_of, outlives_block
 from treadle.frontend.variables import UNKNOWN, LocalBinding, Web
 from treadle.lang.types import FixedType, ValueType
 
@@ -52,6 +52,14 @@ class Frame:
             owner.is_library if isinstance(owner, Frame) else module.startswith("treadle.lang.")
         )
         """Whether the code is the language's own. Errors in it are reported at the user's call."""
+        self.is_array_library: bool = (
+            owner.is_array_library if isinstance(owner, Frame) else module.startswith("treadle.lang.arrays.")
+        )
+        """Whether the code is that of one of NumPy's functions. See `treadle.lang.arrays`."""
+        self.numpy_rules: bool = owner.numpy_rules if isinstance(owner, Frame) else self.is_array_library
+        """Whether numbers follow NumPy's rules for types here, as under `@td.jit`, or else a kernel's."""
+        self.has_wide_defaults: bool = isinstance(owner, Frame) and owner.has_wide_defaults
+        """Whether the dtypes `int` and `float` have 64 bits. The library does as its caller does."""
         self.caller: Frame | None = None
         self.call: Span | None = None
         self.stage: object = None
@@ -87,6 +95,12 @@ class Frame:
         while frame is not None:
             yield frame
             frame = frame.caller
+
+    def loop_mode(self, written: ir.LoopMode) -> ir.LoopMode:
+        if not self.is_array_library:
+            is_quiet = written == "range" and self.has_wide_defaults
+            return "plain" if self.is_library else "quiet" if is_quiet else written
+        return "steps" if written == "range" else "parallel" if written == "unordered" else "array"
 
     def has_local(self, name: str) -> bool:
         return name in self.definition.parameters or name in self.definition.writes.assigned
@@ -158,6 +172,15 @@ def assign(b: Builder, name: str, value: Any, previous: Data | None = None) -> N
         held.replaced(b)
     given = value = _restricted(b, name, value)
     accumulators.note_assignment(b, name, value)
+    if (
+        isinstance(value, ArrayView)
+        and value.buffer.name == UNNAMED
+        and not frame.is_library
+        and name != RESULT
+    ):
+        value.buffer.name = name
+        if model := getattr(getattr(value.buffer, "pointer", None), "model", None):
+            model.name = name
     if name in frame.declared:
         value = frame.declared[name](value, _subject(name))
     if name in frame.definition.writes.mutated and is_of(value, FixedType):

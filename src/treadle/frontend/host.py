@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 from types import MethodType, ModuleType
@@ -12,11 +13,14 @@ import numpy as np
 
 from treadle import ir
 from treadle.frontend import frames
+from treadle.frontend.arrays import memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING, contents
 from treadle.frontend.conversions import convert
-from treadle.frontend.values import Data, NamedItems, Partial, constant, is_literal, shown
-from treadle.lang.types import ArrayType, StructType, ValueType, resolve, type_of
+from treadle.frontend.parameters import declare_array
+from treadle.frontend.scalars import promotion
+from treadle.frontend.values import ArrayView, Data, NamedItems, Partial, constant, is_literal, shown
+from treadle.lang.types import ArrayType, StructType, ValueType, resolve, resolve_value, type_of
 from treadle.lang.vectors import Shaped
 
 
@@ -51,6 +55,9 @@ def capture(b: Builder, value: Any, name: str) -> Any:
         return b.frame.bindings.get(value, value)
     if isinstance(value, (np.number, np.bool_, np.void, IntEnum, Shaped)):
         return _constant(b, value, name)
+    if isinstance(value, complex):
+        wide, weak, _ = promotion.kind_for(np.dtype(complex), is_weak=True)
+        return Data(wide, (ir.const(ir.F64, value.real), ir.const(ir.F64, value.imag)), weak)
     if isinstance(value, (int, float)):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, (tuple, list)) and value is not sys.float_info:
@@ -78,11 +85,29 @@ def capture(b: Builder, value: Any, name: str) -> Any:
             f"`args=({name},)`. In a program, annotated and carried numbers are Scalars.",
         )
     if hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__"):
+        if b.frame.has_wide_defaults and b.arrays.can_allocate:
+            return _array(b, value, name)
         raise b.error(
             f"`{name}` is a captured array, and only numbers and functions are compiled in",
             f"Pass it to the kernel as an argument, as in `{name}: Array[f32]`.",
         )
     return value
+
+
+def _array(b: Builder, value: Any, name: str) -> ArrayView:
+    """Makes a parameter of a captured array, which each call then passes."""
+    if id(value) not in b.arrays.captured:
+        dtype, rank = b.captures.array(value)
+        try:
+            declared = ArrayType(resolve_value(dtype), rank or 1)
+        except TypeError as error:
+            raise b.error(f"`{name}` cannot be used: {error}", "Convert it with `astype`.") from None
+        view = b.inferred.captured.setdefault(id(value), declare_array(declared, name).value)
+        b.arrays.captured[id(value)] = view if rank else replace(view, shape=(), indices=(ir.ZERO,))
+        b.sizes.learn(dict(zip(view.shape, value.shape or (1,), strict=True)))
+        b.arrays.note_argument(view)
+    found = b.arrays.captured[id(value)]
+    return found if found.shape else memory.load(b, found.place(()))
 
 
 def _constant(b: Builder, value: Any, name: str, type: ValueType | None = None) -> Data:
@@ -129,9 +154,17 @@ def plain(value: Any) -> Any:
     return value if constant(value) is None else constant(value)
 
 
+def defaulted(b: Builder, type: Any) -> Any:
+    """Gives the dtype that `int`, `float` or `complex` stands for, which depends on the decorator."""
+    for python, narrow in ((int, np.int32), (float, np.float32), (complex, np.complex64)):
+        if type is python:
+            return np.dtype(python if b.frame.has_wide_defaults else narrow)
+    return type
+
+
 def as_type(b: Builder, value: Any) -> ValueType:
     try:
-        found = resolve(value, b.frame.bindings)
+        found = resolve(defaulted(b, value), b.frame.bindings)
     except TypeError as error:
         reason = f"{shown(value)} is not a type" if isinstance(value, Data) else str(error)
         raise b.error(reason, "Name a type of the kernel language, such as f32 or vec3.") from None

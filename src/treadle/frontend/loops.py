@@ -11,7 +11,7 @@ from treadle.frontend import assignments, expressions, frames, source, statement
 from treadle.frontend.arrays import aliasing, iterables
 from treadle.frontend.builder import Builder
 from treadle.frontend.frames import OpenLoop, Scope
-from treadle.frontend.values import is_number
+from treadle.frontend.values import ArrayView, Selection, ViewLayout, is_number
 from treadle.frontend.variables import UNKNOWN, LocalBinding
 
 LoopNode = ast.For | ast.While
@@ -40,6 +40,13 @@ def _has_jump(body: Sequence[ast.stmt], kinds: tuple[type, ...]) -> bool:
     )
 
 
+def _holds_array(binding: LocalBinding) -> bool:
+    is_known = binding.value is not UNKNOWN
+    return isinstance(
+        binding.value if is_known else binding.guess and binding.guess[1], (ArrayView, ViewLayout)
+    )
+
+
 def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], list[Scope]]) -> None:
     """Handles the locals, jumps and `else` of any loop. `emit` makes the loop, and gives its final scopes."""
     frame, outer, out, returns = b.frame, b.frame.scope, b.out, len(b.frame.returns)
@@ -50,6 +57,9 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
     heads = {
         name: LocalBinding(b, name, UNKNOWN, [outer.get(name)], region)
         for name in (*written.assigned, *changed)
+        if not (
+            name in outer and _holds_array(outer[name]) and written.assigned[name] == written.augmented[name]
+        )
     }
     breaks = _has_jump(node.body, (ast.Break,))
     leaves_axes = axes > 1 and (breaks or any(isinstance(x, ast.Return) for x in source.own_nodes(node.body)))
@@ -96,7 +106,12 @@ def _body(b: Builder, loop: OpenLoop, body: Sequence[ast.stmt]) -> None:
 
 def while_loop(b: Builder, node: ast.While) -> None:
     def emit(loop: OpenLoop) -> list[Scope]:
-        b.out = b.emit(ir.Loop([], "plain" if b.frame.is_library else "range", b.span())).body
+        counter = ir.Var("trips", ir.U32) if b.inferred.prints else None
+        b.out += [ir.Set(counter, ir.const(ir.U32, 0))] if counter else []
+        b.out = b.emit(ir.Loop([], b.frame.loop_mode("range"), b.span())).body
+        if counter:
+            b.aliasing.regions[-1].trips = (b.emit(ir.Get(counter)),)
+            b.emit(ir.Set(counter, b.aliasing.regions[-1].trips[0] + 1))
         holds = expressions.condition(b, node.test)
         ends = [] if holds is ir.TRUE else [dict(b.frame.scope)]
         if ends:
@@ -118,6 +133,7 @@ def _unrolls(b: Builder, node: ast.For, items: tuple[object, ...]) -> bool:
 
 def for_loop(b: Builder, node: ast.For) -> None:
     items = iterables.members(b, expressions.reference(b, node.iter))
+    items = items.load(b) if isinstance(items, Selection) else items
     if isinstance(items, tuple) and _unrolls(b, node, items):
         for item in items:
             if b.frame.is_live:
@@ -132,19 +148,22 @@ def for_loop(b: Builder, node: ast.For) -> None:
     def emit(loop: OpenLoop) -> list[Scope]:
         span, made = b.span(), list[ir.For]()
         names = node.target.elts if isinstance(node.target, ast.Tuple) else [node.target]
-        mode = "plain" if b.frame.is_library else over.mode
+        mode = b.frame.loop_mode(over.mode)
         for position, axis in enumerate(over.axes):
             if made and loop.stopped:
                 b.emit(ir.If(b.emit(ir.Get(loop.stopped, span)), [ir.Break(span)]))
             name = getattr(names[position], "id", "index") if position < len(names) else "index"
             made.append(b.emit(ir.For(ir.Slot(name, axis.start.type), *axis.bounds, [], mode, span, "axis")))
+            b.sizes.confine(made[-1].index, *axis.bounds)
             b.out = made[-1].body
+        if b.inferred.prints:
+            b.aliasing.regions[-1].trips = tuple(ir.op("abs", each.index - each.start) for each in made)
         assignments.assign(b, node.target, over.item_at([each.index for each in made]))
         _body(b, loop, node.body)
         last = made[-1].body[-1] if made[-1].body else None
         only = node.body[0] if len(node.body) == 1 else None
         is_nest = isinstance(only, ast.For) and isinstance(last, ir.For) and last.span == b.span(only)
-        made[-1].nest = "syntax" if is_nest else "none"
+        made[-1].nest = "syntax" if is_nest and not b.frame.is_array_library else "none"
         if all(axis.never_empty for axis in over.axes):
             return list(loop.continues)
         is_fixed = all(bound.static for axis in over.axes for bound in axis.bounds) and len(b.frame.loops) > 1

@@ -45,6 +45,18 @@ def check(b: Builder, condition: ir.Value, error: type[Exception], message: ast.
     pieces = b.within(evaluation, lambda: _text(b, message))
     if scope != b.frame.scope:
         raise b.error("`:=` cannot stand in a message", "Assign the name before this line.", message)
+    text, fields, values = _template(b, pieces, message)
+    if condition is ir.FALSE or all(isinstance(each, ir.Get) for each in evaluation):
+        b.out += evaluation
+    else:
+        holders = [ir.Var("shown", value.type) for value in values]
+        b.out += (ir.Set(holder, ir.const(holder.type, 0)) for holder in holders)
+        b.emit(ir.If(~condition, [*evaluation, *map(ir.Set, holders, values)]))
+        values = [b.emit(ir.Get(holder)) for holder in holders]
+    b.emit(ir.Check(condition, b.site(error, text)._replace(fields=tuple(fields)), tuple(values)))
+
+
+def _template(b: Builder, pieces: _Pieces, node: ast.expr) -> tuple[str, list[ir.Field], list[ir.Value]]:
     text, fields, values = "", [], []
     for piece in pieces:
         if isinstance(piece, str):
@@ -54,15 +66,25 @@ def check(b: Builder, condition: ir.Value, error: type[Exception], message: ast.
             values.append(piece.value)
     if len(fields) > ir.MOST_FIELDS:
         problem = f"a message can show {ir.MOST_FIELDS} run-time numbers, and this one has {len(fields)}"
-        raise b.error(problem, "Show fewer of them.", message)
-    if condition is ir.FALSE or all(isinstance(each, ir.Get) for each in evaluation):
-        b.out += evaluation
-    else:
-        holders = [ir.Var("shown", value.type) for value in values]
-        b.out += (ir.Set(holder, ir.const(holder.type, 0)) for holder in holders)
-        b.emit(ir.If(~condition, [*evaluation, *map(ir.Set, holders, values)]))
-        values = [b.emit(ir.Get(holder)) for holder in holders]
-    b.emit(ir.Check(condition, b.site(error, text)._replace(fields=tuple(fields)), tuple(values)))
+        raise b.error(problem, "Show fewer of them.", node)
+    return text, fields, values
+
+
+def printed(b: Builder, call: ast.Call) -> tuple[ir.Site, list[ir.Value]]:
+    """Gives the text of a call of `print`, and the run-time numbers that go in its fields."""
+    options: dict[str | None, Any] = {"sep": " ", "end": "\n"}
+    for keyword in call.keywords:
+        value = expressions.evaluate(b, keyword.value)
+        if keyword.arg != "flush" and not (keyword.arg in options and isinstance(value, str)):
+            raise b.error(
+                "`print` in a kernel takes only `sep` and `end`, as strings", "Leave it out.", keyword
+            )
+        options[keyword.arg] = value
+    pieces: _Pieces = []
+    for at, item in enumerate(expressions.spread(b, call.args, _value)):
+        pieces += [options["sep"] * bool(at), *_formatted(b, item, "s", "", call)]
+    text, fields, values = _template(b, [*pieces, options["end"]], call)
+    return ir.Site(0, Exception, text, None, fields=tuple(fields)), values
 
 
 @dataclass

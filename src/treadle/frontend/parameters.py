@@ -10,9 +10,17 @@ from typing import Any, NamedTuple
 from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import unpacked
-from treadle.frontend.values import COMPUTED, ArrayView, Data
+from treadle.frontend.values import AXES, COMPUTED, PYTHON, ArrayView, Data
 from treadle.lang.callables import Constant
-from treadle.lang.types import ArrayType, ValueType, WeakType, scalar_type
+from treadle.lang.types import (
+    ArrayType,
+    LaidOutArray,
+    ValueType,
+    WeakComplex,
+    WeakType,
+    resolve_value,
+    scalar_type,
+)
 
 
 class Declared(NamedTuple):
@@ -44,7 +52,38 @@ def declare_array(type: ArrayType, name: str) -> Declared:
     assert isinstance(type.element, ValueType)
     extents = tuple(ir.Param(f"{name}.shape[{axis}]", ir.I32) for axis in range(type.ndim))
     buffer = ir.Buffer(name, extents, type.element.itemsize, type.element.unit)
-    return Declared(ArrayView(buffer, type.element), (buffer,), extents)
+    return Declared(ArrayView.whole(buffer, type.element), (buffer,), extents)
+
+
+@declare.register
+def _declare_laid_out(type: LaidOutArray, name: str) -> Declared:
+    """See `runtime/layouts.py` for the numbers that a call passes."""
+    if type.shares and not type.is_strided:
+        return Declared(Deferred(lambda b, others: others[str(type.shares)]))
+    memory = declare_array(ArrayType(type.element, 1 if type.is_strided else type.ndim), name)
+    view, axes = memory.value, [AXES[axis] for axis in type.order]
+    if not type.is_strided:
+        shape = tuple(view.shape[type.order.index(axis)] for axis in range(type.ndim))
+        return memory._replace(value=replace(view, shape=shape, indices=tuple(axes)))
+    extents = tuple(ir.Param(f"{name}.shape[{axis}]", ir.I32) for axis in range(type.ndim))
+    offset, *strides = (
+        ir.Param(f"{name}.strides", ir.I32) for _ in range(1 + type.ndim - type.has_unit_stride)
+    )
+    index: ir.Value = offset
+    for axis, stride in zip(axes, [*strides, ir.ONE], strict=False):
+        index += axis * stride
+    view = replace(view, shape=extents, indices=(index,), is_dense=False)
+    params = (*extents, offset, *strides)
+    if type.shares:
+        shared = Deferred(lambda b, others: replace(view, buffer=others[str(type.shares)].buffer))
+        return Declared(shared, (), params)
+    return Declared(view, memory.buffers, (*memory.params, *params))
+
+
+@declare.register
+def _declare_complex(type: WeakComplex, name: str) -> Declared:
+    made = declare_value(resolve_value(type.dtype), name)
+    return made._replace(value=replace(made.value, weak=PYTHON))
 
 
 @declare.register

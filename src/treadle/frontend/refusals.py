@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+import numpy as np
+
 from treadle.errors import CompileError
 from treadle.frontend.builder import Builder
 
@@ -12,16 +14,12 @@ _LOOP = "Write a `for` loop, with `td.local(T, n)` if it needs a small array."
 _OUTSIDE = "Do that outside the kernel."
 _SHARE = "Return the value, or store it in an array that is passed as an argument."
 _SYNTAX: dict[tuple[type, ...], tuple[str, str]] = {
-    (ast.Slice,): (
-        "a slice",
-        "Use `a[i]` for a row, index elements in a loop, or slice the array before the call.",
-    ),
     (ast.ListComp, ast.SetComp, ast.DictComp): ("a comprehension", _LOOP),
     (ast.GeneratorExp,): ("a generator expression", _LOOP),
     (ast.Dict, ast.Set): ("a dict or a set", "Use a tuple, a list or a @td.struct."),
     (ast.JoinedStr,): (
         "an f-string",
-        "Use a plain string, or write it as the message of a `raise` or an `assert`.",
+        "Use a plain string, or write it in a `print`, a `raise` or an `assert`.",
     ),
     (ast.Yield, ast.YieldFrom): ("`yield`", "Store the values in an array."),
     (ast.Await, ast.AsyncFor, ast.AsyncWith, ast.AsyncFunctionDef): ("`async` code", _OUTSIDE),
@@ -35,21 +33,21 @@ _SYNTAX: dict[tuple[type, ...], tuple[str, str]] = {
     (ast.Match,): ("`match`", "Use `if` and `elif`."),
 }
 _FUNCTIONS = {
-    ("print", "breakpoint"): "Store the value in an array, or debug with `kernel.py_func`.",
-    ("zeros", "empty", "ones", "full", "zeros_like", "empty_like", "arange", "linspace"): (
-        "Use `td.local(T, n)` for a small array, or make it outside the kernel and pass it."
-    ),
-    ("array", "asarray"): "Use a vector such as `td.vec3(x, y, z)`, or a list such as `[a, b, c]`.",
-    ("sorted", "sort", "argsort", "map", "filter"): _LOOP,
+    ("breakpoint",): "Use `print`, or debug with `kernel.py_func`.",
+    ("sorted", "map", "filter"): _LOOP,
 }
 
 
 def unavailable(b: Builder, function: Any) -> CompileError:
     """The error for calling a function that is neither the user's Python nor part of the kernel language."""
     name = getattr(function, "__name__", type(function).__name__)
-    homes = (getattr(owner, "__module__", None) for owner in (function, getattr(function, "__self__", None)))
+    homes = [getattr(owner, "__module__", None) for owner in (function, getattr(function, "__self__", None))]
     if any("random" in str(home) for home in homes):
         remedy = "Use `td.random(seed, index)`, `td.random_u32` or `td.random_normal`, which keep no state."
+    elif any(str(home).startswith("numpy") for home in homes) or isinstance(function, np.ufunc):
+        from treadle.frontend.ndarrays import table
+
+        remedy = table.nearest(name)
     else:
         general = "Use a function of the kernel language, such as `math.sqrt`, or write it in plain Python."
         remedy = next((text for names, text in _FUNCTIONS.items() if name in names), general)

@@ -18,7 +18,7 @@ import numpy as np
 from treadle.errors import CompileError
 from treadle.frontend import source
 from treadle.lang.callables import CallableType
-from treadle.lang.markers import Fixed
+from treadle.lang.markers import Array, ArrayND, Fixed
 from treadle.lang.types import (
     ArrayType,
     FixedType,
@@ -32,6 +32,16 @@ from treadle.lang.types import (
 
 _SCOPES: WeakKeyDictionary[FunctionType, dict[str, Any]] = WeakKeyDictionary()
 _TYPE_LIKE = (type, np.dtype, TypeVar, GenericAlias)
+
+
+class InferredType:
+    """What a parameter with no annotation is declared as."""
+
+    def __str__(self) -> str:
+        return "any type"
+
+
+INFERRED = InferredType()
 
 
 class ParameterSpec(NamedTuple):
@@ -148,7 +158,30 @@ def is_weak(annotation: Any) -> bool:
     return annotation is int or annotation is float
 
 
-def signature(function: Callable[..., Any]) -> Signature:
+PYTHON_NUMBERS = ("bool", "int", "float", "complex")
+
+
+def is_ignored(annotation: Any, is_jit: bool) -> bool:
+    """Whether `@td.jit` passes over an annotation, as it does all that are not Treadle's own."""
+    if not is_jit or isinstance(annotation, TypeVar):
+        return False
+    if (
+        annotation is None
+        or any(annotation is each for each in (bool, int, float, complex))
+        or is_weak(annotation)
+    ):
+        return True
+    if (get_origin(annotation) or annotation) is tuple:
+        return not get_args(annotation) or any(is_ignored(each, is_jit) for each in get_args(annotation))
+    try:
+        return isinstance(declared_type(annotation), CallableType)
+    except TypeError:
+        return True
+
+
+def signature(function: Callable[..., Any], decorator: str | None = None) -> Signature:
+    """Under the `decorator` "kernel" or "jit", a parameter with no annotation takes its argument's type."""
+    is_jit = decorator == "jit"
     plain = plain_function(function)
 
     def refuse(name: str, message: str, remedy: str) -> CompileError:
@@ -161,6 +194,8 @@ def signature(function: Callable[..., Any]) -> Signature:
         try:
             return annotation_of(plain, name)
         except Exception as error:
+            if is_jit:
+                return inspect.Parameter.empty
             message = f"the annotation of {subject} cannot be evaluated: {error}"
             raise refuse(name, message, "Define or import what it names before the kernel.") from None
 
@@ -178,6 +213,9 @@ def signature(function: Callable[..., Any]) -> Signature:
         )
         if name == "self":
             remedy = "A kernel is no method: make it a `@staticmethod`, and pass it what it uses of `self`."
+        if decorator and name != "self" and (annotation is given.empty or is_ignored(annotation, is_jit)):
+            parameters.append(ParameterSpec(name, INFERRED, given.default))
+            continue
         if annotation is given.empty:
             raise refuse(name, f"{subject} has no type annotation", remedy)
         try:
@@ -188,7 +226,9 @@ def signature(function: Callable[..., Any]) -> Signature:
 
     subject = f"the result of kernel `{plain.__name__}`"
     annotation = evaluated("return", subject)
-    if annotation is None or annotation is inspect.Parameter.empty:
+    if annotation is None or annotation is inspect.Parameter.empty or is_ignored(annotation, is_jit):
+        return Signature(tuple(parameters), None)
+    if decorator and _has_arrays(annotation):
         return Signature(tuple(parameters), None)
     variables = bind_variables([(parameter.type, resolve(float)) for parameter in parameters])
     try:
@@ -198,6 +238,13 @@ def signature(function: Callable[..., Any]) -> Signature:
         raise refuse("return", f"{subject}: {error}", remedy) from None
     is_generic = isinstance(annotation, TypeVar) or bool(getattr(annotation, "__parameters__", False))
     return Signature(tuple(parameters), None if is_generic else returns)
+
+
+def _has_arrays(annotation: Any) -> bool:
+    origin = get_origin(annotation) or annotation
+    if origin is tuple:
+        return any(map(_has_arrays, get_args(annotation)))
+    return isinstance(origin, type) and issubclass(origin, (Array, ArrayND, np.ndarray))
 
 
 def bind_variables(pairs: list[tuple[Any, ValueType | ArrayType]]) -> dict[TypeVar, ValueType]:

@@ -38,6 +38,8 @@ class Writes(NamedTuple):
     assigned: Counter[str]
     """How many assignments each name has. It is ordered, so that one source always gives the same IR."""
     mutated: Counter[str]
+    augmented: Counter[str]
+    """How many of its assignments are augmented ones, which do not rebind a name that holds an array."""
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -70,10 +72,12 @@ def cells_of(function: Any) -> dict[str, CellType]:
 
 
 def writes(nodes: Iterable[ast.AST]) -> Writes:
-    found = Writes(Counter(), Counter())
+    found = Writes(Counter(), Counter(), Counter())
     for node in own_nodes(nodes):
         if isinstance(node, ast.FunctionDef):
             found.assigned[node.name] += 1
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            found.augmented[node.target.id] += 1
         elif isinstance(getattr(node, "ctx", None), ast.Store):
             root, _ = root_of(node)
             if isinstance(root, ast.Name):

@@ -16,6 +16,7 @@ from treadle.frontend.conversions import convert, kind_of
 from treadle.frontend.frames import RESULT, Scope
 from treadle.frontend.refusals import unsupported
 from treadle.frontend.scalars import casts
+from treadle.frontend.signatures import PYTHON_NUMBERS
 from treadle.frontend.values import BOOL, ArrayView, Data, shown
 
 
@@ -32,8 +33,10 @@ def block(b: Builder, nodes: Sequence[ast.stmt]) -> None:
                 raise unsupported(b, node)
             handler(b, node)
         except CompileError as error:
-            b.errors.append(error)
-            b.frame, b.out, frame.is_live = frame, out, True
+            # After a check that always fails, the call raises that, and this code is never reached.
+            is_reached = not any(isinstance(each, ir.Check) and each.condition is ir.FALSE for each in out)
+            b.errors += [error] * is_reached
+            b.frame, b.out, frame.is_live = frame, out, is_reached
             del frame.loops[depth:]
 
 
@@ -160,18 +163,25 @@ def _augmented(b: Builder, node: ast.AugAssign) -> None:
     b.node = node
     value = expressions.apply(b, node.op, held, expressions.evaluate(b, node.value))
     b.node = node.target
+    if isinstance(held, ArrayView):
+        from treadle.frontend.ndarrays import stores
+
+        stores.require_same_kind(b, value, held, "the operator's")
+        assignments.LValue(target.root).store(b, value)
+        return
     if not isinstance(node.target, ast.Name):
         target.store(b, value)
         return
     before, after = kind_of(held), kind_of(value)
-    if before and after and variables.is_float_into_integer(before, after):
+    if before and after and not b.numpy_rules and variables.is_float_into_integer(before, after):
         value = convert(b, value, before.type, f"`{node.target.id}`")
     frames.assign(b, node.target.id, value)
 
 
 def _annotated(b: Builder, node: ast.AnnAssign) -> None:
     value = expressions.evaluate(b, node.value) if node.value else None
-    if isinstance(node.target, ast.Name) and not isinstance(value, ArrayView):
+    is_ignored = b.numpy_rules and (b.frame.is_library or ast.unparse(node.annotation) in PYTHON_NUMBERS)
+    if isinstance(node.target, ast.Name) and not (isinstance(value, ArrayView) or is_ignored):
         annotation = expressions.evaluate(b, node.annotation)
         if isinstance(annotation, str) and annotation.isidentifier():
             annotation = host.lookup(b, annotation)

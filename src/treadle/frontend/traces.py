@@ -119,6 +119,8 @@ def _type_name(value_type: Any, seen: Fingerprints) -> Any:
     """A struct or an enum by its number, and any other type as its class's name and arguments."""
     if isinstance(value_type, (types.StructType, types.EnumType)):
         return "declared", seen.declared.index(value_type)
+    if isinstance(value_type, types.EncodedType):
+        return "resolve", value_type.dtype.str
     kind = type(value_type).__name__
     if isinstance(value_type, types.TupleType):
         return kind, [_type_name(item, seen) for item in value_type.items]

@@ -7,9 +7,8 @@ pass using what the last one inferred, until nothing changes.
 
 from __future__ import annotations
 
-import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -21,14 +20,21 @@ from treadle.frontend.arrays import aliasing
 from treadle.frontend.builder import Builder, Inference
 from treadle.frontend.captures import Captures
 from treadle.frontend.conversions import materialise
+from treadle.frontend.interface import Interface
 from treadle.frontend.parameters import Deferred, declare
 from treadle.frontend.resources import rules
 from treadle.frontend.resources.workgroups import EntryContext
-from treadle.frontend.signatures import annotation_of, bind_variables, plain_function, signature
-from treadle.frontend.values import Data, number
+from treadle.frontend.signatures import (
+    bind_variables,
+    evaluated_annotations,
+    is_ignored,
+    plain_function,
+    signature,
+)
+from treadle.frontend.values import ArrayView, Data, number
 from treadle.lang.callables import Constant
 from treadle.lang.textures import TextureType
-from treadle.lang.types import ArrayType, NumberType, ValueType, VectorType
+from treadle.lang.types import ArrayType, LaidOutArray, NumberType, ValueType, VectorType
 from treadle.lang.workgroups import counts_fit
 from treadle.target import Target
 
@@ -46,28 +52,40 @@ class Translation(NamedTuple):
     function: ir.Function
     result: ValueType | None
     captures: Captures
+    interface: Interface | None = None
 
 
 def translate(
-    function: Callable[..., Any], types: Sequence[Any], *, fast: bool = False, stage: object = None
+    function: Callable[..., Any],
+    types: Sequence[Any],
+    *,
+    fast: bool = False,
+    stage: object = None,
+    decorator: str | None = None,
+    numbers: Iterable[Any] | None = None,
 ) -> Translation:
     """Translates a kernel, given one concrete type for each parameter.
 
     For an entry or a shader, `stage` is the object that answers its questions about where it is running.
+    `numbers` are those of the present call, with None for any on a device. Only with them can a function
+    have arrays of its own.
     """
     plain = plain_function(function)
-    parameters = signature(plain).parameters
+    parameters = signature(plain, decorator).parameters
 
     def prepare(frame: frames.Frame) -> None:
         frame.stage = stage
+        frame.numpy_rules = frame.has_wide_defaults = decorator == "jit"
         frame.bindings = bind_variables(
             [(each.type, type) for each, type in zip(parameters, types, strict=True)]
         )
-        annotation = annotation_of(plain, "return")
-        frame.result_annotation = variables.UNKNOWN if annotation is inspect.Parameter.empty else annotation
+        annotation = dict(evaluated_annotations(plain)).get("return", variables.UNKNOWN)
+        frame.result_annotation = (
+            variables.UNKNOWN if is_ignored(annotation, frame.numpy_rules) else annotation
+        )
 
     named = dict(zip((each.name for each in parameters), types, strict=True))
-    return _translate(plain, named, fast, prepare, parallel_loops=stage is None)
+    return _translate(plain, named, fast, prepare, parallel_loops=stage is None, numbers=numbers)
 
 
 def translate_entry(
@@ -109,25 +127,56 @@ def _translate(
     fast: bool,
     prepare: Callable[[frames.Frame], None],
     parallel_loops: bool = True,
+    numbers: Iterable[Any] | None = None,
 ) -> Translation:
-    if not all(isinstance(each, (ValueType, Constant)) or type(each) is ArrayType for each in types.values()):
+    if not all(
+        isinstance(each, (ValueType, Constant)) or type(each) in (ArrayType, LaidOutArray)
+        for each in types.values()
+    ):
         # These register the other kinds of parameter, which most kernels have no need to load.
         from treadle.frontend.resources import containers, textures  # noqa: F401
     declared = {name: declare(type, name) for name, type in types.items()}
-    b, result = _converge(function, {name: each.value for name, each in declared.items()}, fast, prepare)
-    results = result.leaves if result else ()
-    _prune(b.out, results)
-    buffers = tuple(buffer for each in declared.values() for buffer in each.buffers)
     params = tuple(param for each in declared.values() for param in each.params)
+    hints = None if numbers is None else dict[ir.Value, Any](zip(params, numbers, strict=False))
+    b, returned = _converge(
+        function, {name: each.value for name, each in declared.items()}, fast, prepare, hints
+    )
+    has_arrays = not isinstance(returned, Data | None)
+    result = (
+        materialise(b, tuple(returned.values), "")
+        if has_arrays and returned.values
+        else None
+        if has_arrays
+        else returned
+    )
+    captured = [x.buffer for x in b.inferred.captured.values() if isinstance(x.buffer, ir.Buffer)]
+    buffers = (*(buffer for each in declared.values() for buffer in each.buffers), *captured)
+    params += tuple(extent for buffer in captured for extent in buffer.shape if isinstance(extent, ir.Param))
     by_value = {name: type for name, type in types.items() if isinstance(type, ValueType)}
     aggregates = tuple(
         name for name, type in by_value.items() if not isinstance(type, (NumberType, VectorType))
     )
-    made = ir.Function(function.__name__, buffers, params, b.out, results, aggregates=aggregates)
+    made = ir.Function(
+        function.__name__, buffers, params, b.out, result.leaves if result else (), aggregates=aggregates
+    )
+    finisher = None
+    if (
+        has_arrays
+        or b.arrays.has_references
+        or b.sizes.guards.keys() - {ir.TRUE}
+        or b.numpy_rules
+        or b.arrays.log
+    ):
+        from treadle.frontend.ndarrays.prologues import Finisher
+
+        finisher = Finisher(b, made, returned if has_arrays else None)
+        made = finisher.resolved()
+    _prune(made.body, made.results)
     rules.check_function(made, b.uses)
     made = rules.apply_to_loops(made, b.uses) if parallel_loops else rules.with_plain_loads(made)
     made = _narrow_parameters(made, b.wide_parameters)
-    return Translation(made, result.type if result else None, b.captures)
+    made, interface = finisher.split(made, params) if finisher and hints is not None else (made, None)
+    return Translation(made, result.type if result else None, b.captures, interface)
 
 
 def template(
@@ -152,8 +201,12 @@ def template(
 
 
 def _converge(
-    function: FunctionType, values: dict[str, Any], fast: bool, prepare: Callable[[frames.Frame], None]
-) -> tuple[Builder, Data | None]:
+    function: FunctionType,
+    values: dict[str, Any],
+    fast: bool,
+    prepare: Callable[[frames.Frame], None],
+    numbers: dict[ir.Value, Any] | None = None,
+) -> tuple[Builder, Any]:
     """Repeats the translation until the types that a pass infers are those that it started from."""
     definition = source.definition(function)
     span = definition.span(definition.node)
@@ -161,7 +214,7 @@ def _converge(
     history = [inferred.state()]
     error: CompileError | None = None
     while len(history) < _MOST_PASSES:
-        b = Builder(inferred, fast, captures)
+        b = Builder(inferred, fast, captures, numbers)
         b.frame, b.node = frames.Frame(-1, definition, function), definition.node
         captures.function(function, definition.extent)
         prepare(b.frame)
@@ -170,6 +223,10 @@ def _converge(
         except RecursionError:
             raise nesting.too_deep(span) from None
         variables.solve(b)
+        if b.arrays.expressions:
+            from treadle.frontend.ndarrays import fusion
+
+            fusion.plan(b)
         error, state = b.errors[0] if b.errors else error, inferred.state()
         nesting.require_room(nesting.depth_of(b.out), span)
         if state == history[-1] and not b.errors:
@@ -185,27 +242,46 @@ def _converge(
     ).with_traceback(None)
 
 
-def _one_pass(b: Builder, values: dict[str, Any]) -> Data | None:
+def _one_pass(b: Builder, values: dict[str, Any]) -> Any:
+    """Gives the result as `Data`, or as `Results` if it holds an array or None."""
     frame, node = b.frame, b.node
     try:
         started = {name: x.start(b, values) if isinstance(x, Deferred) else x for name, x in values.items()}
+        for view in _arrays_in(tuple(started.values())):
+            b.arrays.note_argument(view)
         result = calls.run(b, frame, started)
         frames.check_reads(b)
         frames.check_changes(b)
         aliasing.check(b)
         b.frame, b.node = frame, node
-        return None if result is None else materialise(b, result, "a kernel's result")
+        if b.arrays.copies:
+            from treadle.frontend.ndarrays import carried
+
+            carried.check(b)
+        if _arrays_in(result) or (isinstance(result, tuple) and any(each is None for each in result)):
+            from treadle.frontend.ndarrays import results
+
+            return results.taken_apart(b, result)
+        return None if result is None else materialise(b, result, "a kernel's result", as_result=True)
     except CompileError as error:
         b.errors.append(error)
         return None
     except (RecursionError, MemoryError, Warning):
         raise
     except Exception as error:
+        if b.errors:
+            return None  # A helper that could not be translated has given nothing to go on with.
         # Captured objects can run any code when they are compared or inspected.
         raise b.error(
             f"this cannot be compiled ({type(error).__name__}: {error})",
             "Rewrite it with numbers, vectors, structs, arrays and plain functions.",
         ) from error
+
+
+def _arrays_in(value: Any) -> list[ArrayView]:
+    if isinstance(value, tuple):
+        return [view for item in value for view in _arrays_in(item)]
+    return [value] if isinstance(value, ArrayView) else []
 
 
 def _prune(body: ir.Block, results: Sequence[ir.Value]) -> None:

@@ -7,20 +7,23 @@ for everything else. A *leaf* is one scalar of a value: a `vec3` has three, and 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import itemgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
+import numpy as np
+
 from treadle import ir
-from treadle.lang.types import ArrayType, NumberType, StructType, ValueType, scalar_type
+from treadle.lang.types import ArrayType, EncodedType, NumberType, StructType, ValueType, scalar_type
 
 if TYPE_CHECKING:
     from treadle.frontend.arrays.aliasing import Mention
     from treadle.frontend.builder import Builder
     from treadle.frontend.frames import Frame
+    from treadle.frontend.ndarrays.fusion import Computed
     from treadle.frontend.source import Definition
 
 BOOL, I32, U8 = scalar_type(ir.BOOL), scalar_type(ir.I32), scalar_type(ir.U8)
@@ -44,6 +47,9 @@ class Weak(NamedTuple):
     wraps: bool = False
     """If an integer keeps its width, whether it wraps into 32 bits, as a hash must, or saturates."""
 
+    is_python: bool = False
+    """Whether it is one of Python's 64-bit numbers under NumPy's rules, which then decide what it joins."""
+
     def union(self, other: Weak) -> Weak:
         return Weak(
             min(self.low, other.low),
@@ -52,10 +58,12 @@ class Weak(NamedTuple):
             self.is_literal and other.is_literal,
             self.keeps_width or other.keeps_width,
             self.wraps or other.wraps,
+            self.is_python or other.is_python,
         )
 
 
 COMPUTED = Weak(computed=True, is_literal=False)
+PYTHON = Weak(computed=True, keeps_width=True, wraps=True, is_python=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,26 +104,76 @@ def zero(type: ValueType) -> Data:
     return Data(type, tuple(zeros[storage] for _, storage in type.leaves))
 
 
+UNNAMED = "(temporary)"
+"""The name of an array until it is assigned to a local."""
+AXES: tuple[ir.Value, ...] = tuple(ir.Slot("axis", ir.I32) for _ in range(32))
+"""They stand for a position in a view, in the indices that say where its elements lie."""
+
+
 @dataclass(frozen=True, slots=True)
 class ArrayView:
-    """An array, or the rows of one that are left after its first few indices."""
+    """An array, or any view of one: a row, a slice, a transpose, a broadcast."""
 
-    buffer: ir.Buffer
+    buffer: ir.Buffer | Computed
     element: ValueType
-    indices: tuple[ir.Value, ...] = ()
-    length: ir.Value | None = None
-    """If the array has a count on the device, how much of its first axis is in use."""
+    shape: tuple[ir.Value, ...]
+    indices: tuple[ir.Value, ...]
+    """For each axis of the buffer, the index of the element at the position `AXES`."""
+    is_dense: bool = field(default=True, compare=False)
+    """Whether NumPy would have its elements side by side, in some order of the axes."""
+    is_read_only: bool = field(default=False, compare=False)
+    offset: int = 0
+    """Where its element lies in the buffer's, in bytes, if it is the imaginary part of that."""
+
+    @staticmethod
+    def whole(buffer: ir.Buffer, element: ValueType) -> ArrayView:
+        return ArrayView(buffer, element, buffer.shape, AXES[: len(buffer.shape)])
+
+    def at(self, position: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
+        """The buffer's indices for a position, which may itself be in terms of `AXES`."""
+        return ir.substitute(self.indices, dict(zip(AXES, position, strict=False)))
+
+    def place(self, position: Sequence[ir.Value]) -> Place:
+        return Place(self.buffer, self.at(position), self.element, ir.const(ir.I32, self.offset))
 
     @property
-    def shape(self) -> tuple[ir.Value, ...]:
-        return (self.length or self.buffer.shape[0], *self.buffer.shape[1:])[len(self.indices) :]
+    def fixed(self) -> tuple[ir.Value, ...]:
+        """The first indices of the buffer, if this is a row such as `a[i]`."""
+        count = len(self.indices) - len(self.shape)
+        return self.indices[:count] if count > 0 and self.indices[count:] == AXES[: len(self.shape)] else ()
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Its axes, from the longest stride to the shortest. Broadcast ones keep their places."""
+        found = [AXES.index(leaf) for leaf in ir.leaves(self.indices) if leaf in AXES]
+        moving = iter(found)
+        return tuple(next(moving) if axis in found else axis for axis in range(len(self.shape)))
+
+
+class ViewLayout(NamedTuple):
+    """What the arrays that a name may hold have in common. A number that is None is kept in a variable."""
+
+    element: ValueType
+    buffer: ir.Buffer | None
+    steps: tuple[ir.Value, ...]
+    starts: tuple[ir.Value | None, ...]
+    """Each of the buffer's indices is a step, which depends on `AXES`, plus a start."""
+    shape: tuple[ir.Value | None, ...]
+    is_dense: bool
 
 
 class Volatile(ABC):
-    """A number that is read from memory each time that it is evaluated."""
+    """A number or a selection that is read from memory each time that it is evaluated."""
 
     @abstractmethod
-    def load(self, b: Builder) -> Data: ...
+    def load(self, b: Builder) -> Any: ...
+
+
+class Selection(Volatile):
+    """The elements of an array that a mask or integer arrays pick."""
+
+    @abstractmethod
+    def store(self, b: Builder, value: Any) -> None: ...
 
 
 class Restricted(ABC):
@@ -140,7 +198,8 @@ class Restricted(ABC):
 class Place:
     """A value in memory that has not been loaded. With no `indices`, a whole local buffer."""
 
-    buffer: ir.Buffer
+    buffer: Any
+    """An `ir.Buffer`, or a `Computed` array."""
     indices: tuple[ir.Value, ...]
     type: ValueType
     offset: ir.Value = ir.ZERO
@@ -197,6 +256,16 @@ def is_number(value: object) -> bool:
     return is_literal(value) or (isinstance(value, Data) and isinstance(value.type, NumberType))
 
 
+def is_encoded(value: object) -> bool:
+    """Whether a value is a complex number, or one of NumPy's narrow ones."""
+    return isinstance(value, Data) and isinstance(value.type, EncodedType)
+
+
+def is_scalar(value: object) -> bool:
+    """Whether a value is a single number of any of NumPy's types."""
+    return is_number(value) or is_encoded(value)
+
+
 def is_float(value: object) -> bool:
     return isinstance(value, float) or (isinstance(value, Data) and value.leaf.type.is_float)
 
@@ -227,8 +296,13 @@ def outlives_block(value: object) -> bool:
     """Whether a value may be used outside the IR block that made it, as constants and parameters may."""
     if isinstance(value, Data):
         return all(leaf.static for leaf in value.leaves)
-    if isinstance(value, (ArrayView, Place)):
+    if isinstance(value, ArrayView):
+        leaves = ir.leaves([*value.shape, *value.indices])
+        return type(value.buffer) is ir.Buffer and all(leaf.static or leaf in AXES for leaf in leaves)
+    if isinstance(value, Place):
         return not value.indices
+    if isinstance(value, slice):
+        return outlives_block((value.start, value.stop, value.step))
     if isinstance(value, Partial):
         return outlives_block((*value.arguments, *value.keywords.values()))
     if isinstance(value, (tuple, Keywords)):
@@ -244,7 +318,11 @@ def identical(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(identical, a, b))
     if isinstance(a, Data) and (a.origin is None) != (b.origin is None):
         return False
-    return a == b if isinstance(a, (Data, ArrayView, Place, str)) else is_literal(a) and repr(a) == repr(b)
+    return (
+        a == b
+        if isinstance(a, (Data, ArrayView, Place, str, np.dtype))
+        else is_literal(a) and repr(a) == repr(b)
+    )
 
 
 def shown(value: Any) -> str:
@@ -254,7 +332,8 @@ def shown(value: Any) -> str:
     if isinstance(value, Restricted):
         return str(value)
     if isinstance(value, ArrayView):
-        return f"the {ArrayType(value.element, len(value.shape))} `{value.buffer.name}`"
+        kind, name = ArrayType(value.element, len(value.shape)), value.buffer.name
+        return f"the {kind} `{name}`" if name.isidentifier() else f"an {kind}"
     if is_literal(value) or value is None:
         return repr(value) if not isinstance(value, int) or value.bit_length() < 200 else "a huge integer"
     if isinstance(value, (ValueType, ArrayType)):

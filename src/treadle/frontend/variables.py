@@ -10,28 +10,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import filterfalse, islice
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, cast
 
 from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, join, kind_of, scalar_of
 from treadle.frontend.scalars import weak
-from treadle.frontend.values import ArrayView, Data, NamedItems, identical, outlives_block, shown
-from treadle.lang.types import ValueType
+from treadle.frontend.values import ArrayView, Data, NamedItems, ViewLayout, identical, outlives_block, shown
 
 UNKNOWN: Any = object()
 """The value of a binding that depends on the path taken, and so must be read from its variables."""
 
 
-class RowLayout(NamedTuple):
-    """How a row of an array, such as `a[i]`, is stored: the array is fixed, and the indices are variables."""
-
-    buffer: ir.Buffer
-    element: ValueType
-    depth: int
-
-
-Layout = Kind | RowLayout | list["Layout"] | None
+Layout = Kind | ViewLayout | list["Layout"] | None
 """How a value is stored. A list is for a tuple, and None for what exists only at compile time."""
 
 
@@ -62,6 +54,8 @@ class LocalBinding:
         self.sources = list(sources)
         self.junction = junction
         """Identifies the point where paths meet. All merges there list their sources in the same order."""
+        self.promotes = b.numpy_rules
+        """Whether its local may hold an integer and later a float."""
         self.is_copy = False
         """Whether it holds a copy of an argument or of an element, which plain Python would have shared."""
         self.guess: tuple[int, Layout] | None = None
@@ -105,16 +99,21 @@ def assignments(bindings: Sequence[LocalBinding]) -> list[Any]:
 
 
 def values_for(binding: LocalBinding, layout: Layout) -> list[Any]:
-    """Gives the assigned values that `rebuild` needs for a read. A number or a row needs none."""
-    return [] if isinstance(layout, (Kind, RowLayout)) else assignments(binding.reaching())
+    """Gives the assigned values that `rebuild` needs for a read. A number or an array needs none."""
+    return [] if isinstance(layout, (Kind, ViewLayout)) else assignments(binding.reaching())
 
 
 def layout_of(value: Any) -> Layout:
     if isinstance(value, tuple):
         return [layout_of(item) for item in value]
-    if isinstance(value, ArrayView) and value.indices:
-        return RowLayout(value.buffer, value.element, len(value.indices))
-    return kind_of(value)
+    return _carried().layout_of(value) if isinstance(value, ArrayView) else kind_of(value)
+
+
+def _carried() -> ModuleType:
+    """Most kernels keep no array in a variable, and start sooner without the code for that."""
+    from treadle.frontend.ndarrays import carried
+
+    return carried
 
 
 def join_layouts(a: Layout, b: Layout, promote: bool) -> Layout:
@@ -124,6 +123,8 @@ def join_layouts(a: Layout, b: Layout, promote: bool) -> Layout:
     """
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
         return [join_layouts(left, right, promote) for left, right in zip(a, b, strict=True)]
+    if isinstance(a, ViewLayout) and isinstance(b, ViewLayout):
+        return cast(ViewLayout, _carried().joined(a, b))
     if not (isinstance(a, Kind) and isinstance(b, Kind)):
         return a
     joined = join(a, b)
@@ -149,8 +150,8 @@ def leaf_types(b: Builder, layout: Layout, key: int) -> list[ir.ScalarType]:
     """The types of a layout's variables, the wide ones last. `key` names them in the width inference."""
     if isinstance(layout, list):
         return [scalar for pair in _keyed(b, layout, key) for scalar in leaf_types(b, *pair)]
-    if isinstance(layout, RowLayout):
-        return [ir.I32] * layout.depth
+    if isinstance(layout, ViewLayout):
+        return [ir.I32 for _ in range(_carried().leaf_count(b, layout, key))]
     if layout is None:
         return []
     types = [layout.type, weak.wide_type(layout)] if weak.is_widened(b, layout, key) else [layout.type]
@@ -167,8 +168,10 @@ def flatten(b: Builder, value: Any, layout: Layout, key: int, subject: str) -> l
     if isinstance(layout, list) and isinstance(value, tuple) and len(value) == len(layout):
         pairs = zip(value, _keyed(b, layout, key), strict=True)
         return [leaf for item, place in pairs for leaf in flatten(b, item, *place, subject)]
-    if layout_of(value) == layout:
-        return list(value.indices) if isinstance(layout, RowLayout) else []
+    if isinstance(layout, ViewLayout) and isinstance(value, ArrayView):
+        return list(_carried().flatten(b, value, layout, key, subject))
+    if layout is None and layout_of(value) is None:
+        return []
     raise b.error(
         f"{subject} is {shown(value)} here, but something else on another path",
         "Give it one type on every path.",
@@ -182,8 +185,8 @@ def rebuild(
     if isinstance(layout, Kind):
         count = layout.type.count
         return weak.assembled(b, layout, key, lambda wide: tuple(islice(leaves, count)))
-    if isinstance(layout, RowLayout):
-        return ArrayView(layout.buffer, layout.element, tuple(next(leaves) for _ in range(layout.depth)))
+    if isinstance(layout, ViewLayout):
+        return _carried().rebuild(b, layout, leaves, key, subject)
     if isinstance(layout, list):
         tuples = [value for value in values if isinstance(value, tuple) and len(value) == len(layout)]
         items = tuple(
@@ -195,8 +198,8 @@ def rebuild(
     if not values or not all(identical(value, values[0]) and outlives_block(value) for value in values):
         raise b.error(
             f"{subject} is {shown(values[0] if values else None)} on one path and something else on another",
-            "Only numbers, vectors, matrices and structs can be chosen at run time. "
-            "Use each array or function in a branch of its own, or swap them between calls.",
+            "Only numbers, vectors, matrices, structs and arrays can be chosen at run time. "
+            "Use each in a branch of its own.",
         )
     return values[0]
 
@@ -228,7 +231,7 @@ def solve(b: Builder) -> None:
         keys = [binding.key for binding in group]
         values = assignments(group)
         if values:
-            layout = shared_layout(values, promote=not b.results.isdisjoint(keys))
+            layout = shared_layout(values, promote=group[0].promotes or not b.results.isdisjoint(keys))
             webs.update(dict.fromkeys(keys, Web(keys[0], layout, not unbound.isdisjoint(keys))))
     b.inferred.webs, b.inferred.unbound, b.inferred.widened = webs, unbound, b.widths.solve()
     b.inferred.not_counters |= b.counted & b.reassigned

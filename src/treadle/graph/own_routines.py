@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
+from typing import Literal
 
 from treadle import ir
 from treadle.graph.routines import Routine
@@ -30,19 +32,12 @@ def _stores(
     ]
 
 
-def _everywhere(buffer: ir.Buffer, indices: Sequence[ir.Slot], body: ir.Block) -> ir.Block:
-    for index, extent in reversed(list(zip(indices, buffer.shape, strict=True))):
-        body = [
-            ir.For(
-                index,
-                ir.ZERO,
-                extent,
-                ir.ONE,
-                body,
-                "parallel",
-                nest="none" if index is indices[-1] else "axis",
-            )
-        ]
+def _everywhere(
+    shape: Sequence[ir.Value], indices: Sequence[ir.Slot], body: ir.Block, mode: ir.LoopMode = "parallel"
+) -> ir.Block:
+    for index, extent in reversed(list(zip(indices, shape, strict=True))):
+        nest: Literal["none", "axis"] = "none" if index is indices[-1] else "axis"
+        body = [ir.For(index, ir.ZERO, extent, ir.ONE, body, mode, nest=nest)]
     return body
 
 
@@ -77,7 +72,7 @@ def filler(element: ValueType, is_single: bool) -> Routine:
     index = ir.Slot("index", ir.I32)
     # An array of one element needs no loop, so that its store can ride in a neighbouring dispatch.
     stores = _stores(buffer, [ir.ZERO if is_single else index], element.leaves, values)
-    body = stores if is_single else _everywhere(buffer, [index], stores)
+    body = stores if is_single else _everywhere(buffer.shape, [index], stores)
     return Routine.of(ir.Function("fill", (buffer,), (length, *values), body), is_scalar=is_single)
 
 
@@ -87,8 +82,29 @@ def copier(element: ValueType) -> Routine:
     (source, taken), (target, length) = (_flat_buffer(name, element) for name in ("source", "target"))
     index = ir.Slot("index", ir.I32)
     loads = _loads(source, index, element.leaves)
-    body = _everywhere(target, [index], [*loads, *_stores(target, [index], element.leaves, loads)])
+    body = _everywhere(target.shape, [index], [*loads, *_stores(target, [index], element.leaves, loads)])
     return Routine.of(ir.Function("copy", (source, target), (taken, length), body))
+
+
+@functools.lru_cache(maxsize=256)
+def strided_copier(element: ValueType, rank: int) -> Routine:
+    """Returns a routine that copies between views.
+
+    It takes the source's length, offset and strides, then the target's, and then the shape of both.
+    """
+    indices = [ir.Slot("index", ir.I32) for _ in range(rank)]
+    shape = [ir.Param("extent", ir.I32) for _ in indices]
+    buffers, places, params = [], [], []
+    for name in ("source", "target"):
+        buffer, length = _flat_buffer(name, element)
+        offset, *strides = (ir.Param(part, ir.I32) for part in ("offset", *["stride"] * rank))
+        buffers.append(buffer)
+        places.append(functools.reduce(operator.add, map(operator.mul, indices, strides), offset))
+        params += [length, offset, *strides]
+    loads = _loads(buffers[0], places[0], element.leaves)
+    body = [*loads, *_stores(buffers[1], places[1:], element.leaves, loads)]
+    loops = _everywhere(shape, indices, body, "array")
+    return Routine.of(ir.Function("copy", tuple(buffers), (*params, *shape), loops))
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,4 +115,4 @@ def zeroer(ndim: int, itemsize: int, unit: ir.ScalarType) -> Routine:
     indices = [ir.Slot("index", ir.I32) for _ in extents]
     leaves = [(offset, unit) for offset in range(0, itemsize, unit.size)]
     stores = _stores(buffer, indices, leaves, [ir.const(unit.loaded, 0)] * len(leaves))
-    return Routine.of(ir.Function("zeros", (buffer,), extents, _everywhere(buffer, indices, stores)))
+    return Routine.of(ir.Function("zeros", (buffer,), extents, _everywhere(buffer.shape, indices, stores)))

@@ -59,7 +59,21 @@ from treadle.ir.traversal import (
     walk_all,
     without_attempts,
 )
-from treadle.ir.types import BOOL, BY_DTYPE, F32, F64, I32, I64, QUAD, U8, U32, U64, Number, ScalarType
+from treadle.ir.types import (
+    BOOL,
+    BY_DTYPE,
+    F32,
+    F64,
+    I32,
+    I64,
+    MAX_ELEMENTS,
+    QUAD,
+    U8,
+    U32,
+    U64,
+    Number,
+    ScalarType,
+)
 from treadle.ir.values import (
     FALSE,
     ONE,

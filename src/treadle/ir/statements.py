@@ -209,9 +209,16 @@ class If(Statement):
     otherwise: Block = field(default_factory=list)
 
 
-LoopMode = Literal["range", "parallel", "unordered", "assumed", "plain"]
-"""What the author wrote. `assumed` is `assume_independent=True`. A `plain` loop is the compiler's or its
-library's own: it runs in order wherever it stands, with no warning, and so do the loops inside it."""
+LoopMode = Literal["range", "quiet", "parallel", "unordered", "assumed", "plain", "array", "tree", "steps"]
+"""What the author wrote. `assumed` is `assume_independent=True`, and `quiet` is a `range` under `@td.jit`,
+which gives no warning if it runs in order. The other four are the compiler's or its library's own:
+
+- A `plain` loop runs in order wherever it stands, and so do the loops inside it.
+- An `array` loop is an array statement, whose iterations are independent but for reductions.
+- A `tree` loop is an `array` loop that ends by adding terms to some variables, or by multiplying them. It
+  does that in tree order even where it does not run in parallel.
+- A `steps` loop runs in order, but the loops inside it may be parallel.
+"""
 
 
 @dataclass(eq=False, repr=False)
@@ -234,7 +241,7 @@ class For(Statement):
 
 @dataclass(eq=False, repr=False)
 class DeviceLoop(For):
-    """A program's loop, from 0 to a constant. It may hold parallel loops, and a failure in one ends it."""
+    """A loop from 0 to a number that the host has. It may hold parallel loops, whose failure ends it."""
 
     indirect: bool = False
     """Whether a device launches its parallel loops indirectly, or else lets each test whether to run."""

@@ -17,7 +17,7 @@ _SCHEDULE = ((1, _EARLY), (2, _LATE), (3, _EARLY), (4, _LATE), (5, _EARLY))
 """The number of each key injection, and the rotations of the four rounds before it."""
 
 # The counter's second word keeps normal numbers independent of uniform ones with the same arguments.
-_UNIFORM, _NORMAL = np.uint32(0), np.uint32(1)
+_UNIFORM, _NORMAL, _FINER = np.uint32(0), np.uint32(1), np.uint32(2)
 
 
 def _word(number: Any) -> Any:
@@ -50,14 +50,30 @@ def random_u32(seed: Any, index: Any, stream: Any = 0) -> Any:
     return word
 
 
-def random(seed: Any, index: Any, stream: Any = 0) -> Any:
-    """A uniform `f32` in [0, 1): the top 24 bits of `random_u32`, divided by 2**24."""
-    return _unit(random_u32(seed, index, stream))
+def _is_double(dtype: Any) -> bool:
+    if dtype != np.float64 and dtype != np.float32:
+        raise TypeError("the dtype of a random number is f32 or f64")
+    return bool(dtype == np.float64)
 
 
-def random_normal(seed: Any, index: Any, stream: Any = 0) -> Any:
-    """A standard normal `f32`. On the host, NumPy's `log` and `cos` can make the last bits differ."""
+def _wide_unit(high: Any, low: Any) -> Any:
+    """The top 53 bits of two words as a fraction, which `f64` holds exactly."""
+    return (np.float64(high) * 2.0**21 + np.float64(low >> 11)) * 2.0**-53
+
+
+def random(seed: Any, index: Any, stream: Any = 0, dtype: Any = np.float32) -> Any:
+    """A uniform number in [0, 1): the top 24 bits of `random_u32` over 2**24, or for `f64`, 29 bits more."""
+    high, low = _threefry(seed, stream, index, _UNIFORM)
+    return _wide_unit(high, low) if _is_double(dtype) else _unit(high)
+
+
+def random_normal(seed: Any, index: Any, stream: Any = 0, dtype: Any = np.float32) -> Any:
+    """A standard normal `f32` or `f64`. On the host, NumPy's `log` and `cos` can change the last bits."""
     radial, angular = _threefry(seed, stream, index, _NORMAL)
+    if _is_double(dtype):
+        finer, finer_angle = _threefry(seed, stream, index, _FINER)
+        survival, turn = _wide_unit(radial, finer) + 2.0**-54, _wide_unit(angular, finer_angle)
+        return np.sqrt(-2.0 * np.log(survival)) * np.cos(2.0 * np.pi * turn)
     # The Box-Muller transform. All 32 bits and a half go under the logarithm, so tails reach 6.7 sigma.
     survival = _unit(radial) + (np.float32(radial & 0xFF) + 0.5) * 2.0**-32
     return np.sqrt(-2.0 * np.log(survival)) * np.cos(2.0 * np.pi * _unit(angular))

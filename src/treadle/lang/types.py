@@ -181,6 +181,47 @@ class EnumType(NumberType):
             return np.int32(numbers[0])
 
 
+class EncodedType(ValueType):
+    """One of NumPy's numbers that the IR has no scalar for. Its leaves are the pieces that memory holds.
+
+    Those are the two parts of a complex number, or the bytes of an `int8`, `int16`, `uint16` or `float16`.
+    """
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.is_complex = dtype.kind == "c"
+        self.piece = ir.BY_DTYPE[np.finfo(dtype).dtype] if self.is_complex else ir.U8
+        self.dtype, self.itemsize, self.alignment = dtype, dtype.itemsize, dtype.alignment
+        self.count = dtype.itemsize // self.piece.size
+        self.leaves = tuple((at * self.piece.size, self.piece) for at in range(self.count))
+        self._key = (dtype,)
+
+    def __str__(self) -> str:
+        return self.dtype.name
+
+    def flatten(self, value: Any) -> list[ir.Number]:
+        if isinstance(value, np.ndarray) and not value.ndim:
+            value = value[()]
+        is_number = isinstance(value, (int, float, complex, np.number, np.bool_))
+        if not (is_number and _KINDS.index(np.result_type(value).kind) <= _KINDS.rindex(self.dtype.kind)):
+            raise TypeError(f"expected {self}, but got {_shown(value)}")
+        with np.errstate(over="ignore"):
+            held = np.array([value.item() if isinstance(value, np.generic) else value], self.dtype)
+        numbers: list[ir.Number] = held.view(self.piece.dtype).tolist()
+        return numbers
+
+    def build(self, numbers: Sequence[ir.Number]) -> Any:
+        return np.array(numbers, self.piece.dtype).view(self.dtype)[0]
+
+
+class WeakComplex(EncodedType):
+    """The type of an argument that is one of Python's own complex numbers."""
+
+
+_KINDS = "buiufc"
+"""NumPy's kinds of number. Each converts to those after it, and the two kinds of integer to each other."""
+_ENCODED = {dtype: EncodedType(dtype) for dtype in map(np.dtype, ["i1", "i2", "u2", "f2", "c8", "c16"])}
+
+
 class SequenceType(ValueType):
     """`length` elements of one type, with no gaps."""
 
@@ -323,6 +364,20 @@ class ArrayType:
 
 
 @dataclass(frozen=True)
+class LaidOutArray(ArrayType):
+    """An array argument that is used where it lies, although it is not in row-major order or not alone."""
+
+    order: tuple[int, ...]
+    """Its axes, from the one with the longest stride to the one with the shortest."""
+    is_strided: bool = False
+    """Whether it has gaps. It is then passed as a flat array, with an offset and strides."""
+    has_unit_stride: bool = False
+    """If it is strided, whether neighbours along its last axis in `order` are neighbours in memory."""
+    shares: str | None = None
+    """The earlier parameter whose memory it is a view of."""
+
+
+@dataclass(frozen=True)
 class GenericFixed:
     """A parameter of type `Fixed[T, n]`, where `T` is a type variable."""
 
@@ -417,6 +472,8 @@ def _from_dtype(dtype: np.dtype[Any]) -> ValueType:
         dtype = dtype.newbyteorder("=")
     if dtype in ir.BY_DTYPE:
         return scalar_type(ir.BY_DTYPE[dtype])
+    if dtype in _ENCODED:
+        return _ENCODED[dtype]
     if dtype.subdtype:
         return _repeated(_from_dtype(dtype.base), dtype.shape)
     if not dtype.names:

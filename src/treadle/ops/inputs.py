@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.types import MAX_ELEMENTS
-from treadle.lang.types import NumberType
+from treadle.lang.types import EncodedType, NumberType, ValueType
 from treadle.ops.elements import element_of
 from treadle.ops.functions import Translated, translated
 from treadle.ops.kernels import common_length, kernel
@@ -27,7 +27,8 @@ from treadle.structured.counts import Count, Counted, count_of, counted_like, he
 def array_from(given: Any, name: str) -> Any:
     """Returns anything resident as it is, and any other array as a Resident."""
     if is_resident(given := adopted(given)):
-        storage_of(parts(given)[0])
+        storage_of(elements := parts(given)[0])
+        _element(elements.dtype, name)
         return given
     array = host_arrays.view_of(given)
     if array is None and isinstance(given, (list, tuple, range)):
@@ -36,11 +37,20 @@ def array_from(given: Any, name: str) -> Any:
     if array is None or not array.ndim:
         raise TypeError(f"`{name}` must be an array, not {host_arrays.why_no_array(given)}")
     host_arrays.require_size(array.shape)
+    return borrowed(host_arrays.dense(array).view(_element(array.dtype, name).dtype))
+
+
+def _element(dtype: np.dtype[Any], name: str) -> ValueType:
     try:
-        element = element_of(array.dtype)
+        element = element_of(dtype)
     except TypeError as error:
         raise TypeError(f"`{name}`: {error}; convert the array with astype()") from None
-    return borrowed(host_arrays.dense(array).view(element.dtype))
+    if isinstance(element, EncodedType):
+        raise TypeError(
+            f"`{name}`: an operation takes no {element}; convert the array with astype(), or use NumPy's "
+            "function in one that has @td.jit"
+        )
+    return element
 
 
 def on_host(made: Any) -> Any:

@@ -37,7 +37,8 @@ class ArenaSlot(Scalar):
             raise TypeError(
                 f"the slot {self.name!r} exists only while its program runs; return it from there"
             )
-        return self._array[0]
+        first: Scalar = self._array[0]
+        return first
 
     def __getattr__(self, name: str) -> Any:
         """Takes a snapshot for code that reads a Scalar's private fields without having taken one."""

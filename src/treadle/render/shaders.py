@@ -97,7 +97,7 @@ class Shader(Compiled):
         self, inputs: tuple[ValueType, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[ShaderStage, Binding]:
         """Translates the shader for its first parameters' types, and binds the further arguments."""
-        (routine, result, captures), binding = bound_after(self, inputs, args, kwargs)
+        (routine, result, captures, _), binding = bound_after(self, inputs, args, kwargs)
         if recorder := deferral.active():
             recorder.depends_on(captures)
         assert result

@@ -5,31 +5,38 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from treadle import ir
 from treadle.errors import TierError
 from treadle.frontend import ParameterSpec
+from treadle.frontend.signatures import INFERRED, InferredType
+from treadle.lang.bundles import BundleType
 from treadle.lang.callables import CallableType, Constant
 from treadle.lang.types import (
     ArrayType,
     GenericFixed,
     ValueType,
+    WeakComplex,
     WeakType,
     fixed_type,
     resolve_value,
     scalar_type,
     type_of,
 )
-from treadle.runtime import host_arrays
+from treadle.lang.vectors import Shaped
+from treadle.runtime import host_arrays, layouts
 from treadle.runtime.foreign import ForeignStorage
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, array_view
-from treadle.runtime.scalars import Scalar, as_snapshot, fitted, widening_of
+from treadle.runtime.residents import Resident, ResidentView, array_view
+from treadle.runtime.scalars import Scalar, WeakScalar, as_snapshot, fitted, widening_of
 from treadle.runtime.storage import Storage
+from treadle.runtime.striding import Strided
+
+_MOST_ITEMS = 64
 
 
 class Composite:
@@ -43,17 +50,38 @@ class Composite:
         return concrete
 
 
+class ArrayArgument(NamedTuple):
+    name: str
+    value: Any
+    array: Resident | host_arrays.HostArray
+    strided: Strided | None
+    buffer: int
+    """The position of the operand that it lies in."""
+
+
 class Binding(Operands):
     """The operands of one call, and the concrete type of each parameter."""
 
-    def __init__(self, subject: str, parameters: Sequence[ParameterSpec], args: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        subject: str,
+        parameters: Sequence[ParameterSpec],
+        args: Sequence[Any],
+        groups: Mapping[str, Any] | None = None,
+    ) -> None:
+        """With `groups`, from `layouts.groups_of`, even annotated arrays are passed where they lie."""
         super().__init__(is_queued=False)
+        self._groups = groups
+        self.given: list[ArrayArgument] = []
+        """The arrays as the caller gave them."""
         self._subject = subject
         self.names: list[str] = []
         self.variables: dict[TypeVar, ValueType] = {}
         self.types: list[Any] = []
         self._headers: dict[tuple[Storage, int], str] = {}
         self._read_only: dict[str, str] = {}
+        self._is_nested = False
+        """Whether the next array has no name of its own, as an item of a tuple has not."""
         self._offers: list[tuple[int, int, ParameterSpec, Any]] = []
         self.pairs = pairs = list(zip(parameters, args, strict=True))
         try:
@@ -108,6 +136,50 @@ class Binding(Operands):
         self.numbers += extents
         self.is_queued |= isinstance(array, Storage)
 
+    def add_in_place(self, value: Any, array: Any, element: ValueType, *, may_stay: bool) -> ArrayType:
+        """Adds an array of these elements. If it `may_stay`, a layout other than row-major needs no copy."""
+        name, rank = self._parameter.name, array.ndim - len(element.shape)
+        may_stay = may_stay or self._groups is not None or isinstance(array, ResidentView)
+        strided = layouts.strided_of(array, element) if may_stay and not self._is_nested else None
+        if strided:
+            type, operand, numbers = layouts.passed(
+                name, array, element, strided, (self._groups or {}).get(name)
+            )
+        else:
+            operand = array._live_storage() if isinstance(array, Resident) else array
+            type, numbers = ArrayType(element, rank), array.shape[:rank]
+        buffer = len(self.arrays) if operand is not None else self.names.index(getattr(type, "shares", ""))
+        self.given.append(ArrayArgument(name, value, array, strided, buffer))
+        if operand is None:
+            self.numbers += numbers
+        else:
+            self.add_array(operand, numbers)
+        return type
+
+    def add_captured(self, arrays: Sequence[Any]) -> None:
+        """Adds the arrays that the function takes from outside, which come after its arguments."""
+        self._is_nested = True
+        for value in arrays:
+            self._parameter = ParameterSpec("(captured)", INFERRED)
+            array = array_of(value, INFERRED)
+            array = array if array.ndim else array.reshape(1)
+            self.add_in_place(value, array, resolve_value(array.dtype), may_stay=False)
+
+    @property
+    def hints(self) -> list[Any]:
+        """The numbers that the host has, those that are only offered included, and None for the others."""
+        numbers = list(self.numbers)
+        for position, _, _, value in self._offers:
+            numbers[position] = value.item() if isinstance(value, (np.generic, np.ndarray)) else value
+        return [each if isinstance(each, (int, float)) else None for each in numbers]
+
+    def overlapping(self, writes: Sequence[bool]) -> dict[str, Any]:
+        given = self.given
+        if len(given) < 2 or not any(writes[: len(self.arrays)]):
+            return {}
+        names, _, arrays, places, buffers = zip(*given, strict=True)
+        return layouts.groups_of(names, arrays, places, [writes[each] for each in buffers])
+
     def add_header(self, header: Resident, maximum: int) -> str | None:
         """Adds the Resident that holds a count, or else names the earlier parameter that brought it."""
         storage = header._live_storage()
@@ -122,7 +194,10 @@ class Binding(Operands):
 
     def check_sharing(self, writes: Sequence[bool]) -> None:
         """Refuses a written array that overlaps another, since the race proof assumes that none does."""
-        arrays = list(zip(self.names, self.arrays, writes, strict=True))
+        # The span that an array with gaps is passed as may meet another, though their elements do not.
+        gapped = {x.buffer: x.array for x in self.given if x.strided and isinstance(x.array, np.ndarray)}
+        seen = [gapped.get(at, array) for at, array in enumerate(self.arrays)]
+        arrays = list(zip(self.names, seen, writes, strict=False))
         for name, array, is_written in arrays:
             if is_written and name in self._read_only:
                 raise self._refusal(name, self._read_only[name])
@@ -229,7 +304,7 @@ def _precedence(pair: tuple[ParameterSpec, Any]) -> int:
     return 0 if isinstance(pair[0].type, ArrayType) else {float: 2, int: 3}.get(type(pair[1]), 1)
 
 
-def array_of(value: Any, declared: ArrayType) -> Resident | host_arrays.HostArray:
+def array_of(value: Any, declared: object) -> Resident | host_arrays.HostArray:
     value = value._elements if isinstance(value, Composite) else value
     if (array := array_view(value)) is None:
         raise TypeError(f"expected {declared}, but got {host_arrays.why_no_array(value)}")
@@ -247,7 +322,6 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
     element = into.variables[declared.element] if isinstance(declared.element, TypeVar) else declared.element
     concrete = ArrayType(element, declared.ndim)
     array = array_of(value, concrete)
-    operand = array._live_storage() if isinstance(array, Resident) else array
     if host_arrays.native(array.dtype) != element.dtype:
         wanted = f"{element}.dtype" if element.dtype.names else f"np.{element.dtype}"
         fix = (
@@ -257,7 +331,7 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
         )
         fix = (
             f"convert it to {element.dtype} in its own library"
-            if isinstance(operand, ForeignStorage)
+            if isinstance(array, Resident) and isinstance(array._storage, ForeignStorage)
             else fix
         )
         raise TypeError(
@@ -270,8 +344,49 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
             f"array has shape {array.shape}; reshape it, or change the annotation"
         )
     host_arrays.require_size(array.shape)
-    into.add_array(operand, array.shape[: declared.ndim])
-    return value._as_array(concrete, into) if isinstance(value, Composite) else concrete
+    if isinstance(value, Composite):
+        into.add_array(value._elements._live_storage(), array.shape[: declared.ndim])
+        return value._as_array(concrete, into)
+    return into.add_in_place(value, array, element, may_stay=False)
+
+
+@bind.register
+def _bind_inferred(declared: InferredType, value: Any, into: Binding) -> Any:
+    """A parameter with no annotation takes its argument's type."""
+    if (
+        value is None
+        or isinstance(value, (str, type, np.dtype))
+        or (callable(value) and not hasattr(value, "dtype"))
+    ):
+        return Constant(value)
+    if isinstance(value, (tuple, list)):
+        return _bind_items(value, into)
+    if isinstance(value, Composite):
+        raise TypeError(f"a {type(value).__name__} needs an annotation, such as `Array[f32]`")
+    value = as_snapshot(value)
+    if type(value) in (int, float) or isinstance(value, WeakScalar):
+        is_float = (value.dtype.kind == "f") if isinstance(value, Scalar) else type(value) is float
+        return _bind_weak(WeakType(ir.F32 if is_float else ir.I32), value, into)
+    if type(value) is complex:
+        return _bind_value(WeakComplex(np.dtype(complex)), value, into)
+    if isinstance(value, Scalar):
+        return _bind_value(value._type, value, into)
+    if isinstance(value, (Shaped, bytes)) or (array := array_view(value)) is None:
+        return _bind_value(type_of(value), value, into)
+    element = resolve_value(host_arrays.native(array.dtype))
+    if not array.ndim:
+        return _bind_value(element, array[()], into)
+    host_arrays.require_size(array.shape)
+    return into.add_in_place(value, array, element, may_stay=True)
+
+
+def _bind_items(items: Sequence[Any], into: Binding) -> BundleType:
+    if len(items) > _MOST_ITEMS:
+        raise TypeError(f"a list or a tuple may have at most {_MOST_ITEMS} items; pass `np.asarray` of it")
+    outer, into._is_nested = into._is_nested, True
+    types = tuple(_bind_inferred(INFERRED, item, into) for item in items)
+    into._is_nested = outer
+    return BundleType(types, type(items) if hasattr(items, "_fields") else None)
 
 
 @bind.register

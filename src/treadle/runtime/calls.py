@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from treadle import ir
 from treadle.graph.nodes import Operation
@@ -18,7 +18,7 @@ def submit(routine: Routine, operands: Operands, settings: Settings) -> deferral
     """Records the call if a recorder is open, and otherwise runs it. The caller holds the queue's lock."""
     for array, writes in zip(operands.arrays, routine.writes, strict=True):
         if writes and type(array) is Storage and array.read_only_because is not None:
-            array.require_writable()
+            return _through_copy(array, lambda: submit(routine, operands, settings))
     if recorder := deferral.active():
         return recorder.call(routine, operands, current())
     deferral.require_settled(operands.marks)
@@ -32,7 +32,8 @@ def submit_operation(
 ) -> deferral.Outcome:
     """Does the same for an operation's new node, whose operands are all resident."""
     for storage in node.written():
-        storage.require_writable()
+        if storage.read_only_because is not None:
+            return _through_copy(storage, lambda: submit_operation(node, operands, result_types))
     if recorder := deferral.active():
         node.numbers, node.sources = recorder.symbolic(node.numbers), recorder.sources_of(operands.marks)
         node.settings = current()
@@ -41,6 +42,17 @@ def submit_operation(
     if queue.attended:
         queue.attend()
     return executable_for(node, result_types).run(operands, current())
+
+
+def _through_copy(storage: Storage, again: Callable[[], deferral.Outcome]) -> deferral.Outcome:
+    """Lets a call write the copy of a slice, and then stores that in the slice. Others are refused."""
+    if not (write_back := storage.write_back):
+        storage.require_writable()
+    assert write_back
+    storage.read_only_because = None
+    outcome = again()
+    write_back(storage)
+    return outcome
 
 
 def wait() -> None:

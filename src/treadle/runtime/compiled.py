@@ -135,8 +135,9 @@ class Proofs:
         """Raises `RaceError` for a loop that was declared parallel, and warns once of any other."""
         self.refuse_races(summary)
         for conflict in summary.conflicts:
-            if (span := conflict.loop) not in self._routine.warned:
-                text = describe(*self._describe(conflict, "runs in order, and only on the CPU tier"))
+            if (span := conflict.loop) not in self._routine.warned and conflict.warns:
+                outcome = "runs in order" + ", and only on the CPU tier" * conflict.is_alone
+                text = describe(*self._describe(conflict, outcome))
                 warnings.warn_explicit(text, SequentialWarning, *(span[:2] if span else ("<kernel>", 0)))
                 # It is noted only now, because every call must raise where warnings are errors.
                 self._routine.warned.add(span)

@@ -32,6 +32,7 @@ class _Retargeting(frontend.Captures):
     """The captures of all of an entry's translations, of which there is one for each kind of device."""
 
     def __init__(self) -> None:
+        self.arrays = []
         self._parts: list[frontend.Captures] = []
         self._programs: weakref.WeakSet[frontend.Captures] = weakref.WeakSet()
 
@@ -170,12 +171,16 @@ class Entry(Kernel):
             found = keep(self._instances, key, self._new_instance(*key), 256)
         return found
 
+    def _translation(self, types: tuple[Any, ...], numbers: Sequence[Any] | None) -> Instance:
+        """An entry has no arrays of its own, so it relies on none of the numbers."""
+        return self._instance(types)
+
     def _new_instance(self, types: tuple[Any, ...], first: Target) -> Instance:
         captures = _Retargeting()
 
         @functools.cache
         def retarget(target: Target) -> Routine:
-            routine, _, read = entry_for(target, self.py_func, types[:-3], self.workgroup_size, self._fast)
+            routine, _, read, _ = entry_for(target, self.py_func, types[:-3], self.workgroup_size, self._fast)
             assert isinstance(routine, EntryRoutine)
             routine.retarget = retarget
             captures.add(read)

@@ -268,7 +268,7 @@ class Runner:
         # Each is computed by itself, so that one which the host can compute stays on the host.
         given = [evaluate([x], inputs.__getitem__)[0] if isinstance(x, ir.Value) else x for x in given]
         if step.gate is not None:
-            given[node.action.gate] = _compute(_GATE, [numbers[step.gate], given[node.action.gate]])[0]
+            given[node.action.gate] = compute(_GATE, [numbers[step.gate], given[node.action.gate]])[0]
         node.action.run(Operands([arrays[at] for at in step.arrays], given, [arrays[step.state].mark]))
 
 
@@ -306,7 +306,7 @@ def home_of(numbers: Iterable[Any]) -> Driver:
     return next((each.driver for each in numbers if type(each) is DeviceNumber), HOST)
 
 
-def _compute(routine: Routine, numbers: list[Any]) -> Sequence[Any]:
+def compute(routine: Routine, numbers: list[Any]) -> Sequence[Any]:
     home = home_of(numbers)
     results = folded(routine.function, numbers) if home is HOST else None
     return results or executable_of(routine).run(Operands([], numbers), pinned_to(home))[0]
@@ -318,7 +318,7 @@ def evaluate(numbers: Sequence[Any], number_of: Callable[[Any], Any]) -> list[An
     computed: dict[ir.Value, Any] = {}
     if operations:
         standard, params, leaves = standardised(operations)
-        results = _compute(evaluator(standard, params), list(map(number_of, leaves)))
+        results = compute(evaluator(standard, params), list(map(number_of, leaves)))
         computed = dict(zip(operations, results, strict=True))
 
     def number(given: Any) -> Any:

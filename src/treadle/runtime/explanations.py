@@ -17,6 +17,7 @@ from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.compiler.proofs import Variant, prover_of
 from treadle.errors import Declined, TierError
 from treadle.frontend import ParameterSpec
+from treadle.frontend.signatures import InferredType
 from treadle.graph.routines import Routine
 from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, resolve_value
@@ -49,10 +50,9 @@ def typical_types(subject: str, parameters: Sequence[ParameterSpec]) -> tuple[An
             return widest_type(declared, None)
         if isinstance(declared, TypeVar):
             return resolve_value((*declared.__constraints__, float)[0])
-        if isinstance(declared, CallableType):
-            raise TypeError(
-                f"{subject} takes a function, so pass it the arguments of a call, or call it first"
-            )
+        if isinstance(declared, (CallableType, InferredType)):
+            what = "a function" if isinstance(declared, CallableType) else "arguments of any type"
+            raise TypeError(f"{subject} takes {what}, so pass it the arguments of a call, or call it first")
         return declared
 
     return tuple(concrete(parameter.type) for parameter in parameters)
@@ -98,7 +98,11 @@ def explain(routine: Routine, numbers: Sequence[Any] | None, operands: Operands 
     proofs_of(routine).refuse_races(variant.summary)
     checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
     answers = {tier: _acceptance(tier, routine, numbers) for tier in TIERS}
-    loops = [line for top, outcome in variant.loops for line in _loop(top, outcome)]
+    loops = [
+        "  " * len(top.around) + line
+        for top, outcome in variant.loops
+        for line in _loop(top, outcome, top in variant.time_loops)
+    ]
     sections = {
         "Loops": loops or [_launch(routine)],
         "Arrays": list(_roles(routine, variant)),
@@ -128,14 +132,17 @@ def _placement(routine: Routine, operands: Operands, answers: Mapping[str, str])
     return f"this call would run on {chosen}: {placement.reason}{caveat}"
 
 
-def _loop(top: TopLoop, outcome: ParallelSchedule | Conflict) -> Iterator[str]:
+def _loop(top: TopLoop, outcome: ParallelSchedule | Conflict, is_time_loop: bool) -> Iterator[str]:
     span = top.loop.span
     place = f"line {span.line}, `{span.source.strip()}`" if span else "a loop"
     if isinstance(outcome, Conflict):
-        yield f"{place}: sequential. It runs in order, because {outcome.cause}"
-        yield f"  {outcome.remedy}"
+        kind = "a time loop" if is_time_loop else "sequential"
+        yield f"{place}: {kind}. It runs in order, because {outcome.cause}"
+        if outcome.remedy and not is_time_loop:
+            yield f"  {outcome.remedy}"
         return
     indices = ", ".join(axis.index.name for axis in top.nest[: outcome.axes])
+    indices = "the elements of an array" if top.is_array_statement else indices
     how = {"assumed": ", on the author's word", "unordered": ", unordered"}.get(top.loop.mode, "")
     yield f"{place}: parallel over {indices}{how}"
     for fold in top.folds:

@@ -32,6 +32,8 @@ def view_of(value: Any) -> HostArray | None:
         return np.asarray(value)
     if isinstance(value, np.generic):
         return None
+    if type(value).__module__.partition(".")[0] == "pandas" and type(value).__name__ == "Series":
+        return np.asarray(value)
     if callable(getattr(value, "__dlpack_device__", None)):
         try:
             if int(value.__dlpack_device__()[0]) not in _DLPACK_HOST:

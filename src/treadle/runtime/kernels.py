@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, Self, overload
 
-from treadle import frontend
+import numpy as np
+
+from treadle import frontend, ir
 from treadle.bounded import keep
-from treadle.errors import Span
+from treadle.errors import Span, describe
 from treadle.graph.routines import Routine
-from treadle.runtime import calls, deferral, queue
+from treadle.runtime import array_calls, calls, deferral, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
@@ -20,6 +23,10 @@ from treadle.runtime.scalars import scalars_of
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.shortcuts import MISS, Shortcuts, add_shortcut
 from treadle.runtime.translations import Instance, translated
+
+_MOST_TRANSLATIONS = 16
+_TYPICAL = 16
+_NUMBA_OPTIONS = ("nopython", "parallel", "cache", "nogil", "boundscheck", "error_model")
 
 Maths = Literal["exact", "fast"]
 
@@ -129,14 +136,68 @@ def instance_of(kernel: Compiled, types: tuple[Any, ...]) -> Instance:
 class Kernel(Compiled):
     """What `@td.kernel` makes of a function. Call it as the function."""
 
+    has_numpy_rules = False
+
     def __init__(self, function: Callable[..., Any], math: Maths, scope: Mapping[str, Any]) -> None:
         super().__init__(function, math, scope)
         code = function.__code__
         self._arity = -1 if code.co_kwonlyargcount else code.co_argcount
+        self._decorator = "jit" if self.has_numpy_rules else "kernel"
         self._shortcuts = Shortcuts()
+        self._translations: dict[Hashable, list[Instance]] = {}
+        """For each combination of types. One differs from another in what it assumed of the numbers."""
         self._bound_before: dict[Hashable, tuple[Instance, Sequence[Any]]] = {}
         self._latest: tuple[Instance, list[Any]] | None = None
         """The last call that took the general path, with its relevant numbers, for `explain` and `source`."""
+
+    @functools.cached_property
+    def _parameters(self) -> tuple[frontend.ParameterSpec, ...]:
+        return frontend.signature(self.py_func, self._decorator).parameters
+
+    def _translation(self, types: tuple[Any, ...], numbers: Sequence[Any] | None) -> Instance:
+        """With no numbers, any translation will do, and a new one is made for typical sizes."""
+
+        def suits(instance: Instance) -> bool:
+            if numbers is None:
+                return True
+            extents = [extent for array in instance.captures.arrays for extent in array.shape or (1,)]
+            return not instance.prologue or instance.prologue.numbers([*numbers, *extents]) is not None
+
+        known = self._translations.get(types, [])
+        for instance in known:
+            if instance.captures.unchanged() and suits(instance):
+                return instance
+
+        def translate() -> frontend.Translation:
+            return frontend.translate(
+                self.py_func,
+                types,
+                fast=self._fast,
+                decorator=self._decorator,
+                numbers=itertools.repeat(_TYPICAL) if numbers is None else numbers,
+            )
+
+        made = translated(self.py_func, types, (self._decorator, self._fast, "call"), translate, suits=suits)
+        made.routine.warned = self._warned
+        current = [each for each in known if each.captures.unchanged()]
+        keep(self._translations, types, [made, *current[: _MOST_TRANSLATIONS - 1]], 256)
+        return made
+
+    def _bind(self, args: tuple[Any, ...], supplied: tuple[Any, ...] = ()) -> tuple[Instance, Binding]:
+        def bound(groups: Mapping[str, Any] | None) -> tuple[Instance, Binding]:
+            binding = Binding(self._subject, self._parameters, args, groups)
+            return self._translation(tuple(binding.types), binding.hints), binding
+
+        instance, binding = bound({} if self.has_numpy_rules else None)
+        if self.has_numpy_rules and (groups := binding.overlapping(instance.routine.writes)):
+            instance, binding = bound(groups)
+        routine, prologue = instance.routine, instance.prologue
+        binding.add_captured(instance.captures.arrays)
+        binding.settle(prologue.interface.param_types if prologue else routine.param_types)
+        if self.has_numpy_rules:
+            _require_writable(routine, binding)
+        binding.check_sharing(routine.writes)
+        return instance, binding
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity:
@@ -151,12 +212,16 @@ class Kernel(Compiled):
         with queue.LOCK:
             settings, recorder = current(), deferral.active()
             instance, operands = self._bind_recorded(args, settings) if recorder else self._bind(args)
-            routine, result, captures = instance
-            self._latest = instance, [x if isinstance(x, (int, float)) else None for x in operands.numbers]
+            routine, result, captures, prologue = instance
             if recorder:
                 recorder.depends_on(captures)
+            if prologue:
+                assert isinstance(operands, Binding)
+                self._latest = instance, _plain(array_calls.operands_of(prologue, operands)[0].numbers)
+                return array_calls.call(instance, operands, settings)
+            self._latest = instance, _plain(operands.numbers)
             numbers, mark = calls.submit(routine, operands, settings)
-            if isinstance(operands, Binding) and not settings.is_recording:
+            if isinstance(operands, Binding) and not (settings.is_recording or captures.arrays):
                 add_shortcut(self._shortcuts, operands, routine, captures.quickly_unchanged, result, settings)
             is_scalar = recorder or operands.is_queued
             return result and (scalars_of(result, numbers, mark) if is_scalar else result.build(numbers))
@@ -168,7 +233,7 @@ class Kernel(Compiled):
         if instance and instance.captures.unchanged() and (operands := bound_again(types, args)):
             return instance, operands
         instance, binding = self._bind(args)
-        if is_repeatable(binding.types, args):
+        if is_repeatable(binding.types, args) and not (instance.prologue or instance.captures.arrays):
             keep(self._bound_before, key, (instance, binding.types))
         return instance, binding
 
@@ -192,15 +257,44 @@ class Kernel(Compiled):
 
     def _example(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Routine, list[Any] | None, Binding | None]:
+    ) -> tuple[Routine, list[Any] | None, Operands | None]:
         from treadle.runtime.explanations import typical_types
 
         if args or kwargs:
             instance, binding = self._bind(self._in_order(args, kwargs))
-            return instance.routine, binding.numbers, binding
+            operands = (
+                array_calls.operands_of(instance.prologue, binding)[0] if instance.prologue else binding
+            )
+            return instance.routine, operands.numbers, operands
         if self._latest and self._latest[0].captures.unchanged():
             return self._latest[0].routine, self._latest[1], None
-        return self._instance(typical_types(self._subject, self._parameters)).routine, None, None
+        types = typical_types(self._subject, self._parameters)
+        return self._translation(types, None).routine, None, None
+
+
+def _plain(numbers: Sequence[Any]) -> list[Any]:
+    return [each if isinstance(each, (int, float)) else None for each in numbers]
+
+
+def _require_writable(routine: Routine, binding: Binding) -> None:
+    """Raises what NumPy would at the first store to a read-only array."""
+    for each in binding.given:
+        if (
+            routine.writes[each.buffer]
+            and isinstance(each.array, np.ndarray)
+            and not each.array.flags.writeable
+        ):
+            function = routine.function
+            stores = (x for x in ir.walk(function.body) if isinstance(x, ir.Access) and x.writes)
+            span = next(store.span for store in stores if store.buffer is function.buffers[each.buffer])
+            message = f"in kernel `{routine.name}`: assignment destination is read-only"
+            raise ValueError(describe(message, span, f"Pass a copy for `{each.name}`."))
+
+
+class Jit(Kernel):
+    """What `@td.jit` makes of a function: a kernel whose numbers and arrays have NumPy's types."""
+
+    has_numpy_rules = True
 
 
 @overload
@@ -216,3 +310,23 @@ def kernel(function: Callable[..., Any] | None = None, /, *, math: Maths = "exac
     if function is None:
         return lambda function: Kernel(function, math, sys._getframe(1).f_locals)
     return Kernel(function, math, sys._getframe(1).f_locals)
+
+
+@overload
+def jit(function: Callable[..., Any], /, *, math: Maths = "exact", **options: Any) -> Kernel: ...
+@overload
+def jit(*, math: Maths = "exact", **options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+def jit(function: Callable[..., Any] | None = None, /, *, math: Maths = "exact", **options: Any) -> Any:
+    """Compiles a function as it was written for NumPy or Numba, to run on a GPU or on all cores.
+
+    Numba's `fastmath=True` is `math="fast"`. Its `nopython`, `parallel`, `cache`, `nogil`, `boundscheck` and
+    `error_model` are accepted, and change nothing.
+    """
+    math = "fast" if options.pop("fastmath", False) else math
+    if unknown := [name for name in options if name not in _NUMBA_OPTIONS]:
+        raise TypeError(
+            f"jit() has no option `{unknown[0]}`; it takes math, fastmath, {', '.join(_NUMBA_OPTIONS)}"
+        )
+    if function is None:
+        return lambda function: Jit(function, math, sys._getframe(1).f_locals)
+    return Jit(function, math, sys._getframe(1).f_locals)

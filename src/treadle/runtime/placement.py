@@ -133,7 +133,7 @@ class _WorkEstimate:
                 self.total += times * evaluate(summary.work, numbers)
                 self.span += times * evaluate(summary.span, numbers)
                 self.launches += times * len(summary.axes)
-                self.runs_in_order |= bool(summary.conflicts)
+                self.runs_in_order |= any(conflict.is_alone for conflict in summary.conflicts)
                 self.may_differ |= summary.is_fast
             elif isinstance(node, Operation):
                 self.total += times * node.work * plain.get(node.numbers[0], node.numbers[0])

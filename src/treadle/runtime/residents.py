@@ -17,13 +17,14 @@ from treadle.backends.host import data_of
 from treadle.backends.registry import HOST
 from treadle.graph import own_routines
 from treadle.lang.types import ValueType, resolve_value, scalar_type
-from treadle.runtime import calls, deferral, foreign, host_arrays, queue
+from treadle.runtime import calls, deferral, foreign, host_arrays, queue, striding
 from treadle.runtime.contents import as_contents, is_single, pattern_of
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.operands import Operands
 from treadle.runtime.scalars import Scalar, apply, as_snapshot, fitted
 from treadle.runtime.settings import current, pinned_to
 from treadle.runtime.storage import Storage
+from treadle.runtime.striding import Strided
 
 _I32 = scalar_type(ir.I32)
 _LARGEST_ROW = 16
@@ -108,6 +109,9 @@ class Resident:
     def __repr__(self) -> str:
         return f"Resident(shape={self._shape}, dtype={self._dtype}{', destroyed' * (self._key is None)})"
 
+    def _strided(self) -> Strided:
+        return striding.row_major(self._live_storage(), self._shape)
+
     def _live_storage(self) -> Storage:
         if self._key is None:
             raise TypeError(
@@ -169,8 +173,7 @@ class Resident:
         """Copies on the device, in its turn in the queue, without waiting."""
         with queue.LOCK:
             self._live_storage()
-            made = Resident(self._shape, self._dtype)
-            made._storage.pattern, made._storage.is_blank = bytes(self._dtype.itemsize), True
+            made = _blank(self._shape, self._dtype)
             made._copy_from(self)
         return made
 
@@ -282,20 +285,51 @@ class Resident:
             view = Resident(
                 np.broadcast_to(False, self._shape).reshape(*shape).shape or (1,), self._dtype, storage
             )
-            if self._is_view:
-                view._first_view = self if self._first_view is None else self._first_view
-            if self._views is None:
-                self._views = weakref.WeakSet([self])
-            self._views.add(view)
-            view._views, view._is_view = self._views, True
+            self._adopt(view)
             return view
+
+    def _adopt(self, view: Resident) -> None:
+        """Makes a Resident with the same storage one of its views, which end when it is destroyed."""
+        if self._is_view:
+            view._first_view = self if self._first_view is None else self._first_view
+        if self._views is None:
+            self._views = weakref.WeakSet([self])
+        self._views.add(view)
+        view._views, view._is_view = self._views, True
+
+    @property
+    def T(self) -> Resident:
+        """A view with the axes reversed."""
+        memory, start, shape, strides = self._strided()
+        return resident_at(Strided(memory, start, shape[::-1], strides[::-1]), self._dtype, self)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Stores an array or a number in some of the elements, when its turn in the queue comes."""
+        value = as_snapshot(as_resident(value))
+        with queue.LOCK:
+            target = self._strided().cut(index)
+            if isinstance(value, Scalar):
+                value, scalar = _blank(value.shape or (1,), self._dtype), value
+                value.fill(scalar)
+            elif not isinstance(value, Resident):
+                value = holding(as_contents(value, self._dtype))
+            elif value._dtype != self._dtype:
+                raise TypeError(
+                    f"cannot store a Resident of {value._dtype} in one of {self._dtype}; "
+                    "convert it in a kernel, or with td.resident(value, dtype)"
+                )
+            elif value._storage.overlaps(target.memory):
+                value = value.__deepcopy__(None)
+            striding.copy(target, value._strided().stretched(target.shape), self._dtype)
 
     def ravel(self) -> Resident:
         return self.reshape(-1)
 
-    def __getitem__(self, index: Any) -> Scalar:
+    def __getitem__(self, index: Any) -> Any:
         """An element as a Scalar, without waiting. A short last axis may be left out, and gives a vector."""
         indices = tuple(map(as_snapshot, index if isinstance(index, tuple) else (index,)))
+        if any(map(striding.is_cut, indices)):
+            return resident_at(self._strided().cut(indices), self._dtype, self)
         rest = self._shape[len(indices) :]
         if len(indices) > self.ndim:
             raise IndexError(f"{len(indices)} indices are too many for a Resident of shape {self._shape}")
@@ -304,8 +338,8 @@ class Resident:
         ]
         if not (indices and all(is_number) and 0 < math.prod(rest) <= _LARGEST_ROW):
             raise TypeError(
-                f"a Resident of shape {self._shape} takes one integer for each axis; to slice it, "
-                "read() it first"
+                f"a Resident of shape {self._shape} takes one integer for each axis, or slices; "
+                "write a row as `r[i, :]`, and select with arrays in a function that has @td.jit"
             )
         element = resolve_value(np.dtype((self._dtype, rest)))
         flat = _flat_index(indices, self._shape)
@@ -320,10 +354,78 @@ class Resident:
             numbers, mark = calls.submit(own_routines.picker(element), operands, pinned_to(home))
             return Scalar(element, tuple(numbers), mark)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        raise TypeError(
-            "a Resident's elements cannot be assigned from the host; use write(), fill() or a kernel"
-        )
+
+class ResidentView(Resident):
+    """Some of a Resident's elements. A kernel uses them in place, and any other call works on a copy."""
+
+    __slots__ = ("_start", "_strides")
+
+    def __init__(self, strided: Strided, dtype: np.dtype[Any]) -> None:
+        super().__init__(strided.shape, dtype, strided.memory)
+        self._start, self._strides = strided.start, strided.strides
+        # It equals no other, so nothing that was learned about a whole array is taken to hold for this.
+        self._key = object()
+
+    def _strided(self) -> Strided:
+        return Strided(super()._live_storage(), self._start, self._shape, self._strides)
+
+    def __deepcopy__(self, memo: Any) -> Resident:
+        with queue.LOCK:
+            made = _blank(self._shape, self._dtype)
+            striding.copy(made._strided(), self._strided(), self._dtype)
+        return made
+
+    def _live_storage(self) -> Storage:
+        storage = self.__deepcopy__(None)._storage
+        storage.read_only_because = "it is a slice, which this cannot write in place; pass td.copy() of it"
+        storage.write_back = functools.partial(_write_back, self._strided(), self._dtype)
+        return storage
+
+    def write(self, value: Any) -> None:
+        if np.shape(value) != self._shape:
+            raise ValueError(f"a slice keeps its shape {self._shape}, so it cannot take {np.shape(value)}")
+        self[...] = value
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def reshape(self, *shape: Any) -> Resident:
+        """As in NumPy, it is a view where the strides allow one, and otherwise a copy."""
+        if cut := self._strided().reshaped(np.broadcast_to(False, self._shape).reshape(*shape).shape):
+            return resident_at(cut, self._dtype, self)
+        return self.__deepcopy__(None).reshape(*shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        items = index if isinstance(index, tuple) else (index,)
+        if any(map(striding.is_cut, items)):
+            return super().__getitem__(items)
+        if len(items) < self.ndim or not all(isinstance(each, (int, np.integer)) for each in items):
+            return self.__deepcopy__(None)[index]
+        storage, start, *_ = self._strided().cut(items)
+        return Resident((storage.nbytes // self._dtype.itemsize,), self._dtype, storage)[start]
+
+
+def _write_back(target: Strided, dtype: np.dtype[Any], copy: Storage) -> None:
+    striding.copy(target, striding.row_major(copy, target.shape), dtype)
+
+
+def resident_at(strided: Strided, dtype: np.dtype[Any], owner: Resident | None = None) -> Resident:
+    """Returns a Resident for some of a storage's elements. `owner` is an earlier one that has the storage."""
+    storage, _, shape, _ = strided
+    if strided.is_row_major and math.prod(shape) * dtype.itemsize == storage.nbytes:
+        made = Resident(shape, dtype, storage)
+        storage.itemsize = max(storage.itemsize, host_arrays.row_bytes(made))
+    else:
+        made = ResidentView(strided, dtype)
+    if owner is not None:
+        owner._adopt(made)
+    return made
+
+
+def _blank(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Resident:
+    made = Resident(shape, dtype)
+    made._storage.pattern, made._storage.is_blank = bytes(dtype.itemsize), True
+    return made
 
 
 def holding(data: HostArray) -> Resident:
@@ -337,7 +439,7 @@ def holding(data: HostArray) -> Resident:
 
 # Other packages use these, since a public class must not gain public attributes.
 raw_storage: Callable[[Resident], Storage] = operator.attrgetter("_storage")
-storage_of = Resident._live_storage
+storage_of: Callable[[Resident], Storage] = operator.methodcaller("_live_storage")
 """As `raw_storage`, but raises `TypeError` if the Resident was destroyed."""
 disown = Resident._disown
 LAYOUT = "_key"

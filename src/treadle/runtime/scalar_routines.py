@@ -45,7 +45,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 @functools.lru_cache(maxsize=1024)
 def operation(name: str, types: tuple[ValueType, ...]) -> tuple[Routine, ValueType]:
-    routine, result, _ = translated(
+    routine, result, *_ = translated(
         _OPERATIONS[name], types, ("scalar", name), lambda: _translate(name, types)
     )
     assert result

@@ -17,6 +17,7 @@ from treadle.backends.registry import HOST
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import folded
 from treadle.lang.types import (
+    EncodedType,
     NumberType,
     RecordType,
     SequenceType,
@@ -272,6 +273,9 @@ def _typed(operands: Sequence[Any], *, becomes_float: bool) -> list[Scalar]:
     made = [each if is_weak(each) else scalar(each) for each in operands]
     scalars = [each for each in made if isinstance(each, Scalar)]
     scalars.sort(key=lambda each: is_weak(each) + is_literal(each))
+    if scalars and isinstance(scalars[0]._type, EncodedType):
+        dtype = scalars[0].dtype
+        return [x if isinstance(x, Scalar) else scalar(x, np.result_type(dtype, x)) for x in made]
     has_float = any(map(_is_float, made))
     other = scalars[0]._type.unit if scalars else None
     if other is None or other is ir.BOOL:

@@ -50,6 +50,10 @@ class Settings:
     def compile_options(self) -> CompileOptions:
         return CompileOptions(self.limits, self.fusion, self.peek)
 
+    def on_host(self) -> Settings:
+        """The settings for a call on host arrays, whose temporaries must not count as Residents."""
+        return _on_host(self)
+
     def led_by(self, tier: str, device: Driver | None = None) -> Settings:
         """Returns the same settings, with this tier ahead of the default order."""
         return _changed(self, prefer=None, device=device or self.device, first=tier)
@@ -230,3 +234,8 @@ def invalidate() -> None:
     settings_of.cache_clear()
     _changed.cache_clear()
     _process = dict(_process)
+
+
+@functools.lru_cache(maxsize=64)
+def _on_host(settings: Settings) -> Settings:
+    return replace(settings, is_on_host=True)

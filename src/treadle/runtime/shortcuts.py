@@ -18,7 +18,7 @@ from treadle.backends.host import WORD, WORDS
 from treadle.bounded import keep
 from treadle.frontend import ParameterSpec
 from treadle.graph.routines import Routine
-from treadle.lang.types import F32_OVERFLOW, ArrayType, NumberType, ValueType
+from treadle.lang.types import F32_OVERFLOW, ArrayType, LaidOutArray, NumberType, ValueType
 from treadle.runtime import queue, reports, settings
 from treadle.runtime.arguments import Binding, Composite
 from treadle.runtime.executor import executable_of, inputs_used
@@ -135,6 +135,8 @@ def add_shortcut(
     settings: Settings,
 ) -> None:
     """Lets calls like one that has just run take the fast path, if they need nothing moved or allocated."""
+    if any(isinstance(each, LaidOutArray) for each in binding.types):
+        return
     borrowed = [each for each in binding.arrays if isinstance(each, ForeignStorage)]
     if not all(x.nbytes and x.exposed.flags.c_contiguous and None not in x.libraries for x in borrowed):
         return

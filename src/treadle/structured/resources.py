@@ -103,7 +103,8 @@ class _FixedSize(_Resource):
         self._elements.write(data)
 
     def __getitem__(self, index: Any) -> Scalar:
-        return self._elements[index]
+        element: Scalar = self._elements[index]
+        return element
 
 
 class Workspace(_FixedSize, Generic[T]):

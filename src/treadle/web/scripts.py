@@ -88,9 +88,11 @@ class Script:
         for nbytes in code.partial_bytes:
             self._memories.reserve(webgpu.OWN_PARTIALS, evaluate(nbytes, numbers))
 
+        code.require_bounded_loops("a web page")
+
         def command(step: webgpu.Dispatch | webgpu.DispatchLoop) -> Json:
             if isinstance(step, webgpu.DispatchLoop):
-                return _repeat(step.trips, step.flag, list(map(command, step.body)))
+                return _repeat(evaluate(step.trips, numbers), step.flag, list(map(command, step.body)))
             return {
                 "kind": "dispatch",
                 "compute": self._stage(step.module, arrays),

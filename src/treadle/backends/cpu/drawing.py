@@ -22,7 +22,7 @@ _INSTANCES_AND_PIXELS = scalar_type(ir.I32), ArrayType(scalar_type(ir.U32), 2)
 def _declare_working_array(type: WorkingArray, name: str) -> Declared:
     """Declares an array of the rasteriser's with constant extents, which make the code shorter and faster."""
     buffer = ir.Buffer(name, tuple(ir.const(ir.I32, each) for each in type.shape), 4, type.type)
-    return Declared(ArrayView(buffer, scalar_type(type.type)), (buffer,))
+    return Declared(ArrayView.whole(buffer, scalar_type(type.type)), (buffer,))
 
 
 def compile_draw(draw: DrawCompiler, target: Target) -> list[DrawLaunch]:

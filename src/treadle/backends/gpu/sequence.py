@@ -20,6 +20,8 @@ class Enter(ir.Statement):
     indirect: bool
     may_peek: bool
     assigned: frozenset[ir.Var]
+    most: ir.Value
+    """The same as `count`, or else a closer bound that depends on the call's numbers."""
 
 
 class Leave(ir.Statement):
@@ -95,8 +97,10 @@ class FlatSequence:
         if running:
             self.items.append(Guarded(ir.TRUE, ir.Set(running, condition)))
         assigned = frozenset([*effects.assigned, *([running] if running else [])])
-        count = int(ir.number_of(loop.stop) or 0)
-        self.items.append(Guarded(ir.TRUE, Enter(count, running, loop.indirect, loop.may_peek, assigned)))
+        count = int(loop.stop.value if isinstance(loop.stop, ir.Const) else ir.I32.highest)
+        self.items.append(
+            Guarded(ir.TRUE, Enter(count, running, loop.indirect, loop.may_peek, assigned, loop.stop))
+        )
         self._alive = ir.TRUE
         if running:
             self._read_running()

@@ -13,6 +13,7 @@ from treadle.backends.gpu.failures import Reporter, flatten_checks
 from treadle.backends.gpu.fingerprints import ConstantFolder
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.sequence import Enter, FlatSequence, Leave
+from treadle.backends.gpu.timeloops import as_device_loops
 from treadle.backends.gpu.trees import Node, Tree
 from treadle.backends.gpu.words import word_count
 from treadle.compiler.analysis.effects import Effects
@@ -73,7 +74,7 @@ class StagedFunction:
         passed = [self._homes.get(param, param) for param in function.params]
         self.params = (*(param for param in passed if isinstance(param, ir.Param)), *addresses)
         """What the host passes: the function's parameters, then where to leave each result."""
-        body = list(function.body)
+        body = as_device_loops(function.body)
         for address, result in zip(addresses, function.results, strict=True):
             body += deliver(address, result)
         body = simplify(replace(function, body=flatten_checks(body, reporter), results=())).body

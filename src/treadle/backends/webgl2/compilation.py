@@ -42,7 +42,7 @@ from treadle.backends.webgl2.passes.fragments import (
 )
 from treadle.backends.webgl2.passes.journal import Journal
 from treadle.backends.webgl2.passes.ownership import Inverse, invert, own_store, owner_of
-from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.counting import flat_index, product, unflatten
 from treadle.compiler.passes.subroutines import CallRewriter
@@ -61,6 +61,9 @@ class GlCompilation(Compilation):
     """
 
     def __init__(self, function: ir.Function, target: Target, row: int) -> None:
+        loops = (each for each in ir.walk_all(function) if type(each) in (ir.For, ir.Loop))
+        if any(holds(loop, ir.Parallel) for loop in loops):
+            raise Declined("it has a time loop, whose steps only a tier with compute shaders repeats")
         if any(isinstance(statement, ir.Workgroups) for statement in ir.walk(function.body)):
             raise Declined("it has no compute shaders, so it runs no entries")
         if function.calls > 1:

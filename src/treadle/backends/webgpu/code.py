@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from treadle import ir
 from treadle.backends.base import Launch
 from treadle.backends.gpu.fault_words import LAUNCH_FAULT_WORDS, FaultLayout
+from treadle.errors import Declined
 from treadle.graph.pipelines import Blend
-from treadle.symbolic import Expr
+from treadle.symbolic import Expr, evaluate
 
 LASTING_FAULT = LAUNCH_FAULT_WORDS
 """Where a program with loops reports. The words before it serve all of a submission's launches."""
@@ -62,7 +63,8 @@ class Dispatch(NamedTuple):
 class DispatchLoop(NamedTuple):
     """Steps that the host encodes `trips` times. After the loop has ended on the device, they do nothing."""
 
-    trips: int
+    trips: Any
+    """An `Expr`, or None if the host must wait for the device to say that the loop has ended."""
     flag: int | None
     """The address of the scalar that says whether it is still running, if the host may look."""
     body: Sequence[Any]
@@ -89,7 +91,15 @@ class WebGpuCode(NamedTuple):
     def dispatches(self) -> list[Dispatch]:
         return list(dispatches_in(self.steps))
 
-    def launch(self, run: Callable[..., tuple[Any, ...]]) -> Launch:
+    def require_bounded_loops(self, place: str) -> None:
+        if any(loop.trips is None for loop in loops_in(self.steps)):
+            raise Declined(f"only the device knows when one of its time loops ends, and {place} cannot ask")
+
+    def without_peeks(self) -> WebGpuCode:
+        self.require_bounded_loops("with `peek=False` the host")
+        return self._replace(steps=_without_flags(self.steps))
+
+    def launch(self, run: Callable[..., tuple[Any, ...]], numbers: Sequence[Any] = ()) -> Launch:
         """Returns a launch with what reports say about this code."""
         loops: dict[int, tuple[int, bool]] = {}
         for each in (dispatches := self.dispatches()):
@@ -98,7 +108,7 @@ class WebGpuCode(NamedTuple):
                 loops[each.label] = max(size, each.workgroup), indirect or not each.groups
         workgroup = max((each.workgroup for each in dispatches), default=None)
         is_indirect = not all(each.groups for each in dispatches)
-        return Launch(run, count_dispatches(self.steps), workgroup, is_indirect, loops)
+        return Launch(run, count_dispatches(self.steps, numbers), workgroup, is_indirect, loops)
 
 
 class RenderCode(NamedTuple):
@@ -123,9 +133,29 @@ class RenderCode(NamedTuple):
     uses: tuple[int, ...]
 
 
-def count_dispatches(steps: Sequence[Any]) -> int:
-    """Returns how many dispatches the host encodes if it sees no loop end early."""
-    return sum(x.trips * count_dispatches(x.body) if isinstance(x, DispatchLoop) else 1 for x in steps)
+def count_dispatches(steps: Sequence[Any], numbers: Sequence[Any] = ()) -> int:
+    """Counts one trip of a loop whose trips the host does not know."""
+
+    def trips(loop: DispatchLoop) -> int:
+        is_known = isinstance(loop.trips, int) or (loop.trips is not None and numbers)
+        return int(evaluate(loop.trips, numbers)) if is_known else 1
+
+    return sum(
+        trips(x) * count_dispatches(x.body, numbers) if isinstance(x, DispatchLoop) else 1 for x in steps
+    )
+
+
+def loops_in(steps: Sequence[Any]) -> Iterator[DispatchLoop]:
+    for each in steps:
+        if isinstance(each, DispatchLoop):
+            yield from [each, *loops_in(each.body)]
+
+
+def _without_flags(steps: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(
+        x._replace(flag=None, body=_without_flags(x.body)) if isinstance(x, DispatchLoop) else x
+        for x in steps
+    )
 
 
 def dispatches_in(steps: Sequence[Any]) -> Iterator[Any]:

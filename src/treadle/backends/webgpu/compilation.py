@@ -22,7 +22,14 @@ from treadle.backends.gpu.sharing import CodeCopy, ModelCode, SharedCode
 from treadle.backends.gpu.workgroups import entry_code
 from treadle.backends.shaders.addressing import ARGUMENTS, bound_bytes, own_views
 from treadle.backends.shaders.harden import OPAQUE_ZERO
-from treadle.backends.webgpu.code import Dispatch, DispatchLoop, WebGpuCode, WgslModule, dispatches_in
+from treadle.backends.webgpu.code import (
+    Dispatch,
+    DispatchLoop,
+    WebGpuCode,
+    WgslModule,
+    dispatches_in,
+    loops_in,
+)
 from treadle.backends.webgpu.emit.browsers import BrowserEmitter
 from treadle.backends.webgpu.emit.wgsl import WgslEmitter
 from treadle.backends.webgpu.passes.dispatches import DispatchLowering, SerialPlan
@@ -69,6 +76,7 @@ class WgslCompilation(Compilation):
         steps, work = tuple(map(self._step, planned)), tuple(map(expr_of, estimates))
         room = tuple(dict.fromkeys(expr_of(x.partial_bytes) for x in plans if isinstance(x, ParallelPlan)))
         counts = [count for each in dispatches_in(steps) for count in each.groups or ()]
+        counts += (loop.trips for loop in loops_in(steps) if loop.trips is not None)
         return WebGpuCode(
             steps=steps,
             uniforms=self._uniforms.format,
@@ -83,7 +91,8 @@ class WgslCompilation(Compilation):
 
     def _step(self, plan: Any) -> Dispatch | DispatchLoop:
         if isinstance(plan, DispatchLoop):
-            return plan._replace(body=tuple(map(self._step, plan.body)))
+            trips = None if plan.trips is None else expr_of(plan.trips)
+            return plan._replace(trips=trips, body=tuple(map(self._step, plan.body)))
         shader, module = self._modules[plan.key]
         if isinstance(plan, SerialPlan):
             return Dispatch(module, math.prod(shader.workgroup))

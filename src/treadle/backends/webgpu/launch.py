@@ -35,6 +35,7 @@ from treadle.symbolic import evaluate
 if TYPE_CHECKING:
     from treadle.backends.webgpu.driver import WebGpuDriver
 
+_FIRST_RUN = 2
 _FIRST_CHUNK, _LAST_CHUNK = 32, 128
 """The trips between two looks. Each look costs a submission, and the trips past the end are wasted."""
 _MOST_LOOKS = 4
@@ -65,7 +66,7 @@ class LoadedCode:
             self._driver.reserve_partials(evaluate(nbytes, numbers))
         if any(isinstance(each, DispatchLoop) for each in parts):
             self._driver.reserve_partials(4 * code.faults.words if code.faults else 0)
-            return code.launch(functools.partial(self._run_loops, parts))
+            return code.launch(functools.partial(self._run_loops, parts), numbers)
         work = max(evaluate(each, numbers) for each in code.work)
         return code.launch(self._runner([step for part in parts for step in part], work))
 
@@ -73,7 +74,13 @@ class LoadedCode:
         parts: list[Any] = []
         for kind, run in groupby(steps, type):
             if kind is DispatchLoop:
-                parts += (each._replace(body=self._parts(each.body, numbers)) for each in run)
+                parts += (
+                    each._replace(
+                        trips=each.trips and evaluate(each.trips, numbers),
+                        body=self._parts(each.body, numbers),
+                    )
+                    for each in run
+                )
             else:
                 parts.append([self._encodable(each, numbers) for each in run])
         return parts
@@ -175,7 +182,21 @@ class _LoopEncoder:
             stream.encode(stream.compute or stream.open_compute(), part, self._groups, self._offsets)
             self._encoded += len(part)
 
+    def _repeat_until_ended(self, loop: DispatchLoop) -> None:
+        """Waits for the device after each run of steps. The runs grow, so a long loop seldom waits."""
+        assert loop.flag is not None
+        stream, running, run = self._stream, np.ones(4, np.uint8), _FIRST_RUN
+        while running.any():
+            for _ in range(run):
+                self.encode(loop.body)
+            stream.read([(stream.state, 4 * (FAULT_WORDS + loop.flag), 4)]).finish(running)
+            Counters.peeks += 1
+            run = min(2 * run, _FIRST_CHUNK)
+
     def _repeat(self, loop: DispatchLoop) -> None:
+        if loop.trips is None:
+            self._repeat_until_ended(loop)
+            return
         stream = self._stream
         looks: deque[Reading] = deque()
         chunk = next_look = _FIRST_CHUNK
@@ -203,4 +224,4 @@ class _LoopEncoder:
 
 
 def _count(parts: _Parts) -> int:
-    return sum(x.trips * _count(x.body) if isinstance(x, DispatchLoop) else len(x) for x in parts)
+    return sum((x.trips or 0) * _count(x.body) if isinstance(x, DispatchLoop) else len(x) for x in parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -10,6 +11,8 @@ from treadle.compiler.analysis.conflicts import Conflict, Diagnosis
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.folds import Fold, FoldFinder, Scatter
 from treadle.compiler.analysis.liveness import Liveness
+
+_FEW = 16
 
 
 def top_level_loops(block: ir.Block) -> Iterator[ir.For | ir.Loop]:
@@ -27,7 +30,11 @@ def nest_of(loop: ir.For) -> list[ir.For]:
     nest = [loop]
     while nest[-1].nest != "none" and len(nest[-1].body) == 1:
         (inner,) = nest[-1].body
-        if not isinstance(inner, ir.For) or inner.mode == "plain" or any(ir.jumps(inner.body, ir.Break)):
+        if (
+            not isinstance(inner, ir.For)
+            or inner.mode in ("plain", "steps")
+            or any(ir.jumps(inner.body, ir.Break))
+        ):
             break
         if {outer.index for outer in nest} & set(ir.leaves(ir.inputs(inner))):
             break
@@ -38,8 +45,10 @@ def nest_of(loop: ir.For) -> list[ir.For]:
 class TopLoop:
     """A loop that is parallel unless `conflict`, or the proof for a call's arguments, says otherwise."""
 
-    def __init__(self, loop: ir.For | ir.Loop, liveness: Liveness) -> None:
-        self.loop = loop
+    def __init__(self, loop: ir.For | ir.Loop, liveness: Liveness, outer: TopLoop | None = None) -> None:
+        """`outer` is the loop around it, if that one runs in order."""
+        self.loop, self.outer, self._liveness = loop, outer, liveness
+        self.is_array_statement = loop.mode in ("array", "tree")
         self.effects = Effects(loop.body)
         self.nest = nest_of(loop) if isinstance(loop, ir.For) else []
         self.declared_axes = 1 + next((n for n, axis in enumerate(self.nest) if axis.nest != "axis"), 0)
@@ -53,6 +62,29 @@ class TopLoop:
         self._scatters: dict[tuple[ir.Access, ...], dict[ir.Store, Scatter] | None] = {}
         self.diagnosis = Diagnosis(loop, self.effects, carried, self._finder)
         self.conflict = self._control_conflict() or self._local_conflict(carried, liveness)
+        self.conflict = (
+            self.conflict or (outer and not self.is_array_statement and self._inner_conflict()) or None
+        )
+
+    @property
+    def around(self) -> list[TopLoop]:
+        return [*self.outer.around, self.outer] if self.outer else []
+
+    @cached_property
+    def inner(self) -> list[TopLoop]:
+        """The loops inside it that may be parallel if it is not."""
+        return [TopLoop(loop, self._liveness, self) for loop in top_level_loops(self.loop.body)]
+
+    def _inner_conflict(self) -> Conflict | None:
+        for fold in self.folds:
+            if fold.operator in ("add", "mul") and not fold.any_order:
+                cause = f"the float total `{fold.vars[0].name}` keeps its order from left to right"
+                return Conflict(cause, None, "For tree order, use `np.sum` of an array.", is_race=False)
+        bounds = [[int(x.value) for x in ir.inputs(axis) if isinstance(x, ir.Const)] for axis in self.nest]
+        is_constant = all(len(each) == 3 for each in bounds) and not Effects(self.nest[-1].body).loops
+        if is_constant and math.prod([len(range(*each)) for each in bounds]) <= _FEW:
+            return Conflict("it has too few iterations to gain", None, "", is_race=False)
+        return None
 
     @cached_property
     def varying(self) -> set[ir.Value]:
@@ -81,6 +113,8 @@ class TopLoop:
         return self._scatters[key]
 
     def _control_conflict(self) -> Conflict | None:
+        if self.loop.mode == "steps":
+            return Conflict("its steps depend on each other", None, "", is_race=False)
         if isinstance(self.loop, ir.Loop):
             return self.diagnosis.while_loop()
         loop = self.loop

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from treadle import ir
 from treadle.compiler.analysis.conflicts import Conflict
@@ -47,8 +47,8 @@ class ParallelSchedule(NamedTuple):
 
 
 class ProofResult(NamedTuple):
-    loops: tuple[ParallelSchedule | Conflict, ...]
-    """The outcome for each of `Prover.loops`."""
+    loops: tuple[tuple[TopLoop, ParallelSchedule | Conflict], ...]
+    """The outcome for each of `Prover.loops`. After a loop that runs in order come those inside it."""
     checks: frozenset[tuple[ir.Statement, BoundsCheck]]
     """The `Bound`s and `Check`s that are not proved needless."""
 
@@ -68,10 +68,27 @@ class Prover:
 
     def prove(self, known: Known, *, trust_checks: bool = True) -> ProofResult:
         """Proves one call. Without `trust_checks`, the result holds even after a `Bound` has failed."""
-        walk_with = functools.partial(RangeWalk, self, known, trust_checks=trust_checks)
+        outcomes: dict[TopLoop, ParallelSchedule | Conflict] = {}
+        checks = self._judge(self.loops, known, trust_checks, outcomes).checks
+        level = self.loops
+        while level := [x for top in level if isinstance(outcomes[top], Conflict) for x in top.inner]:
+            self._judge(level, known, trust_checks, outcomes)
+
+        def in_order(tops: list[TopLoop]) -> Iterator[tuple[TopLoop, ParallelSchedule | Conflict]]:
+            for top in tops:
+                yield top, outcomes[top]
+                yield from in_order(top.inner if isinstance(outcomes[top], Conflict) else [])
+
+        return ProofResult(tuple(in_order(self.loops)), frozenset(checks.items()))
+
+    def _judge(
+        self, tops: list[TopLoop], known: Known, trust_checks: bool, outcomes: dict[TopLoop, Any]
+    ) -> RangeWalk:
+        """Adds the outcomes of some loops, none of which is inside another."""
+        walk_with = functools.partial(RangeWalk, self, known, trust_checks=trust_checks, tops=tops)
         walk = walk_with({})
-        outcomes = {top: walk.judge(top) for top in self.loops}
-        if failed := [top for top in self.loops if isinstance(outcomes[top], Conflict) and not top.conflict]:
+        outcomes.update({top: walk.judge(top) for top in tops})
+        if failed := [top for top in tops if isinstance(outcomes[top], Conflict) and not top.conflict]:
             # Knowing that a counter is never negative may settle a race. It must drop no check, because after
             # a failure the variables hold anything.
             limits = {var: (0, var.type.highest) for var in self.effects.assigned if var.type.is_int}
@@ -79,7 +96,7 @@ class Prover:
             second = walk_with(ranges)
             second.trips = walk.trips
             outcomes.update({top: second.judge(top) for top in failed})
-        return ProofResult(tuple(outcomes.values()), frozenset(walk.checks.items()))
+        return walk
 
     @functools.cached_property
     def loops_around(self) -> Callable[[ir.Statement], list[ir.Statement]]:
@@ -101,8 +118,9 @@ def _relevant(function: ir.Function) -> tuple[ir.Param, ...]:
 
     statements = list(ir.walk(function.body))
     sized = [each for each in statements if isinstance(each, (ir.Bound, ir.For, ir.Parallel))]
+    places = [index for each in statements if isinstance(each, ir.Access) for index in each.indices]
     checked = [each.condition for each in statements if isinstance(each, ir.Check)]
-    found = reach([*checked, *(value for each in sized for value in ir.inputs(each))])
+    found = reach([*checked, *places, *(value for each in sized for value in ir.inputs(each))])
     indexing = {value for value in found if not value.args and not value.static}
     for statement in statements:
         if isinstance(statement, ir.If) and not indexing.isdisjoint(compared := reach([statement.condition])):
@@ -136,10 +154,11 @@ class RangeWalk:
         observer: Observer = lambda statement, facts: None,
         *,
         trust_checks: bool = True,
+        tops: Sequence[TopLoop] = (),
     ) -> None:
         self._indexing, self._ranges = prover.indexing, ranges
         self._observer, self._trust_checks = observer, trust_checks
-        self._tops = {top.loop: top for top in prover.loops}
+        self._tops = {top.loop: top for top in tops}
         self._top: TopLoop | None = None
         self._counters: dict[ir.For, ir.Slot] = {}
         self._footprints: dict[ir.Access, Footprint] = {}
@@ -224,7 +243,7 @@ class RangeWalk:
         if isinstance(access, ir.Load) and access.storage is ir.U8:
             facts.confine(access, 0, 255)
         top = None if isinstance(access, ir.Store) and access.reserved else self._top
-        if top and not top.conflict and access.buffer in top.effects.written:
+        if top and not (top.conflict or top.is_array_statement) and access.buffer in top.effects.written:
             counters = [self._counters[axis] for axis in top.nest]
             self._footprints[access] = Footprint.of(access, facts, counters)
 
@@ -295,6 +314,8 @@ class RangeWalk:
         if (size := math.prod(fewest for fewest, _ in trips)) > MAX_ELEMENTS:
             message = f"this loop has {size:,} iterations, and an index space holds at most {MAX_ELEMENTS:,}"
             remedy = "Split the work over several calls, or give each iteration an inner loop."
+            if top.outer:
+                return Conflict(message, None, remedy, is_race=False)
             raise ValueError(describe(message, top.loop.span, remedy))
         return best._replace(may_overflow=math.prod(most for _, most in trips) > MAX_ELEMENTS)
 
@@ -318,7 +339,7 @@ class RangeWalk:
         unknowns = {unknown for footprint in remaining for unknown in footprint.intervals}
         uniform = {unknown for unknown in unknowns if varying.isdisjoint(ir.leaves([unknown]))}
         # A scatter beside other uses of its array never moves a float sum from left to right into tree order.
-        is_declared = top.loop.mode != "range" and axes == top.declared_axes
+        is_declared = top.loop.mode not in ("range", "quiet") and axes == top.declared_axes
         keeps_order = is_declared or all(fold.any_order for fold in top.folds)
         found: dict[ir.Store, Scatter] = {}
         rise = all(axis.index is not self._counters[axis] for axis in top.nest[:axes])

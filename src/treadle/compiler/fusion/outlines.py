@@ -118,6 +118,8 @@ def _obstacle(variant: Variant, body: ir.Block, places: list[int]) -> str | None
         return "has several loops" if places else "has no parallel loop"
     loop = body[places[0]]
     if type(loop) is not ir.Parallel:
+        if isinstance(loop, (ir.For, ir.Loop)):
+            return "has a time loop"
         return "is an entry" if isinstance(loop, ir.Parallel) else "has its loop under a condition"
     before = Effects(body[: places[0]])
     if before.can_fail or before.written:

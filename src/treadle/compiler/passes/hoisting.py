@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from treadle import ir
+from treadle.compiler.passes.trees import Indices
 
 _LONGEST_BODY = 80
 """Statements. The loop is emitted twice, and in a long body the checks count for little."""
@@ -15,7 +16,7 @@ def hoistable(loop: ir.For, doubted: Container[ir.Statement]) -> list[ir.Bound]:
     inside = list(ir.walk(loop.body))
     if loop.index.type is not ir.I32 or loop.step is not ir.ONE or len(inside) > _LONGEST_BODY:
         return []
-    if any(isinstance(each, (ir.For, ir.Loop, ir.Barrier, ir.Subgroup)) for each in inside):
+    if any(isinstance(each, (Indices, ir.For, ir.Loop, ir.Barrier, ir.Subgroup)) for each in inside):
         return []
     varying = {loop.index, *(value for each in inside for value in ir.outputs(each))}
 

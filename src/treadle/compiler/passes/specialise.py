@@ -15,6 +15,7 @@ from treadle.compiler.passes.counting import trip_count
 from treadle.compiler.passes.hoisting import always_fits, hoistable
 from treadle.compiler.passes.reductions import with_reductions
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.trees import Indices, Variants, in_tree_order
 from treadle.errors import Span
 from treadle.ir.types import MAX_ELEMENTS
 
@@ -46,14 +47,18 @@ class _Specialiser(ir.Cloner):
         self._checks = dict(proof.checks)
         self._schedules = {
             top.loop: (top, schedule)
-            for top, schedule in zip(prover.loops, proof.loops, strict=True)
+            for top, schedule in proof.loops
             if isinstance(schedule, ParallelSchedule)
         }
+        tops = [top for top, _ in self._schedules.values()]
+        shared = [buffer for top in tops for buffer in top.shared]
+        # On a GPU each step of a time loop is several dispatches, and a local array would not outlast one.
+        private = {buffer for top in tops for buffer in top.effects.written}.difference(shared)
+        shared += (
+            x for top in tops for outer in top.around[:1] for x in outer.effects.accesses if x not in private
+        )
         self.scratch = {
-            buffer: replace(buffer, space="storage")
-            for top, _ in self._schedules.values()
-            for buffer in top.shared
-            if buffer.space == "local"
+            buffer: replace(buffer, space="storage") for buffer in shared if buffer.space == "local"
         }
         self.sites = [ir.CUT_SHORT]
         self._numbered: dict[object, ir.Site] = {}
@@ -69,10 +74,21 @@ class _Specialiser(ir.Cloner):
             if statement in self._checks:
                 values = self.values(statement.values)
                 self._check(self.value(statement.condition), statement.site, statement, values)
+        elif isinstance(statement, Indices):
+            self.mapping.update(zip(statement.values, self.values(statement.values.values()), strict=True))
+        elif isinstance(statement, Variants):
+            arms = []
+            for arm in ir.blocks(statement):
+                outer, self.mapping = self.mapping, dict(self.mapping)
+                arms.append(self.block(arm))
+                self.mapping = outer
+            self.emit(ir.If(self.value(statement.condition), *arms))
         elif isinstance(statement, ir.Workgroups):
             self.order_by_line(self.emit(self.copy(statement)).body)
         elif isinstance(statement, ir.For) and statement in self._schedules:
             self._parallel(*self._schedules[statement])
+        elif isinstance(statement, ir.For) and statement.mode == "tree":
+            self.extend(in_tree_order(statement))
         elif isinstance(statement, ir.For) and (bounds := hoistable(statement, self._checks)):
             self._in_two_versions(statement, bounds)
         elif isinstance(statement, ir.Get) and statement.var in self._outer:

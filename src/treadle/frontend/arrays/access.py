@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce, singledispatch
 from operator import mul
 from types import FunctionType
@@ -18,8 +18,9 @@ from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING, is_ours
 from treadle.frontend.conversions import convert, items_of, materialise, scalar_of, unpacked
 from treadle.frontend.originals import copy, np
-from treadle.frontend.scalars import weak
+from treadle.frontend.scalars import promotion, weak
 from treadle.frontend.values import (
+    AXES,
     I32,
     ArrayView,
     Data,
@@ -28,9 +29,12 @@ from treadle.frontend.values import (
     NamedItems,
     Partial,
     Place,
+    Selection,
     constant,
+    is_encoded,
     is_number,
     is_of,
+    is_scalar,
     shown,
 )
 from treadle.lang.types import (
@@ -41,6 +45,7 @@ from treadle.lang.types import (
     StructType,
     ValueType,
     VectorType,
+    resolve_value,
     scalar_type,
 )
 from treadle.lang.vectors import swizzle
@@ -148,7 +153,7 @@ def indexed_part(b: Builder, type: ValueType, index: Any) -> Projection:
         raise b.error(f"{type} cannot be indexed", "Index an array, a vector, a matrix or a Fixed.")
     size = type.element.count
     known = constant(index)
-    leaf = _index(b, index)
+    leaf = index_of(b, index)
     if known is None:
         owner = b.node.value if isinstance(b.node, ast.Subscript) and not b.frame.is_library else None
         subject = f"{type} in `{ast.unparse(owner)}`" if owner else type
@@ -164,13 +169,32 @@ def indexed_part(b: Builder, type: ValueType, index: Any) -> Projection:
     return Projection(type.element, range(start, start + size))
 
 
-def _index(b: Builder, index: Any) -> ir.Value:
+def index_of(b: Builder, index: Any, *, is_array: bool = False) -> ir.Value:
+    if is_encoded(index) and index.type.dtype.kind in "iu":
+        index = convert(b, index, I32, "an index")
     leaf = materialise(b, index, "an index").leaf if is_number(index) else None
     if isinstance(index, str):
         raise b.error("only a struct has fields", f"Choose the element first, as in `a[i].{index}`.")
     if leaf is None or leaf.type.is_float:
         raise b.error(f"an index must be an integer, not {shown(index)}", "Use `int(x)`, or `//` to divide.")
-    return ir.cast(leaf, ir.I32) if leaf.type is ir.BOOL else leaf
+    if leaf.type is ir.BOOL and b.numpy_rules and isinstance(b.node, ast.Subscript) and is_array:
+        raise b.error("to NumPy a bool is a mask, not an index", "Write `int(...)` around it.")
+    if leaf.type is ir.BOOL:
+        return ir.cast(leaf, ir.I32)
+    return b.sizes.narrowed(leaf) if b.numpy_rules else leaf
+
+
+def bounded(b: Builder, view: ArrayView, axis: int, index: Any, *, is_trusted: bool = False) -> ir.Value:
+    """Gives an index along an axis as an `i32` that is in range."""
+    leaf = index_of(b, index, is_array=True)
+    if is_trusted:
+        return ir.cast(leaf, ir.I32)
+    which = f"axis {len(view.fixed) + axis} of " if len(view.fixed) + len(view.shape) > 1 else ""
+    name = view.buffer.name
+    subject = f"array `{name}`" if name.isidentifier() or name.endswith("]") else "an array"
+    return b.emit(
+        ir.Bound(leaf, view.shape[axis], b.site(IndexError, f"index out of range for {which}{subject}"))
+    )
 
 
 def indices_of(b: Builder, index: Any) -> Sequence[Any]:
@@ -181,7 +205,7 @@ def indices_of(b: Builder, index: Any) -> Sequence[Any]:
 
 def row(b: Builder, view: ArrayView, length: int) -> tuple[Any, ...]:
     """Takes an array apart as in `x, y, z = points[i]`, with a run-time check that it has this length."""
-    message = f"axis {len(view.indices)} of array `{view.buffer.name}` must have {length} elements here"
+    message = f"axis {len(view.fixed)} of array `{view.buffer.name}` must have {length} elements here"
     b.check(ir.op("eq", view.shape[0], length), ValueError, message)
     return tuple(subscript(view, b, position) for position in range(length))
 
@@ -196,6 +220,10 @@ def subscript(owner: Any, b: Builder, index: Any) -> Any:
         if found is MISSING:
             raise b.error(f"the dict has no key {key!r}", "Check the key.")
         return found if isinstance(owner, Keywords) else host.capture(b, found, str(key))
+    if owner is np.mgrid or owner is np.ogrid:
+        from treadle.frontend.ndarrays import table
+
+        return table.grid(b, owner, index)
     if isinstance(owner, type) and hasattr(owner, "__class_getitem__"):
         if not (is_ours(owner) or owner is tuple):
             b.captures.unrepeatable()
@@ -206,6 +234,13 @@ def subscript(owner: Any, b: Builder, index: Any) -> Any:
 
 @subscript.register(tuple)
 def _(owner: tuple[Any, ...], b: Builder, index: Any) -> Any:
+    if isinstance(index, slice):
+        from treadle.frontend.ndarrays import views
+
+        start, stop, step = views.constant_of(b, (index.start, index.stop, index.step), "a slice of a tuple")
+        if step == 0:
+            raise b.error("the step of a slice must not be 0", "Use a positive or a negative step.")
+        return owner[start:stop:step]
     known = constant(index)
     if not isinstance(known, int):
         return subscript(weak.make_fixed(b, owner), b, index)
@@ -224,22 +259,32 @@ def _(owner: Any, b: Builder, index: Any) -> Any:
 
 @subscript.register(ArrayView)
 def _(owner: ArrayView, b: Builder, index: Any) -> Any:
-    buffer, given = owner.buffer, indices_of(b, index)
-    if len(given) > len(owner.shape) + len(owner.element.shape):
-        raise b.error(
-            f"{len(given)} indices are too many for {shown(owner)}",
-            f"Give it {len(owner.shape)}, or change its type.",
-        )
-    indices = list(owner.indices)
-    for single, extent in zip(given, owner.shape, strict=False):
-        axis = f"axis {len(indices)} of " if len(buffer.shape) > 1 else ""
-        leaf = _index(b, single)
-        site = b.site(IndexError, f"index out of range for {axis}array `{buffer.name}`")
-        indices.append(b.emit(ir.Bound(leaf, extent, site)))
-    if len(indices) < len(buffer.shape):
-        return ArrayView(buffer, owner.element, tuple(indices))
-    element = aliasing.mentioned(b, Place(buffer, tuple(indices), owner.element), buffer, tuple(indices))
-    return subscript(element, b, tuple(given[len(owner.shape) :]))
+    given, rank = indices_of(b, index), len(owner.shape)
+    if not all(is_scalar(each) or isinstance(each, str) for each in given):
+        from treadle.frontend.ndarrays import selection, views
+
+        is_basic = all(map(views.is_basic, given))
+        return views.subscript(b, owner, given) if is_basic else selection.select(b, owner, given)
+    if len(given) > rank + len(owner.element.shape):
+        message = f"{len(given)} indices are too many for {shown(owner)}"
+        if b.numpy_rules:
+            b.check(ir.FALSE, IndexError, message)
+        raise b.error(message, f"Give it {rank}, or change its type.")
+    is_trusted = b.frame.is_array_library
+    position = [bounded(b, owner, axis, x, is_trusted=is_trusted) for axis, x in enumerate(given[:rank])]
+    if len(position) < rank:
+        indices = owner.at([*position, *AXES[: rank - len(position)]])
+        is_dense = owner.is_dense and max(owner.order[: len(position)], default=-1) < len(position)
+        return replace(owner, shape=owner.shape[len(position) :], indices=indices, is_dense=is_dense)
+    element = owner.place(position)
+    if isinstance(owner.buffer, ir.Buffer):
+        element = aliasing.mentioned(b, element, owner.buffer, element.indices)
+    return subscript(element, b, tuple(given[rank:]))
+
+
+@subscript.register(Selection)
+def _(owner: Selection, b: Builder, index: Any) -> Any:
+    return subscript(owner.load(b), b, index)
 
 
 @singledispatch
@@ -272,13 +317,26 @@ def _(owner: ArrayView, b: Builder, name: str) -> Any:
     if name == "shape":
         return tuple(map(weak.weak_number, owner.shape))
     if name == "size":
-        return weak.weak_number(reduce(mul, owner.shape))
+        return weak.weak_number(reduce(mul, owner.shape, ir.ONE))
     if name in ("ndim", "dtype"):
         return len(owner.shape) if name == "ndim" else owner.element
-    raise b.error(
-        f"an array has no `{name}` in a kernel",
-        "It has `shape`, `size`, `ndim`, `dtype` and `len()`. For anything else, loop over its elements.",
-    )
+    return _numpy_attribute(b, owner, name)
+
+
+def _numpy_attribute(b: Builder, owner: Any, name: str) -> Any:
+    from treadle.frontend.ndarrays import table
+
+    return table.attribute(b, owner, name)
+
+
+@attribute.register(Selection)
+def _(owner: Selection, b: Builder, name: str) -> Any:
+    return attribute(owner.load(b), b, name)
+
+
+@attribute.register(slice)
+def _(owner: slice, b: Builder, name: str) -> Any:
+    return getattr(owner, name) if name in ("start", "stop", "step") else host.attribute(b, owner, name)
 
 
 @attribute.register(ValueType)
@@ -315,6 +373,9 @@ def _(owner: Any, b: Builder, name: str) -> Any:
     if isinstance(type, SequenceType) and hasattr(list, name):
         remedy = "Its size is fixed. Make room with `td.local(T, n)`, and keep a count of the items."
         raise b.error(f"{type} has no method `{name}`", remedy)
+    if is_encoded(value) or (is_number(value) and (b.numpy_rules or name in ("real", "imag", "astype"))):
+        dtype = promotion.result_type(promotion.type_of(value))
+        return resolve_value(dtype) if name == "dtype" else _numpy_attribute(b, value, name)
     if name == "dtype":
         return scalar_type(scalar) if (scalar := scalar_of(type)) else type
     raise b.error(f"{type} has no attribute `{name}`", "Check the name.")

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from treadle import ir
 from treadle.errors import CompileError
 from treadle.frontend.values import Data, Place
-from treadle.lang.types import NumberType, VectorType
+from treadle.lang.types import EncodedType, NumberType, VectorType
 
 if TYPE_CHECKING:
     from treadle.frontend.builder import Builder
@@ -39,6 +39,9 @@ class ControlRegion:
     start: int
     branch: object = None
     returns_from: Frame | None = None
+    end: int = 0
+    trips: tuple[ir.Value, ...] = ()
+    """In a function that prints, how far a loop has come along each of its axes."""
 
 
 class Moment(NamedTuple):
@@ -101,11 +104,11 @@ def inside(b: Builder, made: ControlRegion) -> Iterator[ControlRegion]:
     try:
         yield made
     finally:
-        b.aliasing.regions = outer
+        b.aliasing.regions, made.end = outer, b.clock
 
 
 def _has_parts(value: Any) -> bool:
-    return isinstance(value, (Data, Place)) and not isinstance(value.type, NumberType)
+    return isinstance(value, (Data, Place)) and not isinstance(value.type, (NumberType, EncodedType))
 
 
 def mentioned(b: Builder, value: Any, root: LocalBinding | ir.Buffer, indices: Path = ()) -> Any:

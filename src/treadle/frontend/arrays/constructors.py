@@ -7,6 +7,8 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+import numpy as np
+
 from treadle import ir
 from treadle.frontend import host
 from treadle.frontend.arrays import access, memory
@@ -22,24 +24,37 @@ from treadle.frontend.values import (
     NamedItems,
     constant,
     elements,
+    is_encoded,
     is_literal,
     is_number,
     shown,
     zero,
 )
 from treadle.lang import intrinsics
-from treadle.lang.types import EnumType, NumberType, ShapedType, StructType, fixed_type
+from treadle.lang.types import EncodedType, EnumType, NumberType, ShapedType, StructType, fixed_type
 
 _LONGEST_LOCAL = 1 << 16
 
 
 def construct(b: Builder, callee: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if callee is slice and 1 <= len(arguments) <= 3:
+        return slice(*arguments)
     if isinstance(callee, type) and callee in (int, float, bool) and len(arguments) == 1 and not keywords:
         folded = _fold(callee, arguments[0])
         if folded is not None:
             return folded
-        if is_number(arguments[0]):
+        if is_number(arguments[0]) and not b.numpy_rules:
             return casts.BUILTINS[callee](b, arguments[0])
+    if (
+        b.numpy_rules
+        or callee is complex
+        or any(is_encoded(x) or isinstance(x, ArrayView) for x in arguments)
+        or _is_encoded_type(callee)
+    ):
+        from treadle.frontend.scalars import python_calls
+
+        if not keywords and (made := python_calls.construct(b, callee, arguments)) is not NotImplemented:
+            return made
     if isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields"):
         return _named_tuple(b, callee, arguments, keywords)
     made = host.as_type(b, callee)
@@ -63,6 +78,11 @@ def construct(b: Builder, callee: Any, arguments: Sequence[Any], keywords: Mappi
         is_member = reduce(or_, (ir.op("eq", value.leaf, int(member)) for member in made.cls), ir.FALSE)
         b.check(is_member, ValueError, f"the value is not a member of {made}")
     return value
+
+
+def _is_encoded_type(callee: Any) -> bool:
+    is_numpys = isinstance(callee, type) and issubclass(callee, np.number)
+    return isinstance(callee, EncodedType) or (is_numpys and np.dtype(callee) not in ir.BY_DTYPE)
 
 
 def _fold(callee: type, value: Any) -> Any:

@@ -22,8 +22,10 @@ from treadle.frontend.values import (
     Data,
     Place,
     Restricted,
+    Selection,
     constant,
     is_number,
+    is_scalar,
     number,
     shown,
 )
@@ -83,6 +85,7 @@ def iteration(b: Builder, value: Any) -> IterationSpace:
     if isinstance(value, IterationSpace):
         return value
     value = value.as_array(b) if isinstance(value, Restricted) else value
+    value = value.load(b) if isinstance(value, Selection) else value
     if isinstance(value, range):
         return _range(b, value.start, value.stop, value.step)
     if isinstance(value, tuple):
@@ -109,6 +112,8 @@ def members(b: Builder, value: Any) -> Any:
 @intrinsic(range)
 def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> IterationSpace:
     bounds = [0, first, step] if stop is None else [first, stop, step]
+    if b.numpy_rules:
+        bounds = [_as_bound(b, bound) for bound in bounds]
     for bound in bounds:
         if not is_number(bound):
             remedy = "For an array, use `range(len(a))` or `td.grid(*a.shape)`."
@@ -126,6 +131,17 @@ def _range(b: Builder, first: Any, stop: Any = None, step: Any = 1, /) -> Iterat
     axis = _axis(b, kind, bounds)
     b.check(ir.op("ne", axis.step, 0), ValueError, "the step of a range must not be 0")
     return IterationSpace((axis,))
+
+
+def _as_bound(b: Builder, bound: Any) -> Any:
+    """Under NumPy's rules an index is a Python integer, though it counts in 32 bits if it fits them."""
+    if not (isinstance(bound, Data) and is_scalar(bound) and bound.type.dtype.kind in "biu"):
+        return bound
+    from treadle.frontend.scalars import dtypes
+
+    wide = dtypes.cast(b, bound, np.dtype(np.int64), is_weak=True)
+    narrow = b.sizes.narrowed(wide.leaf)
+    return wide if narrow is wide.leaf else weak.weak_number(narrow)
 
 
 def _axis(b: Builder, kind: Kind, bounds: Sequence[Any]) -> LoopAxis:
@@ -260,7 +276,8 @@ def _len(b: Builder, items: Any, /) -> Any:
         return len(items)
     if isinstance(items, (Data, Place)) and isinstance(items.type, SequenceType):
         return items.type.length
-    if isinstance(items, ArrayView):
+    items = items.load(b) if isinstance(items, Selection) else items
+    if isinstance(items, ArrayView) and items.shape:
         return weak.weak_number(items.shape[0])
     if isinstance(items, Restricted):
         return weak.weak_number(items.length(b))

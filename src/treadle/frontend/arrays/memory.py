@@ -31,6 +31,10 @@ def load(b: Builder, value: Any) -> Any:
     """Loads the contents of a `Place` or a `Volatile`, and leaves any other value as it is."""
     if not isinstance(value, Place):
         return value.load(b) if isinstance(value, Volatile) else value
+    if not isinstance(value.buffer, ir.Buffer):
+        from treadle.frontend.ndarrays import fusion
+
+        return fusion.load(b, value)
     if value.buffer not in b.weak_buffers:
         leaves = _load_leaves(b, value)
         return unpacked(Data(value.type, leaves, shared=value.shared, is_byte=value.type == BOOL))
@@ -56,6 +60,21 @@ def _versions(b: Builder, place: Place) -> tuple[int, Kind, dict[bool, Place]]:
 
 
 def store(b: Builder, place: Place, value: Any) -> None:
+    note_store(b, place.buffer)
+    if isinstance(place.buffer, ir.Buffer):
+        initialise(b, place, value)
+    else:
+        b.inferred.materialised.add(place.buffer.key)
+
+
+def note_store(b: Builder, buffer: Any) -> None:
+    """Notes when a buffer changes, since an array expression that reads it must be computed before that."""
+    b.clock += 1
+    b.arrays.stores.append((b.clock, buffer))
+
+
+def initialise(b: Builder, place: Place, value: Any) -> None:
+    """Stores without a note, in a new array or for a statement that makes one note for all its elements."""
     subject = f"an element of `{place.buffer.name}`"
     if place.buffer not in b.weak_buffers:
         _store_leaves(b, place, convert(b, value, place.type, subject).leaves)

@@ -9,9 +9,10 @@ from typing import Any
 
 from treadle.frontend.builder import Builder
 from treadle.frontend.originals import np
+from treadle.frontend.registry import INTRINSICS
 from treadle.frontend.scalars import arithmetic
-from treadle.frontend.values import Data, identical, shown
-from treadle.lang.types import FixedType
+from treadle.frontend.values import ArrayView, Data, identical, is_encoded, is_of, shown
+from treadle.lang.types import FixedType, ShapedType, StructType
 
 
 def _unary(x, /, out=None, *, where=True, casting="same_kind", order="K", dtype=None, subok=True): ...  # type: ignore[no-untyped-def]
@@ -26,8 +27,29 @@ _WRITTEN_IN_C: dict[Any, Callable[..., Any]] = {np.dot: _dot, np.where: _where, 
 
 
 def is_numpy(function: Any) -> bool:
-    is_function = not isinstance(function, type) and getattr(function, "__module__", "").startswith("numpy")
+    is_function = not isinstance(function, type) and str(getattr(function, "__module__", "")).startswith(
+        "numpy"
+    )
     return is_function or isinstance(function, np.ufunc) or function is np.ndarray.clip
+
+
+def is_for_arrays(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """Whether a call is for the table of NumPy's functions, and not for a kernel's numbers and vectors."""
+    if any(function is each for each in (sum, min, max, any, all)):
+        return (
+            bool(arguments)
+            and isinstance(arguments[0], ArrayView)
+            and (function is sum or len(arguments) == 1)
+        )
+    is_method = isinstance(getattr(function, "__self__", None), np.ufunc)
+    if not (is_numpy(function) or is_method or function is np.ndarray or function is np.dtype):
+        return False
+    values = [
+        x for each in (*arguments, *keywords.values()) for x in (each if type(each) is tuple else [each])
+    ]
+    if id(function) not in INTRINSICS or any(isinstance(x, ArrayView) or is_encoded(x) for x in values):
+        return True
+    return b.numpy_rules and not any(is_of(x, ShapedType) or is_of(x, StructType) for x in values)
 
 
 @cache

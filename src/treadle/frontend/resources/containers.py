@@ -84,7 +84,7 @@ class _AppendListValue(_Elements):
     properties = (*_Elements.properties, "count", "overflowed")
 
     def as_array(self, b: Builder) -> ArrayView:
-        return replace(self.view, length=self.length(b))
+        return replace(self.view, shape=(self.length(b), *self.view.shape[1:]))
 
     def length(self, b: Builder) -> ir.Value:
         return self.count.load(b).leaf
@@ -110,7 +110,7 @@ def _(type: WorkspaceType | AtomicsType, name: str) -> Declared:
     value = (_WorkspaceValue if isinstance(type, WorkspaceType) else _AtomicsValue)(name, array.value)
 
     def start(b: Builder, others: object) -> ResourceValue:
-        b.uses.kinds[value.view.buffer] = value.kind
+        b.uses.kinds[array.buffers[0]] = value.kind
         return value
 
     return array._replace(value=Deferred(start))
@@ -151,7 +151,7 @@ def _(owner: Any, b: Builder, name: str) -> Any:
         return owner.count if name == "count" else number(exceeds(owner.count.word(b), owner.count.maximum))
     if name == "capacity":
         return weak_number(owner.view.shape[0])
-    return access.attribute(replace(owner.view, length=owner.length(b)), b, name)
+    return access.attribute(replace(owner.view, shape=(owner.length(b), *owner.view.shape[1:])), b, name)
 
 
 def _method(*owners: type[ResourceValue], places: bool = False) -> Callable[[H], H]:

@@ -66,6 +66,8 @@ def _(type: CountType, name: str) -> Declared:
 @declare.register
 def _(type: CountedType, name: str) -> Declared:
     array = declare_array(type, name)
-    return with_count(
-        array, name, type.shares, lambda b, count: replace(array.value, length=count.load(b).leaf)
-    )
+
+    def in_use(b: Builder, count: CountValue) -> Any:
+        return replace(array.value, shape=(count.load(b).leaf, *array.value.shape[1:]))
+
+    return with_count(array, name, type.shares, in_use)

@@ -100,7 +100,7 @@ def apply_to_loops(function: ir.Function, uses: Uses) -> ir.Function:
             rules = _LoopRules(loop, uses)
             rules.check()
             racing.update(each for each in rules.accesses if each.buffer in rules.written)
-            if loop.mode == "range" and rules.uses_a_resource():
+            if loop.mode in ("range", "quiet") and rules.uses_a_resource():
                 loop.mode = "parallel"
     return _PlainLoads(racing).function(function)
 

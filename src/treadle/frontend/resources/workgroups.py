@@ -79,7 +79,7 @@ def _shared(b: Builder, type: Any, n: Any, *, zeroed: Any = True) -> ArrayView:
     buffer = ir.Buffer(_assigned_name(b), extents, element.itemsize, element.unit, "shared")
     if not constant(zeroed):
         launch.unset |= {buffer}
-    return ArrayView(buffer, element)
+    return ArrayView.whole(buffer, element)
 
 
 def _assigned_name(b: Builder) -> str:
@@ -99,7 +99,7 @@ def _atomic(b: Builder, name: str, array: Any, index: Any, *values: Any) -> Data
         from treadle.frontend.resources.containers import atomic_view
 
         array = atomic_view(array)
-    if not isinstance(array, ArrayView) or array.buffer.space == "local":
+    if not isinstance(array, ArrayView) or getattr(array.buffer, "space", "local") == "local":
         raise b.error(
             f"`td.atomic_{name}` takes an array parameter or a shared array, not {shown(array)}",
             f"Give the array and the index apart, as in `td.atomic_{name}(a, i{', v' * len(values)})`.",

@@ -16,6 +16,7 @@ from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, common, convert, kind_of, scalar_of, with_scalar
 from treadle.frontend.scalars import weak
 from treadle.frontend.values import (
+    BOOL,
     COMPUTED,
     I32,
     U8,
@@ -25,9 +26,11 @@ from treadle.frontend.values import (
     Restricted,
     Weak,
     constant,
+    is_encoded,
     is_float,
     is_literal,
     is_number,
+    is_of,
     number,
     shown,
     struct_class,
@@ -146,12 +149,26 @@ def overload(b: Builder, name: str, *values: Any) -> Any:
     return NotImplemented
 
 
+def by_numpy(b: Builder, name: str, *values: Any) -> Any:
+    """Applies an operator to arrays, or to numbers under NumPy's rules. Otherwise gives NotImplemented."""
+    if any(isinstance(value, ArrayView) for value in values):
+        from treadle.frontend.ndarrays import elementwise
+
+        return elementwise.by_operator(b, name, *values)
+    if b.numpy_rules or any(map(is_encoded, values)):
+        from treadle.frontend.scalars import ufuncs
+
+        if ufuncs.applies(b, *values):
+            return ufuncs.by_operator(b, name, *values)
+    return NotImplemented
+
+
 def binary(b: Builder, name: str, left: Any, right: Any) -> Any:
     if is_literal(left) and is_literal(right) and name != "fmod":
         folded = _fold(name, left, right)
         if folded is not None:
             return folded
-    for special in (overload, _sequences, _bools):
+    for special in (by_numpy, overload, _sequences, _bools):
         result = special(b, name, left, right)
         if result is not NotImplemented:
             return result
@@ -206,6 +223,7 @@ def _sequences(b: Builder, name: str, left: Any, right: Any) -> Any:
             "`+` of two lists is ambiguous", "Write `[*a, *b]` to join them, or use vectors to add."
         )
     for items, times in ((left, right), (right, left)) if name == "mul" else ():
+        times = constant(times) if isinstance(items, tuple) else times
         if type(times) is int and isinstance(items, tuple):
             return items * times
         if type(times) is int and isinstance(items, Data) and isinstance(items.type, FixedType):
@@ -237,12 +255,16 @@ def _divide(b: Builder, name: str, left: ir.Value, right: ir.Value) -> ir.Value:
             return ir.op(name, left, right)
         floored = ir.op("mod", left, right)
         return ir.select(((left ^ right) < 0) & ir.op("ne", floored, 0), floored - right, floored)
-    return _library(b, maths.function(name, left.type.dtype), left, right)
+    return from_library(b, maths.function(name, left.type.dtype), left, right)
 
 
-def _library(b: Builder, function: Callable[..., Any], *leaves: ir.Value) -> ir.Value:
+def from_library(b: Builder, function: Callable[..., Any], *leaves: ir.Value) -> ir.Value:
     result = calls.call(b, function, [number(leaf) for leaf in leaves], {})
-    return convert(b, result, scalar_type(leaves[0].type), "the result").leaf
+    return (
+        result.leaf
+        if is_of(result, NumberType) and not result.weak
+        else convert(b, result, scalar_type(leaves[0].type), "the result").leaf
+    )
 
 
 def power(b: Builder, base: Any, exponent: Any, floats: bool = False) -> Data:
@@ -268,7 +290,7 @@ def power(b: Builder, base: Any, exponent: Any, floats: bool = False) -> Data:
             raise b.error(message, "Make the base a float, as in `float(x) ** -1`.")
         if y.type.is_signed:
             b.check(y >= 0, ValueError, message)
-        return _library(b, integer_power, x, y)
+        return from_library(b, integer_power, x, y)
 
     return componentwise(b, compute, (base, exponent), floats=floats)
 
@@ -291,9 +313,9 @@ def _multiplied(b: Builder, x: ir.Value, times: int) -> ir.Value:
 
 def unary(b: Builder, name: str, value: Any) -> Any:
     """Translates the operator `neg`, `pos` or `invert`."""
-    result = overload(b, name, value)
-    if result is not NotImplemented:
-        return result
+    for special in () if is_literal(value) else (by_numpy, overload):
+        if (result := special(b, name, value)) is not NotImplemented:
+            return result
     if name == "invert":
         require_integers(b, "`~`", value)
         value = getattr(value, "any_true", None) or value
@@ -309,9 +331,9 @@ def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
     """Translates the operator `eq`, `ne`, `lt`, `le`, `gt` or `ge`."""
     if is_literal(left) and is_literal(right):
         return getattr(operator, name)(left, right)
-    result = overload(b, name, left, right)
-    if result is not NotImplemented:
-        return result
+    for special in (by_numpy, overload):
+        if (result := special(b, name, left, right)) is not NotImplemented:
+            return result
     if name in ("eq", "ne") and struct_class(left):
         pairs = zip(left.leaves, convert(b, right, left.type, "the left side").leaves, strict=True)
         equal = reduce(operator.and_, (ir.op("eq", *pair) for pair in pairs))
@@ -332,6 +354,15 @@ def compare(b: Builder, name: str, left: Any, right: Any) -> Any:
 def truth(b: Builder, value: Any) -> ir.Value:
     if isinstance(value, Data) and is_number(value):
         return ir.cast(weak.tested_leaves(b, value)[0], ir.BOOL)
+    if is_encoded(value):
+        return convert(b, value, BOOL, "a condition").leaf
+    if isinstance(value, ArrayView) and b.numpy_rules:
+        from treadle.frontend.ndarrays import views
+
+        message = (
+            "The truth value of an array with more than one element is ambiguous. Use a.any() or a.all()"
+        )
+        return truth(b, views.only_element(b, value, ValueError, message))
     if isinstance(value, (Data, ArrayView, Restricted)):
         raise b.error(
             f"{shown(value)} is neither true nor false",

@@ -18,6 +18,7 @@ from treadle.frontend.scalars.arithmetic import binary, componentwise, operand, 
 from treadle.frontend.values import Data, Leaves, constant, is_float, is_literal, is_number, number, shown
 from treadle.ir.primitives import MATHS
 from treadle.lang import intrinsics
+from treadle.lang.maths import derived
 from treadle.lang.maths.power import cube_root
 from treadle.lang.types import ShapedType, scalar_type
 
@@ -54,6 +55,9 @@ for _name, _arity in {**MATHS, "sqrt": 1}.items():
     _register(_arity, real, _name, *(getattr(home, _name) for home in (math, np) if hasattr(home, _name)))
 intrinsic(math.hypot, np.hypot)(lambda b, x, y, /, *rest: real(b, "hypot", x, y, *rest))
 intrinsic(intrinsics.sqrt)(lambda b, x: real(b, "sqrt", x))
+intrinsic(np.float_power)(
+    lambda b, x, y, /: real(b, "pow", convert(b, x, scalar_type(ir.F64), "the base"), y)
+)
 intrinsic(math.pow)(lambda b, x, y, /: real(b, "pow", x, arithmetic.as_exponent(b, x, y)))
 
 
@@ -108,9 +112,9 @@ def _round(b: Builder, x: Any, /, ndigits: Any = None) -> Any:
 
 @intrinsic(abs, np.abs)
 def _abs(b: Builder, x: Any, /) -> Any:
-    result = arithmetic.overload(b, "abs", x)
-    if result is not NotImplemented:
-        return result
+    for special in () if is_literal(x) else (arithmetic.by_numpy, arithmetic.overload):
+        if (result := special(b, "abs", x)) is not NotImplemented:
+            return result
     return abs(x) if is_literal(x) else x if arithmetic.is_bool(x) else primitive(b, "abs", x)
 
 
@@ -123,6 +127,8 @@ def _extreme(b: Builder, name: str, x: Any, y: Any) -> Any:
     if is_literal(x) and is_literal(y):
         chosen = y if y != y or (y < x if name == "min" else y > x) else x
         return float(chosen) if is_float(x) or is_float(y) else chosen
+    if (result := arithmetic.by_numpy(b, name, x, y)) is not NotImplemented:
+        return result
     logical = "and" if name == "min" else "or"
     return componentwise(
         b, lambda p, q: b.op(logical if p.type is ir.BOOL else name, p, q), (x, y), bools=True
@@ -141,6 +147,12 @@ def _register_extreme(name: str, builtin: Any, pairwise: Any, *whole: Any) -> No
     intrinsic(*whole)(lambda b, items, /: of_many(b, tuple(_flattened(b, items))))
 
 
+BY_NAME: dict[str, Callable[..., Any]] = {
+    "abs": _abs,
+    "min": lambda b, x, y: _extreme(b, "min", x, y),
+    "max": lambda b, x, y: _extreme(b, "max", x, y),
+}
+"""The functions that `arithmetic.by_numpy` treats as operators."""
 _register_extreme("min", min, np.minimum, np.min, np.amin)
 _register_extreme("max", max, np.maximum, np.max, np.amax)
 
@@ -203,6 +215,33 @@ _register(2, binary, "and", operator.and_, np.bitwise_and)
 _register(2, binary, "or", operator.or_, np.bitwise_or)
 _register(2, binary, "xor", operator.xor, np.bitwise_xor)
 _register(1, arithmetic.unary, "neg", operator.neg, np.negative)
+_register(1, arithmetic.unary, "pos", operator.pos, np.positive, np.conjugate)
+_register(1, arithmetic.unary, "invert", operator.invert, np.invert)
+for _name, _ufunc in zip(
+    ("eq", "ne", "lt", "le", "gt", "ge"),
+    (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
+    strict=True,
+):
+    _register(2, arithmetic.compare, _name, getattr(operator, _name), _ufunc)
+
+
+def _derived(function: Any, definition: Any, b: Builder, /, *values: Any) -> Any:
+    """Translates a function that the kernel language defines in terms of the others."""
+    folded = None if isinstance(function, np.ufunc) else _folded(function, *values)
+    if folded is not None:
+        return folded
+    is_real = function in derived.OF_FLOATS
+    return componentwise(
+        b,
+        partial(arithmetic.from_library, b, definition),
+        values,
+        floats=is_real,
+        tests=function is np.signbit,
+    )
+
+
+for _function, _definition in derived.DEFINITIONS.items():
+    intrinsic(_function)(partial(_derived, _function, _definition))
 
 
 def _logical(b: Builder, name: str, *values: Any) -> Any:

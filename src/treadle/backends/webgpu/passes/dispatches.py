@@ -10,6 +10,7 @@ from treadle.backends.gpu.faults import FaultReporter
 from treadle.backends.gpu.fingerprints import Inliner
 from treadle.backends.gpu.lowering import DealtLoop, LoopSizer, ParallelPlan, StagedLowering
 from treadle.backends.gpu.sequence import Enter
+from treadle.backends.gpu.timeloops import UNBOUNDED
 from treadle.backends.shaders.addressing import arena_in_scalars
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.webgpu.code import ARGUMENT_SLOTS, TEMPORARY_WORDS, DispatchLoop
@@ -68,7 +69,8 @@ class DispatchLowering(StagedLowering):
             elif stage.bracket and around:
                 flag = stages.address_of(around.running) if around.running and around.may_peek else None
                 before, body = _rotated(nest.pop()[1])
-                nest[-1][1].extend([*before, DispatchLoop(around.count, flag, body)])
+                trips = None if around.most is UNBOUNDED else number(around.most)
+                nest[-1][1].extend([*before, DispatchLoop(trips, flag, body)])
             serial = None if stage.bracket else serial
         return nest[0][1]
 

@@ -1,0 +1,73 @@
+"""Describes a function's results to the host, where some of them are arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from treadle import ir
+from treadle.frontend.builder import Builder
+from treadle.frontend.conversions import materialise
+from treadle.frontend.ndarrays import carried, fusion, nests, storage
+from treadle.frontend.values import AXES, ArrayView
+
+
+@dataclass
+class Results:
+    """A function's result, taken apart into the arrays and the other values that it holds."""
+
+    values: list[Any] = field(default_factory=list)
+    arrays: list[ArrayView] = field(default_factory=list)
+    tree: Any = None
+    """None, an `ArrayView`, a list for a tuple, or a position among the `values`."""
+
+
+def taken_apart(b: Builder, value: Any) -> Results:
+    made = Results()
+    exported: dict[ArrayView, ArrayView] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return [visit(each) for each in item]
+        if isinstance(item, ArrayView) and item.shape:
+            if item not in exported:
+                exported[item] = _exported(b, item)
+            return exported[item]
+        if item is not None:
+            item = nests.element(b, item, ())
+            made.values.append(materialise(b, item, "a kernel's result", as_result=True))
+        return None if item is None else len(made.values) - 1
+
+    made.tree = visit(value)
+    made.arrays = list(exported.values())
+    return made
+
+
+def _exported(b: Builder, view: ArrayView) -> ArrayView:
+    """Gives a view of an argument, or else of a whole array that nothing else in the function is."""
+    buffer = view.buffer
+    if not b.arrays.can_allocate:
+        raise b.error(
+            "this function cannot return an array", "Write to an array in place, and return nothing."
+        )
+    is_plain = not carried.is_part(view)
+    if buffer in b.arrays.arguments and is_plain and all(map(carried.is_affine, view.indices)):
+        return view
+    is_own = isinstance(buffer, fusion.Computed) or (
+        isinstance(buffer, storage.Reference) and not buffer.is_variable and buffer.space == "storage"
+    )
+    if is_own and is_plain and _is_all_of_it(b, view):
+        view = fusion.stored(b, view)
+        if isinstance(view.buffer, ir.Buffer) and view.buffer.space == "storage":
+            return view
+    made = storage.allocate(b, view.shape, view.element, view.order, may_be_local=False)
+    nests.copy(b, made, view)
+    return replace(made, is_read_only=view.is_read_only)
+
+
+def _is_all_of_it(b: Builder, view: ArrayView) -> bool:
+    """Whether a view is its buffer with the axes in some order, but for room to spare at the far ends."""
+    if sorted(map(id, view.indices)) != sorted(map(id, AXES[: len(view.shape)])):
+        return False
+    pairs = zip(view.buffer.shape, (view.shape[AXES.index(x)] for x in view.indices), strict=True)
+    return all(room is extent or not b.sizes.is_on_host(extent) for room, extent in pairs)

@@ -1,0 +1,211 @@
+"""Products of vectors and matrices.
+
+An element of a matrix product is a chain of fused multiply-adds from zero, with k ascending. If the result is
+small and k long, the chain is cut into pieces whose totals are then added. The sizes alone decide that.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from treadle.lang.arrays.support import (
+    blank,
+    is_in_loop,
+    is_surely_below,
+    product,
+    regrouped,
+    tabulate,
+    unsupported,
+)
+from treadle.lang.intrinsics import fma, parallel
+
+SMALL_RESULT = 1 << 17
+"""A result with fewer elements leaves a GPU's cores idle, unless the sum over k is split up too."""
+SHORT_SUM, LONG_SUM = 192, 16384
+RUN, LANES = 32, 16
+"""One pass adds `RUN` numbers that lie evenly apart. Of a narrow result it leaves a multiple of `LANES`."""
+_ROWS, _PANEL = 6, 32
+_EACH_ROW = tuple(range(_ROWS))
+_FEW = 16
+
+
+def most_pieces(size: Any, k: Any) -> Any:
+    wanted = min(k // SHORT_SUM, 4 * SMALL_RESULT // max(size, 1)) if size < SMALL_RESULT else 1
+    return max(wanted, 2 * (k // LONG_SUM), 1)
+
+
+def count_pieces(size: Any, k: Any) -> Any:
+    """Into how many pieces the sum over k is split. This decides the bits, so no tier has a say in it."""
+    most = most_pieces(size, k)
+    for count in range(most, most // 2, -1):
+        if k % count == 0:
+            return count
+    return most
+
+
+def _fused(a: Any, b: Any, total: Any) -> Any:
+    if total.dtype.kind == "c":
+        real = fma(-a.imag, b.imag, fma(a.real, b.real, total.real))
+        return total.dtype.type(complex(real, fma(a.imag, b.real, fma(a.real, b.imag, total.imag))))
+    return fma(a, b, total) if total.dtype.kind == "f" else a * b + total
+
+
+def _chain(a: Any, b: Any, z: Any, i: Any, j: Any, start: Any, stop: Any) -> Any:
+    total = a.dtype.type(0)
+    for k in range(start, stop):
+        total = _fused(a[z, i, k], b[z, k, j], total)
+    return total
+
+
+def _element(at: Any, a: Any, b: Any) -> Any:
+    return _chain(a, b, at[0], at[1], at[2], 0, a.shape[2])
+
+
+def _by_element(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
+    for piece, z, i, j in parallel(*totals.shape):
+        if piece < pieces:
+            totals[piece, z, i, j] = _chain(a, b, z, i, j, piece * length, piece * length + length)
+
+
+def _by_panel(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
+    """Each iteration has a few rows of one column, and a panel of `b`'s columns stays in the cache."""
+    most, batch, m, n = totals.shape
+    panels = (n + _PANEL - 1) // _PANEL
+    packed = blank((batch, panels, a.shape[2], _PANEL), a.dtype)
+    for z, k, panel, lane in parallel(batch, a.shape[2], panels, _PANEL):
+        packed[z, panel, k, lane] = b[z, k, min(panel * _PANEL + lane, n - 1)]
+    for task, panel, band, lane in parallel(most * batch, panels, (m + _ROWS - 1) // _ROWS, _PANEL):
+        piece, z, top, j = task // batch, task % batch, band * _ROWS, panel * _PANEL + lane
+        if piece < pieces:
+            sums = (a.dtype.type(0),) * _ROWS
+            for k in range(piece * length, piece * length + length):
+                updated: Any = ()
+                for r in _EACH_ROW:
+                    updated += (_fused(a[z, min(top + r, m - 1), k], packed[z, panel, k, lane], sums[r]),)
+                sums = updated
+            for r in _EACH_ROW:
+                if top + r < m and j < n:
+                    totals[piece, z, top + r, j] = sums[r]
+
+
+def _in_pieces(a: Any, b: Any, multiply: Any) -> Any:
+    (batch, m, k), n = a.shape, b.shape[2]
+    totals = blank((most_pieces(batch * m * n, k), batch, m, n), a.dtype)
+    pieces = np.int32(count_pieces(batch * m * n, k))
+    length = np.int32(k) // pieces
+    multiply(a, b, pieces, length, totals)
+    if len(totals) > 1:
+        for z, i, j in parallel(batch, m, n):
+            count = pieces
+            while count > 1:
+                lanes = np.int32(LANES if m * n < LANES and count > RUN else 1)
+                left = (count + RUN * lanes - 1) // (RUN * lanes) * lanes
+                for first in range(left):
+                    total = totals[first, z, i, j]
+                    for piece in range(first + left, count, left):
+                        total = total + totals[piece, z, i, j]
+                    totals[first, z, i, j] = total
+                count = left
+            if pieces * length < k:
+                totals[0, z, i, j] = totals[0, z, i, j] + _chain(a, b, z, i, j, pieces * length, k)
+    return totals[0]
+
+
+def _multiplied(a: Any, b: Any, has_vector: bool) -> Any:
+    """Multiplies two stacks of matrices."""
+    is_narrow = has_vector or is_surely_below(a.shape[1] * b.shape[2], _FEW * _FEW)
+    if is_in_loop() and is_narrow and is_surely_below(a.shape[2], 2 * SHORT_SUM):
+        return tabulate((*a.shape[:2], b.shape[2]), _element, a, b)
+    return _in_pieces(a, b, _by_element if has_vector else _by_panel)
+
+
+def matmul(x1: Any, x2: Any) -> Any:
+    a, b = np.asarray(x1), np.asarray(x2)
+    if a.ndim == 0 or b.ndim == 0:
+        raise ValueError("matmul: an operand does not have enough dimensions; use `*` to scale")
+    k, theirs = a.shape[-1], b.shape[0 if b.ndim == 1 else -2]
+    if k != theirs:
+        raise ValueError(f"shapes {a.shape} and {b.shape} not aligned: {k} is not {theirs}")
+    dtype = np.result_type(a, b)
+    wide = np.float32 if dtype == np.float16 else dtype
+    a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
+    if a.ndim == 1 and b.ndim == 1:
+        return dtype.type(np.sum(a * regrouped(b, (k,)), dtype=wide))
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    if b.ndim <= 2:
+        batch = a.shape[:-2]
+        left, right = (
+            regrouped(a, (1, product(a.shape[:-1]), k)),
+            regrouped(b, (1, theirs, *(columns or (1,)))),
+        )
+    else:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        left = regrouped(
+            np.broadcast_to(a, (*batch, *(rows or (1,)), k)), (product(batch), *(rows or (1,)), k)
+        )
+        right = regrouped(np.broadcast_to(b, batch + b.shape[-2:]), (product(batch), *b.shape[-2:]))
+    made = _multiplied(left, right, a.ndim == 1 or b.ndim == 1)
+    return regrouped(made, batch + rows + columns).astype(dtype, copy=False)
+
+
+def dot(a: Any, b: Any) -> Any:
+    if np.ndim(a) == 0 or np.ndim(b) == 0:
+        return np.multiply(np.asarray(a), np.asarray(b))
+    if np.ndim(b) <= 2 or np.ndim(a) == 1:
+        return np.matmul(a, b)
+    columns = np.moveaxis(b, -2, 0)
+    flat = regrouped(columns, (len(columns), product(columns.shape[1:])))
+    return np.matmul(a, flat).reshape(a.shape[:-1] + columns.shape[1:])
+
+
+def vdot(a: Any, b: Any) -> Any:
+    a = np.ravel(a)
+    return np.matmul(np.conj(a) if a.dtype.kind == "c" else a, np.ravel(b))
+
+
+def inner(a: Any, b: Any) -> Any:
+    return np.dot(a, np.swapaxes(b, -1, -2) if np.ndim(b) > 1 else b)
+
+
+def outer(a: Any, b: Any) -> Any:
+    return np.multiply.outer(np.ravel(a), np.ravel(b))
+
+
+def _crossed(at: Any, a: Any, b: Any) -> Any:
+    p, q = (*at[:-1], (at[-1] + 1) % 3), (*at[:-1], (at[-1] + 2) % 3)
+    return a[p] * b[q] - a[q] * b[p]
+
+
+def cross(a: Any, b: Any, *, axis: Any = -1) -> Any:
+    a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+    if is_surely_below(a.shape[-1], 3) and is_surely_below(b.shape[-1], 3):
+        if a.shape[-1] != 2 or b.shape[-1] != 2:
+            raise ValueError("incompatible dimensions for cross product (dimension must be 2 or 3)")
+        return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+    if a.shape[-1] != 3 or b.shape[-1] != 3:
+        raise ValueError("incompatible dimensions for cross product (both must be 2, or both 3)")
+    shape = (*np.broadcast_shapes(a.shape[:-1], b.shape[:-1]), 3)
+    return np.moveaxis(
+        tabulate(shape, _crossed, np.broadcast_to(a, shape), np.broadcast_to(b, shape)), -1, axis
+    )
+
+
+def _convolved(at: Any, a: Any, v: Any, first: Any) -> Any:
+    place, total = at[0] + first, a.dtype.type(0)
+    for k in range(len(v)):
+        index = place - (len(v) - 1) + k
+        if 0 <= index < len(a):
+            total = _fused(a[index], v[len(v) - 1 - k], total)
+    return total
+
+
+def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    if mode not in ("full", "same", "valid"):
+        unsupported("this mode of `np.convolve`", "Use full, same or valid.")
+    dtype = np.result_type(np.asarray(a), np.asarray(v))
+    a, v = np.atleast_1d(a).astype(dtype), np.atleast_1d(v).astype(dtype)
+    short, long = min(len(a), len(v)), max(len(a), len(v))
+    if short == 0:
+        raise ValueError("the arrays of a convolution cannot be empty")
+    first = 0 if mode == "full" else (short - 1) // 2 if mode == "same" else short - 1
+    return tabulate(long if mode == "same" else long + short - 1 - 2 * first, _convolved, a, v, first)

@@ -1,0 +1,156 @@
+"""Sorts, searches and interpolation."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from treadle.lang.arrays.support import blank, inexact, product, regrouped, tabulate
+from treadle.lang.intrinsics import parallel
+
+_RUN = 256
+"""How many elements one iteration takes, of a mask or of a merge."""
+
+
+def positions_of(mask: Any, count: Any) -> Any:
+    """The positions of a flat mask's true elements, of which there are `count`."""
+    runs = (len(mask) + _RUN - 1) // _RUN
+    starts, positions = blank(runs, np.int32), blank(count, np.int32)
+    for run in parallel(runs):
+        found = np.int32(0)
+        for at in range(run * _RUN, min(run * _RUN + _RUN, len(mask))):
+            found += np.int32(mask[at])
+        starts[run] = found
+    total = np.int32(0)
+    for run in range(runs):
+        starts[run], total = total, total + starts[run]
+    for run in parallel(runs):
+        place = starts[run]
+        for at in range(run * _RUN, min(run * _RUN + _RUN, len(mask))):
+            if mask[at]:
+                positions[place] = at
+                place += 1
+    return positions
+
+
+def flatnonzero(a: Any) -> Any:
+    return np.nonzero(np.ravel(a))[0]
+
+
+def argwhere(a: Any) -> Any:
+    return np.stack(np.nonzero(a), 1)
+
+
+def _precedes(x: Any, y: Any) -> Any:
+    """NumPy's order, in which NaN comes last."""
+    return (x < y) | ((y != y) & (x == x))
+
+
+def _merged(keys: Any, order: Any, width: Any, into_keys: Any, into_order: Any) -> None:
+    """Merges neighbouring runs of each row. An iteration first finds where its part starts in both."""
+    length: Any = np.int32(keys.shape[1])
+    for row, part in parallel(len(keys), (keys.shape[1] + _RUN - 1) // _RUN):
+        at: Any = np.int32(part * _RUN)
+        last = at + min(length - at, _RUN)
+        while at < last:
+            first = at - at % (2 * width)
+            middle = first + min(length - first, width)
+            end = middle + min(length - middle, width)
+            i, high = max(first, at - (end - middle)), min(at, middle)
+            while i < high:
+                guess = i + (high - i) // 2
+                is_enough = _precedes(keys[row, middle + (at - guess) - 1], keys[row, guess])
+                i, high = (i, guess) if is_enough else (guess + 1, high)
+            j = middle + (at - i)
+            for place in range(at, min(last, end)):
+                left, right = keys[row, min(i, middle - 1)], keys[row, min(j, end - 1)]
+                takes_right = (i >= middle) | ((j < end) & _precedes(right, left))
+                into_keys[row, place] = right if takes_right else left
+                if order is not None:
+                    into_order[row, place] = order[row, j if takes_right else i]
+                i, j = i + np.int32(~takes_right), j + np.int32(takes_right)
+            at = min(last, end)
+
+
+def _sorted(a: Any, axis: Any, gives_order: bool) -> Any:
+    """A stable merge sort of each line along an axis."""
+    lines = np.ravel(a) if axis is None else np.moveaxis(a, axis, -1)
+    keys = regrouped(lines, (product(lines.shape[:-1]), lines.shape[-1])).copy()
+    other_keys = blank(keys.shape, keys.dtype)
+    order = np.zeros(keys.shape, np.int32) + np.arange(keys.shape[1], dtype=np.int32) if gives_order else None
+    other_order = blank(keys.shape, np.int32) if gives_order else None
+    for level in range(0, 31, 2):
+        if 1 << level >= keys.shape[1]:
+            break
+        _merged(keys, order, np.int32(1 << level), other_keys, other_order)
+        _merged(other_keys, other_order, np.int32(min(2 << level, 1 << 30)), keys, order)
+    made = (order.astype(int) if gives_order else keys).reshape(lines.shape)  # type: ignore[union-attr]
+    return made if axis is None else np.moveaxis(made, -1, axis)
+
+
+def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    return _sorted(a, axis, False)
+
+
+def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    return _sorted(a, axis, True)
+
+
+def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
+    a[...] = np.sort(a, axis)
+
+
+def unique(ar: Any) -> Any:
+    ordered = np.sort(ar, None)
+    is_new = np.ones(len(ordered), bool)
+    is_new[1:] = (ordered[1:] != ordered[:-1]) & (ordered[:-1] == ordered[:-1])
+    return ordered[is_new]
+
+
+def _rank(a: Any, x: Any, is_right: bool) -> Any:
+    low, high = np.int32(0), np.int32(len(a))
+    while low < high:
+        middle = low + (high - low) // 2
+        is_before = ~_precedes(x, a[middle]) if is_right else _precedes(a[middle], x)
+        low, high = (middle + 1, high) if is_before else (low, middle)
+    return low
+
+
+def _rank_at(at: Any, a: Any, v: Any, is_right: bool) -> Any:
+    return np.dtype(int).type(_rank(a, v[at], is_right))
+
+
+def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+    if side not in ("left", "right"):
+        raise ValueError("search side must be 'left' or 'right'")
+    if np.ndim(a) != 1:
+        raise ValueError("`searchsorted` looks in an array of one axis")
+    return tabulate(np.shape(v), _rank_at, np.asarray(a), np.asarray(v), side == "right")
+
+
+def digitize(x: Any, bins: Any, right: Any = False) -> Any:
+    if np.any(np.diff(bins) < 0):
+        raise ValueError("compiled code takes only `bins` that increase")
+    return np.where(right, np.searchsorted(bins, x, "left"), np.searchsorted(bins, x, "right"))
+
+
+def _interpolated(at: Any, x: Any, xp: Any, fp: Any, left: Any, right: Any) -> Any:
+    point, last = x[at], len(xp) - 1
+    k = min(max(_rank(xp, point, True) - 1, 0), last)
+    following = min(k + 1, last)
+    slope = (fp[following] - fp[k]) / (xp[following] - xp[k])
+    inside = fp[k] if point == xp[k] else slope * (point - xp[k]) + fp[k]
+    inside = fp[k] if inside != inside and fp[k] == fp[following] else inside
+    outside = left if point < xp[0] else right
+    return fp.dtype.type(point if math.isnan(point) else inside if xp[0] <= point <= xp[last] else outside)
+
+
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    x, xp, fp = np.asarray(x).astype(float), np.asarray(xp).astype(float), inexact(fp)
+    fp = fp.astype(np.result_type(fp, float))
+    if len(xp) != len(fp):
+        raise ValueError("fp and xp are not of the same length.")
+    if len(xp) == 0:
+        raise ValueError("array of sample points is empty")
+    ends = fp[0] if left is None else left, fp[len(fp) - 1] if right is None else right
+    return tabulate(x.shape, _interpolated, x, xp, fp, *ends)

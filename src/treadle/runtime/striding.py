@@ -1,0 +1,109 @@
+"""Where the elements of a strided array lie in its memory, and copies between two such arrays."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from treadle.graph import own_routines
+from treadle.lang.types import resolve_value
+from treadle.runtime import calls
+from treadle.runtime.operands import Operands
+from treadle.runtime.settings import current
+
+
+class Strided(NamedTuple):
+    """Where an array's elements lie. The numbers count elements."""
+
+    memory: Any
+    """A Resident's storage, or None for the host's memory."""
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def span(self) -> range:
+        reaches = [stride * (extent - 1) for extent, stride in zip(self.shape, self.strides, strict=True)]
+        return range(
+            self.start + sum(min(x, 0) for x in reaches), self.start + sum(max(x, 0) for x in reaches) + 1
+        )
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from the longest stride to the shortest. Those with no step keep their places."""
+        moving = [axis for axis, extent in enumerate(self.shape) if extent > 1 and self.strides[axis]]
+        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
+
+    @property
+    def is_dense(self) -> bool:
+        step = 1
+        for axis in reversed(self.order):
+            if self.shape[axis] > 1 and self.strides[axis] != step:
+                return False
+            step *= self.shape[axis]
+        return True
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.is_dense and list(self.order) == sorted(self.order)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Strided | None:
+        """Gives None if no strides can give the elements that shape."""
+        made = self._model()
+        try:
+            made.shape = shape
+        except AttributeError:
+            return None
+        return self._replace(shape=made.shape or (1,), strides=made.strides or (1,))
+
+    def cut(self, index: Any) -> Strided:
+        """Applies integers and slices. NumPy does it, to an array whose memory is never touched."""
+        given = index if isinstance(index, tuple) else (index,)
+        try:
+            items = tuple(x if is_cut(x) else operator.index(x) for x in given)
+        except TypeError:
+            raise TypeError(
+                "a Resident takes integers and slices; select with arrays in a function that has @td.jit"
+            ) from None
+        model = self._model()
+        made = model[items if ... in items else (*items, ...)]
+        start = self.start + made.ctypes.data - model.ctypes.data if made.size else 0
+        return Strided(self.memory, start, made.shape or (1,), made.strides or (1,))
+
+    def stretched(self, shape: tuple[int, ...]) -> Strided:
+        """Broadcasts it to a shape, as the right side of a store."""
+        try:
+            extra = (0,) * (len(self.shape) - len(shape))
+            made = np.broadcast_to(self._model().squeeze(tuple(range(len(extra)))), shape)
+        except ValueError:
+            message = f"could not broadcast input array from shape {self.shape} into shape {shape}"
+            raise ValueError(message) from None
+        return self._replace(shape=shape, strides=made.strides)
+
+    def _model(self) -> np.ndarray[Any, Any]:
+        return as_strided(np.empty(1, np.uint8), self.shape, self.strides, writeable=False)
+
+
+def is_cut(item: Any) -> bool:
+    """Whether an item of a subscript makes it a view."""
+    return item is None or item is ... or isinstance(item, slice)
+
+
+def row_major(memory: Any, shape: tuple[int, ...]) -> Strided:
+    return Strided(memory, 0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
+def copy(target: Strided, source: Strided, dtype: np.dtype[Any]) -> None:
+    """Queues a copy between two storages' elements, which have one shape."""
+    if 0 in target.shape:
+        return
+    order, numbers = target.order, []
+    for each in (source, target):
+        numbers += [each.memory.nbytes // dtype.itemsize, each.start, *(each.strides[x] for x in order)]
+    operands = Operands([source.memory, target.memory], [*numbers, *(target.shape[x] for x in order)])
+    calls.submit(own_routines.strided_copier(resolve_value(dtype), len(order)), operands, current())
