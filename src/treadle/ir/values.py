@@ -289,6 +289,15 @@ def _holds_all(type: ScalarType, source: ScalarType) -> bool:
     return source.is_int and source.size == 4 and (type is I64 or (type is U64 and source is U32))
 
 
+def _as_i32(value: Value) -> Value | None:
+    """Returns the `i32` that equals an `i64`, if its form shows one."""
+    if value.type is not I64:
+        return None
+    if isinstance(value, Const):
+        return const(I32, value.value) if I32.lowest <= value.value <= I32.highest else None
+    return value.args[0] if is_op(value, "cast") and value.args[0].type is I32 else None
+
+
 def _simplify_select(condition: Value, if_true: Value, if_false: Value) -> Value | None:
     if condition is TRUE or if_true is if_false:
         return if_true
@@ -307,6 +316,9 @@ def _simplify_integers(name: str, left: Value, right: Value) -> Value | None:
             return const(BOOL, name in ("eq", "le"))
         if name in ("sub", "xor"):
             return const(left.type, 0)
+    if name in ("eq", "le", "ne", "lt") and (small := _as_i32(left)) and (other := _as_i32(right)):
+        # This is cheaper, and Mesa gets the wide comparison with the greatest `i32` wrong.
+        return op(name, small, other)
     if not isinstance(right, Const):
         return None
     if right.value == _RIGHT_IDENTITY.get(name):

@@ -2,44 +2,115 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from treadle.backends.host import data_of
-from treadle.backends.registry import HOST
+from treadle.backends.base import Driver
+from treadle.bounded import keep
 from treadle.errors import CapacityError
-from treadle.frontend.interface import LOG_WORDS, Interface, ReturnedArray
+from treadle.frontend.interface import LOG_WORDS, Interface
 from treadle.graph.routines import Routine
 from treadle.ir import MAX_ELEMENTS
 from treadle.runtime import calls, deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
+from treadle.runtime.array_results import ArrayMaker, array_maker, arrays_in, assembled, owners_in
 from treadle.runtime.creation import allocated
 from treadle.runtime.operands import Operands
 from treadle.runtime.printing import write_out
-from treadle.runtime.prologues import Prologue
 from treadle.runtime.queue import on_host
-from treadle.runtime.residents import Resident, resident_at
 from treadle.runtime.scalars import scalars_of
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage, new_storage
-from treadle.runtime.striding import Strided
 from treadle.runtime.translations import Instance
 
 _FIRST_CAPACITY = 1024
 _NEEDED = re.compile(r"array (\d+) needs room for (\d+)")
 
 
-def operands_of(prologue: Prologue, binding: Binding) -> tuple[Operands, Sequence[Any]]:
-    """Gives the function's operands, less its own arrays, and the prologue's results."""
-    interface, numbers = prologue.interface, prologue.numbers(binding.hints)
-    assert numbers
-    passed = [*(binding.numbers[at] for at in interface.passed), *(numbers[at] for at in interface.derived)]
-    return Operands(binding.arrays, passed, binding.marks, is_queued=binding.is_queued), numbers
+_LARGEST_KEPT = 1 << 20
+"""Making a temporary of more bytes than this costs little beside using it."""
+_kept: dict[ArrayCall, list[Storage | None]] = {}
+"""The small temporaries of the calls that were last repeated."""
+
+
+class ArrayCall:
+    """All that follows from a call's numbers. It holds no argument, so it serves later such calls too."""
+
+    def __init__(self, instance: Instance, binding: Binding, stays: bool) -> None:
+        """`stays` says whether the results are to be resident."""
+        assert instance.prologue
+        self._name, self._result = instance.routine.name, instance.result
+        self.interface = interface = instance.prologue.interface
+        self._numbers = numbers = instance.prologue.numbers(binding.hints) or ()
+        self.derived = [numbers[at] for at in interface.derived]
+        self.own = [(tuple([max(numbers[at], 0) for at in x.extents]), x.itemsize) for x in interface.arrays]
+        """The shape and the item size of each of the function's own arrays."""
+        self.stays, self._first, self._owners = stays, len(binding.arrays), owners_in(binding)
+        self._returned = list(dict.fromkeys(arrays_in(interface.result)))
+        self._makers: list[ArrayMaker] = []
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a fast path may make the call, which neither retries it nor has the host's operands."""
+        has_views = any(each.buffer < self._first and each.argument is None for each in self._returned)
+        return not (self.interface.capacities or self.interface.prints or has_views)
+
+    def operands(self, binding: Binding) -> Operands:
+        """Gives the function's operands, less its own arrays."""
+        numbers = [*(binding.numbers[at] for at in self.interface.passed), *self.derived]
+        return Operands(binding.arrays, numbers, binding.marks, is_queued=binding.is_queued)
+
+    def new_arrays(self) -> list[Storage]:
+        for shape, _ in self.own:
+            host_arrays.require_size(shape)
+        return [new_storage(math.prod(shape) * itemsize, itemsize) for shape, itemsize in self.own]
+
+    def arrays_on(self, driver: Driver) -> tuple[list[Storage], list[Any]]:
+        """Gives a fast path the function's own arrays, and their handles. It always has the same driver."""
+        sizes = self._sizes
+        if (kept := _kept.get(self)) is None:
+            returned = {each.buffer - self._first for each in self._returned}
+            kept = [
+                new_storage(*size, is_transient=True)
+                if size[0] <= _LARGEST_KEPT and at not in returned
+                else None
+                for at, size in enumerate(sizes)
+            ]
+            keep(_kept, self, kept, 16)
+        arrays = [each or new_storage(*size) for each, size in zip(kept, sizes, strict=True)]
+        for each in arrays:
+            each.mark = None
+        return arrays, [each.handle_on(driver) for each in arrays]
+
+    @functools.cached_property
+    def _sizes(self) -> list[tuple[int, int]]:
+        return [(math.prod(shape) * itemsize, itemsize) for shape, itemsize in self.own]
+
+    def results(self, computed: Sequence[Any], mark: Any, given: Sequence[Any], arrays: Sequence[Any]) -> Any:
+        """`given` has the array arguments, and `arrays` the operands with the function's own."""
+        result, makers = self._result, self._makers
+        count = result.count if result else 0
+        sizes = computed[count:]
+        if sizes or self.interface.capacities:
+            deferral.refuse(f"calling `{self._name}`, whose result has a size that depends on data,")
+            queue.raise_marked(mark)
+        leaves = computed[:count]
+        values = result and (scalars_of(result, leaves, mark) if self.stays else result.build(leaves))
+        if self.interface.result == 0:
+            return values
+        if sizes or not makers:
+            numbers = [*self._numbers, *on_host(sizes)]
+            makers[:] = [array_maker(each, numbers, self._owners, self.stays) for each in self._returned]
+        made = {each: make(given, arrays) for each, make in zip(self._returned, makers, strict=True)}
+        return assembled(self.interface.result, made, values)
+
+    def settings_for(self, settings: Settings) -> Settings:
+        return settings if self.stays or settings.prefer else settings.on_host()
 
 
 def call(instance: Instance, binding: Binding, settings: Settings) -> Any:
@@ -51,8 +122,8 @@ def call(instance: Instance, binding: Binding, settings: Settings) -> Any:
     deferral.refuse(f"calling `{routine.name}`, in which the size of an array depends on data,")
     largest = max((each.array.size for each in binding.given), default=0)
     # Room that a larger call once needed is not kept for ever.
-    least, most = max(largest, _FIRST_CAPACITY), 64 * largest + (1 << 20)
-    prologue.capacities = rooms = [min(max(room, least), most) for room in prologue.capacities]
+    most = 64 * largest + (1 << 20)
+    prologue.capacities = rooms = [min(max(room, _FIRST_CAPACITY), most) for room in prologue.capacities]
     written = [array for array, writes in zip(binding.arrays, routine.writes, strict=False) if writes]
     saved = list(map(_snapshot, written))
     while True:
@@ -67,36 +138,16 @@ def call(instance: Instance, binding: Binding, settings: Settings) -> Any:
 
 
 def _attempt(instance: Instance, binding: Binding, settings: Settings) -> Any:
-    routine, result, _, prologue = instance
-    assert prologue
-    interface, recorder = prologue.interface, deferral.active()
-    operands, numbers = operands_of(prologue, binding)
-    own = []
-    for extents, itemsize in interface.arrays:
-        host_arrays.require_size(shape := tuple([max(numbers[at], 0) for at in extents]))
-        if recorder:
-            own.append(allocated(shape, np.dtype(f"V{itemsize}"), is_blank=True))
-        size = math.prod(shape) * itemsize
-        operands.arrays.append(own[-1]._storage if recorder else new_storage(size, itemsize))
-    stays = bool(recorder) or binding.is_queued
-    if not (stays or settings.prefer):
-        settings = settings.on_host()
-    if interface.prints:
-        computed, mark = _printing(routine, interface, operands, settings)
+    recorder = deferral.active()
+    plan = ArrayCall(instance, binding, bool(recorder) or binding.is_queued)
+    operands, settings = plan.operands(binding), plan.settings_for(settings)
+    own = [allocated(shape, np.dtype(f"V{size}"), is_blank=True) for shape, size in plan.own if recorder]
+    operands.arrays += [each._storage for each in own] if recorder else plan.new_arrays()
+    if plan.interface.prints:
+        computed, mark = _printing(instance.routine, plan.interface, operands, settings)
     else:
-        computed, mark = calls.submit(routine, operands, settings)
-    count = result.count if result else 0
-    sizes = computed[count:]
-    if interface.capacities or sizes:
-        deferral.refuse(f"calling `{routine.name}`, whose result has a size that depends on data,")
-        queue.raise_marked(mark)
-        sizes = on_host(sizes)
-    values = result and (
-        scalars_of(result, computed[:count], mark) if stays else result.build(computed[:count])
-    )
-    if interface.result == 0:
-        return values
-    return _ResultBuilder(binding, operands, [*numbers, *sizes], values, stays).built(interface.result)
+        computed, mark = calls.submit(instance.routine, operands, settings)
+    return plan.results(computed, mark, [each.value for each in binding.given], operands.arrays)
 
 
 def _printing(
@@ -122,70 +173,4 @@ def _snapshot(array: Any) -> Any:
         return array.copy()
     made = new_storage(array.nbytes, array.itemsize)
     made.copy_from(array)
-    return made
-
-
-class _ResultBuilder:
-    """Makes one call's results."""
-
-    def __init__(
-        self, binding: Binding, operands: Operands, numbers: Sequence[Any], values: Any, stays: bool
-    ) -> None:
-        self._binding, self._operands = binding, operands
-        self._numbers, self._values, self._stays = numbers, values, stays
-        self._made: dict[Any, Any] = {}
-
-    def built(self, tree: Any) -> Any:
-        if isinstance(tree, ReturnedArray):
-            if tree not in self._made:
-                self._made[tree] = self._array(tree)
-            return self._made[tree]
-        if isinstance(tree, list):
-            return tuple(map(self.built, tree))
-        return None if tree is None else self._values[tree]
-
-    def _array(self, returned: ReturnedArray) -> Any:
-        given = [each for each in self._binding.given if each.buffer == returned.buffer]
-        if returned.argument is not None:
-            return given[returned.argument].value
-        numbers, memory = self._numbers, self._operands.arrays[returned.buffer]
-        named = returned.dtype
-        dtype = np.dtype(named) if isinstance(named, str) else self._first_in(named).dtype
-        shape, inner = tuple([numbers[at] for at in returned.shape]), returned.element_shape
-        extents = [max(numbers[at], 0) for at in returned.extents]
-        pitches = [math.prod([*extents[axis + 1 :], *inner]) for axis in range(len(extents))]
-        if isinstance(memory, np.ndarray):
-            pitches = [stride // dtype.itemsize for stride in memory.strides[: len(extents)]]
-        start = sum([numbers[at] * pitch for at, pitch in zip(returned.starts, pitches, strict=True)])
-        strides = [
-            sum([numbers[at] * x for at, x in zip(row, pitches, strict=True)]) for row in returned.steps
-        ]
-        strides += (math.prod(inner[axis + 1 :]) for axis in range(len(inner)))
-        shape += inner
-        start = start if math.prod(shape) else 0
-        if isinstance(memory, Storage) and self._stays:
-            owner = next((each.array for each in given if isinstance(each.array, Resident)), None)
-            return resident_at(Strided(memory, start, shape, tuple(strides)), dtype, owner)
-        if isinstance(memory, Storage):
-            memory = _on_host(memory).view(dtype)
-        if (
-            not given
-            and 0 not in shape
-            and memory.size == math.prod(shape)
-            and strides == sorted(strides)[::-1]
-        ):
-            return memory.reshape(shape)
-        first = as_strided(memory, (2,), (start * memory.itemsize,))[1:]
-        in_bytes = [stride * memory.itemsize for stride in strides]
-        return as_strided(first, shape, in_bytes, writeable=not returned.is_read_only)
-
-    def _first_in(self, buffer: int) -> Resident | host_arrays.HostArray:
-        return next(each.array for each in self._binding.given if each.buffer == buffer)
-
-
-def _on_host(storage: Storage) -> host_arrays.HostArray:
-    """Gives the bytes of an array that nothing else will use. If the CPU made it, that needs no copy."""
-    if HOST in storage.valid:
-        return data_of(storage.allocations[HOST])
-    storage.read_into(made := np.empty(storage.nbytes, np.uint8))
     return made

@@ -215,14 +215,19 @@ class Kernel(Compiled):
             routine, result, captures, prologue = instance
             if recorder:
                 recorder.depends_on(captures)
+            may_repeat = not (settings.is_recording or captures.arrays)
             if prologue:
                 assert isinstance(operands, Binding)
-                self._latest = instance, _plain(array_calls.operands_of(prologue, operands)[0].numbers)
-                return array_calls.call(instance, operands, settings)
+                plan = array_calls.ArrayCall(instance, operands, operands.is_queued)
+                self._latest = instance, _plain(plan.operands(operands).numbers)
+                made = array_calls.call(instance, operands, settings)
+                if may_repeat and plan.is_repeatable:
+                    add_shortcut(self._shortcuts, operands, instance, plan.settings_for(settings), plan)
+                return made
             self._latest = instance, _plain(operands.numbers)
             numbers, mark = calls.submit(routine, operands, settings)
-            if isinstance(operands, Binding) and not (settings.is_recording or captures.arrays):
-                add_shortcut(self._shortcuts, operands, routine, captures.quickly_unchanged, result, settings)
+            if may_repeat and isinstance(operands, Binding):
+                add_shortcut(self._shortcuts, operands, instance, settings)
             is_scalar = recorder or operands.is_queued
             return result and (scalars_of(result, numbers, mark) if is_scalar else result.build(numbers))
 
@@ -262,9 +267,8 @@ class Kernel(Compiled):
 
         if args or kwargs:
             instance, binding = self._bind(self._in_order(args, kwargs))
-            operands = (
-                array_calls.operands_of(instance.prologue, binding)[0] if instance.prologue else binding
-            )
+            plan = instance.prologue and array_calls.ArrayCall(instance, binding, binding.is_queued)
+            operands = plan.operands(binding) if plan else binding
             return instance.routine, operands.numbers, operands
         if self._latest and self._latest[0].captures.unchanged():
             return self._latest[0].routine, self._latest[1], None

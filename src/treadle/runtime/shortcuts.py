@@ -17,10 +17,14 @@ from treadle.backends.base import Driver
 from treadle.backends.host import WORD, WORDS
 from treadle.bounded import keep
 from treadle.frontend import ParameterSpec
+from treadle.frontend.interface import Interface
+from treadle.frontend.signatures import INFERRED
 from treadle.graph.routines import Routine
+from treadle.lang.callables import Constant
 from treadle.lang.types import F32_OVERFLOW, ArrayType, LaidOutArray, NumberType, ValueType
 from treadle.runtime import queue, reports, settings
 from treadle.runtime.arguments import Binding, Composite
+from treadle.runtime.array_calls import ArrayCall
 from treadle.runtime.executor import executable_of, inputs_used
 from treadle.runtime.foreign import DEFAULT_STREAM, QUAD, ForeignStorage
 from treadle.runtime.host_arrays import native
@@ -30,15 +34,17 @@ from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, scalars_of
 from treadle.runtime.settings import Settings
 from treadle.runtime.textures import Texture
+from treadle.runtime.translations import Instance
 from treadle.symbolic import Guards
 
 MISS: Any = object()
 
-_DENSE = 0x101
-"""NumPy's flags for a contiguous, aligned array."""
-_WRITEABLE = 0x400
+_ROW_MAJOR, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+"""NumPy's flags of an array."""
 _MOST_GUARDED = 8
 _NUMBERS = (int, float, np.number)
+_PLAIN = (bool, complex, np.bool_, np.number)
+"""The class of such an argument decides its type."""
 
 
 class _Hit(NamedTuple):
@@ -49,6 +55,7 @@ class _Hit(NamedTuple):
     driver: Driver
     launch: LoadedLaunch
     result: ValueType | None
+    plan: ArrayCall | None
 
 
 class Shortcut:
@@ -87,7 +94,8 @@ class Shortcut:
 
     def has(self, args: Sequence[Any], hit: _Hit) -> bool:
         shapes, others = self._keys(*args)
-        return self._exact.get((*shapes, *others)) == hit
+        known = self._exact.get((*shapes, *others))
+        return known is not None and known[:-1] == hit[:-1]
 
     def add(self, args: Sequence[Any], hit: _Hit, holds: Callable[..., bool] | None) -> None:
         shapes, others = self._keys(*args)
@@ -129,20 +137,21 @@ def _test_of(guards: Guards, count: int) -> Callable[..., bool]:
 def add_shortcut(
     shortcuts: Shortcuts,
     binding: Binding,
-    routine: Routine,
-    unchanged: Callable[[], bool],
-    result: ValueType | None,
+    instance: Instance,
     settings: Settings,
+    plan: ArrayCall | None = None,
 ) -> None:
-    """Lets calls like one that has just run take the fast path, if they need nothing moved or allocated."""
-    if any(isinstance(each, LaidOutArray) for each in binding.types):
+    """Lets calls like one that has just run take the fast path, if they need nothing moved."""
+    if any(isinstance(each, LaidOutArray) and (each.is_strided or each.shares) for each in binding.types):
         return
+    routine, operands = instance.routine, plan.operands(binding) if plan else binding
+    operands.arrays += plan.new_arrays() if plan else ()
     borrowed = [each for each in binding.arrays if isinstance(each, ForeignStorage)]
     if not all(x.nbytes and x.exposed.flags.c_contiguous and None not in x.libraries for x in borrowed):
         return
     executable, args = executable_of(routine), [value for _, value in binding.pairs]
-    placement = executable.placer.place(binding, settings)
-    choice = executable.choose(binding.numbers, placement.settings, binding.arrays)
+    placement = executable.placer.place(operands, settings)
+    choice = executable.choose(operands.numbers, placement.settings, operands.arrays)
     if not choice or choice.runner.schedule.temporaries:
         return
     runner, on_host = choice.runner, [each for each in binding.arrays if isinstance(each, np.ndarray)]
@@ -151,13 +160,17 @@ def add_shortcut(
     if not all(each.flags.c_contiguous and native(each.dtype) == each.dtype for each in on_host):
         return
     (launch,) = runner.launches.values()
-    hit = _Hit(unchanged, launch.launch.run, runner.driver, launch, result)
-    classes, count = tuple(map(type, args)), len(binding.numbers)
+    hit = _Hit(
+        instance.captures.quickly_unchanged, launch.launch.run, runner.driver, launch, instance.result, plan
+    )
+    classes, count = tuple(map(type, args)), len(operands.numbers)
     # A call also misses if an array has no memory on the tier yet, and then there is nothing new to learn.
     if classes in shortcuts and shortcuts[classes].has(args, hit):
         return
     parameters = [each.name for each, _ in binding.pairs]
-    source = _ShortcutSource(routine, executable.relevant, parameters, binding.arrays)
+    source = _ShortcutSource(
+        routine, executable.relevant, parameters, binding.arrays, plan.interface if plan else None
+    )
     for (parameter, value), concrete in zip(binding.pairs, binding.types, strict=True):
         if not source.take(parameter, concrete, value):
             return
@@ -182,8 +195,17 @@ class _ShortcutSource:
     """Writes a shortcut's Python. Arguments are numbered, so that none of the author's text gets in."""
 
     def __init__(
-        self, routine: Routine, relevant: Collection[int], parameters: Sequence[str], arrays: Sequence[Any]
+        self,
+        routine: Routine,
+        relevant: Collection[int],
+        parameters: Sequence[str],
+        arrays: Sequence[Any],
+        interface: Interface | None,
     ) -> None:
+        self._interface = interface
+        self._places = {at: place for place, at in enumerate(interface.passed)} if interface else None
+        """Where each of the arguments' numbers stands among the routine's, if that is somewhere else."""
+        self._given: list[str] = []
         self._bound = arrays
         self._kinds: set[type] = set()
         self._routine = routine
@@ -213,11 +235,18 @@ class _ShortcutSource:
         """Adds the lines for the next argument. Returns False if no fast path can take such a value."""
         self._names.append(name := f"a{len(self._names)}")
         self.constants[f"class_{name}"] = type(value)
+        if isinstance(concrete, LaidOutArray):
+            self._given.append(name)
+            return type(value) is np.ndarray and self._array(name, concrete.ndim, np.ndarray, concrete.order)
         if isinstance(value, Composite) or hasattr(concrete, "shares"):
             return self._structured(name, concrete)
         if hasattr(value, "__treadle_scalar__"):
             return False
+        if value is None or type(value) is str:
+            self._key.append(name)
+            return isinstance(concrete, Constant)
         if type(concrete) is ArrayType:
+            self._given.append(name)
             return self._array(name, concrete.ndim, type(value))
         if type(value) is Texture:
             self._before.append(f"{name} = {name}._texels")
@@ -225,8 +254,14 @@ class _ShortcutSource:
         if not isinstance(concrete, ValueType) or (isinstance(value, Scalar) and type(value) is not Scalar):
             return False
         positions = range(len(self._numbers), len(self._numbers) + concrete.count)
-        relevant = [position for position in positions if position in self._relevant]
-        self.loose += relevant
+        places = positions if self._places is None else map(self._places.get, positions)
+        relevant = [place for place in places if place is not None and place in self._relevant]
+        is_input = bool(self._interface and not set(positions).isdisjoint(self._interface.inputs))
+        if is_input and not isinstance(value, (int, float, np.integer, np.floating)):
+            return False
+        # The two zeros are equal, but are not the same number.
+        self._key += [f"{name} or str({name})"] * is_input
+        self.loose += [] if is_input else relevant
         if type(value) is Scalar:
             self._key += [f"{name}._type", f"{name}._driver"]
             self._loose_keys += [f"{name}._driver or {name}._numbers"] if relevant else []
@@ -238,7 +273,7 @@ class _ShortcutSource:
             # A driver's packing refuses an integer that does not fit, but may round a float to infinity.
             if concrete.dtype == np.float32 and isinstance(value, (int, float, np.longdouble)):
                 self._guards.append(f"{F32_OVERFLOW!r} <= abs({name}) < 1e999")
-        elif parameter.type is concrete:
+        elif parameter.type is concrete or (parameter.type is INFERRED and isinstance(value, _PLAIN)):
             self.constants[f"flatten_{name}"] = concrete.flatten
             self._before.append(f"{name} = tuple(flatten_{name}({name}))")
             self._numbers += (f"{name}[{leaf}]" for leaf in range(concrete.count))
@@ -267,7 +302,8 @@ class _ShortcutSource:
             self._array(f"{name}h", 0, Resident)
         return True
 
-    def _array(self, name: str, ndim: int, kind: type) -> bool:
+    def _array(self, name: str, ndim: int, kind: type, order: Sequence[int] = ()) -> bool:
+        """`order` has the axes of a dense host array as they lie in memory, unless that is row-major."""
         writes = self._routine.writes[len(self._handles)]
         if kind is Resident:
             self._before += [f"c{name} = {name}._storage", f"s{name} = {name}._shape"]
@@ -280,10 +316,10 @@ class _ShortcutSource:
             self._arrays.append(f"c{name}")
             self._storages.append((f"c{name}", writes))
         elif kind is np.ndarray:
-            flags = _DENSE | _WRITEABLE * writes
+            flags = _ALIGNED | _ROW_MAJOR * (not order) | _WRITEABLE * writes
             # This is `address_of`, inlined, which is safe since the class is known.
             self._before += [f"p{name} = WORDS[id({name}) // WORD]", f"s{name} = {name}.shape"]
-            self._key += [f"{name}.dtype", f"s{name}"]
+            self._key += [f"{name}.dtype", f"s{name}", *[f"{name}.strides"] * bool(order)]
             self._guards.append(f"{name}.flags.num & {flags} != {flags}")
             self._guards += _overlaps(name, writes, self.host_arrays)
             self._handles.append(f"p{name}")
@@ -293,7 +329,7 @@ class _ShortcutSource:
             self._other_librarys(name, kind, writes)
         else:
             return False
-        self._numbers += (f"s{name}[{axis}]" for axis in range(ndim))
+        self._numbers += (f"s{name}[{axis}]" for axis in order or range(ndim))
         return True
 
     def _other_librarys(self, name: str, kind: type, writes: bool) -> None:
@@ -332,6 +368,17 @@ class _ShortcutSource:
             * bool(new)
         )
         before = "; ".join([*self._before, "pass"])
+        handles, numbers, arrays, result = self._handles, self._numbers, self._arrays, f"result and {value}"
+        own = ""
+        if self._interface:
+            numbers = [*(numbers[at] for at in self._interface.passed), "*hit.plan.derived"]
+            own, handles, arrays = (
+                "own, handles = plan.arrays_on(driver)",
+                [*handles, "*handles"],
+                [*arrays, "*own"],
+            )
+            operands = listed(["None"] * len(self._arrays))
+            result = f"plan.results(outcome[1:], mark, ({listed(self._given)}), ({operands} *own,))"
         return f"""
 def keys({listed(self._names)}):
     {before}
@@ -348,21 +395,22 @@ def call({listed(self._names)}):
             hit = exact.get(({listed(self._key + self._loose_keys)}))
             if hit is None:
                 for holds, hit in guarded.get(({listed(self._key)}), ()):
-                    if holds({listed(self._numbers)}):
+                    if holds({listed(numbers)}):
                         break
                 else:
                     return MISS
-            unchanged, run, driver, launch, result = hit
+            unchanged, run, driver, launch, result, plan = hit
             if {" or ".join([*self._guards, *exposed, "not unchanged()"])}:
                 return MISS
             {lend}
-            outcome = run({listed(self._handles + self._numbers)})
+            {own}
+            outcome = run({listed(handles + numbers)})
         except UNFIT:
             return MISS
         mark = None
         if {" or ".join(news)}:
-            mark, = launch.account(outcome, ({listed(self._arrays)}), [({listed(self._marks)})])
+            mark, = launch.account(outcome, ({listed(arrays)}), [({listed(self._marks)})])
             {"raise_marked(mark)" if waits else "pass"}
             {"mark and watch(mark, driver)" if any(writes for _, writes in self._borrowed) else "pass"}
-        return result and {value}
+        return {result}
 """

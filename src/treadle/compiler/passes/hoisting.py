@@ -11,6 +11,24 @@ _LONGEST_BODY = 80
 """Statements. The loop is emitted twice, and in a long body the checks count for little."""
 
 
+class Progress:
+    """Tells how a value changes from one trip of a loop to the next."""
+
+    def __init__(self, loop: ir.For) -> None:
+        self._index = loop.index
+        self._varying = {value for each in ir.walk([loop]) for value in ir.outputs(each)}
+
+    def stays(self, value: ir.Value) -> bool:
+        return self._varying.isdisjoint(ir.leaves([value]))
+
+    def follows(self, value: ir.Value) -> bool:
+        """Whether it is the loop's index plus something that stays the same."""
+        if ir.is_op(value, "add") and self.stays(value.args[0]):
+            return self.follows(value.args[1])
+        is_shifted = (ir.is_op(value, "add") or ir.is_op(value, "sub")) and self.stays(value.args[1])
+        return self.follows(value.args[0]) if is_shifted else value is self._index
+
+
 def hoistable(loop: ir.For, doubted: Container[ir.Statement]) -> list[ir.Bound]:
     """Those that are the loop's index plus something that stays the same, as `k` in a sparse row."""
     inside = list(ir.walk(loop.body))
@@ -18,20 +36,10 @@ def hoistable(loop: ir.For, doubted: Container[ir.Statement]) -> list[ir.Bound]:
         return []
     if any(isinstance(each, (Indices, ir.For, ir.Loop, ir.Barrier, ir.Subgroup)) for each in inside):
         return []
-    varying = {loop.index, *(value for each in inside for value in ir.outputs(each))}
-
-    def stays(value: ir.Value) -> bool:
-        return varying.isdisjoint(ir.leaves([value]))
-
-    def follows(index: ir.Value) -> bool:
-        if ir.is_op(index, "add") and stays(index.args[0]):
-            return follows(index.args[1])
-        is_shifted = (ir.is_op(index, "add") or ir.is_op(index, "sub")) and stays(index.args[1])
-        return follows(index.args[0]) if is_shifted else index is loop.index
-
+    progress = Progress(loop)
     # One under a condition is often guarded by it, and then the test before the loop would mostly fail.
     bounds = (each for each in loop.body if isinstance(each, ir.Bound) and each in doubted)
-    return [bound for bound in bounds if follows(bound.index) and stays(bound.extent)]
+    return [bound for bound in bounds if progress.follows(bound.index) and progress.stays(bound.extent)]
 
 
 def always_fits(loop: ir.For, bound: ir.Bound) -> ir.Value:

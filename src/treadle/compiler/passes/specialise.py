@@ -145,12 +145,17 @@ class _Specialiser(ir.Cloner):
 
     def _parallel(self, top: TopLoop, schedule: ParallelSchedule) -> None:
         axes = top.nest[: schedule.axes]
-        counters = tuple(ir.Slot(axis.index.name, ir.I32) for axis in axes)
+        counters: list[ir.Slot] = []
         counts = []
-        for axis, counter in zip(axes, counters, strict=True):
+        for axis in axes:
             start, stop, step = self.values(ir.inputs(axis))
-            counts.append(trip_count(start, stop, step))
-            self.mapping[axis.index] = start + ir.cast(counter, start.type) * step
+            count, self.mapping[axis.index] = trip_count(start, stop, step), start
+            # The library's loops serve every shape, and lanes should not run along an axis of one element.
+            is_needed = axis is axes[-1] and not counters
+            if is_needed or not top.is_array_statement or ir.number_of(count) != 1:
+                counters.append(counter := ir.Slot(axis.index.name, ir.I32))
+                counts.append(count)
+                self.mapping[axis.index] = start + ir.cast(counter, start.type) * step
         if schedule.may_overflow:
             self._limit_size(counts, top.loop.span)
 
@@ -165,7 +170,7 @@ class _Specialiser(ir.Cloner):
         body: ir.Block = [ir.Attempt(without_continue(self.block(axes[-1].body)))]
         self.order_by_line(body)
         extents = tuple(_as_extent(count) for count in counts)
-        loop = ir.Parallel(counters, extents, body, span=top.loop.span)
+        loop = ir.Parallel(tuple(counters), extents, body, span=top.loop.span)
         self.out += with_reductions(loop, top.folds, self._private)
         self._private, self._outer, self._scatters = {}, {}, {}
 

@@ -140,9 +140,8 @@ def reduced(
 
 def _runs_across_rows(b: Builder, view: ArrayView, kept: int) -> bool:
     """Whether each result's terms lie far apart. In a loop, the memory for blocks would cost more."""
-    moving = [axis for axis in view.order if view.shape[axis] is not ir.ONE]
     is_long = nests.constant_size(view.shape[kept:]) > _BLOCK
-    return bool(moving) and moving[-1] < kept and is_long and b.arrays.can_allocate and not b.is_in_loop
+    return views.moving_axes(view)[-1] < kept and is_long and b.arrays.can_allocate and not b.is_in_loop
 
 
 def _in_blocks(b: Builder, view: ArrayView, kept: int, fold: Callable[[ArrayView], Data]) -> ArrayView:

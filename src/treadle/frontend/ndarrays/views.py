@@ -153,9 +153,13 @@ def transposed(view: ArrayView, axes: Sequence[int]) -> ArrayView:
     return reindexed(view, [view.shape[axis] for axis in axes], position)
 
 
+def moving_axes(view: ArrayView) -> list[int]:
+    """The axes that may have several elements, in the order of memory. If there is none, it gives one."""
+    return [axis for axis in view.order if view.shape[axis] is not ir.ONE] or [0]
+
+
 def is_row_major(view: ArrayView) -> bool:
-    moving = [axis for axis in view.order if view.shape[axis] is not ir.ONE]
-    return view.is_dense and moving == sorted(moving)
+    return view.is_dense and (moving := moving_axes(view)) == sorted(moving)
 
 
 def reshaped(b: Builder, view: ArrayView, shape: Shape) -> ArrayView:

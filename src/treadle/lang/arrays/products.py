@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.lang.arrays.support import (
     blank,
+    fastest_axis,
     is_in_loop,
     is_surely_below,
     product,
@@ -26,6 +27,8 @@ RUN, LANES = 32, 16
 """One pass adds `RUN` numbers that lie evenly apart. Of a narrow result it leaves a multiple of `LANES`."""
 _ROWS, _PANEL = 6, 32
 _EACH_ROW = tuple(range(_ROWS))
+_BAND, _WIDE = 16, 4 * _PANEL
+_EACH_PANEL = tuple(range(0, _WIDE, _PANEL))
 _FEW = 16
 
 
@@ -61,10 +64,33 @@ def _element(at: Any, a: Any, b: Any) -> Any:
     return _chain(a, b, at[0], at[1], at[2], 0, a.shape[2])
 
 
-def _by_element(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
-    for piece, z, i, j in parallel(*totals.shape):
-        if piece < pieces:
-            totals[piece, z, i, j] = _chain(a, b, z, i, j, piece * length, piece * length + length)
+def _by_vector(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
+    """Multiplies where one side is a vector. The iterations follow the matrix through its memory."""
+    if is_surely_below(a.shape[1], 2) and not is_surely_below(b.shape[2], 2):
+        a, b, totals = b.swapaxes(1, 2), a.swapaxes(1, 2), totals.swapaxes(2, 3)
+    most, batch, m, _ = totals.shape
+    if fastest_axis(a) == 2:
+        for z, band, piece, lane in parallel(batch, (m + _BAND - 1) // _BAND, most, _BAND):
+            i = band * _BAND + lane
+            if piece < pieces and i < m:
+                totals[piece, z, i, 0] = _chain(a, b, z, i, 0, piece * length, piece * length + length)
+        return
+    for piece, z, band, lane in parallel(most, batch, (m + _WIDE - 1) // _WIDE, _PANEL):
+        first, start = band * _WIDE + lane, piece * length
+        if piece < pieces and band * _WIDE + _WIDE <= m:
+            sums = (a.dtype.type(0),) * len(_EACH_PANEL)
+            for k in range(start, start + length):
+                updated: Any = ()
+                for at, gap in enumerate(_EACH_PANEL):
+                    updated += (_fused(a[z, first + gap, k], b[z, k, 0], sums[at]),)
+                sums = updated
+            for at, gap in enumerate(_EACH_PANEL):
+                totals[piece, z, first + gap, 0] = sums[at]
+        elif piece < pieces:
+            for panel in range((m - band * _WIDE + _PANEL - 1) // _PANEL):
+                i = first + panel * _PANEL
+                if i < m:
+                    totals[piece, z, i, 0] = _chain(a, b, z, i, 0, start, start + length)
 
 
 def _by_panel(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
@@ -116,7 +142,7 @@ def _multiplied(a: Any, b: Any, has_vector: bool) -> Any:
     is_narrow = has_vector or is_surely_below(a.shape[1] * b.shape[2], _FEW * _FEW)
     if is_in_loop() and is_narrow and is_surely_below(a.shape[2], 2 * SHORT_SUM):
         return tabulate((*a.shape[:2], b.shape[2]), _element, a, b)
-    return _in_pieces(a, b, _by_element if has_vector else _by_panel)
+    return _in_pieces(a, b, _by_vector if has_vector else _by_panel)
 
 
 def matmul(x1: Any, x2: Any) -> Any:

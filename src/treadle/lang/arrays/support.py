@@ -48,6 +48,11 @@ def is_surely_below(number: Any, limit: int) -> bool:
     _translated()
 
 
+def fastest_axis(a: Any) -> int:
+    """The axis along which an array's elements lie closest together, as a constant."""
+    _translated()
+
+
 def is_in_loop() -> bool:
     """Whether the caller is in a loop, which a temporary array would keep from running in parallel."""
     _translated()

@@ -60,7 +60,7 @@ class Cost:
             each = _GATHERED_LANE if isinstance(statement, ir.Load) else _SCATTERED_LANE
             if not self._module.machine.avx512 and any(loop in self._divergent for loop in nest):
                 each *= _MASKED_APART
-            if nest and _vectorises_along(nest[-1], statement):
+            if nest and vectorises_along(nest[-1], statement):
                 each *= _ALONG_THE_LOOP
             return each * _APART_IN_LOOP if nest else each
         if isinstance(statement, ir.Access):
@@ -82,7 +82,7 @@ class Cost:
         return total
 
 
-def _vectorises_along(loop: ir.For | ir.Loop, access: ir.Statement) -> bool:
+def vectorises_along(loop: ir.For | ir.Loop, access: ir.Statement) -> bool:
     """Whether a load walks through memory with a loop that has no branch and no ordered float sum."""
     if not (isinstance(loop, ir.For) and isinstance(access, ir.Load) and access.indices):
         return False

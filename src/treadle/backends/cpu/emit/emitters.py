@@ -90,6 +90,9 @@ class Emitter(FrameWriter):
         self.module.alias_scopes = max(self.module.alias_scopes, number + 1)
         return alias_scope(number)
 
+    def prefetch(self, pointer: str) -> None:
+        self.do(self.intrinsic("prefetch.p0", "void", f"ptr {pointer}", "i32 0", "i32 3", "i32 1"))
+
     def allocate(self, size: int) -> str:
         if size > self._stack_left:
             return self.scratch(size)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from treadle import ir
 from treadle.backends.cpu.emit.cost import Cost
 from treadle.backends.cpu.emit.divergence import private_buffers
@@ -86,9 +88,11 @@ def _lanes(module: LlvmModule, loop: ir.Parallel) -> int:
         return 1
     # An inner loop waits on its own last trip, so twice the lanes cost little more while they fit registers.
     has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in statements)
-    carried = len({s.var for s in statements if isinstance(s, ir.Set)}) + private // 4
-    fits = carried <= (12 if module.machine.avx512 else 5) and body_size(module, loop) <= _SHORT_BODY
-    return 2 * lanes if lanes > 1 and has_loop and fits else lanes
+    carried = sum(max(var.type.size, 4) for var in {s.var for s in statements if isinstance(s, ir.Set)})
+    fits = (carried + private) // 4 <= (12 if module.machine.avx512 else 6) and body_size(
+        module, loop
+    ) <= _SHORT_BODY
+    return 2 * lanes if 1 < lanes < (row or math.inf) and has_loop and fits else lanes
 
 
 def _divide(code: Emitter, total: Term, worthwhile: Term, lanes: Term, per_thread: Term) -> tuple[Term, Term]:

@@ -13,12 +13,12 @@ from treadle.backends.llvm.instructions import Term, constant, mangle, spell, st
 T = TypeVar("T")
 _WIDEST_SPACING = 4
 """Lanes up to this many scalars apart are moved in one wide access and shuffled."""
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES, _PREFETCH_ROWS = 2048, 4
 
 
-def flat_index(code: Emitter, access: ir.Access) -> Term:
+def flat_index(code: Emitter, access: ir.Access, indices: list[Term] | None = None) -> Term:
     """Returns the element's flat index, which fits an i32 because no buffer has more elements."""
-    index, *inner = code.values(access.indices) or [constant(ir.I32, 0)]
+    index, *inner = indices or code.values(access.indices) or [constant(ir.I32, 0)]
     for extent, position in zip(access.buffer.shape[1:], inner, strict=True):
         width = code.value(extent)
         if code.lanes == 1:
@@ -34,6 +34,21 @@ def address(code: Emitter, buffer: ir.Buffer, index: Term, offset: Term) -> str:
     return code.advance(code.advance(code.base(buffer), index, buffer.itemsize), offset)
 
 
+def spacing_of(index: Term, access: ir.Access) -> int:
+    """Returns how many scalars apart the lanes are likely to be, or 0 if that is not a few."""
+    spacing, uneven = divmod((index.stride or 0) * access.buffer.itemsize, stored(access.storage).size)
+    return spacing if 0 < spacing <= _WIDEST_SPACING and not uneven else 0
+
+
+def masked_read(code: Emitter, name: str, where: str, type: ir.ScalarType, mask: Term, suffix: str) -> Term:
+    lanes = mask.lanes
+    arguments = (where, constant(ir.I32, type.size), mask, zeros(type, lanes))
+    call = code.intrinsic(f"masked.{name}", spell(type, lanes), *arguments)
+    # LLVM 22 folds a later `select` into a masked load, and so moves the load past any store between them
+    # (llvm-project bug 215453). It does not look through a `freeze`, which costs no instruction.
+    return code.term(f"freeze {code.term(call + suffix, type, lanes)}", type, lanes)
+
+
 class RowPosition(NamedTuple):
     """Says how far a vector is along its row. The next vector is likely to follow this one in memory."""
 
@@ -47,6 +62,9 @@ class Transfer:
     A private buffer interleaves the lanes: the scalar at byte `b` becomes a vector at byte `b * lanes`.
     """
 
+    walks_down = False
+    """Whether an inner loop takes it from row to row, which the processor's own prefetching cannot follow."""
+
     def __init__(self, code: Emitter, access: ir.Access, mask: Term | None, step: RowPosition | None) -> None:
         self.code = code
         self.mask = mask
@@ -59,19 +77,12 @@ class Transfer:
         self.suffix = code.aliasing(access.buffer)
         self.interleaved = code.lanes > 1 and code.is_private(access.buffer)
         self.uniform = self.index.lanes == self.offset.lanes == 1
-        self.spacing = self._spacing()
+        self.spacing = 0 if self.interleaved or self.offset.lanes > 1 else spacing_of(self.index, access)
 
     @property
     def scattered(self) -> bool:
         """Whether each lane needs an access of its own."""
         return not self.uniform and not self.spacing
-
-    def _spacing(self) -> int:
-        """Returns how many scalars apart the lanes are likely to be, or 0 if that is not a few."""
-        if self.interleaved or self.offset.lanes > 1 or self.index.stride is None:
-            return 0
-        spacing, uneven = divmod(self.index.stride * self.buffer.itemsize, self.type.size)
-        return spacing if 0 < spacing <= _WIDEST_SPACING and not uneven else 0
 
     def load(self) -> Term:
         code = self.code
@@ -148,6 +159,9 @@ class Transfer:
         start = self._run_address(first, constant(ir.I32, 0) if whole else self.offset)
         if self.step and self.step.prefetches:
             self._prefetch(start)
+        elif self.walks_down:
+            row = code.value(self.buffer.shape[-1])
+            self._prefetch(code.advance(start, row, _PREFETCH_ROWS * self.buffer.itemsize), 0)
         pieces = []
         for slot in range(0, code.lanes * spacing, width):
             pointer = code.advance(start, slot, self.type.size)
@@ -159,12 +173,11 @@ class Transfer:
         groups = (pieces[at : at + spacing] for at in range(0, len(pieces), spacing))
         return code.join([self._thin(group, field) for group in groups])
 
-    def _prefetch(self, start: str) -> None:
+    def _prefetch(self, start: str, ahead: int = _PREFETCH_BYTES) -> None:
         """Keeps memory busy across page boundaries, and while a reduction folds. It cannot fault."""
         code = self.code
         for line in range(0, code.lanes * self.spacing * self.type.size, CACHE_LINE):
-            ahead = code.advance(start, line + _PREFETCH_BYTES)
-            code.do(code.intrinsic("prefetch.p0", "void", f"ptr {ahead}", "i32 0", "i32 3", "i32 1"))
+            code.prefetch(code.advance(start, line + ahead))
 
     def _thin(self, pieces: list[Term], field: int) -> Term:
         """Gathers every nth scalar of n vectors, from `field` on, into one vector."""
@@ -230,12 +243,7 @@ class Transfer:
         self._masked_write(name, value, self._pointers(), self._lane_mask())
 
     def _masked_read(self, name: str, where: str, mask: Term) -> Term:
-        type, lanes = self.type, mask.lanes
-        arguments = (where, constant(ir.I32, type.size), mask, zeros(type, lanes))
-        call = self.code.intrinsic(f"masked.{name}", spell(type, lanes), *arguments)
-        # LLVM 22 folds a later `select` into a masked load, and so moves the load past any store between them
-        # (llvm-project bug 215453). It does not look through a `freeze`, which costs no instruction.
-        return self.code.term(f"freeze {self.code.term(call + self.suffix, type, lanes)}", type, lanes)
+        return masked_read(self.code, name, where, self.type, mask, self.suffix)
 
     def _masked_write(self, name: str, value: Term, where: str, mask: Term) -> None:
         alignment = constant(ir.I32, self.type.size)

@@ -14,7 +14,8 @@ from treadle.backends.llvm.instructions import StackSlot, Term, constant
 MAX_CHUNKS = 512
 BLOCK_VECTORS = 64
 """How many vectors of iterations are collected before they are folded: a power of four."""
-_ANCESTORS = (BLOCK_VECTORS - 1) // 3
+_ANCESTORS = (BLOCK_VECTORS - 1) // 3 + 3
+"""The vectors of the levels above a block, each after a spare one into which padding may run."""
 _LEVELS = 32
 _EVEN_IN_HALVES = (0, 2, 8, 10, 4, 6, 12, 14)
 
@@ -148,7 +149,7 @@ class TreeFold(LaneFold):
         code, lanes = self._code, self._code.lanes
         appended = code.op("rsh", position, 2)
         spread = ([code.spread(term, lanes) for term in node] for node in vectors)
-        self._block.write(code.op("add", appended, BLOCK_VECTORS * lanes), self._grandparent(*spread))
+        self._block.write(code.op("add", appended, (BLOCK_VECTORS + 1) * lanes), self._grandparent(*spread))
         code.set(self._appended, code.op("add", appended, lanes))
 
     def _grandparent(self, a: Node, b: Node, c: Node, d: Node) -> Node:
@@ -172,20 +173,24 @@ class TreeFold(LaneFold):
 
     def close_block(self, filled: Term) -> None:
         code, lanes, block = self._code, self._code.lanes, self._block
-        size = BLOCK_VECTORS * lanes
-        # The padding may run into the first grandparent, which `add_four` may have written already.
-        eldest = block.read(size)
-        with code.count(filled, size, lanes) as position:
-            block.write(position, self._identity)
-        block.write(size, eldest)
-        # Each four vectors' grandparent is appended, so one pass goes through every level.
-        appended = _ANCESTORS * lanes
-        with code.count(code.get(self._appended), appended, lanes) as position:
-            first = code.op("mul", position, 4)
-            a, b, c, d = (block.read(code.op("add", first, number * lanes)) for number in range(4))
-            block.write(code.op("add", position, size), self._grandparent(a, b, c, d))
+        # Each four vectors' grandparent is appended to the next level, which `add_four` may have begun. Only
+        # the last four of a level are padded, so that a short block takes little time.
+        start, room, count, done = 0, BLOCK_VECTORS * lanes, filled, code.get(self._appended)
+        while room > lanes:
+            above, rounded = (
+                start + room + lanes,
+                code.op("and", code.op("add", count, 4 * lanes - 1), -4 * lanes),
+            )
+            with code.count(count, rounded, lanes) as position:
+                block.write(code.op("add", position, start), self._identity)
+            count = code.op("rsh", rounded, 2)
+            with code.count(done, count, lanes) as position:
+                first = code.op("add", code.op("mul", position, 4), start)
+                a, b, c, d = (block.read(code.op("add", first, number * lanes)) for number in range(4))
+                block.write(code.op("add", position, above), self._grandparent(a, b, c, d))
+            start, room, done = above, room // 4, constant(ir.I32, 0)
         code.set(self._appended, constant(ir.I32, 0))
-        self._hold(block.read(size + appended - lanes))
+        self._hold(block.read(start))
         blocks = code.get(self._blocks)
         carries = code.op("popcount", code.op("and", blocks, code.op("not", code.op("add", blocks, 1))))
         top = code.op("mul", carries, lanes)

@@ -18,8 +18,10 @@ from treadle.backends.cpu.emit.failures import Failures
 from treadle.backends.cpu.emit.memory import RowPosition, Transfer
 from treadle.backends.cpu.emit.module import STARTS_A_LINE
 from treadle.backends.cpu.emit.polls import Polls
+from treadle.backends.cpu.emit.tiles import Tile, tiles_for
 from treadle.backends.llvm.instructions import StackSlot, Term, constant, zeros
 from treadle.compiler.analysis.effects import effects_of, holds
+from treadle.compiler.passes.hoisting import Progress
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.ir.verify import MalformedError
 
@@ -44,6 +46,9 @@ class StatementEmitter:
         """The accesses that became gathers or scatters."""
         self.step: RowPosition | None = None
         self.has_loops = False
+        self._tiles: dict[ir.Load, Tile] = {}
+        self._progress: Progress | None = None
+        """That of the innermost loop, if it is counted and all lanes share its trips."""
         self._code = code
         self._divergence = divergence
         self._atomics = atomics
@@ -138,7 +143,9 @@ class StatementEmitter:
                 # A program's loop around launches gains nothing from being optimised.
                 self.has_loops |= not (self._launch and holds(statement, (ir.Parallel, ir.SubroutineCall)))
                 self._loops += 1
+                outer, self._progress = self._progress, None
                 self._loop(statement)
+                self._progress = outer
                 self._loops -= 1
             case ir.Break() | ir.Continue():
                 label, departed = self._exits[type(statement)]
@@ -186,9 +193,15 @@ class StatementEmitter:
 
     def _transfer(self, access: ir.Load | ir.Store) -> None:
         code = self._code
+        if isinstance(access, ir.Load) and access in self._tiles:
+            code.terms[access] = self._tiles[access].read(int(ir.number_of(access.offset) or 0))
+            return
         is_batched = access.buffer in self._atomics.batches
         step = None if is_batched or self._loops else self.step
         transfer = Transfer(code, access, None if is_batched else self._mask, step)
+        if self._progress and len(access.indices) > 1 and not isinstance(access.buffer.shape[-1], ir.Const):
+            row, column = access.indices[-2:]
+            transfer.walks_down = self._progress.follows(row) and self._progress.stays(column)
         if transfer.scattered and not is_batched:
             self.scattered.add(access)
         if isinstance(access, ir.Load):
@@ -260,6 +273,10 @@ class StatementEmitter:
         after = broken.label
         gone = [broken.departed, outer[ir.Check].departed if self._has_divergent_check(loop.body) else None]
         counter, limit = self._counter(loop) if isinstance(loop, ir.For) else (None, None)
+        tiles: dict[ir.Load, Tile] = {}
+        if isinstance(loop, ir.For) and code.lanes > 1 and not divergent:
+            self._progress, tiles = Progress(loop), tiles_for(code, loop, self._mask)
+            self._tiles |= tiles
         is_polled = loop not in code.module.unpolled
         strips: AbstractContextManager[Term | None] = nullcontext()
         if is_polled and counter and limit and limit.lanes == 1:
@@ -278,6 +295,8 @@ class StatementEmitter:
                     mask = code.both(mask, code.op("lt", count, limit))
                 elif not strip_end:
                     code.jump_unless(code.op("lt", count, limit), end)
+                for tile in dict.fromkeys(tiles.values()):
+                    tile.advance(code.op("sub", count, start), code.op("sub", limit, count))
             if mask and mask is not self._mask:
                 code.jump_unless(code.any(mask), broken.label)
             continued = self._exit(divergent and any(ir.jumps(loop.body, ir.Continue)))
