@@ -14,6 +14,7 @@ from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.numbering import number_iterations
+from treadle.compiler.passes.recurrences import carry_recurrences
 from treadle.compiler.passes.subroutines import with_subroutines
 from treadle.target import Target
 
@@ -25,7 +26,7 @@ class NativeCompilation(Compilation):
         self._effort = effort
 
         def lowered(each: ir.Function) -> ir.Function:
-            return legalise(as_parallel_loops(number_iterations(each)), target)
+            return legalise(carry_recurrences(as_parallel_loops(number_iterations(each))), target)
 
         self._function = with_subroutines(function, lowered)
         self._durations = Durations(self._function)

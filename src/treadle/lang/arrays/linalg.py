@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from treadle.lang.arrays.support import blank, inexact, product, regrouped
+from treadle.lang.arrays.products import fused
+from treadle.lang.arrays.support import blank, inexact, is_surely_below, product, regrouped
 from treadle.lang.intrinsics import parallel
+
+_BLOCK = 16
 
 
 def _stack(a: Any) -> Any:
@@ -22,20 +25,65 @@ def _square(a: Any) -> Any:
     return a
 
 
+def _subtract(m: Any, rows: Any, columns: Any, steps: Any) -> None:
+    """Takes the product of some columns and the same rows off a block. Each has a start and a stop."""
+    for i, j in parallel(rows[1] - rows[0], columns[1] - columns[0]):
+        total = m[rows[0] + i, columns[0] + j]
+        for k in range(steps[0], steps[1]):
+            total = fused(-m[rows[0] + i, k], m[k, columns[0] + j], total)
+        m[rows[0] + i, columns[0] + j] = total
+
+
 def _eliminate(m: Any) -> Any:
-    """Makes a wide matrix upper triangular, with partial pivoting. Gives the number of swapped rows."""
-    swaps = 0
-    for k in range(len(m)):
-        best = k + np.argmax(np.abs(m[k:, k]))
-        pivot = m[best, k]
-        if best != k:
-            swaps += 1
-            for j in parallel(m.shape[1]):
-                m[k, j], m[best, j] = m[best, j], m[k, j]
-        if pivot != 0:
-            m[k + 1 :, k] /= pivot
-            m[k + 1 :, k + 1 :] -= m[k + 1 :, k, None] * m[k, k + 1 :]
+    """Makes a wide matrix upper triangular, with partial pivoting. Gives the number of swapped rows.
+
+    A step brings only its own row and column up to date. The rest get a whole block of steps at once.
+    """
+    swaps, (n, width) = 0, m.shape
+    for first in range(0, n, _BLOCK):
+        last = min(first + _BLOCK, n)
+        for k in range(first, last):
+            _subtract(m.T, (k, k + 1), (k, n), (first, k))
+            column = m[k:, k]
+            best = k + np.argmax(np.abs(column.real) + np.abs(column.imag))
+            pivot = m[best, k]
+            if best != k:
+                swaps += 1
+                for j in parallel(width):
+                    m[k, j], m[best, j] = m[best, j], m[k, j]
+            if pivot != 0:
+                m[k + 1 :, k] /= pivot
+            _subtract(m, (k, k + 1), (k + 1, width), (first, k))
+        _subtract(m, (last, n), (last, width), (first, last))
     return swaps
+
+
+def _solve_in_place(m: Any, z: Any, one_side: bool) -> None:
+    """Solves for the columns past the square part."""
+    _eliminate(m)
+    n, width = m.shape
+    for last in range(n, 0, -_BLOCK):
+        first = max(last - _BLOCK, 0)
+        for k in range(last - 1, first - 1, -1):
+            if m[k, k] == 0:
+                raise LinAlgError("Singular matrix")
+            _subtract(m, (k, k + 1), (n, width), (k + 1, last))
+            m[k, n:] /= m[k, k]
+        if one_side:
+            _subtract(m.T, (n, n + 1), (0, first), (first, last))
+        else:
+            _subtract(m, (0, first), (n, width), (first, last))
+
+
+def _for_each(function: Any, a: Any, *arguments: Any) -> None:
+    """Calls a function with each position in a stack. If the matrices are small, each gets an iteration."""
+    count = product(a.shape[:-2])
+    if a.ndim > 2 and is_surely_below(a.shape[-2], 2 * _BLOCK):
+        for z in parallel(count):
+            function(_stack(a)[z], z, *arguments)
+    else:
+        for z in range(count):
+            function(_stack(a)[z], z, *arguments)
 
 
 def _solved(a: Any, b: Any) -> Any:
@@ -44,13 +92,7 @@ def _solved(a: Any, b: Any) -> Any:
         raise ValueError(f"shapes {a.shape} and {b.shape} not aligned: {n} is not {b.shape[-2]}")
     both = blank((*batch, n, n + b.shape[-1]), np.result_type(a, b))
     both[..., :n], both[..., n:] = a, b
-    for m in _stack(both):
-        _eliminate(m)
-        for k in range(n - 1, -1, -1):
-            if m[k, k] == 0:
-                raise LinAlgError("Singular matrix")
-            m[k, n:] /= m[k, k]
-            m[:k, n:] -= m[:k, k, None] * m[k, n:]
+    _for_each(_solve_in_place, both, is_surely_below(b.shape[-1], 2))
     return both[..., n:].copy()
 
 
@@ -64,26 +106,34 @@ def inv(a: Any) -> Any:
     return _solved(a, np.eye(a.shape[-1], dtype=a.dtype))
 
 
+def _determinant(m: Any, z: Any, out: Any) -> None:
+    swaps = _eliminate(m)
+    out[z] = np.prod(np.diagonal(m)) * (1 - swaps % 2 * 2)
+
+
 def det(a: Any) -> Any:
     a = _square(a)
-    matrices = _stack(a).copy()
-    made = blank(len(matrices), a.dtype)
-    for z in range(len(matrices)):
-        swaps = _eliminate(matrices[z])
-        made[z] = np.prod(np.diagonal(matrices[z])) * (1 - swaps % 2 * 2)
+    made = blank(product(a.shape[:-2]), a.dtype)
+    _for_each(_determinant, a.copy(), made)
     return made.reshape(a.shape[:-2])[()]
+
+
+def _factorise(m: Any, z: Any) -> None:
+    for j in range(len(m)):
+        for i in parallel(len(m) - j - 1):
+            total = m[j + 1 + i, j]
+            for k in range(j):
+                total = fused(-m[j + 1 + i, k], np.conj(m[j, k]), total)
+            m[j + 1 + i, j] = total
+        square = m[j, j].real - np.sum((m[j, :j] * np.conj(m[j, :j])).real)
+        if not square > 0:
+            raise LinAlgError("Matrix is not positive definite")
+        root = np.sqrt(square)
+        m[j, j] = root
+        m[j + 1 :, j] /= root
 
 
 def cholesky(a: Any) -> Any:
     made = np.tril(_square(a)).copy()
-    n = made.shape[-1]
-    for m in _stack(made):
-        for j in range(n):
-            m[j + 1 :, j] -= np.sum(m[j + 1 :, :j] * np.conj(m[j, :j]), 1)
-            square = m[j, j].real - np.sum((m[j, :j] * np.conj(m[j, :j])).real)
-            if not square > 0:
-                raise LinAlgError("Matrix is not positive definite")
-            root = np.sqrt(square)
-            m[j, j] = root
-            m[j + 1 :, j] /= root
+    _for_each(_factorise, made)
     return made

@@ -46,7 +46,7 @@ def count_pieces(size: Any, k: Any) -> Any:
     return most
 
 
-def _fused(a: Any, b: Any, total: Any) -> Any:
+def fused(a: Any, b: Any, total: Any) -> Any:
     if total.dtype.kind == "c":
         real = fma(-a.imag, b.imag, fma(a.real, b.real, total.real))
         return total.dtype.type(complex(real, fma(a.imag, b.real, fma(a.real, b.imag, total.imag))))
@@ -56,7 +56,7 @@ def _fused(a: Any, b: Any, total: Any) -> Any:
 def _chain(a: Any, b: Any, z: Any, i: Any, j: Any, start: Any, stop: Any) -> Any:
     total = a.dtype.type(0)
     for k in range(start, stop):
-        total = _fused(a[z, i, k], b[z, k, j], total)
+        total = fused(a[z, i, k], b[z, k, j], total)
     return total
 
 
@@ -82,7 +82,7 @@ def _by_vector(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
             for k in range(start, start + length):
                 updated: Any = ()
                 for at, gap in enumerate(_EACH_PANEL):
-                    updated += (_fused(a[z, first + gap, k], b[z, k, 0], sums[at]),)
+                    updated += (fused(a[z, first + gap, k], b[z, k, 0], sums[at]),)
                 sums = updated
             for at, gap in enumerate(_EACH_PANEL):
                 totals[piece, z, first + gap, 0] = sums[at]
@@ -107,7 +107,7 @@ def _by_panel(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
             for k in range(piece * length, piece * length + length):
                 updated: Any = ()
                 for r in _EACH_ROW:
-                    updated += (_fused(a[z, min(top + r, m - 1), k], packed[z, panel, k, lane], sums[r]),)
+                    updated += (fused(a[z, min(top + r, m - 1), k], packed[z, panel, k, lane], sums[r]),)
                 sums = updated
             for r in _EACH_ROW:
                 if top + r < m and j < n:
@@ -221,7 +221,7 @@ def _convolved(at: Any, a: Any, v: Any, first: Any) -> Any:
     for k in range(len(v)):
         index = place - (len(v) - 1) + k
         if 0 <= index < len(a):
-            total = _fused(a[index], v[len(v) - 1 - k], total)
+            total = fused(a[index], v[len(v) - 1 - k], total)
     return total
 
 

@@ -25,11 +25,12 @@ def positions_of(mask: Any, count: Any) -> Any:
     for run in range(runs):
         starts[run], total = total, total + starts[run]
     for run in parallel(runs):
-        place = starts[run]
-        for at in range(run * _RUN, min(run * _RUN + _RUN, len(mask))):
-            if mask[at]:
-                positions[place] = at
-                place += 1
+        at, place = run * _RUN, starts[run]
+        end = starts[run + 1] if run + 1 < runs else total
+        # Storing each position, and keeping it only if its element is true, needs no branch.
+        while place < end:
+            positions[place] = at
+            at, place = at + 1, place + np.int32(mask[at])
     return positions
 
 

@@ -100,7 +100,7 @@ class Transfer:
 
     def store(self, value: Term, blend: bool) -> None:
         code = self.code
-        raw = code.convert("trunc", value, ir.U8) if self.storage is ir.U8 else code.storable(value)
+        raw = self._raw(value)
         if self.uniform and self.interleaved:
             pointer = self._shared_address()
             if blend and self.mask:
@@ -111,6 +111,46 @@ class Transfer:
         else:
             wide = code.spread(raw, code.lanes)
             self._choose(lambda first: self._store_run(first, wide), lambda: self._scatter(wide))
+
+    def store_element(self, fields: list[Term]) -> None:
+        """Stores all of each lane's element, whose scalars lie side by side, with no gaps in the masks."""
+        code, width, count = self.code, self._piece_lanes(), len(fields)
+        raw = [code.spread(self._raw(field), code.lanes) for field in fields]
+
+        def run(first: Term) -> None:
+            start = self._run_address(first, constant(ir.I32, 0))
+            for slot in range(0, code.lanes * count, width):
+                part, within = divmod(slot // count, width)
+                places = range(within * count + slot % count, within * count + slot % count + width)
+                parts = [code.shuffle(x, x, range(part * width, part * width + width)) for x in raw]
+                piece, picks = parts[0], [at // count for at in places]
+                for number, other in enumerate(parts[1:], 1):
+                    picks = [
+                        width + at // count if at % count == number else x
+                        for x, at in zip(picks, places, strict=True)
+                    ]
+                    piece, picks = code.shuffle(piece, other, picks), list(range(width))
+                pointer = code.advance(start, slot, self.type.size)
+                if self.mask is None:
+                    code.store(pointer, piece, self.suffix)
+                else:
+                    name, mask = (
+                        f"store.{mangle(self.type, width)}.p0",
+                        self._piece_mask(slot, width, whole=True),
+                    )
+                    self._masked_write(name, piece, f"ptr {pointer}", mask)
+
+        def apart() -> None:
+            for number, field in enumerate(raw):
+                self.offset = constant(ir.I32, number * self.type.size)
+                self._scatter(field)
+
+        self._choose(run, apart)
+
+    def _raw(self, value: Term) -> Term:
+        return (
+            self.code.convert("trunc", value, ir.U8) if self.storage is ir.U8 else self.code.storable(value)
+        )
 
     def _shared_address(self) -> str:
         code = self.code
@@ -154,7 +194,7 @@ class Transfer:
     def _load_run(self, first: Term) -> Term:
         code, spacing, width = self.code, self.spacing, self._piece_lanes()
         # Whole elements are safe to read, and LLVM then shares the loads among their fields.
-        whole = self.mask is None and self.index.stride == 1 and self.offset.number is not None
+        whole = self.index.stride == 1 and self.offset.number is not None
         field = int(self.offset.number or 0) // self.type.size if whole else 0
         start = self._run_address(first, constant(ir.I32, 0) if whole else self.offset)
         if self.step and self.step.prefetches:
@@ -165,11 +205,13 @@ class Transfer:
         pieces = []
         for slot in range(0, code.lanes * spacing, width):
             pointer = code.advance(start, slot, self.type.size)
-            if whole:
+            if whole and self.mask is None:
                 pieces.append(code.load(pointer, self.type, width, self.suffix))
             else:
                 name = f"load.{mangle(self.type, width)}.p0"
-                pieces.append(self._masked_read(name, f"ptr {pointer}", self._piece_mask(slot, width)))
+                pieces.append(
+                    self._masked_read(name, f"ptr {pointer}", self._piece_mask(slot, width, whole=whole))
+                )
         groups = (pieces[at : at + spacing] for at in range(0, len(pieces), spacing))
         return code.join([self._thin(group, field) for group in groups])
 
@@ -210,10 +252,10 @@ class Transfer:
         register = max(2, 4 * self.code.module.machine.lanes // self.type.size)
         return self.code.lanes if self.spacing == 1 else min(self.code.lanes, register)
 
-    def _piece_mask(self, slot: int, width: int) -> Term:
-        """Returns part of the mask, with a gap for each scalar that lies between two lanes."""
+    def _piece_mask(self, slot: int, width: int, *, whole: bool = False) -> Term:
+        """Returns part of the mask. Unless it is for `whole` elements, it leaves out all but their first."""
         lanes, spacing = self.code.lanes, self.spacing
-        picks = (lanes if at % spacing else at // spacing for at in range(slot, slot + width))
+        picks = (lanes if at % spacing and not whole else at // spacing for at in range(slot, slot + width))
         return self.code.shuffle(self._lane_mask(), zeros(ir.BOOL, lanes), picks)
 
     def _lane_mask(self) -> Term:

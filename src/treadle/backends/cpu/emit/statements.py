@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
 from typing import NamedTuple
 
 from treadle import ir
@@ -32,6 +33,21 @@ class _Exit(NamedTuple):
     """The lanes that have taken it, or None if all lanes take it together."""
 
 
+def _whole_elements(block: ir.Block) -> dict[ir.Statement, list[ir.Store]]:
+    """Finds the runs of stores that fill one element of several like scalars. Gives each store its run."""
+
+    def place(each: ir.Statement) -> object:
+        return isinstance(each, ir.Store) and (each.buffer, each.indices, each.storage)
+
+    found: dict[ir.Statement, list[ir.Store]] = {}
+    for _, run in groupby(block, place):
+        if len(stores := [each for each in run if isinstance(each, ir.Store)]) > 1:
+            offsets = range(0, stores[0].buffer.itemsize, stores[0].storage.size)
+            if [ir.number_of(each.offset) for each in stores] == list(offsets):
+                found |= dict.fromkeys(stores, stores)
+    return found
+
+
 class StatementEmitter:
     def __init__(
         self,
@@ -46,6 +62,7 @@ class StatementEmitter:
         """The accesses that became gathers or scatters."""
         self.step: RowPosition | None = None
         self.has_loops = False
+        self._elements: dict[ir.Statement, list[ir.Store]] = {}
         self._tiles: dict[ir.Load, Tile] = {}
         self._progress: Progress | None = None
         """That of the innermost loop, if it is counted and all lanes share its trips."""
@@ -106,6 +123,7 @@ class StatementEmitter:
         outer_mask, taken = self._mask, self._taken
         self._mask = mask
         end = code.label()
+        self._elements |= _whole_elements(block) if code.lanes > 1 else {}
         for statement in block:
             self._taken = []
             code.place(statement)
@@ -206,6 +224,9 @@ class StatementEmitter:
             self.scattered.add(access)
         if isinstance(access, ir.Load):
             code.terms[access] = transfer.load()
+        elif (fields := self._elements.get(access)) and transfer.index.stride == 1 and transfer.spacing:
+            if access is fields[-1]:
+                transfer.store_element(code.values(each.value for each in fields))
         else:
             transfer.store(code.value(access.value), access in self._divergence.blended)
 
