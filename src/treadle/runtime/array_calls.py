@@ -105,7 +105,10 @@ class ArrayCall:
             return values
         if sizes or not makers:
             numbers = [*self._numbers, *on_host(sizes)]
-            makers[:] = [array_maker(each, numbers, self._owners, self.stays) for each in self._returned]
+            makers[:] = [
+                array_maker(each, self._returned, numbers, self._owners, self.stays)
+                for each in self._returned
+            ]
         made = {each: make(given, arrays) for each, make in zip(self._returned, makers, strict=True)}
         return assembled(self.interface.result, made, values)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from treadle.backends.registry import HOST
 from treadle.frontend.interface import ReturnedArray
 from treadle.runtime.arguments import Binding
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.residents import Resident, resident_at
+from treadle.runtime.residents import Resident, ResidentView, resident_at
 from treadle.runtime.storage import Storage
 from treadle.runtime.striding import Strided
 
@@ -44,7 +45,11 @@ def owners_in(binding: Binding) -> list[tuple[int, np.dtype[Any]]]:
 
 
 def array_maker(
-    returned: ReturnedArray, numbers: Sequence[Any], owners: Sequence[tuple[int, np.dtype[Any]]], stays: bool
+    returned: ReturnedArray,
+    others: Sequence[ReturnedArray],
+    numbers: Sequence[Any],
+    owners: Sequence[tuple[int, np.dtype[Any]]],
+    stays: bool,
 ) -> ArrayMaker:
     """If the results are to stay resident, it makes a Resident, and otherwise a NumPy array."""
     buffer, named, inner = returned.buffer, returned.dtype, returned.element_shape
@@ -52,6 +57,7 @@ def array_maker(
     if returned.argument is not None:
         position = sharing[returned.argument]
         return lambda given, operands: given[position]
+    is_alone = not sharing and all(each is returned or each.buffer != buffer for each in others)
     dtype = np.dtype(named) if isinstance(named, str) else dict(owners)[named]
     shape = (*[numbers[at] for at in returned.shape], *inner)
     extents = [max(numbers[at], 0) for at in returned.extents]
@@ -75,7 +81,10 @@ def array_maker(
             return as_strided(first, shape, steps, writeable=not returned.is_read_only)
         if stays:
             owner = next((given[at] for at in sharing if isinstance(given[at], Resident)), None)
-            return resident_at(Strided(memory, start, shape, strides), dtype, owner)
+            resident = resident_at(strided := Strided(memory, start, shape, strides), dtype, owner)
+            # Calls take a whole Resident faster, and this one is part of an array that had room to spare.
+            is_part = isinstance(resident, ResidentView) and is_alone and strided.is_row_major
+            return copy.deepcopy(resident) if is_part else resident
         made: HostArray = np.ndarray(shape, dtype, _on_host(memory), start * dtype.itemsize, in_bytes)
         if returned.is_read_only:
             made.flags.writeable = False

@@ -188,7 +188,8 @@ def _stride(name: str, args: list[Term]) -> int | None:
     """Returns the likely stride of an integer operation's result."""
     if name in ("select", "min", "max"):
         # Wrapping or clamping an index leaves most runs of lanes as they were.
-        return next((arg.stride for arg in args[-2:] if arg.stride), None)
+        is_choice = name == "select" and all(arg.lanes == 1 for arg in args[1:])
+        return 0 if is_choice else next((arg.stride for arg in args[-2:] if arg.stride), None)
     strides = [0 if arg.lanes == 1 else arg.stride for arg in args]
     left, right = strides[0], strides[-1]
     if left is None or right is None:

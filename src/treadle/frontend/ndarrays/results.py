@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import materialise
 from treadle.frontend.ndarrays import carried, fusion, nests, storage
@@ -44,22 +43,18 @@ def taken_apart(b: Builder, value: Any) -> Results:
 
 
 def _exported(b: Builder, view: ArrayView) -> ArrayView:
-    """Gives a view of an argument, or else of a whole array that nothing else in the function is."""
+    """Gives a view whose buffer and strides the host can name, which may need a copy."""
     buffer = view.buffer
     if not b.arrays.can_allocate:
         raise b.error(
             "this function cannot return an array", "Write to an array in place, and return nothing."
         )
-    is_plain = not carried.is_part(view)
-    if buffer in b.arrays.arguments and is_plain and all(map(carried.is_affine, view.indices)):
-        return view
-    is_own = isinstance(buffer, fusion.Computed) or (
-        isinstance(buffer, storage.Reference) and not buffer.is_variable and buffer.space == "storage"
-    )
-    if is_own and is_plain and _is_all_of_it(b, view):
-        view = fusion.stored(b, view)
-        if isinstance(view.buffer, ir.Buffer) and view.buffer.space == "storage":
+    is_own = isinstance(buffer, storage.Reference) and not buffer.is_variable and buffer.space == "storage"
+    if not carried.is_part(view) and all(map(carried.is_affine, view.indices)):
+        if is_own or buffer in b.arrays.arguments:
             return view
+        if isinstance(buffer, fusion.Computed) and _is_all_of_it(b, view):
+            return _exported(b, fusion.stored(b, view))
     made = storage.allocate(b, view.shape, view.element, view.order, may_be_local=False)
     nests.copy(b, made, view)
     return replace(made, is_read_only=view.is_read_only)

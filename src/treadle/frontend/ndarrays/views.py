@@ -165,7 +165,12 @@ def is_row_major(view: ArrayView) -> bool:
 def reshaped(b: Builder, view: ArrayView, shape: Shape) -> ArrayView:
     """Gives a view where NumPy would, and otherwise a copy. The sizes must be equal."""
     made, merges = regrouped(b, view, shape)
-    return fusion.copied(b, made) if merges and not is_row_major(view) else made
+    if merges and not is_row_major(view):
+        made = regrouped(b, view := fusion.copied(b, view), shape)[0]
+    # Computing the elements of joined axes where they are read would take a division for each.
+    if merges and b.arrays.can_allocate and not b.is_in_loop and isinstance(view.buffer, fusion.Computed):
+        fusion.require_stored(b, view.buffer)
+    return made
 
 
 def regrouped(b: Builder, view: ArrayView, shape: Shape) -> tuple[ArrayView, bool]:

@@ -116,21 +116,15 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     return np.take(a, np.searchsorted(np.cumsum(counts), np.arange(counts.sum()), side="right"), axis)
 
 
-def _tiled(at: Any, a: Any) -> Any:
-    position: Any = ()
-    for index, extent in zip(at, a.shape, strict=True):
-        position += (index % extent,)
-    return a[position]
-
-
 def tile(A: Any, reps: Any) -> Any:
     reps = tuple(reps) if np.ndim(reps) else (reps,)
     a = np.asarray(A)
     a = a[(*(None,) * (len(reps) - a.ndim), ...)]
     shape: Any = ()
+    pairs: Any = ()
     for extent, times in zip(a.shape, (1,) * (a.ndim - len(reps)) + reps, strict=True):
-        shape += (extent * times,)
-    return tabulate(shape, _tiled, a)
+        shape, pairs = (*shape, extent * times), (*pairs, times, extent)
+    return np.broadcast_to(a[(None, _WHOLE) * a.ndim], pairs).copy().reshape(shape)
 
 
 def _rolled(at: Any, a: Any, axis: int, shift: Any) -> Any:

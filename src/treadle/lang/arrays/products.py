@@ -29,7 +29,7 @@ _ROWS, _PANEL = 6, 32
 _EACH_ROW = tuple(range(_ROWS))
 _BAND, _WIDE = 16, 4 * _PANEL
 _EACH_PANEL = tuple(range(0, _WIDE, _PANEL))
-_FEW = 16
+_NARROW, _FEW = 6, 16
 
 
 def most_pieces(size: Any, k: Any) -> Any:
@@ -64,16 +64,23 @@ def _element(at: Any, a: Any, b: Any) -> Any:
     return _chain(a, b, at[0], at[1], at[2], 0, a.shape[2])
 
 
+def _by_rows(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
+    """For a result with few columns. Neighbouring iterations have neighbouring rows of the whole stack."""
+    most, batch, m, n = totals.shape
+    for band, j, piece, lane in parallel((batch * m + _BAND - 1) // _BAND, n, most, _BAND):
+        row = np.int32(band * _BAND + lane)
+        if piece < pieces and row < batch * m:
+            z, i = (0, row) if is_surely_below(batch, 2) else (row // np.int32(m), row % np.int32(m))
+            totals[piece, z, i, j] = _chain(a, b, z, i, j, piece * length, piece * length + length)
+
+
 def _by_vector(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
     """Multiplies where one side is a vector. The iterations follow the matrix through its memory."""
     if is_surely_below(a.shape[1], 2) and not is_surely_below(b.shape[2], 2):
         a, b, totals = b.swapaxes(1, 2), a.swapaxes(1, 2), totals.swapaxes(2, 3)
     most, batch, m, _ = totals.shape
     if fastest_axis(a) == 2:
-        for z, band, piece, lane in parallel(batch, (m + _BAND - 1) // _BAND, most, _BAND):
-            i = band * _BAND + lane
-            if piece < pieces and i < m:
-                totals[piece, z, i, 0] = _chain(a, b, z, i, 0, piece * length, piece * length + length)
+        _by_rows(a, b, pieces, length, totals)
         return
     for piece, z, band, lane in parallel(most, batch, (m + _WIDE - 1) // _WIDE, _PANEL):
         first, start = band * _WIDE + lane, piece * length
@@ -96,7 +103,10 @@ def _by_vector(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
 def _by_panel(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
     """Each iteration has a few rows of one column, and a panel of `b`'s columns stays in the cache."""
     most, batch, m, n = totals.shape
-    panels = (n + _PANEL - 1) // _PANEL
+    if n < _NARROW:
+        _by_rows(a, b, pieces, length, totals)
+        return
+    panels = 0 if n < _NARROW else (n + _PANEL - 1) // _PANEL
     packed = blank((batch, panels, a.shape[2], _PANEL), a.dtype)
     for z, k, panel, lane in parallel(batch, a.shape[2], panels, _PANEL):
         packed[z, panel, k, lane] = b[z, k, min(panel * _PANEL + lane, n - 1)]

@@ -10,6 +10,8 @@ from treadle.lang.intrinsics import parallel
 
 _RUN = 256
 """How many elements one iteration takes, of a mask or of a merge."""
+_SHORT_LEVELS = 6
+_SHORT = 1 << _SHORT_LEVELS
 
 
 def positions_of(mask: Any, count: Any) -> Any:
@@ -50,8 +52,10 @@ def _precedes(x: Any, y: Any) -> Any:
 def _merged(keys: Any, order: Any, width: Any, into_keys: Any, into_order: Any) -> None:
     """Merges neighbouring runs of each row. An iteration first finds where its part starts in both."""
     length: Any = np.int32(keys.shape[1])
-    for row, part in parallel(len(keys), (keys.shape[1] + _RUN - 1) // _RUN):
-        at: Any = np.int32(part * _RUN)
+    parts = (length + _RUN - 1) // _RUN
+    for task in parallel(len(keys) * parts):
+        row = np.int32(task) // parts
+        at: Any = (np.int32(task) - row * parts) * _RUN
         last = at + min(length - at, _RUN)
         while at < last:
             first = at - at % (2 * width)
@@ -73,14 +77,30 @@ def _merged(keys: Any, order: Any, width: Any, into_keys: Any, into_order: Any) 
             at = min(last, end)
 
 
+def _ranked(lines: Any, keys: Any, order: Any) -> None:
+    """Sorts each short block of a row, by counting for each element how many others go before it."""
+    length = lines.shape[1]
+    for row, block, lane in parallel(len(lines), (length + _SHORT - 1) // _SHORT, _SHORT):
+        first, rank = block * _SHORT, np.int32(0)
+        if first + lane < length:
+            own = lines[row, first + lane]
+            for at in range(min(length - first, _SHORT)):
+                other = lines[row, first + at]
+                rank += np.int32(~_precedes(own, other) if at < lane else _precedes(other, own))
+            keys[row, first + rank] = own
+            if order is not None:
+                order[row, first + rank] = first + lane
+
+
 def _sorted(a: Any, axis: Any, gives_order: bool) -> Any:
     """A stable merge sort of each line along an axis."""
     lines = np.ravel(a) if axis is None else np.moveaxis(a, axis, -1)
-    keys = regrouped(lines, (product(lines.shape[:-1]), lines.shape[-1])).copy()
-    other_keys = blank(keys.shape, keys.dtype)
-    order = np.zeros(keys.shape, np.int32) + np.arange(keys.shape[1], dtype=np.int32) if gives_order else None
-    other_order = blank(keys.shape, np.int32) if gives_order else None
-    for level in range(0, 31, 2):
+    shape = product(lines.shape[:-1]), lines.shape[-1]
+    keys, other_keys = blank(shape, lines.dtype), blank(shape, lines.dtype)
+    order, other_order = (blank(shape, np.int32), blank(shape, np.int32)) if gives_order else (None, None)
+    other_keys[...] = regrouped(lines, shape)
+    _ranked(other_keys, keys, order)
+    for level in range(_SHORT_LEVELS, 31, 2):
         if 1 << level >= keys.shape[1]:
             break
         _merged(keys, order, np.int32(1 << level), other_keys, other_order)

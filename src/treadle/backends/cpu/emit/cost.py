@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from treadle import ir
 from treadle.backends.cpu.emit.module import LlvmModule
@@ -14,6 +14,8 @@ _VECTOR_OPERATION, _VECTOR_ACCESS = 1.5, 6.0
 _GATHERED_LANE, _SCATTERED_LANE, _ATOMIC_LANE, _ATOMIC = 2.5, 4.0, 16.0, 4.0
 _APART_IN_LOOP = 2.0
 """In an inner loop, lanes that walk through memory apart also compete for the cache."""
+_EVENLY_APART = 2.5
+"""Scalar code waits for no such access, so a gather has no latency to hide."""
 _MASKED_APART = 3.0
 """Without AVX-512, LLVM may turn a gather or scatter under a mask into a branch for each lane."""
 _ALONG_THE_LOOP = 4.0
@@ -33,13 +35,13 @@ class Cost:
         module: LlvmModule,
         body: ir.Block,
         lanes: int = 1,
-        scattered: Container[ir.Statement] = (),
+        scattered: Mapping[ir.Statement, bool] | None = None,
         divergent: Container[ir.Statement] = (),
     ) -> None:
         self._module = module
         self._lanes = lanes
         self._operation = 1.0 if lanes == 1 else _VECTOR_OPERATION / min(lanes, module.machine.lanes)
-        self._scattered = scattered
+        self._scattered = scattered or {}
         self._divergent = divergent
         self._by_nest: dict[_Nest, float] = defaultdict(float)
         self._add(body, ())
@@ -62,7 +64,7 @@ class Cost:
                 each *= _MASKED_APART
             if nest and vectorises_along(nest[-1], statement):
                 each *= _ALONG_THE_LOOP
-            return each * _APART_IN_LOOP if nest else each
+            return each * (_APART_IN_LOOP if nest else _EVENLY_APART if self._scattered[statement] else 1)
         if isinstance(statement, ir.Access):
             return 2.0 if self._lanes == 1 else _VECTOR_ACCESS / self._module.machine.lanes
         return 0.0 if isinstance(statement, (ir.Get, ir.Set, ir.Attempt)) else self._operation

@@ -18,6 +18,8 @@ from treadle.backends.llvm.instructions import Term, constant
 
 _CHUNK_COST = 8192.0
 """The least work that is worth handing to another thread: a few microseconds."""
+_FEWEST_CHUNKS = 4.0
+"""With less work, moving the data to another core's cache costs more than that core saves."""
 _CHUNKS_PER_THREAD = 32
 _SCATTER_CHUNKS_PER_THREAD = 4
 """A scatter gets fewer chunks, since each one clears and merges a private copy."""
@@ -104,7 +106,7 @@ def _divide(code: Emitter, total: Term, worthwhile: Term, lanes: Term, per_threa
     most = code.op("min", code.op("mul", threads, per_thread), MAX_CHUNKS)
     size, chunks = code.cell_of(total), code.cell_of(constant(ir.I32, 1))
     several = code.op("and", code.op("lt", 1, threads), code.op("lt", lanes, total))
-    with code.when(code.op("and", several, code.op("le", 2.0, worthwhile))):
+    with code.when(code.op("and", several, code.op("le", _FEWEST_CHUNKS, worthwhile))):
         wanted = code.op("min", code.op("cast", worthwhile, type=ir.I32), most)
         last = code.op("sub", total, 1)
         least = code.op("or", code.op("quot", last, wanted), code.op("sub", lanes, 1))

@@ -76,6 +76,11 @@ class Transfer:
         self.offset = code.value(access.offset)
         self.suffix = code.aliasing(access.buffer)
         self.interleaved = code.lanes > 1 and code.is_private(access.buffer)
+        self.is_reversed = not self.interleaved and self.offset.lanes == 1 and self.index.stride == -1
+        """Whether the lanes walk backwards through memory. It then works on them in the opposite order."""
+        if self.is_reversed:
+            self.index, self.step = self._ordered(self.index)._replace(stride=1), None
+            self.mask = mask and self._ordered(mask)
         self.uniform = self.index.lanes == self.offset.lanes == 1
         self.spacing = 0 if self.interleaved or self.offset.lanes > 1 else spacing_of(self.index, access)
 
@@ -90,7 +95,7 @@ class Transfer:
             lanes = code.lanes if self.interleaved else 1
             raw = code.load(self._shared_address(), self.type, lanes, self.suffix)
         else:
-            raw = self._choose(self._load_run, self._gather)
+            raw = self._ordered(self._choose(self._load_run, self._gather))
         if self.buffer.space != "storage":
             # It may never have been stored, and an undefined index would pass its check and stray.
             raw = code.term(f"freeze {raw}", raw.type, raw.lanes)
@@ -148,8 +153,14 @@ class Transfer:
         self._choose(run, apart)
 
     def _raw(self, value: Term) -> Term:
+        code, value = self.code, self._ordered(value)
+        return code.convert("trunc", value, ir.U8) if self.storage is ir.U8 else code.storable(value)
+
+    def _ordered(self, value: Term) -> Term:
         return (
-            self.code.convert("trunc", value, ir.U8) if self.storage is ir.U8 else self.code.storable(value)
+            self.code.shuffle(value, value, reversed(range(value.lanes)))
+            if self.is_reversed and value.lanes > 1
+            else value
         )
 
     def _shared_address(self) -> str:

@@ -58,8 +58,8 @@ class StatementEmitter:
         polls: Polls,
         launch: Callable[[Emitter, Polls, ir.Parallel, int], None] | None = None,
     ) -> None:
-        self.scattered: set[ir.Statement] = set()
-        """The accesses that became gathers or scatters."""
+        self.scattered: dict[ir.Statement, bool] = {}
+        """The accesses that became gathers or scatters, and whether the lanes of each lie evenly apart."""
         self.step: RowPosition | None = None
         self.has_loops = False
         self._elements: dict[ir.Statement, list[ir.Store]] = {}
@@ -221,7 +221,7 @@ class StatementEmitter:
             row, column = access.indices[-2:]
             transfer.walks_down = self._progress.follows(row) and self._progress.stays(column)
         if transfer.scattered and not is_batched:
-            self.scattered.add(access)
+            self.scattered[access] = bool(transfer.index.stride)
         if isinstance(access, ir.Load):
             code.terms[access] = transfer.load()
         elif (fields := self._elements.get(access)) and transfer.index.stride == 1 and transfer.spacing:

@@ -70,7 +70,7 @@ class Task:
         atomics.merge_copies()
         failures.hand_over()
         self._polls.finish()
-        apart = self._statements.scattered | atomics.one_by_one
+        apart = self._statements.scattered | dict.fromkeys(atomics.one_by_one, False)
         self.cost = Cost(module, loop.body, lanes, apart, divergence.divergent)
 
     def define(self) -> str:
