@@ -62,12 +62,12 @@ def check(result, expected, tolerance: float) -> None:
         raise WrongResult(f"the shape is {result.shape}, not {expected.shape}")
     if np.array_equal(result, expected):
         return
-    if expected.dtype.kind != "f" or not tolerance:
+    if expected.dtype.kind not in "fc" or not tolerance:
         raise WrongResult(f"{np.count_nonzero(result != expected):,} of {expected.size:,} values differ")
     result, expected = result.reshape(-1), expected.reshape(-1)
-    parts = (slice(start, start + _CHUNK) for start in range(0, expected.size, _CHUNK))
+    parts = [slice(start, start + _CHUNK) for start in range(0, expected.size, _CHUNK)]
     error = np.max([np.abs(result[part] - expected[part]).max() for part in parts])
-    allowed = tolerance * max(expected.max(), -expected.min())
+    allowed = tolerance * max(np.abs(expected[part]).max() for part in parts)
     if not error <= allowed:
         raise WrongResult(f"a value is off by {error:.3g}, where {allowed:.3g} is allowed")
 

@@ -126,6 +126,12 @@ def sliced_stencil(u):
 @row("stencil")
 def stencil_row(machine):
     u = uniform(*machine.pick(gpu=(8192, 8192), cpu=(4096, 8192), small=(256, 256)))
+    yield stencil_contest(machine, u, "", machine.pick(cuda=0.98, gpu=0.90, cpu=0.95))
+    if not machine.is_gpu:
+        yield stencil_contest(machine, u.T, ", in Fortran order", 0.9)
+
+
+def stencil_contest(machine, u, layout, min_ratio):
     arrays = machine.arrays(u, np.zeros_like(u))
 
     def ours():
@@ -151,15 +157,31 @@ def stencil_row(machine):
                     )
 
         given, out = arrays()
+        if np.isfortran(given):
+            return sides.on_host(in_columns(), given, out, output=out)
         return sides.on_host(peer, given, out, output=out)
 
-    yield Contest(
-        work=f"5 points on {u.shape[0]} x {u.shape[1]} f32",
+    def in_columns():
+        import numba
+
+        @sides.numba_parallel
+        def peer(u, out):
+            h, w = u.shape
+            for j in numba.prange(1, w - 1):
+                for i in range(h - 2):
+                    out[i + 1, j] = np.float32(0.2) * (
+                        u[i + 1, j] + u[i, j] + u[i + 2, j] + u[i + 1, j - 1] + u[i + 1, j + 1]
+                    )
+
+        return peer
+
+    return Contest(
+        work=f"5 points on {u.shape[0]} x {u.shape[1]} f32{layout}",
         ours=ours,
         peers=machine.pick(gpu={"jax.jit": with_jax}, cpu={"Numba": with_numba}),
         expected=sliced_stencil(u),
         sample=lambda out: out[1:-1, 1:-1] if out.shape == u.shape else out,
         is_exact=True,
         bytes=2 * u.nbytes,
-        min_ratio=machine.pick(cuda=0.98, gpu=0.90, cpu=0.95),
+        min_ratio=min_ratio,
     )

@@ -111,7 +111,8 @@ class Arrays:
                 f"({x} != 1).astype(np.{self.dtype()})",
                 f"({x} + {self.view(shape)}.{choice(['sum', 'max', 'any'])}({axis}, keepdims=True))",
                 f"({x} - {self.any_view(choice(self.names))}.{choice(['sum', 'min', 'all'])}())",
-                f"np.{choice(['roll', 'roll', 'flip', 'cumsum'])}({x}, {choice(['n, ', ''])}axis={axis})",
+                f"np.{choice(['flip', 'cumsum'])}({x}, axis={axis})",
+                f"np.roll({x}, n, axis={axis})",
                 f"{x}.copy()",
             ]
         )

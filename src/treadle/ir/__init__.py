@@ -91,6 +91,7 @@ from treadle.ir.values import (
     cast,
     const,
     is_op,
+    joined_axes,
     number_of,
     op,
     select,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -242,6 +242,20 @@ def bitcast(value: Value, type: ScalarType) -> Value:
 
 def is_op(value: Value, name: str) -> bool:
     return isinstance(value, Op) and value.name == name
+
+
+def joined_axes(indices: Sequence[Value], shape: Sequence[Value]) -> tuple[Value, ...]:
+    """Turns `a[k // n, k % n]` into `a[0, k]`, which has the same address if the rows are `n` long.
+
+    No analysis of overlaps may see the result, since its last index runs past the end of a row.
+    """
+    made = list(indices)
+    for axis in range(1, len(made)):
+        if is_op(made[axis], "mod"):
+            flat = made[axis].args[0]
+            if made[axis - 1 : axis + 1] == [op(name, flat, shape[axis]) for name in ("floordiv", "mod")]:
+                made[axis - 1 : axis + 1] = const(I32, 0), flat
+    return tuple(made)
 
 
 _RESULTS = {"quad": QUAD, "lane": U32}

@@ -1,4 +1,4 @@
-"""Batched matrix products of views: how a long sum is cut up, which kernel runs, and the kernels.
+"""Batched matrix products of views, with the order of sums and the CPU's loops of `lang.arrays.products`.
 
 In each kernel, an element is a chain of `td.fma` from zero, with k ascending. An operand is a flat array with
 an offset and four strides: two for the batch, then its own axis, then k. `size` is the inner extent of the
@@ -14,21 +14,14 @@ from typing import Any, NamedTuple
 import treadle as td
 from treadle import Array, Array3D, Array4D, f32, i32, ivec2, ivec4, vec4
 from treadle.backends.registry import BACKENDS, HOST
+from treadle.lang.arrays import products
 from treadle.nn.elementwise import Function, apply, reshaped
 from treadle.nn.graph import F32, Evaluation, NodeView, T, deferred, zeros
 from treadle.nn.layouts import Shape, ceil_div
 from treadle.nn.reductions import plus, summed
 
-ROWS, LANES = 6, 16
-"""Twelve accumulators fill the sixteen registers of AVX2, and hide the latency of wider processors too."""
-PANEL, BAND = 2 * LANES, 4 * ROWS
-_EACH_ROW = tuple(range(ROWS))
 _ENOUGH_WORKGROUPS = 192
-_SMALL_RESULT = 1 << 17
-"""A result with fewer elements leaves a GPU's cores idle, unless the sum over k is split up too."""
-_SHORT_SUM, _LONG_SUM = 192, 16384
-_FEW_ROWS = 3
-_FEW_PANELS = 2
+_FEW_ROWS, _FEW_COLUMNS = 3, 8
 
 
 class Tile(NamedTuple):
@@ -81,7 +74,7 @@ def product(a: NodeView, b: NodeView, batch: Shape) -> NodeView:
     if not k or 0 in shape:
         return zeros(shape, a.dtype)
     a, b = a.expanded((*batch, m, k)), b.transposed().expanded((*batch, n, k))
-    axis, pieces = len(batch) + 1, _pieces(math.prod(shape), k)
+    axis, pieces = len(batch) + 1, products.count_pieces(math.prod(shape), k)
     if pieces == 1:
         return _unsplit(a, b)
     piece = k // pieces
@@ -96,17 +89,10 @@ def product(a: NodeView, b: NodeView, batch: Shape) -> NodeView:
     return total
 
 
-def _pieces(size: int, k: int) -> int:
-    """Into how many pieces the sum over k is split. This decides the bits, so no tier has a say in it."""
-    wanted = min(k // _SHORT_SUM, 4 * _SMALL_RESULT // size) if size < _SMALL_RESULT else 1
-    most = max(wanted, 2 * (k // _LONG_SUM), 1)
-    return next((count for count in range(most, most // 2, -1) if k % count == 0), most)
-
-
 def _unsplit(a: NodeView, b: NodeView) -> NodeView:
     """Multiplies with one sum over k. Both operands have the whole batch, and k as their last axis."""
     batch, (m, k), n = a.shape[:-2], a.shape[-2:], b.shape[-2]
-    if n < min(m, LANES // 2):
+    if n < min(m, _FEW_COLUMNS):
         # Lanes run along n. The bits are the same either way round.
         return _unsplit(b, a).transposed()
     outer, inner = math.prod(batch[:-1]), batch[-1] if batch else 1
@@ -123,7 +109,9 @@ def _unsplit(a: NodeView, b: NodeView) -> NodeView:
             tile, groups = _tiling(BACKENDS[work.tier].registers, *out.shape)
             tiled(tile, left.runs_along_k, right.runs_along_k).dispatch(groups, *operands)
         elif work.tier == HOST.name and m >= _FEW_ROWS:
-            _by_panel(work, left, right, out, size)
+            matrices = 1 if right.strides[:2] == (0, 0) else len(out)
+            packed = work.scratch((matrices, ceil_div(n, products.PANEL), k, products.PANEL), F32)
+            matmul_by_panel(right.step, packed, *operands)
         else:
             matmul_by_element(td.fma, right.step, *operands)
 
@@ -140,24 +128,6 @@ def _tiling(registers: int, batch: int, m: int, n: int) -> tuple[Tile, Shape]:
     return tile, groups
 
 
-def _by_panel(work: Evaluation, left: _Operand, right: _Operand, out: td.Resident, size: Shape) -> None:
-    batch, (inner, m, n, k) = len(out), size
-
-    def pack(x: _Operand, width: int, matrices: int, extent: int) -> td.Resident:
-        packed = work.scratch((matrices, ceil_div(extent, width), k, width), F32)
-        packer(width)(x.step, x.array, packed, inner, extent, x.offset, x.strides)
-        return packed
-
-    packed = pack(right, PANEL, 1 if right.strides[:2] == (0, 0) else batch, n)
-    if left.runs_along_k or n <= _FEW_PANELS * PANEL:
-        matmul_by_panel(row_in_place, left.array, packed, out, inner, *left[1:])
-        return
-    # Each panel would walk down the columns of `a` again, a cache line a step.
-    bands = pack(left, BAND, batch, m)
-    strides = (bands.size // batch, 0, k * BAND, BAND)
-    matmul_by_panel(row_in_band, bands.ravel(), packed, out, 1, 0, strides)
-
-
 def adjacent(index: int, stride: int) -> int:
     """Stands for `spaced` where the stride is 1, so that the CPU tier loads whole vectors."""
     return index
@@ -165,15 +135,6 @@ def adjacent(index: int, stride: int) -> int:
 
 def spaced(index: int, stride: int) -> int:
     return index * stride
-
-
-def row_in_place(block: int, r: int, m: int, stride: int) -> int:
-    return min(block * ROWS + r, m - 1) * stride
-
-
-def row_in_band(block: int, r: int, m: int, stride: int) -> int:
-    """Finds a row of a left operand that has been packed into bands."""
-    return block // (BAND // ROWS) * stride + block % (BAND // ROWS) * ROWS + r
 
 
 def wrapping_fma(a: int, b: int, c: int) -> int:
@@ -206,65 +167,30 @@ def matmul_by_element(
         out[z, i, j] = total
 
 
-@functools.cache
-def packer(width: int) -> td.Kernel:
-    """Lays an operand out in panels of this width, in the order in which `matmul_by_panel` reads them."""
-
-    @td.kernel
-    def pack(
-        step: Function,
-        x: Array[f32],
-        packed: Array4D[f32],
-        inner: i32,
-        extent: i32,
-        offset: i32,
-        strides: ivec4,
-    ) -> None:
-        batch, panels, depth, _ = packed.shape
-        for z, panel, k, lane in td.grid(batch, panels, depth, width):
-            j, start = panel * width + lane, _start(z, inner, offset, strides) + k * strides.w
-            if panel * width + width <= extent:
-                number = x[start + step(j, strides.z)]
-            else:
-                number = x[start + min(j, extent - 1) * strides.z]
-            packed[z, panel, k, lane] = number
-
-    return pack
-
-
 @td.kernel
 def matmul_by_panel(
-    row: Function,
-    a: Array[f32],
+    step: Function,
     packed: Array4D[f32],
+    a: Array[f32],
+    b: Array[f32],
     out: Array3D[f32],
-    inner: i32,
-    offset: i32,
-    strides: ivec4,
+    size: ivec4,
+    offsets: ivec2,
+    a_strides: ivec4,
+    b_strides: ivec4,
 ) -> None:
-    """The kernel for the CPU tier. If only one matrix is packed, it serves the whole batch."""
-    batch, m, n = out.shape
-    matrices, panels, depth, _ = packed.shape
-    for z, panel, block, lane in td.grid(batch, panels, (m + ROWS - 1) // ROWS, LANES):
-        top, j, matrix = block * ROWS, panel * PANEL + lane, min(z, matrices - 1)
-        start = _start(z, inner, offset, strides)
-        lefts, rights = td.local(f32, ROWS), td.local(f32, ROWS)
-        for k in range(depth):
-            left, right = packed[matrix, panel, k, lane], packed[matrix, panel, k, LANES + lane]
-            for r in _EACH_ROW:
-                x = a[start + row(block, r, m, strides.z) + k * strides.w]
-                lefts[r], rights[r] = td.fma(x, left, lefts[r]), td.fma(x, right, rights[r])
-        # Some processors are slow to store under a mask, so whole panels have a path without one.
-        if panel * PANEL + PANEL <= n:
-            for r in _EACH_ROW:
-                if top + r < m:
-                    out[z, top + r, j], out[z, top + r, j + LANES] = lefts[r], rights[r]
-        else:
-            for r in _EACH_ROW:
-                if top + r < m and j < n:
-                    out[z, top + r, j] = lefts[r]
-                if top + r < m and j + LANES < n:
-                    out[z, top + r, j + LANES] = rights[r]
+    """The kernel for the CPU tier."""
+
+    def left(z: int, i: int, k: int) -> Any:
+        return a[_start(i32(z), size.x, offsets.x, a_strides) + i32(i) * a_strides.z + i32(k) * a_strides.w]
+
+    def right(z: int, k: int, j: int) -> Any:
+        return b[
+            _start(i32(z), size.x, offsets.y, b_strides) + i32(k) * b_strides.w + step(i32(j), b_strides.z)
+        ]
+
+    products.pack(right, packed, size.z)
+    products.by_panel(left, packed, 1, size.w, out[None])
 
 
 def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Function, Function, int]:

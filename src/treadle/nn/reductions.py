@@ -9,16 +9,13 @@ from typing import Any
 
 import treadle as td
 from treadle import Array, i32
+from treadle.lang.arrays.products import LANES, RUN
 from treadle.nn.elementwise import reshaped, whole
 from treadle.nn.graph import NodeView, T, deferred, zeros
 from treadle.nn.layouts import Shape, ceil_div
 
 Combine = Callable[[Any, Any], Any]
 """`plus`, `max` or `min`."""
-
-_RUN = 32
-"""The most values that one iteration folds. Short runs keep a GPU busy and a sum's rounding error small."""
-_LANES = 16
 
 
 def plus(a: Any, b: Any) -> Any:
@@ -57,8 +54,8 @@ def folded(combine: Combine, value: NodeView, axes: Shape) -> NodeView:
         if is_folded:
             value = reshaped(value, (math.prod(before), math.prod(within), math.prod(after)))
             while (extent := value.shape[1]) > 1:
-                lanes = _LANES if value.shape[2] < _LANES and extent > _RUN else 1
-                value = _folded_once(combine, value, ceil_div(extent, _RUN * lanes) * lanes)
+                lanes = LANES if value.shape[2] < LANES and extent > RUN else 1
+                value = _folded_once(combine, value, ceil_div(extent, RUN * lanes) * lanes)
             value = reshaped(value, (*before, *[1] * len(run), *after))
     return value
 

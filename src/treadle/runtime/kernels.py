@@ -12,20 +12,26 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 
 from treadle import frontend, ir
+from treadle.backends.registry import HOST
 from treadle.bounded import keep
 from treadle.errors import Span, describe
 from treadle.graph.routines import Routine
 from treadle.runtime import array_calls, calls, deferral, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
+from treadle.runtime.compiled import proofs_of
+from treadle.runtime.executor import executable_of
 from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import scalars_of
 from treadle.runtime.settings import Settings, current
 from treadle.runtime.shortcuts import MISS, Shortcuts, add_shortcut
+from treadle.runtime.tiers import candidates
 from treadle.runtime.translations import Instance, translated
 
 _MOST_TRANSLATIONS = 16
 _TYPICAL = 16
+_SMALL_COPY = 1 << 15
+"""Copying an array of fewer bytes at each call costs less than compiling a kernel again for its layout."""
 _NUMBA_OPTIONS = ("nopython", "parallel", "cache", "nogil", "boundscheck", "error_model")
 
 Maths = Literal["exact", "fast"]
@@ -186,18 +192,23 @@ class Kernel(Compiled):
     def _bind(self, args: tuple[Any, ...], supplied: tuple[Any, ...] = ()) -> tuple[Instance, Binding]:
         def bound(groups: Mapping[str, Any] | None) -> tuple[Instance, Binding]:
             binding = Binding(self._subject, self._parameters, args, groups)
-            return self._translation(tuple(binding.types), binding.hints), binding
+            instance = self._translation(tuple(binding.types), binding.hints)
+            routine, _, captures, prologue = instance
+            if self.has_numpy_rules and not groups and (groups := binding.overlapping(routine.writes)):
+                return bound(groups)
+            binding.add_captured(captures.arrays)
+            binding.settle(prologue.interface.param_types if prologue else routine.param_types)
+            if self.has_numpy_rules:
+                _require_writable(routine, binding)
+            binding.check_sharing(routine.writes)
+            return instance, binding
 
-        instance, binding = bound({} if self.has_numpy_rules else None)
-        if self.has_numpy_rules and (groups := binding.overlapping(instance.routine.writes)):
-            instance, binding = bound(groups)
-        routine, prologue = instance.routine, instance.prologue
-        binding.add_captured(instance.captures.arrays)
-        binding.settle(prologue.interface.param_types if prologue else routine.param_types)
-        if self.has_numpy_rules:
-            _require_writable(routine, binding)
-        binding.check_sharing(routine.writes)
-        return instance, binding
+        made = bound({} if self.has_numpy_rules else None)
+        if self._kind == "kernel" and not self.has_numpy_rules and _copies_for_the_cpu(*made):
+            # Strides may hide from the proof what it sees in rows, and the order of a sum must not change.
+            in_place = bound({})
+            return in_place if _parallel_axes(*in_place) == _parallel_axes(*made) else made
+        return made
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity:
@@ -267,13 +278,32 @@ class Kernel(Compiled):
 
         if args or kwargs:
             instance, binding = self._bind(self._in_order(args, kwargs))
-            plan = instance.prologue and array_calls.ArrayCall(instance, binding, binding.is_queued)
-            operands = plan.operands(binding) if plan else binding
+            operands = _operands(instance, binding)
             return instance.routine, operands.numbers, operands
         if self._latest and self._latest[0].captures.unchanged():
             return self._latest[0].routine, self._latest[1], None
         types = typical_types(self._subject, self._parameters)
         return self._translation(types, None).routine, None, None
+
+
+def _operands(instance: Instance, binding: Binding) -> Operands:
+    """The operands of a call, less the function's own arrays."""
+    plan = instance.prologue and array_calls.ArrayCall(instance, binding, binding.is_queued)
+    return plan.operands(binding) if plan else binding
+
+
+def _parallel_axes(instance: Instance, binding: Binding) -> object:
+    summary = proofs_of(instance.routine).find(_plain(_operands(instance, binding).numbers))[1]
+    return summary.axes, len(summary.conflicts)
+
+
+def _copies_for_the_cpu(instance: Instance, binding: Binding) -> bool:
+    """Whether the call would go to the CPU tier, with a copy of a large array of another layout."""
+    hosts = [each.array for each in binding.given if not each.strided and isinstance(each.array, np.ndarray)]
+    if deferral.active() or all(each.flags.c_contiguous or each.nbytes < _SMALL_COPY for each in hosts):
+        return False
+    settings = executable_of(instance.routine).placer.place(_operands(instance, binding), current()).settings
+    return next(iter(candidates(settings)))[1] is HOST
 
 
 def _plain(numbers: Sequence[Any]) -> list[Any]:

@@ -54,7 +54,9 @@ class _Legaliser(ir.Rewriter):
             index = statement.start + ir.cast(trip, statement.index.type) * statement.step
             self.mapping[statement.index] = self.value(index)
             statement = ir.For(trip, ir.const(trip.type, 0), count, ir.const(trip.type, 1), statement.body)
-        if isinstance(statement, ir.Access) and (indices := _merged(statement)) != statement.indices:
+        if isinstance(statement, ir.Access) and statement.indices != (
+            indices := ir.joined_axes(statement.indices, statement.buffer.shape)
+        ):
             self.emit(self.copy(statement, indices=self.values(indices)))
         else:
             super().statement(statement)
@@ -93,17 +95,6 @@ class _Legaliser(ir.Rewriter):
         return not target.ieee and (
             name == "sqrt" or (name == "div" and not _exact_reciprocal(operation.args[1]))
         )
-
-
-def _merged(access: ir.Access) -> tuple[ir.Value, ...]:
-    """Turns `a[k // n, k % n]` into `a[0, k]`, which has the same address if the rows are `n` long."""
-    indices = list(access.indices)
-    for axis, extent in enumerate(access.buffer.shape[1:], 1):
-        if ir.is_op(indices[axis], "mod"):
-            flat = indices[axis].args[0]
-            if indices[axis - 1 : axis + 1] == [ir.op(name, flat, extent) for name in ("floordiv", "mod")]:
-                indices[axis - 1 : axis + 1] = ir.ZERO, flat
-    return tuple(indices)
 
 
 def _exact_reciprocal(divisor: ir.Value) -> float | None:

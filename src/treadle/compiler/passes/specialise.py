@@ -13,6 +13,7 @@ from treadle.compiler.analysis.loops import TopLoop
 from treadle.compiler.analysis.proof import ParallelSchedule, ProofResult, Prover
 from treadle.compiler.passes.counting import trip_count
 from treadle.compiler.passes.hoisting import always_fits, hoistable
+from treadle.compiler.passes.interchange import interchanged
 from treadle.compiler.passes.reductions import with_reductions
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.passes.trees import Indices, Variants, in_tree_order
@@ -171,6 +172,8 @@ class _Specialiser(ir.Cloner):
         self.order_by_line(body)
         extents = tuple(_as_extent(count) for count in counts)
         loop = ir.Parallel(tuple(counters), extents, body, span=top.loop.span)
+        if not top.is_array_statement and all(fold.any_order for fold in top.folds):
+            loop = interchanged(loop)
         self.out += with_reductions(loop, top.folds, self._private)
         self._private, self._outer, self._scatters = {}, {}, {}
 

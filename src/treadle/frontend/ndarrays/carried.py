@@ -95,7 +95,7 @@ def _flat_index(b: Builder, view: ArrayView) -> ir.Value:
     if isinstance(buffer, storage.Reference) and buffer.is_variable and len(buffer.shape) > 1:
         # Only the buffer that it names has extents, so the next pass gives that variable strides too.
         b.inferred.varying.add((buffer.key, "strided", 0))
-    return nests.flat_position(view.indices, buffer.shape)
+    return nests.flat_position(ir.joined_axes(view.indices, buffer.shape), buffer.shape)
 
 
 def is_affine(index: ir.Value) -> bool:

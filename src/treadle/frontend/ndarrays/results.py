@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from treadle import ir
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import materialise
 from treadle.frontend.ndarrays import carried, fusion, nests, storage
@@ -50,9 +51,10 @@ def _exported(b: Builder, view: ArrayView) -> ArrayView:
             "this function cannot return an array", "Write to an array in place, and return nothing."
         )
     is_own = isinstance(buffer, storage.Reference) and not buffer.is_variable and buffer.space == "storage"
-    if not carried.is_part(view) and all(map(carried.is_affine, view.indices)):
+    joined = replace(view, indices=ir.joined_axes(view.indices, buffer.shape))
+    if not carried.is_part(view) and all(map(carried.is_affine, joined.indices)):
         if is_own or buffer in b.arrays.arguments:
-            return view
+            return joined
         if isinstance(buffer, fusion.Computed) and _is_all_of_it(b, view):
             return _exported(b, fusion.stored(b, view))
     made = storage.allocate(b, view.shape, view.element, view.order, may_be_local=False)

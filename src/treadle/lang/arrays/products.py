@@ -20,21 +20,24 @@ from treadle.lang.arrays.support import (
 )
 from treadle.lang.intrinsics import fma, parallel
 
-SMALL_RESULT = 1 << 17
+_SMALL_RESULT = 1 << 17
 """A result with fewer elements leaves a GPU's cores idle, unless the sum over k is split up too."""
-SHORT_SUM, LONG_SUM = 192, 16384
+_SHORT_SUM, _LONG_SUM = 192, 16384
 RUN, LANES = 32, 16
-"""One pass adds `RUN` numbers that lie evenly apart. Of a narrow result it leaves a multiple of `LANES`."""
-_ROWS, _PANEL = 6, 32
+"""One pass adds `RUN` numbers that lie evenly apart. Of a narrow result it leaves a multiple of `LANES`.
+
+Short runs keep a GPU busy and a sum's rounding error small. Tensors are summed in the same way.
+"""
+_ROWS, PANEL = 6, 32
 _EACH_ROW = tuple(range(_ROWS))
-_BAND, _WIDE = 16, 4 * _PANEL
-_EACH_PANEL = tuple(range(0, _WIDE, _PANEL))
+_BAND, _WIDE = 16, 4 * PANEL
+_EACH_PANEL = tuple(range(0, _WIDE, PANEL))
 _NARROW, _FEW = 6, 16
 
 
 def most_pieces(size: Any, k: Any) -> Any:
-    wanted = min(k // SHORT_SUM, 4 * SMALL_RESULT // max(size, 1)) if size < SMALL_RESULT else 1
-    return max(wanted, 2 * (k // LONG_SUM), 1)
+    wanted = min(k // _SHORT_SUM, 4 * _SMALL_RESULT // max(size, 1)) if size < _SMALL_RESULT else 1
+    return max(wanted, 2 * (k // _LONG_SUM), 1)
 
 
 def count_pieces(size: Any, k: Any) -> Any:
@@ -82,7 +85,7 @@ def _by_vector(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
     if fastest_axis(a) == 2:
         _by_rows(a, b, pieces, length, totals)
         return
-    for piece, z, band, lane in parallel(most, batch, (m + _WIDE - 1) // _WIDE, _PANEL):
+    for piece, z, band, lane in parallel(most, batch, (m + _WIDE - 1) // _WIDE, PANEL):
         first, start = band * _WIDE + lane, piece * length
         if piece < pieces and band * _WIDE + _WIDE <= m:
             sums = (a.dtype.type(0),) * len(_EACH_PANEL)
@@ -94,34 +97,50 @@ def _by_vector(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
             for at, gap in enumerate(_EACH_PANEL):
                 totals[piece, z, first + gap, 0] = sums[at]
         elif piece < pieces:
-            for panel in range((m - band * _WIDE + _PANEL - 1) // _PANEL):
-                i = first + panel * _PANEL
+            for panel in range((m - band * _WIDE + PANEL - 1) // PANEL):
+                i = first + panel * PANEL
                 if i < m:
                     totals[piece, z, i, 0] = _chain(a, b, z, i, 0, start, start + length)
 
 
-def _by_panel(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
-    """Each iteration has a few rows of one column, and a panel of `b`'s columns stays in the cache."""
+def pack(read: Any, packed: Any, n: Any) -> None:
+    """Lays `n` columns out in panels, as `by_panel` reads them. `read` takes a matrix, a row and a column."""
+    for z, k, panel, lane in parallel(len(packed), packed.shape[2], packed.shape[1], PANEL):
+        packed[z, panel, k, lane] = read(z, k, min(panel * PANEL + lane, n - 1))
+
+
+def by_panel(read: Any, packed: Any, pieces: Any, length: Any, totals: Any) -> None:
+    """Each iteration has a few rows of one column, and a panel of the right side stays in the cache.
+
+    `read` gives the left side. If only one matrix is packed, it serves the whole batch.
+    """
     most, batch, m, n = totals.shape
-    if n < _NARROW:
-        _by_rows(a, b, pieces, length, totals)
-        return
-    panels = 0 if n < _NARROW else (n + _PANEL - 1) // _PANEL
-    packed = blank((batch, panels, a.shape[2], _PANEL), a.dtype)
-    for z, k, panel, lane in parallel(batch, a.shape[2], panels, _PANEL):
-        packed[z, panel, k, lane] = b[z, k, min(panel * _PANEL + lane, n - 1)]
-    for task, panel, band, lane in parallel(most * batch, panels, (m + _ROWS - 1) // _ROWS, _PANEL):
-        piece, z, top, j = task // batch, task % batch, band * _ROWS, panel * _PANEL + lane
+    bands = (m + _ROWS - 1) // _ROWS
+    for task, panel, band, lane in parallel(most * batch, packed.shape[1], bands, PANEL):
+        piece, z = (0, task) if is_surely_below(most, 2) else (task // batch, task % batch)
+        top, j, matrix = band * _ROWS, panel * PANEL + lane, min(z, len(packed) - 1)
         if piece < pieces:
-            sums = (a.dtype.type(0),) * _ROWS
+            sums = (packed.dtype.type(0),) * _ROWS
             for k in range(piece * length, piece * length + length):
                 updated: Any = ()
                 for r in _EACH_ROW:
-                    updated += (fused(a[z, min(top + r, m - 1), k], packed[z, panel, k, lane], sums[r]),)
+                    updated += (
+                        fused(read(z, min(top + r, m - 1), k), packed[matrix, panel, k, lane], sums[r]),
+                    )
                 sums = updated
             for r in _EACH_ROW:
                 if top + r < m and j < n:
                     totals[piece, z, top + r, j] = sums[r]
+
+
+def _by_matrix(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
+    batch, k, n = b.shape
+    if n < _NARROW:
+        _by_rows(a, b, pieces, length, totals)
+    else:
+        packed = blank((batch, 0 if n < _NARROW else (n + PANEL - 1) // PANEL, k, PANEL), a.dtype)
+        pack(lambda z, row, column: b[z, row, column], packed, n)
+        by_panel(lambda z, row, column: a[z, row, column], packed, pieces, length, totals)
 
 
 def _in_pieces(a: Any, b: Any, multiply: Any) -> Any:
@@ -150,9 +169,9 @@ def _in_pieces(a: Any, b: Any, multiply: Any) -> Any:
 def _multiplied(a: Any, b: Any, has_vector: bool) -> Any:
     """Multiplies two stacks of matrices."""
     is_narrow = has_vector or is_surely_below(a.shape[1] * b.shape[2], _FEW * _FEW)
-    if is_in_loop() and is_narrow and is_surely_below(a.shape[2], 2 * SHORT_SUM):
+    if is_in_loop() and is_narrow and is_surely_below(a.shape[2], 2 * _SHORT_SUM):
         return tabulate((*a.shape[:2], b.shape[2]), _element, a, b)
-    return _in_pieces(a, b, _by_vector if has_vector else _by_panel)
+    return _in_pieces(a, b, _by_vector if has_vector else _by_matrix)
 
 
 def matmul(x1: Any, x2: Any) -> Any:

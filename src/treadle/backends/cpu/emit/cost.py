@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from treadle import ir
 from treadle.backends.cpu.emit.module import LlvmModule
@@ -44,6 +44,7 @@ class Cost:
         self._scattered = scattered or {}
         self._divergent = divergent
         self._by_nest: dict[_Nest, float] = defaultdict(float)
+        self._inside = {value for each in ir.walk(body) for value in ir.outputs(each)}
         self._add(body, ())
 
     def _add(self, block: ir.Block, nest: _Nest) -> None:
@@ -73,13 +74,15 @@ class Cost:
         """Gives the cost with typical trip counts, by which the vector and the scalar form are compared."""
         return sum(cost * math.prod(map(_typical_trips, nest)) for nest, cost in self._by_nest.items())
 
-    def expected(self) -> ir.Value:
-        """Gives the cost as an f32 in terms of the parameters, which decides if threads share the loop."""
+    def expected(self, counters: Iterable[ir.Value]) -> ir.Value:
+        """Gives the cost as an f32, from what is known before the loop. It decides if threads share that."""
+        unknown = self._inside.union(counters)
         total: ir.Value = ir.const(ir.F32, self._operation)
         for nest, cost in self._by_nest.items():
             product: ir.Value = ir.const(ir.F32, cost)
             for loop in nest:
-                product *= _trips(loop) or _UNKNOWN_TRIPS
+                trips = _trips(loop)
+                product *= trips if trips and unknown.isdisjoint(ir.leaves([trips])) else _UNKNOWN_TRIPS
             total += product
         return total
 
@@ -99,9 +102,11 @@ def vectorises_along(loop: ir.For | ir.Loop, access: ir.Statement) -> bool:
 
 
 def _trips(loop: ir.For | ir.Loop) -> ir.Value | None:
-    if isinstance(loop, ir.For) and loop.start.static and loop.stop.static:
-        return ir.cast(ir.op("max", loop.start, loop.stop) - loop.start, ir.F32)
-    return None
+    if not isinstance(loop, ir.For):
+        return None
+    if ir.is_op(loop.stop, "add") and loop.stop.args[0] is loop.start:
+        return ir.cast(ir.op("max", loop.stop.args[1], 0), ir.F32)
+    return ir.cast(ir.op("max", loop.start, loop.stop) - loop.start, ir.F32)
 
 
 def _typical_trips(loop: ir.For | ir.Loop) -> float:

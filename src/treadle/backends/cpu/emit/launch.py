@@ -18,7 +18,7 @@ from treadle.backends.llvm.instructions import Term, constant
 
 _CHUNK_COST = 8192.0
 """The least work that is worth handing to another thread: a few microseconds."""
-_FEWEST_CHUNKS = 4.0
+_FEWEST_CHUNKS = 16.0
 """With less work, moving the data to another core's cache costs more than that core saves."""
 _CHUNKS_PER_THREAD = 32
 _SCATTER_CHUNKS_PER_THREAD = 4
@@ -41,7 +41,7 @@ def launch(code: Emitter, polls: Polls, loop: ir.Parallel, call: int) -> None:
     total = constant(ir.I32, 1)
     for extent in code.values(loop.extents):
         total = code.op("mul", total, extent)
-    (each,) = code.evaluate([task.cost.expected() * (1 / _CHUNK_COST)], {})
+    (each,) = code.evaluate([task.cost.expected(loop.counters) * (1 / _CHUNK_COST)], {})
     per_thread = _SCATTER_CHUNKS_PER_THREAD if task.scatters else _CHUNKS_PER_THREAD
     arguments = f"ptr %frame, ptr {task.define()}, {total}, {each}, i32 {task.code.lanes}, i32 {per_thread}"
     module.launcher = module.launcher or _launcher(module)
