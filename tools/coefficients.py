@@ -86,6 +86,45 @@ def square_tail(function: Function, terms: int, low: float, high: float) -> Fit:
     return Fit(terms, low, high, lambda x: (function(x) - x) / x**2, lambda x: abs(x**2 / function(x)))
 
 
+def stirling_tail(t: mpf) -> mpf:
+    """log2(gamma(x)) less Stirling's approximation, over t, for x = 1 / t."""
+    x = 1 / t
+    return (
+        (mpmath.loggamma(x) - (x - 0.5) * mpmath.log(x) + x - mpmath.log(2 * mpmath.pi) / 2)
+        * x
+        / mpmath.log(2)
+    )
+
+
+def special_polynomials(double: bool) -> dict[str, Fit]:
+    centre, end = (4, 27.5) if double else (2, 10.2)
+
+    def erfc_tail(t: mpf) -> mpf:
+        x = centre * (1 + t) / (1 - t)
+        return (1 + 2 * x) * mpmath.exp(x * x) * mpmath.erfc(x) - 1
+
+    def log_gamma_over(zero: int, terms: int, low: float, high: float) -> Fit:
+        return Fit(
+            terms,
+            low,
+            high,
+            lambda u: mpmath.loggamma(zero + u) / u,
+            lambda u: abs(u / mpmath.loggamma(zero + u)),
+        )
+
+    return {
+        # (1 + 2 * x) * exp(x**2) * erfc(x) = 1 + P((x - centre) / (x + centre))
+        "erfc": Fit(23 if double else 11, -1, (end - centre) / (end + centre), erfc_tail, lambda t: 1),
+        "stirling": Fit(27 if double else 7, 0, 1, stirling_tail, lambda t: t),
+        # 1 / gamma(1 + x) = 1 + x * P(x)
+        "gamma": Fit(15 if double else 8, 0, 1, lambda x: (mpmath.rgamma(1 + x) - 1) / x, lambda x: x),
+        "sin_pi": odd_tail(lambda x: mpmath.sinpi(x) / mpmath.pi, 8 if double else 4, 0.5),
+        # lgamma(1 + u) and lgamma(2 + u) are u * P(u).
+        "lgamma_one": log_gamma_over(1, 31 if double else 14, -0.5, 0.5),
+        "lgamma_two": log_gamma_over(2, 21 if double else 11, -0.5, 1),
+    }
+
+
 def polynomials(double: bool) -> dict[str, Fit]:
     # Each reach is a little more than the reduced range, since the reductions round.
     half_ln2 = 0.3467
@@ -129,6 +168,7 @@ def polynomials(double: bool) -> dict[str, Fit]:
         ),
         # 2**r = 1 + r * P(r), which erf needs only to a few ulp
         "exp2": Fit(11 if double else 5, -0.5, 0.5, lambda r: (2**r - 1) / r, lambda r: abs(r) / 2**r),
+        **special_polynomials(double),
     }
 
 
@@ -142,10 +182,21 @@ def splits(double: bool, precision: int) -> dict[str, list[mpf]]:
         "log10_2": split(mpmath.log10(2), beside_exponent, precision),
         "ln2_halves": split(mpmath.log(2), half, precision),
         "pow_factor": split(2 / (3 * mpmath.log(2)), half, precision),
+        "log2_e_halves": split(1 / mpmath.log(2), half, precision),
+        "log2_root_two_pi": split(mpmath.log(2 * mpmath.pi, 2) / 2, half, precision),
+        "half_pi_halves": split(mpmath.pi / 2, half, precision),
         "half_pi": split(mpmath.pi / 2, precision, precision),
         "half_pi_pieces": split(mpmath.pi / 2, *[beside_quadrant] * 4, precision),
         "half_pi_finer": split(mpmath.pi / 2, *[beside_quadrant] * (4 if double else 5), precision),
     }
+
+
+def two_over_pi_words(double: bool) -> list[int]:
+    """The bits of 2 / pi as far as the greatest float needs them, after one word for its whole part."""
+    width, count = (64, 20) if double else (32, 8)
+    with mpmath.workprec(width * count + 64):
+        bits = int(mpmath.ldexp(2 / mpmath.pi, width * (count - 1)))
+    return [bits >> width * place & (1 << width) - 1 for place in reversed(range(count))]
 
 
 def main() -> None:
@@ -160,6 +211,7 @@ def main() -> None:
                 f"{name} {key}: {fit.terms} terms, error {float(error * 2**precision):.2g} * 2**-{precision}"
             )
         tables[name] = {"polynomials": fitted, "splits": splits(double, precision)}
+        tables[name]["two_over_pi_words"] = two_over_pi_words(double)
     OUTPUT.write_text(json.dumps(tables, indent=1, default=float) + "\n")
 
 

@@ -7,6 +7,7 @@ from fractions import Fraction
 import mpmath
 import numpy as np
 import pytest
+from scipy import special
 
 import treadle as td
 from treadle import Array, f32, f64
@@ -18,6 +19,8 @@ pytestmark = [
 
 UNARY = ["exp", "expm1", "log", "log1p", "log2", "log10", "erf"]
 UNARY += ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"]
+UNARY += ["asinh", "acosh", "atanh", "erfc", "gamma", "lgamma"]
+IN_SCIPY = {"erf": special.erf, "erfc": special.erfc, "gamma": special.gamma, "lgamma": special.gammaln}
 BINARY = ["atan2", "hypot", "pow"]
 PERIODIC = ["sin", "cos", "tan"]
 OPERATIONS = {
@@ -113,12 +116,18 @@ def sample(name, dtype):
     small = within(-1, 1) * 2 ** within(-info.nmant - 4, 0)
     parts = [*special_values(dtype, 1), any_bits(rng, dtype, count), within(-1, 1), within(-7, 7), small]
     parts += [1 + small, within(-99, 99) * info.tiny, within(-1.2 * edge, edge), within(edge - 1, edge + 1)]
+    x = np.concatenate([*parts, within(-190, 190), within(0, 30)])
+    if name in ("gamma", "lgamma"):
+        # SciPy's releases differ at the poles, and near its zeros lgamma has only a small absolute error.
+        is_pole, is_near_zero = (x < 0) & (x == np.floor(x)), (name == "lgamma") & (x < -0.1) & (x > -20)
+        return [x[~(is_pole | is_near_zero)]]
     if name not in PERIODIC:
-        return [np.concatenate(parts)]
+        return [x]
     multiples = (np.arange(63662) * (np.pi / 2)).astype(dtype)
     closest = multiples[np.argsort(abs(np.sin(2 * multiples.astype(f64))))[:count]]
-    x = np.concatenate([*parts, within(-1e5, 1e5), closest])
-    return [x[(abs(x) <= 1e5) | ~np.isfinite(x)]]
+    # Of all the floats of each type, this one lies closest to a multiple of pi/2.
+    hardest = np.array([16367173 * 2.0**72 if dtype is f32 else 6381956970095103 * 2.0**797], dtype)
+    return [np.concatenate([x, within(-2e5, 2e5), within(-9e9, 9e9), closest, hardest, -hardest])]
 
 
 @functools.cache
@@ -126,13 +135,14 @@ def truth(name, dtype):
     """Arguments, the true results as doubles, and how many ulp each true result lies above its double."""
     arguments = sample(name, dtype)
     wide = [a.astype(f64) for a in arguments]
-    values = np.vectorize(math.erf)(*wide) if name == "erf" else getattr(np, name)(*wide)
+    values = (IN_SCIPY.get(name) or getattr(np, name))(*wide)
     excess = np.zeros_like(values)
     if dtype is f64:
-        function = {"pow": mpmath.power, "log2": lambda x: mpmath.log(x, 2)}.get(name) or getattr(
-            mpmath, name
-        )
+        others = {"log2": lambda x: mpmath.log(x, 2), "lgamma": lambda x: mpmath.loggamma(x).real}
+        function = {"pow": mpmath.power, **others}.get(name) or getattr(mpmath, name)
         ordinary = np.all([np.isfinite(a) & (a != 0) for a in (*wide, values)], axis=0)
+        # SciPy gives up near the ends of the range of floats.
+        ordinary |= (name in IN_SCIPY) & (abs(wide[0]) < 200) & (abs(wide[0]) > 0)
         with mpmath.workprec(100):
             for i in np.flatnonzero(ordinary):
                 exact = function(*(mpmath.mpf(float(a[i])) for a in wide))
@@ -158,11 +168,19 @@ def test_within_four_ulp_and_the_same_bits_on_every_tier(tier, name, dtype):
     assert_all(same_bits(actual, on_cpu) | exempt, arguments, actual, on_cpu)
 
 
-def test_sine_and_cosine_of_huge_arguments_stay_on_the_circle(tier, dtype):
-    x = np.geomspace(1e5, float(np.finfo(dtype).max) / 2, 2000).astype(dtype)
-    sine, cosine = run("sin", x), run("cos", x)
-    assert max(abs(sine).max(), abs(cosine).max()) <= 1
-    np.testing.assert_allclose(sine**2 + cosine**2, 1, rtol=1e-4)
+def test_gamma_at_its_poles_and_lgamma_near_its_zeros(tier, dtype):
+    poles = np.array([-1, -2, -1e30, -np.inf], dtype)
+    assert np.isnan(run("gamma", poles)).all() and (run("lgamma", poles) == np.inf).all()
+    x = (np.arange(-2000, -10) / 100 + 0.003).astype(dtype)
+    expected = [float(mpmath.loggamma(float(each)).real) for each in x]
+    np.testing.assert_allclose(run("lgamma", x), expected, 4 * np.finfo(dtype).eps, 16 * np.finfo(dtype).eps)
+
+
+def test_scipys_names_take_arrays(cpu, dtype):
+    x = np.linspace(0.1, 9, 50, dtype=dtype)
+    for name, function in IN_SCIPY.items():
+        made = td.jit(lambda x, function: function(x))(x, function)
+        np.testing.assert_array_equal(made, run(name, x), strict=True)
 
 
 def test_logarithms_of_powers_are_exact(tier, dtype):

@@ -69,6 +69,7 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
         keywords = {**function.keywords, **keywords}
         return call(b, function.function, (*function.arguments, *arguments), keywords)
     name, module = getattr(function, "__name__", None), str(getattr(function, "__module__", ""))
+    numpy_calls.adopt_from_scipy(function)
     if numpy_calls.is_for_arrays(b, function, arguments, keywords):
         from treadle.frontend.ndarrays import table
 

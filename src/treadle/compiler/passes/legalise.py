@@ -7,6 +7,7 @@ import math
 
 from treadle import frontend, ir
 from treadle.compiler.passes.counting import trip_count
+from treadle.compiler.passes.rarities import under_branches
 from treadle.ir.primitives import MATHS
 from treadle.target import Target
 
@@ -15,7 +16,9 @@ _LARGEST_COEFFICIENT = 1024
 
 
 def legalise(function: ir.Function, target: Target) -> ir.Function:
-    return _Legaliser(target).function(function)
+    legaliser = _Legaliser(target)
+    made = legaliser.function(function)
+    return under_branches(made, legaliser.rare) if legaliser.rare else made
 
 
 @functools.cache
@@ -45,6 +48,8 @@ class _Legaliser(ir.Rewriter):
     def __init__(self, target: Target, mapping: dict[ir.Value, ir.Value] | None = None) -> None:
         super().__init__(mapping)
         self._target = target
+        self.rare: dict[ir.Value, None] = {}
+        """The choices whose first side is long, and serves only huge angles."""
 
     def statement(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.For) and ir.number_of(statement.step) != 1:
@@ -68,8 +73,13 @@ class _Legaliser(ir.Rewriter):
             return made
         if self._needs_library(made):
             params, result = library(made.name, made.type, len(args))
+            is_circular = made.name in ("sin", "cos", "tan")
+            result = result.args[2] if made.fast and is_circular else result
             (result,) = _Hastener().values([result]) if made.fast else (result,)
-            return _Legaliser(self._target, dict(zip(params, args, strict=True))).value(result)
+            result = _Legaliser(self._target, dict(zip(params, args, strict=True))).value(result)
+            if is_circular and not made.fast and ir.is_op(result, "select"):
+                self.rare[result] = None
+            return result
         if made.name in ("floordiv", "mod"):
             return _floor_division(made.name, *args)
         if made.name in ("shl", "shr"):

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import inspect
+import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from treadle.frontend.builder import Builder
 from treadle.frontend.originals import np
-from treadle.frontend.registry import INTRINSICS
+from treadle.frontend.registry import INTRINSICS, intrinsic
 from treadle.frontend.scalars import arithmetic
 from treadle.frontend.values import ArrayView, Data, identical, is_encoded, is_of, shown
 from treadle.lang.types import FixedType, ShapedType, StructType
+
+IN_SCIPY = {"erf": math.erf, "erfc": math.erfc, "gamma": math.gamma, "gammaln": math.lgamma}
+"""The functions of `scipy.special` that are those of `math`."""
 
 
 def _unary(x, /, out=None, *, where=True, casting="same_kind", order="K", dtype=None, subok=True): ...  # type: ignore[no-untyped-def]
@@ -31,6 +36,14 @@ def is_numpy(function: Any) -> bool:
         "numpy"
     )
     return is_function or isinstance(function, np.ufunc) or function is np.ndarray.clip
+
+
+def adopt_from_scipy(function: Any) -> None:
+    """Registers one of SciPy's ufuncs when it is first called, since SciPy is not imported for it."""
+    name = getattr(function, "__name__", "") if isinstance(function, np.ufunc) else ""
+    is_scipys = name in IN_SCIPY and getattr(sys.modules.get("scipy.special"), name, None) is function
+    if is_scipys and id(function) not in INTRINSICS:
+        intrinsic(function)(INTRINSICS[id(IN_SCIPY[name])].handler)
 
 
 def is_for_arrays(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from treadle.frontend.scalars import arithmetic, casts, weak
 from treadle.frontend.scalars.arithmetic import binary, componentwise, operand, primitive
 from treadle.frontend.values import Data, Leaves, constant, is_float, is_literal, is_number, number, shown
 from treadle.ir.primitives import MATHS
-from treadle.lang import intrinsics
+from treadle.lang import intrinsics, maths
 from treadle.lang.maths import derived
 from treadle.lang.maths.power import cube_root
 from treadle.lang.types import ShapedType, scalar_type
@@ -242,6 +242,18 @@ def _derived(function: Any, definition: Any, b: Builder, /, *values: Any) -> Any
 
 for _function, _definition in derived.DEFINITIONS.items():
     intrinsic(_function)(partial(_derived, _function, _definition))
+
+
+def _special(name: str, b: Builder, value: Any, /) -> Any:
+    def compute(x: ir.Value) -> ir.Value:
+        return arithmetic.from_library(b, maths.function(name, x.type.dtype), x)
+
+    folded = _folded(getattr(math, name), value)
+    return componentwise(b, compute, [value], floats=True) if folded is None else folded
+
+
+for _name in ("erfc", "gamma", "lgamma"):
+    intrinsic(getattr(math, _name))(partial(_special, _name))
 
 
 def _logical(b: Builder, name: str, *values: Any) -> Any:

@@ -17,6 +17,7 @@ _MODULES = {
     **dict.fromkeys(["exp", "expm1", "sinh", "cosh", "tanh", "erf"], "exponential"),
     **dict.fromkeys(["log", "log1p", "log2", "log10"], "logarithm"),
     **dict.fromkeys(["sin", "cos", "tan", "asin", "acos", "atan", "atan2"], "trigonometry"),
+    **dict.fromkeys(["erfc", "gamma", "lgamma"], "special"),
     **dict.fromkeys(["pow", "hypot"], "power"),
     **dict.fromkeys(["div", "sqrt", "fma", "rint"], "soft"),
     **dict.fromkeys(["mod", "floordiv", "fmod"], "remainder"),

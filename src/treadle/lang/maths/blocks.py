@@ -28,6 +28,11 @@ def clamp(x: Real, low: Real, high: Real) -> Real:
     return at_most(low if x < low else x, high)
 
 
+def head_of(fmt: Format, x: Real) -> Real:
+    """Its leading half, whose product with another such is exact."""
+    return bitcast(bitcast(x, fmt.signed) & fmt.half_mask, fmt.real)
+
+
 def nearest(fmt: Format, x: Real) -> tuple[Real, Signed]:
     """The integer nearest to x, as a float and as an integer, for |x| < 2**(fraction_bits - 1)."""
     shifted = x + fmt.rounder

@@ -41,7 +41,7 @@ def logaddexp2(x: Any, y: Any) -> Any:
 def arcsinh(x: Any) -> Any:
     size = np.fabs(x)
     is_huge, square = size > _HUGE, size * size
-    grown = size if is_huge else size + square / (1 + np.sqrt(1 + square))
+    grown = size - 1 if is_huge else size + square / (1 + np.sqrt(1 + square))
     return np.copysign(np.log1p(grown) + math.log(2) * size.dtype.type(is_huge), x)
 
 

@@ -76,6 +76,10 @@ class Format:
         self.expm1_saturation = real(-(self.fraction_bits + 4) * math.log(2))
         self.cosh_overflow = real((self.bias + 2.25) * math.log(2))
         self.erf_saturation = real(6 if self.is_double else 4)
+        self.erfc_centre, self.erfc_saturation = map(real, (4, 27.5) if self.is_double else (2, 10.2))
+        self.gamma_saturation = real(200 if self.is_double else 48)
+        # Below this, the short pieces of pi/2 have exact products with their count.
+        self.far_angle = real(6.7e9 if self.is_double else 1.029e5)
         self.exp2_saturation = real(self.bias + self.fraction_bits + 8)
         self.pow_saturation = real(2.0 ** (self.fraction_bits + 13))
 
@@ -89,6 +93,7 @@ class Format:
         self.half_pi_leading, self.half_pi_middle, self.half_pi_last = finer[:2], finer[2:-1], finer[-1]
         self.log2_e = self.real(math.log2(math.e))
         self.log10_e = self.real(math.log10(math.e))
+        self.two_over_pi_words = tuple(map(self.word, tables["two_over_pi_words"]))
         self.two_over_pi = self.real(2 / math.pi)
 
 

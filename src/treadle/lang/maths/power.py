@@ -11,22 +11,18 @@ from typing import Any
 import numpy as np
 
 from treadle.lang.intrinsics import bitcast
-from treadle.lang.maths.blocks import clamp, horner, is_regular, magnitude_bits, nearest, scale
+from treadle.lang.maths.blocks import clamp, head_of, horner, is_regular, magnitude_bits, nearest, scale
 from treadle.lang.maths.formats import Format, Real
 from treadle.lang.maths.logarithm import reduce
 
 
-def _head(fmt: Format, x: Real) -> Real:
-    return bitcast(bitcast(x, fmt.signed) & fmt.half_mask, fmt.real)
-
-
-def _wide_log2(fmt: Format, x: Real) -> tuple[Real, Real]:
+def wide_log2(fmt: Format, x: Real) -> tuple[Real, Real]:
     """log2(x) as a head and a tail, from log(1 + f) = 2 * atanh(s) with s = f / (2 + f)."""
     k, f = reduce(fmt, x)
     reciprocal = 1.0 / (2.0 + f)
     s = f * reciprocal
     s_head = bitcast((bitcast(s, fmt.signed) + fmt.third_rounding) & fmt.third_mask, fmt.real)
-    f_head = _head(fmt, f)
+    f_head = head_of(fmt, f)
     s_tail = (((f - 2.0 * s_head) - s_head * f_head) - s_head * (f - f_head)) * reciprocal
 
     # 3 * atanh(s) = 3 * s + s**3 + ..., and both of those terms are exact for the head of s.
@@ -36,20 +32,20 @@ def _wide_log2(fmt: Format, x: Real) -> tuple[Real, Real]:
     cubic = head_square * s_head
     rest = s_tail * (3.0 + (square + s * s_head + head_square))
     rest = rest + square * square * s * horner(fmt.pow, square)
-    series_head = _head(fmt, linear + cubic + rest)
+    series_head = head_of(fmt, linear + cubic + rest)
     series_tail = ((linear - series_head) + cubic) + rest
 
     exact = series_head * fmt.pow_factor.high
     inexact = series_head * fmt.pow_factor.low + series_tail * fmt.pow_factor.whole
-    head = _head(fmt, k + exact + inexact)
+    head = head_of(fmt, k + exact + inexact)
     return head, ((k - head) + exact) + inexact
 
 
-def _wide_exp2(fmt: Format, head: Real, tail: Real) -> Real:
+def wide_exp2(fmt: Format, head: Real, tail: Real) -> Real:
     """2**(head + tail), with an error before the last rounding of less than half an ulp."""
     whole, k = nearest(fmt, head + tail)
     fraction = head - whole
-    fraction_head = _head(fmt, fraction + tail)
+    fraction_head = head_of(fmt, fraction + tail)
     fraction_tail = (fraction - fraction_head) + tail
     r_head = fraction_head * fmt.ln2_halves.high
     r_tail = fraction_head * fmt.ln2_halves.low + fraction_tail * fmt.ln2_halves.whole
@@ -61,14 +57,14 @@ def _wide_exp2(fmt: Format, head: Real, tail: Real) -> Real:
 
 def _positive_pow(fmt: Format, x: Real, y: Real) -> Real:
     """x**y for a finite x above zero."""
-    log_head, log_tail = _wide_log2(fmt, x)
+    log_head, log_tail = wide_log2(fmt, x)
     y = clamp(y, -fmt.pow_saturation, fmt.pow_saturation)
-    y_head = _head(fmt, y)
+    y_head = head_of(fmt, y)
     head = y_head * log_head
     tail = (y - y_head) * log_head + y * log_tail
     saturated = abs(head) > fmt.exp2_saturation
     head = np.copysign(fmt.exp2_saturation, head) if saturated else head
-    return _wide_exp2(fmt, head, fmt.zero if saturated else tail)
+    return wide_exp2(fmt, head, fmt.zero if saturated else tail)
 
 
 def pow(fmt: Format, x: Real, y: Real) -> Real:

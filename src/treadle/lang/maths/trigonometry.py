@@ -1,16 +1,18 @@
 """Circular functions and their inverses.
 
-The reduction by multiples of pi/2 is accurate up to 1e5 for `f32` and 6e9 for `f64`. Beyond that, its error
-is about the spacing of floats at the argument.
+An angle is reduced by multiples of pi/2 in floats up to 1e5 for `f32` and 6e9 for `f64`, and beyond that in
+integers, by Payne and Hanek's method. The compiler puts the second way under a branch.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from treadle.lang.intrinsics import bitcast
-from treadle.lang.maths.blocks import horner, nearest, odd_series
-from treadle.lang.maths.formats import Format, Real, Signed
+from treadle.lang.maths.blocks import head_of, horner, magnitude_bits, nearest, odd_series
+from treadle.lang.maths.formats import Format, Real, Signed, Word
 
 
 def _reduce(fmt: Format, x: Real) -> tuple[Signed, Real]:
@@ -37,8 +39,48 @@ def _reduce_closely(fmt: Format, x: Real) -> tuple[Signed, Real]:
     return k, r - excess
 
 
+def _high_product(fmt: Format, a: Word, b: Word) -> Word:
+    """The upper word of a product."""
+    half = fmt.width // 2
+    mask = (1 << half) - 1
+    middle = (a >> half) * (b & mask) + ((a & mask) * (b & mask) >> half)
+    crossed = (a & mask) * (b >> half) + (middle & mask)
+    return (a >> half) * (b >> half) + (middle >> half) + (crossed >> half)
+
+
+def _word_of_two_over_pi(fmt: Format, start: Signed, ahead: int) -> Word:
+    """The word that begins `ahead` words after a bit."""
+    index, shift = start >> (6 if fmt.is_double else 5), fmt.word(start & fmt.width - 1)
+    first, second = fmt.word(0), fmt.word(0)
+    for at, word in enumerate(fmt.two_over_pi_words):
+        first, second = word if index == at - ahead else first, word if index == at - ahead - 1 else second
+    return first << shift | second >> 1 >> fmt.width - 1 - shift
+
+
+def _reduce_far(fmt: Format, x: Real) -> tuple[Signed, Real]:
+    """As `_reduce`, for a huge x. Of 2/pi it takes only the bits that leave less than a turn."""
+    bits, half = magnitude_bits(fmt, x), fmt.width // 2
+    significand = fmt.word(bits & fmt.fraction_mask | fmt.hidden_bit)
+    start = (bits >> fmt.fraction_bits) + (fmt.width - 2 - fmt.bias - fmt.fraction_bits)
+    middle = _word_of_two_over_pi(fmt, start, 1)
+    carried = _high_product(fmt, significand, _word_of_two_over_pi(fmt, start, 2))
+    low = significand * middle + carried
+    high = significand * _word_of_two_over_pi(fmt, start, 0) + _high_product(fmt, significand, middle)
+    high += fmt.word(low < carried)
+    # The top two bits count quarter turns. A fraction above a half is measured back from the next one.
+    is_past = high >> fmt.width - 3 & 1
+    k, flip = fmt.signed((high >> fmt.width - 2) + is_past), fmt.word(0) - is_past
+    high, low = (high << 2 | low >> fmt.width - 2) ^ flip, low << 2 ^ flip
+    mask, unit = (1 << half) - 1, 2.0**-half
+    a, b = fmt.real(np.uint32(high >> half)) * unit, fmt.real(np.uint32(high & mask)) * unit**2
+    c, d = fmt.real(np.uint32(low >> half)) * unit**3, fmt.real(np.uint32(low & mask)) * unit**4
+    top, quarter = head_of(fmt, a + b + c + d), fmt.half_pi_halves
+    r = top * quarter.high + (top * quarter.low + (a - top + b + c + d) * quarter.whole)
+    return -k if x < 0.0 else k, (-r if (is_past != 0) != (x < 0.0) else r) + (x - x)
+
+
 def _sine_and_cosine(fmt: Format, r: Real) -> tuple[Real, Real]:
-    # Only a huge argument reduces to more than 1. Its results must still be bounded.
+    # With `math="fast"` a huge argument may reduce to more than 1. Its results must still be bounded.
     r = fmt.one if abs(r) > 1.0 else r
     square = r * r
     return odd_series(fmt.sin, r), 1.0 + square * horner(fmt.cos, square)
@@ -50,21 +92,33 @@ def _sine_in_quadrant(fmt: Format, k: Signed, r: Real) -> Real:
     return bitcast(bitcast(value, fmt.signed) ^ ((k & 2) << (fmt.width - 2)), fmt.real)
 
 
-def sin(fmt: Format, x: Real) -> Real:
-    k, r = _reduce(fmt, x)
+def _sine(fmt: Format, x: Real, reduce: Any) -> Real:
+    k, r = reduce(fmt, x)
     return x if x == 0.0 else _sine_in_quadrant(fmt, k, r)
 
 
-def cos(fmt: Format, x: Real) -> Real:
-    k, r = _reduce(fmt, x)
+def _cosine(fmt: Format, x: Real, reduce: Any) -> Real:
+    k, r = reduce(fmt, x)
     return _sine_in_quadrant(fmt, k + 1, r)
 
 
-def tan(fmt: Format, x: Real) -> Real:
-    k, r = _reduce_closely(fmt, x)
+def _tangent(fmt: Format, x: Real, reduce: Any) -> Real:
+    k, r = reduce(fmt, x)
     sine, cosine = _sine_and_cosine(fmt, r)
     even = (k & 1) == 0
     return x if x == 0.0 else (sine if even else -cosine) / (cosine if even else sine)
+
+
+def sin(fmt: Format, x: Real) -> Real:
+    return _sine(fmt, x, _reduce_far) if abs(x) > fmt.far_angle else _sine(fmt, x, _reduce)
+
+
+def cos(fmt: Format, x: Real) -> Real:
+    return _cosine(fmt, x, _reduce_far) if abs(x) > fmt.far_angle else _cosine(fmt, x, _reduce)
+
+
+def tan(fmt: Format, x: Real) -> Real:
+    return _tangent(fmt, x, _reduce_far) if abs(x) > fmt.far_angle else _tangent(fmt, x, _reduce_closely)
 
 
 def _complement(fmt: Format, angle: Real) -> Real:
