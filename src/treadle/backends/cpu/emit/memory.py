@@ -69,6 +69,7 @@ class Transfer:
         self.code = code
         self.mask = mask
         self.step = None if mask else step
+        self.prefetches = bool(step and step.prefetches)
         self.buffer = access.buffer
         self.storage = access.storage
         self.type = stored(access.storage)
@@ -208,7 +209,7 @@ class Transfer:
         whole = self.index.stride == 1 and self.offset.number is not None
         field = int(self.offset.number or 0) // self.type.size if whole else 0
         start = self._run_address(first, constant(ir.I32, 0) if whole else self.offset)
-        if self.step and self.step.prefetches:
+        if self.prefetches and not self.is_reversed:
             self._prefetch(start)
         elif self.walks_down:
             row = code.value(self.buffer.shape[-1])
