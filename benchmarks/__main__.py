@@ -9,13 +9,14 @@ import json
 import os
 import platform
 import sys
+import textwrap
 import traceback
 from pathlib import Path
 
 import treadle as td
 from benchmarks.contests import Machine, rows_for
 from benchmarks.measure import measure
-from benchmarks.report import HEADING, lines_of, record_of
+from benchmarks.report import HEADING, lines_of, record_of, summary_of
 
 TIERS = ("cuda", "webgpu", "webgl2", "cpu")
 LIBRARIES = ("treadle", "numpy", "scipy", "numba", "torch", "cupy", "jax", "wgpu", "llvmlite")
@@ -78,6 +79,10 @@ def main(argv=None):
         except Exception:
             has_failed = True
             print(f"{name:<11} failed:\n{traceback.format_exc()}", flush=True)
+        if summary := summary_of(
+            [each for each in run["rows"] if each["row"] == name and each["mean_target"]]
+        ):
+            print(textwrap.fill(summary, 100), flush=True)
         if options.json:
             # After every row, so that a run that is cut short leaves what it has.
             options.json.write_text(json.dumps(run | {"versions": versions()}, indent=1) + "\n")

@@ -107,6 +107,8 @@ class Contest:
     max_seconds: float | None = None
     min_bandwidth: float | None = None
     """The target is the first of these three that is given, if any is."""
+    min_mean_ratio: float | None = None
+    """The target for the geometric mean of a row whose lines are a corpus."""
 
 
 Row = Callable[[Machine], Iterator[Contest]]

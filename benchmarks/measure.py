@@ -35,6 +35,8 @@ class Timing:
     """Whether it is a peer that the ratio considers."""
     repetitions: int = 0
     samples: list[float] = field(default_factory=list)
+    first: float | None = None
+    """The seconds of the first step, in which a side compiles."""
     problem: str | None = None
     is_broken: bool = False
     """A side that is only absent, or that a tier declines, is not."""
@@ -80,8 +82,9 @@ def _repetitions(seconds: float, shortest_turn: float) -> int:
 
 def _prepare(side: Side, timing: Timing, contest: Contest, shortest_turn: float) -> float:
     """Checks the side, warms it up and chooses its repetitions. Gives the seconds of one turn."""
-    first = side.step()
-    side.wait(first)
+    start = time.perf_counter()
+    side.wait(first := side.step())
+    timing.first = time.perf_counter() - start
     is_exact = contest.is_exact and timing.name == OURS
     check(contest.sample(side.result(first)), contest.expected, 0 if is_exact else contest.tolerance)
     if side.is_process:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.chart import chart_of
 from benchmarks.measure import OURS
-from benchmarks.report import duration, figure
+from benchmarks.report import duration, figure, summary_of
 
 DOCS = Path(__file__).parent.parent / "docs"
 FIELDS = {"tier", "adapter", "small", "python", "versions", "rows"}
@@ -73,6 +73,20 @@ def table_of(run: dict, limits: dict[str, float]) -> str:
     return "\n".join([*HEADING, *lines, "", f"Limits: {limit}. Python {run['python']}, {versions}."])
 
 
+def corpus_table_of(records: list[dict], versions: dict[str, str]) -> str:
+    lines = ["| Program | Treadle | Best peer | Ratio |", "|---|--:|---|--:|"]
+    for record in sorted(records, key=lambda record: record["ratio"] or 0):
+        peer, ratio = best_peer(record), f"{record['ratio']:.2f}" if record["ratio"] else ""
+        cells = [
+            f"`{record['work']}`",
+            _time(record["sides"][0]),
+            f"{peer['name']}, {_time(peer)}" if peer else "",
+        ]
+        lines.append(f"| {' | '.join(cells)} | {ratio}{', **missed**' * (record['met'] is False)} |")
+    used = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return "\n".join([summary_of(records), "", *lines, "", f"With {used}."])
+
+
 def bars_of(run: dict) -> list[tuple[str, float]]:
     """Every line in which the peer is another library."""
     lines = [(record, best_peer(record)) for record in run["rows"] if record["ratio"]]
@@ -108,17 +122,28 @@ def publish(files: list[Path], docs: Path, given_limits: dict[str, float | None]
     limits = {rate: given_limits[rate] or best for rate, best in best_rates(run).items()}
 
     page, tier = docs / "performance.md", run["tier"]
-    start, end = f"<!-- {tier} table -->", f"<!-- end of {tier} table -->"
-    before, _, rest = page.read_text(encoding="utf-8").partition(start)
+    corpus = [record for record in run["rows"] if record.get("mean_target")]
+    run = run | {"rows": [record for record in run["rows"] if record not in corpus]}
+    text = page.read_text(encoding="utf-8")
+    if corpus:
+        text = _replaced(page, text, f"{tier} corpus", corpus_table_of(corpus, run["versions"]))
+    if run["rows"]:
+        text = _replaced(page, text, tier, table_of(run, limits))
+        title = f"{run['adapter']}: the peer's time over Treadle's"
+        (docs / f"speed-{tier}.svg").write_text(chart_of(title, bars_of(run)), encoding="utf-8")
+    page.write_text(text, encoding="utf-8")
+
+
+def _replaced(page: Path, text: str, name: str, table: str) -> str:
+    start, end = f"<!-- {name} table -->", f"<!-- end of {name} table -->"
+    before, _, rest = text.partition(start)
     old, found, after = rest.partition(end)
     if not found:
         raise ValueError(f"{page} has no place for this tier; add the lines {start} and {end}")
-    names = {record["row"] for record in run["rows"]}
-    if lost := set(re.findall(r"^\| `(.*?)`", old, re.MULTILINE)) - names:
+    had, has = (set(re.findall(r"^\| `(.*?)`", each, re.MULTILINE)) for each in (old, table))
+    if lost := had - has:
         raise ValueError(f"the run lacks {', '.join(sorted(lost))}; run every row, or cut those from {page}")
-    page.write_text(f"{before}{start}\n\n{table_of(run, limits)}\n\n{end}{after}", encoding="utf-8")
-    title = f"{run['adapter']}: the peer's time over Treadle's"
-    (docs / f"speed-{tier}.svg").write_text(chart_of(title, bars_of(run)), encoding="utf-8")
+    return f"{before}{start}\n\n{table}\n\n{end}{after}"
 
 
 def main(argv=None):

@@ -1,5 +1,6 @@
 """Turns timings into records for JSON, and records into lines of text."""
 
+import statistics
 import textwrap
 
 from benchmarks.contests import Contest, Machine
@@ -21,6 +22,7 @@ def record_of(name: str, contest: Contest, timings: list[Timing], machine: Machi
         "ratio": ratio,
         "target": target,
         "met": is_met,
+        "mean_target": contest.min_mean_ratio,
         "sides": sides,
     }
 
@@ -45,6 +47,7 @@ def _side_record(timing: Timing, contest: Contest) -> dict:
         "in_ratio": timing.counts,
         "seconds": timing.median,
         "spread": timing.spread,
+        "first_seconds": timing.first,
         "gb_per_s": contest.bytes and contest.bytes / timing.median / 1e9,
         "gflop_per_s": contest.flops and contest.flops / timing.median / 1e9,
         "repetitions": timing.repetitions,
@@ -70,6 +73,21 @@ def lines_of(record: dict) -> list[str]:
         is_extra = "seconds" in ours and not side.get("in_ratio", True)
         lines.append(_side_line(side, f"({side['seconds'] / ours['seconds']:.2f})" if is_extra else "", ""))
     return lines
+
+
+def summary_of(records: list[dict]) -> str:
+    """Sums up the lines of a corpus. It is empty if no peer ran."""
+    if not (ratios := [record["ratio"] for record in records if record["ratio"]]):
+        return ""
+    mean, target = statistics.geometric_mean(ratios), records[0]["mean_target"]
+    text = f"Over {len(ratios)} programs the geometric mean is {mean:.2f}, "
+    text += f"and the lowest ratio {min(ratios):.2f}."
+    text += f" The target for the mean is {target:g}{'' if mean >= target else ', and is missed'}."
+    firsts = {}
+    for side in (side for record in records for side in record["sides"] if "seconds" in side):
+        firsts.setdefault(side["name"], []).append(side["first_seconds"])
+    medians = (f"{name} {duration(statistics.median(x))} ({len(x)} programs)" for name, x in firsts.items())
+    return f"{text} Median first calls: {'; '.join(medians)}."
 
 
 def _side_line(side: dict, ratio: str, verdict: str) -> str:

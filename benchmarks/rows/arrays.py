@@ -98,5 +98,6 @@ def numpy_row(machine):
             peers=machine.pick(gpu={"CuPy": partial(_in_cupy, *given)}, cpu=on_cpu),
             expected=plain.result(plain.step()),
             tolerance=1e-3,
+            min_mean_ratio=machine.pick(gpu=3, cpu=1.5),
             min_ratio=machine.pick(gpu=None, cpu=0.6),
         )

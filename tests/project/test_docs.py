@@ -1,6 +1,7 @@
 """The Python blocks of the README and of each page of the docs run, in order, as one script a page."""
 
 import re
+import runpy
 
 import pytest
 
@@ -53,3 +54,8 @@ def test_the_files_that_the_architecture_names_exist():
     paths = set(re.findall(r"`([\w/]+(?:\.py|/))`", text))
     assert len(paths) > 50
     assert [x for x in paths if not ((ROOT / x).exists() or (ROOT / "src/treadle" / x).exists())] == []
+
+
+def test_the_page_of_supported_numpy_is_that_of_the_table():
+    tool = runpy.run_path(str(ROOT / "tools" / "numpy_page.py"))
+    assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run python tools/numpy_page.py"

@@ -130,7 +130,7 @@ UFUNCS = sorted(
     }.keys()
     - {"matmul"}
 )
-_REDUCES = {
+REDUCES = {
     "add": "sum",
     "multiply": "prod",
     "minimum": "min",
@@ -138,7 +138,7 @@ _REDUCES = {
     "logical_or": "any",
     "logical_and": "all",
 }
-_ACCUMULATES = {"add": "cumsum", "multiply": "cumprod"}
+ACCUMULATES = {"add": "cumsum", "multiply": "cumprod"}
 
 
 _INSTEAD = {
@@ -177,7 +177,7 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     if isinstance(function, np.ufunc):
         return _bound(b, f"np.{function.__name__}", partial(_ufunc, function), arguments, keywords)
     ufunc, method = function.__self__, function.__name__
-    named = {"reduce": _REDUCES, "accumulate": _ACCUMULATES}.get(method, {}).get(ufunc.__name__)
+    named = {"reduce": REDUCES, "accumulate": ACCUMULATES}.get(method, {}).get(ufunc.__name__)
     if named:
         keywords = keywords if len(arguments) > 1 else {"axis": 0, **keywords}
         return call(b, getattr(np, named), arguments, keywords)
