@@ -1,6 +1,7 @@
 """What `@td.jit` must share with NumPy beyond values: aliasing, layouts, orders of sums and errors."""
 
 import math
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -394,3 +395,85 @@ def test_a_random_f64_has_more_digits_of_the_same_f32(compute_tier):
     assert wide[7] == td.random(1, 7, dtype=td.f64) != np.float32(wide[7])
     assert np.array_equal(np.floor(wide * 2**24) / 2**24, narrow)
     assert abs(normal.mean()) < 0.03 and abs(normal.std() - 1) < 0.03
+
+
+@td.kernel
+def add_into(source: td.Array[td.f32], target: td.Array[td.f32]):
+    for i in range(len(target)):
+        target[i] += source[i]
+
+
+@td.compute(workgroup_size=1)
+def add_in_groups(source: td.Array[td.f32], target: td.Array[td.f32]):
+    target[td.global_id().x] += source[td.global_id().x]
+
+
+@td.program
+def add_in_a_program(source, target):
+    add_into(source, target)
+    return target[1:]
+
+
+@pytest.mark.parametrize(
+    "add", [add_into, add_in_a_program, lambda *arrays: add_in_groups.dispatch(3, *arrays)]
+)
+def test_every_kind_of_call_writes_a_slice_unless_it_meets_another(add, compute_tier):
+    r, expected = td.arange(6, dtype=td.f32), np.arange(6, dtype=np.float32)
+    for source, target in [(np.s_[::2], np.s_[1::2]), (np.s_[3:], np.s_[2::-1])]:
+        made = add(r[source], r[target])
+        expected[target] += expected[source]
+        np.testing.assert_array_equal(r.read(), expected)
+        assert made is None or made.read().tolist() == expected[target][1:].tolist()
+    for source in (r[1:4], r):
+        with pytest.raises(TypeError, match=r"td\.copy"):
+            add(source, r[:3])
+
+
+def test_what_needs_a_residents_own_memory_refuses_a_slice():
+    @td.program
+    def swap(r, steps: int):
+        a, b = r[:2], r[2:]
+        for _ in td.loop(max_iterations=steps):
+            add_into(a, b)
+            a, b = b, a
+
+    for use in (lambda r: td.share(r[1:]), lambda r: swap(r, 3)):
+        with pytest.raises((TypeError, td.CompileError), match="whole Resident"):
+            use(td.zeros(4))
+
+
+@pytest.mark.parametrize("view", [np.asfortranarray, lambda a: a[::2, ::-3]])
+def test_an_annotated_kernel_copies_no_large_array_for_the_cpu(view, cpu):
+    @td.kernel
+    def double(a: td.Array2D[td.f32]) -> td.f32:
+        total = 0.0
+        for i in range(a.shape[0]):
+            for j in range(a.shape[1]):
+                a[i, j] *= 2
+                total += a[i, j]
+        return total
+
+    a = view(np.random.default_rng(0).random((900, 1200), np.float32))
+    dense = a.copy(order="C")
+    assert double(a) == double(dense)
+    tracemalloc.start()
+    double(a)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < a.nbytes / 10
+    np.testing.assert_array_equal(a, 2 * dense)
+
+
+def test_a_repeated_call_gives_fresh_arrays_and_follows_its_numbers(compute_tier):
+    @td.jit
+    def shifted(a, offset, scale):
+        b = np.cumsum(a)
+        return b[offset:] * np.float32(scale / 2), a
+
+    for move in (np.array, td.resident):
+        a = move(np.arange(9, dtype=np.float32))
+        numbers = [(1, 1.0), (1, 1.0), (1, 1.0), (1, 0.0), (1, -0.0), (3, 1.0), (3, 1.0), (1, 1.0)]
+        made = [shifted(a, *each) for each in numbers]
+        for (found, same), each in zip(made, numbers, strict=True):
+            assert np.asarray(found).tobytes() == shifted.py_func(np.asarray(a), *each)[0].tobytes()
+            assert same is a

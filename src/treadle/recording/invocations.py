@@ -18,7 +18,15 @@ from treadle.recording.structures import flatten, per_class, with_leaves
 from treadle.runtime import host_arrays
 from treadle.runtime.arguments import Binding, Composite, widest_type
 from treadle.runtime.operands import Operands
-from treadle.runtime.residents import Resident, array_view, layout_of, raw_storage, storage_of
+from treadle.runtime.residents import (
+    Resident,
+    ResidentView,
+    array_view,
+    as_whole,
+    layout_of,
+    raw_storage,
+    storage_of,
+)
 from treadle.runtime.scalars import (
     Scalar,
     WeakScalar,
@@ -145,6 +153,8 @@ class Invocation(Operands):
         """The leaves that are neither arrays nor Scalars, each with the name of its parameter."""
         self._may_have_arrays = False
         """Whether some of those may be other libraries' arrays."""
+        self._copies: dict[int, Any] = {}
+        """For each slice of a Resident, by its `id`."""
         self.records: list[Any] = []
         """The dataclasses and other objects that were taken apart."""
         key: list[object] = []
@@ -156,7 +166,7 @@ class Invocation(Operands):
                 # An integer is the commonest leaf, as each extent of a tensor is one.
                 key.append(leaf if type(leaf) is int else self._take(parameter.name, leaf))
         self.key = tuple(key)
-        if self._may_have_arrays and (views := _foreign_arrays(self.constants)):
+        if views := (self._may_have_arrays and _foreign_arrays(self.constants)) or self._copies:
             args = self.with_leaves([views.get(id(leaf), leaf) for leaf in self.leaves])
             Invocation.__init__(self, subject, parameters, args)
 
@@ -170,6 +180,9 @@ class Invocation(Operands):
         }
 
     def _take(self, name: str, leaf: Any) -> object:
+        if isinstance(leaf, ResidentView):
+            self._copies[id(leaf)] = as_whole(leaf)
+            return None
         if isinstance(leaf, Resident):
             self.is_queued = True
             return self._place(name, storage_of(leaf)), layout_of(leaf)

@@ -20,6 +20,7 @@ from treadle.runtime.operands import Operands
 from treadle.runtime.placement import Placer
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage, new_storage
+from treadle.runtime.striding import slices_overlap
 
 if TYPE_CHECKING:
     from treadle.compiler.programs.functions import LoweredProgram
@@ -107,7 +108,7 @@ class Replayable:
             recorder.refuse(
                 f"waiting for {invocation.subject}, which has nothing resident among its arguments,"
             )
-        replay.check(invocation)
+        slices = replay.check(invocation)
         if queue.attended and not recorder:
             queue.attend()
         afterwards = []
@@ -121,6 +122,9 @@ class Replayable:
         invocation.numbers = self.numbers_for(invocation.numbers)
         invocation.marks += self.marks
         numbers, mark = replay.defer(recorder, invocation) if recorder else replay.run(invocation)
+        for dense in slices:
+            assert dense.write_back
+            dense.write_back(dense)
         for finish in afterwards:
             finish()
         result = self._results.filled(numbers, mark, outputs)
@@ -156,19 +160,32 @@ class Replay:
         if [*map(_NBYTES, self.captured)] != self._sizes:
             raise TypeError(f"{subject} uses a Resident that has since been destroyed or resized")
 
-    def check(self, invocation: Invocation) -> None:
+    def check(self, invocation: Invocation) -> list[Storage]:
+        """Refuses arguments that it cannot take. Returns the copies of slices that it writes."""
         if self._frees_seen != Storage.frees:
             self.require_captured(invocation.subject)
             self._frees_seen = Storage.frees.copy()
-        may_overlap = self._exposed
+        may_overlap, slices = self._exposed, []
         for array, is_written in zip(invocation.arrays, self._writes, strict=True):
             if type(array) is not Storage or array.exposed is not None:
                 may_overlap = True
+            elif array.write_back:
+                slices += [array] * is_written
+                self._require_apart(invocation)
             elif is_written and array.read_only_because is not None:
                 array.require_writable()
         if may_overlap:
             captured = {x: x in self.written for x in self.captured if x.exposed is not None}
             invocation.check_sharing(self._writes, captured)
+        return slices
+
+    def _require_apart(self, invocation: Invocation) -> None:
+        writes = [*self._writes, *(each in self.written for each in self.captured)]
+        if slices_overlap([*invocation.arrays, *self.captured], writes):
+            raise TypeError(
+                f"{invocation.subject} is given a slice that overlaps another of its arrays, and writes "
+                "one of them; pass td.copy() of one, or pass the whole array and slice it inside"
+            )
 
     def run(self, operands: Operands) -> deferral.Outcome:
         deferral.require_settled(operands.marks)

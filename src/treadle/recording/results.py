@@ -13,7 +13,7 @@ from treadle.recording.control.carrying import is_number
 from treadle.recording.invocations import is_host_array
 from treadle.recording.structures import mapped, parts_of, rebuilt
 from treadle.runtime.creation import copy
-from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.residents import Resident, ResidentView, storage_of
 from treadle.runtime.scalars import Scalar, WeakScalar, Widening, is_weak, makes_weak_scalars, scalar, seen_as
 from treadle.runtime.storage import Storage
 from treadle.structured.counts import Count, Stored
@@ -88,7 +88,8 @@ def detached(result: Any, is_own: Callable[[Storage], bool]) -> Any:
                 # Another program called this one, and may yet take the number in 64 bits.
                 return WeakScalar(made, Widening(lambda wide: wide, [leaf]))
             return seen_as(made)
-        if is_host_array(leaf) or (isinstance(leaf, Resident) and not is_own(storage_of(leaf))):
+        is_foreign = is_host_array(leaf) or isinstance(leaf, ResidentView)
+        if is_foreign or (isinstance(leaf, Resident) and not is_own(storage_of(leaf))):
             if id(leaf) not in copies:
                 copies[id(leaf)] = copy(leaf)
             return copies[id(leaf)]

@@ -34,7 +34,7 @@ from treadle.runtime.operands import Operands
 from treadle.runtime.residents import Resident, ResidentView, array_view
 from treadle.runtime.scalars import Scalar, WeakScalar, as_snapshot, fitted, widening_of
 from treadle.runtime.storage import Storage
-from treadle.runtime.striding import Strided
+from treadle.runtime.striding import Strided, slices_overlap
 
 _MOST_ITEMS = 64
 
@@ -68,10 +68,12 @@ class Binding(Operands):
         parameters: Sequence[ParameterSpec],
         args: Sequence[Any],
         groups: Mapping[str, Any] | None = None,
+        *,
+        copies_slices: bool = False,
     ) -> None:
         """With `groups`, from `layouts.groups_of`, even annotated arrays are passed where they lie."""
         super().__init__(is_queued=False)
-        self._groups = groups
+        self._groups, self._copies_slices = groups, copies_slices
         self.given: list[ArrayArgument] = []
         """The arrays as the caller gave them."""
         self._subject = subject
@@ -140,6 +142,7 @@ class Binding(Operands):
         """Adds an array of these elements. If it `may_stay`, a layout other than row-major needs no copy."""
         name, rank = self._parameter.name, array.ndim - len(element.shape)
         may_stay = may_stay or self._groups is not None or isinstance(array, ResidentView)
+        may_stay &= not (self._copies_slices and isinstance(array, ResidentView))
         strided = layouts.strided_of(array, element) if may_stay and not self._is_nested else None
         if strided:
             type, operand, numbers = layouts.passed(
@@ -180,6 +183,16 @@ class Binding(Operands):
         names, _, arrays, places, buffers = zip(*given, strict=True)
         return layouts.groups_of(names, arrays, places, [writes[each] for each in buffers])
 
+    def has_disjoint_slices(self, writes: Sequence[bool]) -> bool:
+        """Whether it has several slices of one Resident, of which one is written and meets no other."""
+        slices = [(x.strided, writes[x.buffer]) for x in self.given if x.strided and x.strided.memory]
+        pairs = [
+            (ours, theirs)
+            for (ours, is_written), (theirs, is_written_too) in itertools.combinations(slices, 2)
+            if ours.memory is theirs.memory and (is_written or is_written_too)
+        ]
+        return bool(pairs) and not any(ours.meets(theirs) for ours, theirs in pairs)
+
     def add_header(self, header: Resident, maximum: int) -> str | None:
         """Adds the Resident that holds a count, or else names the earlier parameter that brought it."""
         storage = header._live_storage()
@@ -198,6 +211,10 @@ class Binding(Operands):
         gapped = {x.buffer: x.array for x in self.given if x.strided and isinstance(x.array, np.ndarray)}
         seen = [gapped.get(at, array) for at, array in enumerate(self.arrays)]
         arrays = list(zip(self.names, seen, writes, strict=False))
+        if slices_overlap(seen, writes):
+            raise TypeError(
+                f"{self._subject} writes a Resident, and is given a slice of it; pass td.copy() of one"
+            )
         for name, array, is_written in arrays:
             if is_written and name in self._read_only:
                 raise self._refusal(name, self._read_only[name])

@@ -9,7 +9,7 @@ from treadle.backends.webgpu.backend import WEBGPU
 from treadle.errors import Declined, TierError
 from treadle.runtime import deferral, queue, tiers
 from treadle.runtime.arguments import Composite
-from treadle.runtime.residents import Resident
+from treadle.runtime.residents import Resident, whole_storage_of
 from treadle.runtime.settings import SharedDevice
 from treadle.runtime.textures import Texture, texture_on
 
@@ -66,7 +66,7 @@ class Runtime(SharedDevice):
         deferral.refuse("rt.buffer()")
         driver = self._driver
         with queue.LOCK:
-            storage = given._live_storage()
+            storage = whole_storage_of(given, "`buffer()`")
             driver.stream.require_device()
             if storage.lent_on is None:
                 storage.handle_on(driver)

@@ -190,12 +190,15 @@ class Kernel(Compiled):
         return made
 
     def _bind(self, args: tuple[Any, ...], supplied: tuple[Any, ...] = ()) -> tuple[Instance, Binding]:
-        def bound(groups: Mapping[str, Any] | None) -> tuple[Instance, Binding]:
-            binding = Binding(self._subject, self._parameters, args, groups)
+        def bound(groups: Mapping[str, Any] | None, copies_slices: bool = False) -> tuple[Instance, Binding]:
+            binding = Binding(self._subject, self._parameters, args, groups, copies_slices=copies_slices)
             instance = self._translation(tuple(binding.types), binding.hints)
             routine, _, captures, prologue = instance
             if self.has_numpy_rules and not groups and (groups := binding.overlapping(routine.writes)):
                 return bound(groups)
+            if not self.has_numpy_rules and binding.has_disjoint_slices(routine.writes):
+                # The race proof can tell arrays apart only if they are separate buffers.
+                return bound(groups, True)
             binding.add_captured(captures.arrays)
             binding.settle(prologue.interface.param_types if prologue else routine.param_types)
             if self.has_numpy_rules:

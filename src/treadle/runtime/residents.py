@@ -378,7 +378,7 @@ class ResidentView(Resident):
     def _live_storage(self) -> Storage:
         storage = self.__deepcopy__(None)._storage
         storage.read_only_because = "it is a slice, which this cannot write in place; pass td.copy() of it"
-        storage.write_back = functools.partial(_write_back, self._strided(), self._dtype)
+        storage.write_back = striding.WriteBack(self._strided(), self._dtype)
         return storage
 
     def write(self, value: Any) -> None:
@@ -405,8 +405,18 @@ class ResidentView(Resident):
         return Resident((storage.nbytes // self._dtype.itemsize,), self._dtype, storage)[start]
 
 
-def _write_back(target: Strided, dtype: np.dtype[Any], copy: Storage) -> None:
-    striding.copy(target, striding.row_major(copy, target.shape), dtype)
+def as_whole(view: ResidentView) -> Resident:
+    """Returns a copy that a call may write, and then stores back."""
+    return Resident(view.shape, view.dtype, view._live_storage())
+
+
+def whole_storage_of(resident: Resident, user: str) -> Storage:
+    """Returns the storage itself, for a use that a copy would not serve."""
+    if isinstance(resident, ResidentView):
+        raise TypeError(
+            f"{user} takes a whole Resident, not a slice or a transpose; give it td.copy() of that"
+        )
+    return resident._live_storage()
 
 
 def resident_at(strided: Strided, dtype: np.dtype[Any], owner: Resident | None = None) -> Resident:

@@ -11,7 +11,7 @@ from treadle.backends.registry import BACKENDS, HOST
 from treadle.runtime import deferral, dlpack, libraries, queue
 from treadle.runtime.arguments import Composite
 from treadle.runtime.host_arrays import HostArray
-from treadle.runtime.residents import Resident, storage_of
+from treadle.runtime.residents import Resident, whole_storage_of
 from treadle.runtime.settings import current
 from treadle.runtime.storage import Storage
 from treadle.runtime.tiers import driver_for
@@ -79,7 +79,7 @@ def share(resident: Resident) -> SharedArray:
         raise TypeError("DLPack has no structs; copy the field that you need to a Resident of its own")
     deferral.refuse("td.share()")
     with queue.LOCK:
-        storage = storage_of(given)
+        storage = whole_storage_of(given, "td.share()")
         if storage.exposed is None:
             _expose(storage, _sharing_driver())
         driver, memory = storage.lent_on, storage.exposed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,12 @@ from numpy.lib.stride_tricks import as_strided
 
 from treadle.graph import own_routines
 from treadle.lang.types import resolve_value
-from treadle.runtime import calls
+from treadle.runtime import calls, host_arrays
 from treadle.runtime.operands import Operands
 from treadle.runtime.settings import current
+
+_BYTE = np.empty(1, np.uint8)
+"""Views of it let NumPy do arithmetic on strides. Their memory is never touched."""
 
 
 class Strided(NamedTuple):
@@ -62,7 +66,7 @@ class Strided(NamedTuple):
         return self._replace(shape=made.shape or (1,), strides=made.strides or (1,))
 
     def cut(self, index: Any) -> Strided:
-        """Applies integers and slices. NumPy does it, to an array whose memory is never touched."""
+        """Applies integers and slices."""
         given = index if isinstance(index, tuple) else (index,)
         try:
             items = tuple(x if is_cut(x) else operator.index(x) for x in given)
@@ -85,8 +89,17 @@ class Strided(NamedTuple):
             raise ValueError(message) from None
         return self._replace(shape=shape, strides=made.strides)
 
+    def meets(self, other: Strided) -> bool:
+        """Whether the two share an element of a storage."""
+        if self.memory is not other.memory:
+            return False
+        models = (
+            as_strided(as_strided(_BYTE, (2,), (x.start,))[1:], x.shape, x.strides) for x in (self, other)
+        )
+        return host_arrays.overlap(*models)
+
     def _model(self) -> np.ndarray[Any, Any]:
-        return as_strided(np.empty(1, np.uint8), self.shape, self.strides, writeable=False)
+        return as_strided(_BYTE, self.shape, self.strides, writeable=False)
 
 
 def is_cut(item: Any) -> bool:
@@ -107,3 +120,24 @@ def copy(target: Strided, source: Strided, dtype: np.dtype[Any]) -> None:
         numbers += [each.memory.nbytes // dtype.itemsize, each.start, *(each.strides[x] for x in order)]
     operands = Operands([source.memory, target.memory], [*numbers, *(target.shape[x] for x in order)])
     calls.submit(own_routines.strided_copier(resolve_value(dtype), len(order)), operands, current())
+
+
+class WriteBack(NamedTuple):
+    """Stores the dense copy of a slice in that slice."""
+
+    target: Strided
+    dtype: np.dtype[Any]
+
+    def __call__(self, dense: Any) -> None:
+        copy(self.target, row_major(dense, self.target.shape), self.dtype)
+
+
+def slices_overlap(storages: Sequence[Any], writes: Sequence[bool]) -> bool:
+    """Whether a call's operand is the copy of a slice that meets another, where either is written."""
+    origins = [getattr(each, "write_back", None) for each in storages]
+    return any(
+        ours.target.meets(theirs.target) if theirs else ours.target.memory is storages[other]
+        for at, ours in enumerate(origins)
+        for other, theirs in enumerate(origins)
+        if ours and at != other and (writes[at] or writes[other])
+    )

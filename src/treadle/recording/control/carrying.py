@@ -15,7 +15,7 @@ from treadle.lang.vectors import Shaped
 from treadle.recording.control.rewriting import ControlSite
 from treadle.recording.recorders import ProgramRecorder
 from treadle.recording.structures import flatten, mapped, taken_apart, with_leaves
-from treadle.runtime.residents import Resident, raw_storage, storage_of
+from treadle.runtime.residents import Resident, raw_storage, whole_storage_of
 from treadle.runtime.scalars import (
     Scalar,
     WeakScalar,
@@ -258,7 +258,12 @@ class Carrier:
                 continue
             if _are_alike(ours, theirs):
                 if ours is not theirs:
-                    carry.arrays.append((raw_storage(ours), storage_of(theirs)))
+                    carry.arrays.append(
+                        (
+                            raw_storage(ours),
+                            whole_storage_of(theirs, "a name that a loop or a branch rebinds"),
+                        )
+                    )
             elif _is_joinable(ours) and self._join(ours, [theirs]) is ours:
                 continue
             elif typing or not (ours is theirs or (isinstance(ours, str) and ours == theirs)):
