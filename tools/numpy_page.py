@@ -15,7 +15,7 @@ HEAD = """# Supported NumPy
 
 These are all the parts of NumPy that [compiled code](jit.md) may use on arrays. Any other function, and any
 parameter that is not shown, is a `td.CompileError` that names it. A function that gives one array also takes
-`out`, by name. `tools/numpy_page.py` writes this page from the table that the compiler uses.
+`out`. `tools/numpy_page.py` writes this page from the table that the compiler uses.
 """
 
 

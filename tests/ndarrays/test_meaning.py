@@ -477,3 +477,42 @@ def test_a_repeated_call_gives_fresh_arrays_and_follows_its_numbers(compute_tier
         for (found, same), each in zip(made, numbers, strict=True):
             assert np.asarray(found).tobytes() == shifted.py_func(np.asarray(a), *each)[0].tobytes()
             assert same is a
+
+
+def test_the_idioms_of_older_numpy_code(compute_tier):
+    def idioms(a, out):
+        from math import pi
+
+        import numpy as xp
+
+        b = a + 1
+        b.shape = -1
+        with xp.errstate(divide="ignore"):
+            b = pi / xp.floor(b)
+        a.max(0, out)
+        return b, a.var(1, None, None, 1), xp.sum(a, 0, None, None, True)
+
+    check(idioms, np.arange(6.0).reshape(2, 3) - 1, np.zeros(3))
+
+
+def test_a_new_shape_that_another_name_would_miss_is_refused():
+    def through_a_second_name(a):
+        b = c = a + 1
+        b.shape = -1
+        return c
+
+    def on_an_argument(a):
+        a.shape = -1
+
+    for function in (through_a_second_name, on_an_argument):
+        with pytest.raises(td.CompileError, match="reshape"):
+            td.jit(function)(np.ones((2, 2)))
+
+
+@pytest.mark.parametrize("transposed", [(), (0,), (1,)])
+def test_products_of_every_outline(transposed, compute_tier):
+    product, rng = td.jit(lambda a, b: a @ b), np.random.default_rng(0)
+    for m, k, n in [(40, 3, 3), (3, 700, 40), (13, 70, 45), (30, 401, 2), (12, 5, 33)]:
+        sides = [rng.integers(-9, 9, shape).astype(np.float32) for shape in ((m, k), (k, n))]
+        a, b = (np.asfortranarray(x) if at in transposed else x for at, x in enumerate(sides))
+        np.testing.assert_array_equal(product(a, b), a @ b)

@@ -110,9 +110,31 @@ def assign(b: Builder, node: ast.expr, value: Any) -> None:
         frames.assign(b, node.id, value)
     elif isinstance(node, (ast.Tuple, ast.List)):
         _unpack(b, node.elts, value)
+    elif isinstance(node, ast.Attribute) and node.attr == "shape" and (name := _array_name(b, node.value)):
+        _set_shape(b, name, value)
     else:
         locate(b, node).store(b, value)
     b.node = outer
+
+
+def _array_name(b: Builder, node: ast.expr) -> ast.Name | None:
+    return (
+        node if isinstance(node, ast.Name) and isinstance(expressions.reference(b, node), ArrayView) else None
+    )
+
+
+def _set_shape(b: Builder, name: ast.Name, shape: Any) -> None:
+    """Gives the name a view, which is right only if nothing else refers to the same Python object."""
+    from treadle.frontend.ndarrays import functions
+
+    view = expressions.reference(b, name)
+    holders = [x for frame in b.frame.callers() for x in frame.scope.values() if x.value is view]
+    if len(holders) > 1 or view in b.arrays.arguments.get(view.buffer, ()):
+        raise b.error(
+            f"`{name.id}` is an argument or has a second name, which would not get the new shape",
+            f"Write `{name.id} = {name.id}.reshape(...)`.",
+        )
+    frames.assign(b, name.id, functions.with_shape(b, view, shape))
 
 
 def _unpack(b: Builder, nodes: list[ast.expr], value: Any) -> None:

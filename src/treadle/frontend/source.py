@@ -76,6 +76,8 @@ def writes(nodes: Iterable[ast.AST]) -> Writes:
     for node in own_nodes(nodes):
         if isinstance(node, ast.FunctionDef):
             found.assigned[node.name] += 1
+        elif isinstance(node, ast.alias):
+            found.assigned[node.asname or node.name] += 1
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             found.augmented[node.target.id] += 1
         elif isinstance(getattr(node, "ctx", None), ast.Store):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from treadle import ir
 from treadle.errors import CompileError
@@ -221,6 +224,34 @@ def _define(b: Builder, node: ast.FunctionDef) -> None:
     frames.assign(b, node.name, function)
 
 
+def _with(b: Builder, node: ast.With) -> None:
+    """Takes only `np.errstate`, which changes nothing unless it asks for errors: arithmetic never warns."""
+    for item in node.items:
+        call = item.context_expr
+        is_named = (
+            isinstance(call, ast.Call) and "errstate" in ast.unparse(call.func) and not item.optional_vars
+        )
+        if not (
+            is_named and isinstance(call, ast.Call) and expressions.evaluate(b, call.func) is np.errstate
+        ):
+            b.node = node
+            raise unsupported(b, node)
+        if any(expressions.evaluate(b, each.value) not in ("ignore", "warn") for each in call.keywords):
+            raise b.error("arithmetic in a kernel raises no errors", "Test the result with `np.isfinite`.")
+    block(b, node.body)
+
+
+def _import(b: Builder, node: ast.Import | ast.ImportFrom) -> None:
+    """Takes only the libraries that kernels know, since importing any other could run any code."""
+    for alias in node.names:
+        module = _LIBRARIES.get(alias.name if isinstance(node, ast.Import) else node.module or "")
+        if module is None or (isinstance(node, ast.ImportFrom) and node.level):
+            raise unsupported(b, node)
+        value = module if isinstance(node, ast.Import) else host.attribute(b, module, alias.name)
+        frames.assign(b, alias.asname or alias.name, value)
+
+
+_LIBRARIES = {"numpy": np, "math": math}
 _HANDLERS: dict[type, Callable[[Builder, Any], object]] = {
     ast.Assign: _assign,
     ast.AugAssign: _augmented,
@@ -232,6 +263,9 @@ _HANDLERS: dict[type, Callable[[Builder, Any], object]] = {
     ast.Assert: _assert,
     ast.Raise: _raise,
     ast.FunctionDef: _define,
+    ast.With: _with,
+    ast.Import: _import,
+    ast.ImportFrom: _import,
     ast.For: lambda b, node: loops.for_loop(b, node),
     ast.While: lambda b, node: loops.while_loop(b, node),
     ast.Break: lambda b, node: loops.jump(b, node),

@@ -189,8 +189,8 @@ def matmul_by_panel(
             _start(i32(z), size.x, offsets.y, b_strides) + i32(k) * b_strides.w + step(i32(j), b_strides.z)
         ]
 
-    products.pack(right, packed, size.z)
-    products.by_panel(left, packed, 1, size.w, out[None])
+    products.pack(right, packed, size.z, step is spaced)
+    products.by_panel(left, products.from_panels(packed), 1, size.w, out[None])
 
 
 def _staging(tile: Tile, side: int, runs_along_k: bool) -> tuple[Function, Function, int]:

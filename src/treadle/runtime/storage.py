@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -35,8 +34,8 @@ class Storage(ArrayName):
     """Whether it belongs to no Resident, but holds the copy of a host array that a recorded call took."""
     read_only_because: str | None = None
     """Why it may not be written. Only new calls test this, so one recorded earlier may still write it."""
-    write_back: Callable[..., None] | None = None
-    """If it is the copy of a slice, a call may write it all the same, and then passes it to this."""
+    write_back: Any = None
+    """If it is the copy of a slice, a call may write it all the same, and then calls this `WriteBack`."""
     exposed: host_arrays.HostArray | None = None
     """If another library can reach its memory, an array with that address, which may be a device's."""
     strides: ir.Strides | None = None

@@ -198,7 +198,7 @@ def imag(b: Builder, val: Any) -> Any:
     return _part(b, val, 1)
 
 
-def reshape(b: Builder, a: Any, shape: Any, order: Any = "C") -> Any:
+def reshape(b: Builder, a: Any, shape: Any, order: Any = "C") -> ArrayView:
     view, extents = as_array(b, a), list(views.integers(b, shape))
     total = nests.size_of(view.shape)
     message = ("cannot reshape array of size ", total, " into shape ", tuple(extents))
@@ -224,6 +224,14 @@ def reshape(b: Builder, a: Any, shape: Any, order: Any = "C") -> Any:
     if _order(b, order, 2):
         return transpose(b, views.reshaped(b, transpose(b, view), tuple(extents[::-1])))
     return views.reshaped(b, view, tuple(extents))
+
+
+def with_shape(b: Builder, view: ArrayView, shape: Any) -> ArrayView:
+    """What `a.shape = ...` makes of an array, which must be the same elements."""
+    made = reshape(b, view, shape)
+    if views.regrouped(b, view, made.shape)[1] and not views.is_row_major(view):
+        raise refuse(b, AttributeError, "Incompatible shape for in-place modification. Use `.reshape()`.")
+    return made
 
 
 def reshape_to(b: Builder, a: Any, *shape: Any, order: Any = "C") -> Any:
@@ -373,7 +381,10 @@ def _reducer(operator: str) -> Callable[..., Any]:
         )
         return elementwise.mapped(b, combine, dtypes.cast(b, initial, wanted), made)
 
-    return reduce
+    def extreme(b: Builder, a: Any, axis: Any = None, *, keepdims: Any = False, initial: Any = None) -> Any:
+        return reduce(b, a, axis, keepdims=keepdims, initial=initial)
+
+    return reduce if operator in ("add", "mul") else extreme
 
 
 def _tester(operator: str) -> Callable[..., Any]:

@@ -141,6 +141,16 @@ REDUCES = {
 ACCUMULATES = {"add": "cumsum", "multiply": "cumprod"}
 
 
+_FROM_OUT = {
+    **dict.fromkeys(["sum", "prod"], (3, "out keepdims initial")),
+    **dict.fromkeys(["mean", "cumsum", "cumprod", "clip", "take"], (3, "out keepdims")),
+    **dict.fromkeys(["var", "std"], (3, "out ddof keepdims")),
+    **dict.fromkeys(["min", "max", "amin", "amax", "any", "all", "ptp"], (2, "out keepdims initial")),
+    **dict.fromkeys(["argmin", "argmax", "dot", "matmul", "outer", "median"], (2, "out")),
+    **dict.fromkeys(["round", "around", "concatenate", "stack"], (2, "out")),
+    "trace": (5, "out"),
+}
+"""The place of `out` among NumPy's parameters, and their names from there on. No definition has `out`."""
 _INSTEAD = {
     **dict.fromkeys(["einsum", "tensordot", "kron"], "Use `@`, or broadcast and then `sum`."),
     **dict.fromkeys(["lstsq", "pinv"], "Use `np.linalg.solve` on the normal equations."),
@@ -188,8 +198,14 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
 
 
 @intrinsic(_Listed)
-def _call_named(b: Builder, named: _Listed, /, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
+def _call_named(b: Builder, named: _Listed, /, *arguments: Any, **keywords: Any) -> Any:
     name, definition = named
+    first, later = _FROM_OUT.get(name.removeprefix("np."), (len(arguments), ""))
+    by_place = dict(zip(later.split(), arguments[first:], strict=False))
+    if by_place.keys() & keywords or len(arguments) > first + len(by_place):
+        raise b.error(f"`{name}` is given too many arguments", "Give the later ones by name, each once.")
+    arguments, keywords = arguments[:first], keywords | by_place
+    out = keywords.pop("out", None)
     if isinstance(definition, np.ufunc) or definition.__module__.startswith("treadle.lang."):
         made = calls.call(b, definition, arguments, keywords)
     else:

@@ -32,7 +32,7 @@ _ROWS, PANEL = 6, 32
 _EACH_ROW = tuple(range(_ROWS))
 _BAND, _WIDE = 16, 4 * PANEL
 _EACH_PANEL = tuple(range(0, _WIDE, PANEL))
-_NARROW, _FEW = 6, 16
+_NARROW, _THIN, _FEW = 6, 2 * _ROWS, 16
 
 
 def most_pieces(size: Any, k: Any) -> Any:
@@ -103,30 +103,36 @@ def _by_vector(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
                     totals[piece, z, i, 0] = _chain(a, b, z, i, 0, start, start + length)
 
 
-def pack(read: Any, packed: Any, n: Any) -> None:
-    """Lays `n` columns out in panels, as `by_panel` reads them. `read` takes a matrix, a row and a column."""
-    for z, k, panel, lane in parallel(len(packed), packed.shape[2], packed.shape[1], PANEL):
-        packed[z, panel, k, lane] = read(z, k, min(panel * PANEL + lane, n - 1))
+def pack(read: Any, packed: Any, n: Any, is_by_column: bool) -> None:
+    """Lays `n` columns out in panels. `read` takes a matrix, a row and a column."""
+    matrices, panels, depth, _ = packed.shape
+    if is_by_column:
+        for z, panel, part, lane in parallel(matrices, panels, (depth + PANEL - 1) // PANEL, PANEL):
+            for k in range(part * PANEL, min(part * PANEL + PANEL, depth)):
+                packed[z, panel, k, lane] = read(z, k, min(panel * PANEL + lane, n - 1))
+    else:
+        for z, k, panel, lane in parallel(matrices, depth, panels, PANEL):
+            packed[z, panel, k, lane] = read(z, k, min(panel * PANEL + lane, n - 1))
 
 
-def by_panel(read: Any, packed: Any, pieces: Any, length: Any, totals: Any) -> None:
-    """Each iteration has a few rows of one column, and a panel of the right side stays in the cache.
+def from_panels(packed: Any) -> Any:
+    """Gives the function that reads what `pack` has stored. A single matrix serves the whole batch."""
+    return lambda z, k, panel, lane: packed[min(z, len(packed) - 1), panel, k, lane]
 
-    `read` gives the left side. If only one matrix is packed, it serves the whole batch.
-    """
+
+def by_panel(left: Any, right: Any, pieces: Any, length: Any, totals: Any) -> None:
+    """Each iteration has a few rows of one column, and a panel of the right side stays in the cache."""
     most, batch, m, n = totals.shape
-    bands = (m + _ROWS - 1) // _ROWS
-    for task, panel, band, lane in parallel(most * batch, packed.shape[1], bands, PANEL):
+    panels, bands = (n + PANEL - 1) // PANEL, (m + _ROWS - 1) // _ROWS
+    for task, panel, band, lane in parallel(most * batch, panels, bands, PANEL):
         piece, z = (0, task) if is_surely_below(most, 2) else (task // batch, task % batch)
-        top, j, matrix = band * _ROWS, panel * PANEL + lane, min(z, len(packed) - 1)
+        top, j = band * _ROWS, panel * PANEL + lane
         if piece < pieces:
-            sums = (packed.dtype.type(0),) * _ROWS
+            sums = (totals.dtype.type(0),) * _ROWS
             for k in range(piece * length, piece * length + length):
                 updated: Any = ()
                 for r in _EACH_ROW:
-                    updated += (
-                        fused(read(z, min(top + r, m - 1), k), packed[matrix, panel, k, lane], sums[r]),
-                    )
+                    updated += (fused(left(z, min(top + r, m - 1), k), right(z, k, panel, lane), sums[r]),)
                 sums = updated
             for r in _EACH_ROW:
                 if top + r < m and j < n:
@@ -134,13 +140,27 @@ def by_panel(read: Any, packed: Any, pieces: Any, length: Any, totals: Any) -> N
 
 
 def _by_matrix(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
-    batch, k, n = b.shape
+    """Packing the right side pays only if the result has enough rows, and panels if it has enough columns."""
+    (batch, m, k), n, is_by_column = a.shape, b.shape[2], fastest_axis(b) == 1
+
+    def left(z: Any, row: Any, column: Any) -> Any:
+        return a[z, row, column]
+
+    def in_place(z: Any, row: Any, panel: Any, lane: Any) -> Any:
+        return b[z, row, min(panel * PANEL + lane, n - 1)]
+
     if n < _NARROW:
         _by_rows(a, b, pieces, length, totals)
+    elif m > _THIN:
+        packed = blank(
+            (batch, (n + PANEL - 1) // PANEL if (n >= _NARROW) & (m > _THIN) else 0, k, PANEL), a.dtype
+        )
+        pack(lambda z, row, column: b[z, row, column], packed, n, is_by_column)
+        by_panel(left, from_panels(packed), pieces, length, totals)
+    elif is_by_column:
+        _by_rows(b.swapaxes(1, 2), a.swapaxes(1, 2), pieces, length, totals.swapaxes(2, 3))
     else:
-        packed = blank((batch, 0 if n < _NARROW else (n + PANEL - 1) // PANEL, k, PANEL), a.dtype)
-        pack(lambda z, row, column: b[z, row, column], packed, n)
-        by_panel(lambda z, row, column: a[z, row, column], packed, pieces, length, totals)
+        by_panel(left, in_place, pieces, length, totals)
 
 
 def _in_pieces(a: Any, b: Any, multiply: Any) -> Any:
