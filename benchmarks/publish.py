@@ -127,7 +127,7 @@ def publish(files: list[Path], docs: Path, given_limits: dict[str, float | None]
     text = page.read_text(encoding="utf-8")
     if corpus:
         text = _replaced(page, text, f"{tier} corpus", corpus_table_of(corpus, run["versions"]))
-    if run["rows"]:
+    if run["rows"] or not corpus:
         text = _replaced(page, text, tier, table_of(run, limits))
         title = f"{run['adapter']}: the peer's time over Treadle's"
         (docs / f"speed-{tier}.svg").write_text(chart_of(title, bars_of(run)), encoding="utf-8")

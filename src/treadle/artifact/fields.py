@@ -12,6 +12,7 @@ import numpy as np
 from treadle import ir
 from treadle.artifact import tags
 from treadle.lang.types import (
+    EncodedType,
     FixedType,
     MatrixType,
     NumberType,
@@ -60,6 +61,8 @@ def type_record(type: ValueType) -> Record:
         return [tag(kind), scalar_tag(type.scalar), type.length]
     if isinstance(type, FixedType):
         return [tag("fixed"), type_record(type.element), type.length]
+    if isinstance(type, EncodedType):
+        return [tag("encoded"), tags.ENCODED.index(type.dtype.name)]
     assert isinstance(type, RecordType)
     items = list(map(type_record, type.items))
     return [tag("struct"), items, list(type.names)] if isinstance(type, StructType) else [tag("tuple"), items]
@@ -160,6 +163,8 @@ def _type(fields: Fields) -> ValueType:
         return scalar_type(fields.storage())
     if kind in ("vector", "matrix"):
         return (VectorType if kind == "vector" else MatrixType)(fields.scalar(), fields.integer(2, 4))
+    if kind == "encoded":
+        return resolve_value(np.dtype(fields.choice(tags.ENCODED)))
     if kind == "fixed":
         element = fields.type()
         return fixed_type(element, fields.integer(1, ir.I32.highest // element.itemsize))

@@ -9,7 +9,8 @@ from treadle.backends.webgpu.backend import WebGpuBackend
 REVISION = 1
 
 SCALARS = ("bool", "i32", "u32", "i64", "u64", "f32", "f64", "u8")
-TYPES = ("number", "vector", "matrix", "fixed", "tuple", "struct")
+TYPES = ("number", "vector", "matrix", "fixed", "tuple", "struct", "encoded")
+ENCODED = ("int8", "int16", "uint16", "float16", "complex64", "complex128")
 SPACES = ("storage", "shared", "local")
 ERRORS = ("IndexError", "AssertionError", "ValueError", "OverflowError", "UnboundLocalError", "TypeError")
 OPERATIONS = (

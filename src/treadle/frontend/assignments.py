@@ -89,6 +89,10 @@ def locate(b: Builder, node: ast.expr) -> LValue:
     is_aggregate = isinstance(owner, (Data, Place))
     if isinstance(node, ast.Subscript):
         index = expressions.evaluate(b, node.slice)
+        if isinstance(owner, ArrayView) and owner.is_read_only:
+            from treadle.frontend.ndarrays import stores
+
+            stores.require_writable(b, owner)
         if not is_aggregate:
             return LValue(access.subscript(owner, b, index))
         for single in access.indices_of(b, index):

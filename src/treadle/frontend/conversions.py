@@ -97,6 +97,22 @@ def natural_width(kind: Kind) -> Width:
     return Width.LONG if scalar.is_int and kind.weak and not kind.weak.keeps_width else Width.WIDE
 
 
+def holding_literal(a: Kind, b: Kind) -> Kind | None:
+    """Under NumPy's rules, the kind for a literal beside an integer type that cannot hold it."""
+    for literal, other in ((a, b), (b, a)):
+        dtype = promotion.promotable(*other)
+        if (
+            literal.weak
+            and promotion.promotable(*literal) is int
+            and isinstance(dtype, np.dtype)
+            and dtype.kind in "iu"
+        ):
+            limits = np.iinfo(dtype)
+            if dtype.itemsize < 8 and not limits.min <= literal.weak.low <= literal.weak.high <= limits.max:
+                return Kind(scalar_type(ir.I64))
+    return None
+
+
 def join(a: Kind, b: Kind) -> Kind | None:
     """The least kind that holds both, or None. A number beside a vector stands for each of its components."""
     if any(isinstance(x.type, EncodedType) or (x.weak and x.weak.is_python) for x in (a, b)):
@@ -288,6 +304,7 @@ def convert(b: Builder, value: Any, type: ValueType, subject: str, width: Width 
         if promotion.type_of(value) is complex and type.dtype.kind not in "cb":
             remedy = "Take its `.real` or its `abs`, or store it in a complex array."
             raise b.error(f"{subject} is {type}, which cannot hold a complex number", remedy)
+        dtypes.require_fit(b, value, type.dtype)
         return Data(type, dtypes.cast(b, value, type.dtype).leaves)
     if isinstance(value, Data) and value.type == type and type.alignment < 8:
         return Data(type, value.leaves)

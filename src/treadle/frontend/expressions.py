@@ -18,7 +18,7 @@ from treadle.frontend.arrays import access, aliasing, iterables, linalg, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of, kind_of
 from treadle.frontend.refusals import unsupported
-from treadle.frontend.scalars import accumulators, arithmetic
+from treadle.frontend.scalars import accumulators, arithmetic, promotion
 from treadle.frontend.scalars.weak import make_fixed
 from treadle.frontend.values import (
     BOOL,
@@ -26,8 +26,10 @@ from treadle.frontend.values import (
     Closure,
     Data,
     Keywords,
+    ListItems,
     identical,
     is_number,
+    is_scalar,
     number,
     shown,
 )
@@ -114,7 +116,7 @@ def choose(b: Builder, test: ir.Value, if_true: Thunk, if_false: Thunk) -> Any:
     if scope != b.frame.scope:
         raise b.error("`:=` cannot stand where it may be skipped", "Assign in an `if` statement instead.")
     key, subject = b.fresh_key(), "this expression"
-    layout = variables.shared_layout(values, promote=True)
+    layout = variables.shared_layout(values, promote=True, widen=b.numpy_rules)
     arms = zip((branch.then, branch.otherwise), values, strict=True)
     sides = [b.within(arm, partial(variables.flatten, b, value, layout, key, subject)) for arm, value in arms]
     pairs = list(zip(*sides, strict=True))
@@ -258,13 +260,24 @@ def _slice(b: Builder, node: ast.Slice) -> slice:
 
 
 def _list(b: Builder, node: ast.List) -> Any:
-    """A list that holds arrays can only be handed to a function, for which a tuple does as well."""
     items = spread(b, node.elts)
-    return make_fixed(b, items) if _is_plain(items) else items
+    return make_fixed(b, items) if _fits_a_fixed(b, items) else ListItems(items)
 
 
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else not isinstance(value, ArrayView)
+def _fits_a_fixed(b: Builder, items: tuple[Any, ...]) -> bool:
+    """It must hold no array. Under NumPy's rules, its numbers must not lose a dtype by being made alike."""
+
+    def is_plain(value: Any) -> bool:
+        is_nested = isinstance(value, tuple) and not isinstance(value, ListItems)
+        return all(map(is_plain, value)) if is_nested else not isinstance(value, (ArrayView, ListItems))
+
+    if not b.numpy_rules:
+        return is_plain(items)
+    types = {promotion.type_of(item) for item in items if is_scalar(item)}
+    has_dtypes = any(isinstance(each, np.dtype) and each != promotion.BOOL for each in types)
+    return (
+        bool(items) and is_plain(items) and not (has_dtypes and (len(types) > 1 or promotion.UINT8 in types))
+    )
 
 
 def _attribute(b: Builder, node: ast.Attribute) -> Any:

@@ -46,6 +46,10 @@ class ReturnedArray(NamedTuple):
     argument: int | None
     """If it is an argument itself, which of those that lie in the buffer."""
     is_read_only: bool
+    chooser: int | None = None
+    """If it is a copy of whichever array a name held, the place of the chooser that says which."""
+    choices: tuple[tuple[int, int], ...] = ()
+    """The arguments that it may be a copy of, each as a `buffer` and an `argument`."""
 
 
 class Interface(NamedTuple):
@@ -65,6 +69,8 @@ class Interface(NamedTuple):
     param_types: tuple[Any, ...]
     """The type in which each of the arguments' numbers is taken."""
     arrays: tuple[OwnArray, ...]
+    choosers: int
+    """How many numbers follow the function's result. Each is a place among an array's `choices`, or -1."""
     prints: tuple[Print, ...]
     """If there are any, the function takes their log after its own arrays."""
     result: Any

@@ -20,8 +20,18 @@ from treadle.frontend.arrays import access
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
 from treadle.frontend.scalars import weak
-from treadle.frontend.values import ArrayView, Closure, Data, NamedItems, Partial, Restricted, shown
-from treadle.lang.types import NumberType, StructType
+from treadle.frontend.values import (
+    ArrayView,
+    Closure,
+    Data,
+    NamedItems,
+    Partial,
+    Restricted,
+    is_encoded,
+    number,
+    shown,
+)
+from treadle.lang.types import NumberType, StructType, ValueType
 
 _USE_F_STRING = 'Write an f-string, as in `f"bad value at {i}"`.'
 _PERCENT = re.compile(r"%(?P<flags>[-+ #0]*)(?P<width>\d*)(?P<precision>\.\d+)?[hlL]?(?P<kind>.?)", re.DOTALL)
@@ -213,6 +223,10 @@ def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node:
             field.validate()
             known = ir.number_of(leaf)
             return [_ShownNumber(leaf, spec, field.as_text) if known is None else field.text(known)]
+        if is_encoded(value):
+            return _encoded(b, value, conversion, spec, node)
+        if isinstance(value, ValueType) and b.numpy_rules:
+            return [format(str(value.dtype), spec)]
         if isinstance(value, _Text):
             pieces = value.pieces
         elif isinstance(value, (Data, tuple)):
@@ -226,6 +240,25 @@ def _formatted(b: Builder, value: Any, conversion: str, spec: str | _Text, node:
     if spec or (isinstance(value, _Text) and conversion not in ("", "s")):
         raise b.error("only single numbers can be formatted at run time", "Give each its own field.", node)
     return pieces
+
+
+def _encoded(b: Builder, value: Data, conversion: str, spec: str, node: ast.expr) -> _Pieces:
+    from treadle.frontend.scalars import dtypes
+
+    real, *rest = dtypes.decoded(b, value)
+    if not rest:
+        is_half = value.type.dtype.kind == "f" and conversion and not spec
+        return (
+            [_ShownNumber(real, "half")] if is_half else _formatted(b, number(real), conversion, spec, node)
+        )
+    if spec:
+        if conversion or not re.fullmatch(r"\.\d+[eEfFgG]", spec):
+            raise b.error("a complex number takes only a format such as `.3f`", "Show its parts.", node)
+        return [_ShownNumber(real, spec), _ShownNumber(rest[0], "+" + spec), "j"]
+    has_real = ir.op("ne", ir.bitcast(real, real.type.unsigned), 0)
+    needs_sign = has_real & ((ir.bitcast(rest[0], real.type.signed) >= 0) | ir.op("ne", *rest, *rest))
+    parts = {"real": real, "plus": needs_sign, "imaginary": rest[0], "end": has_real}
+    return [_ShownNumber(leaf, part) for part, leaf in parts.items()]
 
 
 def _composite(b: Builder, value: Data | tuple[Any, ...], node: ast.expr) -> Iterator[str | _ShownNumber]:

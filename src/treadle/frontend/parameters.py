@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -55,9 +56,26 @@ def declare_array(type: ArrayType, name: str) -> Declared:
     return Declared(ArrayView.whole(buffer, type.element), (buffer,), extents)
 
 
+def _declare_without_axes(type: LaidOutArray, name: str) -> Declared:
+    """Such an array is a number, unless the function's text shows that it is changed."""
+    memory, number = declare_array(ArrayType(type.element, 1), name), declare(type.element, name)
+
+    def start(b: Builder, others: object) -> Any:
+        writes, nodes = b.frame.definition.writes, ast.walk(b.frame.definition.node)
+        outputs = {
+            getattr(x.value, "id", None) for x in nodes if isinstance(x, ast.keyword) and x.arg == "out"
+        }
+        is_changed = name in writes.mutated or name in writes.augmented or name in outputs
+        return replace(memory.value, shape=(), indices=(ir.ZERO,)) if is_changed else number.value
+
+    return Declared(Deferred(start), memory.buffers, (*memory.params, *number.params))
+
+
 @declare.register
 def _declare_laid_out(type: LaidOutArray, name: str) -> Declared:
     """See `runtime/layouts.py` for the numbers that a call passes."""
+    if not type.ndim:
+        return _declare_without_axes(type, name)
     if type.shares and not type.is_strided:
         return Declared(Deferred(lambda b, others: others[str(type.shares)]))
     memory = declare_array(ArrayType(type.element, 1 if type.is_strided else type.ndim), name)

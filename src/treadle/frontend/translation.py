@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from treadle import ir
 from treadle.errors import CompileError
 from treadle.frontend import calls, frames, nesting, source, variables
-from treadle.frontend.arrays import aliasing
+from treadle.frontend.arrays import aliasing, memory
 from treadle.frontend.builder import Builder, Inference
 from treadle.frontend.captures import Captures
 from treadle.frontend.conversions import materialise
@@ -258,6 +258,8 @@ def _one_pass(b: Builder, values: dict[str, Any]) -> Any:
             from treadle.frontend.ndarrays import carried
 
             carried.check(b)
+        if isinstance(result, ArrayView) and not result.shape:
+            result = memory.load(b, result.place(()))
         if _arrays_in(result) or (isinstance(result, tuple) and any(each is None for each in result)):
             from treadle.frontend.ndarrays import results
 

@@ -104,6 +104,10 @@ def zero(type: ValueType) -> Data:
     return Data(type, tuple(zeros[storage] for _, storage in type.leaves))
 
 
+class ListItems(tuple[Any, ...]):
+    """A list whose items have no one type, as arrays have not. It cannot be changed."""
+
+
 UNNAMED = "(temporary)"
 """The name of an array until it is assigned to a local."""
 AXES: tuple[ir.Value, ...] = tuple(ir.Slot("axis", ir.I32) for _ in range(32))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 
 from treadle import ir
 from treadle.frontend.builder import Builder
-from treadle.frontend.conversions import Kind, join, kind_of, scalar_of
+from treadle.frontend.conversions import Kind, holding_literal, join, kind_of, scalar_of
 from treadle.frontend.scalars import weak
 from treadle.frontend.values import ArrayView, Data, NamedItems, ViewLayout, identical, outlives_block, shown
 
@@ -69,7 +69,7 @@ class LocalBinding:
         if guesses:
             (time, layout), *later = sorted(guesses, key=lambda guess: guess[0])
             for _, other in later:
-                layout = join_layouts(layout, other, promote=True)
+                layout = join_layouts(layout, other, promote=True, widen=self.promotes)
             self.guess = time, layout
 
     def reaching(self) -> list[LocalBinding]:
@@ -116,18 +116,19 @@ def _carried() -> ModuleType:
     return carried
 
 
-def join_layouts(a: Layout, b: Layout, promote: bool) -> Layout:
+def join_layouts(a: Layout, b: Layout, promote: bool, widen: bool = False) -> Layout:
     """Gives the layout that holds both. If none does it gives `a`, and storing `b` there reports the error.
 
-    Unless `promote` is set, a local that holds a typed integer does not become a float.
+    Unless `promote` is set, a local that holds a typed integer does not become a float. With `widen`,
+    one that also holds a literal outside its type's range gets 64 bits, as `best = -1` beside a `u32` needs.
     """
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
-        return [join_layouts(left, right, promote) for left, right in zip(a, b, strict=True)]
+        return [join_layouts(left, right, promote, widen) for left, right in zip(a, b, strict=True)]
     if isinstance(a, ViewLayout) and isinstance(b, ViewLayout):
         return cast(ViewLayout, _carried().joined(a, b))
     if not (isinstance(a, Kind) and isinstance(b, Kind)):
         return a
-    joined = join(a, b)
+    joined = (widen and holding_literal(a, b)) or join(a, b)
     return joined if joined and (promote or not is_float_into_integer(a, joined)) else a
 
 
@@ -137,8 +138,8 @@ def is_float_into_integer(held: Kind, stored: Kind) -> bool:
     return is_typed and bool(before and after and before.is_int and after.is_float)
 
 
-def shared_layout(values: Sequence[Any], promote: bool) -> Layout:
-    return reduce(lambda a, b: join_layouts(a, b, promote), map(layout_of, values))
+def shared_layout(values: Sequence[Any], promote: bool, widen: bool) -> Layout:
+    return reduce(lambda a, b: join_layouts(a, b, promote, widen), map(layout_of, values))
 
 
 def _keyed(b: Builder, layout: list[Layout], key: int) -> list[tuple[Layout, int]]:
@@ -231,7 +232,9 @@ def solve(b: Builder) -> None:
         keys = [binding.key for binding in group]
         values = assignments(group)
         if values:
-            layout = shared_layout(values, promote=group[0].promotes or not b.results.isdisjoint(keys))
+            layout = shared_layout(
+                values, group[0].promotes or not b.results.isdisjoint(keys), group[0].promotes
+            )
             webs.update(dict.fromkeys(keys, Web(keys[0], layout, not unbound.isdisjoint(keys))))
     b.inferred.webs, b.inferred.unbound, b.inferred.widened = webs, unbound, b.widths.solve()
     b.inferred.not_counters |= b.counted & b.reassigned

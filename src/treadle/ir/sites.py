@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,16 @@ MOST_FIELDS = 64
 """Of one message."""
 
 _CODES = {"bool": "I", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d"}
+
+
+PARTS: dict[str, Callable[[Any], str]] = {
+    "half": lambda x: str(np.float16(x)),
+    "real": lambda x: "" if str(x) == "0.0" else f"({x!s}".removesuffix(".0"),
+    "plus": lambda x: "+" * x,
+    "imaginary": lambda x: str(x).removesuffix(".0") + "j",
+    "end": lambda x: ")" * x,
+}
+"""In the place of a format, each of these shows a part of a number that the IR has no type for."""
 
 
 class Field(NamedTuple):
@@ -37,6 +47,8 @@ class Field(NamedTuple):
 
     def text(self, number: Number) -> str:
         value: Any = bool(number) if self.type is BOOL else np.float32(number) if self.type is F32 else number
+        if self.spec in PARTS:
+            return PARTS[self.spec](value)
         return format(str(value) if self.as_text else value, self.spec)
 
 

@@ -386,7 +386,7 @@ class GenericFixed:
 
 
 _BUILTINS = {float: ir.F32, int: ir.I32, bool: ir.BOOL}
-_CHOICES = "use f32, f64, i32, u32, i64, u64, u8, bool, a vector, a matrix, an IntEnum or a @td.struct class"
+_CHOICES = "use a number type such as f32 or np.int16, a vector, a matrix, an IntEnum or a @td.struct class"
 
 
 def resolve(annotation: Any, bindings: Mapping[TypeVar, ValueType] | None = None) -> ValueType | ArrayType:

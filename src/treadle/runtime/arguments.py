@@ -19,6 +19,7 @@ from treadle.lang.callables import CallableType, Constant
 from treadle.lang.types import (
     ArrayType,
     GenericFixed,
+    LaidOutArray,
     ValueType,
     WeakComplex,
     WeakType,
@@ -163,7 +164,7 @@ class Binding(Operands):
         """Adds the arrays that the function takes from outside, which come after its arguments."""
         self._is_nested = True
         for value in arrays:
-            self._parameter = ParameterSpec("(captured)", INFERRED)
+            self._parameter = ParameterSpec("a captured array", INFERRED)
             array = array_of(value, INFERRED)
             array = array if array.ndim else array.reshape(1)
             self.add_in_place(value, array, resolve_value(array.dtype), may_stay=False)
@@ -391,8 +392,15 @@ def _bind_inferred(declared: InferredType, value: Any, into: Binding) -> Any:
     if isinstance(value, (Shaped, bytes)) or (array := array_view(value)) is None:
         return _bind_value(type_of(value), value, into)
     element = resolve_value(host_arrays.native(array.dtype))
+    if not array.ndim and isinstance(value, np.ndarray) and not into._is_nested:
+        # It is passed as a number too, which is all that most functions want of it.
+        into.add_in_place(value, array.reshape(1), element, may_stay=False)
+        _bind_value(element, array[()], into)
+        return LaidOutArray(element, 0, ())
     if not array.ndim:
         return _bind_value(element, array[()], into)
+    if isinstance(value, np.matrix):
+        raise TypeError("an np.matrix has operators of its own; pass `np.asarray(m)`, and use `@`")
     host_arrays.require_size(array.shape)
     return into.add_in_place(value, array, element, may_stay=True)
 

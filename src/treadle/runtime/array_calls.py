@@ -18,7 +18,14 @@ from treadle.graph.routines import Routine
 from treadle.ir import MAX_ELEMENTS
 from treadle.runtime import calls, deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
-from treadle.runtime.array_results import ArrayMaker, array_maker, arrays_in, assembled, owners_in
+from treadle.runtime.array_results import (
+    ArrayMaker,
+    array_maker,
+    arrays_in,
+    assembled,
+    owners_in,
+    position_of,
+)
 from treadle.runtime.creation import allocated
 from treadle.runtime.operands import Operands
 from treadle.runtime.printing import write_out
@@ -95,7 +102,10 @@ class ArrayCall:
         """`given` has the array arguments, and `arrays` the operands with the function's own."""
         result, makers = self._result, self._makers
         count = result.count if result else 0
-        sizes = computed[count:]
+        choosers, sizes = (
+            computed[count : count + self.interface.choosers],
+            computed[count + self.interface.choosers :],
+        )
         if sizes or self.interface.capacities:
             deferral.refuse(f"calling `{self._name}`, whose result has a size that depends on data,")
             queue.raise_marked(mark)
@@ -110,6 +120,9 @@ class ArrayCall:
                 for each in self._returned
             ]
         made = {each: make(given, arrays) for each, make in zip(self._returned, makers, strict=True)}
+        for each in self._returned if choosers and not self.stays else ():
+            if each.chooser is not None and choosers[each.chooser] >= 0:
+                made[each] = given[position_of(self._owners, *each.choices[choosers[each.chooser]])]
         return assembled(self.interface.result, made, values)
 
     def settings_for(self, settings: Settings) -> Settings:

@@ -44,6 +44,11 @@ def owners_in(binding: Binding) -> list[tuple[int, np.dtype[Any]]]:
     return [(each.buffer, each.array.dtype) for each in binding.given]
 
 
+def position_of(owners: Sequence[tuple[int, np.dtype[Any]]], buffer: int, argument: int) -> int:
+    """The position among the array arguments of one of those that lie in an operand."""
+    return [at for at, (operand, _) in enumerate(owners) if operand == buffer][argument]
+
+
 def array_maker(
     returned: ReturnedArray,
     others: Sequence[ReturnedArray],
@@ -55,7 +60,7 @@ def array_maker(
     buffer, named, inner = returned.buffer, returned.dtype, returned.element_shape
     sharing = [at for at, (operand, _) in enumerate(owners) if operand == buffer]
     if returned.argument is not None:
-        position = sharing[returned.argument]
+        position = position_of(owners, buffer, returned.argument)
         return lambda given, operands: given[position]
     is_alone = not sharing and all(each is returned or each.buffer != buffer for each in others)
     dtype = np.dtype(named) if isinstance(named, str) else dict(owners)[named]

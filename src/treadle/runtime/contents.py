@@ -58,7 +58,7 @@ def _as_array(value: Any) -> HostArray:
         raise ValueError("the rows differ in length; a Resident must be rectangular") from None
     if array.dtype.kind == "O" and isinstance(first, int):
         raise OverflowError("an integer among the values does not fit 64 bits")
-    if array.dtype.kind not in "biufV":
+    if array.dtype.kind not in "biufcV":
         raise TypeError(f"expected numbers, vectors or structs, but got a {type(first).__name__}")
     return array
 
@@ -86,7 +86,8 @@ def _is_plain(value: Any) -> bool:
 def _converted(array: HostArray, dtype: np.dtype[Any], any_kind: bool) -> HostArray:
     kinds = array.dtype.kind + dtype.kind
     loses_kind = kinds in ("fi", "fu", "fb", "ib", "ub") and not any_kind and array.size
-    if array.dtype.names != dtype.names or array.dtype.kind not in "biufV" or loses_kind:
+    loses_kind = loses_kind or (kinds[0] == "c" and kinds[1] != "c")
+    if array.dtype.names != dtype.names or array.dtype.kind not in "biufcV" or loses_kind:
         raise TypeError(f"cannot store values of {array.dtype} as {dtype}; convert them with astype() first")
     if dtype.kind in "iu" and array.size and array.dtype.kind != "b":
         limits = np.iinfo(dtype)

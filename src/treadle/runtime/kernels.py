@@ -190,28 +190,30 @@ class Kernel(Compiled):
         return made
 
     def _bind(self, args: tuple[Any, ...], supplied: tuple[Any, ...] = ()) -> tuple[Instance, Binding]:
-        def bound(groups: Mapping[str, Any] | None, copies_slices: bool = False) -> tuple[Instance, Binding]:
-            binding = Binding(self._subject, self._parameters, args, groups, copies_slices=copies_slices)
-            instance = self._translation(tuple(binding.types), binding.hints)
-            routine, _, captures, prologue = instance
-            if self.has_numpy_rules and not groups and (groups := binding.overlapping(routine.writes)):
-                return bound(groups)
-            if not self.has_numpy_rules and binding.has_disjoint_slices(routine.writes):
-                # The race proof can tell arrays apart only if they are separate buffers.
-                return bound(groups, True)
-            binding.add_captured(captures.arrays)
-            binding.settle(prologue.interface.param_types if prologue else routine.param_types)
-            if self.has_numpy_rules:
-                _require_writable(routine, binding)
-            binding.check_sharing(routine.writes)
-            return instance, binding
-
-        made = bound({} if self.has_numpy_rules else None)
+        made = self._bound(args, {} if self.has_numpy_rules else None)
         if self._kind == "kernel" and not self.has_numpy_rules and _copies_for_the_cpu(*made):
             # Strides may hide from the proof what it sees in rows, and the order of a sum must not change.
-            in_place = bound({})
+            in_place = self._bound(args, {})
             return in_place if _parallel_axes(*in_place) == _parallel_axes(*made) else made
         return made
+
+    def _bound(
+        self, args: tuple[Any, ...], groups: Mapping[str, Any] | None, copies_slices: bool = False
+    ) -> tuple[Instance, Binding]:
+        binding = Binding(self._subject, self._parameters, args, groups, copies_slices=copies_slices)
+        instance = self._translation(tuple(binding.types), binding.hints)
+        routine, _, captures, prologue = instance
+        if self.has_numpy_rules and not groups and (groups := binding.overlapping(routine.writes)):
+            return self._bound(args, groups)
+        if not self.has_numpy_rules and binding.has_disjoint_slices(routine.writes):
+            # The race proof can tell arrays apart only if they are separate buffers.
+            return self._bound(args, groups, True)
+        binding.add_captured(captures.arrays)
+        binding.settle(prologue.interface.param_types if prologue else routine.param_types)
+        if self.has_numpy_rules:
+            _require_writable(routine, binding)
+        binding.check_sharing(routine.writes)
+        return instance, binding
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity:

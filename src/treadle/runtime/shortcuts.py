@@ -142,7 +142,10 @@ def add_shortcut(
     plan: ArrayCall | None = None,
 ) -> None:
     """Lets calls like one that has just run take the fast path, if they need nothing moved."""
-    if any(isinstance(each, LaidOutArray) and (each.is_strided or each.shares) for each in binding.types):
+    if any(
+        isinstance(each, LaidOutArray) and (each.is_strided or each.shares or not each.ndim)
+        for each in binding.types
+    ):
         return
     routine, operands = instance.routine, plan.operands(binding) if plan else binding
     operands.arrays += plan.new_arrays() if plan else ()

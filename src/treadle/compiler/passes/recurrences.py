@@ -11,10 +11,10 @@ from treadle.compiler.passes.hoisting import Progress
 
 
 def carry_recurrences(function: ir.Function) -> ir.Function:
-    return _Carrier().function(function)
+    return _RecurrenceKeeper().function(function)
 
 
-class _Carrier(ir.Rewriter):
+class _RecurrenceKeeper(ir.Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self._variables: dict[ir.Statement, ir.Var] = {}

@@ -26,6 +26,7 @@ from treadle.frontend.values import (
     Data,
     Keywords,
     Leaves,
+    ListItems,
     NamedItems,
     Partial,
     Place,
@@ -199,7 +200,7 @@ def bounded(b: Builder, view: ArrayView, axis: int, index: Any, *, is_trusted: b
 
 def indices_of(b: Builder, index: Any) -> Sequence[Any]:
     """Takes the subscript of `a[i, j]` or of `a[ivec]` apart into single indices."""
-    items = index if isinstance(index, tuple) else (index,)
+    items = index if isinstance(index, tuple) and not isinstance(index, ListItems) else (index,)
     return [single for x in items for single in (items_of(b, x) if is_of(x, VectorType) else (x,))]
 
 
@@ -252,6 +253,10 @@ def _(owner: tuple[Any, ...], b: Builder, index: Any) -> Any:
 @subscript.register(Data)
 @subscript.register(Place)
 def _(owner: Any, b: Builder, index: Any) -> Any:
+    if b.numpy_rules and is_scalar(owner) and any(x is None or x is ... for x in indices_of(b, index)):
+        from treadle.frontend.ndarrays import elementwise
+
+        return subscript(elementwise.as_array(b, owner), b, index)
     for single in indices_of(b, index):
         owner = extract(owner, indexed_part(b, owner.type, single))
     return owner

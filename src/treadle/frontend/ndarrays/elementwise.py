@@ -60,7 +60,11 @@ def common_element(b: Builder, values: Sequence[Any], *, as_arrays: bool = False
     if not all(map(is_scalar, samples)) or not (b.frame.has_wide_defaults or b.numpy_rules):
         return common(b, [kind for sample in samples if (kind := kind_of(sample))]).type
     types = [promotion.type_of(sample) for sample in samples]
-    return resolve_value(promotion.result_type(*(np.dtype(x) if as_arrays else x for x in types)))
+    if as_arrays:
+        # An integer that no `int64` holds has become a `u64`.
+        kinds = (kind.type.dtype for sample in samples if (kind := kind_of(sample)))
+        types = [x if x == np.uint64 else np.dtype(own) for x, own in zip(kinds, types, strict=True)]
+    return resolve_value(promotion.result_type(*types))
 
 
 def _sample(element: ValueType) -> Data:

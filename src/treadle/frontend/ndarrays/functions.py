@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,8 @@ def _filled(b: Builder, shape: Shape, value: Any, element: ValueType, order: Any
         source = as_array(b, value, element)
         message = ("could not broadcast input array from shape ", source.shape, " into shape ", shape)
         value = views.broadcast(b, source, shape, *message)
+    if is_scalar(value):
+        dtypes.require_fit(b, value, element.dtype)
     made = fusion.computed(
         b, shape, lambda at: elementwise.cast(b, nests.element(b, value, at), element), order, element
     )
@@ -116,7 +119,7 @@ def array(b: Builder, object: Any, dtype: Any = None, *, copy: Any = True, order
 
 def ascontiguousarray(b: Builder, a: Any, dtype: Any = None) -> Any:
     made = as_array(b, a, _element(b, dtype))
-    return made if views.is_row_major(made) else fusion.copied(b, made)
+    return made if views.is_contiguous(b, made) else fusion.copied(b, made)
 
 
 def copy(b: Builder, a: Any, order: Any = "K") -> Any:
@@ -229,7 +232,7 @@ def reshape(b: Builder, a: Any, shape: Any, order: Any = "C") -> ArrayView:
 def with_shape(b: Builder, view: ArrayView, shape: Any) -> ArrayView:
     """What `a.shape = ...` makes of an array, which must be the same elements."""
     made = reshape(b, view, shape)
-    if views.regrouped(b, view, made.shape)[1] and not views.is_row_major(view):
+    if views.regrouped(b, view, made.shape)[1] and not views.can_view(b, view, made.shape):
         raise refuse(b, AttributeError, "Incompatible shape for in-place modification. Use `.reshape()`.")
     return made
 
@@ -241,8 +244,7 @@ def reshape_to(b: Builder, a: Any, *shape: Any, order: Any = "C") -> Any:
 def ravel(b: Builder, a: Any, order: Any = "C") -> ArrayView:
     view = as_array(b, a)
     view = views.transposed(view, _order(b, order, len(view.shape), view) or range(len(view.shape)))
-    made = views.flattened(b, view)
-    return made if made.is_dense else fusion.copied(b, made)
+    return views.flattened(b, view if views.is_contiguous(b, view) else fusion.copied(b, view))
 
 
 def flatten(b: Builder, a: Any, order: Any = "C") -> ArrayView:
@@ -349,12 +351,11 @@ def rounded(b: Builder, a: Any, decimals: Any = 0) -> Any:
 
     def one(x: Any) -> Any:
         x = dtypes.as_numpy(b, x) if b.numpy_rules else x
-        if x.type.dtype.kind in "biu":
-            return (
-                elementwise.cast(b, one(elementwise.cast(b, x, scalar_type(ir.F64))), x.type)
-                if places < 0
-                else x
-            )
+        dtype = promotion.result_type(promotion.type_of(x))
+        if dtype.kind in "iu":
+            return dtypes.cast(b, one(dtypes.cast(b, x, np.dtype(float))), dtype) if places < 0 else x
+        if dtype.kind == "b":
+            return calls.call(b, np.rint, [x], {})
         there, back = ("mul", "div") if places > 0 else ("div", "mul")
         whole = calls.call(b, np.rint, [arithmetic.binary(b, there, x, 10.0 ** abs(places))], {})
         return arithmetic.binary(b, back, whole, 10.0 ** abs(places))
@@ -363,7 +364,7 @@ def rounded(b: Builder, a: Any, decimals: Any = 0) -> Any:
 
 
 def _reducer(operator: str) -> Callable[..., Any]:
-    def reduce(
+    def combined(
         b: Builder, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False, initial: Any = None
     ) -> Any:
         view = as_array(b, a)
@@ -382,15 +383,15 @@ def _reducer(operator: str) -> Callable[..., Any]:
         return elementwise.mapped(b, combine, dtypes.cast(b, initial, wanted), made)
 
     def extreme(b: Builder, a: Any, axis: Any = None, *, keepdims: Any = False, initial: Any = None) -> Any:
-        return reduce(b, a, axis, keepdims=keepdims, initial=initial)
+        return combined(b, a, axis, keepdims=keepdims, initial=initial)
 
-    return reduce if operator in ("add", "mul") else extreme
+    return combined if operator in ("add", "mul") else extreme
 
 
 def _tester(operator: str) -> Callable[..., Any]:
     def test(b: Builder, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-        reduce = partial(reductions.reduced, b, operator=operator, dtype=BOOL.dtype)
-        return reductions.over_axes(b, as_array(b, a), axis, keepdims, reduce)
+        reducing = partial(reductions.reduced, b, operator=operator, dtype=BOOL.dtype)
+        return reductions.over_axes(b, as_array(b, a), axis, keepdims, reducing)
 
     return test
 
@@ -430,11 +431,19 @@ def regrouped(b: Builder, a: Any, shape: Any) -> ArrayView:
     return views.regrouped(b, a, views.integers(b, shape))[0]
 
 
-def store_result(b: Builder, out: Any, value: Any, what: str, where: Any = None) -> Any:
-    """Handles the argument `out`."""
+def store_result(
+    b: Builder, out: Any, value: Any, what: str, where: Any = None, *, is_exact: bool = False
+) -> Any:
+    """Handles the argument `out`. Only a ufunc may broadcast its result to that."""
     out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
     if not isinstance(out, ArrayView):
         raise refuse(b, TypeError, "return arrays must be of ArrayType")
+    if is_exact:
+        own = as_array(b, value).shape
+        fits = reduce(
+            and_, map(partial(ir.op, "eq"), own, out.shape), ir.const(ir.BOOL, len(own) == len(out.shape))
+        )
+        require(b, fits, ValueError, f"the output of {what} has the shape ", out.shape, ", not ", own)
     stores.require_same_kind(b, value, out, what)
     stores.store(b, out, value, where)
     return out

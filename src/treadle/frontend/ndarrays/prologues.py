@@ -24,6 +24,7 @@ class Finisher:
         self._builder, self._function, self._returned = b, function, returned
         self._on_host: dict[ir.Value, int] = {}
         self._on_device: dict[ir.Value, int] = {}
+        self._choosers: dict[ir.Value, int] = {}
         self._resolver: Resolver | None = None
         self._own: list[ir.Buffer] = []
         self._tree = returned.tree if returned else 0
@@ -45,7 +46,7 @@ class Finisher:
             self._own = [each for each in made if each.space == "storage" and each in used]
             function = replace(function, body=resolver.body, results=resolver.values(function.results))
         self._tree = self._described(self._tree)
-        extents = tuple(self._on_device)[::-1]
+        extents = (*self._choosers, *reversed(self._on_device))
         extents = self._resolver.values(extents) if self._resolver else extents
         self._arrays = tuple(OwnArray(tuple(map(self._on_the_host, x.shape)), x.itemsize) for x in self._own)
         return replace(
@@ -79,7 +80,11 @@ class Finisher:
                 remedy = "Pass an array of them to be filled."
                 raise self._builder.error(f"a new array of {tree.element} cannot be returned", remedy)
             dtype = self._function.buffers.index(alike[0])
-        steps = carried.steps_of(tree)
+        steps, origins = carried.steps_of(tree), self._returned.origins[tree] if self._returned else []
+        chooser: ir.Value = ir.const(ir.I32, -1)
+        for at, (_, is_it) in enumerate(origins):
+            chooser = ir.select(is_it, at, chooser)
+        places = {each: at for at, each in enumerate(self._function.buffers)}
         return ReturnedArray(
             buffer=[*self._function.buffers, *self._own].index(buffer),
             dtype=dtype,
@@ -90,6 +95,13 @@ class Finisher:
             element_shape=tree.element.shape,
             argument=arguments[buffer].index(tree) if tree in arguments.get(buffer, ()) else None,
             is_read_only=tree.is_read_only,
+            chooser=self._choosers.setdefault(chooser, len(self._choosers)) if origins else None,
+            choices=tuple(
+                (places[x], at)
+                for x, views in arguments.items()
+                for at, y in enumerate(views)
+                if y in dict(origins)
+            ),
         )
 
     def split(self, function: ir.Function, given: Sequence[ir.Param]) -> tuple[ir.Function, Interface | None]:
@@ -128,6 +140,7 @@ class Finisher:
             derived=places,
             param_types=tuple(param.type for param in function.params),
             arrays=self._arrays,
+            choosers=len(self._choosers),
             prints=tuple(self._builder.arrays.prints),
             result=self._tree,
         )

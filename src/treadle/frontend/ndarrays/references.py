@@ -66,10 +66,16 @@ class _Pointers:
         self.at_head: dict[ir.Statement, set[Holder]] = {}
         self.used: dict[ir.Statement, set[Holder]] = {}
         """The holders that a statement mentions, at any depth."""
+        self.indirect: set[ir.Statement] = set()
+        """The statements that hold an access through a reference, whose pointer may have no holder."""
         self.assigned: dict[ir.Statement, set[Holder]] = {}
         for statement in reversed(statements):
             inner = [each for block in ir.blocks(statement) for each in block]
             self.used[statement] = set(self._uses(statement)).union(*map(self.used.__getitem__, inner))
+            if isinstance(getattr(statement, "buffer", None), Reference) or not self.indirect.isdisjoint(
+                inner
+            ):
+                self.indirect.add(statement)
             self.assigned[statement] = set(self._defines(statement)).union(
                 *map(self.assigned.__getitem__, inner)
             )
@@ -145,7 +151,12 @@ class Resolver(ir.Cloner):
                 self._states
             )
             self._states = set()
-        elif pointers.used[statement] or pointers.assigned[statement] or any(ir.jumps([statement])):
+        elif (
+            statement in pointers.indirect
+            or pointers.used[statement]
+            or pointers.assigned[statement]
+            or any(ir.jumps([statement]))
+        ):
             self._in_versions(statement)
             live = pointers.after[statement]
             self._states = {frozenset(x for x in state if x[0] in live) for state in self._states}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from treadle import ir
@@ -18,6 +20,8 @@ class Results:
 
     values: list[Any] = field(default_factory=list)
     arrays: list[ArrayView] = field(default_factory=list)
+    origins: dict[ArrayView, list[tuple[ArrayView, ir.Value]]] = field(default_factory=dict)
+    """For a copy, the arguments that its original may be, each with the condition for that."""
     tree: Any = None
     """None, an `ArrayView`, a list for a tuple, or a position among the `values`."""
 
@@ -32,6 +36,7 @@ def taken_apart(b: Builder, value: Any) -> Results:
         if isinstance(item, ArrayView) and item.shape:
             if item not in exported:
                 exported[item] = _exported(b, item)
+                made.origins[exported[item]] = _origins(b, item)
             return exported[item]
         if item is not None:
             item = nests.element(b, item, ())
@@ -41,6 +46,25 @@ def taken_apart(b: Builder, value: Any) -> Results:
     made.tree = visit(value)
     made.arrays = list(exported.values())
     return made
+
+
+def _origins(b: Builder, view: ArrayView) -> list[tuple[ArrayView, ir.Value]]:
+    buffer, found = view.buffer, []
+    if not (isinstance(buffer, storage.Reference) and buffer.is_variable):
+        return []
+    for source in filter(fusion.memories(b, buffer).__contains__, b.arrays.arguments):
+        for argument in b.arrays.arguments[source]:
+            outlines = [(x.element, len(x.shape), len(x.indices)) for x in (view, argument)]
+            if outlines[0] == outlines[1] and all(map(carried.is_affine, view.indices)):
+                pairs = zip(_numbers(view), _numbers(argument), strict=True)
+                is_it = ir.op("eq", buffer.pointer, storage.pointer_to(b, source))
+                found.append((argument, reduce(and_, (ir.op("eq", *pair) for pair in pairs), is_it)))
+    return found
+
+
+def _numbers(view: ArrayView) -> list[ir.Value]:
+    steps = (step for row in carried.steps_of(view) for step in row)
+    return [*view.shape, *view.at([ir.ZERO] * len(view.shape)), *steps]
 
 
 def _exported(b: Builder, view: ArrayView) -> ArrayView:

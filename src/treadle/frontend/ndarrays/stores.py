@@ -11,7 +11,7 @@ from treadle import ir
 from treadle.frontend.arrays import memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.ndarrays import elementwise, fusion, nests, storage, views
-from treadle.frontend.ndarrays.failures import Shape, refuse
+from treadle.frontend.ndarrays.failures import Shape, refuse, require
 from treadle.frontend.ndarrays.nests import Position
 from treadle.frontend.sizes import form_of
 from treadle.frontend.values import AXES, ArrayView, is_of
@@ -36,11 +36,14 @@ def require_writable(b: Builder, target: ArrayView) -> None:
 
 
 def require_same_kind(b: Builder, value: Any, target: ArrayView, what: str) -> None:
-    """As NumPy, refuses to put the result of an operation in an array of a lesser kind."""
+    """As NumPy, refuses to put the result of an operation in an array of a lesser kind or rank."""
+    if isinstance(value, ArrayView) and len(value.shape) > len(target.shape):
+        message = ("non-broadcastable output operand with shape ", target.shape, " doesn't match the shape ")
+        require(b, ir.FALSE, ValueError, *message, value.shape)
     source = elementwise.common_element(b, [value]).dtype
     if b.numpy_rules and not np.can_cast(source, target.element.dtype, "same_kind"):
-        message = f"Cannot cast {what} output from {source!r} to {target.element.dtype!r}"
-        raise refuse(b, TypeError, f"{message} with casting rule 'same_kind'")
+        problem = f"Cannot cast {what} output from {source!r} to {target.element.dtype!r}"
+        raise refuse(b, TypeError, f"{problem} with casting rule 'same_kind'")
 
 
 def store(b: Builder, target: ArrayView, value: Any, where: Any = None) -> None:

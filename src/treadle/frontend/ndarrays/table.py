@@ -210,7 +210,11 @@ def _call_named(b: Builder, named: _Listed, /, *arguments: Any, **keywords: Any)
         made = calls.call(b, definition, arguments, keywords)
     else:
         made = _bound(b, name, definition, arguments, keywords)
-    return made if out is None else own.store_result(b, out, made, f"`{name}`")
+    return (
+        made
+        if out is None
+        else own.store_result(b, out, made, f"`{name}`", is_exact=not name.endswith("clip"))
+    )
 
 
 def _bound(b: Builder, name: str, handler: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:

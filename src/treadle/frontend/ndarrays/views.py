@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from numpy.exceptions import AxisError
@@ -12,8 +15,9 @@ from treadle import ir
 from treadle.frontend.arrays import access
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
-from treadle.frontend.ndarrays import fusion, nests
+from treadle.frontend.ndarrays import carried, fusion, nests
 from treadle.frontend.ndarrays.failures import Piece, Shape, refuse, require
+from treadle.frontend.scalars import dtypes, promotion
 from treadle.frontend.values import AXES, ArrayView, Data, is_number, is_scalar, shown
 
 
@@ -26,7 +30,8 @@ def reindexed(
 
 def integer(b: Builder, value: Any) -> ir.Value:
     """Gives a length or a slice's bound as an `i32`. One that is too large for that saturates."""
-    leaf = access.index_of(b, value)
+    is_python = b.numpy_rules and is_number(value) and promotion.type_of(value) is int
+    leaf = access.index_of(b, dtypes.as_python(b, value) if is_python else value)
     if leaf.type is ir.I32:
         return leaf
     leaf = ir.op("min", leaf, ir.I32.highest)
@@ -162,10 +167,47 @@ def is_row_major(view: ArrayView) -> bool:
     return view.is_dense and (moving := moving_axes(view)) == sorted(moving)
 
 
+def _strides(b: Builder, view: ArrayView) -> list[tuple[ir.Value, ir.Value]] | None:
+    """The extent and the stride of each axis of several elements, if the host knows them all."""
+    buffer = view.buffer
+    flat = replace(
+        view, indices=(nests.flat_position(ir.joined_axes(view.indices, buffer.shape), buffer.shape),)
+    )
+    if (getattr(buffer, "is_variable", False) and len(buffer.shape) > 1) or not carried.is_affine(
+        flat.indices[0]
+    ):
+        return None
+    axes = [(extent, stride) for extent, (stride,) in zip(view.shape, carried.steps_of(flat), strict=True)]
+    strides = [(extent, b.sizes.tidied(stride)) for extent, stride in axes]
+    if not all(b.sizes.is_on_host(x) for pair in strides for x in pair):
+        return None
+    return [pair for pair in strides if b.sizes.pin(pair[0] > 1)]
+
+
+def can_view(b: Builder, view: ArrayView, shape: Shape) -> bool:
+    """Whether NumPy would give a view: two neighbouring axes must stay apart, or be evenly spaced."""
+    if is_row_major(view) or not all(map(b.sizes.is_on_host, shape)) or (axes := _strides(b, view)) is None:
+        return is_row_major(view)
+    holds, before = ir.TRUE, ir.ONE
+    for (extent, stride), (following, step) in itertools.pairwise(axes):
+        before *= extent
+        stays_apart = (ir.op("eq", before, nests.size_of(shape[:end])) for end in range(1, len(shape)))
+        holds &= reduce(or_, stays_apart, ir.op("eq", stride, following * step))
+    return bool(b.sizes.pin(holds))
+
+
+def is_contiguous(b: Builder, view: ArrayView) -> bool:
+    """Whether its elements lie side by side in row-major order, which may depend on the sizes."""
+    if is_row_major(view) or carried.is_part(view) or (axes := _strides(b, view)) is None:
+        return is_row_major(view)
+    is_whole = can_view(b, view, (nests.size_of(view.shape),))
+    return is_whole and all(b.sizes.pin(ir.op("eq", stride, 1)) for _, stride in axes[-1:])
+
+
 def reshaped(b: Builder, view: ArrayView, shape: Shape) -> ArrayView:
     """Gives a view where NumPy would, and otherwise a copy. The sizes must be equal."""
     made, merges = regrouped(b, view, shape)
-    if merges and not is_row_major(view):
+    if merges and not can_view(b, view, shape):
         made = regrouped(b, view := fusion.copied(b, view), shape)[0]
     # Computing the elements of joined axes where they are read would take a division for each.
     if merges and b.arrays.can_allocate and not b.is_in_loop and isinstance(view.buffer, fusion.Computed):

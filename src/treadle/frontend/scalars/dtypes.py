@@ -62,7 +62,7 @@ def _source(b: Builder, value: Any, target: ir.ScalarType) -> Leaves:
         return (conversions.literal(b, value, ir.F64 if target.is_float else holder),)
     if is_literal(value):
         return (ir.const(ir.BOOL if type(value) is bool else ir.F64, value),)
-    if value.weak and not (value.weak.keeps_width or is_encoded(value)):
+    if value.weak and not (value.weak.keeps_width or is_encoded(value) or value.leaf.type is ir.U64):
         # A kernel's weak number stays in 32 bits if it is only asked for as many.
         is_float = value.leaf.type.is_float
         if is_float == target.is_float and target is not ir.BOOL:
@@ -117,6 +117,28 @@ def cast(b: Builder, value: Any, dtype: Dtype, *, is_weak: bool = False) -> Data
     else:
         leaves = [_converted(real, target)]
     return encoded(b, dtype, *leaves, is_weak=is_weak)
+
+
+def require_fit(b: Builder, value: Any, dtype: Dtype) -> None:
+    """As NumPy, refuses a Python integer that the dtype cannot hold. One that depends on data wraps."""
+    if dtype.kind not in "iu" or b.frame.is_library or promotion.type_of(value) is not int:
+        return
+    from treadle.frontend.ndarrays.failures import require
+
+    limits, leaf = np.iinfo(dtype), _source(b, value, ir.I64)[0]
+    if b.sizes.is_on_host(leaf):
+        low, high = max(limits.min, leaf.type.lowest), min(limits.max, leaf.type.highest)
+        fits = (ir.TRUE if low == leaf.type.lowest else leaf >= low) & (
+            ir.TRUE if high == leaf.type.highest else leaf <= high
+        )
+        require(b, fits, OverflowError, "Python integer ", leaf, f" out of bounds for {dtype}")
+
+
+def surely_fits(b: Builder, value: Any, dtype: Dtype) -> bool:
+    """Whether converting one of Python's integers to an integer dtype is known to keep its value."""
+    limits, leaf = np.iinfo(dtype), _source(b, value, ir.I64)[0]
+    is_high = limits.max >= leaf.type.highest or b.sizes.at_most(leaf, limits.max)
+    return is_high and (limits.min <= leaf.type.lowest or b.sizes.at_most(limits.min, leaf))
 
 
 def as_python(b: Builder, value: Any) -> Any:

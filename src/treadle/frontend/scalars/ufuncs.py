@@ -67,8 +67,21 @@ def by_operator(b: Builder, name: str, *values: Any) -> Data:
             dtypes.cast(b, value, np.dtype(int), is_weak=True) if flag else value
             for value, flag in zip(values, is_bool, strict=True)
         )
+    types = [promotion.type_of(value) for value in values]
+    if name == "pow" and types == [int, int] and _gives_a_fraction(b, values[1]):
+        values = dtypes.cast(b, values[0], np.dtype(float), is_weak=True), values[1]
+    if name in ("min", "max") and int in types and (dtype := promotion.result_type(*types)).kind in "iu":
+        # Python's own functions give one of their operands, which the other's dtype may not hold.
+        is_python |= not all(dtypes.surely_fits(b, x, dtype) for x in values if promotion.type_of(x) is int)
+        values = tuple(dtypes.as_python(b, x) for x in values) if is_python and dtype != np.uint64 else values
     made = apply(b, OPERATORS[name], values)
     return dtypes.as_python(b, made) if is_python else made
+
+
+def _gives_a_fraction(b: Builder, exponent: Any) -> bool:
+    """Whether a power of Python's integers is a float. If the exponent's sign is unknown, it is not."""
+    leaf = _integer(b, exponent)[0]
+    return not b.sizes.at_most(0, leaf) and b.sizes.at_most(leaf, 0)
 
 
 def apply(b: Builder, ufunc: np.ufunc, values: Sequence[Any], dtype: promotion.Dtype | None = None) -> Data:
@@ -83,6 +96,8 @@ def apply(b: Builder, ufunc: np.ufunc, values: Sequence[Any], dtype: promotion.D
     except TypeError as error:
         b.check(ir.FALSE, TypeError, str(error))
         raise b.error(str(error), "Convert the operands with `astype`.") from None
+    for value, each in zip(values, taken, strict=True):
+        dtypes.require_fit(b, value, each)
     operands = [dtypes.working(b, value, each) for value, each in zip(values, taken, strict=True)]
     with b.under_rules(numpy=False):
         leaves = (_of_complex if taken[0].kind == "c" else _of_real)(b, ufunc, operands)

@@ -17,6 +17,7 @@ from treadle.lang.arrays.support import (
 )
 
 _WHOLE = slice(None)
+_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 def _cut(a: Any, axis: int, start: Any, stop: Any) -> Any:
@@ -28,6 +29,11 @@ def _each(function: Any, items: Any, *arguments: Any) -> Any:
     for item in tuple(items):
         made += (function(item, *arguments),)
     return made
+
+
+def _require_same_kind(source: Any, dtype: Any) -> None:
+    if _KINDS[np.result_type(source, dtype).kind] > _KINDS[np.dtype(dtype).kind]:
+        raise TypeError(f"Cannot cast array data to {np.dtype(dtype)} according to the rule 'same_kind'")
 
 
 def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
@@ -44,6 +50,8 @@ def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
                 f"the shapes are {first.shape} and {a.shape}"
             )
         total += a.shape[axis]
+        if dtype is not None:
+            _require_same_kind(a, dtype)
     made = blank(replaced(first.shape, axis, total), np.result_type(*arrays) if dtype is None else dtype)
     start = 0
     for a in arrays:
@@ -254,6 +262,7 @@ def fill_diagonal(a: Any, val: Any) -> None:
 
 
 def copyto(dst: Any, src: Any) -> None:
+    _require_same_kind(src, dst.dtype)
     dst[...] = src
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.lang.arrays.support import axis_tuple, constant, inexact, unsupported
+from treadle.lang.arrays.support import AXES, axis_tuple, constant, inexact, product, unsupported
 from treadle.lang.intrinsics import unordered
 
 
@@ -53,7 +53,11 @@ def ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 
 
 def median(a: Any, axis: Any = None) -> Any:
-    ordered = np.sort(inexact(np.ravel(a) if axis is None else np.moveaxis(a, axis, -1)))
+    a = inexact(a)
+    axes = axis_tuple(axis, a.ndim)
+    kept = a.ndim - len(axes)
+    a = np.moveaxis(a, axes, AXES[kept : a.ndim])
+    ordered = np.sort(a.reshape((*a.shape[:kept], product(a.shape[kept:]))))
     count = ordered.shape[-1]
     middle = np.mean(ordered[..., (count - 1) // 2 : count // 2 + 1], -1)
     return np.where(np.any(np.isnan(ordered[..., -1:]), -1), math.nan, middle)

@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
+
 from treadle.frontend import Captures
 from treadle.frontend.source import cells_of, nested_in
 from treadle.recording.guards import inspection, libraries, native_state
@@ -35,6 +37,7 @@ from treadle.recording.guards.kinds import (
 from treadle.recording.guards.logs import Logs
 from treadle.recording.guards.name_tracking import Reached
 from treadle.runtime import deferral
+from treadle.runtime.residents import array_view
 
 _Result = TypeVar("_Result")
 _SEED, _ENTROPY = random.Random.seed.__code__, random.SystemRandom.getrandbits.__code__
@@ -203,6 +206,13 @@ class Observer:
         together = Captures()
         for each in self._translations.values():
             each.add_to(together)
+        # A kernel's captured host array is recorded as a copy, like one that the program passes.
+        arrays = (array_view(x) for each in self._translations.values() for x in each.arrays)
+        found += (
+            StateGuard("a captured array", x.tobytes, x.tobytes())
+            for x in arrays
+            if isinstance(x, np.ndarray)
+        )
         places = self.captured.places() | together.places()
         objects = self.captured.addresses() | {address for address, _ in places}
         for logs in {logs for _, logs in self._programs.values()}:

@@ -19,7 +19,7 @@ from treadle.backends.cpu.emit.failures import Failures
 from treadle.backends.cpu.emit.memory import RowPosition, Transfer
 from treadle.backends.cpu.emit.module import STARTS_A_LINE
 from treadle.backends.cpu.emit.polls import Polls
-from treadle.backends.cpu.emit.tiles import Tile, tiles_for
+from treadle.backends.cpu.emit.tiles import RowTile, tiles_for
 from treadle.backends.llvm.instructions import StackSlot, Term, constant, zeros
 from treadle.compiler.analysis.effects import effects_of, holds
 from treadle.compiler.passes.hoisting import Progress
@@ -63,7 +63,7 @@ class StatementEmitter:
         self.step: RowPosition | None = None
         self.has_loops = False
         self._elements: dict[ir.Statement, list[ir.Store]] = {}
-        self._tiles: dict[ir.Load, Tile] = {}
+        self._tiles: dict[ir.Load, RowTile] = {}
         self._progress: Progress | None = None
         """That of the innermost loop, if it is counted and all lanes share its trips."""
         self._code = code
@@ -294,7 +294,7 @@ class StatementEmitter:
         after = broken.label
         gone = [broken.departed, outer[ir.Check].departed if self._has_divergent_check(loop.body) else None]
         counter, limit = self._counter(loop) if isinstance(loop, ir.For) else (None, None)
-        tiles: dict[ir.Load, Tile] = {}
+        tiles: dict[ir.Load, RowTile] = {}
         if isinstance(loop, ir.For) and code.lanes > 1 and not divergent:
             self._progress, tiles = Progress(loop), tiles_for(code, loop, self._mask)
             self._tiles |= tiles

@@ -18,7 +18,7 @@ _MOST_TILES = 4
 _PREFETCH_BYTES = 256
 
 
-class Tile:
+class RowTile:
     """The next elements of each lane's row. An element may have two numbers, as a complex one does."""
 
     def __init__(self, code: Emitter, load: ir.Load, firsts: Term, mask: Term | None) -> None:
@@ -70,13 +70,13 @@ class Tile:
         return rows
 
 
-def tiles_for(code: Emitter, loop: ir.For, mask: Term | None) -> dict[ir.Load, Tile]:
+def tiles_for(code: Emitter, loop: ir.For, mask: Term | None) -> dict[ir.Load, RowTile]:
     """Prepares the tiles of a loop whose trips all lanes share. Loads of one element have the same tile."""
     if code.lanes == 1 or not code.module.machine.avx2 or loop.index.type is not ir.I32:
         return {}
     progress, written = Progress(loop), {buffer.memory for buffer in Effects(loop.body).written}
-    tiles: dict[object, Tile] = {}
-    found: dict[ir.Load, Tile] = {}
+    tiles: dict[object, RowTile] = {}
+    found: dict[ir.Load, RowTile] = {}
     # A tile holds what later trips will read, so nothing may stand in the way of their reading it.
     if any(isinstance(each, (ir.Check, ir.Break, ir.Continue)) for each in ir.walk(loop.body)):
         return {}
@@ -87,7 +87,7 @@ def tiles_for(code: Emitter, loop: ir.For, mask: Term | None) -> dict[ir.Load, T
         if key not in tiles and len(tiles) < _MOST_TILES and not vectorises_along(loop, load):
             firsts = flat_index(code, load, code.evaluate(load.indices, {loop.index: code.value(loop.start)}))
             if firsts.lanes > 1 and not spacing_of(firsts, load):
-                tiles[key] = Tile(code, load, firsts, mask)
+                tiles[key] = RowTile(code, load, firsts, mask)
         if key in tiles:
             found[load] = tiles[key]
     return found
