@@ -26,6 +26,15 @@ def least(v):
     return int(best)
 
 
+def permuted(a, b, n):
+    """The loop is emitted for each array that `b` may be, and is parallel for only one of them."""
+    if n % 2:
+        b = (b[0:2] > 1).astype(b.dtype) + np.ones_like(b)
+    for i in range(3):
+        a[[0, -1, 0]] += a[[-1, 1, 1]]
+        b[i:2:-1] = 1
+
+
 def bump(view):
     view += 1
 
@@ -39,6 +48,7 @@ def bump_in_place(d):
     ("function", "arguments"),
     [
         (greatest, [np.array([1, 7], np.uint32)]),
+        (permuted, [np.arange(95.0).reshape(19, 5), np.arange(2), 2]),
         (least, [np.array([5, 9], np.int16)]),
         (lambda v, k: (int(min(v[1], 300)), int(max(v[0], k)), max(v[0], 3)), [BYTES, -2]),
         (lambda t: bump(t[:, 1:].reshape(2, -1)), [np.zeros((2, 3, 2))]),

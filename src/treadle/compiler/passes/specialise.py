@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from treadle import ir
@@ -52,19 +52,15 @@ class _Specialiser(ir.Cloner):
             if isinstance(schedule, ParallelSchedule)
         }
         tops = [top for top, _ in self._schedules.values()]
-        shared = [buffer for top in tops for buffer in top.shared]
         # On a GPU each step of a time loop is several dispatches, and a local array would not outlast one.
-        private = {buffer for top in tops for buffer in top.effects.written}.difference(shared)
-        shared += (
-            x for top in tops for outer in top.around[:1] for x in outer.effects.accesses if x not in private
-        )
-        self.scratch = {
-            buffer: replace(buffer, space="storage") for buffer in shared if buffer.space == "local"
-        }
+        timed = [x for top in tops for outer in top.around[:1] for x in outer.effects.accesses]
+        self._lasting = {x for x in chain(timed, *(top.shared for top in tops)) if x.space == "local"}
+        self.scratch: dict[ir.Buffer, ir.Buffer] = {}
         self.sites = [ir.CUT_SHORT]
         self._numbered: dict[object, ir.Site] = {}
-        # These three describe the parallel loop that is being copied.
+        # These four describe the parallel loop that is being copied.
         self._private: dict[ir.Var, ir.Var] = {}
+        self._own: dict[ir.Buffer, ir.Buffer] = {}
         self._outer: dict[ir.Var, ir.Value] = {}
         self._scatters: dict[ir.Store, Scatter] = {}
 
@@ -98,8 +94,15 @@ class _Specialiser(ir.Cloner):
             self.emit(self.copy(statement, var=self._private.get(statement.var, statement.var)))
         elif isinstance(statement, ir.Access):
             self._access(statement)
-        elif not (isinstance(statement, ir.Fresh) and statement.buffer in self.scratch):
+        elif not isinstance(statement, ir.Fresh):
             super().statement(statement)
+        elif statement.buffer in self._own or statement.buffer not in self._lasting:
+            self.emit(self.copy(statement, buffer=self._buffer(statement.buffer)))
+
+    def _buffer(self, buffer: ir.Buffer) -> ir.Buffer:
+        if buffer in self._own or buffer not in self._lasting:
+            return self._own.get(buffer, buffer)
+        return self.scratch.setdefault(buffer, replace(buffer, space="storage"))
 
     def _in_two_versions(self, loop: ir.For, bounds: list[ir.Bound]) -> None:
         """Emits a loop twice: with all its checks, and without those that one test before it replaces."""
@@ -136,7 +139,7 @@ class _Specialiser(ir.Cloner):
         return ir.cast(index, ir.I32)
 
     def _access(self, access: ir.Access) -> None:
-        buffer = self.scratch.get(access.buffer, access.buffer)
+        buffer = self._buffer(access.buffer)
         if isinstance(access, ir.Store) and access in self._scatters:
             operation = self._scatters[access].operator
             place = (buffer, self.values(access.indices), self.value(access.offset), access.storage)
@@ -162,6 +165,7 @@ class _Specialiser(ir.Cloner):
 
         effects = top.effects
         self._private = {var: ir.Var(var.name, var.type) for var in effects.assigned}
+        self._own = {buffer: replace(buffer) for buffer in effects.written if buffer not in top.shared}
         self._outer = {var: self.emit(ir.Get(var)) for var in effects.read if var not in effects.assigned}
         self._scatters = dict(schedule.scatters)
         # With the identity in place of the load, what would have been stored is the atomic's operand.
@@ -175,7 +179,7 @@ class _Specialiser(ir.Cloner):
         if not top.is_array_statement and all(fold.any_order for fold in top.folds):
             loop = interchanged(loop)
         self.out += with_reductions(loop, top.folds, self._private)
-        self._private, self._outer, self._scatters = {}, {}, {}
+        self._private, self._own, self._outer, self._scatters = {}, {}, {}, {}
 
     def order_by_line(self, body: ir.Block) -> None:
         """Renumbers error sites so that, of several iterations' failures, the earliest line's is raised.
