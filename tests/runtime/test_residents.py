@@ -95,13 +95,17 @@ def test_what_a_value_becomes(value, dtype, expected):
     same(r.read(), expected)
 
 
+def test_pythons_complex_numbers_have_parts_of_32_bits():
+    np.testing.assert_array_equal(td.resident([1j]).read(), np.array([1j], np.complex64), strict=True)
+
+
 @pytest.mark.parametrize(
     ("make", "error"),
     [
         (lambda: td.resident("text"), TypeError),
         (lambda: td.resident(None), TypeError),
         (lambda: td.resident({1: 2}), TypeError),
-        (lambda: td.resident([1j]), TypeError),
+        (lambda: td.resident([1j], f32), TypeError),
         (lambda: td.resident(np.zeros(2, "datetime64[s]")), TypeError),
         (lambda: td.resident(np.zeros(2, np.complex64), f32), TypeError),
         (lambda: td.resident(np.ma.masked_equal(ramp(3), 1)), TypeError),

@@ -12,14 +12,14 @@ from treadle.lang.vectors import Shaped
 from treadle.runtime import host_arrays
 from treadle.runtime.host_arrays import HostArray
 
-_NARROWED: dict[str, np.dtype[Any]] = {"f": np.dtype("f4"), "i": np.dtype("i4"), "u": np.dtype("i4")}
+_NARROWED = {"f": "f4", "c": "c8", "i": "i4", "u": "i4"}
 
 
 def is_single(value: Any) -> bool:
     """Whether it is one number, vector, matrix or struct."""
     if isinstance(value, np.ndarray):
         return not value.ndim or (isinstance(value, Shaped) and value.shape == value.extents)
-    return isinstance(value, (int, float, np.generic)) or hasattr(type(value), "__treadle_type__")
+    return isinstance(value, (int, float, complex, np.generic)) or hasattr(type(value), "__treadle_type__")
 
 
 def _first_leaf(value: Any) -> Any:
@@ -34,7 +34,7 @@ def natural_dtype(value: Any) -> np.dtype[Any]:
     if array is None:
         array = _as_array(value)
         if array.dtype.kind in _NARROWED and not isinstance(_first_leaf(value), (np.generic, np.ndarray)):
-            return _NARROWED[array.dtype.kind]
+            return np.dtype(_NARROWED[array.dtype.kind])
     return host_arrays.native(array.dtype)
 
 

@@ -9,8 +9,10 @@ from treadle.lang.arrays.support import blank, inexact, product, regrouped, tabu
 from treadle.lang.intrinsics import parallel
 
 _RUN = 256
-"""How many elements one iteration takes, of a mask or of a merge."""
-_SHORT_LEVELS = 6
+"""How many elements of a mask one iteration takes."""
+_PART = 64
+"""The same for a merge. With longer parts, a vector's lanes lie so far apart that they share cache sets."""
+_SHORT_LEVELS = 5
 _SHORT = 1 << _SHORT_LEVELS
 
 
@@ -52,11 +54,11 @@ def _precedes(x: Any, y: Any) -> Any:
 def _merged(keys: Any, order: Any, width: Any, into_keys: Any, into_order: Any) -> None:
     """Merges neighbouring runs of each row. An iteration first finds where its part starts in both."""
     length: Any = np.int32(keys.shape[1])
-    parts = (length + _RUN - 1) // _RUN
+    parts = (length + _PART - 1) // _PART
     for task in parallel(len(keys) * parts):
         row = np.int32(task) // parts
-        at: Any = (np.int32(task) - row * parts) * _RUN
-        last = at + min(length - at, _RUN)
+        at: Any = (np.int32(task) - row * parts) * _PART
+        last = at + min(length - at, _PART)
         while at < last:
             first = at - at % (2 * width)
             middle = first + min(length - first, width)
@@ -67,12 +69,15 @@ def _merged(keys: Any, order: Any, width: Any, into_keys: Any, into_order: Any) 
                 is_enough = _precedes(keys[row, middle + (at - guess) - 1], keys[row, guess])
                 i, high = (i, guess) if is_enough else (guess + 1, high)
             j = middle + (at - i)
+            left, right = keys[row, min(i, middle - 1)], keys[row, min(j, end - 1)]
             for place in range(at, min(last, end)):
-                left, right = keys[row, min(i, middle - 1)], keys[row, min(j, end - 1)]
                 takes_right = (i >= middle) | ((j < end) & _precedes(right, left))
+                taken = j if takes_right else i
                 into_keys[row, place] = right if takes_right else left
                 if order is not None:
-                    into_order[row, place] = order[row, j if takes_right else i]
+                    into_order[row, place] = order[row, taken]
+                following = keys[row, min(taken + 1, end - 1)]
+                left, right = left if takes_right else following, following if takes_right else right
                 i, j = i + np.int32(~takes_right), j + np.int32(takes_right)
             at = min(last, end)
 

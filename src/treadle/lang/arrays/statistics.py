@@ -127,8 +127,9 @@ def _counted(bins: Any, length: Any, weights: Any) -> Any:
         raise ValueError("The weights and list don't have the same length.")
     sums = np.zeros(length, weights.dtype)
     for i in range(len(bins)):
-        if bins[i] >= 0:
-            sums[bins[i]] += weights[i]
+        chosen = np.int32(bins[i])
+        if chosen >= 0:
+            sums[chosen] += weights[i]
     return sums
 
 
@@ -138,12 +139,10 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
         raise ValueError("`bincount` takes an array of one axis")
     if x.dtype.kind not in ("b", "i", "u"):
         raise TypeError("`bincount` takes integers")
-    if np.any(x < 0) or minlength < 0:
+    if (x.dtype.kind == "i" and np.any(x < 0)) or minlength < 0:
         raise ValueError("'list' argument must have no negative elements")
     length = max(int(np.max(x.astype(np.int64), initial=-1)) + 1, minlength)
-    return _counted(
-        x.astype(np.int32), length, None if weights is None else np.asarray(weights).astype(float)
-    )
+    return _counted(x, length, None if weights is None else np.asarray(weights).astype(float))
 
 
 def _even_edges(a: Any, bins: Any, range: Any) -> Any:
