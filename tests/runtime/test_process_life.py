@@ -177,14 +177,16 @@ def test_ctrl_c_at_any_moment_spoils_at_most_the_call_that_it_ends(tier, tmp_pat
         x, out, index, seen = td.zeros(64), td.zeros(64), td.arange(64), td.zeros(64)
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
 
-        def interrupt_again(ignored):
-            # Python drops an exception that is raised in a finaliser.
+        def note_dropped(ignored):
+            # Python drops an exception that is raised in a finaliser, or in this hook. So the hook must not
+            # set the timer again, which might then go off before the hook has returned.
+            global was_dropped
             if ignored.exc_type is KeyboardInterrupt:
-                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                was_dropped = True
             else:
                 sys.__unraisablehook__(ignored)
 
-        sys.unraisablehook = interrupt_again
+        sys.unraisablehook = note_dropped
 
         def step(number):
             global returned
@@ -204,9 +206,11 @@ def test_ctrl_c_at_any_moment_spoils_at_most_the_call_that_it_ends(tier, tmp_pat
             step(number)
         for _ in range(150):
             try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
                 while True:
-                    step(random.randrange(30))
+                    was_dropped = False
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
+                    while not was_dropped:
+                        step(random.randrange(30))
             except KeyboardInterrupt:
                 pass
             with td.using(prefer=["cpu"]):
