@@ -399,6 +399,28 @@ def test_a_table_from_outside_and_rows_of_uneven_length(lanes, always_vectorise)
     assert actual.tolist() == [sum(row) for row in terms]
 
 
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_rows_that_lanes_walk_along_are_read_whole_and_in_order(lanes, always_vectorise, monkeypatch):
+    """The two arrays have tiles of different lengths, and polls cut the rows at places that suit neither."""
+    monkeypatch.setattr("treadle.backends.cpu.emit.polls.BETWEEN_POLLS", 1000)
+    x, y, out, total = array(F64, N, W), array(F32, N, W), array(F64), ir.Var("total", F64)
+    i, j, first = ir.Slot("i", I32), ir.Slot("j", I32), ir.Param("first", I32)
+    inner = [wide := load(x, i, j), narrow := load(y, i, j), old := ir.Get(total)]
+    step = ir.If(narrow > 0, [ir.Set(total, old * 0.75 + wide)], [ir.Set(total, old + ir.cast(narrow, F64))])
+    row = ir.For(j, first, W, ONE, [*inner, step])
+    body = [ir.Set(total, ir.const(F64, 0)), row, result := ir.Get(total), store(out, i, result)]
+    run = build([x, y, out], [N, W, first], [ir.Parallel((i,), (N,), body)], lanes=lanes)
+    random = np.random.default_rng(0)
+    for width in (*range(36), 1001):
+        a, b = random.standard_normal((37, width)), random.standard_normal((37, width), np.float32)
+        for start in (0, 3):
+            actual, expected = np.ones(37), np.zeros(37)
+            run(a, b, actual, 37, width, start)
+            for k in range(start, width):
+                expected = np.where(b[:, k] > 0, expected * 0.75 + a[:, k], expected + b[:, k])
+            assert actual.tolist() == expected.tolist(), (width, start)
+
+
 def test_every_type_passes_in_and_out():
     params = [ir.Param("p", type) for type in (BOOL, I32, U32, I64, U64, F32, F64)]
     numbers = (True, -(2**31), 2**32 - 1, -(2**63), 2**64 - 1, 1.5, 0.1)

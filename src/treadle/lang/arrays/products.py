@@ -182,7 +182,11 @@ def _in_pieces(a: Any, b: Any, multiply: Any) -> Any:
                     totals[first, z, i, j] = total
                 count = left
             if pieces * length < k:
-                totals[0, z, i, j] = totals[0, z, i, j] + _chain(a, b, z, i, j, pieces * length, k)
+                # Few terms are left over. A `for` loop would be tiled, which is slow to compile.
+                rest, at = a.dtype.type(0), pieces * length
+                while at < k:
+                    rest, at = fused(a[z, i, at], b[z, at, j], rest), at + 1
+                totals[0, z, i, j] = totals[0, z, i, j] + rest
     return totals[0]
 
 

@@ -305,28 +305,30 @@ class StatementEmitter:
         with strips as strip_end, code.repeat(STARTS_A_LINE * (code.lanes == 1)) as end:
             if strip_end and breaks:
                 broken = broken._replace(label=end)  # The strip must be charged on the way out.
-            mask = self._mask
-            for departed in filter(None, gone):
-                mask = self._without(mask, departed)
-            if isinstance(loop, ir.For) and counter and limit:
-                count, start = code.get(counter), code.value(loop.start)
-                index = count if start.lanes == 1 else code.op("add", start, count._replace(type=start.type))
-                code.terms[loop.index] = index
-                if limit.lanes > 1:
-                    mask = code.both(mask, code.op("lt", count, limit))
-                elif not strip_end:
-                    code.jump_unless(code.op("lt", count, limit), end)
-                for tile in dict.fromkeys(tiles.values()):
-                    tile.advance(code.op("sub", count, start), code.op("sub", limit, count))
-            if mask and mask is not self._mask:
-                code.jump_unless(code.any(mask), broken.label)
-            continued = self._exit(divergent and any(ir.jumps(loop.body, ir.Continue)))
-            self._exits = {**outer, ir.Break: broken, ir.Continue: continued}
-            self._block(loop.body, mask)
-            code.start(continued.label)
-            if counter:
-                no_wrap = "nsw" if counter.type.is_signed else "nuw"
-                code.set(counter, code.term(f"add {no_wrap} {code.get(counter)}, 1", counter.type))
+            # The body is written out once for each trip that a tile serves.
+            for trip in range(max((tile.trips for tile in tiles.values()), default=1)):
+                mask = self._mask
+                for departed in filter(None, gone):
+                    mask = self._without(mask, departed)
+                if isinstance(loop, ir.For) and counter and limit:
+                    count, start = code.get(counter), code.value(loop.start)
+                    done = count._replace(type=start.type)
+                    code.terms[loop.index] = count if start.lanes == 1 else code.op("add", start, done)
+                    if limit.lanes > 1:
+                        mask = code.both(mask, code.op("lt", count, limit))
+                    elif trip or not strip_end:
+                        code.jump_unless(code.op("lt", count, strip_end or limit), end)
+                    for tile in dict.fromkeys(tiles.values()):
+                        tile.advance(trip, code.op("sub", count, start), code.op("sub", limit, count))
+                if mask and mask is not self._mask:
+                    code.jump_unless(code.any(mask), broken.label)
+                continued = self._exit(divergent and any(ir.jumps(loop.body, ir.Continue)))
+                self._exits = {**outer, ir.Break: broken, ir.Continue: continued}
+                self._block(loop.body, mask)
+                code.start(continued.label)
+                if counter:
+                    no_wrap = "nsw" if counter.type.is_signed else "nuw"
+                    code.set(counter, code.term(f"add {no_wrap} {code.get(counter)}, 1", counter.type))
             if counter and strip_end:
                 code.jump_unless(code.op("lt", code.get(counter), strip_end), end)
             elif is_polled:

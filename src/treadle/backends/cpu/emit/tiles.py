@@ -1,7 +1,7 @@
 """Loads for an inner loop in which each lane walks along a row of its own, as in a matrix times a vector.
 
 A gather would take each number by itself. Instead, a register's worth of each row is loaded at once, and the
-square that they make is transposed into a tile on the stack, from which the next trips take whole vectors.
+square that they make is transposed. The loop is unrolled, so that each trip takes a column from registers.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.hoisting import Progress
 
 _MOST_TILES = 4
+_LONGEST_BODY = 48
+"""A longer body would be slow to compile when unrolled, and has other work to do while it gathers."""
 _PREFETCH_BYTES = 256
 
 
@@ -23,33 +25,31 @@ class RowTile:
 
     def __init__(self, code: Emitter, load: ir.Load, firsts: Term, mask: Term | None) -> None:
         self._code, self._buffer, self._type = code, load.buffer, load.storage
-        self._side = 4 * code.module.machine.lanes // self._type.size
+        machine = code.module.machine
+        self._side = min(4 * machine.lanes, 64 if machine.avx512 else 32) // self._type.size
         self._fields = load.buffer.itemsize // self._type.size
-        self._tile, self._firsts = (
-            code.allocate(self._side * code.lanes * self._type.size),
-            code.allocate(4 * code.lanes),
-        )
+        self.trips = self._side // self._fields
+        """How many trips one tile serves."""
+        self._firsts = code.allocate(4 * code.lanes)
         # A lane that is off reads from the buffer's start, which has as many elements as any row.
         code.store(self._firsts, code.op("select", mask, firsts, 0) if mask else firsts)
 
-    def advance(self, done: Term, left: Term) -> None:
-        """Is called at the start of each trip, with the numbers of trips before it and from it on."""
+    def advance(self, trip: int, done: Term, left: Term) -> None:
+        """Starts each unrolled trip. `done` trips of the loop came before it, and `left` remain."""
         code, side = self._code, self._side
-        self._row = code.op("and", code.op("mul", done, self._fields), side - 1)
-        with code.when(code.op("eq", self._row, 0)), code.count(0, code.lanes, side) as group:
+        self._column = trip % self.trips * self._fields
+        if self._column == 0:
             numbers = code.op("mul", code.op("min", left, side), self._fields)
             inside = code.op("lt", vector(ir.I32, range(side)), numbers)
-            rows = [self._run(code.op("add", group, lane), done, inside) for lane in range(side)]
-            for at, column in enumerate(self._transposed(rows)):
-                place = code.op("add", group, at * code.lanes)
-                code.store(code.advance(self._tile, place, self._type.size), column)
+            self._squares = [
+                self._transposed([self._run(first + lane, done, inside) for lane in range(side)])
+                for first in range(0, code.lanes, side)
+            ]
 
     def read(self, offset: int) -> Term:
-        code, size = self._code, self._type.size
-        row = code.op("add", self._row, offset // size)
-        return code.load(code.advance(self._tile, row, code.lanes * size), self._type, code.lanes)
+        return self._code.join([square[self._column + offset // self._type.size] for square in self._squares])
 
-    def _run(self, lane: Term, done: Term, inside: Term) -> Term:
+    def _run(self, lane: int, done: Term, inside: Term) -> Term:
         code, size = self._code, self._buffer.itemsize
         first = code.load(code.advance(self._firsts, lane, 4), ir.I32)
         start = code.advance(code.advance(code.base(self._buffer), done, size), first, size)
@@ -67,7 +67,12 @@ class RowTile:
                 self._code.shuffle(rows[at & ~gap], rows[at | gap], high if at & gap else low)
                 for at in range(side)
             ]
-        return rows
+        return list(map(self._pinned, rows))
+
+    def _pinned(self, column: Term) -> Term:
+        """Stops LLVM from moving a shuffle down to the trip that uses it, which would spill its inputs."""
+        text = f'call {column.spelled} asm sideeffect "", "=v,0"({column}) inaccessiblememonly nounwind'
+        return self._code.term(text, column.type, column.lanes)
 
 
 def tiles_for(code: Emitter, loop: ir.For, mask: Term | None) -> dict[ir.Load, RowTile]:
@@ -78,7 +83,10 @@ def tiles_for(code: Emitter, loop: ir.For, mask: Term | None) -> dict[ir.Load, R
     tiles: dict[object, RowTile] = {}
     found: dict[ir.Load, RowTile] = {}
     # A tile holds what later trips will read, so nothing may stand in the way of their reading it.
-    if any(isinstance(each, (ir.Check, ir.Break, ir.Continue)) for each in ir.walk(loop.body)):
+    statements = list(ir.walk(loop.body))
+    if not all(isinstance(each, (ir.Get, ir.Set, ir.Load, ir.Store, ir.If)) for each in statements):
+        return {}
+    if sum(1 + len(code.module.placed.get(each, ())) for each in statements) > _LONGEST_BODY:
         return {}
     for load in loop.body:
         if not (isinstance(load, ir.Load) and _walks_along(load, progress)) or load.buffer.memory in written:
