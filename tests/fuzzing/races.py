@@ -59,10 +59,18 @@ class Traced:
         self.array[place] = value
 
 
-class BruteForce:
-    """Runs the text once for each iteration of its first `axes` loops, so that one may fail alone."""
+class NestFailed(Exception):
+    pass
 
-    def __init__(self, source, arguments, axes):
+
+class BruteForce:
+    """Runs the text once for each iteration of its first `axes` loops, so that one may fail alone.
+
+    `inner` has the lines of each parallel nest inside a loop that runs in order. Where an iteration of one
+    fails, the text is run again without it, as far as the end of that nest.
+    """
+
+    def __init__(self, source, arguments, axes, inner=()):
         self.indices = defaultdict(set)
         """By line and axis: each index, with the extent."""
         self.failures = set()
@@ -70,6 +78,8 @@ class BruteForce:
         self._users = defaultdict(set)
         self._written = set()
         self._axes = axes
+        self._inner = {line: (axis, len(nest)) for nest in inner for axis, line in enumerate(nest)}
+        self._failed = set()
         self._steps = 0
         self._run(source, arguments)
 
@@ -91,12 +101,18 @@ class BruteForce:
         self._pending, before = [()], sys.gettrace()
         while self._pending:
             self._iteration, self._entered = self._pending.pop(), 0
+            self._launches, self._within = 0, ()
             sys.settrace(lambda frame, *_: self._step if frame.f_code is kernel.__code__ else None)
             try:
                 with np.errstate(all="ignore"):
                     kernel(*passed)
             except (IndexError, AssertionError) as error:
                 self.failures.add((self.line, type(error)))
+                if self._within:
+                    self._failed.add(self._within)
+                    self._pending.append(())
+            except NestFailed:
+                pass
             finally:
                 sys.settrace(before)
 
@@ -113,6 +129,8 @@ class BruteForce:
         self._entered += 1
         if level < len(self._iteration):
             return [np.int32(self._iteration[level])]
+        if self.line in self._inner:
+            return self._inner_trips(values, *self._inner[self.line])
         if level >= self._axes:
             return map(np.int32, values)
         if len(values) > 500:
@@ -120,10 +138,23 @@ class BruteForce:
         self._pending += [(*self._iteration, value) for value in reversed(values)]
         return []
 
+    def _inner_trips(self, values, axis, axes):
+        """`_within` is the number of the nest's launch, and then the indices of its iteration."""
+        self._launches += axis == 0
+        outer = self._within
+        for value in values:
+            self._within = (*(outer or (self._launches,)), value)
+            if axis + 1 < axes or self._within not in self._failed:
+                yield np.int32(value)
+        self._within = outer
+        if axis == 0 and any(launch == self._launches for launch, *_ in self._failed):
+            raise NestFailed
+
     def touch(self, name, place, *, writes):
-        self._users[name, place].add(self._iteration)
+        element = name, place, self._within[:1]
+        self._users[element].add(self._within or self._iteration)
         if writes:
-            self._written.add((name, place))
+            self._written.add(element)
 
     def races(self):
         return {element: self._users[element] for element in self._written if len(self._users[element]) > 1}
@@ -144,13 +175,19 @@ def index_arguments(rng):
 
 
 def verdict_for(kernel, arguments):
-    """The IR, its doubts, and how the loop under test is spread, if it is. It compiles nothing."""
+    """The IR, its doubts, any spread of the loop under test, and the lines of parallel inner nests."""
     instance, binding = kernel._bind(tuple(arguments.values()))
     routine = prover_of(instance.routine)
     verdict = routine.prover.prove(routine.known(binding.numbers))
-    loops = zip(routine.prover.loops, verdict.loops, strict=True)
-    outcome = next((outcome for top, outcome in loops if top.loop.index.name != "k"), None)
-    return routine.function, dict(verdict.checks), outcome if isinstance(outcome, ParallelSchedule) else None
+    outcomes = (outcome for top, outcome in verdict.loops if not top.outer and top.loop.index.name != "k")
+    outcome = next(outcomes, None)
+    inner = [
+        [axis.span.line for axis in top.nest[: each.axes]]
+        for top, each in verdict.loops
+        if top.outer and isinstance(each, ParallelSchedule)
+    ]
+    spread = outcome if isinstance(outcome, ParallelSchedule) else None
+    return routine.function, dict(verdict.checks), spread, inner
 
 
 def assert_needed_checks_are_kept(function, doubts, run):
@@ -209,11 +246,11 @@ def check_indices(source, tiers):
         after = {name: value.copy() for name, value in arguments.items()}
         with contextlib.suppress(TooLong):
             try:
-                function, doubts, spread = verdict_for(kernel, arguments)
+                function, doubts, spread, inner = verdict_for(kernel, arguments)
             except ValueError as error:
                 assert "index space" in str(error)
                 continue
-            run = BruteForce(source, after, spread.axes if spread else 0)
+            run = BruteForce(source, after, spread.axes if spread else 0, inner)
             try:
                 assert_needed_checks_are_kept(function, doubts, run)
                 assert not run.races(), "the proof accepts a race"
@@ -226,6 +263,8 @@ def check_indices(source, tiers):
                 )
                 raise
             covers.add(f"index patterns that the proof {'accepts' if spread else 'refuses'}")
+            if inner:
+                covers.add("index patterns with a parallel inner loop")
     return ran, covers
 
 

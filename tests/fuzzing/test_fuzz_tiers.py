@@ -18,3 +18,6 @@ def test_generated_code_means_what_python_means(family, tmp_path):
     campaign.run()
     assert not campaign.reproducers, campaign.reproducers[0].read_text(encoding="utf-8")
     assert campaign.counts[family]["cpu"] > programs / 2, campaign.report()
+    if family in ("indices", "folds"):
+        # A loop that the oracle takes to run in order is not searched for races.
+        assert any(cover.endswith("the proof accepts") for cover in campaign.covers), campaign.report()
