@@ -119,7 +119,7 @@ def sample(name, dtype):
     x = np.concatenate([*parts, within(-190, 190), within(0, 30)])
     if name in ("gamma", "lgamma"):
         # SciPy's releases differ at the poles, and near its zeros lgamma has only a small absolute error.
-        is_pole, is_near_zero = (x < 0) & (x == np.floor(x)), (name == "lgamma") & (x < -0.1) & (x > -20)
+        is_pole, is_near_zero = (x <= 0) & (x == np.floor(x)), (name == "lgamma") & (x < -0.1) & (x > -20)
         return [x[~(is_pole | is_near_zero)]]
     if name not in PERIODIC:
         return [x]
@@ -171,6 +171,8 @@ def test_within_four_ulp_and_the_same_bits_on_every_tier(tier, name, dtype):
 def test_gamma_at_its_poles_and_lgamma_near_its_zeros(tier, dtype):
     poles = np.array([-1, -2, -1e30, -np.inf], dtype)
     assert np.isnan(run("gamma", poles)).all() and (run("lgamma", poles) == np.inf).all()
+    zeros = np.array([0.0, -0.0], dtype)
+    assert run("gamma", zeros).tolist() == [np.inf, -np.inf] and (run("lgamma", zeros) == np.inf).all()
     x = (np.arange(-2000, -10) / 100 + 0.003).astype(dtype)
     expected = [float(mpmath.loggamma(float(each)).real) for each in x]
     np.testing.assert_allclose(run("lgamma", x), expected, 4 * np.finfo(dtype).eps, 16 * np.finfo(dtype).eps)
