@@ -185,7 +185,7 @@ def returns_sometimes(x: f32):
         (unknown, "str is not a kernel type"),
         (bare, "needs an element type"),
         (numpy_array, r"Array\[f32\]"),
-        (half, "U"),
+        (half, "<U0"),
         (undefined, "Missing"),
         (variadic, "any number"),
         (returns_nothing, "returns nothing"),

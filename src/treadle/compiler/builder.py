@@ -88,9 +88,9 @@ class ScheduleBuilder:
         on_device = frozenset(param for param, place in pairs if place in self.on_device)
         try:
             code = variant.emit(self.tier, on_device, self.options.limits, known, strides)
-            return code if self.options.peek or not hasattr(
-                code, "without_peeks"
-            ) else code.without_peeks(), places
+            if not self.options.peek and hasattr(code, "without_peeks"):
+                code = code.without_peeks()
+            return code, places
         finally:
             # A refusal is cached too, and holds for the sizes that led to it.
             self.assume(known.guards(), numbers)

@@ -10,8 +10,8 @@ from treadle.frontend import expressions, frames
 from treadle.frontend.arrays import access, aliasing, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
-from treadle.frontend.values import ArrayView, Data, Place, Selection, is_of, is_scalar, shown
-from treadle.lang.types import SequenceType, VectorType
+from treadle.frontend.values import ArrayView, Data, Place, Selection, is_of, is_scalar, is_sequence, shown
+from treadle.lang.types import VectorType
 
 
 class LValue(NamedTuple):
@@ -59,8 +59,7 @@ class LValue(NamedTuple):
 
 def _store_in_view(b: Builder, view: ArrayView, value: Any) -> None:
     """A row that is given its items one by one, as in `points[i] = x, y, z`, needs no loop."""
-    has_items = isinstance(value, tuple) or is_of(value, SequenceType)
-    items = items_of(b, value) if has_items and not view.is_read_only else ()
+    items = items_of(b, value) if is_sequence(value) and not view.is_read_only else ()
     is_spelled_out = len(view.shape) == 1 or (view.fixed and not any(map(is_scalar, items)))
     is_element = isinstance(value, Data) and value.type.shape == view.element.shape
     has_arrays = any(isinstance(item, ArrayView) for item in items)

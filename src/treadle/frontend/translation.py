@@ -142,13 +142,9 @@ def _translate(
         function, {name: each.value for name, each in declared.items()}, fast, prepare, hints
     )
     has_arrays = not isinstance(returned, Data | None)
-    result = (
-        materialise(b, tuple(returned.values), "")
-        if has_arrays and returned.values
-        else None
-        if has_arrays
-        else returned
-    )
+    result = returned
+    if has_arrays:
+        result = materialise(b, tuple(returned.values), "") if returned.values else None
     captured = [x.buffer for x in b.inferred.captured.values() if isinstance(x.buffer, ir.Buffer)]
     buffers = (*(buffer for each in declared.values() for buffer in each.buffers), *captured)
     params += tuple(extent for buffer in captured for extent in buffer.shape if isinstance(extent, ir.Param))

@@ -17,7 +17,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 import numpy as np
 
 from treadle import ir
-from treadle.lang.types import ArrayType, EncodedType, NumberType, StructType, ValueType, scalar_type
+from treadle.lang.types import (
+    ArrayType,
+    EncodedType,
+    NumberType,
+    SequenceType,
+    StructType,
+    ValueType,
+    scalar_type,
+)
 
 if TYPE_CHECKING:
     from treadle.frontend.arrays.aliasing import Mention
@@ -268,6 +276,16 @@ def is_encoded(value: object) -> bool:
 def is_scalar(value: object) -> bool:
     """Whether a value is a single number of any of NumPy's types."""
     return is_number(value) or is_encoded(value)
+
+
+def is_sequence(value: object) -> bool:
+    """Whether a value is a tuple, a list, a vector, a matrix or a `Fixed`."""
+    return isinstance(value, tuple) or is_of(value, SequenceType)
+
+
+def is_cut(item: object) -> bool:
+    """Whether an item of a subscript makes it a view."""
+    return item is None or item is ... or isinstance(item, slice)
 
 
 def is_float(value: object) -> bool:

@@ -31,7 +31,7 @@ from treadle.lang.types import (
 from treadle.lang.vectors import Shaped
 from treadle.runtime import host_arrays, layouts
 from treadle.runtime.foreign import ForeignStorage
-from treadle.runtime.operands import Operands
+from treadle.runtime.operands import Operands, host_numbers
 from treadle.runtime.residents import Resident, ResidentView, array_view
 from treadle.runtime.scalars import Scalar, WeakScalar, as_snapshot, fitted, widening_of
 from treadle.runtime.storage import Storage
@@ -175,7 +175,7 @@ class Binding(Operands):
         numbers = list(self.numbers)
         for position, _, _, value in self._offers:
             numbers[position] = value.item() if isinstance(value, (np.generic, np.ndarray)) else value
-        return [each if isinstance(each, (int, float)) else None for each in numbers]
+        return host_numbers(numbers)
 
     def overlapping(self, writes: Sequence[bool]) -> dict[str, Any]:
         given = self.given

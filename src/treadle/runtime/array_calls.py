@@ -75,7 +75,7 @@ class ArrayCall:
     def new_arrays(self) -> list[Storage]:
         for shape, _ in self.own:
             host_arrays.require_size(shape)
-        return [new_storage(math.prod(shape) * itemsize, itemsize) for shape, itemsize in self.own]
+        return [new_storage(*size) for size in self._sizes]
 
     def arrays_on(self, driver: Driver) -> tuple[list[Storage], list[Any]]:
         """Gives a fast path the function's own arrays, and their handles. It always has the same driver."""

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from treadle.backends.host import data_of
 from treadle.backends.registry import HOST
 from treadle.frontend.interface import ReturnedArray
 from treadle.runtime.arguments import Binding
-from treadle.runtime.host_arrays import HostArray
+from treadle.runtime.host_arrays import HostArray, view_at
 from treadle.runtime.residents import Resident, ResidentView, resident_at
 from treadle.runtime.storage import Storage
 from treadle.runtime.striding import Strided
@@ -82,8 +81,7 @@ def array_maker(
         if isinstance(memory, np.ndarray):
             offset, steps = located(memory.strides[: len(extents)])
             steps = (*steps[: len(returned.steps)], *memory.strides[len(extents) :])
-            first = as_strided(memory, (2,), (offset,))[1:]
-            return as_strided(first, shape, steps, writeable=not returned.is_read_only)
+            return view_at(memory, offset, shape, steps, writeable=not returned.is_read_only)
         if stays:
             owner = next((given[at] for at in sharing if isinstance(given[at], Resident)), None)
             resident = resident_at(strided := Strided(memory, start, shape, strides), dtype, owner)

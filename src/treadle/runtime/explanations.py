@@ -24,7 +24,7 @@ from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, re
 from treadle.runtime.arguments import widest_type
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.executor import executable_of
-from treadle.runtime.operands import Operands
+from treadle.runtime.operands import Operands, host_numbers
 from treadle.runtime.settings import current
 from treadle.runtime.tiers import candidates, driver_for
 
@@ -66,7 +66,7 @@ def _proved(routine: Routine, numbers: Sequence[Any] | None) -> tuple[Variant, K
         for buffer in prover.function.buffers:
             typical.update(dict.fromkeys(buffer.shape, 1 << 12 // len(buffer.shape)))
         numbers = list(map(typical.get, prover.function.params))
-    plain = [each if isinstance(each, (int, float)) else None for each in numbers]
+    plain = host_numbers(numbers)
     return prover.prove(plain)[1], prover.known(plain)
 
 

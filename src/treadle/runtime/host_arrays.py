@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from treadle.backends.base import Bytes
 from treadle.ir.types import MAX_ELEMENTS
@@ -123,3 +125,11 @@ def overlaps_itself(array: HostArray) -> bool:
             return True
         reach += stride * (extent - 1)
     return False
+
+
+def view_at(
+    array: HostArray, offset: int, shape: Sequence[int], strides: Sequence[int], *, writeable: bool = True
+) -> HostArray:
+    """Returns a view that starts `offset` bytes after an array's first element, which may be outside it."""
+    first = as_strided(array, (2,), (offset,))[1:]
+    return np.asarray(as_strided(first, shape, strides, writeable=writeable))

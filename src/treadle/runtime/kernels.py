@@ -20,7 +20,7 @@ from treadle.runtime import array_calls, calls, deferral, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
 from treadle.runtime.compiled import proofs_of
 from treadle.runtime.executor import executable_of
-from treadle.runtime.operands import Operands
+from treadle.runtime.operands import Operands, host_numbers
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import scalars_of
 from treadle.runtime.settings import Settings, current
@@ -235,12 +235,12 @@ class Kernel(Compiled):
             if prologue:
                 assert isinstance(operands, Binding)
                 plan = array_calls.ArrayCall(instance, operands, operands.is_queued)
-                self._latest = instance, _plain(plan.operands(operands).numbers)
+                self._latest = instance, host_numbers(plan.operands(operands).numbers)
                 made = array_calls.call(instance, operands, settings)
                 if may_repeat and plan.is_repeatable:
                     add_shortcut(self._shortcuts, operands, instance, plan.settings_for(settings), plan)
                 return made
-            self._latest = instance, _plain(operands.numbers)
+            self._latest = instance, host_numbers(operands.numbers)
             numbers, mark = calls.submit(routine, operands, settings)
             if may_repeat and isinstance(operands, Binding):
                 add_shortcut(self._shortcuts, operands, instance, settings)
@@ -298,7 +298,7 @@ def _operands(instance: Instance, binding: Binding) -> Operands:
 
 
 def _parallel_axes(instance: Instance, binding: Binding) -> object:
-    summary = proofs_of(instance.routine).find(_plain(_operands(instance, binding).numbers))[1]
+    summary = proofs_of(instance.routine).find(host_numbers(_operands(instance, binding).numbers))[1]
     return summary.axes, len(summary.conflicts)
 
 
@@ -309,10 +309,6 @@ def _copies_for_the_cpu(instance: Instance, binding: Binding) -> bool:
         return False
     settings = executable_of(instance.routine).placer.place(_operands(instance, binding), current()).settings
     return next(iter(candidates(settings)))[1] is HOST
-
-
-def _plain(numbers: Sequence[Any]) -> list[Any]:
-    return [each if isinstance(each, (int, float)) else None for each in numbers]
 
 
 def _require_writable(routine: Routine, binding: Binding) -> None:

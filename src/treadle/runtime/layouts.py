@@ -10,9 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
-
 from treadle.backends.host import address_of
 from treadle.ir import MAX_ELEMENTS
 from treadle.lang.types import ArrayType, LaidOutArray, ValueType
@@ -106,10 +103,6 @@ def passed(name: str, array: Any, element: ValueType, strided: Strided, group: O
     type = LaidOutArray(element, rank, order, True, has_unit_stride, shares)
     if shares:
         return Passed(type, None, numbers)
-    return Passed(type, storage or _flat(array, span.start - strided.start, len(span)), (len(span), *numbers))
-
-
-def _flat(array: host_arrays.HostArray, offset: int, length: int) -> host_arrays.HostArray:
-    """Gives the elements from `offset` after an array's first, which may lie outside it."""
-    first = as_strided(array, (2,), (offset * array.itemsize,))[1:]
-    return np.asarray(as_strided(first, (length,), (array.itemsize,)))
+    offset = (span.start - strided.start) * element.itemsize
+    flat = storage or host_arrays.view_at(array, offset, (len(span),), (element.itemsize,))
+    return Passed(type, flat, (len(span), *numbers))

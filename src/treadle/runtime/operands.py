@@ -42,6 +42,11 @@ class Operands:
         self.marks += more.marks
 
 
+def host_numbers(numbers: Iterable[Any]) -> list[Any]:
+    """Gives the numbers that the host has, and None for the others."""
+    return [each if isinstance(each, (int, float)) else None for each in numbers]
+
+
 class Staging:
     """Gives each host array a `Storage` for one run, so that it moves between tiers as a Resident does."""
 

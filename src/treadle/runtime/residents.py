@@ -15,6 +15,7 @@ import numpy as np
 from treadle import ir
 from treadle.backends.host import data_of
 from treadle.backends.registry import HOST
+from treadle.frontend.values import is_cut
 from treadle.graph import own_routines
 from treadle.lang.types import ValueType, resolve_value, scalar_type
 from treadle.runtime import calls, deferral, foreign, host_arrays, queue, striding
@@ -328,7 +329,7 @@ class Resident:
     def __getitem__(self, index: Any) -> Any:
         """An element as a Scalar, without waiting. A short last axis may be left out, and gives a vector."""
         indices = tuple(map(as_snapshot, index if isinstance(index, tuple) else (index,)))
-        if any(map(striding.is_cut, indices)):
+        if any(map(is_cut, indices)):
             return resident_at(self._strided().cut(indices), self._dtype, self)
         rest = self._shape[len(indices) :]
         if len(indices) > self.ndim:
@@ -397,7 +398,7 @@ class ResidentView(Resident):
 
     def __getitem__(self, index: Any) -> Any:
         items = index if isinstance(index, tuple) else (index,)
-        if any(map(striding.is_cut, items)):
+        if any(map(is_cut, items)):
             return super().__getitem__(items)
         if len(items) < self.ndim or not all(isinstance(each, (int, np.integer)) for each in items):
             return self.__deepcopy__(None)[index]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from treadle.frontend.values import is_cut
 from treadle.graph import own_routines
 from treadle.lang.types import resolve_value
 from treadle.runtime import calls, host_arrays
@@ -82,8 +83,8 @@ class Strided(NamedTuple):
     def stretched(self, shape: tuple[int, ...]) -> Strided:
         """Broadcasts it to a shape, as the right side of a store."""
         try:
-            extra = (0,) * (len(self.shape) - len(shape))
-            made = np.broadcast_to(self._model().squeeze(tuple(range(len(extra)))), shape)
+            extra = tuple(range(len(self.shape) - len(shape)))
+            made = np.broadcast_to(self._model().squeeze(extra), shape)
         except ValueError:
             message = f"could not broadcast input array from shape {self.shape} into shape {shape}"
             raise ValueError(message) from None
@@ -93,18 +94,11 @@ class Strided(NamedTuple):
         """Whether the two share an element of a storage."""
         if self.memory is not other.memory:
             return False
-        models = (
-            as_strided(as_strided(_BYTE, (2,), (x.start,))[1:], x.shape, x.strides) for x in (self, other)
-        )
+        models = (host_arrays.view_at(_BYTE, x.start, x.shape, x.strides) for x in (self, other))
         return host_arrays.overlap(*models)
 
     def _model(self) -> np.ndarray[Any, Any]:
         return as_strided(_BYTE, self.shape, self.strides, writeable=False)
-
-
-def is_cut(item: Any) -> bool:
-    """Whether an item of a subscript makes it a view."""
-    return item is None or item is ... or isinstance(item, slice)
 
 
 def row_major(memory: Any, shape: tuple[int, ...]) -> Strided:

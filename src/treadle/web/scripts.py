@@ -23,6 +23,7 @@ from treadle.recording.replays import Replay
 from treadle.render.drawings import CLEARING, Drawing
 from treadle.render.pixels import levels_of
 from treadle.runtime import queue
+from treadle.runtime.operands import host_numbers
 from treadle.runtime.storage import new_storage
 from treadle.symbolic import evaluate
 from treadle.web.memories import Memories
@@ -183,7 +184,7 @@ class Script:
             yield self._launch(code, [], [*inputs, *held.values(), *results])
             for at, result in zip(computed, results, strict=True):
                 numbers[at] = result
-        known = [each if isinstance(each, (int, float)) else None for each in numbers]
+        known = host_numbers(numbers)
         if drawing is CLEARING and None not in known:
             canvas, levels = self._memories.number_of(arrays[0]), list(levels_of(*numbers[-4:]))
             if numbers[INSTANCES] > 0:

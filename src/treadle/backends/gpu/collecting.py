@@ -15,7 +15,7 @@ from treadle.backends.gpu import words
 from treadle.compiler.analysis.contention import Append, appends, scatters
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.folds import identity
-from treadle.compiler.passes.counting import flat_index, product, unflatten
+from treadle.ir.counting import flat_index, product, unflatten
 
 HostNumber = Callable[[ir.Value], int | None]
 """Gives a value's number if the host has it. That may be a `SymInt`, so comparing it records a guard."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from treadle import ir
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.workgroups import EntryGeometry
-from treadle.compiler.passes.counting import ceil_div, product
+from treadle.ir.counting import ceil_div, product
 from treadle.target import Target
 
 _MAX_GROUPS = Target().groups_per_axis

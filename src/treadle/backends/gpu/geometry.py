@@ -11,8 +11,8 @@ from treadle.backends.gpu.collecting import Collected, HostNumber, choose_collec
 from treadle.backends.gpu.trees import Tree
 from treadle.compiler.analysis.contention import appends
 from treadle.compiler.analysis.effects import Effects
-from treadle.compiler.passes.counting import ceil_div, product
 from treadle.errors import Declined
+from treadle.ir.counting import ceil_div, product
 from treadle.ir.primitives import MATHS
 from treadle.target import Target
 

@@ -9,7 +9,7 @@ from treadle.backends.gpu.registers import HeldElements, IterationCopier
 from treadle.backends.gpu.trees import Node, Tree
 from treadle.backends.gpu.words import Views
 from treadle.compiler.analysis.effects import Effects
-from treadle.compiler.passes.counting import product, unflatten
+from treadle.ir.counting import product, unflatten
 
 _LOCAL_ID = ir.cast(ir.builtin("local_id"), ir.U32)
 

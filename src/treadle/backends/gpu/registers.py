@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from treadle import ir
 from treadle.backends.gpu import words
 from treadle.compiler.analysis.effects import Effects
-from treadle.compiler.passes.counting import product
+from treadle.ir.counting import product
 
 
 class HeldElements:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.compiler.analysis.effects import holds
-from treadle.compiler.passes.counting import trip_count
 from treadle.compiler.passes.specialise import without_continue
+from treadle.ir.counting import trip_count
 
 UNBOUNDED = ir.const(ir.I32, ir.I32.highest)
 """The `stop` of a loop of which only the device knows when it ends."""

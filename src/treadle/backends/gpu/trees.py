@@ -10,7 +10,7 @@ from typing import Literal
 
 from treadle import ir
 from treadle.backends.gpu import memory, words
-from treadle.compiler.passes.counting import ceil_div
+from treadle.ir.counting import ceil_div
 
 Node = tuple[ir.Value, ...]
 """One value of the tree: the scalars of all a loop's reductions together."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle import ir
-from treadle.compiler.passes.counting import product
+from treadle.ir.counting import product
 
 Views = dict[ir.Buffer, ir.Buffer]
 """For each flat array of words, the buffer whose memory it is."""

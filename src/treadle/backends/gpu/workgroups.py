@@ -10,9 +10,9 @@ from treadle.backends.gpu.collecting import HostNumber
 from treadle.backends.gpu.failures import Reporter
 from treadle.backends.gpu.survival import survive_failures
 from treadle.compiler.analysis.effects import Effects, holds
-from treadle.compiler.passes.counting import ceil_div, product, unflatten
 from treadle.compiler.passes.entries import zero_element
 from treadle.errors import Declined
+from treadle.ir.counting import ceil_div, product, unflatten
 from treadle.target import Target
 
 _EVERYWHERE = (256, 256, 64)

@@ -9,8 +9,8 @@ from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.words import Views, atomic, load, store
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
-from treadle.compiler.passes.counting import flat_index
 from treadle.errors import Declined
+from treadle.ir.counting import flat_index
 from treadle.target import Target
 
 ARGUMENTS = memory.word_array("arguments")

@@ -44,9 +44,9 @@ from treadle.backends.webgl2.passes.journal import Journal
 from treadle.backends.webgl2.passes.ownership import Inverse, invert, own_store, owner_of
 from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.analysis.known import Known
-from treadle.compiler.passes.counting import flat_index, product, unflatten
 from treadle.compiler.passes.subroutines import CallRewriter
 from treadle.errors import Declined
+from treadle.ir.counting import flat_index, product, unflatten
 from treadle.symbolic import expr_of
 from treadle.target import Target
 

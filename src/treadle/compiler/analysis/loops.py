@@ -62,9 +62,8 @@ class TopLoop:
         self._scatters: dict[tuple[ir.Access, ...], dict[ir.Store, Scatter] | None] = {}
         self.diagnosis = Diagnosis(loop, self.effects, carried, self._finder)
         self.conflict = self._control_conflict() or self._local_conflict(carried, liveness)
-        self.conflict = (
-            self.conflict or (outer and not self.is_array_statement and self._inner_conflict()) or None
-        )
+        if outer and not (self.conflict or self.is_array_statement):
+            self.conflict = self._inner_conflict()
 
     @property
     def around(self) -> list[TopLoop]:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects, holds
-from treadle.compiler.passes.counting import flat_index
 from treadle.compiler.proofs import Variant
+from treadle.ir.counting import flat_index
 
 _COUNTERS = tuple(ir.Slot("counter", ir.I32) for _ in range(8))
 """In place of each loop's own, so that the indices of two calls can be compared."""

@@ -6,8 +6,8 @@ import functools
 import math
 
 from treadle import frontend, ir
-from treadle.compiler.passes.counting import trip_count
 from treadle.compiler.passes.rarities import under_branches
+from treadle.ir.counting import trip_count
 from treadle.ir.primitives import MATHS
 from treadle.target import Target
 

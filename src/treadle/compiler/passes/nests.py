@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects
-from treadle.compiler.passes.counting import trip_count
+from treadle.ir.counting import trip_count
 
 
 def lift_inner_bounds(function: ir.Function) -> ir.Function:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from treadle import ir
-from treadle.compiler.passes.counting import flat_index
+from treadle.ir.counting import flat_index
 
 P = TypeVar("P", bound=ir.Parallel)
 

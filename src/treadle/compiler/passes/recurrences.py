@@ -6,8 +6,8 @@ The trips of such a loop wait for each other, and the way through memory would b
 from __future__ import annotations
 
 from treadle import ir
-from treadle.compiler.passes.counting import trip_count
 from treadle.compiler.passes.hoisting import Progress
+from treadle.ir.counting import trip_count
 
 
 def carry_recurrences(function: ir.Function) -> ir.Function:

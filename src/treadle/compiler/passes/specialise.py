@@ -11,13 +11,13 @@ from treadle.compiler.analysis.effects import holds
 from treadle.compiler.analysis.folds import Scatter, identity
 from treadle.compiler.analysis.loops import TopLoop
 from treadle.compiler.analysis.proof import ParallelSchedule, ProofResult, Prover
-from treadle.compiler.passes.counting import trip_count
 from treadle.compiler.passes.hoisting import always_fits, hoistable
 from treadle.compiler.passes.interchange import interchanged
 from treadle.compiler.passes.reductions import with_reductions
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.passes.trees import Indices, Variants, in_tree_order
 from treadle.errors import Span
+from treadle.ir.counting import trip_count
 from treadle.ir.types import MAX_ELEMENTS
 
 

@@ -14,6 +14,7 @@ from operator import mul
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.folds import identity
+from treadle.ir.counting import unflatten
 
 _BLOCK = 16
 _LEVELS = 28
@@ -59,10 +60,8 @@ def in_tree_order(loop: ir.For) -> ir.Block:
     nest = [loop]
     while nest[-1].nest == "axis" and len(nest[-1].body) == 1 and isinstance(nest[-1].body[0], ir.For):
         nest.append(nest[-1].body[0])
-    body, count = (
-        nest[-1].body,
-        reduce(mul, (ir.op("max", axis.stop, ir.const(axis.stop.type, 0)) for axis in nest)),
-    )
+    body = nest[-1].body
+    count = reduce(mul, (ir.op("max", axis.stop, ir.const(axis.stop.type, 0)) for axis in nest))
     effects = Effects(body)
     updates = [x for x in body if isinstance(x, ir.Set) and _is_total(x, body)]
     # A saved plan may hold any loop under this mode.
@@ -80,11 +79,8 @@ def in_tree_order(loop: ir.For) -> ir.Block:
     def terms(first: ir.Value, length: ir.Value) -> ir.For:
         """A loop over some of the terms, whose body only names the indices of each."""
         made = _count(length)
-        made.body.append(
-            Indices(
-                {axis.index: x for axis, x in zip(nest, _unravelled(first + made.index, nest), strict=True)}
-            )
-        )
+        position = unflatten(first + made.index, [axis.stop for axis in nest])
+        made.body.append(Indices({axis.index: x for axis, x in zip(nest, position, strict=True)}))
         return made
 
     out: ir.Block = []
@@ -108,14 +104,6 @@ def _is_total(update: ir.Set, body: ir.Block) -> bool:
         each for each in ir.walk(body) if isinstance(each, (ir.Get, ir.Set)) and each.var is update.var
     )
     return isinstance(first, ir.Get) and first in update.value.args
-
-
-def _unravelled(flat: ir.Value, nest: Sequence[ir.For]) -> list[ir.Value]:
-    position = []
-    for axis in nest[:0:-1]:
-        position.append(ir.op("mod", flat, axis.stop))
-        flat = ir.op("floordiv", flat, axis.stop)
-    return [flat, *position[::-1]]
 
 
 def _in_blocks(

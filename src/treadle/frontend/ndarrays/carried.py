@@ -18,6 +18,12 @@ from treadle.frontend.builder import Builder
 from treadle.frontend.ndarrays import fusion, nests, storage
 from treadle.frontend.sizes import Sizes, form_of, value_of
 from treadle.frontend.values import AXES, ArrayView, ViewLayout, shown
+from treadle.ir.counting import flat_index
+
+
+def moves(index: ir.Value) -> bool:
+    """Whether it depends on the position in a view."""
+    return not set(ir.leaves([index])).isdisjoint(AXES)
 
 
 def _split(view: ArrayView) -> tuple[tuple[ir.Value, ...], tuple[ir.Value, ...]]:
@@ -25,7 +31,7 @@ def _split(view: ArrayView) -> tuple[tuple[ir.Value, ...], tuple[ir.Value, ...]]
     steps, starts = [], []
     for index in view.indices:
         form = form_of(index)
-        moving = {atom: times for atom, times in form.items() if not set(ir.leaves([atom])).isdisjoint(AXES)}
+        moving = {atom: times for atom, times in form.items() if moves(atom)}
         steps.append(value_of(moving))
         starts.append(value_of({atom: times for atom, times in form.items() if atom not in moving}))
     return tuple(steps), tuple(starts)
@@ -87,7 +93,12 @@ def leaf_count(b: Builder, layout: ViewLayout, key: int) -> int:
 
 
 def _flat_indices(shape: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
-    return (nests.flat_position(AXES[: len(shape)], shape),)
+    return (flat_index(AXES[: len(shape)], shape),)
+
+
+def index_in_memory(view: ArrayView) -> ir.Value:
+    """Where the element at `AXES` lies, with the buffer taken as flat."""
+    return flat_index(ir.joined_axes(view.indices, view.buffer.shape), view.buffer.shape)
 
 
 def _flat_index(b: Builder, view: ArrayView) -> ir.Value:
@@ -95,12 +106,12 @@ def _flat_index(b: Builder, view: ArrayView) -> ir.Value:
     if isinstance(buffer, storage.Reference) and buffer.is_variable and len(buffer.shape) > 1:
         # Only the buffer that it names has extents, so the next pass gives that variable strides too.
         b.inferred.varying.add((buffer.key, "strided", 0))
-    return nests.flat_position(ir.joined_axes(view.indices, buffer.shape), buffer.shape)
+    return index_in_memory(view)
 
 
 def is_affine(index: ir.Value) -> bool:
     """Whether each step along an axis moves an index by the same amount."""
-    moving = [arg for arg in index.args if not set(ir.leaves([arg])).isdisjoint(AXES)]
+    moving = [arg for arg in index.args if moves(arg)]
     linear = ("add", "sub", "neg", "mul") if len(moving) == 1 else ("add", "sub")
     return not moving or (getattr(index, "name", "") in linear and all(map(is_affine, moving)))
 

@@ -16,8 +16,9 @@ from treadle.frontend.conversions import common, convert, items_of, kind_of, unp
 from treadle.frontend.ndarrays import fusion, nests, selection, storage, views
 from treadle.frontend.ndarrays.failures import refuse
 from treadle.frontend.scalars import arithmetic, functions, promotion
-from treadle.frontend.values import AXES, BOOL, ArrayView, Data, is_of, is_scalar, shown
-from treadle.lang.types import FixedType, SequenceType, ValueType, resolve_value
+from treadle.frontend.values import AXES, BOOL, ArrayView, Data, is_of, is_scalar, is_sequence, shown
+from treadle.ir.counting import flat_index
+from treadle.lang.types import FixedType, ValueType, resolve_value
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _LONGEST_CHOICE = 16
@@ -43,7 +44,7 @@ def as_array(b: Builder, value: Any, element: ValueType | None = None) -> ArrayV
 def _nested(b: Builder, value: Any) -> tuple[tuple[int, ...], list[Any]]:
     if is_scalar(value) or isinstance(value, ArrayView):
         return (), [value]
-    if not (isinstance(value, tuple) or is_of(value, SequenceType)):
+    if not is_sequence(value):
         raise b.error(
             f"{shown(value)} cannot be made an array", "Use an array, a number or a list of numbers."
         )
@@ -79,7 +80,7 @@ def _listed(b: Builder, shape: tuple[int, ...], items: list[Any], element: Value
     if 0 < len(values) <= _LONGEST_CHOICE:
 
         def chosen(at: nests.Position) -> Data:
-            flat, columns = nests.flat_position(at, extents), zip(*(x.leaves for x in values), strict=True)
+            flat, columns = flat_index(at, extents), zip(*(x.leaves for x in values), strict=True)
             return Data(element, tuple(ir.op("pick", flat, *column) for column in columns))
 
         return fusion.computed(b, extents, chosen, element=element)

@@ -29,8 +29,8 @@ from treadle.frontend.ndarrays.failures import Shape, refuse, require
 from treadle.frontend.scalars import arithmetic, dtypes, promotion
 from treadle.frontend.scalars import functions as scalars
 from treadle.frontend.scalars.weak import weak_number
-from treadle.frontend.values import AXES, BOOL, ArrayView, Data, is_of, is_scalar, number, zero
-from treadle.lang.types import SequenceType, ValueType, resolve_value, scalar_type
+from treadle.frontend.values import AXES, BOOL, ArrayView, Data, is_scalar, is_sequence, number, zero
+from treadle.lang.types import ValueType, resolve_value, scalar_type
 
 
 def _element(b: Builder, dtype: Any) -> ValueType | None:
@@ -144,16 +144,12 @@ def item(b: Builder, a: Any) -> Any:
     return dtypes.as_python(b, a if is_scalar(a) else views.only_element(b, a, ValueError, message))
 
 
-def _is_listed(value: Any) -> bool:
-    return isinstance(value, tuple) or is_of(value, SequenceType)
-
-
 def shape(b: Builder, a: Any) -> tuple[Any, ...]:
     return tuple(map(weak_number, as_array(b, a).shape))
 
 
 def ndim(b: Builder, a: Any) -> int:
-    if _is_listed(a):
+    if is_sequence(a):
         return 1 + max((ndim(b, each) for each in items_of(b, a)), default=0)
     return 0 if is_scalar(a) else len(as_array(b, a).shape)
 
@@ -298,7 +294,7 @@ def squeeze(b: Builder, a: Any, axis: Any = None) -> Any:
 
 def expand_dims(b: Builder, a: Any, axis: Any) -> ArrayView:
     view = as_array(b, a)
-    rank = len(view.shape) + (len(items_of(b, axis)) if _is_listed(axis) else 1)
+    rank = len(view.shape) + (len(items_of(b, axis)) if is_sequence(axis) else 1)
     added = views.axes_of(b, axis, rank)
     return views.subscript(b, view, [None if each in added else slice(None) for each in range(rank)])
 
@@ -331,7 +327,7 @@ def where(b: Builder, condition: Any, x: Any = None, y: Any = None, /) -> Any:
         return selection.nonzero(b, as_array(b, condition))
     if x is None or y is None:
         raise refuse(b, ValueError, "either both or neither of x and y should be given")
-    x, y = (as_array(b, each) if _is_listed(each) else each for each in (x, y))
+    x, y = (as_array(b, each) if is_sequence(each) else each for each in (x, y))
     element = elementwise.common_element(b, [x, y])
 
     def chosen(test: Any, *sides: Any) -> Any:

@@ -35,15 +35,8 @@ def constant_size(shape: Sequence[ir.Value]) -> float:
     return math.prod(extents) if len(extents) == len(shape) else math.inf
 
 
-def flat_position(position: Sequence[ir.Value], shape: Sequence[ir.Value]) -> ir.Value:
-    flat = ir.ZERO
-    for index, extent in zip(position, shape, strict=True):
-        flat = flat * extent + index
-    return flat
-
-
 def unravelled(flat: ir.Value, shape: Sequence[ir.Value]) -> Position:
-    """The inverse of `flat_position`."""
+    """The inverse of `flat_index`."""
     position: list[ir.Value] = []
     for axis in reversed(range(len(shape))):
         if shape[axis] is ir.ONE or all(extent is ir.ONE for extent in shape[:axis]):

@@ -15,6 +15,7 @@ from treadle.frontend.ndarrays.failures import Shape, require
 from treadle.frontend.ndarrays.nests import Position
 from treadle.frontend.scalars import dtypes, promotion, ufuncs
 from treadle.frontend.values import AXES, ArrayView, Data, Leaves, number, shown
+from treadle.ir.counting import flat_index
 from treadle.lang.types import ValueType, resolve_value
 
 _BLOCK = 32
@@ -196,7 +197,7 @@ def located(b: Builder, view: ArrayView, kept: int, operator: str) -> ArrayView:
 
         def body(at: Position) -> None:
             value = ir.cast(dtypes.decoded(b, nests.element(b, block, at))[0], type)
-            flat, held = nests.flat_position(at, block.shape), b.emit(ir.Get(best))
+            flat, held = flat_index(at, block.shape), b.emit(ir.Get(best))
             wins = value < held if operator == "min" else held < value
             b.emit(ir.If(wins, [ir.Set(best, value), ir.Set(place, flat)]))
             if type.is_float:

@@ -16,7 +16,7 @@ from treadle.frontend.ndarrays import elementwise, fusion, nests, reductions, st
 from treadle.frontend.ndarrays.failures import Shape, refuse, require
 from treadle.frontend.ndarrays.nests import Position
 from treadle.frontend.scalars.weak import weak_number
-from treadle.frontend.values import AXES, BOOL, I32, ArrayView, Selection, is_scalar
+from treadle.frontend.values import AXES, BOOL, I32, ArrayView, Selection, is_cut, is_scalar
 from treadle.lang.arrays import searching
 
 _MISMATCH = "shape mismatch: indexing arrays could not be broadcast together with shapes"
@@ -165,7 +165,7 @@ class ByIndices(Selection):
         rest = [axis for axis in range(len(basic)) if axis not in places]
         view = views.transposed(views.subscript(b, owner, basic), [*places, *rest])
         inner = views.broadcast_shape(b, [each.shape for each in arrays], _MISMATCH, error=IndexError)
-        advanced = [at for at, x in enumerate(items) if not (x is None or x is ... or isinstance(x, slice))]
+        advanced = [at for at, x in enumerate(items) if not is_cut(x)]
         first = places[0] if advanced[-1] - advanced[0] < len(advanced) else 0
         kept = view.shape[len(places) :]
         arrays = [views.broadcast(b, each, inner) for each in arrays]

@@ -11,6 +11,7 @@ from treadle.frontend.builder import Builder
 from treadle.frontend.ndarrays import nests
 from treadle.frontend.ndarrays.failures import Shape, require
 from treadle.frontend.values import AXES, UNNAMED, ArrayView
+from treadle.ir.counting import flat_index
 from treadle.lang.types import ValueType
 
 _LARGEST_LOCAL = 64
@@ -69,7 +70,7 @@ def allocate(
     bounds = [_bound(b, extent) for extent in extents]
     if bounds.count(None) > 1:
         # The greatest extents seldom come together, so room for each of them would be far too much.
-        indices, bounds = (nests.flat_position(indices, extents),), [None]
+        indices, bounds = (flat_index(indices, extents),), [None]
         extents = (nests.size_of([ir.cast(extent, ir.I64) for extent in extents]),)
     room = tuple(bound or _capacity(b, extent) for bound, extent in zip(bounds, extents, strict=True))
     is_small = 0 < nests.constant_size(room) <= _LARGEST_LOCAL

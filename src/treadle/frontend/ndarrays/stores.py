@@ -11,17 +11,17 @@ from treadle import ir
 from treadle.frontend.arrays import memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.ndarrays import elementwise, fusion, nests, storage, views
+from treadle.frontend.ndarrays.carried import moves
 from treadle.frontend.ndarrays.failures import Shape, refuse, require
 from treadle.frontend.ndarrays.nests import Position
 from treadle.frontend.sizes import form_of
-from treadle.frontend.values import AXES, ArrayView, is_of
-from treadle.lang.types import SequenceType
+from treadle.frontend.values import AXES, ArrayView, is_sequence
 
 
 def fitted(b: Builder, value: Any, target: ArrayView, shape: Shape) -> Any:
     """Broadcasts the right side of a store to a shape."""
     value = memory.load(b, value)
-    is_list = isinstance(value, (tuple, range)) or is_of(value, SequenceType)
+    is_list = isinstance(value, range) or is_sequence(value)
     if is_list and not target.element.shape:
         value = elementwise.as_array(b, value, target.element)
     if not isinstance(value, ArrayView):
@@ -132,7 +132,7 @@ def _is_own_element(b: Builder, target: ArrayView, load: ir.Access, store: ir.Ac
     alike = [b.sizes.equal(read, written) for read, written, _ in pairs]
     decided = set()
     for index, is_alike in zip(target.indices, alike, strict=True):
-        moving = [atom for atom in form_of(index) if not set(ir.leaves([atom])).isdisjoint(AXES)]
+        moving = [atom for atom in form_of(index) if moves(atom)]
         if is_alike and len(moving) == 1:
             decided.add(moving[0])
     axes = [axis for axis, extent in zip(AXES, target.shape, strict=False) if extent is not ir.ONE]

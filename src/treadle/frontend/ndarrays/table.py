@@ -19,7 +19,7 @@ from treadle.frontend.ndarrays.elementwise import as_array
 from treadle.frontend.originals import np
 from treadle.frontend.registry import INTRINSICS, intrinsic
 from treadle.frontend.scalars import dtypes, ufuncs
-from treadle.frontend.values import BOOL, ArrayView, Partial, is_scalar, shown
+from treadle.frontend.values import BOOL, ArrayView, Partial, is_cut, is_scalar, shown
 from treadle.lang.arrays import (
     creation,
     linalg,
@@ -256,7 +256,7 @@ def _outer(ufunc: Any, b: Builder, A: Any, B: Any, /) -> Any:
 
 def _at(ufunc: Any, b: Builder, a: Any, indices: Any, values: Any, /) -> None:
     items = indices if isinstance(indices, tuple) else (indices,)
-    arrays = [x if x is None or x is ... or isinstance(x, slice) else as_array(b, x) for x in items]
+    arrays = [x if is_cut(x) else as_array(b, x) for x in items]
     if not isinstance(a, ArrayView) or not any(isinstance(each, ArrayView) for each in arrays):
         raise b.error("`at` needs an array, and integers or arrays to index it", "Use `+=` for a slice.")
     selection.ByIndices.of(b, a, arrays).update(b, values, ufunc)

@@ -18,7 +18,8 @@ from treadle.frontend.conversions import items_of
 from treadle.frontend.ndarrays import carried, fusion, nests
 from treadle.frontend.ndarrays.failures import Piece, Shape, refuse, require
 from treadle.frontend.scalars import dtypes, promotion
-from treadle.frontend.values import AXES, ArrayView, Data, is_number, is_scalar, shown
+from treadle.frontend.values import AXES, ArrayView, Data, is_cut, is_number, is_scalar, shown
+from treadle.ir.counting import flat_index
 
 
 def reindexed(
@@ -169,13 +170,9 @@ def is_row_major(view: ArrayView) -> bool:
 
 def _strides(b: Builder, view: ArrayView) -> list[tuple[ir.Value, ir.Value]] | None:
     """The extent and the stride of each axis of several elements, if the host knows them all."""
-    buffer = view.buffer
-    flat = replace(
-        view, indices=(nests.flat_position(ir.joined_axes(view.indices, buffer.shape), buffer.shape),)
-    )
-    if (getattr(buffer, "is_variable", False) and len(buffer.shape) > 1) or not carried.is_affine(
-        flat.indices[0]
-    ):
+    buffer, flat = view.buffer, replace(view, indices=(carried.index_in_memory(view),))
+    has_unknown_rows = getattr(buffer, "is_variable", False) and len(buffer.shape) > 1
+    if has_unknown_rows or not carried.is_affine(*flat.indices):
         return None
     axes = [(extent, stride) for extent, (stride,) in zip(view.shape, carried.steps_of(flat), strict=True)]
     strides = [(extent, b.sizes.tidied(stride)) for extent, stride in axes]
@@ -226,7 +223,7 @@ def regrouped(b: Builder, view: ArrayView, shape: Shape) -> tuple[ArrayView, boo
         while old and new and old[end] is new[end][1]:
             del old[end]
             kept.append(new.pop(end)[0])
-    flat = nests.flat_position([axis for axis, _ in new], [extent for _, extent in new])
+    flat = flat_index([axis for axis, _ in new], [extent for _, extent in new])
     position, merges = [*first, *nests.unravelled(flat, old), *last[::-1]], len(old) > 1
     spread = iter(position)
     return reindexed(view, shape, [ir.ZERO if x is ir.ONE else next(spread) for x in view.shape]), merges
@@ -289,4 +286,4 @@ def common_order(views: Sequence[ArrayView]) -> tuple[int, ...] | None:
 
 
 def is_basic(item: Any) -> bool:
-    return item is None or item is ... or isinstance(item, slice) or is_scalar(item)
+    return is_cut(item) or is_scalar(item)

@@ -141,15 +141,16 @@ def grid_of(sparse: bool, *cuts: Any) -> Any:
     return grids if sparse else np.stack(grids)
 
 
-def indices(dimensions: Any, dtype: Any = int) -> Any:
-    lines: Any = ()
-    for extent in tuple(dimensions):
-        lines += (np.arange(extent, dtype=dtype),)
-    return np.stack(np.meshgrid(*lines, indexing="ij"))
-
-
-def fromfunction(function: Any, shape: Any, *, dtype: Any = float) -> Any:
+def _index_grids(shape: Any, dtype: Any) -> Any:
     lines: Any = ()
     for extent in tuple(shape):
         lines += (np.arange(extent, dtype=dtype),)
-    return function(*np.meshgrid(*lines, indexing="ij"))
+    return np.meshgrid(*lines, indexing="ij")
+
+
+def indices(dimensions: Any, dtype: Any = int) -> Any:
+    return np.stack(_index_grids(dimensions, dtype))
+
+
+def fromfunction(function: Any, shape: Any, *, dtype: Any = float) -> Any:
+    return function(*_index_grids(shape, dtype))

@@ -12,7 +12,7 @@ from treadle.backends.cpu.emit.emitters import STACK_BYTES, Emitter
 from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.reductions import MAX_CHUNKS
-from treadle.backends.cpu.emit.task import Task, body_size
+from treadle.backends.cpu.emit.task import Task
 from treadle.backends.cpu.layouts import CHUNK_SIZE, CHUNKS, ITERATIONS, LAUNCH, POOL, THREADS
 from treadle.backends.llvm.instructions import Term, constant
 
@@ -91,9 +91,8 @@ def _lanes(module: LlvmModule, loop: ir.Parallel) -> int:
     # An inner loop waits on its own last trip, so twice the lanes cost little more while they fit registers.
     has_loop = any(isinstance(statement, (ir.For, ir.Loop)) for statement in statements)
     carried = sum(max(var.type.size, 4) for var in {s.var for s in statements if isinstance(s, ir.Set)})
-    fits = (carried + private) // 4 <= (12 if module.machine.avx512 else 6) and body_size(
-        module, loop
-    ) <= _SHORT_BODY
+    registers = 12 if module.machine.avx512 else 6
+    fits = (carried + private) // 4 <= registers and module.size_of(loop.body) <= _SHORT_BODY
     return 2 * lanes if 1 < lanes < (row or math.inf) and has_loop and fits else lanes
 
 

@@ -44,6 +44,10 @@ class LlvmModule:
         self.polls = False
         """Whether any of its code looks for Ctrl-C."""
 
+    def size_of(self, body: ir.Block) -> int:
+        """Counts its statements and their operations."""
+        return sum(1 + len(self.placed.get(statement, ())) for statement in ir.walk(body))
+
     def reserve(self, size: int, alignment: int = SLOT) -> int:
         """Reserves space in the frame, and returns its offset."""
         offset = self.frame_bytes + -self.frame_bytes % alignment

@@ -296,7 +296,8 @@ class StatementEmitter:
         counter, limit = self._counter(loop) if isinstance(loop, ir.For) else (None, None)
         tiles: dict[ir.Load, RowTile] = {}
         if isinstance(loop, ir.For) and code.lanes > 1 and not divergent:
-            self._progress, tiles = Progress(loop), tiles_for(code, loop, self._mask)
+            self._progress = Progress(loop)
+            tiles = tiles_for(code, loop, self._progress, self._mask)
             self._tiles |= tiles
         is_polled = loop not in code.module.unpolled
         strips: AbstractContextManager[Term | None] = nullcontext()

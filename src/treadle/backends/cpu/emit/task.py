@@ -28,10 +28,6 @@ _SHORT_MAP = 40
 """A body of plain loads and stores of up to this size waits mostly for memory."""
 
 
-def body_size(module: LlvmModule, loop: ir.Parallel) -> int:
-    return sum(1 + len(module.placed.get(statement, ())) for statement in ir.walk(loop.body))
-
-
 class Task:
     """Emits a chunk's function. Neighbours along the last axis share a vector; a row's last is masked."""
 
@@ -59,7 +55,9 @@ class Task:
         ]
         self._trees = [fold for fold in self._folds if isinstance(fold, TreeFold)]
         # With narrow vectors, prefetching takes the lightest loops as long as all their work on cached data.
-        self._prefetches = module.machine.avx512 or bool(self._trees) or body_size(module, loop) > _SHORT_BODY
+        self._prefetches = (
+            module.machine.avx512 or bool(self._trees) or module.size_of(loop.body) > _SHORT_BODY
+        )
         self._period = self._polls.period(loop.body)
         self._polls_each_vector = bool(self._trees) and (ir.number_of(self._period) or 0) < BLOCK_VECTORS
         """Whether it must poll inside a tree's block, whose fixed size inner loops can make too slow."""
@@ -155,7 +153,7 @@ class Task:
 
         # A chunk is whole vectors, so where a row is too, nothing is left over.
         has_rest = lanes > 1 and (ir.number_of(self._loop.extents[-1]) or 1) % lanes != 0
-        if has_rest and code.module.machine.avx512 and body_size(code.module, self._loop) > _LONG_BODY:
+        if has_rest and code.module.machine.avx512 and code.module.size_of(self._loop.body) > _LONG_BODY:
             vectors = code.op("add", code.op("rsh", code.op("sub", count, 1), lanes.bit_length() - 1), 1)
             with code.count(0, vectors) as number:
                 run(code.op("mul", number, lanes), masked=True)
@@ -174,7 +172,7 @@ class Task:
         Folding them in registers keeps loads in flight, which a pass over a stored block does not.
         """
         code, lanes = self.code, self.code.lanes
-        if not self._trees or len(self._counters) > 1 or body_size(code.module, self._loop) > _SHORT_BODY:
+        if not self._trees or len(self._counters) > 1 or code.module.size_of(self._loop.body) > _SHORT_BODY:
             return 0
         end = code.op("and", count, -4 * lanes)
         with code.count(0, end, 4 * lanes) as done:
@@ -197,7 +195,7 @@ class Task:
             or not loads
             or not all(isinstance(each, ir.Store) for each in stores)
             or any(each.buffer.itemsize != 4 or each.buffer.space != "storage" for each in accesses)
-            or body_size(code.module, self._loop) > _SHORT_MAP
+            or code.module.size_of(self._loop.body) > _SHORT_MAP
         ):
             return 0
         end = code.op("and", count, -2 * lanes)

@@ -75,19 +75,17 @@ class RowTile:
         return self._code.term(text, column.type, column.lanes)
 
 
-def tiles_for(code: Emitter, loop: ir.For, mask: Term | None) -> dict[ir.Load, RowTile]:
+def tiles_for(code: Emitter, loop: ir.For, progress: Progress, mask: Term | None) -> dict[ir.Load, RowTile]:
     """Prepares the tiles of a loop whose trips all lanes share. Loads of one element have the same tile."""
-    if code.lanes == 1 or not code.module.machine.avx2 or loop.index.type is not ir.I32:
+    module = code.module
+    if not module.machine.avx2 or loop.index.type is not ir.I32 or module.size_of(loop.body) > _LONGEST_BODY:
         return {}
-    progress, written = Progress(loop), {buffer.memory for buffer in Effects(loop.body).written}
+    # A tile holds what later trips will read, so nothing may stand in the way of their reading it.
+    if not all(isinstance(each, (ir.Get, ir.Set, ir.Load, ir.Store, ir.If)) for each in ir.walk(loop.body)):
+        return {}
+    written = {buffer.memory for buffer in Effects(loop.body).written}
     tiles: dict[object, RowTile] = {}
     found: dict[ir.Load, RowTile] = {}
-    # A tile holds what later trips will read, so nothing may stand in the way of their reading it.
-    statements = list(ir.walk(loop.body))
-    if not all(isinstance(each, (ir.Get, ir.Set, ir.Load, ir.Store, ir.If)) for each in statements):
-        return {}
-    if sum(1 + len(code.module.placed.get(each, ())) for each in statements) > _LONGEST_BODY:
-        return {}
     for load in loop.body:
         if not (isinstance(load, ir.Load) and _walks_along(load, progress)) or load.buffer.memory in written:
             continue

@@ -25,8 +25,8 @@ from treadle.backends.gpu.invocations import invocation_code
 from treadle.backends.gpu.stages import Stage, StagedFunction
 from treadle.backends.gpu.workgroups import EntryGeometry, entry_code
 from treadle.compiler.analysis.effects import Effects
-from treadle.compiler.passes.counting import product
 from treadle.compiler.passes.numbering import numbered
+from treadle.ir.counting import product
 
 
 def loop_code(

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from treadle import ir
 from treadle.backends.webgl2.passes.polynomials import Polynomials
 from treadle.compiler.analysis.conflicts import quoted
-from treadle.compiler.passes.counting import product, unflatten
 from treadle.errors import Declined, Span
+from treadle.ir.counting import product, unflatten
 
 Numbers = Callable[[ir.Value], int | None]
 """Gives a value's number, if the host has it."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from treadle import ir
-from treadle.compiler.passes.counting import product
+from treadle.ir.counting import product
 
 Polynomial = dict[tuple[int, ...], int]
 """The coefficient of each product of atoms. The atoms go by their numbers, in order."""
