@@ -157,23 +157,9 @@ def stencil_contest(machine, u, layout, min_ratio):
                     )
 
         given, out = arrays()
-        if np.isfortran(given):
-            return sides.on_host(in_columns(), given, out, output=out)
-        return sides.on_host(peer, given, out, output=out)
-
-    def in_columns():
-        import numba
-
-        @sides.numba_parallel
-        def peer(u, out):
-            h, w = u.shape
-            for j in numba.prange(1, w - 1):
-                for i in range(h - 2):
-                    out[i + 1, j] = np.float32(0.2) * (
-                        u[i + 1, j] + u[i, j] + u[i + 2, j] + u[i + 1, j - 1] + u[i + 1, j + 1]
-                    )
-
-        return peer
+        # The stencil is symmetric, so Numba can follow a Fortran-order array's memory in its transpose.
+        views = (given.T, out.T) if np.isfortran(given) else (given, out)
+        return sides.on_host(peer, *views, output=out)
 
     return Contest(
         work=f"5 points on {u.shape[0]} x {u.shape[1]} f32{layout}",
