@@ -10,6 +10,7 @@ from treadle.backends.base import Compilation, Launch
 from treadle.backends.cpu.driver import HostDriver
 from treadle.backends.host import HostAllocation
 from treadle.compiler.passes.legalise import library
+from treadle.compiler.passes.trees import spell_trees
 from treadle.ir.interpreter import interpret
 from treadle.runtime.settings import overriding
 from treadle.target import Target
@@ -47,7 +48,7 @@ class _Device(HostDriver):
     runs_in_order = shares_host_memory = False
 
     def compile(self, function, on_device, limits):
-        return _Interpreted(function)
+        return _Interpreted(spell_trees(function))
 
     def load(self, code, numbers):
         return Launch(code.run)

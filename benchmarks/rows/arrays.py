@@ -12,6 +12,12 @@ from benchmarks.corpus import PROGRAMS
 
 _EVERY = 11
 """With small sizes only one program in so many is run, since the tests run them all."""
+_BY_ELEMENT = {
+    *("checksum", "cholesky_by_rows", "drawdown", "edit_distance", "gauss_seidel", "gram_schmidt"),
+    *("lennard_jones", "runge_kutta", "sparse_rows", "symmetric_update", "viterbi"),
+}
+"""Nobody would give these to CuPy, since they loop over single elements or short rows. It takes up to minutes
+for one, which would flatter the mean, so a GPU leaves them out."""
 
 
 def _with_helpers(function, change, **names):
@@ -66,6 +72,8 @@ def _on_host(value):
 @row("numpy", tiers=("cuda", "cpu"))
 def numpy_row(machine):
     for name, sample in list(PROGRAMS.items())[:: _EVERY if machine.is_small else 1]:
+        if machine.is_gpu and name in _BY_ELEMENT:
+            continue
         function, arguments = (
             sample.function,
             sample.arguments(sample.small if machine.is_small else sample.large),
@@ -82,15 +90,9 @@ def numpy_row(machine):
         }
 
         def ours(function=function, arguments=arguments, changed=changed):
-            compiled = td.jit(function)
-
-            def anywhere(*given):
-                # A loop that must run in order is the CPU's, as it would be with no `prefer` list.
-                with td.using(prefer=[machine.tier, "cpu"]):
-                    return compiled(*given)
-
-            call = anywhere if machine.is_gpu else compiled
-            return _side(call, arguments, changed, machine.array, lambda last: td.wait(), _on_host)
+            return _side(
+                td.jit(function), arguments, changed, machine.array, lambda last: td.wait(), _on_host
+            )
 
         yield Contest(
             work=name,

@@ -516,3 +516,35 @@ def test_products_of_every_outline(transposed, compute_tier):
         sides = [rng.integers(-9, 9, shape).astype(np.float32) for shape in ((m, k), (k, n))]
         a, b = (np.asfortranarray(x) if at in transposed else x for at, x in enumerate(sides))
         np.testing.assert_array_equal(product(a, b), a @ b)
+
+
+def _long_rows(a, counts):
+    lagged = np.zeros(3, a.dtype)
+    for lag in range(3):
+        lagged[lag] += np.sum(a[0, lag:] * a[1, : a.shape[1] - lag])
+    return a.sum(1), a.max(1), a.argmin(1), counts.sum(1), (a > 0.999).any(1), a.std(1), lagged
+
+
+@pytest.mark.parametrize("length", [127, 128, 513, 3000, 20_001])
+def test_a_workgroup_that_shares_long_rows_keeps_their_bits(length, compute_gpu):
+    rng = np.random.default_rng(length)
+    a, counts = rng.standard_normal((3, length), np.float32), rng.integers(0, 99, (2, length), np.int32)
+    a[2, [5, -1]] = a[2].min()
+    with td.using(prefer=["cpu"]):
+        expected, _ = check(_long_rows, a, counts)
+    assert_alike(td.jit(_long_rows)(a, counts), expected, exact=True)
+
+
+@pytest.mark.parametrize("length", [0, 255, 256, 70_000])
+def test_a_store_through_a_mask_that_is_made_twice(length, compute_tier):
+    def inverted(a):
+        a[a > 0] = 1 / a[a > 0]
+
+    check(inverted, np.random.default_rng(0).standard_normal(length, np.float32), exact=True)
+
+
+def test_nan_to_num_treats_both_parts_of_a_complex_number(cpu):
+    def cleaned(z):
+        return np.nan_to_num(z, nan=2.0, posinf=3.0), np.nan_to_num(z[1])
+
+    check(cleaned, np.array([complex(np.nan, np.inf), complex(-np.inf, 1)], np.complex64), exact=True)

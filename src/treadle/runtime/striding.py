@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -55,7 +56,8 @@ class Strided(NamedTuple):
 
     @property
     def is_row_major(self) -> bool:
-        return self.is_dense and list(self.order) == sorted(self.order)
+        pairs = zip(self.shape, self.strides, _row_major_strides(self.shape), strict=True)
+        return all([extent <= 1 or ours == dense for extent, ours, dense in pairs])
 
     def reshaped(self, shape: tuple[int, ...]) -> Strided | None:
         """Gives None if no strides can give the elements that shape."""
@@ -68,6 +70,8 @@ class Strided(NamedTuple):
 
     def cut(self, index: Any) -> Strided:
         """Applies integers and slices."""
+        if index is ...:
+            return self
         given = index if isinstance(index, tuple) else (index,)
         try:
             items = tuple(x if is_cut(x) else operator.index(x) for x in given)
@@ -82,6 +86,8 @@ class Strided(NamedTuple):
 
     def stretched(self, shape: tuple[int, ...]) -> Strided:
         """Broadcasts it to a shape, as the right side of a store."""
+        if shape == self.shape:
+            return self
         try:
             extra = tuple(range(len(self.shape) - len(shape)))
             made = np.broadcast_to(self._model().squeeze(extra), shape)
@@ -101,8 +107,13 @@ class Strided(NamedTuple):
         return as_strided(_BYTE, self.shape, self.strides, writeable=False)
 
 
+@functools.lru_cache(maxsize=256)
+def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def row_major(memory: Any, shape: tuple[int, ...]) -> Strided:
-    return Strided(memory, 0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return Strided(memory, 0, shape, _row_major_strides(shape))
 
 
 def copy(target: Strided, source: Strided, dtype: np.dtype[Any]) -> None:

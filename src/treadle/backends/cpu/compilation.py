@@ -16,6 +16,7 @@ from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.numbering import number_iterations
 from treadle.compiler.passes.recurrences import carry_recurrences
 from treadle.compiler.passes.subroutines import with_subroutines
+from treadle.compiler.passes.trees import spell_trees
 from treadle.target import Target
 
 
@@ -26,7 +27,9 @@ class NativeCompilation(Compilation):
         self._effort = effort
 
         def lowered(each: ir.Function) -> ir.Function:
-            return legalise(carry_recurrences(as_parallel_loops(number_iterations(each))), target)
+            return legalise(
+                carry_recurrences(as_parallel_loops(number_iterations(spell_trees(each)))), target
+            )
 
         self._function = with_subroutines(function, lowered)
         self._durations = Durations(self._function)

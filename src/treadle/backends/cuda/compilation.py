@@ -32,6 +32,7 @@ from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.legalise import legalise
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.trees import spell_trees
 from treadle.errors import Declined
 from treadle.symbolic import expr_of, positions_in
 from treadle.target import Target
@@ -183,7 +184,7 @@ class PtxCompilation(Compilation):
 
     def _finish(self, is_graph: bool, model: ModelCode) -> _CompiledKernel:
         target, params = self._lowering.target, (*self._params, *model.constants)
-        function = simplify(replace(self._function, params=params, body=model.body, results=()))
+        function = simplify(spell_trees(replace(self._function, params=params, body=model.body, results=())))
         if any(isinstance(each, (ir.Check, ir.Attempt)) for each in ir.walk(function.body)):
             function = simplify(replace(function, body=flatten_checks(function.body, model.faults)))
         function = legalise(replace(function, body=store_quads(function.body, model.views)), target)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from treadle import ir
 from treadle.backends.gpu.collecting import Collected, HostNumber, choose_collected
+from treadle.backends.gpu.teams import shared_folds
 from treadle.backends.gpu.trees import Tree
 from treadle.compiler.analysis.contention import appends
 from treadle.compiler.analysis.effects import Effects
@@ -24,15 +25,18 @@ _ALIGNMENT_SLACK = 64
 _MOST_ITEMS = 64
 _LIGHT, _VERY_LIGHT = 600, 48
 """Weights up to which memory, not arithmetic, bounds a loop, so that an invocation should take more."""
+_SHORTEST_SHARED, _ITERATIONS_PER_TERM = 128, 64
+"""A workgroup shares an iteration's folds if they have this many terms, unless iterations are plentiful."""
 _WIDEST_HELD = 32
 """The largest element, in bytes, of which an invocation holds several in registers."""
 
 
 class Geometry(NamedTuple):
     """In the `neighbours` layout an invocation takes `items` consecutive iterations, as reductions and wide
-    accesses need. In `strided` they lie a workgroup apart, and in `rows` down one column."""
+    accesses need. In `strided` they lie a workgroup apart, and in `rows` down one column. In `team` a
+    workgroup takes one iteration together."""
 
-    layout: Literal["neighbours", "strided", "rows"]
+    layout: Literal["neighbours", "strided", "rows", "team"]
     workgroup: int
     items: int
     held: frozenset[ir.Buffer] = frozenset()
@@ -46,7 +50,7 @@ class Geometry(NamedTuple):
     @property
     def tile(self) -> int:
         """How many iterations one workgroup takes."""
-        return self.workgroup * self.items
+        return 1 if self.layout == "team" else self.workgroup * self.items
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -76,6 +80,23 @@ def choose_geometry(loop: ir.Parallel, target: Target, known: HostNumber, most: 
     ):
         geometry = geometry._replace(items=2 * geometry.items)
     return geometry
+
+
+def team_geometry(
+    loop: ir.Parallel, target: Target, most: int, bound: Callable[[ir.Value], int]
+) -> Geometry | None:
+    """`bound` gives the most that a value can be."""
+    folds = shared_folds(loop).values()
+    terms = max((bound(fold.size) for fold in folds), default=0)
+    if not _SHORTEST_SHARED <= terms < ir.I32.highest or most > min(_ITERATIONS_PER_TERM * terms, _LARGE):
+        return None
+    workgroup = 32 if terms <= 512 else 64 if terms <= 2048 else 256
+    room = sum(8 * Tree(fold.reductions).width * workgroup for fold in folds)
+    return (
+        Geometry("team", workgroup, 1)
+        if workgroup <= target.workgroup_size and room <= target.shared_bytes
+        else None
+    )
 
 
 def _fastest_geometry(loop: ir.Parallel, target: Target, known: HostNumber, most: int) -> Geometry:

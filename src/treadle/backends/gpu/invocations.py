@@ -6,6 +6,7 @@ from treadle import ir
 from treadle.backends.gpu.collecting import collect
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.registers import HeldElements, IterationCopier
+from treadle.backends.gpu.teams import team_code
 from treadle.backends.gpu.trees import Node, Tree
 from treadle.backends.gpu.words import Views
 from treadle.compiler.analysis.effects import Effects
@@ -16,6 +17,8 @@ _LOCAL_ID = ir.cast(ir.builtin("local_id"), ir.U32)
 
 def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views, number: ir.Value) -> ir.Block:
     """`number` says which tile (or band of rows) the workgroup takes, and may lie past the last one."""
+    if geometry.layout == "team":
+        return team_code(loop, geometry.workgroup, geometry.lanes, number)
     rounds, group = geometry.rounds, ir.cast(number, ir.U32)
     if rounds == 1:
         code = _one_round(loop, geometry, views, group)

@@ -33,6 +33,7 @@ class _Converter(ir.Rewriter):
             if most is UNBOUNDED or not isinstance(most, ir.Const):
                 head.append(ir.If(done >= trips, [ir.Break()]))
             head.append(ir.Set(counter, done + 1))
-            self.mapping[statement.index] = start + ir.cast(done, start.type) * step
+            # The `min` changes nothing, but shows how large the loops inside can get.
+            self.mapping[statement.index] = start + ir.cast(ir.op("min", done, trips), start.type) * step
         body = head + without_continue(self.block(statement.body))
         self.emit(ir.DeviceLoop(ir.Slot("round", ir.I32), ir.ZERO, most, ir.ONE, body, may_peek=True))

@@ -85,6 +85,15 @@ class Tree:
         active += finish(node)
         return code
 
+    def to_whole_workgroup(self, code: ir.Block, node: Node, size: int) -> Node:
+        """Folds each invocation's node, and gives them all the root."""
+        told = self._array(1, "shared")
+        code += [
+            *self.across_workgroup(node, size, lambda root: self._put(told, ir.ZERO, root)),
+            ir.Barrier(),
+        ]
+        return self._take(code, told, ir.ZERO)
+
     def _by_shuffles(self, node: Node, size: int, finish: Callable[[Node], ir.Block]) -> ir.Block:
         code: ir.Block = []
         lanes, count = self._lanes, size // self._lanes

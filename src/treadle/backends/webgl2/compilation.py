@@ -45,6 +45,7 @@ from treadle.backends.webgl2.passes.ownership import Inverse, invert, own_store,
 from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.subroutines import CallRewriter
+from treadle.compiler.passes.trees import spell_trees
 from treadle.errors import Declined
 from treadle.ir.counting import flat_index, product, unflatten
 from treadle.symbolic import expr_of
@@ -75,7 +76,7 @@ class GlCompilation(Compilation):
                 f"`{name}` is passed by value, which here only numbers and vectors are; "
                 "pass its parts, or an Array of it"
             )
-        self._function = function = CallRewriter().function(function)
+        self._function = function = spell_trees(CallRewriter().function(function))
         self._target = target
         self._row = row
         self._stages = StagedFunction(function, Answerer(), move_arena=arena_in_scalars)

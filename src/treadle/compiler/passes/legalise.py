@@ -7,6 +7,7 @@ import math
 
 from treadle import frontend, ir
 from treadle.compiler.passes.rarities import under_branches
+from treadle.compiler.passes.trees import is_tree
 from treadle.ir.counting import trip_count
 from treadle.ir.primitives import MATHS
 from treadle.target import Target
@@ -52,6 +53,7 @@ class _Legaliser(ir.Rewriter):
         """The choices whose first side is long, and serves only huge angles."""
 
     def statement(self, statement: ir.Statement) -> None:
+        assert not is_tree(statement), "an emitter would fold it from left to right"
         if isinstance(statement, ir.For) and ir.number_of(statement.step) != 1:
             # Counting the trips first is the only way that is safe when the last step would wrap.
             count = trip_count(statement.start, statement.stop, statement.step)

@@ -24,7 +24,7 @@ def with_reductions(loop: ir.Parallel, folds: Sequence[Fold], private: Mapping[i
         own = fold._replace(
             vars=tuple(private[var] for var in fold.vars), holders=tuple(private[var] for var in fold.holders)
         )
-        reductions.append(reduction := _reduction(own, initial))
+        reductions.append(reduction := reduction_of(own, initial))
         # A flag that is decided before the loop spares every iteration the inner loops that it guards.
         has_loops = any(isinstance(each, (ir.For, ir.Loop)) for each in fold.guarded)
         starts += map(ir.Set, reduction.partials, initial if has_loops else reduction.identity)
@@ -33,7 +33,7 @@ def with_reductions(loop: ir.Parallel, folds: Sequence[Fold], private: Mapping[i
             splitter = _FoldSplitter(own)
             body = splitter.block(body)
             leading = own._replace(vars=(splitter.leading[own.vars[0]],), keeps="last")
-            reductions.append(ahead := _reduction(leading, reduction.identity))
+            reductions.append(ahead := reduction_of(leading, reduction.identity))
             starts += map(ir.Set, ahead.partials, ahead.identity)
             results = [ir.op(fold.operator, *ahead.results, *results)]
         elif fold.guarded or fold.operator in ("least", "greatest"):
@@ -43,7 +43,7 @@ def with_reductions(loop: ir.Parallel, folds: Sequence[Fold], private: Mapping[i
     return [*before, *defer_failures(made, guarding), *after]
 
 
-def _reduction(fold: Fold, initial: tuple[ir.Value, ...]) -> ir.Reduction:
+def reduction_of(fold: Fold, initial: tuple[ir.Value, ...]) -> ir.Reduction:
     left, right, results = (tuple(ir.Slot(var.name, var.type) for var in fold.vars) for _ in range(3))
     if fold.operator in ("least", "greatest"):
         wins = right[0] < left[0] if fold.operator == "least" else left[0] < right[0]

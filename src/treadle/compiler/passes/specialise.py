@@ -15,7 +15,7 @@ from treadle.compiler.passes.hoisting import always_fits, hoistable
 from treadle.compiler.passes.interchange import interchanged
 from treadle.compiler.passes.reductions import with_reductions
 from treadle.compiler.passes.simplify import simplify
-from treadle.compiler.passes.trees import Indices, Variants, in_tree_order
+from treadle.compiler.passes.trees import TreeSpeller, is_tree
 from treadle.errors import Span
 from treadle.ir.counting import trip_count
 from treadle.ir.types import MAX_ELEMENTS
@@ -42,7 +42,7 @@ def specialise(prover: Prover, proof: ProofResult) -> Specialised:
     return Specialised(simplify(made), tuple(rewriter.sites), scratch)
 
 
-class _Specialiser(ir.Cloner):
+class _Specialiser(TreeSpeller):
     def __init__(self, prover: Prover, proof: ProofResult) -> None:
         super().__init__()
         self._checks = dict(proof.checks)
@@ -71,21 +71,14 @@ class _Specialiser(ir.Cloner):
             if statement in self._checks:
                 values = self.values(statement.values)
                 self._check(self.value(statement.condition), statement.site, statement, values)
-        elif isinstance(statement, Indices):
-            self.mapping.update(zip(statement.values, self.values(statement.values.values()), strict=True))
-        elif isinstance(statement, Variants):
-            arms = []
-            for arm in ir.blocks(statement):
-                outer, self.mapping = self.mapping, dict(self.mapping)
-                arms.append(self.block(arm))
-                self.mapping = outer
-            self.emit(ir.If(self.value(statement.condition), *arms))
         elif isinstance(statement, ir.Workgroups):
             self.order_by_line(self.emit(self.copy(statement)).body)
         elif isinstance(statement, ir.For) and statement in self._schedules:
             self._parallel(*self._schedules[statement])
-        elif isinstance(statement, ir.For) and statement.mode == "tree":
-            self.extend(in_tree_order(statement))
+        elif is_tree(statement):
+            # A GPU may share such a loop out, but a check that leaves it early needs it spelled out now.
+            can_fail = any(each in self._checks for each in ir.walk([statement]))
+            super().statement(statement) if can_fail else self.emit(self.clone(statement))
         elif isinstance(statement, ir.For) and (bounds := hoistable(statement, self._checks)):
             self._in_two_versions(statement, bounds)
         elif isinstance(statement, ir.Get) and statement.var in self._outer:

@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import mul
+from typing import TypeGuard
 
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.folds import identity
+from treadle.compiler.passes.simplify import simplify
 from treadle.ir.counting import unflatten
 
 _BLOCK = 16
@@ -22,8 +24,50 @@ _LEFT_TO_RIGHT = 3
 """The tree of up to this many terms is their sum from left to right."""
 
 
-class Variants(ir.If):
+class _Variants(ir.If):
     """A branch whose two arms hold the same statements, so that each is copied with values of its own."""
+
+
+class TreeSpeller(ir.Cloner):
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, Indices):
+            self.mapping.update(zip(statement.values, self.values(statement.values.values()), strict=True))
+        elif isinstance(statement, _Variants):
+            arms = []
+            for arm in ir.blocks(statement):
+                outer, self.mapping = self.mapping, dict(self.mapping)
+                arms.append(self.block(arm))
+                self.mapping = outer
+            self.emit(ir.If(self.value(statement.condition), *arms))
+        elif is_tree(statement):
+            self.extend(_in_tree_order(statement))
+        else:
+            super().statement(statement)
+
+
+def is_tree(statement: ir.Statement) -> TypeGuard[ir.For]:
+    return isinstance(statement, ir.For) and statement.mode == "tree"
+
+
+def spell_trees(function: ir.Function) -> ir.Function:
+    """Every back end must do this, once it has decided which invocation folds which terms."""
+    return (
+        simplify(TreeSpeller().function(function)) if any(map(is_tree, ir.walk(function.body))) else function
+    )
+
+
+def box_of(loop: ir.For) -> list[ir.For] | None:
+    """Returns the axes of an array statement's loop, or None if a saved plan has put others in that mode."""
+    nest = [loop]
+    while nest[-1].nest == "axis" and len(nest[-1].body) == 1 and isinstance(nest[-1].body[0], ir.For):
+        nest.append(nest[-1].body[0])
+    is_regular = all(axis.start is ir.ZERO and axis.step is ir.ONE for axis in nest)
+    is_box = {axis.index for axis in nest}.isdisjoint(ir.leaves(axis.stop for axis in nest))
+    return nest if is_regular and is_box and not any(ir.jumps(nest[-1].body)) else None
+
+
+def size_of(box: Sequence[ir.For]) -> ir.Value:
+    return reduce(mul, (ir.op("max", axis.stop, ir.const(axis.stop.type, 0)) for axis in box))
 
 
 def _table(name: str, length: int, type: ir.ScalarType) -> ir.Buffer:
@@ -56,21 +100,13 @@ class Indices(ir.Statement):
     values: dict[ir.Slot, ir.Value]
 
 
-def in_tree_order(loop: ir.For) -> ir.Block:
-    nest = [loop]
-    while nest[-1].nest == "axis" and len(nest[-1].body) == 1 and isinstance(nest[-1].body[0], ir.For):
-        nest.append(nest[-1].body[0])
-    body = nest[-1].body
-    count = reduce(mul, (ir.op("max", axis.stop, ir.const(axis.stop.type, 0)) for axis in nest))
-    effects = Effects(body)
+def _in_tree_order(loop: ir.For) -> ir.Block:
+    nest = box_of(loop) or []
+    body = nest[-1].body if nest else []
     updates = [x for x in body if isinstance(x, ir.Set) and _is_total(x, body)]
-    # A saved plan may hold any loop under this mode.
-    is_regular = all(axis.start is ir.ZERO and axis.step is ir.ONE for axis in nest) and not any(
-        ir.jumps(body)
-    )
-    is_box = {axis.index for axis in nest}.isdisjoint(ir.leaves(axis.stop for axis in nest))
-    if not (updates and is_regular and is_box):
+    if not updates:
         return [replace(loop, mode="plain")]
+    count, effects = size_of(nest), Effects(body)
     totals = [update.var for update in updates]
     operator = getattr(updates[0].value, "name", "add")
     neutral = [identity(operator, var.type) for var in totals]
@@ -91,7 +127,7 @@ def in_tree_order(loop: ir.For) -> ir.Block:
     else:
         few = terms(ir.ZERO, count)
         few.body += body
-        out.append(Variants(count <= _LEFT_TO_RIGHT, [*map(ir.Set, totals, neutral), few], tree))
+        out.append(_Variants(count <= _LEFT_TO_RIGHT, [*map(ir.Set, totals, neutral), few], tree))
     folded = _reads(out, totals)
     return out + [
         ir.Set(var, ir.op(operator, *pair)) for var, *pair in zip(totals, starts, folded, strict=True)

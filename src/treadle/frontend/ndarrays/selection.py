@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -128,7 +128,9 @@ class _ByMask(Selection):
         if isinstance(value, ArrayView) and common_mask([value]) is self.mask:
             value = unmasked(value)
         elif not (is_scalar(value) or self.view.element.shape or self.view.element.dtype.names):
-            ByIndices.of(b, self.view, nonzero(b, self.mask.truths)).store(b, value)
+            replace(ByIndices.of(b, self.view, nonzero(b, self.mask.truths)), is_distinct=True).store(
+                b, value
+            )
             return
         stores.store(b, self.view, value, self.mask.truths)
 
@@ -144,6 +146,8 @@ class ByIndices(Selection):
     owner: ArrayView
     axes: list[int]
     """The array as it was written, and its axis for each index array, which errors name."""
+    is_distinct: bool
+    """Whether it is sure to select no element twice."""
 
     @classmethod
     def of(cls, b: Builder, owner: ArrayView, items: Sequence[Any]) -> ByIndices:
@@ -169,7 +173,8 @@ class ByIndices(Selection):
         first = places[0] if advanced[-1] - advanced[0] < len(advanced) else 0
         kept = view.shape[len(places) :]
         arrays = [views.broadcast(b, each, inner) for each in arrays]
-        return cls(view, arrays, (*kept[:first], *inner, *kept[first:]), first, owner, axes)
+        is_distinct = [_is_mask(x) for x in items if isinstance(x, ArrayView)] == [True]
+        return cls(view, arrays, (*kept[:first], *inner, *kept[first:]), first, owner, axes, is_distinct)
 
     def position(self, b: Builder, at: Position, arrays: Sequence[ArrayView]) -> Position:
         """Where in `view` the selection's element at a position is."""
@@ -195,7 +200,7 @@ class ByIndices(Selection):
         target = fusion.stored(b, self.view)
         value = stores.fitted(b, value, target, self.shape)
         # The last of equal indices wins, which needs no order if they all store one number.
-        is_uniform = ufunc is None and not isinstance(value, ArrayView)
+        is_parallel = self.is_distinct or (ufunc is None and not isinstance(value, ArrayView))
 
         def body(at: Position, value: Any, *arrays: ArrayView) -> None:
             place, given = target.place(self.position(b, at, arrays)), nests.element(b, value, at)
@@ -207,7 +212,7 @@ class ByIndices(Selection):
 
         def emit(*sources: Any) -> None:
             nests.for_each(
-                b, self.shape, lambda at: body(at, *sources), mode="array" if is_uniform else "steps"
+                b, self.shape, lambda at: body(at, *sources), mode="array" if is_parallel else "steps"
             )
 
         sources = [value, *self.arrays]

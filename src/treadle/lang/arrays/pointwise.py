@@ -50,8 +50,15 @@ def sinc(x: Any) -> Any:
 
 def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = np.asarray(x)
-    if x.dtype.kind != "f":
-        return np.copy(x) if x.dtype.kind != "c" else np.nan_to_num(x.real) + 1j * np.nan_to_num(x.imag)
+    if x.dtype.kind == "c":
+        made = np.empty((1, *x.shape), x.dtype)
+        made.real[...] = _made_finite(x.real, nan, posinf, neginf)
+        made.imag[...] = _made_finite(x.imag, nan, posinf, neginf)
+        return made[0]
+    return _made_finite(x, nan, posinf, neginf) if x.dtype.kind == "f" else np.copy(x)
+
+
+def _made_finite(x: Any, nan: Any, posinf: Any, neginf: Any) -> Any:
     largest = np.finfo(x.dtype).max
     x = np.where(x == math.inf, largest if posinf is None else posinf, x)
     return np.where(np.isnan(x), nan, np.where(x == -math.inf, -largest if neginf is None else neginf, x))

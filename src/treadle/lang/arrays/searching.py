@@ -19,18 +19,26 @@ _SHORT = 1 << _SHORT_LEVELS
 def positions_of(mask: Any, count: Any) -> Any:
     """The positions of a flat mask's true elements, of which there are `count`."""
     runs = (len(mask) + _RUN - 1) // _RUN
-    starts, positions = blank(runs, np.int32), blank(count, np.int32)
+    ends, positions = blank(runs, np.int32), blank(count, np.int32)
     for run in parallel(runs):
         found = np.int32(0)
         for at in range(run * _RUN, min(run * _RUN + _RUN, len(mask))):
             found += np.int32(mask[at])
-        starts[run] = found
-    total = np.int32(0)
-    for run in range(runs):
-        starts[run], total = total, total + starts[run]
+        ends[run] = found
+    bands = (runs + _RUN - 1) // _RUN
+    before = blank(bands + 1, np.int32)
+    for band in parallel(bands):
+        found = np.int32(0)
+        for run in range(band * _RUN, min(band * _RUN + _RUN, runs)):
+            found += ends[run]
+            ends[run] = found
+        before[band + 1] = found
+    before[0] = 0
+    for band in range(bands):
+        before[band + 1] += before[band]
     for run in parallel(runs):
-        at, place = run * _RUN, starts[run]
-        end = starts[run + 1] if run + 1 < runs else total
+        at, base = run * _RUN, before[run // _RUN]
+        place, end = base + (ends[run - 1] if run % _RUN else 0), base + ends[run]
         # Storing each position, and keeping it only if its element is true, needs no branch.
         while place < end:
             positions[place] = at

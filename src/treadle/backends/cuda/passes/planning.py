@@ -123,7 +123,7 @@ class KernelPlanner(LoopSizer):
         elif geometry.layout == "strided" and not geometry.collected and Effects(loop.body).loops:
             # A workgroup keeps its place until its longest iteration ends.
             geometry = geometry._replace(workgroup=min(128, geometry.workgroup))
-        if self._has_warps and loop.reductions:
+        if self._has_warps and (loop.reductions or geometry.layout == "team"):
             geometry = geometry._replace(workgroup=max(geometry.workgroup, WARP), lanes=WARP)
         return geometry
 
@@ -175,23 +175,34 @@ class KernelPlanner(LoopSizer):
             if stage.loop and self.number(stage.condition) != 0:
                 yield position, stage.loop
 
+    def _likely_size(self, loop: ir.Parallel) -> int:
+        """A loop seldom has more iterations than its arrays have elements. Partials need a sure bound."""
+        most = self.most_iterations(loop.extents)
+        if most < ir.I32.highest or loop.reductions:
+            return most
+        arrays = Effects(loop.body).accesses.keys() - REGIONS.keys()
+        return max((self.most_iterations(each.shape) for each in arrays), default=most)
+
     def _cooperative(self, first: int) -> CooperativePlan | None:
         loops = dict(self._loops_in(first))
         is_plain = all(type(loop) is ir.Parallel for loop in loops.values())
         if not (self._has_warps and is_plain and 0 < len(loops) <= _MOST_COOPERATING_LOOPS):
             return None
-        if any(self.most_iterations(loop.extents) > _LARGEST_COOPERATIVE for loop in loops.values()):
+        if any(self._likely_size(loop) > _LARGEST_COOPERATIVE for loop in loops.values()):
             return None
-        sizes = {position: int(self.most_iterations(loop.extents)) for position, loop in loops.items()}
+        sizes = {position: int(self._likely_size(loop)) for position, loop in loops.items()}
+        planned = {position: self.plan(position, indirect=True) for position in loops}
         # A loop of long iterations must spread over the device, however few they are.
         long = [sizes[position] for position, loop in loops.items() if Effects(loop.body).loops]
         is_alone = not long and max(sizes.values()) <= _ALONE
         share = (min(long) if long else max(sizes.values())) // (1 if is_alone else _COOPERATING_GROUPS)
         workgroup = min(max(1 << max(share - 1, 0).bit_length(), _NARROWEST), self._widest)
+        workgroup = max(
+            [workgroup, *(x.loop.geometry.shape[0] for x in planned.values() if x.loop.geometry.tile == 1)]
+        )
         plans = []
         for position, size in sizes.items():
-            plan = self.plan(position, indirect=True)
-            geometry = plan.loop.geometry
+            geometry = planned[position].loop.geometry
             assert isinstance(geometry, Geometry)
             if geometry.collected:
                 return None

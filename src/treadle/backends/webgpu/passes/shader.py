@@ -18,6 +18,7 @@ from treadle.backends.shaders.pairs import takes_wide_data
 from treadle.backends.webgpu import code
 from treadle.compiler.analysis.effects import Effects, types_used
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.trees import spell_trees
 from treadle.errors import Declined
 from treadle.target import Target
 
@@ -58,7 +59,7 @@ def finish_shader(
     output: ir.Buffer | None = None,
 ) -> LoweredShader:
     """Raises `Declined` if the device lacks something that the shader needs. `output` takes no binding."""
-    function = simplify(function)
+    function = simplify(spell_trees(function))
     if any(isinstance(each, (ir.Check, ir.Attempt)) for each in ir.walk(function.body)):
         function = simplify(replace(function, body=flatten_checks(function.body, faults)))
     function = simplify(replace(function, body=lower_to_words(function.body, views)))
