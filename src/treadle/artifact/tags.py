@@ -22,7 +22,19 @@ OPERATIONS = (
     "pow",
 )
 ATOMICS = ("add", "sub", "min", "max", "and", "or", "xor", "exchange", "load", "compare_exchange")
-MODES = ("range", "parallel", "unordered", "assumed", "plain", "quiet", "array", "tree", "steps")
+MODES = (
+    "range",
+    "parallel",
+    "unordered",
+    "assumed",
+    "plain",
+    "quiet",
+    "array",
+    "tree",
+    "steps",
+    "ordered",
+    "scatter",
+)
 NESTS = ("none", "syntax", "axis")
 STATEMENTS = (
     *("constant", "operation", "get", "set", "load", "store", "atomic", "fresh", "bound", "check"),

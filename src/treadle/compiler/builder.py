@@ -8,10 +8,11 @@ from typing import Any
 from treadle import ir
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.proofs import CodeGenerator, Variant
+from treadle.compiler.scatters.methods import elements_of
 from treadle.compiler.schedule import CompileOptions, Schedule, TemporarySlot
 from treadle.graph.graphs import Graph
 from treadle.graph.nodes import Unproved
-from treadle.symbolic import Guards, SymInt
+from treadle.symbolic import Guards, SymInt, expr_of, substituted
 
 
 def _plain(number: Any) -> Any:
@@ -56,6 +57,13 @@ class ScheduleBuilder:
         self.slots.update(dict.fromkeys(names, place))
         return place
 
+    def is_own(self, place: int) -> bool:
+        """Whether an array is a temporary that no other schedule uses."""
+        return (
+            place >= len(self.graph.arrays)
+            and not self._temporaries[place - len(self.graph.arrays)].is_zeroed
+        )
+
     def _register(self, constant: Any = None) -> int:
         self._registers.append(constant)
         return len(self.graph.inputs) + len(self._registers) - 1
@@ -74,14 +82,26 @@ class ScheduleBuilder:
     def assume(self, guards: Guards, numbers: Sequence[Any]) -> None:
         """Adds guards over the parameters of a function that is given these numbers."""
         if guards.positions:
-            places = self._places
-            given = [("number", places.get(x, 0)) if isinstance(x, ir.Value) else _plain(x) for x in numbers]
-            self._assumed &= guards.substituted(given)
+            self._assumed &= guards.substituted(self._expressions(numbers))
+
+    def _expressions(self, numbers: Sequence[Any]) -> list[Any]:
+        return [("number", self._places.get(x, 0)) if isinstance(x, ir.Value) else _plain(x) for x in numbers]
+
+    def _workspace(self, variant: Variant, numbers: Sequence[Any], known: Known) -> list[int]:
+        """Adds the temporaries that a function's scatters need."""
+        (_, views, saved), nbytes = variant.lowered(self.tier.entry_target(self.options.limits), known)
+
+        def temporary(nbytes: int, itemsize: int, is_zeroed: bool = False) -> int:
+            size = substituted(expr_of(nbytes), self._expressions(numbers))
+            return self.temporary(TemporarySlot(size, itemsize, is_zeroed=is_zeroed))
+
+        zeroed = [temporary(nbytes, 8, is_zeroed=True)] * views if views else []
+        return zeroed + [temporary(elements_of(x, known) * x.itemsize, x.itemsize) for x in saved]
 
     def emit(
         self, variant: Variant, numbers: Sequence[Any], known: Known, buffers: Sequence[int] = ()
-    ) -> tuple[Any, tuple[int, ...]]:
-        """Returns a function's code and the places of its numbers, given its buffers'. Raises `Declined`."""
+    ) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
+        """Returns a function's code, and the places of all its buffers and its numbers. Raises `Declined`."""
         strides = () if self._strides.keys().isdisjoint(buffers) else tuple(map(self._strides.get, buffers))
         places = self.numbers(numbers)
         pairs = zip(variant.function.params, places, strict=True)
@@ -90,7 +110,7 @@ class ScheduleBuilder:
             code = variant.emit(self.tier, on_device, self.options.limits, known, strides)
             if not self.options.peek and hasattr(code, "without_peeks"):
                 code = code.without_peeks()
-            return code, places
+            return code, (*buffers, *self._workspace(variant, numbers, known)), places
         finally:
             # A refusal is cached too, and holds for the sizes that led to it.
             self.assume(known.guards(), numbers)

@@ -58,7 +58,7 @@ def _launch(node: Node, builder: ScheduleBuilder) -> LaunchStep:
         variant, arrays, numbers, known = first.variant, first.arrays, first.numbers, first.known()
     scratch = [builder.temporary(TemporarySlot(x.nbytes, x.itemsize)) for x in variant.scratch]
     buffers = (*[slots[array] for array in arrays], *scratch)
-    code, places = builder.emit(variant, numbers, known, buffers)
+    code, buffers, places = builder.emit(variant, numbers, known, buffers)
     return LaunchStep(
         code,
         buffers,
@@ -77,8 +77,7 @@ def _site_of(call: ProvedCall, slots: Mapping[Any, int]) -> CallSite:
 
 def _with_frees(launches: Sequence[LaunchStep], builder: ScheduleBuilder) -> Iterator[Any]:
     """Frees each temporary after its last use, so that the next can take its memory."""
-    first_temporary = len(builder.graph.arrays)
-    last_use = {slot: step for step in launches for slot in step.buffers if slot >= first_temporary}
+    last_use = {slot: step for step in launches for slot in step.buffers if builder.is_own(slot)}
     for step in launches:
         yield step
         if freed := tuple([slot for slot, last in last_use.items() if last is step]):

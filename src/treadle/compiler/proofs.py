@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -21,6 +21,7 @@ from treadle.compiler.passes.nests import lift_inner_bounds
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.passes.specialise import Specialised, specialise
 from treadle.compiler.passes.strides import with_strides
+from treadle.compiler.scatters.lowering import Lowered, lower_scatters, plan_scatters, special_loops
 from treadle.compiler.schedule import LoopConflict, ProofSummary
 from treadle.errors import Declined
 from treadle.graph.graphs import numbers_of
@@ -30,7 +31,7 @@ from treadle.symbolic import Guards
 from treadle.target import Limits, Target
 
 _MOST_PROOFS = 64
-_OWN_MODES = ("array", "tree", "steps")
+_OWN_MODES = ("array", "tree", "steps", "ordered", "scatter")
 
 
 class CodeGenerator(Protocol):
@@ -69,6 +70,7 @@ class Variant:
         ]
         """The top-level loops that only a tier which runs in order can take."""
         self._compilations: dict[tuple[Any, ...], Any] = {}
+        self._lowered: dict[Hashable, Lowered] = {}
 
     @functools.cached_property
     def summary(self) -> ProofSummary:
@@ -95,10 +97,25 @@ class Variant:
             and count < len(top.nest)
             for top, count in counts.items()
         )
+        order_may_change |= any(isinstance(x, ParallelSchedule) and x.is_exact for _, x in self.loops)
         work, span = estimate_work(self.function.params, counts)
         values = ir.postorder([*ir.roots(self.function.body), *self.function.results])
         is_fast = any(isinstance(value, ir.Op) and value.fast for value in values)
         return ProofSummary(axes, conflicts, order_may_change, work, span, is_fast)
+
+    @functools.cached_property
+    def _special_loops(self) -> list[ir.Parallel]:
+        return special_loops(self.function)
+
+    def lowered(self, target: Target | None, known: Known) -> tuple[Lowered, int]:
+        """Returns it with only the scatters that devices have, and the bytes of zeroed memory for them."""
+        if not self._special_loops:
+            return Lowered(self.function, 0, ()), 0
+        methods, nbytes = plan_scatters(self._special_loops, target, known)
+        assert target
+        if (key := (methods, target.workgroups)) not in self._lowered:
+            self._lowered[key] = lower_scatters(self.function, methods, target)
+        return self._lowered[key], nbytes
 
     def require_parallel(self) -> None:
         for top, conflict in self.conflicts:
@@ -116,9 +133,11 @@ class Variant:
         """Returns the tier's code for it. `strides` is empty or has each buffer's. Raises `Declined`."""
         if not tier.runs_in_order:
             self.require_parallel()
-        key = (tier, on_device, limits, strides)
+        function = self.lowered(tier.entry_target(limits), known)[0].function
+        key = (function, tier, on_device, limits, strides)
         if key not in self._compilations:
-            function = with_strides(self.function, strides) if strides else self.function
+            if strides:
+                function = with_strides(function, strides + (None,) * (len(function.buffers) - len(strides)))
             self._compilations[key] = tier.compile(function, on_device, limits)
         return self._compilations[key].code(known)
 

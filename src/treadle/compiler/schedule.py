@@ -89,6 +89,8 @@ class TemporarySlot(NamedTuple):
     is_blank: bool = True
     is_retained: bool = False
     """Whether it is kept from one run to the next, so that a program's replay allocates nothing."""
+    is_zeroed: bool = False
+    """Whether its launch finds it all zeros and leaves it so. All schedules then share one block."""
 
 
 class Schedule(NamedTuple):

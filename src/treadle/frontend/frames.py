@@ -100,7 +100,7 @@ class Frame:
         if not self.is_array_library:
             is_quiet = written == "range" and self.has_wide_defaults
             return "plain" if self.is_library else "quiet" if is_quiet else written
-        return "steps" if written == "range" else "parallel" if written == "unordered" else "array"
+        return "steps" if written == "range" else "scatter" if written == "unordered" else "array"
 
     def has_local(self, name: str) -> bool:
         return name in self.definition.parameters or name in self.definition.writes.assigned

@@ -28,6 +28,7 @@ from treadle.ir.statements import (
     LoopMode,
     Parallel,
     Reduction,
+    ReplicatedAtomic,
     Set,
     Statement,
     Store,

@@ -288,7 +288,8 @@ class _Activation:
         *indices, offset = values.integers([*access.indices, access.offset], "an address")
         element = 0
         for index, extent in zip(indices, values.integers(buffer.shape, "an extent"), strict=True):
-            if not 0 <= index < extent:
+            # The code does not know the length of a scatter's own memory.
+            if not 0 <= index < (math.inf if buffer.shape == (ir.ZERO,) else extent):
                 raise MalformedError(f"the unchecked index {index} is out of range for `{buffer.name}`")
             element = element * extent + index
         if not 0 <= offset <= buffer.itemsize - storage.size:

@@ -134,7 +134,8 @@ class Atomic(Access, Value):
     """An indivisible update, whose value is what the memory held before.
 
     `operation` is `add`, `sub`, `min`, `max`, `and`, `or`, `xor` or `exchange` with one operand, `load`
-    with none, or `compare_exchange` with the expected and the new value. Floats have only `add`.
+    with none, or `compare_exchange` with the expected and the new value. Floats have `add`. Until
+    `compiler/scatters` lowers them they also have `min`, `max` and the exact `sum`, whose values are unused.
     """
 
     inputs = ("indices", "offset", "operands")
@@ -143,6 +144,20 @@ class Atomic(Access, Value):
 
     def __post_init__(self) -> None:
         self.type = self.storage
+
+
+@dataclass(eq=False, repr=False)
+class ReplicatedAtomic(Atomic):
+    """An update of whichever of some copies of a word the tier likes. They lie `stride` elements apart.
+
+    The buffer starts with `SPARE_BYTES` of zeros for each copy, which the tier may use for a lock.
+    """
+
+    inputs = (*Atomic.inputs, "stride")
+    SPARE_BYTES = 128
+
+    stride: Value
+    copies: int
 
 
 @dataclass(eq=False, repr=False)
@@ -209,15 +224,29 @@ class If(Statement):
     otherwise: Block = field(default_factory=list)
 
 
-LoopMode = Literal["range", "quiet", "parallel", "unordered", "assumed", "plain", "array", "tree", "steps"]
+LoopMode = Literal[
+    "range",
+    "quiet",
+    "parallel",
+    "unordered",
+    "assumed",
+    "plain",
+    "array",
+    "tree",
+    "steps",
+    "ordered",
+    "scatter",
+]
 """What the author wrote. `assumed` is `assume_independent=True`, and `quiet` is a `range` under `@td.jit`,
-which gives no warning if it runs in order. The other four are the compiler's or its library's own:
+which gives no warning if it runs in order. The others are the compiler's or its library's own:
 
 - A `plain` loop runs in order wherever it stands, and so do the loops inside it.
 - An `array` loop is an array statement, whose iterations are independent but for reductions.
 - A `tree` loop is an `array` loop that ends by adding terms to some variables, or by multiplying them. It
   does that in tree order even where it does not run in parallel.
 - A `steps` loop runs in order, but the loops inside it may be parallel.
+- An `ordered` loop is an `array` loop in which the last iteration to store an element decides it.
+- A `scatter` loop is an array statement that updates elements, exactly if they are floats.
 """
 
 
@@ -335,6 +364,8 @@ class Parallel(Statement):
     """Which of a program's groups it is, for reports."""
     is_coarse: bool = field(default=False, kw_only=True)
     """Whether its author made each iteration a task for one thread, which no vector should share."""
+    is_ordered: bool = field(default=False, kw_only=True)
+    """Whether iterations may store the same element of its one written array. The last of them decides."""
 
 
 @dataclass(eq=False, repr=False)

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from treadle import ir
 from treadle.ir.primitives import is_well_typed
 
+_FLOAT_ATOMICS = ("add", "sum", "min", "max")
 _ATOMIC_ARITIES = {
+    "sum": 1,
     **dict.fromkeys(["add", "sub", "min", "max", "and", "or", "xor", "exchange"], 1),
     "load": 0,
     "compare_exchange": 2,
@@ -160,13 +162,14 @@ class _Verifier:
             self._touch(buffer)
         elif buffer.space == "storage" and buffer not in self._buffers:
             self._undefined[buffer] = None
-        if buffer.unit not in (None, storage):
+        is_punned = isinstance(access, ir.Atomic) and buffer.unit and buffer.unit.size == storage.size
+        if buffer.unit not in (None, storage) and not (is_punned and storage.is_int):
             raise MalformedError(f"`{buffer.name}` is used as another type than it has")
         if offset is not None and not 0 <= offset <= buffer.itemsize - storage.size:
             raise MalformedError(f"an offset is past its element of `{buffer.name}`")
         _require(not offset or offset % storage.size == 0, "an offset is not aligned")
         if isinstance(access, ir.Atomic):
-            suits = access.operation == "add" if storage.is_float else storage.size in (4, 8)
+            suits = access.operation in _FLOAT_ATOMICS if storage.is_float else storage.size in (4, 8)
             _require(
                 suits
                 and len(access.operands) == _ATOMIC_ARITIES[access.operation]

@@ -17,7 +17,7 @@ from treadle.graph.graphs import Graph, graph_of, numbers_of
 from treadle.graph.nodes import Allocate, Call, Draw, Operation, walk
 from treadle.graph.routines import Routine
 from treadle.graph.symbols import evaluator, folded, leaves_among, standardised
-from treadle.runtime import foreign, queue
+from treadle.runtime import foreign, queue, zeroed
 from treadle.runtime.compiled import compiling, proofs_of, schedules_for
 from treadle.runtime.launches import LoadedLaunch
 from treadle.runtime.operands import Operands, Staging
@@ -205,7 +205,8 @@ class Runner:
             symbolic.evaluate(x, numbers) if type(x) is tuple else x for x in schedule.registers
         ]
         self._retained = [retained.get(at) for at, _ in slots]
-        self._transient = [(at, slot) for at, slot in slots if not slot.is_retained]
+        self._transient = [(at, slot) for at, slot in slots if not (slot.is_retained or slot.is_zeroed)]
+        self._zeroed = {at: slot.nbytes for at, slot in slots if slot.is_zeroed}
         steps, given = list(all_steps(schedule.steps)), [*numbers, *self._registers]
         self.launches = {
             id(step): LoadedLaunch(step, driver, given, retained)
@@ -230,11 +231,17 @@ class Runner:
         schedule = self.schedule
         arrays: list[Any] = [*given, *self.graph.arrays[len(given) :], *self._retained]
         numbers = [*inputs, *self._registers]
-        for at, (nbytes, itemsize, is_blank, _) in self._transient:
+        for at, (nbytes, itemsize, is_blank, *_) in self._transient:
             arrays[at] = new_storage(nbytes, itemsize, is_blank=is_blank, is_transient=True)
         for at in schedule.cleared:
             arrays[at].mark = None
+        zeros = zeroed.take(self.driver, max(self._zeroed.values())) if self._zeroed else None
+        for at in self._zeroed:
+            arrays[at] = zeros
         marks = self._run(schedule.steps, arrays, numbers, taken)
+        # A tier that runs a call at once stops at a failure, before the loop that would clear the memory.
+        if zeros and not (self.driver.runs_in_order and any(marks)):
+            zeroed.give_back(self.driver, zeros)
         return [*map(numbers.__getitem__, schedule.results)], marks
 
     def _run(

@@ -27,7 +27,9 @@ from treadle.runtime.executor import executable_of
 from treadle.runtime.operands import Operands, host_numbers
 from treadle.runtime.settings import current
 from treadle.runtime.tiers import candidates, driver_for
+from treadle.target import Target
 
+_IDEAL = Target(i64_atomics=True, binding_bytes=1 << 31)
 _OPERATORS = {
     "add": "sum",
     "mul": "product",
@@ -90,7 +92,8 @@ def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None, *, only_
         # Such a tier declines only some entries, and finding that out needs no code.
         as_parallel_loops(variant.function)
         return ""
-    return BACKENDS[tier].source(variant.function, known, driver, limits)
+    target = driver.entry_target(limits) if driver else _IDEAL.lowered(limits)
+    return BACKENDS[tier].source(variant.lowered(target, known)[0].function, known, driver, limits)
 
 
 def explain(routine: Routine, numbers: Sequence[Any] | None, operands: Operands | None = None) -> str:
@@ -142,14 +145,15 @@ def _loop(top: TopLoop, outcome: ParallelSchedule | Conflict, is_time_loop: bool
             yield f"  {outcome.remedy}"
         return
     indices = ", ".join(axis.index.name for axis in top.nest[: outcome.axes])
-    indices = "the elements of an array" if top.is_array_statement else indices
+    indices = "the elements of an array" if top.is_array_statement or top.loop.mode == "scatter" else indices
     how = {"assumed": ", on the author's word", "unordered": ", unordered"}.get(top.loop.mode, "")
     yield f"{place}: parallel over {indices}{how}"
     for fold in top.folds:
         names = ", ".join(dict.fromkeys(var.name for var in fold.vars))
         yield f"  reduction into {names}: {_OPERATORS.get(fold.operator, fold.operator)}, in tree order"
     for buffer in outcome.scattered:
-        yield f"  atomic scatter into {buffer.name}"
+        is_exact = any(x.buffer is buffer and y.operator == "sum" for x, y in outcome.scatters)
+        yield f"  {'exact' if is_exact else 'atomic'} scatter into {buffer.name}"
 
 
 def _launch(routine: Routine) -> str:

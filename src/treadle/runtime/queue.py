@@ -71,11 +71,17 @@ def collect() -> None:
         driver.release(allocation)
 
 
+ON_SHORTAGE: list[Callable[[], None]] = []
+"""Each frees memory that is kept only to save time."""
+
+
 def with_room(allocate: Callable[[], T]) -> T:
     """Allocates. If memory has run out, it frees what no tier is using, and tries once more."""
     try:
         return allocate()
     except MemoryError:
+        for release in ON_SHORTAGE:
+            release()
         gc.collect()
         collect()
         for driver in (HOST, *_drivers):

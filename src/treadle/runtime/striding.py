@@ -57,7 +57,7 @@ class Strided(NamedTuple):
     @property
     def is_row_major(self) -> bool:
         pairs = zip(self.shape, self.strides, _row_major_strides(self.shape), strict=True)
-        return all([extent <= 1 or ours == dense for extent, ours, dense in pairs])
+        return all(extent <= 1 or ours == dense for extent, ours, dense in pairs)
 
     def reshaped(self, shape: tuple[int, ...]) -> Strided | None:
         """Gives None if no strides can give the elements that shape."""

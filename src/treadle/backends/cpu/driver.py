@@ -18,10 +18,12 @@ if TYPE_CHECKING:
 _TARGET = Target(
     f64=True,
     i64=True,
+    i64_atomics=True,
     ieee=True,
     fused_fma=frozenset(["f32", "f64"]),
     bit_counts=frozenset([4, 8]),
     workgroups=False,
+    binding_bytes=1 << 48,
 )
 
 
@@ -65,7 +67,7 @@ class HostDriver(Driver):
         return compile_draw(draw, self.target)
 
     def entry_target(self, limits: Limits) -> Target:
-        return _TARGET.lowered(limits)
+        return _TARGET.lowered(limits)._replace(threads=thread_count())
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         return HostAllocation(nbytes)

@@ -35,7 +35,7 @@ def shared_folds(loop: ir.Parallel) -> dict[ir.Statement, SharedFold]:
     body = loop.body
     if loop.reductions or not any(map(_is_array_statement, body)):
         return {}
-    liveness, found = Liveness(ir.Function("", (), (), body)), {}
+    liveness, found = Liveness(body), {}
     for statement in body:
         effects = Effects([statement])
         if effects.can_fail or any(each.space != "local" for each in effects.written):

@@ -178,14 +178,13 @@ class Diagnosis:
                 "Split the loop in two, at the iteration where the index changes its sign. A negative index "
                 "counts from the end; if that is not meant, leave those iterations out.",
             )
-        if self._finder.scatters([each.access for each in region], floats=True):
+        if self._finder.scatters([each.access for each in region], "sum"):
             return Conflict(
-                f"several iterations may add to the same element of `{name}` through {quoted(write)}, and a "
-                "float sum depends on its order",
+                f"several iterations may update the same element of `{name}` through {quoted(write)}, and "
+                "the result for floats depends on their order",
                 write.span,
-                "If any order will do, write the loop as `for i in td.unordered(n)`; the sums' last bits "
-                "then vary from run to run. For the same bits in every run, in tree order, use "
-                "td.scatter_add, or a reduction into a local if there is one element.",
+                "In an outermost `for i in td.parallel(n)`, each number gets the exact result, rounded once. "
+                "If the last bits of a sum may vary from run to run, td.unordered is a little faster.",
             )
         if quoted(write) == quoted(other) and not line:
             cause = f"several iterations may write the same element of `{name}` through {quoted(write)}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from treadle import ir
@@ -38,7 +39,10 @@ class Scatter(NamedTuple):
     """A store that writes back what `load` read, combined with values that do not depend on it."""
 
     operator: str
+    """An `Atomic`'s operation."""
     load: ir.Load
+    terms: tuple[ir.Value, ...] = ()
+    """If they must not be combined beforehand: what it adds or compares, one by one."""
 
 
 def identity(operator: str, type: ir.ScalarType) -> ir.Const:
@@ -202,8 +206,13 @@ class FoldFinder:
             return None
         return Fold(operator, (best, *followers), (best,))
 
-    def scatters(self, accesses: Sequence[ir.Access], floats: bool) -> dict[ir.Store, Scatter] | None:
-        """Returns each store as a scatter, if the accesses are nothing but updates with one operator."""
+    def scatters(
+        self, accesses: Sequence[ir.Access], float_sum: str | None
+    ) -> dict[ir.Store, Scatter] | None:
+        """Returns each store as a scatter, if the accesses are nothing but updates with one operator.
+
+        `float_sum` is the operation by which floats are added. With None, floats make no scatter.
+        """
         loops_around = self.dependences.loops_around
         found: dict[ir.Store, Scatter] = {}
         for load, store in _pairs(accesses):
@@ -215,12 +224,43 @@ class FoldFinder:
             place = (*store.indices, store.offset)
             if self.dependences.users(running) != [store] or not running.isdisjoint(place):
                 return None
-            allowed = ("add",)[:floats] if load.storage.is_float else _ATOMIC_OPERATORS
-            operator = next((name for name in allowed if is_chain(running, name)), None)
-            if operator is None:
+            if load.type.is_float:
+                made = _float_scatter(store.value, load, running, float_sum) if float_sum else None
+            else:
+                made = next((Scatter(x, load) for x in _ATOMIC_OPERATORS if is_chain(running, x)), None)
+            if made is None:
                 return None
-            found[store] = Scatter(operator, load)
+            found[store] = made
         return found if len({scatter.operator for scatter in found.values()}) == 1 else None
+
+
+def _float_scatter(stored: ir.Value, load: ir.Load, running: set[ir.Value], sum: str) -> Scatter | None:
+    if sum == "add" and is_chain(running, "add"):
+        return Scatter("add", load)
+
+    def terms_of(value: ir.Value, operator: str) -> list[ir.Value] | None:
+        if not isinstance(value, ir.Op):
+            return []
+        which = [arg in running for arg in value.args]
+        # A wider term makes the update wider, and is rounded to the element's type instead.
+        if value.name == "cast" and value.type.is_float and value.type.size >= load.type.size:
+            return terms_of(value.args[0], operator)
+        if value.name == "select" and which == [False, True, True]:
+            arms = [terms_of(arm, operator) for arm in value.args[1:]]
+            if arms[0] is None or arms[1] is None:
+                return None
+            pairs = zip_longest(*arms, fillvalue=identity(operator, load.type))  # type: ignore[call-overload]
+            return [ir.select(value.args[0], *pair) for pair in pairs]
+        is_difference = (value.name, operator, which) == ("sub", "add", [True, False])
+        if not (is_difference or (value.name == operator and which.count(True) == 1)):
+            return None
+        earlier, term = terms_of(value.args[which[1]], operator), ir.cast(value.args[which[0]], load.type)
+        return None if earlier is None else [*earlier, -term if is_difference else term]
+
+    for operator in ("add", "min", "max")[sum == "add" :]:
+        if stored in running and (terms := terms_of(stored, operator)):
+            return Scatter(sum if operator == "add" else operator, load, tuple(terms))
+    return None
 
 
 def _only_assignments(arm: ir.Block) -> list[ir.Set]:

@@ -12,15 +12,15 @@ Live = set[ir.Var | ir.Buffer]
 class Liveness:
     """A backward analysis. A local buffer counts as one variable, which only `Fresh` overwrites."""
 
-    def __init__(self, function: ir.Function) -> None:
+    def __init__(self, body: ir.Block, results: Iterable[ir.Value] = ()) -> None:
         self.kept: set[ir.Statement] = set()
         """The statements that are not dead code."""
         self.at_head: dict[ir.Statement, Live] = {}
         """For each loop, the locals that are live where an iteration starts."""
         self.after: dict[ir.Statement, Live] = {}
         self.needed: set[ir.Value] = set()
-        self._need(function.results)
-        self._block(function.body, set(), (set(), set()))
+        self._need(results)
+        self._block(body, set(), (set(), set()))
 
     def _need(self, values: Iterable[ir.Value]) -> None:
         self.needed.update(ir.postorder(values, self.needed))

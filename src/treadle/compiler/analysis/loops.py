@@ -42,13 +42,18 @@ def nest_of(loop: ir.For) -> list[ir.For]:
     return nest
 
 
+def _holds_float_scatter(loop: ir.For | ir.Loop) -> bool:
+    inner = (x for x in ir.walk(loop.body) if isinstance(x, ir.For) and x.mode == "scatter")
+    return any(isinstance(x, ir.Store) and x.storage.is_float for each in inner for x in ir.walk(each.body))
+
+
 class TopLoop:
     """A loop that is parallel unless `conflict`, or the proof for a call's arguments, says otherwise."""
 
     def __init__(self, loop: ir.For | ir.Loop, liveness: Liveness, outer: TopLoop | None = None) -> None:
         """`outer` is the loop around it, if that one runs in order."""
         self.loop, self.outer, self._liveness = loop, outer, liveness
-        self.is_array_statement = loop.mode in ("array", "tree")
+        self.is_array_statement = loop.mode in ("array", "tree", "ordered")
         self.effects = Effects(loop.body)
         self.nest = nest_of(loop) if isinstance(loop, ir.For) else []
         self.declared_axes = 1 + next((n for n, axis in enumerate(self.nest) if axis.nest != "axis"), 0)
@@ -59,10 +64,10 @@ class TopLoop:
         carried = [var for var in self.effects.assigned if var in live]
         self._finder = FoldFinder(loop.body, self.effects, carried)
         self.folds: list[Fold] = self._finder.folds()
-        self._scatters: dict[tuple[ir.Access, ...], dict[ir.Store, Scatter] | None] = {}
+        self._scatters: dict[tuple[object, ...], dict[ir.Store, Scatter] | None] = {}
         self.diagnosis = Diagnosis(loop, self.effects, carried, self._finder)
         self.conflict = self._control_conflict() or self._local_conflict(carried, liveness)
-        if outer and not (self.conflict or self.is_array_statement):
+        if outer and not (self.conflict or self.is_array_statement or loop.mode == "scatter"):
             self.conflict = self._inner_conflict()
 
     @property
@@ -104,16 +109,29 @@ class TopLoop:
                 found.update(ir.outputs(statement))
         return found
 
-    def scatters(self, accesses: Sequence[ir.Access]) -> dict[ir.Store, Scatter] | None:
+    @property
+    def is_exact(self) -> bool:
+        """Whether it may have exact scatters. Inside a `@td.kernel`'s loop they have always run in order."""
+        is_free = not self.outer or self.around[0].loop.mode == "quiet"
+        return self.loop.mode == "scatter" or (self.loop.mode == "parallel" and is_free)
+
+    def scatters(
+        self, accesses: Sequence[ir.Access], *, exact: bool = False
+    ) -> dict[ir.Store, Scatter] | None:
         """Returns some accesses to one buffer as scatters, if that is all that they are."""
-        key = tuple(accesses)
+        key = (exact, *accesses)
         if key not in self._scatters:
-            self._scatters[key] = self._finder.scatters(accesses, floats=self.loop.mode == "unordered")
+            float_sum = "add" if self.loop.mode == "unordered" else "sum" if exact else None
+            self._scatters[key] = self._finder.scatters(accesses, float_sum)
         return self._scatters[key]
 
     def _control_conflict(self) -> Conflict | None:
         if self.loop.mode == "steps":
             return Conflict("its steps depend on each other", None, "", is_race=False)
+        if self.loop.mode in ("range", "quiet") and _holds_float_scatter(self.loop):
+            return Conflict(
+                "the scatter inside it is exact only as a loop of its own", None, "", is_race=False
+            )
         if isinstance(self.loop, ir.Loop):
             return self.diagnosis.while_loop()
         loop = self.loop

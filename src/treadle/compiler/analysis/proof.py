@@ -42,6 +42,10 @@ class ParallelSchedule(NamedTuple):
     """Whether its size is known only as it starts, and might exceed `MAX_ELEMENTS`."""
 
     @property
+    def is_exact(self) -> bool:
+        return any(scatter.operator == "sum" for _, scatter in self.scatters)
+
+    @property
     def scattered(self) -> set[ir.Buffer]:
         return {store.buffer for store, _ in self.scatters}
 
@@ -58,7 +62,7 @@ class Prover:
 
     def __init__(self, function: ir.Function) -> None:
         self.function = function
-        self.liveness, self.effects = Liveness(function), Effects(function.body)
+        self.liveness, self.effects = Liveness(function.body, function.results), Effects(function.body)
         self.loops = [TopLoop(loop, self.liveness) for loop in top_level_loops(function.body)]
         indices = [statement.index for statement in ir.walk(function.body) if isinstance(statement, ir.Bound)]
         self.indexing = sources(indices, function.body)
@@ -341,6 +345,7 @@ class RangeWalk:
         # A scatter beside other uses of its array never moves a float sum from left to right into tree order.
         is_declared = top.loop.mode not in ("range", "quiet") and axes == top.declared_axes
         keeps_order = is_declared or all(fold.any_order for fold in top.folds)
+        exact = is_declared and top.is_exact
         found: dict[ir.Store, Scatter] = {}
         rise = all(axis.index is not self._counters[axis] for axis in top.nest[:axes])
         iterations = Iterations(counters, uniform, rise)
@@ -349,7 +354,7 @@ class RangeWalk:
             if whole := top.scatters(accesses):
                 return whole
             region, remaining = region_of(collision[0], remaining)
-            if keeps_order and (updates := top.scatters([each.access for each in region])):
+            if keeps_order and (updates := top.scatters([each.access for each in region], exact=exact)):
                 found |= updates
             elif top.loop.mode != "assumed":
                 return top.diagnosis.shared_memory(region, iterations, self._mixed_signs)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects, holds
 from treadle.compiler.proofs import Variant
+from treadle.compiler.scatters.methods import is_sum
 from treadle.ir.counting import flat_index
 
 _COUNTERS = tuple(ir.Slot("counter", ir.I32) for _ in range(8))
@@ -100,7 +101,9 @@ def outline_of(variant: Variant, numbers: tuple[ir.Number | None, ...]) -> Outli
             and _bytes_always_stored(loop, buffer) == buffer.itemsize,
         )
     has_epilogue = places[0] + 1 < len(body) or bool(function.results)
-    return Outline(tuple(reaches), None, effects.can_fail, extents, bool(loop.reductions), has_epilogue)
+    # An exact scatter has reductions of its own.
+    reduces = bool(loop.reductions) or any(map(is_sum, ir.walk(loop.body)))
+    return Outline(tuple(reaches), None, effects.can_fail, extents, reduces, has_epilogue)
 
 
 def _covers(
@@ -121,6 +124,8 @@ def _obstacle(variant: Variant, body: ir.Block, places: list[int]) -> str | None
         if isinstance(loop, (ir.For, ir.Loop)):
             return "has a time loop"
         return "is an entry" if isinstance(loop, ir.Parallel) else "has its loop under a condition"
+    if loop.is_ordered:
+        return "stores through an array of indices"
     before = Effects(body[: places[0]])
     if before.can_fail or before.written:
         return f"{'checks something' if before.can_fail else 'writes an array'} before its loop"

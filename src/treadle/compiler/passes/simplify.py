@@ -14,7 +14,7 @@ from treadle.compiler.analysis.liveness import Liveness
 def simplify(function: ir.Function, *, forward_stores: bool = True) -> ir.Function:
     """Before the proof, stores are not forwarded: that would hide the shape of a scatter."""
     function = Forwarder(forward_stores).function(function)
-    body = _pruned(function.body, Liveness(function).kept)
+    body = _pruned(function.body, Liveness(function.body, function.results).kept)
     return function if body == function.body else replace(function, body=body)
 
 

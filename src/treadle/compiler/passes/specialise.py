@@ -134,9 +134,10 @@ class _Specialiser(TreeSpeller):
     def _access(self, access: ir.Access) -> None:
         buffer = self._buffer(access.buffer)
         if isinstance(access, ir.Store) and access in self._scatters:
-            operation = self._scatters[access].operator
+            operation, _, terms = self._scatters[access]
             place = (buffer, self.values(access.indices), self.value(access.offset), access.storage)
-            self.emit(ir.Atomic(*place, operation, (self.value(access.value),), span=access.span))
+            for term in self.values(terms or [access.value]):
+                self.emit(ir.Atomic(*place, operation, (term,), span=access.span))
         elif not (isinstance(access, ir.Load) and access in self.mapping):
             self.emit(self.copy(access, buffer=buffer))
 
@@ -163,12 +164,14 @@ class _Specialiser(TreeSpeller):
         self._scatters = dict(schedule.scatters)
         # With the identity in place of the load, what would have been stored is the atomic's operand.
         self.mapping.update(
-            {load: identity(operator, load.type) for operator, load in self._scatters.values()}
+            {load: identity(operator, load.type) for operator, load, _ in self._scatters.values()}
         )
         body: ir.Block = [ir.Attempt(without_continue(self.block(axes[-1].body)))]
         self.order_by_line(body)
         extents = tuple(_as_extent(count) for count in counts)
-        loop = ir.Parallel(tuple(counters), extents, body, span=top.loop.span)
+        loop = ir.Parallel(
+            tuple(counters), extents, body, span=top.loop.span, is_ordered=top.loop.mode == "ordered"
+        )
         if not top.is_array_statement and all(fold.any_order for fold in top.folds):
             loop = interchanged(loop)
         self.out += with_reductions(loop, top.folds, self._private)

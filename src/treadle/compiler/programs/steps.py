@@ -60,7 +60,7 @@ def _launch(program: LoweredProgram, function: ir.Function, builder: ScheduleBui
         tuple([builder.slots[array] for array in marked if array in written or array is program.state]),
     )
     buffers = tuple([builder.slots[array] for array in arrays])
-    code, numbers = builder.emit(variant, inputs, Known(inputs, [None] * len(inputs)), buffers)
+    code, buffers, numbers = builder.emit(variant, inputs, Known(inputs, [None] * len(inputs)), buffers)
     results = builder.results(object() for _ in function.results)
     return LaunchStep(code, buffers, numbers, results, (site,), groups=tuple(_labels(program, function)))
 

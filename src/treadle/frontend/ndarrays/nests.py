@@ -77,7 +77,7 @@ def for_each(
         b.arrays.open_indices = outer
     is_small = constant_size(shape) <= FEW and not any(isinstance(each, ir.For) for each in out)
     for loop in loops:
-        loop.mode = "plain" if is_small and mode == "array" else mode
+        loop.mode = "plain" if is_small and mode in ("array", "ordered") else mode
         loop.nest = "none" if loop is loops[-1] or loop.mode in ("plain", "steps") else "axis"
 
 

@@ -201,6 +201,7 @@ class ByIndices(Selection):
         value = stores.fitted(b, value, target, self.shape)
         # The last of equal indices wins, which needs no order if they all store one number.
         is_parallel = self.is_distinct or (ufunc is None and not isinstance(value, ArrayView))
+        mode: ir.LoopMode = "array" if is_parallel else "scatter" if ufunc else "ordered"
 
         def body(at: Position, value: Any, *arrays: ArrayView) -> None:
             place, given = target.place(self.position(b, at, arrays)), nests.element(b, value, at)
@@ -211,9 +212,7 @@ class ByIndices(Selection):
             memory.initialise(b, place, given)
 
         def emit(*sources: Any) -> None:
-            nests.for_each(
-                b, self.shape, lambda at: body(at, *sources), mode="array" if is_parallel else "steps"
-            )
+            nests.for_each(b, self.shape, lambda at: body(at, *sources), mode=mode)
 
         sources = [value, *self.arrays]
         stores.without_overlap(b, target, sources, emit, is_elementwise=False)

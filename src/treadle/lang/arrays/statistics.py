@@ -126,7 +126,7 @@ def _counted(bins: Any, length: Any, weights: Any) -> Any:
     if len(weights) != len(bins):
         raise ValueError("The weights and list don't have the same length.")
     sums = np.zeros(length, weights.dtype)
-    for i in range(len(bins)):
+    for i in unordered(len(bins)):
         chosen = np.int32(bins[i])
         if chosen >= 0:
             sums[chosen] += weights[i]

@@ -114,7 +114,7 @@ def scatter_add(passes: Passes, items: Items, out: Dense) -> None:
     index = Items(items.keys, header=items.header, key=key, rows=passed(rows) if key.kind == "i" else None)
     source = index.source()
     segments = _Segments(items.values.matrix(), out.matrix(), number, 1 if columns == 1 else passed(columns))
-    if out.dtype.kind != "f" and (out.dtype.itemsize == 4 or target.i64_atomics or not target.workgroups):
+    if out.dtype.kind != "f" and (out.dtype.itemsize == 4 or target.i64_atomics):
         passes.call(add_atomically, source, segments)
         return
     windows = [length >> shift for shift in range(FAN_BITS, length.bit_length(), FAN_BITS)]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from treadle import ir
+from treadle.backends.cpu.emit.additions import AdditionBatch
 from treadle.backends.cpu.emit.emitters import Emitter
 from treadle.backends.cpu.emit.memory import address, flat_index
+from treadle.backends.cpu.layouts import THREADS
 from treadle.backends.llvm.instructions import Term, constant, spell, zeros
 from treadle.compiler.analysis.contention import Append
 from treadle.compiler.analysis.folds import identity
 
+_TRUE = constant(ir.BOOL, True)
 _BATCH_BYTES = 16 << 10
 _COPY_BYTES = 256 << 10
 _UPDATES_PER_SCALAR = 4
@@ -26,11 +30,31 @@ class _PrivateCopy(NamedTuple):
     in_use: Term
 
 
+class _Spilled:
+    """A vector on the stack, indexed by lane."""
+
+    def __init__(self, code: Emitter, term: Term) -> None:
+        self._code, self._term = code, term
+        if term.lanes > 1:
+            self._pointer = code.stack(term.type.size * term.lanes)
+            code.store(self._pointer, term)
+
+    def __getitem__(self, lane: Term) -> Term:
+        code, type = self._code, self._term.type
+        return (
+            self._term
+            if self._term.lanes == 1
+            else code.load(code.advance(self._pointer, lane, type.size), type)
+        )
+
+
 class AtomicEmitter:
     """Emits atomic updates, as plain loads and stores wherever no other thread can reach the memory."""
 
-    def __init__(self, code: Emitter, alone: Term) -> None:
-        self._code = code
+    def __init__(self, code: Emitter, alone: Term, used: Container[ir.Value] = ()) -> None:
+        """`used` are the updates whose old values are needed."""
+        self._code, self._used = code, used
+        self._additions: dict[ir.Buffer, AdditionBatch] = {}
         self._alone = alone
         self._copies: dict[ir.Buffer, _PrivateCopy] = {}
         self._appends: dict[ir.Atomic, AppendBatch] = {}
@@ -66,6 +90,8 @@ class AtomicEmitter:
         code = self._code
         for batch in self.batches.values():
             batch.hand_over()
+        for additions in self._additions.values():
+            additions.hand_over()
         for copy in self._copies.values():
             type = copy.identity.type
             with code.count(0, copy.scalars) as position:
@@ -80,6 +106,15 @@ class AtomicEmitter:
         if atomic in self._appends:
             return self._appends[atomic].take(mask)
         terms = [flat_index(code, atomic), code.value(atomic.offset), *code.values(atomic.operands)]
+        if isinstance(atomic, ir.ReplicatedAtomic):
+            with code.prologue():
+                copy = code.op("rem", Term(code.worker, ir.I32), atomic.copies)
+            terms[0] = code.op("add", terms[0], code.op("mul", copy, code.value(atomic.stride)))
+            if atomic.operation == "add" and atomic not in self._used:
+                if atomic.buffer not in self._additions:
+                    self._additions[atomic.buffer] = AdditionBatch(code, atomic, copy)
+                self._additions[atomic.buffer].add(terms[0], terms[2], mask)
+                return terms[2]
         if code.lanes == 1:
             return self._update(atomic, *terms)
         is_one_place = terms[0].lanes == terms[1].lanes == 1
@@ -91,20 +126,27 @@ class AtomicEmitter:
             ranks, _ = running_sums(code, constant(ir.I32, 1), mask)
             return code.op("select", code.op("eq", ranks, 0), self._update(atomic, *terms), terms[2])
         self.one_by_one.add(atomic)
-        results = code.cell(atomic.type, code.lanes)
-        with code.count(0, code.lanes) as lane, code.when(code.lane(mask or constant(ir.BOOL, True), lane)):
-            old = self._update(atomic, *(code.lane(term, lane) for term in terms))
-            inserted = f"insertelement {code.get(results)}, {old}, {lane}"
-            code.set(results, code.term(inserted, atomic.type, code.lanes))
-        return code.get(results)
+        # Taking a lane out of a register by a variable number would store the whole vector each time.
+        index, offset, *operands, is_on = (_Spilled(code, each) for each in (*terms, mask or _TRUE))
+        results = code.stack(atomic.type.size * code.lanes)
+        with code.count(0, code.lanes) as lane, code.when(is_on[lane]):
+            old = self._update(atomic, index[lane], offset[lane], *(each[lane] for each in operands))
+            code.store(code.advance(results, lane, atomic.type.size), old)
+        return code.term(f"freeze {code.load(results, atomic.type, code.lanes)}", atomic.type, code.lanes)
+
+    def _is_unshared(self, atomic: ir.Atomic) -> Term:
+        code, copy = self._code, self._copies.get(atomic.buffer)
+        if isinstance(atomic, ir.ReplicatedAtomic):
+            return code.op(
+                "or", self._alone, code.op("le", code.frame_number(THREADS, ir.I32), atomic.copies)
+            )
+        return code.op("or", self._alone, copy.in_use) if copy else self._alone
 
     def _update(self, atomic: ir.Atomic, index: Term, offset: Term, *operands: Term) -> Term:
         code = self._code
         pointer = address(code, atomic.buffer, index, offset)
-        copy = self._copies.get(atomic.buffer)
-        unshared = code.op("or", self._alone, copy.in_use) if copy else self._alone
         old, end = code.cell(atomic.type), code.label()
-        with code.when(unshared):
+        with code.when(self._is_unshared(atomic)):
             code.set(old, self._plain(atomic.operation, pointer, atomic.type, list(operands)))
             code.jump(end)
         code.set(old, self._indivisible(atomic.operation, pointer, atomic.type, list(operands)))

@@ -41,7 +41,9 @@ def launch(code: Emitter, polls: Polls, loop: ir.Parallel, call: int) -> None:
     total = constant(ir.I32, 1)
     for extent in code.values(loop.extents):
         total = code.op("mul", total, extent)
-    (each,) = code.evaluate([task.cost.expected(loop.counters) * (1 / _CHUNK_COST)], {})
+    # A loop that is worth nothing is a single chunk, whose lanes store in their order.
+    share = 0.0 if loop.is_ordered else 1 / _CHUNK_COST
+    (each,) = code.evaluate([task.cost.expected(loop.counters) * share], {})
     per_thread = _SCATTER_CHUNKS_PER_THREAD if task.scatters else _CHUNKS_PER_THREAD
     arguments = f"ptr %frame, ptr {task.define()}, {total}, {each}, i32 {task.code.lanes}, i32 {per_thread}"
     module.launcher = module.launcher or _launcher(module)

@@ -41,7 +41,7 @@ class Task:
         begin = code.op("mul", chunk, size)
         count = code.op("min", size, code.op("sub", total, begin))
 
-        atomics = AtomicEmitter(code, alone=code.op("le", total, size))
+        atomics = AtomicEmitter(code, code.op("le", total, size), set(ir.leaves(ir.roots(loop.body))))
         self.scatters = scatters(loop)
         for buffer, family in self.scatters.items():
             atomics.privatise(buffer, family, count)
