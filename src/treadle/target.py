@@ -24,6 +24,8 @@ class Target(NamedTuple):
     i64: bool = False
     i64_atomics: bool = False
 
+    f32_atomics: bool = False
+    """Whether a shader can add an `f32` to an array in one step, with no loop of compare-and-swap."""
     ieee: bool = False
     """Float operations and comparisons are compiled as written, and `/` and `sqrt` round correctly."""
     fused_fma: frozenset[str] = frozenset()

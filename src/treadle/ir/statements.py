@@ -138,7 +138,7 @@ class Atomic(Access, Value):
     `compiler/scatters` lowers them they also have `min`, `max` and the exact `sum`, whose values are unused.
     """
 
-    inputs = ("indices", "offset", "operands")
+    inputs: ClassVar[tuple[str, ...]] = ("indices", "offset", "operands")
     operation: str
     operands: tuple[Value, ...]
 

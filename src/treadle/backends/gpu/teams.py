@@ -35,7 +35,7 @@ def shared_folds(loop: ir.Parallel) -> dict[ir.Statement, SharedFold]:
     body = loop.body
     if loop.reductions or not any(map(_is_array_statement, body)):
         return {}
-    liveness, found = Liveness(body), {}
+    liveness, found = Liveness(body), dict[ir.Statement, SharedFold]()
     for statement in body:
         effects = Effects([statement])
         if effects.can_fail or any(each.space != "local" for each in effects.written):
@@ -69,7 +69,7 @@ def team_code(loop: ir.Parallel, size: int, lanes: int, number: ir.Value) -> ir.
     for statement in loop.body[:end]:
         code += _together(folds[statement], size, lanes) if statement in folds else [statement]
     code.append(ir.If(ir.op("eq", _LOCAL_ID, 0), loop.body[end:]))
-    counters = dict(zip(loop.counters, unflatten(number, loop.extents), strict=True))
+    counters = dict[ir.Value, ir.Value](zip(loop.counters, unflatten(number, loop.extents), strict=True))
     exists = ir.cast(number, ir.U32) < ir.cast(product(loop.extents), ir.U32)
     return [ir.If(exists, ir.Cloner(counters).block(code))]
 

@@ -22,9 +22,9 @@ def own_views() -> Views:
     return {**memory.OWN_VIEWS, ARGUMENTS: ARGUMENTS}
 
 
-def lower_to_words(block: ir.Block, views: Views) -> ir.Block:
+def lower_to_words(block: ir.Block, views: Views, f32_atomics: bool = False) -> ir.Block:
     """Adds the views that it makes to `views`. Accesses to those already there are left alone."""
-    return _WordLowerer(block, views).block(block)
+    return _WordLowerer(block, views, f32_atomics).block(block)
 
 
 def arena_in_scalars(block: ir.Block, arena: ir.Buffer) -> ir.Block:
@@ -34,8 +34,9 @@ def arena_in_scalars(block: ir.Block, arena: ir.Buffer) -> ir.Block:
 
 
 class _WordLowerer(ir.Rewriter):
-    def __init__(self, body: ir.Block, views: Views) -> None:
+    def __init__(self, body: ir.Block, views: Views, f32_atomics: bool = False) -> None:
         super().__init__()
+        self._f32_atomics = f32_atomics
         self._quads = words.quads_in(body)
         self._in_quads = {each for run in self._quads.values() for each in run}
         self._left_alone = set(views)
@@ -56,6 +57,9 @@ class _WordLowerer(ir.Rewriter):
                 return ir.QUAD
         if unit is None or unit.size < 4:
             return ir.U32
+        is_sum = all(isinstance(each, ir.Atomic) and each.operation == "add" for each in accesses)
+        if unit is ir.F32 and buffer.space == "storage" and is_sum and self._f32_atomics:
+            return unit
         # Floats travel as integers, which keeps every bit of a NaN or a subnormal, and allows atomics.
         plain = buffer.space != "storage" and not any(isinstance(each, ir.Atomic) for each in accesses)
         return unit if unit.is_int or plain else unit.unsigned

@@ -42,7 +42,14 @@ from treadle.errors import Declined, DeviceError
 from treadle.locks import uninterrupted
 from treadle.target import Target
 
-_FEATURES = {"shader-f64", "shader-int64", "shader-int64-atomic-all-ops", "subgroup", "timestamp-query"}
+_FEATURES = {
+    "shader-f64",
+    "shader-int64",
+    "shader-int64-atomic-all-ops",
+    "shader-float32-atomic",
+    "subgroup",
+    "timestamp-query",
+}
 _MAX_UNSENT_BYTES = 64 << 20
 """wgpu keeps a copy of each upload until it has run."""
 _WORTH_STAGING = 2 << 20
@@ -93,6 +100,7 @@ def _target_of(device: Any) -> Target:
         f64="shader-f64" in features,
         i64="shader-int64" in features,
         i64_atomics="shader-int64-atomic-all-ops" in features,
+        f32_atomics="shader-float32-atomic" in features,
         fast_maths=HARDWARE_MATHS,
         cuts_loops="llvmpipe" in info["device"],
         storage_buffers=limits["max-storage-buffers-per-shader-stage"],

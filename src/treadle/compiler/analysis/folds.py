@@ -249,7 +249,7 @@ def _float_scatter(stored: ir.Value, load: ir.Load, running: set[ir.Value], sum:
             arms = [terms_of(arm, operator) for arm in value.args[1:]]
             if arms[0] is None or arms[1] is None:
                 return None
-            pairs = zip_longest(*arms, fillvalue=identity(operator, load.type))  # type: ignore[call-overload]
+            pairs = zip_longest(arms[0], arms[1], fillvalue=identity(operator, load.type))
             return [ir.select(value.args[0], *pair) for pair in pairs]
         is_difference = (value.name, operator, which) == ("sub", "add", [True, False])
         if not (is_difference or (value.name == operator and which.count(True) == 1)):

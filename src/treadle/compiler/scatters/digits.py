@@ -106,17 +106,17 @@ class Rounder:
     def start(self) -> ir.Block:
         return [ir.Set(var, ir.const(var.type, 0)) for var in (self._carry, *self._recent, *self._leading)]
 
-    def take(self, place: ir.Value, word: ir.Value, piece: ir.Value) -> ir.Block:
-        """The digit is the sum of two `i64`s, of which only `word` may be near that type's limits."""
+    def take(self, place: ir.Value, low: ir.Value, high: ir.Value) -> ir.Block:
+        """Takes an `i64` in units of this digit, and one in units of the next."""
         width = self._format.digit_bits
         gets = [ir.Get(var) for var in (self._carry, *self._recent, *self._leading)]
         carry, second, third, tail, *leading = gets
-        total = carry + piece + (word & (1 << width) - 1)
+        total = carry + low
         over = total + (1 << width - 1) >> width
         digit = ir.cast(total - (over << width), ir.I32)
         now = (digit, second, third, tail, place)
         kept = (ir.select(ir.op("ne", digit, 0), *pair) for pair in zip(now, leading, strict=True))
-        values = (over + (word >> width), digit, second, ir.select(ir.op("ne", third, 0), third, tail), *kept)
+        values = (over + high, digit, second, ir.select(ir.op("ne", third, 0), third, tail), *kept)
         return [*gets, *map(ir.Set, (self._carry, *self._recent, *self._leading), values)]
 
     def take_carry(self, first: ir.Value) -> ir.Block:

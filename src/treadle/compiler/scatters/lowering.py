@@ -136,7 +136,8 @@ class _Lowerer(ir.Rewriter):
         ]
         pairs = [(x, self.copies.setdefault(x, replace(x, alias_of=None, is_arena=False))) for x in changed]
         repeats = turn < method.passes - 1
-        save, restore = (ir.If(repeats, [_copy(*pair[::way], loop) for pair in pairs]) for way in (1, -1))
+        save = ir.If(repeats, [_copy(array, copy, loop) for array, copy in pairs])
+        restore = ir.If(repeats, [_copy(copy, array, loop) for array, copy in pairs])
         results = {x: ir.Var(x.name, x.type) for each in loop.reductions for x in each.results}
         body = [save, *before, made, *(ir.Set(var, x) for x, var in results.items()), restore, *after]
         self.out += (ir.Set(var, ir.const(var.type, 0)) for var in results.values())

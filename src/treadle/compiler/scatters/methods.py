@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle import ir
@@ -22,6 +22,7 @@ SPARSE = 16
 _SMALL = 1 << 16
 _MOST_COPIES, _TERMS_PER_COPY = 32, 256
 _UNKNOWN = 1 << 62
+_Place = tuple[ir.Buffer, ir.Number | None]
 
 
 class Destination(NamedTuple):
@@ -31,7 +32,7 @@ class Destination(NamedTuple):
     type: ir.ScalarType
     offsets: tuple[int, ...]
 
-    def count(self, type: ir.ScalarType) -> ir.Value:
+    def numbers(self, type: ir.ScalarType) -> ir.Value:
         return ir.cast(product(self.buffer.shape), type) * len(self.offsets)
 
 
@@ -90,7 +91,7 @@ def elements_of(buffer: ir.Buffer, known: Known) -> int:
     return math.prod(known.number(extent) or 0 for extent in buffer.shape)
 
 
-def _most_terms(block: ir.Block, facts: Facts) -> Iterator[tuple[Hashable, int]]:
+def _most_terms(block: ir.Block, facts: Facts) -> Iterator[tuple[_Place, int]]:
     """Yields, for each update, where it goes and how often one iteration can make it."""
     for statement in block:
         trips = _UNKNOWN if isinstance(statement, ir.Loop) else 1
@@ -110,11 +111,11 @@ def choose_method(loop: ir.Parallel, target: Target, known: Known) -> tuple[Meth
     for each in destinations_of(loop):
         counts[each.type] += elements_of(each.buffer, known) * len(each.offsets)
     iterations = math.prod(max(facts.span(extent)[1], 0) for extent in loop.extents)
-    by_place = Counter[Hashable]()
+    by_place = Counter[_Place]()
     for place, count in _most_terms(loop.body, facts):
         by_place[place] += count * iterations
     terms, numbers = sum(by_place.values()), sum(counts.values())
-    on_one = terms if any(offset is None for _, offset in by_place) else max(by_place.values())  # type: ignore[has-type]
+    on_one = terms if any(offset is None for _, offset in by_place) else max(by_place.values())
 
     arrays = [each for each in Effects(loop.body).accesses if each.space == "storage"]
     ample = _BUDGET_PER_BYTE * sum(elements_of(each, known) * each.itemsize for each in arrays)

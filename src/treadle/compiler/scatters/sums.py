@@ -73,7 +73,7 @@ class Digits:
         self._firsts: dict[Destination, ir.Value] = {}
         total: ir.Value = ir.const(self._wide, 0)
         for each in destinations:
-            self._firsts[each], total = total, total + each.count(self._wide)
+            self._firsts[each], total = total, total + each.numbers(self._wide)
         window = ceil_div(total, method.passes)
         self._window, self._skipped = ir.cast(window, ir.I32), window * ir.cast(turn, self._wide)
         self._present = ir.cast(ir.op("max", ir.op("min", window, total - self._skipped), 0), ir.I32)
@@ -109,7 +109,7 @@ class Digits:
             made = access(
                 each.buffer, indices, offset if len(offsets) > 1 else ir.const(ir.I32, offsets[0]), self.type
             )
-            code = [ir.If(own < each.count(self._wide), made, code)] if code else made
+            code = [ir.If(own < each.numbers(self._wide), made, code)] if code else made
         return code
 
     def _old_value(self, out: ir.Block, number: ir.Value) -> Parts:
@@ -207,7 +207,8 @@ class Digits:
         for _ in range(1 + len(others)):
             code += [any_left := ir.Get(rest), ir.If(ir.op("ne", any_left, 0), step(0))]
         code += [any_left := ir.Get(rest), ir.If(ir.op("ne", any_left, 0), [ir.Loop(further)])]
-        return [*code, end := ir.Get(plane), *self.terms.use(term.place, end - 1)]
+        end = ir.Get(plane)
+        return [*code, end, *self.terms.use(term.place, end - 1)]
 
     def after(self, loop: ir.Parallel) -> ir.Block:
         code: ir.Block = []
@@ -232,7 +233,8 @@ class Digits:
             return out + _update(flags, "or", ir.cast(word, ir.I32))
 
         def look(place: ir.Value) -> ir.Block:
-            return [word := ir.Load(*self._word(place)), *_update(bits, "or", word)]
+            word = ir.Load(*self._word(place))
+            return [word, *_update(bits, "or", word)]
 
         body += [ir.Set(flags, ir.ZERO), ir.Set(bits, ir.const(bits.type, 0))]
         body.append(ir.If(self.terms.has_seen, in_copies(self._planes - 1, take_flags)))
@@ -247,7 +249,9 @@ class Digits:
     def _round(
         self, number: ir.Value, flags: ir.Value, has_digits: ir.Value, in_copies: Callable[..., ir.Block]
     ) -> ir.Block:
-        format, rounder, total = self._format, Rounder(self._format), ir.Var("word", ir.I64)
+        format, rounder, width = self._format, Rounder(self._format), self._format.digit_bits
+        # The words of several copies could overflow if they were added whole.
+        halves = [ir.Var("half", ir.I64) for _ in range(2)]
         code = rounder.start()
         old, terms = self._old_value(code, number), self.terms
         low, high = (
@@ -257,19 +261,20 @@ class Digits:
         def take(place: ir.Value) -> ir.Block:
             out: ir.Block = []
             word = self._taken(out, place)
-            return out + _update(total, "add", word)
+            return (
+                out
+                + _update(halves[0], "add", word & (1 << width) - 1)
+                + _update(halves[1], "add", word >> width)
+            )
 
         def digit(plane: ir.Value) -> ir.Block:
             piece: ir.Value = ir.const(ir.I64, 0)
             for at, each in enumerate(old.wide_pieces()):
                 piece = ir.select(old.is_term & ir.op("eq", plane, old.place + at), each, piece)
             fetch = ir.If((terms.lowest <= plane) & (plane <= terms.highest), in_copies(plane, take))
-            return [
-                ir.Set(total, ir.const(ir.I64, 0)),
-                fetch,
-                word := ir.Get(total),
-                *rounder.take(plane, word, piece),
-            ]
+            gets = [ir.Get(each) for each in halves]
+            start = map(ir.Set, halves, (piece, ir.const(ir.I64, 0)))
+            return [*start, fetch, *gets, *rounder.take(plane, gets[0], gets[1])]
 
         end = ir.op("max", high, terms.highest) + 1
         code.append(_count(ir.op("min", low, terms.lowest), end, digit))
@@ -279,7 +284,9 @@ class Digits:
         infinite = (flags | old.flags) & (PLUS_INFINITY | MINUS_INFINITY)
         bits = ir.select(ir.op("eq", infinite, 0), finite, flagged_bits(format, infinite))
         value = ir.bitcast(ir.select(old.is_nan, old.bits, bits), self.type)
-        return code + self._at_number(number, lambda *place: [ir.Store(*place, value)])
+        return code + self._at_number(
+            number, lambda buffer, at, offset, type: [ir.Store(buffer, at, offset, type, value)]
+        )
 
 
 class _Depositor(ir.Rewriter):

@@ -62,7 +62,7 @@ def finish_shader(
     function = simplify(spell_trees(function))
     if any(isinstance(each, (ir.Check, ir.Attempt)) for each in ir.walk(function.body)):
         function = simplify(replace(function, body=flatten_checks(function.body, faults)))
-    function = simplify(replace(function, body=lower_to_words(function.body, views)))
+    function = simplify(replace(function, body=lower_to_words(function.body, views, target.f32_atomics)))
     if takes_wide_data(function) or ir.F64 in types_used(function):
         _require_types(function, target)
     function = finish_function(function, target)
