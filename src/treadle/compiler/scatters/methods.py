@@ -20,6 +20,7 @@ _LEAST_BUDGET, _BUDGET_PER_BYTE = 500 << 20, 6
 SPARSE = 16
 """With this many numbers for each term, it pays to list the numbers that have terms."""
 _SMALL = 1 << 16
+_FEW_TERMS, _FEW_WORDS = 1 << 20, 1 << 21
 _MOST_COPIES, _TERMS_PER_COPY = 32, 256
 _UNKNOWN = 1 << 62
 _Place = tuple[ir.Buffer, ir.Number | None]
@@ -47,6 +48,10 @@ class Method(NamedTuple):
     """The loop is run so many times, each for a window of the numbers."""
     copies: int = 1
     """Sets of digits, among which the updates are spread so as not to wait for each other."""
+    is_surveyed: bool = True
+    """Whether reductions find which planes are in use. For few numbers it is quicker to read them all."""
+    in_step: bool = False
+    """Whether all numbers are rounded over the same planes, as the lanes of a CPU's vector need."""
 
     def format(self, type: ir.ScalarType) -> Format:
         return Format(type, 16 if self.is_narrow and type is ir.F32 else 32)
@@ -140,7 +145,11 @@ def choose_method(loop: ir.Parallel, target: Target, known: Known) -> tuple[Meth
         copies = _copies(target, terms, numbers)
         while copies > 1 and copies * method.words(counts) * method.word.size > budget:
             copies //= 2
-        method = method._replace(copies=copies)
+        method = method._replace(copies=copies, in_step=not target.workgroups)
+        if target.workgroups and terms <= _FEW_TERMS and method.words(counts) <= _FEW_WORDS and copies == 1:
+            method = method._replace(is_surveyed=False)
+    elif not method.is_sparse:
+        method = method._replace(in_step=not target.workgroups)
     return method, method.words(counts) * method.word.size
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from treadle import ir
 from treadle.compiler.analysis.folds import Fold
@@ -19,7 +20,9 @@ from treadle.ir.counting import ceil_div, flat_index, unflatten
 
 _NOT_MINUS_ZERO, _LISTED = 4, 8
 """More flags: the number has a term that is not -0.0, and it is in the list of a sparse scatter."""
-_NO_PLANE = 1 << 20
+_NOWHERE = ir.I32.highest
+_RUN = 8
+"""How many old values an iteration looks at, so that its reductions count for little."""
 
 
 def _count(start: ir.Value, stop: ir.Value, body: Callable[[ir.Value], ir.Block]) -> ir.For:
@@ -31,18 +34,18 @@ def _update(var: ir.Var, operator: str, value: ir.Value) -> ir.Block:
     return [held := ir.Get(var), ir.Set(var, ir.op(operator, held, value))]
 
 
-class _Survey:
-    """The reductions that find a loop's lowest and highest plane, and whether something has happened."""
+class _Range:
+    """The lowest and the highest of the values that some code uses."""
 
-    def __init__(self) -> None:
-        self._vars = tuple(ir.Var(name, ir.I32) for name in ("lowest", "highest", "seen"))
-        self._starts = tuple(ir.const(ir.I32, each) for each in (_NO_PLANE, -1, 0))
+    def __init__(self, name: str) -> None:
+        self._vars = ir.Var(name, ir.I32), ir.Var(name, ir.I32)
+        self._starts = ir.const(ir.I32, _NOWHERE), ir.const(ir.I32, -1)
         self.reductions = tuple(
             reduction_of(Fold(operator, (var,), (var,)), (start,))
-            for operator, var, start in zip(("min", "max", "or"), self._vars, self._starts, strict=True)
+            for operator, var, start in zip(("min", "max"), self._vars, self._starts, strict=True)
         )
-        self.lowest, self.highest, seen = (each.results[0] for each in self.reductions)
-        self.has_seen = ir.op("ne", seen, 0)
+        self.lowest, self.highest = (each.results[0] for each in self.reductions)
+        """Those over all iterations, after a loop that has its `reductions`."""
 
     def start(self) -> ir.Block:
         return list(map(ir.Set, self._vars, self._starts))
@@ -50,8 +53,31 @@ class _Survey:
     def use(self, lowest: ir.Value, highest: ir.Value) -> ir.Block:
         return [*_update(self._vars[0], "min", lowest), *_update(self._vars[1], "max", highest)]
 
+    def so_far(self, out: ir.Block) -> tuple[ir.Value, ir.Value]:
+        out += (gets := [ir.Get(var) for var in self._vars])
+        return gets[0], gets[1]
+
+
+class _Sighting:
+    """Whether any iteration of a loop has met something."""
+
+    def __init__(self) -> None:
+        self._var = ir.Var("seen", ir.I32)
+        self.reductions = (reduction_of(Fold("or", (self._var,), (self._var,)), (ir.ZERO,)),)
+        self.has_seen = ir.op("ne", self.reductions[0].results[0], 0)
+
+    def start(self) -> ir.Block:
+        return [ir.Set(self._var, ir.ZERO)]
+
     def see(self) -> ir.Set:
-        return ir.Set(self._vars[2], ir.ONE)
+        return ir.Set(self._var, ir.ONE)
+
+
+def _surveying(loop: ir.Parallel, surveys: Sequence[_Range | _Sighting]) -> ir.Parallel:
+    body = [*(x for each in surveys for x in each.start()), *loop.body]
+    return replace(
+        loop, body=body, reductions=(*loop.reductions, *(x for each in surveys for x in each.reductions))
+    )
 
 
 class Digits:
@@ -81,7 +107,10 @@ class Digits:
         self._list = start + self.size
         if method.is_sparse:
             self.size += ir.cast(ir.op("floordiv", total, SPARSE), ir.I32) + 2
-        self._old, self.terms = _Survey(), _Survey()
+        self._old_planes, self._minus_zero = _Range("old_plane"), _Sighting()
+        self._used, self._numbers, self._flagged = _Range("plane"), _Range("number"), _Sighting()
+        self.surveys = (self._used, self._numbers, self._flagged) if method.is_surveyed else ()
+        """What the author's loop must find out."""
 
     def _place(self, plane: ir.Value | int, number: ir.Value) -> ir.Value:
         return self._start + self._window * self._method.copies * plane + number
@@ -122,15 +151,22 @@ class Digits:
 
     def before(self, loop: ir.Parallel) -> ir.Block:
         """Finds the planes of the old values, and whether one is -0.0, for which the terms' signs count."""
-        if self._method.is_sparse:
+        if self._method.is_sparse or not self._method.is_surveyed:
             return []
-        number, body = ir.Slot("number", ir.I32), self._old.start()
-        old = self._old_value(body, number)
-        body.append(ir.If(old.is_term, self._old.use(old.place, old.last_place)))
-        body.append(ir.If(ir.op("eq", old.bits, self._format.minus_zero), [self._old.see()]))
-        return [
-            ir.Parallel((number,), (self._present,), body, self._old.reductions, loop.span, label=loop.label)
-        ]
+        first, extent = ir.Slot("number", ir.I32), ceil_div(self._present, _RUN)
+
+        def look(turn: ir.Value) -> ir.Block:
+            code: ir.Block = []
+            old = self._old_value(code, first + turn * extent)
+            code += [
+                ir.If(old.is_term, self._old_planes.use(old.place, old.last_place))
+            ] * self._method.in_step
+            code.append(ir.If(ir.op("eq", old.bits, self._format.minus_zero), [self._minus_zero.see()]))
+            return [ir.If(first + turn * extent < self._present, code)]
+
+        body: ir.Block = [_count(ir.ZERO, ir.const(ir.I32, _RUN), look)]
+        made = ir.Parallel((first,), (extent,), body, span=loop.span, label=loop.label)
+        return [_surveying(made, [self._minus_zero, *[self._old_planes] * self._method.in_step])]
 
     def add(self, update: ir.Atomic, spread: ir.Value | None) -> ir.Block:
         """`spread` chooses among the copies, unless each worker has its own."""
@@ -140,11 +176,20 @@ class Digits:
             which = ir.const(ir.I32, each.offsets.index(int(offset)))
         element = ir.cast(flat_index(update.indices, each.buffer.shape), self._wide)
         own = self._firsts[each] + element * len(each.offsets) + ir.cast(which, self._wide) - self._skipped
-        code = self._add_term(Parts(self._format, update.operands[0]), ir.cast(own, ir.I32), spread)
+        code: ir.Block = []
+        sign_counts = ir.TRUE if self._method.is_sparse else self._minus_zero.has_seen
+        if not self._method.is_surveyed:
+            code.append(old := ir.Load(update.buffer, update.indices, update.offset, self.type))
+            sign_counts = ir.op("eq", Parts(self._format, old).bits, self._format.minus_zero)
+        code += self._add_term(
+            Parts(self._format, update.operands[0]), ir.cast(own, ir.I32), sign_counts, spread
+        )
         is_inside = ir.cast(own, self._wide.unsigned) < ir.cast(self._window, self._wide.unsigned)
         return [ir.If(is_inside, code)] if self._method.passes > 1 else code
 
-    def _add_term(self, term: Parts, number: ir.Value, spread: ir.Value | None) -> ir.Block:
+    def _add_term(
+        self, term: Parts, number: ir.Value, sign_counts: ir.Value, spread: ir.Value | None
+    ) -> ir.Block:
         method = self._method
 
         def atomic(operation: str, plane: ir.Value | int, value: ir.Value) -> ir.Atomic:
@@ -163,16 +208,14 @@ class Digits:
                 if method.may_overflow:
                     is_crowded = ir.cast(old + (1 << 62), ir.U64) >= 1 << 63
                     code.append(ir.If(is_crowded, self._make_room(term.place + at, atomic)))
-            code += self.terms.use(term.place, term.place + (len(pieces) - 1))
+            code += self._used.use(term.place, term.place + (len(pieces) - 1))
         else:
             code += self._with_carries(term, lambda plane, value: atomic("add", plane, value))
-        counts = ir.op("ne", term.bits, self._format.minus_zero) & (
-            ir.TRUE if method.is_sparse else self._old.has_seen
-        )
+        counts = ir.op("ne", term.bits, self._format.minus_zero) & sign_counts
         flags = (
             term.flags | ir.select(counts, ir.const(ir.I32, _NOT_MINUS_ZERO), 0) | _LISTED * method.is_sparse
         )
-        flagging: ir.Block = [before := atomic("or", self._planes - 1, flags), self.terms.see()]
+        flagging: ir.Block = [before := atomic("or", self._planes - 1, flags), self._flagged.see()]
         if method.is_sparse:
             slot = ir.Atomic(*self._word(self._list), "add", (ir.const(method.word, 1),))
             entry = ir.Store(
@@ -180,6 +223,7 @@ class Digits:
             )
             flagging.append(ir.If(ir.op("eq", before, 0), [slot, entry]))
         return [
+            *self._numbers.use(number, number),
             ir.If(term.is_term, code),
             ir.If(ir.TRUE if method.is_sparse else ir.op("ne", flags, 0), flagging),
         ]
@@ -188,7 +232,7 @@ class Digits:
         """Moves a word's upper half to the digit that has its weight. Several may do so at once."""
         upper, taken = plane + 32 // self._format.digit_bits, atomic("exchange", plane, ir.ZERO)
         moved = [atomic("add", plane, taken & ir.U32.highest), atomic("add", upper, taken >> 32)]
-        return [taken, *moved, *self.terms.use(upper, upper)]
+        return [taken, *moved, *self._used.use(upper, upper)]
 
     def _with_carries(self, term: Parts, add: Callable[[ir.Value, ir.Value], ir.Atomic]) -> ir.Block:
         """Whatever a word cannot take goes to the next. Past the term's own digits that is rare."""
@@ -208,7 +252,17 @@ class Digits:
             code += [any_left := ir.Get(rest), ir.If(ir.op("ne", any_left, 0), step(0))]
         code += [any_left := ir.Get(rest), ir.If(ir.op("ne", any_left, 0), [ir.Loop(further)])]
         end = ir.Get(plane)
-        return [*code, end, *self.terms.use(term.place, end - 1)]
+        return [*code, end, *self._used.use(term.place, end - 1)]
+
+    def _in_copies(
+        self, plane: ir.Value | int, number: ir.Value, use: Callable[[ir.Value], ir.Block]
+    ) -> ir.Block:
+        place, copies = self._place(plane, number), ir.const(ir.I32, self._method.copies)
+        return (
+            use(place)
+            if copies is ir.ONE
+            else [_count(ir.ZERO, copies, lambda x: use(place + x * self._window))]
+        )
 
     def after(self, loop: ir.Parallel) -> ir.Block:
         code: ir.Block = []
@@ -217,46 +271,51 @@ class Digits:
         if self._method.is_sparse:
             extent = ir.cast(self._taken(code, self._list), ir.I32)
             number = ir.cast(self._taken(body, self._list + counter + 1), ir.I32)
-        flags, bits = ir.Var("flags", ir.I32), ir.Var("bits", self._method.word)
+        if self._method.is_surveyed:
+            is_used = (self._numbers.lowest <= number) & (number <= self._numbers.highest)
+            planes = self._used.lowest, self._used.highest
+            body.append(ir.If(is_used, self._finish(number, *planes, self._flagged.has_seen)))
+        else:
+            body += self._finish(number, ir.ZERO, ir.const(ir.I32, self._planes - 2), ir.TRUE)
+        return [*code, ir.Parallel((counter,), (extent,), body, span=loop.span, label=loop.label)]
 
-        def in_copies(plane: ir.Value | int, use: Callable[[ir.Value], ir.Block]) -> ir.Block:
-            place, copies = self._place(plane, number), ir.const(ir.I32, self._method.copies)
-            return (
-                use(place)
-                if copies is ir.ONE
-                else [_count(ir.ZERO, copies, lambda x: use(place + x * self._window))]
-            )
+    def _finish(self, number: ir.Value, lowest: ir.Value, highest: ir.Value, has_flags: ir.Value) -> ir.Block:
+        """Rounds a number, if it has digits in these planes or flags."""
+        flags, own = ir.Var("flags", ir.I32), _Range("own_plane")
 
         def take_flags(place: ir.Value) -> ir.Block:
             out: ir.Block = []
             word = self._taken(out, place)
             return out + _update(flags, "or", ir.cast(word, ir.I32))
 
-        def look(place: ir.Value) -> ir.Block:
-            word = ir.Load(*self._word(place))
-            return [word, *_update(bits, "or", word)]
+        def look(plane: ir.Value, place: ir.Value) -> ir.Block:
+            is_used = ir.op("ne", word := ir.Load(*self._word(place)), 0)
+            return [word, *own.use(ir.select(is_used, plane, _NOWHERE), ir.select(is_used, plane, -1))]
 
-        body += [ir.Set(flags, ir.ZERO), ir.Set(bits, ir.const(bits.type, 0))]
-        body.append(ir.If(self.terms.has_seen, in_copies(self._planes - 1, take_flags)))
-        body.append(_count(self.terms.lowest, self.terms.highest + 1, lambda plane: in_copies(plane, look)))
-        body += [flagged := ir.Get(flags), found := ir.Get(bits)]
-        has_digits = ir.op("ne", found, 0)
-        body.append(
-            ir.If(has_digits | ir.op("ne", flagged, 0), self._round(number, flagged, has_digits, in_copies))
+        code = [ir.Set(flags, ir.ZERO), *own.start()]
+        code.append(_count(lowest, highest + 1, lambda x: self._in_copies(x, number, partial(look, x))))
+        code += [
+            ir.If(has_flags, self._in_copies(self._planes - 1, number, take_flags)),
+            flagged := ir.Get(flags),
+        ]
+        planes = own.so_far(code)
+        has_digits = planes[1] >= 0
+        rounding = self._round(
+            number, flagged, has_digits, *((lowest, highest) if self._method.in_step else planes)
         )
-        return [*code, ir.Parallel((counter,), (extent,), body, span=loop.span, label=loop.label)]
+        return [*code, ir.If(has_digits | ir.op("ne", flagged, 0), rounding)]
 
     def _round(
-        self, number: ir.Value, flags: ir.Value, has_digits: ir.Value, in_copies: Callable[..., ir.Block]
+        self, number: ir.Value, flags: ir.Value, has_digits: ir.Value, lowest: ir.Value, highest: ir.Value
     ) -> ir.Block:
         format, rounder, width = self._format, Rounder(self._format), self._format.digit_bits
         # The words of several copies could overflow if they were added whole.
         halves = [ir.Var("half", ir.I64) for _ in range(2)]
         code = rounder.start()
-        old, terms = self._old_value(code, number), self.terms
-        low, high = (
-            (old.place, old.last_place) if self._method.is_sparse else (self._old.lowest, self._old.highest)
-        )
+        old = self._old_value(code, number)
+        low, high = ir.select(old.is_term, old.place, _NOWHERE), ir.select(old.is_term, old.last_place, -1)
+        if self._method.in_step:
+            low, high = self._old_planes.lowest, self._old_planes.highest
 
         def take(place: ir.Value) -> ir.Block:
             out: ir.Block = []
@@ -271,13 +330,13 @@ class Digits:
             piece: ir.Value = ir.const(ir.I64, 0)
             for at, each in enumerate(old.wide_pieces()):
                 piece = ir.select(old.is_term & ir.op("eq", plane, old.place + at), each, piece)
-            fetch = ir.If((terms.lowest <= plane) & (plane <= terms.highest), in_copies(plane, take))
+            fetch = ir.If((lowest <= plane) & (plane <= highest), self._in_copies(plane, number, take))
             gets = [ir.Get(each) for each in halves]
             start = map(ir.Set, halves, (piece, ir.const(ir.I64, 0)))
             return [*start, fetch, *gets, *rounder.take(plane, gets[0], gets[1])]
 
-        end = ir.op("max", high, terms.highest) + 1
-        code.append(_count(ir.op("min", low, terms.lowest), end, digit))
+        end = ir.op("max", high, highest) + 1
+        code.append(_count(ir.op("min", low, lowest), end, digit))
         code += rounder.take_carry(end)
         is_cancelled = ir.op("eq", old.bits, format.minus_zero) & ir.op("ne", flags & _NOT_MINUS_ZERO, 0)
         finite = ir.select(has_digits, rounder.rounded(code), ir.select(is_cancelled, 0, old.bits))
@@ -304,6 +363,5 @@ class _Depositor(ir.Rewriter):
 def depositing(loop: ir.Parallel, digits: Sequence[Digits], has_workers: bool) -> ir.Parallel:
     """Returns the author's loop, with its terms sent to the digits."""
     spread = None if has_workers else flat_index(loop.counters, loop.extents)
-    body = [*(x for each in digits for x in each.terms.start()), *_Depositor(digits, spread).block(loop.body)]
-    surveys = tuple(x for each in digits for x in each.terms.reductions)
-    return replace(loop, body=body, reductions=loop.reductions + surveys)
+    made = replace(loop, body=_Depositor(digits, spread).block(loop.body))
+    return _surveying(made, [survey for each in digits for survey in each.surveys])

@@ -32,6 +32,7 @@ _MOST_COOPERATING_LOOPS = 24
 _COOPERATING_GROUPS = 128
 """About one workgroup for each multiprocessor of a large GPU, since each adds to the time of a barrier."""
 _NARROWEST, _WIDEST = 64, 512
+_MANY_UPDATES = 8
 _ALONE = 2048
 """One workgroup does this many simple iterations sooner than several could meet at a barrier."""
 
@@ -193,7 +194,7 @@ class KernelPlanner(LoopSizer):
         sizes = {position: int(self._likely_size(loop)) for position, loop in loops.items()}
         planned = {position: self.plan(position, indirect=True) for position in loops}
         # A loop of long iterations must spread over the device, however few they are.
-        long = [sizes[position] for position, loop in loops.items() if Effects(loop.body).loops]
+        long = [sizes[position] for position, loop in loops.items() if _is_long(loop)]
         is_alone = not long and max(sizes.values()) <= _ALONE
         share = (min(long) if long else max(sizes.values())) // (1 if is_alone else _COOPERATING_GROUPS)
         workgroup = min(max(1 << max(share - 1, 0).bit_length(), _NARROWEST), self._widest)
@@ -211,6 +212,11 @@ class KernelPlanner(LoopSizer):
             plans.append(plan._replace(loop=plan.loop._replace(stage=position), label=loops[position].label))
         tiles = max(plan.iterations // plan.loop.geometry.tile for plan in plans)
         return CooperativePlan(first, tuple(plans), workgroup, 1 if is_alone else tiles)
+
+
+def _is_long(loop: ir.Parallel) -> bool:
+    updates = (x for x in ir.walk(loop.body) if isinstance(x, ir.Atomic) and x.buffer not in REGIONS)
+    return Effects(loop.body).loops or len(list(updates)) >= _MANY_UPDATES
 
 
 def _add_test(steps: list[Any], test: LoopTest) -> None:
