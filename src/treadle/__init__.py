@@ -17,7 +17,9 @@ from treadle.lang.intrinsics import (
     clamp,
     cross,
     det,
+    diag,
     dot,
+    eigh,
     eye,
     fma,
     fract,
@@ -29,15 +31,37 @@ from treadle.lang.intrinsics import (
     normalize,
     outer,
     parallel,
+    polar,
     popcount,
     smoothstep,
+    solve,
     sqrt,
+    svd,
     unordered,
 )
 from treadle.lang.markers import Array, Array2D, Array3D, Array4D, Fixed, f32, f64, i32, i64, u8, u32, u64
 from treadle.lang.randomness import random, random_normal, random_u32
 from treadle.lang.structs import struct
-from treadle.lang.vectors import ivec2, ivec3, ivec4, mat2, mat3, mat4, uvec2, uvec3, uvec4, vec2, vec3, vec4
+from treadle.lang.vectors import (
+    dmat2,
+    dmat3,
+    dmat4,
+    dvec2,
+    dvec3,
+    dvec4,
+    ivec2,
+    ivec3,
+    ivec4,
+    mat2,
+    mat3,
+    mat4,
+    uvec2,
+    uvec3,
+    uvec4,
+    vec2,
+    vec3,
+    vec4,
+)
 from treadle.lang.workgroups import (
     atomic_add,
     atomic_and,
@@ -153,8 +177,8 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "reference":
-            return _importlib.import_module("treadle.reference")
+        if name in ("reference", "spatial"):
+            return _importlib.import_module(f"treadle.{name}")
         for module, names in _LATER.items():
             if name in names.split():
                 return globals().setdefault(name, getattr(_importlib.import_module(module), name))
@@ -224,8 +248,16 @@ __all__ = [
     "counter",
     "cross",
     "det",
+    "diag",
+    "dmat2",
+    "dmat3",
+    "dmat4",
     "dot",
     "draw",
+    "dvec2",
+    "dvec3",
+    "dvec4",
+    "eigh",
     "exclusive_scan",
     "eye",
     "f32",
@@ -266,6 +298,7 @@ __all__ = [
     "num_groups",
     "outer",
     "parallel",
+    "polar",
     "popcount",
     "prange",
     "program",
@@ -282,6 +315,7 @@ __all__ = [
     "shared",
     "shared_bytes",
     "smoothstep",
+    "solve",
     "sort_by",
     "sqrt",
     "struct",
@@ -304,6 +338,7 @@ __all__ = [
     "subgroup_shuffle_xor",
     "subgroup_size",
     "subgroup_xor",
+    "svd",
     "take",
     "trace",
     "u8",

@@ -381,7 +381,7 @@ def test_red_black_runs_on_the_authors_word(compute_tier):
         relaxation(False)(u, 0)
 
 
-def test_a_float_scatter_needs_an_unordered_loop(compute_tier):
+def test_a_float_scatter_runs_in_a_parallel_or_an_unordered_loop(compute_tier):
     def spreading(over):
         @td.kernel
         def spread(bins: Array[f32], keys: Array[i32]):
@@ -391,10 +391,9 @@ def test_a_float_scatter_needs_an_unordered_loop(compute_tier):
         return spread
 
     bins, keys = np.zeros(7, np.float32), np.arange(3000, dtype=np.int32) ** 2 % 7
-    with pytest.raises(td.RaceError, match="unordered"):
-        spreading(td.parallel)(bins, keys)
-    spreading(td.unordered)(bins, keys)
-    np.testing.assert_array_equal(bins, np.bincount(keys, minlength=7) / 2)
+    for over in (td.parallel, td.unordered):
+        spreading(over)(bins, keys)
+    np.testing.assert_array_equal(bins, np.bincount(keys, minlength=7))
 
 
 def test_an_index_space_has_a_limit(compute_tier):

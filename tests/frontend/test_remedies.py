@@ -228,9 +228,7 @@ def test_a_remedy_says_when_floats_are_rounded_differently(cpu):
 
     with pytest.warns(td.SequentialWarning, match=r"td\.inclusive_scan.*rounded in another order"):
         running(np.ones(9, np.float32))
-    with pytest.warns(
-        td.SequentialWarning, match=r"If any order will do.*td\.unordered.*last bits then vary"
-    ):
+    with pytest.warns(td.SequentialWarning, match=r"td\.parallel.*rounded once.*may vary.*td\.unordered"):
         exchange(np.ones(9, np.float32), np.int32([3, 3, 4]))
 
 

@@ -9,7 +9,7 @@ from scipy.sparse import linalg as scipy_linalg
 
 import treadle as td
 from treadle import Array, f32, f64, linalg
-from treadle.linalg import solvers
+from treadle.linalg import krylov
 
 SIDE = 12
 N = SIDE * SIDE
@@ -175,7 +175,7 @@ def test_running_out_of_iterations(cpu, maxiter):
     np.testing.assert_allclose(result.x, by_scipy(poisson(), values(), maxiter=maxiter)[0], atol=1e-5)
 
 
-@pytest.mark.parametrize("diagonal", [[1, -1], [-2, -1], [4, -1], [1e-30, 1e-30]])
+@pytest.mark.parametrize("diagonal", [[1, -1], [0, 0], [4, -1], [1e-30, 1e-30]])
 def test_breakdown(compute_tier, diagonal):
     result = linalg.cg(np.diag(f32(diagonal)), f32([1e20, 1e20]))
     assert result.breakdown and not result.converged
@@ -207,7 +207,7 @@ def test_no_unknowns(compute_tier):
 def test_repeated_solves_record_once_and_read_nothing_back(compute_tier, monkeypatch):
     a, b = linalg.csr(poisson()), td.resident(values())
     first = linalg.cg(a, b, maxiter=60)
-    monkeypatch.setattr(solvers._conjugate_gradient, "_recording", None)
+    monkeypatch.setattr(krylov.conjugate_gradient, "_recording", None)
     a.data.write(2 * poisson().data)
     with td.trace() as report:
         second = linalg.cg(a, b, maxiter=60)

@@ -3,15 +3,42 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
-from treadle.frontend import expressions, frames
+from treadle.frontend import calls, expressions, frames
 from treadle.frontend.arrays import access, aliasing, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import items_of
-from treadle.frontend.values import ArrayView, Data, Place, Selection, is_of, is_scalar, is_sequence, shown
+from treadle.frontend.values import (
+    ArrayView,
+    Data,
+    Place,
+    Selection,
+    class_of,
+    is_of,
+    is_scalar,
+    is_sequence,
+    shown,
+)
 from treadle.lang.types import VectorType
+
+
+@dataclass
+class _ItemSetter(Selection):
+    """An item of a bundle that has its own `__getitem__` and `__setitem__`."""
+
+    owner: Any
+    index: Any
+
+    def load(self, b: Builder) -> Any:
+        return access.subscript(self.owner, b, self.index)
+
+    def store(self, b: Builder, value: Any) -> None:
+        calls.call(
+            b, b.captures.attribute(self.owner.cls, "__setitem__"), [self.owner, self.index, value], {}
+        )
 
 
 class LValue(NamedTuple):
@@ -78,7 +105,7 @@ def _replaced(b: Builder, whole: Data, path: tuple[access.Projection, ...], valu
     return access.insert(b, whole, path[0], value)
 
 
-def locate(b: Builder, node: ast.expr) -> LValue:
+def locate(b: Builder, node: ast.expr, *, rebinds: bool = False) -> LValue:
     """Evaluates the indices in the target of an assignment, and neither loads nor stores it."""
     if not isinstance(node, (ast.Attribute, ast.Subscript)):
         name = node.id if isinstance(node, ast.Name) and b.frame.has_local(node.id) else None
@@ -86,6 +113,13 @@ def locate(b: Builder, node: ast.expr) -> LValue:
     target = locate(b, node.value)
     b.node, owner = node, target.reference()
     is_aggregate = isinstance(owner, (Data, Place))
+    if isinstance(node, ast.Subscript) and calls.defines(class_of(owner), "__setitem__"):
+        return LValue(_ItemSetter(owner, expressions.evaluate(b, node.slice)))
+    if rebinds and isinstance(owner, tuple):
+        raise b.error(
+            f"an item of {shown(owner)} cannot be replaced in a kernel",
+            f"If it is an array, store in it, as in `{ast.unparse(node)}[...] = `. Otherwise return it.",
+        )
     if isinstance(node, ast.Subscript):
         index = expressions.evaluate(b, node.slice)
         if isinstance(owner, ArrayView) and owner.is_read_only:
@@ -94,9 +128,7 @@ def locate(b: Builder, node: ast.expr) -> LValue:
             stores.require_writable(b, owner)
         if not is_aggregate:
             return LValue(access.subscript(owner, b, index))
-        for single in access.indices_of(b, index):
-            target = target.narrowed(access.indexed_part(b, target.reference().type, single))
-        return target
+        return reduce(LValue.narrowed, access.indexed_parts(b, owner.type, index), target)
     part = access.named_part(owner.type, node.attr) if is_aggregate else None
     if part is None:
         return LValue(access.attribute(owner, b, node.attr))
@@ -116,7 +148,7 @@ def assign(b: Builder, node: ast.expr, value: Any) -> None:
     elif isinstance(node, ast.Attribute) and node.attr == "shape" and (name := _array_name(b, node.value)):
         _set_shape(b, name, value)
     else:
-        locate(b, node).store(b, value)
+        locate(b, node, rebinds=True).store(b, value)
     b.node = outer
 
 

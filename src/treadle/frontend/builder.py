@@ -43,6 +43,8 @@ class Inference:
         """The locals, by frame and name, that looked like accumulators but are changed in other ways too."""
         self.elements: dict[int, Kind] = {}
         """For each local array that starts from literals, the common type of all that is stored in it."""
+        self.items: dict[int, Kind] = {}
+        """For each `min` or `max` of a generator, the common type of its items."""
         self.stored: set[int] | None = None
         """The bindings that keep their variables even where their value is known. Giving a local a variable
         can be what makes its value known, so passes may alternate for ever. This is None unless they do."""
@@ -73,7 +75,7 @@ class Inference:
             self.varying,
         )
         sizes = tuple(map(len, growing))
-        return self.webs, self.unbound, self.widened, dict(self.elements), sizes, self.prints
+        return self.webs, self.unbound, self.widened, self.elements | self.items, sizes, self.prints
 
 
 class ArrayState:

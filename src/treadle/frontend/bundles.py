@@ -18,15 +18,18 @@ from treadle.lang.types import ValueType
 
 @declare.register
 def _declare_bundle(type: BundleType, name: str) -> Declared:
-    names = type.cls._fields if type.cls else [f"{name}[{position}]" for position in range(len(type.items))]
-    parts = [declare(item, each) for item, each in zip(type.items, names, strict=True)]
+    named = {each: declare(item, each) for item, each in zip(type.items, type.names(name), strict=True)}
+    parts = list(named.values())
 
     def start(b: Builder, others: Mapping[str, Any]) -> Any:
         items = [x.start(b, others) if isinstance(x := part.value, Deferred) else x for part in parts]
         return NamedItems.of(type.cls, items) if type.cls else tuple(items)
 
     buffers = tuple(buffer for part in parts for buffer in part.buffers)
-    return Declared(Deferred(start), buffers, tuple(param for part in parts for param in part.params))
+    params = tuple(param for part in parts for param in part.params)
+    return Declared(
+        Deferred(start, parts={each: part.value for each, part in named.items()}), buffers, params
+    )
 
 
 @intrinsic(as_element)

@@ -27,19 +27,21 @@ from treadle.frontend.values import (
     ArrayView,
     Closure,
     Data,
+    Generator,
     Keywords,
     Partial,
     Restricted,
+    class_of,
     is_literal,
     is_number,
     shown,
-    struct_class,
 )
 from treadle.frontend.variables import UNKNOWN
 from treadle.lang.types import ArrayType, FixedType, NumberType, ValueType, resolve
 
 _FOREIGN = ("numpy", "scipy", "math", "random", "statistics", "builtins", "time", "torch")
 _DEEPEST = 64
+_PROTOCOLS = {id(len): "__len__", id(iter): "__iter__"}
 Inlined = Closure | FunctionType
 
 
@@ -68,6 +70,13 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     if isinstance(function, Partial):
         keywords = {**function.keywords, **keywords}
         return call(b, function.function, (*function.arguments, *arguments), keywords)
+    method = _PROTOCOLS.get(id(function))
+    if method and arguments and defines(cls := class_of(arguments[0]), method):
+        return call(b, b.captures.attribute(cls, method), arguments, keywords)
+    if arguments and isinstance(arguments[0], Generator) and function in (sum, min, max, any, all, enumerate):
+        from treadle.frontend import generators
+
+        return generators.call_builtin(b, function, arguments, keywords)
     name, module = getattr(function, "__name__", None), str(getattr(function, "__module__", ""))
     numpy_calls.adopt_from_scipy(function)
     if numpy_calls.is_for_arrays(b, function, arguments, keywords):
@@ -104,7 +113,7 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     for wrapped in ("py_func", "__wrapped__"):
         if not is_foreign and isinstance(getattr(function, wrapped, None), FunctionType):
             return call(b, b.captures.attribute(function, wrapped), arguments, keywords)
-    cls = struct_class(function) or type(function)
+    cls = class_of(function) or type(function)
     if not is_foreign and defines(cls, "__call__"):
         return call(b, b.captures.attribute(cls, "__call__"), (function, *arguments), keywords)
     if callable(function):
@@ -144,7 +153,7 @@ def _inline(
     first = next(iter(values), None)
     if first == "self" and isinstance(values[first], Data):
         frame.receiver = first
-    return run(b, frame, values)
+    return Generator(frame, values, b.aliasing.regions) if frame.definition.yields else run(b, frame, values)
 
 
 def _refuse_recursion(b: Builder, frame: Frame) -> None:
@@ -268,6 +277,8 @@ def _annotated(
 def checked_result(b: Builder, value: Any) -> Any:
     """Checks the value of a `return` against the function's annotation and other returns, and converts it."""
     frame = b.frame
+    if frame.consumer:
+        return None
     annotation, subject = frame.result_annotation, f"the result of `{frame.definition.name}`"
     earlier = [scope[RESULT].assigned for scope, _ in frame.returns[:1]]
     if earlier and (earlier[0] is None) != (value is None):

@@ -320,6 +320,12 @@ def closure(b: Builder, node: ast.Lambda | ast.FunctionDef) -> Closure:
     return Closure(b.frame.definition.inner(node), b.frame, defaults)
 
 
+def _generator(b: Builder, node: ast.GeneratorExp) -> Any:
+    from treadle.frontend import generators
+
+    return generators.of_expression(b, node)
+
+
 def _named(b: Builder, node: ast.NamedExpr) -> Any:
     value = evaluate(b, node.value)
     frames.assign(b, node.target.id, value)
@@ -341,5 +347,6 @@ _HANDLERS: dict[type, Callable[[Builder, Any], Any]] = {
     ast.IfExp: _if_expression,
     ast.Call: _call,
     ast.Lambda: closure,
+    ast.GeneratorExp: _generator,
     ast.NamedExpr: _named,
 }

@@ -77,6 +77,8 @@ class Frame:
         self.result_annotation: Any = UNKNOWN
         self.receiver: str | None = None
         """The name of `self`, in a struct's method."""
+        self.consumer: Callable[[Any], None] | None = None
+        """In a generator, what translates the body of the loop that takes each item."""
         self.returns: list[tuple[Scope, Span]] = []
         self.returned = ir.Var("returned", ir.BOOL)
         self.last_exit: ir.Block | None = None

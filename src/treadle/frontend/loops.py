@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from treadle import ir
 from treadle.errors import Span
-from treadle.frontend import assignments, expressions, frames, source, statements
+from treadle.frontend import assignments, calls, expressions, frames, source, statements
 from treadle.frontend.arrays import aliasing, iterables
 from treadle.frontend.builder import Builder
 from treadle.frontend.frames import OpenLoop, Scope
-from treadle.frontend.values import ArrayView, Selection, ViewLayout, is_number
+from treadle.frontend.values import ArrayView, Generator, Selection, ViewLayout, class_of, is_number
 from treadle.frontend.variables import UNKNOWN, LocalBinding
+from treadle.ir.continues import without_continue
 
 LoopNode = ast.For | ast.While
 _LONGEST_UNROLLED = 32
@@ -62,7 +64,9 @@ def _repeat(b: Builder, node: LoopNode, axes: int, emit: Callable[[OpenLoop], li
         )
     }
     breaks = _has_jump(node.body, (ast.Break,))
-    leaves_axes = axes > 1 and (breaks or any(isinstance(x, ast.Return) for x in source.own_nodes(node.body)))
+    # A generator returns at a `yield` if the loop that takes its items ends.
+    exits = (x for x in source.own_nodes(node.body) if isinstance(x, (ast.Return, ast.Yield, ast.YieldFrom)))
+    leaves_axes = axes > 1 and (breaks or any(exits))
     own = {name: times for name, times in written.assigned.items() if name not in outer}
     loop = OpenLoop(heads, own, ir.Var("break", ir.BOOL) if leaves_axes or (breaks and node.orelse) else None)
     start = len(out)
@@ -131,8 +135,66 @@ def _unrolls(b: Builder, node: ast.For, items: tuple[object, ...]) -> bool:
     return not (items and _has_jump(node.body, (ast.Break, ast.Continue)))
 
 
+def _over_generator(b: Builder, node: ast.For, generator: Generator) -> None:
+    """The generator's code is inlined, with a copy of the loop's body at each `yield`."""
+    frame, outer = b.frame, b.frame.scope
+    loops = (each for each in b.aliasing.regions if each.branch is None)
+    if generator.is_used or not all(each in generator.regions for each in loops):
+        raise b.error(
+            "this generator may have been used already, and would then give nothing",
+            "Call its function, or write its expression, at each place that takes its items.",
+            node.iter,
+        )
+    generator.is_used = True
+
+    def emit(loop: OpenLoop) -> list[Scope]:
+        # Only the copies of the body are inside this loop, and not the generator's own code.
+        at_head, (*around, region) = frame.scope, b.aliasing.regions
+        b.aliasing.regions = tuple(around)
+
+        def consume(item: Any) -> None:
+            producer, out, body = b.frame, b.out, ir.Block()
+            yielding, b.frame, b.out, b.node = b.node, frame, body, node
+            frame.scope, frame.is_live = dict(at_head), True
+            try:
+                with aliasing.inside(b, region):
+                    assignments.assign(b, node.target, item)
+                    _body(b, loop, node.body)
+            finally:
+                frame.scope, b.frame, b.out, b.node = at_head, producer, out, yielding
+            # No IR loop belongs to this `for`, so its jumps only skip the rest of this copy.
+            stops = any(ir.jumps(body, ir.Break))
+            out += without_continue(_breaks_as_continues(body))
+            if stops:
+                assert loop.stopped
+                stopped = b.emit(ir.Get(loop.stopped, b.span()))
+                statements.branch(b, stopped, lambda: statements.finish(b, None), lambda: None)
+
+        generator.frame.consumer = consume
+        calls.run(b, generator.frame, generator.arguments)
+        frame.is_live = True
+        return [*loop.continues, outer]
+
+    _repeat(b, node, 2, emit)
+
+
+def _breaks_as_continues(block: ir.Block) -> ir.Block:
+    for at, statement in enumerate(block):
+        if isinstance(statement, ir.Break):
+            block[at] = ir.Continue()
+        elif isinstance(statement, ir.If):
+            for arm in ir.blocks(statement):
+                _breaks_as_continues(arm)
+    return block
+
+
 def for_loop(b: Builder, node: ast.For) -> None:
     items = iterables.members(b, expressions.reference(b, node.iter))
+    if (cls := class_of(items)) and calls.defines(cls, "__iter__"):
+        items = calls.call(b, iter, [items], {})
+    if isinstance(items, Generator):
+        _over_generator(b, node, items)
+        return
     items = items.load(b) if isinstance(items, Selection) else items
     if isinstance(items, tuple) and _unrolls(b, node, items):
         for item in items:

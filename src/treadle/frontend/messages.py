@@ -31,6 +31,7 @@ from treadle.frontend.values import (
     number,
     shown,
 )
+from treadle.lang.bundles import fields_of
 from treadle.lang.types import NumberType, StructType, ValueType
 
 _USE_F_STRING = 'Write an f-string, as in `f"bad value at {i}"`.'
@@ -265,7 +266,7 @@ def _composite(b: Builder, value: Data | tuple[Any, ...], node: ast.expr) -> Ite
     """Shows a tuple as Python does, a struct as a dataclass, and a vector, matrix or `Fixed` as a list."""
     names: Sequence[str] = ()
     if isinstance(value, NamedItems):
-        items, names, ends = list(value), value.cls._fields, (f"{value.cls.__name__}(", ")")
+        items, names, ends = list(value), fields_of(value.cls), (f"{value.cls.__name__}(", ")")
     elif isinstance(value, tuple):
         items, ends = list(value), ("(", ",)" if len(value) == 1 else ")")
     elif isinstance(value.type, StructType):

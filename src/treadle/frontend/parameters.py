@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from treadle import ir
@@ -39,6 +39,15 @@ class Deferred:
     start: Callable[[Builder, Mapping[str, Any]], Any]
     count: Any = None
     """Its count on the device, which other parameters may share."""
+    parts: Mapping[str, Any] = field(default_factory=dict)
+    """The values of a bundle's items, by the names under which other parameters may refer to them."""
+
+
+def with_parts(values: Mapping[str, Any]) -> dict[str, Any]:
+    found = dict(values)
+    for value in values.values():
+        found = with_parts(value.parts) | found if isinstance(value, Deferred) else found
+    return found
 
 
 @functools.singledispatch

@@ -14,14 +14,16 @@ _LOOP = "Write a `for` loop, with `td.local(T, n)` if it needs a small array."
 _OUTSIDE = "Do that outside the kernel."
 _SHARE = "Return the value, or store it in an array that is passed as an argument."
 _SYNTAX: dict[tuple[type, ...], tuple[str, str]] = {
-    (ast.ListComp, ast.SetComp, ast.DictComp): ("a comprehension", _LOOP),
-    (ast.GeneratorExp,): ("a generator expression", _LOOP),
+    (ast.ListComp, ast.SetComp, ast.DictComp): (
+        "a comprehension",
+        f"{_LOOP} `sum`, `min`, `max`, `any` and `all` take a generator expression.",
+    ),
     (ast.Dict, ast.Set): ("a dict or a set", "Use a tuple, a list or a @td.struct."),
     (ast.JoinedStr,): (
         "an f-string",
         "Use a plain string, or write it in a `print`, a `raise` or an `assert`.",
     ),
-    (ast.Yield, ast.YieldFrom): ("`yield`", "Store the values in an array."),
+    (ast.Yield, ast.YieldFrom): ("the value of a `yield`", "Write the `yield` as a statement of its own."),
     (ast.Await, ast.AsyncFor, ast.AsyncWith, ast.AsyncFunctionDef): ("`async` code", _OUTSIDE),
     (ast.Try, ast.TryStar): ("`try`", "Test for the case with `if`, or catch the error around the call."),
     (ast.With,): ("`with`", _OUTSIDE),

@@ -5,8 +5,10 @@ import __future__
 
 import ast
 import contextlib
+import functools
 import inspect
 import re
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, GenericAlias
@@ -17,6 +19,7 @@ import numpy as np
 
 from treadle.errors import CompileError
 from treadle.frontend import source
+from treadle.lang.bundles import fields_of, is_record
 from treadle.lang.callables import CallableType
 from treadle.lang.markers import Array, ArrayND, Fixed
 from treadle.lang.types import (
@@ -42,6 +45,37 @@ class InferredType:
 
 
 INFERRED = InferredType()
+
+
+class BundleSpec(NamedTuple):
+    """The declaration of a parameter whose annotation is a dataclass, a named tuple or a tuple of arrays."""
+
+    cls: type
+    annotations: tuple[Any, ...] = ()
+    """Those of a plain tuple's items."""
+
+
+@functools.lru_cache(maxsize=1024)
+def field_annotations(cls: Any) -> tuple[Any, ...]:
+    """One that cannot be evaluated says nothing."""
+    found: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        for name, annotation in inspect.get_annotations(base).items():
+            found[name] = getattr(annotation, "__forward_arg__", annotation)
+            if isinstance(found[name], str):
+                with contextlib.suppress(Exception):
+                    found[name] = eval(found[name], vars(sys.modules[base.__module__]))
+    return tuple(None if isinstance(x := found.get(name), str) else x for name in fields_of(cls))
+
+
+def item_type(annotation: Any, is_jit: bool) -> Any:
+    """An item of a bundle takes its value's type, unless its annotation is one of Treadle's."""
+    if annotation is None or is_ignored(annotation, is_jit):
+        return INFERRED
+    try:
+        return declared_type(annotation)
+    except TypeError:
+        return INFERRED
 
 
 class ParameterSpec(NamedTuple):
@@ -146,7 +180,15 @@ def declared_type(annotation: Any) -> Any:
         return GenericFixed(variable, resolve_value(annotation, {variable: resolve_value(bool)}).shape[0])
     if isinstance(annotation, TypeVar):
         return annotation
-    found = resolve(annotation)
+    if is_record(origin):
+        return BundleSpec(origin)
+    try:
+        found = resolve(annotation)
+    except TypeError:
+        if origin is not tuple:
+            raise
+        items = get_args(annotation)
+        return BundleSpec(tuple, () if ... in items else items)
     return WeakType(found.scalar) if isinstance(found, NumberType) and is_weak(annotation) else found
 
 
@@ -213,7 +255,11 @@ def signature(function: Callable[..., Any], decorator: str | None = None) -> Sig
         )
         if name == "self":
             remedy = "A kernel is no method: make it a `@staticmethod`, and pass it what it uses of `self`."
-        if decorator and name != "self" and (annotation is given.empty or is_ignored(annotation, is_jit)):
+        if (
+            decorator
+            and name != "self"
+            and (annotation is given.empty or annotation is Any or is_ignored(annotation, is_jit))
+        ):
             parameters.append(ParameterSpec(name, INFERRED, given.default))
             continue
         if annotation is given.empty:
@@ -226,7 +272,7 @@ def signature(function: Callable[..., Any], decorator: str | None = None) -> Sig
 
     subject = f"the result of kernel `{plain.__name__}`"
     annotation = evaluated("return", subject)
-    if annotation is None or annotation is inspect.Parameter.empty or is_ignored(annotation, is_jit):
+    if any(annotation is x for x in (None, inspect.Parameter.empty, Any)) or is_ignored(annotation, is_jit):
         return Signature(tuple(parameters), None)
     if decorator and _has_arrays(annotation):
         return Signature(tuple(parameters), None)

@@ -22,6 +22,8 @@ from treadle.errors import CompileError, Span
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _STARTED = time.time()
+DELEGATED = ".item"
+"""The local through which `yield from` passes each item. No name of the author's starts with a dot."""
 _TIMED_CELL = "<timed exec>"
 _SENT = "<dynamic-code>"
 """What cloudpickle puts in the place of a file's name, as when Dask sends a task."""
@@ -43,12 +45,12 @@ class Writes(NamedTuple):
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Yields every node under these that is not inside a nested function."""
+    """Yields every node under these that is not inside a nested function or a generator expression."""
     stack = list(nodes)
     while stack:
         node = stack.pop()
         yield node
-        if not isinstance(node, FunctionNode):
+        if not isinstance(node, FunctionNode | ast.GeneratorExp):
             stack += ast.iter_child_nodes(node)
 
 
@@ -80,6 +82,8 @@ def writes(nodes: Iterable[ast.AST]) -> Writes:
             found.assigned[node.asname or node.name] += 1
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             found.augmented[node.target.id] += 1
+        elif isinstance(node, ast.YieldFrom):
+            found.assigned[DELEGATED] += 1
         elif isinstance(getattr(node, "ctx", None), ast.Store):
             root, _ = root_of(node)
             if isinstance(root, ast.Name):
@@ -116,6 +120,10 @@ class Definition:
     @cached_property
     def writes(self) -> Writes:
         return writes(self.body)
+
+    @cached_property
+    def yields(self) -> bool:
+        return any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in own_nodes(self.body))
 
     @cached_property
     def parameters(self) -> dict[str, ast.arg]:

@@ -217,6 +217,15 @@ def _raise(b: Builder, node: ast.Raise) -> None:
     b.frame.is_live = False
 
 
+def _expression(b: Builder, node: ast.Expr) -> None:
+    if not isinstance(node.value, (ast.Yield, ast.YieldFrom)):
+        expressions.evaluate(b, node.value)
+        return
+    from treadle.frontend import generators
+
+    generators.translate_yield(b, node.value)
+
+
 def _define(b: Builder, node: ast.FunctionDef) -> None:
     function = expressions.closure(b, node)
     for decorator in reversed(node.decorator_list):
@@ -256,7 +265,7 @@ _HANDLERS: dict[type, Callable[[Builder, Any], object]] = {
     ast.Assign: _assign,
     ast.AugAssign: _augmented,
     ast.AnnAssign: _annotated,
-    ast.Expr: lambda b, node: expressions.evaluate(b, node.value),
+    ast.Expr: _expression,
     ast.Pass: lambda b, node: None,
     ast.If: _if,
     ast.Return: lambda b, node: finish(b, node.value and expressions.evaluate(b, node.value)),

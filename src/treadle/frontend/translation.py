@@ -21,7 +21,7 @@ from treadle.frontend.builder import Builder, Inference
 from treadle.frontend.captures import Captures
 from treadle.frontend.conversions import materialise
 from treadle.frontend.interface import Interface
-from treadle.frontend.parameters import Deferred, declare
+from treadle.frontend.parameters import Deferred, declare, with_parts
 from treadle.frontend.resources import rules
 from treadle.frontend.resources.workgroups import EntryContext
 from treadle.frontend.signatures import (
@@ -31,7 +31,7 @@ from treadle.frontend.signatures import (
     plain_function,
     signature,
 )
-from treadle.frontend.values import ArrayView, Data, number
+from treadle.frontend.values import ArrayView, Data, class_of, number
 from treadle.lang.callables import Constant
 from treadle.lang.textures import TextureType
 from treadle.lang.types import ArrayType, LaidOutArray, NumberType, ValueType, VectorType
@@ -242,7 +242,8 @@ def _one_pass(b: Builder, values: dict[str, Any]) -> Any:
     """Gives the result as `Data`, or as `Results` if it holds an array or None."""
     frame, node = b.frame, b.node
     try:
-        started = {name: x.start(b, values) if isinstance(x, Deferred) else x for name, x in values.items()}
+        others = with_parts(values)
+        started = {name: x.start(b, others) if isinstance(x, Deferred) else x for name, x in values.items()}
         for view in _arrays_in(tuple(started.values())):
             b.arrays.note_argument(view)
         result = calls.run(b, frame, started)
@@ -254,6 +255,7 @@ def _one_pass(b: Builder, values: dict[str, Any]) -> Any:
             from treadle.frontend.ndarrays import carried
 
             carried.check(b)
+        _refuse_dataclasses(b, result)
         if isinstance(result, ArrayView) and not result.shape:
             result = memory.load(b, result.place(()))
         if _arrays_in(result) or (isinstance(result, tuple) and any(each is None for each in result)):
@@ -274,6 +276,14 @@ def _one_pass(b: Builder, values: dict[str, Any]) -> Any:
             f"this cannot be compiled ({type(error).__name__}: {error})",
             "Rewrite it with numbers, vectors, structs, arrays and plain functions.",
         ) from error
+
+
+def _refuse_dataclasses(b: Builder, result: Any) -> None:
+    if isinstance(result, tuple):
+        if (cls := class_of(result)) and not issubclass(cls, tuple):
+            raise b.error(f"a kernel cannot return a {cls.__name__}", "Return its fields as a tuple.")
+        for item in result:
+            _refuse_dataclasses(b, item)
 
 
 def _arrays_in(value: Any) -> list[ArrayView]:

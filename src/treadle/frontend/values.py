@@ -6,13 +6,14 @@ for everything else. A *leaf* is one scalar of a value: a `vec3` has three, and 
 
 from __future__ import annotations
 
+import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import itemgetter
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -230,6 +231,20 @@ class Closure:
     defaults: dict[str, Any]
 
 
+@dataclass(eq=False)
+class Generator:
+    """A call of a function that yields. Its body is translated where a loop takes its items."""
+
+    outlives_block: ClassVar[bool] = False
+
+    frame: Frame
+    arguments: Mapping[str, Any]
+    regions: tuple[object, ...]
+    """The branches and loops in which it was made."""
+    expression: ast.GeneratorExp | None = None
+    is_used: bool = False
+
+
 @dataclass(frozen=True)
 class Partial:
     """A function whose first arguments are already given, such as a bound method."""
@@ -240,7 +255,7 @@ class Partial:
 
 
 class NamedItems(tuple[Any, ...]):
-    """The items of a named tuple of the class `cls`."""
+    """The items of a named tuple or a dataclass of the class `cls`."""
 
     cls: Any
 
@@ -295,6 +310,11 @@ def is_float(value: object) -> bool:
 def struct_class(value: object) -> type[Any] | None:
     """The `@td.struct` class of a run-time value, or None if it is no struct."""
     return value.type.cls if isinstance(value, Data) and isinstance(value.type, StructType) else None
+
+
+def class_of(value: object) -> Any:
+    """The author's class of a struct or a bundle, or else None."""
+    return value.cls if isinstance(value, NamedItems) else struct_class(value)
 
 
 def constant(value: object) -> ir.Number | None:
@@ -360,6 +380,10 @@ def shown(value: Any) -> str:
         return repr(value) if not isinstance(value, int) or value.bit_length() < 200 else "a huge integer"
     if isinstance(value, (ValueType, ArrayType)):
         return f"the type {value}"
+    if isinstance(value, Generator):
+        return "a generator"
+    if isinstance(value, NamedItems):
+        return f"a {value.cls.__name__}"
     if isinstance(value, tuple):
         return f"a tuple of {len(value)}"
     if isinstance(value, (type, ModuleType)):

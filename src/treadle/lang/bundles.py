@@ -1,10 +1,8 @@
-"""The types of parameters that Treadle's own kernels take: tuples of arguments, and translated functions.
-
-A bundle lets one kernel serve inputs with and without a count, a key array or a user's further arguments.
-"""
+"""Parameters that are made of several others, and the functions that Treadle's own kernels take."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from treadle.lang.types import ValueType
@@ -17,7 +15,25 @@ class BundleType(NamedTuple):
 
     items: tuple[Any, ...] = ()
     cls: Any = None
-    """The class of a named tuple."""
+    """The class of a named tuple or a dataclass."""
+
+    def names(self, name: str) -> list[str]:
+        """What messages call the items of a parameter. Those of Treadle's own bundles stand alone."""
+        if self.cls is None:
+            return [f"{name}[{position}]" for position in range(len(self.items))]
+        prefix = "" if hasattr(self.cls, "__treadle_parameter__") else f"{name}."
+        return [prefix + field for field in fields_of(self.cls)]
+
+
+def is_record(cls: Any) -> bool:
+    """Whether it is a named tuple or a dataclass, and no `@td.struct`."""
+    if not isinstance(cls, type) or hasattr(cls, "__treadle_type__"):
+        return False
+    return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+
+
+def fields_of(cls: Any) -> tuple[str, ...]:
+    return tuple(cls._fields if issubclass(cls, tuple) else (each.name for each in dataclasses.fields(cls)))
 
 
 def bundle(cls: type[T]) -> type[T]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from treadle import ir
 from treadle.lang.markers import Array, ArrayND, Fixed
-from treadle.lang.vectors import CLASSES, Shaped
+from treadle.lang.vectors import CLASSES, Shaped, as_shaped
 
 F32_OVERFLOW = 2.0**128 - 2.0**103
 """The least magnitude that rounds to infinity."""
@@ -249,18 +249,17 @@ class FixedType(SequenceType):
 
 
 class ShapedType(SequenceType):
-    """A vector or a matrix. Those of other scalars than f32, i32 and u32 arise only inside kernels."""
+    """A vector or a matrix. Those of other scalars than f32, f64, i32 and u32 arise only inside kernels."""
 
     scalar: ir.ScalarType
 
     def __str__(self) -> str:
-        cls = CLASSES.get((self.dtype.kind, self.shape))
-        if cls and self.scalar.size == 4:
+        if cls := CLASSES.get((self.dtype, self.shape)):
             return cls.__name__
         return f"{'vec' if len(self.shape) == 1 else 'mat'}{self.length} of {self.scalar}"
 
     def build(self, numbers: Sequence[ir.Number]) -> Any:
-        return super().build(numbers).view(CLASSES.get((self.dtype.kind, self.shape), np.ndarray))
+        return as_shaped(super().build(numbers), CLASSES.get((self.dtype, self.shape)))
 
 
 class VectorType(ShapedType):
@@ -462,7 +461,7 @@ def _repeated(element: ValueType, shape: tuple[int, ...]) -> ValueType:
     """The type of a NumPy subarray: a vector or matrix where one has that shape, else a `Fixed`."""
     if not shape:
         return element
-    if isinstance(element, NumberType) and element.itemsize == 4 and (element.dtype.kind, shape) in CLASSES:
+    if isinstance(element, NumberType) and (element.dtype, shape) in CLASSES:
         return (VectorType if len(shape) == 1 else MatrixType)(element.scalar, shape[0])
     return fixed_type(_repeated(element, shape[1:]), shape[0])
 

@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 
-CLASSES: dict[tuple[str, tuple[int, ...]], type[Shaped]] = {}
-"""The vector and matrix classes, by the NumPy kind of their components and their shape."""
+CLASSES: dict[tuple[np.dtype[Any], tuple[int, ...]], type[Shaped]] = {}
+"""The vector and matrix classes, by the dtype of their components and their shape."""
+
+
+def as_shaped(array: np.ndarray[Any, Any], *sources: Any) -> Any:
+    """Views a result as a vector or a matrix, if it has such a shape. It is of `f64` only if a source is."""
+    kind = array.dtype.kind
+    is_double = kind == "f" and any(getattr(each, "component", None) is np.float64 for each in sources)
+    dtype = np.dtype(f"{kind}{8 if is_double else 4}") if kind in "iuf" else array.dtype
+    return array.view(CLASSES.get((dtype, array.shape), np.ndarray)) if array.ndim else array[()]
+
 
 if TYPE_CHECKING:
 
@@ -35,17 +44,14 @@ else:
 
     class _Components(np.ndarray):
         def __array_wrap__(self, array, context=None, return_scalar=False):
-            plain = array.view(np.ndarray)
-            if not plain.shape:
-                return plain[()]
-            return plain.view(CLASSES.get((plain.dtype.kind, plain.shape), np.ndarray))
+            return as_shaped(array.view(np.ndarray), self, *(context[1] if context else ()))
 
         def __getitem__(self, index):
             found = self.view(np.ndarray)[index]
             return self.__array_wrap__(found) if isinstance(found, np.ndarray) else found
 
         def __matmul__(self, other):
-            return self.__array_wrap__(np.asarray(self.view(np.ndarray) @ np.asarray(other)))
+            return as_shaped(np.asarray(self.view(np.ndarray) @ np.asarray(other)), self, other)
 
         def _rebind(self, other):
             """These are values, so `v += w` makes a new one and leaves other names alone."""
@@ -74,7 +80,7 @@ class Shaped(_Components):
     ) -> None:
         if extents:
             cls.extents, cls.component = extents, component
-            CLASSES[np.dtype(component).kind, extents] = cls
+            CLASSES[np.dtype(component), extents] = cls
 
     def __new__(cls, *parts: Any) -> Self:
         made = np.zeros(cls.extents, cls.component)
@@ -147,3 +153,27 @@ class mat3(Shaped, extents=(3, 3)):
 
 class mat4(Shaped, extents=(4, 4)):
     """A row-major 4 by 4 matrix of `f32`."""
+
+
+class dvec2(Vector, extents=(2,), component=np.float64):
+    """Two `f64` components."""
+
+
+class dvec3(Vector, extents=(3,), component=np.float64):
+    """Three `f64` components."""
+
+
+class dvec4(Vector, extents=(4,), component=np.float64):
+    """Four `f64` components."""
+
+
+class dmat2(Shaped, extents=(2, 2), component=np.float64):
+    """A row-major 2 by 2 matrix of `f64`."""
+
+
+class dmat3(Shaped, extents=(3, 3), component=np.float64):
+    """A row-major 3 by 3 matrix of `f64`."""
+
+
+class dmat4(Shaped, extents=(4, 4), component=np.float64):
+    """A row-major 4 by 4 matrix of `f64`."""

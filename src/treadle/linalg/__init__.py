@@ -1,6 +1,6 @@
-"""Sparse matrices and conjugate gradient, written with Treadle's public names alone."""
+"""Sparse matrices and iterative solvers, written with Treadle's public names alone."""
 
 from treadle.linalg.matrices import csr, spmv
-from treadle.linalg.solvers import cg
+from treadle.linalg.solvers import bicgstab, cg
 
-__all__ = ["cg", "csr", "spmv"]
+__all__ = ["bicgstab", "cg", "csr", "spmv"]

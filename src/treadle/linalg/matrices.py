@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import treadle as td
-from treadle.linalg import products
+from treadle.linalg import products, vectors
 from treadle.linalg.products import LANES
 from treadle.runtime.residents import adopted
 
@@ -52,6 +52,19 @@ class Matrix:
     def nnz(self) -> int:
         return len(self.data)
 
+    def __matmul__(self, x: Any) -> Any:
+        """The product with a vector, as a Resident if that is one."""
+        x = as_array("the vector of `@`", x)
+        require_shape(
+            "the vector of `@`", x, self.shape[1], f"the matrix is {self.shape[0]} x {self.shape[1]}"
+        )
+        real = np.promote_types(real_type("the vector of `@`", x.dtype), self.dtype)
+        if not isinstance(x, td.Resident):
+            spmv(self, x.astype(real, copy=False), made := np.empty(self.shape[0], real))
+            return made
+        spmv(self, converted(x, real), out := td.zeros(self.shape[0], real))
+        return out
+
     def __repr__(self) -> str:
         return f"<treadle csr matrix, {self.shape[0]} x {self.shape[1]}, {self.nnz} entries of {self.dtype}>"
 
@@ -62,6 +75,13 @@ def real_type(subject: str, dtype: Any) -> np.dtype[Any]:
     if given.kind not in "biuf" or given.itemsize > 8:
         raise TypeError(f"{subject} must hold real numbers of at most 64 bits, not {given}")
     return np.dtype(np.float32 if given.kind == "f" and given.itemsize <= 4 else np.float64)
+
+
+def converted(vector: td.Resident, real: np.dtype[Any]) -> td.Resident:
+    if vector.dtype == real:
+        return vector
+    vectors.convert(vector, real.type, made := td.zeros(len(vector), real))
+    return made
 
 
 def as_array(subject: str, value: Any) -> Any:

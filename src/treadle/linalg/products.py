@@ -115,9 +115,11 @@ def multiply_diagonals(offsets: Array[i32], values: Array2D[Entry], x: Array[Rea
 
 
 @td.kernel
-def invert_diagonal(indptr: Array[i32], indices: Array[i32], data: Array[Entry], out: Array[Real]) -> bool:
-    """Stores the reciprocals of the diagonal, and gives whether all of it is positive."""
-    is_positive = True
+def invert_diagonal(
+    indptr: Array[i32], indices: Array[i32], data: Array[Entry], out: Array[Real]
+) -> tuple[bool, bool, bool]:
+    """Stores the diagonal's reciprocals. Gives whether all of it is positive, negative, and not zero."""
+    is_positive, is_negative, is_full = True, True, True
     for i in range(len(out)):
         low, high = indptr[i], indptr[i + 1]
         while high - low > 1:
@@ -127,6 +129,8 @@ def invert_diagonal(indptr: Array[i32], indices: Array[i32], data: Array[Entry],
             else:
                 high = middle
         entry = data[low] if low < high and indices[low] == i else 0.0
-        out[i] = 1.0 / entry if entry > 0.0 else 0.0
+        out[i] = 1.0 / entry if entry != 0.0 else 0.0
         is_positive = is_positive and entry > 0.0
-    return is_positive
+        is_negative = is_negative and entry < 0.0
+        is_full = is_full and entry != 0.0
+    return is_positive, is_negative, is_full

@@ -1,10 +1,7 @@
-"""Conjugate gradient, as one program."""
+"""The solvers' public functions, which check their arguments and start a program of `krylov.py`."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import math
 import numbers
 import operator
 from typing import Any
@@ -12,31 +9,11 @@ from typing import Any
 import numpy as np
 
 import treadle as td
-from treadle.linalg import products, vectors
-from treadle.linalg.matrices import (
-    Matrix,
-    Operator,
-    as_array,
-    csr,
-    for_many_products,
-    real_type,
-    require_shape,
-)
+from treadle.linalg import krylov, multigrid
+from treadle.linalg.krylov import Solution
+from treadle.linalg.matrices import Matrix, as_array, converted, csr, real_type, require_shape
 
 _MOST_ITERATIONS = int(np.iinfo(np.int32).max)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Solution:
-    """A Resident and four Scalars, or host values if `b` was on the host."""
-
-    x: Any
-    iterations: Any
-    residual: Any
-    """The norm of `b - a @ x`, as the iteration has tracked it."""
-    converged: Any
-    breakdown: Any
-    """The matrix or the preconditioner proved not to be positive definite, or a number overflowed."""
 
 
 def cg(
@@ -48,25 +25,67 @@ def cg(
     atol: Any = 0.0,
     maxiter: int | None = None,
     miniter: int = 0,
-    preconditioner: str | Operator | None = None,
+    preconditioner: Any = None,
 ) -> Solution:
-    """Solves `a @ x = b` for a symmetric positive definite `a`, with no readback if `b` is resident.
+    """Solves `a @ x = b` for a symmetric definite `a`, with no readback if `b` is resident.
 
-    `a` is a SciPy matrix, a `csr`, or a function `(x, out)`; `preconditioner` is `"jacobi"` or such a
-    function. It stops once the residual's norm is below `max(rtol * norm(b), atol)`, or after `maxiter`
-    iterations, which is ten for each unknown unless given.
+    `a` is a SciPy matrix, a `csr`, or a function `(x, out)`. `preconditioner` is `"jacobi"`, a PyAMG
+    hierarchy, or a matrix or such a function that is close to the inverse of `a`. It stops once the
+    residual's norm is below `max(rtol * norm(b), atol)`, or after `maxiter` iterations, which is ten for each
+    unknown unless given.
     """
-    a, b = _operator("`a`", a) if callable(a) else csr(a), as_array("`b` of cg", b)
-    x0 = None if x0 is None else as_array("`x0` of cg", x0)
-    real = _check_system(a, b, x0)
-    solution: Solution = _conjugate_gradient(
+    return _solved("cg", krylov.conjugate_gradient, a, b, x0, preconditioner, rtol, atol, miniter, maxiter)
+
+
+def bicgstab(
+    a: Any,
+    b: Any,
+    x0: Any = None,
+    *,
+    rtol: Any = 1e-5,
+    atol: Any = 0.0,
+    maxiter: int | None = None,
+    miniter: int = 0,
+    preconditioner: Any = None,
+) -> Solution:
+    """Solves `a @ x = b` for an `a` that need not be symmetric. The arguments are those of `cg`."""
+    return _solved(
+        "bicgstab",
+        krylov.stabilised_biconjugate_gradient,
         a,
-        _vector("`b` of cg", b, real),
-        None if x0 is None else _vector("`x0` of cg", x0, real),
-        _preconditioner(preconditioner, a),
-        _tolerance("rtol", rtol, real),
-        _tolerance("atol", atol, real),
-        *_iteration_bounds(miniter, maxiter, len(b)),
+        b,
+        x0,
+        preconditioner,
+        rtol,
+        atol,
+        miniter,
+        maxiter,
+    )
+
+
+def _solved(
+    solver: str,
+    program: Any,
+    a: Any,
+    b: Any,
+    x0: Any,
+    preconditioner: Any,
+    rtol: Any,
+    atol: Any,
+    miniter: Any,
+    maxiter: Any,
+) -> Solution:
+    a, b = _operator(f"`a` of {solver}", a) if callable(a) else csr(a), as_array(f"`b` of {solver}", b)
+    x0 = None if x0 is None else as_array(f"`x0` of {solver}", x0)
+    real = _check_system(solver, a, b, x0)
+    solution: Solution = program(
+        a,
+        _vector(f"`b` of {solver}", b, real),
+        None if x0 is None else _vector(f"`x0` of {solver}", x0, real),
+        _preconditioner(f"`preconditioner` of {solver}", preconditioner, a, len(b), real),
+        _tolerance(solver, "rtol", rtol, real),
+        _tolerance(solver, "atol", atol, real),
+        *_iteration_bounds(solver, miniter, maxiter, len(b)),
     )
     if isinstance(b, td.Resident):
         return solution
@@ -79,21 +98,38 @@ def cg(
     )
 
 
-def _operator(name: str, function: Any) -> Any:
+def _operator(subject: str, function: Any) -> Any:
     if hasattr(function, "matvec"):
         raise TypeError(
-            f"{name} of cg is a LinearOperator, which runs on the host; "
-            "pass a function (x, out) that calls kernels"
+            f"{subject} is a LinearOperator, which runs on the host; pass a function (x, out) that calls "
+            "kernels, or a PyAMG hierarchy itself and not its aspreconditioner()"
         )
     return function
 
 
-def _preconditioner(given: Any, a: Any) -> Any:
+def _preconditioner(subject: str, given: Any, a: Any, unknowns: int, real: np.dtype[Any]) -> Any:
     if given is None or callable(given):
-        return _operator("`preconditioner`", given)
+        return _operator(subject, given)
+    is_hierarchy = hasattr(given, "levels")
+    if is_hierarchy or isinstance(given, (Matrix, np.ndarray)) or hasattr(given, "tocsr"):
+        if (shape := (given.levels[0].A if is_hierarchy else given).shape) != (unknowns, unknowns):
+            raise ValueError(
+                f"{subject} is for a matrix of the shape {shape}, but the system has {unknowns} unknowns; "
+                "build it from this system's matrix"
+            )
+        if is_hierarchy:
+            return multigrid.hierarchy(given, real)
+        if isinstance(given, Matrix) and given.dtype.itemsize > real.itemsize:
+            raise TypeError(
+                f"{subject} holds {given.dtype}, but the system only {real}; convert one with astype()"
+            )
+        real_type(subject, given.dtype)
+        return given if isinstance(given, Matrix) else csr(given.astype(real))
     if not isinstance(given, str) or given != "jacobi":
         error = ValueError if isinstance(given, str) else TypeError
-        raise error(f'`preconditioner` of cg must be "jacobi" or a function (r, out), not {given!r}')
+        raise error(
+            f'{subject} must be "jacobi", a matrix, a PyAMG hierarchy or a function (r, out), not {given!r}'
+        )
     if not isinstance(a, Matrix):
         raise ValueError(
             'the "jacobi" preconditioner needs a matrix, but `a` is a function; '
@@ -102,19 +138,19 @@ def _preconditioner(given: Any, a: Any) -> Any:
     return given
 
 
-def _check_system(a: Any, b: Any, x0: Any) -> np.dtype[Any]:
+def _check_system(solver: str, a: Any, b: Any, x0: Any) -> np.dtype[Any]:
     """Checks the shapes and types of a system, and returns the type to solve it in."""
-    real = real_type("`b` of cg", b.dtype)
+    real = real_type(f"`b` of {solver}", b.dtype)
     if isinstance(a, Matrix):
         if a.shape[0] != a.shape[1]:
-            raise ValueError(f"cg needs a square matrix, but this one has the shape {a.shape}")
-        require_shape("`b` of cg", b, a.shape[0], f"the matrix is {a.shape[0]} x {a.shape[1]}")
+            raise ValueError(f"{solver} needs a square matrix, but this one has the shape {a.shape}")
+        require_shape(f"`b` of {solver}", b, a.shape[0], f"the matrix is {a.shape[0]} x {a.shape[1]}")
         real = np.promote_types(real, a.dtype)
     elif len(b.shape) != 1:
-        raise ValueError(f"`b` of cg has the shape {b.shape}, but must have one axis; pass b.ravel()")
+        raise ValueError(f"`b` of {solver} has the shape {b.shape}, but must have one axis; pass b.ravel()")
     if x0 is not None:
-        real_type("`x0` of cg", x0.dtype)
-        require_shape("`x0` of cg", x0, len(b), "`b` has")
+        real_type(f"`x0` of {solver}", x0.dtype)
+        require_shape(f"`x0` of {solver}", x0, len(b), "`b` has")
     return real
 
 
@@ -126,98 +162,32 @@ def _vector(subject: str, given: Any, real: np.dtype[Any]) -> td.Resident:
             at = int(np.argmin(is_finite))
             raise ValueError(f"{subject} must be finite, but its element {at} is {given[at]}")
         return td.resident(given)
-    if given.dtype == real:
-        return given
-    vectors.convert(given, real.type, converted := td.zeros(len(given), real))
-    return converted
+    return converted(given, real)
 
 
-def _tolerance(name: str, given: Any, real: np.dtype[Any]) -> td.Scalar:
+def _tolerance(solver: str, name: str, given: Any, real: np.dtype[Any]) -> td.Scalar:
     """Makes a Scalar of a tolerance, so that another value does not record the solver anew."""
     if isinstance(given, td.Scalar):
         return given.astype(real)
     if not isinstance(given, numbers.Real):
-        raise TypeError(f"`{name}` of cg must be a number or a Scalar, not {given!r}")
+        raise TypeError(f"`{name}` of {solver} must be a number or a Scalar, not {given!r}")
     if not float(given) >= 0:
-        raise ValueError(f"`{name}` of cg must be 0 or more, not {given}")
+        raise ValueError(f"`{name}` of {solver} must be 0 or more, not {given}")
     return td.scalar(min(float(given), float(np.finfo(real).max)), real)
 
 
-def _iteration_bounds(miniter: Any, maxiter: Any, unknowns: int) -> tuple[int, int]:
+def _iteration_bounds(solver: str, miniter: Any, maxiter: Any, unknowns: int) -> tuple[int, int]:
     def count(name: str, given: Any) -> int:
         try:
             number = operator.index(given)
         except TypeError:
-            raise TypeError(f"`{name}` of cg must be an integer, not {given!r}") from None
+            raise TypeError(f"`{name}` of {solver} must be an integer, not {given!r}") from None
         if number < 0:
-            raise ValueError(f"`{name}` of cg must be 0 or more, not {number}")
+            raise ValueError(f"`{name}` of {solver} must be 0 or more, not {number}")
         return min(number, _MOST_ITERATIONS)
 
     fewest = count("miniter", miniter)
     most = count("maxiter", max(10 * unknowns, fewest) if maxiter is None else maxiter)
     if fewest > most:
-        raise ValueError(f"`miniter` of cg ({fewest}) exceeds `maxiter` ({most})")
+        raise ValueError(f"`miniter` of {solver} ({fewest}) exceeds `maxiter` ({most})")
     return fewest, most
-
-
-def _is_positive(value: Any) -> Any:
-    return (value > 0) & (value < math.inf)
-
-
-def _apply(function: Operator, x: td.Resident, out: td.Resident) -> None:
-    if isinstance(returned := function(x, out), (td.Resident, np.ndarray)) and returned is not out:
-        raise TypeError("a function (x, out) given to cg must store its result in `out`, and not return it")
-
-
-def _precondition(preconditioner: Operator | None, r: td.Resident, z: td.Resident) -> tuple[Any, Any]:
-    """Gives `r @ r` and `r @ z`."""
-    if preconditioner is None:
-        squares = vectors.inner(r, r)
-        return squares, squares
-    _apply(preconditioner, r, z)
-    squares, weighted = vectors.norm2_and_inner(r, z)
-    return squares, weighted
-
-
-@td.program
-def _conjugate_gradient(
-    a: Any, b: Any, x0: Any, preconditioner: Any, rtol: Any, atol: Any, fewest: Any, most: Any
-) -> Solution:
-    multiply = for_many_products(a) if isinstance(a, Matrix) else a
-    is_sound: Any = td.scalar(True)
-    if isinstance(preconditioner, str):
-        inverse_diagonal = td.zeros_like(b)
-        is_sound = products.invert_diagonal(a.indptr, a.indices, a.data, inverse_diagonal)
-        preconditioner = functools.partial(vectors.jacobi, inverse_diagonal)
-
-    x, r, q = td.zeros_like(b) if x0 is None else td.copy(x0), td.zeros_like(b), td.zeros_like(b)
-    if x0 is not None:
-        _apply(multiply, x, r)
-    # Dividing by a power of two changes no digit, and keeps the sums of squares in range.
-    power_of_two = vectors.power_of_two_f32 if b.dtype == np.float32 else vectors.power_of_two_f64
-    scale, is_zero = vectors.choose_scale(b, x, r, power_of_two)
-    goal = td.maximum(rtol * td.sqrt(vectors.scale_down(1 / scale, is_zero, b, x, r)), atol / scale)
-    # Below this nothing is left to gain, and the next products would underflow and look like a breakdown.
-    nothing = float(np.finfo(b.dtype).tiny / np.finfo(b.dtype).eps ** 2)
-    enough = td.maximum(goal * goal, nothing)
-
-    z = r if preconditioner is None else td.zeros_like(b)
-    rr, rz = _precondition(preconditioner, r, z)
-    p, iterations = td.copy(z), 0
-    for _ in td.loop(
-        lambda: is_sound & ((iterations < fewest) | ~(rr < enough)), max_iterations=most, name="cg"
-    ):
-        _apply(multiply, p, q)
-        alpha = rz / vectors.inner(p, q)
-        moves = ~(rr < nothing) & (rz > 0) & _is_positive(alpha)
-        is_sound = moves | (rr < nothing)
-        alpha = td.where(moves, alpha, 0)
-        vectors.lower_residual(alpha, q, r)
-        new_rr, new_rz = _precondition(preconditioner, r, z)
-        vectors.advance(alpha, td.where(moves, new_rz / rz, 0), z, p, x)
-        rr, rz = td.where(moves, new_rr, rr), new_rz
-        iterations += is_sound.astype(td.i32)
-
-    is_finite = vectors.scale_up(scale, x)
-    converged = (rr < enough) & is_finite
-    return Solution(x, iterations, td.sqrt(rr) * scale, converged, ~converged & ~(is_sound & is_finite))

@@ -1,4 +1,4 @@
-"""The kernels on dense vectors that conjugate gradient is made of."""
+"""The kernels on dense vectors that the solvers are made of."""
 
 import math
 from collections.abc import Callable
@@ -26,13 +26,13 @@ def convert(source: Array[Entry], kind: Callable[[Any], Any], out: Array[Real]) 
 
 @td.kernel
 def choose_scale(
-    b: Array[Real], x0: Array[Real], r: Array[Real], power_of_two: Callable[[Any], Any]
+    solver: Any, b: Array[Real], x0: Array[Real], r: Array[Real], power_of_two: Callable[[Any], Any]
 ) -> tuple[Real, bool]:
     """Turns `r` from `a @ x0` into the residual. Gives the size of the problem, and whether `b` is zero."""
     largest_b, largest_r = 0.0, 0.0
     for i in range(len(b)):
-        assert math.isfinite(b[i]), "`b` of cg must be finite"
-        assert math.isfinite(x0[i]), "`x0` of cg must be finite"
+        assert math.isfinite(b[i]), f"`b` of {solver} must be finite"
+        assert math.isfinite(x0[i]), f"`x0` of {solver} must be finite"
         r[i] = b[i] - r[i]
         largest_b = max(largest_b, abs(b[i]))
         largest_r = max(largest_r, abs(r[i]) if math.isfinite(r[i]) else 0.0)
@@ -86,7 +86,8 @@ def jacobi(inverse_diagonal: Array[Real], r: Array[Real], z: Array[Real]) -> Non
 @td.kernel
 def lower_residual(alpha: Real, q: Array[Real], r: Array[Real]) -> None:
     for i in range(len(r)):
-        r[i] -= alpha * q[i]
+        step = alpha * q[i]
+        r[i] -= step if alpha != 0.0 else 0.0
 
 
 @td.kernel
@@ -94,5 +95,39 @@ def advance(alpha: Real, beta: Real, z: Array[Real], p: Array[Real], x: Array[Re
     """Moving `x` here, and not beside the residual, saves a pass over `p`."""
     for i in range(len(p)):
         step = alpha * p[i]
-        x[i] += step if alpha > 0.0 else 0.0
+        x[i] += step if alpha != 0.0 else 0.0
         p[i] = z[i] + beta * p[i]
+
+
+@td.kernel
+def add_two(alpha: Real, y: Array[Real], omega: Real, z: Array[Real], x: Array[Real]) -> None:
+    """A factor of zero adds nothing, not even to what has overflowed."""
+    for i in range(len(x)):
+        first, second = alpha * y[i], omega * z[i]
+        x[i] += (first if alpha != 0.0 else 0.0) + (second if omega != 0.0 else 0.0)
+
+
+@td.kernel
+def redirect(beta: Real, omega: Real, r: Array[Real], v: Array[Real], p: Array[Real]) -> None:
+    for i in range(len(p)):
+        p[i] = r[i] + beta * (p[i] - omega * v[i])
+
+
+@td.kernel
+def subtract_from(b: Array[Real], x: Array[Real]) -> None:
+    for i in range(len(x)):
+        x[i] = b[i] - x[i]
+
+
+@td.kernel
+def relax_from_zero(weight: Real, inverse_diagonal: Array[Real], b: Array[Real], x: Array[Real]) -> None:
+    for i in range(len(x)):
+        x[i] = weight * inverse_diagonal[i] * b[i]
+
+
+@td.kernel
+def relax(
+    weight: Real, inverse_diagonal: Array[Real], b: Array[Real], product: Array[Real], x: Array[Real]
+) -> None:
+    for i in range(len(x)):
+        x[i] += weight * inverse_diagonal[i] * (b[i] - product[i])

@@ -58,8 +58,10 @@ def _way_apart(kind: Any) -> Callable[[Any], Sequence[Any]] | None:
 def rebuilt(value: Any, parts: list[Any]) -> Any:
     if hasattr(type(value), "__treadle_rebuild__"):
         return value.__treadle_rebuild__(tuple(parts))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return tuple.__new__(type(value), parts)
     if isinstance(value, (tuple, list)):
-        return type(value)._make(parts) if hasattr(value, "_make") else type(value)(parts)
+        return type(value)(parts)
     if isinstance(value, dict):
         return dict(zip(value, parts, strict=True))
     made = object.__new__(type(value)) if isinstance(value, _RESOURCES) else copy.copy(value)

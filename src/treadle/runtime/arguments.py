@@ -13,8 +13,8 @@ import numpy as np
 from treadle import ir
 from treadle.errors import TierError
 from treadle.frontend import ParameterSpec
-from treadle.frontend.signatures import INFERRED, InferredType
-from treadle.lang.bundles import BundleType
+from treadle.frontend.signatures import INFERRED, BundleSpec, InferredType, field_annotations, item_type
+from treadle.lang.bundles import BundleType, fields_of, is_record
 from treadle.lang.callables import CallableType, Constant
 from treadle.lang.types import (
     ArrayType,
@@ -38,6 +38,7 @@ from treadle.runtime.storage import Storage
 from treadle.runtime.striding import Strided, slices_overlap
 
 _MOST_ITEMS = 64
+_CAPTURED = ParameterSpec("a captured array", INFERRED)
 
 
 class Composite:
@@ -71,6 +72,7 @@ class Binding(Operands):
         groups: Mapping[str, Any] | None = None,
         *,
         copies_slices: bool = False,
+        is_jit: bool = False,
     ) -> None:
         """With `groups`, from `layouts.groups_of`, even annotated arrays are passed where they lie."""
         super().__init__(is_queued=False)
@@ -84,18 +86,26 @@ class Binding(Operands):
         self._headers: dict[tuple[Storage, int], str] = {}
         self._read_only: dict[str, str] = {}
         self._is_nested = False
-        """Whether the next array has no name of its own, as an item of a tuple has not."""
+        """Whether the next value is an item of a bundle."""
+        self.is_jit = is_jit
+        self.settled: dict[str, ValueType] = {}
+        """By name, the type in which the function takes each `int` or `float`."""
         self._offers: list[tuple[int, int, ParameterSpec, Any]] = []
         self.pairs = pairs = list(zip(parameters, args, strict=True))
         try:
-            for self._parameter, value in sorted(filter(_is_generic, pairs), key=_precedence):
-                self._infer(self._parameter.type, value)
-            for self._parameter, value in pairs:
-                self.types.append(bind(self._parameter.type, value, self))
+            self.bind_all(pairs, self.types)
         except TierError:
             raise
         except (TypeError, OverflowError, ValueError) as error:
             raise self._refusal(self._parameter.name, error, type(error)) from None
+
+    def bind_all(self, pairs: Sequence[tuple[ParameterSpec, Any]], types: list[Any]) -> list[Any]:
+        """Binds values that share their type variables, and appends their concrete types."""
+        for self._parameter, value in sorted(filter(_is_generic, pairs), key=_precedence):
+            self._infer(self._parameter.type, value)
+        for self._parameter, value in pairs:
+            types.append(bind(self._parameter.type, value, self))
+        return types
 
     def offer(self, value: Any) -> None:
         """Reserves a place for an `int` or `float` argument, whose width the translation will decide."""
@@ -110,7 +120,7 @@ class Binding(Operands):
                 _bind_value(taken, value, self)
             except (TypeError, OverflowError) as error:
                 raise self._refusal(parameter.name, error, type(error)) from None
-            self.numbers[position] = self.numbers.pop()
+            self.numbers[position], self.settled[parameter.name] = self.numbers.pop(), taken
             if isinstance(self.types[index], WeakType):
                 self.types[index] = taken
 
@@ -144,7 +154,9 @@ class Binding(Operands):
         name, rank = self._parameter.name, array.ndim - len(element.shape)
         may_stay = may_stay or self._groups is not None or isinstance(array, ResidentView)
         may_stay &= not (self._copies_slices and isinstance(array, ResidentView))
-        strided = layouts.strided_of(array, element) if may_stay and not self._is_nested else None
+        strided = (
+            layouts.strided_of(array, element) if may_stay and self._parameter is not _CAPTURED else None
+        )
         if strided:
             type, operand, numbers = layouts.passed(
                 name, array, element, strided, (self._groups or {}).get(name)
@@ -162,9 +174,8 @@ class Binding(Operands):
 
     def add_captured(self, arrays: Sequence[Any]) -> None:
         """Adds the arrays that the function takes from outside, which come after its arguments."""
-        self._is_nested = True
+        self._parameter = _CAPTURED
         for value in arrays:
-            self._parameter = ParameterSpec("a captured array", INFERRED)
             array = array_of(value, INFERRED)
             array = array if array.ndim else array.reshape(1)
             self.add_in_place(value, array, resolve_value(array.dtype), may_stay=False)
@@ -371,6 +382,8 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
 @bind.register
 def _bind_inferred(declared: InferredType, value: Any, into: Binding) -> Any:
     """A parameter with no annotation takes its argument's type."""
+    if is_record(type(value)):
+        return _bind_bundle(BundleSpec(type(value)), value, into)
     if (
         value is None
         or isinstance(value, (str, type, np.dtype))
@@ -378,7 +391,7 @@ def _bind_inferred(declared: InferredType, value: Any, into: Binding) -> Any:
     ):
         return Constant(value)
     if isinstance(value, (tuple, list)):
-        return _bind_items(value, into)
+        return _bind_bundle(BundleSpec(type(value)), value, into)
     if isinstance(value, Composite):
         raise TypeError(f"a {type(value).__name__} needs an annotation, such as `Array[f32]`")
     value = as_snapshot(value)
@@ -405,13 +418,33 @@ def _bind_inferred(declared: InferredType, value: Any, into: Binding) -> Any:
     return into.add_in_place(value, array, element, may_stay=True)
 
 
-def _bind_items(items: Sequence[Any], into: Binding) -> BundleType:
-    if len(items) > _MOST_ITEMS:
+def items_of_bundle(value: Any) -> Sequence[Any]:
+    return (
+        [*value] if isinstance(value, (tuple, list)) else [getattr(value, x) for x in fields_of(type(value))]
+    )
+
+
+@bind.register
+def _bind_bundle(declared: BundleSpec, value: Any, into: Binding) -> BundleType:
+    cls: Any = type(value) if is_record(type(value)) else None
+    if not isinstance(value, (tuple, list) if declared.cls is tuple else declared.cls):
+        raise TypeError(f"expected a {declared.cls.__name__}, but got a value of type {type(value).__name__}")
+    items = items_of_bundle(value)
+    if not cls and len(items) > _MOST_ITEMS:
         raise TypeError(f"a list or a tuple may have at most {_MOST_ITEMS} items; pass `np.asarray` of it")
-    outer, into._is_nested = into._is_nested, True
-    types = tuple(_bind_inferred(INFERRED, item, into) for item in items)
-    into._is_nested = outer
-    return BundleType(types, type(items) if hasattr(items, "_fields") else None)
+    for name in getattr(value, "__dict__", {}).keys() - fields_of(cls) if cls else ():
+        if hasattr(cls, name):
+            raise TypeError(f"`{name}` is set on the object, and is no field; declare it as one")
+    annotations = declared.annotations or (field_annotations(cls) if cls else [None] * len(items))
+    if len(annotations) != len(items):
+        raise TypeError(f"expected a tuple of {len(annotations)}, but got one of {len(items)}")
+    outer, names = (into._parameter, into._is_nested, into.variables), BundleType(tuple(items), cls).names
+    declared_items = (item_type(each, into.is_jit) for each in annotations)
+    pairs = list(zip(map(ParameterSpec, names(outer[0].name), declared_items), items, strict=True))
+    into._is_nested, into.variables = True, {}
+    types = into.bind_all(pairs, [])
+    into._parameter, into._is_nested, into.variables = outer
+    return BundleType(tuple(types), cls)
 
 
 @bind.register

@@ -17,7 +17,7 @@ from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.compiler.proofs import Variant, prover_of
 from treadle.errors import Declined, TierError
 from treadle.frontend import ParameterSpec
-from treadle.frontend.signatures import InferredType
+from treadle.frontend.signatures import BundleSpec, InferredType
 from treadle.graph.routines import Routine
 from treadle.lang.callables import CallableType
 from treadle.lang.types import ArrayType, GenericFixed, WeakType, fixed_type, resolve_value
@@ -52,7 +52,7 @@ def typical_types(subject: str, parameters: Sequence[ParameterSpec]) -> tuple[An
             return widest_type(declared, None)
         if isinstance(declared, TypeVar):
             return resolve_value((*declared.__constraints__, float)[0])
-        if isinstance(declared, (CallableType, InferredType)):
+        if isinstance(declared, (CallableType, InferredType, BundleSpec)):
             what = "a function" if isinstance(declared, CallableType) else "arguments of any type"
             raise TypeError(f"{subject} takes {what}, so pass it the arguments of a call, or call it first")
         return declared

@@ -200,7 +200,14 @@ class Kernel(Compiled):
     def _bound(
         self, args: tuple[Any, ...], groups: Mapping[str, Any] | None, copies_slices: bool = False
     ) -> tuple[Instance, Binding]:
-        binding = Binding(self._subject, self._parameters, args, groups, copies_slices=copies_slices)
+        binding = Binding(
+            self._subject,
+            self._parameters,
+            args,
+            groups,
+            copies_slices=copies_slices,
+            is_jit=self.has_numpy_rules,
+        )
         instance = self._translation(tuple(binding.types), binding.hints)
         routine, _, captures, prologue = instance
         if self.has_numpy_rules and not groups and (groups := binding.overlapping(routine.writes)):

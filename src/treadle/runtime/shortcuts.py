@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +20,11 @@ from treadle.frontend import ParameterSpec
 from treadle.frontend.interface import Interface
 from treadle.frontend.signatures import INFERRED
 from treadle.graph.routines import Routine
+from treadle.lang.bundles import BundleType, fields_of
 from treadle.lang.callables import Constant
 from treadle.lang.types import F32_OVERFLOW, ArrayType, LaidOutArray, NumberType, ValueType
 from treadle.runtime import queue, reports, settings
-from treadle.runtime.arguments import Binding, Composite
+from treadle.runtime.arguments import Binding, Composite, items_of_bundle
 from treadle.runtime.array_calls import ArrayCall
 from treadle.runtime.executor import executable_of, inputs_used
 from treadle.runtime.foreign import DEFAULT_STREAM, QUAD, ForeignStorage
@@ -65,7 +66,7 @@ class Shortcut:
     """
 
     def __init__(self, source: _ShortcutSource) -> None:
-        self.text = source.text()
+        self.text, self.kinds = source.text(), source.kinds
         self._exact: dict[Hashable, _Hit] = {}
         self._guarded: dict[Hashable, list[tuple[Callable[..., bool], _Hit]]] = {}
         scope: dict[str, Any] = {
@@ -93,7 +94,10 @@ class Shortcut:
         self._keys: Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]] = scope["keys"]
 
     def has(self, args: Sequence[Any], hit: _Hit) -> bool:
-        shapes, others = self._keys(*args)
+        try:
+            shapes, others = self._keys(*args)
+        except TypeError:
+            return False
         known = self._exact.get((*shapes, *others))
         return known is not None and known[:-1] == hit[:-1]
 
@@ -142,11 +146,6 @@ def add_shortcut(
     plan: ArrayCall | None = None,
 ) -> None:
     """Lets calls like one that has just run take the fast path, if they need nothing moved."""
-    if any(
-        isinstance(each, LaidOutArray) and (each.is_strided or each.shares or not each.ndim)
-        for each in binding.types
-    ):
-        return
     routine, operands = instance.routine, plan.operands(binding) if plan else binding
     operands.arrays += plan.new_arrays() if plan else ()
     borrowed = [each for each in binding.arrays if isinstance(each, ForeignStorage)]
@@ -175,9 +174,12 @@ def add_shortcut(
         routine, executable.relevant, parameters, binding.arrays, plan.interface if plan else None
     )
     for (parameter, value), concrete in zip(binding.pairs, binding.types, strict=True):
-        if not source.take(parameter, concrete, value):
+        if not source.take(parameter, concrete, value, binding.settled):
             return
-    if classes not in shortcuts or shortcuts[classes].text != source.text():
+    if classes not in shortcuts or (shortcuts[classes].text, shortcuts[classes].kinds) != (
+        source.text(),
+        source.kinds,
+    ):
         shortcuts[classes] = Shortcut(source)
     is_guarded = source.loose and set(source.loose).isdisjoint(inputs_used(runner.schedule, count))
     # The key holds the shapes, so guards on those alone need no test.
@@ -192,6 +194,19 @@ def _overlaps(name: str, writes: bool, others: Sequence[tuple[str, bool]]) -> li
         for other, is_written in others
         if writes or is_written
     ]
+
+
+def _unpacker(cls: Any, classes: tuple[type, ...]) -> Callable[[Any], Sequence[Any]]:
+    """Returns a function that gives a bundle's items, or raises `TypeError` if they have other classes."""
+    fields = fields_of(cls) if cls and not issubclass(cls, tuple) else ()
+
+    def items_of(value: Any) -> Sequence[Any]:
+        items = [getattr(value, field) for field in fields] if fields else value
+        if tuple(map(type, items)) != classes or len(getattr(value, "__dict__", ())) > len(fields):
+            raise TypeError
+        return items
+
+    return items_of
 
 
 class _ShortcutSource:
@@ -229,15 +244,46 @@ class _ShortcutSource:
         self.host_arrays: list[tuple[str, bool]] = []
         self._borrowed: list[tuple[str, bool]] = []
         self.constants: dict[str, Any] = {}
+        self.kinds: list[object] = []
+        """The classes and types of the bundles' items, which the text does not show."""
 
     @property
     def is_queued(self) -> bool:
         return bool(self._marks or self._storages or self._borrowed)
 
-    def take(self, parameter: ParameterSpec, concrete: Any, value: Any) -> bool:
+    def take(self, parameter: ParameterSpec, concrete: Any, value: Any, settled: Mapping[str, Any]) -> bool:
         """Adds the lines for the next argument. Returns False if no fast path can take such a value."""
         self._names.append(name := f"a{len(self._names)}")
         self.constants[f"class_{name}"] = type(value)
+        return self._take(name, parameter, concrete, value, settled)
+
+    def _bundle(
+        self, name: str, label: str, concrete: BundleType, value: Any, settled: Mapping[str, Any]
+    ) -> bool:
+        items = items_of_bundle(value)
+        names = [f"{name}_{at}" for at in range(len(items))]
+        self.constants[f"items_{name}"] = _unpacker(concrete.cls, tuple(map(type, items)))
+        self.kinds += (concrete, *map(type, items))
+        self._before.append(f"[{', '.join(names)}] = items_{name}({name})")
+        for own, label_of_item, kind, item in zip(
+            names, concrete.names(label), concrete.items, items, strict=True
+        ):
+            kind = settled.get(label_of_item, kind)
+            if hasattr(kind, "shares") and not isinstance(kind, LaidOutArray):
+                return False
+            if not self._take(own, ParameterSpec(label_of_item, kind), kind, item, settled):
+                return False
+        return True
+
+    def _take(
+        self, name: str, parameter: ParameterSpec, concrete: Any, value: Any, settled: Mapping[str, Any]
+    ) -> bool:
+        if type(concrete) is BundleType:
+            return self._bundle(name, parameter.name, concrete, value, settled)
+        if isinstance(concrete, LaidOutArray) and (
+            concrete.is_strided or concrete.shares or not concrete.ndim
+        ):
+            return False
         if isinstance(concrete, LaidOutArray):
             self._given.append(name)
             return type(value) is np.ndarray and self._array(name, concrete.ndim, np.ndarray, concrete.order)

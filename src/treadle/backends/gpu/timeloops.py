@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.compiler.analysis.effects import holds
-from treadle.compiler.passes.specialise import without_continue
+from treadle.ir.continues import without_continue
 from treadle.ir.counting import trip_count
 
 UNBOUNDED = ir.const(ir.I32, ir.I32.highest)

@@ -7,7 +7,7 @@ from functools import partial
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects, sources
 from treadle.compiler.passes.simplify import Forwarder, simplify
-from treadle.compiler.passes.specialise import without_continue
+from treadle.ir.continues import without_continue
 
 _MOST_SCALARS = 256
 """Of a local array that is worth keeping in registers."""

@@ -16,7 +16,7 @@ PLUS_INFINITY, MINUS_INFINITY = 1, 2
 """Flags of a number. A NaN sets both, as do two opposite infinities."""
 
 
-class Format(NamedTuple):
+class FixedPoint(NamedTuple):
     type: ir.ScalarType
     digit_bits: int
 
@@ -52,7 +52,7 @@ class Format(NamedTuple):
 class Parts:
     """A float that is taken apart. One that is not finite has flags, and the mantissa 0."""
 
-    def __init__(self, format: Format, value: ir.Value) -> None:
+    def __init__(self, format: FixedPoint, value: ir.Value) -> None:
         self._format = format
         self.bits = bits = ir.bitcast(value, format.word)
         size, fraction_bits = bits & format.minus_zero - 1, format.precision - 1
@@ -97,7 +97,7 @@ class Rounder:
     sign, and it is enough to keep the next two, and the sign of all that lies below those.
     """
 
-    def __init__(self, format: Format) -> None:
+    def __init__(self, format: FixedPoint) -> None:
         self._format = format
         self._carry = ir.Var("carry", ir.I64)
         self._recent = [ir.Var("digit", ir.I32) for _ in range(3)]
@@ -147,7 +147,7 @@ class Rounder:
         return ir.select(ir.op("eq", gets[0], 0), 0, ir.cast(size, format.word) | sign)
 
 
-def flagged_bits(format: Format, flags: ir.Value) -> ir.Value:
+def flagged_bits(format: FixedPoint, flags: ir.Value) -> ir.Value:
     """Returns the bits of the infinity or the NaN that a number's flags stand for."""
     infinity = (
         ir.select(ir.op("eq", flags, PLUS_INFINITY), format.constant(0), format.minus_zero) | format.infinity

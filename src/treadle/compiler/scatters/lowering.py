@@ -10,8 +10,14 @@ from treadle import ir
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.simplify import simplify
-from treadle.compiler.scatters.digits import Format, Parts
-from treadle.compiler.scatters.methods import Method, choose_method, destinations_of, elements_of, is_sum
+from treadle.compiler.scatters.digits import FixedPoint, Parts
+from treadle.compiler.scatters.methods import (
+    ScatterMethod,
+    choose_method,
+    destinations_of,
+    elements_of,
+    is_sum,
+)
 from treadle.compiler.scatters.sums import Digits, depositing
 from treadle.errors import Declined
 from treadle.ir.counting import flat_index, product, unflatten
@@ -27,7 +33,7 @@ class Lowered(NamedTuple):
 
 
 class ScatterPlan(NamedTuple):
-    methods: tuple[Method | None, ...]
+    methods: tuple[ScatterMethod | None, ...]
     """One for each of `special_loops`."""
     zeroed_bytes: int
 
@@ -51,7 +57,7 @@ def plan_scatters(loops: Sequence[ir.Parallel], target: Target | None, known: Kn
     """Raises `Declined`."""
     if target is None:
         raise Declined("it has a scatter, which needs compute shaders")
-    methods, sizes = list[Method | None](), [0]
+    methods, sizes = list[ScatterMethod | None](), [0]
     for loop in loops:
         method, nbytes = choose_method(loop, target, known) if destinations_of(loop) else (None, 0)
         if _is_ordered(loop) and target.workgroups:
@@ -65,8 +71,8 @@ def plan_scatters(loops: Sequence[ir.Parallel], target: Target | None, known: Kn
     return ScatterPlan(tuple(methods), max(sizes))
 
 
-def lower_scatters(function: ir.Function, methods: Sequence[Method | None], target: Target) -> Lowered:
-    lowerer = _Lowerer(dict(zip(special_loops(function), methods, strict=True)), target)
+def lower_scatters(function: ir.Function, methods: Sequence[ScatterMethod | None], target: Target) -> Lowered:
+    lowerer = _ScatterLowerer(dict(zip(special_loops(function), methods, strict=True)), target)
     body, results = lowerer.block(function.body), lowerer.values(function.results)
     buffers = (*function.buffers, *lowerer.views.values(), *lowerer.copies.values())
     made = simplify(replace(function, buffers=buffers, body=body, results=results))
@@ -77,8 +83,8 @@ def _stores_of(loop: ir.Parallel) -> list[ir.Store]:
     return [x for x in ir.walk(loop.body) if isinstance(x, ir.Store) and x.buffer.space == "storage"]
 
 
-class _Lowerer(ir.Rewriter):
-    def __init__(self, methods: dict[ir.Parallel, Method | None], target: Target) -> None:
+class _ScatterLowerer(ir.Rewriter):
+    def __init__(self, methods: dict[ir.Parallel, ScatterMethod | None], target: Target) -> None:
         super().__init__()
         self._methods, self._target = methods, target
         self.views: dict[ir.ScalarType, ir.Buffer] = {}
@@ -113,7 +119,7 @@ class _Lowerer(ir.Rewriter):
             self._callees[function] = (replace(made, buffers=made.buffers + added) if added else made), added
         return self._callees[function]
 
-    def _exact(self, loop: ir.Parallel, method: Method) -> None:
+    def _exact(self, loop: ir.Parallel, method: ScatterMethod) -> None:
         turn, start, digits = ir.Slot("pass", ir.I32), ir.ZERO + method.spare_words, list[Digits]()
         for type in (ir.F32, ir.F64):
             if found := [each for each in destinations_of(loop) if each.type is type]:
@@ -184,7 +190,7 @@ def _extreme(update: ir.Atomic) -> ir.Block:
 
     A NaN takes the bits that no such update replaces. A NaN that was there before is never updated.
     """
-    format, is_min = Format(update.type, 32), update.operation == "min"
+    format, is_min = FixedPoint(update.type, 32), update.operation == "min"
     signed, place = (
         (ir.I32 if update.type is ir.F32 else ir.I64),
         (update.buffer, update.indices, update.offset),

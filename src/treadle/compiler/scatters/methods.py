@@ -11,7 +11,7 @@ from treadle import ir
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.ranges import Facts
-from treadle.compiler.scatters.digits import Format
+from treadle.compiler.scatters.digits import FixedPoint
 from treadle.ir.counting import product
 from treadle.target import Target
 
@@ -37,7 +37,7 @@ class Destination(NamedTuple):
         return ir.cast(product(self.buffer.shape), type) * len(self.offsets)
 
 
-class Method(NamedTuple):
+class ScatterMethod(NamedTuple):
     word: ir.ScalarType
     may_overflow: bool
     """Whether a word may lack room for all the terms, so that each update must look at its old value."""
@@ -53,8 +53,8 @@ class Method(NamedTuple):
     in_step: bool = False
     """Whether all numbers are rounded over the same planes, as the lanes of a CPU's vector need."""
 
-    def format(self, type: ir.ScalarType) -> Format:
-        return Format(type, 16 if self.is_narrow and type is ir.F32 else 32)
+    def format(self, type: ir.ScalarType) -> FixedPoint:
+        return FixedPoint(type, 16 if self.is_narrow and type is ir.F32 else 32)
 
     def pieces(self, type: ir.ScalarType) -> int:
         return 3 if type is ir.F64 else 1 if self.is_narrow else 2
@@ -110,7 +110,7 @@ def _most_terms(block: ir.Block, facts: Facts) -> Iterator[tuple[_Place, int]]:
             yield from ((place, trips * count) for place, count in _most_terms(inner, facts))
 
 
-def choose_method(loop: ir.Parallel, target: Target, known: Known) -> tuple[Method, int]:
+def choose_method(loop: ir.Parallel, target: Target, known: Known) -> tuple[ScatterMethod, int]:
     """Returns the method, and the bytes that it needs. Each comparison leaves a guard in `known`."""
     facts, counts = Facts(known), Counter[ir.ScalarType]()
     for each in destinations_of(loop):
@@ -126,20 +126,23 @@ def choose_method(loop: ir.Parallel, target: Target, known: Known) -> tuple[Meth
     ample = _BUDGET_PER_BYTE * sum(elements_of(each, known) * each.itemsize for each in arrays)
     budget = min(max(_LEAST_BUDGET, ample), target.binding_bytes & ~15, 4 * ir.I32.highest)
 
-    def fitted(method: Method) -> Method:
+    def fitted(method: ScatterMethod) -> ScatterMethod:
         method = method._replace(is_sparse=bool(numbers > _SMALL and terms * SPARSE <= numbers))
         method = method._replace(passes=max(int(method.words(counts) * method.word.size // budget), 1))
         while method.words(counts) * method.word.size > budget and method.passes < numbers:
             method = method._replace(passes=method.passes + 1 + method.passes // 16)
         return method
 
-    def cost(method: Method) -> int:
+    def cost(method: ScatterMethod) -> int:
         updates = max(method.pieces(type) for type in counts) + 3 * (method.word is ir.I32)
         return method.passes * (4 + updates)
 
-    methods = [Method(ir.I32, True)]
+    methods = [ScatterMethod(ir.I32, True)]
     if target.i64_atomics:
-        methods += [Method(ir.I64, bool(on_one >= 1 << 31)), Method(ir.I64, bool(on_one > 1 << 24), True)]
+        methods += [
+            ScatterMethod(ir.I64, bool(on_one >= 1 << 31)),
+            ScatterMethod(ir.I64, bool(on_one > 1 << 24), True),
+        ]
     method = min(map(fitted, methods), key=cost)
     if method.passes == 1 and not method.is_sparse:
         copies = _copies(target, terms, numbers)

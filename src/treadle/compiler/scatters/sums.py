@@ -15,7 +15,7 @@ from treadle import ir
 from treadle.compiler.analysis.folds import Fold
 from treadle.compiler.passes.reductions import reduction_of
 from treadle.compiler.scatters.digits import MINUS_INFINITY, PLUS_INFINITY, Parts, Rounder, flagged_bits
-from treadle.compiler.scatters.methods import SPARSE, Destination, Method, is_sum
+from treadle.compiler.scatters.methods import SPARSE, Destination, ScatterMethod, is_sum
 from treadle.ir.counting import ceil_div, flat_index, unflatten
 
 _NOT_MINUS_ZERO, _LISTED = 4, 8
@@ -86,7 +86,7 @@ class Digits:
     def __init__(
         self,
         destinations: Sequence[Destination],
-        method: Method,
+        method: ScatterMethod,
         memory: ir.Buffer,
         start: ir.Value,
         turn: ir.Value,

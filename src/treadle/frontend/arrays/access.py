@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce, singledispatch
 from operator import mul
@@ -38,6 +38,7 @@ from treadle.frontend.values import (
     is_scalar,
     shown,
 )
+from treadle.lang.bundles import fields_of
 from treadle.lang.types import (
     EnumType,
     MatrixType,
@@ -77,11 +78,25 @@ class Projection:
     positions: Sequence[int]
     index: ir.Value = ir.ZERO
     """A run-time index, which moves all the positions by that many elements."""
+    is_column: bool = False
+    """Whether it is a matrix's column, which an index moves by single leaves."""
+
+    def choices(self, position: int, count: int) -> range:
+        """The leaves, of so many, that the index may put in the place of this one."""
+        return (
+            range(position, position + self.type.count)
+            if self.is_column
+            else range(position, count, self.type.count)
+        )
 
 
 def extract(whole: Data | Place, part: Projection) -> Any:
     step = frozenset(part.positions) if part.index is ir.ZERO else None
     return aliasing.narrowed(whole, _extracted(whole, part), step)
+
+
+def _picked(leaves: Leaves, part: Projection, position: int) -> ir.Value:
+    return ir.op("pick", part.index, *(leaves[at] for at in part.choices(position, len(leaves))))
 
 
 def _extracted(whole: Data | Place, part: Projection) -> Any:
@@ -91,7 +106,7 @@ def _extracted(whole: Data | Place, part: Projection) -> Any:
     def select(leaves: Leaves) -> Leaves:
         if part.index is ir.ZERO:
             return tuple(leaves[position] for position in part.positions)
-        return tuple(ir.op("pick", part.index, *leaves[at :: part.type.count]) for at in part.positions)
+        return tuple(_picked(leaves, part, at) for at in part.positions)
 
     return unpacked(whole.part(part.type, select))
 
@@ -104,8 +119,8 @@ def insert(b: Builder, whole: Data, part: Projection, value: Any) -> Data:
         if part.index is ir.ZERO:
             leaves[position] = leaf
         else:
-            old = ir.op("pick", part.index, *whole.leaves[position :: part.type.count])
-            for element, at in enumerate(range(position, len(leaves), part.type.count)):
+            old = _picked(whole.leaves, part, position)
+            for element, at in enumerate(part.choices(position, len(leaves))):
                 own = _updated(leaf, old, leaves[at]) if isinstance(whole.type, VectorType) else leaf
                 leaves[at] = ir.select(ir.op("eq", part.index, element), own, leaves[at])
     return Data(whole.type, tuple(leaves))
@@ -124,7 +139,8 @@ def _narrow(place: Place, part: Projection) -> Place:
         return Place(place.buffer, (index,), part.type)
     offsets = [place.scattered[at] if place.scattered else place.type.leaves[at][0] for at in part.positions]
     if offsets != [offsets[0] + offset for offset, _ in part.type.leaves]:
-        return Place(place.buffer, place.indices, part.type, place.offset, tuple(offsets))
+        shift = part.index * (part.type.itemsize // part.type.count)
+        return Place(place.buffer, place.indices, part.type, place.offset + shift, tuple(offsets))
     if place.scattered and part.index is not ir.ZERO:
         shift = ir.op("pick", part.index, *(ir.const(ir.I32, offset) for offset in place.scattered))
         return Place(place.buffer, place.indices, part.type, place.offset + shift)
@@ -170,6 +186,21 @@ def indexed_part(b: Builder, type: ValueType, index: Any) -> Projection:
     return Projection(type.element, range(start, start + size))
 
 
+def indexed_parts(b: Builder, type: ValueType, index: Any) -> Iterator[Projection]:
+    """Yields the steps by which a subscript narrows a value. A matrix takes `[:, c]` and `[r, :]` too."""
+    given = list(indices_of(b, index))
+    while given:
+        is_whole = [isinstance(each, slice) and each == slice(None) for each in given]
+        if isinstance(type, MatrixType) and is_whole == [True, False]:
+            size, single = type.length, indexed_part(b, type.element, given[1])
+            yield Projection(type.element, range(single.positions[0], size * size, size), single.index, True)
+            return
+        if isinstance(type, VectorType) and is_whole == [True]:
+            return
+        yield (part := indexed_part(b, type, given.pop(0)))
+        type = part.type
+
+
 def index_of(b: Builder, index: Any, *, is_array: bool = False) -> ir.Value:
     if is_encoded(index) and index.type.dtype.kind in "iu":
         index = convert(b, index, I32, "an index")
@@ -192,7 +223,7 @@ def bounded(b: Builder, view: ArrayView, axis: int, index: Any, *, is_trusted: b
         return ir.cast(leaf, ir.I32)
     which = f"axis {len(view.fixed) + axis} of " if len(view.fixed) + len(view.shape) > 1 else ""
     name = view.buffer.name
-    subject = f"array `{name}`" if name.isidentifier() or name.endswith("]") else "an array"
+    subject = f"array `{name}`" if name[:1].isidentifier() else "an array"
     return b.emit(
         ir.Bound(leaf, view.shape[axis], b.site(IndexError, f"index out of range for {which}{subject}"))
     )
@@ -235,6 +266,8 @@ def subscript(owner: Any, b: Builder, index: Any) -> Any:
 
 @subscript.register(tuple)
 def _(owner: tuple[Any, ...], b: Builder, index: Any) -> Any:
+    if isinstance(owner, NamedItems) and calls.defines(owner.cls, "__getitem__"):
+        return calls.call(b, b.captures.attribute(owner.cls, "__getitem__"), [owner, index], {})
     if isinstance(index, slice):
         from treadle.frontend.ndarrays import views
 
@@ -257,9 +290,7 @@ def _(owner: Any, b: Builder, index: Any) -> Any:
         from treadle.frontend.ndarrays import elementwise
 
         return subscript(elementwise.as_array(b, owner), b, index)
-    for single in indices_of(b, index):
-        owner = extract(owner, indexed_part(b, owner.type, single))
-    return owner
+    return reduce(extract, indexed_parts(b, owner.type, index), owner)
 
 
 @subscript.register(ArrayView)
@@ -299,8 +330,8 @@ def attribute(owner: Any, b: Builder, name: str) -> Any:
 
 @attribute.register(NamedItems)
 def _(owner: NamedItems, b: Builder, name: str) -> Any:
-    fields = owner.cls._fields
-    if name == "_replace":
+    fields = fields_of(owner.cls)
+    if name == "_replace" and issubclass(owner.cls, tuple):
         return Partial(owner.cls, (), dict(zip(fields, owner, strict=True)))
     return owner[fields.index(name)] if name in fields else _member(b, owner, owner.cls, name, fields)
 

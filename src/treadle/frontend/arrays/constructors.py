@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import host
+from treadle.frontend import calls, host
 from treadle.frontend.arrays import access, memory
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import cast_leaves, convert, items_of, scalar_of
@@ -31,6 +31,7 @@ from treadle.frontend.values import (
     zero,
 )
 from treadle.lang import intrinsics
+from treadle.lang.bundles import fields_of, is_record
 from treadle.lang.types import EncodedType, EnumType, NumberType, ShapedType, StructType, fixed_type
 
 _LONGEST_LOCAL = 1 << 16
@@ -57,6 +58,8 @@ def construct(b: Builder, callee: Any, arguments: Sequence[Any], keywords: Mappi
             return made
     if isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields"):
         return _named_tuple(b, callee, arguments, keywords)
+    if is_record(callee):
+        return _dataclass(b, callee, arguments, keywords)
     made = host.as_type(b, callee)
     if isinstance(made, StructType):
         return _struct(b, made, arguments, keywords)
@@ -102,6 +105,22 @@ def _named_tuple(b: Builder, cls: Any, arguments: Sequence[Any], keywords: Mappi
         return NamedItems.of(cls, cls(*arguments, **keywords, **defaults))
     except TypeError as error:
         raise b.error(str(error), f"Its fields are {', '.join(cls._fields)}.") from None
+
+
+def _dataclass(b: Builder, cls: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> NamedItems:
+    fields = fields_of(cls)
+    if (
+        hasattr(cls, "__post_init__")
+        or not cls.__dataclass_params__.init
+        or set(calls.signature_of(cls).parameters) != set(fields)
+    ):
+        raise b.error(f"a kernel cannot run the code that makes a {cls.__name__}", "Make it on the host.")
+    try:
+        given = calls.signature_of(cls).bind(*arguments, **keywords).arguments
+    except TypeError as error:
+        raise b.error(f"{cls.__name__}: {error}", f"Its fields are {', '.join(fields)}.") from None
+    items = (given[x] if x in given else host.capture(b, b.captures.default(cls, x), x) for x in fields)
+    return NamedItems.of(cls, items)
 
 
 def _components(b: Builder, value: Any, scalar: ir.ScalarType) -> list[ir.Value]:
@@ -157,7 +176,9 @@ def _struct(b: Builder, made: StructType, arguments: Sequence[Any], keywords: Ma
 
 
 @intrinsic(dataclasses.replace)
-def _replace(b: Builder, value: Any, /, **changes: Any) -> Data:
+def _replace(b: Builder, value: Any, /, **changes: Any) -> Any:
+    if isinstance(value, NamedItems) and dataclasses.is_dataclass(value.cls):
+        return _dataclass(b, value.cls, (), dict(zip(fields_of(value.cls), value, strict=True)) | changes)
     if not (isinstance(value, Data) and isinstance(value.type, StructType)):
         raise b.error(f"`replace` needs a struct, not {shown(value)}", "Pass a @td.struct value.")
     fields = dict(zip(value.type.names, elements(value), strict=True))

@@ -7,12 +7,13 @@ from functools import partial, reduce
 from typing import Any
 
 from treadle import ir
+from treadle.frontend import calls
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, cast_leaves, common, scalar_of
 from treadle.frontend.originals import np
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.scalars import arithmetic
-from treadle.frontend.values import Data, constant, number, shown
+from treadle.frontend.values import Data, constant, is_of, number, shown
 from treadle.lang import intrinsics
 from treadle.lang.types import MatrixType, ShapedType, VectorType, scalar_type
 
@@ -152,3 +153,43 @@ def _inverse(b: Builder, m: Any) -> Data:
         return b.op("div", b.op("neg", minor) if (row + column) % 2 else minor, determinant)
 
     return _made(MatrixType, size, [element(row, column) for row in range(size) for column in range(size)])
+
+
+@intrinsic(intrinsics.diag)
+def _diag(b: Builder, v: Any) -> Data:
+    (leaves,) = _operands(b, "diag", ShapedType, v, floats=is_of(v, VectorType))
+    size, zero = v.type.length, ir.const(leaves[0].type, 0)
+    if len(leaves) > size:
+        return _made(VectorType, size, leaves[:: size + 1])
+    return _made(MatrixType, size, [leaves[r] if r == c else zero for r in range(size) for c in range(size)])
+
+
+def _factorised(b: Builder, name: str, size: int, matrix: Row, *vectors: Row) -> tuple[Data, ...]:
+    from treadle.lang import factorisations
+
+    rows = tuple(tuple(map(number, row)) for row in _rows(matrix, size))
+    made = calls.call(b, getattr(factorisations, name), [rows, *(tuple(map(number, x)) for x in vectors)], {})
+    return tuple(
+        _made(MatrixType, size, [x.leaf for row in part for x in row])
+        if isinstance(part[0], tuple)
+        else _made(VectorType, size, [x.leaf for x in part])
+        for part in made
+    )
+
+
+@intrinsic(intrinsics.solve)
+def _solve(b: Builder, m: Any, v: Any) -> Data:
+    if not (is_of(m, MatrixType) and is_of(v, VectorType)):
+        raise b.error(f"`solve` cannot take {shown(m)} and {shown(v)}", "Give it a matrix and a vector.")
+    return _factorised(b, "solve", m.type.shape[0], *_operands(b, "solve", ShapedType, m, v, floats=True))[0]
+
+
+def _factorisation(name: str, b: Builder, m: Any) -> tuple[Data, ...]:
+    (leaves,) = _operands(b, name, MatrixType, m, floats=True)
+    if m.type.length == 4:
+        raise b.error(f"`{name}` cannot take {m.type}", "Give it a matrix of size 2 or 3.")
+    return _factorised(b, name, m.type.length, leaves)
+
+
+for _function in (intrinsics.eigh, intrinsics.svd, intrinsics.polar):
+    intrinsic(_function)(partial(_factorisation, _function.__name__))

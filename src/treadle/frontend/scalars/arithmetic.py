@@ -25,6 +25,7 @@ from treadle.frontend.values import (
     Leaves,
     Restricted,
     Weak,
+    class_of,
     constant,
     is_encoded,
     is_float,
@@ -144,7 +145,7 @@ def overload(b: Builder, name: str, *values: Any) -> Any:
     """Calls a struct's own method for an operator, or gives NotImplemented."""
     stem = _METHODS.get(name, name)
     for method, ordered in ((f"__{stem}__", values), (f"__r{stem}__", values[::-1])):
-        if (cls := struct_class(ordered[0])) and calls.defines(cls, method):
+        if (cls := class_of(ordered[0])) and calls.defines(cls, method):
             return calls.call(b, b.captures.attribute(cls, method), ordered, {})
     return NotImplemented
 
