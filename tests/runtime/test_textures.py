@@ -92,6 +92,60 @@ def test_a_texture_keeps_the_image_as_it_was(runtime):
     assert (unpacked(texture, (2, 2)) == 1).all()
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float16])
+@pytest.mark.parametrize("channels", [(), (1,), (2,), (3,), (4,)])
+def test_a_resident_becomes_a_texture_on_the_device(runtime, dtype, channels):
+    image = (RNG.random((3, 5, *channels)) * 255).astype(dtype)
+    resident = td.jit(lambda x: x.copy())(td.resident(image))
+    with td.trace() as report:
+        texture = runtime.texture(resident)
+    assert (report.uploads, report.readbacks) == (0, 0)
+    resident.write(np.zeros_like(image))
+    assert np.array_equal(unpacked(texture, (3, 5)), as_rgba(image))
+
+
+@pytest.mark.parametrize("tier", ["webgpu", "cpu"])
+def test_a_canvas_becomes_a_texture(runtime, tier):
+    image = RNG.integers(0, 256, (4, 9, 4), np.uint8)
+    stretch.draw(canvas := td.Canvas(9, 4, tier=tier), image)
+    with td.trace() as report:
+        texture = runtime.texture(canvas)
+    assert tier == "cpu" or (report.uploads, report.readbacks) == (0, 0)
+    canvas.clear()
+    assert np.array_equal(unpacked(texture, (4, 9)), as_rgba(image))
+    assert (unpacked(runtime.texture(canvas), (4, 9)) == [0, 0, 0, 1]).all()
+
+
+@pytest.mark.parametrize("usage", ["TEXTURE_BINDING", "COPY_SRC"])
+@pytest.mark.parametrize(
+    ("format", "dtype", "channels"),
+    [("rgba8unorm", "u1", 4), ("bgra8unorm", "u1", 4), ("r32float", "f4", 1), ("rg16float", "f2", 2)],
+)
+def test_a_gpu_texture_is_copied_on_its_device(runtime, usage, format, dtype, channels):
+    image = (RNG.random((3, 5, channels)) * 255).astype(dtype)
+    own = runtime.device.create_texture(size=(5, 3, 1), format=format, usage=f"{usage} | COPY_DST")
+    stored = image[..., [2, 1, 0, 3]].copy() if format.startswith("b") else image
+    runtime.device.queue.write_texture({"texture": own}, stored, {"bytes_per_row": image[0].nbytes}, own.size)
+    with td.trace() as report:
+        texture = runtime.texture(own)
+    assert (report.uploads, report.readbacks) == (0, 0)
+    assert np.array_equal(unpacked(texture, (3, 5)), as_rgba(image))
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({"format": "r32uint"}, "r32uint"),
+        ({"size": (2, 2, 3)}, "one layer"),
+        ({"usage": "COPY_DST"}, "usage"),
+    ],
+)
+def test_gpu_textures_that_cannot_be_read(runtime, changes, text):
+    described = {"size": (2, 2, 1), "format": "rgba8unorm", "usage": "TEXTURE_BINDING"} | changes
+    with pytest.raises(TypeError, match=text):
+        runtime.texture(runtime.device.create_texture(**described))
+
+
 def test_a_load_out_of_range_is_an_index_error(compute_gpu):
     @td.compute(workgroup_size=1)
     def beyond(tex: td.Texture, out: Array[vec4]) -> None:

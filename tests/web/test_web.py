@@ -18,6 +18,7 @@ from tests.browsers import page_on
 from tests.fuzzing import load, oracle
 from tests.fuzzing.programs import Program
 from tests.processes import ROOT
+from tests.render import test_attributes, test_depth
 from tests.samples import inner, norm2, saxpy, xpby
 from treadle import Array, f32, f64, i32, linalg, vec2, vec4
 from treadle.web import build
@@ -357,6 +358,28 @@ def test_draws_match_the_cpu_tier(site):
         with td.using(prefer=["cpu"]):
             scene(canvas := td.Canvas(32, 16, tier="cpu"), field, xs, gain)
         site.value("plan.step({gain: given})", gain)
+        np.testing.assert_array_equal(site.pixels(canvas), canvas.read())
+
+
+def test_a_page_tests_depths_and_takes_attributes(site):
+    @td.program
+    def frame(canvas, z: f32, background: Array[td.vec4]):
+        test_depth.two_sheets(canvas, z, background)
+        td.draw(
+            canvas,
+            test_attributes.as_struct,
+            test_attributes.from_struct,
+            mesh,
+            args={"gain": 1.0},
+            depth=True,
+        )
+
+    corners = td.resident(np.float32([[-1, -1, 0.5], [1, -1, 0.5], [-1, 1, 0.5]]))
+    mesh = td.Mesh(corners, td.resident(np.arange(3)), {"tint": np.ones((3, 3)), "glow": np.ones(3)})
+    site.load(frame, td.Canvas(8, 7), 0.3, background := np.zeros((1, 4), np.float32))
+    for z in (0.3, 0.6, 0.9):
+        frame(canvas := td.Canvas(8, 7, tier="cpu"), z, background)
+        site.value("plan.step({z: given})", z)
         np.testing.assert_array_equal(site.pixels(canvas), canvas.read())
 
 

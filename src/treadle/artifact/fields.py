@@ -112,6 +112,10 @@ class Fields:
             return None
         return read(self)
 
+    def trailing(self, read: Callable[[Fields], T]) -> T | None:
+        """Reads a field that a record may end without."""
+        return read(self) if self._at < len(self._items) else None
+
     def record(self, read: Callable[[Fields], T]) -> T:
         """Reads an array with `read`, which must take all of it."""
         inner = Fields(self._next(list))

@@ -30,7 +30,7 @@ HOLDERS: dict[str, tuple[type, tuple[str, ...]]] = {
     "count": (Count, ("_header", "_maximum")),
     "counter": (Counter, ("_header", "_maximum", "_target")),
     "texture": (Texture, ("_texels",)),
-    "mesh": (Mesh, ("_positions", "_indices")),
+    "mesh": (Mesh, ("_positions", "_indices", "_attributes")),
 }
 """Treadle's own classes, with the attributes that are their parts, in the order of the format."""
 CONSTANTS = ("none", "bool", "int", "float", "str", "value", "named")
@@ -184,6 +184,8 @@ def read_part(fields: Fields) -> Part:
         case "canvas":
             return Part(kind, fields.integer(), shape=(read_side(fields), read_side(fields)))
     children = tuple(fields.records(read_part))
+    if kind == "mesh" and len(children) == 2:
+        children += (Part("dict"),)
     if kind in HOLDERS:
         _check_holder(kind, children)
     if kind not in ("dict", "namedtuple", "dataclass"):
@@ -205,6 +207,8 @@ def _check_holder(kind: str, children: tuple[Part, ...]) -> None:
             fits = part.kind == "int" and 0 <= part.detail <= ir.I32.highest
         elif name == "_target":
             fits = part.kind == "workspace" and part.children[0].shape[0] == children[1].detail
+        elif name == "_attributes":
+            fits = part.kind == "dict" and all(each.kind == "array" for each in part.children)
         else:
             fits = part.kind == "array" or (name, part.kind) == ("_indices", "none")
         require(fits, f"the parts of a {kind} do not fit one another")

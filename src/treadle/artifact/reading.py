@@ -73,6 +73,10 @@ class Document:
                 "a pattern does not fit its array",
             )
             storage.pattern = bytes(data)
+        if isinstance(storage, Pixels) and fields.trailing(Fields.flag):
+            data, self._contents = self._contents[: storage.nbytes], self._contents[storage.nbytes :]
+            require(len(data) == storage.nbytes, "a canvas's depths are cut short")
+            storage.require_depths().write(np.frombuffer(data, np.uint8))
         return storage
 
     def _routine(self, fields: Fields) -> Routine:

@@ -155,7 +155,7 @@ class _Writer:
     def _drawing(self, drawing: Drawing) -> Record:
         pipeline = drawing.pipeline
         position = pipeline.positions and pipeline.positions.element
-        return [
+        record: Record = [
             pipeline.name,
             self._stage(pipeline.fragment),
             pipeline.vertex and self._stage(pipeline.vertex),
@@ -163,6 +163,12 @@ class _Writer:
             bool(pipeline.indices),
             tags.BLENDS.index(pipeline.blend or "none"),
         ]
+        if pipeline.depth or pipeline.attributes or pipeline.checks_indices:
+            mesh: list[Any] = pipeline.mesh_arrays
+            unchecked = type_record(mesh[1].element) if pipeline.checks_indices else None
+            attributes = [type_record(each.element) for each in mesh[len(mesh) - len(pipeline.attributes) :]]
+            record.append([bool(pipeline.depth), unchecked, attributes])
+        return record
 
 
 def capture_record(storage: Storage, contents: list[Any]) -> Record:
@@ -172,7 +178,11 @@ def capture_record(storage: Storage, contents: list[Any]) -> Record:
         storage.read_into(data := np.empty(storage.nbytes, np.uint8))
     contents.append(data.data if storage.pattern is None else storage.pattern if storage.nbytes else b"")
     if isinstance(storage, Pixels):
-        return [tags.CAPTURES.index("canvas"), storage.height, storage.width, len(contents[-1])]
+        record = [tags.CAPTURES.index("canvas"), storage.height, storage.width, len(contents[-1])]
+        if (depths := storage.drawn_depths()) is not None:
+            contents.append(depths.data)
+            record.append(True)
+        return record
     return [tags.CAPTURES.index("array"), storage.nbytes, storage.itemsize, len(contents[-1])]
 
 

@@ -49,10 +49,12 @@ class DrawCompiler:
         *checks, draw = self._builder.tier.compile_draw(self)
         slots = tuple([self._builder.slots[array] for array in self._node.arrays])
 
+        targets = self.pipeline.targets
+
         def step(launch: DrawLaunch, buffers: tuple[int, ...]) -> LaunchStep:
-            site = CallSite(self._node.name, tuple(launch.sites), slots, slots[:1])
+            site = CallSite(self._node.name, tuple(launch.sites), slots, slots[:targets])
             return LaunchStep(
                 launch.code, buffers, self._places, (), (site,), is_auxiliary=launch is not draw
             )
 
-        return [*(step(each, slots[1:]) for each in checks), step(draw, slots)]
+        return [*(step(each, slots[targets:]) for each in checks), step(draw, slots)]

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
+from treadle.lang.intrinsics import parallel
+from treadle.lang.markers import f32, u32
 from treadle.lang.types import ArrayType, ValueType, scalar_type
 from treadle.lang.vectors import ivec2, uvec4, vec2, vec4
 
@@ -61,3 +63,27 @@ def _neighbours(place: Any, extent: Any) -> Any:
 def _blend(first: Any, second: Any, weight: Any) -> Any:
     """A texel with no weight has no effect, even if it is infinite."""
     return first + (second - first) * weight if weight > 0.0 else first
+
+
+def convert(image: Any, texels: Any) -> None:
+    """A kernel that copies an image of bytes or floats, with one to four channels, to texels."""
+    for row, column in parallel(texels.shape[0], texels.shape[1]):
+        if image.dtype == np.uint8:
+            levels = _channels(image, row, column, uvec4(0, 0, 0, 255), u32) << uvec4(0, 8, 16, 24)
+            texels[row, column] = levels.x | levels.y | levels.z | levels.w
+        elif texels.ndim == 2:
+            texels[row, column] = _channels(image, row, column, vec4(0.0), f32).x
+        else:
+            colour = _channels(image, row, column, vec4(0.0, 0.0, 0.0, 1.0), f32)
+            for channel in range(4):
+                texels[row, column, channel] = colour[channel]
+
+
+def _channels(image: Any, row: Any, column: Any, missing: Any, number: Any) -> Any:
+    """A single channel is grey."""
+    colour, count = missing, 1 if image.ndim == 2 else image.shape[2]
+    for channel in range(4):
+        if channel < count or (count == 1 and channel < 3):
+            at = min(channel, count - 1)
+            colour[channel] = number(image[row, column] if image.ndim == 2 else image[row, column, at])
+    return colour

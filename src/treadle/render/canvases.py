@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from treadle.backends.base import Driver
 from treadle.backends.registry import require_tier
 from treadle.errors import TierError
 from treadle.frontend import ParameterSpec
@@ -20,6 +21,8 @@ from treadle.render.pixels import Pixels, levels_of
 from treadle.runtime import deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.host_arrays import HostArray
+from treadle.runtime.texture_copies import texture_of_image, texture_on
+from treadle.runtime.textures import Texture
 from treadle.runtime.tiers import driver_for
 
 LONGEST_SIDE = 32768
@@ -67,10 +70,14 @@ class Canvas:
         return f"{type(self).__name__}({self.width}, {self.height}, tier={self.tier!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _holding, (self.read(), self.tier)
+        with queue.LOCK:
+            return _holding, (self.read(), self.tier, self._pixels.drawn_depths())
 
     def clear(self, color: Any = _BLACK) -> None:
-        """Sets every pixel, and removes the mark of a failed draw. Three components give an opaque colour."""
+        """Sets every pixel, resets its depth, and removes the mark of a failed draw.
+
+        Three components give an opaque colour.
+        """
         if isinstance(color, (Sequence, np.ndarray)) and np.shape(color) == (3,):
             color = (*color, 1.0)
         with queue.LOCK:
@@ -168,9 +175,21 @@ def canvas_of(pixels: Pixels) -> Canvas:
     return made
 
 
-def _holding(picture: HostArray, tier: str | None) -> Canvas:
+def _holding(picture: HostArray, tier: str | None, depths: HostArray | None = None) -> Canvas:
     """Returns a canvas with this picture. Pickles name this function, so it cannot be renamed."""
     made = Canvas(picture.shape[1], picture.shape[0], tier)
     with queue.LOCK:
         made._pixels.write(host_arrays.bytes_of(picture))
+        if depths is not None:
+            made._pixels.require_depths().write(depths)
     return made
+
+
+@texture_on.register
+def _texture_of_canvas(canvas: Canvas, driver: Driver) -> Texture:
+    deferral.refuse("rt.texture()")
+    pixels = canvas._pixels
+    with queue.LOCK:
+        if driver.painter not in pixels.valid:
+            return texture_on(canvas.read(), driver)
+        return texture_of_image(pixels.valid[driver.painter], driver, pixels.mark)

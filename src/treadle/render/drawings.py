@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 from treadle import ir
 from treadle.backends.base import DeviceNumber
 from treadle.graph.graphs import graph_of
 from treadle.graph.nodes import Action, Draw
-from treadle.graph.pipelines import INSTANCES, VEC2, VEC4, RenderPipeline, ShaderStage
+from treadle.graph.pipelines import INSTANCES, VEC2, VEC4, Depth, RenderPipeline, ShaderStage
 from treadle.graph.routines import Routine
-from treadle.render.pixels import Pixels, levels_of
+from treadle.render.pixels import FARTHEST, Pixels, levels_of
 from treadle.runtime import deferral, queue
 from treadle.runtime.executor import Executable
 from treadle.runtime.operands import Operands
@@ -24,10 +26,20 @@ class Drawing:
 
     def __init__(self, pipeline: RenderPipeline) -> None:
         self.name, self.pipeline = pipeline.name, pipeline
-        count = pipeline.mesh_arrays + sum(len(stage.routine.writes) for stage in pipeline.stages)
-        self.writes = [True, *[False] * count]
-        self.graph = graph_of(Draw(self.name, [], self.writes, [], pipeline), pipeline.number_types)
+        reads = [False] * (len(pipeline.mesh_arrays) + sum(len(x.routine.writes) for x in pipeline.stages))
+        self.writes = [True, *reads]
+        """For each of the operands' arrays. The depths are not among those: they go with the pixels."""
+        node = Draw(self.name, [], [True] * pipeline.targets + reads, [], pipeline)
+        self.graph = graph_of(node, pipeline.number_types)
         self._executable = Executable(self.graph, f"the draw of `{self.name}`", _REMEDY)
+
+    def for_canvas(self, pixels: Pixels) -> Drawing:
+        """Returns the drawing to run on this canvas."""
+        return self
+
+    def with_depths(self, arrays: Sequence[Any]) -> list[Any]:
+        """Returns the graph's arrays, given those of the operands."""
+        return [arrays[0], arrays[0].require_depths(), *arrays[1:]] if self.pipeline.depth else list(arrays)
 
     def __call__(self, operands: Operands) -> None:
         pixels, *storages = [each for each in operands.arrays if isinstance(each, Storage)]
@@ -35,6 +47,8 @@ class Drawing:
         for storage in storages:
             # Draws ignore `prefer`, so the calls that write it may well go on running on the CPU tier.
             storage.keeps_host_copy = True
+        if self.pipeline.depth:
+            operands = Operands(self.with_depths(operands.arrays), operands.numbers, operands.marks)
         self._executable.run(operands, pixels.settings())
         pixels.tier = pixels.home.name
         for storage in storages:
@@ -49,22 +63,36 @@ def covering(shader: Routine) -> Drawing:
     return Drawing(RenderPipeline(shader.name, ShaderStage(shader, (VEC2,), VEC4)))
 
 
+def _of_one_colour(depth: Depth) -> RenderPipeline:
+    """Returns a full-canvas draw of the colour in its last four numbers."""
+    centre = [ir.Param("centre", ir.F32) for _ in "xy"]
+    colour = [ir.Param("colour", ir.F32) for _ in "rgba"]
+    shader = Routine.of(ir.Function("clear", (), (*centre, *colour), [], tuple(colour)))
+    return RenderPipeline("clear", ShaderStage(shader, (VEC2,), VEC4), depth=depth)
+
+
 class _Clearing(Drawing):
-    """A full-canvas draw of the colour in its last four numbers, which also removes the canvas's mark."""
+    """Sets the colour, resets the depths if the canvas has any, and removes the canvas's mark."""
 
     def __init__(self) -> None:
-        centre = [ir.Param("centre", ir.F32) for _ in "xy"]
-        colour = [ir.Param("colour", ir.F32) for _ in "rgba"]
-        shader = Routine.of(ir.Function("clear", (), (*centre, *colour), [], tuple(colour)))
-        super().__init__(RenderPipeline("clear", ShaderStage(shader, (VEC2,), VEC4)))
+        super().__init__(_of_one_colour(None))
+
+    @functools.cached_property
+    def _with_reset(self) -> Drawing:
+        return Drawing(_of_one_colour("reset"))
+
+    def for_canvas(self, pixels: Pixels) -> Drawing:
+        return self._with_reset if pixels.depths else self
 
     def __call__(self, operands: Operands) -> None:
         pixels, numbers = operands.arrays[0], operands.numbers
         assert isinstance(pixels, Pixels)
         if DeviceNumber in map(type, numbers):
             before, pixels.mark = pixels.mark, None
+            if pixels.depths:
+                pixels.depths.mark = None
             try:
-                super().__call__(operands)
+                Drawing.__call__(self.for_canvas(pixels), operands)
             except BaseException:
                 pixels.mark = before
                 raise
@@ -72,6 +100,8 @@ class _Clearing(Drawing):
         # No shader need run for a colour that the host has.
         if numbers[INSTANCES] > 0:
             pixels.fill(levels_of(*numbers[-4:]))
+            if pixels.depths:
+                pixels.depths.fill(FARTHEST)
         pixels.mark = queue.mark_for(self.name, (), 0, [pixels.mark, *operands.marks])
 
 

@@ -6,19 +6,28 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
+from dataclasses import replace
+from types import FunctionType, MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, overload
 
 from treadle import frontend, ir
 from treadle.errors import CompileError
 from treadle.frontend import source
-from treadle.graph.pipelines import VARYINGS, VEC2, VEC4, ShaderStage
+from treadle.graph.pipelines import (
+    MOST_VARYING,
+    POSITIONS,
+    VEC2,
+    VEC4,
+    ShaderStage,
+    is_varying,
+    takes_attribute,
+)
 from treadle.lang.types import TupleType, ValueType, WeakType, scalar_type
 from treadle.render.drawings import covering, operands_for, submit
 from treadle.render.pixels import pixels_of
 from treadle.runtime import deferral, queue
 from treadle.runtime.arguments import Binding
-from treadle.runtime.kernels import Compiled, Maths, bound_after, subject_of
+from treadle.runtime.kernels import Compiled, Maths, subject_of
 from treadle.runtime.tiers import expect_draws
 
 if TYPE_CHECKING:
@@ -42,11 +51,33 @@ def _with_first_open(function: FunctionType) -> FunctionType:
     return made
 
 
+class _Input(NamedTuple):
+    """One of a shader's first parameters."""
+
+    role: str
+    allows: Callable[[Any], bool]
+    allowed: str
+
+
+class Attribute(NamedTuple):
+    """The type of a vertex function's parameter that takes one of the mesh's attributes."""
+
+    type: ValueType
+
+
+_VARYING = (
+    f"a float, a float vector, or a tuple or a struct, with at most {MOST_VARYING} numbers of 32 bits in all"
+)
+
+
+def _strong(type: Any) -> Any:
+    return scalar_type(type.scalar) if isinstance(type, WeakType) else type
+
+
 class Shader(Compiled):
     """A function of a draw. The draw supplies its first parameters, and the caller the further ones."""
 
-    _inputs: tuple[tuple[str, tuple[ValueType, ...]], ...]
-    """What each of the first parameters is, and the types that it may have."""
+    _inputs: tuple[_Input, ...]
     _result: str
     """What it must return, in words."""
 
@@ -75,16 +106,16 @@ class Shader(Compiled):
     def _check(self, offered: tuple[ValueType, ...]) -> tuple[ValueType, ...]:
         parameters, found = frontend.signature(self.py_func).parameters, []
         if len(parameters) < len(self._inputs):
-            wanted = " and ".join(role for role, _ in self._inputs)
+            wanted = " and ".join(role for role, _, _ in self._inputs)
             raise self._refusal(
                 f"must take {wanted} first", "Add the parameters, even if it does not use them."
             )
-        for parameter, (role, allowed), given in zip(parameters, self._inputs, offered, strict=False):
+        for parameter, (role, allows, allowed), given in zip(parameters, self._inputs, offered, strict=False):
             found.append(type := given if isinstance(parameter.type, TypeVar) else parameter.type)
-            if (scalar_type(type.scalar) if isinstance(type, WeakType) else type) not in allowed:
+            if not allows(_strong(type)):
                 raise self._refusal(
                     f"takes {role} as `{parameter.name}`, which cannot be {type}",
-                    f"Annotate it as {' or '.join(map(str, allowed))}, and put further parameters after it.",
+                    f"Annotate it as {allowed}, and put further parameters after it.",
                     parameter.name,
                 )
         return tuple(found)
@@ -93,18 +124,52 @@ class Shader(Compiled):
     def further_names(self) -> list[str]:
         return [each.name for each in frontend.signature(self.py_func).parameters[len(self._inputs) :]]
 
+    def attribute_type(self, name: str, stored: ValueType) -> ValueType:
+        """Returns the type in which a further parameter takes an attribute's elements."""
+        declared = _strong(next(each.type for each in self._parameters if each.name == name))
+        if isinstance(declared, TypeVar):
+            return stored
+        if not (isinstance(declared, ValueType) and takes_attribute(declared, stored)):
+            raise TypeError(
+                f"{subject_of(self)} takes `{name}` as {declared}, but the mesh's attribute has {stored} for "
+                "each vertex; change the annotation"
+            )
+        return declared
+
     def bind(
-        self, inputs: tuple[ValueType, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        inputs: tuple[ValueType, ...],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        attributes: Mapping[str, ValueType] = MappingProxyType({}),
     ) -> tuple[ShaderStage, Binding]:
-        """Translates the shader for its first parameters' types, and binds the further arguments."""
-        (routine, result, captures, _), binding = bound_after(self, inputs, args, kwargs)
+        """Translates the shader for the types of what the draw supplies, and binds the further arguments."""
+        first = len(inputs)
+        if kwargs or attributes or first + len(args) != len(self._parameters):
+            args = self._in_order((*inputs, *args), {**kwargs, **attributes})[first:]
+        further = self._parameters[first:]
+        passed = [at for at, each in enumerate(further) if each.name not in attributes]
+        binding = Binding(self._subject, [further[at] for at in passed], [args[at] for at in passed])
+        bound = iter(binding.types)
+        types = [Attribute(attributes[x.name]) if x.name in attributes else next(bound) for x in further]
+        routine, result, captures, _ = self._instance((*inputs, *types))
+        assert result
+        stage = ShaderStage(routine, (*inputs, *attributes.values()), result)
+        binding.settle(stage.passed_types)
+        binding.check_sharing(routine.writes)
         if recorder := deferral.active():
             recorder.depends_on(captures)
-        assert result
-        return ShaderStage(routine, inputs, result), binding
+        return stage, binding
 
     def _translate(self, types: tuple[Any, ...]) -> frontend.Translation:
-        made = super()._translate(types)
+        made = super()._translate(tuple(x.type if isinstance(x, Attribute) else x for x in types))
+        # What the draw supplies comes first, wherever the attributes stand among the function's parameters.
+        names = {
+            x.name for x, type in zip(self._parameters, types, strict=True) if isinstance(type, Attribute)
+        }
+        params, first = made.function.params, sum(each.count for each in types[: len(self._inputs)])
+        further = sorted(params[first:], key=lambda param: param.name not in names)
+        made = made._replace(function=replace(made.function, params=(*params[:first], *further)))
         for each in ir.walk(made.function.body):
             if isinstance(each, ir.Access) and each.buffer.space != "local" and each.writes:
                 raise CompileError(
@@ -124,18 +189,22 @@ class Vertex(Shader):
     """What `@td.vertex` makes of a function. Pass it to `td.draw`."""
 
     _kind = "vertex function"
-    _inputs = (("the mesh's position", VARYINGS[1:]), ("the instance's number", (scalar_type(ir.I32),)))
-    _result = "a vec4 in clip space and then a float or float vector for the fragment function, as a tuple"
+    _inputs = (
+        _Input("the mesh's position", POSITIONS.__contains__, "vec2 or vec3 or vec4"),
+        _Input("the instance's number", lambda type: type == scalar_type(ir.I32), "i32"),
+    )
+    _result = f"a tuple of a vec4 in clip space and the varying for the fragment function: {_VARYING}"
 
     def _is_result(self, result: ValueType | None) -> bool:
-        return any(result == TupleType([VEC4, each]) for each in VARYINGS)
+        items = result.items if isinstance(result, TupleType) else ()
+        return len(items) == 2 and items[0] == VEC4 and is_varying(items[1])
 
 
 class Fragment(Shader):
     """What `@td.fragment` makes of a function. Call its `draw`, or pass it to `td.draw`."""
 
     _kind = "fragment function"
-    _inputs = (("the pixel's centre or the vertex function's varying", VARYINGS),)
+    _inputs = (_Input("the pixel's centre or the vertex function's varying", is_varying, _VARYING),)
     _result = "a td.vec4 of red, green, blue and alpha, each from 0 to 1"
 
     def draw(self, canvas: Canvas, /, *args: Any, **kwargs: Any) -> None:

@@ -11,7 +11,8 @@ from treadle.runtime import deferral, queue, tiers
 from treadle.runtime.arguments import Composite
 from treadle.runtime.residents import Resident, whole_storage_of
 from treadle.runtime.settings import SharedDevice
-from treadle.runtime.textures import Texture, texture_on
+from treadle.runtime.texture_copies import texture_of_image, texture_on
+from treadle.runtime.textures import Texture
 
 if TYPE_CHECKING:
     from treadle.backends.webgpu.driver import WebGpuDriver
@@ -80,5 +81,14 @@ class Runtime(SharedDevice):
             return storage.allocations[driver].handle.buffer
 
     def texture(self, image: Any) -> Texture:
-        """Uploads an image of `uint8` or floats, of shape (height, width) or (height, width, 1 to 4)."""
-        return texture_on(self._driver, image)
+        """Copies an image, as it is now. One that is on this device does not pass through the host.
+
+        It is a canvas, a `wgpu.GPUTexture` of this device, or an array or a Resident of `uint8` or floats,
+        of shape (height, width) or (height, width, 1 to 4).
+        """
+        import wgpu
+
+        if isinstance(image, wgpu.GPUTexture):
+            deferral.refuse("rt.texture()")
+            return texture_of_image(image, self._driver)
+        return texture_on(image, self._driver)

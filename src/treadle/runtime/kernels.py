@@ -112,10 +112,10 @@ class Compiled(Decorated):
             keep(self._instances, types, found, 256)
         return found
 
-    def _bind(self, args: tuple[Any, ...], supplied: tuple[Any, ...] = ()) -> tuple[Instance, Binding]:
-        binding = Binding(self._subject, self._parameters[len(supplied) :], args)
-        instance = self._instance((*supplied, *binding.types))
-        binding.settle(instance.routine.param_types[sum([each.count for each in supplied]) :])
+    def _bind(self, args: tuple[Any, ...]) -> tuple[Instance, Binding]:
+        binding = Binding(self._subject, self._parameters, args)
+        instance = self._instance(tuple(binding.types))
+        binding.settle(instance.routine.param_types)
         binding.check_sharing(instance.routine.writes)
         return instance, binding
 
@@ -123,15 +123,6 @@ class Compiled(Decorated):
 def subject_of(function: Compiled) -> str:
     """Returns the words by which messages name a function, such as "kernel `saxpy`"."""
     return function._subject
-
-
-def bound_after(
-    function: Compiled, supplied: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Instance, Binding]:
-    """Binds a function whose first parameters have the `supplied` types, and take no arguments."""
-    if kwargs or len(supplied) + len(args) != len(function._parameters):
-        args = function._in_order((*supplied, *args), kwargs)[len(supplied) :]
-    return function._bind(args, supplied)
 
 
 def instance_of(kernel: Compiled, types: tuple[Any, ...]) -> Instance:
@@ -189,7 +180,7 @@ class Kernel(Compiled):
         keep(self._translations, types, [made, *current[: _MOST_TRANSLATIONS - 1]], 256)
         return made
 
-    def _bind(self, args: tuple[Any, ...], supplied: tuple[Any, ...] = ()) -> tuple[Instance, Binding]:
+    def _bind(self, args: tuple[Any, ...]) -> tuple[Instance, Binding]:
         made = self._bound(args, {} if self.has_numpy_rules else None)
         if self._kind == "kernel" and not self.has_numpy_rules and _copies_for_the_cpu(*made):
             # Strides may hide from the proof what it sees in rows, and the order of a sum must not change.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from treadle.backends.base import Driver
 from treadle.lang.textures import TextureType
 from treadle.lang.types import resolve_value
-from treadle.runtime import host_arrays, queue
+from treadle.runtime import host_arrays
 from treadle.runtime.arguments import Binding, bind
 from treadle.runtime.host_arrays import HostArray
 from treadle.runtime.residents import Resident
@@ -72,22 +73,16 @@ def texture_of(texels: Any) -> Texture:
     return made
 
 
-def texture_on(driver: Driver, image: Any) -> Texture:
-    texels = np.ascontiguousarray(texels_of(np.asarray(image) if isinstance(image, Resident) else image))
-    with queue.LOCK:
-        storage = _TextureStorage(texels.nbytes, host_arrays.row_bytes(texels))
-        made = texture_of(Resident(texels.shape, texels.dtype, storage))
-        storage.write(host_arrays.bytes_of(texels))
-        storage.handle_on(driver)
-    return made
+def blank_texture(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Texture, Storage]:
+    """Returns a texture of unspecified texels, and its storage."""
+    storage = _TextureStorage(math.prod(shape) * dtype.itemsize, math.prod(shape[1:]) * dtype.itemsize)
+    storage.pattern, storage.is_blank = bytes(4), True
+    return texture_of(Resident(shape, dtype, storage)), storage
 
 
-def texels_of(value: Any) -> HostArray:
-    """Returns an image in one of the layouts of `TextureType`, with no copy if it has one already."""
-    image = host_arrays.view_of(np.asanyarray(value) if hasattr(value, "__array_interface__") else value)
-    if image is None:
-        raise TypeError(f"expected a td.Texture or a NumPy image, but got a {type(value).__name__}")
-    channels = image.shape[2] if image.ndim == 3 else 1
+def channels_of(image: Resident | HostArray) -> int:
+    """Checks an image's shape and dtype."""
+    channels: int = image.shape[2] if image.ndim == 3 else 1
     if image.ndim not in (2, 3) or not 1 <= channels <= 4:
         raise TypeError(
             f"an image has the shape (height, width) or (height, width, 1 to 4), not {image.shape}"
@@ -96,6 +91,15 @@ def texels_of(value: Any) -> HostArray:
         raise TypeError(f"an image holds uint8 or floats, not {image.dtype}; convert it with astype()")
     if not image.size:
         raise ValueError(f"an image needs at least one texel, and this one has the shape {image.shape}")
+    return channels
+
+
+def texels_of(value: Any) -> HostArray:
+    """Returns an image in one of the layouts of `TextureType`, with no copy if it has one already."""
+    image = host_arrays.view_of(np.asanyarray(value) if hasattr(value, "__array_interface__") else value)
+    if image is None:
+        raise TypeError(f"expected a td.Texture or a NumPy image, but got a {type(value).__name__}")
+    channels = channels_of(image)
     host_arrays.require_size(image.shape)
     is_bytes = image.dtype == np.uint8
     image = image.reshape(*image.shape[:2], channels).astype(np.uint8 if is_bytes else np.float32, copy=False)

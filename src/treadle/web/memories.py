@@ -15,7 +15,7 @@ from treadle.backends.webgpu.code import (
     TEMPORARY_WORDS,
 )
 from treadle.recording.portable import PlannedCall
-from treadle.render.pixels import Pixels
+from treadle.render.pixels import Depths, Pixels
 from treadle.runtime import host_arrays, queue
 from treadle.runtime.storage import Storage
 
@@ -42,6 +42,9 @@ class Memories:
         if isinstance(array, int):
             return array - OWN_SCALARS
         array = self._given.get(array, array) if isinstance(array, Storage) else array
+        if isinstance(array, Depths) and id(array) not in self._numbers:
+            self._numbers[id(array)] = len(self.described)
+            self.described.append({"width": array.width, "height": array.height, "isDepth": True})
         if id(array) not in self._numbers:
             itemsize = array.itemsize if isinstance(array, Storage) else host_arrays.row_bytes(array)
             described = (

@@ -21,7 +21,7 @@ from treadle.graph.pipelines import INSTANCES
 from treadle.recording.portable import refusal
 from treadle.recording.replays import Replay
 from treadle.render.drawings import CLEARING, Drawing
-from treadle.render.pixels import levels_of
+from treadle.render.pixels import Pixels, levels_of
 from treadle.runtime import queue
 from treadle.runtime.operands import host_numbers
 from treadle.runtime.storage import new_storage
@@ -44,6 +44,7 @@ class Script:
         self._graph, self._driver, self._subject = replay.graph, replay.driver, subject
         self._options, self._memories = replay.settings.compile_options, memories
         self._next_address = webgpu.TEMPORARY_WORDS
+        self._cleared: set[Pixels] = set()
         self.shaders: dict[str, int] = {}
         self.errors: list[Json] = []
         """Commands refer to both by number."""
@@ -113,6 +114,12 @@ class Script:
         self, code: webgpu.RenderCode, buffers: Sequence[Any], numbers: Sequence[Any], call: CallSite
     ) -> Iterator[Json]:
         (canvas, *arrays), corners = buffers, evaluate(code.corners, numbers)
+        depths = arrays.pop(0) if code.depth else None
+        if code.depth == "test" and canvas not in self._cleared and canvas.drawn_depths() is not None:
+            raise Declined(
+                "a page cannot start with the depths of earlier draws; clear the canvas before building the "
+                "page, or at the start of the program"
+            )
         if code.sizing:
             yield self._launch(code.sizing, [webgpu.OWN_ARGUMENTS], [corners, numbers[INSTANCES]])
         yield {
@@ -122,6 +129,8 @@ class Script:
             "vertex": self._stage(code.vertex, arrays),
             "fragment": self._stage(code.fragment, arrays),
             "blend": code.blend,
+            "depth": code.depth,
+            "depths": depths and self._memories.number_of(depths),
             "indices": None if code.indices is None else self._memories.number_of(arrays[code.indices]),
             "counts": None if code.sizing else [corners, max(numbers[INSTANCES], 0)],
             "errors": self._errors_of(call, code.faults),
@@ -185,11 +194,16 @@ class Script:
             for at, result in zip(computed, results, strict=True):
                 numbers[at] = result
         known = host_numbers(numbers)
+        pixels, number_of = arrays[0], self._memories.number_of
+        if drawing is CLEARING and numbers[INSTANCES] == 1:
+            self._cleared.add(pixels)
         if drawing is CLEARING and None not in known:
-            canvas, levels = self._memories.number_of(arrays[0]), list(levels_of(*numbers[-4:]))
+            targets = {"canvas": number_of(pixels), "depths": pixels.depths and number_of(pixels.depths)}
             if numbers[INSTANCES] > 0:
-                yield {"kind": "clear", "canvas": canvas, "levels": levels}
+                yield {"kind": "clear", "levels": list(levels_of(*numbers[-4:])), **targets}
             return
+        drawing = drawing.for_canvas(pixels)
+        arrays = drawing.with_depths(arrays)
         on_device = [at for at, each in enumerate(numbers) if isinstance(each, _OnDevice)]
         _, schedule = compile_graph(drawing.graph, self._driver, self._options, known, on_device)
         if isinstance(schedule, str):

@@ -14,7 +14,7 @@ from treadle.web.forms import Forms
 from treadle.web.memories import Memories
 from treadle.web.scripts import Script
 
-_REVISION = 3
+_REVISION = 4
 """The revision of `plan.json`. `treadle.js` accepts only its own."""
 _MODULE_PARTS = ("plans.js", "forms.js", "failures.js", "machines.js")
 """They share one scope, so that a site has a single module to copy."""

@@ -27,13 +27,18 @@ class WorkingArray(NamedTuple):
     type: ir.ScalarType
 
 
-WORKING_SPACE = (
-    WorkingArray((3,), ir.I32),
-    WorkingArray((_GROUPS, 11, 3 * GROUP), ir.F32),
-    WorkingArray((_GROUPS, 4, GROUP), ir.I32),
-    WorkingArray((_GROUPS, BANDS), ir.U32),
-)
-"""The rasteriser's first four arrays. `raster.rasterise` says what they hold."""
+VARYING_FIELD = 7
+"""How many numbers the rasteriser keeps of a corner before those of its varying."""
+
+
+def working_space(varying: int) -> tuple[WorkingArray, ...]:
+    """The rasteriser's first four arrays, for a varying of so many numbers. See `raster.rasterise`."""
+    return (
+        WorkingArray((3,), ir.I32),
+        WorkingArray((_GROUPS, VARYING_FIELD + varying, 3 * GROUP), ir.F32),
+        WorkingArray((_GROUPS, 4, GROUP), ir.I32),
+        WorkingArray((_GROUPS, BANDS), ir.U32),
+    )
 
 
 class RasterCode(NamedTuple):
@@ -41,18 +46,19 @@ class RasterCode(NamedTuple):
     arrays: int
     """How many arrays the draw has, with its canvas."""
     corners: Expr
+    varying: int
     uses: tuple[int, ...]
 
 
 @functools.cache
-def _working_space(allocate: Callable[[int, int], Any]) -> list[Any]:
-    """Allocates the rasteriser's arrays, once. The queue's lock lets all draws share them."""
-    return [allocate(4 * int(np.prod(each.shape)), 4) for each in WORKING_SPACE]
+def _allocated(array: WorkingArray, allocate: Callable[[int, int], Any]) -> Any:
+    """Allocates one of the rasteriser's arrays, once. The queue's lock lets all draws share it."""
+    return allocate(4 * int(np.prod(array.shape)), 4)
 
 
 def load(code: RasterCode, numbers: Sequence[Any], allocate: Callable[[int, int], Any]) -> Launch:
     rasterise, triangles = native.load(code.function).run, evaluate(code.corners, numbers) // 3
-    space = _working_space(allocate)
+    space = [_allocated(each, allocate) for each in working_space(code.varying)]
     batch, handles = space[0].data.view(np.int32), [each.handle for each in space]
 
     def run(*passed: Any) -> tuple[int]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from treadle import ir
 from treadle.backends.cpu import jit, raster
-from treadle.backends.cpu.batches import WORKING_SPACE, RasterCode, WorkingArray
+from treadle.backends.cpu.batches import RasterCode, WorkingArray, working_space
 from treadle.backends.cpu.compilation import NativeCompilation
 from treadle.backends.drawing.shading import routine_around
 from treadle.compiler.draws import DrawCompiler, DrawLaunch
@@ -15,7 +17,21 @@ from treadle.lang.types import ArrayType, scalar_type
 from treadle.symbolic import positions_in
 from treadle.target import Target
 
-_INSTANCES_AND_PIXELS = scalar_type(ir.I32), ArrayType(scalar_type(ir.U32), 2)
+
+class _Targets(NamedTuple):
+    """The type of a parameter that is a canvas's pixels and its depths, or None for those."""
+
+    has_depths: bool
+
+
+@declare.register
+def _declare_targets(type: _Targets, name: str) -> Declared:
+    pixels = declare(ArrayType(scalar_type(ir.U32), 2), "pixels")
+    if not type.has_depths:
+        return pixels._replace(value=(pixels.value, None))
+    depths = ir.Buffer("depths", pixels.params, 4, ir.F32)
+    views = pixels.value, ArrayView.whole(depths, scalar_type(ir.F32))
+    return Declared(views, (*pixels.buffers, depths), pixels.params)
 
 
 @declare.register
@@ -26,11 +42,12 @@ def _declare_working_array(type: WorkingArray, name: str) -> Declared:
 
 
 def compile_draw(draw: DrawCompiler, target: Target) -> list[DrawLaunch]:
-    pipeline = draw.pipeline
+    pipeline, varying = draw.pipeline, sum(draw.pipeline.varying)
+    own, space = (scalar_type(ir.I32), _Targets(bool(pipeline.depth))), working_space(varying)
     if not pipeline.vertex:
-        return [draw.kernel(draw.prove(routine_around(pipeline, raster.cover, *_INSTANCES_AND_PIXELS)))]
+        return [draw.kernel(draw.prove(routine_around(pipeline, raster.cover, *own)))]
     lanes = Constant(jit.host().machine.lanes)
-    routine = routine_around(pipeline, raster.rasterise, *WORKING_SPACE, *_INSTANCES_AND_PIXELS, lanes)
+    routine = routine_around(pipeline, raster.rasterise, *space, *own, lanes)
     # The rasteriser is slow to compile, so one version serves all sizes of canvases and arrays.
     call = draw.prove(routine, for_any_numbers=True)
     # The rasteriser's own loops gain nothing from LLVM's slower passes, so only the shaders' count.
@@ -38,7 +55,6 @@ def compile_draw(draw: DrawCompiler, target: Target) -> list[DrawLaunch]:
     has_loop = any(isinstance(each, (ir.For, ir.Loop)) for each in statements)
     effort = jit.Effort.THOROUGH if has_loop else jit.Effort.QUICK
     function = NativeCompilation(call.variant.function, target, effort).code(call.known())
-    arrays, corners = len(routine.writes) - len(WORKING_SPACE), pipeline.corners
-    return [
-        DrawLaunch(RasterCode(function, arrays, corners, tuple(positions_in(corners))), call.variant.sites)
-    ]
+    arrays, corners = len(routine.writes) - len(space), pipeline.corners
+    code = RasterCode(function, arrays, corners, varying, tuple(positions_in(corners)))
+    return [DrawLaunch(code, call.variant.sites)]

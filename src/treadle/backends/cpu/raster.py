@@ -9,19 +9,23 @@ for which the same edge functions hold, and the near and far planes are tested a
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
-from treadle.backends.cpu.batches import BANDS, GROUP
+from treadle.backends.cpu.batches import BANDS, GROUP, VARYING_FIELD
 from treadle.backends.drawing.shading import (
     centre_of,
-    components,
+    checked_vertex_of,
     corner_count,
-    position_of,
+    each,
+    joined,
+    placed,
+    split,
     unrounded_levels,
 )
-from treadle.lang import bitcast, f32, f64, i32, ivec4, parallel, popcount, struct, u32, vec4
+from treadle.lang import bitcast, f32, f64, i32, ivec4, parallel, popcount, struct, u32
 
 _PIXEL = 256
 """A pixel's side in the units of snapped coordinates, which count from the middle of the canvas."""
@@ -44,13 +48,15 @@ class Corner:
     near: f32
     far: f32
     """With `near`, the corner's distances from the two planes."""
-    varying: vec4
 
 
 def _corner(fields: Any, at: Any) -> Any:
     x, y, w, scale = fields[1, at], fields[2, at], fields[3, at], fields[4, at]
-    varying = vec4(fields[7, at], fields[8, at], fields[9, at], fields[10, at])
-    return Corner(x, y, w, scale, fields[5, at], fields[6, at], varying)
+    return Corner(x, y, w, scale, fields[5, at], fields[6, at])
+
+
+def _varying(fields: Any, at: Any, positions: Any) -> Any:
+    return each(lambda position: fields[VARYING_FIELD + position, at], positions)
 
 
 def _packed(colour: Any, blend: Any) -> Any:
@@ -59,11 +65,14 @@ def _packed(colour: Any, blend: Any) -> Any:
     return (bits.x - _EXPONENT) | bits.y << 8 | bits.z << 16 | bits.w << 24
 
 
-def cover(instances: Any, pixels: Any, draw: Any) -> None:
+def cover(instances: Any, targets: Any, draw: Any) -> None:
     """A full-canvas draw, which needs no triangle."""
+    pixels, depths = targets
     if instances > 0:
         for row, column in parallel(pixels.shape[0], pixels.shape[1]):
             pixels[row, column] = _packed(draw.fragment(centre_of(column, row)), None)
+            if depths is not None:
+                depths[row, column] = 1.0
 
 
 def _saturated(pairs: Any) -> Any:
@@ -142,8 +151,20 @@ def _centre(pixel: Any, pixels: Any) -> Any:
     return f64(_PIXEL * i32(pixel) + _PIXEL // 2 * (1 - pixels))
 
 
-def _fill(pixels: Any, box: Any, fields: Any, first: Any, lane: Any, lanes: Any, draw: Any) -> None:
+def _interpolated(start: Any, to_b: Any, to_c: Any, of_b: Any, of_c: Any) -> Any:
+    """Interpolating from one corner lets a number that all three share arrive unchanged."""
+    return each(lambda a, b, c: a + b * of_b + c * of_c, start, to_b, to_c)
+
+
+def _depth_plane(a: Any, b: Any, c: Any, unit: Any) -> Any:
+    """A depth to start from, and what each edge function adds. A depth that all corners share is kept."""
+    start = f64(a.near * a.scale) if a.w == 1.0 else f64(0.0)
+    return start, each(lambda p: (f64(p.near * p.scale) - start * f64(p.w)) * unit, (a, b, c))
+
+
+def _fill(targets: Any, box: Any, fields: Any, first: Any, lane: Any, lanes: Any, draw: Any) -> None:
     """Shades one lane's pixels, within a box, of the triangle whose corners start at `first`."""
+    pixels, depths = targets
     height, width = i32(pixels.shape[0]), i32(pixels.shape[1])
     a, b, c = _corner(fields, first), _corner(fields, first + 1), _corner(fields, first + 2)
     facing_a = _edge(b, c)
@@ -155,7 +176,10 @@ def _fill(pixels: Any, box: Any, fields: Any, first: Any, lane: Any, lanes: Any,
     unit = sign / volume
     scales = f64(a.scale) * unit, f64(b.scale) * unit, f64(c.scale) * unit
     is_whole = min(a.near, b.near, c.near, a.far, b.far, c.far) >= 0.0
-    start, to_b, to_c = a.varying, b.varying - a.varying, c.varying - a.varying
+    start, flat = _varying(fields, first, draw.smooth), _varying(fields, first, draw.flat)
+    to_b = each(operator.sub, _varying(fields, first + 1, draw.smooth), start)
+    to_c = each(operator.sub, _varying(fields, first + 2, draw.smooth), start)
+    level, slopes = _depth_plane(a, b, c, unit)
 
     for row in range(max(box.z, 0), min(box.w, height)):
         y, left, right = _centre(row, height), box.x, box.y
@@ -166,37 +190,42 @@ def _fill(pixels: Any, box: Any, fields: Any, first: Any, lane: Any, lanes: Any,
         for block in range(max(left, 0) // lanes, (min(right, width) + lanes - 1) // lanes):
             column = block * lanes + lane
             x = _centre(block * lanes, width) + f64(_PIXEL * i32(lane))
-            depth_a = edges[0][0] * x + (edges[0][1] * y + edges[0][2])
-            depth_b = edges[1][0] * x + (edges[1][1] * y + edges[1][2])
-            depth_c = edges[2][0] * x + (edges[2][1] * y + edges[2][2])
-            if (depth_a > edges[0][3]) & (depth_b > edges[1][3]) & (depth_c > edges[2][3]) & (column < width):
-                of_a = f32(depth_a * scales[0])
-                of_b = f32(depth_b * scales[1])
-                of_c = f32(depth_c * scales[2])
+            side_a = edges[0][0] * x + (edges[0][1] * y + edges[0][2])
+            side_b = edges[1][0] * x + (edges[1][1] * y + edges[1][2])
+            side_c = edges[2][0] * x + (edges[2][1] * y + edges[2][2])
+            if (side_a > edges[0][3]) & (side_b > edges[1][3]) & (side_c > edges[2][3]) & (column < width):
+                of_a = f32(side_a * scales[0])
+                of_b = f32(side_b * scales[1])
+                of_c = f32(side_c * scales[2])
                 is_seen = True
                 if not is_whole:
                     near = of_a * a.near + of_b * b.near + of_c * c.near
                     is_seen = (near >= 0.0) & (of_a * a.far + of_b * b.far + of_c * c.far >= 0.0)
-                if is_seen:
-                    # Interpolating from one corner lets a varying that all three share arrive unchanged.
+                depth = f32(level + (side_a * slopes[0] + side_b * slopes[1] + side_c * slopes[2]))
+                is_nearest = depths is None or min(depth, 1.0) <= depths[row, column]
+                # A GPU reports the failure of a hidden fragment too.
+                if is_seen & (is_nearest | draw.fragment_can_fail):
                     share = 1.0 / (of_a + of_b + of_c)
-                    colour = draw.fragment(start + to_b * (of_b * share) + to_c * (of_c * share))
-                    word = _packed(colour, draw.blend)
-                    pixels[row, column] = (
-                        _blended(word, pixels[row, column], draw.blend) if draw.blend else word
-                    )
+                    smooth = _interpolated(start, to_b, to_c, of_b * share, of_c * share)
+                    word = _packed(draw.fragment(joined(draw.varying, smooth, flat)), draw.blend)
+                    if is_nearest:
+                        pixels[row, column] = (
+                            _blended(word, pixels[row, column], draw.blend) if draw.blend else word
+                        )
+                        if depths is not None:
+                            depths[row, column] = min(depth, 1.0)
 
 
 def rasterise(
-    batch: Any, corners: Any, boxes: Any, lists: Any, instances: Any, pixels: Any, lanes: Any, draw: Any
+    batch: Any, corners: Any, boxes: Any, lists: Any, instances: Any, targets: Any, lanes: Any, draw: Any
 ) -> None:
     """Draws one batch, given as its first instance, its first corner, and its number of triangles.
 
     For each group of triangles it fills three arrays. `corners` has a row for the outcodes and one for each
-    number of a `Corner`, so that whole vectors are stored. `boxes` has the triangles' bounds. `lists` has a
-    word for each band, with a bit for each triangle that meets it.
+    number of a `Corner` and of its varying, so that whole vectors are stored. `boxes` has the triangles'
+    bounds. `lists` has a word for each band, with a bit for each triangle that meets it.
     """
-    height, width = i32(pixels.shape[0]), i32(pixels.shape[1])
+    height, width = i32(targets[0].shape[0]), i32(targets[0].shape[1])
     band_rows = (height + BANDS - 1) // BANDS
     first_instance, first_corner, triangles = batch[0], u32(batch[1]), batch[2]
     groups = min(max(triangles + GROUP - 1, 0) // GROUP, len(lists))
@@ -204,9 +233,8 @@ def rasterise(
     for group, place in parallel(groups, 3 * GROUP):
         number = u32(min(3 * GROUP * group + place, 3 * triangles - 1))
         instance, corner = divmod(first_corner + number, u32(corner_count(draw)))
-        position = position_of(i32(corner), draw.positions, draw.indices)
-        clip, varying = draw.vertex(position, first_instance + i32(instance))
-        for field, value in enumerate((*_projected(clip, width, height), *components(varying))):
+        clip, varying = placed(checked_vertex_of(i32(corner), draw), first_instance + i32(instance), draw)
+        for field, value in enumerate((*_projected(clip, width, height), *split(varying))):
             corners[group, field, place] = value
 
     for group, member in parallel(groups, GROUP):
@@ -231,4 +259,4 @@ def rasterise(
                 waiting &= waiting - 1
                 rows = max(boxes[group, 2, member], top), min(boxes[group, 3, member], top + band_rows)
                 box = ivec4(boxes[group, 0, member], boxes[group, 1, member], *rows)
-                _fill(pixels, box, corners[group], 3 * member, lane, lanes, draw)
+                _fill(targets, box, corners[group], 3 * member, lane, lanes, draw)

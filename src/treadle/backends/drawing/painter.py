@@ -22,6 +22,11 @@ class Painter(Driver):
     def loss(self) -> str | None:
         return self._owner.loss
 
+    @property
+    def for_depths(self) -> Painter:
+        """The painter whose allocations are depth textures, which it reads and writes as f32."""
+        raise NotImplementedError
+
     def presenter(self, window: Any) -> Callable[[Any], None] | None:
         """Returns a function that shows a picture in a rendercanvas window with no readback, or None."""
         return None

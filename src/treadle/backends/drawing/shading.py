@@ -1,7 +1,6 @@
 """Lets a back end's own functions in the kernel language call a user's translated shaders.
 
-The last parameter of such a function is the pipeline, whose fields it can read. There `positions` and
-`indices` are arrays, `vertex` and `fragment` can be called, and whatever the draw lacks is None.
+The last parameter of such a function is the pipeline, which it sees as a `_Draw`.
 """
 
 from __future__ import annotations
@@ -9,19 +8,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle import frontend, ir
+from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.proofs import prover_of
+from treadle.frontend import calls
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import materialise, unpacked
 from treadle.frontend.parameters import Declared, declare
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.values import Data, NamedItems, Partial, number
-from treadle.graph.pipelines import QUAD_CORNERS, RenderPipeline, ShaderStage
+from treadle.graph.pipelines import QUAD_CORNERS, Blend, Depth, RenderPipeline, ShaderStage
 from treadle.graph.routines import Routine
 from treadle.lang import f32, i32, vec2, vec4
 from treadle.lang.callables import Constant
@@ -57,7 +58,7 @@ def _inline(b: Builder, shader: Constant, *inputs: Any) -> Any:
     routine, types, result = shader.value
     function, pairs = prover_of(routine).function, zip(inputs, types, strict=True)
     leaves = [leaf for given, type in pairs for leaf in materialise(b, given, "").leaves[: type.count]]
-    rewriter = _InOrder(dict(zip(function.params, leaves, strict=False)))
+    rewriter = _InOrder({x: ir.cast(leaf, x.type) for x, leaf in zip(function.params, leaves, strict=False)})
     b.out += rewriter.block(function.body)
     return unpacked(Data(result, rewriter.values(function.results)))
 
@@ -69,24 +70,78 @@ def _declare_stage(type: ShaderStage, name: str) -> Declared:
     return Declared(Partial(_call, (Constant(type),)), function.buffers, function.params[type.supplied :])
 
 
+class _Draw(NamedTuple):
+    """Its arrays are arrays and its shaders can be called. Whatever the draw lacks is None."""
+
+    positions: Any
+    indices: Any
+    attributes: Any
+    vertex: Any
+    fragment: Any
+    blend: Blend
+    depth: Depth
+    checks_indices: bool
+    varying: Any
+    """The varying's type, for `joined`."""
+    smooth: tuple[int, ...]
+    flat: tuple[int, ...]
+    """With `smooth`, the positions of the varying's numbers among those that `split` gives."""
+    fragment_can_fail: bool
+
+
 @declare.register
 def _declare_pipeline(type: RenderPipeline, name: str) -> Declared:
-    names = ("positions", "indices", "vertex", "fragment")
-    fields = [declare(getattr(type, each) or Constant(None), each) for each in names]
+    def field(name: str) -> Declared:
+        return declare(getattr(type, name) or Constant(None), name)
+
+    attributes = [declare(each, "attribute") for each in type.attributes]
+    fields = [field("positions"), field("indices"), *attributes, field("vertex"), field("fragment")]
+    (positions, indices, *values, vertex, fragment), (smooth, flat) = (x.value for x in fields), type.varying
+    seen = _Draw(
+        *(positions, indices, tuple(values), vertex, fragment, type.blend, type.depth, type.checks_indices),
+        varying=Constant(type.fragment.inputs[0]),
+        smooth=tuple(range(smooth)),
+        flat=tuple(range(smooth, smooth + flat)),
+        fragment_can_fail=Effects(type.fragment.routine.function.body).can_fail,
+    )
     return Declared(
-        NamedItems.of(
-            RenderPipeline, type._replace(**{x: y.value for x, y in zip(names, fields, strict=True)})
-        ),
+        NamedItems.of(_Draw, seen),
         tuple(buffer for each in fields for buffer in each.buffers),
         tuple(param for each in fields for param in each.params),
     )
 
 
-def components(value: Any) -> Any:
-    """In the kernel language, gives a float or a vector as a tuple of numbers."""
+def each(function: Any, *tuples: Any) -> Any:
+    """In the kernel language, `tuple(map(function, *tuples))`."""
 
 
-intrinsic(components)(lambda b, value: tuple(map(number, value.leaves)))
+def split(varying: Any) -> Any:
+    """In the kernel language, a varying as a tuple of f32: its floats, and then the bits of the rest."""
+
+
+def joined(type: Any, smooth: Any, flat: Any) -> Any:
+    """In the kernel language, makes a varying of its floats and of the rest's bits, as f32 or u32."""
+
+
+@intrinsic(each)
+def _map(b: Builder, function: Any, *tuples: Any) -> Any:
+    return tuple(calls.call(b, function, items, {}) for items in zip(*tuples, strict=True))
+
+
+@intrinsic(split)
+def _split(b: Builder, varying: Any) -> Any:
+    leaves = sorted(materialise(b, varying, "a varying").leaves, key=lambda leaf: not leaf.type.is_float)
+    return tuple(number(ir.bitcast(x if x.type.is_float else ir.cast(x, ir.U32), ir.F32)) for x in leaves)
+
+
+@intrinsic(joined)
+def _join(b: Builder, type: Constant, smooth: Any, flat: Any) -> Any:
+    floats, words = (iter([each.leaves[0] for each in numbers]) for numbers in (smooth, flat))
+    leaves = (
+        next(floats) if leaf.is_float else ir.cast(ir.bitcast(next(words), ir.U32), leaf.loaded)
+        for _, leaf in type.value.leaves
+    )
+    return unpacked(Data(type.value, tuple(leaves)))
 
 
 def centre_of(column: Any, row: Any) -> Any:
@@ -124,14 +179,28 @@ def corner_count(draw: Any) -> Any:
     return len(draw.positions) if draw.indices is None else len(draw.indices)
 
 
-def position_of(corner: Any, positions: Any, indices: Any) -> Any:
-    """A corner's position as a `vec4`. The host has checked the indices, and clamping tells the proof so."""
-    if positions is None:
-        x, y = 1.0 if _QUAD_RIGHT >> corner & 1 else -1.0, 1.0 if _QUAD_TOP >> corner & 1 else -1.0
-        return vec4(x, y, 0.0, 1.0)
-    number = corner if indices is None else indices[min(max(corner, 0), len(indices) - 1)]
-    given = positions[min(max(number, 0), len(positions) - 1)]
-    return vec4(given[0], given[1], given[2] if len(given) > 2 else 0.0, given[3] if len(given) > 3 else 1.0)
+def vertex_of(corner: Any, draw: Any) -> Any:
+    """The number of a corner's vertex, which may be out of range."""
+    return corner if draw.indices is None else draw.indices[min(max(corner, 0), len(draw.indices) - 1)]
+
+
+def checked_vertex_of(corner: Any, draw: Any) -> Any:
+    vertex = vertex_of(corner, draw)
+    if draw.checks_indices and not 0 <= i32(vertex) < len(draw.positions):
+        raise IndexError(f"the index {vertex} is out of range for a mesh of {len(draw.positions)} positions")
+    return vertex
+
+
+def placed(vertex: Any, instance: Any, draw: Any) -> Any:
+    """Calls the vertex function. The vertex is checked elsewhere, and clamping tells the proof so."""
+    if draw.positions is None:
+        x, y = 1.0 if _QUAD_RIGHT >> vertex & 1 else -1.0, 1.0 if _QUAD_TOP >> vertex & 1 else -1.0
+        return draw.vertex(vec4(x, y, 0.0, 1.0), instance)
+    given, *attributes = each(
+        lambda array: array[min(max(i32(vertex), 0), len(array) - 1)], (draw.positions, *draw.attributes)
+    )
+    z, w = given[2] if len(given) > 2 else 0.0, given[3] if len(given) > 3 else 1.0
+    return draw.vertex(vec4(given[0], given[1], z, w), instance, *attributes)
 
 
 def unrounded_levels(colour: Any, blend: Any) -> Any:

@@ -18,10 +18,15 @@ from treadle.backends.drawing.shading import (
     COLUMN,
     ROW,
     centre_of,
+    checked_vertex_of,
     corner_count,
-    position_of,
+    each,
+    joined,
+    placed,
     routine_around,
+    split,
     unrounded_levels,
+    vertex_of,
 )
 from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.failures import Reporter, flatten_checks
@@ -37,18 +42,19 @@ from treadle.errors import Declined
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import materialise
 from treadle.frontend.registry import intrinsic
-from treadle.frontend.values import Data, number
-from treadle.graph.pipelines import HEIGHT, VEC4, WIDTH, Blend
+from treadle.frontend.values import number
+from treadle.graph.pipelines import HEIGHT, MOST_VARYING, WIDTH, Blend, Depth, VaryingCounts
 from treadle.lang import parallel, vec4
 from treadle.lang.callables import Constant
 from treadle.lang.types import scalar_type
 from treadle.symbolic import Expr
 from treadle.target import Target
 
-OUTPUTS = ir.Buffer("outputs", (ir.const(ir.I32, 8),), 4, ir.U32)
-"""The bits of a vertex's clip position and then its varying, or of a fragment's colour."""
+OUTPUTS = ir.Buffer("outputs", (ir.const(ir.I32, 8 + MOST_VARYING),), 4, ir.U32)
+"""The bits of a vertex's clip position and then its varying, with a vector to spare, or of a colour."""
 _VERTEX, _INSTANCE = ir.builtin("vertex"), ir.builtin("instance")
-_VARYING = tuple(ir.builtin("varying", axis, ir.F32) for axis in range(4))
+_SMOOTH = tuple(ir.builtin("smooth", axis, ir.F32) for axis in range(MOST_VARYING))
+_FLAT = tuple(ir.builtin("flat", axis, ir.U32) for axis in range(MOST_VARYING))
 _WIDEST = ir.const(ir.I32, 1 << 15)
 """A bound on a canvas's width, which no device exceeds."""
 
@@ -62,13 +68,37 @@ class DrawStages(NamedTuple):
     indices: int | None
     """The position of the buffer from which the device takes each vertex's number, if it does."""
     corners: Expr
+    depth: Depth
+    varying: VaryingCounts
+
+
+class Location(NamedTuple):
+    """Four numbers of a varying, which the device passes from stage to stage as one vector."""
+
+    name: str
+    is_flat: bool
+    outputs: str
+    """The words that the vertex stage leaves for it, as the arguments of a vector's constructor."""
+
+
+def output_words(first: int) -> str:
+    return ", ".join(f"{OUTPUTS.name}[{at}]" for at in range(first, first + 4))
+
+
+def locations(varying: VaryingCounts) -> list[Location]:
+    return [
+        Location(f"{kind}{at // 4}", kind == "flat", output_words(first + at))
+        for kind, first, count in (("smooth", 4, varying.smooth), ("flat", 4 + varying.smooth, varying.flat))
+        for at in range(0, count, 4)
+    ]
 
 
 def compile_stages(
     draw: DrawCompiler, target: Target, link: Callable[[DrawStages], Any], *, takes_indices: bool
 ) -> list[DrawLaunch]:
     """Proves a draw's stages, and has `link` make the tier's code of them. Raises `Declined`."""
-    pipeline, is_indexed = draw.pipeline, bool(draw.pipeline.indices) and takes_indices
+    pipeline, element = draw.pipeline, draw.pipeline.indices and draw.pipeline.indices.element
+    is_indexed = takes_indices and element in (scalar_type(ir.I32), scalar_type(ir.U32))
 
     def prove(function: Callable[..., None], *options: bool) -> ProvedCall:
         return draw.prove(
@@ -86,10 +116,18 @@ def compile_stages(
     finally:
         draw.assume(known.guards())
     indices = 1 if is_indexed else None
-    stages = DrawStages(function, fragment.variant.function, pipeline.blend, indices, pipeline.corners)
+    stages = DrawStages(
+        function,
+        fragment.variant.function,
+        pipeline.blend,
+        indices,
+        pipeline.corners,
+        pipeline.depth,
+        pipeline.varying,
+    )
     launches = [DrawLaunch(link(stages), fragment.variant.sites)]
     may_be_cut = target.cuts_loops and may_run_long(function.body)
-    if may_be_cut or Effects(function.body).can_fail:
+    if may_be_cut or pipeline.checks_indices or Effects(function.body).can_fail:
         launches.insert(0, draw.kernel(prove(_vertex_checks, may_be_cut)))
     return launches
 
@@ -98,32 +136,38 @@ def _vertex_stage(instances: Any, height: Any, width: Any, is_indexed: Any, draw
     """Places a corner. If the draw `is_indexed`, the device has turned the corner into its index already."""
     corner, instance = _read(_VERTEX), _read(_INSTANCE)
     if draw.vertex is None:
-        _give(vec4(3.0 if corner == 1 else -1.0, 3.0 if corner == 2 else -1.0, 0.0, 1.0))
-    elif 0 <= instance < instances:
         _give(
-            draw.vertex(position_of(corner, draw.positions, None if is_indexed else draw.indices), instance)
+            vec4(3.0 if corner == 1 else -1.0, 3.0 if corner == 2 else -1.0, 1.0 if draw.depth else 0.0, 1.0)
         )
+    elif 0 <= instance < instances:
+        clip, varying = placed(corner if is_indexed else vertex_of(corner, draw), instance, draw)
+        _give((clip, *split(varying)))
 
 
 def _vertex_checks(instances: Any, height: Any, width: Any, may_be_cut: Any, draw: Any) -> None:
     """Fails where the vertex stage does. Little is left of the shader but its indices."""
     for instance, corner in parallel(instances, corner_count(draw)):
-        outputs = draw.vertex(position_of(corner, draw.positions, draw.indices), instance)
+        clip, varying = placed(checked_vertex_of(corner, draw), instance, draw)
         if may_be_cut:
-            _keep(outputs)
+            _keep((clip, *split(varying)))
 
 
 def _fragment_stage(instances: Any, height: Any, width: Any, draw: Any) -> None:
     column, row = _read(COLUMN), _read(ROW)
     # A device also runs the stage beside a triangle, perhaps outside the canvas, and drops the result.
     if 0 <= column < width and 0 <= row < height:
-        colour = draw.fragment(centre_of(column, row) if draw.vertex is None else _read(*_VARYING))
+        colour = draw.fragment(centre_of(column, row) if draw.vertex is None else _varying(draw))
         # Devices differ in how they round, but not where the colour is on a level already.
         _give(np.rint(unrounded_levels(colour, draw.blend)) * (1 / 255))
 
 
-def _read(*builtins: Any) -> Any:
-    """Reads one number, or a `vec4`, that the device gives a stage."""
+def _varying(draw: Any) -> Any:
+    smooth, flat = each(_read, _SMOOTH[: len(draw.smooth)]), each(_read, _FLAT[: len(draw.flat)])
+    return joined(draw.varying, smooth, flat)
+
+
+def _read(builtin: Any) -> Any:
+    """Reads a number that the device gives a stage."""
 
 
 def _give(outputs: Any) -> None:
@@ -134,7 +178,7 @@ def _keep(outputs: Any) -> None:
     """Makes a GPU compute values that nothing uses."""
 
 
-intrinsic(_read)(lambda b, *builtins: Data(VEC4, builtins) if builtins[1:] else number(*builtins))
+intrinsic(_read)(lambda b, builtin: number(builtin))
 
 
 @intrinsic(_give)
@@ -156,7 +200,7 @@ def zero_from(value: ir.Value) -> ir.Value:
 
 def with_ordered_failures(fragment: ir.Function) -> ir.Function:
     """Orders a fragment stage's failures by pixel, if the pixel alone decides what a fragment reports."""
-    if set(_VARYING).isdisjoint(ir.leaves(ir.roots(fragment.body))):
+    if {*_SMOOTH, *_FLAT}.isdisjoint(ir.leaves(ir.roots(fragment.body))):
         return replace(fragment, body=positioned(fragment.body, (ROW, COLUMN), (_WIDEST,)))
     return _Untied().function(fragment)
 

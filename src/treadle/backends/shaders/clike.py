@@ -36,6 +36,11 @@ _MOST_LEVELS = 60
 software drivers silently ignore the conditions that are nested over 80 deep."""
 
 
+def varying_name(builtin: ir.Builtin) -> str:
+    """Spells one number of a varying, as a component of the vector in which it is passed."""
+    return f"{builtin.name}{builtin.axis // 4}.{'xyzw'[builtin.axis % 4]}"
+
+
 class CLikeEmitter(ABC):
     """Prints a legalised and hardened function that has no `Check`, `Attempt` or `Parallel`."""
 

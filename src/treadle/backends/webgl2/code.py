@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle import ir
-from treadle.graph.pipelines import Blend
+from treadle.graph.pipelines import Blend, Depth
 from treadle.symbolic import Expr
 
 SCALARS_TEXTURE, COUNT_TEXTURE = -1, -2
@@ -66,7 +66,7 @@ class GlCode(NamedTuple):
 
 
 class GlRenderCode(NamedTuple):
-    """A draw on a canvas. Its launch takes the picture, and then the arrays that its stages count."""
+    """A draw on a canvas. Its launch takes the picture, any depths, and its stages' arrays."""
 
     vertex: str
     colours: FragmentCode
@@ -77,6 +77,7 @@ class GlRenderCode(NamedTuple):
     arrays: int
     fault_words: int
     blend: Blend
+    depth: Depth
     corners: Expr
     uses: tuple[int, ...]
 

@@ -10,6 +10,8 @@ from treadle.backends.drawing.stages import (
     DrawStages,
     compile_stages,
     flattened,
+    locations,
+    output_words,
     with_ordered_failures,
     zero_from,
 )
@@ -24,14 +26,14 @@ from treadle.errors import Declined
 from treadle.symbolic import positions_in
 from treadle.target import Target
 
-_NO_OUTPUTS = f"uint outputs[8] = uint[8]({', '.join(['0u'] * 8)});"
-_FIRST = "uintBitsToFloat(uvec4(outputs[0], outputs[1], outputs[2], outputs[3]))"
+_WORDS = int(ir.number_of(OUTPUTS.shape[0]) or 0)
+_NO_OUTPUTS = f"uint outputs[{_WORDS}] = uint[{_WORDS}]({', '.join(['0u'] * _WORDS)});"
+_FIRST = f"uintBitsToFloat(uvec4({output_words(0)}))"
 # The picture is drawn upside down, as GL sees it. That puts its top row first in memory, and gives the fill
 # rule the same direction as WebGPU's.
 _VERTEX_ENDING = [
     f"vec4 clip = {_FIRST};",
     "gl_Position = vec4(clip.x, -clip.y, 2.0 * clip.z - clip.w, clip.w);",
-    "carried = uintBitsToFloat(uvec4(outputs[4], outputs[5], outputs[6], outputs[7]));",
 ]
 _CHECKING = (
     ["uniform uint least;", "layout(location = 0) out uint fault;"],
@@ -52,20 +54,24 @@ def _link(stages: DrawStages, target: Target, row: int) -> GlRenderCode:
         finish_fragment(*flattened(each, target, None), output=OUTPUTS) for each in stages[:2]
     )
     assert vertex and fragment
-    checks = _checks(stages.fragment, target)
+    checks, passed = _checks(stages.fragment, target), locations(stages.varying)
+    ending = [
+        f"{name} = {'' if is_flat else 'uintBitsToFloat'}(uvec4({words}));" for name, is_flat, words in passed
+    ]
+
+    def declared(way: str) -> list[str]:
+        return [f"flat {way} uvec4 {x.name};" if x.is_flat else f"{way} vec4 {x.name};" for x in passed]
 
     def shader(stage: LoweredFragment, outputs: list[str], start: list[str], ending: str) -> FragmentCode:
         units = [each.function.buffers.index(x) for each in (vertex, stage) for x in each.textures.values()]
         if len(units) > target.storage_buffers:
             raise Declined(f"it reads {len(units)} arrays, and the limit is {target.storage_buffers}")
         emitter = GlslEmitter(stage, len(vertex.textures))
-        return FragmentCode(
-            emitter.module(row, ["in vec4 carried;", *outputs], start, [ending]), tuple(units)
-        )
+        return FragmentCode(emitter.module(row, [*declared("in"), *outputs], start, [ending]), tuple(units))
 
     return GlRenderCode(
         uniforms=uniforms_format(vertex.function.params),
-        vertex=GlslEmitter(vertex).module(row, ["out vec4 carried;"], [_NO_OUTPUTS], _VERTEX_ENDING),
+        vertex=GlslEmitter(vertex).module(row, declared("out"), [_NO_OUTPUTS], _VERTEX_ENDING + ending),
         colours=shader(
             fragment, ["layout(location = 0) out vec4 colour;"], [_NO_OUTPUTS], f"colour = {_FIRST};"
         ),
@@ -73,6 +79,7 @@ def _link(stages: DrawStages, target: Target, row: int) -> GlRenderCode:
         arrays=len(stages.vertex.buffers),
         fault_words=most_words(stages.fragment),
         blend=stages.blend,
+        depth=stages.depth,
         corners=stages.corners,
         uses=tuple(positions_in(stages.corners)),
     )

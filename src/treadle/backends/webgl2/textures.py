@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import moderngl
 import numpy as np
@@ -14,6 +14,7 @@ from treadle.backends.webgl2.context import Context
 from treadle.backends.webgl2.dialect import MOST_ROW, PLACE, preamble, sampler_name
 
 Words = np.ndarray[Any, np.dtype[np.uint32]]
+Texel = Literal["word", "colour", "depth"]
 NO_FAULTS: Words = np.zeros(1, np.uint32)
 _MOST_SPARES = 64
 _MOST_SPARE_WORDS = 64 << 20
@@ -49,14 +50,16 @@ void main() { texel = word; }
 class Surface:
     """A texture, and the framebuffer that draws on it. Both are freed with the last reference."""
 
-    def __init__(self, context: Context, size: tuple[int, int], *, is_picture: bool = False) -> None:
+    def __init__(self, context: Context, size: tuple[int, int], holds: Texel = "word") -> None:
+        gl, is_depth = context.gl, holds == "depth"
         self.size = size
         self.words = size[0] * size[1]
-        self.texture: Any = (
-            context.gl.texture(size, 4) if is_picture else context.gl.texture(size, 1, dtype="u4")
-        )
+        components, dtype = (4, "f1") if holds == "colour" else (1, "u4")
+        self.texture: Any = gl.depth_texture(size) if is_depth else gl.texture(size, components, dtype=dtype)
         context.check()
-        self.framebuffer: Any = context.gl.framebuffer([self.texture])
+        self.framebuffer: Any = (
+            gl.framebuffer([], self.texture) if is_depth else gl.framebuffer([self.texture])
+        )
 
 
 class GlAllocation(Allocation):

@@ -12,7 +12,7 @@ from treadle import ir
 from treadle.backends.base import Launch
 from treadle.backends.gpu.fault_words import LAUNCH_FAULT_WORDS, FaultLayout
 from treadle.errors import Declined
-from treadle.graph.pipelines import Blend
+from treadle.graph.pipelines import Blend, Depth
 from treadle.symbolic import Expr, evaluate
 
 LASTING_FAULT = LAUNCH_FAULT_WORDS
@@ -112,7 +112,7 @@ class WebGpuCode(NamedTuple):
 
 
 class RenderCode(NamedTuple):
-    """A draw. Its launch takes the canvas's picture, and then the arrays that its bindings count."""
+    """A draw. Its launch takes the picture, the depths if it uses them, and the arrays of its bindings."""
 
     vertex: WgslModule
     fragment: WgslModule
@@ -122,6 +122,7 @@ class RenderCode(NamedTuple):
     arrays: int
     faults: FaultLayout | None
     blend: Blend
+    depth: Depth
     indices: int | None
     """The array from which the device takes each vertex's number, if there is one."""
     corners: Expr

@@ -10,12 +10,15 @@ from treadle.backends.drawing.stages import (
     DrawStages,
     compile_stages,
     flattened,
+    locations,
+    output_words,
     with_ordered_failures,
 )
 from treadle.backends.gpu import words
 from treadle.backends.gpu.faults import FaultReporter
 from treadle.backends.gpu.interface import fields_of, uniform_layout
 from treadle.backends.shaders.addressing import own_views
+from treadle.backends.shaders.clike import varying_name
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.webgpu.code import DRAW_WORDS, RenderCode, WebGpuCode
 from treadle.backends.webgpu.compilation import WgslCompilation
@@ -24,17 +27,24 @@ from treadle.backends.webgpu.emit.wgsl import WgslEmitter
 from treadle.backends.webgpu.passes.shader import LoweredShader, finish_shader, require_uniforms
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.draws import DrawCompiler, DrawLaunch
-from treadle.graph.pipelines import INSTANCES
+from treadle.graph.pipelines import INSTANCES, VaryingCounts
 from treadle.symbolic import positions_in
 from treadle.target import Target
 
-_PASSED = "struct Passed { @builtin(position) place: vec4<f32>, @location(0) carried: vec4<f32> }"
-_FIRST = "bitcast<vec4<f32>>(vec4(outputs[0], outputs[1], outputs[2], outputs[3]))"
-_SECOND = "bitcast<vec4<f32>>(vec4(outputs[4], outputs[5], outputs[6], outputs[7]))"
+_FIRST = f"bitcast<vec4<f32>>(vec4({output_words(0)}))"
 _CORNER = "@builtin(vertex_index) vertex: u32, @builtin(instance_index) instance: u32"
-_VERTEX = f"@vertex fn main({_CORNER}) -> Passed", f"Passed({_FIRST}, {_SECOND})"
-_FRAGMENT = "@fragment fn main(passed: Passed) -> @location(0) vec4<f32>", _FIRST
-"""Each stage's signature, and what it returns."""
+_VERTEX = f"@vertex fn main({_CORNER}) -> Passed"
+_FRAGMENT = "@fragment fn main(passed: Passed) -> @location(0) vec4<f32>"
+
+
+def _passing(varying: VaryingCounts) -> tuple[str, str]:
+    """Returns the struct that goes from the vertex stage to the fragment stage, and its making."""
+    fields, values = ["@builtin(position) place: vec4<f32>"], [_FIRST]
+    for at, (name, is_flat, outputs) in enumerate(locations(varying)):
+        how, type = ("@interpolate(flat) ", "u32") if is_flat else ("", "f32")
+        fields.append(f"@location({at}) {how}{name}: vec4<{type}>")
+        values.append(f"bitcast<vec4<{type}>>(vec4({outputs}))")
+    return f"struct Passed {{ {', '.join(fields)} }}", f"Passed({', '.join(values)})"
 
 
 def compile_draw(draw: DrawCompiler, target: Target, *, for_browsers: bool = False) -> list[DrawLaunch]:
@@ -52,15 +62,17 @@ def _link(stages: DrawStages, on_device: frozenset[int], target: Target, for_bro
         require_browser_sizes(vertex)
         require_browser_sizes(fragment)
     positions = {buffer: at for stage in stages[:2] for at, buffer in enumerate(stage.buffers)}
+    passed, making = _passing(stages.varying)
     return RenderCode(
-        vertex=vertex.module(_DrawEmitter(vertex).stage(1, *_VERTEX), positions),
+        vertex=vertex.module(_DrawEmitter(vertex).stage(1, passed, _VERTEX, making), positions),
         fragment=fragment.module(
-            _DrawEmitter(fragment).stage(1 + len(vertex.bindings), *_FRAGMENT), positions
+            _DrawEmitter(fragment).stage(1 + len(vertex.bindings), passed, _FRAGMENT, _FIRST), positions
         ),
         uniforms=layout.format,
         arrays=len(stages.vertex.buffers),
         faults=fragment.faults,
         blend=stages.blend,
+        depth=stages.depth,
         indices=stages.indices,
         corners=stages.corners,
         fetched=tuple((at, *field) for at, field in enumerate(fields_of(layout.format)) if at in on_device),
@@ -86,15 +98,17 @@ def _sizing(target: Target) -> WebGpuCode:
 
 
 class _DrawEmitter(WgslEmitter):
-    def stage(self, first_binding: int, signature: str, result: str) -> str:
+    def stage(self, first_binding: int, passed: str, signature: str, result: str) -> str:
         """The stages share binding 0, the uniforms. The fragment stage's other bindings come last."""
         self._resources(first_binding)
         self._paths[OUTPUTS] = "outputs"
-        self.lines += _PASSED, f"{signature} {{", f"  var outputs = {self._array(OUTPUTS)}();"
+        self.lines += passed, f"{signature} {{", f"  var outputs = {self._array(OUTPUTS)}();"
         self.body()
         return "\n".join([*self.lines, f"  return {result};", "}\n"])
 
     def builtin(self, builtin: ir.Builtin) -> str:
-        axis = "xyzw"[builtin.axis]
-        spellings = {"pixel": f"i32(passed.place.{axis})", "varying": f"passed.carried.{axis}"}
-        return spellings.get(builtin.name, f"i32({builtin.name})")
+        if builtin.name in VaryingCounts._fields:
+            return f"passed.{varying_name(builtin)}"
+        return (
+            f"i32(passed.place.{'xy'[builtin.axis]})" if builtin.name == "pixel" else f"i32({builtin.name})"
+        )

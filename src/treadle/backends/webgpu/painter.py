@@ -17,13 +17,14 @@ from treadle.backends.webgpu.buffers import GpuAllocation
 from treadle.backends.webgpu.code import FAULT_WORDS, RenderCode
 from treadle.backends.webgpu.pipelines import GpuPipeline
 from treadle.backends.webgpu.stream import UNIFORM_SLOT
+from treadle.graph.pipelines import Depth
 from treadle.locks import uninterrupted
 from treadle.symbolic import evaluate
 
 if TYPE_CHECKING:
     from treadle.backends.webgpu.driver import WebGpuDriver
 
-_FORMAT = "rgba8unorm"
+_FORMAT, _DEPTH_FORMAT = "rgba8unorm", "depth32float"
 _ROW_ALIGNMENT = 256
 """When a texture is copied to a buffer, each row takes a multiple of this many bytes."""
 _USAGE = "RENDER_ATTACHMENT | TEXTURE_BINDING | COPY_SRC | COPY_DST"
@@ -43,21 +44,41 @@ struct Passed { @builtin(position) place: vec4<f32>, @location(0) share: vec2<f3
   return vec4(textureLoad(picture, min(vec2<u32>(passed.share * vec2<f32>(size)), size - 1u), 0).rgb, 1.0);
 }
 """
+_SET_DEPTHS = """
+@group(0) @binding(0) var depths: texture_2d<u32>;
+@vertex fn cover(@builtin(vertex_index) corner: u32) -> @builtin(position) vec4<f32> {
+  return vec4(4.0 * f32(corner & 1u) - 1.0, 4.0 * f32(corner >> 1u) - 1.0, 0.0, 1.0);
+}
+@fragment fn pick(@builtin(position) place: vec4<f32>) -> @builtin(frag_depth) f32 {
+  return bitcast<f32>(textureLoad(depths, vec2<u32>(place.xy), 0).r);
+}
+"""
+
+
+def _depth_state(depth: Depth) -> dict[str, Any] | None:
+    compare = "less-equal" if depth == "test" else "always"
+    return {"format": _DEPTH_FORMAT, "depth_write_enabled": True, "depth_compare": compare} if depth else None
 
 
 class GpuPicture(Allocation):
-    def __init__(self, device: Any, width: int, height: int) -> None:
+    def __init__(self, device: Any, width: int, height: int, format: str) -> None:
         self.size = (width, height, 1)
         self.nbytes = 4 * width * height
         try:
-            self.texture = device.create_texture(size=self.size, format=_FORMAT, usage=_USAGE)
+            self.texture = device.create_texture(size=self.size, format=format, usage=_USAGE)
         except wgpu.GPUError as error:
             raise MemoryError(
                 f"the WebGPU device has no room for a canvas of {width} x {height}; make it smaller ({error})"
             ) from None
         self.view = self.texture.create_view()
-        self.background: tuple[float, ...] | None = None
-        """A colour that it is still to be cleared to, which the next pass does at no cost."""
+        self.background: Any = None
+        """A colour or a depth that it is still to be cleared to, which the next pass does at no cost."""
+
+    def attachment(self, prefix: str = "") -> dict[str, Any]:
+        """Describes it to a render pass, which must follow. The keys of a depth attachment have a prefix."""
+        background, self.background = self.background, None
+        load = {"load_op": "load"} if background is None else {"load_op": "clear", "clear_value": background}
+        return {"view": self.view} | {prefix + key: x for key, x in (load | {"store_op": "store"}).items()}
 
     @property
     def handle(self) -> GpuPicture:
@@ -83,9 +104,36 @@ class _PaddedRows(Download):
 
 
 class WebGpuPainter(Painter):
+    _format = _FORMAT
+
     def __init__(self, driver: WebGpuDriver) -> None:
         super().__init__(driver)
         self.driver = driver
+
+    @functools.cached_property
+    def for_depths(self) -> Painter:
+        return _DepthPainter(self.driver)
+
+    def _covering(self, code: str, targets: list[Any], **state: Any) -> Any:
+        """Returns the pipeline of a shader whose stages are named `cover` and `pick`."""
+        module = self.driver.device.create_shader_module(code=code)
+        return self.driver.device.create_render_pipeline(
+            layout="auto",
+            vertex={"module": module, "entry_point": "cover"},
+            fragment={"module": module, "entry_point": "pick", "targets": targets},
+            **state,
+        )
+
+    def _reading(self, pipeline: Any, view: Any) -> Any:
+        entries = [{"binding": 0, "resource": view}]
+        return self.driver.device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+
+    def _cover(self, render: Any, pipeline: Any, group: Any) -> None:
+        render.set_pipeline(pipeline)
+        render.set_bind_group(0, group)
+        render.draw(3)
+        render.end()
+        self.driver.submit()
 
     def presenter(self, window: Any) -> Callable[[GpuPicture], None]:
         """Its function stretches a picture over the window, without leaving the device."""
@@ -93,49 +141,34 @@ class WebGpuPainter(Painter):
         # A picture's bytes are shown as they are, as they would be from a PNG.
         format = context.get_preferred_format(device.adapter).removesuffix("-srgb")
         context.configure(device=device, format=format)
-        module = device.create_shader_module(code=_STRETCH)
-        pipeline = device.create_render_pipeline(
-            layout="auto",
-            vertex={"module": module, "entry_point": "cover"},
-            fragment={"module": module, "entry_point": "pick", "targets": [{"format": format}]},
-        )
-
-        @functools.lru_cache(maxsize=1)
-        def bound(view: Any) -> Any:
-            entries = [{"binding": 0, "resource": view}]
-            return device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+        pipeline = self._covering(_STRETCH, [{"format": format}])
+        bound = functools.lru_cache(maxsize=1)(functools.partial(self._reading, pipeline))
 
         def show(picture: GpuPicture) -> None:
-            group = bound(self._settled(picture).view)
-            render = self._begin_pass(context.get_current_texture().create_view(), load_op="clear")
-            render.set_pipeline(pipeline)
-            render.set_bind_group(0, group)
-            render.draw(3)
-            render.end()
-            self.driver.submit()
+            group, view = bound(self.settled(picture).view), context.get_current_texture().create_view()
+            screen = {"view": view, "load_op": "clear", "store_op": "store"}
+            self._cover(self._begin_pass([screen]), pipeline, group)
 
         return show
 
-    def _encoder(self) -> Any:
+    def encoder(self) -> Any:
         """Returns the stream's command encoder as one of wgpu's own objects, which must not be kept."""
         return self.driver.route.public_encoder(self.driver.stream.encoder())
 
-    def _begin_pass(self, view: Any, **load: Any) -> Any:
-        attachments, writes = (
-            [{"view": view, "store_op": "store", **load}],
-            self.driver.route.timestamp_writes,
+    def _begin_pass(self, colours: list[Any], depths: GpuPicture | None = None) -> Any:
+        return self.encoder().begin_render_pass(
+            color_attachments=colours,
+            depth_stencil_attachment=depths.attachment("depth_") if depths else None,
+            timestamp_writes=self.driver.route.timestamp_writes(),
         )
-        return self._encoder().begin_render_pass(color_attachments=attachments, timestamp_writes=writes())
 
-    def begin_drawing(self, picture: GpuPicture) -> Any:
+    def begin_drawing(self, picture: GpuPicture, depths: GpuPicture | None = None) -> Any:
         """Begins a render pass on the picture, which also clears it if that is still to be done."""
-        background, picture.background = picture.background, None
-        load = {"load_op": "clear", "clear_value": background} if background else {"load_op": "load"}
-        return self._begin_pass(picture.view, **load)
+        return self._begin_pass([picture.attachment()], depths)
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         self.driver.stream.require_device()
-        return GpuPicture(self.driver.device, itemsize // 4, nbytes // itemsize)
+        return GpuPicture(self.driver.device, itemsize // 4, nbytes // itemsize, self._format)
 
     def upload(self, picture: Any, data: Bytes) -> None:
         self.driver.submit()
@@ -145,21 +178,21 @@ class WebGpuPainter(Painter):
             self.driver.device.queue.write_texture({"texture": picture.texture}, data, layout, picture.size)
 
     @uninterrupted
-    def _settled(self, picture: GpuPicture) -> GpuPicture:
+    def settled(self, picture: GpuPicture) -> GpuPicture:
         """Returns the picture, once every command for it is encoded."""
-        if picture.background:
+        if picture.background is not None:
             self.begin_drawing(picture).end()
         return picture
 
     @contextlib.contextmanager
     def _rows_of(self, picture: GpuPicture) -> Iterator[GpuAllocation]:
         """Gives a copy of the picture in a buffer, with each row padded."""
-        width, height, _ = self._settled(picture).size
+        width, height, _ = self.settled(picture).size
         row = 4 * width + -4 * width % _ROW_ALIGNMENT
         rows = self.driver.allocate(row * height, 4)
         try:
             place = {"buffer": rows.buffer, "bytes_per_row": row}
-            self._encoder().copy_texture_to_buffer({"texture": picture.texture}, place, picture.size)
+            self.encoder().copy_texture_to_buffer({"texture": picture.texture}, place, picture.size)
             yield rows
         finally:
             self.driver.release(rows)
@@ -179,6 +212,24 @@ class WebGpuPainter(Painter):
         picture.background = tuple(level / 255 for level in pattern)
 
 
+class _DepthPainter(WebGpuPainter):
+    _format = _DEPTH_FORMAT
+
+    def begin_drawing(self, picture: GpuPicture, depths: GpuPicture | None = None) -> Any:
+        return self._begin_pass([], picture)
+
+    def upload(self, picture: Any, data: Bytes) -> None:
+        """Nothing can be copied to a depth texture, so a shader writes it."""
+        words = GpuPicture(self.driver.device, picture.size[0], picture.size[1], "r32uint")
+        super().upload(words, data)
+        with self.driver.stream.checked():
+            pipeline = self._covering(_SET_DEPTHS, [], depth_stencil=_depth_state("reset"))
+            self._cover(self.begin_drawing(picture), pipeline, self._reading(pipeline, words.view))
+
+    def fill(self, picture: Any, pattern: bytes) -> None:
+        (picture.background,) = struct.unpack("<f", pattern)
+
+
 class LoadedDraw:
     """The render pipeline of one `RenderCode`, which draws of all sizes share. Raises `Declined`."""
 
@@ -189,7 +240,9 @@ class LoadedDraw:
         self._arguments = GpuAllocation(driver.arguments)
         stages = {"vertex": code.vertex, "fragment": code.fragment}
         targets = [{"format": _FORMAT, "blend": _BLENDS[code.blend]}]
-        self._built = GpuPipeline(driver.route, stages, fragment={"targets": targets})
+        self._built = GpuPipeline(
+            driver.route, stages, fragment={"targets": targets}, depth_stencil=_depth_state(code.depth)
+        )
         self._key = object()
 
     def launch(self, numbers: Sequence[Any]) -> Launch:
@@ -202,9 +255,14 @@ class LoadedDraw:
         self._driver.pool.remember((self._key, handles), group)
         return group
 
-    def _draw(self, corners: int, picture: GpuPicture, *passed: Any) -> tuple[int | PendingFault]:
+    def _draw(self, corners: int, *passed: Any) -> tuple[int | PendingFault]:
         driver, stream, code = self._driver, self._driver.stream, self._code
-        handles, numbers = passed[: code.arrays], passed[code.arrays :]
+        first = 1 + bool(code.depth)
+        targets, handles, numbers = (
+            passed[:first],
+            passed[first:][: code.arrays],
+            passed[first + code.arrays :],
+        )
         if self._size_draw:
             self._size_draw(self._arguments, corners, numbers[0])
         start = UNIFORM_SLOT * stream.take_slots(self._uniforms.size, code.faults.words if code.faults else 0)
@@ -220,14 +278,14 @@ class LoadedDraw:
         indices = None if code.indices is None else handles[code.indices].buffer
         counts = None if code.sizing else (corners, max(numbers[0], 0))
         with stream.checked():
-            self._encode(picture, group, start, indices, counts)
-        stream.spend(picture.nbytes // 4 + corners * (counts[1] if counts else 1 << 16))
+            self._encode(targets, group, start, indices, counts)
+        stream.spend(targets[0].nbytes // 4 + corners * (counts[1] if counts else 1 << 16))
         return (fault,)
 
     @uninterrupted
-    def _encode(self, picture: GpuPicture, group: Any, start: int, indices: Any, counts: Any) -> None:
+    def _encode(self, targets: Any, group: Any, start: int, indices: Any, counts: Any) -> None:
         """`counts` are the corners and the instances, or None if the draw is indirect."""
-        render = self._driver.painter.begin_drawing(picture)
+        render = self._driver.painter.begin_drawing(*targets)
         try:
             render.set_pipeline(self._built.pipeline)
             render.set_bind_group(0, group, [start])

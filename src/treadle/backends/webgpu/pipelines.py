@@ -20,9 +20,12 @@ _MOST_THREADS = 8
 
 
 class GpuPipeline:
-    """`modules` and `options` are by stage: compute, or else vertex and fragment. Raises `Declined`."""
+    """`modules` are by stage: compute, or else vertex and fragment. Raises `Declined`.
 
-    def __init__(self, route: Route, modules: Mapping[str, WgslModule], **options: Mapping[str, Any]) -> None:
+    `options` are further parts of the pipeline's descriptor, or of a stage's.
+    """
+
+    def __init__(self, route: Route, modules: Mapping[str, WgslModule], **options: Any) -> None:
         device = route.device
         kinds = [(" | ".join(modules), {"type": "uniform", "has_dynamic_offset": True})]
         for stage, module in modules.items():
@@ -43,7 +46,7 @@ class GpuPipeline:
                 for stage, x in modules.items()
             }
             self.pipeline = create(
-                layout=device.create_pipeline_layout(bind_group_layouts=[self.layout]), **stages
+                layout=device.create_pipeline_layout(bind_group_layouts=[self.layout]), **options | stages
             )
         except wgpu.GPUError as error:
             raise Declined(f"the device's shader compiler could not build it: {error}") from None

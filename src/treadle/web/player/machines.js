@@ -1,6 +1,7 @@
 // The device's side: memory, pipelines, and the encoding of a plan's commands.
 
 const ROW_ALIGNMENT = 256;
+const DEPTH_FORMAT = "depth32float";
 const COMMANDS_PER_SUBMISSION = 512;
 const STAGING_WORDS = 4096;
 // Rounds of a loop between two looks at whether it has ended.
@@ -12,6 +13,11 @@ const BLENDS = {
   alpha: { srcFactor: "one", dstFactor: "one-minus-src-alpha" },
   add: { srcFactor: "one", dstFactor: "one" },
 };
+
+const DEPTH_TESTS = { test: "less-equal", reset: "always" };
+
+const depthAttachment = (texture, depthLoadOp) =>
+  texture && { view: texture.createView(), depthLoadOp, depthClearValue: 1, depthStoreOp: "store" };
 
 /** A plan's memory and pipelines on one device. */
 class Machine {
@@ -58,11 +64,11 @@ class Machine {
       script = this.#script,
       B = GPUBufferUsage,
       T = GPUTextureUsage;
-    this.memories = script.memories.map(({ bytes, width, height }) =>
+    this.memories = script.memories.map(({ bytes, width, height, isDepth }) =>
       width
         ? device.createTexture({
             size: [width, height],
-            format: FORMAT,
+            format: isDepth ? DEPTH_FORMAT : FORMAT,
             usage: T.RENDER_ATTACHMENT | T.COPY_SRC | T.COPY_DST,
           })
         : device.createBuffer({
@@ -70,7 +76,7 @@ class Machine {
             usage: B.STORAGE | B.COPY_SRC | B.COPY_DST | B.INDEX | B.INDIRECT,
           }),
     );
-    this.canvases = this.memories.filter((memory) => memory.width);
+    this.canvases = this.memories.filter((memory) => memory.format === FORMAT);
     // The first three are the device's own: the scalars, the partials and the indirect arguments.
     [this.scalars, , this.arguments] = this.memories;
     this.reset();
@@ -81,8 +87,12 @@ class Machine {
     const { queue } = this.device,
       encoder = this.device.createCommandEncoder();
     this.numbers = Uint32Array.from(this.#script.numbers);
-    this.#script.memories.forEach(({ words, repeated, start, width, height }, at) => {
+    this.#script.memories.forEach(({ words, repeated, start, width, height, isDepth }, at) => {
       const memory = this.memories[at];
+      if (isDepth) {
+        const depthStencilAttachment = depthAttachment(memory, "clear");
+        return encoder.beginRenderPass({ colorAttachments: [], depthStencilAttachment }).end();
+      }
       if (!words && !width) return encoder.clearBuffer(memory);
       const data =
         start === undefined
@@ -138,7 +148,7 @@ class Machine {
       commands.map(async (command) => {
         const made = { ...command, errors: this.#script.errors[command.errors] };
         made.block = command.uniforms ? this.#block(command.uniforms) : block;
-        for (const key of ["canvas", "indices"]) made[key] = this.memories[command[key]];
+        for (const key of ["canvas", "depths", "indices"]) made[key] = this.memories[command[key]];
         if (command.body) made.body = await this.#prepared(command.body, made.block);
         else if (command.kind !== "clear") Object.assign(made, await this.#bound(command, made.block));
         return made;
@@ -155,7 +165,7 @@ class Machine {
 
   async #bound(command, block) {
     const names = command.compute ? ["compute"] : ["vertex", "fragment"];
-    const key = JSON.stringify([command.blend, names.map((name) => command[name].shader)]);
+    const key = JSON.stringify([command.blend, command.depth, names.map((name) => command[name].shader)]);
     if (!this.#pipelines.has(key)) this.#pipelines.set(key, this.#pipeline(command, names));
     const { pipeline, layout } = await this.#pipelines.get(key);
     const buffers = [
@@ -189,6 +199,8 @@ class Machine {
     if (stages.compute) return { layout, pipeline: await device.createComputePipelineAsync(descriptor) };
     const blend = BLENDS[command.blend];
     stages.fragment.targets = [{ format: FORMAT, blend: blend && { color: blend, alpha: blend } }];
+    const depthCompare = DEPTH_TESTS[command.depth];
+    if (depthCompare) descriptor.depthStencil = { format: DEPTH_FORMAT, depthWriteEnabled: true, depthCompare };
     return { layout, pipeline: await device.createRenderPipelineAsync(descriptor) };
   }
 }
@@ -297,7 +309,7 @@ class Encoding {
       else if (command.kind === "repeat") await this.#repeat(command);
       else if (command.kind === "draw") this.#draw(command);
       else
-        this.#render(command.canvas, {
+        this.#render(command, {
           loadOp: "clear",
           clearValue: command.levels.map((level) => level / 255),
         }).end();
@@ -315,18 +327,19 @@ class Encoding {
     else pass.dispatchWorkgroupsIndirect(this.#machine.arguments, offset);
   }
 
-  #render(texture, load) {
+  #render({ canvas, depths }, load) {
     return this.outside().beginRenderPass({
-      colorAttachments: [{ view: texture.createView(), storeOp: "store", ...load }],
+      colorAttachments: [{ view: canvas.createView(), storeOp: "store", ...load }],
+      depthStencilAttachment: depthAttachment(depths, load.loadOp),
     });
   }
 
-  #draw({ pipeline, group, canvas, uniforms, block, indices, counts }) {
+  #draw({ pipeline, group, canvas, depths, uniforms, block, indices, counts }) {
     // A vertex stage cannot bind the scalars' buffer, so its numbers are copied over their uniforms.
     uniforms.forEach(({ scalar }, at) => {
       if (scalar) this.outside().copyBufferToBuffer(this.#machine.scalars, 4 * scalar, block, 4 * at, 4);
     });
-    const pass = this.#render(canvas, { loadOp: "load" });
+    const pass = this.#render({ canvas, depths }, { loadOp: "load" });
     pass.setPipeline(pipeline);
     pass.setBindGroup(0, group);
     if (indices) pass.setIndexBuffer(indices, "uint32");

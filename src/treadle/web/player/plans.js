@@ -3,7 +3,7 @@
 //   const plan = await load();
 //   const result = await plan.run({ tol: 1e-6 });
 
-const REVISION = 3;
+const REVISION = 4;
 const FORMAT = "rgba8unorm";
 // The device that each <canvas>'s context is configured for.
 const SCREENS = new WeakMap();

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.gpu.memory import FAULTS
-from treadle.backends.shaders.clike import CLikeEmitter
+from treadle.backends.shaders.clike import CLikeEmitter, varying_name
 from treadle.backends.webgl2.dialect import PLACE, UNIFORM_BLOCK, preamble, sampler_name
 from treadle.backends.webgl2.passes.fragments import TEXEL, LoweredFragment
 
@@ -15,7 +15,6 @@ _BUILTINS = {
     "vertex": "gl_VertexID",
     "instance": "gl_InstanceID",
     "pixel": "int(gl_FragCoord.{})",
-    "varying": "carried.{}",
 }
 _BITCASTS = {
     (ir.F32, ir.I32): "floatBitsToInt",
@@ -90,6 +89,8 @@ class GlslEmitter(CLikeEmitter):
         return f"({self.name(param)} != 0u)" if param.type is ir.BOOL else self.name(param)
 
     def builtin(self, builtin: ir.Builtin) -> str:
+        if builtin.name not in _BUILTINS:
+            return varying_name(builtin)
         return _BUILTINS[builtin.name].format("xyzw"[builtin.axis])
 
     def operation(self, operation: ir.Op, args: list[str]) -> str:
