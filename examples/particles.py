@@ -6,7 +6,6 @@ python examples/particles.py --window      # Escape ends it
 
 import argparse
 import math
-import sys
 import time
 
 import treadle as td
@@ -142,14 +141,9 @@ def main():
 
     pool, used, clock = empty_state(options.particles)
     if options.window:
-        try:
-            canvas = td.Canvas.window(WIDTH, HEIGHT, title="Particles")
-        except (ImportError, RuntimeError) as error:
-            sys.exit(str(error))
-        while not canvas.closed and "Escape" not in canvas.keys:
-            frame(canvas, pool, used, clock)
-            canvas.present()
-        return
+        from showing import watch
+
+        return watch("Particles", frame, (pool, used, clock), (WIDTH, HEIGHT))
 
     canvas = td.Canvas(WIDTH, HEIGHT)
     start = time.perf_counter()

@@ -444,6 +444,21 @@ def test_the_particle_example_draws(site):
     page.close()
 
 
+@pytest.mark.parametrize("name", ["mpm", "sph"])
+def test_a_simulation_on_a_page_has_the_bits_of_the_cpu_tier(site, name):
+    example = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    canvas, state = td.Canvas(*example["SIZE"], tier="cpu"), example["start"](600)
+    site.load(example["frame"], td.Canvas(*example["SIZE"]), *state)
+    for _ in range(2):
+        site.value("plan.step()")
+        with td.using(prefer=["cpu"]):
+            example["frame"](canvas, *state)
+    name = {"mpm": "points", "sph": "x"}[name]
+    found = site.value("plan.read(given).then(data => [...new Uint8Array(data.buffer)])", name)
+    assert bytes(found) == state[0].read().tobytes()
+    assert (np.abs(site.pixels(canvas).astype(int) - canvas.read()) > 2).mean() < 0.002
+
+
 def test_names_stay_text(site):
     markup = "</script><img src=x onerror='window.injected=1'>"
 
