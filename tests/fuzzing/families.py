@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from . import arrays, comparison, guards, kernels, patterns, programs, races
+from . import arrays, comparison, generators, guards, kernels, patterns, programs, races, scatters
 
 
 class Family(NamedTuple):
@@ -35,5 +35,7 @@ FAMILIES = {
     "folds": Family(patterns.Folds, 5, races.check_folds),
     "guards": Family(guards.Guards, 7),
     "arrays": Family(arrays.Arrays, 15, arrays.check),
+    "scatters": Family(scatters.Scatters, 8, scatters.check),
+    "generators": Family(generators.Generators, 8, generators.check),
     "widths": Family(partial(kernels.Kernel, has_weak=True), 26),
 }

@@ -258,7 +258,9 @@ def _float_scatter(stored: ir.Value, load: ir.Load, running: set[ir.Value], sum:
         return None if earlier is None else [*earlier, -term if is_difference else term]
 
     for operator in ("add", "min", "max")[sum == "add" :]:
-        if stored in running and (terms := terms_of(stored, operator)):
+        if stored in running and (terms := terms_of(stored, operator)) is not None:
+            # Adding -0.0 changes nothing, so such a term has been simplified away.
+            terms = terms or [identity(operator, load.type)]
             return Scatter(sum if operator == "add" else operator, load, tuple(terms))
     return None
 
