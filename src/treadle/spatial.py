@@ -1,7 +1,8 @@
 """Finds the points near a place. It is written with Treadle's public names alone.
 
-Space is cut into cells as wide as the radius, and the points are sorted by their cells' buckets in a table.
-The cells of a row along x have consecutive buckets, so a search reads one run of points for each row.
+Space is cut into rows along x, as wide and as high as the radius, and those into short cells. The points are
+sorted by their cells' buckets in a table. A row's cells have consecutive buckets, so a search reads one run
+of points from each row, where that meets the ball around the place.
 """
 
 import dataclasses
@@ -28,6 +29,8 @@ _FEWEST_BUCKETS, _MOST_BUCKETS = 1 << 15, 1 << 28
 _SHARES = {2: (0.6180339887498949, 0.0), 3: (0.7548776662466927, 0.5698402909980532)}
 """How far round the table a step along y and along z moves. These are the golden and the plastic number's
 ratios, whose multiples spread most evenly. So the rows of one search never share a bucket."""
+_SLICES = 4
+"""How many cells a row has for each radius of its length."""
 _LEAST_REACH = 2.0**-62
 """The square of a shorter `f32` may become zero, and is then within any radius."""
 
@@ -44,6 +47,12 @@ def _cell(coordinate: Any, cells_per_unit: Any) -> Any:
     if cells_per_unit.dtype == np.float32:
         return i32(math.floor(td.clamp(steps, -(2.0**30), 2.0**30)))
     return td.i64(np.floor(td.clamp(steps, -(2.0**62), 2.0**62)))
+
+
+def _gap(steps: Any, cell: Any) -> Any:
+    """No point of a cell is nearer than this to a place so many cells from the origin."""
+    middle, slack = steps.dtype.type(cell) + 0.5, (abs(steps) + 2) * 2.0**-20
+    return max(abs(steps - middle) - 0.5 - slack, 0) if abs(steps) < 2.0**20 else steps.dtype.type(0)
 
 
 def _bucket(x: Any, y: Any, z: Any, strides: Any, buckets: Any) -> Any:
@@ -69,19 +78,32 @@ class Grid:
 
     def near(self, x: Any) -> Iterator[int]:
         """In a kernel, yields the index of each point within the radius of `x`, once and in a fixed order."""
+        for k in self.ranks_near(x):
+            yield self.order[k]
+
+    def ranks_near(self, x: Any) -> Iterator[int]:
+        """The same, but it yields their positions in `order`, for arrays that were put in that order."""
         is_flat = len(self._positions.dtype()) == 2  # type: ignore[operator]
         if len(x) != (2 if is_flat else 3):
             raise ValueError("`near` takes a point with as many components as those of the grid")
         radius, buckets = self._radius, len(self._starts) - 1
         reach, limit, at = _reach(radius), radius * radius, (x[0], x[1], x[-1])
         scale = 1 / reach
-        low = _cell(at[0] - reach, scale), _cell(at[1] - reach, scale), _cell(at[2] - reach, scale)
-        high = _cell(at[0] + reach, scale), _cell(at[1] + reach, scale), _cell(at[2] + reach, scale)
-        layers = i32(1) if is_flat else i32(high[2] - low[2]) + 1
+        low = _cell(at[1] - reach, scale), _cell(at[2] - reach, scale)
+        high = _cell(at[1] + reach, scale), _cell(at[2] + reach, scale)
+        steps = scale.dtype.type(at[1]) * scale, scale.dtype.type(at[2]) * scale
+        layers = i32(1) if is_flat else i32(high[1] - low[1]) + 1
         for layer in range(layers if _is_finite(at) else i32(0)):
-            for row in range(i32(high[1] - low[1]) + 1):
-                first = _bucket(low[0], low[1] + row, low[2] + layer, self._strides, buckets)
-                last = first + i32(high[0] - low[0]) + 1
+            for row in range(i32(high[0] - low[0]) + 1):
+                y, z = low[0] + row, low[1] + layer
+                off = _gap(steps[0], y) ** 2 + (0 if is_flat else _gap(steps[1], z) ** 2)
+                if off > 1:
+                    continue
+                # This is at least the root of `1 - off`, and costs less.
+                half = reach * (1 - off * (0.5 + off * (0.125 + off * 0.0625)))
+                left, right = _cell(at[0] - half, _SLICES * scale), _cell(at[0] + half, _SLICES * scale)
+                first = _bucket(left, y, z, self._strides, buckets)
+                last = first + i32(right - left) + 1
                 # A run that passes the table's end goes on at its start.
                 for lap in range(1 + i32(last > buckets)):
                     start = self._starts[td.clamp(first - lap * buckets, 0, buckets)]
@@ -90,7 +112,7 @@ class Grid:
                         other = self._positions[k]
                         dx, dy, dz = at[0] - other[0], at[1] - other[1], 0 if is_flat else at[2] - other[2]
                         if (dx * dx + dy * dy if is_flat else dx * dx + dy * dy + dz * dz) <= limit:
-                            yield self.order[k]
+                            yield k
 
     def __repr__(self) -> str:
         return f"<treadle grid of {len(self.order)} points>"
@@ -104,7 +126,11 @@ def _choose_buckets(
     for i in td.parallel(len(points)):
         point = points[i]
         bucket = _bucket(
-            _cell(point[0], scale), _cell(point[1], scale), _cell(point[-1], scale), strides, buckets
+            _cell(point[0], _SLICES * scale),
+            _cell(point[1], scale),
+            _cell(point[-1], scale),
+            strides,
+            buckets,
         )
         # The others are nobody's neighbours, and are spread out so as to slow no search much.
         pairs[i] = ivec2(bucket if _is_finite(point) else i & buckets - 1, i)
@@ -152,7 +178,7 @@ def grid(points: Any, radius: Any) -> Grid:
     else:
         radius = td.scalar(min(float(radius), float(np.finfo(real).max)), real)
 
-    buckets = min(max(1 << (count - 1).bit_length(), _FEWEST_BUCKETS), _MOST_BUCKETS)
+    buckets = min(max(2 << (count - 1).bit_length(), _FEWEST_BUCKETS), _MOST_BUCKETS)
     strides = td.uvec2(*(round(share * buckets) for share in _SHARES[axes]))
     _choose_buckets(points, radius, strides, buckets, pairs := td.zeros(count, ivec2))
     pairs, starts = td.group_by(pairs, buckets, _first)

@@ -45,8 +45,10 @@ def factorised(function, m, *ranks):
     kernel(m, ours)
     with td.using(prefer=["cpu"]):
         kernel(m, on_cpu)
-    for pair in zip(ours, on_cpu, strict=True):
-        assert_array_equal(*pair)
+    for found, expected in zip(ours, on_cpu, strict=True):
+        # The differences of the smallest samples' entries are subnormal, and a GPU may flush those.
+        is_flushed = (found == 0) & (abs(expected) < np.finfo(m.dtype).eps ** 2)
+        assert_array_equal(found[~is_flushed], expected[~is_flushed])
     return [each.astype(float) for each in ours]
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+from collections import Counter
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,6 +15,7 @@ from treadle.backends.llvm import modules
 from treadle.locks import LOCK, uninterrupted
 
 _LEVEL = 2
+_UPDATE = re.compile(r"\batom((?:\.relaxed\.\w+)?\.global\.(?:add|and|or|xor|min|max)\.\w+\s+)(%\w+), ")
 
 
 def ptx_of(source: str, architecture: int) -> str:
@@ -21,7 +24,13 @@ def ptx_of(source: str, architecture: int) -> str:
     with LOCK:
         if (text := cache.load(key)) is None:
             cache.store(key, text := _compile(source, architecture).encode())
-    return hardened(text.decode())
+    return _without_unused_replies(hardened(text.decode()))
+
+
+def _without_unused_replies(ptx: str) -> str:
+    """An update that returns no old value is a third faster. LLVM never emits one, nor does the driver."""
+    uses = Counter(re.findall(r"%\w+", ptx))
+    return _UPDATE.sub(lambda update: f"red{update[1]}" if uses[update[2]] == 1 else update[0], ptx)
 
 
 @functools.cache
