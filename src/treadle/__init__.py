@@ -19,7 +19,6 @@ from treadle.lang.intrinsics import (
     det,
     diag,
     dot,
-    eigh,
     eye,
     fma,
     fract,
@@ -31,16 +30,14 @@ from treadle.lang.intrinsics import (
     normalize,
     outer,
     parallel,
-    polar,
     popcount,
     smoothstep,
-    solve,
     sqrt,
-    svd,
     unordered,
 )
 from treadle.lang.markers import Array, Array2D, Array3D, Array4D, Fixed, f32, f64, i32, i64, u8, u32, u64
 from treadle.lang.randomness import random, random_normal, random_u32
+from treadle.lang.small_matrices import eigh, polar, solve, svd
 from treadle.lang.structs import struct
 from treadle.lang.vectors import (
     dmat2,

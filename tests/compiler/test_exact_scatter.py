@@ -252,3 +252,30 @@ def test_a_large_array_needs_at_most_eight_times_its_memory(cpu):
         scatter(out, keys, terms)
     assert 0 < take.call_args.args[1] <= 8 * out.nbytes
     assert_array_equal(out, np.bincount(keys, terms, len(out)))
+
+
+def test_slices_at_places_from_the_data(compute_tier):
+    @td.jit
+    def stamp(image, corners, patches):
+        for p in td.parallel(len(corners)):
+            i, j = corners[p]
+            image[i : i + 2, j : j + 2] += patches[p]
+
+    patches = np.float32([1e8, 1, -1e8])[:, None, None] * np.ones((2, 2), np.float32)
+    stamp(image := np.zeros((2, 3), np.float32), np.int32([[0, 1]] * 3), patches)
+    assert image.tolist() == [[0, 1, 1]] * 2
+    with pytest.raises(ValueError, match="broadcast"):
+        stamp(image, np.int32([[1, 1]] * 3), patches)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_time_loop_of_any_length_keeps_its_scatter_exact(steps, compute_tier):
+    @td.jit
+    def run(a, keys, terms, steps):
+        for _ in range(steps):
+            a[:] = 0
+            for i in td.parallel(len(keys)):
+                a[keys[i]] += terms[i]
+
+    run(a := np.zeros(2, np.float32), np.zeros(3, np.int32), np.float32([1e8, 1, -1e8]), steps)
+    assert a.tolist() == [1, 0]

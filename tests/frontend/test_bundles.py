@@ -137,3 +137,27 @@ def test_a_field_cannot_be_replaced(cpu):
 
     with pytest.raises(td.CompileError, match="cannot be replaced"):
         swap(Pair(np.ones(2), np.zeros(2)))
+
+
+def test_a_vector_given_as_an_array_and_an_attribute_that_is_no_field(compute_tier):
+    @dataclasses.dataclass
+    class Falling:
+        speeds: Array[f32]
+        gravity: td.vec3
+
+        def __post_init__(self):
+            self.count = len(self.speeds)
+
+    @td.kernel
+    def fall(state: Falling):
+        for i in range(len(state.speeds)):
+            state.speeds[i] += state.gravity.y
+
+    @td.program
+    def recorded(state):
+        fall(state)
+
+    state = Falling(np.zeros(2, np.float32), np.float32([0, -2, 0]))
+    for call in (fall, fall, recorded):
+        call(state)
+    assert state.speeds.tolist() == [-6, -6]

@@ -43,7 +43,6 @@ def refused(x: Array[f32], n: Array[i32], u: u32, raw: Array2D[td.u8], points: A
 # A loop's body, the text under the caret, a part of the cause, and a part of the remedy.
 REFUSALS = [
     ("x[i] = sum([k for k in range(3)])", "[k for k in range(3)]", "comprehension", "`for` loop"),
-    ("x[i] = sum(k for k in range(3))", "(k for k in range(3))", "generator", "`for` loop"),
     ("y = {1: 2}", "{1: 2}", "dict", "struct"),
     ("y = f'{i}'", "f'{i}'", "f-string", "plain string"),
     ("x[i] = 1j", "x[i]", "complex", ".real"),

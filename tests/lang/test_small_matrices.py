@@ -157,3 +157,10 @@ def test_other_sizes_are_refused(cpu):
         large(td.mat4(1))
     with pytest.raises(ValueError, match="size 2 to 3"):
         td.eigh(np.eye(4))
+
+
+def test_an_identity_of_64_bits(cpu):
+    def third():
+        return td.eye(2, td.f64) / 3
+
+    assert td.kernel(third)()[0, 0] == third()[0, 0] == 1 / 3

@@ -118,3 +118,10 @@ def test_a_csr_multiplies_a_vector(compute_tier):
     assert_allclose((linalg.csr(a) @ td.resident(x, td.f32)).read(), a @ x, rtol=1e-6)
     with pytest.raises(ValueError, match="30 x 20"):
         linalg.csr(a) @ np.ones(30)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_bicgstab_converges_truly_after_its_residual_has_grown(dtype, cpu):
+    upwind = sparse.diags([-11.0, 12.0, -1.0], [-1, 0, 1], shape=(60, 60))
+    a, b = sparse.kronsum(upwind, upwind).tocsr().astype(dtype), np.ones(3600, dtype)
+    assert_solves(linalg.bicgstab(a, b), a, b, 1e-5)

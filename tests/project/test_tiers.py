@@ -16,6 +16,7 @@ USES_WEBGPU = (
     "programs/",
     "recording/portable.py",
     "runtime/devices.py",
+    "runtime/texture_copies.py",
     "web/",
 )
 """Saved plans, pages and `td.Runtime` are WebGPU's by contract."""

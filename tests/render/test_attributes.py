@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -153,3 +154,20 @@ def test_the_longest_varying(canvas_on):
     assert (canvas.read() == [12, 13, 14, 15]).all()
     with pytest.raises(td.CompileError, match="at most 48 numbers"):
         td.draw(canvas, too_long, last, args=args)
+
+
+def test_a_named_tuple_is_a_varying(canvas_on):
+    class Tinted(NamedTuple):
+        tint: vec3
+        glow: f32
+
+    @td.vertex
+    def named(position: vec4, instance: i32, tint: vec3, glow: f32):
+        return position, Tinted(tint / 2, glow)
+
+    @td.fragment
+    def by_name(it: Tinted) -> vec4:
+        return vec4(it.tint, it.glow)
+
+    td.draw(canvas := canvas_on(60, 40), named, by_name, td.Mesh(CLIP, None, {"tint": TINTS, "glow": GLOWS}))
+    assert_shaded(canvas)

@@ -34,6 +34,7 @@ MODES = (
     "steps",
     "ordered",
     "scatter",
+    "required",
 )
 NESTS = ("none", "syntax", "axis")
 STATEMENTS = (

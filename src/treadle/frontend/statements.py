@@ -164,14 +164,20 @@ def _augmented(b: Builder, node: ast.AugAssign) -> None:
     target = assignments.locate(b, node.target)
     held = memory.load(b, target.reference())
     b.node = node
-    value = expressions.apply(b, node.op, held, expressions.evaluate(b, node.value))
-    b.node = node.target
+    operand = expressions.evaluate(b, node.value)
     if isinstance(held, ArrayView):
         from treadle.frontend.ndarrays import stores
 
+        is_elementwise = not isinstance(node.op, ast.MatMult)
+        value = expressions.apply(
+            b, node.op, held, stores.in_step(b, operand, held) if is_elementwise else operand
+        )
+        b.node = node.target
         stores.require_same_kind(b, value, held, "the operator's")
         assignments.LValue(target.root).store(b, value)
         return
+    value = expressions.apply(b, node.op, held, operand)
+    b.node = node.target
     if not isinstance(node.target, ast.Name):
         target.store(b, value)
         return

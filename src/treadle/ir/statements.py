@@ -236,6 +236,7 @@ LoopMode = Literal[
     "steps",
     "ordered",
     "scatter",
+    "required",
 ]
 """What the author wrote. `assumed` is `assume_independent=True`, and `quiet` is a `range` under `@td.jit`,
 which gives no warning if it runs in order. The others are the compiler's or its library's own:
@@ -247,6 +248,7 @@ which gives no warning if it runs in order. The others are the compiler's or its
 - A `steps` loop runs in order, but the loops inside it may be parallel.
 - An `ordered` loop is an `array` loop in which the last iteration to store an element decides it.
 - A `scatter` loop is an array statement that updates elements, exactly if they are floats.
+- A `required` loop is a `range` that uses a resource, and so must be parallel. It has no exact scatter.
 """
 
 

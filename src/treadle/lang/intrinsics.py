@@ -10,13 +10,14 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
+from treadle.lang.markers import f32
 from treadle.lang.types import NumberType, fixed_type, resolve_value, type_of
 from treadle.lang.vectors import Shaped, as_shaped, dvec2
 
 V = TypeVar("V")
 
 
-def _shaped(value: Any, *sources: Any) -> Any:
+def shaped(value: Any, *sources: Any) -> Any:
     return as_shaped(np.asarray(value), *sources)
 
 
@@ -40,7 +41,7 @@ def cross(a: Any, b: Any) -> Any:
     """The cross product of two vectors of three components. For two components, its z alone."""
     if len(a) == len(b) == 2:
         return a[0] * b[1] - a[1] * b[0]
-    return _shaped(np.cross(a, b), a, b)
+    return shaped(np.cross(a, b), a, b)
 
 
 def length(v: Any) -> Any:
@@ -50,7 +51,7 @@ def length(v: Any) -> Any:
 
 def normalize(v: V) -> V:
     """`v / length(v)`."""
-    unit: V = _shaped(np.asarray(v) / length(v), v)
+    unit: V = shaped(np.asarray(v) / length(v), v)
     return unit
 
 
@@ -81,7 +82,7 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded once."""
     if np.result_type(a, b, c, 1.0) != np.float32:
         with np.errstate(all="ignore"):
-            return _shaped(np.vectorize(_fma_double, otypes=[np.float64])(a, b, c))
+            return shaped(np.vectorize(_fma_double, otypes=[np.float64])(a, b, c))
     with np.errstate(all="ignore"):
         wide_a, wide_b, addend = (np.asarray(x, np.float32).astype(np.float64) for x in (a, b, c))
         product = wide_a * wide_b
@@ -91,7 +92,7 @@ def fma(a: Any, b: Any, c: Any) -> Any:
         # Rounding the wide sum to odd keeps the second rounding from being a double one.
         nudge = np.isfinite(total) & (lost != 0) & (total.view(np.int64) & 1 == 0)
         odd = np.where(nudge, np.nextafter(total, np.copysign(np.inf, lost)), total)
-        return _shaped(odd.astype(np.float32))
+        return shaped(odd.astype(np.float32))
 
 
 def _fma_double(*operands: Any) -> float:
@@ -117,7 +118,7 @@ def bitcast(x: Any, type: Any) -> Any:
     if x.dtype.itemsize != target.itemsize:
         raise TypeError(f"bitcast needs types of one size, not {x.dtype} and {target}; cast first")
     bits = np.asarray(x).view(target)
-    return _shaped(bits) if isinstance(x, Shaped) else bits[()]
+    return shaped(bits) if isinstance(x, Shaped) else bits[()]
 
 
 def popcount(x: Any) -> Any:
@@ -145,16 +146,18 @@ def approximate_sqrt(a: Any) -> Any:
     return np.sqrt(a)
 
 
-def eye(n: int) -> Any:
-    """The identity matrix of size 2, 3 or 4."""
+def eye(n: int, dtype: Any = f32) -> Any:
+    """The identity matrix of size 2, 3 or 4, of `f32` or `f64`."""
     if n not in (2, 3, 4):
         raise ValueError(f"a matrix has size 2, 3 or 4, not {n!r}")
-    return _shaped(np.eye(n, dtype=np.float32))
+    if dtype not in (np.float32, np.float64):
+        raise TypeError(f"a matrix holds f32 or f64, not {dtype!r}")
+    return shaped(np.eye(n, dtype=dtype), dvec2 if dtype == np.float64 else None)
 
 
 def outer(a: Any, b: Any) -> Any:
     """The matrix whose element `[r, c]` is `a[r] * b[c]`."""
-    return _shaped(np.outer(a, b), a, b)
+    return shaped(np.outer(a, b), a, b)
 
 
 def det(m: Any) -> Any:
@@ -164,56 +167,13 @@ def det(m: Any) -> Any:
 
 def inverse(m: V) -> V:
     """A matrix's inverse. In a kernel, that of a singular matrix holds infinities or NaN."""
-    inverted: V = _shaped(np.linalg.inv(np.asarray(m)), m)
+    inverted: V = shaped(np.linalg.inv(np.asarray(m)), m)
     return inverted
 
 
 def diag(v: Any) -> Any:
     """The matrix with a vector on its diagonal. Of a matrix, its diagonal."""
-    return _shaped(np.diag(np.asarray(v)), v)
-
-
-def _factorised(name: str, sizes: tuple[int, ...], m: Any, *vectors: Any) -> Any:
-    from treadle.lang import factorisations
-
-    size = np.shape(m)[:1]
-    if np.shape(m) not in [(n, n) for n in sizes] or any(np.shape(each) != size for each in vectors):
-        given = " and ".join(str(np.shape(each)) for each in (m, *vectors))
-        raise ValueError(
-            f"`{name}` takes a matrix of size {sizes[0]} to {sizes[-1]}, but got the shape {given}"
-        )
-    dtype = np.result_type(m, *vectors)
-    rows, *others = (np.asarray(each, dtype if dtype == np.float64 else np.float32) for each in (m, *vectors))
-    with np.errstate(all="ignore"):
-        made = getattr(factorisations, name)(tuple(map(tuple, rows)), *map(tuple, others))
-    like = dvec2 if rows.dtype == np.float64 else None
-    return tuple(_shaped(np.array(part, rows.dtype), like) for part in made)
-
-
-def solve(m: Any, v: Any) -> Any:
-    """The `x` with `m @ x == v`, by elimination with pivoting. What a singular matrix leaves open is 0."""
-    return _factorised("solve", (2, 3, 4), m, v)[0]
-
-
-def eigh(m: Any) -> Any:
-    """`w, v`: the eigenvalues of a symmetric matrix, ascending, and its eigenvectors as a rotation's columns.
-
-    The size is 2 or 3, and only the lower triangle is read.
-    """
-    return _factorised("eigh", (2, 3), m)
-
-
-def svd(m: Any) -> Any:
-    """`u, s, v` with `m == u @ diag(s) @ v.T`, for size 2 or 3.
-
-    `u` and `v` are rotations. `s` descends in size, and only its last component may be negative.
-    """
-    return _factorised("svd", (2, 3), m)
-
-
-def polar(m: Any) -> Any:
-    """`r, s` with `m == r @ s`, where `r` is the nearest rotation and `s` is symmetric, for size 2 or 3."""
-    return _factorised("polar", (2, 3), m)
+    return shaped(np.diag(np.asarray(v)), v)
 
 
 def local(type: Any, n: int) -> Any:

@@ -39,7 +39,7 @@ class _System:
         self, solver: str, a: Any, b: Any, x0: Any, preconditioner: Any, rtol: Any, atol: Any
     ) -> None:
         self._solver, self._a = solver, for_many_products(a) if isinstance(a, Matrix) else a
-        self.is_sound: Any = td.scalar(True)
+        self._b, self.is_sound = b, td.scalar(True)
         if isinstance(preconditioner, str):
             inverse = td.zeros_like(b)
             all_positive, all_negative, none_zero = products.invert_diagonal(
@@ -64,6 +64,8 @@ class _System:
         self.nothing = float(np.finfo(b.dtype).tiny / np.finfo(b.dtype).eps ** 2)
         """Below this nothing is left to gain. The next products would underflow and look like a breakdown."""
         self.enough = td.maximum(goal * goal, self.nothing)
+        self.floor = size * size * float(8 * np.finfo(b.dtype).eps)
+        """Rounding may keep the square of a good solution's true residual as high as this."""
 
     def _apply(self, function: Operator, x: td.Resident, out: td.Resident) -> None:
         if isinstance(returned := function(x, out), (td.Resident, np.ndarray)) and returned is not out:
@@ -74,6 +76,11 @@ class _System:
 
     def multiply(self, x: td.Resident, out: td.Resident) -> None:
         self._apply(self._a, x, out)
+
+    def renew_residual(self) -> Any:
+        """Computes `r` from `x`, in place of what the iteration has tracked. Gives `r @ r`."""
+        self.multiply(self.x, self.r)
+        return vectors.residual_of(1 / self._scale, self._b, self.r)
 
     def room_for(self, x: td.Resident) -> td.Resident:
         """Returns where `precondition` is to leave what it makes of a vector."""
@@ -139,7 +146,7 @@ def stabilised_biconjugate_gradient(
     shadow, p, v, t = td.copy(r), td.copy(r), td.zeros_like(b), td.zeros_like(b)
     y, z = system.room_for(p), system.room_for(r)
     rr = rho = vectors.inner(r, r)
-    iterations = 0
+    iterations, last_start = 0, rr + math.inf
     for _ in td.loop(
         lambda: is_sound & ((iterations < fewest) | ~(rr < enough)), max_iterations=most, name="bicgstab"
     ):
@@ -162,4 +169,12 @@ def stabilised_biconjugate_gradient(
         vectors.redirect(td.where(turns, new_rho / rho * (alpha / omega), 0), omega, r, v, p)
         rr, rho = td.where(moves, new_rr, rr), td.where(turns, new_rho, 0)
         iterations += is_sound.astype(td.i32)
+        # The residual can first grow so large that the tracked one loses all touch with the true one.
+        # Then it starts again from the true one, for as long as that helps.
+        if moves & (rr < enough):
+            true = system.renew_residual()
+            helps = true < last_start / 4
+            vectors.copy_twice(r, shadow, p)
+            is_sound = helps | (true < system.floor)
+            rr, rho, last_start = td.where(is_sound & ~helps, rr, true), true, true
     return system.solution(iterations, rr, is_sound)

@@ -26,7 +26,7 @@ _CAUTIOUS_WEIGHTS = (1.0, 1.0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Level:
+class Resolution:
     a: Matrix
     inverse_diagonal: td.Resident
     """It is scaled so that its product with `a` has no eigenvalue above 1."""
@@ -36,7 +36,7 @@ class Level:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Hierarchy:
-    levels: tuple[Level, ...]
+    levels: tuple[Resolution, ...]
     coarsest_inverse: Matrix | None
     """None if the coarsest matrix is too large to invert, and so is the last of the levels."""
     weights: tuple[float, ...]
@@ -62,9 +62,9 @@ def hierarchy(given: Any, real: np.dtype[Any]) -> Hierarchy:
 
 
 def _resident(given: Any, real: np.dtype[Any]) -> Hierarchy:
-    def level(a: Any, *transfers: Any) -> Level:
+    def level(a: Any, *transfers: Any) -> Resolution:
         restriction, prolongation = (None if each is None else csr(each.astype(real)) for each in transfers)
-        return Level(
+        return Resolution(
             csr(a.astype(real)), td.resident(_inverse_diagonal(a.tocsr()), real), restriction, prolongation
         )
 

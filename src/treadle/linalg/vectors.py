@@ -131,3 +131,19 @@ def relax(
 ) -> None:
     for i in range(len(x)):
         x[i] += weight * inverse_diagonal[i] * (b[i] - product[i])
+
+
+@td.kernel
+def residual_of(scale: Real, b: Array[Real], r: Array[Real]) -> Real:
+    """Turns `r`, which holds a product, into `scale * b` less that. Gives `r @ r`."""
+    squares = 0
+    for i in range(len(r)):
+        r[i] = scale * b[i] - r[i]
+        squares += r[i] * r[i]
+    return squares
+
+
+@td.kernel
+def copy_twice(source: Array[Real], first: Array[Real], second: Array[Real]) -> None:
+    for i in range(len(source)):
+        first[i] = second[i] = source[i]

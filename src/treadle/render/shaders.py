@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, overload
 from treadle import frontend, ir
 from treadle.errors import CompileError
 from treadle.frontend import source
+from treadle.frontend.signatures import BundleSpec
 from treadle.graph.pipelines import (
     MOST_VARYING,
     POSITIONS,
@@ -22,12 +23,13 @@ from treadle.graph.pipelines import (
     is_varying,
     takes_attribute,
 )
+from treadle.lang.bundles import BundleType
 from treadle.lang.types import TupleType, ValueType, WeakType, scalar_type
 from treadle.render.drawings import covering, operands_for, submit
 from treadle.render.pixels import pixels_of
 from treadle.runtime import deferral, queue
 from treadle.runtime.arguments import Binding
-from treadle.runtime.kernels import Compiled, Maths, subject_of
+from treadle.runtime.kernels import Compiled, Maths, arguments_of, instance_of, subject_of
 from treadle.runtime.tiers import expect_draws
 
 if TYPE_CHECKING:
@@ -51,7 +53,7 @@ def _with_first_open(function: FunctionType) -> FunctionType:
     return made
 
 
-class _Input(NamedTuple):
+class _Supplied(NamedTuple):
     """One of a shader's first parameters."""
 
     role: str
@@ -77,7 +79,7 @@ def _strong(type: Any) -> Any:
 class Shader(Compiled):
     """A function of a draw. The draw supplies its first parameters, and the caller the further ones."""
 
-    _inputs: tuple[_Input, ...]
+    _inputs: tuple[_Supplied, ...]
     _result: str
     """What it must return, in words."""
 
@@ -111,7 +113,9 @@ class Shader(Compiled):
                 f"must take {wanted} first", "Add the parameters, even if it does not use them."
             )
         for parameter, (role, allows, allowed), given in zip(parameters, self._inputs, offered, strict=False):
-            found.append(type := given if isinstance(parameter.type, TypeVar) else parameter.type)
+            found.append(
+                type := given if isinstance(parameter.type, (TypeVar, BundleSpec)) else parameter.type
+            )
             if not allows(_strong(type)):
                 raise self._refusal(
                     f"takes {role} as `{parameter.name}`, which cannot be {type}",
@@ -121,12 +125,16 @@ class Shader(Compiled):
         return tuple(found)
 
     @functools.cached_property
+    def _further(self) -> tuple[frontend.ParameterSpec, ...]:
+        return frontend.signature(self.py_func).parameters[len(self._inputs) :]
+
+    @functools.cached_property
     def further_names(self) -> list[str]:
-        return [each.name for each in frontend.signature(self.py_func).parameters[len(self._inputs) :]]
+        return [each.name for each in self._further]
 
     def attribute_type(self, name: str, stored: ValueType) -> ValueType:
         """Returns the type in which a further parameter takes an attribute's elements."""
-        declared = _strong(next(each.type for each in self._parameters if each.name == name))
+        declared = _strong(next(each.type for each in self._further if each.name == name))
         if isinstance(declared, TypeVar):
             return stored
         if not (isinstance(declared, ValueType) and takes_attribute(declared, stored)):
@@ -144,15 +152,14 @@ class Shader(Compiled):
         attributes: Mapping[str, ValueType] = MappingProxyType({}),
     ) -> tuple[ShaderStage, Binding]:
         """Translates the shader for the types of what the draw supplies, and binds the further arguments."""
-        first = len(inputs)
-        if kwargs or attributes or first + len(args) != len(self._parameters):
-            args = self._in_order((*inputs, *args), {**kwargs, **attributes})[first:]
-        further = self._parameters[first:]
+        first, further = len(inputs), self._further
+        if kwargs or attributes or len(args) != len(further):
+            args = arguments_of(self, (*inputs, *args), {**kwargs, **attributes})[first:]
         passed = [at for at, each in enumerate(further) if each.name not in attributes]
-        binding = Binding(self._subject, [further[at] for at in passed], [args[at] for at in passed])
+        binding = Binding(subject_of(self), [further[at] for at in passed], [args[at] for at in passed])
         bound = iter(binding.types)
         types = [Attribute(attributes[x.name]) if x.name in attributes else next(bound) for x in further]
-        routine, result, captures, _ = self._instance((*inputs, *types))
+        routine, result, captures, _ = instance_of(self, (*inputs, *types))
         assert result
         stage = ShaderStage(routine, (*inputs, *attributes.values()), result)
         binding.settle(stage.passed_types)
@@ -162,10 +169,23 @@ class Shader(Compiled):
         return stage, binding
 
     def _translate(self, types: tuple[Any, ...]) -> frontend.Translation:
-        made = super()._translate(tuple(x.type if isinstance(x, Attribute) else x for x in types))
+        seen = [x.type if isinstance(x, Attribute) else x for x in types]
+        if isinstance(declared := frontend.signature(self.py_func).parameters[0].type, BundleSpec):
+            if not (
+                isinstance(seen[0], TupleType)
+                and len(seen[0].items) == len(getattr(declared.cls, "_fields", ()))
+            ):
+                raise self._refusal(
+                    f"takes a {declared.cls.__name__} first, but is given {seen[0]}",
+                    "Use the same named tuple, or a `@td.struct`, in both functions.",
+                )
+            seen[0] = BundleType(tuple(seen[0].items), declared.cls)
+        made = super()._translate(tuple(seen))
         # What the draw supplies comes first, wherever the attributes stand among the function's parameters.
         names = {
-            x.name for x, type in zip(self._parameters, types, strict=True) if isinstance(type, Attribute)
+            x.name
+            for x, type in zip(self._further, types[len(self._inputs) :], strict=True)
+            if isinstance(type, Attribute)
         }
         params, first = made.function.params, sum(each.count for each in types[: len(self._inputs)])
         further = sorted(params[first:], key=lambda param: param.name not in names)
@@ -190,8 +210,8 @@ class Vertex(Shader):
 
     _kind = "vertex function"
     _inputs = (
-        _Input("the mesh's position", POSITIONS.__contains__, "vec2 or vec3 or vec4"),
-        _Input("the instance's number", lambda type: type == scalar_type(ir.I32), "i32"),
+        _Supplied("the mesh's position", POSITIONS.__contains__, "vec2 or vec3 or vec4"),
+        _Supplied("the instance's number", lambda type: type == scalar_type(ir.I32), "i32"),
     )
     _result = f"a tuple of a vec4 in clip space and the varying for the fragment function: {_VARYING}"
 
@@ -204,7 +224,7 @@ class Fragment(Shader):
     """What `@td.fragment` makes of a function. Call its `draw`, or pass it to `td.draw`."""
 
     _kind = "fragment function"
-    _inputs = (_Input("the pixel's centre or the vertex function's varying", is_varying, _VARYING),)
+    _inputs = (_Supplied("the pixel's centre or the vertex function's varying", is_varying, _VARYING),)
     _result = "a td.vec4 of red, green, blue and alpha, each from 0 to 1"
 
     def draw(self, canvas: Canvas, /, *args: Any, **kwargs: Any) -> None:

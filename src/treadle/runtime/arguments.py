@@ -20,6 +20,7 @@ from treadle.lang.types import (
     ArrayType,
     GenericFixed,
     LaidOutArray,
+    ShapedType,
     ValueType,
     WeakComplex,
     WeakType,
@@ -449,6 +450,14 @@ def _bind_bundle(declared: BundleSpec, value: Any, into: Binding) -> BundleType:
 
 @bind.register
 def _bind_value(declared: ValueType, value: Any, into: Binding) -> ValueType:
+    if (
+        isinstance(value, Resident)
+        and into._is_nested
+        and isinstance(declared, ShapedType)
+        and value.shape == declared.shape
+    ):
+        # A program makes a Resident of every NumPy array in a bundle, even of one that stands for a vector.
+        value = value.reshape(1, *value.shape)[0]
     if isinstance(value, Resident):
         raise TypeError(
             f"expected {declared}, which is passed by value, but got a Resident; pass one element "

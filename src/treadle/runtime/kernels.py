@@ -125,6 +125,11 @@ def subject_of(function: Compiled) -> str:
     return function._subject
 
 
+def arguments_of(function: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns one argument for each parameter."""
+    return function._in_order(args, kwargs)
+
+
 def instance_of(kernel: Compiled, types: tuple[Any, ...]) -> Instance:
     """Returns a kernel's translation for parameters of these types, whatever their annotations say."""
     return kernel._instance(types)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -196,13 +196,13 @@ def _overlaps(name: str, writes: bool, others: Sequence[tuple[str, bool]]) -> li
     ]
 
 
-def _unpacker(cls: Any, classes: tuple[type, ...]) -> Callable[[Any], Sequence[Any]]:
-    """Returns a function that gives a bundle's items, or raises `TypeError` if they have other classes."""
+def _unpacker(cls: Any, classes: tuple[type, ...], attributes: Set[str]) -> Callable[[Any], Sequence[Any]]:
+    """Returns a function that gives a bundle's items, or raises `TypeError` if it is of another kind."""
     fields = fields_of(cls) if cls and not issubclass(cls, tuple) else ()
 
     def items_of(value: Any) -> Sequence[Any]:
         items = [getattr(value, field) for field in fields] if fields else value
-        if tuple(map(type, items)) != classes or len(getattr(value, "__dict__", ())) > len(fields):
+        if tuple(map(type, items)) != classes or getattr(value, "__dict__", {}).keys() != attributes:
             raise TypeError
         return items
 
@@ -262,7 +262,9 @@ class _ShortcutSource:
     ) -> bool:
         items = items_of_bundle(value)
         names = [f"{name}_{at}" for at in range(len(items))]
-        self.constants[f"items_{name}"] = _unpacker(concrete.cls, tuple(map(type, items)))
+        self.constants[f"items_{name}"] = _unpacker(
+            concrete.cls, tuple(map(type, items)), set(getattr(value, "__dict__", ()))
+        )
         self.kinds += (concrete, *map(type, items))
         self._before.append(f"[{', '.join(names)}] = items_{name}({name})")
         for own, label_of_item, kind, item in zip(

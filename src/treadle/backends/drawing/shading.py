@@ -1,6 +1,6 @@
 """Lets a back end's own functions in the kernel language call a user's translated shaders.
 
-The last parameter of such a function is the pipeline, which it sees as a `_Draw`.
+The last parameter of such a function is the pipeline, which it sees as a `_DrawParts`.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def _declare_stage(type: ShaderStage, name: str) -> Declared:
     return Declared(Partial(_call, (Constant(type),)), function.buffers, function.params[type.supplied :])
 
 
-class _Draw(NamedTuple):
+class _DrawParts(NamedTuple):
     """Its arrays are arrays and its shaders can be called. Whatever the draw lacks is None."""
 
     positions: Any
@@ -97,7 +97,7 @@ def _declare_pipeline(type: RenderPipeline, name: str) -> Declared:
     attributes = [declare(each, "attribute") for each in type.attributes]
     fields = [field("positions"), field("indices"), *attributes, field("vertex"), field("fragment")]
     (positions, indices, *values, vertex, fragment), (smooth, flat) = (x.value for x in fields), type.varying
-    seen = _Draw(
+    seen = _DrawParts(
         *(positions, indices, tuple(values), vertex, fragment, type.blend, type.depth, type.checks_indices),
         varying=Constant(type.fragment.inputs[0]),
         smooth=tuple(range(smooth)),
@@ -105,7 +105,7 @@ def _declare_pipeline(type: RenderPipeline, name: str) -> Declared:
         fragment_can_fail=Effects(type.fragment.routine.function.body).can_fail,
     )
     return Declared(
-        NamedItems.of(_Draw, seen),
+        NamedItems.of(_DrawParts, seen),
         tuple(buffer for each in fields for buffer in each.buffers),
         tuple(param for each in fields for param in each.params),
     )

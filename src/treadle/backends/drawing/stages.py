@@ -72,7 +72,7 @@ class DrawStages(NamedTuple):
     varying: VaryingCounts
 
 
-class Location(NamedTuple):
+class VaryingLocation(NamedTuple):
     """Four numbers of a varying, which the device passes from stage to stage as one vector."""
 
     name: str
@@ -85,9 +85,9 @@ def output_words(first: int) -> str:
     return ", ".join(f"{OUTPUTS.name}[{at}]" for at in range(first, first + 4))
 
 
-def locations(varying: VaryingCounts) -> list[Location]:
+def locations(varying: VaryingCounts) -> list[VaryingLocation]:
     return [
-        Location(f"{kind}{at // 4}", kind == "flat", output_words(first + at))
+        VaryingLocation(f"{kind}{at // 4}", kind == "flat", output_words(first + at))
         for kind, first, count in (("smooth", 4, varying.smooth), ("flat", 4 + varying.smooth, varying.flat))
         for at in range(0, count, 4)
     ]

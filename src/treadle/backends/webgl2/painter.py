@@ -35,7 +35,7 @@ class WebGl2Painter(Painter):
 
     @functools.cached_property
     def for_depths(self) -> Painter:
-        return _DepthPainter(self._owner, self._context, self._textures)
+        return _GlDepthPainter(self._owner, self._context, self._textures)
 
     def allocate(self, nbytes: int, itemsize: int, *, for_upload: bool = False) -> Allocation:
         size = itemsize // 4, nbytes // itemsize
@@ -112,7 +112,7 @@ class WebGl2Painter(Painter):
         return whole_fault(fault, code.fault_words, lambda query: int(reported(0, query)[place]))
 
 
-class _DepthPainter(WebGl2Painter):
+class _GlDepthPainter(WebGl2Painter):
     _holds = "depth"
 
     def download(self, picture: Any, out: Bytes) -> None:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from treadle import ir
 from treadle.compiler.analysis.conflicts import Conflict, Diagnosis
-from treadle.compiler.analysis.effects import Effects
+from treadle.compiler.analysis.effects import Effects, sources
 from treadle.compiler.analysis.folds import Fold, FoldFinder, Scatter
 from treadle.compiler.analysis.liveness import Liveness
 
@@ -43,8 +43,16 @@ def nest_of(loop: ir.For) -> list[ir.For]:
 
 
 def _holds_float_scatter(loop: ir.For | ir.Loop) -> bool:
-    inner = (x for x in ir.walk(loop.body) if isinstance(x, ir.For) and x.mode == "scatter")
-    return any(isinstance(x, ir.Store) and x.storage.is_float for each in inner for x in ir.walk(each.body))
+    """Whether a loop inside it has one that would be exact."""
+    for inner in (each for each in ir.walk(loop.body) if isinstance(each, ir.For)):
+        if inner.mode == "scatter" or (inner.mode, loop.mode) == ("parallel", "quiet"):
+            stores = [x for x in ir.walk(inner.body) if isinstance(x, ir.Store) and x.storage.is_float]
+            places = sources(
+                [at for x in stores if x.buffer.space != "local" for at in x.indices], inner.body
+            )
+            if stores and (inner.mode == "scatter" or any(isinstance(each, ir.Load) for each in places)):
+                return True
+    return False
 
 
 class TopLoop:

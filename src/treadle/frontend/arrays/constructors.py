@@ -60,6 +60,15 @@ def construct(b: Builder, callee: Any, arguments: Sequence[Any], keywords: Mappi
         return _named_tuple(b, callee, arguments, keywords)
     if is_record(callee):
         return _dataclass(b, callee, arguments, keywords)
+    if (
+        isinstance(callee, type)
+        and callee.__module__ in ("builtins", "itertools")
+        and callee not in (int, float, bool)
+    ):
+        raise b.error(
+            f"`{callee.__name__}` is not available in a kernel",
+            "Write it with loops and the functions of the kernel language.",
+        )
     made = host.as_type(b, callee)
     if isinstance(made, StructType):
         return _struct(b, made, arguments, keywords)

@@ -101,7 +101,10 @@ def iteration(b: Builder, value: Any) -> IterationSpace:
         return IterationSpace(
             _counting(stop), lambda index: memory.load(b, access.subscript(value, b, number(index)))
         )
-    raise b.error(f"a `for` cannot run over {shown(value)}", "Loop over `range(n)`, an array or a tuple.")
+    raise b.error(
+        f"a `for` cannot run over {shown(value)} here",
+        "Loop over `range(n)`, an array or a tuple. A generator may stand only alone or in `enumerate`.",
+    )
 
 
 def members(b: Builder, value: Any) -> Any:

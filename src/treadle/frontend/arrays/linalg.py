@@ -7,14 +7,14 @@ from functools import partial, reduce
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import calls
+from treadle.frontend import calls, host
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, cast_leaves, common, scalar_of
 from treadle.frontend.originals import np
 from treadle.frontend.registry import intrinsic
 from treadle.frontend.scalars import arithmetic
 from treadle.frontend.values import Data, constant, is_of, number, shown
-from treadle.lang import intrinsics
+from treadle.lang import factorisations, intrinsics, small_matrices
 from treadle.lang.types import MatrixType, ShapedType, VectorType, scalar_type
 
 Row = Sequence[ir.Value]
@@ -27,7 +27,8 @@ def _operands(b: Builder, name: str, cls: type[ShapedType], *values: Any, floats
         wanted = {VectorType: "vectors", MatrixType: "a matrix"}.get(cls, "vectors or matrices")
         raise b.error(
             f"`{name}` cannot take {' and '.join(map(shown, values))}",
-            f"Give it {wanted}{' of one size' if len(values) > 1 else ''}.",
+            f"Give it {wanted}{' of one size' if len(values) > 1 else ''}. Part of an array becomes one "
+            "as in `td.vec3(a[i])` or `td.dmat3(a[i])`.",
         )
     values = tuple(arithmetic.operand(b, value) for value in values)
     scalar = scalar_of(common(b, [Kind(scalar_type(value.leaf.type)) for value in values]).type)
@@ -105,11 +106,13 @@ def _trace(b: Builder, m: Any, /) -> Data:
 
 
 @intrinsic(intrinsics.eye)
-def _eye(b: Builder, n: Any) -> Data:
-    size = constant(n)
+def _eye(b: Builder, n: Any, dtype: Any = np.float32) -> Data:
+    size, scalar = constant(n), scalar_of(host.as_type(b, dtype))
+    if scalar not in (ir.F32, ir.F64):
+        raise b.error(f"a matrix cannot hold {shown(dtype)}", "Give `eye` f32 or f64.")
     if not isinstance(size, int) or not 2 <= size <= 4:
         raise b.error(f"`eye` needs a constant size, not {shown(n)}", "Give it 2, 3 or 4.")
-    return _made(MatrixType, size, [ir.const(ir.F32, r == c) for r in range(size) for c in range(size)])
+    return _made(MatrixType, size, [ir.const(scalar, r == c) for r in range(size) for c in range(size)])
 
 
 def _outer(floats: bool, builder: Builder, a: Any, b: Any) -> Data:
@@ -165,8 +168,6 @@ def _diag(b: Builder, v: Any) -> Data:
 
 
 def _factorised(b: Builder, name: str, size: int, matrix: Row, *vectors: Row) -> tuple[Data, ...]:
-    from treadle.lang import factorisations
-
     rows = tuple(tuple(map(number, row)) for row in _rows(matrix, size))
     made = calls.call(b, getattr(factorisations, name), [rows, *(tuple(map(number, x)) for x in vectors)], {})
     return tuple(
@@ -177,7 +178,7 @@ def _factorised(b: Builder, name: str, size: int, matrix: Row, *vectors: Row) ->
     )
 
 
-@intrinsic(intrinsics.solve)
+@intrinsic(small_matrices.solve)
 def _solve(b: Builder, m: Any, v: Any) -> Data:
     if not (is_of(m, MatrixType) and is_of(v, VectorType)):
         raise b.error(f"`solve` cannot take {shown(m)} and {shown(v)}", "Give it a matrix and a vector.")
@@ -191,5 +192,5 @@ def _factorisation(name: str, b: Builder, m: Any) -> tuple[Data, ...]:
     return _factorised(b, name, m.type.length, leaves)
 
 
-for _function in (intrinsics.eigh, intrinsics.svd, intrinsics.polar):
+for _function in (small_matrices.eigh, small_matrices.svd, small_matrices.polar):
     intrinsic(_function)(partial(_factorisation, _function.__name__))

@@ -30,6 +30,14 @@ def fitted(b: Builder, value: Any, target: ArrayView, shape: Shape) -> Any:
     return views.broadcast(b, value, shape, *message)
 
 
+def in_step(b: Builder, operand: Any, target: ArrayView) -> Any:
+    """Broadcasts the right side of an update, so that each element is seen to depend only on itself."""
+    if not isinstance(operand, ArrayView) or len(operand.shape) > len(target.shape):
+        return operand
+    message = ("operands could not be broadcast together with shapes ", target.shape, " ", operand.shape)
+    return views.broadcast(b, operand, target.shape, *message)
+
+
 def require_writable(b: Builder, target: ArrayView) -> None:
     if target.is_read_only:
         raise refuse(b, ValueError, "assignment destination is read-only")

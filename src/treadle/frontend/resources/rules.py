@@ -101,7 +101,7 @@ def apply_to_loops(function: ir.Function, uses: Uses) -> ir.Function:
             rules.check()
             racing.update(each for each in rules.accesses if each.buffer in rules.written)
             if loop.mode in ("range", "quiet") and rules.uses_a_resource():
-                loop.mode = "parallel"
+                loop.mode = "required"
     return _PlainLoads(racing).function(function)
 
 
