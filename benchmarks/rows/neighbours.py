@@ -8,7 +8,7 @@ import numpy as np
 import treadle as td
 from benchmarks import sides
 from benchmarks.contests import Contest, row, uniform
-from treadle import Array, f32, i32, spatial, vec3
+from treadle import Array, f32, spatial, vec3
 
 NEIGHBOURS = 32
 """On average."""
@@ -74,31 +74,20 @@ def sum_densities(points: Array[vec3], grid: spatial.Grid, limit: f32, out: Arra
 
 
 @td.kernel
-def sum_in_order(arranged: Array[vec3], grid: spatial.Grid, limit: f32, out: Array[f32]) -> None:
-    for k in td.parallel(len(arranged), assume_independent=True):
-        own, density = arranged[k], f32(0)
+def sum_by_rank(points: Array[vec3], grid: spatial.Grid, limit: f32, out: Array[f32]) -> None:
+    for k in td.parallel(len(points), assume_independent=True):
+        own, density = grid.position(k), f32(0)
         for j in grid.ranks_near(own):
-            d = own - arranged[j]
+            d = own - grid.position(j)
             gap = limit - td.dot(d, d)
             density += gap * gap * gap
         out[grid.order[k]] = density
 
 
-@td.kernel
-def arrange(points: Array[vec3], order: Array[i32], arranged: Array[vec3]) -> None:
-    for k in td.parallel(len(arranged)):
-        arranged[k] = points[order[k]]
-
-
-def our_side(points, radius, is_arranged):
+def our_side(points, radius, kernel):
     @td.program
     def run(points, out):
-        grid = spatial.grid(points, radius)
-        if is_arranged:
-            arrange(points, grid.order, arranged := td.zeros_like(points))
-            sum_in_order(arranged, grid, radius * radius, out)
-        else:
-            sum_densities(points, grid, radius * radius, out)
+        kernel(points, spatial.grid(points, radius), radius * radius, out)
 
     return sides.on_treadle(run, td.resident(points), out := td.zeros(len(points)), output=out)
 
@@ -138,10 +127,10 @@ def neighbours_row(machine):
     radius = (NEIGHBOURS / n * 3 / (4 * math.pi)) ** (1 / 3)
     gaps = (radius**2 - ((points.astype(float) - each) ** 2).sum(axis=1) for each in points[:CHECKED_POINTS])
     expected = np.array([(each[each >= 0] ** 3).sum() for each in gaps])
-    for is_arranged, method in enumerate(("`near`", "`ranks_near`")):
+    for method, kernel in (("`near`", sum_densities), ("`ranks_near`", sum_by_rank)):
         yield Contest(
             work=f"a grid of {n:,} points, and their densities by {method}",
-            ours=functools.partial(our_side, points, radius, is_arranged),
+            ours=functools.partial(our_side, points, radius, kernel),
             peers=machine.pick(
                 gpu={"CUDA C, sorted by CuPy": functools.partial(cuda_side, points, radius)},
                 cpu={"SciPy's k-d tree": functools.partial(scipy_side, points, radius)},

@@ -114,6 +114,11 @@ class Grid:
                         if (dx * dx + dy * dy if is_flat else dx * dx + dy * dy + dz * dz) <= limit:
                             yield k
 
+    def position(self, rank: Any) -> Any:
+        """In a kernel, where the point `order[rank]` was as the grid was built. NaN if it was not finite."""
+        padded = self._positions[rank]
+        return padded if len(padded) == 2 else padded.xyz
+
     def __repr__(self) -> str:
         return f"<treadle grid of {len(self.order)} points>"
 

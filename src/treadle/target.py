@@ -41,6 +41,8 @@ class Target(NamedTuple):
     """A workgroup's invocations run side by side. Otherwise a few threads each take whole workgroups."""
     threads: int = 1
     """How many those are, as far as is known while compiling. Only the speed may depend on it."""
+    has_cheap_reductions: bool = False
+    """A reduction ends in the launch that makes it."""
     storage_buffers: int = 8
     binding_bytes: int = 128 << 20
     workgroup_size: int = 256

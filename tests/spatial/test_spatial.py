@@ -114,3 +114,18 @@ def test_bad_input_is_refused(cpu):
         spatial.grid(points.astype(int), 1)
     with pytest.raises(ValueError, match="as many components"):
         lists_of(points, points[:, :2].copy(), 1)
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_ranks_stand_for_the_same_points(axes, compute_tier):
+    vector = (td.vec2, td.vec3)[axes - 2]
+
+    @td.kernel
+    def compare(points: td.Array[vector], grid: spatial.Grid, by_index, by_rank):
+        for i in td.parallel(len(points)):
+            by_index[i] = sum(points[j][-1] * td.f32(j) for j in grid.near(points[i]))
+            by_rank[i] = sum(grid.position(k)[-1] * td.f32(grid.order[k]) for k in grid.ranks_near(points[i]))
+
+    points = np.random.default_rng(0).random((200, axes), np.float32)
+    compare(points, spatial.grid(points, 0.2), *(found := [np.zeros(200, np.float32) for _ in range(2)]))
+    assert found[0].tobytes() == found[1].tobytes() and found[0][1:].all()

@@ -20,6 +20,7 @@ Operator = Callable[[Any, Any], Any]
 _LONGEST_SUM = 128
 """The most terms that one iteration adds up. Longer rows are cut into blocks."""
 _BLOCK = 64 * LANES
+_SAMPLED = 61
 _MOST_PADDING = 1.5
 """The most padded entries for each stored one. Beyond it, the zeros cost more than even rows gain."""
 _MOST_PADDED_BYTES = 1 << 27
@@ -114,7 +115,7 @@ def csr(matrix: Any) -> Matrix:
         td.resident(rows.indices, td.i32),
         td.resident(rows.data),
         int(lengths.max(initial=0)),
-        None if levels else _diagonal_offsets(rows, lengths),
+        None if levels else _diagonal_offsets(rows),
         tuple(td.resident(blocks, td.i32) for blocks in levels),
         td.resident(sumptr, td.i32) if levels else None,
     )
@@ -131,9 +132,11 @@ def _canonical(matrix: Any) -> Any:
         raise ValueError(f"a matrix must have under {_MOST_ELEMENTS - _BLOCK:,} rows, columns and entries")
     from scipy import sparse
 
-    rows = sparse.csr_array(matrix.astype(real_type("the matrix", matrix.dtype)))
+    real = real_type("the matrix", matrix.dtype)
+    rows = sparse.csr_array(matrix if matrix.dtype == real else matrix.astype(real))
     rows.check_format(full_check=True)
-    rows.sum_duplicates()
+    if not rows.has_canonical_format:
+        (rows := rows.copy()).sum_duplicates()
     if not (is_finite := np.isfinite(rows.data)).all():
         at = int(np.argmin(is_finite))
         row = np.searchsorted(rows.indptr, at, side="right") - 1
@@ -143,14 +146,17 @@ def _canonical(matrix: Any) -> Any:
     return rows
 
 
-def _diagonal_offsets(rows: Any, lengths: Any) -> td.Resident | None:
+def _diagonal_offsets(rows: Any) -> td.Resident | None:
     n = rows.shape[0]
     if rows.shape != (n, n) or not rows.nnz:
         return None
-    is_used = np.zeros(2 * n, bool)
-    is_used[rows.indices - np.repeat(np.arange(-n, 0), lengths)] = True
-    offsets = np.flatnonzero(is_used) - n
-    return td.resident(offsets, td.i32) if len(offsets) * n <= _MOST_PADDING * rows.nnz else None
+    is_used, entries = np.zeros(2 * n, bool), rows.tocoo(copy=False)
+    # A sample rules most irregular matrices out.
+    for step in (_SAMPLED, 1):
+        is_used[entries.col[::step] - entries.row[::step]] = True
+        if np.count_nonzero(is_used) * n > _MOST_PADDING * rows.nnz:
+            return None
+    return td.resident(np.flatnonzero(np.roll(is_used, n)) - n, td.i32)
 
 
 def _cut_long_rows(starts: Any, lengths: Any) -> tuple[list[Any], Any]:

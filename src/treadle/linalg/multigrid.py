@@ -63,21 +63,31 @@ def hierarchy(given: Any, real: np.dtype[Any]) -> Hierarchy:
 
 def _resident(given: Any, real: np.dtype[Any]) -> Hierarchy:
     def level(a: Any, *transfers: Any) -> Resolution:
-        restriction, prolongation = (None if each is None else csr(each.astype(real)) for each in transfers)
+        restriction, prolongation = (
+            None if each is None else csr(each.astype(real, copy=False)) for each in transfers
+        )
         return Resolution(
-            csr(a.astype(real)), td.resident(_inverse_diagonal(a.tocsr()), real), restriction, prolongation
+            csr(a.astype(real, copy=False)),
+            td.resident(_inverse_diagonal(a.tocsr()), real),
+            restriction,
+            prolongation,
         )
 
     levels, finest, coarsest = [level(each.A, each.R, each.P) for each in given[:-1]], given[0].A, given[-1].A
     v = np.random.default_rng(0).standard_normal(finest.shape[0])
     image = finest @ v
-    is_symmetric = np.linalg.norm(image - finest.T @ v) <= 1e-5 * np.linalg.norm(image)
+    is_symmetric = _norm(image - finest.T @ v) <= 1e-5 * _norm(image)
     weights = _SYMMETRIC_WEIGHTS if is_symmetric else _CAUTIOUS_WEIGHTS
     if coarsest.shape[0] > _LARGEST_INVERTED:
         return Hierarchy((*levels, level(coarsest, None, None)), None, weights)
     precision = max(np.finfo(real).eps, np.finfo(np.result_type(coarsest.dtype, np.float32)).eps)
     inverse = np.linalg.pinv(coarsest.toarray().astype(float), 100 * float(precision))
     return Hierarchy(tuple(levels), csr(inverse.astype(real)), weights)
+
+
+def _norm(x: Any) -> float:
+    """NumPy's would wake BLAS's threads, which then spin on the cores that the solve needs."""
+    return float(np.sqrt(np.einsum("i,i", x, x)))
 
 
 def _inverse_diagonal(a: Any) -> Any:
@@ -87,8 +97,8 @@ def _inverse_diagonal(a: Any) -> Any:
     # The rows' sums are a sure bound, but can be twice too high. The power method comes close from below.
     x, estimate = np.random.default_rng(0).standard_normal(len(inverse)), bound
     for _ in range(_POWER_STEPS):
-        x = inverse * (a @ (x / np.linalg.norm(x)))
-        if not (estimate := float(np.linalg.norm(x))):
+        x = inverse * (a @ (x / _norm(x)))
+        if not 0 < _MARGIN * (estimate := _norm(x)) < bound:
             break
     return inverse / min(bound, _MARGIN * estimate or bound)
 

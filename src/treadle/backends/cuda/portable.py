@@ -18,6 +18,7 @@ _TARGET = Target(
     f64=True,
     i64=True,
     i64_atomics=True,
+    has_cheap_reductions=True,
     ieee=True,
     fused_fma=frozenset(["f32", "f64"]),
     fast_maths=HARDWARE_MATHS,

@@ -149,7 +149,8 @@ def choose_method(loop: ir.Parallel, target: Target, known: Known) -> tuple[Scat
         while copies > 1 and copies * method.words(counts) * method.word.size > budget:
             copies //= 2
         method = method._replace(copies=copies, in_step=not target.workgroups)
-        if target.workgroups and terms <= _FEW_TERMS and method.words(counts) <= _FEW_WORDS and copies == 1:
+        is_small = terms <= _FEW_TERMS and method.words(counts) <= _FEW_WORDS and copies == 1
+        if is_small and target.workgroups and not target.has_cheap_reductions:
             method = method._replace(is_surveyed=False)
     elif not method.is_sparse:
         method = method._replace(in_step=not target.workgroups)
