@@ -19,7 +19,7 @@ DT, SUBSTEPS, GRAVITY = 1e-4, 25, 40.0
 SHEAR, BULK = 2000.0, 1400.0
 """Lamé's parameters, over the density."""
 WATER, JELLY, SNOW = 0, 1, 2
-COLOURS = np.float32([[0.1, 0.5, 0.9, 1], [0.95, 0.3, 0.25, 1], [0.95, 0.95, 1, 1]])
+COLOURS = np.array([[0.1, 0.5, 0.9, 1], [0.95, 0.3, 0.25, 1], [0.95, 0.95, 1, 1]], np.float32)
 
 
 @td.struct
