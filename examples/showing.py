@@ -21,18 +21,29 @@ def watch(title, frame, state, size):
         canvas.present()
 
 
+def _picture(text):
+    if not (path := Path(text)).parent.is_dir() or path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise argparse.ArgumentTypeError(
+            f"cannot write {path}; name a .png or .jpg file in a folder that exists"
+        )
+    return path
+
+
+def parser_for(name, about):
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
+    parser.add_argument("-o", "--output", type=_picture, default=f"{name}.png", help="the picture to write")
+    return parser
+
+
 def main(name, about, frame, start, size, *, points, frames):
     """`start(points)` gives the state, which `frame` advances and draws."""
-    parser = argparse.ArgumentParser(description=about.splitlines()[0])
-    parser.add_argument("-o", "--output", type=Path, default=f"{name}.png", help="the picture to write")
+    parser = parser_for(name, about)
     parser.add_argument("--points", type=int, default=points, help="how many to simulate")
     parser.add_argument("--frames", type=int, default=frames, help="how many come before the picture")
     parser.add_argument("--window", action="store_true", help="watch them, in place of a picture")
     options = parser.parse_args()
     if options.points < 1 or options.frames < 1:
         parser.error("--points and --frames must be at least 1")
-    if not options.output.parent.is_dir() or options.output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        parser.error(f"cannot write {options.output}; name a .png or .jpg file in a folder that exists")
 
     state = start(options.points)
     if options.window:

@@ -9,7 +9,7 @@ import numpy as np
 from treadle import nn
 
 OURS = SimpleNamespace(**{name: getattr(nn.functional, name) for name in nn.functional.__all__})
-OURS.cat, OURS.where = nn.cat, nn.where
+OURS.cat, OURS.stack, OURS.where = nn.cat, nn.stack, nn.where
 
 
 class Case(NamedTuple):
@@ -45,6 +45,26 @@ TIES = np.float32([[1, 3, 3, 0], [2, 2, -1, 2]])
 LABELS = np.array([2, 0, -100, 3, 3])
 
 CASES = {
+    "stack and split": case(
+        lambda F, x: F.stack([*x.chunk(2, 1), *x.split([2, 2], -1)], -2) * x.split(2)[1].sum(), (3, 4)
+    ),
+    "gather": case(
+        lambda F, x, at: x.gather(1, at) * x.T.gather(0, at.T).T, (3, 4), np.array([[3, 3], [0, 1]])
+    ),
+    "index_add": case(
+        lambda F, x, at, y: x.index_add(1, at, y, alpha=2), (2, 3), np.array([2, 0, 2, 2]), (2, 4)
+    ),
+    "cumsum and tril": case(
+        lambda F, x: x.cumsum(1).tril(1) * x.cumsum(0).tril(-1) + x.cumsum(-1), (2, 3, 4)
+    ),
+    "norms": case(
+        lambda F, x: x.norm() + x.norm(1, 0) + x.norm(3, 1, True) + x.norm(np.inf) + x.norm(0), (3, 4)
+    ),
+    "constant padding": case(lambda F, x: F.pad(F.silu(x), (2, -1, 0, 1), value=0.5), (2, 3, 4)),
+    "other paddings": case(
+        lambda F, x: sum(F.pad(x, (2, 1, 0, 2), mode) for mode in ("reflect", "replicate", "circular")),
+        (2, 3, 4),
+    ),
     "arithmetic": case(
         lambda F, a, b: (a + b) * (a - b) / b - (2 - a) * 3 + 1 / b, (2, 3, 4), positive(3, 1)
     ),

@@ -12,6 +12,7 @@ from treadle.errors import (
     SequentialWarning,
     TierError,
 )
+from treadle.lang.gradients import custom_gradient, stop_gradient
 from treadle.lang.intrinsics import (
     bitcast,
     clamp,
@@ -112,6 +113,7 @@ from treadle.runtime.tiers import adapters
 
 _LATER = {
     "treadle.artifact.loaded": "load",
+    "treadle.gradients": "check_grad grad value_and_grad vjp",
     "treadle.recording.scopes": "fuse",
     "treadle.ops.public": "argmax argmin argsort compact exclusive_scan group_by histogram inclusive_scan "
     "reduce scatter_add sort_by take max min sum",
@@ -133,6 +135,7 @@ _LATER = {
 if _typing.TYPE_CHECKING:
     from treadle import reference
     from treadle.artifact.loaded import load
+    from treadle.gradients import check_grad, grad, value_and_grad, vjp
     from treadle.ops.public import (
         argmax,
         argmin,
@@ -174,7 +177,7 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("reference", "spatial"):
+        if name in ("reference", "spatial", "torch"):
             return _importlib.import_module(f"treadle.{name}")
         for module, names in _LATER.items():
             if name in names.split():
@@ -237,6 +240,7 @@ __all__ = [
     "atomics",
     "barrier",
     "bitcast",
+    "check_grad",
     "clamp",
     "compact",
     "compute",
@@ -244,6 +248,7 @@ __all__ = [
     "copy",
     "counter",
     "cross",
+    "custom_gradient",
     "det",
     "diag",
     "dmat2",
@@ -265,6 +270,7 @@ __all__ = [
     "full",
     "fuse",
     "global_id",
+    "grad",
     "grid",
     "group_by",
     "group_id",
@@ -315,6 +321,7 @@ __all__ = [
     "solve",
     "sort_by",
     "sqrt",
+    "stop_gradient",
     "struct",
     "subgroup_add",
     "subgroup_all",
@@ -346,10 +353,12 @@ __all__ = [
     "uvec2",
     "uvec3",
     "uvec4",
+    "value_and_grad",
     "vec2",
     "vec3",
     "vec4",
     "vertex",
+    "vjp",
     "wait",
     "where",
     "workspace",

@@ -67,6 +67,10 @@ class CapacityError(MemoryError):
     """An array outgrew the room that it was given. The runtime catches this, and repeats the call."""
 
 
+class CutGraph(ValueError, RuntimeError):
+    """A recording would lose the backward graph of a tensor."""
+
+
 class SequentialWarning(UserWarning):
     """A loop cannot be proved free of races, so it runs in order on the CPU tier."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from . import arrays, comparison, generators, guards, kernels, patterns, programs, races, scatters
+from . import arrays, comparison, generators, gradients, guards, kernels, patterns, programs, races, scatters
 
 
 class Family(NamedTuple):
@@ -37,5 +37,6 @@ FAMILIES = {
     "arrays": Family(arrays.Arrays, 15, arrays.check),
     "scatters": Family(scatters.Scatters, 8, scatters.check),
     "generators": Family(generators.Generators, 8, generators.check),
+    "gradients": Family(gradients.Gradients, 6, gradients.check),
     "widths": Family(partial(kernels.Kernel, has_weak=True), 26),
 }

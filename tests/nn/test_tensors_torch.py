@@ -5,12 +5,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import treadle as td
 from tests.tensor_cases import CASES, spread, weights_for, with_gradients
 from treadle import nn
 
 torch = pytest.importorskip("torch")
 
-THEIRS = SimpleNamespace(**vars(torch.nn.functional) | {"cat": torch.cat, "where": torch.where})
+THEIRS = SimpleNamespace(
+    **vars(torch.nn.functional) | {"cat": torch.cat, "stack": torch.stack, "where": torch.where}
+)
 
 
 def assert_close(ours, theirs):
@@ -95,3 +98,36 @@ def test_files_pass_both_ways_through_the_safetensors_library(tmp_path):
     assert {key: each.tolist() for key, each in back.items()} == {
         key: each.tolist() for key, each in state.items()
     }
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_batch_norm_trains_and_tracks_as_in_pytorch(momentum):
+    device, theirs = nn.Device(), torch.nn.BatchNorm2d(2, momentum=momentum)
+    ours = nn.BatchNorm2d(2, momentum=momentum).to(device)
+
+    @td.program
+    def step(x):
+        (ours(x) * x).sum().backward()
+
+    for x in (spread(3, 2, 4, 5) * scale + scale for scale in (1, 2, 3)):
+        step(device.tensor(x))
+        (theirs(torch.tensor(x)) * torch.tensor(x)).sum().backward()
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    assert [name for name, _ in ours.named_parameters()] == ["weight", "bias"]
+    for name, value in theirs.state_dict().items():
+        assert_close(ours.state_dict()[name].numpy(), value)
+    assert_close(ours.weight.grad, theirs.weight.grad)
+    assert_close(ours.eval()(device.tensor(x)), theirs.eval()(torch.tensor(x)))
+
+
+def test_an_optimiser_takes_the_state_of_pytorchs():
+    theirs, ours = torch.ones(3, requires_grad=True), nn.ones(3, requires_grad=True)
+    first, second = torch.optim.Adam([theirs], lr=0.3), nn.optim.Adam([ours])
+    for parameter, optimiser in [(theirs, first)] * 3 + [(ours, second)]:
+        optimiser.zero_grad()
+        (parameter * parameter).sum().backward()
+        optimiser.step()
+        if parameter is theirs and first.state[theirs]["step"] == 2:
+            second.load_state_dict(first.state_dict())
+            ours.data = theirs.detach().numpy()
+    assert_close(ours, theirs)

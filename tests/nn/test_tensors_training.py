@@ -322,3 +322,40 @@ def test_an_optimiser_that_the_first_release_pickled_goes_on(cpu, kind):
     del group.options["decoupled_weight_decay"]
     group.steps = td.resident(group.steps.read()[::2])
     assert step(pickle.loads(pickle.dumps(old))) == step(optimiser)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda x: nn.optim.AdamW(x, lr=0.013, betas=(0.83, 0.991)), lambda x: nn.optim.SGD(x, 0.03, 0.9, 0.2)],
+)
+def test_training_that_is_resumed_from_files_gives_the_same_bits(make, tmp_path):
+    nn.manual_seed(3)
+    device = nn.Device()
+    x = device.randn(4, 2, 3, 3)
+    models = [nn.Sequential(nn.Conv2d(2, 2, 2), nn.BatchNorm2d(2), nn.SiLU()).to(device) for _ in range(2)]
+
+    def train(model, optimiser):
+        for _ in range(2):
+            optimiser.zero_grad()
+            (model(x) - nn.ones(2)).square().mean().backward()
+            optimiser.step()
+
+    train(models[0], first := make(models[0].parameters()))
+    second = type(first)(models[1].parameters())
+    for old, new in (models, (first, second)):
+        nn.save(old.state_dict(), tmp_path / "state")
+        new.load_state_dict(nn.load(tmp_path / "state"))
+    train(models[0], first), train(models[1], second)
+    for name, value in models[0].state_dict().items():
+        np.testing.assert_array_equal(models[1].state_dict()[name], value)
+    with pytest.raises(ValueError, match="groups of"):
+        nn.optim.SGD([nn.zeros(2, requires_grad=True)]).load_state_dict(first.state_dict())
+
+
+def test_randn_is_normal_and_follows_the_seed():
+    nn.manual_seed(1)
+    first, second = nn.randn(100, 200), nn.randn((100, 200))
+    second, first = second.numpy(), first.numpy()
+    nn.manual_seed(1)
+    assert np.array_equal(nn.randn(100, 200), first) and not np.array_equal(first, second)
+    assert abs(first.mean()) < 0.03 and abs(first.std() - 1) < 0.03

@@ -55,8 +55,8 @@ def imported(folder, *, at_top=False):
 @pytest.mark.parametrize(
     ("folder", "extras", "optional"),
     [
-        ("src", ["dask"], ["sparse", "window"]),
-        ("examples", ["models", "sparse"], []),
+        ("src", ["dask", "torch"], ["sparse", "window"]),
+        ("examples", ["models", "sparse", "torch"], []),
         ("benchmarks", ["bench"], []),
         ("tools", ["test"], []),
         ("tests", ["test"], ["browser", "lint", "models", "oracles"]),

@@ -29,6 +29,7 @@ SPELLING = re.compile(r"([\w.]+)(\(.*\))?")
 RESOURCE = "read(); read_async(); reset(); destroy()"
 SIZED = f"{RESOURCE}; clear(value=0); write(value)"
 OPTIMISER = "step(closure=None); zero_grad(set_to_none=True); add_param_group(param_group)"
+OPTIMISER += "; state_dict(); load_state_dict(state_dict)"
 MEMBERS = {
     td.Kernel: "explain(*args, **kwargs); source(tier, /, *args, **kwargs)",
     td.Resident: "shape; dtype; ndim; size; nbytes; read(); read_async(); write(value); fill(value); "
@@ -47,7 +48,8 @@ MEMBERS = {
     nn.Tensor: "shape; dtype; device; grad; requires_grad; data(); data_async(); item(); resident(); "
     "detach(); backward(gradient=None, retain_graph=False)",
     nn.Module: "to(device); parameters(); named_parameters(); modules(); state_dict(); eval(); "
-    "load_state_dict(state_dict, strict=True); train(mode=True); zero_grad()",
+    "load_state_dict(state_dict, strict=True); train(mode=True); zero_grad(); "
+    "register_buffer(name, tensor, persistent=True); buffers(); named_buffers()",
     nn.optim.SGD: OPTIMISER,
     nn.optim.Adam: OPTIMISER,
     nn.optim.AdamW: OPTIMISER,

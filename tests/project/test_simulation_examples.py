@@ -2,6 +2,7 @@
 
 import functools
 
+import learn_jelly
 import mpm
 import numpy as np
 import pytest
@@ -50,3 +51,32 @@ def test_a_simulation_saves_its_picture(name, tmp_path):
     with Image.open(tmp_path / f"{name}.png") as picture:
         assert (np.asarray(picture)[..., 2] > 150).sum() > 1000
     assert "folder that exists" in run_example(name, "-o", "no/such.png", cwd=tmp_path, status=2).stderr
+
+
+@functools.cache
+def jelly_throws(tier):
+    with td.using(prefer=[tier]):
+        return [(tuple(velocity), loss) for velocity, loss, _ in learn_jelly.learn(100, 3)]
+
+
+def test_the_jelly_learns_its_throw(cpu):
+    assert jelly_throws("cpu")[-1][1] < jelly_throws("cpu")[0][1] / 4
+    td.check_grad(learn_jelly.throw, td.vec2(1, -3), learn_jelly.block(100))
+
+
+def test_every_tier_learns_the_same_throws(compute_gpu):
+    assert jelly_throws(compute_gpu) == jelly_throws("cpu")
+
+
+def test_a_network_learns_to_drive_the_crane_with_the_same_bits(compute_tier):
+    crane = pytest.importorskip("crane", exc_type=ModuleNotFoundError)
+    losses = [loss for loss, _ in crane.learn(8)]
+    with td.using(prefer=["cpu"]):
+        assert losses == [loss for loss, _ in crane.learn(8)]
+    assert losses[-1] < losses[0] / 10
+
+
+def test_the_jellys_example_saves_its_plot(tmp_path):
+    assert "round  2" in run_example("learn_jelly", "--points", 100, "--rounds", 2, cwd=tmp_path).stdout
+    with Image.open(tmp_path / "learn_jelly.png") as picture:
+        assert picture.size == (1000, 400)

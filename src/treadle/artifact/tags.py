@@ -21,7 +21,7 @@ OPERATIONS = (
     *("cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "atan2", "hypot"),
     "pow",
 )
-ATOMICS = ("add", "sub", "min", "max", "and", "or", "xor", "exchange", "load", "compare_exchange")
+ATOMICS = ("add", "sub", "min", "max", "and", "or", "xor", "exchange", "load", "compare_exchange", "sum")
 MODES = (
     "range",
     "parallel",

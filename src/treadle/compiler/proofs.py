@@ -170,14 +170,14 @@ class RoutineProver:
             if was_missing == missing and guards.hold(numbers):
                 return guards, variant
         known = self.known(numbers)
-        prover = self._narrowed(known)
+        prover = self.narrowed(known)
         result = prover.prove(known)
         if (prover, result) not in self._variants:
             self._variants[prover, result] = Variant(specialise(prover, result), result.loops)
         self._proofs.appendleft((missing, known.guards(), self._variants[prover, result]))
         return self._proofs[0][1:]
 
-    def _narrowed(self, known: Known) -> Prover:
+    def narrowed(self, known: Known) -> Prover:
         """Returns a prover for the function with 32 bits wherever these numbers keep an `i64` small."""
         fitting = self._fit_finder.find(known)
         if fitting not in self._provers:

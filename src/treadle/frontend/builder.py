@@ -138,6 +138,8 @@ class Builder:
         self.inferred, self.arrays.varying = inferred, frozenset(inferred.varying)
         self.arrays.row_major = frozenset(inferred.row_major)
         self.fast = fast
+        self.is_differentiated = False
+        """Whether the function is for a gradient, and so must say which derivatives are special."""
         self.captures = captures
         self.out: ir.Block = []
         """The block to which new statements are appended."""

@@ -37,6 +37,7 @@ from treadle.frontend.values import (
     shown,
 )
 from treadle.frontend.variables import UNKNOWN
+from treadle.lang.gradients import CustomGradient
 from treadle.lang.types import ArrayType, FixedType, NumberType, ValueType, resolve
 
 _FOREIGN = ("numpy", "scipy", "math", "random", "statistics", "builtins", "time", "torch")
@@ -77,6 +78,10 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
         from treadle.frontend import generators
 
         return generators.call_builtin(b, function, arguments, keywords)
+    if isinstance(function, CustomGradient) and not keywords:
+        from treadle.frontend import gradients
+
+        return gradients.call_custom(b, function, arguments)
     name, module = getattr(function, "__name__", None), str(getattr(function, "__module__", ""))
     numpy_calls.adopt_from_scipy(function)
     if numpy_calls.is_for_arrays(b, function, arguments, keywords):

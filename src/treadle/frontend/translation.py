@@ -39,7 +39,7 @@ from treadle.lang.workgroups import counts_fit
 from treadle.target import Target
 
 # Importing these enters their handlers in the tables of intrinsics and of parameters.
-from treadle.frontend import bundles  # noqa: F401  # isort: skip
+from treadle.frontend import bundles, gradients  # noqa: F401  # isort: skip
 from treadle.frontend.resources import subgroups  # noqa: F401  # isort: skip
 from treadle.frontend.scalars import functions  # noqa: F401  # isort: skip
 
@@ -63,6 +63,7 @@ def translate(
     stage: object = None,
     decorator: str | None = None,
     numbers: Iterable[Any] | None = None,
+    is_differentiated: bool = False,
 ) -> Translation:
     """Translates a kernel, given one concrete type for each parameter.
 
@@ -73,7 +74,8 @@ def translate(
     plain = plain_function(function)
     parameters = signature(plain, decorator).parameters
 
-    def prepare(frame: frames.Frame) -> None:
+    def prepare(b: Builder) -> None:
+        frame, b.is_differentiated = b.frame, is_differentiated
         frame.stage = stage
         frame.numpy_rules = frame.has_wide_defaults = decorator == "jit"
         frame.bindings = bind_variables(
@@ -118,14 +120,14 @@ def translate_helper(function: Callable[..., Any], types: Sequence[Any]) -> Tran
     """Translates a function that has no annotations, such as one that combines Scalars."""
     plain = plain_function(function)
     names = source.definition(plain).parameters
-    return _translate(plain, dict(zip(names, types, strict=True)), False, lambda frame: None)
+    return _translate(plain, dict(zip(names, types, strict=True)), False, lambda b: None)
 
 
 def _translate(
     function: FunctionType,
     types: dict[str, Any],
     fast: bool,
-    prepare: Callable[[frames.Frame], None],
+    prepare: Callable[[Builder], None],
     parallel_loops: bool = True,
     numbers: Iterable[Any] | None = None,
 ) -> Translation:
@@ -182,7 +184,7 @@ def template(
     plain = plain_function(function)
     names = source.definition(plain).parameters
     params = tuple(ir.Param(name, type) for name, type in zip(names, types, strict=True))
-    b, result = _converge(plain, {param.name: number(param) for param in params}, False, lambda frame: None)
+    b, result = _converge(plain, {param.name: number(param) for param in params}, False, lambda b: None)
     if (
         result is None
         or not all(leaf.static for leaf in result.leaves)
@@ -200,7 +202,7 @@ def _converge(
     function: FunctionType,
     values: dict[str, Any],
     fast: bool,
-    prepare: Callable[[frames.Frame], None],
+    prepare: Callable[[Builder], None],
     numbers: dict[ir.Value, Any] | None = None,
 ) -> tuple[Builder, Any]:
     """Repeats the translation until the types that a pass infers are those that it started from."""
@@ -213,7 +215,7 @@ def _converge(
         b = Builder(inferred, fast, captures, numbers)
         b.frame, b.node = frames.Frame(-1, definition, function), definition.node
         captures.function(function, definition.extent)
-        prepare(b.frame)
+        prepare(b)
         try:
             result = _one_pass(b, values)
         except RecursionError:

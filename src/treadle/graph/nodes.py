@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from treadle import ir
-from treadle.errors import Span
+from treadle.errors import CompileError, Span
 from treadle.graph.pipelines import RenderPipeline
 from treadle.graph.routines import Routine
 from treadle.target import Target
@@ -218,7 +218,29 @@ class LoopNode(Node):
     """The nodes that compute `condition` before each iteration."""
     condition: ir.Value = ir.TRUE
     body: list[Node] = field(default_factory=list)
+    checkpoint: int | None = None
+    """After how many iterations a gradient saves the loop's state, if its author has said."""
     block_fields = ("test", "body")
+
+
+@dataclass(eq=False, repr=False)
+class CustomNode(Node):
+    """Work whose gradient is given. Only a graph that is being differentiated has any.
+
+    In each pair, the first is an array or a number, and the second is its cotangent in `backward`.
+    """
+
+    forward: list[Node]
+    backward: list[Node]
+    outputs: list[tuple[Any, Any]]
+    inputs: list[tuple[Any, Any]]
+    elements: list[Any]
+    """For each input that is an array, the size of an element, and the offsets and types of its floats."""
+    strays: list[Any] = field(default_factory=list)
+    """The arrays and numbers that `forward` also reads, and to which no gradient can be passed."""
+    refusal: CompileError | None = None
+    """What to raise if one of those needs a gradient."""
+    block_fields = ("forward", "backward")
 
 
 @dataclass(eq=False, repr=False)
@@ -272,3 +294,8 @@ def substitute(nodes: list[Node], rewriter: ir.Rewriter) -> None:
             node.numbers = [(held, rewriter.value(value)) for held, value in node.numbers]
         elif isinstance(node, (Branch, LoopNode)):
             node.condition = rewriter.value(node.condition)
+
+
+def with_blocks(node: Any, change: Callable[[list[Node]], list[Node]]) -> Any:
+    """Returns a copy of a node, in which `change` has replaced each list of its children."""
+    return replace(node, **{name: change(getattr(node, name)) for name in node.block_fields})

@@ -7,6 +7,7 @@
 from treadle.ir.sites import CUT_SHORT, MOST_FIELDS, Fault, Field, Site
 from treadle.ir.statements import (
     FAR_PAST_FULL,
+    REVERSE,
     Access,
     Atomic,
     Attempt,
@@ -29,6 +30,7 @@ from treadle.ir.statements import (
     Parallel,
     Reduction,
     ReplicatedAtomic,
+    Rule,
     Set,
     Statement,
     Store,

@@ -12,8 +12,8 @@ from typing import ClassVar, Literal, NamedTuple
 
 from treadle.errors import Span
 from treadle.ir.sites import Site
-from treadle.ir.types import I32, U32, ScalarType
-from treadle.ir.values import ZERO, Const, Param, Slot, Value, number_of
+from treadle.ir.types import BOOL, I32, U32, ScalarType
+from treadle.ir.values import ZERO, Const, Param, Slot, Value, builtin, number_of
 
 
 class Var:
@@ -193,6 +193,33 @@ class Check(Statement):
     site: Site
     values: tuple[Value, ...] = ()
     """What a failure reports, one for each of the site's fields."""
+
+
+@dataclass(eq=False, repr=False)
+class Rule(Statement):
+    """Gives some `values` again as `results`, and says what derivative those have.
+
+    Only a function that is translated for a gradient has any, and `compiler/gradients` removes them.
+    """
+
+    inputs = ("arguments", "values")
+    arguments: tuple[Value, ...]
+    """All that the results' gradient may go to."""
+    values: tuple[Value, ...]
+    results: tuple[Slot, ...]
+    backward: Function | None = None
+    """From the results' cotangents, the arguments and the values, to the cotangent of each argument."""
+    refusal: str = ""
+    """If it has arguments and no `backward`, what it is that cannot be differentiated."""
+    span: Span | None = None
+
+
+REVERSE = builtin("reverse", type=BOOL)
+"""The condition of an `If` whose first arm is the gradient of its second, and never runs otherwise.
+
+That arm ends in a `Rule` whose arguments are loads. They name the result's buffer and its cotangent's, and
+then each operand's and its gradient's.
+"""
 
 
 @dataclass(eq=False, repr=False)

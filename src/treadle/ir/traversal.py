@@ -21,6 +21,7 @@ from treadle.ir.statements import (
     Load,
     Parallel,
     Reduction,
+    Rule,
     Set,
     Statement,
     Store,
@@ -69,7 +70,7 @@ def outputs(statement: Statement) -> list[Value]:
     if isinstance(statement, Parallel):
         slots = (slot for fold in statement.reductions for slot in (*fold.left, *fold.right, *fold.results))
         return [*statement.counters, *slots]
-    if isinstance(statement, SubroutineCall):
+    if isinstance(statement, (SubroutineCall, Rule)):
         return list(statement.results)
     return [statement] if isinstance(statement, Value) else []
 
@@ -265,12 +266,14 @@ class Cloner(Rewriter):
         self.emit(self.clone(statement))
 
     def clone(self, statement: S, **changes: Any) -> S:
-        if isinstance(statement, (For, Parallel)):
+        if isinstance(statement, (For, Parallel, Rule)):
             for slot in outputs(statement):
                 assert isinstance(slot, Slot)
                 self.mapping[slot] = Slot(slot.name, slot.type)
             if isinstance(statement, For):
                 changes["index"] = self.mapping[statement.index]
+            elif isinstance(statement, Rule):
+                changes["results"] = self.values(statement.results)
             else:
                 changes["counters"] = self.values(statement.counters)
         return self.copy(statement, **changes)

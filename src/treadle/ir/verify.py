@@ -112,6 +112,8 @@ class _Verifier:
                 _require(not self._parallel, "a subroutine is called in a parallel loop")
                 self._undefined |= {each: None for each in statement.buffers if each not in self._buffers}
                 self._define(statement.results)
+            case ir.Rule():
+                self._define(statement.results)
             case ir.Fresh():
                 _require(statement.buffer.space == "local", "only a local array can be made fresh")
             case ir.Break() | ir.Continue():

@@ -32,6 +32,15 @@ def _is_positive(value: Any) -> Any:
     return (value > 0) & (value < math.inf)
 
 
+def jacobi_for(solver: str, a: Matrix, like: td.Resident) -> tuple[Operator, Any]:
+    """Gives the preconditioner, and whether the diagonal suits the solver."""
+    inverse = td.zeros_like(like)
+    all_positive, all_negative, none_zero = products.invert_diagonal(a.indptr, a.indices, a.data, inverse)
+    return functools.partial(
+        vectors.jacobi, inverse
+    ), all_positive | all_negative if solver == "cg" else none_zero
+
+
 class _System:
     """What both methods start from and end with. `x` and `r` are divided by a power of two meanwhile."""
 
@@ -41,12 +50,7 @@ class _System:
         self._solver, self._a = solver, for_many_products(a) if isinstance(a, Matrix) else a
         self._b, self.is_sound = b, td.scalar(True)
         if isinstance(preconditioner, str):
-            inverse = td.zeros_like(b)
-            all_positive, all_negative, none_zero = products.invert_diagonal(
-                a.indptr, a.indices, a.data, inverse
-            )
-            self.is_sound = all_positive | all_negative if solver == "cg" else none_zero
-            preconditioner = functools.partial(vectors.jacobi, inverse)
+            preconditioner, self.is_sound = jacobi_for(solver, a, b)
         elif isinstance(preconditioner, Matrix):
             preconditioner = for_many_products(preconditioner)
         elif isinstance(preconditioner, Hierarchy):

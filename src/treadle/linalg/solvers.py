@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import treadle as td
-from treadle.linalg import krylov, multigrid
+from treadle.lang.gradients import differentiator
+from treadle.linalg import derivatives, krylov, multigrid, vectors
 from treadle.linalg.krylov import Solution
 from treadle.linalg.matrices import Matrix, as_array, converted, csr, real_type, require_shape
 
@@ -78,15 +79,24 @@ def _solved(
     a, b = _operator(f"`a` of {solver}", a) if callable(a) else csr(a), as_array(f"`b` of {solver}", b)
     x0 = None if x0 is None else as_array(f"`x0` of {solver}", x0)
     real = _check_system(solver, a, b, x0)
-    solution: Solution = program(
-        a,
-        _vector(f"`b` of {solver}", b, real),
-        None if x0 is None else _vector(f"`x0` of {solver}", x0, real),
-        _preconditioner(f"`preconditioner` of {solver}", preconditioner, a, len(b), real),
-        _tolerance(solver, "rtol", rtol, real),
-        _tolerance(solver, "atol", atol, real),
-        *_iteration_bounds(solver, miniter, maxiter, len(b)),
-    )
+    right = _vector(f"`b` of {solver}", b, real)
+    start = None if x0 is None else _vector(f"`x0` of {solver}", x0, real)
+    inverse = _preconditioner(f"`preconditioner` of {solver}", preconditioner, a, len(b), real)
+    rtol, atol = _tolerance(solver, "rtol", rtol, real), _tolerance(solver, "atol", atol, real)
+    bounds = _iteration_bounds(solver, miniter, maxiter, len(b))
+    solution: Solution = program(a, right, start, inverse, rtol, atol, *bounds)
+
+    def again(d: td.Resident) -> Any:
+        # A cotangent has a scale of its own, to which `atol` means nothing.
+        size = td.sqrt(vectors.inner(right, right))
+        share = td.maximum(rtol, td.where(size > 0, atol / size, 0))
+        if solver == "cg":
+            return program(a, d, None, inverse, share, atol * 0, *bounds)
+        jacobi = isinstance(inverse, str) and krylov.jacobi_for(solver, a, d)[0]
+        return program(derivatives.transposed(a, d), d, None, jacobi or inverse, share, atol * 0, *bounds)
+
+    if differentiator.get():
+        solution = derivatives.with_gradient(solution, a, right, again)
     if isinstance(b, td.Resident):
         return solution
     return Solution(

@@ -14,6 +14,7 @@ from treadle.nn.files import load, save
 from treadle.nn.layers import (
     GELU,
     AvgPool2d,
+    BatchNorm2d,
     Conv2d,
     CrossEntropyLoss,
     Dropout,
@@ -26,15 +27,20 @@ from treadle.nn.layers import (
     MSELoss,
     ReLU,
     Sigmoid,
+    SiLU,
     Softmax,
     Tanh,
 )
 from treadle.nn.modules import Module, ModuleList, Parameter, Sequential
-from treadle.nn.tensors import Device, Tensor, cat, where
+from treadle.nn.tensors import Device, Tensor, cat, ones, randn, stack, where, zeros
+
+split, chunk, gather, index_add = Tensor.split, Tensor.chunk, Tensor.gather, Tensor.index_add
+cumsum, tril, norm = Tensor.cumsum, Tensor.tril, Tensor.norm
 
 __all__ = [
     "GELU",
     "AvgPool2d",
+    "BatchNorm2d",
     "Conv2d",
     "CrossEntropyLoss",
     "Device",
@@ -51,17 +57,29 @@ __all__ = [
     "Parameter",
     "ReLU",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "Softmax",
     "Tanh",
     "Tensor",
     "cat",
+    "chunk",
+    "cumsum",
     "functional",
+    "gather",
+    "index_add",
     "load",
     "manual_seed",
     "no_grad",
+    "norm",
+    "ones",
     "op",
     "optim",
+    "randn",
     "save",
+    "split",
+    "stack",
+    "tril",
     "where",
+    "zeros",
 ]

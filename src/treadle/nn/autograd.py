@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar, Token
 from typing import Any
 
+from treadle.errors import CutGraph
 from treadle.nn.elementwise import apply
 from treadle.nn.graph import LazyNode, NodeView, in_order
 from treadle.nn.layouts import Shape
@@ -75,6 +76,9 @@ class no_grad:
 class GradFn:
     """A node of the backward graph, like PyTorch's `grad_fn`: with an edge to each operand that has one."""
 
+    has_served = False
+    """Whether a backward pass has gone through it."""
+
     def __init__(
         self,
         shape: Shape,
@@ -121,13 +125,14 @@ class Cut(GradFn):
         self._problem = problem
 
     def checked_edges(self) -> Sequence[Edge]:
-        raise RuntimeError(f"backward() would miss a part of the gradient: {self._problem}")
+        raise CutGraph(f"backward() would miss a part of the gradient: {self._problem}")
 
 
 CUT_BY_PROGRAM = Cut(
-    "a tensor that requires one was passed to or returned by a program, or rebound in a td.loop or a device "
-    "branch, and gradients do not pass through those. Keep the whole computation and its backward() in one "
-    "program, with range() for its loops, or detach() the tensor if its gradient is not wanted"
+    "a tensor that requires one was returned or changed by a program, or rebound in a td.loop or a device "
+    "branch. A program passes gradients only if an argument requires one, and only to results that it has "
+    "not itself differentiated. Pass such a tensor as an argument, call the program's py_func, or detach() "
+    "the tensor if its gradient is not wanted"
 )
 CUT_BY_COPY = Cut(
     "a tensor that requires one was written into another in place, which records no gradient. Use the tensor "
@@ -148,7 +153,7 @@ def backpropagate(root: GradFn, seed: NodeView, *, retain: bool) -> dict[GradFn,
     gradients = {root: seed}
     for grad_fn in reversed(order):
         if grad_fn.edges:
-            gradient = gradients.pop(grad_fn)
+            gradient, grad_fn.has_served = gradients.pop(grad_fn), True
             for source, pullback in grad_fn.edges:
                 part = summed_to(pullback(gradient), source.shape)
                 gradients[source] = apply(plus, gradients[source], part) if source in gradients else part

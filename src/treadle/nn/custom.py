@@ -142,13 +142,18 @@ class _CustomCall:
         return gradients
 
 
-def op(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Tensor]:
-    """A function of tensors, from two functions that call kernels on Residents and do not wait.
+def op(forward: Callable[..., Any], backward: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """A function of tensors, from functions that call kernels on Residents and do not wait.
 
+    With no `backward`, the gradient is derived, and `forward` may be a kernel or a program too. Otherwise
     `forward(*inputs)` returns the result. `backward(grad, *inputs)` returns each tensor's gradient,
     or None. Both get copies of the tensors, which they may overwrite, and the other arguments as they
     were at the call.
     """
+    if backward is None:
+        from treadle.nn.derived import DerivedOperation
+
+        return DerivedOperation(forward)
     if not (callable(forward) and callable(backward)):
         raise TypeError("nn.op takes two functions: forward(*inputs) and backward(grad, *inputs)")
     return _CustomOperation(forward, backward)

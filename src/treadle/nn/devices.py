@@ -12,7 +12,7 @@ import numpy as np
 import treadle as td
 from treadle.backends.registry import BACKENDS, HOST
 from treadle.nn.elementwise import apply
-from treadle.nn.graph import BOOL, I32, PREFERENCES, NodeView, deferred, stored
+from treadle.nn.graph import BOOL, I32, PREFERENCES, NodeView, deferred, evaluate, stored
 from treadle.nn.hazards import upload
 from treadle.nn.layouts import Shape, dense
 
@@ -26,7 +26,7 @@ class Seeds:
 
 
 def manual_seed(seed: int) -> None:
-    """Restarts the numbers that new modules start from, and those of dropout on every device."""
+    """Restarts the numbers that new modules start from, and those of dropout and `randn` on every device."""
     Seeds.seed = operator.index(seed) % 2**64
     Seeds.host = np.random.default_rng(Seeds.seed)
     for device in Seeds.devices:
@@ -82,10 +82,26 @@ class DeviceBase:
     def __treadle_watch__(self) -> tuple[()]:
         return ()
 
-    def _survivors(self, shape: Shape, share: float) -> NodeView:
-        """Makes dropout's mask. The device counts the draws, so that each replay has another one."""
+    def _next_key(self) -> tuple[NodeView, ...]:
+        """Gives a seed and a stream. The device counts the draws, so that each replay has another one."""
         key = deferred((2,), I32, lambda work, out, draws: draw(draws, out), self._draws)
-        seed, stream = (key.seen_as(dense((), at)) for at in range(2))
+        return tuple(key.seen_as(dense((), at)) for at in range(2))
+
+    def _normal(self, shape: Shape) -> NodeView:
+        seed, stream = self._next_key()
+        # The numbers must not depend on the order in which tensors are read.
+        evaluate(self._tier, [seed.node])
+        return apply(
+            lambda seed, index, stream: td.random_normal(seed, index, stream),
+            seed,
+            dense(shape),
+            stream,
+            name="randn",
+        )
+
+    def _survivors(self, shape: Shape, share: float) -> NodeView:
+        """Makes dropout's mask."""
+        seed, stream = self._next_key()
         return apply(
             lambda seed, index, stream, share: td.random(seed, index, stream) >= share,
             *(seed, dense(shape), stream, share),

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from treadle.nn.conversion import refuse_masks, value_of
+from treadle.nn.optimiser_states import OptimiserState
 from treadle.nn.tensors import Tensor
 
 _DTYPES = {
@@ -40,6 +41,7 @@ def save(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Writes tensors or arrays by name. An older file is replaced only once the new one is complete."""
     if not isinstance(state, Mapping):
         raise TypeError(f"save() takes a dict, such as model.state_dict(), not a {type(state).__name__}")
+    state = state.flattened() if isinstance(state, OptimiserState) else state
     arrays = {key: _storable(key, value) for key, value in state.items()}
     # The widest first, so that each array is aligned.
     order = sorted(arrays, key=lambda key: -arrays[key].itemsize)

@@ -6,11 +6,13 @@ import math
 import warnings
 from typing import Any
 
+import numpy as np
+
 from treadle.nn import indexing, pointwise, rules, unfolding
 from treadle.nn.elementwise import apply, full
 from treadle.nn.graph import F32, I32
 from treadle.nn.layouts import integers, replaced
-from treadle.nn.tensors import Tensor, require_tensor, where
+from treadle.nn.tensors import Tensor, cat, require_tensor, where
 
 __all__ = [
     "avg_pool2d",
@@ -24,8 +26,10 @@ __all__ = [
     "log_softmax",
     "max_pool2d",
     "mse_loss",
+    "pad",
     "relu",
     "sigmoid",
+    "silu",
     "softmax",
     "tanh",
 ]
@@ -44,6 +48,11 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f'`approximate` must be "none" or "tanh", not {approximate!r}')
     return _input(input)._then(pointwise.gelu if approximate == "none" else pointwise.tanh_gelu)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    result = _input(input)._then(pointwise.silu)
+    return input._become(result) if inplace else result
 
 
 def sigmoid(input: Tensor) -> Tensor:
@@ -123,6 +132,36 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     index = _input(input)._derived(indexing.checked(input._value, len(weight)))
     rows = weight._then(indexing.take, index, None if padding_idx is None else int(padding_idx) % len(weight))
     return rows.reshape(*input.shape, weight.shape[1])
+
+
+_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def pad(input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor:
+    """`pad` has how much to add before and after the last axis, then the one before it, and so on."""
+    made, widths = _input(input), integers(pad, "`pad`")
+    if len(widths) % 2 or len(widths) > 2 * input.ndim:
+        raise ValueError(
+            f"`pad` must have two numbers for each of some axes of the shape {input.shape}, not {pad}"
+        )
+    if mode not in _PADDINGS or (value and mode != "constant"):
+        raise ValueError(f"`mode` must be one of {', '.join(_PADDINGS)}, and only the first takes a `value`")
+    for axis, before, after in zip(reversed(range(input.ndim)), widths[::2], widths[1::2], strict=False):
+        extent, outer = input.shape[axis], [slice(None)] * axis
+        most = {"reflect": extent - 1, "circular": extent}.get(mode, math.inf)
+        if max(before, after) > most or extent + min(before, 0) + min(after, 0) < (mode != "constant"):
+            raise ValueError(f"an axis of {extent} is too short for the {mode} padding {before, after}")
+        added, cut = (max(before, 0), max(after, 0)), (max(-before, 0), max(-after, 0))
+        if mode == "constant":
+            filling = input._derived(
+                full((), float(value or 0) if input.dtype == F32 else int(value or 0), input.dtype)
+            )
+            first, last = (filling.expand(replaced(made.shape, axis, each)) for each in added)
+            made = cat([first, made[(*outer, slice(cut[0], extent - cut[1]))], last], axis)
+        else:
+            places = np.pad(np.arange(extent), added, _PADDINGS[mode])  # type: ignore[call-overload]
+            made = made[(*outer, places[cut[0] : len(places) - cut[1]])]
+    return made if widths else made.clone()
 
 
 def _images(input: Tensor, name: str) -> Tensor:

@@ -12,8 +12,8 @@ import treadle as td
 from treadle.nn import rules
 from treadle.nn.autograd import Outcome
 from treadle.nn.elementwise import apply, reshaped, whole
-from treadle.nn.graph import F32, I32, Evaluation, NodeView, T, deferred, zeros
-from treadle.nn.layouts import Shape, broadcast
+from treadle.nn.graph import I32, Evaluation, NodeView, T, deferred, zeros
+from treadle.nn.layouts import Layout, Shape, broadcast, dense, replaced
 
 
 @td.kernel
@@ -45,20 +45,17 @@ def take(table: NodeView, index: NodeView, frozen: int | None = None) -> Outcome
         raise IndexError(f"a tensor of shape {shape} has no rows to index")
     index = whole(reshaped(index, (count,)))
 
-    def gather(work: Evaluation, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
+    def look_up(work: Evaluation, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
         take_rows(rows, positions, out, width)
-
-    def scatter(work: Evaluation, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
-        td.scatter_add(out.reshape(-1, width), positions, rows.reshape(-1, width))
 
     def pullback(g: NodeView) -> NodeView:
         g = reshaped(g, (count, width))
         if frozen is not None:
             rows = reshaped(index, (count, 1))
             g = apply(lambda g, row, frozen: 0.0 if row == frozen else g, g, rows, frozen)
-        return deferred(shape, F32, scatter, whole(g), index) if count else zeros(shape)
+        return reshaped(put(g, index, shape[0])[0], shape)
 
-    return deferred((count, *shape[1:]), table.dtype, gather, whole(table), index), [pullback]
+    return deferred((count, *shape[1:]), table.dtype, look_up, whole(table), index), [pullback]
 
 
 def _chained(x: NodeView, steps: Sequence[tuple[Any, Any]]) -> Outcome:
@@ -137,3 +134,37 @@ def _look_up(shape: Sequence[int], lookups: dict[int, NodeView]) -> list[tuple[A
         (rules.permute, (*range(1, before + 1), 0, *range(before + 1, len(rest) + 1))),
         (rules.reshape, (*rest[:before], *found, *rest[before:])),
     ]
+
+
+def gather(x: NodeView, index: NodeView, axis: int) -> Outcome:
+    require_integers(index, "indices")
+    shape = x.shape or (1,)
+    sizes = zip(replaced(index.shape, axis), replaced(shape, axis), strict=False)
+    if len(index.shape) != len(x.shape) or any(ours > theirs for ours, theirs in sizes):
+        raise ValueError(
+            f"gather: indices of shape {index.shape} must have as many axes as the shape {x.shape}, and be "
+            f"no longer on any but axis {axis}"
+        )
+    strides = dense(shape).strides
+    rest = Layout(index.shape, replaced(strides, axis, 0)[: len(index.shape)])
+    flat = apply(
+        lambda rest, at, n, step: rest + _in_range(at, n) * step,
+        rest,
+        index,
+        shape[axis],
+        strides[axis],
+        dtype=I32,
+        name="in_range",
+    )
+    return _chained(x, [(rules.reshape, (x.size,)), (take, flat), (rules.reshape, index.shape)])
+
+
+def put(rows: NodeView, index: NodeView, extent: int) -> Outcome:
+    """Adds up rows at indices that have been `checked`. It is the gradient of `take`."""
+    shape, width, index = (extent, *rows.shape[1:]), math.prod(rows.shape[1:]), whole(index)
+
+    def scatter(work: Evaluation, out: td.Resident, terms: td.Resident, positions: td.Resident) -> None:
+        td.scatter_add(out.reshape(-1, width), positions, terms.reshape(-1, width))
+
+    made = deferred(shape, rows.dtype, scatter, whole(rows), index) if rows.size else zeros(shape, rows.dtype)
+    return made, [lambda g: take(g, index)[0]]

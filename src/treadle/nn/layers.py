@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from treadle.nn import functional
+from treadle.nn import functional, rules
+from treadle.nn.conversion import value_of
 from treadle.nn.devices import Seeds
 from treadle.nn.layouts import Shape, integers
 from treadle.nn.modules import Module, Parameter
@@ -104,6 +105,59 @@ class LayerNorm(Module):
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
+class BatchNorm2d(Module):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        _require_sizes((num_features,))
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self.weight = Parameter(np.ones(num_features)) if affine else None
+        self.bias = Parameter(np.zeros(num_features)) if affine else None
+        self.running_mean: Any
+        self.running_var: Any
+        self.num_batches_tracked: Any
+        starts = {
+            "running_mean": np.zeros(num_features),
+            "running_var": np.ones(num_features),
+            "num_batches_tracked": 0,
+        }
+        for name, start in starts.items():
+            self.register_buffer(name, Tensor(value_of(start), None) if track_running_stats else None)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if require_tensor(input, "the input").ndim != 4 or input.shape[1] != self.num_features:
+            raise ValueError(
+                f"BatchNorm2d: the input's shape must be (batch, {self.num_features}, height, width), "
+                f"not {input.shape}"
+            )
+        if self.training or self.running_mean is None:
+            if input.numel() <= self.num_features:
+                raise ValueError(
+                    f"BatchNorm2d needs several values for each channel to train, not the shape {input.shape}"
+                )
+            y = input._then(rules.standardise, (0, 2, 3), float(self.eps))
+            if self.training and self.track_running_stats:
+                self._track(input.detach())
+        else:
+            y = (input - self.running_mean[:, None, None]) * (
+                self.running_var[:, None, None] + self.eps
+            ).rsqrt()
+        y = y if self.weight is None else y * self.weight[:, None, None]
+        return y if self.bias is None else y + self.bias[:, None, None]
+
+    def _track(self, x: Tensor) -> None:
+        self.num_batches_tracked.add_(1)
+        share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+        for running, now in ((self.running_mean, x.mean((0, 2, 3))), (self.running_var, x.var((0, 2, 3)))):
+            running.copy_((1 - share) * running + share * now)
+
+
 class Dropout(Module):
     _lacking: ClassVar = {"inplace": False}
 
@@ -153,6 +207,10 @@ class ReLU(_FunctionalModule, function=functional.relu):
 
 class GELU(_FunctionalModule, function=functional.gelu):
     """`GELU(approximate="none")`"""
+
+
+class SiLU(_FunctionalModule, function=functional.silu):
+    """`SiLU(inplace=False)`"""
 
 
 class Sigmoid(_FunctionalModule, function=functional.sigmoid):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
 
 from treadle.nn.conversion import host_array, refuse_masks, value_of
@@ -53,6 +54,8 @@ class Module:
     """Subclass it, set layers and parameters as attributes, and define `forward`."""
 
     training = True
+    _buffers: Mapping[str, bool] = MappingProxyType({})
+    """The names of its buffers, each with whether it is saved."""
     _lacking: ClassVar[Mapping[str, Any]] = {}
     """Options of PyTorch's module that this one lacks, each with the value that it behaves as if it had."""
 
@@ -95,17 +98,38 @@ class Module:
         return (module for _, module in self.named_children())
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        return _once(self._state().items())
+        return _once(pair for pair in self._walk() if _is_parameter(pair[1]))
 
     def parameters(self) -> Iterator[Tensor]:
         """Yields the parameters, and each shared one only once."""
         return (parameter for _, parameter in self.named_parameters())
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Sets an attribute that is no parameter, but is in `state_dict()` if it is `persistent`."""
+        if not isinstance(tensor, Tensor | None):
+            raise TypeError(f"the buffer `{name}` must be a tensor or None, not a {type(tensor).__name__}")
+        if not name or "." in name or (hasattr(self, name) and name not in self._buffers):
+            raise KeyError(f"{name!r} cannot name a buffer; use a new attribute's name, with no dot")
+        self._buffers = {**self._buffers, name: persistent}
+        setattr(self, name, tensor)
+
+    def _buffers_by_path(self) -> dict[str, bool]:
+        modules = (pair for pair in self._walk() if isinstance(pair[1], Module))
+        return {f"{path}.{x}" if path else x: y for path, each in modules for x, y in each._buffers.items()}
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        buffers = self._buffers_by_path()
+        return _once(pair for pair in self._walk() if pair[0] in buffers)
+
+    def buffers(self) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers())
+
     def _state(self) -> dict[str, Tensor]:
-        return {name: member for name, member in self._walk() if _is_parameter(member)}
+        buffers = self._buffers_by_path()
+        return {name: member for name, member in self._walk() if buffers.get(name, _is_parameter(member))}
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The parameters by name. As in PyTorch they share its storage, so clone() those that must stay."""
+        """Its parameters and buffers. As in PyTorch they share storage, so clone() those that must stay."""
         return {name: parameter.detach() for name, parameter in self._state().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _Keys:
@@ -133,6 +157,8 @@ class Module:
                 f"the state does not fit this {type(self).__name__}, so nothing was loaded: {listed}{more}"
             )
         for key, array in arrays.items():
+            if not own[key]._value.is_whole:
+                own[key].data = own[key].clone()
             upload(own[key].device.tier, own[key]._value, array.reshape(-1))
         return keys
 

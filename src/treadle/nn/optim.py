@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,9 +17,11 @@ import numpy as np
 import treadle as td
 from treadle import Array, f32, i32
 from treadle.nn.autograd import enabling
+from treadle.nn.conversion import host_array
 from treadle.nn.elementwise import apply
-from treadle.nn.graph import Evaluation, NodeView, copy
+from treadle.nn.graph import F32, Evaluation, NodeView, copy
 from treadle.nn.hazards import changing
+from treadle.nn.optimiser_states import OptimiserState, nested
 from treadle.nn.tensors import Tensor, require_tensor
 
 __all__ = ["SGD", "Adam", "AdamW"]
@@ -187,6 +189,7 @@ _Group = _ParamGroup
 class _Optimiser(ABC):
     _lacking: ClassVar[tuple[str, ...]] = ("differentiable",)
     """PyTorch's options that would change the result, and are refused if a group turns them on."""
+    _moment_names: ClassVar[tuple[str, ...]]
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         if isinstance(params, Tensor):
@@ -274,6 +277,62 @@ class _Optimiser(ABC):
                 is_fixed = all(each is listed or _is_immutable(each) for each in values)
                 group.checked = values if is_fixed else ()
 
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of its moments, counts and options, in PyTorch's form. `nn.save` takes it. It waits."""
+        self._read_options()
+        state, groups, numbers = {}, [], itertools.count()
+        for group in self._groups:
+            groups.append(group.options | {"params": [next(numbers) for _ in group.parameters]})
+            for at, parameter, steps, moments in zip(
+                groups[-1]["params"], group.parameters, group.steps.read()[::2], group.moments, strict=True
+            ):
+                if steps:
+                    arrays = {"step": steps} | {
+                        x: y.reshape(parameter.shape)
+                        for x, y in zip(self._moment_names, moments, strict=False)
+                    }
+                    state[at] = {
+                        x: parameter.device.tensor(y, parameter.shape * (x != "step"))
+                        for x, y in arrays.items()
+                    }
+        return OptimiserState(state=state, param_groups=groups)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes a state, also PyTorch's or `nn.load`'s. If it does not fit, nothing changes."""
+        state, groups = nested(state_dict)
+        theirs, ours = (
+            [len(each["params"]) for each in groups],
+            [len(each.parameters) for each in self._groups],
+        )
+        if theirs != ours:
+            raise ValueError(f"the state has groups of {theirs} parameters, and this optimiser of {ours}")
+        changes = [{x: y for x, y in each.items() if x != "params"} for each in groups]
+        writes: list[tuple[td.Resident, Any]] = []
+        for group, given, options in zip(self._groups, groups, changes, strict=True):
+            self._checked_numbers(group.options | options)
+            entries = [state.get(at, {}) for at in given["params"]]
+            counts = [int(each.get("step", bool(each))) for each in entries]
+            writes.append((group.steps, np.repeat(np.array(counts, np.int32), 2)))
+            for parameter, entry, moments in zip(group.parameters, entries, group.moments, strict=True):
+                for name, moment in zip(self._moment_names, moments, strict=False):
+                    if entry and (name not in entry or np.shape(entry[name]) != parameter.shape):
+                        raise ValueError(
+                            f"the state has no `{name}` of the shape {parameter.shape}; it is for another "
+                            "kind of optimiser, or another model"
+                        )
+                    writes.append(
+                        (
+                            moment,
+                            host_array(entry[name], F32).reshape(-1)
+                            if entry
+                            else np.zeros(moment.shape, F32),
+                        )
+                    )
+        for resident, contents in writes:
+            resident.write(contents)
+        for options, changed in zip(self._options, changes, strict=True):
+            options.update(changed)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self._parameters():
             if set_to_none:
@@ -333,6 +392,8 @@ class _Optimiser(ABC):
 
 
 class SGD(_Optimiser):
+    _moment_names = ("momentum_buffer",)
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -366,6 +427,7 @@ class SGD(_Optimiser):
 
 class Adam(_Optimiser):
     _lacking = ("differentiable", "amsgrad")
+    _moment_names = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,

@@ -213,6 +213,12 @@ cosh = Pointwise("cosh", "float", lambda a: math.cosh(a), lambda g, a: g * math.
 tanh = Pointwise("tanh", "float", lambda a: math.tanh(a), lambda g, y: g * (1.0 - y * y))
 erf = Pointwise("erf", "float", lambda a: math.erf(a), lambda g, a: g * math.exp(-a * a) * (2 / math.pi**0.5))
 sigmoid = Pointwise("sigmoid", "float", _sigmoid, lambda g, y: g * (1.0 - y) * y)
+silu = Pointwise(
+    "silu",
+    "float",
+    lambda a: a / (1.0 + math.exp(-a)),
+    lambda g, a: g * _sigmoid(a) * (1.0 + a * (1.0 - _sigmoid(a))),
+)
 relu = Pointwise("relu", "number", lambda a: max(a, 0), lambda g, y: 0.0 if y <= 0.0 else g)
 gelu = Pointwise(
     "gelu", "float", lambda a: 0.5 * a * (1.0 + math.erf(a * math.sqrt(0.5))), lambda g, a: g * _gelu_slope(a)

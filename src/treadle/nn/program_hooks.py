@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import treadle as td
+from treadle.errors import CutGraph
 from treadle.nn import autograd, hazards
 from treadle.nn.autograd import Cut, GradFn
 from treadle.nn.devices import DeviceBase
@@ -43,12 +44,23 @@ _TRAINABLE_REBOUND = (
 class TensorSpec:
     """All that a recording assumes about a tensor. Programs compare by identity, so make one with `of`."""
 
-    __slots__ = ("__weakref__", "device", "flags", "has_graph", "is_lent", "role", "shape", "views_leaf")
+    __slots__ = (
+        "__weakref__",
+        "device",
+        "flags",
+        "has_graph",
+        "is_lent",
+        "needs_graph",
+        "role",
+        "shape",
+        "views_leaf",
+    )
     _known: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], TensorSpec]] = weakref.WeakValueDictionary()
 
     def __init__(self, device: DeviceBase | None, shape: Shape, role: Role, *flags: bool) -> None:
         self.device, self.shape, self.role, self.flags = device, shape, role, flags
-        self.has_graph, self.is_lent, self.views_leaf = flags
+        self.has_graph, self.is_lent, self.views_leaf, self.needs_graph = flags
+        """A program keeps the graph, by running call by call, if an argument and a result both need it."""
 
     @classmethod
     def of(cls, *fields: Any) -> TensorSpec:
@@ -62,7 +74,7 @@ class TensorSpec:
         every = [self, *others]
         roles = {each.role for each in every}
         if "trainable" in roles and len(roles) > 1:
-            raise ValueError(*_TRAINABLE_REBOUND)
+            raise CutGraph(*_TRAINABLE_REBOUND)
         devices = list(dict.fromkeys(each.device for each in every if each.device))
         shapes = list(dict.fromkeys(each.shape for each in every))
         for kind, found in (("devices", devices), ("shapes", shapes)):
@@ -96,7 +108,7 @@ class TrainableTensor:
 
     def __treadle_join__(self, others: Sequence[Any]) -> TrainableTensor:
         if any(each is not self for each in others):
-            raise ValueError(*_TRAINABLE_REBOUND)
+            raise CutGraph(*_TRAINABLE_REBOUND)
         return self
 
 
@@ -135,6 +147,13 @@ class Passable(Variable):
         ends = [self._grad_fn] if self._grad_fn and not self.is_leaf else []
         found = in_order(ends, lambda grad_fn: [source for source, _ in grad_fn.edges or ()])
         return [each for each in found if isinstance(each, Leaf)]
+
+    @property
+    def _is_undifferentiated(self) -> bool:
+        ends = [self._grad_fn] if self._grad_fn else []
+        return not any(
+            x.has_served for x in in_order(ends, lambda x: [source for source, _ in x.edges or ()])
+        )
 
     @functools.cached_property
     def _anchor(self) -> TrainableTensor:
@@ -190,7 +209,9 @@ class Passable(Variable):
 
     def __treadle_parts__(self) -> tuple[Any, ...]:
         if isinstance(self._grad_fn, Leaf) and not (self._spec and td.is_recording()):
-            spec = TensorSpec.of(None, self.shape, "trainable", False, False, False)
+            spec = TensorSpec.of(
+                None, self.shape, "trainable", False, False, False, autograd.is_enabled.get()
+            )
             return self._anchor, spec, *self.shape
         if self._may_be_strided:
             self._put_in_order()
@@ -202,17 +223,20 @@ class Passable(Variable):
             if value.node.readers or (value.node.savers and not td.is_recording()):
                 value = hazards.protected(self.device.tier, value)
         has_graph = self._grad_fn is not None and autograd.is_enabled.get()
+        needs_graph = has_graph and (self._is_undifferentiated if td.is_recording() else self.requires_grad)
         if self._spec and td.is_recording():
             old = self._spec
             has_graph = old.has_graph or (has_graph and not isinstance(self._grad_fn, Leaf))
-            spec = TensorSpec.of(old.device, old.shape, old.role, has_graph, old.is_lent, old.views_leaf)
+            spec = TensorSpec.of(
+                old.device, old.shape, old.role, has_graph, old.is_lent, old.views_leaf, needs_graph
+            )
         else:
             role: Role = "state" if self._is_state else "plain"
             if not is_whole:
                 role = "broadcast" if self._held.layout.repeats else "view"
             of_leaf = self._base is not None and isinstance(self._base._grad_fn, Leaf)
             spec = TensorSpec.of(
-                self._device, value.shape, role, has_graph, bool(value.node.lent_on), of_leaf
+                self._device, value.shape, role, has_graph, bool(value.node.lent_on), of_leaf, needs_graph
             )
         return value.storage, spec, *value.shape
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+import treadle as td
 from treadle.nn.autograd import Outcome
-from treadle.nn.elementwise import apply, assembled, converted, copied, reshaped
-from treadle.nn.graph import BOOL, F32, I32, DType, NodeView
+from treadle.nn.elementwise import apply, assembled, converted, copied, reshaped, whole
+from treadle.nn.graph import BOOL, F32, I32, DType, Evaluation, NodeView, copy, deferred
 from treadle.nn.layouts import MOST_ELEMENTS, Layout, Shape, along, axis_of, broadcast, dense, replaced
 from treadle.nn.matmul import product
 from treadle.nn.pointwise import add, common_type, neg, sub, unchanged
@@ -75,6 +76,19 @@ def total(x: NodeView, axes: Shape) -> Outcome:
     shape = x.shape
     result = _folded_anew(plus, converted(x, I32) if x.dtype == BOOL else x, axes)
     return result, [lambda g: g.expanded(shape)]
+
+
+def running_total(x: NodeView) -> Outcome:
+    """Sums along the first axis, in the order of `td.inclusive_scan`."""
+    shape, backwards = x.shape, range(x.shape[0])[::-1]
+
+    def scan(work: Evaluation, out: td.Resident, rows: td.Resident) -> None:
+        copy(td.inclusive_scan(rows if len(rows) == shape[0] else rows.reshape(shape[0], -1)).ravel(), out)
+
+    x = converted(x, I32) if x.dtype == BOOL else x
+    return deferred(shape, x.dtype, scan, whole(x)), [
+        lambda g: running_total(g.sliced(0, backwards))[0].sliced(0, backwards)
+    ]
 
 
 def _matches(x: Any, best: Any) -> Any:
@@ -227,5 +241,5 @@ def matmul(left: NodeView, right: NodeView) -> Outcome:
 
 VIEWS = frozenset({reshape, permute, expand})
 """The rules whose results may share the operand's storage."""
-NEED_ONLY_SHAPES = VIEWS | {add, sub, neg, clone, cat, total}
+NEED_ONLY_SHAPES = VIEWS | {add, sub, neg, clone, cat, total, running_total}
 """The rules whose gradients use no values. As in PyTorch, a tied weight `w.T` thus serves every step."""

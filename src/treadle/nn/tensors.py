@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 import treadle as td
-from treadle.nn import indexing, pointwise, reductions, rules
+from treadle.nn import graph, indexing, pointwise, reductions, rules
 from treadle.nn.autograd import Outcome
 from treadle.nn.conversion import tensor_type, value_of
 from treadle.nn.devices import DeviceBase
-from treadle.nn.elementwise import reshaped
+from treadle.nn.elementwise import apply, full, reshaped
 from treadle.nn.graph import BOOL, F32, I32, PREFERENCES
-from treadle.nn.layouts import Shape, axes_of, axis_of, integers, resolved
+from treadle.nn.layouts import Shape, along, axes_of, axis_of, integers, replaced, resolved
 from treadle.nn.program_hooks import Passable
-from treadle.nn.variables import Variable
+from treadle.nn.variables import Variable, default_device
 
 Rule = Callable[..., Outcome]
 
@@ -251,6 +253,26 @@ class Tensor(Passable):
         """It takes the arguments of `var`."""
         return self.var(*args, **options)._then(pointwise.deviation)
 
+    def norm(self, p: Any = "fro", dim: Any = None, keepdim: builtins.bool = False) -> Tensor:
+        """The elements over `dim` count as one vector. Where all are zero, so is the gradient."""
+        if self.dtype != F32:
+            raise TypeError(f"norm() takes floats, not {self.dtype}; call float() first")
+        if p in ("fro", 2, None):
+            return self.square().sum(dim, keepdim)._then(pointwise.deviation)
+        if isinstance(p, str):
+            raise ValueError(f'`p` of norm() must be a number or "fro", not {p!r}')
+        if math.isinf(p):
+            return (Tensor.amax if p > 0 else Tensor.amin)(self.abs(), dim, keepdim)
+        if p in (0, 1):
+            return (self.abs() if p else (self != 0).float()).sum(dim, keepdim)
+        total = (self.abs() ** p).sum(dim, keepdim)
+        return where(total == 0, 0.0, where(total == 0, 1.0, total) ** (1 / p))
+
+    def cumsum(self, dim: builtins.int) -> Tensor:
+        rows = self.transpose(0, dim) if self.shape else self.reshape(1)
+        made = rows._then(rules.running_total)
+        return made.transpose(0, dim).contiguous() if self.shape else made.reshape(())
+
     amax, max, argmax = _extremes(builtins.max, pointwise.maximum)
     amin, min, argmin = _extremes(builtins.min, pointwise.minimum)
 
@@ -289,6 +311,53 @@ class Tensor(Passable):
                 "a tensor's elements cannot be assigned; use copy_() on a slice, where(), masked_fill() or "
                 "nn.cat()"
             )
+
+    def gather(self, dim: builtins.int, index: Any) -> Tensor:
+        return self._then(indexing.gather, self._lifted(index), axis_of(dim, self.shape))
+
+    def index_add(self, dim: builtins.int, index: Any, source: Any, *, alpha: Any = 1) -> Tensor:
+        """The slices of `source` for one index are summed in the order of `td.scatter_add`."""
+        axis, index, source = axis_of(dim, self.shape), self._lifted(index), self._lifted(source)
+        if not self.shape or index.ndim > 1 or source.shape != replaced(self.shape, axis, index.numel()):
+            raise ValueError(
+                f"index_add: a source of shape {source.shape} must have a slice of the shape {self.shape}, "
+                f"along axis {axis}, for each of the indices, whose shape is {index.shape}"
+            )
+        if source.dtype != self.dtype or self.dtype == BOOL:
+            raise TypeError(
+                f"index_add: cannot add {source.dtype} to {self.dtype}; convert them to one type of numbers"
+            )
+        index = index._derived(indexing.checked(index.reshape(-1)._value, self.shape[axis]))
+        sums = source.transpose(0, axis)._then(indexing.put, index, self.shape[axis])
+        return self.add(sums.transpose(0, axis), alpha=alpha)
+
+    def tril(self, diagonal: builtins.int = 0) -> Tensor:
+        if self.ndim < 2:
+            raise ValueError(f"tril() needs at least two axes, not the shape {self.shape}")
+        shape, reach = self.shape[-2:], builtins.max(-(2**30), builtins.min(operator.index(diagonal), 2**30))
+        is_above = apply(
+            lambda i, j, k: j - i > k, along(shape, 0), along(shape, 1), reach, dtype=BOOL, name="tril"
+        )
+        return self.masked_fill(self._derived(is_above), 0)
+
+    def split(self, split_size: Any, dim: builtins.int = 0) -> tuple[Tensor, ...]:
+        """Views of one length, but for the last, or of each length in a list."""
+        if not self.shape:
+            raise ValueError("split() needs a tensor with an axis")
+        extent = self.shape[axis := axis_of(dim, self.shape)]
+        sizes = integers(split_size, "`split_size`")
+        if not isinstance(split_size, (tuple, list)) and sizes[0] > 0:
+            sizes = tuple(builtins.min(sizes[0], extent - at) for at in range(0, extent or 1, sizes[0]))
+        if builtins.sum(sizes) != extent or any(each < 0 for each in sizes):
+            raise ValueError(f"split: cannot cut an axis of {extent} into parts of {split_size}")
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return tuple(self[(*[slice(None)] * axis, slice(*pair))] for pair in ends)
+
+    def chunk(self, chunks: builtins.int, dim: builtins.int = 0) -> tuple[Tensor, ...]:
+        if operator.index(chunks) < 1:
+            raise ValueError(f"`chunks` must be at least 1, not {chunks}")
+        extent = (self.shape or (1,))[axis_of(dim, self.shape)]
+        return self.split(-(-extent // chunks) or [0] * chunks, dim)
 
     def reshape(self, *shape: Any) -> Tensor:
         return self._then(rules.reshape, resolved(shape, self.shape))
@@ -435,6 +504,15 @@ class Device(DeviceBase):
         value = value if shape is None else reshaped(value, resolved(shape, value.shape))
         return Tensor(value, self).requires_grad_(requires_grad)
 
+    def zeros(self, *size: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+        return zeros(*size, dtype=dtype, device=self, requires_grad=requires_grad)
+
+    def ones(self, *size: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+        return ones(*size, dtype=dtype, device=self, requires_grad=requires_grad)
+
+    def randn(self, *size: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+        return randn(*size, dtype=dtype, device=self, requires_grad=requires_grad)
+
     def __deepcopy__(self, memo: Any) -> Device:
         """A copy of a model stays on its device."""
         return self
@@ -467,3 +545,42 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not parts:
         raise ValueError("cat() needs at least one tensor")
     return parts[0]._then(rules.cat, *parts[1:], dim=dim)
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis."""
+    parts = [require_tensor(each, "each part of stack()") for each in tensors]
+    if len(shapes := list(dict.fromkeys(each.shape for each in parts))) != 1:
+        raise ValueError(f"stack() needs tensors of one shape, but is given {shapes or 'none'}")
+    return cat([each.unsqueeze(dim) for each in parts], dim)
+
+
+def _new(
+    make: Callable[[Shape, Any], Any], size: Any, dtype: Any, device: Any, requires_grad: bool
+) -> Tensor:
+    if min(shape := integers(size, "a shape"), default=0) < 0:
+        raise ValueError(f"the shape {shape} has a negative extent")
+    if not isinstance(device, Device | None):
+        raise TypeError(f'`device` must be one such as nn.Device("cpu"), not {device!r}')
+    return Tensor(make(shape, F32 if dtype is None else tensor_type(dtype)), device).requires_grad_(
+        requires_grad
+    )
+
+
+def zeros(*size: Any, dtype: Any = None, device: Device | None = None, requires_grad: bool = False) -> Tensor:
+    """With no device, it goes with any."""
+    return _new(graph.zeros, size, dtype, device, requires_grad)
+
+
+def ones(*size: Any, dtype: Any = None, device: Device | None = None, requires_grad: bool = False) -> Tensor:
+    """With no device, it goes with any."""
+    return _new(lambda shape, dtype: full(shape, 1, dtype), size, dtype, device, requires_grad)
+
+
+def randn(*size: Any, dtype: Any = None, device: Device | None = None, requires_grad: bool = False) -> Tensor:
+    """Numbers from the standard normal distribution, which follow `nn.manual_seed`."""
+    if dtype is not None and tensor_type(dtype) != F32:
+        raise TypeError(f"randn() makes floats, not {np.dtype(dtype)}")
+    return _new(
+        lambda shape, _: (device or default_device(Device))._normal(shape), size, F32, device, requires_grad
+    )

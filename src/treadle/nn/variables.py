@@ -122,7 +122,7 @@ class Variable:
 
     @property
     def device(self) -> Any:
-        return self._device or _default_device(self._device_class)
+        return self._device or default_device(self._device_class)
 
     def __repr__(self) -> str:
         """Describes the tensor without computing it."""
@@ -192,6 +192,10 @@ class Variable:
         if self._held.size != 1:
             raise ValueError(f"a tensor of shape {self.shape} is not one number; use data(), or reduce it")
         return self._read().item()
+
+    def numpy(self) -> Any:
+        """A fresh NumPy array."""
+        return self._read()
 
     def tolist(self) -> Any:
         return self._read().tolist()
@@ -438,7 +442,7 @@ def _viewed(shape: Shape, base: GradFn, view: Layout) -> GradFn | None:
 
 
 @functools.cache
-def _default_device(device_class: Any) -> Any:
+def default_device(device_class: Any) -> Any:
     return device_class()
 
 

@@ -6,13 +6,14 @@ readback. `key`, `keep` and `combine` are plain functions, which receive `args` 
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from treadle.lang import Array, i32
-from treadle.ops import kernels
+from treadle.ops import derivatives, kernels
 from treadle.ops.elements import folded_type
 from treadle.ops.inputs import (
     OperationInput,
@@ -44,9 +45,15 @@ def _result(name: str, given: OperationInput, *options: Any) -> Any:
 def _by_key(name: str, values: Any, key: Any, args: Any, kinds: str, size: int = 0) -> Any:
     """Performs an operation whose elements have keys, which must be numbers of these kinds."""
     called = "keep" if name == "compact" else "key"
-    with queue.LOCK:
+
+    def by_key(name: str, values: Any, key: Any, args: Any) -> Any:
         given = input_from(values, key, args, called)
         return _result(name, given, given.key_dtype(called, kinds), size)
+
+    with queue.LOCK:
+        if name not in ("argsort", "histogram") and derivatives.is_differentiated(values):
+            return derivatives.moved(name, by_key, values, key, args)
+        return by_key(name, values, key, args)
 
 
 def histogram(values: Any, bins: int, key: Any = None, *, args: Any = ()) -> Any:
@@ -59,6 +66,8 @@ def _scan(name: str, values: Any) -> Any:
         given = input_from(values)
         if given.values.dtype.names:
             raise TypeError("a scan adds numbers, vectors or rows, not structs; pass an array of one field")
+        if derivatives.is_differentiated(values):
+            return derivatives.scanned(functools.partial(_scan, name), values)
         return _result(name, given)
 
 
@@ -99,7 +108,12 @@ def reduce(values: Any, initial: Any, combine: Any, *, args: Any = ()) -> Any:
     if not callable(combine):
         raise TypeError(f"`combine` must be a function of two values, not a {type(combine).__name__}")
     with queue.LOCK:
-        return _result("reduce", input_from(values, combine, args, "combine", as_snapshot(initial)))
+        given = input_from(values, combine, args, "combine", as_snapshot(initial))
+        return (
+            derivatives.reduced(given)
+            if derivatives.is_differentiated(given.values)
+            else _result("reduce", given)
+        )
 
 
 def in_tree_order(values: Any, combine: Any, args: Any) -> Any:
@@ -243,6 +257,9 @@ def scatter_add(out: Any, index: Any, values: Any) -> None:
         values = apart_from(_addends(as_snapshot(values), (given.capacity, *row), target.dtype), target)
         if (other := parts(values)[0].shape[1:]) != row:
             raise ValueError(f"the rows of `values` have shape {other} and those of `out` {row}; reshape one")
+        if host is None and derivatives.is_differentiated(values):
+            derivatives.scatter(scatter_add, target, index, values)
+            return
         given.values, given.keys = given.pair_with(values, "values"), given.values
         perform("scatter_add", given, index.dtype, len(target), target)
         if host is not None:

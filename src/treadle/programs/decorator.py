@@ -15,7 +15,7 @@ from treadle.backends.base import Driver
 from treadle.backends.registry import HOST
 from treadle.backends.webgpu.backend import WEBGPU
 from treadle.bounded import keep
-from treadle.errors import CompileError, RecordingWarning, TierError
+from treadle.errors import CompileError, CutGraph, RecordingWarning, TierError
 from treadle.frontend import ParameterSpec, source
 from treadle.frontend.signatures import annotation_of, declared_type
 from treadle.graph.nodes import Section, next_serial
@@ -30,6 +30,7 @@ from treadle.recording.recorders import ProgramRecorder, author_span, recorder_n
 from treadle.recording.recordings import Recording
 from treadle.recording.replays import Replay
 from treadle.recording.results import detached, on_the_host
+from treadle.recording.structures import leaves_of
 from treadle.runtime import calls, deferral, foreign, queue
 from treadle.runtime.arguments import Binding, in_order
 from treadle.runtime.creation import resident
@@ -66,6 +67,7 @@ class Program(Decorated):
         self._arity = len(self._signature.parameters) if is_simple else -1
         self._recorded_types: dict[Hashable, carried_types.RecordedTypes] = {}
         self._recordings: dict[Hashable, list[Recording]] = {}
+        self._cuts_graph: dict[Hashable, bool] = {}
         self._warned: set[str] = set()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -125,10 +127,29 @@ class Program(Decorated):
             return self._inline(recorder, args)
         if arenas.current_arena():
             return self._eagerly(args)
+        return self._replayed(args)
+
+    def _replayed(self, args: tuple[Any, ...]) -> Any:
         with queue.LOCK:
             invocation = Invocation(self._subject, self._parameters, args)
+            if invocation.needs_graph and self._would_cut_graph(invocation):
+                return self._call_by_call(invocation, self._recorded_types.get(invocation.types, {}))
             recording, replay = self._choose(invocation)
             return recording.call(replay, invocation)
+
+    def _would_cut_graph(self, invocation: Invocation) -> bool:
+        """Whether a replay would lose a backward graph that leads to the tensors among the arguments."""
+        if invocation.key not in self._cuts_graph:
+            try:
+                cuts = any(
+                    getattr(x, "needs_graph", False) is True
+                    for x in leaves_of(self._choose(invocation)[0].pattern)
+                )
+            except (CutGraph, CompileError) as error:
+                if not (cuts := isinstance(error, CutGraph) or isinstance(error.__context__, CutGraph)):
+                    raise
+            keep(self._cuts_graph, invocation.key, cuts, _MOST_RECORDINGS)
+        return self._cuts_graph[invocation.key]
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Records and compiles the program for these arguments, without running it.
@@ -165,12 +186,15 @@ class Program(Decorated):
 
     def _eagerly(self, args: tuple[Any, ...]) -> Any:
         invocation = Invocation(self._subject, self._parameters, args)
+        return self._call_by_call(invocation, {} if arenas.current_arena() else self._types_for(invocation))
+
+    def _call_by_call(self, invocation: Invocation, types: carried_types.RecordedTypes) -> Any:
         copies = {id(leaf): (leaf, resident(leaf)) for leaf in invocation.leaves if is_host_array(leaf)}
         args = invocation.with_leaves(
             [copies[id(leaf)][1] if id(leaf) in copies else leaf for leaf in invocation.leaves]
         )
         is_inner, first = bool(arenas.current_arena()), next_serial()
-        typed = contextlib.nullcontext() if is_inner else carried_types.using(self._types_for(invocation))
+        typed = contextlib.nullcontext() if is_inner else carried_types.using(types)
         with typed, arenas.within(arenas.current_arena() or arenas.Arena()) as arena:
             returned = self._run_function(args)
             slots = set(arenas.slots_of(arena))

@@ -140,6 +140,9 @@ def _foreign_arrays(constants: Sequence[tuple[str, Any]]) -> dict[int, Resident 
 class Invocation(Operands):
     """A program's arguments as operands, with each distinct array once, and the key of their recording."""
 
+    needs_graph = False
+    """Whether a tensor among them requires a gradient."""
+
     def __init__(self, subject: str, parameters: Sequence[ParameterSpec], args: Sequence[Any]) -> None:
         super().__init__(is_queued=False)
         self.scalars: list[Scalar] = []
@@ -207,6 +210,7 @@ class Invocation(Operands):
             return self._place(name, leaf), leaf.shape, host_arrays.native(leaf.dtype)
         self.constants.append((name, leaf))
         if _is_its_own_key(type(leaf)):
+            self.needs_graph |= getattr(leaf, "needs_graph", False) is True
             return leaf
         self._may_have_arrays = True
         return Constant(leaf)

@@ -76,7 +76,7 @@ class Recording(Replayable):
             graph.slots = {storage: slot.offset for storage, slot in arenas.slots_of(self.arena).items()}
             self._release(recorder)
         steps = [node for node in walk(recorder.nodes) if isinstance(node, (Call, Operation))]
-        made_under = (step.settings.prefer for step in steps)
+        made_under = (step.settings.prefer for step in steps if step.settings)
         self.demands = [each for each in dict.fromkeys(made_under) if each and each != current().prefer]
         self.has_entries = any(isinstance(step, Call) and step.routine.kind == "entry" for step in steps)
         """Whether it calls an entry, which is translated again for each device with its captures then."""

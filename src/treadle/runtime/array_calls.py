@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from treadle.bounded import keep
 from treadle.errors import CapacityError
 from treadle.frontend.interface import LOG_WORDS, Interface
 from treadle.graph.routines import Routine
-from treadle.ir import MAX_ELEMENTS
 from treadle.runtime import calls, deferral, host_arrays, queue
 from treadle.runtime.arguments import Binding
 from treadle.runtime.array_results import (
@@ -27,6 +25,7 @@ from treadle.runtime.array_results import (
     position_of,
 )
 from treadle.runtime.creation import allocated
+from treadle.runtime.guesses import FIRST_ROOM, grown, guessing, named_by
 from treadle.runtime.operands import Operands
 from treadle.runtime.printing import write_out
 from treadle.runtime.queue import on_host
@@ -34,10 +33,6 @@ from treadle.runtime.scalars import scalars_of
 from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage, new_storage
 from treadle.runtime.translations import Instance
-
-_FIRST_CAPACITY = 1024
-_NEEDED = re.compile(r"array (\d+) needs room for (\d+)")
-
 
 _LARGEST_KEPT = 1 << 20
 """Making a temporary of more bytes than this costs little beside using it."""
@@ -106,7 +101,9 @@ class ArrayCall:
             computed[count : count + self.interface.choosers],
             computed[count + self.interface.choosers :],
         )
-        if sizes or self.interface.capacities:
+        if guesses := guessing.get():
+            sizes = sizes and guesses.sizes(sizes)
+        elif sizes or self.interface.capacities:
             deferral.refuse(f"calling `{self._name}`, whose result has a size that depends on data,")
             queue.raise_marked(mark)
         leaves = computed[:count]
@@ -133,24 +130,34 @@ def call(instance: Instance, binding: Binding, settings: Settings) -> Any:
     """Makes the call. If an array turns out to need more room, it undoes the call and makes it again."""
     routine, _, _, prologue = instance
     assert prologue
-    if not prologue.capacities:
+    if prologue.capacities and (guesses := guessing.get()):
+        prologue.capacities = guesses.rooms(len(prologue.capacities))
+    if not prologue.capacities or guessing.get():
         return _attempt(instance, binding, settings)
     deferral.refuse(f"calling `{routine.name}`, in which the size of an array depends on data,")
     largest = max((each.array.size for each in binding.given), default=0)
     # Room that a larger call once needed is not kept for ever.
     most = 64 * largest + (1 << 20)
-    prologue.capacities = rooms = [min(max(room, _FIRST_CAPACITY), most) for room in prologue.capacities]
+    prologue.capacities = rooms = [min(max(room, FIRST_ROOM), most) for room in prologue.capacities]
     written = [array for array, writes in zip(binding.arrays, routine.writes, strict=False) if writes]
-    saved = list(map(_snapshot, written))
+    undo = restorer(written)
     while True:
         try:
             return _attempt(instance, binding, settings)
         except CapacityError as error:
-            which, needed = map(int, _NEEDED.findall(str(error))[0])
-            host_arrays.require_size((needed,))
-        rooms[which] = min(max(needed, 2 * rooms[which]), MAX_ELEMENTS)
-        for array, before in zip(written, saved, strict=True):
+            rooms[named_by(error)] = grown(rooms[named_by(error)], error)
+        undo()
+
+
+def restorer(arrays: Sequence[Any]) -> Callable[[], None]:
+    """Returns a function that gives storages and host arrays their present contents again."""
+    saved = list(map(_snapshot, arrays))
+
+    def restore() -> None:
+        for array, before in zip(arrays, saved, strict=True):
             array.copy_from(before) if isinstance(array, Storage) else np.copyto(array, before)
+
+    return restore
 
 
 def _attempt(instance: Instance, binding: Binding, settings: Settings) -> Any:

@@ -16,6 +16,7 @@ from treadle.backends.registry import HOST
 from treadle.bounded import keep
 from treadle.errors import Span, describe
 from treadle.graph.routines import Routine
+from treadle.lang.gradients import differentiator
 from treadle.runtime import array_calls, calls, deferral, queue
 from treadle.runtime.arguments import Binding, bound_again, in_order, is_repeatable
 from treadle.runtime.compiled import proofs_of
@@ -165,7 +166,8 @@ class Kernel(Compiled):
             extents = [extent for array in instance.captures.arrays for extent in array.shape or (1,)]
             return not instance.prologue or instance.prologue.numbers([*numbers, *extents]) is not None
 
-        known = self._translations.get(types, [])
+        is_differentiated = differentiator.get() is not None
+        known = self._translations.get(key := (types, is_differentiated), [])
         for instance in known:
             if instance.captures.unchanged() and suits(instance):
                 return instance
@@ -177,12 +179,19 @@ class Kernel(Compiled):
                 fast=self._fast,
                 decorator=self._decorator,
                 numbers=itertools.repeat(_TYPICAL) if numbers is None else numbers,
+                is_differentiated=is_differentiated,
             )
 
-        made = translated(self.py_func, types, (self._decorator, self._fast, "call"), translate, suits=suits)
+        made = translated(
+            self.py_func,
+            types,
+            (self._decorator, self._fast, "call", is_differentiated),
+            translate,
+            suits=suits,
+        )
         made.routine.warned = self._warned
         current = [each for each in known if each.captures.unchanged()]
-        keep(self._translations, types, [made, *current[: _MOST_TRANSLATIONS - 1]], 256)
+        keep(self._translations, key, [made, *current[: _MOST_TRANSLATIONS - 1]], 256)
         return made
 
     def _bind(self, args: tuple[Any, ...]) -> tuple[Instance, Binding]:
@@ -252,7 +261,11 @@ class Kernel(Compiled):
 
     def _bind_recorded(self, args: tuple[Any, ...], settings: Settings) -> tuple[Instance, Operands]:
         """A recorded call has no fast path, so it at least remembers how such arguments were bound."""
-        key = (settings, *[each._key if type(each) is Resident else type(each) for each in args])
+        key = (
+            settings,
+            not differentiator.get(),
+            *[each._key if type(each) is Resident else type(each) for each in args],
+        )
         instance, types = self._bound_before.get(key) or (None, ())
         if instance and instance.captures.unchanged() and (operands := bound_again(types, args)):
             return instance, operands

@@ -14,15 +14,15 @@ from treadle.compiler.analysis.liveness import Liveness
 def simplify(function: ir.Function, *, forward_stores: bool = True) -> ir.Function:
     """Before the proof, stores are not forwarded: that would hide the shape of a scatter."""
     function = Forwarder(forward_stores).function(function)
-    body = _pruned(function.body, Liveness(function.body, function.results).kept)
+    body = pruned(function.body, Liveness(function.body, function.results).kept)
     return function if body == function.body else replace(function, body=body)
 
 
-def _pruned(block: ir.Block, kept: set[ir.Statement]) -> ir.Block:
+def pruned(block: ir.Block, kept: set[ir.Statement]) -> ir.Block:
     made = []
     for statement in filter(kept.__contains__, block):
         for name in statement.nested:
-            if (inner := _pruned(getattr(statement, name), kept)) != getattr(statement, name):
+            if (inner := pruned(getattr(statement, name), kept)) != getattr(statement, name):
                 statement = ir.changed(statement, **{name: inner})
         made.append(statement)
     return made

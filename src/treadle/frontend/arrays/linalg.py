@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import calls, host
+from treadle.frontend import calls, gradients, host
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, cast_leaves, common, scalar_of
 from treadle.frontend.originals import np
@@ -83,7 +83,8 @@ def _cross(builder: Builder, a: Any, b: Any) -> Data:
 @intrinsic(intrinsics.length, np.linalg.norm)
 def _length(b: Builder, v: Any) -> Data:
     (leaves,) = _operands(b, "length", VectorType, v, floats=True)
-    return number(b.op("sqrt", _inner(b, leaves, leaves)))
+    root = b.op("sqrt", squares := _inner(b, leaves, leaves))
+    return number(ir.select(ir.op("eq", squares, 0), 0.0, root) if b.is_differentiated else root)
 
 
 @intrinsic(intrinsics.normalize)
@@ -167,25 +168,32 @@ def _diag(b: Builder, v: Any) -> Data:
     return _made(MatrixType, size, [leaves[r] if r == c else zero for r in range(size) for c in range(size)])
 
 
-def _factorised(b: Builder, name: str, size: int, matrix: Row, *vectors: Row) -> tuple[Data, ...]:
-    rows = tuple(tuple(map(number, row)) for row in _rows(matrix, size))
-    made = calls.call(b, getattr(factorisations, name), [rows, *(tuple(map(number, x)) for x in vectors)], {})
-    return tuple(
-        _made(MatrixType, size, [x.leaf for row in part for x in row])
-        if isinstance(part[0], tuple)
-        else _made(VectorType, size, [x.leaf for x in part])
-        for part in made
-    )
+def _factorised(b: Builder, name: str, size: int, matrix: Row, *vectors: Row) -> Any:
+    def forward() -> Any:
+        rows = tuple(tuple(map(number, row)) for row in _rows(matrix, size))
+        made = calls.call(
+            b, getattr(factorisations, name), [rows, *(tuple(map(number, x)) for x in vectors)], {}
+        )
+        parts = tuple(
+            _made(MatrixType, size, [x.leaf for row in part for x in row])
+            if isinstance(part[0], tuple)
+            else _made(VectorType, size, [x.leaf for x in part])
+            for part in made
+        )
+        return parts if len(parts) > 1 else parts[0]
+
+    operands = [_made(MatrixType, size, matrix), *(_made(VectorType, size, each) for each in vectors)]
+    return gradients.by_library(b, name, operands, forward)
 
 
 @intrinsic(small_matrices.solve)
-def _solve(b: Builder, m: Any, v: Any) -> Data:
+def _solve(b: Builder, m: Any, v: Any) -> Any:
     if not (is_of(m, MatrixType) and is_of(v, VectorType)):
         raise b.error(f"`solve` cannot take {shown(m)} and {shown(v)}", "Give it a matrix and a vector.")
-    return _factorised(b, "solve", m.type.shape[0], *_operands(b, "solve", ShapedType, m, v, floats=True))[0]
+    return _factorised(b, "solve", m.type.shape[0], *_operands(b, "solve", ShapedType, m, v, floats=True))
 
 
-def _factorisation(name: str, b: Builder, m: Any) -> tuple[Data, ...]:
+def _factorisation(name: str, b: Builder, m: Any) -> Any:
     (leaves,) = _operands(b, name, MatrixType, m, floats=True)
     if m.type.length == 4:
         raise b.error(f"`{name}` cannot take {m.type}", "Give it a matrix of size 2 or 3.")

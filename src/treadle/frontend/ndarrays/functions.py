@@ -423,6 +423,11 @@ def blank(b: Builder, shape: Any, dtype: Any) -> ArrayView:
     return storage.allocate(b, new_shape(b, shape), dtypes.element_type(b, dtype))
 
 
+def pair_up(b: Builder, *arrays: ArrayView) -> None:
+    loads = [nests.element(b, each, [ir.ZERO] * len(each.shape)).leaf for each in arrays]
+    b.emit(ir.Rule((*loads,), (), (), span=b.span()))
+
+
 def regrouped(b: Builder, a: Any, shape: Any) -> ArrayView:
     return views.regrouped(b, a, views.integers(b, shape))[0]
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+from treadle import ir
 from treadle.frontend import calls
 from treadle.frontend.builder import Builder
 from treadle.frontend.ndarrays import elementwise, selection, views
@@ -19,7 +20,7 @@ from treadle.frontend.ndarrays.elementwise import as_array
 from treadle.frontend.originals import np
 from treadle.frontend.registry import INTRINSICS, intrinsic
 from treadle.frontend.scalars import dtypes, ufuncs
-from treadle.frontend.values import BOOL, ArrayView, Partial, is_cut, is_scalar, shown
+from treadle.frontend.values import BOOL, ArrayView, Partial, is_cut, is_scalar, number, shown
 from treadle.lang.arrays import (
     creation,
     linalg,
@@ -305,6 +306,9 @@ intrinsic(support.blank)(own.blank)
 intrinsic(support.regrouped)(own.regrouped)
 intrinsic(support.unsupported)(_unsupported)
 intrinsic(support.constant)(lambda b, value: views.constant_of(b, value, "this option"))
+intrinsic(support.is_differentiated)(lambda b: b.is_differentiated)
+intrinsic(support.in_reverse)(lambda b: number(ir.REVERSE))
+intrinsic(support.pair_up)(own.pair_up)
 intrinsic(support.is_in_loop)(lambda b: b.is_in_loop)
 intrinsic(support.is_surely_below)(lambda b, x, limit: b.sizes.at_most(views.integer(b, x), limit - 1))
 intrinsic(support.axis_index)(lambda b, axis, ndim: views.axis_of(b, axis, ndim))

@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import calls
+from treadle.frontend import calls, gradients
 from treadle.frontend.builder import Builder
 from treadle.frontend.conversions import Kind, common, convert, kind_of, scalar_of, with_scalar
 from treadle.frontend.scalars import weak
@@ -256,11 +256,14 @@ def _divide(b: Builder, name: str, left: ir.Value, right: ir.Value) -> ir.Value:
             return ir.op(name, left, right)
         floored = ir.op("mod", left, right)
         return ir.select(((left ^ right) < 0) & ir.op("ne", floored, 0), floored - right, floored)
-    return from_library(b, maths.function(name, left.type.dtype), left, right)
+    return from_library(b, maths.function(name, left.type.dtype), left, right, name=name)
 
 
-def from_library(b: Builder, function: Callable[..., Any], *leaves: ir.Value) -> ir.Value:
-    result = calls.call(b, function, [number(leaf) for leaf in leaves], {})
+def from_library(b: Builder, function: Callable[..., Any], *leaves: ir.Value, name: str = "") -> ir.Value:
+    operands = [number(leaf) for leaf in leaves]
+    result = gradients.by_library(
+        b, name or function.__name__, operands, lambda: calls.call(b, function, operands, {})
+    )
     return (
         result.leaf
         if is_of(result, NumberType) and not result.weak

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from treadle import ir
-from treadle.frontend import calls, expressions, host
+from treadle.frontend import calls, expressions, gradients, host
 from treadle.frontend.builder import Builder
 from treadle.frontend.captures import MISSING
 from treadle.frontend.conversions import Kind, convert, items_of, materialise, scalar_of, with_scalar
@@ -195,7 +195,7 @@ intrinsic(np.all)(lambda b, items, /: _all(b, tuple(_flattened(b, items))))
 intrinsic(divmod)(lambda b, x, y, /: (binary(b, "floordiv", x, y), binary(b, "mod", x, y)))
 intrinsic(math.fmod)(lambda b, x, y, /: binary(b, "fmod", binary(b, "mul", x, 1.0), y))
 intrinsic(math.exp2, np.exp2)(lambda b, x, /: real(b, "pow", 2.0, x))
-intrinsic(math.cbrt, np.cbrt)(lambda b, x, /: calls.call(b, cube_root, [x], {}))
+intrinsic(math.cbrt, np.cbrt)(lambda b, x, /: _cube_root(b, x))
 intrinsic(np.square)(lambda b, x, /: binary(b, "mul", x, operand(b, x) if arithmetic.is_bool(x) else x))
 intrinsic(math.radians, np.radians, np.deg2rad)(lambda b, x, /: binary(b, "mul", x, math.pi / 180))
 intrinsic(math.degrees, np.degrees, np.rad2deg)(lambda b, x, /: binary(b, "mul", x, 180 / math.pi))
@@ -246,7 +246,7 @@ for _function, _definition in derived.DEFINITIONS.items():
 
 def _special(name: str, b: Builder, value: Any, /) -> Any:
     def compute(x: ir.Value) -> ir.Value:
-        return arithmetic.from_library(b, maths.function(name, x.type.dtype), x)
+        return arithmetic.from_library(b, maths.function(name, x.type.dtype), x, name=name)
 
     folded = _folded(getattr(math, name), value)
     return componentwise(b, compute, [value], floats=True) if folded is None else folded
@@ -319,9 +319,17 @@ for _name in _AGAINST_INFINITY:
     _register(1, _classify, _name, getattr(math, _name), getattr(np, _name))
 
 
+def _cube_root(b: Builder, x: Any) -> Any:
+    if b.is_differentiated:
+        return componentwise(b, partial(arithmetic.from_library, b, cube_root), [x], floats=True)
+    return calls.call(b, cube_root, [x], {})
+
+
 @intrinsic(math.copysign, np.copysign)
 def _copysign(b: Builder, x: Any, y: Any, /) -> Any:
     def compute(size: ir.Value, sign: ir.Value) -> ir.Value:
+        if b.is_differentiated:
+            return ir.select(ir.bitcast(sign, sign.type.signed) < 0, -ir.op("abs", size), ir.op("abs", size))
         return ir.bitcast(_magnitude(size) | (_bits(sign) & (1 << size.type.bits - 1)), size.type)
 
     folded = _folded(math.copysign, x, y)
@@ -407,7 +415,10 @@ def _bitcast(b: Builder, x: Any, type: Any) -> Any:
             f"`bitcast` needs number types of one size, not {shown(x)} and {host.as_type(b, type)}",
             "Cast to a type of the right size first.",
         )
-    return Data(with_scalar(x.type, target), tuple(ir.bitcast(leaf, target) for leaf in x.leaves))
+    leaves = tuple(ir.bitcast(leaf, target) for leaf in x.leaves)
+    if x.leaf.type.is_float and not target.is_float:
+        leaves = gradients.refused(b, "a number that passes through its bits", x.leaves, leaves)
+    return Data(with_scalar(x.type, target), leaves)
 
 
 def _count_bits(b: Builder, name: str, x: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.frontend import calls
+from treadle.frontend import calls, gradients
 from treadle.frontend.builder import Builder
 from treadle.frontend.refusals import unavailable
 from treadle.frontend.registry import INTRINSICS
@@ -101,6 +101,10 @@ def apply(b: Builder, ufunc: np.ufunc, values: Sequence[Any], dtype: promotion.D
     operands = [dtypes.working(b, value, each) for value, each in zip(values, taken, strict=True)]
     with b.under_rules(numpy=False):
         leaves = (_of_complex if taken[0].kind == "c" else _of_real)(b, ufunc, operands)
+    if taken[0].kind == "c":
+        leaves = gradients.refused(
+            b, "arithmetic on complex numbers", [x for each in operands for x in each], leaves
+        )
     return dtypes.encoded(b, result, *(ir.cast(leaf, dtypes.scalar_for(result)) for leaf in leaves))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from treadle.lang.arrays.products import fused
-from treadle.lang.arrays.support import blank, inexact, is_surely_below, product, regrouped
+from treadle.lang.arrays.support import blank, inexact, is_surely_below, product, regrouped, with_gradient
 from treadle.lang.intrinsics import parallel
 
 _BLOCK = 16
@@ -86,14 +86,28 @@ def _for_each(function: Any, a: Any, *arguments: Any) -> None:
             function(_stack(a)[z], z, *arguments)
 
 
+def _eliminated(a: Any, b: Any) -> Any:
+    n = a.shape[-1]
+    both = blank((*a.shape[:-1], n + b.shape[-1]), a.dtype)
+    both[..., :n], both[..., n:] = a, b
+    _for_each(_solve_in_place, both, is_surely_below(b.shape[-1], 2))
+    return both[..., n:].copy()
+
+
+def _solved_backward(d: Any, x: Any, a: Any, b: Any) -> Any:
+    back = _eliminated(np.swapaxes(a, -1, -2), d)
+    return -(back @ np.swapaxes(x, -1, -2)), back
+
+
 def _solved(a: Any, b: Any) -> Any:
     batch, n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-1]
     if b.shape[-2] != n:
         raise ValueError(f"shapes {a.shape} and {b.shape} not aligned: {n} is not {b.shape[-2]}")
-    both = blank((*batch, n, n + b.shape[-1]), np.result_type(a, b))
-    both[..., :n], both[..., n:] = a, b
-    _for_each(_solve_in_place, both, is_surely_below(b.shape[-1], 2))
-    return both[..., n:].copy()
+    shape, dtype = (*batch, n, b.shape[-1]), np.result_type(a, b)
+    a, b = np.broadcast_to(a, (*batch, n, n)), np.broadcast_to(b, shape)
+    return with_gradient(
+        _eliminated, _solved_backward, shape, a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+    )
 
 
 def solve(a: Any, b: Any) -> Any:

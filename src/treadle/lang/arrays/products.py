@@ -17,6 +17,7 @@ from treadle.lang.arrays.support import (
     regrouped,
     tabulate,
     unsupported,
+    with_gradient,
 )
 from treadle.lang.intrinsics import fma, parallel
 
@@ -195,7 +196,12 @@ def _multiplied(a: Any, b: Any, has_vector: bool) -> Any:
     is_narrow = has_vector or is_surely_below(a.shape[1] * b.shape[2], _FEW * _FEW)
     if is_in_loop() and is_narrow and is_surely_below(a.shape[2], 2 * _SHORT_SUM):
         return tabulate((*a.shape[:2], b.shape[2]), _element, a, b)
-    return _in_pieces(a, b, _by_vector if has_vector else _by_matrix)
+    multiply = _by_vector if has_vector else _by_matrix
+
+    def backward(d: Any, made: Any, a: Any, b: Any) -> Any:
+        return _in_pieces(d, b.swapaxes(1, 2), _by_matrix), _in_pieces(a.swapaxes(1, 2), d, _by_matrix)
+
+    return with_gradient(lambda a, b: _in_pieces(a, b, multiply), backward, (*a.shape[:2], b.shape[2]), a, b)
 
 
 def matmul(x1: Any, x2: Any) -> Any:

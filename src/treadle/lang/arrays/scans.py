@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.lang.arrays.support import axis_index, blank, product, regrouped
+from treadle.lang.arrays.support import axis_index, blank, product, regrouped, with_gradient
 from treadle.lang.intrinsics import parallel
 
 _EIGHT = tuple(range(8))
@@ -76,7 +76,12 @@ def _widened(a: Any, dtype: Any) -> Any:
 def cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
     a = _widened(a, dtype)
     zero = a.dtype.type(0)
-    return accumulated(a, axis, np.add, zero if a.dtype.kind == "b" else -zero)
+    a, along = (np.ravel(a), 0) if axis is None else (a, axis)
+
+    def forward(a: Any) -> Any:
+        return accumulated(a, along, np.add, zero if a.dtype.kind == "b" else -zero)
+
+    return with_gradient(forward, lambda d, *_: (np.flip(forward(np.flip(d, along)), along),), a.shape, a)
 
 
 def cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Any:

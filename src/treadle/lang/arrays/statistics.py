@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.lang.arrays.support import AXES, axis_tuple, constant, inexact, product, unsupported
+from treadle.lang.arrays.support import AXES, axis_tuple, constant, inexact, product, root, unsupported
 from treadle.lang.intrinsics import unordered
 
 
@@ -33,7 +33,7 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims:
 
 
 def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
-    return np.sqrt(np.var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    return root(np.var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
 def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False) -> Any:
@@ -75,7 +75,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> An
     x, ord = inexact(x), constant(ord)
     axes = axis_tuple(axis, x.ndim)
     if ord is None or ord == "fro" or (ord == 2 and len(axes) == 1):
-        return np.sqrt(np.sum(_squares(x), axes, keepdims=keepdims))
+        return root(np.sum(_squares(x), axes, keepdims=keepdims))
     sizes = np.abs(x)
     if len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
         sums = np.sum(sizes, axes[0 if abs(ord) == 1 else 1], keepdims=True)

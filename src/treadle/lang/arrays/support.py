@@ -58,6 +58,21 @@ def is_in_loop() -> bool:
     _translated()
 
 
+def is_differentiated() -> bool:
+    """Whether the function is being translated for a gradient."""
+    _translated()
+
+
+def in_reverse() -> bool:
+    """The condition of a branch that is the gradient of its other arm. It must end with `pair_up`."""
+    _translated()
+
+
+def pair_up(*arrays: Any) -> None:
+    """Names a result and its cotangent, and then each operand and its gradient. All come from `blank`."""
+    _translated()
+
+
 def unsupported(what: str, remedy: str) -> NoReturn:
     """Raises a `CompileError`."""
     _translated()
@@ -78,3 +93,32 @@ def inexact(a: Any) -> Any:
     """An array of floats or complex numbers, as NumPy makes of integers before it divides."""
     a = np.asarray(a)
     return a if a.dtype.kind in ("f", "c") else a.astype(float)
+
+
+def _own(a: Any) -> Any:
+    made = blank(a.shape, a.dtype)
+    made[...] = a
+    return made
+
+
+def with_gradient(forward: Any, backward: Any, shape: Any, *operands: Any) -> Any:
+    """Gives `forward(*operands)`, of this shape. `backward(d, result, *operands)` gives their gradients."""
+    if not is_differentiated() or operands[0].dtype.kind != "f" or operands[0].dtype == np.float16:
+        return forward(*operands)
+    copies: Any = ()
+    for operand in operands:
+        copies += (_own(operand),)
+    made = blank(shape, operands[0].dtype)
+    if in_reverse():
+        pairs = made, blank(shape, made.dtype)
+        for copy, gradient in zip(copies, backward(pairs[1], made, *copies), strict=True):
+            pairs += (copy, _own(gradient))  # type: ignore[assignment]
+        pair_up(*pairs)
+    else:
+        made[...] = forward(*copies)
+    return made
+
+
+def root(squares: Any) -> Any:
+    """The root of a sum of squares, whose derivative at zero is zero."""
+    return np.where(squares == 0, 0, np.sqrt(squares))[()] if is_differentiated() else np.sqrt(squares)

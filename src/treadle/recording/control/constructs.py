@@ -286,7 +286,9 @@ class RecordedLoop(_Recorded):
     def _begin(self) -> None:
         loop, recorder = self._loop, self._recorder
         test, counter = self.site.text if loop.predicate else "True", Held("iteration", ir.I32)
-        self._node = node = LoopNode(loop.name, test, loop.most, loop.fewest, loop.lowering, counter)
+        self._node = node = LoopNode(
+            loop.name, test, loop.most, loop.fewest, loop.lowering, counter, checkpoint=loop.checkpoint
+        )
         self._heads, self._exits, self._has_jumped = self._carriers(), [], False
         self._frame.update(
             dict.fromkeys(self._before, UNBOUND) | {name: each.value for name, each in self._heads.items()}

@@ -18,13 +18,20 @@ class BoundedLoop:
     """Outside a program, and under `py_func`, iterating over it waits for the predicate each time."""
 
     def __init__(
-        self, predicate: Callable[[], Any] | None, most: int, fewest: int, lowering: str, name: str
+        self,
+        predicate: Callable[[], Any] | None,
+        most: int,
+        fewest: int,
+        lowering: str,
+        name: str,
+        checkpoint: int | None,
     ) -> None:
         self.predicate = predicate
         self.most = most
         self.fewest = fewest
         self.lowering = lowering
         self.name = name
+        self.checkpoint = checkpoint
 
     def __iter__(self) -> Iterator[Scalar]:
         if recorder := recorder_now():
@@ -58,11 +65,13 @@ def loop(
     min_iterations: int = 0,
     lowering: Lowering = "auto",
     name: str | None = None,
+    checkpoint: int | None = None,
 ) -> BoundedLoop:
     """A program's loop, which yields its iteration as an `i32` Scalar.
 
     The predicate is tested before each iteration, once `min_iterations` have run. On WebGPU, `"unroll"`
-    encodes direct dispatches that test it, and `"dynamic"` indirect ones that it sizes.
+    encodes direct dispatches that test it, and `"dynamic"` indirect ones that it sizes. A gradient saves
+    the state after every `checkpoint` iterations, which by default is about the root of `max_iterations`.
     """
     if predicate is not None and not callable(predicate):
         raise TypeError("the predicate of td.loop must be a function, such as `lambda: error > tolerance`")
@@ -73,4 +82,6 @@ def loop(
         raise ValueError(f'lowering must be "auto", "unroll" or "dynamic", not {lowering!r}')
     if not isinstance(name, str | None):
         raise TypeError(f"the name of a loop must be a string, not {name!r}")
-    return BoundedLoop(predicate, most, fewest, lowering, "loop" if name is None else name)
+    if checkpoint is not None and not (checkpoint := _bound("checkpoint", checkpoint)):
+        raise ValueError("checkpoint of td.loop must be at least 1, not 0")
+    return BoundedLoop(predicate, most, fewest, lowering, "loop" if name is None else name, checkpoint)

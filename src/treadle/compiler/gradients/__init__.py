@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation, from a graph to a graph. `reversal.py` is the way in."""

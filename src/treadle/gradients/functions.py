@@ -1,0 +1,207 @@
+"""A gradient as a program, which records a function's forward run and its backward run together."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from treadle.errors import CapacityError, CompileError
+from treadle.frontend import source
+from treadle.lang.gradients import differentiator
+from treadle.programs.decorator import Program
+from treadle.programs.wrappers import Wrapper
+from treadle.recording.invocations import Invocation
+from treadle.recording.recorders import ProgramRecorder, recorder_now
+from treadle.recording.structures import leaves_of, mapped
+from treadle.runtime import array_calls, deferral, queue
+from treadle.runtime.guesses import Guesses, guessing
+from treadle.runtime.kernels import Kernel
+from treadle.runtime.residents import Resident, raw_storage
+from treadle.runtime.scalars import Scalar, mark_of, scalar, value_type
+
+Gives = Literal["gradient", "value and gradient", "pullback"]
+Wrt = int | str | Sequence[int | str]
+_FIRST_ITERATIONS, _ITERATIONS_IN_A_PROGRAM = 1 << 8, 1 << 12
+"""For a loop with no known bound. Only a call of the gradient itself can be made again with more room."""
+
+
+class Gradient(Wrapper):
+    """What `td.grad`, `td.value_and_grad` and `td.vjp` give. It is a program."""
+
+    _kind = "gradient of"
+
+    def __init__(self, function: Any, wrt: Wrt, gives: Gives) -> None:
+        if not isinstance(function, (Kernel, Program)):
+            raise TypeError(
+                "a gradient is taken of a function that has @td.kernel, @td.jit or @td.program, "
+                f"not of {function!r}"
+            )
+        super().__init__(function)
+        self._given, self._gives = wrt, gives
+        self._subject = f"the gradient of `{self.__wrapped__.__name__}`"
+        self._is_single = not isinstance(wrt, (tuple, list))
+        self.positions = [
+            *map(self._position, [wrt] if isinstance(wrt, (int, str)) or self._is_single else wrt)
+        ]
+        """Those of the parameters that it is taken in."""
+        if not self.positions or len(set(self.positions)) < len(self.positions):
+            raise ValueError(f"`wrt` must name each of some parameters once, but it is {wrt!r}")
+        self._guesses = Guesses(_FIRST_ITERATIONS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gradient, (self.function, self._given, self._gives)
+
+    def _position(self, which: Any) -> int:
+        names = self.names
+        if isinstance(which, bool) or not isinstance(which, (int, np.integer, str)):
+            raise TypeError(f"`wrt` is a parameter's name or position, or a tuple of them, not {which!r}")
+        if which not in (names if isinstance(which, str) else range(-len(names), len(names))):
+            raise ValueError(
+                f"`wrt` is {which!r}, but the parameters of `{self.__wrapped__.__name__}` are "
+                f"({', '.join(names)})"
+            )
+        return names.index(which) if isinstance(which, str) else int(which) % len(names)
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        given = [self.converted(*pair) for pair in enumerate(self.ordered(args, kwargs))]
+        for at in self.positions:
+            given[at] = mapped(given[at], functools.partial(self.variable, self.names[at]))
+        return tuple(given)
+
+    def _refusal(self, problem: str, remedy: str) -> CompileError:
+        written = source.definition(self.__wrapped__)
+        return CompileError(problem, written.span(written.node), remedy)
+
+    def _check_variables(self, args: tuple[Any, ...]) -> None:
+        from treadle.gradients.recording import has_floats
+
+        for at in self.positions:
+            name, leaves = self.names[at], leaves_of(args[at])
+            kinds = [each.dtype for each in leaves if isinstance(each, (Resident, np.ndarray, np.generic))]
+            if any(x.kind == "c" or x == np.float16 for x in kinds) or complex in map(type, leaves):
+                raise self._refusal(
+                    f"a gradient cannot be taken in `{name}`, which has complex numbers or float16",
+                    "Pass arrays of f32 or f64.",
+                )
+            if not any(has_floats(x) or (isinstance(x, np.ndarray) and x.dtype.kind in "fV") for x in leaves):
+                raise TypeError(
+                    f"{self._subject} is taken in `{name}`, which holds no floats, as an integer does not; "
+                    "name another parameter with `wrt`, or pass floats"
+                )
+
+    def _run_function(self, args: tuple[Any, ...]) -> Any:
+        from treadle.gradients.recording import GradientRecorder
+
+        recorder = recorder_now()
+        assert recorder
+        self._check_variables(args)
+        if differentiator.get():
+            return GradientRecorder(recorder).opaque(lambda: self._record(recorder, args), "a gradient")
+        return self._record(recorder, args)
+
+    def _call_function(self, guesses: Guesses | None, args: tuple[Any, ...]) -> Any:
+        bound = self.bound(args)
+        token = guessing.set(guesses if isinstance(self.function, Kernel) else None)
+        try:
+            return self.function(*bound.args, **bound.kwargs)
+        finally:
+            guessing.reset(token)
+
+    def _record(self, recorder: ProgramRecorder, args: tuple[Any, ...]) -> Any:
+        from treadle.gradients.pullbacks import with_pullback
+        from treadle.gradients.runs import ForwardRun
+
+        guesses = self._guesses if recorder.functions == [self] else None
+        run = ForwardRun(recorder, functools.partial(self._call_function, guesses), args, self.positions)
+        result, is_pullback = run.result, self._gives == "pullback"
+        if not is_pullback and not (
+            isinstance(result, Scalar) and result.dtype.kind == "f" and not result.shape
+        ):
+            given = (
+                value_type(result)
+                if isinstance(result, Scalar)
+                else "an array"
+                if isinstance(result, Resident)
+                else "nothing"
+                if result is None
+                else f"a {type(result).__name__}"
+            )
+            raise TypeError(
+                f"{self._subject} needs a function that returns one float, but it returns {given}; "
+                "return a sum, or use td.vjp"
+            )
+        written = run.written_arguments(self.names) if is_pullback else {}
+        iterations = guesses.iterations if guesses else _ITERATIONS_IN_A_PROGRAM
+        forward, backward, numbers, is_guessed = run.differentiate(written, iterations)
+        self._guesses.is_relied_on |= is_guessed and bool(guesses)
+        if is_pullback:
+            pullback = with_pullback(recorder, forward, backward, numbers, is_single=self._is_single)
+            run.write_slices_back()
+            return result, pullback
+        recorder.block += forward
+        gradients = backward.record(recorder, [scalar(1, result.dtype)], {})
+        run.write_slices_back()
+        gradients = gradients[0] if self._is_single else gradients
+        return gradients if self._gives == "gradient" else (result, gradients)
+
+    def _eagerly(self, args: tuple[Any, ...]) -> Any:
+        return self._replayed(args)
+
+    def _replayed(self, args: tuple[Any, ...]) -> Any:
+        with queue.LOCK:
+            while True:
+                invocation, recording, replay = self.chosen(args)
+                if any(x in replay.written for pair in replay.graph.aliases.items() for x in pair):
+                    raise TypeError(
+                        f"{self._subject} is passed an array that the function also captures, and writes "
+                        "it; pass a copy"
+                    )
+                if not self._guesses.is_relied_on:
+                    return self._finished(recording.call(replay, invocation), invocation)
+                deferral.refuse(f"{self._subject}, which must wait to learn how much it has to save,")
+                given = [
+                    *zip(recording.graph.arguments, invocation.arrays, strict=True),
+                    *((x, x) for x in replay.captured),
+                ]
+                undo = array_calls.restorer([array for name, array in given if name in replay.written])
+                try:
+                    made = recording.call(replay, invocation)
+                    # A pullback could not record its forward run again, so it is tried now.
+                    queue.raise_marked(_mark_among(made[1]() if self._gives == "pullback" else made))
+                    return self._finished(made, invocation)
+                except CapacityError as error:
+                    undo()
+                    self._guesses.revise(error)
+                    self.forget_recordings()
+
+    def _finished(self, made: Any, invocation: Invocation) -> Any:
+        if self._gives == "pullback" and not invocation.is_queued:
+            return made[0], dataclasses.replace(made[1], _stays=False)
+        return made
+
+
+def _mark_among(result: Any) -> Any:
+    leaf = next((each for each in leaves_of(result) if isinstance(each, (Resident, Scalar))), None)
+    return None if leaf is None else mark_of(leaf) if isinstance(leaf, Scalar) else raw_storage(leaf).mark
+
+
+def grad(f: Any, wrt: Wrt = 0) -> Gradient:
+    """The gradient of a kernel, a `td.jit` function or a program that returns one float.
+
+    `wrt` is a parameter's name or position, or a tuple of them, which gives a tuple.
+    """
+    return Gradient(f, wrt, "gradient")
+
+
+def value_and_grad(f: Any, wrt: Wrt = 0) -> Gradient:
+    """As `grad`, but a call gives the function's result and the gradient."""
+    return Gradient(f, wrt, "value and gradient")
+
+
+def vjp(f: Any, wrt: Wrt = 0) -> Gradient:
+    """A call gives the function's result, of any kind, and `pullback(d_result=None, /, **d_written)`."""
+    return Gradient(f, wrt, "pullback")

@@ -1,0 +1,56 @@
+"""`td.stop_gradient` and `td.custom_gradient`, which change a derivative and never a value."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Differentiator(Protocol):
+    """What these two do to Residents and Scalars while a gradient is being recorded."""
+
+    def stopped(self, value: Any) -> Any: ...
+
+    def custom(self, function: CustomGradient, args: tuple[Any, ...]) -> Any: ...
+
+
+differentiator: ContextVar[Differentiator | None] = ContextVar("treadle_differentiator", default=None)
+
+
+def stop_gradient(x: T) -> T:
+    """The same value, through which no gradient passes. An array is copied."""
+    if recording := differentiator.get():
+        stopped: T = recording.stopped(x)
+        return stopped
+    return copy.deepcopy(x)
+
+
+class CustomGradient:
+    """What `td.custom_gradient` gives. Call it as `forward`."""
+
+    def __init__(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, forward, ("__name__", "__qualname__", "__doc__"), ())
+        self.forward, self.backward = forward, backward
+
+    def __call__(self, *args: Any) -> Any:
+        return recording.custom(self, args) if (recording := differentiator.get()) else self.forward(*args)
+
+    def __treadle_watch__(self) -> tuple[Any, ...]:
+        return self.forward, self.backward
+
+
+def custom_gradient(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """A helper that computes `forward(*args)`, and whose gradient is `backward(d_result, *args)`.
+
+    That gives the cotangent of a single argument, or a tuple with one for each. None stands for zero.
+    """
+    if not (callable(forward) and callable(backward)):
+        raise TypeError(
+            "td.custom_gradient takes two functions: forward(*args) and backward(d_result, *args)"
+        )
+    return CustomGradient(forward, backward)
