@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.compiler.gradients.reversal import written_by
+from treadle.compiler.gradients.uses import written_by
 from treadle.gradients.functions import Gradient
 from treadle.lang.types import ArrayType
 from treadle.programs.decorator import Program

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from treadle import ir
-from treadle.compiler.gradients.reversal import assigned_by, numbers_used, written_by
 from treadle.compiler.gradients.sweeps import refusal
 from treadle.compiler.gradients.tapes import Leaves
+from treadle.compiler.gradients.uses import assigned_by, numbers_used, written_by
 from treadle.errors import CompileError
 from treadle.graph.nodes import (
     Allocate,

@@ -10,7 +10,8 @@ import numpy as np
 from treadle import ir
 from treadle.compiler.gradients import pruning, tapes
 from treadle.compiler.gradients.rebinding import mapped as renamed
-from treadle.compiler.gradients.reversal import Reversal, numbers_used, written_by
+from treadle.compiler.gradients.reversal import Reversal
+from treadle.compiler.gradients.uses import numbers_used, written_by
 from treadle.gradients.recording import GradientRecorder, differentiating, floats_of, has_floats
 from treadle.graph.nodes import Allocate, ArrayName, Carry, Held, Node, walk
 from treadle.lang.types import ValueType, scalar_type

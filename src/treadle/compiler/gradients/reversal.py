@@ -16,6 +16,7 @@ from treadle.compiler.fusion.outlines import View
 from treadle.compiler.gradients import activity, tapes
 from treadle.compiler.gradients.adjoints import adjoint_of
 from treadle.compiler.gradients.checkpoints import in_segments, is_unbounded
+from treadle.compiler.gradients.cycles import without_cycles
 from treadle.compiler.gradients.dead_code import trimmed
 from treadle.compiler.gradients.outlining import PieceCall, Pin, outlined
 from treadle.compiler.gradients.pieces import without_rules
@@ -23,6 +24,7 @@ from treadle.compiler.gradients.plain import plain
 from treadle.compiler.gradients.pruning import NumberStep, SavedNumbers, SavingStep
 from treadle.compiler.gradients.rebinding import mapped
 from treadle.compiler.gradients.sweeps import Cotangents, add_to, pull_back, refusal
+from treadle.compiler.gradients.uses import assigned_by, numbers_used, written_by
 from treadle.graph.nodes import (
     Allocate,
     ArrayName,
@@ -73,42 +75,6 @@ class _Tape:
         return found
 
 
-def written_by(nodes: Iterable[Node]) -> set[Any]:
-    """An array that is allocated counts too, since that may happen again, or only on some paths."""
-    found: set[Any] = set()
-    for node in walk(nodes):
-        found.update(node.written() if isinstance(node, Step) else node.mentions())
-    return found
-
-
-def assigned_by(nodes: Iterable[Node]) -> set[ir.Value]:
-    found: set[ir.Value] = set()
-    for node in walk(nodes):
-        found.update(
-            node.results
-            if isinstance(node, Step)
-            else [node.counter]
-            if isinstance(node, LoopNode)
-            else dict(node.numbers)
-            if isinstance(node, Carry)
-            else ()
-        )
-    return found
-
-
-def numbers_used(nodes: Iterable[Node]) -> list[ir.Value]:
-    values: list[Any] = []
-    for node in walk(nodes):
-        values += (
-            node.numbers
-            if isinstance(node, Step)
-            else [x for _, x in node.numbers]
-            if isinstance(node, Carry)
-            else [getattr(node, "condition", None)]
-        )
-    return [each for each in leaves_among(values) if not isinstance(each, ir.Const)]
-
-
 def undifferentiated(nodes: list[Node]) -> list[Node]:
     """The nodes as they run with no gradient."""
     made: list[Node] = []
@@ -140,7 +106,7 @@ class Reversal:
         """For each array that a repeated run uses in place of another, the forward run's."""
         self._active: set[Hashable] = set()
         # Each step makes new values, so what is active is found again after it.
-        for step in (plain, self._outlined, self._segmented):
+        for step in (plain, self._outlined, without_cycles, self._segmented):
             nodes = step(nodes)
             self._active = activity.between([*activity.flows_among(nodes)], sources, sinks)
         self._nodes = nodes
