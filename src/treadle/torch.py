@@ -76,6 +76,8 @@ def function(f: Any) -> Callable[..., Any]:
         results = []
 
         def argument(x: torch.Tensor) -> TensorArgument:
+            if is_enabled and x.requires_grad and x.dtype not in (torch.float32, torch.float64):
+                raise TypeError(f"a tensor of {x.dtype} cannot be given a gradient; pass its float()")
             return TensorArgument(
                 _as_array(x), is_number=not x.ndim, needs_gradient=is_enabled and x.requires_grad
             )

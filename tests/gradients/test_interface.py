@@ -200,6 +200,16 @@ def test_the_checker_finds_the_worst_element_of_a_wrong_gradient(dtype, cpu):
             td.check_grad(loss_with(wrong), 2.0, x, wrt="x")
 
 
+def test_the_checker_allows_for_rounding_and_for_the_end_of_a_domain(cpu):
+    td.check_grad(td.jit(lambda x: np.log(x).sum()), np.float32([1e-5, 1, 1000]))
+    td.check_grad(td.jit(lambda x: np.sqrt(x).sum()), np.array([1e-7, 0.5, 1]))
+    td.check_grad(td.jit(lambda x: np.sin(x.astype(np.float32)).sum() * np.float64(1)), np.float64(X))
+    halved = td.custom_gradient(lambda x: x * x, lambda d, x: d * x)
+    for offset, message in ((1e4, "differs"), (1e9, "cannot be checked")):
+        with pytest.raises(AssertionError, match=message):
+            td.check_grad(td.jit(lambda x: halved(x[0]) + offset), X)
+
+
 @pytest.mark.parametrize(
     ("attempt", "error", "message"),
     [

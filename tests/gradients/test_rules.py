@@ -111,3 +111,40 @@ def test_at_a_kink_the_derivative_is_that_of_the_path_taken(compute_tier):
     zeros = np.zeros(20, np.float32)
     d_x, d_y = td.grad(kinks, (0, 1))(zeros, zeros.copy())
     assert (d_x.tolist(), d_y.tolist()) == ([101] + [1] * 19, [10] * 20)
+
+
+@pytest.mark.parametrize(("matrix", "tolerance"), [(td.mat2, 2e-3), (td.mat3, 2e-3), (td.dmat3, 1e-6)])
+def test_a_function_of_repeated_singular_values_or_eigenvalues_has_its_gradient(matrix, tolerance, cpu):
+    @td.kernel
+    def cubes(m: Array[matrix]):
+        total = 0.0
+        for i in range(len(m)):
+            u, s, v = td.svd(m[i])
+            w, q = td.eigh(m[i] + m[i].T)
+            total += (u @ td.diag(s * s * s) @ v.T + q @ td.diag(w * w) @ q.T)[0, 1]
+        return total
+
+    size, dtype = len(matrix()), np.asarray(matrix()).dtype
+    turn = np.eye(size)[[1, 0, 2][:size]]
+    m = np.array([np.eye(size), np.eye(size) + 1e-6 * turn, turn, 0 * turn], dtype)
+    (expected,) = by_torch(lambda m: (m @ m.mT @ m + (m + m.mT) @ (m + m.mT))[:, 0, 1], np.float64(m))
+    np.testing.assert_allclose(td.grad(cubes)(m), expected, atol=5 * tolerance)
+
+
+def test_special_values_take_no_short_cut_past_a_derivative(cpu):
+    line, eye, singular = np.arange(4.0), np.eye(3), np.arange(9.0).reshape(3, 3) % 5 * [1, 1, 0]
+    assert td.grad(td.jit(lambda x: np.interp(x, line, 2 * line).sum()))(line).tolist() == [2] * 4
+    assert td.grad(td.jit(lambda x: np.linalg.norm(x, 3)))(0 * line).tolist() == [0] * 4
+    for m in (eye, singular, eye[::-1], np.triu(eye + 1)):
+        np.testing.assert_allclose(
+            td.grad(td.jit(lambda m: np.linalg.det(m)))(m), np.cross(m[[1, 2, 0]], m[[2, 0, 1]]), atol=1e-12
+        )
+    factor = td.grad(td.jit(lambda m: np.linalg.cholesky(m + m.T).sum()))(eye)
+    np.testing.assert_allclose(factor, by_torch(lambda m: torch.linalg.cholesky(m + m.T), eye)[0])
+
+
+def test_a_nan_that_is_not_selected_passes_no_product_or_solve(cpu):
+    x, stack = np.array([[1, 2], [np.nan, 3]]), np.array([np.eye(2), [[np.nan, 1], [1, 1]]])
+    assert td.grad(td.jit(lambda w, x: (x @ w)[0].sum()))(np.eye(2), x).tolist() == [[1, 1], [2, 2]]
+    found = td.grad(td.jit(lambda a: np.linalg.inv(a)[0].sum()))(stack)
+    assert found.tolist() == [[[-1, -1], [-1, -1]], [[0, 0], [0, 0]]]

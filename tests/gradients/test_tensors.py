@@ -106,3 +106,28 @@ def test_a_program_passes_the_gradients_of_its_tensors(cpu):
         (product(x, x) + product(x, v)).backward()
         for tensor, gradient in zip(inputs, expected(), strict=True):
             np.testing.assert_allclose(tensor.grad, gradient, rtol=1e-3, atol=1e-4)
+
+
+def test_an_operation_takes_tuples_and_narrows_its_results(cpu):
+    operation = nn.op(td.jit(lambda pair: (pair[0].astype(np.float64) * pair[1], np.argmax(pair[0]))))
+    x = nn.Device("cpu").tensor([1.0, 3.0], requires_grad=True)
+    square, best = operation((x, x))
+    square.sum().backward()
+    assert (x.grad.tolist(), best.item()) == ([2, 6], 1)
+
+
+def test_what_a_derived_gradient_would_ignore_is_an_error(cpu):
+    device, layer = nn.Device("cpu"), nn.Linear(2, 1)
+
+    def through(change):
+        @td.program
+        def total(x):
+            return td.sum(change(device.tensor(x)).resident())
+
+        return total
+
+    for change in (lambda t: t * t.detach(), nn.no_grad()(lambda t: t * t), nn.op(td.copy, lambda g, x: g)):
+        with pytest.raises(td.CompileError, match="whose gradient is derived"):
+            td.grad(through(change))(np.float32([1, 2]))
+    with pytest.raises(RuntimeError, match="captures a tensor that requires a gradient"):
+        nn.op(through(layer))(device.ones(2))

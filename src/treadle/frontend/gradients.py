@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from treadle import ir
@@ -75,7 +76,11 @@ def _shares(b: Builder, argument: Any, share: Any) -> Iterator[ir.Value]:
 
 
 def with_rule(
-    b: Builder, arguments: Sequence[Any], forward: Callable[[], Any], backward: Callable[..., Any]
+    b: Builder,
+    arguments: Sequence[Any],
+    forward: Callable[[], Any],
+    backward: Callable[..., Any],
+    nearby: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Gives what `forward` does. `backward` takes its cotangent, its value and the arguments."""
     if not b.is_differentiated:
@@ -90,6 +95,7 @@ def with_rule(
         taken, given = (
             [leaf for each in _numbers_in(x) for leaf in each.leaves] for x in (arguments, result)
         )
+        moved = tuple(leaf for each in _numbers_in(nearby(result)) for leaf in each.leaves) if nearby else ()
         params = [ir.Param("operand", each.type) for each in (*given, *taken, *given)]
         cotangent, operands, value = _with_leaves((result, arguments, result), iter(params))
 
@@ -106,7 +112,7 @@ def with_rule(
             "a backward function in a kernel cannot use an array", "Pass it the elements that it needs."
         )
     function = ir.Function("backward", (), (*params,), body, (*shares,))
-    return _with_leaves(result, iter(_ruled(b, given, taken, backward=function)))
+    return _with_leaves(result, iter(_ruled(b, given, taken, backward=function, nearby=moved)))
 
 
 def by_library(b: Builder, name: str, arguments: Sequence[Any], forward: Callable[[], Any]) -> Any:
@@ -115,13 +121,23 @@ def by_library(b: Builder, name: str, arguments: Sequence[Any], forward: Callabl
         x.type.is_float for each in _numbers_in((*arguments,)) for x in each.leaves
     ):
         return forward()
-    from treadle.lang.derivatives import DERIVATIVES
+    from treadle.lang.derivatives import DERIVATIVES, NEARBY
 
-    def backward(*operands: Any) -> Any:
+    def call(function: Any, *operands: Any) -> Any:
         with b.under_rules(numpy=False):
-            return calls.call(b, DERIVATIVES[name], operands, {})
+            return calls.call(b, function, operands, {})
 
-    return with_rule(b, arguments, forward, backward) if name in DERIVATIVES else forward()
+    if name not in DERIVATIVES:
+        return forward()
+    nearby = partial(call, NEARBY[name]) if name in NEARBY else None
+    return with_rule(b, arguments, forward, partial(call, DERIVATIVES[name]), nearby)
+
+
+@intrinsic(gradients.custom_gradient)
+def _custom_gradient(b: Builder, forward: Any, backward: Any) -> Any:
+    raise b.error(
+        "`custom_gradient` cannot be called in a kernel", "Make the helper outside, and call it here."
+    )
 
 
 def call_custom(b: Builder, function: gradients.CustomGradient, arguments: Sequence[Any]) -> Any:

@@ -18,6 +18,10 @@ from treadle.runtime.scalars import Scalar, scalar, value_type
 _MOST_ELEMENTS = 1000
 """Of an array with more, it checks this many: those at both ends, and others at random."""
 _ENDS = 50
+_UNKNOWN = 1 + 1e-9
+"""The excess of an element that cannot be checked, which any wrong one outranks."""
+_MOST_NOISE = 0.2
+"""A difference of which rounding may be a larger share says nothing."""
 _TOLERANCES = {4: 1e-2, 8: 1e-6}
 """By the size of the narrowest float: how far an element may be off, as a share of its size."""
 
@@ -66,21 +70,30 @@ def _difference(
 ) -> tuple[float, float]:
     """Gives a central difference's distance from the gradient, as a share of what is allowed, and its slope.
 
+    The slope is NaN if rounding hides it at every step, or the function is not finite nearby.
     `evaluate` gives the number that it could use in place of one, and the function's value there.
     """
-    best = math.inf, math.nan
-    # A long step is wrong at a bend or a kink, and a short one by rounding.
-    for shrink in (1, 0.1, 0.01):
-        step = scales.eps ** (1 / 3) * max(abs(at), scales.argument) * shrink
+    usual, tried = scales.eps ** (1 / 3) * max(abs(at), scales.argument), []
+    # A long step is wrong at a bend, a kink or the end of a domain, and a short one by rounding.
+    for step in (
+        usual,
+        usual / 10,
+        usual / 100,
+        scales.eps ** (1 / 3) * abs(at) or usual,
+        10 * usual,
+        100 * usual,
+    ):
         (x0, y0), (x1, y1) = evaluate(at - step), evaluate(at + step)
-        slope = (y1 - y0) / (x1 - x0)
-        noise = 2 * scales.eps * max(abs(y0), abs(y1)) / step if shrink == 1 else 0.0
-        room = scales.tolerance * (abs(slope) + 0.1 * scales.gradient) + noise
-        excess = 0.0 if slope == found else abs(slope - found) / room if room > 0 else math.inf
-        best = (excess, slope) if excess < best[0] or shrink == 1 else best
-        if best[0] <= 1:
+        slope = (y1 - y0) / (x1 - x0) if x1 != x0 else math.nan
+        size, noise = abs(slope) + 0.1 * scales.gradient, scales.eps * max(abs(y0), abs(y1)) / step
+        if not math.isfinite(slope) or 0 < size < noise / _MOST_NOISE:
+            continue
+        room = scales.tolerance * size + noise
+        excess = 0.0 if slope == found else abs(slope - found) / room if room else math.inf
+        tried.append((math.inf if math.isnan(excess) else excess, slope))
+        if excess <= 1:
             break
-    return (math.inf, best[1]) if math.isnan(best[0]) else best
+    return min(tried, default=(0.0, math.nan))
 
 
 def _complaints(
@@ -101,7 +114,16 @@ def _complaints(
 
             excess, slope = _difference(evaluate, before, found, scales)
             field[index], element = before, f"{name}[{', '.join(map(str, index))}]" if index else name
-            yield excess, f"at {element} it is {found:.7g}, and they give {slope:.7g}"
+            if math.isnan(slope):
+                yield (
+                    _UNKNOWN,
+                    f"cannot be checked at {element}, where no step gives a finite difference above "
+                    "rounding; use f64, or another point",
+                )
+            yield (
+                excess,
+                f"differs from finite differences: at {element} it is {found:.7g}, and they give {slope:.7g}",
+            )
 
 
 def check_grad(f: Any, *args: Any, wrt: Wrt = 0) -> None:
@@ -116,7 +138,10 @@ def check_grad(f: Any, *args: Any, wrt: Wrt = 0) -> None:
     function = value_and_grad(f, wrt if isinstance(wrt, (tuple, list)) else (wrt,))
     args, names = function.ordered(args, {}), function.names
     value, gradients = function(*fresh(args))
-    complaints = [(1.0, "")]
+    complaints, real = (
+        [(1.0, "")],
+        np.dtype(np.float32) if function.uses_f32(fresh(args)) else np.asarray(value).dtype,
+    )
     for at, gradient in zip(function.positions, gradients, strict=True):
         given = args[at]
         # An integer or a list may have been given for a parameter that is a float or a vector.
@@ -134,8 +159,6 @@ def check_grad(f: Any, *args: Any, wrt: Wrt = 0) -> None:
 
             if (array := _as_array(leaf)) is not None:
                 label = names[at] if len(leaves) == 1 else f"part {place} of {names[at]}"
-                complaints += _complaints(value_with, array, _as_array(found), label, np.asarray(value).dtype)
+                complaints += _complaints(value_with, array, _as_array(found), label, real)
     if worst := max(complaints, key=lambda pair: pair[0])[1]:
-        raise AssertionError(
-            f"the gradient of `{function.__wrapped__.__name__}` differs from finite differences: {worst}"
-        )
+        raise AssertionError(f"the gradient of `{function.__wrapped__.__name__}` {worst}")

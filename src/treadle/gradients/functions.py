@@ -9,8 +9,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from treadle import ir
 from treadle.errors import CapacityError, CompileError
 from treadle.frontend import source
+from treadle.gradients.pullbacks import with_pullback
+from treadle.gradients.recording import GradientRecorder, has_floats
+from treadle.gradients.runs import ForwardRun
+from treadle.graph.nodes import Call, walk
 from treadle.lang.gradients import differentiator
 from treadle.programs.decorator import Program
 from treadle.programs.wrappers import Wrapper
@@ -77,8 +82,6 @@ class Gradient(Wrapper):
         return CompileError(problem, written.span(written.node), remedy)
 
     def _check_variables(self, args: tuple[Any, ...]) -> None:
-        from treadle.gradients.recording import has_floats
-
         for at in self.positions:
             name, leaves = self.names[at], leaves_of(args[at])
             kinds = [each.dtype for each in leaves if isinstance(each, (Resident, np.ndarray, np.generic))]
@@ -94,8 +97,6 @@ class Gradient(Wrapper):
                 )
 
     def _run_function(self, args: tuple[Any, ...]) -> Any:
-        from treadle.gradients.recording import GradientRecorder
-
         recorder = recorder_now()
         assert recorder
         self._check_variables(args)
@@ -108,28 +109,18 @@ class Gradient(Wrapper):
         token = guessing.set(guesses if isinstance(self.function, Kernel) else None)
         try:
             return self.function(*bound.args, **bound.kwargs)
+        except CompileError as error:
+            if "cannot be recorded in a program" in str(error):
+                error.add_note("A gradient is a program, in which a float that `wrt` names is a Scalar.")
+            raise
         finally:
             guessing.reset(token)
 
     def _record(self, recorder: ProgramRecorder, args: tuple[Any, ...]) -> Any:
-        from treadle.gradients.pullbacks import with_pullback
-        from treadle.gradients.runs import ForwardRun
-
         guesses = self._guesses if recorder.functions == [self] else None
         run = ForwardRun(recorder, functools.partial(self._call_function, guesses), args, self.positions)
         result, is_pullback = run.result, self._gives == "pullback"
-        if not is_pullback and not (
-            isinstance(result, Scalar) and result.dtype.kind == "f" and not result.shape
-        ):
-            given = (
-                value_type(result)
-                if isinstance(result, Scalar)
-                else "an array"
-                if isinstance(result, Resident)
-                else "nothing"
-                if result is None
-                else f"a {type(result).__name__}"
-            )
+        if not is_pullback and (given := _unless_one_float(result)):
             raise TypeError(
                 f"{self._subject} needs a function that returns one float, but it returns {given}; "
                 "return a sum, or use td.vjp"
@@ -178,10 +169,25 @@ class Gradient(Wrapper):
                     self._guesses.revise(error)
                     self.forget_recordings()
 
+    def uses_f32(self, args: tuple[Any, ...]) -> bool:
+        """Whether any arithmetic of a call with these arguments has only 32 bits."""
+        with queue.LOCK:
+            graph = self.chosen(self._in_order(args, {}))[1].graph
+        bodies = (node.routine.function.body for node in walk(graph.nodes) if isinstance(node, Call))
+        return any(x.type is ir.F32 and not x.static for body in bodies for x in ir.postorder(ir.roots(body)))
+
     def _finished(self, made: Any, invocation: Invocation) -> Any:
         if self._gives == "pullback" and not invocation.is_queued:
             return made[0], dataclasses.replace(made[1], _stays=False)
         return made
+
+
+def _unless_one_float(result: Any) -> str | None:
+    if isinstance(result, Scalar):
+        return None if result.dtype.kind == "f" and not result.shape else str(value_type(result))
+    if isinstance(result, Resident):
+        return "an array"
+    return "nothing" if result is None else f"a {type(result).__name__}"
 
 
 def _mark_among(result: Any) -> Any:

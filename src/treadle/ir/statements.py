@@ -202,7 +202,7 @@ class Rule(Statement):
     Only a function that is translated for a gradient has any, and `compiler/gradients` removes them.
     """
 
-    inputs = ("arguments", "values")
+    inputs = ("arguments", "values", "nearby")
     arguments: tuple[Value, ...]
     """All that the results' gradient may go to."""
     values: tuple[Value, ...]
@@ -211,6 +211,8 @@ class Rule(Statement):
     """From the results' cotangents, the arguments and the values, to the cotangent of each argument."""
     refusal: str = ""
     """If it has arguments and no `backward`, what it is that cannot be differentiated."""
+    nearby: tuple[Value, ...] = ()
+    """What the backward run takes for the values, if the derivative is only a limit at those themselves."""
     span: Span | None = None
 
 

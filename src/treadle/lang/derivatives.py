@@ -57,7 +57,11 @@ def _svd(d: Any, result: Any, m: Any) -> Any:
     u, s, v = result
     left, right = u.T @ d[0], v.T @ d[2]
     a, b, noise = left - left.T, right - right.T, _noise(left) + _noise(right)
-    turning = _over(a + b, _across(s) - _across(s).T, noise) + _over(a - b, _across(s) + _across(s).T, 0)
+    # `s` may have been moved, which a rotation's gradient need not suffer from.
+    unmoved = _across((u * (m @ v)).T @ (s * 0 + 1))
+    sums, exact = _across(s) + _across(s).T, unmoved + unmoved.T
+    sums = np.where(abs(sums - exact) < 0.01 * abs(exact), exact, sums)
+    turning = _over(a + b, _across(s) - _across(s).T, noise) + _over(a - b, sums, 0)
     return u @ (diag(d[1]) + 0.5 * turning) @ v.T
 
 
@@ -101,3 +105,35 @@ DERIVATIVES = {
     "eigh": _eigh,
     "solve": _solve,
 }
+
+
+def _least_gap(values: Any) -> Any:
+    """It balances the rounding of a divided difference against the distance from the point itself."""
+    size = max(abs(values[0]), abs(values[-1]))
+    return 0.5 * math.sqrt(np.finfo(size.dtype).eps) * (size if size > 0 else 1)
+
+
+def _singular_values_apart(result: Any) -> Any:
+    u, s, v = result
+    apart, gap = s * 1, _least_gap(s)
+    if len(s) == 3:
+        # Two small values need a smaller gap, unless they are only rounding errors.
+        narrow = gap * math.sqrt(s[1] / s[0]) if s[1] > 16 * np.finfo(gap.dtype).eps * s[0] else gap
+        apart[1] = max(s[1], narrow)
+        apart[-1] = math.copysign(min(abs(s[-1]), apart[1] - narrow), s[-1])
+    apart[0] = max(s[0], abs(apart[1]) + gap)
+    return u, apart, v
+
+
+def _eigenvalues_apart(result: Any) -> Any:
+    w, v = result
+    apart, gap = w * 1, _least_gap(w)
+    apart[0] = min(w[0], w[1] - gap)
+    if len(w) == 3:
+        apart[-1] = max(w[-1], w[1] + gap)
+    return apart, v
+
+
+NEARBY = {"svd": _singular_values_apart, "eigh": _eigenvalues_apart}
+"""The gradient of `u @ diag(f(s)) @ v.T` has divided differences of `f`, which equal values would lose. So
+the backward run moves those a little apart."""

@@ -12,9 +12,11 @@ T = TypeVar("T")
 
 
 class Differentiator(Protocol):
-    """What these two do to Residents and Scalars while a gradient is being recorded."""
+    """What says how Residents and Scalars pass their gradients, while a gradient is being recorded."""
 
     def stopped(self, value: Any) -> Any: ...
+
+    def opaque(self, function: Callable[[], Any], what: str) -> Any: ...
 
     def custom(self, function: CustomGradient, args: tuple[Any, ...]) -> Any: ...
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import treadle as td
+from treadle.lang.gradients import differentiator
 from treadle.linalg import vectors
 from treadle.linalg.krylov import Solution
 from treadle.linalg.matrices import Matrix, Operator, spmv
@@ -43,7 +44,10 @@ def with_gradient(
     A change of the matrix or of `b` moves `x` by the inverse times the change of the residual. So the
     residual's own gradient gives theirs.
     """
-    solution = td.stop_gradient(solution)
+    recording = differentiator.get()
+    assert recording
+    norm = recording.opaque(lambda: solution.residual + 0, "the residual of a solve")
+    solution = dataclasses.replace(td.stop_gradient(solution), residual=norm)
     vectors.subtract_from(b, residual := _product(solution.x, a))
 
     def backward(d: td.Resident, residual: td.Resident, x: td.Resident) -> tuple[td.Resident, None]:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar, Token
 from typing import Any
 
-from treadle.errors import CutGraph
+from treadle.errors import CompileError, CutGraph
+from treadle.lang.gradients import differentiator
 from treadle.nn.elementwise import apply
 from treadle.nn.graph import LazyNode, NodeView, in_order
 from treadle.nn.layouts import Shape
@@ -31,11 +32,26 @@ is_enabled = ContextVar("treadle_gradients", default=True)
 
 @contextlib.contextmanager
 def enabling(enabled: bool) -> Iterator[None]:
+    if not enabled:
+        refuse_in_gradient("nn.no_grad()")
     token = is_enabled.set(enabled)
     try:
         yield
     finally:
         is_enabled.reset(token)
+
+
+is_in_operation = ContextVar("treadle_in_operation", default=False)
+"""Whether a function is being recorded whose gradient `nn.op` derives."""
+
+
+def refuse_in_gradient(what: str) -> None:
+    """`td.grad` sees only the kernels of tensors, and not what their graph says of their gradients."""
+    if differentiator.get():
+        remedy = (
+            "Use td.stop_gradient or td.custom_gradient on Residents there, or differentiate with backward()."
+        )
+        raise CompileError(f"{what} cannot be used in a function whose gradient is derived", None, remedy)
 
 
 class no_grad:
@@ -45,6 +61,7 @@ class no_grad:
         self._tokens: list[Token[bool]] = []
 
     def __enter__(self) -> None:
+        refuse_in_gradient("nn.no_grad()")
         self._tokens.append(is_enabled.set(False))
 
     def __exit__(self, *error: object) -> None:

@@ -71,12 +71,12 @@ def value_of(values: Any, dtype: DType | None = None) -> NodeView:
     """Makes a private copy, so that later changes of `values` do not reach work that is still pending."""
     if isinstance(values, (td.Scalar, td.Resident)) or _is_on_a_gpu(values):
         resident = values if isinstance(values, td.Resident) else td.resident(values)
-        return stored(_resident_as(resident, dtype), tuple(getattr(values, "shape", resident.shape)))
+        return stored(resident_as(resident, dtype), tuple(getattr(values, "shape", resident.shape)))
     array = host_array(values, dtype)
     return stored(td.resident(array.reshape(-1)), array.shape)
 
 
-def _resident_as(values: td.Resident, dtype: DType | None) -> td.Resident:
+def resident_as(values: td.Resident, dtype: DType | None) -> td.Resident:
     natural = tensor_type(values.dtype)
     dtype = dtype or natural
     if dtype == values.dtype:
@@ -84,5 +84,5 @@ def _resident_as(values: td.Resident, dtype: DType | None) -> td.Resident:
     made = td.zeros(values.size, dtype)
     may_overflow = dtype == I32 == natural and not np.can_cast(values.dtype, I32)
     with lasting():
-        convert(_exactly if may_overflow else CASTS[dtype], values.ravel(), made)
+        convert(_exactly if may_overflow else CASTS.get(dtype, td.f64), values.ravel(), made)
     return made

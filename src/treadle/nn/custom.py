@@ -34,6 +34,7 @@ class _CustomOperation:
         tensors = [each for each in args if isinstance(each, Tensor)]
         if not tensors or any(isinstance(each, Tensor) for each in options.values()):
             raise TypeError(f"{self._name} takes at least one tensor, and all its tensors by position")
+        autograd.refuse_in_gradient(f"{self._name}, which has a backward function,")
         tier = (common_device(list(tensors)) or tensors[0].device).tier
         has_backward = autograd.is_enabled.get() and any(each.requires_grad for each in tensors)
         rule = functools.partial(_CustomCall(self, args, options).rule, tier, has_backward)

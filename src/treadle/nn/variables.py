@@ -102,6 +102,7 @@ class Variable:
 
     def _alias(self, kind: Any) -> Any:
         """Makes a tensor of the given class that has the same storage, and no backward graph."""
+        autograd.refuse_in_gradient("a tensor's detach() or data")
         self._put_in_order()
         alias = kind(self._value, self._device)
         if self._base is not None:
@@ -229,6 +230,11 @@ class Variable:
         if is_view and self._may_be_strided:
             self._put_in_order()
         has_graph = autograd.is_enabled.get() and any(each._grad_fn for each in tensors)
+        if has_graph and autograd.is_in_operation.get():
+            raise RuntimeError(
+                "the function of nn.op captures a tensor that requires a gradient, and would give it none; "
+                "pass that tensor as an argument, or use it outside the operation"
+            )
         given = [
             each._as_input(device, has_graph and not is_free) if isinstance(each, Variable) else each
             for each in operands

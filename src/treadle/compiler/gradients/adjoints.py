@@ -14,19 +14,13 @@ from treadle.compiler.analysis.folds import Fold, identity
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.gradients.activity import Bits, between, flows_in, memory_of
 from treadle.compiler.gradients.dead_code import order_in, tidied, without_dead_code
+from treadle.compiler.gradients.emitting import accumulate, read
 from treadle.compiler.gradients.folds import FoldReversal, fold_reversal
-from treadle.compiler.gradients.pieces import UNBOUNDED, Piece
+from treadle.compiler.gradients.logs import CAPACITY_SITE, UndoLog, log_size, most_stores
+from treadle.compiler.gradients.pieces import Piece
 from treadle.compiler.gradients.preparation import Preparer
-from treadle.compiler.gradients.replays import (
-    CAPACITY_SITE,
-    Replayer,
-    Replaying,
-    UndoLog,
-    accumulate,
-    counting,
-    read,
-)
-from treadle.compiler.gradients.shadows import Claimer, Gathering, Shadows, add_at, is_owned
+from treadle.compiler.gradients.replays import Replayer, Replaying
+from treadle.compiler.gradients.shadows import Claimer, Gathering, Shadows, add_at, is_owned, zeroed
 from treadle.compiler.gradients.stencils import Stencil, stencil_of
 from treadle.compiler.gradients.sweeps import Cotangents, ShadowMemory, Sweeper, pull_back, refusal
 from treadle.compiler.gradients.tapes import nest
@@ -35,9 +29,6 @@ from treadle.ir.continues import without_continue
 from treadle.ir.counting import flat_index, trip_count
 from treadle.ir.derivatives import nothing
 from treadle.symbolic import hint
-
-_LONGEST_LOCAL_LOG = 64
-_ENTRIES_PER_CAPACITY = 256
 
 
 class Adjoint(NamedTuple):
@@ -105,8 +96,6 @@ class _AdjointBuilder:
                     "a number that passes through its bits, or a float16,",
                     getattr(each, "span", None) or self._piece.span,
                 )
-        if any(ir.is_op(x, "bitcast") and x in self._active for x in ir.postorder(self._results)):
-            raise refusal("a number that passes through its bits, or a float16,", self._piece.span)
 
     def _number(self, value: ir.Value) -> int | None:
         found: int | None = hint(self._known.number(value))
@@ -163,26 +152,6 @@ class _AdjointBuilder:
                 raise refusal("what depends on an atomic operation, an append or a claim", origin.span)
             yield from [origin.buffer] * bool(writes)
 
-    def _most_stores(self, block: ir.Block, buffer: ir.Buffer) -> float:
-        total = 0.0
-        for each in block:
-            inner = [self._most_stores(x, buffer) for x in ir.blocks(each)]
-            trips = (
-                self._trips[each.index]
-                if isinstance(each, ir.For)
-                else math.inf
-                if isinstance(each, ir.Loop)
-                else 1
-            )
-            total += (
-                max(inner)
-                and max(inner)
-                * (trips if trips <= UNBOUNDED or trips <= self._elements(buffer) else math.inf)
-                if inner
-                else isinstance(each, ir.Store) and each.buffer is buffer
-            )
-        return total
-
     def _elements(self, buffer: ir.Buffer) -> int:
         return math.prod(self._number(extent) or 1 for extent in buffer.shape)
 
@@ -194,29 +163,13 @@ class _AdjointBuilder:
             )
             if buffer not in repeated or (buffer.space == "local" and is_table):
                 continue
-            most = self._most_stores(self._body, buffer)
-            columns = min(iterations, max(self._elements(buffer), self._capacity * _ENTRIES_PER_CAPACITY))
-            room = (
-                max(self._capacity * _ENTRIES_PER_CAPACITY, self._capacity // 256 * self._elements(buffer))
-                // columns
+            elements = self._elements(buffer)
+            size = log_size(
+                most_stores(self._body, buffer, self._trips, elements), iterations, elements, self._capacity
             )
-            is_guess = most == math.inf or most * columns > ir.I32.highest
-            length = max(min(room, ir.I32.highest // columns) if is_guess else int(most), 1)
-            is_local = length <= _LONGEST_LOCAL_LOG and not is_guess
-            shape = tuple(ir.const(ir.I32, each) for each in ((length,) if is_local else (length, columns)))
-            self._is_guessed |= is_guess or (columns < iterations and not is_local)
+            self._is_guessed |= size.may_overflow or (size.columns < iterations and not size.is_local)
             for storage in dict.fromkeys(each.storage for each in accesses if each.writes):
-                types = ir.I32, ir.I32, storage.loaded
-                tables = (
-                    ir.Buffer("log", shape, x.size, x, "local" if is_local else "storage") for x in types
-                )
-                yield UndoLog(
-                    buffer,
-                    storage,
-                    (*tables,),
-                    () if is_local else (self._column if self._axes else ir.ZERO,),
-                    is_guess,
-                )
+                yield size.log(buffer, storage, self._column if self._axes else ir.ZERO)
 
     def _share(self, memory: Shadows) -> dict[ir.Buffer, Stencil] | None:
         """Decides how the iterations add to each buffer's cotangents."""
@@ -276,22 +229,9 @@ class _AdjointBuilder:
         out += (ir.Fresh(each) for each in effects.accesses if each.space == "local")
         for buffer, shadow in self._shadows.items():
             if buffer.space == "local":
-                loops = [counting(extent) for extent in shadow.shape]
-                for outer, inner in zip([out, *(x.body for x in loops)], loops, strict=False):
-                    outer.append(inner)
-                word = shadow.unit or next(
-                    x.storage for x in self._effects.accesses[buffer] if x.storage.is_float
+                out += zeroed(
+                    shadow, next(x.storage for x in self._effects.accesses[buffer] if x.storage.is_float)
                 )
-                for offset in range(0, shadow.itemsize, word.size):
-                    loops[-1].body.append(
-                        ir.Store(
-                            shadow,
-                            (*(x.index for x in loops),),
-                            ir.const(ir.I32, offset),
-                            word,
-                            ir.const(word, 0),
-                        )
-                    )
         out += code
 
     def _serial(self, out: ir.Block, memory: Shadows) -> Cotangents:

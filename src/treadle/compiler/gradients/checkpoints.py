@@ -7,9 +7,9 @@ import math
 from dataclasses import replace
 
 from treadle import ir
+from treadle.compiler.gradients.logs import CAPACITY_SITE
 from treadle.compiler.gradients.pieces import UNBOUNDED
 from treadle.compiler.gradients.rebinding import mapped
-from treadle.compiler.gradients.replays import CAPACITY_SITE
 from treadle.graph.nodes import Call, Held, LoopNode, Node
 from treadle.graph.routines import Routine
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from treadle import ir
 from treadle.compiler.analysis.folds import Fold, identity
-from treadle.compiler.gradients.replays import read
+from treadle.compiler.gradients.emitting import read
 from treadle.ir.derivatives import ZERO
 
 Shares = Sequence[ir.Value | None]

@@ -39,6 +39,8 @@ class Preparer(PieceCopier):
         self._clamps = any(
             fold.operator in ("least", "greatest") for fold in (piece.top.folds if piece.top else ())
         )
+        # Nearby values, too, may take a path that the forward run has not checked.
+        self._clamps |= any(isinstance(each, ir.Rule) and each.nearby for each in ir.walk(piece.block))
 
     def prepared(self) -> tuple[ir.Function, ir.Block, tuple[ir.Value, ...]]:
         """Returns a function with the piece's signature, and the body and the results to differentiate."""

@@ -10,75 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from treadle import ir
-from treadle.errors import CapacityError
-from treadle.ir.counting import flat_index, unflatten
-
-TOO_LONG = "a loop with no known bound ran for longer than its gradient had room for"
-CAPACITY_SITE = ir.Site(
-    0, CapacityError, f"{TOO_LONG}; give it a bound, as in `for _ in range(most)` with a `break`", None
-)
-
-
-def accumulate(out: ir.Block, var: ir.Var, value: ir.Value) -> None:
-    out += [held := ir.Get(var), ir.Set(var, held + value)]
-
-
-def read(out: ir.Block, var: ir.Var) -> ir.Value:
-    out.append(made := ir.Get(var))
-    return made
-
-
-def counting(stop: ir.Value, start: ir.Value = ir.ZERO) -> ir.For:
-    return ir.For(ir.Slot("step", ir.I32), start, stop, ir.ONE, [])
-
-
-@dataclass(eq=False)
-class UndoLog:
-    """The places and the old values of the numbers of one type that an iteration has stored in a buffer."""
-
-    buffer: ir.Buffer
-    storage: ir.ScalarType
-    tables: tuple[ir.Buffer, ...]
-    """For the elements, the offsets and the values. If they are storage, each iteration has a column."""
-    column: tuple[ir.Value, ...]
-    may_overflow: bool
-    length: ir.Var = field(default_factory=lambda: ir.Var("logged", ir.I32))
-
-    def push(self, out: ir.Block, store: ir.Store) -> None:
-        at = read(out, self.length)
-        if self.may_overflow:
-            out.append(ir.Check(at < self.tables[0].shape[0], CAPACITY_SITE))
-        out.append(old := ir.Load(store.buffer, store.indices, store.offset, store.storage))
-        entry = (
-            flat_index(store.indices, store.buffer.shape),
-            ir.op("floordiv", store.offset, self.storage.size),
-            old,
-        )
-        for table, value in zip(self.tables, entry, strict=True):
-            if table is not self.tables[1] or self._has_offsets:
-                out.append(ir.Store(table, (at, *self.column), ir.ZERO, value.type, value))
-        out.append(ir.Set(self.length, at + 1))
-
-    @property
-    def _has_offsets(self) -> bool:
-        return self.buffer.itemsize > self.storage.size
-
-    def roll_back(self, out: ir.Block, length: ir.Value) -> None:
-        now = read(out, self.length)
-        loop = counting(now - length)
-        flat, which, old = (
-            ir.Load(x, (now - 1 - loop.index, *self.column), ir.ZERO, x.unit or ir.I32) for x in self.tables
-        )
-        offset: ir.Value = ir.ZERO
-        loop.body += [flat, old]
-        if self._has_offsets:
-            count = ir.const(ir.I32, self.buffer.itemsize // self.storage.size)
-            loop.body += [which, checked := ir.Bound(which, count, CAPACITY_SITE)]
-            offset = checked * self.storage.size
-        loop.body.append(
-            ir.Store(self.buffer, (*unflatten(flat, self.buffer.shape),), offset, self.storage, old)
-        )
-        out += [loop, ir.Set(self.length, length)]
+from treadle.compiler.gradients.logs import UndoLog
 
 
 @dataclass
@@ -103,7 +35,9 @@ class Replayer(ir.Cloner):
     def statement(self, statement: ir.Statement) -> None:
         shared = self._shared
         if isinstance(statement, ir.Rule):
-            self.mapping.update(zip(statement.results, self.values(statement.values), strict=True))
+            self.mapping.update(
+                zip(statement.results, self.values(statement.nearby or statement.values), strict=True)
+            )
         elif isinstance(statement, ir.Store):
             if statement.buffer in shared.repeated:
                 made = self.copy(statement)

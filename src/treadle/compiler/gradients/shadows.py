@@ -9,8 +9,9 @@ from typing import Any
 from treadle import ir
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.analysis.proof import ParallelSchedule, Prover
+from treadle.compiler.gradients.emitting import accumulate, counting, read
 from treadle.compiler.gradients.pieces import Piece, PieceCopier
-from treadle.compiler.gradients.replays import Replayer, accumulate, read
+from treadle.compiler.gradients.replays import Replayer
 from treadle.ir.counting import flat_index
 from treadle.ir.derivatives import nothing
 
@@ -44,6 +45,17 @@ class Claimer(Replayer):
             )
         else:
             super().statement(statement)
+
+
+def zeroed(local: ir.Buffer, word: ir.ScalarType) -> ir.Block:
+    loops = [counting(extent) for extent in local.shape]
+    indices, offsets = tuple(each.index for each in loops), range(0, local.itemsize, word.size)
+    body: ir.Block = [
+        ir.Store(local, indices, ir.const(ir.I32, at), word, ir.const(word, 0)) for at in offsets
+    ]
+    for loop in reversed(loops):
+        loop.body, body = body, [loop]
+    return body
 
 
 def add_at(out: ir.Block, buffer: ir.Buffer, access: ir.Access, term: ir.Value) -> None:

@@ -13,8 +13,9 @@ from typing import Protocol
 from treadle import ir
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.gradients.activity import memory_of
+from treadle.compiler.gradients.emitting import accumulate, counting, read
 from treadle.compiler.gradients.pieces import without_jumps
-from treadle.compiler.gradients.replays import Replayer, Replaying, accumulate, counting, read
+from treadle.compiler.gradients.replays import Replayer, Replaying
 from treadle.errors import CompileError, Span
 from treadle.ir.counting import trip_count
 from treadle.ir.derivatives import ZERO, carriers, nothing, pulled_back
@@ -155,7 +156,7 @@ class Sweeper:
             if any(each in self._active for each in rule.arguments):
                 raise refusal(rule.refusal, rule.span)
             return []
-        operands = [*given, *replayer.values(ir.inputs(rule))]
+        operands = [*given, *replayer.values((*rule.arguments, *(rule.nearby or rule.values)))]
         inlined = Replayer(
             Replaying({x.buffer for x in ir.walk(rule.backward.body) if isinstance(x, ir.Access)}),
             dict(zip(rule.backward.params, operands, strict=True)),

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from treadle.lang.arrays.products import fused
+from treadle.lang.arrays.products import fused, pulled_through
 from treadle.lang.arrays.support import blank, inexact, is_surely_below, product, regrouped, with_gradient
 from treadle.lang.intrinsics import parallel
 
@@ -95,8 +95,9 @@ def _eliminated(a: Any, b: Any) -> Any:
 
 
 def _solved_backward(d: Any, x: Any, a: Any, b: Any) -> Any:
-    back = _eliminated(np.swapaxes(a, -1, -2), d)
-    return -(back @ np.swapaxes(x, -1, -2)), back
+    back = np.where(np.all(d == 0, -2, keepdims=True), 0, _eliminated(np.swapaxes(a, -1, -2), d))
+    stacked = (product(d.shape[:-2]), *d.shape[-2:])
+    return -pulled_through(back.reshape(stacked), x.reshape(stacked).swapaxes(1, 2)).reshape(a.shape), back
 
 
 def _solved(a: Any, b: Any) -> Any:

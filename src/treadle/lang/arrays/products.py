@@ -191,6 +191,20 @@ def _in_pieces(a: Any, b: Any, multiply: Any) -> Any:
     return totals[0]
 
 
+def pulled_through(cotangents: Any, b: Any) -> Any:
+    """A product of two stacks, in which a cotangent of zero adds nothing, not even a NaN."""
+    made = _in_pieces(cotangents, b, _by_matrix)
+    for z, i, j in parallel(*made.shape):
+        if np.isnan(made[z, i, j]):
+            total, k = made.dtype.type(0), 0
+            while k < b.shape[1]:
+                if cotangents[z, i, k] != 0:
+                    total = fused(cotangents[z, i, k], b[z, k, j], total)
+                k += 1
+            made[z, i, j] = total
+    return made
+
+
 def _multiplied(a: Any, b: Any, has_vector: bool) -> Any:
     """Multiplies two stacks of matrices."""
     is_narrow = has_vector or is_surely_below(a.shape[1] * b.shape[2], _FEW * _FEW)
@@ -199,7 +213,7 @@ def _multiplied(a: Any, b: Any, has_vector: bool) -> Any:
     multiply = _by_vector if has_vector else _by_matrix
 
     def backward(d: Any, made: Any, a: Any, b: Any) -> Any:
-        return _in_pieces(d, b.swapaxes(1, 2), _by_matrix), _in_pieces(a.swapaxes(1, 2), d, _by_matrix)
+        return pulled_through(d, b.swapaxes(1, 2)), pulled_through(d.swapaxes(1, 2), a).swapaxes(1, 2)
 
     return with_gradient(lambda a, b: _in_pieces(a, b, multiply), backward, (*a.shape[:2], b.shape[2]), a, b)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.lang.arrays.support import blank, inexact, product, regrouped, tabulate
+from treadle.lang.arrays.support import blank, inexact, is_differentiated, product, regrouped, tabulate
 from treadle.lang.intrinsics import parallel
 
 _RUN = 256
@@ -172,8 +172,11 @@ def _interpolated(at: Any, x: Any, xp: Any, fp: Any, left: Any, right: Any) -> A
     point, last = x[at], len(xp) - 1
     k = min(max(_rank(xp, point, True) - 1, 0), last)
     following = min(k + 1, last)
-    slope = (fp[following] - fp[k]) / (xp[following] - xp[k])
-    inside = fp[k] if point == xp[k] else slope * (point - xp[k]) + fp[k]
+    first = max(following - 1, 0) if is_differentiated() else k
+    slope = (fp[following] - fp[first]) / (xp[following] - xp[first])
+    # A gradient needs the slope at a knot too.
+    is_knot = point == xp[k] and not (is_differentiated() and np.isfinite(slope))
+    inside = fp[k] if is_knot else slope * (point - xp[k]) + fp[k]
     inside = fp[k] if inside != inside and fp[k] == fp[following] else inside
     outside = left if point < xp[0] else right
     return fp.dtype.type(point if math.isnan(point) else inside if xp[0] <= point <= xp[last] else outside)

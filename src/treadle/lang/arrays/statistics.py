@@ -5,7 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from treadle.lang.arrays.support import AXES, axis_tuple, constant, inexact, product, root, unsupported
+from treadle.lang.arrays.support import (
+    AXES,
+    axis_tuple,
+    constant,
+    inexact,
+    is_differentiated,
+    product,
+    root,
+    unsupported,
+)
 from treadle.lang.intrinsics import unordered
 
 
@@ -86,7 +95,12 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> An
         return (np.max if ord > 0 else np.min)(sizes, axes, keepdims=keepdims)
     if ord == 0:
         return np.sum(sizes != 0, axes, sizes.dtype, keepdims=keepdims)
-    return np.sum(sizes**ord, axes, keepdims=keepdims) ** (1 / ord)
+    total = np.sum(sizes**ord, axes, keepdims=keepdims)
+    return (
+        np.where(total == 0, 0, total ** (1 / ord))[()]
+        if is_differentiated() and ord > 0
+        else total ** (1 / ord)
+    )
 
 
 def _variables(m: Any, rowvar: Any) -> Any:
