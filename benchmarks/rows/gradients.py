@@ -1,5 +1,7 @@
 """`gradient`: of a cloth's 1,000 steps, of a wave's steps, and of one pass of a stencil."""
 
+import functools
+
 import numpy as np
 
 import treadle as td
@@ -36,9 +38,9 @@ def displacement(x: Array[vec2], start: Array[vec2]) -> f32:
 
 
 @td.program
-def cloth(rest, start, ends, steps):
+def cloth(rest, start, ends, steps, checkpoint=None):
     x, v, force = td.copy(start), td.zeros_like(start), td.zeros_like(start)
-    for _ in td.loop(max_iterations=steps):
+    for _ in td.loop(max_iterations=steps, checkpoint=checkpoint):
         pull(x, ends, rest, force)
         move(force, x, v)
     return displacement(x, start)
@@ -178,6 +180,12 @@ def contests(machine, work, arrays, constant, ours, with_torch, with_jax):
             gpu={"jax.jit": lambda: jax_side(with_jax, arrays, constant)},
             cpu={"PyTorch": lambda: torch_side(with_torch, arrays, constant, "cpu")},
         ),
+        # The peers keep every step, and so repeat none.
+        also={
+            "Treadle, no checkpoints": lambda: our_side(functools.partial(td.grad(ours), checkpoint=constant))
+        }
+        if ours is cloth
+        else {},
         expected=exact.result(exact.step()),
         tolerance=2e-2,
         min_ratio=machine.pick(gpu=1.2, cpu=10),
@@ -187,7 +195,7 @@ def contests(machine, work, arrays, constant, ours, with_torch, with_jax):
         work=f"{work}, against the forward run",
         ours=lambda: our_side(lambda *given: both(*given)[0]),
         peers={"Treadle, forward": lambda: our_side(ours)},
-        expected=float(ours(*arrays, constant)),
+        expected=float(our_side(ours).step()),
         min_ratio=0.25,
     )
 
@@ -200,6 +208,6 @@ def gradient_row(machine):
     side, steps = machine.pick(gpu=(2048, 100), cpu=(512, 100), small=(12, 5))
     work = f"wave on {side} x {side}, {steps} steps"
     yield from contests(machine, work, wave_data(side), steps, wave, torch_wave, jax_wave)
-    side = machine.pick(gpu=8192, cpu=2048, small=12)
+    side = machine.pick(gpu=4096, cpu=2048, small=12)
     work, images = f"total variation of {side} x {side}", (uniform(side, side), uniform(side, side, seed=1))
     yield from contests(machine, work, images, 3, roughness, torch_roughness, jax_roughness)

@@ -174,6 +174,17 @@ def reductions_along_axes(a):
     return a.sum(0), a.max(1), a.prod(1), a.std(0), np.linalg.norm(a, axis=1), a.mean(), a.var()
 
 
+@case(X, 0.7)
+def a_serial_product_in_a_time_loop(x, a):
+    product, steps = 1.0, 0
+    while steps < 3 and x[0] < 9:
+        steps += 1
+        for i in range(len(x)):
+            product *= 1 + 0.01 * a * x[i]
+        x *= 1 + 0.1 * product
+    return product
+
+
 @case(X, Y, table=IN_ORDER)
 def a_recurrence(x, y):
     for i in range(1, len(x)):

@@ -99,6 +99,27 @@ BINARY = "add atan2 copysign div eq ge gt hypot le lt maximum minimum mul ne rem
 REDUCTIONS = "amax amin argmax argmin max mean min sum"
 
 SAME = {
+    "joining and splitting": [
+        "lib.stack([x, y], -1)",
+        "x.split(3, 1)",
+        "lib.split(x, [1, 0, 3], dim=-1)",
+        "x.chunk(3, 1)",
+        "lib.chunk(x[:0], 2)",
+        "lib.zeros(2, 3) + lib.ones((3,), dtype=types.int32) + 0 * lib.randn(3)",
+        "x.detach().numpy()",
+    ],
+    "indices and running sums": [
+        "lib.gather(x, 1, labels[None])",
+        "lib.index_add(x, 1, labels, y[:, :2], alpha=0.5)",
+        "k.cumsum(1), m.cumsum(0), lib.cumsum(x[0, 0], 0)",
+        "cube.tril(-1), k.tril(9)",
+        "(0 * x).norm(), (0 * x).norm(3, 1), lib.norm(x, -inf, 0, True)",
+    ],
+    "newer layers": [
+        "F.pad(x, (-1, 2), value=3), F.pad(images, (1, 2, 3, 0), 'reflect')",
+        "F.silu(edge), nn.SiLU()(edge)",
+        "nn.BatchNorm2d(2, affine=False, track_running_stats=False).eval()(images)",
+    ],
     "kinks of one operand": [f"edge.{name}()" for name in UNARY.split()],
     "infinities and NaN": [
         f"wild.{name}()" for name in ("abs", "relu", "sign", "sigmoid", "tanh", "sqrt", "exp")

@@ -12,7 +12,7 @@ def w(compute_tier):
     return nn.Device(compute_tier).tensor([1.0, 2.0], requires_grad=True)
 
 
-def cut_by(path, w):
+def through(path, w):
     """A tensor that depends on `w` through a program."""
     computed = w * 1
 
@@ -48,11 +48,15 @@ def cut_by(path, w):
     }[path]()
 
 
-@pytest.mark.parametrize(
-    "path", ["leaf", "computed", "twice", "captured leaf", "captured result", "loop", "after no_grad"]
-)
-def test_a_gradient_that_would_pass_through_a_program_is_refused(w, path):
-    y = cut_by(path, w)
+@pytest.mark.parametrize("path", ["leaf", "computed", "twice"])
+def test_the_gradient_of_an_argument_passes_through_a_program(w, path):
+    (through(path, w) + w).sum().backward()
+    assert w.grad.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("path", ["captured leaf", "captured result", "loop", "after no_grad"])
+def test_another_gradient_that_would_pass_through_a_program_is_refused(w, path):
+    y = through(path, w)
     assert y.tolist() == [3, 6]
     for loss in (y.sum(), (y + w).sum()):
         with pytest.raises(RuntimeError, match=r"miss a part of the gradient.*program.*detach"):
@@ -68,9 +72,9 @@ def test_a_backward_pass_in_a_program_does_not_stop_at_its_argument(w):
         (x * w).sum().backward()
 
     differentiate(w.detach() * 2)
-    with pytest.raises(RuntimeError, match="miss a part"):
-        differentiate(w * 2)
     assert w.grad.tolist() == [2, 4]
+    differentiate(w * 2)
+    assert w.grad.tolist() == [6, 12]
 
 
 def test_a_program_may_differentiate_a_captured_view(w):
@@ -124,12 +128,17 @@ def from_the_leaf(w, x):
     ("function", "gradient"),
     [(after_a_loop, [3, 5]), (within_a_loop, [3, 5]), (after_a_branch, [2, 2]), (from_the_leaf, [1, 1])],
 )
-def test_a_gradient_through_device_control_flow_is_refused(w, function, gradient):
+def test_only_an_arguments_gradient_passes_through_device_control_flow(w, function, gradient):
     program, x = td.program(function), w.device.tensor([1.0, 1.0])
-    with pytest.raises((RuntimeError, td.CompileError), match=r"(?s)gradients do not pass.*detach"):
+
+    @td.program
+    def capturing(x):
         program(w, x)
+
+    with pytest.raises((RuntimeError, td.CompileError), match=r"(?s)gradient.*detach"):
+        capturing(x)
     assert w.grad is None
-    program.py_func(w, x)
+    program(w, x)
     assert w.grad.tolist() == gradient
 
 

@@ -127,7 +127,9 @@ class Gradient(Wrapper):
             )
         written = run.written_arguments(self.names) if is_pullback else {}
         iterations = guesses.iterations if guesses else _ITERATIONS_IN_A_PROGRAM
-        forward, backward, numbers, is_guessed = run.differentiate(written, iterations)
+        forward, backward, numbers, is_guessed = run.differentiate(
+            written, iterations, gives_result=self._gives != "gradient"
+        )
         self._guesses.is_relied_on |= is_guessed and bool(guesses)
         if is_pullback:
             pullback = with_pullback(recorder, forward, backward, numbers, is_single=self._is_single)

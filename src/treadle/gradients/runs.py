@@ -200,7 +200,7 @@ class ForwardRun:
         return {name: value for name, value in whole if not self._written.isdisjoint(self._primals(value))}
 
     def differentiate(
-        self, written: Mapping[str, Any], capacity: int
+        self, written: Mapping[str, Any], capacity: int, *, gives_result: bool
     ) -> tuple[list[Node], BackwardRun, list[Any], bool]:
         """Gives both runs, the numbers that the second takes from the first, and whether it guessed."""
         values_of, seeds = self._recording.values_of, dict[ir.Value, ir.Value]()
@@ -257,7 +257,9 @@ class ForwardRun:
             results = [
                 x for leaf in leaves_of(self.result) if isinstance(leaf, Scalar) for x in values_of(leaf)
             ]
-            forward, _ = pruning.pruned(forward, live.union(results), keeps_steps=True)
+            forward, _ = pruning.pruned(
+                forward, live.union(results if gives_result else ()), keeps_steps=True
+            )
             rest = pruning.finished(rest, ())
             kept = [x.shadow for x in specs_in((sinks, gradients)) if isinstance(x, ArraySpec)]
             kept += (array for node in walk(rest) for array in node.mentions())

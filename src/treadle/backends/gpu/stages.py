@@ -205,7 +205,7 @@ class StagedFunction:
         effects = [Effects([each]) for each in runs]
         users = Counter(var for each in effects for var in {**each.read, **each.assigned})
         crossing += (var for var, count in users.items() if count > 1)
-        for buffer, count in Counter(buffer for each in effects for buffer in each.accesses).items():
+        for buffer, count in Counter(buffer for stage in self.stages for buffer in stage.buffers).items():
             if count > 1 and buffer.space == "local":
                 raise Declined(f"the local array `{buffer.name}` is used on both sides of a parallel loop")
         for thing in crossing:

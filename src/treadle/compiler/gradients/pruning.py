@@ -109,10 +109,22 @@ def pruned(nodes: list[Node], live: Live, *, keeps_steps: bool = False) -> tuple
         elif isinstance(node, LoopNode):
             kept, live = _loop(node, live, keeps_steps)
         else:
-            is_needed = keeps_steps and not isinstance(node, SavingStep)
+            is_needed = keeps_steps and not isinstance(node, SavingStep) and not _is_in_vain(node, live)
             kept = _step(node.step if isinstance(node, SavingStep) else node, live, is_needed)  # type: ignore[arg-type]
         made += [kept] if kept else []
     return made[::-1], live
+
+
+def _is_in_vain(node: Node, live: Live) -> bool:
+    """Whether it is a call that only gives numbers which nothing needs, and is proved not to fail."""
+    if (
+        not isinstance(node, Call)
+        or node.routine.kind == "entry"
+        or any(node.writes)
+        or not live.isdisjoint(node.results)
+    ):
+        return False
+    return tuple(proved(node).variant.sites) == (ir.CUT_SHORT,)
 
 
 def _does_something(nodes: list[Node]) -> bool:
