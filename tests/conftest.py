@@ -1,5 +1,6 @@
 """The `tier` fixture, which runs a test once on each tier that this machine has."""
 
+import gc
 import getpass
 import os
 import tempfile
@@ -42,6 +43,13 @@ def on_tiers(*names):
             yield request.param
 
     return fixture
+
+
+@pytest.fixture(autouse=True, scope="module")
+def earlier_objects_are_not_searched_again():
+    """The caches that other modules have filled would make each of this one's collections take seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
