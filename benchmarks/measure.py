@@ -80,16 +80,19 @@ def _repetitions(seconds: float, shortest_turn: float) -> int:
     return max(MIN_REPETITIONS, math.ceil(shortest_turn / seconds))
 
 
-def _prepare(side: Side, timing: Timing, contest: Contest, shortest_turn: float) -> float:
-    """Checks the side, warms it up and chooses its repetitions. Gives the seconds of one turn."""
+def _check(side: Side, timing: Timing, contest: Contest) -> None:
     start = time.perf_counter()
     side.wait(first := side.step())
     timing.first = time.perf_counter() - start
     is_exact = contest.is_exact and timing.name == OURS
     check(contest.sample(side.result(first)), contest.expected, 0 if is_exact else contest.tolerance)
+
+
+def _warm_up(side: Side, timing: Timing, shortest_turn: float) -> float:
+    """Also chooses the side's repetitions. Gives the seconds of one turn."""
     if side.is_process:
         timing.repetitions = 1
-        return first["seconds"]
+        return timing.first
     seconds = side.seconds(1)
     if seconds < 25 * SLOW_STEP:
         seconds = min(seconds, side.seconds(1))
@@ -112,26 +115,38 @@ def _take_turn(side: Side, timing: Timing, contest: Contest, machine: Machine) -
         timing.repetitions = _repetitions(seconds, SHORTEST_TURN)
 
 
-def measure(contest: Contest, machine: Machine) -> list[Timing]:
-    """Ours comes first. A side that fails says so, and the others go on."""
-    makers = {OURS: contest.ours, **contest.peers, **contest.also}
-    timings = [Timing(name, name in contest.peers) for name in makers]
-    ready, round_seconds = [], 1e-9
-    for timing in timings:
-        try:
-            side = makers[timing.name]()
-            round_seconds += _prepare(side, timing, contest, SHORTEST_TURN / (10 if machine.is_small else 1))
-            ready.append((side, timing))
-        except Exception as error:
-            timing.fail(error)
-    turns = MIN_TURNS if machine.is_small else int(CONTEST_SECONDS / round_seconds)
-    gc.collect()
-    for _ in range(min(max(turns, MIN_TURNS), MAX_TURNS)):
-        for side, timing in ready:
+class Trial:
+    """A contest whose sides are set up and checked. A side that fails says so, and the others go on."""
+
+    def __init__(self, contest: Contest, machine: Machine) -> None:
+        self._contest, self._machine = contest, machine
+        makers = {OURS: contest.ours, **contest.peers, **contest.also}
+        self._timings = [Timing(name, name in contest.peers) for name in makers]
+        self._ready = []
+        for timing in self._timings:
             try:
-                if not timing.problem:
-                    _take_turn(side, timing, contest, machine)
+                _check(side := makers[timing.name](), timing, contest)
+                self._ready.append((side, timing))
             except Exception as error:
                 timing.fail(error)
-        ready.reverse()
-    return timings
+
+    def timings(self) -> list[Timing]:
+        """Times the sides in turn. Ours comes first in the result."""
+        contest, machine, ready = self._contest, self._machine, self._ready
+        shortest_turn = SHORTEST_TURN / (10 if machine.is_small else 1)
+        round_seconds = sum(_warm_up(side, timing, shortest_turn) for side, timing in ready) + 1e-9
+        turns = MIN_TURNS if machine.is_small else int(CONTEST_SECONDS / round_seconds)
+        gc.collect()
+        for _ in range(min(max(turns, MIN_TURNS), MAX_TURNS)):
+            for side, timing in ready:
+                try:
+                    if not timing.problem:
+                        _take_turn(side, timing, contest, machine)
+                except Exception as error:
+                    timing.fail(error)
+            ready.reverse()
+        return self._timings
+
+
+def measure(contest: Contest, machine: Machine) -> list[Timing]:
+    return Trial(contest, machine).timings()

@@ -26,7 +26,8 @@ def peak_of(function, *arrays):
 def growth_of(tier, name, calls):
     """In bytes, after a tenth as many calls have filled the pools."""
     with td.using(prefer=[tier]):
-        side = next(rows_for(tier)[name](Machine(tier, is_small=True))).ours()
+        *_, contest = rows_for(tier)[name](Machine(tier, is_small=True))
+        side = contest.ours()
         side.seconds(calls // 10)
         gc.collect()
         before = resident_bytes()

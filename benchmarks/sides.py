@@ -65,7 +65,22 @@ def jax_array(values):
     return jax.device_put(values, jax.devices("gpu")[0])
 
 
-def numba_parallel(function):
+def in_numba(function, *, parallel=True):
     import numba
 
-    return numba.njit(parallel=True, fastmath=True, error_model="numpy")(function)
+    return numba.njit(parallel=parallel, fastmath=True, error_model="numpy")(function)
+
+
+def as_cuda_graph(step, *args):
+    """The side that replays what a PyTorch step launches. The step runs a few times first."""
+    import torch
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        first = step(*args).detach().clone()
+        step(*args)
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        step(*args)
+    return on_torch(graph.replay, output=first)

@@ -53,7 +53,7 @@ def heat(u, out):
 def csr(starts, columns, values, x, out):
     for i in prange(len(out)):
         total = f32(0)
-        for k in range(starts[i], starts[i + 1]):
+        for k in range(np.uint64(starts[i]), np.uint64(starts[i + 1])):
             total += values[k] * x[columns[k]]
         out[i] = total
 
@@ -77,3 +77,64 @@ def particles(each):
             each[i, 3 + axis] -= each[i, axis] * pull
             each[i, axis] += each[i, 3 + axis] * DT
         each[i, 7] += DT
+
+
+def scan(x, out):
+    total = np.int32(0)
+    for i in range(len(x)):
+        total = np.int32(total + x[i])
+        out[i] = total
+    return out
+
+
+def scan_in_parts(x, out, parts):
+    size, starts = -(-len(x) // parts), np.zeros(parts + 1, np.int32)
+    for part in prange(parts):
+        total = np.int32(0)
+        for value in x[part * size : part * size + size]:
+            total = np.int32(total + value)
+        starts[part + 1] = total
+    for part in range(parts):
+        starts[part + 1] += starts[part]
+    for part in prange(parts):
+        total, own, made = starts[part], x[part * size : part * size + size], out[part * size :]
+        for i in range(len(own)):
+            total = np.int32(total + own[i])
+            made[i] = total
+    return out
+
+
+def histogram_in_parts(x, bins, parts):
+    size, counts = -(-len(x) // parts), np.zeros((parts, bins), np.int32)
+    for part in prange(parts):
+        own = counts[part]
+        for value in x[part * size : part * size + size]:
+            own[np.uint32(value)] += 1
+    return counts.sum(axis=0)
+
+
+def compact(x, out):
+    """Every value is stored, since a branch on random data is mispredicted half the time."""
+    count = np.uint64(0)
+    for value in x:
+        out[count] = value
+        count += np.uint64(value > 0)
+    return out[:count]
+
+
+def compact_in_parts(x, out, parts):
+    size, starts = -(-len(x) // parts), np.zeros(parts + 1, np.uint64)
+    for part in prange(parts):
+        own, count = x[part * size : part * size + size], 0
+        for i in range(len(own)):
+            count += own[i] > 0
+        starts[part + 1] = count
+    for part in range(parts):
+        starts[part + 1] += starts[part]
+    for part in prange(parts):
+        at, end, i = starts[part], starts[part + 1], np.uint64(part * size)
+        while at < end:
+            out[at] = x[i]
+            at += np.uint64(x[i] > 0)
+            i += np.uint64(1)
+    return out[: starts[parts]]

@@ -8,7 +8,7 @@ from scipy.sparse.linalg import cg, spsolve
 import treadle as td
 from benchmarks import sides
 from benchmarks.contests import Contest, row, uniform
-from benchmarks.rows.programs import poisson
+from benchmarks.rows.solvers import poisson
 from treadle import linalg
 
 RTOL = 1e-8

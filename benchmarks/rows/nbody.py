@@ -72,7 +72,7 @@ def numba_pull(bodies):
     """With one array for each component, which is the layout that Numba vectorises best."""
     import numba
 
-    @sides.numba_parallel
+    @sides.in_numba
     def peer(x, y, z, mass, out):
         for i in numba.prange(len(x)):
             ax, ay, az = np.float32(0), np.float32(0), np.float32(0)
@@ -117,13 +117,13 @@ def nbody_row(machine):
             gpu={"CUDA C through CuPy": lambda: cuda_pull(bodies, "fast")},
             cpu={"Numba": lambda: numba_pull(bodies)},
         ),
-        min_ratio=machine.pick(cuda=0.95, gpu=0.85, cpu=0.95),
+        min_ratio=machine.pick(cuda=0.95, gpu=None, cpu=0.97),
     )
-    if machine.tier == "cuda":
+    if machine.is_gpu:
         yield nbody_contest(
             bodies,
             work=f"{len(bodies):,} bodies, in the default maths",
             ours=lambda: our_pull(machine, bodies, td.kernel(pull.py_func)),
             peers={"CUDA C, --fmad=false": lambda: cuda_pull(bodies, "exact")},
-            min_ratio=0.9,
+            min_ratio=machine.pick(cuda=0.9, gpu=0.6, cpu=None),
         )

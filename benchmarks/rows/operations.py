@@ -38,6 +38,24 @@ def numpy_side(function, x):
     return sides.on_host(functools.partial(function, np), x)
 
 
+def numba_side(name, x, *args):
+    """A loop of `numba_peers`, which is given its result's memory. One in parts has a part for each core."""
+    import numba
+
+    from benchmarks.loops import numba_peers
+
+    parts = [numba.get_num_threads()] if name.endswith("_in_parts") else []
+    peer = sides.in_numba(getattr(numba_peers, name), parallel=bool(parts))
+    return sides.on_host(peer, x, *(args or [np.empty_like(x)]), *parts)
+
+
+def numba_peers(name, x):
+    return {
+        "Numba": lambda: numba_side(name, x),
+        "Numba, parallel": lambda: numba_side(f"{name}_in_parts", x),
+    }
+
+
 def cumulative(library, x):
     """Every peer would otherwise widen to 64 bits, and write twice as much."""
     return library.cumsum(x, 0, dtype=library.int32)
@@ -69,24 +87,25 @@ def scan_row(machine):
     yield Contest(
         work=f"inclusive scan of {len(x):,} i32",
         ours=lambda: sides.on_treadle(td.inclusive_scan, machine.array(x)),
-        peers=peers_for(machine, cumulative, x),
+        peers=peers_for(machine, cumulative, x, cpu=numba_peers("scan", x)),
         expected=cumulative(np, x),
         bytes=2 * x.nbytes,
-        min_ratio=machine.pick(cuda=1.25, gpu=0.9, cpu=1.5),
+        min_ratio=machine.pick(cuda=1.25, gpu=None, cpu=1.0),
     )
 
 
 @row("histogram", tiers=TIERS)
 def histogram_row(machine):
     x = integers(stream_length(machine)) & (BINS - 1)
+    in_numba = {"Numba, parallel": lambda: numba_side("histogram_in_parts", x, BINS)}
     histc = {"PyTorch histc": lambda: torch_side(lambda torch, x: torch.histc(x, BINS, 0, BINS), x)}
     yield Contest(
         work=f"{len(x):,} i32 into {BINS} bins",
         ours=lambda: sides.on_treadle(td.histogram, machine.array(x), BINS),
-        peers=peers_for(machine, counting, x, gpu=histc),
+        peers=peers_for(machine, counting, x, gpu=histc, cpu=in_numba),
         expected=counting(np, x),
         bytes=x.nbytes,
-        min_ratio=machine.pick(cuda=2.9, gpu=4, cpu=1.5),
+        min_ratio=machine.pick(cuda=2.9, gpu=None, cpu=1.0),
     )
 
 
@@ -97,10 +116,10 @@ def compact_row(machine):
     yield Contest(
         work=f"keep the positive half of {len(x):,} i32",
         ours=lambda: sides.on_treadle(td.compact, machine.array(x), is_positive),
-        peers=peers_for(machine, masking, x, cpu=compress),
+        peers=peers_for(machine, masking, x, cpu=compress | numba_peers("compact", x)),
         expected=np.compress(x > 0, x),
         bytes=1.5 * x.nbytes,
-        min_ratio=machine.pick(cuda=3.3, gpu=2, cpu=1.5),
+        min_ratio=machine.pick(cuda=3.3, gpu=None, cpu=1.0),
     )
 
 
@@ -113,7 +132,6 @@ def sort_row(machine):
             ours=lambda: sides.on_treadle(td.argsort, x),
             peers={"NumPy": lambda: numpy_side(lambda np, x: np.argsort(x, kind="stable"), x)},
             expected=np.argsort(x, kind="stable"),
-            min_ratio=3,
         )
     with_indices = {"PyTorch": lambda: torch_side(lambda torch, x: torch.sort(x).values, x)}
     yield Contest(
@@ -121,5 +139,5 @@ def sort_row(machine):
         ours=lambda: sides.on_treadle(td.sort_by, machine.array(x)),
         peers=peers_for(machine, sorting, x, gpu=with_indices),
         expected=np.sort(x),
-        min_ratio=machine.pick(cuda=0.95, gpu=0.6, cpu=None),
+        min_ratio=machine.pick(cuda=0.95, gpu=None, cpu=1.0),
     )

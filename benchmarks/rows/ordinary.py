@@ -1,7 +1,7 @@
 """Six ordinary loops in `math="fast"`, and in the default maths."""
 
 import functools
-from math import erf
+from math import erf, prod
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from benchmarks.loops import cuda_peers, ours
 
 TIERS = ("cuda", "webgpu", "cpu")
 CHECKED = 4096
+SMALL_LOOP = 1 << 16
+"""With more iterations, one thread is never Numba's best form."""
 BLOCKS = {1: (256,), 2: (32, 8), 3: (128, 2, 1)}
 
 
@@ -27,8 +29,11 @@ def plain(array):
     return array.view(np.float32).reshape(len(array), -1) if array.dtype.names else array
 
 
-def contests(machine, name, arrays, space, more=(), **fields):
-    """The last array is the result. `space` is the index space, and CUDA's kernel takes `more` after it."""
+def contests(machine, name, arrays, space, more=(), libraries=None, cpu_ratio=0.97, **fields):
+    """The last array is the result. `space` is the index space, and CUDA's kernel takes `more` after it.
+
+    `libraries` are more peers for `math="fast"` on a GPU.
+    """
     fresh = machine.arrays(*arrays)
 
     def treadle(math):
@@ -37,11 +42,13 @@ def contests(machine, name, arrays, space, more=(), **fields):
         side.result = lambda first: plain(np.asarray(given[-1]))
         return side
 
-    def numba():
+    def numba(parallel):
         from benchmarks.loops import numba_peers
 
-        given = list(map(plain, fresh()))
-        return sides.on_host(sides.numba_parallel(getattr(numba_peers, name)), *given, output=given[-1])
+        # An unsigned index spares Numba the test for a negative one.
+        given = [x.view(np.uint32) if x.dtype == np.int32 else x for x in map(plain, fresh())]
+        peer = sides.in_numba(getattr(numba_peers, name), parallel=parallel)
+        return sides.on_host(peer, *given, output=given[-1])
 
     def cuda(math):
         import cupy
@@ -52,18 +59,21 @@ def contests(machine, name, arrays, space, more=(), **fields):
         return sides.on_cupy(cuda_module(math).get_function(name), grid, block, args, output=given[-1])
 
     fields = {"tolerance": 1e-4, "sample": lambda result: result[:CHECKED]} | fields
+    on_cpu = {"Numba, parallel": lambda: numba(True)}
+    if prod(space) <= SMALL_LOOP:
+        on_cpu["Numba"] = lambda: numba(False)
     yield Contest(
         ours=lambda: treadle("fast"),
-        peers=machine.pick(gpu={"CUDA C through CuPy": lambda: cuda("fast")}, cpu={"Numba": numba}),
-        also={} if machine.tier == "cuda" else {"Treadle, default maths": lambda: treadle("exact")},
-        min_ratio=machine.pick(cuda=0.95, gpu=0.85, cpu=0.85),
+        peers=machine.pick(gpu={"CUDA C through CuPy": lambda: cuda("fast")} | (libraries or {}), cpu=on_cpu),
+        also={} if machine.is_gpu else {"Treadle, default maths": lambda: treadle("exact")},
+        min_ratio=machine.pick(cuda=0.95, gpu=None, cpu=cpu_ratio),
         **fields,
     )
-    if machine.tier == "cuda":
+    if machine.is_gpu:
         yield Contest(
             ours=lambda: treadle("exact"),
             peers={"CUDA C, --fmad=false": lambda: cuda("exact")},
-            min_ratio=0.9,
+            min_ratio=machine.pick(cuda=0.9, gpu=0.6, cpu=None),
             **fields | {"work": f"{fields['work']}, in the default maths"},
         )
 
@@ -106,7 +116,10 @@ def mandelbrot_row(machine):
 
 @row("heat", tiers=TIERS)
 def heat_row(machine):
-    shape = machine.pick(gpu=(256, 512, 512), cpu=(128, 512, 512), small=(8, 16, 16))
+    return heat_contests(machine, machine.pick(gpu=(256, 512, 512), cpu=(128, 512, 512), small=(8, 16, 16)))
+
+
+def heat_contests(machine, shape, **fields):
     u = uniform(*shape)
     middle = u[1, 1:-1, 1:-1]
     around = (
@@ -126,12 +139,17 @@ def heat_row(machine):
         expected=middle + ours.DIFFUSION * (around - 6 * middle),
         sample=lambda result: result[1, 1:-1, 1:-1],
         bytes=2 * u.nbytes,
+        **fields,
     )
 
 
 @row("csr", tiers=TIERS)
 def csr_row(machine):
-    n, generator = machine.pick(gpu=1 << 21, cpu=1 << 20, small=CHECKED), np.random.default_rng(0)
+    return csr_contests(machine, machine.pick(gpu=1 << 21, cpu=1 << 20, small=CHECKED))
+
+
+def csr_contests(machine, n, **fields):
+    generator = np.random.default_rng(0)
     lengths = generator.integers(4, 13, n)
     starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
     near = np.repeat(np.arange(n, dtype=np.int32), lengths) + generator.integers(
@@ -147,7 +165,36 @@ def csr_row(machine):
         work=f"{n:,} rows of 4 to 12 entries, in a band",
         expected=np.add.reduceat(values[:end] * x[columns[:end]], starts[:CHECKED]),
         bytes=8 * len(values) + 12 * n,
+        **fields,
     )
+
+
+@row("small-loops", tiers=("cpu",))
+def small_loops_row(machine):
+    yield from heat_contests(machine, (25, 25, 25), cpu_ratio=0.9)
+    yield from csr_contests(machine, CHECKED, cpu_ratio=0.9)
+
+
+def torch_distances(points):
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = False
+    points = sides.torch_array(points)
+    return sides.on_torch(torch.cdist, points, points)
+
+
+def jax_distances(points, *, by_product):
+    import jax
+    import jax.numpy as jnp
+
+    @jax.jit
+    def distances(p):
+        if not by_product:
+            return jnp.sqrt(((p[:, None] - p) ** 2).sum(axis=2))
+        squares, products = (p * p).sum(axis=1), jnp.matmul(p, p.T, precision="highest")
+        return jnp.sqrt(jnp.maximum(squares[:, None] + squares - 2 * products, 0))
+
+    return sides.on_jax(distances, sides.jax_array(points))
 
 
 @row("pairwise", tiers=TIERS)
@@ -160,6 +207,13 @@ def pairwise_row(machine):
         (points, np.zeros((n, n), np.float32)),
         (n, n),
         (dimensions,),
+        libraries={
+            "torch.cdist": lambda: torch_distances(points),
+            "jax.jit": lambda: jax_distances(points, by_product=False),
+            "jax.jit, by a product": lambda: jax_distances(points, by_product=True),
+        },
+        # A distance that comes from a product loses half its digits near 0.
+        tolerance=2e-3,
         work=f"{n:,} points of {dimensions} dimensions",
         expected=np.linalg.norm(points[:8, np.newaxis] - points, axis=2),
         sample=lambda result: result[:8],

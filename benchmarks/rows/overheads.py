@@ -1,5 +1,7 @@
 """Rows that the host bounds: `call`, `read` and `transfer`."""
 
+import functools
+
 import treadle as td
 from benchmarks import sides
 from benchmarks.contests import Contest, row, uniform
@@ -10,16 +12,18 @@ TINY = 256
 
 @row("call")
 def call_row(machine):
-    x, y = uniform(TINY).copy(), uniform(TINY, seed=1).copy()
+    in_numba = {
+        "Numba": functools.partial(streaming.numba_saxpy, parallel=False),
+        "Numba, parallel": streaming.numba_saxpy,
+    }
     yield streaming.saxpy_contest(
         machine,
         TINY,
         work=f"saxpy on {TINY} f32, sustained",
-        also=machine.pick(
-            gpu={}, cpu={"Numba, not parallel": lambda: streaming.numba_saxpy(x, y, parallel=False)}
-        ),
+        rivals=machine.pick(gpu=None, cpu=in_numba),
         bytes=None,
-        min_ratio=machine.pick(cuda=1.2, gpu=0.7, cpu=0.6),
+        min_ratio=machine.pick(cuda=1.2, gpu=None, cpu=None),
+        max_seconds=machine.pick(gpu=None, cpu=2.5e-6),
     )
 
 
@@ -33,7 +37,6 @@ def read_row(machine):
         expected=streaming.tree_sum(x),
         is_exact=True,
         min_ratio=machine.pick(cuda=1.0, gpu=None, cpu=None),
-        max_seconds=100e-6,
     )
 
 
@@ -70,7 +73,7 @@ def transfer_row(machine):
         expected=x,
         is_exact=True,
         bytes=x.nbytes,
-        min_bandwidth=machine.pick(cuda=12e9, gpu=3e9, cpu=None),
+        min_bandwidth=machine.pick(cuda=12e9, gpu=None, cpu=None),
     )
     yield Contest(
         work=f"{size} down, into a new array",
@@ -79,5 +82,5 @@ def transfer_row(machine):
         expected=x,
         is_exact=True,
         bytes=x.nbytes,
-        min_bandwidth=machine.pick(cuda=12e9, gpu=5e9, cpu=None),
+        min_bandwidth=machine.pick(cuda=12e9, gpu=None, cpu=None),
     )

@@ -46,12 +46,9 @@ def torch_saxpy(x, y):
 
 
 def numba_saxpy(x, y, *, parallel=True):
-    import numba
-
     from benchmarks.loops.numba_peers import saxpy as peer
 
-    compiled = sides.numba_parallel(peer) if parallel else numba.njit(fastmath=True)(peer)
-    return sides.on_host(compiled, np.float32(FACTOR), x, y, output=y)
+    return sides.on_host(sides.in_numba(peer, parallel=parallel), np.float32(FACTOR), x, y, output=y)
 
 
 def saxpy_contest(machine, n, *, rivals=None, **rest):
@@ -70,7 +67,7 @@ def saxpy_contest(machine, n, *, rivals=None, **rest):
 @row("saxpy")
 def saxpy_row(machine):
     yield saxpy_contest(
-        machine, stream_length(machine), min_ratio=machine.pick(cuda=0.98, gpu=0.95, cpu=0.95)
+        machine, stream_length(machine), min_ratio=machine.pick(cuda=0.98, gpu=0.95, cpu=0.97)
     )
 
 
@@ -94,7 +91,7 @@ def sum_row(machine):
     def with_numba():
         import numba
 
-        @sides.numba_parallel
+        @sides.in_numba
         def peer(x):
             result = np.float32(0)
             for i in numba.prange(len(x)):
@@ -114,7 +111,7 @@ def sum_row(machine):
         is_exact=True,
         tolerance=1e-2,
         bytes=x.nbytes,
-        min_ratio=machine.pick(cuda=0.98, gpu=0.90, cpu=0.95),
+        min_ratio=machine.pick(cuda=0.98, gpu=0.95, cpu=0.97),
     )
 
 
@@ -126,7 +123,7 @@ def sliced_stencil(u):
 @row("stencil")
 def stencil_row(machine):
     u = uniform(*machine.pick(gpu=(8192, 8192), cpu=(4096, 8192), small=(256, 256)))
-    yield stencil_contest(machine, u, "", machine.pick(cuda=0.98, gpu=0.90, cpu=0.95))
+    yield stencil_contest(machine, u, "", machine.pick(cuda=0.98, gpu=0.95, cpu=0.97))
     if not machine.is_gpu:
         yield stencil_contest(machine, u.T, ", in Fortran order", 0.9)
 
@@ -146,7 +143,7 @@ def stencil_contest(machine, u, layout, min_ratio):
     def with_numba():
         import numba
 
-        @sides.numba_parallel
+        @sides.in_numba
         def peer(u, out):
             h, w = u.shape
             for i in numba.prange(1, h - 1):
