@@ -83,4 +83,5 @@ def as_cuda_graph(step, *args):
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph):
         step(*args)
-    return on_torch(graph.replay, output=first)
+    # The graph has only the addresses of the step's tensors, so the side must keep them alive.
+    return on_torch(lambda *kept: graph.replay(), step, args, output=first)

@@ -68,7 +68,8 @@ class _CustomCall:
         # All the gradients come from one call, so they lie side by side in one node.
         *starts, size = itertools.accumulate((each.size for each in inputs), initial=0)
         slots = dict(zip(self._shapes, map(dense, self._shapes.values(), starts), strict=True))
-        recipe = functools.partial(self._all_gradients, result.shape, slots)
+        compute = functools.partial(self._all_gradients, result.shape, slots)
+        recipe = graph.Recipe(compute, needs_zeros=True, is_opaque=True)
         made: weakref.WeakKeyDictionary[NodeView, NodeView] = weakref.WeakKeyDictionary()
 
         def pullback(slot: Layout, g: NodeView) -> NodeView:
@@ -103,12 +104,16 @@ class _CustomCall:
         def recipe(work: Evaluation, out: td.Resident, *arrays: td.Resident) -> None:
             graph.copy(self._result(map(work.copy_of, arrays)).ravel(), out)
 
-        return graph.deferred(result.shape, result.dtype, recipe, *inputs)
+        return graph.deferred(result.shape, result.dtype, graph.Recipe(recipe, is_opaque=True), *inputs)
 
     def _now(self, tier: str, inputs: Sequence[NodeView]) -> NodeView:
-        with graph.evaluating(tier, [each.node for each in inputs]) as work:
-            out = td.copy(self._result([work.copy_of(work.storage_of(each.node)) for each in inputs]))
-        return graph.stored(out, out.shape)
+        made, nodes = [], [each.node for each in inputs]
+
+        def forward(work: Evaluation, *arrays: td.Resident) -> None:
+            made.append(td.copy(self._result(list(map(work.copy_of, arrays)))))
+
+        graph.evaluate(tier, nodes, sequel=graph.Sequel(graph.Recipe(forward, is_opaque=True), nodes))
+        return graph.stored(made[0], made[0].shape)
 
     def _all_gradients(
         self, shape: Shape, slots: dict[int, Layout], work: Evaluation, out: td.Resident, *arrays: td.Resident

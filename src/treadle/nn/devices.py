@@ -12,7 +12,7 @@ import numpy as np
 import treadle as td
 from treadle.backends.registry import BACKENDS, HOST
 from treadle.nn.elementwise import apply
-from treadle.nn.graph import BOOL, I32, PREFERENCES, NodeView, deferred, evaluate, stored
+from treadle.nn.graph import BOOL, I32, PREFERENCES, NodeView, Recipe, deferred, evaluate, stored
 from treadle.nn.hazards import upload
 from treadle.nn.layouts import Shape, dense
 
@@ -59,6 +59,9 @@ def _first_tier() -> str:
     return report.tier if report.tier and BACKENDS[report.tier].has_workgroups else HOST.name
 
 
+_DRAW = Recipe(lambda work, out, draws: draw(draws, out))
+
+
 class DeviceBase:
     __slots__ = ("__weakref__", "_draws", "_tier", "last_report")
 
@@ -84,7 +87,7 @@ class DeviceBase:
 
     def _next_key(self) -> tuple[NodeView, ...]:
         """Gives a seed and a stream. The device counts the draws, so that each replay has another one."""
-        key = deferred((2,), I32, lambda work, out, draws: draw(draws, out), self._draws)
+        key = deferred((2,), I32, _DRAW, self._draws)
         return tuple(key.seen_as(dense((), at)) for at in range(2))
 
     def _normal(self, shape: Shape) -> NodeView:

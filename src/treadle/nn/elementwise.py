@@ -15,7 +15,7 @@ import numpy as np
 
 import treadle as td
 from treadle import Array, i32, ivec4, vec4
-from treadle.nn.graph import BOOL, F32, I32, DType, Evaluation, NodeView, deferred, zeros
+from treadle.nn.graph import BOOL, F32, I32, DType, Evaluation, LazyNode, NodeView, Recipe, deferred, zeros
 from treadle.nn.layouts import Layout, Shape, broadcast, merged
 
 Function = Callable[..., Any]
@@ -138,28 +138,64 @@ def _space(shape: Shape, layouts: Sequence[Layout]) -> tuple[int, int]:
     return size // columns, columns
 
 
+@functools.lru_cache(maxsize=4096)
+def _spelling(
+    function: Function, dtype: DType, name: str | None, *operands: Any
+) -> tuple[Shape, tuple[Any, ...] | None]:
+    """Gives the result's shape and, unless that is empty, the constants of `_run`.
+
+    An operand is whether a number is a float, or else a shape, strides, whether there is an offset, and
+    which array it is, if any.
+    """
+    name = name or function.__name__.strip("_<>")
+    shape = broadcast([each[0] for each in operands if type(each) is tuple], name)
+    if 0 in shape:
+        return shape, None
+    sources, layouts = [], []
+    for each in operands:
+        if type(each) is tuple:
+            layouts.append(layout := Layout(*each[:3]).expanded(shape))
+            sources.append(_OperandSource(each[3], _path_of(layout)))
+        else:
+            sources.append(_OperandSource(is_float=each))
+    return shape, (_kernel(function, tuple(sources), dtype, name), *_space(shape, layouts))
+
+
+def _run(
+    work: Evaluation, kernel: td.Kernel, m: int, n: int, numbers: list[Any], out: td.Resident, *arrays: Any
+) -> None:
+    floats, integers = np.zeros(4, F32), np.zeros(4, I32)
+    for slot, each in enumerate(numbers):
+        with np.errstate(over="ignore"):
+            (floats if type(each) is str else integers)[slot] = (
+                float.fromhex(each) if type(each) is str else each
+            )
+    kernel(out, m, n, floats, integers, *arrays)
+
+
 def apply(function: Function, *operands: Operand, dtype: DType = F32, name: str | None = None) -> NodeView:
     """Defers `function` of up to four operands, which broadcast. It may capture nothing but globals."""
-    name = name or function.__name__.strip("_<>")
-    function = _functions.setdefault(function.__code__, function)
-    shape = broadcast([each.shape for each in operands if isinstance(each, (NodeView, Layout))], name)
-    if 0 in shape:
-        return zeros(shape, dtype)
-    inputs = {each.node: each for each in operands if isinstance(each, NodeView)}
-    floats, integers, sources, layouts = np.zeros(4, F32), np.zeros(4, I32), [], []
-    for slot, each in enumerate(operands):
-        if isinstance(each, (NodeView, Layout)):
-            array = list(inputs).index(each.node) if isinstance(each, NodeView) else None
-            layouts.append(layout := (each.layout if isinstance(each, NodeView) else each).expanded(shape))
-            integers[slot] = layout.offset
-            sources.append(_OperandSource(array, _path_of(layout)))
+    inputs: dict[LazyNode, int] = {}
+    views, described, numbers = list[NodeView](), list[Any](), list[Any]()
+    for each in operands:
+        if isinstance(each, NodeView):
+            if each.node not in inputs:
+                inputs[each.node] = len(views)
+                views.append(each)
+            (shape, strides, number), array = each.layout, inputs[each.node]
+            described.append((shape, strides, number != 0, array))
+            numbers.append(number)
+        elif isinstance(each, Layout):
+            described.append((each.shape, each.strides, each.offset != 0, None))
+            numbers.append(each.offset)
         else:
-            with np.errstate(over="ignore"):
-                (floats if isinstance(each, float) else integers)[slot] = each
-            sources.append(_OperandSource(is_float=isinstance(each, float)))
-    kernel = _kernel(function, tuple(sources), dtype, name)
-    numbers = *_space(shape, layouts), floats, integers
-    return deferred(shape, dtype, lambda work, out, *arrays: kernel(out, *numbers, *arrays), *inputs.values())
+            described.append(isinstance(each, float))
+            # As text, the two zeros differ and a NaN equals itself.
+            numbers.append(each.hex() if isinstance(each, float) else int(np.int32(each)))
+    shape, constants = _spelling(_functions.setdefault(function.__code__, function), dtype, name, *described)
+    if constants is None:
+        return zeros(shape, dtype)
+    return deferred(shape, dtype, Recipe(_run, constants, (numbers,)), *views)
 
 
 def copied(value: NodeView, dtype: DType | None = None) -> NodeView:
@@ -203,13 +239,20 @@ def place(part: td.Resident, source: Layout, out: td.Resident, target: Layout) -
     _placer(_path_of(source), _path_of(target))(part, out, rows, columns, source.offset, target.offset)
 
 
+def _place_all(work: Evaluation, frames: Any, offsets: Any, out: td.Resident, *parts: td.Resident) -> None:
+    for part, (source, target), (start, offset) in zip(parts, frames, offsets, strict=True):
+        place(part, source._replace(offset=start), out, target._replace(offset=offset))
+
+
+def placing(moves: Sequence[tuple[Layout, Layout]]) -> Recipe:
+    """The recipe that copies a view of each input into a slice of the array that it writes."""
+    frames = tuple([tuple([x._replace(offset=int(x.offset != 0)) for x in move]) for move in moves])
+    offsets = [(source.offset, target.offset) for source, target in moves]
+    return Recipe(_place_all, (frames,), (offsets,), needs_zeros=True)
+
+
 def assembled(shape: Shape, dtype: DType, parts: Sequence[tuple[NodeView, Layout]]) -> NodeView:
     """Makes an array of zeros, with each part copied into its slice of it."""
     parts = [(converted(part, dtype), slot) for part, slot in parts if slot.size]
-    moves = [(part.layout, slot) for part, slot in parts]
-
-    def recipe(work: Evaluation, out: td.Resident, *arrays: td.Resident) -> None:
-        for array, (source, target) in zip(arrays, moves, strict=True):
-            place(array, source, out, target)
-
+    recipe = placing([(part.layout, slot) for part, slot in parts])
     return deferred(shape, dtype, recipe, *(part for part, _ in parts))

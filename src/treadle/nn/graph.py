@@ -1,7 +1,8 @@
 """The lazy graph: nodes that know how to compute flat arrays, and the views that tensors have of them.
 
-Nothing runs until a result is needed. `evaluating` then computes all that is pending for it in one fuse
-scope, where only the nodes that someone can still ask for get lasting memory.
+Nothing runs until a result is needed. `evaluate` then computes all that is pending for it in one fuse
+scope, where only the nodes that someone can still ask for get lasting memory. A scope with the structure of
+an earlier one makes that one's launches again, and is not recorded.
 """
 
 from __future__ import annotations
@@ -9,15 +10,17 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 import treadle as td
 from treadle.backends.registry import BACKENDS, HOST
-from treadle.nn.layouts import MOST_ELEMENTS, Layout, Shape, dense
+from treadle.nn.layouts import MOST_ELEMENTS, Layout, Shape, dense, permuted
+from treadle.recording.repeats import run_scope, unset
 
 DType = np.dtype[Any]
 F32: DType = np.dtype(np.float32)
@@ -29,30 +32,50 @@ PREFERENCES = {x: [x] if BACKENDS[x].has_workgroups else [x, HOST.name] for x in
 """For each tier of a device, the tiers that its calls go to. A limited one hands the rest to the host."""
 
 serials = itertools.count()
+_SERIAL = operator.attrgetter("serial")
 
 
 class Evaluation(NamedTuple):
-    """The context of one evaluation: its tier, a source of scratch arrays, and the arrays computed so far."""
+    """The context of one evaluation."""
 
     tier: str
-    scratch: Callable[[Any, Any], td.Resident]
-    made: dict[LazyNode, td.Resident]
+    scope: Any
 
-    def storage_of(self, node: LazyNode) -> td.Resident:
-        found = self.made.get(node, node.storage)
-        assert found is not None
-        return found
+    def blank(self, shape: Any, dtype: DType) -> td.Resident:
+        """Makes a scratch array that the caller overwrites."""
+        return unset(self.scope.scratch(shape, dtype))
 
     def copy_of(self, array: td.Resident) -> td.Resident:
-        copy(array, made := self.scratch(array.size, array.dtype))
+        copy(array, made := self.blank(array.size, array.dtype))
         return made
 
 
-Recipe = Callable[..., None]
-"""Computes a node, given the `Evaluation`, a zeroed Resident to write, and a Resident for each input.
+class Recipe(NamedTuple):
+    """Makes some calls, as `function(work, *constants, *numbers, *arrays)`, where `work` is an `Evaluation`.
 
-It must not capture a `NodeView`, which would keep that node's memory alive.
-"""
+    For a node, the arrays are the one to write and one for each input. Equal recipes must make the same
+    calls, so the function takes all that it needs as arguments. It must not be given a `NodeView`, which
+    would keep that node's memory alive.
+    """
+
+    function: Callable[..., None]
+    constants: tuple[Hashable, ...] = ()
+    numbers: tuple[Any, ...] = ()
+    """They are only passed on to kernels, and may differ from step to step, as a slice's offset does."""
+    needs_zeros: bool = False
+    """Whether it does not overwrite all of the node."""
+    is_opaque: bool = False
+    """Whether it runs a user's Python, which may make other calls each time."""
+
+
+class Sequel(NamedTuple):
+    """Calls that join an evaluation's scope. Their arrays are those of `nodes`, and then `others`."""
+
+    recipe: Recipe
+    nodes: Sequence[LazyNode]
+    others: Sequence[td.Resident] = ()
+
+
 _Thunk = tuple[Recipe, Sequence["LazyNode"]]
 """What computes a pending node: its recipe and its inputs."""
 
@@ -83,7 +106,7 @@ class LazyNode:
         """The pending nodes that have it as an input."""
         self.savers: dict[weakref.ref[Any], bool] = {}
         """The `GradFn`s that may read it in a backward pass, each with whether it is their own result."""
-        for each in self.inputs():
+        for each in thunk[1] if thunk else ():
             each.readers.add(weakref.ref(self, each.readers.discard))
 
     def inputs(self) -> Sequence[LazyNode]:
@@ -150,8 +173,8 @@ class NodeView:
         return self.seen_as(self.layout.expanded(shape))
 
     def permuted(self, *order: int) -> NodeView:
-        shape, strides = (tuple(each[axis] for axis in order) for each in self.layout[:2])
-        return self.seen_as(Layout(shape, strides, self.layout.offset))
+        shape, strides, offset = self.layout
+        return self.seen_as(Layout(*permuted(shape, strides, order), offset))
 
     def transposed(self) -> NodeView:
         """Swaps the last two axes."""
@@ -172,14 +195,19 @@ def deferred(shape: Shape, dtype: DType, recipe: Recipe, *inputs: NodeView) -> N
         raise ValueError(f"a result of shape {shape} has over {MOST_ELEMENTS:,} elements; work in batches")
     if 0 in shape:
         return zeros(shape, dtype)
-    value = _new_node(shape, dtype, (recipe, [each.node for each in inputs]))
-    if tiers := [each.node.lent_on for each in inputs if each.node.lent_on]:
-        evaluate(tiers[0], [value.node])
+    value = _new_node(shape, dtype, (recipe, nodes := [each.node for each in inputs]))
+    for node in nodes:
+        if node.lent_on:
+            evaluate(node.lent_on, [value.node])
+            break
     return value
 
 
+_ZEROS = Recipe(lambda work, out: None, needs_zeros=True)
+
+
 def zeros(shape: Shape, dtype: DType = F32) -> NodeView:
-    return _new_node(shape, dtype, (lambda work, out: None, ()))
+    return _new_node(shape, dtype, (_ZEROS, ()))
 
 
 def stored(storage: td.Resident, shape: Shape) -> NodeView:
@@ -222,44 +250,98 @@ def _computable(nodes: list[LazyNode]) -> list[LazyNode]:
     return [node for node in nodes if node in usable]
 
 
-@contextlib.contextmanager
-def evaluating(
-    tier: str, ends: Iterable[LazyNode], changing: Sequence[LazyNode] = ()
-) -> Iterator[Evaluation]:
-    """Opens one fuse scope, which computes the ends and then holds the calls of the `with` block.
+def evaluate(
+    tier: str, ends: Iterable[LazyNode], changing: Sequence[LazyNode] = (), sequel: Sequel | None = None
+) -> None:
+    """Computes the ends in one fuse scope, which also holds the sequel's calls.
 
-    The block may write the `changing` nodes in place, so whatever needs their old contents is computed too.
+    Those may write the `changing` nodes in place, so whatever needs their old contents is computed too.
     """
-    dependants = sorted(in_order(changing, LazyNode.live_readers), key=lambda node: node.serial)
+    dependants = sorted(in_order(changing, LazyNode.live_readers), key=_SERIAL)
     thunks: dict[LazyNode, _Thunk] = {}
 
     def pending_inputs(node: LazyNode) -> Sequence[LazyNode]:
         return thunks.setdefault(node, thunk)[1] if (thunk := node.thunk) else ()
 
     wanted = [*ends, *changing, *_computable([node for node in dependants if node.handle()])]
-    plan = [node for node in in_order(wanted, pending_inputs) if node in thunks]
-    kept = {node for node in plan if node.handle() or any(each not in thunks for each in node.live_readers())}
-    is_nested = td.is_recording()
-    with td.using(prefer=PREFERENCES[tier]), td.fuse() as scope:
-        work = Evaluation(tier, scope.scratch, {})
-        for node in plan:
-            recipe, inputs = thunks[node]
-            work.made[node] = out = (td.zeros if node in kept else scope.scratch)(node.size, node.dtype)
-            recipe(work, out, *map(work.storage_of, inputs))
-        if is_nested:
-            # The nodes will count as computed, so they must be, even if the user's own scope raises later.
-            scope.commit()
-        yield work
-    for node in plan:
-        if node in kept and node.storage is None:
-            node.storage, node.thunk = work.made[node], None
-        for each in thunks[node][1]:
-            each.readers.discard(weakref.ref(node))
+    plan = _Plan(tier, in_order(wanted, pending_inputs), thunks, sequel)
+    with td.using(prefer=PREFERENCES[tier]):
+        run_scope(plan.form(), plan.arrays(), plan.numbers(), plan.record)
+    for node, (_, inputs) in thunks.items():
+        if node in plan.lasting and node.storage is None:
+            node.storage, node.thunk = plan.lasting[node], None
+        reference = weakref.ref(node)
+        for each in inputs:
+            each.readers.discard(reference)
 
 
-def evaluate(tier: str, ends: Iterable[LazyNode], changing: Sequence[LazyNode] = ()) -> None:
-    with evaluating(tier, ends, changing):
-        pass
+class _Plan:
+    """One evaluation, as a part for each pending node and a last one for the sequel."""
+
+    def __init__(
+        self, tier: str, order: list[LazyNode], thunks: dict[LazyNode, _Thunk], sequel: Sequel | None
+    ) -> None:
+        self._tier, self._order, self._thunks, self._sequel = tier, order, thunks, sequel
+        self._pending = [node for node in order if node in thunks]
+        self._is_nested = td.is_recording()
+        self._scratch: dict[LazyNode, td.Resident] = {}
+        self.lasting: dict[LazyNode, td.Resident] = {}
+        """The arrays of the nodes that were computed before, or that someone can still ask for."""
+        for node in order:
+            if node not in thunks:
+                assert node.storage is not None
+                self.lasting[node] = node.storage
+            elif node.handle() or not all(map(thunks.__contains__, node.live_readers())):
+                self.lasting[node] = self._new_array(node, td.zeros)
+
+    def _new_array(self, node: LazyNode, make: Callable[[int, DType], td.Resident]) -> td.Resident:
+        made = make(node.size, node.dtype)
+        return made if self._thunks[node][0].needs_zeros else unset(made)
+
+    def form(self) -> Hashable:
+        """Is equal for evaluations that make the same calls. It is None if that cannot be known."""
+        place = dict(zip(self._order, itertools.count())).__getitem__
+        form: list[Hashable] = []
+        for node in self._order:
+            form += node.size, node.dtype, node in self.lasting
+            if thunk := self._thunks.get(node):
+                (function, constants, _, _, is_opaque), inputs = thunk
+                if is_opaque:
+                    return None
+                form += function, constants, *map(place, inputs)
+            form.append(None)
+        if sequel := self._sequel:
+            if sequel.recipe.is_opaque:
+                return None
+            form += *sequel.recipe[:2], *map(place, sequel.nodes), None, *[x.shape for x in sequel.others]
+        return tuple(form)
+
+    def arrays(self) -> list[td.Resident]:
+        return [*self.lasting.values(), *(self._sequel.others if self._sequel else ())]
+
+    def numbers(self) -> list[Any]:
+        last = self._sequel.recipe.numbers if self._sequel else ()
+        return [*[self._thunks[node][0].numbers for node in self._pending], last]
+
+    def record(self, scope: Any, at: int) -> None:
+        def array_of(node: LazyNode) -> td.Resident:
+            if node not in self.lasting and node not in self._scratch:
+                self._scratch[node] = self._new_array(node, scope.scratch)
+            return (self.lasting if node in self.lasting else self._scratch)[node]
+
+        if at == 0:
+            self._scratch = {}
+        if at < len(self._pending):
+            recipe, inputs = self._thunks[node := self._pending[at]]
+            arrays = list(map(array_of, (node, *inputs)))
+        else:
+            if self._is_nested:
+                # The nodes will count as computed, so they must be, even if the user's own scope raises.
+                scope.commit()
+            if not self._sequel:
+                return
+            recipe, arrays = self._sequel.recipe, [*map(array_of, self._sequel.nodes), *self._sequel.others]
+        recipe.function(Evaluation(self._tier, scope), *recipe.constants, *recipe.numbers, *arrays)
 
 
 @contextlib.contextmanager

@@ -10,15 +10,14 @@ as another stand-in, or as a captured tensor, although the graph has a separate 
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import treadle as td
 from treadle.nn import graph
-from treadle.nn.elementwise import apply, copied, place
-from treadle.nn.graph import F32, Evaluation, LazyNode, NodeView, copy, evaluate, evaluating
+from treadle.nn.elementwise import apply, copied, place, placing
+from treadle.nn.graph import F32, Evaluation, LazyNode, NodeView, Recipe, Sequel, copy, evaluate
 from treadle.nn.layouts import Layout
 
 BROADCAST = (
@@ -116,18 +115,25 @@ def lend(tier: str, value: NodeView) -> td.Resident:
     return lent
 
 
-@contextlib.contextmanager
-def changing(
-    tier: str, targets: Sequence[NodeView], sources: Sequence[NodeView] = ()
-) -> Iterator[Evaluation]:
-    """One fuse scope, which computes the sources and in which the block writes the targets in place.
+def change(
+    tier: str,
+    recipe: Recipe,
+    targets: Sequence[NodeView],
+    sources: Sequence[NodeView],
+    others: Sequence[td.Resident] = (),
+) -> None:
+    """Computes the sources and writes the targets in place, in one fuse scope, by the recipe.
 
     As in PyTorch, a graph that took a target as an operand can no longer be differentiated.
     """
-    with evaluating(tier, [each.node for each in sources], _outdated(tier, targets)) as work:
-        yield work
+    outdated, needed = _outdated(tier, targets), [each.node for each in sources]
+    evaluate(tier, needed, outdated, Sequel(recipe, [*outdated[: len(targets)], *needed], others))
     for target in targets:
         latest(target)
+
+
+def _copy_whole(work: Evaluation, out: td.Resident, part: td.Resident) -> None:
+    copy(part, out)
 
 
 def overwrite(tier: str, target: NodeView, source: NodeView) -> None:
@@ -136,12 +142,8 @@ def overwrite(tier: str, target: NodeView, source: NodeView) -> None:
         return
     if target.node is source.node or not source.is_whole:
         source = copied(source)
-    with changing(tier, [target], [source]) as work:
-        part, out = work.storage_of(source.node), work.storage_of(target.current().node)
-        if target.is_whole:
-            copy(part, out)
-        else:
-            place(part, source.layout, out, target.layout)
+    recipe = Recipe(_copy_whole) if target.is_whole else placing([(source.layout, target.layout)])
+    change(tier, recipe, [target], [source])
 
 
 def replace(tier: str, target: NodeView, result: NodeView) -> None:

@@ -12,7 +12,7 @@ import treadle as td
 from treadle.nn import rules
 from treadle.nn.autograd import Outcome
 from treadle.nn.elementwise import apply, reshaped, whole
-from treadle.nn.graph import I32, Evaluation, NodeView, T, deferred, zeros
+from treadle.nn.graph import I32, Evaluation, NodeView, Recipe, T, deferred, zeros
 from treadle.nn.layouts import Layout, Shape, broadcast, dense, replaced
 
 
@@ -20,6 +20,10 @@ from treadle.nn.layouts import Layout, Shape, broadcast, dense, replaced
 def take_rows(table: td.Array[T], index: td.Array[td.i32], out: td.Array[T], width: td.i32) -> None:
     for i, j in td.grid(len(index), width):
         out[i * width + j] = table[index[i] * width + j]
+
+
+def _take(work: Evaluation, width: int, out: td.Resident, rows: td.Resident, index: td.Resident) -> None:
+    take_rows(rows, index, out, width)
 
 
 def _in_range(index: int, extent: int) -> int:
@@ -45,9 +49,6 @@ def take(table: NodeView, index: NodeView, frozen: int | None = None) -> Outcome
         raise IndexError(f"a tensor of shape {shape} has no rows to index")
     index = whole(reshaped(index, (count,)))
 
-    def look_up(work: Evaluation, out: td.Resident, rows: td.Resident, positions: td.Resident) -> None:
-        take_rows(rows, positions, out, width)
-
     def pullback(g: NodeView) -> NodeView:
         g = reshaped(g, (count, width))
         if frozen is not None:
@@ -55,7 +56,9 @@ def take(table: NodeView, index: NodeView, frozen: int | None = None) -> Outcome
             g = apply(lambda g, row, frozen: 0.0 if row == frozen else g, g, rows, frozen)
         return reshaped(put(g, index, shape[0])[0], shape)
 
-    return deferred((count, *shape[1:]), table.dtype, look_up, whole(table), index), [pullback]
+    return deferred((count, *shape[1:]), table.dtype, Recipe(_take, (width,)), whole(table), index), [
+        pullback
+    ]
 
 
 def _chained(x: NodeView, steps: Sequence[tuple[Any, Any]]) -> Outcome:
@@ -159,12 +162,13 @@ def gather(x: NodeView, index: NodeView, axis: int) -> Outcome:
     return _chained(x, [(rules.reshape, (x.size,)), (take, flat), (rules.reshape, index.shape)])
 
 
+def _scatter(work: Evaluation, width: int, out: td.Resident, terms: td.Resident, index: td.Resident) -> None:
+    td.scatter_add(out.reshape(-1, width), index, terms.reshape(-1, width))
+
+
 def put(rows: NodeView, index: NodeView, extent: int) -> Outcome:
     """Adds up rows at indices that have been `checked`. It is the gradient of `take`."""
     shape, width, index = (extent, *rows.shape[1:]), math.prod(rows.shape[1:]), whole(index)
-
-    def scatter(work: Evaluation, out: td.Resident, terms: td.Resident, positions: td.Resident) -> None:
-        td.scatter_add(out.reshape(-1, width), positions, terms.reshape(-1, width))
-
+    scatter = Recipe(_scatter, (width,), needs_zeros=True)
     made = deferred(shape, rows.dtype, scatter, whole(rows), index) if rows.size else zeros(shape, rows.dtype)
     return made, [lambda g: take(g, index)[0]]

@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether its elements follow one another, row by row."""
-        return not self.size or [stride for _, stride in merged(self.shape, self.strides)] in ([], [1])
+        return _is_dense(self.shape, self.strides)
 
     @property
     def repeats(self) -> bool:
@@ -50,18 +50,35 @@ class Layout(NamedTuple):
 
     def reshaped(self, shape: Shape) -> Layout | None:
         """Gives the same elements another shape, or gives None if that would take a copy."""
-        if self.is_dense:
-            return dense(shape, self.offset)
-        runs, strides = merged(self.shape, self.strides), []
-        left, stride = 1, 0
-        for extent in reversed(shape):
-            if left == 1 and runs:
-                left, stride = runs.pop()
-            if left % extent:
-                return None
-            strides.append(stride)
-            left, stride = left // extent, stride * extent
-        return Layout(shape, tuple(reversed(strides)), self.offset)
+        strides = _restrided(self.shape, self.strides, shape)
+        return None if strides is None else Layout(shape, strides, self.offset)
+
+
+# A training step asks the same few hundred questions again at every step.
+@functools.lru_cache(maxsize=4096)
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return 0 in shape or [stride for _, stride in merged(shape, strides)] in ([], [1])
+
+
+@functools.lru_cache(maxsize=4096)
+def _restrided(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    if _is_dense(old, old_strides):
+        return dense(shape).strides
+    runs, strides = merged(old, old_strides), []
+    left, stride = 1, 0
+    for extent in reversed(shape):
+        if left == 1 and runs:
+            left, stride = runs.pop()
+        if left % extent:
+            return None
+        strides.append(stride)
+        left, stride = left // extent, stride * extent
+    return tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def permuted(shape: Shape, strides: Shape, order: Shape) -> tuple[Shape, Shape]:
+    return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -103,11 +120,14 @@ def ceil_div(length: int, size: int) -> int:
     return -(-length // size)
 
 
+_broadcast_shapes = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
+
+
 def broadcast(shapes: Sequence[Shape], action: str) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]
     try:
-        return np.broadcast_shapes(*shapes)
+        return _broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(
             f"{action}: the shapes {' and '.join(map(str, shapes))} do not broadcast; counting from the "

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import treadle as td
 from treadle.nn.autograd import GradFn, is_enabled
 from treadle.nn.elementwise import copied, whole
-from treadle.nn.graph import I32, NodeView, copy, lasting, lasting_copy, stored, zeros
-from treadle.nn.hazards import changing, latest, overwrite, protected
+from treadle.nn.graph import I32, Evaluation, NodeView, Recipe, copy, lasting, lasting_copy, stored, zeros
+from treadle.nn.hazards import change, latest, overwrite, protected
 from treadle.nn.layouts import Shape
 
 
@@ -185,6 +185,11 @@ def accumulate(gradient: td.Array[td.f32], total: td.Array[td.f32]) -> None:
         total[i] += gradient[i]
 
 
+def _add_up(work: Evaluation, are_first: Sequence[bool], *arrays: td.Resident) -> None:
+    for is_first, total, part in zip(are_first, arrays, arrays[len(are_first) :], strict=False):
+        (copy if is_first else accumulate)(part, total)
+
+
 def deliver(tier: str, gradients: Mapping[GradFn, NodeView]) -> None:
     """Adds each gradient to that of its leaf: in place, as PyTorch does, if the leaf has one already."""
     arriving: dict[Leaf, tuple[NodeView, NodeView]] = {}
@@ -202,9 +207,6 @@ def deliver(tier: str, gradients: Mapping[GradFn, NodeView]) -> None:
     if not arriving:
         return
     totals, parts = zip(*arriving.values(), strict=True)
-    with changing(tier, totals, parts) as work:
-        for leaf, (total, part) in arriving.items():
-            add = copy if leaf._is_present is False else accumulate
-            add(work.storage_of(part.node), work.storage_of(total.current().node))
+    change(tier, Recipe(_add_up, (tuple([leaf._is_present is False for leaf in arriving]),)), totals, parts)
     for leaf in arriving:
         leaf.note(True)

@@ -16,7 +16,7 @@ from treadle import Array, Array3D, Array4D, f32, i32, ivec2, ivec4, vec4
 from treadle.backends.registry import BACKENDS, HOST
 from treadle.lang.arrays import products
 from treadle.nn.elementwise import Function, apply, reshaped
-from treadle.nn.graph import F32, Evaluation, NodeView, T, deferred, zeros
+from treadle.nn.graph import F32, Evaluation, NodeView, Recipe, T, deferred, zeros
 from treadle.nn.layouts import Shape, ceil_div
 from treadle.nn.reductions import plus, summed
 
@@ -53,20 +53,6 @@ _TILES = (
 """The tiles that the GPU kernel can use, the largest first."""
 
 
-class _Operand(NamedTuple):
-    array: td.Resident
-    offset: int
-    strides: Shape
-
-    @property
-    def step(self) -> Any:
-        return adjacent if self.strides[2] == 1 else spaced
-
-    @property
-    def runs_along_k(self) -> bool:
-        return abs(self.strides[3]) == 1
-
-
 def product(a: NodeView, b: NodeView, batch: Shape) -> NodeView:
     """Multiplies matrices of one dtype, whose axes before the last two broadcast to `batch`."""
     (m, k), n = a.shape[-2:], b.shape[-1]
@@ -97,25 +83,31 @@ def _unsplit(a: NodeView, b: NodeView) -> NodeView:
         return _unsplit(b, a).transposed()
     outer, inner = math.prod(batch[:-1]), batch[-1] if batch else 1
     a, b = reshaped(a, (outer, inner, m, k)), reshaped(b, (outer, inner, n, k))
-    first, second = a.layout, b.layout
+    constants, offsets = (
+        ((inner, m, n, k), a.layout.strides, b.layout.strides),
+        (a.layout.offset, b.layout.offset),
+    )
+    return deferred((*batch, m, n), a.dtype, Recipe(_multiply, constants, (offsets,)), a, b)
 
-    def recipe(work: Evaluation, out: td.Resident, x: td.Resident, y: td.Resident) -> None:
-        left, right = _Operand(x, first.offset, first.strides), _Operand(y, second.offset, second.strides)
-        out, size = out.reshape(-1, m, n), (inner, m, n, k)
-        operands = (x, y, out, size, (left.offset, right.offset), left.strides, right.strides)
-        if out.dtype != F32:
-            matmul_by_element(wrapping_fma, right.step, *operands)
-        elif BACKENDS[work.tier].has_workgroups:
-            tile, groups = _tiling(BACKENDS[work.tier].registers, *out.shape)
-            tiled(tile, left.runs_along_k, right.runs_along_k).dispatch(groups, *operands)
-        elif work.tier == HOST.name and m >= _FEW_ROWS:
-            matrices = 1 if right.strides[:2] == (0, 0) else len(out)
-            packed = work.scratch((matrices, ceil_div(n, products.PANEL), k, products.PANEL), F32)
-            matmul_by_panel(right.step, packed, *operands)
-        else:
-            matmul_by_element(td.fma, right.step, *operands)
 
-    return deferred((*batch, m, n), a.dtype, recipe, a, b)
+def _multiply(
+    work: Evaluation, size: Shape, left: Shape, right: Shape, offsets: Shape, out: td.Resident, *arrays: Any
+) -> None:
+    """`left` and `right` are the operands' strides."""
+    _, m, n, k = size
+    out, step = out.reshape(-1, m, n), adjacent if right[2] == 1 else spaced
+    operands = (*arrays, out, size, offsets, left, right)
+    if out.dtype != F32:
+        matmul_by_element(wrapping_fma, step, *operands)
+    elif BACKENDS[work.tier].has_workgroups:
+        tile, groups = _tiling(BACKENDS[work.tier].registers, *out.shape)
+        tiled(tile, abs(left[3]) == 1, abs(right[3]) == 1).dispatch(groups, *operands)
+    elif work.tier == HOST.name and m >= _FEW_ROWS:
+        matrices = 1 if right[:2] == (0, 0) else len(out)
+        packed = work.blank((matrices, ceil_div(n, products.PANEL), k, products.PANEL), F32)
+        matmul_by_panel(step, packed, *operands)
+    else:
+        matmul_by_element(td.fma, step, *operands)
 
 
 def _tiling(registers: int, batch: int, m: int, n: int) -> tuple[Tile, Shape]:

@@ -19,8 +19,8 @@ from treadle import Array, f32, i32
 from treadle.nn.autograd import enabling
 from treadle.nn.conversion import host_array
 from treadle.nn.elementwise import apply
-from treadle.nn.graph import F32, Evaluation, NodeView, copy
-from treadle.nn.hazards import changing
+from treadle.nn.graph import F32, Evaluation, NodeView, Recipe, copy
+from treadle.nn.hazards import change
 from treadle.nn.optimiser_states import OptimiserState, nested
 from treadle.nn.tensors import Tensor, require_tensor
 
@@ -168,18 +168,59 @@ class _ParamGroup:
                 self.settings.write(numbers)
             self._sent = self.numbers
 
-    def count(self, flags: dict[int, td.Resident | None]) -> None:
-        """Counts a step for each parameter that has a gradient, as PyTorch does.
 
-        `flags` has, for each position, the flag that says so, or None if the host knows that it has one.
-        """
-        certain = [at for at, flag in flags.items() if flag is None]
-        for _, run in itertools.groupby(enumerate(certain), lambda pair: pair[1] - pair[0]):
-            found = [position for _, position in run]
-            count_step(self.steps, found[0], found[-1] + 1)
+class _GroupForm(NamedTuple):
+    """What decides the calls of a group's step."""
+
+    moments: int
+    is_nesterov: bool
+    due: tuple[tuple[int, bool], ...]
+    """The position of each parameter that may have a gradient, and whether only its flag can tell."""
+
+
+class _GroupStep(NamedTuple):
+    form: _GroupForm
+    settings: td.Resident
+    steps: td.Resident
+    corrections: td.Resident
+
+
+def _step(work: Evaluation, update: Callable[..., None], forms: Sequence[_GroupForm], *arrays: Any) -> None:
+    """The arrays are all the weights, all the gradients, and then each group's state.
+
+    If only the device knows of a gradient, a copy is updated, and kept if there is one.
+    """
+    count = sum(len(form.due) for form in forms)
+    weights, gradients, rest = iter(arrays), iter(arrays[count:]), iter(arrays[2 * count :])
+    for form in forms:
+        group, due, flags = _GroupStep(form, *itertools.islice(rest, 3)), {}, {}
+        for at, has_flag in form.due:
+            due[at] = [next(gradients), next(weights), next(rest), next(rest)]
+            flags[at] = next(rest) if has_flag else None
+        if form.moments:
+            _count(group.steps, flags)
+        trials = []
         for at, flag in flags.items():
-            if flag is not None:
-                count_step_if(flag, self.steps, at)
+            for k in range(1, 1 if flag is None else 2 + form.moments):
+                trials.append((flag, trial := work.copy_of(due[at][k]), due[at][k]))
+                due[at][k] = trial
+        update(group, due)
+        for each in trials:
+            copy_if(*each)
+
+
+def _count(steps: td.Resident, flags: dict[int, td.Resident | None]) -> None:
+    """Counts a step for each parameter that has a gradient, as PyTorch does.
+
+    `flags` has, for each position, the flag that says so, or None if the host knows that it has one.
+    """
+    certain = [at for at, flag in flags.items() if flag is None]
+    for _, run in itertools.groupby(enumerate(certain), lambda pair: pair[1] - pair[0]):
+        found = [position for _, position in run]
+        count_step(steps, found[0], found[-1] + 1)
+    for at, flag in flags.items():
+        if flag is not None:
+            count_step_if(flag, steps, at)
 
 
 _Group = _ParamGroup
@@ -258,8 +299,9 @@ class _Optimiser(ABC):
     def _moments(self, group: _ParamGroup) -> int:
         """How many moments each parameter has. With none, its steps are not counted either."""
 
+    @staticmethod
     @abstractmethod
-    def _update(self, group: _ParamGroup, due: _Due) -> None:
+    def _update(group: _GroupStep, due: _Due) -> None:
         """Makes the calls of one step, for the parameters at these positions."""
 
     def _read_options(self) -> None:
@@ -353,26 +395,16 @@ class _Optimiser(ABC):
                     by_tier.setdefault(each.device.tier, {}).setdefault(group, {})[at] = pending
         for tier, groups in by_tier.items():
             every = [each for own in groups.values() for each in own.values()]
-            with changing(tier, [each.weights for each in every], [each.gradient for each in every]) as work:
-                for group, own in groups.items():
-                    self._step_group(work, group, own)
+            forms, state = [], list[Any]()
+            for group, own in groups.items():
+                due = tuple([(at, each.flag is not None) for at, each in own.items()])
+                forms.append(_GroupForm(self._moments(group), bool(group.options.get("nesterov")), due))
+                state += group.settings, group.steps, group.corrections
+                for at, (_, _, flag) in own.items():
+                    state += [*group.moments[at], *[flag] * (flag is not None)]
+            recipe = Recipe(_step, (type(self)._update, tuple(forms)))
+            change(tier, recipe, [each.weights for each in every], [each.gradient for each in every], state)
         return loss
-
-    def _step_group(self, work: Evaluation, group: _ParamGroup, pending: dict[int, _Candidate]) -> None:
-        """Updates a group. If only the device knows of a gradient, a copy is updated, and kept if so."""
-        moments = self._moments(group)
-        if moments:
-            group.count({at: each.flag for at, each in pending.items()})
-        due, trials = {}, []
-        for at, (weights, gradient, flag) in pending.items():
-            state = [work.storage_of(weights.current().node), *group.moments[at]]
-            for k in range(0 if flag is None else 1 + moments):
-                trials.append((flag, trial := work.copy_of(state[k]), state[k]))
-                state[k] = trial
-            due[at] = [work.storage_of(gradient.node), *state]
-        self._update(group, due)
-        for each in trials:
-            copy_if(*each)
 
     def __treadle_watch__(self) -> list[Any]:
         """A program asks before each replay, so new settings get to the device with no new recording.
@@ -416,11 +448,12 @@ class SGD(_Optimiser):
     def _moments(self, group: _ParamGroup) -> int:
         return 1 if group.options["momentum"] else 0
 
-    def _update(self, group: _ParamGroup, due: _Due) -> None:
+    @staticmethod
+    def _update(group: _GroupStep, due: _Due) -> None:
         for at, (gradient, weights, moment, _) in due.items():
-            if group.options["momentum"]:
+            if group.form.moments:
                 momentum(group.settings, group.steps, at, gradient, weights, moment)
-                sgd_with_momentum(group.settings, bool(group.options["nesterov"]), gradient, moment, weights)
+                sgd_with_momentum(group.settings, group.form.is_nesterov, gradient, moment, weights)
             else:
                 sgd(group.settings, gradient, weights)
 
@@ -455,7 +488,8 @@ class Adam(_Optimiser):
     def _moments(self, group: _ParamGroup) -> int:
         return 2
 
-    def _update(self, group: _ParamGroup, due: _Due) -> None:
+    @staticmethod
+    def _update(group: _GroupStep, due: _Due) -> None:
         correct_bias(group.settings, group.steps, group.corrections)
         for at, (gradient, weights, first, second) in due.items():
             first_moment(group.settings, gradient, weights, first)

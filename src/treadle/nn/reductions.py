@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import treadle as td
 from treadle import Array, i32
 from treadle.lang.arrays.products import LANES, RUN
 from treadle.nn.elementwise import reshaped, whole
-from treadle.nn.graph import NodeView, T, deferred, zeros
+from treadle.nn.graph import Evaluation, NodeView, Recipe, T, deferred, zeros
 from treadle.nn.layouts import Shape, ceil_div
 
 Combine = Callable[[Any, Any], Any]
@@ -35,11 +36,26 @@ def fold(combine: Callable[..., Any], x: Array[T], out: Array[T], rows: i32, len
         out[i * width + j] = total
 
 
-def _folded_once(combine: Combine, x: NodeView, left: int) -> NodeView:
-    """Makes one pass over a value of three axes, which shrinks the middle one to `left`."""
-    rows, extent, inner = x.shape
-    sizes = rows, extent * inner, left * inner
-    return deferred((rows, left, inner), x.dtype, lambda _, out, a: fold(combine, a, out, *sizes), whole(x))
+def _fold(work: Evaluation, combine: Combine, sizes: Shape, out: td.Resident, x: td.Resident) -> None:
+    fold(combine, x, out, *sizes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _passes(combine: Combine, shape: Shape, axes: Shape) -> tuple[list[tuple[Shape, Recipe]], Shape]:
+    """Gives the result's shape and the recipe of each pass over a dense value, and the last shape."""
+    passes: list[tuple[Shape, Recipe]] = []
+    for is_folded, group in itertools.groupby(range(len(shape)), axes.__contains__):
+        run = list(group)
+        if is_folded:
+            before, within, after = shape[: run[0]], shape[run[0] : run[-1] + 1], shape[run[-1] + 1 :]
+            rows, extent, inner = math.prod(before), math.prod(within), math.prod(after)
+            while extent > 1:
+                lanes = LANES if inner < LANES and extent > RUN else 1
+                left = ceil_div(extent, RUN * lanes) * lanes
+                sizes, extent = (rows, extent * inner, left * inner), left
+                passes.append(((rows, left, inner), Recipe(_fold, (combine, sizes))))
+            shape = (*before, *[1] * len(run), *after)
+    return passes, shape
 
 
 def folded(combine: Combine, value: NodeView, axes: Shape) -> NodeView:
@@ -48,16 +64,10 @@ def folded(combine: Combine, value: NodeView, axes: Shape) -> NodeView:
         if combine is not plus and any(value.shape[axis] == 0 for axis in axes):
             raise ValueError(f"an empty axis of shape {value.shape} has no largest or smallest element")
         return zeros(tuple(1 if axis in axes else n for axis, n in enumerate(value.shape)), value.dtype)
-    for is_folded, group in itertools.groupby(range(len(value.shape)), axes.__contains__):
-        run, shape = list(group), value.shape
-        before, within, after = shape[: run[0]], shape[run[0] : run[-1] + 1], shape[run[-1] + 1 :]
-        if is_folded:
-            value = reshaped(value, (math.prod(before), math.prod(within), math.prod(after)))
-            while (extent := value.shape[1]) > 1:
-                lanes = LANES if value.shape[2] < LANES and extent > RUN else 1
-                value = _folded_once(combine, value, ceil_div(extent, RUN * lanes) * lanes)
-            value = reshaped(value, (*before, *[1] * len(run), *after))
-    return value
+    passes, last = _passes(combine, value.shape, axes)
+    for shape, recipe in passes:
+        value = deferred(shape, value.dtype, recipe, whole(value))
+    return reshaped(value, last)
 
 
 def summed(value: NodeView, *axes: int) -> NodeView:

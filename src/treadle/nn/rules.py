@@ -13,7 +13,7 @@ import numpy as np
 import treadle as td
 from treadle.nn.autograd import Outcome
 from treadle.nn.elementwise import apply, assembled, converted, copied, reshaped, whole
-from treadle.nn.graph import BOOL, F32, I32, DType, Evaluation, NodeView, copy, deferred
+from treadle.nn.graph import BOOL, F32, I32, DType, Evaluation, NodeView, Recipe, copy, deferred
 from treadle.nn.layouts import MOST_ELEMENTS, Layout, Shape, along, axis_of, broadcast, dense, replaced
 from treadle.nn.matmul import product
 from treadle.nn.pointwise import add, common_type, neg, sub, unchanged
@@ -78,15 +78,15 @@ def total(x: NodeView, axes: Shape) -> Outcome:
     return result, [lambda g: g.expanded(shape)]
 
 
+def _scan(work: Evaluation, length: int, out: td.Resident, rows: td.Resident) -> None:
+    copy(td.inclusive_scan(rows if len(rows) == length else rows.reshape(length, -1)).ravel(), out)
+
+
 def running_total(x: NodeView) -> Outcome:
     """Sums along the first axis, in the order of `td.inclusive_scan`."""
     shape, backwards = x.shape, range(x.shape[0])[::-1]
-
-    def scan(work: Evaluation, out: td.Resident, rows: td.Resident) -> None:
-        copy(td.inclusive_scan(rows if len(rows) == shape[0] else rows.reshape(shape[0], -1)).ravel(), out)
-
     x = converted(x, I32) if x.dtype == BOOL else x
-    return deferred(shape, x.dtype, scan, whole(x)), [
+    return deferred(shape, x.dtype, Recipe(_scan, shape[:1]), whole(x)), [
         lambda g: running_total(g.sliced(0, backwards))[0].sliced(0, backwards)
     ]
 

@@ -9,7 +9,7 @@ import treadle as td
 from treadle import Array4D, f32
 from treadle.nn.autograd import Outcome
 from treadle.nn.elementwise import converted, whole
-from treadle.nn.graph import F32, Evaluation, NodeView, deferred
+from treadle.nn.graph import F32, Evaluation, NodeView, Recipe, deferred
 from treadle.nn.layouts import Shape, integers
 
 
@@ -83,6 +83,16 @@ def _kernels(down: Sweep, across: Sweep) -> tuple[td.Kernel, td.Kernel]:
     return unfold, unfold_backward
 
 
+def _gather(
+    work: Evaluation, sweeps: Any, shape: Shape, places: Shape, outside: float, out: Any, images: Any
+) -> None:
+    _kernels(*sweeps)[0](images.reshape(shape), out.reshape(-1, *places), outside)
+
+
+def _add_up(work: Evaluation, sweeps: Any, shape: Shape, places: Shape, out: Any, columns: Any) -> None:
+    _kernels(*sweeps)[1](columns.reshape(-1, *places), out.reshape(shape))
+
+
 def unfold(x: NodeView, sweeps: tuple[Sweep, ...], outside: float) -> Outcome:
     """From (batch, channels, height, width) to (channels, taps, batch, windows down, windows across)."""
     shape, (down, across) = x.shape, sweeps
@@ -92,13 +102,7 @@ def unfold(x: NodeView, sweeps: tuple[Sweep, ...], outside: float) -> Outcome:
             f"a window of shape {(down.size, across.size)} does not fit into images of shape {shape}; "
             "pad them, or use a smaller window or dilation"
         )
-    forward, backward = _kernels(down, across)
-
-    def gather(work: Evaluation, out: td.Resident, images: td.Resident) -> None:
-        forward(images.reshape(shape), out.reshape(-1, *places), outside)
-
-    def add_up(work: Evaluation, out: td.Resident, columns: td.Resident) -> None:
-        backward(columns.reshape(-1, *places), out.reshape(shape))
-
+    sizes = (down, across), shape, places
+    gather, add_up = Recipe(_gather, (*sizes, outside)), Recipe(_add_up, sizes)
     result = deferred((shape[1], down.size * across.size, *places), F32, gather, whole(converted(x, F32)))
     return result, [lambda g: deferred(shape, F32, add_up, whole(g))]

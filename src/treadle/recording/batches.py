@@ -27,6 +27,7 @@ from treadle.runtime.operands import Operands
 from treadle.runtime.placement import place_residents
 from treadle.runtime.queue import on_host
 from treadle.runtime.scalars import Scalar, mark_of, raw_numbers, value_type
+from treadle.runtime.settings import Settings
 from treadle.runtime.storage import Storage
 from treadle.runtime.tiers import first_driver
 
@@ -42,12 +43,25 @@ class _Work(NamedTuple):
     """The settings that offer the fused group to the tier for which it was formed, and to no other."""
 
 
+class PlannedLaunch(NamedTuple):
+    """One graph of a scope, whose inputs are the numbers of its steps."""
+
+    executable: Executable
+    settings: Settings
+    steps: list[int]
+    """Their positions in the scope."""
+    arrays: list[Storage]
+    registers: set[Storage]
+    """The arrays that need no memory."""
+    why: str | None
+
+
 class Batch:
     """A scope's steps in groups. Making it raises `TierError` before anything runs. The lock is held."""
 
     def __init__(self, recorder: Recorder, scratch: Collection[Storage]) -> None:
         self._recorder = recorder
-        self._steps = [node for node in recorder.block if isinstance(node, Step)]
+        self.steps = [node for node in recorder.block if isinstance(node, Step)]
         self._scratch = scratch
         self._numbers: dict[ir.Value, Any] = {}
         self._marks: dict[Step, queue.Mark | None] = {}
@@ -62,7 +76,7 @@ class Batch:
     def _planned(self) -> Iterator[_Work]:
         runs = [
             list(run)
-            for _, run in itertools.groupby(self._steps, lambda x: x.settings if isinstance(x, Call) else x)
+            for _, run in itertools.groupby(self.steps, lambda x: x.settings if isinstance(x, Call) else x)
         ]
         transient = self._scratch
         if len(runs) > 1:
@@ -80,6 +94,28 @@ class Batch:
             )
             for work in _grouped(cast(list[Call], run), transient):
                 yield work._replace(why=work.why or why)
+
+    def launches(self) -> list[PlannedLaunch] | None:
+        """Gives what `run` is about to launch, unless that depends on Scalars or on where arrays lie."""
+        for step in self.steps:
+            if isinstance(step, Command) or step.results or step.sources or not step.settings.prefer:
+                return None
+            if any(isinstance(each, ir.Value) for each in step.numbers):
+                return None
+        places, made = {step: at for at, step in enumerate(self.steps)}, []
+        for work in self._work:
+            if (group := work.fused) and group.is_accepted(work):
+                arrays, steps = group.arrays_of(work), [places[step] for step in work.steps]
+                registers = {arrays[at] for at in group.registers}
+                made.append(
+                    PlannedLaunch(group.executable, work.settings, steps, arrays, registers, work.why)
+                )
+            else:
+                made += (
+                    PlannedLaunch(_executable(x), x.settings, [places[x]], x.arrays, set(), work.why)
+                    for x in work.steps
+                )
+        return made
 
     def run(self, report: reports.Report, inner: Sequence[tuple[reports.Report, list[Any]]]) -> None:
         """Runs the groups in order. `inner` has the report of each nested scope, with that scope's nodes."""
@@ -231,6 +267,7 @@ class _FusedGroup:
         uses = {x: (call, at) for call, buffers in enumerate(plan.buffers) for at, x in enumerate(buffers)}
         self.arguments = list(uses.values())
         """For each array of the graph, a call that takes it and its position there."""
+        self.registers = plan.registers
         arrays = [ArrayName() for _ in uses]
         leaves = [Input("scalar", param.type) for param in params]
         computed = dict(

@@ -34,6 +34,7 @@ class Scope:
         self._scratch: list[Resident] | None = []
         self._nodes: Callable[[], list[Node]] = list
         self._committed: set[Node] = set()
+        self._before_running: Callable[[Batch], None] | None = None
 
     def scratch(self, shape: Any, dtype: Any = np.float32) -> Resident:
         """A zeroed array that lives only in the scope. It takes no memory if one group holds all its uses."""
@@ -134,6 +135,8 @@ def fuse() -> Iterator[Scope]:
             recorder.is_open = False
             with queue.LOCK:
                 batch = Batch(recorder, recorder.scratch)
+                if scope._before_running:
+                    scope._before_running(batch)
                 batch.run(scope.report, recorder.inner[:-1])
         except BaseException:
             recorder.is_open = False
@@ -146,6 +149,13 @@ def fuse() -> Iterator[Scope]:
                 recorder.abandon_scalars(_DID_NOT_RUN)
                 for storage in recorder.scratch:
                     storage.free()
+
+
+def rehearsed(record: Callable[..., None], *args: Any) -> list[Step]:
+    """Gives the calls that a function makes in a scope, which is its first argument. None of them runs."""
+    with deferral.recording(recorder := _ScopeRecorder()):
+        record(Scope(), *args)
+    return [node for node in recorder.block if isinstance(node, Step)]
 
 
 def _written_by(node: Node) -> list[Storage]:
@@ -180,12 +190,14 @@ def _mark_unwritten(storages: Iterable[Storage]) -> None:
 def _drop(recorder: _ScopeRecorder, start: int, first: int) -> None:
     """Removes the calls from `start` on, except for committed ones that take no Scalar from the others."""
     dropped: set[Node] = set()
+    filled: set[Storage] = set()
     for node in recorder.block[start:]:
         if node not in recorder.committed:
-            _mark_unwritten(_results_among(node, first))
+            _mark_unwritten(each for each in _results_among(node, first) if each not in filled)
         elif isinstance(node, Step) and not dropped.isdisjoint(node.sources):
             _mark_unwritten(_written_by(node))
         else:
+            filled.update(_written_by(node))
             continue
         dropped.add(node)
     recorder.block[start:] = [node for node in recorder.block[start:] if node not in dropped]

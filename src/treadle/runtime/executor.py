@@ -220,6 +220,18 @@ class Runner:
             *(call.takes for call in calls), *(step.arrays for step in steps if type(step) is CommandStep)
         )
 
+    def only_launch(self, inputs: Sequence[Any]) -> tuple[LoadedLaunch, list[Any]] | None:
+        """If a run is nothing but one launch, gives that and the numbers that it takes."""
+        steps, numbers = self.schedule.steps, [*inputs, *self._registers]
+        if (
+            len(steps) != 1
+            or type(steps[0]) is not LaunchStep
+            or self.schedule.temporaries
+            or self.schedule.cleared
+        ):
+            return None
+        return self.launches[id(steps[0])], [numbers[at] for at in steps[0].numbers]
+
     def run(
         self, given: Sequence[Any], inputs: Sequence[Any], taken: Sequence[Iterable[Mark | None]]
     ) -> tuple[list[Any], list[Mark | None]]:

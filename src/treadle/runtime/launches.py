@@ -14,7 +14,7 @@ from treadle.runtime.queue import Mark
 from treadle.runtime.storage import Storage
 
 
-def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Returns a function that gives a list's items at these places."""
     if len(places) > 1:
         return itemgetter(*places)
@@ -72,7 +72,7 @@ class LoadedLaunch:
         fixed = [slot for slot in dict.fromkeys(step.buffers) if slot in retained and slot not in marked]
         self._fixed = [retained[slot] for slot in fixed]
         self._fixed_handles: list[Any] = []
-        self._handles, self._numbers = _handles_of(step, fixed), _picker(step.numbers)
+        self._handles, self._numbers = _handles_of(step, fixed), picker(step.numbers)
         self._calls = [(name, sites, _marks_of(takes), writes) for name, sites, takes, writes in step.calls]
 
     def run(self, arrays: Sequence[Any], numbers: list[Any], taken: Sequence[Iterable[Any]]) -> list[Any]:
