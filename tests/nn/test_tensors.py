@@ -13,7 +13,6 @@ from tests.conftest import COMPUTE_GPUS
 from tests.tensor_cases import CASES, OURS, case, spread, weights_for, with_gradients
 from treadle import Array, f32, nn
 from treadle.nn import functional as F
-from treadle.nn import matmul
 
 
 @pytest.fixture
@@ -194,12 +193,11 @@ def test_products_of_any_layout(tier, m, k, n):
     np.testing.assert_array_equal(x.int() @ y.int(), a[:, :, 1:] @ b)
 
 
-@pytest.mark.parametrize("tile", matmul._TILES, ids=str)
-def test_every_tile_gives_the_bits_of_the_cpu(compute_gpu, tile, monkeypatch):
-    monkeypatch.setattr(matmul, "_TILES", (tile,))
-    a, b = spread(131, 21), spread(21, 135)
-    on_gpu, on_cpu = (nn.Device(tier).tensor(a) @ b for tier in (compute_gpu, "cpu"))
+def test_a_product_and_what_follows_it_are_one_dispatch_with_the_bits_of_the_cpu(compute_gpu):
+    a, b, bias = spread(131, 21), spread(21, 135), spread(135)
+    on_gpu, on_cpu = ((nn.Device(tier).tensor(a) @ b + bias).relu() for tier in (compute_gpu, "cpu"))
     assert on_gpu.data().tobytes() == on_cpu.data().tobytes()
+    assert on_gpu.device.last_report.dispatches == 1
 
 
 @pytest.mark.parametrize(

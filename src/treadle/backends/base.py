@@ -317,8 +317,6 @@ class Backend(ABC):
     """Whether a forked child can use the tier although its parent has opened a GPU."""
     has_workgroups = False
     """Whether it runs entries with shared memory and barriers."""
-    registers = Target().registers
-    """That of the target of each of its devices."""
     has_ordinals = False
     """Whether the user chooses among its devices by number."""
     draws = True

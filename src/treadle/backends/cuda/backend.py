@@ -19,7 +19,6 @@ class CudaBackend(Backend):
     name = "cuda"
     library = "cffi"
     has_workgroups = has_ordinals = True
-    registers = discovery.REGISTERS
     draws = False
     dlpack_types = (2, 13)
     costs = TransferCosts(upload_rate=14e9, download_rate=12e9, launch_seconds=5e-6, read_seconds=17e-6)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from treadle import ir
+from treadle.backends.gpu.blockings import Blocking, choose_blocking
 from treadle.backends.gpu.collecting import Collected, HostNumber, choose_collected
 from treadle.backends.gpu.teams import shared_folds
 from treadle.backends.gpu.trees import Tree
@@ -34,9 +35,9 @@ _WIDEST_HELD = 32
 class Geometry(NamedTuple):
     """In the `neighbours` layout an invocation takes `items` consecutive iterations, as reductions and wide
     accesses need. In `strided` they lie a workgroup apart, and in `rows` down one column. In `team` a
-    workgroup takes one iteration together."""
+    workgroup takes one iteration together, and in `blocks` some rows and columns of an all-pairs loop."""
 
-    layout: Literal["neighbours", "strided", "rows", "team"]
+    layout: Literal["neighbours", "strided", "rows", "team", "blocks"]
     workgroup: int
     items: int
     held: frozenset[ir.Buffer] = frozenset()
@@ -46,6 +47,7 @@ class Geometry(NamedTuple):
     collected: tuple[Collected, ...] = ()
     lanes: int = 1
     """If more than 1, reductions are folded by shuffles within subgroups of this size."""
+    blocking: Blocking | None = None
 
     @property
     def tile(self) -> int:
@@ -57,7 +59,9 @@ class Geometry(NamedTuple):
         return self.workgroup, 1, 1
 
     def tiles(self, extents: Sequence[ir.Value]) -> ir.Value:
-        return ceil_div(product(extents), self.tile)
+        return (
+            product(self.blocking.grid(extents)) if self.blocking else ceil_div(product(extents), self.tile)
+        )
 
 
 def _weight(body: ir.Block) -> int:
@@ -97,6 +101,13 @@ def team_geometry(
         if workgroup <= target.workgroup_size and room <= target.shared_bytes
         else None
     )
+
+
+def block_geometry(
+    loop: ir.Parallel, target: Target, known: HostNumber, bound: Callable[[ir.Value], int]
+) -> Geometry | None:
+    blocking = choose_blocking(loop, target, known, bound)
+    return blocking and Geometry("blocks", blocking.workgroup, blocking.items, blocking=blocking)
 
 
 def _fastest_geometry(loop: ir.Parallel, target: Target, known: HostNumber, most: int) -> Geometry:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from treadle import ir
+from treadle.backends.gpu.blocks import block_code
 from treadle.backends.gpu.collecting import collect
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.registers import HeldElements, IterationCopier
@@ -19,6 +20,8 @@ def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views, number:
     """`number` says which tile (or band of rows) the workgroup takes, and may lie past the last one."""
     if geometry.layout == "team":
         return team_code(loop, geometry.workgroup, geometry.lanes, number)
+    if geometry.blocking:
+        return block_code(loop, geometry.blocking, number)
     rounds, group = geometry.rounds, ir.cast(number, ir.U32)
     if rounds == 1:
         code = _one_round(loop, geometry, views, group)

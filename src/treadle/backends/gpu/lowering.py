@@ -12,7 +12,7 @@ from treadle.backends.gpu import memory
 from treadle.backends.gpu.faults import FaultReporter
 from treadle.backends.gpu.fingerprints import ConstantFolder, DispatchConstant, Fingerprint, fingerprint
 from treadle.backends.gpu.folding import group_counts
-from treadle.backends.gpu.geometry import Geometry, choose_geometry, team_geometry
+from treadle.backends.gpu.geometry import Geometry, block_geometry, choose_geometry, team_geometry
 from treadle.backends.gpu.stages import StagedFunction
 from treadle.backends.gpu.trees import Tree
 from treadle.backends.gpu.workgroups import EntryGeometry, choose_entry_geometry
@@ -126,9 +126,12 @@ class LoopSizer:
         """`is_direct` says whether the host knows how many workgroups to launch."""
         if isinstance(loop, ir.Workgroups):
             return choose_entry_geometry(loop, self._lowering.target, self._shared_number)
-        target = self._lowering.target
-        team = team_geometry(loop, target, most, lambda size: self._most_terms(loop, size))
-        return team or choose_geometry(loop, target, self._shared_number, most)
+        target, bound = self._lowering.target, functools.partial(self._most_terms, loop)
+        return (
+            team_geometry(loop, target, most, bound)
+            or block_geometry(loop, target, self._shared_number, bound)
+            or choose_geometry(loop, target, self._shared_number, most)
+        )
 
     def _most_terms(self, loop: ir.Parallel, size: ir.Value) -> int:
         facts = self._facts.fork()

@@ -193,6 +193,8 @@ class KernelPlanner(LoopSizer):
             return None
         sizes = {position: int(self._likely_size(loop)) for position, loop in loops.items()}
         planned = {position: self.plan(position, indirect=True) for position in loops}
+        if any(getattr(plan.loop.geometry, "blocking", None) for plan in planned.values()):
+            return None
         # A loop of long iterations must spread over the device, however few they are.
         long = [sizes[position] for position, loop in loops.items() if _is_long(loop)]
         is_alone = not long and max(sizes.values()) <= _ALONE
