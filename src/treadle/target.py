@@ -30,6 +30,8 @@ class Target(NamedTuple):
     """Float operations and comparisons are compiled as written, and `/` and `sqrt` round correctly."""
     fused_fma: frozenset[str] = frozenset()
     """Names of the float types whose `fma` is known to round once."""
+    keeps_fma: bool = False
+    """Whether its compiler leaves each such `fma` as it is, so that one can stand for a sum or a product."""
     fast_maths: frozenset[str] = frozenset()
     """The maths primitives that the hardware has for f32, used under `math="fast"`."""
     bit_counts: frozenset[int] = frozenset([4])

@@ -124,9 +124,9 @@ def test_calls_that_differ_in_a_wide_constant_need_no_64_bit_numbers(webgpu):
 def test_the_self_tests_run_once_and_find_what_is_known_of_the_device(webgpu, monkeypatch):
     driver = drivers.WebGpuDriver(drivers.open_device())
     found = drivers.run_self_tests(driver.device, driver.target)
-    assert found == (driver.target.subgroup_size, driver.target.fused_fma)
+    assert found == (driver.target.subgroup_size, driver.target.fused_fma, driver.target.keeps_fma)
     if "NVIDIA" in driver.description:
-        assert found == (32, {"f32", "f64"})
+        assert found == (32, {"f32", "f64"}, True)
     monkeypatch.delattr(drivers, "run_self_tests")
     assert drivers.WebGpuDriver(driver.device).identity == driver.identity
 

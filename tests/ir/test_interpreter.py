@@ -102,9 +102,9 @@ def forms_of(function, args):
     forms = [each for each in made if each.name == function.__name__ and not verify_part(each)]
     specialised = next(each for each in forms if isinstance(each.body[0], ir.Attempt))
     legal = legalise(specialised, Target(i64=True, bit_counts=frozenset()))
-    hardened = harden(legal)
-    hardened = replace(hardened, params=(*hardened.params, OPAQUE_ZERO))
-    return [*forms, legal, hardened]
+    fusing = Target(i64=True, fused_fma=frozenset(["f32"]), keeps_fma=True)
+    hardened = harden(legal, Target()), harden(legalise(specialised, fusing), fusing)
+    return [*forms, legal, *(replace(each, params=(*each.params, OPAQUE_ZERO)) for each in hardened)]
 
 
 def run(form, args):

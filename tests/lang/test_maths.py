@@ -11,6 +11,8 @@ from scipy import special
 
 import treadle as td
 from treadle import Array, f32, f64
+from treadle.lang.maths import corrected
+from treadle.lang.maths.formats import format_of
 
 pytestmark = [
     pytest.mark.parametrize("dtype", [f32, f64], ids=["f32", "f64"]),
@@ -206,7 +208,7 @@ def assert_equals_numpy(tier, name, arguments, *intermediates):
     assert_all(same_bits(actual, expected) | exempt, arguments, actual, expected)
 
 
-def test_division_rounds_correctly(tier, dtype):
+def division_cases(dtype):
     rng = np.random.default_rng(1)
     precision = np.finfo(dtype).nmant + 1
     # For an odd divisor, some dividend has a quotient as close to a midpoint as any can be.
@@ -217,17 +219,44 @@ def test_division_rounds_correctly(tier, dtype):
             hard.append(((midpoint * divisor - miss) >> precision, divisor))
     ties = np.arange(1, 500) * np.finfo(dtype).smallest_subnormal, np.arange(1, 500) % 7 + 2
     arbitrary = any_bits(rng, dtype, 50_000), any_bits(rng, dtype, 50_000)
-    arguments = columns(dtype, special_values(dtype, 2), arbitrary, np.array(hard).T, ties)
-    assert_equals_numpy(tier, "divide", arguments)
+    ordinary = rng.normal(size=(2, 50_000))
+    return columns(dtype, special_values(dtype, 2), arbitrary, np.array(hard).T, ties, ordinary)
 
 
-def test_square_root_rounds_correctly(tier, dtype):
+def test_division_rounds_correctly(tier, dtype):
+    assert_equals_numpy(tier, "divide", division_cases(dtype))
+
+
+def root_cases(dtype):
     rng = np.random.default_rng(2)
     fraction_bits = np.finfo(dtype).nmant
     # The roots of floats just above 1 and just below 4 lie very near midpoints.
     steps = np.arange(2000) * 2.0**-fraction_bits
     parts = [any_bits(rng, dtype, 50_000), 1 + steps, 4 - 2 * steps, np.arange(4096) ** 2]
-    assert_equals_numpy(tier, "sqrt", columns(dtype, special_values(dtype, 1), *[[part] for part in parts]))
+    return columns(dtype, special_values(dtype, 1), *[[part] for part in parts])
+
+
+def test_square_root_rounds_correctly(tier, dtype):
+    assert_equals_numpy(tier, "sqrt", root_cases(dtype))
+
+
+@pytest.mark.parametrize("ulps", [-4, 0, 4])
+def test_a_corrected_estimate_rounds_correctly_however_far_off_it_may_be(cpu, dtype, ulps, monkeypatch):
+    fmt = format_of(np.dtype(dtype))
+    monkeypatch.setattr(corrected, "approximate_divide", lambda a, b: a / b * (1 + ulps * fmt.epsilon))
+
+    @td.kernel
+    def both(x: Array[dtype], y: Array[dtype], quotients: Array[dtype], roots: Array[dtype]) -> None:
+        for i in range(len(x)):
+            quotients[i], roots[i] = (
+                corrected.corrected_div(fmt, x[i], y[i]),
+                corrected.corrected_sqrt(fmt, y[i]),
+            )
+
+    (x, y), (radicands,) = division_cases(dtype), root_cases(dtype)
+    x, y = np.concatenate([x, radicands[::-1]]), np.concatenate([y, radicands])
+    both(x, y, quotients := np.empty_like(x), roots := np.empty_like(x))
+    assert_all(same_bits(quotients, x / y) & same_bits(roots, np.sqrt(y)), (x, y), quotients, x / y)
 
 
 @pytest.mark.parametrize("name", ["remainder", "floor_divide"])

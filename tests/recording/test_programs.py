@@ -121,7 +121,7 @@ def test_a_plan_shows_the_meaning(compute_tier):
     assert [node.name for node in loop.children] == ["stiffness", "inner", "saxpy", "saxpy", "norm2", "xpby"]
     assert "loop cg" in plans[0].tree() and "    call xpby" in plans[0].tree()
     assert 0 < plans[0].arena.byte_length == plans[2].arena.byte_length
-    assert plans[2].max_dispatches - plans[0].max_dispatches == 56 * 5
+    assert plans[2].max_dispatches - plans[0].max_dispatches == 56 * 3
     assert all(
         words in plans[1].explain()
         for words in ("saxpy + saxpy + norm2", "gathers from", "retained", "indirect")

@@ -23,7 +23,6 @@ from treadle.backends.gpu import memory, words
 from treadle.backends.gpu.failures import flatten_checks
 from treadle.backends.gpu.faults import FaultReporter
 from treadle.backends.gpu.fingerprints import Fingerprint, fingerprint
-from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.interface import fields_of, uniform_layout
 from treadle.backends.gpu.lowering import ParallelPlan
 from treadle.backends.gpu.sequence import Enter
@@ -149,7 +148,7 @@ class PtxCompilation(Compilation):
             return CodeCopy(own.key if is_graph else plan.key, own, own, (1, 1, 1), lambda *_: code)
         position, found = plan.parallel.loop.stage, self._lowering.fingerprints
         model = self._lowering.originals[position] if is_graph else position
-        geometry, strides = self._geometry_at(model, plan.parallel), plan.parallel.groups is None
+        geometry, strides = self._lowering.geometry_at(model, plan.parallel), plan.parallel.groups is None
 
         def build_loop(faults: FaultReporter, views: words.Views) -> ir.Block:
             stages, stage = self._stages, self._stages.stages[model]
@@ -162,19 +161,9 @@ class PtxCompilation(Compilation):
         key = (model, geometry, strides, plan.tests)
         return CodeCopy(key, found[position], found[model], geometry.shape, build_loop)
 
-    def _geometry_at(self, position: int, plan: ParallelPlan) -> Any:
-        """Returns the plan's geometry, with the arrays of the copy of its loop that is at this position."""
-        geometry, found = plan.loop.geometry, self._lowering.fingerprints
-        if not isinstance(geometry, Geometry):
-            return geometry
-        theirs = found[self._lowering.originals[position]].buffers
-        ours = dict(zip(theirs, found[position].buffers, strict=True))
-        collected = tuple(each._replace(buffer=ours[each.buffer]) for each in geometry.collected)
-        return geometry._replace(held=frozenset(ours[each] for each in geometry.held), collected=collected)
-
     def _cooperative(self, plan: CooperativePlan, faults: FaultReporter, views: words.Views) -> ir.Block:
         loops = [
-            each._replace(loop=each.loop._replace(geometry=self._geometry_at(each.loop.stage, each)))
+            each._replace(loop=each.loop._replace(geometry=self._lowering.geometry_at(each.loop.stage, each)))
             for each in plan.loops
         ]
         kernel = CooperativeKernel(self._stages, loops, faults, views)

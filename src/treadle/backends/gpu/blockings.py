@@ -33,17 +33,17 @@ class Side(NamedTuple):
 
     axes: tuple[int, ...]
     threads: int
-    count: int
+    items: int
     """How many of them each invocation takes."""
 
     @property
     def extent(self) -> int:
-        return self.threads * self.count
+        return self.threads * self.items
 
     @property
     def lanes(self) -> int:
         """How many are read from shared memory at once."""
-        return min(self.count, 4)
+        return min(self.items, 4)
 
     def length(self, extents: Sequence[ir.Value]) -> ir.Value:
         return product(extents[axis] for axis in self.axes)
@@ -62,7 +62,7 @@ class Blocking(NamedTuple):
 
     @property
     def items(self) -> int:
-        return self.sides[0].count * self.sides[1].count
+        return self.sides[0].items * self.sides[1].items
 
     def table_axes(self, rank: int) -> list[int]:
         return [axis for axis in range(rank) if all(axis not in side.axes for side in self.sides)]

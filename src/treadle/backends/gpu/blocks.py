@@ -34,7 +34,7 @@ def block_code(loop: ir.Parallel, blocking: Blocking, number: ir.Value) -> ir.Bl
     rows, columns = (_Edge(loop, *each) for each in zip(blocking.sides, (down, across), threads, strict=True))
     # Neighbours in this order share an operand of each side in a register.
     items = sorted(
-        itertools.product(range(rows.side.count), range(columns.side.count)),
+        itertools.product(range(rows.side.items), range(columns.side.items)),
         key=lambda item: (item[0] // rows.side.lanes, item[1] // columns.side.lanes),
     )
     counters = {
@@ -131,7 +131,7 @@ class _Operand:
         start = (stage * self._depth + trip) * self._pitch + self.edge.thread
         return [
             ir.Load(self._shared, (start + element * side.threads,), ir.const(ir.I32, lane * type.size), type)
-            for element, lane in (divmod(at, side.lanes) for at in range(side.count))
+            for element, lane in (divmod(at, side.lanes) for at in range(side.items))
         ]
 
 

@@ -8,7 +8,7 @@ from treadle.backends.gpu.collecting import collect
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.registers import HeldElements, IterationCopier
 from treadle.backends.gpu.teams import team_code
-from treadle.backends.gpu.trees import Node, Tree
+from treadle.backends.gpu.trees import Tree
 from treadle.backends.gpu.words import Views
 from treadle.compiler.analysis.effects import Effects
 from treadle.ir.counting import product, unflatten
@@ -73,13 +73,21 @@ def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.V
     tree = Tree(loop.reductions, geometry.lanes)
 
     code = [statement for each in held.values() for statement in each.fill()]
-    leaves: list[Node] = []
-    for item in range(geometry.items):
+    kept = [[ir.Var("leaf", var.type) for var in tree.partials] for _ in range(geometry.items)]
+    code += (ir.Set(var, x) for leaf in kept for var, x in zip(leaf, tree.identity, strict=True))
+    bodies = []
+    for item, leaf in enumerate(kept):
         counters = unflatten(ir.cast(first, ir.I32) + item, loop.extents)
         body = IterationCopier(dict(zip(loop.counters, counters, strict=True)), held, item).block(loop.body)
-        gets = tuple(map(ir.Get, tree.partials))
-        code += [*map(ir.Set, tree.partials, tree.identity), ir.If(first + item < count, body), *gets]
-        leaves.append(gets)
+        gets = list(map(ir.Get, tree.partials))
+        bodies.append([*map(ir.Set, tree.partials, tree.identity), *body, *gets, *map(ir.Set, leaf, gets)])
+    if _is_multiple(count, geometry.items):
+        # With no branch between the iterations, their loads overlap.
+        code.append(ir.If(first < count, [statement for body in bodies for statement in body]))
+    else:
+        code += (ir.If(first + item < count, body) for item, body in enumerate(bodies))
+    leaves = [tuple(map(ir.Get, leaf)) for leaf in kept]
+    code += (get for leaf in leaves for get in leaf)
     code += (statement for each in held.values() for statement in each.write_back())
     if loop.reductions:
         tile = ir.cast(group, ir.I32)
@@ -90,3 +98,12 @@ def _neighbours(loop: ir.Parallel, geometry: Geometry, views: Views, group: ir.V
             lambda root: [ir.If(exists, tree.leave_partial(tile, root))],
         )
     return code
+
+
+def _is_multiple(count: ir.Value, items: int) -> bool:
+    """Whether a loop's size shows it. That of a loop under a condition is a choice between it and 0."""
+    if ir.is_op(count, "select"):
+        return all(_is_multiple(each, items) for each in count.args[1:])
+    if ir.is_op(count, "mul") or ir.is_op(count, "cast"):
+        return any(_is_multiple(each, items) for each in count.args)
+    return (number := ir.number_of(count)) is not None and number % items == 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Collection, Container, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.backends.gpu import memory
@@ -85,6 +85,15 @@ class StagedLowering:
     def outline(self, position: int) -> ir.Block:
         """Returns all that goes into the launch of a stage's loop."""
         return self.stages.fetch([self.stages.stages[position].gated_loop])
+
+    def geometry_at(self, position: int, plan: ParallelPlan) -> Any:
+        """Returns the plan's geometry, with the arrays of the copy of its loop that is at this position."""
+        geometry, found = plan.loop.geometry, self.fingerprints
+        if not isinstance(geometry, Geometry):
+            return geometry
+        ours = dict(zip(found[self.originals[position]].buffers, found[position].buffers, strict=True))
+        collected = tuple(each._replace(buffer=ours[each.buffer]) for each in geometry.collected)
+        return geometry._replace(held=frozenset(ours[each] for each in geometry.held), collected=collected)
 
 
 class LoopSizer:

@@ -18,6 +18,7 @@ from treadle.backends.gpu.trees import Node, Tree
 from treadle.backends.gpu.words import word_count
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.unroll import unroll_short_loops
 from treadle.errors import Declined
 from treadle.ir.primitives import MATHS
 
@@ -74,7 +75,7 @@ class StagedFunction:
         passed = [self._homes.get(param, param) for param in function.params]
         self.params = (*(param for param in passed if isinstance(param, ir.Param)), *addresses)
         """What the host passes: the function's parameters, then where to leave each result."""
-        body = as_device_loops(function.body)
+        body = unroll_short_loops(as_device_loops(function.body))
         for address, result in zip(addresses, function.results, strict=True):
             body += deliver(address, result)
         body = simplify(replace(function, body=flatten_checks(body, reporter), results=())).body
@@ -256,11 +257,17 @@ class StagedFunction:
         pairs = zip(results, Tree(reductions).merge(initial, root), strict=True)
         return [each for pair in pairs for each in self._spill(*pair)]
 
-    def after_reductions(self, stage: Stage, geometry: Geometry, then: ir.Block) -> ir.Block:
+    def after_reductions(
+        self,
+        stage: Stage,
+        geometry: Geometry,
+        then: ir.Block,
+        gather: Callable[..., Node] = Tree.gather_partials,
+    ) -> ir.Block:
         """Returns code in which a workgroup folds the roots of the stage's tiles, then runs `then` once."""
         loop, code = stage.gated_loop, ir.Block()
         tree = Tree(loop.reductions, geometry.lanes)
-        node = tree.gather_partials(code, geometry.tiles(loop.extents), geometry.workgroup)
+        node = gather(tree, code, geometry.tiles(loop.extents), geometry.workgroup)
         code += tree.across_workgroup(
             node, geometry.workgroup, lambda x: self.store_reductions(stage, x) + then
         )

@@ -153,8 +153,12 @@ class Tree:
         start = ir.select(first < tiles, first >> 2, 0) * self.width
         quads = [words.load(memory.PARTIAL_QUADS, start + part) for part in range(self.width)]
         out += quads
+        return self.four_nodes(list(map(words.lanes, quads)), first, tiles)
+
+    def four_nodes(self, quads: Sequence[Sequence[ir.Value]], first: ir.Value, tiles: ir.Value) -> list[Node]:
+        """Gives the roots of four tiles from their words, and the identity for a tile past the last."""
         nodes = []
-        for lane, flat in enumerate(zip(*map(words.lanes, quads), strict=True)):
+        for lane, flat in enumerate(zip(*quads, strict=True)):
             node, exists = self._from_words(flat), first + lane < tiles
             nodes.append(tuple(ir.select(exists, *pair) for pair in zip(node, self.identity, strict=True)))
         return nodes

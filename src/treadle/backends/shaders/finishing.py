@@ -19,7 +19,7 @@ def finish_function(function: ir.Function, target: Target) -> ir.Function:
     """Makes a function whose memory is flat words fit for an emitter."""
     if target.cuts_loops and may_run_long(function.body):
         function = replace(function, body=function.body + _canary(function.calls))
-    return harden(split_integers(legalise(function, target), target))
+    return harden(split_integers(legalise(function, target), target), target)
 
 
 def _canary(calls: int) -> ir.Block:

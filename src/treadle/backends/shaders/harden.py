@@ -3,29 +3,30 @@
 Shader compilers contract `a*b + c`, turn `(a + b) - a` into `b`, and assume that NaN, infinities and -0.0
 never occur. They cannot see through an integer operation with `OPAQUE_ZERO`, which they learn only at run
 time, so one of those stands wherever they could. It runs after `legalise`, for targets that are not `ieee`.
+
+Such a fence costs more than the operation that it guards. Where the compiler leaves `fma` alone, a sum is
+`fma(a, 1, b)` and a product `fma(a, b, -0.0)`, with constants that it cannot see. Those need no fence between
+them, and cost nothing.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 
 import numpy as np
 
 from treadle import ir
+from treadle.target import Target
 
 OPAQUE_ZERO = ir.Param("zero", ir.U32)
 """The host passes 0 for it."""
 
 
-def harden(function: ir.Function) -> ir.Function:
-    sets = (each for each in ir.walk(function.body) if isinstance(each, ir.Set))
+def harden(function: ir.Function, target: Target) -> ir.Function:
     values = ir.postorder(ir.roots(function.body))
     divides = any(x.type.size == 8 and (ir.is_op(x, "quot") or ir.is_op(x, "rem")) for x in values)
-    return _Hardener({each.var for each in sets if _is_exact_fma(each.value)}, divides).function(function)
-
-
-def _is_exact_fma(value: ir.Value) -> bool:
-    return isinstance(value, ir.Op) and value.name == "fma" and not value.fast
+    return _Hardener(function.body, target.fused_fma if target.keeps_fma else (), divides).function(function)
 
 
 def _bits(value: ir.Value) -> ir.Value:
@@ -51,6 +52,10 @@ def _fenced(value: ir.Value) -> ir.Value:
 def _flipped(value: ir.Value, mask: int) -> ir.Value:
     """Flips the bits of a mask, which may be 0, so that the result has no visible relation to the value."""
     return ir.bitcast(_bits(value) ^ (_zero(value.type) | mask), value.type)
+
+
+def _hidden(type: ir.ScalarType, number: float) -> ir.Value:
+    return ir.bitcast(_zero(type) ^ _bits(ir.const(type, number)), type)
 
 
 def _is_nan(value: ir.Value) -> ir.Value:
@@ -109,11 +114,32 @@ class _Hardener(ir.Rewriter):
     So the variables that hold such `sums` are fenced where they are read, and only for other uses.
     """
 
-    def __init__(self, sums: set[ir.Var], divides_64_bits: bool) -> None:
+    def __init__(self, body: ir.Block, by_fma: Container[str], divides_64_bits: bool) -> None:
+        """`by_fma` names the types whose arithmetic is written as `fma`."""
         super().__init__()
-        self._divides_64_bits = divides_64_bits
-        self._sums = sums
+        self._by_fma, self._divides_64_bits = by_fma, divides_64_bits
+        self._sums = {x.var for x in ir.walk(body) if isinstance(x, ir.Set) and self._becomes_fma(x.value)}
         self._bare: dict[ir.Value, ir.Value] = {}
+
+    def _becomes_fma(self, value: ir.Value) -> bool:
+        if not isinstance(value, ir.Op) or value.fast:
+            return False
+        return value.name == "fma" or (
+            value.name in ("add", "sub", "mul") and value.type.name in self._by_fma
+        )
+
+    def _as_fma(self, name: str, args: tuple[ir.Value, ...]) -> ir.Value:
+        type, first, last = args[0].type, args[0], args[-1]
+        if name == "mul":
+            args = first, last, _hidden(type, -0.0)
+        elif name == "sub" and not last.static:
+            args = last, _hidden(type, -1.0), first
+        elif name != "fma":
+            # A product that is the same for all invocations might be split off, to be computed only once.
+            last = _flipped(last, _sign(type)) if name == "sub" else last
+            args = (last, _hidden(type, 1.0), first) if first.static else (first, _hidden(type, 1.0), last)
+        bare = [self._bare.get(each, each) for each in args]
+        return self._sum(ir.op("fma", *(bare if type.name in self._by_fma else args)[:2], bare[2]))
 
     def _sum(self, bare: ir.Value) -> ir.Value:
         self._bare[fenced := _fenced(bare)] = bare
@@ -124,7 +150,11 @@ class _Hardener(ir.Rewriter):
             self.mapping[statement] = self._sum(self.emit(self.copy(statement)))
         elif isinstance(statement, ir.Set) and statement.var in self._sums:
             value = self.value(statement.value)
-            self.emit(self.copy(statement, value=self._bare.get(value, value)))
+            # A compiler that writes a loop's first trip out would find a zero in its arithmetic.
+            is_visible = isinstance(value, ir.Const) and value.type.name in self._by_fma
+            self.emit(
+                self.copy(statement, value=_fenced(value) if is_visible else self._bare.get(value, value))
+            )
         elif isinstance(statement, ir.Access):
             indices = map(_plausible, self.values(statement.indices), statement.buffer.shape)
             if self._divides_64_bits and statement.buffer.space == "local":
@@ -152,6 +182,8 @@ class _Hardener(ir.Rewriter):
         if _negates_integer(old):
             # NVIDIA's compiler can lose the sign where a negation meets two `min`s or `max`s.
             return _fenced(super().operation(old, args))
+        if name == "bitcast" and source.name in self._by_fma:
+            return ir.bitcast(self._bare.get(args[0], args[0]), type)
         if not source.is_float or name in ("select", "pick", "bitcast", "convert"):
             return super().operation(old, args)
         if name == "sub" and not old.fast and old.args[1] is ir.const(type, -0.0):
@@ -161,12 +193,11 @@ class _Hardener(ir.Rewriter):
             # `x + 0.0` and `x * 0.0` are not `x` and 0.0. And WGSL refuses constants that overflow.
             overflows = all(isinstance(arg, ir.Const) for arg in args)
             args = tuple(_fenced(arg) if overflows or ir.number_of(arg) == 0 else arg for arg in args)
-        if _is_exact_fma(old):
-            return self._sum(ir.op("fma", *args[:2], self._bare.get(args[2], args[2])))
         if old.fast:
             return super().operation(old, args)
         # A fast operand would lend this operation its freedom.
-        return _exact(name, tuple(_fenced(arg) if getattr(arg, "fast", False) else arg for arg in args))
+        args = tuple(_fenced(arg) if getattr(arg, "fast", False) else arg for arg in args)
+        return self._as_fma(name, args) if self._becomes_fma(old) else _exact(name, args)
 
 
 def _rounded(name: str, value: ir.Value) -> ir.Value:

@@ -17,8 +17,9 @@ from treadle.symbolic import Expr, evaluate
 
 LASTING_FAULT = LAUNCH_FAULT_WORDS
 """Where a program with loops reports. The words before it serve all of a submission's launches."""
-FAULT_WORDS = 2 * LAUNCH_FAULT_WORDS
-"""The faults share a buffer with the scalars, which start after this many words."""
+MAILBOX_WORDS = 8192 + 64
+FAULT_WORDS = 2 * LAUNCH_FAULT_WORDS + MAILBOX_WORDS
+"""The faults and then the mailbox share a buffer with the scalars, which start after this many words."""
 TEMPORARY_WORDS = 2 * 4096
 """Room for the slots of a full arena, and for as many numbers that pass between dispatches."""
 ARGUMENT_SLOTS = 64

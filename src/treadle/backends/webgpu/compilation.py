@@ -17,7 +17,7 @@ from treadle.backends.gpu.folding import group_counts, group_number
 from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.interface import uniform_layout
 from treadle.backends.gpu.invocations import invocation_code
-from treadle.backends.gpu.lowering import DealtLoop, ParallelPlan
+from treadle.backends.gpu.lowering import ParallelPlan
 from treadle.backends.gpu.sharing import CodeCopy, ModelCode, SharedCode
 from treadle.backends.gpu.workgroups import entry_code
 from treadle.backends.shaders.addressing import ARGUMENTS, bound_bytes, own_views
@@ -32,7 +32,8 @@ from treadle.backends.webgpu.code import (
 )
 from treadle.backends.webgpu.emit.browsers import BrowserEmitter
 from treadle.backends.webgpu.emit.wgsl import WgslEmitter
-from treadle.backends.webgpu.passes.dispatches import DispatchLowering, SerialPlan
+from treadle.backends.webgpu.passes.dispatches import DispatchLowering, FinishingPlan, SerialPlan
+from treadle.backends.webgpu.passes.mailbox import with_finish
 from treadle.backends.webgpu.passes.shader import LoweredShader, finish_shader, require_uniforms
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.numbering import numbered
@@ -96,13 +97,17 @@ class WgslCompilation(Compilation):
         shader, module = self._modules[plan.key]
         if isinstance(plan, SerialPlan):
             return Dispatch(module, math.prod(shader.workgroup))
+        plan = plan.parallel if isinstance(plan, FinishingPlan) else plan
         groups = plan.groups and tuple(map(expr_of, plan.groups))
         return Dispatch(module, math.prod(shader.workgroup), groups, plan.slot, plan.label)
 
-    def _make_modules(self, plans: Iterable[SerialPlan | ParallelPlan]) -> None:
-        copies = {
-            x.key: self._serial(x) if isinstance(x, SerialPlan) else self._parallel(x.loop) for x in plans
+    def _make_modules(self, plans: Iterable[Any]) -> None:
+        makers: dict[type, Any] = {
+            SerialPlan: self._serial,
+            ParallelPlan: self._parallel,
+            FinishingPlan: self._finishing,
         }
+        copies = {plan.key: makers[type(plan)](plan) for plan in plans}
         for key, ((shader, text), positions, constants) in self._shared.compile(copies).items():
             packed = uniform_layout(list(constants)).pack(*constants.values())
             self._modules[key] = shader, shader.module(text, positions)._replace(constants=packed)
@@ -115,7 +120,22 @@ class WgslCompilation(Compilation):
             BrowserEmitter(shader, target) if self._for_browsers else WgslEmitter(shader)
         ).module()
 
-    def _parallel(self, dealt: DealtLoop) -> CodeCopy:
+    def _finishing(self, plan: FinishingPlan) -> CodeCopy:
+        position, stages = plan.parallel.loop.stage, self._stages
+        stage, then = stages.stages[position], stages.serial_code(stages.stages[position + 1])
+        geometry = self._lowering.geometry_at(position, plan.parallel)
+
+        def build(faults: FaultReporter, views: words.Views) -> ir.Block:
+            loop = invocation_code(stage.gated_loop, geometry, views, group_number(geometry))
+            return with_finish(stages, stage, geometry, stages.fetch(loop), then)
+
+        outline = self._lowering.outline(position) + stages.outline_of_reductions(stage) + then
+        own = fingerprint(outline, own_views())
+        key = own.key, self._lowering.originals[position], plan.parallel.loop.geometry
+        return CodeCopy(key, own, own, geometry.shape, build)
+
+    def _parallel(self, plan: ParallelPlan) -> CodeCopy:
+        dealt = plan.loop
         original, geometry = key = self._lowering.originals[dealt.stage], dealt.geometry
 
         def build(faults: FaultReporter, views: words.Views) -> ir.Block:
@@ -146,7 +166,9 @@ class WgslCompilation(Compilation):
         return CodeCopy(key, own, own, geometry.shape, lambda *_: build())
 
 
-def _work(plan: SerialPlan | ParallelPlan, shader: LoweredShader) -> int:
+def _work(plan: SerialPlan | ParallelPlan | FinishingPlan, shader: LoweredShader) -> int:
+    if isinstance(plan, FinishingPlan):
+        return _WORK_PER_DISPATCH + _work(plan.parallel, shader)
     if isinstance(plan, SerialPlan):
         return _WORK_PER_DISPATCH
     if plan.groups is None:

@@ -112,7 +112,7 @@ def _target_of(device: Any) -> Target:
     key = ("self-tests", wgpu.__version__, str(dict(info)), sorted(features))
     if not (found := cache.fetch(key)):
         cache.put(key, found := run_self_tests(device, target))
-    return target._replace(subgroup_size=found[0], fused_fma=found[1])
+    return target._replace(subgroup_size=found[0], fused_fma=found[1], keeps_fma=found[2])
 
 
 class WebGpuDriver(WgslDriver):

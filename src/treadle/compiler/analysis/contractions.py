@@ -128,7 +128,7 @@ class _Candidate:
             last = next((x for x in reversed(self._earlier) if var in Effects([x]).assigned), None)
             if last and not isinstance(last, ir.Set):
                 return None
-            initial[var] = last.value if last else ir.const(var.type, 0)
+            initial[var] = last.value if isinstance(last, ir.Set) else ir.const(var.type, 0)
         for access in self._accesses():
             if access.buffer.memory not in self._written or (place := place_of(access)) in initial:
                 continue

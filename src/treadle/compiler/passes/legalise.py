@@ -50,7 +50,7 @@ class _Legaliser(ir.Rewriter):
         super().__init__(mapping)
         self._target = target
         self.rare: dict[ir.Value, None] = {}
-        """The choices whose first side is long, and serves only huge angles."""
+        """The choices whose first side is long, and serves only huge angles or doubtful roundings."""
 
     def statement(self, statement: ir.Statement) -> None:
         assert not is_tree(statement), "an emitter would fold it from left to right"
@@ -74,12 +74,15 @@ class _Legaliser(ir.Rewriter):
             # Simplification gives only constants, parts of the operands, and operations that are legal.
             return made
         if self._needs_library(made):
-            params, result = library(made.name, made.type, len(args))
+            is_corrected = made.name in ("div", "sqrt") and made.type.name in self._target.fused_fma
+            params, result = library("corrected_" * is_corrected + made.name, made.type, len(args))
             is_circular = made.name in ("sin", "cos", "tan")
             result = result.args[2] if made.fast and is_circular else result
             (result,) = _Hastener().values([result]) if made.fast else (result,)
-            result = _Legaliser(self._target, dict(zip(params, args, strict=True))).value(result)
-            if is_circular and not made.fast and ir.is_op(result, "select"):
+            inner = _Legaliser(self._target, dict(zip(params, args, strict=True)))
+            inner.rare = self.rare
+            result = inner.value(result)
+            if (is_corrected or (is_circular and not made.fast)) and ir.is_op(result, "select"):
                 self.rare[result] = None
             return result
         if made.name in ("floordiv", "mod"):

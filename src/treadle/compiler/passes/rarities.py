@@ -17,16 +17,16 @@ class _Brancher(ir.Rewriter):
     def __init__(self, function: ir.Function, choices: Iterable[ir.Value]) -> None:
         super().__init__()
         self._placed = schedule(function.body, function.results)
-        self._sides: dict[ir.Value, list[ir.Value]] = {}
-        for condition, rare, _ in (choice.args for choice in choices):
-            self._sides.setdefault(condition, []).append(rare)
+        self._choices: dict[ir.Value, list[ir.Value]] = {}
+        for choice in choices:
+            self._choices.setdefault(choice.args[0], []).append(choice)
 
     def statement(self, statement: ir.Statement) -> None:
-        for condition in filter(self._sides.__contains__, self._placed.get(statement, ())):
-            results = {side: ir.Var("rare", side.type) for side in self._sides[condition]}
-            self.out += [ir.Set(var, ir.const(var.type, 0)) for var in results.values()]
-            self.emit(
-                ir.If(self.value(condition), [ir.Set(var, self.value(x)) for x, var in results.items()])
+        for condition in filter(self._choices.__contains__, self._placed.get(statement, ())):
+            results = {choice: ir.Var("chosen", choice.type) for choice in self._choices[condition]}
+            rare, usual = (
+                [ir.Set(var, self.value(x.args[at])) for x, var in results.items()] for at in (1, 2)
             )
-            self.mapping.update({side: self.emit(ir.Get(var)) for side, var in results.items()})
+            self.out += [*usual, ir.If(self.value(condition), [*rare])]
+            self.mapping.update({choice: self.emit(ir.Get(var)) for choice, var in results.items()})
         super().statement(statement)

@@ -1,4 +1,4 @@
-"""Unrolls an entry's short loops, so that its local arrays become registers and its strides constants."""
+"""Unrolls short loops. An entry's local arrays then become registers, and its strides constants."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _FOR_REGISTERS = 8192
 """The most statements that unrolling may make of a loop that indexes such an array."""
 _FOR_CONSTANTS = 320
 """And of one that changes an integer other than by its index, such as a stride that halves."""
+_FEW_TRIPS = 9
+_STRAIGHT = (ir.Get, ir.Set, ir.Load, ir.If)
 
 
 def unroll(function: ir.Function) -> ir.Function:
@@ -102,3 +104,34 @@ class _Unroller(Forwarder):
             made = [ir.For(ir.Slot("once", ir.I32), ir.ZERO, ir.ONE, ir.ONE, made, span=loop.span)]
         self.out += made
         return True
+
+
+def unroll_short_loops(block: ir.Block) -> ir.Block:
+    """Writes out the loops of a few trips inside parallel ones, so that all their loads can overlap."""
+    return _ShortUnroller().block(block)
+
+
+class _ShortUnroller(ir.Rewriter):
+    _is_inside = False
+
+    def statement(self, statement: ir.Statement) -> None:
+        if type(statement) is ir.Parallel:
+            self._is_inside = True
+            super().statement(statement)
+            self._is_inside = False
+        elif self._is_inside and isinstance(statement, ir.For) and (trips := _few_trips(statement)):
+            body = self.block(statement.body)
+            for trip in trips:
+                self.out += ir.Cloner({statement.index: ir.const(statement.index.type, trip)}).block(body)
+        else:
+            super().statement(statement)
+
+
+def _few_trips(loop: ir.For) -> range | None:
+    bounds, inside = [ir.number_of(each) for each in ir.inputs(loop)], list(ir.walk(loop.body))
+    if None in bounds or loop.mode == "tree" or not all(isinstance(each, _STRAIGHT) for each in inside):
+        return None
+    start, stop, step = (int(each or 0) for each in bounds)
+    size = len(inside) + len(ir.postorder(ir.roots(loop.body)))
+    trips = range(start, stop, step)
+    return trips if not trips[_FEW_TRIPS:] and len(trips) * size <= _FOR_CONSTANTS else None

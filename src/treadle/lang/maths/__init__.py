@@ -20,6 +20,7 @@ _MODULES = {
     **dict.fromkeys(["erfc", "gamma", "lgamma"], "special"),
     **dict.fromkeys(["pow", "hypot"], "power"),
     **dict.fromkeys(["div", "sqrt", "fma", "rint"], "soft"),
+    **dict.fromkeys(["corrected_div", "corrected_sqrt"], "corrected"),
     **dict.fromkeys(["mod", "floordiv", "fmod"], "remainder"),
 }
 

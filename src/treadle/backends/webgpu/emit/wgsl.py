@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from treadle import ir
 from treadle.backends.gpu.fingerprints import DispatchConstant
 from treadle.backends.gpu.memory import FAULTS, SCALARS
+from treadle.backends.shaders.addressing import MAILBOX
 from treadle.backends.shaders.clike import CLikeEmitter
-from treadle.backends.webgpu.code import FAULT_WORDS
+from treadle.backends.webgpu.code import FAULT_WORDS, MAILBOX_WORDS
 from treadle.backends.webgpu.passes.shader import BoundView, LoweredShader
 
 _SUFFIXES = {ir.I32: "i", ir.U32: "u", ir.I64: "li", ir.U64: "lu", ir.F32: "f", ir.F64: "lf"}
@@ -18,6 +19,7 @@ _BUILTINS = {
     "local_id": "local_invocation_id",
     "group_id": "workgroup_id",
 }
+_LENGTHS = {FAULTS: FAULT_WORDS - MAILBOX_WORDS, MAILBOX: MAILBOX_WORDS}
 
 
 def _type(type: ir.ScalarType | None) -> str:
@@ -33,7 +35,7 @@ class WgslEmitter(CLikeEmitter):
         self._atomic = {each.buffer for each in accesses if isinstance(each, ir.Atomic)}
         self._shared = dict.fromkeys(each.buffer for each in accesses if each.buffer.space == "shared")
         self._leaves = dict.fromkeys(ir.leaves(ir.roots(self.function.body)))
-        self._paths = {FAULTS: "state.faults", SCALARS: "state.scalars"}
+        self._paths = {FAULTS: "state.faults", MAILBOX: "state.mailbox", SCALARS: "state.scalars"}
 
     def module(self) -> str:
         self._resources(1)
@@ -68,12 +70,13 @@ class WgslEmitter(CLikeEmitter):
         if binding.source is not SCALARS:
             self.line(f"{opening} {self.name(binding.view, 'b')}: {self._array(binding.view)};")
             return
-        self.line(f"struct State {{ faults: {self._array(FAULTS)}, scalars: {self._array(SCALARS)} }}")
+        fields = ", ".join(f"{each.name}: {self._array(each)}" for each in (FAULTS, MAILBOX, SCALARS))
+        self.line(f"struct State {{ {fields} }}")
         self.line(f"{opening} state: State;")
 
     def _array(self, buffer: ir.Buffer) -> str:
         element = f"atomic<{_type(buffer.unit)}>" if buffer in self._atomic else _type(buffer.unit)
-        length = FAULT_WORDS if buffer is FAULTS else ir.number_of(buffer.shape[0])
+        length = _LENGTHS.get(buffer) or ir.number_of(buffer.shape[0])
         return f"array<{element}, {length}>" if length else f"array<{element}>"
 
     def declaration(self, name: str, type: ir.ScalarType) -> str:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.backends.gpu.faults import FaultReporter
 from treadle.backends.gpu.fingerprints import Inliner
+from treadle.backends.gpu.geometry import Geometry
 from treadle.backends.gpu.lowering import DealtLoop, LoopSizer, ParallelPlan, StagedLowering
 from treadle.backends.gpu.sequence import Enter
 from treadle.backends.gpu.timeloops import UNBOUNDED
 from treadle.backends.shaders.addressing import arena_in_scalars
 from treadle.backends.shaders.harden import OPAQUE_ZERO
 from treadle.backends.webgpu.code import ARGUMENT_SLOTS, TEMPORARY_WORDS, DispatchLoop
+from treadle.backends.webgpu.passes.mailbox import can_mail
 from treadle.compiler.analysis.known import Known
 from treadle.target import Target
 
@@ -32,6 +35,16 @@ class SerialPlan(NamedTuple):
         return self.stage, self.reduced, *self.sized
 
 
+class FinishingPlan(NamedTuple):
+    """A loop whose last workgroup ends its reductions, and runs the next stage's serial code."""
+
+    parallel: ParallelPlan
+
+    @property
+    def key(self) -> Hashable:
+        return (self.parallel.key,)
+
+
 class DispatchLowering(StagedLowering):
     def __init__(self, function: ir.Function, on_device: Collection[ir.Param], target: Target) -> None:
         function = Inliner().function(function)
@@ -39,7 +52,7 @@ class DispatchLowering(StagedLowering):
         super().__init__(function, on_device, target, faults, TEMPORARY_WORDS, arena_in_scalars)
 
     def plan(self, known: Known) -> list[Any]:
-        """Returns `SerialPlan`s, `ParallelPlan`s, and `DispatchLoop`s of them. Raises `Declined`."""
+        """Returns the plans of dispatches, and `DispatchLoop`s of them. Raises `Declined`."""
         sizer, stages = LoopSizer(self, known), self.stages
         number = sizer.number
         nest: list[tuple[Enter | None, list[Any]]] = [(None, [])]
@@ -72,7 +85,28 @@ class DispatchLowering(StagedLowering):
                 trips = None if around.most is UNBOUNDED else number(around.most)
                 nest[-1][1].extend([*before, DispatchLoop(trips, flag, body)])
             serial = None if stage.bracket else serial
-        return nest[0][1]
+        return self._joined(nest[0][1])
+
+    def _joined(self, plans: list[Any]) -> list[Any]:
+        made: list[Any] = []
+        for plan in plans:
+            if isinstance(plan, DispatchLoop):
+                plan = plan._replace(body=self._joined(list(plan.body)))
+            elif (
+                isinstance(plan, SerialPlan) and not plan.sized and made and self._can_finish(made[-1], plan)
+            ):
+                plan = FinishingPlan(made.pop())
+            made.append(plan)
+        return made
+
+    def _can_finish(self, loop: Any, serial: SerialPlan) -> bool:
+        if not (isinstance(loop, ParallelPlan) and loop.groups and serial.reduced):
+            return False
+        (position, geometry), stages = loop.loop, self.stages.stages
+        if position != serial.reduced.stage or not isinstance(geometry, Geometry):
+            return False
+        then = self.stages.serial_code(stages[serial.stage])
+        return can_mail(stages[position], geometry, math.prod(loop.groups), then)
 
 
 def _rotated(body: list[Any]) -> tuple[list[Any], list[Any]]:
