@@ -1,4 +1,4 @@
-"""`matmul`: matrix products, against BLAS."""
+"""`matmul`: matrix products of tensors and of NumPy code, against BLAS."""
 
 import numpy as np
 
@@ -15,10 +15,11 @@ def multiplied(a, b):
     return a @ b
 
 
-def our_product(machine, a, b):
-    """Tensors have only `f32`, so the other types go through NumPy code."""
-    if a.dtype != np.float32:
-        return sides.on_treadle(multiplied, machine.array(a), machine.array(b))
+def of_arrays(machine, a, b):
+    return sides.on_treadle(multiplied, machine.array(a), machine.array(b))
+
+
+def of_tensors(machine, a, b):
     device = nn.Device(machine.tier)
     x, y = (device.tensor(each.T).T if np.isfortran(each) else device.tensor(each) for each in (a, b))
 
@@ -36,11 +37,11 @@ def cublas_product(a, b):
     return sides.on_torch(torch.matmul, sides.torch_array(a), sides.torch_array(b))
 
 
-def product_contest(machine, work, a, b, min_ratio=None):
+def product_contest(machine, work, a, b, min_ratio=None, ours=of_arrays):
     checked = np.linspace(0, len(a) - 1, CHECKED_ROWS).astype(int)
     return Contest(
         work=work,
-        ours=lambda: our_product(machine, a, b),
+        ours=lambda: ours(machine, a, b),
         peers=machine.pick(
             gpu={"cuBLAS": lambda: cublas_product(a, b)},
             cpu={"NumPy": lambda: sides.on_host(np.matmul, a, b)},
@@ -56,13 +57,13 @@ def product_contest(machine, work, a, b, min_ratio=None):
 def matmul_row(machine):
     n = machine.pick(gpu=4096, cpu=1024, small=64)
     a, b = np.array(uniform(n, n)), np.array(uniform(n, n, seed=1))
-    yield product_contest(machine, f"{n}³ f32", a, b, machine.pick(cuda=0.85, gpu=None, cpu=0.85))
-    yield product_contest(machine, f"{n}³, a @ b.T", a, b.T)
-    yield product_contest(machine, f"{n}³, a.T @ b", a.T, b)
     small = np.array(uniform(n // 8, n // 8))
-    yield product_contest(
-        machine, f"{n // 8}³", small, small.copy(), machine.pick(cuda=0.6, gpu=None, cpu=0.6)
-    )
+    for x, y, target in ((a, b, 0.85), (small, small.copy(), 0.6)):
+        target = machine.pick(cuda=target, gpu=None, cpu=target)
+        yield product_contest(machine, f"{len(x)}³ f32 tensors", x, y, target, of_tensors)
+        yield product_contest(machine, f"{len(x)}³ f32", x, y, target)
+    yield product_contest(machine, f"{n}³ tensors, a @ b.T", a, b.T, ours=of_tensors)
+    yield product_contest(machine, f"{n}³ tensors, a.T @ b", a.T, b, ours=of_tensors)
     if machine.tier != "webgpu":
         for x, y, target in ((a, b, 0.85), (small, small, 0.6)):
             wide = x.astype(np.float64), y.astype(np.float64)

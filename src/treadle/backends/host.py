@@ -19,10 +19,10 @@ _MAX_THREADS, _MOST_COPYING_THREADS = 1024, 16
 _PIECE_BYTES, _HUGE_PAGE = 1 << 20, 2 << 20
 _ALIGNMENT = 64
 """Allocations start on a cache line, since a vector access that straddles two costs twice as much."""
-_RECYCLED_SIZES = range(1 << 17, 17 << 20)
+_SMALLEST_RECYCLED, _SMALLEST_LARGE, _LARGEST_RECYCLED = 1 << 17, 17 << 20, 260 << 20
 """Blocks of these sizes are reused. Freed ones go back to the system, and cost page faults anew."""
-_spare_blocks: deque[Bytes] = deque(maxlen=12)
-"""The blocks that are free for reuse. The garbage collector appends at any time, from any thread."""
+_spare_blocks: tuple[deque[Bytes], deque[Bytes]] = deque(maxlen=12), deque(maxlen=2)
+"""The small and the large blocks that are free. The garbage collector appends at any time, in any thread."""
 
 # NumPy's C interface fixes the data pointer as the first field after an array's object header. Reading it
 # through one view of the address space, as words, makes no object on the way.
@@ -40,18 +40,24 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 
 
 def _block(nbytes: int) -> Bytes:
-    if nbytes not in _RECYCLED_SIZES:
+    spares = _spare_blocks[nbytes >= _SMALLEST_LARGE]
+    if nbytes < _SMALLEST_RECYCLED:
         return np.empty(nbytes, np.uint8)
-    for _ in range(len(_spare_blocks)):
-        block = _spare_blocks.pop()
+    for _ in range(len(spares)):
+        block = spares.pop()
         if len(block) == nbytes:
             break
-        _spare_blocks.appendleft(block)
+        spares.appendleft(block)
     else:
+        if nbytes >= _SMALLEST_LARGE:
+            # They would add to the peak of a program that has moved on to other sizes.
+            spares.clear()
         block = np.empty(nbytes, np.uint8)
+    if nbytes > _LARGEST_RECYCLED:
+        return block
     # A view keeps the nearest array alive that is not itself a view of an array, so this outlives them all.
     lease = np.frombuffer(block.data, np.uint8)
-    weakref.finalize(lease, _spare_blocks.append, block).atexit = False
+    weakref.finalize(lease, spares.append, block).atexit = False
     return lease
 
 
@@ -120,4 +126,5 @@ def copy_bytes(target: Bytes, source: Bytes, threads: int = 8) -> None:
 
 
 def forget_spare_blocks() -> None:
-    _spare_blocks.clear()
+    for spares in _spare_blocks:
+        spares.clear()

@@ -53,8 +53,9 @@ def host() -> Host:
         present = set(features.split(","))
         avx512 = {"+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"} <= present
         avx2 = {"+avx2", "+fma"} <= present
-        machine = Machine(16 if avx512 else 8 if avx2 else 4, avx512, avx2)
-        return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, machine)
+        name = llvm.get_host_cpu_name()
+        machine = Machine(16 if avx512 else 8 if avx2 else 4, avx512, avx2, name.startswith("znver"))
+        return Host(llvm.get_process_triple(), name, features, machine)
 
 
 @functools.cache

@@ -32,6 +32,8 @@ class Machine(NamedTuple):
     avx512: bool = False
     """Whether a masked access costs no more than a plain one."""
     avx2: bool = False
+    has_slow_gathers: bool = False
+    """Whether a gather takes longer than a load for each lane would."""
 
     @property
     def poll_convention(self) -> str:
@@ -62,6 +64,8 @@ POOL_LINE = 128
 """Fields of the pool that different threads write are kept this many bytes apart."""
 # The pool's first line is filled once, but for the job's fields. `GENERATION` counts the jobs.
 HANDLER_NOW, RAISING_HANDLER, MAIN_THREAD, SEATS, GENERATION, JOB_TASK, JOB_FRAME = range(0, 7 * SLOT, SLOT)
+SEATED = 7 * SLOT
+"""How many threads, from the first, have been dealt chunks of the present job."""
 UNFINISHED, BUSY = POOL_LINE, POOL_LINE + SLOT
 # Then each thread has a line, its seat. These are the fields of the first, which is the caller's.
 SEAT_LOCK, SEAT_UNCLAIMED, SEAT_END, SEAT_ASLEEP = range(2 * POOL_LINE, 2 * POOL_LINE + 4 * SLOT, SLOT)

@@ -107,7 +107,7 @@ class _Operand:
     def fetch(self, inner: _InnerLoop, done: ir.Value) -> ir.Block:
         code: ir.Block = []
         for trip, element, held in self._spots:
-            index = inner.index_at(ir.op("min", done + trip, inner.trips - 1))
+            index = inner.index_at(done + ir.op("min", trip, inner.trips - 1))
             for lane, var in enumerate(held):
                 counters = self.edge.counters(element + lane * self.edge.width)
                 loaded = inner.loaded(self.load, ir.Rewriter(inner.shared | counters | index))
@@ -190,6 +190,8 @@ class _InnerLoop:
         depth, stages = self._blocking.depth, self._blocking.stages
         operands, number = [each for _, each in self._operands], ir.Slot("slice", ir.I32)
         whole = ir.op("floordiv", self.trips, depth)
+        # The last slice ends with the loop, so that no fetch needs a test. It may overlap the one before.
+        last = ir.op("max", self.trips - depth, 0)
 
         def fetch(done: ir.Value) -> ir.Block:
             return [statement for each in operands for statement in each.fetch(self, done)]
@@ -198,26 +200,26 @@ class _InnerLoop:
             return [statement for each in operands for statement in each.share(number & stages - 1)]
 
         body = [
-            *fetch((number + 1) * depth),
+            *fetch(ir.op("min", (number + 1) * depth, last)),
             # A compiler would put the fetches off to save registers, but cannot move them past this.
             ir.Barrier(),
-            self._trips(number, ir.const(ir.I32, depth)),
+            self._trips(number, number * depth, ir.ZERO, ir.const(ir.I32, depth)),
             *[ir.Barrier()] * (stages == 1),
             *share(number + 1),
         ]
-        rest = [ir.Barrier(), self._trips(whole, self.trips - whole * depth)]
+        rest = [ir.Barrier(), self._trips(whole, last, whole * depth - last, self.trips - last)]
         return [*fetch(ir.ZERO), *share(ir.ZERO), ir.For(number, ir.ZERO, whole, ir.ONE, body), *rest]
 
-    def _trips(self, number: ir.Value, count: ir.Value) -> ir.For:
-        """Makes some trips of the slice of this number, which is in shared memory."""
+    def _trips(self, number: ir.Value, done: ir.Value, start: ir.Value, stop: ir.Value) -> ir.For:
+        """Makes some trips of the slice of this number, which is shared and follows `done` trips."""
         trip, stage = ir.Slot("trip", ir.I32), number & self._blocking.stages - 1
         read = [(at, each.load, each.read(stage, trip)) for at, each in self._operands]
         body: ir.Block = [load for _, _, loads in read for load in loads]
-        index = self.index_at(number * self._blocking.depth + trip)
+        index = self.index_at(done + trip)
         for item, values in self._values.items():
             given: _Values = {load: loads[item[at]] for at, load, loads in read}
             body += _Jammer(values | index, given, self.results[item], self).block(self.loop.body)
-        return ir.For(trip, ir.ZERO, count, ir.ONE, body)
+        return ir.For(trip, start, stop, ir.ONE, body)
 
 
 class _Jammer(ir.Cloner):

@@ -144,6 +144,9 @@ def _floor_division(name: str, a: ir.Value, b: ir.Value) -> ir.Value:
 def _shift(name: str, value: ir.Value, count: ir.Value) -> ir.Value:
     last = value.type.bits - 1
     within = ir.cast(count, value.type.unsigned) <= last
+    masked = count.args[0] if ir.is_op(count, "cast") else count
+    if ir.is_op(masked, "and") and 0 <= (ir.number_of(masked.args[1]) or -1) <= last:
+        within = ir.TRUE
     if name == "shr" and value.type.is_signed:
         return ir.op("rsh", value, ir.select(within, count, last))
     return ir.select(within, ir.op("lsh" if name == "shl" else "rsh", value, count & last), 0)

@@ -110,13 +110,13 @@ def compact_spans(source: Source, kept: _Kept, counts: AnyType) -> None:
     """Stores every element, and lets the next overwrite one that is not kept, which needs no branch."""
     first, stop = span_of(source, kept.span)
     at = sum_before(counts, 0)
-    end = stop if counts is None else at + counts[wg.group_id().x]
-    for i in range(first, stop):
-        if at >= end:
+    end = min(stop if counts is None else at + counts[wg.group_id().x], len(kept.out))
+    for i in range(first, min(stop, len(source.values))):
+        if not 0 <= at < end:
             break
         # A load after the store might have to wait for the store's address.
-        count = _as_count(key_at(source, i))
-        _emit(source, kept, at, i)
+        count, item = _as_count(key_at(source, i)), i if kept.by_index else source.values[i]
+        kept.out[at] = item
         at += count
     if wg.group_id().x == wg.num_groups().x - 1:
         kept.header[0] = at

@@ -35,6 +35,7 @@ class RadixPass(NamedTuple):
     """The function that turns a key into an unsigned integer."""
     shift: Any
     span: Any
+    last_shift: int
     offsets: Any = None
     """The groups' offsets, if the keys name groups. Through it, a key out of range marks the result."""
     order: Any = None
@@ -50,7 +51,8 @@ class RadixPass(NamedTuple):
 
 
 def digit_of(step: RadixPass, key: Any) -> Any:
-    return i32(step.ordered(key) >> step.shift) & (RADIX - 1)
+    # The mask changes nothing, but shows that the shift is within the key.
+    return i32(step.ordered(key) >> (step.shift & step.last_shift)) & (RADIX - 1)
 
 
 def index_at(step: RadixPass, position: Any) -> Any:
@@ -70,13 +72,19 @@ def move(source: Source, step: RadixPass, position: Any, to: Any) -> None:
         step.out[clamped(to, step.out)] = index_at(step, position)
 
 
-def count_spans(source: Source, step: RadixPass, counts: Array[i32]) -> None:
+def _span_within(source: Source, step: RadixPass) -> Any:
+    """Gives bounds that prove each position in range of the values."""
     first, stop = span_of(source, step.span)
+    return max(first, 0), min(stop, len(source.values))
+
+
+def count_spans(source: Source, step: RadixPass, counts: Array[i32]) -> None:
+    first, stop = _span_within(source, step)
     # A local array would do, but the compiler would unroll each loop over it to keep it in registers.
     private = wg.shared(i32, RADIX)
     if step.digits is None:
         for i in range(first, stop):
-            private[fresh_digit_at(source, step, i)] += 1
+            private[digit_of(step, key_at(source, i))] += 1
     else:
         # With nothing that depends on them, many of these scattered loads are in flight at once.
         for i in range(first, stop):
@@ -88,15 +96,17 @@ def count_spans(source: Source, step: RadixPass, counts: Array[i32]) -> None:
 
 
 def move_spans(source: Source, step: RadixPass, starts: Array[i32]) -> None:
-    first, stop = span_of(source, step.span)
+    first, stop = _span_within(source, step)
     cursors = wg.shared(i32, RADIX, zeroed=False)
     for digit in range(RADIX):
         cursors[digit] = starts[digit * wg.num_groups().x + wg.group_id().x]
     for i in range(first, stop):
-        digit = fresh_digit_at(source, step, i) if step.digits is None else step.digits[i] & (RADIX - 1)
-        to = cursors[digit]
+        digit = digit_of(step, key_at(source, i)) if step.digits is None else step.digits[i] & (RADIX - 1)
+        to, item = cursors[digit], source.values[i] if step.digits is None else index_at(step, i)
         cursors[digit] = to + 1
-        move(source, step, i, to)
+        # A branch that is always taken costs a CPU less than a clamp.
+        if 0 <= to < len(step.out):
+            step.out[to] = item
 
 
 def count_tiles(source: Source, step: RadixPass, counts: Array[i32]) -> None:

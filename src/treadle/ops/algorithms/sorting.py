@@ -31,7 +31,7 @@ def _sort(passes: Passes, items: Items, out: Dense, offsets: Dense | None, by_in
     if offsets:
         bits = min(max(offsets.size - 2, 1).bit_length(), bits)
     shifts = range(0, bits, BITS)
-    step = RadixPass(bin_type(key) if offsets else order_for(key), None, None)
+    step = RadixPass(bin_type(key) if offsets else order_for(key), None, None, 8 * key.itemsize - BITS)
     if target.workgroups:
         room = (target.shared_bytes - radix.OVERHEAD) // (4 * RADIX)
         most = 2 * _ROWS if room >= 2 * _ROWS and takes_large_tiles(length, target) else _ROWS

@@ -126,12 +126,24 @@ class AtomicEmitter:
             ranks, _ = running_sums(code, constant(ir.I32, 1), mask)
             return code.op("select", code.op("eq", ranks, 0), self._update(atomic, *terms), terms[2])
         self.one_by_one.add(atomic)
+        end = code.label()
+        if atomic not in self._used:
+            # Most vectors of a scatter are whole and go to a private copy, so no lane needs a branch.
+            is_whole = code.op("not", code.any(code.op("not", mask))) if mask else _TRUE
+            with code.when(code.op("and", is_whole, self._is_unshared(atomic))):
+                for lane in range(code.lanes):
+                    element, byte, *given = (code.lane(each, lane) for each in terms)
+                    self._plain(
+                        atomic.operation, address(code, atomic.buffer, element, byte), atomic.type, given
+                    )
+                code.jump(end)
         # Taking a lane out of a register by a variable number would store the whole vector each time.
         index, offset, *operands, is_on = (_Spilled(code, each) for each in (*terms, mask or _TRUE))
         results = code.stack(atomic.type.size * code.lanes)
         with code.count(0, code.lanes) as lane, code.when(is_on[lane]):
             old = self._update(atomic, index[lane], offset[lane], *(each[lane] for each in operands))
             code.store(code.advance(results, lane, atomic.type.size), old)
+        code.start(end)
         return code.term(f"freeze {code.load(results, atomic.type, code.lanes)}", atomic.type, code.lanes)
 
     def _is_unshared(self, atomic: ir.Atomic) -> Term:

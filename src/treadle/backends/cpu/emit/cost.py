@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Mapping
 
 from treadle import ir
 from treadle.backends.cpu.emit.module import LlvmModule
+from treadle.compiler.passes.hoisting import Progress
 
 _SLOW_OPERATIONS = {"div": 8, "sqrt": 8, "quot": 8, "rem": 8}
 _VECTOR_OPERATION, _VECTOR_ACCESS = 1.5, 6.0
@@ -18,6 +19,8 @@ _EVENLY_APART = 2.5
 """Scalar code waits for no such access, so a gather has no latency to hide."""
 _MASKED_APART = 3.0
 """Without AVX-512, LLVM may turn a gather or scatter under a mask into a branch for each lane."""
+_SLOW_GATHER = 2.5
+"""What a slow gather loses where scalar code would read straight through memory, as along a sparse row."""
 _ALONG_THE_LOOP = 4.0
 """What the scalar form gains where LLVM can vectorise its inner loop instead."""
 _TYPICAL_TRIPS = 16
@@ -63,12 +66,20 @@ class Cost:
             each = _GATHERED_LANE if isinstance(statement, ir.Load) else _SCATTERED_LANE
             if not self._module.machine.avx512 and any(loop in self._divergent for loop in nest):
                 each *= _MASKED_APART
+            if self._module.machine.has_slow_gathers and nest and self._streams(nest[-1], statement):
+                each *= _SLOW_GATHER
             if nest and vectorises_along(nest[-1], statement):
                 each *= _ALONG_THE_LOOP
             return each * (_APART_IN_LOOP if nest else _EVENLY_APART if self._scattered[statement] else 1)
         if isinstance(statement, ir.Access):
             return 2.0 if self._lanes == 1 else _VECTOR_ACCESS / self._module.machine.lanes
         return 0.0 if isinstance(statement, (ir.Get, ir.Set, ir.Attempt)) else self._operation
+
+    def _streams(self, loop: ir.For | ir.Loop, access: ir.Statement) -> bool:
+        """Whether each lane loads neighbours in turn, in a loop that the lanes leave at different times."""
+        if not (isinstance(loop, ir.For) and isinstance(access, ir.Load) and loop in self._divergent):
+            return False
+        return any(map(Progress(loop).follows, access.indices[-1:]))
 
     def typical(self) -> float:
         """Gives the cost with typical trip counts, by which the vector and the scalar form are compared."""

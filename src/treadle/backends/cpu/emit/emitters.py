@@ -51,7 +51,27 @@ class Emitter(FrameWriter):
         """Emits the operations that are scheduled before a statement."""
         for operation in self.module.placed.get(before, ()):
             estimated = divide_by_root(self, operation, self.value, lambda x: inverse_root(self, x))
-            self.terms[operation] = estimated or self._operation(operation, self.values(operation.args))
+            made = estimated or self._wrapped(operation)
+            self.terms[operation] = made or self._operation(operation, self.values(operation.args))
+
+    def _wrapped(self, choice: ir.Op) -> Term | None:
+        """Emits a loaded index that may count from the end. One test then serves its check too."""
+        if self.lanes > 1 or choice.name != "select" or not choice.type.is_signed:
+            return None
+        is_negative, moved, index = choice.args
+        is_wrap = ir.is_op(moved, "add") and moved.args[0] is index and is_negative is (index < 0)
+        if not (
+            is_wrap and moved.args[1].static and any(isinstance(leaf, ir.Load) for leaf in ir.leaves([index]))
+        ):
+            return None
+        result, unsigned = self.cell_of(self.value(index)), index.type.unsigned
+        extent = self.op("max", self.value(moved.args[1]), 0)._replace(type=unsigned)
+        given = self.value(index)._replace(type=unsigned)
+        with self.when(self.op("le", extent, given), rarely=True):
+            # Without an effect here, LLVM would turn the branch back into a selection.
+            self.do('call void asm sideeffect "", ""() inaccessiblememonly nounwind')
+            self.set(result, self._operation(choice, self.values(choice.args)))
+        return self.get(result)
 
     def evaluate(self, values: Iterable[ir.Value], given: Mapping[ir.Value, Term]) -> list[Term]:
         """Emits, here and now, operations that have no place in the schedule."""

@@ -153,6 +153,11 @@ class Transfer:
 
         self._choose(run, apart)
 
+    def prefetch_next_line(self) -> None:
+        """For one of more streams of stores than the processor's own prefetching can follow."""
+        if self.buffer.space == "storage":
+            self.code.prefetch(self.code.advance(self._shared_address(), CACHE_LINE))
+
     def _raw(self, value: Term) -> Term:
         code, value = self.code, self._ordered(value)
         return code.convert("trunc", value, ir.U8) if self.storage is ir.U8 else code.storable(value)

@@ -9,7 +9,9 @@ TOUCHES_NO_BUFFER = ", !noalias !1"
 """The suffix of a call, which lets LLVM move accesses to the buffers past it."""
 STARTS_A_LINE = ", !llvm.loop !2"
 """The suffix of a loop's back edge that aligns the loop, since a short one is slower across more lines."""
-_FIRST_SCOPE = 3
+IN_FOURS = ", !llvm.loop !3"
+"""The same, but it also unrolls the loop four times."""
+_FIRST_SCOPE = 4
 """From here on, each buffer has three items of metadata: its scope, and lists of it and of the others."""
 _LONGEST_OPTIMISED = 400_000
 """LLVM's loop passes take quadratic time, so a function with more text than this goes without them."""
@@ -75,7 +77,9 @@ class LlvmModule:
         ]
         scopes = range(_FIRST_SCOPE, _FIRST_SCOPE + 3 * self.alias_scopes, 3)
         metadata = ["!0 = distinct !{!0}", f"!1 = !{{{', '.join(f'!{scope}' for scope in scopes)}}}"]
-        metadata.append(f'!2 = distinct !{{!2, !{{!"llvm.loop.align", i32 {CACHE_LINE}}}}}')
+        aligned = f'!{{!"llvm.loop.align", i32 {CACHE_LINE}}}'
+        metadata.append(f"!2 = distinct !{{!2, {aligned}}}")
+        metadata.append(f'!3 = distinct !{{!3, {aligned}, !{{!"llvm.loop.unroll.count", i32 4}}}}')
         for scope in scopes:
             others = ", ".join(f"!{other}" for other in scopes if other != scope)
             metadata += [

@@ -77,7 +77,9 @@ class _PoolCode(FrameWriter):
 
     def drain(self) -> None:
         """Runs chunks until none is left to claim, starting with the thread's own."""
-        threads = self.load(self._field(layouts.SEATS), ir.I32)
+        # If this is an earlier job's number, a worker only misses some chunks, which the caller then runs.
+        threads = self.load_atomic(self._field(layouts.SEATED), ir.I32)
+        self.jump_unless(self.op("lt", _WORKER, threads), self.done)
         with self.count(0, threads) as visit:
             owner = self.op("rem", self.op("add", _WORKER, visit), threads)
             unclaimed, ran = self._field(layouts.SEAT_UNCLAIMED, owner), self.cell_of(_OFF)
@@ -135,7 +137,11 @@ class _PoolCode(FrameWriter):
 
     def _deal(self) -> None:
         """Gives each thread its run of chunks, and wakes no more workers than there are chunks for."""
-        threads, start = self.load(self._field(layouts.SEATS), ir.I32), self.cell_of(_OFF)
+        threads, start = (
+            self.op("min", self.load(self._field(layouts.SEATS), ir.I32), _CHUNKS),
+            self.cell_of(_OFF),
+        )
+        self.store_atomic(self._field(layouts.SEATED), threads)
         with self.count(0, threads) as owner:
             end = self.op("quot", self.op("mul", self.op("add", owner, 1), _CHUNKS), threads)
             self.store(self._field(layouts.SEAT_END, owner), end)
@@ -143,7 +149,7 @@ class _PoolCode(FrameWriter):
             self.store_atomic(self._field(layouts.SEAT_UNCLAIMED, owner), share, "release")
             self.set(start, end)
         self.update("add", self._field(layouts.GENERATION), _ON, "seq_cst")
-        with self.count(1, self.op("min", threads, _CHUNKS)) as worker:
+        with self.count(1, threads) as worker:
             asleep = self._field(layouts.SEAT_ASLEEP, worker)
             with (
                 self.when(self.op("ne", self.load_atomic(asleep, ir.I32, "seq_cst"), 0)),

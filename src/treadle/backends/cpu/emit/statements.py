@@ -17,7 +17,7 @@ from treadle.backends.cpu.emit.divergence import LaneDivergence
 from treadle.backends.cpu.emit.emitters import Emitter
 from treadle.backends.cpu.emit.failures import Failures
 from treadle.backends.cpu.emit.memory import RowPosition, Transfer
-from treadle.backends.cpu.emit.module import STARTS_A_LINE
+from treadle.backends.cpu.emit.module import IN_FOURS, STARTS_A_LINE
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.tiles import RowTile, tiles_for
 from treadle.backends.llvm.instructions import StackSlot, Term, constant, zeros
@@ -25,6 +25,9 @@ from treadle.compiler.analysis.effects import effects_of, holds
 from treadle.compiler.passes.hoisting import Progress
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.ir.verify import MalformedError
+
+_SHORT_BODY = 32
+"""In statements and operations."""
 
 
 class _Exit(NamedTuple):
@@ -48,6 +51,12 @@ def _whole_elements(block: ir.Block) -> dict[ir.Statement, list[ir.Store]]:
     return found
 
 
+def _cursors(block: ir.Block) -> set[ir.Value]:
+    """Finds the loaded numbers that are stored again plus one, as a counting sort's places are."""
+    values = (each.value for each in block if isinstance(each, ir.Store) and ir.is_op(each.value, "add"))
+    return {x.args[0] for x in values if isinstance(x.args[0], ir.Load) and ir.number_of(x.args[1]) == 1}
+
+
 class StatementEmitter:
     def __init__(
         self,
@@ -63,6 +72,7 @@ class StatementEmitter:
         self.step: RowPosition | None = None
         self.has_loops = False
         self._elements: dict[ir.Statement, list[ir.Store]] = {}
+        self._cursors: set[ir.Value] = set()
         self._tiles: dict[ir.Load, RowTile] = {}
         self._progress: Progress | None = None
         """That of the innermost loop, if it is counted and all lanes share its trips."""
@@ -124,6 +134,7 @@ class StatementEmitter:
         self._mask = mask
         end = code.label()
         self._elements |= _whole_elements(block) if code.lanes > 1 else {}
+        self._cursors |= _cursors(block) if code.lanes == 1 and self._loops else set()
         for statement in block:
             self._taken = []
             code.place(statement)
@@ -220,6 +231,8 @@ class StatementEmitter:
         if self._progress and len(access.indices) > 1 and not isinstance(access.buffer.shape[-1], ir.Const):
             row, column = access.indices[-2:]
             transfer.walks_down = self._progress.follows(row) and self._progress.stays(column)
+        if isinstance(access, ir.Store) and not self._cursors.isdisjoint(ir.leaves(access.indices)):
+            transfer.prefetch_next_line()
         if transfer.scattered and not is_batched:
             self.scattered[access] = bool(transfer.index.stride)
         if isinstance(access, ir.Load):
@@ -303,7 +316,7 @@ class StatementEmitter:
         strips: AbstractContextManager[Term | None] = nullcontext()
         if is_polled and counter and limit and limit.lanes == 1:
             strips = (polls.breakable_strips if breaks else polls.strips)(counter, limit, loop.body)
-        with strips as strip_end, code.repeat(STARTS_A_LINE * (code.lanes == 1)) as end:
+        with strips as strip_end, code.repeat(self._hint(loop)) as end:
             if strip_end and breaks:
                 broken = broken._replace(label=end)  # The strip must be charged on the way out.
             # The body is written out once for each trip that a tile serves.
@@ -337,6 +350,19 @@ class StatementEmitter:
         code.start(after)
         self._exits = outer
         self._taken = [cell for cell in self._taken if cell not in (broken.departed, continued.departed)]
+
+    def _hint(self, loop: ir.For | ir.Loop) -> str:
+        """A short loop that stores where its data says is not vectorised, and is bound by its jump back."""
+        inside = list(ir.walk(loop.body))
+        if self._code.lanes > 1:
+            return ""
+        if not isinstance(loop, ir.For) or self._code.module.size_of(loop.body) > _SHORT_BODY:
+            return STARTS_A_LINE
+        places = ir.leaves(x for each in inside if isinstance(each, ir.Store) for x in each.indices)
+        is_flat = not any(
+            isinstance(each, (ir.For, ir.Loop, ir.Parallel, ir.SubroutineCall)) for each in inside
+        )
+        return IN_FOURS if is_flat and not set(inside).isdisjoint(places) else STARTS_A_LINE
 
     def _counter(self, loop: ir.For) -> tuple[StackSlot, Term]:
         """Returns a counter that all lanes share, and its limit. It counts trips if the lanes start apart."""

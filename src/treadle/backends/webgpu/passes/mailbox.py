@@ -41,7 +41,7 @@ def with_finish(
     assert stage.loop
     told, last = words.shared_array("is_last", 1), ir.cast(geometry.tiles(stage.loop.extents) - 1, ir.U32)
     ticket, is_last = words.atomic(MAILBOX, _TICKETS, "add", words.word(1)), words.load(told, ir.ZERO)
-    draw = [ticket, words.store(told, ir.ZERO, ir.cast(ir.op("eq", ticket, last), ir.U32))]
+    draw: ir.Block = [ticket, words.store(told, ir.ZERO, ir.cast(ir.op("eq", ticket, last), ir.U32))]
     reset = words.atomic(MAILBOX, _TICKETS, "exchange", words.word(0))
     finish = stages.after_reductions(stage, geometry, [reset, *then], _taken)
     return [
