@@ -94,6 +94,26 @@ class DeviceNumber:
         self._free.append(self.address)
 
 
+class GatedArgument(NamedTuple):
+    """A NumPy array or a number, as a gate is to expect it."""
+
+    value: Any
+    """Any later one must have its class, and an array its shape and dtype."""
+    position: int
+    """Where its address or its number stands among a launch's arguments."""
+    type: ir.ScalarType | None = None
+    """That of a number's parameter."""
+    flags: int = 0
+    """NumPy's flags that an array must have."""
+    writes: bool = False
+
+
+class Gate(NamedTuple):
+    enter: Callable[..., bool | None]
+    """Takes a call's arguments. Gives None if they are not as expected, and else whether it ran soundly."""
+    outcome: Callable[[], tuple[Any, ...]]
+
+
 class Launch(NamedTuple):
     """Loaded code, and what a report says about it."""
 
@@ -114,6 +134,8 @@ class Launch(NamedTuple):
     """The label of each of those groups' loops."""
     submissions: int = 0
     """On a tier that starts each launch at once, and so does not count submissions as it makes them."""
+    gate: Callable[[Sequence[GatedArgument], Sequence[Any]], Gate] | None = None
+    """If the tier has gates, it makes one from a call's arguments and from what that passed to `run`."""
 
 
 class Code(Protocol):

@@ -1,7 +1,8 @@
 """The fast path of a repeated call: Python that is generated from its schedule and its arguments' classes.
 
 It launches only where an earlier call has shown the same schedule to be right, and gives `MISS` for anything
-else. The general path then does the work, or raises the error.
+else. The general path then does the work, or raises the error. Once a call on NumPy arrays is frequent, a
+tier that has gates checks its arguments in native code.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.backends.base import Driver
+from treadle.backends.base import Driver, GatedArgument
 from treadle.backends.host import WORD, WORDS
 from treadle.bounded import keep
 from treadle.frontend import ParameterSpec
@@ -43,6 +44,8 @@ MISS: Any = object()
 _ROW_MAJOR, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
 """NumPy's flags of an array."""
 _MOST_GUARDED = 8
+_FREQUENT = 32
+"""After this many calls in a row with one key, a gate repays its making."""
 _NUMBERS = (int, float, np.number)
 _PLAIN = (bool, complex, np.bool_, np.number)
 """The class of such an argument decides its type."""
@@ -69,7 +72,10 @@ class Shortcut:
         self.text, self.kinds = source.text(), source.kinds
         self._exact: dict[Hashable, _Hit] = {}
         self._guarded: dict[Hashable, list[tuple[Callable[..., bool], _Hit]]] = {}
+        self._gated, self._streak, self._last = source.gated or [], 0, None
         scope: dict[str, Any] = {
+            "armed": (None,) * 4,
+            "note": self._note,
             **source.constants,
             "exact": self._exact,
             "guarded": self._guarded,
@@ -89,9 +95,17 @@ class Shortcut:
             "scalars_of": scalars_of,
             "UNFIT": (struct.error, OverflowError, TypeError),
         }
+        self._scope = scope
         exec(compile(self.text, "<treadle shortcut>", "exec"), scope)
         self.call: Callable[..., Any] = scope["call"]
         self._keys: Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]] = scope["keys"]
+
+    def _note(self, hit: Any, args: Sequence[Any], passed: Sequence[Any]) -> None:
+        """Makes the gate for a hit that has become frequent, in place of any other."""
+        self._streak, self._last = self._streak + 1 if hit is self._last else 0, hit
+        if self._streak == _FREQUENT and (make := hit.launch.launch.gate):
+            given = [each._replace(value=value) for each, value in zip(self._gated, args, strict=True)]
+            self._scope["armed"] = settings.current(), hit, *make(given, passed)
 
     def has(self, args: Sequence[Any], hit: _Hit) -> bool:
         try:
@@ -187,6 +201,10 @@ def add_shortcut(
     shortcuts[classes].add(args, hit, _test_of(guards, count) if is_guarded else None)
 
 
+def _flags_for(writes: bool, order: Sequence[int] = ()) -> int:
+    return _ALIGNED | _ROW_MAJOR * (not order) | _WRITEABLE * writes
+
+
 def _overlaps(name: str, writes: bool, others: Sequence[tuple[str, bool]]) -> list[str]:
     """Returns tests of whether a dense array overlaps one of the others, where either is written."""
     return [
@@ -224,6 +242,7 @@ class _ShortcutSource:
         self._places = {at: place for place, at in enumerate(interface.passed)} if interface else None
         """Where each of the arguments' numbers stands among the routine's, if that is somewhere else."""
         self._given: list[str] = []
+        self._plain: list[GatedArgument] = []
         self._bound = arrays
         self._kinds: set[type] = set()
         self._routine = routine
@@ -255,7 +274,23 @@ class _ShortcutSource:
         """Adds the lines for the next argument. Returns False if no fast path can take such a value."""
         self._names.append(name := f"a{len(self._names)}")
         self.constants[f"class_{name}"] = type(value)
-        return self._take(name, parameter, concrete, value, settled)
+        array, number = len(self._handles), len(self._numbers)
+        if not self._take(name, parameter, concrete, value, settled):
+            return False
+        if type(value) is np.ndarray and self._handles[array:] and not getattr(concrete, "order", ()):
+            writes = self._routine.writes[array]
+            self._plain.append(GatedArgument(None, array, None, _flags_for(writes), writes))
+        elif self._numbers[number:] == [name] and not self._interface:
+            scalar = self._routine.param_types[number]
+            if isinstance(value, (float, np.float32) if scalar.is_float else (int, np.integer)):
+                self._plain.append(GatedArgument(None, len(self._routine.writes) + number, scalar))
+        return True
+
+    @property
+    def gated(self) -> list[GatedArgument] | None:
+        """The arguments, if they are only dense NumPy arrays and numbers on which no schedule depends."""
+        is_plain = len(self._plain) == len(self._names) and not (self._interface or self._loose_keys)
+        return self._plain if is_plain else None
 
     def _bundle(
         self, name: str, label: str, concrete: BundleType, value: Any, settled: Mapping[str, Any]
@@ -367,7 +402,7 @@ class _ShortcutSource:
             self._arrays.append(f"c{name}")
             self._storages.append((f"c{name}", writes))
         elif kind is np.ndarray:
-            flags = _ALIGNED | _ROW_MAJOR * (not order) | _WRITEABLE * writes
+            flags = _flags_for(writes, order)
             # This is `address_of`, inlined, which is safe since the class is known.
             self._before += [f"p{name} = WORDS[id({name}) // WORD]", f"s{name} = {name}.shape"]
             self._key += [f"{name}.dtype", f"s{name}", *[f"{name}.strides"] * bool(order)]
@@ -430,6 +465,16 @@ class _ShortcutSource:
             )
             operands = listed(["None"] * len(self._arrays))
             result = f"plan.results(outcome[1:], mark, ({listed(self._given)}), ({operands} *own,))"
+        gate = note = ""
+        if self.gated:
+            note = f"note(hit, ({listed(self._names)}), ({listed(handles + numbers)}))"
+            gate = f"""
+        settings, hit, enter, last_outcome = armed
+        if settings is current() and not (attended or OPEN) and hit[0]():
+            if (is_sound := enter({listed(self._names)})) is not None:
+                if not is_sound:
+                    raise_marked(*hit.launch.account(last_outcome(), ({listed(arrays)}), [()]))
+                return hit[4] and hit[4].build(last_outcome()[1:])"""
         return f"""
 def keys({listed(self._names)}):
     {before}
@@ -438,7 +483,7 @@ def keys({listed(self._names)}):
 def call({listed(self._names)}):
     if {" or ".join(f"type({name}) is not class_{name}" for name in self._names) or "False"}:
         return MISS
-    with LOCK:
+    with LOCK:{gate}
         if attended{f" and (watched or {new})" if new else ""}:
             attend()
         try:
@@ -458,6 +503,7 @@ def call({listed(self._names)}):
             outcome = run({listed(handles + numbers)})
         except UNFIT:
             return MISS
+        {note}
         mark = None
         if {" or ".join(news)}:
             mark, = launch.account(outcome, ({listed(arrays)}), [({listed(self._marks)})])

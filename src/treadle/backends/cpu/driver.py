@@ -56,7 +56,8 @@ class HostDriver(Driver):
         from treadle.backends.cpu import native
 
         if isinstance(code, native.NativeCode):
-            return Launch(native.load(code).run)
+            loaded = native.load(code)
+            return Launch(loaded.run, gate=loaded.gate)
         from treadle.backends.cpu import batches
 
         return batches.load(code, numbers, self.allocate)

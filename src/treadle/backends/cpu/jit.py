@@ -5,8 +5,9 @@ Ctrl-C is held back during every use of llvmlite, whose objects cannot be freed 
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -91,6 +92,19 @@ def load(
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine, list(map(engine.get_function_address, names))
+
+
+@functools.cache
+def resident_code(source: Callable[[], tuple[str, list[str]]], *names: str) -> list[int]:
+    """Loads functions that are never freed. `source` gives their IR, and those of CPython that they call."""
+    if (compiled := cache.fetch(key := (*names, identity()))) is None:
+        text, imports = source()
+        cache.put(key, compiled := (object_code(text, Effort.NONE), imports))
+    code, imports = compiled
+    found = ((name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value) for name in imports)
+    engine, addresses = load([code], names, found)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return addresses
 
 
 def _target_machine(effort: Effort) -> Any:

@@ -1,8 +1,9 @@
-"""What Python and native code agree on: the processor, a function's frame, and the thread pool's memory."""
+"""What Python and native code agree on: the processor, a function's frame, the thread pool and gates."""
 
 from __future__ import annotations
 
 import ctypes
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,9 +67,21 @@ POOL_LINE = 128
 HANDLER_NOW, RAISING_HANDLER, MAIN_THREAD, SEATS, GENERATION, JOB_TASK, JOB_FRAME = range(0, 7 * SLOT, SLOT)
 SEATED = 7 * SLOT
 """How many threads, from the first, have been dealt chunks of the present job."""
-UNFINISHED, BUSY = POOL_LINE, POOL_LINE + SLOT
+UNFINISHED, BUSY, STARTED = range(POOL_LINE, POOL_LINE + 3 * SLOT, SLOT)
 # Then each thread has a line, its seat. These are the fields of the first, which is the caller's.
 SEAT_LOCK, SEAT_UNCLAIMED, SEAT_END, SEAT_ASLEEP = range(2 * POOL_LINE, 2 * POOL_LINE + 4 * SLOT, SLOT)
+
+
+class GateHead(IntEnum):
+    """The slots with which a gate's table starts. A `GateRow` follows for each argument."""
+
+    ARGUMENTS, ENTRY, FRAME, INPUTS, TEMPLATE, INPUT_BYTES, FAULT, IS_READY, NONE = range(9)
+
+
+class GateRow(IntEnum):
+    """`KIND` is a letter, for an array, a float or an integer. `PLACE` is its address in the frame."""
+
+    KIND, CLASS, PLACE, LOWEST, HIGHEST, DTYPE, FLAGS, RANK, SHAPE, BYTES, WRITES = range(11)
 
 
 def aligned(size: int, below: int = 0) -> Any:

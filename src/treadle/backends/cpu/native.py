@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from treadle import ir
+from treadle.backends.base import Gate, GatedArgument
 from treadle.backends.cpu import jit, layouts
-from treadle.backends.cpu.layouts import ARGUMENTS, NEXT_LOOK, FrameLayout
+from treadle.backends.cpu.layouts import ARGUMENTS, NEXT_LOOK, FrameLayout, GateHead
 from treadle.backends.cpu.pool import pool_of
 from treadle.backends.host import thread_count
 
@@ -40,7 +42,7 @@ class NativeFunction:
         self._frame = layouts.aligned(layout.frame_bytes, below=layout.loop_bytes)
         self._frame_argument = ctypes.byref(self._frame)
         inputs = struct.Struct(layout.inputs.replace("=", f"={ARGUMENTS - NEXT_LOOK}x"))
-        self._pack = inputs.pack_into
+        self._pack, self._inputs = inputs.pack_into, inputs
         self._unpack = struct.Struct(layout.outputs).unpack_from
         self._outputs_at = NEXT_LOOK + inputs.size
         self._fault_data = layout.fault_data
@@ -67,6 +69,31 @@ class NativeFunction:
         self._entry(self._frame_argument)
         outcome = self._unpack(frame, self._outputs_at)
         return self._with_numbers(outcome) if outcome[0] or self._is_fused else outcome
+
+    def outcome(self) -> tuple[Any, ...]:
+        """Gives what `run` would have, after a run through a gate."""
+        return self._with_numbers(self._unpack(self._frame, self._outputs_at))
+
+    def gate(self, arguments: Sequence[GatedArgument], passed: Sequence[Any]) -> Gate:
+        from treadle.backends.cpu.gates import new_gate
+
+        frame, template = (
+            ctypes.addressof(self._frame),
+            ctypes.create_string_buffer(self._inputs.pack(*passed)),
+        )
+        head = {
+            GateHead.ENTRY: ctypes.cast(self._entry, ctypes.c_void_p).value or 0,
+            GateHead.FRAME: frame,
+            GateHead.INPUTS: frame + NEXT_LOOK,
+            GateHead.TEMPLATE: ctypes.addressof(template),
+            GateHead.INPUT_BYTES: self._inputs.size,
+            GateHead.FAULT: frame + self._outputs_at,
+            # In a forked child, `run` must first start the workers anew. With no pool any word but 0 will do.
+            GateHead.IS_READY: self._pool.address + layouts.STARTED
+            if self._pool
+            else frame + layouts.THREADS,
+        }
+        return Gate(new_gate(head, frame + ARGUMENTS, arguments, (self, template)), self.outcome)
 
     def _with_numbers(self, outcome: tuple[Any, ...]) -> tuple[Any, ...]:
         pairs = zip(outcome, self._fault_data, strict=False)

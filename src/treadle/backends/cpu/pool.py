@@ -11,7 +11,6 @@ import struct
 import threading
 from contextlib import suppress
 
-from treadle import cache
 from treadle.backends.cpu import jit, layouts
 
 _HANDLER_NOW = functools.partial(_signal.getsignal, _signal.SIGINT)
@@ -22,20 +21,10 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 )
 
 
-@functools.cache
-def _functions() -> list[int]:
-    """Loads the native half of every pool. Workers run it until the process ends, so it is never freed."""
-    compiled = cache.fetch(key := ("thread pool", jit.identity()))
-    if compiled is None:
-        from treadle.backends.cpu.emit import pool
+def _source() -> tuple[str, list[str]]:
+    from treadle.backends.cpu.emit import pool
 
-        text, imports = pool.source(jit.host().triple, jit.host().machine)
-        cache.put(key, compiled := (jit.object_code(text, jit.Effort.NONE), imports))
-    code, imports = compiled
-    found = ((name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value) for name in imports)
-    engine, addresses = jit.load([code], ["treadle_launch", "treadle_poll", "treadle_work"], found)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    return addresses
+    return pool.source(jit.host().triple, jit.host().machine)
 
 
 class ThreadPool:
@@ -43,7 +32,9 @@ class ThreadPool:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self.launch, self.poll, self._work = _functions()
+        self.launch, self.poll, self._work = jit.resident_code(
+            _source, "treadle_launch", "treadle_poll", "treadle_work"
+        )
         self._memory = layouts.aligned(layouts.SEAT_LOCK + threads * layouts.POOL_LINE)
         self.address = ctypes.addressof(self._memory)
         # Workers use this memory until the process ends, even while the interpreter shuts down.
@@ -70,6 +61,7 @@ class ThreadPool:
         if not self._starting.acquire(blocking=False):
             return
         self.started = True
+        struct.pack_into("=Q", self._memory, layouts.STARTED, 1)
         work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32)(self._work)
         # Python refuses new threads at exit and at the system's limit. The others then do their share.
         with suppress(RuntimeError):

@@ -13,9 +13,16 @@ from treadle.ir.counting import ceil_div, product
 from treadle.ir.primitives import MATHS
 from treadle.target import Target
 
-_SHAPES = ((128, (8, 16), 8, 2), (64, (16, 16), 16, 1), (16, (16, 16), 16, 1), (16, (8, 8), 32, 1))
-"""The words that an invocation carries, the invocations down and across, the depth and the stages."""
-_ENOUGH_GROUPS, _MOST_GROUPS = 192, 1 << 23
+_SHAPES = (
+    (128, (16, 16), 8, 2, 384),
+    (128, (8, 16), 8, 2, 192),
+    (64, (16, 16), 16, 1, 192),
+    (16, (16, 16), 16, 1, 192),
+    (16, (8, 8), 32, 1, 0),
+)
+"""The words that an invocation carries, the invocations down and across, the depth, the stages, and the
+fewest such blocks that fill a large GPU."""
+_MOST_GROUPS = 1 << 23
 _FEWEST_TRIPS, _MANY_TRIPS, _MOST_TRIPS = 8, 128, 1 << 30
 _UNCUT_TRIPS = 1 << 15
 """A driver that cuts long loops must not be brought to do so by the few trips that slices add."""
@@ -98,8 +105,7 @@ def choose_blocking(
         _MOST_INNER // _weight([each for each in inner if each not in staged], target),
         _MOST_OUTER // _weight(list(set(ir.walk(loop.body)).difference(inner)), target),
     )
-    for words, threads, depth, stages in _SHAPES:
-        is_last = threads == _SHAPES[-1][1]
+    for words, threads, depth, stages, fewest in _SHAPES:
         if 2 * words > target.registers + 1 or (words > 64 and trips < _MANY_TRIPS):
             continue
         blocking = _fitted(pairs, Blocking(_sides(pairs, threads, words, most), depth, stages), target)
@@ -107,7 +113,7 @@ def choose_blocking(
             continue
         down, across = (side.extent for side in blocking.sides)
         groups = tables * ((height + down - 1) // down) * ((width + across - 1) // across)
-        if is_last or (groups >= _ENOUGH_GROUPS and 2 * height > down and 2 * width > across):
+        if not fewest or (groups >= fewest and 2 * height > down and 2 * width > across):
             return blocking if groups <= _MOST_GROUPS else None
     return None
 
@@ -139,7 +145,7 @@ def _sides(pairs: AllPairs, threads: tuple[int, int], words: int, most: int) -> 
     carried = max(sum(_words([*each.initial.values()]) for each in pairs.contractions), 1)
     loads = [sum(_words(each.sides[at]) for each in pairs.contractions) for at in range(2)]
     counts = [1, 1]
-    while 2 * math.prod(counts) <= min(max(words, 24) // carried, most):
+    while 2 * math.prod(counts) <= min((words if words > 16 else 3 * words // 2) // carried, most):
         counts[counts[1] * loads[1] < counts[0] * loads[0]] *= 2
     return Side(pairs.rows, threads[0], counts[0]), Side(pairs.columns, threads[1], counts[1])
 

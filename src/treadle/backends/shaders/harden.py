@@ -182,8 +182,11 @@ class _Hardener(ir.Rewriter):
         if _negates_integer(old):
             # NVIDIA's compiler can lose the sign where a negation meets two `min`s or `max`s.
             return _fenced(super().operation(old, args))
-        if name == "bitcast" and source.name in self._by_fma:
-            return ir.bitcast(self._bare.get(args[0], args[0]), type)
+        if name == "bitcast" and source.name in self._by_fma and args[0] in self._bare:
+            self._bare[ir.bitcast(args[0], type)] = ir.bitcast(self._bare[args[0]], type)
+        if source.is_int and name in ("add", "sub", "lsh", "eq", "ne"):
+            # A mask needs the fence. NVIDIA's compiler would make it an `abs`, which keeps the sign of a NaN.
+            args = tuple(self._bare.get(each, each) for each in args)
         if not source.is_float or name in ("select", "pick", "bitcast", "convert"):
             return super().operation(old, args)
         if name == "sub" and not old.fast and old.args[1] is ir.const(type, -0.0):

@@ -131,8 +131,8 @@ class AtomicEmitter:
             # Most vectors of a scatter are whole and go to a private copy, so no lane needs a branch.
             is_whole = code.op("not", code.any(code.op("not", mask))) if mask else _TRUE
             with code.when(code.op("and", is_whole, self._is_unshared(atomic))):
-                for lane in range(code.lanes):
-                    element, byte, *given = (code.lane(each, lane) for each in terms)
+                for at in range(code.lanes):
+                    element, byte, *given = (code.lane(each, at) for each in terms)
                     self._plain(
                         atomic.operation, address(code, atomic.buffer, element, byte), atomic.type, given
                     )
