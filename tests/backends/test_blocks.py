@@ -42,7 +42,7 @@ def test_distances(compute_tier, m, n, k):
     assert compute_tier != "webgpu" or is_blocked(distances, *args)
 
 
-@pytest.mark.parametrize("shape", blockings._SHAPES[1:4])
+@pytest.mark.parametrize("shape", blockings._SHAPES[1:5])
 def test_every_shape_of_block(compute_tier, monkeypatch, shape):
     monkeypatch.setattr(blockings, "_SHAPES", [(min(shape[0], 64), *shape[1:-1], 0)])
     m, n, k = 150, 131, 41 + shape[0] + shape[2]

@@ -18,7 +18,8 @@ _SHAPES = (
     (128, (8, 16), 8, 2, 192),
     (64, (16, 16), 16, 1, 192),
     (16, (16, 16), 16, 1, 192),
-    (16, (8, 8), 32, 1, 0),
+    (16, (8, 16), 16, 2, 80),
+    (16, (8, 8), 32, 2, 0),
 )
 """The words that an invocation carries, the invocations down and across, the depth, the stages, and the
 fewest such blocks that fill a large GPU."""

@@ -48,8 +48,6 @@ class Geometry(NamedTuple):
     lanes: int = 1
     """If more than 1, reductions are folded by shuffles within subgroups of this size."""
     blocking: Blocking | None = None
-    is_reversed: bool = False
-    """Whether the first workgroups take the last tiles."""
 
     @property
     def tile(self) -> int:

@@ -11,19 +11,13 @@ from treadle.backends.gpu.teams import team_code
 from treadle.backends.gpu.trees import Tree
 from treadle.backends.gpu.words import Views
 from treadle.compiler.analysis.effects import Effects
-from treadle.ir.counting import ceil_div, product, unflatten
+from treadle.ir.counting import product, unflatten
 
 _LOCAL_ID = ir.cast(ir.builtin("local_id"), ir.U32)
 
 
 def invocation_code(loop: ir.Parallel, geometry: Geometry, views: Views, number: ir.Value) -> ir.Block:
     """`number` says which tile (or band of rows) the workgroup takes, and may lie past the last one."""
-    if geometry.is_reversed:
-        is_band = geometry.layout == "rows"
-        count = (
-            ceil_div(product(loop.extents[:-1]), geometry.items) if is_band else geometry.tiles(loop.extents)
-        )
-        number = ir.select(ir.cast(number, ir.U32) < ir.cast(count, ir.U32), count - 1 - number, number)
     if geometry.layout == "team":
         return team_code(loop, geometry.workgroup, geometry.lanes, number)
     if geometry.blocking:

@@ -21,9 +21,6 @@ from treadle.compiler.analysis.ranges import Facts
 from treadle.errors import Declined
 from treadle.target import Target
 
-_CACHED, _UNCACHED = 1 << 20, 1 << 26
-"""Between these numbers of iterations, a large GPU's cache holds a good part of a loop's arrays."""
-
 
 class DealtLoop(NamedTuple):
     """A stage's loop, and how its iterations are dealt out."""
@@ -84,7 +81,6 @@ class StagedLowering:
             if stage.loop:
                 self.fingerprints[position] = found = fingerprint(self.outline(position), self.own)
                 self.originals[position] = first.setdefault(found.key, position)
-        self.alternate = set(list(self.originals)[1::2])
 
     def outline(self, position: int) -> ir.Block:
         """Returns all that goes into the launch of a stage's loop."""
@@ -128,13 +124,7 @@ class LoopSizer:
         if key not in self._plans:
             self._plans[key] = self._plan(model, extents, indirect)
         found = self._plans[key]
-        geometry = found.loop.geometry
-        # Every other loop starts where the one before has ended, whose last arrays are still in the cache.
-        if position in self._lowering.alternate and isinstance(geometry, Geometry) and not geometry.blocking:
-            geometry = geometry._replace(
-                is_reversed=bool(_CACHED < self.most_iterations(extents) < _UNCACHED)
-            )
-        return found._replace(loop=DealtLoop(position, geometry), label=loop.label)
+        return found._replace(loop=found.loop._replace(stage=position), label=loop.label)
 
     def most_iterations(self, extents: tuple[ir.Value, ...]) -> int:
         pairs = ((each, self.number(each)) for each in self._folder.values(extents))
