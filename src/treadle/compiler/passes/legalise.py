@@ -74,7 +74,9 @@ class _Legaliser(ir.Rewriter):
             # Simplification gives only constants, parts of the operands, and operations that are legal.
             return made
         if self._needs_library(made):
-            is_corrected = made.name in ("div", "sqrt") and made.type.name in self._target.fused_fma
+            # NVIDIA's compiler loses a NaN in the rare branch of a corrected f64 division.
+            is_corrected = made.name in ("div", "sqrt") and made.type is ir.F32
+            is_corrected &= made.type.name in self._target.fused_fma
             params, result = library("corrected_" * is_corrected + made.name, made.type, len(args))
             is_circular = made.name in ("sin", "cos", "tan")
             result = result.args[2] if made.fast and is_circular else result
