@@ -7,6 +7,7 @@ import pytest
 
 import treadle as td
 from treadle import reference
+from treadle.backends.host import forget_spare_blocks
 
 X = np.random.default_rng(0).integers(-200, 200, 9001, np.int32)
 
@@ -199,6 +200,7 @@ def test_what_a_device_declines_goes_down_the_list(webgpu):
 def test_a_sort_needs_at_most_two_and_a_half_times_its_input(cpu, sort):
     x = np.resize(X, 5_000_000)
     sort(x)
+    forget_spare_blocks()
     tracemalloc.start()
     sort(x)
     peak = tracemalloc.get_traced_memory()[1]

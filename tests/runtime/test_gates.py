@@ -80,3 +80,14 @@ def test_a_changed_capture_and_a_trace_are_noticed(warm, monkeypatch):
     monkeypatch.setitem(globals(), "SHIFT", 9.0)
     warm[0](*(args := arguments()))
     assert len(report.groups) == 1 and args[-1].tolist() == [23, 11, 19]
+
+
+def test_the_gate_stays_open_under_equal_settings(warm):
+    scale, others = warm
+    for _ in range(2):
+        with td.using(prefer=None):
+            for _ in range(_FREQUENT + 3):
+                scale(*arguments())
+            others.clear()
+            scale(*arguments())
+            assert not others

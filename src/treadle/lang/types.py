@@ -385,6 +385,7 @@ class GenericFixed:
 
 
 _BUILTINS = {float: ir.F32, int: ir.I32, bool: ir.BOOL}
+_ARRAYS = "Array[T], Array2D[T], Array3D[T], ArrayND[T] or Fixed[T, n]"
 _CHOICES = "use a number type such as f32 or np.int16, a vector, a matrix, an IntEnum or a @td.struct class"
 
 
@@ -447,7 +448,7 @@ def _from_generic(
         element = arguments[0]
         is_open = isinstance(element, TypeVar) and element not in bindings
         return ArrayType(element if is_open else resolve_value(element, bindings), origin.ndim)
-    raise TypeError(f"{annotation} is not a kernel type; write Array[T] or Fixed[T, n], or {_CHOICES}")
+    raise TypeError(f"{annotation} is not a kernel type; write {_ARRAYS}, or {_CHOICES}")
 
 
 def fixed_type(element: ValueType, length: Any) -> FixedType:

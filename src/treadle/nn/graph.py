@@ -264,7 +264,7 @@ def evaluate(
         return thunks.setdefault(node, thunk)[1] if (thunk := node.thunk) else ()
 
     wanted = [*ends, *changing, *_computable([node for node in dependants if node.handle()])]
-    plan = _Plan(tier, in_order(wanted, pending_inputs), thunks, sequel)
+    plan = _Evaluation(tier, in_order(wanted, pending_inputs), thunks, sequel)
     with td.using(prefer=PREFERENCES[tier]):
         run_scope(plan.form(), plan.arrays(), plan.numbers(), plan.record)
     for node, (_, inputs) in thunks.items():
@@ -275,7 +275,7 @@ def evaluate(
             each.readers.discard(reference)
 
 
-class _Plan:
+class _Evaluation:
     """One evaluation, as a part for each pending node and a last one for the sequel."""
 
     def __init__(

@@ -93,7 +93,7 @@ class _Unrepeatable(Exception):
     pass
 
 
-class _Launch(NamedTuple):
+class _NotedLaunch(NamedTuple):
     planned: PlannedLaunch
     """Without its arrays, which it must not keep alive."""
     runner: Runner
@@ -134,7 +134,7 @@ class _Repeat:
         """Of each scratch array, its bytes, those of a row, and whether it needs memory."""
         self._scratch: list[Storage] = []
         self._scratch_handles: list[Any] = []
-        self._launches: list[_Launch] = []
+        self._launches: list[_NotedLaunch] = []
         self._direct: list[_Direct | None] = []
         self._uses: dict[int, tuple[bool, bool]] = {}
         """Whether each given array is written, and whether that is before anything reads it."""
@@ -174,7 +174,7 @@ class _Repeat:
             at for x, at in own.items() if not (x.is_blank or x in planned.registers or at in overwritten)
         ]
         planned = planned._replace(arrays=[], registers=set())
-        self._launches.append(_Launch(planned, runner, numbers, picker(places), [*own.values()], zeroed))
+        self._launches.append(_NotedLaunch(planned, runner, numbers, picker(places), [*own.values()], zeroed))
 
     def free(self) -> None:
         for each in self._scratch:
@@ -216,7 +216,9 @@ class _Repeat:
             pairs = zip(self._scratch, self._sizes, strict=True)
             self._scratch_handles = [x.handle_on(self._driver) if size[2] else None for x, size in pairs]
 
-    def _revised(self, numbers: Sequence[Any], record: Part) -> tuple[list[_Launch], list[_Direct | None]]:
+    def _revised(
+        self, numbers: Sequence[Any], record: Part
+    ) -> tuple[list[_NotedLaunch], list[_Direct | None]]:
         """Returns the launches for other numbers. Those that take any are chosen again, with their guards."""
         changed: dict[int, list[Any]] = {}
         for at in (
@@ -237,7 +239,11 @@ class _Repeat:
         return launches, direct
 
     def _launch(
-        self, arrays: list[Storage], handles: list[Any], launches: list[_Launch], direct: list[_Direct | None]
+        self,
+        arrays: list[Storage],
+        handles: list[Any],
+        launches: list[_NotedLaunch],
+        direct: list[_Direct | None],
     ) -> None:
         for array in self._scratch:
             array.mark = None

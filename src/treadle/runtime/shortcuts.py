@@ -106,6 +106,9 @@ class Shortcut:
         if self._streak == _FREQUENT and (make := hit.launch.launch.gate):
             given = [each._replace(value=value) for each, value in zip(self._gated, args, strict=True)]
             self._scope["armed"] = settings.current(), hit, *make(given, passed)
+        elif (armed := self._scope["armed"])[1] is hit:
+            # Another `td.using` may make equal settings, and the gate knows them by their identity.
+            self._scope["armed"] = settings.current(), *armed[1:]
 
     def has(self, args: Sequence[Any], hit: _Hit) -> bool:
         try:

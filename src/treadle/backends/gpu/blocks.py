@@ -43,7 +43,7 @@ def block_code(loop: ir.Parallel, blocking: Blocking, number: ir.Value) -> ir.Bl
     inner = [_InnerLoop(each, blocking, (rows, columns), shared, counters) for each in pairs.contractions]
     code = [statement for each in inner for statement in each.code()]
     for r, c in items:
-        finisher = _Finisher(counters[r, c], {each.loop: (each.trips, each.results[r, c]) for each in inner})
+        finisher = _Epilogue(counters[r, c], {each.loop: (each.trips, each.results[r, c]) for each in inner})
         code.append(ir.If(rows.exists(r) & columns.exists(c), finisher.block(loop.body)))
     return [ir.If(ir.cast(number, ir.U32) < ir.cast(product(grid), ir.U32), code)]
 
@@ -241,7 +241,7 @@ class _Jammer(ir.Cloner):
             self.emit(self._inner.loaded(statement, self))
 
 
-class _Finisher(ir.Cloner):
+class _Epilogue(ir.Cloner):
     """Copies the body for one iteration, whose inner loops have been run."""
 
     def __init__(self, counters: _Values, loops: Mapping[ir.For, tuple[ir.Value, _Results]]) -> None:

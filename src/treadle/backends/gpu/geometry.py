@@ -71,7 +71,7 @@ def _weight(body: ir.Block) -> int:
     return len(operations) + 50 * len(dear) + sum(1 for _ in ir.walk(body))
 
 
-def _tree_bytes(loop: ir.Parallel, workgroup: int) -> int:
+def tree_bytes(loop: ir.Parallel, workgroup: int) -> int:
     return 4 * Tree(loop.reductions).width * (workgroup + workgroup // 8 + 2)
 
 
@@ -116,7 +116,7 @@ def _fastest_geometry(loop: ir.Parallel, target: Target, known: HostNumber, most
     plain = _plain_geometry(loop, target, known, size >= _LARGE)
     if size < _WORTH_COLLECTING:
         return plain
-    room = target.shared_bytes - _tree_bytes(loop, plain.workgroup) - _ALIGNMENT_SLACK
+    room = target.shared_bytes - tree_bytes(loop, plain.workgroup) - _ALIGNMENT_SLACK
     tile = plain.tile
     if not (loop.reductions or Effects(loop.body).loops or appends(loop.body)):
         # Handing a scatter over costs the same for any number of iterations, so a workgroup takes many.
@@ -132,7 +132,7 @@ def _plain_geometry(loop: ir.Parallel, target: Target, known: HostNumber, is_lar
     weight = math.inf if effects.loops else _weight(loop.body)
     extents = [known(extent) for extent in loop.extents]
     workgroup = min(256, 1 << target.workgroup_size.bit_length() - 1)
-    while _tree_bytes(loop, workgroup) > target.shared_bytes:
+    while tree_bytes(loop, workgroup) > target.shared_bytes:
         workgroup //= 2
         if workgroup < 2:
             raise Declined("its reductions need more shared memory than the device has")

@@ -17,11 +17,13 @@ ARGUMENTS = memory.word_array("arguments")
 """Where a shader leaves the size of a later launch, when the host does not know it."""
 MAILBOX = memory.word_array("mailbox")
 """Where workgroups leave words for another of their dispatch. Between dispatches it is all zeros."""
+VERDICT = words.shared_array("verdict", 1)
+"""A word that a whole workgroup loads at once, after a barrier, to decide whether to reach other barriers."""
 
 
 def own_views() -> Views:
     """Returns the views of the device's own buffers, with which the views of every shader start."""
-    return {**memory.OWN_VIEWS, ARGUMENTS: ARGUMENTS, MAILBOX: memory.SCALARS}
+    return {**memory.OWN_VIEWS, ARGUMENTS: ARGUMENTS, MAILBOX: memory.SCALARS, VERDICT: VERDICT}
 
 
 def lower_to_words(block: ir.Block, views: Views, f32_atomics: bool = False) -> ir.Block:

@@ -51,7 +51,7 @@ def all_pairs(loop: ir.Parallel) -> AllPairs | None:
         return None
     found: AllPairs | None = None
     for inner, earlier, conditions in _inner_loops(loop.body, [], []):
-        pairs = _Candidate(loop, inner, earlier).all_pairs(conditions)
+        pairs = _PairLoop(loop, inner, earlier).all_pairs(conditions)
         if pairs and found and pairs[:2] == found[:2]:
             found.contractions.extend(pairs.contractions)
         found = found or pairs
@@ -73,7 +73,7 @@ def _inner_loops(
             yield from _inner_loops(each.otherwise, earlier + block[:at], [*conditions, ~each.condition])
 
 
-class _Candidate:
+class _PairLoop:
     def __init__(self, outer: ir.Parallel, loop: ir.For, earlier: ir.Block) -> None:
         self._outer, self._loop, self._earlier = outer, loop, earlier
         self._effects, self._written = Effects(loop.body), {x.memory for x in Effects(outer.body).written}

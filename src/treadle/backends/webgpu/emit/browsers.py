@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from treadle import ir
 from treadle.backends.gpu.words import shared_array
+from treadle.backends.shaders.addressing import VERDICT
 from treadle.backends.webgpu.emit.wgsl import WgslEmitter
 from treadle.backends.webgpu.passes.shader import LoweredShader, require_shared
 from treadle.compiler.analysis.effects import holds
@@ -87,6 +88,7 @@ class BrowserEmitter(WgslEmitter):
         return all(
             isinstance(leaf, (ir.Const, ir.Param))
             or leaf in self._in_step
+            or (isinstance(leaf, ir.Load) and leaf.buffer is VERDICT)
             or (isinstance(leaf, ir.Builtin) and leaf.name == "group_id")
             or (isinstance(leaf, ir.Load) and leaf.buffer in self._constant and self._is_plain(*leaf.indices))
             for leaf in ir.leaves([value])

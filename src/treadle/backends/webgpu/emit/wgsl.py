@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from treadle import ir
 from treadle.backends.gpu.fingerprints import DispatchConstant
 from treadle.backends.gpu.memory import FAULTS, SCALARS
-from treadle.backends.shaders.addressing import MAILBOX
+from treadle.backends.shaders.addressing import MAILBOX, VERDICT
 from treadle.backends.shaders.clike import CLikeEmitter
 from treadle.backends.webgpu.code import FAULT_WORDS, MAILBOX_WORDS
 from treadle.backends.webgpu.passes.shader import BoundView, LoweredShader
@@ -140,7 +140,9 @@ class WgslEmitter(CLikeEmitter):
         buffer = statement.buffer
         place = f"{self._paths.get(buffer) or self.name(buffer)}[{self.value(statement.indices[0])}]"
         is_atomic = buffer in self._atomic
-        if isinstance(statement, ir.Load):
+        if isinstance(statement, ir.Load) and buffer is VERDICT:
+            self.define(statement, f"workgroupUniformLoad(&{place})")
+        elif isinstance(statement, ir.Load):
             self.define(statement, f"atomicLoad(&{place})" if is_atomic else place)
         elif isinstance(statement, ir.Store):
             value = self.value(statement.value)

@@ -106,7 +106,7 @@ class DispatchLowering(StagedLowering):
         if position != serial.reduced.stage or not isinstance(geometry, Geometry):
             return False
         then = self.stages.serial_code(stages[serial.stage])
-        return can_mail(stages[position], geometry, math.prod(loop.groups), then)
+        return can_mail(stages[position], geometry, math.prod(loop.groups), then, self.target)
 
 
 def _rotated(body: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -11,25 +11,29 @@ import functools
 
 from treadle import ir
 from treadle.backends.gpu import memory, words
-from treadle.backends.gpu.geometry import Geometry
+from treadle.backends.gpu.geometry import Geometry, tree_bytes
 from treadle.backends.gpu.stages import Stage, StagedFunction
 from treadle.backends.gpu.trees import Node, Tree
-from treadle.backends.shaders.addressing import MAILBOX
+from treadle.backends.shaders.addressing import MAILBOX, VERDICT
 from treadle.backends.webgpu.code import MAILBOX_WORDS
 from treadle.compiler.analysis.effects import Effects
+from treadle.target import Target
 
 _FLAG, _HALF = 0x10000, 0xFFFF
 _TICKETS = ir.const(ir.I32, MAILBOX_WORDS - 1)
 _LOCAL_ID = ir.builtin("local_id")
 
 
-def can_mail(stage: Stage, geometry: Geometry, tiles: int, then: ir.Block) -> bool:
+def can_mail(stage: Stage, geometry: Geometry, tiles: int, then: ir.Block, target: Target) -> bool:
     """Whether the stage's reductions fit, and `then` needs nothing else that its loop has done."""
     assert stage.loop
     inside, width = Effects(stage.loop.body), Tree(stage.loop.reductions).width
     if inside.can_fail or not inside.written.isdisjoint(memory.OWN_VIEWS):
         return False
     if any(each.space == "storage" and each not in memory.OWN_VIEWS for each in Effects(then).accesses):
+        return False
+    # The finish has a tree of its own in shared memory.
+    if geometry.collected or 2 * tree_bytes(stage.loop, geometry.workgroup) + 128 > target.shared_bytes:
         return False
     return 8 * width * geometry.workgroup < MAILBOX_WORDS and tiles <= 4 * geometry.workgroup
 
@@ -39,9 +43,9 @@ def with_finish(
 ) -> ir.Block:
     """Adds to an invocation's `loop` the code that ends its reductions and runs `then` once."""
     assert stage.loop
-    told, last = words.shared_array("is_last", 1), ir.cast(geometry.tiles(stage.loop.extents) - 1, ir.U32)
-    ticket, is_last = words.atomic(MAILBOX, _TICKETS, "add", words.word(1)), words.load(told, ir.ZERO)
-    draw: ir.Block = [ticket, words.store(told, ir.ZERO, ir.cast(ir.op("eq", ticket, last), ir.U32))]
+    last = ir.cast(geometry.tiles(stage.loop.extents) - 1, ir.U32)
+    ticket, is_last = words.atomic(MAILBOX, _TICKETS, "add", words.word(1)), words.load(VERDICT, ir.ZERO)
+    draw: ir.Block = [ticket, words.store(VERDICT, ir.ZERO, ir.cast(ir.op("eq", ticket, last), ir.U32))]
     reset = words.atomic(MAILBOX, _TICKETS, "exchange", words.word(0))
     finish = stages.after_reductions(stage, geometry, [reset, *then], _taken)
     return [
