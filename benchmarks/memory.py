@@ -8,6 +8,7 @@ import treadle as td
 from benchmarks.contests import Machine, rows_for, uniform
 from benchmarks.rows import streaming
 from benchmarks.rows.operations import integers
+from treadle.backends.host import forget_spare_blocks
 
 
 def resident_bytes(field="VmRSS"):
@@ -17,6 +18,7 @@ def resident_bytes(field="VmRSS"):
 def peak_of(function, *arrays):
     """As a share of the input. A call on a part of it compiles first, and leaves little to reuse."""
     function(*(each[: len(each) // 64] for each in arrays))
+    forget_spare_blocks()
     before = resident_bytes()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     function(*arrays)

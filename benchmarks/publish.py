@@ -27,11 +27,14 @@ def best_peer(record: dict) -> dict | None:
 
 
 def typical(runs: list[dict]) -> dict:
-    """Each row from the run in which its ratio is the median, or the lower of the middle two."""
-    lines = zip(*(run["rows"] for run in runs), strict=True)
-    middle = (len(runs) - 1) // 2
+    """Each line from the run in which its ratio is the median, or the lower of the middle two."""
+    lines: dict[tuple[str, str], list[dict]] = {}
+    for record in (record for run in runs for record in run["rows"]):
+        lines.setdefault((record["row"], record["work"]), []).append(record)
+    ranked = (sorted(each, key=lambda record: record["ratio"] or 0) for each in lines.values())
     return runs[0] | {
-        "rows": [sorted(each, key=lambda record: record["ratio"] or 0)[middle] for each in lines]
+        "rows": [each[(len(each) - 1) // 2] for each in ranked],
+        "versions": {name: version for run in runs for name, version in run["versions"].items()},
     }
 
 
@@ -112,16 +115,16 @@ def read_run(file: Path) -> dict:
     return run
 
 
-def publish(files: list[Path], docs: Path, given_limits: dict[str, float | None]) -> None:
+def publish(files: list[Path], docs: Path, given_limits: dict[str, float | None], name: str | None) -> None:
     runs = list(map(read_run, files))
-    if len({(run["adapter"], *(record["work"] for record in run["rows"])) for run in runs}) > 1:
-        raise ValueError("the runs differ in their adapter or their rows; give repeats of one command")
+    if len({(run["tier"], run["adapter"]) for run in runs}) > 1:
+        raise ValueError("the runs differ in their tier or their adapter; give those of one table")
     if any(limit is not None and not limit > 0 for limit in given_limits.values()):
         raise ValueError("a limit must be above 0")
     run = typical(runs)
     limits = {rate: given_limits[rate] or best for rate, best in best_rates(run).items()}
 
-    page, tier = docs / "performance.md", run["tier"]
+    page, tier = docs / "performance.md", name or run["tier"]
     corpus = [record for record in run["rows"] if record.get("mean_target")]
     run = run | {"rows": [record for record in run["rows"] if record not in corpus]}
     text = page.read_text(encoding="utf-8")
@@ -153,9 +156,12 @@ def main(argv=None):
     parser.add_argument("--gb-per-s", type=float, help=f"the limit of the memory; {default}")
     parser.add_argument("--gflop-per-s", type=float, help=f"the limit of f32 arithmetic; {default}")
     parser.add_argument("--docs", type=Path, default=DOCS, help="the folder of performance.md")
+    parser.add_argument("--table", metavar="NAME", help="the table to rewrite; default: that of the tier")
     options = parser.parse_args(argv)
     try:
-        publish(options.results, options.docs, {rate: getattr(options, rate) for rate in RATES})
+        publish(
+            options.results, options.docs, {rate: getattr(options, rate) for rate in RATES}, options.table
+        )
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

@@ -131,7 +131,7 @@ def cg_contest(machine, side, min_ratio, *, is_regular=True):
         ours=ours,
         peers=machine.pick(gpu=on_gpu, cpu=on_cpu),
         expected=scipy_cg(a, b, iterations),
-        # Far from convergence, the order of the sums moves an irregular system's iterate by a percent.
+        # Far from convergence, the order of the sums moves an irregular system's iterate by some percent.
         tolerance=1e-2 if is_regular else 5e-2,
         units=iterations,
         min_ratio=min_ratio,

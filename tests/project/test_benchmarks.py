@@ -116,5 +116,9 @@ def test_the_peak_of_a_call_is_seen():
 
 
 def test_each_row_comes_from_its_median_run():
-    runs = [{"rows": [{"ratio": first}, {"ratio": second}]} for first, second in [(1, 9), (3, 8), (2, 7)]]
-    assert publish.typical(runs)["rows"] == [{"ratio": 2}, {"ratio": 8}]
+    ratios = [{"a": 1, "b": 9}, {"a": 3, "b": 8}, {"a": 2, "b": 7}, {"c": 5}]
+    runs = [
+        {"versions": {}, "rows": [{"row": row, "work": "", "ratio": ratio} for row, ratio in each.items()]}
+        for each in ratios
+    ]
+    assert [record["ratio"] for record in publish.typical(runs)["rows"]] == [2, 8, 5]

@@ -91,3 +91,19 @@ def test_the_gate_stays_open_under_equal_settings(warm):
             others.clear()
             scale(*arguments())
             assert not others
+
+
+def test_numpy_code_that_makes_no_array_has_a_gate(warm):
+    @td.jit
+    def shift(x, a, n):
+        for i in range(1, len(x)):
+            x[i] += a
+        return x[0] + n
+
+    _, others = warm
+    x = np.zeros(4)
+    for n in range(_FREQUENT + 3):
+        others.clear()
+        assert shift(x, float(n), 1.5) == 1.5
+    assert not others and x[1] == sum(range(_FREQUENT + 3))
+    assert shift(x[:2], 1.0, 2.5) == 2.5 and x[1] == x[2] + 1

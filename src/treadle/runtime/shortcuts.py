@@ -283,16 +283,24 @@ class _ShortcutSource:
         if type(value) is np.ndarray and self._handles[array:] and not getattr(concrete, "order", ()):
             writes = self._routine.writes[array]
             self._plain.append(GatedArgument(None, array, None, _flags_for(writes), writes))
-        elif self._numbers[number:] == [name] and not self._interface:
-            scalar = self._routine.param_types[number]
+        elif self._numbers[number:] == [name] and (place := self._free_place(number)) is not None:
+            scalar = self._routine.param_types[place]
             if isinstance(value, (float, np.float32) if scalar.is_float else (int, np.integer)):
-                self._plain.append(GatedArgument(None, len(self._routine.writes) + number, scalar))
+                self._plain.append(GatedArgument(None, len(self._routine.writes) + place, scalar))
         return True
+
+    def _free_place(self, number: int) -> int | None:
+        """Where an argument's number stands among the routine's, if nothing else is computed from it."""
+        if self._interface is None or self._places is None:
+            return number
+        return None if number in self._interface.inputs else self._places.get(number)
 
     @property
     def gated(self) -> list[GatedArgument] | None:
         """The arguments, if they are only dense NumPy arrays and numbers on which no schedule depends."""
-        is_plain = len(self._plain) == len(self._names) and not (self._interface or self._loose_keys)
+        is_plain = len(self._plain) == len(self._names) and not self._loose_keys
+        if self._interface and (self._interface.arrays or self._interface.result):
+            return None
         return self._plain if is_plain else None
 
     def _bundle(
@@ -476,7 +484,7 @@ class _ShortcutSource:
         if settings is current() and not (attended or OPEN) and hit[0]():
             if (is_sound := enter({listed(self._names)})) is not None:
                 if not is_sound:
-                    raise_marked(*hit.launch.account(last_outcome(), ({listed(arrays)}), [()]))
+                    raise_marked(*hit.launch.account(last_outcome(), ({listed(self._arrays)}), [()]))
                 return hit[4] and hit[4].build(last_outcome()[1:])"""
         return f"""
 def keys({listed(self._names)}):

@@ -10,6 +10,10 @@ from treadle.backends.cpu.emit.function import emit
 from treadle.backends.cpu.jit import Effort
 from treadle.backends.cpu.layouts import Machine
 from treadle.backends.cpu.native import NativeCode
+from treadle.backends.cpu.passes.extents import Shortness, ShortnessFinder, with_shortness
+from treadle.backends.cpu.passes.interiors import with_interiors
+from treadle.backends.cpu.passes.rows import without_short_rows
+from treadle.backends.cpu.passes.wraps import with_near_wraps
 from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.entries import as_parallel_loops
 from treadle.compiler.passes.legalise import legalise
@@ -21,29 +25,34 @@ from treadle.target import Target
 
 
 class NativeCompilation(Compilation):
-    """A function for the CPU. It is compiled again only if a call makes a loop long enough to poll."""
+    """A function for the CPU. It is compiled again only for short extents, or to make a long loop poll."""
 
     def __init__(self, function: ir.Function, target: Target, effort: Effort = Effort.THOROUGH) -> None:
-        self._effort = effort
+        self._function, self._target, self._effort = function, target, effort
+        self._finder = ShortnessFinder(function)
+        self._versions: dict[Shortness, tuple[ir.Function, Durations]] = {}
+        self._codes: dict[tuple[ir.Function, Loops], NativeCode] = {}
 
-        def lowered(each: ir.Function) -> ir.Function:
-            return legalise(
-                carry_recurrences(as_parallel_loops(number_iterations(spell_trees(each)))), target
-            )
+    def _lowered(self, function: ir.Function) -> ir.Function:
+        function = without_short_rows(as_parallel_loops(number_iterations(spell_trees(function))))
+        return legalise(with_near_wraps(with_interiors(carry_recurrences(function))), self._target)
 
-        self._function = with_subroutines(function, lowered)
-        self._durations = Durations(self._function)
-        self._codes: dict[Loops, NativeCode] = {}
+    def _version(self, known: Known) -> tuple[ir.Function, Loops]:
+        if (shortness := self._finder.find(known)) not in self._versions:
+            function = with_subroutines(with_shortness(self._function, shortness), self._lowered)
+            self._versions[shortness] = function, Durations(function)
+        function, durations = self._versions[shortness]
+        return function, durations.unpolled(known)
 
     def code(self, known: Known) -> NativeCode:
-        unpolled = self._durations.unpolled(known)
-        if unpolled not in self._codes:
-            machine = jit.host().machine
-            self._codes[unpolled] = compile_function(self._function, machine, unpolled, self._effort)
-        return self._codes[unpolled]
+        function, unpolled = version = self._version(known)
+        if version not in self._codes:
+            self._codes[version] = compile_function(function, jit.host().machine, unpolled, self._effort)
+        return self._codes[version]
 
     def source(self, known: Known) -> str:
-        return emit(self._function, jit.host().machine, self._durations.unpolled(known))[0].text()
+        function, unpolled = self._version(known)
+        return emit(function, jit.host().machine, unpolled)[0].text()
 
 
 def compile_function(

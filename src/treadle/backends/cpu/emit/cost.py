@@ -8,6 +8,8 @@ from collections.abc import Container, Iterable, Mapping
 
 from treadle import ir
 from treadle.backends.cpu.emit.module import LlvmModule
+from treadle.backends.cpu.passes.extents import has_few_trips
+from treadle.backends.cpu.passes.interiors import usual_blocks
 from treadle.compiler.passes.hoisting import Progress
 
 _SLOW_OPERATIONS = {"div": 8, "sqrt": 8, "quot": 8, "rem": 8}
@@ -56,7 +58,7 @@ class Cost:
                 _SLOW_OPERATIONS.get(op.name, 1) for op in self._module.placed.get(statement, ())
             )
             self._by_nest[nest] += operations * self._operation + self._statement(statement, nest)
-            for inner in ir.blocks(statement):
+            for inner in usual_blocks(statement):
                 self._add(inner, (*nest, statement) if isinstance(statement, (ir.For, ir.Loop)) else nest)
 
     def _statement(self, statement: ir.Statement, nest: _Nest) -> float:
@@ -101,6 +103,8 @@ class Cost:
 def vectorises_along(loop: ir.For | ir.Loop, access: ir.Statement) -> bool:
     """Whether a load walks through memory with a loop that has no branch and no ordered float sum."""
     if not (isinstance(loop, ir.For) and isinstance(access, ir.Load) and access.indices):
+        return False
+    if has_few_trips(loop):
         return False
     last = access.indices[-1]
     sets = [each for each in loop.body if isinstance(each, ir.Set) and each.var.type.is_float]

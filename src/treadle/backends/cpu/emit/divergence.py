@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from treadle import ir
+from treadle.backends.cpu.passes.interiors import Interior
 
 _Path = tuple[tuple[ir.Statement, int], ...]
 """The statements around a place, outermost first, each with the number of the block that leads there."""
@@ -73,7 +74,7 @@ class LaneDivergence:
                 self.blended.add(statement)
             case ir.Atomic():
                 self.varying.add(statement)
-            case ir.If() if varies:
+            case ir.If() if varies and not isinstance(statement, Interior):
                 self.divergent.add(statement)
             case ir.For() if varies:
                 self.divergent.add(statement)

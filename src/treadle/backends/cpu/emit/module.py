@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.cpu.layouts import ARGUMENTS, CACHE_LINE, FAULT_DATA, SLOT, Machine
+from treadle.backends.cpu.passes.interiors import usual_blocks
 
 TOUCHES_NO_BUFFER = ", !noalias !1"
 """The suffix of a call, which lets LLVM move accesses to the buffers past it."""
@@ -48,7 +49,8 @@ class LlvmModule:
 
     def size_of(self, body: ir.Block) -> int:
         """Counts its statements and their operations."""
-        return sum(1 + len(self.placed.get(statement, ())) for statement in ir.walk(body))
+        inner = sum(self.size_of(block) for statement in body for block in usual_blocks(statement))
+        return inner + sum(1 + len(self.placed.get(statement, ())) for statement in body)
 
     def reserve(self, size: int, alignment: int = SLOT) -> int:
         """Reserves space in the frame, and returns its offset."""

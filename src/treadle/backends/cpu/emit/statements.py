@@ -20,6 +20,7 @@ from treadle.backends.cpu.emit.memory import RowPosition, Transfer
 from treadle.backends.cpu.emit.module import IN_FOURS, STARTS_A_LINE
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.tiles import RowTile, tiles_for
+from treadle.backends.cpu.passes.interiors import Interior
 from treadle.backends.llvm.instructions import StackSlot, Term, constant, zeros
 from treadle.compiler.analysis.effects import effects_of, holds
 from treadle.compiler.passes.hoisting import Progress
@@ -71,6 +72,8 @@ class StatementEmitter:
         """The accesses that became gathers or scatters, and whether the lanes of each lie evenly apart."""
         self.step: RowPosition | None = None
         self.has_loops = False
+        self.is_at_edge = False
+        """Whether it emits the last lanes of a row, which are not worth code for the interior."""
         self._elements: dict[ir.Statement, list[ir.Store]] = {}
         self._cursors: set[ir.Value] = set()
         self._tiles: dict[ir.Load, RowTile] = {}
@@ -215,8 +218,11 @@ class StatementEmitter:
     def _set(self, statement: ir.Set) -> None:
         code = self._code
         cell, value = self.variable(statement.var), code.value(statement.value)
-        self._strides[statement.var] = value.stride
-        if self._mask and statement in self._divergence.blended:
+        is_blended = statement in self._divergence.blended
+        if value.stride or not is_blended:
+            # Otherwise the lanes that keep their value are likely to keep their stride.
+            self._strides[statement.var] = value.stride
+        if self._mask and is_blended:
             value = code.op("select", self._mask, value, code.get(cell))
         code.set(cell, value)
 
@@ -228,6 +234,9 @@ class StatementEmitter:
         is_batched = access.buffer in self._atomics.batches
         step = None if is_batched or self._loops else self.step
         transfer = Transfer(code, access, None if is_batched else self._mask, step)
+        if any(isinstance(each, ir.Load) for each in ir.leaves(access.indices[:-1])):
+            # The row after one that data chose is not the next to be read.
+            transfer.prefetches = False
         if self._progress and len(access.indices) > 1 and not isinstance(access.buffer.shape[-1], ir.Const):
             row, column = access.indices[-2:]
             transfer.walks_down = self._progress.follows(row) and self._progress.stays(column)
@@ -272,7 +281,12 @@ class StatementEmitter:
 
     def _branch(self, branch: ir.If) -> None:
         code = self._code
+        if isinstance(branch, Interior) and self.is_at_edge:
+            self._block(branch.otherwise, self._mask)
+            return
         condition = code.value(branch.condition)
+        if isinstance(branch, Interior) and condition.lanes > 1:
+            condition = code.op("not", code.any(code.both(self._mask, code.op("not", condition))))
         if condition.lanes == 1:
             end = code.label()
             with code.when(condition):

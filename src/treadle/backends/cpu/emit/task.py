@@ -164,7 +164,9 @@ class Task:
             run(done, masked=False)
         if has_rest:
             with code.when(code.op("lt", whole, count)):
+                self._statements.is_at_edge = True
                 run(whole, masked=True)
+                self._statements.is_at_edge = False
 
     def _in_fours(self, start: Term, count: Term) -> Term | int:
         """Runs the start of a block four vectors at a time, where that pays. Gives how far it came.

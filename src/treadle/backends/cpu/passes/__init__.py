@@ -1,0 +1,1 @@
+"""The rewrites of IR that suit it to vectors of iterations."""
