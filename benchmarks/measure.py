@@ -97,7 +97,8 @@ def _warm_up(side: Side, timing: Timing, shortest_turn: float) -> float:
     if seconds < 25 * SLOW_STEP:
         seconds = min(seconds, side.seconds(1))
     if seconds < shortest_turn / MIN_REPETITIONS:
-        seconds = side.seconds(MIN_REPETITIONS)
+        # A side may compile more once its call has become frequent.
+        seconds = min(side.seconds(MIN_REPETITIONS) for _ in range(2))
     timing.repetitions = _repetitions(seconds, shortest_turn)
     return seconds * timing.repetitions
 

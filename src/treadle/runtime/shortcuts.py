@@ -62,6 +62,11 @@ class _Hit(NamedTuple):
     plan: ArrayCall | None
 
 
+_Hits = tuple[dict[Hashable, _Hit], list[tuple[Callable[..., bool], _Hit]]]
+"""Those for one set of shapes: by the other numbers, and with the tests of their guards."""
+_NO_HITS: _Hits = {}, []
+
+
 class Shortcut:
     """A call is looked up by its settings and shapes, and by the other numbers that its schedule depends on.
 
@@ -70,15 +75,14 @@ class Shortcut:
 
     def __init__(self, source: _ShortcutSource) -> None:
         self.text, self.kinds = source.text(), source.kinds
-        self._exact: dict[Hashable, _Hit] = {}
-        self._guarded: dict[Hashable, list[tuple[Callable[..., bool], _Hit]]] = {}
+        self._by_shapes: dict[Hashable, _Hits] = {}
         self._gated, self._streak, self._last = source.gated or [], 0, None
         scope: dict[str, Any] = {
             "armed": (None,) * 4,
             "note": self._note,
             **source.constants,
-            "exact": self._exact,
-            "guarded": self._guarded,
+            "by_shapes": self._by_shapes,
+            "NO_HITS": _NO_HITS,
             "current": settings.current,
             "MISS": MISS,
             "WORD": WORD,
@@ -115,15 +119,16 @@ class Shortcut:
             shapes, others = self._keys(*args)
         except TypeError:
             return False
-        known = self._exact.get((*shapes, *others))
+        known = self._by_shapes.get(shapes, _NO_HITS)[0].get(others)
         return known is not None and known[:-1] == hit[:-1]
 
     def add(self, args: Sequence[Any], hit: _Hit, holds: Callable[..., bool] | None) -> None:
         shapes, others = self._keys(*args)
-        keep(self._exact, (*shapes, *others), hit)
+        exact, guarded = self._by_shapes.get(shapes) or keep(self._by_shapes, shapes, ({}, []))
+        keep(exact, others, hit)
         if holds:
-            earlier = [each for each in self._guarded.get(shapes, ()) if each[0] is not holds]
-            keep(self._guarded, shapes, [(holds, hit), *earlier[: _MOST_GUARDED - 1]])
+            earlier = [each for each in guarded if each[0] is not holds]
+            guarded[:] = [(holds, hit), *earlier[: _MOST_GUARDED - 1]]
 
 
 class Shortcuts(dict[tuple[type, ...], Shortcut]):
@@ -499,9 +504,10 @@ def call({listed(self._names)}):
             attend()
         try:
             {before}
-            hit = exact.get(({listed(self._key + self._loose_keys)}))
+            exact, guarded = by_shapes.get(({listed(self._key)}), NO_HITS)
+            hit = exact.get(({listed(self._loose_keys)}))
             if hit is None:
-                for holds, hit in guarded.get(({listed(self._key)}), ()):
+                for holds, hit in guarded:
                     if holds({listed(numbers)}):
                         break
                 else:
