@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle import Array, Array2D, Array3D, f32, i32, u8
+from treadle import Array, Array2D, Array3D, f32, i32, reference, u8
 
 
 def values(*shape, dtype=np.float32):
@@ -112,3 +112,44 @@ def test_a_sum_that_wraps_inside_an_inner_loop_is_no_interior(cpu):
     count(out, top - 66, top - 9001)
     sums = (np.arange(256)[:, None] + np.arange(8) + top - 66).astype(np.int32)
     np.testing.assert_array_equal(out, (sums < top - 1).sum(1))
+
+
+@pytest.mark.parametrize("width", range(2, 11))
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+def test_whole_rows_are_taken_apart_and_woven_together(cpu, width, dtype):
+    @td.jit
+    def mirror(x, out):
+        for i in range(len(x)):
+            first = x[i, 0]
+            for k in range(x.shape[1]):
+                out[i, k] = x[i, -1 - k] + first
+
+    x = values(531, width, dtype=dtype)
+    mirror(x, out := np.zeros_like(x))
+    np.testing.assert_array_equal(out, x[:, ::-1] + x[:, :1])
+
+
+def test_a_short_loop_inside_an_ordered_one_fails_as_in_python(cpu):
+    @td.jit
+    def gather(p, labels, sums):
+        for i in range(len(p)):
+            for k in range(p.shape[1]):
+                sums[labels[i], k] = sums[labels[i], k] * 0.5 + p[i, k]
+
+    labels = values(500, dtype=np.int32)
+    assert_as_python(gather, values(500, 3), labels, np.zeros((100, 3), np.float32))
+    labels[[7, 9]] = 171, 172
+    with pytest.raises(IndexError, match="171"):
+        gather(values(500, 3), labels, np.zeros((100, 3), np.float32))
+
+
+def test_a_sum_over_short_rows_keeps_its_tree_order(cpu):
+    @td.kernel
+    def moment(v: Array2D[f32], m: Array[f32]) -> f32:
+        total = 0.0
+        for i, k in td.grid(*v.shape):
+            total += m[i] * v[i, k]
+        return total
+
+    v, m = values(777, 3) / f32(7), values(777) / f32(3)
+    assert moment(v, m) == reference.sum((v * m[:, None]).ravel())

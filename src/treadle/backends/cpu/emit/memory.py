@@ -13,6 +13,8 @@ from treadle.backends.llvm.instructions import Term, constant, mangle, spell, st
 T = TypeVar("T")
 _WIDEST_SPACING = 4
 """Lanes up to this many scalars apart are moved in one wide access and shuffled."""
+_WIDEST_ELEMENT = 9
+"""The same where the fields of an element share the access, and one instruction shuffles two registers."""
 _PREFETCH_BYTES, _PREFETCH_ROWS = 2048, 4
 
 
@@ -34,10 +36,10 @@ def address(code: Emitter, buffer: ir.Buffer, index: Term, offset: Term) -> str:
     return code.advance(code.advance(code.base(buffer), index, buffer.itemsize), offset)
 
 
-def spacing_of(index: Term, access: ir.Access) -> int:
+def spacing_of(index: Term, access: ir.Access, widest: int = _WIDEST_SPACING) -> int:
     """Returns how many scalars apart the lanes are likely to be, or 0 if that is not a few."""
     spacing, uneven = divmod((index.stride or 0) * access.buffer.itemsize, stored(access.storage).size)
-    return spacing if 0 < spacing <= _WIDEST_SPACING and not uneven else 0
+    return spacing if 0 < spacing <= widest and not uneven else 0
 
 
 def masked_read(code: Emitter, name: str, where: str, type: ir.ScalarType, mask: Term, suffix: str) -> Term:
@@ -65,7 +67,15 @@ class Transfer:
     walks_down = False
     """Whether an inner loop takes it from row to row, which the processor's own prefetching cannot follow."""
 
-    def __init__(self, code: Emitter, access: ir.Access, mask: Term | None, step: RowPosition | None) -> None:
+    def __init__(
+        self,
+        code: Emitter,
+        access: ir.Access,
+        mask: Term | None,
+        step: RowPosition | None,
+        is_whole: bool = False,
+    ) -> None:
+        """`is_whole` says that it stores one field of an element whose others are stored with it."""
         self.code = code
         self.mask = mask
         self.step = None if mask else step
@@ -83,7 +93,13 @@ class Transfer:
             self.index, self.step = self._ordered(self.index)._replace(stride=1), None
             self.mask = mask and self._ordered(mask)
         self.uniform = self.index.lanes == self.offset.lanes == 1
-        self.spacing = 0 if self.interleaved or self.offset.lanes > 1 else spacing_of(self.index, access)
+        is_shared = (
+            (is_whole or not access.writes) and self.index.stride == 1 and self.offset.number is not None
+        )
+        widest = _WIDEST_ELEMENT if is_shared and code.module.machine.avx512 else _WIDEST_SPACING
+        self.spacing = (
+            0 if self.interleaved or self.offset.lanes > 1 else spacing_of(self.index, access, widest)
+        )
 
     @property
     def scattered(self) -> bool:
@@ -120,22 +136,16 @@ class Transfer:
 
     def store_element(self, fields: list[Term]) -> None:
         """Stores all of each lane's element, whose scalars lie side by side, with no gaps in the masks."""
-        code, width, count = self.code, self._piece_lanes(), len(fields)
+        code, width = self.code, self._piece_lanes()
         raw = [code.spread(self._raw(field), code.lanes) for field in fields]
 
         def run(first: Term) -> None:
             start = self._run_address(first, constant(ir.I32, 0))
-            for slot in range(0, code.lanes * count, width):
-                part, within = divmod(slot // count, width)
-                places = range(within * count + slot % count, within * count + slot % count + width)
-                parts = [code.shuffle(x, x, range(part * width, part * width + width)) for x in raw]
-                piece, picks = parts[0], [at // count for at in places]
-                for number, other in enumerate(parts[1:], 1):
-                    picks = [
-                        width + at // count if at % count == number else x
-                        for x, at in zip(picks, places, strict=True)
-                    ]
-                    piece, picks = code.shuffle(piece, other, picks), list(range(width))
+            parts = (
+                [code.shuffle(x, x, range(at, at + width)) for x in raw] for at in range(0, code.lanes, width)
+            )
+            for number, piece in enumerate(x for part in parts for x in self._woven(part)):
+                slot = number * width
                 pointer = code.advance(start, slot, self.type.size)
                 if self.mask is None:
                     code.store(pointer, piece, self.suffix)
@@ -242,6 +252,11 @@ class Transfer:
         """Gathers every nth scalar of n vectors, from `field` on, into one vector."""
         result, *rest = pieces
         width = result.lanes
+        if len(pieces) % 2 == 0:
+            # The fields of one parity share this step, so all together take n log n shuffles and not n².
+            pairs = zip(pieces[::2], pieces[1::2], strict=True)
+            halved = [self.code.shuffle(*pair, range(field % 2, 2 * width, 2)) for pair in pairs]
+            return self._thin(halved, field // 2)
         slots = range(field, width * len(pieces), len(pieces))
         picks = [slot % width for slot in slots]
         for number, piece in enumerate(rest, 1):
@@ -251,6 +266,26 @@ class Transfer:
             result = self.code.shuffle(result, piece, picks)
             picks = list(range(width))
         return result
+
+    def _woven(self, fields: list[Term]) -> list[Term]:
+        """The inverse of `_thin`: n vectors in which the scalars of the n fields take turns."""
+        shuffle, count, width = self.code.shuffle, len(fields), fields[0].lanes
+        if count % 2 == 0:
+            turns = [at // 2 + at % 2 * width for at in range(2 * width)]
+            pairs = zip(self._woven(fields[::2]), self._woven(fields[1::2]), strict=True)
+            return [shuffle(*pair, half) for pair in pairs for half in (turns[:width], turns[width:])]
+        pieces = []
+        for first in range(0, count * width, width):
+            places = range(first, first + width)
+            piece, picks = fields[0], [at // count for at in places]
+            for number, other in enumerate(fields[1:], 1):
+                picks = [
+                    width + at // count if at % count == number else x
+                    for x, at in zip(picks, places, strict=True)
+                ]
+                piece, picks = shuffle(piece, other, picks), list(range(width))
+            pieces.append(piece)
+        return pieces
 
     def _store_run(self, first: Term, value: Term) -> None:
         code, spacing, width = self.code, self.spacing, self._piece_lanes()

@@ -233,7 +233,7 @@ class StatementEmitter:
             return
         is_batched = access.buffer in self._atomics.batches
         step = None if is_batched or self._loops else self.step
-        transfer = Transfer(code, access, None if is_batched else self._mask, step)
+        transfer = Transfer(code, access, None if is_batched else self._mask, step, access in self._elements)
         if any(isinstance(each, ir.Load) for each in ir.leaves(access.indices[:-1])):
             # The row after one that data chose is not the next to be read.
             transfer.prefetches = False

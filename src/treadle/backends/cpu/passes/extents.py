@@ -10,7 +10,7 @@ from treadle.compiler.analysis.known import Known
 from treadle.compiler.passes.simplify import simplify
 from treadle.ir.counting import product
 
-SHORT_ROW = 4
+SHORT_ROW = 9
 FEW_TRIPS = 32
 _LARGE = 1024
 """An array of fewer elements would not repay another version of the code."""

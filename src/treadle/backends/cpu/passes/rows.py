@@ -9,8 +9,9 @@ from treadle.backends.cpu.passes.extents import SHORT_ROW
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.numbering import numbered, positioned
 from treadle.compiler.passes.simplify import simplify
+from treadle.ir.counting import unflatten
 
-_LONGEST_COPIES = 400
+_LONGEST_COPIES = 800
 """In statements and operations, of all the copies of a body together."""
 _COPIABLE = (ir.Get, ir.Set, ir.Load, ir.Store, ir.If, ir.Check, ir.Attempt)
 
@@ -35,13 +36,19 @@ def _may_copy(body: ir.Block, times: int) -> bool:
 
 class _Widener(ir.Rewriter):
     has_unrolled = _is_inside = False
+    _call: int | None = None
+    """That of the attempt around the statement."""
 
     def statement(self, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Parallel):
             self._is_inside = True
             loop = self.rewritten(statement)
             self._is_inside = False
-            self.emit(self._widened(loop))
+            self.out += self._in_line(loop) or [self._widened(loop)]
+        elif isinstance(statement, ir.Attempt):
+            outer, self._call = self._call, statement.call
+            super().statement(statement)
+            self._call = outer
         elif self._is_inside and isinstance(statement, ir.For):
             loop = self.rewritten(statement)
             is_plain = (ir.number_of(loop.start), ir.number_of(loop.step)) == (0, 1)
@@ -56,8 +63,22 @@ class _Widener(ir.Rewriter):
         self.has_unrolled = True
         return [x for trip in trips for x in ir.Cloner({index: ir.const(index.type, trip)}).block(body)]
 
+    def _in_line(self, loop: ir.Parallel) -> ir.Block | None:
+        """Writes out a loop of a few iterations, which would take less time than its launch."""
+        body, trips = loop.body, _short(loop.extents[0])
+        if len(loop.extents) > 1 or loop.reductions or not (trips and _may_copy(body, len(trips))):
+            return None
+        if len(body) == 1 and isinstance(body[0], ir.Attempt) and body[0].call == self._call:
+            body = body[0].body
+        inside = list(ir.walk(body))
+        # Among the checks of one line the earliest iteration decides, so the first failure can end the call.
+        lines = {each.site.rank for each in inside if isinstance(each, ir.Check)}
+        if len(lines) > 1 or any(isinstance(each, ir.Attempt) for each in inside):
+            return None
+        return self._copies(body, loop.counters[0], trips)
+
     def _widened(self, loop: ir.Parallel) -> ir.Parallel:
-        while len(loop.counters) > 1 and _short(loop.extents[-1]) and (joined := _joined(loop)):
+        while joined := _joined(loop, may_divide=False):
             loop = joined
         # A reduction takes one term from each iteration, and an ordered loop's lanes store in their order.
         while len(loop.counters) > 1 and not (loop.reductions or loop.is_ordered or loop.is_coarse):
@@ -65,18 +86,26 @@ class _Widener(ir.Rewriter):
                 break
             body = self._copies(loop.body, loop.counters[-1], trips)
             loop = replace(loop, counters=loop.counters[:-1], extents=loop.extents[:-1], body=body)
-        return loop
+        return (loop.reductions and _joined(loop, may_divide=True)) or loop
 
 
-def _joined(loop: ir.Parallel) -> ir.Parallel | None:
-    """Makes one axis of the last two, if they only ever walk through whole rows. The order stays the same."""
+def _joined(loop: ir.Parallel, *, may_divide: bool) -> ir.Parallel | None:
+    """Makes one axis of the last two, in the same order.
+
+    Accesses that walk through whole rows need no division for that. Any other use of the two counters does.
+    """
+    if len(loop.counters) < 2 or not _short(loop.extents[-1]):
+        return None
     *outer, row, column = loop.counters
     if any(isinstance(each, ir.Attempt) and each.position != loop.counters for each in loop.body):
         return None
     joiner = _Joiner(row, column, loop.extents[-1])
     body = joiner.block(positioned(loop.body, (), ()))
     if not {row, column}.isdisjoint(ir.leaves(ir.roots(body))):
-        return None
+        if not may_divide:
+            return None
+        place = unflatten(joiner.counter, loop.extents[-2:])
+        body = ir.Rewriter(dict(zip((row, column), place, strict=True))).block(body)
     extents = (*loop.extents[:-2], loop.extents[-2] * loop.extents[-1])
     return numbered(replace(loop, counters=(*outer, joiner.counter), extents=extents, body=body))
 
