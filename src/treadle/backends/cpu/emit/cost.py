@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Mapping
 from treadle import ir
 from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.passes.extents import has_few_trips
-from treadle.backends.cpu.passes.interiors import usual_blocks
+from treadle.backends.cpu.passes.interiors import counted_blocks
 from treadle.compiler.passes.hoisting import Progress
 
 _SLOW_OPERATIONS = {"div": 8, "sqrt": 8, "quot": 8, "rem": 8}
@@ -58,7 +58,7 @@ class Cost:
                 _SLOW_OPERATIONS.get(op.name, 1) for op in self._module.placed.get(statement, ())
             )
             self._by_nest[nest] += operations * self._operation + self._statement(statement, nest)
-            for inner in usual_blocks(statement):
+            for inner in counted_blocks(statement):
                 self._add(inner, (*nest, statement) if isinstance(statement, (ir.For, ir.Loop)) else nest)
 
     def _statement(self, statement: ir.Statement, nest: _Nest) -> float:

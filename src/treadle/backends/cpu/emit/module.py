@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle import ir
 from treadle.backends.cpu.layouts import ARGUMENTS, CACHE_LINE, FAULT_DATA, SLOT, Machine
-from treadle.backends.cpu.passes.interiors import usual_blocks
+from treadle.backends.cpu.passes.interiors import counted_blocks
 
 TOUCHES_NO_BUFFER = ", !noalias !1"
 """The suffix of a call, which lets LLVM move accesses to the buffers past it."""
@@ -49,7 +49,7 @@ class LlvmModule:
 
     def size_of(self, body: ir.Block) -> int:
         """Counts its statements and their operations."""
-        inner = sum(self.size_of(block) for statement in body for block in usual_blocks(statement))
+        inner = sum(self.size_of(block) for statement in body for block in counted_blocks(statement))
         return inner + sum(1 + len(self.placed.get(statement, ())) for statement in body)
 
     def reserve(self, size: int, alignment: int = SLOT) -> int:

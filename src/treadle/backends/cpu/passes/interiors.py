@@ -9,8 +9,8 @@ from treadle import ir
 from treadle.compiler.passes.simplify import simplify
 
 _LONGEST_BODY = 600
-_TYPICAL_SIZE = 4096
-"""Stands for every parameter in the guess of how a test comes out. A wrong guess only loses time."""
+_TYPICAL_SIZE, _TYPICAL_PLACE = 1 << 20, 64
+"""They stand for parameters and counters in guessing how a test comes out. A wrong guess only costs time."""
 _TESTS = ("lt", "le", "eq", "ne")
 _LINEAR = ("add", "sub", "neg", "cast")
 
@@ -19,9 +19,9 @@ class Interior(ir.If):
     """Where the condition holds, both arms do the same. So lanes that disagree all take the second."""
 
 
-def usual_blocks(statement: ir.Statement) -> Sequence[ir.Block]:
-    """Returns the blocks that count towards a statement's cost."""
-    return [statement.then] if isinstance(statement, Interior) else list(ir.blocks(statement))
+def counted_blocks(statement: ir.Statement) -> Sequence[ir.Block]:
+    """Returns the blocks that count towards a statement's cost, which leave out the guess of an interior."""
+    return [statement.otherwise] if isinstance(statement, Interior) else list(ir.blocks(statement))
 
 
 def with_interiors(function: ir.Function) -> ir.Function:
@@ -54,9 +54,9 @@ class _Decider(ir.Cloner):
         self._ends: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
         """The first and the last value of each inner loop's index."""
         self._counters = set(loop.counters)
-        self._probe = _Probe()
+        self._probe = _TypicalNumbers()
         for counter, extent in zip(loop.counters, loop.extents, strict=True):
-            self._probe.mapping[counter] = self._probe.value(extent) >> 1
+            self._probe.mapping[counter] = ir.op("min", self._probe.value(extent) >> 1, _TYPICAL_PLACE)
 
     def statement(self, statement: ir.Statement) -> None:
         if not isinstance(statement, ir.For):
@@ -131,7 +131,7 @@ def _direction(value: ir.Value, index: ir.Value) -> int:
     return _direction(inside, index) * (-1 if is_flipped else 1)
 
 
-class _Probe(ir.Rewriter):
+class _TypicalNumbers(ir.Rewriter):
     def leaf(self, value: ir.Value) -> ir.Value:
         is_size = isinstance(value, ir.Param) and value.type.is_int
         return ir.const(value.type, _TYPICAL_SIZE) if is_size else value

@@ -14,7 +14,7 @@ def with_near_wraps(function: ir.Function) -> ir.Function:
     indices = ir.postorder(index for each in accesses for index in each.indices)
     if not (wraps := set(filter(_is_wrap, indices))):
         return function
-    rewriter = _Wrapper(wraps)
+    rewriter = _NearWrapper(wraps)
     return under_branches(rewriter.function(function), rewriter.choices)
 
 
@@ -29,7 +29,7 @@ def _is_wrap(value: ir.Value) -> bool:
     return is_near and is_long and bool(index.args) and not index.static
 
 
-class _Wrapper(ir.Rewriter):
+class _NearWrapper(ir.Rewriter):
     def __init__(self, wraps: set[ir.Value]) -> None:
         super().__init__()
         self._wraps = wraps
