@@ -9,7 +9,7 @@ from treadle import ir
 from treadle.compiler.passes.simplify import simplify
 
 _LONGEST_BODY = 600
-_TYPICAL_SIZE, _TYPICAL_PLACE = 1 << 20, 64
+_TYPICAL_SIZE, _TYPICAL_PLACE = 1 << 20, 4096
 """They stand for parameters and counters in guessing how a test comes out. A wrong guess only costs time."""
 _TESTS = ("lt", "le", "eq", "ne")
 _LINEAR = ("add", "sub", "neg", "cast")
@@ -20,8 +20,8 @@ class Interior(ir.If):
 
 
 def counted_blocks(statement: ir.Statement) -> Sequence[ir.Block]:
-    """Returns the blocks that count towards a statement's cost, which leave out the guess of an interior."""
-    return [statement.otherwise] if isinstance(statement, Interior) else list(ir.blocks(statement))
+    """Returns the blocks that count towards a statement's cost, which leave out a grid's edges."""
+    return [statement.then] if isinstance(statement, Interior) else list(ir.blocks(statement))
 
 
 def with_interiors(function: ir.Function) -> ir.Function:
@@ -39,9 +39,22 @@ class _Splitter(ir.Rewriter):
         if is_short and not (loop.is_coarse or any(isinstance(each, ir.Atomic) for each in inside)):
             decider = _Decider(loop)
             interior = decider.block(loop.body)
-            if loop.counters[-1] in ir.leaves([decider.condition]):
+            # A guess that leaves little of the work has taken the outside for the interior.
+            is_likely = 2 * _loads_in(interior) >= _loads_in(loop.body)
+            if is_likely and loop.counters[-1] in ir.leaves([decider.condition]):
                 loop = replace(loop, body=[Interior(decider.condition, interior, loop.body)])
         self.emit(loop)
+
+
+def _loads_in(block: ir.Block) -> int:
+    """Counts those that may run."""
+    total = 0
+    for each in block:
+        blocks = ir.blocks(each)
+        if isinstance(each, ir.If) and isinstance(each.condition, ir.Const):
+            blocks = [each.then if each.condition.value else each.otherwise]
+        total += isinstance(each, ir.Load) + sum(map(_loads_in, blocks))
+    return total
 
 
 class _Decider(ir.Cloner):
@@ -100,6 +113,8 @@ class _Decider(ir.Cloner):
             return None
         if ir.is_op(test, "eq") or ir.is_op(test, "ne"):
             return ir.is_op(test, "ne")
+        if ir.is_op(test, "lt") and ir.number_of(test.args[1]) == 0:
+            return False
         number = ir.number_of(self._probe.value(test))
         return None if number is None else bool(number)
 
