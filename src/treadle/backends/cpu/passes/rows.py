@@ -50,14 +50,15 @@ class _Widener(ir.Rewriter):
             super().statement(statement)
             self._call = outer
         elif self._is_inside and isinstance(statement, ir.For):
-            loop = self.rewritten(statement)
-            is_plain = (ir.number_of(loop.start), ir.number_of(loop.step)) == (0, 1)
-            if is_plain and (trips := _short(loop.stop)) and _may_copy(loop.body, len(trips)):
-                self.out += self._copies(loop.body, loop.index, trips)
-            else:
-                self.emit(loop)
+            self.out += self._unrolled(self.rewritten(statement))
         else:
             super().statement(statement)
+
+    def _unrolled(self, loop: ir.For) -> ir.Block:
+        is_plain = (ir.number_of(loop.start), ir.number_of(loop.step)) == (0, 1)
+        if is_plain and (trips := _short(loop.stop)) and _may_copy(loop.body, len(trips)):
+            return self._copies(loop.body, loop.index, trips)
+        return [loop]
 
     def _copies(self, body: ir.Block, index: ir.Value, trips: range) -> ir.Block:
         self.has_unrolled = True
