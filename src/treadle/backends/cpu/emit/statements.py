@@ -75,6 +75,7 @@ class StatementEmitter:
         self.is_at_edge = False
         """Whether it emits the last lanes of a row, which are not worth code for the interior."""
         self._elements: dict[ir.Statement, list[ir.Store]] = {}
+        self._first_loads: dict[object, ir.Load] = {}
         self._cursors: set[ir.Value] = set()
         self._tiles: dict[ir.Load, RowTile] = {}
         self._progress: Progress | None = None
@@ -237,6 +238,10 @@ class StatementEmitter:
         if any(isinstance(each, ir.Load) for each in ir.leaves(access.indices[:-1])):
             # The row after one that data chose is not the next to be read.
             transfer.prefetches = False
+        elif isinstance(access, ir.Load):
+            # The fields of an element lie in the same lines.
+            first = self._first_loads.setdefault((access.buffer, access.indices), access)
+            transfer.prefetches &= first is access
         if self._progress and len(access.indices) > 1 and not isinstance(access.buffer.shape[-1], ir.Const):
             row, column = access.indices[-2:]
             transfer.walks_down = self._progress.follows(row) and self._progress.stays(column)
