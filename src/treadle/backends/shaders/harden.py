@@ -17,6 +17,7 @@ from collections.abc import Container
 import numpy as np
 
 from treadle import ir
+from treadle.compiler.analysis.effects import is_loaded
 from treadle.target import Target
 
 OPAQUE_ZERO = ir.Param("zero", ir.U32)
@@ -108,10 +109,6 @@ def _plausible(index: ir.Value, extent: ir.Value) -> ir.Value:
     return index if number is None or 0 <= number < length else ir.ZERO
 
 
-def _is_data(indices: tuple[ir.Value, ...]) -> bool:
-    return any(isinstance(each, ir.Load) for each in ir.postorder(indices))
-
-
 class _Hardener(ir.Rewriter):
     """A sum that goes from one `fma` to the next needs no fence, which would halve a matrix product's speed.
 
@@ -161,7 +158,7 @@ class _Hardener(ir.Rewriter):
             )
         elif isinstance(statement, ir.Access):
             indices = map(_plausible, self.values(statement.indices), statement.buffer.shape)
-            if statement.buffer.space == "local" and (self._divides_64_bits or _is_data(statement.indices)):
+            if statement.buffer.space == "local" and (self._divides_64_bits or is_loaded(statement.indices)):
                 # NVIDIA's compiler can read garbage there at an index that it can bound. A fence on every
                 # index would keep arrays out of registers.
                 indices = map(_fenced, indices)

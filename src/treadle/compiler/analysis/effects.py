@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 from treadle import ir
 
@@ -68,6 +69,11 @@ def sources(values: list[ir.Value], block: ir.Block) -> set[ir.Value | ir.Var]:
             found.add(var)
             values += (each.value for each in assigned.get(var, ()))
     return found
+
+
+def is_loaded(values: Iterable[ir.Value]) -> bool:
+    """Whether any of the values is computed from a load."""
+    return any(isinstance(leaf, ir.Load) for leaf in ir.leaves(values))
 
 
 def holds(statement: ir.Statement, kind: type | tuple[type, ...]) -> bool:

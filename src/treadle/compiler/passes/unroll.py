@@ -106,6 +106,16 @@ class _Unroller(Forwarder):
         return True
 
 
+def code_size(block: ir.Block) -> int:
+    """Counts its statements and values, which is what each copy of it adds."""
+    return len(list(ir.walk(block))) + len(ir.postorder(ir.roots(block)))
+
+
+def written_out(body: ir.Block, index: ir.Value, trips: range) -> ir.Block:
+    """Returns a copy of the body for each trip, with that number in place of the index."""
+    return [each for trip in trips for each in ir.Cloner({index: ir.const(index.type, trip)}).block(body)]
+
+
 def unroll_short_loops(block: ir.Block) -> ir.Block:
     """Writes out the loops of a few trips inside parallel ones, so that all their loads can overlap."""
     return _ShortUnroller().block(block)
@@ -120,18 +130,15 @@ class _ShortUnroller(ir.Rewriter):
             super().statement(statement)
             self._is_inside = False
         elif self._is_inside and isinstance(statement, ir.For) and (trips := _few_trips(statement)):
-            body = self.block(statement.body)
-            for trip in trips:
-                self.out += ir.Cloner({statement.index: ir.const(statement.index.type, trip)}).block(body)
+            self.out += written_out(self.block(statement.body), statement.index, trips)
         else:
             super().statement(statement)
 
 
 def _few_trips(loop: ir.For) -> range | None:
-    bounds, inside = [ir.number_of(each) for each in ir.inputs(loop)], list(ir.walk(loop.body))
+    bounds, inside = [ir.number_of(each) for each in ir.inputs(loop)], ir.walk(loop.body)
     if None in bounds or loop.mode == "tree" or not all(isinstance(each, _STRAIGHT) for each in inside):
         return None
     start, stop, step = (int(each or 0) for each in bounds)
-    size = len(inside) + len(ir.postorder(ir.roots(loop.body)))
     trips = range(start, stop, step)
-    return trips if not trips[_FEW_TRIPS:] and len(trips) * size <= _FOR_CONSTANTS else None
+    return trips if not trips[_FEW_TRIPS:] and len(trips) * code_size(loop.body) <= _FOR_CONSTANTS else None

@@ -11,6 +11,7 @@ from treadle.backends.cpu.emit.roots import inverse_root
 from treadle.backends.cpu.layouts import CACHE_LINE, CHUNKS, SCRATCH, SCRATCH_STRIDE, SLOT
 from treadle.backends.llvm.instructions import Term
 from treadle.backends.llvm.operations import divide_by_root
+from treadle.compiler.analysis.effects import is_loaded
 
 STACK_BYTES = 64 << 10
 """How much of a thread's stack one function's local buffers may take. The rest go in scratch memory."""
@@ -60,9 +61,7 @@ class Emitter(FrameWriter):
             return None
         is_negative, moved, index = choice.args
         is_wrap = ir.is_op(moved, "add") and moved.args[0] is index and is_negative is (index < 0)
-        if not (
-            is_wrap and moved.args[1].static and any(isinstance(leaf, ir.Load) for leaf in ir.leaves([index]))
-        ):
+        if not (is_wrap and moved.args[1].static and is_loaded([index])):
             return None
         result, unsigned = self.cell_of(self.value(index)), index.type.unsigned
         extent = self.op("max", self.value(moved.args[1]), 0)._replace(type=unsigned)

@@ -22,7 +22,7 @@ from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.tiles import RowTile, tiles_for
 from treadle.backends.cpu.passes.interiors import Interior
 from treadle.backends.llvm.instructions import StackSlot, Term, constant, zeros
-from treadle.compiler.analysis.effects import effects_of, holds
+from treadle.compiler.analysis.effects import effects_of, holds, is_loaded
 from treadle.compiler.passes.hoisting import Progress
 from treadle.compiler.passes.numbering import iteration_of
 from treadle.ir.verify import MalformedError
@@ -235,7 +235,7 @@ class StatementEmitter:
         is_batched = access.buffer in self._atomics.batches
         step = None if is_batched or self._loops else self.step
         transfer = Transfer(code, access, None if is_batched else self._mask, step, access in self._elements)
-        if any(isinstance(each, ir.Load) for each in ir.leaves(access.indices[:-1])):
+        if is_loaded(access.indices[:-1]):
             # The row after one that data chose is not the next to be read.
             transfer.prefetches = False
         elif isinstance(access, ir.Load):
@@ -372,11 +372,11 @@ class StatementEmitter:
 
     def _hint(self, loop: ir.For | ir.Loop) -> str:
         """A short loop that stores where its data says is not vectorised, and is bound by its jump back."""
-        inside = list(ir.walk(loop.body))
         if self._code.lanes > 1:
             return ""
         if not isinstance(loop, ir.For) or self._code.module.size_of(loop.body) > _SHORT_BODY:
             return STARTS_A_LINE
+        inside = list(ir.walk(loop.body))
         places = ir.leaves(x for each in inside if isinstance(each, ir.Store) for x in each.indices)
         is_flat = not any(
             isinstance(each, (ir.For, ir.Loop, ir.Parallel, ir.SubroutineCall)) for each in inside

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle import ir
+from treadle.compiler.analysis.effects import holds
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.unroll import code_size
 
 _LONGEST_BODY = 600
 _TYPICAL_SIZE, _TYPICAL_PLACE = 1 << 20, 4096
@@ -34,9 +36,8 @@ class _Splitter(ir.Rewriter):
         if not isinstance(statement, ir.Parallel):
             super().statement(statement)
             return
-        loop, inside = self.rewritten(statement), list(ir.walk(statement.body))
-        is_short = len(inside) + len(ir.postorder(ir.roots(loop.body))) <= _LONGEST_BODY
-        if is_short and not (loop.is_coarse or any(isinstance(each, ir.Atomic) for each in inside)):
+        loop = self.rewritten(statement)
+        if not (loop.is_coarse or holds(loop, ir.Atomic)) and code_size(loop.body) <= _LONGEST_BODY:
             decider = _Decider(loop)
             interior = decider.block(loop.body)
             # A guess that leaves little of the work has taken the outside for the interior.

@@ -9,6 +9,7 @@ from treadle.backends.cpu.passes.extents import SHORT_ROW
 from treadle.compiler.analysis.effects import Effects
 from treadle.compiler.passes.numbering import numbered, positioned
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.unroll import code_size, written_out
 from treadle.ir.counting import unflatten
 
 _LONGEST_COPIES = 800
@@ -29,9 +30,7 @@ def _short(value: ir.Value) -> range | None:
 
 
 def _may_copy(body: ir.Block, times: int) -> bool:
-    inside = list(ir.walk(body))
-    size = len(inside) + len(ir.postorder(ir.roots(body)))
-    return times * size <= _LONGEST_COPIES and all(isinstance(each, _COPIABLE) for each in inside)
+    return all(isinstance(x, _COPIABLE) for x in ir.walk(body)) and times * code_size(body) <= _LONGEST_COPIES
 
 
 class _Widener(ir.Rewriter):
@@ -62,7 +61,7 @@ class _Widener(ir.Rewriter):
 
     def _copies(self, body: ir.Block, index: ir.Value, trips: range) -> ir.Block:
         self.has_unrolled = True
-        return [x for trip in trips for x in ir.Cloner({index: ir.const(index.type, trip)}).block(body)]
+        return written_out(body, index, trips)
 
     def _in_line(self, loop: ir.Parallel) -> ir.Block | None:
         """Writes out a loop of a few iterations, which would take less time than its launch."""
