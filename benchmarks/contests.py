@@ -94,6 +94,8 @@ class Contest:
     """The part of a result that `expected` covers."""
     tolerance: float = 1e-5
     """The largest error, as a share of the largest expected value. Integers must be equal."""
+    peer_tolerance: float | None = None
+    """That of the other sides, if their method is less accurate than ours."""
     is_exact: bool = False
     """Whether our result must equal `expected` whatever the tolerance."""
 

@@ -84,8 +84,11 @@ def _check(side: Side, timing: Timing, contest: Contest) -> None:
     start = time.perf_counter()
     side.wait(first := side.step())
     timing.first = time.perf_counter() - start
-    is_exact = contest.is_exact and timing.name == OURS
-    check(contest.sample(side.result(first)), contest.expected, 0 if is_exact else contest.tolerance)
+    if timing.name == OURS:
+        tolerance = 0 if contest.is_exact else contest.tolerance
+    else:
+        tolerance = contest.peer_tolerance or contest.tolerance
+    check(contest.sample(side.result(first)), contest.expected, tolerance)
 
 
 def _warm_up(side: Side, timing: Timing, shortest_turn: float) -> float:

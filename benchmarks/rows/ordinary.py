@@ -213,7 +213,7 @@ def pairwise_row(machine):
             "jax.jit, by a product": lambda: jax_distances(points, by_product=True),
         },
         # A distance that comes from a product loses half its digits near 0.
-        tolerance=2e-3,
+        peer_tolerance=2e-3,
         work=f"{n:,} points of {dimensions} dimensions",
         expected=np.linalg.norm(points[:8, np.newaxis] - points, axis=2),
         sample=lambda result: result[:8],
