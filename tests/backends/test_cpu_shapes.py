@@ -153,3 +153,26 @@ def test_a_sum_over_short_rows_keeps_its_tree_order(cpu):
 
     v, m = values(777, 3) / f32(7), values(777) / f32(3)
     assert moment(v, m) == reference.sum((v * m[:, None]).ravel())
+
+
+@td.kernel
+def heavy_then_light(x: Array[i32], y: Array[i32], last: Array[i32]) -> i32:
+    for i in range(len(x)):
+        for k in range(200):
+            x[i] = (x[i] * 3 + k) % 1009
+    for i in range(1, len(x)):
+        y[i] = x[i - 1]
+    total = 0
+    for i in range(len(x)):
+        total += y[i]
+    for i in range(len(x)):
+        last[i % 2] = x[i]
+    return total
+
+
+@pytest.mark.filterwarnings("ignore::treadle.SequentialWarning")
+def test_light_loops_that_follow_a_shared_one_keep_their_meaning(monkeypatch):
+    monkeypatch.setenv("TREADLE_NUM_THREADS", "4")
+    x = values(3001, dtype=np.int32)
+    with td.using(prefer=["cpu"]):
+        assert_as_python(heavy_then_light, x, np.zeros_like(x), np.zeros(2, np.int32))

@@ -20,6 +20,8 @@ POOL, LAUNCH, POLL, THREADS, SCRATCH, SCRATCH_STRIDE = range(0, 6 * SLOT, SLOT)
 NEXT_LOOK, ARGUMENTS = 6 * SLOT, 7 * SLOT
 # Below the frame's address is the area of the parallel loop that is running. It starts with these slots.
 ITERATIONS, CHUNK_SIZE, CHUNKS = -SLOT, -2 * SLOT, -3 * SLOT
+# These last from loop to loop: the iterations of the latest heavy one, and how many light ones may follow it.
+HEAVY_ITERATIONS, FOLLOWERS = -4 * SLOT, -5 * SLOT
 
 # A call's fault is a site's code, a lock, a key that is greatest for the earliest failure, and its numbers.
 FAULT_LOCK, FAULT_KEY, FAULT_DATA = 4, SLOT, 2 * SLOT

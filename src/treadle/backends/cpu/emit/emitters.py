@@ -8,7 +8,7 @@ from treadle import ir
 from treadle.backends.cpu.emit.frames import FrameWriter
 from treadle.backends.cpu.emit.module import LlvmModule, alias_scope
 from treadle.backends.cpu.emit.roots import inverse_root
-from treadle.backends.cpu.layouts import CACHE_LINE, CHUNKS, SCRATCH, SCRATCH_STRIDE, SLOT
+from treadle.backends.cpu.layouts import CACHE_LINE, FOLLOWERS, SCRATCH, SCRATCH_STRIDE, SLOT
 from treadle.backends.llvm.instructions import Term
 from treadle.backends.llvm.operations import divide_by_root
 from treadle.compiler.analysis.effects import is_loaded
@@ -135,7 +135,7 @@ class TaskEmitter(Emitter):
         super().__init__(module, lanes)
         self.captures: dict[ir.Value | ir.Buffer, int] = {}
         """What the caller must pass, and where."""
-        self.loop_bytes, self.scratch_bytes = -CHUNKS, 0
+        self.loop_bytes, self.scratch_bytes = -FOLLOWERS, 0
         self._private = private
 
     def reserve(self, size: int) -> int:

@@ -13,13 +13,23 @@ from treadle.backends.cpu.emit.module import LlvmModule
 from treadle.backends.cpu.emit.polls import Polls
 from treadle.backends.cpu.emit.reductions import MAX_CHUNKS
 from treadle.backends.cpu.emit.task import Task
-from treadle.backends.cpu.layouts import CHUNK_SIZE, CHUNKS, ITERATIONS, LAUNCH, POOL, THREADS
+from treadle.backends.cpu.layouts import (
+    CHUNK_SIZE,
+    CHUNKS,
+    FOLLOWERS,
+    HEAVY_ITERATIONS,
+    ITERATIONS,
+    LAUNCH,
+    POOL,
+    THREADS,
+)
 from treadle.backends.llvm.instructions import Term, constant
 
 _CHUNK_COST = 8192.0
 """The least work that is worth handing to another thread: a few microseconds."""
 _FEWEST_CHUNKS = 16.0
 """With less work, moving the data to another core's cache costs more than that core saves."""
+_MOST_FOLLOWERS = 8
 _CHUNKS_PER_THREAD = 32
 _SCATTER_CHUNKS_PER_THREAD = 4
 """A scatter gets fewer chunks, since each one clears and merges a private copy."""
@@ -61,7 +71,7 @@ def _launcher(module: LlvmModule) -> str:
     code = Emitter(module)
     total, lanes, per_thread = (Term(name, ir.I32) for name in ("%total", "%lanes", "%per_thread"))
     worthwhile = code.op("mul", code.op("cast", total, type=ir.F32), Term("%each", ir.F32))
-    size, chunks = _divide(code, total, worthwhile, lanes, per_thread)
+    size, chunks = _divide(code, total, _as_follower(code, total, worthwhile), lanes, per_thread)
     for offset, number in ((ITERATIONS, total), (CHUNK_SIZE, size), (CHUNKS, chunks)):
         code.store(code.in_frame(offset), number)
     end, polls = code.label(), Polls(code)
@@ -78,6 +88,24 @@ def _launcher(module: LlvmModule) -> str:
     return module.add_function(
         code.define(f"ptr %frame, ptr %task, {total}, float %each, {lanes}, {per_thread}")
     )
+
+
+def _as_follower(code: Emitter, total: Term, worthwhile: Term) -> Term:
+    """Counts a light loop as worth sharing if it soon follows a shared one of about its length.
+
+    The two probably use the same arrays, whose parts are now in the other cores' caches. Fetching those
+    back at every step of a time loop would take many times as long as the loop itself.
+    """
+    heavy, followers = (code.load(code.in_frame(at), ir.I32) for at in (HEAVY_ITERATIONS, FOLLOWERS))
+    is_heavy = code.op("le", _FEWEST_CHUNKS, worthwhile)
+    is_alike = code.op("lt", code.op("abs", code.op("sub", total, heavy)), code.op("rsh", heavy, 2))
+    # A loop that is worth nothing must keep its order, and so stays a single chunk.
+    may_follow = code.op("and", code.op("lt", 0, followers), code.op("lt", 0, worthwhile))
+    left = code.op("select", is_heavy, _MOST_FOLLOWERS, code.op("max", code.op("sub", followers, 1), 0))
+    code.store(code.in_frame(FOLLOWERS), left)
+    code.store(code.in_frame(HEAVY_ITERATIONS), code.op("select", is_heavy, total, heavy))
+    raised = code.op("max", worthwhile, _FEWEST_CHUNKS)
+    return code.op("select", code.op("and", is_alike, may_follow), raised, worthwhile)
 
 
 def _lanes(module: LlvmModule, loop: ir.Parallel) -> int:

@@ -15,12 +15,14 @@ from treadle.backends.llvm import modules
 from treadle.locks import LOCK, uninterrupted
 
 _LEVEL = 2
+_MOST_BRANCHES = 800
+"""That level takes time in the square of a kernel's branches, so a kernel with more gets the level below."""
 _UPDATE = re.compile(r"\batom((?:\.relaxed\.\w+)?\.global\.(?:add|and|or|xor|min|max)\.\w+\s+)(%\w+), ")
 
 
 def ptx_of(source: str, architecture: int) -> str:
     """The result is cached by the text, which functions and calls of other sizes often share."""
-    key = f"PTX {modules.VERSIONS} {architecture} {_LEVEL}\n{source}"
+    key = f"PTX {modules.VERSIONS} {architecture} {_LEVEL} {_MOST_BRANCHES}\n{source}"
     with LOCK:
         if (text := cache.load(key)) is None:
             cache.store(key, text := _compile(source, architecture).encode())
@@ -47,8 +49,9 @@ def _machine(architecture: int) -> Any:
 @uninterrupted
 def _compile(source: str, architecture: int) -> str:
     machine = _machine(architecture)
+    level = _LEVEL - 1 if source.count(" br i1 ") > _MOST_BRANCHES else _LEVEL
     with modules.parsed(source, machine) as module:
-        modules.optimise(module, machine, _LEVEL, vectorise=False)
+        modules.optimise(module, machine, level, vectorise=False)
         if (text := str(module)) == (guarded := without_tests_against_zero(text)):
             return str(machine.emit_assembly(module))
     with modules.parsed(guarded, machine) as module:
