@@ -68,6 +68,9 @@ def _multiply(
     operands, stack = (*arrays, size, offsets, left, right), out.reshape(-1, m, n)
     fma = td.fma if out.dtype == F32 else wrapping_fma
     if out.dtype == F32 and work.tier == HOST.name and m >= _FEW_ROWS:
+        if steps[2] is adjacent and products.reads_well_in_place(k, n):
+            matmul_in_place(stack, *operands)
+            return
         matrices = 1 if right[:2] == (0, 0) else len(stack)
         packed = work.blank((matrices, ceil_div(n, products.PANEL), k, products.PANEL), F32)
         matmul_by_panel(steps[2], packed, stack, *operands)
@@ -156,6 +159,25 @@ def matmul_by_panel(
     b_strides: ivec4,
 ) -> None:
     """The kernel for the CPU tier."""
+    left, right = _readers(step, (a, b, size, offsets, a_strides, b_strides))
+    products.pack(right, packed, size.z, step is spaced)
+    products.by_panel(left, products.from_panels(packed), 1, size.w, out[None])
+
+
+@td.kernel
+def matmul_in_place(
+    out: Array3D[f32], a: Array[f32], b: Array[f32], size: ivec4, offsets: ivec2, left: ivec4, right: ivec4
+) -> None:
+    """The kernel for the CPU tier, where packing would gain nothing."""
+    read_a, read_b = _readers(adjacent, (a, b, size, offsets, left, right))
+    products.by_panel(
+        read_a, lambda z, k, panel, lane: read_b(z, k, panel * products.PANEL + lane), 1, size.w, out[None]
+    )
+
+
+def _readers(step: Function, operands: Any) -> Any:
+    """Gives a function for each operand, which takes a matrix, a row and a column."""
+    a, b, size, offsets, a_strides, b_strides = operands
 
     def left(z: int, i: int, k: int) -> Any:
         return a[_start(i32(z), size.x, offsets.x, a_strides) + i32(i) * a_strides.z + i32(k) * a_strides.w]
@@ -165,5 +187,4 @@ def matmul_by_panel(
             _start(i32(z), size.x, offsets.y, b_strides) + i32(k) * b_strides.w + step(i32(j), b_strides.z)
         ]
 
-    products.pack(right, packed, size.z, step is spaced)
-    products.by_panel(left, products.from_panels(packed), 1, size.w, out[None])
+    return left, right

@@ -34,6 +34,7 @@ _EACH_ROW = tuple(range(_ROWS))
 _BAND, _WIDE = 16, 4 * PANEL
 _EACH_PANEL = tuple(range(0, _WIDE, PANEL))
 _NARROW, _THIN, _FEW = 6, 2 * _ROWS, 16
+_CACHED = 1 << 16
 
 
 def most_pieces(size: Any, k: Any) -> Any:
@@ -116,6 +117,11 @@ def pack(read: Any, packed: Any, n: Any, is_by_column: bool) -> None:
             packed[z, panel, k, lane] = read(z, k, min(panel * PANEL + lane, n - 1))
 
 
+def reads_well_in_place(k: Any, n: Any) -> Any:
+    """Whether a row-major matrix has only whole panels and fits the cache, so that packing gains nothing."""
+    return (n % PANEL == 0) & (k * n <= _CACHED)
+
+
 def from_panels(packed: Any) -> Any:
     """Gives the function that reads what `pack` has stored. A single matrix serves the whole batch."""
     return lambda z, k, panel, lane: packed[min(z, len(packed) - 1), panel, k, lane]
@@ -150,12 +156,11 @@ def _by_matrix(a: Any, b: Any, pieces: Any, length: Any, totals: Any) -> None:
     def in_place(z: Any, row: Any, panel: Any, lane: Any) -> Any:
         return b[z, row, min(panel * PANEL + lane, n - 1)]
 
+    packs = (n >= _NARROW) & (m > _THIN) & (is_by_column or not reads_well_in_place(k, n))
     if n < _NARROW:
         _by_rows(a, b, pieces, length, totals)
-    elif m > _THIN:
-        packed = blank(
-            (batch, (n + PANEL - 1) // PANEL if (n >= _NARROW) & (m > _THIN) else 0, k, PANEL), a.dtype
-        )
+    elif packs:
+        packed = blank((batch, (n + PANEL - 1) // PANEL if packs else 0, k, PANEL), a.dtype)
         pack(lambda z, row, column: b[z, row, column], packed, n, is_by_column)
         by_panel(left, from_panels(packed), pieces, length, totals)
     elif is_by_column:
