@@ -172,7 +172,7 @@ def heavy_then_light(x: Array[i32], y: Array[i32], last: Array[i32]) -> i32:
 
 @pytest.mark.filterwarnings("ignore::treadle.SequentialWarning")
 def test_light_loops_that_follow_a_shared_one_keep_their_meaning(monkeypatch):
-    monkeypatch.setenv("TREADLE_NUM_THREADS", "4")
+    monkeypatch.setenv("TREADLE_NUM_THREADS", "5")
     x = values(3001, dtype=np.int32)
     with td.using(prefer=["cpu"]):
         assert_as_python(heavy_then_light, x, np.zeros_like(x), np.zeros(2, np.int32))

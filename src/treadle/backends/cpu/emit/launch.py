@@ -29,7 +29,7 @@ _CHUNK_COST = 8192.0
 """The least work that is worth handing to another thread: a few microseconds."""
 _FEWEST_CHUNKS = 16.0
 """With less work, moving the data to another core's cache costs more than that core saves."""
-_MOST_FOLLOWERS = 8
+_MOST_FOLLOWERS, _FEWEST_FOLLOWING_CHUNKS, _FEW_THREADS = 32, 4.0, 4
 _CHUNKS_PER_THREAD = 32
 _SCATTER_CHUNKS_PER_THREAD = 4
 """A scatter gets fewer chunks, since each one clears and merges a private copy."""
@@ -91,7 +91,7 @@ def _launcher(module: LlvmModule) -> str:
 
 
 def _as_follower(code: Emitter, total: Term, worthwhile: Term) -> Term:
-    """Counts a light loop as worth sharing if it soon follows a shared one of about its length.
+    """Counts a light loop as worth sharing if it soon follows a heavy one, unless it is tiny and unlike it.
 
     The two probably use the same arrays, whose parts are now in the other cores' caches. Fetching those
     back at every step of a time loop would take many times as long as the loop itself.
@@ -105,7 +105,11 @@ def _as_follower(code: Emitter, total: Term, worthwhile: Term) -> Term:
     code.store(code.in_frame(FOLLOWERS), left)
     code.store(code.in_frame(HEAVY_ITERATIONS), code.op("select", is_heavy, total, heavy))
     raised = code.op("max", worthwhile, _FEWEST_CHUNKS)
-    return code.op("select", code.op("and", is_alike, may_follow), raised, worthwhile)
+    # A few cores gain too little from an unlike loop to pay for handing it over.
+    has_many_cores = code.op("lt", _FEW_THREADS, code.frame_number(THREADS, ir.I32))
+    is_enough = code.op("and", has_many_cores, code.op("le", _FEWEST_FOLLOWING_CHUNKS, worthwhile))
+    gains = code.op("or", is_alike, is_enough)
+    return code.op("select", code.op("and", gains, may_follow), raised, worthwhile)
 
 
 def _lanes(module: LlvmModule, loop: ir.Parallel) -> int:
