@@ -312,3 +312,15 @@ def test_ctrl_c_ends_a_wait(cuda, tmp_path, wait):
         print(float(total(x)), 2 * interrupted < time.perf_counter() - start)
     """
     assert run_with_samples(tmp_path, script, TREADLE_PREFER="cuda").stdout == "64.0 True\n"
+
+
+def test_blocks_that_atomics_may_crowd_are_aligned_and_can_be_freed(cuda):
+    driver = driver_for("cuda", current())
+    driver.context.enter()
+    sizes = [512, 16 << 10, 4096, 65 << 10, 1 << 20]
+    addresses = list(map(driver.pool.take, sizes))
+    assert not any(addresses[at] % (16 << 10) for at in (1, 3, 4))
+    for pair in zip(addresses, sizes, strict=True):
+        driver.pool.give(*pair)
+    driver.trim()
+    assert total(td.resident(np.ones(1 << 14, np.float32))).read() == 1 << 14

@@ -13,6 +13,8 @@ _RELEASE_THRESHOLD = 4
 _KEPT_SHARE = 16
 """The pool keeps up to this fraction of the device for reuse. The rest goes back, for other libraries."""
 _SPARE_BYTES, _LARGEST_SPARE, _SMALLEST_CHARGE = 128 << 20, 16 << 20, 32 << 10
+_ALIGNMENT, _LARGEST_ALIGNED = 16 << 10, 1 << 20
+"""A block of a size between these is aligned to the first, or atomics on it can take a third longer."""
 _PORTABLE_AND_MAPPED = 3
 
 
@@ -24,6 +26,8 @@ class DevicePool:
         self._spare: dict[int, list[int]] = {}
         """Small blocks by their size. The driver's own pool takes as long for one as a launch does."""
         self._spare_bytes = 0
+        self._starts: dict[int, int] = {}
+        """For each aligned block, the address that the driver knows it by."""
         # Some virtual GPUs, and Windows' TCC mode, have no pools. Freeing then waits for the device.
         if context.has_pools:
             properties = ffi.new(
@@ -43,9 +47,16 @@ class DevicePool:
             raise MemoryError(
                 f"{nbytes:,} bytes are more than the {context.memory_bytes:,} of {context.name}"
             )
+        if not _ALIGNMENT <= nbytes <= _LARGEST_ALIGNED:
+            return self._allocate(nbytes)
+        start = self._allocate(nbytes + _ALIGNMENT)
+        self._starts[address := start + -start % _ALIGNMENT] = start
+        return address
+
+    def _allocate(self, nbytes: int) -> int:
         if self._pool:
-            return context.make("cuMemAllocFromPoolAsync", nbytes, self._pool, STREAM)
-        return context.make("cuMemAlloc_v2", nbytes)
+            return self._context.make("cuMemAllocFromPoolAsync", nbytes, self._pool, STREAM)
+        return self._context.make("cuMemAlloc_v2", nbytes)
 
     def give(self, address: int, nbytes: int) -> None:
         if nbytes > _LARGEST_SPARE:
@@ -57,6 +68,7 @@ class DevicePool:
         self._spare.setdefault(nbytes, []).append(address)
 
     def _free(self, address: int) -> None:
+        address = self._starts.pop(address, address)
         if self._pool:
             self._context.call("cuMemFreeAsync", address, STREAM)
         else:
