@@ -13,14 +13,17 @@ ROOT = Path(__file__).parent.parent
 PREAMBLE = "import numpy as np\nimport treadle as td\nfrom treadle import Array, f32, i32\n"
 
 
+def environment(**variables):
+    search_path = [str(Path(td.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables = {"PYTHONPATH": os.pathsep.join(search_path)} | variables
+    return os.environ | {name: str(value) for name, value in variables.items()}
+
+
 def run_python(*args, cwd=None, status=0, stdin=None, timeout=500, **variables):
     """Checks the exit status, and gives the finished process."""
-    search_path = [str(Path(td.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
-    environment |= {name: str(value) for name, value in variables.items()}
-    command = [sys.executable, *map(str, args)]
+    command, variables = [sys.executable, *map(str, args)], environment(**variables)
     done = subprocess.run(
-        command, cwd=cwd, stdin=stdin, env=environment, capture_output=True, text=True, timeout=timeout
+        command, cwd=cwd, stdin=stdin, env=variables, capture_output=True, text=True, timeout=timeout
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done

@@ -1,34 +1,39 @@
-"""The Python blocks of the README and of each page of the docs run, in order, as one script a page."""
+"""The manual's examples print what its pages show, and its links and generated pages are up to date."""
 
 import re
 import runpy
 
 import pytest
 
-from tests.processes import ROOT, run_python
+from tests.processes import ROOT, environment
+from tools import outputs
 
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-
-
-def script_of(page):
-    """The page's code, on the lines where it stands, so that a traceback points into the page."""
-    text, script = page.read_text(encoding="utf-8"), ""
-    for block in BLOCK.finditer(text):
-        script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
-    return script
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+WITH_EXAMPLES = [page for page in PAGES if outputs.EXAMPLE.search(page.read_text("utf-8"))]
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(page, tmp_path):
-    if "import dask" in script_of(page):
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_print_what_it_shows(page):
+    text = page.read_text("utf-8")
+    if "import dask" in text:
         pytest.importorskip("dask")
-    # A process of its own, since a page may configure Treadle.
-    script = tmp_path / f"{page.stem}_page.py"
-    script.write_text(script_of(page), encoding="utf-8")
-    assert "Traceback" not in run_python(script, cwd=tmp_path).stderr
+    assert outputs.with_outputs(text, environment()) == text, f"run python tools/outputs.py {page}"
+
+
+@pytest.mark.parametrize(
+    ("shown", "now"),
+    [
+        ("", "2 apples\n"),
+        ("3 apples\n", "2 apples\n"),
+        ("... apples\n", "... apples\n"),
+        ("... pears\n", "2 apples\n"),
+    ],
+)
+def test_an_output_is_rewritten_unless_it_matches(shown, now):
+    def page(output):
+        return '```python\nprint(1 + 1, "apples")\n```\n' + (output and f"\n```text\n{output}```\n")
+
+    assert outputs.with_outputs(page(shown)) == page(now)
 
 
 def prose_of(page):
