@@ -103,39 +103,52 @@ from treadle.runtime.calls import wait
 from treadle.runtime.creation import arange, copy, full, resident, zeros, zeros_like
 from treadle.runtime.deferral import is_recording
 from treadle.runtime.kernels import Kernel, jit, kernel
-from treadle.runtime.reports import trace
+from treadle.runtime.reports import Group, Report, trace
 from treadle.runtime.residents import Resident
 from treadle.runtime.scalars import Scalar, maximum, minimum, scalar, where
 from treadle.runtime.settings import configure, using
-from treadle.runtime.storage import memory
+from treadle.runtime.storage import Memory, memory
 from treadle.runtime.textures import Texture
-from treadle.runtime.tiers import adapters
+from treadle.runtime.tiers import Adapter, adapters
 
 _LATER = {
-    "treadle.artifact.loaded": "load",
+    "treadle.artifact.loaded": "LoadedPlan load",
     "treadle.gradients": "check_grad grad value_and_grad vjp",
-    "treadle.recording.scopes": "fuse",
+    "treadle.gradients.functions": "Gradient",
+    "treadle.gradients.pullbacks": "Pullback",
+    "treadle.recording.scopes": "FuseScope fuse",
     "treadle.ops.public": "argmax argmin argsort compact exclusive_scan group_by histogram inclusive_scan "
     "reduce scatter_add sort_by take max min sum",
-    "treadle.recording.arenas": "arena",
+    "treadle.recording.arenas": "Arena ArenaSlot arena",
     "treadle.recording.control.loops": "loop",
-    "treadle.programs.decorator": "program",
+    "treadle.programs.decorator": "Program program",
+    "treadle.programs.plans": "Plan PlanNode Predicate",
     "treadle.render.canvases": "Canvas",
     "treadle.render.meshes": "Mesh draw quad",
-    "treadle.render.shaders": "fragment vertex",
+    "treadle.render.shaders": "FragmentFunction fragment vertex",
     "treadle.runtime.devices": "Runtime",
-    "treadle.runtime.entries": "compute",
+    "treadle.runtime.entries": "Entry compute",
     "treadle.runtime.sharing": "share",
-    "treadle.structured.counts": "Count",
+    "treadle.structured.counts": "Count CountedArray",
     "treadle.structured.resources": "AppendList Atomics Counter Workspace "
     "append_list atomics counter workspace",
 }
 """Loaded at their first use, so that a program with only kernels starts sooner."""
+_DEFINED_AS = {
+    "CountedArray": "Counted",
+    "FragmentFunction": "Fragment",
+    "FuseScope": "Scope",
+    "LoadedPlan": "Loaded",
+}
+"""The classes whose names in their own modules would say too little here."""
 
 if _typing.TYPE_CHECKING:
     from treadle import reference
+    from treadle.artifact.loaded import Loaded as LoadedPlan
     from treadle.artifact.loaded import load
     from treadle.gradients import check_grad, grad, value_and_grad, vjp
+    from treadle.gradients.functions import Gradient
+    from treadle.gradients.pullbacks import Pullback
     from treadle.ops.public import (
         argmax,
         argmin,
@@ -153,17 +166,21 @@ if _typing.TYPE_CHECKING:
     from treadle.ops.public import max as max
     from treadle.ops.public import min as min
     from treadle.ops.public import sum as sum
-    from treadle.programs.decorator import program
-    from treadle.recording.arenas import arena
+    from treadle.programs.decorator import Program, program
+    from treadle.programs.plans import Plan, PlanNode, Predicate
+    from treadle.recording.arenas import Arena, ArenaSlot, arena
     from treadle.recording.control.loops import loop
+    from treadle.recording.scopes import Scope as FuseScope
     from treadle.recording.scopes import fuse
     from treadle.render.canvases import Canvas
     from treadle.render.meshes import Mesh, draw, quad
+    from treadle.render.shaders import Fragment as FragmentFunction
     from treadle.render.shaders import fragment, vertex
     from treadle.runtime.devices import Runtime
-    from treadle.runtime.entries import compute
+    from treadle.runtime.entries import Entry, compute
     from treadle.runtime.sharing import share
     from treadle.structured.counts import Count
+    from treadle.structured.counts import Counted as CountedArray
     from treadle.structured.resources import (
         AppendList,
         Atomics,
@@ -181,7 +198,8 @@ else:
             return _importlib.import_module(f"treadle.{name}")
         for module, names in _LATER.items():
             if name in names.split():
-                return globals().setdefault(name, getattr(_importlib.import_module(module), name))
+                found = getattr(_importlib.import_module(module), _DEFINED_AS.get(name, name))
+                return globals().setdefault(name, found)
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
@@ -195,7 +213,10 @@ __version__ = "0.1.0"
 
 # `min`, `max` and `sum` are left out: after `from treadle import *`, kernels still need Python's own.
 __all__ = [
+    "Adapter",
     "AppendList",
+    "Arena",
+    "ArenaSlot",
     "Array",
     "Array2D",
     "Array3D",
@@ -205,13 +226,27 @@ __all__ = [
     "Canvas",
     "CompileError",
     "Count",
+    "CountedArray",
     "Counter",
     "DeviceError",
+    "Entry",
     "Fixed",
+    "FragmentFunction",
+    "FuseScope",
+    "Gradient",
+    "Group",
     "Kernel",
+    "LoadedPlan",
+    "Memory",
     "Mesh",
+    "Plan",
+    "PlanNode",
+    "Predicate",
+    "Program",
+    "Pullback",
     "RaceError",
     "RecordingWarning",
+    "Report",
     "Resident",
     "Runtime",
     "Scalar",

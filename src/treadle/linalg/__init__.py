@@ -1,6 +1,7 @@
 """Sparse matrices and iterative solvers, written with Treadle's public names alone."""
 
-from treadle.linalg.matrices import csr, spmv
+from treadle.linalg.krylov import Solution
+from treadle.linalg.matrices import Matrix, csr, spmv
 from treadle.linalg.solvers import bicgstab, cg
 
-__all__ = ["bicgstab", "cg", "csr", "spmv"]
+__all__ = ["Matrix", "Solution", "bicgstab", "cg", "csr", "spmv"]
