@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 FLOORS ?= .venv-floors
 QUICK := -n auto --maxprocesses 4 --dist worksteal --quick
 
-.PHONY: demo test test-all fuzz floors lint bench clean
+.PHONY: demo test test-all test-arm64 test-windows fuzz floors lint bench clean
 .PRECIOUS: $(VENV)/has-%
 .NOTPARALLEL:
 
@@ -20,6 +20,10 @@ test: $(VENV)/has-test
 # With the tests of tests/slow.txt too.
 test-all: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# A sample of the quick tests on another system, under QEMU or Wine. ARGS replaces the sample.
+test-arm64 test-windows: test-%: | $(BIN)/pip
+	HOST_PYTHON=$(BIN)/python tools/ports/$*.sh -m pytest --quick $(or $(ARGS),--sample=tools/ports/$*.txt)
 
 # Compares generated kernels and programs with plain Python: make fuzz ARGS="--seconds 600"
 fuzz: $(VENV)/has-test

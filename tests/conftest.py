@@ -4,6 +4,7 @@ import gc
 import getpass
 import os
 import tempfile
+import zlib
 
 import pytest
 
@@ -107,13 +108,33 @@ def leaves_no_error_behind():
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests in tests/slow.txt")
+    parser.addoption(
+        "--sample", metavar="FILE", help="run a sample of the tests, as in tools/ports/arm64.txt"
+    )
+
+
+def sampled(path):
+    """Returns whether to run a test. The last line that starts its id decides, and the id's hash draws."""
+    lines = (line.partition("#")[0].split() for line in path.read_text(encoding="utf-8").splitlines())
+    rates = [(prefix, int(percent)) for percent, prefix in filter(None, lines)]
+
+    def is_chosen(name):
+        percent = next((percent for prefix, percent in reversed(rates) if name.startswith(prefix)), 0)
+        return zlib.crc32(name.encode()) % 100 < percent
+
+    return is_chosen
 
 
 def pytest_collection_modifyitems(config, items):
+    def keep(is_wanted):
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item.nodeid)])
+        items[:] = [item for item in items if is_wanted(item.nodeid)]
+
     if config.getoption("--quick"):
         slow = set((config.rootpath / "tests" / "slow.txt").read_text(encoding="utf-8").splitlines())
-        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in slow])
-        items[:] = [item for item in items if item.nodeid not in slow]
+        keep(lambda name: name not in slow)
+    if sample := config.getoption("--sample"):
+        keep(sampled(config.invocation_params.dir / sample))
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,7 +1,6 @@
 """`bicgstab`, multigrid and other preconditioners, and `cg` on negative definite systems."""
 
 import numpy as np
-import pyamg
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -9,6 +8,8 @@ from scipy.sparse import linalg as theirs
 
 import treadle as td
 from treadle import linalg
+
+pyamg = pytest.importorskip("pyamg")
 
 
 def poisson(n):
