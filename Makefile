@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 FLOORS ?= .venv-floors
 QUICK := -n auto --maxprocesses 4 --dist worksteal --quick
 
-.PHONY: demo test test-all test-arm64 test-windows fuzz floors lint bench clean
+.PHONY: demo test test-all test-arm64 test-windows fuzz floors lint docs bench clean
 .PRECIOUS: $(VENV)/has-%
 .NOTPARALLEL:
 
@@ -38,6 +38,10 @@ lint: $(VENV)/has-lint $(VENV)/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site with a search: open build/docs/index.html.
+docs: $(VENV)/has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir tools/site . build/docs
 
 # make bench ARGS="--tier cpu --only saxpy sum"
 bench: $(VENV)/has-bench

@@ -5,11 +5,13 @@ included, stands in a `text` block straight after it. A block that opens with `p
 under that name instead, for the commands of `console` blocks, each of which starts with `$ treadle`.
 
 In an output, `...` stands for any text that differs between machines. An output that still matches is kept.
+A picture that the page shows and its script saves is copied beside the page.
 """
 
 import argparse
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -53,8 +55,11 @@ def _run(folder, arguments, environment, **streams):
     return done
 
 
-def with_outputs(text, environment=None):
-    """Returns a page's text with what its examples print now. Raises `RuntimeError` if its script fails."""
+def with_outputs(text, environment=None, pictures=None):
+    """Returns a page's text with what its examples print now. Raises `RuntimeError` if its script fails.
+
+    `pictures` is the folder to copy the page's pictures to, if any.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         for each in EXAMPLE.finditer(text):
@@ -64,6 +69,9 @@ def with_outputs(text, environment=None):
         done = _run(folder, ["-c", RUNNER], environment, stderr=subprocess.PIPE)
         if done.returncode or "Traceback" in done.stderr:
             raise RuntimeError(f"the page's script failed:\n{done.stderr}")
+        for picture in folder.glob("*.png"):
+            if pictures and f"]({picture.name})" in text:
+                shutil.copy(picture, pictures)
         outputs = iter(done.stdout.split(f"{END_OF_BLOCK}\n"))
 
         def command(found):
@@ -87,7 +95,7 @@ def main():
     for page in parser.parse_args().pages:
         try:
             text = page.read_text("utf-8")
-            if (now := with_outputs(text)) != text:
+            if (now := with_outputs(text, pictures=page.parent)) != text:
                 page.write_text(now, "utf-8", newline="\n")
                 print(f"{page}: rewrote an output")
         except (OSError, RuntimeError) as error:

@@ -173,7 +173,8 @@ def nearest(name: str) -> str:
     """Says what to use in the place of one of NumPy's functions that is not supported."""
     alike = difflib.get_close_matches(name, [*_BY_NAME, *UFUNCS], 1, 0.7)
     hint = _INSTEAD.get(name) or (f"The nearest that works is `np.{alike[0]}`." if alike else "")
-    return f"{hint} Otherwise write it with a loop, or call it outside and pass the result.".strip()
+    remedy = "with a loop, or call it outside the compiled function and pass the result in."
+    return f"{hint} Otherwise write it {remedy}" if hint else f"Write it {remedy}"
 
 
 def is_listed(function: Any) -> bool:
