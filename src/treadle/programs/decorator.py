@@ -36,6 +36,7 @@ from treadle.runtime.arguments import Binding, in_order
 from treadle.runtime.creation import resident
 from treadle.runtime.executor import on_first_tier
 from treadle.runtime.kernels import Decorated
+from treadle.runtime.notices import preparing
 from treadle.runtime.scalars import weak_arithmetic
 from treadle.runtime.settings import Settings, current, overriding
 from treadle.runtime.tiers import driver_for, first_driver
@@ -216,9 +217,13 @@ class Program(Decorated):
                 return self._recording(invocation).carried_types
         return self._recorded_types.get(invocation.types, {})
 
+    def _preparing(self) -> contextlib.AbstractContextManager[None]:
+        return preparing(self._subject.removeprefix("program "), "other")
+
     def _recording(self, invocation: Invocation) -> Recording:
         definition = source.definition(self.__wrapped__)
-        made = Recording(self, invocation, definition.span(definition.node), self._run_function)
+        with self._preparing():
+            made = Recording(self, invocation, definition.span(definition.node), self._run_function)
         keep(self._recorded_types, invocation.types, made.carried_types, _MOST_RECORDINGS)
         return made
 
@@ -252,7 +257,8 @@ class Program(Decorated):
         # The latest outdated recording stays, for a program that alternates, as in training and testing.
         outdated = [each for each in known if not each.is_current()]
         known[:] = [each for each in known if each not in outdated[:-1]][1 - _MOST_ALTERNATIVES :]
-        recording, replay = self._compiled(self._recording(invocation), invocation, settings)
+        with self._preparing():
+            recording, replay = self._compiled(self._recording(invocation), invocation, settings)
         # A program that changes what it reads is not kept, since a replay would leave the change out.
         if recording.is_current():
             known.append(recording)

@@ -238,7 +238,7 @@ def _grouped(calls: Sequence[Call], transient: Collection[Storage]) -> Iterator[
             return partition(calls, transient, *options)
 
         names = [call.routine.digest for call in calls], describe(values, params.index)
-        plans = cached(("partition", form, names), partition)
+        plans = cached(calls[0].name, ("partition", form, names), partition)
         keep(_decided, key, [(plan, _fused_group(plan, calls)) for plan in plans], 256)
     alone = settings.only(driver)
     for plan, group in _decided[key]:
@@ -286,7 +286,8 @@ class _FusedGroup:
             frozenset(arrays[at] for at in x) for x in (plan.registers, plan.overwritten)
         )
         inputs = [each for each in numbers if isinstance(each, Input) and each.is_plain] + leaves
-        graph = Graph("fused", [Fused([*calls], registers, overwritten)], inputs, [*results], arrays)
+        name = " + ".join(dict.fromkeys(call.name for call in calls))
+        graph = Graph(name, [Fused([*calls], registers, overwritten)], inputs, [*results], arrays)
         self.executable = Executable(graph, "a fused group")
 
     def arrays_of(self, work: _Work) -> list[Storage]:

@@ -17,6 +17,7 @@ from treadle.errors import RaceError, SequentialWarning, Span, describe
 from treadle.graph.graphs import Graph, digest_of
 from treadle.graph.routines import Routine
 from treadle.runtime import deferral
+from treadle.runtime.notices import preparing
 from treadle.symbolic import Guards
 
 T = TypeVar("T")
@@ -40,11 +41,14 @@ def compiling() -> Iterator[None]:
             gc.enable()
 
 
-def cached(key: object, make: Callable[[], T]) -> T:
-    """Returns what `make` gives, from the disk if it is there. That must depend on the key alone."""
+def cached(name: str, key: object, make: Callable[[], T]) -> T:
+    """Returns what `make` gives, from the disk if it is there. That must depend on the key alone.
+
+    `name` is that of the function which is being compiled.
+    """
     found: T | None = cache.fetch(key)
     if found is None:
-        with compiling():
+        with compiling(), preparing(f"`{name}`"):
             cache.put(key, found := make())
     return found
 
@@ -52,8 +56,8 @@ def cached(key: object, make: Callable[[], T]) -> T:
 class Alternatives(Generic[T]):
     """The results for one key, each with the guards on a call's numbers under which it holds."""
 
-    def __init__(self, key: object) -> None:
-        self._key = key
+    def __init__(self, name: str, key: object) -> None:
+        self._name, self._key = name, key
         self._found: list[tuple[Guards, T]] = cache.fetch(key) or []
         self._added = 0
 
@@ -61,7 +65,7 @@ class Alternatives(Generic[T]):
         for entry in self._found:
             if entry[0].hold(numbers):
                 return entry
-        with compiling():
+        with compiling(), preparing(f"`{self._name}`"):
             self._found = [entry := make(), *self._found[: _MOST_IN_MEMORY - 1]]
         self._added += 1
         # A caller whose every call needs a new result should not pay for a write each time.
@@ -80,7 +84,7 @@ def schedules_for(
     """Returns a function from a run's numbers to its schedule, or to the reason why the tier declines."""
     digest = digest_of(graph, driver.entry_target(options.limits))
     known: Alternatives[Schedule | str] = Alternatives(
-        ("schedule", digest, driver.identity, options, on_device, strides)
+        graph.name, ("schedule", digest, driver.identity, options, on_device, strides)
     )
 
     def compile(numbers: Sequence[Any]) -> tuple[Guards, Schedule | str]:
@@ -96,7 +100,9 @@ class Proofs:
 
     def __init__(self, routine: Routine) -> None:
         self._routine = routine
-        self.relevant: tuple[int, ...] = cached(("relevant", routine.digest), lambda: self._prover().relevant)
+        self.relevant: tuple[int, ...] = cached(
+            routine.name, ("relevant", routine.digest), lambda: self._prover().relevant
+        )
         """The positions of the numbers that a proof, or the size of a loop, may depend on."""
         self._by_numbers: dict[Hashable, tuple[Guards, ProofSummary]] = {}
         self._by_missing: dict[tuple[bool, ...], Alternatives[ProofSummary]] = {}
@@ -123,7 +129,9 @@ class Proofs:
             return guards, variant.summary
 
         if missing not in self._by_missing:
-            self._by_missing[missing] = Alternatives(("proof", self._routine.digest, missing))
+            self._by_missing[missing] = Alternatives(
+                self._routine.name, ("proof", self._routine.digest, missing)
+            )
         return self._by_missing[missing].get(numbers, prove)
 
     def refuse_races(self, summary: ProofSummary) -> None:

@@ -20,6 +20,7 @@ from treadle.graph.symbols import evaluator, folded, leaves_among, standardised
 from treadle.runtime import foreign, queue, zeroed
 from treadle.runtime.compiled import compiling, proofs_of, schedules_for
 from treadle.runtime.launches import LoadedLaunch
+from treadle.runtime.notices import preparing
 from treadle.runtime.operands import Operands, Staging
 from treadle.runtime.placement import Placer
 from treadle.runtime.queue import Mark, on_host
@@ -165,8 +166,11 @@ class Executable:
 
     def _runner(self, schedule: Schedule, driver: Driver, numbers: Sequence[Any]) -> Runner:
         key = (id(schedule), driver, *[numbers[at] for at in inputs_used(schedule, len(numbers))])
-        runners = self._runners
-        return runners.get(key) or keep(runners, key, Runner(self.graph, schedule, driver, numbers))
+        if found := self._runners.get(key):
+            return found
+        # A GPU's driver compiles the code that it is given. The CPU's code is finished.
+        with preparing(f"`{self.graph.name}`", "other" if driver is HOST else "driver"):
+            return keep(self._runners, key, Runner(self.graph, schedule, driver, numbers))
 
 
 def _run_staged(runner: Runner, operands: Operands, numbers: Sequence[Any]) -> tuple[list[Any], list[Any]]:

@@ -16,6 +16,7 @@ from treadle.frontend.traces import Tracer
 from treadle.graph.routines import Routine
 from treadle.lang.types import ValueType
 from treadle.runtime.compiled import compiling
+from treadle.runtime.notices import preparing
 from treadle.runtime.prologues import Prologue
 
 _MOST_ALTERNATIVES = 16
@@ -65,7 +66,8 @@ def translated(
                 routine.encoded = encoded
                 if suits(found := Instance(routine, *replayed, host_part and Prologue(host_part))):
                     return found
-        made = translate()
+        with preparing(f"`{function.__name__}`"):
+            made = translate()
         routine = routine_class.of(made.function)
         if tracer.key and (trace := tracer.record(made.captures, made.result)):
             interface = routine.name, routine.writes, routine.param_types, routine.result_types
