@@ -1,4 +1,16 @@
-"""Run plain Python loops on any GPU, or on every core of a machine without one."""
+"""Runs plain Python loops and NumPy code on any GPU, or on every core of a machine without one.
+
+Write `import treadle as td`, and start with one of these:
+
+- `@td.jit` compiles a function as it was written for NumPy or Numba.
+- `@td.kernel` compiles a function of loops over arrays.
+- `td.resident` puts an array on the device, where it stays between calls.
+- `@td.program` records many calls, with their loops and branches, and replays them as one.
+- `td.grad` differentiates any of these functions.
+
+A call runs on one of four tiers: "cuda", "webgpu", "webgl2" or "cpu". `td.adapters()` shows which of them
+this machine has, and `td.configure` chooses among them.
+"""
 
 import importlib as _importlib
 import typing as _typing
@@ -207,9 +219,10 @@ else:
 
 
 prange = range
-"""Numba's name for a loop that may run in parallel, as any loop over `range` may here."""
+"""Python's `range`, under Numba's name. In compiled code, any loop over `range` may run in parallel."""
 
 __version__ = "0.1.0"
+"""The release of Treadle, as a string."""
 
 # `min`, `max` and `sum` are left out: after `from treadle import *`, kernels still need Python's own.
 __all__ = [

@@ -47,20 +47,24 @@ def describe(message: str, span: Span | None, remedy: str | None = None) -> str:
 
 
 class CompileError(Exception):
-    """A kernel cannot be compiled. The text shows the line and a remedy."""
+    """A kernel, an entry, a shader or a program cannot be compiled. The text shows the line and a remedy."""
 
     def __init__(self, message: str, span: Span | None = None, remedy: str | None = None) -> None:
         super().__init__(message, span, remedy)
         self.message = message
+        """The cause, without the place or the remedy."""
         self.span = span
+        """The place in your source, which has a `file`, a `line` and a `column`, or None if it is not known.
+        """
         self.remedy = remedy
+        """What to do about the error, or None."""
 
     def __str__(self) -> str:
         return describe(self.message, self.span, self.remedy)
 
 
 class RaceError(CompileError):
-    """A loop that was declared parallel cannot be proved free of races."""
+    """A loop that must run in parallel, such as one over `td.parallel`, cannot be proved free of races."""
 
 
 class CapacityError(MemoryError):
@@ -72,7 +76,7 @@ class CutGraph(ValueError, RuntimeError):
 
 
 class SequentialWarning(UserWarning):
-    """A loop cannot be proved free of races, so it runs in order on the CPU tier."""
+    """A loop cannot be proved free of races, so it runs in order, on the CPU tier."""
 
 
 class RecordingWarning(UserWarning):
@@ -80,7 +84,7 @@ class RecordingWarning(UserWarning):
 
 
 class TierError(RuntimeError):
-    """Every tier declined a call. `reasons` has each one's reason, by name."""
+    """Every tier that was allowed has declined a call. The text gives each tier's reason."""
 
     def __init__(self, subject: str, reasons: Mapping[str, str], remedy: str | None = None) -> None:
         lines = "".join(f"\n  {tier}: {reason}" for tier, reason in reasons.items())
@@ -90,6 +94,7 @@ class TierError(RuntimeError):
         super().__init__(f"no tier can run {subject}:{lines}\n{self._remedy}")
         self._subject = subject
         self.reasons = dict(reasons)
+        """A dict with each tier's reason for declining, by the tier's name."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._subject, self.reasons, self._remedy)
@@ -100,7 +105,7 @@ class DeviceError(RuntimeError):
 
 
 class ArtifactError(ValueError):
-    """A saved plan is damaged or of another revision, or a plan holds something that a file cannot."""
+    """A saved plan is damaged or has another revision of the format, or a plan cannot be saved to a file."""
 
 
 class Declined(Exception):

@@ -79,6 +79,7 @@ def _tree(items: Sequence[Any], combine: Callable[[Any, Any], Any] = operator.ad
 
 @_quiet
 def histogram(values: Any, bins: int, key: Any = None, *, args: Sequence[Any] = ()) -> Any:
+    """Counts the elements that have each key, in plain Python. It defines `td.histogram`."""
     counts = np.zeros(bins, np.uint32)
     for each in map(int, _keys(_array(values), key, args)):
         if not 0 <= each < bins:
@@ -89,7 +90,11 @@ def histogram(values: Any, bins: int, key: Any = None, *, args: Sequence[Any] = 
 
 @_quiet
 def inclusive_scan(values: Any) -> Any:
-    """`blocks` holds one tree-order sum for each binary digit of the length so far, the largest first."""
+    """Gives the running sums that include each element, in plain Python. It defines `td.inclusive_scan`.
+
+    A prefix is split into one block for each binary digit of its length, the largest first. Each block is
+    summed in tree order, and the blocks' sums are added from left to right.
+    """
     values = _array(values)
     out = values.astype(np.int32 if values.dtype.itemsize == 1 else values.dtype)
     blocks: list[Any] = []
@@ -102,35 +107,43 @@ def inclusive_scan(values: Any) -> Any:
 
 
 def exclusive_scan(values: Any) -> Any:
+    """Gives the running sums that leave each element out, in plain Python. It defines `td.exclusive_scan`."""
     sums = inclusive_scan(values)
     return np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
 
 
 @_quiet
 def compact(values: Any, keep: Any, *, args: Sequence[Any] = ()) -> Any:
+    """Gives the elements for which `keep` holds, in plain Python. It defines `td.compact`."""
     values = _array(values)
     return values[[i for i, is_kept in enumerate(_keys(values, keep, args)) if is_kept]]
 
 
 @_quiet
 def argsort(values: Any, key: Any = None, *, args: Sequence[Any] = ()) -> Any:
+    """Gives the indices that sort the elements by key, in plain Python. It defines `td.argsort`."""
     ranks = [(True, 0) if each != each else (False, each) for each in _keys(_array(values), key, args)]
     return np.array(sorted(range(len(ranks)), key=ranks.__getitem__), np.int32)
 
 
 def sort_by(values: Any, key: Any = None, *, args: Sequence[Any] = ()) -> Any:
+    """Sorts the elements stably by key, in plain Python. It defines `td.sort_by`."""
     values = _array(values)
     return values[argsort(values, key, args=args)]
 
 
 def group_by(values: Any, groups: int, key: Any = None, *, args: Sequence[Any] = ()) -> tuple[Any, Any]:
+    """Gives the elements sorted by key and each group's offset, in plain Python. It defines `td.group_by`."""
     offsets = itertools.accumulate(histogram(values, groups, key, args=args).tolist(), initial=0)
     return sort_by(values, key, args=args), np.array(list(offsets), np.int32)
 
 
 @_quiet
 def reduce(values: Any, initial: Any, combine: Any, *, args: Sequence[Any] = (), order: str = "left") -> Any:
-    """The left-to-right fold, or with `order="tree"` what `td.reduce` gives."""
+    """Combines the elements from left to right, starting from `initial`, in plain Python.
+
+    With `order="tree"` it combines them in tree order instead, and defines `td.reduce`.
+    """
     if order not in ("left", "tree"):
         raise ValueError(f'`order` must be "left" or "tree", not {order!r}')
     values = _array(values)
@@ -153,6 +166,7 @@ def reduce(values: Any, initial: Any, combine: Any, *, args: Sequence[Any] = (),
 
 @_quiet
 def sum(values: Any) -> Any:
+    """Sums the whole array in tree order, in plain Python. It defines `td.sum`."""
     values = _array(values).ravel()
     wide = {"f": values.dtype.type, "u": np.uint64}.get(values.dtype.kind, np.int64)
     return wide(0) + _tree(list(values.astype(wide))) if len(values) else wide(0)
@@ -170,22 +184,27 @@ def _first_best(values: Any, beats: Callable[[Any, Any], Any]) -> Any:
 
 
 def argmin(values: Any) -> Any:
+    """Finds the first least element or the first NaN, in plain Python. It defines `td.argmin`."""
     return _first_best(values, operator.lt)
 
 
 def argmax(values: Any) -> Any:
+    """Finds the first greatest element or the first NaN, in plain Python. It defines `td.argmax`."""
     return _first_best(values, operator.gt)
 
 
 def min(values: Any) -> Any:
+    """Gives the least element or NaN, in plain Python. It defines `td.min`."""
     return _array(values).ravel()[argmin(values)]
 
 
 def max(values: Any) -> Any:
+    """Gives the greatest element or NaN, in plain Python. It defines `td.max`."""
     return _array(values).ravel()[argmax(values)]
 
 
 def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
+    """Gathers the elements or rows at `index`, in plain Python. It defines `td.take`."""
     values, index = _array(values), np.asarray(_viewed(_read(index)), np.int64)
     rows = values.ravel() if axis is None else values
     return np.array([rows[k] for k in index.flat], rows.dtype).reshape(index.shape + rows.shape[1:])[()]
@@ -193,6 +212,7 @@ def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
 
 @_quiet
 def scatter_add(out: Any, index: Any, values: Any) -> None:
+    """Adds each `values[i]` to `out[index[i]]`, in plain Python. It defines `td.scatter_add`."""
     if hasattr(out, "read"):
         raise TypeError("the reference adds to `out` on the host; pass `out.read()`")
     out, index = _viewed(out), _array(index)

@@ -65,11 +65,14 @@ def _is_finite(point: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Grid:
-    """What `grid` gives. Pass it to a kernel, and loop there over `grid.near(x)`."""
+    """An index of points for finding neighbours, as `spatial.grid` builds it.
+
+    Pass it to a kernel, and loop there over `grid.near(x)`. Its methods work only in compiled code.
+    """
 
     order: Array[i32]
-    """Every point's index, cell by cell. A loop that takes the points in this order makes the best use of
-    the caches."""
+    """An `i32` array with every point's index, cell by cell. A loop that takes the points in this order makes
+    the best use of the caches. A point's position in this array is called its rank."""
     _positions: Array[_Padded]
     """The points in that order. Those of three components have a fourth, so that one load fetches them."""
     _starts: Array[i32]
@@ -77,12 +80,15 @@ class Grid:
     _radius: Any
 
     def near(self, x: Any) -> Iterator[int]:
-        """In a kernel, yields the index of each point within the radius of `x`, once and in a fixed order."""
+        """Yields the index of each point within the radius of `x`, once and in a fixed order."""
         for k in self.ranks_near(x):
             yield self.order[k]
 
     def ranks_near(self, x: Any) -> Iterator[int]:
-        """The same, but it yields their positions in `order`, for arrays that were put in that order."""
+        """Yields the same points as `near`, but each as its rank: its position in `order`.
+
+        Use the ranks with `position`, and with arrays that you have copied into that order.
+        """
         is_flat = len(self._positions.dtype()) == 2  # type: ignore[operator]
         if len(x) != (2 if is_flat else 3):
             raise ValueError("`near` takes a point with as many components as those of the grid")
@@ -115,7 +121,7 @@ class Grid:
                             yield k
 
     def position(self, rank: Any) -> Any:
-        """In a kernel, where the point `order[rank]` was as the grid was built. NaN if it was not finite."""
+        """Gives where the point `order[rank]` was when the grid was built, or NaN if it was not finite."""
         padded = self._positions[rank]
         return padded if len(padded) == 2 else padded.xyz
 
@@ -162,9 +168,11 @@ def _first(pair: Any) -> Any:
 
 
 def grid(points: Any, radius: Any) -> Grid:
-    """Indexes a copy of `points`, which are 2-D or 3-D and of `f32` or `f64`, for searches within `radius`.
+    """Builds a `spatial.Grid` over a copy of `points`, for finding those within `radius` of any place.
 
-    The points may lie anywhere. It reads nothing back, and so works inside a program.
+    `points` has the shape `(n, 2)` or `(n, 3)`, holds `f32` or `f64`, and may lie anywhere. `radius` is a
+    positive number or Scalar. Nothing is read back from the device, so a program can build a grid at every
+    step.
     """
     points = points if isinstance(points, td.Resident) else td.resident(points)
     if points.ndim != 2 or points.shape[1] not in _SHARES:

@@ -59,9 +59,11 @@ class _TreadleFunction(torch.autograd.Function):  # type: ignore[misc]
 
 
 def function(f: Any) -> Callable[..., Any]:
-    """A kernel, a `td.jit` function or a program as a function of tensors, which PyTorch differentiates.
+    """Wraps a kernel, a `td.jit` function or a program as a function that PyTorch's autograd differentiates.
 
-    It gives the results of `f` as tensors. A tensor that `f` writes is copied first.
+    The new function takes the arguments of `f`, with PyTorch's tensors for arrays, and gives the results of
+    `f` as tensors. A tensor with no axes serves for a number. A tensor that `f` writes is copied first, so
+    return it from `f` if you need its new contents.
     """
     adapter = TensorAdapter(f, "treadle.torch.function")
 

@@ -25,20 +25,27 @@ Chunk = np.ndarray[Any, Any]
 
 
 def sum(values: da.Array) -> da.Array:
-    """As `td.sum` of the whole array."""
+    """Gives the sum of a whole Dask array as a lazy Dask array, with the bits that `td.sum` would give."""
     values = _by_rows(values, "sum")
     return _folded(values, np.ravel, math.prod(values.shape[1:]), td.sum, td.sum)
 
 
 def reduce(values: da.Array, initial: Any, combine: Any, *, args: Any = ()) -> da.Array:
-    """As `td.reduce` of the whole array."""
+    """Combines the elements along a Dask array's first axis, and gives a lazy Dask array.
+
+    The arguments are those of `td.reduce`, and so are the result's bits, whatever the chunks.
+    """
     fold = functools.partial(in_tree_order, combine=combine, args=args)
     finish = functools.partial(td.reduce, initial=initial, combine=combine, args=args)
     return _folded(_by_rows(values, "reduce"), np.asanyarray, 1, fold, finish)
 
 
 def histogram(values: da.Array, bins: int, key: Any = None, *, args: Any = ()) -> da.Array:
-    """As `td.histogram` of the whole array. `key` may be a function, or an array of the same length."""
+    """Counts how many elements of a Dask array have each key, and gives a lazy Dask array of `u32`.
+
+    The arguments are those of `td.histogram`, so `key` may be a function or an array of the same length. A
+    count that does not fit a `u32` is an `OverflowError`.
+    """
     values = _by_rows(values, "histogram")
     if key is not None and not callable(key):
         keys = da.asarray(key)

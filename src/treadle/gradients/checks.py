@@ -127,9 +127,11 @@ def _complaints(
 
 
 def check_grad(f: Any, *args: Any, wrt: Wrt = 0) -> None:
-    """Raises `AssertionError`, with the worst element, if the gradient differs from finite differences.
+    """Compares the gradient of `f` at `args` with finite differences, as a test would.
 
-    The arguments are left as they are.
+    If they differ, it raises `AssertionError` with the worst element. It allows an error of 1% in `f32`, and
+    of a millionth in `f64`. Of a large array it tries 1,000 elements. `f` and `wrt` are as for `td.grad`, and
+    the arguments are left as they are.
     """
 
     def fresh(given: Any) -> Any:

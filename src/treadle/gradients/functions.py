@@ -35,7 +35,11 @@ _FIRST_ITERATIONS, _ITERATIONS_IN_A_PROGRAM = 1 << 8, 1 << 12
 
 
 class Gradient(Wrapper):
-    """What `td.grad`, `td.value_and_grad` and `td.vjp` give. It is a program."""
+    """The derivative of a function, as `td.grad`, `td.value_and_grad` and `td.vjp` make it.
+
+    Call it with the function's arguments. It is a program, so another program may call it, and its plan can
+    be saved or built into a web page.
+    """
 
     _kind = "gradient of"
 
@@ -198,18 +202,33 @@ def _mark_among(result: Any) -> Any:
 
 
 def grad(f: Any, wrt: Wrt = 0) -> Gradient:
-    """The gradient of a kernel, a `td.jit` function or a program that returns one float.
+    """Makes a `td.Gradient`, which takes the arguments of `f` and gives the gradient of its result.
 
-    `wrt` is a parameter's name or position, or a tuple of them, which gives a tuple.
+    `f` is a kernel, a `td.jit` function or a program that returns one float. `wrt` says with respect to which
+    parameter, by name or position. A tuple of parameters gives a tuple of gradients.
+
+        d_angle, d_gravity = td.grad(swing, wrt=("angle", "gravity"))(angles, 9.8)
+
+    A gradient has its parameter's type and shape. It is taken at the value that the parameter had at the
+    call, and the call changes its arguments just as `f` does. If the result depends on something that cannot
+    be differentiated, the call raises `td.CompileError`.
     """
     return Gradient(f, wrt, "gradient")
 
 
 def value_and_grad(f: Any, wrt: Wrt = 0) -> Gradient:
-    """As `grad`, but a call gives the function's result and the gradient."""
+    """Makes a function that takes the arguments of `f`, and gives the pair `(result, gradient)`.
+
+    `f` and `wrt` are as for `td.grad`.
+    """
     return Gradient(f, wrt, "value and gradient")
 
 
 def vjp(f: Any, wrt: Wrt = 0) -> Gradient:
-    """A call gives the function's result, of any kind, and `pullback(d_result=None, /, **d_written)`."""
+    """Makes a function that takes the arguments of `f`, and gives the pair `(result, pullback)`.
+
+    Use it where `f` returns arrays, several things or nothing. The `td.Pullback` computes vector-Jacobian
+    products: it turns a loss's gradients with respect to the outputs of `f` into its gradient with respect to
+    the parameters that `wrt` names. `f` and `wrt` are otherwise as for `td.grad`.
+    """
     return Gradient(f, wrt, "pullback")

@@ -54,6 +54,11 @@ class _BackwardProgram(Program):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Pullback:
+    """The backward run of one call, which a function from `td.vjp` gives beside its result.
+
+    It may be called many times, and later changes to that call's arguments do not affect it.
+    """
+
     _program: _BackwardProgram
     _saved: tuple[Resident, ...]
     _stays: bool = True
@@ -69,7 +74,12 @@ class Pullback:
         return "<treadle pullback>"
 
     def __call__(self, d_result: Any = None, /, **d_written: Any) -> Any:
-        """Takes the cotangents of the result and of the arrays that were written. One left out is zero."""
+        """Gives a loss's gradient with respect to the parameters that `wrt` named.
+
+        `d_result` is the loss's gradient with respect to the function's result. The gradient with respect to
+        an array that the function wrote goes by that parameter's name, as in `pullback(out=d_out)`. One that
+        is left out counts as zero.
+        """
         result, written = self._program.run.seeds
         for name in d_written.keys() - written.keys():
             others = f"it wrote only {', '.join(written)}" if written else "it wrote none"

@@ -25,7 +25,7 @@ differentiator: ContextVar[Differentiator | None] = ContextVar("treadle_differen
 
 
 def stop_gradient(x: T) -> T:
-    """The same value, through which no gradient passes. An array is copied."""
+    """Gives the value of `x`, but lets no gradient pass through it. An array is copied."""
     if recording := differentiator.get():
         stopped: T = recording.stopped(x)
         return stopped
@@ -47,9 +47,15 @@ class CustomGradient:
 
 
 def custom_gradient(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
-    """A helper that computes `forward(*args)`, and whose gradient is `backward(d_result, *args)`.
+    """Makes a function that computes `forward(*args)`, and whose derivative you supply.
 
-    That gives the cotangent of a single argument, or a tuple with one for each. None stands for zero.
+    `backward(d_result, *args)` gets the gradient of the final loss with respect to the result. It returns the
+    gradient with respect to the single argument, or a tuple with one for each argument. None stands for zero.
+
+        rounded = td.custom_gradient(lambda x: np.rint(x), lambda d, x: d)
+
+    Kernels may call the new function on numbers, vectors, matrices and structs, and programs may call it on
+    Residents and Scalars.
     """
     if not (callable(forward) and callable(backward)):
         raise TypeError(

@@ -27,59 +27,62 @@ def _typed(value: Any) -> Any:
 
 
 def sqrt(x: Any) -> Any:
-    """The correctly rounded square root of a number, of each component, or of a `Scalar`."""
+    """Gives the correctly rounded square root of a number, of each component of a vector, or of a Scalar."""
     return x.__treadle_sqrt__() if hasattr(x, "__treadle_sqrt__") else np.sqrt(x)
 
 
 def dot(a: Any, b: Any) -> Any:
-    """The products of two vectors' components, added from left to right."""
+    """Gives the dot product of two vectors. The components' products are added from left to right."""
     first, *rest = (left * right for left, right in zip(a, b, strict=True))
     return sum(rest, first)
 
 
 def cross(a: Any, b: Any) -> Any:
-    """The cross product of two vectors of three components. For two components, its z alone."""
+    """Gives the cross product of two vectors of three components, or its z alone for two components."""
     if len(a) == len(b) == 2:
         return a[0] * b[1] - a[1] * b[0]
     return shaped(np.cross(a, b), a, b)
 
 
 def length(v: Any) -> Any:
-    """`sqrt(dot(v, v))`."""
+    """Gives the Euclidean length of a vector, `sqrt(dot(v, v))`."""
     return np.sqrt(dot(v, v))
 
 
 def normalize(v: V) -> V:
-    """`v / length(v)`."""
+    """Scales a vector to a length of 1, as `v / length(v)`."""
     unit: V = shaped(np.asarray(v) / length(v), v)
     return unit
 
 
 def clamp(x: Any, low: Any, high: Any) -> Any:
-    """`min(max(x, low), high)`, componentwise."""
+    """Limits a number, or each component of a vector, to a range: `min(max(x, low), high)`."""
     if all(type(number) in (int, float) for number in (x, low, high)):
         return min(max(x, low), high)
     return np.minimum(np.maximum(x, low), high)
 
 
 def mix(a: Any, b: Any, t: Any) -> Any:
-    """`a * (1 - t) + b * t`, componentwise."""
+    """Interpolates linearly between two numbers or vectors: `a * (1 - t) + b * t`."""
     return a * (1 - t) + b * t
 
 
 def fract(x: Any) -> Any:
-    """`x - floor(x)`, componentwise."""
+    """Gives the fractional part of a number, or of each component of a vector: `x - floor(x)`."""
     return x - np.floor(x)
 
 
 def smoothstep(low: Any, high: Any, x: Any) -> Any:
-    """`t * t * (3 - 2 * t)`, where `t` is `(x - low) / (high - low)` clamped to [0, 1]."""
+    """Rises smoothly from 0 to 1 as `x` goes from `low` to `high`.
+
+    The result is `t * t * (3 - 2 * t)`, where `t` is `(x - low) / (high - low)` clamped to [0, 1].
+    """
     t = clamp((x - low) / (high - low), 0.0, 1.0)
     return t * t * (3 - 2 * t)
 
 
 def fma(a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, rounded once."""
+    """Gives `a * b + c`, rounded only once: a fused multiply-add."""
     if np.result_type(a, b, c, 1.0) != np.float32:
         with np.errstate(all="ignore"):
             return shaped(np.vectorize(_fma_double, otypes=[np.float64])(a, b, c))
@@ -111,7 +114,7 @@ def _fma_double(*operands: Any) -> float:
 
 
 def bitcast(x: Any, type: Any) -> Any:
-    """The bits of `x`, read as another type of the same size."""
+    """Reads the bits of `x` as another type of the same size, as in `td.bitcast(x, td.u32)`."""
     target = resolve_value(type).dtype
     if not isinstance(x, (np.generic, np.ndarray)):
         x = np.dtype(f"{'f' if isinstance(x, float) else 'i' if x < 0 else 'u'}{target.itemsize}").type(x)
@@ -122,7 +125,7 @@ def bitcast(x: Any, type: Any) -> Any:
 
 
 def popcount(x: Any) -> Any:
-    """The number of bits that are set, in the type of `x`."""
+    """Counts the bits that are set in an integer. The result has the type of `x`."""
     x = _typed(x)
     return np.bitwise_count(x.astype(f"u{x.dtype.itemsize}")).astype(x.dtype)
 
@@ -147,7 +150,7 @@ def approximate_sqrt(a: Any) -> Any:
 
 
 def eye(n: int, dtype: Any = f32) -> Any:
-    """The identity matrix of size 2, 3 or 4, of `f32` or `f64`."""
+    """Gives the identity matrix of size 2, 3 or 4. `dtype` is `f32` or `f64`."""
     if n not in (2, 3, 4):
         raise ValueError(f"a matrix has size 2, 3 or 4, not {n!r}")
     if dtype not in (np.float32, np.float64):
@@ -156,28 +159,31 @@ def eye(n: int, dtype: Any = f32) -> Any:
 
 
 def outer(a: Any, b: Any) -> Any:
-    """The matrix whose element `[r, c]` is `a[r] * b[c]`."""
+    """Gives the outer product of two vectors: the matrix whose element `[r, c]` is `a[r] * b[c]`."""
     return shaped(np.outer(a, b), a, b)
 
 
 def det(m: Any) -> Any:
-    """A matrix's determinant."""
+    """Gives the determinant of a matrix of size 2, 3 or 4."""
     return np.linalg.det(np.asarray(m))
 
 
 def inverse(m: V) -> V:
-    """A matrix's inverse. In a kernel, that of a singular matrix holds infinities or NaN."""
+    """Gives the inverse of a matrix of size 2, 3 or 4.
+
+    In a kernel, the inverse of a singular matrix holds infinities or NaN.
+    """
     inverted: V = shaped(np.linalg.inv(np.asarray(m)), m)
     return inverted
 
 
 def diag(v: Any) -> Any:
-    """The matrix with a vector on its diagonal. Of a matrix, its diagonal."""
+    """Gives the matrix that has the vector `v` on its diagonal. Given a matrix, it gives the diagonal."""
     return shaped(np.diag(np.asarray(v)), v)
 
 
 def local(type: Any, n: int) -> Any:
-    """A zeroed `Fixed[type, n]`."""
+    """Makes a small zeroed array inside a kernel, of the type `Fixed[type, n]`. `n` must be a constant."""
     element = fixed_type(resolve_value(type), n).element
     if isinstance(element, NumberType):
         return np.zeros(n, element.dtype)
@@ -196,9 +202,14 @@ def parallel(axis: Any, /, *, assume_independent: bool = False) -> Iterable[int]
 @overload
 def parallel(*axes: Any, assume_independent: bool = False) -> Iterable[tuple[int, ...]]: ...  # type: ignore[overload-overlap, unused-ignore]
 def parallel(*axes: Any, assume_independent: bool = False) -> Iterable[Any]:
-    """A loop over one to four axes that must run in parallel. Each is an integer or a `range`.
+    """Gives the indices for a loop that must run in parallel. `td.parallel` and `td.grid` are one function.
 
-    If it cannot be proved free of races, that is a `RaceError`, unless `assume_independent` is set.
+        for i, j in td.grid(height, range(1, width - 1)):
+            out[i, j] = u[i, j + 1] - u[i, j - 1]
+
+    There are one to four axes, each an integer or a `range`. If Treadle cannot prove the loop free of races,
+    the call raises `td.RaceError`, whereas a loop over `range` would warn and run in order. With
+    `assume_independent=True`, Treadle takes your word that the iterations do not conflict.
     """
     return _indices(axes)
 
@@ -207,5 +218,10 @@ grid = parallel
 
 
 def unordered(*axes: Any) -> Iterable[Any]:
-    """As `parallel`, but the loop may use operations whose results show the order of its iterations."""
+    """Gives the indices for a parallel loop whose results may depend on the order of its iterations.
+
+    The axes are those of `td.parallel`. The loop may also append to lists, claim slots, use the old value of
+    an atomic, and add floats to an array in any order, so its results may differ from run to run. It must be
+    the outermost loop, and everything else in it is proved free of races as usual.
+    """
     return _indices(axes)

@@ -23,7 +23,12 @@ if TYPE_CHECKING:
     u8 = int
 else:
     f32, f64 = np.float32, np.float64
+    """The float types of 32 and 64 bits, which are `np.float32` and `np.float64`. Calling one casts."""
     i32, u32, i64, u64, u8 = np.int32, np.uint32, np.int64, np.uint64, np.uint8
+    """The signed (`i`) and unsigned (`u`) integer types, which are NumPy's own. Calling one casts.
+
+    `u8` is only for storage: a kernel loads it as an `i32`, and stores a computed value with `td.u8(x)`.
+    """
 
 
 class Marker:
@@ -48,7 +53,12 @@ class Marker:
 
 
 class Array(Marker, Generic[T]):
-    """`Array[T]`: a one-dimensional array of any length, passed by reference."""
+    """Annotates a parameter that is an array of one axis and any length, as in `x: Array[f32]`.
+
+    The element may be a number, a vector, a matrix, an `IntEnum` or a struct. The argument is a NumPy array
+    or a `td.Resident` of exactly that type. It is passed by reference, so the caller sees what the kernel
+    writes.
+    """
 
     ndim: ClassVar[int] = 1
 
@@ -71,25 +81,29 @@ class ArrayND(Marker, Generic[T]):
 
 
 class Array2D(ArrayND[T]):
-    """`Array2D[T]`: an array of two axes, passed by reference."""
+    """Annotates a parameter that is an array of two axes, passed by reference, as in `Array2D[f32]`."""
 
     ndim = 2
 
 
 class Array3D(ArrayND[T]):
-    """`Array3D[T]`: an array of three axes, passed by reference."""
+    """Annotates a parameter that is an array of three axes, passed by reference, as in `Array3D[f32]`."""
 
     ndim = 3
 
 
 class Array4D(ArrayND[T]):
-    """`Array4D[T]`: an array of four axes, passed by reference."""
+    """Annotates a parameter that is an array of four axes, passed by reference, as in `Array4D[f32]`."""
 
     ndim = 4
 
 
 class Fixed(Marker, Generic[T, N]):
-    """`Fixed[T, n]`: `n` elements, passed by value. For a type checker, write `n` as `Literal[n]`."""
+    """`Fixed[T, n]` is the type of exactly `n` elements of type `T`, which are passed by value.
+
+    In a kernel, a list such as `[0.0] * 8` makes one, and so does `td.local`. On the host it is any sequence
+    of that length. For a type checker, write `n` as `Literal[n]`.
+    """
 
     if TYPE_CHECKING:
 

@@ -45,7 +45,7 @@ def _unit(word: Any) -> Any:
 
 
 def random_u32(seed: Any, index: Any, stream: Any = 0) -> Any:
-    """A uniform `u32`. Each argument is an integer of any type, of which the low 32 bits count."""
+    """Gives a uniform random `u32`, which depends only on the arguments. They are those of `td.random`."""
     word, _ = _threefry(seed, stream, index, _UNIFORM)
     return word
 
@@ -62,13 +62,22 @@ def _wide_unit(high: Any, low: Any) -> Any:
 
 
 def random(seed: Any, index: Any, stream: Any = 0, dtype: Any = np.float32) -> Any:
-    """A uniform number in [0, 1): the top 24 bits of `random_u32` over 2**24, or for `f64`, 29 bits more."""
+    """Gives a uniform random number in [0, 1), which depends only on the arguments.
+
+    There is no hidden state, so give each draw its own `index` or `stream`. `seed`, `index` and `stream` are
+    integers of any type, of which the low 32 bits count. `dtype` is `f32` or `f64`. An `f32` is the top 24
+    bits of `td.random_u32` over `2**24`, and an `f64` has 29 bits more.
+    """
     high, low = _threefry(seed, stream, index, _UNIFORM)
     return _wide_unit(high, low) if _is_double(dtype) else _unit(high)
 
 
 def random_normal(seed: Any, index: Any, stream: Any = 0, dtype: Any = np.float32) -> Any:
-    """A standard normal `f32` or `f64`. On the host, NumPy's `log` and `cos` can change the last bits."""
+    """Gives a standard normal random number, which depends only on the arguments.
+
+    The arguments are those of `td.random`. Outside compiled code it uses NumPy's `log` and `cos`, which can
+    change the last bits.
+    """
     radial, angular = _threefry(seed, stream, index, _NORMAL)
     if _is_double(dtype):
         finer, finer_angle = _threefry(seed, stream, index, _FINER)

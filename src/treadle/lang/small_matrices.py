@@ -27,26 +27,34 @@ def _factorised(name: str, sizes: tuple[int, ...], m: Any, *vectors: Any) -> Any
 
 
 def solve(m: Any, v: Any) -> Any:
-    """The `x` with `m @ x == v`, by elimination with pivoting. What a singular matrix leaves open is 0."""
+    """Gives the vector `x` with `m @ x == v`, for a matrix of size 2, 3 or 4.
+
+    It uses elimination with pivoting. A component that a singular matrix leaves undetermined is 0.
+    """
     return _factorised("solve", (2, 3, 4), m, v)[0]
 
 
 def eigh(m: Any) -> Any:
-    """`w, v`: the eigenvalues of a symmetric matrix, ascending, and its eigenvectors as a rotation's columns.
+    """Gives `w, v`: the eigenvalues and eigenvectors of a symmetric matrix of size 2 or 3.
 
-    The size is 2 or 3, and only the lower triangle is read.
+    The eigenvalues `w` ascend. The eigenvectors are the columns of `v`, which is a rotation. Only the lower
+    triangle of `m` is read.
     """
     return _factorised("eigh", (2, 3), m)
 
 
 def svd(m: Any) -> Any:
-    """`u, s, v` with `m == u @ diag(s) @ v.T`, for size 2 or 3.
+    """Gives the singular value decomposition `u, s, v` of a matrix of size 2 or 3.
 
-    `u` and `v` are rotations. `s` descends in size, and only its last component may be negative.
+    Then `m == u @ td.diag(s) @ v.T`. Unlike in NumPy, `u` and `v` are rotations, so the last component of `s`
+    may be negative. The components of `s` descend in magnitude.
     """
     return _factorised("svd", (2, 3), m)
 
 
 def polar(m: Any) -> Any:
-    """`r, s` with `m == r @ s`, where `r` is the nearest rotation and `s` is symmetric, for size 2 or 3."""
+    """Gives the polar decomposition `r, s` of a matrix of size 2 or 3.
+
+    Then `m == r @ s`, where `r` is the nearest rotation and `s` is symmetric.
+    """
     return _factorised("polar", (2, 3), m)

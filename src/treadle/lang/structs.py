@@ -18,9 +18,15 @@ C = TypeVar("C", bound=type)
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
 def struct(cls: C) -> C:
-    """Makes a class with annotated fields a kernel type, built as a dataclass is.
+    """Makes a class with annotated fields a type that kernels can use, and that is built as a dataclass is.
 
-    On the host, an array of them is a NumPy structured array of `cls.dtype`.
+        @td.struct
+        class Particle:
+            position: td.vec2
+            mass: td.f32 = 1.0
+
+    A struct is a value, so `p = particles[i]` copies the element. On the host, an array of structs is a NumPy
+    structured array with the dtype `Particle.dtype`. A field whose type kernels lack is a `TypeError`.
     """
     if not isinstance(cls, type):
         raise TypeError(f"@td.struct goes on a class with annotated fields, not on {cls!r}")

@@ -108,72 +108,180 @@ class Vector(Shaped):
 
 
 class vec2(Vector, extents=(2,)):
-    """Two `f32` components."""
+    """A vector of two `f32` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class vec3(Vector, extents=(3,)):
-    """Three `f32` components."""
+    """A vector of three `f32` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class vec4(Vector, extents=(4,)):
-    """Four `f32` components."""
+    """A vector of four `f32` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class ivec2(Vector, extents=(2,), component=np.int32):
-    """Two `i32` components."""
+    """A vector of two `i32` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class ivec3(Vector, extents=(3,), component=np.int32):
-    """Three `i32` components."""
+    """A vector of three `i32` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class ivec4(Vector, extents=(4,), component=np.int32):
-    """Four `i32` components."""
+    """A vector of four `i32` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class uvec2(Vector, extents=(2,), component=np.uint32):
-    """Two `u32` components."""
+    """A vector of two `u32` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class uvec3(Vector, extents=(3,), component=np.uint32):
-    """Three `u32` components."""
+    """A vector of three `u32` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class uvec4(Vector, extents=(4,), component=np.uint32):
-    """Four `u32` components."""
+    """A vector of four `u32` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class mat2(Shaped, extents=(2, 2)):
-    """A row-major 2 by 2 matrix of `f32`."""
+    """A row-major 2 by 2 matrix of `f32`.
+
+    Build it from its elements row by row, from its rows, from one number that is repeated, or from nothing
+    for zeros. `m[r, c]` is an element, `m[r]` a row and `m.T` the transpose. `@` is the matrix product, while
+    `*` goes element by element. On the host it is a small NumPy array, and an array of matrices has two more
+    axes.
+    """
 
 
 class mat3(Shaped, extents=(3, 3)):
-    """A row-major 3 by 3 matrix of `f32`."""
+    """A row-major 3 by 3 matrix of `f32`.
+
+    Build it from its elements row by row, from its rows, from one number that is repeated, or from nothing
+    for zeros. `m[r, c]` is an element, `m[r]` a row and `m.T` the transpose. `@` is the matrix product, while
+    `*` goes element by element. On the host it is a small NumPy array, and an array of matrices has two more
+    axes.
+    """
 
 
 class mat4(Shaped, extents=(4, 4)):
-    """A row-major 4 by 4 matrix of `f32`."""
+    """A row-major 4 by 4 matrix of `f32`.
+
+    Build it from its elements row by row, from its rows, from one number that is repeated, or from nothing
+    for zeros. `m[r, c]` is an element, `m[r]` a row and `m.T` the transpose. `@` is the matrix product, while
+    `*` goes element by element. On the host it is a small NumPy array, and an array of matrices has two more
+    axes.
+    """
 
 
 class dvec2(Vector, extents=(2,), component=np.float64):
-    """Two `f64` components."""
+    """A vector of two `f64` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class dvec3(Vector, extents=(3,), component=np.float64):
-    """Three `f64` components."""
+    """A vector of three `f64` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class dvec4(Vector, extents=(4,), component=np.float64):
-    """Four `f64` components."""
+    """A vector of four `f64` components.
+
+    Build it from all its components, from shorter vectors and numbers, from one number that is repeated, or
+    from nothing for zeros. Arithmetic goes component by component. `v[0]` and `v.x` give a component, and a
+    swizzle such as `v.yx` gives several. On the host it is a small NumPy array, and an array of vectors has
+    one more axis.
+    """
 
 
 class dmat2(Shaped, extents=(2, 2), component=np.float64):
-    """A row-major 2 by 2 matrix of `f64`."""
+    """A row-major 2 by 2 matrix of `f64`.
+
+    Build it from its elements row by row, from its rows, from one number that is repeated, or from nothing
+    for zeros. `m[r, c]` is an element, `m[r]` a row and `m.T` the transpose. `@` is the matrix product, while
+    `*` goes element by element. On the host it is a small NumPy array, and an array of matrices has two more
+    axes.
+    """
 
 
 class dmat3(Shaped, extents=(3, 3), component=np.float64):
-    """A row-major 3 by 3 matrix of `f64`."""
+    """A row-major 3 by 3 matrix of `f64`.
+
+    Build it from its elements row by row, from its rows, from one number that is repeated, or from nothing
+    for zeros. `m[r, c]` is an element, `m[r]` a row and `m.T` the transpose. `@` is the matrix product, while
+    `*` goes element by element. On the host it is a small NumPy array, and an array of matrices has two more
+    axes.
+    """
 
 
 class dmat4(Shaped, extents=(4, 4), component=np.float64):
-    """A row-major 4 by 4 matrix of `f64`."""
+    """A row-major 4 by 4 matrix of `f64`.
+
+    Build it from its elements row by row, from its rows, from one number that is repeated, or from nothing
+    for zeros. `m[r, c]` is an element, `m[r]` a row and `m.T` the transpose. `@` is the matrix product, while
+    `*` goes element by element. On the host it is a small NumPy array, and an array of matrices has two more
+    axes.
+    """

@@ -1,4 +1,4 @@
-"""Sparse matrices and iterative solvers, written with Treadle's public names alone."""
+"""Sparse matrices, and iterative solvers of linear systems that run whole on the device."""
 
 from treadle.linalg.krylov import Solution
 from treadle.linalg.matrices import Matrix, csr, spmv

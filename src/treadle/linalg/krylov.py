@@ -17,15 +17,23 @@ from treadle.linalg.multigrid import Hierarchy, v_cycle
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Solution:
-    """A Resident and four Scalars, or host values if `b` was on the host."""
+    """The result of `linalg.cg` or `linalg.bicgstab`.
+
+    If `b` was a Resident, then `x` is a Resident and the other fields are Scalars. Otherwise they are a NumPy
+    array and Python's own numbers.
+    """
 
     x: Any
+    """The last iterate, which solves the system if `converged` is true."""
     iterations: Any
+    """How many iterations were completed."""
     residual: Any
-    """The norm of `b - a @ x`, as the iteration has tracked it."""
+    """The norm of `b - a @ x`, as the iteration has tracked it. Rounding can leave the true norm larger."""
     converged: Any
+    """Whether the residual met the tolerance."""
     breakdown: Any
-    """The method could not go on, as for `cg` when the system is not definite, or a number overflowed."""
+    """Whether the method could not go on, as when a number overflows or the matrix of `cg` is not definite.
+    """
 
 
 def _is_positive(value: Any) -> Any:

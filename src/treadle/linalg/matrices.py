@@ -30,12 +30,20 @@ _MOST_ELEMENTS = np.iinfo(np.int32).max
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Matrix:
-    """What `csr` gives. Each row's columns ascend and do not repeat. Only `data` may be written to."""
+    """A sparse matrix on the device, in compressed sparse row (CSR) form. `linalg.csr` makes one.
+
+    `a @ x` multiplies it by a vector, and gives a Resident if `x` is one. Each row's columns ascend and do
+    not repeat.
+    """
 
     shape: tuple[int, int]
+    """The numbers of rows and of columns."""
     indptr: td.Resident
+    """An `i32` Resident with where each row starts in `data`, and where the last ends. Do not write to it."""
     indices: td.Resident
+    """An `i32` Resident with the column of each entry. Do not write to it."""
     data: td.Resident
+    """A Resident with the value of each entry. Write to it to change the values and keep the pattern."""
     _width: int
     """The number of entries in the longest row."""
     _offsets: td.Resident | None
@@ -47,10 +55,12 @@ class Matrix:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of the entries: `f32` or `f64`."""
         return self.data.dtype
 
     @property
     def nnz(self) -> int:
+        """The number of stored entries."""
         return len(self.data)
 
     def __matmul__(self, x: Any) -> Any:
@@ -103,7 +113,11 @@ def require_shape(subject: str, vector: Any, length: int, reason: str) -> None:
 
 
 def csr(matrix: Any) -> Matrix:
-    """A resident copy of a SciPy sparse matrix of any format, or of a dense one. Duplicates are added up."""
+    """Copies a SciPy sparse matrix of any format, or a NumPy matrix, into a `linalg.Matrix` on the device.
+
+    Duplicate entries are added up. Floats of up to 32 bits become `f32`, and other real numbers `f64`. An
+    entry that is NaN or infinite is a `ValueError`. This needs SciPy, which the `sparse` extra installs.
+    """
     if isinstance(matrix, Matrix):
         return matrix
     rows = _canonical(matrix)
@@ -176,7 +190,11 @@ def _cut_long_rows(starts: Any, lengths: Any) -> tuple[list[Any], Any]:
 
 
 def spmv(a: Any, x: Any, out: Any) -> None:
-    """Stores `a @ x` in `out`. The vectors have one type, which is at least as wide as the matrix's."""
+    """Multiplies the sparse matrix `a` by the vector `x`, and stores the product in `out`.
+
+    `a` is a `linalg.Matrix`, or anything that `linalg.csr` takes. The vectors are two different Residents or
+    NumPy arrays of one type, which is the matrix's or `f64`.
+    """
     a, x, out = csr(a), as_array("`x` of spmv", x), adopted(out)
     if not isinstance(out, (td.Resident, np.ndarray)):
         raise TypeError(f"`out` of spmv must be a Resident or a NumPy array, not {type(out).__name__}")

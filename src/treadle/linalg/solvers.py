@@ -28,12 +28,18 @@ def cg(
     miniter: int = 0,
     preconditioner: Any = None,
 ) -> Solution:
-    """Solves `a @ x = b` for a symmetric definite `a`, with no readback if `b` is resident.
+    """Solves `a @ x = b` by conjugate gradients, for a symmetric `a` that is positive or negative definite.
 
-    `a` is a SciPy matrix, a `csr`, or a function `(x, out)`. `preconditioner` is `"jacobi"`, a PyAMG
-    hierarchy, or a matrix or such a function that is close to the inverse of `a`. It stops once the
-    residual's norm is below `max(rtol * norm(b), atol)`, or after `maxiter` iterations, which is ten for each
-    unknown unless given.
+    It gives a `linalg.Solution`. Check its `converged`, since a solve that falls short raises no error. If
+    `b` is a Resident, nothing is read back from the device.
+
+    - `a` is a `linalg.Matrix`, anything that `linalg.csr` takes, or a function `(x, out)` that stores the
+      product in `out`.
+    - `x0` is the first guess, which is zero by default. Neither `b` nor `x0` is changed.
+    - The solve stops once the residual's norm is below `max(rtol * norm(b), atol)`, as in SciPy.
+    - `maxiter` and `miniter` bound the iterations. By default `maxiter` is ten for each unknown.
+    - `preconditioner` is `"jacobi"`, a PyAMG hierarchy, or a matrix or a function `(r, out)` that
+      approximates the inverse of `a`.
     """
     return _solved("cg", krylov.conjugate_gradient, a, b, x0, preconditioner, rtol, atol, miniter, maxiter)
 
@@ -49,7 +55,10 @@ def bicgstab(
     miniter: int = 0,
     preconditioner: Any = None,
 ) -> Solution:
-    """Solves `a @ x = b` for an `a` that need not be symmetric. The arguments are those of `cg`."""
+    """Solves `a @ x = b` by the BiCGSTAB method, for a square `a` that need not be symmetric.
+
+    The arguments and the result are those of `linalg.cg`.
+    """
     return _solved(
         "bicgstab",
         krylov.stabilised_biconjugate_gradient,

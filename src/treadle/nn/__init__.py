@@ -35,7 +35,9 @@ from treadle.nn.modules import Module, ModuleList, Parameter, Sequential
 from treadle.nn.tensors import Device, Tensor, cat, ones, randn, stack, where, zeros
 
 split, chunk, gather, index_add = Tensor.split, Tensor.chunk, Tensor.gather, Tensor.index_add
+"""These are the tensor's methods of the same names, as functions that take the tensor first."""
 cumsum, tril, norm = Tensor.cumsum, Tensor.tril, Tensor.norm
+"""These are the tensor's methods of the same names, as functions that take the tensor first."""
 
 __all__ = [
     "GELU",

@@ -55,7 +55,10 @@ def refuse_in_gradient(what: str) -> None:
 
 
 class no_grad:
-    """Operations in the block, or in the decorated function or generator, record no gradient rules."""
+    """Turns gradients off in a `with` block, or in a function or generator that it decorates.
+
+    Results that are computed there do not require a gradient, and nothing is kept for `backward()`.
+    """
 
     def __init__(self) -> None:
         self._tokens: list[Token[bool]] = []

@@ -149,12 +149,15 @@ class _CustomCall:
 
 
 def op(forward: Callable[..., Any], backward: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """A function of tensors, from functions that call kernels on Residents and do not wait.
+    """Makes a differentiable operation on tensors from your own kernels.
 
-    With no `backward`, the gradient is derived, and `forward` may be a kernel or a program too. Otherwise
-    `forward(*inputs)` returns the result. `backward(grad, *inputs)` returns each tensor's gradient,
-    or None. Both get copies of the tensors, which they may overwrite, and the other arguments as they
-    were at the call.
+    With no `backward`, the gradient is derived. `forward` is then a kernel, a `td.jit` function, a program,
+    or a function that calls kernels.
+
+    Otherwise both are functions that call kernels, and that get a Resident for each tensor.
+    `forward(*inputs)` returns the result. `backward(grad, *inputs)` returns each tensor's gradient, or None
+    for zeros. Both get copies of the tensors, which they may overwrite, and the other arguments as they were
+    at the call. Neither may wait for the device.
     """
     if backward is None:
         from treadle.nn.derived import DerivedOperation

@@ -26,7 +26,10 @@ class Seeds:
 
 
 def manual_seed(seed: int) -> None:
-    """Restarts the numbers that new modules start from, and those of dropout and `randn` on every device."""
+    """Seeds the random numbers of new modules' weights, and those of dropout and `randn` on every device.
+
+    The seed is 0 until this is called, so runs repeat.
+    """
     Seeds.seed = operator.index(seed) % 2**64
     Seeds.host = np.random.default_rng(Seeds.seed)
     for device in Seeds.devices:
@@ -71,12 +74,13 @@ class DeviceBase:
             raise ValueError(f'a device\'s tier is "auto" or one of {names}, not {tier!r}')
         self._tier = _first_tier() if tier == "auto" else tier
         self.last_report: Any = None
-        """The report of the last read of one of its tensors."""
+        """The `td.Report` of the last read of one of the device's tensors, or None before the first."""
         self._draws = stored(td.resident(_first_draw()), (2,))
         Seeds.devices.add(self)
 
     @property
     def tier(self) -> str:
+        """The name of the tier that computes the device's tensors."""
         return self._tier
 
     def __repr__(self) -> str:

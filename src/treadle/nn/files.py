@@ -38,7 +38,10 @@ class _Unsupported(ValueError):
 
 
 def save(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Writes tensors or arrays by name. An older file is replaced only once the new one is complete."""
+    """Writes a dict of tensors or arrays, such as a `state_dict()`, to a safetensors file.
+
+    An older file at the path is replaced only once the new one is complete.
+    """
     if not isinstance(state, Mapping):
         raise TypeError(f"save() takes a dict, such as model.state_dict(), not a {type(state).__name__}")
     state = state.flattened() if isinstance(state, OptimiserState) else state
@@ -77,7 +80,10 @@ def _storable(key: Any, value: Any) -> Any:
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The file's tensors, which go with any device. Floats become `f32`, and integers `i32`."""
+    """Reads a safetensors file, and gives a dict of its tensors, which go with any device.
+
+    Floats become `f32`, and integers `i32`. A damaged file, or a number that does not fit, is a `ValueError`.
+    """
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         try:

@@ -40,26 +40,34 @@ def _input(given: Any) -> Tensor:
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """Gives `max(x, 0)` for each element. With `inplace`, the input itself changes."""
     result = _input(input).relu()
     return input._become(result) if inplace else result
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """Gives each element times the standard normal distribution function of it.
+
+    `approximate="tanh"` uses the usual approximation of that function by `tanh`.
+    """
     if approximate not in ("none", "tanh"):
         raise ValueError(f'`approximate` must be "none" or "tanh", not {approximate!r}')
     return _input(input)._then(pointwise.gelu if approximate == "none" else pointwise.tanh_gelu)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """Gives `x * sigmoid(x)` for each element. With `inplace`, the input itself changes."""
     result = _input(input)._then(pointwise.silu)
     return input._become(result) if inplace else result
 
 
 def sigmoid(input: Tensor) -> Tensor:
+    """Gives `1 / (1 + exp(-x))` for each element."""
     return _input(input).sigmoid()
 
 
 def tanh(input: Tensor) -> Tensor:
+    """Gives the hyperbolic tangent of each element."""
     return _input(input).tanh()
 
 
@@ -83,10 +91,15 @@ def _softmax_axis(input: Tensor, dim: int | None) -> int:
 
 
 def softmax(input: Tensor, dim: int | None = _LAST) -> Tensor:
+    """Turns the scores along the axis `dim` into probabilities that add up to 1.
+
+    The default is the last axis. For three axes or more that is not PyTorch's default, so it warns.
+    """
     return _input(input).softmax(_softmax_axis(input, dim))
 
 
 def log_softmax(input: Tensor, dim: int | None = _LAST) -> Tensor:
+    """Gives the logarithm of `nn.functional.softmax`, computed so that it does not underflow."""
     return _input(input).log_softmax(_softmax_axis(input, dim))
 
 
@@ -103,6 +116,10 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Gives the trailing axes a mean of 0 and a variance of 1, then scales by `weight` and adds `bias`.
+
+    `normalized_shape` is the shape of those axes, and `eps` is added to the variance.
+    """
     shape = integers(normalized_shape, "`normalized_shape`")
     first = _input(input).ndim - len(shape)
     if not shape or first < 0 or input.shape[first:] != shape:
@@ -113,7 +130,7 @@ def layer_norm(
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias`."""
+    """Gives `input @ weight.T + bias`, where `weight` has the shape `(out_features, in_features)`."""
     if require_tensor(weight, "the weight").ndim > 2 or _input(input).shape[-1:] != weight.shape[-1:]:
         raise ValueError(
             f"linear: an input of shape {input.shape} does not fit a weight of shape {weight.shape}, "
@@ -124,7 +141,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` at the indices. The row `padding_idx` gets no gradient."""
+    """Gives the rows of `weight` at the integers in `input`. The row `padding_idx` gets no gradient."""
     if require_tensor(weight, "the weight").ndim != 2:
         raise ValueError(f"embedding: the weight must have two axes, but its shape is {weight.shape}")
     if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
@@ -138,7 +155,12 @@ _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", 
 
 
 def pad(input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor:
-    """`pad` has how much to add before and after the last axis, then the one before it, and so on."""
+    """Adds elements before and after the last axes.
+
+    `pad` says how many to add before and after the last axis, then the axis before it, and so on. A negative
+    number removes elements. The mode `"constant"` adds `value`, or zeros. The other modes are `"reflect"`,
+    `"replicate"` and `"circular"`.
+    """
     made, widths = _input(input), integers(pad, "`pad`")
     if len(widths) % 2 or len(widths) > 2 * input.ndim:
         raise ValueError(
@@ -188,7 +210,11 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`weight` has the shape (out_channels, in_channels / groups, height, width)."""
+    """Convolves images of the shape `([batch,] in_channels, height, width)` with the filters in `weight`.
+
+    `weight` has the shape `(out_channels, in_channels / groups, height, width)`. Each of `stride`, `padding`
+    and `dilation` is one integer or a pair, and `padding` may also be "same" or "valid".
+    """
     images, filters = _images(input, "conv2d"), require_tensor(weight, "the weight").shape
     if len(filters) != 4 or groups < 1 or filters[0] % groups or filters[1] * groups != images.shape[1]:
         raise ValueError(
@@ -224,6 +250,11 @@ def max_pool2d(
     *,
     ceil_mode: bool = False,
 ) -> Tensor:
+    """Gives the greatest value of each window, in images of the shape `([batch,] channels, height, width)`.
+
+    Each size is one integer or a pair, and `stride` is `kernel_size` by default. With `ceil_mode`, a last
+    window that does not fit wholly counts too.
+    """
     images, sweeps = _images(input, "max_pool2d"), _pool_sweeps(kernel_size, stride, padding, dilation)
     columns = images._then(unfolding.unfold, _rounded_up(sweeps, images) if ceil_mode else sweeps, -math.inf)
     return _like(input, columns._then(rules.first_extreme, max, 1).squeeze(1))
@@ -238,6 +269,11 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
+    """Gives the mean of each window, in images of the shape `([batch,] channels, height, width)`.
+
+    The windows are those of `nn.functional.max_pool2d`. A window's sum is divided by `divisor_override` if
+    that is given, and otherwise by its size, which includes the padding if `count_include_pad` is true.
+    """
     images, plain = _images(input, "avg_pool2d"), _pool_sweeps(kernel_size, stride, padding, 1)
     if divisor_override == 0:
         raise ValueError("`divisor_override` cannot be 0; leave it out to divide by the window's size")
@@ -261,7 +297,10 @@ def avg_pool2d(
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`."""
+    """Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`.
+
+    With `training=False` it gives the input unchanged. The random numbers follow `nn.manual_seed`.
+    """
     if not 0 <= p <= 1:
         raise ValueError(f"dropout's probability must be between 0 and 1, not {p}")
     if not training or p == 0:
@@ -296,7 +335,13 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The classes are on axis 1 of the scores, or their only one. `target` has labels or probabilities."""
+    """Gives the cross-entropy loss between unnormalised scores and a target.
+
+    The classes lie along axis 1 of `input`, or along its only axis. `target` has integer labels, without that
+    axis, or probabilities of the input's shape. `weight` has a factor for each class, and a label that equals
+    `ignore_index` does not count. `label_smoothing` is the share of the target that is spread evenly over all
+    classes. `reduction` is "mean", "sum" or "none".
+    """
     target, axis = _input(input)._lifted(target), min(input.ndim - 1, 1)
     has_labels = target.dtype != F32
     if not input.shape or target.shape != (replaced(input.shape, axis) if has_labels else input.shape):
@@ -327,6 +372,10 @@ def cross_entropy(
 
 
 def mse_loss(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
-    """The shapes must be equal, since broadcasting a column against a row is a mistake that trains badly."""
+    """Gives the squared error between two tensors. `reduction` is "mean", "sum" or "none".
+
+    Unlike in PyTorch, different shapes are a `ValueError`, since broadcasting a column against a row is a
+    mistake that trains badly.
+    """
     target = _require_shape(_input(input)._lifted(target), input.shape, "the target of mse_loss")
     return _reduced((input - target).square(), reduction)

@@ -35,6 +35,11 @@ def _weight_and_bias(shape: Shape, has_bias: bool) -> tuple[Parameter, Parameter
 
 
 class Linear(Module):
+    """A fully connected layer, which computes `input @ weight.T + bias`.
+
+    Its parameter `weight` has the shape `(out_features, in_features)`. With `bias=False` it has no `bias`.
+    """
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
         self.weight, self.bias = _weight_and_bias((out_features, in_features), bias)
@@ -44,6 +49,8 @@ class Linear(Module):
 
 
 class Conv2d(Module):
+    """A layer that applies `nn.functional.conv2d`, with its own parameters `weight` and `bias`."""
+
     _lacking: ClassVar = {"padding_mode": "zeros"}
 
     def __init__(
@@ -75,6 +82,12 @@ class Conv2d(Module):
 
 
 class Embedding(Module):
+    """A layer that looks integer indices up in its parameter `weight`, a table of vectors.
+
+    The table has the shape `(num_embeddings, embedding_dim)`. The row `padding_idx` starts as zeros, and gets
+    no gradient.
+    """
+
     _lacking: ClassVar = {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}
 
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
@@ -93,6 +106,11 @@ class Embedding(Module):
 
 
 class LayerNorm(Module):
+    """A layer that applies `nn.functional.layer_norm`, with its own parameters `weight` and `bias`.
+
+    With `elementwise_affine=False` it has neither.
+    """
+
     def __init__(
         self, normalized_shape: Any, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True
     ) -> None:
@@ -106,6 +124,13 @@ class LayerNorm(Module):
 
 
 class BatchNorm2d(Module):
+    """A layer that normalises each channel of an input of the shape `(batch, channels, height, width)`.
+
+    In training mode it uses the batch's mean and variance, and moves its buffers `running_mean` and
+    `running_var` towards them by the share `momentum`. In evaluation mode it uses those buffers. With
+    `affine` it then scales and shifts by its parameters `weight` and `bias`.
+    """
+
     def __init__(
         self,
         num_features: int,
@@ -159,6 +184,8 @@ class BatchNorm2d(Module):
 
 
 class Dropout(Module):
+    """A layer that applies `nn.functional.dropout` in training mode, and otherwise changes nothing."""
+
     _lacking: ClassVar = {"inplace": False}
 
     def __init__(self, p: float = 0.5) -> None:
@@ -169,6 +196,8 @@ class Dropout(Module):
 
 
 class Flatten(Module):
+    """A layer that merges the axes from `start_dim` to `end_dim`. By default the batch axis stays."""
+
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
@@ -202,46 +231,52 @@ class _FunctionalModule(Module):
 
 
 class ReLU(_FunctionalModule, function=functional.relu):
-    """`ReLU(inplace=False)`"""
+    """A layer that applies `nn.functional.relu`, and is made with that function's option `inplace`."""
 
 
 class GELU(_FunctionalModule, function=functional.gelu):
-    """`GELU(approximate="none")`"""
+    """A layer that applies `nn.functional.gelu`, and is made with that function's option `approximate`."""
 
 
 class SiLU(_FunctionalModule, function=functional.silu):
-    """`SiLU(inplace=False)`"""
+    """A layer that applies `nn.functional.silu`, and is made with that function's option `inplace`."""
 
 
 class Sigmoid(_FunctionalModule, function=functional.sigmoid):
-    """`Sigmoid()`"""
+    """A layer that applies `nn.functional.sigmoid`. It has no options."""
 
 
 class Tanh(_FunctionalModule, function=functional.tanh):
-    """`Tanh()`"""
+    """A layer that applies `nn.functional.tanh`. It has no options."""
 
 
 class Softmax(_FunctionalModule, function=functional.softmax):
-    """`Softmax(dim=-1)`"""
+    """A layer that applies `nn.functional.softmax`, and is made with that function's option `dim`."""
 
 
 class LogSoftmax(_FunctionalModule, function=functional.log_softmax):
-    """`LogSoftmax(dim=-1)`"""
+    """A layer that applies `nn.functional.log_softmax`, and is made with that function's option `dim`."""
 
 
 class MaxPool2d(_FunctionalModule, function=functional.max_pool2d):
-    """`MaxPool2d(kernel_size, stride=None, padding=0, dilation=1, *, ceil_mode=False)`"""
+    """A layer that applies `nn.functional.max_pool2d`, and is made with the arguments that follow `input`."""
 
     _lacking: ClassVar = {"return_indices": False}
 
 
 class AvgPool2d(_FunctionalModule, function=functional.avg_pool2d):
-    """`AvgPool2d(kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, ...)`"""
+    """A layer that applies `nn.functional.avg_pool2d`, and is made with the arguments that follow `input`."""
 
 
 class CrossEntropyLoss(_FunctionalModule, function=functional.cross_entropy, inputs=2):
-    """`CrossEntropyLoss(weight=None, *, ignore_index=-100, reduction="mean", label_smoothing=0.0)`"""
+    """A module that applies `nn.functional.cross_entropy` when it is called with `(input, target)`.
+
+    It is made with that function's other arguments.
+    """
 
 
 class MSELoss(_FunctionalModule, function=functional.mse_loss, inputs=2):
-    """`MSELoss(*, reduction="mean")`"""
+    """A module that applies `nn.functional.mse_loss` when it is called with `(input, target)`.
+
+    It is made with that function's option `reduction`.
+    """

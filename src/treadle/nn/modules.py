@@ -19,7 +19,10 @@ _switching: ContextVar[tuple[Module, ...]] = ContextVar("treadle_switching", def
 
 
 class Parameter(Tensor):
-    """A module's own copy of an array or tensor. It is saved and loaded even if it requires no gradient."""
+    """A tensor that a module trains, made from a copy of an array or a tensor.
+
+    It is saved and loaded with its module even if it requires no gradient.
+    """
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         dtype = F32 if requires_grad else None
@@ -51,9 +54,15 @@ def _is_parameter(value: Any) -> bool:
 
 
 class Module:
-    """Subclass it, set layers and parameters as attributes, and define `forward`."""
+    """The base of layers and models. Subclass it, set layers as attributes, and define `forward`.
+
+    Calling a module calls its `forward`. Its parameters are each `nn.Parameter`, and each leaf tensor that
+    requires a gradient, among its attributes and those of its submodules, also inside lists, tuples and
+    dicts.
+    """
 
     training = True
+    """Whether the module is in training mode, as it is at first. `train()` and `eval()` set it."""
     _buffers: Mapping[str, bool] = MappingProxyType({})
     """The names of its buffers, each with whether it is saved."""
     _lacking: ClassVar[Mapping[str, Any]] = {}
@@ -86,26 +95,34 @@ class Module:
                 yield from member._walk(path, around)
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """Yields a `(path, module)` pair for this module and for each submodule at any depth."""
         return _once(pair for pair in self._walk() if isinstance(pair[1], Module))
 
     def modules(self) -> Iterator[Module]:
+        """Yields this module and each submodule at any depth, once each."""
         return (module for _, module in self.named_modules())
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Yields a `(name, module)` pair for each direct submodule."""
         return _once(pair for pair in self._own() if isinstance(pair[1], Module))
 
     def children(self) -> Iterator[Module]:
+        """Yields each direct submodule once."""
         return (module for _, module in self.named_children())
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields a `(path, parameter)` pair for each parameter, with paths such as "layer.weight"."""
         return _once(pair for pair in self._walk() if _is_parameter(pair[1]))
 
     def parameters(self) -> Iterator[Tensor]:
-        """Yields the parameters, and each shared one only once."""
+        """Yields the parameters of this module and its submodules. A shared one comes only once."""
         return (parameter for _, parameter in self.named_parameters())
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Sets an attribute that is no parameter, but is in `state_dict()` if it is `persistent`."""
+        """Sets the attribute `name` to a buffer: a tensor of the module's state that is not trained.
+
+        A `persistent` buffer is part of `state_dict()`.
+        """
         if not isinstance(tensor, Tensor | None):
             raise TypeError(f"the buffer `{name}` must be a tensor or None, not a {type(tensor).__name__}")
         if not name or "." in name or (hasattr(self, name) and name not in self._buffers):
@@ -118,10 +135,12 @@ class Module:
         return {f"{path}.{x}" if path else x: y for path, each in modules for x, y in each._buffers.items()}
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields a `(path, tensor)` pair for each buffer of this module and its submodules."""
         buffers = self._buffers_by_path()
         return _once(pair for pair in self._walk() if pair[0] in buffers)
 
     def buffers(self) -> Iterator[Tensor]:
+        """Yields the buffers of this module and its submodules."""
         return (buffer for _, buffer in self.named_buffers())
 
     def _state(self) -> dict[str, Tensor]:
@@ -129,11 +148,18 @@ class Module:
         return {name: member for name, member in self._walk() if buffers.get(name, _is_parameter(member))}
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Its parameters and buffers. As in PyTorch they share storage, so clone() those that must stay."""
+        """Gives a dict of the parameters and the persistent buffers, by path, which `nn.save` takes.
+
+        As in PyTorch they share the module's storage, so `clone()` those that must not change.
+        """
         return {name: parameter.detach() for name, parameter in self._state().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _Keys:
-        """Copies tensors or arrays into the parameters. If any does not fit, nothing changes."""
+        """Copies a dict of tensors or arrays into the parameters and buffers of the same paths.
+
+        If any does not fit, it raises `ValueError` and changes nothing. With `strict=False`, keys may be
+        missing or unknown, and the result lists them as `missing_keys` and `unexpected_keys`.
+        """
         own = self._state()
         keys = _Keys(
             [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
@@ -163,7 +189,7 @@ class Module:
         return keys
 
     def to(self, device: Device) -> Self:
-        """Moves its tensors, which stay the same objects."""
+        """Moves the module's tensors, which stay the same objects, to a device. It gives the module."""
         if not isinstance(device, Device):
             raise TypeError(f'to() takes a device, such as nn.Device("cpu"), not {device!r}')
         for _, member in self._walk():
@@ -172,7 +198,10 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """As in PyTorch it calls `train` on each child, which a subclass may override."""
+        """Turns training mode on or off, which affects dropout and batch norm, and gives the module.
+
+        As in PyTorch it calls `train` on each child, which a subclass may override.
+        """
         if isinstance(mode, str):
             raise ValueError(f"train() takes True or False, not {mode!r}")
         around = _switching.get()
@@ -187,14 +216,17 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """Turns training mode off, as `train(False)` does, and gives the module."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets whether the float parameters require gradients, and gives the module."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad and parameter.dtype == F32
         return self
 
     def zero_grad(self) -> None:
+        """Sets the `grad` of every parameter to None."""
         for parameter in self.parameters():
             parameter.grad = None
 
@@ -218,7 +250,7 @@ def _once(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 
 class ModuleList(Module):
-    """Modules that are named by their positions."""
+    """A list of modules, which are named by their positions. It can be indexed, sliced and looped over."""
 
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         self._items: dict[str, Any] = {}
@@ -240,6 +272,7 @@ class ModuleList(Module):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}") from None
 
     def append(self, module: Any) -> Self:
+        """Adds a module at the end, and gives the list itself."""
         if not callable(module):
             raise TypeError(f"{type(self).__name__} holds modules, not a {type(module).__name__}")
         self._items[str(len(self))] = module
@@ -263,7 +296,10 @@ class ModuleList(Module):
 
 
 class Sequential(ModuleList):
-    """Calls modules or functions one after another. Given a dict, it names them by its keys."""
+    """A module that calls modules or functions in turn, each on the result of the one before.
+
+    Given one dict instead, it names the modules by their keys.
+    """
 
     def __init__(self, *modules: Any) -> None:
         is_named = len(modules) == 1 and isinstance(modules[0], Mapping)

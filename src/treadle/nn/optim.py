@@ -258,7 +258,10 @@ class _Optimiser(ABC):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        """Each has `params` and the options. A change, such as of `lr`, applies from the next step."""
+        """A list with a dict for each group of parameters, which holds its `params` and its options.
+
+        A change to an option, such as `lr`, applies from the next step.
+        """
         self._is_inspected |= td.is_recording()
         return self._options
 
@@ -267,6 +270,7 @@ class _Optimiser(ABC):
         self._options = groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds more parameters, given as a dict with `params` and any options that differ for them."""
         given = param_group["params"]
         parameters = [
             require_tensor(each, "a parameter") for each in ([given] if isinstance(given, Tensor) else given)
@@ -320,7 +324,10 @@ class _Optimiser(ABC):
                 group.checked = values if is_fixed else ()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of its moments, counts and options, in PyTorch's form. `nn.save` takes it. It waits."""
+        """Waits, and gives a copy of the moments, step counts and options, in PyTorch's form.
+
+        `nn.save` can write it to a file.
+        """
         self._read_options()
         state, groups, numbers = {}, [], itertools.count()
         for group in self._groups:
@@ -340,7 +347,10 @@ class _Optimiser(ABC):
         return OptimiserState(state=state, param_groups=groups)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes a state, also PyTorch's or `nn.load`'s. If it does not fit, nothing changes."""
+        """Restores a state from `state_dict()`, from `nn.load` or from PyTorch's optimiser.
+
+        If the state does not fit, it raises `ValueError` and changes nothing.
+        """
         state, groups = nested(state_dict)
         theirs, ours = (
             [len(each["params"]) for each in groups],
@@ -376,6 +386,7 @@ class _Optimiser(ABC):
             options.update(changed)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Sets the `grad` of every parameter to None, or with `set_to_none=False` to zeros."""
         for parameter in self._parameters():
             if set_to_none:
                 parameter.grad = None
@@ -383,7 +394,10 @@ class _Optimiser(ABC):
                 parameter._leaf.zero(parameter.device.tier)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Queues the pending gradients and the update in one fuse scope, and does not wait."""
+        """Updates each parameter that has a gradient. It queues the work, and does not wait.
+
+        A `closure` is called first, to compute the loss and its gradients, and `step` gives its result.
+        """
         with enabling(True):
             loss = closure() if closure else None
         self._read_options()
@@ -424,6 +438,13 @@ class _Optimiser(ABC):
 
 
 class SGD(_Optimiser):
+    """Stochastic gradient descent, with momentum if asked, as `torch.optim.SGD` does it.
+
+    `params` has tensors, as `model.parameters()` does, or a dict of `params` and options for each group of
+    them. `lr` is the learning rate, and `weight_decay` times a weight is added to its gradient. With
+    `maximize`, the steps go up the gradient.
+    """
+
     _moment_names = ("momentum_buffer",)
 
     def __init__(
@@ -459,6 +480,12 @@ class SGD(_Optimiser):
 
 
 class Adam(_Optimiser):
+    """The optimiser that scales each step by running moments of the gradient, as `torch.optim.Adam` does.
+
+    `betas` says how much of the first and of the second moment each step keeps, and `eps` is added to the
+    divisor. The other arguments are those of `nn.optim.SGD`.
+    """
+
     _lacking = ("differentiable", "amsgrad")
     _moment_names = ("exp_avg", "exp_avg_sq")
 
@@ -498,7 +525,7 @@ class Adam(_Optimiser):
 
 
 class AdamW(Adam):
-    """Adam whose weight decay shrinks the weights directly."""
+    """Adam whose weight decay shrinks the weights directly, as in `torch.optim.AdamW`."""
 
     def __init__(
         self,

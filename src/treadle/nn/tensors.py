@@ -105,7 +105,20 @@ def _extremes(combine: reductions.Combine, pairwise: Rule) -> tuple[Callable[...
 
 
 class Tensor(Passable):
-    """An array whose operations are recorded, and computed when a result is read."""
+    """An array with gradients, whose operations are recorded and then computed when a result is read.
+
+    `Device.tensor` makes one, of `f32`, `i32` or `bool`. Its methods mean what they do in PyTorch.
+
+    The operators `+ - * / // % ** @ & | ^ ~` and the comparisons broadcast, and an operand may be a tensor, a
+    number, an array or a `td.Scalar`. A subscript may have integers, slices, None, `...`, and lists, arrays
+    or tensors of integers. Elements cannot be assigned.
+
+    A reduction such as `sum` works over `dim`, which is an axis, a tuple of axes, or None for all. With
+    `keepdim` those axes stay, with a length of 1. NumPy's `axis` and `keepdims` are other spellings.
+
+    Shapes are checked at once, and a mistake is a `ValueError`. An index out of range is an `IndexError` when
+    the result is read.
+    """
 
     def _then(self, rule: Rule, *operands: Any, **options: Any) -> Tensor:
         """Applies a rule to this tensor and some further operands."""
@@ -123,43 +136,70 @@ class Tensor(Passable):
     __or__, __ror__, __ior__ = _operators(pointwise.either)
     __xor__, __rxor__, __ixor__ = _operators(pointwise.differing)
     mul, remainder = __mul__, __mod__
+    """These give `x * other` and `x % other`."""
     eq = __eq__ = _equality(pointwise.eq)
+    """Gives the `bool` tensor `x == other`."""
     ne = __ne__ = _equality(pointwise.ne)
+    """Gives the `bool` tensor `x != other`."""
     lt = __lt__ = _binary(pointwise.lt)
+    """Gives the `bool` tensor `x < other`."""
     le = __le__ = _binary(pointwise.le)
+    """Gives the `bool` tensor `x <= other`."""
     gt = __gt__ = _binary(pointwise.gt)
+    """Gives the `bool` tensor `x > other`."""
     ge = __ge__ = _binary(pointwise.ge)
+    """Gives the `bool` tensor `x >= other`."""
     __hash__ = object.__hash__
     maximum, minimum = _binary(pointwise.maximum), _binary(pointwise.minimum)
+    """These give the greater and the lesser of each pair of elements."""
     atan2, hypot = _binary(pointwise.atan2), _binary(pointwise.hypot)
+    """These give the angle, and the distance from the origin, of each point `(other, x)`."""
     copysign = _binary(pointwise.copysign)
+    """Gives each element's magnitude with the sign of `other`."""
 
     neg = __neg__ = _unary(pointwise.neg)
+    """Gives `-x`."""
     abs = __abs__ = _unary(pointwise.absolute)
+    """Gives each element's absolute value."""
     sign, square, reciprocal = _unary(pointwise.sign), _unary(pointwise.square), _unary(pointwise.reciprocal)
+    """These give each element's sign (-1, 0 or 1), `x * x` and `1 / x`."""
     floor, ceil = _unary(pointwise.floor), _unary(pointwise.ceil)
+    """These round each element down and up."""
     trunc, round = _unary(pointwise.trunc), _unary(pointwise.nearest)
+    """These round each element towards zero, and to the nearest whole number with ties to even."""
     sqrt, rsqrt, erf = _unary(pointwise.sqrt), _unary(pointwise.rsqrt), _unary(pointwise.erf)
+    """These give each element's square root, the reciprocal of that root, and the error function."""
     exp, expm1 = _unary(pointwise.exp), _unary(pointwise.expm1)
+    """These give `exp(x)`, and `exp(x) - 1` with no loss of accuracy near zero."""
     log, log1p = _unary(pointwise.log), _unary(pointwise.log1p)
+    """These give the natural logarithm, and `log(1 + x)` with no loss of accuracy near zero."""
     log2, log10 = _unary(pointwise.log2), _unary(pointwise.log10)
+    """These give each element's logarithm to the base 2 and to the base 10."""
     sin, cos, tan = _unary(pointwise.sin), _unary(pointwise.cos), _unary(pointwise.tan)
+    """These give each element's sine, cosine and tangent, for angles in radians."""
     asin, acos, atan = _unary(pointwise.asin), _unary(pointwise.acos), _unary(pointwise.atan)
+    """These give each element's inverse sine, cosine and tangent, in radians."""
     sinh, cosh, tanh = _unary(pointwise.sinh), _unary(pointwise.cosh), _unary(pointwise.tanh)
+    """These give each element's hyperbolic sine, cosine and tangent."""
     isnan, isinf, isfinite = _unary(pointwise.isnan), _unary(pointwise.isinf), _unary(pointwise.isfinite)
+    """These give `bool` tensors that tell which elements are NaN, are infinite, and are neither."""
     relu, sigmoid, clone = _unary(pointwise.relu), _unary(pointwise.sigmoid), _unary(rules.clone)
+    """These give `max(x, 0)`, `1 / (1 + exp(-x))`, and a copy through which gradients pass."""
 
     def _times(self, other: Any, alpha: Any) -> Any:
         is_one = type(alpha) is builtins.int and alpha == 1
         return self._operand(other if is_one else self._operand(other) * alpha)
 
     def add(self, other: Any, *, alpha: Any = 1) -> Tensor:
+        """Gives `x + alpha * other`."""
         return self._then(pointwise.add, self._times(other, alpha))
 
     def sub(self, other: Any, *, alpha: Any = 1) -> Tensor:
+        """Gives `x - alpha * other`."""
         return self._then(pointwise.sub, self._times(other, alpha))
 
     def div(self, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+        """Gives `x / other`. A `rounding_mode` of "floor" rounds down, and "trunc" rounds towards zero."""
         if rounding_mode not in (None, "floor", "trunc"):
             raise ValueError(f'`rounding_mode` must be None, "floor" or "trunc", not {rounding_mode!r}')
         if rounding_mode != "trunc":
@@ -170,6 +210,7 @@ class Tensor(Passable):
         return floored.add((floored < 0) & (self % other != 0))
 
     def pow(self, exponent: Any) -> Tensor:
+        """Gives `x ** exponent`."""
         return self._then(pointwise.raised, self._operand(exponent))
 
     def __pos__(self) -> Tensor:
@@ -179,6 +220,7 @@ class Tensor(Passable):
         return self ^ (True if self.dtype == BOOL else -1)
 
     def clamp(self, min: Any = None, max: Any = None) -> Tensor:
+        """Limits each element to the range from `min` to `max`. One of the two may be left out."""
         if min is None and max is None:
             raise TypeError("clamp() needs `min`, `max` or both")
         if min is None:
@@ -188,13 +230,17 @@ class Tensor(Passable):
         return self._then(pointwise.between, self._operand(min), self._operand(max))
 
     add_, sub_, mul_, div_, clamp_ = map(_in_place, ("add", "sub", "mul", "div", "clamp"))
+    """These do `add`, `sub`, `mul`, `div` and `clamp` in place, and give the tensor itself.
+
+    They record no gradient, so one that would lose a gradient or a fraction is a `RuntimeError`.
+    """
 
     def where(self, condition: Any, other: Any) -> Tensor:
-        """This tensor where the condition holds, and `other` elsewhere."""
+        """Gives this tensor's elements where the condition holds, and those of `other` elsewhere."""
         return where(self._lifted(condition), self, other)
 
     def masked_fill(self, mask: Any, value: Any) -> Tensor:
-        """The result keeps this tensor's dtype."""
+        """Gives a tensor of the same dtype, with `value` where `mask` is true and this tensor elsewhere."""
         value = self._operand(value)
         if self.dtype == I32 and isinstance(value, float) and not math.isfinite(value):
             raise OverflowError(f"masked_fill: {value} does not fit a tensor of integers; call float() first")
@@ -202,12 +248,15 @@ class Tensor(Passable):
         return where(self._lifted(mask), value, self)
 
     def softmax(self, dim: builtins.int) -> Tensor:
+        """Turns the scores along the axis `dim` into probabilities that add up to 1."""
         return self._then(rules.softmax, axes_of(dim, self.shape))
 
     def log_softmax(self, dim: builtins.int) -> Tensor:
+        """Gives the logarithm of `softmax(dim)`, computed so that it does not underflow."""
         return self._then(rules.log_softmax, axes_of(dim, self.shape))
 
     def matmul(self, other: Any) -> Tensor:
+        """Gives the matrix product `x @ other`. Either may be a vector, and batch axes broadcast."""
         return self._then(rules.matmul, self._lifted(other))
 
     __matmul__ = matmul
@@ -223,11 +272,13 @@ class Tensor(Passable):
 
     @_reduction
     def sum(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        """Gives the sum over the axes `dim`, or by default over all."""
         axes = axes_of(dim, self.shape)
         return self._then(rules.total, axes)._without(axes, keepdim)
 
     @_reduction
     def mean(self, dim: Any, keepdim: builtins.bool) -> Tensor:
+        """Gives the mean over the axes `dim`, or by default over all."""
         return self.float().sum(dim, keepdim) / self._count(dim)
 
     def var(
@@ -239,7 +290,11 @@ class Tensor(Passable):
         correction: builtins.float | None = None,
         **spellings: Any,
     ) -> Tensor:
-        """As in PyTorch, a lone bool is `unbiased`."""
+        """Gives the variance over the axes `dim`, or by default over all.
+
+        For `n` elements it divides by `n - correction`. The correction is 1 by default, and 0 with
+        `unbiased=False`. As in PyTorch, a lone bool argument is `unbiased`.
+        """
         if isinstance(dim, builtins.bool) and unbiased is None:
             dim, unbiased = None, dim
         lost = 0 if unbiased is not None and not unbiased else 1 if correction is None else correction
@@ -250,11 +305,14 @@ class Tensor(Passable):
         return _reduction(var)(self, dim, keepdim, **spellings)
 
     def std(self, *args: Any, **options: Any) -> Tensor:
-        """It takes the arguments of `var`."""
+        """Gives the standard deviation, which is the square root of `var` with the same arguments."""
         return self.var(*args, **options)._then(pointwise.deviation)
 
     def norm(self, p: Any = "fro", dim: Any = None, keepdim: builtins.bool = False) -> Tensor:
-        """The elements over `dim` count as one vector. Where all are zero, so is the gradient."""
+        """Gives the `p`-norm of the elements over `dim`, taken as one vector. "fro" is the Euclidean norm.
+
+        Where all those elements are zero, so is the gradient.
+        """
         if self.dtype != F32:
             raise TypeError(f"norm() takes floats, not {self.dtype}; call float() first")
         if p in ("fro", 2, None):
@@ -269,20 +327,34 @@ class Tensor(Passable):
         return where(total == 0, 0.0, where(total == 0, 1.0, total) ** (1 / p))
 
     def cumsum(self, dim: builtins.int) -> Tensor:
+        """Gives the running sums along the axis `dim`."""
         rows = self.transpose(0, dim) if self.shape else self.reshape(1)
         made = rows._then(rules.running_total)
         return made.transpose(0, dim).contiguous() if self.shape else made.reshape(())
 
     amax, max, argmax = _extremes(builtins.max, pointwise.maximum)
+    """`amax` and `max` give the greatest elements over `dim`, and `argmax` gives their indices.
+
+    Over a single axis, the result of `max` is also PyTorch's pair: it has `values` and `indices`, and unpacks
+    into them. `x.max(other)` with a tensor is `x.maximum(other)`.
+    """
     amin, min, argmin = _extremes(builtins.min, pointwise.minimum)
+    """`amin` and `min` give the least elements over `dim`, and `argmin` gives their indices.
+
+    Over a single axis, the result of `min` is also PyTorch's pair: it has `values` and `indices`, and unpacks
+    into them. `x.min(other)` with a tensor is `x.minimum(other)`.
+    """
 
     def size(self, dim: builtins.int | None = None) -> Any:
+        """Gives the shape, or the length of the axis `dim`."""
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> builtins.int:
+        """Gives the number of axes."""
         return self.ndim
 
     def numel(self) -> builtins.int:
+        """Gives the number of elements."""
         return math.prod(self.shape)
 
     def __len__(self) -> builtins.int:
@@ -313,10 +385,14 @@ class Tensor(Passable):
             )
 
     def gather(self, dim: builtins.int, index: Any) -> Tensor:
+        """Picks elements along an axis. For `dim=0`, the result's `[i, j]` is `x[index[i, j], j]`."""
         return self._then(indexing.gather, self._lifted(index), axis_of(dim, self.shape))
 
     def index_add(self, dim: builtins.int, index: Any, source: Any, *, alpha: Any = 1) -> Tensor:
-        """The slices of `source` for one index are summed in the order of `td.scatter_add`."""
+        """Gives a copy in which `alpha` times slice `i` of `source` is added to slice `index[i]`.
+
+        The slices lie along the axis `dim`. Those for one index are summed in the order of `td.scatter_add`.
+        """
         axis, index, source = axis_of(dim, self.shape), self._lifted(index), self._lifted(source)
         if not self.shape or index.ndim > 1 or source.shape != replaced(self.shape, axis, index.numel()):
             raise ValueError(
@@ -332,6 +408,10 @@ class Tensor(Passable):
         return self.add(sums.transpose(0, axis), alpha=alpha)
 
     def tril(self, diagonal: builtins.int = 0) -> Tensor:
+        """Gives the lower triangle of the last two axes, with zeros above it.
+
+        A positive `diagonal` keeps that many more diagonals, and a negative one that many fewer.
+        """
         if self.ndim < 2:
             raise ValueError(f"tril() needs at least two axes, not the shape {self.shape}")
         shape, reach = self.shape[-2:], builtins.max(-(2**30), builtins.min(operator.index(diagonal), 2**30))
@@ -341,7 +421,10 @@ class Tensor(Passable):
         return self.masked_fill(self._derived(is_above), 0)
 
     def split(self, split_size: Any, dim: builtins.int = 0) -> tuple[Tensor, ...]:
-        """Views of one length, but for the last, or of each length in a list."""
+        """Cuts the tensor along `dim` into a tuple of views.
+
+        `split_size` is a list of their lengths, or one length for all, of which the last may fall short.
+        """
         if not self.shape:
             raise ValueError("split() needs a tensor with an axis")
         extent = self.shape[axis := axis_of(dim, self.shape)]
@@ -354,59 +437,72 @@ class Tensor(Passable):
         return tuple(self[(*[slice(None)] * axis, slice(*pair))] for pair in ends)
 
     def chunk(self, chunks: builtins.int, dim: builtins.int = 0) -> tuple[Tensor, ...]:
+        """Cuts the tensor along `dim` into at most `chunks` views of one length, but for a shorter last."""
         if operator.index(chunks) < 1:
             raise ValueError(f"`chunks` must be at least 1, not {chunks}")
         extent = (self.shape or (1,))[axis_of(dim, self.shape)]
         return self.split(-(-extent // chunks) or [0] * chunks, dim)
 
     def reshape(self, *shape: Any) -> Tensor:
+        """Gives the same elements with another shape, in which one length may be -1."""
         return self._then(rules.reshape, resolved(shape, self.shape))
 
     view = reshape
+    """This is another name for `reshape`."""
 
     def flatten(self, start_dim: builtins.int = 0, end_dim: builtins.int = -1) -> Tensor:
+        """Merges the axes from `start_dim` to `end_dim`, both included, into one."""
         shape, start, stop = self.shape, axis_of(start_dim, self.shape), axis_of(end_dim, self.shape) + 1
         if start >= stop:
             raise ValueError(f"flatten: dimension {start_dim} comes after {end_dim} in the shape {shape}")
         return self.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
 
     def unsqueeze(self, dim: builtins.int) -> Tensor:
+        """Gives a view with a new axis of length 1 at the position `dim`."""
         axis = axis_of(dim, self.shape, extra=1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
     def squeeze(self, dim: Any = None) -> Tensor:
+        """Gives a view without the axes of length 1: all of them, or only those among `dim`."""
         axes = () if isinstance(dim, (tuple, list)) and not dim else axes_of(dim, self.shape)
         return self._without(tuple(axis for axis in axes if self.shape[axis] == 1))
 
     def expand(self, *shape: Any) -> Tensor:
+        """Gives a view that is broadcast to a shape. A length of -1 leaves that axis as it is."""
         return self._then(rules.expand, integers(shape, "a shape"))
 
     def permute(self, *dims: Any) -> Tensor:
+        """Gives a view whose axes are this tensor's, in the order of `dims`."""
         return self._then(rules.permute, tuple(axis_of(dim, self.shape) for dim in integers(dims, "`dims`")))
 
     def transpose(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
+        """Gives a view with two axes swapped."""
         first, second = axis_of(dim0, self.shape), axis_of(dim1, self.shape)
         return self.permute([{first: second, second: first}.get(axis, axis) for axis in range(self.ndim)])
 
     @property
     def T(self) -> Tensor:
+        """A view with all axes in reverse order."""
         return self.permute(list(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
         return self.transpose(-2, -1)
 
     def t(self) -> Tensor:
+        """Gives the transpose of a tensor that has at most two axes."""
         if self.ndim > 2:
             raise ValueError(f"t() takes at most two axes, not the shape {self.shape}; use transpose()")
         return self.T
 
     def contiguous(self) -> Tensor:
+        """Gives the tensor itself if it is all of its storage, in order, and otherwise a dense copy."""
         self._put_in_order()
         return self if self._value.is_whole else self.clone()
 
     def to(self, target: Any) -> Tensor:
-        """Gives the tensor on another device, with another dtype, or with both of another tensor's."""
+        """Gives the tensor on an `nn.Device`, or with a NumPy dtype, or with both of another tensor's."""
         if isinstance(target, Tensor):
             return self.to(target.dtype).to(target._device) if target._device else self.to(target.dtype)
         if not isinstance(target, DeviceBase):
@@ -435,12 +531,15 @@ class Tensor(Passable):
         return result
 
     def float(self) -> Tensor:
+        """Gives the tensor as `f32`."""
         return self.to(F32)
 
     def int(self) -> Tensor:
+        """Gives the tensor as `i32`. Floats are rounded towards zero."""
         return self.to(I32)
 
     def bool(self) -> Tensor:
+        """Gives the tensor as `bool`, which is true where an element is not zero."""
         return self.to(BOOL)
 
 
@@ -485,14 +584,23 @@ class _DataAlias(Tensor):
 
 
 class Device(DeviceBase):
-    """Where tensors are computed: the name of a tier, or by default CUDA or WebGPU, else the CPU."""
+    """Makes tensors, and says on which tier they are computed.
+
+    `tier` is "cuda", "webgpu", "webgl2" or "cpu". The default, "auto", is CUDA or WebGPU if the settings put
+    one of them first, and otherwise the CPU. Mixing the tensors of two devices is a `ValueError`, even if
+    both have the same tier.
+    """
 
     __slots__ = ()
 
     def tensor(
         self, values: Any, shape: Any = None, *, dtype: Any = None, requires_grad: bool = False
     ) -> Tensor:
-        """A private copy of a number, list, array, Resident or tensor, as `f32`, `i32` or `bool`."""
+        """Makes a tensor with a private copy of a number, a list, an array, a Resident or a tensor.
+
+        Floats become `f32` and integers `i32`, and `bool` is the only other type. With `shape`, the values
+        are reshaped.
+        """
         if dtype is None and requires_grad and not hasattr(values, "dtype"):
             dtype = F32
         dtype = None if dtype is None else tensor_type(dtype)
@@ -505,12 +613,15 @@ class Device(DeviceBase):
         return Tensor(value, self).requires_grad_(requires_grad)
 
     def zeros(self, *size: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+        """Makes a tensor of zeros on this device, by default of `f32`."""
         return zeros(*size, dtype=dtype, device=self, requires_grad=requires_grad)
 
     def ones(self, *size: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+        """Makes a tensor of ones on this device, by default of `f32`."""
         return ones(*size, dtype=dtype, device=self, requires_grad=requires_grad)
 
     def randn(self, *size: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+        """Makes a tensor of standard normal numbers on this device. They follow `nn.manual_seed`."""
         return randn(*size, dtype=dtype, device=self, requires_grad=requires_grad)
 
     def __deepcopy__(self, memo: Any) -> Device:
@@ -531,7 +642,7 @@ def require_tensor(given: Any, what: str) -> Tensor:
 
 
 def where(condition: Tensor, input: Any, other: Any) -> Tensor:
-    """`input` where the condition holds, and `other` elsewhere."""
+    """Gives the elements of `input` where the `bool` tensor `condition` holds, and of `other` elsewhere."""
     if require_tensor(condition, "the condition of where()").dtype != BOOL:
         raise TypeError(
             f"the condition of where() holds {condition.dtype}; make it a comparison, as in x > 0"
@@ -540,7 +651,7 @@ def where(condition: Tensor, input: Any, other: Any) -> Tensor:
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Joins tensors along an axis that they have."""
+    """Joins tensors along their axis `dim`. Their other axes must have the same lengths."""
     parts = [require_tensor(each, "each part of cat()") for each in tensors]
     if not parts:
         raise ValueError("cat() needs at least one tensor")
@@ -548,7 +659,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Joins tensors of one shape along a new axis."""
+    """Joins tensors of one shape along a new axis, which is at the position `dim` in the result."""
     parts = [require_tensor(each, "each part of stack()") for each in tensors]
     if len(shapes := list(dict.fromkeys(each.shape for each in parts))) != 1:
         raise ValueError(f"stack() needs tensors of one shape, but is given {shapes or 'none'}")
@@ -568,17 +679,20 @@ def _new(
 
 
 def zeros(*size: Any, dtype: Any = None, device: Device | None = None, requires_grad: bool = False) -> Tensor:
-    """With no device, it goes with any."""
+    """Makes a tensor of zeros, by default of `f32`. With no `device`, it goes with tensors of any device."""
     return _new(graph.zeros, size, dtype, device, requires_grad)
 
 
 def ones(*size: Any, dtype: Any = None, device: Device | None = None, requires_grad: bool = False) -> Tensor:
-    """With no device, it goes with any."""
+    """Makes a tensor of ones, by default of `f32`. With no `device`, it goes with tensors of any device."""
     return _new(lambda shape, dtype: full(shape, 1, dtype), size, dtype, device, requires_grad)
 
 
 def randn(*size: Any, dtype: Any = None, device: Device | None = None, requires_grad: bool = False) -> Tensor:
-    """Numbers from the standard normal distribution, which follow `nn.manual_seed`."""
+    """Makes a tensor of standard normal numbers, which follow `nn.manual_seed`.
+
+    With no `device`, it goes with tensors of any device.
+    """
     if dtype is not None and tensor_type(dtype) != F32:
         raise TypeError(f"randn() makes floats, not {np.dtype(dtype)}")
     return _new(

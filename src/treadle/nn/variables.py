@@ -111,18 +111,22 @@ class Variable:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis, as a tuple."""
         return self._held.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of the elements: `f32`, `i32` or `bool`."""
         return self._held.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def device(self) -> Any:
+        """The `nn.Device` that computes the tensor. For a tensor that has none yet, it is a default one."""
         return self._device or default_device(self._device_class)
 
     def __repr__(self) -> str:
@@ -152,6 +156,11 @@ class Variable:
         return self._reported(td.Resident.read).reshape(self.shape)
 
     data = _DataAttribute()
+    """`x.data()` computes what is pending, waits, and gives the contents as a new NumPy array.
+
+    Without the call, `x.data` is what it is in PyTorch: an alias of the tensor that has no gradient. It can
+    be assigned a tensor of the same shape and dtype.
+    """
 
     def _set_data(self, source: Any) -> None:
         """As in PyTorch it shares the storage of the source, and earlier aliases keep the old contents."""
@@ -172,7 +181,7 @@ class Variable:
             self._gradient_of.assign(self.device.tier, self._held)
 
     def data_async(self) -> Awaitable[Any]:
-        """As `data`, to be awaited. The work is queued now."""
+        """Queues the work of `data()` now, and gives an awaitable for the NumPy array."""
         reading = self._reported(td.Resident.read_async)
 
         async def shaped() -> Any:
@@ -181,7 +190,10 @@ class Variable:
         return shaped()
 
     def resident(self) -> td.Resident:
-        """Queues what is pending, and gives the tensor's own storage. With no axes, it has the shape (1,)."""
+        """Queues what is pending, and gives the tensor's own storage as a `td.Resident` for your kernels.
+
+        It does not wait. For a tensor with no axes, the Resident has the shape `(1,)`.
+        """
         device = self.device
         self._put_in_order()
         with td.trace() as device.last_report:
@@ -190,15 +202,17 @@ class Variable:
         return lent
 
     def item(self) -> Any:
+        """Waits, and gives the only element as a Python number. Any other size is a `ValueError`."""
         if self._held.size != 1:
             raise ValueError(f"a tensor of shape {self.shape} is not one number; use data(), or reduce it")
         return self._read().item()
 
     def numpy(self) -> Any:
-        """A fresh NumPy array."""
+        """Waits, and gives the contents as a new NumPy array, as `data()` does."""
         return self._read()
 
     def tolist(self) -> Any:
+        """Waits, and gives the contents as nested lists of Python numbers."""
         return self._read().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -278,6 +292,7 @@ class Variable:
 
     @property
     def requires_grad(self) -> bool:
+        """Whether `backward()` passes gradients to this tensor. It can be set on a leaf of floats."""
         return self._grad_fn is not None and not isinstance(self._grad_fn, Cut)
 
     @requires_grad.setter
@@ -296,16 +311,18 @@ class Variable:
             self._leaf.is_wanted = self._grad_fn is self._leaf
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets `requires_grad`, and gives the tensor itself."""
         self.requires_grad = requires_grad
         return self
 
     @property
     def is_leaf(self) -> bool:
+        """Whether the tensor is a start of the backward graph, and no result of an operation in it."""
         return self._grad_fn is None or isinstance(self._grad_fn, (Leaf, Cut))
 
     @property
     def grad(self) -> Any:
-        """What `backward()` has added up for a leaf, or None."""
+        """The gradient that `backward()` has added up for a leaf, or None. Assign None to clear it."""
         value = self._leaf and self._leaf.shown()
         if not value:
             return None
@@ -335,7 +352,11 @@ class Variable:
         return converted(other._value, self.dtype)
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
-        """Adds this tensor's gradient to the `grad` of each leaf that it was computed from."""
+        """Adds the gradient of this tensor to the `grad` of each leaf that it was computed from.
+
+        A tensor of several elements needs `gradient`: the loss's gradient with respect to this tensor. The
+        backward graph is released afterwards, unless `retain_graph` is true.
+        """
         if not self._grad_fn:
             raise RuntimeError(
                 "this tensor depends on none with requires_grad=True, or was computed under no_grad(), "
@@ -348,13 +369,17 @@ class Variable:
         deliver(self.device.tier, autograd.backpropagate(self._grad_fn, seed, retain=retain_graph))
 
     def detach(self) -> Any:
-        """The same storage, with no gradient."""
+        """Gives a tensor that shares this one's storage, and requires no gradient."""
         detached = self._alias(self._tensor)
         detached._is_state = self._is_state
         return detached
 
     def copy_(self, source: Any) -> Self:
-        """Overwrites the tensor now. What was computed from it earlier keeps the old contents."""
+        """Overwrites the tensor with `source`, which is broadcast, and gives the tensor itself.
+
+        What was computed from the tensor earlier keeps the old contents. No gradient is recorded, so a tensor
+        that requires one can be overwritten only as a leaf, under `nn.no_grad()`.
+        """
         if self.requires_grad and (autograd.is_enabled.get() or not self.is_leaf):
             raise RuntimeError(
                 "a tensor that requires a gradient is changed in place only as a leaf, under no_grad()"
@@ -372,9 +397,11 @@ class Variable:
         return self
 
     def zero_(self) -> Self:
+        """Sets every element to zero in place, as `copy_` would, and gives the tensor itself."""
         return self.copy_(self._derived(full(self.shape, 0)))
 
     def fill_(self, value: Any) -> Self:
+        """Sets every element to `value` in place, as `copy_` would, and gives the tensor itself."""
         return self.copy_(value)
 
     @property

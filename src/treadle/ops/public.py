@@ -57,7 +57,11 @@ def _by_key(name: str, values: Any, key: Any, args: Any, kinds: str, size: int =
 
 
 def histogram(values: Any, bins: int, key: Any = None, *, args: Any = ()) -> Any:
-    """How many elements have each key, as `u32`. A key outside `range(bins)` is an `IndexError`."""
+    """Counts how many elements have each key in `range(bins)`, and gives an array of `bins` `u32` counts.
+
+    `key` is a function `key(element, *args)` that gives an integer, or an array with a key for each element.
+    By default each element is its own key. A key outside `range(bins)` is an `IndexError`.
+    """
     return _by_key("histogram", values, key, args, "iub", size_from(bins, "bins"))
 
 
@@ -72,39 +76,65 @@ def _scan(name: str, values: Any) -> Any:
 
 
 def exclusive_scan(values: Any) -> Any:
-    """For each element, the sum of those before it. Floats give the same bits on every tier."""
+    """Gives running sums along the first axis: for each element, the sum of those before it.
+
+    The first result is zero. The types and the rounding are those of `td.inclusive_scan`.
+    """
     return _scan("exclusive_scan", values)
 
 
 def inclusive_scan(values: Any) -> Any:
-    """For each element, the sum of it and those before it. Floats give the same bits on every tier."""
+    """Gives running sums along the first axis: for each element, the sum of it and those before it.
+
+    The result has the values' type, except that `u8` and `bool` give `i32`. Integers wrap. Floats are added
+    in a fixed order, which gives the same bits on every tier.
+    """
     return _scan("inclusive_scan", values)
 
 
 def compact(values: Any, keep: Any, *, args: Any = ()) -> Any:
-    """The elements for which `keep` holds, in their order. A resident result has a `.count`."""
+    """Gives the elements for which `keep` holds, in their order.
+
+    `keep` is a function `keep(element, *args)`, or an array with a flag for each element. For resident values
+    the result is a `td.CountedArray`, whose `count` stays on the device.
+    """
     if keep is None:
         raise TypeError("`keep` must be a function or an array of the same length, not None")
     return _by_key("compact", values, keep, args, "iubf")
 
 
 def group_by(values: Any, groups: int, key: Any = None, *, args: Any = ()) -> Any:
-    """`(values, offsets)`, stably sorted by key: group g is `values[offsets[g]:offsets[g + 1]]`."""
+    """Sorts the elements stably by a key in `range(groups)`, and gives the tuple `(values, offsets)`.
+
+    Group `g` is `values[offsets[g]:offsets[g + 1]]`, so there are `groups + 1` offsets, of type `i32`.
+
+    `key` is a function `key(element, *args)` that gives an integer, or an array with a key for each element.
+    By default each element is its own key. A key outside `range(groups)` is an `IndexError`.
+    """
     return _by_key("group_by", values, key, args, "iub", size_from(groups, "groups"))
 
 
 def sort_by(values: Any, key: Any = None, *, args: Any = ()) -> Any:
-    """The elements, stably sorted by key in NumPy's order: NaN last, and -0.0 equal to 0.0."""
+    """Gives the elements along the first axis, stably sorted by ascending key.
+
+    `key` is a function `key(element, *args)` that gives one number, or an array with a key for each element.
+    By default each element is its own key. The order is NumPy's: NaN comes last, and -0.0 equals 0.0.
+    """
     return _by_key("sort_by", values, key, args, "iubf")
 
 
 def argsort(values: Any, key: Any = None, *, args: Any = ()) -> Any:
-    """The `i32` indices of the elements, in the order that `td.sort_by` gives them."""
+    """Gives the `i32` indices of the elements, in the order that `td.sort_by` gives for these arguments."""
     return _by_key("argsort", values, key, args, "iubf")
 
 
 def reduce(values: Any, initial: Any, combine: Any, *, args: Any = ()) -> Any:
-    """`combine(initial, rest)`, where the rest is the elements combined in tree order."""
+    """Combines the elements along the first axis into one value, with `combine(left, right, *args)`.
+
+    The elements are combined in tree order: neighbours in pairs, then those results in pairs, and so on. The
+    result is `combine(initial, rest)`, where `rest` is the root of that tree, or `initial` if there are no
+    elements. It has the values' type, or `i32` for `u8`.
+    """
     if not callable(combine):
         raise TypeError(f"`combine` must be a function of two values, not a {type(combine).__name__}")
     with queue.LOCK:
@@ -152,27 +182,43 @@ def _over_all(name: str, values: Any, kernel_for: Any, *options: bool) -> Any:
 
 
 def sum(values: Any) -> Any:
-    """The sum of the whole array: floats in tree order, and integers in 64 bits, as in NumPy."""
+    """Gives the sum of the whole array.
+
+    Floats are added pairwise in a fixed tree, which gives the same bits on every tier. Integers are added in
+    64 bits, as in NumPy.
+    """
     return _over_all("sum", values, kernels.summing)
 
 
 def min(values: Any) -> Any:
-    """The least element of the whole array, or NaN if it holds one."""
+    """Gives the least element of the whole array, or NaN if it holds one.
+
+    An empty array is a `ValueError`.
+    """
     return _over_all("min", values, kernels.extreme, True)
 
 
 def max(values: Any) -> Any:
-    """The greatest element of the whole array, or NaN if it holds one."""
+    """Gives the greatest element of the whole array, or NaN if it holds one.
+
+    An empty array is a `ValueError`.
+    """
     return _over_all("max", values, kernels.extreme, False)
 
 
 def argmin(values: Any) -> Any:
-    """The flat `i32` index of the first least element, or of the first NaN."""
+    """Gives the `i32` index, in the flattened array, of the first least element or of the first NaN.
+
+    An empty array is a `ValueError`.
+    """
     return _over_all("argmin", values, kernels.locating, True)
 
 
 def argmax(values: Any) -> Any:
-    """The flat `i32` index of the first greatest element, or of the first NaN."""
+    """Gives the `i32` index, in the flattened array, of the first greatest element or of the first NaN.
+
+    An empty array is a `ValueError`.
+    """
     return _over_all("argmax", values, kernels.locating, False)
 
 
@@ -200,7 +246,10 @@ def _gathered(values: Any, index: Any) -> Any:
 
 
 def take(values: Any, index: Any, *, axis: int | None = None) -> Any:
-    """As `np.take`: elements of the flattened array, or with `axis=0` its rows."""
+    """Gathers the elements of the flattened array at `index`, or with `axis=0` its rows, as `np.take` does.
+
+    `index` is one integer or an array of them. An index out of range is an `IndexError`.
+    """
     if axis not in (None, 0):
         raise ValueError(f"`axis` must be None or 0, not {axis!r}")
     values, index = adopted(values), adopted(index)
@@ -231,7 +280,12 @@ def _addends(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
 
 
 def scatter_add(out: Any, index: Any, values: Any) -> None:
-    """Adds to each `out[k]`, element or row, the tree-order sum of its values in their order, in place."""
+    """Adds each `values[i]` to `out[index[i]]`, in place. An index may repeat.
+
+    The elements of `out` may be numbers or rows, and `values` may also be one number or row for all indices.
+    The values for one element are summed pairwise in a fixed tree, in the order of the input, and that sum is
+    added to the element. So floats give the same bits on every tier.
+    """
     out, index, values = map(adopted, (out, index, values))
     host = None if is_resident(out) else host_arrays.view_of(out)
     if host is None and not is_resident(out):

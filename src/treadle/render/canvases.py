@@ -31,7 +31,11 @@ _COLOR = (ParameterSpec("color", VEC4),)
 
 
 class Canvas:
-    """RGBA pixels of eight bits, opaque black at first. `tier` chooses where it is drawn on."""
+    """A picture to draw on, with eight bits each of red, green, blue and alpha. It starts opaque black.
+
+    `tier` chooses the tier that draws on it: "webgpu", "webgl2" or "cpu". By default the first draw chooses.
+    A notebook shows a canvas as a picture, and `np.asarray(canvas)` reads it.
+    """
 
     def __init__(self, width: int, height: int, tier: str | None = None) -> None:
         for name, side in (("width", width), ("height", height)):
@@ -50,20 +54,25 @@ class Canvas:
 
     @staticmethod
     def window(width: int, height: int, tier: str | None = None, *, title: str = "Treadle") -> Window:
-        """A canvas that `present()` shows in a window. It needs the `window` extra."""
+        """Opens a window, and gives a `Window`: a canvas that its `present()` shows on the screen.
+
+        It needs the `window` extra. With no display it raises `RuntimeError`.
+        """
         return Window(width, height, tier, title)
 
     @property
     def width(self) -> int:
+        """The width in pixels."""
         return self._pixels.width
 
     @property
     def height(self) -> int:
+        """The height in pixels."""
         return self._pixels.height
 
     @property
     def tier(self) -> str | None:
-        """The tier that draws on it. It is None until the first draw, unless a tier was chosen."""
+        """The name of the tier that draws on the canvas, or None if none was chosen and none has drawn."""
         return self._pixels.tier
 
     def __repr__(self) -> str:
@@ -74,9 +83,9 @@ class Canvas:
             return _holding, (self.read(), self.tier, self._pixels.drawn_depths())
 
     def clear(self, color: Any = _BLACK) -> None:
-        """Sets every pixel, resets its depth, and removes the mark of a failed draw.
+        """Sets every pixel to one colour, resets the depths, and removes the mark of a failed draw.
 
-        Three components give an opaque colour.
+        `color` has red, green, blue and alpha, each from 0 to 1. Without the alpha it is opaque.
         """
         if isinstance(color, (Sequence, np.ndarray)) and np.shape(color) == (3,):
             color = (*color, 1.0)
@@ -88,14 +97,17 @@ class Canvas:
         return np.empty((self.height, self.width, 4), np.uint8)
 
     def read(self) -> HostArray:
-        """Waits, and gives a fresh `(height, width, 4)` array of uint8. Raises the error of a failed draw."""
+        """Waits, and gives the pixels as a new `uint8` array of the shape `(height, width, 4)`.
+
+        Row 0 is the top row. If a draw has failed since the last `clear()`, this raises its error.
+        """
         with queue.LOCK:
             self._pixels.read_into(host_arrays.bytes_of(out := self._blank()))
             queue.raise_marked(self._pixels.mark)
         return out
 
     def read_async(self) -> Any:
-        """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
+        """Starts a `read()` and gives an awaitable. The result has the pixels as of this call."""
         with queue.LOCK:
             pixels, out = self._pixels, self._blank()
             return queue.awaited(pixels.begin_read(), pixels.home, pixels.mark, out)
@@ -106,7 +118,7 @@ class Canvas:
         return np.asarray(self.read(), dtype)
 
     def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
-        """Writes the picture in the format that the name's ending gives. An open file gets a PNG."""
+        """Waits, and writes the picture in the format of the path's ending. An open file gets a PNG."""
         from PIL import Image
 
         image = Image.fromarray(self.read())
@@ -123,7 +135,7 @@ class Canvas:
 
 
 class Window(Canvas):
-    """A canvas on the screen. Its picture is stretched over the window, whatever size that is given."""
+    """A canvas on the screen, as `Canvas.window` opens it. The picture is stretched to fill the window."""
 
     __treadle_host_state__ = frozenset(["closed", "keys", "mouse"])
     """A program that reads one of these is recorded anew when it changes."""
@@ -137,17 +149,18 @@ class Window(Canvas):
 
     @property
     def closed(self) -> bool:
+        """Whether the window has been closed, by its user or by `close()`."""
         return bool(self._surface.get_closed())
 
     @property
     def mouse(self) -> tuple[float, float]:
-        """Where the pointer was at the last `present()`, in the canvas's pixels, with row 0 on top."""
+        """The pointer's `(x, y)` at the last `present()`, in the canvas's pixels, with row 0 on top."""
         (x, y), (across, down) = self._input.pointer, self._surface.get_logical_size()
         return x * self.width / max(across, 1), y * self.height / max(down, 1)
 
     @property
     def keys(self) -> frozenset[str]:
-        """The keys and buttons held at the last `present()`, such as "a", "ArrowUp" and "Mouse1"."""
+        """The set of keys and buttons held at the last `present()`, such as "a", "ArrowUp" and "Mouse1"."""
         return frozenset(self._input.held)
 
     def close(self) -> None:
@@ -155,7 +168,10 @@ class Window(Canvas):
         self._close()
 
     def present(self) -> None:
-        """Shows what has been drawn, and takes in the window's events. Raises the error of a failed draw."""
+        """Shows what has been drawn, and takes in the window's events. Call it once for each frame.
+
+        It raises the error of a failed draw, and does nothing once the window is closed.
+        """
         deferral.refuse("present()")
         if self.closed:
             return

@@ -35,11 +35,12 @@ _NARROWED = {"f": np.float32, "i": np.int32, "u": np.uint32}
 
 
 class Mesh:
-    """Triangles: three positions each, or three `indices` into the positions.
+    """Triangles for `td.draw`. Each three `positions`, or each three `indices` into them, make one.
 
-    `positions` has the shape `(n, 2)`, `(n, 3)` or `(n, 4)`. Each of the `attributes` has `n` elements, and
-    goes to the vertex function's parameter of its name. An array is copied, while a Resident is drawn as it
-    is at each draw.
+    `positions` has the shape `(n, 2)`, `(n, 3)` or `(n, 4)`. `attributes` is a dict of further arrays with
+    `n` elements each. A vertex's element goes to the vertex function's parameter of the same name.
+
+    A host array is copied, while a Resident is drawn with the contents that it has at each draw.
     """
 
     _attributes: Mapping[str, Resident] = MappingProxyType({})
@@ -194,7 +195,7 @@ class _Quad(Mesh):
 
 
 quad: Mesh = _Quad()
-"""Two triangles that span -1 to 1."""
+"""The `td.Mesh` of two triangles that span -1 to 1 in x and y."""
 
 
 def draw(
@@ -208,10 +209,17 @@ def draw(
     *,
     depth: bool = False,
 ) -> None:
-    """Draws instances of a mesh, in order. `args` gives the further parameters of both functions by name.
+    """Draws instances of a mesh on a canvas, in order. The draw is queued, as a kernel's call is.
 
-    `instances` is an integer, an integer Scalar or a `td.Count`. `blend` is None, `"alpha"` or `"add"`.
-    With `depth`, a fragment is drawn only where no nearer one has been since the canvas was cleared.
+    - `vertex` is a function under `@td.vertex`, which places each corner.
+    - `fragment` is a function under `@td.fragment`, which colours each pixel.
+    - `instances` is an integer, an integer Scalar or a `td.Count`.
+    - `blend` is None to replace the pixel, `"alpha"` to mix by the new alpha, or `"add"` to add to the pixel.
+    - `args` is a dict with the further parameters of both functions, by name.
+    - With `depth=True`, a fragment is skipped where such a draw has put a nearer one since the canvas was
+      cleared.
+
+    A failure in either function marks the canvas, so that reading it raises the error until `clear()`.
     """
     pixels = pixels_of(canvas, "the first argument of td.draw()")
     for name, given, kind, remedy in (

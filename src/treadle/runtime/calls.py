@@ -56,6 +56,6 @@ def _through_copy(storage: Storage, again: Callable[[], deferral.Outcome]) -> de
 
 
 def wait() -> None:
-    """Waits for everything queued, and raises the earliest error that has not been raised yet."""
+    """Waits for every queued call, and raises the earliest error that nothing has raised yet."""
     deferral.refuse("td.wait()")
     queue.drain()

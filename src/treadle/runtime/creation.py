@@ -18,9 +18,10 @@ from treadle.runtime.storage import borrowed_storage
 
 
 def resident(value: Any, dtype: Any = None) -> Resident:
-    """A private copy of an array. A single number, vector or struct becomes an array of one.
+    """Makes a `td.Resident`, an array that stays on the device, with a private copy of `value`.
 
-    An array keeps its dtype, and Python's floats and integers become `f32` and `i32`.
+    Without a `dtype`, an array keeps its own, while Python's floats become `f32` and its integers `i32`. A
+    single number, vector or struct becomes an array of one element.
     """
     element = None if dtype is None else resolve_value(dtype)
     value = as_snapshot(as_resident(value))
@@ -65,7 +66,11 @@ def _zeroed(shape: Any, element: ValueType) -> Resident:
 
 
 def zeros(shape: Any, dtype: Any = np.float32) -> Resident:
-    """A Resident of zeros. A vector or matrix `dtype` adds its own axes to the shape, as in NumPy."""
+    """Makes a Resident of zeros.
+
+    A vector or matrix `dtype` adds its own axes to the shape, so `td.zeros(n, td.vec3)` has the shape
+    `(n, 3)`.
+    """
     return _zeroed(shape, resolve_value(dtype))
 
 
@@ -93,13 +98,16 @@ def _like(model: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
 
 
 def zeros_like(model: Any, dtype: Any = None) -> Resident:
-    """A Resident of zeros, with the shape of an array or Resident, and its dtype unless one is given."""
+    """Makes a Resident of zeros, with the shape of an array or Resident and by default its dtype."""
     shape, own = _like(model)
     return zeros(shape, own if dtype is None else dtype)
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Resident:
-    """A Resident with one value everywhere."""
+    """Makes a Resident in which every element is `value`: a number, a vector, a struct or a Scalar.
+
+    Without a `dtype` it has the value's type, where a Python float is `f32` and an integer `i32`.
+    """
     value = as_snapshot(value)
     is_typed = isinstance(value, Scalar) and dtype is None
     made = _zeroed(shape, value._type if is_typed else element_type(value, dtype))
@@ -108,7 +116,7 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Resident:
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Resident:
-    """As NumPy's, but `i32` for integers and `f32` for floats."""
+    """Makes a Resident of evenly spaced numbers, as `np.arange` does, but by default of `i32` or `f32`."""
     if step == 0:
         raise ValueError("the step of td.arange cannot be 0")
     start, stop = (0, start) if stop is None else (start, stop)
@@ -118,5 +126,5 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Re
 
 
 def copy(source: Any) -> Resident:
-    """A new Resident with the contents of a Resident or array. It does not wait."""
+    """Makes a new Resident with the contents of a Resident or an array. It does not wait for the device."""
     return source.__deepcopy__(None) if isinstance(source, Resident) else resident(source)

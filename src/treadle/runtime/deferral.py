@@ -194,7 +194,7 @@ def active() -> Recorder | None:
 
 
 def is_recording() -> bool:
-    """Whether a fuse scope or a program is recording calls now, so that nothing can be read."""
+    """Tells whether a fuse scope or a program is recording calls now, in which case nothing can be read."""
     recorder = _recorder.get()
     return recorder is not None and recorder.is_open
 

@@ -22,7 +22,11 @@ _drivers: weakref.WeakValueDictionary[int, WebGpuDriver] = weakref.WeakValueDict
 
 
 class Runtime(SharedDevice):
-    """Runs calls on a `wgpu.GPUDevice`, the caller's or its own, after `td.configure(runtime=rt)`."""
+    """Lets Treadle run on a `wgpu.GPUDevice` that your own code uses too.
+
+    With no `device` it opens a new one, or raises `td.TierError` if it cannot. The device serves the WebGPU
+    tier after `td.configure(runtime=rt)`, or inside `td.using(runtime=rt)`.
+    """
 
     def __init__(self, device: Any = None) -> None:
         import wgpu
@@ -47,17 +51,18 @@ class Runtime(SharedDevice):
 
     @property
     def device(self) -> Any:
-        """The `wgpu.GPUDevice`."""
+        """The `wgpu.GPUDevice` on which the runtime's calls run."""
         return self._driver.device
 
     def __repr__(self) -> str:
         return f"<treadle Runtime on {self._driver.description}>"
 
     def buffer(self, resident: Resident) -> Any:
-        """Submits what is queued, and gives the Resident's own `wgpu.GPUBuffer`.
+        """Submits the queued calls, and gives the Resident's own `wgpu.GPUBuffer`.
 
-        It stays the same until the Resident is destroyed or changes size. What others submit to it is seen
-        by later calls and reads. Ask again before each such submission, so that earlier calls come first.
+        The buffer stays the same until the Resident is destroyed or changes size. Later calls and reads see
+        what your own submissions write to it. Call this again before each such submission, so that Treadle's
+        earlier calls come first.
         """
         given = resident._elements if isinstance(resident, Composite) else resident
         if not isinstance(given, Resident):
@@ -81,10 +86,11 @@ class Runtime(SharedDevice):
             return storage.allocations[driver].handle.buffer
 
     def texture(self, image: Any) -> Texture:
-        """Copies an image, as it is now. One that is on this device does not pass through the host.
+        """Copies an image, as it is now, into a `td.Texture` on this device.
 
-        It is a canvas, a `wgpu.GPUTexture` of this device, or an array or a Resident of `uint8` or floats,
-        of shape (height, width) or (height, width, 1 to 4).
+        The image is a canvas, a `wgpu.GPUTexture` of this device, or an array or a Resident of `uint8` or
+        floats with the shape `(height, width)` or `(height, width, 1 to 4)`. An image that is already on this
+        device does not pass through the host.
         """
         import wgpu
 

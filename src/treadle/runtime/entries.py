@@ -95,7 +95,11 @@ def _first_target(settings: Settings) -> Target:
 
 
 class Entry(Kernel):
-    """What `@td.compute` makes of a function. Run it with `dispatch`."""
+    """A function that runs in explicit workgroups, as `@td.compute` makes it.
+
+    Run it with `dispatch`, since calling it is a `TypeError`. Its `explain` and `source` may be given the
+    arguments of `dispatch`.
+    """
 
     _kind = "entry"
 
@@ -104,6 +108,7 @@ class Entry(Kernel):
     ) -> None:
         super().__init__(function, math, scope)
         self.workgroup_size = size
+        """The size of a workgroup along x, y and z, as a tuple of three integers."""
         self._most_groups = ir.I32.highest // (size[0] * size[1] * size[2])
 
     def _made_from(self) -> tuple[Any, ...]:
@@ -116,7 +121,11 @@ class Entry(Kernel):
         )
 
     def dispatch(self, groups: Any, /, *args: Any, **kwargs: Any) -> None:
-        """Runs `groups` workgroups: an integer, an integer `Scalar`, a count, or a tuple of up to three."""
+        """Runs the entry in `groups` workgroups. The other arguments go to the function.
+
+        `groups` is an integer, an integer Scalar, a `td.Count`, or a tuple of up to three of those. If every
+        array that the entry writes is resident, the call only queues the work.
+        """
         if kwargs or len(args) != self._arity:
             args = self._in_order(args, kwargs)
         if type(groups) is int and 0 <= groups <= self._most_groups:
@@ -223,9 +232,19 @@ def compute(
     workgroup_size: int | Sequence[int] = 64,
     math: Maths = "exact",
 ) -> Any:
-    """Makes an entry: a function that each invocation of a dispatch runs, in workgroups of this size.
+    """Makes a `td.Entry`: a function that every invocation of a dispatch runs, as in CUDA or WGSL.
 
-    It may use shared memory, barriers, subgroup operations, atomics and textures. No race is looked for.
+        @td.compute(workgroup_size=64)
+        def double(x: td.Array[td.f32]) -> None:
+            i = td.global_id().x
+            if i < len(x):
+                x[i] *= 2.0
+
+    `double.dispatch(16, x)` then runs 16 workgroups. `workgroup_size` is an integer or a tuple of up to
+    three, and `math` is as for `td.kernel`.
+
+    An entry may use shared memory, barriers, subgroup operations, atomics and textures. Its indices are
+    checked, but Treadle does not look for races in it.
     """
     size = _size_of(workgroup_size)
     if function is None:

@@ -14,23 +14,30 @@ _TALLIED = ("submissions", "uploads", "readbacks", "peeks", "skipped")
 
 
 class Group(NamedTuple):
-    """A run of calls that executed as one."""
+    """A run of calls that executed as one, because they were fused. `Report.groups` lists them."""
 
     calls: list[str]
+    """The names of the kernels or operations, in order."""
     tier: str
+    """The name of the tier that ran the group."""
     workgroup: int | None
-    """The invocations in its largest workgroup, on a tier that has those."""
+    """The number of invocations in the group's largest workgroup, or None on a tier without workgroups."""
     indirect: bool
-    """Whether the device decided the size of one of its dispatches."""
+    """Whether the device, and not the host, decided the size of one of the group's dispatches."""
     why: str | None
-    """Why it did not join the group before it. None for the first."""
+    """Why the group was not fused with the one before it. It is None for the first group."""
 
 
 class Report:
-    """What the calls in a block did. It covers every thread, and can be read while it is still open."""
+    """What the calls in a block did: where they ran, how they were fused, and what was transferred.
+
+    `td.trace()` gives one, and so does the `report` of a fuse scope. A report covers the calls of every
+    thread, and can be read before its block has ended.
+    """
 
     def __init__(self) -> None:
         self.groups: list[Group] = []
+        """A list with a `td.Group` for each run of calls that executed as one, in order."""
         self._counts = dict.fromkeys(_TALLIED, 0)
         self._dispatches = 0
         self._since: dict[str, int] | None = None
@@ -52,27 +59,35 @@ class Report:
 
     @property
     def tier(self) -> str | None:
-        """The best tier that ran anything."""
+        """The name of the tier that ran the calls, or None if nothing ran.
+
+        If several did, it is the first of them in the order "cuda", "webgpu", "webgl2", "cpu".
+        """
         return min((group.tier for group in self.groups), key=TIERS.index, default=None)
 
     @property
     def dispatches(self) -> int:
+        """How many pieces of work were launched on a GPU. The CPU tier counts none."""
         return self._dispatches - self._count("skipped")
 
     @property
     def submissions(self) -> int:
+        """How many batches of work were handed to a GPU. The CPU tier counts none."""
         return self._count("submissions")
 
     @property
     def uploads(self) -> int:
+        """How many times data was copied from the host to a GPU."""
         return self._count("uploads")
 
     @property
     def readbacks(self) -> int:
+        """How many times an array or a Scalar was copied from a GPU to the host."""
         return self._count("readbacks")
 
     @property
     def peeks(self) -> int:
+        """How many times the host looked, without blocking, whether a loop on the device had ended."""
         return self._count("peeks")
 
     def __repr__(self) -> str:
@@ -130,7 +145,14 @@ def including(reports: Sequence[Report]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def trace() -> Iterator[Report]:
-    """Reports on the calls and transfers in a `with` block. It submits at both ends, and never waits."""
+    """Gives a `td.Report` on the calls and transfers in a `with` block.
+
+        with td.trace() as report:
+            saxpy(2.0, x, y)
+        print(report.tier, report.readbacks)
+
+    Queued calls are submitted to their device at both ends of the block, but nothing waits for them.
+    """
     queue.submit()
     with including([report := Report()]):
         try:

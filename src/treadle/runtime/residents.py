@@ -48,7 +48,19 @@ _format_of = functools.lru_cache(maxsize=4096)(_ArrayFormat)
 
 
 class Resident:
-    """An array on the device. `td.resident`, `td.zeros` and their like make one."""
+    """An array that stays on the device between calls. `td.resident`, `td.zeros` and their like make one.
+
+    Pass it wherever a kernel takes an array. The call is then queued, and usually returns without waiting.
+    The contents move only when a call on another tier needs them, or when you read them with `read()` or
+    `np.asarray(r)`.
+
+    `r[i]` gives an element as a `td.Scalar`, slices such as `r[a:b]` give views, and `r[a:b] = value` stores,
+    all without waiting. A Resident has no arithmetic of its own: compute with it in a kernel or in a `td.jit`
+    function.
+
+    If a queued call fails, each Resident that it may write is marked with the error. Later calls pass the
+    mark on, and reading a marked Resident raises the error. `write()` and `fill()` remove the mark.
+    """
 
     __slots__ = ("__weakref__", "_dtype", "_first_view", "_is_view", "_key", "_shape", "_storage", "_views")
 
@@ -73,22 +85,27 @@ class Resident:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis, as in NumPy."""
         return self._shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of the elements."""
         return self._dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._shape)
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes that the elements take."""
         return self.size * self._dtype.itemsize
 
     def __len__(self) -> int:
@@ -123,7 +140,10 @@ class Resident:
         return self._storage
 
     def read(self) -> HostArray:
-        """Waits, and gives a fresh NumPy array. Raises the error of any failed call that wrote it."""
+        """Waits for earlier calls, and gives the contents as a new NumPy array.
+
+        If a call that may have written the Resident has failed, this raises that call's error.
+        """
         deferral.refuse("reading a Resident")
         with queue.LOCK:
             storage = self._live_storage()
@@ -133,7 +153,10 @@ class Resident:
         return out
 
     def read_async(self) -> Any:
-        """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
+        """Starts a `read()` and gives an awaitable, so that other asyncio tasks can run meanwhile.
+
+        The result has the contents as of this call, however late it is awaited.
+        """
         deferral.refuse("reading a Resident")
         with queue.LOCK:
             storage = self._live_storage()
@@ -179,7 +202,11 @@ class Resident:
         return made
 
     def write(self, value: Any) -> None:
-        """Sets new contents, from the host or from another Resident. The shape follows theirs."""
+        """Replaces the contents with those of a host array or another Resident, without waiting.
+
+        The Resident keeps its dtype, and takes the shape of `value`. If its size changes, its other views are
+        destroyed.
+        """
         value = as_resident(value)
         with queue.LOCK:
             storage = self._live_storage()
@@ -206,7 +233,10 @@ class Resident:
                 storage.write(host_arrays.bytes_of(data))
 
     def make_read_only(self, reason: str) -> None:
-        """From now on, a call that would write it or a view of it is a `ValueError` that gives the reason."""
+        """Makes each later call that would write this Resident, or a view of it, raise `ValueError`.
+
+        The error's message includes `reason`.
+        """
         with queue.LOCK:
             self._live_storage().read_only_because = reason
             for view in self._views or (self,):
@@ -237,7 +267,11 @@ class Resident:
         self._storage.free()
 
     def destroy(self) -> None:
-        """Frees it and its views, after the calls that are already queued. Doing so again does nothing."""
+        """Frees the memory of this Resident and its views, after the calls that are already queued.
+
+        Garbage collection does the same. Using a destroyed Resident is a `TypeError`, and destroying it again
+        does nothing.
+        """
         deferral.refuse("destroy()")
         with queue.LOCK:
             if self._key is not None:
@@ -280,7 +314,11 @@ class Resident:
         calls.submit(own_routines.copier(resolve_value(self._dtype)), operands, settings)
 
     def reshape(self, *shape: Any) -> Resident:
-        """A view with another shape, of which one extent may be -1. It counts as the same Resident."""
+        """Gives a view with another shape, in which one length may be -1.
+
+        The view shares the memory, and a call counts it as the same Resident. As in NumPy, a slice whose
+        strides allow no such view is copied.
+        """
         with queue.LOCK:
             storage = self._live_storage()
             view = Resident(
@@ -324,10 +362,14 @@ class Resident:
             striding.copy(target, value._strided().stretched(target.shape), self._dtype)
 
     def ravel(self) -> Resident:
+        """Gives the elements along one axis, as `reshape(-1)` does."""
         return self.reshape(-1)
 
     def __getitem__(self, index: Any) -> Any:
-        """An element as a Scalar, without waiting. A short last axis may be left out, and gives a vector."""
+        """Gives an element as a Scalar, or for slices a view, without waiting.
+
+        A short last axis may be left out of the index, which gives a vector.
+        """
         indices = tuple(map(as_snapshot, index if isinstance(index, tuple) else (index,)))
         if any(map(is_cut, indices)):
             return resident_at(self._strided().cut(indices), self._dtype, self)

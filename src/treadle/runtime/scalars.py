@@ -85,14 +85,22 @@ class Arithmetic:
         return _compute("square_root", self)
 
     def astype(self, dtype: Any) -> Scalar:
-        """Converts as a kernel does: a float truncates and saturates, and an integer wraps."""
+        """Gives a Scalar of another type, without waiting.
+
+        It converts as a kernel does: a float becomes an integer by truncating and saturating, and an integer
+        that does not fit wraps.
+        """
         return _convert(as_snapshot(self), resolve_value(dtype))
 
 
 class Scalar(Arithmetic):
-    """An immutable number or vector on the device. Kernels return them, and `td.scalar` makes one.
+    """An immutable number or vector that stays on the device, so that using it need not wait.
 
-    Arithmetic and comparisons give Scalars without waiting. `read()`, `float()`, `int()` and `bool()` wait.
+    A call with a Resident among its arguments returns its numbers as Scalars, and `td.scalar` makes one. Any
+    parameter that takes a number takes a Scalar too.
+
+    Arithmetic and comparisons give new Scalars without waiting, and mean what they do in a kernel. `read()`,
+    `float()`, `int()`, `bool()` and printing wait for the value.
     """
 
     __slots__ = ("__weakref__", "_driver", "_mark", "_numbers", "_type")
@@ -109,14 +117,16 @@ class Scalar(Arithmetic):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of the number, or of a vector's components."""
         return self._type.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the value: `()` for a number, and `(n,)` for a vector."""
         return self._type.shape
 
     def read(self) -> Any:
-        """Waits, and gives a NumPy value. Raises the error of a call that it depends on."""
+        """Waits, and gives a NumPy value. If a call that it depends on has failed, raises that error."""
         with queue.LOCK:
             if (self._driver or self._mark) and (recorder := deferral.active()):
                 return self._type.build(recorder.read(self))
@@ -204,7 +214,10 @@ def as_snapshot(value: Any) -> Any:
 
 
 def scalar(value: Any, dtype: Any = None) -> Scalar:
-    """A Scalar that holds a number or vector. Without a `dtype`, a float is `f32` and an integer `i32`."""
+    """Makes a `td.Scalar` that holds a number or a vector.
+
+    Without a `dtype`, a Python float becomes `f32` and an integer `i32`.
+    """
     value = as_snapshot(value)
     if isinstance(value, Scalar):
         return value if dtype is None else value.astype(dtype)
@@ -216,17 +229,17 @@ def scalar(value: Any, dtype: Any = None) -> Scalar:
 
 
 def minimum(a: Any, b: Any) -> Scalar:
-    """The lesser of two Scalars or numbers, or NaN if either is. It does not wait."""
+    """Gives the lesser of two Scalars or numbers as a Scalar, or NaN if either is NaN. It does not wait."""
     return _compute("minimum", a, b)
 
 
 def maximum(a: Any, b: Any) -> Scalar:
-    """The greater of two Scalars or numbers, or NaN if either is. It does not wait."""
+    """Gives the greater of two Scalars or numbers as a Scalar, or NaN if either is NaN. It does not wait."""
     return _compute("maximum", a, b)
 
 
 def where(condition: Any, a: Any, b: Any) -> Scalar:
-    """`a if condition else b` for Scalars or numbers. It does not wait."""
+    """Gives `a if condition else b` as a Scalar, for Scalars or numbers. Unlike `if`, it does not wait."""
     return _compute("where", scalar(condition).astype(bool), a, b)
 
 

@@ -193,12 +193,21 @@ def configure(
     peek: bool | None = _UNCHANGED,
     cuda_device: int | None = _UNCHANGED,
 ) -> None:
-    """Changes settings for the process. One that is left out stays as it is, and None restores its default.
+    """Changes settings for the whole process.
 
-    `prefer` lists the tiers to try, in order. `limits` lowers limits of a GPU. `fusion=False`
-    gives each call a group of its own, and `peek=False` forbids looking whether a program's loop has ended.
-    With a `runtime`, the WebGPU tier is that runtime's device. `cuda_device` is the number of the CUDA tier's
-    GPU among the visible ones.
+    A setting that is left out stays as it is, and None restores its default.
+
+    - `prefer` lists the tiers to try, in order, from "cuda", "webgpu", "webgl2" and "cpu". The default is the
+      environment variable `TREADLE_PREFER`, and without that Treadle chooses for each call.
+    - `limits` is a dict that lowers a GPU's limits, to see what a smaller GPU would do. The keys
+      `storage_buffers`, `binding_bytes`, `workgroup_size`, `shared_bytes` and `subgroup_size` take numbers,
+      and `f64` and `i64` take False.
+    - `runtime` is a `td.Runtime`, whose device then serves the WebGPU tier.
+    - `fusion=False` runs each call by itself, even in a fuse scope or a program.
+    - `peek=False` forbids the host to look whether a program's loop has ended on the device.
+    - `cuda_device` is the number of the CUDA tier's GPU among the visible ones. The default is 0.
+
+    An unknown tier or limit is a `ValueError`.
     """
     global _process
     _process = _process | _changes(prefer, limits, runtime, cuda_device, fusion=fusion, peek=peek)
@@ -213,7 +222,13 @@ def using(
     peek: bool | None = _UNCHANGED,
     cuda_device: int | None = _UNCHANGED,
 ) -> contextlib.AbstractContextManager[None]:
-    """As `configure`, but for a `with` block in this thread or task."""
+    """Changes settings for a `with` block, in this thread or asyncio task only.
+
+        with td.using(prefer=["cpu"]):
+            saxpy(2.0, x, y)
+
+    The arguments are those of `td.configure`. Blocks may nest.
+    """
     return overriding(_changes(prefer, limits, runtime, cuda_device, fusion=fusion, peek=peek))
 
 

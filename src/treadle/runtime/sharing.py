@@ -64,10 +64,10 @@ class _Lease:
 
 
 def share(resident: Resident) -> SharedArray:
-    """A Resident's own memory, for `torch.from_dlpack` and its like. It does not wait.
+    """Exports a Resident's own memory through DLPack, as in `torch.from_dlpack(td.share(r))`.
 
-    The Resident moves to CUDA, or without that tier to the CPU, and stays there. Each side sees what the
-    other writes, and the memory lasts while either holds it.
+    The Resident moves to CUDA, or to the CPU if that tier is missing or not preferred, and stays there. Each
+    side sees what the other writes, and the memory lasts while either holds it. The call does not wait.
     """
     given = resident.__treadle_resident__() if hasattr(resident, "__treadle_resident__") else resident
     if isinstance(given, Composite):

@@ -235,14 +235,19 @@ def borrowed_storage(array: host_arrays.HostArray) -> Storage:
 
 
 class Memory(NamedTuple):
-    """What Residents take, on all tiers together."""
+    """The memory that Residents take, on all tiers together. `td.memory()` gives it."""
 
     buffers: int
+    """The number of buffers. A Resident has one on each tier that holds a copy of it."""
     bytes: int
+    """The size of those buffers together."""
 
 
 def memory() -> Memory:
-    """The buffers and bytes in use. Free buffers that a driver keeps for reuse are not among them."""
+    """Gives the buffers and bytes that Residents take now, as a `td.Memory`.
+
+    Freed buffers that a tier keeps for reuse are not counted.
+    """
     with queue.LOCK:
         queue.collect()
         counts = [

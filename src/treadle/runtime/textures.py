@@ -33,7 +33,12 @@ class _TextureStorage(Storage):
 class Texture:
     """An image that `Runtime.texture` has put on its device, and the annotation of a parameter for one.
 
-    Compiled code has `tex.load(x, y)`, `tex.sample(uv)` and `tex.size`.
+    Such a parameter also takes a NumPy image, which is uploaded at each call. Compiled code reads a texture
+    in two ways, and each gives red, green, blue and alpha as a `vec4`:
+
+    - `tex.load(x, y)` gives one texel, with row 0 on top.
+    - `tex.sample(uv)` blends the nearest texels, from (0, 0) at the top left corner to (1, 1) at the bottom
+      right. Beyond those the edge repeats.
     """
 
     __slots__ = ("__weakref__", "_texels")
@@ -48,7 +53,7 @@ class Texture:
 
     @property
     def size(self) -> Any:
-        """The width and the height."""
+        """The width and the height in texels. In compiled code they are an `ivec2`."""
         return self._texels.shape[1::-1]
 
     def __treadle_parts__(self) -> tuple[Any, ...]:

@@ -127,22 +127,28 @@ def first_driver(settings: Settings, *, entries: bool = False) -> Driver | None:
 
 
 class Adapter(NamedTuple):
-    """The device that a tier has found on this machine, or the reason why it has none."""
+    """The device that one tier has found on this machine, or the reason why it has none.
+
+    `td.adapters()` gives one for each tier. Printing it gives a line for people to read.
+    """
 
     tier: str
+    """The tier's name: "cuda", "webgpu", "webgl2" or "cpu"."""
     available: bool
+    """Whether the tier has a device."""
     name: str | None
+    """A description of the device, or None if there is none."""
     software: bool
-    """Whether it imitates a GPU on the CPU. In the default order such an adapter comes after the CPU tier."""
+    """Whether the device imitates a GPU on the CPU. By default such a device comes after the CPU tier."""
     reason: str | None
-    """Why it is not available."""
+    """Why the tier has no device, or None if it has one."""
 
     def __str__(self) -> str:
         return f"{self.tier}: {self.name if self.available else self.reason}{' [software]' * self.software}"
 
 
 def adapters() -> list[Adapter]:
-    """What each tier found, or why it found nothing."""
+    """Gives a list with a `td.Adapter` for each tier: the device that it found, or why it found none."""
     found = ((tier, driver_for(tier, current(), opens=False)) for tier in TIERS)
     return [
         Adapter(tier, False, None, False, driver)

@@ -52,10 +52,11 @@ def asked_for(word: HostArray) -> int:
 
 
 class Count(Arithmetic):
-    """How many elements one producer holds: a live view, which never exceeds `maximum`.
+    """The number of elements in an append list, a counter or an operation's result, kept on the device.
 
-    It serves as a loop bound, for a parameter of type `td.Count`, and as `instances=` of a draw. Comparing it
-    or computing with it gives a Scalar, without waiting. `read()` waits.
+    It is a live view of its producer's `count`, and never exceeds `maximum`. It serves as a loop's bound, as
+    the argument for a parameter of type `td.Count`, and as `instances=` of a draw. Comparing it or computing
+    with it gives a Scalar without waiting, while `read()` and `int()` wait.
     """
 
     __slots__ = ("_header", "_maximum")
@@ -75,15 +76,16 @@ class Count(Arithmetic):
 
     @property
     def maximum(self) -> int:
+        """The most that the count can be, which is its producer's capacity."""
         return self._maximum
 
     def read(self) -> int:
-        """Waits, and gives the count. Raises the error of a failed call that may have changed it."""
+        """Waits, and gives the count as an integer. If a call that may change it failed, raises its error."""
         deferral.refuse("reading a count")
         return min(asked_for(self._header.read()), self._maximum)
 
     def read_async(self) -> Any:
-        """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
+        """Starts a `read()` and gives an awaitable. The result is the count as of this call."""
         return self._when_read(self._header.read_async())
 
     async def _when_read(self, word: Any) -> int:
@@ -130,33 +132,37 @@ class Stored(Composite):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of the elements, or of their components if they are vectors or matrices."""
         return self._elements.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes, including those of an element that is a vector or a matrix."""
         return self._elements.ndim
 
     @property
     def capacity(self) -> int:
+        """The number of elements for which there is room."""
         return len(self._elements)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis. If there is a count, it is the first length, and this waits for it."""
         return len(self), *self._elements.shape[1:]
 
     def __len__(self) -> int:
         return self.capacity
 
     def read(self) -> HostArray:
-        """Waits, and gives a fresh NumPy array. Raises the error of a call that may have written it."""
+        """Waits, and gives the elements as a new NumPy array, or raises the error of a failed call."""
         return self._elements.read()
 
     def read_async(self) -> Any:
-        """As `read`, to be awaited. It takes its turn in the queue now, however late it is awaited."""
+        """Starts a `read()` and gives an awaitable. The result has the contents as of this call."""
         return self._elements.read_async()
 
     def destroy(self) -> None:
-        """Frees it, after the calls that are already queued."""
+        """Frees the memory, after the calls that are already queued."""
         self._elements.destroy()
 
     __array__ = Resident.__array__
@@ -170,9 +176,10 @@ class Stored(Composite):
 
 
 class Counted(Stored):
-    """A resident array of which the first `count` elements exist, such as the result of `td.compact`.
+    """A resident array whose length only the device knows, such as the result of `td.compact`.
 
-    It passes as `Array[T]`, with its count as its `len`. On the host, `len()` and `shape` wait.
+    Only its first `count` elements exist. Operations take it, and so does a parameter of type `Array[T]`,
+    whose `len` is then the count. On the host, `len()` and `shape` wait for the count.
     """
 
     __slots__ = ("_header",)
@@ -183,18 +190,20 @@ class Counted(Stored):
 
     @property
     def count(self) -> Count:
+        """The number of elements, as a `td.Count`. Getting it does not wait."""
         return count_of(self._header, self.capacity)
 
     def __len__(self) -> int:
         return self.count.read()
 
     def read(self) -> HostArray:
-        """Waits, and gives the first `count` elements."""
+        """Waits, and gives the first `count` elements as a new NumPy array."""
         with queue.LOCK:
             word, elements = self._header.read(), self._elements.read()
         return self._first(asked_for(word), elements)
 
     def read_async(self) -> Any:
+        """Starts a `read()` and gives an awaitable. The result has the contents as of this call."""
         with queue.LOCK:
             return self._when_read(self._header.read_async(), self._elements.read_async())
 
@@ -208,6 +217,7 @@ class Counted(Stored):
         return elements if asked >= len(elements) else elements[:asked].copy()
 
     def destroy(self) -> None:
+        """Frees the memory, after the calls that are already queued."""
         with queue.LOCK:
             self._elements.destroy()
             self._header.destroy()

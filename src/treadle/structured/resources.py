@@ -80,7 +80,7 @@ class _FixedSize(_Resource):
         return self._elements
 
     def clear(self, value: Any = 0) -> None:
-        """Sets every element to one value, which may be a Scalar. It removes the mark of a failed call."""
+        """Sets every element to `value`, which may be a Scalar, and removes the mark of a failed call."""
         self._elements.fill(value)
 
     def fill(self, value: Any) -> None:
@@ -92,7 +92,7 @@ class _FixedSize(_Resource):
         self.clear()
 
     def write(self, value: Any) -> None:
-        """Sets new contents of the same shape, from the host or from something resident."""
+        """Replaces the contents with a host or resident array. Another shape is a `ValueError`."""
         given = as_resident(value)
         data = given if isinstance(given, Resident) else as_contents(given, self.dtype)
         if data.shape != self.shape:
@@ -108,7 +108,14 @@ class _FixedSize(_Resource):
 
 
 class Workspace(_FixedSize, Generic[T]):
-    """`td.Workspace[T]`: an array that is kept between calls, and has one role in each loop."""
+    """An array that is kept between calls, as `td.workspace` makes it. Annotate it as `td.Workspace[T]`.
+
+    Each loop may use a workspace in just one of these ways, or else the call raises `td.RaceError`:
+
+    - It gathers: it reads any elements, and writes none.
+    - It owns: each iteration reads and writes only the element at the loop's index.
+    - It fills: it stores only through the slots of a `td.Counter`.
+    """
 
     __slots__ = ()
     _type = WorkspaceType
@@ -116,7 +123,21 @@ class Workspace(_FixedSize, Generic[T]):
 
 
 class Atomics(_FixedSize, Generic[T]):
-    """`td.Atomics[T]`: integers that a kernel changes only by indivisible operations."""
+    """Integers that many iterations update at once, from `td.atomics`. Annotate them as `td.Atomics[T]`.
+
+    A kernel does not index them, but calls these methods:
+
+    - `add`, `sub`, `min`, `max`, `and_`, `or_` and `xor` take `(index, value)`, and give nothing. A loop
+      keeps to one of them, except that `add` and `sub` go together.
+    - `load(index)` gives an element, in a loop that does not update these atomics.
+
+    A loop over `td.unordered` may mix those, and may also call these:
+
+    - `fetch_add`, `fetch_min`, `fetch_max` and `exchange` take `(index, value)`, and give the old element.
+    - `compare_exchange(index, expected, value)` stores if the element equals `expected`, and gives the old
+      element.
+    - `store(index, value)` sets an element.
+    """
 
     __slots__ = ()
     _type = AtomicsType
@@ -134,7 +155,12 @@ def _emptier() -> Routine:
 
 
 class AppendList(_Resource, Counted, Generic[T]):
-    """`td.AppendList[T]`: a list that kernels append to, with a capacity, a count and an overflow flag."""
+    """A list that kernels append to, from `td.append_list`. Annotate it as `td.AppendList[T]`.
+
+    A kernel calls `append(value)` in a loop over `td.unordered`. It can also use `reset()`, `count`,
+    `capacity` and `overflowed`, and read the elements in a loop that does not append. On the host, `read()`
+    gives a `RuntimeWarning` if any append was dropped.
+    """
 
     __slots__ = ()
     _type = AppendListType
@@ -146,11 +172,11 @@ class AppendList(_Resource, Counted, Generic[T]):
 
     @property
     def overflowed(self) -> Scalar:
-        """Whether an append has been dropped, at this point in the queue. It does not wait."""
+        """Whether the calls so far have dropped an append, as a `bool` Scalar. It does not wait."""
         return snapshot(self._header, self.capacity, exceeds)
 
     def reset(self) -> None:
-        """Empties it, lowers its flag, and removes the mark of a failed call."""
+        """Empties the list, clears `overflowed`, and removes the mark of a failed call."""
         with queue.LOCK:
             storages = [storage_of(self._elements), storage_of(self._header)]
             if not deferral.active():
@@ -172,7 +198,12 @@ class AppendList(_Resource, Counted, Generic[T]):
 
 
 class Counter:
-    """`td.Counter`: hands out the slots of one workspace."""
+    """Hands out the slots of one workspace. `td.counter` makes one, and `td.Counter` annotates it.
+
+    In a loop over `td.unordered`, `slot = workspace.claim(counter)` reserves the next element, and
+    `workspace.store(slot, value)` fills it. `slot.valid` is false if the workspace was full, and the store
+    then does nothing.
+    """
 
     __slots__ = ("__weakref__", "_header", "_maximum", "_target")
 
@@ -193,20 +224,20 @@ class Counter:
 
     @property
     def count(self) -> Count:
-        """How many slots have been handed out."""
+        """How many slots have been handed out, as a `td.Count`."""
         return count_of(self._header, self._maximum)
 
     @property
     def overflowed(self) -> Scalar:
-        """Whether a claim has found the workspace full, at this point in the queue. It does not wait."""
+        """Whether a claim so far has found the workspace full, as a `bool` Scalar. It does not wait."""
         return snapshot(self._header, self._maximum, exceeds)
 
     def read(self) -> int:
-        """Waits, and gives the count."""
+        """Waits, and gives the number of slots that have been handed out."""
         return self.count.read()
 
     def read_async(self) -> Any:
-        """As `read`, to be awaited."""
+        """Starts a `read()` and gives an awaitable. The result is the count as of this call."""
         return self.count.read_async()
 
     def reset(self) -> None:
@@ -214,7 +245,7 @@ class Counter:
         self._header.fill(0)
 
     def destroy(self) -> None:
-        """Frees it, after the calls that are already queued. The workspace is left alone."""
+        """Frees the counter, after the calls that are already queued. The workspace is left alone."""
         self._header.destroy()
 
     def __repr__(self) -> str:
@@ -222,22 +253,28 @@ class Counter:
 
 
 def workspace(dtype: Any, size: int) -> Workspace[Any]:
-    """A zeroed array that kernels gather from, own by index, or fill through slots."""
+    """Makes a `td.Workspace` of `size` zeroed elements, which kernels gather from, own or fill.
+
+    `dtype` is `i32`, `u32`, `f32`, a vector or matrix of those, an `IntEnum`, or a struct of such fields.
+    """
     return Workspace(dtype, size)
 
 
 def atomics(dtype: Any, size: int) -> Atomics[Any]:
-    """Zeroed `i32` or `u32` numbers that many iterations may update at once."""
+    """Makes a `td.Atomics` of `size` zeros, which many iterations may update. `dtype` is `i32` or `u32`."""
     return Atomics(dtype, size)
 
 
 def append_list(dtype: Any, capacity: int) -> AppendList[Any]:
-    """An empty list. Once it is full it ignores further appends, and raises its flag."""
+    """Makes an empty `td.AppendList`, with room for `capacity` elements of a type that a workspace allows.
+
+    Once the list is full it ignores further appends, and sets `overflowed`.
+    """
     return AppendList(dtype, capacity)
 
 
 def counter(target: Workspace[Any]) -> Counter:
-    """A counter that reserves slots of this workspace only."""
+    """Makes a `td.Counter` that hands out the slots of the workspace `target`, and of no other."""
     return Counter(target)
 
 
