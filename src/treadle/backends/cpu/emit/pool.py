@@ -1,14 +1,25 @@
 """The native half of the thread pool, and the watch that lets Ctrl-C end a long call.
 
 A loop's chunks are dealt out in one run of neighbours for each thread, so that a thread meets the same
-data in loop after loop. A thread that has finished its own run takes from the others'. A job's fields are
-read only after one of its chunks has been claimed, and the job cannot end until that chunk is reported.
+data in loop after loop. A thread that has finished its own run takes from the others'.
+
+Nothing here relies on x86's strong memory ordering, which ARM lacks:
+
+- The caller writes a job and its data, and then releases each `SEAT_UNCLAIMED`. A thread reads them only
+  after it has claimed a chunk by acquiring one of those, and the job cannot end until it reports that chunk.
+- A thread reports its chunks by a releasing subtraction from `UNFINISHED`. The subtractions form one release
+  sequence, so a caller that acquires 0 there sees every chunk's stores, and may reuse the job's fields.
+- A sleeper sets its `SEAT_ASLEEP` and then looks for news. A waker writes the news and then looks at
+  `SEAT_ASLEEP`. All four are sequentially consistent, so at least one thread sees what the other wrote.
+- The other atomics of a loop can thus be relaxed: within a job they publish no other memory. The exceptions
+  are the locks of a fault record and of an exact scatter's digits, which acquire and release.
 """
 
 from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable
 
 from treadle import ir
 from treadle.backends.cpu import layouts
@@ -19,11 +30,15 @@ from treadle.backends.llvm.instructions import Term, constant, spell
 
 _SPINS = 4000
 """How often a thread looks for news before it sleeps: some tens of microseconds to a few hundred."""
-_NAP_MICROSECONDS = 50
+_NAP_MICROSECONDS = 20_000
+"""How long a waiting caller sleeps before it polls for Ctrl-C. The last worker wakes it sooner, since no
+timeout is short enough for that: Windows rounds one up to its timer's tick, which may be 15.6 ms."""
 _FIRST_LOOK, _BETWEEN_LOOKS = 4 * 10**8, 10**8
 """The nanoseconds before the first look for Ctrl-C, and between later ones."""
 _WORKER, _CHUNKS = Term("%worker", ir.I32), Term("%chunks", ir.I32)
 _OFF, _ON = constant(ir.I32, 0), constant(ir.I32, 1)
+_CALLER = constant(ir.I32, 0)
+_FOREVER = -1
 
 
 def source(triple: str, machine: Machine) -> tuple[str, list[str]]:
@@ -71,9 +86,30 @@ class _PoolCode(FrameWriter):
         elif self._triple.startswith(("aarch64", "arm64")):
             self.do(self.intrinsic("aarch64.isb", "void", "i32 15"))
 
-    def _sleep(self, seat: Term, microseconds: int) -> None:
+    def _acquire(self, seat: Term, microseconds: int) -> Term:
         lock = f"ptr {self._pointer(layouts.SEAT_LOCK, seat)}"
-        self._python(ir.I32, "PyThread_acquire_lock_timed", lock, f"i64 {microseconds}", _OFF)
+        return self._python(ir.I32, "PyThread_acquire_lock_timed", lock, f"i64 {microseconds}", _OFF)
+
+    def _sleep(self, seat: Term, has_no_news: Callable[[], Term], microseconds: int = _FOREVER) -> None:
+        """Sleeps until it is woken or the time is up, unless there is news. It may be woken with none."""
+        asleep, awake = self._field(layouts.SEAT_ASLEEP, seat), self.label()
+        self.store_atomic(asleep, _ON, "seq_cst")
+        with self.when(has_no_news()):
+            self.jump_unless(self.op("eq", self._acquire(seat, microseconds), 0), awake)
+        with self.when(self.op("eq", self.update("xchg", asleep, _OFF, "seq_cst"), 0)):
+            # A waker came first. Its release must be taken now, or it would end a later sleep.
+            self._acquire(seat, _FOREVER)
+        self.start(awake)
+
+    def _wake(self, seat: Term) -> None:
+        """Wakes a thread if it sleeps. Whoever clears another's `SEAT_ASLEEP` releases its lock once."""
+        asleep = self._field(layouts.SEAT_ASLEEP, seat)
+        with (
+            self.when(self.op("ne", self.load_atomic(asleep, ir.I32, "seq_cst"), 0)),
+            self.when(self.op("ne", self.update("xchg", asleep, _OFF, "seq_cst"), 0)),
+        ):
+            lock = self._pointer(layouts.SEAT_LOCK, seat)
+            self.do(self.call("PyThread_release_lock", "void", f"ptr {lock}"))
 
     def drain(self) -> None:
         """Runs chunks until none is left to claim, starting with the thread's own."""
@@ -94,21 +130,22 @@ class _PoolCode(FrameWriter):
                     self.do(f"call void {self._pointer(layouts.JOB_TASK)}(ptr {frame}, {chunk}, {_WORKER})")
                 self.set(ran, self.op("add", self.get(ran), 1))
             with self.when(self.op("ne", self.get(ran), 0)):
-                self.update("sub", self._field(layouts.UNFINISHED), self.get(ran), "release")
+                before = self.update("sub", self._field(layouts.UNFINISHED), self.get(ran), "seq_cst")
+                with self.when(self.op("eq", before, self.get(ran))):
+                    self._wake(_CALLER)
 
     def work(self) -> None:
-        """A worker's whole life. Whoever clears its `SEAT_ASLEEP` owes it one release of its lock."""
-        generation, asleep = self._field(layouts.GENERATION), self._field(layouts.SEAT_ASLEEP, _WORKER)
+        """A worker's whole life."""
+        generation = self._field(layouts.GENERATION)
         with self.repeat():
             served, news = self.load_atomic(generation, ir.I32, "acquire"), self.label()
             self.do(f"call void @drain(ptr %pool, {_WORKER})")
             with self.count(0, _SPINS):
                 self.jump_unless(self.op("eq", self.load_atomic(generation, ir.I32), served), news)
                 self._pause()
-            self.store_atomic(asleep, _ON, "seq_cst")
-            with self.when(self.op("ne", self.load_atomic(generation, ir.I32, "seq_cst"), served)):
-                self.jump_unless(self.op("eq", self.update("xchg", asleep, _OFF, "seq_cst"), 0), news)
-            self._sleep(_WORKER, -1)
+            self._sleep(
+                _WORKER, lambda: self.op("eq", self.load_atomic(generation, ir.I32, "seq_cst"), served)
+            )
             self.start(news)
 
     def launch(self) -> None:
@@ -123,16 +160,19 @@ class _PoolCode(FrameWriter):
         self.store_atomic(unfinished, _CHUNKS)
         self._deal()
         self.do("call void @drain(ptr %pool, i32 0)")
+
+        def is_running() -> Term:
+            return self.op("ne", self.load_atomic(unfinished, ir.I32, "seq_cst"), 0)
+
         spins = self.cell_of(_OFF)
         with self.repeat() as finished:
-            self.jump_unless(self.op("ne", self.load_atomic(unfinished, ir.I32, "acquire"), 0), finished)
+            self.jump_unless(is_running(), finished)
             self._pause()
             self.set(spins, self.op("min", self.op("add", self.get(spins), 1), _SPINS))
             with self.when(self.op("eq", self.get(spins), _SPINS)):
-                # The caller's lock is never released, so waiting for it is a nap.
-                self._sleep(_OFF, _NAP_MICROSECONDS)
+                self._sleep(_CALLER, is_running, _NAP_MICROSECONDS)
                 # A worker may be in a loop that never ends, and only this thread can learn of Ctrl-C.
-                self._poll("%frame", _OFF)
+                self._poll("%frame", _CALLER)
         self.store_atomic(busy, _OFF, "release")
 
     def _deal(self) -> None:
@@ -150,13 +190,7 @@ class _PoolCode(FrameWriter):
             self.set(start, end)
         self.update("add", self._field(layouts.GENERATION), _ON, "seq_cst")
         with self.count(1, threads) as worker:
-            asleep = self._field(layouts.SEAT_ASLEEP, worker)
-            with (
-                self.when(self.op("ne", self.load_atomic(asleep, ir.I32, "seq_cst"), 0)),
-                self.when(self.op("ne", self.update("xchg", asleep, _OFF, "seq_cst"), 0)),
-            ):
-                lock = self._pointer(layouts.SEAT_LOCK, worker)
-                self.do(self.call("PyThread_release_lock", "void", f"ptr {lock}"))
+            self._wake(worker)
 
     def watch(self) -> None:
         """Sets the frame's `NEXT_LOOK` to -1, which stops every thread, if Ctrl-C is to end the call.
