@@ -13,10 +13,17 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "numpy.md"
 
 HEAD = """# Supported NumPy
 
-These are all the parts of NumPy that [compiled code](jit.md) may use on arrays. Any other function, and any
-parameter that is not shown, is a `td.CompileError` that names it. A function that gives one array also takes
-`out`. `tools/numpy_page.py` writes this page from the table that the compiler uses.
+<!-- tools/numpy_page.py writes this page from the compiler's own table. Edit that script, not the page. -->
+
+This page lists every part of NumPy that [compiled code](jit.md) can use on arrays: the functions, by \
+topic, then the [ufuncs](#ufuncs), and the [attributes and methods](#arrays) of an array.
+
+Each function takes the parameters that stand beside it, with the meanings that they have in NumPy. A \
+function that returns one array also takes `out`. Any other function or parameter is a \
+[`td.CompileError`](errors.md#compileerror) that names it. A few results \
+[differ from NumPy's](jit.md#differences-from-numpy), mostly in their last bits.
 """
+NOTES = {"New arrays": ["`np.mgrid` and `np.ogrid` work too, also with a complex step, as in `0:1:5j`.", ""]}
 
 
 def quoted(names: Any) -> str:
@@ -35,25 +42,28 @@ def page() -> str:
     for title, group in table.GROUPS.items():
         lines += [f"## {title}", "", "| Function | Parameters |", "|---|---|"]
         lines += [f"| `np.{name}` | {quoted(parameters_of(group[name]))} |" for name in sorted(group)]
-        lines.append("")
+        lines += ["", *NOTES.get(title, ())]
     members = sorted([*table.PROPERTIES, "dtype", "itemsize", "nbytes"])
     lines += [
-        "`np.mgrid` and `np.ogrid` take slices, with a complex step too.",
-        "",
         "## Ufuncs",
         "",
-        "Each takes `out`, `dtype`, and `where` with `out`. Those of two operands have `outer` and `at`.",
-        f"{quoted(table.REDUCES)} have `reduce`, and {quoted(table.ACCUMULATES)} have `accumulate`.",
-        "",
-        quoted(table.UFUNCS),
+        f"From NumPy: {quoted(table.UFUNCS)}.",
         "",
         f"From `scipy.special`: {quoted(IN_SCIPY)}.",
         "",
+        "Every ufunc takes `out` and `dtype`. It also takes `where`, but only together with `out`.",
+        "",
+        "| Method | Ufuncs that have it |",
+        "|---|---|",
+        "| `outer`, `at` | All those with two operands |",
+        f"| `reduce` | {quoted(table.REDUCES)} |",
+        f"| `accumulate` | {quoted(table.ACCUMULATES)} |",
+        "",
         "## Arrays",
         "",
-        f"Attributes: {quoted(members)}.",
+        f"An array has these attributes: {quoted(members)}.",
         "",
-        f"Methods: {quoted(sorted(table.METHODS))}.",
+        f"It has these methods: {quoted(sorted(table.METHODS))}.",
     ]
     return "\n".join(lines) + "\n"
 
