@@ -5,12 +5,16 @@ python examples/crane.py [-o OUT.png] [--rounds 150]
 
 import math
 
-import torch
-from showing import parser_for
+from running import PLOTS, ExampleParser, at_least, extra, phase, writing
 
 import treadle as td
-import treadle.torch
 from treadle import Array, f32, vec4
+
+with extra("models,torch"):
+    import torch
+    from matplotlib.figure import Figure
+
+    import treadle.torch
 
 CRANES, DECISIONS, SUBSTEPS, DT = 64, 30, 20, 0.005
 GRAVITY, ROPE = 9.8, 1.0
@@ -56,8 +60,6 @@ def learn(rounds):
 
 
 def plot(history, path):
-    from matplotlib.figure import Figure
-
     figure = Figure((12, 3.6), layout="constrained")
     *scenes, curve = figure.subplots(1, 3)
     times = DT * SUBSTEPS * torch.arange(1, DECISIONS + 1)
@@ -65,21 +67,29 @@ def plot(history, path):
         scenes, ("Untrained", "Trained"), (history[0], history[-1]), strict=True
     ):
         scene.plot(times, states[:, :12, 0] + ROPE * states[:, :12, 2].sin())
-        scene.set(xlabel="seconds", ylabel="place of the load", title=title)
-    curve.semilogy([loss for loss, _ in history])
+        scene.set(xlabel="seconds", ylabel="place of the load, in metres", title=title)
+    curve.semilogy(range(1, len(history) + 1), [loss for loss, _ in history], "black")
     curve.set(xlabel="round", ylabel="mean square of the last states", title="Training")
-    figure.savefig(path)
+    figure.suptitle("A network learns to stop a crane's load at 0. Each line starts from another state.")
+    with writing(path) as draft:
+        figure.savefig(draft)
+
+
+def main():
+    parser = ExampleParser(__doc__)
+    parser.add_picture("crane.png", endings=PLOTS)
+    parser.add_argument("--rounds", type=at_least(1), default=150)
+    options = parser.options()
+    attempts, history = learn(options.rounds), []
+    with phase("Compiling and learning", options.rounds, explain=options.explain) as rounds:
+        for number in rounds:
+            history.append(next(attempts))
+            if number % 10 == 0 or number + 1 == options.rounds:
+                print(f"round {number + 1:3}: loss {history[-1][0]:.3e}")
+    if options.explain:
+        print(swing.explain())
+    plot(history, options.output)
 
 
 if __name__ == "__main__":
-    parser = parser_for("crane", __doc__)
-    parser.add_argument("--rounds", type=int, default=150)
-    options, history = parser.parse_args(), []
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    for loss, states in learn(options.rounds):
-        history.append((loss, states))
-        if len(history) % 10 == 1 or len(history) == options.rounds:
-            print(f"round {len(history):3}: loss {loss:.3e}")
-    plot(history, options.output)
-    print(f"wrote {options.output}")
+    main()

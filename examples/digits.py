@@ -1,23 +1,23 @@
 """Trains a small convolutional network on scikit-learn's handwritten digits, and plots its loss.
 
-    python examples/digits.py --epochs 12 --plot loss.png
+    python examples/digits.py [--epochs 12] [-o OUT.png] [--save WEIGHTS.safetensors]
 
 It needs the `models` extra. The step is recorded once, and every tier ends with the same weights.
 """
 
-import argparse
 import hashlib
-import time
 
 import numpy as np
-from matplotlib.figure import Figure
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
-from tqdm import trange
+from running import PLOTS, ExampleParser, at_least, extra, phase, writing
 
 import treadle as td
 from treadle import nn
 from treadle.nn import functional as F
+
+with extra("models"):
+    from matplotlib.figure import Figure
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
 
 BATCH = 32
 RATE = 0.005
@@ -50,34 +50,32 @@ def train(model, images, labels, epochs):
         return loss
 
     random, losses = np.random.default_rng(0), []
-    for epoch in (progress := trange(epochs, unit="epoch")):
-        optimiser.param_groups[0]["lr"] = RATE * (1 - epoch / epochs)
+    for epoch in epochs:
+        optimiser.param_groups[0]["lr"] = RATE * (1 - epoch / epochs.total)
         order = random.permutation(len(labels)).astype(np.int32)
         batches = order[: len(order) // BATCH * BATCH].reshape(-1, BATCH)
         # The device is waited for once an epoch.
-        of_epoch = nn.cat([step(td.resident(chosen))[None] for chosen in batches]).data()
-        progress.set_postfix(loss=f"{of_epoch.mean():.4f}")
-        losses.extend(of_epoch)
+        losses.extend(nn.cat([step(td.resident(chosen))[None] for chosen in batches]).data())
     return losses
 
 
-def plot(losses, path):
+def plot(losses, accuracy, path):
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.semilogy(losses, linewidth=0.8)
-    axes.set(xlabel="step", ylabel="cross-entropy", title="Training loss")
-    figure.savefig(path)
+    axes.set(xlabel="step", ylabel=f"cross-entropy of a batch of {BATCH} digits")
+    axes.set_title(f"Training loss on handwritten digits ({accuracy:.1%} of held-out digits right)")
+    with writing(path) as draft:
+        figure.savefig(draft)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--tier", default="auto", choices=["auto", "cuda", "webgpu", "webgl2", "cpu"])
-    parser.add_argument("--epochs", type=int, default=12)
-    parser.add_argument("--plot", default="treadle-digits.png", help="where the plot of the loss goes")
-    parser.add_argument("--save", help="a safetensors file for the weights")
-    options = parser.parse_args()
-    if options.epochs < 1:
-        parser.error("--epochs must be at least 1")
+    parser = ExampleParser(__doc__)
+    parser.add_tier()
+    parser.add_argument("--epochs", type=at_least(1), default=12)
+    parser.add_picture("treadle-digits.png", "--plot", endings=PLOTS)
+    parser.add_output("--save", help="a safetensors file for the weights")
+    options = parser.options()
 
     digits, device = load_digits(), nn.Device(options.tier)
     split = train_test_split(
@@ -88,19 +86,21 @@ def main():
         stratify=digits.target,
     )
     images, held_images, labels, held_labels = map(device.tensor, split)
-    model, start = network().to(device), time.perf_counter()
-    losses = train(model, images, labels, options.epochs)
-    print(f"{len(losses)} steps on {device.tier} in {time.perf_counter() - start:.1f} s, compiling included")
+    model = network().to(device)
+    with phase("Compiling and training", options.epochs, explain=options.explain) as epochs:
+        losses = train(model, images, labels, epochs)
+    print(f"{len(losses)} steps in {epochs.seconds:.1f} s, compiling included")
 
-    with nn.no_grad():
+    with phase("Testing"), nn.no_grad():
         accuracy = (model.eval()(held_images).argmax(1) == held_labels).mean().item()
     print(f"Accuracy on {len(held_labels)} held-out digits: {accuracy:.1%}")
-    weights = b"".join(each.data().tobytes() for each in model.parameters())
-    print(f"The weights' SHA-256 starts with {hashlib.sha256(weights).hexdigest()[:16]}")
-    plot(losses, options.plot)
-    print(f"Wrote {options.plot}")
+    if options.explain:
+        weights = b"".join(each.data().tobytes() for each in model.parameters())
+        print(f"The weights' SHA-256 starts with {hashlib.sha256(weights).hexdigest()[:16]}")
+    plot(losses, accuracy, options.output)
     if options.save:
-        nn.save(model.state_dict(), options.save)
+        with writing(options.save) as draft:
+            nn.save(model.state_dict(), draft)
 
 
 if __name__ == "__main__":

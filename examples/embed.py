@@ -6,19 +6,21 @@ It needs the `models` extra. `--model` is a name on the Hugging Face hub, or a f
 tokenizer.json and model.safetensors.
 """
 
-import argparse
 import json
 import math
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tokenizers import Tokenizer
+from running import ExampleParser, extra, fail, phase
 
 from treadle import nn
 from treadle.nn import functional as F
+
+with extra("models"):
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
@@ -117,9 +119,11 @@ class Bert(nn.Module):
 def fetch(model):
     """The folder that has the model's files."""
     if Path(model).is_dir():
+        if missing := [name for name in FILES if not Path(model, name).is_file()]:
+            raise FileNotFoundError(f"the folder lacks {', '.join(missing)}")
         return Path(model)
-    from huggingface_hub import hf_hub_download
-
+    if Path(model).is_absolute() or model.startswith("."):
+        raise FileNotFoundError("there is no such folder")
     paths = [Path(hf_hub_download(model, name)) for name in FILES]
     return paths[0].parent
 
@@ -159,18 +163,21 @@ class Embedder:
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = ExampleParser(__doc__)
     parser.add_argument("query", nargs="?", default=QUERY)
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--tier", default="auto", choices=["auto", "cuda", "webgpu", "webgl2", "cpu"])
-    options = parser.parse_args()
+    parser.add_tier()
+    options = parser.options()
     try:
-        embed = Embedder(fetch(options.model), nn.Device(options.tier))
+        folder = fetch(options.model)
+        with phase("Loading the model"):
+            embed = Embedder(folder, nn.Device(options.tier))
     except (OSError, ValueError) as error:
-        sys.exit(f"Cannot load {options.model}: {error}")
-    query, *others = embed([options.query, *options.sentences])
-    print(f"Closest to {options.query!r}, on {embed.device.tier}:")
+        fail(f"Cannot load {options.model}: {error}")
+    with phase("Compiling and embedding", explain=options.explain):
+        query, *others = embed([options.query, *options.sentences])
+    print(f"Closest to {options.query!r}, by cosine similarity:")
     for score, sentence in sorted(zip(np.dot(others, query), options.sentences, strict=True), reverse=True):
         print(f"{score:7.3f}  {sentence}")
 

@@ -3,12 +3,13 @@
 python examples/kmeans.py [POINTS.npy | POINTS.csv] [-k 12] [-o OUT.png]
 """
 
-import argparse
 import math
-import sys
-import time
+from pathlib import Path
 
 import numpy as np
+from labelling import Axis, Panel, save_picture
+from reading import read_points
+from running import ExampleParser, at_least, phase
 
 import treadle as td
 from treadle import Array, Array2D, f32, i32, u32, vec2, vec3, vec4
@@ -98,20 +99,21 @@ def paint(colour: vec3, opacity: f32) -> vec4:
 
 
 def picture(points, centres, labels):
-    """Along the two directions in which the points spread most. The centres are white."""
-    middle = points.mean(axis=0)
-    axes = np.zeros((points.shape[1], 2))
-    axes[:, : points.shape[1]] = np.linalg.eigh((points - middle).T @ (points - middle))[1][:, :-3:-1]
-    flat = (points - middle) @ axes
-    low, high = flat.min(axis=0), flat.max(axis=0)
-    zoom = 1.9 / ((high - low).max() or 1.0)
+    """Points with more than two columns are seen along the two directions in which they spread most."""
+    basis, names = np.eye(points.shape[1], 2), ("first column", "second column" * (points.shape[1] > 1))
+    if points.shape[1] > 2:
+        basis = np.linalg.eigh(np.cov(points.T, bias=True))[1][:, :-3:-1]
+        names = "first principal component", "second principal component"
+    low, high = (points @ basis).min(axis=0), (points @ basis).max(axis=0)
+    middle, reach = (low + high) / 2, 0.525 * (high - low).max() or 1 + np.abs(high).max()
     canvas = td.Canvas(SIZE, SIZE)
     dot = float(np.clip(200 / math.sqrt(len(points)), 0.6, 2.5))
     for rows, kinds, radius, opacity in (points, labels, dot, 0.5), (centres, [-1] * len(centres), 4.0, 1.0):
-        spots = f32(((rows - middle) @ axes - (low + high) / 2) * zoom)
+        spots = f32((rows @ basis - middle) / reach)
         args = {"spots": spots, "labels": np.int32(kinds), "radius": radius, "opacity": opacity}
         td.draw(canvas, place, paint, instances=len(spots), blend="alpha", args=args)
-    return canvas
+    axes = tuple(Axis(name, at - reach, at + reach) for name, at in zip(names, middle, strict=True))
+    return Panel(canvas, "Each point has the colour of its cluster", axes)
 
 
 def blobs(count=200_000):
@@ -119,38 +121,29 @@ def blobs(count=200_000):
     return f32(rng.uniform(-10, 10, (12, 2))[rng.integers(12, size=count)] + rng.normal(size=(count, 2)))
 
 
-def load(path):
-    try:
-        points = f32(np.load(path) if path.endswith(".npy") else np.loadtxt(path, delimiter=",", ndmin=2))
-    except (OSError, ValueError, EOFError) as error:
-        sys.exit(f"Cannot read {path}: {error}")
-    if points.ndim != 2 or not points.size or not np.isfinite(points).all():
-        sys.exit(f"{path} must hold finite numbers, with one row for each point")
-    return points
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("points", nargs="?", help="one row for each point; 200,000 random ones if left out")
-    parser.add_argument("-k", type=int, default=12, help="the number of clusters")
-    parser.add_argument("-o", "--output", default="kmeans.png", help="the picture to write")
-    options = parser.parse_args()
-    points = load(options.points) if options.points else blobs()
-    if not 1 <= options.k <= len(points):
+    parser = ExampleParser(__doc__)
+    parser.add_argument("points", nargs="?", type=Path, help="a row for each point (default: random ones)")
+    parser.add_argument("-k", type=at_least(1), default=12, help="the number of clusters")
+    parser.add_picture("kmeans.png")
+    options = parser.options()
+    points = read_points(options.points) if options.points else blobs()
+    if options.k > len(points):
         parser.error(f"-k must be from 1 to the number of points, {len(points):,}")
 
     resident = td.resident(points)
-    print(kmeans.plan(resident, options.k).tree())
-    start = time.perf_counter()
-    with td.trace() as report:
+    with phase("Compiling and clustering", explain=options.explain) as clustering:
         results = kmeans(resident, options.k)
+        td.wait()
     centres, labels, inertia, steps, converged = (each.read() for each in results)
-    seconds = time.perf_counter() - start
-    picture(points, centres, labels).save(options.output)
+    if options.explain:
+        print(kmeans.plan(resident, options.k).explain())
+    print(f"{len(points):,} points in {points.shape[1]}-D: {clustering.seconds:.2f} s, compiling included")
     print(f"{'Converged' if converged else 'Stopped'} after {steps} steps, with an inertia of {inertia:.6g}")
-    print(
-        f"{options.output}: {seconds:.2f} s on {report.tier}, {report.readbacks} readbacks before the result"
-    )
+    with phase("Drawing"):
+        panel = picture(points, centres, labels)
+    title = f"k-means: {len(points):,} points in {options.k} clusters"
+    save_picture(options.output, title, panel, key={"the centre of a cluster": (1, 1, 1)})
 
 
 if __name__ == "__main__":

@@ -5,10 +5,13 @@ python examples/learn_jelly.py [-o OUT.png] [--points 1000] [--rounds 12]
 
 import numpy as np
 from mpm import JELLY, Point, advance
-from showing import parser_for
+from running import PLOTS, ExampleParser, at_least, extra, phase, writing
 
 import treadle as td
 from treadle import Array, f32, vec2
+
+with extra("models"):
+    from matplotlib.figure import Figure
 
 STEPS, RATE = 1000, 40.0
 GOAL = vec2(0.55, 0.2)
@@ -54,29 +57,35 @@ def learn(count, rounds):
 
 
 def plot(history, start, path):
-    from matplotlib.figure import Figure
-
     figure = Figure((10, 4), layout="constrained")
     scene, curve = figure.subplots(1, 2)
     for label, places in (("start", start), ("first throw", history[0][2]), ("last throw", history[-1][2])):
         scene.scatter(*places.T, s=2, label=label)
-    scene.plot(*GOAL, "k+", markersize=14, label="goal")
+    scene.plot(*GOAL, "k+", markersize=9, label="goal")
     scene.set(xlim=(0, 0.8), ylim=(0, 0.55), aspect="equal", title=f"The jelly after {STEPS:,} steps")
+    scene.set(xlabel="x", ylabel="height")
     scene.legend(markerscale=2, loc="upper left")
-    curve.semilogy([loss for _, loss, _ in history], marker="o")
+    curve.semilogy(range(1, len(history) + 1), [loss for _, loss, _ in history], marker="o")
     curve.set(xlabel="round", ylabel="squared distance from the goal", title="Gradient descent")
-    figure.savefig(path)
+    figure.suptitle("Learning the velocity with which to throw a block of jelly")
+    with writing(path) as draft:
+        figure.savefig(draft)
+
+
+def main():
+    parser = ExampleParser(__doc__)
+    parser.add_picture("learn_jelly.png", endings=PLOTS)
+    parser.add_argument("--points", type=at_least(1), default=1000)
+    parser.add_argument("--rounds", type=at_least(1), default=12)
+    options = parser.options()
+    throws, history = learn(options.points, options.rounds), []
+    with phase("Compiling and learning", options.rounds, explain=options.explain) as rounds:
+        for number in rounds:
+            history.append(next(throws))
+            velocity, loss, _ = history[-1]
+            print(f"round {number + 1:2}: velocity ({velocity.x:.4f}, {velocity.y:.4f}), loss {loss:.3e}")
+    plot(history, block(options.points)["position"], options.output)
 
 
 if __name__ == "__main__":
-    parser = parser_for("learn_jelly", __doc__)
-    parser.add_argument("--points", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=12)
-    options, history = parser.parse_args(), []
-    if min(options.points, options.rounds) < 1:
-        parser.error("--points and --rounds must be at least 1")
-    for velocity, loss, places in learn(options.points, options.rounds):
-        history.append((velocity, loss, places))
-        print(f"round {len(history):2}: velocity ({velocity.x:.4f}, {velocity.y:.4f}), loss {loss:.3e}")
-    plot(history, block(options.points)["position"], options.output)
-    print(f"wrote {options.output}")
+    main()

@@ -143,7 +143,16 @@ def plan(count=POINTS):
     return frame.plan(td.Canvas(*SIZE), *start(count))
 
 
+def save(path, canvas, frames, points):
+    from labelling import Axis, Panel, save_picture
+
+    caption = f"{len(points):,} points after {frames * SUBSTEPS * DT:.3g} s"
+    panel = Panel(canvas, caption, (Axis("x", 0, 1), Axis("height", 0, 1)))
+    key = {"water": COLOURS[WATER], "jelly": COLOURS[JELLY], "snow": COLOURS[SNOW]}
+    save_picture(path, "Water, jelly and snow by the material-point method", panel, key=key)
+
+
 if __name__ == "__main__":
     from showing import main
 
-    main("mpm", __doc__, frame, start, SIZE, points=POINTS, frames=120)
+    main("mpm", __doc__, frame, start, SIZE, save, points=POINTS, frames=120)

@@ -3,11 +3,10 @@
 python examples/nbody.py [--bodies 4096] [--steps 20]
 """
 
-import argparse
 import math
-import time
 
 import numpy as np
+from running import ExampleParser, at_least, phase
 
 import treadle as td
 from treadle import Array, f32, vec3
@@ -43,32 +42,32 @@ def numpy_accelerations(pos, mass):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--bodies", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=20)
-    options = parser.parse_args()
-    n, steps = options.bodies, options.steps
-    if n < 1 or steps < 1:
-        parser.error("--bodies and --steps must be at least 1")
+    parser = ExampleParser(__doc__)
+    parser.add_argument("--bodies", type=at_least(1), default=4096)
+    parser.add_argument("--steps", type=at_least(1), default=20)
+    options = parser.options()
+    n = options.bodies
 
     rng = np.random.default_rng(0)
     start = rng.normal(size=(n, 3)).astype(np.float32)
     masses = (rng.uniform(0.5, 1.5, n) / n).astype(np.float32)
     pos, vel, mass = td.resident(start), td.zeros_like(start), td.resident(masses)
 
-    # The first step compiles. It starts from rest, so the velocities show the accelerations.
-    step(pos, vel, mass, DT)
-    np.testing.assert_allclose(vel.read()[:CHECKED] / DT, numpy_accelerations(start, masses), atol=1e-4)
+    with phase("Compiling"):
+        step(pos, vel, mass, DT)
+        # The bodies start from rest, so the first velocities show the accelerations.
+        accelerations = vel.read()[:CHECKED] / DT
+    np.testing.assert_allclose(accelerations, numpy_accelerations(start, masses), atol=1e-4)
 
-    with td.trace() as report:
-        began = time.perf_counter()
-        for _ in range(steps):
+    with phase("Simulating", options.steps, explain=options.explain) as steps:
+        for _ in steps:
             step(pos, vel, mass, DT)
         velocities = vel.read()
-        seconds = (time.perf_counter() - began) / steps
+    if options.explain:
+        print(step.explain(pos, vel, mass, DT))
 
-    rate = n * n / seconds / 1e9
-    print(f"{n} bodies on {report.tier}: {1e3 * seconds:.2f} ms a step, {rate:.2f} billion pairs a second")
+    seconds = steps.seconds / options.steps
+    print(f"{n:,} bodies: {1e3 * seconds:.2f} ms a step, {n * n / seconds / 1e9:.2f} billion pairs a second")
     print(f"The first step matches NumPy. Momentum has drifted by {np.abs(masses @ velocities).max():.1e}.")
 
 

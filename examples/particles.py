@@ -4,9 +4,7 @@ python examples/particles.py [-o OUT.png] [--particles 1000000] [--frames 120]
 python examples/particles.py --window      # Escape ends it
 """
 
-import argparse
 import math
-import time
 
 import treadle as td
 from treadle import Array, f32, i32, vec2, vec3, vec4
@@ -22,6 +20,7 @@ GRAVITY = 0.2
 RESTITUTION = 0.9
 CROSS_SECTION = 500.0
 """Of all particles together, so that the gas behaves alike for any number of them."""
+COLD, WARM = vec3(0.15, 0.45, 1.0), vec3(1.0, 0.4, 0.12)
 
 
 @td.struct
@@ -96,7 +95,7 @@ def collide(grouped: Array[Particle], offsets: Array[i32], frame: i32, pool: Arr
 def place(corner: vec2, instance: i32, pool: Array[Particle]) -> tuple[vec4, vec3]:
     particle = pool[instance]
     at = 2.0 * (particle.position + 0.75 * corner) / vec2(WIDTH, HEIGHT) - 1.0
-    colour = td.mix(vec3(0.15, 0.45, 1.0), vec3(1.0, 0.4, 0.12), particle.warmth)
+    colour = td.mix(COLD, WARM, particle.warmth)
     brightness = min(0.04 * PARTICLES / len(pool), 1.0) * td.smoothstep(0.0, 20.0, particle.life)
     return vec4(at.x, at.y, 0.0, 1.0), brightness * colour
 
@@ -129,37 +128,17 @@ def plan(particles=PARTICLES):
     return frame.plan(td.Canvas(WIDTH, HEIGHT), *empty_state(particles))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("-o", "--output", default="particles.png", help="the picture to write")
-    parser.add_argument("--particles", type=int, default=PARTICLES, help="the most that live at once")
-    parser.add_argument("--frames", type=int, default=120, help="how many come before the picture")
-    parser.add_argument("--window", action="store_true", help="watch them, in place of a picture")
-    options = parser.parse_args()
-    if options.particles < 1 or options.frames < 1:
-        parser.error("--particles and --frames must be at least 1")
+def save(path, canvas, frames, pool, used, clock):
+    from labelling import Axis, Panel, save_picture
 
-    pool, used, clock = empty_state(options.particles)
-    if options.window:
-        from showing import watch
-
-        return watch("Particles", frame, (pool, used, clock), (WIDTH, HEIGHT))
-
-    canvas = td.Canvas(WIDTH, HEIGHT)
-    start = time.perf_counter()
-    frame(canvas, pool, used, clock)
-    td.wait()
-    print(f"The first frame records and compiles: {time.perf_counter() - start:.2f} s")
-    start = time.perf_counter()
-    with td.trace() as report:
-        for _ in range(options.frames):
-            frame(canvas, pool, used, clock)
-    td.wait()
-    milliseconds = 1e3 * (time.perf_counter() - start) / options.frames
-    canvas.save(options.output)
-    print(f"{options.output}: {used.read()[0]:,} particles alive on {report.tier}")
-    print(f"{milliseconds:.1f} ms a frame, and {report.readbacks} readbacks in {options.frames} frames")
+    caption = f"{used.read()[0]:,} particles are alive after {frames} frames. Denser gas is brighter."
+    panel = Panel(canvas, caption, (Axis("x, in pixels", 0, WIDTH), Axis("height, in pixels", 0, HEIGHT)))
+    key = {"from the left jet": WARM, "from the right jet": COLD, "mixed by collisions": (WARM + COLD) / 2}
+    save_picture(path, "Two jets of particles collide", panel, key=key)
 
 
 if __name__ == "__main__":
-    main()
+    from showing import main
+
+    size = WIDTH, HEIGHT
+    main("particles", __doc__, frame, empty_state, size, save, points=PARTICLES, frames=120, noun="particles")

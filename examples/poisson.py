@@ -4,22 +4,25 @@ python examples/poisson.py [--size 512] [-o OUT.png]
 python examples/poisson.py MATRIX.mtx      # symmetric and positive definite; b is all ones
 """
 
-import argparse
 import math
-import sys
-import time
+from pathlib import Path
 
 import numpy as np
+from labelling import Axis, Panel, save_picture
 from PIL import Image, ImageDraw
-from scipy import io, sparse
+from running import ExampleParser, at_least, extra, fail, phase
 
 import treadle as td
 from treadle import Array2D, f32, linalg, vec2, vec3, vec4
+
+with extra("sparse"):
+    from scipy import io, sparse
 
 PICTURE = 640
 CHARGES = [(0.3, 0.3, 1.0), (0.7, 0.35, -1.0), (0.35, 0.72, -0.7), (0.72, 0.7, 0.8)]
 """Across, down and strength, in a grounded unit square."""
 CONTOURS = 12
+NEGATIVE, NEUTRAL, POSITIVE = vec3(0.1, 0.3, 0.8), vec3(0.98), vec3(0.8, 0.12, 0.1)
 
 
 @td.program
@@ -48,68 +51,79 @@ def shade(pos: vec2, field: Array2D[f32]) -> vec4:
     v = potential_at(field, pos)
     slope = td.length(vec2(potential_at(field, pos + vec2(1, 0)), potential_at(field, pos + vec2(0, 1))) - v)
     pixels_from_line = abs(td.fract(CONTOURS * v) - 0.5) / (CONTOURS * slope + 1e-9)
-    colour = td.mix(vec3(0.98), vec3(0.8, 0.12, 0.1) if v > 0.0 else vec3(0.1, 0.3, 0.8), math.sqrt(abs(v)))
+    colour = td.mix(NEUTRAL, POSITIVE if v > 0.0 else NEGATIVE, math.sqrt(abs(v)))
     colour *= td.mix(0.55, 1.0, td.smoothstep(0.0, 1.0, pixels_from_line))
     return vec4(colour.x, colour.y, colour.z, 1.0)
 
 
-def plot_field(field):
-    shade.draw(canvas := td.Canvas(PICTURE, PICTURE), np.pad(f32(field / (np.abs(field).max() or 1)), 1))
-    return canvas
+def save_field(path, field):
+    peak = np.abs(field).max() or 1
+    with phase("Drawing"):
+        shade.draw(canvas := td.Canvas(PICTURE, PICTURE), np.pad(f32(field / peak), 1))
+    caption = f"Contour lines are {peak / CONTOURS:.2g} apart"
+    panel = Panel(canvas, caption, (Axis("x", 0, 1), Axis("y", 1, 0)))
+    key = {f"potential {-peak:.2g}": NEGATIVE, "0": NEUTRAL, f"{peak:+.2g}": POSITIVE}
+    save_picture(path, "The potential of four charges in a grounded square", panel, key=key)
 
 
-def plot_vector(x):
+def save_vector(path, x):
+    margin = 0.05 * (np.ptp(x) or abs(x[0]) or 1)
+    rows, values = Axis("i", -0.5, len(x) - 0.5), Axis("x[i]", x.min() - margin, x.max() + margin)
+    across = (np.arange(len(x)) + 0.5) / len(x) * PICTURE
+    down = (values.end - x) / (values.end - values.start) * (PICTURE // 2)
     image = Image.new("RGB", (PICTURE, PICTURE // 2), "white")
-    across = np.linspace(20, PICTURE - 20, len(x))
-    down = PICTURE // 2 - 20 - (x - x.min()) / (np.ptp(x) or 1) * (PICTURE // 2 - 60)
-    pen = ImageDraw.Draw(image)
-    pen.line(np.stack([across, down], axis=1).ravel().tolist(), fill="navy")
-    pen.text((20, 12), f"x[0] to x[{len(x) - 1}], from {x.min():.4g} to {x.max():.4g}", fill="black")
-    return image
+    ImageDraw.Draw(image).line(np.stack([across, down], axis=1).ravel().tolist(), fill="navy")
+    panel = Panel(image, f"{len(x):,} unknowns, with b all ones", (rows, values))
+    save_picture(path, "The solution of A x = b", panel)
 
 
 def read_problem(path):
     try:
+        path.open("rb").close()
         matrix = sparse.csr_array(io.mmread(path))
-    except (OSError, ValueError) as error:
-        sys.exit(f"Cannot read {path}: {error}")
+    except (OSError, ValueError, EOFError) as error:
+        fail(f"Cannot read {path} as a Matrix Market file: {getattr(error, 'strerror', None) or error}")
     rows, columns = matrix.shape
+    if not np.isfinite(matrix.data).all():
+        fail(f"{path} must hold finite numbers")
     if rows != columns or not rows or abs(matrix - matrix.T).max() > 1e-10 * abs(matrix).max():
-        sys.exit(f"Conjugate gradient needs a symmetric matrix, and {path} does not hold one")
+        fail(f"Conjugate gradient needs a symmetric matrix, and {path} does not hold one")
     return matrix, np.ones(rows)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("matrix", nargs="?", help="a Matrix Market file, in place of the Poisson problem")
-    parser.add_argument("--size", type=int, default=512, help="the grid's points along each side")
+    parser = ExampleParser(__doc__)
+    parser.add_argument("matrix", nargs="?", type=Path, help="a Matrix Market file (default: Poisson's)")
+    parser.add_argument("--size", type=at_least(1), default=512, help="the grid's points along each side")
     parser.add_argument("--rtol", type=float, default=1e-5, help="the residual to reach, as a share of b")
     parser.add_argument("--f32", action="store_true", help="faster and on any GPU, but less accurate")
-    parser.add_argument("-o", "--output", default="poisson.png", help="the picture to write")
-    options = parser.parse_args()
-    if options.size < 1 or not options.rtol >= 0:
-        parser.error("--size must be positive, and --rtol not negative")
+    parser.add_picture("poisson.png")
+    options = parser.options()
+    if not options.rtol >= 0:
+        parser.error("--rtol must not be negative")
 
     matrix, b = read_problem(options.matrix) if options.matrix else poisson_problem(options.size)
     try:
         a = linalg.csr(matrix.astype(f32) if options.f32 else matrix)
         problem = a, td.resident(b, a.dtype), options.rtol
     except (TypeError, ValueError) as error:
-        sys.exit(f"Cannot use {options.matrix}: {error}")
-    print(solve.plan(*problem).tree())
-    start = time.perf_counter()
-    with td.trace() as report:
+        fail(f"Cannot use {options.matrix}: {error}")
+    with phase("Compiling and solving", explain=options.explain) as solving:
         result = solve(*problem)
-    x, seconds = result.x.read(), time.perf_counter() - start
-    print(f"{len(b):,} unknowns, {int(result.iterations):,} iterations, {seconds:.2f} s on {report.tier}")
-    print(f"{report.readbacks} readbacks before the result")
+        td.wait()
+    if options.explain:
+        print(solve.plan(*problem).explain())
+    x, iterations = np.float64(result.x.read()), int(result.iterations)
+    print(f"{len(b):,} unknowns, {iterations:,} iterations, {solving.seconds:.2f} s, compiling included")
     if result.breakdown:
-        sys.exit("The solver broke down: the matrix is not positive definite")
-    residual = np.linalg.norm(b - matrix @ np.float64(x)) / np.linalg.norm(b)
-    (plot_vector(x) if options.matrix else plot_field(x.reshape(options.size, -1))).save(options.output)
-    print(f"{options.output}: SciPy finds a residual of {residual:.1e} of b")
+        fail("The solver broke down: the matrix is not positive definite")
+    print(f"SciPy finds a residual of {np.linalg.norm(b - matrix @ x) / np.linalg.norm(b):.1e} of b")
     if not result.converged:
-        sys.exit("The solver did not converge")
+        fail("The solver did not converge; try a larger --rtol")
+    if options.matrix:
+        save_vector(options.output, x)
+    else:
+        save_field(options.output, x.reshape(options.size, -1))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ python examples/reaction_diffusion.py [-o OUT.png] [--size N] [--steps N]
 python examples/reaction_diffusion.py --window      # drag to add the second chemical; Escape ends it
 """
 
-import argparse
-import sys
-import time
+import math
+
+from labelling import Axis, Panel, save_picture
+from running import ExampleParser, at_least, phase
+from showing import open_window
 
 import treadle as td
 from treadle import Array2D, i32, vec2, vec3, vec4
@@ -16,6 +18,8 @@ FEED = (0.028, 0.062)
 """At the left and the right edge. Spots grow where it is low, and corals where it is high."""
 STEPS_PER_FRAME = 24
 ZOOM = 2
+NONE, SOME, MUCH = vec3(0.02, 0.09, 0.18), vec3(0.05, 0.55, 0.62), vec3(1.0, 0.85, 0.55)
+"""The colours for the amount of the second chemical."""
 
 
 @td.kernel
@@ -67,53 +71,62 @@ def shade(pos: vec2, cells: Array2D[vec2]) -> vec4:
     place = pos / ZOOM
     height = amount(cells, place)
     slope = amount(cells, place + 0.5) - height
-    body = td.mix(vec3(0.02, 0.09, 0.18), vec3(0.05, 0.55, 0.62), td.smoothstep(0.02, 0.18, height))
-    colour = td.mix(body, vec3(1.0, 0.85, 0.55), td.smoothstep(0.18, 0.36, height)) * (1.0 + 6.0 * slope)
+    body = td.mix(NONE, SOME, td.smoothstep(0.02, 0.18, height))
+    colour = td.mix(body, MUCH, td.smoothstep(0.18, 0.36, height)) * (1.0 + 6.0 * slope)
     return vec4(colour.x, colour.y, colour.z, 1.0)
 
 
 def advance(cells, spare, steps):
-    for _ in range(steps):
+    for _ in steps:
         react(cells, spare)
         cells, spare = spare, cells
     return cells, spare
 
 
+def watch(canvas, cells, spare, steps):
+    while steps > 0 and not canvas.closed and "Escape" not in canvas.keys:
+        if "Mouse1" in canvas.keys:
+            pour(cells, vec2(*canvas.mouse) / ZOOM)
+        cells, spare = advance(cells, spare, range(STEPS_PER_FRAME))
+        steps -= STEPS_PER_FRAME
+        shade.draw(canvas, cells)
+        canvas.present()
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("-o", "--output", default="reaction-diffusion.png", help="the picture to write")
-    parser.add_argument(
-        "--size", type=int, default=256, help="rows of cells; there are 1.5 times the columns"
-    )
-    parser.add_argument("--steps", type=int, help="6,000 for a picture; in a window, until it is closed")
+    parser = ExampleParser(__doc__)
+    parser.add_picture("reaction-diffusion.png")
+    parser.add_argument("--size", type=at_least(1), default=256, help="the number of rows of cells")
+    parser.add_argument("--steps", type=at_least(0), help="6,000 for a picture; in a window, until it closes")
     parser.add_argument("--window", action="store_true", help="watch it grow, in place of a picture")
-    options = parser.parse_args()
-    if options.size < 1 or (options.steps or 0) < 0:
-        parser.error("--size must be positive, and --steps not negative")
+    options = parser.options()
+    if options.size > 10_000:
+        parser.error("--size must be at most 10,000, for the picture to fit on a canvas")
 
     rows, columns = options.size, options.size * 3 // 2
+    size = ZOOM * columns, ZOOM * rows
+    canvas = open_window("Reaction and diffusion", size) if options.window else td.Canvas(*size)
     cells, spare = td.zeros((rows, columns), vec2), td.zeros((rows, columns), vec2)
-    seed(cells, 7)
+    with phase("Compiling"):
+        seed(cells, 7)
+        react(cells, spare)
+        shade.draw(canvas, cells)
+        td.wait()
+    if options.explain:
+        print(react.explain(cells, spare))
     if options.window:
-        try:
-            canvas = td.Canvas.window(ZOOM * columns, ZOOM * rows, title="Reaction and diffusion")
-        except (ImportError, RuntimeError) as error:
-            sys.exit(str(error))
-        left = float("inf") if options.steps is None else options.steps
-        while left > 0 and not canvas.closed and "Escape" not in canvas.keys:
-            if "Mouse1" in canvas.keys:
-                pour(cells, vec2(*canvas.mouse) / ZOOM)
-            cells, spare = advance(cells, spare, STEPS_PER_FRAME)
-            left -= STEPS_PER_FRAME
-            shade.draw(canvas, cells)
-            canvas.present()
-        return
+        return watch(canvas, cells, spare, math.inf if options.steps is None else options.steps)
 
-    steps, start = 6000 if options.steps is None else options.steps, time.perf_counter()
-    cells, _ = advance(cells, spare, steps)
-    shade.draw(canvas := td.Canvas(ZOOM * columns, ZOOM * rows), cells)
-    canvas.save(options.output)
-    print(f"{options.output}: {steps:,} steps in {time.perf_counter() - start:.2f} s, drawn on {canvas.tier}")
+    total = 6000 if options.steps is None else options.steps
+    with phase("Simulating", total, explain=options.explain) as steps:
+        cells, _ = advance(cells, spare, steps)
+        shade.draw(canvas, cells)
+        td.wait()
+    print(f"{total:,} steps on {columns} x {rows} cells in {steps.seconds:.2f} s")
+    axes = Axis("feed rate of the first chemical", *FEED), Axis("row", rows, 0)
+    panel = Panel(canvas, f"The amount of the second chemical after {total:,} steps, lit as a relief", axes)
+    key = {"none": NONE, "0.18": SOME, "0.36 or more": MUCH}
+    save_picture(options.output, "Gray-Scott reaction and diffusion", panel, key=key)
 
 
 if __name__ == "__main__":

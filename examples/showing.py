@@ -1,59 +1,50 @@
 """The command line that the simulations share. It shows them in a window, or saves a picture."""
 
-import argparse
-import sys
-import time
-from pathlib import Path
-
-from rich.progress import track
+from running import ExampleParser, at_least, extra, fail, phase
 
 import treadle as td
 
 
-def watch(title, frame, state, size):
-    """Calls `frame(canvas, *state)` until the window is closed."""
+def open_window(title, size):
     try:
-        canvas = td.Canvas.window(*size, title=title)
-    except (ImportError, RuntimeError) as error:
-        sys.exit(str(error))
-    while not canvas.closed and "Escape" not in canvas.keys:
-        frame(canvas, *state)
-        canvas.present()
+        with extra("window"):
+            return td.Canvas.window(*size, title=title)
+    except RuntimeError as error:
+        fail(str(error))
 
 
-def _picture(text):
-    if not (path := Path(text)).parent.is_dir() or path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise argparse.ArgumentTypeError(
-            f"cannot write {path}; name a .png or .jpg file in a folder that exists"
-        )
-    return path
+def main(name, about, frame, start, size, save, *, points, frames, noun="points"):
+    """`start(points)` gives the state, which `frame(canvas, *state)` advances and draws.
 
-
-def parser_for(name, about):
-    parser = argparse.ArgumentParser(description=about.splitlines()[0])
-    parser.add_argument("-o", "--output", type=_picture, default=f"{name}.png", help="the picture to write")
-    return parser
-
-
-def main(name, about, frame, start, size, *, points, frames):
-    """`start(points)` gives the state, which `frame` advances and draws."""
-    parser = parser_for(name, about)
-    parser.add_argument("--points", type=int, default=points, help="how many to simulate")
-    parser.add_argument("--frames", type=int, default=frames, help="how many come before the picture")
+    `save(path, canvas, frames, *state)` labels the last frame and writes it.
+    """
+    parser = ExampleParser(about)
+    parser.add_picture(f"{name}.png")
+    parser.add_argument(f"--{noun}", type=at_least(1), default=points, help="how many to simulate")
+    parser.add_argument("--frames", type=at_least(1), default=frames, help="how many to run for the picture")
     parser.add_argument("--window", action="store_true", help="watch them, in place of a picture")
-    options = parser.parse_args()
-    if options.points < 1 or options.frames < 1:
-        parser.error("--points and --frames must be at least 1")
+    options = parser.options()
 
-    state = start(options.points)
-    if options.window:
-        return watch(name, frame, state, size)
-    canvas, seconds = td.Canvas(*size), []
-    for _ in track(range(options.frames), "Simulating", transient=True):
-        before = time.perf_counter()
+    canvas = open_window(name, size) if options.window else td.Canvas(*size)
+    with phase("Setting up"):
+        state = start(count := getattr(options, noun))
+    with phase("Compiling") as first:
         frame(canvas, *state)
         td.wait()
-        seconds.append(time.perf_counter() - before)
-    canvas.save(options.output)
-    print(f"{options.output}: {options.points:,} points after {options.frames} frames")
-    print(f"The first frame, which compiles, took {seconds[0]:.1f} s and the last {1e3 * seconds[-1]:.0f} ms")
+    if options.explain:
+        print(frame.plan(canvas, *state).explain())
+    if options.window:
+        while not canvas.closed and "Escape" not in canvas.keys:
+            frame(canvas, *state)
+            canvas.present()
+        return
+
+    print(f"The first frame, which compiles, took {first.seconds:.1f} s")
+    if options.frames > 1:
+        with phase("Simulating", options.frames - 1, explain=options.explain) as later:
+            for _ in later:
+                frame(canvas, *state)
+            td.wait()
+        each = 1e3 * later.seconds / later.total
+        print(f"{count:,} {noun} after {options.frames} frames, at {each:.1f} ms for each later frame")
+    save(options.output, canvas, options.frames, *state)

@@ -16,6 +16,9 @@ COLUMN = np.array([0.5, 0.8, 0.6])
 GRAVITY, SOUND, VISCOSITY = 9.8, 16.0, 0.04
 """The speed of sound is low, so that steps can be long. The water then gives by a few per cent."""
 SUBSTEPS = 12
+SLOW, FAST = 0.5, 4.0
+BLUE, FOAM = vec3(0.05, 0.35, 0.85), vec3(0.9, 0.97, 1.0)
+"""The colours of water at those two speeds."""
 
 
 def spacing_of(count):
@@ -88,9 +91,7 @@ def seen(point):
 
 @td.vertex
 def place(offset: vec3, instance: i32, normal: vec3, x: Array[vec3], v: Array[vec3]):
-    colour = td.mix(
-        vec3(0.05, 0.35, 0.85), vec3(0.9, 0.97, 1.0), td.smoothstep(0.5, 4.0, td.length(v[instance]))
-    )
+    colour = td.mix(BLUE, FOAM, td.smoothstep(SLOW, FAST, td.length(v[instance])))
     return seen(x[instance] + offset), (normal, colour)
 
 
@@ -122,7 +123,15 @@ def plan(count=POINTS):
     return frame.plan(td.Canvas(*SIZE), *start(count))
 
 
+def save(path, canvas, frames, x, v, ball):
+    from labelling import Panel, save_picture
+
+    caption = f"{len(x):,} points after {frames} frames. The tank is {TANK.x:.1f} m long, and is not drawn."
+    key = {f"{SLOW:g} m/s or slower": BLUE, f"{FAST:g} m/s or faster": FOAM}
+    save_picture(path, "A column of water collapses", Panel(canvas, caption), key=key)
+
+
 if __name__ == "__main__":
     from showing import main
 
-    main("sph", __doc__, frame, start, SIZE, points=POINTS, frames=60)
+    main("sph", __doc__, frame, start, SIZE, save, points=POINTS, frames=60)

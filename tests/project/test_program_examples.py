@@ -8,12 +8,7 @@ from PIL import Image
 from scipy import io, sparse
 
 import treadle as td
-from tests.processes import ROOT, run_python
-
-
-def run_example(name, *args, cwd, status=0):
-    script = ROOT / "examples" / f"{name}.py"
-    return run_python("-W", "error::UserWarning", script, *args, cwd=cwd, status=status, TREADLE_PREFER="cpu")
+from tests.project.test_all_examples import complaint_of, run_here
 
 
 def run_frames(tier, count):
@@ -38,7 +33,8 @@ def test_a_frame_of_particles_reads_nothing_back(webgpu):
 
 def test_the_particles_give_a_plan_and_a_picture(cpu, tmp_path):
     assert {"emit", "compact", "group_by", "collide"} <= {node.name for node in particles.plan(3000).nodes}
-    assert "0 readbacks" in run_example("particles", "--particles", 3000, "--frames", 9, cwd=tmp_path).stdout
+    printed = run_here("particles", "--particles", 3000, "--frames", 9, "--explain", cwd=tmp_path)
+    assert "readbacks=0" in printed and "3,000 particles after 9 frames" in printed
     assert (tmp_path / "particles.png").exists()
 
 
@@ -56,23 +52,22 @@ def test_kmeans_ends_at_a_fixed_point_with_no_readback(compute_tier):
 
 def test_kmeans_takes_a_file(tmp_path):
     np.savetxt(tmp_path / "points.csv", [1, 2, 10, 11])
-    assert "inertia of 1\n" in run_example("kmeans", "points.csv", "-k", 2, cwd=tmp_path).stdout
-    assert "Cannot read" in run_example("kmeans", "absent.npy", cwd=tmp_path, status=1).stderr
+    assert "inertia of 1\n" in run_here("kmeans", "points.csv", "-k", 2, cwd=tmp_path)
 
 
 def test_poisson_prints_its_plan_and_plots(tmp_path):
-    printed = run_example("poisson", "--size", 24, cwd=tmp_path).stdout
-    assert "loop cg" in printed and "0 readbacks" in printed
+    printed = run_here("poisson", "--size", 24, "--explain", cwd=tmp_path)
+    assert "loop cg" in printed and "readbacks=0" in printed
     with Image.open(tmp_path / "poisson.png") as picture:
-        red, _, blue, _ = picture.getpixel((192, 192))
+        red, _, blue = picture.getpixel((280, 272))
         assert red > 2 * blue
 
 
 def test_poisson_takes_a_matrix_market_file(tmp_path):
     io.mmwrite(tmp_path / "a.mtx", sparse.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(9, 9)))
     io.mmwrite(tmp_path / "skew.mtx", sparse.eye_array(3, k=1))
-    assert "9 unknowns, 5 iterations" in run_example("poisson", "a.mtx", cwd=tmp_path).stdout
-    assert "symmetric" in run_example("poisson", "skew.mtx", cwd=tmp_path, status=1).stderr
+    assert "9 unknowns, 5 iterations" in run_here("poisson", "a.mtx", cwd=tmp_path)
+    assert "symmetric" in complaint_of("poisson", "skew.mtx", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("prefer", ["webgpu", "cpu"])

@@ -10,7 +10,7 @@ import sph
 from PIL import Image
 
 import treadle as td
-from tests.project.test_program_examples import run_example
+from tests.project.test_all_examples import run_here
 
 
 @functools.cache
@@ -47,10 +47,11 @@ def test_the_water_spreads_over_the_floor_of_its_tank():
 
 @pytest.mark.parametrize("name", ["mpm", "sph"])
 def test_a_simulation_saves_its_picture(name, tmp_path):
-    assert "after 2 frames" in run_example(name, "--points", 900, "--frames", 2, cwd=tmp_path).stdout
+    printed = run_here(name, "--points", 900, "--frames", 2, cwd=tmp_path)
+    assert "after 2 frames" in printed and "cpu" not in printed
     with Image.open(tmp_path / f"{name}.png") as picture:
-        assert (np.asarray(picture)[..., 2] > 150).sum() > 1000
-    assert "folder that exists" in run_example(name, "-o", "no/such.png", cwd=tmp_path, status=2).stderr
+        red, _, blue = np.asarray(picture).transpose(2, 0, 1)
+        assert ((blue > 150) & (red < 100)).sum() > 1000
 
 
 @functools.cache
@@ -69,7 +70,9 @@ def test_every_tier_learns_the_same_throws(compute_gpu):
 
 
 def test_a_network_learns_to_drive_the_crane_with_the_same_bits(compute_tier):
-    crane = pytest.importorskip("crane", exc_type=ModuleNotFoundError)
+    pytest.importorskip("torch")
+    import crane
+
     losses = [loss for loss, _ in crane.learn(8)]
     with td.using(prefer=["cpu"]):
         assert losses == [loss for loss, _ in crane.learn(8)]
@@ -77,6 +80,6 @@ def test_a_network_learns_to_drive_the_crane_with_the_same_bits(compute_tier):
 
 
 def test_the_jellys_example_saves_its_plot(tmp_path):
-    assert "round  2" in run_example("learn_jelly", "--points", 100, "--rounds", 2, cwd=tmp_path).stdout
+    assert "round  2" in run_here("learn_jelly", "--points", 100, "--rounds", 2, cwd=tmp_path)
     with Image.open(tmp_path / "learn_jelly.png") as picture:
         assert picture.size == (1000, 400)
