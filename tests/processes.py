@@ -1,6 +1,8 @@
 """Runs Python in a process of its own, with the Treadle that is under test."""
 
+import locale
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -13,18 +15,34 @@ ROOT = Path(__file__).parent.parent
 PREAMBLE = "import numpy as np\nimport treadle as td\nfrom treadle import Array, f32, i32\n"
 
 
+def press_ctrl_c():
+    """On Windows `os.kill` would end the process. A console there raises the signal in another thread."""
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)
+    else:
+        os.kill(os.getpid(), signal.SIGINT)
+
+
 def environment(**variables):
     search_path = [str(Path(td.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = {"PYTHONPATH": os.pathsep.join(search_path)} | variables
     return os.environ | {name: str(value) for name, value in variables.items()}
 
 
+def decoded(output):
+    """On Windows, Python writes to a pipe in the system's code page, but the `treadle` command in UTF-8."""
+    try:
+        text = output.decode()
+    except UnicodeDecodeError:
+        text = output.decode(locale.getencoding())
+    return text.replace("\r\n", "\n")
+
+
 def run_python(*args, cwd=None, status=0, stdin=None, timeout=500, **variables):
     """Checks the exit status, and gives the finished process."""
     command, variables = [sys.executable, *map(str, args)], environment(**variables)
-    done = subprocess.run(
-        command, cwd=cwd, stdin=stdin, env=variables, capture_output=True, text=True, timeout=timeout
-    )
+    done = subprocess.run(command, cwd=cwd, stdin=stdin, env=variables, capture_output=True, timeout=timeout)
+    done.stdout, done.stderr = decoded(done.stdout), decoded(done.stderr)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 

@@ -10,7 +10,6 @@ import pytest
 import treadle as td
 from tests.backends.test_cuda_code import descend
 from tests.processes import run_with_samples
-from tests.runtime.test_process_life import needs_signals
 from tests.samples import gather, placed, ramp, same, saxpy, shift, total
 from treadle import Array, Fixed, f32, i32, u8
 from treadle.backends.cuda import discovery, state
@@ -287,11 +286,11 @@ def test_only_a_call_starts_cuda_and_a_later_child_is_declined(cuda, tmp_path):
     assert first == "0" and "fork" in second
 
 
-@needs_signals
 @pytest.mark.parametrize("wait", ["td.wait()", "x.read()", "float(total(x))"])
 def test_ctrl_c_ends_a_wait(cuda, tmp_path, wait):
     script = f"""
-        import os, signal, threading, time
+        import signal, threading, time
+        from tests.processes import press_ctrl_c
 
         @td.kernel
         def churn(x: Array[f32], n: i32):
@@ -303,7 +302,7 @@ def test_ctrl_c_ends_a_wait(cuda, tmp_path, wait):
         churn(x := td.zeros(32), 1)
         {wait}
         churn(x, 400_000_000)
-        threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(0.05, press_ctrl_c).start()
         start = time.perf_counter()
         try:
             {wait}

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import treadle as td
-from tests.processes import run_script
-from tests.runtime.test_process_life import needs_signals
+from tests.processes import run_with_samples
 from treadle import Array, i32, i64, u32
 
 SCRIPT = """
 import os, signal, threading, time, warnings
+from tests.processes import press_ctrl_c
 
 warnings.simplefilter("ignore", td.SequentialWarning)
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -75,7 +75,7 @@ def interrupt(start):
     while time.process_time() < start + 0.1:
         time.sleep(0.01)
     sent.append(time.process_time())
-    os.kill(os.getpid(), signal.SIGINT)
+    press_ctrl_c()
 
 def sized(x, n):
     # With its length known, a short inner loop has no polls of its own.
@@ -96,7 +96,6 @@ for work in map(globals().get, os.environ["WORK"].split()):
 """
 
 
-@needs_signals
 @pytest.mark.parametrize(
     ("threads", "names"),
     [
@@ -105,7 +104,7 @@ for work in map(globals().get, os.environ["WORK"].split()):
     ],
 )
 def test_ctrl_c_ends_any_long_call_within_a_second_and_later_calls_work(tmp_path, threads, names):
-    done = run_script(
+    done = run_with_samples(
         tmp_path, SCRIPT, WORK=names, TREADLE_PREFER="cpu", TREADLE_NUM_THREADS=threads, timeout=120
     )
     assert done.stdout == "True True\n" * len(names.split())

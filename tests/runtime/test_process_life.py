@@ -9,7 +9,9 @@ import pytest
 from tests.processes import run_with_samples
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
-needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="it sends itself signals")
+needs_alarms = pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="this system has no SIGALRM")
+
+STATUS_CONTROL_C_EXIT = 0xC000013A
 
 FORKING = """
         import os, signal, sys, threading, time, warnings
@@ -24,7 +26,9 @@ FORKING = """
             assert os.waitpid(child, 0)[1] == 0
 """
 SLOW = """
-        import os, signal, sys, threading, time
+        import signal, sys, threading, time
+        from tests.processes import press_ctrl_c
+
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         @td.kernel
@@ -36,7 +40,7 @@ SLOW = """
                 x[i] = v
 
         def interrupt_in(seconds):
-            timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+            timer = threading.Timer(seconds, press_ctrl_c)
             timer.daemon = True
             timer.start()
 """
@@ -107,7 +111,6 @@ def test_forking_while_another_thread_opens_compiles_and_calls(tier, tmp_path):
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
-@needs_signals
 def test_ctrl_c_ends_a_long_wait_and_loses_no_call(tier, tmp_path):
     """The work is doubled until it takes long, on a device of any speed."""
     script = """
@@ -140,7 +143,6 @@ def test_ctrl_c_ends_a_long_wait_and_loses_no_call(tier, tmp_path):
     assert (done.stdout, done.stderr) == ("True\n2.0 1\n", "")
 
 
-@needs_signals
 def test_ctrl_c_ends_one_long_cpu_call_unless_a_handler_takes_it(tmp_path):
     script = """
         x, rounds, took = td.zeros(1 << 14, i32), 1000, 0
@@ -169,7 +171,7 @@ def test_ctrl_c_ends_one_long_cpu_call_unless_a_handler_takes_it(tmp_path):
     assert (done.stdout, done.stderr) == ("True False\nTrue\n", "")
 
 
-@needs_signals
+@needs_alarms
 def test_ctrl_c_at_any_moment_spoils_at_most_the_call_that_it_ends(tier, tmp_path):
     script = """
         import random
@@ -225,7 +227,6 @@ def test_ctrl_c_at_any_moment_spoils_at_most_the_call_that_it_ends(tier, tmp_pat
     assert (done.stdout, done.stderr) == ("sound\n", "")
 
 
-@needs_signals
 def test_ctrl_c_ends_the_program_without_waiting_for_its_queue(tier, tmp_path):
     script = """
         churn(x := td.zeros(1 << 14, i32), 1)
@@ -233,7 +234,8 @@ def test_ctrl_c_ends_the_program_without_waiting_for_its_queue(tier, tmp_path):
         while True:
             churn(x, 4000)
     """
-    done = run_with_samples(tmp_path, SLOW + script, status=-signal.SIGINT, TREADLE_PREFER=tier)
+    status = STATUS_CONTROL_C_EXIT if sys.platform == "win32" else -signal.SIGINT
+    done = run_with_samples(tmp_path, SLOW + script, status=status, TREADLE_PREFER=tier)
     assert done.stderr.endswith("KeyboardInterrupt\n") and done.stderr.count("Traceback") == 1
 
 
