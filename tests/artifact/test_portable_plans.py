@@ -37,7 +37,7 @@ def for_webgpu(plan, **options):
 
 
 def statements(plan):
-    return [each for part in plan._replay.lowered.functions.values() for each in ir.walk_all(part)]
+    return [each for part in plan._call.replay.lowered.functions.values() for each in ir.walk_all(part)]
 
 
 @pytest.mark.parametrize("first", ["webgpu", "cpu"])

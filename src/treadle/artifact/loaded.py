@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.artifact import container, tags
 from treadle.artifact.fields import Damage
@@ -26,11 +26,19 @@ from treadle.runtime.operands import Operands
 from treadle.runtime.queue import on_host
 from treadle.runtime.settings import Settings, current
 
+if TYPE_CHECKING:
+    from treadle.recording.explanations import PlanDescription
+    from treadle.recording.hierarchy import PlanNode
+
 
 def load(path: str | os.PathLike[str]) -> Loaded:
-    """The program that `plan.save` wrote, as a callable for the same shapes and types.
+    """Reads the `.trdl` file that `plan.save` wrote at `path`, and returns the plan as a callable.
 
-    Nothing in the file is trusted: its IR is verified and proved again. Raises `ArtifactError`.
+    The program's Python source is not needed. Nothing in the file is trusted: its code is verified, proved
+    free of races again, and compiled for this machine.
+
+    Raises `td.ArtifactError` if the file is damaged, is no saved plan or has another revision of the format,
+    and `OSError` if it cannot be read.
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"td.load takes the path of a saved plan, not a value of type {type(path).__name__}")
@@ -38,7 +46,10 @@ def load(path: str | os.PathLike[str]) -> Loaded:
 
 
 class Loaded:
-    """A saved plan. Call it as its program, with arguments of the same shapes and types."""
+    """A saved plan, as `td.load` returns it. Call it as you would call its program.
+
+    It can be pickled, with the present contents of the arrays that it captured.
+    """
 
     def __init__(self, path: str, text: bytes, contents: bytes, revision: int = REVISION) -> None:
         if revision != REVISION:
@@ -56,7 +67,7 @@ class Loaded:
         self.canvases = tuple(
             canvas_of(storage) for storage in self._document.captured if isinstance(storage, Pixels)
         )
-        """Its own copies of the canvases that the program captured, in the order of their first draws."""
+        """The plan's own copies of the canvases that the program captured, in the order of first use."""
 
     def __repr__(self) -> str:
         return f"<treadle program {self.__name__}, loaded from {self._path}>"
@@ -121,7 +132,38 @@ class Loaded:
                     "value, or save a plan for this one"
                 )
 
+    def _description(self) -> PlanDescription:
+        from treadle.recording.explanations import PlanDescription
+
+        with queue.LOCK:
+            replay, signature = self._choose(Operands())[1], self._document.signature
+        # A file keeps neither the slots' names nor which of the arguments were Scalars.
+        slots = {storage: f"at byte {offset}" for storage, offset in replay.graph.slots.items()}
+        passed = set(replay.graph.inputs[: len(signature.numbers)])
+        return PlanDescription(replay, signature.array_names, slots, passed)
+
+    @property
+    def nodes(self) -> list[PlanNode]:
+        """The plan's calls, loops and branches, as in `Plan.nodes`."""
+        return self._description().nodes
+
+    def tree(self) -> str:
+        """Returns `nodes` as indented text, with one line for each node."""
+        return self._description().tree()
+
+    def explain(self) -> str:
+        """Returns the text of `Plan.explain`, for the first tier that accepts the plan here.
+
+        Raises `td.TierError` if no tier does.
+        """
+        return self._description().explain()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the plan on the first tier that accepts it, and returns what the program returns.
+
+        The arguments must have the shapes and types that the plan was saved for. Raises `TypeError` for one
+        that does not fit, `td.TierError` if no tier accepts the plan, and `td.CompileError` inside a program.
+        """
         if outer := recorder_now():
             outer.refuse("calling a loaded plan")
         with queue.LOCK:

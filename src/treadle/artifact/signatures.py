@@ -39,6 +39,8 @@ class SavedSignature:
         self.subject = subject
         self.arrays: list[Part] = []
         """Each distinct array or canvas, by its place."""
+        self.array_names: list[str] = []
+        """For each of those, the name of the first parameter that it belongs to."""
         self.numbers: list[tuple[str, ir.ScalarType]] = []
         """The type of each by-value number, with the name of the parameter that it belongs to."""
         self._parts: list[Part] = []
@@ -55,7 +57,9 @@ class SavedSignature:
                 self.numbers += ((name, leaf.loaded) for _, leaf in part.type.leaves)
             elif part.kind in ("array", "canvas"):
                 require(part.detail <= len(self.arrays), "an argument's arrays are out of order")
-                self.arrays += [part] if part.detail == len(self.arrays) else []
+                if part.detail == len(self.arrays):
+                    self.arrays.append(part)
+                    self.array_names.append(name)
                 first = self.arrays[part.detail]
                 require((first.kind, first.nbytes) == (part.kind, part.nbytes), "an argument has two sizes")
         default = fields.optional(lambda field: field.record(read_part))

@@ -51,7 +51,10 @@ _MOST_NAMED = 4
 
 
 class Program(Decorated):
-    """What `@td.program` makes of a function. Call it as the function."""
+    """A function that `@td.program` records once and then replays. Call it as you would the plain function.
+
+    It can be pickled, and it can be a method.
+    """
 
     _kind = "program"
     __treadle_program__ = True
@@ -123,6 +126,15 @@ class Program(Decorated):
             raise _unbound(error) from None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the whole program on the first tier that accepts all of it, and returns its result.
+
+        Arguments and results behave as a kernel's do. The function's Python runs only while it is recorded:
+        at the first call, and again for new shapes or types, another value of an unannotated argument, or a
+        change in what it captures.
+
+        Raises `td.CompileError` for code that cannot be recorded, such as reading a Resident, and otherwise
+        what a kernel's call raises.
+        """
         args, recorder = self._in_order(args, kwargs), deferral.active()
         if recorder and isinstance(recorder, ProgramRecorder):
             return self._inline(recorder, args)
@@ -153,10 +165,10 @@ class Program(Decorated):
         return self._cuts_graph[invocation.key]
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """Records and compiles the program for these arguments, without running it.
+        """Records and compiles the program for these arguments without running it, and returns a `Plan`.
 
-        A program that needs WebGPU is planned on a machine that has no such device too, since the plan can
-        still be saved or built into a page.
+        A program that needs WebGPU can be planned on a machine that has no such device, since the plan can
+        still be saved or built into a page. Raises what the program's first call would raise before running.
         """
         from treadle.programs.plans import Plan
         from treadle.recording.portable import PlannedCall, large_webgpu
@@ -181,7 +193,10 @@ class Program(Decorated):
             return Plan(PlannedCall(*chosen, invocation, parameters, self._signature))
 
     def py_func(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the same function eagerly, call by call, with the same types and the same bits."""
+        """Runs the function's Python call by call, with no replay, and returns its result.
+
+        The types and the bits are those of the program, so this is the way to use a debugger or `print`.
+        """
         args, recorder = self._in_order(args, kwargs), recorder_now()
         return self._inline(recorder, args) if recorder else self._eagerly(args)
 
@@ -339,8 +354,10 @@ def _unbound(error: NameError) -> CompileError:
 
 
 def program(function: Callable[..., Any], /) -> Program:
-    """Records a function of kernel calls, operations, draws and Scalar arithmetic, to replay at each call.
+    """Marks a function of kernel calls, operations, draws and Scalar arithmetic, and returns a `Program`.
 
-    Its loops over `td.loop`, and its branches on Scalars, are decided on the device.
+    The function is recorded at its first call, and later calls replay the recording with its kernels fused.
+    Its loops over `td.loop`, and its branches on Scalars, are decided on the device. Raises `TypeError` for
+    anything but a function.
     """
     return Program(function, sys._getframe(1).f_locals)

@@ -21,13 +21,18 @@ CAPACITY = 16384
 
 
 class ArenaSlot(Scalar):
-    """A Scalar that changes by `assign`. Each use takes the value that it has at that point."""
+    """A Scalar that can be changed with `assign`, as `arena.allocate` returns it.
+
+    Each use takes the value that the slot has at that point of the program. It exists only while its program
+    runs.
+    """
 
     __slots__ = ("_array", "name", "offset")
 
     def __init__(self, name: str, type: NumberType, offset: int, array: Resident) -> None:
         self._type = type
         self.name = name
+        """The name that `allocate` was given."""
         self.offset = offset
         """Its distance in bytes from the start of the arena."""
         self._array = array
@@ -47,9 +52,11 @@ class ArenaSlot(Scalar):
         return getattr(self.__treadle_scalar__(), name)
 
     def read(self) -> Any:
+        """Waits for the slot's value and returns it. That works under `py_func`, but cannot be recorded."""
         return self.__treadle_scalar__().read()
 
     def assign(self, value: Any) -> None:
+        """Sets the slot to a number or a Scalar. Raises `TypeError` for a float Scalar in an integer slot."""
         value = as_snapshot(value)
         if isinstance(value, Scalar) and value.dtype.kind == "f" and self.dtype.kind != "f":
             raise TypeError(f"the slot {self.name!r} holds {self._type}; convert the value with astype()")
@@ -67,12 +74,17 @@ class ArenaBuffer:
 
 
 class Arena:
-    """What `td.arena()` gives. The program's own scalars follow the slots that it allocates."""
+    """The memory in which a program keeps all its Scalars, as `td.arena()` and `plan.arena` give it.
+
+    The slots that the program allocates come first, and the Scalars that the compiler needs follow them.
+    """
 
     capacity_byte_length = CAPACITY
+    """How many bytes it can hold, which is 16,384."""
 
     def __init__(self) -> None:
         self.buffer = ArenaBuffer()
+        """A handle that stands for the arena's memory. The compiled program owns the memory itself."""
         self._slots: list[ArenaSlot] = []
         self._end = 0
         self._names: list[set[str]] = []
@@ -82,14 +94,21 @@ class Arena:
 
     @property
     def byte_length(self) -> int:
+        """How many bytes are in use."""
         return max(self._end, self._reserved)
 
     @property
     def available_byte_length(self) -> int:
+        """How many bytes are still free."""
         return CAPACITY - self.byte_length
 
     def allocate(self, name: str, dtype: Any) -> ArenaSlot:
-        """A slot that is zero at the start of each replay."""
+        """Returns a new slot called `name`, which is zero at the start of each call of the program.
+
+        `dtype` is `f32`, `i32`, `u32`, `f64`, `i64` or `u64`, and any other raises `TypeError`. Raises
+        `ValueError` if the program has used the name already or the arena is full, and `td.CompileError`
+        inside a loop or branch that the device decides.
+        """
         if not self._names:
             raise TypeError("this arena's program has ended; allocate slots inside it, from td.arena()")
         if not isinstance(name, str):
@@ -120,7 +139,10 @@ class Arena:
         return self._slots[-1]
 
     def view(self, slot: ArenaSlot) -> Resident:
-        """The slot as an array of one, which a kernel may write."""
+        """Returns a slot as a Resident of one element, which a kernel may write.
+
+        Raises `TypeError` for anything but a slot of this arena.
+        """
         if not any(slot is each for each in self._slots):
             raise TypeError("view() takes a slot that this arena's allocate() gave")
         return slot._array
@@ -143,7 +165,10 @@ _current: ContextVar[Arena | None] = ContextVar("treadle_arena", default=None)
 
 
 def arena() -> Arena:
-    """The arena of the program that is running, which the programs that it calls share."""
+    """Returns the `Arena` of the program that is running, which the programs that it calls share.
+
+    Raises `TypeError` outside a program.
+    """
     found = _current.get()
     if found is None:
         raise TypeError("td.arena() exists only inside a @td.program; afterwards it is `plan.arena`")

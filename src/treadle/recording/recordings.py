@@ -38,6 +38,8 @@ class Recording(Replayable):
         """Records the program by calling `run`, which is its rewritten function, on stand-ins."""
         self._span = span
         self.program = program
+        self.array_names = list(invocation.names)
+        """For each array among the arguments, the name of its parameter."""
         self.widened_scalars: list[int] = []
         """The positions, among a call's Scalars, of the `float` arguments that reach a 64-bit type."""
         self._wide_inputs: dict[Input, Input] = {}

@@ -26,29 +26,36 @@ _RAISED = "this Scalar comes from a fuse scope that raised, so its calls did not
 
 
 class Scope:
-    """What `with td.fuse() as scope` gives."""
+    """The scope that `with td.fuse() as scope` gives."""
 
     def __init__(self) -> None:
         self.report = reports.Report()
-        """What the scope's calls did. It is complete once the outermost scope has ended."""
+        """A `Report` of what the scope's calls did. It is complete once the outermost scope has ended."""
         self._scratch: list[Resident] | None = []
         self._nodes: Callable[[], list[Node]] = list
         self._committed: set[Node] = set()
         self._before_running: Callable[[Batch], None] | None = None
 
     def scratch(self, shape: Any, dtype: Any = np.float32) -> Resident:
-        """A zeroed array that lives only in the scope. It takes no memory if one group holds all its uses."""
+        """Returns a zeroed Resident of this shape and dtype, which exists only until the scope ends.
+
+        It takes no memory if all the calls that use it fuse into one loop. Raises `TypeError` if the scope
+        has ended.
+        """
         if self._scratch is None:
             raise TypeError("this fuse scope has ended; call scratch() inside its `with` block")
         self._scratch.append(made := zeros(shape, dtype))
         return made
 
     def writes(self, resident: Resident) -> bool:
-        """Whether a call that the open scope has recorded so far writes the Resident."""
+        """Returns whether any call that the open scope has recorded so far writes `resident`."""
         return any(raw_storage(resident) in _written_by(node) for node in walk(self._nodes()))
 
     def substitute(self, resident: Resident, other: Resident) -> None:
-        """Makes the calls that the open scope has recorded so far take `other` for the Resident."""
+        """Makes the calls that the open scope has recorded so far use `other` in place of `resident`.
+
+        Raises `ValueError` if the two differ in size or dtype.
+        """
         old, new = raw_storage(resident), storage_of(other)
         for node in walk(self._nodes()):
             if old not in node.mentions():
@@ -105,9 +112,13 @@ class _ScopeRecorder(Recorder):
 
 @contextlib.contextmanager
 def fuse() -> Iterator[Scope]:
-    """Records the calls of a `with` block, and queues them together, fused, when it ends.
+    """Collects the calls of a `with` block, and queues them when it ends, fusing those that can share a loop.
 
-    If the block raises, none of them runs but those that were committed.
+    The results are the same as without it. `with td.fuse() as scope` gives a `FuseScope`, and scopes may
+    nest. If the block raises, none of its calls runs, except those before a `scope.commit()`.
+
+    Inside the block no call has run yet, so reading a Resident or a Scalar, or writing a host array, raises
+    `TypeError`.
     """
     scope, outer = Scope(), deferral.active()
     if isinstance(outer, _ScopeRecorder):

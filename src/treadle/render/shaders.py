@@ -221,14 +221,20 @@ class Vertex(Shader):
 
 
 class Fragment(Shader):
-    """What `@td.fragment` makes of a function. Call its `draw`, or pass it to `td.draw`."""
+    """A function that `@td.fragment` has marked. Call its `draw`, or pass it to `td.draw`."""
 
     _kind = "fragment function"
     _inputs = (_Supplied("the pixel's centre or the vertex function's varying", is_varying, _VARYING),)
     _result = "a td.vec4 of red, green, blue and alpha, each from 0 to 1"
 
     def draw(self, canvas: Canvas, /, *args: Any, **kwargs: Any) -> None:
-        """Shades every pixel. The function gets the pixel's centre, with row 0 on top, and the arguments."""
+        """Queues a draw that sets every pixel of `canvas` to the colour that the function returns.
+
+        The function's first parameter gets the pixel's centre as a `vec2`, with row 0 at the top. `args` and
+        `kwargs` go to its further parameters. Raises `TypeError` for an argument that does not fit,
+        `td.CompileError` if the function cannot be compiled, and `td.TierError` if the canvas's tier cannot
+        run it.
+        """
         with queue.LOCK:
             pixels = pixels_of(canvas, f"{subject_of(self)}: the first argument of draw()")
             if (inputs := self.input_types(VEC2)) != (VEC2,):
@@ -245,7 +251,12 @@ def vertex(function: Callable[..., Any], /, *, math: Maths = "exact") -> Vertex:
 @overload
 def vertex(*, math: Maths = "exact") -> Callable[[Callable[..., Any]], Vertex]: ...
 def vertex(function: Callable[..., Any] | None = None, /, *, math: Maths = "exact") -> Any:
-    """Marks a function `(position, instance: i32, ...) -> (clip: vec4, varying)` for `td.draw`."""
+    """Marks a function that places one corner of a triangle, and returns it in a form for `td.draw`.
+
+    The function takes the mesh's position, the instance's number as an `i32`, and any further parameters. It
+    returns a `vec4` in clip space and a varying, which is the value that the fragment function gets,
+    interpolated. It may read arrays, but not write them. `math` is as for `td.kernel`.
+    """
     if function is None:
         return lambda function: Vertex(function, math, sys._getframe(1).f_locals)
     return Vertex(function, math, sys._getframe(1).f_locals)
@@ -256,7 +267,12 @@ def fragment(function: Callable[..., Any], /, *, math: Maths = "exact") -> Fragm
 @overload
 def fragment(*, math: Maths = "exact") -> Callable[[Callable[..., Any]], Fragment]: ...
 def fragment(function: Callable[..., Any] | None = None, /, *, math: Maths = "exact") -> Any:
-    """Marks a function that gives a pixel's colour, from its centre or from a vertex function's varying."""
+    """Marks a function that gives one pixel's colour, and returns a `FragmentFunction`.
+
+    The function takes the pixel's centre, or in `td.draw` the vertex function's varying, and then any further
+    parameters. It returns a `vec4` of red, green, blue and alpha, each from 0 to 1. It may read arrays, but
+    not write them. `math` is as for `td.kernel`.
+    """
     if function is None:
         return lambda function: Fragment(function, math, sys._getframe(1).f_locals)
     return Fragment(function, math, sys._getframe(1).f_locals)

@@ -80,7 +80,7 @@ class Compiled(Decorated):
             raise ValueError(f'math must be "exact" or "fast", not {math!r}')
         super().__init__(function, scope)
         self.py_func = function
-        """The plain function, with Python's own arithmetic."""
+        """The undecorated function, which runs with Python's own arithmetic and suits a debugger."""
         self._fast = math == "fast"
         self._subject = f"{self._kind} `{function.__name__}`"
         self._instances: dict[Hashable, Instance] = {}
@@ -137,7 +137,11 @@ def instance_of(kernel: Compiled, types: tuple[Any, ...]) -> Instance:
 
 
 class Kernel(Compiled):
-    """What `@td.kernel` makes of a function. Call it as the function."""
+    """A function that `@td.kernel` or `@td.jit` compiles. Call it as you would call the plain function.
+
+    It is compiled at its first call for each combination of argument types, and the result is kept on disk
+    for later processes. It can be pickled.
+    """
 
     has_numpy_rules = False
 
@@ -228,6 +232,16 @@ class Kernel(Compiled):
         return instance, binding
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the function on the first tier that accepts it, and returns its result.
+
+        If every array is a host array, such as NumPy's, the call waits and returns NumPy values. If an
+        argument is a Resident or a Scalar, the call is queued and returns Residents and Scalars, and an error
+        such as a bad index is raised when a result is read or by `td.wait()`.
+
+        Raises `TypeError` for an argument that does not fit its parameter, `td.CompileError` for code that
+        Treadle cannot compile, `td.RaceError` if a loop that was declared parallel may race, and
+        `td.TierError` if no allowed tier can run the call.
+        """
         if kwargs or len(args) != self._arity:
             args = self._in_order(args, kwargs)
         if (result := self._shortcuts.latest(*args)) is MISS and (
@@ -275,10 +289,14 @@ class Kernel(Compiled):
         return instance, binding
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """What each loop became, each array's role, which tiers can run it, and where such a call would go.
+        """Returns a text that says what each loop became, each array's role, and which tiers can run it.
 
-        The proof depends on sizes. It uses the arguments given here, or else those of an earlier call,
-        or else typical ones.
+        Pass the arguments of a call to learn also where that call would run, and why. The function does not
+        run. With no arguments, the text is for an earlier call if there was one, and otherwise for typical
+        sizes.
+
+        Raises `TypeError` if it needs arguments to know the parameters' types, and `td.CompileError` or
+        `td.RaceError` where a call would.
         """
         from treadle.runtime.explanations import explain
 
@@ -286,7 +304,11 @@ class Kernel(Compiled):
             return explain(*self._example(args, kwargs))
 
     def source(self, tier: str, /, *args: Any, **kwargs: Any) -> str:
-        """The generated code: PTX, WGSL, GLSL or LLVM IR. Sizes are chosen as for `explain`."""
+        """Returns the code that is generated for a tier, which this machine need not have.
+
+        `tier` is `"cuda"` for PTX, `"webgpu"` for WGSL, `"webgl2"` for GLSL or `"cpu"` for LLVM IR. The
+        further arguments are used as by `explain`. Raises `td.TierError` if the tier cannot run the function.
+        """
         from treadle.runtime.explanations import source
 
         with queue.LOCK:
@@ -353,10 +375,14 @@ def kernel(function: Callable[..., Any], /, *, math: Maths = "exact") -> Kernel:
 @overload
 def kernel(*, math: Maths = "exact") -> Callable[[Callable[..., Any]], Kernel]: ...
 def kernel(function: Callable[..., Any] | None = None, /, *, math: Maths = "exact") -> Any:
-    """Compiles a function, at its first call, to run on a GPU or on all cores.
+    """Marks a function of loops over typed arrays, to be compiled for a GPU or for all CPU cores.
 
-    With `math="fast"` a tier may contract float operations and use the hardware's functions, so that results
-    differ between tiers.
+    Use it as `@td.kernel` or `@td.kernel(math="fast")`. It returns a `Kernel`, and compiles nothing until the
+    first call. A loop runs in parallel if Treadle can prove that its iterations do not race.
+
+    With `math="exact"` every tier gives the same bits. With `math="fast"` a tier may contract float
+    operations and use the hardware's maths functions, so results differ between tiers. Raises `TypeError` for
+    anything but a function, and `ValueError` for another `math`.
     """
     if function is None:
         return lambda function: Kernel(function, math, sys._getframe(1).f_locals)
@@ -368,10 +394,14 @@ def jit(function: Callable[..., Any], /, *, math: Maths = "exact", **options: An
 @overload
 def jit(*, math: Maths = "exact", **options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
 def jit(function: Callable[..., Any] | None = None, /, *, math: Maths = "exact", **options: Any) -> Any:
-    """Compiles a function as it was written for NumPy or Numba, to run on a GPU or on all cores.
+    """Marks a function that was written for NumPy or Numba, to be compiled for a GPU or for all CPU cores.
 
-    Numba's `fastmath=True` is `math="fast"`. Its `nopython`, `parallel`, `cache`, `nogil`, `boundscheck` and
-    `error_model` are accepted, and change nothing.
+    Use it as `@td.jit` or `@td.jit(math="fast")`. The function needs no annotations, and its numbers and
+    arrays follow NumPy's rules for types. It returns a `Kernel`, and compiles nothing until the first call.
+    `math` is as for `td.kernel`.
+
+    Numba's `fastmath=True` means `math="fast"`. Its `nopython`, `parallel`, `cache`, `nogil`, `boundscheck`
+    and `error_model` are accepted, and change nothing. Any other option raises `TypeError`.
     """
     math = "fast" if options.pop("fastmath", False) else math
     if unknown := [name for name in options if name not in _NUMBA_OPTIONS]:

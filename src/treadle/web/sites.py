@@ -21,10 +21,13 @@ _MODULE_PARTS = ("plans.js", "forms.js", "failures.js", "machines.js")
 
 
 def build(plan: Plan, directory: str | os.PathLike[str]) -> Path:
-    """Writes `index.html`, `treadle.js`, `plan.json` and `plan.bin`, and gives the path of the page.
+    """Writes a web page that runs `plan` on a browser's WebGPU, and returns the path of its `index.html`.
 
-    The page starts from what the plan's arguments hold now. If some part of the plan has no form in core
-    WebGPU, a `TierError` names it and nothing is written. No device is needed.
+    `directory` is made if it does not exist, and gets `index.html`, `treadle.js`, `plan.json` and `plan.bin`.
+    The page starts from what the plan's arguments hold now. Building needs no GPU.
+
+    If some part of the plan cannot run on core WebGPU, a `td.TierError` names it and nothing is written.
+    Raises `TypeError` if `plan` is no `Plan`, and `OSError` if the files cannot be written.
     """
     if not isinstance(plan, Plan):
         raise TypeError(

@@ -52,11 +52,11 @@ class LoweredProgram:
         self.dynamic_loops, self._body = lowering.dynamic, lowering.out
         self._results = tuple(ir.Var("result", value.type) for value in graph.results)
         self._body += map(ir.Set, self._results, current_values(self._body, graph.results))
-        self._commands = [each for each in ir.walk(self._body) if isinstance(each, HostCommand)]
+        self.commands = [each for each in ir.walk(self._body) if isinstance(each, HostCommand)]
 
     def plan_memory(self) -> None:
         """Gives each temporary an allocation, which it shares with those whose lifetimes are apart."""
-        drawn = {memory for command in self._commands for memory in command.memories}
+        drawn = {memory for command in self.commands for memory in command.memories}
         self.allocations = _allocations(self.runs.lifetimes, drawn)
         for users in self.allocations:
             nbytes, itemsize = max(x.array.nbytes for x in users), max(x.array.itemsize for x in users)
@@ -71,11 +71,11 @@ class LoweredProgram:
 
     def lower(self) -> None:
         """Cuts the block at its commands, and makes a function of each segment."""
-        self.parts = cut(self._with_arena(self._body, self._commands), self._results)
+        self.parts = cut(self._with_arena(self._body, self.commands), self._results)
         segments = segments_in(self.parts)
         offsets = {var: _STATE_SLOT * at for at, var in enumerate(shared_variables(segments))}
         self._state = ir.Buffer("state", (ir.ONE,), _STATE_SLOT * max(len(offsets), 1), None)
-        self.state = ArrayName.blank(self._state.itemsize) if self._commands else None
+        self.state = ArrayName.blank(self._state.itemsize) if self.commands else None
         """Holds the variables that live across a command, and passes marks from function to function."""
         if self.state:
             self.array_of[self._state] = self.state

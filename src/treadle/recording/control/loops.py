@@ -67,11 +67,19 @@ def loop(
     name: str | None = None,
     checkpoint: int | None = None,
 ) -> BoundedLoop:
-    """A program's loop, which yields its iteration as an `i32` Scalar.
+    """Returns a bounded loop for a program's `for`, which yields each iteration's number as an `i32` Scalar.
 
-    The predicate is tested before each iteration, once `min_iterations` have run. On WebGPU, `"unroll"`
-    encodes direct dispatches that test it, and `"dynamic"` indirect ones that it sizes. A gradient saves
-    the state after every `checkpoint` iterations, which by default is about the root of `max_iterations`.
+    The loop runs at most `max_iterations` times. `predicate` is a function with no parameters, such as
+    `lambda: error > tolerance`. Once `min_iterations` have run, the device tests it before each iteration,
+    and ends the loop if it is false. `break` and `continue` work too.
+
+    `lowering` says how WebGPU runs the loop, and changes no result. `"unroll"` encodes direct dispatches that
+    test the predicate, `"dynamic"` encodes indirect dispatches that the predicate sizes, and `"auto"`
+    chooses. `name` names the loop and its predicate in a plan. A gradient saves the loop's state after every
+    `checkpoint` iterations, which by default is about the square root of `max_iterations`.
+
+    Raises `TypeError` or `ValueError` for a bad argument, and `td.CompileError` if a program uses the result
+    anywhere but in its own `for`.
     """
     if predicate is not None and not callable(predicate):
         raise TypeError("the predicate of td.loop must be a function, such as `lambda: error > tolerance`")
