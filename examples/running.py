@@ -21,13 +21,12 @@ def fail(message):
 
 
 @contextlib.contextmanager
-def extra(name):
+def extra(name, cause=None):
     """Says how to install the extra if an import in the block fails."""
     try:
         yield
     except ImportError as error:
-        cause = error.__context__ if isinstance(error.__context__, ImportError) else error
-        fail(f'{cause}. In {Path(__file__).resolve().parents[1]}, run: pip install ".[{name}]"')
+        fail(f'{cause or error}. In {Path(__file__).resolve().parents[1]}, run: pip install ".[{name}]"')
 
 
 def at_least(least):

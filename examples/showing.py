@@ -7,7 +7,7 @@ import treadle as td
 
 def open_window(title, size):
     try:
-        with extra("window"):
+        with extra("window", "A window needs GLFW"):
             return td.Canvas.window(*size, title=title)
     except RuntimeError as error:
         fail(str(error))
