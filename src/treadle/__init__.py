@@ -134,7 +134,8 @@ _LATER = {
     "treadle.recording.arenas": "Arena ArenaSlot arena",
     "treadle.recording.control.loops": "loop",
     "treadle.programs.decorator": "Program program",
-    "treadle.programs.plans": "Plan PlanNode Predicate",
+    "treadle.programs.plans": "Plan",
+    "treadle.recording.hierarchy": "PlanNode Predicate",
     "treadle.render.canvases": "Canvas",
     "treadle.render.meshes": "Mesh draw quad",
     "treadle.render.shaders": "FragmentFunction fragment vertex",
@@ -179,9 +180,10 @@ if _typing.TYPE_CHECKING:
     from treadle.ops.public import min as min
     from treadle.ops.public import sum as sum
     from treadle.programs.decorator import Program, program
-    from treadle.programs.plans import Plan, PlanNode, Predicate
+    from treadle.programs.plans import Plan
     from treadle.recording.arenas import Arena, ArenaSlot, arena
     from treadle.recording.control.loops import loop
+    from treadle.recording.hierarchy import PlanNode, Predicate
     from treadle.recording.scopes import Scope as FuseScope
     from treadle.recording.scopes import fuse
     from treadle.render.canvases import Canvas
