@@ -16,6 +16,7 @@ import numpy as np
 
 import treadle
 from treadle.render.canvases import Window
+from treadle.render.shaders import Vertex
 
 MODULES = {
     "td": "treadle",
@@ -32,7 +33,7 @@ MODULES = {
 """The public modules, by the names under which the manual uses them."""
 OPTIONAL = {"treadle.torch": "torch", "treadle.dask": "dask"}
 """The modules that need another package. They are read from their source, so that it may be missing."""
-UNEXPORTED = {"Window": Window}
+UNEXPORTED = {"VertexFunction": Vertex, "Window": Window}
 """The classes whose members are public, though no module exports their names."""
 INTERNAL = {
     "Array": "ndim",

@@ -100,8 +100,8 @@ CORE = [
     Topic(
         "Drawing",
         "td",
-        "Canvas() Window fragment FragmentFunction vertex draw Mesh() quad",
-        "Guide: [drawing](drawing.md).",
+        "Canvas() Window fragment FragmentFunction vertex VertexFunction draw Mesh() quad",
+        "The names `Window` and `VertexFunction` are not exported. Guide: [drawing](drawing.md).",
     ),
     Topic(
         "Entries",
