@@ -380,6 +380,7 @@ def test_a_page_tests_depths_and_takes_attributes(site):
     for z in (0.3, 0.6, 0.9):
         frame(canvas := td.Canvas(8, 7, tier="cpu"), z, background)
         site.value("plan.step({z: given})", z)
+        site.value("(plan.set({z: 0.1}), plan.preview())")
         np.testing.assert_array_equal(site.pixels(canvas), canvas.read())
 
 
@@ -425,6 +426,34 @@ def test_the_page_shows_the_canvas_and_follows_its_fields(site, is_software):
     page.get_by_role("button", name="Pause").click()
     page.get_by_role("button", name="Play").wait_for()
     assert screenshot(page)[10, 30].tolist() == [51, 10, 64]
+    page.close()
+
+
+@td.program
+def ticking(canvas, field: Array[f32], clock: Array[f32], gain: f32):
+    clock.fill(clock[0] + 1)
+    shade.draw(canvas, field, gain)
+
+
+@pytest.mark.parametrize("is_software", ["true", "false"])
+def test_a_paused_page_redraws_after_an_edit_or_a_reset_and_does_not_advance(site, is_software):
+    claim = f"Object.defineProperty(GPUAdapterInfo.prototype, 'isFallbackAdapter', {{value: {is_software}}})"
+    page = site.visit(ticking.plan(td.Canvas(64, 48), np.ones(64, np.float32), td.zeros(1), 1.0), claim)
+
+    def clock_and_red():
+        return page.evaluate("plan.read('clock').then(clock => clock[0])"), screenshot(page)[10, 30, 0]
+
+    await_frames(page)
+    page.get_by_role("button", name="Pause").click()
+    page.get_by_role("button", name="Play").wait_for()
+    ticks, red = clock_and_red()
+    assert (ticks > 0, red) == (True, 255)
+    page.get_by_label("gain").fill("0.2")
+    page.keyboard.press("Enter")
+    assert clock_and_red() == (ticks, 51)
+    page.get_by_role("button", name="Reset").click()
+    assert clock_and_red() == (0, 255)
+    assert (page.get_by_label("gain").input_value(), page.inner_text("#error")) == ("1", "")
     page.close()
 
 
@@ -478,7 +507,7 @@ def test_a_browser_without_webgpu_is_told_so(site):
     plan = gathered.plan(np.ones(3, np.float32), np.zeros(2, np.int32))
     page = site.visit(plan, "delete Navigator.prototype.gpu")
     page.get_by_role("alert").get_by_text("This browser has no WebGPU").wait_for()
-    assert "no CPU fallback" in page.inner_text("#error")
+    assert all(x in page.inner_text("#error") for x in ("no CPU fallback", "Chrome", "Firefox", "Safari"))
     page.close()
 
 

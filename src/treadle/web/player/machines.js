@@ -104,6 +104,30 @@ class Machine {
     queue.submit([encoder.finish()]);
   }
 
+  /** Copies all memory, and gives a function that brings it back and frees the copies. */
+  save() {
+    const { device } = this;
+    const copies = this.memories.map(({ size, usage, width, height, format }) =>
+      format
+        ? device.createTexture({ size: [width, height], format, usage })
+        : device.createBuffer({ size, usage }),
+    );
+    const copy = (sources, targets) => {
+      const encoder = device.createCommandEncoder();
+      sources.forEach((source, at) => {
+        const { size, width, height, format } = source;
+        if (format) encoder.copyTextureToTexture({ texture: source }, { texture: targets[at] }, [width, height]);
+        else encoder.copyBufferToBuffer(source, 0, targets[at], 0, size);
+      });
+      device.queue.submit([encoder.finish()]);
+    };
+    copy(this.memories, copies);
+    return () => {
+      copy(copies, this.memories);
+      for (const each of copies) each.destroy();
+    };
+  }
+
   /** Nothing here can fail but a lost device, which the next call reports. */
   change(changes) {
     this.#last = this.#last.then(() => {

@@ -5,6 +5,12 @@
 
 const REVISION = 4;
 const FORMAT = "rgba8unorm";
+const BROWSERS = `These browsers have WebGPU:
+- Chrome and Edge from version 113 on Windows (x86-64), macOS and ChromeOS
+- Chrome from version 121 on most Android devices, and from 144 on Linux with some GPUs
+- Firefox from version 141 on Windows, and from 147 on Macs with Apple silicon
+- Safari from version 26 on macOS 26, iOS and iPadOS
+Elsewhere it may need a flag: see https://github.com/gpuweb/gpuweb/wiki/Implementation-Status`;
 // The device that each <canvas>'s context is configured for.
 const SCREENS = new WeakMap();
 
@@ -46,7 +52,8 @@ async function openDevice() {
     : isSecureContext
       ? "This browser has no WebGPU"
       : "WebGPU is offered only to pages from https:// or localhost";
-  throw deviceError(`${cause}. The plan needs WebGPU, and there is no CPU fallback in a browser.`);
+  const need = `${cause}. The plan needs WebGPU, and there is no CPU fallback in a browser.`;
+  throw deviceError(isSecureContext ? `${need}\n${BROWSERS}` : need);
 }
 
 async function fetched(url) {
@@ -157,6 +164,18 @@ class Plan {
       return frame;
     };
     return { stop: () => void (isStopped = true), done: play() };
+  }
+
+  /** Shows the next frame, with canvas `n` of the plan on the `n`th element, and then undoes that frame. */
+  async preview(...elements) {
+    const machine = this.#machine,
+      saved = machine.turn(() => machine.save());
+    await Promise.all([
+      saved,
+      this.step(),
+      ...elements.map((element, index) => this.show(element, index)),
+      machine.turn(async () => (await saved)()),
+    ]);
   }
 
   /** Brings back the arguments and pixels that the plan was built with. */
