@@ -181,11 +181,29 @@ def test_run_keeps_the_exit_status(treadle):
     assert treadle("run exits.py", status=3).stderr == ""
 
 
+CHAINED = """
+def inner():
+    try:
+        {}["key"]
+    except KeyError as error:
+        raise ValueError("no key") from error
+print("before")
+inner()
+"""
+
+
+@pytest.mark.parametrize("script", [CHAINED, "def f(:\n", "import sys\nsys.exit('why')"], ids=range(3))
+def test_run_fails_as_python_does(tmp_path, script):
+    (path := tmp_path.resolve() / "script.py").write_text(script)
+    ours, theirs = (run_python(*start, path, status=1) for start in (["-m", "treadle", "run"], []))
+    assert (ours.stdout, ours.stderr) == (theirs.stdout, theirs.stderr)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("run absent.py --trace-passes", "there is no file absent.py"),
-        ("run fails.py", r'ZeroDivisionError: .*\n  File ".*fails.py", line 2\n    print\(x / 0\)'),
+        ("explain fails.py", r'ZeroDivisionError: .*\n  File ".*fails.py", line 2\n    print\(x / 0\)'),
         ("run broken.py", r"(?s)IndexError: .*x\[9\] = 1.0"),
         ("explain typo.py", r"(?s)SyntaxError: .*def f\(:"),
         ("explain exits.py", "exits as it is imported"),
@@ -193,8 +211,7 @@ def test_run_keeps_the_exit_status(treadle):
         ("build app.py:plan", "say what to build"),
         ("build app.py:other -o a.trdl", "app.py has no `other`"),
         ("build app.py:positive -o a.trdl", r"add `plan = positive.plan\(...\)`"),
-        ("build app.py:pick -o a.trdl", "`pick` is a value of type Kernel, not a plan"),
-        ("build app.py:plan -o absent/a.trdl", "No such file or directory: 'absent/a.trdl'"),
+        ("build app.py:pick -o a.trdl", "`pick` is no plan or program"),
     ],
 )
 def test_a_mistake_is_one_message(treadle, line, message):

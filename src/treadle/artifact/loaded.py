@@ -139,8 +139,9 @@ class Loaded:
             replay, signature = self._choose(Operands())[1], self._document.signature
         # A file keeps neither the slots' names nor which of the arguments were Scalars.
         slots = {storage: f"at byte {offset}" for storage, offset in replay.graph.slots.items()}
+        arguments = zip(replay.graph.arguments, signature.array_names, strict=True)
         passed = set(replay.graph.inputs[: len(signature.numbers)])
-        return PlanDescription(replay, signature.array_names, slots, passed)
+        return PlanDescription(replay, arguments, slots, passed)
 
     @property
     def nodes(self) -> list[PlanNode]:

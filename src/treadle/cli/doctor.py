@@ -12,8 +12,8 @@ from treadle import Array, cache, f32, i32
 from treadle.backends.base import Driver
 from treadle.backends.registry import HOST
 from treadle.cli import tables
-from treadle.runtime.settings import current
-from treadle.runtime.tiers import Adapter, driver_for, first_driver
+from treadle.runtime.settings import current, settings_of
+from treadle.runtime.tiers import Adapter, candidates, driver_for, first_driver
 
 _LENGTH = 4099
 
@@ -69,11 +69,11 @@ def _trials(driver: Driver) -> Iterator[tuple[str, Any, Any]]:
 def _verdict(driver: Driver) -> tuple[bool, str]:
     try:
         agreed = {name: ours.tobytes() == right.tobytes() for name, ours, right in _trials(driver)}
-    except (td.TierError, td.DeviceError) as error:
+    except Exception as error:
+        # A broken driver can raise anything, and the other tiers must still be checked.
         return False, f"FAILED to run: {error}"
     if wrong := [name for name, agrees in agreed.items() if not agrees]:
-        remedy = "Update the driver, or leave the tier out of TREADLE_PREFER"
-        return False, f"FAILED: {', '.join(wrong)}. {remedy}"
+        return False, f"FAILED: {', '.join(wrong)}"
     return True, f"ok: {', '.join(agreed)}"
 
 
@@ -100,7 +100,7 @@ def _examine_tier(adapter: Adapter) -> bool:
         is_sound, rows = True, [("absent", driver)]
     else:
         is_sound, verdict = _verdict(driver)
-        note = " [software: by default the CPU tier goes first]" * adapter.software
+        note = " [software, so by default it is tried last]" * adapter.software
         rows = [("adapter", f"{adapter.name}{note}"), *_abilities(driver), ("same bits", verdict)]
     print(f"\n{adapter.tier}")
     tables.show(([f"  {label:9}", text] for label, text in rows), ["", ""])
@@ -111,8 +111,28 @@ def examine() -> bool:
     """Prints what it finds, and says whether every tier that is present gave the right bits."""
     print(f"Treadle {td.__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
     print(f"cache: {cache.directory()}")
-    outcomes = list(map(_examine_tier, td.adapters()))
-    first = first_driver(current())
-    subject = "Calls" if current().prefer else "Calls on Residents"
-    print(f"\n{subject} go to {first.name} first." if first else "\nNo tier in TREADLE_PREFER is present.")
-    return all(outcomes) and first is not None
+    failed = [adapter.tier for adapter in td.adapters() if not _examine_tier(adapter)]
+    print(f"\n{_advice(failed)}")
+    return not failed and first_driver(current()) is not None
+
+
+def _advice(failed: list[str]) -> str:
+    settings = current()
+    first, subject = first_driver(settings), "Calls" if settings.prefer else "Calls on Residents"
+    lines = []
+    if not first:
+        lines.append("No tier in TREADLE_PREFER is present.")
+    elif first.name not in failed:
+        lines.append(f"{subject} go to {first.name} first.")
+    if failed:
+        lines.append(f"Do not rely on {' or '.join(failed)}, which failed the check.")
+        lines += ["A newer driver for the GPU may mend that."] * (failed != [HOST.name])
+    if not first or not set(failed).isdisjoint(settings.prefer or failed):
+        present = (
+            tier
+            for tier, found in candidates(settings_of(None, settings.limits, None))
+            if isinstance(found, Driver)
+        )
+        if sound := [tier for tier in present if tier not in failed]:
+            lines.append(f"To use only the tiers that passed, set TREADLE_PREFER={','.join(sound)}")
+    return "\n".join(lines)

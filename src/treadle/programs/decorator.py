@@ -327,6 +327,16 @@ class Program(Decorated):
             ) from None
 
 
+def parameters_of(program: Program) -> list[ParameterSpec]:
+    return program._parameters
+
+
+def latest_replay(program: Program) -> tuple[Recording, Replay] | None:
+    """Returns the newest of the recordings that a program has kept, as a tier accepted it."""
+    kept = (recording for known in reversed(program._recordings.values()) for recording in reversed(known))
+    return next(((each, each.replays[-1]) for each in kept if each.replays), None)
+
+
 class _NeedsWebGPU(TierError, TypeError):
     """The CPU tier declines only an entry's barrier or texture, which outside a program is a `TypeError`."""
 

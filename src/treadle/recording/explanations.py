@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from treadle import ir
 from treadle.backends.webgpu.portable import webgpu_cost
+from treadle.compiler.analysis.effects import effects_of
 from treadle.compiler.analysis.roles import roles_of
 from treadle.compiler.programs.aliases import Temporary
 from treadle.compiler.programs.runs import HostCommand
@@ -17,9 +18,14 @@ from treadle.recording.arenas import CAPACITY, slots_of
 from treadle.recording.hierarchy import PlanNode, hierarchy, tree_lines
 from treadle.recording.recordings import Recording
 from treadle.recording.replays import Replay
+from treadle.recording.structures import leaves_of
+from treadle.render.canvases import Canvas
 from treadle.render.drawings import CLEARING, Drawing
+from treadle.render.meshes import Mesh
+from treadle.render.pixels import pixels_of
 from treadle.runtime import queue
 from treadle.runtime.explanations import in_sections
+from treadle.runtime.residents import Resident, raw_storage
 
 _PER_DRAW = 4
 """A draw's dispatches: its gate, its vertex checks, its indirect arguments and the draw itself."""
@@ -28,23 +34,26 @@ _PER_DRAW = 4
 class PlanDescription:
     """Describes one replay.
 
-    `arguments` names the graph's array arguments, `slots` names the arena's slots by their storages, and
-    `from_host` has the inputs that the caller passes as plain numbers.
+    `arguments` pairs each storage among the arguments with its parameter's name. `slots` names the arena's
+    slots by their storages, and `from_host` has the inputs that the caller passes as plain numbers.
     """
 
     def __init__(
         self,
         replay: Replay,
-        arguments: Sequence[str],
+        arguments: Iterable[tuple[Any, str]],
         slots: dict[Any, str],
         from_host: Collection[ir.Value],
     ) -> None:
-        self._replay, self._arguments, self._slots, self._from_host = replay, arguments, slots, from_host
+        self._replay, self._slots, self._from_host = replay, slots, from_host
+        self._arguments = dict(arguments)
 
     @classmethod
     def of(cls, recording: Recording, replay: Replay) -> PlanDescription:
         slots = {storage: slot.name for storage, slot in slots_of(recording.arena).items()}
-        return cls(replay, recording.array_names, slots, {x for x in replay.graph.inputs if x.is_plain})
+        arguments = [*zip(replay.graph.arguments, recording.array_names, strict=True)]
+        arguments += [(storage, name) for name, value in recording.constants for storage in _held_by(value)]
+        return cls(replay, arguments, slots, {x for x in replay.graph.inputs if x.is_plain})
 
     @functools.cached_property
     def nodes(self) -> list[PlanNode]:
@@ -94,10 +103,12 @@ class PlanDescription:
             return in_sections(f"{heading}; at most {self.max_dispatches:,} dispatches on WebGPU", sections)
 
     def _names(self) -> dict[Any, str]:
-        graph, lowered, given = self._replay.graph, self._replay.lowered, list(self._arguments)
+        graph, lowered = self._replay.graph, self._replay.lowered
+        headers = {x for (x, _), buffer in lowered.runs.buffers.items() if buffer.name.endswith(".count")}
+        given = [name + ".count" * (storage in headers) for storage, name in self._arguments.items()]
         names: dict[Any, str] = {
             storage: name if given.count(name) == 1 else f"{name}[{given[:at].count(name)}]"
-            for at, (storage, name) in enumerate(zip(graph.arguments, given, strict=True))
+            for at, (storage, name) in enumerate(zip(self._arguments, given, strict=True))
         }
         names |= {storage: f"result {at}" for at, storage in enumerate(graph.outputs)}
         names |= {storage: f"slot {name}" for storage, name in self._slots.items()}
@@ -111,12 +122,20 @@ class PlanDescription:
         return names
 
 
+def _held_by(value: Any) -> list[Any]:
+    """Returns the storages of a canvas or a mesh, which a recording captures although it is passed them."""
+    if isinstance(value, Canvas):
+        return [pixels_of(value)]
+    parts = leaves_of([*vars(value).values()]) if isinstance(value, Mesh) else ()
+    return [raw_storage(each) for each in parts if isinstance(each, Resident)]
+
+
 def _drawn(command: HostCommand) -> Iterator[tuple[Any, str]]:
     """Yields each memory of a draw or a clear with its role."""
     drawing = command.node.action.run
     assert isinstance(drawing, Drawing)
     pipeline = drawing.pipeline
-    target = "blended canvas" if pipeline.blend else "canvas"
+    target = "blended target" if pipeline.blend else "target"
     roles = ["cleared" if drawing is CLEARING else target + " with a depth test" * (pipeline.depth == "test")]
     roles += ["positions"] * bool(pipeline.positions) + ["indices"] * bool(pipeline.indices)
     roles += ["attribute"] * len(pipeline.attributes)
@@ -151,10 +170,12 @@ def _roles(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
     for _, group in replay.lowered.runs.groups.values():
         for member in (each for each in group.members if not each.call.routine.is_scalar):
             function = member.call.variant.function
-            roles = roles_of(function)
+            roles, accesses = roles_of(function), effects_of(function).accesses
             for buffer, memory in zip(function.buffers, member.memories, strict=True):
                 for role in roles.get(buffer, ()):
-                    user = member.call.name + f" (as {buffer.name})" * (buffer.name != names[memory])
+                    # Treadle's own routines have no source, and their parameters' names would say nothing.
+                    is_renamed = buffer.name != names[memory] and any(x.span for x in accesses[buffer])
+                    user = member.call.name + f" (as {buffer.name})" * is_renamed
                     users[memory].setdefault(role, {})[user] = None
     for command in replay.lowered.commands:
         for memory, role in _drawn(command):

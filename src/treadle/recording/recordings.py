@@ -40,6 +40,8 @@ class Recording(Replayable):
         self.program = program
         self.array_names = list(invocation.names)
         """For each array among the arguments, the name of its parameter."""
+        self.constants = invocation.constants
+        """The other objects among the arguments, each with the name of its parameter."""
         self.widened_scalars: list[int] = []
         """The positions, among a call's Scalars, of the `float` arguments that reach a 64-bit type."""
         self._wide_inputs: dict[Input, Input] = {}

@@ -60,6 +60,10 @@ class Replayable:
         """The tier that accepted it, for each order in which tiers were tried."""
         self._replays: dict[Hashable, Replay] = {}
 
+    @property
+    def replays(self) -> list[Replay]:
+        return list(self._replays.values())
+
     @functools.cached_property
     def placer(self) -> Placer:
         return Placer(self.graph)

@@ -95,6 +95,36 @@ class Shader(Compiled):
             "`.draw(canvas, ...)`, or debug it with `.py_func`"
         )
 
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """Returns a text that says what the function reads, what it checks, and which tiers can draw it.
+
+        The arguments are those of its further parameters. Without them, the text is for typical sizes. A
+        first parameter that has no annotation is taken to be a `vec2`. Nothing is drawn.
+
+        Raises `TypeError` if it needs arguments to know the parameters' types, and `td.CompileError` where a
+        draw would.
+        """
+        from treadle.render.explanations import VERTEX_INPUTS, explain
+        from treadle.runtime.explanations import typical_types
+
+        with queue.LOCK:
+            inputs = self.input_types(*VERTEX_INPUTS[: len(self._inputs)])
+            try:
+                if args or kwargs:
+                    stage, binding = self.bind(inputs, args, kwargs)
+                    return explain(self._kind, stage, binding.numbers)
+                made = instance_of(self, (*inputs, *typical_types(subject_of(self), self._further)))
+            except CompileError as error:
+                first = self._parameters[0]
+                if not isinstance(first.type, (TypeVar, BundleSpec)):
+                    raise
+                raise TypeError(
+                    f"{subject_of(self)} does not compile with a vec2 for `{first.name}`; annotate that "
+                    "parameter with a number, vector or struct type, or explain a program that draws with it"
+                ) from error
+            assert made.result
+            return explain(self._kind, ShaderStage(made.routine, inputs, made.result), None)
+
     def _refusal(self, problem: str, remedy: str, parameter: str | None = None) -> CompileError:
         written = source.definition(self.py_func)
         node = written.parameters[parameter] if parameter else getattr(written.node, "returns", None)

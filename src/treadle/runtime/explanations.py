@@ -39,6 +39,30 @@ _OPERATORS = {
     "greatest": "argmax",
 }
 
+TYPICAL_INTEGER = 16
+
+
+class NeedsArguments(TypeError):
+    """A function cannot be explained until the arguments of a call say what its parameters are."""
+
+    def __init__(self, subject: str, cause: str) -> None:
+        super().__init__(subject, cause)
+        self.problem = f"{subject} {cause}"
+
+    def __str__(self) -> str:
+        return f"{self.problem}, so pass it the arguments of a call, or call it first"
+
+
+def typical_extent(axes: int) -> int:
+    return 1 << 12 // axes
+
+
+def typical_numbers(function: ir.Function) -> list[int | None]:
+    typical: dict[ir.Value, int] = {param: TYPICAL_INTEGER for param in function.params if param.type.is_int}
+    for buffer in function.buffers:
+        typical.update(dict.fromkeys(buffer.shape, typical_extent(len(buffer.shape))))
+    return list(map(typical.get, function.params))
+
 
 def typical_types(subject: str, parameters: Sequence[ParameterSpec]) -> tuple[Any, ...]:
     """Returns the parameters' types, with a type variable as its first constraint or as `f32`."""
@@ -54,27 +78,22 @@ def typical_types(subject: str, parameters: Sequence[ParameterSpec]) -> tuple[An
             return resolve_value((*declared.__constraints__, float)[0])
         if isinstance(declared, (CallableType, InferredType, BundleSpec)):
             what = "a function" if isinstance(declared, CallableType) else "arguments of any type"
-            raise TypeError(f"{subject} takes {what}, so pass it the arguments of a call, or call it first")
+            raise NeedsArguments(subject, f"takes {what}")
         return declared
 
     return tuple(concrete(parameter.type) for parameter in parameters)
 
 
-def _proved(routine: Routine, numbers: Sequence[Any] | None) -> tuple[Variant, Known]:
+def proved_for(routine: Routine, numbers: Sequence[Any] | None) -> tuple[Variant, Known]:
     """Proves a routine for the numbers of a call, or else for typical sizes."""
     prover = prover_of(routine)
-    if numbers is None:
-        typical: dict[ir.Value, int] = {param: 16 for param in prover.function.params if param.type.is_int}
-        for buffer in prover.function.buffers:
-            typical.update(dict.fromkeys(buffer.shape, 1 << 12 // len(buffer.shape)))
-        numbers = list(map(typical.get, prover.function.params))
-    plain = host_numbers(numbers)
+    plain = host_numbers(typical_numbers(prover.function) if numbers is None else numbers)
     return prover.prove(plain)[1], prover.known(plain)
 
 
 def source(tier: str, routine: Routine, numbers: Sequence[Any] | None) -> str:
     require_tier(tier)
-    proofs_of(routine).refuse_races(_proved(routine, numbers)[0].summary)
+    proofs_of(routine).refuse_races(proved_for(routine, numbers)[0].summary)
     try:
         return _source(tier, routine, numbers)
     except Declined as reason:
@@ -85,7 +104,9 @@ def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None, *, only_
     """Returns a tier's code, for an ideal device if the machine has none. Raises `Declined`."""
     found, limits = driver_for(tier, current(), opens=False), current().limits
     driver = None if isinstance(found, str) else found
-    variant, known = _proved(routine.for_target(driver.entry_target(limits)) if driver else routine, numbers)
+    variant, known = proved_for(
+        routine.for_target(driver.entry_target(limits)) if driver else routine, numbers
+    )
     if not (driver and driver.runs_in_order):
         variant.require_parallel()
     elif only_checks:
@@ -97,9 +118,8 @@ def _source(tier: str, routine: Routine, numbers: Sequence[Any] | None, *, only_
 
 
 def explain(routine: Routine, numbers: Sequence[Any] | None, operands: Operands | None = None) -> str:
-    variant = _proved(routine, numbers)[0]
+    variant = proved_for(routine, numbers)[0]
     proofs_of(routine).refuse_races(variant.summary)
-    checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
     answers = {tier: _acceptance(tier, routine, numbers) for tier in TIERS}
     loops = [
         "  " * len(top.around) + line
@@ -108,13 +128,20 @@ def explain(routine: Routine, numbers: Sequence[Any] | None, operands: Operands 
     ]
     sections = {
         "Loops": loops or [_launch(routine)],
-        "Arrays": list(_roles(routine, variant)),
-        "Checked as it runs": list(dict.fromkeys(checks)) or ["nothing: every index is proved in range"],
+        **memory_sections(routine, variant),
         "Tiers": [f"{tier}: {answer}" for tier, answer in answers.items()],
     }
     if operands:
         sections["Placement"] = [_placement(routine, operands, answers)]
     return in_sections(f"{routine.kind} {routine.name}{', for typical sizes' * (numbers is None)}", sections)
+
+
+def memory_sections(routine: Routine, variant: Variant) -> dict[str, list[str]]:
+    checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
+    return {
+        "Arrays": list(_roles(routine, variant)),
+        "Checked as it runs": list(dict.fromkeys(checks)) or ["nothing: every index is proved in range"],
+    }
 
 
 def in_sections(heading: str, sections: Mapping[str, Sequence[str]]) -> str:

@@ -43,6 +43,7 @@ class Decorated:
 
     __qualname__: str
     __wrapped__: Any
+    _subject: str
     _kind = "kernel"
 
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
@@ -121,7 +122,7 @@ class Compiled(Decorated):
         return instance, binding
 
 
-def subject_of(function: Compiled) -> str:
+def subject_of(function: Decorated) -> str:
     """Returns the words by which messages name a function, such as "kernel `saxpy`"."""
     return function._subject
 

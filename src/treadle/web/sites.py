@@ -16,6 +16,7 @@ from treadle.web.scripts import Script
 
 _REVISION = 4
 """The revision of `plan.json`. `treadle.js` accepts only its own."""
+FILES = ("index.html", "treadle.js", "plan.json", "plan.bin")
 _MODULE_PARTS = ("plans.js", "forms.js", "failures.js", "machines.js")
 """They share one scope, so that a site has a single module to copy."""
 
@@ -53,13 +54,13 @@ def build(plan: Plan, directory: str | os.PathLike[str]) -> Path:
             "bytes": len(memories.contents),
         }
     player = resources.files(__package__) / "player"
-    files = {
-        "index.html": (player / "index.html").read_bytes(),
-        "treadle.js": b"\n".join((player / part).read_bytes() for part in _MODULE_PARTS),
-        "plan.json": json.dumps(described, allow_nan=False).encode(),
-        "plan.bin": bytes(memories.contents),
-    }
+    contents = (
+        (player / "index.html").read_bytes(),
+        b"\n".join((player / part).read_bytes() for part in _MODULE_PARTS),
+        json.dumps(described, allow_nan=False).encode(),
+        bytes(memories.contents),
+    )
     Path(directory).mkdir(parents=True, exist_ok=True)
-    for name, data in files.items():
+    for name, data in zip(FILES, contents, strict=True):
         Path(directory, name).write_bytes(data)
     return Path(directory, "index.html")
