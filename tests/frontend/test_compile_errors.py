@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.samples import total
 from treadle import Array, f32
 
 HEAD = """\
@@ -217,3 +218,54 @@ def test_a_kernel_compiles_once_the_cause_is_gone():
         late(1.0)
     helper = abs
     assert late(-2.0) == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "remedy"),
+    [
+        (td.sum, "Use `np.sum`"),
+        (td.inclusive_scan, "Use `np.cumsum`"),
+        (td.zeros_like, "Use `np.zeros_like`"),
+        (td.resident, "from a @td.program"),
+        (td.grad(total), "from a @td.program"),
+    ],
+)
+def test_a_function_for_the_host_is_refused_at_the_authors_line(function, remedy):
+    @td.jit
+    def mistaken(x):
+        return function(x)
+
+    with pytest.raises(td.CompileError, match="cannot be called in compiled code") as caught:
+        mistaken(np.ones(3, np.float32))
+    assert caught.value.span.text == "function(x)" and remedy in caught.value.remedy
+
+
+class Doubled:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self, x):
+        return 2 * self.__wrapped__(x)
+
+
+def test_a_wrapper_object_is_compiled_with_its_own_call():
+    @Doubled
+    def successor(x):
+        return x + 1
+
+    @td.program
+    def unchanged(x):
+        return x
+
+    @td.jit
+    def both(x):
+        return successor(unchanged(x))
+
+    assert both(3) == 8
+
+
+def test_arithmetic_on_a_resident_names_the_remedy():
+    r = td.zeros(3)
+    for mistake in (lambda: r * 2, lambda: 1.5 - r, lambda: r @ r):
+        with pytest.raises(TypeError, match=r"under @td\.jit"):
+            mistake()

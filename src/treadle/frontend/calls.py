@@ -17,7 +17,7 @@ from treadle.frontend.captures import is_ours
 from treadle.frontend.conversions import convert, kind_of, unpacked
 from treadle.frontend.frames import RESULT, Frame
 from treadle.frontend.originals import copy, np
-from treadle.frontend.refusals import unavailable, unsupported
+from treadle.frontend.refusals import refuse_if_for_the_host, unavailable, unsupported
 from treadle.frontend.registry import INTRINSICS, intrinsic
 from treadle.frontend.scalars import casts
 from treadle.frontend.signatures import annotation_of, bind_variables, is_ignored
@@ -112,14 +112,18 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
         return constructors.construct(b, function, arguments, keywords)
     is_foreign = module.partition(".")[0] in _FOREIGN
     if isinstance(function, Closure) or (isinstance(function, FunctionType) and not is_foreign):
+        refuse_if_for_the_host(b, function)
         return _inline(b, function, arguments, keywords, b.frame.has_wide_defaults)
     if isinstance(is_jit := getattr(type(function), "has_numpy_rules", None), bool):
         return _inline(b, b.captures.attribute(function, "py_func"), arguments, keywords, is_jit)
-    for wrapped in ("py_func", "__wrapped__"):
+    cls = class_of(function) or type(function)
+    # A wrapper with a `__call__` of its own may compute anything. Only a plain program means what it wraps.
+    stands_for_wrapped = "__treadle_program__" in vars(cls) or not defines(cls, "__call__")
+    for wrapped in ("py_func", "__wrapped__")[: 1 + stands_for_wrapped]:
         if not is_foreign and isinstance(getattr(function, wrapped, None), FunctionType):
             return call(b, b.captures.attribute(function, wrapped), arguments, keywords)
-    cls = class_of(function) or type(function)
     if not is_foreign and defines(cls, "__call__"):
+        refuse_if_for_the_host(b, function)
         return call(b, b.captures.attribute(cls, "__call__"), (function, *arguments), keywords)
     if callable(function):
         raise unavailable(b, function)

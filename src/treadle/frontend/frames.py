@@ -48,6 +48,7 @@ class Frame:
         self.owner = owner
         """Where other names are found: a host function's closure and globals, or the enclosing frame."""
         module = "" if isinstance(owner, Frame) else str(owner.__globals__.get("__name__"))
+        self.module: str = owner.module if isinstance(owner, Frame) else module
         self.is_library: bool = (
             owner.is_library if isinstance(owner, Frame) else module.startswith("treadle.lang.")
         )

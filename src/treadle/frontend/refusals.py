@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,26 @@ _FUNCTIONS = {
     ("breakpoint",): "Use `print`, or debug with `kernel.py_func`.",
     ("sorted", "map", "filter"): _LOOP,
 }
+_HOST_MODULES = tuple(
+    f"treadle.{name}"
+    for name in ("artifact", "gradients", "linalg.solvers", "ops.public", "recording", "render", "runtime")
+)
+_IN_NUMPY = {"sort_by": "sort", "inclusive_scan": "cumsum", "scatter_add": "add.at", "load": "", "trace": ""}
+
+
+def refuse_if_for_the_host(b: Builder, function: Any) -> None:
+    """Refuses a user's call of something like `td.sum` or a gradient, whose Python only queues other work."""
+    owner = function if isinstance(function, FunctionType) else type(function)
+    if not str(owner.__module__).startswith(_HOST_MODULES) or b.frame.module.startswith("treadle."):
+        return
+    name = owner.__qualname__.partition(".")[0]
+    if name == "loop":
+        remedy = "Use `range` or `while`. A loop in compiled code already runs on the device."
+    elif in_numpy := _IN_NUMPY.get(name, name if hasattr(np, name) else ""):
+        remedy = f"Use `np.{in_numpy}` here."
+    else:
+        remedy = "Call it outside this function. To keep both on the device, call them from a @td.program."
+    raise b.error(f"Treadle's `{name}` cannot be called in compiled code", remedy)
 
 
 def unavailable(b: Builder, function: Any) -> CompileError:

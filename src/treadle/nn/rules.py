@@ -207,10 +207,8 @@ def _product_like(model: Layout, a: NodeView, b: NodeView, batch: Shape) -> Node
 def matmul(left: NodeView, right: NodeView) -> Outcome:
     shapes = left.shape, right.shape
     if not all(shapes) or left.shape[-1] != right.shape[-2:][0]:
-        raise ValueError(
-            f"matmul: cannot multiply the shapes {left.shape} and {right.shape}; the last extent of the "
-            "first must equal the second's last but one, or its only one"
-        )
+        cause = f"{left.shape[-1]} is not {right.shape[-2:][0]}" if all(shapes) else "use `*` for a number"
+        raise ValueError(f"matmul: cannot multiply the shapes {left.shape} and {right.shape}: {cause}")
     try:
         batch = outer = broadcast([left.shape[:-2], right.shape[:-2]], "matmul")
     except ValueError:

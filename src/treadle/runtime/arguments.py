@@ -354,11 +354,8 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
     array = array_of(value, concrete)
     if host_arrays.native(array.dtype) != element.dtype:
         wanted = f"{element}.dtype" if element.dtype.names else f"np.{element.dtype}"
-        fix = (
-            f"pass `td.resident(a, {wanted})`"
-            if isinstance(array, Resident)
-            else f"pass `a.astype({wanted})`"
-        )
+        convert = f"`td.resident(..., {wanted})`" if isinstance(array, Resident) else f"`.astype({wanted})`"
+        fix = f"convert it with {convert}"
         fix = (
             f"convert it to {element.dtype} in its own library"
             if isinstance(array, Resident) and isinstance(array._storage, ForeignStorage)

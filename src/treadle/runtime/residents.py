@@ -8,7 +8,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -45,6 +45,16 @@ class _ArrayFormat:
 
 
 _format_of = functools.lru_cache(maxsize=4096)(_ArrayFormat)
+
+
+def _refuse_arithmetic(resident: Resident, other: Any) -> Any:
+    """Names the remedy, which Python's own error would not. Other classes may still define the operator."""
+    if isinstance(other, (int, float, complex, Resident)):
+        raise TypeError(
+            "a Resident has no arithmetic of its own; write the expression in a function under @td.jit, and "
+            "pass the Resident to that"
+        )
+    return NotImplemented
 
 
 class Resident:
@@ -123,6 +133,10 @@ class Resident:
         return self is other
 
     __hash__ = object.__hash__
+
+    if not TYPE_CHECKING:
+        __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse_arithmetic
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = _refuse_arithmetic
 
     def __repr__(self) -> str:
         return f"Resident(shape={self._shape}, dtype={self._dtype}{', destroyed' * (self._key is None)})"

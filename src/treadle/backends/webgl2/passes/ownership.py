@@ -62,6 +62,7 @@ def own_store(loop: ir.Parallel) -> ir.Store | None:
             raise _refuse(loop, cause, "give each array a loop of its own")
         if store.buffer.itemsize != 4 or store.storage.size != 4:
             remedy = "pass vectors as an Array2D, and loop over both axes"
+            remedy = "use one of those types" if store.buffer.itemsize == store.storage.size else remedy
             raise _refuse(loop, f"stores to `{name}`, whose elements are of another type", remedy)
         if not all(map(forms.are_equal, store.indices, first.indices)):
             cause = f"stores to both {quoted(first)} and {quoted(store)}"
