@@ -25,6 +25,7 @@ _GL_VERSION = 330
 _MOST_DEVICES = 16
 _MOST_ERRORS = 8
 _LONGEST_BACKLOG = 256
+_LONGEST_WAIT_SECONDS = 0.05
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render")
 
 _COVER = f"""{VERSION}
@@ -54,17 +55,22 @@ class GlThread:
 
     def call(self, work: Callable[[], T]) -> T:
         """Waits for the job. Ctrl-C ends the wait, and the job still runs before any later one."""
-        outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        outcomes: list[tuple[Any, BaseException | None]] = []
+        (running := threading.Lock()).acquire()
 
         def job() -> None:
             try:
-                outcomes.put((work(), None))
+                outcomes.append((work(), None))
             except BaseException as error:
-                outcomes.put((None, error))
+                outcomes.append((None, error))
+            running.release()
 
         self._jobs.put(job)
+        # On Windows, Ctrl-C cannot interrupt a wait, and takes effect only between two of them.
+        while not running.acquire(timeout=_LONGEST_WAIT_SECONDS):
+            pass
         result: T
-        result, error = outcomes.get()
+        result, error = outcomes.pop()
         if error:
             raise error
         return result
