@@ -51,7 +51,7 @@ install_wheels() {
 ensure_set_up() {
     local wanted
     wanted=$({
-        "$HOST_PYTHON" "$TOOLS/requirements.py"
+        "$HOST_PYTHON" "$TOOLS/requirements.py" || fail "$HOST_PYTHON must be Python 3.11 or later."
         cat "$TOOLS/common.sh" "$TOOLS/$PORT.sh"
     } | sha256sum)
     [ "$(cat "$ROOT/ready" 2>/dev/null)" != "$wanted" ] || return 0

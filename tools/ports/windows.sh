@@ -14,7 +14,7 @@ export WINEPREFIX="$ROOT/prefix" WINEDEBUG=${WINEDEBUG:--all} WINEPATH="Z:$ROOT/
 export WINEDLLOVERRIDES="ucrtbase=n,b;d3d12,mscoree,mshtml,winedbg.exe=d"
 
 # Python under Wine cannot start with its output in a file, but a pipe always works.
-python() {
+run_python() {
     xvfb-run --auto-servernum --error-file=/dev/null bash -c \
         'set -o pipefail; wine "$@" </dev/null 2>&1 | cat' - "$ROOT/env/python.exe" "$@"
 }
@@ -30,7 +30,7 @@ set_up() {
     # That server has no display, and must not serve a run that has one.
     wineserver --wait
     install_wheels packaging
-    python "Z:$TOOLS/requirements.py" "Z:$ROOT/requirements.txt"
+    run_python "Z:$TOOLS/requirements.py" "Z:$ROOT/requirements.txt"
     # pip judges the markers of indirect requirements by this machine, and so would miss these two.
     install_wheels --requirement "$ROOT/requirements.txt" colorama tzdata
 }
@@ -38,4 +38,4 @@ set_up() {
 require_packages wine wine64 xvfb xauth binutils mesa-vulkan-drivers libvulkan1 libgl1 libgl1-mesa-dri
 ensure_set_up
 # Without the drive letter, a subprocess that starts on C: would not find Treadle.
-PYTHONPATH="Z:$CHECKOUT/src" python "$@"
+PYTHONPATH="Z:$CHECKOUT/src" run_python "$@"
