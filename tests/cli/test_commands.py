@@ -125,6 +125,7 @@ def test_a_file_may_have_a_bom_and_windows_line_ends(treadle):
         ("explain tool.py -a 1", "--arg needs the name of one function"),
         ("explain damaged.trdl", "damaged.trdl cannot be loaded"),
         ("explain wide.py", "save it as UTF-8"),
+        ("build loud.py:plan --web=", "the path to write is empty"),
         ("run damaged.trdl", "is a saved plan"),
         ("build tool.py:make -o a.trdl", "`make` takes (size, gain): missing a required argument: 'size'"),
         ("build tool.py:make -a size=large -o a.trdl", "a string needs quotes of its own"),

@@ -147,15 +147,17 @@ def build(
     from treadle.web import sites
 
     with reporting_mistakes():
-        named, folder = NamedFile.of(target), None if web is None else Path(web)
+        named, folder = NamedFile.of(target), Path(web) if web else None
         scripts.require_script(named.path)
         if not named.name:
             raise Mistake(f"name the plan after the file, as in {named.path}:plan")
         if output is None and web is None and not explain_passes:
             raise Mistake("say what to build: -o FILE.trdl, --web DIR, or both")
+        if "" in (output, web):
+            raise Mistake("the path to write is empty; name a file after -o, or a folder after --web")
         if folder:
             outputs.check_folder(folder, sites.FILES)
-        if output is not None:
+        if output:
             outputs.check_file(output, named.path, folder)
         # The file's own code may change the working directory.
         here = Path.cwd()
@@ -174,7 +176,7 @@ def build(
         if folder:
             with outputs.writing(folder):
                 sites.build(plan, here / folder)
-            print(f"wrote {folder / 'index.html'}")
+            print(f"wrote {(folder / 'index.html').as_posix()}")
             print(f"serve it with: python -m http.server -b localhost -d {scripts.quoted(str(folder))}")
             print("then open http://localhost:8000 in a browser that has WebGPU")
 

@@ -112,7 +112,7 @@ def _explanation(found: Any, arguments: GivenArguments) -> str:
         plan = program.plan(
             *(() if found is program else found.args), **{x: y for x, (y, _) in typical.items()}
         )
-    except td.CompileError:
+    except (td.CompileError, td.TierError):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"

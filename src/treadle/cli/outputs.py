@@ -42,7 +42,7 @@ def _require_writable_folder(folder: Path) -> None:
 def check_file(text: str, source: Path, new_folder: Path | None) -> None:
     """`new_folder` is one that the command itself will have made by then."""
     path = Path(text)
-    with writing(text or '""'):
+    with writing(text):
         mode = _mode(path)
         if (mode and stat.S_ISDIR(mode)) or text.endswith(("/", os.sep)) or path == new_folder:
             raise OSError(f"it is a folder; name a file, such as {path / 'plan.trdl'}")

@@ -7,15 +7,15 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from treadle import ir
-from treadle.backends.webgpu.portable import webgpu_cost
 from treadle.compiler.analysis.effects import effects_of
-from treadle.compiler.analysis.roles import roles_of
 from treadle.compiler.programs.aliases import Temporary
 from treadle.compiler.programs.runs import HostCommand
+from treadle.compiler.roles import roles_of
 from treadle.compiler.schedule import LaunchStep, RepeatStep
 from treadle.graph import nodes
 from treadle.recording.arenas import CAPACITY, slots_of
 from treadle.recording.hierarchy import PlanNode, hierarchy, tree_lines
+from treadle.recording.portable import webgpu_costs
 from treadle.recording.recordings import Recording
 from treadle.recording.replays import Replay
 from treadle.recording.structures import leaves_of
@@ -66,7 +66,7 @@ class PlanDescription:
     @functools.cached_property
     def _webgpu_costs(self) -> list[tuple[int, int]]:
         with queue.LOCK:
-            return [webgpu_cost(x, self._replay.driver) for x in self._replay.lowered.functions.values()]
+            return webgpu_costs(self._replay)
 
     @property
     def arena_bytes(self) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treadle.backends.base import Driver
 from treadle.backends.webgpu.backend import WEBGPU
-from treadle.backends.webgpu.portable import PortableDriver
+from treadle.backends.webgpu.portable import PortableDriver, webgpu_cost
 from treadle.errors import Declined, TierError
 from treadle.frontend import ParameterSpec
 from treadle.graph.nodes import Call, Operation, walk
@@ -56,6 +56,11 @@ def large_webgpu() -> PortableDriver:
         workgroup_size=1024,
         shared_bytes=48 << 10,
     )
+
+
+def webgpu_costs(replay: Replay) -> list[tuple[int, int]]:
+    """Returns the dispatches and the words of the arena that each of a replay's functions takes on WebGPU."""
+    return [webgpu_cost(each, replay.driver) for each in replay.lowered.functions.values()]
 
 
 def refusal(subject: str, reason: object) -> TierError:

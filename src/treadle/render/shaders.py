@@ -115,7 +115,7 @@ class Shader(Compiled):
                     return explain(self._kind, stage, binding.numbers)
                 made = instance_of(self, (*inputs, *typical_types(subject_of(self), self._further)))
             except CompileError as error:
-                first = self._parameters[0]
+                first = frontend.signature(self.py_func).parameters[0]
                 if not isinstance(first.type, (TypeVar, BundleSpec)):
                     raise
                 raise TypeError(
