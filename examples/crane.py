@@ -10,7 +10,7 @@ from running import PLOTS, ExampleParser, at_least, extra, phase, writing
 import treadle as td
 from treadle import Array, f32, vec4
 
-with extra("models,torch"):
+with extra("plots,torch"):
     import torch
     from matplotlib.figure import Figure
 

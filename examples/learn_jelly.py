@@ -10,7 +10,7 @@ from running import PLOTS, ExampleParser, at_least, extra, phase, writing
 import treadle as td
 from treadle import Array, f32, vec2
 
-with extra("models"):
+with extra("plots"):
     from matplotlib.figure import Figure
 
 STEPS, RATE = 1000, 40.0

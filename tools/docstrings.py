@@ -15,8 +15,6 @@ from typing import Any
 import numpy as np
 
 import treadle
-from treadle.render.canvases import Window
-from treadle.render.shaders import Vertex
 
 MODULES = {
     "td": "treadle",
@@ -33,8 +31,6 @@ MODULES = {
 """The public modules, by the names under which the manual uses them."""
 OPTIONAL = {"treadle.torch": "torch", "treadle.dask": "dask"}
 """The modules that need another package. They are read from their source, so that it may be missing."""
-UNEXPORTED = {"VertexFunction": Vertex, "Window": Window}
-"""The classes whose members are public, though no module exports their names."""
 INTERNAL = {
     "Array": "ndim",
     "ArrayND": "ndim",
@@ -136,8 +132,6 @@ def members(cls: type) -> dict[str, type]:
 
 def resolve(path: str) -> Any:
     """Gives what a path such as `td.Resident.read` names. An attribute that only instances have is None."""
-    if path in UNEXPORTED:
-        return UNEXPORTED[path]
     owner, _, name = path.rpartition(".")
     return getattr(module_for(owner), name) if owner in MODULES else getattr(resolve(owner), name, None)
 

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 if __name__ == "__main__":
     sys.path.insert(0, str(ROOT))
 
-from tools.docstrings import UNEXPORTED, docstring, members, parameters, resolve  # noqa: E402
+from tools.docstrings import docstring, members, parameters, resolve  # noqa: E402
 
 
 class Topic(NamedTuple):
@@ -32,7 +32,7 @@ class Topic(NamedTuple):
 
     def entries(self) -> list[list[str]]:
         families = (each.replace("()", "").split("+") for each in self.names.split())
-        return [[x if x in UNEXPORTED else f"{self.prefix}.{x}" for x in family] for family in families]
+        return [[f"{self.prefix}.{x}" for x in family] for family in families]
 
 
 def _each(pattern: str, parts: str) -> str:
@@ -101,7 +101,7 @@ CORE = [
         "Drawing",
         "td",
         "Canvas() Window fragment FragmentFunction vertex VertexFunction draw Mesh() quad",
-        "The names `Window` and `VertexFunction` are not exported. Guide: [drawing](drawing.md).",
+        "Guide: [drawing](drawing.md).",
     ),
     Topic(
         "Entries",

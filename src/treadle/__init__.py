@@ -136,9 +136,9 @@ _LATER = {
     "treadle.programs.decorator": "Program program",
     "treadle.programs.plans": "Plan",
     "treadle.recording.hierarchy": "PlanNode Predicate",
-    "treadle.render.canvases": "Canvas",
+    "treadle.render.canvases": "Canvas Window",
     "treadle.render.meshes": "Mesh draw quad",
-    "treadle.render.shaders": "FragmentFunction fragment vertex",
+    "treadle.render.shaders": "FragmentFunction VertexFunction fragment vertex",
     "treadle.runtime.devices": "Runtime",
     "treadle.runtime.entries": "Entry compute",
     "treadle.runtime.sharing": "share",
@@ -152,8 +152,9 @@ _DEFINED_AS = {
     "FragmentFunction": "Fragment",
     "FuseScope": "Scope",
     "LoadedPlan": "Loaded",
+    "VertexFunction": "Vertex",
 }
-"""The classes whose names in their own modules would say too little here."""
+"""The classes whose names in their own modules would say too little here. Pickles use those names."""
 
 if _typing.TYPE_CHECKING:
     from treadle import reference
@@ -186,9 +187,10 @@ if _typing.TYPE_CHECKING:
     from treadle.recording.hierarchy import PlanNode, Predicate
     from treadle.recording.scopes import Scope as FuseScope
     from treadle.recording.scopes import fuse
-    from treadle.render.canvases import Canvas
+    from treadle.render.canvases import Canvas, Window
     from treadle.render.meshes import Mesh, draw, quad
     from treadle.render.shaders import Fragment as FragmentFunction
+    from treadle.render.shaders import Vertex as VertexFunction
     from treadle.render.shaders import fragment, vertex
     from treadle.runtime.devices import Runtime
     from treadle.runtime.entries import Entry, compute
@@ -268,6 +270,8 @@ __all__ = [
     "SequentialWarning",
     "Texture",
     "TierError",
+    "VertexFunction",
+    "Window",
     "Workspace",
     "adapters",
     "append_list",

@@ -42,7 +42,7 @@ def imported(folder, *, at_top=False):
     for path in (ROOT / folder).rglob("*.py"):
         tree = ast.parse(path.read_bytes())
         modules |= {name.partition(".")[0] for name in imports_in(tree.body if at_top else ast.walk(tree))}
-    own = {"treadle", "tests", "benchmarks"}
+    own = {"treadle", "tests", "benchmarks", "tools"}
     places = "tests", "examples", "benchmarks/scripts"
     own |= {path.stem for place in places for path in (ROOT / place).iterdir()}
     others = modules - own - sys.stdlib_module_names

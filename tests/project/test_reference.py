@@ -8,7 +8,7 @@ import pytest
 from tests.processes import ROOT, run_script
 from tests.project.test_public_names import PINS
 from tools import reference_pages
-from tools.docstrings import MODULES, OPTIONAL, UNEXPORTED, docstring, exports, module_for
+from tools.docstrings import MODULES, OPTIONAL, docstring, exports, module_for
 from tools.reference_pages import PAGES, PLACED, anchor, own_members, page, spelling
 
 SHOWN = [each for path in PLACED for each in (path, *own_members(path))]
@@ -21,7 +21,7 @@ def test_a_page_is_that_of_the_docstrings(name):
 
 def test_every_public_name_has_one_place():
     exported = [path for prefix in MODULES for path in exports(prefix, module_for(prefix))]
-    assert sorted(PLACED) == sorted([*exported, *UNEXPORTED])
+    assert sorted(PLACED) == sorted(exported)
 
 
 def test_everything_public_has_a_docstring():

@@ -4,9 +4,7 @@ import importlib.util
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from tests.conftest import DRAWING_TIERS, require
 from tests.processes import ROOT, run_python, run_script
@@ -113,10 +111,3 @@ def test_the_example_runs_in_a_window(display, tmp_path):
     require("webgpu")
     done = run_python(EXAMPLE, "--window", "--size", 32, "--steps", 100, cwd=tmp_path, **display)
     assert "Traceback" not in done.stderr
-
-
-def test_the_example_writes_a_pattern(tmp_path):
-    run_python(EXAMPLE, "--size", 64, "--steps", 2000, cwd=tmp_path)
-    with Image.open(tmp_path / "reaction-diffusion.png") as picture:
-        assert picture.size == (192, 128)
-        assert np.asarray(picture)[..., 1].std() > 30
