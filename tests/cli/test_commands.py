@@ -121,6 +121,7 @@ def test_a_file_may_have_a_bom_and_windows_line_ends(treadle):
         ("explain tool.py:make(3)", "pass arguments with --arg"),
         ("explain tool.py:SIZE", "`SIZE` is a value of type int"),
         ("explain tool.py:loss", 'treadle explain tool.py:loss --arg "u=..." --arg "gain=..."'),
+        ("explain tool.py:slope", "name that function instead"),
         ("explain tool.py scale", "name a function as tool.py:name"),
         ("explain tool.py -a 1", "--arg needs the name of one function"),
         ("explain damaged.trdl", "damaged.trdl cannot be loaded"),

@@ -132,4 +132,6 @@ def _advice(target: NamedFile, found: Any, need: NeedsArguments, has_run: bool) 
     ]
     if not (has_run or isinstance(found, Shader)):
         lines += ["Or run the script first, and explain the call that it makes:", f"  {command} --run"]
+    if is_program(found):
+        lines.append("If a function in the file returns its plan, you can name that function instead.")
     return "\n".join(lines)
