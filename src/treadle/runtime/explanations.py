@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, TypeVar
 
 from treadle import ir
@@ -121,11 +122,12 @@ def explain(routine: Routine, numbers: Sequence[Any] | None, operands: Operands 
     variant = proved_for(routine, numbers)[0]
     proofs_of(routine).refuse_races(variant.summary)
     answers = {tier: _acceptance(tier, routine, numbers) for tier in TIERS}
-    loops = [
-        "  " * len(top.around) + line
+    described = (
+        ["  " * len(top.around) + line for line in _loop(top, outcome, top in variant.time_loops)]
         for top, outcome in variant.loops
-        for line in _loop(top, outcome, top in variant.time_loops)
-    ]
+    )
+    # One line of array code may become several loops, and they are of no interest apart.
+    loops = [line for lines, _ in groupby(described) for line in lines]
     sections = {
         "Loops": loops or [_launch(routine)],
         **memory_sections(routine, variant),
@@ -139,7 +141,7 @@ def explain(routine: Routine, numbers: Sequence[Any] | None, operands: Operands 
 def memory_sections(routine: Routine, variant: Variant) -> dict[str, list[str]]:
     checks = [f"line {site.span.line}: {site.span.text}" for site in variant.sites if site.span]
     return {
-        "Arrays": list(_roles(routine, variant)),
+        "Arrays": list(dict.fromkeys(_roles(routine, variant))),
         "Checked as it runs": list(dict.fromkeys(checks)) or ["nothing: every index is proved in range"],
     }
 
@@ -165,6 +167,8 @@ def _placement(routine: Routine, operands: Operands, answers: Mapping[str, str])
 def _loop(top: TopLoop, outcome: ParallelSchedule | Conflict, is_time_loop: bool) -> Iterator[str]:
     span = top.loop.span
     place = f"line {span.line}, `{span.source.strip()}`" if span else "a loop"
+    if top.is_array_statement and span and span.source.lstrip().startswith("def "):
+        place = "copying the result"
     if isinstance(outcome, Conflict):
         kind = "a time loop" if is_time_loop else "sequential"
         yield f"{place}: {kind}. It runs in order, because {outcome.cause}"
