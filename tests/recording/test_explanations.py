@@ -101,3 +101,21 @@ def test_a_loop_shows_its_bounds_and_lowering_and_names_its_predicate(plan):
         "loop fill: while bins[0] < 5 [fill, device], at least 2 and at most 9 times, lowering unroll"
         in plan.tree()
     )
+
+
+def test_arrays_that_a_loop_swaps_show_the_roles_of_both_turns():
+    @td.kernel
+    def step(a: td.Array[td.f32], b: td.Array[td.f32]) -> None:
+        for i in range(len(a)):
+            b[i] = a[i - 1] + 1
+
+    @td.program
+    def swapping(u, v):
+        for _ in td.loop(max_iterations=4):
+            step(u, v)
+            u, v = v, u
+
+    assert (
+        "u: gathered in step (as a); owned in step (as b)"
+        in swapping.plan(td.zeros(2), td.zeros(2)).explain()
+    )

@@ -150,16 +150,15 @@ def _title(command: HostCommand) -> str:
 
 
 def _accesses(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
-    for _, group in replay.lowered.runs.groups.values():
-        for member in group.members:
-            # Fusion does not look at the indices of a call that it cannot fuse.
-            far = "reads" if member.outline.obstacle else "gathers from"
-            uses = [
-                f"{'writes' if reach.writes else 'reads' if reach.owner else far} {names[memory]}"
-                for memory, reach in member.uses()
-            ]
-            if not member.call.routine.is_scalar:
-                yield f"{member.call.name}: {', '.join(uses) or 'uses no array'}"
+    for member in replay.lowered.runs.members:
+        # Fusion does not look at the indices of a call that it cannot fuse.
+        far = "reads" if member.outline.obstacle else "gathers from"
+        uses = [
+            f"{'writes' if reach.writes else 'reads' if reach.owner else far} {names[memory]}"
+            for memory, reach in member.uses()
+        ]
+        if not member.call.routine.is_scalar:
+            yield f"{member.call.name}: {', '.join(uses) or 'uses no array'}"
     for command in replay.lowered.commands:
         canvas, *others = (names[memory] for memory in command.memories)
         yield f"{_title(command)}: " + ", ".join([f"writes {canvas}", *(f"reads {x}" for x in others)])
@@ -167,16 +166,15 @@ def _accesses(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
 
 def _roles(replay: Replay, names: dict[Any, str]) -> Iterator[str]:
     users: dict[Any, dict[str, dict[str, None]]] = {memory: {} for memory in names}
-    for _, group in replay.lowered.runs.groups.values():
-        for member in (each for each in group.members if not each.call.routine.is_scalar):
-            function = member.call.variant.function
-            roles, accesses = roles_of(function), effects_of(function).accesses
-            for buffer, memory in zip(function.buffers, member.memories, strict=True):
-                for role in roles.get(buffer, ()):
-                    # Treadle's own routines have no source, and their parameters' names would say nothing.
-                    is_renamed = buffer.name != names[memory] and any(x.span for x in accesses[buffer])
-                    user = member.call.name + f" (as {buffer.name})" * is_renamed
-                    users[memory].setdefault(role, {})[user] = None
+    for member in (each for each in replay.lowered.runs.members if not each.call.routine.is_scalar):
+        function = member.call.variant.function
+        roles, accesses = roles_of(function), effects_of(function).accesses
+        for buffer, memory in zip(function.buffers, member.memories, strict=True):
+            for role in roles.get(buffer, ()):
+                # Treadle's own routines have no source, and their parameters' names would say nothing.
+                is_renamed = buffer.name != names[memory] and any(x.span for x in accesses[buffer])
+                user = member.call.name + f" (as {buffer.name})" * is_renamed
+                users[memory].setdefault(role, {})[user] = None
     for command in replay.lowered.commands:
         for memory, role in _drawn(command):
             users[memory].setdefault(role, {})[_title(command)] = None

@@ -49,6 +49,8 @@ class RunLowering:
         self.sites = [ir.CUT_SHORT]
         self.groups: dict[Hashable, tuple[int, FusionGroup]] = {}
         """Each with its label. A group that is lowered for several alias states counts once."""
+        self.members: list[Member] = []
+        """The calls of all groups, once for each alias state, since each state gives them other memory."""
         self.clock = 0
         """Counts the groups and commands so far."""
         self.lifetimes: dict[Temporary, tuple[int, int]] = {}
@@ -126,6 +128,7 @@ class RunLowering:
         """Returns a call of the group's function. Its sites follow all earlier ones, as its failures do."""
         self.clock += 1
         label, _ = self.groups.setdefault(tuple(x.call for x in group.members), (len(self.groups), group))
+        self.members += group.members
         first_site = len(self.sites)
         places: dict[tuple[Hashable, View], int] = {}
         spliced: list[SplicedCall] = []
