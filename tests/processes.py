@@ -2,11 +2,12 @@
 
 import locale
 import os
-import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+import pytest
 
 import treadle as td
 
@@ -14,13 +15,14 @@ ROOT = Path(__file__).parent.parent
 
 PREAMBLE = "import numpy as np\nimport treadle as td\nfrom treadle import Array, f32, i32\n"
 
-
-def press_ctrl_c():
-    """On Windows `os.kill` would end the process. A console there raises the signal in another thread."""
-    if sys.platform == "win32":
-        signal.raise_signal(signal.SIGINT)
-    else:
-        os.kill(os.getpid(), signal.SIGINT)
+EMULATOR = os.environ.get("TREADLE_TEST_EMULATOR")
+"""The scripts of tools/ports set it to `qemu` or `wine`."""
+needs_fork = pytest.mark.skipif(
+    not hasattr(os, "fork") or EMULATOR == "qemu",
+    reason="QEMU aborts when a forked child starts a thread"
+    if EMULATOR == "qemu"
+    else "this system has no fork",
+)
 
 
 def environment(**variables):

@@ -290,7 +290,7 @@ def test_only_a_call_starts_cuda_and_a_later_child_is_declined(cuda, tmp_path):
 def test_ctrl_c_ends_a_wait(cuda, tmp_path, wait):
     script = f"""
         import signal, threading, time
-        from tests.processes import press_ctrl_c
+        from tests.keyboard import press_ctrl_c
 
         @td.kernel
         def churn(x: Array[f32], n: i32):

@@ -9,7 +9,7 @@ from treadle import Array, i32, i64, u32
 
 SCRIPT = """
 import os, signal, threading, time, warnings
-from tests.processes import press_ctrl_c
+from tests.keyboard import press_ctrl_c
 
 warnings.simplefilter("ignore", td.SequentialWarning)
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -15,6 +15,7 @@ import pytest
 from llvmlite.binding.ffi import ObjectRef
 
 import treadle as td
+from tests.processes import needs_fork
 from treadle import codec, ir
 from treadle.backends.cpu import jit, native
 from treadle.backends.cpu.compilation import compile_function
@@ -497,7 +498,7 @@ sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 def test_a_forked_child_works_and_both_exit():
     done = subprocess.run([sys.executable, "-c", FORKING], cwd=Path(__file__).parents[2], timeout=60)
     assert done.returncode == 0

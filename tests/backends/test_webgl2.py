@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.processes import needs_fork
 from treadle import Array, Array2D, Array4D, f32, i32, u32
 from treadle.backends.webgl2.launch import _RunningCall
 
@@ -608,7 +609,7 @@ def test_shaders_are_desktop_glsl_too():
     assert len(programs) > 2
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+@needs_fork
 def test_a_process_is_quiet_and_its_forked_child_does_not_hang(tmp_path):
     done = run_script(
         tmp_path,

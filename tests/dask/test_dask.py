@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from tests.processes import run_script
+from tests.processes import EMULATOR, run_script
 from tests.samples import same
 from treadle import Array, f32
 
@@ -122,6 +122,8 @@ def test_nothing_is_computed_early_but_mistakes_are_raised_early():
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     distributed = pytest.importorskip("distributed")
+    if EMULATOR == "wine":
+        pytest.skip("Dask's LocalCluster never finishes starting under Wine")
     with (
         dask.config.set({"temporary-directory": str(tmp_path_factory.mktemp("dask"))}),
         distributed.LocalCluster(

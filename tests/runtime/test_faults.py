@@ -9,7 +9,7 @@ import pytest
 
 import treadle as td
 from tests.conftest import require
-from tests.processes import run_with_samples
+from tests.processes import EMULATOR, run_with_samples
 from tests.samples import add, gather, placed, ramp, same, saxpy, shift, total
 from treadle import Array, f32
 from treadle.runtime.settings import current
@@ -139,6 +139,7 @@ def test_a_lost_runtime_declines_and_is_not_replaced(webgpu):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+@pytest.mark.skipif(EMULATOR == "qemu", reason="QEMU ignores a limit on the address space")
 @pytest.mark.parametrize("source", ["td.zeros(len(big))", "td.resident(big)"])
 def test_running_out_of_memory(tier, source, tmp_path):
     if tier != "cpu" and not driver_for(tier, current()).is_software:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 import treadle as td
-from tests.processes import PREAMBLE, environment
+from tests.processes import PREAMBLE, environment, needs_fork
 from treadle import Array, f32
 from treadle.compiler import pipeline
 from treadle.runtime import notices
@@ -161,7 +161,7 @@ with notices.preparing("`last`"):
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork and a pseudo-terminal")
+@needs_fork
 def test_a_real_terminal_hears_from_a_forked_child_and_both_exit_cleanly():
     ours, theirs = os.openpty()
     command = [sys.executable, "-W", "ignore", "-c", PREAMBLE + FORKING]

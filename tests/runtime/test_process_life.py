@@ -1,14 +1,12 @@
 """`fork`, Ctrl-C and exit, each in a process of its own."""
 
-import os
 import signal
 import sys
 
 import pytest
 
-from tests.processes import run_with_samples
+from tests.processes import needs_fork, run_with_samples
 
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 needs_alarms = pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="this system has no SIGALRM")
 
 STATUS_CONTROL_C_EXIT = 0xC000013A
@@ -27,7 +25,7 @@ FORKING = """
 """
 SLOW = """
         import signal, sys, threading, time
-        from tests.processes import press_ctrl_c
+        from tests.keyboard import press_ctrl_c
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
 

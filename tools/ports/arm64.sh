@@ -9,6 +9,8 @@ PORT=arm64
 source "$(dirname "$0")/common.sh"
 PIP_OPTIONS=(--target "$ROOT/env/lib/python$VERSION/site-packages" --platform=manylinux{2014,_2_{17..31}}_aarch64)
 
+export TREADLE_TEST_EMULATOR=qemu
+
 set_up() {
     install_python linux-aarch64
     # With -0, sys.executable is this wrapper, so subprocesses are emulated too and binfmt is not needed.

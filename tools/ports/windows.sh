@@ -9,6 +9,7 @@ PORT=windows
 source "$(dirname "$0")/common.sh"
 PIP_OPTIONS=(--target "$ROOT/env/Lib/site-packages" --platform=win_amd64)
 
+export TREADLE_TEST_EMULATOR=wine
 export WINEPREFIX="$ROOT/prefix" WINEDEBUG=${WINEDEBUG:--all} WINEPATH="Z:$ROOT/env/Library/bin"
 # Wine 8's ucrtbase lacks crealf, which NumPy calls. Its Direct3D 12 cannot compile wgpu's shaders.
 export WINEDLLOVERRIDES="ucrtbase=n,b;d3d12,mscoree,mshtml,winedbg.exe=d"
