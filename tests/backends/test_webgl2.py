@@ -14,7 +14,9 @@ import pytest
 import treadle as td
 from tests.processes import needs_fork
 from treadle import Array, Array2D, Array4D, f32, i32, u32
-from treadle.backends.webgl2.launch import _RunningCall
+
+# ARM has no wheels of the libraries that this imports.
+launch = pytest.importorskip("treadle.backends.webgl2.launch", exc_type=ModuleNotFoundError)
 
 ROW = 16384
 
@@ -444,9 +446,9 @@ def test_a_call_on_residents_does_not_wait_for_its_draws_or_its_error(monkeypatc
     fallible(index, x, out, 0)
     with pytest.raises(IndexError):
         td.wait()
-    returned, waited_out, run = threading.Event(), [], _RunningCall.run
+    returned, waited_out, run = threading.Event(), [], launch._RunningCall.run
     monkeypatch.setattr(
-        _RunningCall, "run", lambda *args: waited_out.append(not returned.wait(10)) or run(*args)
+        launch._RunningCall, "run", lambda *args: waited_out.append(not returned.wait(10)) or run(*args)
     )
     fallible(index, x, out, 0)
     returned.set()
@@ -460,7 +462,7 @@ def test_a_queued_call_that_runs_out_of_memory_marks_what_it_writes(monkeypatch)
         raise MemoryError("no room")
 
     x, y = td.resident(floats(5)), td.zeros(5)
-    monkeypatch.setattr(_RunningCall, "run", exhausted)
+    monkeypatch.setattr(launch._RunningCall, "run", exhausted)
     saxpy(1.0, x, y)
     with pytest.raises(MemoryError, match=r"saxpy.*no room"):
         y.read()
