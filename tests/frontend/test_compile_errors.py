@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import textwrap
+import types
 
 import numpy as np
 import pytest
@@ -269,3 +270,56 @@ def test_arithmetic_on_a_resident_names_the_remedy():
     for mistake in (lambda: r * 2, lambda: 1.5 - r, lambda: r @ r):
         with pytest.raises(TypeError, match=r"under @td\.jit"):
             mistake()
+
+
+STATE = types.SimpleNamespace(u=np.ones(3), by_name={"u": np.ones(3)})
+
+
+def rebinds_an_attribute():
+    STATE.u = STATE.u * 2
+
+
+def rebinds_an_item():
+    STATE.by_name["u"], _ = STATE.u, 0
+
+
+def appends():
+    out = []
+    out.append(1.0)
+
+
+def adds_arrays_to_zero():
+    return sum(STATE.u * k for k in range(3))
+
+
+@pytest.mark.parametrize(
+    ("function", "remedy"),
+    [
+        (rebinds_an_attribute, "`STATE.u[...] = `"),
+        (rebinds_an_item, "`STATE.by_name['u'][...] = `"),
+        (appends, "np.empty"),
+        (adds_arrays_to_zero, "np.zeros_like"),
+    ],
+)
+def test_a_habit_of_numpy_code_that_cannot_compile_names_its_remedy(function, remedy):
+    with pytest.raises(td.CompileError) as caught:
+        td.jit(function)()
+    assert remedy in caught.value.remedy
+    assert STATE.u.tolist() == STATE.by_name["u"].tolist() == [1, 1, 1]
+
+
+def test_a_captured_objects_array_may_be_changed_in_place():
+    state = types.SimpleNamespace(u=np.ones(2), by_name={"z": np.ones(2, complex)})
+
+    def changes():
+        state.u += 1
+        state.u[...] = state.u * 2
+        state.by_name["z"].imag = state.u
+
+    td.jit(td.jit(changes))()
+    assert state.by_name["z"].tolist() == [1 + 4j] * 2
+
+
+def test_a_dict_argument_names_the_remedy():
+    with pytest.raises(TypeError, match=r"`x`: a dict cannot be passed.*@dataclass"):
+        td.jit(lambda x: x)({"rate": 0.5})

@@ -26,6 +26,18 @@ DTYPES = [
 
 CASES = [
     lambda v, k, z, m, t: (
+        np.gradient(v),
+        np.gradient(k, 0.3, edge_order=2),
+        np.gradient(m.astype(np.float32), 0.1, np.float64(0.7)),
+        np.gradient(t, 2, axis=(2, 0)),
+    ),
+    lambda v, k, z, m, t: (
+        np.trapezoid(k),
+        np.trapezoid(v, k),
+        np.trapezoid(m, dx=0.25, axis=0),
+        np.trapezoid(t, m),
+    ),
+    lambda v, k, z, m, t: (
         np.empty((2, 3)).shape,
         np.zeros((2, 3), int),
     ),

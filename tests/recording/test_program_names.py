@@ -244,3 +244,18 @@ def test_images_and_textures_may_change_from_call_to_call(webgpu):
         assert len(recordings) == 2
         program.py_func(image, out)
         assert out.read() == [16]
+
+
+def test_a_loop_stores_to_the_element_that_its_counter_names(compute_tier):
+    @td.program
+    def history(x, start: int):
+        found = td.zeros((2, 3))
+        for i in td.loop(max_iterations=3):
+            found[0, start + i], found[-1, -1 - i] = td.sum(x) * i, 7
+        return found
+
+    x = td.resident(np.float32([1, 2]))
+    for run in (history, history.py_func):
+        assert run(x, 0).read().tolist() == [[0, 3, 6], [7, 7, 7]]
+        with pytest.raises(IndexError, match="axis 1"):
+            run(x, 1).read()

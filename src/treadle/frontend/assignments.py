@@ -127,16 +127,30 @@ def locate(b: Builder, node: ast.expr, *, rebinds: bool = False) -> LValue:
 
             stores.require_writable(b, owner)
         if not is_aggregate:
-            return LValue(access.subscript(owner, b, index))
+            found = access.subscript(owner, b, index)
+            return _unless_rebound(b, node, found) if rebinds and isinstance(owner, dict) else LValue(found)
         return reduce(LValue.narrowed, access.indexed_parts(b, owner.type, index), target)
     part = access.named_part(owner.type, node.attr) if is_aggregate else None
     if part is None:
-        return LValue(access.attribute(owner, b, node.attr))
+        found = access.attribute(owner, b, node.attr)
+        is_view = is_aggregate or isinstance(owner, (ArrayView, Selection))
+        return _unless_rebound(b, node, found) if rebinds and not is_view else LValue(found)
     if len(set(part.positions)) < len(part.positions):
         raise b.error(
             f"`{node.attr}` names a component twice, so it cannot be assigned", "Name each one once."
         )
     return target.narrowed(part)
+
+
+def _unless_rebound(b: Builder, node: ast.expr, found: Any) -> LValue:
+    """Python would make the host's object refer to a new array, whereas a store would change the old one."""
+    if isinstance(found, ArrayView):
+        raise b.error(
+            f"`{ast.unparse(node)}` belongs to an object on the host, and cannot be given another array",
+            "Pass the array in, and return the new one. Or overwrite its elements, as in "
+            f"`{ast.unparse(node)}[...] = `, after copying whatever still needs the old ones.",
+        )
+    return LValue(found)
 
 
 def assign(b: Builder, node: ast.expr, value: Any) -> None:

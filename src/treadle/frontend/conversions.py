@@ -16,6 +16,7 @@ from treadle.frontend.scalars.widths import Width
 from treadle.frontend.values import (
     BOOL,
     U8,
+    ArrayView,
     Data,
     Leaves,
     Weak,
@@ -329,9 +330,10 @@ def convert(b: Builder, value: Any, type: ValueType, subject: str, width: Width 
                     f"Write `{_caster(type)}(...)` around the value, or change the type of {subject}.",
                 )
             return Data(type, cast_leaves(b, value, target, width) * (type.count if repeats else 1))
-    raise b.error(
-        f"{subject} is {type}, so it cannot hold {shown(value)}", f"Give it a value of type {type}."
-    )
+    remedy = f"Give it a value of type {type}."
+    if isinstance(value, ArrayView):
+        remedy += " To add arrays up, start from `np.zeros_like(a)` and not from 0, in a call of `sum` too."
+    raise b.error(f"{subject} is {type}, so it cannot hold {shown(value)}", remedy)
 
 
 def materialise(b: Builder, value: Any, subject: str, *, as_result: bool = False) -> Data:

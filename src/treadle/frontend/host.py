@@ -19,7 +19,16 @@ from treadle.frontend.captures import MISSING, contents
 from treadle.frontend.conversions import convert
 from treadle.frontend.parameters import declare_array
 from treadle.frontend.scalars import promotion
-from treadle.frontend.values import ArrayView, Data, NamedItems, Partial, constant, is_literal, shown
+from treadle.frontend.values import (
+    ArrayView,
+    Data,
+    ListItems,
+    NamedItems,
+    Partial,
+    constant,
+    is_literal,
+    shown,
+)
 from treadle.lang.types import ArrayType, StructType, ValueType, resolve, resolve_value, type_of
 from treadle.lang.vectors import Shaped
 
@@ -140,6 +149,11 @@ def field_value(b: Builder, held: Any, type: ValueType, name: str) -> Data:
 
 
 def attribute(b: Builder, owner: Any, name: str) -> Any:
+    if isinstance(owner, ListItems) and name in ("append", "extend", "insert", "pop", "remove", "clear"):
+        raise b.error(
+            f"a list cannot grow or shrink in compiled code, so it has no `{name}`",
+            "Make an array beforehand, as in `out = np.empty(steps)`, and store to `out[step]`.",
+        )
     try:
         found = (b.captures.fixed_attribute if b.frame.is_library else b.captures.attribute)(owner, name)
     except Exception as error:
@@ -167,7 +181,8 @@ def as_type(b: Builder, value: Any) -> ValueType:
         found = resolve(defaulted(b, value), b.frame.bindings)
     except TypeError as error:
         reason = f"{shown(value)} is not a type" if isinstance(value, Data) else str(error)
-        raise b.error(reason, "Name a type of the kernel language, such as f32 or vec3.") from None
+        remedy = "Name a type of the kernel language, such as f32 or vec3. A class may be a @dataclass."
+        raise b.error(reason, remedy) from None
     if isinstance(found, ArrayType):
         raise b.error(f"{found} has no size, so it cannot be made in a kernel", "Use `td.local(T, n)`.")
     return found

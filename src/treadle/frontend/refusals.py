@@ -66,7 +66,10 @@ def unavailable(b: Builder, function: Any) -> CompileError:
     name = getattr(function, "__name__", type(function).__name__)
     homes = [getattr(owner, "__module__", None) for owner in (function, getattr(function, "__self__", None))]
     if any("random" in str(home) for home in homes):
-        remedy = "Use `td.random(seed, index)`, `td.random_u32` or `td.random_normal`, which keep no state."
+        remedy = (
+            "Use `td.random(seed, index)`, `td.random_u32` or `td.random_normal`, which keep no state. For "
+            "an array of numbers, pass `np.arange(n)` as the index. Or draw them outside, and pass them in."
+        )
     elif any(str(home).startswith("numpy") for home in homes) or isinstance(function, np.ufunc):
         from treadle.frontend.ndarrays import table
 

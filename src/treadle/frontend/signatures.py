@@ -254,7 +254,10 @@ def signature(function: Callable[..., Any], decorator: str | None = None) -> Sig
             f"Annotate it, as in `{name}: f32`, `{name}: Array[f32]` or, for a function, `{name}: Callable`."
         )
         if name == "self":
-            remedy = "A kernel is no method: make it a `@staticmethod`, and pass it what it uses of `self`."
+            remedy = (
+                "A kernel is no method: make it a `@staticmethod`, and pass it what it uses of `self`. Or "
+                "make the class a @dataclass, and call the plain method from a compiled function."
+            )
         if (
             decorator
             and name != "self"

@@ -96,8 +96,8 @@ class Gradient(Wrapper):
                 )
             if not any(has_floats(x) or (isinstance(x, np.ndarray) and x.dtype.kind in "fV") for x in leaves):
                 raise TypeError(
-                    f"{self._subject} is taken in `{name}`, which holds no floats, as an integer does not; "
-                    "name another parameter with `wrt`, or pass floats"
+                    f"{self._subject} is taken in `{name}`, which holds no floats; pass floats, such as "
+                    "1.0 for 1, or name another parameter with `wrt`"
                 )
 
     def _run_function(self, args: tuple[Any, ...]) -> Any:

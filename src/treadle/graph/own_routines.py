@@ -13,6 +13,8 @@ from treadle.lang.types import ValueType
 
 _Leaves = Sequence[tuple[int, ir.ScalarType]]
 
+_OUT_OF_RANGE = ir.Site(0, IndexError, "the index is out of range for the Resident", None)
+
 
 def _flat_buffer(name: str, element: ValueType) -> tuple[ir.Buffer, ir.Param]:
     length = ir.Param("length", ir.I32)
@@ -46,13 +48,22 @@ def picker(element: ValueType) -> Routine:
     """Returns a routine that reads one element, given the array's length and an index."""
     buffer, length = _flat_buffer("resident", element)
     index = ir.Param("index", ir.I32)
-    bound = ir.Bound(
-        index, length, ir.Site(0, IndexError, "the index is out of range for the Resident", None)
-    )
+    bound = ir.Bound(index, length, _OUT_OF_RANGE)
     loads = _loads(buffer, bound, element.leaves)
     return Routine.of(
         ir.Function("element", (buffer,), (length, index), [bound, *loads], tuple(loads)), is_scalar=True
     )
+
+
+@functools.lru_cache(maxsize=256)
+def setter(element: ValueType) -> Routine:
+    """Returns a routine that writes one element, given the array's length, an index and the numbers."""
+    buffer, length = _flat_buffer("resident", element)
+    index = ir.Param("index", ir.I32)
+    values = [ir.Param("value", leaf.loaded) for _, leaf in element.leaves]
+    bound = ir.Bound(index, length, _OUT_OF_RANGE)
+    body = [bound, *_stores(buffer, [bound], element.leaves, values)]
+    return Routine.of(ir.Function("element", (buffer,), (length, index, *values), body), is_scalar=True)
 
 
 @functools.lru_cache(maxsize=256)

@@ -85,7 +85,7 @@ def tree_lines(nodes: Sequence[PlanNode], indent: str) -> Iterator[str]:
             yield f"{indent}{node.kind} {node.name}"
         elif node.kind == "loop":
             bounds = f"at least {node.min_iterations:,} and at most {node.max_iterations:,} times"
-            condition = f"while {test.expression} [{test.id}, {test.source}]"
+            condition = f"while {test.expression or True} [{test.id}, {test.source}]"
             yield f"{indent}loop {node.name}: {condition}, {bounds}, lowering {node.lowering}"
         else:
             yield f"{indent}branch: if {test.expression} [{test.id}, {test.source}]"

@@ -377,6 +377,18 @@ def _bind_array(declared: ArrayType, value: Any, into: Binding) -> ArrayType:
     return into.add_in_place(value, array, element, may_stay=False)
 
 
+def _type_of_argument(value: Any) -> ValueType:
+    try:
+        return type_of(value)
+    except TypeError:
+        is_random = "random" in type(value).__module__
+        remedy = "draw the numbers first, and pass those" if is_random else "put several in a @dataclass"
+        raise TypeError(
+            f"a {type(value).__name__} cannot be passed to compiled code, which takes arrays, numbers, "
+            f"strings, functions, tuples and dataclasses; {remedy}"
+        ) from None
+
+
 @bind.register
 def _bind_inferred(declared: InferredType, value: Any, into: Binding) -> Any:
     """A parameter with no annotation takes its argument's type."""
@@ -401,7 +413,7 @@ def _bind_inferred(declared: InferredType, value: Any, into: Binding) -> Any:
     if isinstance(value, Scalar):
         return _bind_value(value._type, value, into)
     if isinstance(value, (Shaped, bytes)) or (array := array_view(value)) is None:
-        return _bind_value(type_of(value), value, into)
+        return _bind_value(_type_of_argument(value), value, into)
     element = resolve_value(host_arrays.native(array.dtype))
     if not array.ndim and isinstance(value, np.ndarray) and not into._is_nested:
         # It is passed as a number too, which is all that most functions want of it.

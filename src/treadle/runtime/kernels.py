@@ -75,6 +75,9 @@ class Compiled(Decorated):
     """A Python function with a translation for each combination of its parameters' types."""
 
     def __init__(self, function: Callable[..., Any], math: Maths, scope: Mapping[str, Any]) -> None:
+        if isinstance(function, Compiled) and type(function) is type(self):
+            # A notebook may run `f = td.jit(f)` again.
+            function = function.py_func
         if not inspect.isfunction(function):
             raise TypeError(f"expected a function written with `def`, not {function!r}; pass options by name")
         if math not in ("exact", "fast"):
@@ -148,7 +151,7 @@ class Kernel(Compiled):
 
     def __init__(self, function: Callable[..., Any], math: Maths, scope: Mapping[str, Any]) -> None:
         super().__init__(function, math, scope)
-        code = function.__code__
+        code = self.py_func.__code__
         self._arity = -1 if code.co_kwonlyargcount else code.co_argcount
         self._decorator = "jit" if self.has_numpy_rules else "kernel"
         self._shortcuts = Shortcuts()

@@ -357,8 +357,16 @@ class Resident:
         return resident_at(Strided(memory, start, shape[::-1], strides[::-1]), self._dtype, self)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        """Stores an array or a number in some of the elements, when its turn in the queue comes."""
+        """Stores an array or a number in some of the elements, when its turn in the queue comes.
+
+        The indices of a single element may be Scalars, such as the counter of a `td.loop`.
+        """
         value = as_snapshot(as_resident(value))
+        indices = tuple(map(as_snapshot, index if isinstance(index, tuple) else (index,)))
+        is_one = len(indices) == self.ndim and not any(map(is_cut, indices))
+        if is_one and type(self) is Resident and any(isinstance(each, Scalar) for each in indices):
+            self._set_element(_flat_index(indices, self._shape), value)
+            return
         with queue.LOCK:
             target = self._strided().cut(index)
             if isinstance(value, Scalar):
@@ -374,6 +382,17 @@ class Resident:
             elif value._storage.overlaps(target.memory):
                 value = value.__deepcopy__(None)
             striding.copy(target, value._strided().stretched(target.shape), self._dtype)
+
+    def _set_element(self, position: Scalar, value: Any) -> None:
+        element = resolve_value(self._dtype)
+        if not isinstance(value, Scalar):
+            value = Scalar(element, _numbers_in(pattern_of(value, self._dtype, (1,)), element))
+        with queue.LOCK:
+            storage, value = self._live_storage(), fitted(value, element, "the Resident")
+            storage.require_writable()
+            numbers, marks = [self.size, *position._numbers, *value._numbers], [position._mark, value._mark]
+            home = position._driver or value._driver or storage.home
+            calls.submit(own_routines.setter(element), Operands([storage], numbers, marks), pinned_to(home))
 
     def ravel(self) -> Resident:
         """Gives the elements along one axis, as `reshape(-1)` does."""

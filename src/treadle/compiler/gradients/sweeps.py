@@ -221,6 +221,8 @@ def refusal(what: str, span: Span | None) -> CompileError:
     remedy = (
         "Pass what goes into it through td.stop_gradient, or give it a derivative with td.custom_gradient."
     )
+    if "complex" in what:
+        remedy = f"{remedy} Or keep the real and imaginary parts in two arrays of floats."
     return CompileError(f"{what} cannot be differentiated", span, remedy)
 
 

@@ -261,6 +261,8 @@ def subscript(owner: Any, b: Builder, index: Any) -> Any:
             b.captures.unrepeatable()
         with contextlib.suppress(TypeError):
             return owner.__class_getitem__(key)
+    if owner is np.r_ or owner is np.c_:
+        raise b.error("`np.r_` and `np.c_` are not available", "Use `np.hstack` or `np.column_stack`.")
     raise b.error(f"{shown(owner)} cannot be indexed here", "Index an array, a vector, a Fixed or a tuple.")
 
 

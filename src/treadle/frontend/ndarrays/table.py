@@ -52,7 +52,7 @@ GROUPS: dict[str, dict[str, Definition]] = {
         ),
         **_from(
             manipulation,
-            "concatenate stack hstack vstack dstack column_stack append repeat tile roll pad diff",
+            "concatenate stack hstack vstack dstack column_stack append repeat tile roll pad diff gradient",
         ),
     },
     "Views": {
@@ -79,6 +79,7 @@ GROUPS: dict[str, dict[str, Definition]] = {
         "amax": own.REDUCTIONS["max"],
         "linalg.norm": statistics.norm,
         **_from(statistics, "mean average var std ptp median count_nonzero trace"),
+        "trapezoid": manipulation.trapezoid,
         **_from(scans, "cumsum cumprod"),
         **_from(pointwise, "allclose array_equal"),
     },

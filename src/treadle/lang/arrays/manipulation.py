@@ -10,6 +10,7 @@ from treadle.lang.arrays.support import (
     axis_tuple,
     blank,
     constant,
+    inexact,
     regrouped,
     replaced,
     tabulate,
@@ -216,6 +217,50 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
         later, earlier = _cut(a, axis, 1, None), _cut(a, axis, None, -1)
         a = later != earlier if a.dtype.kind == "b" else later - earlier
     return a
+
+
+def _slopes(f: Any, axis: int, dx: Any, is_second_order: bool) -> Any:
+    if np.ndim(dx):
+        unsupported("`np.gradient` with uneven spacing", "Give one number for each axis, or use slices.")
+    if f.shape[axis] < 2 + is_second_order:
+        raise ValueError("Shape of array too small to calculate a numerical gradient")
+    first, second, before_last, last = (
+        _cut(f, axis, 0, 1),
+        _cut(f, axis, 1, 2),
+        _cut(f, axis, -2, -1),
+        _cut(f, axis, -1, None),
+    )
+    middle = (_cut(f, axis, 2, None) - _cut(f, axis, None, -2)) / (2.0 * dx)
+    if is_second_order:
+        start = -1.5 / dx * first + 2.0 / dx * second + -0.5 / dx * _cut(f, axis, 2, 3)
+        end = 0.5 / dx * _cut(f, axis, -3, -2) + -2.0 / dx * before_last + 1.5 / dx * last
+    else:
+        start, end = (second - first) / dx, (last - before_last) / dx
+    return np.concatenate((start, middle, end), axis).astype(f.dtype)
+
+
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+    f = inexact(f)
+    axes = axis_tuple(axis, f.ndim)
+    if len(varargs) not in (0, 1, len(axes)) or constant(edge_order) not in (1, 2):
+        unsupported(
+            "this form of `np.gradient`", "Give one spacing or one for each axis, and an order of 1 or 2."
+        )
+    slopes: Any = ()
+    for at, each in enumerate(axes):
+        dx = varargs[at if len(varargs) > 1 else 0] if len(varargs) else 1.0
+        slopes += (_slopes(f, each, dx, constant(edge_order) == 2),)
+    return slopes[0] if len(axes) == 1 else slopes
+
+
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
+    y = np.asarray(y)
+    axis = axis_index(axis, y.ndim)
+    if x is not None and np.ndim(x) == 1:
+        dx = np.diff(x).reshape(replaced((1,) * y.ndim, axis, len(x) - 1))
+    elif x is not None:
+        dx = np.diff(x, axis=axis - y.ndim)
+    return np.sum(dx * (_cut(y, axis, 1, None) + _cut(y, axis, None, -1)) / 2.0, axis)
 
 
 def _as_edge(value: Any, a: Any, axis: int) -> Any:
