@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from tests.processes import run_with_samples
+from tests.processes import EMULATOR, run_with_samples
 from treadle import Array, i32, i64, u32
 
 SCRIPT = """
@@ -13,6 +13,7 @@ from tests.keyboard import press_ctrl_c
 
 warnings.simplefilter("ignore", td.SequentialWarning)
 signal.signal(signal.SIGINT, signal.default_int_handler)
+slowdown = int(os.environ["SLOWDOWN"])
 
 @td.kernel
 def endless(x: Array[i32], n: i32):
@@ -72,7 +73,7 @@ def rounds(x: Array[i32], n: i32):
 
 def interrupt(start):
     # Processor time measures the call's own progress, however busy the machine is.
-    while time.process_time() < start + 0.1:
+    while time.process_time() < start + 0.1 * slowdown:
         time.sleep(0.01)
     sent.append(time.process_time())
     press_ctrl_c()
@@ -89,7 +90,7 @@ for work in map(globals().get, os.environ["WORK"].split()):
     try:
         work(x, td.scalar(2**31 - 1, i32))
     except KeyboardInterrupt:
-        print(time.process_time() - sent[-1] < threads, x.read()[0] != 78)
+        print(time.process_time() - sent[-1] < threads * slowdown, x.read()[0] != 78)
     x.fill(2)
     step(x)
     assert (x.read() == 5).all()
@@ -104,8 +105,10 @@ for work in map(globals().get, os.environ["WORK"].split()):
     ],
 )
 def test_ctrl_c_ends_any_long_call_within_a_second_and_later_calls_work(tmp_path, threads, names):
+    settings = {"TREADLE_PREFER": "cpu", "TREADLE_NUM_THREADS": threads}
+    slowdown = 15 if EMULATOR == "qemu" else 1
     done = run_with_samples(
-        tmp_path, SCRIPT, WORK=names, TREADLE_PREFER="cpu", TREADLE_NUM_THREADS=threads, timeout=120
+        tmp_path, SCRIPT, WORK=names, SLOWDOWN=slowdown, timeout=120 * slowdown, **settings
     )
     assert done.stdout == "True True\n" * len(names.split())
 
