@@ -169,7 +169,7 @@ def test_a_bad_output_path_is_one_line_before_any_work(treadle, option, message)
     [
         (r"C:\my work\app.py:plan", r"C:\my work\app.py", "plan"),
         (r"C:\work\app.py", r"C:\work\app.py", None),
-        ("C:/work/app.py:Sim.step", "C:/work/app.py", "Sim.step"),
+        ("C:/code/app.py:Sim.step", "C:/code/app.py", "Sim.step"),
         ("C:app.py", "C:app.py", None),
         (r"\\host\share\app.py:θ", r"\\host\share\app.py", "θ"),
         ("12:30/app.py", "12:30/app.py", None),

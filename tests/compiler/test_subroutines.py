@@ -75,7 +75,7 @@ def unordered(a: Array[f32], b: Array[f32]):
 
 
 def function_of(program, *arguments):
-    [function] = program.plan(*map(td.resident, arguments))._replay.lowered.functions.values()
+    [function] = program.plan(*map(td.resident, arguments))._call.replay.lowered.functions.values()
     return function
 
 

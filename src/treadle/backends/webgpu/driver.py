@@ -68,7 +68,8 @@ def open_device() -> Any:
             return adapter.request_device_sync(required_features=[*_FEATURES & adapter.features])
     except (RuntimeError, OSError, wgpu.GPUError) as error:
         remedy = "install a Vulkan, Metal or Direct3D 12 driver"
-        raise Declined(f"no adapter was found; {remedy} ({str(error).strip()})") from None
+        cause = str(error).strip().rpartition("\n")[2].strip()
+        raise Declined(f"no adapter was found; {remedy} ({cause})") from None
 
 
 def _route_for(device: Any) -> Route:
