@@ -1,6 +1,7 @@
 """What `td.grad` and its like take, give and refuse."""
 
 import dataclasses
+import gc
 import pickle
 
 import numpy as np
@@ -121,6 +122,7 @@ def swung(x, steps=40):
 def test_memory_grows_as_the_root_of_a_loops_length(cpu):
     def peak(steps):
         x, gradient = td.full(10_000, 0.5), td.grad(swung)
+        gc.collect()  # Otherwise an earlier gradient's arrays might be freed between the two readings.
         before = td.memory().bytes
         gradient(x, steps).read()
         return td.memory().bytes - before
