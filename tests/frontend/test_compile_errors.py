@@ -1,5 +1,6 @@
 """What kernels leave out is a `CompileError` with the author's line, a caret and a remedy."""
 
+import dataclasses
 import functools
 import importlib.util
 import textwrap
@@ -292,9 +293,29 @@ def adds_arrays_to_zero():
     return sum(STATE.u * k for k in range(3))
 
 
+@dataclasses.dataclass
+class Halved:
+    r: float = dataclasses.field(compare=False)
+
+    def __init__(self, r):
+        self.r = r / 2
+
+
+@dataclasses.dataclass
+class Labelled:
+    label: float = dataclasses.field(compare=False)
+
+
+MATRIX = np.ones((2, 2)).view(np.matrix)
+
+
 @pytest.mark.parametrize(
     ("function", "remedy"),
     [
+        (lambda: Halved(4.0).r, "Make it on the host"),
+        (lambda: Labelled(1.0) == Labelled(2.0), "Compare the fields"),
+        (lambda: (MATRIX * MATRIX).sum(), "np.asarray"),
+        (lambda: np.gradient(STATE.u > 0), "astype"),
         (rebinds_an_attribute, "`STATE.u[...] = `"),
         (rebinds_an_item, "`STATE.by_name['u'][...] = `"),
         (appends, "np.empty"),
@@ -318,6 +339,28 @@ def test_a_captured_objects_array_may_be_changed_in_place():
 
     td.jit(td.jit(changes))()
     assert state.by_name["z"].tolist() == [1 + 4j] * 2
+
+
+def test_a_captured_objects_property_sees_what_the_function_changes():
+    class Pond:
+        u = np.ones(4)
+
+        @property
+        def energy(self):
+            return (self.u**2).sum()
+
+    pond = Pond()
+
+    @td.jit
+    def energies():
+        found = np.empty(2)
+        for i in range(2):
+            pond.u[...] *= 0.5
+            found[i] = pond.energy
+        return found
+
+    assert energies().tolist() == [1, 0.25]
+    assert energies().tolist() == [1 / 16, 1 / 64]
 
 
 def test_a_dict_argument_names_the_remedy():

@@ -73,7 +73,7 @@ class LValue(NamedTuple):
         elif self.name is None or not self.path:
             raise b.error(
                 "this cannot be changed: it is not part of an array or of one of this function's locals",
-                "Copy it to a local first, or pass an array to hold the result.",
+                "Keep a number that changes in an array of one element, or in a local that you return.",
             )
         elif self.name == b.frame.receiver:
             raise b.error(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import FunctionType, GenericAlias
@@ -59,6 +60,16 @@ def takes_places(function: Any) -> bool:
     """Whether a function wants arguments that lie in memory as `Place`s, before they are loaded."""
     function = function.function if isinstance(function, Partial) else function
     return id(function) in INTRINSICS and INTRINSICS[id(function)].places
+
+
+def is_the_users(function: Any) -> bool:
+    """Whether it is written in Python, and is no part of Treadle, the standard library or NumPy's like."""
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return isinstance(function, FunctionType) and package not in (
+        "treadle",
+        *_FOREIGN,
+        *sys.stdlib_module_names,
+    )
 
 
 def defines(cls: type[Any], method: str) -> bool:

@@ -27,12 +27,14 @@ from treadle.frontend.values import (
     Data,
     Keywords,
     ListItems,
+    NamedItems,
     identical,
     is_number,
     is_scalar,
     number,
     shown,
 )
+from treadle.lang.bundles import compares_all_fields
 from treadle.lang.types import EnumType, ValueType, resolve
 
 _BINARY = {
@@ -196,6 +198,10 @@ def _comparison(b: Builder, operator: ast.cmpop, left: Any, right: Any) -> Any:
     wants_equal = isinstance(operator, (ast.Is, ast.Eq))
     if is_identity or isinstance(operator, (ast.Eq, ast.NotEq)):
         if isinstance(left, tuple) and isinstance(right, tuple) and not is_identity:
+            if not all(compares_all_fields(x.cls) for x in (left, right) if isinstance(x, NamedItems)):
+                raise b.error(
+                    "this class has its own meaning of `==`, which is not compiled", "Compare the fields."
+                )
             pairs = zip(left, right, strict=False)
             equal = [arithmetic.truth(b, _comparison(b, ast.Eq(), *pair)) for pair in pairs]
             same = reduce(and_, equal, ir.const(ir.BOOL, len(left) == len(right)))

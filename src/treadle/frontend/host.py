@@ -22,7 +22,6 @@ from treadle.frontend.scalars import promotion
 from treadle.frontend.values import (
     ArrayView,
     Data,
-    ListItems,
     NamedItems,
     Partial,
     constant,
@@ -105,6 +104,8 @@ def capture(b: Builder, value: Any, name: str) -> Any:
 
 def _array(b: Builder, value: Any, name: str) -> ArrayView:
     """Makes a parameter of a captured array, which each call then passes."""
+    if isinstance(value, np.matrix):
+        raise b.error(f"`{name}` is an np.matrix, whose `*` is a product", "Use `np.asarray` of it, and `@`.")
     if id(value) not in b.arrays.captured:
         dtype, rank = b.captures.array(value)
         try:
@@ -149,7 +150,7 @@ def field_value(b: Builder, held: Any, type: ValueType, name: str) -> Data:
 
 
 def attribute(b: Builder, owner: Any, name: str) -> Any:
-    if isinstance(owner, ListItems) and name in ("append", "extend", "insert", "pop", "remove", "clear"):
+    if isinstance(owner, tuple) and name in ("append", "extend", "insert", "pop", "remove", "clear"):
         raise b.error(
             f"a list cannot grow or shrink in compiled code, so it has no `{name}`",
             "Make an array beforehand, as in `out = np.empty(steps)`, and store to `out[step]`.",

@@ -247,7 +247,9 @@ def signature(function: Callable[..., Any], decorator: str | None = None) -> Sig
         if given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD):
             remedy = "List each parameter by name."
             if hasattr(plain, "__wrapped__"):
-                remedy = "Put `@td.kernel` directly on the function, below its other decorators."
+                remedy = (
+                    f"Put `@td.{decorator or 'kernel'}` directly on the function, below its other decorators."
+                )
             raise refuse(name, f"{subject} takes any number of arguments", remedy)
         annotation = evaluated(name, subject)
         remedy = (

@@ -32,6 +32,20 @@ def is_record(cls: Any) -> bool:
     return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
 
 
+def is_handwritten(cls: Any, method: str) -> bool:
+    """Whether a dataclass has this method from its author, and not from `dataclasses` or `object`."""
+    code = getattr(getattr(cls, method), "__code__", None)
+    return code is not None and code.co_filename != "<string>"
+
+
+def compares_all_fields(cls: Any) -> bool:
+    """Whether `==` on a named tuple or a dataclass means that all its fields are equal."""
+    is_plain = issubclass(cls, tuple) or (
+        cls.__dataclass_params__.eq and all(each.compare for each in dataclasses.fields(cls))
+    )
+    return is_plain and not is_handwritten(cls, "__eq__")
+
+
 def fields_of(cls: Any) -> tuple[str, ...]:
     return tuple(cls._fields if issubclass(cls, tuple) else (each.name for each in dataclasses.fields(cls)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce, singledispatch
@@ -327,6 +328,10 @@ def _(owner: Selection, b: Builder, index: Any) -> Any:
 
 @singledispatch
 def attribute(owner: Any, b: Builder, name: str) -> Any:
+    member = inspect.getattr_static(type(owner), name, None)
+    if b.frame.has_wide_defaults and isinstance(member, property) and calls.is_the_users(member.fget):
+        # It may read captured arrays, which this function may change, so it cannot be read beforehand.
+        return _member(b, owner, type(owner), name, ())
     return host.attribute(b, owner, name)
 
 

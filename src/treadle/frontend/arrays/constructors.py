@@ -31,7 +31,7 @@ from treadle.frontend.values import (
     zero,
 )
 from treadle.lang import intrinsics
-from treadle.lang.bundles import fields_of, is_record
+from treadle.lang.bundles import fields_of, is_handwritten, is_record
 from treadle.lang.types import EncodedType, EnumType, NumberType, ShapedType, StructType, fixed_type
 
 _LONGEST_LOCAL = 1 << 16
@@ -121,6 +121,7 @@ def _dataclass(b: Builder, cls: Any, arguments: Sequence[Any], keywords: Mapping
     if (
         hasattr(cls, "__post_init__")
         or not cls.__dataclass_params__.init
+        or any(is_handwritten(cls, name) for name in ("__new__", "__init__", "__setattr__"))
         or set(calls.signature_of(cls).parameters) != set(fields)
     ):
         raise b.error(f"a kernel cannot run the code that makes a {cls.__name__}", "Make it on the host.")

@@ -240,6 +240,8 @@ def _slopes(f: Any, axis: int, dx: Any, is_second_order: bool) -> Any:
 
 
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+    if np.asarray(f).dtype.kind == "b":
+        unsupported("`np.gradient` of booleans", "Convert them with `astype(float)`.")
     f = inexact(f)
     axes = axis_tuple(axis, f.ndim)
     if len(varargs) not in (0, 1, len(axes)) or constant(edge_order) not in (1, 2):
