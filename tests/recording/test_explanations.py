@@ -91,6 +91,7 @@ def test_each_resource_and_each_array_of_a_draw_has_its_role(plan):
 
 def test_a_loop_shows_its_bounds_and_lowering_and_names_its_predicate(plan):
     loops = [node for node in plan.nodes if node.kind == "loop"]
+    assert loops[0]._fields == ("kind", "name", "children", "predicate", "otherwise", "max_iterations")
     assert [(x.min_iterations, x.max_iterations, x.lowering, x.predicate.id) for x in loops] == [
         (2, 9, "unroll", "fill"),
         (0, 3, "auto", "fill#2"),

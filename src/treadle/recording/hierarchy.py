@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from treadle import ir
@@ -24,9 +23,8 @@ class Predicate(NamedTuple):
     """The condition as it stands in the source."""
 
 
-@dataclass(frozen=True)
-class PlanNode:
-    """One call, loop, branch or inner program in `plan.nodes`."""
+class _PlanNodeFields(NamedTuple):
+    """Programs may unpack a node, so this tuple cannot grow. Further facts are attributes of `PlanNode`."""
 
     kind: str
     """`"call"`, `"loop"`, `"branch"` or `"program"`. An operation, a clear and a draw are calls too."""
@@ -40,11 +38,18 @@ class PlanNode:
     """For a branch, the position in `children` at which its `else` starts."""
     max_iterations: int | None = None
     """For a loop, the most iterations that it runs."""
+
+
+class PlanNode(_PlanNodeFields):
+    """One call, loop, branch or inner program in `plan.nodes`.
+
+    It is a named tuple of all its attributes but `min_iterations` and `lowering`, which `==` ignores.
+    """
+
     min_iterations: int | None = None
     """For a loop, how many iterations run before its predicate is first tested."""
-    lowering: str | None = field(default=None, compare=False)
-    """For a loop, `"auto"`, `"unroll"` or `"dynamic"`, as given to `td.loop`. It does not change what the
-    loop means, so `==` ignores it."""
+    lowering: str | None = None
+    """For a loop, `"auto"`, `"unroll"` or `"dynamic"`, as given to `td.loop`."""
 
 
 def hierarchy(nodes: Sequence[recorded.Node], from_host: Collection[ir.Value]) -> list[PlanNode]:
@@ -64,7 +69,9 @@ def hierarchy(nodes: Sequence[recorded.Node], from_host: Collection[ir.Value]) -
         for node in block:
             if isinstance(node, recorded.LoopNode):
                 test, body = predicate(node), [*shown(node.test + node.body)]
-                yield PlanNode("loop", node.name, body, test, None, node.most, node.fewest, node.lowering)
+                loop = PlanNode("loop", node.name, body, test, None, node.most)
+                loop.min_iterations, loop.lowering = node.fewest, node.lowering
+                yield loop
             elif isinstance(node, recorded.Branch):
                 test, then = predicate(node), [*shown(node.then)]
                 yield PlanNode("branch", "if", [*then, *shown(node.otherwise)], test, len(then))
