@@ -42,6 +42,7 @@ from treadle.lang.gradients import CustomGradient
 from treadle.lang.types import ArrayType, FixedType, NumberType, ValueType, resolve
 
 _FOREIGN = ("numpy", "scipy", "math", "random", "statistics", "builtins", "time", "torch")
+_LIBRARIES = sys.stdlib_module_names | {"treadle", *_FOREIGN}
 _DEEPEST = 64
 _PROTOCOLS = {id(len): "__len__", id(iter): "__iter__"}
 Inlined = Closure | FunctionType
@@ -65,11 +66,7 @@ def takes_places(function: Any) -> bool:
 def is_the_users(function: Any) -> bool:
     """Whether it is written in Python, and is no part of Treadle, the standard library or NumPy's like."""
     package = str(getattr(function, "__module__", "")).partition(".")[0]
-    return isinstance(function, FunctionType) and package not in (
-        "treadle",
-        *_FOREIGN,
-        *sys.stdlib_module_names,
-    )
+    return isinstance(function, FunctionType) and package not in _LIBRARIES
 
 
 def defines(cls: type[Any], method: str) -> bool:
@@ -130,7 +127,7 @@ def call(b: Builder, function: Any, arguments: Sequence[Any], keywords: Mapping[
     cls = class_of(function) or type(function)
     # A wrapper with a `__call__` of its own may compute anything. Only a plain program means what it wraps.
     stands_for_wrapped = "__treadle_program__" in vars(cls) or not defines(cls, "__call__")
-    for wrapped in ("py_func", "__wrapped__")[: 1 + stands_for_wrapped]:
+    for wrapped in ("py_func", "__wrapped__") if stands_for_wrapped else ("py_func",):
         if not is_foreign and isinstance(getattr(function, wrapped, None), FunctionType):
             return call(b, b.captures.attribute(function, wrapped), arguments, keywords)
     if not is_foreign and defines(cls, "__call__"):

@@ -47,15 +47,12 @@ class Frame:
         self.definition = definition
         self.owner = owner
         """Where other names are found: a host function's closure and globals, or the enclosing frame."""
-        module = "" if isinstance(owner, Frame) else str(owner.__globals__.get("__name__"))
-        self.module: str = owner.module if isinstance(owner, Frame) else module
-        self.is_library: bool = (
-            owner.is_library if isinstance(owner, Frame) else module.startswith("treadle.lang.")
+        self.module: str = (
+            owner.module if isinstance(owner, Frame) else str(owner.__globals__.get("__name__"))
         )
+        self.is_library = self.module.startswith("treadle.lang.")
         """Whether the code is the language's own. Errors in it are reported at the user's call."""
-        self.is_array_library: bool = (
-            owner.is_array_library if isinstance(owner, Frame) else module.startswith("treadle.lang.arrays.")
-        )
+        self.is_array_library = self.module.startswith("treadle.lang.arrays.")
         """Whether the code is that of one of NumPy's functions. See `treadle.lang.arrays`."""
         self.numpy_rules: bool = owner.numpy_rules if isinstance(owner, Frame) else self.is_array_library
         """Whether numbers follow NumPy's rules for types here, as under `@td.jit`, or else a kernel's."""

@@ -19,15 +19,7 @@ from treadle.frontend.captures import MISSING, contents
 from treadle.frontend.conversions import convert
 from treadle.frontend.parameters import declare_array
 from treadle.frontend.scalars import promotion
-from treadle.frontend.values import (
-    ArrayView,
-    Data,
-    NamedItems,
-    Partial,
-    constant,
-    is_literal,
-    shown,
-)
+from treadle.frontend.values import ArrayView, Data, NamedItems, Partial, constant, is_literal, shown
 from treadle.lang.types import ArrayType, StructType, ValueType, resolve, resolve_value, type_of
 from treadle.lang.vectors import Shaped
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce, singledispatch
@@ -328,8 +327,8 @@ def _(owner: Selection, b: Builder, index: Any) -> Any:
 
 @singledispatch
 def attribute(owner: Any, b: Builder, name: str) -> Any:
-    member = inspect.getattr_static(type(owner), name, None)
-    if b.frame.has_wide_defaults and isinstance(member, property) and calls.is_the_users(member.fget):
+    member = _in_class(type(owner), name) if b.frame.has_wide_defaults else MISSING
+    if isinstance(member, property) and calls.is_the_users(member.fget):
         # It may read captured arrays, which this function may change, so it cannot be read beforehand.
         return _member(b, owner, type(owner), name, ())
     return host.attribute(b, owner, name)
@@ -343,9 +342,14 @@ def _(owner: NamedItems, b: Builder, name: str) -> Any:
     return owner[fields.index(name)] if name in fields else _member(b, owner, owner.cls, name, fields)
 
 
+def _in_class(cls: type, name: str) -> Any:
+    """Finds a member as the class holds it, without running a property, or gives `MISSING`."""
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+
+
 def _member(b: Builder, value: Any, cls: type, name: str, fields: Sequence[str]) -> Any:
     """Looks up a property, method or constant in a value's class."""
-    member = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+    member = _in_class(cls, name)
     if member is MISSING:
         remedy = f"Its fields are {', '.join(fields)}." if fields else "Check the name."
         raise b.error(f"{cls.__name__} has no attribute `{name}`", remedy)
